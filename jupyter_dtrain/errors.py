@@ -1,0 +1,35 @@
+"""Our errors. Each says what happened, where, and what to type next. Ships in every bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class DTrainError(Exception):
+    """The base of every error that jupyter-dtrain raises."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows these lines in place of a traceback through our own frames.
+        return f"\x1b[31m{type(self).__name__}\x1b[0m: {self}".split("\n")
+
+
+class Refused(DTrainError):
+    """Something is wrong with what was asked, so nothing was launched."""
+
+    @classmethod
+    def raise_for(cls, problems: Iterable[str]) -> None:
+        """Raise one error that lists all the problems, if there are any."""
+        found = list(dict.fromkeys(problems))
+        if len(found) == 1:
+            raise cls(found[0]) from None
+        if found:
+            listed = "\n".join("  - " + problem.replace("\n", "\n    ") for problem in found)
+            raise cls(f"{len(found)} things need fixing:\n{listed}") from None
+
+
+class JobFailed(DTrainError):
+    """A job that was waited for has failed or was cancelled."""
+
+
+class WaitTimeout(DTrainError, TimeoutError):
+    """A wait ran out of time. The job goes on."""
