@@ -15,8 +15,10 @@ _URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 # Without these a job could not reach the network that the kernel reaches.
 _NETWORK_SETTING = re.compile(r"(HTTPS?|ALL)_PROXY|(PIP|UV)_(EXTRA_|DEFAULT_)?INDEX(_URL)?")
 
-_KERNEL_PREFIXES = ("JPY_", "JUPYTERHUB_", "PYDEVD_", "DEBUGPY_", "KERNEL_", "VSCODE_", "DTRAIN_")
-_KERNEL_NAMES = {"MPLBACKEND", "PAGER", "GIT_PAGER", "TERM", "CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR"}
+_KERNELS_OWN = re.compile(
+    r"(JPY|PYDEVD|DEBUGPY|VSCODE)_\w+|KERNEL_(ID|LAUNCH_TIMEOUT)|MPLBACKEND|(GIT_)?PAGER|TERM"
+    r"|CLICOLOR(_FORCE)?|FORCE_COLOR|DTRAIN_(HOME|STOP_GRACE|HEARTBEAT_LIMIT|ROLL_CALL_LIMIT)"
+)
 
 
 def looks_secret(name: str, value: str) -> bool:
@@ -30,4 +32,4 @@ def looks_secret(name: str, value: str) -> bool:
 
 def belongs_to_kernel(name: str) -> bool:
     """Whether Jupyter, or we, set this variable for the kernel's own use."""
-    return name in _KERNEL_NAMES or name.startswith(_KERNEL_PREFIXES)
+    return bool(_KERNELS_OWN.fullmatch(name))

@@ -1,0 +1,53 @@
+"""Backends start a job's agents somewhere. Each is found through the entry-point group of this name."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+from ..errors import DTrainError, Refused
+from ..spec.flags import Flag, flags_of
+from ..spec.values import suggest
+from .base import Backend, Check, Layout, Site, Status
+
+__all__ = ["Backend", "Check", "Layout", "Site", "Status"]
+
+_LOCAL = f"{__name__}.local:LocalBackend"
+
+
+def reference_to(name: str) -> str:
+    """The "module:class" of a backend."""
+    if name == "local":  # reading every distribution's entry points would double the time to a first rank
+        return _LOCAL
+    if name not in (known := installed()):
+        close = suggest(name, known) or f" Installed are: {', '.join(known)}."
+        raise Refused(f"--backend {name}: no such backend.{close}")
+    return known[name]
+
+
+def load(reference: str) -> type[Backend[Any]]:
+    module, _, name = reference.partition(":")
+    try:
+        backend: type[Backend[Any]] = getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise DTrainError(f"The backend {reference} can't be loaded: {error}. Reinstall its package.") from None
+    return backend
+
+
+@functools.cache
+def installed() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {"local": _LOCAL, **{entry.name: entry.value for entry in entry_points(group=__name__)}}
+
+
+def all_flags() -> dict[str, Flag]:
+    """The options of every backend that loads. One that doesn't is reported when it is chosen."""
+    found: dict[str, Flag] = {}
+    for reference in installed().values():
+        try:
+            found = {**flags_of(load(reference).Options), **found}
+        except DTrainError:
+            continue
+    return found

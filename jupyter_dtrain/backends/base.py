@@ -1,0 +1,104 @@
+"""The seam between a job and the place where it runs. See docs/backends.md."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from ..runtime.launch import Launch, Node
+from ..spec import Pool
+
+OptionsT = TypeVar("OptionsT")
+Request = dict[str, Any]  # the backend's own description of a job, as JSON
+
+
+@dataclass(frozen=True)
+class Site:
+    """A job as its backend knows it."""
+
+    id: str
+    bundle: Path
+    launch: Path  # the file that each agent is given
+    out: Path  # where the agents' output must arrive
+    private: Path  # for the backend's own use
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: tuple[Node, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Status:
+    over: bool = False  # nothing of the job runs, or will
+    gone: Mapping[int, str] = field(default_factory=dict)  # nodes whose agent has exited, and what is known of how
+    activity: str = ""  # such as "queued"
+    error: str = ""  # a failure that no agent could report, such as a quota
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    finding: str
+    fix: str = ""  # given only where something is wrong
+
+
+class Backend(ABC, Generic[OptionsT]):
+    Options: ClassVar[type[Any]]  # a dataclass whose fields are declared with `spec.flags.flag`
+    honours: ClassVar[frozenset[str]] = frozenset()  # of `OPTIONAL`, the keys that it acts on
+    roles: ClassVar[frozenset[str]] = frozenset({"primary", "worker", "parameter-server", "evaluator"})
+    ignores_the_rest: ClassVar[bool] = False  # with a note, where any other backend refuses the job
+    default_timeout: ClassVar[float | None] = 24 * 3600
+    poll_seconds: ClassVar[float] = 5
+
+    OPTIONAL = ("machine", "accelerator", "cpus", "memory", "disk", "spot", "image", "topology", "secret reference")
+
+    def __init__(self, options: OptionsT) -> None:
+        self.options = options
+
+    # In the kernel: no side effect, no network and no SDK.
+
+    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+        """The nodes that these pools come to."""
+        return Layout(
+            tuple(
+                Node(pool.role, pool.procs or (pool.accelerator and pool.accelerator.gpus) or 1)
+                for pool in pools
+                for _ in range(pool.replicas)
+            )
+        )
+
+    @abstractmethod
+    def plan(self, site: Site, launch: Launch, pools: Sequence[Pool]) -> Request:
+        """What `submit` will be given, and `--dry-run` prints. Raises `Refused` for a job that can't run."""
+
+    @abstractmethod
+    def diagnose(self) -> list[Check]:
+        """What `doctor` says."""
+
+    # In the follower. A `Refused` from `submit` fails the job. Any other error counts as lost contact,
+    # and the call is made again.
+
+    @abstractmethod
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str]) -> None:
+        """Start an agent on each node. Called only after `status` has returned None."""
+
+    @abstractmethod
+    def status(self, site: Site, request: Request) -> Status | None:
+        """None if the backend has never heard of `site.id`."""
+
+    @abstractmethod
+    def read(self, site: Site, request: Request) -> None:
+        """Bring `site.out` up to date with what the agents have written."""
+
+    @abstractmethod
+    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+        """Ask the agents to stop; with `force`, end them. May be called more than once."""
+
+    @abstractmethod
+    def delete(self, site: Site, request: Request) -> None:
+        """Remove what a finished job has left on the backend. May be called more than once."""

@@ -1,0 +1,161 @@
+"""Runs each node as an agent on this machine. The agents write straight into the job's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import DTrainError, Refused
+from ...locks import Lock
+from ...runtime.environment import belongs_to_kernel, looks_secret
+from ...runtime.launch import JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
+from ...runtime.machine import usable_cores
+from ...spec import Pool
+from ...spec.flags import flag
+from ..base import Backend, Check, Layout, Request, Site, Status
+from .gpus import lay_out, visible_gpus
+
+MOST_RANKS = 256
+_OTHER_HOST_PATIENCE = 120  # seconds after a cancel, before a host that doesn't answer counts as gone
+
+
+@dataclass(frozen=True)
+class LocalOptions:
+    python: str | None = flag("PATH", "The interpreter or virtual environment of the ranks. Default: the kernel's.", group="local")
+
+
+class LocalBackend(Backend[LocalOptions]):
+    Options = LocalOptions
+    honours = frozenset({"accelerator"})
+    ignores_the_rest = True
+    default_timeout = None
+    poll_seconds = 0.1
+
+    def __init__(self, options: LocalOptions) -> None:
+        super().__init__(options)
+        self._agents: dict[int, subprocess.Popen[bytes]] = {}
+
+    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+        return lay_out(pools, framework, visible_gpus())
+
+    def plan(self, site: Site, launch: Launch, pools: Sequence[Pool]) -> Request:
+        if launch.world_size > MOST_RANKS:
+            raise Refused(
+                f"{launch.world_size} ranks are too many for one machine, where the limit is {MOST_RANKS}. "
+                "Lower --nodes or --procs."
+            )
+        agent = [self._python(), str(site.bundle / "lib"), "agent", "--launch", str(site.launch), "--out", str(site.out)]
+        commands = [
+            [*agent, "--node", str(node), "--folder", str(site.private / str(node))] for node in range(len(launch.nodes))
+        ]
+        return {"host": socket.gethostname(), "commands": commands}
+
+    def diagnose(self) -> list[Check]:
+        machine = Check("machine", f"{usable_cores()} cores, {len(visible_gpus())} GPUs")
+        try:
+            return [machine, Check("ranks' Python", self._python())]
+        except Refused as error:
+            return [machine, Check("ranks' Python", "not usable", fix=str(error))]
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str]) -> None:
+        if request["host"] != socket.gethostname():
+            raise Refused(f"It was meant for {request['host']}, which never started it. Submit it again.")
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not belongs_to_kernel(name) and not looks_secret(name, value)
+        }
+        env = {**inherited, **secrets, JOB_VARIABLE: site.id, TOKEN_VARIABLE: os.urandom(32).hex()}
+        # So that `python` and `pip` in --setup are those of the ranks.
+        env["PATH"] = os.pathsep.join([os.path.dirname(request["commands"][0][0]), env.get("PATH", os.defpath)])
+        try:
+            site.private.mkdir()
+            site.out.mkdir(exist_ok=True)
+            # Opened here and handed to node 0, so that no other job can take the port in between.
+            with socket.create_server(("127.0.0.1", 0), backlog=MOST_RANKS) as listener:
+                for node in range(len(request["commands"])):
+                    self._start(site, request["commands"], node, listener, env)
+        except OSError as error:
+            self.cancel(site, request, force=True)
+            raise Refused(f"Its agents could not be started: {error}.") from None
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        if not site.private.exists():
+            return None
+        nodes = range(len(request["commands"]))
+        if request["host"] != socket.gethostname():
+            stop = site.out / STOP_FILE
+            if not stop.exists() or time.time() - stop.stat().st_mtime < _OTHER_HOST_PATIENCE:
+                raise DTrainError(f"the job runs on {request['host']}, whose processes can't be seen from here")
+            return Status(over=True)
+        gone = {node: self._last_words(site, node) for node in nodes if not Lock(site.private / f"{node}.lock").held()}
+        return Status(over=len(gone) == len(nodes), gone=gone)
+
+    def read(self, site: Site, request: Request) -> None:
+        """Only an agent that was killed leaves files where they were written."""
+        left = [node for node in range(len(request["commands"])) if (site.private / str(node) / "work").exists()]
+        if left and not any(Lock(lock).held() for lock in site.private.glob("*.lock")) and request["host"] == socket.gethostname():
+            from ...runtime.workspace import Workspace
+
+            self.cancel(site, request, force=True)
+            for node in left:
+                Workspace(site.bundle, site.private / str(node)).collect(site.out / "artifacts" / str(node))
+
+    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+        if force:
+            from ...runtime.reaper import sweep
+
+            sweep(f"{JOB_VARIABLE}={site.id}", frozenset(agent.pid for agent in self._agents.values() if agent.poll() is None))
+        else:
+            (site.out / STOP_FILE).touch()
+
+    def delete(self, site: Site, request: Request) -> None:
+        """All that it has is in the job's folder."""
+
+    def _python(self) -> str:
+        if self.options.python is None:
+            return sys.executable
+        given = Path(self.options.python).expanduser()
+        found = shutil.which(given / "bin" / "python" if given.is_dir() else given)
+        if not found:
+            raise Refused(f"--python {given}: no such program. Give an interpreter or a virtual environment.")
+        return os.path.abspath(found)
+
+    def _start(
+        self, site: Site, commands: list[list[str]], node: int, listener: socket.socket, env: Mapping[str, str]
+    ) -> None:
+        command, inherited = commands[node], []
+        if len(commands) > 1:
+            command = [*command, "--leader", f"127.0.0.1:{listener.getsockname()[1]}"]
+            if node == 0:
+                command, inherited = [*command, "--listener", str(listener.fileno())], [listener.fileno()]
+        # The agent inherits the lock, so that any later follower can tell whether it lives.
+        with Lock(site.private / f"{node}.lock") as lock, open(site.private / f"{node}.log", "wb") as log:
+            self._agents[node] = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.descriptor, *inherited],
+                start_new_session=True,
+            )
+
+    def _last_words(self, site: Site, node: int) -> str:
+        said = ""
+        with contextlib.suppress(OSError):
+            said = (site.private / f"{node}.log").read_text(errors="replace")[-2000:].strip()
+        code = self._agents[node].wait() if node in self._agents else None
+        if code is not None and code < 0:
+            from ...runtime.failures import signal_name
+
+            return f"was killed by {signal_name(-code)}"
+        return f"ended without a word\n{said}" if said else "ended without a word; it may have been killed"

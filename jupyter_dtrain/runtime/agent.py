@@ -1,0 +1,263 @@
+"""The node agent. A backend starts one on each machine; from there on every job runs the same way."""
+
+from __future__ import annotations
+
+import math
+import os
+import queue
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import machine
+from .coordinator import Coordinator
+from .events import EventWriter
+from .frameworks import Peer, Seat
+from .helpers import OUTPUT_VARIABLE
+from .launch import JOB_VARIABLE, SECRETS_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
+from .link import Link
+from .masking import Masker
+from .network import ReservedPort, interface_of
+from .processes import Processes, in_background
+from .ranks import Ranks
+from .workspace import Workspace
+
+_TICK = 0.05
+_WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
+
+
+@dataclass(frozen=True)
+class Post:
+    """Where one agent works. Everything else it learns from the launch file and its peers."""
+
+    node: int
+    bundle: Path
+    out: Path  # events, results and artifacts
+    folder: Path  # the node's own
+    leader: tuple[str, int] | None = None  # where node 0 listens; not needed with one node
+    listener: socket.socket | None = None  # for node 0, if the backend has opened it already
+
+
+class _Stopped(Exception):
+    """The job is ending, so the steps that are left are skipped."""
+
+
+class Agent:
+    def __init__(self, launch: Launch, post: Post) -> None:
+        self._launch, self._post = launch, post
+        self._token = os.environ.pop(TOKEN_VARIABLE, "")
+        self._masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
+        self._events = EventWriter(post.out, post.node)
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a signal handler
+        self._deadline = time.monotonic() + (launch.timeout or math.inf)
+        self._stop_at = math.inf
+        self._signal: int | None = None
+        self._succeeded = True
+        self._link: Link | None = None
+        self._peers: list[Peer] = []
+        self._released = False
+
+    def run(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+        self._events.write("node", state="up", host=socket.gethostname(), pid=os.getpid())
+        try:
+            self._work()
+        except OSError as error:
+            self._fail_on(error)
+        self._check_disk()
+        if self._link:
+            self._link.send("done")
+            self._wait(lambda: self._released)
+        self._events.write("node", state="ended", succeeded=self._succeeded)
+        self._events.close()
+        return 0 if self._succeeded else 1
+
+    def _work(self) -> None:
+        post = self._post
+        workspace = Workspace(post.bundle, post.folder)
+        processes = Processes(self._events, self._masker, on_exit=self._wake)
+        ranks = Ranks(post.bundle, workspace, processes, self._events, self._masker, self._fail)
+        port = ReservedPort()
+        try:
+            link = self._join()
+            workspace.create()
+            env = self._environment(workspace)
+            self._set_up(processes, workspace, env)
+            self._roll_call(link, port)
+            procs = range(self._launch.nodes[post.node].procs)
+            seats = [Seat(self._launch, self._peers, post.node, local_rank) for local_rank in procs]
+            ranks.start(seats, {**self._interface(), **env}, post.out / "results")
+            self._wait_unless_stopped(ranks.all_ended)
+        except _Stopped:
+            self._stop(ranks)
+        finally:
+            processes.close()
+            ranks.close()
+            port.release()
+        workspace.collect(post.out / "artifacts" / str(post.node))
+
+    # Steps
+
+    def _join(self) -> Link:
+        post = self._post
+        if post.node == 0:
+            coordinator = Coordinator(self._launch, self._token)
+            if post.leader:
+                in_background(coordinator.listen, post.listener or socket.create_server(("", post.leader[1])))
+            self._link = coordinator.own_link()
+        else:
+            self._wait_for_peers(self._connect, f"node {post.node} could not reach node 0")
+        assert self._link
+        in_background(self._listen, self._link)
+        return self._link
+
+    def _connect(self) -> bool:
+        assert self._post.leader
+        try:
+            link = Link(socket.create_connection(self._post.leader, timeout=5))
+        except OSError:
+            return False
+        if link.greet(self._token, self._post.node) == 0:
+            self._link = link
+        else:
+            link.close()
+        return self._link is not None
+
+    def _environment(self, workspace: Workspace) -> dict[str, str]:
+        node = self._launch.nodes[self._post.node]
+        threads = str(max(1, (node.cores or machine.usable_cores()) // node.procs))
+        defaults = {"OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads, "PYTHONUNBUFFERED": "1"}
+        env = {**defaults, **os.environ, **workspace.shipped_env, **node.env, **self._launch.env}
+        env.update({name: os.environ[name] for name in self._launch.secret_names})
+        python_path = [str(self._post.bundle / "lib"), env.get("PYTHONPATH")]
+        return {
+            "MPLBACKEND": f"module://{__package__}.matplotlib_backend",
+            **env,
+            "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+            "DTRAIN_NODE": str(self._post.node),
+            JOB_VARIABLE: self._launch.job_id,
+            OUTPUT_VARIABLE: str(workspace.output),
+            SECRETS_VARIABLE: " ".join(self._launch.secret_names),
+        }
+
+    def _set_up(self, processes: Processes, workspace: Workspace, env: dict[str, str]) -> None:
+        for command in self._launch.setup:
+            self._events.write("node", state="setting up")
+            process = processes.start(["/bin/sh", "-c", command], workspace.cwd, env)
+            self._wait_unless_stopped(lambda: process.returncode is not None)  # noqa: B023
+            if process.returncode:
+                self._fail(
+                    summary=f"--setup failed on node {self._post.node} with code {process.returncode}: {command}",
+                    hint="What it printed is in the log.",
+                )
+                raise _Stopped
+
+    def _roll_call(self, link: Link, port: ReservedPort) -> None:
+        self._events.write("node", state="ready")
+        link.send("ready", address=link.own_address, port=port.number)
+        self._wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
+
+    def _interface(self) -> dict[str, str]:
+        name = interface_of(self._peers[self._post.node].address)
+        return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}
+
+    def _stop(self, ranks: Ranks) -> None:
+        if self._link:
+            self._link.send("stop")
+        ranks.terminate()
+        if not self._wait(ranks.all_ended, self._launch.limits.stop_grace):
+            ranks.kill()
+            self._wait(ranks.all_ended, self._launch.limits.stop_grace)
+
+    # Waiting
+
+    def _wait(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
+        limit = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() >= limit:
+                return False
+            try:
+                self._wakeups.get(timeout=_TICK)
+            except queue.Empty:
+                continue
+        return True
+
+    def _wait_unless_stopped(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
+        met = self._wait(lambda: self._must_stop() or condition(), seconds)
+        if self._stop_at <= time.monotonic() or not self._succeeded:
+            self._wait(self._must_stop)
+            raise _Stopped
+        return met
+
+    def _wait_for_peers(self, condition: Callable[[], bool], problem: str) -> None:
+        seconds = self._launch.limits.roll_call
+        if not self._wait_unless_stopped(condition, seconds):
+            self._fail(summary=f"{problem} within {seconds:g} s", hint="Check that the nodes can reach each other.")
+            raise _Stopped
+
+    def _must_stop(self) -> bool:
+        if self._stop_at > time.monotonic():
+            self._check_disk()
+            if (self._post.out / STOP_FILE).exists():
+                self._halt()
+            elif self._signal:
+                name = signal.Signals(self._signal).name
+                self._fail(summary=f"node {self._post.node} was stopped from outside the job, by {name}")
+            elif time.monotonic() >= self._deadline:
+                summary = f"the job ran past its timeout of {self._launch.timeout:g} s"
+                self._fail(summary=summary, hint="Give it longer with --timeout.")
+        return self._stop_at <= time.monotonic()
+
+    def _wake(self) -> None:
+        self._wakeups.put(None)
+
+    # News, from any thread
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._signal = number
+        self._wake()
+
+    def _listen(self, link: Link) -> None:
+        for message in link.messages(self._launch.limits.heartbeat):
+            if message["kind"] == "roster":
+                self._peers = [Peer(**peer) for peer in message["peers"]]
+            elif message["kind"] == "release":
+                break
+            elif "lost" in message:
+                self._lose(message["lost"], message["fate"])
+            elif message["kind"] == "stop":
+                self._halt(succeeded=message.get("dismissed", False))
+            self._wake()
+        else:
+            self._lose(0, link.fate)
+        self._released = True
+        self._wake()
+
+    def _lose(self, node: int, fate: str) -> None:
+        self._fail(summary=f"node {node} was lost: its agent {fate}", lost=node)
+
+    def _check_disk(self) -> None:
+        if self._events.error and self._succeeded:
+            self._fail_on(self._events.error)
+
+    def _fail_on(self, error: OSError) -> None:
+        self._events.close()
+        self._fail(
+            summary=f"node {self._post.node} could not go on: {error}",
+            hint="If the disk is full, free some space: dtrain delete --older-than 7d",
+        )
+
+    def _fail(self, **failure: Any) -> None:
+        late = self._stop_at <= time.monotonic()
+        self._events.write("failure", **failure, late=late)
+        self._halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and self._launch.world_size > 1 else 0)
+
+    def _halt(self, delay: float = 0, succeeded: bool = False) -> None:
+        self._succeeded &= succeeded
+        self._stop_at = min(self._stop_at, time.monotonic() + delay)
+        self._wake()

@@ -1,0 +1,92 @@
+"""Node 0's second job: it takes the roll call, spreads the word to stop, and holds the final barrier.
+
+    agent → coordinator    ready(address, port), stop, done
+    coordinator → agent    roster(peers), stop(lost, fate | dismissed), release
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+from typing import Any
+
+from .launch import Launch
+from .link import Link, Message
+from .processes import in_background
+
+
+class Coordinator:
+    def __init__(self, launch: Launch, token: str) -> None:
+        self._launch, self._token = launch, token
+        self._everyone = set(range(len(launch.nodes)))
+        self._lock = threading.Lock()
+        self._links: dict[int, Link] = {}
+        self._peers: dict[int, Message] = {}
+        self._done: set[int] = set()
+        self._stopping = False
+
+    def own_link(self) -> Link:
+        """The connection for node 0's own agent."""
+        ours, theirs = socket.socketpair()
+        in_background(self._serve, 0, Link(ours))
+        return Link(theirs)
+
+    def listen(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                in_background(self._admit, Link(listener.accept()[0]))
+
+    def _admit(self, link: Link) -> None:
+        node = link.greet(self._token, 0)
+        if node is not None and node in self._everyone:
+            self._serve(node, link)
+        link.close()
+
+    def _serve(self, node: int, link: Link) -> None:
+        with self._lock:
+            if node in self._links:  # restarted by the platform; its ranks can't rejoin their group
+                link.send("stop")
+                link.send("release")
+                return
+            self._links[node] = link
+            if self._stopping:
+                link.send("stop")
+        for message in link.messages(self._launch.limits.heartbeat):
+            with self._lock:
+                self._receive(node, message)
+        with self._lock:
+            if node not in self._done:
+                self._stop(lost=node, fate=link.fate)
+                self._finish(node)
+
+    def _receive(self, node: int, message: Message) -> None:
+        if message["kind"] == "ready":
+            self._peers[node] = {"address": message["address"], "port": message["port"]}
+            if self._peers.keys() == self._everyone:
+                if len(self._everyone) > 1:  # node 0 is to be found where its peers found it
+                    self._peers[0]["address"] = self._links[1].own_address
+                self._broadcast("roster", peers=[self._peers[index] for index in sorted(self._peers)])
+        elif message["kind"] == "stop":
+            self._stop()
+        elif message["kind"] == "done":
+            self._finish(node)
+
+    def _stop(self, **reason: Any) -> None:
+        if not self._stopping:
+            self._stopping = True
+            self._broadcast("stop", **reason)
+
+    def _finish(self, node: int) -> None:
+        self._done.add(node)
+        # After a stop, nodes that never turned up are not waited for.
+        waited_for = (set(self._links) if self._stopping else self._everyone) - self._done
+        if not waited_for:
+            self._broadcast("release")
+        elif all(self._launch.serves(other) for other in waited_for):
+            self._stop(dismissed=True)
+
+    def _broadcast(self, kind: str, **fields: Any) -> None:
+        # Node 0 last: it may exit as soon as it hears, and this thread with it.
+        for node in sorted(self._links, reverse=True):
+            self._links[node].send(kind, **fields)

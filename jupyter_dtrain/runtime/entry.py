@@ -1,0 +1,45 @@
+"""The command line of a bundle's runtime: `python BUNDLE/lib agent …`. Agents start ranks the same way."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+_BUNDLE = Path(__file__).absolute().parents[3]
+
+
+def main() -> None:
+    role, *arguments = sys.argv[1:]
+    if role == "rank":
+        from . import rank
+
+        sys.exit(rank.run(*map(Path, arguments)))
+    sys.exit(_run_agent(arguments))
+
+
+def _run_agent(arguments: list[str]) -> int:
+    import argparse
+    import socket
+
+    from .agent import Agent, Post
+    from .launch import Launch
+
+    parser = argparse.ArgumentParser(prog="agent")
+    parser.add_argument("--launch", type=Path, required=True, help="the job's launch.json")
+    parser.add_argument("--node", type=int, required=True)
+    parser.add_argument("--out", type=Path, required=True, help="for events, results and artifacts")
+    parser.add_argument("--folder", type=Path, required=True, help="the node's own working space")
+    parser.add_argument("--leader", metavar="HOST:PORT", help="where node 0 listens")
+    parser.add_argument("--listener", type=int, metavar="FD", help="node 0's socket, if it is open already")
+    given = parser.parse_args(arguments)
+
+    host, _, port = (given.leader or "").rpartition(":")
+    post = Post(
+        node=given.node,
+        bundle=_BUNDLE,
+        out=given.out.absolute(),
+        folder=given.folder.resolve(),
+        leader=(host.strip("[]"), int(port)) if given.leader else None,
+        listener=None if given.listener is None else socket.socket(fileno=given.listener),
+    )
+    return Agent(Launch.read(given.launch), post).run()

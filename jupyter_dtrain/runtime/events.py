@@ -1,0 +1,135 @@
+"""The event log: all that an agent has to say, as JSON lines in numbered segments.
+
+Each life of an agent writes one stream, `events/<attempt>-<node>-<incarnation>/`. Bytes once written
+never change, so a copy of the folder can be brought up to date, and read from a cursor, any number of times.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]  # "n", "time", "kind", and the kind's own fields; readers add "node"
+
+SEGMENT_BYTES = 16 << 20
+BALLAST_BYTES = 256 << 10
+
+_DAMAGE = {"time": 0, "kind": "log", "rank": None, "text": "[a part of this log is damaged on disk]\n"}
+
+
+class Ballast:
+    """Disk space set aside, so that a full disk can still be reported on that disk."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with contextlib.suppress(OSError):
+            path.write_bytes(os.urandom(BALLAST_BYTES))  # random, or a compressing disk would set none aside
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+
+
+def _segment(stream: Path, number: int) -> Path:
+    return stream / f"{number:06d}.jsonl"
+
+
+class EventWriter:
+    """Appends to a new stream, from any thread. After a failed write, `error` is set and logs are dropped."""
+
+    def __init__(self, out: Path, node: int, attempt: int = 0) -> None:
+        for incarnation in itertools.count():
+            self._stream = out / "events" / f"{attempt}-{node}-{incarnation}"
+            with contextlib.suppress(FileExistsError):
+                self._stream.mkdir(parents=True)
+                break
+        self.error: OSError | None = None
+        self._ballast = Ballast(self._stream / "ballast")
+        self._lock = threading.Lock()
+        self._count = self._segment = self._size = 0
+
+    def write(self, kind: str, **fields: Any) -> None:
+        with self._lock:
+            if self.error and kind in ("log", "metrics", "figure"):
+                return
+            event = {"n": self._count, "time": time.time(), "kind": kind, **fields}
+            try:
+                self._append(json.dumps(event, separators=(",", ":")).encode() + b"\n")
+            except OSError as error:
+                self.error = error
+                self._ballast.release()
+
+    def close(self) -> None:
+        self._ballast.release()
+
+    def _append(self, line: bytes) -> None:
+        if self._size >= SEGMENT_BYTES:
+            self._segment, self._size = self._segment + 1, 0
+        path = _segment(self._stream, self._segment)
+        try:
+            with open(path, "ab") as file:
+                file.write(line)
+        except OSError:
+            os.truncate(path, self._size)  # readers never take half a line, so this takes nothing back
+            raise
+        self._size += len(line)
+        self._count += 1
+
+
+class EventReader:
+    """Yields each event once, in order of time. Each `read` goes on where the last one was left."""
+
+    def __init__(self, out: Path) -> None:
+        self._events = out / "events"
+        self._cursors: dict[str, list[int]] = {}  # stream: [segment, offset, the next event's number]
+
+    def read(self) -> Iterator[Event]:
+        names = sorted(os.listdir(self._events)) if self._events.is_dir() else []
+        streams = [self._unread(name) for name in names if name.count("-") == 2]
+        for event, name, cursor in heapq.merge(*streams, key=lambda entry: entry[0]["time"]):
+            self._cursors[name] = cursor
+            yield event
+
+    def _unread(self, name: str) -> Iterator[tuple[Event, str, list[int]]]:
+        stream, node = self._events / name, int(name.split("-")[1])
+        segment, offset, expected = self._cursors.get(name, (0, 0, 0))
+        while _segment(stream, segment).exists():
+            # Asked first: once there is a next segment, this one is complete.
+            complete = _segment(stream, segment + 1).exists()
+            with open(_segment(stream, segment), "rb") as file:
+                file.seek(offset)
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        break
+                    offset += len(line)
+                    event = _parse(line)
+                    if event is None:
+                        event = _DAMAGE
+                    elif event["n"] < expected:
+                        continue
+                    else:
+                        expected = event["n"] + 1
+                    yield {**event, "node": node}, name, [segment, offset, expected]
+            if not complete:
+                return
+            segment, offset = segment + 1, 0
+
+
+def _parse(line: bytes) -> Event | None:
+    with contextlib.suppress(ValueError):
+        event = json.loads(line)
+        if isinstance(event, dict) and {"n", "time", "kind"} <= event.keys():
+            return event
+    return None
+
+
+def source_of(event: Event) -> str:
+    return f"node {event['node']}" if event.get("rank") is None else f"rank {event['rank']}"

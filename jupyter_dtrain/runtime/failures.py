@@ -1,0 +1,119 @@
+"""Describes an exception or a dead process in the notebook's terms: cells and lines, without our frames."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import re
+import signal
+import traceback
+from pathlib import Path
+from typing import Any
+
+from .masking import Masker
+
+_OUR_FOLDER = str(Path(__file__).parent.parent)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
+# What a rank says when the real trouble is that a peer has gone.
+_ECHO = re.compile(
+    r"Connection (reset|closed) by (remote )?peer|Broken pipe|Connection refused|Socket closed"
+    r"|DistNetworkError|DistStoreError|remote process exited|NCCL communicator was aborted"
+    r"|UnavailableError|AbortedError|Collective ops is aborted|coordination service|Gloo \S+ failed",
+    re.IGNORECASE,
+)
+_MEMORY_HINT = "Use a smaller batch or model, or fewer --procs on each node."
+_LONGEST_CAUSE = 300
+_LONGEST_TRACEBACK = 16_000
+
+
+class Describer:
+    def __init__(self, bundle: Path, root: Path, masker: Masker) -> None:
+        manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
+        self._cells = {str(bundle / path): label for path, label in manifest["labels"].items()}
+        self._root, self._cwd, self._masker = str(root) + os.sep, root / manifest["cwd"], masker
+
+    def exception(self, rank: int, error: BaseException) -> dict[str, Any]:
+        report = traceback.TracebackException.from_exception(error)
+        self._drop_our_frames(report)
+        # The text, not the frames: torch's spawn and DataLoader quote their child's traceback in the message.
+        text = self._masker.mask("".join(report.format()).rstrip())
+        said = self._masker.mask("".join(report.format_exception_only()).strip())
+        quotes_child = "Traceback (most recent call last)" in said or isinstance(error, SyntaxError)
+        cause = said.splitlines()[-1 if quotes_child else 0]
+        places = self._places(text)
+        out_of_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
+        return {
+            "summary": f"rank {rank} failed{_at(places[-1:])}: {_shorten(cause, _LONGEST_CAUSE)}",
+            "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
+            "hint": _MEMORY_HINT if out_of_memory else "",
+            "echo": bool(_ECHO.search(said)),
+        }
+
+    def death(self, rank: int, code: int, crash_dump: str, out_of_memory: bool) -> dict[str, Any]:
+        """For a rank that ended without a word. `crash_dump` is what faulthandler wrote, if anything."""
+        if code > 0:
+            hint = f"Its log may say why: dtrain logs --rank {rank}"
+            return {"summary": f"rank {rank} exited with code {code}", "hint": hint}
+        if code == -signal.SIGKILL and out_of_memory:
+            summary = f"rank {rank} ran out of memory and was killed by the system (SIGKILL)"
+            return {"summary": summary, "hint": _MEMORY_HINT}
+        stack = self._crashed_stack(crash_dump)
+        summary = f"rank {rank} was killed by {signal_name(-code)}{_at(self._places(stack)[-1:])}"
+        hint = "Something outside the job killed it; often that is for lack of memory."
+        return {
+            "summary": summary,
+            "traceback": _shorten(self._masker.mask(_FRAME.sub(self._relabel, stack)), _LONGEST_TRACEBACK),
+            "hint": hint if code == -signal.SIGKILL else "",
+        }
+
+    def _crashed_stack(self, dump: str) -> str:
+        current = dump.partition("Current thread")[2].partition("\n\n")[0]
+        frames = [(file, int(line), name) for file, line, name in reversed(_FRAME.findall(current))]
+        frames = [frame for frame in frames if not frame[0].startswith(_OUR_FOLDER)]
+        while frames and not self._label(frames[0][0]):
+            del frames[0]
+        lines = [
+            f'  File "{file}", line {line}, in {name}\n    {linecache.getline(file, line).strip()}'
+            for file, line, name in frames
+        ]
+        return "\n".join(["Stack at the crash (most recent call last):", *lines]) if lines else ""
+
+    def _drop_our_frames(self, report: traceback.TracebackException) -> None:
+        frames = [frame for frame in report.stack if not frame.filename.startswith(_OUR_FOLDER)]
+        start = next((index for index, frame in enumerate(frames) if self._label(frame.filename)), 0)
+        report.stack[:] = [frame for frame in frames[start:] if not frame.filename.endswith("/lib/__main__.py")]
+        for other in (report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or ())):
+            if other:
+                self._drop_our_frames(other)
+
+    def _label(self, file: str) -> str | None:
+        if file in self._cells:
+            return str(self._cells[file])
+        return os.path.relpath(file, self._cwd) if file.startswith(self._root) else None
+
+    def _places(self, text: str) -> list[str]:
+        return [f"{self._label(file)}, line {line}" for file, line, _ in _FRAME.findall(text) if self._label(file)]
+
+    def _relabel(self, frame: re.Match[str]) -> str:
+        file, line, function = frame.groups()
+        label = self._label(file)
+        if label is None:
+            return frame.group()
+        place = label[0].upper() + label[1:] if label.startswith("cell") else label
+        return f"{place}, line {line}" + (f", in {function}" if function not in (None, "<module>") else "")
+
+
+def signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} ({signal.strsignal(number)})"
+    except ValueError:
+        return f"signal {number}"
+
+
+def _at(places: list[str]) -> str:
+    return "".join(f" in {place}" for place in places)
+
+
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"

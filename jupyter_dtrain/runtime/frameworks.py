@@ -1,0 +1,126 @@
+"""What each framework needs in order to find its peers."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .launch import Launch
+from .network import host_and_port
+
+_TENSORFLOW_TASKS = {"primary": "chief", "worker": "worker", "parameter-server": "ps", "evaluator": "evaluator"}
+
+
+@dataclass(frozen=True)
+class Peer:
+    address: str
+    port: int  # reserved on that node for the framework
+
+    def __str__(self) -> str:
+        return host_and_port(self.address, self.port)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One process's place in the job."""
+
+    launch: Launch
+    peers: Sequence[Peer]
+    node: int
+    local_rank: int
+
+    @property
+    def rank(self) -> int:
+        return self.launch.ranks_of(self.node)[self.local_rank]
+
+    @property
+    def local_size(self) -> int:
+        return self.launch.nodes[self.node].procs
+
+
+def variables(seat: Seat) -> dict[str, str]:
+    values = {
+        "DTRAIN_FRAMEWORK": seat.launch.framework,
+        "DTRAIN_RANK": seat.rank,
+        "DTRAIN_LOCAL_RANK": seat.local_rank,
+        "DTRAIN_WORLD_SIZE": seat.launch.world_size,
+        "DTRAIN_ROLE": seat.launch.nodes[seat.node].role,
+        **_VARIABLES[seat.launch.framework](seat),
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _none(seat: Seat) -> dict[str, object]:
+    if seat.launch.hide_rank_variables:
+        return {}
+    return {"RANK": seat.rank, "LOCAL_RANK": seat.local_rank, "WORLD_SIZE": seat.launch.world_size}
+
+
+def _torch(seat: Seat) -> dict[str, object]:
+    launch = seat.launch
+    of_node = {
+        "MASTER_ADDR": seat.peers[0].address,
+        "MASTER_PORT": seat.peers[0].port,
+        "NODE_RANK": seat.node,
+        "NNODES": len(launch.nodes),
+        "GROUP_RANK": seat.node,
+        "GROUP_WORLD_SIZE": len(launch.nodes),
+    }
+    if launch.spawns_ranks:  # launchers take LOCAL_RANK as a sign that they have already run
+        return {**of_node, "RANK": seat.rank, "WORLD_SIZE": launch.world_size, "DTRAIN_SPAWNS_RANKS": 1}
+    return {
+        **of_node,
+        **_none(seat),
+        "LOCAL_WORLD_SIZE": seat.local_size,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": seat.rank,
+        "ROLE_WORLD_SIZE": launch.world_size,
+        "TORCHELASTIC_RUN_ID": launch.job_id,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+
+
+def _tensorflow(seat: Seat) -> dict[str, object]:
+    tasks = [_TENSORFLOW_TASKS[node.role] for node in seat.launch.nodes]
+    cluster: dict[str, list[str]] = {}
+    for task, peer in zip(tasks, seat.peers):
+        cluster.setdefault(task, []).append(str(peer))
+    own = {"type": tasks[seat.node], "index": tasks[: seat.node].count(tasks[seat.node])}
+    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
+
+
+def _jax(seat: Seat) -> dict[str, object]:
+    return {"JAX_COORDINATOR_ADDRESS": seat.peers[0], "LOCAL_WORLD_SIZE": seat.local_size, **_none(seat)}
+
+
+_VARIABLES = {"none": _none, "torch": _torch, "tensorflow": _tensorflow, "jax": _jax}
+
+
+def initialise() -> None:
+    """In a rank, before any value is loaded."""
+    if os.environ["DTRAIN_FRAMEWORK"] == "jax":
+        _initialise_jax()
+
+
+def _initialise_jax() -> None:
+    import jax
+
+    def already_done(*args: Any, **kwargs: Any) -> None:
+        """The job has initialised jax.distributed."""
+
+    if "jax_enable_preemption_service" in jax.config.values:  # it would swallow SIGTERM
+        jax.config.update("jax_enable_preemption_service", False)
+    shares_node = int(os.environ["LOCAL_WORLD_SIZE"]) > 1
+    jax.distributed.initialize(
+        os.environ["JAX_COORDINATOR_ADDRESS"],
+        int(os.environ["DTRAIN_WORLD_SIZE"]),
+        int(os.environ["DTRAIN_RANK"]),
+        local_device_ids=[int(os.environ["DTRAIN_LOCAL_RANK"])] if shares_node else None,
+        cluster_detection_method="deactivate",  # detection may ask a cloud's metadata server
+    )
+    jax.distributed.initialize = already_done

@@ -1,0 +1,115 @@
+"""What training code may ask of its job. Outside a job the answers are those of rank 0 of 1."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import DTrainError
+from . import channel
+
+OUTPUT_VARIABLE = "DTRAIN_OUTPUT_DIR"
+_MOST_METRICS = 1000
+
+
+def rank() -> int:
+    """This process's number in the whole job, from 0."""
+    group = _own_group()
+    return int(group.get_rank() if group else os.environ.get("DTRAIN_RANK", 0))
+
+
+def world_size() -> int:
+    """How many processes the job has."""
+    group = _own_group()
+    return int(group.get_world_size() if group else os.environ.get("DTRAIN_WORLD_SIZE", 1))
+
+
+def local_rank() -> int:
+    """This process's number on its node, from 0."""
+    if _own_group():
+        per_node = max(1, world_size() // int(os.environ["NNODES"]))
+        return int(os.environ.get("LOCAL_RANK", rank() % per_node))
+    return int(os.environ.get("DTRAIN_LOCAL_RANK", 0))
+
+
+def is_primary() -> bool:
+    """Whether this is rank 0, whose variables `--pull` brings back."""
+    return rank() == 0
+
+
+def device() -> Any:
+    """This process's accelerator, else the CPU, in the framework's own terms.
+
+    Under torch it is a `torch.device`, and also becomes the current CUDA device.
+    """
+    framework = os.environ.get("DTRAIN_FRAMEWORK")
+    if framework in (None, "none"):
+        framework = next((name for name in ("torch", "jax", "tensorflow") if name in sys.modules), None)
+    if framework == "jax":
+        import jax
+
+        return jax.local_devices()[0]
+    if framework == "tensorflow":
+        import tensorflow
+
+        return "/GPU:0" if tensorflow.config.list_physical_devices("GPU") else "/CPU:0"
+    try:
+        import torch
+    except ModuleNotFoundError:
+        return "cpu"
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    chosen = torch.device("cuda", local_rank() % torch.cuda.device_count())
+    torch.cuda.set_device(chosen)
+    return chosen
+
+
+def log(step: float | None = None, **metrics: Any) -> None:
+    """Record numbers, which the card draws as curves. Outside a job they are printed."""
+    if len(metrics) > _MOST_METRICS:
+        raise DTrainError(f"dtrain.log takes at most {_MOST_METRICS} metrics a call, not {len(metrics)}.")
+    if isinstance(step, dict):
+        raise DTrainError("dtrain.log takes metrics by keyword. Write dtrain.log(**metrics).")
+    values = {name: _number(name, value) for name, value in metrics.items()}
+    at = None if step is None else _number("step", step)
+    if channel.in_job():
+        channel.report("metrics", rank=rank(), step=at, values=values)
+    else:
+        shown = values if at is None else {"step": at, **values}
+        print(*(f"{name}={value:g}" for name, value in shown.items()))
+
+
+def output_dir() -> Path:
+    """A folder whose files are kept as artifacts. Outside a job it is `dtrain-output`."""
+    return _made(Path(os.environ.get(OUTPUT_VARIABLE, "dtrain-output")).absolute())
+
+
+def checkpoint_dir() -> Path:
+    """The folder for checkpoints, kept as `checkpoints` among the artifacts."""
+    return _made(output_dir() / "checkpoints")
+
+
+def _own_group() -> Any:
+    """Where the code has spawned its own ranks, only their process group knows who is who."""
+    distributed = sys.modules.get("torch.distributed") if "DTRAIN_SPAWNS_RANKS" in os.environ else None
+    return distributed if distributed and distributed.is_initialized() else None
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        plain = value.item() if hasattr(value, "item") else value
+        if not isinstance(plain, (str, bytes)):
+            return int(plain) if isinstance(plain, int) and abs(plain) < 2**63 else float(plain)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise DTrainError(
+        f"dtrain.log takes single numbers, but `{name}` is a {type(value).__name__}. "
+        "Reduce it first, as with .mean(), or print it."
+    )
+
+
+def _made(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,68 @@
+"""What every agent of a job is told: the nodes, the framework and the limits. It holds no secret."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+TOKEN_VARIABLE = "DTRAIN_TOKEN"
+JOB_VARIABLE = "DTRAIN_JOB_ID"
+SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
+STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
+
+
+@dataclass(frozen=True)
+class Node:
+    role: str = "primary"
+    procs: int = 1
+    cores: int | None = None  # None: all that the machine has
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Waits, in seconds."""
+
+    stop_grace: float = 10  # between SIGTERM and SIGKILL
+    heartbeat: float = 60  # of silence, before a peer counts as lost
+    roll_call: float = 1800  # for all nodes to turn up
+
+
+@dataclass(frozen=True)
+class Launch:
+    job_id: str
+    framework: str
+    nodes: tuple[Node, ...]
+    spawns_ranks: bool = False  # the code starts its own processes, so each node gets one
+    hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
+    env: dict[str, str] = field(default_factory=dict)
+    secret_names: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    timeout: float | None = None
+    limits: Limits = Limits()
+
+    @property
+    def world_size(self) -> int:
+        return sum(node.procs for node in self.nodes)
+
+    def ranks_of(self, node: int) -> range:
+        first = sum(earlier.procs for earlier in self.nodes[:node])
+        return range(first, first + self.nodes[node].procs)
+
+    def serves(self, node: int) -> bool:
+        """Whether the node runs until it is told to stop, as all do that serve a coordinator."""
+        has_servers = any(other.role == "parameter-server" for other in self.nodes)
+        return has_servers and self.nodes[node].role in ("parameter-server", "worker")
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Launch:
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        saved["nodes"] = tuple(Node(**node) for node in saved["nodes"])
+        saved["limits"] = Limits(**saved["limits"])
+        for name in ("secret_names", "setup"):
+            saved[name] = tuple(saved[name])
+        return cls(**saved)

@@ -1,0 +1,86 @@
+"""A connection between two agents: JSON lines, with proof of the job's token and a heartbeat."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .processes import in_background
+
+Message = dict[str, Any]
+
+_LONGEST_MESSAGE = 1 << 20
+_LONGEST_GREETING = 256
+_GREETING_SECONDS = 10
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._lines = connection.makefile("rb")
+        self._sending = threading.Lock()
+        self.fate = "closed its connection"
+
+    @property
+    def own_address(self) -> str:
+        if self._connection.family == socket.AF_UNIX:
+            return "127.0.0.1"
+        return str(self._connection.getsockname()[0])
+
+    def greet(self, token: str, node: int) -> int | None:
+        """Prove to each other that both hold the token, without sending it. Returns the other's node."""
+        import hmac  # loads OpenSSL, which a job with one node can do without
+
+        def proof(challenge: object, prover: object) -> str:
+            return hmac.new(token.encode(), f"{challenge}/{prover}".encode(), "sha256").hexdigest()
+
+        self._connection.settimeout(_GREETING_SECONDS)
+        self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        challenge = os.urandom(16).hex()
+        try:
+            self.send("challenge", challenge=challenge)
+            theirs = json.loads(self._lines.readline(_LONGEST_GREETING))["challenge"]
+            self.send("proof", node=node, proof=proof(theirs, node))
+            reply = json.loads(self._lines.readline(_LONGEST_GREETING))
+            # A peer that claims our own number could merely be echoing our proof.
+            if reply["node"] != node and hmac.compare_digest(reply["proof"], proof(challenge, reply["node"])):
+                return int(reply["node"]) if isinstance(reply["node"], int) else None
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        return None
+
+    def send(self, kind: str, **fields: Any) -> bool:
+        try:
+            with self._sending:
+                self._connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        except OSError:
+            return False
+        return True
+
+    def messages(self, silence: float) -> Iterator[Message]:
+        """Yields until the peer is gone, or silent for that long. `fate` then says which."""
+        self._connection.settimeout(silence)
+        in_background(self._beat, silence / 6)
+        try:
+            while line := self._lines.readline(_LONGEST_MESSAGE):
+                yield json.loads(line)
+        except socket.timeout:
+            self.fate = f"was silent for {silence:g} s"
+        except (OSError, ValueError):
+            pass
+        self.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+
+    def _beat(self, interval: float) -> None:
+        while self.send("heartbeat"):
+            time.sleep(interval)

@@ -1,0 +1,56 @@
+"""One rank: load the bundle, run the user's code, and tell the agent how it went."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+from pathlib import Path
+
+from . import channel, frameworks
+from .launch import SECRETS_VARIABLE
+from .loader import Loader
+
+_SECONDS_TO_EXIT = 5  # after a failure; a framework's exit handler may wait for its peers for ever
+
+
+def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
+    rank, process = int(os.environ["DTRAIN_RANK"]), os.getpid()
+    secrets = {name: os.environ[name] for name in os.environ[SECRETS_VARIABLE].split()}
+    faulthandler.enable(os.open(crash_dump, os.O_WRONLY | os.O_CREAT, 0o600))
+    try:
+        loader = Loader(bundle, root, rank)
+        loader.prepare()
+        frameworks.initialise()
+        loader.load()
+        _run_code(loader)
+        if os.getpid() != process:  # a child that the code forked has run to the end
+            return 0
+        if rank == 0:
+            channel.report("results", problems=loader.save_results(results, secrets))
+            channel.flush()
+    except BaseException as error:
+        if os.getpid() != process:
+            raise
+        from .failures import Describer
+        from .masking import Masker
+
+        channel.report("failure", **Describer(bundle, root, Masker(secrets.values())).exception(rank, error))
+        channel.flush()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_SECONDS_TO_EXIT)
+        return 1
+    return 0
+
+
+def _run_code(loader: Loader) -> None:
+    try:
+        loader.run()
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            raise
+    if "matplotlib.pyplot" in sys.modules:
+        from .display import show_open_figures
+
+        show_open_figures()

@@ -1,0 +1,97 @@
+"""A node's ranks, as their agent sees them: started together, watched, and stopped together."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import frameworks, machine
+from .channel import CHANNEL_VARIABLE
+from .events import EventWriter
+from .inbox import Inbox
+from .masking import Masker
+from .processes import Processes, send_signal
+from .workspace import Workspace
+
+
+class Ranks:
+    def __init__(
+        self,
+        bundle: Path,
+        workspace: Workspace,
+        processes: Processes,
+        events: EventWriter,
+        masker: Masker,
+        on_failure: Callable[..., None],
+    ) -> None:
+        self._bundle, self._workspace, self._processes = bundle, workspace, processes
+        self._events, self._masker, self._on_failure = events, masker, on_failure
+        self._inbox = Inbox(processes.scratch / "channel", self._receive)
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._failed: set[int] = set()
+        self._stopping = False
+        self._memory_kills = machine.out_of_memory_kills()
+
+    def start(self, seats: Sequence[frameworks.Seat], env: Mapping[str, str], results: Path) -> None:
+        for seat in seats:
+            paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
+            command = [sys.executable, str(self._bundle / "lib"), "rank", *map(str, paths)]
+            own = {**env, **frameworks.variables(seat), CHANNEL_VARIABLE: str(self._inbox.path)}
+            process = self._running[seat.rank] = self._processes.start(command, self._workspace.cwd, own, seat.rank)
+            self._events.write("rank", rank=seat.rank, state="running", pid=process.pid)
+
+    def all_ended(self) -> bool:
+        for rank, process in list(self._running.items()):
+            if process.returncode is not None:
+                del self._running[rank]
+                self._events.write("rank", rank=rank, state=self._judge(rank, process.returncode))
+        return not self._running
+
+    def terminate(self) -> None:
+        self.all_ended()  # whoever is dead already did not die of this
+        self._stopping = True
+        for rank, process in self._running.items():
+            if rank not in self._failed:  # that one is exiting, and may still have files to flush
+                send_signal(process, signal.SIGTERM)
+
+    def kill(self) -> None:
+        for process in self._running.values():
+            send_signal(process, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._inbox.close()
+
+    def _judge(self, rank: int, code: int) -> str:
+        if rank in self._failed:
+            return "failed"
+        if self._stopping:
+            return "stopped"
+        if code == 0:
+            return "succeeded"
+        from .failures import Describer
+
+        dump = self._crash_dump(rank)
+        crash = dump.read_text(errors="replace") if dump.exists() else ""
+        out_of_memory = machine.out_of_memory_kills() > self._memory_kills
+        describer = Describer(self._bundle, self._workspace.root, self._masker)
+        self._on_failure(rank=rank, **describer.death(rank, code, crash, out_of_memory))
+        return "failed"
+
+    def _receive(self, message: dict[str, Any]) -> None:
+        kind = message.pop("kind")
+        if kind == "failure":
+            self._failed.add(message["rank"])
+            self._on_failure(**message)
+            return
+        if kind == "metrics":
+            message["values"] = {self._masker.mask(name): value for name, value in message["values"].items()}
+        elif kind == "results":
+            message["problems"] = {name: self._masker.mask(text) for name, text in message["problems"].items()}
+        self._events.write(kind, **message)
+
+    def _crash_dump(self, rank: int) -> Path:
+        return self._processes.scratch / f"crash-{rank}"

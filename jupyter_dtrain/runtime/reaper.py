@@ -1,0 +1,71 @@
+"""Makes sure that no process of a job outlives its agent, even one killed with SIGKILL.
+
+The reaper is this file run as a script. It waits on a pipe that only the agent holds open, then kills
+the sessions that it was told of, every process that carries the agent's mark, and their descendants.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+MARK_VARIABLE = "DTRAIN_LINEAGE"
+_SIGKILL = 9
+_GIVE_UP = 30  # seconds; a process stuck in the kernel can't be killed
+
+
+def sweep(mark: str, sessions: frozenset[int] = frozenset()) -> None:
+    """Kill the processes of `sessions` and those with `mark` ("NAME=value") in their environment."""
+    if not os.path.isdir("/proc/self"):
+        for session in sessions:
+            _kill(-session)
+        return
+    deadline = time.monotonic() + _GIVE_UP
+    while (doomed := _find(mark.encode(), sessions)) and time.monotonic() < deadline:
+        for pid in doomed:
+            _kill(pid)
+        time.sleep(0.005)
+
+
+def _find(mark: bytes, sessions: frozenset[int]) -> set[int]:
+    found, parents = set(), {}
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+            if state == b"Z" or int(session) == 0:  # dead already, or the kernel's own
+                continue
+            parents[pid] = int(parent)
+            if int(session) in sessions:
+                found.add(pid)
+            else:
+                with open(f"/proc/{pid}/environ", "rb") as file:
+                    if mark in file.read().split(b"\0"):
+                        found.add(pid)
+        except (OSError, ValueError):  # gone, or another user's
+            continue
+    while children := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= children
+    return found - {os.getpid()}
+
+
+def _kill(pid: int) -> None:
+    try:  # noqa: SIM105 (contextlib would double this script's start-up time)
+        os.kill(pid, _SIGKILL)
+    except OSError:
+        pass
+
+
+def _watch(mark: str, scratch: str) -> None:
+    sessions: set[int] = set()
+    for line in sys.stdin:  # "+PID" when a session starts; "-PID" when it is empty and its number free again
+        (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
+    sweep(mark, frozenset(sessions))
+    for name in os.listdir(scratch):
+        os.unlink(os.path.join(scratch, name))
+    os.rmdir(scratch)
+
+
+if __name__ == "__main__":
+    _watch(*sys.argv[1:])

@@ -1,0 +1,70 @@
+"""The folder that a node's ranks run in, and the gathering of what they wrote there."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+ABOVE = "_parent"  # stands for ".." in the names of artifacts
+_FICLONE = 0x40049409
+
+
+class Workspace:
+    def __init__(self, bundle: Path, folder: Path) -> None:
+        manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
+        self.shipped_env: dict[str, str] = manifest["env"]
+        self._shipped = bundle / "files"
+        self._sandbox = folder / "work"
+        # Two levels down, so that a write to "../x" is kept too and can't hit the job's own records.
+        self.root = self._sandbox / "job" / "files"
+        self.cwd = Path(os.path.normpath(self.root / manifest["cwd"]))
+        self.output = folder / "output"
+
+    def create(self) -> None:
+        if self._shipped.is_dir():
+            shutil.copytree(self._shipped, self.root, copy_function=copy_file, dirs_exist_ok=True)
+        self.cwd.mkdir(parents=True, exist_ok=True)
+        self.output.mkdir(parents=True, exist_ok=True)
+
+    def collect(self, into: Path) -> None:
+        """Move new and changed files to `into`, under `output` and `work`, and clear the rest away."""
+        written = [(path, into / "output" / path.relative_to(self.output)) for path in _files(self.output)]
+        for path in _files(self._sandbox):
+            if not self._as_shipped(path):
+                parts = Path(os.path.relpath(path, self.cwd)).parts
+                written.append((path, into.joinpath("work", *(ABOVE if p == ".." else p for p in parts))))
+        for path, kept in written:
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(str(path), kept)
+        for folder in (self._sandbox, self.output):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _as_shipped(self, path: Path) -> bool:
+        try:
+            now, then = path.lstat(), (self._shipped / path.relative_to(self.root)).lstat()
+        except (ValueError, OSError):
+            return False
+        return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
+
+
+def copy_file(source: str | Path, target: str | Path) -> None:
+    """Copy with times and mode, by reflink where the disk can."""
+    try:
+        with open(source, "rb") as original, open(target, "wb") as copy:
+            fcntl.ioctl(copy, _FICLONE, original.fileno())
+    except OSError:
+        shutil.copyfile(source, target)
+    shutil.copystat(source, target)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    """Files and links, such as `latest -> epoch-9`. Links are never followed."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for path in (Path(parent, name) for name in (*names, *folders)):
+            if path.is_symlink() or path.is_file():
+                yield path

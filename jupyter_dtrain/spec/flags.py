@@ -1,0 +1,107 @@
+"""Flags as dataclass fields: one declaration gives a flag its parser, its help, and its key in TOML."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from . import values
+
+Kind = Literal["value", "switch", "list", "names", "mapping"]
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str  # as typed, without the dashes
+    metavar: str
+    help: str
+    parse: Callable[[Any], Any] = values.text
+    kind: Kind = "value"
+    group: str = ""
+    choices: tuple[str, ...] = ()  # offered by completion
+    short: str = ""
+    path: bool = False  # in a TOML file, relative to that file
+    adds: bool = False  # to what weaker settings gave, rather than replacing it
+    private: bool = False  # its value may be a secret, so errors never repeat it
+    field: str = ""
+
+    @property
+    def repeats(self) -> bool:
+        return self.kind in ("list", "names", "mapping")
+
+    def convert(self, raw: Any) -> Any:
+        if not self.repeats:
+            return self.parse(raw)
+        items = self.items(raw)
+        if self.kind == "names":
+            items = [name for item in items for name in re.split(r"[,\s]+", str(item)) if name]
+            return tuple(dict.fromkeys(map(self.parse, items)))
+        return (dict if self.kind == "mapping" else tuple)(map(self.parse, items))
+
+    def items(self, raw: Any) -> list[Any]:
+        """What was given, as if the flag had been repeated for each item."""
+        if self.kind == "mapping" and isinstance(raw, Mapping):
+            return [item for item in raw.items() if item[1] is not None]
+        if self.repeats and isinstance(raw, list | tuple | set):
+            return [item for each in raw if each is not None for item in self.items(each)]
+        return [raw]
+
+
+def flag(metavar: str, help: str, default: Any = None, *, name: str = "", **traits: Any) -> Any:
+    """Declare a dataclass field as a flag. With no metavar it is a switch."""
+    if not metavar:
+        traits.update(kind="switch", parse=values.switch)
+    declared = Flag(name, metavar, help, **traits)
+    if declared.kind == "mapping":
+        return dataclasses.field(default_factory=dict, hash=False, metadata={"flag": declared})
+    return dataclasses.field(default=() if declared.repeats else default, metadata={"flag": declared})
+
+
+def flags_of(*classes: Any) -> dict[str, Flag]:
+    found = (
+        dataclasses.replace(declared, name=declared.name or spelled(field.name), field=field.name)
+        for cls in classes
+        for field in dataclasses.fields(cls)
+        if (declared := field.metadata.get("flag"))
+    )
+    return {declared.name: declared for declared in found}
+
+
+def spelled(key: str) -> str:
+    """A Python name, such as `env_file` or `as_`, as a flag's."""
+    return key.strip("_").replace("_", "-")
+
+
+def find(flags: Mapping[str, Flag], key: str) -> Flag | None:
+    """By its own name, or by its field's where that differs."""
+    name = spelled(key)
+    return flags.get(name) or next((each for each in flags.values() if spelled(each.field) == name), None)
+
+
+def convert_all(
+    flags: Mapping[str, Flag], given: Mapping[str, Any], problems: list[str], form: str = "--{}", where: str = ""
+) -> dict[str, Any]:
+    """Parsed values by field name. What is unknown or wrong is added to `problems`; None is left out."""
+    converted = {}
+    for key, raw in given.items():
+        declared = find(flags, key)
+        if raw is None:
+            continue
+        if declared is None:
+            close = values.suggest(spelled(key), flags, form) or f" Known are: {', '.join(flags)}."
+            problems.append(f"{where}{form.format(key)} is unknown.{close}")
+            continue
+        try:
+            converted[declared.field] = declared.convert(raw)
+        except ValueError as error:
+            shown = "" if declared.private else "".join(f" {_brief(item)}" for item in declared.items(raw))
+            problems.append(f"{where}{form.format(key)}{shown}: {error}")
+    return converted
+
+
+def _brief(value: Any) -> str:
+    shown = str(value)
+    return shown if shown.isprintable() and 0 < len(shown) <= 60 else repr(shown[:60])

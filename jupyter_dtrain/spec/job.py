@@ -1,0 +1,103 @@
+"""What a job is (`JobSpec`), and how one submit of it behaves (`Control`)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from . import values
+from .flags import flag, flags_of
+from .pool import MOST_NODES, ROLES, Pool, Shape, pool
+
+FRAMEWORKS = ("torch", "tensorflow", "jax", "none")
+
+
+def _backend_option(item: Any) -> tuple[str, Any]:
+    if not isinstance(item, tuple):
+        raise ValueError('expected a mapping, such as {"python": "/usr/bin/python3"}.')
+    return str(item[0]), item[1]
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class JobSpec(Shape):
+    """A validated description of a job. It takes the flags of `submit` as keywords.
+
+    >>> JobSpec(nodes=2, accelerator="A100:2", env={"SEED": 1}, timeout="2h")
+    """
+
+    backend: str = flag("NAME", "Where the job runs. Default: local.", "local", group="where")
+    nodes: int = flag(
+        "N", "Machines, the primary included.", 1, parse=values.whole_number(1, MOST_NODES), group="shape"
+    )
+    pools: tuple[Pool, ...] = flag(
+        "ROLE:KEY=VALUE,…",
+        "Add or refine a role. Keys: replicas, image, topology, and the flags above.",
+        name="pool",
+        parse=pool,
+        kind="list",
+        adds=True,
+        choices=ROLES,
+        group="shape",
+    )
+    framework: str | None = flag(
+        "NAME",
+        f"{', '.join(FRAMEWORKS)}. Default: inferred from the code.",
+        parse=values.one_of(FRAMEWORKS, aliases={"pytorch": "torch", "tf": "tensorflow"}),
+        choices=FRAMEWORKS,
+        group="how",
+    )
+    setup: tuple[str, ...] = flag(
+        "COMMAND", "A shell command, run once on each node before its ranks.", kind="list", group="environment"
+    )
+    env: Mapping[str, str] = flag(
+        "K=V", "Set a variable.", parse=values.assignment, kind="mapping", adds=True, private=True, group="environment"
+    )
+    env_file: tuple[str, ...] = flag(
+        "FILE", "Set the variables of a .env file.", kind="list", path=True, adds=True, group="environment"
+    )
+    secret: Mapping[str, str] = flag(
+        "NAME[=REF]",
+        "Pass a variable that is never stored, and is masked in logs.",
+        parse=values.secret,
+        kind="mapping",
+        adds=True,
+        private=True,
+        group="environment",
+    )
+    pull: tuple[str, ...] = flag(
+        "NAMES", "Variables to bring back from rank 0.", parse=values.variable_name, kind="names", group="results"
+    )
+    name: str | None = flag("NAME", "A name to find the job by.", parse=values.job_name, group="results")
+    timeout: float | None = flag(
+        "DURATION", "Fail the job after this long, such as 2h.", parse=values.positive_duration, group="control"
+    )
+    # The backend's own flags. Elsewhere they stand beside the others; `submit` checks them.
+    options: Mapping[str, Any] = flag("K=V", "", parse=_backend_option, kind="mapping", adds=True)
+
+    def resolved_pools(self) -> tuple[Pool, ...]:
+        """Every pool that has nodes, in the order of their ranks: the shape flags, refined by `pools`."""
+        shape = {name: value for name, value in self.given().items() if name in flags_of(Shape)}
+        found: dict[str, dict[str, Any]] = {"primary": shape}
+        if self.nodes > 1:
+            found["worker"] = {**shape, "replicas": self.nodes - 1}
+        for each in self.pools:
+            found[each.role] = {**found.get(each.role, shape if each.role == "worker" else {}), **each.given()}
+        pools = (Pool(**{**found[role], "role": role}) for role in ROLES if role in found)
+        return tuple(each for each in pools if each.replicas)
+
+
+@dataclass(frozen=True)
+class Control:
+    profile: str | None = flag("NAME", "Use [profiles.NAME] of dtrain.toml.", group="where")
+    spec: Any = flag("VAR_OR_FILE", "Use a JobSpec, or a TOML file of flags.", parse=lambda value: value, group="where")
+    as_: str | None = flag("NAME", "Bind the Job to this variable.", parse=values.variable_name, group="results")
+    wait: bool | None = flag("", "Wait for the job, and fail if it fails. The default outside a live notebook.", group="control")
+    detach: bool | None = flag("", "Return at once. The default in a live notebook.", group="control")
+    dry_run: bool = flag("", "Show what would be launched, and launch nothing.", False, group="control")
+    new: bool = flag("", "Launch even if the same job is already running.", False, group="control")
+
+    def waits(self, by_default: bool) -> bool:
+        if self.wait is None and self.detach is None:
+            return by_default
+        return not self.detach if self.wait is None else self.wait

@@ -1,0 +1,151 @@
+"""Merges settings by precedence: flags, --spec, --profile, %config, then [defaults] of each dtrain.toml."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import Refused
+from .files import read_toml
+from .flags import Flag, convert_all, find, flags_of
+from .job import Control, JobSpec
+from .values import suggest
+
+CONFIG_NAME = "dtrain.toml"
+SUBMIT_FLAGS = {name: each for name, each in flags_of(JobSpec, Control).items() if name != "options"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    values: Mapping[str, Any]
+    where: str = ""
+    form: str = "--{}"  # how a key is written there
+    folder: Path | None = None  # what its paths are relative to
+
+
+@dataclass(frozen=True)
+class Resolved:
+    spec: JobSpec
+    control: Control
+    ambient_options: frozenset[str]  # those of `spec.options` that only defaults gave
+
+
+class ConfigFiles:
+    """The nearest dtrain.toml upward from a folder, and then the user's own."""
+
+    def __init__(self, folder: Path, user_folder: Path) -> None:
+        nearest = next((path for up in (folder, *folder.parents) if os.path.isfile(path := up / CONFIG_NAME)), None)
+        found = dict.fromkeys([nearest, user_folder / CONFIG_NAME])
+        self.paths = [path for path in found if path and os.path.isfile(path)]
+        self.defaults: list[Layer] = []
+        self.profiles: dict[str, Layer] = {}
+        for path in self.paths:
+            self._read(path)
+
+    def _read(self, path: Path) -> None:
+        content = read_toml(path)
+        profiles = content.get("profiles", {})
+        for key in content.keys() - {"defaults", "profiles"}:
+            fix = suggest(key, ["defaults", "profiles"], "[{}]") or " Put it under [defaults] or [profiles.NAME]."
+            raise Refused(f"{path}: `{key}` is out of place.{fix}")
+        if not isinstance(profiles, dict):
+            raise Refused(f"{path}: write each profile as a table, headed [profiles.NAME].")
+        self.defaults.append(_table(path, "defaults", content.get("defaults", {})))
+        for name, table in profiles.items():
+            self.profiles.setdefault(name, _table(path, f"profiles.{name}", table))
+
+    def profile(self, name: str) -> Layer:
+        if name not in self.profiles:
+            close = suggest(name, self.profiles)
+            known = f" The profiles are: {', '.join(self.profiles)}." if self.profiles else ""
+            home = self.paths[0] if self.paths else f"a {CONFIG_NAME} beside the notebook"
+            raise Refused(f"--profile {name}: no such profile.{close or known} Add [profiles.{name}] to {home}.")
+        return self.profiles[name]
+
+
+def resolve(
+    given: Layer,
+    config: Mapping[str, Any],
+    files: ConfigFiles,
+    namespace: Mapping[str, Any],
+    backend_flags: Callable[[], Mapping[str, Flag]],
+    problems: list[str],
+) -> Resolved:
+    """What is wrong is added to `problems` and left out, so that all of it can be reported together."""
+
+    def convert(layer: Layer) -> dict[str, Any]:
+        # Finding the backends takes a while, so it is done only for a key that may be theirs.
+        plain = all(find(SUBMIT_FLAGS, key) for key in layer.values)
+        return _convert(layer, SUBMIT_FLAGS if plain else {**backend_flags(), **SUBMIT_FLAGS}, problems)
+
+    flags = convert(given)
+    ambient = [Layer(config, "%config ", "DTrain.{}"), *files.defaults]
+    weak = [convert(layer) for layer in ambient]
+    choice = _merge([flags, *weak])
+    chosen = []
+    for key, load in (("spec", lambda spec: _spec_layer(spec, namespace)), ("profile", files.profile)):
+        try:
+            chosen += [convert(load(choice[key]))] if key in choice else []
+        except Refused as error:
+            problems.append(str(error))
+
+    merged = _merge([flags, *chosen, *weak])
+    control = Control(**{each.field: merged.pop(each.field) for each in flags_of(Control).values() if each.field in merged})
+    if control.wait and control.detach:
+        problems.append("--wait and --detach are opposites. Give one of them.")
+    options = {key: merged.pop(key) for key in list(merged) if not find(SUBMIT_FLAGS, key)}
+    deliberate = _merge([flags, *chosen])
+    return Resolved(JobSpec(**merged, options=options or None), control, frozenset(options.keys() - deliberate.keys()))
+
+
+def _table(path: Path, heading: str, table: Any) -> Layer:
+    if not isinstance(table, dict):
+        raise Refused(f"{path}: `{heading}` should be a table. Put its settings under a line [{heading}].")
+    return Layer(table, f"{path}, [{heading}]: ", "{}", path.parent)
+
+
+def _spec_layer(spec: Any, namespace: Mapping[str, Any]) -> Layer:
+    value = namespace.get(spec, spec) if isinstance(spec, str) else spec
+    if isinstance(value, JobSpec):
+        fields = value.given()
+        return Layer({**fields.pop("options", {}), **fields}, "--spec: ", "{}")
+    if isinstance(value, Mapping):
+        return Layer(value, "--spec: ", "{}")
+    if not isinstance(value, str | os.PathLike):
+        raise Refused(f"--spec takes a JobSpec or a TOML file, not a {type(value).__name__}.")
+    path = Path(value).expanduser().absolute()
+    if not os.path.isfile(path):
+        raise Refused(f"--spec {value}: no variable or file has that name. Give a JobSpec or a TOML file.")
+    return Layer(read_toml(path), f"{path}: ", "{}", path.parent)
+
+
+def _convert(layer: Layer, flags: Mapping[str, Flag], problems: list[str]) -> dict[str, Any]:
+    converted = convert_all(flags, layer.values, problems, layer.form, layer.where)
+    for each in flags.values():
+        if each.path and each.field in converted:
+            converted[each.field] = each.convert(
+                [_anchor(path, layer.folder) for path in converted[each.field]]
+                if each.repeats
+                else _anchor(converted[each.field], layer.folder)
+            )
+    return converted
+
+
+def _anchor(path: str, folder: Path | None) -> str:
+    return os.path.join(folder or "", os.path.expanduser(path))
+
+
+def _merge(strongest_first: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    adding = {each.field for each in SUBMIT_FLAGS.values() if each.adds}
+    merged: dict[str, Any] = {}
+    for layer in reversed(strongest_first):
+        if layer.keys() & {"wait", "detach"}:  # two names for one choice
+            merged = {key: value for key, value in merged.items() if key not in ("wait", "detach")}
+        for key, value in layer.items():
+            if key in adding and key in merged:
+                value = {**merged[key], **value} if isinstance(value, Mapping) else (*merged[key], *value)
+            merged[key] = value
+    return merged

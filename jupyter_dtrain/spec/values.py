@@ -1,0 +1,175 @@
+"""Parsers for the values of flags.
+
+Each takes typed text, a Python or TOML value, or its own result. A `ValueError` says what would be right.
+"""
+
+from __future__ import annotations
+
+import keyword
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_ENVIRONMENT_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_SECONDS = {
+    **dict.fromkeys(["ms"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86_400),
+    **dict.fromkeys(["w", "week", "weeks"], 604_800),
+}
+
+
+def suggest(word: str, known: Iterable[str], form: str = "{}") -> str:
+    """A sentence, with a leading space, that offers the closest known word; or nothing."""
+    import difflib
+
+    close = difflib.get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.65)
+    return f" Did you mean {form.format(close[0])}?" if close else ""
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"expected text, not a {type(value).__name__}.")
+    if not str(value).strip() or "\0" in str(value):
+        raise ValueError("expected some text.")
+    return str(value)
+
+
+def switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false.")
+    return word in ("true", "yes", "on", "1")
+
+
+def whole_number(least: int, most: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if re.fullmatch(r"\d{1,9}(\.0*)?", str(value).strip(), re.ASCII):
+            number = int(float(str(value)))
+            if least <= number <= most:
+                return number
+        raise ValueError(f"expected a whole number from {least} to {most}.")
+
+    return parse
+
+
+def one_of(choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        word = (aliases or {}).get(word, word)
+        if word not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}.{suggest(word, choices)}")
+        return word
+
+    return parse
+
+
+def duration(value: Any) -> float:
+    """Seconds."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _seconds(str(value).strip().lower())
+    if not 0 <= seconds < 1e10:
+        raise ValueError("expected a duration, such as 45s, 90m, 1h30m or 30d.")
+    return seconds
+
+
+def _seconds(words: str) -> float:
+    if re.fullmatch(_NUMBER, words):
+        return float(words)
+    if re.fullmatch(r"\d+:\d\d:\d\d", words):
+        return float(sum(map(operator.mul, map(int, words.split(":")), (3600, 60, 1))))
+    part = rf"{_NUMBER}\s*([a-z]+)\s*"
+    if not re.fullmatch(f"(?:{part})+", words):
+        return math.nan
+    return sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in re.findall(part, words))
+
+
+def positive_duration(value: Any) -> float:
+    if (seconds := duration(value)) == 0:
+        raise ValueError("expected a duration above zero, such as 90m.")
+    return seconds
+
+
+def size(value: Any) -> int:
+    """Bytes. Every unit is binary, so 16G, 16GB and 16GiB are the same."""
+    found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])i?)?(b?)", str(value).strip().lower())
+    if not found or not 1 <= (amount := float(found[1]) * 1024 ** " kmgtp".index(found[2] or " ")) < 1e20:
+        raise ValueError("expected a size, such as 512M, 16G or 16GiB.")
+    return int(amount)
+
+
+def capacity(value: Any) -> int:
+    """A size of memory or disk, where a small bare number can only be a forgotten unit."""
+    if (amount := size(value)) < 1 << 20:
+        raise ValueError(f"expected a size with its unit, such as {amount}G.")
+    return amount
+
+
+def format_size(amount: float) -> str:
+    power = min(4, (int(amount).bit_length() - 1) // 10) if amount >= 1 else 0
+    return f"{round(amount / 1024**power, 1):g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def cores(value: Any) -> float:
+    found = re.fullmatch(rf"{_NUMBER}(m?)", str(value).strip())
+    if not found or not 0 < float(found[1]) < 1e7:
+        raise ValueError("expected a number of cores, such as 4, 0.5 or 500m.")
+    return float(found[1]) / (1000 if found[2] else 1)
+
+
+@dataclass(frozen=True)
+class Range:
+    request: float
+    limit: float
+
+    def __str__(self) -> str:
+        return ":".join(f"{amount:.15g}" for amount in dict.fromkeys((self.request, self.limit)))
+
+
+def request_and_limit(amount: Callable[[Any], float]) -> Callable[[Any], Range]:
+    def parse(value: Any) -> Range:
+        request, colon, limit = str(value).partition(":")
+        both = Range(amount(request), amount(limit if colon else request))
+        if both.request > both.limit:
+            raise ValueError("the request is above the limit. Write REQUEST:LIMIT.")
+        return both
+
+    return parse
+
+
+def variable_name(value: Any) -> str:
+    if not isinstance(value, str) or not value.isidentifier() or keyword.iskeyword(value):
+        raise ValueError("expected the name of a variable, such as model.")
+    return value
+
+
+def job_name(value: Any) -> str:
+    name = text(value).strip()
+    if name == "last" or len(name) > 100 or not name.isprintable():
+        raise ValueError('expected a name on one line, of at most 100 characters, other than "last".')
+    return name
+
+
+def assignment(value: Any) -> tuple[str, str]:
+    """A variable for the environment, from "K=V" or from an item of a mapping."""
+    name, equals, content = (value[0], "=", value[1]) if isinstance(value, tuple) else str(value).partition("=")
+    if not equals or not _ENVIRONMENT_NAME.fullmatch(str(name)) or "\0" in str(content):
+        raise ValueError("expected NAME=VALUE, where NAME has only letters, digits and underscores.")
+    return name, str(content).lower() if isinstance(content, bool) else str(content)
+
+
+def secret(value: Any) -> tuple[str, str]:
+    """A variable's name and, unless it is empty, a reference into the backend's secret store."""
+    name, _, reference = (value[0], "=", value[1]) if isinstance(value, tuple) else str(value).partition("=")
+    if not _ENVIRONMENT_NAME.fullmatch(str(name)):
+        raise ValueError("expected the name of an environment variable, such as HF_TOKEN, and not its value.")
+    return name, str(reference)

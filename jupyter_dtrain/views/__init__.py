@@ -1,0 +1,1 @@
+"""The front doors: magics and the command. They parse, call and render."""
