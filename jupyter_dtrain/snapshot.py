@@ -74,3 +74,4 @@ class Snapshot:
     failure: Failure | None = None
     pull: tuple[str, ...] = ()  # the variables that come back
     artifact_count: int = 0
+    receipt: tuple[str, ...] = ()  # what travelled with the job: a summary, then details

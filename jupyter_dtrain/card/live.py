@@ -1,0 +1,133 @@
+"""Cards that keep up with their job: one output in a notebook, or the last lines of a terminal."""
+
+from __future__ import annotations
+
+import contextvars
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TextIO
+
+from ..errors import DTrainError
+from ..snapshot import Snapshot
+from .mime import mime_bundle
+from .text import columns, render_text
+
+_PAUSE = 0.25
+_BYTES_PER_SECOND = 1_000_000  # every update carries the whole card, figures included
+_USUAL_SIZE = os.terminal_size((100, 24))
+
+
+class NotebookCard:
+    def __init__(self, read: Callable[[], Snapshot]) -> None:
+        self._read = read
+        self._lock = threading.RLock()
+        self._handle: Any = None
+        self._shown: Snapshot | None = None
+        self._traceback = True
+        self._pause = _PAUSE
+
+    def refresh(self, traceback: bool = True) -> Snapshot:
+        """Display the card the first time, and from then on update it if there is news."""
+        with self._lock:
+            snapshot = self._read()
+            if self._shown is None or traceback != self._traceback or _is_news(snapshot, self._shown):
+                self._traceback = traceback
+                self._show(snapshot)
+            return snapshot
+
+    def follow(self) -> None:
+        """Refresh in the background until the job has finished."""
+        if self._shown is None:
+            self.refresh()  # from this thread, so that it lands under this cell
+        # In an empty context, because papermill drops updates that are sent in a finished cell's name.
+        run = contextvars.Context().run
+        threading.Thread(target=run, args=(self._keep_up,), name="dtrain-card", daemon=True).start()
+
+    def _keep_up(self) -> None:
+        while self._shown and not self._shown.state.finished:
+            time.sleep(self._pause)
+            with self._lock:
+                try:
+                    self.refresh(self._traceback)
+                except (DTrainError, OSError) as error:
+                    warnings = (f"This card is no longer updated. {error}", *self._shown.warnings)
+                    self._show(replace(self._shown, warnings=warnings))
+                    return
+
+    def _show(self, snapshot: Snapshot) -> None:
+        from IPython.display import display  # slow to import, and of no use to the dtrain command
+
+        bundle = mime_bundle(snapshot, traceback=self._traceback)
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+        self._shown = snapshot
+        self._pause = max(_PAUSE, len(bundle["text/html"]) / _BYTES_PER_SECOND)
+
+
+def _is_news(snapshot: Snapshot, shown: Snapshot) -> bool:
+    """Each update marks the notebook as unsaved, so the clock alone counts for less as the job ages."""
+    if replace(snapshot, as_of=0, curves=()) != replace(shown, as_of=0, curves=()):
+        return True
+    if repr(snapshot.curves) != repr(shown.curves):  # by repr, since a NaN never equals itself
+        return True
+    tick = min(max(2, (snapshot.as_of - snapshot.submitted_at) / 20), 60)
+    return not snapshot.state.finished and snapshot.as_of - shown.as_of >= tick
+
+
+class TerminalCard:
+    """On a terminal, redrawn in place. In a pipe or a file, a line for each change of state, then the card."""
+
+    def __init__(self, read: Callable[[], Snapshot], stream: TextIO) -> None:
+        self._read = read
+        self._stream = stream
+        self._frame = ""
+        self._status: object = None
+
+    def refresh(self, traceback: bool = True) -> Snapshot:
+        snapshot = self._read()
+        if self._stream.isatty() and os.environ.get("TERM") != "dumb":
+            self._redraw(snapshot, traceback)
+        elif (status := (snapshot.state, snapshot.activity)) != self._status:
+            self._status = status
+            height = None if snapshot.state.finished else 1 + bool(snapshot.activity)
+            shown = snapshot if snapshot.state.finished else replace(snapshot, ranks=())
+            self._write(render_text(shown, height=height, traceback=traceback) + "\n")
+        return snapshot
+
+    def close(self) -> None:
+        """Leave the card as it is, so that other output can follow it."""
+        self._frame = ""
+
+    def _redraw(self, snapshot: Snapshot, traceback: bool) -> None:
+        width, height = self._size()
+        # The cursor can't go back to lines that have scrolled away. The last frame needs no going back.
+        limit = None if snapshot.state.finished else height - 1
+        colour = not os.environ.get("NO_COLOR")
+        frame = render_text(snapshot, colour=colour, width=width, height=limit, traceback=traceback)
+        if frame == self._frame:
+            return
+        # A terminal that was made narrower has wrapped the old lines.
+        rows = sum(max(1, math.ceil(columns(line) / width)) for line in self._frame.splitlines())
+        back = f"\r\x1b[{rows}A" if rows else ""
+        # Erasing line by line avoids flicker. Wrapping is off in case a character is wider than we think.
+        lines = "".join(f"\x1b[2K{line}\n" for line in frame.split("\n"))
+        self._write(f"{back}\x1b[?7l{lines}\x1b[?7h\x1b[J")
+        self._frame = frame
+
+    def _size(self) -> os.terminal_size:
+        try:
+            size = os.get_terminal_size(self._stream.fileno())
+        except OSError:
+            return _USUAL_SIZE
+        return size if size.columns and size.lines else _USUAL_SIZE
+
+    def _write(self, text: str) -> None:
+        encoding = self._stream.encoding or "utf-8"
+        self._stream.write(text.encode(encoding, "replace").decode(encoding))
+        self._stream.flush()

@@ -1,0 +1,38 @@
+"""The card as one notebook output, in each form that a front end may prefer."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+from ..snapshot import Snapshot
+from .html import render_html
+from .text import render_text
+
+MIME_TYPE = "application/vnd.dtrain.job+json"
+_LOG_LINES = 20
+
+
+def mime_bundle(snapshot: Snapshot, *, traceback: bool = True) -> dict[str, Any]:
+    bundle: dict[str, Any] = {
+        "text/html": render_html(snapshot, traceback=traceback),
+        "text/plain": render_text(snapshot, traceback=traceback),
+    }
+    if not _in_vs_code():  # where a type that it doesn't know can hide the HTML
+        bundle[MIME_TYPE] = {"id": snapshot.id, "snapshot": _as_json(snapshot)}
+    return bundle
+
+
+def _as_json(snapshot: Snapshot) -> Any:
+    """Without the bulk that the HTML already holds. JSON has no NaN or Infinity, so those become strings."""
+    slim = dataclasses.replace(snapshot, figures=(), tail=snapshot.tail[-_LOG_LINES:])
+    # An unpaired surrogate, as from an undecodable file name, would make the notebook impossible to save.
+    encoded = json.dumps(dataclasses.asdict(slim), ensure_ascii=False).encode(errors="replace")
+    return json.loads(encoded, parse_constant=str)
+
+
+def _in_vs_code() -> bool:
+    # A Jupyter server that was started from VS Code's terminal passes its variables on too.
+    return not {"VSCODE_PID", "VSCODE_CWD"}.isdisjoint(os.environ) and "JPY_SESSION_NAME" not in os.environ

@@ -1,0 +1,71 @@
+"""Finds metrics in what training code prints, so that a job has curves with no change to that code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from .tail import uncoloured
+
+LONGEST_LINE = 1000  # anything longer is data, not a report of progress
+
+_NUMBER = r"[-+]?(?:(?:\d++(?:\.\d++)?|\.\d++)(?:e[-+]?\d++)?|nan|inf)"
+_QUALIFIER = (
+    r"train|training|val|valid|validation|test|eval|dev|avg|average|mean|best|final|total|learning|grad"
+)
+_PAIR = re.compile(
+    rf"""
+    (?<![\w./@?&-])
+    (?P<name> (?:(?:{_QUALIFIER})[ ]){{0,2}} [a-z_][\w/@.-]{{0,59}}+ )
+    (?P<sign> ['"]?[ ]?=[ ]*+ | ['"]?[ ]?:[ ]*+ | [ ]++ ) ['"]?
+    (?P<value> {_NUMBER} )
+    (?! [\w/] | [.:-]\d | ,\d{{3}}\b )  # not the start of a size, ratio, version, time, date or 1,000
+    """,
+    re.VERBOSE,
+)
+_WRAPPED = re.compile(rf"\b(?:tensor|array|(?:np|tf)\.\w++)\(\[?({_NUMBER})\]?(?=[,.)])(?:[^()]|\(\))*+\)")
+# `Dropout(p=0.5)` in a printed model or a line of source, and URLs.
+_NOT_A_REPORT = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*+\))*+\)?|://\S*+")
+_STEP = re.compile(r"(?<![\w/])(global[_ ]step|step|iter|iteration|epoch)['\"]?[ :=\[#]++(\d++(?:\.\d++)?)")
+
+_FAMILIAR = re.compile(
+    r"loss|(?<![a-z])(?:acc|accuracy|auc|bleu|f1|lr|mae|mse|perplexity|ppl|precision|recall|reward|rmse|score)"
+    r"(?![a-z])"
+)
+_NOISE = re.compile(
+    r"(?:^|[_ /.-])(?:step|iter|iteration|epoch|batch|rank|node|worker|pid|port|line|id|seed|size|device|cuda"
+    r"|gpu|version|python|torch|tensorflow|time|timestamp|timeout|runtime|elapsed|eta|took|duration|flos"
+    r"|code|errno|info|debug|warning)s?$|[a-z]error$|warning$|\.(?:py|cc|cpp|h|cu)$"
+)
+
+
+def printed_metrics(text: str) -> Iterator[tuple[float | None, dict[str, float]]]:
+    """For each line that reports metrics: its step, if it names one, and its values by lower-case name."""
+    for raw in text.splitlines():
+        if len(raw.lstrip("\b").rstrip("\b")) > LONGEST_LINE:
+            continue
+        line = (raw if raw.isprintable() else uncoloured(raw.expandtabs(1))).lower()
+        if "(" in line or "://" in line:
+            line = _NOT_A_REPORT.sub(" ", _WRAPPED.sub(r"\1", line))
+        values = {
+            name: float(value) for name, sign, value in _PAIR.findall(line) if _is_metric(name, sign, value)
+        }
+        if values:
+            yield _step(line), values
+
+
+def is_familiar(name: str) -> bool:
+    """Whether a name is one that training commonly reports, such as `val_loss` or `top1/acc`."""
+    return bool(_FAMILIAR.search(name.lower()))
+
+
+def _is_metric(name: str, sign: str, value: str) -> bool:
+    """A familiar name needs either a sign or a fraction, as in `loss=2` or `loss 0.3`. Any other needs both."""
+    evidence = bool(sign.strip()) + (not value.lstrip("+-").isdigit()) + is_familiar(name)
+    return evidence >= 2 and not _NOISE.search(name)
+
+
+def _step(line: str) -> float | None:
+    found = dict(_STEP.findall(line))
+    finest = min(found, key=lambda unit: (not unit.startswith("global"), unit == "epoch"), default=None)
+    return None if finest is None else float(found[finest])
