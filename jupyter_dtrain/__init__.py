@@ -64,7 +64,9 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         if not (error.name or "").startswith(__name__):
             raise
-        raise AttributeError(f"dtrain.{name} is not available inside a job. Use it in another cell.") from None
+        raise AttributeError(
+            f"dtrain.{name} is not available inside a job. Use it in another cell."
+        ) from None
     value = globals()[name] = getattr(home, name)
     return value
 

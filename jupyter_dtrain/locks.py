@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 from pathlib import Path
@@ -9,41 +10,41 @@ from typing import Self
 
 
 class Lock:
-    """A child that inherits `descriptor` holds the lock too, and goes on holding it after `release`."""
+    """A child that inherits `descriptor` holds the lock too, and goes on holding it after `close`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, shared: bool = False) -> None:
         self.path = path
         self.descriptor = -1
+        self._kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
 
     def acquire(self, *, wait: bool = False) -> bool:
-        return self._lock(os.O_CREAT, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        return self._lock(os.O_CREAT, wait)
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self.descriptor >= 0:
             os.close(self.descriptor)
             self.descriptor = -1
 
     def held(self) -> bool:
-        """Whether anyone holds it."""
-        probe = Lock(self.path)
-        try:
-            return not probe._lock(0, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
-        finally:
-            probe.release()
+        """Whether anyone holds it, other than shared."""
+        with (
+            contextlib.suppress(FileNotFoundError),
+            contextlib.closing(Lock(self.path, shared=True)) as probe,
+        ):
+            return not probe._lock(0, wait=False)
+        return False
 
     def __enter__(self) -> Self:
         self.acquire(wait=True)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.release()
+        self.close()
 
-    def _lock(self, create: int, operation: int) -> bool:
+    def _lock(self, create: int, wait: bool) -> bool:
         descriptor = os.open(self.path, os.O_RDWR | create, 0o600)
         try:
-            fcntl.flock(descriptor, operation)
+            fcntl.flock(descriptor, self._kind | (0 if wait else fcntl.LOCK_NB))
         except BaseException as error:
             os.close(descriptor)
             if isinstance(error, BlockingIOError):

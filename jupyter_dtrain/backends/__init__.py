@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import DTrainError, Refused
-from ..spec.flags import Flag, flags_of
+from ..spec.flags import Flag, convert_all, flags_of
 from ..spec.values import suggest
 from .base import Backend, Check, Layout, Site, Status
 
@@ -31,8 +32,17 @@ def load(reference: str) -> type[Backend[Any]]:
     try:
         backend: type[Backend[Any]] = getattr(importlib.import_module(module), name)
     except Exception as error:
-        raise DTrainError(f"The backend {reference} can't be loaded: {error}. Reinstall its package.") from None
+        raise DTrainError(
+            f"The backend {reference} can't be loaded: {error}. Reinstall its package."
+        ) from None
     return backend
+
+
+def create(reference: str, options: Mapping[str, Any]) -> Backend[Any]:
+    backend, problems = load(reference), list[str]()
+    converted = convert_all(flags_of(backend.Options), options, problems)
+    Refused.raise_for(problems)
+    return backend(backend.Options(**converted))
 
 
 @functools.cache

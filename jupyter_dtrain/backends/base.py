@@ -35,7 +35,9 @@ class Layout:
 @dataclass(frozen=True)
 class Status:
     over: bool = False  # nothing of the job runs, or will
-    gone: Mapping[int, str] = field(default_factory=dict)  # nodes whose agent has exited, and what is known of how
+    gone: Mapping[int, str] = field(
+        default_factory=dict
+    )  # nodes whose agent has exited, and what is known of how
     activity: str = ""  # such as "queued"
     error: str = ""  # a failure that no agent could report, such as a quota
 
@@ -54,8 +56,19 @@ class Backend(ABC, Generic[OptionsT]):
     ignores_the_rest: ClassVar[bool] = False  # with a note, where any other backend refuses the job
     default_timeout: ClassVar[float | None] = 24 * 3600
     poll_seconds: ClassVar[float] = 5
+    uses_sdk: ClassVar[bool] = True  # so `diagnose` and `delete` get a process of their own
 
-    OPTIONAL = ("machine", "accelerator", "cpus", "memory", "disk", "spot", "image", "topology", "secret reference")
+    OPTIONAL = (
+        "machine",
+        "accelerator",
+        "cpus",
+        "memory",
+        "disk",
+        "spot",
+        "image",
+        "topology",
+        "secret reference",
+    )
 
     def __init__(self, options: OptionsT) -> None:
         self.options = options
@@ -76,10 +89,6 @@ class Backend(ABC, Generic[OptionsT]):
     def plan(self, site: Site, launch: Launch, pools: Sequence[Pool]) -> Request:
         """What `submit` will be given, and `--dry-run` prints. Raises `Refused` for a job that can't run."""
 
-    @abstractmethod
-    def diagnose(self) -> list[Check]:
-        """What `doctor` says."""
-
     # In the follower. A `Refused` from `submit` fails the job. Any other error counts as lost contact,
     # and the call is made again.
 
@@ -98,6 +107,12 @@ class Backend(ABC, Generic[OptionsT]):
     @abstractmethod
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         """Ask the agents to stop; with `force`, end them. May be called more than once."""
+
+    # In a short-lived process.
+
+    @abstractmethod
+    def diagnose(self) -> list[Check]:
+        """What `doctor` says."""
 
     @abstractmethod
     def delete(self, site: Site, request: Request) -> None:

@@ -152,7 +152,7 @@ class Agent:
             self._wait_unless_stopped(lambda: process.returncode is not None)  # noqa: B023
             if process.returncode:
                 self._fail(
-                    summary=f"--setup failed on node {self._post.node} with code {process.returncode}: {command}",
+                    summary=f"--setup failed on node {self._post.node}, code {process.returncode}: {command}",
                     hint="What it printed is in the log.",
                 )
                 raise _Stopped
@@ -197,7 +197,9 @@ class Agent:
     def _wait_for_peers(self, condition: Callable[[], bool], problem: str) -> None:
         seconds = self._launch.limits.roll_call
         if not self._wait_unless_stopped(condition, seconds):
-            self._fail(summary=f"{problem} within {seconds:g} s", hint="Check that the nodes can reach each other.")
+            self._fail(
+                summary=f"{problem} within {seconds:g} s", hint="Check that the nodes can reach each other."
+            )
             raise _Stopped
 
     def _must_stop(self) -> bool:

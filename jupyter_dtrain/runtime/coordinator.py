@@ -1,7 +1,7 @@
 """Node 0's second job: it takes the roll call, spreads the word to stop, and holds the final barrier.
 
-    agent → coordinator    ready(address, port), stop, done
-    coordinator → agent    roster(peers), stop(lost, fate | dismissed), release
+agent → coordinator    ready(address, port), stop, done
+coordinator → agent    roster(peers), stop(lost, fate | dismissed), release
 """
 
 from __future__ import annotations

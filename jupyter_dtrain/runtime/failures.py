@@ -82,7 +82,9 @@ class Describer:
     def _drop_our_frames(self, report: traceback.TracebackException) -> None:
         frames = [frame for frame in report.stack if not frame.filename.startswith(_OUR_FOLDER)]
         start = next((index for index, frame in enumerate(frames) if self._label(frame.filename)), 0)
-        report.stack[:] = [frame for frame in frames[start:] if not frame.filename.endswith("/lib/__main__.py")]
+        report.stack[:] = [
+            frame for frame in frames[start:] if not frame.filename.endswith("/lib/__main__.py")
+        ]
         for other in (report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or ())):
             if other:
                 self._drop_our_frames(other)
@@ -93,7 +95,9 @@ class Describer:
         return os.path.relpath(file, self._cwd) if file.startswith(self._root) else None
 
     def _places(self, text: str) -> list[str]:
-        return [f"{self._label(file)}, line {line}" for file, line, _ in _FRAME.findall(text) if self._label(file)]
+        return [
+            f"{self._label(file)}, line {line}" for file, line, _ in _FRAME.findall(text) if self._label(file)
+        ]
 
     def _relabel(self, frame: re.Match[str]) -> str:
         file, line, function = frame.groups()

@@ -11,7 +11,12 @@ from typing import Any
 from .launch import Launch
 from .network import host_and_port
 
-_TENSORFLOW_TASKS = {"primary": "chief", "worker": "worker", "parameter-server": "ps", "evaluator": "evaluator"}
+_TENSORFLOW_TASKS = {
+    "primary": "chief",
+    "worker": "worker",
+    "parameter-server": "ps",
+    "evaluator": "evaluator",
+}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The Matplotlib backend of a job. Matplotlib imports it, through MPLBACKEND, when the first figure is made."""
+"""A Matplotlib backend that sends each shown figure to the card."""
 
 from __future__ import annotations
 

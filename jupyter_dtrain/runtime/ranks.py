@@ -41,7 +41,9 @@ class Ranks:
             paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
             command = [sys.executable, str(self._bundle / "lib"), "rank", *map(str, paths)]
             own = {**env, **frameworks.variables(seat), CHANNEL_VARIABLE: str(self._inbox.path)}
-            process = self._running[seat.rank] = self._processes.start(command, self._workspace.cwd, own, seat.rank)
+            process = self._running[seat.rank] = self._processes.start(
+                command, self._workspace.cwd, own, seat.rank
+            )
             self._events.write("rank", rank=seat.rank, state="running", pid=process.pid)
 
     def all_ended(self) -> bool:
@@ -90,7 +92,9 @@ class Ranks:
         if kind == "metrics":
             message["values"] = {self._masker.mask(name): value for name, value in message["values"].items()}
         elif kind == "results":
-            message["problems"] = {name: self._masker.mask(text) for name, text in message["problems"].items()}
+            message["problems"] = {
+                name: self._masker.mask(text) for name, text in message["problems"].items()
+            }
         self._events.write(kind, **message)
 
     def _crash_dump(self, rank: int) -> Path:

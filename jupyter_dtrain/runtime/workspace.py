@@ -32,8 +32,10 @@ class Workspace:
 
     def collect(self, into: Path) -> None:
         """Move new and changed files to `into`, under `output` and `work`, and clear the rest away."""
-        written = [(path, into / "output" / path.relative_to(self.output)) for path in _files(self.output)]
-        for path in _files(self._sandbox):
+        written = [
+            (path, into / "output" / path.relative_to(self.output)) for path in files_under(self.output)
+        ]
+        for path in files_under(self._sandbox):
             if not self._as_shipped(path):
                 parts = Path(os.path.relpath(path, self.cwd)).parts
                 written.append((path, into.joinpath("work", *(ABOVE if p == ".." else p for p in parts))))
@@ -61,7 +63,7 @@ def copy_file(source: str | Path, target: str | Path) -> None:
     shutil.copystat(source, target)
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path) -> Iterator[Path]:
     """Files and links, such as `latest -> epoch-9`. Links are never followed."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name != "__pycache__"]

@@ -9,7 +9,14 @@ from typing import Any
 from .values import suggest
 
 COMMON = ("gpu", "T4", "L4", "L40S", "A10", "V100", "P100", "A100", "A100-80GB", "H100", "H200", "B200")
-_SAME = {"A100-40GB": "A100", "H100-80GB": "H100", "H200-141GB": "H200", "GPU": "gpu", "CUDA": "gpu", "": "gpu"}
+_SAME = {
+    "A100-40GB": "A100",
+    "H100-80GB": "H100",
+    "H200-141GB": "H200",
+    "GPU": "gpu",
+    "CUDA": "gpu",
+    "": "gpu",
+}
 # Open-ended, since new models appear all the time. It is the backend that knows which ones it has.
 _MODEL = re.compile(r"gpu|TPU(-[A-Z0-9]+)*|([A-Z]+-){0,2}[A-Z]{0,5}\d{1,4}[A-Z]{0,2}(-[A-Z0-9]+)*")
 _MOST = 4096

@@ -82,7 +82,11 @@ def find(flags: Mapping[str, Flag], key: str) -> Flag | None:
 
 
 def convert_all(
-    flags: Mapping[str, Flag], given: Mapping[str, Any], problems: list[str], form: str = "--{}", where: str = ""
+    flags: Mapping[str, Flag],
+    given: Mapping[str, Any],
+    problems: list[str],
+    form: str = "--{}",
+    where: str = "",
 ) -> dict[str, Any]:
     """Parsed values by field name. What is unknown or wrong is added to `problems`; None is left out."""
     converted = {}

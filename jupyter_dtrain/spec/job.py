@@ -48,10 +48,19 @@ class JobSpec(Shape):
         group="how",
     )
     setup: tuple[str, ...] = flag(
-        "COMMAND", "A shell command, run once on each node before its ranks.", kind="list", group="environment"
+        "COMMAND",
+        "A shell command, run once on each node before its ranks.",
+        kind="list",
+        group="environment",
     )
     env: Mapping[str, str] = flag(
-        "K=V", "Set a variable.", parse=values.assignment, kind="mapping", adds=True, private=True, group="environment"
+        "K=V",
+        "Set a variable.",
+        parse=values.assignment,
+        kind="mapping",
+        adds=True,
+        private=True,
+        group="environment",
     )
     env_file: tuple[str, ...] = flag(
         "FILE", "Set the variables of a .env file.", kind="list", path=True, adds=True, group="environment"
@@ -66,11 +75,18 @@ class JobSpec(Shape):
         group="environment",
     )
     pull: tuple[str, ...] = flag(
-        "NAMES", "Variables to bring back from rank 0.", parse=values.variable_name, kind="names", group="results"
+        "NAMES",
+        "Variables to bring back from rank 0.",
+        parse=values.variable_name,
+        kind="names",
+        group="results",
     )
     name: str | None = flag("NAME", "A name to find the job by.", parse=values.job_name, group="results")
     timeout: float | None = flag(
-        "DURATION", "Fail the job after this long, such as 2h.", parse=values.positive_duration, group="control"
+        "DURATION",
+        "Fail the job after this long, such as 2h.",
+        parse=values.positive_duration,
+        group="control",
     )
     # The backend's own flags. Elsewhere they stand beside the others; `submit` checks them.
     options: Mapping[str, Any] = flag("K=V", "", parse=_backend_option, kind="mapping", adds=True)
@@ -82,7 +98,10 @@ class JobSpec(Shape):
         if self.nodes > 1:
             found["worker"] = {**shape, "replicas": self.nodes - 1}
         for each in self.pools:
-            found[each.role] = {**found.get(each.role, shape if each.role == "worker" else {}), **each.given()}
+            found[each.role] = {
+                **found.get(each.role, shape if each.role == "worker" else {}),
+                **each.given(),
+            }
         pools = (Pool(**{**found[role], "role": role}) for role in ROLES if role in found)
         return tuple(each for each in pools if each.replicas)
 
@@ -90,9 +109,15 @@ class JobSpec(Shape):
 @dataclass(frozen=True)
 class Control:
     profile: str | None = flag("NAME", "Use [profiles.NAME] of dtrain.toml.", group="where")
-    spec: Any = flag("VAR_OR_FILE", "Use a JobSpec, or a TOML file of flags.", parse=lambda value: value, group="where")
-    as_: str | None = flag("NAME", "Bind the Job to this variable.", parse=values.variable_name, group="results")
-    wait: bool | None = flag("", "Wait for the job, and fail if it fails. The default outside a live notebook.", group="control")
+    spec: Any = flag(
+        "VAR_OR_FILE", "Use a JobSpec, or a TOML file of flags.", parse=lambda value: value, group="where"
+    )
+    as_: str | None = flag(
+        "NAME", "Bind the Job to this variable.", parse=values.variable_name, group="results"
+    )
+    wait: bool | None = flag(
+        "", "Wait for the job, and fail if it fails. The default outside a live notebook.", group="control"
+    )
     detach: bool | None = flag("", "Return at once. The default in a live notebook.", group="control")
     dry_run: bool = flag("", "Show what would be launched, and launch nothing.", False, group="control")
     new: bool = flag("", "Launch even if the same job is already running.", False, group="control")

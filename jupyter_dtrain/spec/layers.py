@@ -37,7 +37,9 @@ class ConfigFiles:
     """The nearest dtrain.toml upward from a folder, and then the user's own."""
 
     def __init__(self, folder: Path, user_folder: Path) -> None:
-        nearest = next((path for up in (folder, *folder.parents) if os.path.isfile(path := up / CONFIG_NAME)), None)
+        nearest = next(
+            (path for up in (folder, *folder.parents) if os.path.isfile(path := up / CONFIG_NAME)), None
+        )
         found = dict.fromkeys([nearest, user_folder / CONFIG_NAME])
         self.paths = [path for path in found if path and os.path.isfile(path)]
         self.defaults: list[Layer] = []
@@ -49,7 +51,10 @@ class ConfigFiles:
         content = read_toml(path)
         profiles = content.get("profiles", {})
         for key in content.keys() - {"defaults", "profiles"}:
-            fix = suggest(key, ["defaults", "profiles"], "[{}]") or " Put it under [defaults] or [profiles.NAME]."
+            fix = (
+                suggest(key, ["defaults", "profiles"], "[{}]")
+                or " Put it under [defaults] or [profiles.NAME]."
+            )
             raise Refused(f"{path}: `{key}` is out of place.{fix}")
         if not isinstance(profiles, dict):
             raise Refused(f"{path}: write each profile as a table, headed [profiles.NAME].")
@@ -62,7 +67,9 @@ class ConfigFiles:
             close = suggest(name, self.profiles)
             known = f" The profiles are: {', '.join(self.profiles)}." if self.profiles else ""
             home = self.paths[0] if self.paths else f"a {CONFIG_NAME} beside the notebook"
-            raise Refused(f"--profile {name}: no such profile.{close or known} Add [profiles.{name}] to {home}.")
+            raise Refused(
+                f"--profile {name}: no such profile.{close or known} Add [profiles.{name}] to {home}."
+            )
         return self.profiles[name]
 
 
@@ -93,12 +100,16 @@ def resolve(
             problems.append(str(error))
 
     merged = _merge([flags, *chosen, *weak])
-    control = Control(**{each.field: merged.pop(each.field) for each in flags_of(Control).values() if each.field in merged})
+    control = Control(
+        **{each.field: merged.pop(each.field) for each in flags_of(Control).values() if each.field in merged}
+    )
     if control.wait and control.detach:
         problems.append("--wait and --detach are opposites. Give one of them.")
     options = {key: merged.pop(key) for key in list(merged) if not find(SUBMIT_FLAGS, key)}
     deliberate = _merge([flags, *chosen])
-    return Resolved(JobSpec(**merged, options=options or None), control, frozenset(options.keys() - deliberate.keys()))
+    return Resolved(
+        JobSpec(**merged, options=options or None), control, frozenset(options.keys() - deliberate.keys())
+    )
 
 
 def _table(path: Path, heading: str, table: Any) -> Layer:

@@ -27,7 +27,10 @@ class Shape(Settings):
     """What one node is like."""
 
     procs: int | None = flag(
-        "N", "Processes on each node. Default: one a GPU, else 1.", parse=values.whole_number(1, 1024), group="shape"
+        "N",
+        "Processes on each node. Default: one a GPU, else 1.",
+        parse=values.whole_number(1, 1024),
+        group="shape",
     )
     machine: str | None = flag("TYPE", "The backend's name for a type of machine.", group="shape")
     accelerator: Accelerator | None = flag(
@@ -41,7 +44,10 @@ class Shape(Settings):
         "N[:LIMIT]", "Cores on each node.", parse=values.request_and_limit(values.cores), group="shape"
     )
     memory: Range | None = flag(
-        "SIZE[:LIMIT]", "Memory on each node, such as 16G.", parse=values.request_and_limit(values.capacity), group="shape"
+        "SIZE[:LIMIT]",
+        "Memory on each node, such as 16G.",
+        parse=values.request_and_limit(values.capacity),
+        group="shape",
     )
     disk: int | None = flag("SIZE", "Disk on each node.", parse=values.capacity, group="shape")
     spot: bool = flag("", "Use cheaper machines that can be taken away.", False, group="shape")
@@ -74,7 +80,10 @@ def pool(value: Any) -> Pool:
     if not isinstance(value, Mapping):
         role, _, keys = str(value).partition(":")
         pairs = (key.partition("=") for key in keys.split(",") if key.strip())
-        value = {"role": role, **{key.strip(): text.strip() if equals else True for key, equals, text in pairs}}
+        value = {
+            "role": role,
+            **{key.strip(): text.strip() if equals else True for key, equals, text in pairs},
+        }
     try:
         return Pool(**value)
     except Refused as error:

@@ -161,7 +161,9 @@ def job_name(value: Any) -> str:
 
 def assignment(value: Any) -> tuple[str, str]:
     """A variable for the environment, from "K=V" or from an item of a mapping."""
-    name, equals, content = (value[0], "=", value[1]) if isinstance(value, tuple) else str(value).partition("=")
+    name, equals, content = (
+        (value[0], "=", value[1]) if isinstance(value, tuple) else str(value).partition("=")
+    )
     if not equals or not _ENVIRONMENT_NAME.fullmatch(str(name)) or "\0" in str(content):
         raise ValueError("expected NAME=VALUE, where NAME has only letters, digits and underscores.")
     return name, str(content).lower() if isinstance(content, bool) else str(content)

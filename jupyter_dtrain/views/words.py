@@ -72,7 +72,9 @@ class _Scanner:
             if character == quote or (not quote and character in "'\""):
                 quote = "" if quote else character
                 self._at += 1
-            elif quote != "'" and (pair in _ESCAPES or pair in ('\\"', "\\$", "\\{") or (pair == "\\ " and not quote)):
+            elif quote != "'" and (
+                pair in _ESCAPES or pair in ('\\"', "\\$", "\\{") or (pair == "\\ " and not quote)
+            ):
                 yield pair[1]
                 self._at += 2
             elif quote != "'" and (variable := _VARIABLE.match(self._line, self._at)):
@@ -98,12 +100,16 @@ class _Scanner:
             self._at = start + closing.end()
             return self._evaluate(expression, f"{{{expression}}}")
         self._at = self._line.find("}", start) + 1 or len(self._line)
-        self._problems.append(f"{self._line[start : self._at]} is not a Python expression in braces. {_KEEP_AS_TEXT}")
+        self._problems.append(
+            f"{self._line[start : self._at]} is not a Python expression in braces. {_KEEP_AS_TEXT}"
+        )
         return Value(None)
 
     def _evaluate(self, expression: str, typed: str) -> Value:
         try:
             return Value(eval(expression, self._namespace))
         except Exception as error:
-            self._problems.append(f"{typed} can't be expanded: {type(error).__name__}: {error}. {_KEEP_AS_TEXT}")
+            self._problems.append(
+                f"{typed} can't be expanded: {type(error).__name__}: {error}. {_KEEP_AS_TEXT}"
+            )
             return Value(None)

@@ -29,7 +29,9 @@ _OTHER_HOST_PATIENCE = 120  # seconds after a cancel, before a host that doesn't
 
 @dataclass(frozen=True)
 class LocalOptions:
-    python: str | None = flag("PATH", "The interpreter or virtual environment of the ranks. Default: the kernel's.", group="local")
+    python: str | None = flag(
+        "PATH", "The interpreter or virtual environment of the ranks. Default: the kernel's.", group="local"
+    )
 
 
 class LocalBackend(Backend[LocalOptions]):
@@ -38,6 +40,7 @@ class LocalBackend(Backend[LocalOptions]):
     ignores_the_rest = True
     default_timeout = None
     poll_seconds = 0.1
+    uses_sdk = False
 
     def __init__(self, options: LocalOptions) -> None:
         super().__init__(options)
@@ -52,9 +55,18 @@ class LocalBackend(Backend[LocalOptions]):
                 f"{launch.world_size} ranks are too many for one machine, where the limit is {MOST_RANKS}. "
                 "Lower --nodes or --procs."
             )
-        agent = [self._python(), str(site.bundle / "lib"), "agent", "--launch", str(site.launch), "--out", str(site.out)]
+        agent = [
+            self._python(),
+            str(site.bundle / "lib"),
+            "agent",
+            "--launch",
+            str(site.launch),
+            "--out",
+            str(site.out),
+        ]
         commands = [
-            [*agent, "--node", str(node), "--folder", str(site.private / str(node))] for node in range(len(launch.nodes))
+            [*agent, "--node", str(node), "--folder", str(site.private / str(node))]
+            for node in range(len(launch.nodes))
         ]
         return {"host": socket.gethostname(), "commands": commands}
 
@@ -75,7 +87,9 @@ class LocalBackend(Backend[LocalOptions]):
         }
         env = {**inherited, **secrets, JOB_VARIABLE: site.id, TOKEN_VARIABLE: os.urandom(32).hex()}
         # So that `python` and `pip` in --setup are those of the ranks.
-        env["PATH"] = os.pathsep.join([os.path.dirname(request["commands"][0][0]), env.get("PATH", os.defpath)])
+        env["PATH"] = os.pathsep.join(
+            [os.path.dirname(request["commands"][0][0]), env.get("PATH", os.defpath)]
+        )
         try:
             site.private.mkdir()
             site.out.mkdir(exist_ok=True)
@@ -94,15 +108,27 @@ class LocalBackend(Backend[LocalOptions]):
         if request["host"] != socket.gethostname():
             stop = site.out / STOP_FILE
             if not stop.exists() or time.time() - stop.stat().st_mtime < _OTHER_HOST_PATIENCE:
-                raise DTrainError(f"the job runs on {request['host']}, whose processes can't be seen from here")
+                raise DTrainError(
+                    f"the job runs on {request['host']}, whose processes can't be seen from here"
+                )
             return Status(over=True)
-        gone = {node: self._last_words(site, node) for node in nodes if not Lock(site.private / f"{node}.lock").held()}
+        gone = {
+            node: self._last_words(site, node)
+            for node in nodes
+            if not Lock(site.private / f"{node}.lock").held()
+        }
         return Status(over=len(gone) == len(nodes), gone=gone)
 
     def read(self, site: Site, request: Request) -> None:
         """Only an agent that was killed leaves files where they were written."""
-        left = [node for node in range(len(request["commands"])) if (site.private / str(node) / "work").exists()]
-        if left and not any(Lock(lock).held() for lock in site.private.glob("*.lock")) and request["host"] == socket.gethostname():
+        left = [
+            node for node in range(len(request["commands"])) if (site.private / str(node) / "work").exists()
+        ]
+        if (
+            left
+            and not any(Lock(lock).held() for lock in site.private.glob("*.lock"))
+            and request["host"] == socket.gethostname()
+        ):
             from ...runtime.workspace import Workspace
 
             self.cancel(site, request, force=True)
@@ -113,7 +139,10 @@ class LocalBackend(Backend[LocalOptions]):
         if force:
             from ...runtime.reaper import sweep
 
-            sweep(f"{JOB_VARIABLE}={site.id}", frozenset(agent.pid for agent in self._agents.values() if agent.poll() is None))
+            sweep(
+                f"{JOB_VARIABLE}={site.id}",
+                frozenset(agent.pid for agent in self._agents.values() if agent.poll() is None),
+            )
         else:
             (site.out / STOP_FILE).touch()
 
@@ -130,7 +159,12 @@ class LocalBackend(Backend[LocalOptions]):
         return os.path.abspath(found)
 
     def _start(
-        self, site: Site, commands: list[list[str]], node: int, listener: socket.socket, env: Mapping[str, str]
+        self,
+        site: Site,
+        commands: list[list[str]],
+        node: int,
+        listener: socket.socket,
+        env: Mapping[str, str],
     ) -> None:
         command, inherited = commands[node], []
         if len(commands) > 1:

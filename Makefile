@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The tests' own torch. Users may have any.
+TORCH ?= torch==2.13.0
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo lab test check lint bench
+
+demo: $(VENV)/examples.installed
+	mkdir -p build
+	$(BIN)/papermill --log-output --no-progress-bar example-notebooks/01-quickstart.ipynb build/01-quickstart.ipynb
+
+lab: $(VENV)/examples.installed
+	$(BIN)/jupyter lab example-notebooks
+
+test: $(VENV)/dev.installed
+	$(BIN)/pytest --numprocesses auto
+
+check: lint
+	$(BIN)/pytest --numprocesses auto -m "not slow"
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(VENV)/dev.installed
+	for benchmark in launch footprint capture; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
+
+$(VENV)/%.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 …")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1" "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[lab,papermill]" --group $*
+	touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from .views.cli import main
+
+sys.exit(main())

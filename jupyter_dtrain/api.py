@@ -1,0 +1,69 @@
+"""The Python API. It takes the same flags as the magics, and shows nothing by itself."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+from .errors import Refused
+from .jobs import lookup, surroundings
+from .jobs.handle import Handle
+from .jobs.job import Job
+from .jobs.store import Store
+
+Target = Callable[..., Any] | str | os.PathLike[str]
+
+
+@overload
+def submit(target: Target, /, *args: Any, dry_run: Literal[True], **flags: Any) -> str: ...
+@overload
+def submit(target: Target, /, *args: Any, **flags: Any) -> Job: ...
+def submit(target: Target, /, *args: Any, **flags: Any) -> Job | str:
+    """Run a function with `args`, or a script with them as its command line, on every rank of a new job.
+
+    The keywords are the flags of `%%dtrain submit`, as in `nodes=2, env={"SEED": 1}`. It returns once the
+    job is recorded, unless `wait=True`. With `dry_run=True` it returns the plan as text.
+    """
+    from .jobs.order import make_order
+    from .jobs.plan import make_plan
+    from .jobs.programs import program_from
+    from .jobs.submit import submit as launch
+    from .spec.layers import Layer
+    from .views.dry_run import describe
+
+    problems = (
+        ["as_ is for the magics. Assign the Job that submit returns."] if flags.pop("as_", None) else []
+    )
+    try:
+        program, arguments = program_from(target, args)
+    except Refused as error:
+        problems.append(str(error))
+        arguments = []
+    namespace = surroundings.namespace()
+    order = make_order(Layer(flags, form="{}"), arguments, surroundings.config(), namespace, problems)
+    plan = make_plan(Store(), program, order, surroundings.origin(), namespace)
+    if order.control.dry_run:
+        return describe(plan)
+    for warning in plan.warnings:
+        warnings.warn(warning, stacklevel=2)
+
+    waits = order.control.waits(by_default=False)
+    handle = launch(plan, attach=False, owned=waits and surroundings.headless())
+    try:
+        return Job(handle).wait() if waits else Job(handle)
+    finally:
+        handle.disown()
+
+
+def get_job(ref: str = lookup.LAST) -> Job:
+    """By id, name or unique prefix. By default this process's latest job, else this folder's."""
+    return Job(lookup.find(Store(), ref.id if isinstance(ref, Job) else str(ref)))
+
+
+def list_jobs() -> list[Job]:
+    """Every job in the store, newest first."""
+    store = Store()
+    folders = store.newest_first(on_unreadable=lambda error: warnings.warn(str(error), stacklevel=4))
+    return [Job(Handle(store, folder)) for folder in folders]

@@ -1,0 +1,1 @@
+"""The job store, the follower that keeps it up to date, and `Job`."""

@@ -1,0 +1,46 @@
+"""Reads off the captured code which framework a job needs, and whether it starts its own ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Set
+
+# In order of preference: code in JAX often borrows torch's or TensorFlow's data loading, and torch code
+# TensorFlow's summaries, but not the other way round.
+_PACKAGES = {
+    "jax": {"jax", "flax", "optax", "equinox", "haiku"},
+    "torch": {"torch", "torchvision", "torchaudio", "lightning", "pytorch_lightning", "accelerate"},
+    "tensorflow": {"tensorflow", "tf_keras"},
+}
+_COLLECTIVES = {
+    "jax": ("jax.distributed", "jax.experimental.multihost_utils"),
+    "torch": ("torch.distributed", "torch.nn.parallel"),
+    "tensorflow": ("tensorflow.distribute",),
+}
+_USUALLY_ON_TORCH = {"transformers", "diffusers", "peft", "trl", "timm", "deepspeed", "sentence_transformers"}
+_LAUNCHERS = {"spawn", "start_processes", "notebook_launcher", "elastic_launch", "launch_agent"}
+
+
+def framework_of(packages: Set[str], references: Set[str]) -> str:
+    for framework, prefixes in _COLLECTIVES.items():
+        if any(reference.startswith(prefixes) for reference in references):
+            return framework
+    for framework, its_packages in _PACKAGES.items():
+        if packages & its_packages:
+            return framework
+    if "keras" in packages:
+        backend = os.environ.get("KERAS_BACKEND", "")
+        return backend if backend in _PACKAGES else "tensorflow"
+    return "torch" if packages & _USUALLY_ON_TORCH else "none"
+
+
+def uses_torch(packages: Set[str]) -> bool:
+    return bool(packages & (_PACKAGES["torch"] | _USUALLY_ON_TORCH))
+
+
+def spawns_ranks(references: Set[str]) -> bool:
+    used = {(reference.partition(".")[0], reference.rpartition(".")[2]) for reference in references}
+    if any(package in ("torch", "accelerate") and name in _LAUNCHERS for package, name in used):
+        return True
+    starts_processes = {("torch", "Process"), ("multiprocessing", "Process")} & used
+    return bool(starts_processes) and ("torch", "init_process_group") in used

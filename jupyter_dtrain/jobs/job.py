@@ -1,0 +1,112 @@
+"""`Job`, the public face of a job."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ..errors import DTrainError
+from ..snapshot import State
+from ..spec.values import duration
+from . import artifacts, surroundings
+from .handle import Handle
+from .logs import read_metrics
+
+_RETURN = "return"
+
+
+class Job:
+    """A submitted job. It holds no state of its own, so any process may have one: see `dtrain.get_job`."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    @property
+    def id(self) -> str:
+        return self._handle.id
+
+    @property
+    def name(self) -> str:
+        return self._handle.folder.record.name
+
+    @property
+    def state(self) -> State:
+        """Equal to "pending", "running", "succeeded", "failed" or "cancelled"."""
+        return self._handle.snapshot(figures=False).state
+
+    @property
+    def error(self) -> str | None:
+        """Why the job failed, with the traceback; otherwise None."""
+        failure = self._handle.snapshot(figures=False).failure
+        return str(failure) if failure else None
+
+    def wait(self, timeout: float | str | None = None) -> Job:
+        """Wait for the end. Raises `JobFailed` unless it succeeded, or `TimeoutError` after `timeout`."""
+        try:
+            seconds = None if timeout is None else duration(timeout)
+        except ValueError as error:
+            raise DTrainError(f"timeout={timeout!r}: {error}") from None
+        self._handle.await_end(seconds)
+        self._handle.raise_unless_succeeded()
+        return self
+
+    def logs(self, rank: int | None = None) -> str:
+        """The whole log so far, each line tagged with its rank; or one rank's, as it was printed."""
+        return "".join(self._handle.log_reader(rank).read())
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """All metrics so far, logged or printed: one dictionary a report, with `rank`, `step` and `time`."""
+        self._handle.snapshot(figures=False)
+        return read_metrics(self._handle.folder.site.out)
+
+    def result(self, name: str | None = None) -> Any:
+        """Wait, then load a pulled variable. With no name: a function's value, else all variables by name."""
+        record = self._handle.folder.record
+        if name is not None and name not in record.pull:
+            pulled = f"It pulled {', '.join(record.pull)}." if record.pull else "It pulled nothing."
+            raise DTrainError(f"Job {self.id} did not keep `{name}`. {pulled} Submit it with --pull {name}.")
+        self.wait()
+        name = name or (_RETURN if record.returns else None)
+        wanted = record.pull if name is None else (name,)
+        if not wanted:
+            return {}
+        results = self._handle.results(surroundings.namespace())
+        if problems := [results.problems[each] for each in wanted if each in results.problems]:
+            raise DTrainError("\n".join(problems))
+        return {each: results.values[each] for each in wanted} if name is None else results.values[name]
+
+    def artifacts(self) -> list[str]:
+        """The relative paths of the files that the job wrote. Empty until it has ended."""
+        ended = self._handle.snapshot(figures=False).state.finished
+        return artifacts.names(self._handle.folder.artifacts) if ended else []
+
+    def download(self, to: str | os.PathLike[str]) -> Path:
+        """Copy the artifacts into the folder `to`, and return it. No file there is overwritten."""
+        self._handle.download(Path(to))
+        return Path(to).expanduser()
+
+    def cancel(self) -> None:
+        """Stop the job, and return once it has stopped. Does nothing to one that has ended."""
+        self._handle.cancel()
+
+    def delete(self) -> None:
+        """Remove a job that has ended, with its logs, results and artifacts."""
+        self._handle.delete()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        try:
+            return f"<Job {self.id} {self.name!r}: {self.state}>"
+        except DTrainError:
+            return f"<Job {self.id}: deleted or damaged>"
+
+    def _ipython_display_(self) -> None:
+        from ..views.screens import current_screen
+
+        current_screen().show(self._handle)

@@ -1,0 +1,57 @@
+"""Reads a job's whole log, and all its metrics, from its events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..runtime.events import Event, EventReader, source_of
+from ..runtime.output import Tagger
+from .printed import printed_metrics
+
+_LONGEST_METRIC_LINE = 2000
+
+
+class LogReader:
+    """One rank's output as it was printed, or everyone's with a tag on each line."""
+
+    def __init__(self, out: Path, rank: int | None = None, *, tracebacks: bool = True) -> None:
+        self._events, self._rank, self._tracebacks = EventReader(out), rank, tracebacks
+        self._tagger = Tagger()
+
+    def read(self) -> Iterator[str]:
+        """The pieces that have arrived since the last call."""
+        for event in self._events.read():
+            if self._rank is None:
+                if not event.get("echo") and (text := self._text(event)):
+                    yield self._tagger.tag(source_of(event), text)
+            elif event.get("rank") == self._rank and (text := self._text(event)):
+                yield text
+
+    def _text(self, event: Event) -> str:
+        if event["kind"] == "failure" and self._tracebacks:
+            return f"{event.get('traceback') or event['summary']}\n"
+        return str(event["text"]) if event["kind"] == "log" else ""
+
+
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    """A row for each call of `dtrain.log`, and for each printed line with metrics that are not logged too."""
+    rows: list[tuple[Event, float | None, dict[str, float]]] = []
+    unfinished: dict[int, str] = {}
+    for event in EventReader(out).read():
+        if event["kind"] == "metrics":
+            rows.append((event, event["step"], event["values"]))
+        elif event["kind"] == "log" and event["rank"] is not None:
+            lines, _, rest = (unfinished.get(event["rank"], "") + event.pop("text")).rpartition("\n")
+            unfinished[event["rank"]] = rest[-_LONGEST_METRIC_LINE:]
+            rows += [(event, step, values) for step, values in printed_metrics(lines + "\n")]
+
+    logged = {name for event, _, values in rows if event["kind"] == "metrics" for name in values}
+    found = []
+    for event, step, values in rows:
+        if event["kind"] == "log":
+            values = {name: value for name, value in values.items() if name not in logged}
+        if values:
+            found.append({"rank": event["rank"], "step": step, "time": event["time"], **values})
+    return found

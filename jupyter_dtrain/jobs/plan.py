@@ -1,0 +1,120 @@
+"""Captures a program and lays its job out. Nothing is written or launched, so this is also the dry run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import capture
+from ..backends.base import Request
+from ..errors import Refused
+from ..runtime.launch import Launch, Node
+from . import inference
+from .order import Order
+from .record import Origin
+from .store import Store, new_id
+
+Program = capture.Cell | capture.Call | capture.Script | capture.Module
+
+
+@dataclass(frozen=True)
+class Plan:
+    store: Store
+    order: Order
+    origin: Origin
+    program: Program
+    captured: capture.Captured
+    name: str
+    shape: str
+    launch: Launch
+    request: Request
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def make_plan(
+    store: Store, program: Program, order: Order, origin: Origin, namespace: dict[str, Any]
+) -> Plan:
+    spec, variables = order.spec, order.variables
+    options = capture.Options(pull=spec.pull, args=order.arguments, secrets=variables.secrets)
+    captured = capture.capture(program, options, namespace)
+
+    framework = spec.framework or inference.framework_of(captured.packages, captured.references)
+    spawns = framework == "torch" and inference.spawns_ranks(captured.references)
+    _check_roles(order, framework)
+    layout = order.backend.layout(order.pools, framework)
+    nodes, notes = layout.nodes, [*order.notes, *layout.notes]
+    if spawns or framework == "tensorflow":
+        nodes = tuple(dataclasses.replace(node, procs=1) for node in nodes)
+        if spawns:
+            notes.append("The code starts its own ranks, so each node runs it once.")
+        elif any((pool.procs or 1) > 1 for pool in order.pools):
+            notes.append("TensorFlow takes one process a node, so --procs was ignored. Use --nodes.")
+
+    launch = Launch(
+        job_id=new_id(),
+        framework=framework,
+        nodes=nodes,
+        spawns_ranks=spawns,
+        hide_rank_variables=framework == "none" and inference.uses_torch(captured.packages),
+        env=variables.env,
+        secret_names=(*variables.secrets, *variables.references),
+        setup=spec.setup,
+        timeout=spec.timeout or order.backend.default_timeout,
+        limits=order.limits,
+    )
+    gpus = any(pool.accelerator and pool.accelerator.gpus for pool in order.pools)
+    return Plan(
+        store=store,
+        order=order,
+        origin=origin,
+        program=program,
+        captured=captured,
+        name=spec.name or _default_name(program, origin),
+        shape=_describe(nodes),
+        launch=launch,
+        request=order.backend.plan(store.folder(launch.job_id).site, launch, order.pools),
+        notes=tuple(notes),
+        warnings=(*captured.warnings, *captured.check(launch.world_size, framework, gpus)),
+    )
+
+
+def _check_roles(order: Order, framework: str) -> None:
+    if framework not in ("tensorflow", "none"):
+        Refused.raise_for(
+            f"--pool {pool.role}: {framework} has no such role. Leave it out, or give --framework tensorflow."
+            for pool in order.pools
+            if pool.role in ("parameter-server", "evaluator")
+        )
+
+
+def _default_name(program: Program, origin: Origin) -> str:
+    match program:
+        case capture.Cell():
+            parts = (Path(origin.notebook).stem, "cell", program.number)
+            name = "-".join(str(part) for part in parts if part)
+        case capture.Call():
+            name = getattr(program.function, "__name__", type(program.function).__name__)
+        case capture.Script():
+            name = Path(program.path).stem
+        case capture.Module():
+            name = program.name
+    return name[-100:]
+
+
+def _describe(nodes: Sequence[Node]) -> str:
+    if all(node.role in ("primary", "worker") and node.procs == nodes[0].procs for node in nodes):
+        return f"{_count(len(nodes), 'node')} × {_count(nodes[0].procs, 'proc')}"
+    kinds = Counter((node.role, node.procs) for node in nodes)
+    return " + ".join(
+        _count(count, role) + (f" × {procs} procs" if procs > 1 else "")
+        for (role, procs), count in kinds.items()
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,95 @@
+"""A job's environment variables, from --env, --env-file and --secret, with the secrets set apart."""
+
+from __future__ import annotations
+
+import io
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import Refused
+from ..runtime.environment import looks_secret
+from ..spec import JobSpec
+from ..spec.files import read_text
+from ..spec.values import assignment
+
+_SHORTEST_TELLING_SECRET = 6  # a shorter one turns up in other text by chance
+_LONGEST_VALUE = 120_000  # Linux starts no process with a longer one
+
+
+@dataclass
+class Variables:
+    env: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    references: dict[str, str] = field(default_factory=dict)  # into the backend's secret store
+    notes: list[str] = field(default_factory=list)
+
+
+def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variables:
+    found = Variables()
+    for path in spec.env_file:
+        found.env.update(_read_env_file(Path(path), problems))
+    found.env.update(spec.env)
+    for name, reference in spec.secret.items():
+        value = found.env.pop(name, os.environ.get(name))
+        if reference and takes_references:
+            found.references[name] = reference
+        elif value:
+            found.secrets[name] = value
+        elif reference:
+            found.notes.append(f"{name} is not set here, so the job runs without that secret.")
+        else:
+            problems.append(
+                f"--secret {name}: that variable is not set. Set it first: os.environ[{name!r}] = getpass()"
+            )
+    for name in [name for name, value in found.env.items() if looks_secret(name, value)]:
+        found.secrets[name] = found.env.pop(name)
+        found.notes.append(
+            f"{name} looks like a secret, so it travels as one: never stored, and masked in logs."
+        )
+    for name, value in {**found.env, **found.secrets}.items():
+        if len(value) > _LONGEST_VALUE:
+            problems.append(f"{name} is too long for an environment variable. Put its content in a file.")
+    stored = {"--setup": " ".join(spec.setup), "--name": spec.name or ""}
+    refuse_secrets_in(
+        {**stored, **{f"--env {name}": text for name, text in found.env.items()}}, found, problems
+    )
+    return found
+
+
+def refuse_secrets_in(texts: dict[str, str], variables: Variables, problems: list[str]) -> None:
+    """`texts`, by their place, will be stored with the job."""
+    known = {
+        name: value for name, value in os.environ.items() if looks_secret(name, value)
+    } | variables.secrets
+    problems += [
+        f"{place} holds the value of the secret {name}, which would be stored with the job. "
+        f"Pass --secret {name}, and read that variable in the job."
+        for place, text in texts.items()
+        for name, value in known.items()
+        if len(value) >= _SHORTEST_TELLING_SECRET and value in text
+    ]
+
+
+def _read_env_file(path: Path, problems: list[str]) -> dict[str, str]:
+    from dotenv.parser import parse_stream
+
+    try:
+        text = read_text(path)
+    except Refused as error:
+        problems.append(f"--env-file: {error}")
+        return {}
+    found = {}
+    for binding in parse_stream(io.StringIO(text)):
+        if binding.key is None and not binding.error:
+            continue
+        try:
+            name, value = assignment(
+                "" if binding.error or binding.value is None else (binding.key, binding.value)
+            )
+            found[name] = value
+        except ValueError as error:  # the line itself is never shown: it may hold a secret
+            written = binding.original.string
+            line = binding.original.line + written[: len(written) - len(written.lstrip())].count("\n")
+            problems.append(f"{path}, line {line}: {error} Close any quote that the value opens.")
+    return found

@@ -1,0 +1,33 @@
+"""`%config DTrain.nodes = 2`: a trait for each flag of submit. Values are checked at the submit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import traitlets
+from traitlets.config import Config, Configurable
+
+from ..spec.flags import Flag
+from ..spec.layers import SUBMIT_FLAGS
+
+
+def _traits(flags: Iterable[Flag]) -> dict[str, traitlets.Any]:
+    return {
+        name: traitlets.Any(help=flag.help).tag(config=True)
+        for flag in flags
+        for name in {flag.field, flag.name.replace("-", "_")} - {"as"}
+    }
+
+
+class DTrain(Configurable):
+    """Defaults for the flags of %%dtrain submit. None takes one back."""
+
+    vars().update(_traits(SUBMIT_FLAGS.values()))
+
+    def update_config(self, config: Config) -> None:
+        # Finding the backends takes a while, so it is done only for a name that may be theirs.
+        if config.get("DTrain", {}).keys() - self.trait_names():
+            from ..backends import all_flags
+
+            self.add_traits(**_traits(all_flags().values()))
+        super().update_config(config)

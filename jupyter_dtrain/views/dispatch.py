@@ -1,0 +1,73 @@
+"""From words to a verb's function."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..errors import Refused
+from ..spec.flags import convert_all
+from ..spec.values import suggest
+from . import arguments, help
+from .grammar import VERBS
+from .session import Session
+from .words import Word
+
+if TYPE_CHECKING:
+    from ..capture import Cell
+
+_ASKS_FOR_HELP = ("--help", "-h")
+_OWN_MODULE = {
+    "submit": "submitting",
+    "doctor": "doctor",
+}  # these check their own flags, against settings too
+
+
+@dataclass
+class Command:
+    words: list[Any]
+    flags: dict[str, Any]
+    rest: list[str] = field(default_factory=list)  # after "--"
+    cell: Cell | None = None
+    problems: list[str] = field(default_factory=list)  # found so far, to be reported with any others
+
+
+def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell | None = None) -> Any:
+    words = list(words)
+    own = words[: words.index("--")] if "--" in words else words
+    if own[:1] == ["help"]:
+        own = words = [*words[1:], "--help"]
+    if not own or own[0] in _ASKS_FOR_HELP:
+        if cell and not own:
+            raise Refused("A verb is missing. To run this cell, start it with %%dtrain submit")
+        print(help.overview(session.command))
+        return None
+    name = own[0] if isinstance(own[0], str) else str(own[0].value)
+    if name not in VERBS:
+        close = suggest(name, VERBS) or f" The verbs are: {', '.join(VERBS)}."
+        raise Refused(f"{session.command} has no verb `{name}`.{close}")
+    if any(word in _ASKS_FOR_HELP for word in own):
+        print(help.for_verb(session.command, name))
+        return None
+
+    verb = VERBS[name]
+    given = arguments.parse(words[1:], verb.lookup, problems)
+    for typed in given.unknown:
+        close = (
+            suggest(typed.lstrip("-"), verb.all_flags(), "--{}") or f" See {session.command} {name} --help."
+        )
+        problems.append(f"{typed} is not a flag of {name}.{close}")
+    takes_program = "SCRIPT" in verb.words
+    if cell and not takes_program:
+        problems.append(f"{name} takes no cell. Write it with one percent sign: %dtrain {name}")
+    if (given.rest and not takes_program) or (given.positional and not verb.words):
+        problems.append(f"{name} has no use for `{(given.rest or given.positional)[0]}`.")
+
+    command = Command(given.positional, given.flags, given.rest, cell, problems)
+    if name not in _OWN_MODULE:
+        command.flags = convert_all(verb.flags, given.flags, problems)
+        Refused.raise_for(problems)
+    module = importlib.import_module(f"{__package__}.{_OWN_MODULE.get(name, 'managing')}")
+    return getattr(module, f"run_{name}")(session, command)

@@ -1,0 +1,82 @@
+"""The verb `doctor`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from .. import __version__, backends
+from ..backends import Check
+from ..errors import DTrainError, Refused
+from ..jobs import errands, surroundings
+from ..jobs.folder import Unreadable
+from ..jobs.order import config_files, make_order
+from ..jobs.store import HOME_VARIABLE, Store
+from ..spec.layers import Layer
+from ..spec.values import format_size
+from .dispatch import Command
+from .session import Session
+
+_LOW_DISK = 1 << 30
+
+
+def run_doctor(session: Session, command: Command) -> None:
+    Refused.raise_for(command.problems)
+    checks = [*_installation(), *_store(session.store), *_settings_and_backend(session, command)]
+    width = max(len(check.subject) for check in checks)
+    for check in checks:
+        print(f"{'✗' if check.fix else '✓'} {check.subject:<{width}}  {check.finding}")
+        for line in check.fix.splitlines():
+            print(f"  {'':<{width}}  {line}")
+    if faults := [check.subject for check in checks if check.fix]:
+        raise DTrainError(f"These need mending, as said above: {', '.join(faults)}.")
+
+
+def _installation() -> Iterator[Check]:
+    yield Check("jupyter-dtrain", f"{__version__} on Python {platform.python_version()}, {sys.executable}")
+    versions = []
+    for name in ("torch", "tensorflow", "tensorflow-cpu", "jax"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    yield Check("frameworks", ", ".join(versions) or "none installed; plain Python jobs need none")
+    yield Check("backends", ", ".join(backends.installed()))
+
+
+def _store(store: Store) -> Iterator[Check]:
+    elsewhere = f"set {HOME_VARIABLE} to another folder."
+    nearest = next(folder for folder in (store.home, *store.home.parents) if folder.exists())
+    damaged: list[Unreadable] = []
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+        count, free = len(store.newest_first(damaged.append)), shutil.disk_usage(nearest).free
+    except (OSError, DTrainError) as error:
+        yield Check("job store", f"{store.home} can't be written: {error}", f"Mend that, or {elsewhere}")
+        return
+    fix = (
+        f"Free some space, as with `dtrain delete --older-than 7d`, or {elsewhere}"
+        if free < _LOW_DISK
+        else ""
+    )
+    yield Check("job store", f"{store.home}: {count} jobs, {format_size(free)} free", fix)
+    if damaged:
+        yield Check("jobs", f"{len(damaged)} can't be read", "\n".join(map(str, damaged)))
+
+
+def _settings_and_backend(session: Session, command: Command) -> Iterator[Check]:
+    try:
+        order = make_order(Layer(command.flags), (), surroundings.config(), session.namespace, [])
+    except Refused as error:
+        yield Check("settings", "not usable", str(error))
+        return
+    files = config_files()
+    profiles = f"; profiles: {', '.join(files.profiles)}" if files.profiles else ""
+    yield Check(
+        "settings", (", ".join(map(str, files.paths)) or "no dtrain.toml, so the defaults hold") + profiles
+    )
+    for check in errands.diagnose(order.backend_class, order.options):
+        yield Check(f"{order.spec.backend}: {check.subject}", check.finding, check.fix)

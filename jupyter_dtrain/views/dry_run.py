@@ -1,0 +1,35 @@
+"""A plan as text."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+
+from ..card import format_duration
+from ..jobs.plan import Plan
+
+
+def describe(plan: Plan) -> str:
+    launch, spec = plan.launch, plan.order.spec
+    facts = {
+        "name": plan.name,
+        "backend": spec.backend,
+        "framework": launch.framework + ("" if spec.framework else " (inferred)"),
+        "shape": plan.shape,
+        "timeout": launch.timeout and format_duration(launch.timeout),
+        "arguments": " ".join(plan.order.arguments),
+        "setup": "; ".join(launch.setup),
+        "variables": " ".join(f"{name}={value}" for name, value in launch.env.items()),
+        "secrets": ", ".join(launch.secret_names),
+        "pulls": ", ".join(spec.pull),
+    }
+    sections = {
+        "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
+        "What travels": plan.captured.receipt.lines(),
+        "Notes": plan.notes,
+        "Warnings": plan.warnings,
+        f"Request to the {spec.backend} backend": [json.dumps(plan.request, indent=2, ensure_ascii=False)],
+    }
+    return "\n\n".join(
+        title + "\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items() if lines
+    )

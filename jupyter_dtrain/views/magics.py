@@ -1,0 +1,73 @@
+"""`%dtrain` and `%%dtrain`. Loading them imports little; the rest waits for the first use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+
+from ..capture import tracking
+from . import cell_text
+from .completion import complete
+from .config import DTrain
+from .pulls import Pulls
+
+
+@magics_class
+class DTrainMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.pulls = Pulls(shell)
+        self.defaults = DTrain()
+        self.defaults.update_config(shell.config)
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def dtrain(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+        """Run a cell on many workers, and manage such jobs.
+
+            %%dtrain submit --procs 2 --pull model
+
+        `%dtrain --help` lists the verbs, and `%dtrain submit --help` the flags.
+        """
+        from . import dispatch, words
+        from .session import Session
+
+        shell: Any = self.shell
+        program = None
+        if cell and cell.strip():
+            from ..capture import Cell
+
+            program = Cell(
+                cell, cell_text.first_line_of_body(self.pulls.cell_text), shell.displayhook.prompt_count
+            )
+        problems: list[str] = []
+        typed = words.split(line, {**shell.user_ns, **(local_ns or {})}, problems)
+        job = dispatch.run(Session(self.pulls, shell.user_ns), typed, problems, program)
+        # The card is on show already, so only `job = %dtrain submit …` is given the job.
+        return job if cell is None and cell_text.assigns_magic(self.pulls.cell_text) else None
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    magics = DTrainMagics(shell)
+    shell.register_magics(magics)
+    shell.configurables.append(magics.defaults)
+    shell.input_transformers_cleanup.append(cell_text.tidy)
+    shell.Completer.custom_matchers.append(complete)
+    magics.pulls.install()
+    tracking.install(shell)
+
+
+def unload(shell: Any) -> None:
+    magics = shell.magics_manager.registry.pop(DTrainMagics.__name__, None)
+    if magics is None:
+        return
+    for kind in ("line", "cell"):
+        shell.magics_manager.magics[kind].pop("dtrain", None)
+    shell.configurables[:] = [each for each in shell.configurables if each not in (magics, magics.defaults)]
+    shell.input_transformers_cleanup.remove(cell_text.tidy)
+    shell.Completer.custom_matchers.remove(complete)
+    magics.pulls.uninstall()
+    tracking.uninstall(shell)

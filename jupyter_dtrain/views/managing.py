@@ -1,0 +1,162 @@
+"""The verbs that work on recorded jobs."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..errors import DTrainError, Refused
+from ..jobs import surroundings
+from ..jobs.folder import Unreadable
+from ..jobs.handle import Handle
+from ..snapshot import Snapshot
+from . import listing
+from .dispatch import Command
+from .log_printer import LogPrinter
+from .session import Session, interruptible
+
+
+def run_list(session: Session, command: Command) -> None:
+    snapshots = [snapshot for _, snapshot in _all_jobs(session)]
+    if command.flags.get("json"):
+        print(json.dumps([listing.as_json(snapshot) for snapshot in snapshots], indent=2))
+    else:
+        print(listing.table(snapshots) if snapshots else "There are no jobs yet.")
+
+
+def run_status(session: Session, command: Command) -> None:
+    handle = session.find_one(command.words)
+    if command.flags.get("json"):
+        print(json.dumps(listing.as_json(handle.snapshot(figures=False), detailed=True), indent=2))
+    else:
+        session.screen.show(handle)
+
+
+def run_logs(session: Session, command: Command) -> None:
+    handle = session.find_one(command.words)
+    printer = LogPrinter(handle, command.flags.get("rank"))
+    if command.flags.get("follow"):
+        with interruptible(handle, session.command):
+            handle.await_end(tick=printer.print_news)
+    printer.print_news()
+
+
+def run_attach(session: Session, command: Command) -> None:
+    handle = session.find_one(command.words)
+    if not session.pulls:
+        session.wait(handle)
+        return
+    # What the kernel holds under those names may be later work; `pull` is there to replace it.
+    pending = session.pulls.adopt(handle)
+    if taken := [name for name in handle.folder.record.pull if name not in pending.names]:
+        print(f"To replace {', '.join(taken)} with the job's: %dtrain pull {handle.id}", file=sys.stderr)
+    if surroundings.shows_background_updates():
+        pending.refresh_card = session.screen.show(handle)
+    else:
+        with session.pulls.finishing(pending):
+            session.wait(handle)
+
+
+def run_wait(session: Session, command: Command) -> None:
+    handle = session.find_one(command.words)
+    if not session.pulls:
+        session.wait(handle, timeout=command.flags.get("timeout"))
+        return
+    with session.pulls.finishing(session.pulls.pending_for(handle)):
+        session.wait(handle, timeout=command.flags.get("timeout"))
+
+
+def run_cancel(session: Session, command: Command) -> None:
+    for handle in _named_jobs(session, command, "cancel"):
+        alive = not handle.finished
+        handle.cancel()
+        state = handle.snapshot(figures=False).state
+        print(f"Job {handle.id} is {state}." if alive else f"Job {handle.id} had already ended: {state}.")
+
+
+def run_delete(session: Session, command: Command) -> None:
+    if (age := command.flags.get("age")) is None:
+        doomed = _named_jobs(session, command, "delete")
+    elif command.words:
+        raise Refused("Name jobs or give --older-than, not both.")
+    else:
+        limit = time.time() - age
+        doomed = [handle for handle, job in _all_jobs(session) if job.ended_at and job.ended_at <= limit]
+        if not doomed:
+            print("No job ended that long ago.")
+    problems = []
+    for handle in doomed:
+        try:
+            handle.delete()
+            print(f"Deleted job {handle.id}.")
+        except DTrainError as error:
+            problems.append(str(error))
+    Refused.raise_for(problems)
+
+
+def run_pull(session: Session, command: Command) -> None:
+    if not session.pulls:
+        raise Refused(
+            "pull binds variables in a kernel: type %dtrain pull there. For files, use dtrain download."
+        )
+    handle, words = _job_and_names(session, command)
+    record = handle.folder.record
+    names = [name for word in words for name in re.split(r"[,\s]+", word) if name] or list(record.pull)
+    if not record.pull:
+        raise Refused(f"Job {handle.id} kept no variables. Submit it with --pull NAMES.")
+    Refused.raise_for(
+        f"Job {handle.id} did not keep `{name}`. It has: {', '.join(record.pull)}."
+        for name in names
+        if name not in record.pull
+    )
+    session.pulls.expect(handle, names)
+    session.pulls.settle(*names)
+    print(f"Pulled {', '.join(names)} from job {handle.id}.")
+
+
+def run_download(session: Session, command: Command) -> None:
+    handle = session.find_one(command.words)
+    if not handle.snapshot(figures=False).artifact_count and handle.finished:
+        print(f"Job {handle.id} wrote no files.")
+        return
+    to = Path(command.flags.get("to", handle.id)).expanduser()
+    placed = handle.download(to)
+    for name, path in placed.items():
+        if path != to / name:
+            print(f"{to / name} is taken, so the job's file is {path}.")
+    print(f"Downloaded {len(placed)} file{'s' * (len(placed) != 1)} to {to}.")
+
+
+def _all_jobs(session: Session) -> Iterable[tuple[Handle, Snapshot]]:
+    def report(error: Unreadable) -> None:
+        print(error, file=sys.stderr)
+
+    for folder in session.store.newest_first(on_unreadable=report):
+        handle = Handle(session.store, folder)
+        try:
+            yield handle, handle.snapshot(figures=False)
+        except Unreadable as error:
+            report(error)
+
+
+def _named_jobs(session: Session, command: Command, verb: str) -> list[Handle]:
+    if not command.words and not session.pulls:
+        raise Refused(f"Say which job to {verb}, as in `dtrain {verb} last`. `dtrain list` shows them all.")
+    return [session.find(word) for word in command.words] or [session.find()]
+
+
+def _job_and_names(session: Session, command: Command) -> tuple[Handle, list[str]]:
+    """The first word is a name if the latest job pulls one like it, and else a job."""
+    words = command.words
+    try:
+        latest = session.find()
+        if not words or str(words[0]).split(",")[0] in latest.folder.record.pull:
+            return latest, [str(word) for word in words]
+    except DTrainError:
+        if not words:
+            raise
+    return session.find(words[0]), [str(word) for word in words[1:]]

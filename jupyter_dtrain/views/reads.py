@@ -1,0 +1,49 @@
+"""Which of the notebook's variables a cell may read, the code and expansions inside its magics included."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ..capture.names import names_assigned, names_read
+
+_RUN_THEIR_TEXT = {"time", "timeit", "prun", "capture", "debug"}
+_NAME_VARIABLES = {"store", "pinfo", "pinfo2"}
+_EXPANSION = re.compile(r"\{[^}]*\}|\$\w+")
+_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
+
+
+def read_by(tree: ast.Module, shell: Any) -> set[str]:
+    mentioned: set[str] = set()
+    for name, line, body in _magics(tree):
+        texts = _EXPANSION.findall(line)
+        if name in _RUN_THEIR_TEXT | _NAME_VARIABLES:
+            texts.append(line)
+        elif name == "dtrain" and not body.strip() and line.split()[:1] == ["submit"]:
+            texts.append(line.split(" -")[0])  # a function, by name
+        mentioned.update(_NAME.findall(" ".join(texts)))
+        if name in _RUN_THEIR_TEXT or name == "dtrain":
+            with contextlib.suppress(SyntaxError, ValueError, RecursionError):  # the magic will say so
+                mentioned |= read_by(ast.parse(shell.transform_cell(body)), shell)
+    extra = [ast.Expr(ast.Name(name, ast.Load())) for name in sorted(mentioned & shell.user_ns.keys())]
+    whole = ast.fix_missing_locations(ast.Module([*extra, *tree.body], []))
+    return mentioned | names_read(whole, shell.user_ns)
+
+
+def plainly_assigned(tree: ast.Module) -> set[str]:
+    """The names that the cell is certain to have assigned if it runs to its end."""
+    return names_assigned(ast.Module([node for node in tree.body if isinstance(node, ast.Assign)], []))
+
+
+def _magics(tree: ast.Module) -> Iterator[tuple[str, str, str]]:
+    """Name, line and body of each magic and shell command, as IPython has rewritten them."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
+                texts = [str(each.value) for each in arguments if isinstance(each, ast.Constant)]
+                shell_escape = [] if method.endswith("_magic") else ["!"]
+                name, line, body, *_ = [*shell_escape, *texts, "", "", ""]
+                yield name, line, body

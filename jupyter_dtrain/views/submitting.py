@@ -1,0 +1,112 @@
+"""The verb `submit`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+
+from .. import capture
+from ..errors import Refused
+from ..jobs import surroundings
+from ..jobs.job import Job
+from ..jobs.order import make_order
+from ..jobs.plan import Plan, Program, make_plan
+from ..jobs.programs import program_from
+from ..jobs.submit import submit
+from ..spec.layers import Layer
+from ..spec.values import format_size
+from . import dry_run
+from .dispatch import Command
+from .screens import Screen
+from .session import Session
+
+_PROGRESS_SECONDS = 0.25
+
+
+def run_submit(session: Session, command: Command) -> Job | None:
+    plan = _plan(session, command)
+    control = plan.order.control
+    if control.dry_run:
+        print(dry_run.describe(plan))
+        return None
+
+    headless = surroundings.headless()
+    waits = control.waits(by_default=not surroundings.shows_background_updates())
+    owned = waits and headless
+    # A command in a pipeline is headless too, yet typing it twice is not a wish for two jobs.
+    attach = not control.new and not (headless and (waits or surroundings.in_kernel()))
+    handle = submit(plan, attach=attach, owned=owned, progress=_reporter(session.screen))
+    session.screen.progress("")
+    if handle.id != plan.launch.job_id:
+        print(
+            f"Nothing has changed, so this attaches to job {handle.id}. --new launches another.",
+            file=sys.stderr,
+        )
+    if control.as_:
+        session.namespace[control.as_] = Job(handle)
+
+    if not session.pulls:
+        if waits:
+            session.wait(handle, owned=owned)
+        else:
+            for remark in (*handle.folder.record.notes, *plan.warnings):
+                print(remark, file=sys.stderr)
+            print(handle.id)
+        return None
+    pending = session.pulls.expect(handle, plan.order.spec.pull, from_this_cell=True)
+    if waits:
+        with session.pulls.finishing(pending):
+            session.wait(handle, owned=owned)
+    else:
+        pending.refresh_card = session.screen.show(handle)
+    return Job(handle)
+
+
+def _plan(session: Session, command: Command) -> Plan:
+    problems, program = command.problems, None
+    if command.flags.get("as") and not session.pulls:
+        problems.append(
+            "--as binds a variable, and a shell has none. With --detach, the job's id is printed."
+        )
+    try:
+        program, arguments = _program(session, command)
+    except Refused as error:
+        problems.append(str(error))
+        arguments = command.rest
+    order = make_order(Layer(command.flags), arguments, surroundings.config(), session.namespace, problems)
+    assert program
+    if order.control.as_ in order.spec.pull:
+        raise Refused(f"--as and --pull both bind `{order.control.as_}`. Give --as another name.")
+    return make_plan(session.store, program, order, surroundings.origin(), session.namespace)
+
+
+def _program(session: Session, command: Command) -> tuple[Program, list[str]]:
+    module, words = command.flags.pop("module", None), command.words
+    named = [*(["the cell"] if command.cell else []), *([f"-m {module}"] if module else []), *map(str, words)]
+    if len(named) > 1:
+        raise Refused(
+            f"A job runs one program, but this names {named[0]} and `{named[1]}`. The program's own "
+            "arguments go after --, and a value with spaces goes in quotes."
+        )
+    if command.cell:
+        return command.cell, command.rest
+    if module:
+        return capture.Module(str(module)), command.rest
+    if not words:
+        in_cell = ", or write %%dtrain submit on top of a cell" if session.pulls else ""
+        raise Refused(f"There is nothing to run. Name a script or -m MODULE{in_cell}.")
+    function = session.namespace.get(words[0]) if isinstance(words[0], str) else None
+    return program_from(function if callable(function) else words[0], command.rest)
+
+
+def _reporter(screen: Screen) -> Callable[[int, int], None]:
+    shown_at = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at >= _PROGRESS_SECONDS:
+            screen.progress(f"Packing the job: {format_size(done)} of {format_size(total)}")
+            shown_at = time.monotonic()
+
+    return report

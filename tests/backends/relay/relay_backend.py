@@ -1,0 +1,69 @@
+"""A backend from another package, as a vendor would write one. Its agents work far from the job's folder."""
+
+import dataclasses
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from jupyter_dtrain.backends import Backend, Check, Site
+from jupyter_dtrain.backends.local import LocalBackend, LocalOptions
+from jupyter_dtrain.errors import Refused
+from jupyter_dtrain.spec.flags import flag
+
+
+@dataclass(frozen=True)
+class RelayOptions:
+    yard: str = flag("DIR", "Where the relay keeps its jobs.", group="relay")
+
+
+class RelayBackend(Backend[RelayOptions]):
+    Options = RelayOptions
+    poll_seconds = 0.05
+
+    def __init__(self, options):
+        super().__init__(options)
+        self._local = LocalBackend(LocalOptions())
+
+    def plan(self, site, launch, pools):
+        return self._local.plan(self._far(site), launch, pools)
+
+    def submit(self, site, request, secrets):
+        if self._fault("quota"):
+            raise Refused("The yard is full.")
+        far = self._far(site)
+        shutil.copytree(site.bundle, far.bundle)
+        shutil.copy(site.launch, far.launch)
+        self._local.submit(far, request, secrets)
+        if self._fault("lose-reply"):
+            raise ConnectionError("the reply was lost")
+
+    def status(self, site, request):
+        if self._fault("unreachable"):
+            raise ConnectionError("the yard does not answer")
+        return self._local.status(self._far(site), request)
+
+    def read(self, site, request):
+        self._local.read(self._far(site), request)
+        for path in self._far(site).out.rglob("*"):
+            copy = site.out / path.relative_to(self._far(site).out)
+            if path.is_file() and path.name != "ballast":
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, copy)
+
+    def cancel(self, site, request, *, force=False):
+        self._local.cancel(self._far(site), request, force=force)
+
+    def diagnose(self):
+        print("an SDK's chatter")
+        there = Path(self.options.yard).is_dir()
+        return [Check("yard", self.options.yard, fix="" if there else f"mkdir {self.options.yard}")]
+
+    def delete(self, site, request):
+        shutil.rmtree(Path(self.options.yard, site.id), ignore_errors=True)
+
+    def _far(self, site):
+        paths = dataclasses.astuple(site)[1:]
+        return Site(site.id, *(Path(self.options.yard, site.id, path.name) for path in paths))
+
+    def _fault(self, name):
+        return Path(self.options.yard, name).exists()

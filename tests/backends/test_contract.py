@@ -1,0 +1,139 @@
+"""What every backend must do. Two nodes throughout, so that its agents have to find each other."""
+
+import pytest
+
+import jupyter_dtrain as dtrain
+from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def run(backend):
+    return lambda code, **flags: submit(code, nodes=2, **backend.flags, **flags)
+
+
+def test_succeeds_with_a_real_collective(run):
+    job = run(
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.tensor([dist.get_rank() + 1])
+        dist.all_reduce(total)
+        answer = total.item()
+        """,
+        pull="answer",
+    )
+    assert job.result("answer") == 3
+    assert (job.state, job.error) == ("succeeded", None)
+
+
+def test_a_failure_stops_the_other_ranks_and_is_named(run):
+    job = run(
+        """
+        if dtrain.rank() == 1:
+            raise ValueError("bad batch")
+        time.sleep(600)
+        """
+    )
+    error = failure_of(job)
+    assert error.startswith("rank 1 failed in train.py, line 3: ValueError: bad batch")
+    assert 'raise ValueError("bad batch")' in error
+    until(lambda: not processes_of(job))
+
+
+def test_cancel(run):
+    job = run("print('up'); time.sleep(600)")
+    until(lambda: job.logs().count("up") == 2)
+    job.cancel()
+    assert (job.state, job.error) == ("cancelled", None)
+    with pytest.raises(dtrain.JobFailed, match="was cancelled"):
+        job.wait()
+    until(lambda: not processes_of(job))
+
+
+def test_cancel_straight_after_the_submit(run):
+    job = run("time.sleep(600)")
+    job.cancel()
+    assert job.state == "cancelled"
+    until(lambda: not processes_of(job))
+
+
+def test_timeout(run):
+    job = run("time.sleep(600)", timeout="1s")
+    assert "ran past its timeout of 1 s" in failure_of(job)
+    until(lambda: not processes_of(job))
+
+
+def test_another_process_reattaches_after_the_follower_is_killed(run, project):
+    gate = Gate(project)
+    job = run(f"print('before')\n{gate.code}\nprint('after')\nanswer = 7", pull="answer")
+    until(lambda: job.logs().count("before") == 2)
+    kill_follower(job.id)
+    gate.open()
+    printed = command("wait", job.id).stdout
+    assert sorted(printed.splitlines()) == [
+        f"[rank {rank}] {word}" for rank in (0, 1) for word in ("after", "before")
+    ]
+    assert job.result("answer") == 7
+
+
+def test_logs_are_whole_and_in_order(run):
+    job = run("for i in range(20_000): print(i, 'é', file=sys.stderr if i % 3 else sys.stdout)").wait()
+    expected = [f"{i} é" for i in range(20_000)]
+    for rank in (0, 1):
+        assert job.logs(rank).splitlines() == expected
+        tag = f"[rank {rank}] "
+        assert [
+            line.removeprefix(tag) for line in job.logs().splitlines() if line.startswith(tag)
+        ] == expected
+
+
+def test_results_and_metrics(run):
+    job = run("dtrain.log(step=3, loss=dtrain.rank() + 0.5); mine = {'rank': dtrain.rank()}", pull="mine")
+    assert job.result() == {"mine": {"rank": 0}}
+    assert sorted((row["rank"], row["step"], row["loss"]) for row in job.metrics()) == [
+        (0, 3, 0.5),
+        (1, 3, 1.5),
+    ]
+
+
+def test_artifacts_of_all_nodes_are_merged(run, project):
+    job = run(
+        """
+        rank = dtrain.rank()
+        open("same.txt", "w").write("same")
+        open("differs.txt", "w").write(str(rank))
+        (dtrain.output_dir() / f"shard-{rank}").write_text("shard")
+        """
+    ).wait()
+    assert job.artifacts() == ["differs.node1.txt", "differs.txt", "same.txt", "shard-0", "shard-1"]
+    folder = job.download(project / "got")
+    assert [(folder / name).read_text() for name in ("differs.txt", "differs.node1.txt")] == ["0", "1"]
+
+
+def test_secrets_arrive_and_are_masked(run, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
+    job = run("token = os.environ['HUB_TOKEN']; print(token, token[::-1])", secret="HUB_TOKEN").wait()
+    assert job.logs(1) == "*** 3210-hsifdrows\n"
+
+
+def test_a_lost_reply_never_runs_the_job_twice(run, backend, project, store):
+    backend.lose_next_reply()
+    gate, starts = Gate(project), project.parent / "starts"
+    job = run(f"open({str(starts)!r}, 'a').write('x')\n{gate.code}")
+    until(lambda: starts.exists() and starts.read_text() == "xx")
+    # As if the follower had died between sending the job and noting that it had.
+    kill_follower(job.id)
+    store.folder(job.id).sent.unlink(missing_ok=True)
+    gate.open()
+    job.wait()
+    assert starts.read_text() == "xx"
+
+
+def test_delete_leaves_nothing(run, backend, store):
+    job = run("open('file', 'w').close()").wait()
+    job.delete()
+    assert dtrain.list_jobs() == []
+    assert list(store.home.rglob(f"*{job.id}*")) == []
+    assert backend.leftovers(job.id) == []

@@ -1,0 +1,23 @@
+import pytest
+
+from jupyter_dtrain import JobSpec
+from jupyter_dtrain.backends.local.gpus import lay_out
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "expected", "note"),
+    [
+        ({}, "", [(1, None)], ""),
+        ({}, "0123", [(4, "0,1,2,3")], ""),
+        ({"nodes": 2}, "0123", [(2, "0,1"), (2, "2,3")], ""),
+        ({"procs": 2}, "0", [(2, "")], "fewer GPUs (1) than the job has ranks"),
+        ({"accelerator": "A100:2"}, "", [(2, None)], "Ignored --accelerator A100:2"),
+        ({"accelerator": "T4"}, "35", [(1, "3")], "whatever their type"),
+        ({"accelerator": "none"}, "01", [(1, "")], ""),
+    ],
+)
+def test_nodes_share_the_gpus(flags, gpus, expected, note):
+    layout = lay_out(JobSpec(**flags).resolved_pools(), "torch", list(gpus))
+    assert [(node.procs, node.env.get("CUDA_VISIBLE_DEVICES")) for node in layout.nodes] == expected
+    assert note in "".join(layout.notes)
+    assert bool(note) == bool(layout.notes)

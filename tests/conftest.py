@@ -1,0 +1,92 @@
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+
+from jupyter_dtrain.jobs import lookup
+from jupyter_dtrain.jobs.store import Store
+from jupyter_dtrain.runtime.environment import looks_secret
+from jupyter_dtrain.runtime.launch import JOB_VARIABLE
+from jupyter_dtrain.runtime.reaper import sweep
+from tests.support.kernel import Kernel
+
+GUARD = Path(__file__).parent / "guard"
+
+
+def pytest_configure():
+    runpy.run_path(str(GUARD / "sitecustomize.py"))
+    for name, value in list(os.environ.items()):
+        if looks_secret(name, value) or name.startswith(("DTRAIN_", "GOOGLE_", "AWS_", "AZURE_", "OCI_")):
+            del os.environ[name]
+    os.environ.update(
+        PYTHONPATH=str(GUARD),
+        NO_GCE_CHECK="true",
+        AWS_EC2_METADATA_DISABLED="true",
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        _fail_if_skipped(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if os.environ.get("CI"):
+        _fail_if_skipped(report)
+    return report
+
+
+def _fail_if_skipped(report):
+    if report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"CI may skip nothing but GPU tests: {report.longrepr[2]}"
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path_factory, monkeypatch):
+    """Each test has its own store and settings, and no job of it outlives it."""
+    home = tmp_path_factory.mktemp("home")
+    for name in ("DTRAIN_HOME", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(home / name.lower()))
+    monkeypatch.setenv("DTRAIN_STOP_GRACE", "0.5")
+    monkeypatch.setattr(lookup, "submitted_here", [])
+    store = Store()
+    yield store
+    for job_id in store.ids():
+        if not store.folder(job_id).finished:
+            store.folder(job_id).request_cancel()
+            sweep(f"{JOB_VARIABLE}={job_id}")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The user's folder, and the working one."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def start_kernel(project):
+    started = []
+
+    def start(**options):
+        started.append(Kernel(project, **options))
+        return started[-1]
+
+    yield start
+    for kernel in started:
+        kernel.close()
+
+
+@pytest.fixture
+def kernel(start_kernel):
+    return start_kernel()

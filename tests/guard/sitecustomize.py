@@ -1,0 +1,21 @@
+"""Keeps the tests, and every Python that they start, from reaching beyond this machine."""
+
+import os
+import sys
+
+_OWN_NAMES = (None, "", "localhost", "::", "::1", "0.0.0.0", os.uname().nodename)
+
+
+def _refuse_other_hosts(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    host = host.decode() if isinstance(host, bytes) else host
+    if host not in _OWN_NAMES and not host.startswith(("127.", "::ffff:127.")):
+        raise PermissionError(f"tests must not reach {host}")
+
+
+sys.addaudithook(_refuse_other_hosts)

@@ -1,0 +1,101 @@
+"""What a rank finds: variables, arguments, --setup, helpers and its share of the cores."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import jupyter_dtrain as dtrain
+from jupyter_dtrain.runtime.environment import looks_secret
+from jupyter_dtrain.runtime.machine import usable_cores
+from tests.support.jobs import failure_of, submit, write
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def test_framework_none_gives_processes_that_know_their_rank():
+    code = """
+        from jupyter_dtrain import rank, local_rank, world_size, is_primary
+        print(rank(), local_rank(), world_size(), is_primary(), os.environ["RANK"])
+        """
+    job = submit(code, nodes=2, procs=2).wait()
+    assert [job.logs(rank) for rank in range(4)] == [f"{r} {r % 2} 4 {r == 0} {r}\n" for r in range(4)]
+
+
+def test_ranks_share_the_cores_unless_told_otherwise(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    code = "print(os.environ['OMP_NUM_THREADS'])"
+    assert submit(code, procs=2).wait().logs(0) == f"{max(1, usable_cores() // 2)}\n"
+    assert submit(code, procs=2, env={"OMP_NUM_THREADS": 7}).wait().logs(0) == "7\n"
+
+
+def test_arguments_stay_text():
+    arguments = ["--lr", 0.1, "two words", "$(touch x); `y`"]
+    assert submit("given = sys.argv[1:]", *arguments, pull="given").result("given") == list(
+        map(str, arguments)
+    )
+
+
+def test_env_beats_env_file():
+    write(".env", "A=file\nB=file")
+    assert (
+        submit("print(os.environ['A'], os.environ['B'])", env="B=flag", env_file=".env").wait().logs(0)
+        == "file flag\n"
+    )
+
+
+def test_setup_runs_once_a_node_before_its_ranks():
+    job = submit(
+        "print(open('ready').read())", nodes=2, procs=2, setup="printf $DTRAIN_NODE >> ready; echo done"
+    ).wait()
+    assert [job.logs(rank) for rank in range(4)] == ["0\n", "0\n", "1\n", "1\n"]
+    assert "[node 1] done\n" in job.logs()
+
+
+def test_a_failed_setup_starts_no_rank():
+    job = submit("print('ran')", nodes=2, setup="echo why; exit $DTRAIN_NODE")
+    assert failure_of(job).startswith("--setup failed on node 1, code 1")
+    assert "[node 1] why" in job.logs()
+    assert "ran" not in job.logs()
+
+
+def test_a_job_never_writes_over_the_users_files(project):
+    write("notes.txt", "mine")
+    job = submit("open('notes.txt', 'a').write(' changed'); open('../above.txt', 'w').close()").wait()
+    assert (project / "notes.txt").read_text() == "mine"
+    assert not (project.parent / "above.txt").exists()
+    assert job.artifacts() == ["_parent/above.txt", "notes.txt"]
+
+
+def test_python_chooses_the_ranks_interpreter(project):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", project.parent / "env"], check=True)
+    assert submit("print(sys.prefix)", python="../env").wait().logs(0) == f"{project.parent / 'env'}\n"
+
+
+def test_helpers_outside_a_job_are_rank_0_of_1(capsys):
+    assert (dtrain.rank(), dtrain.local_rank(), dtrain.world_size(), dtrain.is_primary()) == (0, 0, 1, True)
+    dtrain.log(step=2, loss=0.25)
+    assert capsys.readouterr().out == "step=2 loss=0.25\n"
+    assert dtrain.checkpoint_dir().parent == dtrain.output_dir()
+    assert os.path.isdir(dtrain.checkpoint_dir())
+
+
+def test_log_refuses_what_is_not_a_number():
+    with pytest.raises(dtrain.DTrainError, match="`loss` is a list"):
+        dtrain.log(loss=[1, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "secret"),
+    [
+        ("HF_TOKEN", "hf_abcdef", True),
+        ("wandb_api_key", "0123456789", True),
+        ("DATABASE_URL", "postgres://me:hunter2@db/x", True),
+        ("TOKENIZERS_PARALLELISM", "false", False),
+        ("MAX_TOKENS", "512", False),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/keys/sa.json", False),
+    ],
+)
+def test_looks_secret(name, value, secret):
+    assert looks_secret(name, value) is secret

@@ -1,0 +1,113 @@
+"""Precedence, and the files that people type."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from jupyter_dtrain import DTrainError, JobSpec
+from jupyter_dtrain.jobs.order import make_order
+from jupyter_dtrain.spec.layers import Layer
+from tests.support.jobs import write
+
+pytestmark = pytest.mark.usefixtures("project")
+
+SAVINGS = {
+    "plain": lambda text: text.encode(),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+
+
+def order(config=None, namespace=None, **flags):
+    return make_order(Layer(flags), (), config or {}, namespace or {}, [])
+
+
+def refusal(**flags):
+    with pytest.raises(DTrainError) as raised:
+        order(**flags)
+    return str(raised.value)
+
+
+def test_each_source_outranks_the_next(project):
+    write(Path(os.environ["JUPYTER_CONFIG_DIR"], "dtrain.toml"), "[defaults]\nnodes = 6")
+    assert order().spec.nodes == 6
+    write(project.parent / "dtrain.toml", "[defaults]\nnodes = 5\n[profiles.big]\nnodes = 3")
+    given = {}
+    for nodes, stronger in [
+        (5, {}),
+        (4, {"config": {"nodes": 4}}),
+        (3, {"profile": "big"}),
+        (2, {"spec": "mine", "namespace": {"mine": JobSpec(nodes=2)}}),
+        (1, {"nodes": 1}),
+    ]:
+        given |= stronger
+        assert order(**given).spec.nodes == nodes
+
+
+def test_variables_add_up_and_paths_are_relative_to_their_file(project):
+    write(project.parent / "shared.env", "C=file")
+    write(project.parent / "dtrain.toml", '[defaults]\nenv = {A = 1, B = 1}\nenv-file = "shared.env"')
+    assert order(env="B=2").variables.env == {"A": "1", "B": "2", "C": "file"}
+
+
+def test_a_spec_may_be_a_file():
+    write("big.toml", 'procs = 2\n[[pool]]\nrole = "worker"\nreplicas = 3')
+    assert [(pool.role, pool.replicas, pool.procs) for pool in order(spec="big.toml").pools] == [
+        ("primary", 1, 2),
+        ("worker", 3, 2),
+    ]
+
+
+def test_detach_overrides_a_default_of_wait():
+    write("dtrain.toml", "[defaults]\nwait = true")
+    assert order().control.waits(by_default=False)
+    assert not order(detach=True).control.waits(by_default=True)
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_toml_as_people_save_it(saving):
+    Path("dtrain.toml").write_bytes(
+        SAVINGS[saving]('[defaults]  # all jobs\nname = "é"\ntimeout = "1h30m"\n')
+    )
+    assert (order().spec.name, order().spec.timeout) == ("é", 5400)
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_env_files_as_people_save_them(saving):
+    text = 'A=1\n# note\n\nexport B=\'two words\'\nC = "x # y"  # note\nD=\nE=$A=é\nF="a\nb"\n'
+    Path(".env").write_bytes(SAVINGS[saving](text))
+    expected = {"A": "1", "B": "two words", "C": "x # y", "D": "", "E": "$A=é", "F": "a\nb"}
+    assert order(env_file=".env").variables.env == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("[defaults]\n\ntimeout = 2h", "dtrain.toml, line 3"),
+        ("[defaults]\nnodse = 2", "[defaults]: nodse is unknown. Did you mean nodes?"),
+        ("[defaults]\nnodes = 'many'", "[defaults]: nodes many: expected a whole number"),
+        ("nodes = 2", "Put it under [defaults]"),
+        ("[profile.big]", "Did you mean [profiles]?"),
+        ("x = " + "[" * 100_000, "nested too deeply"),
+        ("#" * 2_000_000, "too large"),
+    ],
+    ids=range(7),
+)
+def test_a_broken_toml_is_refused_with_its_place(text, said):
+    write("dtrain.toml", text)
+    assert said in refusal()
+
+
+def test_a_broken_env_file_is_refused_by_line_without_showing_it():
+    write(".env", "A=1\n\nhunter2 and more\n")
+    assert ".env, line 3" in refusal(env_file=".env")
+    assert "hunter2" not in refusal(env_file=".env")
+
+
+def test_an_unknown_profile_gets_a_suggestion():
+    write("dtrain.toml", "[profiles.large]")
+    assert "Did you mean large?" in refusal(profile="larg")

@@ -1,0 +1,108 @@
+"""Small tools for tests that run real jobs."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import jupyter_dtrain as dtrain
+from jupyter_dtrain.jobs.store import Store
+from jupyter_dtrain.runtime.events import EventReader
+
+COMMAND = [sys.executable, "-m", "jupyter_dtrain"]
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(textwrap.dedent(text).lstrip("\n"))
+    return path
+
+
+def submit(code, *arguments, **flags):
+    """Run the code as a script. It finds `dtrain` and a few modules imported, on a line of their own."""
+    imports = "import os, sys, time, jupyter_dtrain as dtrain\n"
+    return dtrain.submit(write("train.py", imports + textwrap.dedent(code).lstrip("\n")), *arguments, **flags)
+
+
+def failure_of(job):
+    with pytest.raises(dtrain.JobFailed):
+        job.wait()
+    assert job.state == "failed"
+    return job.error
+
+
+def command(*words, check=True, **options):
+    done = subprocess.run(
+        [*COMMAND, *words], capture_output=True, text=True, stdin=subprocess.DEVNULL, **options
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def status(job):
+    return json.loads(command("status", job.id, "--json").stdout)
+
+
+def until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+class Gate:
+    """Holds a job at `gate.code` until the test opens it, so that no test depends on timing."""
+
+    def __init__(self, folder):
+        self._path = folder.parent / f"gate-{os.urandom(4).hex()}"
+        self.code = (
+            f"while not __import__('os').path.exists({str(self._path)!r}): __import__('time').sleep(0.02)"
+        )
+
+    def open(self):
+        self._path.touch()
+
+
+def events(job, kind):
+    return [event for event in EventReader(Store().folder(job.id).site.out).read() if event["kind"] == kind]
+
+
+def agent_pid(job, node=0):
+    return until(
+        lambda: [each["pid"] for each in events(job, "node") if each["node"] == node and "pid" in each]
+    )[0]
+
+
+def follower_pid(job_id):
+    heartbeat = Store().folder(job_id).heartbeat
+    until(heartbeat.exists)
+    return json.loads(heartbeat.read_text())["pid"]
+
+
+def kill_follower(job_id):
+    os.kill(follower_pid(job_id), signal.SIGKILL)
+    until(lambda: not Store().folder(job_id).follower_lock().held())
+
+
+def processes_of(job):
+    """The command lines of all that names the job, in its environment or its arguments."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if job.id in " ".join([*process.cmdline(), *process.environ().values()]):
+                found.append(process.cmdline())
+    return found
+
+
+def require(program, install):
+    return shutil.which(program) or pytest.skip(f"{program} is missing. Install it with: {install}")

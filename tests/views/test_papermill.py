@@ -1,0 +1,106 @@
+"""Whole notebooks, run headless."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import jupyter_dtrain as dtrain
+from tests.support.jobs import processes_of, until
+from tests.support.kernel import SET_UP
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
+
+EXAMPLES = Path(__file__).parents[2] / "example-notebooks"
+PAPERMILL = [
+    sys.executable,
+    "-m",
+    "papermill",
+    "in.ipynb",
+    "out.ipynb",
+    "--kernel",
+    "python3",
+    "--language",
+    "python",
+]
+
+
+def write_notebook(*cells):
+    cells = [nbformat.v4.new_code_cell(cell) for cell in (SET_UP, *cells)]
+    cells[0].metadata.tags = ["parameters"]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), "in.ipynb")
+
+
+def papermill(*arguments):
+    done = subprocess.run([*PAPERMILL, *arguments], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    cells = nbformat.read("out.ipynb", as_version=4).cells
+    return done.returncode, [output for cell in cells for output in cell.get("outputs", [])]
+
+
+def test_the_quickstart_trains_a_good_model():
+    shutil.copy(EXAMPLES / "01-quickstart.ipynb", "in.ipynb")
+    code, outputs = papermill()
+    assert code == 0, outputs
+    assert (
+        float(re.search(r"held-out digits: ([\d.]+)%", "".join(each.get("text", "") for each in outputs))[1])
+        >= 95
+    )
+    assert dtrain.get_job().logs().count("[rank 1]") > 0
+
+
+def test_parameters_drive_the_flags_and_the_final_card_is_saved():
+    write_notebook("%%dtrain submit --procs {procs} --timeout {timeout} --dry-run={dry}\nprint('loss=0.5')")
+    code, [card] = papermill("-p", "procs", "3", "-p", "timeout", "None", "-p", "dry", "False")
+    assert code == 0
+    assert "succeeded" in card.data["text/html"].lower()
+    assert "3 procs" in card.data["text/plain"]
+
+
+def test_a_failed_job_fails_the_run():
+    write_notebook("%%dtrain submit\nraise ValueError('bad batch')", "print('later')")
+    code, [card, error] = papermill()
+    assert code == 1
+    assert "failed" in card.data["text/plain"].lower()
+    assert (error.ename, "ValueError: bad batch" in error.evalue) == ("JobFailed", True)
+
+
+def test_a_detached_job_is_waited_for_where_its_result_is_read():
+    write_notebook("%%dtrain submit --detach --pull x\nimport time; time.sleep(1); x = 42", "print(x)")
+    code, outputs = papermill()
+    assert (code, outputs[-1].text) == (0, "42\n")
+    assert "succeeded" in outputs[0].data["text/plain"].lower()
+
+
+def test_a_killed_run_cancels_its_job():
+    write_notebook("%%dtrain submit\nimport time; time.sleep(600)")
+    run = subprocess.Popen(PAPERMILL, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    [job] = until(dtrain.list_jobs)
+    until(lambda: job.state == "running")
+    run.kill()
+    run.wait()
+    until(lambda: job.state == "cancelled" and not processes_of(job))
+
+
+def test_a_secrets_value_is_stored_nowhere(store, monkeypatch):
+    secret = "swordfish-0123"
+    monkeypatch.setenv("HUB_TOKEN", secret)
+    Path(".env").write_text(f"API_KEY={secret[::-1]}")
+    flags = "--secret HUB_TOKEN --env-file .env --setup 'echo $HUB_TOKEN' --pull kept"
+    body = "import os\nkept = os.environ['HUB_TOKEN']\n"
+    body += "print(kept, os.environ['API_KEY']); dtrain.log(**{kept: 1})"
+    write_notebook(
+        f"%%dtrain submit {flags} --dry-run\n{body}",
+        f"%%dtrain submit {flags}\n{body}",
+        "%dtrain logs",
+        f"%%dtrain submit {flags}\n{body}\nraise PermissionError(kept)",
+    )
+    code, outputs = papermill()
+    assert (code, outputs[-1].evalue.endswith("PermissionError: ***")) == (1, True)
+    assert "[rank 0] *** ***" in outputs[2].text
+    for path in (Path("out.ipynb"), *filter(Path.is_file, store.home.rglob("*"))):
+        assert secret.encode() not in path.read_bytes(), path
+        assert secret[::-1].encode() not in path.read_bytes(), path

@@ -1,0 +1,127 @@
+"""Pulled variables, and Run All."""
+
+import pytest
+
+import jupyter_dtrain as dtrain
+from tests.support.jobs import Gate
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def gate(project):
+    return Gate(project)
+
+
+@pytest.fixture
+def train(kernel, gate):
+    kernel.run("model = 'old'\ndef score(): return model")
+    return lambda body="model += ' trained'": kernel.run(
+        f"%%dtrain submit --pull model\n{gate.code}\n{body}", "train"
+    )
+
+
+def waiting(kernel, code):
+    cell = kernel.start(code)
+    kernel.read_until(lambda: "Waiting for `model`" in cell.stderr or cell.done)
+    assert not cell.done, cell
+    return cell
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "print(model)",
+        "print(score())",
+        "%%time\nprint(model)",
+        "%time print(score())",
+        "!echo {model}",
+        "%%dtrain submit --wait --pull seen\nseen = score()",
+    ],
+)
+def test_a_cell_that_reads_a_pending_name_waits_for_it(kernel, gate, train, reader):
+    train()
+    cell = waiting(kernel, reader)
+    gate.open()
+    kernel.read_until(lambda: cell.done)
+    assert not cell.error
+    assert "old trained" in (kernel.value("seen") if "seen" in reader else cell.stdout)
+
+
+def test_other_cells_do_not_wait(kernel, train):
+    train()
+    for cell in ("x = 1", "def later(): return model", "print('model')", "%dtrain status", "%dtrain logs"):
+        assert "Waiting" not in kernel.run(cell).stderr
+    assert "Waiting" not in train("model += ' edited'").stderr
+
+
+def test_names_are_bound_between_cells_and_never_during_one(kernel, gate, train):
+    train()
+    cell = kernel.start("print('in'); dtrain.get_job().wait(); print(globals()['mo' + 'del'[:]])")
+    kernel.read_until(lambda: cell.stdout)
+    gate.open()
+    kernel.read_until(lambda: cell.done)
+    assert cell.stdout == "in\nold\n"
+    assert kernel.value("model") == "old trained"
+
+
+def test_an_interrupt_ends_the_wait_and_not_the_job(kernel, gate, train):
+    train()
+    cell = waiting(kernel, "ran = model")
+    kernel.interrupt()
+    kernel.read_until(lambda: cell.done)
+    assert "goes on" in cell.error
+    gate.open()
+    assert kernel.value("(model, 'ran' in dir())") == ("old trained", False)
+
+
+@pytest.mark.parametrize("ending", ["ZeroDivisionError", "was cancelled"])
+def test_after_a_bad_end_the_first_reader_fails_once(kernel, gate, train, ending):
+    train("1 / 0")
+    if ending == "was cancelled":
+        kernel.run("%dtrain cancel")
+    gate.open()
+    kernel.run("unrelated = 1")
+    assert ending in kernel.error_of("score()")
+    assert kernel.value("score()") == "old"
+
+
+@pytest.mark.parametrize("rebinding", ["model = 'mine'", "model = 'old'", "globals().update(model='mine')"])
+def test_a_rebound_name_is_left_alone(kernel, gate, train, rebinding):
+    train()
+    kernel.run(rebinding)
+    mine = kernel.value("model")
+    gate.open()
+    dtrain.get_job().wait()
+    assert ".result('model')" in kernel.run("pass").stderr
+    assert kernel.value("model") == mine
+    kernel.run("%dtrain pull model")
+    assert kernel.value("model") == "old trained"
+
+
+def test_the_later_run_of_a_cell_wins(kernel, gate, train):
+    train("model = 'first'")
+    train("import time; time.sleep(0.5); model = 'second'")
+    gate.open()
+    assert kernel.value("model") == "second"
+
+
+def test_a_value_that_cannot_come_back_costs_nothing_else(kernel):
+    error = kernel.error_of(
+        "%%dtrain submit --wait --pull lock,model --as job\n"
+        "import threading\nlock, model = threading.Lock(), 'trained'\nopen('weights', 'w').close()"
+    )
+    assert "lock" in error
+    assert kernel.value("(model, job.state, job.artifacts())") == ("trained", "succeeded", ["weights"])
+    assert "lock" in kernel.error_of("job.result('lock')")
+
+
+def test_wrappers_come_back_as_their_module(kernel):
+    kernel.run("import torch\nclass Net(torch.nn.Linear): pass\nmodel, other = Net(2, 1), Net(2, 1)")
+    kernel.run(
+        "%%dtrain submit --procs 2 --pull model other\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "torch.nn.init.constant_(model.bias, 7)\n"
+        "model, other = torch.nn.parallel.DistributedDataParallel(model), torch.compile(other)"
+    )
+    assert kernel.value("(type(model) is Net, type(other) is Net, model.bias.item())") == (True, True, 7)
