@@ -81,5 +81,7 @@ def _extended(codes: Iterator[int]) -> str:
 
 
 def _readable(*channels: int) -> str:
-    """The colour, kept away from black and from white."""
-    return "#" + bytes(min(max(channel, 70), 190) for channel in channels).hex()
+    """The colour, moved towards a middle tone."""
+    mean = sum(channels) // 3
+    shift = min(max(mean, 110), 140) - mean
+    return "#" + bytes(min(max(channel + shift, 30), 210) for channel in channels).hex()

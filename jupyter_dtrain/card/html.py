@@ -10,7 +10,7 @@ import base64
 import html
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 from ..jobs.tail import uncoloured
 from ..snapshot import Curve, Failure, Rank, Snapshot
@@ -20,6 +20,7 @@ from .ansi import AMBER, BLUE, GREEN, GREY, RED, tint, to_html
 _MOST_CHIPS = 16  # more ranks than this are drawn as small squares
 _MOST_SQUARES = 512
 _LOG_BYTES = 16_000
+_LOG_HEIGHT = 209  # twelve lines
 _MOST_ITEMS = 40
 _LONGEST_TEXT = 1000
 
@@ -28,8 +29,9 @@ _RULE = f"1px solid {tint(GREY, 0.3)}"
 _MUTED = "opacity:0.7"
 _ROW = "display:flex;flex-wrap:wrap;align-items:baseline;gap:4px 12px"
 _SECTION = f"padding:8px 12px;border-top:{_RULE}"
-_CODE = "font-size:12px;color:inherit;background-color:transparent;padding:0"
-_PRE = f"{_CODE};margin:0;line-height:1.45;white-space:pre-wrap;overflow-wrap:break-word;word-break:normal"
+_FAINT = "opacity:0.55"
+_CODE = "font-family:Menlo,Consolas,monospace;font-size:12px;background-color:transparent;padding:0"
+_PRE = f"{_CODE};color:inherit;margin:0;line-height:1.45;white-space:pre-wrap;word-break:break-word"
 
 
 def render_html(snapshot: Snapshot, *, traceback: bool = True) -> str:
@@ -45,7 +47,7 @@ def render_html(snapshot: Snapshot, *, traceback: bool = True) -> str:
     ]
     style = (
         f"border:{_RULE};border-left:3px solid {_colour(snapshot.state)};border-radius:2px;margin:2px 0;"
-        "font-size:13px;line-height:1.5;overflow-wrap:break-word;overflow:hidden"
+        "font-size:13px;line-height:1.5;word-break:break-word;overflow:hidden"
     )
     # Without the last two classes, MathJax would typeset whatever lies between two dollar signs.
     classes = "dtrain-card tex2jax_ignore mathjax_ignore"
@@ -56,25 +58,31 @@ def _header(snapshot: Snapshot) -> str:
     state = f"{phrases.mark(snapshot.state)} {snapshot.state.capitalize()}"
     title = [
         _span(f"color:{_colour(snapshot.state)};font-weight:600", state),
-        _span("font-weight:600;min-width:0", _text(snapshot.name or snapshot.id)),
+        _span("font-weight:600", _text(snapshot.name or snapshot.id)),
         _span(_MUTED, _text(" · ".join(phrases.facts(snapshot)))),
         _span("margin-left:auto", phrases.elapsed(snapshot)),
     ]
-    detail = [*_ranks(snapshot.ranks), _span("min-width:0", _text(snapshot.activity))]
-    return _div("padding:8px 12px", _div(_ROW, *title), _div(f"{_ROW};margin-top:6px", *detail))
+    activity = _span("", _text(snapshot.activity))
+    detail = _div(f"{_ROW};margin-top:6px", _ranks(snapshot.ranks), activity)
+    return _div("padding:8px 12px", _div(_ROW, *title), detail, _squares(snapshot.ranks))
 
 
-def _ranks(ranks: Sequence[Rank]) -> list[str]:
+def _ranks(ranks: Sequence[Rank]) -> str:
     if not ranks:
-        return []
-    if len(ranks) <= _MOST_CHIPS:
-        picture = _span("display:flex;flex-wrap:wrap;gap:3px", *map(_chip, ranks))
-    else:
-        runs = itertools.groupby(ranks if len(ranks) <= _MOST_SQUARES else (), key=lambda rank: rank.state)
-        squares = (_span(f"color:{_colour(state)}", "■" * len([*run])) for state, run in runs)
-        picture = _span("font-family:monospace;line-height:1;word-break:break-all", *squares)
+        return ""
+    chips = map(_chip, ranks if len(ranks) <= _MOST_CHIPS else ())
     summary = " · ".join(phrase for _, phrase in phrases.rank_states(ranks))
-    return [_span(_MUTED, "Ranks"), picture, _span(_MUTED, _text(summary))]
+    row = _span("display:flex;flex-wrap:wrap;gap:3px", *chips)
+    return _span(_MUTED, "Ranks") + row + _span(_MUTED, _text(summary))
+
+
+def _squares(ranks: Sequence[Rank]) -> str:
+    if not _MOST_CHIPS < len(ranks) <= _MOST_SQUARES:
+        return ""
+    runs = itertools.groupby(rank.state for rank in ranks)
+    squares = (_span(f"color:{_colour(state)}", "■" * len([*run])) for state, run in runs)
+    style = "margin-top:4px;font-family:monospace;line-height:11px;letter-spacing:2px;word-break:break-all"
+    return _div(style, *squares)
 
 
 def _chip(rank: Rank) -> str:
@@ -130,32 +138,26 @@ def _log(snapshot: Snapshot) -> str:
     rows: list[str] = []
     room = _LOG_BYTES
     for line in reversed(snapshot.tail):
-        row = _span("opacity:0.55", _text(line.source.ljust(tag_width + 2))) + to_html(line.text)
+        row = _span(_FAINT, _text(line.source.ljust(tag_width + 2))) + to_html(line.text)
         room -= len(row.encode())
         if room < 0 and rows:
             break
         rows.append(row)
-    if rows and snapshot.log_lines > len(rows):
-        rows.append(
-            _span("opacity:0.55", f"… {phrases.counted(snapshot.log_lines - len(rows), 'earlier line')}")
-        )
-    return _div(
-        f"{_SECTION};background-color:{tint(GREY, 0.07)}", _scrolled("\n".join(rows[::-1]), height=209)
-    )
+    earlier = snapshot.log_lines - len(rows)
+    if rows and earlier > 0:
+        rows.append(_span(_FAINT, f"… {phrases.counted(earlier, 'earlier line')}"))
+    pane = _scrolled("\n".join(reversed(rows)), _LOG_HEIGHT)
+    return _div(f"{_SECTION};background-color:{tint(GREY, 0.07)}", pane)
 
 
 def _footer(snapshot: Snapshot) -> str:
-    typed = (f'<code style="{_CODE}">%{_text(command)}</code>' for command in phrases.commands(snapshot))
+    typed = (_element("code", _CODE, f"%{_text(command)}") for command in phrases.commands(snapshot))
     # A saved notebook, or a reloaded page, goes on saying "Running".
-    as_of = (
-        ""
-        if snapshot.state.finished
-        else time.strftime("as of %b %d, %H:%M:%S %Z", time.localtime(snapshot.as_of))
-    )
+    as_of = time.strftime("as of %b %d, %H:%M:%S %Z", time.localtime(snapshot.as_of))
     row = [
-        _span("min-width:0", _text(" · ".join(phrases.outcome(snapshot)))),
+        _span("", _text(" · ".join(phrases.outcome(snapshot)))),
         _span(f"{_ROW};gap:0 16px;{_MUTED}", *typed),
-        _span(f"margin-left:auto;{_MUTED}", as_of),
+        _span(f"margin-left:auto;{_MUTED}", "" if snapshot.state.finished else as_of),
     ]
     return _div(f"{_SECTION};font-size:12px", _receipt(snapshot.receipt), _div(_ROW, *row))
 
@@ -163,23 +165,21 @@ def _footer(snapshot: Snapshot) -> str:
 def _receipt(receipt: Sequence[str]) -> str:
     if len(receipt) < 2:
         return _div(_MUTED, *_texts(receipt))
-    details = _div("padding:4px 14px", _scrolled("\n".join(_texts(receipt[1:])), height=None))
-    return (
-        f'<details><summary style="cursor:pointer;{_MUTED}">{_text(receipt[0])}</summary>{details}</details>'
-    )
+    summary = f'<summary style="cursor:pointer;{_MUTED}">{_text(receipt[0])}</summary>'
+    details = _div("padding:4px 14px", _element("pre", _PRE, "\n".join(_texts(receipt[1:]))))
+    return f"<details>{summary}{details}</details>"
 
 
-def _scrolled(markup: str, height: int | None) -> str:
+def _scrolled(markup: str, height: int) -> str:
     """Preformatted text. A reversed column starts out scrolled to its end, with no script."""
-    limit = (
-        f"max-height:{height}px;overflow-y:auto;display:flex;flex-direction:column-reverse" if height else ""
-    )
-    return markup and _div(limit, _div("", f'<pre style="{_PRE}">{markup}</pre>'))
+    style = f"max-height:{height}px;overflow-y:auto;display:flex;flex-direction:column-reverse"
+    return _div(style, _div("flex-shrink:0", _element("pre", _PRE, markup)))
 
 
 def _image(kind: str, data: str, description: str, style: str) -> str:
     source = f"data:image/{kind};base64,{html.escape(data)}"
-    return f'<img src="{source}" alt="{_text(description)}" style="display:block;margin:0;max-width:100%;{style}">'
+    style = f"display:block;margin:0;max-width:100%;{style}"
+    return f'<img src="{source}" alt="{_text(description)}" style="{style}">'
 
 
 def _colour(state: str) -> str:
@@ -191,7 +191,7 @@ def _text(text: str) -> str:
     return html.escape(uncoloured(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"))
 
 
-def _texts(items: Sequence[str]) -> Iterable[str]:
+def _texts(items: Sequence[str]) -> Iterator[str]:
     yield from map(_text, items[:_MOST_ITEMS])
     if len(items) > _MOST_ITEMS:
         yield f"… and {len(items) - _MOST_ITEMS:,} more"
@@ -207,4 +207,5 @@ def _span(style: str, *children: str) -> str:
 
 def _element(tag: str, style: str, content: str) -> str:
     """Nothing at all when it has no content, so that empty sections vanish."""
-    return content and f'<{tag} style="{style}">{content}</{tag}>'
+    attribute = style and f' style="{style}"'
+    return content and f"<{tag}{attribute}>{content}</{tag}>"

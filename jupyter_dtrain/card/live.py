@@ -7,12 +7,13 @@ import math
 import os
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TextIO
 
 from ..errors import DTrainError
-from ..snapshot import Snapshot
+from ..snapshot import Snapshot, State
 from .mime import mime_bundle
 from .text import columns, render_text
 
@@ -25,7 +26,8 @@ class NotebookCard:
     def __init__(self, read: Callable[[], Snapshot]) -> None:
         self._read = read
         self._lock = threading.RLock()
-        self._handle: Any = None
+        self._display_id = uuid.uuid4().hex
+        self._publisher: Any = None
         self._shown: Snapshot | None = None
         self._traceback = True
         self._pause = _PAUSE
@@ -59,13 +61,12 @@ class NotebookCard:
                     return
 
     def _show(self, snapshot: Snapshot) -> None:
-        from IPython.display import display  # slow to import, and of no use to the dtrain command
+        from IPython.core.interactiveshell import InteractiveShell  # too slow for the dtrain command
 
+        # Kept, since %%capture in a later cell swaps the shell's own for one that would swallow updates.
+        self._publisher = self._publisher or InteractiveShell.instance().display_pub
         bundle = mime_bundle(snapshot, traceback=self._traceback)
-        if self._handle is None:
-            self._handle = display(bundle, raw=True, display_id=True)
-        else:
-            self._handle.update(bundle, raw=True)
+        self._publisher.publish(bundle, transient={"display_id": self._display_id}, update=bool(self._shown))
         self._shown = snapshot
         self._pause = max(_PAUSE, len(bundle["text/html"]) / _BYTES_PER_SECOND)
 
@@ -81,23 +82,21 @@ def _is_news(snapshot: Snapshot, shown: Snapshot) -> bool:
 
 
 class TerminalCard:
-    """On a terminal, redrawn in place. In a pipe or a file, a line for each change of state, then the card."""
+    """Redrawn in place. Where the cursor can't move, it is printed once for each state."""
 
     def __init__(self, read: Callable[[], Snapshot], stream: TextIO) -> None:
         self._read = read
         self._stream = stream
         self._frame = ""
-        self._status: object = None
+        self._state: State | None = None
 
     def refresh(self, traceback: bool = True) -> Snapshot:
         snapshot = self._read()
         if self._stream.isatty() and os.environ.get("TERM") != "dumb":
             self._redraw(snapshot, traceback)
-        elif (status := (snapshot.state, snapshot.activity)) != self._status:
-            self._status = status
-            height = None if snapshot.state.finished else 1 + bool(snapshot.activity)
-            shown = snapshot if snapshot.state.finished else replace(snapshot, ranks=())
-            self._write(render_text(shown, height=height, traceback=traceback) + "\n")
+        elif snapshot.state != self._state:
+            self._state = snapshot.state
+            self._write(render_text(snapshot, traceback=traceback) + "\n")
         return snapshot
 
     def close(self) -> None:

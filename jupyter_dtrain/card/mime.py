@@ -27,7 +27,8 @@ def mime_bundle(snapshot: Snapshot, *, traceback: bool = True) -> dict[str, Any]
 
 def _as_json(snapshot: Snapshot) -> Any:
     """Without the bulk that the HTML already holds. JSON has no NaN or Infinity, so those become strings."""
-    slim = dataclasses.replace(snapshot, figures=(), tail=snapshot.tail[-_LOG_LINES:])
+    tail, receipt = snapshot.tail[-_LOG_LINES:], snapshot.receipt[:1]
+    slim = dataclasses.replace(snapshot, figures=(), tail=tail, receipt=receipt)
     # An unpaired surrogate, as from an undecodable file name, would make the notebook impossible to save.
     encoded = json.dumps(dataclasses.asdict(slim), ensure_ascii=False).encode(errors="replace")
     return json.loads(encoded, parse_constant=str)

@@ -52,11 +52,12 @@ def facts(snapshot: Snapshot) -> list[str]:
 
 
 def rank_states(ranks: Sequence[Rank]) -> list[tuple[str, str]]:
-    """A phrase for each state, commonest first: `254 running`, then `2 failed (7, 12)`."""
+    """A phrase for each state, commonest first: `254 running`, then `2 failed (ranks 7, 12)`."""
     phrases: list[tuple[str, str]] = []
     for state, count in Counter(rank.state for rank in ranks).most_common():
-        which = f" ({_ranges([rank.rank for rank in ranks if rank.state == state])})" if phrases else ""
-        phrases.append((state, f"{count} {state}{which}"))
+        which = _ranges([rank.rank for rank in ranks if rank.state == state])
+        aside = f" ({'rank' if count == 1 else 'ranks'} {which})" if phrases else ""
+        phrases.append((state, f"{count} {state}{aside}"))
     return phrases
 
 

@@ -23,7 +23,10 @@ _PAIR = re.compile(
     """,
     re.VERBOSE,
 )
-_WRAPPED = re.compile(rf"\b(?:tensor|array|(?:np|tf)\.\w++)\(\[?({_NUMBER})\]?(?=[,.)])(?:[^()]|\(\))*+\)")
+# One number as torch, JAX, NumPy and TensorFlow print it.
+_WRAPPED = re.compile(
+    rf"\b(?:tensor|array|(?:np|tf)\.\w++)\((\[)?(?P<value>{_NUMBER})\.?(?(1)\])(?=[,)])(?:[^()]|\(\))*+\)"
+)
 # `Dropout(p=0.5)` in a printed model or a line of source, and URLs.
 _NOT_A_REPORT = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*+\))*+\)?|://\S*+")
 _STEP = re.compile(r"(?<![\w/])(global[_ ]step|step|iter|iteration|epoch)['\"]?[ :=\[#]++(\d++(?:\.\d++)?)")
@@ -42,11 +45,11 @@ _NOISE = re.compile(
 def printed_metrics(text: str) -> Iterator[tuple[float | None, dict[str, float]]]:
     """For each line that reports metrics: its step, if it names one, and its values by lower-case name."""
     for raw in text.splitlines():
-        if len(raw.lstrip("\b").rstrip("\b")) > LONGEST_LINE:
+        if len(raw.strip("\b")) > LONGEST_LINE:
             continue
         line = (raw if raw.isprintable() else uncoloured(raw.expandtabs(1))).lower()
         if "(" in line or "://" in line:
-            line = _NOT_A_REPORT.sub(" ", _WRAPPED.sub(r"\1", line))
+            line = _NOT_A_REPORT.sub(" ", _WRAPPED.sub(r"\g<value>", line))
         values = {
             name: float(value) for name, sign, value in _PAIR.findall(line) if _is_metric(name, sign, value)
         }
@@ -60,8 +63,11 @@ def is_familiar(name: str) -> bool:
 
 
 def _is_metric(name: str, sign: str, value: str) -> bool:
-    """A familiar name needs either a sign or a fraction, as in `loss=2` or `loss 0.3`. Any other needs both."""
-    evidence = bool(sign.strip()) + (not value.lstrip("+-").isdigit()) + is_familiar(name)
+    """Any two of three make a metric: a familiar name, a `=` or `:`, and a value that is no integer."""
+    familiar = is_familiar(name)
+    if familiar:  # Lightning reports `loss_step` and `loss_epoch`
+        name = name.removesuffix("_step").removesuffix("_epoch")
+    evidence = familiar + bool(sign.strip()) + (not value.lstrip("+-").isdigit())
     return evidence >= 2 and not _NOISE.search(name)
 
 

@@ -1,0 +1,22 @@
+"""The system's Chromium, driven by Playwright."""
+
+import contextlib
+import shutil
+
+import pytest
+
+_NAMES = ("chromium", "chromium-browser", "google-chrome")
+
+
+@contextlib.contextmanager
+def chromium():
+    """A headless browser. Skips the test where there is none."""
+    executable = next(filter(None, map(shutil.which, _NAMES)), None)
+    if executable is None:
+        pytest.skip("needs Chromium: sudo apt-get install chromium")
+    api = pytest.importorskip("playwright.sync_api", reason="needs Playwright: pip install playwright")
+    with (
+        api.sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=executable) as browser,
+    ):
+        yield browser
