@@ -31,7 +31,7 @@ _ROW = "display:flex;flex-wrap:wrap;align-items:baseline;gap:4px 12px"
 _SECTION = f"padding:8px 12px;border-top:{_RULE}"
 _FAINT = "opacity:0.55"
 _CODE = "font-family:Menlo,Consolas,monospace;font-size:12px;background-color:transparent;padding:0"
-_PRE = f"{_CODE};color:inherit;margin:0;line-height:1.45;white-space:pre-wrap;word-break:break-word"
+_PRE = f"{_CODE};color:inherit;margin:0;line-height:1.45;white-space:pre-wrap;word-break:normal"
 
 
 def render_html(snapshot: Snapshot, *, traceback: bool = True) -> str:
@@ -47,7 +47,7 @@ def render_html(snapshot: Snapshot, *, traceback: bool = True) -> str:
     ]
     style = (
         f"border:{_RULE};border-left:3px solid {_colour(snapshot.state)};border-radius:2px;margin:2px 0;"
-        "font-size:13px;line-height:1.5;word-break:break-word;overflow:hidden"
+        "font-size:13px;line-height:1.5;overflow-wrap:break-word;word-break:break-word;overflow:hidden"
     )
     # Without the last two classes, MathJax would typeset whatever lies between two dollar signs.
     classes = "dtrain-card tex2jax_ignore mathjax_ignore"
