@@ -1,0 +1,42 @@
+"""The part of jupyter-dtrain that ships in every bundle."""
+
+from __future__ import annotations
+
+import importlib.util
+import marshal
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+_MAIN = b"from jupyter_dtrain.runtime.entry import main\n\nmain()\n"
+_CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
+
+
+@cache
+def sources() -> dict[str, bytes]:
+    """Contents by path in the bundle."""
+    files = [_PACKAGE / "__init__.py", _PACKAGE / "errors.py", *sorted((_PACKAGE / "runtime").rglob("*.py"))]
+    return {"lib/__main__.py": _MAIN} | {
+        f"lib/{file.relative_to(_PACKAGE.parent)}": file.read_bytes() for file in files
+    }
+
+
+@cache
+def caches() -> dict[str, bytes]:
+    """Bytecode for this Python, so that no agent or rank compiles the runtime. Other Pythons ignore it."""
+    found = {}
+    for name, text in sources().items():
+        original = _PACKAGE.parent / name.removeprefix("lib/")
+        if name != "lib/__main__.py":
+            # The installation's own cache spares the compiling, unless the file has changed since it was read.
+            unchanged = original.exists() and original.read_bytes() == text
+            code = (
+                SourceFileLoader(name, str(original)).get_code(name)
+                if unchanged
+                else compile(text, name, "exec")
+            )
+            header = importlib.util.MAGIC_NUMBER + _CHECKED_BY_HASH + importlib.util.source_hash(text)
+            cached = Path(importlib.util.cache_from_source(name)).name
+            found[str(Path(name).parent / "__pycache__" / cached)] = header + marshal.dumps(code)
+    return found

@@ -1,0 +1,22 @@
+"""From a live namespace to everything that a job needs: code as source, values, local modules, files and settings.
+
+`%load_ext` imports this package, so it stays lazy.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .captured import Captured, capture
+    from .programs import Call, Cell, Module, Options, Program, Script
+
+__all__ = ["Call", "Captured", "Cell", "Module", "Options", "Program", "Script", "capture"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "captured" if name in ("Captured", "capture") else "programs"
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -1,0 +1,240 @@
+"""Follows a program to all that it needs. Values lead to code, code to modules and files, and those to more values."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
+from fnmatch import filter as matching
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ..runtime.graph import source
+from ..runtime.graph.parts import RECEIVER, Invoke, full_name, importable, look_up
+from ..runtime.graph.patches import rebind
+from ..runtime.graph.survey import Survey
+from .code import WORD, Mentions, mentions_in
+from .environment import known_secrets
+from .files import Files
+from .findings import Findings
+from .history import History
+from .module_state import ModuleState
+from .modules import LocalModule, Modules, loaded_local_modules
+from .programs import Options
+from .sender import KernelSender
+
+_IPYTHONS_OWN = {"In", "Out", "_ih", "_oh", "_dh", "exit", "quit", "get_ipython"}
+_PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".joblib", ".npy", ".bin", ".sav")
+_START_OF_PICKLE = 1 << 22
+
+
+class Collector:
+    def __init__(
+        self, options: Options, namespace: dict[str, Any], live: bool, search_first: Sequence[Path] = ()
+    ) -> None:
+        """Without `live`, as for a script, the kernel's modules and their state play no part."""
+        self.namespace, self.live = namespace, live
+        self.findings, self.secrets = Findings(), known_secrets(options.secrets)
+        self.history = History.of(namespace)
+        self.sender = KernelSender(namespace, self.history)
+        self.survey = Survey(self.sender)
+        self.modules, self.files = Modules(search_first), Files(options, self.secrets, self.findings)
+        self.references: set[str] = set()
+        self.signs: set[str] = set()  # attributes and strings in the code
+        self.loaded: dict[
+            str, None
+        ] = {}  # modules that the kernel has, and the job must import before it starts
+        self.optional: dict[
+            str, bool
+        ] = {}  # values that the job may do without, and whether to say so if it must
+        self.patched: dict[str, object] = {}  # the value that each patch carries
+        self.looks_up_names = self.found_names = False
+        self.hidden = _IPYTHONS_OWN | (
+            {"open"} if getattr(namespace.get("open"), "__wrapped__", None) else set()
+        )
+        self._words: dict[str, None] = {}  # strings in the notebook's code
+        self._done: set[object] = set()
+        self._states: dict[str, ModuleState] = {}
+        if live:
+            self._refer_to_imported_objects()
+
+    def has(self, name: str) -> bool:
+        return (
+            name in self.namespace
+            and name not in self.hidden
+            and not (name.startswith("__") and name.endswith("__"))
+        )
+
+    def add_name(self, name: str, why: str, skip: Container[str] = ()) -> None:
+        if self.has(name):
+            self.add_value(name, self.namespace[name], why, skip)
+
+    def add_value(self, name: str, value: object, why: str, skip: Container[str] = ()) -> None:
+        self.survey.add(name, value, (why,), lambda read: self.has(read) and read not in skip)
+
+    def add_guess(self, name: str, why: str) -> None:
+        if self.has(name) and name not in self.survey.entries:
+            self.optional[name] = self.found_names = True
+            self.add_name(name, why)
+
+    def add_notebook_code(self, tree: ast.AST, place: str) -> None:
+        """`place` has `{}` where the line goes."""
+        mentions = mentions_in(tree, self._meanings)
+        self._add_mentions(mentions, place)
+        self._words.update(dict.fromkeys(mentions.texts))
+        self.looks_up_names |= mentions.looks_up_names
+        for name, line in mentions.names_in_texts.items():
+            self.add_guess(name, place.format(line))
+        for module in mentions.imports:
+            if module.startswith("__main__."):
+                self.add_guess(module.partition(".")[2], "an import from __main__")
+
+    def add_file_of_code(self, file: Path, package: str = "") -> None:
+        name = self.files.shown(file).replace("{", "{{").replace("}", "}}")
+        self._add_mentions(
+            mentions_in(source.parse(file.read_bytes()), package=package), name + ", line {}", file.parent
+        )
+
+    def add_import(self, dotted: str, why: str) -> None:
+        for module in list(self.modules.add(dotted)):
+            self._add_local_module(module, why)
+        for home in self.modules.homes.get(dotted.partition(".")[0], ()):
+            if self._is_new(home):
+                self.files.add_code(home, why)
+
+    def settle(self) -> None:
+        """Follow every lead, until none is new."""
+        progress = None
+        while progress != (progress := (len(self.survey.entries), len(self._done))):
+            for code, place in list(self.sender.functions.items()):
+                if self._is_new(code):
+                    self.add_notebook_code(place.node, f"{place.qualified_name}()")
+            for module, holder in list(self.sender.modules.items()):
+                if self._is_new(("module", module)):
+                    self.add_import(module, holder)
+            self._follow_values()
+            self._follow_pickles()
+            if self.live:
+                self._follow_library_patches()
+        self.references.update(full_name(cls) for cls in self.sender.classes if importable(cls.__module__))
+
+    def why(self, name: str) -> str:
+        entry = self.survey.entries.get(name)
+        return " ← ".join((name.strip("<>"), *entry.why)) if entry else name
+
+    def _is_new(self, lead: object) -> bool:
+        is_new = lead not in self._done
+        self._done.add(lead)
+        return is_new
+
+    def _refer_to_imported_objects(self) -> None:
+        """What belongs to a module must stay that module's own object, not become a copy of it."""
+        for module in loaded_local_modules():
+            with suppress(OSError):
+                self._states[module.__name__] = ModuleState(module, self._stores())
+        for module, state in self._states.items():
+            for value, reference in state.owned:
+                if id(value) not in self.sender.stand_ins:
+                    self.sender.refer(value, reference, module)
+        for name in self.history.origins:
+            origin, value = self.history.origin(name, self.namespace), self.namespace.get(name)
+            is_plain = type(value).__module__ == "builtins" and type(value) not in (dict, list, set, object)
+            if origin and not is_plain and not isinstance(value, type) and origin[0] not in self._states:  # noqa: SIM102
+                if importable(origin[0]) and id(value) not in self.sender.stand_ins:
+                    self.sender.refer(value, Invoke(look_up, *origin), origin[0])
+
+    def _stores(self) -> list[str]:
+        """The attributes of modules that cells have assigned, under their libraries' names."""
+        roots = (root for root in self.history.stores if self.history.resolve(root, self.namespace))
+        names = (
+            self.history.resolve(name, self.namespace) for root in roots for name in self.history.stores[root]
+        )
+        return list(filter(None, names))
+
+    def _meanings(self, name: str) -> list[str]:
+        value = self.namespace.get(name)
+        if issubclass(type(value), ModuleType):
+            return [value.__name__]  # type: ignore[union-attr]
+        definition = value if issubclass(type(value), type | FunctionType) else type(value)
+        bases = definition.__mro__ if isinstance(definition, type) else [definition]
+        names = [full_name(base) for base in bases if base.__module__ not in ("__main__", "builtins")]
+        origin = self.history.resolve(name, self.namespace)
+        return [origin, *names] if origin else names
+
+    def _add_mentions(self, mentions: Mentions, place: str, folder: Path | None = None) -> None:
+        self.references |= mentions.references
+        self.signs.update(mentions.attributes, mentions.texts)
+        for module in mentions.imports:
+            self.add_import(module, place.partition(", line")[0].replace("line {}", "the cell"))
+        for text, line in mentions.paths.items():
+            self.files.mention(text, place.format(line))
+            if folder:
+                self.files.mention(text, place.format(line), folder)
+
+    def _add_local_module(self, module: LocalModule, why: str) -> None:
+        self.add_file_of_code(module.file, module.package)
+        state = self._states.get(module.name)
+        if state is None:
+            return
+        self.loaded[module.name] = None
+        if state.was_edited():
+            self.findings.warnings.append(
+                f"{self.files.shown(module.file)} was edited after the kernel imported it, and the job gets the file "
+                f"as it is now. To run the same code here: importlib.reload({module.name})."
+            )
+        for change in state.changes:
+            self._add_patch(
+                change.name, change.patch, change.value, "changed since its import", change.certain
+            )
+
+    def _add_patch(self, name: str, patch: Invoke, value: object, why: str, certain: bool) -> None:
+        self.patched[f"<{name}>"], self.optional[f"<{name}>"] = value, certain
+        self.add_value(f"<{name}>", patch, why)
+
+    def _follow_values(self) -> None:
+        for name, entry in self.survey.entries.items():
+            if type(entry.value) is str:
+                self.sender.texts.setdefault(entry.value, name)
+        reasons = {holder: self.why(holder) for holder in set(self.sender.texts.values())}
+        for text, holder in self.sender.texts.items():
+            self.files.mention(text, reasons[holder])
+        texts = [*self._words, *self.sender.texts]
+        if self.looks_up_names:
+            for name in self._names_in(texts):
+                self.add_guess(name, "named in a string")
+        if "importlib.import_module" in self.references:
+            for text in texts:
+                if all(map(str.isidentifier, text.split("."))) and self.modules.locate(
+                    text.partition(".")[0]
+                ):
+                    self.add_import(text, "named in a string")
+
+    def _names_in(self, texts: Iterable[str]) -> Iterable[str]:
+        for text in texts:
+            yield from WORD.findall(text)
+            if "*" in text and text.replace("*", "").isidentifier():  # as from f"model_{number}"
+                yield from sorted(name for name in matching(self.namespace, text) if not name.startswith("_"))
+
+    def _follow_pickles(self) -> None:
+        """A checkpoint may name a class that no code mentions."""
+        for file in list(self.files.sizes) if self.live else ():
+            if file.suffix in _PICKLES and self._is_new(file):
+                with file.open("rb") as opened:
+                    start = opened.read(1024)
+                    start += opened.read(_START_OF_PICKLE) if b"NUMPY" not in start or b"|O" in start else b""
+                for name, value in list(self.namespace.items()) if b"__main__" in start else ():
+                    is_ours = issubclass(type(value), type | FunctionType) and value.__module__ == "__main__"
+                    if is_ours and name.encode() in start:
+                        self.add_guess(name, self.files.shown(file))
+
+    def _follow_library_patches(self) -> None:
+        """Such as `torch.backends.cudnn.benchmark = True`, with the value that the attribute has now."""
+        for dotted in self._stores():
+            top, *holder, name = dotted.split(".")
+            if top in self.modules.packages and top != "sys" and self._is_new(("patch", dotted)):
+                with suppress(Exception):
+                    owner = look_up(top, ".".join(holder))
+                    value = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+                    patch = Invoke(rebind, RECEIVER, top, ".".join(holder), name, value)
+                    self._add_patch(dotted, patch, value, "assigned in a cell", certain=True)

@@ -1,0 +1,206 @@
+"""Where each kind of program starts: what it reads, what it may bind, and how a rank runs it."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import builtins
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..errors import Refused
+from ..runtime.graph import source
+from ..runtime.loader import CALL, RETURNED
+from .body import Body, describe_syntax_error
+from .collector import Collector
+from .findings import suggest
+from .flow import Flow, Read
+from .programs import Call, Cell, Module, Options, Program, Script
+
+CELL_FILE = "cells/cell.py"
+_SUPPLIED = {
+    "display",
+    "get_ipython",
+    "exit",
+    "quit",
+    "_exit_code",
+    "__builtins__",
+    "__annotations__",
+    *vars(builtins),
+}
+
+
+@dataclass
+class Entry:
+    collector: Collector
+    description: dict[str, Any]  # for the loader
+    name: str  # what sys.argv[0] is
+    pull: list[str]
+    body: Body | None = None
+    script: Path | None = None
+    path: list[Path] = field(default_factory=list)  # folders that Python itself would put first
+
+
+def follow(program: Program, options: Options, namespace: dict[str, Any]) -> Entry:
+    match program:
+        case Cell():
+            return _cell(program, options, namespace)
+        case Call():
+            return _call(program, options, namespace)
+        case Script():
+            return _script(program, options, namespace)
+        case Module():
+            return _module(program, options, namespace)
+
+
+def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> Entry:
+    body, collector = Body.of(cell), Collector(options, namespace, live=True)
+    flow = Flow(body.tree)
+    reads = flow.first_reads()
+    for read in reads:
+        collector.add_name(read.name, f"line {read.line}", read.bound)
+    for name in options.pull:
+        if name not in flow.bound:
+            collector.add_name(name, "--pull", flow.bound)
+    collector.add_notebook_code(body.tree, "line {}")
+    _add_named(collector, options)
+    collector.settle()
+    # The kernel's functions may call the cell's, at any time after their def.
+    while called := sorted(flow.deferred.keys() & collector.sender.wanted):
+        for read in (read for name in called for read in flow.deferred.pop(name)):
+            if read.name not in read.bound:
+                collector.add_name(read.name, f"line {read.line}", read.bound)
+        collector.settle()
+
+    surely_read = {read.name for read in reads if read.certain}
+    collector.optional.update(
+        {name: True for name in flow.assigned - surely_read if name not in options.capture}
+    )
+    if not (collector.looks_up_names or flow.imports_unknown_names):
+        _report_undefined(reads, flow, body, collector)
+        known = {*flow.assigned, *collector.sender.written, *collector.survey.entries}
+        _report_unbound(options.pull, known, "the cell", collector)
+    flags = collector.history.future_flags & __future__.annotations.compiler_flag
+    description = {"kind": "cell", "file": CELL_FILE, "flags": flags, "shows_value": body.shows_value}
+    return Entry(collector, description, "cell.py", list(options.pull), body=body, path=[Path.cwd()])
+
+
+def _call(call: Call, options: Options, namespace: dict[str, Any]) -> Entry:
+    collector = Collector(options, namespace, live=True)
+    collector.add_value(CALL, (call.function, tuple(call.args)), "the call")
+    collector.patched[CALL] = call  # so that a message can name `call.args[0]`
+    for name in options.pull:
+        collector.add_name(name, "--pull")
+    _add_named(collector, options)
+    collector.settle()
+    if not collector.looks_up_names:
+        known = {RETURNED, *collector.sender.written, *filter(collector.has, options.pull)}
+        _report_unbound(options.pull, known, "the function", collector)
+    file = namespace.get("__file__") if "__file__" in collector.sender.wanted else None
+    description = {"kind": "call", "file": file and os.path.relpath(file)}
+    name = getattr(call.function, "__name__", type(call.function).__name__)
+    return Entry(
+        collector, description, name, list(dict.fromkeys([RETURNED, *options.pull])), path=[Path.cwd()]
+    )
+
+
+def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entry:
+    path = Path(os.path.abspath(os.path.expanduser(script.path)))
+    if not path.is_file():
+        near = suggest(path.name, (file.name for file in path.parent.glob("*.py")))
+        raise Refused(f"There is no script {os.fspath(script.path)} in {Path.cwd()}.{near}")
+    collector = Collector(options, namespace, live=False, search_first=[path.parent])
+    collector.files.add_code(path, "the script")
+    _add_main_file(path, "", collector, options)
+    return Entry(
+        collector, {"kind": "script"}, path.name, list(options.pull), script=path, path=[path.parent]
+    )
+
+
+def _module(module: Module, options: Options, namespace: dict[str, Any]) -> Entry:
+    collector, name = Collector(options, namespace, live=False, search_first=[Path.cwd()]), module.name
+    if not all(map(str.isidentifier, name.split("."))):
+        raise Refused(f"-m {name}: that is not the name of a module. To run a file, leave out -m.")
+    top = name.partition(".")[0]
+    for dotted in (name, f"{name}.__main__"):
+        collector.add_import(dotted, "-m")
+    main = collector.modules.file_of(f"{name}.__main__") or collector.modules.file_of(name)
+    if main and main.stem != "__init__":
+        package = name if main.stem == "__main__" else name.rpartition(".")[0]
+        _add_main_file(main, package, collector, options)
+    elif top in collector.modules.homes:
+        raise Refused(
+            f"-m {name}: there is no such module in {top}, nor a package of that name with a __main__.py."
+        )
+    else:
+        collector.references.add(name)
+        _add_arguments(collector, options)
+        if top != "__main__" and find_spec(top) is None:
+            collector.findings.warnings.append(
+                f"-m {name}: there is no {top} here. The nodes need it, as by --pip."
+            )
+    return Entry(collector, {"kind": "module", "name": name}, name, list(options.pull), path=[Path.cwd()])
+
+
+def _add_main_file(path: Path, package: str, collector: Collector, options: Options) -> None:
+    label = collector.files.shown(path)
+    try:
+        tree = source.compile_quietly(path.read_bytes(), label, ast.PyCF_ONLY_AST)
+        source.compile_quietly(tree, label)
+    except SyntaxError as error:
+        raise Refused(describe_syntax_error(error, label, (error.text or "").rstrip("\n"))) from None
+    except (OSError, ValueError) as error:
+        raise Refused(f"{label} can't be read as Python: {error}") from None
+    collector.add_file_of_code(path, package)
+    _add_arguments(collector, options)
+    flow = Flow(tree)
+    if not (flow.imports_unknown_names or {"globals", "exec"} & {read.name for read in flow.reads}):
+        _report_unbound(options.pull, flow.assigned, label, collector)
+
+
+def _add_named(collector: Collector, options: Options) -> None:
+    for name in options.capture:
+        if not collector.has(name):
+            near = suggest(name, collector.namespace)
+            collector.findings.problems.append(f"--capture {name}: the kernel has no such variable.{near}")
+        collector.add_name(name, "--capture")
+    _add_arguments(collector, options)
+
+
+def _add_arguments(collector: Collector, options: Options) -> None:
+    for path in options.include:
+        collector.files.include(path)
+    for argument in options.args:
+        collector.files.mention(argument.rpartition("=")[2], "an argument")
+        if secret := collector.secrets.in_text(argument):
+            collector.findings.problems.append(
+                f"An argument after -- holds the value of the secret {secret}. "
+                f'Read os.environ["{secret}"] in the job instead, and add --secret {secret}.'
+            )
+
+
+def _report_undefined(reads: Iterable[Read], flow: Flow, body: Body, collector: Collector) -> None:
+    for read in reads:
+        name = read.name
+        if collector.has(name) or name in _SUPPLIED or name in collector.sender.written:
+            continue
+        if read.certain or (read.exposed and name not in flow.assigned):
+            near = suggest(name, [*collector.namespace, *(flow.assigned - {name}), *_SUPPLIED])
+            line = body.text.split("\n")[read.line - 1].strip()
+            fix = near or " Run the cell that defines it first."
+            message = f"{body.label.capitalize()}, line {read.line}: `{name}` is not defined.{fix}"
+            if read.certain:
+                collector.findings.problems.append(f"{message}\n    {line}")
+            else:
+                collector.findings.warnings.append(message)
+
+
+def _report_unbound(pull: Iterable[str], known: set[str], where: str, collector: Collector) -> None:
+    for name in pull:
+        if name not in known:
+            near = suggest(name, known) or " Make it a global variable."
+            collector.findings.problems.append(f"--pull {name}: nothing in {where} assigns `{name}`.{near}")

@@ -1,0 +1,64 @@
+"""The environment variables that the notebook set."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Container, Mapping
+from functools import cache
+
+from ..runtime.environment import belongs_to_kernel, looks_secret
+from ..runtime.graph.blame import Secrets
+from .findings import Findings
+
+_DESCRIBES_THIS_MACHINE = re.compile(
+    r"PATH|(LD_LIBRARY_|PYTHON)PATH|LD_PRELOAD|HOME|TMPDIR|(CUDA|HIP)_VISIBLE_DEVICES"
+)
+# Libraries set these as they load, and will again on the nodes.
+_SET_BY_LIBRARIES = re.compile(
+    r"KMP_\w+|TF2_BEHAVIOR|TF_CPP_MIN_LOG_LEVEL|TPU_ML_PLATFORM\w*|ENABLE_RUNTIME_UPTIME_TELEMETRY|CUDA_MODULE_LOADING"
+    r"|TORCHINDUCTOR_CACHE_DIR|QT_\w+|LC_CTYPE|LINES|COLUMNS|PYTEST_\w+|ACCELERATE_\w+|_\w*"
+)
+
+
+def known_secrets(named: Mapping[str, str]) -> Secrets:
+    guessed = {
+        name: value for name, value in os.environ.items() if looks_secret(name, value) and len(value) >= 8
+    }
+    return Secrets({**guessed, **named})
+
+
+def set_by_notebook(
+    written: Container[str], named: Container[str], secrets: Secrets, findings: Findings
+) -> dict[str, str]:
+    """`written` are the variables that cells set by name, and `named` those that travel as secrets."""
+    shipped = {}
+    for name, value in sorted(os.environ.items()):
+        changed = (
+            value != _at_start().get(name)
+            and not belongs_to_kernel(name)
+            and not _SET_BY_LIBRARIES.fullmatch(name)
+        )
+        if name in named or not (changed or name in written):
+            continue
+        if looks_secret(name, value) or secrets.in_text(value):
+            findings.held_back.append(f"${name} (looks secret)")
+            findings.warnings.append(
+                f"{name} looks secret, so it stays behind. If the job needs it, add --secret {name}."
+            )
+        elif _DESCRIBES_THIS_MACHINE.fullmatch(name):
+            findings.held_back.append(f"${name} (describes this machine; --env sets it)")
+        else:
+            shipped[name] = value
+    return shipped
+
+
+@cache
+def _at_start() -> dict[str, str]:
+    """From the system, which remembers it however late we were loaded."""
+    import psutil
+
+    try:
+        return psutil.Process().environ()
+    except psutil.Error:
+        return {}

@@ -1,0 +1,217 @@
+"""The files that travel: local modules, what --include names, and what the code or its values seem to name."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime.graph.blame import Secrets
+from .findings import Findings
+from .programs import Options
+
+_CREDENTIALS = re.compile(
+    r"(^|/)(\.(ssh|aws|azure|gnupg|kube|oci|docker|config)/|\.env(\.[^/]*)?$|[._]netrc$|\.(pgpass|pypirc|npmrc|git-credentials)$"
+    r"|id_(rsa|dsa|ecdsa|ed25519)[^/]*$|kaggle\.json$|kubeconfig$|(\w+[-_])?(token|api[-_]?key|passwords?)(\.txt|\.json)?$"
+    r"|[^/]*(credential|secret|service[-_]?account)[^/.]*(\.(json|ya?ml|toml|ini|cfg|txt|csv))?$"
+    r"|[^/]*\.(pem|key|p12|pfx|jks|env)$)",
+    re.IGNORECASE,
+)
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{20}")
+_CONFIGURATION = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
+_MEDIA = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".wav", ".flac", ".mp3", ".mp4", ".npy", ".npz")
+_CLUTTER = ("__pycache__", "node_modules", "dtrain-output")
+_MOST_READ = 1 << 20  # of a file, to look for secrets or for more paths
+_MOST_FILES = 200_000
+
+
+class Group(NamedTuple):
+    """The files that one mention brought along."""
+
+    name: str
+    size: int
+    files: int
+    why: str
+    is_code: bool
+
+
+class Files:
+    def __init__(self, options: Options, secrets: Secrets, findings: Findings) -> None:
+        self.cwd = Path.cwd()
+        self.sizes: dict[Path, int] = {}
+        self.folders: set[Path] = set()  # that must exist, even if empty
+        self.groups: list[Group] = []
+        self._options, self._secrets, self._findings = options, secrets, findings
+        self._in_place = [self._absolute(path) for path in options.in_place]
+        self._tried: set[tuple[Path, str]] = set()
+        self._listings: dict[Path, set[str]] = {}
+        self._total = 0
+
+    def include(self, given: str | os.PathLike[str]) -> None:
+        path = self._absolute(os.path.expanduser(given))
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not matches:
+            self._findings.problems.append(
+                f"--include {given}: there is no such file or folder in {self.cwd}."
+            )
+        self._add(os.fspath(given), matches, "--include", asked=True)
+
+    def add_code(self, home: Path, why: str) -> None:
+        """A script, a module or a whole package. A folder without `__init__.py` may hold anything, so only its code."""
+        is_package = not home.is_dir() or (home / "__init__.py").exists()
+        files = [
+            file
+            for file in self._walk(home)
+            if file.suffix == ".py" or (is_package and file.suffix != ".ipynb")
+        ]
+        self._add(self.shown(home) + "/" * home.is_dir(), files, why, is_code=True)
+
+    def mention(self, text: str, why: str, base: Path | None = None) -> None:
+        """Ship what a string names, if it names anything."""
+        base = base or self.cwd
+        if not text or len(text) > 1024 or "\n" in text or "\0" in text or (base, text) in self._tried:
+            return
+        if text.startswith(("/", "~/")):
+            self._warn_if_absolute(text, why)
+            return
+        first = text.partition("/")[0]
+        if first not in self._listing(base) and not (
+            glob.has_magic(first) and re.search(r"\.\w+$|/\w", text)
+        ):
+            return
+        self._tried.add((base, text))
+        path = self._absolute(base / text)
+        if os.path.exists(path):
+            matches = [path]
+        elif glob.has_magic(text) and re.search(r"\w", text):
+            matches = [
+                self._absolute(base / match)
+                for match in sorted(glob.glob(text, root_dir=base, recursive=True))
+            ]
+            matches = [match for match in matches if match.is_file() or not glob.has_magic(first)]
+        else:
+            matches = []
+        self._add(text, [match for match in matches if not self.cwd.is_relative_to(match)], why)
+        if os.path.isdir(path.parent) and not self._is_left_out(path.parent):  # the job may write there
+            self.folders.add(path.parent)
+
+    def shown(self, path: Path) -> str:
+        return os.path.relpath(path, self.cwd)
+
+    def _add(
+        self, name: str, paths: list[Path], why: str, asked: bool = False, is_code: bool = False
+    ) -> None:
+        sizes = {}
+        for path in paths:
+            for file in self._walk(path):
+                if self._total > self._options.max_size:
+                    break  # it will be refused, and a huge tree takes long to list
+                if file not in self.sizes and self._may_travel(file, asked and file == path):
+                    sizes[file] = self.sizes[file] = file.stat().st_size
+                    self._total += sizes[file]
+                if len(self.sizes) > _MOST_FILES:
+                    self._findings.problems.append(
+                        f"{name} has more than {_MOST_FILES:,} files ({why}). "
+                        "Give it to the nodes with --data or --mount, or leave it out with --exclude."
+                    )
+                    return
+        if sizes:
+            self.groups.append(Group(name, sum(sizes.values()), len(sizes), why, is_code))
+        for file, size in sizes.items() if len(sizes) == 1 else ():
+            if file.suffix in _CONFIGURATION and size < _MOST_READ:
+                for word in re.findall(r"[\w.*-]*[./][\w./*-]*", file.read_text(errors="replace")):
+                    self.mention(word, f"{self.shown(file)} ← {why}")
+
+    def _walk(self, path: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+        if self._is_left_out(path):
+            return
+        if not os.path.isdir(path):
+            yield path
+            return
+        real = os.path.realpath(path)
+        if (
+            real in above
+            or (path / "pyvenv.cfg").exists()
+            or real == os.path.realpath(os.environ.get("DTRAIN_HOME", "/"))
+        ):
+            return
+        names = sorted(
+            name for name in self._listing(path) if not name.startswith(".") and name not in _CLUTTER
+        )
+        if not names:
+            self.folders.add(path)
+        for name in names:
+            yield from self._walk(path / name, above | {real})
+
+    def _is_left_out(self, path: Path) -> bool:
+        if any(path.is_relative_to(other) for other in self._in_place):
+            return True
+        for pattern in self._options.exclude:
+            parts, wanted = self.shown(path).split("/"), os.path.normpath(pattern)
+            prefixes = ["/".join(parts[: length + 1]) for length in range(len(parts))]
+            if any(fnmatch(part, wanted.removeprefix("**/")) for part in (*parts, *prefixes)):
+                self._findings.held_back.append(f"what matches --exclude {pattern}")
+                return True
+        return False
+
+    def _may_travel(self, file: Path, asked: bool) -> bool:
+        name = self.shown(file)
+        try:
+            if not stat.S_ISREG(file.stat().st_mode):
+                return False
+            with file.open("rb") as opened:
+                start = b"" if file.suffix.lower() in _MEDIA else opened.read(_MOST_READ)
+        except OSError as error:
+            self._findings.warnings.append(
+                f"{name} stays behind, because it can't be read ({error.strerror})."
+            )
+            return False
+        secret = self._secrets.in_bytes(start)
+        if secret and (asked or file.suffix == ".py"):
+            self._findings.problems.append(
+                f"{name} holds the value of the secret {secret}. "
+                f'Take it out, read os.environ["{secret}"] instead, and add --secret {secret}.'
+            )
+        elif secret or (not asked and (_CREDENTIALS.search(name) or _PRIVATE_KEY.search(start))):
+            self._findings.held_back.append(f"{name} (credentials)")
+            how = (
+                f"Pass it with --secret {secret}."
+                if secret
+                else f"Use --secret, or ship it with --include {name}."
+            )
+            self._findings.warnings.append(
+                f"{name} stays behind, because it seems to hold credentials. {how}"
+            )
+            return False
+        return True
+
+    def _warn_if_absolute(self, text: str, why: str) -> None:
+        path = self._absolute(os.path.expanduser(text))
+        inside = path.is_relative_to(self.cwd) and self.cwd != self.cwd.parent
+        if (
+            inside
+            and len(self._tried) < _MOST_FILES
+            and (self.cwd, "/") not in self._tried
+            and not self._is_left_out(path)
+        ):
+            self._tried.add((self.cwd, "/"))  # once is enough for a list of thousands
+            self._findings.warnings.append(
+                f"{text} ({why}) is an absolute path into the notebook's folder. Other machines don't have it, and "
+                f'on this one the job would write to your own files. Write it as "{self.shown(path)}".'
+            )
+
+    def _listing(self, folder: Path) -> set[str]:
+        if folder not in self._listings:
+            try:
+                self._listings[folder] = {".", "..", *os.listdir(folder)}
+            except OSError:
+                self._listings[folder] = set()
+        return self._listings[folder]
+
+    def _absolute(self, path: str | os.PathLike[str]) -> Path:
+        return Path(os.path.normpath(self.cwd / path))

@@ -1,0 +1,19 @@
+"""Tells the user's own modules, which travel, from installed ones, which the nodes install."""
+
+from __future__ import annotations
+
+import os
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = (
+    f"{os.sep}site-packages{os.sep}",
+    f"{os.sep}dist-packages{os.sep}",
+    f"{os.sep}lib-dynload{os.sep}",
+)
+OUR_PACKAGE = __name__.partition(".")[0]
+
+
+def is_local(name: str, path: str) -> bool:
+    if name.partition(".")[0] == OUR_PACKAGE or path.startswith(_STANDARD_LIBRARY):
+        return False
+    return os.path.exists(path) and not any(folder in path for folder in _INSTALLED)

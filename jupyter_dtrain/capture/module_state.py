@@ -1,0 +1,266 @@
+"""What has changed in the user's own modules since they were imported. A fresh import would silently reset it."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import hashlib
+import logging
+import pickle
+import weakref
+from collections import deque
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from functools import cached_property
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from ..runtime.graph import patches, source
+from ..runtime.graph.parts import RECEIVER, Invoke, look_up
+
+Key = tuple[str, str]  # the class that holds an attribute, or "" for the module; and the attribute's name
+
+_CODE = (FunctionType, type, ModuleType, staticmethod, classmethod, property)
+_CONSTANT = (int, float, complex, str, bytes, tuple, frozenset, type(None), enum.Enum, Path, logging.Logger)
+_BAKED = ("device", "dtype")  # a module works these out for the machine that imports it
+_MOST_PARTS = 500  # of one attribute, that keep their identity when the notebook holds them too
+_UNKNOWN: Any = object()
+
+
+class _Import(NamedTuple):
+    text: bytes
+    attributes: dict[Key, tuple[object, bytes | None]]  # with fingerprints
+
+
+class Change(NamedTuple):
+    name: str
+    patch: Invoke
+    value: object
+    certain: bool  # otherwise it only may have changed, and can be left behind if it can't travel
+
+
+_imports: weakref.WeakKeyDictionary[ModuleType, _Import] = weakref.WeakKeyDictionary()
+
+
+def remember_as_imported(module: ModuleType) -> None:
+    with suppress(OSError, TypeError):
+        attributes = {key: (value, _fingerprint(value)) for key, value in _attributes(module).items()}
+        _imports[module] = _Import(Path(module.__file__ or "").read_bytes(), attributes)
+
+
+class ModuleState:
+    def __init__(self, module: ModuleType, assigned: Container[str]) -> None:
+        """`assigned` has the dotted names that cells have stored to, for a module that was not seen being imported."""
+        self._module, self._assigned, self._name = module, assigned, module.__name__
+        self._text = Path(module.__file__ or "").read_bytes()
+        self.changes: list[Change] = []
+        self.owned: list[tuple[object, Invoke]] = []  # objects that the job must find in the module, not copy
+        now, seen = _attributes(module), _imports.get(module)
+        for key, value in now.items():
+            if seen:
+                self._compare(key, value, *seen.attributes.get(key, (_UNKNOWN, None)))
+            else:
+                self._infer(key, value)
+        for key in sorted(seen.attributes.keys() - now.keys()) if seen else ():
+            self._change(key, patches.unbind)
+
+    def was_edited(self) -> bool:
+        """Whether the file is no longer what the kernel runs."""
+        if self._module in _imports:
+            return _imports[self._module].text != self._text
+        if (
+            self._code is None
+            or type(self._module.__spec__ and self._module.__spec__.loader) is not SourceFileLoader
+        ):
+            return False
+        on_disk = set(_all_code(self._code))
+        return any(
+            value.__code__ not in on_disk
+            for value in _attributes(self._module).values()
+            if isinstance(value, FunctionType) and value.__code__.co_filename == self._module.__file__
+        )
+
+    def _compare(self, key: Key, value: object, original: object, fingerprint: bytes | None) -> None:
+        if value is not original:
+            if not (issubclass(type(value), ModuleType) and value.__name__ == f"{self._name}.{key[1]}"):  # type: ignore[attr-defined]
+                self._change(key, patches.rebind, value)
+        elif _is_mutable(value):
+            if _fingerprint(value) == fingerprint:
+                self._own(key, value, _MOST_PARTS)
+            else:
+                self._mutated(key, value, certain=True)
+
+    def _infer(self, key: Key, value: object) -> None:
+        literal = self._literals.get(key, _UNKNOWN)
+        function = getattr(value, "__func__", value) if isinstance(value, _CODE) else None
+        from_notebook = isinstance(function, FunctionType | type) and function.__module__ == "__main__"
+        declared_global = self._code and not key[0] and key[1] in source.global_names(self._code).written
+        if from_notebook or declared_global or self._dotted(key) in self._assigned:
+            self._change(key, patches.rebind, value)
+        elif literal is _UNKNOWN:
+            if _is_mutable(value) and key not in self._imported:
+                self._mutated(key, value, certain=False)
+        elif type(literal) is type(value) and repr(literal) == repr(value):
+            if _is_mutable(value):
+                self._own(key, value, _MOST_PARTS)
+        elif type(literal) is type(value) and _is_mutable(value):
+            self._mutated(key, value, certain=True)
+        else:
+            self._change(key, patches.rebind, value)
+
+    def _mutated(self, key: Key, value: Any, certain: bool) -> None:
+        if type(value) in (dict, list, set):
+            contents = value.copy()
+        elif isinstance(value, dict):
+            contents = dict(value)
+        elif _is_plain_instance(value):
+            contents = dict(vars(value))
+        else:
+            self._change(key, patches.rebind, value, certain=certain)
+            return
+        self._own(key, value, 1)
+        self._change(key, patches.refill, contents, certain=certain)
+
+    def _change(self, key: Key, patch: Any, *value: object, certain: bool = True) -> None:
+        call = Invoke(patch, RECEIVER, self._name, *key, *value)
+        self.changes.append(Change(self._dotted(key), call, value[0] if value else None, certain))
+
+    def _own(self, key: Key, value: object, limit: int) -> None:
+        pending = deque([(value, Invoke(look_up, self._name, ".".join(filter(None, key))))])
+        for _ in range(limit):
+            if not pending:
+                break
+            part, reference = pending.popleft()
+            self.owned.append((part, reference))
+            if len(pending) < limit:
+                pending.extend(_mutable_parts(part, reference))
+
+    def _dotted(self, key: Key) -> str:
+        return ".".join(filter(None, (self._name, *key)))
+
+    @cached_property
+    def _code(self) -> CodeType | None:
+        try:
+            return source.compile_quietly(self._text, "<module>")  # type: ignore[no-any-return]
+        except (SyntaxError, ValueError):
+            return None
+
+    @cached_property
+    def _literals(self) -> dict[Key, object]:
+        return _literals_in(source.parse(self._text))
+
+    @cached_property
+    def _imported(self) -> set[Key]:
+        nodes = ast.walk(source.parse(self._text))
+        return {("", node.asname or node.name) for node in nodes if isinstance(node, ast.alias)}
+
+
+def _attributes(module: ModuleType) -> dict[Key, object]:
+    found = {("", name): value for name, value in vars(module).items() if not name.startswith("__")}
+    for (_, holder), cls in list(found.items()):
+        if type(cls) in (type, type(Container)) and (cls.__module__, cls.__name__) == (
+            module.__name__,
+            holder,
+        ):
+            found |= {
+                (holder, name): value
+                for name, value in vars(cls).items()
+                if not name.startswith(("__", "_abc_")) or isinstance(value, FunctionType)
+            }
+    return found
+
+
+def _is_mutable(value: object) -> bool:
+    cls = type(value)
+    is_descriptor = hasattr(cls, "__get__") or cls.__name__ == "builtin_function_or_method"
+    is_library_constant = (
+        cls.__module__ in ("typing", "re", "__future__", "types") and cls is not SimpleNamespace
+    )
+    return not (
+        issubclass(cls, _CODE + _CONSTANT) or is_descriptor or is_library_constant or cls.__name__ in _BAKED
+    )
+
+
+def _is_plain_instance(value: object) -> bool:
+    cls = type(value)
+    stock = all(
+        getattr(cls, name) is getattr(object, name)
+        for name in ("__reduce_ex__", "__reduce__", "__getstate__")
+    )
+    is_pure = all(base is object or base.__flags__ & 1 << 9 for base in cls.__mro__) and not hasattr(
+        cls, "__slots__"
+    )
+    return cls is SimpleNamespace or (stock and is_pure and hasattr(value, "__dict__"))
+
+
+def _mutable_parts(value: Any, reference: Invoke) -> Iterator[tuple[object, Invoke]]:
+    if type(value) in (dict, list) and len(value) <= _MOST_PARTS:
+        items, get = (
+            (value.items() if type(value) is dict else enumerate(value)),
+            look_up("operator", "getitem"),
+        )
+    elif _is_plain_instance(value):
+        items, get = vars(value).items(), getattr
+    else:
+        return
+    for key, part in items:
+        if type(key) in (str, int) and _is_mutable(part):
+            yield part, Invoke(get, reference, key)
+
+
+def _literals_in(tree: ast.Module) -> dict[Key, object]:
+    """The attributes that the source assigns just once, and to a literal."""
+    found: dict[Key, object] = {}
+    for holder, scope in [
+        ("", tree),
+        *((node.name, node) for node in tree.body if isinstance(node, ast.ClassDef)),
+    ]:
+        stores = list(_stores(scope))
+        for node in scope.body:
+            match node:
+                case (
+                    ast.Assign(targets=[ast.Name(id=name)], value=value)
+                    | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+                ) if stores.count(name) == 1:
+                    with suppress(ValueError, TypeError):
+                        found[holder, name] = ast.literal_eval(value)
+    return found
+
+
+def _stores(scope: ast.AST) -> Iterator[str]:
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif not isinstance(node, source.SCOPES):
+            yield from _stores(node)
+
+
+def _all_code(code: CodeType) -> Iterator[CodeType]:
+    for inner in source.inner_code(code):
+        yield inner
+        yield from _all_code(inner)
+
+
+class _Fingerprinter(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Code, and whatever can't be pickled, counts by identity."""
+        if value is not int and issubclass(type(value), _CODE):
+            return int, (id(value),)
+        try:
+            return NotImplemented if value is int else value.__reduce_ex__(5)
+        except Exception:
+            return int, (id(value),)
+
+
+def _fingerprint(value: object) -> bytes | None:
+    if not _is_mutable(value):
+        return None
+    digest = hashlib.sha256()
+    try:
+        sink: Any = SimpleNamespace(write=digest.update)
+        _Fingerprinter(sink, 5, buffer_callback=lambda buffer: digest.update(buffer.raw())).dump(value)
+    except Exception:
+        return None
+    return digest.digest()

@@ -1,0 +1,46 @@
+"""What can be submitted, and the options that decide what travels with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Cell:
+    source: str  # without the magic's line
+    first_line: int = 1  # of the source, in the cell as the user sees it
+    number: int | None = None  # the execution count
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+
+
+Program = Cell | Call | Script | Module
+
+
+@dataclass(frozen=True)
+class Options:
+    pull: Sequence[str] = ()
+    args: Sequence[str] = ()
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    capture: Sequence[str] = ()
+    include: Sequence[str | os.PathLike[str]] = ()
+    exclude: Sequence[str] = ()
+    max_size: int = 2 * 2**30
+    in_place: Sequence[str | os.PathLike[str]] = ()  # paths that reach the nodes another way

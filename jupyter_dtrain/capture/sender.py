@@ -1,0 +1,188 @@
+"""The kernel's side of the graph: code goes into files of the bundle, and everything met is noted for later."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections.abc import Iterable
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from ..runtime.display import display
+from ..runtime.graph import source
+from ..runtime.graph.generated import annotations_of
+from ..runtime.graph.parts import Invoke, Reduction, Unsendable
+from ..runtime.graph.reducers import kinds_of
+from ..runtime.graph.sender import Sender
+from .checks import WATCHED_KINDS
+from .code import WORD
+from .history import History
+from .locations import OUR_PACKAGE
+
+_SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
+_MOST_WORDS = 20_000
+_SMALL = 200  # a container whose plain words may name a folder or a variable
+
+
+class Definition(NamedTuple):
+    """The text of one outermost def, class or lambda, at the lines that it had in its cell."""
+
+    file: str
+    name: str
+    text: str
+    label: str
+
+
+class _Reference(NamedTuple):
+    call: Invoke
+    module: str
+
+
+class KernelSender(Sender):
+    def __init__(self, namespace: dict[str, Any], history: History) -> None:
+        super().__init__(namespace)
+        self._history = history
+        self.definitions: dict[tuple[str, int, int], Definition] = {}
+        self.tokens: dict[int, tuple[int, Any]] = {}
+        self.functions: dict[CodeType, source.Place] = {}
+        self.wanted: set[str] = set()  # every global that shipped code reads, defined or not
+        self.written: set[str] = set()
+        self.texts: dict[
+            str, str
+        ] = {}  # string values that may be paths or names, and the value that holds each
+        self.classes: set[type] = set()
+        self.watched: dict[
+            int, tuple[Any, str]
+        ] = {}  # objects that `checks` may object to, and their holders
+        self._watched_classes: set[type] = set()
+        self._file_names = {"cell": 1}
+        self._places: dict[CodeType, source.Place | None] = {}
+        for module in ("IPython.core.display_functions", "IPython.display"):
+            if module in sys.modules:
+                self.replace(sys.modules[module].display, display)
+
+    def refer(self, value: object, reference: Invoke, module: str) -> None:
+        """Send a reference into a module in place of the value."""
+        self.replace(value, _Reference(reference, module))
+
+    def reduce(self, value: Any) -> Reduction:
+        cls = type(value)
+        if cls is _Reference:
+            self.note_module(value.module)
+            return value.call.__reduce__()
+        if cls not in self.classes:
+            _refuse_ours(cls, f"a dtrain {cls.__name__}")
+            self.classes.add(cls)
+            if not WATCHED_KINDS.isdisjoint(kinds_of(cls)):
+                self._watched_classes.add(cls)
+        if cls in self._watched_classes:
+            self.watched.setdefault(id(value), (value, self.holder))
+        elif cls is FunctionType or cls is type:
+            _refuse_ours(value, f"dtrain.{value.__name__}")
+        return super().reduce(value)
+
+    def note_function(self, function: FunctionType) -> None:
+        super().note_function(function)
+        names = source.global_names(function.__code__)
+        self.wanted.update(names.read)
+        self.written.update(names.written)
+
+    def note_class(self, cls: type) -> None:
+        """What its annotations name in strings, for libraries that resolve them late."""
+        super().note_class(cls)
+        for annotation in annotations_of(cls).values():
+            words = WORD.findall(annotation) if isinstance(annotation, str) else ()
+            self.reads += [(word, cls.__name__) for word in words if _is_type_like(self.namespace.get(word))]
+
+    def note_path(self, text: str) -> None:
+        self.texts.setdefault(text, self.holder)
+
+    def watch(self, value: Any) -> None:
+        # A bare word counts only as an item or a value: as a key, "data" is more likely an attribute than a folder.
+        cls = type(value)
+        if cls is str:
+            if len(value) < 1024 and ("." in value or "/" in value):
+                self.texts.setdefault(value, self.holder)
+        elif len(value) <= _SMALL:
+            if len(self.texts) < _MOST_WORDS:
+                self._note_texts(value.values() if cls is dict else value)
+        elif (
+            cls is list
+            and type(value[0]) is str
+            and ("." in value[0] or "/" in value[0])
+            and len(value[0]) < 1024
+        ):
+            self._note_texts(value)
+
+    def find_source(self, code: CodeType) -> source.Place | None:
+        key = code.replace(co_name=f"{code.co_name} {code.co_filename}")  # equal code may be in several cells
+        if key not in self._places:
+            self._places[key] = source.find(code, reversed(self._history.texts))
+        return self._places[key]
+
+    def send_source(self, place: source.Place, code: CodeType) -> tuple[str, str | None, int]:
+        node = place.outermost
+        key = place.text, node.lineno, node.col_offset
+        if key not in self.definitions:
+            name = getattr(node, "name", "lambda")
+            file = f"cells/{self._unused(name)}.py"
+            label = self._history.label(code.co_filename, place.text)
+            self.definitions[key] = Definition(file, name, _cut_out(place.text, node), label)
+        definition = self.definitions[key]
+        self.functions[code] = place
+        if not source.places_in(definition.text):
+            raise Unsendable(
+                "a function whose text can't be cut from its cell", "Define it with a def of its own."
+            )
+        neighbours = (other for other in source.places_in(place.text) if _within(other, node))
+        return definition.file, None, place.index_among(neighbours)
+
+    def token(self, definition: object) -> int:
+        return self.tokens.setdefault(id(definition), (len(self.tokens), definition))[0]
+
+    def _note_texts(self, items: Iterable[object]) -> None:
+        for item in items:
+            if type(item) is str and len(item) < 1024:
+                self.texts.setdefault(item, self.holder)
+
+    def _unused(self, name: str) -> str:
+        """Whatever the case, since some disks ignore it."""
+        name = name.encode("ascii", "replace").decode().replace("?", "_")
+        count = self._file_names[name.lower()] = self._file_names.get(name.lower(), 0) + 1
+        return name if count == 1 else f"{name}-{count}"
+
+
+def _within(place: source.Place, node: Any) -> bool:
+    start = (
+        (source.first_line(node), 0)
+        if getattr(node, "decorator_list", None)
+        else (node.lineno, node.col_offset)
+    )
+    return bool(start <= place.start < (node.end_lineno, node.end_col_offset))
+
+
+def _cut_out(text: str, node: Any) -> str:
+    """Only this definition, so that nothing else in its cell travels. Columns count UTF-8 bytes."""
+    first = source.first_line(node)
+    lines = text.encode().split(b"\n")[first - 1 : node.end_lineno]
+    padding = [b""] * (first - 1)
+    if isinstance(node, ast.Lambda):
+        lines[-1] = lines[-1][: node.end_col_offset] + b")"
+        lines[0] = b"(" + lines[0][node.col_offset :]
+    elif node.col_offset and padding:
+        padding[-1] = b"if True:"
+    return b"\n".join([*padding, *lines, b""]).decode()
+
+
+def _refuse_ours(definition: Any, what: str) -> None:
+    module = str(definition.__module__)
+    if module.partition(".")[0] == OUR_PACKAGE and not _SHIPPED.fullmatch(module):
+        raise Unsendable(
+            f"{what}, which works only in the kernel",
+            "Take what you need from it in an earlier cell, as in `model = job.result('model')`.",
+        )
+
+
+def _is_type_like(value: object) -> bool:
+    return isinstance(value, type | type(sys)) or type(value).__module__ in ("typing", "types")

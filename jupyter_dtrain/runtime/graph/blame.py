@@ -1,0 +1,115 @@
+"""Says where in a value the trouble lies: `trainer.sinks['live'][0]`."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from .parts import found_by_name
+from .pickler import Record
+
+_MOST_OBJECTS = 300_000
+_LONGEST_PATH = 200
+_SHORTEST_SECRET = 6  # anything shorter turns up by chance
+
+
+def path_to(name: str, root: object, is_culprit: Callable[[Any], bool]) -> str:
+    """The shortest path to a culprit, or just the name if none can be seen."""
+    pending, seen = deque([(name, root)]), {id(root): root}
+    while pending and len(seen) < _MOST_OBJECTS:
+        path, value = pending.popleft()
+        if is_culprit(value):
+            return path
+        for step, part in parts_of(value) if len(path) < _LONGEST_PATH else ():
+            if id(part) not in seen:
+                seen[id(part)] = part
+                pending.append((path + step, part))
+    return name
+
+
+def path_of(name: str, root: object, culprit: object) -> str:
+    return path_to(name, root, lambda value: value is culprit)
+
+
+def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
+    """What a value holds, without running any of its code."""
+    cls = type(value)
+    if issubclass(cls, ModuleType) or (issubclass(cls, (type, FunctionType)) and found_by_name(value)):
+        return
+    if issubclass(cls, dict):
+        for key, item in dict.items(value):
+            yield (f"[{key!r:.40}]" if type(key) in (str, int) else "[…]"), item
+            yield ".keys()", key
+    for kind in (list, tuple, deque, set, frozenset):
+        if issubclass(cls, kind):
+            yield from ((f"[{index}]", item) for index, item in enumerate(kind.__iter__(value)))
+    if cls is FunctionType:
+        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+            with suppress(ValueError):
+                yield f".<closure>.{variable}", cell.cell_contents
+    special = {
+        FunctionType: ("__defaults__", "__kwdefaults__"),
+        MethodType: ("__self__", "__func__"),
+        property: ("fget", "fset"),
+        staticmethod: ("__func__",),
+        classmethod: ("__func__",),
+        functools.partial: ("func", "args", "keywords"),
+    }
+    yield from ((f".{attribute}", getattr(value, attribute)) for attribute in special.get(cls, ()))
+    with suppress(AttributeError, TypeError):
+        own = vars(value) if issubclass(cls, type) else object.__getattribute__(value, "__dict__")
+        yield from ((f".{attribute}", item) for attribute, item in list(own.items()))
+    for base in cls.__mro__:
+        for attribute, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):
+                    yield f".{attribute}", slot.__get__(value)
+    if issubclass(cls, type):
+        yield from ((f".__bases__[{index}]", base) for index, base in enumerate(value.__bases__))
+    yield ".__class__", cls
+
+
+class Secrets:
+    """Looks for the values of secrets in what is about to be written."""
+
+    def __init__(self, secrets: Mapping[str, str]) -> None:
+        self._values = {
+            name: value.strip() for name, value in secrets.items() if len(value.strip()) >= _SHORTEST_SECRET
+        }
+        self._names = {
+            value.encode(encoding, "surrogatepass"): name
+            for name, value in self._values.items()
+            for encoding in ("utf-8", "utf-32-le")  # the second is NumPy's
+        }
+        self._overlap = max(map(len, self._names), default=0)
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def in_text(self, text: str) -> str | None:
+        return next((name for name, value in self._values.items() if value in text), None)
+
+    def in_bytes(self, data: Any) -> str | None:
+        return next((name for form, name in self._names.items() if re.search(re.escape(form), data)), None)
+
+    def in_record(self, record: Record, shown: str, value: object) -> tuple[str, str] | None:
+        """The name of a secret that the record holds, and the path to it."""
+        if not self:
+            return None
+        name = next(filter(None, map(self.in_bytes, self._pieces(record))), None)
+        if name is None:
+            return None
+        return name, path_to(shown, value, lambda part: type(part) is str and self._values[name] in part)
+
+    def _pieces(self, record: Record) -> Iterator[Any]:
+        yield from record.pickled
+        for extent in record.extents:
+            tail = b""
+            for chunk in (extent.compact or extent).chunks() if extent.may_hold_text else ():
+                yield from (chunk, tail + bytes(chunk[: self._overlap]))
+                tail = bytes(chunk[-self._overlap :])

@@ -1,0 +1,88 @@
+"""The small pieces that every reducer is built from."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+Reduction = Any  # what `__reduce__` returns, or NotImplemented to leave the object to its own
+
+RECEIVER: Any = object()  # as an argument in a reduction, it arrives as the `Receiver`
+
+
+class Unsendable(Exception):
+    """A value can't leave its process. `what` completes "`x` is …", and `fix` is a sentence."""
+
+    def __init__(self, what: str, fix: str = "") -> None:
+        super().__init__(what)
+        self.what, self.fix = what, fix
+
+
+class Invoke:
+    """Arrives as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> Reduction:
+        return self._call
+
+
+class Receiver:
+    """The side that loads a graph."""
+
+    def __init__(self, namespace: dict[str, Any], bundle: Path) -> None:
+        self.namespace = namespace  # the globals of the notebook's functions
+        self.bundle = bundle
+        self.definitions: dict[int, Any] = {}  # rebuilt classes and functions, by the sender's token
+        self.postponed: list[Callable[[], object]] = []  # until the current value is whole
+        self.changes_modules = True
+
+
+def then(
+    make: Callable[..., Any], args: tuple[Any, ...], fill: Callable[[Any, Any], object], state: Any
+) -> Reduction:
+    """Rebuild in two steps, so that `state` may lead back to the object."""
+    return make, args, state, None, None, fill
+
+
+def itself(value: Any) -> Any:
+    return value
+
+
+def look_up(module: str, path: str = "") -> Any:
+    __import__(module)
+    found = sys.modules[module]
+    for name in filter(None, path.split(".")):
+        found = getattr(found, name)
+    return found
+
+
+def importable(name: object) -> ModuleType | None:
+    """The loaded module of this name, if another process could import it too."""
+    if not isinstance(name, str) or name not in sys.modules:
+        return None
+    top = name.partition(".")[0]
+    about = getattr(sys.modules.get(top), "__dict__", {})
+    named_after_file = (about.get("__file__") or "").rpartition("/")[2].partition(".")[0] == top
+    built_in = getattr(about.get("__spec__"), "origin", None) in ("built-in", "frozen")
+    return (
+        sys.modules[name]
+        if top != "__main__" and ("__path__" in about or named_after_file or built_in)
+        else None
+    )
+
+
+def found_by_name(definition: Any) -> bool:
+    """Whether importing its module and following its name leads to this very class or function."""
+    found: Any = importable(getattr(definition, "__module__", None))
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition
+
+
+def full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"

@@ -1,0 +1,152 @@
+"""Dumps named values into one stream, in which they share their objects."""
+
+from __future__ import annotations
+
+import enum
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from .memory import Extent
+from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, itself, then
+from .sender import Sender
+
+_DEEPEST = 10_000  # levels of recursion that the C stack is sure to hold
+_LONG = 1000
+_WATCHED = {str, dict, list, tuple, set, frozenset}
+_SCALARS = {int, float, bool, str, bytes, type(None)}
+_MOST_FAULTS = 5  # of one value
+
+
+class Record:
+    """One named value in a stream."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.pickled: list[Any] = []  # bytes-like pieces; a large bytes value is among them as itself
+        self.extents: list[Extent] = []
+        self.faults: list[tuple[object, Unsendable]] = []  # with any of these, the stream is good for nothing
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.pickled)) + sum((extent.compact or extent).size for extent in self.extents)
+
+
+class Pickler(pickle.Pickler):
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._stand_ins = sender, sender.stand_ins
+        self._output = _Output()
+        super().__init__(self._output, protocol=5, buffer_callback=self._output.set_aside)
+
+    def record(self, name: str, value: object) -> Record:
+        record = self._output.record = Record(name)
+        self._sender.holder = name
+        try:
+            with _safe_recursion(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.dump(value)
+        except RecursionError:
+            record.faults.append(
+                (value, Unsendable("nested too deeply", "Flatten it, or build it inside the cell."))
+            )
+        except Exception as error:
+            record.faults.append((value, _unpicklable(value, error)))
+        return record
+
+    def reducer_override(self, value: Any) -> Reduction:
+        if type(value) is Extent:
+            return itself, (self._output.placeholder(value),)
+        try:
+            return self._sender.reduce(value)
+        except RecursionError:
+            raise
+        except Exception as error:  # carry on, so that all faults are reported at once
+            faults = self._output.record.faults
+            if len(faults) < _MOST_FAULTS:
+                faults.append((value, error if isinstance(error, Unsendable) else _unpicklable(value, error)))
+            return tuple, ()
+
+    def persistent_id(self, value: Any) -> object:
+        """Swaps objects for stand-ins. Unlike `reducer_override`, it also sees the built-in containers."""
+        if id(value) in self._stand_ins:
+            return self._stand_ins[id(value)]
+        if type(value) not in _WATCHED:
+            return ... if value is RECEIVER else None
+        self._sender.watch(value)
+        stand_in = None if type(value) is str else _stand_in_for(value)
+        return stand_in and self._sender.replace(value, stand_in)
+
+
+class _Output:
+    def __init__(self) -> None:
+        self.record = Record("")
+        self._placeholders: dict[pickle.PickleBuffer, Extent] = {}
+
+    def write(self, data: Any) -> None:
+        self.record.pickled.append(data)
+
+    def placeholder(self, extent: Extent) -> pickle.PickleBuffer:
+        buffer = pickle.PickleBuffer(bytearray())
+        self._placeholders[buffer] = extent
+        return buffer
+
+    def set_aside(self, buffer: pickle.PickleBuffer) -> None:
+        self.record.extents.append(self._placeholders.pop(buffer, None) or Extent.of(buffer.raw()))
+
+
+def _stand_in_for(container: Any) -> object:
+    cls = type(container)
+    if cls is tuple or not container:
+        return None
+    if cls is list:  # sparing the call for each item makes a long list ten times quicker
+        is_flat = len(container) >= _LONG and set(map(type, container)) <= _SCALARS
+        return Invoke(pickle.loads, pickle.dumps(container, 5)) if is_flat else None
+    key = type(next(iter(container)))
+    if cls is not dict and all(isinstance(item, (str, bytes, enum.Enum, tuple)) for item in container):
+        # Their order depends on the process's hash seed.
+        items = sorted(container, key=repr) if set(map(type, container)) != {str} else sorted(container)
+        return Invoke(frozenset, items) if cls is frozenset else _Refilled(set, items)
+    if key not in _SCALARS and cls is not frozenset and hasattr(key.__hash__, "__code__"):
+        return _Refilled(cls, list(container.items() if cls is dict else container))
+    return None
+
+
+class _Refilled:
+    """A set or dict that can wait for its keys: in a cycle, one may not yet have the attributes that it hashes."""
+
+    def __init__(self, cls: type, items: list[Any]) -> None:
+        self._cls, self._items = cls, items
+
+    def __reduce__(self) -> Reduction:
+        return then(self._cls, (), _refill, (RECEIVER, self._items))
+
+
+def _refill(container: Any, state: tuple[Receiver, list[Any]]) -> None:
+    receiver, items = state
+    try:
+        container.update(items)
+    except AttributeError:
+        container.clear()
+        receiver.postponed.append(partial(container.update, items))
+
+
+def _unpicklable(value: object, error: Exception) -> Unsendable:
+    reason = str(error).partition("\n")[0][:200] or type(error).__name__
+    return Unsendable(
+        f"a {type(value).__name__} that can't be pickled ({reason})", "Create it inside the cell."
+    )
+
+
+@contextmanager
+def _safe_recursion() -> Iterator[None]:
+    """Deep enough for long chains of objects, but a RecursionError where a raised limit would mean a crash."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(_DEEPEST)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

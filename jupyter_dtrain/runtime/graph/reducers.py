@@ -1,0 +1,85 @@
+"""Which kinds of object get special treatment. Kinds go by name, so that no library is imported to recognise it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from . import arrays, classes, functions, standard, tensors
+from .parts import Reduction, Unsendable
+
+Reducer = Callable[[Any, Any], Reduction]
+
+_MAKE_IT_THERE = "Create it inside the cell, so that each rank has its own."
+
+
+def refuse(what: str, fix: str = _MAKE_IT_THERE) -> Reducer:
+    def reducer(sender: object, value: object) -> Reduction:
+        raise Unsendable(what, fix)
+
+    return reducer
+
+
+def _refuse_file(sender: object, file: Any) -> Reduction:
+    if type(file).__name__ in ("BytesIO", "StringIO") or not type(file).__module__.startswith("_io"):
+        return NotImplemented
+    state = (
+        "a closed file" if file.closed else f"a file open for {'writing' if file.writable() else 'reading'}"
+    )
+    raise Unsendable(state, "Open it inside the cell.")
+
+
+def _all(reducer: Reducer, *kinds: str) -> dict[str, Reducer]:
+    return dict.fromkeys(kinds, reducer)
+
+
+# By top-level package and class name, since the modules in between change from one version to the next.
+REDUCERS: dict[str, Reducer] = {
+    "builtins.function": functions.reduce_function,
+    "builtins.method": functions.reduce_method,
+    "functools._lru_cache_wrapper": functions.reduce_cached_function,
+    "builtins.type": classes.reduce_class,
+    "builtins.module": standard.reduce_module,
+    "builtins.property": standard.reduce_property,
+    "builtins.mappingproxy": standard.reduce_mapping_proxy,
+    **_all(standard.reduce_method_wrapper, "builtins.staticmethod", "builtins.classmethod"),
+    **_all(standard.reduce_dict_view, "builtins.dict_keys", "builtins.dict_values", "builtins.dict_items"),
+    "functools.cached_property": standard.reduce_cached_property,
+    "pathlib.PurePath": standard.reduce_path,
+    "logging.Logger": standard.reduce_logger,
+    "_struct.Struct": standard.reduce_struct,
+    **_all(standard.reduce_weak_reference, "weakref.ReferenceType", "builtins.weakref"),
+    **_all(standard.reduce_weak_mapping, "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary"),
+    **_all(standard.reduce_type_variable, "typing.TypeVar", "typing.ParamSpec", "typing.TypeVarTuple"),
+    "typing.NewType": standard.reduce_new_type,
+    "typing.TypeAliasType": standard.reduce_type_alias,
+    **_all(standard.reduce_forward_reference, "typing.ForwardRef", "annotationlib.ForwardRef"),
+    "types.UnionType": standard.reduce_union,
+    "numpy.ndarray": arrays.reduce_ndarray,
+    "jaxlib.ArrayImpl": arrays.reduce_jax_array,
+    "datasets.MemoryMappedTable": arrays.reduce_mapped_table,
+    "torch.Tensor": tensors.reduce_tensor,
+    "torch.TypedStorage": tensors.reduce_typed_storage,
+    "torch.UntypedStorage": tensors.reduce_storage,
+    "torch.Optimizer": tensors.reduce_optimizer,
+    "torch.Generator": tensors.reduce_generator,
+    **_all(
+        refuse(arrays.SHARDED, "Gather a full state dict on rank 0 and pull that, or save a checkpoint."),
+        *("torch.DTensor", "torch.ShardedTensor", "torch.FullyShardedDataParallel", "torch.FSDPModule"),
+        *("torch.FlatParameter", "torch.ZeroRedundancyOptimizer"),
+    ),
+    **_all(refuse("a lock"), "_thread.lock", "_thread.RLock", "multiprocessing.SemLock"),
+    "threading.Thread": refuse("a thread"),
+    "_socket.socket": refuse("a socket", "Connect inside the cell, so that each rank has its own."),
+    "sqlite3.Connection": refuse(
+        "a database connection", "Connect inside the cell, so that each rank has its own."
+    ),
+    "builtins.generator": refuse("a generator", "Create it inside the cell, or make a list of it first."),
+    **_all(refuse("a coroutine"), "builtins.coroutine", "builtins.async_generator"),
+    "_io._IOBase": _refuse_file,
+}
+
+
+def kinds_of(cls: type) -> list[str]:
+    """The keys under which a class may be listed, most specific first."""
+    return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]

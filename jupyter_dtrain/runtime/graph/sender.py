@@ -1,0 +1,105 @@
+"""The side that dumps a graph: how each object is reduced, and what was learnt on the way."""
+
+from __future__ import annotations
+
+import copyreg
+from collections.abc import Callable, Hashable
+from types import CodeType, FunctionType
+from typing import Any, ClassVar
+
+from . import source, standard
+from .memory import Extent
+from .parts import Invoke, Reduction, Unsendable, importable
+from .reducers import REDUCERS, Reducer, kinds_of
+
+
+class Sender:
+    """Sends code with its text. The kernel's and the job's senders each refine this one."""
+
+    reducers: ClassVar[dict[str, Reducer]] = REDUCERS
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self.holder = ""  # the name of the value that is being dumped
+        self.modules: dict[str, str] = {}  # that the receiver will import, and the first holder to need each
+        self.reads: list[tuple[str, str]] = []  # globals that the code met so far needs, and who needs each
+        self.stand_ins: dict[int, object] = {}  # what travels in place of the object with this id
+        self._kept: list[object] = []  # so that those ids stay taken
+        self._once: dict[int, Invoke] = {}
+        self._extents: dict[Hashable, Extent] = {}
+        self._reducer_by_class: dict[type, Reducer | None] = {}
+        for value, stand_in in standard.singletons():
+            self.replace(value, stand_in)
+
+    def replace(self, value: object, stand_in: object) -> object:
+        self._kept.append(value)
+        self.stand_ins[id(value)] = stand_in
+        return stand_in
+
+    def once(self, original: object, function: Callable[..., Any], *args: object) -> Invoke:
+        """A call that is made once for each original, so that what was shared stays shared."""
+        self._kept.append(original)
+        return self._once.setdefault(id(original), Invoke(function, *args))
+
+    def memory(self, key: Hashable, make: Callable[[], Extent]) -> Extent:
+        """An extent, which arrives as a writable buffer."""
+        if key not in self._extents:
+            self._extents[key] = make()
+        return self._extents[key]
+
+    def reduce(self, value: Any) -> Reduction:
+        cls = type(value)
+        if cls not in self._reducer_by_class:
+            self.note_module(str(cls.__module__))
+            self._reducer_by_class[cls] = next(filter(None, map(self.reducers.get, kinds_of(cls))), None)
+        reducer = self._reducer_by_class[cls]
+        reduction = reducer(self, value) if reducer else NotImplemented
+        if reduction is not NotImplemented:
+            return reduction
+        if not issubclass(cls, (type, FunctionType)):
+            own = copyreg.dispatch_table.get(cls)
+            reduction = own(value) if own else cls.__reduce_ex__(value, 5)
+            if not isinstance(reduction, str):
+                return reduction
+        # It travels by name.
+        module = getattr(value, "__module__", None)
+        if module is not None and not importable(module):
+            raise Unsendable(
+                f"a {cls.__name__} that only this process knows by name", "Create it inside the cell."
+            )
+        self.note_module(module or cls.__module__)
+        return reduction
+
+    def note_function(self, function: FunctionType) -> None:
+        reader = function.__qualname__.replace(".<locals>", "") + "()"
+        self.reads += [(name, reader) for name in source.global_names(function.__code__).read]
+        self._keep_name(function)
+
+    def note_class(self, cls: type) -> None:
+        self._keep_name(cls)
+
+    def note_module(self, name: str) -> None:
+        self.modules.setdefault(name, self.holder)
+
+    def note_path(self, text: str) -> None:
+        """Called for each `Path`."""
+
+    def watch(self, value: Any) -> None:
+        """Called for each string and each built-in container."""
+
+    def find_source(self, code: CodeType) -> source.Place | None:
+        return source.find(code)
+
+    def send_source(self, place: source.Place, code: CodeType) -> tuple[str, str | None, int]:
+        """A file, its text unless the bundle has it, and the function's index among its places."""
+        return code.co_filename, place.text, place.index_among(source.places_in(place.text))
+
+    def token(self, definition: object) -> int | None:
+        """The number by which the receiver can refer to this class or function, if it may need to."""
+        return None
+
+    def _keep_name(self, definition: Any) -> None:
+        """The user's own pickles, and spawned children, look definitions up by name."""
+        name = definition.__qualname__.partition(".")[0]
+        if self.namespace.get(name) is definition:
+            self.reads.append((name, ""))

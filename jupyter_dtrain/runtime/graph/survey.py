@@ -1,0 +1,65 @@
+"""Follows values to the globals that their code reads, and those to theirs, then dumps them in a loadable order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .pickler import Pickler, Record
+from .sender import Sender
+
+_SIMPLE = (ModuleType, int, float, str, bytes, type(None))
+
+
+class Entry(NamedTuple):
+    value: Any
+    record: Record
+    why: tuple[str, ...]  # the chain of readers, nearest first
+    root: str  # the name through which it was reached
+
+
+class Survey:
+    def __init__(self, sender: Sender) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._sender, self._pickler = sender, Pickler(sender)
+
+    def add(
+        self, name: str, value: object, why: tuple[str, ...] = (), follow: Callable[[str], bool] = bool
+    ) -> None:
+        """Add a value and the globals that it needs, where `follow` agrees."""
+        namespace, root = self._sender.namespace, name
+        pending = [(name, value, why)]
+        while pending:
+            name, value, why = pending.pop()
+            if name in self.entries:
+                continue
+            record = self._pickler.record(name, value)
+            self.entries[name] = Entry(value, record, why, root)
+            if record.faults:  # its half-dumped objects would pass for sound in the next value
+                self._pickler = Pickler(self._sender)
+            reads, self._sender.reads = self._sender.reads, []
+            for read, reader in reversed(reads):
+                if read in namespace and follow(read) and not read.endswith("__"):
+                    chain = (reader,) if reader == f"{name}()" else (reader, name) if reader else (name,)
+                    pending.append((read, namespace[read], (*chain, *why)))
+
+    def sound(self) -> list[str]:
+        return [name for name, entry in self.entries.items() if not entry.record.faults]
+
+    def dump(self, names: Iterable[str] | None = None) -> list[Record]:
+        """The sound values as one stream. Loading an instance may run its code, so what that reads comes first."""
+        wanted = set(self.sound() if names is None else names)
+        order = sorted((name for name in self.entries if name in wanted), key=self._turn)
+        if order == list(self.entries):
+            return [entry.record for entry in self.entries.values()]
+        pickler = Pickler(self._sender)
+        records = [pickler.record(name, self.entries[name].value) for name in order]
+        self._sender.reads.clear()
+        return records
+
+    def _turn(self, name: str) -> tuple[int, int]:
+        entry = self.entries[name]
+        kinds = (_SIMPLE, FunctionType, type, object)
+        tier = next(index for index, kind in enumerate(kinds) if issubclass(type(entry.value), kind))
+        return tier, -len(entry.why) if tier else 0

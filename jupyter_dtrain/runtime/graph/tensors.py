@@ -1,0 +1,160 @@
+"""Torch's tensors and optimisers, with what its own pickles lose: shared storage, gradients and hooks."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from .memory import CHUNK, Extent, strided_span
+from .parts import Reduction, look_up, then
+
+if TYPE_CHECKING:
+    from .sender import Sender
+
+_SMALL_STORAGE = 1 << 16
+_HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
+
+
+def reduce_tensor(sender: Sender, tensor: Any) -> Reduction:
+    if _is_small_view(tensor):
+        memory = sender.memory(id(tensor), lambda: _extent_of_view(tensor))
+        reduction = _view, (memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad)
+    else:
+        reduction = tensor.__reduce_ex__(5)
+    gradient = tensor.grad if tensor.is_leaf else None
+    hooks = [
+        (add, hook) for name, add in _HOOKS.items() for hook in (getattr(tensor, name, None) or {}).values()
+    ]
+    if len(reduction) > 2 or (gradient is None and not hooks):
+        return reduction
+    return then(*reduction, _restore_autograd, (gradient, hooks))
+
+
+def reduce_typed_storage(sender: Sender, storage: Any) -> Reduction:
+    return _typed_storage, (storage._untyped_storage, storage.dtype)
+
+
+def reduce_storage(sender: Sender, storage: Any) -> Reduction:
+    on_cpu, size = storage.device.type == "cpu", storage.nbytes()
+    where: dict[str, Any] = (
+        {"address": storage.data_ptr()} if on_cpu else {"chunks": lambda: _download(storage)}
+    )
+    memory = sender.memory(("storage", storage._cdata), lambda: Extent(storage, size, **where))
+    return _storage, (memory, storage.device.type)
+
+
+def reduce_optimizer(sender: Sender, optimizer: Any) -> Reduction:
+    """Its own pickle drops hooks, and the attributes of a subclass."""
+    if type(optimizer).__getstate__ is not sys.modules["torch"].optim.Optimizer.__getstate__:
+        return NotImplemented
+    state = dict(vars(optimizer))
+    scheduled = hasattr(state.get("step"), "_wrapped_by_lr_sched")
+    if scheduled:
+        del state["step"]
+    return then(object.__new__, (type(optimizer),), _restore_optimizer, (state, scheduled))
+
+
+def reduce_generator(sender: Sender, generator: Any) -> Reduction:
+    return _generator, (generator.device.type, generator.get_state())
+
+
+def _is_small_view(tensor: Any) -> bool:
+    """Whether it is a slice that is not worth its whole storage. Overlaps still survive, as between arrays."""
+    torch = sys.modules["torch"]
+    if (
+        type(tensor) is not torch.Tensor
+        or not tensor.is_cpu
+        or tensor.layout != torch.strided
+        or vars(tensor)
+    ):
+        return False
+    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+        return False
+    return bool(
+        tensor.untyped_storage().nbytes() > max(_SMALL_STORAGE, 2 * tensor.numel() * tensor.element_size())
+    )
+
+
+def _extent_of_view(tensor: Any) -> Extent:
+    item = tensor.element_size()
+    _, size = strided_span(tensor.shape, [stride * item for stride in tensor.stride()], item)
+    extent = Extent(tensor, size, address=tensor.data_ptr())
+    if tensor.numel() * item < size:
+        extent.compact = Extent(
+            tensor,
+            tensor.numel() * item,
+            chunks=lambda: _download(tensor.detach().contiguous().untyped_storage()),
+        )
+    return extent
+
+
+def _download(storage: Any) -> Iterator[bytes]:
+    import ctypes
+
+    torch = sys.modules["torch"]
+    everything = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    for start in range(0, len(everything), CHUNK):
+        piece = everything[start : start + CHUNK].cpu()
+        yield ctypes.string_at(piece.data_ptr(), len(piece))
+
+
+def _storage(memory: Any, device_type: str) -> Any:
+    torch = look_up("torch")
+    device = _own_device(device_type)
+    if not len(memory):
+        return torch.UntypedStorage(0, device=device)
+    # Borrowed memory can't be resized, so it is used only where pages or an overlap are shared.
+    borrowed = torch.frombuffer(memory, dtype=torch.uint8)
+    return borrowed.to(device, copy=isinstance(memory, bytearray)).untyped_storage()
+
+
+def _own_device(device_type: str) -> Any:
+    """This rank's device of the type, or the CPU where there is none."""
+    torch = sys.modules["torch"]
+    backend = getattr(torch, device_type, None)
+    if device_type == "cpu" or backend is None or not backend.is_available():
+        return torch.device("cpu")
+    if device_type != "cuda" or "DTRAIN_LOCAL_RANK" not in os.environ:
+        return torch.device(device_type)
+    torch.cuda.set_device(int(os.environ["DTRAIN_LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda")
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _view(
+    memory: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
+) -> Any:
+    flat = sys.modules["torch"].frombuffer(memory, dtype=dtype)
+    view = (
+        flat.as_strided(shape, strides)
+        if len(flat) == strided_span(shape, strides, 1)[1]
+        else flat.view(shape)
+    )
+    return view.detach().requires_grad_(requires_grad)
+
+
+def _restore_autograd(tensor: Any, state: tuple[Any, list[tuple[str, Any]]]) -> None:
+    tensor.grad, hooks = state
+    for add, hook in hooks:
+        getattr(tensor, add)(hook)
+
+
+def _restore_optimizer(optimizer: Any, saved: tuple[dict[str, Any], bool]) -> None:
+    state, scheduled = saved
+    optimizer.__setstate__(state)
+    if scheduled:  # without its mark, the scheduler warns that `step` was overridden
+        optimizer.step = functools.partial(type(optimizer).step, optimizer)
+        optimizer.step._wrapped_by_lr_sched = optimizer._opt_called = True
+
+
+def _generator(device_type: str, state: Any) -> Any:
+    return sys.modules["torch"].Generator(device_type).set_state(state)

@@ -1,0 +1,163 @@
+"""Makes a rank's process look like the kernel did, and runs the user's program in it as `__main__`."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import json
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, CoroutineType, ModuleType
+from typing import Any
+
+from . import settings
+from .graph.parts import Receiver
+from .imports import when_imported
+from .shell import Shell
+
+MANIFEST = "manifest.json"
+ENTROPY = "entropy.json"  # the state of generators that the notebook never seeded
+VALUES = "values"
+CALL = "<call>"  # a name in angle brackets is loaded for its effect, and never bound
+RETURNED = "return"
+
+
+class Loader:
+    def __init__(self, bundle: Path, root: Path, rank: int) -> None:
+        self._bundle, self._root, self._rank = bundle, root, rank
+        self._manifest = json.loads((bundle / MANIFEST).read_text(encoding="utf-8"))
+        self._program = self._manifest["program"]
+        self._entry, self._main = sys.modules["__main__"], ModuleType("__main__")
+        self.namespace = vars(self._main)
+        self._receiver = Receiver(self.namespace, bundle)
+        self._unbound: dict[str, Any] = {}
+        self._bound_tokens: set[int] = set()
+
+    def prepare(self) -> None:
+        """Set the folder, path and arguments. No library is imported yet."""
+        os.chdir(self._root / self._manifest["cwd"])
+        sys.path[:0] = [os.path.normpath(self._root / entry) for entry in self._manifest["path"]]
+        sys.argv = list(self._manifest["argv"])
+        self.namespace["__builtins__"] = builtins
+        sys.modules["__main__"] = self._main
+        if self._program["kind"] in ("cell", "call"):
+            self._shell = furnish(self._bundle)
+        settings.restore(self._manifest["early_settings"])
+
+    def load(self) -> None:
+        for name in self._manifest["imports"]:
+            with suppress(ImportError):  # it will fail again, in the user's own line, if it is really needed
+                __import__(name)
+        if (self._bundle / VALUES).is_dir():
+            from .graph.archive import Archive
+
+            for name, value in Archive.open(self._bundle / VALUES).load(VALUES, self._receiver):
+                (self._unbound if name.startswith("<") else self.namespace)[name] = value
+        definitions = self._receiver.definitions.items()
+        self._bound_tokens = {
+            token for token, each in definitions if self.namespace.get(each.__qualname__) is each
+        }
+        # Last, so that imports and loading neither draw random numbers nor run under the notebook's settings.
+        settings.restore(self._manifest["settings"])
+        if self._rank == 0 and (self._bundle / ENTROPY).exists():
+            settings.restore(json.loads((self._bundle / ENTROPY).read_bytes()))
+
+    def run(self) -> None:
+        getattr(self, f"_run_{self._program['kind']}")()
+
+    def save_results(self, folder: Path, secrets: Mapping[str, str]) -> dict[str, str]:
+        """Write the values to be pulled. Returns, by name, why any of them could not be."""
+        names = self._manifest["pull"]
+        if not names:
+            return {}
+        from .results import JobSender, save_results
+
+        sender = JobSender(self.namespace, self._receiver.definitions, self._bound_tokens)
+        return save_results(folder, names, sender, secrets)
+
+    def _run_cell(self) -> None:
+        path = self._bundle / self._program["file"]
+        text = path.read_text(encoding="utf-8")
+        tree = ast.parse(text, str(path))
+        last = tree.body[-1] if tree.body else None
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._program["flags"]
+        shows_value = isinstance(last, ast.Expr) and self._program["shows_value"]
+        if shows_value:
+            tree.body.pop()
+        steps: list[CodeType] = [compile(tree, str(path), "exec", flags, dont_inherit=True)]
+        if shows_value and isinstance(last, ast.Expr):
+            steps.append(compile(ast.Expression(last.value), str(path), "eval", flags, dont_inherit=True))
+        with self._shell.at_end_of_cell:
+            value = _evaluate(steps, self.namespace)
+            if value is not None and self._rank == 0:
+                _display(value)
+
+    def _run_call(self) -> None:
+        if self._program["file"]:
+            self.namespace["__file__"] = os.path.abspath(self._program["file"])
+        function, args = self._unbound[CALL]
+        value = function(*args)
+        if isinstance(value, CoroutineType):
+            import asyncio
+
+            value = asyncio.run(value)
+        self.namespace[RETURNED] = value
+
+    def _run_script(self) -> None:
+        path = self._root / self._program["file"]
+        sys.argv[0], self.namespace["__file__"] = os.path.relpath(path), str(path)
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), self.namespace)
+
+    def _run_module(self) -> None:
+        from importlib.util import find_spec
+
+        name = self._program["name"]
+        spec: Any = find_spec(name)
+        if spec and spec.submodule_search_locations is not None:
+            spec = find_spec(f"{name}.__main__")
+        if spec is None:
+            raise ModuleNotFoundError(
+                f"There is no module {name} to run on this node. Add its package with --pip."
+            )
+        sys.argv[0] = spec.origin
+        self.namespace.update(
+            __file__=spec.origin, __spec__=spec, __package__=spec.parent, __loader__=spec.loader
+        )
+        exec(spec.loader.get_code(spec.name), self.namespace)
+
+
+def furnish(bundle: Path) -> Shell:
+    """Supply what code from a notebook takes for granted."""
+    from .spawning import serve_children
+
+    shell = Shell()
+    vars(builtins).update(display=_display, get_ipython=lambda: shell)
+    when_imported("multiprocessing.spawn", functools.partial(serve_children, bundle))
+    return shell
+
+
+def _display(*objects: object, **options: object) -> None:
+    from .display import display
+
+    display(*objects, **options)
+
+
+def _evaluate(steps: list[CodeType], namespace: dict[str, Any]) -> Any:
+    """Run the steps, in one event loop if any of them awaits, and return the last one's value."""
+    coroutine_flag = 0x80
+    if not any(step.co_flags & coroutine_flag for step in steps):
+        return [eval(step, namespace) for step in steps][-1]
+    import asyncio
+
+    async def in_turn() -> Any:
+        for step in steps:
+            value = eval(step, namespace)
+            if step.co_flags & coroutine_flag:
+                value = await value
+        return value
+
+    return asyncio.run(in_turn())

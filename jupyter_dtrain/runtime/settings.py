@@ -1,0 +1,67 @@
+"""Restores what the kernel had set in its libraries. `capture.settings` reads it, as plain data by library."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+from .imports import when_imported
+
+
+def restore(settings: Iterable[tuple[str, str, Any]]) -> None:
+    for library, kind, value in settings:
+        when_imported(library, functools.partial(_RESTORERS[kind], value))
+
+
+def _call(call: tuple[str, list[Any], Mapping[str, Any]], library: ModuleType) -> None:
+    path, args, keywords = call
+    function: Any = functools.reduce(getattr, path.split("."), library)
+    function(*args, **keywords)
+
+
+def _decimal_context(values: Mapping[str, Any], decimal: Any) -> None:
+    traps = [getattr(decimal, name) for name in values["traps"]]
+    decimal.setcontext(decimal.Context(**{**values, "traps": traps}))
+
+
+def _warning_filters(filters: list[list[Any]], warnings: Any) -> None:
+    import builtins
+
+    for action, message, category, module, line in reversed(filters):
+        warnings.filterwarnings(action, message, getattr(builtins, category), module, line)
+
+
+def _default_dtype(name: str, torch: Any) -> None:
+    torch.set_default_dtype(getattr(torch, name))
+
+
+def _python_generator(state: list[Any], random: Any) -> None:
+    version, words, spare = state
+    random.setstate((version, tuple(words), spare))
+
+
+def _numpy_generator(state: list[Any], random: Any) -> None:
+    random.set_state(tuple(state))
+
+
+def _torch_generator(state: Mapping[str, Any], torch: Any) -> None:
+    def tensor(text: str) -> Any:
+        return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
+
+    torch.manual_seed(state["seed"])  # for devices that the kernel never used
+    torch.set_rng_state(tensor(state["cpu"]))
+    if state["cuda"] and torch.cuda.is_available():
+        torch.cuda.set_rng_state_all([tensor(state["cuda"])] * torch.cuda.device_count())
+
+
+_RESTORERS: dict[str, Any] = {
+    "call": _call,
+    "decimal context": _decimal_context,
+    "warning filters": _warning_filters,
+    "default dtype": _default_dtype,
+    "python generator": _python_generator,
+    "numpy generator": _numpy_generator,
+    "torch generator": _torch_generator,
+}
