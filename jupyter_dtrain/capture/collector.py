@@ -133,10 +133,10 @@ class Collector:
         for module in loaded_local_modules():
             with suppress(OSError):
                 self._states[module.__name__] = ModuleState(module, self._stores())
-        for module, state in self._states.items():
+        for owner, state in self._states.items():
             for value, reference in state.owned:
                 if id(value) not in self.sender.stand_ins:
-                    self.sender.refer(value, reference, module)
+                    self.sender.refer(value, reference, owner)
         for name in self.history.origins:
             origin, value = self.history.origin(name, self.namespace), self.namespace.get(name)
             is_plain = type(value).__module__ == "builtins" and type(value) not in (dict, list, set, object)
@@ -156,7 +156,7 @@ class Collector:
         value = self.namespace.get(name)
         if issubclass(type(value), ModuleType):
             return [value.__name__]  # type: ignore[union-attr]
-        definition = value if issubclass(type(value), type | FunctionType) else type(value)
+        definition: Any = value if issubclass(type(value), type | FunctionType) else type(value)
         bases = definition.__mro__ if isinstance(definition, type) else [definition]
         names = [full_name(base) for base in bases if base.__module__ not in ("__main__", "builtins")]
         origin = self.history.resolve(name, self.namespace)

@@ -213,6 +213,7 @@ def _mutable_parts(value: Any, reference: Invoke) -> Iterator[tuple[object, Invo
 def _literals_in(tree: ast.Module) -> dict[Key, object]:
     """The attributes that the source assigns just once, and to a literal."""
     found: dict[Key, object] = {}
+    scope: Any
     for holder, scope in [
         ("", tree),
         *((node.name, node) for node in tree.body if isinstance(node, ast.ClassDef)),

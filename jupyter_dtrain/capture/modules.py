@@ -80,7 +80,7 @@ class Modules:
                 spec = spec if spec and spec.origin else find_spec(top) or spec
             except (ImportError, ValueError):
                 return []
-            places = list(spec.submodule_search_locations or [spec.origin]) if spec else []
+            places = list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
         return [Path(os.path.abspath(place)) for place in places if place and is_local(top, place)]
 
     def path(self) -> list[Path]:

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
-from collections import deque
 from collections.abc import Mapping
-from itertools import islice
 from types import FunctionType
 from typing import Any
 
-_MOST_OBJECTS = 3000
-_MOST_PARTS = 200  # of one container
-_ATOMS = (int, float, bool, str, bytes, type(None))
+_MOST_OBJECTS = 1000  # of one variable
 
 
 def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
@@ -28,11 +24,16 @@ def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
         texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
         pattern = r"(?:\{|\$)(\w+)" if names.isdisjoint({"eval", "exec", "globals"}) else r"\w+"
         names.update(word for text in texts if isinstance(text, str) for word in re.findall(pattern, text))
-    seen: dict[int, object] = {}
-    for name, bound in (
-        {name: frozenset[str]() for name in names} | {r.name: r.bound for r in reads}
-    ).items():
-        names |= _reached_from(namespace.get(name), namespace, bound, seen if not bound else {})
+    bound = {read.name: read.bound for read in reads}
+    pending = [
+        (name, bound.get(name, frozenset()))
+        for name in sorted(names, key=lambda name: -len(bound.get(name, ())))
+    ]
+    while pending:
+        name, assigned = pending.pop()
+        found = _read_by(namespace.get(name), namespace) - assigned - names
+        names |= found
+        pending += [(other, assigned) for other in found]
     return names
 
 
@@ -46,24 +47,14 @@ def names_assigned(tree: ast.Module) -> set[str]:
         return set()
 
 
-def _reached_from(
-    root: object, namespace: Mapping[str, Any], bound: frozenset[str], seen: dict[int, object]
-) -> set[str]:
-    from ..runtime.graph.blame import parts_of
+def _read_by(value: object, namespace: Mapping[str, Any]) -> set[str]:
+    from ..runtime.graph.blame import reachable
     from ..runtime.graph.source import global_names
 
-    names: set[str] = set()
-    pending, budget = deque([root]), _MOST_OBJECTS
-    while pending and budget:
-        value = pending.popleft()
-        if type(value) in _ATOMS or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        budget -= 1
-        if type(value) is FunctionType and value.__globals__ is namespace:
-            found = set(global_names(value.__code__).read) - bound
-            names |= found
-            pending.extendleft(map(namespace.get, found))
-        pending.appendleft(type(value))
-        pending.extend(part for _, part in islice(parts_of(value), _MOST_PARTS))
-    return names
+    functions = (part for part in reachable(value, _MOST_OBJECTS) if type(part) is FunctionType)
+    return {
+        name
+        for each in functions
+        if each.__globals__ is namespace
+        for name in global_names(each.__code__).read
+    }

@@ -7,14 +7,15 @@ import re
 import sys
 from collections.abc import Iterable
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ..runtime.display import display
 from ..runtime.graph import source
 from ..runtime.graph.generated import annotations_of
 from ..runtime.graph.parts import Invoke, Reduction, Unsendable
-from ..runtime.graph.reducers import kinds_of
+from ..runtime.graph.reducers import REDUCERS, Reducer, kinds_of, refuse
 from ..runtime.graph.sender import Sender
+from ..runtime.shell import Lines
 from .checks import WATCHED_KINDS
 from .code import WORD
 from .history import History
@@ -40,6 +41,13 @@ class _Reference(NamedTuple):
 
 
 class KernelSender(Sender):
+    reducers: ClassVar[dict[str, Reducer]] = {
+        **REDUCERS,
+        "IPython.SList": lambda sender, lines: (Lines, (list(lines),)),
+        "IPython.InteractiveShell": refuse("the kernel itself", "Call get_ipython() inside the cell."),
+        "ipywidgets.Widget": refuse("a widget", "Copy its value into a plain variable, and use that."),
+    }
+
     def __init__(self, namespace: dict[str, Any], history: History) -> None:
         super().__init__(namespace)
         self._history = history

@@ -122,7 +122,7 @@ class Settings:
                     line,
                 ]
                 for action, message, category, module, line in warnings.filters
-                if category.__module__ == "builtins"
+                if isinstance(category, type) and category.__module__ == "builtins"
             ]
             yield "warnings", "warning filters", filters
         if self._called("logging.basicConfig"):

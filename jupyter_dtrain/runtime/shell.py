@@ -17,6 +17,18 @@ LINE_MAGICS = ("time", "env", "set_env", "cd", "pwd", "matplotlib")
 EXPANSION = re.compile(r"\{\{|\}\}|\$\$|\{([^{}]+)\}|\$([A-Za-z_][\w.]*)(?=(?:[^']*'[^']*')*[^']*$)")
 
 
+class Lines(list[str]):
+    """What `lines = !command` gives, in place of IPython's SList."""
+
+    @property
+    def n(self) -> str:
+        return "\n".join(self)
+
+    @property
+    def s(self) -> str:
+        return " ".join(self)
+
+
 class Shell:
     def __init__(self) -> None:
         self.at_end_of_cell = ExitStack()
@@ -30,14 +42,14 @@ class Shell:
             _expand(command, caller), shell=True, executable=_shell()
         )
 
-    def getoutput(self, command: str) -> list[str]:
+    def getoutput(self, command: str) -> Lines:
         import subprocess
 
         command = _expand(command, sys._getframe(1))
         done = subprocess.run(
             command, shell=True, executable=_shell(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
-        return done.stdout.decode(errors="replace").splitlines()
+        return Lines(done.stdout.decode(errors="replace").splitlines())
 
     def run_line_magic(self, name: str, line: str) -> Any:
         caller = sys._getframe(1)

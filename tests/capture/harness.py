@@ -1,5 +1,6 @@
 """A notebook in a process of its own, and a bare node that runs its bundles. No agent or job store is involved."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -200,7 +201,7 @@ class _Kernel:
 def _serve(connection, folder, profile, tracked):
     os.chdir(folder)
     os.environ["IPYTHONDIR"] = profile
-    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
     kernel = _Kernel(tracked)
     while True:
         method, *args = connection.recv()

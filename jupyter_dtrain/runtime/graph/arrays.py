@@ -1,4 +1,4 @@
-"""NumPy and JAX arrays, and Arrow tables."""
+"""NumPy and JAX arrays."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ SHARDED = "sharded over the ranks, so no rank has all of it"
 def reduce_ndarray(sender: Sender, array: Any) -> Reduction:
     if type(array) is not sys.modules["numpy"].ndarray or array.dtype.hasobject or not array.nbytes:
         return NotImplemented
+    sender.note_module("numpy")
     memory = sender.memory(id(array), lambda: _extent_of(array))
     return _ndarray, (memory, array.dtype, array.shape, array.strides, array.flags.writeable)
 
@@ -29,11 +30,6 @@ def reduce_jax_array(sender: Sender, array: Any) -> Reduction:
     if array.weak_type and array.is_fully_addressable:
         return NotImplemented
     return _jax_array, (sys.modules["numpy"].asarray(array),)
-
-
-def reduce_mapped_table(sender: Sender, table: Any) -> Reduction:
-    """A Hugging Face dataset's own pickle holds only the path of its cache file."""
-    return look_up("datasets.table", "InMemoryTable"), (table.table,)
 
 
 def _extent_of(array: Any) -> Extent:

@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -14,6 +15,8 @@ from .parts import found_by_name
 from .pickler import Record
 
 _MOST_OBJECTS = 300_000
+_MOST_PARTS = 100
+_ATOMS = (int, float, bool, str, bytes, type(None))
 _LONGEST_PATH = 200
 _SHORTEST_SECRET = 6  # anything shorter turns up by chance
 
@@ -34,6 +37,17 @@ def path_to(name: str, root: object, is_culprit: Callable[[Any], bool]) -> str:
 
 def path_of(name: str, root: object, culprit: object) -> str:
     return path_to(name, root, lambda value: value is culprit)
+
+
+def reachable(root: object, limit: int) -> Iterator[Any]:
+    """The objects nearest to the root, itself included."""
+    found, seen = [root], {id(root)}
+    for value in found:
+        yield value
+        for _, part in islice(parts_of(value), _MOST_PARTS) if len(found) < limit else ():
+            if type(part) not in _ATOMS and id(part) not in seen:
+                seen.add(id(part))
+                found.append(part)
 
 
 def parts_of(value: Any) -> Iterator[tuple[str, Any]]:

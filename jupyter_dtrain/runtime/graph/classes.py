@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from . import generated
+from . import generated, libraries
 from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, found_by_name, importable, look_up, then
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
         generated.state_of(cls),
         Invoke(_set_attributes, cls, own),
         _abstract_state(cls),
+        libraries.registration_of(cls),
     ]
     names = cls.__qualname__, cls.__module__, seed.get("__doc__")
     return then(_adopt, (RECEIVER, sender.token(cls), skeleton, *names), _finish, (list(vars(cls)), stages))

@@ -20,8 +20,10 @@ def skeleton_of(cls: Any, seed: dict[str, Any], own: dict[str, Any]) -> Invoke |
     """The skeleton of an enum, named tuple or typed dict. What comes with it is taken out of `own`."""
     if isinstance(cls, enum.EnumMeta):
         _drop(own, lambda name, value: name in cls.__members__ or _is_enum_machinery(name, value))
-        members = [(name, member._value_, _data_of(member)) for name, member in cls.__members__.items()]
-        return Invoke(_new_enum, type(cls), cls.__name__, cls.__bases__, members, vars(cls).get("_boundary_"))
+        boundary = getattr(vars(cls).get("_boundary_"), "value", None)
+        by_name: Any = cls.__members__
+        members = [(name, member._value_, _data_of(member)) for name, member in by_name.items()]
+        return Invoke(_new_enum, type(cls), cls.__name__, cls.__bases__, members, boundary)
     if tuple in cls.__bases__ and "_field_defaults" in own:
         _drop(own, lambda name, value: name in (*cls._fields, "__new__") or written_in(value, "collections"))
         return Invoke(_new_named_tuple, cls.__name__, cls._fields, cls.__new__.__defaults__)
@@ -89,10 +91,10 @@ def _drop(own: dict[str, Any], is_generated: Any) -> list[str]:
 
 
 def _is_enum_machinery(name: str, value: Any) -> bool:
-    if name in ("__new__", "__new_member__", "_new_member_") or written_in(value, "enum"):
+    if name in ("__new__", "__new_member__") or written_in(value, "enum"):
         return True
     is_sunder = name[0] == name[-1] == "_" and not name.startswith("__")
-    is_own_hook = isinstance(value, (classmethod, staticmethod, type(written_in)))
+    is_own_hook = name in ("_missing_", "_generate_next_value_")
     return (is_sunder and not is_own_hook) or (name.startswith("__") and hasattr(value, "__objclass__"))
 
 
@@ -102,7 +104,7 @@ def _data_of(member: Any) -> tuple[Any, ...]:
     return tuple(kind.__getnewargs__(member)) if hasattr(kind, "__getnewargs__") else ()
 
 
-def _new_enum(meta: Any, name: str, bases: tuple[type, ...], members: list[Any], boundary: object) -> Any:
+def _new_enum(meta: Any, name: str, bases: tuple[type, ...], members: list[Any], boundary: str | None) -> Any:
     from .classes import without_subclass_hooks
 
     remaining = iter(members)
@@ -117,7 +119,9 @@ def _new_enum(meta: Any, name: str, bases: tuple[type, ...], members: list[Any],
     body["__new__"], body["__init__"] = new, lambda *args: None
     for member, value, _ in members:
         body[member] = value
-    options = {"boundary": boundary} if boundary else {}
+    options: dict[str, Any] = (
+        {"boundary": enum.FlagBoundary(boundary)} if boundary and hasattr(enum, "FlagBoundary") else {}
+    )
     with without_subclass_hooks(
         [base for direct in bases for base in direct.__mro__ if not found_by_name(base)]
     ):

@@ -95,7 +95,8 @@ class _Output:
         return buffer
 
     def set_aside(self, buffer: pickle.PickleBuffer) -> None:
-        self.record.extents.append(self._placeholders.pop(buffer, None) or Extent.of(buffer.raw()))
+        is_ours = buffer in self._placeholders
+        self.record.extents.append(self._placeholders.pop(buffer) if is_ours else Extent.of(buffer.raw()))
 
 
 def _stand_in_for(container: Any) -> object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import arrays, classes, functions, standard, tensors
+from . import arrays, classes, functions, libraries, standard, tensors
 from .parts import Reduction, Unsendable
 
 Reducer = Callable[[Any, Any], Reduction]
@@ -45,6 +45,8 @@ REDUCERS: dict[str, Reducer] = {
     **_all(standard.reduce_method_wrapper, "builtins.staticmethod", "builtins.classmethod"),
     **_all(standard.reduce_dict_view, "builtins.dict_keys", "builtins.dict_values", "builtins.dict_items"),
     "functools.cached_property": standard.reduce_cached_property,
+    "contextlib._GeneratorContextManagerBase": standard.reduce_context_manager,
+    "functools.singledispatchmethod": standard.reduce_dispatching_method,
     "pathlib.PurePath": standard.reduce_path,
     "logging.Logger": standard.reduce_logger,
     "_struct.Struct": standard.reduce_struct,
@@ -57,7 +59,8 @@ REDUCERS: dict[str, Reducer] = {
     "types.UnionType": standard.reduce_union,
     "numpy.ndarray": arrays.reduce_ndarray,
     "jaxlib.ArrayImpl": arrays.reduce_jax_array,
-    "datasets.MemoryMappedTable": arrays.reduce_mapped_table,
+    "datasets.MemoryMappedTable": libraries.reduce_mapped_table,
+    "keras.KerasSaveable": libraries.reduce_keras_object,
     "torch.Tensor": tensors.reduce_tensor,
     "torch.TypedStorage": tensors.reduce_typed_storage,
     "torch.UntypedStorage": tensors.reduce_storage,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copyreg
 from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
 from . import source, standard
+from .instances import reduce_instance
 from .memory import Extent
 from .parts import Invoke, Reduction, Unsendable, importable
 from .reducers import REDUCERS, Reducer, kinds_of
@@ -50,15 +50,13 @@ class Sender:
     def reduce(self, value: Any) -> Reduction:
         cls = type(value)
         if cls not in self._reducer_by_class:
-            self.note_module(str(cls.__module__))
             self._reducer_by_class[cls] = next(filter(None, map(self.reducers.get, kinds_of(cls))), None)
         reducer = self._reducer_by_class[cls]
         reduction = reducer(self, value) if reducer else NotImplemented
         if reduction is not NotImplemented:
             return reduction
         if not issubclass(cls, (type, FunctionType)):
-            own = copyreg.dispatch_table.get(cls)
-            reduction = own(value) if own else cls.__reduce_ex__(value, 5)
+            reduction = reduce_instance(value)
             if not isinstance(reduction, str):
                 return reduction
         # It travels by name.

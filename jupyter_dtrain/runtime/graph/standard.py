@@ -45,6 +45,19 @@ def reduce_cached_property(sender: Sender, value: Any) -> Reduction:
     return type(value), (value.func,), {"attrname": value.attrname}
 
 
+def reduce_dispatching_method(sender: Sender, method: Any) -> Reduction:
+    return type(method), (method.func,), {"dispatcher": method.dispatcher}
+
+
+def reduce_context_manager(sender: Sender, manager: Any) -> Reduction:
+    """One that has not been entered, as when it decorates a function, still knows how it was made."""
+    return (
+        (type(manager), (manager.func, manager.args, manager.kwds))
+        if "func" in vars(manager)
+        else NotImplemented
+    )
+
+
 def reduce_mapping_proxy(sender: Sender, proxy: Any) -> Reduction:
     return type(proxy), (gc.get_referents(proxy)[0],)
 
@@ -81,7 +94,8 @@ def reduce_type_variable(sender: Sender, variable: Any) -> Reduction:
     options = {
         name: getattr(variable, f"__{name}__", None) for name in ("bound", "covariant", "contravariant")
     }
-    make = functools.partial(type(variable), **{name: value for name, value in options.items() if value})
+    kind: Any = type(variable)
+    make = functools.partial(kind, **{name: value for name, value in options.items() if value})
     return make, (variable.__name__, *getattr(variable, "__constraints__", ()))
 
 
@@ -92,7 +106,8 @@ def reduce_new_type(sender: Sender, kind: Any) -> Reduction:
 def reduce_type_alias(sender: Sender, alias: Any) -> Reduction:
     if importable(alias.__module__):
         return NotImplemented
-    return functools.partial(type(alias), type_params=alias.__type_params__), (
+    kind: Any = type(alias)
+    return functools.partial(kind, type_params=alias.__type_params__), (
         alias.__name__,
         alias.__value__,
     )

@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from .blame import reachable
 from .pickler import Pickler, Record
 from .sender import Sender
 
 _SIMPLE = (ModuleType, int, float, str, bytes, type(None))
+_MOST_INSPECTED = 300
 
 
 class Entry(NamedTuple):
     value: Any
     record: Record
     why: tuple[str, ...]  # the chain of readers, nearest first
-    root: str  # the name through which it was reached
 
 
 class Survey:
@@ -28,14 +29,14 @@ class Survey:
         self, name: str, value: object, why: tuple[str, ...] = (), follow: Callable[[str], bool] = bool
     ) -> None:
         """Add a value and the globals that it needs, where `follow` agrees."""
-        namespace, root = self._sender.namespace, name
+        namespace = self._sender.namespace
         pending = [(name, value, why)]
         while pending:
             name, value, why = pending.pop()
             if name in self.entries:
                 continue
             record = self._pickler.record(name, value)
-            self.entries[name] = Entry(value, record, why, root)
+            self.entries[name] = Entry(value, record, why)
             if record.faults:  # its half-dumped objects would pass for sound in the next value
                 self._pickler = Pickler(self._sender)
             reads, self._sender.reads = self._sender.reads, []
@@ -59,7 +60,13 @@ class Survey:
         return records
 
     def _turn(self, name: str) -> tuple[int, int]:
-        entry = self.entries[name]
-        kinds = (_SIMPLE, FunctionType, type, object)
-        tier = next(index for index, kind in enumerate(kinds) if issubclass(type(entry.value), kind))
-        return tier, -len(entry.why) if tier else 0
+        value, _, why = self.entries[name]
+        if issubclass(type(value), _SIMPLE):
+            return 0, 0
+        if any(map(_is_notebook_instance, reachable(value, _MOST_INSPECTED))):
+            return 3, -len(why)
+        return (1 if issubclass(type(value), (FunctionType, type)) else 2), -len(why)
+
+
+def _is_notebook_instance(value: object) -> bool:
+    return type(value).__module__ == "__main__" and not issubclass(type(value), type)

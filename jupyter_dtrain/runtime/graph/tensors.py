@@ -41,6 +41,7 @@ def reduce_typed_storage(sender: Sender, storage: Any) -> Reduction:
 
 
 def reduce_storage(sender: Sender, storage: Any) -> Reduction:
+    sender.note_module("torch")
     on_cpu, size = storage.device.type == "cpu", storage.nbytes()
     where: dict[str, Any] = (
         {"address": storage.data_ptr()} if on_cpu else {"chunks": lambda: _download(storage)}
