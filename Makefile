@@ -4,8 +4,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+MODEL := distilbert/distilbert-base-uncased
 
-.PHONY: demo lab test check lint bench
+.PHONY: demo lab model test check lint bench
 
 demo: $(VENV)/examples.installed
 	mkdir -p build
@@ -14,7 +15,11 @@ demo: $(VENV)/examples.installed
 lab: $(VENV)/examples.installed
 	$(BIN)/jupyter lab example-notebooks
 
-test: $(VENV)/dev.installed
+# The tests have no network, so this is fetched first. Without it one example is skipped.
+model: $(VENV)/dev.installed
+	-$(BIN)/python -c 'import huggingface_hub as hub; hub.snapshot_download("$(MODEL)", allow_patterns=["*.json", "*.txt", "*.safetensors"])'
+
+test: model
 	$(BIN)/pytest --numprocesses auto
 
 check: lint

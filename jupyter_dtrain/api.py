@@ -24,7 +24,8 @@ def submit(target: Target, /, *args: Any, **flags: Any) -> Job | str:
     """Run a function with `args`, or a script with them as its command line, on every rank of a new job.
 
     The keywords are the flags of `%%dtrain submit`, as in `nodes=2, env={"SEED": 1}`. It returns once the
-    job is recorded, unless `wait=True`. With `dry_run=True` it returns the plan as text.
+    job is recorded, unless `wait=True`. A notebook file takes `parameters={…}`. With
+    `dry_run=True` it returns the plan as text.
     """
     from .jobs.order import make_order
     from .jobs.plan import make_plan
@@ -37,7 +38,7 @@ def submit(target: Target, /, *args: Any, **flags: Any) -> Job | str:
         ["as_ is for the magics. Assign the Job that submit returns."] if flags.pop("as_", None) else []
     )
     try:
-        program, arguments = program_from(target, args)
+        program, arguments = program_from(target, args, flags.pop("parameters", None) or {})
     except Refused as error:
         problems.append(str(error))
         arguments = []

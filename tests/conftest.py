@@ -53,7 +53,7 @@ def _fail_if_skipped(report):
 def store(tmp_path_factory, monkeypatch):
     """Each test has its own store and settings, and no job of it outlives it."""
     home = tmp_path_factory.mktemp("home")
-    for name in ("DTRAIN_HOME", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+    for name in ("DTRAIN_HOME", "DTRAIN_CACHE", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(home / name.lower()))
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "0.5")
     monkeypatch.setattr(lookup, "submitted_here", [])
@@ -72,6 +72,16 @@ def project(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    """The only place where pip finds packages."""
+    (tmp_path / "index").mkdir()
+    for name, value in {"NO_INDEX": "1", "FIND_LINKS": tmp_path / "index", "CONFIG_FILE": os.devnull}.items():
+        monkeypatch.setenv(f"PIP_{name}", str(value))
+    monkeypatch.delenv("PIP_CONSTRAINT", raising=False)
+    return tmp_path / "index"
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "capture": {"errors", "spec", "runtime"},
     "bundle": {"errors", "spec", "runtime", "capture"},
     "backends": {"errors", "locks", "spec", "runtime"},
-    "card": {"errors", "snapshot"},
+    "card": {"errors", "escapes", "snapshot"},
 }
 
 

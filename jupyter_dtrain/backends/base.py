@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ..runtime.launch import Launch, Node
-from ..spec import Pool
+from ..spec import JobSpec, Pool
 
 OptionsT = TypeVar("OptionsT")
 Request = dict[str, Any]  # the backend's own description of a job, as JSON
@@ -27,9 +27,30 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Brief:
+    """What a backend plans from."""
+
+    name: str
+    spec: JobSpec
+    pools: tuple[Pool, ...]
+    launch: Launch
+
+
+@dataclass(frozen=True)
 class Layout:
     nodes: tuple[Node, ...]
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class NodePython:
+    """What is known beforehand of the nodes' Python."""
+
+    version: tuple[int, int] | None = None
+    interpreter: str | None = None  # if it is on this machine
+    is_kernels: bool = False  # so it has the kernel's packages already
+    is_users: bool = False  # so its packages are compared with the kernel's, and stay as they are
+    keep: tuple[str, ...] = ()  # distributions that the nodes themselves depend on
 
 
 @dataclass(frozen=True)
@@ -85,8 +106,11 @@ class Backend(ABC, Generic[OptionsT]):
             )
         )
 
+    def python(self, pools: Sequence[Pool], framework: str) -> NodePython:
+        return NodePython()
+
     @abstractmethod
-    def plan(self, site: Site, launch: Launch, pools: Sequence[Pool]) -> Request:
+    def plan(self, site: Site, brief: Brief) -> Request:
         """What `submit` will be given, and `--dry-run` prints. Raises `Refused` for a job that can't run."""
 
     # In the follower. A `Refused` from `submit` fails the job. Any other error counts as lost contact,

@@ -59,10 +59,10 @@ def write_bundle(
         contents[f"{VALUES}/{INDEX}"] = captured.values.index([SMALL_VALUES, *names])
         contents[f"{VALUES}/{SMALL_VALUES}"] = b"".join(captured.values.packs[0].chunks())
 
-    manifest = {"format": FORMAT, **captured.manifest}
+    manifest = {"format": FORMAT, **captured.manifest, "folders": captured.folders}
     hashes = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
     hashes |= _copy_files(captured, folder / "files", advance)
-    digest = hashlib.sha256(_as_json([manifest | {"labels": None}, hashes, captured.folders])).hexdigest()
+    digest = hashlib.sha256(_as_json([manifest | {"labels": None}, hashes])).hexdigest()
 
     contents[MANIFEST] = _as_json(manifest | {"digest": digest})
     if entropy and captured.entropy:

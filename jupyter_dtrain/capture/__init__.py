@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .captured import Captured, capture
-    from .programs import Call, Cell, Module, Options, Program, Script
+    from .programs import Call, Cell, Module, Notebook, Options, Program, Script
 
-__all__ = ["Call", "Captured", "Cell", "Module", "Options", "Program", "Script", "capture"]
+__all__ = ["Call", "Captured", "Cell", "Module", "Notebook", "Options", "Program", "Script", "capture"]
 
 
 def __getattr__(name: str) -> Any:

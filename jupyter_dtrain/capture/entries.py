@@ -7,6 +7,7 @@ import ast
 import builtins
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,19 +20,10 @@ from .body import Body, describe_syntax_error
 from .collector import Collector
 from .findings import suggest
 from .flow import Flow, Read
-from .programs import Call, Cell, Module, Options, Program, Script
+from .programs import Call, Cell, Module, Notebook, Options, Program, Script
 
 CELL_FILE = "cells/cell.py"
-_SUPPLIED = {
-    "display",
-    "get_ipython",
-    "exit",
-    "quit",
-    "_exit_code",
-    "__builtins__",
-    "__annotations__",
-    *vars(builtins),
-}
+_SUPPLIED = {"display", "get_ipython", "exit", "quit", "_exit_code", "__builtins__", "__annotations__"}
 
 
 @dataclass
@@ -42,6 +34,7 @@ class Entry:
     pull: list[str]
     body: Body | None = None
     script: Path | None = None
+    texts: list[tuple[str, str, str]] = field(default_factory=list)  # more for `cells/`: path, text and label
     path: list[Path] = field(default_factory=list)  # folders that Python itself would put first
 
 
@@ -55,6 +48,8 @@ def follow(program: Program, options: Options, namespace: dict[str, Any]) -> Ent
             return _script(program, options, namespace)
         case Module():
             return _module(program, options, namespace)
+        case Notebook():
+            return _notebook(program, options)
 
 
 def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> Entry:
@@ -146,6 +141,32 @@ def _module(module: Module, options: Options, namespace: dict[str, Any]) -> Entr
     return Entry(collector, {"kind": "module", "name": name}, name, list(options.pull), path=[Path.cwd()])
 
 
+def _notebook(notebook: Notebook, options: Options) -> Entry:
+    from .notebooks import prepare
+
+    path = Path(notebook.path)
+    prepared, collector = (
+        prepare(path, notebook.parameters),
+        Collector(options, {}, live=False, search_first=[Path.cwd()]),
+    )
+    collector.findings.warnings += prepared.warnings
+    collector.add_import("IPython", path.name)
+    collector.add_notebook_code(prepared.tree, path.name.replace("{", "{{").replace("}", "}}"))
+    for word in prepared.words:
+        collector.files.mention(word, path.name)
+        if word.endswith(".py") and os.path.isfile(word):  # for %run or !python
+            with suppress(SyntaxError, ValueError):
+                collector.add_file_of_code(Path(word).absolute())
+    _add_arguments(collector, options)
+    flow = Flow(prepared.tree)
+    if not (flow.imports_unknown_names or collector.looks_up_names or "run" in prepared.words):
+        _report_unbound(options.pull, flow.assigned, path.name, collector)
+    description = {"kind": "notebook", "name": path.name, "files": [file for file, _, _ in prepared.texts]}
+    return Entry(
+        collector, description, path.name, list(options.pull), texts=prepared.texts, path=[Path.cwd()]
+    )
+
+
 def _add_main_file(path: Path, package: str, collector: Collector, options: Options) -> None:
     label = collector.files.shown(path)
     try:
@@ -186,10 +207,15 @@ def _add_arguments(collector: Collector, options: Options) -> None:
 def _report_undefined(reads: Iterable[Read], flow: Flow, body: Body, collector: Collector) -> None:
     for read in reads:
         name = read.name
-        if collector.has(name) or name in _SUPPLIED or name in collector.sender.written:
+        if (
+            collector.has(name)
+            or name in _SUPPLIED
+            or hasattr(builtins, name)
+            or name in collector.sender.written
+        ):
             continue
         if read.certain or (read.exposed and name not in flow.assigned):
-            near = suggest(name, [*collector.namespace, *(flow.assigned - {name}), *_SUPPLIED])
+            near = suggest(name, [*collector.namespace, *(flow.assigned - {name}), *vars(builtins)])
             line = body.text.split("\n")[read.line - 1].strip()
             fix = near or " Run the cell that defines it first."
             message = f"{body.label.capitalize()}, line {read.line}: `{name}` is not defined.{fix}"

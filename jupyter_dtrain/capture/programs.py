@@ -31,7 +31,13 @@ class Module:
     name: str
 
 
-Program = Cell | Call | Script | Module
+@dataclass(frozen=True)
+class Notebook:
+    path: str | os.PathLike[str]
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+
+Program = Cell | Call | Script | Module | Notebook
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which packages a job's nodes need: the kernel's versions of what the code imports, and what was asked for."""
+"""The packages that a job needs: the kernel's versions of what it imports, and those asked for."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit, urlunsplit
 
-from packaging.utils import canonicalize_name
+from ..runtime.launch import SHIPPED_PACKAGES, canonical
 
-from ..runtime.launch import SHIPPED_PACKAGES
+if TYPE_CHECKING:  # slow to import, and the usual local job needs none of this
+    from importlib import metadata
 
 # What a package loads only when it is used, so that no import in the job's code shows it.
 _COMPANIONS = {
@@ -39,6 +40,9 @@ class Requirements:
     shipped: dict[str, Path | metadata.Distribution] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    def copy(self) -> Requirements:
+        return Requirements(dict(self.pins), list(self.lines), dict(self.shipped), list(self.warnings))
+
     def listed(self) -> list[str]:
         return [*(f"{name}=={version}" for name, version in self.pins.items()), *self.lines]
 
@@ -47,7 +51,7 @@ class Requirements:
         stems = (
             re.sub(r"-\d.*", "", line.rpartition("/")[2]) if line[0] == "." else line for line in self.lines
         )
-        return {canonicalize_name(re.split(r"[^\w.-]", stem)[0]) for stem in stems}
+        return {canonical(re.split(r"[^\w.-]", stem)[0]) for stem in stems}
 
     def ship(self, source: Path | metadata.Distribution, name: str) -> str:
         place = f"{SHIPPED_PACKAGES}/{len(self.shipped)}/{name}"
@@ -77,6 +81,8 @@ def add_installed(requirements: Requirements, modules: Set[str], *, pins_only: b
 
 
 def _providers(modules: Set[str]) -> Iterator[metadata.Distribution]:
+    from importlib import metadata
+
     wanted = {name for name in modules - sys.stdlib_module_names if name != "jupyter_dtrain"}
     for name in sorted(wanted):  # most are named after their module, and then no search is needed
         namesake = _installed(name)
@@ -114,7 +120,7 @@ def _with_companions(distributions: Iterable[metadata.Distribution]) -> dict[str
     found: dict[str, metadata.Distribution] = {}
     queue = list(distributions)
     for distribution in queue:
-        name = canonicalize_name(distribution.name or "")
+        name = canonical(distribution.name or "")
         if name and name not in found:
             found[name] = distribution
             queue += filter(None, map(_installed, _COMPANIONS.get(name, ())))
@@ -122,6 +128,8 @@ def _with_companions(distributions: Iterable[metadata.Distribution]) -> dict[str
 
 
 def _installed(name: str) -> metadata.Distribution | None:
+    from importlib import metadata
+
     return next(iter(metadata.distributions(name=name)), None)
 
 

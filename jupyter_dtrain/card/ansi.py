@@ -6,7 +6,7 @@ import html
 import itertools
 from collections.abc import Iterator
 
-from ..jobs.tail import COLOUR, printable
+from ..escapes import COLOUR, printable
 
 # Middle tones, which read on a light theme and on a dark one. Black and white become the theme's own text.
 RED, GREEN, AMBER, BLUE, GREY = "#e5484d", "#2e9e4f", "#c27c0e", "#2b87e3", "#868686"

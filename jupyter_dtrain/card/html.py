@@ -12,7 +12,7 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 
-from ..jobs.tail import uncoloured
+from ..escapes import uncoloured
 from ..snapshot import Curve, Failure, Rank, Snapshot
 from . import chart, phrases
 from .ansi import AMBER, BLUE, GREEN, GREY, RED, tint, to_html

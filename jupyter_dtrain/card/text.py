@@ -6,7 +6,7 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 
-from ..jobs.tail import COLOUR, printable, uncoloured
+from ..escapes import COLOUR, printable, uncoloured
 from ..snapshot import Curve, Snapshot
 from . import chart, phrases
 

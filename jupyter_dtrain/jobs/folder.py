@@ -14,7 +14,7 @@ from typing import Any
 from ..backends.base import Site
 from ..errors import DTrainError
 from ..locks import Lock
-from ..runtime.launch import Launch
+from ..runtime.launch import Launch, with_tuples
 from ..snapshot import Curve, Failure, LogLine, Rank, Snapshot, State
 from .record import FORMAT, Origin, Record
 
@@ -45,10 +45,14 @@ class JobFolder:
         write_atomically(self.site.launch, launch.to_json())
         write_atomically(self.path / "job.json", json.dumps(dataclasses.asdict(record), indent=2) + "\n")
 
+    @property
+    def exists(self) -> bool:
+        return (self.path / "job.json").exists()
+
     @functools.cached_property
     def record(self) -> Record:
         with self._reading("job.json") as path:
-            saved = _with_tuples(json.loads(path.read_bytes()))
+            saved = with_tuples(json.loads(path.read_bytes()))
             if saved["format"] > FORMAT:
                 raise Unreadable(f"Job {self.id} was made by a newer jupyter-dtrain. Upgrade to open it.")
             return Record(**{**saved, "origin": Origin(**saved["origin"])})
@@ -77,6 +81,8 @@ class JobFolder:
 
     def snapshot(self, *, figures: bool = True) -> Snapshot:
         first, finished = self.record.first_snapshot(), self.finished
+        if not finished:
+            _ = self.launch  # without which no follower could go on
         with self._reading("state.json") as path:
             if not finished and self.path.exists() and not path.exists():
                 return first
@@ -127,10 +133,6 @@ def write_atomically(path: Path, text: str) -> None:
         raise
 
 
-def _with_tuples(saved: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
-
-
 def _snapshot_from(saved: dict[str, Any]) -> Snapshot:
     parts = {
         "state": State(saved["state"]),
@@ -139,4 +141,4 @@ def _snapshot_from(saved: dict[str, Any]) -> Snapshot:
         "curves": tuple(Curve(each["name"], tuple(map(tuple, each["points"]))) for each in saved["curves"]),
         "failure": saved["failure"] and Failure(**saved["failure"]),
     }
-    return Snapshot(**{**_with_tuples(saved), **parts})
+    return Snapshot(**{**with_tuples(saved), **parts})

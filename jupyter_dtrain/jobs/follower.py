@@ -15,9 +15,10 @@ from pathlib import Path
 from .. import backends
 from ..backends import Status
 from ..errors import Refused
+from ..runtime import artifacts
 from ..runtime.events import Ballast, EventReader
 from ..snapshot import Snapshot
-from . import artifacts, heartbeat
+from . import heartbeat
 from .folder import JobFolder
 from .progress import Progress
 
@@ -43,6 +44,7 @@ class Follower:
         self._ballast = Ballast(folder.path / "ballast")
         self._activity = ""
         self._stopping_since: float | None = None
+        self._forced = False
         self._failed_calls = 0
         self._saved: Snapshot | None = None
         self._saved_figures: tuple[str, ...] = ()
@@ -50,7 +52,7 @@ class Follower:
 
     def run(self, on_caught_up: Callable[[], None]) -> None:
         started = time.monotonic()
-        while self._folder.path.exists():
+        while self._folder.exists:
             try:
                 status = self._contact()
             except _Lacking as lacking:
@@ -115,6 +117,7 @@ class Follower:
                 self._stopping_since = time.monotonic()
         elif time.monotonic() - self._stopping_since > 2 * self._launch.limits.stop_grace + 5:
             self._backend.cancel(*self._job, force=True)
+            self._forced = True
 
     def _fold(self, status: Status | None) -> bool:
         """Whether all that has arrived is now folded in."""
@@ -127,7 +130,7 @@ class Follower:
             summary, _, hint = status.error.partition("\n")
             self._progress.fail(summary, hint)
         for node, how in status.gone.items() if status else ():
-            self._progress.agent_gone(node, how)
+            self._progress.agent_gone(node, how, forced=self._forced)
         return True
 
     def _pause(self, elapsed: float) -> float:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import DTrainError, JobFailed, WaitTimeout
 from ..locks import Lock
+from ..runtime import artifacts
 from ..runtime.launch import JOB_VARIABLE
 from ..snapshot import Snapshot, State
-from . import artifacts, errands
+from . import errands
 from .folder import JobFolder, Unreadable
 from .logs import LogReader
 from .revival import Reviver

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DTrainError
+from ..runtime import artifacts
 from ..snapshot import State
 from ..spec.values import duration
-from . import artifacts, surroundings
+from . import surroundings
 from .handle import Handle
 from .logs import read_metrics
 

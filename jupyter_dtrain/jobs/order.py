@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 from .. import backends
 from ..backends import Backend
+from ..capture.requirements import Requirements
 from ..errors import DTrainError, Refused
 from ..runtime.launch import Limits
 from ..spec import Control, JobSpec, Pool, layers
@@ -36,6 +38,8 @@ class Order:
     options: dict[str, Any]
     pools: tuple[Pool, ...]
     variables: Variables
+    requirements: Requirements  # those that were asked for
+    data: dict[str, str]
     limits: Limits
     notes: tuple[str, ...]
 
@@ -77,7 +81,9 @@ def make_order(
 
     gathered = variables.gather(spec, "secret reference" in backend.honours, problems)
     variables.refuse_secrets_in({"An argument": " ".join(arguments)}, gathered, problems)
-    limits = _limits(problems)
+    requirements = _requirements(spec, problems)
+    variables.refuse_secrets_in({"A requirement": " ".join(requirements.lines)}, gathered, problems)
+    data, limits = _data(spec, problems), _limits(problems)
     Refused.raise_for(problems)
     return Order(
         spec=spec,
@@ -88,6 +94,8 @@ def make_order(
         options=converted,
         pools=tuple(pool for pool in pools if pool.role in backend.roles),
         variables=gathered,
+        requirements=requirements,
+        data=data,
         limits=limits,
         notes=(*notes, *gathered.notes),
     )
@@ -108,6 +116,36 @@ def _unhonoured(spec: JobSpec, pools: Sequence[Pool], backend: type[Backend[Any]
     if "secret reference" not in backend.honours:
         found += [f"the reference in --secret {name}" for name, reference in spec.secret.items() if reference]
     return list(dict.fromkeys(found))
+
+
+def _requirements(spec: JobSpec, problems: list[str]) -> Requirements:
+    if not spec.pip and not spec.requirements:
+        return Requirements()
+    from ..capture.requirement_files import read_asked
+
+    return read_asked(spec.pip, spec.requirements, problems)
+
+
+def _data(spec: JobSpec, problems: list[str]) -> dict[str, str]:
+    found = {}
+    for flag, places in (("--data", spec.data), ("--mount", spec.mount)):
+        for path, source in places.items():
+            if not os.path.exists(source):
+                problems.append(f"{flag} {path}: there is no {source} on this machine. Check the path.")
+            elif os.path.isabs(path) and os.path.realpath(path) != os.path.realpath(source):
+                problems.append(
+                    f"{flag} {path}: a job here can't make an absolute path. Give a relative one."
+                )
+            elif path.startswith("../" * 3):
+                problems.append(f"{flag} {path}: that is outside the job's folder. Give a path inside it.")
+            else:
+                found[path] = os.path.abspath(source)
+    problems += [
+        f"--data and --mount: {inner} is inside {outer}, which would be written to. Put them side by side."
+        for inner, outer in itertools.permutations(found, 2)
+        if Path(inner).is_relative_to(outer)
+    ]
+    return found
 
 
 def _limits(problems: list[str]) -> Limits:

@@ -10,15 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from .. import capture
-from ..backends.base import Request
+from ..backends.base import Brief, NodePython, Request
+from ..bundle import write_bundle
+from ..bundle.packages import write_packages
+from ..bundle.writer import Progress
+from ..capture import Program
+from ..capture.requirements import Requirements, add_installed
+from ..capture.syntax import check_syntax
 from ..errors import Refused
-from ..runtime.launch import Launch, Node
+from ..runtime.launch import Launch, Node, Packages
 from . import inference
 from .order import Order
 from .record import Origin
 from .store import Store, new_id
-
-Program = capture.Cell | capture.Call | capture.Script | capture.Module
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Plan:
     origin: Origin
     program: Program
     captured: capture.Captured
+    requirements: Requirements
     name: str
     shape: str
     launch: Launch
@@ -35,17 +40,44 @@ class Plan:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
+    def receipt(self) -> list[str]:
+        data = [f"{'in place':<18}  {path} ← {source}" for path, source in self.launch.data.items()]
+        packages = [f"{'package':<18}  {line}" for line in self.requirements.listed()]
+        return [*self.captured.receipt.lines(), *data, *packages]
+
+    def write_bundle(
+        self, folder: Path, blobs: Path, progress: Progress | None, *, portable: bool = False
+    ) -> str:
+        """Returns its digest. A `portable` one is the same from any kernel with these values."""
+        digest = write_bundle(
+            self.captured, folder, blobs, progress, compiled=not portable, entropy=not portable
+        )
+        return digest + write_packages(self.requirements, folder)
+
 
 def make_plan(
     store: Store, program: Program, order: Order, origin: Origin, namespace: dict[str, Any]
 ) -> Plan:
     spec, variables = order.spec, order.variables
-    options = capture.Options(pull=spec.pull, args=order.arguments, secrets=variables.secrets)
+    options = capture.Options(
+        pull=spec.pull,
+        args=order.arguments,
+        secrets=variables.secrets,
+        capture=spec.capture,
+        include=spec.include,
+        exclude=spec.exclude,
+        max_size=spec.max_size,
+        in_place=tuple(order.data),
+    )
     captured = capture.capture(program, options, namespace)
 
     framework = spec.framework or inference.framework_of(captured.packages, captured.references)
     spawns = framework == "torch" and inference.spawns_ranks(captured.references)
     _check_roles(order, framework)
+    python = order.backend.python(order.pools, framework)
+    if python.version or python.interpreter:
+        check_syntax(captured, python.version, python.interpreter)
+    requirements = _requirements(order, captured, python)
     layout = order.backend.layout(order.pools, framework)
     nodes, notes = layout.nodes, [*order.notes, *layout.notes]
     if spawns or framework == "tensorflow":
@@ -64,9 +96,12 @@ def make_plan(
         env=variables.env,
         secret_names=(*variables.secrets, *variables.references),
         setup=spec.setup,
+        packages=Packages(requirements.pins, not python.is_users, tuple(requirements.lines), python.keep),
+        data=order.data,
         timeout=spec.timeout or order.backend.default_timeout,
         limits=order.limits,
     )
+    name = spec.name or _default_name(program, origin)
     gpus = any(pool.accelerator and pool.accelerator.gpus for pool in order.pools)
     return Plan(
         store=store,
@@ -74,13 +109,25 @@ def make_plan(
         origin=origin,
         program=program,
         captured=captured,
-        name=spec.name or _default_name(program, origin),
+        requirements=requirements,
+        name=name,
         shape=_describe(nodes),
         launch=launch,
-        request=order.backend.plan(store.folder(launch.job_id).site, launch, order.pools),
+        request=order.backend.plan(store.folder(launch.job_id).site, Brief(name, spec, order.pools, launch)),
         notes=tuple(notes),
-        warnings=(*captured.warnings, *captured.check(launch.world_size, framework, gpus)),
+        warnings=(
+            *captured.warnings,
+            *requirements.warnings,
+            *captured.check(launch.world_size, framework, gpus),
+        ),
     )
+
+
+def _requirements(order: Order, captured: capture.Captured, python: NodePython) -> Requirements:
+    requirements = order.requirements.copy()
+    if not python.is_kernels and not order.spec.requirements:
+        add_installed(requirements, captured.packages, pins_only=python.is_users)
+    return requirements
 
 
 def _check_roles(order: Order, framework: str) -> None:
@@ -99,7 +146,7 @@ def _default_name(program: Program, origin: Origin) -> str:
             name = "-".join(str(part) for part in parts if part)
         case capture.Call():
             name = getattr(program.function, "__name__", type(program.function).__name__)
-        case capture.Script():
+        case capture.Script() | capture.Notebook():
             name = Path(program.path).stem
         case capture.Module():
             name = program.name

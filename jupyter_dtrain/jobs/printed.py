@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from .tail import uncoloured
+from ..escapes import uncoloured
 
 LONGEST_LINE = 1000  # anything longer is data, not a report of progress
 

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import capture
+from ..capture import Program
 from ..errors import Refused
 from ..spec.values import suggest
-from .plan import Program
 
 
-def program_from(target: Any, arguments: Sequence[Any]) -> tuple[Program, list[str]]:
+def program_from(
+    target: Any, arguments: Sequence[Any], parameters: Mapping[str, Any]
+) -> tuple[Program, list[str]]:
     """The program, and its command line: a function takes its arguments as they are, and has none."""
+    is_notebook = isinstance(target, str | os.PathLike) and os.fspath(target).lower().endswith(".ipynb")
+    if parameters and not is_notebook:
+        raise Refused("Only a notebook file has parameters. Other programs take arguments.")
     if callable(target):
         return capture.Call(target, tuple(arguments)), []
     if not isinstance(target, str | os.PathLike):
-        raise Refused(f"A job runs a function or a script, not a {type(target).__name__}.")
+        raise Refused(f"A job runs a function, a script or a notebook, not a {type(target).__name__}.")
     path = Path(target).expanduser()
     if not os.path.isfile(path):
         neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []
         close = suggest(str(path), (str(path.parent / name) for name in neighbours))
         raise Refused(f"{target}: no such file in {os.getcwd()}.{close or ' For a module, use -m.'}")
-    return capture.Script(path), [str(argument) for argument in arguments]
+    program = capture.Notebook(path, parameters) if is_notebook else capture.Script(path)
+    return program, [str(argument) for argument in arguments]

@@ -7,7 +7,7 @@ import math
 import time
 from collections import deque
 
-from ..runtime.events import Event, source_of
+from ..runtime.events import Event, first_cause, source_of
 from ..runtime.launch import Launch
 from ..snapshot import Failure, Rank, Snapshot, State
 from .curves import Curves
@@ -15,16 +15,18 @@ from .record import Record
 from .tail import Tail
 
 _FIGURES_KEPT = 4
+_STEPS = {"setting up": "running --setup", "installing": "installing packages", "copying": "copying data"}
 
 
 class Progress:
     def __init__(self, record: Record, launch: Launch) -> None:
         self._first, self._launch = record.first_snapshot(), launch
         self._tail, self._curves = Tail(), Curves()
-        self._nodes: dict[int, str] = {}  # up, setting up, ready, succeeded, failed or lost
+        self._nodes: dict[int, str] = {}  # up, one of _STEPS, ready, succeeded, failed or lost
         self._ranks: dict[int, Event] = {}  # the latest of each
         self._failures: list[Event] = []
-        self._unsaved: dict[str, str] = {}
+        self._pull = record.pull
+        self._warnings = dict.fromkeys(record.warnings)
         self._started_at: float | None = None
         self._last_event_at = record.submitted_at
         self.first_node_up_at: float | None = None
@@ -51,7 +53,10 @@ class Progress:
             case "failure":
                 self._failures.append(event)
             case "results":
-                self._unsaved = event["problems"]
+                self._warnings.update(dict.fromkeys(event["problems"].values()))
+                self._pull = tuple(name for name in self._pull if name not in event["problems"])
+            case "warning":
+                self._warnings[event["text"]] = None
 
     def fail(self, summary: str, hint: str = "", traceback: str = "") -> None:
         """For what no agent could report."""
@@ -61,11 +66,13 @@ class Progress:
                 {"time": time.time(), "summary": summary, "hint": hint, "traceback": traceback}
             )
 
-    def agent_gone(self, node: int, how: str) -> None:
+    def agent_gone(self, node: int, how: str, *, forced: bool) -> None:
         """Only once all its events have been added."""
         if self._nodes.get(node) in ("succeeded", "failed", "lost"):
             return
         self._nodes[node] = "lost"
+        if forced:  # by the follower, so the job's fate was sealed before
+            return
         fate, _, last_words = how.partition("\n")
         known = {"summary": f"node {node} was lost: its agent {fate}", "traceback": last_words}
         for failure in self._failures:
@@ -80,7 +87,8 @@ class Progress:
 
     def snapshot(self, *, over: bool, cancelled_at: float | None, activity: str = "") -> Snapshot:
         succeeded = list(self._nodes.values()).count("succeeded") == len(self._launch.nodes)
-        cause = None if succeeded else self._cause(before=cancelled_at or math.inf)
+        uncancelled = (each for each in self._failures if each["time"] < (cancelled_at or math.inf))
+        cause = None if succeeded else first_cause(uncancelled)
         if not over:
             state = State.RUNNING if self._started_at else State.PENDING
             activity = activity or self._activity(stopping=bool(cause), cancelling=bool(cancelled_at))
@@ -102,16 +110,9 @@ class Progress:
             tail=self._tail.lines(),
             log_lines=self._tail.count,
             curves=self._curves.curves(),
-            warnings=(*self._first.warnings, *self._unsaved.values()),
+            warnings=tuple(self._warnings),
+            pull=self._pull,
             failure=self._describe(cause) if cause else None,
-        )
-
-    def _cause(self, before: float) -> Event | None:
-        """The first real failure: not one that a peer's death, or the order to stop, brought about."""
-        return min(
-            (failure for failure in self._failures if failure["time"] < before),
-            key=lambda failure: (failure.get("late", False), failure.get("echo", False), failure["time"]),
-            default=None,
         )
 
     def _describe(self, cause: Event) -> Failure:
@@ -125,8 +126,9 @@ class Progress:
         nodes = len(self._launch.nodes)
         if stopping or cancelling:
             return "stopping the other ranks" if stopping else "cancelling"
-        if "setting up" in self._nodes.values():
-            return "running --setup"
+        for step, activity in _STEPS.items():
+            if step in self._nodes.values():
+                return activity
         if len(self._nodes) < nodes:
             return f"{len(self._nodes)} of {nodes} nodes up" if nodes > 1 else "starting"
         return ""

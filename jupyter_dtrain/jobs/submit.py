@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 
 from .. import capture
-from ..bundle import write_bundle
 from . import lookup
 from .folder import Unreadable
 from .handle import Handle
@@ -33,9 +32,7 @@ def submit(
     """
     store = plan.store
     with store.draft(plan.launch.job_id) as draft, contextlib.ExitStack() as locks:
-        fingerprint = _fingerprint(
-            plan, write_bundle(plan.captured, draft.site.bundle, store.blobs, progress)
-        )
+        fingerprint = _fingerprint(plan, plan.write_bundle(draft.site.bundle, store.blobs, progress))
         earlier = _earlier_runs(plan)
         secrets = hash(frozenset(plan.order.variables.secrets.items()))
         unchanged = (each for each in earlier if each.folder.record.fingerprint == fingerprint)
@@ -96,7 +93,7 @@ def _same_place(record: Record, plan: Plan) -> bool:
 
 
 def _record(plan: Plan, fingerprint: str, owned: bool, notes: list[str]) -> Record:
-    order, receipt = plan.order, plan.captured.receipt
+    order = plan.order
     return Record(
         id=plan.launch.job_id,
         name=plan.name,
@@ -116,5 +113,5 @@ def _record(plan: Plan, fingerprint: str, owned: bool, notes: list[str]) -> Reco
         pull=order.spec.pull,
         notes=(*plan.notes, *notes),
         warnings=plan.warnings,
-        receipt=(receipt.summary(), *receipt.lines()),
+        receipt=(plan.captured.receipt.summary(), *plan.receipt()),
     )

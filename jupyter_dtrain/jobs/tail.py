@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict, deque
 
+from ..escapes import COLOUR, printable, uncoloured
 from ..snapshot import LogLine
 
 MOST_LINES = 200
@@ -13,25 +14,9 @@ _MOST_UNFINISHED = 16  # or the progress bars of a large job would crowd out all
 _LONGEST_RAW = 2000  # a line with its escapes still in
 _MOST_COLOURS = 4  # in force at once: bold, underline, foreground, background
 
-COLOUR = re.compile(r"(\x1b\[[0-9;]{0,40}m)")
 _RESET = re.compile(r"\x1b\[0*[;m]")
-_UNPRINTABLE = re.compile(
-    r"\x1b\[[0-?]*+[ -/]*+[@-~]?"  # cursor and screen commands
-    r"|\x1b[\]PX^_][^\x07\x1b\n]*+"  # titles, links and images
-    r"|\x1b[ -/]*+[0-~]?"
-    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 _MOVE = re.compile(r"(\x08*+\r|\x08++|\x1b\[\d{0,3}[AF]|\x1b\[[01]?G|\x1b\[2K)")
 _HALF_AN_ESCAPE = re.compile(r"\x1b(\[[0-?]{0,40})?\Z")
-
-
-def printable(text: str) -> str:
-    """Drop every escape and control character but colours, tabs and line ends."""
-    return _UNPRINTABLE.sub(lambda found: found[0] if COLOUR.fullmatch(found[0]) else "", text)
-
-
-def uncoloured(text: str) -> str:
-    return _UNPRINTABLE.sub("", text)
 
 
 class Tail:

@@ -8,38 +8,25 @@ import queue
 import signal
 import socket
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from . import machine
 from .coordinator import Coordinator
+from .echo import Echo
 from .events import EventWriter
 from .frameworks import Peer, Seat
-from .helpers import OUTPUT_VARIABLE
-from .launch import JOB_VARIABLE, SECRETS_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
+from .launch import STOP_FILE, TOKEN_VARIABLE, Launch
 from .link import Link
 from .masking import Masker
 from .network import ReservedPort, interface_of
+from .post import Post
+from .preparation import Preparation, Unprepared
 from .processes import Processes, in_background
 from .ranks import Ranks
 from .workspace import Workspace
 
 _TICK = 0.05
 _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
-
-
-@dataclass(frozen=True)
-class Post:
-    """Where one agent works. Everything else it learns from the launch file and its peers."""
-
-    node: int
-    bundle: Path
-    out: Path  # events, results and artifacts
-    folder: Path  # the node's own
-    leader: tuple[str, int] | None = None  # where node 0 listens; not needed with one node
-    listener: socket.socket | None = None  # for node 0, if the backend has opened it already
 
 
 class _Stopped(Exception):
@@ -51,7 +38,7 @@ class Agent:
         self._launch, self._post = launch, post
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
-        self._events = EventWriter(post.out, post.node)
+        self._events = EventWriter(post.out, post.node, listener=Echo(post.node) if post.echo else None)
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a signal handler
         self._deadline = time.monotonic() + (launch.timeout or math.inf)
         self._stop_at = math.inf
@@ -79,19 +66,17 @@ class Agent:
 
     def _work(self) -> None:
         post = self._post
-        workspace = Workspace(post.bundle, post.folder)
+        workspace = Workspace(post.bundle, post.folder, self._launch.data)
         processes = Processes(self._events, self._masker, on_exit=self._wake)
         ranks = Ranks(post.bundle, workspace, processes, self._events, self._masker, self._fail)
         port = ReservedPort()
         try:
             link = self._join()
-            workspace.create()
-            env = self._environment(workspace)
-            self._set_up(processes, workspace, env)
+            prepared = self._prepare(processes, workspace)
             self._roll_call(link, port)
             procs = range(self._launch.nodes[post.node].procs)
             seats = [Seat(self._launch, self._peers, post.node, local_rank) for local_rank in procs]
-            ranks.start(seats, {**self._interface(), **env}, post.out / "results")
+            ranks.start(prepared.python, seats, {**self._interface(), **prepared.env}, post.out / "results")
             self._wait_unless_stopped(ranks.all_ended)
         except _Stopped:
             self._stop(ranks)
@@ -128,34 +113,19 @@ class Agent:
             link.close()
         return self._link is not None
 
-    def _environment(self, workspace: Workspace) -> dict[str, str]:
-        node = self._launch.nodes[self._post.node]
-        threads = str(max(1, (node.cores or machine.usable_cores()) // node.procs))
-        defaults = {"OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads, "PYTHONUNBUFFERED": "1"}
-        env = {**defaults, **os.environ, **workspace.shipped_env, **node.env, **self._launch.env}
-        env.update({name: os.environ[name] for name in self._launch.secret_names})
-        python_path = [str(self._post.bundle / "lib"), env.get("PYTHONPATH")]
-        return {
-            "MPLBACKEND": f"module://{__package__}.matplotlib_backend",
-            **env,
-            "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
-            "DTRAIN_NODE": str(self._post.node),
-            JOB_VARIABLE: self._launch.job_id,
-            OUTPUT_VARIABLE: str(workspace.output),
-            SECRETS_VARIABLE: " ".join(self._launch.secret_names),
-        }
+    def _prepare(self, processes: Processes, workspace: Workspace) -> Preparation:
+        def run(command: Sequence[str], env: Mapping[str, str]) -> int:
+            process = processes.start(command, workspace.cwd, env)
+            self._wait_unless_stopped(lambda: process.returncode is not None)
+            return process.returncode
 
-    def _set_up(self, processes: Processes, workspace: Workspace, env: dict[str, str]) -> None:
-        for command in self._launch.setup:
-            self._events.write("node", state="setting up")
-            process = processes.start(["/bin/sh", "-c", command], workspace.cwd, env)
-            self._wait_unless_stopped(lambda: process.returncode is not None)  # noqa: B023
-            if process.returncode:
-                self._fail(
-                    summary=f"--setup failed on node {self._post.node}, code {process.returncode}: {command}",
-                    hint="What it printed is in the log.",
-                )
-                raise _Stopped
+        preparation = Preparation(self._launch, self._post, workspace, self._events, run)
+        try:
+            preparation.carry_out()
+        except Unprepared as error:
+            self._fail(summary=self._masker.mask(error.args[0]), hint=error.args[1])
+            raise _Stopped from None
+        return preparation
 
     def _roll_call(self, link: Link, port: ReservedPort) -> None:
         self._events.write("node", state="ready")

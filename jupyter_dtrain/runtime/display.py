@@ -18,7 +18,7 @@ def display(*objects: object, **options: object) -> None:
         figures = sys.modules.get("matplotlib.figure")
         if figures and isinstance(shown, figures.Figure):
             show_figure(shown)
-        elif not (hasattr(type(shown), "_repr_png_") and _show_png(shown._repr_png_())):  # type: ignore[attr-defined]
+        elif not (hasattr(type(shown), "_repr_png_") and show_png(shown._repr_png_())):  # type: ignore[attr-defined]
             print(repr(shown))
 
 
@@ -28,7 +28,7 @@ def show_figure(figure: Any) -> None:
     for dots_per_inch in (100, 70, 45, 25):
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=dots_per_inch, bbox_inches="tight")
-        if _show_png(png.getvalue()):
+        if show_png(png.getvalue()):
             return
     print("This figure is too large for the card. Save it with savefig() to keep it as an artifact.")
 
@@ -42,7 +42,7 @@ def show_open_figures() -> None:
         pyplot.close("all")
 
 
-def _show_png(png: object) -> bool:
+def show_png(png: object) -> bool:
     if not (isinstance(png, bytes) and len(png) <= _LARGEST_PNG and channel.in_job()):
         return False
     if is_primary():

@@ -14,6 +14,10 @@ def main() -> None:
         from . import rank
 
         sys.exit(rank.run(*map(Path, arguments)))
+    if role == "packages":
+        from . import packages
+
+        sys.exit(packages.main(_BUNDLE, *map(Path, arguments)))
     sys.exit(_run_agent(arguments))
 
 
@@ -21,8 +25,9 @@ def _run_agent(arguments: list[str]) -> int:
     import argparse
     import socket
 
-    from .agent import Agent, Post
+    from .agent import Agent
     from .launch import Launch
+    from .post import Post
 
     parser = argparse.ArgumentParser(prog="agent")
     parser.add_argument("--launch", type=Path, required=True, help="the job's launch.json")
@@ -31,15 +36,18 @@ def _run_agent(arguments: list[str]) -> int:
     parser.add_argument("--folder", type=Path, required=True, help="the node's own working space")
     parser.add_argument("--leader", metavar="HOST:PORT", help="where node 0 listens")
     parser.add_argument("--listener", type=int, metavar="FD", help="node 0's socket, if it is open already")
+    parser.add_argument("--echo", action="store_true", help="print the log too, with rank tags")
     given = parser.parse_args(arguments)
 
     host, _, port = (given.leader or "").rpartition(":")
     post = Post(
         node=given.node,
         bundle=_BUNDLE,
+        launch=given.launch.absolute(),
         out=given.out.absolute(),
         folder=given.folder.resolve(),
         leader=(host.strip("[]"), int(port)) if given.leader else None,
         listener=None if given.listener is None else socket.socket(fileno=given.listener),
+        echo=given.echo,
     )
     return Agent(Launch.read(given.launch), post).run()

@@ -13,7 +13,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,10 @@ def _segment(stream: Path, number: int) -> Path:
 class EventWriter:
     """Appends to a new stream, from any thread. After a failed write, `error` is set and logs are dropped."""
 
-    def __init__(self, out: Path, node: int, attempt: int = 0) -> None:
+    def __init__(
+        self, out: Path, node: int, attempt: int = 0, listener: Callable[[Event], object] | None = None
+    ) -> None:
+        self._listener = listener
         for incarnation in itertools.count():
             self._stream = out / "events" / f"{attempt}-{node}-{incarnation}"
             with contextlib.suppress(FileExistsError):
@@ -61,6 +64,8 @@ class EventWriter:
             if self.error and kind in ("log", "metrics", "figure"):
                 return
             event = {"n": self._count, "time": time.time(), "kind": kind, **fields}
+            if self._listener:
+                self._listener(event)
             try:
                 self._append(json.dumps(event, separators=(",", ":")).encode() + b"\n")
             except OSError as error:
@@ -129,6 +134,15 @@ def _parse(line: bytes) -> Event | None:
         if isinstance(event, dict) and {"n", "time", "kind"} <= event.keys():
             return event
     return None
+
+
+def first_cause(failures: Iterable[Event]) -> Event | None:
+    """The first real failure: not one that a peer's death, or the order to stop, brought about."""
+    return min(
+        failures,
+        key=lambda each: (each.get("late", False), each.get("echo", False), each["time"]),
+        default=None,
+    )
 
 
 def source_of(event: Event) -> str:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 TOKEN_VARIABLE = "DTRAIN_TOKEN"
 JOB_VARIABLE = "DTRAIN_JOB_ID"
 SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
 STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
+SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,14 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Packages:
+    pins: dict[str, str] = field(default_factory=dict)  # the kernel's versions, by distribution
+    install_pins: bool = True  # else they are only compared with the node's
+    asked: tuple[str, ...] = ()  # lines of a requirements file, which hold as they are
+    keep: tuple[str, ...] = ()  # what the node itself depends on, and so stays as it is
+
+
+@dataclass(frozen=True)
 class Launch:
     job_id: str
     framework: str
@@ -39,6 +50,8 @@ class Launch:
     env: dict[str, str] = field(default_factory=dict)
     secret_names: tuple[str, ...] = ()
     setup: tuple[str, ...] = ()
+    packages: Packages = field(default_factory=Packages)
+    data: dict[str, str] = field(default_factory=dict)  # by path in the job's folder, what is linked there
     timeout: float | None = None
     limits: Limits = Limits()
 
@@ -63,6 +76,14 @@ class Launch:
         saved = json.loads(path.read_text(encoding="utf-8"))
         saved["nodes"] = tuple(Node(**node) for node in saved["nodes"])
         saved["limits"] = Limits(**saved["limits"])
-        for name in ("secret_names", "setup"):
-            saved[name] = tuple(saved[name])
-        return cls(**saved)
+        saved["packages"] = Packages(**with_tuples(saved["packages"]))
+        return cls(**with_tuples(saved))
+
+
+def with_tuples(saved: dict[str, Any]) -> dict[str, Any]:
+    """Fields as they were before JSON made lists of them."""
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
+
+
+def canonical(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution).lower()

@@ -49,9 +49,10 @@ class Loader:
         settings.restore(self._manifest["early_settings"])
 
     def load(self) -> None:
-        for name in self._manifest["imports"]:
-            with suppress(ImportError):  # it will fail again, in the user's own line, if it is really needed
-                __import__(name)
+        for name in self._manifest["submodules"]:
+            when_imported(name.partition(".")[0], functools.partial(_import_if_possible, name))
+        for name in self._manifest["modules"]:
+            _import_if_possible(name)
         if (self._bundle / VALUES).is_dir():
             from .graph.archive import Archive
 
@@ -112,6 +113,14 @@ class Loader:
         sys.argv[0], self.namespace["__file__"] = os.path.relpath(path), str(path)
         exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), self.namespace)
 
+    def _run_notebook(self) -> None:
+        from . import notebook
+        from .spawning import serve_children
+
+        when_imported("multiprocessing.spawn", functools.partial(serve_children, self._bundle))
+        document, *cells = (self._bundle / name for name in self._program["files"])
+        notebook.run(document, cells, self._main, self._program["name"] if self._rank == 0 else None)
+
     def _run_module(self) -> None:
         from importlib.util import find_spec
 
@@ -138,6 +147,11 @@ def furnish(bundle: Path) -> Shell:
     vars(builtins).update(display=_display, get_ipython=lambda: shell)
     when_imported("multiprocessing.spawn", functools.partial(serve_children, bundle))
     return shell
+
+
+def _import_if_possible(name: str, parent: object = None) -> None:
+    with suppress(ImportError):  # it will fail again, in the user's own line, if it is really needed
+        __import__(name)
 
 
 def _display(*objects: object, **options: object) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import signal
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,10 +35,12 @@ class Ranks:
         self._stopping = False
         self._memory_kills = machine.out_of_memory_kills()
 
-    def start(self, seats: Sequence[frameworks.Seat], env: Mapping[str, str], results: Path) -> None:
+    def start(
+        self, python: str, seats: Sequence[frameworks.Seat], env: Mapping[str, str], results: Path
+    ) -> None:
         for seat in seats:
             paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
-            command = [sys.executable, str(self._bundle / "lib"), "rank", *map(str, paths)]
+            command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
             own = {**env, **frameworks.variables(seat), CHANNEL_VARIABLE: str(self._inbox.path)}
             process = self._running[seat.rank] = self._processes.start(
                 command, self._workspace.cwd, own, seat.rank

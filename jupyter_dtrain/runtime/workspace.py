@@ -6,7 +6,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
@@ -14,7 +14,7 @@ _FICLONE = 0x40049409
 
 
 class Workspace:
-    def __init__(self, bundle: Path, folder: Path) -> None:
+    def __init__(self, bundle: Path, folder: Path, data: Iterable[str] = ()) -> None:
         manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
         self.shipped_env: dict[str, str] = manifest["env"]
         self._shipped = bundle / "files"
@@ -22,13 +22,22 @@ class Workspace:
         # Two levels down, so that a write to "../x" is kept too and can't hit the job's own records.
         self.root = self._sandbox / "job" / "files"
         self.cwd = Path(os.path.normpath(self.root / manifest["cwd"]))
+        # A wheel or an object store keeps no empty folder.
+        self._folders = [self.root / name for name in manifest["folders"]]
         self.output = folder / "output"
+        self._data_links = {self.place_of(path) for path in data}
+
+    def place_of(self, path: str) -> Path:
+        return Path(os.path.normpath(self.cwd / path))
+
+    def holds(self, place: Path) -> bool:
+        return self._sandbox in place.parents
 
     def create(self) -> None:
         if self._shipped.is_dir():
             shutil.copytree(self._shipped, self.root, copy_function=copy_file, dirs_exist_ok=True)
-        self.cwd.mkdir(parents=True, exist_ok=True)
-        self.output.mkdir(parents=True, exist_ok=True)
+        for folder in (self.cwd, self.output, *self._folders):
+            folder.mkdir(parents=True, exist_ok=True)
 
     def collect(self, into: Path) -> None:
         """Move new and changed files to `into`, under `output` and `work`, and clear the rest away."""
@@ -36,7 +45,7 @@ class Workspace:
             (path, into / "output" / path.relative_to(self.output)) for path in files_under(self.output)
         ]
         for path in files_under(self._sandbox):
-            if not self._as_shipped(path):
+            if path not in self._data_links and not self._as_shipped(path):
                 parts = Path(os.path.relpath(path, self.cwd)).parts
                 written.append((path, into.joinpath("work", *(ABOVE if p == ".." else p for p in parts))))
         for path, kept in written:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from . import values
 
-Kind = Literal["value", "switch", "list", "names", "mapping"]
+Kind = Literal["value", "switch", "list", "names", "mapping", "pairs"]
 
 
 @dataclass(frozen=True)

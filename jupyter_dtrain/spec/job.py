@@ -47,6 +47,29 @@ class JobSpec(Shape):
         choices=FRAMEWORKS,
         group="how",
     )
+    capture: tuple[str, ...] = flag(
+        "NAMES",
+        "Variables to ship that the code does not visibly use.",
+        parse=values.variable_name,
+        kind="names",
+        adds=True,
+        group="what travels",
+    )
+    include: tuple[str, ...] = flag(
+        "PATH", "Ship this file or folder too.", kind="list", path=True, adds=True, group="what travels"
+    )
+    exclude: tuple[str, ...] = flag(
+        "GLOB", "Leave the files that match behind.", kind="list", adds=True, group="what travels"
+    )
+    max_size: int = flag(
+        "SIZE", "Refuse a job that ships more. Default: 2G.", 2 << 30, parse=values.size, group="what travels"
+    )
+    pip: tuple[str, ...] = flag(
+        "REQ", "Add a package, as pip names it.", kind="list", adds=True, group="environment"
+    )
+    requirements: str | None = flag(
+        "FILE", "Install these packages, in place of the kernel's versions.", path=True, group="environment"
+    )
     setup: tuple[str, ...] = flag(
         "COMMAND",
         "A shell command, run once on each node before its ranks.",
@@ -73,6 +96,24 @@ class JobSpec(Shape):
         adds=True,
         private=True,
         group="environment",
+    )
+    data: Mapping[str, str] = flag(
+        "PATH=SOURCE",
+        "Make a file or folder available at PATH on every node, without putting it in the bundle.",
+        parse=values.placement,
+        kind="mapping",
+        path=True,
+        adds=True,
+        group="data",
+    )
+    mount: Mapping[str, str] = flag(
+        "PATH=SOURCE",
+        "The same, but mounted where the backend can, and not copied.",
+        parse=values.placement,
+        kind="mapping",
+        path=True,
+        adds=True,
+        group="data",
     )
     pull: tuple[str, ...] = flag(
         "NAMES",

@@ -137,16 +137,16 @@ def _convert(layer: Layer, flags: Mapping[str, Flag], problems: list[str]) -> di
     converted = convert_all(flags, layer.values, problems, layer.form, layer.where)
     for each in flags.values():
         if each.path and each.field in converted:
-            converted[each.field] = each.convert(
-                [_anchor(path, layer.folder) for path in converted[each.field]]
-                if each.repeats
-                else _anchor(converted[each.field], layer.folder)
-            )
+            converted[each.field] = _anchor(converted[each.field], layer.folder)
     return converted
 
 
-def _anchor(path: str, folder: Path | None) -> str:
-    return os.path.join(folder or "", os.path.expanduser(path))
+def _anchor(paths: Any, folder: Path | None) -> Any:
+    if isinstance(paths, Mapping):
+        return {key: _anchor(path, folder) for key, path in paths.items()}
+    if isinstance(paths, tuple):
+        return tuple(_anchor(path, folder) for path in paths)
+    return paths if "://" in paths else os.path.join(folder or "", os.path.expanduser(paths))
 
 
 def _merge(strongest_first: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -175,3 +175,16 @@ def secret(value: Any) -> tuple[str, str]:
     if not _ENVIRONMENT_NAME.fullmatch(str(name)):
         raise ValueError("expected the name of an environment variable, such as HF_TOKEN, and not its value.")
     return name, str(reference)
+
+
+def placement(value: Any) -> tuple[str, str]:
+    """A path in the job and what goes there, from "PATH=SOURCE". A path alone stands for itself."""
+    if not isinstance(value, tuple):
+        path, equals, source = text(value).partition("=")
+        value = (path, source if equals else path)
+    path, source = map(text, value)
+    if "://" in path or os.path.normpath(path) in (".", "..", "/"):
+        raise ValueError(
+            "expected PATH=SOURCE, where PATH is a folder or file in the job, as in data=~/digits."
+        )
+    return os.path.normpath(os.path.expanduser(path)), source

@@ -65,10 +65,18 @@ def _take_flag(
             queue.popleft()
         found.unknown.append(typed)
         return
+    if flag.kind == "pairs":
+        pair: list[Any] = [value] if equals else []
+        pair += [queue.popleft() for _ in range(min(2 - len(pair), len(queue)))]
+        if len(pair) < 2 or not str(plain(pair[0])).isidentifier():
+            problems.append(f"{typed} needs a variable's name and its value, as in {typed} lr 0.1.")
+        else:
+            found.flags.setdefault(flag.name, {})[plain(pair[0])] = pair[1]  # as a word: typed, or expanded
+        return
     if flag.kind == "switch" and not equals:
-        value = _plain(queue.popleft()) if follows and _is_boolean(queue[0]) else True
+        value = plain(queue.popleft()) if follows and _is_boolean(queue[0]) else True
     elif follows:
-        value = _plain(queue.popleft())
+        value = plain(queue.popleft())
     elif not equals:
         problems.append(f"{typed} needs a value, as in {typed} {flag.metavar}.")
         return
@@ -87,11 +95,11 @@ def _is_flag(word: Word) -> bool:
 
 
 def _is_boolean(word: Word) -> bool:
-    value = _plain(word)
+    value = plain(word)
     return value is None or str(value).lower() in _BOOLEAN
 
 
-def _plain(word: Word) -> Any:
+def plain(word: Word) -> Any:
     return word if isinstance(word, str) else word.value
 
 
@@ -99,7 +107,7 @@ def _program_arguments(words: Iterable[Word]) -> list[str]:
     texts: list[str] = []
     after_flag = False
     for word in words:
-        value = _plain(word)
+        value = plain(word)
         if value is None and after_flag and isinstance(word, Value):
             texts.pop()
         prefix = f"{word.flag}=" if isinstance(word, Joined) else ""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _ASKS_FOR_HELP = ("--help", "-h")
 _OWN_MODULE = {
+    "export": "exporting",
     "submit": "submitting",
     "doctor": "doctor",
 }  # these check their own flags, against settings too

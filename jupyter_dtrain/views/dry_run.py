@@ -25,7 +25,7 @@ def describe(plan: Plan) -> str:
     }
     sections = {
         "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
-        "What travels": plan.captured.receipt.lines(),
+        "What travels": plan.receipt(),
         "Notes": plan.notes,
         "Warnings": plan.warnings,
         f"Request to the {spec.backend} backend": [json.dumps(plan.request, indent=2, ensure_ascii=False)],

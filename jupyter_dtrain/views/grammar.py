@@ -36,13 +36,43 @@ def _switch(name: str, help: str, short: str = "") -> Flag:
 
 
 _JSON = _switch("json", "Print JSON.")
-MODULE = Flag("module", "MODULE", "Run a module, as `python -m` does.", short="m", group="what")
+_PROGRAM = _flags(
+    Flag("module", "MODULE", "Run a module, as `python -m` does.", short="m", group="what"),
+    Flag("parameter", "NAME VALUE", "Set a parameter of a notebook.", kind="pairs", short="p", group="what"),
+    Flag(
+        "raw-parameter",
+        "NAME TEXT",
+        "The same, but the value stays text.",
+        kind="pairs",
+        short="r",
+        group="what",
+    ),
+)
+FORMATS = ("folder", "sdist", "docker")
+_FORMAT = Flag(
+    "format",
+    "FORMAT",
+    "folder (the default), sdist for a source distribution, or docker for a build context.",
+    values.one_of(FORMATS),
+    choices=FORMATS,
+    group="what",
+)
 
 VERBS = {
     "submit": Verb(
         "[SCRIPT | -m MODULE] [-- ARGS]",
-        "Run the cell, a script or a module on many workers.",
-        {**_flags(MODULE), **SUBMIT_FLAGS},
+        "Run the cell, a script, a notebook or a module on many workers.",
+        {**_PROGRAM, **SUBMIT_FLAGS},
+        backend_flags=True,
+    ),
+    "export": Verb(
+        "DIR [SCRIPT | -m MODULE] [-- ARGS]",
+        "Write the job as a folder that runs without jupyter-dtrain, and launch nothing.",
+        {
+            **_PROGRAM,
+            **_flags(_FORMAT),
+            **{name: each for name, each in SUBMIT_FLAGS.items() if name != "as"},
+        },
         backend_flags=True,
     ),
     "list": Verb("", "List all jobs, newest first.", _flags(_JSON)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -29,13 +30,21 @@ def read_by(tree: ast.Module, shell: Any) -> set[str]:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):  # the magic will say so
                 mentioned |= read_by(ast.parse(shell.transform_cell(body)), shell)
     extra = [ast.Expr(ast.Name(name, ast.Load())) for name in sorted(mentioned & shell.user_ns.keys())]
-    whole = ast.fix_missing_locations(ast.Module([*extra, *tree.body], []))
+    python = _WithoutMagics().visit(copy.deepcopy(tree))
+    whole = ast.fix_missing_locations(ast.Module([*extra, *python.body], []))
     return mentioned | names_read(whole, shell.user_ns)
 
 
 def plainly_assigned(tree: ast.Module) -> set[str]:
     """The names that the cell is certain to have assigned if it runs to its end."""
     return names_assigned(ast.Module([node for node in tree.body if isinstance(node, ast.Assign)], []))
+
+
+class _WithoutMagics(ast.NodeTransformer):
+    """The shell leads to every variable, but a magic does not read them all."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.copy_location(ast.Name("print", node.ctx), node) if node.id == "get_ipython" else node
 
 
 def _magics(tree: ast.Module) -> Iterator[tuple[str, str, str]]:

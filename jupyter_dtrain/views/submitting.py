@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections.abc import Callable
 
 from .. import capture
+from ..capture import Program
 from ..errors import Refused
 from ..jobs import surroundings
 from ..jobs.job import Job
-from ..jobs.order import make_order
-from ..jobs.plan import Plan, Program, make_plan
+from ..jobs.order import Order, make_order
+from ..jobs.plan import Plan, make_plan
 from ..jobs.programs import program_from
 from ..jobs.submit import submit
 from ..spec.layers import Layer
 from ..spec.values import format_size
 from . import dry_run
+from .arguments import plain
 from .dispatch import Command
 from .screens import Screen
 from .session import Session
+from .words import Word
 
 _PROGRESS_SECONDS = 0.25
 
 
 def run_submit(session: Session, command: Command) -> Job | None:
-    plan = _plan(session, command)
+    plan = plan_for(session, command)
     control = plan.order.control
     if control.dry_run:
         print(dry_run.describe(plan))
@@ -36,7 +40,7 @@ def run_submit(session: Session, command: Command) -> Job | None:
     owned = waits and headless
     # A command in a pipeline is headless too, yet typing it twice is not a wish for two jobs.
     attach = not control.new and not (headless and (waits or surroundings.in_kernel()))
-    handle = submit(plan, attach=attach, owned=owned, progress=_reporter(session.screen))
+    handle = submit(plan, attach=attach, owned=owned, progress=reporter(session.screen))
     session.screen.progress("")
     if handle.id != plan.launch.job_id:
         print(
@@ -63,7 +67,9 @@ def run_submit(session: Session, command: Command) -> Job | None:
     return Job(handle)
 
 
-def _plan(session: Session, command: Command) -> Plan:
+def plan_for(
+    session: Session, command: Command, adapt: Callable[[Order], Order] = lambda order: order
+) -> Plan:
     problems, program = command.problems, None
     if command.flags.get("as") and not session.pulls:
         problems.append(
@@ -78,11 +84,17 @@ def _plan(session: Session, command: Command) -> Plan:
     assert program
     if order.control.as_ in order.spec.pull:
         raise Refused(f"--as and --pull both bind `{order.control.as_}`. Give --as another name.")
-    return make_plan(session.store, program, order, surroundings.origin(), session.namespace)
+    return make_plan(session.store, program, adapt(order), surroundings.origin(), session.namespace)
 
 
 def _program(session: Session, command: Command) -> tuple[Program, list[str]]:
     module, words = command.flags.pop("module", None), command.words
+    parameters = {
+        name: _as_papermill_reads(word) for name, word in command.flags.pop("parameter", {}).items()
+    }
+    parameters |= {name: str(plain(word)) for name, word in command.flags.pop("raw-parameter", {}).items()}
+    if parameters and (command.cell or module):
+        raise Refused("-p sets the parameters of a notebook file. Other programs take arguments after --.")
     named = [*(["the cell"] if command.cell else []), *([f"-m {module}"] if module else []), *map(str, words)]
     if len(named) > 1:
         raise Refused(
@@ -97,10 +109,19 @@ def _program(session: Session, command: Command) -> tuple[Program, list[str]]:
         in_cell = ", or write %%dtrain submit on top of a cell" if session.pulls else ""
         raise Refused(f"There is nothing to run. Name a script or -m MODULE{in_cell}.")
     function = session.namespace.get(words[0]) if isinstance(words[0], str) else None
-    return program_from(function if callable(function) else words[0], command.rest)
+    return program_from(function if callable(function) else words[0], command.rest, parameters)
 
 
-def _reporter(screen: Screen) -> Callable[[int, int], None]:
+def _as_papermill_reads(word: Word) -> object:
+    if not isinstance(word, str):
+        return word.value
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(word)
+    return {"True": True, "False": False, "None": None}.get(word, word)
+
+
+def reporter(screen: Screen) -> Callable[[int, int], None]:
     shown_at = time.monotonic()
 
     def report(done: int, total: int) -> None:

@@ -62,7 +62,7 @@ def test_damage_in_the_log_costs_only_that_part(store):
 def test_removing_a_running_jobs_folder_ends_its_processes(store):
     job = submit("print('up'); time.sleep(600)")
     until(job.logs)
-    shutil.rmtree(store.folder(job.id).path)
+    shutil.rmtree(store.folder(job.id).path, ignore_errors=True)
     until(lambda: not processes_of(job))
 
 
@@ -151,8 +151,16 @@ def test_only_so_many_followers_start_at_once(store):
 def test_a_wait_says_why_no_follower_lasts(store):
     job = submit("time.sleep(600)")
     kill_follower(job.id)
-    store.folder(job.id).site.launch.write_text("{")
-    with pytest.raises(dtrain.DTrainError, match=r"can't be followed: .*launch\.json"):
+    record = store.folder(job.id).path / "job.json"
+    record.write_text(record.read_text().replace("jupyter_dtrain.backends.local", "uninstalled"))
+    with pytest.raises(dtrain.DTrainError, match=r"can't be followed: .*No module named 'uninstalled'"):
         job.wait()
-    job.delete()
+
+
+def test_deleting_a_damaged_job_ends_its_processes(store):
+    job = submit("print('up'); time.sleep(600)")
+    until(job.logs)
+    kill_follower(job.id)
+    store.folder(job.id).site.launch.write_text("{")
+    command("delete", job.id)
     until(lambda: not processes_of(job))

@@ -24,7 +24,7 @@ COMMAND = [sys.executable, "-m", "jupyter_dtrain"]
 def write(path, text):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(textwrap.dedent(text).lstrip("\n"))
-    return path
+    return Path(path)
 
 
 def submit(code, *arguments, **flags):
@@ -106,3 +106,10 @@ def processes_of(job):
 
 def require(program, install):
     return shutil.which(program) or pytest.skip(f"{program} is missing. Install it with: {install}")
+
+
+def require_model(name):
+    from huggingface_hub import try_to_load_from_cache
+
+    if not try_to_load_from_cache(name, "model.safetensors"):
+        pytest.skip(f"{name} is not in the cache. Fetch it with: make model")

@@ -52,16 +52,17 @@ class Kernel:
         self._client.wait_for_ready(timeout=120)
         self.run(set_up)
 
-    def start(self, code, cell_id=None):
+    def start(self, code, cell_id=None, verbatim=False):
         """Send a cell, and return its output, which fills as messages are read."""
-        content = {"code": textwrap.dedent(code).strip("\n"), "silent": False, "store_history": True}
+        code = code if verbatim else textwrap.dedent(code).strip("\n")
+        content = {"code": code, "silent": False, "store_history": True}
         content |= {"allow_stdin": not self._headless, "stop_on_error": False}
         message = self._client.session.msg("execute_request", content, metadata={"cellId": cell_id})
         self._client.shell_channel.send(message)
         return self._outputs.setdefault(message["header"]["msg_id"], Output())
 
-    def attempt(self, code, cell_id=None):
-        output = self.start(code, cell_id)
+    def attempt(self, code, cell_id=None, verbatim=False):
+        output = self.start(code, cell_id, verbatim)
         self.read_until(lambda: output.done)
         return output
 

@@ -38,7 +38,7 @@ def test_submit_a_module():
 
 
 def test_a_failed_job_fails_the_command_with_one_traceback():
-    done = command("submit", write("train.py", "\n1 / 0"), "--procs", "2", check=False)
+    done = command("submit", write("train.py", "1 / 0"), "--procs", "2", check=False)
     assert done.returncode == 1
     assert (done.stdout + done.stderr).count("Traceback") == 1
     assert "jupyter_dtrain" not in done.stderr

@@ -17,6 +17,7 @@ def test_loading_imports_no_framework_and_no_machinery(start_kernel):
     kernel = start_kernel(set_up="import sys; before = set(sys.modules)\n%load_ext jupyter_dtrain")
     loaded = kernel.value("sorted(set(sys.modules) - before)")
     assert {name.partition(".")[0] for name in loaded} <= {
+        "IPython",
         "jupyter_dtrain",
         *sys.stdlib_module_names,
     }
@@ -175,7 +176,7 @@ def test_settings_by_config_and_spec(kernel):
     assert "3 nodes × 1 proc" in shape("--spec {wide} --procs 1")
     kernel.run("%config DTrain.procs = None")
     assert "1 node × 4 procs" in shape()
-    assert "Did you mean `procs`?" in kernel.run("%config DTrain.prcos = 3").stderr
+    assert "not recognized by `DTrain`" in kernel.run("%config DTrain.prcos = 3").stderr
 
 
 def test_the_line_magic_runs_scripts_and_functions(kernel):

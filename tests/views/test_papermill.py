@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 import jupyter_dtrain as dtrain
-from tests.support.jobs import processes_of, until
+from tests.support.jobs import processes_of, require_model, until
 from tests.support.kernel import SET_UP
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -52,6 +52,16 @@ def test_the_quickstart_trains_a_good_model():
     assert dtrain.get_job().logs().count("[rank 1]") > 0
 
 
+def test_the_transformers_example_fine_tunes_on_two_ranks():
+    require_model("distilbert/distilbert-base-uncased")
+    shutil.copy(EXAMPLES / "02-transformers.ipynb", "in.ipynb")
+    code, outputs = papermill()
+    assert code == 0, outputs
+    assert float(re.search(r"held-out reviews: ([\d.]+)%", outputs[-1].text)[1]) >= 85
+    assert "[rank 1] Process 1 of 2" in dtrain.get_job().logs()
+    assert any("loss" in row for row in dtrain.get_job().metrics())
+
+
 def test_parameters_drive_the_flags_and_the_final_card_is_saved():
     write_notebook("%%dtrain submit --procs {procs} --timeout {timeout} --dry-run={dry}\nprint('loss=0.5')")
     code, [card] = papermill("-p", "procs", "3", "-p", "timeout", "None", "-p", "dry", "False")
@@ -89,7 +99,7 @@ def test_a_secrets_value_is_stored_nowhere(store, monkeypatch):
     secret = "swordfish-0123"
     monkeypatch.setenv("HUB_TOKEN", secret)
     Path(".env").write_text(f"API_KEY={secret[::-1]}")
-    flags = "--secret HUB_TOKEN --env-file .env --setup 'echo $HUB_TOKEN' --pull kept"
+    flags = "--secret HUB_TOKEN --env-file .env --setup 'echo $HUB_TOKEN'"
     body = "import os\nkept = os.environ['HUB_TOKEN']\n"
     body += "print(kept, os.environ['API_KEY']); dtrain.log(**{kept: 1})"
     write_notebook(

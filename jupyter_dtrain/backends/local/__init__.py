@@ -20,7 +20,7 @@ from ...runtime.launch import JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ...runtime.machine import usable_cores
 from ...spec import Pool
 from ...spec.flags import flag
-from ..base import Backend, Check, Layout, Request, Site, Status
+from ..base import Backend, Brief, Check, Layout, NodePython, Request, Site, Status
 from .gpus import lay_out, visible_gpus
 
 MOST_RANKS = 256
@@ -49,7 +49,13 @@ class LocalBackend(Backend[LocalOptions]):
     def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
         return lay_out(pools, framework, visible_gpus())
 
-    def plan(self, site: Site, launch: Launch, pools: Sequence[Pool]) -> Request:
+    def python(self, pools: Sequence[Pool], framework: str) -> NodePython:
+        if self._python() == sys.executable:
+            return NodePython(is_kernels=True)
+        return NodePython(interpreter=self._python(), is_users=True)
+
+    def plan(self, site: Site, brief: Brief) -> Request:
+        launch = brief.launch
         if launch.world_size > MOST_RANKS:
             raise Refused(
                 f"{launch.world_size} ranks are too many for one machine, where the limit is {MOST_RANKS}. "
@@ -86,10 +92,6 @@ class LocalBackend(Backend[LocalOptions]):
             if not belongs_to_kernel(name) and not looks_secret(name, value)
         }
         env = {**inherited, **secrets, JOB_VARIABLE: site.id, TOKEN_VARIABLE: os.urandom(32).hex()}
-        # So that `python` and `pip` in --setup are those of the ranks.
-        env["PATH"] = os.pathsep.join(
-            [os.path.dirname(request["commands"][0][0]), env.get("PATH", os.defpath)]
-        )
         try:
             site.private.mkdir()
             site.out.mkdir(exist_ok=True)
@@ -132,8 +134,10 @@ class LocalBackend(Backend[LocalOptions]):
             from ...runtime.workspace import Workspace
 
             self.cancel(site, request, force=True)
+            data = Launch.read(site.launch).data
             for node in left:
-                Workspace(site.bundle, site.private / str(node)).collect(site.out / "artifacts" / str(node))
+                workspace = Workspace(site.bundle, site.private / str(node), data)
+                workspace.collect(site.out / "artifacts" / str(node))
 
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         if force:

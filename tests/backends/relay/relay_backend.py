@@ -24,8 +24,8 @@ class RelayBackend(Backend[RelayOptions]):
         super().__init__(options)
         self._local = LocalBackend(LocalOptions())
 
-    def plan(self, site, launch, pools):
-        return self._local.plan(self._far(site), launch, pools)
+    def plan(self, site, brief):
+        return self._local.plan(self._far(site), brief)
 
     def submit(self, site, request, secrets):
         if self._fault("quota"):

@@ -6,10 +6,11 @@ import filecmp
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import DTrainError
-from ..runtime.workspace import copy_file, files_under
+from .workspace import copy_file, files_under
 
 
 def merge(by_node: Path, tree: Path) -> None:
@@ -71,7 +72,7 @@ def _place(tree: Path, name: Path, source: Path, tag: str) -> Path:
     return next(path for path in candidates if not os.path.lexists(path) or _same(path, source))
 
 
-def _spellings(name: str, tag: str) -> itertools.chain[str]:
+def _spellings(name: str, tag: str) -> Iterator[str]:
     stem, extension = os.path.splitext(name)
     numbered = (f"{stem}.{tag}-{number}{extension}" for number in itertools.count(2))
     return itertools.chain([name, f"{stem}.{tag}{extension}"], numbered)

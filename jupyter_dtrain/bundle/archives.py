@@ -1,0 +1,39 @@
+"""Folders as tar archives that depend on nothing but their files' names, contents and executable bits."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+_TIME = 946_684_800  # 2000; a wheel can't hold a date before 1980
+
+
+def entries(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
+    """The folder and all that is in it, by name in the archive."""
+    yield prefix, folder
+    for path in sorted(folder.rglob("*")):
+        yield f"{prefix}/{path.relative_to(folder)}", path
+
+
+def write_tar(members: Iterable[tuple[str, Path]], output: IO[bytes] | gzip.GzipFile) -> None:
+    """Everything is readable by any user, since a container may run as any."""
+    with tarfile.open(fileobj=output, mode="w|", format=tarfile.PAX_FORMAT, bufsize=1 << 20) as archive:
+        for name, path in members:
+            entry = tarfile.TarInfo(name)
+            entry.mtime, entry.mode = _TIME, 0o755 if path.stat().st_mode & 0o100 else 0o644
+            if path.is_dir():
+                entry.type = tarfile.DIRTYPE
+                archive.addfile(entry)
+            else:
+                entry.size = os.path.getsize(path)
+                with path.open("rb") as file:
+                    archive.addfile(entry, file)
+
+
+def compressed(output: IO[bytes]) -> gzip.GzipFile:
+    """Lightly: most of a job's bytes are weights, which no level shrinks."""
+    return gzip.GzipFile(filename="", mode="wb", fileobj=output, compresslevel=1, mtime=0)

@@ -1,0 +1,189 @@
+"""Gives a job its packages: an environment on top of the node's own, built once and cached by content.
+
+The agent runs this in a process of its own, and logs what it prints.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import venv
+from importlib import metadata
+from pathlib import Path
+
+from .launch import SHIPPED_PACKAGES, Launch, Packages, canonical
+
+CACHE_VARIABLE = "DTRAIN_CACHE"
+
+# An image's GPU or TPU build of these fits its drivers, and PyPI's may not.
+_FRAMEWORKS = {"torch", "torchvision", "torchaudio", "torch-xla", "tensorflow", "tf-keras", "jax", "jaxlib"}
+_ACCELERATED = re.compile(
+    r"(nvidia-cu|jax-(cuda|rocm)|libtpu|torch-xla|tensorflow=).*|.*=.*(\+cu|\+rocm|\.nv).*"
+)
+_OTHER_NAMES = {"tensorflow-cpu": "tensorflow", "tensorflow-macos": "tensorflow"}
+_UNAVAILABLE = re.compile(
+    r"No matching distribution found for ([\w.-]+)|Package '([\w.-]+)' requires a different"
+)
+_COMPLETE = "versions.json"  # written last
+_VERSIONS = (
+    "import json, importlib.metadata as m; "
+    "print(json.dumps([(each.metadata['Name'], each.version) for each in m.distributions()]))"
+)
+
+
+class _Failed(Exception):
+    pass
+
+
+def main(bundle: Path, launch: Path, answer: Path) -> int:
+    """Writes to `answer` the ranks' interpreter, and each gap between their packages and the kernel's."""
+    packages = Launch.read(launch).packages
+    try:
+        python, versions = _provide(packages, bundle)
+    except (_Failed, OSError) as error:
+        answer.write_text(json.dumps({"error": str(error)}))
+        return 1
+    gaps = [
+        f"The job has {f'{name} {found}' if found else f'no {name}'}, where the kernel has {wanted}."
+        for name, wanted in packages.pins.items()
+        if (found := _version_in(versions, name)) != wanted
+    ]
+    answer.write_text(json.dumps({"python": python, "gaps": gaps}))
+    return 0
+
+
+def _provide(packages: Packages, bundle: Path) -> tuple[str, dict[str, str]]:
+    present = _by_name([(each.metadata["Name"], each.version) for each in metadata.distributions()])
+    accelerated = any(_ACCELERATED.fullmatch(f"{name}={version}") for name, version in present.items())
+    kept = {
+        name: present[name]
+        for name in present.keys() & {*packages.keep, *(_FRAMEWORKS if accelerated else ())}
+    }
+    pins = {
+        name: version
+        for name, version in (packages.pins.items() if packages.install_pins else ())
+        if _version_in(present, name) != version and not _version_in(kept, name)
+    }
+    if not pins and not packages.asked:
+        return sys.executable, present
+
+    key = [os.path.realpath(sys.executable), sys.version, _own_site_folders(), present, vars(packages)]
+    home = _home(_digest(json.dumps(key, sort_keys=True), bundle / SHIPPED_PACKAGES))
+    python, versions = home / "bin" / "python", home / _COMPLETE
+    if not versions.exists():
+        with open(f"{home}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not versions.exists():
+                print("Building the job's environment. Later jobs with these packages will find it ready.")
+                _create(home)
+                _install(python, bundle, packages, pins, kept)
+                listed = subprocess.run([python, "-I", "-c", _VERSIONS], capture_output=True).stdout
+                versions.with_suffix("").write_bytes(listed or b"[]")
+                versions.with_suffix("").replace(versions)
+    return str(python), _by_name(json.loads(versions.read_bytes()))
+
+
+def _create(home: Path) -> None:
+    venv.create(home, clear=True, symlinks=True)
+    [packages] = home.glob("lib/*/site-packages")
+    # Not system_site_packages, which would skip a virtual environment that this one is made from.
+    lines = [f"import site; site.addsitedir({folder!r})\n" for folder in _own_site_folders()]
+    (packages / "zz-node.pth").write_text("".join(lines), encoding="utf-8")
+    python = home / "bin" / "python"
+    if (
+        not _has_pip()
+        and subprocess.run([python, "-m", "ensurepip", "--default-pip"], check=False).returncode
+    ):
+        raise _Failed(f"{sys.executable} has no pip. Install it with --setup, or use an image that has it")
+
+
+def _install(
+    python: Path, bundle: Path, packages: Packages, pins: dict[str, str], kept: dict[str, str]
+) -> None:
+    """A pin that this Python can't take is relaxed to the newest version below it that it can."""
+    named = {canonical(re.split(r"[^\w.-]", line)[0]) for line in packages.asked}
+    relaxed: set[str] = set()
+    with tempfile.TemporaryDirectory() as scratch:
+        if (bundle / SHIPPED_PACKAGES).is_dir():  # a copy, since pip builds a source folder in place
+            shutil.copytree(bundle / SHIPPED_PACKAGES, Path(scratch, SHIPPED_PACKAGES))
+        held = [f"{name}=={version}" for name, version in kept.items() if name not in named]
+        Path(scratch, "kept.txt").write_text("\n".join(held), encoding="utf-8")
+        while True:
+            lines = [f"{name}{'<=' if name in relaxed else '=='}{version}" for name, version in pins.items()]
+            Path(scratch, "wanted.txt").write_text("\n".join([*lines, *packages.asked]), encoding="utf-8")
+            hashed = any("--hash" in line for line in packages.asked)  # then pip takes no unhashed constraint
+            said = _pip(python, ["-r", "wanted.txt", *([] if hashed else ["-c", "kept.txt"])], scratch)
+            if said is None:
+                return
+            blamed = {canonical("".join(names)) for names in _UNAVAILABLE.findall(said)} & pins.keys()
+            loosened = (blamed or (pins.keys() if "ResolutionImpossible" in said else set())) - relaxed
+            if not loosened:
+                errors = [line[7:] for line in said.splitlines() if line.startswith("ERROR: ")]
+                raise _Failed(f"pip says: {(errors or said.splitlines() or ['nothing'])[-1]}")
+            print(f"Trying again with earlier versions allowed for {', '.join(sorted(loosened))}.")
+            relaxed |= loosened
+
+
+def _pip(python: Path, arguments: list[str], folder: str) -> str | None:
+    """What pip said, if it failed."""
+    quiet = ["--disable-pip-version-check", "--no-input", "--no-warn-script-location", "--progress-bar=off"]
+    env = {**os.environ, "PIP_USER": "0", "PIP_ROOT_USER_ACTION": "ignore"}
+    command = [str(python), "-m", "pip", "install", *quiet, *arguments]
+    said = []
+    with subprocess.Popen(
+        command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as pip:
+        for line in pip.stdout or ():
+            said.append(line.decode(errors="replace"))
+            if not line.startswith(b"Requirement already satisfied"):
+                print(said[-1], end="")
+    return "".join(said) if pip.returncode else None
+
+
+def _has_pip() -> bool:
+    from importlib.util import find_spec
+
+    return find_spec("pip") is not None
+
+
+def _own_site_folders() -> list[str]:
+    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    return [folder for folder in (*user, *site.getsitepackages()) if os.path.isdir(folder)]
+
+
+def _by_name(versions: list[tuple[str, str]]) -> dict[str, str]:
+    """Of two with one name, the first on the path is the one that is imported."""
+    return {canonical(name): version for name, version in reversed(versions) if name}
+
+
+def _version_in(versions: dict[str, str], name: str) -> str | None:
+    """Without a suffix such as +cpu, and whichever build of TensorFlow it is."""
+    family = _OTHER_NAMES.get(name, name)
+    found = (version for each, version in versions.items() if _OTHER_NAMES.get(each, each) == family)
+    return next((version.partition("+")[0] for version in found), None)
+
+
+def _home(digest: str) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jupyter-dtrain")
+    home = Path(os.environ.get(CACHE_VARIABLE) or usual).absolute() / "environments" / digest
+    with contextlib.suppress(OSError):
+        home.parent.mkdir(parents=True, exist_ok=True)
+    if os.path.exists(home / _COMPLETE) or os.access(home.parent, os.W_OK):
+        return home
+    return Path(tempfile.mkdtemp(prefix="dtrain-"), digest)  # a container's user may have no home
+
+
+def _digest(key: str, shipped: Path) -> str:
+    digest = hashlib.sha256(key.encode())
+    for path in sorted(filter(Path.is_file, shipped.rglob("*"))):
+        digest.update(os.fsencode(path.relative_to(shipped)) + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:24]

@@ -1,0 +1,19 @@
+from __future__ import annotations
+
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Post:
+    """Where one agent works. Everything else it learns from the launch file and its peers."""
+
+    node: int
+    bundle: Path
+    launch: Path
+    out: Path  # events, results and artifacts
+    folder: Path  # the node's own
+    leader: tuple[str, int] | None = None  # where node 0 listens; not needed with one node
+    listener: socket.socket | None = None  # for node 0, if the backend has opened it already
+    echo: bool = False  # print the log too, for a platform's console

@@ -1,0 +1,118 @@
+"""`python DIR`: runs an exported job, with nothing of jupyter-dtrain but what is in the folder."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from . import artifacts
+from .events import EventReader, first_cause
+from .launch import STOP_FILE, TOKEN_VARIABLE, Launch, Packages
+
+
+def main(bundle: Path, interactive: bool) -> dict[str, Any]:
+    """Exits unless the job succeeds. If `interactive`, it returns the variables that the job pulls."""
+    given = _arguments()
+    launch = _adapted(Launch.read(bundle / "launch.json"), given)
+    if lacking := [name for name in launch.secret_names if name not in os.environ]:
+        sys.exit(f"This job needs {', '.join(lacking)}. Set that in the environment.")
+    if given.node is not None and not (given.leader and os.environ.get(TOKEN_VARIABLE)):
+        sys.exit(
+            f"With --node, give --leader too, and set {TOKEN_VARIABLE} to the same secret on every node."
+        )
+
+    with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
+        scratch = Path(folder)
+        (scratch / "launch.json").write_text(launch.to_json(), encoding="utf-8")
+        succeeded = _run_agents(bundle, scratch, launch, given)
+        _keep_artifacts(scratch, given.output)
+        if not succeeded:
+            cause = first_cause(each for each in EventReader(scratch).read() if each["kind"] == "failure")
+            sys.exit(
+                f"{cause['summary']}\n{cause.get('hint', '')}".rstrip() if cause else "The job was stopped."
+            )
+        return _results(bundle, scratch) if interactive else {}
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Run this job, with all its nodes on this machine.")
+    parser.add_argument(
+        "--output", type=Path, default=Path("dtrain-output"), help="for the files that it writes"
+    )
+    parser.add_argument("--no-install", action="store_true", help="use this Python's packages as they are")
+    parser.add_argument(
+        "--data", action="append", default=[], metavar="PATH=DIR", help="where its data is now"
+    )
+    parser.add_argument("--node", type=int, help="run only this node, as one of several machines")
+    parser.add_argument("--leader", metavar="HOST:PORT", help="with --node: where node 0 listens")
+    return parser.parse_args()
+
+
+def _adapted(launch: Launch, given: argparse.Namespace) -> Launch:
+    moved = {
+        path: os.path.abspath(source or path) for path, _, source in (d.partition("=") for d in given.data)
+    }
+    packages = Packages(launch.packages.pins, install_pins=False) if given.no_install else launch.packages
+    nodes = launch.nodes
+    if given.node is None:
+        from .machine import usable_cores
+
+        nodes = tuple(dataclasses.replace(node, cores=max(1, usable_cores() // len(nodes))) for node in nodes)
+    elif given.node not in range(len(nodes)):
+        sys.exit(f"--node {given.node}: this job's nodes are 0 to {len(nodes) - 1}.")
+    return dataclasses.replace(launch, nodes=nodes, packages=packages, data={**launch.data, **moved})
+
+
+def _run_agents(bundle: Path, scratch: Path, launch: Launch, given: argparse.Namespace) -> bool:
+    # No bytecode is written, so that the folder stays as it was exported.
+    env = {TOKEN_VARIABLE: os.urandom(32).hex(), **os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    agents = []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        leader = given.leader or f"127.0.0.1:{listener.getsockname()[1]}"
+        for node in range(len(launch.nodes)) if given.node is None else [given.node]:
+            inherited = [listener.fileno()] if node == 0 and not given.leader else []
+            places = ["--launch", scratch / "launch.json", "--out", scratch, "--folder", scratch / str(node)]
+            peers = ["--node", node, "--leader", leader, *(f"--listener={each}" for each in inherited)]
+            command = [sys.executable, bundle / "lib", "agent", "--echo", *places, *peers]
+            agents.append(subprocess.Popen(list(map(str, command)), env=env, pass_fds=inherited))
+
+    def stop(*_: object) -> None:
+        (scratch / STOP_FILE).touch()
+
+    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    while None in (codes := [agent.poll() for agent in agents]):
+        if any(codes):
+            stop()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            agents[codes.index(None)].wait(0.2)
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+    return not any(codes)
+
+
+def _keep_artifacts(scratch: Path, output: Path) -> None:
+    merged = scratch / "merged"
+    artifacts.merge(scratch / "artifacts", merged)
+    if merged.exists():
+        placed = artifacts.download(merged, output, "new")
+        shutil.rmtree(merged)
+        print(f"{len(placed)} file{'s' * (len(placed) != 1)} written to {output}", file=sys.stderr)
+
+
+def _results(bundle: Path, scratch: Path) -> dict[str, Any]:
+    from .results import load_results
+
+    results = load_results(scratch / "results", bundle, {})
+    for problem in results.problems.values():
+        print(problem, file=sys.stderr)
+    return results.values

@@ -1,0 +1,38 @@
+"""Tiny packages, and a folder that stands in for an index."""
+
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+
+def build_wheel(folder, name, version, *, code="", requires=(), python=">=3"):
+    folder.mkdir(parents=True, exist_ok=True)
+    path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
+    metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nRequires-Python: {python}\n"]
+    files = {
+        f"{name}/__init__.py": f"VERSION = {version!r}\n{code}",
+        f"{info}/METADATA": "".join([*metadata, *(f"Requires-Dist: {each}\n" for each in requires)]),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{each},,\n" for each in [*files, f"{info}/RECORD"])
+    with zipfile.ZipFile(path, "w") as wheel:
+        for each, text in files.items():
+            wheel.writestr(each, text)
+    return path
+
+
+def make_environment(folder, *installed, borrowing=False):
+    """Returns its interpreter. A `borrowing` one sees the tests' own packages too."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    python = folder / "bin" / "python"
+    if installed:
+        subprocess.run(
+            [sys.executable, "-m", "pip", "--python", python, "install", "-q", *installed], check=True
+        )
+    if borrowing:
+        [packages] = folder.glob("lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(
+            f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+        )
+    return python
