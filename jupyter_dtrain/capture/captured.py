@@ -115,7 +115,12 @@ def _process_state(entry: Entry, options: Options, names: list[str]) -> tuple[di
     env = set_by_notebook(history.variables, options.secrets, collector.secrets, collector.findings)
     for name, value in env.items():
         collector.files.mention(value, f"${name}")
-    state = {"argv": [entry.name, *options.args], "env": env, "early_settings": [], "settings": []}
+    state: dict[str, Any] = {
+        "argv": [entry.name, *options.args],
+        "env": env,
+        "early_settings": [],
+        "settings": [],
+    }
     if not collector.live:
         return state, []
 

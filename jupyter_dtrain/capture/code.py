@@ -1,4 +1,4 @@
-"""What the code that travels mentions: imports, library names, paths, and words that may be looked up as names."""
+"""What the code that travels mentions: imports, library names, paths, and words that may be names."""
 
 from __future__ import annotations
 
@@ -8,20 +8,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..runtime.shell import EXPANSION
+from .paths import text_of, with_wildcards
 
 WORD = re.compile(r"[^\W\d]\w*")
-_LOOKS_UP_NAMES = {"globals", "eval", "exec"}
-_LOOKS_UP_WITHOUT_ARGUMENTS = {"vars", "locals", "dir"}
-_JOINS_PATHS = {"join", "joinpath", "Path", "PurePath"}
-_FIELD = re.compile(r"\{[^{}]*\}|%[-#0-9.]*[sdif]")
-_LONGEST_TEXT = 4096
+_KEEPS_ORDER = ("list", "tuple", "enumerate", "zip", "iter")
 
 
 @dataclass
 class Mentions:
     imports: list[str] = field(default_factory=list)  # absolute; `from a import b` gives `a.b`
+    import_folders: list[str] = field(default_factory=list)  # that it adds to sys.path
     references: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
+    iterated: set[str] = field(default_factory=set)  # names whose order matters
     paths: dict[str, int] = field(default_factory=dict)  # with the line; `*` stands for an unknown part
     texts: list[str] = field(default_factory=list)
     names_in_texts: dict[str, int] = field(default_factory=dict)  # `@name` in a query, `{name}` in a `!` line
@@ -40,35 +39,27 @@ def mentions_in(
     tree: ast.AST, resolve: Callable[[str], list[str]] = lambda name: [], package: str = ""
 ) -> Mentions:
     """`resolve` gives the library names that a global may stand for. `package` anchors relative imports."""
-    found, aliases = Mentions(), {}
     nodes = list(ast.walk(tree))
-    for name, target, module in _imports(nodes, package):
-        aliases[name] = target
-        found.imports.append(module)
-    starred = [module.removesuffix(".*") for module in found.imports if module.endswith(".*")]
-    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
-    not_paths = set(map(id, _labels(nodes)))
+    imports = list(_imports(nodes, package))
+    found = Mentions(imports=[module for _, _, module in imports])
+    found.references.update(_references(nodes, imports, resolve))
+    labels = {id(label) for node in nodes for label in _labels(node)}
     for node in nodes:
-        if id(node) not in inner and (dotted := dotted_name(node)):
-            root, dot, rest = dotted.partition(".")
-            meanings = (
-                [aliases[root]]
-                if root in aliases
-                else resolve(root) or [f"{each}.{root}" for each in starred]
-            )
-            found.references.update(f"{meaning}{dot}{rest}" for meaning in meanings)
-        if isinstance(node, ast.Attribute):
-            found.attributes.add(node.attr)
-        if isinstance(node, ast.Call):
-            _read_call(node, found)
-        if isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp | ast.Call) and (text := _as_text(node)):
+        match node:
+            case ast.Attribute(attr=name):
+                found.attributes.add(name)
+            case ast.Call():
+                _read_call(node, found)
+            case ast.For(iter=ast.Name(id=name)) | ast.comprehension(iter=ast.Name(id=name)):
+                found.iterated.add(name)
+            case ast.Subscript(ast.Attribute(attr="modules"), ast.Name(id="__name__")):
+                found.looks_up_names = True
+        if isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp | ast.Call) and (text := text_of(node)):
             found.texts.append(text)
-            if id(node) not in not_paths:
+            if id(node) not in labels:
                 found.paths.setdefault(text, node.lineno)
-    found.looks_up_names |= any(text.startswith("__main__") for text in [*found.paths, *found.imports])
-    found.looks_up_names |= "sys.modules" in found.references and any(
-        dotted_name(n) == "__name__" for n in nodes
-    )
+    sees_modules = any(name.startswith("sys.modules") for name in found.references)
+    found.looks_up_names |= "__main__" in found.imports or (sees_modules and "__main__" in found.texts)
     return found
 
 
@@ -86,60 +77,54 @@ def _imports(nodes: list[ast.AST], package: str) -> Iterator[tuple[str, str, str
                 yield alias.asname or alias.name, full, full
 
 
-def _labels(nodes: list[ast.AST]) -> Iterator[ast.AST | None]:
-    """Strings that are keys, documentation or fragments, however much they look like the name of a folder."""
-    for node in nodes:
-        if isinstance(node, ast.Subscript):
-            yield node.slice
-        elif isinstance(node, ast.Dict):
-            yield from (key for key in node.keys if not re.search(r"[./]", str(getattr(key, "value", ""))))
-        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.NotEq):
-            yield from (node.left, *node.comparators)
-        elif isinstance(node, ast.Call) and dotted_name(node.func) == "print":
-            yield from node.args
-        elif isinstance(node, ast.Expr):
-            yield node.value if isinstance(node.value, ast.Constant) else None
-        elif isinstance(node, ast.JoinedStr):
-            yield from node.values
+def _references(
+    nodes: list[ast.AST], imports: list[tuple[str, str, str]], resolve: Callable[[str], list[str]]
+) -> Iterator[str]:
+    aliases = {name: [target] for name, target, _ in imports}
+    starred = [target.removesuffix("*") for name, target, _ in imports if name == "*"]
+    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    for dotted in {dotted_name(node) for node in nodes if id(node) not in inner}:
+        if dotted:
+            root, dot, rest = dotted.partition(".")
+            meanings = aliases.get(root) or resolve(root) or [module + root for module in starred]
+            yield from (meaning + dot + rest for meaning in meanings)
+
+
+def _labels(node: ast.AST) -> list[ast.expr]:
+    """The node's strings that are keys, prose or fragments, however much they look like a folder's name."""
+    match node:
+        case ast.Subscript(slice=text) | ast.Expr(value=ast.Constant() as text):
+            return [text]
+        case ast.Dict(keys=keys):
+            return [key for key in keys if key and not re.search(r"[./]", text_of(key) or "")]
+        case ast.Compare(left, [ast.Eq() | ast.NotEq()], [right]):
+            return [left, right]
+        case ast.Call(ast.Name(id="print"), texts) | ast.JoinedStr(values=texts):
+            return texts
+    return []
 
 
 def _read_call(call: ast.Call, found: Mentions) -> None:
-    function, method = dotted_name(call.func), getattr(call.func, "attr", None)
-    if function in _LOOKS_UP_NAMES or (function in _LOOKS_UP_WITHOUT_ARGUMENTS and not call.args):
-        found.looks_up_names = True
-    texts = [text for argument in call.args if (text := _as_text(argument, raw=True))]
-    if function == "__import__" or (method or function) == "import_module":
-        found.imports += [text for text in texts[:1] if "*" not in text and not text.startswith(".")]
-        found.references.add("importlib.import_module")
-    elif method in ("query", "eval"):
-        found.names_in_texts.update(
-            {name: call.lineno for text in texts for name in re.findall(r"@(\w+)", text)}
-        )
-    elif method in ("system", "getoutput", "run_line_magic"):
-        for text in texts:
-            fields = [text] if texts[0] == "time" else ["".join(groups) for groups in EXPANSION.findall(text)]
-            found.names_in_texts.update(dict.fromkeys(WORD.findall(" ".join(fields)), call.lineno))
-            found.paths.update(dict.fromkeys(_FIELD.sub("*", text).replace('"', " ").split(), call.lineno))
-
-
-def _as_text(node: ast.AST, raw: bool = False, depth: int = 0) -> str | None:
-    """The string or path that an expression builds, as far as it can be seen."""
-
-    def joined(parts: list[ast.expr], separator: str) -> str | None:
-        texts = [_as_text(part, raw, depth + 1) for part in parts] if depth < 20 else []
-        while separator and texts and texts[0] is None:  # an unknown folder is most often the current one
-            del texts[0]
-        return separator.join(text or "*" for text in texts) if any(texts) else None
-
-    match node:
-        case ast.Constant(value=str(text)) if len(text) < _LONGEST_TEXT:
-            return text if raw else _FIELD.sub("*", text)
-        case ast.JoinedStr(values=parts):
-            return joined(parts, "")
-        case ast.BinOp(left=left, op=ast.Add() | ast.Div() as operator, right=right):
-            return joined([left, right], "/" if isinstance(operator, ast.Div) else "")
-        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=parts) if name in _JOINS_PATHS:
-            return joined(parts, "/")
-        case ast.Attribute(attr="parent"):
-            return ".."
-    return None
+    texts = [each.value for each in call.args if isinstance(each, ast.Constant) and type(each.value) is str]
+    match call:
+        case ast.Call(ast.Name(id="globals" | "eval" | "exec")) | ast.Call(
+            ast.Name(id="vars" | "locals"), []
+        ):
+            found.looks_up_names = True
+        case ast.Call(ast.Name(id=name), arguments) if name in _KEEPS_ORDER:
+            found.iterated.update(each.id for each in arguments if isinstance(each, ast.Name))
+        case ast.Call(ast.Name(id="__import__" | "import_module") | ast.Attribute(attr="import_module")):
+            found.imports += [text for text in texts[:1] if not text.startswith(".")]
+            found.references.add("importlib.import_module")
+        case ast.Call(function, [*_, folder]) if dotted_name(function) in (
+            "sys.path.append",
+            "sys.path.insert",
+        ):
+            found.import_folders += filter(None, [text_of(folder)])
+        case ast.Call(ast.Attribute(attr="query" | "eval")):
+            found.names_in_texts |= dict.fromkeys(re.findall(r"@(\w+)", " ".join(texts)), call.lineno)
+        case ast.Call(ast.Attribute(attr="system" | "getoutput" | "run_line_magic")) if texts:
+            line = texts[-1]
+            code = line if texts[0] == "time" else " ".join(map("".join, EXPANSION.findall(line)))
+            found.names_in_texts |= dict.fromkeys(WORD.findall(code), call.lineno)
+            found.paths |= dict.fromkeys(with_wildcards(line).replace('"', " ").split(), call.lineno)

@@ -1,8 +1,9 @@
-"""Follows a program to all that it needs. Values lead to code, code to modules and files, and those to more values."""
+"""Follows a program to all that it needs: values lead to code, and code to modules, files and values."""
 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import filter as matching
@@ -10,9 +11,8 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..runtime.graph import source
+from ..runtime.graph import patches, source
 from ..runtime.graph.parts import RECEIVER, Invoke, full_name, importable, look_up
-from ..runtime.graph.patches import rebind
 from ..runtime.graph.survey import Survey
 from .code import WORD, Mentions, mentions_in
 from .environment import known_secrets
@@ -42,17 +42,12 @@ class Collector:
         self.modules, self.files = Modules(search_first), Files(options, self.secrets, self.findings)
         self.references: set[str] = set()
         self.signs: set[str] = set()  # attributes and strings in the code
-        self.loaded: dict[
-            str, None
-        ] = {}  # modules that the kernel has, and the job must import before it starts
-        self.optional: dict[
-            str, bool
-        ] = {}  # values that the job may do without, and whether to say so if it must
+        self.iterated: set[str] = set()
+        self.loaded: dict[str, None] = {}  # local modules that the job must import before it starts
+        self.optional: dict[str, bool] = {}  # values that the job may do without, and whether that is news
         self.patched: dict[str, object] = {}  # the value that each patch carries
-        self.looks_up_names = self.found_names = False
-        self.hidden = _IPYTHONS_OWN | (
-            {"open"} if getattr(namespace.get("open"), "__wrapped__", None) else set()
-        )
+        self.looks_up_names = False
+        self._stores = self.history.module_stores(namespace)
         self._words: dict[str, None] = {}  # strings in the notebook's code
         self._done: set[object] = set()
         self._states: dict[str, ModuleState] = {}
@@ -60,11 +55,10 @@ class Collector:
             self._refer_to_imported_objects()
 
     def has(self, name: str) -> bool:
-        return (
-            name in self.namespace
-            and name not in self.hidden
-            and not (name.startswith("__") and name.endswith("__"))
-        )
+        """Whether this is one of the user's variables."""
+        if name not in self.namespace or name in _IPYTHONS_OWN or name[:2] == name[-2:] == "__":
+            return False
+        return name != "open" or getattr(self.namespace[name], "__wrapped__", None) is not open
 
     def add_name(self, name: str, why: str, skip: Container[str] = ()) -> None:
         if self.has(name):
@@ -75,7 +69,7 @@ class Collector:
 
     def add_guess(self, name: str, why: str) -> None:
         if self.has(name) and name not in self.survey.entries:
-            self.optional[name] = self.found_names = True
+            self.optional[name] = True
             self.add_name(name, why)
 
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
@@ -83,6 +77,7 @@ class Collector:
         mentions = mentions_in(tree, self._meanings)
         self._add_mentions(mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))
+        self.iterated |= mentions.iterated
         self.looks_up_names |= mentions.looks_up_names
         for name, line in mentions.names_in_texts.items():
             self.add_guess(name, place.format(line))
@@ -132,25 +127,16 @@ class Collector:
         """What belongs to a module must stay that module's own object, not become a copy of it."""
         for module in loaded_local_modules():
             with suppress(OSError):
-                self._states[module.__name__] = ModuleState(module, self._stores())
+                self._states[module.__name__] = ModuleState(module, self._stores)
         for owner, state in self._states.items():
             for value, reference in state.owned:
                 if id(value) not in self.sender.stand_ins:
                     self.sender.refer(value, reference, owner)
         for name in self.history.origins:
             origin, value = self.history.origin(name, self.namespace), self.namespace.get(name)
-            is_plain = type(value).__module__ == "builtins" and type(value) not in (dict, list, set, object)
-            if origin and not is_plain and not isinstance(value, type) and origin[0] not in self._states:  # noqa: SIM102
-                if importable(origin[0]) and id(value) not in self.sender.stand_ins:
-                    self.sender.refer(value, Invoke(look_up, *origin), origin[0])
-
-    def _stores(self) -> list[str]:
-        """The attributes of modules that cells have assigned, under their libraries' names."""
-        roots = (root for root in self.history.stores if self.history.resolve(root, self.namespace))
-        names = (
-            self.history.resolve(name, self.namespace) for root in roots for name in self.history.stores[root]
-        )
-        return list(filter(None, names))
+            from_library = origin and importable(origin[0]) and origin[0] not in self._states
+            if origin and from_library and _has_identity(value) and id(value) not in self.sender.stand_ins:
+                self.sender.refer(value, Invoke(look_up, *origin), origin[0])
 
     def _meanings(self, name: str) -> list[str]:
         value = self.namespace.get(name)
@@ -165,6 +151,8 @@ class Collector:
     def _add_mentions(self, mentions: Mentions, place: str, folder: Path | None = None) -> None:
         self.references |= mentions.references
         self.signs.update(mentions.attributes, mentions.texts)
+        for text in mentions.import_folders:
+            self.modules.search_also([base / text for base in (folder, self.files.cwd) if base])
         for module in mentions.imports:
             self.add_import(module, place.partition(", line")[0].replace("line {}", "the cell"))
         for text, line in mentions.paths.items():
@@ -180,15 +168,15 @@ class Collector:
         self.loaded[module.name] = None
         if state.was_edited():
             self.findings.warnings.append(
-                f"{self.files.shown(module.file)} was edited after the kernel imported it, and the job gets the file "
-                f"as it is now. To run the same code here: importlib.reload({module.name})."
+                f"{self.files.shown(module.file)} was edited after the kernel imported it, and the job gets "
+                f"the file as it is now. To run the same code here: importlib.reload({module.name})."
             )
         for change in state.changes:
             self._add_patch(
                 change.name, change.patch, change.value, "changed since its import", change.certain
             )
 
-    def _add_patch(self, name: str, patch: Invoke, value: object, why: str, certain: bool) -> None:
+    def _add_patch(self, name: str, patch: Invoke, value: object, why: str, certain: bool = True) -> None:
         self.patched[f"<{name}>"], self.optional[f"<{name}>"] = value, certain
         self.add_value(f"<{name}>", patch, why)
 
@@ -203,12 +191,9 @@ class Collector:
         if self.looks_up_names:
             for name in self._names_in(texts):
                 self.add_guess(name, "named in a string")
-        if "importlib.import_module" in self.references:
-            for text in texts:
-                if all(map(str.isidentifier, text.split("."))) and self.modules.locate(
-                    text.partition(".")[0]
-                ):
-                    self.add_import(text, "named in a string")
+        for text in texts if "importlib.import_module" in self.references else ():
+            if re.fullmatch(r"\w+(\.\w+)*", text) and self.modules.locate(text.partition(".")[0]):
+                self.add_import(text, "named in a string")
 
     def _names_in(self, texts: Iterable[str]) -> Iterable[str]:
         for text in texts:
@@ -230,11 +215,27 @@ class Collector:
 
     def _follow_library_patches(self) -> None:
         """Such as `torch.backends.cudnn.benchmark = True`, with the value that the attribute has now."""
-        for dotted in self._stores():
-            top, *holder, name = dotted.split(".")
-            if top in self.modules.packages and top != "sys" and self._is_new(("patch", dotted)):
-                with suppress(Exception):
-                    owner = look_up(top, ".".join(holder))
-                    value = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
-                    patch = Invoke(rebind, RECEIVER, top, ".".join(holder), name, value)
-                    self._add_patch(dotted, patch, value, "assigned in a cell", certain=True)
+        for dotted, keys in self._stores.items():
+            top, *path = dotted.removesuffix("[]").split(".")
+            is_used = top in self.modules.packages or top == "builtins"
+            if is_used and not dotted.startswith(("sys.", "os.environ")) and self._is_new(("patch", dotted)):
+                with suppress(Exception):  # the line may never have run
+                    self._add_library_patch(top, path, keys if dotted.endswith("[]") else None)
+
+    def _add_library_patch(self, top: str, path: list[str], keys: Iterable[object] | None) -> None:
+        dotted, why = ".".join((top, *path)), "assigned in a cell"
+        if keys is None:
+            holder, name = ".".join(path[:-1]), path[-1]
+            owner = look_up(top, holder)
+            value = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+            self._add_patch(dotted, Invoke(patches.rebind, RECEIVER, top, holder, name, value), value, why)
+        for key in keys or ():
+            value = look_up(top, ".".join(path))[key]
+            patch = Invoke(patches.set_item, RECEIVER, top, ".".join(path), key, value)
+            self._add_patch(f"{dotted}[{key!r}]", patch, value, why)
+
+
+def _has_identity(value: object) -> bool:
+    """Whether a copy would not do. Classes and functions travel by name anyway."""
+    is_built_in = type(value).__module__ == "builtins"
+    return type(value) in (dict, list, set, object) if is_built_in else not issubclass(type(value), type)

@@ -62,7 +62,7 @@ class Files:
         self._add(os.fspath(given), matches, "--include", asked=True)
 
     def add_code(self, home: Path, why: str) -> None:
-        """A script, a module or a whole package. A folder without `__init__.py` may hold anything, so only its code."""
+        """A script, a module or a whole package. Of a folder without `__init__.py`, only the code."""
         is_package = not home.is_dir() or (home / "__init__.py").exists()
         files = [
             file
@@ -79,29 +79,25 @@ class Files:
         if text.startswith(("/", "~/")):
             self._warn_if_absolute(text, why)
             return
-        first = text.partition("/")[0]
-        if first not in self._listing(base) and not (
-            glob.has_magic(first) and re.search(r"\.\w+$|/\w", text)
-        ):
+        if text.partition("/")[0] not in self._listing(base) and not _is_pattern(text):
             return
         self._tried.add((base, text))
         path = self._absolute(base / text)
-        if os.path.exists(path):
-            matches = [path]
-        elif glob.has_magic(text) and re.search(r"\w", text):
-            matches = [
-                self._absolute(base / match)
-                for match in sorted(glob.glob(text, root_dir=base, recursive=True))
-            ]
-            matches = [match for match in matches if match.is_file() or not glob.has_magic(first)]
-        else:
-            matches = []
+        matches = [path] if os.path.exists(path) else self._matches(text, base)
         self._add(text, [match for match in matches if not self.cwd.is_relative_to(match)], why)
-        if os.path.isdir(path.parent) and not self._is_left_out(path.parent):  # the job may write there
-            self.folders.add(path.parent)
+        is_elsewhere = not self.cwd.is_relative_to(path.parent)
+        if is_elsewhere and os.path.isdir(path.parent) and not self._is_left_out(path.parent):
+            self.folders.add(path.parent)  # the job may write there
 
     def shown(self, path: Path) -> str:
         return os.path.relpath(path, self.cwd)
+
+    def _matches(self, pattern: str, base: Path) -> list[Path]:
+        if not (glob.has_magic(pattern) and re.search(r"\w", pattern)):
+            return []
+        found = sorted(glob.glob(pattern, root_dir=base, recursive=True))
+        is_anchored = not glob.has_magic(pattern.partition("/")[0])
+        return [self._absolute(base / name) for name in found if is_anchored or (base / name).is_file()]
 
     def _add(
         self, name: str, paths: list[Path], why: str, asked: bool = False, is_code: bool = False
@@ -215,3 +211,8 @@ class Files:
 
     def _absolute(self, path: str | os.PathLike[str]) -> Path:
         return Path(os.path.normpath(self.cwd / path))
+
+
+def _is_pattern(text: str) -> bool:
+    """Such as `*.csv` or `*/labels`, but not a sentence with a question mark."""
+    return "*" in text and " " not in text and bool(re.search(r"\.\w+$|/\w", text))

@@ -1,4 +1,4 @@
-"""What the cells that have run say about the kernel. History only points at things; their values are read live."""
+"""What the cells that have run say about the kernel. They only point at things; values are read live."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary(
 class Statement(NamedTuple):
     node: Any
     cell: int
+    at_top: bool = True  # not inside a function, which may never have run
 
 
 class History:
@@ -36,7 +37,8 @@ class History:
         self.submodules: set[str] = set()  # `import a.b` binds only `a`
         self.origins: dict[str, tuple[str, str]] = {}  # `from module import attribute as name`
         self.assignments: dict[str, Statement] = {}  # the expression that each name was last given
-        self.stores: dict[str, dict[str, Statement]] = {}  # `a.b.c = …`, by `a` and then by the whole
+        # `a.b.c = …` by `a` and then by the whole; `a.b[key] = …` under "a.b[]", with the keys
+        self.stores: dict[str, dict[str, tuple[Any, ...]]] = {}
         self.calls: dict[str, dict[str, Statement]] = {}  # likewise for calls whose value was thrown away
         self.seeders: set[str] = set()  # calls with "seed" in their name, wherever they are
         self.variables: set[str] = set()  # of the environment, that a cell sets by name
@@ -86,6 +88,15 @@ class History:
         origin = self.origin(root, namespace)
         return origin and f"{'.'.join(origin)}{dot}{rest}"
 
+    def module_stores(self, namespace: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+        """The stores into modules, under their libraries' names."""
+        return {
+            library + name.removeprefix(root): keys
+            for root, stores in self.stores.items()
+            if (library := self.resolve(root, namespace))
+            for name, keys in stores.items()
+        }
+
     def origin(self, name: str, namespace: Mapping[str, Any]) -> tuple[str, str] | None:
         """The module and attribute that a name was imported from, if it still is that object."""
         module, attribute = self.origins.get(name, ("", ""))
@@ -131,7 +142,7 @@ class History:
             case ast.Expr(value=ast.Call() as call) if name := dotted_name(call.func):
                 subject = getattr(call.args[0], "value", "") if call.args else ""
                 key = f"{name} {subject}" if isinstance(subject, str) else name
-                self.calls.setdefault(name.partition(".")[0], {})[key] = Statement(call, cell)
+                self.calls.setdefault(name.partition(".")[0], {})[key] = Statement(call, cell, at_top)
             case ast.Assign() | ast.AugAssign() | ast.AnnAssign():
                 for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
                     self._read_store(target, node.value, cell, at_top)
@@ -145,4 +156,8 @@ class History:
             if at_top and value:
                 self.assignments[target.id] = Statement(value, cell)
         elif name := dotted_name(target):
-            self.stores.setdefault(name.partition(".")[0], {})[name] = Statement(target, cell)
+            self.stores.setdefault(name.partition(".")[0], {})[name] = ()
+        elif isinstance(target, ast.Subscript) and (name := dotted_name(target.value)):
+            keys = self.stores.setdefault(name.partition(".")[0], {}).get(f"{name}[]", ())
+            key = (target.slice.value,) if isinstance(target.slice, ast.Constant) else ()
+            self.stores[name.partition(".")[0]][f"{name}[]"] = tuple(dict.fromkeys(keys + key))

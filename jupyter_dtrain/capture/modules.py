@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -64,6 +64,10 @@ class Modules:
             if name not in self._seen:
                 self._seen.add(name)
                 yield from (LocalModule(name, file) for file in self._files_of(parts[:length]))
+
+    def search_also(self, folders: Iterable[Path]) -> None:
+        """For folders that the code itself adds to its path."""
+        self._search_first += map(os.path.normpath, folders)
 
     def file_of(self, name: str) -> Path | None:
         """The source of a local module whose import has been noted."""

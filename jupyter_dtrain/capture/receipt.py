@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
+from ..runtime.graph.survey import Entry
 from ..spec.values import format_size
+from .collector import Collector
 
 _MOST_LINES = 30  # of one kind
 
@@ -29,12 +34,30 @@ class Receipt:
     items: tuple[Item, ...]
     held_back: tuple[str, ...]
 
+    @classmethod
+    def of(cls, collector: Collector, sizes: Mapping[str, int], process: Mapping[str, Any]) -> Receipt:
+        items = [_item(name, size, collector.survey.entries[name]) for name, size in sizes.items()]
+        for group in collector.files.groups:
+            kind = "module" if group.is_code else "file"
+            items.append(Item(kind, group.name, group.size, group.why, group.files))
+        items += [Item("variable", f"${name}") for name in process["env"]]
+        for library, kind, value in (*process["early_settings"], *process["settings"]):
+            items.append(Item("setting", f"{library}.{value[0]}" if kind == "call" else kind))
+        return cls(tuple(items), tuple(dict.fromkeys(collector.findings.held_back)))
+
     @property
     def size(self) -> int:
         return sum(item.size for item in self.items)
 
-    def largest(self, count: int) -> list[Item]:
-        return sorted(self.items, key=lambda item: -item.size)[:count]
+    def excess(self, limit: int) -> str:
+        """The reason to refuse so much."""
+        largest = sorted(self.items, key=lambda item: -item.size)[:5]
+        listed = "".join(f"\n  {item.line()}" for item in largest if item.size * 100 >= self.size)
+        return (
+            f"At least {format_size(self.size)} would travel, and --max-size is {format_size(limit)}:{listed}\n"
+            "Put large data in a file, give it to the nodes with --data PATH=URI and load it inside the cell. "
+            "Or leave files out with --exclude, or raise --max-size."
+        )
 
     def lines(self) -> list[str]:
         lines = []
@@ -65,3 +88,13 @@ class Receipt:
         ]
         shipped = f"{', '.join(parts)} ({format_size(self.size)})" if parts else "only the code"
         return shipped + (f"; {len(self.held_back)} held back" if self.held_back else "")
+
+
+def _item(name: str, size: int, entry: Entry) -> Item:
+    kind = {"function": "function", "_lru_cache_wrapper": "function"}.get(type(entry.value).__name__, "value")
+    kind = "class" if issubclass(type(entry.value), type) else kind
+    if issubclass(type(entry.value), ModuleType) or (
+        kind != "value" and entry.value.__module__ != "__main__"
+    ):
+        return Item("import", name, size)
+    return Item(kind, name.strip("<>"), size, " ← ".join(entry.why))

@@ -1,4 +1,4 @@
-"""What the kernel has set in its libraries, random generators included, in the form that `runtime.settings` restores."""
+"""What the kernel has set in its libraries, in the form that `runtime.settings` restores."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from .history import History
 Setting = tuple[str, str, Any]  # library, kind, plain data
 
 _LOOKS_LIKE_SET_UP = re.compile(
-    r"(set|use|enable|disable|register|configure|init)(_\w+|[a-z]*)|basicConfig|update"
+    r"(set|use|enable|disable|register|configure|init)(_\w+|[a-z]*)|seed|update|append|extend|insert"
 )
-_CARRIED = re.compile(
-    r".*seed.*|.*\.(seterr|set_printoptions|set_default_dtype|set_num_threads|set_float32_matmul_precision|set_state"
-    r"|use_deterministic_algorithms|set_grad_enabled|set_detect_anomaly|setrecursionlimit|setcontext|set_option)"
-    r"|logging\..*|(jax\.config|os\.environ)\.\w+|jupyter_dtrain\..*"
+_NO_LOSS = re.compile(
+    r"(random|numpy|torch|tensorflow|keras|transformers|accelerate|\w*lightning)\..*seed.*"
+    r"|(numpy|torch)\.(.*\.)?(seterr|set_printoptions|set_default_dtype|set_num_threads|set_(rng_)?state"
+    r"|set_float32_matmul_precision|use_deterministic_algorithms|set_grad_enabled|set_detect_anomaly)"
+    r"|random\.setstate|sys\.setrecursionlimit|decimal\.setcontext|pandas\.set_option|matplotlib\.use"
+    r"|(jax\.config|os\.environ|sys\.path|sys\.argv)\.\w+"
 )
 _TORCH = {  # the setter's name: its getter's, and the value that a new process has
     "set_float32_matmul_precision": ("get_float32_matmul_precision", "highest"),
@@ -37,7 +39,7 @@ class Settings:
     def __init__(self, history: History, namespace: Mapping[str, Any]) -> None:
         self._history, self._namespace = history, namespace
         self._calls = [
-            (name, statement.node, statement.cell)
+            (name, statement)
             for root, calls in history.calls.items()
             if history.resolve(root, namespace)
             for statement in calls.values()
@@ -55,51 +57,23 @@ class Settings:
     def late(self) -> list[Setting]:
         return [*self._standard_library(), *self._numpy(), *self._pandas(), *self._torch()]
 
-    def generators(self, seeded: bool) -> list[Setting]:
-        """The global random generators that the notebook seeded, or the others."""
-        found: list[tuple[bool, Setting]] = []
-        if random := sys.modules.get("random"):
-            found.append((self._seeded("random"), ("random", "python generator", random.getstate())))
-        if numpy := sys.modules.get("numpy.random"):
-            generator = numpy.mtrand._rand._bit_generator
-            if type(generator).__name__ == "MT19937":
-                kind, words, *rest = numpy.get_state()
-                state = "numpy.random", "numpy generator", [kind, words.tolist(), *rest]
-                found.append(
-                    (generator._seed_seq is None, state)
-                )  # `seed` drops the sequence that it started from
-        if torch := sys.modules.get("torch"):
-            cuda = torch.cuda.is_initialized() and bytes(torch.cuda.get_rng_state().tolist()).hex()
-            states = {
-                "seed": torch.initial_seed(),
-                "cpu": bytes(torch.get_rng_state().tolist()).hex(),
-                "cuda": cuda,
-            }
-            # An unseeded one starts from 64 random bits. People choose smaller numbers.
-            found.append(
-                (torch.initial_seed() < 2**32 or self._seeded("torch"), ("torch", "torch generator", states))
-            )
-        return [setting for was_seeded, setting in found if was_seeded == seeded]
+    def arguments(self) -> list[str]:
+        """What the notebook has put into `sys.argv`, as people do to feed argparse."""
+        changed = {*self._history.stores.get("sys", ()), *(name for name, _ in self._calls)}
+        if not any(name.startswith("sys.argv") for name in changed):
+            return []
+        launched = sys.orig_argv[sys.orig_argv.index("-f") :][:2] if "-f" in sys.orig_argv else []
+        return [str(word) for word in sys.argv[1:] if word not in launched]
 
     def left_behind(self, packages: Container[str]) -> Iterator[tuple[str, int]]:
         """Calls that seem to have set up a library that the job uses, in a way that can't be read back."""
-        for name, _, cell in self._calls:
-            is_set_up = _LOOKS_LIKE_SET_UP.fullmatch(name.rpartition(".")[2]) and not _CARRIED.fullmatch(name)
-            if is_set_up and name.partition(".")[0] in packages and not name.startswith("matplotlib.use"):
-                yield name, cell
-
-    def _seeded(self, library: str) -> bool:
-        names = {self._history.resolve(name, self._namespace) or "" for name in self._history.seeders}
-        own = any(name.partition(".")[0] == library and name != "torch.seed" for name in names)
-        # A helper such as transformers.set_seed seeds them all.
-        helpers = any(
-            name.partition(".")[0] not in ("", "random", "numpy", "torch", "tensorflow", "jax")
-            for name in names
-        )
-        return own or (library == "random" and helpers)
+        for name, statement in self._calls:
+            is_set_up = statement.at_top and _LOOKS_LIKE_SET_UP.fullmatch(name.rpartition(".")[2])
+            if is_set_up and name.partition(".")[0] in packages and not _NO_LOSS.fullmatch(name):
+                yield name, statement.cell
 
     def _called(self, *names: str) -> list[ast.Call]:
-        return [node for name, node, _ in self._calls if name in names]
+        return [statement.node for name, statement in self._calls if name in names]
 
     def _subjects(self, function: str) -> list[str]:
         firsts = (getattr(call.args[0], "value", None) for call in self._called(function) if call.args)
@@ -113,18 +87,8 @@ class Settings:
             if context != fresh:
                 yield "decimal", "decimal context", context
         if self._called("warnings.filterwarnings", "warnings.simplefilter"):
-            filters = [
-                [
-                    action,
-                    getattr(message, "pattern", ""),
-                    category.__name__,
-                    getattr(module, "pattern", module or ""),
-                    line,
-                ]
-                for action, message, category, module, line in warnings.filters
-                if isinstance(category, type) and category.__module__ == "builtins"
-            ]
-            yield "warnings", "warning filters", filters
+            known = (each for each in warnings.filters if each[2].__module__ == "builtins")
+            yield "warnings", "warning filters", [list(map(_as_argument, each)) for each in known]
         if self._called("logging.basicConfig"):
             root = sys.modules["logging"].root
             formatter = next((handler.formatter for handler in root.handlers if handler.formatter), None)
@@ -168,6 +132,11 @@ class Settings:
 
 def _call(library: str, function: str, *args: object, **keywords: object) -> Setting:
     return library, "call", (function, args, keywords)
+
+
+def _as_argument(part: Any) -> object:
+    """Of a warning filter, as `filterwarnings` takes it."""
+    return "" if part is None else getattr(part, "pattern", getattr(part, "__name__", part))
 
 
 def _plain(options: Mapping[str, Any]) -> dict[str, Any]:

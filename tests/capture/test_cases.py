@@ -59,3 +59,19 @@ def test_other_pythons_give_the_same_answer(notebook, case, other_python):
     prepare(notebook, case)
     job = notebook.pack(case["body"], pull=["answer"])
     assert job.run(other_python).answer() == expected(case, job)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases(lambda case: True))
+def test_through_a_real_kernel_and_job(kernel, project, case):
+    for name, text in case.get("files", {}).items():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text, encoding="utf-8")
+    for index, cell in enumerate(case["cells"]):
+        assert bool(kernel.attempt(cell).error) == (index in case.get("raises", ()))
+    submit = "%%dtrain submit --wait --pull answer\n" + case["body"]
+    if "refuse" in case:
+        assert f"`{case['refuse']}" in kernel.error_of(submit)
+    else:
+        kernel.run(submit)
+        assert kernel.value("answer") == (WARNS[case["name"]][1] if case["name"] in WARNS else case["expect"])

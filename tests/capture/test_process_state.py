@@ -8,7 +8,7 @@ def draws(job, *ranks):
 
 
 def test_rank_0_continues_an_unseeded_generator_and_other_ranks_get_fresh_entropy(notebook):
-    notebook.run("import random, numpy as np")
+    notebook.run("import random, numpy as np", DRAW)
     job = notebook.pack(DRAW, pull=["answer"])
     first, second, third = draws(job, 0, 1, 2)
     notebook.run(DRAW)
@@ -130,3 +130,25 @@ answer = draw, [batch.tolist() for batch in loader]
         notebook.value("torch.rand(1).item()"),
         [[0, 3]],
     )
+
+
+@pytest.mark.parametrize(
+    ("cell", "body", "said"),
+    [
+        ("words = {'a', 'b'}", "dict(enumerate(words))", "`words` is a set, so its order will differ"),
+        ("import functools\n@functools.cache\ndef load(): return []\nload()", "load()", "without its cache"),
+        ("api_key = 'made-up-0123456789abcdef'", "print(api_key)", "`api_key` looks secret, and is stored"),
+        ("import json\njson.api_key = 'made-up-0123456789abcdef'", "json", "so `json.api_key` stays behind"),
+        ("first = 1", "globals()[input()]", "--capture"),
+    ],
+)
+def test_what_may_differ_in_the_job_is_a_warning(notebook, cell, body, said):
+    notebook.run(cell)
+    (warning,) = notebook.pack(body).warnings
+    assert said in warning
+
+
+def test_no_warning_where_nothing_differs(notebook):
+    notebook.run("import socket\nwords, numbers, pad_token = {'a', 'b'}, {1, 2}, '[PAD]'")
+    notebook.run("def set_up(): socket.setdefaulttimeout(1)")
+    assert notebook.pack("set_up(), sorted(words), 'a' in words, list(numbers), pad_token").warnings == ()

@@ -121,3 +121,16 @@ def test_packages_and_references_see_through_aliases(notebook):
         "not_installed.sub.run",
         "yaml.loader.Loader",
     } <= job.references
+
+
+def test_a_script_that_finds_its_code_and_data_from_its_own_place(notebook):
+    script = """
+import os, pathlib, sys
+sys.path.insert(0, os.path.join(os.path.dirname(os.path.abspath(__file__)), "..", "src"))
+import labkit
+answer = labkit.N, (pathlib.Path(__file__).resolve().parents[1] / "data" / "rows.txt").read_text()
+"""
+    notebook.write({"bin/train.py": script, "src/labkit.py": "import csv\nN = 1", "data/rows.txt": "rows"})
+    job = notebook.pack(("Script", "'bin/train.py'"), pull=["answer"])
+    assert "csv" in job.packages and "labkit" not in job.packages
+    assert job.run().answer() == (1, "rows")

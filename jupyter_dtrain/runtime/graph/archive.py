@@ -105,6 +105,7 @@ class Archive:
         self.streams: dict[str, list[dict[str, Any]]] = described["streams"]
         self._names, self._contents, self._borrow = described["files"], contents, borrow
         self._files: dict[int, memoryview] = {}
+        self._copies: dict[int, memoryview] = {}
 
     @classmethod
     def open(cls, folder: Path, borrow: bool = True) -> Archive:
@@ -135,8 +136,14 @@ class Archive:
         return self._files[file][offset : offset + size]
 
     def _buffer(self, span: Span) -> Any:
-        view, overlaps = self._view(span), span[3]
-        return view if overlaps or (self._borrow and len(view) >= _WORTH_MAPPING) else bytearray(view)
+        view, (file, offset, size, overlaps) = self._view(span), span
+        if self._borrow and (overlaps or size >= _WORTH_MAPPING):
+            return view
+        if not overlaps:
+            return bytearray(view)
+        if file not in self._copies:
+            self._copies[file] = memoryview(bytearray(self._files[file]))
+        return self._copies[file][offset : offset + size]
 
 
 class _Unpickler(pickle.Unpickler):

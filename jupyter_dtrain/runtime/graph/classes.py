@@ -47,6 +47,8 @@ _UNNAMED = {value: name for name, value in vars(types).items() if isinstance(val
 def reduce_class(sender: Sender, cls: type) -> Reduction:
     if cls is enum.EnumMeta:  # its own name, EnumType, is unknown before Python 3.11
         return look_up, ("enum", "EnumMeta")
+    if cls.__module__ == "pathlib._local":  # as only Python 3.13 has it
+        return look_up, ("pathlib", cls.__name__)
     if found_by_name(cls) or cls in (type(None), type(...), type(NotImplemented)):
         return NotImplemented
     home = importable(cls.__module__)

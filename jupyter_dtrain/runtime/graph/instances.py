@@ -13,7 +13,7 @@ def reduce_instance(value: Any) -> Reduction:
     """The object's own reduction. Where that is Python's default and would misfire on loading, a safer one."""
     cls: Any = type(value)
     registered = copyreg.dispatch_table.get(cls)
-    reduction = registered(value) if registered else cls.__reduce_ex__(value, 5)
+    reduction: Any = registered(value) if registered else cls.__reduce_ex__(value, 5)
     if isinstance(reduction, str) or registered or cls.__reduce_ex__ is not object.__reduce_ex__:
         return reduction
     if cls.__reduce__ is BaseException.__reduce__ and isinstance(cls.__init__, FunctionType):

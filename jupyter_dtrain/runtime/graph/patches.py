@@ -12,6 +12,11 @@ def rebind(receiver: Receiver, module: str, holder: str, name: str, value: objec
         setattr(look_up(module, holder), name, value)
 
 
+def set_item(receiver: Receiver, module: str, holder: str, key: object, value: object) -> None:
+    if receiver.changes_modules:
+        look_up(module, holder)[key] = value
+
+
 def unbind(receiver: Receiver, module: str, holder: str, name: str) -> None:
     if receiver.changes_modules and name in vars(look_up(module, holder)):
         delattr(look_up(module, holder), name)

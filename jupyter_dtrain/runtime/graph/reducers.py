@@ -64,6 +64,7 @@ REDUCERS: dict[str, Reducer] = {
     "torch.Tensor": tensors.reduce_tensor,
     "torch.TypedStorage": tensors.reduce_typed_storage,
     "torch.UntypedStorage": tensors.reduce_storage,
+    "torch.Module": tensors.reduce_module,
     "torch.Optimizer": tensors.reduce_optimizer,
     "torch.Generator": tensors.reduce_generator,
     **_all(

@@ -8,17 +8,15 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from .instances import reduce_instance
 from .memory import CHUNK, Extent, strided_span
-from .parts import Reduction, look_up, then
+from .parts import Invoke, Reduction, look_up, then
 
 if TYPE_CHECKING:
     from .sender import Sender
 
 _SMALL_STORAGE = 1 << 16
-_HOOKS = {
-    "_backward_hooks": "register_hook",
-    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
-}
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def reduce_tensor(sender: Sender, tensor: Any) -> Reduction:
@@ -28,9 +26,7 @@ def reduce_tensor(sender: Sender, tensor: Any) -> Reduction:
     else:
         reduction = tensor.__reduce_ex__(5)
     gradient = tensor.grad if tensor.is_leaf else None
-    hooks = [
-        (add, hook) for name, add in _HOOKS.items() for hook in (getattr(tensor, name, None) or {}).values()
-    ]
+    hooks = {name: getattr(tensor, name) for name in _HOOKS if getattr(tensor, name, None)}
     if len(reduction) > 2 or (gradient is None and not hooks):
         return reduction
     return then(*reduction, _restore_autograd, (gradient, hooks))
@@ -48,6 +44,14 @@ def reduce_storage(sender: Sender, storage: Any) -> Reduction:
     )
     memory = sender.memory(("storage", storage._cdata), lambda: Extent(storage, size, **where))
     return _storage, (memory, storage.device.type)
+
+
+def reduce_module(sender: Sender, module: Any) -> Reduction:
+    last = _last_hook_id(vars(module))
+    if last < 0:
+        return NotImplemented
+    make, args, *rest = reduce_instance(module)
+    return _first, (Invoke(make, *args), Invoke(_reserve_hook_ids, last)), *rest
 
 
 def reduce_optimizer(sender: Sender, optimizer: Any) -> Reduction:
@@ -143,15 +147,34 @@ def _view(
     return view.detach().requires_grad_(requires_grad)
 
 
-def _restore_autograd(tensor: Any, state: tuple[Any, list[tuple[str, Any]]]) -> None:
+def _restore_autograd(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
     tensor.grad, hooks = state
-    for add, hook in hooks:
-        getattr(tensor, add)(hook)
+    for name, table in hooks.items():
+        setattr(tensor, name, table)
+    _reserve_hook_ids(_last_hook_id(hooks))
+
+
+def _last_hook_id(attributes: dict[str, Any]) -> int:
+    tables = (
+        table for name, table in attributes.items() if name.endswith("hooks") and isinstance(table, dict)
+    )
+    return max((key for table in tables for key in table if isinstance(key, int)), default=-1)
+
+
+def _reserve_hook_ids(last: int) -> None:
+    """Each process numbers its hooks from 0, and a new hook silently replaces an old one of the same number."""
+    handle = sys.modules["torch"].utils.hooks.RemovableHandle
+    handle.next_id = max(handle.next_id, last + 1)
+
+
+def _first(result: Any, *effects: object) -> Any:
+    return result
 
 
 def _restore_optimizer(optimizer: Any, saved: tuple[dict[str, Any], bool]) -> None:
     state, scheduled = saved
     optimizer.__setstate__(state)
+    _reserve_hook_ids(_last_hook_id(state))
     if scheduled:  # without its mark, the scheduler warns that `step` was overridden
         optimizer.step = functools.partial(type(optimizer).step, optimizer)
         optimizer.step._wrapped_by_lr_sched = optimizer._opt_called = True

@@ -1,0 +1,52 @@
+"""The string or path that an expression builds, as far as it can be seen without running it."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+
+_FIELD = re.compile(r"\{[^{}]*\}|%[-#0-9.]*[sdif]")
+_JOINS = ("join", "joinpath", "Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath")
+_THIS_FILE = "<file>"
+_LONGEST = 4096
+_DEEPEST = 20
+
+
+def text_of(node: ast.AST) -> str | None:
+    """With `*` for each unknown part. A path from `__file__` is relative to that file's folder."""
+    text = _text(node, 0)
+    return os.path.normpath(text) if text and text.startswith(_THIS_FILE) else text
+
+
+def with_wildcards(template: str) -> str:
+    return _FIELD.sub("*", template)
+
+
+def _text(node: ast.AST, depth: int) -> str | None:
+    def joined(separator: str, *parts: ast.expr) -> str | None:
+        texts = [_text(part, depth + 1) for part in parts] if depth < _DEEPEST else []
+        while separator and texts and texts[0] is None:  # an unknown folder is most often the current one
+            del texts[0]
+        return separator.join(text or "*" for text in texts) if any(texts) else None
+
+    match node:
+        case ast.Constant(value=str(text)) if len(text) < _LONGEST:
+            return with_wildcards(text)
+        case ast.Name(id="__file__"):
+            return _THIS_FILE
+        case ast.JoinedStr(values=parts):
+            return joined("", *parts)
+        case ast.BinOp(left, ast.Add(), right):
+            return joined("", left, right)
+        case ast.BinOp(left, ast.Div(), right):
+            return joined("/", left, right)
+        case ast.Call(ast.Attribute(path, "resolve" | "absolute")):
+            return joined("/", path)
+        case ast.Attribute(path, "parent") | ast.Call(ast.Attribute(attr="dirname"), [path]):
+            return joined("/", path, ast.Constant(".."))
+        case ast.Subscript(ast.Attribute(path, "parents"), ast.Constant(int(levels))) if levels < _DEEPEST:
+            return joined("/", path, *[ast.Constant("..")] * (levels + 1))
+        case ast.Call(ast.Attribute(attr=name) | ast.Name(id=name), parts) if name in _JOINS:
+            return joined("/", *parts)
+    return None
