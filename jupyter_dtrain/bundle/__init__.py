@@ -1,4 +1,4 @@
-"""A captured program as a folder that any node can run: deterministic, with its large values stored by content."""
+"""A captured program as a folder that any node can run: deterministic, with large values stored once."""
 
 from .writer import FORMAT, write_bundle
 

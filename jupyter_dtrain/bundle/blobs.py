@@ -1,4 +1,4 @@
-"""Large values, stored once under the hash of their content and hard-linked into each bundle that has them."""
+"""Large values, stored once under the hash of their content and hard-linked into each bundle."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Advance = Callable[[float], None]  # told of each few bytes that are done
 
 
 def store(pack: Pack, folder: Path, blobs: Path, advance: Advance) -> str:
-    """Put the pack into a bundle's folder, and return its name. Content that `blobs` has is not written again."""
+    """Put the pack into a bundle's folder, and return its name. What `blobs` has is only linked."""
     digest = hashlib.sha256()
     for chunk in pack.chunks():
         digest.update(chunk)

@@ -29,7 +29,7 @@ def caches() -> dict[str, bytes]:
     for name, text in sources().items():
         original = _PACKAGE.parent / name.removeprefix("lib/")
         if name != "lib/__main__.py":
-            # The installation's own cache spares the compiling, unless the file has changed since it was read.
+            # The installation's own cache spares the compiling, unless the file has changed since.
             unchanged = original.exists() and original.read_bytes() == text
             code = (
                 SourceFileLoader(name, str(original)).get_code(name)

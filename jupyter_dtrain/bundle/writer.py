@@ -45,8 +45,8 @@ def write_bundle(
 ) -> str:
     """Write a new folder, and return a digest of what decides the job's behaviour.
 
-    The digest leaves out cell numbers and unseeded generators. Without `compiled` and `entropy`, the folder itself
-    depends on nothing else but cell numbers.
+    The digest leaves out cell numbers and unseeded generators. Without `compiled` and `entropy`, the same
+    notebook gives the same folder, byte for byte.
     """
     large = captured.values.packs[1:] if captured.values else []
     advance = _meter(

@@ -1,4 +1,4 @@
-"""From a live namespace to everything that a job needs: code as source, values, local modules, files and settings.
+"""From a live namespace to all that a job needs: code as source, values, modules, files and settings.
 
 `%load_ext` imports this package, so it stays lazy.
 """

@@ -28,7 +28,7 @@ _ASKS_FOR_RANK = re.compile(
     r"|jax\.process_(index|count)|(LOCAL_)?RANK|WORLD_SIZE"
 )
 _ASKS_FOR_DEVICE = re.compile(r"jupyter_dtrain\.device|torch\..*(is_available|device_count)")
-_DOES_BOTH = r"(accelerate|deepspeed|(pytorch_)?lightning|ignite|composer|horovod)\b|(transformers|trl|\w+_transformers)\..*Trainer"
+_DOES_BOTH = r"(accelerate|deepspeed|\w*lightning|ignite|composer|horovod)\b|(\w*transformers|trl)\..*Trainer"
 _FORMS_GROUP = re.compile(rf"{_DOES_BOTH}|torch\.distributed\..*init_(process_group|device_mesh|rpc)")
 _SHARDS = re.compile(rf"{_DOES_BOTH}|.*(Distributed\w*Sampler|split_(dataset_)?by_node|shard|[rR]ank$|RANK$)")
 
@@ -59,7 +59,8 @@ def suspect_objects(
                 what = f"a {name} made outside the strategy's scope, so its variables would not be shared"
                 yield Suspect(path, what, origin, for_many=True, framework="tensorflow")
             else:
-                what = f"{'an' if name[0] in 'AEIOU' else 'a'} {name} that was set up for the kernel's one process"
+                article = "an" if name[0] in "AEIOU" else "a"
+                what = f"{article} {name} that was set up for the kernel's one process"
                 yield Suspect(
                     path, what, origin, for_many=True, for_gpus=_KNOWS_ITS_PROCESS[kind] and _on_cpu(value)
                 )
@@ -72,7 +73,7 @@ def suspect_variables(
         questions, origin = _asked_for(name, history, namespace, set()), _origin(name, history)
         asked = next(filter(_ASKS_FOR_RANK.fullmatch, sorted(questions)), None)
         if asked:
-            what = f"worked out from the kernel's {asked.replace('jupyter_dtrain', 'dtrain')}, as for rank 0 of 1"
+            what = f"worked out from the kernel's {asked.removeprefix('jupyter_')}, as for rank 0 of 1"
             yield Suspect(name, what, origin, for_many=True)
         is_device = kinds_of(type(value))[0] == "torch.device" or (
             type(value) is str and "dev" in name.lower()
@@ -104,11 +105,11 @@ def judge(suspects: Iterable[Suspect], world_size: int, framework: str | None, g
 
 
 def missing_cooperation(signs: Iterable[str], world_size: int) -> Iterator[str]:
-    """Warnings for torch ranks that may each do the same work. `signs` are names and strings from the code."""
+    """Warnings for torch ranks that may each do the same work. `signs` are the code's names and strings."""
     signs = list(signs)
     if not any(map(_FORMS_GROUP.match, signs)):
         yield (
-            f"The code shows no sign of a process group, so the {world_size} ranks may each train a model of their own. "
+            f"The code shows no sign of a process group, so the {world_size} ranks may each train alone. "
             "Call torch.distributed.init_process_group() and wrap the model in DistributedDataParallel."
         )
     if not any(map(_SHARDS.match, signs)):

@@ -1,4 +1,4 @@
-"""The files that travel: local modules, what --include names, and what the code or its values seem to name."""
+"""The files that travel: local modules, what --include names, and what code or values seem to name."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ from .findings import Findings
 from .programs import Options
 
 _CREDENTIALS = re.compile(
-    r"(^|/)(\.(ssh|aws|azure|gnupg|kube|oci|docker|config)/|\.env(\.[^/]*)?$|[._]netrc$|\.(pgpass|pypirc|npmrc|git-credentials)$"
-    r"|id_(rsa|dsa|ecdsa|ed25519)[^/]*$|kaggle\.json$|kubeconfig$|(\w+[-_])?(token|api[-_]?key|passwords?)(\.txt|\.json)?$"
+    r"(^|/)(\.(ssh|aws|azure|gnupg|kube|oci|docker|config)/|\.env(\.[^/]*)?$|[._]netrc$"
+    r"|\.(pgpass|pypirc|npmrc|git-credentials)$"
+    r"|id_(rsa|dsa|ecdsa|ed25519)[^/]*$|kaggle\.json$|kubeconfig$"
+    r"|(\w+[-_])?(token|api[-_]?key|passwords?)(\.txt|\.json)?$"
     r"|[^/]*(credential|secret|service[-_]?account)[^/.]*(\.(json|ya?ml|toml|ini|cfg|txt|csv))?$"
     r"|[^/]*\.(pem|key|p12|pfx|jks|env)$)",
     re.IGNORECASE,
@@ -197,8 +199,8 @@ class Files:
         ):
             self._tried.add((self.cwd, "/"))  # once is enough for a list of thousands
             self._findings.warnings.append(
-                f"{text} ({why}) is an absolute path into the notebook's folder. Other machines don't have it, and "
-                f'on this one the job would write to your own files. Write it as "{self.shown(path)}".'
+                f"{text} ({why}) is an absolute path into the notebook's folder. Other machines lack it, "
+                f'and on this one the job could change your own files. Write it as "{self.shown(path)}".'
             )
 
     def _listing(self, folder: Path) -> set[str]:

@@ -40,7 +40,7 @@ class Flow:
             self._use(name, set())
 
     def first_reads(self) -> list[Read]:
-        """One read for each name. Its `bound` holds for all later reads too, since they may share code with it."""
+        """One read for each name. Its `bound` holds for later reads too, which may share code with it."""
         merged: dict[str, Read] = {}
         for read in self.reads:
             first = merged.setdefault(read.name, read)

@@ -149,9 +149,11 @@ class History:
 
     def _read_store(self, target: ast.expr, value: ast.expr | None, cell: int, at_top: bool) -> None:
         if isinstance(target, ast.Tuple | ast.List):
-            paired = isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
+            values = getattr(value, "elts", ())
             for index, part in enumerate(target.elts):
-                self._read_store(part, value.elts[index] if paired else value, cell, at_top)  # type: ignore[union-attr]
+                self._read_store(
+                    part, values[index] if len(values) == len(target.elts) else value, cell, at_top
+                )
         elif isinstance(target, ast.Name):
             if at_top and value:
                 self.assignments[target.id] = Statement(value, cell)

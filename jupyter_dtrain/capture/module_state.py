@@ -1,4 +1,4 @@
-"""What has changed in the user's own modules since they were imported. A fresh import would silently reset it."""
+"""What has changed in the user's own modules since their import. A fresh import would reset it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import enum
 import hashlib
 import logging
 import pickle
+import sys
 import weakref
 from collections import deque
 from collections.abc import Container, Iterator
@@ -52,7 +53,7 @@ def remember_as_imported(module: ModuleType) -> None:
 
 class ModuleState:
     def __init__(self, module: ModuleType, assigned: Container[str]) -> None:
-        """`assigned` has the dotted names that cells have stored to, for a module that was not seen being imported."""
+        """`assigned` has the dotted names that cells stored to, in case the import was not seen."""
         self._module, self._assigned, self._name = module, assigned, module.__name__
         self._text = Path(module.__file__ or "").read_bytes()
         self.changes: list[Change] = []
@@ -84,7 +85,7 @@ class ModuleState:
 
     def _compare(self, key: Key, value: object, original: object, fingerprint: bytes | None) -> None:
         if value is not original:
-            if not (issubclass(type(value), ModuleType) and value.__name__ == f"{self._name}.{key[1]}"):  # type: ignore[attr-defined]
+            if value is not sys.modules.get(self._dotted(key), _UNKNOWN):  # importing a submodule binds it
                 self._change(key, patches.rebind, value)
         elif _is_mutable(value):
             if _fingerprint(value) == fingerprint:

@@ -12,7 +12,7 @@ _MOST_OBJECTS = 1000  # of one variable
 
 
 def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
-    """The globals that running `tree` may read before it assigns them, also through the notebook's own code."""
+    """The globals that running `tree` may read before assigning them, also through the notebook's code."""
     from .flow import Flow
 
     try:

@@ -54,8 +54,8 @@ class Receipt:
         largest = sorted(self.items, key=lambda item: -item.size)[:5]
         listed = "".join(f"\n  {item.line()}" for item in largest if item.size * 100 >= self.size)
         return (
-            f"At least {format_size(self.size)} would travel, and --max-size is {format_size(limit)}:{listed}\n"
-            "Put large data in a file, give it to the nodes with --data PATH=URI and load it inside the cell. "
+            f"At least {format_size(self.size)} would travel, and --max-size is {format_size(limit)}:"
+            f"{listed}\nPut large data in a file, send it with --data PATH=URI and load it inside the cell. "
             "Or leave files out with --exclude, or raise --max-size."
         )
 

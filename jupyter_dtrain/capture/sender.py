@@ -1,4 +1,4 @@
-"""The kernel's side of the graph: code goes into files of the bundle, and everything met is noted for later."""
+"""The kernel's side of the graph: code goes into files of the bundle, and all that is met is noted."""
 
 from __future__ import annotations
 
@@ -107,20 +107,15 @@ class KernelSender(Sender):
         self.texts.setdefault(text, self.holder)
 
     def watch(self, value: Any) -> None:
-        # A bare word counts only as an item or a value: as a key, "data" is more likely an attribute than a folder.
+        # A bare word counts only as an item or a value. As a key, "data" is an attribute, not a folder.
         cls = type(value)
         if cls is str:
-            if len(value) < 1024 and ("." in value or "/" in value):
+            if _may_be_path(value):
                 self.texts.setdefault(value, self.holder)
         elif len(value) <= _SMALL:
             if len(self.texts) < _MOST_WORDS:
                 self._note_texts(value.values() if cls is dict else value)
-        elif (
-            cls is list
-            and type(value[0]) is str
-            and ("." in value[0] or "/" in value[0])
-            and len(value[0]) < 1024
-        ):
+        elif cls is list and type(value[0]) is str and _may_be_path(value[0]):
             self._note_texts(value)
 
     def find_source(self, code: CodeType) -> source.Place | None:
@@ -159,6 +154,11 @@ class KernelSender(Sender):
         name = name.encode("ascii", "replace").decode().replace("?", "_")
         count = self._file_names[name.lower()] = self._file_names.get(name.lower(), 0) + 1
         return name if count == 1 else f"{name}-{count}"
+
+
+def _may_be_path(text: str) -> bool:
+    """A quick look, since a dataset may have millions of sentences."""
+    return len(text) < 1024 and ("." in text[-12:-1] or ("/" in text and text.count(" ") < 3))
 
 
 def _within(place: source.Place, node: Any) -> bool:

@@ -57,7 +57,7 @@ class JobSender(Sender):
 def save_results(
     folder: Path, names: Sequence[str], sender: JobSender, secrets: Mapping[str, str]
 ) -> dict[str, str]:
-    """Write all the values as one stream, which keeps their aliases, and each alone, in case another won't load."""
+    """Write the values together, which keeps their aliases, and each alone, in case another won't load."""
     streams: dict[str, list[Record]] = {}
     problems: dict[str, str] = {}
     guard, together = Secrets(secrets), Survey(sender)
@@ -92,7 +92,7 @@ def _problem_with(name: str, survey: Survey, guard: Secrets) -> str | None:
         )
         return f"`{path_of(name, value, culprit)}` is {fault.what}. {fix}"
     if found := guard.in_record(record, name, value):
-        return f"`{found[1]}` holds the secret {found[0]}, which must not be stored. Remove it before the cell ends."
+        return f"`{found[1]}` holds the secret {found[0]}. Remove it before the cell ends."
     return None
 
 
@@ -139,7 +139,7 @@ def load_results(folder: Path, bundle: Path, namespace: Mapping[str, Any]) -> Re
 
 
 class _Kernel(Receiver):
-    """Code that the job defined gets globals of its own, so it reads the job's values and disturbs none here."""
+    """Code that the job defined gets globals of its own, so that it reads the job's values, not ours."""
 
     def __init__(self, user_namespace: Mapping[str, Any], bundle: Path) -> None:
         super().__init__({}, bundle)
@@ -152,7 +152,7 @@ class _Kernel(Receiver):
         return self.namespace
 
     def original(self, token: int, name: str | None) -> Any:
-        """The very object that was shipped; in a new kernel, its namesake; failing that, the bundle's copy."""
+        """The very object that was shipped; in a new kernel its namesake, or else the bundle's copy."""
         digest = json.loads((self.bundle / MANIFEST).read_text(encoding="utf-8"))["digest"]
         if digest in _originals and (shipped := _originals[digest][token]()) is not None:
             return shipped

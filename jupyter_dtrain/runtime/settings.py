@@ -1,4 +1,4 @@
-"""Restores what the kernel had set in its libraries. `capture.settings` reads it, as plain data by library."""
+"""Restores what the kernel had set in its libraries. `capture.settings` reads it as plain data."""
 
 from __future__ import annotations
 

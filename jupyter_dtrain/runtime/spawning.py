@@ -1,4 +1,4 @@
-"""Gives spawned children the cell's definitions. They would look for them in a main file, and a cell has none."""
+"""Gives spawned children the cell's definitions. They would look in a main file, and a cell has none."""
 
 from __future__ import annotations
 

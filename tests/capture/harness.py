@@ -1,4 +1,4 @@
-"""A notebook in a process of its own, and a bare node that runs its bundles. No agent or job store is involved."""
+"""A notebook in a process of its own, and a bare node that runs its bundles."""
 
 import io
 import json

@@ -21,7 +21,8 @@ from jupyter_dtrain.capture import Cell, Options, capture
 
 shell, folder = InteractiveShell.instance(), pathlib.Path(sys.argv[1])
 shell.run_cell({CELLS!r}, store_history=True).raise_error()
-write_bundle(capture(Cell("work()"), Options(), shell.user_ns), folder, folder.parent / "blobs", compiled=False, entropy=False)
+captured = capture(Cell("work()"), Options(), shell.user_ns)
+write_bundle(captured, folder, folder.parent / "blobs", compiled=False, entropy=False)
 """
 
 
@@ -94,7 +95,8 @@ def test_the_runtime_is_not_compiled_again(notebook):
 
 def test_only_what_is_needed_travels(notebook):
     notebook.run(
-        "stale, used = 'stale-marker', 1\ndef reads_stale(): return stale\ndef unused(): return 'unused-marker'"
+        "stale, used = 'stale-marker', 1\ndef reads_stale(): return stale",
+        "def unused(): return 'unused-marker'",
     )
     job = notebook.pack("def train(): return stale, used\nstale = 2\ntrain(), reads_stale()")
     assert not job.holds("stale-marker") and not job.holds("unused-marker")

@@ -20,7 +20,8 @@ def test_paths_in_values_and_in_built_strings_travel(notebook):
         {**dict.fromkeys([*names, "a/unused.jpg", "unused.txt"], ""), "conf.yaml": "rows: d/from-conf.csv"}
     )
     notebook.run(
-        "import pathlib\nimages = ['a/1.jpg'] * 2000 + ['a/2.jpg']\nroot, cfg = pathlib.Path('b'), {'folder': 'c'}"
+        "import pathlib\nimages = ['a/1.jpg'] * 2000 + ['a/2.jpg']",
+        "root, cfg = pathlib.Path('b'), {'folder': 'c'}",
     )
     job = notebook.pack("images, root, cfg, 'shard%d.bin' % 0, 'conf.yaml'", args=["--list=e/arg.txt"])
     assert shipped(job) == sorted(names)

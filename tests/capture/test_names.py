@@ -65,5 +65,13 @@ def test_does_not_read(namespace, cell):
 
 
 def test_assigned():
-    cell = "a, *b = c.d = e[0] = 1\nimport f.g\nif h:\n    class I: j = 1\ndef k():\n    global l\n    l = m = 1\n[n for n in o]"
+    cell = """
+a, *b = c.d = e[0] = [n for n in o]
+import f.g
+if h:
+    class I: j = 1
+def k():
+    global l
+    l = m = 1
+"""
     assert names_assigned(ast.parse(cell)) == {"a", "b", "f", "I", "k", "l"}

@@ -38,7 +38,12 @@ def test_every_rank_continues_a_seeded_generator(notebook, seeding):
 
 def test_a_library_is_not_imported_just_to_be_configured(notebook):
     notebook.run("import numpy as np\nnp.random.seed(0)\nnp.seterr(all='raise')")
-    body = "import sys\nloaded = 'numpy' in sys.modules\nimport numpy\nanswer = loaded, numpy.random.rand(), numpy.geterr()"
+    body = """
+import sys
+loaded = "numpy" in sys.modules
+import numpy
+answer = loaded, numpy.random.rand(), numpy.geterr()
+"""
     assert notebook.answer(body) == (False, *notebook.value("np.random.rand(), np.geterr()"))
 
 

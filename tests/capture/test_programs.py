@@ -43,7 +43,8 @@ class Config:
 
 def main():
     suffix = ".txt"
-    def train(config): return (pathlib.Path(__file__).parent / (config.name + suffix)).read_text(), repr(config)
+    def train(config):
+        return (pathlib.Path(__file__).parent / (config.name + suffix)).read_text(), repr(config)
     captured = capture(Call(train, [Config("rows")]), Options(include=["rows.txt"]), globals())
     write_bundle(captured, pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]))
     assert "IPython" not in sys.modules

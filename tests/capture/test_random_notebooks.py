@@ -1,4 +1,4 @@
-"""Generated notebooks: definitions, rebinding, mutation, aliasing, deletion and failing cells, in random order."""
+"""Notebooks of definitions, rebinding, mutation, aliasing, deletion and failing cells, in random order."""
 
 import random
 

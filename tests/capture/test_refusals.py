@@ -6,8 +6,10 @@ SECRET = "made-up-secret-4417"
 def test_all_problems_come_at_once_each_with_its_path_and_reason(notebook):
     notebook.run(
         "import socket, sqlite3, threading",
-        "class Holder: pass\ntrainer = Holder()\ntrainer.logger = Holder()\ntrainer.logger.lock = threading.Lock()",
-        "trainer.sinks = {'live': socket.socketpair()}\ndb = sqlite3.connect(':memory:')\ndef rows(): return db",
+        "class Holder: pass\ntrainer = Holder()\ntrainer.logger = Holder()",
+        "trainer.logger.lock = threading.Lock()",
+        "trainer.sinks = {'live': socket.socketpair()}\ndb = sqlite3.connect(':memory:')",
+        "def rows(): return db",
     )
     refusal = notebook.refusal("print(trainer, rows())\nprint(trainr)", pull=["modle"])
     assert "`trainer.logger.lock` is a lock" in refusal

@@ -1,4 +1,4 @@
-"""Lays streams out in files, and loads them again. Large values get files of their own, named by their content."""
+"""Lays streams out in files, and loads them again. Large values get files of their own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .memory import Extent, regions
-from .parts import Receiver
+from .parts import Receiver, collector_paused
 
 if TYPE_CHECKING:
     from .pickler import Record
@@ -124,7 +124,8 @@ class Archive:
         unpickler = _Unpickler(io.BufferedReader(_Joined(pieces)), buffers=buffers)
         unpickler.receiver = receiver
         for record in records:
-            value = unpickler.load()
+            with collector_paused():
+                value = unpickler.load()
             while receiver.postponed:
                 receiver.postponed.pop(0)()
             yield record["name"], value

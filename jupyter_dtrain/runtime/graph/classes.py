@@ -1,4 +1,4 @@
-"""Classes that can't be imported by name. They are rebuilt from their live attributes; no class body runs again.
+"""Classes that can't be imported by name, rebuilt from their live attributes. No class body runs again.
 
 There are three stages, because an attribute may hold an instance, which needs its methods in order to load:
 an empty skeleton, then the methods, then the data.
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _HEAP_TYPE = 1 << 9
 _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
-# What Python, abc and typing put into a class. Each version does it differently, so the receiver does it afresh.
+# What Python, abc and typing put into a class. It differs by version, so the receiver makes its own.
 _MACHINERY = {
     *(
         "__dict__",
@@ -83,7 +83,7 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
 
 
 def new_class(meta: type, name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> Any:
-    """A skeleton. The notebook's metaclasses and subclass hooks have had their effect, so they are bypassed."""
+    """A skeleton. The notebook's metaclasses and subclass hooks have already run, so they are bypassed."""
     library: Any = _library_metaclass(meta)
     inherited = [base for direct in bases for base in direct.__mro__[:-1]]
     try:

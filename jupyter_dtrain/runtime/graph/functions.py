@@ -104,7 +104,7 @@ def _compile(
 
 
 def _address_in(module: str, code: CodeType) -> tuple[str, str, int] | None:
-    """The path of names that leads to the code in its module, and which it is of those that share the path."""
+    """The path of names that leads to the code in its module, and its index among those with that path."""
     named = [
         (path, index, candidate)
         for path, candidates in _code_by_path(module).items()
@@ -122,8 +122,8 @@ def _library_code(module: str, path: str, index: int, free: tuple[str, ...]) -> 
     candidates = _code_by_path(module).get(path, [])[index : index + 1]
     if not candidates or set(candidates[0].co_freevars) != set(free):
         raise ImportError(
-            f"{module} differs here from the notebook's copy, so a function that its {path} made can't be rebuilt. "
-            "Install the same version on both sides, or apply the decorator inside the cell."
+            f"{module} differs here from the notebook's copy, so a function made by its {path} can't be "
+            "rebuilt. Install the same version on both sides, or apply the decorator inside the cell."
         )
     return candidates[0]
 

@@ -1,4 +1,4 @@
-"""Classes whose methods the standard library generates. Those have no source, so the receiver generates them again."""
+"""Classes with methods that the standard library generated. Having no source, those are generated again."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ def _new_typed_dict(name: str) -> Any:
 
 
 def _regenerate_dataclass(cls: Any, fields: list[Any], settings: dict[str, bool], methods: list[str]) -> None:
-    """Decorate a twin and take its methods. Decorating the class itself would disturb its slots and defaults."""
+    """Decorate a twin and take its methods. Decorating the class would disturb its slots and defaults."""
     import dataclasses
 
     # By kind, not by annotation: the string "ClassVar[int]" means nothing without the notebook's imports.

@@ -10,7 +10,7 @@ from .parts import Reduction, found_by_name, then
 
 
 def reduce_instance(value: Any) -> Reduction:
-    """The object's own reduction. Where that is Python's default and would misfire on loading, a safer one."""
+    """The object's own reduction, or a safer one where Python's default would misfire on loading."""
     cls: Any = type(value)
     registered = copyreg.dispatch_table.get(cls)
     reduction: Any = registered(value) if registered else cls.__reduce_ex__(value, 5)
@@ -21,7 +21,7 @@ def reduce_instance(value: Any) -> Reduction:
     if cls.__reduce__ is not object.__reduce__ or hasattr(cls, "__setstate__"):
         return reduction
     make, args, state, items, pairs = reduction
-    # Pickle would call `__getattr__` and `__setitem__` on a half-made object, and would copy a shared `__dict__`.
+    # Pickle would call `__getattr__` and `__setitem__` on a half-made object, and copy a shared `__dict__`.
     is_at_risk = hasattr(cls, "__getattr__") or state is value or not found_by_name(cls)
     if (
         is_at_risk

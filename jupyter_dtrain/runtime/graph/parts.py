@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -82,6 +84,18 @@ def found_by_name(definition: Any) -> bool:
     for name in definition.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is definition
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Dumping and loading make many live objects, which the collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def full_name(kind: type) -> str:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from .memory import Extent
-from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, itself, then
+from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, collector_paused, itself, then
 from .sender import Sender
 
 _DEEPEST = 10_000  # levels of recursion that the C stack is sure to hold
@@ -46,7 +46,7 @@ class Pickler(pickle.Pickler):
         record = self._output.record = Record(name)
         self._sender.holder = name
         try:
-            with _safe_recursion(), warnings.catch_warnings():
+            with _safe_recursion(), collector_paused(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self.dump(value)
         except RecursionError:
@@ -117,7 +117,7 @@ def _stand_in_for(container: Any) -> object:
 
 
 class _Refilled:
-    """A set or dict that can wait for its keys: in a cycle, one may not yet have the attributes that it hashes."""
+    """A set or dict that can wait for its keys: in a cycle, one may still lack what it hashes."""
 
     def __init__(self, cls: type, items: list[Any]) -> None:
         self._cls, self._items = cls, items
@@ -144,7 +144,7 @@ def _unpicklable(value: object, error: Exception) -> Unsendable:
 
 @contextmanager
 def _safe_recursion() -> Iterator[None]:
-    """Deep enough for long chains of objects, but a RecursionError where a raised limit would mean a crash."""
+    """Deep enough for long chains of objects, yet an error where a higher limit would mean a crash."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(_DEEPEST)
     try:

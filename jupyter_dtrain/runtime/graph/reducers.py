@@ -1,4 +1,4 @@
-"""Which kinds of object get special treatment. Kinds go by name, so that no library is imported to recognise it."""
+"""Which kinds of object get special treatment. They go by name, so that no library need be imported."""
 
 from __future__ import annotations
 

@@ -7,9 +7,11 @@ import ast
 import copy
 import dis
 import linecache
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from types import CodeType
 from typing import Any, NamedTuple, Union
 
@@ -49,12 +51,13 @@ class Place(NamedTuple):
 
 def find(code: CodeType, other_texts: Iterable[str] = ()) -> Place | None:
     """The place that compiles to exactly this code. Names and line numbers alone can mislead."""
-    for texts in (["".join(linecache.getlines(code.co_filename))], other_texts):
-        for text in texts:
-            for place in places_in(text):
-                if (_name(place.node), first_line(place.node)) == (code.co_name, code.co_firstlineno):  # noqa: SIM102
-                    if _compiles_to(place, code):
-                        return place
+    for text in chain(["".join(linecache.getlines(code.co_filename))], other_texts):
+        for place in (
+            places_in(text) if code.co_name.strip("<>") in unicodedata.normalize("NFKC", text) else ()
+        ):
+            is_namesake = (_name(place.node), first_line(place.node)) == (code.co_name, code.co_firstlineno)
+            if is_namesake and _compiles_to(place, code):
+                return place
     return None
 
 
@@ -178,7 +181,7 @@ def _requalified(code: CodeType, old: str, new: str) -> CodeType:
 
 
 def _compiles_to(place: Place, code: CodeType) -> bool:
-    # `math.f()` compiles differently in a unit that imports `math`. IPython's unit is a statement, %%time's a cell.
+    # `math.f()` compiles differently in a unit that imports `math`. That may be a statement or a cell.
     statements = parse(place.text).body
     own = [statement for statement in statements if statement.lineno <= place.node.lineno][-1:]
     wanted, flags = _essence(code), code.co_flags & LAZY_ANNOTATIONS
@@ -201,7 +204,7 @@ def _imported(nodes: Iterable[ast.AST]) -> Iterator[str]:
 
 def _essence(value: Any) -> Any:
     if isinstance(value, CodeType):
-        # Instructions that set up a frame have no columns, and take their line from what is around the function.
+        # Instructions that set up a frame have no columns, and their line is not the function's own.
         spans = [span for span in value.co_positions() if span[3]] if hasattr(value, "co_positions") else None
         names = value.co_names, value.co_varnames, value.co_freevars
         return value.co_code, names, spans, [_essence(constant) for constant in value.co_consts]

@@ -1,4 +1,4 @@
-"""Standard-library objects that pickle refuses, gets wrong, or writes in a form that other Pythons can't read."""
+"""Standard-library objects that pickle refuses, gets wrong, or writes in a form for one Python only."""
 
 from __future__ import annotations
 

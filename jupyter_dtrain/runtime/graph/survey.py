@@ -1,4 +1,4 @@
-"""Follows values to the globals that their code reads, and those to theirs, then dumps them in a loadable order."""
+"""Follows values to the globals that their code reads, then dumps them all in an order that loads."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Survey:
         return [name for name, entry in self.entries.items() if not entry.record.faults]
 
     def dump(self, names: Iterable[str] | None = None) -> list[Record]:
-        """The sound values as one stream. Loading an instance may run its code, so what that reads comes first."""
+        """The sound values as one stream. Loading an instance may run its code, so instances come last."""
         wanted = set(self.sound() if names is None else names)
         order = sorted((name for name in self.entries if name in wanted), key=self._turn)
         if order == list(self.entries):

@@ -70,7 +70,7 @@ def reduce_generator(sender: Sender, generator: Any) -> Reduction:
 
 
 def _is_small_view(tensor: Any) -> bool:
-    """Whether it is a slice that is not worth its whole storage. Overlaps still survive, as between arrays."""
+    """Whether it is a slice that is not worth its whole storage. Overlaps survive, as between arrays."""
     torch = sys.modules["torch"]
     if (
         type(tensor) is not torch.Tensor
@@ -162,7 +162,7 @@ def _last_hook_id(attributes: dict[str, Any]) -> int:
 
 
 def _reserve_hook_ids(last: int) -> None:
-    """Each process numbers its hooks from 0, and a new hook silently replaces an old one of the same number."""
+    """Each process numbers its hooks from 0, and a new hook silently replaces one with its number."""
     handle = sys.modules["torch"].utils.hooks.RemovableHandle
     handle.next_id = max(handle.next_id, last + 1)
 
