@@ -89,6 +89,10 @@ class Backend(ABC, Generic[OptionsT]):
         "image",
         "topology",
         "secret reference",
+        "package",
+        "image_repo",
+        "dockerfile",
+        "staging",
     )
 
     def __init__(self, options: OptionsT) -> None:

@@ -102,17 +102,14 @@ def make_order(
 
 
 def _unhonoured(spec: JobSpec, pools: Sequence[Pool], backend: type[Backend[Any]]) -> list[str]:
-    found = []
+    ignored = set(backend.OPTIONAL) - backend.honours
+    found = [f"--{spelled(key)}" for key, value in spec.given().items() if value and key in ignored]
     for pool in pools:
         if pool.role not in backend.roles:
             found.append(f"--pool {pool.role}")
             continue
-        keys = [
-            key
-            for key, value in pool.given().items()
-            if value and key in set(backend.OPTIONAL) - backend.honours
-        ]
-        found += [f"--{key}" if key in spec.given() else f"{key} in --pool {pool.role}" for key in keys]
+        keys = [key for key, value in pool.given().items() if value and key in ignored - spec.given().keys()]
+        found += [f"{key} in --pool {pool.role}" for key in keys]
     if "secret reference" not in backend.honours:
         found += [f"the reference in --secret {name}" for name, reference in spec.secret.items() if reference]
     return list(dict.fromkeys(found))

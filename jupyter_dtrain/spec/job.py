@@ -11,6 +11,7 @@ from .flags import flag, flags_of
 from .pool import MOST_NODES, ROLES, Pool, Shape, pool
 
 FRAMEWORKS = ("torch", "tensorflow", "jax", "none")
+PACKAGES = ("bundle", "sdist", "image")
 
 
 def _backend_option(item: Any) -> tuple[str, Any]:
@@ -32,7 +33,7 @@ class JobSpec(Shape):
     )
     pools: tuple[Pool, ...] = flag(
         "ROLE:KEY=VALUE,…",
-        "Add or refine a role. Keys: replicas, image, topology, and the flags above.",
+        "Add or refine a role. Keys: replicas, topology, image, and the flags above.",
         name="pool",
         parse=pool,
         kind="list",
@@ -64,6 +65,15 @@ class JobSpec(Shape):
     max_size: int = flag(
         "SIZE", "Refuse a job that ships more. Default: 2G.", 2 << 30, parse=values.size, group="what travels"
     )
+    package: str | None = flag(
+        "FORM",
+        f"How the job travels: {', '.join(PACKAGES)}. Default: the backend's quickest.",
+        parse=values.one_of(PACKAGES),
+        choices=PACKAGES,
+        group="what travels",
+    )
+    image_repo: str | None = flag("REPO", "Where a built image is pushed.", group="environment")
+    dockerfile: str | None = flag("FILE", "Build the job's base image from this.", path=True, group="environment")
     pip: tuple[str, ...] = flag(
         "REQ", "Add a package, as pip names it.", kind="list", adds=True, group="environment"
     )
@@ -97,6 +107,7 @@ class JobSpec(Shape):
         private=True,
         group="environment",
     )
+    staging: str | None = flag("URI", "A folder in an object store, for the bundle and the outputs.", group="data")
     data: Mapping[str, str] = flag(
         "PATH=SOURCE",
         "Make a file or folder available at PATH on every node, without putting it in the bundle.",
@@ -138,11 +149,10 @@ class JobSpec(Shape):
         found: dict[str, dict[str, Any]] = {"primary": shape}
         if self.nodes > 1:
             found["worker"] = {**shape, "replicas": self.nodes - 1}
+        inherited = {"worker": shape, "reduction-server": {}}  # the others share only the job's image
         for each in self.pools:
-            found[each.role] = {
-                **found.get(each.role, shape if each.role == "worker" else {}),
-                **each.given(),
-            }
+            start = found.get(each.role, inherited.get(each.role, {"image": self.image}))
+            found[each.role] = {**start, **each.given()}
         pools = (Pool(**{**found[role], "role": role}) for role in ROLES if role in found)
         return tuple(each for each in pools if each.replicas)
 

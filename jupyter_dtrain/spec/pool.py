@@ -51,6 +51,7 @@ class Shape(Settings):
     )
     disk: int | None = flag("SIZE", "Disk on each node.", parse=values.capacity, group="shape")
     spot: bool = flag("", "Use cheaper machines that can be taken away.", False, group="shape")
+    image: str | None = flag("URI", "The container image that the job runs in.", group="environment")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -59,7 +60,6 @@ class Pool(Shape):
 
     role: str = flag("ROLE", "What its nodes do.", "worker", parse=_parse_role, choices=ROLES)
     replicas: int = flag("N", "How many nodes.", 1, parse=values.whole_number(0, MOST_NODES))
-    image: str | None = flag("URI", "The container image of its nodes.")
     topology: str | None = flag("TOPOLOGY", "Of a TPU slice, such as 2x4.")
 
     def __init__(self, role: str = "worker", replicas: int | None = None, **shape: Any) -> None:

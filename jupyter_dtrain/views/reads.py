@@ -14,6 +14,7 @@ from ..capture.names import names_assigned, names_read
 _RUN_THEIR_TEXT = {"time", "timeit", "prun", "capture", "debug"}
 _NAME_VARIABLES = {"store", "pinfo", "pinfo2"}
 _EXPANSION = re.compile(r"\{[^}]*\}|\$\w+")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 
@@ -31,6 +32,9 @@ def read_by(tree: ast.Module, shell: Any) -> set[str]:
                 mentioned |= read_by(ast.parse(shell.transform_cell(body)), shell)
     extra = [ast.Expr(ast.Name(name, ast.Load())) for name in sorted(mentioned & shell.user_ns.keys())]
     python = _WithoutMagics().visit(copy.deepcopy(tree))
+    if all(map(_only_defines, python.body)):  # so none of its functions is called yet
+        for function in (node for node in ast.walk(python) if isinstance(node, _FUNCTIONS)):
+            function.body = [ast.Pass()]
     whole = ast.fix_missing_locations(ast.Module([*extra, *python.body], []))
     return mentioned | names_read(whole, shell.user_ns)
 
@@ -38,6 +42,18 @@ def read_by(tree: ast.Module, shell: Any) -> set[str]:
 def plainly_assigned(tree: ast.Module) -> set[str]:
     """The names that the cell is certain to have assigned if it runs to its end."""
     return names_assigned(ast.Module([node for node in tree.body if isinstance(node, ast.Assign)], []))
+
+
+def _only_defines(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.ClassDef):
+        return not statement.decorator_list and all(map(_only_defines, statement.body))
+    if isinstance(statement, _FUNCTIONS):
+        return not statement.decorator_list and not _calls(statement.args)
+    return not _calls(statement)
+
+
+def _calls(tree: ast.AST) -> bool:
+    return any(isinstance(node, ast.Call) for node in ast.walk(tree))
 
 
 class _WithoutMagics(ast.NodeTransformer):

@@ -30,6 +30,7 @@ def run(*words, **options):
 
 
 def contents(folder):
+    shutil.rmtree(Path(folder, "__pycache__"), ignore_errors=True)  # Python's, for __main__.py
     return {
         str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
     }
