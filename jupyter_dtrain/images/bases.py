@@ -1,0 +1,85 @@
+"""Base images that take a container engine to build. The registry keeps each under the hash of its recipe."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from ..bundle.formats import write_environment
+from ..runtime.launch import Launch, Packages
+from ..runtime.packages import CACHE_VARIABLE
+from .dockerfiles import Dockerfile
+from .engines import NoEngine, find_engine
+from .errors import ImageError
+from .logins import Credentials
+from .manifests import PLATFORM
+from .reference import Reference
+from .repository import Repository
+
+LEFT_TO_THE_NODE = "The packages will be installed each time that the image starts"
+
+_INSTALLS_PACKAGES = f"""\
+ARG BASE
+FROM ${{BASE}}
+ENV {CACHE_VARIABLE}=/opt/dtrain/cache
+COPY dtrain /opt/dtrain
+WORKDIR /opt/dtrain/environment
+RUN ["python3", "-B", "lib", "packages", "launch.json", "/dev/null"]
+WORKDIR /tmp
+"""
+
+
+class Bases:
+    def __init__(self, target: Repository, credentials: Credentials | None, say: Callable[[str], object]):
+        self._target, self._credentials, self._say = target, credentials, say
+
+    def from_dockerfile(self, path: Path, base: Reference) -> Reference:
+        try:
+            return self._provide(Dockerfile.read(path, base), f"Building {path.name}")
+        except NoEngine as faults:
+            raise ImageError(
+                f"--dockerfile needs Docker, Podman or Buildah, and none works here: {faults}. "
+                "Install one, or build the image elsewhere and give it as --image."
+            ) from None
+
+    def with_packages(self, base: Reference, bundle: Path, packages: Packages) -> Reference:
+        """The base as it is, where they can't be built in."""
+        if any("${" in line for line in packages.asked):
+            self._say(f"{LEFT_TO_THE_NODE}, since they need a secret, which no image may hold.")
+            return base
+        with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
+            recipe = _write_context(Path(folder), bundle, packages)
+            try:
+                return self._provide(Dockerfile.read(recipe, base), "Installing the packages")
+            except NoEngine as faults:
+                self._say(f"{LEFT_TO_THE_NODE}, since no container engine works here: {faults}.")
+                return base
+
+    def _provide(self, dockerfile: Dockerfile, activity: str) -> Reference:
+        if base := dockerfile.base:  # by digest, so that a tag that has moved makes another recipe
+            with closing(Repository(base, self._credentials)) as source:
+                dockerfile = replace(dockerfile, base=base.at(source.digest(base.version)))
+        built = self._target.name.tagged(f"base-{dockerfile.digest()[:32]}")
+        if not self._target.has_image(built.tag):
+            engine = find_engine(self._say)
+            self._say(f"{activity} with {engine.name}")
+            with engine.logged_in(dockerfile.images(), self._credentials) as builder:
+                builder.build(dockerfile, str(built), PLATFORM)
+            with engine.logged_in([built], self._credentials) as pusher:  # a token may not outlast a build
+                pusher.push(built)
+        return built
+
+
+def _write_context(folder: Path, bundle: Path, packages: Packages) -> Path:
+    top = folder / "dtrain"
+    write_environment(bundle, Launch("", "none", (), packages=packages), top / "environment")
+    # The base's own user installs them, whoever that is.
+    for path in (top, *top.rglob("*")):
+        path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
+    (top / "cache").mkdir()
+    (top / "cache").chmod(0o777)
+    (folder / "Dockerfile").write_text(_INSTALLS_PACKAGES)
+    return folder / "Dockerfile"

@@ -1,0 +1,119 @@
+"""Splits a bundle into layers by what changes together, packs them, and remembers what each came to."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gzip
+import hashlib
+import json
+import os
+import re
+import tempfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, cast
+
+from ..bundle import archives
+from ..runtime.launch import SHIPPED_PACKAGES
+from . import JOB_FOLDER
+from .manifests import Layer
+
+_LARGE = 1 << 20
+_MOST_LARGE_LAYERS = 24  # an image can have about 125 layers, and a CUDA base takes many of them
+_NAMED_BY_CONTENT = re.compile(r"values/[0-9a-f]{32}\.bin")
+_WORTH_REMEMBERING = 16 << 10
+_SAMPLE = 64 << 10
+
+
+class Part:
+    """The files and folders of a bundle that share a layer."""
+
+    def __init__(self, bundle: Path, names: list[str], cache: Path) -> None:
+        self._bundle, self._names, self._cache = bundle, sorted(names), cache / "layers"
+
+    def remembered(self) -> Layer | None:
+        try:
+            return Layer(**json.loads(self._memory.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    @contextlib.contextmanager
+    def packed(self) -> Iterator[tuple[Layer, IO[bytes]]]:
+        self._cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.SpooledTemporaryFile(_LARGE, dir=self._cache) as file:  # /tmp may be in memory
+            outer = _Hashing(file)
+            with gzip.GzipFile("", "wb", self._compression(), cast("IO[bytes]", outer), mtime=0) as zipped:
+                inner = _Hashing(zipped)
+                archives.write_tar(self._members(), cast("IO[bytes]", inner))
+            layer = Layer(outer.digest(), file.tell(), inner.digest())
+            if layer.size >= _WORTH_REMEMBERING:
+                self._memory.write_text(json.dumps(dataclasses.asdict(layer)))
+            yield layer, file
+
+    def _members(self) -> Iterator[tuple[str, Path]]:
+        """/opt itself is left as the base has it."""
+        top = JOB_FOLDER.lstrip("/")
+        yield os.path.dirname(top), self._bundle
+        for name in sorted({each for name in map(Path, self._names) for each in (name, *name.parents)}):
+            yield str(top / name), self._bundle / name
+
+    def _compression(self) -> int:
+        """None for weights, where it takes longer than sending the few bytes that it saves."""
+        largest = max((self._bundle / name for name in self._names), key=os.path.getsize)
+        size = largest.stat().st_size
+        if size < _LARGE or largest.is_dir():
+            return 6
+        with largest.open("rb") as file:
+            sample = b"".join(os.pread(file.fileno(), _SAMPLE, size * step // 8) for step in range(8))
+        return 1 if len(zlib.compress(sample, 1)) < 0.75 * len(sample) else 0
+
+    @cached_property
+    def _memory(self) -> Path:
+        described = [
+            name if _NAMED_BY_CONTENT.fullmatch(name) else (name, fingerprint(self._bundle / name))
+            for name in self._names
+        ]
+        return self._cache / hashlib.sha256(json.dumps([JOB_FOLDER, described]).encode()).hexdigest()
+
+
+class _Hashing:
+    def __init__(self, output: IO[bytes] | gzip.GzipFile) -> None:
+        self._output, self._hash = output, hashlib.sha256()
+
+    def write(self, data: bytes) -> int:
+        self._hash.update(data)
+        return self._output.write(data)
+
+    def digest(self) -> str:
+        return f"sha256:{self._hash.hexdigest()}"
+
+
+def split(bundle: Path, cache: Path) -> list[Part]:
+    """What changes least comes first, since a node keeps only the layers below the first that differs."""
+    sizes = {str(path.relative_to(bundle)): path.stat().st_size for path in bundle.rglob("*")}
+    large = sorted((name for name in sizes if sizes[name] >= _LARGE), key=lambda name: (-sizes[name], name))
+    groups = [[name] for name in large[:_MOST_LARGE_LAYERS]] + [large[_MOST_LARGE_LAYERS:]]
+    small = defaultdict(list)
+    for name in sizes.keys() - large:
+        small[_volatility(name)].append(name)
+    groups += [small[volatility] for volatility in sorted(small)]
+    return [Part(bundle, names, cache) for names in groups if names]
+
+
+def fingerprint(path: Path) -> str:
+    """Of all that a layer keeps of a file or folder, but its name."""
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        return f"{path.stat().st_mode & 0o100} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def _volatility(name: str) -> int:
+    top = name.partition("/")[0]
+    kind = "modules" if top == "files" and name.endswith(".py") else top
+    steadiest_first = ("lib", SHIPPED_PACKAGES, "files", "values", "modules")
+    return steadiest_first.index(kind) if kind in steadiest_first else len(steadiest_first)

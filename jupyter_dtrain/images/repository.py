@@ -1,0 +1,169 @@
+"""One repository of a registry, in the terms of the distribution protocol."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import IO
+from urllib.parse import urlencode, urljoin
+
+import requests
+
+from .connection import Body, Connection, unreachable
+from .errors import ImageError
+from .logins import Credentials
+from .manifests import (
+    DOCKER_MANIFEST,
+    INDEXES,
+    OCI_MANIFEST,
+    PLATFORM,
+    Image,
+    Json,
+    digest_of,
+    encode,
+    platform_of,
+)
+from .reference import Reference
+
+_ACCEPTED = {"Accept": ", ".join((OCI_MANIFEST, DOCKER_MANIFEST, *INDEXES))}
+_ABSENT = (HTTPStatus.NOT_FOUND,)
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """Chunks whose size is known, so that they are sent with a Content-Length."""
+
+    chunks: Iterator[bytes]
+    size: int
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self.chunks
+
+    def __len__(self) -> int:
+        return self.size
+
+
+class Repository:
+    def __init__(self, name: Reference, credentials: Credentials | None, *, push: bool = False) -> None:
+        self.name = name
+        self._connection = Connection(name, credentials, push=push)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    # Reading
+
+    def has_image(self, version: str) -> bool:
+        return self._connection.request(
+            "HEAD", f"manifests/{version}", headers=_ACCEPTED, tolerate=_ABSENT
+        ).ok
+
+    def has_blob(self, digest: str) -> bool:
+        return self._connection.request("HEAD", f"blobs/{digest}", tolerate=_ABSENT).ok
+
+    def digest(self, version: str) -> str:
+        return digest_of(self._manifest(version).content)
+
+    def image(self, version: str) -> Image:
+        """From an index, the one for our platform."""
+        try:
+            manifest = self._manifest_for_platform(version)
+            digest = manifest["config"]["digest"]
+            config = json.loads(self._verified(self._connection.request("GET", f"blobs/{digest}"), digest))
+            complete = len(config["rootfs"]["diff_ids"]) == len(manifest["layers"])
+        except (ValueError, LookupError, TypeError, AttributeError):
+            complete = False
+        if not complete:
+            raise ImageError(f"{self.name} is not a container image in OCI or Docker form. Choose another.")
+        if platform_of(config) != PLATFORM:
+            raise self._wrong_platform([platform_of(config)])
+        return Image(manifest, config)
+
+    def _manifest_for_platform(self, version: str) -> Json:
+        manifest: Json = json.loads(self._manifest(version).content)
+        if "manifests" not in manifest:
+            is_docker = manifest.get("mediaType") == DOCKER_MANIFEST
+            return manifest | {"mediaType": DOCKER_MANIFEST if is_docker else OCI_MANIFEST}
+        platforms = [platform_of(entry.get("platform", {})) for entry in manifest["manifests"]]
+        if PLATFORM not in platforms:
+            raise self._wrong_platform(platforms)
+        return self._manifest_for_platform(manifest["manifests"][platforms.index(PLATFORM)]["digest"])
+
+    def _manifest(self, version: str) -> requests.Response:
+        response = self._connection.request(
+            "GET", f"manifests/{version}", headers=_ACCEPTED, tolerate=_ABSENT
+        )
+        if not response.ok:
+            raise ImageError(f"There is no image {self.name}. Check its name and its tag.")
+        if ":" in version:
+            self._verified(response, version)
+        return response
+
+    def _verified(self, response: requests.Response, digest: str) -> bytes:
+        if digest_of(response.content) != digest:
+            raise ImageError(f"{self.name.host} sent {digest} damaged. Try again later.", lasting=False)
+        return response.content
+
+    def _wrong_platform(self, platforms: list[str]) -> ImageError:
+        offered = ", ".join(sorted(set(platforms) - {"unknown/unknown"}))  # those are attestations
+        return ImageError(f"{self.name} is for {offered}. Choose an image for {PLATFORM}.")
+
+    def _download(self, digest: str) -> Iterator[bytes]:
+        with closing(self._connection.request("GET", f"blobs/{digest}", stream=True)) as response:
+            try:
+                yield from response.iter_content(_CHUNK)
+            except OSError as error:
+                raise unreachable(self.name.host, error) from None
+
+    # Writing
+
+    def draw_on(self, source: Repository) -> None:
+        """Prepares for `mount`."""
+        if source.name.host == self.name.host:
+            self._connection.also_pull(source.name.path)
+
+    def mount(self, digest: str, source: Repository) -> str | None:
+        """Links to another repository's blob. Where that can't be, it returns a place to upload it to."""
+        if source.name.host == self.name.host:
+            query = urlencode({"mount": digest, "from": source.name.path})
+            response = self._connection.request("POST", f"blobs/uploads/?{query}", tolerate=range(400, 406))
+            if response.ok:
+                return None if response.status_code == HTTPStatus.CREATED else self._place_in(response)
+        return self._start_upload()
+
+    def copy(self, digest: str, size: int, source: Repository, place: str) -> None:
+        self._upload(place, digest, lambda: _Stream(source._download(digest), size))
+
+    def upload(self, digest: str, size: int, file: IO[bytes]) -> None:
+        def from_the_start() -> _Stream:
+            file.seek(0)
+            return _Stream(iter(lambda: file.read(_CHUNK), b""), size)
+
+        self._upload(self._start_upload(), digest, from_the_start)
+
+    def put(self, image: Image, tag_prefix: str) -> Reference:
+        """Its layers must be there. It gets a tag, since registries clear untagged images away."""
+        config, manifest = encode(image.config), encode(image.manifest)
+        self._upload(self._start_upload(), digest_of(config), lambda: config)
+        digest = digest_of(manifest)
+        tag = tag_prefix + digest.removeprefix("sha256:")[:16]
+        headers = {"Content-Type": image.manifest["mediaType"]}
+        self._connection.request("PUT", f"manifests/{tag}", headers=headers, body=lambda: manifest)
+        return self.name.at(digest)
+
+    def _start_upload(self) -> str:
+        return self._place_in(self._connection.request("POST", "blobs/uploads/"))
+
+    def _place_in(self, response: requests.Response) -> str:
+        if "Location" not in response.headers:
+            raise ImageError(f"{self.name.host} does not answer as a registry does. Check its address.")
+        return urljoin(response.url, response.headers["Location"])
+
+    def _upload(self, place: str, digest: str, body: Body) -> None:
+        """In one piece, which is the only way that every registry takes."""
+        url = f"{place}{'&' if '?' in place else '?'}{urlencode({'digest': digest})}"
+        self._connection.request("PUT", url, headers={"Content-Type": "application/octet-stream"}, body=body)
