@@ -93,3 +93,11 @@ def test_a_reloaded_module_is_not_reported_as_edited(notebook):
     assert "settings.py was edited" in notebook.pack("settings.rate()").warnings[0]
     notebook.run("importlib.reload(settings)")
     assert notebook.pack("settings.rate()").warnings == ()
+
+
+def test_code_from_before_a_reload_is_refused_unless_it_only_moved(notebook):
+    notebook.run("import importlib, settings\nfrom settings import rate, set_up")
+    notebook.write({"settings.py": "\n\n" + SETTINGS.replace('cfg["lr"]', "'edited'")})
+    notebook.run("importlib.reload(settings)")
+    assert "`rate` is an older version of rate than the one in settings.py" in notebook.refusal("rate()")
+    assert notebook.answer("set_up()\nanswer = settings.model") == [1, 2]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import linecache
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -78,6 +79,11 @@ def reduce_cached_function(sender: Sender, function: Any) -> Reduction:
 def _recipe(sender: Sender, function: FunctionType) -> Invoke:
     code = function.__code__
     place = sender.find_source(code)
+    if place is None and code.co_filename == function.__globals__.get("__file__"):
+        raise Unsendable(
+            f"an older version of {code.co_name} than the one in {os.path.basename(code.co_filename)}",
+            "Import it again, and make again the objects that use it.",
+        )
     if place is None:
         raise Unsendable(
             f"a function ({code.co_name}) whose source can't be found, as when exec or eval made it",
@@ -112,9 +118,8 @@ def _address_in(module: str, code: CodeType) -> tuple[str, str, int] | None:
         if (candidate.co_name, candidate.co_freevars) == (code.co_name, code.co_freevars)
     ]
     exact = [entry for entry in named if entry[2] == code]
-    if not exact and len(named) == 1 and code.co_filename == getattr(sys.modules[module], "__file__", None):
-        exact = named  # the file was edited since it was imported
-    return (module, exact[0][0], exact[0][1]) if exact else None
+    moved = [entry for entry in named if source.does_the_same(entry[2], code)]
+    return next(((module, path, index) for path, index, _ in exact or moved), None)
 
 
 def _library_code(module: str, path: str, index: int, free: tuple[str, ...]) -> CodeType:

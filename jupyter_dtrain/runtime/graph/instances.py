@@ -1,50 +1,82 @@
-"""Ordinary instances, restored without running the hooks that their classes define for everyday use."""
+"""Ordinary instances, restored without running the hooks that their classes define for everyday use.
+
+Pickle's defaults call `__new__`, `__getattr__`, `__setitem__` and even `__init__` on a half-made object,
+with arguments that the class may not expect, and they copy a `__dict__` that others share.
+"""
 
 from __future__ import annotations
 
 import copyreg
+from collections import Counter, OrderedDict, defaultdict
 from types import FunctionType
 from typing import Any
 
 from .parts import Reduction, found_by_name, then
 
+_CALL_THE_CLASS = [kind.__reduce__ for kind in (BaseException, OrderedDict, defaultdict, Counter, set)]
+_BUILT_IN_SLOTS = {BaseException: "args", defaultdict: "default_factory"}
+
 
 def reduce_instance(value: Any) -> Reduction:
-    """The object's own reduction, or a safer one where Python's default would misfire on loading."""
+    """The object's own reduction, or a safer one where its class has left the matter to Python."""
     cls: Any = type(value)
-    registered = copyreg.dispatch_table.get(cls)
-    reduction: Any = registered(value) if registered else cls.__reduce_ex__(value, 5)
-    if isinstance(reduction, str) or registered or cls.__reduce_ex__ is not object.__reduce_ex__:
+    if cls in copyreg.dispatch_table:
+        return copyreg.dispatch_table[cls](value)
+    if cls.__reduce_ex__ is not object.__reduce_ex__:
+        return cls.__reduce_ex__(value, 5)
+    if cls.__reduce__ in _CALL_THE_CLASS and _is_python(cls.__init__) and not _restores_itself(cls):
+        slots = {
+            name: getattr(value, name) for kind, name in _BUILT_IN_SLOTS.items() if isinstance(value, kind)
+        }
+        return then(_bare, (cls,), _restore, (getattr(value, "__dict__", None), slots, _items(value)))
+
+    reduction = cls.__reduce_ex__(value, 5)
+    if cls.__reduce__ is not object.__reduce__ or _restores_itself(cls):
         return reduction
-    if cls.__reduce__ is BaseException.__reduce__ and isinstance(cls.__init__, FunctionType):
-        return then(_new_exception, (cls, value.args), _restore, (vars(value), None, None))
-    if cls.__reduce__ is not object.__reduce__ or hasattr(cls, "__setstate__"):
-        return reduction
-    make, args, state, items, pairs = reduction
-    # Pickle would call `__getattr__` and `__setitem__` on a half-made object, and copy a shared `__dict__`.
-    is_at_risk = hasattr(cls, "__getattr__") or state is value or not found_by_name(cls)
-    if (
-        is_at_risk
-        and (state is None or isinstance(state, dict))
-        and not isinstance(cls.__new__, FunctionType)
+    _, args, state, *_ = reduction
+    if found_by_name(cls) and (
+        _is_python(cls.__new__) or not (hasattr(cls, "__getattr__") or state is value)
     ):
-        items = None if items is None else list.copy(value)
-        pairs = None if pairs is None else dict(dict.items(value))
-        return then(make, args, _restore, (state, items, pairs))
-    return reduction
+        return reduction
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    args = (cls, tuple(tuple.__iter__(value))) if issubclass(cls, tuple) else args
+    return then(_bare, args, _restore, (attributes, slots, _items(value)))
 
 
-def _new_exception(cls: Any, args: tuple[Any, ...]) -> Any:
-    error = Exception.__new__(cls) if issubclass(cls, Exception) else BaseException.__new__(cls)
-    error.args = args
-    return error
+def _is_python(method: object) -> bool:
+    return isinstance(method, FunctionType)
 
 
-def _restore(instance: Any, contents: tuple[Any, Any, Any]) -> None:
-    attributes, items, pairs = contents
-    if items:
-        list.extend(instance, items)
-    if pairs:
-        dict.update(instance, pairs)
+def _restores_itself(cls: type) -> bool:
+    if _is_python(getattr(cls, "__getnewargs__", None)) and not issubclass(cls, tuple):
+        return True
+    restore = getattr(cls, "__setstate__", None)
+    return hasattr(cls, "__getnewargs_ex__") or restore not in (None, BaseException.__setstate__)
+
+
+def _container(value: object) -> Any:
+    return next((kind for kind in (OrderedDict, dict, list, set) if issubclass(type(value), kind)), None)
+
+
+def _items(value: object) -> list[Any] | None:
+    kind = _container(value)
+    return kind and list(kind.items(value) if issubclass(kind, dict) else kind.__iter__(value))
+
+
+def _bare(cls: type, *args: object) -> Any:
+    new: Any = next(base.__new__ for base in cls.__mro__ if not _is_python(base.__new__))
+    return new(cls, *args)
+
+
+def _restore(instance: Any, state: tuple[Any, dict[str, Any], list[Any] | None]) -> None:
+    attributes, slots, items = state
     if attributes is not None:
         object.__setattr__(instance, "__dict__", attributes)
+    for name, value in slots.items():
+        object.__setattr__(instance, name, value)
+    kind = _container(instance) if items else None
+    if kind in (list, set):
+        (kind.extend if kind is list else kind.update)(instance, items)
+    elif kind:
+        for key, value in items or ():
+            kind.__setitem__(instance, key, value)

@@ -119,6 +119,11 @@ def compile_alone(
     return _requalified(code, getattr(code, "co_qualname", name), place.qualified_name)
 
 
+def does_the_same(one: CodeType, other: CodeType) -> bool:
+    """Wherever in its file each is."""
+    return bool(_essence(one, located=False) == _essence(other, located=False))
+
+
 def first_line(node: Any) -> int:
     return int(min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))]))
 
@@ -202,12 +207,16 @@ def _imported(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield from _imported(ast.iter_child_nodes(node))
 
 
-def _essence(value: Any) -> Any:
+def _essence(value: Any, located: bool = True) -> Any:
     if isinstance(value, CodeType):
         # Instructions that set up a frame have no columns, and their line is not the function's own.
-        spans = [span for span in value.co_positions() if span[3]] if hasattr(value, "co_positions") else None
+        spans = (
+            [span for span in value.co_positions() if span[3]]
+            if located and hasattr(value, "co_positions")
+            else None
+        )
         names = value.co_names, value.co_varnames, value.co_freevars
-        return value.co_code, names, spans, [_essence(constant) for constant in value.co_consts]
+        return value.co_code, names, spans, [_essence(constant, located) for constant in value.co_consts]
     if isinstance(value, str):
         return value.rpartition("<locals>")[2]
     return value if isinstance(value, frozenset) else repr(value)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .instances import reduce_instance
 from .memory import CHUNK, Extent, strided_span
-from .parts import Invoke, Reduction, look_up, then
+from .parts import Reduction, look_up, then
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -48,10 +48,12 @@ def reduce_storage(sender: Sender, storage: Any) -> Reduction:
 
 def reduce_module(sender: Sender, module: Any) -> Reduction:
     last = _last_hook_id(vars(module))
+    if "parametrizations" in vars(module).get("_modules", ()):  # torch refuses, as their classes have no name
+        return _new_module, (last, object.__new__, type(module)), vars(module)
     if last < 0:
         return NotImplemented
     make, args, *rest = reduce_instance(module)
-    return _first, (Invoke(make, *args), Invoke(_reserve_hook_ids, last)), *rest
+    return _new_module, (last, make, *args), *rest
 
 
 def reduce_optimizer(sender: Sender, optimizer: Any) -> Reduction:
@@ -163,12 +165,13 @@ def _last_hook_id(attributes: dict[str, Any]) -> int:
 
 def _reserve_hook_ids(last: int) -> None:
     """Each process numbers its hooks from 0, and a new hook silently replaces one with its number."""
-    handle = sys.modules["torch"].utils.hooks.RemovableHandle
+    handle = look_up("torch.utils.hooks", "RemovableHandle")
     handle.next_id = max(handle.next_id, last + 1)
 
 
-def _first(result: Any, *effects: object) -> Any:
-    return result
+def _new_module(last_hook_id: int, make: Any, *args: object) -> Any:
+    _reserve_hook_ids(last_hook_id)
+    return make(*args)
 
 
 def _restore_optimizer(optimizer: Any, saved: tuple[dict[str, Any], bool]) -> None:
