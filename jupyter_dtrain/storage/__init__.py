@@ -1,0 +1,20 @@
+"""Object stores, through fsspec. A driver is imported on first use, which is never in the kernel."""
+
+from .downloads import download
+from .errors import StorageError
+from .location import Location
+from .parallel import Progress, Transferred
+from .schemes import is_uri, problem_with, scheme_of
+from .uploads import upload
+
+__all__ = [
+    "Location",
+    "Progress",
+    "StorageError",
+    "Transferred",
+    "download",
+    "is_uri",
+    "problem_with",
+    "scheme_of",
+    "upload",
+]

@@ -1,0 +1,27 @@
+"""What can go wrong with a store, in the same words whichever driver met it."""
+
+from __future__ import annotations
+
+import enum
+
+from ..errors import DTrainError
+
+
+class StorageError(DTrainError):
+    def __init__(self, message: str, *, lasting: bool = True) -> None:
+        super().__init__(message)
+        self.lasting = lasting  # trying again can't help
+
+
+class Trouble(enum.Enum):
+    NO_CREDENTIALS = "There are no credentials for {uri}. {sign_in}"
+    EXPIRED = "The credentials for {uri} have expired. {sign_in}"
+    DENIED = "Access to {uri} was denied. {grant}"
+    NO_BUCKET = "There is no bucket {bucket}. Check the name, or create it: {create}"
+    CHANGED = "{uri} changed while it was being copied. Try again."
+    REJECTED = "The store rejected a request for {uri}. Check the name, and the bucket's settings."
+    UNREACHABLE = "The store of {uri} can't be reached. Check the network and {endpoint}, and try again."
+
+    @property
+    def lasting(self) -> bool:
+        return self not in (Trouble.EXPIRED, Trouble.CHANGED, Trouble.UNREACHABLE)

@@ -1,0 +1,122 @@
+"""A place in an object store: an object, or all the objects under a name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from . import schemes
+from .parallel import Crew
+from .store import Entry, Store
+
+_SMALL_REQUESTS_AT_ONCE = 16
+
+
+class Location:
+    """Making and joining these needs no driver. Every call asks the store, and may raise `StorageError`."""
+
+    def __init__(self, uri: str) -> None:
+        scheme, self.bucket, key = schemes.split(uri)
+        self.key = key.rstrip("/")
+        self.uri = f"{scheme}://{self.bucket}/{self.key}".rstrip("/")
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(f"{self.uri}/{name}")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __repr__(self) -> str:
+        return f"Location({self.uri!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and other.uri == self.uri
+
+    def __hash__(self) -> int:
+        return hash(self.uri)
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    def read(self) -> bytes:
+        """Raises `FileNotFoundError` if there is no such object."""
+        with self.connected() as store:
+            try:
+                return store.read(self.bucket, self.key)
+            except FileNotFoundError as error:
+                if store.trouble_behind(error):
+                    raise
+                raise FileNotFoundError(f"There is no {self}.") from None
+
+    def read_many(self, names: Iterable[str]) -> list[bytes]:
+        return Crew().map(Location.read, [self / name for name in names], _SMALL_REQUESTS_AT_ONCE)
+
+    def write(self, content: bytes) -> None:
+        with self.connected() as store:
+            store.write(self.bucket, self.key, content)
+
+    def exists(self) -> bool:
+        """Whether there is an object of this name, or any under it."""
+        if self.entry():
+            return True
+        with self.connected() as store:
+            return any(store.entries(self.bucket, self._prefix)) or not self.key
+
+    def sizes(self) -> dict[str, int]:
+        """Of the objects under this name, at any depth, by their names from here on."""
+        return {name: entry.size for name, entry in self.entries().items()}
+
+    def remove(self) -> None:
+        """The object of this name and all under it, if there are any."""
+        with self.connected() as store:
+
+            def delete(entry: Entry) -> None:
+                with contextlib.suppress(FileNotFoundError):
+                    store.delete(entry.bucket, entry.key)
+
+            doomed = [*store.entries(self.bucket, self._prefix), *filter(None, [self.entry()])]
+            Crew().map(delete, doomed, _SMALL_REQUESTS_AT_ONCE)
+
+    def bucket_info(self) -> dict[str, Any]:
+        """The store's own description, with at least `name` and `location`."""
+        with self.connected() as store:
+            return store.bucket_info(self.bucket)
+
+    def entry(self) -> Entry | None:
+        """The object of exactly this name."""
+        if not self.key:
+            return None
+        with self.connected() as store:
+            try:
+                return store.entry(self.bucket, self.key)
+            except FileNotFoundError:
+                return None
+
+    def entries(self) -> dict[str, Entry]:
+        """As `sizes`. The empty objects by which consoles and mounts mark folders are left out."""
+        with self.connected() as store:
+            found = {each.key[len(self._prefix) :]: each for each in store.entries(self.bucket, self._prefix)}
+        folders = {name.rpartition("/")[0] for name in found}
+        return {
+            name: entry
+            for name, entry in found.items()
+            if not entry.key.endswith("/") and (entry.size or name not in folders)
+        }
+
+    def has_content_of(self, file: Path, entry: Entry) -> bool:
+        with self.connected() as store:
+            return file.stat().st_size == entry.size and store.has_content_of(entry, file)
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[Store]:
+        """The store, whose errors in the block become a `StorageError` about this location."""
+        store = schemes.store_of(self.uri)
+        with store.explaining(self.uri, self.bucket):
+            yield store
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.key}/" if self.key else ""

@@ -1,0 +1,166 @@
+"""S3 and the stores that speak its protocol, through s3fs."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import aiohttp
+import botocore.exceptions
+import botocore.session
+from fsspec.asyn import sync
+from s3fs import S3FileSystem
+
+from .errors import StorageError, Trouble
+from .store import CHUNK, CONNECT_SECONDS, SILENCE_SECONDS, Advance, Entry, Store, as_callback, md5_of
+
+_ENDPOINT_VARIABLES = (
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_ENDPOINT_URL",
+    "AWS_S3_ENDPOINT",
+)  # the last is OpenShift's
+_MOST_PARTS = 10_000
+_OUR_CHECKSUM = "md5"  # in an object's metadata, since the ETag of an encrypted one is no checksum
+_BY_CODE = {
+    "NoSuchBucket": Trouble.NO_BUCKET,
+    "ExpiredToken": Trouble.EXPIRED,
+    "TokenRefreshRequired": Trouble.EXPIRED,
+    "PreconditionFailed": Trouble.CHANGED,
+    "RequestTimeout": Trouble.UNREACHABLE,
+}
+_BY_CLASS = (
+    ((botocore.exceptions.NoCredentialsError,), Trouble.NO_CREDENTIALS),
+    (
+        (
+            botocore.exceptions.CredentialRetrievalError,
+            botocore.exceptions.SSOError,
+            botocore.exceptions.TokenRetrievalError,
+        ),
+        Trouble.EXPIRED,
+    ),
+    ((botocore.exceptions.ParamValidationError,), Trouble.REJECTED),
+    ((botocore.exceptions.BotoCoreError, aiohttp.ClientError, asyncio.TimeoutError), Trouble.UNREACHABLE),
+)
+
+
+class S3Store(Store):
+    advice: ClassVar = {
+        "sign_in": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
+        "grant": "Check the keys, and that they may list, read and write the bucket {bucket}.",
+        "create": "aws s3 mb s3://{bucket}",
+        "endpoint": "any proxy or AWS_ENDPOINT_URL",
+    }
+
+    def __init__(self) -> None:
+        try:
+            anonymous = botocore.session.Session().get_credentials() is None  # a public bucket needs none
+        except botocore.exceptions.BotoCoreError as error:
+            lasting = not isinstance(error, botocore.exceptions.CredentialRetrievalError)
+            message = f"The credentials for S3 can't be used: {error}. {self.advice['sign_in']}"
+            raise StorageError(message, lasting=lasting) from error
+        self._fs = S3FileSystem(
+            anon=anonymous,
+            endpoint_url=_endpoint(),
+            skip_instance_cache=True,
+            config_kwargs={
+                "connect_timeout": CONNECT_SECONDS,
+                "read_timeout": SILENCE_SECONDS,
+                "retries": {"mode": "standard", "total_max_attempts": 3},
+                "max_pool_connections": 32,
+            },
+        )
+        self._fs.retries = 1  # botocore's are enough, and the two would multiply
+
+    def entries(self, bucket: str, prefix: str) -> Iterator[Entry]:
+        onward: dict[str, str] = {}
+        while True:
+            page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **onward)
+            for item in page.get("Contents", ()):
+                yield _entry(bucket, item["Key"], item["Size"], item["ETag"])
+            if not page.get("IsTruncated"):
+                return
+            onward = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def entry(self, bucket: str, key: str) -> Entry:
+        head = self._fs.call_s3("head_object", Bucket=bucket, Key=key)
+        return _entry(bucket, key, head["ContentLength"], head["ETag"])
+
+    def read(self, bucket: str, key: str) -> bytes:
+        return self._get(Bucket=bucket, Key=key)
+
+    def read_part(self, entry: Entry, start: int, end: int) -> bytes:
+        span = f"bytes={start}-{end - 1}"
+        return self._get(Bucket=entry.bucket, Key=entry.key, Range=span, IfMatch=entry.version)
+
+    def write(self, bucket: str, key: str, content: bytes) -> None:
+        self._fs.call_s3("put_object", Bucket=bucket, Key=key, Body=content)
+
+    def put(self, bucket: str, key: str, file: Path, advance: Advance) -> None:
+        self._fs.put_file(
+            str(file),
+            f"{bucket}/{key}",
+            chunksize=max(CHUNK, math.ceil(file.stat().st_size / _MOST_PARTS)),
+            max_concurrency=4,
+            callback=as_callback(advance),
+            Metadata={_OUR_CHECKSUM: md5_of(file).hex()},
+        )
+
+    def delete(self, bucket: str, key: str) -> None:
+        self._fs.call_s3("delete_object", Bucket=bucket, Key=key)
+
+    def bucket_info(self, bucket: str) -> dict[str, Any]:
+        region = self._fs.call_s3("get_bucket_location", Bucket=bucket).get("LocationConstraint")
+        return {"name": bucket, "location": region or "us-east-1"}
+
+    def has_content_of(self, entry: Entry, file: Path) -> bool:
+        md5 = md5_of(file).hex()
+        if entry.checksum == md5:
+            return True
+        where = {"Bucket": entry.bucket, "Key": entry.key}
+        if ours := self._fs.call_s3("head_object", **where).get("Metadata", {}).get(_OUR_CHECKSUM):
+            return bool(ours == md5)
+        if "-" not in entry.checksum:
+            return False
+        part_size = self._fs.call_s3("head_object", **where, PartNumber=1)["ContentLength"]
+        return entry.checksum == _multipart_etag(file, part_size or 1)
+
+    def trouble_behind(self, error: Exception) -> Trouble | None:
+        if not isinstance(error.__cause__, botocore.exceptions.ClientError):
+            return next((trouble for classes, trouble in _BY_CLASS if isinstance(error, classes)), None)
+        reply = error.__cause__.response
+        status = reply["ResponseMetadata"]["HTTPStatusCode"]
+        if trouble := _BY_CODE.get(reply["Error"].get("Code")):
+            return trouble
+        if status in (401, 403):
+            return Trouble.NO_CREDENTIALS if self._fs.anon else Trouble.DENIED
+        if status in (408, 429) or status >= 500:
+            return Trouble.UNREACHABLE
+        return None if isinstance(error, FileNotFoundError) else Trouble.REJECTED
+
+    def _get(self, **request: str) -> bytes:
+        body = self._fs.call_s3("get_object", **request)["Body"]
+
+        async def drain() -> bytes:
+            async with body:
+                return bytes(await body.read())
+
+        return bytes(sync(self._fs.loop, drain))
+
+
+def _endpoint() -> str | None:
+    given = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), None)
+    return f"https://{given}" if given and "://" not in given else given
+
+
+def _entry(bucket: str, key: str, size: int, etag: str) -> Entry:
+    return Entry(bucket, key, size, version=etag, checksum=etag.strip('"'))
+
+
+def _multipart_etag(file: Path, part_size: int) -> str:
+    parts = [md5_of(file, start, part_size) for start in range(0, file.stat().st_size, part_size)]
+    return f"{hashlib.md5(b''.join(parts), usedforsecurity=False).hexdigest()}-{len(parts)}"

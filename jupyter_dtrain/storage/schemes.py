@@ -1,0 +1,79 @@
+"""The kinds of store, and what can be said of a URI with no network and no driver."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import re
+import threading
+from dataclasses import dataclass
+
+from .errors import StorageError
+from .store import Store
+
+_URI = re.compile(r"([A-Za-z][\w+.-]*)://([^/]*)/?(.*)", re.DOTALL)
+_BUCKET = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    store: str  # "module.Class" in this package
+    driver: str  # the fsspec driver's name, both to import and to install
+    variables: tuple[str, ...]  # how the names of those that configure the driver start
+
+
+SCHEMES = {
+    "gs": Scheme("gcs.GoogleStore", "gcsfs", ("GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST")),
+    "s3": Scheme("s3.S3Store", "s3fs", ("AWS_",)),
+}
+
+_stores: dict[Scheme, tuple[dict[str, str], Store]] = {}
+_connecting = threading.Lock()
+
+
+def is_uri(text: str) -> bool:
+    return bool(_URI.fullmatch(text))
+
+
+def problem_with(uri: str) -> str | None:
+    """Why this Python can't use the URI, with the fix."""
+    try:
+        driver = scheme_of(uri).driver
+    except StorageError as error:
+        return str(error)
+    if importlib.util.find_spec(driver) is None:
+        return f"{uri} needs {driver}, which is not installed. Run: pip install {driver}"
+    return None
+
+
+def split(uri: str) -> tuple[str, str, str]:
+    """Scheme, bucket and key. Unlike in a URL, `?`, `#` and `%` are part of the name."""
+    known = " or ".join(f"{name}://BUCKET/PATH" for name in SCHEMES)
+    if not (match := _URI.fullmatch(uri)):
+        raise StorageError(f"{uri} is not in an object store. Write {known}.")
+    scheme, bucket, key = match.groups()
+    if scheme not in SCHEMES:
+        raise StorageError(f"{scheme}:// is not a known kind of store. Write {known}.")
+    if not bucket:
+        raise StorageError(f"{uri} names no bucket. Write {scheme}://BUCKET/PATH.")
+    if not _BUCKET.fullmatch(bucket):
+        raise StorageError(f"A bucket's name has only letters, digits and ._-: check that in {scheme}://….")
+    return scheme, bucket, key
+
+
+def scheme_of(uri: str) -> Scheme:
+    return SCHEMES[split(uri)[0]]
+
+
+def store_of(uri: str) -> Store:
+    """One connection for each kind of store, for as long as its variables stay the same."""
+    scheme = scheme_of(uri)
+    settings = {name: value for name, value in os.environ.items() if name.startswith(scheme.variables)}
+    with _connecting:
+        if scheme not in _stores or _stores[scheme][0] != settings or _stores[scheme][1].stale:
+            if problem := problem_with(uri):
+                raise StorageError(problem)
+            module, _, name = scheme.store.partition(".")
+            _stores[scheme] = settings, getattr(importlib.import_module(f".{module}", __package__), name)()
+        return _stores[scheme][1]

@@ -1,0 +1,64 @@
+"""Copies a file or a tree to a store."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import StorageError
+from .location import Location
+from .parallel import Crew, Progress, Transferred, summed
+from .store import Entry
+
+
+def upload(path: str | Path, location: Location, progress: Progress | None = None) -> Transferred:
+    """A file becomes the object at `location`, and a folder's files go under it. Links are followed."""
+    try:
+        files = _pair(Path(path), location)
+        crew = Crew(sum(file.stat().st_size for file, _, _ in files), progress)
+        return summed(crew.map(lambda each: _send(*each, crew), files))
+    except OSError as error:
+        problem = f"{error.filename or path} can't be read: {error.strerror or error}"
+        raise StorageError(f"{problem}. Check the path.") from error
+
+
+def _pair(path: Path, location: Location) -> list[tuple[Path, Location, Entry | None]]:
+    """Each file, where it goes, and what is there now."""
+    if not path.is_dir():
+        if not location.key:
+            raise StorageError(f"{location} is a bucket. Name the object, as in {location / path.name}.")
+        return [(path, location, location.entry())]
+    files = {_name_of(file, path): file for file in _files_under(path)}
+    present = location.entries()
+    return [(file, location / name, present.get(name)) for name, file in files.items()]
+
+
+def _send(file: Path, target: Location, present: Entry | None, crew: Crew) -> int | None:
+    size = file.stat().st_size
+    if present and target.has_content_of(file, present):
+        crew.advance(size)
+        return None
+    with target.connected() as store:
+        store.put(target.bucket, target.key, file, crew.advance)
+    return size
+
+
+def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:  # a link back to a folder that is being walked
+        return
+    for path in sorted(folder.iterdir()):
+        if path.is_dir():
+            yield from _files_under(path, above | {real})
+        elif path.is_file() or not path.exists():  # a broken link is reported; a socket is no data
+            yield path
+
+
+def _name_of(file: Path, folder: Path) -> str:
+    name = file.relative_to(folder).as_posix()
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise StorageError(f"An object's name must be UTF-8. Rename {os.fsencode(file)!r}.") from None
+    return name
