@@ -227,7 +227,8 @@ def test_the_mount_shows_only_closed_files_and_follows_deletions(vertex, client)
     from gcsfs.core import GCSFileSystem
 
     files = GCSFileSystem(project=vertex.project, token="anon", endpoint_url=vertex.storage_endpoint)
-    files.pipe(f"{vertex.bucket}/mount/wait", b"x")
+    files.pipe(f"{vertex.bucket}/mount/wait", b"x\r")
+    assert vertex.get("mount/wait") == b"x\r"
     code = """
 with open(bucket / "mount/slow", "w") as slow:
     print("first", file=slow, flush=True)

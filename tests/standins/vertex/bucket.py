@@ -1,5 +1,6 @@
 """The storage emulator, and a folder that mirrors it both ways as the /gcs mount would."""
 
+import io
 import os
 import stat
 import threading
@@ -20,6 +21,19 @@ class StorageHandler(RequestHandler):
         self.storage.lock.acquire()  # the emulator was written for one request at a time
         self.locked = True
         return parsed
+
+    def do_POST(self):
+        # gcsfs ends an upload with a bare LF, and the emulator would take a CR before it for framing.
+        if self.headers.get_content_type() == "multipart/related" and "Content-Length" in self.headers:
+            with self.rfile:
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+            boundary = b"--" + self.headers.get_boundary().encode()
+            if body.lstrip().startswith(boundary + b"\n"):
+                content, _, end = body.rpartition(b"\n" + boundary)
+                body = content + b"\r\n" + boundary + end
+            self.rfile = io.BytesIO(body)
+            self.headers.replace_header("Content-Length", str(len(body)))
+        super().do_POST()
 
     def handle_one_request(self):
         self.locked = False
