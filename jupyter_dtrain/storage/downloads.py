@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import filecmp
+import itertools
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .errors import StorageError
@@ -16,15 +19,14 @@ from .store import CHUNK, Entry
 _ABOVE = "_parent"  # stands for ".." in an object's name
 
 
-def download(location: Location, path: str | Path, progress: Progress | None = None) -> Transferred:
-    """An object becomes the file `path`, and the objects under `location` go into the folder `path`."""
-    wanted = places_for(location, Path(path))
-    crew = Crew(sum(entry.size for entry in wanted.values()), progress)
-    try:
-        return summed(crew.map(lambda place: _receive(location, wanted[place], place, crew), list(wanted)))
-    except OSError as error:
-        problem = f"{location} can't be copied to {error.filename2 or error.filename or path}"
-        raise StorageError(f"{problem}: {error.strerror or error}. Check that place.") from error
+def download(
+    location: Location, path: str | Path, progress: Progress | None = None, *, overwrite: bool = True
+) -> Transferred:
+    """An object becomes the file `path`, and the objects under `location` go into the folder `path`.
+
+    Without `overwrite`, one that would replace a different file is put beside it, as `name.new.ext`.
+    """
+    return Download(location, places_for(location, Path(path)), progress, overwrite).run()
 
 
 def places_for(location: Location, path: Path) -> dict[Path, Entry]:
@@ -48,40 +50,71 @@ def places_for(location: Location, path: Path) -> dict[Path, Entry]:
 
 def _refuse_clash(entry: Entry, other: Entry | None) -> None:
     if other:
-        raise StorageError(
-            f"The objects {other.key} and {entry.key} need the same path on a disk. Rename one."
-        )
+        raise StorageError(f"The objects {other.key} and {entry.key} need the same path. Rename one.")
 
 
-def _receive(location: Location, entry: Entry, place: Path, crew: Crew) -> int | None:
-    if place.is_file() and location.has_content_of(place, entry):
-        crew.advance(entry.size)
-        return None
-    with _fetched(location, entry, place.parent, crew) as whole:
-        whole.replace(place)
-    return entry.size
+class Download:
+    def __init__(
+        self, location: Location, wanted: Mapping[Path, Entry], progress: Progress | None, overwrite: bool
+    ) -> None:
+        self._location, self._wanted, self._overwrite = location, wanted, overwrite
+        self._crew = Crew(sum(entry.size for entry in wanted.values()), progress)
+        self._beside: dict[str, str] = {}
 
+    def run(self) -> Transferred:
+        try:
+            sizes = self._crew.map(self._receive, list(self._wanted))
+        except OSError as error:
+            place = error.filename2 or error.filename or "this disk"
+            problem = f"{self._location} can't be copied to {place}: {error.strerror or error}"
+            raise StorageError(f"{problem}. Make room there, or choose another folder.") from error
+        return dataclasses.replace(summed(sizes), beside=dict(sorted(self._beside.items())))
 
-@contextlib.contextmanager
-def _fetched(location: Location, entry: Entry, folder: Path, crew: Crew) -> Iterator[Path]:
-    """The whole object, under a passing name."""
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".dtrain-{uuid.uuid4().hex}.partial"
-    try:
-        with location.connected() as store, partial.open("wb") as file:
+    def _receive(self, place: Path) -> int | None:
+        entry = self._wanted[place]
+        taken, free = ([place], place) if self._overwrite else self._taken_and_free(place)
+        files = [each for each in taken if each.is_file()]
+        if same := next((each for each in files if self._location.has_content_of(each, entry)), None):
+            self._crew.advance(entry.size)
+        else:
+            with self._fetched(entry, place.parent) as whole:  # some objects have no checksum to go by
+                same = next((each for each in files if filecmp.cmp(each, whole, shallow=False)), None)
+                if not same:
+                    whole.replace(free)
+        if (same or free) != place:
+            self._beside[str(place)] = str(same or free)
+        return None if same else entry.size
 
-            def fetch_part(start: int) -> None:
+    def _taken_and_free(self, place: Path) -> tuple[list[Path], Path]:
+        tags = itertools.chain(["new"], (f"new-{number}" for number in itertools.count(2)))
+        others = (place.with_name(f"{place.stem}.{tag}{place.suffix}") for tag in tags)
+        taken, candidate = [], place
+        while os.path.lexists(candidate):
+            taken.append(candidate)
+            candidate = next(each for each in others if each not in self._wanted)
+        return taken, candidate
+
+    @contextlib.contextmanager
+    def _fetched(self, entry: Entry, folder: Path) -> Iterator[Path]:
+        """The whole object, under a passing name."""
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f".dtrain-{uuid.uuid4().hex}.part"
+
+        def fetch_part(start: int) -> None:
+            with self._location.connected() as store:
                 part = store.read_part(entry, start, min(start + CHUNK, entry.size))
-                crew.advance(len(part))
-                written = 0
-                while written < len(part):  # a filling disk takes only some, and says why the next time
-                    written += os.pwrite(file.fileno(), part[written:], start + written)
+            with draft.open("r+b") as file:
+                file.seek(start)
+                self._crew.advance(file.write(part))
 
+        try:
             if entry.size > CHUNK and entry.seekable:
-                crew.map(fetch_part, range(0, entry.size, CHUNK), width=4)
+                draft.touch()
+                self._crew.map(fetch_part, range(0, entry.size, CHUNK), width=4)
             else:
-                file.write(store.read(entry.bucket, entry.key))
-                crew.advance(entry.size)
-        yield partial
-    finally:
-        partial.unlink(missing_ok=True)
+                with self._location.connected() as store:
+                    draft.write_bytes(store.read(entry.bucket, entry.key))
+                self._crew.advance(entry.size)
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)

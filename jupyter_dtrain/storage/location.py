@@ -65,6 +65,11 @@ class Location:
         with self.connected() as store:
             return any(store.entries(self.bucket, self._prefix)) or not self.key
 
+    def is_object(self) -> bool:
+        """An empty one with others under its name is no object, but a folder's mark."""
+        entry = self.entry()
+        return bool(entry and (entry.size or not self.entries()))
+
     def sizes(self) -> dict[str, int]:
         """Of the objects under this name, at any depth, by their names from here on."""
         return {name: entry.size for name, entry in self.entries().items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -20,6 +20,7 @@ class Transferred:
     copied: int  # files
     skipped: int  # files that were there already
     bytes: int  # in those that were copied
+    beside: dict[str, str] = field(default_factory=dict)  # paths that were taken, and those used instead
 
 
 class _Stopped(Exception):

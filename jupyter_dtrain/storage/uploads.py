@@ -13,7 +13,7 @@ from .store import Entry
 
 
 def upload(path: str | Path, location: Location, progress: Progress | None = None) -> Transferred:
-    """A file becomes the object at `location`, and a folder's files go under it. Links are followed."""
+    """A file becomes the object at `location`, and a folder's files go under it."""
     try:
         files = _pair(Path(path), location)
         crew = Crew(sum(file.stat().st_size for file, _, _ in files), progress)
@@ -29,7 +29,7 @@ def _pair(path: Path, location: Location) -> list[tuple[Path, Location, Entry | 
         if not location.key:
             raise StorageError(f"{location} is a bucket. Name the object, as in {location / path.name}.")
         return [(path, location, location.entry())]
-    files = {_name_of(file, path): file for file in _files_under(path)}
+    files = {_name_of(file, path): file for file in files_under(path)}
     present = location.entries()
     return [(file, location / name, present.get(name)) for name, file in files.items()]
 
@@ -44,13 +44,14 @@ def _send(file: Path, target: Location, present: Entry | None, crew: Crew) -> in
     return size
 
 
-def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed."""
     real = folder.resolve()
     if real in above:  # a link back to a folder that is being walked
         return
     for path in sorted(folder.iterdir()):
         if path.is_dir():
-            yield from _files_under(path, above | {real})
+            yield from files_under(path, above | {real})
         elif path.is_file() or not path.exists():  # a broken link is reported; a socket is no data
             yield path
 

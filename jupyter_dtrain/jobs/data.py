@@ -1,0 +1,72 @@
+"""--data and --mount: checks them, and asks the backend how each source reaches a node."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..backends import Backend, NodePython
+from ..capture.requirements import Requirements
+from ..errors import DTrainError, Refused
+from ..runtime.launch import Source
+from ..spec import JobSpec
+
+
+def gather(spec: JobSpec, backend: Backend[Any], problems: list[str], notes: list[str]) -> dict[str, Source]:
+    """By path in the job."""
+    found = {}
+    for flag, places in (("--data", spec.data), ("--mount", spec.mount)):
+        for path, origin in places.items():
+            try:
+                source = _place(path, origin, flag == "--mount", backend)
+            except DTrainError as error:
+                problems.append(f"{flag} {path}: {error}")
+                continue
+            if backend.ignores_the_rest and os.path.isabs(path) and not _is_there(path, source):
+                notes.append(
+                    f"Ignored {flag} {path}: a job here can't make an absolute path, so it finds what "
+                    "this machine has there. A relative path works on every backend."
+                )
+                continue
+            if flag == "--mount" and source.copied:
+                notes.append(f"--mount {path}: {origin} can't be mounted here, so it is copied.")
+            found[path] = source
+    problems += [
+        f"--data and --mount both name {path}. Keep one." for path in spec.data if path in spec.mount
+    ]
+    problems += [
+        f"--data and --mount: {inner} is inside {outer}, which would be written to. Put them side by side."
+        for inner, outer in itertools.permutations(found, 2)
+        if Path(inner).is_relative_to(outer)
+    ]
+    return found
+
+
+def add_drivers(requirements: Requirements, data: Mapping[str, Source], python: NodePython) -> None:
+    """Of the stores that the nodes read by themselves."""
+    if any("--hash" in line for line in requirements.lines):  # then pip takes no line without one
+        return
+    drivers = {source.driver for source in data.values() if source.driver} - requirements.names()
+    requirements.lines += sorted(
+        driver
+        for driver in drivers - requirements.pins.keys()
+        if not (python.is_kernels and find_spec(driver))
+    )
+
+
+def _place(path: str, origin: str, mount: bool, backend: Backend[Any]) -> Source:
+    if path.startswith("../" * 3):
+        raise Refused("that is outside the job's folder. Give a path inside it.")
+    if "://" in origin:
+        from ..storage import scheme_of
+
+        scheme_of(origin)  # raises for a URI that no backend could use
+    return backend.place_data(path, origin, mount)
+
+
+def _is_there(path: str, source: Source) -> bool:
+    return not source.copied and os.path.realpath(path) == os.path.realpath(source.origin)

@@ -1,0 +1,105 @@
+"""URIs, single objects and listings."""
+
+import subprocess
+import sys
+
+import pytest
+
+from jupyter_dtrain import storage
+from jupyter_dtrain.storage import Location, schemes
+
+
+@pytest.mark.parametrize(
+    ("uri", "said"),
+    [
+        ("ftp://host/x", "ftp:// is not a known kind of store. Write gs://BUCKET/PATH or s3://"),
+        ("bucket/x", "is not in an object store"),
+        ("gs:///x", "names no bucket"),
+        ("s3://key:secret@bucket/x", "only letters, digits"),
+    ],
+)
+def test_a_bad_uri_is_explained(uri, said):
+    assert said in storage.problem_with(uri)
+    assert "secret" not in storage.problem_with(uri)
+
+
+def test_a_missing_driver_comes_with_its_install_command(monkeypatch):
+    monkeypatch.setitem(schemes.SCHEMES, "xy", schemes.Scheme("xy.Store", "xyfs", ()))
+    assert storage.problem_with("xy://bucket").endswith("Run: pip install xyfs")
+
+
+def test_checking_and_joining_load_no_driver():
+    code = (
+        "import sys; from jupyter_dtrain.storage import *; import jupyter_dtrain.views.uploading;"
+        "print(problem_with('gs://b'), Location('s3://b/x/') / 'y', 'fsspec' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None s3://b/x/y False\n"
+
+
+@pytest.mark.parametrize("content", [b"", b"text", b"ends in\r", bytes(range(256))])
+def test_what_is_written_is_read(place, content):
+    assert not place.exists()
+    place.write(content)
+    assert (place.exists(), place.read()) == (True, content)
+
+
+def test_a_missing_object(place):
+    with pytest.raises(FileNotFoundError, match=place.uri):
+        place.read()
+    with pytest.raises(FileNotFoundError):
+        place.read_many(["a"])
+    assert place.sizes() == {}
+
+
+def test_a_listing_is_fresh_deep_and_of_that_folder_alone(place):
+    Location(f"{place}-sibling/a").write(b"no")
+    (place / "a").write(b"1")
+    assert place.sizes() == {"a": 1}
+    (place / "b/c").write(b"22")
+    (place / "b").write(b"")  # a folder's mark, as Hadoop writes them
+    assert place.sizes() == {"a": 1, "b/c": 2}
+    assert place.read_many(["b/c", "a"]) == [b"22", b"1"]
+    assert place.exists()
+
+
+def test_a_consoles_folder_marks_are_not_listed_but_are_removed():
+    place = Location("s3://bucket/marked")
+    with place.connected() as store:
+        store.write("bucket", "marked/", b"")
+        store.write("bucket", "marked/empty/", b"")
+    assert place.sizes() == {}
+    place.remove()
+    assert not place.exists()
+
+
+def test_a_listing_of_several_pages(monkeypatch):
+    place = Location("s3://bucket/paged")
+    for name in "abcde":
+        (place / name).write(b"")
+    with place.connected() as store:
+        monkeypatch.setitem(store._fs.s3_additional_kwargs, "MaxKeys", 2)
+    assert list(place.sizes()) == list("abcde")
+
+
+def test_remove_takes_its_name_literally(place):
+    for name in ("a*/x", "a*/y/z", "ab/x"):
+        (place / name).write(b"1")
+    for _ in range(2):
+        (place / "a*").remove()
+    assert place.sizes() == {"ab/x": 1}
+    (place / "ab/x").remove()
+    assert not place.exists()
+
+
+def test_bucket_info(place):
+    info = place.bucket_info()
+    assert (info["name"], info["location"]) in [("bucket", "US"), ("bucket", "us-east-1")]
+
+
+def test_openshifts_endpoint_variable(monkeypatch, servers):
+    Location("s3://bucket/openshift").write(b"found")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_S3_ENDPOINT", servers["AWS_ENDPOINT_URL"])
+    assert Location("s3://bucket/openshift").read() == b"found"
+    monkeypatch.setenv("AWS_S3_ENDPOINT", "127.0.0.1:9000")
+    assert schemes.store_of("s3://bucket")._fs.endpoint_url == "https://127.0.0.1:9000"
