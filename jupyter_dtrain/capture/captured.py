@@ -72,7 +72,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     root = os.path.commonpath([files.cwd, *path, *files.folders, *{file.parent for file in files.sizes}])
     in_bundle = partial(os.path.relpath, start=root)
     references = frozenset(prefix for name in collector.references for prefix in _prefixes(name))
-    needed = {name: collector.survey.entries[name].value for name in names if name not in collector.optional}
+    needed = {name: collector.value_of(name) for name in names if name not in collector.optional}
     return Captured(
         packages=frozenset(collector.modules.packages),
         references=references,

@@ -27,6 +27,7 @@ _ASKS_FOR_RANK = re.compile(
     r"jupyter_dtrain\.(rank|local_rank|world_size|is_primary)|torch\.distributed\.get_(rank|world_size)"
     r"|jax\.process_(index|count)|(LOCAL_)?RANK|WORLD_SIZE"
 )
+_READS_ENVIRONMENT = re.compile(r"(os\.)?(environ|getenv)")
 _ASKS_FOR_DEVICE = re.compile(r"jupyter_dtrain\.device|torch\..*(is_available|device_count)")
 _DOES_BOTH = r"(accelerate|deepspeed|\w*lightning|ignite|composer|horovod)\b|(\w*transformers|trl)\..*Trainer"
 _FORMS_GROUP = re.compile(rf"{_DOES_BOTH}|torch\.distributed\..*init_(process_group|device_mesh|rpc)")
@@ -52,7 +53,7 @@ def suspect_objects(
     for value, holder in watched:
         if holder in values and holder not in holders:
             holders.add(holder)
-            path, kinds = path_of(holder, values[holder], value), kinds_of(type(value))
+            path, kinds = path_of(holder.strip("<>"), values[holder], value), kinds_of(type(value))
             kind = next(kind for kind in kinds if kind in WATCHED_KINDS)
             name, origin = type(value).__name__, _origin(holder, history)
             if kind in _NEEDS_STRATEGY:
@@ -78,19 +79,14 @@ def suspect_variables(
         is_device = kinds_of(type(value))[0] == "torch.device" or (
             type(value) is str and "dev" in name.lower()
         )
-        if is_device and str(value) == "cpu":
+        device = str(value) if is_device else ""
+        if device == "cpu":
+            what = "the kernel's CPU, so the GPUs would stay idle"
             detected = any(map(_ASKS_FOR_DEVICE.fullmatch, questions))
-            yield Suspect(
-                name, "the kernel's CPU, so the GPUs would stay idle", origin, for_gpus=True, certain=detected
-            )
-        elif is_device and str(value).startswith("cuda"):
-            yield Suspect(
-                name,
-                f"{value}, which may be the same GPU for every rank",
-                origin,
-                for_many=True,
-                certain=False,
-            )
+            yield Suspect(name, what, origin, for_gpus=True, certain=detected)
+        elif device.startswith("cuda"):
+            what = f"{device}, which may be the same GPU for every rank"
+            yield Suspect(name, what, origin, for_many=True, certain=False)
 
 
 def judge(suspects: Iterable[Suspect], world_size: int, framework: str | None, gpus: bool) -> Findings:
@@ -130,9 +126,7 @@ def _asked_for(name: str, history: History, namespace: Mapping[str, Any], seen: 
         node = pending.pop()
         if isinstance(node, ast.Call):
             found.add(history.resolve(dotted_name(node.func) or "", namespace))
-        if isinstance(node, ast.Call | ast.Subscript) and re.search(
-            r"environ|getenv", ast.unparse(node)[:30]
-        ):
+        if isinstance(node, ast.Call | ast.Subscript) and _READS_ENVIRONMENT.match(ast.unparse(node)):
             found.update(str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
         elif isinstance(node, ast.Name):
             found |= _asked_for(node.id, history, namespace, seen)

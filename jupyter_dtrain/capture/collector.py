@@ -110,9 +110,14 @@ class Collector:
                     self.add_import(module, holder)
             self._follow_values()
             self._follow_pickles()
+            self._follow_subclasses()
             if self.live:
                 self._follow_library_patches()
         self.references.update(full_name(cls) for cls in self.sender.classes if importable(cls.__module__))
+
+    def value_of(self, name: str) -> object:
+        """As the user knows it: for a patch, the value that it carries."""
+        return self.patched.get(name, self.survey.entries[name].value)
 
     def why(self, name: str) -> str:
         entry = self.survey.entries.get(name)
@@ -212,6 +217,13 @@ class Collector:
                     is_ours = issubclass(type(value), type | FunctionType) and value.__module__ == "__main__"
                     if is_ours and name.encode() in start:
                         self.add_guess(name, self.files.shown(file))
+
+    def _follow_subclasses(self) -> None:
+        """Nothing else leads to a class that the code finds with `__subclasses__`."""
+        for _, base in list(self.sender.tokens.values()) if "__subclasses__" in self.signs else ():
+            if isinstance(base, type) and self._is_new(base):
+                subclasses: list[type] = type.__subclasses__(base)
+                self.add_value(f"<subclasses of {base.__name__}>", subclasses, "__subclasses__")
 
     def _follow_library_patches(self) -> None:
         """Such as `torch.backends.cudnn.benchmark = True`, with the value that the attribute has now."""

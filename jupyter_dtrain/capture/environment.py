@@ -32,13 +32,10 @@ def set_by_notebook(
     written: Container[str], named: Container[str], secrets: Secrets, findings: Findings
 ) -> dict[str, str]:
     """`written` are the variables that cells set by name, and `named` those that travel as secrets."""
-    shipped = {}
+    shipped, at_start = {}, _at_start()
     for name, value in sorted(os.environ.items()):
-        changed = (
-            value != _at_start().get(name)
-            and not belongs_to_kernel(name)
-            and not _SET_BY_LIBRARIES.fullmatch(name)
-        )
+        is_own = not (belongs_to_kernel(name) or _SET_BY_LIBRARIES.fullmatch(name))
+        changed = is_own and at_start and value != at_start.get(name)
         if name in named or not (changed or name in written):
             continue
         if looks_secret(name, value) or secrets.in_text(value):
@@ -55,7 +52,7 @@ def set_by_notebook(
 
 @cache
 def _at_start() -> dict[str, str]:
-    """From the system, which remembers it however late we were loaded."""
+    """From the system, which remembers it however late we were loaded. Empty if it won't say."""
     import psutil
 
     try:

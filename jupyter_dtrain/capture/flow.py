@@ -28,9 +28,7 @@ class Flow:
         self.reads: list[Read] = []
         self.bound: frozenset[str] = frozenset()  # certainly assigned, so far
         self.assigned: set[str] = set()  # possibly assigned, so far
-        self.deferred: dict[
-            str, list[Read]
-        ] = {}  # what the functions and classes of each name read when used
+        self.deferred: dict[str, list[Read]] = {}  # what each function or class reads when it is used
         self.imports_unknown_names = False
         self._certain = self._exposed = True
         self._may_have_exited = False

@@ -6,7 +6,7 @@ import ast
 import re
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -88,13 +88,21 @@ class History:
         origin = self.origin(root, namespace)
         return origin and f"{'.'.join(origin)}{dot}{rest}"
 
+    def imported_among(self, names: Iterable[str], namespace: Mapping[str, Any]) -> list[str]:
+        """A quick first sieve, since a long session has thousands."""
+        return [
+            name
+            for name in names
+            if name in self.origins or issubclass(type(namespace.get(name)), ModuleType)
+        ]
+
     def module_stores(self, namespace: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
         """The stores into modules, under their libraries' names."""
         return {
             library + name.removeprefix(root): keys
-            for root, stores in self.stores.items()
+            for root in self.imported_among(self.stores, namespace)
             if (library := self.resolve(root, namespace))
-            for name, keys in stores.items()
+            for name, keys in self.stores[root].items()
         }
 
     def origin(self, name: str, namespace: Mapping[str, Any]) -> tuple[str, str] | None:

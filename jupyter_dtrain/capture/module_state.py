@@ -6,26 +6,30 @@ import ast
 import enum
 import hashlib
 import logging
+import operator
 import pickle
 import sys
 import weakref
+from abc import ABCMeta
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import lru_cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..runtime.graph import patches, source
-from ..runtime.graph.parts import RECEIVER, Invoke, look_up
+from ..runtime.graph.classes import HEAP_TYPE
+from ..runtime.graph.parts import RECEIVER, Invoke, full_name, look_up
 
 Key = tuple[str, str]  # the class that holds an attribute, or "" for the module; and the attribute's name
 
 _CODE = (FunctionType, type, ModuleType, staticmethod, classmethod, property)
 _CONSTANT = (int, float, complex, str, bytes, tuple, frozenset, type(None), enum.Enum, Path, logging.Logger)
 _BAKED = ("device", "dtype")  # a module works these out for the machine that imports it
+_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _MOST_PARTS = 500  # of one attribute, that keep their identity when the notebook holds them too
 _UNKNOWN: Any = object()
 
@@ -71,12 +75,9 @@ class ModuleState:
         """Whether the file is no longer what the kernel runs."""
         if self._module in _imports:
             return _imports[self._module].text != self._text
-        if (
-            self._code is None
-            or type(self._module.__spec__ and self._module.__spec__.loader) is not SourceFileLoader
-        ):
-            return False
-        on_disk = set(_all_code(self._code))
+        if type(getattr(self._module.__spec__, "loader", None)) is not SourceFileLoader:
+            return False  # another loader may have rewritten its code
+        on_disk = _read_source(self._text).functions
         return any(
             value.__code__ not in on_disk
             for value in _attributes(self._module).values()
@@ -94,14 +95,14 @@ class ModuleState:
                 self._mutated(key, value, certain=True)
 
     def _infer(self, key: Key, value: object) -> None:
-        literal = self._literals.get(key, _UNKNOWN)
+        written = _read_source(self._text)
+        literal = written.literals.get(key, _UNKNOWN)
         function = getattr(value, "__func__", value) if isinstance(value, _CODE) else None
         from_notebook = isinstance(function, FunctionType | type) and function.__module__ == "__main__"
-        declared_global = self._code and not key[0] and key[1] in source.global_names(self._code).written
-        if from_notebook or declared_global or self._dotted(key) in self._assigned:
+        if from_notebook or key in written.declared_global or self._dotted(key) in self._assigned:
             self._change(key, patches.rebind, value)
         elif literal is _UNKNOWN:
-            if _is_mutable(value) and key not in self._imported:
+            if _is_mutable(value) and key not in written.imported:
                 self._mutated(key, value, certain=False)
         elif type(literal) is type(value) and repr(literal) == repr(value):
             if _is_mutable(value):
@@ -141,30 +142,36 @@ class ModuleState:
     def _dotted(self, key: Key) -> str:
         return ".".join(filter(None, (self._name, *key)))
 
-    @cached_property
-    def _code(self) -> CodeType | None:
-        try:
-            return source.compile_quietly(self._text, "<module>")  # type: ignore[no-any-return]
-        except (SyntaxError, ValueError):
-            return None
 
-    @cached_property
-    def _literals(self) -> dict[Key, object]:
-        return _literals_in(source.parse(self._text))
+class _Source(NamedTuple):
+    """What a module's text says about its state just after an import."""
 
-    @cached_property
-    def _imported(self) -> set[Key]:
-        nodes = ast.walk(source.parse(self._text))
-        return {("", node.asname or node.name) for node in nodes if isinstance(node, ast.alias)}
+    functions: frozenset[CodeType]
+    literals: dict[Key, object]
+    imported: set[Key]
+    declared_global: set[Key]
+
+
+@lru_cache(maxsize=2048)
+def _read_source(text: bytes) -> _Source:
+    tree = source.parse(text)
+    try:
+        code = source.compile_quietly(tree, "<module>")
+    except SyntaxError:
+        return _Source(frozenset(), {}, set(), set())
+    aliases = (node for node in ast.walk(tree) if isinstance(node, ast.alias))
+    return _Source(
+        functions=frozenset(_all_code(code)),
+        literals=_literals_in(tree),
+        imported={("", alias.asname or alias.name) for alias in aliases},
+        declared_global={("", name) for name in source.global_names(code).written},
+    )
 
 
 def _attributes(module: ModuleType) -> dict[Key, object]:
     found = {("", name): value for name, value in vars(module).items() if not name.startswith("__")}
     for (_, holder), cls in list(found.items()):
-        if type(cls) in (type, type(Container)) and (cls.__module__, cls.__name__) == (
-            module.__name__,
-            holder,
-        ):
+        if type(cls) in (type, ABCMeta) and full_name(cls) == f"{module.__name__}.{holder}":
             found |= {
                 (holder, name): value
                 for name, value in vars(cls).items()
@@ -175,37 +182,30 @@ def _attributes(module: ModuleType) -> dict[Key, object]:
 
 def _is_mutable(value: object) -> bool:
     cls = type(value)
-    is_descriptor = hasattr(cls, "__get__") or cls.__name__ == "builtin_function_or_method"
-    is_library_constant = (
-        cls.__module__ in ("typing", "re", "__future__", "types") and cls is not SimpleNamespace
-    )
-    return not (
-        issubclass(cls, _CODE + _CONSTANT) or is_descriptor or is_library_constant or cls.__name__ in _BAKED
-    )
+    if (
+        issubclass(cls, (*_CODE, *_CONSTANT, BuiltinFunctionType))
+        or hasattr(cls, "__get__")
+        or cls.__name__ in _BAKED
+    ):
+        return False
+    return cls is SimpleNamespace or cls.__module__ not in ("typing", "re", "__future__", "types")
 
 
 def _is_plain_instance(value: object) -> bool:
+    """Whether its `__dict__` is all that there is to it."""
     cls = type(value)
-    stock = all(
-        getattr(cls, name) is getattr(object, name)
-        for name in ("__reduce_ex__", "__reduce__", "__getstate__")
-    )
-    is_pure = all(base is object or base.__flags__ & 1 << 9 for base in cls.__mro__) and not hasattr(
-        cls, "__slots__"
-    )
-    return cls is SimpleNamespace or (stock and is_pure and hasattr(value, "__dict__"))
+    pickles_itself = any(getattr(cls, name) is not getattr(object, name) for name in _PICKLING)
+    has_more = hasattr(cls, "__slots__") or not all(base.__flags__ & HEAP_TYPE for base in cls.__mro__[:-1])
+    return cls is SimpleNamespace or (hasattr(value, "__dict__") and not pickles_itself and not has_more)
 
 
 def _mutable_parts(value: Any, reference: Invoke) -> Iterator[tuple[object, Invoke]]:
+    items: Iterable[tuple[Any, object]]
     if type(value) in (dict, list) and len(value) <= _MOST_PARTS:
-        items, get = (
-            (value.items() if type(value) is dict else enumerate(value)),
-            look_up("operator", "getitem"),
-        )
-    elif _is_plain_instance(value):
-        items, get = vars(value).items(), getattr
+        items = value.items() if type(value) is dict else enumerate(value)
     else:
-        return
+        items = vars(value).items() if _is_plain_instance(value) else ()
+    get = operator.getitem if type(value) in (dict, list) else getattr
     for key, part in items:
         if type(key) in (str, int) and _is_mutable(part):
             yield part, Invoke(get, reference, key)
@@ -214,11 +214,10 @@ def _mutable_parts(value: Any, reference: Invoke) -> Iterator[tuple[object, Invo
 def _literals_in(tree: ast.Module) -> dict[Key, object]:
     """The attributes that the source assigns just once, and to a literal."""
     found: dict[Key, object] = {}
-    scope: Any
-    for holder, scope in [
-        ("", tree),
-        *((node.name, node) for node in tree.body if isinstance(node, ast.ClassDef)),
-    ]:
+    scopes: dict[str, Any] = {"": tree} | {
+        node.name: node for node in tree.body if type(node) is ast.ClassDef
+    }
+    for holder, scope in scopes.items():
         stores = list(_stores(scope))
         for node in scope.body:
             match node:

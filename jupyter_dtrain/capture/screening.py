@@ -59,7 +59,7 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Se
 
 def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
     entry = collector.survey.entries[name]
-    value, shown = collector.patched.get(name, entry.value), name.strip("<>")
+    value, shown = collector.value_of(name), name.strip("<>")
     for culprit, fault in entry.record.faults:
         yield f"`{path_of(shown, value, culprit)}` is {fault.what}", fault.fix
     if found := collector.secrets.in_record(entry.record, shown, value):

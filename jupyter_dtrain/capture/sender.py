@@ -30,7 +30,6 @@ class Definition(NamedTuple):
     """The text of one outermost def, class or lambda, at the lines that it had in its cell."""
 
     file: str
-    name: str
     text: str
     label: str
 
@@ -56,13 +55,9 @@ class KernelSender(Sender):
         self.functions: dict[CodeType, source.Place] = {}
         self.wanted: set[str] = set()  # every global that shipped code reads, defined or not
         self.written: set[str] = set()
-        self.texts: dict[
-            str, str
-        ] = {}  # string values that may be paths or names, and the value that holds each
+        self.texts: dict[str, str] = {}  # strings that may be paths or names, with their holders
         self.classes: set[type] = set()
-        self.watched: dict[
-            int, tuple[Any, str]
-        ] = {}  # objects that `checks` may object to, and their holders
+        self.watched: dict[int, tuple[Any, str]] = {}  # what `checks` may object to, with its holder
         self._watched_classes: set[type] = set()
         self._file_names = {"cell": 1}
         self._places: dict[CodeType, source.Place | None] = {}
@@ -128,10 +123,9 @@ class KernelSender(Sender):
         node = place.outermost
         key = place.text, node.lineno, node.col_offset
         if key not in self.definitions:
-            name = getattr(node, "name", "lambda")
-            file = f"cells/{self._unused(name)}.py"
+            file = f"cells/{self._unused(getattr(node, 'name', 'lambda'))}.py"
             label = self._history.label(code.co_filename, place.text)
-            self.definitions[key] = Definition(file, name, _cut_out(place.text, node), label)
+            self.definitions[key] = Definition(file, _cut_out(place.text, node), label)
         definition = self.definitions[key]
         self.functions[code] = place
         if not source.places_in(definition.text):
@@ -162,11 +156,7 @@ def _may_be_path(text: str) -> bool:
 
 
 def _within(place: source.Place, node: Any) -> bool:
-    start = (
-        (source.first_line(node), 0)
-        if getattr(node, "decorator_list", None)
-        else (node.lineno, node.col_offset)
-    )
+    start = min((each.lineno, each.col_offset) for each in (node, *getattr(node, "decorator_list", ())))
     return bool(start <= place.start < (node.end_lineno, node.end_col_offset))
 
 

@@ -40,9 +40,8 @@ class Settings:
         self._history, self._namespace = history, namespace
         self._calls = [
             (name, statement)
-            for root, calls in history.calls.items()
-            if history.resolve(root, namespace)
-            for statement in calls.values()
+            for root in history.imported_among(history.calls, namespace)
+            for statement in history.calls[root].values()
             if (name := history.resolve(dotted_name(statement.node.func) or "", namespace))
         ]
 

@@ -21,9 +21,7 @@ from .loader import MANIFEST, VALUES
 _PROBLEMS = "problems.json"
 _TOGETHER = "<all>"
 
-_originals: dict[
-    str, list[weakref.ref[Any]]
-] = {}  # by bundle, the definitions that this process shipped in it
+_originals: dict[str, list[weakref.ref[Any]]] = {}  # the definitions that this process shipped, by digest
 
 
 class Results(NamedTuple):

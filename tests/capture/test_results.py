@@ -140,3 +140,28 @@ steps = report.steps()
     assert notebook.pull(notebook.pack(body, pull=["report", "pair", "steps"]).run(other_python)) == {}
     answer = notebook.value("repr(pulled['report']), [f(2) for f in pulled['pair']], pulled['steps'][0]()")
     assert answer == ("Report(phase=<Phase.FIT: 1>, path=PosixPath('a'))", [6, 5], 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_gpu_tensors_go_to_the_ranks_gpu_and_come_back_on_the_cpu_where_there_is_none(
+    notebook, open_notebook
+):
+    notebook.run("import torch")
+    if not notebook.value("torch.cuda.is_available()"):
+        pytest.skip("needs a GPU")
+    notebook.run("whole = torch.zeros(4, device='cuda')\npart = whole[:2]")
+    job = notebook.pack("part += 1\nassert whole.is_cuda", pull=["whole"]).run()
+    later = open_notebook()
+    later.run("%env CUDA_VISIBLE_DEVICES=")
+    later.pull(job)
+    assert later.value("pulled['whole'].device.type, pulled['whole'].tolist()") == ("cpu", [1, 1, 0, 0])
+
+
+def test_a_class_that_its_base_refers_to_is_still_the_kernels_own(notebook):
+    notebook.run(
+        "class Base: known = []\nclass Child(Base): pass\nBase.known.append(Child)\nchildren = [Child()]"
+    )
+    notebook.run("del Base, Child")
+    notebook.pull(notebook.pack("child = children[0]", pull=["child"]).run())
+    assert notebook.value("type(pulled['child']) is type(children[0])")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import enum
+import re
 import types
 import typing
 from collections.abc import Iterator
@@ -20,26 +21,13 @@ from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, found_by_n
 if TYPE_CHECKING:
     from .sender import Sender
 
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9
 _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
 # What Python, abc and typing put into a class. It differs by version, so the receiver makes its own.
-_MACHINERY = {
-    *(
-        "__dict__",
-        "__weakref__",
-        "__slotnames__",
-        "__static_attributes__",
-        "__firstlineno__",
-        "__parameters__",
-    ),
-    *("__annotations__", "__annotate_func__", "__annotations_cache__", "_abc_impl", "__abstractmethods__"),
-    *(
-        "_is_protocol",
-        "__protocol_attrs__",
-        "__non_callable_proto_members__",
-        "__callable_proto_members_only__",
-    ),
-}
+_MACHINERY = re.compile(
+    r"__(dict|weakref|slotnames|static_attributes|firstlineno|annotations|annotate_func|annotations_cache)__"
+    r"|_abc_impl|__abstractmethods__|__parameters__|_is_protocol|__protocol_attrs__|__\w*proto_members\w*__"
+)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _UNNAMED = {value: name for name, value in vars(types).items() if isinstance(value, type)}
 
@@ -52,7 +40,7 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
     if found_by_name(cls) or cls in (type(None), type(...), type(NotImplemented)):
         return NotImplemented
     home = importable(cls.__module__)
-    if not cls.__flags__ & _HEAP_TYPE or (home and _UNNAMED.get(cls)):
+    if not cls.__flags__ & HEAP_TYPE or (home and _UNNAMED.get(cls)):
         if cls in _UNNAMED:
             return look_up, ("types", _UNNAMED[cls])
         raise Unsendable(f"a built-in class ({cls.__qualname__}) that can't be imported")
@@ -113,7 +101,7 @@ def _is_machinery(cls: type, name: str, value: Any) -> bool:
     if isinstance(value, (types.MemberDescriptorType, types.GetSetDescriptorType)):
         return value.__objclass__ is cls
     from_typing = name in ("__init__", "__subclasshook__") and generated.written_in(value, "typing")
-    return name in _MACHINERY or from_typing
+    return bool(_MACHINERY.fullmatch(name)) or from_typing
 
 
 def _library_metaclass(meta: type) -> type:
@@ -139,7 +127,7 @@ def _adopt(
 ) -> type:
     _set_attributes(cls, {"__qualname__": qualified_name, "__module__": module, "__doc__": doc})
     if token is not None:
-        receiver.definitions[token] = cls
+        receiver.definitions.setdefault(token, cls)  # in a cycle through a base, pickle keeps the first
     return cls
 
 

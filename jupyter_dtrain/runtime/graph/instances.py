@@ -30,15 +30,16 @@ def reduce_instance(value: Any) -> Reduction:
         }
         return then(_bare, (cls,), _restore, (getattr(value, "__dict__", None), slots, _items(value)))
 
-    reduction = cls.__reduce_ex__(value, 5)
+    reduction: Any = cls.__reduce_ex__(value, 5)
     if cls.__reduce__ is not object.__reduce__ or _restores_itself(cls):
         return reduction
     _, args, state, *_ = reduction
-    if found_by_name(cls) and (
-        _is_python(cls.__new__) or not (hasattr(cls, "__getattr__") or state is value)
-    ):
+    is_at_risk = (hasattr(cls, "__getattr__") or state is value) and not _is_python(cls.__new__)
+    if not is_at_risk and found_by_name(cls):
         return reduction
     attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes is None and cls.__dictoffset__ and not _is_python(getattr(cls, "__getstate__", None)):
+        attributes = vars(value)  # empty, but perhaps shared
     args = (cls, tuple(tuple.__iter__(value))) if issubclass(cls, tuple) else args
     return then(_bare, args, _restore, (attributes, slots, _items(value)))
 
@@ -76,7 +77,7 @@ def _restore(instance: Any, state: tuple[Any, dict[str, Any], list[Any] | None])
         object.__setattr__(instance, name, value)
     kind = _container(instance) if items else None
     if kind in (list, set):
-        (kind.extend if kind is list else kind.update)(instance, items)
+        (kind.extend if kind is list else kind.update)(instance, items or ())
     elif kind:
         for key, value in items or ():
             kind.__setitem__(instance, key, value)
