@@ -4,6 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+BACKENDS := ,vertex,s3
 MODEL := distilbert/distilbert-base-uncased
 
 .PHONY: demo lab model test check lint bench
@@ -31,11 +32,11 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 
 bench: $(VENV)/dev.installed
-	for benchmark in launch footprint capture; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
+	for benchmark in launch footprint capture images vertex; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
 
 $(VENV)/%.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 …")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1" "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[lab,papermill]" --group $*
+	$(BIN)/python -m pip install --quiet --editable ".[lab,papermill$(if $(filter dev,$*),$(BACKENDS))]" --group $*
 	touch $@

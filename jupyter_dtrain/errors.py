@@ -16,6 +16,10 @@ class DTrainError(Exception):
 class Refused(DTrainError):
     """Something is wrong with what was asked, so nothing was launched."""
 
+    def __init__(self, message: str, problems: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.problems = list(problems) or [message]
+
     @classmethod
     def raise_for(cls, problems: Iterable[str]) -> None:
         """Raise one error that lists all the problems, if there are any."""
@@ -24,7 +28,7 @@ class Refused(DTrainError):
             raise cls(found[0]) from None
         if found:
             listed = "\n".join("  - " + problem.replace("\n", "\n    ") for problem in found)
-            raise cls(f"{len(found)} things need fixing:\n{listed}") from None
+            raise cls(f"{len(found)} things need fixing:\n{listed}", found) from None
 
 
 class JobFailed(DTrainError):

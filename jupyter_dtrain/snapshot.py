@@ -64,6 +64,7 @@ class Snapshot:
     started_at: float | None = None
     ended_at: float | None = None
     activity: str = ""  # what the state alone does not say: "1 of 2 nodes up", "lost contact: …"
+    link: str = ""  # to the job in its backend's console
     ranks: tuple[Rank, ...] = ()
     tail: tuple[LogLine, ...] = ()
     log_lines: int = 0  # in the whole log

@@ -17,7 +17,7 @@ GUARD = Path(__file__).parent / "guard"
 def pytest_configure():
     runpy.run_path(str(GUARD / "sitecustomize.py"))
     for name, value in list(os.environ.items()):
-        if looks_secret(name, value) or name.startswith(("DTRAIN_", "GOOGLE_", "AWS_", "AZURE_", "OCI_")):
+        if looks_secret(name, value) or name.startswith(("DTRAIN_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "CLOUD_ML_", "AWS_", "AZURE_", "OCI_")):
             del os.environ[name]
     os.environ.update(
         PYTHONPATH=str(GUARD),
@@ -53,7 +53,7 @@ def _fail_if_skipped(report):
 def store(tmp_path_factory, monkeypatch):
     """Each test has its own store and settings, and no job of it outlives it."""
     home = tmp_path_factory.mktemp("home")
-    for name in ("DTRAIN_HOME", "DTRAIN_CACHE", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+    for name in ("DTRAIN_HOME", "DTRAIN_CACHE", "CLOUDSDK_CONFIG", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(home / name.lower()))
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "0.5")
     monkeypatch.setattr(lookup, "submitted_here", [])

@@ -15,10 +15,11 @@ PACKAGE = ROOT / "jupyter_dtrain"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MAY_IMPORT = {
     "spec": {"errors"},
-    "runtime": {"errors"},
+    "storage": {"errors"},
+    "runtime": {"errors", "storage"},
     "capture": {"errors", "spec", "runtime"},
     "bundle": {"errors", "spec", "runtime", "capture"},
-    "backends": {"errors", "locks", "spec", "runtime"},
+    "backends": {"bundle", "images", "snapshot", "storage", "errors", "locks", "spec", "runtime"},
     "card": {"errors", "escapes", "snapshot"},
 }
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from ..runtime.launch import Launch, Node
+from ..errors import Refused
+from ..runtime.launch import Launch, Node, Source
 from ..spec import JobSpec, Pool
 
 OptionsT = TypeVar("OptionsT")
-Request = dict[str, Any]  # the backend's own description of a job, as JSON
+Request = dict[
+    str, Any
+]  # the backend's own description of a job, as JSON; keys with a leading _ are not shown
+Say = Callable[[str], object]  # shows what is going on, and raises once the job has been cancelled
+
+RECORD = "job.json"  # beside the launch file
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Site:
     launch: Path  # the file that each agent is given
     out: Path  # where the agents' output must arrive
     private: Path  # for the backend's own use
+    cache: Path  # the same, but shared by all jobs
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,13 @@ class Brief:
     spec: JobSpec
     pools: tuple[Pool, ...]
     launch: Launch
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Remarks:
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,7 +74,12 @@ class Status:
         default_factory=dict
     )  # nodes whose agent has exited, and what is known of how
     activity: str = ""  # such as "queued"
-    error: str = ""  # a failure that no agent could report, such as a quota
+    error: str = ""  # a failure that no agent could report, such as a quota; after its first line, advice
+    cancelled: bool = False  # by anyone, such as in the vendor's console
+    link: str = ""  # to the job in that console
+
+    def cancelling(self) -> Status:
+        return replace(self, cancelled=True)
 
 
 @dataclass(frozen=True)
@@ -77,7 +96,9 @@ class Backend(ABC, Generic[OptionsT]):
     ignores_the_rest: ClassVar[bool] = False  # with a note, where any other backend refuses the job
     default_timeout: ClassVar[float | None] = 24 * 3600
     poll_seconds: ClassVar[float] = 5
-    uses_sdk: ClassVar[bool] = True  # so `diagnose` and `delete` get a process of their own
+    remote: ClassVar[bool] = True  # so a bundle gets a trial load, and its SDK stays out of the kernel
+    stops_by_itself: ClassVar[bool] = False  # all nodes, once one of them has failed
+    seconds_to_save: ClassVar[float] = 5  # that a stopped node has for its files
 
     OPTIONAL = (
         "machine",
@@ -100,6 +121,10 @@ class Backend(ABC, Generic[OptionsT]):
 
     # In the kernel: no side effect, no network and no SDK.
 
+    def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
+        """The pools with the backend's defaults. Raises `Refused` for all that the backend would refuse."""
+        return tuple(pools)
+
     def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
         """The nodes that these pools come to."""
         return Layout(
@@ -110,18 +135,27 @@ class Backend(ABC, Generic[OptionsT]):
             )
         )
 
-    def python(self, pools: Sequence[Pool], framework: str) -> NodePython:
+    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
         return NodePython()
+
+    def place_data(self, path: str, source: str, mount: bool) -> Source:
+        """How a path of this machine, or a URI, gets to `path` on a node. Raises `Refused` if it can't."""
+        if "://" not in source and not Path(source).exists():
+            raise Refused(f"there is no {source} on this machine. Check the path.")
+        return Source.here(source)
 
     @abstractmethod
     def plan(self, site: Site, brief: Brief) -> Request:
         """What `submit` will be given, and `--dry-run` prints. Raises `Refused` for a job that can't run."""
 
+    def remarks(self, brief: Brief) -> Remarks:
+        return Remarks()
+
     # In the follower. A `Refused` from `submit` fails the job. Any other error counts as lost contact,
     # and the call is made again.
 
     @abstractmethod
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str]) -> None:
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         """Start an agent on each node. Called only after `status` has returned None."""
 
     @abstractmethod
@@ -139,9 +173,25 @@ class Backend(ABC, Generic[OptionsT]):
     # In a short-lived process.
 
     @abstractmethod
-    def diagnose(self) -> list[Check]:
+    def diagnose(self, spec: JobSpec) -> list[Check]:
         """What `doctor` says."""
 
     @abstractmethod
     def delete(self, site: Site, request: Request) -> None:
         """Remove what a finished job has left on the backend. May be called more than once."""
+
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
+        """Recent jobs from any machine, or that one: each a `record`, `state`, `started_at`, `ended_at`."""
+        return []
+
+    def adopt(self, site: Site, request: Request) -> None:
+        """Fetch the bundle and the launch file of a job that `discover` has found."""
+        raise NotImplementedError
+
+    def register(self, site: Site, request: Request, choices: Mapping[str, str]) -> str:
+        """Put the job's model into the backend's registry, and return its name there."""
+        raise Refused(f"Job {site.id} ran on a backend with no model registry. `download` gets its files.")
+
+    def unregister(self, site: Site, request: Request) -> list[str]:
+        """Remove the job's registered models, and return their names."""
+        return []

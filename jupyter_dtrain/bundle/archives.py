@@ -12,6 +12,14 @@ from typing import IO
 _TIME = 946_684_800  # 2000; a wheel can't hold a date before 1980
 
 
+def members(folder: Path) -> list[tuple[str, Path]]:
+    """All that is in the folder, by its path there."""
+    paths = (
+        path for path in sorted(folder.rglob("*")) if "__pycache__" not in path.relative_to(folder).parts
+    )
+    return [(str(path.relative_to(folder)), path) for path in paths]
+
+
 def entries(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
     """The folder and all that is in it, by name in the archive."""
     yield prefix, folder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
 
@@ -30,8 +30,8 @@ def module_name(job_name: str) -> str:
     return name if name.isidentifier() else f"job_{name}"
 
 
-def write_sdist(bundle: Path, name: str, digest: str, into: Path) -> Path:
-    """Once it is installed, `python -m NAME` runs the job."""
+def write_sdist(members: Iterable[tuple[str, Path]], name: str, digest: str, into: Path) -> Path:
+    """`members` are the bundle's, by their paths in it. They are installed as the package NAME."""
     version = f"0+h{digest[:12]}"
     path = into / f"{name}-{version}.tar.gz"
     with (
@@ -45,7 +45,8 @@ def write_sdist(bundle: Path, name: str, digest: str, into: Path) -> Path:
         (top / "PKG-INFO").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         stem = f"{name}-{version}"
         archives.write_tar(
-            [*archives.entries(top, stem), *archives.entries(bundle, f"{stem}/{name}")], output
+            [*archives.entries(top, stem), *((f"{stem}/{name}/{place}", path) for place, path in members)],
+            output,
         )
     return path
 

@@ -60,11 +60,18 @@ def _header(snapshot: Snapshot) -> str:
         _span(f"color:{_colour(snapshot.state)};font-weight:600", state),
         _span("font-weight:600", _text(snapshot.name or snapshot.id)),
         _span(_MUTED, _text(" · ".join(phrases.facts(snapshot)))),
+        _link(snapshot.link),
         _span("margin-left:auto", phrases.elapsed(snapshot)),
     ]
     activity = _span("", _text(snapshot.activity))
     detail = _div(f"{_ROW};margin-top:6px", _ranks(snapshot.ranks), activity)
     return _div("padding:8px 12px", _div(_ROW, *title), detail, _squares(snapshot.ranks))
+
+
+def _link(url: str) -> str:
+    if not url.startswith("https://"):
+        return ""
+    return f'<a href="{_text(url)}" target="_blank" rel="noopener" style="color:{BLUE}">Console</a>'
 
 
 def _ranks(ranks: Sequence[Rank]) -> str:

@@ -116,6 +116,7 @@ def _footer(snapshot: Snapshot, room: int) -> list[str]:
     together = " · ".join(commands)
     return [
         *_wrap("", " · ".join(phrases.outcome(snapshot) + figures), room),
+        *_wrap("", snapshot.link, room),
         *(_paint(_DIM, line) for line in ([together] if len(together) <= room else commands)),
     ]
 

@@ -5,6 +5,7 @@ This is cheap to import: what needs the network is loaded when it is first used.
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from .errors import ImageError
@@ -14,8 +15,9 @@ if TYPE_CHECKING:
     from .publishing import pin, publish
 
 JOB_FOLDER = "/opt/dtrain/job"  # where an image has its bundle
+DEFAULT_BASE = "python:{}.{}-slim".format(*sys.version_info)
 
-__all__ = ["JOB_FOLDER", "ImageError", "pin", "problem_with", "publish"]
+__all__ = ["DEFAULT_BASE", "JOB_FOLDER", "ImageError", "pin", "problem_with", "publish"]
 
 
 def __getattr__(name: str) -> Any:

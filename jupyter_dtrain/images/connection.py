@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable, Collection, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -27,6 +28,7 @@ class Connection:
         self._scopes = [f"repository:{image.path}:{'pull,push' if push else 'pull'}"]
         self._login: Login | None = None
         self._authorization = ""
+        self._renewing = threading.Lock()
         self._session = requests.Session()
         self._session.auth = lambda request: request  # or ~/.netrc would replace our header
         host = "registry-1.docker.io" if image.host == DOCKER_HUB else image.host
@@ -56,12 +58,15 @@ class Connection:
         def attempt() -> requests.Response:
             return self._follow(method, urljoin(self._root, target), headers or {}, body, stream)
 
+        offered = self._authorization
         response = attempt()
         if self._wants_tls(response):
             self._root = self._root.replace("http:", "https:", 1)
             response = attempt()
         if response.status_code == HTTPStatus.UNAUTHORIZED and self._is_registry(response.url):
-            self._answer(response.headers.get("WWW-Authenticate", ""))
+            with self._renewing:
+                if self._authorization == offered:  # or another thread has just done it
+                    self._answer(response.headers.get("WWW-Authenticate", ""))
             response = attempt()
         if not response.ok and response.status_code not in tolerate:
             raise self._error_for(response)

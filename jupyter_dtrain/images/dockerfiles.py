@@ -25,7 +25,7 @@ class Dockerfile:
 
     path: Path
     text: str
-    base: Reference | None  # for its `ARG BASE`, if it has one
+    base: Reference | None  # for an `ARG BASE` that has no default
 
     @classmethod
     def read(cls, path: Path, base: Reference | None) -> Dockerfile:
@@ -33,7 +33,7 @@ class Dockerfile:
             text = path.read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
             raise ImageError(f"--dockerfile {path}: {error.strerror}. Check the path.") from None
-        takes_base = re.search(r"(?im)^\s*ARG\s+(?-i:BASE)(=|\s*$)", text)
+        takes_base = re.search(r"(?im)^\s*ARG\s+(?-i:BASE)\s*$", text)
         return cls(path.absolute(), text, base if takes_base else None)
 
     def images(self) -> list[Reference]:

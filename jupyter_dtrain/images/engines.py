@@ -47,8 +47,11 @@ class Engine:
         chosen = os.environ.get("BUILDAH_ISOLATION") or "chroot"
         return [f"--isolation={chosen}"] if self.name == "buildah" else []
 
-    def has(self, image: str) -> bool:
-        return self.ask("inspect", "--type=image", image) is not None
+    def id_of(self, image: str) -> str | None:
+        """None unless it is on this machine."""
+        key = "FromImageID" if self.name == "buildah" else "Id"
+        found = self.ask("inspect", "--type=image", f"--format={{{{.{key}}}}}", image)
+        return found and found.removeprefix("sha256:")
 
     def pull(self, image: Reference, *options: str) -> None:
         self._run(f"pull {image}", "pull", *options, *self._plain_http(image), str(image))

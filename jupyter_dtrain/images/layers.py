@@ -23,7 +23,8 @@ from . import JOB_FOLDER
 from .manifests import Layer
 
 _LARGE = 1 << 20
-_MOST_LARGE_LAYERS = 24  # an image can have about 125 layers, and a CUDA base takes many of them
+# For large files. An image can have about 125 layers, and a framework's base takes half of them.
+_OWN_LAYERS, _SHARED_LAYERS = 16, 8
 _NAMED_BY_CONTENT = re.compile(r"values/[0-9a-f]{32}\.bin")
 _WORTH_REMEMBERING = 16 << 10
 _SAMPLE = 64 << 10
@@ -44,7 +45,7 @@ class Part:
     @contextlib.contextmanager
     def packed(self) -> Iterator[tuple[Layer, IO[bytes]]]:
         self._cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.SpooledTemporaryFile(_LARGE, dir=self._cache) as file:  # /tmp may be in memory
+        with tempfile.SpooledTemporaryFile(_LARGE, dir=str(self._cache)) as file:  # /tmp may be in memory
             outer = _Hashing(file)
             with gzip.GzipFile("", "wb", self._compression(), cast("IO[bytes]", outer), mtime=0) as zipped:
                 inner = _Hashing(zipped)
@@ -58,8 +59,8 @@ class Part:
         """/opt itself is left as the base has it."""
         top = JOB_FOLDER.lstrip("/")
         yield os.path.dirname(top), self._bundle
-        for name in sorted({each for name in map(Path, self._names) for each in (name, *name.parents)}):
-            yield str(top / name), self._bundle / name
+        for path in sorted({each for name in map(Path, self._names) for each in (name, *name.parents)}):
+            yield str(top / path), self._bundle / path
 
     def _compression(self) -> int:
         """None for weights, where it takes longer than sending the few bytes that it saves."""
@@ -96,12 +97,14 @@ def split(bundle: Path, cache: Path) -> list[Part]:
     """What changes least comes first, since a node keeps only the layers below the first that differs."""
     sizes = {str(path.relative_to(bundle)): path.stat().st_size for path in bundle.rglob("*")}
     large = sorted((name for name in sizes if sizes[name] >= _LARGE), key=lambda name: (-sizes[name], name))
-    groups = [[name] for name in large[:_MOST_LARGE_LAYERS]] + [large[_MOST_LARGE_LAYERS:]]
-    small = defaultdict(list)
+    shared, small = defaultdict(list), defaultdict(list)
+    for name in large[_OWN_LAYERS:]:
+        shared[zlib.crc32(os.fsencode(name)) % _SHARED_LAYERS].append(name)
     for name in sizes.keys() - large:
         small[_volatility(name)].append(name)
-    groups += [small[volatility] for volatility in sorted(small)]
-    return [Part(bundle, names, cache) for names in groups if names]
+    groups = [[name] for name in large[:_OWN_LAYERS]]
+    groups += [names for kind in (shared, small) for _, names in sorted(kind.items())]
+    return [Part(bundle, names, cache) for names in groups]
 
 
 def fingerprint(path: Path) -> str:

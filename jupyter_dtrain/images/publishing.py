@@ -18,7 +18,7 @@ from .manifests import Json, Layer
 from .reference import Reference
 from .repository import Repository
 
-_AT_ONCE = 4
+_AT_ONCE = 8
 _WORTH_SAYING = 1 << 20
 _RUNS_THE_JOB = {"Entrypoint": ["python3", JOB_FOLDER], "Cmd": None, "WorkingDir": "/tmp"}
 

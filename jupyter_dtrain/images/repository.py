@@ -58,22 +58,22 @@ class Repository:
     # Reading
 
     def has_image(self, version: str) -> bool:
-        return self._connection.request(
-            "HEAD", f"manifests/{version}", headers=_ACCEPTED, tolerate=_ABSENT
-        ).ok
+        return self._has(f"manifests/{version}")
 
     def has_blob(self, digest: str) -> bool:
-        return self._connection.request("HEAD", f"blobs/{digest}", tolerate=_ABSENT).ok
+        return self._has(f"blobs/{digest}")
 
     def digest(self, version: str) -> str:
-        return digest_of(self._manifest(version).content)
+        return digest_of(self._manifest(version))
 
     def image(self, version: str) -> Image:
         """From an index, the one for our platform."""
         try:
             manifest = self._manifest_for_platform(version)
             digest = manifest["config"]["digest"]
-            config = json.loads(self._verified(self._connection.request("GET", f"blobs/{digest}"), digest))
+            config = json.loads(
+                self._verified(self._connection.request("GET", f"blobs/{digest}").content, digest)
+            )
             complete = len(config["rootfs"]["diff_ids"]) == len(manifest["layers"])
         except (ValueError, LookupError, TypeError, AttributeError):
             complete = False
@@ -83,8 +83,11 @@ class Repository:
             raise self._wrong_platform([platform_of(config)])
         return Image(manifest, config)
 
+    def _has(self, target: str) -> bool:
+        return bool(self._connection.request("HEAD", target, headers=_ACCEPTED, tolerate=_ABSENT))
+
     def _manifest_for_platform(self, version: str) -> Json:
-        manifest: Json = json.loads(self._manifest(version).content)
+        manifest: Json = json.loads(self._manifest(version))
         if "manifests" not in manifest:
             is_docker = manifest.get("mediaType") == DOCKER_MANIFEST
             return manifest | {"mediaType": DOCKER_MANIFEST if is_docker else OCI_MANIFEST}
@@ -93,20 +96,18 @@ class Repository:
             raise self._wrong_platform(platforms)
         return self._manifest_for_platform(manifest["manifests"][platforms.index(PLATFORM)]["digest"])
 
-    def _manifest(self, version: str) -> requests.Response:
+    def _manifest(self, version: str) -> bytes:
         response = self._connection.request(
             "GET", f"manifests/{version}", headers=_ACCEPTED, tolerate=_ABSENT
         )
         if not response.ok:
             raise ImageError(f"There is no image {self.name}. Check its name and its tag.")
-        if ":" in version:
-            self._verified(response, version)
-        return response
+        return self._verified(response.content, version)
 
-    def _verified(self, response: requests.Response, digest: str) -> bytes:
-        if digest_of(response.content) != digest:
-            raise ImageError(f"{self.name.host} sent {digest} damaged. Try again later.", lasting=False)
-        return response.content
+    def _verified(self, content: bytes, version: str) -> bytes:
+        if ":" in version and digest_of(content) != version:  # a tag promises nothing
+            raise ImageError(f"{self.name.host} sent {version} damaged. Try again later.", lasting=False)
+        return content
 
     def _wrong_platform(self, platforms: list[str]) -> ImageError:
         offered = ", ".join(sorted(set(platforms) - {"unknown/unknown"}))  # those are attestations
@@ -161,7 +162,7 @@ class Repository:
     def _place_in(self, response: requests.Response) -> str:
         if "Location" not in response.headers:
             raise ImageError(f"{self.name.host} does not answer as a registry does. Check its address.")
-        return urljoin(response.url, response.headers["Location"])
+        return urljoin(str(response.url), str(response.headers["Location"]))
 
     def _upload(self, place: str, digest: str, body: Body) -> None:
         """In one piece, which is the only way that every registry takes."""

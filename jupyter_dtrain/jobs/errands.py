@@ -5,8 +5,8 @@ SDKs are slow to import and change process-wide state, so they stay out of the k
 
 from __future__ import annotations
 
-import json
 import os
+import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -14,42 +14,42 @@ from pathlib import Path
 from typing import Any
 
 from .. import backends
-from ..backends import Check
-from ..errors import DTrainError
+from ..errors import DTrainError, Refused
 from .folder import JobFolder
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from jupyter_dtrain.jobs.errands import main; main()"
 
 
-def delete(folder: JobFolder) -> None:
+def for_job(folder: JobFolder, method: str, *arguments: Any) -> Any:
     record = folder.record
-    _run("delete", record.backend_class, record.options, str(folder.path))
+    return call(record.backend_class, record.options, method, folder.site, record.request, *arguments)
 
 
-def diagnose(backend_class: str, options: Mapping[str, Any]) -> list[Check]:
-    return [Check(**check) for check in _run("diagnose", backend_class, options)]
-
-
-def _run(errand: str, backend_class: str, options: Mapping[str, Any], path: str = "") -> Any:
-    if not backends.load(backend_class).uses_sdk:
-        return _perform(errand, backend_class, options, path)
-    order = [errand, backend_class, dict(options), path]
+def call(backend_class: str, options: Mapping[str, Any], method: str, *arguments: Any) -> Any:
+    if not backends.load(backend_class).remote:
+        return _perform(backend_class, options, method, arguments)
     command = [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[2])]
-    done = subprocess.run(command, input=json.dumps(order), capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        command, input=pickle.dumps((backend_class, options, method, arguments)), capture_output=True
+    )
     if done.returncode:
-        raise DTrainError(f"The backend could not {errand}: {''.join(done.stderr.strip().splitlines()[-1:])}")
-    return json.loads(done.stdout)
+        said = done.stderr.decode(errors="replace").strip().splitlines()
+        raise DTrainError(f"The backend could not {method}: {''.join(said[-1:])}")
+    answer = pickle.loads(done.stdout)
+    if isinstance(answer, DTrainError):
+        raise answer
+    return answer
 
 
-def _perform(errand: str, backend_class: str, options: Mapping[str, Any], path: str) -> Any:
-    backend = backends.create(backend_class, options)
-    if errand == "diagnose":
-        return [vars(check) for check in backend.diagnose()]
-    folder = JobFolder(Path(path))
-    return backend.delete(folder.site, folder.record.request)
+def _perform(backend_class: str, options: Mapping[str, Any], method: str, arguments: tuple[Any, ...]) -> Any:
+    return getattr(backends.create(backend_class, options), method)(*arguments)
 
 
 def main() -> None:
-    with open(os.dup(1), "w") as reply:
+    with open(os.dup(1), "wb") as reply:
         os.dup2(2, 1)  # SDKs print
-        json.dump(_perform(*json.load(sys.stdin)), reply)
+        try:
+            answer = _perform(*pickle.load(sys.stdin.buffer))
+        except DTrainError as error:  # as a plain one, or the caller would import the SDK in order to load it
+            answer = (Refused if isinstance(error, Refused) else DTrainError)(str(error))
+        pickle.dump(answer, reply)

@@ -7,20 +7,22 @@ import dataclasses
 import hashlib
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import images
 from ..backends import Backend, Brief, NodePython
 from ..backends.base import Request, Site
 from ..backends.local import LocalBackend, LocalOptions
-from ..bundle import formats
+from ..bundle import archives, formats
 from ..bundle.writer import Progress
 from ..errors import Refused
+from ..runtime.launch import Launch
 from ..runtime.workspace import files_under
-from ..spec import Pool
+from ..spec import JobSpec, Pool
+from . import data
 from .order import Order
 from .plan import Plan
 
@@ -32,15 +34,40 @@ class _Anywhere(LocalBackend):
 
     layout = Backend.layout
 
-    def python(self, pools: Sequence[Pool], framework: str) -> NodePython:
-        return NodePython(interpreter=super().python(pools, framework).interpreter)
+    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+        return NodePython(interpreter=super().python(spec, pools, framework).interpreter)
 
     def plan(self, site: Site, brief: Brief) -> Request:
         return {}
 
 
 def for_anywhere(order: Order) -> Order:
-    return dataclasses.replace(order, backend=_Anywhere(LocalOptions(order.options.get("python"))))
+    backend = _Anywhere(LocalOptions(order.options.get("python")))
+    problems: list[str] = []
+    notes = list(order.notes)
+    sources = data.gather(order.spec, backend, problems, notes)
+    Refused.raise_for(problems)
+    return dataclasses.replace(order, backend=backend, data=sources, notes=tuple(dict.fromkeys(notes)))
+
+
+def write_runnable(plan: Plan, bundle: Path, blobs: Path, progress: Progress | None) -> tuple[Launch, str]:
+    """Writes a bundle that `python` can run, and returns its launch and its digest."""
+    launch = dataclasses.replace(plan.launch, job_id="export")
+    digest = plan.write_bundle(bundle, blobs, progress, portable=True)
+    receipt = "\n".join(plan.receipt())
+    formats.make_runnable(
+        bundle, launch, plan.requirements.listed(), name=plan.name, shape=plan.shape, receipt=receipt
+    )
+    return launch, digest
+
+
+def base_image(order: Order) -> str:
+    base = order.pools[0].image or images.DEFAULT_BASE
+    if problem := images.problem_with(base):
+        raise Refused(f"--image {base}: {problem}")
+    if any(pool.image != order.pools[0].image for pool in order.pools):
+        raise Refused("One image runs all the nodes, so the pools can't each have their own. Give --image.")
+    return base
 
 
 def export(plan: Plan, folder: Path, form: str, progress: Progress | None = None) -> str:
@@ -59,21 +86,14 @@ def export(plan: Plan, folder: Path, form: str, progress: Progress | None = None
 def _write(plan: Plan, scratch: Path, form: str, progress: Progress | None) -> tuple[Path, str]:
     bundle, wrapped = scratch / "bundle", scratch / "wrapped"
     wrapped.mkdir()
-    launch = dataclasses.replace(plan.launch, job_id="export")
-    digest = plan.write_bundle(bundle, scratch / "blobs", progress, portable=True)
-    receipt = "\n".join(plan.receipt())
-    formats.make_runnable(
-        bundle, launch, plan.requirements.listed(), name=plan.name, shape=plan.shape, receipt=receipt
-    )
+    launch, digest = write_runnable(plan, bundle, scratch / "blobs", progress)
     name = formats.module_name(plan.name)
     if form == "sdist":
         digest = hashlib.sha256((digest + launch.to_json()).encode()).hexdigest()
-        return (
-            wrapped,
-            f"pip install {{}}/{formats.write_sdist(bundle, name, digest, wrapped).name} && python -m {name}",
-        )
+        sdist = formats.write_sdist(archives.members(bundle), name, digest, wrapped)
+        return wrapped, f"pip install {{}}/{sdist.name} && python -m {name}"
     if form == "docker":
-        formats.write_docker_context(bundle, launch, "python:{}.{}-slim".format(*sys.version_info), wrapped)
+        formats.write_docker_context(bundle, launch, base_image(plan.order), wrapped)
         return wrapped, f"docker build --tag {name} {{}} && docker run {name}"
     return bundle, "python {}"
 

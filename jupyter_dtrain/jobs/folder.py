@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..backends.base import Site
+from ..backends.base import RECORD, Site
 from ..errors import DTrainError
 from ..locks import Lock
 from ..runtime.launch import Launch, with_tuples
 from ..snapshot import Curve, Failure, LogLine, Rank, Snapshot, State
-from .record import FORMAT, Origin, Record
+from .record import FORMAT, Record
 
 
 class Unreadable(DTrainError):
@@ -26,7 +26,14 @@ class Unreadable(DTrainError):
 class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.name
-        self.site = Site(self.id, path / "bundle", path / "launch.json", path / "out", path / "nodes")
+        self.site = Site(
+            self.id,
+            path / "bundle",
+            path / "launch.json",
+            path / "out",
+            path / "nodes",
+            path.parents[1] / "cache",
+        )
         self.results = self.site.out / "results"
         self.artifacts = path / "artifacts"
         self.sent = path / "sent"  # the backend has confirmed that it knows the job
@@ -43,19 +50,19 @@ class JobFolder:
 
     def create(self, record: Record, launch: Launch) -> None:
         write_atomically(self.site.launch, launch.to_json())
-        write_atomically(self.path / "job.json", json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+        write_atomically(self.path / RECORD, json.dumps(dataclasses.asdict(record), indent=2) + "\n")
 
     @property
     def exists(self) -> bool:
-        return (self.path / "job.json").exists()
+        return (self.path / RECORD).exists()
 
     @functools.cached_property
     def record(self) -> Record:
-        with self._reading("job.json") as path:
-            saved = with_tuples(json.loads(path.read_bytes()))
+        with self._reading(RECORD) as path:
+            saved = json.loads(path.read_bytes())
             if saved["format"] > FORMAT:
                 raise Unreadable(f"Job {self.id} was made by a newer jupyter-dtrain. Upgrade to open it.")
-            return Record(**{**saved, "origin": Origin(**saved["origin"])})
+            return Record.from_json(saved)
 
     @functools.cached_property
     def launch(self) -> Launch:
@@ -78,6 +85,11 @@ class JobFolder:
     @property
     def finished(self) -> bool:
         return (self.path / "finished").exists()
+
+    @property
+    def mirrored(self) -> bool:
+        """Whether a follower has saved any state yet."""
+        return (self.path / "state.json").exists()
 
     def snapshot(self, *, figures: bool = True) -> Snapshot:
         first, finished = self.record.first_snapshot(), self.finished

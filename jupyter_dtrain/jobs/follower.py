@@ -8,8 +8,9 @@ import json
 import math
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from .. import backends
@@ -29,7 +30,11 @@ _LONGEST_RETRY = 60
 _TIMEOUT_MARGIN = 60  # the agents keep the deadline; this is for agents that hang
 
 
-class _Lacking(Exception):
+class _Cancelled(BaseException):
+    """Ends a long upload. Not an `Exception`, so that no library takes it for a reason to try again."""
+
+
+class _Lacking(BaseException):
     """This follower was not given a secret that it needs. One that a later reader starts may be."""
 
 
@@ -43,8 +48,11 @@ class Follower:
         self._progress = Progress(self._record, self._launch)
         self._ballast = Ballast(folder.path / "ballast")
         self._activity = ""
-        self._stopping_since: float | None = None
-        self._forced = False
+        self._link = ""
+        self._verdict: Status | None = None  # on a job that ends without being sent
+        self._tried = self._asked = self._forced = False  # the trial load; to stop; to end
+        self._stopping_since = math.inf
+        self._saying = threading.Lock()
         self._failed_calls = 0
         self._saved: Snapshot | None = None
         self._saved_figures: tuple[str, ...] = ()
@@ -58,65 +66,106 @@ class Follower:
             except _Lacking as lacking:
                 self._save(self._snapshot(activity=f"needs {lacking}"))
                 return
-            if self._fold(status):
+            if caught_up := self._fold(status):
                 on_caught_up()
                 if status and status.over:
                     self._finish()
                     return
-                # Short jobs are watched closely: the delay stays a small share of the job's own time.
-                time.sleep(self._pause(elapsed=time.monotonic() - started))
-            if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+            pause = self._pause(elapsed=time.monotonic() - started) if caught_up else 0
+            if time.monotonic() + pause - self._saved_at >= _SAVE_SECONDS:
                 with contextlib.suppress(OSError):  # tried again next time
                     self._save(self._snapshot(activity=self._activity))
+            self._rest(pause)
         self._backend.cancel(*self._job, force=True)  # someone removed the folder by hand
 
     def _contact(self) -> Status | None:
-        """None while the job's state is unknown."""
-        if self._record.owned and not self._folder.owner_lock().held():
-            with contextlib.suppress(OSError):
-                self._folder.request_cancel()
-        try:
-            status = self._backend.status(*self._job)
-            if status is None:
-                return self._send()
-            with contextlib.suppress(OSError):
-                self._folder.sent.touch(exist_ok=False)
-            if not status.over:
-                self._stop_if_due()
-            self._backend.read(*self._job)
-        except _Lacking:
-            raise
-        except Exception as error:
-            self._activity = f"lost contact: {str(error) or type(error).__name__}"
+        """None while the job's state is unknown. Each call is tried, since one service may be down alone."""
+        errors: list[Exception] = []
+        status = None
+        with _noting(errors):
+            status = self._backend.status(*self._job) or self._send()
+        if self._folder.sent.exists() or (status and self._mark_sent(status)):
+            if not (status and status.over):
+                with _noting(errors):
+                    self._stop_if_due()
+            with _noting(errors):
+                self._backend.read(*self._job)
+        if errors:
+            self._activity = f"lost contact: {str(errors[0]) or type(errors[0]).__name__}"
             self._failed_calls += 1
             return None
-        self._activity, self._failed_calls = status.activity, 0
+        self._activity, self._failed_calls = status.activity if status else "", 0
+        if status and status.cancelled and not self._forced:
+            self._request_cancel()
+        self._link = (status and status.link) or self._link
         return status
 
+    def _mark_sent(self, status: Status) -> bool:
+        if status is not self._verdict:
+            with contextlib.suppress(OSError):
+                self._folder.sent.touch()
+        return status is not self._verdict
+
     def _send(self) -> Status | None:
+        """A status only if the job ends here, unsent."""
+        if self._verdict:
+            return self._verdict
         if self._folder.sent.exists():
             return Status(over=True, error=f"the {self._record.backend} backend no longer knows the job")
-        if self._folder.cancel_requested_at:
-            return Status(over=True)
-        if lacking := [name for name in self._record.secret_names if name not in self._secrets]:
-            raise _Lacking(", ".join(lacking))
         try:
-            self._backend.submit(*self._job, self._secrets)
+            self._say("")
+            if lacking := [name for name in self._record.secret_names if name not in self._secrets]:
+                raise _Lacking(", ".join(lacking))
+            if self._backend.remote and not self._tried:
+                self._try_loading()
+            if not self._verdict:
+                self._backend.submit(*self._job, self._secrets, self._say)
+        except _Cancelled:
+            self._verdict = Status(over=True)
         except Refused as error:
-            return Status(over=True, error=f"the job could not be launched. {error}")
-        return None
+            self._verdict = Status(over=True, error=f"the job could not be launched. {error}")
+        return self._verdict
+
+    def _try_loading(self) -> None:
+        from .trial import try_loading
+
+        if failure := try_loading(self._folder.site, self._secrets, lambda: self._say("checking the bundle")):
+            self._progress.fail(failure.summary, failure.hint, failure.traceback)
+            self._verdict = Status(over=True)
+        self._tried = True
+
+    def _say(self, activity: str) -> None:
+        if self._cancel_requested():
+            raise _Cancelled
+        with self._saying, contextlib.suppress(OSError):  # uploads have many threads
+            if activity and time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+                self._save(self._snapshot(activity=activity))
+
+    def _cancel_requested(self) -> bool:
+        if self._record.owned and not self._folder.owner_lock().held():
+            self._request_cancel()
+        return self._folder.cancel_requested_at is not None
+
+    def _request_cancel(self) -> None:
+        with contextlib.suppress(OSError):
+            self._folder.request_cancel()
 
     def _stop_if_due(self) -> None:
-        deadline = (self._progress.first_node_up_at or math.inf) + (self._launch.timeout or math.inf)
-        overdue = time.time() > deadline + _TIMEOUT_MARGIN
-        if overdue:
-            self._progress.fail(f"the job ran past its timeout of {self._launch.timeout:g} s")
-        if self._stopping_since is None:
-            if overdue or self._progress.doomed or self._folder.cancel_requested_at:
-                self._backend.cancel(*self._job)
-                self._stopping_since = time.monotonic()
-        elif time.monotonic() - self._stopping_since > 2 * self._launch.limits.stop_grace + 5:
-            self._backend.cancel(*self._job, force=True)
+        progress, backend = self._progress, self._backend
+        deadline = (progress.first_node_up_at or math.inf) + (self._launch.timeout or math.inf)
+        if overdue := time.time() > deadline + _TIMEOUT_MARGIN + backend.seconds_to_save:
+            progress.fail(f"the job ran past its timeout of {self._launch.timeout:g} s")
+        cancelled = self._cancel_requested()
+        if not self._asked and (cancelled or ((overdue or progress.doomed) and not backend.stops_by_itself)):
+            backend.cancel(*self._job)
+            self._asked = True
+        if cancelled or overdue or progress.doomed:
+            self._stopping_since = min(self._stopping_since, time.monotonic())
+        patience = 2 * self._launch.limits.stop_grace + backend.seconds_to_save
+        # A remote job is billed until the platform ends it, also once its agents have nothing left to do.
+        idle = cancelled and backend.remote and not progress.at_work
+        if idle or time.monotonic() - self._stopping_since > patience:
+            backend.cancel(*self._job, force=True)
             self._forced = True
 
     def _fold(self, status: Status | None) -> bool:
@@ -128,16 +177,27 @@ class Follower:
                 return False
         if status and status.error:
             summary, _, hint = status.error.partition("\n")
-            self._progress.fail(summary, hint)
+            self._progress.fail(summary, hint, explains_loss=True)
         for node, how in status.gone.items() if status else ():
             self._progress.agent_gone(node, how, forced=self._forced)
         return True
+
+    def _rest(self, seconds: float) -> None:
+        """A new request to cancel cuts it short."""
+        until, cancelled = time.monotonic() + seconds, self._folder.cancel_requested_at
+        while (left := until - time.monotonic()) > 0 and self._folder.cancel_requested_at == cancelled:
+            time.sleep(min(left, _SAVE_SECONDS))
 
     def _pause(self, elapsed: float) -> float:
         if self._failed_calls:
             return min(_LONGEST_RETRY, self._backend.poll_seconds * 2.0 ** min(self._failed_calls - 1, 6))
         usual = self._backend.poll_seconds
-        return min(usual, max(_QUICKEST_POLL, usual / 20, elapsed / 200))
+        # Here a short job is watched closely, so that the delay is a small share of its own time.
+        return (
+            usual
+            if self._backend.remote and self._folder.sent.exists()
+            else min(usual, max(_QUICKEST_POLL, elapsed / 200))
+        )
 
     def _finish(self) -> None:
         self._ballast.release()
@@ -150,9 +210,10 @@ class Follower:
         self._save(dataclasses.replace(snapshot, artifact_count=len(artifacts.names(self._folder.artifacts))))
 
     def _snapshot(self, *, over: bool = False, activity: str = "") -> Snapshot:
-        return self._progress.snapshot(
+        snapshot = self._progress.snapshot(
             over=over, cancelled_at=self._folder.cancel_requested_at, activity=activity
         )
+        return dataclasses.replace(snapshot, link=self._link)
 
     def _save(self, snapshot: Snapshot) -> None:
         self._saved_at = time.monotonic()
@@ -163,6 +224,14 @@ class Follower:
         if self._saved is None or dataclasses.replace(self._saved, as_of=snapshot.as_of) != snapshot:
             self._folder.save(snapshot)
             self._saved = snapshot
+
+
+@contextlib.contextmanager
+def _noting(errors: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        errors.append(error)
 
 
 def main(path: str, slot: str = "") -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -109,16 +109,26 @@ class Handle:
                 ) from None
             self.await_end()
 
-    def delete(self) -> None:
+    def register(self, choices: Mapping[str, str]) -> str:
+        if not self.finished:
+            raise DTrainError(f"Job {self.id} has not ended. Wait for it first: dtrain wait {self.id}")
+        self.raise_unless_succeeded()
+        return str(errands.for_job(self.folder, "register", choices))
+
+    def delete(self, *, models: bool = False) -> list[str]:
+        """Returns the registered models that went with it."""
+        removed: list[str] = []
         try:
             if not self.snapshot(figures=False).state.finished:
                 raise DTrainError(f"Job {self.id} has not ended. Cancel it first: dtrain cancel {self.id}")
-            errands.delete(self.folder)
+            removed = errands.for_job(self.folder, "unregister") if models else []
+            errands.for_job(self.folder, "delete")
         except Unreadable:
             from ..runtime.reaper import sweep
 
             sweep(f"{JOB_VARIABLE}={self.id}")  # nobody could cancel its processes afterwards
         self.store.remove(self.folder)
+        return removed
 
     def _check_followed(self) -> None:
         activity = self.snapshot(figures=False).activity

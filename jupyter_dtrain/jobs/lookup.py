@@ -13,6 +13,10 @@ LAST = "last"
 submitted_here: list[str] = []  # by this process, oldest first
 
 
+class NotFound(DTrainError):
+    pass
+
+
 def find(store: Store, reference: str = LAST) -> Handle:
     return Handle(store, store.folder(_latest(store) if reference == LAST else _named(store, reference)))
 
@@ -22,7 +26,7 @@ def _latest(store: Store) -> str:
     own = [job_id for job_id in reversed(submitted_here) if job_id in ids]
     found = own or [each.id for each in store.newest_first() if each.record.origin.folder == os.getcwd()]
     if not found:
-        raise DTrainError("No job has been submitted from this folder. Name one of those in `dtrain list`.")
+        raise NotFound("No job has been submitted from this folder. Name one of those in `dtrain list`.")
     return found[0]
 
 
@@ -40,5 +44,5 @@ def _named(store: Store, reference: str) -> str:
         )
     if not starting:
         close = suggest(reference, [*newest, *ids]) or " See them all with `dtrain list`."
-        raise DTrainError(f"No job has the id or name {reference!r}.{close}")
+        raise NotFound(f"No job has the id or name {reference!r}.{close}")
     return starting[0]

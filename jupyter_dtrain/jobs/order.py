@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +13,11 @@ from .. import backends
 from ..backends import Backend
 from ..capture.requirements import Requirements
 from ..errors import DTrainError, Refused
-from ..runtime.launch import Limits
+from ..runtime.launch import Limits, Source
 from ..spec import Control, JobSpec, Pool, layers
 from ..spec.flags import convert_all, find, flags_of, spelled
 from ..spec.values import positive_duration
-from . import variables
+from . import data, variables
 from .variables import Variables
 
 _LIMIT_VARIABLES = {
@@ -29,17 +28,24 @@ _LIMIT_VARIABLES = {
 
 
 @dataclass(frozen=True)
-class Order:
+class Place:
+    """The settings, and the backend that they choose."""
+
     spec: JobSpec
     control: Control
-    arguments: tuple[str, ...]  # the program's own
     backend_class: str
     backend: Backend[Any]
     options: dict[str, Any]
+    foreign: tuple[str, ...]  # options that were given, but are another backend's
+
+
+@dataclass(frozen=True)
+class Order(Place):
+    arguments: tuple[str, ...]  # the program's own
     pools: tuple[Pool, ...]
     variables: Variables
     requirements: Requirements  # those that were asked for
-    data: dict[str, str]
+    data: dict[str, Source]
     limits: Limits
     notes: tuple[str, ...]
 
@@ -50,6 +56,26 @@ def config_files() -> layers.ConfigFiles:
     return layers.ConfigFiles(Path.cwd(), Path(jupyter_config_dir()))
 
 
+def make_place(
+    flags: layers.Layer, config: Mapping[str, Any], namespace: Mapping[str, Any], problems: list[str]
+) -> Place:
+    """Adds to `problems`, and raises them only if there is no backend to go on with."""
+    try:
+        resolved = layers.resolve(flags, config, config_files(), namespace, backends.all_flags, problems)
+        backend_class = backends.reference_to(resolved.spec.backend)
+        backend = backends.load(backend_class)
+    except DTrainError as error:
+        Refused.raise_for([*problems, str(error)])
+        raise
+    spec, own_flags = resolved.spec, flags_of(backend.Options)
+    given = {key: value for key, value in spec.options.items() if find(own_flags, key)}
+    foreign = [key for key in spec.options if key not in given and key not in resolved.ambient_options]
+    options = convert_all(own_flags, given, problems)
+    return Place(
+        spec, resolved.control, backend_class, backend(backend.Options(**options)), options, tuple(foreign)
+    )
+
+
 def make_order(
     flags: layers.Layer,
     arguments: Sequence[str],
@@ -58,44 +84,38 @@ def make_order(
     problems: list[str],
 ) -> Order:
     """Raises `Refused` with all that is wrong, the `problems` found so far included."""
-    try:
-        resolved = layers.resolve(flags, config, config_files(), namespace, backends.all_flags, problems)
-        backend_class = backends.reference_to(resolved.spec.backend)
-        backend = backends.load(backend_class)
-    except DTrainError as error:
-        Refused.raise_for([*problems, str(error)])
-        raise
-    spec = resolved.spec
-
-    own_flags = flags_of(backend.Options)
-    options = {key: value for key, value in spec.options.items() if find(own_flags, key)}
-    foreign = [key for key in spec.options if key not in options and key not in resolved.ambient_options]
-    converted = convert_all(own_flags, options, problems)
+    place = make_place(flags, config, namespace, problems)
+    spec, backend, notes = place.spec, place.backend, list[str]()
     pools = spec.resolved_pools()
-    unhonoured = [*(f"--{spelled(key)}" for key in foreign), *_unhonoured(spec, pools, backend)]
-    notes = []
+    unhonoured = [*(f"--{spelled(key)}" for key in place.foreign), *_unhonoured(spec, pools, type(backend))]
     if unhonoured and backend.ignores_the_rest:
         notes.append(f"The {spec.backend} backend ignored {', '.join(unhonoured)}.")
     else:
         problems += [f"The {spec.backend} backend can't honour {each}. Leave it out." for each in unhonoured]
+    try:
+        pools = backend.fill_in(spec, [pool for pool in pools if pool.role in backend.roles])
+    except Refused as error:
+        problems += error.problems
 
     gathered = variables.gather(spec, "secret reference" in backend.honours, problems)
-    variables.refuse_secrets_in({"An argument": " ".join(arguments)}, gathered, problems)
     requirements = _requirements(spec, problems)
-    variables.refuse_secrets_in({"A requirement": " ".join(requirements.lines)}, gathered, problems)
-    data, limits = _data(spec, problems), _limits(problems)
+    stored = {
+        "An argument": arguments,
+        "A requirement": requirements.lines,
+        "--secret": gathered.references.values(),
+    }
+    variables.refuse_secrets_in(
+        {where: " ".join(texts) for where, texts in stored.items()}, gathered, problems
+    )
+    sources, limits = data.gather(spec, backend, problems, notes), _limits(problems)
     Refused.raise_for(problems)
     return Order(
-        spec=spec,
-        control=resolved.control,
+        **vars(place),
         arguments=tuple(arguments),
-        backend_class=backend_class,
-        backend=backend(backend.Options(**converted)),
-        options=converted,
-        pools=tuple(pool for pool in pools if pool.role in backend.roles),
+        pools=pools,
         variables=gathered,
         requirements=requirements,
-        data=data,
+        data=sources,
         limits=limits,
         notes=(*notes, *gathered.notes),
     )
@@ -121,28 +141,6 @@ def _requirements(spec: JobSpec, problems: list[str]) -> Requirements:
     from ..capture.requirement_files import read_asked
 
     return read_asked(spec.pip, spec.requirements, problems)
-
-
-def _data(spec: JobSpec, problems: list[str]) -> dict[str, str]:
-    found = {}
-    for flag, places in (("--data", spec.data), ("--mount", spec.mount)):
-        for path, source in places.items():
-            if not os.path.exists(source):
-                problems.append(f"{flag} {path}: there is no {source} on this machine. Check the path.")
-            elif os.path.isabs(path) and os.path.realpath(path) != os.path.realpath(source):
-                problems.append(
-                    f"{flag} {path}: a job here can't make an absolute path. Give a relative one."
-                )
-            elif path.startswith("../" * 3):
-                problems.append(f"{flag} {path}: that is outside the job's folder. Give a path inside it.")
-            else:
-                found[path] = os.path.abspath(source)
-    problems += [
-        f"--data and --mount: {inner} is inside {outer}, which would be written to. Put them side by side."
-        for inner, outer in itertools.permutations(found, 2)
-        if Path(inner).is_relative_to(outer)
-    ]
-    return found
 
 
 def _limits(problems: list[str]) -> Limits:

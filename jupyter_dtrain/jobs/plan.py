@@ -20,9 +20,17 @@ from ..capture.syntax import check_syntax
 from ..errors import Refused
 from ..runtime.launch import Launch, Node, Packages
 from . import inference
+from .data import add_drivers
 from .order import Order
 from .record import Origin
 from .store import Store, new_id
+
+# Code that was written for Vertex finds these on every backend, so that it can be tried here.
+_OUTPUT_FOLDERS = {
+    "AIP_MODEL_DIR": "model",
+    "AIP_CHECKPOINT_DIR": "checkpoints",
+    "AIP_TENSORBOARD_LOG_DIR": "logs",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,10 @@ class Plan:
     warnings: tuple[str, ...]
 
     def receipt(self) -> list[str]:
-        data = [f"{'in place':<18}  {path} ← {source}" for path, source in self.launch.data.items()]
+        data = [
+            f"{'copied' if source.copied else 'in place':<18}  {path} ← {source}"
+            for path, source in self.launch.data.items()
+        ]
         packages = [f"{'package':<18}  {line}" for line in self.requirements.listed()]
         return [*self.captured.receipt.lines(), *data, *packages]
 
@@ -74,7 +85,7 @@ def make_plan(
     framework = spec.framework or inference.framework_of(captured.packages, captured.references)
     spawns = framework == "torch" and inference.spawns_ranks(captured.references)
     _check_roles(order, framework)
-    python = order.backend.python(order.pools, framework)
+    python = order.backend.python(spec, order.pools, framework)
     if python.version or python.interpreter:
         check_syntax(captured, python.version, python.interpreter)
     requirements = _requirements(order, captured, python)
@@ -94,6 +105,7 @@ def make_plan(
         spawns_ranks=spawns,
         hide_rank_variables=framework == "none" and inference.uses_torch(captured.packages),
         env=variables.env,
+        output_folders={name: folder for name, folder in _OUTPUT_FOLDERS.items() if name in captured.signs},
         secret_names=(*variables.secrets, *variables.references),
         setup=spec.setup,
         packages=Packages(requirements.pins, not python.is_users, tuple(requirements.lines), python.keep),
@@ -102,6 +114,8 @@ def make_plan(
         limits=order.limits,
     )
     name = spec.name or _default_name(program, origin)
+    brief = Brief(name, spec, order.pools, launch, order.control.dry_run)
+    remarks = order.backend.remarks(brief)
     gpus = any(pool.accelerator and pool.accelerator.gpus for pool in order.pools)
     return Plan(
         store=store,
@@ -113,11 +127,12 @@ def make_plan(
         name=name,
         shape=_describe(nodes),
         launch=launch,
-        request=order.backend.plan(store.folder(launch.job_id).site, Brief(name, spec, order.pools, launch)),
-        notes=tuple(notes),
+        request=order.backend.plan(store.folder(launch.job_id).site, brief),
+        notes=(*notes, *remarks.notes),
         warnings=(
             *captured.warnings,
             *requirements.warnings,
+            *remarks.warnings,
             *captured.check(launch.world_size, framework, gpus),
         ),
     )
@@ -127,6 +142,7 @@ def _requirements(order: Order, captured: capture.Captured, python: NodePython) 
     requirements = order.requirements.copy()
     if not python.is_kernels and not order.spec.requirements:
         add_installed(requirements, captured.packages, pins_only=python.is_users)
+    add_drivers(requirements, order.data, python)
     return requirements
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import time
 from collections import deque
 
-from ..runtime.events import Event, first_cause, source_of
+from ..runtime.events import Event, first_cause, is_symptom, source_of
 from ..runtime.launch import Launch
 from ..snapshot import Failure, Rank, Snapshot, State
 from .curves import Curves
@@ -58,8 +57,10 @@ class Progress:
             case "warning":
                 self._warnings[event["text"]] = None
 
-    def fail(self, summary: str, hint: str = "", traceback: str = "") -> None:
+    def fail(self, summary: str, hint: str = "", traceback: str = "", *, explains_loss: bool = False) -> None:
         """For what no agent could report."""
+        for failure in filter(is_symptom, self._failures if explains_loss else ()):
+            failure["late"] = True
         if not any(failure["summary"] == summary for failure in self._failures):
             self._last_event_at = time.time()
             self._failures.append(
@@ -78,7 +79,11 @@ class Progress:
         for failure in self._failures:
             if failure.get("lost") == node:  # its peers saw only a closed connection
                 failure.update(known)
-        self.fail(**known)
+        self.fail(known["summary"], traceback=last_words)
+
+    @property
+    def at_work(self) -> bool:
+        return not {"succeeded", "failed", "lost"}.issuperset(self._nodes.values())
 
     @property
     def doomed(self) -> bool:
@@ -87,7 +92,11 @@ class Progress:
 
     def snapshot(self, *, over: bool, cancelled_at: float | None, activity: str = "") -> Snapshot:
         succeeded = list(self._nodes.values()).count("succeeded") == len(self._launch.nodes)
-        uncancelled = (each for each in self._failures if each["time"] < (cancelled_at or math.inf))
+        uncancelled = (
+            each
+            for each in self._failures
+            if not cancelled_at or (each["time"] < cancelled_at and not is_symptom(each))
+        )
         cause = None if succeeded else first_cause(uncancelled)
         if not over:
             state = State.RUNNING if self._started_at else State.PENDING

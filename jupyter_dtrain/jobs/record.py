@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from ..runtime.launch import with_tuples
 from ..snapshot import Snapshot, State
 
 FORMAT = 1
@@ -41,6 +42,12 @@ class Record:
     warnings: tuple[str, ...] = ()
     receipt: tuple[str, ...] = ()
     format: int = FORMAT
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Record:
+        if saved["format"] > FORMAT:
+            raise ValueError("a newer format")
+        return cls(**{**with_tuples(saved), "origin": Origin(**saved["origin"])})
 
     def first_snapshot(self) -> Snapshot:
         return Snapshot(

@@ -27,6 +27,10 @@ def new_id() -> str:
     return _LETTERS[first % len(_LETTERS)] + "".join(alphabet[byte % len(alphabet)] for byte in others)
 
 
+def is_id(text: str) -> bool:
+    return bool(_ID.fullmatch(text))
+
+
 class Store:
     def __init__(self, home: Path | None = None) -> None:
         self.home = (home or _default_home()).expanduser().resolve()
@@ -39,7 +43,7 @@ class Store:
 
     def ids(self) -> list[str]:
         try:
-            return sorted(filter(_ID.fullmatch, os.listdir(self._jobs)))
+            return sorted(filter(is_id, os.listdir(self._jobs)))
         except FileNotFoundError:
             return []
         except OSError as error:

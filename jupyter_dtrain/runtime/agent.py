@@ -18,6 +18,7 @@ from .frameworks import Peer, Seat
 from .launch import STOP_FILE, TOKEN_VARIABLE, Launch
 from .link import Link
 from .masking import Masker
+from .mirror import Mirror
 from .network import ReservedPort, interface_of
 from .post import Post
 from .preparation import Preparation, Unprepared
@@ -38,7 +39,12 @@ class Agent:
         self._launch, self._post = launch, post
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
-        self._events = EventWriter(post.out, post.node, listener=Echo(post.node) if post.echo else None)
+        self._mirror = post.mirror and Mirror(post.out, post.mirror, post.node, post.every)
+        incarnation, echo = (
+            self._mirror.incarnation if self._mirror else 0,
+            Echo(post.node) if post.echo else None,
+        )
+        self._events = EventWriter(post.out, post.node, first_incarnation=incarnation, listener=echo)
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a signal handler
         self._deadline = time.monotonic() + (launch.timeout or math.inf)
         self._stop_at = math.inf
@@ -51,18 +57,30 @@ class Agent:
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
+        if self._mirror:
+            if (status := self._mirror.earlier_status()) is not None:
+                return status
+            self._mirror.start()
+            if self._mirror.incarnation:
+                self._events.write(
+                    "warning", text=f"The platform restarted node {self._post.node}, from the top."
+                )
         self._events.write("node", state="up", host=socket.gethostname(), pid=os.getpid())
         try:
             self._work()
         except OSError as error:
             self._fail_on(error)
         self._check_disk()
+        status = 0 if self._succeeded else 1
+        self._events.write("node", state="ended", succeeded=self._succeeded)
+        self._events.close()
+        # Before the barrier, since a platform may end every node as soon as one has exited.
+        if self._mirror:
+            self._mirror.finish(status)
         if self._link:
             self._link.send("done")
             self._wait(lambda: self._released)
-        self._events.write("node", state="ended", succeeded=self._succeeded)
-        self._events.close()
-        return 0 if self._succeeded else 1
+        return status
 
     def _work(self) -> None:
         post = self._post
@@ -85,6 +103,8 @@ class Agent:
             ranks.close()
             port.release()
         workspace.collect(post.out / "artifacts" / str(post.node))
+        if self._mirror:
+            self._mirror.send_files()
 
     # Steps
 
@@ -179,7 +199,10 @@ class Agent:
                 self._halt()
             elif self._signal:
                 name = signal.Signals(self._signal).name
-                self._fail(summary=f"node {self._post.node} was stopped from outside the job, by {name}")
+                self._fail(
+                    summary=f"node {self._post.node} was stopped from outside the job, by {name}",
+                    outside=True,
+                )
             elif time.monotonic() >= self._deadline:
                 summary = f"the job ran past its timeout of {self._launch.timeout:g} s"
                 self._fail(summary=summary, hint="Give it longer with --timeout.")

@@ -18,6 +18,15 @@ def main() -> None:
         from . import packages
 
         sys.exit(packages.main(_BUNDLE, *map(Path, arguments)))
+    if role == "data":
+        from . import transfer
+
+        launch, path, target, complaint = arguments
+        sys.exit(transfer.main(Path(launch), path, Path(target), Path(complaint)))
+    if role == "trial":
+        from . import trial
+
+        trial.main(_BUNDLE, *map(Path, arguments))
     sys.exit(_run_agent(arguments))
 
 
@@ -37,6 +46,8 @@ def _run_agent(arguments: list[str]) -> int:
     parser.add_argument("--leader", metavar="HOST:PORT", help="where node 0 listens")
     parser.add_argument("--listener", type=int, metavar="FD", help="node 0's socket, if it is open already")
     parser.add_argument("--echo", action="store_true", help="print the log too, with rank tags")
+    parser.add_argument("--mirror", type=Path, help="a folder in a mounted store, to which --out is copied")
+    parser.add_argument("--every", type=float, default=2, help="seconds between two such copies")
     given = parser.parse_args(arguments)
 
     host, _, port = (given.leader or "").rpartition(":")
@@ -48,6 +59,8 @@ def _run_agent(arguments: list[str]) -> int:
         folder=given.folder.resolve(),
         leader=(host.strip("[]"), int(port)) if given.leader else None,
         listener=None if given.listener is None else socket.socket(fileno=given.listener),
+        mirror=given.mirror,
+        every=given.every,
         echo=given.echo,
     )
     return Agent(Launch.read(given.launch), post).run()

@@ -38,7 +38,7 @@ class Ballast:
             self._path.unlink()
 
 
-def _segment(stream: Path, number: int) -> Path:
+def segment_path(stream: Path, number: int) -> Path:
     return stream / f"{number:06d}.jsonl"
 
 
@@ -46,10 +46,15 @@ class EventWriter:
     """Appends to a new stream, from any thread. After a failed write, `error` is set and logs are dropped."""
 
     def __init__(
-        self, out: Path, node: int, attempt: int = 0, listener: Callable[[Event], object] | None = None
+        self,
+        out: Path,
+        node: int,
+        attempt: int = 0,
+        first_incarnation: int = 0,
+        listener: Callable[[Event], object] | None = None,
     ) -> None:
         self._listener = listener
-        for incarnation in itertools.count():
+        for incarnation in itertools.count(first_incarnation):
             self._stream = out / "events" / f"{attempt}-{node}-{incarnation}"
             with contextlib.suppress(FileExistsError):
                 self._stream.mkdir(parents=True)
@@ -78,7 +83,7 @@ class EventWriter:
     def _append(self, line: bytes) -> None:
         if self._size >= SEGMENT_BYTES:
             self._segment, self._size = self._segment + 1, 0
-        path = _segment(self._stream, self._segment)
+        path = segment_path(self._stream, self._segment)
         try:
             with open(path, "ab") as file:
                 file.write(line)
@@ -106,10 +111,10 @@ class EventReader:
     def _unread(self, name: str) -> Iterator[tuple[Event, str, list[int]]]:
         stream, node = self._events / name, int(name.split("-")[1])
         segment, offset, expected = self._cursors.get(name, (0, 0, 0))
-        while _segment(stream, segment).exists():
+        while segment_path(stream, segment).exists():
             # Asked first: once there is a next segment, this one is complete.
-            complete = _segment(stream, segment + 1).exists()
-            with open(_segment(stream, segment), "rb") as file:
+            complete = segment_path(stream, segment + 1).exists()
+            with open(segment_path(stream, segment), "rb") as file:
                 file.seek(offset)
                 for line in file:
                     if not line.endswith(b"\n"):
@@ -143,6 +148,11 @@ def first_cause(failures: Iterable[Event]) -> Event | None:
         key=lambda each: (each.get("late", False), each.get("echo", False), each["time"]),
         default=None,
     )
+
+
+def is_symptom(failure: Event) -> bool:
+    """Whether it only shows that something has ended a process, and not why."""
+    return "lost" in failure or any(failure.get(mark) for mark in ("echo", "late", "outside"))
 
 
 def source_of(event: Event) -> str:

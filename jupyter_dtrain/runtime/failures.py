@@ -23,6 +23,10 @@ _ECHO = re.compile(
     re.IGNORECASE,
 )
 _MEMORY_HINT = "Use a smaller batch or model, or fewer --procs on each node."
+_KERAS_HINT = (
+    "Keras 3's fit does not work across several workers. Keras 2's does: add "
+    "--pip tf-keras --env TF_USE_LEGACY_KERAS=1, and use tf.keras. Or write the training loop yourself."
+)
 _LONGEST_CAUSE = 300
 _LONGEST_TRACEBACK = 16_000
 
@@ -46,7 +50,7 @@ class Describer:
         return {
             "summary": f"rank {rank} failed{_at(places[-1:])}: {_shorten(cause, _LONGEST_CAUSE)}",
             "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
-            "hint": _MEMORY_HINT if out_of_memory else "",
+            "hint": _MEMORY_HINT if out_of_memory else _KERAS_HINT if _is_keras_3_on_workers(text) else "",
             "echo": bool(_ECHO.search(said)),
         }
 
@@ -106,6 +110,11 @@ class Describer:
             return frame.group()
         place = label[0].upper() + label[1:] if label.startswith("cell") else label
         return f"{place}, line {line}" + (f", in {function}" if function not in (None, "<module>") else "")
+
+
+def _is_keras_3_on_workers(traceback_text: str) -> bool:
+    distributed = "PerReplica" in traceback_text or "ParameterServerStrategy" in traceback_text
+    return distributed and "/keras/src/" in traceback_text and "TF_CONFIG" in os.environ
 
 
 def signal_name(number: int) -> str:

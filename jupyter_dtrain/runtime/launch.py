@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -41,6 +42,32 @@ class Packages:
 
 
 @dataclass(frozen=True)
+class Source:
+    """Where some of a job's data comes from, and how it gets on to a node."""
+
+    origin: str  # a path on the node, or a URI
+    copied: bool = False  # else it is linked, which only a path can be
+    cached: bool = False  # the machine outlives the job, so it keeps what it downloads
+
+    @classmethod
+    def here(cls, origin: str) -> Source:
+        """For a job on this machine: a path is used in place, and a URI comes through the cache."""
+        return cls(origin, copied=True, cached=True) if "://" in origin else cls(os.path.abspath(origin))
+
+    def __str__(self) -> str:
+        return self.origin
+
+    @property
+    def driver(self) -> str | None:
+        """The package that reads it, if it is in a store."""
+        if "://" not in self.origin:
+            return None
+        from ..storage import scheme_of
+
+        return scheme_of(self.origin).driver
+
+
+@dataclass(frozen=True)
 class Launch:
     job_id: str
     framework: str
@@ -48,10 +75,11 @@ class Launch:
     spawns_ranks: bool = False  # the code starts its own processes, so each node gets one
     hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
     env: dict[str, str] = field(default_factory=dict)
+    output_folders: dict[str, str] = field(default_factory=dict)  # variables that name a folder of the output
     secret_names: tuple[str, ...] = ()
     setup: tuple[str, ...] = ()
     packages: Packages = field(default_factory=Packages)
-    data: dict[str, str] = field(default_factory=dict)  # by path in the job's folder, what is linked there
+    data: dict[str, Source] = field(default_factory=dict)  # by path in the job
     timeout: float | None = None
     limits: Limits = Limits()
 
@@ -75,6 +103,10 @@ class Launch:
     def read(cls, path: Path) -> Launch:
         saved = json.loads(path.read_text(encoding="utf-8"))
         saved["nodes"] = tuple(Node(**node) for node in saved["nodes"])
+        saved["data"] = {
+            path: Source(each) if isinstance(each, str) else Source(**each)
+            for path, each in saved["data"].items()
+        }
         saved["limits"] = Limits(**saved["limits"])
         saved["packages"] = Packages(**with_tuples(saved["packages"]))
         return cls(**with_tuples(saved))

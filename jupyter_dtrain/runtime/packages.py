@@ -118,7 +118,10 @@ def _install(
         held = [f"{name}=={version}" for name, version in kept.items() if name not in named]
         Path(scratch, "kept.txt").write_text("\n".join(held), encoding="utf-8")
         while True:
-            lines = [f"{name}{'<=' if name in relaxed else '=='}{version}" for name, version in pins.items()]
+            lines = [
+                f"{_for_this_hardware(name)}{'<=' if name in relaxed else '=='}{version}"
+                for name, version in pins.items()
+            ]
             Path(scratch, "wanted.txt").write_text("\n".join([*lines, *packages.asked]), encoding="utf-8")
             hashed = any("--hash" in line for line in packages.asked)  # then pip takes no unhashed constraint
             said = _pip(python, ["-r", "wanted.txt", *([] if hashed else ["-c", "kept.txt"])], scratch)
@@ -131,6 +134,16 @@ def _install(
                 raise _Failed(f"pip says: {(errors or said.splitlines() or ['nothing'])[-1]}")
             print(f"Trying again with earlier versions allowed for {', '.join(sorted(loosened))}.")
             relaxed |= loosened
+
+
+def _for_this_hardware(name: str) -> str:
+    """The kernel may have had no accelerator, and so the build for CPUs."""
+    if os.path.exists("/dev/nvidiactl"):
+        return {"jax": "jax[cuda12]", "tensorflow": "tensorflow[and-cuda]"}.get(
+            _OTHER_NAMES.get(name, name), name
+        )
+    has_tpu = os.path.exists("/dev/accel0") or any(each.startswith("TPU_") for each in os.environ)
+    return "jax[tpu]" if name == "jax" and has_tpu else name.replace("tensorflow-macos", "tensorflow")
 
 
 def _pip(python: Path, arguments: list[str], folder: str) -> str | None:

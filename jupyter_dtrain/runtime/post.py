@@ -16,4 +16,6 @@ class Post:
     folder: Path  # the node's own
     leader: tuple[str, int] | None = None  # where node 0 listens; not needed with one node
     listener: socket.socket | None = None  # for node 0, if the backend has opened it already
+    mirror: Path | None = None  # a mounted store, to which `out` is copied
+    every: float = 2  # seconds between two such copies
     echo: bool = False  # print the log too, for a platform's console

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
+import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
-from . import machine
+from . import data, machine
 from .events import EventWriter
 from .helpers import OUTPUT_VARIABLE
-from .launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch
+from .launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch, Source
 from .post import Post
 from .workspace import Workspace
 
@@ -33,17 +36,26 @@ class Preparation:
             events,
             run,
         )
+        self._credentials = data.take_lent_credentials()
         self.python = sys.executable
         self.env = self._environment()
 
     def carry_out(self) -> None:
         self._workspace.create()
-        for path, source in self._launch.data.items():
-            self._link(path, Path(source))
+        for name, folder in self._launch.output_folders.items():
+            if name not in self.env:
+                (self._workspace.output / folder).mkdir()
+                self.env[name] = f"{self._workspace.output / folder}/"
+        sources = self._launch.data
+        awaiting_driver = [
+            path for path, each in sources.items() if each.driver and not find_spec(each.driver)
+        ]
+        self._provide_data(path for path in sources if path not in awaiting_driver)
         for command in self._launch.setup:
             self._set_up(command)
         if self._launch.packages.pins or self._launch.packages.asked:
             self._provide_packages()
+        self._provide_data(awaiting_driver)
 
     def _environment(self) -> dict[str, str]:
         node = self._launch.nodes[self._post.node]
@@ -63,17 +75,34 @@ class Preparation:
             SECRETS_VARIABLE: " ".join(self._launch.secret_names),
         }
 
-    def _link(self, path: str, source: Path) -> None:
-        if not source.exists():
-            raise Unprepared(f"node {self._post.node} finds no {source}", "Check --data and --mount.")
-        place = self._workspace.place_of(path)
-        if not (place.exists() and place.samefile(source)):
-            if not self._workspace.holds(place):
+    def _provide_data(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            source, place = self._launch.data[path], self._workspace.place_of(path)
+            if not source.driver and not os.path.exists(source.origin):
+                raise Unprepared(f"node {self._post.node} finds no {source}", "Check --data and --mount.")
+            if not source.driver and place.exists() and place.samefile(source.origin):
+                continue
+            if not (os.path.isabs(path) or self._workspace.holds(place)):
                 raise Unprepared(f"{path} is outside the job's folder", "Give --data a path inside it.")
-            place.parent.mkdir(parents=True, exist_ok=True)
-            if place.is_dir() and not any(place.iterdir()):
-                place.rmdir()
-            place.symlink_to(source)
+            try:
+                data.link(place, self._copy(path, source) if source.copied else Path(source.origin))
+            except OSError as error:
+                summary = f"node {self._post.node} can't put {source} at {path}: {error.strerror}"
+                raise Unprepared(summary, "Give --data a relative path that is not in use.") from None
+
+    def _copy(self, path: str, source: Source) -> Path:
+        """The copy lies outside the job's folder, so that it is never taken for something the job wrote."""
+        self._events.write("node", state="copying")
+        folder = self._post.folder / "data" / str(list(self._launch.data).index(path))
+        shutil.rmtree(folder, ignore_errors=True)  # left by an agent that was killed
+        folder.mkdir(parents=True)
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        copy, complaint = folder / "copy" / Path(path).name, folder / "complaint"
+        arguments = (self._post.bundle / "lib", "data", self._post.launch, path, copy, complaint)
+        if self._run([self.python, *map(str, arguments)], {**self._credentials, **self.env}):
+            said = complaint.read_text(encoding="utf-8") if complaint.exists() else "The log says why."
+            raise Unprepared(f"{source} could not be copied to node {self._post.node}", said)
+        return copy
 
     def _set_up(self, command: str) -> None:
         self._events.write("node", state="setting up")

@@ -17,7 +17,7 @@ from typing import Any
 
 from . import artifacts
 from .events import EventReader, first_cause
-from .launch import STOP_FILE, TOKEN_VARIABLE, Launch, Packages
+from .launch import STOP_FILE, TOKEN_VARIABLE, Launch, Packages, Source
 
 
 def main(bundle: Path, interactive: bool) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--no-install", action="store_true", help="use this Python's packages as they are")
     parser.add_argument(
-        "--data", action="append", default=[], metavar="PATH=DIR", help="where its data is now"
+        "--data", action="append", default=[], metavar="PATH=SOURCE", help="where its data is now"
     )
     parser.add_argument("--node", type=int, help="run only this node, as one of several machines")
     parser.add_argument("--leader", metavar="HOST:PORT", help="with --node: where node 0 listens")
@@ -59,9 +59,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _adapted(launch: Launch, given: argparse.Namespace) -> Launch:
-    moved = {
-        path: os.path.abspath(source or path) for path, _, source in (d.partition("=") for d in given.data)
-    }
+    moved = {path: Source.here(origin or path) for path, _, origin in (d.partition("=") for d in given.data)}
     packages = Packages(launch.packages.pins, install_pins=False) if given.no_install else launch.packages
     nodes = launch.nodes
     if given.node is None:

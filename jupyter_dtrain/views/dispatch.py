@@ -11,7 +11,7 @@ from ..errors import Refused
 from ..spec.flags import convert_all
 from ..spec.values import suggest
 from . import arguments, help
-from .grammar import VERBS
+from .grammar import VERBS, WHERE
 from .session import Session
 from .words import Word
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _ASKS_FOR_HELP = ("--help", "-h")
 _OWN_MODULE = {
+    "build": "building",
     "export": "exporting",
     "submit": "submitting",
     "doctor": "doctor",
@@ -68,7 +69,12 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
 
     command = Command(given.positional, given.flags, given.rest, cell, problems)
     if name not in _OWN_MODULE:
+        where = {
+            key: given.flags.pop(key) for key in list(given.flags) if key in WHERE or key not in verb.flags
+        }
         command.flags = convert_all(verb.flags, given.flags, problems)
+        if where:
+            session.look_also(where, problems)
         Refused.raise_for(problems)
     module = importlib.import_module(f"{__package__}.{_OWN_MODULE.get(name, 'managing')}")
     return getattr(module, f"run_{name}")(session, command)

@@ -15,7 +15,7 @@ from ..backends import Check
 from ..errors import DTrainError, Refused
 from ..jobs import errands, surroundings
 from ..jobs.folder import Unreadable
-from ..jobs.order import config_files, make_order
+from ..jobs.order import config_files, make_place
 from ..jobs.store import HOME_VARIABLE, Store
 from ..spec.layers import Layer
 from ..spec.values import format_size
@@ -69,7 +69,9 @@ def _store(store: Store) -> Iterator[Check]:
 
 def _settings_and_backend(session: Session, command: Command) -> Iterator[Check]:
     try:
-        order = make_order(Layer(command.flags), (), surroundings.config(), session.namespace, [])
+        problems: list[str] = []
+        place = make_place(Layer(command.flags), surroundings.config(), session.namespace, problems)
+        Refused.raise_for(problems)
     except Refused as error:
         yield Check("settings", "not usable", str(error))
         return
@@ -78,5 +80,5 @@ def _settings_and_backend(session: Session, command: Command) -> Iterator[Check]
     yield Check(
         "settings", (", ".join(map(str, files.paths)) or "no dtrain.toml, so the defaults hold") + profiles
     )
-    for check in errands.diagnose(order.backend_class, order.options):
-        yield Check(f"{order.spec.backend}: {check.subject}", check.finding, check.fix)
+    for check in errands.call(place.backend_class, place.options, "diagnose", place.spec):
+        yield Check(f"{place.spec.backend}: {check.subject}", check.finding, check.fix)

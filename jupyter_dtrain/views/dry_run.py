@@ -23,12 +23,13 @@ def describe(plan: Plan) -> str:
         "secrets": ", ".join(launch.secret_names),
         "pulls": ", ".join(spec.pull),
     }
+    request = {key: value for key, value in plan.request.items() if not key.startswith("_")}
     sections = {
         "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
         "What travels": plan.receipt(),
         "Notes": plan.notes,
         "Warnings": plan.warnings,
-        f"Request to the {spec.backend} backend": [json.dumps(plan.request, indent=2, ensure_ascii=False)],
+        f"Request to the {spec.backend} backend": [json.dumps(request, indent=2, ensure_ascii=False)],
     }
     return "\n\n".join(
         title + "\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items() if lines

@@ -35,6 +35,14 @@ def _switch(name: str, help: str, short: str = "") -> Flag:
     return Flag(name, "", help, values.switch, "switch", short=short, field=name)
 
 
+WHERE = {name: SUBMIT_FLAGS[name] for name in ("backend", "profile", "staging")}
+
+
+def _on_jobs(words: str, summary: str, flags: Mapping[str, Flag] | None = None) -> Verb:
+    """Given a backend, it also sees the jobs that other machines have submitted there."""
+    return Verb(words, summary, {**(flags or {}), **WHERE}, backend_flags=True)
+
+
 _JSON = _switch("json", "Print JSON.")
 _PROGRAM = _flags(
     Flag("module", "MODULE", "Run a module, as `python -m` does.", short="m", group="what"),
@@ -75,9 +83,15 @@ VERBS = {
         },
         backend_flags=True,
     ),
-    "list": Verb("", "List all jobs, newest first.", _flags(_JSON)),
-    "status": Verb("[JOB]", "Show a job's card.", _flags(_JSON)),
-    "logs": Verb(
+    "build": Verb(
+        "[SCRIPT | -m MODULE] [-- ARGS]",
+        "Bake the job into an image, push it to --image-repo, and print its digest.",
+        {**_PROGRAM, **{name: each for name, each in SUBMIT_FLAGS.items() if name != "as"}},
+        backend_flags=True,
+    ),
+    "list": _on_jobs("", "List all jobs, newest first.", _flags(_JSON)),
+    "status": _on_jobs("[JOB]", "Show a job's card.", _flags(_JSON)),
+    "logs": _on_jobs(
         "[JOB]",
         "Print a job's whole log.",
         _flags(
@@ -87,14 +101,14 @@ VERBS = {
             _switch("follow", "Go on printing until the job ends.", short="f"),
         ),
     ),
-    "attach": Verb("[JOB]", "Show a job live, and take over the variables that it pulls."),
-    "wait": Verb(
+    "attach": _on_jobs("[JOB]", "Show a job live, and take over the variables that it pulls."),
+    "wait": _on_jobs(
         "[JOB]",
         "Wait for a job, and fail unless it succeeds.",
         _flags(Flag("timeout", "DURATION", "Give up after this long.", values.duration, field="timeout")),
     ),
-    "cancel": Verb("[JOB…]", "Stop jobs."),
-    "delete": Verb(
+    "cancel": _on_jobs("[JOB…]", "Stop jobs."),
+    "delete": _on_jobs(
         "[JOB…]",
         "Remove jobs that have ended, with all that they stored.",
         _flags(
@@ -104,19 +118,37 @@ VERBS = {
                 "All that ended this long ago, such as 30d.",
                 values.duration,
                 field="age",
-            )
+            ),
+            _switch("model", "Remove the models that were registered from them too."),
         ),
     ),
-    "pull": Verb("[JOB] [NAMES]", "Bind a job's pulled variables in this kernel."),
-    "download": Verb(
-        "[JOB]",
-        "Copy a job's artifacts to this disk. No file is overwritten.",
-        _flags(Flag("to", "DIR", "Default: a folder named after the job's id.", field="to")),
+    "pull": _on_jobs("[JOB] [NAMES]", "Bind a job's pulled variables in this kernel."),
+    "download": _on_jobs(
+        "[JOB | URI]",
+        "Copy a job's artifacts, or what is in an object store, to this disk. No file is overwritten.",
+        _flags(Flag("to", "DIR", "Default: named after the job's id, or as in the store.", field="to")),
     ),
+    "register": _on_jobs(
+        "[JOB]",
+        "Put a job's model into its backend's model registry.",
+        _flags(
+            Flag(
+                "path",
+                "FOLDER",
+                "The model's, among the artifacts. Default: where one is seen.",
+                field="path",
+            ),
+            Flag(
+                "serving-image", "URI", "Default: the backend's own for such a model.", field="serving_image"
+            ),
+            Flag("model-name", "NAME", "Default: the job's.", values.job_name, field="model_name"),
+        ),
+    ),
+    "upload": Verb("PATH URI", "Copy a file or folder to an object store, skipping what is there."),
     "doctor": Verb(
         "",
         "Check what is installed and configured, and say how to mend what is not.",
-        {name: SUBMIT_FLAGS[name] for name in ("backend", "profile")},
+        WHERE,
         backend_flags=True,
     ),
 }

@@ -28,13 +28,16 @@ def for_verb(command: str, name: str) -> str:
     if in_notebook and "SCRIPT" in verb.words:
         usage += f"\n      %{command} {name} [flags] [-- ARGS], as the first line of a cell"
     groups: dict[str, list[Flag]] = {}
-    for flag in {**verb.flags, **verb.all_flags()}.values():
+    on_jobs = verb.backend_flags and "SCRIPT" not in verb.words
+    for flag in (verb.flags if on_jobs else {**verb.flags, **verb.all_flags()}).values():
         groups.setdefault(flag.group or "flags", []).append(flag)
     sections = [
         f"{group.capitalize()}:\n{_rows((_spelling(flag), flag.help) for flag in flags)}"
         for group, flags in groups.items()
     ]
     notes = [_JOB] if "JOB" in verb.words else [textwrap.fill(_EXPANSION, _WIDTH)] if in_notebook else []
+    if on_jobs:
+        notes.append(f"It takes each backend's own flags too, as `{command} submit --help` lists them.")
     return "\n\n".join([usage, verb.summary, *sections, *notes])
 
 

@@ -32,6 +32,7 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
         "state": job.state,
         "activity": job.activity,
         "backend": job.backend,
+        "link": job.link or None,
         "framework": job.framework,
         "shape": job.shape,
         "submitted_at": _moment(job.submitted_at),

@@ -6,7 +6,6 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import DTrainError, Refused
@@ -21,7 +20,7 @@ from .session import Session, interruptible
 
 
 def run_list(session: Session, command: Command) -> None:
-    snapshots = [snapshot for _, snapshot in _all_jobs(session)]
+    snapshots = _all_jobs(session)
     if command.flags.get("json"):
         print(json.dumps([listing.as_json(snapshot) for snapshot in snapshots], indent=2))
     else:
@@ -85,13 +84,16 @@ def run_delete(session: Session, command: Command) -> None:
         raise Refused("Name jobs or give --older-than, not both.")
     else:
         limit = time.time() - age
-        doomed = [handle for handle, job in _all_jobs(session) if job.ended_at and job.ended_at <= limit]
+        doomed = [
+            session.find(job.id) for job in _all_jobs(session) if job.ended_at and job.ended_at <= limit
+        ]
         if not doomed:
             print("No job ended that long ago.")
     problems = []
     for handle in doomed:
         try:
-            handle.delete()
+            for model in handle.delete(models=command.flags.get("model", False)):
+                print(f"Deleted the model {model}.")
             print(f"Deleted job {handle.id}.")
         except DTrainError as error:
             problems.append(str(error))
@@ -118,7 +120,23 @@ def run_pull(session: Session, command: Command) -> None:
     print(f"Pulled {', '.join(names)} from job {handle.id}.")
 
 
+def run_register(session: Session, command: Command) -> None:
+    _require_name(session, command, "register")
+    print(f"Registered {session.find_one(command.words).register(command.flags)}")
+
+
+def run_upload(session: Session, command: Command) -> None:
+    from . import uploading
+
+    uploading.upload(session, command)
+
+
 def run_download(session: Session, command: Command) -> None:
+    if command.words and "://" in str(command.words[0]):
+        from . import uploading
+
+        uploading.download(session, command)
+        return
     handle = session.find_one(command.words)
     if not handle.snapshot(figures=False).artifact_count and handle.finished:
         print(f"Job {handle.id} wrote no files.")
@@ -131,22 +149,31 @@ def run_download(session: Session, command: Command) -> None:
     print(f"Downloaded {len(placed)} file{'s' * (len(placed) != 1)} to {to}.")
 
 
-def _all_jobs(session: Session) -> Iterable[tuple[Handle, Snapshot]]:
+def _all_jobs(session: Session) -> list[Snapshot]:
     def report(error: Unreadable) -> None:
         print(error, file=sys.stderr)
 
+    found = []
     for folder in session.store.newest_first(on_unreadable=report):
-        handle = Handle(session.store, folder)
         try:
-            yield handle, handle.snapshot(figures=False)
+            found.append(Handle(session.store, folder).snapshot(figures=False))
         except Unreadable as error:
             report(error)
+    if session.place:
+        from ..jobs import elsewhere
+
+        found += elsewhere.snapshots(session.store, session.place)
+    return sorted(found, key=lambda job: -job.submitted_at)
 
 
 def _named_jobs(session: Session, command: Command, verb: str) -> list[Handle]:
+    _require_name(session, command, verb)
+    return [session.find(word) for word in command.words] or [session.find()]
+
+
+def _require_name(session: Session, command: Command, verb: str) -> None:
     if not command.words and not session.pulls:
         raise Refused(f"Say which job to {verb}, as in `dtrain {verb} last`. `dtrain list` shows them all.")
-    return [session.find(word) for word in command.words] or [session.find()]
 
 
 def _job_and_names(session: Session, command: Command) -> tuple[Handle, list[str]]:

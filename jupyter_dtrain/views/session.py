@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Refused
-from ..jobs import lookup
+from ..jobs import lookup, surroundings
 from ..jobs.handle import Handle
 from ..jobs.job import Job
 from ..jobs.store import Store
 from .screens import Screen, current_screen
 
 if TYPE_CHECKING:
+    from ..jobs.order import Place
     from .pulls import Pulls
 
 
@@ -31,6 +32,7 @@ class Session:
     namespace: dict[str, Any] = field(default_factory=dict)
     screen: Screen = field(default_factory=current_screen)
     store: Store = field(default_factory=Store)
+    place: Place | None = None
 
     @property
     def command(self) -> str:
@@ -41,7 +43,29 @@ class Session:
             reference = reference.id
         elif isinstance(reference, str) and isinstance(self.namespace.get(reference), Job):
             reference = self.namespace[reference].id
-        return lookup.find(self.store, str(reference))
+        try:
+            return lookup.find(self.store, str(reference))
+        except lookup.NotFound:
+            if not self.place:
+                raise
+            from ..jobs import elsewhere
+
+            if adopted := elsewhere.adopt(
+                self.store, self.place, None if reference == lookup.LAST else str(reference)
+            ):
+                return adopted
+            raise
+
+    def look_also(self, flags: dict[str, Any], problems: list[str]) -> None:
+        """At the jobs that other machines have submitted to the backend that these flags choose."""
+        from ..jobs.order import make_place
+        from ..spec.layers import Layer
+
+        self.place = make_place(Layer(flags), surroundings.config(), self.namespace, problems)
+        problems += [
+            f"--{key} is not a flag of the {self.place.spec.backend} backend. Add --backend."
+            for key in self.place.foreign
+        ]
 
     def find_one(self, words: list[Any]) -> Handle:
         if len(words) > 1:

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain import backends
+from tests.standins.registry import isolated_environment, push_base, registry
+from tests.standins.vertex import Vertex
 
-HARNESSES = ["local", "relay"]
+HARNESSES = ["local", "relay", "vertex", "vertex_sdist", "vertex_image"]
 
 
 @dataclass
@@ -47,3 +49,62 @@ def relay(project, yard, monkeypatch):
         leftovers=lambda job_id: list(yard.glob(job_id)),
     )
     backends.installed.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def _stand_in(tmp_path_factory):
+    with Vertex(tmp_path_factory.mktemp("vertex")) as server:
+        yield server
+
+
+@pytest.fixture
+def google(_stand_in, project, index, monkeypatch):
+    """The stand-in for Vertex AI and Cloud Storage."""
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", _stand_in.storage_endpoint)
+    _stand_in.faults.api_quota = 10**6  # these tests poll far more often than a job would
+    yield _stand_in
+    _stand_in.reset()
+
+
+@pytest.fixture
+def vertex(google):
+    where = {
+        "backend": "vertex",
+        "project": google.project,
+        "region": google.region,
+        "endpoint": google.endpoint,
+    }
+    return Harness(
+        {**where, "staging": f"gs://{google.bucket}/{os.urandom(4).hex()}", "poll": 0.2},
+        lose_next_reply=lambda: setattr(google.faults, "lose_create_replies", 1),
+        leftovers=lambda job_id: [each for each in (*google.objects(), *google.jobs) if job_id in str(each)],
+    )
+
+
+@pytest.fixture
+def vertex_sdist(vertex):
+    vertex.flags["package"] = "sdist"
+    return vertex
+
+
+@pytest.fixture(scope="session")
+def _registry():
+    with registry() as host:
+        yield host
+
+
+@pytest.fixture
+def base_image(_registry, tmp_path_factory, monkeypatch):
+    for name, value in isolated_environment(tmp_path_factory.mktemp("images")).items():
+        monkeypatch.setenv(name, value)
+    return push_base(f"{_registry}/base:latest")
+
+
+@pytest.fixture
+def vertex_image(vertex, base_image):
+    vertex.flags |= {
+        "package": "image",
+        "image": base_image,
+        "image_repo": f"{base_image.partition('/')[0]}/jobs",
+    }
+    return vertex

@@ -156,7 +156,7 @@ def test_help_names_every_flag(verb, capsys):
     assert main([verb, "--help"]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith(f"Usage: dtrain {verb}")
-    assert all(f"--{name}" in printed for name in VERBS[verb].all_flags())
+    assert all(f"--{name}" in printed for name in VERBS[verb].flags)
 
 
 def test_doctor():

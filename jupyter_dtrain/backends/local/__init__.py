@@ -15,12 +15,14 @@ from pathlib import Path
 
 from ...errors import DTrainError, Refused
 from ...locks import Lock
+from ...runtime.data import credentials_to_lend
 from ...runtime.environment import belongs_to_kernel, looks_secret
 from ...runtime.launch import JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ...runtime.machine import usable_cores
-from ...spec import Pool
+from ...spec import JobSpec, Pool
 from ...spec.flags import flag
-from ..base import Backend, Brief, Check, Layout, NodePython, Request, Site, Status
+from ..base import Backend, Brief, Check, Layout, NodePython, Request, Say, Site, Status
+from . import containers
 from .gpus import lay_out, visible_gpus
 
 MOST_RANKS = 256
@@ -36,20 +38,25 @@ class LocalOptions:
 
 class LocalBackend(Backend[LocalOptions]):
     Options = LocalOptions
-    honours = frozenset({"accelerator"})
+    honours = frozenset({"accelerator", "image", "dockerfile"})
     ignores_the_rest = True
     default_timeout = None
     poll_seconds = 0.1
-    uses_sdk = False
+    remote = False
 
     def __init__(self, options: LocalOptions) -> None:
         super().__init__(options)
         self._agents: dict[int, subprocess.Popen[bytes]] = {}
 
     def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
-        return lay_out(pools, framework, visible_gpus())
+        layout = lay_out(pools, framework, visible_gpus())
+        if self.options.python and any(pool.image for pool in pools):
+            return Layout(layout.nodes, (*layout.notes, "Ignored --python: an image brings its own."))
+        return layout
 
-    def python(self, pools: Sequence[Pool], framework: str) -> NodePython:
+    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+        if any(pool.image for pool in pools):
+            return NodePython()
         if self._python() == sys.executable:
             return NodePython(is_kernels=True)
         return NodePython(interpreter=self._python(), is_users=True)
@@ -74,16 +81,16 @@ class LocalBackend(Backend[LocalOptions]):
             [*agent, "--node", str(node), "--folder", str(site.private / str(node))]
             for node in range(len(launch.nodes))
         ]
-        return {"host": socket.gethostname(), "commands": commands}
+        return {"host": socket.gethostname(), "commands": commands, **containers.plan(site, brief)}
 
-    def diagnose(self) -> list[Check]:
+    def diagnose(self, spec: JobSpec) -> list[Check]:
         machine = Check("machine", f"{usable_cores()} cores, {len(visible_gpus())} GPUs")
         try:
-            return [machine, Check("ranks' Python", self._python())]
+            return [machine, Check("ranks' Python", self._python()), containers.diagnose()]
         except Refused as error:
             return [machine, Check("ranks' Python", "not usable", fix=str(error))]
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str]) -> None:
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         if request["host"] != socket.gethostname():
             raise Refused(f"It was meant for {request['host']}, which never started it. Submit it again.")
         inherited = {
@@ -91,14 +98,16 @@ class LocalBackend(Backend[LocalOptions]):
             for name, value in os.environ.items()
             if not belongs_to_kernel(name) and not looks_secret(name, value)
         }
-        env = {**inherited, **secrets, JOB_VARIABLE: site.id, TOKEN_VARIABLE: os.urandom(32).hex()}
+        lent = credentials_to_lend(Launch.read(site.launch).data.values(), os.environ)
+        env = {**inherited, **lent, **secrets, JOB_VARIABLE: site.id, TOKEN_VARIABLE: os.urandom(32).hex()}
         try:
             site.private.mkdir()
             site.out.mkdir(exist_ok=True)
-            # Opened here and handed to node 0, so that no other job can take the port in between.
-            with socket.create_server(("127.0.0.1", 0), backlog=MOST_RANKS) as listener:
-                for node in range(len(request["commands"])):
-                    self._start(site, request["commands"], node, listener, env)
+            if "images" in request:
+                for node, command in enumerate(containers.keepers(site, request)):
+                    self._start(site, node, command, env)
+            else:
+                self._start_agents(site, request["commands"], env)
         except OSError as error:
             self.cancel(site, request, force=True)
             raise Refused(f"Its agents could not be started: {error}.") from None
@@ -122,12 +131,12 @@ class LocalBackend(Backend[LocalOptions]):
         return Status(over=len(gone) == len(nodes), gone=gone)
 
     def read(self, site: Site, request: Request) -> None:
-        """Only an agent that was killed leaves files where they were written."""
+        """Only an agent that was killed leaves files where they were written, or a container."""
         left = [
             node for node in range(len(request["commands"])) if (site.private / str(node) / "work").exists()
         ]
         if (
-            left
+            (left or ("images" in request and containers.left_behind(site)))
             and not any(Lock(lock).held() for lock in site.private.glob("*.lock"))
             and request["host"] == socket.gethostname()
         ):
@@ -147,6 +156,8 @@ class LocalBackend(Backend[LocalOptions]):
                 f"{JOB_VARIABLE}={site.id}",
                 frozenset(agent.pid for agent in self._agents.values() if agent.poll() is None),
             )
+            if "images" in request:
+                containers.remove(site)
         else:
             (site.out / STOP_FILE).touch()
 
@@ -162,19 +173,20 @@ class LocalBackend(Backend[LocalOptions]):
             raise Refused(f"--python {given}: no such program. Give an interpreter or a virtual environment.")
         return os.path.abspath(found)
 
+    def _start_agents(self, site: Site, commands: list[list[str]], env: Mapping[str, str]) -> None:
+        if len(commands) == 1:
+            self._start(site, 0, commands[0], env)
+            return
+        # Opened here and handed to node 0, so that no other job can take the port in between.
+        with socket.create_server(("127.0.0.1", 0), backlog=MOST_RANKS) as listener:
+            leader, handed = ["--leader", f"127.0.0.1:{listener.getsockname()[1]}"], listener.fileno()
+            self._start(site, 0, [*commands[0], *leader, "--listener", str(handed)], env, handed)
+            for node in range(1, len(commands)):
+                self._start(site, node, [*commands[node], *leader], env)
+
     def _start(
-        self,
-        site: Site,
-        commands: list[list[str]],
-        node: int,
-        listener: socket.socket,
-        env: Mapping[str, str],
+        self, site: Site, node: int, command: list[str], env: Mapping[str, str], *inherited: int
     ) -> None:
-        command, inherited = commands[node], []
-        if len(commands) > 1:
-            command = [*command, "--leader", f"127.0.0.1:{listener.getsockname()[1]}"]
-            if node == 0:
-                command, inherited = [*command, "--listener", str(listener.fileno())], [listener.fileno()]
         # The agent inherits the lock, so that any later follower can tell whether it lives.
         with Lock(site.private / f"{node}.lock") as lock, open(site.private / f"{node}.log", "wb") as log:
             self._agents[node] = subprocess.Popen(

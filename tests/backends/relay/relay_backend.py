@@ -27,13 +27,13 @@ class RelayBackend(Backend[RelayOptions]):
     def plan(self, site, brief):
         return self._local.plan(self._far(site), brief)
 
-    def submit(self, site, request, secrets):
+    def submit(self, site, request, secrets, say):
         if self._fault("quota"):
             raise Refused("The yard is full.")
         far = self._far(site)
         shutil.copytree(site.bundle, far.bundle)
         shutil.copy(site.launch, far.launch)
-        self._local.submit(far, request, secrets)
+        self._local.submit(far, request, secrets, say)
         if self._fault("lose-reply"):
             raise ConnectionError("the reply was lost")
 
@@ -53,7 +53,7 @@ class RelayBackend(Backend[RelayOptions]):
     def cancel(self, site, request, *, force=False):
         self._local.cancel(self._far(site), request, force=force)
 
-    def diagnose(self):
+    def diagnose(self, spec):
         print("an SDK's chatter")
         there = Path(self.options.yard).is_dir()
         return [Check("yard", self.options.yard, fix="" if there else f"mkdir {self.options.yard}")]

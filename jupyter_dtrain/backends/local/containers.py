@@ -1,0 +1,76 @@
+"""The backend's side of --image. Each node gets a keeper: a process that runs its agent in a container."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from ...errors import Refused
+from ..base import Brief, Check, Request, Site
+
+_BOOT = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from jupyter_dtrain.backends.local.keeper import main; main(sys.argv[2])"
+)
+_REMOVAL_SECONDS = 120
+
+
+def plan(site: Site, brief: Brief) -> Request:
+    """What the request gains: nothing for a job without an image."""
+    images = [pool.image for pool in brief.pools for _ in range(pool.replicas)]
+    dockerfile = brief.spec.dockerfile
+    if not dockerfile and not any(images):
+        return {}
+    from ...images import problem_with
+
+    problems = [f"--image {image}: {found}" for image in images if image and (found := problem_with(image))]
+    if dockerfile and not os.path.isfile(dockerfile):
+        problems.append(f"--dockerfile {dockerfile}: there is no such file. Check the path.")
+    mounts = [
+        str(site.private.parent),
+        *(each.origin for each in brief.launch.data.values() if not each.driver),
+    ]
+    problems += [
+        f"{path} can't be mounted in a container, since it has a colon. Rename it, or link to it."
+        for path in mounts
+        if ":" in path
+    ]
+    Refused.raise_for(problems)
+    return {"images": images, "dockerfile": dockerfile and os.path.abspath(dockerfile), "mounts": mounts}
+
+
+def keepers(site: Site, request: Request) -> list[list[str]]:
+    """The command of each node's."""
+    boot = [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[3])]
+    job = {"site": {key: str(value) for key, value in vars(site).items()}, "request": request}
+    (site.private / "job.json").write_text(json.dumps(job))
+    return [[*boot, str(site.private / str(node))] for node in range(len(request["images"]))]
+
+
+def diagnose() -> Check:
+    from ...images.engines import NoEngine, find_engine
+
+    try:
+        return Check("containers", f"--image runs under {find_engine().name}")
+    except NoEngine as faults:  # no fix, since few jobs need one
+        return Check("containers", f"no engine works, so --image is ignored: {faults}")
+
+
+def note_removal(site: Site, node: int, command: list[str]) -> None:
+    """Kept on disk before the container is made, so that it goes even if its keeper is killed."""
+    (site.private / f"{node}.container").write_text(json.dumps(command))
+
+
+def left_behind(site: Site) -> bool:
+    return any(site.private.glob("*.container"))
+
+
+def remove(site: Site, node: int | str = "*") -> None:
+    for note in site.private.glob(f"{node}.container"):
+        with suppress(OSError, ValueError, subprocess.TimeoutExpired):
+            subprocess.run(json.loads(note.read_bytes()), capture_output=True, timeout=_REMOVAL_SECONDS)
+        note.unlink(missing_ok=True)

@@ -1,0 +1,214 @@
+"""Google's SDK, over REST. Only the follower and short-lived helpers import this module.
+
+Jobs and models go in and out as the API's own JSON, and every error comes out as an `ApiError`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import google.auth
+import google.auth.exceptions
+import google.auth.transport.requests
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import aiplatform_v1
+from google.protobuf import json_format
+
+from ...errors import DTrainError
+from .options import CREDENTIALS_VARIABLE, ID_LABEL, is_loopback
+
+Resource = dict[str, Any]
+
+_TIMEOUT = 60  # the SDK has none of its own
+_MOST_PAGES = 3  # the first may be empty
+_LOG_IN = "Log in with: gcloud auth application-default login"
+
+
+class ApiError(DTrainError):
+    """`code` is the HTTP status, or None where there was no reply, so that the call may have taken effect."""
+
+    def __init__(self, code: int | None, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class NoCredentials(DTrainError):
+    pass
+
+
+class Api:
+    def __init__(self, project: str | None, region: str, endpoint: str | None, key_file: str | None) -> None:
+        self._project, self.region, self._endpoint = project, region, endpoint
+        if key_file:  # by the environment, so that the bucket is reached with the same
+            os.environ[CREDENTIALS_VARIABLE] = key_file
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, str | None]:
+        if is_loopback(self._endpoint):  # a token must never go to an emulator
+            return AnonymousCredentials(), None
+        try:
+            credentials, project = google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])
+        except google.auth.exceptions.DefaultCredentialsError as error:
+            raise NoCredentials(
+                f"Google has no credentials here ({str(error).partition('. ')[0]}). {_LOG_IN}"
+            ) from None
+        return credentials, project
+
+    @property
+    def project(self) -> str:
+        if project := self._project or self._identity[1]:
+            return project
+        raise NoCredentials(
+            "No Google Cloud project is set. Add --project ID, or: gcloud config set project ID"
+        )
+
+    @property
+    def parent(self) -> str:
+        return f"projects/{self.project}/locations/{self.region}"
+
+    def account(self) -> str:
+        """Who we are, once the credentials have been seen to work."""
+        if self.token() is None:
+            return "none, for an emulator"
+        return str(getattr(self._identity[0], "service_account_email", "a user's own"))
+
+    def token(self) -> str | None:
+        credentials = self._identity[0]
+        if not credentials.valid:
+            with _translated():
+                credentials.refresh(google.auth.transport.requests.Request())
+        return str(credentials.token) if credentials.token else None
+
+    # Jobs
+
+    def create_job(self, job: Mapping[str, Any]) -> Resource:
+        message = _parse(aiplatform_v1.CustomJob, job)
+        with _translated():
+            return _plain(
+                self._jobs.create_custom_job(parent=self.parent, custom_job=message, timeout=_TIMEOUT)
+            )
+
+    def get_job(self, name: str) -> Resource:
+        with _translated():
+            return _plain(self._jobs.get_custom_job(name=name, timeout=_TIMEOUT))
+
+    def find_jobs(self, job_id: str | None = None, most: int = 100) -> list[Resource]:
+        """Those with this id of ours, or with any."""
+        wanted = f"labels.{ID_LABEL}={job_id}" if job_id else f"labels.{ID_LABEL}:*"
+        with _translated():
+            pages = self._jobs.list_custom_jobs(
+                {"parent": self.parent, "filter": wanted, "page_size": 100}, timeout=_TIMEOUT
+            )
+            return [_plain(job) for _, job in zip(range(most), pages, strict=False)]
+
+    def cancel_job(self, name: str) -> None:
+        with _unless_refused(400, 404):  # it has ended already
+            self._jobs.cancel_custom_job(name=name, timeout=_TIMEOUT)
+
+    def delete_job(self, name: str) -> None:
+        with _unless_refused(404):
+            self._jobs.delete_custom_job(name=name, timeout=_TIMEOUT)
+
+    def last_log_lines(self, job: Resource, *, service_only: bool = False) -> list[tuple[str, str]]:
+        """Task and text, oldest first. It is one page, since a whole project may make only 60 a minute."""
+        from google.cloud import logging_v2
+
+        options = {"api_endpoint": self._endpoint} if is_loopback(self._endpoint) else None
+        client = logging_v2.Client(
+            project=self.project, credentials=self._identity[0], _use_grpc=False, client_options=options
+        )
+        terms = ['resource.type="ml_job"', f'resource.labels.job_id="{job["name"].rpartition("/")[2]}"']
+        terms += [
+            f'timestamp>="{job["createTime"]}"',
+            *['resource.labels.task_name="service"'] * service_only,
+        ]
+        body: dict[str, Any] = {"resourceNames": [f"projects/{self.project}"], "filter": " AND ".join(terms)}
+        body |= {"orderBy": "timestamp desc", "pageSize": 500}
+        with _translated():  # list_entries would fetch page after page, with no timeout
+            for _ in range(_MOST_PAGES):
+                page = client._connection.api_request("POST", "/entries:list", data=body, timeout=_TIMEOUT)
+                if page.get("entries") or "nextPageToken" not in page:
+                    break
+                body["pageToken"] = page["nextPageToken"]
+        entries = {
+            (each.get("timestamp", ""), each.get("insertId", "")): each for each in page.get("entries", ())
+        }
+        return [
+            (each["resource"]["labels"].get("task_name", ""), str(text).rstrip())
+            for _, each in sorted(entries.items())
+            if (text := each.get("textPayload") or each.get("jsonPayload", {}).get("message"))
+        ]
+
+    # Models
+
+    def upload_model(self, model: Mapping[str, Any]) -> str:
+        order = {"parent": self.parent, "model": _parse(aiplatform_v1.Model, model)}
+        with _translated():
+            done = self._models.upload_model(order, timeout=_TIMEOUT).result(timeout=1800)
+        return f"{done.model}@{done.model_version_id}"
+
+    def find_models(self, job_id: str) -> list[Resource]:
+        with _translated():
+            wanted = {"parent": self.parent, "filter": f"labels.{ID_LABEL}={job_id}"}
+            return [_plain(model) for model in self._models.list_models(wanted, timeout=_TIMEOUT)]
+
+    def delete_model(self, name: str) -> None:
+        with _unless_refused(404):
+            self._models.delete_model(name=name, timeout=_TIMEOUT).result(timeout=600)
+
+    @functools.cached_property
+    def _jobs(self) -> Any:
+        return self._client(aiplatform_v1.JobServiceClient)
+
+    @functools.cached_property
+    def _models(self) -> Any:
+        return self._client(aiplatform_v1.ModelServiceClient)
+
+    def _client(self, kind: Any) -> Any:
+        endpoint = self._endpoint or f"{self.region}-aiplatform.googleapis.com"
+        return kind(
+            transport="rest", credentials=self._identity[0], client_options={"api_endpoint": endpoint}
+        )
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except GoogleAPICallError as error:
+        # The message starts with the method and address, which say nothing to a user.
+        message = (
+            error.message.partition(": ")[2]
+            if error.message.startswith(("GET ", "POST ", "DELETE "))
+            else error.message
+        )
+        raise ApiError(
+            int(error.code or 500), message + (f" {_LOG_IN}" if error.code == 401 else "")
+        ) from None
+    except (OSError, google.auth.exceptions.TransportError) as error:
+        raise ApiError(None, f"Vertex did not answer ({type(error).__name__})") from None
+    except google.auth.exceptions.GoogleAuthError as error:
+        raise ApiError(401, f"the credentials could not be renewed ({str(error)[:200]}). {_LOG_IN}") from None
+
+
+@contextlib.contextmanager
+def _unless_refused(*codes: int) -> Iterator[None]:
+    try:
+        with _translated():
+            yield
+    except ApiError as error:
+        if error.code not in codes:
+            raise
+
+
+def _parse(kind: Any, fields: Mapping[str, Any]) -> Any:
+    return kind.wrap(json_format.ParseDict(fields, kind.pb()()))
+
+
+def _plain(message: Any) -> Resource:
+    return dict(json_format.MessageToDict(type(message).pb(message)))

@@ -1,0 +1,71 @@
+"""Checks credentials, API, region and bucket. It writes one small object, and removes it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from ... import storage
+from ...errors import DTrainError
+from ..base import Check
+from . import explain
+from .api import Api, ApiError
+
+
+def checks(api: Api, staging: str | None) -> Iterator[Check]:
+    yield Check("SDK", f"google-cloud-aiplatform {version('google-cloud-aiplatform')}")
+    try:
+        yield Check("credentials", api.account())
+        yield Check("project", api.project)
+    except DTrainError as error:
+        yield Check("credentials", "not usable", str(error))
+        return
+    yield from _service(api)
+    yield _bucket(api, staging)
+
+
+def _service(api: Api) -> Iterator[Check]:
+    try:
+        api.find_jobs(most=1)
+    except ApiError as error:
+        if error.code in (400, 404, 501) or (error.code is None and "ConnectionError" in str(error)):
+            yield Check(
+                "region",
+                f"{api.region}: {error}",
+                "Check the network, and choose a --region such as us-central1.",
+            )
+        else:
+            advice = (
+                explain.refusal(error.code, str(error), api.project, api.region) or f"{error}\nTry again."
+            )
+            finding, _, fix = advice.partition("\n")
+            yield Check("API", finding, fix)
+        return
+    yield Check("API", "enabled")
+    yield Check("region", api.region)
+
+
+def _bucket(api: Api, staging: str | None) -> Check:
+    create = f"gcloud storage buckets create gs://{api.project}-dtrain --location {api.region}"
+    if not staging or not staging.startswith("gs://") or storage.problem_with(staging):
+        return Check(
+            "bucket",
+            "none is set",
+            f"{create}\nThen add --staging gs://{api.project}-dtrain, or put it in dtrain.toml.",
+        )
+    probe = storage.Location(staging) / "dtrain" / f"doctor-{os.urandom(4).hex()}"
+    try:
+        probe.write(b"\n")
+        probe.remove()
+    except storage.StorageError as error:
+        return Check("bucket", f"{staging} can't be written", str(error))
+    try:
+        place = str(probe.bucket_info()["location"]).lower()
+    except storage.StorageError:  # the role for objects does not show the bucket itself
+        return Check("bucket", f"{staging} can be written")
+    near = place == api.region or api.region.startswith("europe" if place == "eu" else f"{place}-")
+    return Check(
+        "bucket",
+        f"{staging}, in {place}" + ("" if near else f". From {api.region} that is slower, and costs more."),
+    )

@@ -1,0 +1,180 @@
+"""Vertex's machines and the accelerators that each takes. The table ages, so an unknown one only warns."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ...spec import Pool
+from ...spec.accelerator import Accelerator
+from ...spec.values import suggest
+
+GIB = 1 << 30
+DEFAULT = "n1-standard-4"
+REDUCER = "n1-highcpu-16"
+ANY_GPU = "L4"
+
+API_NAMES = {
+    **{name: f"NVIDIA_TESLA_{name}" for name in ("T4", "P4", "V100", "A100")},
+    **{
+        name: f"NVIDIA_{name.replace('-', '_')}"
+        for name in ("A100-80GB", "L4", "B200", "GB200", "RTX-PRO-6000")
+    },
+    "H100": "NVIDIA_H100_80GB",
+    "H100-MEGA-80GB": "NVIDIA_H100_MEGA_80GB",
+    "H200": "NVIDIA_H200_141GB",
+    "TPU-V2": "TPU_V2",
+    "TPU-V3": "TPU_V3",
+}
+_RETIRED = {"K80": "T4", "P100": "T4"}
+_NOT_OFFERED = {"n1-standard-1", "n1-standard-2", "n1-highcpu-2", "n1-highcpu-4", "n1-highcpu-8"}
+_CPU_ONLY = re.compile(r"(e2|n2|n4|c2|m1)-(standard|highmem|highcpu|ultramem|megamem)-(\d+)")
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    cpus: int
+    memory: float  # GiB
+    gbps: int
+    takes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    needs_gpus: bool = True
+
+
+def _n1() -> Iterator[Machine]:
+    for cpus in (2, 4, 8, 16, 32, 64, 96):
+        small = tuple(count for count in (1, 2, 4) if count == 4 or cpus <= 16 * count)
+        large = tuple(count for count in (1, 2, 4, 8) if count == 8 or cpus <= 8 * count)
+        for kind, memory in (("standard", 3.75), ("highmem", 6.5), ("highcpu", 0.9)):
+            if (name := f"n1-{kind}-{cpus}") not in _NOT_OFFERED:
+                takes = {"T4": small, "P4": small, "V100": large}
+                yield Machine(name, cpus, memory * cpus, min(32, max(10, 2 * cpus)), takes, needs_gpus=False)
+
+
+def _with_gpus() -> Iterator[Machine]:
+    for count, gbps in ((1, 24), (2, 32), (4, 50), (8, 100)):
+        yield Machine(f"a2-highgpu-{count}g", 12 * count, 85 * count, gbps, {"A100": (count,)})
+        yield Machine(f"a2-ultragpu-{count}g", 12 * count, 170 * count, gbps, {"A100-80GB": (count,)})
+        yield Machine(f"a3-highgpu-{count}g", 26 * count, 234 * count, 25 * count, {"H100": (count,)})
+        yield Machine(
+            f"g4-standard-{48 * count}", 48 * count, 180 * count, 50 * count, {"RTX-PRO-6000": (count,)}
+        )
+    for cpus, count, gbps in ((4, 1, 10), (8, 1, 16), (12, 1, 16), (16, 1, 32), (32, 1, 32)):
+        yield Machine(f"g2-standard-{cpus}", cpus, 4 * cpus, gbps, {"L4": (count,)})
+    for count, gbps in ((2, 32), (4, 50), (8, 100)):
+        yield Machine(f"g2-standard-{12 * count}", 12 * count, 48 * count, gbps, {"L4": (count,)})
+    yield Machine("a2-megagpu-16g", 96, 1360, 100, {"A100": (16,)})
+    yield Machine("a3-megagpu-8g", 208, 1872, 200, {"H100-MEGA-80GB": (8,)})
+    yield Machine("a3-ultragpu-8g", 224, 2952, 400, {"H200": (8,)})
+    yield Machine("a4-highgpu-8g", 224, 3968, 400, {"B200": (8,)})
+    yield Machine("a4x-highgpu-4g", 140, 884, 400, {"GB200": (4,)})
+
+
+MACHINES = {machine.name: machine for machine in (*_n1(), *_with_gpus())}
+
+
+def is_known(name: str) -> bool:
+    return name in MACHINES or bool(_CPU_ONLY.fullmatch(name))
+
+
+def bandwidth(name: str) -> int | None:
+    """In Gbit/s."""
+    if found := _CPU_ONLY.fullmatch(name):
+        return min(16 if found[1] == "e2" else 32, 2 * int(found[3]))
+    return MACHINES[name].gbps if name in MACHINES else None
+
+
+def fill_in(pool: Pool) -> Pool:
+    """The pool with both its machine and its accelerator named. A `ValueError` offers valid ones."""
+    accelerator = pool.accelerator if pool.accelerator and pool.accelerator.count else None
+    machine = MACHINES.get(pool.machine or "")
+    if accelerator and accelerator.type == "gpu":
+        accelerator = Accelerator(next(iter(machine.takes)) if machine else ANY_GPU, accelerator.count)
+    if accelerator and accelerator.type not in API_NAMES:
+        known = [name for name in API_NAMES if not name.startswith("TPU")]
+        close = suggest(accelerator.type, map(str.lower, known)) or f" It has {', '.join(known)}."
+        instead = f" Use {_RETIRED[accelerator.type]}." if accelerator.type in _RETIRED else close
+        raise ValueError(f"Vertex offers no {accelerator.type}.{instead}")
+
+    if pool.machine is None:
+        default = REDUCER if pool.role == "reduction-server" and not (pool.cpus or pool.memory) else None
+        return pool.replace(machine=default or _smallest(pool, accelerator).name, accelerator=accelerator)
+    if machine and machine.needs_gpus and not pool.accelerator:
+        [(kind, (count,))] = machine.takes.items()
+        accelerator = Accelerator(kind, count)
+    _check(pool, machine, accelerator)
+    return pool.replace(accelerator=accelerator)
+
+
+def _smallest(pool: Pool, accelerator: Accelerator | None) -> Machine:
+    fitting = [machine for machine in MACHINES.values() if _takes(machine, accelerator)]
+    if not fitting:
+        assert accelerator
+        raise ValueError(f"no machine has {accelerator}. {_nearest(accelerator, None)}")
+    large_enough = [machine for machine in fitting if _is_large_enough(machine, pool)]
+    if not large_enough:
+        largest = max(fitting, key=lambda machine: machine.memory)
+        raise ValueError(
+            f"no machine{f' with {accelerator}' if accelerator else ''} in our table is that large. "
+            f"The largest is {largest.name}, with {largest.cpus} cores and {largest.memory:g}G. "
+            "Ask for less, or name one with --machine."
+        )
+    # Unless the user has sized it, each GPU gets four cores to feed it, and the usual share of memory.
+    fed = 4 * (accelerator.count if accelerator else 1)
+    return min(large_enough, key=lambda m: (m.cpus < fed, m.cpus, "highcpu" in m.name, m.memory))
+
+
+def _check(pool: Pool, machine: Machine | None, accelerator: Accelerator | None) -> None:
+    name = pool.machine or ""
+    if name in _NOT_OFFERED:
+        raise ValueError(f"Vertex does not offer {name}. The nearest are {DEFAULT} and {REDUCER}.")
+    if accelerator and _CPU_ONLY.fullmatch(name):
+        raise ValueError(f"{name} takes no accelerator. {_nearest(accelerator, None)}")
+    if machine and not _takes(machine, accelerator):
+        options = "; ".join(
+            f"{kind}:{' or '.join(map(str, counts))}" for kind, counts in machine.takes.items()
+        )
+        others = _nearest(accelerator, machine) if accelerator else f"Without GPUs, use {DEFAULT}."
+        raise ValueError(f"{name} can't have {accelerator or 'no GPU'}. It takes {options}. {others}")
+    if machine and not _is_large_enough(machine, pool):
+        raise ValueError(
+            f"{name} has {machine.cpus} cores and {machine.memory:g}G, which is less than --cpus or --memory "
+            "asks. Leave out --machine, and one that fits is picked."
+        )
+
+
+def _takes(machine: Machine, accelerator: Accelerator | None) -> bool:
+    return (
+        accelerator.count in machine.takes.get(accelerator.type, ())
+        if accelerator
+        else not machine.needs_gpus
+    )
+
+
+def _is_large_enough(machine: Machine, pool: Pool) -> bool:
+    cpus, memory = (need.request if need else 0 for need in (pool.cpus, pool.memory))
+    return machine.cpus >= cpus and machine.memory * GIB >= memory
+
+
+def _nearest(accelerator: Accelerator, to: Machine | None) -> str:
+    def distance(choice: tuple[Machine, int]) -> tuple[float, float, bool]:
+        machine, count = choice
+        cpus = to.cpus if to else 4 * count
+        return (
+            abs(math.log(count / accelerator.count)),
+            abs(machine.cpus - cpus),
+            "standard" not in machine.name,
+        )
+
+    choices = [
+        (machine, count) for machine in MACHINES.values() for count in machine.takes.get(accelerator.type, ())
+    ]
+    best = {count: machine for machine, count in sorted(choices, key=distance, reverse=True)}
+    counts = sorted(best, key=lambda count: distance((best[count], count)))[:2]
+    return (
+        "Nearest: "
+        + ", or ".join(f"{best[count].name} with {accelerator.type}:{count}" for count in counts)
+        + "."
+    )

@@ -1,0 +1,96 @@
+"""Puts a job's model into the Vertex AI Model Registry, and takes it out again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ... import images, storage
+from ...errors import Refused
+from ..base import Request, Site
+from ..staging import Staging
+from . import containers, explain
+from .api import Api, ApiError
+from .options import ID_LABEL
+
+# What Google's prebuilt serving images look for.
+_MODEL_FILES = {
+    "tensorflow": ("saved_model.pb",),
+    "torch": ("model.mar",),
+    "none": ("model.joblib", "model.pkl"),
+}
+_HOW_TO_SAVE = "Save it in os.environ['AIP_MODEL_DIR'] or dtrain.output_dir()"
+
+
+def register(api: Api, site: Site, request: Request, choices: Mapping[str, str]) -> str:
+    """Returns the model's name. Doing it twice gives the same model."""
+    folder, files = _model_folder(Staging(request["_staging"], site.id), choices.get("path"))
+    image = choices.get("serving_image") or _serving_image(files, api.region)
+    if problem := images.problem_with(image):
+        raise Refused(f"--serving-image {image}: {problem}")
+    job = request["customJob"]
+    model = {
+        "displayName": choices.get("model_name", job["displayName"]),
+        "artifactUri": folder.uri,
+        "containerSpec": {"imageUri": image},
+        "labels": job["labels"],
+        **{key: job[key] for key in job.keys() & {"encryptionSpec"}},
+    }
+    try:
+        for earlier in api.find_models(job["labels"][ID_LABEL]):
+            if all(earlier.get(key) == model[key] for key in ("displayName", "artifactUri", "containerSpec")):
+                return f"{earlier['name'].partition('@')[0]}@{earlier.get('versionId', 1)}"
+        return api.upload_model(model)
+    except ApiError as error:
+        raise Refused(
+            explain.refusal(error.code, str(error), api.project, api.region) or f"{error}. Try again."
+        ) from None
+
+
+def unregister(api: Api, site: Site) -> list[str]:
+    names = [model["name"].partition("@")[0] for model in api.find_models(site.id)]
+    for name in names:
+        api.delete_model(name)
+    return names
+
+
+def _model_folder(staging: Staging, path: str | None) -> tuple[storage.Location, list[str]]:
+    """Among the artifacts of the first node: where --path says, else where a model is seen to be."""
+    roots = [staging.job / "aip", *(staging.out / "artifacts" / "0" / kind for kind in ("output", "work"))]
+    folders: dict[tuple[storage.Location, str], list[str]] = {}
+    for root in roots:
+        for name in root.sizes():
+            folder, _, file = name.rpartition("/")
+            folders.setdefault((root, folder), []).append(file)
+    if path is not None:
+        wanted = path.strip("/").removeprefix("./").removeprefix(".")
+        found = [
+            (root, wanted) for root, folder in folders if f"{folder}/".startswith(f"{wanted}/".lstrip("/"))
+        ]
+    else:
+        known = {file for files in _MODEL_FILES.values() for file in files}
+        found = [place for place, files in folders.items() if known & set(files)]
+        found += [
+            (root, "model")
+            for root, folder in folders
+            if root == roots[0] and f"{folder}/".startswith("model/")
+        ]
+        found += [(root, "") for root, _ in folders if root == roots[1]]
+    if not found:
+        others = ", ".join(sorted({folder or "." for _, folder in folders})[:8])
+        choose = f", or choose with --path among: {others}" if others else ""
+        raise Refused(f"The job has no model{f' in {path}' if path else ''}. {_HOW_TO_SAVE}{choose}.")
+    root, folder = found[0]
+    return root / folder, folders.get(found[0], [])
+
+
+def _serving_image(files: list[str], region: str) -> str:
+    for framework, names in _MODEL_FILES.items():
+        if set(names) & set(files):
+            return (
+                f"{containers.registry(region)}/vertex-ai/prediction/{containers.SERVING[framework]}:latest"
+            )
+    expected = ", ".join(name for names in _MODEL_FILES.values() for name in names)
+    raise Refused(
+        f"Google's serving images load one of {expected}, and the model has none of them. "
+        "Save it in such a form, or give your own with --serving-image."
+    )

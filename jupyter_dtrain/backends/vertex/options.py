@@ -1,0 +1,163 @@
+"""Vertex's own flags, with the defaults of Google's tools. Nothing here needs the network."""
+
+from __future__ import annotations
+
+import configparser
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...spec import values
+from ...spec.flags import flag
+
+CREDENTIALS_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
+ID_LABEL = "dtrain-id"
+_USUAL_REGION = "us-central1"
+
+
+def _matching(pattern: str, example: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if not re.fullmatch(pattern, text := values.text(value).strip()):
+            raise ValueError(f"expected {example}.")
+        return text
+
+    return parse
+
+
+_project = _matching(
+    r"([a-z0-9.-]+:)?[a-z0-9][a-z0-9-]{0,29}", "a project's id or number, such as my-project"
+)
+_region = _matching(r"[a-z]+-[a-z]+\d+", "a region, and not a zone, such as europe-west4")
+
+
+def _label(item: Any) -> tuple[str, str]:
+    key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
+    key, value = str(key), str(value).lower() if isinstance(value, bool) else str(value)
+    text = key + value
+    if (
+        not (re.fullmatch(r"[^\W\d_][\w-]{0,62}", key) and re.fullmatch(r"[\w-]{0,63}", value))
+        or text != text.lower()
+    ):
+        raise ValueError(
+            "expected KEY=VALUE, each up to 63 lowercase letters, digits, _ and -, with a letter first."
+        )
+    if key == ID_LABEL:
+        raise ValueError(f"{ID_LABEL} is how the job is found again. Choose another key.")
+    return key, value
+
+
+def _endpoint(value: Any) -> str:
+    url = urlsplit(text if "://" in (text := values.text(value)) else f"https://{text}")
+    if not url.hostname or url.username or url.scheme not in ("https", *["http"] * is_loopback(url.geturl())):
+        raise ValueError("expected an https:// address. Plain HTTP is only for an emulator on this machine.")
+    return f"{url.scheme}://{url.netloc}"
+
+
+def is_loopback(endpoint: str | None) -> bool:
+    return bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", urlsplit(endpoint or "").hostname or ""))
+
+
+def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
+    return flag(metavar, help, default, group="vertex", **traits)
+
+
+@dataclass(frozen=True)
+class VertexOptions:
+    project: str | None = _option("ID", "The Google Cloud project. Default: as gcloud's.", parse=_project)
+    region: str | None = _option("REGION", "Default: as gcloud's, else us-central1.", parse=_region)
+    credentials: str | None = _option(
+        "FILE", "A key file. Default: application default credentials.", path=True
+    )
+    service_account: str | None = _option(
+        "EMAIL",
+        "The account that the job runs as.",
+        parse=_matching(r"[^@\s]+@[^@\s]+", "its e-mail address"),
+    )
+    network: str | None = _option(
+        "NAME",
+        "A VPC network to peer with.",
+        parse=_matching(r"projects/\d+/global/networks/[\w-]+", "projects/NUMBER/global/networks/NAME"),
+    )
+    label: Mapping[str, str] = _option("K=V", "Label the job.", parse=_label, kind="mapping")
+    encryption_key: str | None = _option(
+        "KEY",
+        "A Cloud KMS key for the job's disks and its model.",
+        parse=_matching(
+            r"projects/[^/]+/locations/[^/]+/keyRings/[^/]+/cryptoKeys/[^/]+",
+            "projects/P/locations/REGION/keyRings/RING/cryptoKeys/KEY",
+        ),
+    )
+    tensorboard: str | None = _option(
+        "ID",
+        "A Vertex AI TensorBoard, which shows what is written to AIP_TENSORBOARD_LOG_DIR.",
+        parse=_matching(
+            r"(projects/[^/]+/locations/[^/]+/tensorboards/)?\d+", "its number, or its full name"
+        ),
+    )
+    flex_start: bool = _option("", "Queue until all the GPUs can be had at once.", False)
+    max_wait: float | None = _option(
+        "DURATION", "With --flex-start: how long to queue. Default: 24h.", parse=values.positive_duration
+    )
+    python: str | None = _option(
+        "PATH", "The ranks' interpreter. Default: the kernel's; in an image, python3."
+    )
+    endpoint: str | None = _option(
+        "URL", "Another address for the API, such as a private one.", parse=_endpoint
+    )
+    poll: float = _option(
+        "DURATION", "How often the job is asked after. Default: 5s.", 5, parse=values.positive_duration
+    )
+
+    def known_project(self) -> str | None:
+        """None leaves it to the credentials, which may have to ask the machine's metadata server."""
+        from_file = [_key_file(self.key_file()).get("project_id")] if self.key_file() else []
+        variables = _variables("GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
+        return _first_valid(_project, [self.project, *variables, *from_file, _gcloud("core", "project")])
+
+    def known_region(self) -> str:
+        variables = _variables(
+            "GOOGLE_CLOUD_REGION", "CLOUD_ML_REGION", "GOOGLE_CLOUD_LOCATION", "CLOUDSDK_AI_REGION"
+        )
+        return _first_valid(_region, [self.region, *variables, _gcloud("ai", "region")]) or _USUAL_REGION
+
+    def key_file(self) -> str | None:
+        path = self.credentials or os.environ.get(CREDENTIALS_VARIABLE)
+        return os.path.abspath(path) if path else None
+
+
+def _variables(*names: str) -> list[str | None]:
+    return [os.environ.get(name) for name in names]
+
+
+def _first_valid(parse: Callable[[Any], str], candidates: list[Any]) -> str | None:
+    for candidate in filter(None, candidates):
+        with contextlib.suppress(ValueError):  # such as the location "global"
+            return parse(candidate)
+    return None
+
+
+def _key_file(path: str | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(Path(path or "").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _gcloud(section: str, key: str) -> str | None:
+    """Read from its files, since running gcloud takes a second."""
+    home = Path(os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud"))
+    name, settings = (
+        os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME"),
+        configparser.ConfigParser(interpolation=None),
+    )
+    with contextlib.suppress(OSError, ValueError):
+        name = name or (home / "active_config").read_text().strip()
+    with contextlib.suppress(configparser.Error, ValueError):
+        settings.read(home / "configurations" / f"config_{name or 'default'}", encoding="utf-8-sig")
+    return settings.get(section, key, fallback=None)

@@ -1,0 +1,180 @@
+"""The CustomJob that Vertex is sent, as the JSON of its REST API."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import Refused
+from ...images import JOB_FOLDER
+from ...runtime.masking import MASK
+from ...spec import Pool
+from ..base import Brief, Request
+from . import containers, machines, start, tpus
+from .options import ID_LABEL, VertexOptions, is_loopback
+
+UNKNOWN_PROJECT = "<the credentials' project>"
+SDIST_MODULE = "dtrain_job"
+
+_PLACES = {"primary": 0, "worker": 1, "parameter-server": 2, "reduction-server": 2, "evaluator": 3}
+_TIMEOUT_MARGIN = 900  # the agents' own deadline comes first, which lets them save what they have
+_LONGEST_FLEX = 7 * 24 * 3600
+_MOST_VARIABLES = 100
+_SECRET = re.compile(r"(?:(projects/[\w.:-]+)/secrets/)?([\w-]{1,255})(?:(?:/versions/|:)([\w-]+))?")
+
+
+def image_of(pool: Pool, brief: Brief, options: VertexOptions) -> str:
+    return containers.image_for(pool, brief.pools, brief.spec, brief.launch.framework, options.known_region())
+
+
+def build(brief: Brief, options: VertexOptions) -> Request:
+    """The keys that start with an underscore are ours, and are not sent."""
+    spec, job_id = brief.spec, brief.launch.job_id
+    parent = f"projects/{options.known_project() or UNKNOWN_PROJECT}/locations/{options.known_region()}"
+    staging = (spec.staging or "").rstrip("/")
+    package = spec.package or ("image" if spec.dockerfile else "bundle")
+    folder = f"{staging}/dtrain/jobs/{job_id}"
+
+    pools: list[dict[str, Any]] = [{} for _ in range(1 + max(_PLACES[pool.role] for pool in brief.pools))]
+    for pool in brief.pools:
+        pools[_PLACES[pool.role]] = _machines(pool) | _program(pool, brief, options, package, folder)
+    ours = [pool for pool in brief.pools if pool.role != "reduction-server"]
+    bases = [image_of(pool, brief, options) for pool in ours] if package == "image" else []
+    tensorboard = options.tensorboard
+    job_spec = {
+        "workerPoolSpecs": pools,
+        "scheduling": _scheduling(brief, options),
+        "baseOutputDirectory": {"outputUriPrefix": f"{folder}/aip"},
+        "serviceAccount": options.service_account,
+        "network": options.network,
+        "tensorboard": f"{parent}/tensorboards/{tensorboard}"
+        if (tensorboard or "").isdigit()
+        else tensorboard,
+    }
+    job = {
+        "displayName": brief.name,
+        "labels": {ID_LABEL: job_id, **options.label},
+        "jobSpec": _present(job_spec),
+        "encryptionSpec": options.encryption_key and {"kmsKeyName": options.encryption_key},
+    }
+    return {
+        "parent": parent,
+        "customJob": _present(job),
+        "_staging": staging,
+        "_package": package,
+        "_uploads": [
+            each.origin for each in brief.launch.data.values() if not re.match(r"\w+://|/gcs/", each.origin)
+        ],
+        "_credentials": options.key_file(),
+        "_image": {
+            "repository": spec.image_repo,
+            "dockerfile": spec.dockerfile and os.path.abspath(spec.dockerfile),
+            "bases": {_built_from(spec.image_repo, base): base for base in bases},
+            "named": sorted({pool.image for pool in ours if pool.image}),
+        },
+    }
+
+
+def _built_from(repository: str | None, base: str) -> str:
+    """Stands for the job's image, whose digest is known only once it has been pushed."""
+    return f"{repository}@<the job, on {base}>"
+
+
+def completed(
+    request: Request, project: str, secrets: Mapping[str, str], images: Mapping[str, str]
+) -> dict[str, Any]:
+    """The CustomJob with what a plan must not or cannot hold. `images` are by their placeholders."""
+    job: dict[str, Any] = copy.deepcopy(request["customJob"])
+    if "tensorboard" in job["jobSpec"]:
+        job["jobSpec"]["tensorboard"] = job["jobSpec"]["tensorboard"].replace(UNKNOWN_PROJECT, project)
+    for program in programs(job):
+        if program.get("imageUri") in images:
+            program["imageUri"] = images[program["imageUri"]]
+        for variable in program.get("env", ()):
+            if variable["value"] == MASK:  # encoded, since Vertex would expand a $(…) in it
+                value = secrets[variable["name"].removeprefix(start.SECRET_VALUE)]
+                variable["value"] = base64.b64encode(value.encode(errors="surrogateescape")).decode()
+    return job
+
+
+def programs(job: Mapping[str, Any]) -> list[dict[str, Any]]:
+    pools = job["jobSpec"]["workerPoolSpecs"]
+    return [pool.get("containerSpec") or pool["pythonPackageSpec"] for pool in pools if pool]
+
+
+def _machines(pool: Pool) -> dict[str, Any]:
+    machine: dict[str, Any] = {"machineType": pool.machine}
+    if pool.topology:
+        machine["tpuTopology"] = pool.topology
+    elif pool.accelerator and pool.accelerator.type in machines.API_NAMES:
+        machine["acceleratorType"] = machines.API_NAMES[pool.accelerator.type]
+        machine["acceleratorCount"] = pool.accelerator.count
+    # The disk's type is left to Vertex, since some machines take only one.
+    disk = pool.disk and {"bootDiskSizeGb": math.ceil(pool.disk / machines.GIB)}
+    return _present({"machineSpec": machine, "replicaCount": str(pool.replicas), "diskSpec": disk})
+
+
+def _program(pool: Pool, brief: Brief, options: VertexOptions, package: str, folder: str) -> dict[str, Any]:
+    image = image_of(pool, brief, options)
+    if pool.role == "reduction-server":
+        return {"containerSpec": {"imageUri": image}}
+    mounted = start.MOUNT + folder.removeprefix("gs://")
+    arguments = ["--job", mounted, "--mount", start.MOUNT, "--every", f"{options.poll * 0.4:g}"]
+    arguments += ["--tpu"] if tpus.is_tpu(pool) else []
+    arguments += ["--secret-manager", options.endpoint or ""] if is_loopback(options.endpoint) else []
+    arguments += ["--bundle", JOB_FOLDER] if package == "image" else []
+    common = _present({"args": [*map(_literal, arguments)], "env": _secrets(brief)})
+    if package == "sdist":
+        sdist = {"packageUris": [f"{folder}/{SDIST_MODULE}.tar.gz"], "pythonModule": f"{SDIST_MODULE}.start"}
+        return {"pythonPackageSpec": {"executorImageUri": image, **sdist, **common}}
+    image = _built_from(brief.spec.image_repo, image) if package == "image" else image
+    command = [options.python or "python3", "-I", f"{mounted}/start.py"]
+    return {"containerSpec": {"imageUri": image, "command": [*map(_literal, command)], **common}}
+
+
+def _secrets(brief: Brief) -> list[dict[str, str]]:
+    """All other variables travel in staging, where fewer people can read them."""
+    variables = []
+    for name in brief.launch.secret_names:
+        if not (reference := brief.spec.secret.get(name)):
+            variables.append({"name": start.SECRET_VALUE + name, "value": MASK})
+        elif found := _SECRET.fullmatch(reference):
+            version = f"{found[1] or 'projects/-'}/secrets/{found[2]}/versions/{found[3] or 'latest'}"
+            variables.append({"name": start.SECRET_REFERENCE + name, "value": version})
+        else:
+            raise Refused(
+                f"--secret {name}=…: after = comes a secret's name in Secret Manager, and not its value. "
+                "Write NAME, NAME:VERSION or projects/P/secrets/NAME."
+            )
+    if len(variables) > _MOST_VARIABLES:
+        raise Refused(f"A Vertex job can have {_MOST_VARIABLES} secrets. Put several into one.")
+    return variables
+
+
+def _scheduling(brief: Brief, options: VertexOptions) -> dict[str, Any]:
+    timeout = math.ceil(brief.launch.timeout or 0) + _TIMEOUT_MARGIN
+    # A retry would run the user's code twice, unasked.
+    scheduling: dict[str, Any] = {"timeout": f"{timeout}s", "disableRetries": True}
+    if options.flex_start:
+        wait = options.max_wait and f"{math.ceil(options.max_wait)}s"
+        scheduling |= {
+            "timeout": f"{min(timeout, _LONGEST_FLEX)}s",
+            "strategy": "FLEX_START",
+            "maxWaitDuration": wait,
+        }
+    elif any(pool.spot for pool in brief.pools):
+        scheduling["strategy"] = "SPOT"
+    return _present(scheduling)
+
+
+def _literal(text: str) -> str:
+    return text.replace("$(", "$$(")
+
+
+def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,142 @@
+"""What Vertex would refuse, said at once; and what it would take, although it may not do what was meant."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+
+from ... import images, storage
+from ...spec import JobSpec, Pool
+from ...spec.values import suggest
+from ..base import Brief
+from . import containers, machines, tpus
+from .options import VertexOptions
+from .request import image_of
+
+INSTALL = 'pip install "jupyter-dtrain[vertex]"'
+_FLEX_GPUS = ("L4", "A100", "H100", "H200", "B200")
+_WEEK = 7 * 24 * 3600
+_SMALLEST_DISK, _LARGEST_DISK = 100, 64_000
+
+
+def lacks_sdk() -> bool:
+    """Found without importing it. `google` and `google.cloud` are only namespaces."""
+    try:
+        return not all(map(find_spec, ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs")))
+    except ImportError:
+        return True
+
+
+def problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
+    yield from _staging(spec)
+    yield from _packaging(spec, pools)
+    yield from _scheduling(spec, pools, options)
+    if any(map(tpus.is_tpu, pools)) and (len(pools) > 1 or pools[0].replicas > 1):
+        yield "A TPU slice is one node, however large. Leave out --nodes and --pool, and ask for more chips."
+    for pool in pools:
+        if pool.role == "reduction-server" and pool.accelerator:
+            yield "--pool reduction-server: reducers take no accelerator. Leave it out."
+        if pool.disk and not _SMALLEST_DISK <= pool.disk / machines.GIB <= _LARGEST_DISK:
+            yield f"--disk: a boot disk has from {_SMALLEST_DISK}G to {_LARGEST_DISK}G."
+    if {"parameter-server", "reduction-server"} <= {pool.role for pool in pools}:
+        yield "Parameter servers and Reduction Server share one place in a Vertex job. Choose one."
+    if options.tensorboard and not options.service_account:
+        yield "--tensorboard needs --service-account, as Vertex uploads the logs in its name."
+    if options.encryption_key and f"/locations/{options.known_region()}/" not in options.encryption_key:
+        yield f"--encryption-key: the key must be in the job's region, {options.known_region()}."
+    if len(options.label) > 63:
+        yield "--label: a job can have 63 of them."
+    if options.credentials and not os.path.isfile(options.credentials):
+        yield f"--credentials: there is no {options.credentials}. Check the path."
+
+
+def _staging(spec: JobSpec) -> Iterator[str]:
+    if not spec.staging:
+        yield "Vertex needs a bucket for the job. Add --staging gs://BUCKET, or put that in dtrain.toml."
+    elif not spec.staging.startswith("gs://"):
+        yield f"--staging {spec.staging}: Vertex's nodes mount only Cloud Storage. Give gs://BUCKET."
+    elif not lacks_sdk() and (problem := storage.problem_with(spec.staging)):
+        yield f"--staging: {problem}"
+
+
+def _packaging(spec: JobSpec, pools: Sequence[Pool]) -> Iterator[str]:
+    for image in {pool.image for pool in pools if pool.image and pool.role != "reduction-server"}:
+        if problem := images.problem_with(image):
+            yield f"--image: {problem}"
+        elif spec.package == "sdist" and not containers.is_prebuilt(image):
+            yield f"--package sdist runs only on Google's prebuilt images. For {image}, leave --package out."
+    if spec.package == "image" or spec.dockerfile:
+        if spec.package not in (None, "image"):
+            yield f"--dockerfile makes an image, so it can't go with --package {spec.package}."
+        if not spec.image_repo:
+            yield "An image needs a home. Add --image-repo REGION-docker.pkg.dev/PROJECT/REPO/NAME."
+        elif problem := images.problem_with(spec.image_repo, repository=True):
+            yield f"--image-repo: {problem}"
+    if spec.dockerfile and not os.path.isfile(spec.dockerfile):
+        yield f"--dockerfile: there is no {spec.dockerfile}. Check the path."
+
+
+def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
+    spot = any(pool.spot for pool in pools)
+    if spot and not all(pool.spot for pool in pools if pool.role in ("primary", "worker")):
+        yield "On Vertex a job is all spot or not at all. Give --spot, and not spot in one --pool."
+    if spot and any(tpus.is_tpu(pool) and tpus.hosts(pool) > 1 for pool in pools):
+        yield "--spot does not work for a TPU slice of several hosts. Leave it out."
+    if options.max_wait and not options.flex_start:
+        yield "--max-wait goes with --flex-start."
+    if options.flex_start:
+        if spot:
+            yield "--flex-start and --spot are two ways to get machines. Choose one."
+        if len({(pool.machine, pool.accelerator) for pool in pools}) > 1:
+            yield "--flex-start needs the same machine in every pool."
+        elif not (pools[0].accelerator and pools[0].accelerator.type.startswith(_FLEX_GPUS)):
+            yield f"--flex-start needs one of these GPUs: {', '.join(_FLEX_GPUS)}."
+        if (spec.timeout or 0) > _WEEK:
+            yield "--flex-start allows a --timeout of 7d at most."
+
+
+def notes(brief: Brief) -> Iterator[str]:
+    if by_value := [name for name in brief.launch.secret_names if not brief.spec.secret.get(name)]:
+        yield (
+            f"Vertex can carry {', '.join(by_value)} only as a job setting, which anyone who can read the "
+            f"job can read. --secret {by_value[0]}=NAME takes it from Secret Manager instead."
+        )
+
+
+def warnings(brief: Brief, options: VertexOptions) -> Iterator[str]:
+    pools, framework = brief.pools, brief.launch.framework
+    chosen_images = [image_of(pool, brief, options) for pool in pools]
+    for name in dict.fromkeys(pool.machine or "" for pool in pools):
+        if not (machines.is_known(name) or tpus.is_known(name)):
+            close = suggest(name, machines.MACHINES)
+            yield f"The machine {name} is not in our table, so Vertex will judge it.{close}"
+    if any(
+        containers.is_prebuilt(image) and containers.python_of(image) == (3, 10) for image in chosen_images
+    ):
+        yield (
+            "Google's prebuilt training image is past its published end of availability, so Vertex may "
+            "refuse it. Its Python is 3.10. --image chooses another."
+        )
+    trainers = [pool for pool in pools if pool.role in ("primary", "worker")]
+    if framework == "torch" and len({bool(pool.accelerator) for pool in trainers}) > 1:
+        yield "Only some ranks have a GPU. All of them train, at the slowest's pace, and NCCL can't join them."
+    for reducers in (pool for pool in pools if pool.role == "reduction-server"):
+        yield from _reduction(reducers, trainers, framework)
+
+
+def _reduction(reducers: Pool, trainers: Sequence[Pool], framework: str) -> Iterator[str]:
+    with_gpus = [pool for pool in trainers if pool.accelerator and pool.accelerator.gpus]
+    if framework not in ("torch", "tensorflow") or sum(pool.replicas for pool in with_gpus) < 2:
+        yield "Reduction Server can't help here: it speeds up only NCCL all-reduce between GPU nodes."
+        return
+    if any(pool.image and not containers.is_prebuilt(pool.image) for pool in trainers):
+        yield "Reduction Server needs NCCL 2.7 or newer and the google-reduction-server package in the image."
+    each = machines.bandwidth(reducers.machine or "")
+    needed = sum(pool.replicas * (machines.bandwidth(pool.machine or "") or 0) for pool in with_gpus)
+    if each and each * reducers.replicas < needed:
+        yield (
+            f"Reduction Server has too little bandwidth: {each * reducers.replicas} Gbit/s for the GPU "
+            f"nodes' {needed}. Give it replicas={math.ceil(needed / each)}."
+        )

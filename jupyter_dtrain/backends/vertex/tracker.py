@@ -1,0 +1,149 @@
+"""One job on Vertex, as its follower sees it: created at most once, then watched."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from ...errors import DTrainError, Refused
+from ...snapshot import State
+from ..base import Site, Status
+from . import explain
+from .api import Api, ApiError, Resource
+
+STATES = {
+    "JOB_STATE_RUNNING": State.RUNNING,
+    "JOB_STATE_SUCCEEDED": State.SUCCEEDED,
+    "JOB_STATE_CANCELLED": State.CANCELLED,
+    **dict.fromkeys(["JOB_STATE_FAILED", "JOB_STATE_EXPIRED", "JOB_STATE_PARTIALLY_SUCCEEDED"], State.FAILED),
+}
+_ACTIVITIES = {
+    "JOB_STATE_QUEUED": "queued",
+    "JOB_STATE_PENDING": "provisioning",
+    "JOB_STATE_PAUSED": "paused",
+}
+# In polls, so 2 minutes and 90 s by default.
+_POLLS_TO_CONFIRM = 24  # a new job may not be listed at once
+_POLLS_FOR_ERROR = 18  # the reason for a failure comes about a minute after it
+_LOG_SECONDS = 60  # so that 60 waiting jobs fit in a project's quota
+
+
+def moment(job: Resource, field: str) -> float | None:
+    return datetime.fromisoformat(job[field]).timestamp() if field in job else None
+
+
+def console_link(job: Resource, project: str) -> str:
+    *_, region, _, number = job["name"].split("/")
+    return (
+        f"https://console.cloud.google.com/vertex-ai/locations/{region}/training/{number}?project={project}"
+    )
+
+
+class Tracker:
+    def __init__(self, api: Api, site: Site, poll: float) -> None:
+        self._api, self._site, self._poll = api, site, poll
+        self._file = site.private / "vertex.json"
+        # Its "name" once that is known, and the times of the "creates" that may have taken effect.
+        self._known: dict[str, Any] = (
+            json.loads(self._file.read_bytes()) if self._file.exists() else {"creates": []}
+        )
+        self._failed_at: float | None = None
+        self._log_read_at, self._news = time.monotonic(), ""
+
+    @property
+    def name(self) -> str | None:
+        return self._known.get("name")
+
+    def remember(self, **facts: Any) -> None:
+        self._known |= facts
+        self._file.parent.mkdir(exist_ok=True)
+        self._file.with_suffix("").write_text(json.dumps(self._known))
+        self._file.with_suffix("").replace(self._file)
+
+    def create(self, job: Mapping[str, Any]) -> None:
+        earlier = self._known["creates"]
+        self.remember(creates=[*earlier, time.time()])
+        try:
+            self.remember(name=self._api.create_job(job)["name"])
+        except ApiError as error:
+            if error.code and error.code < 500:  # certainly not created
+                self.remember(creates=earlier)
+            if advice := explain.refusal(error.code, str(error), self._api.project, self._api.region):
+                raise Refused(advice) from None
+            raise
+
+    def find(self) -> Resource | None:
+        creates = self._known["creates"]
+        in_doubt = bool(creates) and time.time() - creates[-1] < _POLLS_TO_CONFIRM * self._poll
+        if creates and (not self.name or (len(creates) > 1 and in_doubt)):
+            self._settle_on_one(self._api.find_jobs(self._site.id))
+        if not self.name:
+            if in_doubt:
+                raise DTrainError("Vertex's reply was lost. Looking for the job before it is sent again")
+            return None
+        try:
+            return self._api.get_job(self.name)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            return {"name": self.name, "state": "JOB_STATE_FAILED", "deleted": True}
+
+    def status(self, job: Resource, agents_spoke: bool, agents_explained: bool) -> Status:
+        state, link = STATES.get(job.get("state", ""), State.PENDING), console_link(job, self._api.project)
+        if state == State.FAILED and not agents_explained:
+            error = self._explain(job)
+            return Status(
+                over=bool(error),
+                error=error,
+                link=link,
+                activity="" if error else "asking Vertex why it failed",
+            )
+        if state == State.CANCELLED and self._timed_out(job):
+            return Status(
+                over=True,
+                link=link,
+                error="Vertex stopped the job at its timeout\nGive it longer with --timeout.",
+            )
+        activity = "" if agents_spoke else _ACTIVITIES.get(job.get("state", ""), "")
+        if activity and (news := self._latest_news(job)):
+            activity += f": {news}"
+        cancelled = job.get("state") in (
+            "JOB_STATE_CANCELLING",
+            "JOB_STATE_CANCELLED",
+        ) and not self._timed_out(job)
+        return Status(over=state.finished, activity=activity, cancelled=cancelled, link=link)
+
+    def _settle_on_one(self, found: list[Resource]) -> None:
+        """Should a create that seemed lost turn up after all, the job still runs only once."""
+        if found and not self.name:
+            self.remember(name=min(found, key=lambda job: job["createTime"])["name"])
+        for twin in (job for job in found if job["name"] != self.name):
+            self._api.cancel_job(twin["name"])
+
+    def _explain(self, job: Resource) -> str:
+        if job.get("deleted"):
+            return "the job was deleted on Vertex"
+        self._failed_at = self._failed_at or time.monotonic()
+        patient = time.monotonic() - self._failed_at < _POLLS_FOR_ERROR * self._poll
+        message, log = job.get("error", {}).get("message", ""), []
+        if patient and not message:
+            return ""
+        with contextlib.suppress(ApiError):  # such as the quota; the error is still told
+            log = self._api.last_log_lines(job) if explain.needs_log(message) else []
+        return explain.failure(message, log, self._api.project, self._api.region)
+
+    def _timed_out(self, job: Resource) -> bool:
+        limit = float(job.get("jobSpec", {}).get("scheduling", {}).get("timeout", "inf").removesuffix("s"))
+        return (moment(job, "endTime") or time.time()) - (moment(job, "startTime") or math.inf) >= limit
+
+    def _latest_news(self, job: Resource) -> str:
+        if time.monotonic() - self._log_read_at >= _LOG_SECONDS:
+            self._log_read_at = time.monotonic()
+            with contextlib.suppress(ApiError, IndexError):
+                self._news = self._api.last_log_lines(job, service_only=True)[-1][1].partition("\n")[0][:200]
+        return self._news

@@ -1,0 +1,30 @@
+"""The verb `build`."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+
+from ..jobs.build import build, for_an_image, recipe
+from . import dry_run
+from .dispatch import Command
+from .session import Session
+from .submitting import plan_for, reporter
+
+
+def run_build(session: Session, command: Command) -> None:
+    if command.cell:  # or the image would differ each time that the cell is run
+        command.cell = dataclasses.replace(command.cell, number=None)
+    command.flags["backend"] = "local"  # which takes any job, so a submit becomes a build by its verb alone
+    plan = plan_for(session, command, adapt=for_an_image)
+    if plan.order.control.dry_run:
+        print(dry_run.describe(dataclasses.replace(plan, request=recipe(plan.order))))
+        return
+
+    def say(text: str) -> None:
+        session.screen.progress("")
+        print(text, file=sys.stderr, flush=True)
+
+    for warning in plan.warnings:
+        say(warning)
+    print(build(plan, reporter(session.screen), say))
