@@ -61,6 +61,8 @@ class Preparation:
         node = self._launch.nodes[self._post.node]
         threads = str(max(1, (node.cores or machine.usable_cores()) // node.procs))
         defaults = {"OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads, "PYTHONUNBUFFERED": "1"}
+        # One for all ranks, or a vocabulary that each numbers from a set would differ between them.
+        defaults["PYTHONHASHSEED"] = str(int.from_bytes(self._launch.job_id.encode(), "big") % 0xFFFFFFFB)
         env = {**defaults, **os.environ, **self._workspace.shipped_env, **node.env, **self._launch.env}
         env.update({name: os.environ[name] for name in self._launch.secret_names})
         python_path = [str(self._post.bundle / "lib"), env.get("PYTHONPATH")]

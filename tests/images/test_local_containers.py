@@ -77,12 +77,10 @@ def test_nodes_run_in_the_image_with_data_and_secrets(python_base, buildah, monk
 @pytest.mark.slow
 def test_a_dockerfile_and_the_kernels_packages_are_built_once(python_base, tmp_path, monkeypatch):
     build_wheel(tmp_path / "project" / "wheels", "psutil", psutil.__version__)
-    write(
-        "Dockerfile", "ARG BASE\nFROM $BASE\nCOPY wheels /wheels\nENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels"
-    )
+    write("Dockerfile", f"FROM {python_base}\nCOPY wheels /wheels\nENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels")
     code, flags = (
         "import psutil; print('has', psutil.VERSION)",
-        ["--image", python_base, "--dockerfile", "Dockerfile"],
+        ["--dockerfile", "Dockerfile"],
     )
     logs = [finished_job(code, *flags).logs() for _ in range(2)]
     assert all(f"has {psutil.__version__}" in log for log in logs)

@@ -30,6 +30,11 @@ def test_ranks_share_the_cores_unless_told_otherwise(monkeypatch):
     assert submit(code, procs=2, env={"OMP_NUM_THREADS": 7}).wait().logs(0) == "7\n"
 
 
+def test_all_ranks_see_a_set_in_the_same_order():
+    job = submit("print(*{str(number) for number in range(50)})", nodes=2, procs=2).wait()
+    assert len({job.logs(rank) for rank in range(4)}) == 1
+
+
 def test_arguments_stay_text():
     arguments = ["--lr", 0.1, "two words", "$(touch x); `y`"]
     assert submit("given = sys.argv[1:]", *arguments, pull="given").result("given") == list(

@@ -55,7 +55,7 @@ class LocalBackend(Backend[LocalOptions]):
         return layout
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
-        if any(pool.image for pool in pools):
+        if spec.dockerfile or any(pool.image for pool in pools):
             return NodePython()
         if self._python() == sys.executable:
             return NodePython(is_kernels=True)
