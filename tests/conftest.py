@@ -9,6 +9,7 @@ from jupyter_dtrain.jobs.store import Store
 from jupyter_dtrain.runtime.environment import looks_secret
 from jupyter_dtrain.runtime.launch import JOB_VARIABLE
 from jupyter_dtrain.runtime.reaper import sweep
+from tests.standins.registry import isolated_environment
 from tests.support.kernel import Kernel
 
 GUARD = Path(__file__).parent / "guard"
@@ -55,6 +56,9 @@ def store(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     for name in ("DTRAIN_HOME", "DTRAIN_CACHE", "CLOUDSDK_CONFIG", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(home / name.lower()))
+    for name, value in isolated_environment(home).items():
+        if name != "HOME":  # where the model cache and other Pythons are
+            monkeypatch.setenv(name, value)
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "0.5")
     monkeypatch.setattr(lookup, "submitted_here", [])
     store = Store()

@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "runtime": {"errors", "storage"},
     "capture": {"errors", "spec", "runtime"},
     "bundle": {"errors", "spec", "runtime", "capture"},
+    "images": {"errors", "spec", "runtime", "bundle"},
     "backends": {"bundle", "images", "snapshot", "storage", "errors", "locks", "spec", "runtime"},
     "card": {"errors", "escapes", "snapshot"},
 }
