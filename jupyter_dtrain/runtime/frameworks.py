@@ -94,7 +94,8 @@ def _tensorflow(seat: Seat) -> dict[str, object]:
     tasks = [_TENSORFLOW_TASKS[node.role] for node in seat.launch.nodes]
     cluster: dict[str, list[str]] = {}
     for task, peer in zip(tasks, seat.peers):
-        cluster.setdefault(task, []).append(str(peer))
+        if task != "evaluator":  # it runs no server, and a coordinator would wait for one for ever
+            cluster.setdefault(task, []).append(str(peer))
     own = {"type": tasks[seat.node], "index": tasks[: seat.node].count(tasks[seat.node])}
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
 
