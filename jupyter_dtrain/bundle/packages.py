@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..capture.files import _CREDENTIALS
+from ..capture.files import names_credentials
 from ..errors import Refused
 from ..runtime.workspace import copy_file, files_under
 
@@ -65,7 +65,7 @@ def _is_clutter(path: Path, at_top: bool) -> bool:
         or is_environment
         or path.name[0] == "."
         or path.suffix == ".egg-info"
-        or bool(_CREDENTIALS.search(path.name))
+        or names_credentials(path.name)
     )
 
 

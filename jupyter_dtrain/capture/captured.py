@@ -60,6 +60,8 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     findings, history, files = collector.findings, collector.history, collector.files
     screening.screen_code(code.values(), collector)
     names = screening.screen_values(collector)
+    if not options.include:
+        screening.warn_of_listings(collector)
     process, entropy = _process_state(entry, options, names)
 
     values = Layout({VALUES: collector.survey.dump(names)}) if names else None

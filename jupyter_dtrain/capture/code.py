@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..runtime.shell import EXPANSION
-from .paths import text_of, with_wildcards
+from .paths import names_for_paths, text_of, with_wildcards
 
 WORD = re.compile(r"[^\W\d]\w*")
+HERE = "."
+_MEANS_HERE = re.compile(r"'\./?'|os\.getcwd\(\)|(pathlib\.)?Path(\.cwd\(\)|\(('\./?')?\))")
 _KEEPS_ORDER = ("list", "tuple", "enumerate", "zip", "iter")
 
 
@@ -24,6 +26,7 @@ class Mentions:
     paths: dict[str, int] = field(default_factory=dict)  # with the line; `*` stands for an unknown part
     texts: list[str] = field(default_factory=list)
     names_in_texts: dict[str, int] = field(default_factory=dict)  # `@name` in a query, `{name}` in a `!` line
+    listed: dict[str | None, int] = field(default_factory=dict)  # folders, by `_folder_name`, with the line
     looks_up_names: bool = False
 
 
@@ -44,6 +47,7 @@ def mentions_in(
     found = Mentions(imports=[module for _, _, module in imports])
     found.references.update(_references(nodes, imports, resolve))
     labels = {id(label) for node in nodes for label in _labels(node)}
+    known = names_for_paths(tree)
     for node in nodes:
         match node:
             case ast.Attribute(attr=name):
@@ -54,7 +58,9 @@ def mentions_in(
                 found.iterated.add(name)
             case ast.Subscript(ast.Attribute(attr="modules"), ast.Name(id="__name__")):
                 found.looks_up_names = True
-        if isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp | ast.Call) and (text := text_of(node)):
+        if isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp | ast.Call) and (
+            text := text_of(node, known)
+        ):
             found.texts.append(text)
             if id(node) not in labels:
                 found.paths.setdefault(text, node.lineno)
@@ -104,11 +110,16 @@ def _labels(node: ast.AST) -> list[ast.expr]:
     return []
 
 
+def _folder_name(folder: ast.expr) -> str | None:
+    """`HERE` for the working folder, or the variable that names the folder."""
+    return HERE if _MEANS_HERE.fullmatch(ast.unparse(folder)) else dotted_name(folder)
+
+
 def _read_call(call: ast.Call, found: Mentions) -> None:
     texts = [each.value for each in call.args if isinstance(each, ast.Constant) and type(each.value) is str]
     match call:
         case ast.Call(ast.Name(id="globals" | "eval" | "exec")) | ast.Call(
-            ast.Name(id="vars" | "locals"), []
+            ast.Name(id="vars" | "locals" | "dir"), []
         ):
             found.looks_up_names = True
         case ast.Call(ast.Name(id=name), arguments) if name in _KEEPS_ORDER:
@@ -121,6 +132,12 @@ def _read_call(call: ast.Call, found: Mentions) -> None:
             "sys.path.insert",
         ):
             found.import_folders += filter(None, [text_of(folder)])
+        case ast.Call(ast.Attribute(ast.Name("os"), "listdir" | "scandir" | "walk"), folders):
+            found.listed[_folder_name(folders[0]) if folders else HERE] = call.lineno
+        case ast.Call(ast.Attribute(folder, "iterdir" | "rglob")):
+            found.listed[_folder_name(folder)] = call.lineno
+        case ast.Call(ast.Attribute(ast.Name("pd" | "pandas"), "eval")):
+            found.looks_up_names = True
         case ast.Call(ast.Attribute(attr="query" | "eval")):
             found.names_in_texts |= dict.fromkeys(re.findall(r"@(\w+)", " ".join(texts)), call.lineno)
         case ast.Call(ast.Attribute(attr="system" | "getoutput" | "run_line_magic")) if texts:

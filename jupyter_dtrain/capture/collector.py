@@ -15,6 +15,7 @@ from ..runtime.graph import patches, source
 from ..runtime.graph.parts import RECEIVER, Invoke, full_name, importable, look_up
 from ..runtime.graph.survey import Survey
 from .code import WORD, Mentions, mentions_in
+from .configuration import changed_options
 from .environment import known_secrets
 from .files import Files
 from .findings import Findings
@@ -37,12 +38,15 @@ class Collector:
         self.namespace, self.live = namespace, live
         self.findings, self.secrets = Findings(), known_secrets(options.secrets)
         self.history = History.of(namespace)
-        self.sender = KernelSender(namespace, self.history)
-        self.survey = Survey(self.sender)
         self.modules, self.files = Modules(search_first), Files(options, self.secrets, self.findings)
+        self.sender = KernelSender(namespace, self.history, self.files.is_excluded)
+        self.survey = Survey(self.sender)
         self.references: set[str] = set()
         self.signs: set[str] = set()  # attributes and strings in the code
         self.iterated: set[str] = set()
+        self.listed: dict[
+            str, str
+        ] = {}  # folders that the code lists, by the name it has for each, and where
         self.loaded: dict[str, None] = {}  # local modules that the job must import before it starts
         self.optional: dict[str, bool] = {}  # values that the job may do without, and whether that is news
         self.patched: dict[str, object] = {}  # the value that each patch carries
@@ -78,6 +82,7 @@ class Collector:
         self._add_mentions(mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))
         self.iterated |= mentions.iterated
+        self.listed |= {name: place.format(line) for name, line in mentions.listed.items() if name}
         self.looks_up_names |= mentions.looks_up_names
         for name, line in mentions.names_in_texts.items():
             self.add_guess(name, place.format(line))
@@ -113,6 +118,7 @@ class Collector:
             self._follow_subclasses()
             if self.live:
                 self._follow_library_patches()
+                self._follow_options()
         self.references.update(full_name(cls) for cls in self.sender.classes if importable(cls.__module__))
 
     def value_of(self, name: str) -> object:
@@ -181,7 +187,7 @@ class Collector:
                 change.name, change.patch, change.value, "changed since its import", change.certain
             )
 
-    def _add_patch(self, name: str, patch: Invoke, value: object, why: str, certain: bool = True) -> None:
+    def _add_patch(self, name: str, patch: object, value: object, why: str, certain: bool = True) -> None:
         self.patched[f"<{name}>"], self.optional[f"<{name}>"] = value, certain
         self.add_value(f"<{name}>", patch, why)
 
@@ -191,10 +197,13 @@ class Collector:
                 self.sender.texts.setdefault(entry.value, name)
         reasons = {holder: self.why(holder) for holder in set(self.sender.texts.values())}
         for text, holder in self.sender.texts.items():
-            self.files.mention(text, reasons[holder])
+            self.files.mention(self.sender.rehomed.get(text, text), reasons[holder])
         texts = [*self._words, *self.sender.texts]
         if self.looks_up_names:
             for name in self._names_in(texts):
+                self.add_guess(name, "named in a string")
+        if {"query", "eval"} & self.signs:  # the expression may be in a variable
+            for name in re.findall(r"@(\w+)", " ".join(texts)):
                 self.add_guess(name, "named in a string")
         for text in texts if "importlib.import_module" in self.references else ():
             if re.fullmatch(r"\w+(\.\w+)*", text) and self.modules.locate(text.partition(".")[0]):
@@ -233,6 +242,11 @@ class Collector:
             if is_used and not dotted.startswith(("sys.", "os.environ")) and self._is_new(("patch", dotted)):
                 with suppress(Exception):  # the line may never have run
                     self._add_library_patch(top, path, keys if dotted.endswith("[]") else None)
+
+    def _follow_options(self) -> None:
+        if self._is_new(("options", len(self.modules.packages))):
+            for name, patch, value in changed_options(self.modules.packages, self.history.loggers):
+                self._add_patch(name, patch, value, "set in the kernel")
 
     def _add_library_patch(self, top: str, path: list[str], keys: Iterable[object] | None) -> None:
         dotted, why = ".".join((top, *path)), "assigned in a cell"

@@ -218,6 +218,8 @@ def _report_undefined(reads: Iterable[Read], flow: Flow, body: Body, collector: 
             near = suggest(name, [*collector.namespace, *(flow.assigned - {name}), *vars(builtins)])
             line = body.text.split("\n")[read.line - 1].strip()
             fix = near or " Run the cell that defines it first."
+            if name in collector.namespace:
+                fix = " It is the kernel's own. Put what you need from it in a variable, in an earlier cell."
             message = f"{body.label.capitalize()}, line {read.line}: `{name}` is not defined.{fix}"
             if read.certain:
                 collector.findings.problems.append(f"{message}\n    {line}")

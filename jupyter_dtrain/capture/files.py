@@ -8,10 +8,12 @@ import re
 import stat
 from collections.abc import Iterator
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from ..runtime.graph.blame import Secrets
+from ..runtime.graph.homes import home_in, rest_of
 from .findings import Findings
 from .programs import Options
 
@@ -28,6 +30,7 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{2
 _CONFIGURATION = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
 _MEDIA = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".wav", ".flac", ".mp3", ".mp4", ".npy", ".npz")
 _CLUTTER = ("__pycache__", "node_modules", "dtrain-output")
+_PROJECT_MARKS = {".git", "pyproject.toml", "setup.py", "requirements.txt"}
 _MOST_READ = 1 << 20  # of a file, to look for secrets or for more paths
 _MOST_FILES = 200_000
 
@@ -81,6 +84,8 @@ class Files:
         if text.startswith(("/", "~/")):
             self._warn_if_absolute(text, why)
             return
+        if text.startswith("*/"):  # the unknown folder may be this one
+            self.mention(text[2:], why, base)
         if text.partition("/")[0] not in self._listing(base) and not _is_pattern(text):
             return
         self._tried.add((base, text))
@@ -90,6 +95,15 @@ class Files:
         is_elsewhere = not self.cwd.is_relative_to(path.parent)
         if is_elsewhere and os.path.isdir(path.parent) and not self._is_left_out(path.parent):
             self.folders.add(path.parent)  # the job may write there
+
+    def is_excluded(self, path: Path) -> bool:
+        for pattern in self._options.exclude:
+            parts, wanted = self.shown(path).split("/"), os.path.normpath(pattern)
+            prefixes = ["/".join(parts[: length + 1]) for length in range(len(parts))]
+            if any(fnmatch(part, wanted.removeprefix("**/")) for part in (*parts, *prefixes)):
+                self._findings.held_back.append(f"what matches --exclude {pattern}")
+                return True
+        return False
 
     def shown(self, path: Path) -> str:
         return os.path.relpath(path, self.cwd)
@@ -147,15 +161,7 @@ class Files:
             yield from self._walk(path / name, above | {real})
 
     def _is_left_out(self, path: Path) -> bool:
-        if any(path.is_relative_to(other) for other in self._in_place):
-            return True
-        for pattern in self._options.exclude:
-            parts, wanted = self.shown(path).split("/"), os.path.normpath(pattern)
-            prefixes = ["/".join(parts[: length + 1]) for length in range(len(parts))]
-            if any(fnmatch(part, wanted.removeprefix("**/")) for part in (*parts, *prefixes)):
-                self._findings.held_back.append(f"what matches --exclude {pattern}")
-                return True
-        return False
+        return any(path.is_relative_to(other) for other in self._in_place) or self.is_excluded(path)
 
     def _may_travel(self, file: Path, asked: bool) -> bool:
         name = self.shown(file)
@@ -175,7 +181,7 @@ class Files:
                 f"{name} holds the value of the secret {secret}. "
                 f'Take it out, read os.environ["{secret}"] instead, and add --secret {secret}.'
             )
-        elif secret or (not asked and (_CREDENTIALS.search(name) or _PRIVATE_KEY.search(start))):
+        elif secret or (not asked and (names_credentials(name) or _PRIVATE_KEY.search(start))):
             self._findings.held_back.append(f"{name} (credentials)")
             how = (
                 f"Pass it with --secret {secret}."
@@ -188,9 +194,15 @@ class Files:
             return False
         return True
 
+    @cached_property
+    def _project(self) -> Path:
+        """The notebook's folder, or the one above if that has the marks of a project."""
+        above = self.cwd.parent
+        return above if above != Path.home() and self._listing(above) & _PROJECT_MARKS else self.cwd
+
     def _warn_if_absolute(self, text: str, why: str) -> None:
         path = self._absolute(os.path.expanduser(text))
-        inside = path.is_relative_to(self.cwd) and self.cwd != self.cwd.parent
+        inside = rest_of(str(path), home_in(str(self._project))) is not None
         if (
             inside
             and len(self._tried) < _MOST_FILES
@@ -199,7 +211,7 @@ class Files:
         ):
             self._tried.add((self.cwd, "/"))  # once is enough for a list of thousands
             self._findings.warnings.append(
-                f"{text} ({why}) is an absolute path into the notebook's folder. Other machines lack it, "
+                f"{text} ({why}) is an absolute path into the notebook's project. Other machines lack it, "
                 f'and on this one the job could change your own files. Write it as "{self.shown(path)}".'
             )
 
@@ -213,6 +225,10 @@ class Files:
 
     def _absolute(self, path: str | os.PathLike[str]) -> Path:
         return Path(os.path.normpath(self.cwd / path))
+
+
+def names_credentials(path: str) -> bool:
+    return bool(_CREDENTIALS.search(path))
 
 
 def _is_pattern(text: str) -> bool:

@@ -18,6 +18,9 @@ from .code import dotted_name
 _SETS_VARIABLE = re.compile(
     r"""(?:environ\[|environ\.setdefault\(|'(?:set_)?env', )\s*['"](\w+)(?:['"]\]\s*=[^=]|['"],|[= ])"""
 )
+_SETS_UP_LOGGER = re.compile(
+    r"""\b(?:getLogger|basicConfig|dictConfig|logging\.disable)\((?:['"]([\w.-]+))?"""
+)
 _RUNS_PYTHON = ("time", "timeit", "capture", "prun")
 
 _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
@@ -42,6 +45,7 @@ class History:
         self.calls: dict[str, dict[str, Statement]] = {}  # likewise for calls whose value was thrown away
         self.seeders: set[str] = set()  # calls with "seed" in their name, wherever they are
         self.variables: set[str] = set()  # of the environment, that a cell sets by name
+        self.loggers: set[str] = set()  # that a cell asks for by name, or "" for any other use of logging
 
     @classmethod
     def of(cls, namespace: Mapping[str, Any]) -> History:
@@ -121,6 +125,7 @@ class History:
         self.texts.pop(text, None)
         self.texts[text] = cell
         self.variables.update(_SETS_VARIABLE.findall(text))
+        self.loggers.update(_SETS_UP_LOGGER.findall(text))
         pending: list[tuple[ast.AST, bool]] = [(parse(text), True)]
         while pending:
             node, at_top = pending.pop()
@@ -147,10 +152,20 @@ class History:
                 self.submodules.update(alias.name for alias in aliases if "." in alias.name)
             case ast.ImportFrom(module=str(module), names=aliases, level=0) if at_top:
                 self.origins.update({alias.asname or alias.name: (module, alias.name) for alias in aliases})
+                # Such as sklearn.experimental's, which are imported for their effect.
+                switches = (alias.name for alias in aliases if alias.name.startswith("enable_"))
+                self.submodules.update(f"{module}.{name}" for name in switches)
             case ast.Expr(value=ast.Call() as call) if name := dotted_name(call.func):
                 subject = getattr(call.args[0], "value", "") if call.args else ""
                 key = f"{name} {subject}" if isinstance(subject, str) else name
                 self.calls.setdefault(name.partition(".")[0], {})[key] = Statement(call, cell, at_top)
+            case ast.FunctionDef(decorator_list=decorators) | ast.ClassDef(decorator_list=decorators):
+                for call in (each for each in decorators if isinstance(each, ast.Call)):
+                    name = dotted_name(call.func) or ""
+                    if name.endswith("_accessor"):  # adds an attribute to the library's classes
+                        self.calls.setdefault(name.partition(".")[0], {})[name] = Statement(
+                            call, cell, at_top
+                        )
             case ast.Assign() | ast.AugAssign() | ast.AnnAssign():
                 for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
                     self._read_store(target, node.value, cell, at_top)

@@ -76,7 +76,9 @@ def _read(path: Path) -> Any:
         document = nbformat.convert(nbformat.reader.reads(path.read_text(encoding="utf-8-sig")), 4)
         language = document.metadata.get("kernelspec", {}).get("language") or "python"
         for cell in document.cells:
-            _ = cell.cell_type, cell.metadata.get("tags"), cell.source + ""
+            _ = cell.metadata.get("tags"), cell.source + ""
+            if cell.cell_type not in ("code", "markdown", "raw"):  # skipping it might skip code
+                raise ValueError(f"a cell has the unknown type {cell.cell_type!r}")
     except Refused:
         raise
     except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import re
+from collections.abc import Mapping
 
 _FIELD = re.compile(r"\{[^{}]*\}|%[-#0-9.]*[sdif]")
 _JOINS = ("join", "joinpath", "Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath")
@@ -13,19 +14,30 @@ _LONGEST = 4096
 _DEEPEST = 20
 
 
-def text_of(node: ast.AST) -> str | None:
+def text_of(node: ast.AST, known: Mapping[str, str] | None = None) -> str | None:
     """With `*` for each unknown part. A path from `__file__` is relative to that file's folder."""
-    text = _text(node, 0)
+    text = _text(node, known or {}, 0)
     return os.path.normpath(text) if text and text.startswith(_THIS_FILE) else text
+
+
+def names_for_paths(tree: ast.AST) -> dict[str, str]:
+    """A module's constants that start from `__file__`, such as `ROOT = Path(__file__).parents[1]`."""
+    known: dict[str, str] = {}
+    for statement in tree.body if isinstance(tree, ast.Module) else ():
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                if (text := _text(value, known, 0)) and text.startswith(_THIS_FILE):
+                    known[name] = text
+    return known
 
 
 def with_wildcards(template: str) -> str:
     return _FIELD.sub("*", template)
 
 
-def _text(node: ast.AST, depth: int) -> str | None:
+def _text(node: ast.AST, known: Mapping[str, str], depth: int) -> str | None:
     def joined(separator: str, *parts: ast.expr) -> str | None:
-        texts = [_text(part, depth + 1) for part in parts] if depth < _DEEPEST else []
+        texts = [_text(part, known, depth + 1) for part in parts] if depth < _DEEPEST else []
         while separator and texts and texts[0] is None:  # an unknown folder is most often the current one
             del texts[0]
         return separator.join(text or "*" for text in texts) if any(texts) else None
@@ -35,6 +47,8 @@ def _text(node: ast.AST, depth: int) -> str | None:
             return with_wildcards(text)
         case ast.Name(id="__file__"):
             return _THIS_FILE
+        case ast.Name(id=name) | ast.FormattedValue(ast.Name(id=name)):
+            return known.get(name)
         case ast.JoinedStr(values=parts):
             return joined("", *parts)
         case ast.BinOp(left, ast.Add(), right):

@@ -76,7 +76,8 @@ class _Reader:
                 Requirement(re.split(r"\s--", text)[0])
         except InvalidRequirement:
             raise ValueError(
-                f"`{text[:80]}` is not a requirement. Write one such as numpy>=2, a URL, or a path such as ./pkg."
+                f"`{text[:80]}` is not a requirement. "
+                "Write one such as numpy>=2, a URL, or a path such as ./pkg."
             ) from None
         return text
 

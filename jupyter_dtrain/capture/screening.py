@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 from ..runtime.environment import looks_secret
 from ..runtime.graph.blame import path_of
+from .code import HERE
 from .collector import Collector
 from .settings import Settings
 
@@ -46,7 +49,7 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Se
     findings = collector.findings
     if collector.looks_up_names and not collector.survey.entries:
         findings.warnings.append("The code looks variables up by name, unseen. Name them with --capture.")
-    for call, cell in settings.left_behind(collector.modules.packages):
+    for call, cell in settings.left_behind(collector.modules.packages, collector.signs):
         what = f"{call}()" + (f" in cell {cell}" if cell else "")
         findings.held_back.append(f"the effect of {what}")
         findings.warnings.append(
@@ -55,6 +58,23 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Se
     for name in names:
         if doubt := _doubt(name, collector.survey.entries[name].value, name in collector.iterated):
             findings.warnings.append(f"`{name}` {doubt}")
+
+
+def warn_of_listings(collector: Collector) -> None:
+    """Any other folder travels whole, by being named."""
+
+    def is_here(path: object) -> bool:
+        is_path = isinstance(path, str | PurePath) and path != ""
+        return is_path and os.path.normpath(str(path)) in (HERE, collector.sender.home)
+
+    for name, why in collector.listed.items():
+        # Behind an attribute or a parameter may be any string that travels.
+        candidates = [collector.namespace[name]] if collector.has(name) else collector.sender.texts
+        if name == HERE or any(map(is_here, candidates)):
+            collector.findings.warnings.append(
+                f"The code may list the notebook's folder ({why}), and the job's holds only the files that "
+                "are named. Add the others with --include."
+            )
 
 
 def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, ClassVar, NamedTuple
 
 from ..runtime.display import display
 from ..runtime.graph import source
 from ..runtime.graph.generated import annotations_of
+from ..runtime.graph.homes import home_in
 from ..runtime.graph.parts import Invoke, Reduction, Unsendable
 from ..runtime.graph.reducers import REDUCERS, Reducer, kinds_of, refuse
 from ..runtime.graph.sender import Sender
@@ -47,9 +50,11 @@ class KernelSender(Sender):
         "ipywidgets.Widget": refuse("a widget", "Copy its value into a plain variable, and use that."),
     }
 
-    def __init__(self, namespace: dict[str, Any], history: History) -> None:
-        super().__init__(namespace)
-        self._history = history
+    def __init__(self, namespace: dict[str, Any], history: History, stays: Callable[[Path], bool]) -> None:
+        """`stays` tells the paths that the user has kept out of the job."""
+        super().__init__(namespace, home_in(os.getcwd()))
+        self._history, self._stays = history, stays
+        self.rehomed: dict[str, str] = {}  # absolute paths, as seen from the working folder
         self.definitions: dict[tuple[str, int, int], Definition] = {}
         self.tokens: dict[int, tuple[int, Any]] = {}
         self.functions: dict[CodeType, source.Place] = {}
@@ -100,6 +105,17 @@ class KernelSender(Sender):
 
     def note_path(self, text: str) -> None:
         self.texts.setdefault(text, self.holder)
+
+    def rehome(self, path: str) -> object:
+        stand_in = None if self._stays(Path(path)) else super().rehome(path)
+        if stand_in:
+            self.note_path(path)
+            self.rehomed[path] = path[len(self.home) :].lstrip("/")
+        return stand_in
+
+    def names_a_file(self, text: str) -> bool:
+        is_relative = _may_be_path(text) and not text.startswith("/")
+        return (is_relative and os.path.isfile(text)) or super().names_a_file(text)
 
     def watch(self, value: Any) -> None:
         # A bare word counts only as an item or a value. As a key, "data" is an attribute, not a folder.

@@ -17,12 +17,15 @@ Setting = tuple[str, str, Any]  # library, kind, plain data
 
 _LOOKS_LIKE_SET_UP = re.compile(
     r"(set|use|enable|disable|register|configure|init)(_\w+|[a-z]*)|seed|update|append|extend|insert"
+    r"|add_\w*(constructor|representer|resolver|globals)"
 )
 _NO_LOSS = re.compile(
     r"(random|numpy|torch|tensorflow|keras|transformers|accelerate|\w*lightning)\..*seed.*"
     r"|(numpy|torch)\.(.*\.)?(seterr|set_printoptions|set_default_dtype|set_num_threads|set_(rng_)?state"
     r"|set_float32_matmul_precision|use_deterministic_algorithms|set_grad_enabled|set_detect_anomaly)"
-    r"|random\.setstate|sys\.setrecursionlimit|decimal\.setcontext|pandas\.set_option|matplotlib\.use"
+    r"|random\.setstate|sys\.setrecursionlimit|decimal\.setcontext|pandas\.set_option|sklearn\.set_config"
+    r"|(torch\.)?multiprocessing\.set_start_method|matplotlib\.(.*\.)?(use|rcParams\.update)"
+    r"|seaborn\.set(_theme|_style|_context|_palette)?"
     r"|(jax\.config|os\.environ|sys\.path|sys\.argv)\.\w+"
 )
 _TORCH = {  # the setter's name: its getter's, and the value that a new process has
@@ -54,7 +57,7 @@ class Settings:
         ]
 
     def late(self) -> list[Setting]:
-        return [*self._standard_library(), *self._numpy(), *self._pandas(), *self._torch()]
+        return [*self._standard_library(), *self._numpy(), *self._torch()]
 
     def arguments(self) -> list[str]:
         """What the notebook has put into `sys.argv`, as people do to feed argparse."""
@@ -64,11 +67,12 @@ class Settings:
         launched = sys.orig_argv[sys.orig_argv.index("-f") :][:2] if "-f" in sys.orig_argv else []
         return [str(word) for word in sys.argv[1:] if word not in launched]
 
-    def left_behind(self, packages: Container[str]) -> Iterator[tuple[str, int]]:
+    def left_behind(self, packages: Container[str], signs: Container[str]) -> Iterator[tuple[str, int]]:
         """Calls that seem to have set up a library that the job uses, in a way that can't be read back."""
         for name, statement in self._calls:
             is_set_up = statement.at_top and _LOOKS_LIKE_SET_UP.fullmatch(name.rpartition(".")[2])
-            if is_set_up and name.partition(".")[0] in packages and not _NO_LOSS.fullmatch(name):
+            is_lost = is_set_up and name.partition(".")[0] in packages and not _NO_LOSS.fullmatch(name)
+            if is_lost or (re.fullmatch(r"tqdm\..*pandas", name) and "progress_apply" in signs):
                 yield name, statement.cell
 
     def _called(self, *names: str) -> list[ast.Call]:
@@ -88,11 +92,11 @@ class Settings:
         if self._called("warnings.filterwarnings", "warnings.simplefilter"):
             known = (each for each in warnings.filters if each[2].__module__ == "builtins")
             yield "warnings", "warning filters", [list(map(_as_argument, each)) for each in known]
-        if self._called("logging.basicConfig"):
-            root = sys.modules["logging"].root
-            formatter = next((handler.formatter for handler in root.handlers if handler.formatter), None)
-            style = {"format": formatter._fmt, "datefmt": formatter.datefmt} if formatter else {}
-            yield _call("logging", "basicConfig", level=root.level, **style)
+        if self._called("csv.field_size_limit"):
+            yield _call("csv", "field_size_limit", sys.modules["csv"].field_size_limit())
+        if self._called("multiprocessing.set_start_method", "torch.multiprocessing.set_start_method"):
+            method = sys.modules["multiprocessing"].get_start_method(allow_none=True)
+            yield _call("multiprocessing", "set_start_method", method, force=True)
 
     def _numpy(self) -> Iterator[Setting]:
         if numpy := sys.modules.get("numpy"):
@@ -103,12 +107,6 @@ class Settings:
                 names = {*usual, *(keyword.arg for call in calls for keyword in call.keywords)}
                 options = {name: value for name, value in numpy.get_printoptions().items() if name in names}
                 yield _call("numpy", "set_printoptions", **_plain(options))
-
-    def _pandas(self) -> Iterator[Setting]:
-        for option in self._subjects("pandas.set_option"):
-            with suppress(KeyError):
-                if type(value := sys.modules["pandas"].get_option(option)) in _PLAIN:
-                    yield _call("pandas", "set_option", option, value)
 
     def _torch(self) -> Iterator[Setting]:
         torch = sys.modules.get("torch")

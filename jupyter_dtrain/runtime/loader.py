@@ -40,6 +40,7 @@ class Loader:
     def prepare(self) -> None:
         """Set the folder, path and arguments. No library is imported yet."""
         os.chdir(self._root / self._manifest["cwd"])
+        self._receiver.home = os.getcwd()
         sys.path[:0] = [os.path.normpath(self._root / entry) for entry in self._manifest["path"]]
         sys.argv = list(self._manifest["argv"])
         self.namespace["__builtins__"] = builtins
@@ -77,7 +78,7 @@ class Loader:
             return {}
         from .results import JobSender, save_results
 
-        sender = JobSender(self.namespace, self._receiver.definitions, self._bound_tokens)
+        sender = JobSender(self._receiver, self._bound_tokens)
         return save_results(folder, names, sender, secrets)
 
     def _run_cell(self) -> None:

@@ -45,9 +45,9 @@ class JobSender(Sender):
         "torch.OptimizedModule": _unwrap("_orig_mod"),
     }
 
-    def __init__(self, namespace: dict[str, Any], shipped: Mapping[int, Any], bound: Container[int]) -> None:
-        super().__init__(namespace)
-        for token, definition in shipped.items():
+    def __init__(self, receiver: Receiver, bound: Container[int]) -> None:
+        super().__init__(receiver.namespace, receiver.home)
+        for token, definition in receiver.definitions.items():
             name = definition.__qualname__ if token in bound else None
             self.replace(definition, Invoke(_original, RECEIVER, token, name))
 

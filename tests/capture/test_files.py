@@ -70,11 +70,63 @@ def test_credentials_travel_only_when_named_by_include(notebook, name):
     assert name in shipped(notebook.pack("pass", include=[name]))
 
 
-def test_an_absolute_path_into_the_folder_is_a_warning(notebook):
-    notebook.write({"data.csv": ""})
-    notebook.run("import os\npath = os.path.abspath('data.csv')")
-    (warning,) = notebook.pack("print(path)").warnings
-    assert "path ← line 2" in warning and 'Write it as "data.csv"' in warning
+def test_absolute_paths_in_values_lead_to_the_jobs_copy_and_back(notebook):
+    notebook.write({"data/a.txt": "a", "b.txt": "b", "c.txt": "c", "d/e.txt": "e", "unused.txt": ""})
+    notebook.run(
+        "import os, pathlib\nroot = os.getcwd()\ndata = pathlib.Path('data').resolve()",
+        "config, many = {'b': os.path.abspath('b.txt')}, [os.path.abspath('c.txt')] * 2000",
+    )
+    job = notebook.pack(
+        "texts = [open(path).read() for path in (data / 'a.txt', config['b'], many[-1], f'{root}/d/e.txt')]\n"
+        "(data / 'a.txt').write_text('changed')\nanswer = texts, config",
+        pull=["answer"],
+    )
+    assert (shipped(job), job.warnings) == (["b.txt", "c.txt", "d/e.txt", "data/a.txt"], ())
+    assert job.run().answer() == (list("abce"), notebook.value("config"))
+    assert (job.place / "root" / "data" / "a.txt").read_text() == "changed"
+
+
+def test_other_absolute_paths_stay_as_they_are(notebook):
+    notebook.write({".cache/model.bin": "", "shared/rows.csv": ""})
+    paths = [f"{notebook.folder}{rest}" for rest in ("/.cache/model.bin", "/shared/rows.csv", "-old/x.txt")]
+    notebook.run(f"paths = {paths}")
+    job = notebook.pack("answer = ' ' + ' '.join(paths)", pull=["answer"], exclude=["shared"])
+    assert (shipped(job), job.run().answer().split()) == ([], paths)
+
+
+def test_an_absolute_path_that_cannot_follow_the_job_is_a_warning(notebook):
+    notebook.write({"pyproject.toml": "", "data.csv": "", "notebooks/rows.csv": ""})
+    notebook.run("import os\npath = os.path.abspath('data.csv')\nos.chdir('notebooks')")
+    (above,) = notebook.pack("open(path)").warnings
+    (in_code,) = notebook.pack(f"open('{notebook.folder}/notebooks/rows.csv')").warnings
+    assert "path ← line 2" in above and 'Write it as "../data.csv"' in above
+    assert 'Write it as "rows.csv"' in in_code
+
+
+def test_a_modules_constants_lead_to_its_data(notebook):
+    notebook.write(
+        {
+            "src/kit.py": "from pathlib import Path\nROOT = Path(__file__).parents[1]\n"
+            "def load(): return (ROOT / 'data' / 'x.txt').read_text()",
+            "data/x.txt": "rows",
+            "notebooks/notes.txt": "",
+        }
+    )
+    notebook.run("import os, sys\nsys.path.append(os.path.abspath('src'))\nos.chdir('notebooks')\nimport kit")
+    assert notebook.answer("answer = kit.load()") == "rows"
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["os.listdir()", "os.walk('.')", "Path.cwd().iterdir()", "root.rglob('*')", "os.listdir(args.root)"],
+)
+def test_listing_the_notebooks_folder_is_a_warning(notebook, call):
+    notebook.write({"a.csv": "", "data/b.csv": ""})
+    notebook.run("import argparse, os\nfrom pathlib import Path")
+    notebook.run("root, data, args = Path.cwd(), 'data', argparse.Namespace(root='.')")
+    assert "list the notebook's folder (line 2)" in notebook.pack(call).warnings[0]
+    assert notebook.pack(call, include=["*.csv"]).warnings == ()
+    assert notebook.pack("os.listdir(data), os.listdir(root / 'data')").warnings == ()
 
 
 def test_links_are_followed_once_and_files_are_copies(notebook):

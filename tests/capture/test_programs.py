@@ -135,3 +135,11 @@ answer = labkit.N, (pathlib.Path(__file__).resolve().parents[1] / "data" / "rows
     job = notebook.pack(("Script", "'bin/train.py'"), pull=["answer"])
     assert "csv" in job.packages and "labkit" not in job.packages
     assert job.run().answer() == (1, "rows")
+
+
+def test_a_notebook_with_an_unknown_type_of_cell_is_refused(notebook):
+    cell = '{"cell_type": "Code", "metadata": {}, "source": "lr = 1"}'
+    notebook.write(
+        {"a.ipynb": f'{{"cells": [{cell}], "metadata": {{}}, "nbformat": 4, "nbformat_minor": 4}}'}
+    )
+    assert "a cell has the unknown type 'Code'" in notebook.refusal(("Notebook", "'a.ipynb', {}"))

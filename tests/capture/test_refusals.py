@@ -154,3 +154,24 @@ def test_a_secret_beside_a_definition_stays_behind(notebook):
     job = notebook.pack("answer = double(f())", pull=["answer"])
     assert not job.holds(SECRET)
     assert job.run().answer() == "--"
+
+
+def test_a_progress_bar_and_the_kernels_history_are_refused_in_plain_words(notebook):
+    notebook.run("from tqdm.auto import tqdm\nbar = tqdm(range(3))")
+    refusal = notebook.refusal("bar.update(Out[1])")
+    assert "`bar` is a progress bar" in refusal
+    assert "`Out` is not defined. It is the kernel's own." in refusal
+
+
+@pytest.mark.slow
+def test_keras_objects_pack_alike_twice_and_are_refused_if_they_would_part(notebook):
+    notebook.run(
+        "import keras, tensorflow as tf\nshared, rows = keras.layers.Dense(2), tf.data.Dataset.range(3)",
+        "one, two = (keras.Sequential([keras.Input((2,)), shared, keras.layers.Dense(n)]) for n in (1, 2))",
+    )
+    first = notebook.pack("one").digest
+    notebook.run("import time\ntime.sleep(2)")  # a zip file's clock ticks every two seconds
+    assert notebook.pack("one").digest == first
+    refusal = notebook.refusal("one, two, rows")
+    assert "`two` is a Sequential that shares weights" in refusal
+    assert "`rows` is a tf.data pipeline" in refusal

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from contextlib import suppress
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from .parts import Invoke, Reduction, look_up
@@ -19,35 +17,18 @@ def reduce_mapped_table(sender: Sender, table: Any) -> Reduction:
     return look_up("datasets.table", "InMemoryTable"), (table.table,)
 
 
-def reduce_keras_object(sender: Sender, saveable: Any) -> Reduction:
-    """Keras pickles an archive that has only the names of custom layers and functions."""
-    import zipfile
-
-    load, (archive,) = saveable.__reduce__()
-    with zipfile.ZipFile(archive) as opened:
-        names = set(re.findall(r'"([\w>]+)"', opened.read("config.json").decode()))
-    keras = sys.modules["keras"]
-    layers = saveable._flatten_layers() if isinstance(saveable, keras.Layer) else [saveable]
-    known = {**sender.namespace, **{type(layer).__name__: type(layer) for layer in layers}}
-    known.update(keras.saving.get_custom_objects())
-    custom = {
-        name: known[name]
-        for name in sorted(names & known.keys())
-        if isinstance(known[name], (type, FunctionType)) and not known[name].__module__.startswith("keras.")
-    }
-    archive.seek(0)
-    return _load_keras_object, (custom, load, archive)
+def reduce_text_column(sender: Sender, column: Any) -> Reduction:
+    """A pandas column of paths travels as a list, in which they are seen like any others."""
+    first = column[0] if len(column) else None
+    if isinstance(first, str) and sender.names_a_file(first):
+        return look_up("pandas", "array"), (list(column), column.dtype)
+    return NotImplemented
 
 
 def registration_of(cls: type) -> Invoke | None:
     """What a class decorator told JAX."""
     entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
     return entry and Invoke(_register_pytree, cls, entry.to_iter, entry.from_iter)
-
-
-def _load_keras_object(custom: dict[str, Any], load: Any, archive: Any) -> Any:
-    with look_up("keras", "saving.custom_object_scope")(custom):
-        return load(archive)
 
 
 def _register_pytree(cls: type, flatten: Any, unflatten: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,6 +40,7 @@ class Receiver:
     def __init__(self, namespace: dict[str, Any], bundle: Path) -> None:
         self.namespace = namespace  # the globals of the notebook's functions
         self.bundle = bundle
+        self.home = os.getcwd()  # where paths into the sender's working folder now lead
         self.definitions: dict[int, Any] = {}  # rebuilt classes and functions, by the sender's token
         self.postponed: list[Callable[[], object]] = []  # until the current value is whole
         self.changes_modules = True

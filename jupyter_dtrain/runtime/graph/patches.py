@@ -33,3 +33,8 @@ def refill(receiver: Receiver, module: str, holder: str, name: str, contents: An
         container = target if isinstance(target, (dict, set)) else vars(target)
         container.clear()
         container.update(contents)
+
+
+def call(receiver: Receiver, module: str, path: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    if receiver.changes_modules:
+        look_up(module, path)(*args, **keywords)

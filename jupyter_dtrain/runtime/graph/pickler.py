@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from .homes import NOWHERE
 from .memory import Extent
 from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, collector_paused, itself, then
 from .sender import Sender
@@ -38,7 +39,7 @@ class Record:
 
 class Pickler(pickle.Pickler):
     def __init__(self, sender: Sender) -> None:
-        self._sender, self._stand_ins = sender, sender.stand_ins
+        self._sender, self._stand_ins, self._home = sender, sender.stand_ins, sender.home
         self._output = _Output()
         super().__init__(self._output, protocol=5, buffer_callback=self._output.set_aside)
 
@@ -77,7 +78,9 @@ class Pickler(pickle.Pickler):
         if type(value) not in _WATCHED:
             return ... if value is RECEIVER else None
         self._sender.watch(value)
-        stand_in = None if type(value) is str else _stand_in_for(value)
+        if type(value) is str:
+            return self._sender.rehome(value) if value.startswith(self._home) else None
+        stand_in = _stand_in_for(value, self._home)
         return stand_in and self._sender.replace(value, stand_in)
 
 
@@ -99,13 +102,15 @@ class _Output:
         self.record.extents.append(self._placeholders.pop(buffer) if is_ours else Extent.of(buffer.raw()))
 
 
-def _stand_in_for(container: Any) -> object:
+def _stand_in_for(container: Any, home: str) -> object:
     cls = type(container)
     if cls is tuple or not container:
         return None
     if cls is list:  # sparing the call for each item makes a long list ten times quicker
         is_flat = len(container) >= _LONG and set(map(type, container)) <= _SCALARS
-        return Invoke(pickle.loads, pickle.dumps(container, 5)) if is_flat else None
+        flat = is_flat and pickle.dumps(container, 5)
+        has_paths = flat and home != NOWHERE and home.encode("utf-8", "surrogatepass") in flat
+        return Invoke(pickle.loads, flat) if flat and not has_paths else None
     key = type(next(iter(container)))
     if cls is not dict and all(isinstance(item, (str, bytes, enum.Enum, tuple)) for item in container):
         # Their order depends on the process's hash seed.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import arrays, classes, functions, libraries, standard, tensors
+from . import arrays, classes, functions, keras_objects, libraries, loggers, standard, tensors
 from .parts import Reduction, Unsendable
 
 Reducer = Callable[[Any, Any], Reduction]
@@ -48,7 +48,8 @@ REDUCERS: dict[str, Reducer] = {
     "contextlib._GeneratorContextManagerBase": standard.reduce_context_manager,
     "functools.singledispatchmethod": standard.reduce_dispatching_method,
     "pathlib.PurePath": standard.reduce_path,
-    "logging.Logger": standard.reduce_logger,
+    "logging.Logger": loggers.reduce_logger,
+    "logging.Handler": loggers.reduce_handler,
     "_struct.Struct": standard.reduce_struct,
     **_all(standard.reduce_weak_reference, "weakref.ReferenceType", "builtins.weakref"),
     **_all(standard.reduce_weak_mapping, "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary"),
@@ -60,7 +61,9 @@ REDUCERS: dict[str, Reducer] = {
     "numpy.ndarray": arrays.reduce_ndarray,
     "jaxlib.ArrayImpl": arrays.reduce_jax_array,
     "datasets.MemoryMappedTable": libraries.reduce_mapped_table,
-    "keras.KerasSaveable": libraries.reduce_keras_object,
+    "pandas.ArrowStringArray": libraries.reduce_text_column,
+    "keras.KerasSaveable": keras_objects.reduce_saveable,
+    "keras.Variable": keras_objects.reduce_variable,
     "torch.Tensor": tensors.reduce_tensor,
     "torch.TypedStorage": tensors.reduce_typed_storage,
     "torch.UntypedStorage": tensors.reduce_storage,
@@ -73,6 +76,12 @@ REDUCERS: dict[str, Reducer] = {
         *("torch.FlatParameter", "torch.ZeroRedundancyOptimizer"),
     ),
     **_all(refuse("a lock"), "_thread.lock", "_thread.RLock", "multiprocessing.SemLock"),
+    "tqdm.tqdm": refuse("a progress bar"),
+    "tensorflow.DatasetV2": refuse("a tf.data pipeline", "Build it inside the cell, from arrays or files."),
+    "torch.RecursiveScriptModule": refuse("a TorchScript module", "Script or load it inside the cell."),
+    "torch._MultiProcessingDataLoaderIter": refuse(
+        "a DataLoader's running workers", "Create the DataLoader, or its iterator, inside the cell."
+    ),
     "threading.Thread": refuse("a thread"),
     "_socket.socket": refuse("a socket", "Connect inside the cell, so that each rank has its own."),
     "sqlite3.Connection": refuse(

@@ -7,9 +7,10 @@ from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
 from . import source, standard
+from .homes import NOWHERE, at_home, rest_of
 from .instances import reduce_instance
 from .memory import Extent
-from .parts import Invoke, Reduction, Unsendable, importable
+from .parts import RECEIVER, Invoke, Reduction, Unsendable, importable
 from .reducers import REDUCERS, Reducer, kinds_of
 
 
@@ -18,12 +19,13 @@ class Sender:
 
     reducers: ClassVar[dict[str, Reducer]] = REDUCERS
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
+    def __init__(self, namespace: dict[str, Any], home: str = NOWHERE) -> None:
+        self.namespace, self.home = namespace, home
         self.holder = ""  # the name of the value that is being dumped
         self.modules: dict[str, str] = {}  # that the receiver will import, and the first holder to need each
         self.reads: list[tuple[str, str]] = []  # globals that the code met so far needs, and who needs each
         self.stand_ins: dict[int, object] = {}  # what travels in place of the object with this id
+        self.owners: dict[int, object] = {}  # of parts that can travel only inside one whole
         self._kept: list[object] = []  # so that those ids stay taken
         self._once: dict[int, Invoke] = {}
         self._extents: dict[Hashable, Extent] = {}
@@ -40,6 +42,14 @@ class Sender:
         """A call that is made once for each original, so that what was shared stays shared."""
         self._kept.append(original)
         return self._once.setdefault(id(original), Invoke(function, *args))
+
+    def rehome(self, path: str) -> object:
+        """The stand-in for a string that starts with `home`, if it needs one."""
+        rest = rest_of(path, self.home)
+        return None if rest is None else self.replace(path, Invoke(at_home, RECEIVER, rest))
+
+    def names_a_file(self, text: str) -> bool:
+        return rest_of(text, self.home) is not None
 
     def memory(self, key: Hashable, make: Callable[[], Extent]) -> Extent:
         """An extent, which arrives as a writable buffer."""

@@ -12,7 +12,7 @@ import typing
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from .parts import Invoke, Reduction, Unsendable, found_by_name, importable, look_up, then
+from .parts import Invoke, Reduction, Unsendable, found_by_name, importable, look_up
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -78,16 +78,6 @@ def reduce_struct(sender: Sender, packer: Any) -> Reduction:
     return type(packer), (packer.format,)
 
 
-def reduce_logger(sender: Sender, logger: Any) -> Reduction:
-    """Its level and console handlers. Pickle alone sends only the name."""
-    logging = sys.modules["logging"]
-    formats = [
-        (each.level, each.formatter) for each in logger.handlers if type(each) is logging.StreamHandler
-    ]
-    name = None if logger is logging.root else logger.name
-    return then(logging.getLogger, (name,), _configure_logger, (logger.level, logger.propagate, formats))
-
-
 def reduce_type_variable(sender: Sender, variable: Any) -> Reduction:
     if getattr(importable(variable.__module__), variable.__name__, None) is variable:
         return NotImplemented
@@ -122,18 +112,21 @@ def reduce_union(sender: Sender, union: Any) -> Reduction:
 
 
 def singletons() -> list[tuple[Any, Invoke]]:
-    """Objects of which each process has its own. A copy would be cut off from the library that uses it."""
+    """Objects of which each process has its own. A library tells them from a copy by identity."""
     paths = {
         "sys": ("stdin", "stdout", "stderr", "argv", "path", "modules"),
         "os": ("environ",),
         "random": ("_inst",),
         "dataclasses": ("MISSING",),
+        "argparse": ("SUPPRESS",),
+        "math": ("nan",),
+        "numpy": ("nan",),
         "numpy.random.mtrand": ("_rand",),
         "torch": ("default_generator",),
         "matplotlib": ("rcParams",),
     }
     return [
-        (vars(sys.modules[module])[name], Invoke(look_up, module, name))
+        (vars(sys.modules[module])[name], Invoke(getattr, sys.modules[module], name))
         for module, names in paths.items()
         for name in names
         if getattr(sys.modules.get(module), "__dict__", {}).get(name) is not None
@@ -146,16 +139,6 @@ def _path(kind: str, text: str) -> Any:
 
 def _weak(target: object) -> Any:
     return weakref.ref(set() if target is None else target)
-
-
-def _configure_logger(logger: Any, state: tuple[int, bool, list[Any]]) -> None:
-    level, logger.propagate, formats = state
-    logger.setLevel(level)
-    for handler_level, formatter in [] if logger.handlers else formats:
-        handler = sys.modules["logging"].StreamHandler()
-        handler.setLevel(handler_level)
-        handler.setFormatter(formatter)
-        logger.addHandler(handler)
 
 
 def _union(members: tuple[Any, ...]) -> Any:

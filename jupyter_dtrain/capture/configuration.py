@@ -1,0 +1,68 @@
+"""Options that libraries keep in tables of their own, and the loggers that the notebook set up."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..runtime.graph import patches
+from ..runtime.graph.parts import RECEIVER, Invoke
+
+_CHOSEN_BY_THE_FRONT_END = ("backend", "backend_fallback", "interactive")
+
+
+class Option(NamedTuple):
+    name: str
+    patch: object  # sets the option as it loads
+    value: object
+
+
+def changed_options(packages: Container[str], loggers: Iterable[str]) -> Iterator[Option]:
+    """Read from the libraries, so it does not matter which call changed them."""
+    for library, read in (("pandas", _pandas), ("matplotlib", _matplotlib), ("sklearn", _sklearn)):
+        is_used = library in packages or (library == "matplotlib" and "seaborn" in packages)
+        if is_used and library in sys.modules:
+            yield from read(sys.modules[library])
+    if loggers and "logging" in sys.modules:
+        yield from _loggers(sys.modules["logging"], loggers)
+
+
+def _pandas(pandas: Any) -> Iterator[Option]:
+    config = pandas._config.config
+    for name, registered in config._registered_options.items():
+        table, key = config._get_root(name)
+        if table[key] != registered.defval:
+            yield _option(f"pandas option {name}", table[key], "pandas", "set_option", name, table[key])
+
+
+def _matplotlib(matplotlib: Any) -> Iterator[Option]:
+    original = dict(dict.items(matplotlib.rcParamsOrig))  # indexing would choose a backend
+    changed = {
+        name: value
+        for name, value in dict.items(matplotlib.rcParams)
+        if name not in _CHOSEN_BY_THE_FRONT_END and repr(value) != repr(original.get(name))
+    }
+    if changed:
+        yield _option("matplotlib.rcParams", changed, "matplotlib", "rcParams.update", changed)
+
+
+def _sklearn(sklearn: Any) -> Iterator[Option]:
+    for name, value in sklearn.get_config().items():
+        if value != sklearn._config._global_config[name]:
+            yield _option(f"sklearn option {name}", value, "sklearn", "set_config", **{name: value})
+
+
+def _loggers(logging: Any, names: Iterable[str]) -> Iterator[Option]:
+    manager = logging.root.manager
+    for logger in (logging.root, *map(manager.loggerDict.get, sorted({*names, "__main__"}))):
+        if isinstance(logger, logging.Logger):
+            yield Option(f"logger {logger.name}", logger, logger)
+    if manager.disable:
+        yield _option("logging.disable", manager.disable, "logging", "disable", manager.disable)
+
+
+def _option(
+    name: str, value: object, module: str, function: str, *args: object, **keywords: object
+) -> Option:
+    return Option(name, Invoke(patches.call, RECEIVER, module, function, args, keywords), value)

@@ -1,0 +1,28 @@
+"""Absolute paths into the sender's working folder, which arrive as paths into the receiver's."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .parts import Receiver
+
+NOWHERE = "\0"  # the home of a sender whose paths stay as they are
+
+
+def home_in(folder: str) -> str:
+    return NOWHERE if folder == os.path.dirname(folder) else folder
+
+
+def rest_of(text: str, home: str) -> str | None:
+    """What follows `home` in a path. Caches and environments belong to the machine, wherever they are."""
+    rest = text[len(home) :]
+    if not text.startswith(home) or rest[:1] not in ("", "/") or "\n" in rest:
+        return None
+    is_hidden = any(part.startswith(".") and part not in (".", "..") for part in rest.split("/")[:-1])
+    is_installed = sys.prefix.startswith(home + "/") and text.startswith(sys.prefix + "/")
+    return None if is_hidden or is_installed else rest
+
+
+def at_home(receiver: Receiver, rest: str) -> str:
+    return receiver.home + rest

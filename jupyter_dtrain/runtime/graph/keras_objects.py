@@ -1,0 +1,105 @@
+"""Keras pickles each object as an archive of its own, which loses aliases, custom classes and some state."""
+
+from __future__ import annotations
+
+import io
+import re
+import sys
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from .parts import Reduction, Unsendable, look_up
+
+if TYPE_CHECKING:
+    from .sender import Sender
+
+
+def reduce_saveable(sender: Sender, saveable: Any) -> Reduction:
+    if reference := _within_model(sender, saveable):
+        return reference
+    variables = _variables(saveable)
+    if any(sender.owners.setdefault(id(each), saveable) is not saveable for each in variables):
+        raise Unsendable(
+            f"a {type(saveable).__name__} that shares weights with another Keras object",
+            "Build it inside the cell.",
+        )
+    load, (archive,) = saveable.__reduce__()
+    members = _members(archive)
+    unsaved = [each.numpy() for each in _unsaved(saveable)]
+    return _load, (_custom_objects(sender, saveable, members["config.json"]), load, members, unsaved)
+
+
+def reduce_variable(sender: Sender, variable: Any) -> Reduction:
+    return _within_model(sender, variable) or NotImplemented
+
+
+def _within_model(sender: Sender, part: Any) -> Reduction:
+    """A layer, optimiser or weight of one of the notebook's models travels as that model's."""
+    model = sys.modules["keras"].Model
+    candidates = [(each, _parts(each)) for each in sender.namespace.values() if issubclass(type(each), model)]
+    for owner, parts in sorted(candidates, key=lambda candidate: -len(candidate[1])):
+        index = next((index for index, each in enumerate(parts) if each is part), None)
+        if index is not None:
+            return None if owner is part else (_part, (owner, index, len(parts)))
+    return None
+
+
+def _parts(model: Any) -> list[Any]:
+    optimizer = getattr(model, "optimizer", None)
+    return [*_layers(model), *model.weights, *([optimizer] if optimizer else [])]
+
+
+def _part(model: Any, index: int, count: int) -> Any:
+    parts = _parts(model)
+    if len(parts) != count:
+        raise ValueError(f"Keras rebuilt {model.name} with other layers. Build it inside the cell.")
+    return parts[index]
+
+
+def _layers(saveable: Any) -> list[Any]:
+    is_layer = isinstance(saveable, sys.modules["keras"].Layer)
+    return list(saveable._flatten_layers()) if is_layer else [saveable]
+
+
+def _variables(saveable: Any) -> list[Any]:
+    return list(getattr(saveable, "weights", ()))
+
+
+def _unsaved(saveable: Any) -> list[Any]:
+    """How far each dropout's generator has come."""
+    return [each.state for layer in _layers(saveable) for each in getattr(layer, "_seed_generators", ())]
+
+
+def _members(archive: io.BytesIO) -> dict[str, bytes]:
+    """Without the time of saving, which would make every submit look changed."""
+    import zipfile
+
+    with zipfile.ZipFile(archive) as opened:
+        members = {name: opened.read(name) for name in opened.namelist()}
+    members["metadata.json"] = re.sub(rb'("date_saved": ")[^"]*', rb"\1", members["metadata.json"])
+    return members
+
+
+def _custom_objects(sender: Sender, saveable: Any, config: bytes) -> dict[str, Any]:
+    names = set(re.findall(r'"([\w>]+)"', config.decode()))
+    known = {**sender.namespace, **{type(layer).__name__: type(layer) for layer in _layers(saveable)}}
+    known.update(sys.modules["keras"].saving.get_custom_objects())
+    return {
+        name: known[name]
+        for name in sorted(names & known.keys())
+        if isinstance(known[name], (type, FunctionType)) and not known[name].__module__.startswith("keras.")
+    }
+
+
+def _load(custom: dict[str, Any], load: Any, members: dict[str, bytes], unsaved: list[Any]) -> Any:
+    import zipfile
+
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as opened:
+        for name, data in members.items():
+            opened.writestr(name, data)
+    with look_up("keras", "saving.custom_object_scope")(custom):
+        saveable = load(archive)
+    for variable, value in zip(_unsaved(saveable), unsaved):
+        variable.assign(value)
+    return saveable

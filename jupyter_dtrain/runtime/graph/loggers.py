@@ -1,0 +1,66 @@
+"""Loggers with their levels and handlers. Pickle alone sends only the name."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .homes import rest_of
+from .parts import RECEIVER, Receiver, Reduction, importable, look_up, then
+
+if TYPE_CHECKING:
+    from .sender import Sender
+
+
+def reduce_logger(sender: Sender, logger: Any) -> Reduction:
+    logging = sys.modules["logging"]
+    handlers = [handler for handler in logger.handlers if _is_the_users(handler, sender)]
+    filters = [each for each in logger.filters if not importable(getattr(each, "__module__", None))]
+    name = None if logger is logging.root else logger.name
+    state = logger.level, logger.propagate, logger.disabled, handlers, filters
+    return then(logging.getLogger, (name,), _configure, (RECEIVER, state))
+
+
+def reduce_handler(sender: Sender, handler: Any) -> Reduction:
+    """A file is opened again at the first record, for appending, since ranks share it."""
+    state = {name: value for name, value in vars(handler).items() if name not in ("lock", "flush")}
+    if "baseFilename" in state:
+        state.update(stream=None, mode="a")
+        if state["encoding"] == "locale":  # Python 3.9 has no name for the default
+            state["encoding"] = None
+    elif "stream" in state and _is_console(state["stream"]):
+        state["stream"] = sys.stdout if state["stream"] in (sys.stdout, sys.__stdout__) else sys.stderr
+    return _new_handler, (type(handler),), state
+
+
+def _is_the_users(handler: Any, sender: Sender) -> bool:
+    """A library installs its own handlers again as it loads."""
+    module = type(handler).__module__
+    if module.startswith("logging") and hasattr(handler, "baseFilename"):
+        return rest_of(handler.baseFilename, sender.home) is not None
+    return module == "__main__" or (module == "logging" and hasattr(handler, "stream"))
+
+
+def _is_console(stream: Any) -> bool:
+    return stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__) or hasattr(stream, "pub_thread")
+
+
+def _new_handler(cls: Any) -> Any:
+    handler = object.__new__(cls)
+    look_up("logging", "Handler").__init__(handler)
+    return handler
+
+
+def _configure(logger: Any, sent: tuple[Receiver, tuple[Any, ...]]) -> None:
+    receiver, state = sent
+    if not receiver.changes_modules:
+        return
+    level, logger.propagate, logger.disabled, handlers, filters = state
+    logger.setLevel(level)
+    present = set(map(_destination, logger.handlers))
+    logger.handlers += [handler for handler in handlers if _destination(handler) not in present]
+    logger.filters = logger.filters or filters
+
+
+def _destination(handler: Any) -> object:
+    return type(handler), getattr(handler, "baseFilename", None)
