@@ -13,9 +13,7 @@ from ..runtime.launch import Launch, Node, Source
 from ..spec import JobSpec, Pool
 
 OptionsT = TypeVar("OptionsT")
-Request = dict[
-    str, Any
-]  # the backend's own description of a job, as JSON; keys with a leading _ are not shown
+Request = dict[str, Any]  # the backend's own description of a job; keys with a leading _ are not shown
 Say = Callable[[str], object]  # shows what is going on, and raises once the job has been cancelled
 
 RECORD = "job.json"  # beside the launch file
@@ -70,9 +68,7 @@ class NodePython:
 @dataclass(frozen=True)
 class Status:
     over: bool = False  # nothing of the job runs, or will
-    gone: Mapping[int, str] = field(
-        default_factory=dict
-    )  # nodes whose agent has exited, and what is known of how
+    gone: Mapping[int, str] = field(default_factory=dict)  # nodes whose agent has exited, and how
     activity: str = ""  # such as "queued"
     error: str = ""  # a failure that no agent could report, such as a quota; after its first line, advice
     cancelled: bool = False  # by anyone, such as in the vendor's console

@@ -23,12 +23,8 @@ def try_loading(site: Site, secrets: Mapping[str, str], tick: Callable[[], objec
         open(Path(scratch, "log"), "w+b") as log,
     ):
         command = [sys.executable, str(site.bundle / "lib"), "trial", str(site.launch), scratch]
-        env = {
-            **os.environ,
-            **secrets,
-            "CUDA_VISIBLE_DEVICES": "",
-            "MPLBACKEND": "agg",
-        }  # the kernel has the GPUs
+        # The kernel has the GPUs.
+        env = {**os.environ, **secrets, "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg"}
         with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as trial:
             try:
                 while not _ends_soon(trial):
