@@ -8,6 +8,7 @@ STAGING/dtrain/jobs/<id>/      the record, the rest of the bundle, and out/ as `
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import json
@@ -20,11 +21,13 @@ from pathlib import Path
 
 from .. import storage
 from ..bundle import archives
+from ..errors import Refused
 from ..runtime.events import segment_path
 from ..runtime.launch import STOP_FILE
 from ..runtime.mirror import STREAMS
-from ..runtime.workspace import files_under
 from ..spec.values import format_size
+from ..storage.downloads import remove_drafts
+from ..storage.uploads import files_under
 from .base import RECORD, Say, Site
 
 _LARGE = 1 << 20
@@ -34,8 +37,13 @@ _MOST_AT_ONCE = 64  # pieces of one stream
 
 def _data_key(source: Path) -> str:
     """Changes whenever the data does, so that a later job never alters what a queued one will read."""
-    files = sorted(files_under(source)) if source.is_dir() else [source]
-    listing = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+    try:
+        files = files_under(source) if source.is_dir() else [source]
+        listing = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    except OSError as error:
+        raise Refused(f"{error.filename} can't be read: {error.strerror}.\nCheck --data.") from None
+    if not listing:
+        raise Refused(f"{source} has no files, and a store has no empty folders.\nCheck --data.")
     return f"data/{hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:32]}/{source.name}"
 
 
@@ -54,6 +62,7 @@ class Staging:
         data = {source: _data_key(Path(source)) for source in uploads}
         # First, so that a `delete` elsewhere spares what this job is about to find there.
         self._uses.write(json.dumps({"blobs": blobs, "data": data}).encode())
+        site.private.mkdir(exist_ok=True)  # from here on, there is something to remove
         for name, key in blobs.items():
             if not (self.shared / key).exists():
                 storage.upload(site.bundle / name, self.shared / key, _reporter("uploading", say))
@@ -61,7 +70,6 @@ class Staging:
             storage.upload(Path(source), self.shared / key, _reporter(f"uploading {Path(source).name}", say))
 
         rest = [(name, path) for name, path in archives.members(site.bundle) if name not in blobs]
-        site.private.mkdir(exist_ok=True)
         with (site.private / _ARCHIVE).open("wb") as file, archives.compressed(file) as output:
             archives.write_tar(rest, output)
         storage.upload(site.private / _ARCHIVE, self.job / _ARCHIVE, _reporter("uploading", say))
@@ -88,8 +96,7 @@ class Staging:
 
     def fetch_files(self, out: Path) -> None:
         for name in ("results", "artifacts"):
-            if (self.out / name).sizes():
-                storage.download(self.out / name, out / name)
+            fetch_tree(self.out / name, out / name)
 
     def fetch_job(self, site: Site) -> None:
         """What `put` has sent, for a machine that has none of it."""
@@ -102,13 +109,14 @@ class Staging:
 
     def remove(self) -> None:
         """The job's own, and what it alone used of the shared."""
-        if unused := _keys_in([self._uses]):
-            everyones = self.shared / "uses"
-            others = [everyones / name for name in everyones.sizes() if name != self._uses.name]
-            for key in unused - _keys_in(others):
-                (self.shared / key).remove()
-        self.job.remove()
-        self._uses.remove()
+        with contextlib.suppress(storage.NoBucket):
+            if unused := _keys_in([self._uses]):
+                everyones = self.shared / "uses"
+                others = [everyones / name for name in everyones.sizes() if name != self._uses.name]
+                for key in unused - _keys_in(others):
+                    (self.shared / key).remove()
+            self.job.remove()
+            self._uses.remove()
 
     def _fetch_stream(self, stream: Path, readers: ThreadPoolExecutor) -> None:
         def read(number: int) -> bytes | None:
@@ -126,15 +134,20 @@ class Staging:
             batch = min(_MOST_AT_ONCE, 2 * batch)
 
 
+def fetch_tree(location: storage.Location, folder: Path) -> None:
+    """If there is one. An earlier follower may have been killed in the middle of it."""
+    if location.sizes():
+        remove_drafts(folder)
+        storage.download(location, folder)
+
+
 def _large_files(bundle: Path) -> list[Path]:
     return [path for _, path in archives.members(bundle) if path.is_file() and path.stat().st_size >= _LARGE]
 
 
 def _blob_key(path: Path) -> str:
-    if path.parent.name == "values" and re.fullmatch(
-        r"[0-9a-f]{32}\.bin", path.name
-    ):  # named by content already
-        return f"blobs/{path.stem}"
+    if path.parent.name == "values" and re.fullmatch(r"[0-9a-f]{32}\.bin", path.name):
+        return f"blobs/{path.stem}"  # named by content already
     with path.open("rb") as file:
         return f"blobs/{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"
 

@@ -47,12 +47,17 @@ def adopt(store: Store, place: Place, reference: str | None) -> Handle | None:
         draft.create(record, draft.launch)
         draft.sent.touch()
         handle = Handle(store, store.publish(draft))
-    if State(found["state"]).finished:
-        handle.await_end()
-    while not handle.finished and not handle.folder.mirrored:
+    while not _has_caught_up(handle, State(found["state"])):
         with contextlib.suppress(WaitTimeout):
-            handle.await_end(timeout=0.1)
+            handle.await_end(timeout=0.3)
     return handle
+
+
+def _has_caught_up(handle: Handle, state: State) -> bool:
+    """Or has found that it can't for now, which the job's state then explains."""
+    if handle.finished or (handle.folder.mirrored and not state.finished):
+        return True
+    return handle.folder.snapshot(figures=False).activity.startswith("lost contact")
 
 
 def _discover(store: Store, place: Place, job_id: str | None) -> Iterator[tuple[Record, dict[str, Any]]]:

@@ -24,7 +24,7 @@ from .workspace import files_under
 STREAMS, ENDED = "streams", "ended"
 _LARGEST_PIECE = 2 << 20
 _LONGEST_PAUSE = 5  # times the first; a long job would otherwise leave a great many small objects
-_TRIES = 8
+_TRIES = 11  # in four minutes, which outlasts a mount's memory of a folder that was not there yet
 
 
 class Mirror:
@@ -65,24 +65,33 @@ class Mirror:
             list(pool.map(lambda path: _persist(lambda: send(path)), paths))
 
     def finish(self, status: int) -> None:
-        _persist(self._send_events)
+        _persist(self._send_all_events)
         _persist(lambda: _write(self._target / ENDED / str(self._node), b"%d\n" % status))
 
     def _keep_up(self) -> None:
         started = time.monotonic()
         while True:
             with contextlib.suppress(OSError):  # next time, then
-                self._send_events()
                 if (self._target / STOP_FILE).exists():
                     (self._out / STOP_FILE).touch()
+            # A write takes longer than a progress bar's next step, so only a backlog skips the pause.
+            with contextlib.suppress(OSError):
+                if self._send_piece() >= _LARGEST_PIECE:
+                    continue
             time.sleep(self._interval * min(_LONGEST_PAUSE, 1 + (time.monotonic() - started) / 600))
 
-    def _send_events(self) -> None:
+    def _send_all_events(self) -> None:
+        while self._send_piece():
+            pass
+
+    def _send_piece(self) -> int:
+        """Returns its size."""
         with self._lock:
-            while piece := self._unsent or self._next_lines():
-                self._unsent = piece
+            piece = self._unsent = self._unsent or self._next_lines()
+            if piece:
                 _write(segment_path(self._target / "events" / self._stream, self._pieces), piece)
                 self._unsent, self._pieces = b"", self._pieces + 1
+            return len(piece)
 
     def _next_lines(self) -> bytes:
         stream = self._out / "events" / self._stream

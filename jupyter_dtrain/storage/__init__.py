@@ -1,7 +1,7 @@
 """Object stores, through fsspec. A driver is imported on first use, which is never in the kernel."""
 
 from .downloads import download
-from .errors import StorageError
+from .errors import NoBucket, StorageError
 from .location import Location
 from .parallel import Progress, Transferred
 from .schemes import is_uri, problem_with, scheme_of
@@ -9,6 +9,7 @@ from .uploads import upload
 
 __all__ = [
     "Location",
+    "NoBucket",
     "Progress",
     "StorageError",
     "Transferred",

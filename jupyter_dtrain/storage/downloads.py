@@ -17,6 +17,7 @@ from .parallel import Crew, Progress, Transferred, summed
 from .store import CHUNK, Entry
 
 _ABOVE = "_parent"  # stands for ".." in an object's name
+_DRAFT = ".dtrain-{}.part"
 
 
 def download(
@@ -27,6 +28,12 @@ def download(
     Without `overwrite`, one that would replace a different file is put beside it, as `name.new.ext`.
     """
     return Download(location, places_for(location, Path(path)), progress, overwrite).run()
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed download has left. No other may be under way there."""
+    for draft in list(folder.rglob(_DRAFT.format("?" * 32))):
+        draft.unlink()
 
 
 def places_for(location: Location, path: Path) -> dict[Path, Entry]:
@@ -98,7 +105,7 @@ class Download:
     def _fetched(self, entry: Entry, folder: Path) -> Iterator[Path]:
         """The whole object, under a passing name."""
         folder.mkdir(parents=True, exist_ok=True)
-        draft = folder / f".dtrain-{uuid.uuid4().hex}.part"
+        draft = folder / _DRAFT.format(uuid.uuid4().hex)
 
         def fetch_part(start: int) -> None:
             with self._location.connected() as store:

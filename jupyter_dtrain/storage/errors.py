@@ -13,6 +13,10 @@ class StorageError(DTrainError):
         self.lasting = lasting  # trying again can't help
 
 
+class NoBucket(StorageError):
+    pass
+
+
 class Trouble(enum.Enum):
     NO_CREDENTIALS = "There are no credentials for {uri}. {sign_in}"
     EXPIRED = "The credentials for {uri} have expired. {sign_in}"

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from .errors import StorageError, Trouble
+from .errors import NoBucket, StorageError, Trouble
 
 CHUNK = 8 << 20  # the most that one request carries
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 20
@@ -81,12 +81,13 @@ class Store(ABC):
         except Exception as error:
             if (trouble := self.trouble_behind(error)) is None:
                 raise
-            if trouble in (Trouble.NO_CREDENTIALS, Trouble.EXPIRED):
+            if trouble in (Trouble.NO_CREDENTIALS, Trouble.EXPIRED, Trouble.DENIED):
                 self.stale = True
             advice = {blank: text.format(bucket=bucket) for blank, text in self.advice.items()}
             message = trouble.value.format(uri=uri, bucket=bucket, **advice)
-            if trouble is not Trouble.NO_BUCKET:
-                message += f"\nThe driver says: {' '.join(str(error).split())[:400] or type(error).__name__}"
+            if trouble is Trouble.NO_BUCKET:
+                raise NoBucket(message) from error
+            message += f"\nThe driver says: {' '.join(str(error).split())[:400] or type(error).__name__}"
             raise StorageError(message, lasting=trouble.lasting) from error
 
 

@@ -79,8 +79,8 @@ class VertexBackend(Backend[VertexOptions]):
     def remarks(self, brief: Brief) -> Remarks:
         from . import rules
 
-        if rules.lacks_sdk() and not brief.dry_run:
-            raise Refused(f"The vertex backend needs Google's SDK. Install it: {rules.INSTALL}")
+        if not brief.dry_run:
+            rules.require_sdk()
         return Remarks(tuple(rules.notes(brief)), tuple(rules.warnings(brief, self.options)))
 
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
@@ -125,6 +125,9 @@ class VertexBackend(Backend[VertexOptions]):
 
     def _service(self, request: Request | None = None) -> Service:
         if not hasattr(self, "_connected"):
+            from . import rules
+
+            rules.require_sdk()
             from .service import Service
 
             self._connected = Service(self.options, request)

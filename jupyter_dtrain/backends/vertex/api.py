@@ -19,7 +19,7 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import aiplatform_v1
 from google.protobuf import json_format
 
-from ...errors import DTrainError
+from ...errors import DTrainError, Refused
 from .options import CREDENTIALS_VARIABLE, ID_LABEL, is_loopback
 
 Resource = dict[str, Any]
@@ -80,7 +80,7 @@ class Api:
     def token(self) -> str | None:
         credentials = self._identity[0]
         if not credentials.valid:
-            with _translated():
+            with self._calling():
                 credentials.refresh(google.auth.transport.requests.Request())
         return str(credentials.token) if credentials.token else None
 
@@ -88,30 +88,30 @@ class Api:
 
     def create_job(self, job: Mapping[str, Any]) -> Resource:
         message = _parse(aiplatform_v1.CustomJob, job)
-        with _translated():
+        with self._calling():
             return _plain(
                 self._jobs.create_custom_job(parent=self.parent, custom_job=message, timeout=_TIMEOUT)
             )
 
     def get_job(self, name: str) -> Resource:
-        with _translated():
+        with self._calling():
             return _plain(self._jobs.get_custom_job(name=name, timeout=_TIMEOUT))
 
     def find_jobs(self, job_id: str | None = None, most: int = 100) -> list[Resource]:
         """Those with this id of ours, or with any."""
         wanted = f"labels.{ID_LABEL}={job_id}" if job_id else f"labels.{ID_LABEL}:*"
-        with _translated():
+        with self._calling():
             pages = self._jobs.list_custom_jobs(
                 {"parent": self.parent, "filter": wanted, "page_size": 100}, timeout=_TIMEOUT
             )
             return [_plain(job) for _, job in zip(range(most), pages, strict=False)]
 
     def cancel_job(self, name: str) -> None:
-        with _unless_refused(400, 404):  # it has ended already
+        with self._calling(harmless=(400, 404)):  # it has ended already
             self._jobs.cancel_custom_job(name=name, timeout=_TIMEOUT)
 
     def delete_job(self, name: str) -> None:
-        with _unless_refused(404):
+        with self._calling(harmless=(404,)):
             self._jobs.delete_custom_job(name=name, timeout=_TIMEOUT)
 
     def last_log_lines(self, job: Resource, *, service_only: bool = False) -> list[tuple[str, str]]:
@@ -129,7 +129,7 @@ class Api:
         ]
         body: dict[str, Any] = {"resourceNames": [f"projects/{self.project}"], "filter": " AND ".join(terms)}
         body |= {"orderBy": "timestamp desc", "pageSize": 500}
-        with _translated():  # list_entries would fetch page after page, with no timeout
+        with self._calling():  # list_entries would fetch page after page, with no timeout
             for _ in range(_MOST_PAGES):
                 page = client._connection.api_request("POST", "/entries:list", data=body, timeout=_TIMEOUT)
                 if page.get("entries") or "nextPageToken" not in page:
@@ -148,17 +148,17 @@ class Api:
 
     def upload_model(self, model: Mapping[str, Any]) -> str:
         order = {"parent": self.parent, "model": _parse(aiplatform_v1.Model, model)}
-        with _translated():
+        with self._calling():
             done = self._models.upload_model(order, timeout=_TIMEOUT).result(timeout=1800)
         return f"{done.model}@{done.model_version_id}"
 
     def find_models(self, job_id: str) -> list[Resource]:
-        with _translated():
+        with self._calling():
             wanted = {"parent": self.parent, "filter": f"labels.{ID_LABEL}={job_id}"}
             return [_plain(model) for model in self._models.list_models(wanted, timeout=_TIMEOUT)]
 
     def delete_model(self, name: str) -> None:
-        with _unless_refused(404):
+        with self._calling(harmless=(404,)):
             self._models.delete_model(name=name, timeout=_TIMEOUT).result(timeout=600)
 
     @functools.cached_property
@@ -174,6 +174,18 @@ class Api:
         return kind(
             transport="rest", credentials=self._identity[0], client_options={"api_endpoint": endpoint}
         )
+
+    @contextlib.contextmanager
+    def _calling(self, *, harmless: tuple[int, ...] = ()) -> Iterator[None]:
+        try:
+            with _translated():
+                yield
+        except ApiError as error:
+            if error.code in (401, 403):  # the user may log in again, which replaces the credentials' file
+                for cached in ("_identity", "_jobs", "_models"):
+                    vars(self).pop(cached, None)
+            if error.code not in harmless:
+                raise
 
 
 @contextlib.contextmanager
@@ -196,18 +208,14 @@ def _translated() -> Iterator[None]:
         raise ApiError(401, f"the credentials could not be renewed ({str(error)[:200]}). {_LOG_IN}") from None
 
 
-@contextlib.contextmanager
-def _unless_refused(*codes: int) -> Iterator[None]:
-    try:
-        with _translated():
-            yield
-    except ApiError as error:
-        if error.code not in codes:
-            raise
-
-
 def _parse(kind: Any, fields: Mapping[str, Any]) -> Any:
-    return kind.wrap(json_format.ParseDict(fields, kind.pb()()))
+    try:
+        return kind.wrap(json_format.ParseDict(fields, kind.pb()()))
+    except json_format.ParseError as error:
+        raise Refused(
+            f"Google's SDK can't express the request: {str(error).splitlines()[0]}\n"
+            "Upgrade it: pip install --upgrade google-cloud-aiplatform"
+        ) from None
 
 
 def _plain(message: Any) -> Resource:

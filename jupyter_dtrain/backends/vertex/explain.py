@@ -24,6 +24,9 @@ def refusal(code: int | None, message: str, project: str, region: str) -> str | 
     ):
         enable = f"gcloud services enable aiplatform.googleapis.com --project {project}"
         return f"Vertex AI is not enabled in {project}.\n{enable}"
+    if code == 403 and "billing" in message.lower():
+        link = f"https://console.cloud.google.com/billing/linkedaccount?project={project}"
+        return f"Vertex says: {message}\nGive the project a billing account: {link}"
     if code in (400, 403) and re.search(r"act ?as", message, re.IGNORECASE):
         return (
             f"Vertex says: {message}\nYou need roles/iam.serviceAccountUser on that account: "

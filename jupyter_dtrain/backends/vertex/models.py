@@ -9,7 +9,7 @@ from ...errors import Refused
 from ..base import Request, Site
 from ..staging import Staging
 from . import containers, explain
-from .api import Api, ApiError
+from .api import Api, ApiError, Resource
 from .options import ID_LABEL
 
 # What Google's prebuilt serving images look for.
@@ -37,7 +37,7 @@ def register(api: Api, site: Site, request: Request, choices: Mapping[str, str])
     }
     try:
         for earlier in api.find_models(job["labels"][ID_LABEL]):
-            if all(earlier.get(key) == model[key] for key in ("displayName", "artifactUri", "containerSpec")):
+            if _essence(earlier) == _essence(model):
                 return f"{earlier['name'].partition('@')[0]}@{earlier.get('versionId', 1)}"
         return api.upload_model(model)
     except ApiError as error:
@@ -51,6 +51,11 @@ def unregister(api: Api, site: Site) -> list[str]:
     for name in names:
         api.delete_model(name)
     return names
+
+
+def _essence(model: Resource) -> tuple[str | None, ...]:
+    """Without what Vertex fills in, such as the container's routes."""
+    return model.get("displayName"), model.get("artifactUri"), model.get("containerSpec", {}).get("imageUri")
 
 
 def _model_folder(staging: Staging, path: str | None) -> tuple[storage.Location, list[str]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
 from ... import images, storage
+from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import Brief
@@ -27,6 +28,11 @@ def lacks_sdk() -> bool:
         return not all(map(find_spec, ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs")))
     except ImportError:
         return True
+
+
+def require_sdk() -> None:
+    if lacks_sdk():
+        raise Refused(f"The vertex backend needs Google's SDK. Install it: {INSTALL}")
 
 
 def problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
@@ -119,9 +125,14 @@ def warnings(brief: Brief, options: VertexOptions) -> Iterator[str]:
             "Google's prebuilt training image is past its published end of availability, so Vertex may "
             "refuse it. Its Python is 3.10. --image chooses another."
         )
+    accelerators = {pool.accelerator.type for pool in pools if pool.accelerator}
+    if "TPU-7X" in accelerators and (containers.python_of(chosen_images[0]) or (3, 12)) < (3, 12):
+        yield f"TPU 7x needs Python 3.12 or newer, which {chosen_images[0]} lacks. --image chooses another."
+    if "GB200" in accelerators:
+        yield "Vertex gives GB200 only from a reservation, which no flag names, so it may refuse the job."
     trainers = [pool for pool in pools if pool.role in ("primary", "worker")]
     if framework == "torch" and len({bool(pool.accelerator) for pool in trainers}) > 1:
-        yield "Only some ranks have a GPU. All of them train, at the slowest's pace, and NCCL can't join them."
+        yield "Only some ranks have a GPU. All ranks train, at the slowest's pace, and NCCL can't join them."
     for reducers in (pool for pool in pools if pool.role == "reduction-server"):
         yield from _reduction(reducers, trainers, framework)
 

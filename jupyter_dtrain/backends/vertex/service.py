@@ -5,24 +5,24 @@ from __future__ import annotations
 import contextlib
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ... import images, storage
 from ...bundle import formats
-from ...errors import Refused
+from ...errors import DTrainError, Refused
 from ...runtime.events import EventReader, is_symptom
 from ...runtime.launch import Launch
 from ...snapshot import State
 from ..base import RECORD, Request, Say, Site, Status
-from ..staging import Staging
+from ..staging import Staging, fetch_tree
 from . import containers, start
 from . import request as requests
 from .api import Api, NoCredentials, Resource
 from .options import ID_LABEL, VertexOptions
-from .tracker import STATES, Tracker, moment
+from .tracker import Tracker, moment, state_of
 
 
 class Service:
@@ -36,12 +36,14 @@ class Service:
         )
         self._poll = options.poll
         self._tracker: Tracker | None = None
-        self._state, self._has_all = State.PENDING, False
+        self._state = State.PENDING
+        self._has_all = self._does_without_output = False
 
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         try:
             project = self.api.project
             self.api.token()  # so that a lack of credentials shows before a long upload
+            _check_data(Launch.read(site.launch))
             pushed = self._stage(site, request, say)
         except (NoCredentials, storage.StorageError, images.ImageError) as error:
             if getattr(error, "lasting", True):
@@ -54,36 +56,36 @@ class Service:
         job = self._track(site).find()
         if job is None:
             return None
-        self._state, staging = STATES.get(job.get("state", ""), State.PENDING), _staging(site, request)
-        explained = False
-        if self._state.finished:
-            staging.fetch_events(site.out)
-            explained = self._state == State.FAILED and _agents_know_why(site)
+        self._state, explained, asked_to_stop = state_of(job), False, False
+        with self._reading(site, request) as staging:
+            asked_to_stop = staging.stop_requested()  # from another machine, perhaps
+            if self._state.finished:
+                staging.fetch_events(site.out)
+                explained = self._state == State.FAILED and _agents_know_why(site)
         status = self._track(site).status(job, any(site.out.glob("events/*/*.jsonl")), explained)
-        # From another machine, perhaps.
-        return status.cancelling() if not status.cancelled and staging.stop_requested() else status
+        return status.cancelling() if asked_to_stop else status
 
     def read(self, site: Site, request: Request) -> None:
         if self._has_all or not self._track(site).name:
             return
-        staging = _staging(site, request)
-        staging.fetch_events(site.out)
-        if self._state.finished:
-            staging.fetch_files(site.out)
-            if (staging.job / "aip").sizes():
-                storage.download(staging.job / "aip", site.out / "artifacts" / "0" / "output")
-            self._has_all = True
+        with self._reading(site, request) as staging:
+            staging.fetch_events(site.out)
+            if self._state.finished:
+                staging.fetch_files(site.out)
+                fetch_tree(staging.job / "aip", site.out / "artifacts" / "0" / "output")
+                self._has_all = True
 
     def cancel(self, site: Site, request: Request, force: bool) -> None:
         """Running agents are asked first, through the bucket, so that they save their files."""
-        if not force:
+        try:
             _staging(site, request).request_stop()
+        except storage.StorageError as error:  # the machines are billed all the same
+            force, self._does_without_output = True, error.lasting
         if (force or self._state != State.RUNNING) and (name := self._track(site).name):
             self.api.cancel_job(name)
 
     def delete(self, site: Site, request: Request) -> None:
-        if name := self._track(site).name:
-            self.api.delete_job(name)
+        self._track(site).delete()
         if site.private.exists():  # else nothing was ever uploaded
             _staging(site, request).remove()
 
@@ -92,9 +94,9 @@ class Service:
             folder = (
                 job["jobSpec"].get("baseOutputDirectory", {}).get("outputUriPrefix", "").removesuffix("/aip")
             )
-            with contextlib.suppress(FileNotFoundError, ValueError, storage.StorageError):
+            with contextlib.suppress(FileNotFoundError, KeyError, ValueError, storage.StorageError):
                 record = json.loads((storage.Location(folder) / RECORD).read())
-                state = STATES.get(job.get("state", ""), State.PENDING)
+                state = state_of(job)
                 times = {"started_at": moment(job, "startTime"), "ended_at": moment(job, "endTime")}
                 record["request"] |= {"parent": self.api.parent, "_credentials": None, "_name": job["name"]}
                 return (
@@ -115,7 +117,6 @@ class Service:
     def _stage(self, site: Site, request: Request, say: Say) -> dict[str, str]:
         """Returns the images that the request is to name, by what it names now."""
         staging, package = _staging(site, request), request["_package"]
-        site.private.mkdir(exist_ok=True)
         small_part = staging.put(site, request["_uploads"], say)
         if package == "sdist":
             with tempfile.TemporaryDirectory() as folder:
@@ -155,6 +156,20 @@ class Service:
         token = self.api.token() if f".{host}".endswith((".gcr.io", "-docker.pkg.dev")) else None
         return ("oauth2accesstoken", token) if token else None
 
+    @contextlib.contextmanager
+    def _reading(self, site: Site, request: Request) -> Iterator[Staging]:
+        """A job that has ended waits for a bucket that is denied or gone, unless it is cancelled."""
+        try:
+            yield _staging(site, request)
+        except storage.StorageError as error:
+            if not (error.lasting and self._state.finished):
+                raise
+            if not self._does_without_output:
+                raise DTrainError(
+                    f"the job has ended, but its output can't be fetched. {error}\n"
+                    f"If the bucket is lost to you, do without it: dtrain cancel {site.id}"
+                ) from None
+
     def _track(self, site: Site) -> Tracker:
         self._tracker = self._tracker or Tracker(self.api, site, self._poll)
         return self._tracker
@@ -162,6 +177,19 @@ class Service:
 
 def _staging(site: Site, request: Request) -> Staging:
     return Staging(request["_staging"], site.id)
+
+
+def _check_data(launch: Launch) -> None:
+    """A misspelt name would otherwise show only once the machines are up."""
+    for path, source in launch.data.items():
+        if source.origin.startswith(start.MOUNT):
+            location = storage.Location(f"gs://{source.origin.removeprefix(start.MOUNT)}")
+            try:
+                there = location.exists()
+            except storage.StorageError as error:  # the job's account may be allowed what we are not
+                there = not isinstance(error, storage.NoBucket)
+            if not there:
+                raise Refused(f"There is nothing at {location} for {path}.\nCheck --data and --mount.")
 
 
 def _agents_know_why(site: Site) -> bool:

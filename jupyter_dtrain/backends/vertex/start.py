@@ -32,6 +32,12 @@ MOUNT = "/gcs/"
 _DRIVERS = "/usr/local/nvidia"
 _TPU_PORT = 2222
 _WAIT_FOR_CANCEL = 60
+_POOLS = {  # as documented, and by TensorFlow's names, which Google's own SDK also allows for
+    "primary": ("workerpool0", "chief", "master"),
+    "worker": ("workerpool1", "worker"),
+    "parameter-server": ("workerpool2", "ps"),
+    "evaluator": ("workerpool3", "evaluator"),
+}
 
 
 def main() -> int:
@@ -62,15 +68,13 @@ def main() -> int:
             env = _environment(given)
             (scratch / "launch.json").write_text(json.dumps(launch))
         except OSError as error:
-            sys.exit(f"{FAULT}the job could not be read from staging: {error}")
+            sys.exit(f"{FAULT}a node could not use staging: {error}")
         places = ["--launch", scratch / "launch.json", "--out", scratch / "out", "--folder", scratch / "node"]
         mirror = ["--mirror", given.job / "out", "--every", given.every, "--echo"]
         peers = ["--node", node, *(["--leader", leader] if len(launch["nodes"]) > 1 else [])]
         status = _run([sys.executable, bundle / "lib", "agent", *places, *mirror, *peers], env)
-    if status and (given.job / "out" / "stop").exists():
-        time.sleep(
-            _WAIT_FOR_CANCEL
-        )  # for Vertex's own, so that its console says "cancelled" and not "failed"
+    if status and os.path.exists(given.job / "out" / "stop"):
+        time.sleep(_WAIT_FOR_CANCEL)  # so that Vertex's console says "cancelled", and not "failed"
     return status if status >= 0 else 128 - status
 
 
@@ -79,10 +83,9 @@ def _place(nodes: list[dict[str, Any]]) -> tuple[int, str]:
     spec = json.loads(os.environ.get("CLUSTER_SPEC") or "{}")
     if len(nodes) == 1:
         return 0, ""
-    roles = {"workerpool0": "primary", "workerpool1": "worker", "workerpool2": "parameter-server"}
-    role = roles.get(spec["task"]["type"], "evaluator")
-    first = [node["role"] for node in nodes].index(role)
-    return first + spec["task"]["index"], spec["cluster"]["workerpool0"][0]
+    first = [spec["task"]["type"] in _POOLS[node["role"]] for node in nodes].index(True)
+    primary = next(name for name in _POOLS["primary"] if name in spec["cluster"])
+    return first + spec["task"]["index"], spec["cluster"][primary][0]
 
 
 def _place_in_slice(hosts: int) -> tuple[int, str]:
@@ -125,13 +128,24 @@ def _environment(given: argparse.Namespace) -> dict[str, str]:
             env[name[len(SECRET_REFERENCE) :]] = _read_secret(given.secret_manager, value)
         elif name in _OUTPUT_FOLDERS:  # torch.save does not understand gs://
             env[name] = _mounted(value, given.mount)
-            os.makedirs(env[name], exist_ok=True)
+            _make_shared_folder(env[name])
         elif name not in _MISLEADING:
             env.setdefault(name, value)
     if os.path.isdir(_DRIVERS):  # an image that was not made for GPUs does not look there
         for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")):
             env[name] = os.pathsep.join(filter(None, [env.get(name), f"{_DRIVERS}/{folder}"]))
     return env
+
+
+def _make_shared_folder(path: str, tries: int = 45) -> None:
+    """Another node may get there first, and the mount may then deny for a minute that the folder exists."""
+    try:
+        os.makedirs(path, exist_ok=True)
+    except (FileExistsError, FileNotFoundError):
+        if tries == 1:
+            raise
+        time.sleep(2)
+        _make_shared_folder(path, tries - 1)
 
 
 def _read_secret(service: str, version: str) -> str:

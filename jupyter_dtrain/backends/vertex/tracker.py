@@ -16,7 +16,7 @@ from ..base import Site, Status
 from . import explain
 from .api import Api, ApiError, Resource
 
-STATES = {
+_STATES = {
     "JOB_STATE_RUNNING": State.RUNNING,
     "JOB_STATE_SUCCEEDED": State.SUCCEEDED,
     "JOB_STATE_CANCELLED": State.CANCELLED,
@@ -31,6 +31,10 @@ _ACTIVITIES = {
 _POLLS_TO_CONFIRM = 24  # a new job may not be listed at once
 _POLLS_FOR_ERROR = 18  # the reason for a failure comes about a minute after it
 _LOG_SECONDS = 60  # so that 60 waiting jobs fit in a project's quota
+
+
+def state_of(job: Resource) -> State:
+    return _STATES.get(job.get("state", ""), State.PENDING)
 
 
 def moment(job: Resource, field: str) -> float | None:
@@ -71,30 +75,38 @@ class Tracker:
         try:
             self.remember(name=self._api.create_job(job)["name"])
         except ApiError as error:
-            if error.code and error.code < 500:  # certainly not created
-                self.remember(creates=earlier)
+            declined = error.code and error.code < 499 and error.code != 408  # those two mean "cut off"
+            # The wait starts anew, since the call itself may have used it up.
+            self.remember(creates=earlier if declined else [*earlier, time.time()])
             if advice := explain.refusal(error.code, str(error), self._api.project, self._api.region):
                 raise Refused(advice) from None
             raise
 
     def find(self) -> Resource | None:
         creates = self._known["creates"]
-        in_doubt = bool(creates) and time.time() - creates[-1] < _POLLS_TO_CONFIRM * self._poll
-        if creates and (not self.name or (len(creates) > 1 and in_doubt)):
+        is_new = bool(creates) and time.time() - creates[-1] < _POLLS_TO_CONFIRM * self._poll
+        if creates and (not self.name or len(creates) > 1):
             self._settle_on_one(self._api.find_jobs(self._site.id))
         if not self.name:
-            if in_doubt:
+            if is_new:
                 raise DTrainError("Vertex's reply was lost. Looking for the job before it is sent again")
             return None
         try:
             return self._api.get_job(self.name)
         except ApiError as error:
-            if error.code != 404:
+            # A proxy's 404 would fail a job that runs on, so the list has to agree.
+            if error.code != 404 or is_new or self.name in self._listed():
                 raise
             return {"name": self.name, "state": "JOB_STATE_FAILED", "deleted": True}
 
+    def delete(self) -> None:
+        """With any twin that a lost reply has left."""
+        in_doubt = len(self._known["creates"]) > bool(self.name)
+        for name in {*filter(None, [self.name]), *(self._listed() if in_doubt else ())}:
+            self._api.delete_job(name)
+
     def status(self, job: Resource, agents_spoke: bool, agents_explained: bool) -> Status:
-        state, link = STATES.get(job.get("state", ""), State.PENDING), console_link(job, self._api.project)
+        state, link = state_of(job), console_link(job, self._api.project)
         if state == State.FAILED and not agents_explained:
             error = self._explain(job)
             return Status(
@@ -112,18 +124,20 @@ class Tracker:
         activity = "" if agents_spoke else _ACTIVITIES.get(job.get("state", ""), "")
         if activity and (news := self._latest_news(job)):
             activity += f": {news}"
-        cancelled = job.get("state") in (
-            "JOB_STATE_CANCELLING",
-            "JOB_STATE_CANCELLED",
-        ) and not self._timed_out(job)
+        stopped = state == State.CANCELLED or job.get("state") == "JOB_STATE_CANCELLING"
+        cancelled = stopped and not self._timed_out(job)
         return Status(over=state.finished, activity=activity, cancelled=cancelled, link=link)
+
+    def _listed(self) -> list[str]:
+        return [job["name"] for job in self._api.find_jobs(self._site.id)]
 
     def _settle_on_one(self, found: list[Resource]) -> None:
         """Should a create that seemed lost turn up after all, the job still runs only once."""
         if found and not self.name:
             self.remember(name=min(found, key=lambda job: job["createTime"])["name"])
-        for twin in (job for job in found if job["name"] != self.name):
-            self._api.cancel_job(twin["name"])
+        for job in found:
+            if job["name"] != self.name and not state_of(job).finished:
+                self._api.cancel_job(job["name"])
 
     def _explain(self, job: Resource) -> str:
         if job.get("deleted"):

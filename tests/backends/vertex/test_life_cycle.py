@@ -107,10 +107,8 @@ def test_large_files_are_uploaded_once_and_freed_with_their_last_job(run, google
 
 
 def test_a_bundle_that_cannot_load_is_never_launched(kernel, google, where):
-    kernel.run(
-        "class Brittle:\n    def __setstate__(self, state): raise RuntimeError('no reload')\nthing = Brittle()"
-    )
-    kernel.run("thing.size = 1")
+    kernel.run("class Brittle:\n    def __setstate__(self, state): raise RuntimeError('no reload')")
+    kernel.run("thing = Brittle(); thing.size = 1")
     error = kernel.error_of(f"%%dtrain submit --wait {' '.join(where)}\nprint(thing)")
     assert "could not be loaded in cell 2, line 2: RuntimeError: no reload" in error
     assert (google.jobs, kernel.value("'google.auth' in __import__('sys').modules")) == ([], False)
@@ -126,6 +124,8 @@ def test_a_lost_reply_never_makes_two_jobs_that_run(run, google, list_lag):
     google.faults.stay_queued = False
     assert job.wait().logs() == "[rank 0] once\n"
     assert state_on_vertex(google) in (["SUCCEEDED"], ["CANCELLED", "SUCCEEDED"][: 2 * (list_lag > 5)])
+    job.delete()
+    assert google.jobs == []
 
 
 def test_rate_limits_and_hiccups_at_create_are_ridden_out(run, google):
@@ -134,7 +134,7 @@ def test_rate_limits_and_hiccups_at_create_are_ridden_out(run, google):
     assert state_on_vertex(google) == ["SUCCEEDED"]
 
 
-@pytest.mark.parametrize("status", [503, 401])
+@pytest.mark.parametrize("status", [503, 401, 404])
 def test_an_outage_fails_no_job_and_loses_no_line(run, google, activity, project, status):
     gate = Gate(project)
     job = run(f"print('before')\n{gate.code}\nfor i in range(5000): print(i)")
@@ -222,13 +222,100 @@ def test_cancel_reaches_vertex_and_keeps_the_files(run, google, activity, queued
     assert job.artifacts() == ([] if queued else ["checkpoint"])
 
 
+def test_a_new_follower_lets_a_cancelled_job_save_its_files(run, google, project, store):
+    gate = Gate(project)
+    code = f"""
+        import signal
+        def save(*_):
+            print('saving')
+            {gate.code}
+            open('checkpoint', 'w').write('x'); sys.exit()
+        signal.signal(signal.SIGTERM, save); print('up'); time.sleep(600)
+        """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DTRAIN_STOP_GRACE", "120")
+        job = run(code)
+    until(job.logs)
+    kill_follower(job.id)
+    store.folder(job.id).request_cancel()
+    until(lambda: "saving" in job.logs())
+    assert state_on_vertex(google) == ["RUNNING"]
+    gate.open()
+    job.cancel()
+    assert (job.state, job.artifacts()) == ("cancelled", ["checkpoint"])
+
+
+def test_cancel_stops_the_machines_although_the_bucket_is_denied(run, google):
+    job = run("print('up'); time.sleep(600)")
+    until(job.logs)
+    google.faults.storage_outage = 403
+    job.cancel()
+    assert (job.state, state_on_vertex(google)) == ("cancelled", ["CANCELLED"])
+
+
+def test_cancel_outlasts_an_outage(run, google, activity, store):
+    google.faults.stay_queued = True
+    job = run("pass")
+    until(lambda: activity(job) == "queued")
+    google.faults.outage = 503
+    store.folder(job.id).request_cancel()
+    until(lambda: activity(job).startswith("lost contact"))
+    google.faults.outage = None
+    until(lambda: job.state == "cancelled")
+    assert state_on_vertex(google) == ["CANCELLED"]
+
+
+@pytest.mark.parametrize("cancelled", [True, False])
+def test_an_upload_that_is_cut_off_is_resumed_or_cancelled(run, google, activity, cancelled):
+    google.faults.storage_outage = 503
+    job = run("print('once')")
+    until(lambda: "can't be reached" in activity(job))
+    kill_follower(job.id)
+    if cancelled:
+        job.cancel()
+        assert (job.state, google.jobs) == ("cancelled", [])
+    else:
+        google.faults.storage_outage = None
+        assert (job.wait().logs(0), state_on_vertex(google)) == ("once\n", ["SUCCEEDED"])
+
+
+@pytest.mark.parametrize("mended", [True, False])
+def test_an_ended_job_waits_for_a_denied_bucket_until_it_is_cancelled(run, google, activity, project, mended):
+    gate = Gate(project)
+    job = run(f"print('before')\n{gate.code}\nprint('after')")
+    until(job.logs)
+    google.faults.storage_outage = 403
+    gate.open()
+    until(lambda: f"dtrain cancel {job.id}" in activity(job))
+    if mended:
+        google.faults.storage_outage = None
+        assert job.wait().logs(0) == "before\nafter\n"
+    else:
+        job.cancel()
+        assert (job.state, job.logs(0)) == ("cancelled", "before\n")
+
+
+@pytest.mark.parametrize("denied", [True, False], ids=["denied", "no bucket"])
+def test_a_job_that_was_never_staged_can_be_deleted(run, google, denied):
+    google.faults.storage_outage = 403 if denied else None
+    job = run("pass", staging="gs://no-such-bucket")
+    assert "could not be launched" in failure_of(job)
+    job.delete()
+    assert dtrain.list_jobs() == []
+
+
+@pytest.mark.parametrize("source", ["stand-in-bucket/misspelt", "no-such-bucket/set"])
+def test_missing_data_is_found_out_before_the_launch(run, google, source):
+    assert f"There is nothing at gs://{source} for set." in failure_of(run("pass", data=f"set=gs://{source}"))
+    assert google.jobs == []
+
+
 def test_another_machine_lists_attaches_and_cancels(run, where, project, start_kernel, monkeypatch, tmp_path):
     gate = Gate(project)
     first = start_kernel()
     first.run("class Model:\n    def score(self): return self.weight * 2")
-    first.run(
-        f"%%dtrain submit {' '.join(where)} --name far --pull model\n{gate.code}\nmodel = Model(); model.weight = 21"
-    )
+    body = f"{gate.code}\nmodel = Model(); model.weight = 21"
+    first.run(f"%%dtrain submit {' '.join(where)} --name far --pull model\n{body}")
     doomed = run("time.sleep(600)")
     until(lambda: [job.state for job in dtrain.list_jobs()] == ["running", "running"])
 
@@ -243,6 +330,17 @@ def test_another_machine_lists_attaches_and_cancels(run, where, project, start_k
         gate.open()
         assert second.value("model.score()") == 42
     until(lambda: doomed.state == "cancelled")
+
+
+def test_another_machine_is_told_why_an_ended_job_does_not_arrive(run, google, where, monkeypatch, tmp_path):
+    job = run("pass").wait()
+    [token] = [name for name in google.objects() if name.endswith(f"{job.id}/token")]
+    for clashing in ("aip/model/a", "aip/model/a/b"):
+        google.put(token.removesuffix("token") + clashing, "x")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("DTRAIN_HOME", str(tmp_path / "another machine"))
+        assert "need the same path" in command("status", job.id, "--json", *where).stdout
+        kill_follower(job.id)
 
 
 def test_register_and_delete_with_the_model(run, google):

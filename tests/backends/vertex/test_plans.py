@@ -23,18 +23,26 @@ SHAPES = {
     "one-machine": "",
     "one-machine-with-gpus": "--framework tensorflow --accelerator A100:2 --disk 200G",
     "workers": "--framework torch --nodes 3 --accelerator T4:2 --spot",
-    "cpu-primary": "--framework torch --nodes 3 --accelerator L4 --image my/gpu --pool primary:accelerator=none,image=my/cpu",
+    "cpu-primary": (
+        "--framework torch --nodes 3 --accelerator L4 --image my/gpu "
+        "--pool primary:accelerator=none,image=my/cpu"
+    ),
     "parameter-servers": "--framework tensorflow --nodes 3 --pool ps:replicas=2,memory=50G --pool evaluator",
     "evaluator-alone": "--framework tensorflow --pool evaluator",
-    "reduction-server": "--framework torch --nodes 2 --accelerator V100:2 --pool reduction-server:replicas=4,machine=n1-highcpu-16",
+    "reduction-server": (
+        "--framework torch --nodes 2 --accelerator V100:2 "
+        "--pool reduction-server:replicas=4,machine=n1-highcpu-16"
+    ),
     "tpu-v3": "--framework tensorflow --accelerator tpu-v3:8 --region europe-west4",
     "tpu-slice": "--framework jax --accelerator tpu-v5e --pool primary:topology=4x4",
     "sdist": "--framework torch --accelerator T4 --package sdist",
     "image": "--package image --image-repo us-docker.pkg.dev/my-project/jobs/train",
     "options": (
-        "--accelerator H100:8 --flex-start --max-wait 2h --timeout 1d --label team=vision --tensorboard 123 "
-        "--service-account trainer@my-project.iam.gserviceaccount.com --network projects/42/global/networks/vpc "
-        "--encryption-key projects/p/locations/us-central1/keyRings/r/cryptoKeys/k --secret HUB_TOKEN --secret KEY=api-key:3"
+        "--accelerator H100:8 --flex-start --max-wait 2h --timeout 1d --label team=vision "
+        "--tensorboard 123 --service-account trainer@my-project.iam.gserviceaccount.com "
+        "--network projects/42/global/networks/vpc "
+        "--encryption-key projects/p/locations/us-central1/keyRings/r/cryptoKeys/k "
+        "--secret HUB_TOKEN --secret KEY=api-key:3"
     ),
 }
 
@@ -158,6 +166,8 @@ def test_refusals_come_together(dry_run):
             "--framework torch --nodes 8 --accelerator A100:8 --pool reduction-server:replicas=4",
             "Give it replicas=25.",
         ),
+        ("--framework torch --accelerator tpu-7x:4", "needs Python 3.12 or newer"),
+        ("--accelerator GB200:4", "only from a reservation"),
         ("--package sdist", "past its published end of availability"),
         ("--secret HUB_TOKEN", "anyone who can read the job can read"),
     ],

@@ -16,8 +16,16 @@ from .protocol import PROJECT_NUMBER, REGION
 
 
 class StorageHandler(RequestHandler):
+    def __init__(self, current_faults, *arguments):
+        self.current_faults = current_faults
+        super().__init__(*arguments)
+
     def parse_request(self):
         parsed = super().parse_request()
+        if parsed and (code := self.current_faults().storage_outage):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_error(code)
+            return False
         self.storage.lock.acquire()  # the emulator was written for one request at a time
         self.locked = True
         return parsed

@@ -13,6 +13,9 @@ class Faults:
     api_disabled: bool = False
     list_lag: float = 0
 
+    # Calls to Cloud Storage. The replicas' mount stays up.
+    storage_outage: int | None = None
+
     # Creating a job.
     lose_create_replies: int = 0
     quota: bool = False

@@ -33,6 +33,10 @@ class Models:
             each["versionAliases"] = [alias for alias in each["versionAliases"] if alias not in aliases]
         version = str(max((int(each["versionId"]) for each in earlier), default=0) + 1)
         aliases = aliases if earlier else sorted({*aliases, "default"})
+        model["containerSpec"] = {
+            "predictRoute": "/predict",
+            **model["containerSpec"],
+        }  # defaults are filled in
         self.versions.append(
             model | {"name": name, "versionId": version, "versionAliases": aliases, "createTime": timestamp()}
         )

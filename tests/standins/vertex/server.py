@@ -26,7 +26,9 @@ class Vertex:
 
     def __enter__(self):
         self.endpoint = self._serve(functools.partial(ApiHandler, lambda: self._services))
-        self.storage_endpoint = self._serve(functools.partial(StorageHandler, self._storage))
+        self.storage_endpoint = self._serve(
+            functools.partial(StorageHandler, lambda: self.faults, self._storage)
+        )
         self._storage.endpoint = self.storage_endpoint
         self._services = self._new_services()
         mirror = threading.Thread(target=self._mirror, daemon=True)

@@ -1,0 +1,103 @@
+"""What may happen on Google Cloud, and the stand-in has no way to show."""
+
+import json
+import os
+
+import google.auth as google_auth
+import pytest
+from google.auth.credentials import Credentials
+from google.auth.exceptions import DefaultCredentialsError, RefreshError
+
+from jupyter_dtrain.backends import Site
+from jupyter_dtrain.backends.vertex import VertexBackend, api, explain, rules, start, tracker
+from jupyter_dtrain.backends.vertex.options import VertexOptions
+from jupyter_dtrain.errors import DTrainError, Refused
+
+
+class Login(Credentials):
+    def __init__(self, works):
+        super().__init__()
+        self.works = works
+
+    def refresh(self, request):
+        if not self.works:
+            raise RefreshError("Reauthentication is needed.")
+        self.token = "fresh"
+
+
+@pytest.fixture
+def signed_in(google, monkeypatch):
+    """A client of the stand-in that takes its credentials from this list, as it would from gcloud's file."""
+    logins = []
+
+    def default(*_, **__):
+        if not logins:
+            raise DefaultCredentialsError("Your default credentials were not found. See the manual.")
+        return Login(logins[-1]), google.project
+
+    monkeypatch.setattr(google_auth, "default", default)
+    monkeypatch.setattr(api, "is_loopback", lambda endpoint: False)
+    return api.Api(None, google.region, google.endpoint, None), logins
+
+
+def test_logging_in_again_reaches_a_follower_that_is_running(signed_in):
+    client, logins = signed_in
+    for works in (False, True):
+        with pytest.raises(DTrainError, match="gcloud auth application-default login"):
+            client.find_jobs()
+        logins.append(works)
+    assert client.find_jobs() == []
+
+
+@pytest.mark.parametrize("code", [None, 408, 499, 504])
+def test_a_create_that_is_slow_to_fail_is_still_looked_for(signed_in, tmp_path, monkeypatch, code):
+    client, logins = signed_in
+    logins.append(True)
+    now = tracker.time.time
+
+    def create_job(job):
+        monkeypatch.setattr(tracker.time, "time", lambda: now() + 600)
+        raise api.ApiError(code, "cut off")
+
+    monkeypatch.setattr(client, "create_job", create_job)
+    job = tracker.Tracker(client, Site("k3v9xq2m", *[tmp_path] * 5), poll=5)
+    with pytest.raises(api.ApiError):
+        job.create({})
+    with pytest.raises(DTrainError, match="Looking for the job"):
+        job.find()
+
+
+def test_an_sdk_that_is_too_old_refuses_the_job(signed_in):
+    with pytest.raises(Refused, match="pip install --upgrade google-cloud-aiplatform"):
+        signed_in[0].create_job({"jobSpec": {"scheduling": {"strategy": "OF_THE_FUTURE"}}})
+
+
+def test_the_other_verbs_name_a_missing_sdk(monkeypatch):
+    monkeypatch.setattr(rules, "lacks_sdk", lambda: True)
+    with pytest.raises(Refused, match=r"jupyter-dtrain\[vertex\]"):
+        VertexBackend(VertexOptions()).discover(None)
+
+
+def test_a_project_without_billing_is_not_told_to_get_a_role():
+    advice = explain.refusal(403, "This API method requires billing to be enabled.", "mine", "us-central1")
+    assert advice.endswith("billing/linkedaccount?project=mine")
+
+
+@pytest.mark.parametrize(
+    "pools", [[f"workerpool{place}" for place in range(4)], ["chief", "worker", "ps", "evaluator"]]
+)
+def test_a_node_finds_its_place_under_either_naming(monkeypatch, pools):
+    nodes = [{"role": role} for role in ("primary", "worker", "worker", "parameter-server", "evaluator")]
+    for node, (pool, index) in enumerate([(0, 0), (1, 0), (1, 1), (2, 0), (3, 0)]):
+        spec = {"cluster": {pools[0]: ["first:2222"]}, "task": {"type": pools[pool], "index": index}}
+        monkeypatch.setenv("CLUSTER_SPEC", json.dumps(spec))
+        assert start._place(nodes) == (node, "first:2222")
+
+
+def test_a_node_outwaits_a_mount_that_remembers_a_folder_as_missing(tmp_path, monkeypatch):
+    answers = [False, False, True]
+    with monkeypatch.context() as mount:
+        mount.setattr(start.time, "sleep", lambda seconds: None)
+        mount.setattr(os.path, "isdir", lambda path: answers.pop(0))
+        start._make_shared_folder(str(tmp_path))
+    assert answers == []
