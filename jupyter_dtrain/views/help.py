@@ -9,6 +9,18 @@ from ..spec.flags import Flag
 from .grammar import VERBS
 
 _WIDTH, _COLUMN = 100, 30
+_GROUPS = (
+    "flags",
+    "what",
+    "where",
+    "shape",
+    "how",
+    "what travels",
+    "environment",
+    "data",
+    "results",
+    "control",
+)
 _JOB = "JOB is an id, a unique prefix or a name. Left out, or as `last`, it is the latest job."
 _EXPANSION = (
     "{expression} and $name expand in each word, except inside single quotes. None drops its flag, a list "
@@ -27,13 +39,14 @@ def for_verb(command: str, name: str) -> str:
     usage = f"Usage: {command} {name} {'[flags] ' * bool(verb.flags)}{verb.words}".rstrip()
     if in_notebook and "SCRIPT" in verb.words:
         usage += f"\n      %{command} {name} [flags] [-- ARGS], as the first line of a cell"
-    groups: dict[str, list[Flag]] = {}
+    groups: dict[str, list[Flag]] = {group: [] for group in _GROUPS}
     on_jobs = verb.backend_flags and "SCRIPT" not in verb.words
     for flag in (verb.flags if on_jobs else {**verb.flags, **verb.all_flags()}).values():
         groups.setdefault(flag.group or "flags", []).append(flag)
     sections = [
         f"{group.capitalize()}:\n{_rows((_spelling(flag), flag.help) for flag in flags)}"
         for group, flags in groups.items()
+        if flags
     ]
     notes = [_JOB] if "JOB" in verb.words else [textwrap.fill(_EXPANSION, _WIDTH)] if in_notebook else []
     if on_jobs:
