@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
-from .errors import Refused
+from .errors import Refused, front_door
 from .jobs import lookup, surroundings
 from .jobs.handle import Handle
 from .jobs.job import Job
@@ -20,6 +20,7 @@ Target = Callable[..., Any] | str | os.PathLike[str]
 def submit(target: Target, /, *args: Any, dry_run: Literal[True], **flags: Any) -> str: ...
 @overload
 def submit(target: Target, /, *args: Any, **flags: Any) -> Job: ...
+@front_door
 def submit(target: Target, /, *args: Any, **flags: Any) -> Job | str:
     """Run a function with `args`, or a script with them as its command line, on every rank of a new job.
 
@@ -48,7 +49,7 @@ def submit(target: Target, /, *args: Any, **flags: Any) -> Job | str:
     if order.control.dry_run:
         return describe(plan)
     for warning in plan.warnings:
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
 
     waits = order.control.waits(by_default=False)
     handle = launch(plan, attach=False, owned=waits and surroundings.headless())
@@ -58,13 +59,15 @@ def submit(target: Target, /, *args: Any, **flags: Any) -> Job | str:
         handle.disown()
 
 
+@front_door
 def get_job(ref: str = lookup.LAST) -> Job:
     """By id, name or unique prefix. By default this process's latest job, else this folder's."""
     return Job(lookup.find(Store(), ref.id if isinstance(ref, Job) else str(ref)))
 
 
+@front_door
 def list_jobs() -> list[Job]:
     """Every job in the store, newest first."""
     store = Store()
-    folders = store.newest_first(on_unreadable=lambda error: warnings.warn(str(error), stacklevel=4))
+    folders = store.newest_first(on_unreadable=lambda error: warnings.warn(str(error), stacklevel=5))
     return [Job(Handle(store, folder)) for folder in folders]

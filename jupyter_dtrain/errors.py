@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class DTrainError(Exception):
@@ -37,3 +44,26 @@ class JobFailed(DTrainError):
 
 class WaitTimeout(DTrainError, TimeoutError):
     """A wait ran out of time. The job goes on."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """An interrupt, with a word on what has become of the job in place of a traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[31mKeyboardInterrupt\x1b[0m: {self}".removesuffix(": ")]
+
+
+def front_door(function: Function) -> Function:
+    """For what users call: the traceback of our own errors, and of an interrupt, ends at their line."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (DTrainError, Interrupted) as error:
+            error.__traceback__, error.__suppress_context__ = None, True
+            raise
+        except KeyboardInterrupt:
+            raise Interrupted from None
+
+    return call  # type: ignore[return-value]

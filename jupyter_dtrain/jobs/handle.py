@@ -68,6 +68,11 @@ class Handle:
         if snapshot.state != State.SUCCEEDED:
             raise JobFailed(f"Job {self.id}: {snapshot.failure}")
 
+    @property
+    def owned(self) -> bool:
+        """Whether the job ends with this process's wait."""
+        return self._owner is not None and self._owner.descriptor >= 0
+
     def disown(self) -> None:
         """End a headless wait. If the job is still alive, its follower cancels it."""
         if self._owner:

@@ -6,12 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..errors import DTrainError
+from ..errors import DTrainError, front_door
 from ..runtime import artifacts
 from ..snapshot import State
 from ..spec.values import duration
 from . import surroundings
 from .handle import Handle
+from .interrupts import interruptible
 from .logs import read_metrics
 
 _RETURN = "return"
@@ -42,25 +43,30 @@ class Job:
         failure = self._handle.snapshot(figures=False).failure
         return str(failure) if failure else None
 
+    @front_door
     def wait(self, timeout: float | str | None = None) -> Job:
         """Wait for the end. Raises `JobFailed` unless it succeeded, or `TimeoutError` after `timeout`."""
         try:
             seconds = None if timeout is None else duration(timeout)
         except ValueError as error:
             raise DTrainError(f"timeout={timeout!r}: {error}") from None
-        self._handle.await_end(seconds)
+        with interruptible(self._handle):
+            self._handle.await_end(seconds)
         self._handle.raise_unless_succeeded()
         return self
 
+    @front_door
     def logs(self, rank: int | None = None) -> str:
         """The whole log so far, each line tagged with its rank; or one rank's, as it was printed."""
         return "".join(self._handle.log_reader(rank).read())
 
+    @front_door
     def metrics(self) -> list[dict[str, Any]]:
         """All metrics so far, logged or printed: one dictionary a report, with `rank`, `step` and `time`."""
         self._handle.snapshot(figures=False)
         return read_metrics(self._handle.folder.site.out)
 
+    @front_door
     def result(self, name: str | None = None) -> Any:
         """Wait, then load a pulled variable. With no name: a function's value, else all variables by name."""
         record = self._handle.folder.record
@@ -73,24 +79,30 @@ class Job:
         if not wanted:
             return {}
         results = self._handle.results(surroundings.namespace())
-        if problems := [results.problems[each] for each in wanted if each in results.problems]:
-            raise DTrainError("\n".join(problems))
+        if lost := [each for each in wanted if each not in results.values]:
+            early = f"Rank 0 of job {self.id} exited before it had saved its results."
+            raise DTrainError("\n".join(dict.fromkeys(results.problems.get(each, early) for each in lost)))
         return {each: results.values[each] for each in wanted} if name is None else results.values[name]
 
+    @front_door
     def artifacts(self) -> list[str]:
         """The relative paths of the files that the job wrote. Empty until it has ended."""
         ended = self._handle.snapshot(figures=False).state.finished
         return artifacts.names(self._handle.folder.artifacts) if ended else []
 
+    @front_door
     def download(self, to: str | os.PathLike[str]) -> Path:
         """Copy the artifacts into the folder `to`, and return it. No file there is overwritten."""
         self._handle.download(Path(to))
         return Path(to).expanduser()
 
+    @front_door
     def cancel(self) -> None:
         """Stop the job, and return once it has stopped. Does nothing to one that has ended."""
-        self._handle.cancel()
+        with interruptible(self._handle):
+            self._handle.cancel()
 
+    @front_door
     def delete(self) -> None:
         """Remove a job that has ended, with its logs, results and artifacts."""
         self._handle.delete()

@@ -53,5 +53,6 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
         if event["kind"] == "log":
             values = {name: value for name, value in values.items() if name not in logged}
         if values:
-            found.append({"rank": event["rank"], "step": step, "time": event["time"], **values})
+            own = {"rank": event["rank"], "step": step, "time": event["time"]}
+            found.append(own | {f"{name}_" if name in own else name: value for name, value in values.items()})
     return found

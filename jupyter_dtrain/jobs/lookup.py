@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-
 from ..errors import DTrainError
 from ..spec.values import suggest
+from . import surroundings
 from .handle import Handle
 from .store import Store
 
@@ -24,7 +23,9 @@ def find(store: Store, reference: str = LAST) -> Handle:
 def _latest(store: Store) -> str:
     ids = set(store.ids())
     own = [job_id for job_id in reversed(submitted_here) if job_id in ids]
-    found = own or [each.id for each in store.newest_first() if each.record.origin.folder == os.getcwd()]
+    found = own or [
+        each.id for each in store.newest_first() if each.record.origin.folder == surroundings.folder()
+    ]
     if not found:
         raise NotFound("No job has been submitted from this folder. Name one of those in `dtrain list`.")
     return found[0]

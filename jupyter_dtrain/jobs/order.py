@@ -14,10 +14,11 @@ from ..backends import Backend
 from ..capture.requirements import Requirements
 from ..errors import DTrainError, Refused
 from ..runtime.launch import Limits, Source
+from ..runtime.masking import Masker
 from ..spec import Control, JobSpec, Pool, layers
 from ..spec.flags import convert_all, find, flags_of, spelled
 from ..spec.values import positive_duration
-from . import data, variables
+from . import data, surroundings, variables
 from .variables import Variables
 
 _LIMIT_VARIABLES = {
@@ -53,7 +54,7 @@ class Order(Place):
 def config_files() -> layers.ConfigFiles:
     from jupyter_core.paths import jupyter_config_dir
 
-    return layers.ConfigFiles(Path.cwd(), Path(jupyter_config_dir()))
+    return layers.ConfigFiles(Path(surroundings.folder()), Path(jupyter_config_dir()))
 
 
 def make_place(
@@ -108,7 +109,8 @@ def make_order(
         {where: " ".join(texts) for where, texts in stored.items()}, gathered, problems
     )
     sources, limits = data.gather(spec, backend, problems, notes), _limits(problems)
-    Refused.raise_for(problems)
+    # A misplaced word is quoted back, and a notebook saves its errors.
+    Refused.raise_for(map(Masker(variables.known_secrets(gathered).values()).mask, problems))
     return Order(
         **vars(place),
         arguments=tuple(arguments),

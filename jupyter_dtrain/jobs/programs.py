@@ -11,6 +11,7 @@ from .. import capture
 from ..capture import Program
 from ..errors import Refused
 from ..spec.values import suggest
+from . import surroundings
 
 
 def program_from(
@@ -28,6 +29,8 @@ def program_from(
     if not os.path.isfile(path):
         neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []
         close = suggest(str(path), (str(path.parent / name) for name in neighbours))
-        raise Refused(f"{target}: no such file in {os.getcwd()}.{close or ' For a module, use -m.'}")
+        raise Refused(
+            f"{target}: no such file in {surroundings.folder()}.{close or ' For a module, use -m.'}"
+        )
     program = capture.Notebook(path, parameters) if is_notebook else capture.Script(path)
     return program, [str(argument) for argument in arguments]

@@ -7,12 +7,12 @@ import errno
 import os
 import re
 import shutil
-import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..errors import DTrainError, Refused
 from ..locks import Lock
+from ..runtime.workspace import open_up
 from .folder import JobFolder, Unreadable
 
 HOME_VARIABLE = "DTRAIN_HOME"
@@ -128,10 +128,6 @@ def _remove_tree(path: Path) -> None:
     if path.is_symlink() or path.is_file():
         path.unlink(missing_ok=True)
     shutil.rmtree(path, ignore_errors=True)
-    if path.exists():  # a job may have left read-only folders
-        for parent, folders, _ in os.walk(path):
-            for folder in (Path(parent, name) for name in folders):
-                with contextlib.suppress(OSError):
-                    if not folder.is_symlink():
-                        folder.chmod(stat.S_IRWXU)
+    if path.exists():
+        open_up(path)
         shutil.rmtree(path, ignore_errors=True)

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from ..errors import Refused
 from .record import Origin
 
 
@@ -38,11 +39,18 @@ def cell_id() -> str:
     return str(_request().get("metadata", {}).get("cellId") or "")
 
 
+def folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise Refused("The working folder has been deleted. Change to another, with cd or %cd.") from None
+
+
 def origin() -> Origin:
     if not in_kernel():
-        return Origin(os.getcwd())
+        return Origin(folder())
     notebook = namespace().get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME", "")
-    return Origin(os.getcwd(), str(notebook), cell_id())
+    return Origin(folder(), str(notebook), cell_id())
 
 
 def config() -> dict[str, Any]:

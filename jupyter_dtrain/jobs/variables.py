@@ -14,6 +14,7 @@ from ..spec.files import read_text
 from ..spec.values import assignment
 
 _SHORTEST_TELLING_SECRET = 6  # a shorter one turns up in other text by chance
+_LONGEST_PLAIN_WORD = 16
 _LONGEST_VALUE = 120_000  # Linux starts no process with a longer one
 
 
@@ -37,7 +38,12 @@ def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variab
         elif value:
             found.secrets[name] = value
         elif reference:
-            found.notes.append(f"{name} is not set here, so the job runs without that secret.")
+            found.notes.append(
+                f"{name} is not set here, so the job runs without that secret. "
+                f"To pass one, set it first: os.environ[{name!r}] = getpass()"
+            )
+        elif _is_a_value(name):
+            problems.append("--secret takes the name of a variable, such as HF_TOKEN, and not its value.")
         else:
             problems.append(
                 f"--secret {name}: that variable is not set. Set it first: os.environ[{name!r}] = getpass()"
@@ -57,18 +63,27 @@ def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variab
     return found
 
 
+def _is_a_value(name: str) -> bool:
+    """As after `--secret $HF_TOKEN` or `--secret {token}`, when an error must not repeat it."""
+    is_random = len(name) >= _LONGEST_PLAIN_WORD and not name.isupper()
+    return is_random or name in os.environ.values()
+
+
 def refuse_secrets_in(texts: dict[str, str], variables: Variables, problems: list[str]) -> None:
     """`texts`, by their place, will be stored with the job."""
-    known = {
-        name: value for name, value in os.environ.items() if looks_secret(name, value)
-    } | variables.secrets
     problems += [
         f"{place} holds the value of the secret {name}, which would be stored with the job. "
         f"Pass --secret {name}, and read that variable in the job."
+        for name, value in known_secrets(variables).items()
         for place, text in texts.items()
-        for name, value in known.items()
-        if len(value) >= _SHORTEST_TELLING_SECRET and value in text
+        if value in text
     ]
+
+
+def known_secrets(variables: Variables) -> dict[str, str]:
+    here = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
+    known = here | variables.secrets
+    return {name: value for name, value in known.items() if len(value) >= _SHORTEST_TELLING_SECRET}
 
 
 def _read_env_file(path: Path, problems: list[str]) -> dict[str, str]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -41,18 +43,35 @@ class Workspace:
 
     def collect(self, into: Path) -> None:
         """Move new and changed files to `into`, under `output` and `work`, and clear the rest away."""
-        written = [
-            (path, into / "output" / path.relative_to(self.output)) for path in files_under(self.output)
-        ]
+        for folder in (self._sandbox, self.output):
+            open_up(folder)
+        written = [(path, "output") for path in files_under(self.output)]
         for path in files_under(self._sandbox):
             if path not in self._data_links and not self._as_shipped(path):
-                parts = Path(os.path.relpath(path, self.cwd)).parts
-                written.append((path, into.joinpath("work", *(ABOVE if p == ".." else p for p in parts))))
-        for path, kept in written:
+                written.append((path, "work"))
+        for path, kind in written:
+            self._make_relative(path)
+            kept = into / kind / self._name_of(path)
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(str(path), kept)
         for folder in (self._sandbox, self.output):
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _name_of(self, path: Path) -> Path:
+        """Among the artifacts."""
+        if path.is_relative_to(self.output):
+            return path.relative_to(self.output)
+        return Path(
+            *(ABOVE if part == ".." else part for part in Path(os.path.relpath(path, self.cwd)).parts)
+        )
+
+    def _make_relative(self, link: Path) -> None:
+        """`output_dir()` is absolute, so `latest -> output_dir() / "epoch-9"` would dangle once moved."""
+        if link.is_symlink() and (
+            self.holds(target := link.readlink()) or target.is_relative_to(self.output)
+        ):
+            link.unlink()
+            link.symlink_to(os.path.relpath("/" / self._name_of(target), "/" / self._name_of(link).parent))
 
     def _as_shipped(self, path: Path) -> bool:
         try:
@@ -70,6 +89,15 @@ def copy_file(source: str | Path, target: str | Path) -> None:
     except OSError:
         shutil.copyfile(source, target)
     shutil.copystat(source, target)
+
+
+def open_up(tree: Path) -> None:
+    """A job may leave read-only folders, out of which nothing can be moved or removed."""
+    for parent, folders, _ in os.walk(tree):
+        for folder in (Path(parent, name) for name in folders):
+            with contextlib.suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(stat.S_IRWXU)
 
 
 def files_under(folder: Path) -> Iterator[Path]:

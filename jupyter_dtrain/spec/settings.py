@@ -29,6 +29,8 @@ class Settings:
         return type(self)(**{**self.given(), **changes})
 
     def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
-        )
+        shown = self.given()
+        for each in flags_of(self).values():
+            if each.private and each.field in shown:  # a notebook saves what it displays
+                shown[each.field] = dict.fromkeys(shown[each.field], "***")
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"

@@ -99,6 +99,13 @@ def positive_duration(value: Any) -> float:
     return seconds
 
 
+def age(value: Any) -> float:
+    """A duration where a bare number, taken as seconds, would reach far more than was meant."""
+    if re.fullmatch(_NUMBER, str(value).strip()):
+        raise ValueError(f"expected a duration with its unit, such as {value}d.")
+    return duration(value)
+
+
 def size(value: Any) -> int:
     """Bytes. Every unit is binary, so 16G, 16GB and 16GiB are the same."""
     found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])i?)?(b?)", str(value).strip().lower())

@@ -11,7 +11,7 @@ from typing import Any
 from ..spec.flags import Flag
 from .words import Joined, Value, Word
 
-_FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?|--", re.DOTALL)
+_FLAG = re.compile(r"[-–—]-?[A-Za-z][\w-]*(=.*)?|--", re.DOTALL)  # chat programs turn -- into a dash
 _BOOLEAN = ("true", "false")
 
 
@@ -21,10 +21,11 @@ class Arguments:
     positional: list[Any] = field(default_factory=list)
     rest: list[str] = field(default_factory=list)  # after "--"
     unknown: list[str] = field(default_factory=list)  # flags, as typed
+    dropped: bool = False  # whether an expansion gave None or an empty list
 
 
 def parse(words: Sequence[Word], lookup: Callable[[str], Flag | None], problems: list[str]) -> Arguments:
-    found = Arguments()
+    found = Arguments(dropped=any(map(_is_nothing, words)))
     queue = deque(words)
     while queue:
         word = queue.popleft()
@@ -37,7 +38,7 @@ def parse(words: Sequence[Word], lookup: Callable[[str], Flag | None], problems:
             queue.appendleft(word.value)
         elif isinstance(word, Value):
             found.positional += [] if word.value is None else [word.value]
-        elif _is_flag(word):
+        elif is_flag(word):
             _take_flag(word, queue, lookup, found, problems)
         else:
             found.positional.append(word)
@@ -59,7 +60,7 @@ def _take_flag(
 ) -> None:
     typed, equals, value = (word.flag, "=", word.value) if isinstance(word, Joined) else word.partition("=")
     flag = lookup(typed)
-    follows = not equals and bool(queue) and not _is_flag(queue[0])
+    follows = not equals and bool(queue) and not is_flag(queue[0])
     if flag is None:
         if follows:  # its value, which would otherwise be reported too
             queue.popleft()
@@ -90,8 +91,13 @@ def _take_flag(
         found.flags[flag.name].append(queue.popleft())
 
 
-def _is_flag(word: Word) -> bool:
+def is_flag(word: Word) -> bool:
     return isinstance(word, Joined) or (isinstance(word, str) and bool(_FLAG.fullmatch(word)))
+
+
+def _is_nothing(word: Word) -> bool:
+    value = plain(word)
+    return all(item is None for item in value) if isinstance(value, list | tuple) else value is None
 
 
 def _is_boolean(word: Word) -> bool:
@@ -113,5 +119,5 @@ def _program_arguments(words: Iterable[Word]) -> list[str]:
         prefix = f"{word.flag}=" if isinstance(word, Joined) else ""
         items = value if isinstance(value, list | tuple) else [value]
         texts += [f"{prefix}{item}" for item in items if item is not None]
-        after_flag = isinstance(word, str) and _is_flag(word) and "=" not in word
+        after_flag = isinstance(word, str) and is_flag(word) and "=" not in word
     return texts

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 
 _MAGIC = re.compile(r"%%dtrain\b")
+_BEFORE_COMMENT = re.compile(r"""(?:\\.|'[^']*'|"[^"]*"|[^#]|(?<=\S)#)*""")
+_NO_BODY = "#\n"  # not a blank line, which in a terminal would end the cell before its body is typed
 
 
 def tidy(lines: list[str]) -> list[str]:
@@ -13,10 +15,23 @@ def tidy(lines: list[str]) -> list[str]:
     if start is None or not _MAGIC.match(lines[start]):
         return lines
     end = start
-    while lines[end].rstrip().endswith("\\") and end + 1 < len(lines):
+    while _continues(lines[end]) and end + 1 < len(lines):
         end += 1
-    joined = " ".join(line.rstrip().removesuffix("\\") for line in lines[start : end + 1])
-    return [joined + "\n", *(["\n"] * end + lines[end + 1 :] or ["\n"])]
+    joined = " ".join(_without_comment(line).removesuffix("\\") for line in lines[start : end + 1])
+    return [joined + "\n", *["\n"] * end, *(lines[end + 1 :] or [_NO_BODY])]
+
+
+def _continues(line: str) -> bool:
+    return line.rstrip().endswith("\\") or _without_comment(line).endswith("\\")
+
+
+def _without_comment(line: str) -> str:
+    code: str = _BEFORE_COMMENT.findall(line)[0]
+    return code.rstrip()
+
+
+def has_body(cell: str) -> bool:
+    return cell.strip() not in ("", _NO_BODY.strip())
 
 
 def first_line_of_body(raw: str) -> int:

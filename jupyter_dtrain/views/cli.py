@@ -36,4 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `dtrain logs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:  # as when the log is sent to a full disk
+        print(f"dtrain: {error}", file=sys.stderr)
+        return FAILED
     return 0

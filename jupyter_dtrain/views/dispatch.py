@@ -34,6 +34,7 @@ class Command:
     rest: list[str] = field(default_factory=list)  # after "--"
     cell: Cell | None = None
     problems: list[str] = field(default_factory=list)  # found so far, to be reported with any others
+    dropped: bool = False  # whether an expansion gave nothing, and so may have taken a word with it
 
 
 def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell | None = None) -> Any:
@@ -41,9 +42,9 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
     own = words[: words.index("--")] if "--" in words else words
     if own[:1] == ["help"]:
         own = words = [*words[1:], "--help"]
+    if cell and (not own or (arguments.is_flag(own[0]) and own[0] not in _ASKS_FOR_HELP)):
+        raise Refused("A verb is missing. To run this cell, start it with %%dtrain submit")
     if not own or own[0] in _ASKS_FOR_HELP:
-        if cell and not own:
-            raise Refused("A verb is missing. To run this cell, start it with %%dtrain submit")
         print(help.overview(session.command))
         return None
     name = own[0] if isinstance(own[0], str) else str(own[0].value)
@@ -57,17 +58,17 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
     verb = VERBS[name]
     given = arguments.parse(words[1:], verb.lookup, problems)
     for typed in given.unknown:
-        close = (
-            suggest(typed.lstrip("-"), verb.all_flags(), "--{}") or f" See {session.command} {name} --help."
+        close = suggest(typed.lstrip("-–—"), verb.all_flags(), "--{}")
+        advice = " The program's own arguments go after --." * verb.takes_program
+        problems.append(
+            f"{typed} is not a flag of {name}." + (close or f" See {session.command} {name} --help.{advice}")
         )
-        problems.append(f"{typed} is not a flag of {name}.{close}")
-    takes_program = "SCRIPT" in verb.words
-    if cell and not takes_program:
+    if cell and not verb.takes_program:
         problems.append(f"{name} takes no cell. Write it with one percent sign: %dtrain {name}")
-    if (given.rest and not takes_program) or (given.positional and not verb.words):
+    if (given.rest and not verb.takes_program) or (given.positional and not verb.words):
         problems.append(f"{name} has no use for `{(given.rest or given.positional)[0]}`.")
 
-    command = Command(given.positional, given.flags, given.rest, cell, problems)
+    command = Command(given.positional, given.flags, given.rest, cell, problems, given.dropped)
     if name not in _OWN_MODULE:
         where = {
             key: given.flags.pop(key) for key in list(given.flags) if key in WHERE or key not in verb.flags

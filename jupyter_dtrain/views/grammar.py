@@ -18,6 +18,10 @@ class Verb:
     flags: Mapping[str, Flag] = field(default_factory=dict)
     backend_flags: bool = False  # whether it takes each backend's own flags too
 
+    @property
+    def takes_program(self) -> bool:
+        return "SCRIPT" in self.words
+
     def all_flags(self) -> dict[str, Flag]:
         from ..backends import all_flags
 
@@ -116,7 +120,7 @@ VERBS = {
                 "older-than",
                 "DURATION",
                 "All that ended this long ago, such as 30d.",
-                values.duration,
+                values.age,
                 field="age",
             ),
             _switch("model", "Remove the models that were registered from them too."),

@@ -7,6 +7,7 @@ from typing import Any
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 
 from ..capture import tracking
+from ..errors import front_door
 from . import cell_text
 from .completion import complete
 from .config import DTrain
@@ -17,13 +18,14 @@ from .pulls import Pulls
 class DTrainMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self.pulls = Pulls(shell)
+        self.pulls: Pulls = shell.meta.setdefault("dtrain_pulls", Pulls(shell))  # outlives a %reload_ext
         self.defaults = DTrain()
         self.defaults.update_config(shell.config)
 
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
+    @front_door
     def dtrain(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
         """Run a cell on many workers, and manage such jobs.
 
@@ -36,7 +38,7 @@ class DTrainMagics(Magics):
 
         shell: Any = self.shell
         program = None
-        if cell and cell.strip():
+        if cell and cell_text.has_body(cell):
             from ..capture import Cell
 
             program = Cell(

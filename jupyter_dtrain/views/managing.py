@@ -12,11 +12,12 @@ from ..errors import DTrainError, Refused
 from ..jobs import surroundings
 from ..jobs.folder import Unreadable
 from ..jobs.handle import Handle
-from ..snapshot import Snapshot
+from ..jobs.interrupts import interruptible
+from ..snapshot import Snapshot, State
 from . import listing
 from .dispatch import Command
 from .log_printer import LogPrinter
-from .session import Session, interruptible
+from .session import Session
 
 
 def run_list(session: Session, command: Command) -> None:
@@ -39,7 +40,7 @@ def run_logs(session: Session, command: Command) -> None:
     handle = session.find_one(command.words)
     printer = LogPrinter(handle, command.flags.get("rank"))
     if command.flags.get("follow"):
-        with interruptible(handle, session.command):
+        with interruptible(handle):
             handle.await_end(tick=printer.print_news)
     printer.print_news()
 
@@ -72,9 +73,11 @@ def run_wait(session: Session, command: Command) -> None:
 def run_cancel(session: Session, command: Command) -> None:
     for handle in _named_jobs(session, command, "cancel"):
         alive = not handle.finished
-        handle.cancel()
+        with interruptible(handle):
+            handle.cancel()
         state = handle.snapshot(figures=False).state
-        print(f"Job {handle.id} is {state}." if alive else f"Job {handle.id} had already ended: {state}.")
+        stopped = alive and state == State.CANCELLED
+        print(f"Job {handle.id} is {state}." if stopped else f"Job {handle.id} had already ended: {state}.")
 
 
 def run_delete(session: Session, command: Command) -> None:
@@ -172,8 +175,13 @@ def _named_jobs(session: Session, command: Command, verb: str) -> list[Handle]:
 
 
 def _require_name(session: Session, command: Command, verb: str) -> None:
-    if not command.words and not session.pulls:
-        raise Refused(f"Say which job to {verb}, as in `dtrain {verb} last`. `dtrain list` shows them all.")
+    # `%dtrain delete {failed_jobs}`, when there are none, must not fall back on the latest job.
+    if not command.words and (command.dropped or not session.pulls):
+        cause = "An expansion is None or empty. " * command.dropped
+        raise Refused(
+            f"{cause}Say which job to {verb}, as in `{session.command} {verb} last`. "
+            f"`{session.command} list` shows them all."
+        )
 
 
 def _job_and_names(session: Session, command: Command) -> tuple[Handle, list[str]]:

@@ -36,6 +36,7 @@ class Pulls:
         self._pending: list[Pending] = []
         self._depth = 0  # of running cells; %%capture and %run run one inside another
         self._cell_key: str | None = None
+        self._from_earlier_runs: list[Pending] = []  # of this cell
         self._checked = False
         self._assigned: list[tuple[Pending, set[str]]] = []
         self.cell_text = ""
@@ -47,6 +48,7 @@ class Pulls:
         }
 
     def install(self) -> None:
+        self._depth = 0
         self._shell.ast_transformers.append(self)
         for event, hook in self._hooks.items():
             self._shell.events.register(event, hook)
@@ -94,7 +96,7 @@ class Pulls:
 
     def settle(self, *names: str) -> None:
         """Wait for the jobs that these names are to come from, and bind what they send."""
-        from .session import interruptible
+        from ..jobs.interrupts import interruptible
 
         for pending in [each for each in self._pending if each.names.keys() & set(names)]:
             handle = pending.handle
@@ -103,7 +105,7 @@ class Pulls:
                 print(
                     f"Waiting for {awaited} from job {handle.id}. Interrupt to stop waiting.", file=sys.stderr
                 )
-                with interruptible(handle, "%dtrain"), contextlib.suppress(DTrainError):  # met again below
+                with interruptible(handle), contextlib.suppress(DTrainError):  # met again below
                     handle.await_end()
             self._receive(pending)
             if pending.names.keys() & set(names):
@@ -115,13 +117,14 @@ class Pulls:
         if not self._pending or self._checked or not isinstance(tree, ast.Module):
             return tree
         self._checked = True
-        from .reads import plainly_assigned, read_by
+        from .reads import plainly_assigned, read_by, submits
 
-        others = [each for each in self._pending if each.cell is None or each.cell != self._cell_key]
+        own = self._from_earlier_runs if submits(tree) else []
+        others = [each for each in self._pending if each not in own]
         expected = {name for each in others for name in each.names if not self._rebound(each, name)}
         try:
             needed = expected and expected & read_by(tree, self._shell)
-            self._assigned = [(each, plainly_assigned(tree)) for each in others]
+            self._assigned += [(each, plainly_assigned(tree)) for each in others]
         except Exception:  # IPython would unregister us for good; waiting is the safe guess
             needed = expected
         if needed:
@@ -132,8 +135,9 @@ class Pulls:
 
     def _before_cell(self) -> None:
         self._depth += 1
+        self._checked = False
         if self._depth == 1:
-            self._checked, self._cell_key = False, None
+            self._cell_key, self._from_earlier_runs, self._assigned = None, [], []
             for pending in list(self._pending):
                 if not pending.error and pending.handle.finished:
                     self._receive(pending)
@@ -142,6 +146,7 @@ class Pulls:
         self.cell_text = info.raw_cell
         if self._depth <= 1:
             self._cell_key = info.cell_id or info.raw_cell
+            self._from_earlier_runs = [each for each in self._pending if each.cell == self._cell_key]
 
     def _note_assignments(self, result: Any) -> None:
         # `best = None`, run again, binds the very same object, so identity alone would miss it.

@@ -6,10 +6,14 @@ import ast
 import contextlib
 import copy
 import re
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ..capture.names import names_assigned, names_read
+from . import arguments
+from .grammar import VERBS
 
 _RUN_THEIR_TEXT = {"time", "timeit", "prun", "capture", "debug"}
 _NAME_VARIABLES = {"store", "pinfo", "pinfo2"}
@@ -24,12 +28,15 @@ def read_by(tree: ast.Module, shell: Any) -> set[str]:
         texts = _EXPANSION.findall(line)
         if name in _RUN_THEIR_TEXT | _NAME_VARIABLES:
             texts.append(line)
-        elif name == "dtrain" and not body.strip() and line.split()[:1] == ["submit"]:
-            texts.append(line.split(" -")[0])  # a function, by name
         mentioned.update(_NAME.findall(" ".join(texts)))
-        if name in _RUN_THEIR_TEXT or name == "dtrain":
-            with contextlib.suppress(SyntaxError, ValueError, RecursionError):  # the magic will say so
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError, OSError):  # the magic will say so
+            if name in _RUN_THEIR_TEXT or name == "dtrain":
                 mentioned |= read_by(ast.parse(shell.transform_cell(body)), shell)
+            if name == "dtrain":
+                mentioned |= _shipped_by_name(shlex.split(line))
+            elif name == "run" and "-i" in line.split():  # the script shares the notebook's variables
+                script = next((word for word in shlex.split(line) if word.endswith(".py")), "")
+                mentioned |= read_by(ast.parse(Path(script).expanduser().read_bytes()), shell)
     extra = [ast.Expr(ast.Name(name, ast.Load())) for name in sorted(mentioned & shell.user_ns.keys())]
     python = _WithoutMagics().visit(copy.deepcopy(tree))
     if all(map(_only_defines, python.body)):  # so none of its functions is called yet
@@ -39,9 +46,24 @@ def read_by(tree: ast.Module, shell: Any) -> set[str]:
     return mentioned | names_read(whole, shell.user_ns)
 
 
+def submits(tree: ast.Module) -> bool:
+    return any(
+        re.search(r"%dtrain\s+submit\b", f"%{name} {line}\n{body}") for name, line, body in _magics(tree)
+    )
+
+
 def plainly_assigned(tree: ast.Module) -> set[str]:
     """The names that the cell is certain to have assigned if it runs to its end."""
     return names_assigned(ast.Module([node for node in tree.body if isinstance(node, ast.Assign)], []))
+
+
+def _shipped_by_name(words: list[str]) -> set[str]:
+    """The function that a verb is to run, and the variables of --capture."""
+    verb = VERBS.get(words[0]) if words else None
+    if not verb or not verb.takes_program:
+        return set()
+    given = arguments.parse(words[1:], verb.lookup, problems=[])
+    return {*given.positional, *re.findall(r"\w+", " ".join(given.flags.get("capture", [])))}
 
 
 def _only_defines(statement: ast.stmt) -> bool:
@@ -67,8 +89,8 @@ def _magics(tree: ast.Module) -> Iterator[tuple[str, str, str]]:
     """Name, line and body of each magic and shell command, as IPython has rewritten them."""
     for node in ast.walk(tree):
         match node:
-            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
-                texts = [str(each.value) for each in arguments if isinstance(each, ast.Constant)]
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), values):
+                texts = [str(each.value) for each in values if isinstance(each, ast.Constant)]
                 shell_escape = [] if method.endswith("_magic") else ["!"]
                 name, line, body, *_ = [*shell_escape, *texts, "", "", ""]
                 yield name, line, body

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..errors import Interrupted as Interrupted
 from ..errors import Refused
 from ..jobs import lookup, surroundings
 from ..jobs.handle import Handle
+from ..jobs.interrupts import interruptible
 from ..jobs.job import Job
 from ..jobs.store import Store
 from .screens import Screen, current_screen
@@ -17,13 +17,6 @@ from .screens import Screen, current_screen
 if TYPE_CHECKING:
     from ..jobs.order import Place
     from .pulls import Pulls
-
-
-class Interrupted(KeyboardInterrupt):
-    """An interrupt, with a word on what has become of the job in place of a traceback."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"\x1b[31mKeyboardInterrupt\x1b[0m: {self}"]
 
 
 @dataclass
@@ -72,26 +65,16 @@ class Session:
             raise Refused(f"Expected one job, but got {len(words)}: {', '.join(map(str, words))}.")
         return self.find(*words)
 
-    def wait(self, handle: Handle, *, owned: bool = False, timeout: float | None = None) -> None:
-        """Watch the job to its end, and raise unless it succeeded. An interrupt cancels an `owned` job."""
+    def wait(self, handle: Handle, *, timeout: float | None = None) -> None:
+        """Watch the job to its end, and raise unless it succeeded. An interrupt cancels an owned job."""
         try:
-            with interruptible(handle, self.command), self.screen.watching(handle) as refresh:
+            with interruptible(handle), self.screen.watching(handle) as refresh:
                 try:
                     handle.await_end(timeout, refresh)
                 except KeyboardInterrupt:
-                    if owned:
+                    if handle.owned:
                         handle.cancel()
                     raise
         finally:
             handle.disown()
         handle.raise_unless_succeeded()
-
-
-@contextlib.contextmanager
-def interruptible(handle: Handle, command: str) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        if handle.folder.cancel_requested_at:
-            raise Interrupted(f"Job {handle.id} was cancelled.") from None
-        raise Interrupted(f"Job {handle.id} goes on. To stop it: {command} cancel {handle.id}") from None

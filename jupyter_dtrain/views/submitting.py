@@ -37,10 +37,9 @@ def run_submit(session: Session, command: Command) -> Job | None:
 
     headless = surroundings.headless()
     waits = control.waits(by_default=not surroundings.shows_background_updates())
-    owned = waits and headless
     # A command in a pipeline is headless too, yet typing it twice is not a wish for two jobs.
     attach = not control.new and not (headless and (waits or surroundings.in_kernel()))
-    handle = submit(plan, attach=attach, owned=owned, progress=reporter(session.screen))
+    handle = submit(plan, attach=attach, owned=waits and headless, progress=reporter(session.screen))
     session.screen.progress("")
     if handle.id != plan.launch.job_id:
         print(
@@ -52,7 +51,7 @@ def run_submit(session: Session, command: Command) -> Job | None:
 
     if not session.pulls:
         if waits:
-            session.wait(handle, owned=owned)
+            session.wait(handle)
         else:
             for remark in (*handle.folder.record.notes, *plan.warnings):
                 print(remark, file=sys.stderr)
@@ -61,7 +60,7 @@ def run_submit(session: Session, command: Command) -> Job | None:
     pending = session.pulls.expect(handle, plan.order.spec.pull, from_this_cell=True)
     if waits:
         with session.pulls.finishing(pending):
-            session.wait(handle, owned=owned)
+            session.wait(handle)
     else:
         pending.refresh_card = session.screen.show(handle)
     return Job(handle)

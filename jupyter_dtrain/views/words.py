@@ -13,6 +13,7 @@ from typing import Any
 
 _VARIABLE = re.compile(r"\$([^\W\d]\w*)|\$\{([^\W\d]\w*)\}")
 _ESCAPES = ("{{", "}}", "$$")
+_CURLY_QUOTES = "\N{LEFT DOUBLE QUOTATION MARK}\N{LEFT SINGLE QUOTATION MARK}"
 _KEEP_AS_TEXT = "To pass it as text, put it in single quotes."
 
 
@@ -83,6 +84,8 @@ class _Scanner:
             elif quote != "'" and character == "{":
                 yield self._braces()
             else:
+                if not quote and character in _CURLY_QUOTES:
+                    self._problems.append(f"{character} is a curly quote. Type straight ones: \" or '.")
                 yield character
                 self._at += 1
         if quote:

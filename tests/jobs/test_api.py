@@ -1,12 +1,14 @@
 import os
+import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.jobs import inference, lookup
-from tests.support.jobs import submit, write
+from jupyter_dtrain.jobs import inference, lookup, surroundings
+from tests.support.jobs import submit, until, write
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -40,6 +42,16 @@ def test_wait_may_time_out_and_the_job_goes_on():
     assert isinstance(raised.value, dtrain.DTrainError)
     assert job.state in ("pending", "running")
     assert job.artifacts() == []
+
+
+@pytest.mark.parametrize("headless", [False, True])
+def test_an_interrupted_wait_says_what_became_of_the_job(monkeypatch, headless):
+    monkeypatch.setattr(surroundings, "headless", lambda: headless)
+    with monkeypatch.context() as patch:
+        patch.setattr("time.sleep", lambda seconds: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt, match="was cancelled" if headless else "goes on. To stop it"):
+            submit("time.sleep(600)", wait=True)
+    assert until(lambda: dtrain.get_job().state == ("cancelled" if headless else "running"))
 
 
 def test_submit_may_wait_and_raise():
@@ -137,3 +149,57 @@ def test_a_secret_that_is_not_set_is_refused():
 )
 def test_framework_inference(packages, references, framework):
     assert inference.framework_of(set(packages.split()), set(references.split())) == framework
+
+
+@pytest.mark.parametrize("call", ["dtrain.get_job('none')", "dtrain.submit(int, 'x').result()"])
+def test_a_script_sees_none_of_our_frames(call):
+    write("main.py", f"import jupyter_dtrain as dtrain\n{call}")
+    said = subprocess.run([sys.executable, "main.py"], capture_output=True, text=True).stderr
+    assert re.findall(r'File ".*/(.+)", line (\d+)', said) == [("main.py", "2")]
+
+
+@pytest.mark.parametrize("value", ["hf_NotInTheEnvironment01", "AKIA0123"])
+def test_a_secret_given_in_place_of_its_name_is_not_repeated(monkeypatch, value):
+    monkeypatch.setenv("ACCESS_KEY", "AKIA0123")
+    with pytest.raises(dtrain.DTrainError, match="and not its value") as refusal:
+        submit("pass", secret=value)
+    assert value not in str(refusal.value)
+
+
+def test_a_displayed_spec_shows_no_variables_value():
+    assert repr(dtrain.JobSpec(nodes=2, env={"HF_TOKEN": "x"})) == "JobSpec(nodes=2, env={'HF_TOKEN': '***'})"
+
+
+def test_a_metric_does_not_replace_the_rank_or_time_of_its_report():
+    (row,) = submit("dtrain.log(3, rank=8, time=0.5)").wait().metrics()
+    assert (row["rank"], row["step"], row["rank_"], row["time_"]) == (0, 3, 8, 0.5)
+
+
+def test_files_in_a_read_only_folder_are_kept():
+    job = submit("os.mkdir('copy'); open('copy/file', 'w').close(); os.chmod('copy', 0o555)")
+    assert job.wait().artifacts() == ["copy/file"]
+
+
+def test_absolute_links_between_artifacts_still_lead_there():
+    job = submit(
+        """
+        weights = dtrain.checkpoint_dir() / "epoch-9"
+        weights.write_text("nine")
+        (dtrain.checkpoint_dir() / "latest").symlink_to(weights)
+        os.mkdir("runs")
+        os.symlink(weights, "runs/best")
+        """
+    )
+    got = job.wait().download("got")
+    assert [(got / name).read_text() for name in ("checkpoints/latest", "runs/best")] == ["nine", "nine"]
+
+
+def test_a_refusal_does_not_quote_a_secret(monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
+    with pytest.raises(dtrain.DTrainError, match=r"procs \*\*\*: expected"):
+        submit("pass", procs=os.environ["HUB_TOKEN"])
+
+
+def test_the_result_of_a_rank_that_exits_abruptly():
+    with pytest.raises(dtrain.DTrainError, match="exited before it had saved"):
+        submit("x = 1; os._exit(0)", pull="x").result("x")

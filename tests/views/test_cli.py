@@ -141,6 +141,9 @@ def test_all_bad_flags_are_reported_together(refusal):
         (["cancel"], "Say which job to cancel"),
         (["delete"], "Say which job to delete"),
         (["delete", "--older-than", "old"], "expected a duration"),
+        (["delete", "--older-than", "30"], "with its unit, such as 30d"),
+        (["submit", "a.py", "—procs", "2"], "Did you mean --procs?"),
+        (["submit", "a.py", "--lr", "0.1"], "own arguments go after --"),
         (["status"], "No job has been submitted from this folder"),
         (["status", "../x"], "No job has the id or name"),
         (["list", "extra"], "no use for `extra`"),
@@ -165,3 +168,17 @@ def test_doctor():
     broken = command("doctor", check=False)
     assert broken.returncode == 1
     assert "Did you mean nodes?" in broken.stdout
+
+
+@pytest.mark.parametrize("words", [["submit", "a.py"], ["submit", "-m", "a"], ["doctor"]])
+def test_a_deleted_working_folder(project, capsys, words):
+    project.rmdir()
+    assert main(words) != 0
+    assert "The working folder has been deleted" in "".join(capsys.readouterr())
+
+
+def test_output_to_a_full_disk():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*COMMAND, "list"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode != 0
+    assert done.stderr.startswith("dtrain: [Errno 28] No space left on device")

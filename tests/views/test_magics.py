@@ -202,7 +202,7 @@ def test_completion_and_help(kernel):
     kernel.run("model = 1\n%dtrain submit -m this --name zen --wait")
     for typed, completed in {
         "%dtrain su": ["%dtrain submit"],
-        "%%dtrain submit --pro": ["%%dtrain submit --procs", "%%dtrain submit --profile"],
+        "%%dtrain submit --pro": [f"%%dtrain submit --{name}" for name in ("procs", "profile", "project")],
         "%%dtrain submit --env-f": ["%%dtrain submit --env-file"],
         "%%dtrain submit --framework t": [
             f"%%dtrain submit --framework {name}" for name in ("tensorflow", "torch")
@@ -225,3 +225,14 @@ def test_the_extension_reloads_and_unloads(kernel):
     kernel.run("%unload_ext jupyter_dtrain")
     assert kernel.value(hooks) < loaded
     assert kernel.value("get_ipython().find_cell_magic('dtrain')") is None
+
+
+def test_flags_without_a_verb(kernel):
+    assert "start it with %%dtrain submit" in kernel.error_of("%%dtrain --procs 2\npass")
+
+
+def test_an_empty_expansion_does_not_delete_the_latest_job(kernel):
+    kernel.run("%%dtrain submit --wait --as job\npass")
+    for words in ("{[]}", "{None}", "--older-than {None}"):
+        assert "Say which job to delete" in kernel.error_of(f"%dtrain delete {words}")
+    assert kernel.value("job.state") == "succeeded"

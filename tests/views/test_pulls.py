@@ -3,7 +3,8 @@
 import pytest
 
 import jupyter_dtrain as dtrain
-from tests.support.jobs import Gate
+from tests.support.jobs import Gate, write
+from tests.support.notebooks import write_notebook
 
 pytestmark = pytest.mark.slow
 
@@ -21,8 +22,8 @@ def train(kernel, gate):
     )
 
 
-def waiting(kernel, code):
-    cell = kernel.start(code)
+def waiting(kernel, code, cell_id=None):
+    cell = kernel.start(code, cell_id)
     kernel.read_until(lambda: "Waiting for `model`" in cell.stderr or cell.done)
     assert not cell.done, cell
     return cell
@@ -48,6 +49,37 @@ def test_a_cell_that_reads_a_pending_name_waits_for_it(kernel, gate, train, read
     assert "old trained" in (kernel.value("seen") if "seen" in reader else cell.stdout)
 
 
+def interrupted(kernel, code, cell_id=None):
+    cell = waiting(kernel, code, cell_id)
+    kernel.interrupt()
+    kernel.read_until(lambda: cell.done)
+    return cell.error
+
+
+def test_scripts_notebooks_and_flags_read_a_pending_name_too(kernel, train):
+    write("score.py", "print(model)")
+    write_notebook("print(model)")
+    train()
+    for reader in (
+        "%run -i score.py",
+        "%run in.ipynb",
+        "%dtrain submit --procs 2 score",
+        "%%dtrain submit --capture model\npass",
+        "import asyncio\nawait asyncio.sleep(0)\nmodel",
+    ):
+        assert "goes on" in interrupted(kernel, reader)
+
+
+def test_the_submitting_cell_waits_once_it_no_longer_submits(kernel, train):
+    train()
+    assert "goes on" in interrupted(kernel, "print(model)", "train")
+
+
+def test_a_notebook_under_run_gets_its_own_pulls(kernel):
+    write_notebook("n = 1", *["%%dtrain submit --pull n\nn += 1"] * 2, "print(n)")
+    assert kernel.run("%run in.ipynb").stdout.splitlines()[-1] == "3"
+
+
 def test_other_cells_do_not_wait(kernel, train):
     train()
     for cell in ("x = 1", "def later(): return model", "print('model')", "%dtrain status", "%dtrain logs"):
@@ -67,10 +99,7 @@ def test_names_are_bound_between_cells_and_never_during_one(kernel, gate, train)
 
 def test_an_interrupt_ends_the_wait_and_not_the_job(kernel, gate, train):
     train()
-    cell = waiting(kernel, "ran = model")
-    kernel.interrupt()
-    kernel.read_until(lambda: cell.done)
-    assert "goes on" in cell.error
+    assert "goes on" in interrupted(kernel, "ran = model")
     gate.open()
     assert kernel.value("(model, 'ran' in dir())") == ("old trained", False)
 
@@ -96,6 +125,13 @@ def test_a_rebound_name_is_left_alone(kernel, gate, train, rebinding):
     assert ".result('model')" in kernel.run("pass").stderr
     assert kernel.value("model") == mine
     kernel.run("%dtrain pull model")
+    assert kernel.value("model") == "old trained"
+
+
+def test_a_pull_survives_a_reload_of_the_extension(kernel, gate, train):
+    train()
+    kernel.run("%reload_ext jupyter_dtrain")
+    gate.open()
     assert kernel.value("model") == "old trained"
 
 

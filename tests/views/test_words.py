@@ -1,6 +1,7 @@
 """From a magic's line to flags."""
 
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 
 from jupyter_dtrain.views import arguments, cell_text, words
 from jupyter_dtrain.views.grammar import VERBS
@@ -51,6 +52,7 @@ def test_the_programs_own_arguments():
         ("--procs {1 +}", "is not a Python expression"),
         ("--name 'open", "never closed"),
         ("--procs", "--procs needs a value"),
+        ("--name “run”", "curly quote"),
     ],
 )
 def test_a_failure_to_expand_is_an_error(line, said):
@@ -63,3 +65,24 @@ def test_a_continued_line_and_comments_above_keep_the_bodys_line_numbers():
     assert tidied[0].split() == ["%%dtrain", "submit", "--new"]
     assert tidied[1:] == ["\n", "\n", "body\n"]
     assert cell_text.tidy(["# note\n", "x = 1\n"]) == ["# note\n", "x = 1\n"]
+
+
+@pytest.mark.parametrize(
+    "middle", ["  --procs 2 \\\n  # --nodes 2 \\", "  --procs 2 \\  # two", "  --procs 2  # it's two \\"]
+)
+def test_a_comment_in_a_continued_line_hides_no_later_flag(middle):
+    cell = f"%%dtrain submit --name 'a #1' \\\n{middle}\n  --dry-run\nbody\n"
+    found, problems = parse(cell_text.tidy(cell.splitlines(keepends=True))[0].removeprefix("%%dtrain submit"))
+    assert (found.flags, found.positional, problems) == (
+        {"name": "a #1", "procs": "2", "dry-run": True},
+        [],
+        [],
+    )
+
+
+@pytest.mark.parametrize("typed", ["%%dtrain submit", "%%dtrain submit \\\n --new", "%%dtrain submit\nx = 1"])
+def test_a_terminal_waits_for_the_cells_body(typed):
+    terminal = TransformerManager()
+    terminal.cleanup_transforms.append(cell_text.tidy)
+    assert terminal.check_complete(typed)[0] == "incomplete"
+    assert terminal.check_complete(f"{typed}\ny = 2\n\n")[0] == "complete"

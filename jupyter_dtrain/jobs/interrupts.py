@@ -1,0 +1,34 @@
+"""An interrupt during a wait says what has become of the job, in place of a traceback."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+from ..errors import Interrupted
+from . import surroundings
+from .handle import Handle
+
+
+@contextlib.contextmanager
+def interruptible(handle: Handle) -> Iterator[None]:
+    try:
+        with _raising_at_once():
+            yield
+    except KeyboardInterrupt:
+        if handle.owned or handle.folder.cancel_requested_at:
+            raise Interrupted(f"Job {handle.id} was cancelled.") from None
+        command = "%dtrain" if surroundings.shell() else "dtrain"
+        raise Interrupted(f"Job {handle.id} goes on. To stop it: {command} cancel {handle.id}") from None
+
+
+@contextlib.contextmanager
+def _raising_at_once() -> Iterator[None]:
+    """In a cell with `await`, the kernel leaves an interrupt to its event loop, which our wait holds up."""
+    with contextlib.ExitStack() as stack:
+        if surroundings.in_kernel() and threading.current_thread() is threading.main_thread():
+            kernels_own = signal.signal(signal.SIGINT, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGINT, kernels_own)
+        yield
