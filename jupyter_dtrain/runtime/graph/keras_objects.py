@@ -8,7 +8,7 @@ import sys
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from .parts import Reduction, Unsendable, look_up
+from .parts import Reduction, Unsendable, look_up, then
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -17,16 +17,21 @@ if TYPE_CHECKING:
 def reduce_saveable(sender: Sender, saveable: Any) -> Reduction:
     if reference := _within_model(sender, saveable):
         return reference
-    variables = _variables(saveable)
-    if any(sender.owners.setdefault(id(each), saveable) is not saveable for each in variables):
+    weights = getattr(saveable, "weights", ())
+    if any(sender.owners.setdefault(id(each), saveable) is not saveable for each in weights):
         raise Unsendable(
             f"a {type(saveable).__name__} that shares weights with another Keras object",
             "Build it inside the cell.",
         )
     load, (archive,) = saveable.__reduce__()
     members = _members(archive)
-    unsaved = [each.numpy() for each in _unsaved(saveable)]
-    return _load, (_custom_objects(sender, saveable, members["config.json"]), load, members, unsaved)
+    custom = _custom_objects(sender, saveable, members["config.json"])
+    state = (
+        list(getattr(saveable, "_trainable_variables", ())) if _is_optimizer(saveable) else [],
+        [each.numpy() for each in _unsaved(saveable)],
+        list(map(_plain_attributes, _layers(saveable))),
+    )
+    return then(_load, (custom, load, members), _restore, state)
 
 
 def reduce_variable(sender: Sender, variable: Any) -> Reduction:
@@ -61,13 +66,25 @@ def _layers(saveable: Any) -> list[Any]:
     return list(saveable._flatten_layers()) if is_layer else [saveable]
 
 
-def _variables(saveable: Any) -> list[Any]:
-    return list(getattr(saveable, "weights", ()))
-
-
 def _unsaved(saveable: Any) -> list[Any]:
-    """How far each dropout's generator has come."""
+    """The state of a lone optimiser or metric, or how far each dropout's generator has come."""
+    if not isinstance(saveable, sys.modules["keras"].Layer):
+        return list(getattr(saveable, "variables", ()))
     return [each.state for layer in _layers(saveable) for each in getattr(layer, "_seed_generators", ())]
+
+
+def _plain_attributes(layer: Any) -> dict[str, Any]:
+    """Of the user's own classes, whose constructors will run again and reset them."""
+    attributes = {} if type(layer).__module__.startswith("keras.") else vars(layer)
+    return {
+        name: value
+        for name, value in attributes.items()
+        if type(value) in (bool, int, float, str) and name[0] != "_" and name not in ("built", "compiled")
+    }
+
+
+def _is_optimizer(saveable: Any) -> bool:
+    return isinstance(saveable, sys.modules["keras"].Optimizer)
 
 
 def _members(archive: io.BytesIO) -> dict[str, bytes]:
@@ -91,7 +108,7 @@ def _custom_objects(sender: Sender, saveable: Any, config: bytes) -> dict[str, A
     }
 
 
-def _load(custom: dict[str, Any], load: Any, members: dict[str, bytes], unsaved: list[Any]) -> Any:
+def _load(custom: dict[str, Any], load: Any, members: dict[str, bytes]) -> Any:
     import zipfile
 
     archive = io.BytesIO()
@@ -99,7 +116,14 @@ def _load(custom: dict[str, Any], load: Any, members: dict[str, bytes], unsaved:
         for name, data in members.items():
             opened.writestr(name, data)
     with look_up("keras", "saving.custom_object_scope")(custom):
-        saveable = load(archive)
-    for variable, value in zip(_unsaved(saveable), unsaved):
+        return load(archive)
+
+
+def _restore(saveable: Any, state: tuple[list[Any], ...]) -> None:
+    optimized, values, attributes = state
+    if optimized and not saveable.built:
+        saveable.build(optimized)
+    for variable, value in zip(_unsaved(saveable), values):
         variable.assign(value)
-    return saveable
+    for layer, plain in zip(_layers(saveable), attributes):
+        vars(layer).update(plain)
