@@ -11,6 +11,7 @@ from ..errors import Refused
 from ..runtime.environment import looks_secret
 from ..spec import JobSpec
 from ..spec.files import read_text
+from ..spec.flags import spelled
 from ..spec.values import assignment
 
 _SHORTEST_TELLING_SECRET = 6  # a shorter one turns up in other text by chance
@@ -56,10 +57,9 @@ def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variab
     for name, value in {**found.env, **found.secrets}.items():
         if len(value) > _LONGEST_VALUE:
             problems.append(f"{name} is too long for an environment variable. Put its content in a file.")
-    stored = {"--setup": " ".join(spec.setup), "--name": spec.name or ""}
-    refuse_secrets_in(
-        {**stored, **{f"--env {name}": text for name, text in found.env.items()}}, found, problems
-    )
+    given = {**spec.given(), **spec.options}
+    stored = {f"--{spelled(key)}": _texts(given[key]) for key in given.keys() - {"env", "secret", "options"}}
+    refuse_secrets_in(stored | {f"--env {name}": text for name, text in found.env.items()}, found, problems)
     return found
 
 
@@ -84,6 +84,10 @@ def known_secrets(variables: Variables) -> dict[str, str]:
     here = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
     known = here | variables.secrets
     return {name: value for name, value in known.items() if len(value) >= _SHORTEST_TELLING_SECRET}
+
+
+def _texts(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _read_env_file(path: Path, problems: list[str]) -> dict[str, str]:

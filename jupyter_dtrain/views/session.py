@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Interrupted as Interrupted
 from ..errors import Refused
 from ..jobs import lookup, surroundings
 from ..jobs.handle import Handle

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import storage
-from ..errors import Refused
+from ..errors import Interrupted, Refused
 from ..spec.values import format_size
 from ..storage import Location, Progress, Transferred
 from ..storage.helper import download_apart, upload_apart
 from .dispatch import Command
-from .session import Interrupted, Session
+from .session import Session
 
 _PROGRESS_SECONDS = 0.5
 
