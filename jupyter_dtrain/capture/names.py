@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
+_LOOK_UP_NAMES = ("eval", "exec", "globals", "locals", "vars")
 _MOST_OBJECTS = 1000  # of one variable
 
 
@@ -20,10 +21,14 @@ def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
     except (SyntaxError, RecursionError):  # the compiler will have its say
         return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     names = {read.name for read in reads}
-    if names & {"eval", "exec", "globals", "get_ipython"}:
+    if names & {*_LOOK_UP_NAMES, "get_ipython"}:
         texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-        pattern = r"(?:\{|\$)(\w+)" if names.isdisjoint({"eval", "exec", "globals"}) else r"\w+"
+        pattern = r"(?:\{|\$)(\w+)" if names.isdisjoint(_LOOK_UP_NAMES) else r"\w+"
         names.update(word for text in texts if isinstance(text, str) for word in re.findall(pattern, text))
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Name("__main__"), name):
+                names.add(name)
     bound = {read.name: read.bound for read in reads}
     pending = [
         (name, bound.get(name, frozenset()))

@@ -122,7 +122,7 @@ def test_a_secret_stays_behind_unless_it_is_named(monkeypatch):
     assert submit("print('HUB_TOKEN' in os.environ)").wait().logs(0) == "False\n"
 
 
-@pytest.mark.parametrize("flag", ["setup", "name", "env", "image", "exclude", "label"])
+@pytest.mark.parametrize("flag", ["setup", "name", "env", "image", "exclude", "python"])
 def test_a_secret_in_a_stored_flag_is_refused(monkeypatch, flag):
     monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
     with pytest.raises(dtrain.DTrainError, match="Pass --secret HUB_TOKEN") as refusal:

@@ -34,6 +34,8 @@ def waiting(kernel, code, cell_id=None):
     [
         "print(model)",
         "print(score())",
+        "print(vars()['model'])",
+        "import __main__; print(__main__.model)",
         "%%time\nprint(model)",
         "%time print(score())",
         "!echo {model}",
