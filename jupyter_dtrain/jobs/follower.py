@@ -52,7 +52,7 @@ class Follower:
             if caught_up := self._fold(status):
                 on_caught_up()
                 if status and status.over:
-                    self._saver.finish()
+                    self._finish(status)
                     return
                 self._informed |= bool(status)
             pause = self._pause(elapsed=time.monotonic() - started) if caught_up else 0
@@ -102,6 +102,13 @@ class Follower:
         for node, how in status.gone.items() if status else ():
             self._progress.agent_gone(node, how, forced=self._stopper.forced)
         return True
+
+    def _finish(self, status: Status) -> None:
+        if not self._backend.remote and (status.error or self._progress.doomed):
+            # Its agents also seem gone while someone removes the folder, with their locks.
+            with contextlib.suppress(Exception):
+                self._stopper.force()
+        self._saver.finish()
 
     def _pause(self, elapsed: float) -> float:
         usual = self._backend.poll_seconds
