@@ -1,4 +1,4 @@
-"""How soon a Vertex cell returns, and how often 20 running jobs read the logs. It uses the tests' stand-in."""
+"""How soon a Vertex cell returns, and how often 20 running jobs read the logs. On the tests' stand-in."""
 
 import os
 import subprocess
@@ -15,7 +15,9 @@ WATCHED = 90  # seconds
 
 
 def return_time(submit: str) -> bool:
-    timed = "import time; t = time.perf_counter(); import google.cloud.aiplatform; print(time.perf_counter() - t)"
+    timed = (
+        "import time; t = time.perf_counter(); import google.cloud.aiplatform; print(time.perf_counter() - t)"
+    )
     imports, cells = [], []
     for _ in range(5):
         imports.append(float(subprocess.check_output([sys.executable, "-c", timed])))

@@ -18,7 +18,9 @@ GUARD = Path(__file__).parent / "guard"
 def pytest_configure():
     runpy.run_path(str(GUARD / "sitecustomize.py"))
     for name, value in list(os.environ.items()):
-        if looks_secret(name, value) or name.startswith(("DTRAIN_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "CLOUD_ML_", "AWS_", "AZURE_", "OCI_")):
+        if looks_secret(name, value) or name.startswith(
+            ("DTRAIN_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "CLOUD_ML_", "AWS_", "AZURE_", "OCI_")
+        ):
             del os.environ[name]
     os.environ.update(
         PYTHONPATH=str(GUARD),
@@ -54,7 +56,14 @@ def _fail_if_skipped(report):
 def store(tmp_path_factory, monkeypatch):
     """Each test has its own store and settings, and no job of it outlives it."""
     home = tmp_path_factory.mktemp("home")
-    for name in ("DTRAIN_HOME", "DTRAIN_CACHE", "CLOUDSDK_CONFIG", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+    for name in (
+        "DTRAIN_HOME",
+        "DTRAIN_CACHE",
+        "CLOUDSDK_CONFIG",
+        "JUPYTER_CONFIG_DIR",
+        "JUPYTER_RUNTIME_DIR",
+        "IPYTHONDIR",
+    ):
         monkeypatch.setenv(name, str(home / name.lower()))
     for name, value in isolated_environment(home).items():
         if name != "HOME":  # where the model cache and other Pythons are

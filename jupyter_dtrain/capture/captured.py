@@ -19,6 +19,7 @@ from .collector import Collector
 from .entries import CELL_FILE, Entry, follow
 from .environment import set_by_notebook
 from .generators import generators
+from .preloads import preloads
 from .programs import Options, Program
 from .receipt import Receipt
 from .settings import Setting, Settings
@@ -85,6 +86,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             "pull": entry.pull,
             "cwd": in_bundle(files.cwd),
             "path": list(map(in_bundle, path)),
+            "preload": preloads(entry),
             "modules": list(collector.loaded),
             "submodules": _submodules(collector, references) if collector.live else [],
             "labels": {file: label for file, (_, label) in code.items()},

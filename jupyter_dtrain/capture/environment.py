@@ -13,6 +13,8 @@ from .findings import Findings
 
 _DESCRIBES_THIS_MACHINE = re.compile(
     r"PATH|(LD_LIBRARY_|PYTHON)PATH|LD_PRELOAD|HOME|TMPDIR|(CUDA|HIP)_VISIBLE_DEVICES"
+    r"|GOOGLE_APPLICATION_CREDENTIALS|CLOUDSDK_CONFIG|KUBECONFIG|AWS_\w+_FILE|REGISTRY_AUTH_FILE"
+    r"|(DOCKER|CONTAINERS|XDG)_\w+|DTRAIN_(CACHE|ENGINE)"
 )
 # Libraries set these as they load, and will again on the nodes.
 _SET_BY_LIBRARIES = re.compile(

@@ -104,7 +104,7 @@ class Handle:
             )
         return artifacts.download(self.folder.artifacts, to.expanduser(), self.id)
 
-    def cancel(self) -> None:
+    def cancel(self, tick: Callable[[], object] | None = None) -> None:
         if not self.snapshot(figures=False).state.finished:
             try:
                 self.folder.request_cancel()
@@ -112,7 +112,7 @@ class Handle:
                 raise DTrainError(
                     f"Job {self.id} can't be asked to stop: {error}. Mend that and try again."
                 ) from None
-            self.await_end()
+            self.await_end(tick=tick)
 
     def register(self, choices: Mapping[str, str]) -> str:
         if not self.finished:

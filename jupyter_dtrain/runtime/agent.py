@@ -242,9 +242,10 @@ class Agent:
 
     def _fail_on(self, error: OSError) -> None:
         self._events.close()
+        here = "If the disk is full, free some space: dtrain delete --older-than 7d"
+        remote = "Check that the job may write to --staging, or give its nodes more --disk."
         self._fail(
-            summary=f"node {self._post.node} could not go on: {error}",
-            hint="If the disk is full, free some space: dtrain delete --older-than 7d",
+            summary=f"node {self._post.node} could not go on: {error}", hint=remote if self._mirror else here
         )
 
     def _fail(self, **failure: Any) -> None:

@@ -13,6 +13,7 @@ TOKEN_VARIABLE = "DTRAIN_TOKEN"
 JOB_VARIABLE = "DTRAIN_JOB_ID"
 SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
 STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
+FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
 
 

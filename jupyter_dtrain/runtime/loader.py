@@ -17,6 +17,7 @@ from typing import Any
 from . import settings
 from .graph.parts import Receiver
 from .imports import when_imported
+from .preload import preload
 from .shell import Shell
 
 MANIFEST = "manifest.json"
@@ -31,23 +32,24 @@ class Loader:
         self._bundle, self._root, self._rank = bundle, root, rank
         self._manifest = json.loads((bundle / MANIFEST).read_text(encoding="utf-8"))
         self._program = self._manifest["program"]
-        self._entry, self._main = sys.modules["__main__"], ModuleType("__main__")
-        self.namespace = vars(self._main)
-        self._receiver = Receiver(self.namespace, bundle)
+        self._entry = sys.modules["__main__"]
         self._unbound: dict[str, Any] = {}
         self._bound_tokens: set[int] = set()
 
     def prepare(self) -> None:
-        """Set the folder, path and arguments. No library is imported yet."""
+        """Set the folder, path and arguments, import the framework, and then make `__main__`."""
         os.chdir(self._root / self._manifest["cwd"])
-        self._receiver.home = os.getcwd()
         sys.path[:0] = [os.path.normpath(self._root / entry) for entry in self._manifest["path"]]
         sys.argv = list(self._manifest["argv"])
-        self.namespace["__builtins__"] = builtins
-        sys.modules["__main__"] = self._main
         if self._program["kind"] in ("cell", "call"):
             self._shell = furnish(self._bundle)
         settings.restore(self._manifest["early_settings"])
+        preload(self._manifest["preload"])
+        self._main = sys.modules["__main__"] = ModuleType("__main__")
+        self.namespace = vars(self._main)
+        self.namespace["__builtins__"] = builtins
+        self._receiver = Receiver(self.namespace, self._bundle)
+        self._receiver.home = os.getcwd()
 
     def load(self) -> None:
         for name in self._manifest["submodules"]:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from . import channel, frameworks
-from .launch import SECRETS_VARIABLE
+from .launch import FINISHED, SECRETS_VARIABLE
 from .loader import Loader
 
 _SECONDS_TO_EXIT = 5  # after a failure; a framework's exit handler may wait for its peers for ever
@@ -18,7 +18,8 @@ _SECONDS_TO_EXIT = 5  # after a failure; a framework's exit handler may wait for
 def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     rank, process = int(os.environ["DTRAIN_RANK"]), os.getpid()
     secrets = {name: os.environ[name] for name in os.environ[SECRETS_VARIABLE].split()}
-    faulthandler.enable(os.open(crash_dump, os.O_WRONLY | os.O_CREAT, 0o600))
+    dump = os.open(crash_dump, os.O_WRONLY | os.O_CREAT, 0o600)
+    faulthandler.enable(dump)
     try:
         loader = Loader(bundle, root, rank)
         loader.prepare()
@@ -30,6 +31,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         if rank == 0:
             channel.report("results", problems=loader.save_results(results, secrets))
             channel.flush()
+        os.write(dump, FINISHED.encode())
     except BaseException as error:
         if os.getpid() != process:
             raise

@@ -12,6 +12,7 @@ from . import frameworks, machine
 from .channel import CHANNEL_VARIABLE
 from .events import EventWriter
 from .inbox import Inbox
+from .launch import FINISHED
 from .masking import Masker
 from .processes import Processes, send_signal
 from .workspace import Workspace
@@ -79,6 +80,11 @@ class Ranks:
 
         dump = self._crash_dump(rank)
         crash = dump.read_text(errors="replace") if dump.exists() else ""
+        if crash.startswith(FINISHED) and -code in (signal.SIGABRT, signal.SIGSEGV):
+            # Gloo's threads now and then abort as Python exits, if the process group was left open.
+            name = signal.Signals(-code).name
+            self._events.write("warning", text=f"Rank {rank} finished, and then crashed on exit ({name}).")
+            return "succeeded"
         out_of_memory = machine.out_of_memory_kills() > self._memory_kills
         describer = Describer(self._bundle, self._workspace.root, self._masker)
         self._on_failure(rank=rank, **describer.death(rank, code, crash, out_of_memory))

@@ -73,7 +73,9 @@ class JobSpec(Shape):
         group="what travels",
     )
     image_repo: str | None = flag("REPO", "Where a built image is pushed.", group="environment")
-    dockerfile: str | None = flag("FILE", "Build the job's base image from this.", path=True, group="environment")
+    dockerfile: str | None = flag(
+        "FILE", "Build the job's base image from this.", path=True, group="environment"
+    )
     pip: tuple[str, ...] = flag(
         "REQ", "Add a package, as pip names it.", kind="list", adds=True, group="environment"
     )
@@ -107,7 +109,9 @@ class JobSpec(Shape):
         private=True,
         group="environment",
     )
-    staging: str | None = flag("URI", "A folder in an object store, for the bundle and the outputs.", group="data")
+    staging: str | None = flag(
+        "URI", "A folder in an object store, for the bundle and the outputs.", group="data"
+    )
     data: Mapping[str, str] = flag(
         "PATH=SOURCE",
         "Make a file or folder available at PATH on every node, without putting it in the bundle.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import sys
@@ -74,10 +75,17 @@ def run_cancel(session: Session, command: Command) -> None:
     for handle in _named_jobs(session, command, "cancel"):
         alive = not handle.finished
         with interruptible(handle):
-            handle.cancel()
+            handle.cancel(tick=functools.partial(_show_lost_contact, session, handle))
+        session.screen.progress("")
         state = handle.snapshot(figures=False).state
         stopped = alive and state == State.CANCELLED
         print(f"Job {handle.id} is {state}." if stopped else f"Job {handle.id} had already ended: {state}.")
+
+
+def _show_lost_contact(session: Session, handle: Handle) -> None:
+    activity = handle.snapshot(figures=False).activity
+    if activity.startswith("lost contact"):
+        session.screen.progress(f"Still trying to cancel job {handle.id}: {activity.splitlines()[0]}")
 
 
 def run_delete(session: Session, command: Command) -> None:

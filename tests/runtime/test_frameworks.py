@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.jobs import failure_of, status, submit
+import jupyter_dtrain as dtrain
+from tests.support.jobs import failure_of, status, submit, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -74,6 +75,21 @@ def test_code_that_spawns_its_own_ranks_gets_one_process_a_node():
     ).wait()
     assert status(job)["shape"] == "1 node × 1 proc"
     assert all(job.logs().count(f"rank {rank} of 2 has 3") == 1 for rank in (0, 1))
+
+
+def test_loading_torch_early_changes_nothing_that_the_code_can_see():
+    late = write(
+        "late.py", "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch\nn = torch.get_num_threads()"
+    )
+    assert dtrain.submit(late, env={"OMP_NUM_THREADS": 2}, pull="n").result("n") == 1
+    code = """
+        import gc, torch
+        log = open("left-open.txt", "w")
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None)  # so torch holds these globals
+        print(gc.get_freeze_count() > 0, gc.isenabled(), file=log)
+        """
+    job = dtrain.submit(write("early.py", code)).wait()
+    assert (job.download("got") / "left-open.txt").read_text() == "True True\n"
 
 
 def test_tensorflow():

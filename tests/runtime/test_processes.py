@@ -8,7 +8,7 @@ import pytest
 
 from jupyter_dtrain.runtime.failures import Describer
 from jupyter_dtrain.runtime.masking import Masker
-from tests.support.jobs import Gate, agent_pid, failure_of, processes_of, submit, until
+from tests.support.jobs import Gate, agent_pid, failure_of, processes_of, status, submit, until
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -105,6 +105,12 @@ def test_a_cancelled_rank_has_time_to_save(monkeypatch):
 )
 def test_deaths_are_named(code, summary):
     assert failure_of(submit(code)).startswith(summary)
+
+
+def test_a_crash_on_exit_does_not_cost_a_finished_job_its_results():
+    job = submit("import atexit; atexit.register(os.abort); answer = 42", pull="answer")
+    assert job.result("answer") == 42
+    assert status(job)["warnings"] == ["Rank 0 finished, and then crashed on exit (SIGABRT)."]
 
 
 def test_a_kill_that_the_system_counts_as_out_of_memory_is_named_so(store):

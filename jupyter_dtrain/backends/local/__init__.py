@@ -203,8 +203,10 @@ class LocalBackend(Backend[LocalOptions]):
         said = ""
         with contextlib.suppress(OSError):
             said = (site.private / f"{node}.log").read_text(errors="replace")[-2000:].strip()
-        code = self._agents[node].wait() if node in self._agents else None
-        if code is not None and code < 0:
+        code = 0
+        with contextlib.suppress(KeyError, subprocess.TimeoutExpired):  # another follower's, or only unlocked
+            code = self._agents[node].wait(timeout=1)
+        if code < 0:
             from ...runtime.failures import signal_name
 
             return f"was killed by {signal_name(-code)}"

@@ -23,7 +23,8 @@ def test_parameter_servers_and_an_evaluator(vertex):
             tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc").join()
         elif resolver.task_type == "evaluator":
             path = next(tf.train.checkpoints_iterator(checkpoints, timeout=150))
-            print("evaluated", round(float(tf.train.load_variable(path, "weight/.ATTRIBUTES/VARIABLE_VALUE"))))
+            weight = tf.train.load_variable(path, "weight/.ATTRIBUTES/VARIABLE_VALUE")
+            print("evaluated", round(float(weight)))
         else:
             strategy = tf.distribute.ParameterServerStrategy(resolver)
             with strategy.scope():
