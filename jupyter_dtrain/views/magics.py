@@ -10,7 +10,6 @@ from ..capture import tracking
 from ..errors import front_door
 from . import cell_text
 from .completion import complete
-from .config import DTrain
 from .pulls import Pulls
 
 
@@ -19,8 +18,17 @@ class DTrainMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self.pulls: Pulls = shell.meta.setdefault("dtrain_pulls", Pulls(shell))  # outlives a %reload_ext
-        self.defaults = DTrain()
-        self.defaults.update_config(shell.config)
+        self.defaults: Any = None
+
+    def declare_defaults(self, cell: Any) -> None:
+        """Only `%config` needs the traits, and declaring them would be half of what loading costs."""
+        if self.defaults is None and "config" in cell.raw_cell:
+            from .config import DTrain
+
+            shell: Any = self.shell
+            self.defaults = DTrain()
+            self.defaults.update_config(shell.config)
+            shell.configurables.append(self.defaults)
 
     @no_var_expand
     @needs_local_scope
@@ -55,7 +63,7 @@ def load(shell: Any) -> None:
     unload(shell)
     magics = DTrainMagics(shell)
     shell.register_magics(magics)
-    shell.configurables.append(magics.defaults)
+    shell.events.register("pre_run_cell", magics.declare_defaults)
     shell.input_transformers_cleanup.append(cell_text.tidy)
     shell.Completer.custom_matchers.append(complete)
     magics.pulls.install()
@@ -69,6 +77,7 @@ def unload(shell: Any) -> None:
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("dtrain", None)
     shell.configurables[:] = [each for each in shell.configurables if each not in (magics, magics.defaults)]
+    shell.events.unregister("pre_run_cell", magics.declare_defaults)
     shell.input_transformers_cleanup.remove(cell_text.tidy)
     shell.Completer.custom_matchers.remove(complete)
     magics.pulls.uninstall()
