@@ -1,5 +1,6 @@
 """How soon a Vertex cell returns, and how often 20 running jobs read the logs. On the tests' stand-in."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -42,6 +43,7 @@ def log_reads(run, submit: str, vertex: Vertex) -> bool:
 
 
 def main() -> int:
+    logging.disable()  # the storage emulator logs each object that is not there yet
     with scratch(), Vertex(Path("..", "vertex")) as vertex:
         os.environ.update(STORAGE_EMULATOR_HOST=vertex.storage_endpoint, NO_GCE_CHECK="true")
         where = f"--project {vertex.project} --endpoint {vertex.endpoint} --staging gs://{vertex.bucket}"

@@ -104,15 +104,21 @@ class Handle:
             )
         return artifacts.download(self.folder.artifacts, to.expanduser(), self.id)
 
-    def cancel(self, tick: Callable[[], object] | None = None) -> None:
-        if not self.snapshot(figures=False).state.finished:
-            try:
-                self.folder.request_cancel()
-            except OSError as error:
-                raise DTrainError(
-                    f"Job {self.id} can't be asked to stop: {error}. Mend that and try again."
-                ) from None
-            self.await_end(tick=tick)
+    def request_cancel(self) -> bool:
+        """False if the job has ended already."""
+        if self.snapshot(figures=False).state.finished:
+            return False
+        try:
+            self.folder.request_cancel()
+        except OSError as error:
+            raise DTrainError(
+                f"Job {self.id} can't be asked to stop: {error}. Mend that and try again."
+            ) from None
+        return True
+
+    def cancel(self) -> None:
+        self.request_cancel()
+        self.await_end()
 
     def register(self, choices: Mapping[str, str]) -> str:
         if not self.finished:

@@ -72,10 +72,11 @@ def run_wait(session: Session, command: Command) -> None:
 
 
 def run_cancel(session: Session, command: Command) -> None:
-    for handle in _named_jobs(session, command, "cancel"):
-        alive = not handle.finished
+    # All are asked before any is waited for, since each may take minutes.
+    asked = [(handle, handle.request_cancel()) for handle in _named_jobs(session, command, "cancel")]
+    for handle, alive in asked:
         with interruptible(handle):
-            handle.cancel(tick=functools.partial(_show_lost_contact, session, handle))
+            handle.await_end(tick=functools.partial(_show_lost_contact, session, handle))
         session.screen.progress("")
         state = handle.snapshot(figures=False).state
         stopped = alive and state == State.CANCELLED

@@ -78,6 +78,19 @@ def test_cancel():
     assert "had already ended" in command("cancel", job.id).stdout
 
 
+def test_cancel_asks_every_job_before_it_waits_for_any(monkeypatch):
+    monkeypatch.setenv("DTRAIN_STOP_GRACE", "10m")
+    stubborn = submit(
+        "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); print('up'); time.sleep(600)"
+    )
+    other = submit("time.sleep(600)")
+    until(stubborn.logs)
+    with subprocess.Popen([*COMMAND, "cancel", stubborn.id, other.id]) as cancelling:
+        until(lambda: other.state == "cancelled")
+        assert stubborn.state == "running"
+        cancelling.kill()
+
+
 def test_delete_older_than_spares_recent_and_running_jobs():
     ended, running = submit("pass").wait(), submit("time.sleep(600)")
     command("delete", "--older-than", "30d")
