@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 
@@ -27,7 +28,8 @@ def main() -> None:
         from . import trial
 
         trial.main(_BUNDLE, *map(Path, arguments))
-    sys.exit(_run_agent(arguments))
+    # Not by Python's own exit, which may abort when one of the agent's threads wakes up during it.
+    os._exit(_run_agent(arguments))
 
 
 def _run_agent(arguments: list[str]) -> int:
