@@ -11,7 +11,8 @@ MODEL := distilbert/distilbert-base-uncased
 
 demo: $(VENV)/examples.installed
 	mkdir -p build
-	$(BIN)/papermill --log-output --no-progress-bar example-notebooks/01-quickstart.ipynb build/01-quickstart.ipynb
+	$(BIN)/papermill --log-output --no-progress-bar --cwd example-notebooks \
+		example-notebooks/01-quickstart.ipynb build/01-quickstart.ipynb
 
 lab: $(VENV)/examples.installed
 	$(BIN)/jupyter lab example-notebooks

@@ -124,7 +124,7 @@ class KernelSender(Sender):
             if _may_be_path(value):
                 self.texts.setdefault(value, self.holder)
         elif len(value) <= _SMALL:
-            if len(self.texts) < _MOST_WORDS:
+            if len(self.texts) < _MOST_WORDS and not self._names_an_import(value):
                 self._note_texts(value.values() if cls is dict else value)
         elif cls is list and type(value[0]) is str and _may_be_path(value[0]):
             self._note_texts(value)
@@ -153,6 +153,15 @@ class KernelSender(Sender):
 
     def token(self, definition: object) -> int:
         return self.tokens.setdefault(id(definition), (len(self.tokens), definition))[0]
+
+    def _names_an_import(self, items: Any) -> bool:
+        """Such are the arguments by which a module, or something of it, is looked up on the node."""
+        return (
+            type(items) is tuple
+            and len(items) in (1, 2)
+            and type(items[0]) is str
+            and items[0] in self.modules
+        )
 
     def _note_texts(self, items: Iterable[object]) -> None:
         for item in items:

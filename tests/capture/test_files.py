@@ -36,6 +36,14 @@ def test_keys_and_attributes_do_not_ship_folders_of_the_same_name(notebook):
     )
 
 
+def test_an_imported_name_does_not_ship_a_folder_of_the_same_name(notebook):
+    notebook.write({"json/a.txt": "", "string/b.txt": "", "csv/c.txt": "", "sys/d.txt": ""})
+    notebook.run(
+        "import json, csv\nfrom string import Template\nfrom sys import flags\nplaces = {'rows': 'csv'}"
+    )
+    assert shipped(notebook.pack("json, csv, Template, flags, places")) == ["csv/c.txt"]
+
+
 def test_files_above_the_notebook_keep_their_place(notebook):
     notebook.write({"data/x.txt": "up", "notebooks/out/old.txt": "", "private.txt": ""})
     notebook.run("import os\nos.chdir('notebooks')")
