@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import shutil
@@ -95,10 +94,9 @@ class Preparation:
     def _copy(self, path: str, source: Source) -> Path:
         """The copy lies outside the job's folder, so that it is never taken for something the job wrote."""
         self._events.write("node", state="copying")
-        folder = self._post.folder / "data" / str(list(self._launch.data).index(path))
+        folder = self._workspace.copies / str(list(self._launch.data).index(path))
         shutil.rmtree(folder, ignore_errors=True)  # left by an agent that was killed
         folder.mkdir(parents=True)
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
         copy, complaint = folder / "copy" / Path(path).name, folder / "complaint"
         arguments = (self._post.bundle / "lib", "data", self._post.launch, path, copy, complaint)
         if self._run([self.python, *map(str, arguments)], {**self._credentials, **self.env}):

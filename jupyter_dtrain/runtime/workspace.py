@@ -27,6 +27,7 @@ class Workspace:
         # A wheel or an object store keeps no empty folder.
         self._folders = [self.root / name for name in manifest["folders"]]
         self.output = folder / "output"
+        self.copies = folder / "data"  # of what --data names
         self._data_links = {self.place_of(path) for path in data}
 
     def place_of(self, path: str) -> Path:
@@ -54,7 +55,7 @@ class Workspace:
             kept = into / kind / self._name_of(path)
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(str(path), kept)
-        for folder in (self._sandbox, self.output):
+        for folder in (self._sandbox, self.output, self.copies):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _name_of(self, path: Path) -> Path:
