@@ -18,9 +18,8 @@ from .plan import Plan
 from .record import Record
 from .revival import start_follower
 
-_secrets_given: dict[
-    str, int
-] = {}  # by job; not in the fingerprint, since even a hash must stay off the disk
+# By job. Not in the fingerprint, since even a hash must stay off the disk.
+_secrets_given: dict[str, int] = {}
 
 
 def submit(

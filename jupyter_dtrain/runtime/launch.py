@@ -104,10 +104,7 @@ class Launch:
     def read(cls, path: Path) -> Launch:
         saved = json.loads(path.read_text(encoding="utf-8"))
         saved["nodes"] = tuple(Node(**node) for node in saved["nodes"])
-        saved["data"] = {
-            path: Source(each) if isinstance(each, str) else Source(**each)
-            for path, each in saved["data"].items()
-        }
+        saved["data"] = {path: Source(**each) for path, each in saved["data"].items()}
         saved["limits"] = Limits(**saved["limits"])
         saved["packages"] = Packages(**with_tuples(saved["packages"]))
         return cls(**with_tuples(saved))

@@ -185,9 +185,13 @@ def _version_in(versions: dict[str, str], name: str) -> str | None:
     return next((version.partition("+")[0] for version in found), None)
 
 
-def _home(digest: str) -> Path:
+def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jupyter-dtrain")
-    home = Path(os.environ.get(CACHE_VARIABLE) or usual).absolute() / "environments" / digest
+    return Path(os.environ.get(CACHE_VARIABLE) or usual).absolute()
+
+
+def _home(digest: str) -> Path:
+    home = cache_folder() / "environments" / digest
     with contextlib.suppress(OSError):
         home.parent.mkdir(parents=True, exist_ok=True)
     if os.path.exists(home / _COMPLETE) or os.access(home.parent, os.W_OK):

@@ -16,7 +16,7 @@ from ..storage.cache import cached
 from ..storage.parallel import Crew
 from ..storage.uploads import files_under
 from .launch import Launch, Source
-from .packages import CACHE_VARIABLE
+from .packages import cache_folder
 from .workspace import copy_file
 
 _REPORT_SECONDS = 10
@@ -64,8 +64,7 @@ def _copy(original: Path, target: Path, progress: storage.Progress) -> None:
 
 
 def _cache() -> Path | None:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jupyter-dtrain")
-    cache = Path(os.environ.get(CACHE_VARIABLE) or usual).absolute() / "data"
+    cache = cache_folder() / "data"
     try:
         cache.mkdir(parents=True, exist_ok=True)
     except OSError:  # a container's user may have no home

@@ -23,7 +23,7 @@ from ...images.reference import Reference
 from ...locks import Lock
 from ...runtime.events import EventWriter
 from ...runtime.launch import STOP_FILE, Launch
-from ...runtime.packages import CACHE_VARIABLE
+from ...runtime.packages import CACHE_VARIABLE, cache_folder
 from ...storage import scheme_of
 from ..base import Request, Site
 from . import containers, starter
@@ -73,7 +73,7 @@ class Keeper:
         # One node pulls or builds, and the others find it done.
         with Lock(self._site.private / "image.turn"), self._interruptible():
             image = self._provide_image(engine)
-        cache = _cache_folder() / "containers" / image[:24]  # an environment fits only its own image
+        cache = cache_folder() / "containers" / image[:24]  # an environment fits only its own image
         cache.mkdir(parents=True, exist_ok=True)
         env = {**self._variables(), CACHE_VARIABLE: str(cache), "USER": _user_name()}
         command = self._container(engine, image, [*self._request["mounts"], str(cache)])
@@ -196,11 +196,6 @@ def _user_name() -> str:
         return getpass.getuser()
     except (KeyError, OSError):
         return "user"
-
-
-def _cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyter-dtrain")
-    return Path(os.environ.get(CACHE_VARIABLE) or usual).absolute()
 
 
 def main(node_folder: str) -> None:
