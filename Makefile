@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-BACKENDS := ,vertex,s3
+BACKENDS := ,ray,codeflare,dask,vertex,s3
 MODEL := distilbert/distilbert-base-uncased
 
 .PHONY: demo lab model test check lint bench
@@ -33,7 +33,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 
 bench: $(VENV)/dev.installed
-	for benchmark in launch footprint capture images vertex; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
+	for benchmark in launch footprint capture images ray dask vertex; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
 
 $(VENV)/%.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 …")'

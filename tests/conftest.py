@@ -12,18 +12,24 @@ from jupyter_dtrain.runtime.reaper import sweep
 from tests.standins.registry import isolated_environment
 from tests.support.kernel import Kernel
 
+pytest_plugins = [f"tests.harnesses.{name}" for name in ("ray", "codeflare", "dask")]
+
 GUARD = Path(__file__).parent / "guard"
+USERS_SETTINGS = (
+    *("DTRAIN_", "RAY_", "DASK_", "KUBE", "CF_SDK_"),
+    *("GOOGLE_", "GCLOUD_", "CLOUDSDK_", "CLOUD_ML_", "AWS_", "AZURE_", "OCI_"),
+)
 
 
 def pytest_configure():
     runpy.run_path(str(GUARD / "sitecustomize.py"))
     for name, value in list(os.environ.items()):
-        if looks_secret(name, value) or name.startswith(
-            ("DTRAIN_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "CLOUD_ML_", "AWS_", "AZURE_", "OCI_")
-        ):
+        if looks_secret(name, value) or name.startswith(USERS_SETTINGS):
             del os.environ[name]
     os.environ.update(
         PYTHONPATH=str(GUARD),
+        KUBECONFIG=os.devnull,
+        RAY_USAGE_STATS_ENABLED="0",
         NO_GCE_CHECK="true",
         AWS_EC2_METADATA_DISABLED="true",
         HF_HUB_OFFLINE="1",

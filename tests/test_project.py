@@ -15,12 +15,12 @@ PACKAGE = ROOT / "jupyter_dtrain"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MAY_IMPORT = {
     "spec": {"errors"},
-    "storage": {"errors"},
+    "storage": {"boot", "errors"},
     "runtime": {"errors", "storage"},
     "capture": {"errors", "spec", "runtime"},
     "bundle": {"errors", "spec", "runtime", "capture"},
     "images": {"errors", "spec", "runtime", "bundle"},
-    "backends": {"bundle", "images", "snapshot", "storage", "errors", "locks", "spec", "runtime"},
+    "backends": {"boot", "bundle", "images", "snapshot", "storage", "errors", "locks", "spec", "runtime"},
     "card": {"errors", "escapes", "snapshot"},
 }
 

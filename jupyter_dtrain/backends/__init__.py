@@ -10,9 +10,9 @@ from typing import Any
 from ..errors import DTrainError, Refused
 from ..spec.flags import Flag, convert_all, flags_of
 from ..spec.values import suggest
-from .base import Backend, Brief, Check, Layout, NodePython, Site, Status
+from .base import Backend, Brief, Check, Cluster, Layout, NodePython, Site, Status
 
-__all__ = ["Backend", "Brief", "Check", "Layout", "NodePython", "Site", "Status"]
+__all__ = ["Backend", "Brief", "Check", "Cluster", "Layout", "NodePython", "Site", "Status"]
 
 _LOCAL = f"{__name__}.local:LocalBackend"
 
@@ -38,9 +38,14 @@ def load(reference: str) -> type[Backend[Any]]:
     return backend
 
 
-def create(reference: str, options: Mapping[str, Any]) -> Backend[Any]:
+def create(reference: str, options: Mapping[str, Any], credentials: Mapping[str, str]) -> Backend[Any]:
+    """`credentials` are by the names of their variables."""
     backend, problems = load(reference), list[str]()
-    converted = convert_all(flags_of(backend.Options), options, problems)
+    flags = flags_of(backend.Options)
+    given = {
+        each.field: credentials[each.credential] for each in flags.values() if each.credential in credentials
+    }
+    converted = convert_all(flags, {**options, **given}, problems)
     Refused.raise_for(problems)
     return backend(backend.Options(**converted))
 

@@ -85,6 +85,19 @@ class Check:
     fix: str = ""  # given only where something is wrong
 
 
+@dataclass(frozen=True)
+class Cluster:
+    """A long-lived one."""
+
+    name: str
+    state: str  # starting, ready, suspended, failed or stopping
+    shape: str = ""  # such as "head + 2 workers × 1 GPU"
+    activity: str = ""  # why it is not ready
+    link: str = ""  # to its dashboard
+    nodes: tuple[str, ...] = ()  # a line on each
+    ours: bool = True  # made by jupyter-dtrain
+
+
 class Backend(ABC, Generic[OptionsT]):
     Options: ClassVar[type[Any]]  # a dataclass whose fields are declared with `spec.flags.flag`
     honours: ClassVar[frozenset[str]] = frozenset()  # of `OPTIONAL`, the keys that it acts on
@@ -95,6 +108,9 @@ class Backend(ABC, Generic[OptionsT]):
     remote: ClassVar[bool] = True  # so a bundle gets a trial load, and its SDK stays out of the kernel
     stops_by_itself: ClassVar[bool] = False  # all nodes, once one of them has failed
     seconds_to_save: ClassVar[float] = 5  # that a stopped node has for its files
+    engine: ClassVar[str | None] = None  # the framework whose cluster it is
+    audience: ClassVar[tuple[str, ...]] = ()  # the options that say which server gets a credential
+    keeps_clusters: ClassVar[bool] = False  # so it has the methods of the verb `cluster`
 
     OPTIONAL = (
         "machine",
@@ -166,6 +182,12 @@ class Backend(ABC, Generic[OptionsT]):
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         """Ask the agents to stop; with `force`, end them. May be called more than once."""
 
+    def release(self, site: Site, request: Request) -> None:
+        """Tear down what was made for this job alone. Called once all is read, or after a refused `submit`.
+
+        May be called more than once, and neither `status` nor `read` is called afterwards.
+        """
+
     # In a short-lived process.
 
     @abstractmethod
@@ -191,3 +213,20 @@ class Backend(ABC, Generic[OptionsT]):
     def unregister(self, site: Site, request: Request) -> list[str]:
         """Remove the job's registered models, and return their names."""
         return []
+
+    # With `keeps_clusters`. The plan is made in the kernel, and the rest in a short-lived process.
+
+    def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
+        """What `cluster_up` will be given, and `--dry-run` prints."""
+        raise NotImplementedError
+
+    def cluster_up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
+        """With `wait`, it returns once the cluster is ready, and till then says why it is not."""
+        raise NotImplementedError
+
+    def clusters(self, name: str | None) -> list[Cluster]:
+        """All, or that one with its nodes. Raises `Refused` if there is none of that name."""
+        raise NotImplementedError
+
+    def cluster_down(self, name: str, say: Say) -> None:
+        raise NotImplementedError

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import images
+from ..boot import command_for
 from ..bundle.writer import Progress
 from ..errors import Refused
 from ..images import ImageError
@@ -21,8 +22,6 @@ from ..runtime.launch import Launch
 from .export import base_image, for_anywhere, write_runnable
 from .order import Order
 from .plan import Plan
-
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from jupyter_dtrain.jobs.build import main; main()"
 
 
 def for_an_image(order: Order) -> Order:
@@ -48,7 +47,7 @@ def recipe(order: Order) -> dict[str, str | None]:
 
 def build(plan: Plan, progress: Progress | None, say: Callable[[str], object]) -> str:
     """Returns the image, by digest."""
-    command = [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[2])]
+    command = command_for(__name__)
     outcome: dict[str, Any] = {"error": "The push ended without a word. Try again.", "lasting": False}
     # Started first, so that it does its imports while the job is packed.
     with (

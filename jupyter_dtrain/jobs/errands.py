@@ -5,51 +5,78 @@ SDKs are slow to import and change process-wide state, so they stay out of the k
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
+import threading
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from .. import backends
+from ..backends.base import Say
+from ..boot import command_for
 from ..errors import DTrainError, Refused
+from . import credentials
 from .folder import JobFolder
-
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from jupyter_dtrain.jobs.errands import main; main()"
 
 
 def for_job(folder: JobFolder, method: str, *arguments: Any) -> Any:
     record = folder.record
-    return call(record.backend_class, record.options, method, folder.site, record.request, *arguments)
+    where = (record.backend_class, record.options)
+    return call(*where, method, folder.site, record.request, *arguments, python=record.python)
 
 
-def call(backend_class: str, options: Mapping[str, Any], method: str, *arguments: Any) -> Any:
+def call(
+    backend_class: str,
+    options: Mapping[str, Any],
+    method: str,
+    *arguments: Any,
+    say: Say | None = None,
+    python: str = "",
+) -> Any:
+    """With `say`, the method is given one as its last argument. `python` is an interpreter with the SDK."""
+    backend = (backend_class, options, credentials.at_hand(backend_class, options))
     if not backends.load(backend_class).remote:
-        return _perform(backend_class, options, method, arguments)
-    command = [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[2])]
-    done = subprocess.run(
-        command, input=pickle.dumps((backend_class, options, method, arguments)), capture_output=True
-    )
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().splitlines()
-        raise DTrainError(f"The backend could not {method}: {''.join(said[-1:])}")
-    answer = pickle.loads(done.stdout)
-    if isinstance(answer, DTrainError):
-        raise answer
-    return answer
+        return getattr(backends.create(*backend), method)(*arguments, *filter(None, [say]))
+    command, pipe = command_for(__name__, python=python if os.path.exists(python) else ""), subprocess.PIPE
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True) as helper:
+            assert helper.stdin and helper.stdout
+            with contextlib.suppress(BrokenPipeError, EOFError), contextlib.closing(helper.stdin):
+                _send(helper.stdin, (backend, method, arguments, bool(say)))
+                while True:
+                    kind, content = pickle.load(helper.stdout)
+                    if kind == "error":
+                        raise content
+                    if kind == "answer":
+                        return content
+                    if say:
+                        say(content)
+        log.seek(0)
+        last_words = "".join(log.read().strip().splitlines()[-1:]) or "it was killed"
+    raise DTrainError(f"The backend could not {method.replace('_', ' ')}: {last_words}")
 
 
-def _perform(backend_class: str, options: Mapping[str, Any], method: str, arguments: tuple[Any, ...]) -> Any:
-    return getattr(backends.create(backend_class, options), method)(*arguments)
+def _send(pipe: IO[bytes], message: object) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _end_with_caller() -> None:
+    os.read(0, 1)  # the caller says no more, so this returns only when it has its answer, or is interrupted
+    os._exit(0)
 
 
 def main() -> None:
     with open(os.dup(1), "wb") as reply:
         os.dup2(2, 1)  # SDKs print
+        backend, method, arguments, talks = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_end_with_caller, daemon=True).start()
+        say = [lambda text: _send(reply, ("news", text))] if talks else []
         try:
-            answer = _perform(*pickle.load(sys.stdin.buffer))
+            _send(reply, ("answer", getattr(backends.create(*backend), method)(*arguments, *say)))
         except DTrainError as error:  # as a plain one, or the caller would import the SDK in order to load it
-            answer = (Refused if isinstance(error, Refused) else DTrainError)(str(error))
-        pickle.dump(answer, reply)
+            _send(reply, ("error", (Refused if isinstance(error, Refused) else DTrainError)(str(error))))

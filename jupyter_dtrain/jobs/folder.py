@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..backends.base import RECORD, Site
+from ..backends.base import RECORD, Site, Status
 from ..errors import DTrainError
 from ..locks import Lock
 from ..runtime.launch import Launch, with_tuples
@@ -81,6 +81,18 @@ class JobFolder:
     def save_figures(self, figures: tuple[str, ...]) -> None:
         """Apart from the rest, since they are large and seldom change."""
         write_atomically(self.path / "figures.json", json.dumps(figures))
+
+    def save_outcome(self, outcome: Status) -> None:
+        write_atomically(self.path / "outcome.json", json.dumps(dataclasses.asdict(outcome)))
+
+    @property
+    def outcome(self) -> Status | None:
+        """The backend's last word, if it has been asked to release what the job had."""
+        try:
+            saved = json.loads((self.path / "outcome.json").read_bytes())
+        except FileNotFoundError:
+            return None
+        return Status(**{**saved, "gone": {int(node): how for node, how in saved["gone"].items()}})
 
     @property
     def finished(self) -> bool:

@@ -29,7 +29,8 @@ _LONGEST_RETRY = 60
 class Follower:
     def __init__(self, folder: JobFolder, secrets: Mapping[str, str]) -> None:
         self._folder, record = folder, folder.record
-        self._backend = backends.create(record.backend_class, record.options)
+        self._backend = backends.create(record.backend_class, record.options, secrets)
+        self._lacking = [name for name in record.credential_names if name not in secrets]
         self._job = (folder.site, record.request)
         self._events = EventReader(folder.site.out)
         self._progress = Progress(record, folder.launch)
@@ -51,7 +52,7 @@ class Follower:
                 return
             if caught_up := self._fold(status):
                 on_caught_up()
-                if status and status.over:
+                if status and status.over and self._release(status):
                     self._finish(status)
                     return
                 self._informed |= bool(status)
@@ -62,6 +63,10 @@ class Follower:
 
     def _contact(self) -> Status | None:
         """None while the job's state is unknown. Each call is tried, since one service may be down alone."""
+        if self._lacking:
+            raise Lacking(", ".join(self._lacking))
+        if outcome := self._folder.outcome:
+            return outcome
         errors: list[Exception] = []
         status = known = None
         with _noting(errors):
@@ -79,8 +84,7 @@ class Follower:
             with _noting(errors):
                 self._backend.read(*self._job)
         if errors:
-            self._activity = f"lost contact: {str(errors[0]) or type(errors[0]).__name__}"
-            self._failed_calls += 1
+            self._lose_contact(errors[0])
             return None
         self._activity, self._failed_calls = status.activity if status else "", 0
         if status and status.cancelled and not self._stopper.forced:
@@ -88,6 +92,23 @@ class Follower:
         if status and status.link:
             self._saver.link = status.link
         return status
+
+    def _lose_contact(self, error: Exception) -> None:
+        self._activity = f"lost contact: {str(error) or type(error).__name__}"
+        self._failed_calls += 1
+
+    def _release(self, outcome: Status) -> bool:
+        """Whether that is done. The outcome is kept first, since the backend will no longer know it."""
+        if type(self._backend).release is backends.Backend.release:
+            return True
+        try:
+            self._folder.save_outcome(outcome)
+            self._saver.keep_up("clearing up", next_in=math.inf)
+            self._backend.release(*self._job)
+        except Exception as error:
+            self._lose_contact(error)
+            return False
+        return True
 
     def _fold(self, status: Status | None) -> bool:
         """Whether all that has arrived is now folded in."""

@@ -147,7 +147,7 @@ class Handle:
             return
         if activity.startswith("needs "):
             raise DTrainError(
-                f"Job {self.id} {activity} before it can be launched. Set that in the environment here, "
+                f"Job {self.id} {activity} to go on. Set that in the environment here, "
                 f"and wait again: dtrain wait {self.id}"
             )
         raise DTrainError(

@@ -18,7 +18,7 @@ from ..runtime.masking import Masker
 from ..spec import Control, JobSpec, Pool, layers
 from ..spec.flags import convert_all, find, flags_of, spelled
 from ..spec.values import positive_duration
-from . import data, surroundings, variables
+from . import credentials, data, surroundings, variables
 from .variables import Variables
 
 _LIMIT_VARIABLES = {
@@ -36,7 +36,7 @@ class Place:
     control: Control
     backend_class: str
     backend: Backend[Any]
-    options: dict[str, Any]
+    options: dict[str, Any]  # without credentials
     foreign: tuple[str, ...]  # options that were given, but are another backend's
 
 
@@ -72,9 +72,10 @@ def make_place(
     given = {key: value for key, value in spec.options.items() if find(own_flags, key)}
     foreign = [key for key in spec.options if key not in given and key not in resolved.ambient_options]
     options = convert_all(own_flags, given, problems)
-    return Place(
-        spec, resolved.control, backend_class, backend(backend.Options(**options)), options, tuple(foreign)
-    )
+    options = credentials.set_aside(backend_class, options)
+    at_hand = credentials.at_hand(backend_class, options)
+    chosen = backends.create(backend_class, options, at_hand)
+    return Place(spec, resolved.control, backend_class, chosen, options, tuple(foreign))
 
 
 def make_order(

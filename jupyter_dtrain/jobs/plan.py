@@ -18,7 +18,8 @@ from ..capture import Program
 from ..capture.requirements import Requirements, add_installed
 from ..capture.syntax import check_syntax
 from ..errors import Refused
-from ..runtime.launch import Launch, Node, Packages
+from ..runtime.launch import ENGINES, Launch, Node, Packages
+from ..spec import Pool
 from . import inference
 from .data import add_drivers
 from .order import Order
@@ -91,6 +92,9 @@ def make_plan(
     requirements = _requirements(order, captured, python)
     layout = order.backend.layout(order.pools, framework)
     nodes, notes = layout.nodes, [*order.notes, *layout.notes]
+    hosted = framework == order.backend.engine
+    if framework in ENGINES:
+        nodes = _engine_nodes(nodes[:1] if hosted else nodes, order.pools)
     if spawns or framework == "tensorflow":
         nodes = tuple(dataclasses.replace(node, procs=1) for node in nodes)
         if spawns:
@@ -103,6 +107,7 @@ def make_plan(
         framework=framework,
         nodes=nodes,
         spawns_ranks=spawns,
+        hosted=hosted,
         hide_rank_variables=framework == "none" and inference.uses_torch(captured.packages),
         env=variables.env,
         output_folders={name: folder for name, folder in _OUTPUT_FOLDERS.items() if name in captured.signs},
@@ -125,7 +130,7 @@ def make_plan(
         captured=captured,
         requirements=requirements,
         name=name,
-        shape=_describe(nodes),
+        shape=_describe(launch),
         launch=launch,
         request=order.backend.plan(store.folder(launch.job_id).site, brief),
         notes=(*notes, *remarks.notes),
@@ -144,6 +149,15 @@ def _requirements(order: Order, captured: capture.Captured, python: NodePython) 
         add_installed(requirements, captured.packages, pins_only=python.is_users)
     add_drivers(requirements, order.data, python)
     return requirements
+
+
+def _engine_nodes(nodes: Sequence[Node], pools: Sequence[Pool]) -> tuple[Node, ...]:
+    """The driver is the only rank, and --procs counts the engine's workers."""
+    asked = {pool.role: pool.procs for pool in pools}
+    return tuple(
+        dataclasses.replace(node, procs=int(number == 0), workers=asked.get(node.role))
+        for number, node in enumerate(nodes)
+    )
 
 
 def _check_roles(order: Order, framework: str) -> None:
@@ -169,7 +183,10 @@ def _default_name(program: Program, origin: Origin) -> str:
     return name[-100:]
 
 
-def _describe(nodes: Sequence[Node]) -> str:
+def _describe(launch: Launch) -> str:
+    nodes = launch.nodes
+    if launch.framework in ENGINES:
+        return "a driver on the cluster" if launch.hosted else _count(len(nodes), "node")
     if all(node.role in ("primary", "worker") and node.procs == nodes[0].procs for node in nodes):
         return f"{_count(len(nodes), 'node')} × {_count(nodes[0].procs, 'proc')}"
     kinds = Counter((node.role, node.procs) for node in nodes)

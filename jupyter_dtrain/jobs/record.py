@@ -37,6 +37,7 @@ class Record:
     owned: bool = False  # by a headless wait, whose end cancels the job
     returns: bool = False  # it runs a function, whose value is its result
     secret_names: tuple[str, ...] = ()  # those whose values the follower must be given
+    credential_names: tuple[str, ...] = ()  # the same, but for the backend and not for the nodes
     pull: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -11,17 +11,12 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping
-from pathlib import Path
 
+from ..boot import command_for
 from ..locks import Lock
-from . import heartbeat
+from . import credentials, heartbeat
 from .folder import JobFolder
 
-# It forks first, so that it is nobody's child and whatever ends the kernel's process tree passes it by.
-_BOOT = (
-    "import os, sys; os.fork() and os._exit(0); sys.path.append(sys.argv[1]); "
-    "from jupyter_dtrain.jobs.follower import main; main(*sys.argv[2:])"
-)
 _MOST_STARTING = 4  # in one store; listing a hundred orphaned jobs must not start a hundred SDKs at once
 _CHECK_SECONDS = 0.5
 _TRIES, _TRIES_WITHIN = 6, 30  # so many starts in so many seconds show that no follower can last
@@ -32,12 +27,12 @@ def start_follower(
 ) -> None:
     """`lock` is the job's follower lock, already held, so that there is no moment without a holder."""
     python = folder.record.python if os.path.exists(folder.record.python) else sys.executable
-    package_home = Path(__file__).parents[2] if python == sys.executable else os.devnull
     slots = [slot.descriptor] if slot else []
+    secrets = {**credentials.at_hand(folder.record.backend_class, folder.record.options), **secrets}
     with open(folder.follower_log, "wb") as log:
         subprocess.run(
-            [python, "-P", "-c", _BOOT, package_home, folder.path, *map(str, slots)],
-            input=json.dumps(dict(secrets)).encode(),
+            command_for(f"{__package__}.follower", folder.path, *slots, python=python, detached=True),
+            input=json.dumps(secrets).encode(),
             stdout=log,
             stderr=log,
             pass_fds=[lock.descriptor, *slots],

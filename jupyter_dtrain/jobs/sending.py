@@ -30,7 +30,8 @@ class Sender:
         progress: Progress,
         saver: Saver,
     ) -> None:
-        self._folder, self._backend, self._secrets = folder, backend, secrets
+        self._folder, self._backend = folder, backend
+        self._secrets = {name: secrets[name] for name in folder.record.secret_names if name in secrets}
         self._progress, self._saver = progress, saver
         self._needs_trial = backend.remote
         self._verdict: Status | None = None

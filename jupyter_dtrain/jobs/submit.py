@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from .. import capture
-from . import lookup
+from . import credentials, lookup
 from .folder import Unreadable
 from .handle import Handle
 from .plan import Plan
@@ -109,6 +109,7 @@ def _record(plan: Plan, fingerprint: str, owned: bool, notes: list[str]) -> Reco
         owned=owned,
         returns=isinstance(plan.program, capture.Call),
         secret_names=tuple(order.variables.secrets),
+        credential_names=tuple(credentials.at_hand(order.backend_class, order.options)),
         pull=order.spec.pull,
         notes=(*plan.notes, *notes),
         warnings=plan.warnings,

@@ -12,8 +12,13 @@ from .launch import Source
 _LENT = "DTRAIN_LENT_"  # before the name of a credential that is for copying data, and for nothing else
 
 
-def credentials_to_lend(sources: Iterable[Source], env: Mapping[str, str]) -> dict[str, str]:
-    """What a backend adds to its agents' environment, so that they can read the stores that `env` can."""
+def credentials_to_lend(
+    sources: Iterable[Source], env: Mapping[str, str], *, all_settings: bool = False
+) -> dict[str, str]:
+    """What a backend adds to its agents' environment, so that they can read the stores that `env` can.
+
+    Agents that inherit nothing need `all_settings`, such as the store's endpoint, and not only its secrets.
+    """
     if not (uris := [source.origin for source in sources if source.driver]):
         return {}
     from ..storage import scheme_of
@@ -22,8 +27,14 @@ def credentials_to_lend(sources: Iterable[Source], env: Mapping[str, str]) -> di
     return {
         _LENT + name: value
         for name, value in env.items()
-        if name.startswith(prefixes) and looks_secret(name, value)
+        if name.startswith(prefixes)
+        and (looks_secret(name, value) or (all_settings and not _is_here(name, value)))
     }
+
+
+def _is_here(name: str, value: str) -> bool:
+    """Whether it stands for something that only this machine has."""
+    return name.endswith("_PROFILE") or value.startswith(("/", "~"))
 
 
 def take_lent_credentials() -> dict[str, str]:

@@ -24,6 +24,11 @@ def main() -> None:
 
         launch, path, target, complaint = arguments
         sys.exit(transfer.main(Path(launch), path, Path(target), Path(complaint)))
+    if role == "courier":
+        from .guest import courier
+
+        courier.main(_BUNDLE, Path(arguments[0]), arguments[1])
+        return
     if role == "trial":
         from . import trial
 

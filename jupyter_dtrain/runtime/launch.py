@@ -12,6 +12,7 @@ from typing import Any
 TOKEN_VARIABLE = "DTRAIN_TOKEN"
 JOB_VARIABLE = "DTRAIN_JOB_ID"
 SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
+ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank
 STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
 FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
@@ -20,9 +21,10 @@ SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no 
 @dataclass(frozen=True)
 class Node:
     role: str = "primary"
-    procs: int = 1
+    procs: int = 1  # ranks; under an engine, only node 0 has one
     cores: int | None = None  # None: all that the machine has
     env: dict[str, str] = field(default_factory=dict)
+    workers: int | None = None  # of an engine's; None: as many as suits the node
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Launch:
     nodes: tuple[Node, ...]
     spawns_ranks: bool = False  # the code starts its own processes, so each node gets one
     hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
+    hosted: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver
     env: dict[str, str] = field(default_factory=dict)
     output_folders: dict[str, str] = field(default_factory=dict)  # variables that name a folder of the output
     secret_names: tuple[str, ...] = ()
@@ -95,7 +98,8 @@ class Launch:
     def serves(self, node: int) -> bool:
         """Whether the node runs until it is told to stop, as all do that serve a coordinator."""
         has_servers = any(other.role == "parameter-server" for other in self.nodes)
-        return has_servers and self.nodes[node].role in ("parameter-server", "worker")
+        own = self.nodes[node]
+        return not own.procs or (has_servers and own.role in ("parameter-server", "worker"))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"

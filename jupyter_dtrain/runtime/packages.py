@@ -40,7 +40,7 @@ _VERSIONS = (
 )
 
 
-class _Failed(Exception):
+class Failed(Exception):
     pass
 
 
@@ -48,8 +48,8 @@ def main(bundle: Path, launch: Path, answer: Path) -> int:
     """Writes to `answer` the ranks' interpreter, and each gap between their packages and the kernel's."""
     packages = Launch.read(launch).packages
     try:
-        python, versions = _provide(packages, bundle)
-    except (_Failed, OSError) as error:
+        python, versions = provide(packages, bundle)
+    except (Failed, OSError) as error:
         answer.write_text(json.dumps({"error": str(error)}))
         return 1
     gaps = [
@@ -61,7 +61,7 @@ def main(bundle: Path, launch: Path, answer: Path) -> int:
     return 0
 
 
-def _provide(packages: Packages, bundle: Path) -> tuple[str, dict[str, str]]:
+def provide(packages: Packages, bundle: Path) -> tuple[str, dict[str, str]]:
     present = _by_name([(each.metadata["Name"], each.version) for each in metadata.distributions()])
     accelerated = any(_ACCELERATED.fullmatch(f"{name}={version}") for name, version in present.items())
     kept = {
@@ -103,7 +103,7 @@ def _create(home: Path) -> None:
         not _has_pip()
         and subprocess.run([python, "-m", "ensurepip", "--default-pip"], check=False).returncode
     ):
-        raise _Failed(f"{sys.executable} has no pip. Install it with --setup, or use an image that has it")
+        raise Failed(f"{sys.executable} has no pip. Install it with --setup, or use an image that has it")
 
 
 def _install(
@@ -131,7 +131,7 @@ def _install(
             loosened = (blamed or (pins.keys() if "ResolutionImpossible" in said else set())) - relaxed
             if not loosened:
                 errors = [line[7:] for line in said.splitlines() if line.startswith("ERROR: ")]
-                raise _Failed(f"pip says: {(errors or said.splitlines() or ['nothing'])[-1]}")
+                raise Failed(f"pip says: {(errors or said.splitlines() or ['nothing'])[-1]}")
             print(f"Trying again with earlier versions allowed for {', '.join(sorted(loosened))}.")
             relaxed |= loosened
 

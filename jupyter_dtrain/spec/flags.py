@@ -26,6 +26,7 @@ class Flag:
     path: bool = False  # in a TOML file, relative to that file
     adds: bool = False  # to what weaker settings gave, rather than replacing it
     private: bool = False  # its value may be a secret, so errors never repeat it
+    credential: str = ""  # it is never stored; a process that was not given it reads this variable
     field: str = ""
 
     @property
@@ -101,7 +102,11 @@ def convert_all(
         try:
             converted[declared.field] = declared.convert(raw)
         except ValueError as error:
-            shown = "" if declared.private else "".join(f" {_brief(item)}" for item in declared.items(raw))
+            shown = (
+                ""
+                if declared.private or declared.credential
+                else "".join(f" {_brief(item)}" for item in declared.items(raw))
+            )
             problems.append(f"{where}{form.format(key)}{shown}: {error}")
     return converted
 

@@ -10,7 +10,7 @@ from . import values
 from .flags import flag, flags_of
 from .pool import MOST_NODES, ROLES, Pool, Shape, pool
 
-FRAMEWORKS = ("torch", "tensorflow", "jax", "none")
+FRAMEWORKS = ("torch", "tensorflow", "jax", "ray", "dask", "none")
 PACKAGES = ("bundle", "sdist", "image")
 
 

@@ -7,19 +7,18 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from ..boot import command_for
 from .downloads import download
 from .errors import StorageError
 from .location import Location
 from .parallel import Progress, Transferred
 from .uploads import upload
 
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from jupyter_dtrain.storage.helper import main; main()"
 _SECONDS_TO_TIDY = 5
 
 
@@ -33,7 +32,7 @@ def download_apart(location: Location, folder: Path | None, progress: Progress) 
 
 
 def _run(verb: str, location: Location, path: str, progress: Progress) -> Transferred:
-    command = [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[2]), verb, location.uri, path]
+    command = command_for(__name__, verb, location.uri, path)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True) as helper:
@@ -62,8 +61,7 @@ def _follow(helper: subprocess.Popen[bytes], progress: Progress) -> Transferred 
     return None
 
 
-def main() -> None:
-    verb, uri, path = sys.argv[2:]
+def main(verb: str, uri: str, path: str) -> None:
     replies = os.dup(1)
     os.dup2(2, 1)  # drivers may print
     _interrupt_when_input_ends()

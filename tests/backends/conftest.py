@@ -1,24 +1,23 @@
 """A harness for each backend. To put a new one under the contract, add its fixture to `HARNESSES`."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from jupyter_dtrain import backends
+from tests.harnesses import Harness
 from tests.standins.registry import isolated_environment, push_base, registry
 from tests.standins.vertex import Vertex
 
-HARNESSES = ["local", "relay", "vertex", "vertex_sdist", "vertex_image"]
-
-
-@dataclass
-class Harness:
-    flags: dict
-    lose_next_reply: Callable[[], object]  # the backend takes the job, but the follower never hears of it
-    leftovers: Callable[[str], list]  # what the backend still holds of a job
+# The tests of one group run in one process, so that its cluster is started once.
+HARNESSES = [
+    *("local", "relay", "vertex", "vertex_sdist", "vertex_image"),
+    *(
+        pytest.param(f"on_{name}", marks=pytest.mark.xdist_group(name))
+        for name in ("ray", "codeflare", "dask")
+    ),
+]
 
 
 @pytest.fixture(params=HARNESSES)

@@ -30,7 +30,7 @@ def test_a_follower_without_a_secret_says_which_it_needs(relay, yard, monkeypatc
     kill_follower(job.id)
     monkeypatch.delenv("HUB_TOKEN")
     (yard / "unreachable").unlink()
-    with pytest.raises(dtrain.DTrainError, match="needs HUB_TOKEN before it can be launched"):
+    with pytest.raises(dtrain.DTrainError, match="needs HUB_TOKEN to go on"):
         job.wait()
     monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
     assert dtrain.get_job(job.id).wait().logs(0) == "14\n"

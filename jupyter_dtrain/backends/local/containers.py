@@ -5,17 +5,12 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-import sys
 from contextlib import suppress
-from pathlib import Path
 
+from ...boot import command_for
 from ...errors import Refused
 from ..base import Brief, Check, Request, Site
 
-_BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from jupyter_dtrain.backends.local.keeper import main; main(sys.argv[2])"
-)
 _REMOVAL_SECONDS = 120
 
 
@@ -45,10 +40,12 @@ def plan(site: Site, brief: Brief) -> Request:
 
 def keepers(site: Site, request: Request) -> list[list[str]]:
     """The command of each node's."""
-    boot = [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[3])]
     job = {"site": {key: str(value) for key, value in vars(site).items()}, "request": request}
     (site.private / "job.json").write_text(json.dumps(job))
-    return [[*boot, str(site.private / str(node))] for node in range(len(request["images"]))]
+    return [
+        command_for(f"{__package__}.keeper", site.private / str(node))
+        for node in range(len(request["images"]))
+    ]
 
 
 def diagnose() -> Check:
