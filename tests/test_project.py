@@ -12,7 +12,7 @@ from jupyter_dtrain.views.grammar import VERBS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "jupyter_dtrain"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MAY_IMPORT = {
     "spec": {"errors"},
     "storage": {"boot", "errors"},

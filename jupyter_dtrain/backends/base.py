@@ -1,4 +1,4 @@
-"""The seam between a job and the place where it runs. See docs/backends.md."""
+"""The seam between a job and the place where it runs. See docs/writing-a-backend.md."""
 
 from __future__ import annotations
 

@@ -72,9 +72,9 @@ class Mirror:
 
     def __init__(self, site: Site) -> None:
         self._site, self._file = site, site.private / "depot.json"
-        saved = json.loads(self._file.read_bytes()) if self._file.exists() else {"next": 0, "state": {}}
-        self._next: int = saved["next"]
-        self._state = parcels.State(**saved["state"])
+        saved = json.loads(self._file.read_bytes() if self._file.exists() else "{}")
+        self._next: int = saved.get("next", 0)
+        self._state = parcels.State(**saved.get("state", {}))
 
     @property
     def begun(self) -> bool:

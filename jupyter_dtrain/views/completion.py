@@ -38,12 +38,14 @@ def complete(context: CompletionContext) -> Any:
 
 def _candidates(before: list[str], word: str) -> Iterable[str]:
     from ..errors import DTrainError
-    from .grammar import VERBS
+    from .grammar import CLUSTER_ACTIONS, VERBS
 
     if not before:
         return VERBS
     if before[0] not in VERBS or "--" in before:
         return ()
+    if before == ["cluster"] and not word.startswith("-"):
+        return CLUSTER_ACTIONS
     verb = VERBS[before[0]]
     flag = verb.lookup(before[-1]) if before[-1].startswith("-") else None
     with contextlib.suppress(DTrainError):

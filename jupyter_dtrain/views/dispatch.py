@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _ASKS_FOR_HELP = ("--help", "-h")
 _OWN_MODULE = {
     "build": "building",
+    "cluster": "clustering",
     "export": "exporting",
     "submit": "submitting",
     "doctor": "doctor",

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import textwrap
+from collections.abc import Mapping, Sequence
 
+from ..backends.base import Request
 from ..card import format_duration
 from ..jobs.plan import Plan
 
@@ -23,14 +25,28 @@ def describe(plan: Plan) -> str:
         "secrets": ", ".join(launch.secret_names),
         "pulls": ", ".join(spec.pull),
     }
-    request = {key: value for key, value in plan.request.items() if not key.startswith("_")}
     sections = {
         "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
         "What travels": plan.receipt(),
         "Notes": plan.notes,
         "Warnings": plan.warnings,
-        f"Request to the {spec.backend} backend": [json.dumps(request, indent=2, ensure_ascii=False)],
+        f"Request to the {spec.backend} backend": [_shown(plan.request)],
     }
+    return _joined(sections)
+
+
+def describe_cluster(backend: str, request: Request) -> str:
+    return "Dry run: nothing was created\n\n" + _joined(
+        {f"Request to the {backend} backend": [_shown(request)]}
+    )
+
+
+def _shown(request: Request) -> str:
+    public = {key: value for key, value in request.items() if not key.startswith("_")}
+    return json.dumps(public, indent=2, ensure_ascii=False)
+
+
+def _joined(sections: Mapping[str, Sequence[str]]) -> str:
     return "\n\n".join(
         title + "\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items() if lines
     )

@@ -70,6 +70,16 @@ _FORMAT = Flag(
     group="what",
 )
 
+CLUSTER_ACTIONS = ("up", "list", "status", "down")
+CLUSTER_SHAPE = {
+    name: each
+    for name, each in SUBMIT_FLAGS.items()
+    if each.group == "shape" or name in ("image", "env", "secret")
+} | _flags(
+    _switch("detach", "Return without waiting for the cluster to be ready."),
+    _switch("dry-run", "Show what would be created, and create nothing."),
+)
+
 VERBS = {
     "submit": Verb(
         "[SCRIPT | -m MODULE] [-- ARGS]",
@@ -147,6 +157,16 @@ VERBS = {
             ),
             Flag("model-name", "NAME", "Default: the job's.", values.job_name, field="model_name"),
         ),
+    ),
+    "cluster": Verb(
+        f"{'|'.join(CLUSTER_ACTIONS)} [NAME]",
+        "Manage long-lived clusters, which `submit --cluster NAME` uses.",
+        {
+            **_flags(_JSON),
+            **{name: SUBMIT_FLAGS[name] for name in ("backend", "profile", "spec")},
+            **CLUSTER_SHAPE,
+        },
+        backend_flags=True,
     ),
     "upload": Verb("PATH URI", "Copy a file or folder to an object store, skipping what is there."),
     "doctor": Verb(

@@ -12,7 +12,11 @@ from ..snapshot import Snapshot
 
 
 def table(snapshots: Sequence[Snapshot]) -> str:
-    rows = [("ID", "NAME", "STATE", "BACKEND", "SHAPE", "SUBMITTED", "TIME", "LATEST"), *map(_row, snapshots)]
+    heading = ("ID", "NAME", "STATE", "BACKEND", "SHAPE", "SUBMITTED", "TIME", "LATEST")
+    return columns([heading, *map(_row, snapshots)])
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

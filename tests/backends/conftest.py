@@ -27,7 +27,7 @@ def backend(request, project):
 
 @pytest.fixture
 def local():
-    return Harness({}, lose_next_reply=lambda: None, leftovers=lambda job_id: [])
+    return Harness({}, lose_next_reply=lambda: None, leftovers=lambda job_id: [], shared=False)
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ def relay(project, yard, monkeypatch):
         {"backend": "relay", "yard": str(yard)},
         lose_next_reply=(yard / "lose-reply").touch,
         leftovers=lambda job_id: list(yard.glob(job_id)),
+        shared=False,
     )
     backends.installed.cache_clear()
 

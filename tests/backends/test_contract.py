@@ -1,5 +1,8 @@
 """What every backend must do. Two nodes throughout, so that its agents have to find each other."""
 
+import json
+import re
+
 import pytest
 
 import jupyter_dtrain as dtrain
@@ -129,6 +132,39 @@ def test_a_lost_reply_never_runs_the_job_twice(run, backend, project, store):
     gate.open()
     job.wait()
     assert starts.read_text() == "xx"
+
+
+def test_another_machine_lists_follows_and_cancels(run, backend, project, monkeypatch, tmp_path):
+    gate = Gate(project)
+    job = run(f"print('before')\n{gate.code}\nprint('after'); time.sleep(600)", name="far")
+    until(lambda: job.logs().count("before") == 2)
+    where = [f"--{key.replace('_', '-')}={backend.flags[key]}" for key in backend.where]
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("DTRAIN_HOME", str(tmp_path / "another machine"))
+        listed = {each["id"]: each for each in json.loads(command("list", "--json", *where).stdout)}
+        if not backend.shared:
+            assert listed == {}
+            return
+        assert (listed[job.id]["name"], listed[job.id]["state"]) == ("far", "running")
+        assert json.loads(command("status", job.id, "--json", *where).stdout)["state"] == "running"
+        gate.open()
+        until(lambda: dtrain.get_job(job.id).logs(1) == "before\nafter\n")
+        command("cancel", job.id)
+    until(lambda: job.state == "cancelled")
+
+
+@pytest.mark.parametrize("flag", [{"disk": "200G"}, {"spot": True}, {"secret": "HUB_TOKEN=hub"}], ids=str)
+def test_no_flag_is_dropped_in_silence(run, flag):
+    """It changes the request, or is refused, or the job says that it was ignored."""
+
+    def dry_run(**flags):
+        described = run("pass", dry_run=True, **flags)
+        return re.sub(r"\b[a-z][a-z0-9]{7}\b", "", described[described.index("What travels") :])
+
+    try:
+        assert dry_run(**flag) != dry_run()
+    except dtrain.DTrainError as refusal:
+        assert f"--{next(iter(flag))}" in str(refusal)
 
 
 def test_delete_leaves_nothing(run, backend, store):

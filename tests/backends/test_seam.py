@@ -1,5 +1,7 @@
 """What the follower and the verbs do for any backend, shown on one that comes from another package."""
 
+import json
+
 import pytest
 
 import jupyter_dtrain as dtrain
@@ -34,6 +36,80 @@ def test_a_follower_without_a_secret_says_which_it_needs(relay, yard, monkeypatc
         job.wait()
     monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
     assert dtrain.get_job(job.id).wait().logs(0) == "14\n"
+
+
+def test_a_credential_reaches_the_backend_but_no_file_and_no_node(relay, yard, store):
+    (yard / "locked").write_text("open-sesame")
+    job = submit("print([v for v in os.environ.values() if 'sesame' in v])", key="open-sesame", **relay.flags)
+    assert job.wait().logs(0) == "[]\n"
+    assert [
+        path for path in store.home.rglob("*") if path.is_file() and b"open-sesame" in path.read_bytes()
+    ] == []
+    assert "The yard is locked." in command("delete", job.id, check=False).stderr
+    job.delete()
+
+
+def test_a_credential_is_remembered_only_for_its_own_server(relay, yard, tmp_path):
+    submit("pass", key="open-sesame", dry_run=True, **relay.flags)
+    (tmp_path / "locked").write_text("open-sesame")
+    job = submit("pass", backend="relay", yard=str(tmp_path))
+    until(lambda: status(job)["activity"] == "lost contact: The yard is locked.")
+    kill_follower(job.id)
+
+
+def test_a_later_follower_asks_for_the_credential(relay, yard, project):
+    (yard / "locked").write_text("open-sesame")
+    gate = Gate(project)
+    job = submit(gate.code, key="open-sesame", **relay.flags)
+    until(lambda: job.state == "running")
+    kill_follower(job.id)
+    gate.open()
+    assert "needs RELAY_KEY to go on" in command("wait", job.id, check=False).stderr
+    command("wait", job.id, "--backend", "relay", "--yard", yard, "--key", "open-sesame")
+
+
+def test_the_outcome_survives_a_follower_that_dies_while_releasing(relay, yard):
+    (yard / "stuck").touch()
+    job = submit("answer = 7", pull="answer", **relay.flags)
+    until(lambda: status(job)["activity"] == "lost contact: the machines are not yet back")
+    kill_follower(job.id)
+    (yard / "stuck").unlink()
+    assert job.result("answer") == 7
+
+
+def test_a_cluster_from_up_to_down(relay, yard):
+    write("dtrain.toml", f'[defaults]\nbackend = "relay"\nyard = "{yard}"')
+    assert '"shape": "3 nodes"' in command("cluster", "up", "big", "--nodes", "3", "--dry-run").stdout
+    assert command("cluster", "list").stdout == "There are no clusters.\n"
+    up = command("cluster", "up", "big", "--nodes", "3")
+    assert up.stderr == "Cluster big: queued\nCluster big: pulling the image\n"
+    assert (
+        up.stdout
+        == command("cluster", "status", "big").stdout
+        == "Cluster big is ready.\n  shape      3 nodes\n"
+    )
+    assert command("cluster", "up", "small", "--detach").stderr == ""
+    assert command("cluster", "down", "big").stdout == "Cluster big is down.\n"
+    assert [each["name"] for each in json.loads(command("cluster", "list", "--json").stdout)] == ["small"]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ([], "Say what to do."),
+        (["upp"], "Did you mean up?"),
+        (["up"], "Name the cluster, as in `dtrain cluster up trainers`."),
+        (["list", "big"], "cluster list has no use for `big`."),
+        (["status", "big", "--nodes", "2"], "--nodes is only for `cluster up`."),
+        (["down", "big"], "There is no cluster big."),
+        (["up", "big", "--spot"], "The relay backend can't honour --spot."),
+        (["list", "--backend", "local"], "The local backend keeps no clusters. Add --backend "),
+    ],
+)
+def test_what_cluster_refuses(relay, yard, words, complaint):
+    write("dtrain.toml", f'[defaults]\nbackend = "relay"\nyard = "{yard}"')
+    refused = command("cluster", *words, check=False)
+    assert (refused.returncode, complaint in refused.stderr) == (2, True), refused.stderr
 
 
 def test_flags_that_a_backend_cannot_honour_are_refused_together(relay):

@@ -4,6 +4,8 @@ import os
 import sys
 
 _OWN_NAMES = (None, "", "localhost", "::", "::1", "0.0.0.0", os.uname().nodename)
+# Set only inside a network namespace that a test has made, from which no route leads out.
+_OWN_NETWORKS = ("127.", "::ffff:127.", *os.environ.get("TESTS_OWN_NETWORK", "").split())
 
 
 def _refuse_other_hosts(event, arguments):
@@ -14,7 +16,7 @@ def _refuse_other_hosts(event, arguments):
     else:
         return
     host = host.decode() if isinstance(host, bytes) else host
-    if host not in _OWN_NAMES and not host.startswith(("127.", "::ffff:127.")):
+    if host not in _OWN_NAMES and not host.startswith(_OWN_NETWORKS):
         raise PermissionError(f"tests must not reach {host}")
 
 

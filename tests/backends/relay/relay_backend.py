@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from jupyter_dtrain.backends import Backend, Check, Site
+from jupyter_dtrain.backends import Backend, Check, Cluster, Site
 from jupyter_dtrain.backends.local import LocalBackend, LocalOptions
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec.flags import flag
@@ -14,11 +14,14 @@ from jupyter_dtrain.spec.flags import flag
 @dataclass(frozen=True)
 class RelayOptions:
     yard: str = flag("DIR", "Where the relay keeps its jobs.", group="relay")
+    key: str | None = flag("KEY", "Opens a locked yard.", credential="RELAY_KEY", group="relay")
 
 
 class RelayBackend(Backend[RelayOptions]):
     Options = RelayOptions
     poll_seconds = 0.05
+    audience = ("yard",)
+    keeps_clusters = True
 
     def __init__(self, options):
         super().__init__(options)
@@ -40,6 +43,7 @@ class RelayBackend(Backend[RelayOptions]):
     def status(self, site, request):
         if self._fault("unreachable"):
             raise ConnectionError("the yard does not answer")
+        self._unlock()
         return self._local.status(self._far(site), request)
 
     def read(self, site, request):
@@ -58,8 +62,37 @@ class RelayBackend(Backend[RelayOptions]):
         there = Path(self.options.yard).is_dir()
         return [Check("yard", self.options.yard, fix="" if there else f"mkdir {self.options.yard}")]
 
+    def release(self, site, request):
+        shutil.rmtree(self._far(site).private, ignore_errors=True)
+        if self._fault("stuck"):
+            raise ConnectionError("the machines are not yet back")
+
     def delete(self, site, request):
+        self._unlock()
         shutil.rmtree(Path(self.options.yard, site.id), ignore_errors=True)
+
+    def plan_cluster(self, name, spec, pools):
+        return {"name": name, "shape": f"{sum(pool.replicas for pool in pools)} nodes"}
+
+    def cluster_up(self, request, secrets, wait, say):
+        Path(self.options.yard, f"{request['name']}.cluster").write_text(request["shape"])
+        for news in ("queued", "queued", "pulling the image") if wait else ():
+            say(news)
+        return self.clusters(request["name"])[0]
+
+    def clusters(self, name):
+        found = sorted(Path(self.options.yard).glob(f"{name or '*'}.cluster"))
+        if name and not found:
+            raise Refused(f"There is no cluster {name}.")
+        return [Cluster(path.stem, "ready", path.read_text()) for path in found]
+
+    def cluster_down(self, name, say):
+        self.clusters(name)
+        Path(self.options.yard, f"{name}.cluster").unlink()
+
+    def _unlock(self):
+        if self._fault("locked") and self.options.key != Path(self.options.yard, "locked").read_text():
+            raise Refused("The yard is locked.")
 
     def _far(self, site):
         paths = dataclasses.astuple(site)[1:]
