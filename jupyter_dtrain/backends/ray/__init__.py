@@ -1,0 +1,145 @@
+"""Runs a job on any Ray cluster, through its Jobs API, or on a private one on this machine."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from ...errors import Refused
+from ...runtime.launch import Source
+from ...spec import JobSpec, Pool
+from ..base import Backend, Brief, Check, Layout, NodePython, Remarks, Request, Say, Site, Status
+from . import request as requests
+from .options import RayOptions, is_loopback
+
+if TYPE_CHECKING:
+    from .jobs import RayJobs
+    from .private import PrivateJobs
+
+INSTALL = "pip install 'jupyter-dtrain[ray]'"
+_QUICKEST_POLL = 0.05
+
+
+class RayBackend(Backend[RayOptions]):
+    """What the kernel needs is done here, and the rest by `RayJobs` or `PrivateJobs`."""
+
+    Options = RayOptions
+    honours = frozenset({"accelerator", "cpus", "memory", "staging"})
+    engine = "ray"
+    audience = ("address",)
+    stops_by_itself = True
+    seconds_to_save = 660
+
+    def __init__(self, options: RayOptions) -> None:
+        super().__init__(options)
+        self._created = time.monotonic()
+
+    @property
+    def poll_seconds(self) -> float:  # type: ignore[override]
+        """A short job is watched closely, so that the delay is a small share of its own time."""
+        return min(self.options.poll, max(_QUICKEST_POLL, (time.monotonic() - self._created) / 40))
+
+    def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
+        problems = [
+            f"--accelerator {pool.accelerator}: the ray backend reserves only GPUs. TPUs run on --backend vertex."
+            for pool in pools
+            if pool.accelerator and pool.accelerator.type.startswith("TPU")
+        ]
+        for flag, path in (("--ca", self.options.ca), ("--token-file", self.options.token_file)):
+            if path and not self.options.address:
+                problems.append(f"{flag} is for an existing cluster. Name that with --address.")
+            elif path and not os.path.isfile(path):
+                problems.append(f"{flag} {path}: no such file.")
+        Refused.raise_for(problems)
+        return tuple(pools)
+
+    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+        return requests.with_cores(super().layout(pools, framework), pools)
+
+    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+        if self.options.address:
+            return NodePython(keep=("ray",))
+        return NodePython(interpreter=sys.executable, is_kernels=True, keep=("ray",))
+
+    def place_data(self, path: str, source: str, mount: bool) -> Source:
+        from ..guest import place_data
+
+        here = super().place_data(path, source, mount)
+        return place_data(here) if self.options.address else here
+
+    def plan(self, site: Site, brief: Brief) -> Request:
+        if self.options.address:
+            return {
+                "address": self.options.address,
+                **requests.build(brief, off_head=self.options.spare_head),
+            }
+        if not (brief.dry_run or find_spec("ray")):
+            raise Refused(f"A private cluster needs Ray: {INSTALL}\nOr name an existing one with --address.")
+        from .private import machines_for
+
+        machines = machines_for(brief.pools)
+        request = requests.build(brief)
+        nodes = [{key: each[key] for key in each.keys() & {"CPU", "GPU"}} for each in request["nodes"]]
+        return {"private_cluster": machines, **request, "nodes": nodes}
+
+    def remarks(self, brief: Brief) -> Remarks:
+        address, notes, warnings = self.options.address, [], []
+        if not address:
+            notes.append("With no --address, the job gets a private Ray cluster on this machine.")
+            if os.environ.get("RAY_ADDRESS"):
+                warnings.append("RAY_ADDRESS is set, but is not used. Name a cluster with --address.")
+        elif brief.launch.hosted and requests.needs_of(brief.pools) != [{}]:
+            notes.append("The cell is a driver on the whole cluster, so its shape flags reserve nothing.")
+        confidential = self.options.token or self.options.token_file or brief.launch.secret_names
+        if address and address.startswith("http:") and confidential and not is_loopback(address):
+            warnings.append(f"{address} is plain HTTP, so tokens and secrets go there unencrypted.")
+        return Remarks(tuple(notes), tuple(warnings))
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        self._jobs.submit(site, request, secrets, say)
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        return self._jobs.status(site, request)
+
+    def read(self, site: Site, request: Request) -> None:
+        """`status` has done so."""
+
+    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+        self._jobs.cancel(site, request, force=force)
+
+    def delete(self, site: Site, request: Request) -> None:
+        self._jobs.delete(site, request)
+
+    def diagnose(self, spec: JobSpec) -> list[Check]:
+        from . import doctor
+
+        if self.options.address:
+            return list(doctor.checks(self._cluster.dashboard))
+        return [doctor.private_cluster(INSTALL)]
+
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
+        return self._cluster.discover(job_id) if self.options.address else []
+
+    def adopt(self, site: Site, request: Request) -> None:
+        self._cluster.adopt(site, request)
+
+    @functools.cached_property
+    def _jobs(self) -> RayJobs | PrivateJobs:
+        if self.options.address:
+            return self._cluster
+        from .private import PrivateJobs
+
+        return PrivateJobs()
+
+    @functools.cached_property
+    def _cluster(self) -> RayJobs:
+        from .dashboard import Dashboard
+        from .jobs import RayJobs
+
+        assert self.options.address
+        return RayJobs(Dashboard(self.options.address, self.options.headers, self.options.ca or True))

@@ -1,0 +1,207 @@
+"""A job's life on a Ray cluster, given its dashboard. Each method does what `Backend`'s of that name must."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...errors import DTrainError, Refused
+from ...runtime.events import EventWriter
+from ...runtime.guest.ray_start import UNSAVED
+from ...storage import StorageError
+from .. import guest
+from ..base import Request, Say, Site, Status
+from . import foreign, upload
+from .dashboard import Dashboard, DashboardError, Job
+from .depots import OnCluster, Staged
+from .foreign import ENDED, STATES
+
+__all__ = ["UNSAVED", "RayJobs", "StagedJobs"]
+
+_SECONDS_TO_SWEEP = 120
+_NOT_READY = (429, 502, 503, 504)
+
+
+class RayJobs:
+    """`status` also reads, so that it never tells of more than has arrived. Keep one for a job's life."""
+
+    def __init__(self, dashboard: Dashboard, patience: float = 60) -> None:
+        """`patience` is how many seconds a first `submit` gives a dashboard that is still starting."""
+        self.dashboard, self._patience, self._created = dashboard, patience, time.monotonic()
+        self._depots: dict[str, OnCluster] = {}
+        self._transcripts: dict[str, foreign.Transcript] = {}
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        if not _offered(site).exists():
+            try:
+                self.dashboard.version()
+            except DashboardError as error:  # nothing can be running, so a wrong address fails the job
+                if error.status in _NOT_READY and time.monotonic() - self._created < self._patience:
+                    raise
+                raise Refused(str(error)) from None
+        luggage, staging = guest.pack_luggage(site), request["staging"]
+        variables = guest.agents_variables(site, secrets, staging)
+        staged = Staged(staging, site.id) if staging else None
+        order = {**request, "courier": staged and staged.depot.uri}
+        try:
+            job = upload.Upload(self.dashboard, site, say).job(order, luggage, variables)
+            if staged:
+                os.truncate(luggage, upload.size_without_data(luggage))
+                staged.put(site, luggage)
+            say("")  # the last chance to cancel for free
+            _offered(site).touch()
+            self.dashboard.submit(job)
+        except (DashboardError, StorageError) as error:
+            if error.lasting:
+                raise Refused(str(error)) from None
+            raise
+        finally:
+            luggage.unlink()
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        name = request["submission_id"]
+        if not (_offered(site).exists() and (job := self.dashboard.job(name))):
+            return None
+        if request.get("foreign"):
+            if site.id not in self._transcripts:
+                self._transcripts[site.id] = foreign.Transcript(site)
+            status = self._transcripts[site.id].catch_up(self.dashboard, job)
+        else:
+            status = self._follow(site, request, job)
+        return replace(status, link=self.dashboard.link(name))
+
+    def read(self, site: Site, request: Request) -> None:
+        """`status` has done so."""
+
+    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+        """The steward asks the agents to stop, and it or Ray ends them when their time is up."""
+        self.dashboard.stop(request["submission_id"])
+
+    def delete(self, site: Site, request: Request) -> None:
+        StagedJobs().delete(site, request)
+        name = request["submission_id"]
+        if not (_offered(site).exists() and self.dashboard.job(name)):
+            return
+        self._await_end(name)
+        if not request.get("foreign"):
+            self.dashboard.submit(sweeper := upload.sweeper(self.dashboard, site.id))
+            swept = self._await_end(sweeper["submission_id"])
+            self.dashboard.delete(sweeper["submission_id"])
+            if swept["status"] != "SUCCEEDED":
+                raise DTrainError(
+                    f"Its files could not be removed from the head. {foreign.why_failed(swept)}"
+                )
+        self.dashboard.delete(name)
+
+    def discover(
+        self, job_id: str | None, backend: str = "ray", base: Request | None = None
+    ) -> list[dict[str, Any]]:
+        """A job that others submitted gets a record of that `backend`, whose request starts from `base`."""
+        found = []
+        for job in self.dashboard.jobs():
+            metadata = job.get("metadata") or {}
+            if not job.get("submission_id") or upload.CHORE_KEY in metadata:
+                continue  # the API can't read or stop a driver that connected by itself
+            record = _record_in(metadata) or foreign.record_of(job, backend, base or {})
+            if job_id in (None, record["id"], record["name"]):
+                state = STATES[job["status"]]
+                started, ended = ((job.get(key) or 0) / 1000 or None for key in ("start_time", "end_time"))
+                started = None if state == "pending" else started
+                found.append({"record": record, "state": state, "started_at": started, "ended_at": ended})
+        return found
+
+    def adopt(self, site: Site, request: Request) -> None:
+        site.private.mkdir(parents=True, exist_ok=True)
+        _offered(site).touch()
+        if request.get("foreign"):
+            return foreign.adopt(site)
+        while (job := self.dashboard.job(request["submission_id"])) and job["status"] not in ENDED:
+            if (depot := self._depot(site, job)) and depot.fetch("000000.parcel"):
+                break
+            time.sleep(0.2)  # the steward is about to put the luggage there
+        if not (job and (depot := self._depot(site, job))):
+            raise DTrainError(
+                f"Job {site.id} never started on {self.dashboard.url}, so nothing of it is there."
+            )
+        _unpack(depot, site)
+
+    def _follow(self, site: Site, request: Request, job: Job) -> Status:
+        mirror, ended = guest.Mirror(site), job["status"] in ENDED
+        try:
+            complete = not (depot := self._depot(site, job)) or mirror.catch_up(depot.fetch)
+        except DashboardError:
+            if not ended or any(node["node_id"] == job["driver_node_id"] for node in self.dashboard.nodes()):
+                raise
+            complete = not request["staging"] or mirror.catch_up(Staged(request["staging"], site.id).fetch)
+        status = mirror.status
+        if status.over and request["staging"] and not ended:
+            return replace(status, over=False, activity=f"saving to {request['staging']}")
+        if status.over and job.get("driver_exit_code") == UNSAVED:
+            _warn_unsaved(site, job)
+        if status.over or not (ended and complete):
+            return status if mirror.begun else Status(activity="waiting for Ray to start it")
+        if job["status"] == "STOPPED":
+            return Status(over=True, cancelled=True)
+        return Status(over=True, error=foreign.why_failed(job))
+
+    def _depot(self, site: Site, job: Job) -> OnCluster | None:
+        if site.id not in self._depots and job.get("driver_node_id"):
+            self._depots[site.id] = OnCluster(self.dashboard, job["driver_node_id"], site.id)
+        return self._depots.get(site.id)
+
+    def _await_end(self, name: str) -> Job:
+        limit = time.monotonic() + _SECONDS_TO_SWEEP
+        while (job := self.dashboard.job(name) or {"status": "SUCCEEDED"})["status"] not in ENDED:
+            if time.monotonic() > limit:
+                raise DTrainError(f"The Ray job {name} is still {job['status'].lower()}. Try again later.")
+            time.sleep(0.1)
+        return job
+
+
+class StagedJobs:
+    """The same for a job whose cluster is gone, from its --staging alone. See `depots.finished_in` too."""
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        """None if all that is there has been read, and the job's end is not among it."""
+        mirror = guest.Mirror(site)
+        complete = not request.get("staging") or mirror.catch_up(Staged(request["staging"], site.id).fetch)
+        return None if complete and not mirror.status.over else mirror.status
+
+    def adopt(self, site: Site, request: Request) -> None:
+        _unpack(Staged(request["staging"], site.id), site)
+
+    def delete(self, site: Site, request: Request) -> None:
+        if request.get("staging"):
+            Staged(request["staging"], site.id).remove()
+
+
+def _offered(site: Site) -> Path:
+    """Without this file the cluster can't have the job, and need not be asked."""
+    return site.private / "offered"
+
+
+def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        record = dict(json.loads(metadata[upload.RECORD_KEY]))
+        return record if {"id", "name"} <= record.keys() else None
+    return None
+
+
+def _unpack(depot: OnCluster | Staged, site: Site) -> None:
+    site.private.mkdir(parents=True, exist_ok=True)
+    depot.fetch_luggage(luggage := site.private / "luggage")
+    guest.unpack_luggage(luggage, site)
+    luggage.unlink()
+
+
+def _warn_unsaved(site: Site, job: Job) -> None:
+    """The steward's last line says why. The depot was complete by then, so it is in no parcel."""
+    events = EventWriter(site.out, 0)
+    events.write("warning", text=job["message"].strip().splitlines()[-1])
+    events.close()

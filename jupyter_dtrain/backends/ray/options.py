@@ -1,0 +1,67 @@
+"""The flags of the backend `ray`."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...errors import Refused
+from ...spec import values
+from ...spec.flags import flag
+
+TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def address(value: Any) -> str:
+    text = values.text(value).strip()
+    url = urlsplit(text if "://" in text else f"http://{text}")
+    if url.scheme == "ray" or text == "auto":
+        raise ValueError("that is for ray.init(). Give the dashboard's address, such as http://head:8265.")
+    if url.username or url.password or url.query:
+        raise ValueError("expected an address with no password or query. A token goes in --token.")
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or " " in text:
+        raise ValueError("expected the dashboard's address, such as http://head:8265.")
+    port = "" if url.port or "://" in text else ":8265"
+    return f"{url.scheme}://{url.netloc}{port}{url.path.rstrip('/')}"
+
+
+def _file(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(values.text(value)))
+
+
+@dataclass(frozen=True)
+class RayOptions:
+    address: str | None = flag(
+        "URL",
+        "The cluster's dashboard, with any path prefix. Default: a private cluster on this machine.",
+        parse=address,
+        private=True,
+    )
+    token: str | None = flag("TOKEN", "The cluster's token. It is never stored.", credential=TOKEN_VARIABLE)
+    token_file: str | None = flag(
+        "FILE", "A file that holds the token, and is read again for each request.", parse=_file, path=True
+    )
+    ca: str | None = flag("FILE", "The certificate of the dashboard's authority.", parse=_file, path=True)
+    spare_head: bool = flag("", "Keep ranks off the cluster's head node.", False)
+    poll: float = flag(
+        "DURATION", "The longest time between two looks at the job.", 2.0, parse=values.positive_duration
+    )
+
+    def headers(self) -> dict[str, str]:
+        try:
+            token = Path(self.token_file).read_text(errors="replace") if self.token_file else self.token
+        except OSError as error:
+            raise Refused(f"--token-file {self.token_file} can't be read: {error.strerror}.") from None
+        return {"Authorization": f"Bearer {token.strip()}"} if token else {}

@@ -1,0 +1,54 @@
+"""What a job asks of a Ray cluster. Made in the kernel, so with neither Ray nor the network."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...runtime.launch import Node
+from ...spec import Pool
+from ..base import Brief, Layout, Request
+
+PREFIX = "dtrain-"
+
+
+def build(
+    brief: Brief, *, off_head: bool = False, inherited: Iterable[str] = (), patience: float = 3
+) -> Request:
+    """`inherited` names secrets that the nodes have in their environment already.
+
+    `patience` is how many seconds the cluster may be too small for the job, as it is while nodes join.
+    """
+    return {
+        "submission_id": PREFIX + brief.launch.job_id,
+        "nodes": [] if brief.launch.hosted else needs_of(brief.pools),
+        "off_head": off_head,
+        "staging": brief.spec.staging,
+        "_inherited": list(inherited),
+        "_patience": patience,
+    }
+
+
+def needs_of(pools: Sequence[Pool]) -> list[dict[str, Any]]:
+    """For each node, what was asked for: any of CPU, memory, GPU and accelerator_type."""
+    return [_needs(pool) for pool in pools for _ in range(pool.replicas)]
+
+
+def _needs(pool: Pool) -> dict[str, Any]:
+    gpus = pool.accelerator.gpus if pool.accelerator else 0
+    needs = {
+        "CPU": pool.cpus and pool.cpus.request,
+        "memory": pool.memory and int(pool.memory.request),
+        "GPU": gpus,
+        "accelerator_type": gpus and pool.accelerator and pool.accelerator.type.replace("gpu", ""),
+    }
+    return {key: amount for key, amount in needs.items() if amount}
+
+
+def with_cores(layout: Layout, pools: Sequence[Pool]) -> Layout:
+    """Machines are shared, so a node's threads keep to the limit that --cpus gives."""
+    limits = [pool.cpus and math.ceil(pool.cpus.limit) for pool in pools for _ in range(pool.replicas)]
+    nodes: list[Node] = [replace(node, cores=cores) for node, cores in zip(layout.nodes, limits, strict=True)]
+    return replace(layout, nodes=tuple(nodes))

@@ -1,0 +1,76 @@
+"""The entrypoint of our Ray jobs. It runs as a script, in the working folder that the follower has sent.
+
+Ray stops a job by signalling every descendant of its entrypoint. So the steward runs as an orphan, where
+its agents and its courier are spared, and this process only passes the request on and the exit code back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import threading
+import traceback
+
+UNSAVED = 75  # the exit code if --staging was given, and the output could not be saved there
+
+
+def main() -> int:
+    python = _rays_python() or sys.executable
+    if python != sys.executable and not os.environ.get("DTRAIN_RAY_PYTHON"):
+        os.execve(python, [python, *sys.argv], {**os.environ, "DTRAIN_RAY_PYTHON": python})
+    os.environ["DTRAIN_RAY_PYTHON"] = python
+    if sys.argv[1:] == ["sweep"]:
+        os.execv(python, [python, "ray_sweep.py"])
+
+    (orders, order), (verdict, verdicts) = os.pipe(), os.pipe()
+    signal.signal(signal.SIGTERM, lambda *_: os.write(order, b"s"))
+    signal.signal(signal.SIGINT, lambda *_: os.write(order, b"s"))
+    if child := os.fork():
+        os.close(verdicts)
+        os.waitpid(child, 0)
+        return (os.read(verdict, 1) or b"\1")[0]
+    if not os.fork():
+        os.close(order)
+        os.write(verdicts, bytes([_steward(orders)]))
+    os._exit(0)
+
+
+def _steward(orders: int) -> int:
+    stop = threading.Event()
+
+    def listen() -> None:
+        while os.read(orders, 1):
+            stop.set()
+        os._exit(1)  # Ray has killed the entrypoint. The stations clear themselves.
+
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    signal.signal(signal.SIGINT, lambda *_: stop.set())
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        sys.path[0] = os.path.abspath("lib")
+        from jupyter_dtrain.runtime.guest import ray_steward
+
+        return ray_steward.main(stop)
+    except BaseException:
+        traceback.print_exc()
+        return 1
+
+
+def _rays_python() -> str | None:
+    """The `python` on a node's PATH need not be the one that has Ray. The raylet knows which has."""
+    process = os.getppid()
+    with contextlib.suppress(OSError):
+        while process > 1:
+            with open(f"/proc/{process}/cmdline", "rb") as file:
+                if found := re.search(rb"--python_worker_command=(\S*python[\d.]*) ", file.read()):
+                    return os.fsdecode(found[1]) if os.path.exists(found[1]) else None
+            with open(f"/proc/{process}/stat", "rb") as file:
+                process = int(file.read().rpartition(b")")[2].split()[1])
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main())

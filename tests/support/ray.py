@@ -1,0 +1,119 @@
+"""Real Ray clusters of several nodes on this machine. Each node has its own session and scratch folders."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from jupyter_dtrain.runtime.engines.ray_nodes import RayNode
+from jupyter_dtrain.runtime.network import ReservedPort
+from jupyter_dtrain.runtime.reaper import sweep
+
+_MARK = "TEST_RAY_NODE"
+_HERE = "127.0.0.1"
+
+
+@dataclass
+class Machine:
+    node: RayNode
+    process: subprocess.Popen
+
+    @property
+    def folder(self):
+        return Path(self.node.folder)
+
+    def wait(self):
+        limit = time.monotonic() + 300
+        while not self.node.ready.exists():
+            assert self.process.poll() is None and time.monotonic() < limit, (
+                self.folder / "said"
+            ).read_text()
+            time.sleep(0.05)
+        return self
+
+    def kill(self):
+        """With all that runs on it, as when a machine is lost."""
+        sweep(f"{_MARK}={self.folder}", frozenset([self.process.pid]))
+        self.process.wait()
+
+
+class RayCluster:
+    """Use from any thread. Options are `RayNode`'s, such as cpus, gpus and resources, and `env`."""
+
+    def __init__(self, token=None, env=None, dashboard_port=None):
+        self.token, self.machines = token, []
+        self._env = {**os.environ, **(env or {})}
+        self._ports = ReservedPort(), ReservedPort()
+        self.dashboard_port = dashboard_port or self._ports[1].number
+        self.url = f"http://{_HERE}:{self.dashboard_port}"
+        self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, since it holds sockets
+
+    def start_head(self, **options):
+        """Returns at once, as `start_worker` does. Nodes may start together."""
+        modules = ("JobHead", "StateHead")
+        return self._start(
+            is_head=True, dashboard_port=self.dashboard_port, dashboard_modules=modules, **options
+        )
+
+    def start_worker(self, **options):
+        return self._start(**options)
+
+    def wait(self):
+        for machine in self.machines:
+            machine.wait()
+        return self
+
+    def environment(self):
+        """For a driver."""
+        return self.machines[0].node.environment(self.token)
+
+    def stop(self):
+        for machine in self.machines:
+            machine.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _start(self, env=None, cpus=1, gpus=0, **options):
+        folder = Path(tempfile.mkdtemp(prefix="", dir=self.folder))
+        (folder / "scratch").mkdir()
+        sizes = {"cpus": cpus, "gpus": gpus, "object_store_memory": 200_000_000}
+        node = RayNode(str(folder), _HERE, _HERE, self._ports[0].number, **{**sizes, **options})
+        variables = {
+            **self._env,
+            **node.environment(self.token),
+            _MARK: str(folder),
+            "DTRAIN_SCRATCH": str(folder / "scratch"),
+            "DTRAIN_CACHE": str(folder / "cache"),
+            "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a worker
+            **(env or {}),
+        }
+        del variables["RAY_DEDUP_LOGS"]  # as on anyone's cluster
+        with (folder / "said").open("w") as log:
+            process = subprocess.Popen(
+                node.command(sys.executable),
+                env=variables,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.machines.append(Machine(node, process))
+        return self.machines[-1]
+
+
+@contextlib.contextmanager
+def ray_cluster(head, *workers, **settings):
+    """`head` and each worker are dicts of options."""
+    cluster = RayCluster(**settings)
+    try:
+        cluster.start_head(**head)
+        for worker in workers:
+            cluster.start_worker(**worker)
+        yield cluster.wait()
+    finally:
+        cluster.stop()
