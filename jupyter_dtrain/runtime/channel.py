@@ -15,12 +15,14 @@ _connections: dict[int, tuple[socket.socket, threading.Lock]] = {}  # by process
 
 
 def in_job() -> bool:
-    return CHANNEL_VARIABLE in os.environ
+    """Whether there is an agent to hear. A task of Ray's or Dask's may be on a machine that has none."""
+    return os.path.exists(os.environ.get(CHANNEL_VARIABLE, ""))
 
 
 def report(kind: str, **fields: Any) -> None:
     connection, lock = _connection()
-    line = json.dumps({"kind": kind, "rank": int(os.environ["DTRAIN_RANK"]), **fields}).encode() + b"\n"
+    rank = int(os.environ.get("DTRAIN_RANK", 0))
+    line = json.dumps({"kind": kind, "rank": rank, **fields}).encode() + b"\n"
     with lock:
         connection.sendall(line)
 

@@ -6,9 +6,11 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from .launch import Launch
+from .launch import ENGINES, Launch
 from .network import host_and_port
 
 _TENSORFLOW_TASKS = {
@@ -104,13 +106,28 @@ def _jax(seat: Seat) -> dict[str, object]:
     return {"JAX_COORDINATOR_ADDRESS": seat.peers[0], "LOCAL_WORLD_SIZE": seat.local_size, **_none(seat)}
 
 
-_VARIABLES = {"none": _none, "torch": _torch, "tensorflow": _tensorflow, "jax": _jax}
+def _driver(seat: Seat) -> dict[str, object]:
+    return {"DTRAIN_HOSTED": int(seat.launch.hosted)}
 
 
-def initialise() -> None:
+_VARIABLES = {
+    "none": _none,
+    "torch": _torch,
+    "tensorflow": _tensorflow,
+    "jax": _jax,
+    **dict.fromkeys(ENGINES, _driver),
+}
+
+
+def initialise(bundle: Path, root: Path) -> None:
     """In a rank, before any value is loaded."""
-    if os.environ["DTRAIN_FRAMEWORK"] == "jax":
+    framework = os.environ["DTRAIN_FRAMEWORK"]
+    if framework == "jax":
         _initialise_jax()
+    elif framework in ENGINES and os.environ["DTRAIN_HOSTED"] == "1":
+        import_module(f"{__package__}.guest.{framework}_driver").initialise(bundle, root)
+    elif framework in ENGINES:
+        import_module(f"{__package__}.engines.{framework}_driver").adopt_cluster()
 
 
 def _initialise_jax() -> None:

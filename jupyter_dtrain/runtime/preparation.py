@@ -58,7 +58,7 @@ class Preparation:
 
     def _environment(self) -> dict[str, str]:
         node = self._launch.nodes[self._post.node]
-        threads = str(max(1, (node.cores or machine.usable_cores()) // node.procs))
+        threads = str(max(1, (node.cores or machine.usable_cores()) // max(1, node.procs)))
         defaults = {"OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads, "PYTHONUNBUFFERED": "1"}
         # One for all ranks, or a vocabulary that each numbers from a set would differ between them.
         defaults["PYTHONHASHSEED"] = str(int.from_bytes(self._launch.job_id.encode(), "big") % 0xFFFFFFFB)

@@ -23,7 +23,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     try:
         loader = Loader(bundle, root, rank)
         loader.prepare()
-        frameworks.initialise()
+        frameworks.initialise(bundle, root)
         loader.load()
         _run_code(loader)
         if os.getpid() != process:  # a child that the code forked has run to the end

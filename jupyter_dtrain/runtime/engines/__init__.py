@@ -1,0 +1,1 @@
+"""Makes a Ray or Dask cluster out of a job's nodes."""
