@@ -142,8 +142,7 @@ class RayJobs:
         status = mirror.status
         if status.over and request["staging"] and not ended:
             return replace(status, over=False, activity=f"saving to {request['staging']}")
-        if status.over and job.get("driver_exit_code") == UNSAVED:
-            _warn_unsaved(site, job)
+        warn_if_unsaved(site, job)
         if status.over or not (ended and complete):
             return status if mirror.begun else Status(activity="waiting for Ray to start it")
         if job["status"] == "STOPPED":
@@ -200,8 +199,11 @@ def _unpack(depot: OnCluster | Staged, site: Site) -> None:
     luggage.unlink()
 
 
-def _warn_unsaved(site: Site, job: Job) -> None:
+def warn_if_unsaved(site: Site, job: Job) -> None:
     """The steward's last line says why. The depot was complete by then, so it is in no parcel."""
-    events = EventWriter(site.out, 0)
-    events.write("warning", text=job["message"].strip().splitlines()[-1])
-    events.close()
+    if job.get("driver_exit_code") == UNSAVED and not (site.private / "unsaved").exists():
+        # As a later attempt, so that the stream is never one that a parcel has yet to bring.
+        events = EventWriter(site.out, 0, attempt=1)
+        events.write("warning", text=job["message"].strip().splitlines()[-1])
+        events.close()
+        (site.private / "unsaved").touch()

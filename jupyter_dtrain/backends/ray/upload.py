@@ -20,7 +20,7 @@ from ...spec.values import format_size
 from ..base import RECORD, Request, Say, Site
 from .dashboard import Dashboard, DashboardError, Job
 
-RECORD_KEY, PACKAGE_KEY, CHORE_KEY = "dtrain_record", "dtrain_package", "dtrain_chore"  # in a job's metadata
+RECORD_KEY, CHORE_KEY = "dtrain_record", "dtrain_chore"  # in a job's metadata
 SECONDS_TO_SAVE = 660
 
 # Ray takes 100 MiB at most, and the proxy in front of it may take as little as 1 MiB.
@@ -51,14 +51,14 @@ class Upload:
                 "working_dir": f"gcs://{package}",
                 "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(int(patience))},
             },
-            "metadata": {RECORD_KEY: self._record(), PACKAGE_KEY: package},
+            "metadata": {RECORD_KEY: self._record()},
         }
 
     def _suits_head(self, request: Request) -> bool:
         """One node that asks for nothing may run where any Ray job's entrypoint does, if the head works."""
         if request["nodes"] != [{}] or request["off_head"]:
             return False
-        return any(
+        return "depot" in request or any(
             node["is_head_node"] and node["resources_total"].get("CPU") for node in self._dashboard.nodes()
         )
 
@@ -75,6 +75,7 @@ class Upload:
     def _send_in_parts(self, order: dict[str, Any], luggage: Path, size: int) -> str:
         """Returns the steward's working folder. Small luggage goes in there, so that it needs no GCS client."""
         files = [(f"lib/{name}", path) for name, path in archives.members(self._site.bundle / "lib")]
+        files.append(("launch.json", self._site.launch))
         total, parts = luggage.stat().st_size, []
         if total <= min(size, _MOST_INLINE):
             files.append(("luggage", luggage))

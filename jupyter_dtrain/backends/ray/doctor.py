@@ -1,0 +1,41 @@
+"""What `doctor` says of a Ray cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib import metadata
+
+from ...errors import DTrainError
+from ...runtime.guest.ray_room import describe
+from ..base import Check
+from .dashboard import Dashboard
+
+_OLDEST = (2, 49)  # for py_executable and label selectors
+
+
+def checks(dashboard: Dashboard) -> Iterator[Check]:
+    subject = "dashboard"
+    try:
+        version = dashboard.version()
+        old = tuple(int(part) for part in version.split(".")[:2]) < _OLDEST
+        fix = "Upgrade the cluster to Ray {}.{} or later.".format(*_OLDEST) if old else ""
+        yield Check(subject, f"Ray {version} at {dashboard.url}", fix)
+        subject = "nodes"
+        nodes = dashboard.nodes()
+        yield Check(subject, describe(node["resources_total"] for node in nodes))
+        subject = "output"
+        for head in (node for node in nodes if node["is_head_node"]):
+            dashboard.files(head["node_id"], "dtrain")
+            yield Check(subject, "the head's log folder can be read")
+    except DTrainError as error:
+        finding, _, advice = str(error).partition("\n")
+        yield Check(subject, finding, advice or "Check the cluster, and the proxy in front of it.")
+
+
+def private_cluster(install: str) -> Check:
+    try:
+        return Check(
+            "private cluster", f"Ray {metadata.version('ray')}. --address checks an existing cluster."
+        )
+    except metadata.PackageNotFoundError:
+        return Check("private cluster", "Ray is not installed", install)

@@ -1,0 +1,94 @@
+"""A job on a private cluster. `keeper` owns that cluster, and the two sides meet in the job's own folder."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import pickle
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...boot import command_for
+from ...errors import Refused
+from ...locks import Lock
+from ...runtime.machine import usable_cores
+from ...spec import Pool
+from .. import guest
+from ..base import Request, Say, Site, Status
+from ..local.gpus import visible_gpus
+from .request import needs_of
+
+MOST_NODES = 16
+
+
+def machines_for(pools: Sequence[Pool]) -> list[dict[str, Any]]:
+    """They share this machine's cores and GPUs."""
+    nodes = needs_of(pools)
+    if len(nodes) > MOST_NODES:
+        raise Refused(f"A private cluster has at most {MOST_NODES} nodes. Name a real one with --address.")
+    wanted = sum(node.get("GPU", 0) for node in nodes)
+    if wanted > len(gpus := visible_gpus() if wanted else []):
+        raise Refused(
+            f"--accelerator: the job needs {wanted} GPUs, and this machine has {len(gpus)}.\n"
+            "Name a cluster with --address, or try the job on the CPU with --backend local."
+        )
+    share, procs = usable_cores() // len(nodes), [pool.procs for pool in pools for _ in range(pool.replicas)]
+    return [
+        {
+            "cpus": math.ceil(node.get("CPU") or max(1, share, count or 1)),
+            "gpus": [gpus.pop(0) for _ in range(node.get("GPU", 0))],
+        }
+        for node, count in zip(nodes, procs, strict=True)
+    ]
+
+
+class PrivateJobs:
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        site.private.mkdir(exist_ok=True)
+        # The keeper inherits the lock, so that any later follower can tell whether it lives.
+        with _lock(site) as lock, open(site.private / "keeper.log", "wb") as log:
+            subprocess.run(
+                command_for(f"{__package__}.keeper", detached=True),
+                input=pickle.dumps((site, request, dict(secrets))),
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.descriptor],
+                start_new_session=True,
+            )
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        if not _lock(site).path.exists():
+            return None
+        alive, mirror, depot = _lock(site).held(), guest.Mirror(site), site.private / "depot"
+        complete = mirror.catch_up(
+            lambda name: (depot / name).read_bytes() if (depot / name).exists() else None
+        )
+        if not mirror.begun and alive:
+            return Status(activity="starting a private cluster")
+        if alive or not complete:
+            return replace(mirror.status, over=False)
+        with contextlib.suppress(FileNotFoundError):  # a keeper that was killed has left them
+            shutil.rmtree((site.private / "nodes").readlink())
+        shutil.rmtree(depot, ignore_errors=True)
+        if mirror.status.over:
+            return mirror.status
+        if (site.private / "stop").exists():
+            return Status(over=True, cancelled=True)
+        said = (site.private / "keeper.log").read_text(errors="replace").strip()[-2000:]
+        return Status(over=True, error=f"the private cluster failed: {said or 'its keeper was killed'}")
+
+    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+        (site.private / "stop").touch()
+
+    def delete(self, site: Site, request: Request) -> None:
+        if request["staging"]:
+            from .depots import Staged
+
+            Staged(request["staging"], site.id).remove()
+
+
+def _lock(site: Site) -> Lock:
+    return Lock(site.private / "keeper.lock")

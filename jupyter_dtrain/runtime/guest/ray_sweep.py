@@ -1,0 +1,29 @@
+"""A Ray job that removes what another has left on the head. It runs as a script, as `ray_start` does."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+
+def main() -> None:
+    from ray._raylet import GcsClient
+
+    home = Path.cwd()  # SESSION/runtime_resources/working_dir_files/PACKAGE
+    order, logs = json.loads((home / "order.json").read_bytes()), home.parents[2] / "logs"
+    job_id = order["job_id"]
+    client = GcsClient(address=os.environ["RAY_ADDRESS"])
+    for package in (f"_ray_pkg_dtrain{job_id}", home.name):
+        client.internal_kv_del(f"gcs://{package}".encode(), True, None)
+    client.internal_kv_del(f"{job_id}/".encode(), True, b"dtrain")
+    for folder in (logs / "dtrain" / job_id, *home.parent.glob(f"_ray_pkg_dtrain{job_id}*"), home):
+        shutil.rmtree(folder, ignore_errors=True)
+    for name in (f"dtrain-{job_id}", order["own_name"]):
+        for log in (*logs.glob(f"job-driver-{name}.log*"), *logs.glob(f"jobs/supervisor-{name}.log*")):
+            log.unlink()
+
+
+if __name__ == "__main__":
+    main()
