@@ -1,1 +1,59 @@
-"""To come."""
+"""One real Dask cluster with TLS for all tests: workers a and b on one host, and c on another."""
+
+import os
+
+import pytest
+
+from tests.harnesses import Harness
+from tests.support.dask import DaskCluster
+
+_GPUS = "0, GPU-aaaa, NVIDIA A100-SXM4-40GB\n1, GPU-bbbb, Tesla T4"
+
+
+@pytest.fixture(scope="session")
+def dask_cluster(tmp_path_factory):
+    """A script named nvidia-smi gives worker a an A100 and worker b a T4."""
+    folder = tmp_path_factory.mktemp("dask")
+    (folder / "bin").mkdir()
+    (folder / "bin" / "nvidia-smi").write_text(f"#!/bin/sh\necho '{_GPUS}'\n")
+    (folder / "bin" / "nvidia-smi").chmod(0o755)
+    env = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
+    with DaskCluster(folder, env=env) as cluster:
+        cluster.add_worker("a", env={"CUDA_VISIBLE_DEVICES": "0"}, threads=2)
+        cluster.add_worker("b", env={"CUDA_VISIBLE_DEVICES": "1"}, threads=2)
+        cluster.add_worker("c", env={"CUDA_VISIBLE_DEVICES": ""}, threads=2, host="127.0.0.2")
+        yield cluster.wait()
+
+
+@pytest.fixture(scope="session")
+def dask_client(dask_cluster):
+    """Someone else's."""
+    with dask_cluster.client() as client:
+        yield client
+
+
+@pytest.fixture
+def on_dask(dask_cluster, dask_client, project):
+    def leftovers(job_id):
+        files = [str(path) for path in dask_cluster.folder.rglob(f"*{job_id}*")]
+        tables = dask_client.run_on_scheduler(
+            lambda dask_scheduler: [*dask_scheduler.plugins, *dask_scheduler.worker_plugins]
+        )
+        return [each for each in (*files, *tables) if job_id in each]
+
+    def lose_next_reply():
+        """The scheduler cuts the caller off as soon as it has a new job."""
+
+        def arm(dask_scheduler):
+            def add_plugin(*args, **options):
+                del dask_scheduler.add_plugin
+                dask_scheduler.add_plugin(*args, **options)
+                for comm, operation in list(dask_scheduler._comms.items()):
+                    if str(operation).startswith("dtrain-"):
+                        comm.abort()
+
+            dask_scheduler.add_plugin = add_plugin
+
+        dask_client.run_on_scheduler(arm)
+
+    return Harness(dask_cluster.flags, lose_next_reply, leftovers)

@@ -1,0 +1,158 @@
+"""Runs a job on the workers of a Dask cluster: an existing one, or a private one on this machine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from ...errors import Refused
+from ...runtime.launch import Source
+from ...spec import JobSpec, Pool
+from ..base import Backend, Brief, Check, NodePython, Remarks, Request, Say, Site, Status
+from .options import DaskOptions
+
+if TYPE_CHECKING:
+    from .private import PrivateCluster
+    from .shared import SharedCluster
+
+_INSTALL = 'pip install "jupyter-dtrain[dask]"'
+_MOST_PRIVATE_WORKERS = 64
+
+
+class DaskBackend(Backend[DaskOptions]):
+    """Imports are lazy, for --help's sake."""
+
+    Options = DaskOptions
+    honours = frozenset({"accelerator", "staging"})
+    engine = "dask"
+    stops_by_itself = True
+    seconds_to_save = 600
+    poll_seconds = 0.1  # `status` itself waits for news from a scheduler
+
+    def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
+        from ... import storage
+
+        problems = list(self.options.problems())
+        if spec.staging and (problem := storage.problem_with(spec.staging)):
+            problems.append(f"--staging {spec.staging}: {problem}")
+        problems += [
+            f"--accelerator {pool.accelerator}: on Dask a job can ask only for NVIDIA's GPUs."
+            for pool in pools
+            if pool.accelerator and pool.accelerator.count and not pool.accelerator.gpus
+        ]
+        Refused.raise_for(problems)
+        return tuple(pools)
+
+    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+        keep = ("dask", "distributed")
+        if self.options.private:
+            return NodePython(sys.version_info[:2], is_kernels=True, keep=keep)
+        # A driver's packages must be those of the workers, which unpickle what it sends.
+        return NodePython(is_users=framework == self.engine, keep=keep)
+
+    def place_data(self, path: str, source: str, mount: bool) -> Source:
+        from ..guest import place_data
+
+        found = super().place_data(path, source, mount)
+        if mount and (found.driver or not self.options.private):
+            raise Refused("Dask can't mount anything on its workers. Copy it with --data.")
+        return found if self.options.private else place_data(found)
+
+    def plan(self, site: Site, brief: Brief) -> Request:
+        hosted, options, staging = brief.launch.hosted, self.options, brief.spec.staging
+        pools = [pool for pool in brief.pools for _ in range(pool.replicas)]
+        if hosted:  # --procs counts the engine's workers
+            needs = [_need(pool, 1) for pool in pools]
+            needs += [_need(Pool(), 1) for pool in pools for _ in range((pool.procs or 1) - 1)]
+        else:
+            needs = [_need(pool, node.procs) for pool, node in zip(pools, brief.launch.nodes, strict=True)]
+        if options.private and len(needs) > _MOST_PRIVATE_WORKERS:
+            raise Refused(
+                f"A private cluster has at most {_MOST_PRIVATE_WORKERS} workers, not {len(needs)}. "
+                "Ask for fewer, or name a cluster with --address."
+            )
+        return {
+            "scheduler": options.url or options.scheduler_file or "private",
+            "needs": needs,
+            "hosted": hosted,
+            "patience": options.worker_wait or (0.001 if options.private else None),
+            "keep": options.keep,
+            "staging": staging and f"{staging.rstrip('/')}/dtrain/jobs/{site.id}/depot",
+        }
+
+    def remarks(self, brief: Brief) -> Remarks:
+        if not brief.dry_run:
+            _require_sdk()
+        if self.options.private:
+            return Remarks(("With no --address, the job gets a private Dask cluster on this machine.",))
+        lends = brief.spec.staging or any(source.driver for source in brief.launch.data.values())
+        carried = [*brief.launch.secret_names, *(["your credentials for the store"] if lends else [])]
+        if carried and not self.options.cert and not (self.options.url or "").startswith("tls://"):
+            warning = f"The link to the scheduler is not encrypted, and will carry {', '.join(carried)}."
+            return Remarks(warnings=(f"{warning} A tls:// address would protect that.",))
+        return Remarks()
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        self._cluster.submit(site, request, secrets, say)
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        return self._cluster.status(site, request)
+
+    def read(self, site: Site, request: Request) -> None:
+        """`status` has done that, since a parcel holds both."""
+
+    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+        self._cluster.cancel(site, force)
+
+    def release(self, site: Site, request: Request) -> None:
+        if self.options.private:
+            self._cluster.delete(site)
+
+    def delete(self, site: Site, request: Request) -> None:
+        from .staged import Staged
+
+        self._cluster.delete(site)
+        Staged(request).remove()
+
+    def diagnose(self, spec: JobSpec) -> list[Check]:
+        if not find_spec("distributed"):
+            return [Check("SDK", "not installed", _INSTALL)]
+        from .doctor import checks
+
+        return list(checks(self.options))
+
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
+        return [] if self.options.private else self._shared.discover(job_id)
+
+    def adopt(self, site: Site, request: Request) -> None:
+        self._shared.adopt(site)
+
+    @property
+    def _cluster(self) -> PrivateCluster | SharedCluster:
+        from .private import PrivateCluster
+
+        return PrivateCluster() if self.options.private else self._shared
+
+    @cached_property
+    def _shared(self) -> SharedCluster:
+        from .shared import SharedCluster
+
+        _require_sdk()
+        return SharedCluster(self.options)
+
+
+def _need(pool: Pool, procs: int) -> dict[str, Any]:
+    gpus = pool.accelerator.gpus if pool.accelerator else 0
+    return {
+        "procs": max(1, procs),
+        "gpus": gpus,
+        "type": pool.accelerator.type if pool.accelerator else "gpu",
+    }
+
+
+def _require_sdk() -> None:
+    if not find_spec("distributed"):
+        raise Refused(f"The dask backend needs Dask. Install it: {_INSTALL}")

@@ -1,0 +1,125 @@
+"""The follower's line to a scheduler, and what to say when there can be none."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import ssl
+import threading
+from pathlib import Path
+from typing import Any
+
+from ...errors import DTrainError, Refused
+from ...runtime.guest.dask_line import Failed, Forbidden, Line
+from .options import DaskOptions
+
+OLDEST = "2024.1"  # of Dask on the cluster
+_SECONDS_A_CALL = 300
+
+
+class Unreachable(Refused):
+    """Nothing answers at that address."""
+
+
+class Connection:
+    """Calls a `Desk` in the scheduler, from any thread. It is no `Client`, so any two versions will do."""
+
+    def __init__(self, options: DaskOptions) -> None:
+        self._options = options
+        self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()
+        self._line: Line | None = None
+        self.address = options.url or str(options.scheduler_file)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Raises `Refused` if it can't connect, and a plain `DTrainError` if the call may have arrived."""
+        with self._lock:
+            self._line = self._line or self._loop.run_until_complete(self._open())
+            try:
+                call = asyncio.wait_for(self._line.call(method, *arguments), _SECONDS_A_CALL)
+                return self._loop.run_until_complete(call)
+            except OSError:
+                self._line = None
+                raise DTrainError(f"The connection to the scheduler at {self.address} broke.") from None
+            except Failed as error:
+                raise Refused(
+                    f"The scheduler at {self.address} failed: {error}\nCheck its disk and log."
+                ) from None
+
+    async def _open(self) -> Line:
+        self.address, seconds = self._find_address(), self._options.connect_timeout
+        arguments = {**self._security(), "timeout": seconds}
+        try:
+            return await asyncio.wait_for(Line.open(self.address, arguments, "dask_desk:Desk"), 3 * seconds)
+        except Exception as error:
+            raise _explain(self.address, error) from None
+
+    def _find_address(self) -> str:
+        if self._options.url:
+            return self._options.url
+        path = self._options.scheduler_file
+        try:
+            return str(json.loads(Path(str(path)).read_bytes())["address"])
+        except (OSError, ValueError, LookupError, TypeError):
+            raise Unreachable(
+                f"--scheduler-file {path} names no scheduler.\nCheck that its scheduler still runs."
+            ) from None
+
+    def _security(self) -> dict[str, Any]:
+        """What the flags leave out is taken from Dask's own configuration."""
+        from distributed import Security
+
+        options = self._options
+        given = {"tls_ca_file": options.ca, "tls_client_cert": options.cert, "tls_client_key": options.key}
+        security = Security(**{name: path for name, path in given.items() if path})
+        try:
+            arguments: dict[str, Any] = security.get_connection_args("client")
+        except OSError as error:
+            raise Refused(
+                f"--ca, --cert and --key can't be used: {error}\n"
+                "Each is a PEM file, and the key must be the certificate's own."
+            ) from None
+        if self.address.startswith("tls://") and not arguments["ssl_context"]:
+            raise Refused(f"{self.address} needs TLS.\nGive --ca, --cert and --key.")
+        if arguments["require_encryption"] and not self.address.startswith("tls://"):
+            raise Refused(f"{self.address} is not encrypted, yet TLS is asked for.\nGive a tls:// address.")
+        return arguments
+
+
+def _explain(address: str, error: Exception) -> Refused:
+    from distributed.comm import CommClosedError
+
+    scheduler, cause = f"The scheduler at {address}", _root_of(error)
+    if isinstance(error, Forbidden):
+        return Refused(
+            f"{scheduler} is set to run no client's code: {error}\nAsk its owner to allow pickles, "
+            "and to take run_function out of distributed.scheduler.blocked-handlers."
+        )
+    if isinstance(error, Failed):
+        return Refused(f"{scheduler} can't run a job: {error}\nIt needs Dask {OLDEST} or later.")
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return Refused(
+            f"{scheduler} is not trusted: {cause.verify_message}.\nCheck that --ca is its authority."
+        )
+    # Dask tries again until its time is up, and then raises a plain OSError.
+    if type(error) is OSError and not isinstance(
+        cause, ssl.SSLError | ConnectionResetError | CommClosedError
+    ):
+        why = "the connection was refused" if isinstance(cause, ConnectionRefusedError) else str(cause)
+        return Unreachable(
+            f"{scheduler} can't be reached: {why or 'it timed out'}.\nCheck --address, and that it is running."
+        )
+    if address.startswith("tls://"):
+        return Refused(
+            f"{scheduler} turned down your certificate, or does not speak TLS.\n"
+            "Check that --cert is current and signed by the cluster's authority, and the scheme of --address."
+        )
+    return Refused(
+        f"{address} does not answer as a Dask scheduler does.\nIf it uses TLS, write tls:// and give "
+        f"--ca, --cert and --key. Otherwise check the port, and that it has Dask {OLDEST} or later."
+    )
+
+
+def _root_of(error: BaseException) -> BaseException:
+    """Tornado keeps a cause in `real_error`. That of a timeout is only the cancellation."""
+    cause = getattr(error, "real_error", None) or error.__cause__
+    return _root_of(cause) if cause and not isinstance(error, TimeoutError) else error

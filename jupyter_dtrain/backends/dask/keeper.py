@@ -1,0 +1,78 @@
+"""The process that is a private cluster's scheduler. It runs one job and ends with it, follower or not."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ...runtime.engines.dask_nodes import DaskProcess, write_identity
+from ...runtime.guest.dask_depot import Depot
+from ...runtime.guest.dask_post import PRIVATE_VARIABLE
+from ...runtime.guest.dask_stewardship import see_through
+from ...runtime.machine import usable_cores
+from ...runtime.network import ReservedPort
+from ...runtime.reaper import sweep
+from ..base import Request
+
+_LOOPBACK = "127.0.0.1"
+
+
+def main(folder: str) -> None:
+    job_id, order, env = json.load(sys.stdin)
+    depot, port = Depot(Path(folder)), ReservedPort()
+    identity = write_identity(depot.folder / "identity.pem", os.urandom(32).hex())
+    cluster = DaskProcess(folder, _LOOPBACK, _LOOPBACK, port.number, identity=identity)
+    os.environ.update(cluster.environment(), DASK_TEMPORARY_DIRECTORY=folder)
+    depot.unpack()
+    with _workers(cluster, len(order["needs"]), job_id) as workers:
+        asyncio.run(_schedule(cluster, workers, depot, job_id, order, env))
+
+
+@contextlib.contextmanager
+def _workers(cluster: DaskProcess, count: int, job_id: str) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """Each also ends by itself once it has lost the scheduler."""
+    threads = max(1, usable_cores() // count)
+    members = [
+        replace(cluster, folder=f"{cluster.folder}/{n}", name=str(n), threads=threads) for n in range(count)
+    ]
+    # As under Dask's nanny: the tasks already run side by side.
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    env = {**one_thread, "PYTHONHASHSEED": "6640", **os.environ, PRIVATE_VARIABLE: job_id}
+    workers = [subprocess.Popen(member.command(sys.executable), env=env) for member in members]
+    try:
+        yield workers
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+        sweep(f"{PRIVATE_VARIABLE}={job_id}")  # whatever the tasks have started
+
+
+async def _schedule(
+    cluster: DaskProcess,
+    workers: list[subprocess.Popen[bytes]],
+    depot: Depot,
+    job_id: str,
+    order: Request,
+    env: dict[str, str],
+) -> None:
+    import dask
+    from distributed import Scheduler
+
+    dask.config.set({"distributed.scheduler.http.routes": []})  # its web pages would ask for no certificate
+    logging.getLogger("distributed").setLevel(logging.WARNING)
+    place = {"host": _LOOPBACK, "port": cluster.port, "dashboard_address": f"{_LOOPBACK}:0"}
+    scheduler = await Scheduler(protocol="tls", dashboard=False, **place)
+    while len(scheduler.workers) < len(workers) and not depot.stop.exists():
+        if any(worker.poll() is not None for worker in workers):
+            sys.exit("a worker could not start")
+        await asyncio.sleep(0.02)
+    await see_through(scheduler, depot, job_id, order, env)

@@ -1,0 +1,75 @@
+"""A job on a cluster of its own, on this machine. Its depot is in the job's folder, and is read in place."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ...boot import command_for
+from ...locks import Lock
+from ...runtime.environment import belongs_to_kernel, looks_secret
+from ...runtime.guest.dask_depot import Depot
+from ..base import Request, Say, Site, Status
+from ..guest import Mirror, agents_variables, pack_luggage
+from .staged import Staged
+
+
+class PrivateCluster:
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        Staged(request).check()
+        luggage, depot = pack_luggage(site), _depot(site)
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not (belongs_to_kernel(name) or looks_secret(name, value) or name.startswith("DASK_SCHEDULER"))
+        }
+        order = json.dumps([site.id, request, agents_variables(site, secrets, request["staging"])])
+        with _lock(site) as lock, open(site.private / "cluster.log", "wb") as log:
+            depot.folder.mkdir()
+            luggage.rename(depot.luggage)
+            subprocess.run(
+                command_for(f"{__package__}.keeper", depot.folder, detached=True),
+                input=order.encode(),
+                stdout=log,
+                stderr=log,
+                env=inherited,
+                pass_fds=[lock.descriptor],
+                start_new_session=True,
+            )
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        depot, mirror = _depot(site), Mirror(site)
+        if not depot.folder.exists():
+            return mirror.status if mirror.begun else None
+        alive = _lock(site).held()
+        if not mirror.catch_up(depot.parcel) or alive:
+            # The job is not over until its cluster is gone.
+            return (
+                replace(mirror.status, over=False) if mirror.begun else Status(activity="starting a cluster")
+            )
+        if mirror.status.over:
+            return mirror.status
+        said = "".join((site.private / "cluster.log").read_text(errors="replace").strip().splitlines()[-1:])
+        error = (
+            depot.ending().get("error") or f"the job's private cluster went down: {said or 'it was killed'}"
+        )
+        return Status(over=True, error=error)
+
+    def cancel(self, site: Site, force: bool) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            _depot(site).ask_to_stop(force)
+
+    def delete(self, site: Site) -> None:
+        _depot(site).remove()
+
+
+def _depot(site: Site) -> Depot:
+    return Depot(site.private / "cluster")
+
+
+def _lock(site: Site) -> Lock:
+    return Lock(site.private / "cluster.lock")

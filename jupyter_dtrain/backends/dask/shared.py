@@ -1,0 +1,116 @@
+"""Jobs on a cluster that was there before them, and stays."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import DTrainError, Refused
+from ...spec.values import format_size
+from ..base import Request, Say, Site, Status
+from ..guest import Mirror, agents_variables, pack_luggage, unpack_luggage
+from .connection import OLDEST, Connection, Unreachable
+from .options import DaskOptions
+from .staged import Staged
+
+_PART_BYTES = 16 << 20
+_SECONDS_TO_LISTEN = 0.5  # the scheduler answers as soon as it has a parcel, so this delays only a cancel
+
+
+class _Unknown(Exception):
+    """The scheduler has no such job."""
+
+
+class SharedCluster:
+    def __init__(self, options: DaskOptions) -> None:
+        self._desk = Connection(options)
+        self._refusal: Refused | None = None
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        if self._refusal:
+            raise self._refusal
+        if problem := version_problem(self._desk.call("facts")):
+            raise Refused(problem)
+        Staged(request).check()
+        luggage = pack_luggage(site)
+        size = luggage.stat().st_size
+        with luggage.open("rb") as file:
+            while part := file.read(_PART_BYTES):
+                offset = file.tell() - len(part)
+                say(f"sending the job: {format_size(offset)} of {format_size(size)}")
+                self._desk.call("receive", offset, part)
+        luggage.unlink()
+        env = agents_variables(site, secrets, request["staging"])
+        (site.private / "offered").touch()
+        self._desk.call("start", site.id, request, env)
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        mirror, errors = Mirror(site), [""]
+        patience = iter([_SECONDS_TO_LISTEN])
+
+        def fetch(name: str) -> bytes | None:
+            known, parcel, error = self._desk.call("fetch", site.id, name, next(patience, 0))
+            if not known:
+                raise _Unknown
+            errors.append(error)
+            return None if parcel is None else bytes(parcel)
+
+        try:
+            complete = mirror.catch_up(fetch)
+        except (_Unknown, DTrainError) as error:
+            return self._without_scheduler(site, request, mirror, error)
+        if complete and errors[-1] and not mirror.status.over:
+            return Status(over=True, error=f"{errors[-1]}\nThe scheduler's log may say more.")
+        return mirror.status
+
+    def _without_scheduler(
+        self, site: Site, request: Request, mirror: Mirror, error: Exception
+    ) -> Status | None:
+        offered = (site.private / "offered").exists()
+        if offered and (not mirror.catch_up(Staged(request).fetch) or mirror.status.over):
+            return mirror.status
+        if isinstance(error, _Unknown):
+            if not mirror.begun:
+                return None
+            summary = f"the scheduler at {self._desk.address} no longer knows the job"
+            return Status(over=True, error=f"{summary}\nIt was restarted, or --keep ran out. See --staging.")
+        if isinstance(error, Refused) and not offered:  # so it can't be there, and `submit` is to say why
+            self._refusal = error
+            return None
+        raise DTrainError(str(error).partition("\n")[0])
+
+    def cancel(self, site: Site, force: bool) -> None:
+        self._desk.call("stop", site.id, force)
+
+    def delete(self, site: Site) -> None:
+        if (site.private / "offered").exists():
+            with contextlib.suppress(Unreachable):  # clusters come and go, and the copy there expires anyway
+                self._desk.call("remove", site.id)
+
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
+        return list(self._desk.call("jobs", job_id))
+
+    def adopt(self, site: Site) -> None:
+        site.private.mkdir(exist_ok=True)
+        with (luggage := site.private / "luggage").open("wb") as file:
+            while part := self._desk.call("luggage", site.id, file.tell()):
+                file.write(part)
+        unpack_luggage(luggage, site)
+        luggage.unlink()
+        (site.private / "offered").touch()
+
+
+def version_problem(facts: Mapping[str, Any]) -> str:
+    """With advice on a second line."""
+    machines = {"The scheduler": facts["distributed"]}
+    machines |= {f"The worker {address}": version for address, version in facts["workers"].items()}
+    for machine, version in machines.items():
+        if version and _release(version) < _release(OLDEST):
+            return f"{machine} has Dask {version}, and a job needs {OLDEST} or later.\nUpgrade the cluster."
+    return ""
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
