@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -77,7 +77,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     references = frozenset(prefix for name in collector.references for prefix in _prefixes(name))
     needed = {name: collector.value_of(name) for name in names if name not in collector.optional}
     return Captured(
-        packages=frozenset(collector.modules.packages),
+        packages=frozenset({*collector.modules.packages, *_named_by_strings(references, collector.signs)}),
         references=references,
         warnings=tuple(dict.fromkeys(findings.warnings)),
         receipt=receipt,
@@ -104,6 +104,14 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         ),
         signs=frozenset(collector.signs),
     )
+
+
+def _named_by_strings(references: Set[str], signs: Set[str]) -> list[str]:
+    """joblib imports Dask by itself, given that word."""
+    chooses_backend = any(
+        name.endswith((".parallel_backend", ".parallel_config", ".Parallel")) for name in references
+    )
+    return ["distributed"] if chooses_backend and "dask" in signs else []
 
 
 def _code(entry: Entry) -> dict[str, tuple[str, str]]:

@@ -21,7 +21,8 @@ _KNOWS_ITS_PROCESS = {  # and whether it has also chosen its device
     **dict.fromkeys(["torch.DistributedSampler", "torch.DistributedDataParallel"], False),
 }
 _NEEDS_STRATEGY = {"keras.Model", "tf_keras.Model", "keras.BaseOptimizer", "tensorflow.Variable"}
-WATCHED_KINDS = {*_KNOWS_ITS_PROCESS, *_NEEDS_STRATEGY}
+_DASK_CLIENT = "distributed.Client"
+WATCHED_KINDS = {*_KNOWS_ITS_PROCESS, *_NEEDS_STRATEGY, _DASK_CLIENT}
 
 _ASKS_FOR_RANK = re.compile(
     r"jupyter_dtrain\.(rank|local_rank|world_size|is_primary)|torch\.distributed\.get_(rank|world_size)"
@@ -42,6 +43,7 @@ class Suspect:
     for_many: bool = False  # wrong in a job of several ranks
     for_gpus: bool = False  # wrong on nodes with GPUs
     framework: str | None = None
+    unless_framework: str | None = None  # wrong under any other
     certain: bool = True
 
 
@@ -56,7 +58,10 @@ def suspect_objects(
             path, kinds = path_of(holder.strip("<>"), values[holder], value), kinds_of(type(value))
             kind = next(kind for kind in kinds if kind in WATCHED_KINDS)
             name, origin = type(value).__name__, _origin(holder, history)
-            if kind in _NEEDS_STRATEGY:
+            if kind == _DASK_CLIENT:
+                what = "a Dask client, which is reconnected only under --framework dask"
+                yield Suspect(path, what, origin, unless_framework="dask")
+            elif kind in _NEEDS_STRATEGY:
                 what = f"a {name} made outside the strategy's scope, so its variables would not be shared"
                 yield Suspect(path, what, origin, for_many=True, framework="tensorflow")
             else:
@@ -93,6 +98,7 @@ def judge(suspects: Iterable[Suspect], world_size: int, framework: str | None, g
     findings = Findings()
     for suspect in suspects:
         applies = (suspect.for_many and world_size > 1) or (suspect.for_gpus and gpus)
+        applies = applies or suspect.unless_framework not in (None, framework)
         if applies and suspect.framework in (None, framework):
             scope = ", inside `with strategy.scope():`" if suspect.framework else ""
             message = f"`{suspect.path}` is {suspect.what}. Move {suspect.origin} into this cell{scope}."

@@ -25,6 +25,9 @@ _COMPANIONS = {
     "pandas": ("numpy", "pyarrow"),
     "scikit-learn": ("numpy", "scipy"),
     "jax": ("jaxlib", "numpy"),
+    "ray": ("numpy", "pandas", "fsspec", "pydantic", "tensorboardx"),  # its extras for Data and Train
+    "dask": ("distributed", "numpy", "pandas"),
+    "distributed": ("dask",),
     "keras": ("tensorflow", "tensorflow-cpu"),
     "tensorflow": ("keras", "tf-keras"),
     "tensorflow-cpu": ("keras", "tf-keras"),

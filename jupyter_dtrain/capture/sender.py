@@ -12,6 +12,7 @@ from types import CodeType, FunctionType
 from typing import Any, ClassVar, NamedTuple
 
 from ..runtime.display import display
+from ..runtime.engines.dask_driver import reconnect
 from ..runtime.graph import source
 from ..runtime.graph.generated import annotations_of
 from ..runtime.graph.homes import home_in
@@ -42,11 +43,17 @@ class _Reference(NamedTuple):
     module: str
 
 
+def _reduce_client(sender: Sender, client: object) -> Reduction:
+    sender.note_module("distributed")
+    return reconnect, ()
+
+
 class KernelSender(Sender):
     reducers: ClassVar[dict[str, Reducer]] = {
         **REDUCERS,
         "IPython.SList": lambda sender, lines: (Lines, (list(lines),)),
         "IPython.InteractiveShell": refuse("the kernel itself", "Call get_ipython() inside the cell."),
+        "distributed.Client": _reduce_client,
         "ipywidgets.Widget": refuse("a widget", "Copy its value into a plain variable, and use that."),
     }
 

@@ -18,10 +18,15 @@ _COLLECTIVES = {
     "tensorflow": ("tensorflow.distribute",),
 }
 _USUALLY_ON_TORCH = {"transformers", "diffusers", "peft", "trl", "timm", "deepspeed", "sentence_transformers"}
+_GROUP_FORMERS = {"init_process_group", "init_device_mesh", "MultiWorkerMirroredStrategy"}
 _LAUNCHERS = {"spawn", "start_processes", "notebook_launcher", "elastic_launch", "launch_agent"}
 
 
 def framework_of(packages: Set[str], references: Set[str]) -> str:
+    if "ray" in packages:
+        return "ray"
+    if _computes_with_dask(packages, references):
+        return "dask"
     for framework, prefixes in _COLLECTIVES.items():
         if any(reference.startswith(prefixes) for reference in references):
             return framework
@@ -32,6 +37,13 @@ def framework_of(packages: Set[str], references: Set[str]) -> str:
         backend = os.environ.get("KERAS_BACKEND", "")
         return backend if backend in _PACKAGES else "tensorflow"
     return "torch" if packages & _USUALLY_ON_TORCH else "none"
+
+
+def _computes_with_dask(packages: Set[str], references: Set[str]) -> bool:
+    """Unless it only loads data for ranks that form a group of their own, which one driver could not."""
+    if packages & {"distributed", "dask_ml"} or "dask.distributed" in references:
+        return True
+    return "dask" in packages and _GROUP_FORMERS.isdisjoint(name.rpartition(".")[2] for name in references)
 
 
 def uses_torch(packages: Set[str]) -> bool:

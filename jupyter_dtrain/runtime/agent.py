@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .coordinator import Coordinator
 from .echo import Echo
@@ -26,7 +26,11 @@ from .processes import Processes, in_background
 from .ranks import Ranks
 from .workspace import Workspace
 
+if TYPE_CHECKING:
+    from .engines.engine import Engine
+
 _TICK = 0.05
+_ENGINE_GRACE = 5  # seconds, at least, to pass on the last lines of its tasks
 _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
 
 
@@ -52,7 +56,8 @@ class Agent:
         self._succeeded = True
         self._link: Link | None = None
         self._peers: list[Peer] = []
-        self._released = False
+        self._engine: Engine | None = None
+        self._assembled = self._released = False
 
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -94,11 +99,18 @@ class Agent:
             self._roll_call(link, port)
             procs = range(self._launch.nodes[post.node].procs)
             seats = [Seat(self._launch, self._peers, post.node, local_rank) for local_rank in procs]
-            ranks.start(prepared.python, seats, {**self._interface(), **prepared.env}, post.out / "results")
-            self._wait_unless_stopped(ranks.all_ended)
+            env = {**self._interface(), **prepared.env, **ranks.channel}
+            if self._launch.forms_cluster:
+                env.update(self._form_cluster(link, processes, prepared, workspace, env))
+            ranks.start(prepared.python, seats, env, post.out / "results")
+            self._wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
+            if self._engine:  # all nodes hear first, or they would take the head's going for a failure
+                link.send("dismiss")
+                self._wait_unless_stopped(lambda: False)
         except _Stopped:
             self._stop(ranks)
         finally:
+            self._stop_engine()
             processes.close()
             ranks.close()
             port.release()
@@ -151,6 +163,32 @@ class Agent:
         self._events.write("node", state="ready")
         link.send("ready", address=link.own_address, port=port.number)
         self._wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
+
+    def _form_cluster(
+        self,
+        link: Link,
+        processes: Processes,
+        prepared: Preparation,
+        workspace: Workspace,
+        env: dict[str, str],
+    ) -> dict[str, str]:
+        """Returns, once every node has joined, the variables for the driver."""
+        from .engines.engine import Engine
+
+        self._events.write("node", state="joining")
+        engine = self._engine = Engine(self._launch, self._post.node, self._token, processes)
+        self._masker.add(engine.secret)
+        variables = engine.start(prepared.python, self._peers, workspace.cwd, prepared.for_tasks(env))
+        self._wait_for_peers(engine.has_joined, f"node {self._post.node} could not join the cluster")
+        link.send("joined")
+        self._wait_for_peers(lambda: self._assembled, "not all nodes joined the cluster")
+        self._events.write("node", state="ready")
+        return variables
+
+    def _stop_engine(self) -> None:
+        if self._engine:
+            self._engine.terminate()
+            self._wait(self._engine.has_ended, max(self._launch.limits.stop_grace, _ENGINE_GRACE))
 
     def _interface(self) -> dict[str, str]:
         name = interface_of(self._peers[self._post.node].address)
@@ -206,6 +244,8 @@ class Agent:
             elif time.monotonic() >= self._deadline:
                 summary = f"the job ran past its timeout of {self._launch.timeout:g} s"
                 self._fail(summary=summary, hint="Give it longer with --timeout.")
+            elif self._engine and (failure := self._engine.failure()):
+                self._fail(**failure)
         return self._stop_at <= time.monotonic()
 
     def _wake(self) -> None:
@@ -221,6 +261,8 @@ class Agent:
         for message in link.messages(self._launch.limits.heartbeat):
             if message["kind"] == "roster":
                 self._peers = [Peer(**peer) for peer in message["peers"]]
+            elif message["kind"] == "assembled":
+                self._assembled = True
             elif message["kind"] == "release":
                 break
             elif "lost" in message:
@@ -251,7 +293,8 @@ class Agent:
     def _fail(self, **failure: Any) -> None:
         late = self._stop_at <= time.monotonic()
         self._events.write("failure", **failure, late=late)
-        self._halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and self._launch.world_size > 1 else 0)
+        has_peers = self._launch.world_size > 1 or self._engine
+        self._halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and has_peers else 0)
 
     def _halt(self, delay: float = 0, succeeded: bool = False) -> None:
         self._succeeded &= succeeded

@@ -1,7 +1,7 @@
 """Node 0's second job: it takes the roll call, spreads the word to stop, and holds the final barrier.
 
-agent → coordinator    ready(address, port), stop, done
-coordinator → agent    roster(peers), stop(lost, fate | dismissed), release
+agent → coordinator    ready(address, port), joined, stop, dismiss, done
+coordinator → agent    roster(peers), assembled, stop(lost, fate | dismissed), release
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ class Coordinator:
         self._lock = threading.Lock()
         self._links: dict[int, Link] = {}
         self._peers: dict[int, Message] = {}
+        self._joined: set[int] = set()  # the cluster of Ray or Dask
         self._done: set[int] = set()
         self._stopping = False
 
@@ -67,8 +68,14 @@ class Coordinator:
                 if len(self._everyone) > 1:  # node 0 is to be found where its peers found it
                     self._peers[0]["address"] = self._links[1].own_address
                 self._broadcast("roster", peers=[self._peers[index] for index in sorted(self._peers)])
+        elif message["kind"] == "joined":
+            self._joined.add(node)
+            if self._joined == self._everyone:
+                self._broadcast("assembled")
         elif message["kind"] == "stop":
             self._stop()
+        elif message["kind"] == "dismiss":
+            self._stop(dismissed=True)
         elif message["kind"] == "done":
             self._finish(node)
 

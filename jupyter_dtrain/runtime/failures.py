@@ -11,7 +11,9 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from .launch import ENGINES
 from .masking import Masker
+from .workspace import ROOT
 
 _OUR_FOLDER = str(Path(__file__).parent.parent)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
@@ -19,7 +21,8 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
 _ECHO = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|Connection refused|Socket closed"
     r"|DistNetworkError|DistStoreError|remote process exited|NCCL communicator was aborted"
-    r"|UnavailableError|AbortedError|Collective ops is aborted|coordination service|Gloo \S+ failed",
+    r"|UnavailableError|AbortedError|Collective ops is aborted|coordination service|Gloo \S+ failed"
+    r"|CommClosedError|FutureCancelledError|KilledWorker|NodeDiedError|LocalRayletDiedError",
     re.IGNORECASE,
 )
 _MEMORY_HINT = "Use a smaller batch or model, or fewer --procs on each node."
@@ -38,7 +41,12 @@ class Describer:
         self._root, self._cwd, self._masker = str(root) + os.sep, root / manifest["cwd"], masker
 
     def exception(self, rank: int, error: BaseException) -> dict[str, Any]:
-        report = traceback.TracebackException.from_exception(error)
+        if os.environ.get("DTRAIN_FRAMEWORK") in ENGINES:
+            from .engines.tracebacks import report_of
+
+            report = report_of(error)
+        else:
+            report = traceback.TracebackException.from_exception(error)
         self._drop_our_frames(report)
         # The text, not the frames: torch's spawn and DataLoader quote their child's traceback in the message.
         text = self._masker.mask("".join(report.format()).rstrip())
@@ -96,6 +104,8 @@ class Describer:
     def _label(self, file: str) -> str | None:
         if file in self._cells:
             return str(self._cells[file])
+        _, is_shipped, within = file.rpartition(f"/{ROOT}/")  # a task may have run on another node
+        file = self._root + within if is_shipped else file
         return os.path.relpath(file, self._cwd) if file.startswith(self._root) else None
 
     def _places(self, text: str) -> list[str]:

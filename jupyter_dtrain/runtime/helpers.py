@@ -45,7 +45,9 @@ def device() -> Any:
     Under torch it is a `torch.device`, and also becomes the current CUDA device.
     """
     framework = os.environ.get("DTRAIN_FRAMEWORK")
-    if framework in (None, "none"):
+    if framework == "ray" and "ray.train.torch" in sys.modules and "LOCAL_RANK" in os.environ:
+        return sys.modules["ray.train.torch"].get_device()  # its workers see all their node's GPUs
+    if framework in (None, "none", "ray", "dask"):
         framework = next((name for name in ("torch", "jax", "tensorflow") if name in sys.modules), None)
     if framework == "jax":
         import jax

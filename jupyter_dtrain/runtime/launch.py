@@ -91,6 +91,11 @@ class Launch:
     def world_size(self) -> int:
         return sum(node.procs for node in self.nodes)
 
+    @property
+    def forms_cluster(self) -> bool:
+        """Whether the nodes make a cluster of Ray or Dask among themselves."""
+        return self.framework in ENGINES and not self.hosted
+
     def ranks_of(self, node: int) -> range:
         first = sum(earlier.procs for earlier in self.nodes[:node])
         return range(first, first + self.nodes[node].procs)

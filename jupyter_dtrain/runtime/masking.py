@@ -12,7 +12,11 @@ _SHORTEST_LINE = 8  # of a secret with many; a shorter one, such as a lone brace
 
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
-        forms = {form for secret in secrets for form in _forms(secret) if form}
+        self._forms: list[str] = []
+        self.add(*secrets)
+
+    def add(self, *secrets: str) -> None:
+        forms = {*self._forms, *(form for secret in secrets for form in _forms(secret) if form)}
         self._forms = sorted(forms, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, self._forms))) if forms else None
 

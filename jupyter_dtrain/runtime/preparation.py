@@ -18,6 +18,7 @@ from .post import Post
 from .workspace import Workspace
 
 Run = Callable[[Sequence[str], Mapping[str, str]], int]  # a command, to its end, with its output logged
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
 class Unprepared(Exception):
@@ -37,6 +38,7 @@ class Preparation:
         )
         self._credentials = data.take_lent_credentials()
         self.python = sys.executable
+        self._given = {**os.environ, **workspace.shipped_env, **launch.nodes[post.node].env, **launch.env}
         self.env = self._environment()
 
     def carry_out(self) -> None:
@@ -56,13 +58,19 @@ class Preparation:
             self._provide_packages()
         self._provide_data(awaiting_driver)
 
+    def for_tasks(self, env: Mapping[str, str]) -> dict[str, str]:
+        """The variables of an engine's workers, which import the job's modules and share out the cores."""
+        kept = {name: env[name] for name in env if name in self._given or name not in _THREAD_COUNTS}
+        path = os.pathsep.join([*self._workspace.import_path, env["PYTHONPATH"]])
+        return {**kept, "PYTHONPATH": path, "DTRAIN_FRAMEWORK": self._launch.framework}
+
     def _environment(self) -> dict[str, str]:
         node = self._launch.nodes[self._post.node]
         threads = str(max(1, (node.cores or machine.usable_cores()) // max(1, node.procs)))
-        defaults = {"OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads, "PYTHONUNBUFFERED": "1"}
+        defaults = {**dict.fromkeys(_THREAD_COUNTS, threads), "PYTHONUNBUFFERED": "1"}
         # One for all ranks, or a vocabulary that each numbers from a set would differ between them.
         defaults["PYTHONHASHSEED"] = str(int.from_bytes(self._launch.job_id.encode(), "big") % 0xFFFFFFFB)
-        env = {**defaults, **os.environ, **self._workspace.shipped_env, **node.env, **self._launch.env}
+        env = {**defaults, **self._given}
         env.update({name: os.environ[name] for name in self._launch.secret_names})
         python_path = [str(self._post.bundle / "lib"), env.get("PYTHONPATH")]
         return {

@@ -31,6 +31,7 @@ class Ranks:
         self._bundle, self._workspace, self._processes = bundle, workspace, processes
         self._events, self._masker, self._on_failure = events, masker, on_failure
         self._inbox = Inbox(processes.scratch / "channel", self._receive)
+        self.channel = {CHANNEL_VARIABLE: str(self._inbox.path)}  # for every process that may report
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._failed: set[int] = set()
         self._stopping = False
@@ -42,7 +43,7 @@ class Ranks:
         for seat in seats:
             paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
             command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
-            own = {**env, **frameworks.variables(seat), CHANNEL_VARIABLE: str(self._inbox.path)}
+            own = {**env, **frameworks.variables(seat)}
             process = self._running[seat.rank] = self._processes.start(
                 command, self._workspace.cwd, own, seat.rank
             )

@@ -62,9 +62,13 @@ def _watch(mark: str, scratch: str) -> None:
     for line in sys.stdin:  # "+PID" when a session starts; "-PID" when it is empty and its number free again
         (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
     sweep(mark, frozenset(sessions))
-    for name in os.listdir(scratch):
-        os.unlink(os.path.join(scratch, name))
-    os.rmdir(scratch)
+    _remove(scratch)
+
+
+def _remove(folder: str) -> None:
+    for entry in os.scandir(folder):
+        (_remove if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+    os.rmdir(folder)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
+ROOT = "work/job/files"  # within a node's folder
 _FICLONE = 0x40049409
 
 
@@ -22,8 +23,9 @@ class Workspace:
         self._shipped = bundle / "files"
         self._sandbox = folder / "work"
         # Two levels down, so that a write to "../x" is kept too and can't hit the job's own records.
-        self.root = self._sandbox / "job" / "files"
+        self.root = folder / ROOT
         self.cwd = Path(os.path.normpath(self.root / manifest["cwd"]))
+        self.import_path = [os.path.normpath(self.root / entry) for entry in manifest["path"]]
         # A wheel or an object store keeps no empty folder.
         self._folders = [self.root / name for name in manifest["folders"]]
         self.output = folder / "output"

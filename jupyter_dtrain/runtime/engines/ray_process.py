@@ -127,7 +127,7 @@ def _has_dashboard_agent(node: RayNode) -> bool:
 
 
 def _raylet(command: list[str], agent_port: int | None) -> list[str]:
-    """The dashboard's agent takes seconds to start and serves metrics to anyone, so it runs only if needed."""
+    """The dashboard's agent is slow to start and serves metrics to anyone, so it runs only if needed."""
     if agent_port:
         return [*command, f"--dashboard_agent_listen_port={agent_port}"]
     # The raylet insists on a command, and holds its input open for as long as it lives.

@@ -25,6 +25,22 @@ def reduce_text_column(sender: Sender, column: Any) -> Reduction:
     return NotImplemented
 
 
+def reduce_remote_function(sender: Sender, remote: Any) -> Reduction:
+    """Ray's wrappers remember the cluster that they have met, so the decorator is applied afresh."""
+    sender.note_module("ray")
+    return _remote, (remote._function, dict(remote._default_options))
+
+
+def reduce_actor_class(sender: Sender, actor: Any) -> Reduction:
+    sender.note_module("ray")
+    return _remote, (actor.__ray_metadata__.modified_class.__ray_actor_class__, dict(actor._default_options))
+
+
+def _remote(definition: Any, options: dict[str, Any]) -> Any:
+    remote = look_up("ray", "remote")
+    return remote(**options)(definition) if options else remote(definition)
+
+
 def registration_of(cls: type) -> Invoke | None:
     """What a class decorator told JAX."""
     entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)

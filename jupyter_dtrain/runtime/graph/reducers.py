@@ -62,6 +62,29 @@ REDUCERS: dict[str, Reducer] = {
     "jaxlib.ArrayImpl": arrays.reduce_jax_array,
     "datasets.MemoryMappedTable": libraries.reduce_mapped_table,
     "pandas.ArrowStringArray": libraries.reduce_text_column,
+    "ray.RemoteFunction": libraries.reduce_remote_function,
+    "ray.ActorClass": libraries.reduce_actor_class,
+    **_all(
+        refuse(
+            "a reference into a Ray cluster", "Use the value that ray.get gives, or make it inside the cell."
+        ),
+        *("ray.ObjectRef", "ray.ObjectRefGenerator", "ray.ClientObjectRef"),
+    ),
+    **_all(
+        refuse("an actor in a Ray cluster", "Start it inside the cell."),
+        *("ray.ActorHandle", "ray.ClientActorHandle"),
+    ),
+    **_all(
+        refuse("tied to a Ray cluster", "Create it inside the cell."),
+        *("ray.Dataset", "ray.DataIterator", "ray.PlacementGroup", "ray.BaseContext"),
+    ),
+    "distributed.Future": refuse(
+        "a result held by a Dask cluster", "Use its .result(), or submit or persist it inside the cell."
+    ),
+    **_all(
+        refuse("tied to a Dask cluster", "Call Client() inside the cell: it connects to the job's own."),
+        *("distributed.Client", "distributed.Cluster", "distributed.Server"),
+    ),
     "keras.KerasSaveable": keras_objects.reduce_saveable,
     "keras.Variable": keras_objects.reduce_variable,
     "torch.Tensor": tensors.reduce_tensor,

@@ -1,0 +1,43 @@
+"""Sees to it that nodes which are to form a cluster of Ray or Dask have that engine."""
+
+from __future__ import annotations
+
+import subprocess
+from importlib.util import find_spec
+
+from ..backends.base import NodePython
+from ..capture.requirements import Requirements, add_installed
+from ..errors import Refused
+
+_PACKAGES = {"ray": "ray", "dask": "distributed"}
+_HAS_PACKAGE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
+
+
+def add_engine(requirements: Requirements, framework: str, python: NodePython) -> None:
+    """Also where the code never imports it, or --requirements leaves it out."""
+    package = _PACKAGES.get(framework)
+    if package is None or package in {*requirements.names(), *python.keep}:
+        return
+    if python.is_kernels or python.is_users:
+        if not requirements.lines and _lacks(python, package):  # what is asked for may bring it along
+            where = python.interpreter or "this Python"
+            raise Refused(
+                f"--framework {framework} needs the package {package}, which {where} lacks. "
+                f"Install it there, or add --pip {package}."
+            )
+    elif find_spec(package):
+        if package not in requirements.pins and not _is_locked(requirements):
+            add_installed(requirements, {package})
+    elif not _is_locked(requirements):
+        requirements.lines.append(package)
+
+
+def _lacks(python: NodePython, package: str) -> bool:
+    if python.interpreter:
+        return subprocess.run([python.interpreter, "-c", _HAS_PACKAGE, package]).returncode != 0
+    return python.is_kernels and not find_spec(package)
+
+
+def _is_locked(requirements: Requirements) -> bool:
+    """Then pip takes no line without a hash."""
+    return any("--hash" in line for line in requirements.lines)
