@@ -22,6 +22,7 @@ from ..runtime.launch import ENGINES, Launch, Node, Packages
 from ..spec import Pool
 from . import inference
 from .data import add_drivers
+from .engines import add_engine
 from .order import Order
 from .record import Origin
 from .store import Store, new_id
@@ -90,9 +91,11 @@ def make_plan(
     if python.version or python.interpreter:
         check_syntax(captured, python.version, python.interpreter)
     requirements = _requirements(order, captured, python)
+    hosted = framework == order.backend.engine
+    if not hosted:
+        add_engine(requirements, framework, python)
     layout = order.backend.layout(order.pools, framework)
     nodes, notes = layout.nodes, [*order.notes, *layout.notes]
-    hosted = framework == order.backend.engine
     if framework in ENGINES:
         nodes = _engine_nodes(nodes[:1] if hosted else nodes, order.pools)
     if spawns or framework == "tensorflow":

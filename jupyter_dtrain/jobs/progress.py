@@ -14,7 +14,12 @@ from .record import Record
 from .tail import Tail
 
 _FIGURES_KEPT = 4
-_STEPS = {"setting up": "running --setup", "installing": "installing packages", "copying": "copying data"}
+_STEPS = {
+    "setting up": "running --setup",
+    "installing": "installing packages",
+    "copying": "copying data",
+    "joining": "forming the cluster",
+}
 
 
 class Progress:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from ...runtime.launch import Node
+from ...runtime.launch import ENGINES, Node
 from ...runtime.machine import usable_cores
 from ...spec import Pool
 from ..base import Layout
@@ -41,7 +41,7 @@ def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> Layou
         dict.fromkeys(str(pool.accelerator) for pool in pools if pool.accelerator and pool.accelerator.count)
     )
     # NCCL refuses two ranks on one GPU, so a job that named no accelerator is better off on the CPU.
-    crowded = framework != "none" and any(
+    crowded = framework not in ("none", *ENGINES) and any(
         count is None and share < ranks for count, share, ranks in zip(asked, shares, procs, strict=True)
     )
     if sum(shares) > len(gpus) or (wanted and not any(shares)):
