@@ -32,8 +32,9 @@ class DaskCluster:
     def words(self):
         return [word for name, value in self.flags.items() for word in (f"--{name}", value)]
 
-    def add_worker(self, name, *, host="127.0.0.1", prefix=(), env=None, threads=1):
-        self._start(name, host, prefix, env or {}, threads=threads)
+    def add_worker(self, name, *, host="127.0.0.1", prefix=(), env=None, threads=1, stock=False):
+        """A `stock` one is Dask's own command, which `wait` does not wait for."""
+        self._start(name, host, prefix, env or {}, stock=stock, threads=threads)
         return self
 
     def wait(self):
@@ -66,18 +67,24 @@ class DaskCluster:
                 self.kill(name)
         self._port.release()
 
-    def _start(self, name, host, prefix, env, **traits):
+    def _start(self, name, host, prefix, env, stock=False, **traits):
         home = self.folder / name
         home.mkdir()
-        member = self._members[name] = DaskProcess(
+        member = DaskProcess(
             str(home), host, self._host, self._port.number, identity=self.identity, name=name, **traits
         )
+        command = member.command(sys.executable)
+        if stock:
+            command = [sys.executable, "-m", "distributed.cli.dask_worker", self.address, "--no-dashboard"]
+            command += ["--name", name, "--host", host, "--dashboard-address", f"{host}:0"]
+        else:
+            self._members[name] = member
         places = dict.fromkeys(("DASK_TEMPORARY_DIRECTORY", "DTRAIN_SCRATCH"), str(home))
         own = {name: value for name, value in os.environ.items() if not name.startswith("DTRAIN_")}
         own |= {**member.environment(), **places, "DTRAIN_CACHE": str(self.folder / "cache")}
         with open(self.folder / f"{name}.log", "wb") as log:
             self.processes[name] = subprocess.Popen(
-                [*prefix, *member.command(sys.executable)],
+                [*prefix, *command],
                 env={**own, **self._env, **env},
                 cwd=home,
                 stdin=subprocess.DEVNULL,

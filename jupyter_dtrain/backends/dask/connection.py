@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import json
+import socket
 import ssl
 import threading
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from ...errors import DTrainError, Refused
 from ...runtime.guest.dask_line import Failed, Forbidden, Line
@@ -86,8 +88,6 @@ class Connection:
 
 
 def _explain(address: str, error: Exception) -> Refused:
-    from distributed.comm import CommClosedError
-
     scheduler, cause = f"The scheduler at {address}", _root_of(error)
     if isinstance(error, Forbidden):
         return Refused(
@@ -100,14 +100,8 @@ def _explain(address: str, error: Exception) -> Refused:
         return Refused(
             f"{scheduler} is not trusted: {cause.verify_message}.\nCheck that --ca is its authority."
         )
-    # Dask tries again until its time is up, and then raises a plain OSError.
-    if type(error) is OSError and not isinstance(
-        cause, ssl.SSLError | ConnectionResetError | CommClosedError
-    ):
-        why = "the connection was refused" if isinstance(cause, ConnectionRefusedError) else str(cause)
-        return Unreachable(
-            f"{scheduler} can't be reached: {why or 'it timed out'}.\nCheck --address, and that it is running."
-        )
+    if why := _why_unreachable(address):
+        return Unreachable(f"{scheduler} can't be reached: {why}.\nCheck --address, and that it is running.")
     if address.startswith("tls://"):
         return Refused(
             f"{scheduler} turned down your certificate, or does not speak TLS.\n"
@@ -120,6 +114,15 @@ def _explain(address: str, error: Exception) -> Refused:
 
 
 def _root_of(error: BaseException) -> BaseException:
-    """Tornado keeps a cause in `real_error`. That of a timeout is only the cancellation."""
-    cause = getattr(error, "real_error", None) or error.__cause__
-    return _root_of(cause) if cause and not isinstance(error, TimeoutError) else error
+    cause = getattr(error, "real_error", None) or error.__cause__  # the former is Tornado's
+    return _root_of(cause) if cause else error
+
+
+def _why_unreachable(address: str) -> str:
+    """Dask tries until its time is up, and its last error is often only that."""
+    url = urlsplit(address)
+    try:
+        socket.create_connection((url.hostname, url.port or 0), timeout=3).close()
+    except OSError as error:
+        return (error.strerror or "it timed out").lower()
+    return ""

@@ -31,7 +31,9 @@ def initialise(bundle: Path, root: Path) -> None:
 
     os.environ.setdefault("OCI__SYNC_DIR", str(helpers.output_dir()))
     terms = terms_of(bundle)
-    dask.config.set({"annotations": {**dask.get_annotations(), ANNOTATION: terms["job_id"]}})
+    # Not `dask.annotate`, which holds only in one thread, and so not for joblib.
+    annotations = dask.get_annotations
+    dask.get_annotations = lambda: {**annotations(), ANNOTATION: terms["job_id"]}
     relay = Relay(terms, distributed.Security().get_connection_args("client"))
     atexit.register(relay.finish)
     client: Any = distributed.Client

@@ -6,10 +6,11 @@ import hashlib
 import io
 import json
 import os
-import re
 import sys
+import sysconfig
 import tarfile
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ def terms_of(bundle: Path) -> dict[str, Any]:
     private = PRIVATE_VARIABLE in os.environ
     outputs = {OUTPUT_VARIABLE: "", "OCI__SYNC_DIR": "", **launch.output_folders}
     variables = [*_OURS, *manifest["env"], *launch.env, *launch.secret_names, *(outputs if private else ())]
-    asked = [found[0] for line in launch.packages.asked if (found := re.match(r"\w[\w.-]*", line))]
+    # With --pip the driver has an environment of its own, which holds only what was added.
+    added = metadata.distributions(path=[sysconfig.get_path("purelib")] if launch.packages.asked else [])
+    packages = [*launch.packages.pins, *(each.metadata["Name"] for each in added)]
     modules, archive = _pack(
         {"jupyter_dtrain": bundle / "lib" / "jupyter_dtrain", **_shipped(bundle, manifest)}
     )
@@ -37,7 +40,7 @@ def terms_of(bundle: Path) -> dict[str, Any]:
         "archive": archive,
         "env": {name: os.environ[name] for name in variables if name in os.environ},
         "outputs": outputs,
-        "versions": {name: found for name in (*launch.packages.pins, *asked) if (found := version_of(name))},
+        "versions": {name: found for name in packages if (found := version_of(name))},
         "private": private,
         "path": sys.path,
         "cwd": os.getcwd(),

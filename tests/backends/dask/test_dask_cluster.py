@@ -1,0 +1,161 @@
+"""Jobs as guests on a real cluster, and what can go wrong on the way to it."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from jupyter_dtrain import storage
+from jupyter_dtrain.runtime.engines.dask_nodes import write_identity
+from jupyter_dtrain.runtime.network import ReservedPort
+from tests.standins.s3 import BUCKET, s3_server
+from tests.support.dask import DaskCluster
+from tests.support.jobs import (
+    Gate,
+    command,
+    failure_of,
+    kill_follower,
+    processes_of,
+    status,
+    submit,
+    until,
+    write,
+)
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("dask")]
+
+
+def test_two_jobs_never_share_a_gpu_and_the_second_says_what_it_waits_for(run, project):
+    gate, show = Gate(project), "print(repr(os.environ['CUDA_VISIBLE_DEVICES']))"
+    first = run(f"{show}\n{gate.code}", accelerator="A100")
+    until(first.logs)
+    second = run(show, nodes=2, accelerator="gpu")
+    until(lambda: f"waiting for GPUs that are in use by {first.id}" in status(second)["activity"])
+    assert run(show).wait().logs(0) == "''\n"
+    gate.open()
+    assert first.wait().logs(0) == "'GPU-aaaa'\n"
+    assert {second.wait().logs(rank) for rank in (0, 1)} == {"'GPU-aaaa'\n", "'GPU-bbbb'\n"}
+
+
+def test_a_request_that_the_cluster_cannot_meet_says_what_is_there(run):
+    error = failure_of(run("pass", nodes=2, accelerator="H100:8", worker_wait="0.1s"))
+    assert "needs 2 workers with H100:8" in error
+    assert "has 3 workers with 1 × NVIDIA A100-SXM4-40GB, 1 × Tesla T4 in all" in error
+
+
+def test_an_adaptive_cluster_is_asked_for_workers_and_keeps_those_with_an_agent(run, dask_client):
+    def ask(operation, **arguments):
+        return dask_client.sync(getattr(dask_client.scheduler, operation), **arguments)
+
+    running = run("print('up'); time.sleep(600)", nodes=2)
+    until(lambda: running.logs().count("up") == 2)
+    [spare] = ask("workers_to_close", n=3, attribute="name")
+    assert spare in ("a", "b")  # c is alone on its host, so it has a node
+    waiting = run("pass", nodes=5)
+    until(lambda: ask("adaptive_target") == 5)
+    until(lambda: status(waiting)["activity"] == "waiting for 5 workers; the cluster has 3 workers")
+    for job in (waiting, running):
+        job.cancel()
+    until(lambda: ask("adaptive_target") == 0)
+
+
+def test_another_machine_sees_the_job_and_no_secret_is_left_about(run, dask_cluster, project, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", secret := f"swordfish-{os.urandom(4).hex()}")
+    gate = Gate(project)
+    write("rows/one.csv", "1,2")
+    code = f"print(open('data/one.csv').read(), os.environ['HUB_TOKEN'])\n{gate.code}"
+    job = run(code, secret="HUB_TOKEN", data="data=rows")
+    until(job.logs)
+    kill_follower(job.id)
+    files = [path for path in dask_cluster.folder.rglob("*") if path.is_file()]
+    assert [path for path in files if secret.encode() in path.read_bytes()] == []
+    assert secret not in str(processes_of(job))
+
+    elsewhere = {"env": {**os.environ, "DTRAIN_HOME": str(project.parent / "elsewhere")}}
+    listed = json.loads(command("list", "--json", *dask_cluster.words, **elsewhere).stdout)
+    assert [each["state"] for each in listed if each["id"] == job.id] == ["running"]
+    gate.open()
+    assert "1,2 ***" in command("attach", job.id, *dask_cluster.words, **elsewhere).stdout
+
+
+def test_the_output_goes_by_itself_and_is_then_read_from_staging(run, on_dask, project, monkeypatch):
+    with s3_server() as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        gate, staging = Gate(project), f"s3://{BUCKET}/staging"
+        job = run(f"print('up')\n{gate.code}\nanswer = 7", pull="answer", staging=staging, keep="0.1s")
+        until(job.logs)
+        kill_follower(job.id)
+        gate.open()
+        until(lambda: not on_dask.leftovers(job.id))
+        assert job.result("answer") == 7
+        job.delete()
+        assert storage.Location(staging).sizes() == {}
+
+
+def test_a_killed_steward_fails_the_job_and_leaves_no_process(run, dask_cluster):
+    job = run("print('up'); time.sleep(600)")
+    until(job.logs)
+    scheduler = psutil.Process(dask_cluster.processes["scheduler"].pid)
+    [steward] = [each for each in scheduler.children() if job.id in str(each.cmdline())]
+    steward.send_signal(signal.SIGKILL)
+    assert "from the scheduler's machine was killed by signal 9" in failure_of(job)
+    until(lambda: not processes_of(job) and not steward.is_running())
+
+
+def test_a_bad_requirement_is_named(run):
+    assert "no-such-package" in failure_of(run("pass", pip="no-such-package"))
+
+
+def test_killing_a_worker_fails_the_job_names_it_and_runs_nothing_again(project, tmp_path):
+    with DaskCluster(tmp_path / "cluster", tls=False) as cluster:
+        cluster.add_worker("first").add_worker("second").wait()
+        write("scheduler.json", json.dumps({"address": cluster.address}))
+        starts = tmp_path / "starts"
+        code = f"open({str(starts)!r}, 'a').write('x'); print('up'); time.sleep(600)"
+        job = submit(code, backend="dask", scheduler_file="scheduler.json", nodes=2)
+        until(lambda: job.logs().count("up") == 2)
+        cluster.kill("second")
+        assert "was lost: its agent went down with the Dask worker second at tcp://" in failure_of(job)
+        until(lambda: not processes_of(job))
+        assert starts.read_text() == "xx"
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        (("ca",), "is not trusted"),
+        (("cert", "key"), "turned down your certificate"),
+        (("key",), "the key must be the certificate's own"),
+    ],
+)
+def test_a_wrong_certificate_is_named(run, project, wrong, cause):
+    other = write_identity(project / "other.pem", "of another cluster")
+    assert cause in failure_of(run("pass", **dict.fromkeys(wrong, other), connect_timeout="2s"))
+
+
+def test_a_plain_link_to_a_scheduler_with_tls_is_named(dask_cluster, project):
+    job = submit("pass", backend="dask", address=dask_cluster.address.replace("tls", "tcp"))
+    assert "If it uses TLS, write tls://" in failure_of(job)
+
+
+def test_an_unreachable_address_is_named_and_the_job_can_be_deleted(project):
+    port = ReservedPort()
+    job = submit("pass", backend="dask", address=f"127.0.0.1:{port.number}", connect_timeout="0.5s")
+    assert f"127.0.0.1:{port.number} can't be reached: connection refused" in failure_of(job)
+    job.delete()
+    port.release()
+
+
+def test_a_scheduler_that_runs_no_code_is_named(project, tmp_path):
+    blocked = {"DASK_DISTRIBUTED__SCHEDULER__BLOCKED_HANDLERS": "['run_function']"}
+    with DaskCluster(tmp_path / "cluster", env=blocked) as cluster:
+        assert "is set to run no client's code" in failure_of(submit("pass", **cluster.wait().flags))
+
+
+def test_doctor(dask_cluster, project):
+    said = command("doctor", *dask_cluster.words).stdout
+    assert dask_cluster.address in said
+    assert "3 on 2 hosts, 1 × NVIDIA A100-SXM4-40GB, 1 × Tesla T4" in said

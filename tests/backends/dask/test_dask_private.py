@@ -1,0 +1,60 @@
+"""With no address, a job gets a cluster of its own."""
+
+import contextlib
+import re
+
+import psutil
+import pytest
+
+from tests.support.jobs import Gate, failure_of, kill_follower, processes_of, submit, until, write
+from tests.support.wheels import build_wheel
+
+pytestmark = pytest.mark.slow
+
+
+def keeper_of(job):
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if all(word in str(process.cmdline()) for word in ("dask.keeper", job.id)):
+                return process
+    raise AssertionError("the job has no cluster")
+
+
+def test_it_serves_a_driver_and_goes_with_the_job_though_the_follower_is_dead(project, index, store):
+    gate = Gate(project)
+    build_wheel(index, "tiny", "1.0")
+    write("rows.csv", "1,2")
+    job = submit(
+        f"""
+        from distributed import Client
+
+        def work():
+            print(__import__("tiny").VERSION, open("rows.csv").read())
+
+        client = Client()
+        answer = len(client.nthreads()), client.scheduler.address.rpartition(":")[0]
+        client.submit(work).result()
+        {gate.code}
+        """,
+        backend="dask",
+        nodes=2,
+        pip="tiny",
+        pull="answer",
+    )
+    until(lambda: job.logs(0) or job.state.finished)
+    listening = [each.laddr.ip for each in keeper_of(job).net_connections() if each.status == "LISTEN"]
+    assert set(listening) == {"127.0.0.1"}
+    kill_follower(job.id)
+    gate.open()
+    until(lambda: not processes_of(job))
+    assert job.result("answer") == (2, "tls://127.0.0.1")
+    assert job.logs(0) == "1.0 1,2\n"
+    assert list(store.home.rglob("*.pem")) == []
+
+
+def test_its_ranks_and_workers_end_if_its_scheduler_is_killed(project):
+    job = submit("print('up'); time.sleep(600)", backend="dask", nodes=2)
+    until(lambda: job.logs().count("up") == 2)
+    keeper_of(job).kill()
+    assert re.search("private cluster went down|with the Dask scheduler", failure_of(job))
+    until(lambda: not processes_of(job))
