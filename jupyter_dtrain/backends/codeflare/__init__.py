@@ -1,0 +1,144 @@
+"""Runs a job on Ray under Kubernetes or OpenShift: on a running cluster, or on one of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ...errors import Refused
+from ...runtime.launch import Source
+from ...spec import JobSpec, Pool
+from ..base import Backend, Brief, Check, Cluster, Layout, NodePython, Remarks, Request, Say, Site, Status
+from .options import CodeFlareOptions
+
+if TYPE_CHECKING:
+    from .api import Api
+    from .clusters import Clusters
+    from .service import Service
+
+
+class CodeFlareBackend(Backend[CodeFlareOptions]):
+    """Imports are lazy, so that neither --help nor the kernel loads a client."""
+
+    Options = CodeFlareOptions
+    honours = frozenset(
+        {"machine", "accelerator", "cpus", "memory", "disk", "image", "secret reference", "staging"}
+    )
+    engine = "ray"
+    audience = ("server",)
+    keeps_clusters = True
+    stops_by_itself = True
+    seconds_to_save = 660
+
+    def __init__(self, options: CodeFlareOptions) -> None:
+        super().__init__(options)
+        self._services: dict[str, Service] = {}
+
+    @property
+    def poll_seconds(self) -> float:  # type: ignore[override]
+        return self.options.poll
+
+    def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
+        from . import blueprint
+
+        Refused.raise_for(blueprint.problems_with_references(spec))
+        return tuple(pools)
+
+    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+        from ..ray.request import with_cores
+
+        return with_cores(super().layout(pools, framework), pools)
+
+    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+        from .blueprint import DEFAULT_PYTHON
+
+        is_known = not self.options.cluster and not all(pool.image for pool in pools)
+        return NodePython(version=DEFAULT_PYTHON if is_known else None, keep=("ray",))
+
+    def place_data(self, path: str, source: str, mount: bool) -> Source:
+        from .. import guest
+
+        return guest.place_data(super().place_data(path, source, mount))
+
+    def plan(self, site: Site, brief: Brief) -> Request:
+        from . import plans
+
+        return plans.for_job(brief, self.options)
+
+    def remarks(self, brief: Brief) -> Remarks:
+        from . import plans
+
+        if not brief.dry_run:
+            plans.require_sdk()
+        return plans.remarks(brief, self.options)
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        self._service(site, request).submit(secrets, say)
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        return self._service(site, request).status()
+
+    def read(self, site: Site, request: Request) -> None:
+        """`status` has done so."""
+
+    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+        self._service(site, request).cancel(force)
+
+    def release(self, site: Site, request: Request) -> None:
+        self._service(site, request).release()
+
+    def delete(self, site: Site, request: Request) -> None:
+        self._service(site, request).delete()
+
+    def adopt(self, site: Site, request: Request) -> None:
+        self._service(site, request).adopt()
+
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
+        api = self._api()
+        from .discovery import discover
+
+        return discover(api, self.options, job_id)
+
+    def diagnose(self, spec: JobSpec) -> list[Check]:
+        from . import plans
+
+        if plans.lacks_sdk():
+            return [Check("SDK", "not installed", plans.INSTALL)]
+        from .doctor import checks
+
+        return list(checks(self.options))
+
+    def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
+        from . import plans
+
+        return plans.for_cluster(name, spec, pools, self.options)
+
+    def cluster_up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
+        return self._clusters().up(request, secrets, wait, say)
+
+    def clusters(self, name: str | None) -> list[Cluster]:
+        return self._clusters().find(name)
+
+    def cluster_down(self, name: str, say: Say) -> None:
+        self._clusters().down(name, say)
+
+    def _api(self) -> Api:
+        from . import plans
+
+        plans.require_sdk()
+        from .api import Api
+
+        return Api(self.options)
+
+    def _clusters(self) -> Clusters:
+        api = self._api()
+        from .clusters import Clusters
+
+        return Clusters(api, self.options)
+
+    def _service(self, site: Site, request: Request) -> Service:
+        if site.id not in self._services:
+            from .service import Service
+
+            self._services[site.id] = Service(self.options, site, request)
+        return self._services[site.id]

@@ -1,0 +1,136 @@
+"""Long-lived clusters: the verb `cluster`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Mapping
+
+from ...errors import DTrainError, Refused
+from ..base import Cluster, Request, Say
+from . import addresses, diagnosis, manifests, preflight
+from .api import Api, Denied, Object, Unreachable, dig
+from .blueprint import secret_of
+from .manifests import OURS, SHAPE
+from .options import CodeFlareOptions
+from .reach import NoAddress, named_address
+from .waiting import await_dashboard, await_ready
+
+_SECONDS_TO_GO = 300
+
+
+def create_once(api: Api, plural: str, manifest: Object) -> Object:
+    """Its name makes a repeat harmless. So what is returned may have been there already."""
+    try:
+        return api.create(plural, manifest)
+    except (Unreachable, Denied) as error:
+        if isinstance(error, Denied) and error.code != 409:
+            raise
+    return api.get(plural, manifest["metadata"]["name"]) or api.create(plural, manifest)
+
+
+def check_token_auth(blueprint: Request, spec: Object) -> None:
+    if blueprint["token_auth"] and not spec.get("authOptions"):  # dropped as an unknown field
+        raise Refused("This KubeRay is too old for --token-auth.\nLeave that out, or have KubeRay upgraded.")
+
+
+class Clusters:
+    def __init__(self, api: Api, options: CodeFlareOptions) -> None:
+        self._api, self._options = api, options
+
+    def up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
+        api, name, blueprint = self._api, request["name"], request["cluster"]
+        if existing := api.get("rayclusters", name):
+            self._require_same(existing, blueprint, secrets)
+            return self._await(name, say) if wait else self._describe(existing)
+        preflight.check_new(api, "rayclusters", blueprint, given=secrets)
+        say("describing it to Kubernetes")
+        cluster = create_once(api, "rayclusters", manifests.ray_cluster(api, name, blueprint))
+        self._require_same(cluster, blueprint, {})
+        try:
+            check_token_auth(blueprint, cluster["spec"])
+            if secrets:
+                self._keep_secrets(cluster, secrets)
+            return self._await(name, say) if wait else self._describe(cluster)
+        except DTrainError as error:
+            raise Refused(f"{error}\n{self._take_back(cluster)}") from None
+
+    def find(self, name: str | None) -> list[Cluster]:
+        if name:
+            return [self._describe(preflight.require_cluster(self._api, name))]
+        return [self._describe(each, in_full=False) for each in preflight.all_clusters(self._api)]
+
+    def down(self, name: str, say: Say) -> None:
+        api, cluster = self._api, preflight.require_cluster(self._api, name)
+        if not _is_ours(cluster):
+            raise Refused(
+                f"The cluster {name} was not made by jupyter-dtrain, so it is left as it is.\n"
+                f"If it is yours to remove: kubectl -n {api.namespace} delete raycluster {name}"
+            )
+        owners = [each for each in dig(cluster, "metadata.ownerReferences") or () if each["kind"] == "RayJob"]
+        api.delete(*(("rayjobs", {"metadata": owners[0]}) if owners else ("rayclusters", cluster)))
+        limit = time.monotonic() + _SECONDS_TO_GO
+        while dig(left := api.get("rayclusters", name), "metadata.uid") == cluster["metadata"]["uid"]:
+            held_by = ", ".join(dig(left, "metadata.finalizers") or ()) or "its operator"
+            if time.monotonic() > limit:
+                raise DTrainError(
+                    f"The cluster {name} is marked for removal, but is still held by {held_by}."
+                )
+            say(f"stopping, and waiting for {held_by}")
+            time.sleep(self._options.poll)
+
+    def _require_same(self, cluster: Object, blueprint: Request, secrets: Mapping[str, str]) -> None:
+        name = cluster["metadata"]["name"]
+        if not _is_ours(cluster):
+            raise Refused(
+                f"There is a cluster {name} already, which was not made by jupyter-dtrain.\n"
+                f"Use it as it is with `submit --cluster {name}`, or choose another name."
+            )
+        if diagnosis.state_of(cluster) == "stopping":
+            raise Refused(f"An earlier cluster {name} is still stopping.\nTry again once it has gone.")
+        same = (dig(cluster, "metadata.annotations") or {}).get(SHAPE) == manifests.shape_of(blueprint)
+        if not same or any(self._api.secret(**blueprint["secrets"][key]) != secrets[key] for key in secrets):
+            raise Refused(
+                f"There is a cluster {name} already ({diagnosis.outline(cluster)}), with other settings.\n"
+                f"Jobs may be running on it. Choose another name, or first run `cluster down {name}`."
+            )
+
+    def _keep_secrets(self, cluster: Object, secrets: Mapping[str, str]) -> None:
+        """In a Secret that goes when the cluster does. Its pods wait for it."""
+        name, uid = cluster["metadata"]["name"], cluster["metadata"]["uid"]
+        owner = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": name, "uid": uid}
+        metadata = {"name": secret_of(name), "labels": {OURS: "cluster"}, "ownerReferences": [owner]}
+        self._api.create("secrets", {"metadata": metadata, "stringData": dict(secrets)})
+
+    def _await(self, name: str, say: Say) -> Cluster:
+        api, options = self._api, self._options
+        cluster = await_ready(api, options, lambda: preflight.require_cluster(api, name), say)
+        try:
+            await_dashboard(api, options, cluster, say)
+        except NoAddress as error:  # a port can only be forwarded to a cluster that stays
+            return dataclasses.replace(self._describe(cluster), activity=str(error))
+        return self._describe(cluster)
+
+    def _take_back(self, cluster: Object) -> str:
+        with contextlib.suppress(DTrainError):
+            self._api.delete("rayclusters", cluster)
+            return "The cluster was removed again."
+        return f"It could not be removed, so run `cluster down {cluster['metadata']['name']}` when you can."
+
+    def _describe(self, cluster: Object, in_full: bool = True) -> Cluster:
+        api, state = self._api, diagnosis.state_of(cluster)
+        named = named_address(self._options, cluster) if in_full else None
+        return Cluster(
+            name=cluster["metadata"]["name"],
+            state=state,
+            shape=diagnosis.outline(cluster),
+            activity="" if state in ("ready", "stopping") else diagnosis.hindrance(api, cluster).text,
+            link=named or next(iter(addresses.published(api, cluster)), ""),
+            nodes=diagnosis.node_lines(api, cluster) if in_full else (),
+            ours=_is_ours(cluster),
+        )
+
+
+def _is_ours(cluster: Object) -> bool:
+    return OURS in (dig(cluster, "metadata.labels") or {})

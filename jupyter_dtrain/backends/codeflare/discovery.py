@@ -1,0 +1,46 @@
+"""The jobs in a namespace, from any machine: those on its clusters, and those that have none at present."""
+
+from __future__ import annotations
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ...errors import DTrainError, Refused
+from ..ray.jobs import RayJobs
+from . import diagnosis, own, preflight
+from .api import Api, Object, dig
+from .manifests import OURS
+from .options import CodeFlareOptions
+from .reach import reach
+
+Found = list[dict[str, Any]]
+
+
+def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> Found:
+    def ask(cluster: Object) -> Found:
+        name = cluster["metadata"]["name"]
+        found = RayJobs(reach(api, options, cluster)).discover(job_id, "codeflare", {"cluster": name})
+        is_a_jobs = (dig(cluster, "metadata.labels") or {}).get(OURS) == "job"
+        return [each for each in found if not (is_a_jobs and _is_watchman(each["record"], cluster))]
+
+    def ask_if_open(cluster: Object) -> Found:
+        with contextlib.suppress(DTrainError):  # not every cluster is this user's to look into
+            return ask(cluster) if diagnosis.state_of(cluster) == "ready" else []
+        return []
+
+    if options.cluster:
+        return ask(preflight.require_cluster(api, options.cluster))
+    if options.dashboard:
+        raise Refused("--dashboard is one cluster's. Add --cluster NAME.")
+    with ThreadPoolExecutor(8) as pool:
+        running = [each for found in pool.map(ask_if_open, preflight.all_clusters(api)) for each in found]
+    others = [own.listing_of(job) for job in api.visible("rayjobs", OURS) if own.papers_of(job)]
+    by_id = {each["record"]["id"]: each for each in others if job_id in (None, each["record"]["id"])}
+    return list((by_id | {each["record"]["id"]: each for each in running}).values())
+
+
+def _is_watchman(record: dict[str, Any], cluster: Object) -> bool:
+    """KubeRay names it after the RayJob."""
+    owners = dig(cluster, "metadata.ownerReferences") or ()
+    return any(record["request"].get("submission_id", "").startswith(f"{each['name']}-") for each in owners)

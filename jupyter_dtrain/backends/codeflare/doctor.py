@@ -1,0 +1,63 @@
+"""Checks the login, the namespace, the permissions, the queue and the named cluster. It makes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from ...errors import DTrainError
+from ..base import Check
+from . import diagnosis, preflight
+from .api import Api
+from .options import CodeFlareOptions
+from .reach import reach
+
+_NEEDED = {
+    "clusters": [(verb, "rayclusters") for verb in ("get", "list", "create", "delete")],
+    "jobs' own clusters": [(verb, "rayjobs") for verb in ("get", "list", "create", "delete")],
+}
+_WELCOME = {
+    "reasons to wait": [("list", kind) for kind in ("pods", "events", "workloads")],
+    "published dashboards": [("list", kind) for kind in ("services", "routes", "httproutes", "ingresses")],
+    "other dashboards": [(verb, "services/proxy") for verb in ("get", "create", "update", "delete")],
+    "secrets": [("get", "secrets"), ("create", "secrets")],
+}
+
+
+def checks(options: CodeFlareOptions) -> Iterator[Check]:
+    yield Check("SDK", f"codeflare-sdk {version('codeflare-sdk')}")
+    subject = "login"
+    try:
+        api = Api(options)
+        api.may("list", "rayclusters")  # which anyone may ask who is logged in
+        yield Check(subject, f"{api.login.source}, at {api.login.server}")
+        yield from _permissions(api)
+        subject = "namespace"
+        yield Check(subject, f"{api.namespace}; clusters: {len(preflight.all_clusters(api))}")
+        if options.queue:
+            subject = "queue"
+            preflight.check_queue(api, options.queue)
+            yield Check(subject, options.queue)
+        if options.cluster:
+            subject = "cluster"
+            yield _cluster(api, options, options.cluster)
+    except DTrainError as error:
+        finding, _, fix = str(error).partition("\n")
+        yield Check(subject, finding, fix or "Mend that, and try again.")
+
+
+def _permissions(api: Api) -> Iterator[Check]:
+    fix = f"Ask the administrator of {api.namespace} for the role in the manual's page on codeflare."
+    for subject, wanted in (_NEEDED | _WELCOME).items():
+        lacking = ", ".join(f"{verb} {what}" for verb, what in wanted if not api.may(verb, what))
+        finding = f"you may not {lacking}" if lacking else "allowed"
+        yield Check(subject, finding, fix if lacking and subject in _NEEDED else "")
+
+
+def _cluster(api: Api, options: CodeFlareOptions, name: str) -> Check:
+    cluster = preflight.require_cluster(api, name)
+    if (state := diagnosis.state_of(cluster)) != "ready":
+        finding = f"{name} is {state}: {diagnosis.hindrance(api, cluster).text}"
+        return Check("cluster", finding, f"dtrain cluster status {name} --backend codeflare")
+    dashboard = reach(api, options, cluster)
+    return Check("cluster", f"{name}, with Ray {dashboard.version()} at {dashboard.url}")

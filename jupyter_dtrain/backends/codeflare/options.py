@@ -1,0 +1,126 @@
+"""The backend's own flags. Nothing here needs the network."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...spec import values
+from ...spec.flags import flag
+
+_LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_LONGEST_CLUSTER_NAME = 53  # KubeRay makes the names of services and pods from it
+
+
+def cluster_name(value: Any) -> str:
+    name = values.text(value)
+    if not re.fullmatch(f"(?=[a-z]){_LABEL}", name) or len(name) > _LONGEST_CLUSTER_NAME:
+        raise ValueError(
+            f"KubeRay takes a name of up to {_LONGEST_CLUSTER_NAME} lowercase letters, digits and -, "
+            "with a letter first and no - last."
+        )
+    return name
+
+
+def object_name(value: Any) -> str:
+    name = values.text(value)
+    if not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name) or len(name) > 253:
+        raise ValueError("expected a Kubernetes name: lowercase letters, digits, - and dots.")
+    return name
+
+
+def is_label_value(text: str) -> bool:
+    return bool(re.fullmatch(_LABEL_VALUE, text, re.ASCII))
+
+
+def is_private(url: str) -> bool:
+    """Whether a login can be sent there without others reading it."""
+    parts = urlsplit(url)
+    return parts.scheme == "https" or bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", parts.hostname or ""))
+
+
+def _address(value: Any) -> str:
+    url = urlsplit(text if "://" in (text := values.text(value).strip()) else f"https://{text}")
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.username or url.query:
+        raise ValueError("expected an address such as https://host:6443, with no login or query in it.")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}"
+
+
+def _server(value: Any) -> str:
+    if not is_private(url := _address(value)):
+        raise ValueError("expected an https:// address. Plain HTTP is only for a proxy on this machine.")
+    return url
+
+
+def _token(value: Any) -> str:
+    if not re.fullmatch(r"[!-~]+", token := values.text(value).strip()):
+        raise ValueError("expected one word, as `oc whoami --show-token` prints it.")
+    return token
+
+
+def _file(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(values.text(value)))
+
+
+def _node_label(item: Any) -> tuple[str, str]:
+    key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
+    key, value = str(key), str(value).lower() if isinstance(value, bool) else str(value)
+    if not re.fullmatch(rf"([a-z0-9.-]+/)?{_LABEL_VALUE}", key, re.ASCII) or not is_label_value(value):
+        raise ValueError("expected a node's label as KEY=VALUE, such as topology.kubernetes.io/zone=east.")
+    return key, value
+
+
+def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
+    return flag(metavar, help, default, group="codeflare", **traits)
+
+
+@dataclass(frozen=True, repr=False)
+class CodeFlareOptions:
+    kubeconfig: str | None = _option(
+        "FILE", "Default: $KUBECONFIG, else ~/.kube/config.", parse=_file, path=True
+    )
+    context: str | None = _option("NAME", "Of the kubeconfig. Default: its current one.")
+    server: str | None = _option("URL", "The Kubernetes API, in place of a kubeconfig.", parse=_server)
+    token: str | None = _option(
+        "TOKEN", "With --server. Default: $DTRAIN_KUBE_TOKEN.", parse=_token, credential="DTRAIN_KUBE_TOKEN"
+    )
+    token_file: str | None = _option(
+        "FILE", "With --server: holds the token, and may be renewed.", parse=_file, path=True
+    )
+    ca: str | None = _option(
+        "FILE", "Certificates to trust, for the API and the dashboard.", parse=_file, path=True
+    )
+    namespace: str | None = _option("NAME", "Default: the login's.", parse=object_name)
+    cluster: str | None = _option(
+        "NAME", "Use this running cluster. Default: the job gets its own.", parse=cluster_name
+    )
+    dashboard: str | None = _option("URL", "The named cluster's dashboard. Default: found.", parse=_address)
+    spare_head: bool = _option("", "With --cluster: keep ranks off its head.", False)
+    queue: str | None = _option("NAME", "A Kueue local queue. Default: the namespace's.", parse=object_name)
+    node_selector: Mapping[str, str] = _option(
+        "K=V", "A new cluster runs on nodes with this label.", parse=_node_label, kind="mapping"
+    )
+    image_pull_secret: tuple[str, ...] = _option(
+        "NAME", "The Secret with which a new cluster pulls its image.", parse=object_name, kind="list"
+    )
+    token_auth: bool = _option("", "A new cluster's Ray admits only who holds its token.", False)
+    start_timeout: float = _option(
+        "DURATION",
+        "How long a cluster may take to start, once admitted. Default: 30m.",
+        1800,
+        parse=values.positive_duration,
+    )
+    grace: float = _option(
+        "DURATION",
+        "How long a job's own cluster keeps output that nobody has fetched. Default: 1h.",
+        3600,
+        parse=values.positive_duration,
+    )
+    poll: float = _option(
+        "DURATION", "How often the job is asked after. Default: 1s.", 1, parse=values.positive_duration
+    )

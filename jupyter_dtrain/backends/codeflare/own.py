@@ -1,0 +1,93 @@
+"""A job's own cluster: a RayJob, which has the name of the job's submission, and what it brings up."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from datetime import datetime
+from typing import Any
+
+from ...errors import Refused
+from ..base import RECORD, Request, Site
+from ..ray.request import PREFIX
+from . import diagnosis, manifests
+from .api import Api, Object, dig
+from .clusters import check_token_auth, create_once
+from .diagnosis import Hindrance
+
+_PAPERS = "jupyter-dtrain/job"  # an annotation: enough for another machine to list the job, and to cancel it
+_MOST_PAPERS = 200_000  # Kubernetes allows 256 KiB
+_ENDED = ("Complete", "Failed", "ValidationFailed")
+
+
+class OwnCluster:
+    def __init__(self, api: Api, job_id: str) -> None:
+        self._api, self._name = api, PREFIX + job_id
+
+    def ray_job(self) -> Object | None:
+        return self._api.get("rayjobs", self._name)
+
+    def describe(self, site: Site, request: Request) -> Object:
+        record = json.loads(site.launch.with_name(RECORD).read_bytes())
+        papers = json.dumps({"record": {**record, "receipt": []}, "launch": site.launch.read_text()})
+        return manifests.ray_job(
+            manifests.ray_cluster(self._api, self._name, request["own_cluster"]),
+            {**request["lifetime"], "staged": bool(request["staging"])},
+            {_PAPERS: papers} if len(papers) < _MOST_PAPERS else {},
+        )
+
+    def create(self, manifest: Object, request: Request) -> None:
+        made = create_once(self._api, "rayjobs", manifest)
+        check_token_auth(request["own_cluster"], made["spec"]["rayClusterSpec"])
+
+    def look(self) -> Object | Hindrance:
+        if not (job := self.ray_job()):
+            raise Refused("Its cluster was removed while it was starting.")
+        if has_ended(job):
+            return Hindrance(dig(job, "status.message") or "KubeRay has ended its RayJob", hopeless=True)
+        name = dig(job, "status.rayClusterName")
+        return (
+            diagnosis.admission(self._api, job)
+            or (name and self._api.get("rayclusters", name))
+            or Hindrance("waiting for KubeRay to make its cluster")
+        )
+
+    def remove(self) -> None:
+        if job := self.ray_job():
+            self._api.delete("rayjobs", job)
+
+    def why_gone(self, request: Request) -> str:
+        """For a job whose output has not all arrived."""
+        job = self.ray_job()
+        if job and dig(job, "spec.suspend"):
+            return "Kueue took the job's cluster away, to make room for other work\nSubmit it again."
+        if dig(job, "status.reason") == "DeadlineExceeded":
+            return "the job's cluster reached its deadline, and was removed\nGive it longer with --timeout."
+        if not (job and has_ended(job)):
+            return "the job's cluster was removed before its output had been fetched"
+        outcome = "succeeded" if dig(job, "status.jobStatus") == "SUCCEEDED" else "ended"
+        return (
+            f"the job {outcome}, but its output expired with its cluster before it was fetched\n"
+            f"It was kept for {request['lifetime']['grace']:g} s. Give a longer --grace, or give --staging."
+        )
+
+
+def has_ended(job: Object) -> bool:
+    return dig(job, "status.jobDeploymentStatus") in _ENDED
+
+
+def papers_of(job: Object | None) -> dict[str, Any]:
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        papers = json.loads(dig(job, "metadata.annotations")[_PAPERS])
+        if PREFIX + papers["record"]["id"] == dig(job, "metadata.name"):
+            return dict(papers)
+    return {}
+
+
+def listing_of(job: Object) -> dict[str, Any]:
+    """For `discover`, where no dashboard tells more."""
+    succeeded = dig(job, "status.jobStatus") == "SUCCEEDED"
+    state = ("succeeded" if succeeded else "failed") if has_ended(job) else "pending"
+    times = (dig(job, f"status.{key}") if has_ended(job) else None for key in ("startTime", "endTime"))
+    started, ended = (each and datetime.fromisoformat(each).timestamp() for each in times)
+    return {"record": papers_of(job)["record"], "state": state, "started_at": started, "ended_at": ended}

@@ -1,0 +1,174 @@
+"""A job's life: this finds or makes its cluster, and the backend `ray`'s code does the rest."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Mapping
+
+from ...errors import DTrainError, Refused
+from ..base import Request, Say, Site, Status
+from ..guest import Mirror
+from ..ray.dashboard import DashboardError
+from ..ray.jobs import RayJobs, StagedJobs
+from . import diagnosis, own, preflight
+from .api import Api, Object, Unreachable, dig
+from .diagnosis import Hindrance
+from .options import CodeFlareOptions
+from .own import OwnCluster
+from .reach import reach
+from .waiting import await_dashboard, await_ready
+from .whereabouts import Whereabouts
+
+
+class Service:
+    """For one job."""
+
+    def __init__(self, options: CodeFlareOptions, site: Site, request: Request) -> None:
+        self._options, self._site, self._request = options, site, request
+        self._has_own_cluster = "own_cluster" in request
+        self._connected: RayJobs | None = None
+
+    def submit(self, secrets: Mapping[str, str], say: Say) -> None:
+        try:
+            api = self._api
+            here = Whereabouts(api.login.server, api.namespace)
+            cluster, more = (
+                self._own_cluster(here, say) if self._has_own_cluster else self._named_cluster(say)
+            )
+            self._connected = RayJobs(await_dashboard(api, self._options, cluster, say))
+        except Unreachable as error:
+            if Whereabouts.of(self._site):  # something may have been made, so it is tried again
+                raise
+            raise Refused(str(error)) from None
+        here.at(cluster).note(self._site)
+        self._connected.submit(self._site, self._request, {**secrets, **more}, say)
+
+    def status(self) -> Status | None:
+        if not (where := Whereabouts.of(self._site)):
+            return None
+        if not where.cluster:
+            return self._status_before_sent(where) if where.adopted else None
+        if not (cluster := self._cluster(where)):
+            return self._status_without_cluster(where)
+        try:
+            status = self._jobs(cluster).status(self._site, self._request)
+        except DashboardError:
+            self._connected = None  # its address or its token may have changed
+            raise
+        if not status and Mirror(self._site).begun:  # the head has restarted, and forgotten it
+            return StagedJobs().status(self._site, self._request)
+        return status
+
+    def cancel(self, force: bool) -> None:
+        if not (where := Whereabouts.of(self._site)):
+            return
+        if cluster := self._cluster(where):
+            self._jobs(cluster).cancel(self._site, self._request, force=force)
+        elif self._has_own_cluster and not where.cluster:
+            self._own.remove()
+
+    def release(self) -> None:
+        where = Whereabouts.of(self._site)
+        if self._has_own_cluster and where and not (where.adopted or where.released):
+            if where.cluster:  # so that another machine that is attached also sees the end
+                time.sleep(2 * self._options.poll)
+            self._own.remove()
+            where.note(self._site, released=True)
+
+    def delete(self) -> None:
+        if not (where := Whereabouts.of(self._site)):
+            return
+        if not self._has_own_cluster and (cluster := self._cluster(where)):
+            self._jobs(cluster).delete(self._site, self._request)
+            return
+        if self._has_own_cluster and not where.released:
+            self._own.remove()
+        StagedJobs().delete(self._site, self._request)
+
+    def adopt(self) -> None:
+        api, site, request = self._api, self._site, self._request
+        here = Whereabouts(api.login.server, api.namespace, adopted=True)
+        ray_job = self._own.ray_job() if self._has_own_cluster else None
+        name = dig(ray_job, "status.rayClusterName") or request.get("cluster")
+        if (cluster := name and api.get("rayclusters", name)) and self._holds_the_job(cluster):
+            self._jobs(cluster).adopt(site, request)
+            here = here.at(cluster)
+        elif not (papers := own.papers_of(ray_job)):
+            raise DTrainError(f"Job {site.id} is no longer in the namespace {api.namespace}.")
+        elif request["staging"] and dig(ray_job, "status.jobStatus") == "SUCCEEDED":
+            StagedJobs().adopt(site, request)
+        else:
+            site.bundle.mkdir(parents=True, exist_ok=True)
+            site.launch.write_text(papers["launch"])
+        here.note(site)
+
+    @functools.cached_property
+    def _api(self) -> Api:
+        where = Whereabouts.of(self._site)
+        api = Api(self._options, where.namespace if where else None)
+        if where and where.server != api.login.server:  # where the job's absence would mean nothing
+            raise DTrainError(
+                f"The job is on {where.server}, but {api.login.source} is for {api.login.server}. "
+                "Switch back to that server."
+            )
+        return api
+
+    @property
+    def _own(self) -> OwnCluster:
+        return OwnCluster(self._api, self._site.id)
+
+    def _own_cluster(self, here: Whereabouts, say: Say) -> tuple[Object, dict[str, str]]:
+        if not (Whereabouts.of(self._site) and self._own.ray_job()):
+            preflight.check_new(self._api, "rayjobs", self._request["own_cluster"])
+            say("describing its cluster")
+            manifest = self._own.describe(self._site, self._request)
+            say("")
+            here.note(self._site)
+            self._own.create(manifest, self._request)
+        return await_ready(self._api, self._options, self._own.look, say), {}
+
+    def _named_cluster(self, say: Say) -> tuple[Object, dict[str, str]]:
+        """With the values of the Secrets, since its pods can't be given them without altering it."""
+        api, request = self._api, self._request
+        look = functools.partial(preflight.require_cluster, api, request["cluster"])
+        preflight.check_as_asked(look(), request["_images"], self._options)
+        secrets = {variable: api.secret(**at) for variable, at in request["secrets"].items()}
+        return await_ready(api, self._options, look, say), secrets
+
+    def _cluster(self, where: Whereabouts) -> Object | None:
+        found = self._api.get("rayclusters", where.cluster) if where.cluster else None
+        is_there = found and found["metadata"]["uid"] == where.uid and not dig(found, "spec.suspend")
+        return found if is_there else None
+
+    def _jobs(self, cluster: Object) -> RayJobs:
+        self._connected = self._connected or RayJobs(reach(self._api, self._options, cluster))
+        return self._connected
+
+    def _holds_the_job(self, cluster: Object) -> bool:
+        name = self._request["submission_id"]
+        return diagnosis.state_of(cluster) == "ready" and bool(self._jobs(cluster).dashboard.job(name))
+
+    def _status_before_sent(self, where: Whereabouts) -> Status:
+        """Of another machine's job, which was adopted while it had no cluster."""
+        if not (ray_job := self._own.ray_job()):
+            return Status(over=True, cancelled=True)
+        if own.has_ended(ray_job):
+            return self._status_without_cluster(where)
+        if isinstance(found := self._own.look(), Hindrance):
+            return Status(activity=found.text)
+        if self._holds_the_job(found):
+            self._jobs(found).adopt(self._site, self._request)
+            where.at(found).note(self._site)
+        return Status(activity="waiting for the machine that submitted it")
+
+    def _status_without_cluster(self, where: Whereabouts) -> Status:
+        if saved := StagedJobs().status(self._site, self._request):
+            return saved
+        if self._has_own_cluster:
+            return Status(over=True, error=self._own.why_gone(self._request))
+        return Status(
+            over=True,
+            error=f"the cluster {where.cluster} went down before the job's output had been fetched\n"
+            "With --staging, the output outlives the cluster.",
+        )

@@ -1,0 +1,54 @@
+"""Waits for a cluster to start, and says why it has not."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from ...errors import Refused
+from ..base import Say
+from ..ray.dashboard import Dashboard
+from . import diagnosis
+from .api import Api, Object, Unreachable
+from .diagnosis import Hindrance
+from .options import CodeFlareOptions
+from .reach import OutOfReach, reach
+
+Look = Callable[[], Object | Hindrance]  # the cluster, or why there is none yet
+
+_DASHBOARD_SECONDS = 120  # a new route answers 503 for a while
+
+
+def await_ready(api: Api, options: CodeFlareOptions, look: Look, say: Say) -> Object:
+    since, seen = time.monotonic(), Hindrance("nothing was heard of it")
+    while True:
+        try:
+            found = look()
+            if not isinstance(found, Hindrance) and diagnosis.state_of(found) == "ready":
+                return found
+            seen = found if isinstance(found, Hindrance) else diagnosis.hindrance(api, found)
+            say(seen.text)
+        except Unreachable as error:
+            say(f"lost contact: {str(error).splitlines()[0]}")
+        if seen.hopeless:
+            raise Refused(f"The cluster can't start: {seen.text}")
+        if seen.queued:
+            since = time.monotonic()
+        elif time.monotonic() - since > options.start_timeout:
+            raise Refused(
+                f"The cluster did not start within {options.start_timeout:g} s: {seen.text}\n"
+                "Mend that, or wait longer with --start-timeout."
+            )
+        time.sleep(options.poll)
+
+
+def await_dashboard(api: Api, options: CodeFlareOptions, cluster: Object, say: Say) -> Dashboard:
+    limit = time.monotonic() + min(options.start_timeout, _DASHBOARD_SECONDS)
+    while True:
+        try:
+            return reach(api, options, cluster)
+        except OutOfReach as error:
+            if error.lasting or time.monotonic() > limit:
+                raise
+        say("waiting for its dashboard")
+        time.sleep(options.poll)
