@@ -41,7 +41,8 @@ class Scheduler:
             if self._waiting is None:
                 reply.set_result(_NO_SCHEDULER)
             else:
-                self._waiting[number := next(self._numbers)] = reply
+                number = next(self._numbers)
+                self._waiting[number] = reply
                 self._link.sendall(frame((number, method, arguments)))
         kind, value = reply.result()
         if kind:

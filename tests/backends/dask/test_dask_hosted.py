@@ -108,10 +108,12 @@ def test_a_stock_worker_that_joins_later_serves_the_job(run, dask_cluster, dask_
             print("hello from", "the job's copy" if "dtrain-tenant" in dtrain.__file__ else "elsewhere")
         """,
     )
-    job = run(f"import shipped\n{CLIENT}print('up'); client.submit(shipped.greet, workers='late').result()")
+    job = run(
+        f"import shipped\n{CLIENT}print('up'); client.submit(shipped.greet, workers='127.0.0.3').result()"
+    )
     until(job.logs)
     try:
-        dask_cluster.add_worker("late", stock=True)
+        dask_cluster.add_worker("late", host="127.0.0.3", stock=True)
         assert job.wait().logs(0) == "up\nhello from the job's copy\n"
         assert [row["loss"] for row in job.metrics()] == [1]
         ours = "[name for name in __import__('sys').modules if 'dtrain' in name or name == 'shipped']"
