@@ -19,7 +19,8 @@ _LIST_KEYS = """
 import os
 from ray._raylet import GcsClient
 client = GcsClient(address=os.environ["RAY_ADDRESS"])
-print(*(key.decode(errors="replace") for space in (None, b"dtrain") for key in client.internal_kv_keys(b"", space)))
+for space in (None, b"dtrain"):
+    print(*(key.decode(errors="replace") for key in client.internal_kv_keys(b"", space)))
 """
 
 

@@ -46,7 +46,7 @@ class RayBackend(Backend[RayOptions]):
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
         problems = [
-            f"--accelerator {pool.accelerator}: the ray backend reserves only GPUs. TPUs run on --backend vertex."
+            f"--accelerator {pool.accelerator}: only GPUs are reserved here. TPUs run on --backend vertex."
             for pool in pools
             if pool.accelerator and pool.accelerator.type.startswith("TPU")
         ]

@@ -1,6 +1,6 @@
 """A client of a Ray dashboard's REST API.
 
-Ray's own takes seconds to import, sets no timeout, and lets RAY_ADDRESS override the address that it is given.
+Ray's own takes seconds to import, sets no timeout, and lets RAY_ADDRESS override the address given.
 """
 
 from __future__ import annotations

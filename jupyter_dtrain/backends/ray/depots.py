@@ -36,7 +36,7 @@ class OnCluster:
 
 
 class Staged:
-    """STAGING/dtrain/jobs/<id>/ has job.json and the luggage from the follower, and depot/ from the courier."""
+    """STAGING/dtrain/jobs/<id>/ has the follower's job.json and luggage, and the courier's depot/."""
 
     def __init__(self, uri: str, job_id: str) -> None:
         self._job = Staging(uri, job_id).job

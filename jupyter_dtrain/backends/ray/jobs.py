@@ -120,7 +120,8 @@ class RayJobs:
         site.private.mkdir(parents=True, exist_ok=True)
         _offered(site).touch()
         if request.get("foreign"):
-            return foreign.adopt(site)
+            foreign.adopt(site)
+            return
         while (job := self.dashboard.job(request["submission_id"])) and job["status"] not in ENDED:
             if (depot := self._depot(site, job)) and depot.fetch("000000.parcel"):
                 break

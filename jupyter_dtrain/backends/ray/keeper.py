@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -59,37 +58,32 @@ def _must_stop(site: Site) -> bool:
 @contextlib.contextmanager
 def _cluster(site: Site, machines: Sequence[dict[str, Any]]) -> Iterator[Dashboard]:
     folder = Path(tempfile.mkdtemp(prefix="dtrain-", dir="/tmp"))  # short, since it holds sockets
-    (site.private / "nodes").symlink_to(folder)
-    (folder / "reaper").mkdir()
     token, (port, dashboard_port) = os.urandom(32).hex(), (ReservedPort(), ReservedPort())
     inherited = {
         name: value
         for name, value in os.environ.items()
         if not (name.startswith("RAY_") or belongs_to_kernel(name) or looks_secret(name, value))
     }
-    # It ends the nodes when its input closes, so also if this process is killed.
-    watch = [sys.executable, "-I", "-S", reaper.__file__, f"{_MARK}={folder}", str(folder / "reaper")]
-    try:
-        with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True):
-            started = []
-            for number, machine in enumerate(machines):
-                node = RayNode(
-                    *(str(folder / str(number)), _HERE, _HERE, port.number),
-                    is_head=not number,
-                    cpus=machine["cpus"],
-                    gpus=len(machine["gpus"]),
-                    object_store_memory=_memory() // (5 * len(machines)),
-                    dashboard_port=None if number else dashboard_port.number,
-                    dashboard_modules=JOBS_API,
-                )
-                own = {_MARK: str(folder), "CUDA_VISIBLE_DEVICES": ",".join(machine["gpus"])}
-                started.append((node, _start(node, {**inherited, **node.environment(token), **own})))
-            _await(site, started)
-            yield Dashboard(
-                f"http://{_HERE}:{dashboard_port.number}", lambda: {"Authorization": f"Bearer {token}"}
+    # It ends the nodes and removes their folder when its input closes, so also if this process is killed.
+    watch = [sys.executable, "-I", "-S", reaper.__file__, f"{_MARK}={folder}", str(folder)]
+    with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True):
+        started = []
+        for number, machine in enumerate(machines):
+            node = RayNode(
+                *(str(folder / str(number)), _HERE, _HERE, port.number),
+                is_head=not number,
+                cpus=machine["cpus"],
+                gpus=len(machine["gpus"]),
+                object_store_memory=_memory() // (5 * len(machines)),
+                dashboard_port=None if number else dashboard_port.number,
+                dashboard_modules=JOBS_API,
             )
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+            own = {_MARK: str(folder), "CUDA_VISIBLE_DEVICES": ",".join(machine["gpus"])}
+            started.append((node, _start(node, {**inherited, **node.environment(token), **own})))
+        _await(site, started)
+        yield Dashboard(
+            f"http://{_HERE}:{dashboard_port.number}", lambda: {"Authorization": f"Bearer {token}"}
+        )
 
 
 def _start(node: RayNode, env: dict[str, str]) -> subprocess.Popen[bytes]:

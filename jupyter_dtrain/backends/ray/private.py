@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import pickle
 import shutil
@@ -70,8 +69,6 @@ class PrivateJobs:
             return Status(activity="starting a private cluster")
         if alive or not complete:
             return replace(mirror.status, over=False)
-        with contextlib.suppress(FileNotFoundError):  # a keeper that was killed has left them
-            shutil.rmtree((site.private / "nodes").readlink())
         shutil.rmtree(depot, ignore_errors=True)
         if mirror.status.over:
             return mirror.status

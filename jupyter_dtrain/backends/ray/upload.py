@@ -73,7 +73,7 @@ class Upload:
         return self._send_in_parts(order, luggage, _PART_SIZES[-1])
 
     def _send_in_parts(self, order: dict[str, Any], luggage: Path, size: int) -> str:
-        """Returns the steward's working folder. Small luggage goes in there, so that it needs no GCS client."""
+        """Returns the steward's working folder. Small luggage goes in it, and so needs no GCS client."""
         files = [(f"lib/{name}", path) for name, path in archives.members(self._site.bundle / "lib")]
         files.append(("launch.json", self._site.launch))
         total, parts = luggage.stat().st_size, []

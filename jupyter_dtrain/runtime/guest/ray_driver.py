@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ..engines.ray_driver import adopt_cluster
 from ..imports import when_imported
 from ..launch import Launch
 from . import ray_worker
@@ -53,6 +54,7 @@ def initialise(bundle: Path, root: Path) -> None:
     executable = f"{nodes_python} -c {shlex.join([_BOOT, offer, folder.name])}"
     config = {**json.loads(os.environ[_JOB_CONFIG]), "runtime_env": {"py_executable": executable}}
     os.environ.update({_JOB_CONFIG: json.dumps(config), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"})
+    adopt_cluster()
     when_imported("ray", lambda ray: _drain_before_disconnecting(ray._private.worker))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError
+from ..channel import CHANNEL_VARIABLE
 from ..events import EventWriter
 from ..helpers import OUTPUT_VARIABLE
 from ..launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch
@@ -25,15 +25,13 @@ from . import ray_worker, station
 
 def readiness(folder: Path, launch: Launch, python: str, env: Mapping[str, str]) -> dict[str, Any]:
     workspace = Workspace(folder / "bundle", folder / "node")
-    entries = json.loads((folder / "bundle" / "manifest.json").read_bytes())["path"]
-    path = [os.path.normpath(workspace.root / each) for each in entries]
     names = {*workspace.shipped_env, *launch.env, *launch.secret_names, *launch.output_folders}
-    names |= {JOB_VARIABLE, OUTPUT_VARIABLE, SECRETS_VARIABLE}
+    names |= {JOB_VARIABLE, OUTPUT_VARIABLE, SECRETS_VARIABLE, CHANNEL_VARIABLE}
     return {
         "python": python,
         "cwd": str(workspace.cwd),
-        "path": [*path, str(folder / "bundle" / "lib")],
-        "env": {name: env[name] for name in names & env.keys()},
+        "path": [*workspace.import_path, str(folder / "bundle" / "lib")],
+        "env": {"DTRAIN_FRAMEWORK": "ray", **{name: env[name] for name in names & env.keys()}},
     }
 
 

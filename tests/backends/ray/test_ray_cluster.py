@@ -1,0 +1,217 @@
+"""Jobs on a real cluster: a head with one CPU, and two workers with two each."""
+
+import hashlib
+import json
+import os
+import shlex
+import ssl
+import subprocess
+import sys
+
+import pytest
+
+import jupyter_dtrain as dtrain
+from jupyter_dtrain.backends.ray.depots import finished_in
+from jupyter_dtrain.backends.ray.jobs import StagedJobs
+from tests.harnesses.ray import TOKEN, Ingress
+from tests.standins.s3 import SECRET, s3_server
+from tests.support.jobs import Gate, command, failure_of, processes_of, status, until, write
+from tests.support.wheels import build_wheel
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+WHERE = "os.environ['TEST_RAY_NODE']"
+
+
+def test_a_plain_job_runs_on_the_head_through_tls(run, shared_ray, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "ca.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=ingress -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:9")
+    with Ingress(shared_ray.dashboard_port, tls) as ingress:
+        flags = {"address": ingress.url, "token_file": write(tmp_path / "token", f"{TOKEN}\n")}
+        assert "is not trusted" in failure_of(run("pass", **flags))
+        assert ingress.seen == []
+        job = run(f"print({WHERE})", ca=certificate, **flags).wait()
+    assert job.logs() == f"{shared_ray.machines[0].folder}\n"
+
+
+def test_a_wrong_or_missing_token_fails_the_job(run, store, monkeypatch):
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    assert "needs a token" in failure_of(run("pass"))
+    job = run("pass", token="not-the-token")
+    assert "refused the token" in failure_of(job)
+    assert not [file for file in store.home.rglob("*.json") if "not-the-token" in file.read_text()]
+    job.delete()
+
+
+def test_nodes_are_spread_and_no_line_is_taken_for_a_duplicate(run, shared_ray, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
+    code = f"print({WHERE})\nfor _ in range(50): print('loss 1')"
+    job = run(code, nodes=2, spare_head=True, secret="HUB_TOKEN").wait()
+    firsts, *rest = zip(*(job.logs(rank).splitlines() for rank in (0, 1)), strict=True)
+    assert set(firsts) == {str(machine.folder) for machine in shared_ray.machines[1:3]}
+    assert rest == [("loss 1", "loss 1")] * 50
+    assert shared_ray.dashboard.job_log(f"dtrain-{job.id}").count("[rank 1] loss 1\n") == 50
+    assert "swordfish" not in json.dumps(shared_ray.dashboard.jobs())
+
+
+def test_a_node_gets_its_gpus_and_another_job_queues_for_them(run, project):
+    gate = Gate(project)
+    show = "print(os.environ['CUDA_VISIBLE_DEVICES'], dtrain.world_size())"
+    first = run(f"{show}\n{gate.code}", accelerator="A100:2")
+    until(lambda: first.state == "running")
+    second = run(show, accelerator="gpu:1")
+    until(lambda: status(second)["activity"] == "waiting for 1 × (1 CPU, 1 GPU) to be free")
+    gate.open()
+    assert first.wait().logs(1) == "0,1 2\n"
+    assert second.wait().logs() in ("0 1\n", "1 1\n")
+
+
+def test_an_impossible_request_says_so(run):
+    error = failure_of(run("pass", accelerator="H100"))
+    assert "can never run this job: it needs 1 × (1 CPU, 1 H100 GPU)" in error
+    assert "1 × (2 CPUs, 2 A100 GPUs)" in error
+
+
+def test_a_cancelled_rank_gets_to_save(run, monkeypatch):
+    monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")
+    job = run(
+        """
+        import signal
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(open("saved", "w").close()))
+        print("up"); time.sleep(600)
+        """
+    )
+    until(lambda: "up" in job.logs())
+    job.cancel()
+    assert (job.state, job.artifacts()) == ("cancelled", ["saved"])
+
+
+@pytest.mark.parametrize(("size", "limit"), [(105 << 20, None), (3 << 20, 1 << 20)])
+def test_large_bundles_go_in_parts(run, ray_ingress, project, size, limit):
+    ray_ingress.most_bytes = limit
+    (project / "large.bin").write_bytes(content := os.urandom(size))
+    code = """
+        import hashlib
+        content = open("large.bin", "rb").read()
+        print(hashlib.sha256(content).hexdigest())
+        open("back.bin", "wb").write(content[: 2 << 20])
+        """
+    job = run(code, include="large.bin").wait()
+    assert job.logs() == f"{hashlib.sha256(content).hexdigest()}\n"
+    assert (job.download(project / "got") / "back.bin").read_bytes() == content[: 2 << 20]
+
+
+def test_a_killed_worker_node_is_named(run, shared_ray):
+    doomed = shared_ray.start_worker(cpus=3, labels={"doomed": "yes"}).wait()
+    try:
+        [node] = [each for each in shared_ray.dashboard.nodes() if "doomed" in each["labels"]]
+        job = run("print('up'); time.sleep(600)", pool="worker:replicas=1,cpus=3")
+        until(lambda: job.logs().count("up") == 2)
+    finally:
+        doomed.kill()
+    error = failure_of(job)
+    assert error.startswith("node 1 was lost") and f"Ray node {node['node_id'][:8]}" in error
+    until(lambda: not processes_of(job))
+    until(lambda: len(shared_ray.dashboard.nodes()) == 3)
+
+
+def test_the_output_can_be_read_from_staging_alone(run, store, tmp_path, monkeypatch):
+    with s3_server() as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        job = run("print('kept')", staging="s3://bucket/runs").wait()
+        [found] = finished_in("s3://bucket/runs", None)
+        assert (found["record"]["id"], found["state"]) == (job.id, "succeeded")
+        with type(store)(tmp_path / "elsewhere").draft(job.id) as draft:
+            StagedJobs().adopt(draft.site, found["record"]["request"])
+            assert StagedJobs().status(draft.site, found["record"]["request"]).over
+            assert "kept" in next(draft.site.out.glob("events/*/*.jsonl")).read_text()
+        job.delete()
+        assert finished_in("s3://bucket/runs", None) == []
+
+
+def test_jobs_that_others_submitted(shared_ray, where):
+    dashboard, python = shared_ray.dashboard, shlex.quote(sys.executable)
+    dashboard.submit({"submission_id": "theirs", "entrypoint": "echo working; sleep 600"})
+    dashboard.submit({"submission_id": "broken", "entrypoint": f"{python} -c 'exit(3)'"})
+    until(lambda: "working\n" in dashboard.job_log("theirs") and dashboard.job("broken")["end_time"])
+    listed = {each["name"]: each["state"] for each in json.loads(command("list", "--json", *where).stdout)}
+    assert (listed["theirs"], listed["broken"]) == ("running", "failed")
+    assert "working" in command("logs", "theirs", *where).stdout.splitlines()
+    assert "ended with code 3" in command("status", "broken", *where, check=False).stdout
+    command("cancel", "theirs", *where)
+    assert dtrain.get_job("theirs").state == "cancelled"
+    command("delete", "theirs", *where)
+    assert dashboard.job("theirs") is None
+
+
+def test_doctor(where):
+    said = command("doctor", *where, check=False).stdout
+    assert "2 A100 GPUs" in said and "log folder can be read" in said
+
+
+def test_a_driver_finds_its_things_on_every_node(run, shared_ray, on_ray, project, monkeypatch):
+    build_wheel(shared_ray.wheels, "tiny", "1.0")
+    write("helper.py", "def double(x): return 2 * x")
+    write("notes.txt", "shipped")
+    write(project.parent / "table.csv", "copied")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    job = run(
+        """
+        import ray, helper
+        ray.init()
+
+        @ray.remote
+        def look():
+            import tiny
+            for _ in range(20):
+                print("loss 1")
+            files = [open(name).read() for name in ("notes.txt", "table.csv", "made")]
+            secret = os.environ["AWS_SECRET_ACCESS_KEY"][::-1]
+            return helper.double(2), tiny.VERSION, files, os.environ["COLOUR"], secret, dtrain.rank()
+
+        seen = ray.get([look.options(resources={name: 1}).remote() for name in ("first", "second")])
+        ray.shutdown()
+        """,
+        pull="seen",
+        pip="tiny",
+        env="COLOUR=blue",
+        secret="AWS_SECRET_ACCESS_KEY",
+        setup="echo set up > made",
+        data=f"table.csv={project.parent / 'table.csv'}",
+    )
+    assert job.result("seen") == [(4, "1.0", ["shipped", "copied", "set up\n"], "blue", SECRET[::-1], 0)] * 2
+    assert job.logs().count("loss 1") == 40
+    assert SECRET not in json.dumps(shared_ray.dashboard.jobs())
+    job.delete()
+    until(lambda: on_ray.leftovers(job.id) == [])
+
+
+def test_ray_train_and_ray_data(run):
+    write("helper.py", "def square(row): return {'id': row['id'] ** 2}")
+    job = run(
+        """
+        import ray, ray.data, ray.train, helper
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        def loop():
+            print("sum", sum(int(row["id"]) for row in ray.train.get_dataset_shard("train").iter_rows()))
+
+        DataParallelTrainer(
+            loop,
+            datasets={"train": ray.data.range(4, override_num_blocks=1).map(helper.square)},
+            scaling_config=ray.train.ScalingConfig(num_workers=1),
+            run_config=ray.train.RunConfig(storage_path=str(dtrain.output_dir())),
+        ).fit()
+        """
+    ).wait()
+    assert "sum 14" in job.logs()
+
+
+def test_a_bad_requirement_is_named(run):
+    assert "no-such-package" in failure_of(run("import ray", pip="no-such-package"))
