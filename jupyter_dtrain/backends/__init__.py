@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import importlib
 from collections.abc import Mapping
@@ -57,12 +59,20 @@ def installed() -> dict[str, str]:
     return {"local": _LOCAL, **{entry.name: entry.value for entry in entry_points(group=__name__)}}
 
 
-def all_flags() -> dict[str, Flag]:
-    """The options of every backend that loads. One that doesn't is reported when it is chosen."""
-    found: dict[str, Flag] = {}
-    for reference in installed().values():
-        try:
-            found = {**flags_of(load(reference).Options), **found}
-        except DTrainError:
-            continue
+def loadable() -> dict[str, type[Backend[Any]]]:
+    """By name. One that doesn't load is reported when it is chosen."""
+    found = {}
+    for name, reference in installed().items():
+        with contextlib.suppress(DTrainError):
+            found[name] = load(reference)
     return found
+
+
+def all_flags(chosen: str | None = None) -> dict[str, Flag]:
+    """A name that several backends have is the `chosen` one's. If that has none, any value passes."""
+    by_backend = {name: flags_of(backend.Options) for name, backend in loadable().items()}
+    found: dict[str, Flag] = {}
+    for key, each in (item for flags in by_backend.values() for item in flags.items()):
+        shared = key in found and each.kind == "value"
+        found[key] = dataclasses.replace(each, parse=lambda value: value) if shared else each
+    return found | by_backend.get(chosen or "local", {})

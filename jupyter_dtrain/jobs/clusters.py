@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from .. import backends
 from ..backends import Cluster
 from ..backends.base import Request, Say
-from ..errors import DTrainError, Refused
+from ..errors import Refused
 from . import errands
 from .order import Order, Place
 
 
 def require_keeper(place: Place) -> None:
     if not place.backend.keeps_clusters:
-        keepers = []
-        for name, reference in backends.installed().items():
-            with contextlib.suppress(DTrainError):
-                keepers += [name] * backends.load(reference).keeps_clusters
+        keepers = [name for name, backend in backends.loadable().items() if backend.keeps_clusters]
         raise Refused(
             f"The {place.spec.backend} backend keeps no clusters. Add --backend {' or '.join(keepers)}."
         )

@@ -78,37 +78,42 @@ def resolve(
     config: Mapping[str, Any],
     files: ConfigFiles,
     namespace: Mapping[str, Any],
-    backend_flags: Callable[[], Mapping[str, Flag]],
+    backend_flags: Callable[[str | None], Mapping[str, Flag]],
     problems: list[str],
 ) -> Resolved:
     """What is wrong is added to `problems` and left out, so that all of it can be reported together."""
 
+    def pick(key: str, layers: Sequence[Layer]) -> Any:
+        given = (layer.values[key] for layer in layers if layer.values.get(key) is not None)
+        return convert_all(SUBMIT_FLAGS, {key: next(given, None)}, []).get(key)
+
+    ambient, chosen = [Layer(config, "%config ", "DTrain.{}"), *files.defaults], []
+    for key, load in (("spec", lambda spec: _spec_layer(spec, namespace)), ("profile", files.profile)):
+        try:
+            chosen += [] if (choice := pick(key, [given, *ambient])) is None else [load(choice)]
+        except Refused as error:
+            problems.append(str(error))
+    backend = pick("backend", [given, *chosen, *ambient])
+
     def convert(layer: Layer) -> dict[str, Any]:
         # Finding the backends takes a while, so it is done only for a key that may be theirs.
         plain = all(find(SUBMIT_FLAGS, key) for key in layer.values)
-        return _convert(layer, SUBMIT_FLAGS if plain else {**backend_flags(), **SUBMIT_FLAGS}, problems)
+        return _convert(
+            layer, SUBMIT_FLAGS if plain else {**backend_flags(backend), **SUBMIT_FLAGS}, problems
+        )
 
-    flags = convert(given)
-    ambient = [Layer(config, "%config ", "DTrain.{}"), *files.defaults]
-    weak = [convert(layer) for layer in ambient]
-    choice = _merge([flags, *weak])
-    chosen = []
-    for key, load in (("spec", lambda spec: _spec_layer(spec, namespace)), ("profile", files.profile)):
-        try:
-            chosen += [convert(load(choice[key]))] if key in choice else []
-        except Refused as error:
-            problems.append(str(error))
-
-    merged = _merge([flags, *chosen, *weak])
+    deliberate = [convert(layer) for layer in (given, *chosen)]
+    merged = _merge([*deliberate, *map(convert, ambient)])
     control = Control(
         **{each.field: merged.pop(each.field) for each in flags_of(Control).values() if each.field in merged}
     )
     if control.wait and control.detach:
         problems.append("--wait and --detach are opposites. Give one of them.")
     options = {key: merged.pop(key) for key in list(merged) if not find(SUBMIT_FLAGS, key)}
-    deliberate = _merge([flags, *chosen])
     return Resolved(
-        JobSpec(**merged, options=options or None), control, frozenset(options.keys() - deliberate.keys())
+        JobSpec(**merged, options=options or None),
+        control,
+        frozenset(options.keys() - _merge(deliberate).keys()),
     )
 
 

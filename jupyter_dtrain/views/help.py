@@ -5,7 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable
 
-from ..spec.flags import Flag
+from .. import backends
+from ..spec.flags import Flag, flags_of
 from .grammar import VERBS
 
 _WIDTH, _COLUMN = 100, 30
@@ -41,8 +42,11 @@ def for_verb(command: str, name: str) -> str:
         usage += f"\n      %{command} {name} [flags] [-- ARGS], as the first line of a cell"
     groups: dict[str, list[Flag]] = {group: [] for group in _GROUPS}
     on_jobs = verb.backend_flags and "SCRIPT" not in verb.words
-    for flag in (verb.flags if on_jobs else {**verb.flags, **verb.all_flags()}).values():
-        groups.setdefault(flag.group or "flags", []).append(flag)
+    for flag in verb.flags.values():
+        groups[flag.group or "flags"].append(flag)
+    if verb.backend_flags and not on_jobs:
+        for backend_name, backend in backends.loadable().items():
+            groups[f"with --backend {backend_name}"] = list(flags_of(backend.Options).values())
     sections = [
         f"{group.capitalize()}:\n{_rows((_spelling(flag), flag.help) for flag in flags)}"
         for group, flags in groups.items()

@@ -145,3 +145,12 @@ def test_a_remote_job_has_a_default_timeout(relay):
 def test_an_unknown_backend_gets_a_suggestion(relay):
     with pytest.raises(dtrain.DTrainError, match="Did you mean relay"):
         submit("pass", backend="relai")
+
+
+def test_a_flag_that_two_backends_have_is_read_as_the_chosen_one_reads_it(project):
+    for backend, address in (("ray", "http://head:8265"), ("dask", "tcp://head:8786")):
+        write("dtrain.toml", f'[profiles.team]\nbackend = "{backend}"')
+        assert "Dry run" in submit("pass", profile="team", address=address, dry_run=True)
+        assert "local backend ignored --address" in submit("pass", address=address, dry_run=True)
+    with pytest.raises(dtrain.DTrainError, match="that is a dashboard"):
+        submit("pass", backend="dask", address="http://head:8265")
