@@ -130,6 +130,11 @@ def initialise(bundle: Path, root: Path) -> None:
         import_module(f"{__package__}.engines.{framework}_driver").adopt_cluster()
 
 
+def hush() -> None:
+    """In a rank whose failure is reported, so that Ray doesn't repeat it for each result left unread."""
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
+
+
 def _initialise_jax() -> None:
     import jax
 

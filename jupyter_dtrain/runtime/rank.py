@@ -38,6 +38,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         from .failures import Describer
         from .masking import Masker
 
+        frameworks.hush()
         channel.report("failure", **Describer(bundle, root, Masker(secrets.values())).exception(rank, error))
         channel.flush()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -18,7 +18,7 @@ def adopt_cluster() -> None:
     import distributed
 
     _wrap_client(distributed.Client)
-    for name in ("distributed", "dask.distributed"):
+    for name in ("distributed", "distributed.deploy", "distributed.deploy.local", "dask.distributed"):
         if name in sys.modules:
             sys.modules[name].LocalCluster = JobCluster  # type: ignore[attr-defined]
     _clients.append(distributed.Client())

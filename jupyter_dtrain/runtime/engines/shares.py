@@ -56,6 +56,8 @@ def ray_share(site: Site) -> Share:
     )
     defaults = {
         "RAY_CHDIR_TO_TRIAL_DIR": "0",  # so that relative paths mean the same in Train's and Tune's workers
+        "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it prints every line twice
+        "RAY_preload_python_modules": f"{__package__}.ray_worker",
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it answers a cancel with a stack dump
     }
     env = {name: site.env.get(name, value) for name, value in defaults.items()}
