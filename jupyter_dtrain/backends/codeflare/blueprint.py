@@ -75,12 +75,14 @@ def draw(
     return {
         "configuration": {
             **{f"head_{key}": value for key, value in _size(head, *_HEAD).items()},
+            "head_extended_resource_requests": {GPU: _gpus(head)} if _gpus(head) else {},
             "image": head.image or "",
             "image_pull_secrets": list(options.image_pull_secret),
             "envs": {name: value.replace("$", "$$") for name, value in envs.items()},  # or $(X) expands
             "additional_worker_groups": [
                 {"group_name": pool.role, "replicas": pool.replicas, "image": pool.image}
                 | _size(pool, *_WORKER)
+                | ({"gpu_type": GPU, "gpu_count": _gpus(pool)} if _gpus(pool) else {})
                 for pool in others
             ],
         },
@@ -121,7 +123,6 @@ def _size(pool: Pool, cpus: Range, memory: Range) -> dict[str, Any]:
         "cpu_limits": _cores(cpus.limit),
         "memory_requests": _bytes(memory.request),
         "memory_limits": _bytes(memory.limit),
-        "extended_resource_requests": {GPU: _gpus(pool)} if _gpus(pool) else {},
     }
 
 

@@ -29,7 +29,8 @@ def test_pools_become_a_head_and_groups_of_workers():
             "image": None,
             **dict.fromkeys(("cpu_requests", "cpu_limits"), "4"),
             **dict.fromkeys(("memory_requests", "memory_limits"), "1536Mi"),
-            "extended_resource_requests": {"nvidia.com/gpu": 4},
+            "gpu_type": "nvidia.com/gpu",
+            "gpu_count": 4,
         }
     ]
     assert head["pod"] == {"nodeSelector": {"zone": "east"}}
