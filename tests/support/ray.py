@@ -55,7 +55,7 @@ class RayCluster:
 
     def start_head(self, **options):
         """Returns at once, as `start_worker` does. Nodes may start together."""
-        modules = ("JobHead", "StateHead")
+        modules = ("JobHead", "NodeHead", "StateHead")
         return self._start(
             is_head=True, dashboard_port=self.dashboard_port, dashboard_modules=modules, **options
         )
