@@ -99,7 +99,8 @@ def test_the_lines_of_rays_workers_stay_whole(tmp_path, capfd):
     output.relay()
     other.write_text("between\nno end")
     output.relay()
-    with one.open("a") as file:
+    (tmp_path / "old").mkdir()
+    with one.rename(tmp_path / "old" / one.name).open("a") as file:
         file.write("line\n")
     output.finish()
     assert capfd.readouterr().out == "between\nthe first line\nno end\n"

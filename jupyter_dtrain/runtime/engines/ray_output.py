@@ -5,12 +5,14 @@ Ray's way, through the driver, drops the last lines, and repeats the rest if nod
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
 from pathlib import Path
+from typing import BinaryIO
 
-_LOG = re.compile(r"worker-.*-(\d+)\.(out|err)")
+_LOG = re.compile(r"worker-(\w+)-(?:\w+-)?(?P<pid>\d+)\.(out|err)")
 _FOR_RAY_ITSELF = re.compile(
     rb"^(:(job_id|task_name|actor_name|task_attempt_start|task_attempt_end):.*|.*__ray_tqdm_magic_token__.*)\n",
     re.MULTILINE,
@@ -20,48 +22,48 @@ _CHUNK_BYTES = 1 << 20
 
 class TaskOutput:
     def __init__(self, logs: Path) -> None:
-        self._logs = logs
-        self._files: dict[str, _Log] = {}
+        self._folders = (logs, logs / "old")  # Ray may move a file there once its worker has ended
+        self._seen: set[tuple[str, ...]] = set()
+        self._open: list[_Log] = []
 
     def relay(self) -> None:
-        for name in os.listdir(self._logs) if self._logs.is_dir() else ():
-            if name not in self._files and (match := _LOG.fullmatch(name)):
-                self._files[name] = _Log(self._logs / name, int(match[1]))
-        for log in self._files.values():
+        for folder in self._folders:
+            with contextlib.suppress(FileNotFoundError):
+                self._open_new_files(folder)
+        for log in self._open:
             log.relay()
+        self._open = [log for log in self._open if not log.file.closed]
 
     def finish(self) -> None:
         self.relay()
-        for log in self._files.values():
-            log.end_line()
+        for log in self._open:
+            log.close()
+
+    def _open_new_files(self, folder: Path) -> None:
+        for name in os.listdir(folder):
+            if (match := _LOG.fullmatch(name)) and match.groups() not in self._seen:
+                self._open.append(_Log((folder / name).open("rb", buffering=0), int(match["pid"])))
+                self._seen.add(match.groups())
 
 
 class _Log:
-    def __init__(self, path: Path, writer: int) -> None:
-        self._path, self._writer = path, writer
-        self._offset = 0
+    def __init__(self, file: BinaryIO, writer: int) -> None:
+        self.file, self._writer = file, writer
         self._unfinished = b""
-        self._ended = False
 
     def relay(self) -> None:
-        if self._ended:
-            return
-        self._ended = not _is_alive(self._writer)
-        size = self._path.stat().st_size
-        while self._offset < size:
-            with self._path.open("rb") as file:
-                file.seek(self._offset)
-                data = file.read(_CHUNK_BYTES)
-            self._offset += len(data)
+        is_complete = not _is_alive(self._writer)
+        size = os.fstat(self.file.fileno()).st_size  # a flood must not keep the other files waiting
+        while self.file.tell() < size and (data := self.file.read(_CHUNK_BYTES)):
             lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
             _write(_FOR_RAY_ITSELF.sub(b"", lines + newline))
-        if self._ended:
-            self.end_line()
+        if is_complete:
+            self.close()
 
-    def end_line(self) -> None:
+    def close(self) -> None:
+        self.file.close()
         if self._unfinished:
             _write(self._unfinished + b"\n")
-            self._unfinished = b""
 
 
 def _write(data: bytes) -> None:

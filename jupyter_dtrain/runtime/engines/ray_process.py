@@ -41,6 +41,7 @@ def main(description: str) -> None:
         wait_for_port(node.address, ports["dashboard_agent_listen_port"])
     node.ready.touch()
     watcher.join()
+    os._exit(1)  # it ends the process by itself, unless it has crashed
 
 
 class _Children:
