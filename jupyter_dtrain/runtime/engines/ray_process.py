@@ -95,7 +95,7 @@ def _start(node: RayNode, ports: dict[str, int], children: _Children) -> None:
 
     services.start_ray_process = start_trimmed
     if node.dashboard_port is None:
-        Node.start_api_server = lambda self, **options: setattr(self, "_webui_url", "")  # type: ignore[method-assign]
+        Node.start_api_server = lambda self, **options: setattr(self, "_webui_url", "")
     settings: dict[str, Any] = {
         "node_ip_address": node.address,
         "node_name": node.address,

@@ -19,7 +19,7 @@ def report_of(error: BaseException) -> TracebackException:
     if cause is not error:
         frames = [*report.stack, *_frames_in(text)]
         report = TracebackException(type(cause), cause, None)
-        report.__cause__ = report.__context__ = None  # type: ignore[assignment]
+        report.__cause__ = report.__context__ = None
         report.stack[:] = frames
     report.stack[:] = [frame for frame in report.stack if not _ENGINES_OWN.search(frame.filename)]
     return report
