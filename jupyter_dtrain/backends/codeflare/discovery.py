@@ -22,6 +22,8 @@ def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> Found:
         name = cluster["metadata"]["name"]
         found = RayJobs(reach(api, options, cluster)).discover(job_id, "codeflare", {"cluster": name})
         is_a_jobs = (dig(cluster, "metadata.labels") or {}).get(OURS) == "job"
+        for each in () if is_a_jobs else found:  # such as one that came by the backend `ray`
+            each["record"]["request"] = {**each["record"].get("request", {}), "cluster": name}
         return [each for each in found if not (is_a_jobs and _is_watchman(each["record"], cluster))]
 
     def ask_if_open(cluster: Object) -> Found:
