@@ -89,6 +89,7 @@ class RayCluster:
             "DTRAIN_SCRATCH": str(folder / "scratch"),
             "DTRAIN_CACHE": str(folder / "cache"),
             "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a worker
+            "RAY_worker_niceness": "0",  # or a busy machine would starve the workers
             **(env or {}),
         }
         del variables["RAY_DEDUP_LOGS"]  # as on anyone's cluster

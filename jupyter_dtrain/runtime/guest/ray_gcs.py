@@ -55,7 +55,8 @@ def offering(job_id: str, luggage: Path, env: Mapping[str, str]) -> Iterator[dic
     put("beat", b"first")
     beating = in_background(beat)
     try:
-        yield {OFFER_VARIABLE: offer, "RAY_DEDUP_LOGS": "0"}
+        # Each line once: Ray would drop similar ones, and Ray Train would print its workers' twice.
+        yield {OFFER_VARIABLE: offer, "RAY_DEDUP_LOGS": "0", "RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
     finally:
         over.set()
         beating.join()
