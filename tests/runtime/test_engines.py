@@ -94,13 +94,15 @@ def test_a_certificate_is_sound_and_depends_on_the_secret_alone(secret):
 
 def test_the_lines_of_rays_workers_stay_whole(tmp_path, capfd):
     one, other = (tmp_path / f"worker-{name}-01-{os.getpid()}.out" for name in "ab")
-    output = TaskOutput(tmp_path)
+    link = tmp_path / "session_latest"
+    link.symlink_to(tmp_path)
+    output = TaskOutput(link)
     one.write_text(":job_id:01\n:task_name:f\nthe first ")
     output.relay()
     other.write_text("between\nno end")
     output.relay()
-    (tmp_path / "old").mkdir()
-    with one.rename(tmp_path / "old" / one.name).open("a") as file:
+    link.unlink()
+    with one.open("a") as file:
         file.write("line\n")
     output.finish()
     assert capfd.readouterr().out == "between\nthe first line\nno end\n"

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import BinaryIO
 
-_LOG = re.compile(r"worker-(\w+)-(?:\w+-)?(?P<pid>\d+)\.(out|err)")
+_LOG = re.compile(r"worker-.*-(\d+)\.(out|err)")
 _FOR_RAY_ITSELF = re.compile(
     rb"^(:(job_id|task_name|actor_name|task_attempt_start|task_attempt_end):.*|.*__ray_tqdm_magic_token__.*)\n",
     re.MULTILINE,
@@ -22,14 +22,14 @@ _CHUNK_BYTES = 1 << 20
 
 class TaskOutput:
     def __init__(self, logs: Path) -> None:
-        self._folders = (logs, logs / "old")  # Ray may move a file there once its worker has ended
-        self._seen: set[tuple[str, ...]] = set()
+        self._logs = logs
+        self._seen: set[str] = set()
         self._open: list[_Log] = []
 
     def relay(self) -> None:
-        for folder in self._folders:
-            with contextlib.suppress(FileNotFoundError):
-                self._open_new_files(folder)
+        with contextlib.suppress(FileNotFoundError):
+            self._logs = self._logs.resolve()  # each worker that starts removes the link, and makes it anew
+            self._open_new_files()
         for log in self._open:
             log.relay()
         self._open = [log for log in self._open if not log.file.closed]
@@ -39,11 +39,11 @@ class TaskOutput:
         for log in self._open:
             log.close()
 
-    def _open_new_files(self, folder: Path) -> None:
-        for name in os.listdir(folder):
-            if (match := _LOG.fullmatch(name)) and match.groups() not in self._seen:
-                self._open.append(_Log((folder / name).open("rb", buffering=0), int(match["pid"])))
-                self._seen.add(match.groups())
+    def _open_new_files(self) -> None:
+        for name in os.listdir(self._logs):
+            if (match := _LOG.fullmatch(name)) and name not in self._seen:
+                self._open.append(_Log((self._logs / name).open("rb", buffering=0), int(match[1])))
+                self._seen.add(name)
 
 
 class _Log:
