@@ -33,7 +33,7 @@ def main(steps: int = 12, rounds: int = 3) -> int:
         plain = f"with Client({cluster.address!r}):\n    search = search_over({{}})"
         flags = f"--backend dask --address {cluster.address} --pull search --new --wait"
         job = f"%%dtrain submit {flags}\nwith Client():\n    search = search_over({steps})"
-        run(plain.format(2))  # so that the workers have imported scikit-learn
+        run(plain.format(1))  # so that the workers have imported scikit-learn
         pairs = [
             (seconds(lambda: run(job)), seconds(lambda: run(plain.format(steps)))) for _ in range(rounds)
         ]
