@@ -36,7 +36,7 @@ def test_a_plain_job_runs_on_the_head_through_tls(run, shared_ray, tmp_path, mon
         assert "is not trusted" in failure_of(run("pass", **flags))
         assert ingress.seen == []
         job = run(f"print({WHERE})", ca=certificate, **flags).wait()
-    assert job.logs() == f"{shared_ray.machines[0].folder}\n"
+    assert job.logs(0) == f"{shared_ray.machines[0].folder}\n"
 
 
 def test_a_wrong_or_missing_token_fails_the_job(run, store, monkeypatch):
@@ -68,7 +68,7 @@ def test_a_node_gets_its_gpus_and_another_job_queues_for_them(run, project):
     until(lambda: status(second)["activity"] == "waiting for 1 × (1 CPU, 1 GPU) to be free")
     gate.open()
     assert first.wait().logs(1) == "0,1 2\n"
-    assert second.wait().logs() in ("0 1\n", "1 1\n")
+    assert second.wait().logs(0) in ("0 1\n", "1 1\n")
 
 
 def test_an_impossible_request_says_so(run):
@@ -102,7 +102,7 @@ def test_large_bundles_go_in_parts(run, ray_ingress, project, size, limit):
         open("back.bin", "wb").write(content[: 2 << 20])
         """
     job = run(code, include="large.bin").wait()
-    assert job.logs() == f"{hashlib.sha256(content).hexdigest()}\n"
+    assert job.logs(0) == f"{hashlib.sha256(content).hexdigest()}\n"
     assert (job.download(project / "got") / "back.bin").read_bytes() == content[: 2 << 20]
 
 
