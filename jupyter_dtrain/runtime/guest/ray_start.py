@@ -15,10 +15,17 @@ import threading
 import traceback
 
 UNSAVED = 75  # the exit code if --staging was given, and the output could not be saved there
+_CRASHED = 70  # not 1, which is that of a failed job whose output is safe
 
 
 def main() -> int:
-    python = _rays_python() or sys.executable
+    raylet = _raylets_command()
+    # Where a machine runs several clusters, Ray gives a job the address of any one of them.
+    if address := re.search(r"--gcs-address=([^\s\0]+)", raylet):
+        os.environ["RAY_ADDRESS"] = address[1]
+    # The `python` on a node's PATH need not be the one that has Ray.
+    named = re.search(r"--python_worker_command=(\S*python[\d.]*) ", raylet)
+    python = named[1] if named and os.path.exists(named[1]) else sys.executable
     if python != sys.executable and not os.environ.get("DTRAIN_RAY_PYTHON"):
         os.execve(python, [python, *sys.argv], {**os.environ, "DTRAIN_RAY_PYTHON": python})
     os.environ["DTRAIN_RAY_PYTHON"] = python
@@ -31,7 +38,7 @@ def main() -> int:
     if child := os.fork():
         os.close(verdicts)
         os.waitpid(child, 0)
-        return (os.read(verdict, 1) or b"\1")[0]
+        return next(iter(os.read(verdict, 1)), _CRASHED)
     if not os.fork():
         os.close(order)
         os.write(verdicts, bytes([_steward(orders)]))
@@ -56,20 +63,20 @@ def _steward(orders: int) -> int:
         return ray_steward.main(stop)
     except BaseException:
         traceback.print_exc()
-        return 1
+        return _CRASHED
 
 
-def _rays_python() -> str | None:
-    """The `python` on a node's PATH need not be the one that has Ray. The raylet knows which has."""
+def _raylets_command() -> str:
+    """Of the raylet that this process descends from. Empty where there is no /proc."""
     process = os.getppid()
     with contextlib.suppress(OSError):
         while process > 1:
             with open(f"/proc/{process}/cmdline", "rb") as file:
-                if found := re.search(rb"--python_worker_command=(\S*python[\d.]*) ", file.read()):
-                    return os.fsdecode(found[1]) if os.path.exists(found[1]) else None
+                if "--python_worker_command=" in (command := os.fsdecode(file.read())):
+                    return command
             with open(f"/proc/{process}/stat", "rb") as file:
                 process = int(file.read().rpartition(b")")[2].split()[1])
-    return None
+    return ""
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def _processes_in(folder):
                 yield process
 
 
-def test_it_has_the_jobs_nodes_and_goes_without_a_follower(project, monkeypatch):
+def test_it_has_the_jobs_nodes_and_goes_without_a_follower(project, run, shared_ray, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:9")
     gate = Gate(project)
     code = (
@@ -29,6 +29,9 @@ def test_it_has_the_jobs_nodes_and_goes_without_a_follower(project, monkeypatch)
     mode, folder = job.logs(1).split()
     assert mode == "token"
     assert [process.name() for process in _processes_in(folder)].count("raylet") == 2
+    # The machine now has two clusters, and each job must keep to its own.
+    neighbour = run("print(os.environ['RAY_ADDRESS'])", framework="ray").wait()
+    assert neighbour.logs(0).split() == [shared_ray.machines[0].node.cluster_address]
     kill_follower(job.id)
     gate.open()
     until(lambda: not Path(folder).exists() and not list(_processes_in(folder)))

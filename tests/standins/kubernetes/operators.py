@@ -116,6 +116,10 @@ class Operator:
             submission = {
                 "submission_id": f"{name}-{os.urandom(3).hex()[:5]}",
                 "entrypoint": spec["entrypoint"],
+                # A pod sees only its own cluster. Here Ray would pick any of those on the machine.
+                "runtime_env": {
+                    "env_vars": {"RAY_API_SERVER_ADDRESS": self.rays[namespace.name, cluster].url}
+                },
             }
             self.dashboard(namespace.name, cluster).submit(submission)
             report(jobDeploymentStatus="Running", jobId=submission["submission_id"])
