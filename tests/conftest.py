@@ -26,6 +26,7 @@ def pytest_configure():
     for name, value in list(os.environ.items()):
         if looks_secret(name, value) or name.startswith(USERS_SETTINGS):
             del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile the package
     os.environ.update(
         PYTHONPATH=str(GUARD),
         KUBECONFIG=os.devnull,

@@ -21,3 +21,6 @@ def _refuse_other_hosts(event, arguments):
 
 
 sys.addaudithook(_refuse_other_hosts)
+
+# jsonschema does without it. It compiles a grammar on import: two seconds in every Ray worker.
+sys.modules["rfc3987_syntax"] = None
