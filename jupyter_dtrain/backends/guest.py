@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 import tarfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from ..bundle import archives
 from ..errors import Refused
@@ -21,7 +23,10 @@ from .base import RECORD, Site, Status
 
 Fetch = Callable[[str], bytes | None]  # a parcel by its name; None if it is not there yet
 
-_OUTPUT = re.compile(r"(events/\d+-\d+-\d+|results|artifacts/\d+)(/(?!\.\.?(/|$))[^/\0]+)+")
+# The cluster names these paths, and others may write there.
+_BELOW = r"(/(?!\.\.?(/|$))[^/\0]+)+"
+_OUTPUT = re.compile(rf"(events/\d+-\d+-\d+|results|artifacts/\d+){_BELOW}")
+_ADOPTED = re.compile(rf"launch\.json|bundle{_BELOW}")
 _MOST_AT_ONCE = 8
 _SECONDS_A_TURN = 5  # so that a backlog never delays a cancel for long
 
@@ -57,8 +62,18 @@ def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
 def unpack_luggage(luggage: Path, site: Site) -> None:
     """The bundle and the launch file, for a machine that adopts the job."""
     with tarfile.open(luggage) as archive:
-        wanted = [each for each in archive if each.name == "launch.json" or each.name.startswith("bundle/")]
-        archive.extractall(site.launch.parent, wanted, filter="data")
+        for member in archive:
+            if _ADOPTED.fullmatch(member.name) and member.isdir():
+                (site.launch.parent / member.name).mkdir(parents=True, exist_ok=True)
+            elif _ADOPTED.fullmatch(member.name) and member.isfile():
+                with _open(site.launch.parent / member.name, member.mode) as file:
+                    shutil.copyfileobj(cast(BinaryIO, archive.extractfile(member)), file)
+
+
+def _open(path: Path, mode: int) -> BinaryIO:
+    """For writing, with what it holds already."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return open(os.open(path, os.O_WRONLY | os.O_CREAT, mode & 0o777 | 0o600), "wb")
 
 
 def agents_variables(site: Site, secrets: Mapping[str, str], staging: str | None = None) -> dict[str, str]:
@@ -106,9 +121,7 @@ class Mirror:
         state, slices = parcels.unpack(parcel)
         for name, offset, mode, data in slices:
             if _OUTPUT.fullmatch(name):
-                path = self._site.out / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with open(os.open(path, os.O_WRONLY | os.O_CREAT, mode & 0o777 | 0o600), "wb") as file:
+                with _open(self._site.out / name, mode) as file:
                     file.seek(offset)
                     file.write(data)
         self._file.parent.mkdir(exist_ok=True)

@@ -63,6 +63,7 @@ def test_a_notebook_drives_two_nodes(kernel):
         places = dask.compute(*map(where, range(4)))
         with joblib.parallel_backend("dask"):
             search = GridSearchCV(SVC(), {"C": [0.001, 1]}, cv=2, n_jobs=-1).fit(*load_iris(return_X_y=True))
+        client.submit(dask.distributed.print, "said once").result()
         client.submit(print, "last words", end="").result()
         client.shutdown()
     """)
@@ -79,8 +80,9 @@ def test_a_notebook_drives_two_nodes(kernel):
     lines = job.logs().splitlines()
     assert sorted(line for line in lines if line in tasks) == tasks
     assert sum(line.endswith("] last words") for line in lines) == 1
+    assert sum(line.endswith("] said once") for line in lines) == 1
     assert sum("ignores n_workers" in line for line in lines) == 2
-    assert len(lines) == len(tasks) + 3, lines
+    assert len(lines) == len(tasks) + 4, lines
     assert sorted(row["side"] for row in job.metrics()) == [2, 3]
     assert set(job.artifacts()) == {f"{kind}-{n}" for kind in ("kept", "written", "synced") for n in (0, 1)}
     assert (status(job)["framework"], status(job)["warnings"]) == ("dask", [])

@@ -78,9 +78,9 @@ class DaskBackend(Backend[DaskOptions]):
             "scheduler": options.url or options.scheduler_file or "private",
             "needs": needs,
             "hosted": hosted,
-            "patience": options.worker_wait or (0.001 if options.private else None),
+            "patience": 0 if options.private else options.worker_wait,  # a private cluster never grows
             "keep": options.keep,
-            "staging": staging and f"{staging.rstrip('/')}/dtrain/jobs/{site.id}/depot",
+            "staging": staging and staging.rstrip("/") + _depot_of(site),
         }
 
     def remarks(self, brief: Brief) -> Remarks:
@@ -128,6 +128,11 @@ class DaskBackend(Backend[DaskOptions]):
         return [] if self.options.private else self._shared.discover(job_id)
 
     def adopt(self, site: Site, request: Request) -> None:
+        if request["staging"] and not request["staging"].endswith(_depot_of(site)):  # `delete` empties it
+            raise Refused(
+                f"Job {site.id} claims {request['staging']}, which no job's --staging could be. "
+                "Its record was altered, so it is not taken over."
+            )
         self._shared.adopt(site)
 
     @property
@@ -142,6 +147,11 @@ class DaskBackend(Backend[DaskOptions]):
 
         _require_sdk()
         return SharedCluster(self.options)
+
+
+def _depot_of(site: Site) -> str:
+    """Below --staging."""
+    return f"/dtrain/jobs/{site.id}/depot"
 
 
 def _need(pool: Pool, procs: int) -> dict[str, Any]:

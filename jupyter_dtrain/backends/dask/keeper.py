@@ -9,11 +9,13 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
-from ...runtime.engines.dask_nodes import DaskProcess, write_identity
+from ...runtime.engines.dask_nodes import ONE_THREAD, DaskProcess, write_identity
 from ...runtime.guest.dask_depot import Depot
 from ...runtime.guest.dask_post import PRIVATE_VARIABLE
 from ...runtime.guest.dask_stewardship import see_through
@@ -32,21 +34,28 @@ def main(folder: str) -> None:
     cluster = DaskProcess(folder, _LOOPBACK, _LOOPBACK, port.number, identity=identity)
     os.environ.update(cluster.environment(), DASK_TEMPORARY_DIRECTORY=folder)
     depot.unpack()
-    with _workers(cluster, len(order["needs"]), job_id) as workers:
-        asyncio.run(_schedule(cluster, workers, depot, job_id, order, env))
+    # The workers' log has no name, since nothing masks the secrets that a task's child may print.
+    with tempfile.TemporaryFile() as log, _workers(cluster, len(order["needs"]), job_id, log) as workers:
+        if not asyncio.run(_schedule(cluster, workers, depot, job_id, order, env)):
+            log.seek(0)
+            said = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            sys.exit(f"a worker could not start: {said or 'it was killed'}")
 
 
 @contextlib.contextmanager
-def _workers(cluster: DaskProcess, count: int, job_id: str) -> Iterator[list[subprocess.Popen[bytes]]]:
+def _workers(
+    cluster: DaskProcess, count: int, job_id: str, log: IO[bytes]
+) -> Iterator[list[subprocess.Popen[bytes]]]:
     """Each also ends by itself once it has lost the scheduler."""
     threads = max(1, usable_cores() // count)
     members = [
         replace(cluster, folder=f"{cluster.folder}/{n}", name=str(n), threads=threads) for n in range(count)
     ]
-    # As under Dask's nanny: the tasks already run side by side.
-    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    env = {**one_thread, "PYTHONHASHSEED": "6640", **os.environ, PRIVATE_VARIABLE: job_id}
-    workers = [subprocess.Popen(member.command(sys.executable), env=env) for member in members]
+    env = {**ONE_THREAD, "PYTHONHASHSEED": "6640", **os.environ, PRIVATE_VARIABLE: job_id}
+    workers = [
+        subprocess.Popen(member.command(sys.executable), env=env, stdout=log, stderr=log)
+        for member in members
+    ]
     try:
         yield workers
     finally:
@@ -63,7 +72,8 @@ async def _schedule(
     job_id: str,
     order: Request,
     env: dict[str, str],
-) -> None:
+) -> bool:
+    """False if a worker could not start."""
     import dask
     from distributed import Scheduler
 
@@ -73,6 +83,7 @@ async def _schedule(
     scheduler = await Scheduler(protocol="tls", dashboard=False, **place)
     while len(scheduler.workers) < len(workers) and not depot.stop.exists():
         if any(worker.poll() is not None for worker in workers):
-            sys.exit("a worker could not start")
+            return False
         await asyncio.sleep(0.02)
     await see_through(scheduler, depot, job_id, order, env)
+    return True

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError, Refused
@@ -31,8 +33,16 @@ class SharedCluster:
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         if self._refusal:
             raise self._refusal
-        if problem := version_problem(self._desk.call("facts")):
+        facts, offer = self._desk.call("facts"), _offer(site)
+        if problem := version_problem(facts):
             raise Refused(problem)
+        if offer.exists() and (
+            offer.read_text() != facts["id"] or time.time() - offer.stat().st_mtime > request["keep"]
+        ):
+            raise Refused(
+                f"It was sent before, and the scheduler at {self._desk.address} has since been restarted, "
+                "or --keep has run out.\nIt may have run, so it is not sent again. Submit it anew."
+            )
         Staged(request).check()
         luggage = pack_luggage(site)
         size = luggage.stat().st_size
@@ -43,7 +53,7 @@ class SharedCluster:
                 self._desk.call("receive", offset, part)
         luggage.unlink()
         env = agents_variables(site, secrets, request["staging"])
-        (site.private / "offered").touch()
+        offer.write_text(facts["id"])
         self._desk.call("start", site.id, request, env)
 
     def status(self, site: Site, request: Request) -> Status | None:
@@ -68,7 +78,7 @@ class SharedCluster:
     def _without_scheduler(
         self, site: Site, request: Request, mirror: Mirror, error: Exception
     ) -> Status | None:
-        offered = (site.private / "offered").exists()
+        offered = _offer(site).exists()
         if offered and (not mirror.catch_up(Staged(request).fetch) or mirror.status.over):
             return mirror.status
         if isinstance(error, _Unknown):
@@ -85,7 +95,7 @@ class SharedCluster:
         self._desk.call("stop", site.id, force)
 
     def delete(self, site: Site) -> None:
-        if (site.private / "offered").exists():
+        if _offer(site).exists():
             with contextlib.suppress(Unreachable):  # clusters come and go, and the copy there expires anyway
                 self._desk.call("remove", site.id)
 
@@ -99,7 +109,12 @@ class SharedCluster:
                 file.write(part)
         unpack_luggage(luggage, site)
         luggage.unlink()
-        (site.private / "offered").touch()
+        _offer(site).touch()
+
+
+def _offer(site: Site) -> Path:
+    """Names the scheduler that was asked to start the job, whether or not it heard."""
+    return site.private / "offered"
 
 
 def version_problem(facts: Mapping[str, Any]) -> str:

@@ -9,6 +9,9 @@ from pathlib import Path
 from ..network import host_and_port
 from .members import Member
 
+# As under Dask's nanny: a worker's threads already fill its cores.
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
 
 @dataclass(frozen=True)
 class DaskProcess(Member):
@@ -18,7 +21,6 @@ class DaskProcess(Member):
     identity: str | None = None  # a file from `write_identity`; None: plain TCP, open to anyone
     name: str | None = None
     threads: int = 1
-    memory_limit: int | str = "auto"  # bytes, or as Dask's --memory-limit
     resources: dict[str, float] = field(default_factory=dict)
 
     module = f"{__package__}.dask_process"

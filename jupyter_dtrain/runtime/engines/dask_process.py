@@ -54,7 +54,6 @@ async def _serve(process: DaskProcess) -> None:
             process.cluster_address,
             name=process.name,
             nthreads=process.threads,
-            memory_limit=process.memory_limit,
             resources=process.resources,
             local_directory=process.folder,
             **common,

@@ -10,12 +10,11 @@ from pathlib import Path
 
 from ..frameworks import Peer
 from ..helpers import OUTPUT_VARIABLE
-from .dask_nodes import DaskProcess, write_identity
+from .dask_nodes import ONE_THREAD, DaskProcess, write_identity
 from .members import Member
 from .ray_nodes import RayNode
 
 _GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,7 @@ def dask_share(site: Site) -> Share:
     parts = [Part("Dask scheduler", scheduler)] if site.node == 0 else []
     gpus = _gpus(site.env)
     count = site.workers or len(gpus) or _dask_processes(site.cores)
-    # Dask's threads already fill the cores.
-    threads = {name: site.env.get(name, value) for name, value in _ONE_THREAD.items()}
+    threads = {name: site.env.get(name, value) for name, value in ONE_THREAD.items()}
     for number in range(count):
         own_gpus = gpus[number % len(gpus) :: count] if gpus else []
         worker = DaskProcess(

@@ -72,6 +72,11 @@ class Booking:
         self._short_since = min(self._short_since, time.monotonic())
         patience = self._order["patience"] or (_SECONDS_TO_ADAPT if self.adaptive else _SECONDS_TO_GROW)
         wanted, present = describe(needs, workers)
+        if self._order["patience"] == 0:
+            raise NoRoom(
+                f"the job needs {wanted}, and its private cluster has {present}\n"
+                "Ask for less, or name a cluster with --address."
+            )
         if time.monotonic() - self._short_since > patience:
             raise NoRoom(
                 f"the job needs {wanted}, and after {patience:g} s the cluster still has {present}\n"

@@ -32,6 +32,7 @@ class Desk:
         asked = [survey(self._scheduler, address) for address in workers if with_gpus]
         found = await asyncio.gather(*asked, return_exceptions=True)
         return {
+            "id": self._scheduler.id,  # another after each restart
             "python": platform.python_version(),
             "distributed": distributed.__version__,
             "workers": {

@@ -38,8 +38,6 @@ def initialise(bundle: Path, root: Path) -> None:
     atexit.register(relay.finish)
     client: Any = distributed.Client
     client.restart = _refuse_to_restart
-    # `distributed.print` goes to every client. The job's own tasks are heard through the relay.
-    client._default_event_handlers.pop("print", None)
     adopt_cluster()
 
 

@@ -57,11 +57,11 @@ class House:
         return None
 
     def at_work(self) -> Any:
-        """The tenant whose task this thread is running, if any."""
+        """The tenant for whom this thread is working, if any."""
         state = sys.modules["distributed.utils"].thread_state
         worker = getattr(state, "execution_state", {}).get("worker")
         task = worker and worker.state.tasks.get(getattr(state, "key", None))
-        return task and next((each for each in self.dtrain_tenants if each.owns(worker, task)), None)
+        return next((each for each in self.dtrain_tenants if each.owns(worker, task)), None)
 
     def _furnish(self) -> None:
         if any(tenant.worker for tenant in self.dtrain_tenants):

@@ -56,8 +56,11 @@ class Tenant:
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
     def owns(self, worker: Any, task: Any) -> bool:
-        marked = self._terms["private"] or (task.annotations or {}).get(ANNOTATION) == self.job_id
-        return worker is self.worker and marked
+        if self._terms["private"]:  # also what runs outside a task
+            return self.worker is not None
+        return (
+            bool(task) and worker is self.worker and (task.annotations or {}).get(ANNOTATION) == self.job_id
+        )
 
     def write(self, text: str) -> int:
         """Whole lines, since `print` writes word by word, and tasks run side by side."""

@@ -95,6 +95,39 @@ def test_the_output_goes_by_itself_and_is_then_read_from_staging(run, on_dask, p
         assert storage.Location(staging).sizes() == {}
 
 
+def forget_the_reply(job, store):
+    """As if the user's machine had gone the moment that the job was sent."""
+    kill_follower(job.id)
+    folder = store.folder(job.id)
+    for note in (folder.sent, folder.site.private / "depot.json"):
+        note.unlink(missing_ok=True)
+
+
+def test_a_job_that_the_scheduler_no_longer_keeps_is_not_sent_again(run, on_dask, project, store):
+    gate = Gate(project)
+    job = run(f"print('up')\n{gate.code}", keep="0.1s")
+    until(job.logs)
+    forget_the_reply(job, store)
+    gate.open()
+    until(lambda: not on_dask.leftovers(job.id))
+    assert "It may have run, so it is not sent again" in failure_of(job)
+
+
+def test_jobs_end_with_their_scheduler_and_are_not_sent_to_its_successor(project, tmp_path, store):
+    with DaskCluster(tmp_path / "old", tls=False) as old, DaskCluster(tmp_path / "new", tls=False) as new:
+        write("scheduler.json", json.dumps({"address": old.add_worker("a").wait().address}))
+        flags = {"backend": "dask", "scheduler_file": "scheduler.json", "new": True}
+        heard, unheard = jobs = [submit("print('up'); time.sleep(600)", **flags) for _ in range(2)]
+        until(lambda: heard.logs() and unheard.logs())
+        forget_the_reply(unheard, store)
+        kill_follower(heard.id)
+        old.kill("scheduler")
+        until(lambda: not any(map(processes_of, jobs)))
+        write("scheduler.json", json.dumps({"address": new.wait().address}))
+        assert "no longer knows the job" in failure_of(heard)
+        assert "It may have run, so it is not sent again" in failure_of(unheard)
+
+
 def test_a_killed_steward_fails_the_job_and_leaves_no_process(run, dask_cluster):
     job = run("print('up'); time.sleep(600)")
     until(job.logs)

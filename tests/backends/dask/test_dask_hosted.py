@@ -44,7 +44,7 @@ def test_tasks_have_the_jobs_code_variables_and_card(run, traces, dask_cluster, 
     before = traces()
     job = run(
         """
-        import dask, distributed, shipped
+        import dask, distributed, joblib, shipped
 
         class Box:
             def __init__(self, value): self.value = value
@@ -61,6 +61,9 @@ def test_tasks_have_the_jobs_code_variables_and_card(run, traces, dask_cluster, 
         boxes = client.gather([client.submit(work, n, workers=name) for n, name in enumerate("abc")])
         assert all(isinstance(box, Box) for box in boxes)
         dask.delayed(distributed.print)("said once").compute()
+        with joblib.parallel_config(backend="dask"):
+            colours = joblib.Parallel()(joblib.delayed(os.getenv)("COLOUR") for _ in range(20))
+        assert set(colours) == {"red"}
         answer = [box.value for box in boxes], client.submit(shipped.double, 21).result()
         address = client.scheduler.address
         client.shutdown()

@@ -1,11 +1,17 @@
 """What needs no cluster: flags, refusals and the choice of workers."""
 
 import json
+import subprocess
+import sys
+import tarfile
 
 import pytest
 
 import jupyter_dtrain as dtrain
+from jupyter_dtrain.backends.base import Site
+from jupyter_dtrain.backends.dask import DaskBackend, DaskOptions
 from jupyter_dtrain.backends.dask.shared import version_problem
+from jupyter_dtrain.backends.guest import unpack_luggage
 from jupyter_dtrain.runtime.guest.dask_placing import Worker, place
 from tests.support.jobs import command, submit, write
 
@@ -44,6 +50,37 @@ def test_a_dry_run_says_once_that_a_secret_would_cross_a_plain_link(project, mon
     assert said.count("is not encrypted, and will carry HUB_TOKEN") == warnings
     assert json.dumps(f"{scheme}://127.0.0.1:8786") in said
     assert "swordfish" not in said
+
+
+def test_planning_imports_no_dask(project):
+    write("train.py", "import distributed")
+    code = "import sys, jupyter_dtrain as d; d.submit('train.py', backend='dask', dry_run=True)"
+    code += "; assert not {'dask', 'distributed'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site("abc", *(tmp_path / "job" / name for name in ("bundle", "launch.json", "o", "p", "c")))
+
+
+def test_an_adopted_job_brings_only_its_bundle_and_launch_file(site, tmp_path):
+    script = write(tmp_path / "script", "true")
+    script.chmod(0o755)
+    (tmp_path / "link").symlink_to("../job.json")
+    with tarfile.open(tmp_path / "luggage", "w") as archive:
+        for name in ("launch.json", "bundle/files/run", "job.json", "bundle/../cancel", "data/0"):
+            archive.add(script, name)
+        archive.add(tmp_path / "link", "bundle/link")
+    unpack_luggage(tmp_path / "luggage", site)
+    run = site.bundle / "files" / "run"
+    assert set(site.launch.parent.rglob("*")) == {site.launch, site.bundle, run.parent, run}
+    assert (run.read_text(), run.stat().st_mode & 0o100) == ("true", 0o100)
+
+
+def test_a_job_whose_delete_would_empty_another_place_is_not_adopted(site):
+    with pytest.raises(dtrain.DTrainError, match="s3://bucket/models"):
+        DaskBackend(DaskOptions(address=ADDRESS)).adopt(site, {"staging": "s3://bucket/models"})
 
 
 def worker(name, host, *models):

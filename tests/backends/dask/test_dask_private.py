@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from pathlib import Path
 
 import psutil
 import pytest
@@ -50,6 +51,28 @@ def test_it_serves_a_driver_and_goes_with_the_job_though_the_follower_is_dead(pr
     assert job.result("answer") == (2, "tls://127.0.0.1")
     assert job.logs(0) == "1.0 1,2\n"
     assert list(store.home.rglob("*.pem")) == []
+
+
+def test_all_that_its_workers_print_is_masked_or_dropped(project, store, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
+    job = submit(
+        """
+        from distributed import Client
+        client = Client()
+        client.run(lambda: print("outside a task", os.environ["HUB_TOKEN"]))
+        client.submit(os.system, "echo $HUB_TOKEN; echo $HUB_TOKEN >&2").result()
+        """,
+        backend="dask",
+        secret="HUB_TOKEN",
+    )
+    assert job.wait().logs(0) == "outside a task ***\n"
+    files = filter(Path.is_file, store.home.rglob("*"))
+    assert [path for path in files if b"swordfish" in path.read_bytes()] == []
+
+
+def test_it_does_not_wait_for_gpus_that_this_machine_lacks(project):
+    error = failure_of(submit("pass", backend="dask", accelerator="H100:64"))
+    assert "needs 1 worker with H100:64, and its private cluster has 1 worker with" in error
 
 
 def test_its_ranks_and_workers_end_if_its_scheduler_is_killed(project):
