@@ -9,6 +9,8 @@ from ...errors import Refused
 from ...runtime.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, Cluster, Layout, NodePython, Remarks, Request, Say, Site, Status
+from ..ray.options import SECONDS_TO_SAVE
+from ..ray.request import with_cores
 from .options import CodeFlareOptions
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
     audience = ("server",)
     keeps_clusters = True
     stops_by_itself = True
-    seconds_to_save = 660
+    seconds_to_save = SECONDS_TO_SAVE
 
     def __init__(self, options: CodeFlareOptions) -> None:
         super().__init__(options)
@@ -45,8 +47,6 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
         return tuple(pools)
 
     def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
-        from ..ray.request import with_cores
-
         return with_cores(super().layout(pools, framework), pools)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:

@@ -64,7 +64,7 @@ class Api:
     def all(self, plural: str, labels: str = "", namespace: str = "") -> list[Object] | None:
         """None if the server has no such kind of object."""
         found = self._find("GET", plural, f"?{urlencode({'labelSelector': labels})}", namespace)
-        return found and (found.get("items") or [])
+        return None if found is None else found.get("items") or []
 
     def visible(self, plural: str, labels: str = "", namespace: str = "") -> list[Object]:
         """For what is only good to know: none, where the user may not look."""

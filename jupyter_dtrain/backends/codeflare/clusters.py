@@ -46,7 +46,12 @@ class Clusters:
             return self._await(name, say) if wait else self._describe(existing)
         preflight.check_new(api, "rayclusters", blueprint, given=secrets)
         say("describing it to Kubernetes")
-        cluster = create_once(api, "rayclusters", manifests.ray_cluster(api, name, blueprint))
+        manifest = manifests.ray_cluster(api, name, blueprint)
+        try:
+            cluster = create_once(api, "rayclusters", manifest)
+        except Unreachable as error:
+            advice = f"It may have been made all the same, so run `cluster down {name}` when you can."
+            raise Refused(f"{error}\n{advice}") from None
         self._require_same(cluster, blueprint, {})
         try:
             check_token_auth(blueprint, cluster["spec"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +17,8 @@ Found = list[dict[str, Any]]
 
 
 def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> Found:
+    failures: list[DTrainError] = []
+
     def ask(cluster: Object) -> Found:
         name = cluster["metadata"]["name"]
         found = RayJobs(reach(api, options, cluster)).discover(job_id, "codeflare", {"cluster": name})
@@ -27,18 +28,23 @@ def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> Found:
         return [each for each in found if not (is_a_jobs and _is_watchman(each["record"], cluster))]
 
     def ask_if_open(cluster: Object) -> Found:
-        with contextlib.suppress(DTrainError):  # not every cluster is this user's to look into
-            return ask(cluster) if diagnosis.state_of(cluster) == "ready" else []
-        return []
+        try:
+            return ask(cluster)
+        except DTrainError as error:  # not every cluster is this user's to look into
+            failures.append(error)
+            return []
 
     if options.cluster:
         return ask(preflight.require_cluster(api, options.cluster))
     if options.dashboard:
         raise Refused("--dashboard is one cluster's. Add --cluster NAME.")
+    ready = [each for each in preflight.all_clusters(api) if diagnosis.state_of(each) == "ready"]
     with ThreadPoolExecutor(8) as pool:
-        running = [each for found in pool.map(ask_if_open, preflight.all_clusters(api)) for each in found]
+        running = [each for found in pool.map(ask_if_open, ready) for each in found]
     others = [own.listing_of(job) for job in api.visible("rayjobs", OURS) if own.papers_of(job)]
     by_id = {each["record"]["id"]: each for each in others if job_id in (None, each["record"]["id"])}
+    if failures and len(failures) == len(ready) and not by_id:  # which must not look like "no jobs"
+        raise failures[0]
     return list((by_id | {each["record"]["id"]: each for each in running}).values())
 
 

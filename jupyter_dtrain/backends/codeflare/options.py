@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 from ...spec import values
 from ...spec.flags import flag
+from ..ray.options import is_loopback, local_file
 
 _LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
@@ -40,8 +40,7 @@ def is_label_value(text: str) -> bool:
 
 def is_private(url: str) -> bool:
     """Whether a login can be sent there without others reading it."""
-    parts = urlsplit(url)
-    return parts.scheme == "https" or bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", parts.hostname or ""))
+    return urlsplit(url).scheme == "https" or is_loopback(url)
 
 
 def _address(value: Any) -> str:
@@ -63,10 +62,6 @@ def _token(value: Any) -> str:
     return token
 
 
-def _file(value: Any) -> str:
-    return os.path.abspath(os.path.expanduser(values.text(value)))
-
-
 def _node_label(item: Any) -> tuple[str, str]:
     key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
     key, value = str(key), str(value).lower() if isinstance(value, bool) else str(value)
@@ -82,7 +77,7 @@ def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
 @dataclass(frozen=True, repr=False)
 class CodeFlareOptions:
     kubeconfig: str | None = _option(
-        "FILE", "Default: $KUBECONFIG, else ~/.kube/config.", parse=_file, path=True
+        "FILE", "Default: $KUBECONFIG, else ~/.kube/config.", parse=local_file, path=True
     )
     context: str | None = _option("NAME", "Of the kubeconfig. Default: its current one.")
     server: str | None = _option("URL", "The Kubernetes API, in place of a kubeconfig.", parse=_server)
@@ -90,10 +85,10 @@ class CodeFlareOptions:
         "TOKEN", "With --server. Default: $DTRAIN_KUBE_TOKEN.", parse=_token, credential="DTRAIN_KUBE_TOKEN"
     )
     token_file: str | None = _option(
-        "FILE", "With --server: holds the token, and may be renewed.", parse=_file, path=True
+        "FILE", "With --server: holds the token, and may be renewed.", parse=local_file, path=True
     )
     ca: str | None = _option(
-        "FILE", "Certificates to trust, for the API and the dashboard.", parse=_file, path=True
+        "FILE", "Certificates to trust, for the API and the dashboard.", parse=local_file, path=True
     )
     namespace: str | None = _option("NAME", "Default: the login's.", parse=object_name)
     cluster: str | None = _option(

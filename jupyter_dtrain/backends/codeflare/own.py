@@ -65,7 +65,9 @@ class OwnCluster:
             return "the job's cluster reached its deadline, and was removed\nGive it longer with --timeout."
         if not (job and has_ended(job)):
             return "the job's cluster was removed before its output had been fetched"
-        outcome = "succeeded" if dig(job, "status.jobStatus") == "SUCCEEDED" else "ended"
+        if (verdict := dig(job, "status.jobStatus")) not in ("SUCCEEDED", "FAILED"):  # so no grace has passed
+            return f"KubeRay removed the job's cluster: {dig(job, 'status.message') or 'it gave no reason'}"
+        outcome = "succeeded" if verdict == "SUCCEEDED" else "ended"
         return (
             f"the job {outcome}, but its output expired with its cluster before it was fetched\n"
             f"It was kept for {request['lifetime']['grace']:g} s. Give a longer --grace, or give --staging."

@@ -68,9 +68,7 @@ def for_cluster(name: str, spec: JobSpec, pools: Sequence[Pool], options: CodeFl
 
 def remarks(brief: Brief, options: CodeFlareOptions) -> Remarks:
     if options.cluster:
-        is_moot = brief.launch.hosted and ray_request.needs_of(brief.pools) != [{}]
-        note = "The cell is a driver on the whole cluster, so its shape flags reserve nothing."
-        return Remarks(notes=(note,) if is_moot else ())
+        return Remarks(notes=ray_request.notes_on_shape(brief))
     grace = _in_words(options.grace)
     fate = (
         f"once the output is saved to {brief.spec.staging}"

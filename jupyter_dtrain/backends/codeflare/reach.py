@@ -87,12 +87,14 @@ def _ways(api: Api, options: CodeFlareOptions, cluster: Object) -> Iterator[list
     if named := named_address(options, cluster):
         yield at(named)
         return
-    yield from map(at, addresses.published(api, cluster))
+    published = addresses.published(api, cluster)
+    yield from map(at, filter(is_private, published))
     service, port = addresses.head_service(cluster)
     if api.login.is_from_inside:  # else that name is another Kubernetes cluster's
         yield at(f"http://{service}.{api.namespace}.svc:{port}")
     if api.may("create", "services/proxy"):
         yield [_ThroughApi(api, f"{service}:{port}", with_login)]
+    yield from (at(url) for url in published if not is_private(url))  # others could read what is sent
 
 
 def _ray_headers(api: Api, cluster: Object) -> dict[str, str]:

@@ -12,7 +12,7 @@ from ..guest import Mirror
 from ..ray.dashboard import DashboardError
 from ..ray.jobs import RayJobs, StagedJobs
 from . import diagnosis, own, preflight
-from .api import Api, Object, Unreachable, dig
+from .api import Api, Denied, Object, Unreachable, dig
 from .diagnosis import Hindrance
 from .options import CodeFlareOptions
 from .own import OwnCluster
@@ -37,9 +37,10 @@ class Service:
                 self._own_cluster(here, say) if self._has_own_cluster else self._named_cluster(say)
             )
             self._connected = RayJobs(await_dashboard(api, self._options, cluster, say))
-        except Unreachable as error:
-            if Whereabouts.of(self._site):  # something may have been made, so it is tried again
-                raise
+        except (Unreachable, Denied) as error:
+            may_pass = isinstance(error, Unreachable) or error.code == 401  # a token can expire in a queue
+            if may_pass and Whereabouts.of(self._site):  # something may have been made, so it is tried again
+                raise Unreachable(str(error)) from None
             raise Refused(str(error)) from None
         here.at(cluster).note(self._site)
         self._connected.submit(self._site, self._request, {**secrets, **more}, say)
@@ -96,7 +97,7 @@ class Service:
             here = here.at(cluster)
         elif not (papers := own.papers_of(ray_job)):
             raise DTrainError(f"Job {site.id} is no longer in the namespace {api.namespace}.")
-        elif request["staging"] and dig(ray_job, "status.jobStatus") == "SUCCEEDED":
+        elif ray_job and own.has_ended(ray_job) and StagedJobs().holds(site, request):
             StagedJobs().adopt(site, request)
         else:
             site.bundle.mkdir(parents=True, exist_ok=True)

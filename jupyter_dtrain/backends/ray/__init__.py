@@ -15,7 +15,7 @@ from ...runtime.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, Layout, NodePython, Remarks, Request, Say, Site, Status
 from . import request as requests
-from .options import RayOptions, is_loopback
+from .options import SECONDS_TO_SAVE, RayOptions, is_loopback
 
 if TYPE_CHECKING:
     from .jobs import RayJobs
@@ -33,7 +33,7 @@ class RayBackend(Backend[RayOptions]):
     engine = "ray"
     audience = ("address",)
     stops_by_itself = True
-    seconds_to_save = 660
+    seconds_to_save = SECONDS_TO_SAVE
 
     def __init__(self, options: RayOptions) -> None:
         super().__init__(options)
@@ -93,8 +93,8 @@ class RayBackend(Backend[RayOptions]):
             notes.append("With no --address, the job gets a private Ray cluster on this machine.")
             if os.environ.get("RAY_ADDRESS"):
                 warnings.append("RAY_ADDRESS is set, but is not used. Name a cluster with --address.")
-        elif brief.launch.hosted and requests.needs_of(brief.pools) != [{}]:
-            notes.append("The cell is a driver on the whole cluster, so its shape flags reserve nothing.")
+        else:
+            notes += requests.notes_on_shape(brief)
         confidential = self.options.token or self.options.token_file or brief.launch.secret_names
         if address and address.startswith("http:") and confidential and not is_loopback(address):
             warnings.append(f"{address} is plain HTTP, so tokens and secrets go there unencrypted.")

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 from ... import storage
-from ...runtime.guest import parcels
-from ..base import RECORD, Site
 from ..staging import Staging
 from .dashboard import Dashboard
-
-_MOST_LISTED = 100
 
 
 class OnCluster:
@@ -36,15 +30,17 @@ class OnCluster:
 
 
 class Staged:
-    """STAGING/dtrain/jobs/<id>/ has the follower's job.json and luggage, and the courier's depot/."""
+    """STAGING/dtrain/jobs/<id>/ has the follower's luggage, and the courier's depot/."""
 
     def __init__(self, uri: str, job_id: str) -> None:
         self._job = Staging(uri, job_id).job
         self.depot = self._job / "depot"
 
-    def put(self, site: Site, luggage: Path) -> None:
+    def put(self, luggage: Path) -> None:
         storage.upload(luggage, self._job / "luggage")
-        (self._job / RECORD).write(site.launch.with_name(RECORD).read_bytes())
+
+    def has_luggage(self) -> bool:
+        return (self._job / "luggage").exists()
 
     def fetch(self, name: str) -> bytes | None:
         try:
@@ -60,19 +56,3 @@ class Staged:
             self._job.remove()
         except storage.NoBucket:
             return
-
-
-def finished_in(uri: str, job_id: str | None) -> list[dict[str, Any]]:
-    """For `discover`: the latest jobs, or that one, whose whole output is under this --staging."""
-    jobs = Staging(uri, "any").shared / "jobs"
-    names = [f"{job_id}/{name}" for name in (jobs / job_id).sizes()] if job_id else jobs.sizes()
-    last = {name.partition("/")[0]: name for name in sorted(names) if name.endswith(".parcel")}
-    records = [json.loads(text) for text in jobs.read_many(f"{each}/{RECORD}" for each in last)]
-    found = []
-    for record in sorted(records, key=lambda each: each["submitted_at"])[-_MOST_LISTED:]:
-        state, _ = parcels.unpack((jobs / last[record["id"]]).read())
-        if state.over:
-            failed = state.error or any(state.gone.values())
-            outcome = "cancelled" if state.cancelled else "failed" if failed else "succeeded"
-            found.append({"record": record, "state": outcome, "started_at": None, "ended_at": None})
-    return found

@@ -18,6 +18,7 @@ STATES = {"PENDING": "pending", "RUNNING": "running", **ENDED}
 def record_of(job: Job, backend: str, base: Request) -> dict[str, Any]:
     """The time is part of its id, since a name can be used again, and on other clusters."""
     name = job["submission_id"]
+    request = {"submission_id": name, "foreign": True, "staging": None, "_started": job["start_time"]}
     return {
         "id": "r" + hashlib.sha256(f"{name} {job['start_time']}".encode()).hexdigest()[:7],
         "name": name,
@@ -27,7 +28,7 @@ def record_of(job: Job, backend: str, base: Request) -> dict[str, Any]:
         "backend": backend,
         "backend_class": "",
         "options": {},
-        "request": {**base, "submission_id": name, "foreign": True, "staging": None},
+        "request": {**base, **request},
         "framework": "ray",
         "shape": "a Ray job",
         "format": 1,

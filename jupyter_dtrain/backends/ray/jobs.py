@@ -22,8 +22,6 @@ from .dashboard import Dashboard, DashboardError, Job
 from .depots import OnCluster, Staged
 from .foreign import ENDED, STATES
 
-__all__ = ["UNSAVED", "RayJobs", "StagedJobs"]
-
 _SECONDS_TO_SWEEP = 120
 _NOT_READY = (429, 502, 503, 504)
 
@@ -53,7 +51,7 @@ class RayJobs:
             job = upload.Upload(self.dashboard, site, say).job(order, luggage, variables)
             if staged:
                 os.truncate(luggage, upload.size_without_data(luggage))
-                staged.put(site, luggage)
+                staged.put(luggage)
             say("")  # the last chance to cancel for free
             _offered(site).touch()
             self.dashboard.submit(job)
@@ -65,8 +63,7 @@ class RayJobs:
             luggage.unlink()
 
     def status(self, site: Site, request: Request) -> Status | None:
-        name = request["submission_id"]
-        if not (_offered(site).exists() and (job := self.dashboard.job(name))):
+        if not (_offered(site).exists() and (job := self._job(request))):
             return None
         if request.get("foreign"):
             if site.id not in self._transcripts:
@@ -74,19 +71,20 @@ class RayJobs:
             status = self._transcripts[site.id].catch_up(self.dashboard, job)
         else:
             status = self._follow(site, request, job)
-        return replace(status, link=self.dashboard.link(name))
+        return replace(status, link=self.dashboard.link(request["submission_id"]))
 
     def read(self, site: Site, request: Request) -> None:
         """`status` has done so."""
 
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         """The steward asks the agents to stop, and it or Ray ends them when their time is up."""
-        self.dashboard.stop(request["submission_id"])
+        if not request.get("foreign") or self._job(request):
+            self.dashboard.stop(request["submission_id"])
 
     def delete(self, site: Site, request: Request) -> None:
         StagedJobs().delete(site, request)
         name = request["submission_id"]
-        if not (_offered(site).exists() and self.dashboard.job(name)):
+        if not (_offered(site).exists() and self._job(request)):
             return
         self._await_end(name)
         if not request.get("foreign"):
@@ -132,6 +130,11 @@ class RayJobs:
             )
         _unpack(depot, site)
 
+    def _job(self, request: Request) -> Job | None:
+        """Never a later one that someone has given the same name."""
+        job = self.dashboard.job(request["submission_id"])
+        return job if job and request.get("_started") in (None, job["start_time"]) else None
+
     def _follow(self, site: Site, request: Request, job: Job) -> Status:
         mirror, ended = guest.Mirror(site), job["status"] in ENDED
         try:
@@ -165,13 +168,17 @@ class RayJobs:
 
 
 class StagedJobs:
-    """The same for a job whose cluster is gone, from its --staging alone. See `depots.finished_in` too."""
+    """The same for a job whose cluster is gone, from its --staging alone."""
 
     def status(self, site: Site, request: Request) -> Status | None:
         """None if all that is there has been read, and the job's end is not among it."""
         mirror = guest.Mirror(site)
         complete = not request.get("staging") or mirror.catch_up(Staged(request["staging"], site.id).fetch)
         return None if complete and not mirror.status.over else mirror.status
+
+    def holds(self, site: Site, request: Request) -> bool:
+        """Whether the job got as far as being sent."""
+        return bool(request.get("staging")) and Staged(request["staging"], site.id).has_luggage()
 
     def adopt(self, site: Site, request: Request) -> None:
         _unpack(Staged(request["staging"], site.id), site)

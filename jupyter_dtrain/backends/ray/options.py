@@ -13,7 +13,7 @@ from ...errors import Refused
 from ...spec import values
 from ...spec.flags import flag
 
-TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
+SECONDS_TO_SAVE = 660  # a minute more than the steward gives a stopped node
 
 
 def is_loopback(url: str) -> bool:
@@ -37,11 +37,11 @@ def address(value: Any) -> str:
     return f"{url.scheme}://{url.netloc}{port}{url.path.rstrip('/')}"
 
 
-def _file(value: Any) -> str:
+def local_file(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(values.text(value)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # which would show the token
 class RayOptions:
     address: str | None = flag(
         "URL",
@@ -49,11 +49,16 @@ class RayOptions:
         parse=address,
         private=True,
     )
-    token: str | None = flag("TOKEN", "The cluster's token. It is never stored.", credential=TOKEN_VARIABLE)
+    token: str | None = flag("TOKEN", "The cluster's token. It is never stored.", credential="RAY_AUTH_TOKEN")
     token_file: str | None = flag(
-        "FILE", "A file that holds the token, and is read again for each request.", parse=_file, path=True
+        "FILE",
+        "A file that holds the token, and is read again for each request.",
+        parse=local_file,
+        path=True,
     )
-    ca: str | None = flag("FILE", "The certificate of the dashboard's authority.", parse=_file, path=True)
+    ca: str | None = flag(
+        "FILE", "The certificate of the dashboard's authority.", parse=local_file, path=True
+    )
     spare_head: bool = flag("", "Keep ranks off the cluster's head node.", False)
     poll: float = flag(
         "DURATION", "The longest time between two looks at the job.", 2.0, parse=values.positive_duration

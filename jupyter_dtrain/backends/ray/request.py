@@ -31,6 +31,13 @@ def build(
     }
 
 
+def notes_on_shape(brief: Brief) -> tuple[str, ...]:
+    """For a job on a cluster that was not made for it."""
+    if brief.launch.hosted and needs_of(brief.pools) != [{}]:
+        return ("The cell is a driver on the whole cluster, so its shape flags reserve nothing.",)
+    return ()
+
+
 def needs_of(pools: Sequence[Pool]) -> list[dict[str, Any]]:
     """For each node, what was asked for: any of CPU, memory, GPU and accelerator_type."""
     return [_needs(pool) for pool in pools for _ in range(pool.replicas)]
@@ -49,6 +56,8 @@ def _needs(pool: Pool) -> dict[str, Any]:
 
 def with_cores(layout: Layout, pools: Sequence[Pool]) -> Layout:
     """Machines are shared, so a node's threads keep to the limit that --cpus gives."""
-    limits = [pool.cpus and math.ceil(pool.cpus.limit) for pool in pools for _ in range(pool.replicas)]
+    limits = [
+        math.ceil(pool.cpus.limit) if pool.cpus else None for pool in pools for _ in range(pool.replicas)
+    ]
     nodes: list[Node] = [replace(node, cores=cores) for node, cores in zip(layout.nodes, limits, strict=True)]
     return replace(layout, nodes=tuple(nodes))

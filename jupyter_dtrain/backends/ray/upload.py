@@ -19,9 +19,9 @@ from ...runtime.launch import Launch
 from ...spec.values import format_size
 from ..base import RECORD, Request, Say, Site
 from .dashboard import Dashboard, DashboardError, Job
+from .options import SECONDS_TO_SAVE
 
 RECORD_KEY, CHORE_KEY = "dtrain_record", "dtrain_chore"  # in a job's metadata
-SECONDS_TO_SAVE = 660
 
 # Ray takes 100 MiB at most, and the proxy in front of it may take as little as 1 MiB.
 _PART_SIZES = (32 << 20, 4 << 20, 512 << 10)
@@ -37,8 +37,12 @@ class Upload:
     def job(self, request: Request, luggage: Path, variables: Mapping[str, str]) -> Job:
         """Sends what the job needs, and returns what starts it. Only `variables` may hold secrets."""
         order = {**request, "kept": size_without_data(luggage), "on_head": self._suits_head(request)}
+        order["variables"] = self._new_name() if variables else None
         try:
-            package = self._send_all(order, luggage, variables)
+            package = self._send_all(order, luggage)
+            if variables:  # last, and already set to expire, in case this process is killed
+                self._dashboard.expire(order["variables"])
+                self._dashboard.upload(order["variables"], json.dumps(variables).encode())
         finally:  # the steward removes them sooner, if it ever starts
             with contextlib.suppress(DashboardError):
                 for name in self._sent:
@@ -62,8 +66,7 @@ class Upload:
             node["is_head_node"] and node["resources_total"].get("CPU") for node in self._dashboard.nodes()
         )
 
-    def _send_all(self, order: dict[str, Any], luggage: Path, variables: Mapping[str, str]) -> str:
-        order["variables"] = variables and self._send(json.dumps(variables).encode())
+    def _send_all(self, order: dict[str, Any], luggage: Path) -> str:
         for size in _PART_SIZES[:-1]:
             try:
                 return self._send_in_parts(order, luggage, size)
@@ -88,10 +91,13 @@ class Upload:
         return self._send(_zipped([*contents, *_script("ray_start.py", {**order, "parts": parts})]))
 
     def _send(self, content: bytes) -> str:
-        # A new name each time, or the expiry of an earlier attempt's package would take this one.
-        self._sent.append(name := f"_ray_pkg_dtrain{self._site.id}{os.urandom(8).hex()}.zip")
+        self._sent.append(name := self._new_name())
         self._dashboard.upload(name, content)
         return name
+
+    def _new_name(self) -> str:
+        """Each time, or the expiry of an earlier attempt's package would take this one."""
+        return f"_ray_pkg_dtrain{self._site.id}{os.urandom(8).hex()}.zip"
 
     def _record(self) -> str:
         """Ray puts a job's metadata into one environment variable, so it must be short."""

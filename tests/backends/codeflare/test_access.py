@@ -9,7 +9,9 @@ from urllib3.util import connection
 
 from jupyter_dtrain.backends.codeflare import addresses, login
 from jupyter_dtrain.backends.codeflare.api import Api
+from jupyter_dtrain.backends.codeflare.discovery import discover
 from jupyter_dtrain.backends.codeflare.options import CodeFlareOptions
+from jupyter_dtrain.backends.codeflare.own import OwnCluster
 from jupyter_dtrain.backends.codeflare.reach import reach
 from jupyter_dtrain.errors import DTrainError
 from tests.standins.kubernetes.operators import admitted
@@ -112,8 +114,13 @@ def ingress(team, name, service, path="/", port=8265, host="localhost"):
     team.create("ingresses", name, spec={"rules": [{"host": host, "http": {"paths": paths}}]})
 
 
-def route(team, name, service, host, port="dashboard", verdict="True"):
-    spec = {"to": {"name": service}, "port": {"targetPort": port}, "tls": {"termination": "edge"}}
+def route(team, name, service, host, port="dashboard", verdict="True", path=""):
+    spec = {
+        "to": {"name": service},
+        "path": path,
+        "port": {"targetPort": port},
+        "tls": {"termination": "edge"},
+    }
     team.create("routes", name, spec=spec, status=admitted(host, verdict))
 
 
@@ -121,8 +128,8 @@ def test_only_what_leads_to_the_clusters_dashboard_counts(cluster, team, recorde
     def published():
         return addresses.published(Api(options_of(team)), cluster)
 
-    route(team, "ray-dashboard-mine", "other-head-svc", recorder.host)
-    route(team, "rayclient-mine", "mine-head-svc", recorder.host, port="client")
+    route(team, "ray-dashboard-mine", "other-head-svc", recorder.host, path="/other")
+    route(team, "rayclient-mine", "mine-head-svc", recorder.host, port="client", path="/client")
     route(team, "claimed", "mine-head-svc", recorder.host, verdict="False")
     ingress(team, "serve", "mine-head-svc", "/serve", port=8000)
     assert published() == []
@@ -135,6 +142,8 @@ def test_only_what_leads_to_the_clusters_dashboard_counts(cluster, team, recorde
     )
     route(team, "behind-a-login", "mine-oauth", recorder.host, port="oauth-proxy")
     assert published() == [recorder.url]
+    route(team, "catcher", "other-head-svc", recorder.host, path="/api/packages")
+    assert published() == []
 
 
 def test_nothing_is_sent_to_another_ingress(cluster, team, monkeypatch):
@@ -157,6 +166,9 @@ def test_nothing_is_sent_to_another_ingress(cluster, team, monkeypatch):
         controller.calls.clear()
         ingress(team, "catcher", "other-head-svc", "/mine/api/jobs")
         assert ask() == []
+        ingress(team, "unencrypted", "mine-head-svc", host="ray.invalid")
+        assert addresses.published(Api(options_of(team)), cluster) == ["http://ray.invalid"]
+        assert ask() == []  # since the API server's proxy will do
 
 
 def test_an_http_route_gives_its_gateways_host_and_its_own_path(cluster, team):
@@ -166,13 +178,19 @@ def test_an_http_route_gives_its_gateways_host_and_its_own_path(cluster, team):
     accepted = {
         "parents": [{"parentRef": {"name": "front"}, "conditions": [{"type": "Accepted", "status": "True"}]}]
     }
-    for name in ("mine", "other"):
+
+    def http_route(name, path):
         backends = [{"name": f"{name}-head-svc", "port": 8265}]
-        rules = [{"matches": [{"path": {"value": f"/ray/{name}"}}], "backendRefs": backends}]
+        rules = [{"matches": [{"path": {"value": path}}], "backendRefs": backends}]
         team.create(
             "httproutes", name, labels={"ray.io/cluster-name": "mine"}, spec={"rules": rules}, status=accepted
         )
+
+    for name, path in {"mine": "/ray/mine", "other": "/ray/mine-too", "fallback": "/"}.items():
+        http_route(name, path)
     assert addresses.published(Api(options_of(team)), cluster) == ["https://localhost/ray/mine"]
+    http_route("catcher", "/ray/mine/api")
+    assert addresses.published(Api(options_of(team)), cluster) == []
 
 
 def test_a_dashboard_that_asks_for_no_login_gets_none(cluster, team, recorder):
@@ -189,3 +207,13 @@ def test_a_dashboard_out_of_reach_says_why(cluster, team, recorder):
     route(team, "mine", "mine-head-svc", recorder.host)
     with pytest.raises(DTrainError, match=r"(?s)dashboard of the cluster mine .* not trusted.*--ca"):
         reach(Api(options), options, cluster)
+    with pytest.raises(DTrainError, match="not trusted"):  # and not an empty list
+        discover(Api(options), options, None)
+
+
+def test_a_cluster_that_kuberay_gave_up_on_is_not_said_to_have_expired(team, kubernetes):
+    del kubernetes.operator.habits[team.name]
+    ending = {"jobDeploymentStatus": "Failed", "jobStatus": "RUNNING", "message": "the head is gone"}
+    team.create("rayjobs", "dtrain-a", spec={}, status=ending)
+    said = OwnCluster(Api(options_of(team)), "a").why_gone({"lifetime": {"grace": 60}})
+    assert said == "KubeRay removed the job's cluster: the head is gone"

@@ -78,6 +78,12 @@ def test_a_cluster_that_does_not_start_says_why_and_is_removed(refusal, team):
     assert team.clusters() == []
 
 
+def test_a_lost_reply_makes_one_cluster(cluster, team, kubernetes):
+    kubernetes.gateways.lose_reply_to = "/rayclusters$"
+    assert "is ready" in cluster("up", "trainers").stdout
+    assert (team.clusters(), kubernetes.gateways.lose_reply_to) == (["trainers"], None)
+
+
 def theirs(team, name, image="localhost/ray:1", gpus=0):
     container = {"name": "ray", "image": image, "resources": {"limits": {"nvidia.com/gpu": gpus}}}
     spec = {"headGroupSpec": {"template": {"spec": {"containers": [container]}}}, "workerGroupSpecs": []}

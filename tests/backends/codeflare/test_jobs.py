@@ -103,6 +103,21 @@ def test_a_job_in_a_queue_says_so_and_can_be_cancelled(team, kubernetes, elsewhe
     assert team.clusters() == []
 
 
+def test_a_token_that_expires_in_the_queue_does_not_cost_the_job_its_place(team, kubernetes, monkeypatch):
+    team.create("localqueues", "usual")
+    team.habits.full_queues.add("usual")
+    job = submit("pass", **team.flags, queue="usual")
+    until(lambda: "not admitted" in status(job)["activity"])
+    place = team.get("rayjobs", f"dtrain-{job.id}")["metadata"]["uid"]
+    with monkeypatch.context() as patch:
+        patch.setattr(kubernetes.gateways, "tokens_have_expired", True)
+        until(lambda: re.match("lost contact: .* has expired", status(job)["activity"]))
+    until(lambda: "not admitted" in status(job)["activity"] or job.error)
+    assert not job.error and team.get("rayjobs", f"dtrain-{job.id}")["metadata"]["uid"] == place
+    job.cancel()
+    assert team.clusters() == []
+
+
 @pytest.fixture
 def on_its_own(team):
     """All of one shape, so that Ray is started once. With no Route, they go through the API server."""

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.backends.ray.depots import finished_in
+from jupyter_dtrain import storage
 from jupyter_dtrain.backends.ray.jobs import StagedJobs
 from tests.harnesses.ray import TOKEN, Ingress
 from tests.standins.s3 import SECRET, s3_server
@@ -46,6 +46,15 @@ def test_a_wrong_or_missing_token_fails_the_job(run, store, monkeypatch):
     assert "refused the token" in failure_of(job)
     assert not [file for file in store.home.rglob("*.json") if "not-the-token" in file.read_text()]
     job.delete()
+
+
+def test_secrets_are_sent_last_and_expire_even_if_the_sender_is_killed(run, ray_ingress, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
+    job = run("print(os.environ['HUB_TOKEN'][::-1])", secret="HUB_TOKEN").wait()
+    assert job.logs(0) == "3210-hsifdrows\n"
+    calls = [call for call in ray_ingress.seen if "/api/packages/" in call[1]]
+    _, secrets = [path for method, path in calls if method == "PUT"]
+    assert calls[1:3] == [("GET", secrets), ("PUT", secrets)]  # asking about a package sets it to expire
 
 
 def test_nodes_are_spread_and_no_line_is_taken_for_a_duplicate(run, shared_ray, monkeypatch):
@@ -125,14 +134,14 @@ def test_the_output_can_be_read_from_staging_alone(run, store, tmp_path, monkeyp
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         job = run("print('kept')", staging="s3://bucket/runs").wait()
-        [found] = finished_in("s3://bucket/runs", None)
-        assert (found["record"]["id"], found["state"]) == (job.id, "succeeded")
+        request = {"staging": "s3://bucket/runs"}
         with type(store)(tmp_path / "elsewhere").draft(job.id) as draft:
-            StagedJobs().adopt(draft.site, found["record"]["request"])
-            assert StagedJobs().status(draft.site, found["record"]["request"]).over
+            assert StagedJobs().holds(draft.site, request)
+            StagedJobs().adopt(draft.site, request)
+            assert StagedJobs().status(draft.site, request).over
             assert "kept" in next(draft.site.out.glob("events/*/*.jsonl")).read_text()
         job.delete()
-        assert finished_in("s3://bucket/runs", None) == []
+        assert not storage.Location("s3://bucket/runs").sizes()
 
 
 def test_jobs_that_others_submitted(shared_ray, where):
@@ -148,6 +157,13 @@ def test_jobs_that_others_submitted(shared_ray, where):
     assert dtrain.get_job("theirs").state == "cancelled"
     command("delete", "theirs", *where)
     assert dashboard.job("theirs") is None
+
+    adopted = dtrain.get_job("broken")
+    dashboard.delete("broken")
+    dashboard.submit({"submission_id": "broken", "entrypoint": "echo another job of that name"})
+    until(lambda: dashboard.job("broken")["end_time"])
+    adopted.delete()
+    assert dashboard.job("broken")["status"] == "SUCCEEDED"
 
 
 def test_doctor(where):

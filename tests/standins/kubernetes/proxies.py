@@ -93,6 +93,7 @@ class Gateways:
     def __init__(self, plane, dashboards):
         self._plane, self._dashboards = plane, dashboards
         self.lose_reply_to = None  # a pattern for the path of one POST
+        self.tokens_have_expired = False
         self.router = Server(self._losing(self._route), plane)
         self.api = Server(self._losing(self._pass_on), plane)
 
@@ -118,6 +119,8 @@ class Gateways:
     def _pass_on(self, call):
         proxied = re.fullmatch(r"/api/v1/namespaces/([^/]+)/services/(.+?)-head-svc:\w+/proxy(.*)", call.path)
         headers = call.without("content-length").without("accept-encoding").without("host").headers
+        if self.tokens_have_expired:  # the API server's file of tokens can't change while it runs
+            headers["authorization"] = "Bearer expired"
         body = None if proxied else call.body
         reply = self._plane.pool.request(call.method, self._plane.server + call.path, body, headers=headers)
         if proxied and reply.status not in (401, 403):
