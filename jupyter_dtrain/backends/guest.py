@@ -125,6 +125,7 @@ class Mirror:
                     file.seek(offset)
                     file.write(data)
         self._file.parent.mkdir(exist_ok=True)
-        self._file.with_suffix("").write_text(json.dumps({"next": self._next + 1, "state": vars(state)}))
-        self._file.with_suffix("").replace(self._file)
+        draft = self._file.with_suffix(".draft")
+        draft.write_text(json.dumps({"next": self._next + 1, "state": vars(state)}))
+        draft.replace(self._file)
         self._next, self._state = self._next + 1, state

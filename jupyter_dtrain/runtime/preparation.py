@@ -18,6 +18,7 @@ from .post import Post
 from .workspace import Workspace
 
 Run = Callable[[Sequence[str], Mapping[str, str]], int]  # a command, to its end, with its output logged
+_KERNELS_CLUSTER = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_MODE", "DASK_SCHEDULER_ADDRESS")
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
@@ -38,7 +39,12 @@ class Preparation:
         )
         self._credentials = data.take_lent_credentials()
         self.python = sys.executable
-        self._given = {**os.environ, **workspace.shipped_env, **launch.nodes[post.node].env, **launch.env}
+        shipped = {
+            name: value
+            for name, value in workspace.shipped_env.items()
+            if not (launch.hosted and name in _KERNELS_CLUSTER)
+        }
+        self._given = {**os.environ, **shipped, **launch.nodes[post.node].env, **launch.env}
         self.env = self._environment()
 
     def carry_out(self) -> None:

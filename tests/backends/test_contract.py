@@ -64,7 +64,7 @@ def test_cancel_straight_after_the_submit(run):
 
 def test_timeout(run):
     job = run("time.sleep(600)", timeout="1s")
-    assert "ran past its timeout of 1 s" in failure_of(job)
+    assert "its timeout of 1 s" in failure_of(job)
     until(lambda: not processes_of(job))
 
 

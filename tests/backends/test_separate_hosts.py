@@ -59,7 +59,11 @@ class Lab:
 
 def start_ray(folder, head, workers, start):
     sizes = {"gpus": 0, "object_store_memory": 200_000_000}
-    dashboard = {"is_head": True, "dashboard_port": 8265, "dashboard_modules": ("JobHead", "StateHead")}
+    dashboard = {
+        "is_head": True,
+        "dashboard_port": 8265,
+        "dashboard_modules": ("JobHead", "NodeHead", "StateHead"),
+    }
     for host in (head, *workers):
         traits = {"cpus": 0, **dashboard} if host is head else {"cpus": 1}
         node = RayNode(folder, host.address, head.address, 6379, **sizes, **traits)

@@ -75,7 +75,11 @@ def _wrap_client(client_class: Any) -> None:
 
     client_class.__init__ = __init__
     client_class.shutdown = client_class.close  # the cluster is not the code's to end
-    # Each client would repeat `distributed.print` and `warn`, whoever's task it was. Ours are in the log.
+    silence_echoes(client_class)
+
+
+def silence_echoes(client_class: Any) -> None:
+    """Each client would repeat `distributed.print` and `warn`, whoever's task it was. Ours are in the log."""
     for topic in ("print", "warn"):
         client_class._default_event_handlers.pop(topic, None)
 

@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any, TextIO
 
+from .dask_driver import silence_echoes
 from .dask_nodes import DaskProcess
 from .members import LEFT_ALONE
 
@@ -40,6 +41,7 @@ async def _serve(process: DaskProcess) -> None:
     logging.getLogger("distributed").setLevel(logging.WARNING)
     # A task's exception is the driver's to report, or to handle.
     logging.getLogger("distributed.worker").addFilter(lambda record: "Compute Failed" not in str(record.msg))
+    silence_echoes(distributed.Client)  # tasks make clients too
     common: dict[str, Any] = {
         "host": process.address,
         "protocol": process.protocol,

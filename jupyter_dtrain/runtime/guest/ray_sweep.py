@@ -20,6 +20,9 @@ def main() -> None:
     client.internal_kv_del(f"{job_id}/".encode(), True, b"dtrain")
     for folder in (logs / "dtrain" / job_id, *home.parent.glob(f"_ray_pkg_dtrain{job_id}*"), home):
         shutil.rmtree(folder, ignore_errors=True)
+    for package in (f"_ray_pkg_dtrain{job_id}*", home.name):
+        for lock in home.parent.glob(f"{package}.zip.lock"):
+            lock.unlink()
     for name in (f"dtrain-{job_id}", order["own_name"]):
         for log in (*logs.glob(f"job-driver-{name}.log*"), *logs.glob(f"jobs/supervisor-{name}.log*")):
             log.unlink()

@@ -10,6 +10,7 @@ import fcntl
 import itertools
 import json
 import os
+import select
 import shutil
 import subprocess
 import sys
@@ -58,16 +59,21 @@ def outfit(offer: str, name: str, source: str, address: str) -> dict[str, Any]:
             (folder / "draft.py").replace(folder / "worker.py")
             # It holds the lock too, and outlives a worker that Ray gives up on.
             command = [sys.executable, str(folder / "worker.py"), offer, address, str(lock.fileno())]
-            with open(folder / "log", "wb") as log:
-                keeper = subprocess.Popen(
-                    command, stdout=log, stderr=log, pass_fds=[lock.fileno()], start_new_session=True
-                )
-            while not (folder / READY).exists():
-                if keeper.poll() is not None:
-                    return {"error": f"the job's files could not be fetched\n{_last_words(folder)}"}
-                time.sleep(0.05)
+            if not _start_keeper(command, folder, lock.fileno()):
+                return {"error": f"the job's files could not be fetched\n{_last_words(folder)}"}
             fcntl.flock(lock, fcntl.LOCK_UN)
     return dict(json.loads((folder / READY).read_bytes()))
+
+
+def _start_keeper(command: list[str], folder: Path, lock: int) -> bool:
+    """Whether it has lived to announce anything."""
+    gone, alive = os.pipe()
+    with open(folder / "log", "wb") as log, open(gone, "rb") as pulse:
+        with open(alive, "wb"):
+            subprocess.run(command, stdout=log, stderr=log, pass_fds=[lock, alive], start_new_session=True)
+        while not ((folder / READY).exists() or select.select([pulse], [], [], 0.05)[0]):
+            pass
+    return (folder / READY).exists()
 
 
 def announce(folder: Path, ready: dict[str, Any]) -> None:
@@ -121,5 +127,5 @@ def _keep(folder: Path, offer: str, address: str, lock: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and not os.fork():  # as an orphan, since a Ray worker kills its children as it ends
     _keep(Path(__file__).parent, sys.argv[1], sys.argv[2], int(sys.argv[3]))

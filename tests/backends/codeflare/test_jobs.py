@@ -64,7 +64,7 @@ def test_a_running_cluster_is_not_altered_and_no_decoy_is_called(
         cell = "print(os.environ['T'], os.environ['T'][::-1])"
         line = " ".join(words(on_codeflare.flags))
         kernel.run(f"%%dtrain submit {line} --secret T=hub/token --wait --as job\n{cell}")
-        kernel.run("assert job.logs() == '*** 3210-hsifdrows\\n', job.logs()")
+        kernel.run("assert job.logs(0) == '*** 3210-hsifdrows\\n', job.logs()")
         kernel.run("assert before == (dict(os.environ), logging.root.level, logging.root.handlers)")
         kernel.run("assert not {'codeflare_sdk', 'kubernetes', 'ray'} & sys.modules.keys()")
     assert decoy.calls == []

@@ -151,7 +151,7 @@ def test_jobs_that_others_submitted(shared_ray, where):
     until(lambda: "working\n" in dashboard.job_log("theirs") and dashboard.job("broken")["end_time"])
     listed = {each["name"]: each["state"] for each in json.loads(command("list", "--json", *where).stdout)}
     assert (listed["theirs"], listed["broken"]) == ("running", "failed")
-    assert "working" in command("logs", "theirs", *where).stdout.splitlines()
+    assert "[rank 0] working" in command("logs", "theirs", *where).stdout.splitlines()
     assert "ended with code 3" in command("status", "broken", *where, check=False).stdout
     command("cancel", "theirs", *where)
     assert dtrain.get_job("theirs").state == "cancelled"

@@ -29,7 +29,7 @@ def test_it_has_the_jobs_nodes_and_goes_without_a_follower(project, run, shared_
     mode, folder = job.logs(1).split()
     assert mode == "token"
     assert [process.name() for process in _processes_in(folder)].count("raylet") == 2
-    # The machine now has two clusters, and each job must keep to its own.
+    # The machine now has two clusters, and the kernel names a third. Each job must keep to its own.
     neighbour = run("print(os.environ['RAY_ADDRESS'])", framework="ray").wait()
     assert neighbour.logs(0).split() == [shared_ray.machines[0].node.cluster_address]
     kill_follower(job.id)
