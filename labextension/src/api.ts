@@ -1,0 +1,208 @@
+/** The client of the server extension. docs/rest-api.md describes each route. */
+
+import { URLExt } from '@jupyterlab/coreutils';
+import { ServerConnection } from '@jupyterlab/services';
+
+export type State = 'pending' | 'running' | 'succeeded' | 'failed' | 'cancelled' | 'damaged';
+
+export interface Job {
+  id: string;
+  name: string;
+  state: State;
+  activity: string;
+  backend: string;
+  link: string | null;
+  framework: string;
+  shape: string;
+  /** In ISO 8601. Null only for a damaged job. */
+  submitted_at: string | null;
+  started_at: string | null;
+  ended_at: string | null;
+  metrics: Record<string, number>;
+  error: string | null;
+  notebook: string | null;
+  cell_id: string | null;
+}
+
+export interface JobDetail extends Job {
+  ranks: { rank: number; node: number; role: string; state: string }[];
+  nodes: { node: number; role: string; procs: number }[];
+  pull: string[];
+  notes: string[];
+  warnings: string[];
+  log_lines: number;
+  artifact_count: number;
+  receipt: string[];
+  failure: { summary: string; traceback: string; hint: string } | null;
+}
+
+export type JobQuery = { search?: string; state?: string; backend?: string; offset?: number; limit?: number };
+
+export interface JobPage {
+  jobs: Job[];
+  total: number;
+  counts: Partial<Record<State, number>>;
+  backends: string[];
+  /** The server's clock, in seconds. */
+  now: number;
+}
+
+export type LogQuery = { before?: string; after?: string; rank?: number; search?: string };
+
+export interface LogPage {
+  pieces: { source: string; text: string }[];
+  before: string | null;
+  after: string;
+  more: boolean;
+}
+
+export interface Curve {
+  name: string;
+  steps: number[];
+  values: (number | null)[];
+}
+
+export interface CodeFile {
+  path: string;
+  label: string;
+  text: string;
+  truncated: boolean;
+}
+
+export interface Artifact {
+  path: string;
+  size: number;
+}
+
+export interface Cluster {
+  place: string;
+  backend: string;
+  name: string;
+  state: string;
+  shape: string;
+  activity: string;
+  link: string | null;
+  ours: boolean;
+}
+
+export interface Clusters {
+  clusters: Cluster[];
+  problems: { place: string; backend: string; message: string }[];
+}
+
+/** Its message is fit to show. The status is 0 when the server gave no answer. */
+export class ApiError extends Error {
+  constructor(
+    readonly status: number,
+    message: string,
+  ) {
+    super(message);
+  }
+}
+
+type Query = Record<string, string | number | undefined>;
+
+const UNREACHABLE = "The Jupyter server can't be reached. Jobs go on without it.";
+
+export class Api {
+  constructor(private readonly settings: ServerConnection.ISettings) {}
+
+  jobs(query: JobQuery = {}, signal?: AbortSignal): Promise<JobPage> {
+    return this.get(['jobs'], query, signal);
+  }
+
+  job(id: string, signal?: AbortSignal): Promise<JobDetail> {
+    return this.get(['jobs', id], {}, signal);
+  }
+
+  async cancel(id: string): Promise<void> {
+    await this.request(['jobs', id, 'cancel'], {}, { method: 'POST' });
+  }
+
+  async delete(id: string): Promise<void> {
+    await this.request(['jobs', id], {}, { method: 'DELETE' });
+  }
+
+  card(id: string, signal?: AbortSignal): Promise<Record<string, unknown>> {
+    return this.get(['jobs', id, 'card'], {}, signal);
+  }
+
+  logs(id: string, query: LogQuery = {}, signal?: AbortSignal): Promise<LogPage> {
+    return this.get(['jobs', id, 'logs'], query, signal);
+  }
+
+  curves(id: string, signal?: AbortSignal): Promise<{ curves: Curve[]; complete: boolean }> {
+    return this.get(['jobs', id, 'curves'], {}, signal);
+  }
+
+  code(id: string, signal?: AbortSignal): Promise<{ files: CodeFile[] }> {
+    return this.get(['jobs', id, 'code'], {}, signal);
+  }
+
+  artifacts(
+    id: string,
+    query: { offset?: number; limit?: number } = {},
+    signal?: AbortSignal,
+  ): Promise<{ artifacts: Artifact[]; total: number }> {
+    return this.get(['jobs', id, 'artifacts'], query, signal);
+  }
+
+  /** For a link, which can't send headers: JupyterHub wants the XSRF token even on a GET. */
+  artifactUrl(id: string, path: string): string {
+    const _xsrf = /(?:^|; )_xsrf=([^;]*)/.exec(document.cookie)?.[1];
+    return this.url(['jobs', id, 'artifacts', ...path.split('/')], { _xsrf });
+  }
+
+  clusters(signal?: AbortSignal): Promise<Clusters> {
+    return this.get(['clusters'], {}, signal);
+  }
+
+  async clusterDown(place: string, name: string): Promise<void> {
+    await this.request(['clusters', place, name], {}, { method: 'DELETE' });
+  }
+
+  private async get<T>(path: string[], query: Query, signal?: AbortSignal): Promise<T> {
+    const response = await this.request(path, query, { signal });
+    return (await response.json().catch(unreachable)) as T;
+  }
+
+  private async request(path: string[], query: Query, init: RequestInit): Promise<Response> {
+    const url = this.url(path, query);
+    const response = await ServerConnection.makeRequest(url, init, this.settings).catch(unreachable);
+    if (!response.ok) {
+      throw new ApiError(response.status, await explain(response));
+    }
+    return response;
+  }
+
+  private url(path: string[], query: Query): string {
+    // Escaping leaves these as they are, and they would lead to another route.
+    if (path.some(part => /^\.{0,2}$/.test(part))) {
+      throw new ApiError(404, `There is no ${path.join('/')}.`);
+    }
+    const given = Object.entries(query).filter(([, value]) => value !== undefined);
+    const search = new URLSearchParams(given.map(([name, value]) => [name, String(value)])).toString();
+    const root = URLExt.join(this.settings.baseUrl, 'dtrain/api');
+    return `${root}/${path.map(encodeURIComponent).join('/')}${search && '?'}${search}`;
+  }
+}
+
+function unreachable(): never {
+  throw new ApiError(0, UNREACHABLE);
+}
+
+async function explain(response: Response): Promise<string> {
+  const { status } = response;
+  const body = (await response.json().catch(() => null)) as { message?: unknown } | null;
+  if (status === 401 || status === 403) {
+    return 'The Jupyter server refused this. Reload the page to log in again.';
+  }
+  if (typeof body?.message === 'string' && body.message) {
+    return body.message;
+  }
+  if (status === 404) {
+    return 'The server extension is off. Run `jupyter server extension enable jupyter_dtrain`, and restart Jupyter.';
+  }
+  // From a proxy, such as JupyterHub's, whose server has gone.
+  return [424, 502, 503, 504].includes(status) ? UNREACHABLE : `The Jupyter server failed with ${status}.`;
+}

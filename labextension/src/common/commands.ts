@@ -1,0 +1,7 @@
+/** The commands through which the card, the sidebar and the job view meet. Each takes `{ id }`. */
+export const JobCommand = {
+  open: 'dtrain:open-job',
+  cancel: 'dtrain:cancel-job',
+  delete: 'dtrain:delete-job',
+  showCell: 'dtrain:show-cell',
+} as const;

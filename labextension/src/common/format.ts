@@ -1,0 +1,59 @@
+/** Times and numbers, worded as on the card. */
+
+import type { Job } from '../api';
+
+const UNITS = ['B', 'kB', 'MB', 'GB', 'TB'];
+
+/** A length of time in its two largest units, such as `42s`, `3m 07s` or `2d 4h`. */
+export function formatDuration(seconds: number): string {
+  if (seconds < 9.95) {
+    return `${Math.max(0, seconds).toFixed(1)}s`;
+  }
+  const whole = Math.round(seconds);
+  const [days, hours, minutes] = [whole / 86400, (whole / 3600) % 24, (whole / 60) % 60].map(Math.floor);
+  const padded = (count: number) => String(count).padStart(2, '0');
+  if (days) {
+    return `${days}d ${hours}h`;
+  }
+  if (hours) {
+    return `${hours}h ${padded(minutes)}m`;
+  }
+  return minutes ? `${minutes}m ${padded(whole % 60)}s` : `${whole}s`;
+}
+
+/** How long the job has run or, until it starts, waited. */
+export function formatElapsed(job: Job): string {
+  const start = job.started_at ?? job.submitted_at;
+  if (!start) {
+    return '';
+  }
+  const seconds = ((job.ended_at ? Date.parse(job.ended_at) : Date.now()) - Date.parse(start)) / 1000;
+  return job.ended_at || seconds > 10 ? formatDuration(seconds) : `${Math.max(0, Math.floor(seconds))}s`;
+}
+
+/** How long ago, in one unit, such as `just now` or `5m ago`. */
+export function formatAge(moment: string | null): string {
+  if (!moment) {
+    return '';
+  }
+  const seconds = (Date.now() - Date.parse(moment)) / 1000;
+  return seconds < 60 ? 'just now' : `${formatDuration(seconds).split(' ')[0]} ago`;
+}
+
+export function formatNumber(value: number): string {
+  const size = Math.abs(value);
+  if (size >= 1000 && size < 1e9) {
+    return Math.round(value).toLocaleString('en-US');
+  }
+  const rounded = Number(value.toPrecision(4));
+  return size >= 1e9 || (size > 0 && size < 1e-4) ? rounded.toExponential() : String(rounded);
+}
+
+export function formatSize(bytes: number): string {
+  const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), UNITS.length - 1);
+  return `${Number((bytes / 1000 ** power).toFixed(1))} ${UNITS[power]}`;
+}
+
+export function counted(count: number, noun: string): string {
+  return `${count.toLocaleString('en-US')} ${noun}${count === 1 ? '' : 's'}`;
+}

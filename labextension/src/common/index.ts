@@ -1,0 +1,4 @@
+export * from './commands';
+export * from './format';
+export * from './message';
+export * from './states';

@@ -1,0 +1,102 @@
+"""A real JupyterLab and Notebook 7, installed from a wheel, under a base URL as on JupyterHub."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import requests
+
+from tests.support.installing import copy_checkout, install, lend_node_modules, run
+from tests.support.jobs import until
+
+SETTINGS = {
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "@jupyterlab/apputils-extension/themes": {"theme": "JupyterLab Light"},
+    "@jupyterlab/docmanager-extension/plugin": {"autosave": False},
+}
+
+
+class Server:
+    def __init__(self, folder):
+        self.root, self.home, self.log = folder / "project", folder / "home", folder / "server.log"
+        self.store = self.home / "dtrain"
+        self.token = secrets.token_hex()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self._port}/user/me/"
+        self.root.mkdir()
+        self.home.mkdir()
+        self.reset_settings()
+        self._python = _install_wheel(folder)
+        self._environment = self._isolated_environment(folder / "env")
+
+    def start(self):
+        options = {
+            "ServerApp.ip": "127.0.0.1",
+            "ServerApp.port": self._port,
+            "ServerApp.port_retries": 0,
+            "ServerApp.base_url": "/user/me/",
+            "ServerApp.allow_root": True,
+            "ServerApp.jpserver_extensions": "notebook=True",
+            "LabApp.expose_app_in_browser": True,
+            "LabApp.extension_manager": "readonly",
+            "JupyterNotebookApp.expose_app_in_browser": True,
+        }
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(
+                [self._python, "-m", "jupyterlab", "--no-browser", *flags],
+                cwd=self.root,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        until(self._answers)
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait()
+
+    def request(self, method, path, **options):
+        headers = {"Authorization": f"token {self.token}"}
+        return requests.request(method, self.url + path, headers=headers, timeout=60, **options)
+
+    def reset_settings(self):
+        for plugin, settings in SETTINGS.items():
+            path = self.home / ".jupyter/lab/user-settings" / f"{plugin}.jupyterlab-settings"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(settings))
+
+    def _answers(self):
+        assert self._process.poll() is None, self.log.read_text()
+        try:
+            return self.request("GET", "api/status").ok
+        except requests.ConnectionError:
+            return False
+
+    def _isolated_environment(self, prefix):
+        borrowed = Path(sys.prefix, "share/jupyter")
+        ours = ("JUPYTER", "IPYTHON", "XDG_", "DTRAIN_")
+        return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {
+            "HOME": str(self.home),
+            "DTRAIN_HOME": str(self.store),
+            "DTRAIN_STOP_GRACE": "0.5",
+            "JUPYTER_TOKEN": self.token,
+            "JUPYTER_PATH": os.pathsep.join([str(prefix / "share/jupyter"), str(borrowed)]),
+            "JUPYTERLAB_DIR": str(borrowed / "lab"),
+        }
+
+
+def _install_wheel(folder):
+    source = copy_checkout(folder / "source")
+    lend_node_modules(source)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"DTRAIN_REQUIRE_SIDEBAR": "1", "PATH": path}
+    run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", cwd=source, env=environment)
+    [wheel] = source.glob("dist/*.whl")
+    return install(wheel, folder / "env")

@@ -1,0 +1,51 @@
+"""The package as users get it: built from a copy of the checkout, and installed outside it."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import hatch_build
+from tests.support.jobs import require
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def copy_checkout(source):
+    """Its files, changes included."""
+    git = require("git", "apt-get install git")
+    for name in run(git, "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).splitlines():
+        if (CHECKOUT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, source / name)
+    return source
+
+
+def lend_node_modules(source):
+    """Since tests have no network."""
+    if problem := hatch_build.node_problem():
+        pytest.skip(f"The JupyterLab extension can't be built: {problem}")
+    if not hatch_build.has_current_packages(CHECKOUT):
+        pytest.skip("node_modules is missing or out of date. Install it with: npm ci")
+    (source / "node_modules").symlink_to(CHECKOUT / "node_modules")
+
+
+def install(requirement, environment, *flags, **options):
+    """Into a new environment, whose Python is returned."""
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    [packages] = environment.glob("lib/*/site-packages")
+    # The dependencies are borrowed. The checkout is not among them.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = environment / "bin" / "python"
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile"]
+    run(python, "-m", "pip", "install", *offline, *flags, requirement, **options)
+    return python
