@@ -75,6 +75,10 @@ def __dir__() -> list[str]:
     return __all__
 
 
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": f"{__name__}.server"}]
+
+
 def load_ipython_extension(shell: Any) -> None:
     from .views.magics import load
 

@@ -40,6 +40,14 @@ def load(reference: str) -> type[Backend[Any]]:
     return backend
 
 
+def is_here(reference: str) -> bool:
+    """The Jupyter server's environment may lack a backend that a kernel's has."""
+    try:
+        return bool(load(reference))
+    except DTrainError:
+        return False
+
+
 def create(reference: str, options: Mapping[str, Any], credentials: Mapping[str, str]) -> Backend[Any]:
     """`credentials` are by the names of their variables."""
     backend, problems = load(reference), list[str]()

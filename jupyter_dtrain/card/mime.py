@@ -15,12 +15,12 @@ MIME_TYPE = "application/vnd.dtrain.job+json"
 _LOG_LINES = 20
 
 
-def mime_bundle(snapshot: Snapshot, *, traceback: bool = True) -> dict[str, Any]:
+def mime_bundle(snapshot: Snapshot, *, traceback: bool = True, for_lab: bool = False) -> dict[str, Any]:
     bundle: dict[str, Any] = {
         "text/html": render_html(snapshot, traceback=traceback),
         "text/plain": render_text(snapshot, traceback=traceback),
     }
-    if not _in_vs_code():  # where a type that it doesn't know can hide the HTML
+    if for_lab or not _in_vs_code():  # where a type that it doesn't know can hide the HTML
         bundle[MIME_TYPE] = {"id": snapshot.id, "snapshot": _as_json(snapshot)}
     return bundle
 

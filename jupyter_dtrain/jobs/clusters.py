@@ -8,6 +8,8 @@ from ..backends.base import Request, Say
 from ..errors import Refused
 from . import errands
 from .order import Order, Place
+from .places import KnownPlace
+from .store import Store
 
 
 def require_keeper(place: Place) -> None:
@@ -18,19 +20,35 @@ def require_keeper(place: Place) -> None:
         )
 
 
+def known(place: Place) -> KnownPlace:
+    options = {key: value for key, value in place.options.items() if key != "cluster"}
+    return KnownPlace(place.spec.backend, place.backend_class, options)
+
+
 def plan(order: Order, name: str) -> Request:
     return order.backend.plan_cluster(name, order.spec, order.pools)
 
 
-def bring_up(order: Order, name: str, *, wait: bool, say: Say) -> Cluster:
+def bring_up(store: Store, order: Order, name: str, *, wait: bool, say: Say) -> Cluster:
+    def tell(news: str) -> None:
+        known(order).remember(store)  # at once, since an interrupt leaves the cluster coming up
+        say(news)
+
     arguments = (plan(order, name), order.variables.secrets, wait)
-    cluster: Cluster = errands.call(order.backend_class, order.options, "cluster_up", *arguments, say=say)
+    cluster: Cluster = errands.call(order.backend_class, order.options, "cluster_up", *arguments, say=tell)
+    known(order).remember(store)
     return cluster
 
 
-def find(place: Place, name: str | None = None) -> list[Cluster]:
-    return list(errands.call(place.backend_class, place.options, "clusters", name))
+def find(store: Store, place: KnownPlace, name: str | None = None) -> list[Cluster]:
+    found = ask(place, name)
+    (place.remember if found else place.forget)(store)
+    return found
 
 
-def bring_down(place: Place, name: str, say: Say) -> None:
-    errands.call(place.backend_class, place.options, "cluster_down", name, say=say)
+def ask(place: KnownPlace, name: str | None = None) -> list[Cluster]:
+    return list(errands.call(place.backend_class, place.options, "clusters", name, python=place.python))
+
+
+def bring_down(place: KnownPlace, name: str, say: Say) -> None:
+    errands.call(place.backend_class, place.options, "cluster_down", name, say=say, python=place.python)

@@ -21,6 +21,8 @@ def set_aside(backend_class: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def at_hand(backend_class: str, options: Mapping[str, Any]) -> dict[str, str]:
     """By the names of their variables: what was given for this server, else what the environment has."""
+    if not backends.is_here(backend_class):
+        return {}
     audience = _audience(backend_class, options)
     return {
         name: value

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from ..runtime.events import Event
 from ..snapshot import Curve
 from .printed import LONGEST_LINE, is_familiar, printed_metrics
 
@@ -26,14 +27,21 @@ _ENDING = 300  # characters at the end of a sampled chunk that are read all the 
 class Curves:
     """Where several ranks report one name, its curve is that of the lowest rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = MOST_CURVES, buckets: int = _BUCKETS) -> None:
+        self._most, self._buckets = most, buckets
         self._logged: dict[str, _Series] = {}
         self._printed: dict[str, _Series] = {}
         self._readers: dict[int, _LineReader] = {}
 
+    def add(self, event: Event) -> None:
+        if event["kind"] == "metrics":
+            self.logged(event["rank"], event["step"], event["values"])
+        elif event["kind"] == "log" and event["rank"] is not None:
+            self.printed(event["rank"], event["text"])
+
     def logged(self, rank: int, step: float | None, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            _record(self._logged, name[:_LONGEST_NAME], rank, step, value)
+            self._record(self._logged, name[:_LONGEST_NAME], rank, step, value)
 
     def printed(self, rank: int, text: str) -> None:
         if rank not in self._readers:  # higher ranks seldom own a curve, and there may be hundreds
@@ -43,7 +51,7 @@ class Curves:
                 if name not in self._printed and len(self._printed) >= _MOST_NAMES:
                     # Dumped settings look like metrics, and must not keep the real ones out.
                     del self._printed[min(self._printed, key=lambda known: self._printed[known].count)]
-                _record(self._printed, name, rank, step, value)
+                self._record(self._printed, name, rank, step, value)
 
     def curves(self) -> tuple[Curve, ...]:
         taken = {_spelling(name) for name in self._logged}
@@ -53,16 +61,17 @@ class Curves:
             if _spelling(name) not in taken and (series.count > 1 or is_familiar(name))
         }
         every = self._logged | printed
-        shown = sorted(every, key=lambda name: (name in printed, not is_familiar(name)))[:MOST_CURVES]
+        shown = sorted(every, key=lambda name: (name in printed, not is_familiar(name)))[: self._most]
         return tuple(Curve(name, series.points()) for name, series in every.items() if name in shown)
 
-
-def _record(table: dict[str, _Series], name: str, rank: int, step: float | None, value: float) -> None:
-    series = table.get(name)
-    if rank < series.rank if series else len(table) < _MOST_NAMES:
-        series = table[name] = _Series(rank)
-    if series and series.rank == rank:
-        series.add(step, value)
+    def _record(
+        self, table: dict[str, _Series], name: str, rank: int, step: float | None, value: float
+    ) -> None:
+        series = table.get(name)
+        if rank < series.rank if series else len(table) < _MOST_NAMES:
+            series = table[name] = _Series(rank, self._buckets)
+        if series and series.rank == rank:
+            series.add(step, value)
 
 
 def _spelling(name: str) -> str:
@@ -83,8 +92,8 @@ def _height(point: _Point) -> float:
 class _Series:
     """Keeps the lowest and highest of each run of points. When the buckets are used up, runs double."""
 
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, most_buckets: int) -> None:
+        self.rank, self._most_buckets = rank, most_buckets
         self.count = 0
         self._ends: list[_Point] = []  # the first point and the latest
         self._buckets: list[tuple[_Point, _Point]] = []
@@ -104,7 +113,7 @@ class _Series:
         if self.count % self._run:
             self._buckets[-1] = _extremes(*self._buckets[-1], point)
         else:
-            if len(self._buckets) == _BUCKETS:
+            if len(self._buckets) == self._most_buckets:
                 pairs = zip(self._buckets[::2], self._buckets[1::2], strict=True)
                 self._buckets, self._run = [_extremes(*left, *right) for left, right in pairs], self._run * 2
             self._buckets.append((point, point))

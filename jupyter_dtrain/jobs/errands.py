@@ -1,11 +1,13 @@
 """Backend calls outside a job's life, such as `delete` and `doctor`, made in a short-lived process.
 
-SDKs are slow to import and change process-wide state, so they stay out of the kernel.
+SDKs are slow to import and change process-wide state, so they stay out of the kernel. Answers come as JSON,
+since the Jupyter server calls too, and it unpickles nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import pickle
 import subprocess
@@ -16,11 +18,15 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from .. import backends
-from ..backends.base import Say
+from ..backends.base import Check, Cluster, Say
 from ..boot import command_for
 from ..errors import DTrainError, Refused
+from ..runtime.launch import with_tuples
 from . import credentials
 from .folder import JobFolder
+
+_CLASSES = {each.__name__: each for each in (Check, Cluster)}
+_ERRORS = {"refused": Refused, "error": DTrainError}
 
 
 def for_job(folder: JobFolder, method: str, *arguments: Any) -> Any:
@@ -39,30 +45,39 @@ def call(
 ) -> Any:
     """With `say`, the method is given one as its last argument. `python` is an interpreter with the SDK."""
     backend = (backend_class, options, credentials.at_hand(backend_class, options))
-    if not backends.load(backend_class).remote:
+    if backends.is_here(backend_class) and not backends.load(backend_class).remote:
         return getattr(backends.create(*backend), method)(*arguments, *filter(None, [say]))
     command, pipe = command_for(__name__, python=python if os.path.exists(python) else ""), subprocess.PIPE
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True) as helper:
             assert helper.stdin and helper.stdout
-            with contextlib.suppress(BrokenPipeError, EOFError), contextlib.closing(helper.stdin):
-                _send(helper.stdin, (backend, method, arguments, bool(say)))
-                while True:
-                    kind, content = pickle.load(helper.stdout)
-                    if kind == "error":
-                        raise content
+            with contextlib.suppress(BrokenPipeError), contextlib.closing(helper.stdin):
+                pickle.dump((backend, method, arguments, bool(say)), helper.stdin)
+                helper.stdin.flush()
+                while helper.stdout.peek(1).startswith(b"["):  # type: ignore[attr-defined]
+                    kind, content = json.loads(helper.stdout.readline(), object_hook=_decode)
+                    if kind in _ERRORS:
+                        raise _ERRORS[kind](content)
                     if kind == "answer":
                         return content
                     if say:
                         say(content)
+                if helper.stdout.read(1):
+                    raise DTrainError(f"{command[0]} has an older jupyter-dtrain. Upgrade it there.")
         log.seek(0)
         last_words = "".join(log.read().strip().splitlines()[-1:]) or "it was killed"
     raise DTrainError(f"The backend could not {method.replace('_', ' ')}: {last_words}")
 
 
-def _send(pipe: IO[bytes], message: object) -> None:
-    pickle.dump(message, pipe)
+def _send(pipe: IO[bytes], kind: str, content: object) -> None:
+    message = json.dumps([kind, content], default=lambda each: {"$class": type(each).__name__, **vars(each)})
+    pipe.write(f"{message}\n".encode())
     pipe.flush()
+
+
+def _decode(fields: dict[str, Any]) -> Any:
+    known = _CLASSES.get(fields.pop("$class", None))
+    return known(**with_tuples(fields)) if known else fields
 
 
 def _end_with_caller() -> None:
@@ -75,8 +90,8 @@ def main() -> None:
         os.dup2(2, 1)  # SDKs print
         backend, method, arguments, talks = pickle.load(sys.stdin.buffer)
         threading.Thread(target=_end_with_caller, daemon=True).start()
-        say = [lambda text: _send(reply, ("news", text))] if talks else []
+        say = [lambda text: _send(reply, "news", text)] if talks else []
         try:
-            _send(reply, ("answer", getattr(backends.create(*backend), method)(*arguments, *say)))
-        except DTrainError as error:  # as a plain one, or the caller would import the SDK in order to load it
-            _send(reply, ("error", (Refused if isinstance(error, Refused) else DTrainError)(str(error))))
+            _send(reply, "answer", getattr(backends.create(*backend), method)(*arguments, *say))
+        except DTrainError as error:
+            _send(reply, "refused" if isinstance(error, Refused) else "error", str(error))

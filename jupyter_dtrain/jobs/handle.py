@@ -78,12 +78,16 @@ class Handle:
         if self._owner:
             self._owner.close()
 
-    def log_reader(self, rank: int | None = None, *, tracebacks: bool = True) -> LogReader:
+    def output(self) -> Path:
+        """The folder that its events are arriving in."""
         self._reviver.ensure_follower()
+        return self.folder.site.out
+
+    def log_reader(self, rank: int | None = None, *, tracebacks: bool = True) -> LogReader:
         ranks = self.folder.launch.world_size
         if rank is not None and rank not in range(ranks):
             raise DTrainError(f"Job {self.id} has no rank {rank!r}. Its ranks are 0 to {ranks - 1}.")
-        return LogReader(self.folder.site.out, rank, tracebacks=tracebacks)
+        return LogReader(self.output(), rank, tracebacks=tracebacks)
 
     def results(self, namespace: dict[str, Any]) -> Results:
         """Of a job that has ended."""

@@ -23,16 +23,17 @@ class LogReader:
     def read(self) -> Iterator[str]:
         """The pieces that have arrived since the last call."""
         for event in self._events.read():
-            if self._rank is None:
-                if not event.get("echo") and (text := self._text(event)):
-                    yield self._tagger.tag(source_of(event), text)
-            elif event.get("rank") == self._rank and (text := self._text(event)):
-                yield text
+            if text := text_of(event, self._rank, tracebacks=self._tracebacks):
+                yield self._tagger.tag(source_of(event), text) if self._rank is None else text
 
-    def _text(self, event: Event) -> str:
-        if event["kind"] == "failure" and self._tracebacks:
-            return f"{event.get('traceback') or event['summary']}\n"
-        return str(event["text"]) if event["kind"] == "log" else ""
+
+def text_of(event: Event, rank: int | None, *, tracebacks: bool = True) -> str:
+    """What an event adds to one rank's log, or to everyone's."""
+    if event.get("echo") if rank is None else event.get("rank") != rank:
+        return ""
+    if event["kind"] == "failure" and tracebacks:
+        return f"{event.get('traceback') or event['summary']}\n"
+    return str(event["text"]) if event["kind"] == "log" else ""
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:

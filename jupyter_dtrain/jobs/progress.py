@@ -38,13 +38,10 @@ class Progress:
 
     def add(self, event: Event) -> None:
         self._last_event_at = max(self._last_event_at, event["time"])
+        self._curves.add(event)
         match event["kind"]:
             case "log":
                 self._tail.feed(source_of(event), event["text"])
-                if event["rank"] is not None:
-                    self._curves.printed(event["rank"], event["text"])
-            case "metrics":
-                self._curves.logged(event["rank"], event["step"], event["values"])
             case "figure":
                 self.figures.append(event["png"])
             case "node":

@@ -7,6 +7,7 @@ import errno
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -48,6 +49,13 @@ class Store:
             return []
         except OSError as error:
             raise DTrainError(self._trouble(error)) from None
+
+    def changed_at(self) -> float:
+        """When a job was last added or removed."""
+        try:
+            return self._jobs.stat().st_mtime
+        except OSError:
+            return time.time()
 
     def newest_first(self, on_unreadable: Callable[[Unreadable], object] = id) -> list[JobFolder]:
         dated = []

@@ -19,10 +19,12 @@ from typing import Any
 
 Event = dict[str, Any]  # "n", "time", "kind", and the kind's own fields; readers add "node"
 
+Cursors = dict[str, list[int]]  # by stream: a segment, an offset in it, and the number of the event there
+
 SEGMENT_BYTES = 16 << 20
 BALLAST_BYTES = 256 << 10
 
-_DAMAGE = {"time": 0, "kind": "log", "rank": None, "text": "[a part of this log is damaged on disk]\n"}
+DAMAGE: Event = {"time": 0, "kind": "log", "rank": None, "text": "[a part of this log is damaged on disk]\n"}
 
 
 class Ballast:
@@ -40,6 +42,11 @@ class Ballast:
 
 def segment_path(stream: Path, number: int) -> Path:
     return stream / f"{number:06d}.jsonl"
+
+
+def streams_in(out: Path) -> list[str]:
+    names = sorted(os.listdir(out / "events")) if (out / "events").is_dir() else []
+    return [name for name in names if name.count("-") == 2]
 
 
 class EventWriter:
@@ -97,20 +104,19 @@ class EventWriter:
 class EventReader:
     """Yields each event once, in order of time. Each `read` goes on where the last one was left."""
 
-    def __init__(self, out: Path) -> None:
-        self._events = out / "events"
-        self._cursors: dict[str, list[int]] = {}  # stream: [segment, offset, the next event's number]
+    def __init__(self, out: Path, cursors: Cursors | None = None) -> None:
+        self._out = out
+        self.cursors = dict(cursors or {})
 
     def read(self) -> Iterator[Event]:
-        names = sorted(os.listdir(self._events)) if self._events.is_dir() else []
-        streams = [self._unread(name) for name in names if name.count("-") == 2]
+        streams = map(self._unread, streams_in(self._out))
         for event, name, cursor in heapq.merge(*streams, key=lambda entry: entry[0]["time"]):
-            self._cursors[name] = cursor
+            self.cursors[name] = cursor
             yield event
 
     def _unread(self, name: str) -> Iterator[tuple[Event, str, list[int]]]:
-        stream, node = self._events / name, int(name.split("-")[1])
-        segment, offset, expected = self._cursors.get(name, (0, 0, 0))
+        stream, node = self._out / "events" / name, int(name.split("-")[1])
+        segment, offset, expected = self.cursors.get(name, (0, 0, 0))
         while segment_path(stream, segment).exists():
             # Asked first: once there is a next segment, this one is complete.
             complete = segment_path(stream, segment + 1).exists()
@@ -120,9 +126,9 @@ class EventReader:
                     if not line.endswith(b"\n"):
                         break
                     offset += len(line)
-                    event = _parse(line)
+                    event = parse(line)
                     if event is None:
-                        event = _DAMAGE
+                        event = DAMAGE
                     elif event["n"] < expected:
                         continue
                     else:
@@ -133,7 +139,7 @@ class EventReader:
             segment, offset = segment + 1, 0
 
 
-def _parse(line: bytes) -> Event | None:
+def parse(line: bytes) -> Event | None:
     with contextlib.suppress(ValueError):
         event = json.loads(line)
         if isinstance(event, dict) and {"n", "time", "kind"} <= event.keys():

@@ -35,13 +35,14 @@ def run_cluster(session: Session, command: Command) -> None:
     Refused.raise_for(command.problems)
     assert session.place
     clusters.require_keeper(session.place)
+    place = clusters.known(session.place)
     if action == "list":
-        _list(clusters.find(session.place), as_json)
+        _list(clusters.find(session.store, place), as_json)
     elif action == "status":
-        _show(clusters.find(session.place, _named(session, session.place, action, name))[0], as_json)
+        _show(clusters.find(session.store, place, _named(session, session.place, action, name))[0], as_json)
     else:
         name = _named(session, session.place, action, name)
-        clusters.bring_down(session.place, name, _teller(name))
+        clusters.bring_down(place, name, _teller(name))
         print(f"Cluster {name} is down.")
 
 
@@ -73,7 +74,8 @@ def _up(session: Session, command: Command, name: str | None, as_json: bool) -> 
         print(dry_run.describe_cluster(order.spec.backend, clusters.plan(order, name)))
         return
     try:
-        cluster = clusters.bring_up(order, name, wait=order.control.waits(by_default=True), say=_teller(name))
+        waits = order.control.waits(by_default=True)
+        cluster = clusters.bring_up(session.store, order, name, wait=waits, say=_teller(name))
     except KeyboardInterrupt:
         raise Interrupted(
             f"Cluster {name} may still come up. To remove it: {session.command} cluster down {name} "

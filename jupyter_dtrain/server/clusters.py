@@ -1,0 +1,60 @@
+"""The clusters of every place that the store remembers. Asking starts an SDK, so answers are kept a while."""
+
+from __future__ import annotations
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..backends import Cluster
+from ..errors import DTrainError
+from ..jobs import clusters
+from ..jobs.lookup import NotFound
+from ..jobs.places import KnownPlace, known_places
+from ..jobs.store import Store
+
+_FRESH_SECONDS = 20
+
+
+class Clusters:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._answers: dict[str, tuple[float, list[Cluster] | DTrainError]] = {}
+
+    def describe(self) -> dict[str, Any]:
+        places = known_places(self._store)
+        with self._lock, ThreadPoolExecutor(4) as pool:
+            answers = list(pool.map(self._ask, places))
+        found: dict[object, dict[str, Any]] = {}
+        problems = []
+        for place, answer in zip(places, answers, strict=True):
+            where = {"place": place.key, "backend": place.backend}
+            if isinstance(answer, DTrainError):
+                problems.append({**where, "message": str(answer)})
+                continue
+            for cluster in answer:  # two places may be two ways to write one
+                found.setdefault((place.backend, cluster), {**where, **vars(cluster)})
+        return {"clusters": list(found.values()), "problems": problems}
+
+    def bring_down(self, key: str, name: str) -> None:
+        place = next((each for each in known_places(self._store) if each.key == key), None)
+        if not place:
+            raise NotFound(f"This server knows of no cluster {name} there.")
+        try:
+            clusters.bring_down(place, name, say=lambda news: None)
+        finally:
+            self._answers.clear()
+
+    def _ask(self, place: KnownPlace) -> list[Cluster] | DTrainError:
+        kept = self._answers.get(place.key)
+        if kept and time.monotonic() - kept[0] < _FRESH_SECONDS:
+            return kept[1]
+        answer: list[Cluster] | DTrainError
+        try:
+            answer = clusters.ask(place)
+        except DTrainError as error:
+            answer = error
+        self._answers[place.key] = time.monotonic(), answer
+        return answer

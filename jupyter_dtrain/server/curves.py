@@ -1,0 +1,53 @@
+"""Curves in more detail than a card's. Each request folds in only the events that are new."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from ..jobs.curves import Curves
+from ..runtime.events import EventReader
+
+_JOBS_KEPT = 16
+_MOST_CURVES = 100
+_BUCKETS = 1024
+_SECONDS_A_REQUEST = 0.5
+
+
+class CurveCache:
+    def __init__(self) -> None:
+        self._of = functools.lru_cache(_JOBS_KEPT)(_Folded)
+
+    def read(self, out: Path) -> dict[str, Any]:
+        return self._of(out).read()
+
+
+class _Folded:
+    def __init__(self, out: Path) -> None:
+        self._events, self._curves = EventReader(out), Curves(_MOST_CURVES, _BUCKETS)
+        self._lock = threading.Lock()
+
+    def read(self) -> dict[str, Any]:
+        with self._lock:
+            complete = self._catch_up()
+            curves = [
+                {
+                    "name": curve.name,
+                    "steps": [step for step, _ in curve.points],
+                    "values": [value if math.isfinite(value) else None for _, value in curve.points],
+                }
+                for curve in self._curves.curves()
+            ]
+        return {"curves": curves, "complete": complete}
+
+    def _catch_up(self) -> bool:
+        limit = time.monotonic() + _SECONDS_A_REQUEST
+        for event in self._events.read():
+            self._curves.add(event)
+            if time.monotonic() > limit:
+                return False
+        return True

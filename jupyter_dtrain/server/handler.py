@@ -1,0 +1,77 @@
+"""The base of every route: authentication, threads, parameters and errors."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+from jupyter_server.base.handlers import APIHandler
+from tornado import web
+
+from ..errors import DTrainError
+from ..jobs.lookup import NotFound
+from .services import Services
+
+T = TypeVar("T")
+
+
+class Failed(web.HTTPError):
+    """Its text is for the user. Tornado would take a percent sign in it for a format."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status)
+        self.message = message
+
+
+class Route(APIHandler):
+    auth_resource = "dtrain"
+
+    def initialize(self, services: Services) -> None:
+        self.services = services
+        self._track_activity = self.request.method != "GET"  # an open sidebar must not keep a hub's server up
+
+    def set_default_headers(self) -> None:
+        super().set_default_headers()
+        self.set_header("Cache-Control", "no-store")
+
+    def compute_etag(self) -> None:
+        return None
+
+    async def call(self, work: Callable[[], T], threads: Executor | None = None) -> T:
+        """Off the event loop."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                threads or self.services.for_the_disk, work
+            )
+        except NotFound as error:
+            raise Failed(404, str(error)) from None
+        except DTrainError as error:
+            raise Failed(409, str(error)) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            self.log.debug("jupyter-dtrain could not read the store", exc_info=True)
+            raise Failed(409, f"A part of the job store is damaged, or can't be read: {error}") from None
+
+    async def answer(self, work: Callable[[], object], threads: Executor | None = None) -> None:
+        await self.finish(await self.call(lambda: json.dumps(work(), allow_nan=False), threads))
+
+    async def act(self, work: Callable[[], object], threads: Executor | None = None) -> None:
+        await self.call(work, threads)
+        self.set_status(204)
+        await self.finish()
+
+    def parameter(self, name: str, parse: Callable[[str], T], default: T) -> T:
+        given = self.get_query_argument(name, None, strip=False)
+        try:
+            return default if given is None else parse(given)
+        except ValueError as error:
+            raise Failed(400, f"{name}: {error}") from None
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        error = details.get("exc_info", [None] * 3)[1]
+        if isinstance(error, Failed):
+            self.finish(json.dumps({"message": error.message}))
+        else:
+            super().write_error(status_code, **details)

@@ -1,0 +1,160 @@
+"""The routes, each a few lines: parse, call, answer."""
+
+from __future__ import annotations
+
+import os
+from urllib.parse import quote
+
+from jupyter_server.auth.decorator import authorized
+from tornado.iostream import StreamClosedError
+from tornado.web import authenticated
+
+from ..jobs.catalog import DAMAGED
+from ..jobs.log_pages import LogPages, Page, read_cursor
+from ..snapshot import State
+from ..spec import values
+from . import files
+from .handler import Failed, Route
+
+_ANY_COUNT = values.whole_number(0, 1 << 31)
+_LONGEST_SEARCH = 500
+_CHUNK_BYTES = 1 << 20
+
+
+def _states(text: str) -> list[str]:
+    return [values.one_of((*State, DAMAGED))(each) for each in text.split(",") if each]
+
+
+def _search(text: str) -> str:
+    if len(text) > _LONGEST_SEARCH:
+        raise ValueError(f"expected at most {_LONGEST_SEARCH} characters.")
+    return text
+
+
+class JobList(Route):
+    @authenticated
+    @authorized
+    async def get(self) -> None:
+        search, states = self.parameter("search", _search, ""), self.parameter("state", _states, [])
+        backend, offset = self.parameter("backend", str, ""), self.parameter("offset", _ANY_COUNT, 0)
+        limit = self.parameter("limit", values.whole_number(0, 500), 50)
+        await self.answer(lambda: self.services.jobs.page(search, states, backend, offset, limit))
+
+
+class OneJob(Route):
+    @authenticated
+    @authorized
+    async def get(self, job_id: str) -> None:
+        await self.answer(lambda: self.services.jobs.detail(job_id))
+
+    @authenticated
+    @authorized
+    async def delete(self, job_id: str) -> None:
+        await self.act(lambda: self.services.jobs.find(job_id).delete(), self.services.for_backends)
+
+
+class Cancel(Route):
+    @authenticated
+    @authorized
+    async def post(self, job_id: str) -> None:
+        await self.act(lambda: self.services.jobs.find(job_id).request_cancel())
+
+
+class Card(Route):
+    @authenticated
+    @authorized
+    async def get(self, job_id: str) -> None:
+        await self.answer(lambda: self.services.jobs.card(job_id))
+
+
+class Logs(Route):
+    @authenticated
+    @authorized
+    async def get(self, job_id: str) -> None:
+        rank, search = self.parameter("rank", _ANY_COUNT, None), self.parameter("search", _search, "")
+        before, after = (self.parameter(name, read_cursor, None) for name in ("before", "after"))
+        if before is not None and after is not None:
+            raise Failed(400, "Give before or after, and not both.")
+
+        def read() -> Page:
+            pages = LogPages(self.services.jobs.find(job_id).output(), rank, search)
+            if before is not None:
+                return pages.before(before)
+            return pages.last() if after is None else pages.after(after)
+
+        await self.answer(lambda: vars(read()))
+
+
+class JobCurves(Route):
+    @authenticated
+    @authorized
+    async def get(self, job_id: str) -> None:
+        await self.answer(lambda: self.services.curves.read(self.services.jobs.find(job_id).output()))
+
+
+class Code(Route):
+    @authenticated
+    @authorized
+    async def get(self, job_id: str) -> None:
+        await self.answer(lambda: files.list_code(self.services.jobs.find(job_id).folder))
+
+
+class ArtifactList(Route):
+    @authenticated
+    @authorized
+    async def get(self, job_id: str) -> None:
+        offset = self.parameter("offset", _ANY_COUNT, 0)
+        limit = self.parameter("limit", values.whole_number(0, 5000), 1000)
+        await self.answer(lambda: files.list_artifacts(self.services.jobs.find(job_id).folder, offset, limit))
+
+
+class Artifact(Route):
+    @authenticated
+    @authorized
+    async def get(self, job_id: str, name: str) -> None:
+        with await self.call(
+            lambda: files.open_artifact(self.services.jobs.find(job_id).folder, name)
+        ) as file:
+            size = await self.call(lambda: os.fstat(file.fileno()).st_size)
+            saved_as = quote(os.path.basename(name), safe="")
+            self.set_header("Content-Disposition", f"attachment; filename*=utf-8''{saved_as}")
+            self.set_header("Content-Security-Policy", "sandbox; default-src 'none'")
+            self.set_header("Content-Type", "application/octet-stream")
+            self.set_header("Content-Length", size)
+            try:
+                while chunk := await self.call(lambda: file.read(_CHUNK_BYTES)):
+                    self.write(chunk)
+                    await self.flush()
+            except StreamClosedError:
+                return
+        await self.finish(set_content_type="application/octet-stream")
+
+
+class ClusterList(Route):
+    @authenticated
+    @authorized
+    async def get(self) -> None:
+        await self.answer(self.services.clusters.describe, self.services.for_backends)
+
+
+class OneCluster(Route):
+    @authenticated
+    @authorized
+    async def delete(self, place: str, name: str) -> None:
+        await self.act(lambda: self.services.clusters.bring_down(place, name), self.services.for_backends)
+
+
+_JOB = "jobs/([^/]+)"
+ROUTES = {
+    "jobs": JobList,
+    _JOB: OneJob,
+    f"{_JOB}/cancel": Cancel,
+    f"{_JOB}/card": Card,
+    f"{_JOB}/logs": Logs,
+    f"{_JOB}/curves": JobCurves,
+    f"{_JOB}/code": Code,
+    f"{_JOB}/artifacts": ArtifactList,
+    f"{_JOB}/artifacts/(.+)": Artifact,
+    "clusters": ClusterList,
+    "clusters/([^/]+)/([^/]+)": OneCluster,
+}

@@ -1,0 +1,17 @@
+"""What the routes share. All of it blocks, so they call it on these threads."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+from ..jobs.store import Store
+from .clusters import Clusters
+from .curves import CurveCache
+from .jobs import Jobs
+
+
+class Services:
+    def __init__(self, store: Store, root: str) -> None:
+        self.jobs, self.curves, self.clusters = Jobs(store, root), CurveCache(), Clusters(store)
+        self.for_the_disk = ThreadPoolExecutor(8, "dtrain-store")
+        self.for_backends = ThreadPoolExecutor(8, "dtrain-backends")  # apart, since those may take minutes
