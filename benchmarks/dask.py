@@ -25,7 +25,7 @@ def search_over(steps):
 """
 
 
-def main(steps: int = 12, rounds: int = 3) -> int:
+def main(steps: int = 12, rounds: int = 2) -> int:
     """A job costs a few seconds whatever its length, so that difference is shown too."""
     with scratch(), DaskCluster(Path("..", "cluster").resolve(), tls=False) as cluster, kernel() as run:
         cluster.add_worker("a").add_worker("b").wait()

@@ -1,4 +1,4 @@
-"""What lists are sorted and filtered by, kept so that a page of jobs costs the same in a store of any size."""
+"""What lists are sorted and filtered by, kept so that a page of jobs is quick in a store of any size."""
 
 from __future__ import annotations
 

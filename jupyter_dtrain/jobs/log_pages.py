@@ -11,7 +11,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..runtime.events import DAMAGE, Cursors, Event, EventReader, parse, segment_path, source_of, streams_in
+from ..runtime.events import (
+    DAMAGE,
+    Cursors,
+    Event,
+    EventReader,
+    open_segment,
+    parse,
+    segment_path,
+    source_of,
+    streams_in,
+)
 from .logs import text_of
 
 _PAGE_CHARACTERS = 256 << 10
@@ -115,7 +125,7 @@ def _events_before(
 def _lines_before(stream: Path, segment: int, offset: float) -> Iterator[tuple[bytes, int, int]]:
     """Whole lines, latest first, each with its segment and its offset there."""
     while segment >= 0 and segment_path(stream, segment).is_file():
-        with open(segment_path(stream, segment), "rb") as file:
+        with open_segment(stream, segment) as file:
             start, held = int(min(offset, file.seek(0, 2))), b""
             while start:
                 size = min(start, max(_BLOCK_BYTES, len(held)))

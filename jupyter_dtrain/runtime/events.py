@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 Event = dict[str, Any]  # "n", "time", "kind", and the kind's own fields; readers add "node"
 
@@ -45,8 +45,14 @@ def segment_path(stream: Path, number: int) -> Path:
 
 
 def streams_in(out: Path) -> list[str]:
-    names = sorted(os.listdir(out / "events")) if (out / "events").is_dir() else []
-    return [name for name in names if name.count("-") == 2]
+    if not (out / "events").is_dir():
+        return []
+    with os.scandir(out / "events") as found:
+        return sorted(each.name for each in found if each.name.count("-") == 2 and not each.is_symlink())
+
+
+def open_segment(stream: Path, number: int) -> BinaryIO:
+    return open(os.open(segment_path(stream, number), os.O_RDONLY | os.O_NOFOLLOW), "rb")
 
 
 class EventWriter:
@@ -120,7 +126,7 @@ class EventReader:
         while segment_path(stream, segment).exists():
             # Asked first: once there is a next segment, this one is complete.
             complete = segment_path(stream, segment + 1).exists()
-            with open(segment_path(stream, segment), "rb") as file:
+            with open_segment(stream, segment) as file:
                 file.seek(offset)
                 for line in file:
                     if not line.endswith(b"\n"):

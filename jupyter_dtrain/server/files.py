@@ -1,4 +1,4 @@
-"""A job's code and artifacts. Its own code made the links among them, so none is followed out."""
+"""A job's files. Its own code made the links among them, so none is followed out."""
 
 from __future__ import annotations
 
@@ -8,13 +8,22 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..jobs.folder import JobFolder
+from ..jobs.folder import JobFolder, Unreadable
+from ..jobs.handle import Handle
 from ..jobs.lookup import NotFound
 from ..runtime import artifacts
 from ..runtime.loader import MANIFEST
 
 _MOST_FILES = 200
 _LONGEST_FILE = 200_000
+
+
+def output_of(handle: Handle) -> Path:
+    """The readers of events follow no link below this."""
+    out = handle.output()
+    if out.is_symlink() or (out / "events").is_symlink():
+        raise Unreadable(f"Job {handle.id} is damaged: its log has been replaced by a link.")
+    return out
 
 
 def open_artifact(folder: JobFolder, name: str) -> BinaryIO:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -40,6 +41,7 @@ class Jobs:
         return {
             "jobs": [self._summary(each) for each in matching[offset : offset + limit]],
             "total": len(matching),
+            "now": time.time(),
             "counts": Counter([each.state for each in every]),
             "backends": sorted({each.backend for each in every} - {""}),
         }

@@ -35,7 +35,7 @@ class JobList(Route):
     @authenticated
     @authorized
     async def get(self) -> None:
-        search, states = self.parameter("search", _search, ""), self.parameter("state", _states, [])
+        search, states = self.parameter("search", _search, ""), self.parameter("state", _states, list[str]())
         backend, offset = self.parameter("backend", str, ""), self.parameter("offset", _ANY_COUNT, 0)
         limit = self.parameter("limit", values.whole_number(0, 500), 50)
         await self.answer(lambda: self.services.jobs.page(search, states, backend, offset, limit))
@@ -77,7 +77,7 @@ class Logs(Route):
             raise Failed(400, "Give before or after, and not both.")
 
         def read() -> Page:
-            pages = LogPages(self.services.jobs.find(job_id).output(), rank, search)
+            pages = LogPages(files.output_of(self.services.jobs.find(job_id)), rank, search)
             if before is not None:
                 return pages.before(before)
             return pages.last() if after is None else pages.after(after)
@@ -89,7 +89,8 @@ class JobCurves(Route):
     @authenticated
     @authorized
     async def get(self, job_id: str) -> None:
-        await self.answer(lambda: self.services.curves.read(self.services.jobs.find(job_id).output()))
+        jobs, curves = self.services.jobs, self.services.curves
+        await self.answer(lambda: curves.read(files.output_of(jobs.find(job_id))))
 
 
 class Code(Route):
