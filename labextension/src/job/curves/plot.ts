@@ -1,0 +1,68 @@
+/** uPlot in Lab's colours. It draws only numbers: every name is React's to show, as text. */
+
+import uPlot from 'uplot';
+
+import { formatNumber } from '../../common';
+
+/** Each job has a dash as well as a colour. */
+export const DASHES = [[], [8, 4], [2, 3], [10, 3, 2, 3], [4, 8], [10, 3, 2, 3, 2, 3]];
+
+const HEIGHT = 220;
+
+export function colourOf(pen: number): string {
+  return `--dtrain-curve-${pen}`;
+}
+
+/** An empty plot with a series for each pen. */
+export function createPlot(
+  node: HTMLElement,
+  pens: number[],
+  logarithmic: boolean,
+  hooks: uPlot.Hooks.Arrays,
+): uPlot {
+  const variable = (name: string) => () => getComputedStyle(node).getPropertyValue(name);
+  const rule = { stroke: variable('--jp-border-color3'), width: 1 };
+  const axis = {
+    stroke: variable('--jp-ui-font-color1'),
+    font: `11px ${variable('--jp-ui-font-family')()}`,
+    grid: rule,
+    ticks: rule,
+  };
+  const options: uPlot.Options = {
+    width: node.clientWidth,
+    height: HEIGHT,
+    legend: { show: false },
+    cursor: { y: false, drag: { x: true, y: false, setScale: false } },
+    scales: { x: { time: false }, y: { distr: logarithmic ? 3 : 1 } },
+    axes: [
+      { ...axis, size: 30, space: 70 },
+      {
+        ...axis,
+        size: 64,
+        values: (_, ticks) => ticks.map(tick => (tick === null ? '' : formatNumber(tick))),
+      },
+    ],
+    series: [
+      {},
+      ...pens.map(pen => ({
+        stroke: variable(colourOf(pen)),
+        dash: DASHES[pen].map(length => length * devicePixelRatio),
+        width: 1.5,
+        points: { size: 5, fill: variable(colourOf(pen)) },
+      })),
+    ],
+    hooks,
+  };
+  return new uPlot(options, [[], ...pens.map(() => [])], node);
+}
+
+/** Keeps it as wide as its node and in the theme's colours, until the function that it returns is called. */
+export function keepFitting(plot: uPlot, node: HTMLElement): () => void {
+  const size = new ResizeObserver(
+    () => node.clientWidth && plot.setSize({ width: node.clientWidth, height: HEIGHT }),
+  );
+  const theme = new MutationObserver(() => plot.redraw(false));
+  size.observe(node);
+  theme.observe(document.body, { attributeFilter: ['data-jp-theme-name'] });
+  return () => [size, theme].forEach(observer => observer.disconnect());
+}
