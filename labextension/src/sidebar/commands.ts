@@ -1,0 +1,112 @@
+/** What can be done to a job from anywhere. A caller gives only an id: all that is shown is the server's word. */
+
+import type { JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ICommandPalette } from '@jupyterlab/apputils';
+import { IDocumentManager } from '@jupyterlab/docmanager';
+
+import { Api, ApiError, Job } from '../api';
+import { isLive, JobCommand } from '../common';
+import { showCell } from './cells';
+import { chooseJob, confirm, nameOf, tell } from './dialogs';
+
+export const CATEGORY = 'Training Jobs';
+const MOST_CHOICES = 100;
+
+interface Action {
+  command: string;
+  title: string;
+  /** Which jobs to offer when none is named, and what to say if there are none. */
+  offer: { state?: string; only?: (job: Job) => boolean; otherwise: string };
+  act: (id: string) => Promise<unknown>;
+}
+
+export const commandsPlugin: JupyterFrontEndPlugin<void> = {
+  id: 'jupyter-dtrain:commands',
+  description: 'Commands that cancel a job, delete it and find its cell.',
+  autoStart: true,
+  requires: [IDocumentManager],
+  optional: [ICommandPalette],
+  activate(app: JupyterFrontEnd, documents: IDocumentManager, palette: ICommandPalette | null) {
+    const api = new Api(app.serviceManager.serverSettings);
+    const actions: Action[] = [
+      {
+        command: 'dtrain:choose-job',
+        title: 'Open Job',
+        offer: { otherwise: 'There are no jobs yet.' },
+        act: id => app.commands.execute(JobCommand.open, { id }),
+      },
+      {
+        command: JobCommand.showCell,
+        title: "Go to Job's Cell",
+        offer: { only: job => !!job.notebook, otherwise: 'No recent job came from a notebook here.' },
+        act: async id => showCell(app, documents, await api.job(id)),
+      },
+      {
+        command: JobCommand.cancel,
+        title: 'Cancel Job',
+        offer: { state: 'pending,running', otherwise: 'No job is running.' },
+        act: id => cancel(api, id),
+      },
+      {
+        command: JobCommand.delete,
+        title: 'Delete Job',
+        offer: { state: 'succeeded,failed,cancelled,damaged', otherwise: 'No job has ended.' },
+        act: id => remove(api, id),
+      },
+    ];
+    for (const action of actions) {
+      app.commands.addCommand(action.command, {
+        label: `${action.title}…`,
+        execute: ({ id }) => perform(api, action, typeof id === 'string' ? id : undefined),
+      });
+      palette?.addItem({ command: action.command, category: CATEGORY });
+    }
+  },
+};
+
+async function perform(api: Api, action: Action, given?: string): Promise<void> {
+  try {
+    const id = given ?? (await askWhich(api, action));
+    if (id !== undefined) {
+      await action.act(id);
+    }
+  } catch (error) {
+    await tell(action.title, (error as Error).message);
+  }
+}
+
+async function askWhich(api: Api, { title, offer }: Action): Promise<string | undefined> {
+  const page = await api.jobs({ state: offer.state, limit: MOST_CHOICES });
+  const jobs = offer.only ? page.jobs.filter(offer.only) : page.jobs;
+  if (!jobs.length) {
+    throw new Error(offer.otherwise);
+  }
+  return (await chooseJob(title, jobs))?.id;
+}
+
+async function cancel(api: Api, id: string): Promise<void> {
+  const job = await api.job(id);
+  if (!isLive(job.state)) {
+    throw new Error(`Job ${nameOf(job)} has already ended.`);
+  }
+  const body = `Cancel ${nameOf(job)} on ${job.backend}? Its ranks will stop. Its logs and files are kept.`;
+  if (await confirm({ title: 'Cancel Job', body, yes: 'Cancel Job', no: 'Keep Running' })) {
+    await api.cancel(id);
+  }
+}
+
+async function remove(api: Api, id: string): Promise<void> {
+  const job = await api.job(id).catch((error: unknown) => {
+    if (error instanceof ApiError && error.status === 409) {
+      return { id, name: '', state: 'damaged' };
+    }
+    throw error;
+  });
+  if (isLive(job.state)) {
+    throw new Error(`Job ${nameOf(job)} is still ${job.state}. Cancel it first.`);
+  }
+  const body = `Delete ${nameOf(job)}, with its logs, results and artifacts? This can't be undone.`;
+  if (await confirm({ title: 'Delete Job', body, yes: 'Delete', no: 'Keep' })) {
+    await api.delete(id);
+  }
+}

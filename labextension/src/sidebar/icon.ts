@@ -1,0 +1,10 @@
+import { LabIcon } from '@jupyterlab/ui-components';
+
+/** One cell, and its workers. The theme colours `jp-icon3`. */
+export const jobsIcon = new LabIcon({
+  name: 'jupyter-dtrain:jobs',
+  svgstr: `<svg xmlns="http://www.w3.org/2000/svg" width="16" viewBox="0 0 24 24">
+    <path class="jp-icon3" fill="#616161"
+      d="M7 2h10v7h-4v2h8v5h2v6h-6v-6h2v-3h-6v3h2v6H9v-6h2v-3H5v3h2v6H1v-6h2v-5h8V9H7z"/>
+  </svg>`,
+});

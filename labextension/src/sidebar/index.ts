@@ -1,0 +1,7 @@
+import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
+
+import { commandsPlugin } from './commands';
+import { panelPlugin } from './panel';
+import { statusPlugin } from './status';
+
+export const plugins: JupyterFrontEndPlugin<void>[] = [commandsPlugin, panelPlugin, statusPlugin];

@@ -1,0 +1,70 @@
+/** The section of jobs. The server searches, filters and pages, so its cost is that of one page. */
+
+import React, { useCallback, useEffect, useRef, useState } from 'react';
+
+import type { Api, JobPage } from '../api';
+import { Message } from '../common';
+import { usePolled } from '../polling';
+import { Filter, Filters, NO_FILTER } from './filters';
+import { FirstJob } from './first-job';
+import { focusRow, JobRows, Run } from './job-rows';
+import { PAGE_SIZE, Pager } from './pager';
+
+export function Jobs({ api, run }: { api: Api; run: Run }): React.ReactElement {
+  const [{ filter, offset }, setQuery] = useState({ filter: NO_FILTER, offset: 0 });
+  const { data: page, error } = usePolled(
+    useCallback((signal: AbortSignal) => loadPage(api, filter, offset, signal), [api, filter, offset]),
+  );
+  const body = useRef<HTMLDivElement>(null);
+  useEffect(() => {
+    body.current?.scrollTo(0, 0);
+  }, [filter, page?.offset]);
+
+  const problem = error && <Message kind="warning">{error.message}</Message>;
+  if (!page || !Object.values(page.counts).some(Boolean)) {
+    return (
+      <div className="dtrain-section-body">
+        {problem}
+        {page && <FirstJob />}
+      </div>
+    );
+  }
+  return (
+    <>
+      <Filters
+        filter={filter}
+        counts={page.counts}
+        backends={page.backends}
+        onChange={changed => setQuery({ filter: changed, offset: 0 })}
+        onArrowDown={() => focusRow(body.current, 0)}
+      />
+      {problem}
+      <div className="dtrain-section-body" ref={body}>
+        <JobRows jobs={page.jobs} run={run} />
+        {page.total === 0 && (
+          <p className="dtrain-section-note" role="status">
+            No job matches.
+          </p>
+        )}
+      </div>
+      <Pager offset={page.offset} total={page.total} onTurn={to => setQuery({ filter, offset: to })} />
+    </>
+  );
+}
+
+/** That page or, if deletions have emptied it, the last. */
+async function loadPage(
+  api: Api,
+  { search, state, backend }: Filter,
+  offset: number,
+  signal: AbortSignal,
+): Promise<JobPage & { offset: number }> {
+  const query = { search: search || undefined, state: state || undefined, backend: backend || undefined };
+  const load = async (offset: number) => ({
+    ...(await api.jobs({ ...query, offset, limit: PAGE_SIZE }, signal)),
+    offset,
+  });
+  const page = await load(offset);
+  const last = Math.max(0, Math.ceil(page.total / PAGE_SIZE) - 1) * PAGE_SIZE;
+  return offset > last ? load(last) : page;
+}
