@@ -6,8 +6,11 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 BACKENDS := ,ray,codeflare,dask,vertex,s3
 MODEL := distilbert/distilbert-base-uncased
+# An install copies the built extension, so it is made again when one of these changes.
+FRONT_END := hatch_build.py package-lock.json $(shell find labextension/src labextension/style -type f)
+NODE_MODULES := node_modules/.package-lock.json
 
-.PHONY: demo lab model test check lint bench
+.PHONY: demo lab model test check lint bench screenshots
 
 demo: $(VENV)/examples.installed
 	mkdir -p build
@@ -21,21 +24,28 @@ lab: $(VENV)/examples.installed
 model: $(VENV)/dev.installed
 	-$(BIN)/python -c 'import huggingface_hub as hub; hub.snapshot_download("$(MODEL)", allow_patterns=["*.json", "*.txt", "*.safetensors"])'
 
-test: model
+test: model $(NODE_MODULES)
 	$(BIN)/pytest --numprocesses auto
 
 check: lint
 	$(BIN)/pytest --numprocesses auto -m "not slow"
 
-lint: $(VENV)/dev.installed
+lint: $(VENV)/dev.installed $(NODE_MODULES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	npm run --silent lint
 
-bench: $(VENV)/dev.installed
-	for benchmark in launch footprint capture images ray dask vertex; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
+bench: $(VENV)/dev.installed $(NODE_MODULES)
+	for benchmark in launch footprint capture images ray dask vertex server lab; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
 
-$(VENV)/%.installed: pyproject.toml
+screenshots: $(VENV)/dev.installed $(NODE_MODULES)
+	$(BIN)/python -m scripts.screenshots
+
+$(NODE_MODULES): package-lock.json
+	npm ci --no-audit --no-fund
+
+$(VENV)/%.installed: pyproject.toml $(FRONT_END)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 …")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1" "$(TORCH)"

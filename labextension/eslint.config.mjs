@@ -12,7 +12,8 @@ export default [
       'no-restricted-syntax': [
         'error',
         {
-          selector: ':matches(Identifier, JSXIdentifier)[name=/^(dangerouslySetInner|insertAdjacent|inner|outer)HTML$/]',
+          selector:
+            ':matches(Identifier, JSXIdentifier)[name=/^(dangerouslySetInner|insertAdjacent|inner|outer)HTML$/]',
           message: 'What users name or print must stay text.',
         },
       ],

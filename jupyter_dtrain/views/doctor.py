@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import platform
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+
+from jupyter_core.paths import jupyter_path
 
 from .. import __version__, backends
 from ..backends import Check
@@ -19,6 +23,7 @@ from ..jobs.order import config_files, make_place
 from ..jobs.store import HOME_VARIABLE, Store
 from ..spec.layers import Layer
 from ..spec.values import format_size
+from . import front_end
 from .dispatch import Command
 from .session import Session
 
@@ -45,6 +50,18 @@ def _installation() -> Iterator[Check]:
             versions.append(f"{name} {importlib.metadata.version(name)}")
     yield Check("frameworks", ", ".join(versions) or "none installed; plain Python jobs need none")
     yield Check("backends", ", ".join(backends.installed()))
+    yield _lab_extension()
+
+
+def _lab_extension() -> Check:
+    if reason := front_end.why_unbuilt():
+        if importlib.util.find_spec("jupyterlab"):
+            return Check("JupyterLab", f"the extension was not built: {reason}", front_end.REMEDY)
+        return Check("JupyterLab", f"not installed here, and the extension was not built: {reason}")
+    for folder in map(Path, jupyter_path("labextensions", "jupyter-dtrain")):
+        if folder.is_dir():
+            return Check("JupyterLab", f"the extension is in {folder}")
+    return Check("JupyterLab", "no extension here; for the sidebar, install jupyter-dtrain where Lab runs")
 
 
 def _store(store: Store) -> Iterator[Check]:

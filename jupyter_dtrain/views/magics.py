@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 
 from ..capture import tracking
 from ..errors import front_door
-from . import cell_text
+from . import cell_text, front_end
 from .completion import complete
 from .pulls import Pulls
 
@@ -68,6 +69,16 @@ def load(shell: Any) -> None:
     shell.Completer.custom_matchers.append(complete)
     magics.pulls.install()
     tracking.install(shell)
+    _say_what_is_missing(shell)
+
+
+def _say_what_is_missing(shell: Any) -> None:
+    """Once, and only in a kernel that a Jupyter server started."""
+    if "JPY_SESSION_NAME" not in os.environ or shell.meta.get("dtrain_told"):
+        return
+    shell.meta["dtrain_told"] = True
+    if reason := front_end.why_unbuilt():
+        print(f"The magics work, but the JupyterLab extension was not built: {reason}\n{front_end.REMEDY}")
 
 
 def unload(shell: Any) -> None:

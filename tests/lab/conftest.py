@@ -35,7 +35,7 @@ def browser():
     with chromium() as browser:
         from playwright.sync_api import expect
 
-        expect.set_options(timeout=PATIENCE)
+        expect.set_options(timeout=PATIENCE / 2)
         yield browser
 
 

@@ -95,8 +95,7 @@ class Server:
 def _install_wheel(folder):
     source = copy_checkout(folder / "source")
     lend_node_modules(source)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"DTRAIN_REQUIRE_SIDEBAR": "1", "PATH": path}
+    environment = os.environ | {"DTRAIN_REQUIRE_SIDEBAR": "1"}
     run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", cwd=source, env=environment)
     [wheel] = source.glob("dist/*.whl")
     return install(wheel, folder / "env")
