@@ -1,0 +1,70 @@
+import type { IRenderMime } from '@jupyterlab/rendermime';
+import { Button } from '@jupyterlab/ui-components';
+import type { CommandRegistry } from '@lumino/commands';
+import React, { useCallback, useEffect } from 'react';
+
+import { type Api, ApiError } from '../api';
+import { JobCommand, Message } from '../common';
+import { usePolled } from '../polling';
+import { type Bundle, type Card, readCard } from './bundle';
+import { Drawing } from './drawing';
+
+const PAUSE = 500;
+
+export interface Services {
+  api: Api;
+  commands: CommandRegistry;
+  sanitizer: IRenderMime.ISanitizer;
+}
+
+interface Props extends Services {
+  /** What the notebook holds. The kernel updates it, until the page is reloaded or the kernel restarts. */
+  saved: Card;
+  save: (bundle: Bundle) => void;
+}
+
+export function JobCard({ saved, save, api, commands, sanitizer }: Props): React.ReactElement {
+  const { id, live, submittedAt } = saved;
+  const load = useCallback(
+    async (signal: AbortSignal) => (id && live ? fetchCard(api, id, submittedAt, signal) : null),
+    [api, id, live, submittedAt],
+  );
+  const { data, error } = usePolled(load, card => (card?.live ? PAUSE : null));
+  const served = live && data?.id === id ? data : null;
+
+  useEffect(() => {
+    if (served && !served.live) {
+      save(served.bundle);
+    }
+  }, [served, save]);
+
+  const action = (label: string, command: string) =>
+    commands.hasCommand(command) && (
+      <Button minimal small onClick={() => void commands.execute(command, { id })}>
+        {label}
+      </Button>
+    );
+  const shown = served && served.asOf > saved.asOf ? served : saved;
+  return (
+    <>
+      {live && error && <Message kind="warning">This card is not being updated. {error.message}</Message>}
+      {!shown.html && <Message kind="warning">This card is empty. Run its cell again.</Message>}
+      <Drawing html={shown.html} sanitizer={sanitizer} />
+      {id && (
+        <div className="dtrain-card-actions" role="group" aria-label={`Job ${id}`}>
+          {action('Open', JobCommand.open)}
+          {served?.live && !error && action('Cancel', JobCommand.cancel)}
+        </div>
+      )}
+    </>
+  );
+}
+
+/** An id is easily learned. A card that only names one must not draw that job's output into its notebook. */
+async function fetchCard(api: Api, id: string, submittedAt: unknown, signal: AbortSignal): Promise<Card> {
+  const card = readCard((await api.card(id, signal)) as Bundle);
+  if (card.submittedAt !== submittedAt) {
+    throw new ApiError(404, `It is not of the job ${id} that this server knows.`);
+  }
+  return card;
+}
