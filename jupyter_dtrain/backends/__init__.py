@@ -12,9 +12,9 @@ from typing import Any
 from ..errors import DTrainError, Refused
 from ..spec.flags import Flag, convert_all, flags_of
 from ..spec.values import suggest
-from .base import Backend, Brief, Check, Cluster, Layout, NodePython, Site, Status
+from .base import Backend, Brief, Check, Cluster, Layout, NodePython, Offer, Site, Status
 
-__all__ = ["Backend", "Brief", "Check", "Cluster", "Layout", "NodePython", "Site", "Status"]
+__all__ = ["Backend", "Brief", "Check", "Cluster", "Layout", "NodePython", "Offer", "Site", "Status"]
 
 _LOCAL = f"{__name__}.local:LocalBackend"
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from ..errors import Refused
 from ..runtime.launch import Launch, Node, Source
 from ..spec import JobSpec, Pool
+from ..spec.accelerator import Accelerator
 
 OptionsT = TypeVar("OptionsT")
 Request = dict[str, Any]  # the backend's own description of a job; keys with a leading _ are not shown
@@ -52,6 +53,15 @@ class Remarks:
 class Layout:
     nodes: tuple[Node, ...]
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A machine, with one of the accelerators that it takes, or with none."""
+
+    machine: str
+    accelerator: Accelerator | None = None
+    size: str = ""  # such as "4 cores, 15 GiB"
 
 
 @dataclass(frozen=True)
@@ -132,6 +142,10 @@ class Backend(ABC, Generic[OptionsT]):
         self.options = options
 
     # In the kernel: no side effect, no network and no SDK.
+
+    def catalogue(self, role: str) -> Sequence[Offer]:
+        """What the panel lists for a pool, the smallest first. With no offers, it has free fields."""
+        return ()
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
         """The pools with the backend's defaults. Raises `Refused` for all that the backend would refuse."""

@@ -1,15 +1,19 @@
-"""Reads the files that people type, however their editor saved them."""
+"""Reads and edits the files that people type, however their editor saved them."""
 
 from __future__ import annotations
 
 import codecs
+import os
 import re
+import shutil
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refused
 
 LARGEST_FILE = 1 << 20
+_BOMS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 def read_text(path: Path) -> str:
@@ -45,3 +49,53 @@ def read_toml(path: Path) -> dict[str, Any]:
             place = f"line {len(text.splitlines())}"
         fix = 'Write each setting as key = value, with text in straight quotes, as in timeout = "2h".'
         raise Refused(f"{path}, {place}: {cause}. {fix}") from None
+
+
+def edit_toml(path: Path, edit: Callable[[MutableMapping[str, Any]], None]) -> None:
+    """Its comments, encoding and line ends stay. `edit` is called twice, and the file may be a new one."""
+    import tomllib
+
+    import tomlkit
+
+    exists = path.exists()
+    meant = read_toml(path) if exists else {}
+    edit(meant)
+    try:
+        old = read_text(path) if exists else ""
+        # tomlkit would run a new heading into a last line that has no end.
+        document = tomlkit.parse(old and old.removesuffix("\n") + "\n")
+        edit(document)
+        text = document.as_string()
+        faithful = tomllib.loads(text) == meant
+    except (ValueError, tomlkit.exceptions.TOMLKitError):
+        faithful = False
+    if not faithful:
+        raise Refused(
+            f"{path} is laid out in a way that can't be edited safely, so it is unchanged. "
+            "Give each profile its own heading, [profiles.NAME]."
+        )
+    try:
+        _replace(path.resolve(), _encoded_like(path.read_bytes() if exists else b"", text))
+    except OSError as error:
+        raise Refused(f"{path} can't be written: {error.strerror}. It is unchanged.") from None
+
+
+def _encoded_like(old: bytes, text: str) -> bytes:
+    bom = next((bom for bom in _BOMS if old.startswith(bom)), b"")
+    encoding = _BOMS.get(bom, "utf-8")
+    return bom + (text.replace("\n", "\r\n") if "\r\n" in old.decode(encoding) else text).encode(encoding)
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            if path.exists():
+                path.open("ab").close()  # a rename would pass over its being read-only
+                shutil.copymode(path, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,14 @@ class Resolved:
     ambient_options: frozenset[str]  # those of `spec.options` that only defaults gave
 
 
+class LiveSpec(ABC):
+    """A spec that can change, so `--spec` asks for it at each submit."""
+
+    @abstractmethod
+    def current(self) -> JobSpec:
+        """Raises `Refused` while it describes no valid job."""
+
+
 class ConfigFiles:
     """The nearest dtrain.toml upward from a folder, and then the user's own."""
 
@@ -40,6 +49,7 @@ class ConfigFiles:
         nearest = next(
             (path for up in (folder, *folder.parents) if os.path.isfile(path := up / CONFIG_NAME)), None
         )
+        self.own = nearest or folder / CONFIG_NAME  # the project's, which may not exist yet
         found = dict.fromkeys([nearest, user_folder / CONFIG_NAME])
         self.paths = [path for path in found if path and os.path.isfile(path)]
         self.defaults: list[Layer] = []
@@ -125,6 +135,8 @@ def _table(path: Path, heading: str, table: Any) -> Layer:
 
 def _spec_layer(spec: Any, namespace: Mapping[str, Any]) -> Layer:
     value = namespace.get(spec, spec) if isinstance(spec, str) else spec
+    if isinstance(value, LiveSpec):
+        value = value.current()
     if isinstance(value, JobSpec):
         fields = value.given()
         return Layer({**fields.pop("options", {}), **fields}, "--spec: ", "{}")

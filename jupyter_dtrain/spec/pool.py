@@ -77,14 +77,24 @@ def pool(value: Any) -> Pool:
     """From a `Pool`, a TOML table, or "ROLE:key=value,…"."""
     if isinstance(value, Pool):
         return value
-    if not isinstance(value, Mapping):
-        role, _, keys = str(value).partition(":")
-        pairs = (key.partition("=") for key in keys.split(",") if key.strip())
-        value = {
-            "role": role,
-            **{key.strip(): text.strip() if equals else True for key, equals, text in pairs},
-        }
     try:
-        return Pool(**value)
+        return Pool(**(value if isinstance(value, Mapping) else keys_of(str(value))))
     except Refused as error:
         raise ValueError(str(error)) from None
+
+
+def keys_of(value: str) -> dict[str, Any]:
+    """Those of "ROLE:key=value,…", the role included, not yet parsed."""
+    role, _, keys = value.partition(":")
+    pairs = (key.partition("=") for key in keys.split(",") if key.strip())
+    return {"role": role, **{key.strip(): text.strip() if equals else True for key, equals, text in pairs}}
+
+
+def written(keys: Mapping[str, Any]) -> str:
+    """The reverse of `keys_of`."""
+    rest = ",".join(
+        key if value is True else f"{key}={'false' if value is False else value}"
+        for key, value in keys.items()
+        if key != "role"
+    )
+    return f"{keys['role']}:{rest}" if rest else str(keys["role"])

@@ -23,6 +23,7 @@ _OWN_MODULE = {
     "build": "building",
     "cluster": "clustering",
     "export": "exporting",
+    "panel": "panel",
     "submit": "submitting",
     "doctor": "doctor",
 }  # these check their own flags, against settings too

@@ -30,18 +30,18 @@ def describe(plan: Plan) -> str:
         "What travels": plan.receipt(),
         "Notes": plan.notes,
         "Warnings": plan.warnings,
-        f"Request to the {spec.backend} backend": [_shown(plan.request)],
+        f"Request to the {spec.backend} backend": [request_text(plan.request)],
     }
     return _joined(sections)
 
 
 def describe_cluster(backend: str, request: Request) -> str:
     return "Dry run: nothing was created\n\n" + _joined(
-        {f"Request to the {backend} backend": [_shown(request)]}
+        {f"Request to the {backend} backend": [request_text(request)]}
     )
 
 
-def _shown(request: Request) -> str:
+def request_text(request: Request) -> str:
     public = {key: value for key, value in request.items() if not key.startswith("_")}
     return json.dumps(public, indent=2, ensure_ascii=False)
 

@@ -169,6 +169,15 @@ VERBS = {
         backend_flags=True,
     ),
     "upload": Verb("PATH URI", "Copy a file or folder to an object store, skipping what is there."),
+    "panel": Verb(
+        "",
+        "Choose a backend, pools and accelerators in a form, in a notebook.",
+        _flags(
+            Flag("as", "NAME", "Bind a live spec, for --spec NAME.", values.variable_name, field="name"),
+            Flag("backend", "NAME", "Start with this backend.", field="backend"),
+            Flag("profile", "NAME", "Start with this profile.", field="profile"),
+        ),
+    ),
     "doctor": Verb(
         "",
         "Check what is installed and configured, and say how to mend what is not.",

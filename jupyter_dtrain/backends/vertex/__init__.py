@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import Refused
 from ...runtime.launch import Node, Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, Layout, NodePython, Remarks, Request, Say, Site, Status
+from ..base import Backend, Brief, Check, Layout, NodePython, Offer, Remarks, Request, Say, Site, Status
 from .options import VertexOptions
 
 if TYPE_CHECKING:
@@ -27,6 +27,13 @@ class VertexBackend(Backend[VertexOptions]):
     @property
     def poll_seconds(self) -> float:  # type: ignore[override]
         return self.options.poll
+
+    def catalogue(self, role: str) -> Sequence[Offer]:
+        from . import machines, tpus
+
+        if role == "reduction-server":
+            return [offer for offer in machines.offers() if not offer.accelerator]
+        return [*machines.offers(), *(tpus.offers() if role == "primary" else ())]
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
         from . import machines, rules, tpus

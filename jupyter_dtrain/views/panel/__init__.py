@@ -1,0 +1,36 @@
+"""The verb `panel`.
+
+The model needs no widgets: `draft`, `offers`, `review` and `profiles`. `form`, `pools` and `fields` show it.
+"""
+
+from __future__ import annotations
+
+from ...errors import Refused
+from ...jobs import surroundings
+from ...spec.flags import convert_all
+from ..dispatch import Command
+from ..grammar import VERBS
+from ..session import Session
+
+
+def run_panel(session: Session, command: Command) -> None:
+    start = convert_all(VERBS["panel"].flags, command.flags, command.problems)
+    Refused.raise_for(command.problems)
+    if not surroundings.in_kernel():
+        raise Refused(
+            "The panel needs a notebook. Run %dtrain panel in one, or try flags here with submit --dry-run."
+        )
+    from IPython.display import display
+
+    from .form import Form
+
+    name = start.get("name")
+    form = session.namespace.get(name) if name else None
+    # Run All must not put the choices back to their defaults just before the job is submitted.
+    if isinstance(form, Form) and form.start == start:
+        form.refresh()
+    else:
+        form = Form(start, session.namespace)
+    if name:
+        session.namespace[name] = form
+    display(form.widget)

@@ -1,0 +1,178 @@
+"""What has been chosen in the panel. Like flags, it lies over a profile and the defaults."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ... import backends
+from ...jobs import surroundings
+from ...jobs.order import Place, config_files, make_place
+from ...spec import JobSpec, Pool, layers
+from ...spec.flags import Flag, flags_of
+from ...spec.pool import ROLES, Shape, written
+
+Typed = str | bool
+Flags = dict[str, Typed | list[str]]  # by name, as the magic's line would give them
+
+_SHAPE = flags_of(Shape).keys() - {"image"}  # a job's image reaches further than its primary and workers
+
+
+class Draft:
+    inherited: Place  # the job as it would be with nothing typed
+
+    def __init__(self, namespace: dict[str, Any], backend: str = "", profile: str = "") -> None:
+        self.namespace = namespace
+        self.choose_profile(profile, backend)
+
+    def choose_profile(self, profile: str, backend: str = "") -> None:
+        """Starts afresh, so that the profile shows as it is."""
+        self.inherited = self._inherit(backend, profile)
+        self.profile, self._backend = profile, backend
+        self._settings: dict[str, Typed] = {}
+        self._options: dict[str, dict[str, Typed]] = {}  # by backend, since --address means several things
+        self._pools: dict[str, dict[str, Typed]] = {}
+        self._wanted: dict[str, bool] = {}  # the roles that were added or removed
+
+    def choose_backend(self, backend: str) -> None:
+        """What it can't honour is set aside, and returns with a backend that can."""
+        self.inherited = self._inherit(backend, self.profile)
+        self._backend = backend
+        for keys in self._pools.values():
+            keys.pop("machine", None)
+
+    def _inherit(self, backend: str, profile: str) -> Place:
+        given = layers.Layer({"backend": backend or None, "profile": profile or None})
+        if profile:
+            config_files().profile(profile)
+        return make_place(given, surroundings.config(), self.namespace, [])  # a review tells the problems
+
+    @property
+    def backend(self) -> str:
+        return self.inherited.spec.backend
+
+    # The fields
+
+    def option_fields(self) -> list[Flag]:
+        """A credential has none, since a notebook can save what is in its widgets."""
+        return [each for each in flags_of(self.inherited.backend.Options).values() if not each.credential]
+
+    def job_fields(self) -> list[Flag]:
+        elsewhere = {"backend", "nodes", "pool", "options", *_SHAPE}
+        return self._honoured(each for each in flags_of(JobSpec).values() if each.name not in elsewhere)
+
+    def pool_fields(self, role: str) -> list[Flag]:
+        fixed = ("role", "replicas") if role == "primary" else ("role",)
+        return self._honoured(each for each in flags_of(Pool).values() if each.name not in fixed)
+
+    def _honoured(self, flags: Iterable[Flag]) -> list[Flag]:
+        ignored = set(self.inherited.backend.OPTIONAL) - self.inherited.backend.honours
+        return [each for each in flags if each.field not in ignored]
+
+    # Their values. With a role, they are that pool's.
+
+    def typed(self, flag: Flag, role: str = "") -> Typed | None:
+        return self._holder(flag, role).get(flag.name)
+
+    def beneath(self, flag: Flag, role: str = "") -> Any:
+        """The parsed value that holds while nothing is typed."""
+        if role:
+            return getattr(self._inherited_pool(role), flag.field)
+        is_option = flag in self.option_fields()
+        return getattr(self.inherited.backend.options if is_option else self.inherited.spec, flag.field)
+
+    def set(self, flag: Flag, value: Typed, role: str = "") -> None:
+        value = value.strip() if isinstance(value, str) else value
+        if value == "" or (isinstance(value, bool) and value == bool(self.beneath(flag, role))):
+            self._holder(flag, role).pop(flag.name, None)
+        else:
+            self._holder(flag, role)[flag.name] = value
+
+    def _holder(self, flag: Flag, role: str) -> dict[str, Typed]:
+        if role:
+            return self._pools.setdefault(role, {})
+        return self._options.setdefault(self.backend, {}) if flag in self.option_fields() else self._settings
+
+    # The pools
+
+    def roles(self) -> list[str]:
+        inherited, possible = self._inherited_roles(), self.inherited.backend.roles
+        return [role for role in ROLES if role in possible and self._wanted.get(role, role in inherited)]
+
+    def spare_roles(self) -> list[str]:
+        return [role for role in ROLES if role in self.inherited.backend.roles and role not in self.roles()]
+
+    def add_pool(self, role: str) -> None:
+        """Workers start out like the primary."""
+        self._pools[role] = dict(self._pools.get("primary", {})) if role == "worker" else {}
+        self._wanted[role] = True
+
+    def remove_pool(self, role: str) -> None:
+        self._wanted[role] = False
+
+    def _inherited_roles(self) -> frozenset[str]:
+        return frozenset(each.role for each in self.inherited.spec.resolved_pools())
+
+    def _inherited_pool(self, role: str) -> Pool:
+        spec = self.inherited.spec
+        if role not in self._inherited_roles():
+            spec = spec.replace(pools=(*spec.pools, Pool(role, 1)))
+        return next(each for each in spec.resolved_pools() if each.role == role)
+
+    # What it all comes to
+
+    def flags(self) -> Flags:
+        found: Flags = {"backend": self._backend, "profile": self.profile}
+        found = {name: value for name, value in found.items() if value} | self._shape()
+        for flag in (*self.option_fields(), *self.job_fields()):
+            if (value := self.typed(flag)) is not None:
+                lines = [line.strip() for line in str(value).splitlines() if line.strip()]
+                found[flag.name] = lines if flag.repeats else value
+        return found
+
+    def unwritable(self) -> Iterator[str]:
+        """A field can hold what a line can't."""
+        for role, keys in self._pool_keys().items():
+            for key in (key for key, value in keys.items() if "," in str(value)):
+                yield f"--pool {role}: {key} can't hold a comma."
+        for name, value in self.flags().items():
+            if any(
+                len(str(each).splitlines()) > 1 for each in (value if isinstance(value, list) else [value])
+            ):
+                yield f"--{name}: expected one line."
+
+    def spec(self) -> JobSpec:
+        """The profile and what is typed. The defaults are left to the submit, where they are weakest."""
+        files = copy.copy(config_files())
+        files.defaults = []
+        given = layers.Layer({**self.flags(), "backend": self.backend})
+        return layers.resolve(given, {}, files, {}, backends.all_flags, []).spec
+
+    def _pool_keys(self) -> dict[str, dict[str, Typed]]:
+        found: dict[str, dict[str, Typed]] = {}
+        for role in ROLES:
+            was_there = role in self._inherited_roles()
+            if role in self.roles():
+                typed = {each.name: self.typed(each, role) for each in self.pool_fields(role)}
+                replicas = typed.pop("replicas", None) or (None if was_there else "1")
+                keys = {"replicas": replicas, **typed}
+                found[role] = {key: value for key, value in keys.items() if value is not None}
+            elif was_there:
+                found[role] = {"replicas": "0"}
+        return found
+
+    def _shape(self) -> Flags:
+        """As shape flags where the primary and the workers are alike, and otherwise as --pool."""
+        pools, found = self._pool_keys(), Flags()
+        primary, workers = pools.get("primary", {}), dict(pools.get("worker", {}))
+        count = str(workers.pop("replicas", ""))
+        alike = workers == primary or "worker" not in self.roles()
+        countable = not count or (count.isdecimal() and len(count) < 4)
+        if alike and countable and primary.keys() <= _SHAPE and not self.inherited.spec.pools:
+            found = {"nodes": str(int(count) + 1)} if count else {}
+            found |= primary
+            pools = {role: keys for role, keys in pools.items() if role not in ("primary", "worker")}
+        if rest := [written({"role": role, **keys}) for role, keys in pools.items() if keys]:
+            found["pool"] = rest
+        return found

@@ -1,0 +1,95 @@
+"""A pool's accelerator, count and machine, as three lists in which every choice is a valid one."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from ...backends import Offer
+from ...spec import Pool
+from ...spec.accelerator import Accelerator
+from ...spec.flags import flags_of
+from .draft import Draft
+
+ACCELERATOR, MACHINE = flags_of(Pool)["accelerator"], flags_of(Pool)["machine"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    options: dict[str, str]  # labels by value
+    chosen: str
+
+    def __post_init__(self) -> None:
+        # Settings may name what the catalogue lacks, and the list must not hide that.
+        self.options.setdefault(self.chosen, self.chosen)
+
+
+class Picker:
+    """The accelerator narrows the counts, and both narrow the machines."""
+
+    def __init__(self, draft: Draft, role: str) -> None:
+        self._draft, self._role = draft, role
+        self.offers = draft.inherited.backend.catalogue(role)
+
+    def accelerators(self) -> Choice:
+        kinds = {offer.accelerator.type if offer.accelerator else "" for offer in self.offers}
+        ordered = sorted(kinds, key=lambda kind: (kind.startswith("TPU"), kind))
+        chosen = self._accelerator()
+        return Choice({kind: kind or "None" for kind in ordered}, chosen.type if chosen else "")
+
+    def counts(self) -> Choice:
+        if not (chosen := self._accelerator()):
+            return Choice({"0": "0"}, "0")
+        return Choice({str(count): str(count) for count in self._counts(chosen.type)}, str(chosen.count))
+
+    def machines(self) -> Choice:
+        # A flag can replace the machine that the settings name, but can't take it back.
+        automatic = {} if self._draft.beneath(MACHINE, self._role) else {"": "Automatic"}
+        fitting = {
+            offer.machine: f"{offer.machine} ({offer.size})" if offer.size else offer.machine
+            for offer in self._taking(self._accelerator())
+        }
+        return Choice(automatic | fitting, self._machine())
+
+    def pick_accelerator(self, kind: str) -> None:
+        count = int(self.counts().chosen)
+        nearest = min(self._counts(kind), key=lambda offered: abs(offered - count), default=count)
+        self._pick(Accelerator(kind, nearest) if kind else None)
+
+    def pick_count(self, count: str) -> None:
+        self._pick(Accelerator(self.accelerators().chosen, int(count)))
+
+    def pick_machine(self, machine: str) -> None:
+        same = machine == self._draft.beneath(MACHINE, self._role)
+        self._draft.set(MACHINE, "" if same else machine, self._role)
+
+    def _pick(self, accelerator: Accelerator | None) -> None:
+        same = accelerator == _real(self._draft.beneath(ACCELERATOR, self._role))
+        self._draft.set(ACCELERATOR, "" if same else str(accelerator or "none"), self._role)
+        fitting = [offer.machine for offer in self._taking(accelerator)]
+        if fitting and self._machine() not in ("", *fitting):
+            beneath = self._draft.beneath(MACHINE, self._role) or ""
+            self.pick_machine(beneath if beneath in ("", *fitting) else fitting[0])
+
+    def _machine(self) -> str:
+        return str(self._draft.typed(MACHINE, self._role) or self._draft.beneath(MACHINE, self._role) or "")
+
+    def _accelerator(self) -> Accelerator | None:
+        given = self._draft.beneath(ACCELERATOR, self._role)
+        with contextlib.suppress(ValueError):  # typed for another backend; the review says what is wrong
+            given = ACCELERATOR.convert(self._draft.typed(ACCELERATOR, self._role) or "")
+        if given:
+            return _real(given)
+        machine = self._machine()  # which may come with its own
+        return next((offer.accelerator for offer in self.offers if offer.machine == machine), None)
+
+    def _taking(self, accelerator: Accelerator | None) -> list[Offer]:
+        return [offer for offer in self.offers if offer.accelerator == accelerator]
+
+    def _counts(self, kind: str) -> list[int]:
+        offered = (offer.accelerator for offer in self.offers)
+        return sorted({each.count for each in offered if each and each.type == kind})
+
+
+def _real(accelerator: Accelerator | None) -> Accelerator | None:
+    return accelerator if accelerator and accelerator.count else None

@@ -1,0 +1,98 @@
+"""What a draft comes to. It is the dry run of an empty cell, so the panel has no rules of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from dataclasses import dataclass, field
+
+from ...backends import Brief
+from ...capture import Cell
+from ...errors import DTrainError, Refused
+from ...jobs import surroundings
+from ...jobs.order import Order, make_order
+from ...jobs.plan import make_plan
+from ...jobs.store import Store
+from ...runtime.environment import looks_secret
+from ...spec import Pool
+from ...spec.layers import Layer
+from ..arguments import is_flag
+from ..dry_run import request_text
+from .draft import Draft, Flags
+
+
+@dataclass(frozen=True)
+class Review:
+    """With problems it has nothing else, as a mistyped flag may hold a secret."""
+
+    problems: tuple[str, ...] = ()
+    line: str = ""
+    totals: dict[str, int] = field(default_factory=dict)
+    assumed_framework: str = ""  # where it is left to be inferred from a cell that is not yet written
+    pools: tuple[Pool, ...] = ()  # as the backend fills them in
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    request: str = ""
+
+
+def review(draft: Draft) -> Review:
+    flags = draft.flags()
+    problems = [*draft.unwritable(), *_secrets_in(flags)]
+    given = Layer({**flags, "dry-run": True})
+    try:
+        return _plan(make_order(given, (), surroundings.config(), draft.namespace, problems), flags)
+    except Refused as error:
+        return Review(tuple(error.problems))
+    except DTrainError as error:
+        return Review((str(error),))
+    except Exception as error:  # out of a widget's callback it would reach nobody
+        return Review((f"The {draft.backend} backend can't plan this job: {type(error).__name__}: {error}",))
+
+
+def line_for(flags: Flags) -> str:
+    words = ["%%dtrain", "submit"]
+    for name, given in flags.items():
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, bool):
+                words.append(f"--{name}" if value else f"--{name}=false")
+            else:  # single quotes stop the magic's expansion, as they do a shell's
+                words.append(f"--{name}{'=' if is_flag(value) else ' '}{shlex.quote(value)}")
+    return " ".join(words)
+
+
+def _secrets_in(flags: Flags) -> list[str]:
+    lines = flags.get("env")
+    assignments = [line.partition("=") for line in lines] if isinstance(lines, list) else []
+    return [
+        f"--env: {name} looks like a secret, which the line or a profile would keep. "
+        "Set it in the kernel, and name it under --secret."
+        for name, _, value in assignments
+        if looks_secret(name, value)
+    ]
+
+
+def _plan(order: Order, flags: Flags) -> Review:
+    serves = any(pool.role in ("parameter-server", "evaluator") for pool in order.pools)
+    assumed = "" if order.spec.framework else "tensorflow" if serves else "torch"
+    # What travels depends on the cell, and gathering it would be slow.
+    spec = order.spec.replace(framework=assumed or order.spec.framework, pull=(), capture=(), include=())
+    plan = make_plan(Store(), Cell(""), dataclasses.replace(order, spec=spec), surroundings.origin(), {})
+    accelerators = [(pool.replicas, pool.accelerator) for pool in order.pools if pool.accelerator]
+    gpus = sum(replicas * each.gpus for replicas, each in accelerators)
+    chips = sum(replicas * each.count for replicas, each in accelerators) - gpus
+    totals = {
+        # A TPU slice is one replica on many hosts, and a reducer is a machine without an agent.
+        "Nodes": max(len(plan.launch.nodes), sum(pool.replicas for pool in order.pools)),
+        **({"TPUs": chips} if chips else {"GPUs": gpus}),
+        "World size": plan.launch.world_size,
+    }
+    remarks = order.backend.remarks(Brief(plan.name, spec, order.pools, plan.launch, dry_run=True))
+    return Review(
+        line=line_for(flags),
+        totals=totals,
+        assumed_framework=assumed,
+        pools=order.pools,
+        notes=plan.notes,
+        warnings=remarks.warnings,
+        request=request_text(plan.request),
+    )
