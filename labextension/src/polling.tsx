@@ -1,6 +1,7 @@
 /** Keeping a view up to date, for only as long as someone can see it. */
 
 import { ReactWidget } from '@jupyterlab/ui-components';
+import type { Widget } from '@lumino/widgets';
 import React, { createContext, useCallback, useContext, useEffect, useRef, useState } from 'react';
 
 const LONGEST_BACK_OFF = 5000;
@@ -12,11 +13,20 @@ export abstract class View extends ReactWidget {
   protected abstract content(): React.ReactNode;
 
   protected render(): React.ReactElement {
-    return <Watched node={this.node}>{this.content()}</Watched>;
+    return <Watched widget={this}>{this.content()}</Watched>;
+  }
+
+  protected onAfterShow(): void {
+    this.update();
+  }
+
+  protected onAfterHide(): void {
+    this.update();
   }
 }
 
-function Watched({ node, children }: React.PropsWithChildren<{ node: HTMLElement }>): React.ReactElement {
+function Watched({ widget, children }: React.PropsWithChildren<{ widget: Widget }>): React.ReactElement {
+  const { node } = widget;
   const [onScreen, setOnScreen] = useState(false);
   const [pageShown, setPageShown] = useState(!document.hidden);
   useEffect(() => {
@@ -29,7 +39,12 @@ function Watched({ node, children }: React.PropsWithChildren<{ node: HTMLElement
       document.removeEventListener('visibilitychange', notePage);
     };
   }, [node]);
-  return <Seen.Provider value={onScreen && pageShown}>{children}</Seen.Provider>;
+  return <Seen.Provider value={onScreen && pageShown && !isPutAway(widget)}>{children}</Seen.Provider>;
+}
+
+/** Lab has ways of hiding a tab in which it still counts as on screen. */
+function isPutAway(widget: Widget | null): boolean {
+  return widget !== null && (widget.isHidden || isPutAway(widget.parent));
 }
 
 export function useSeen(): boolean {

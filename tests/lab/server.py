@@ -60,7 +60,11 @@ class Server:
 
     def stop(self):
         self._process.terminate()
-        self._process.wait()
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:  # Jupyter may wait for ever on an idle thread of AnyIO's
+            self._process.kill()
+            self._process.wait()
 
     def request(self, method, path, **options):
         headers = {"Authorization": f"token {self.token}"}
