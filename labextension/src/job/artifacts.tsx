@@ -4,7 +4,7 @@ import * as React from 'react';
 import type { Api, JobDetail } from '../api';
 import { formatSize, isLive } from '../common';
 import { Action, Empty, Problem } from './controls';
-import { Sheet, useTabPolled } from './tabs';
+import { Sheet, useRefreshOn, useTabPolled } from './tabs';
 
 const PAGE = 100;
 const LIVE_PAUSE = 3000;
@@ -19,7 +19,7 @@ export function Artifacts({ api, job }: { api: Api; job: JobDetail }): JSX.Eleme
     ),
     live ? LIVE_PAUSE : null,
   );
-  React.useEffect(refresh, [live, job.artifact_count, refresh]);
+  useRefreshOn(`${live} ${job.artifact_count}`, refresh);
   const total = data?.total ?? 0;
   const turn = (label: string, to: number) => {
     const exists = to >= 0 && to < total;

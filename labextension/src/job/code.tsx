@@ -31,7 +31,6 @@ export function Code({ api, id, languages }: { api: Api; id: string; languages: 
               </option>
             ))}
           </HTMLSelect>
-          <span className="dtrain-job-muted">{file?.label !== file?.path && file?.path}</span>
         </div>
       )}
       <Problem error={error} />

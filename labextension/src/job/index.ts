@@ -1,7 +1,7 @@
 /** The job view: all there is to know about one job, in the main area. */
 
 import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
-import { WidgetTracker } from '@jupyterlab/apputils';
+import { MainAreaWidget, WidgetTracker } from '@jupyterlab/apputils';
 import { IEditorLanguageRegistry } from '@jupyterlab/codemirror';
 
 import { Api } from '../api';
@@ -12,14 +12,15 @@ import { JobView } from './view';
 function activate(app: JupyterFrontEnd, restorer: ILayoutRestorer | null, languages: Languages): void {
   const { commands, shell } = app;
   const api = new Api(app.serviceManager.serverSettings);
-  const tracker = new WidgetTracker<JobView>({ namespace: 'dtrain-job' });
+  const tracker = new WidgetTracker<MainAreaWidget<JobView>>({ namespace: 'dtrain-job' });
 
-  function create(id: string): JobView {
-    const view = new JobView(id, { api, commands, languages });
+  function create(id: string): MainAreaWidget<JobView> {
+    const view = new MainAreaWidget({ content: new JobView(id, { api, commands, languages }) });
+    view.id = `dtrain-job-${encodeURIComponent(id)}`;
+    view.toolbar.hide();
     shell.add(view, 'main', { type: 'Job' });
     if (!view.parent) {
       // Notebook 7 keeps its main area for one document.
-      view.addClass('dtrain-job-beside');
       shell.add(view, 'right');
     }
     void tracker.add(view);
@@ -33,14 +34,14 @@ function activate(app: JupyterFrontEnd, restorer: ILayoutRestorer | null, langua
       if (typeof id !== 'string' || !id) {
         throw new Error(`${JobCommand.open} needs the id of a job.`);
       }
-      shell.activateById((tracker.find(view => view.jobId === id) ?? create(id)).id);
+      shell.activateById((tracker.find(view => view.content.jobId === id) ?? create(id)).id);
     },
   });
 
   void restorer?.restore(tracker, {
     command: JobCommand.open,
-    args: view => ({ id: view.jobId }),
-    name: view => view.jobId,
+    args: view => ({ id: view.content.jobId }),
+    name: view => view.content.jobId,
   });
 }
 

@@ -16,6 +16,17 @@ export function useTabPolled<T>(...[load, pause]: Parameters<typeof usePolled<T>
   return usePolled(open ? load : never, pause);
 }
 
+/** Ask again when something else that was learnt of the job suggests a new answer. */
+export function useRefreshOn(news: string, refresh: () => void): void {
+  const known = React.useRef(news);
+  React.useEffect(() => {
+    if (news !== known.current) {
+      known.current = news;
+      refresh();
+    }
+  }, [news, refresh]);
+}
+
 function never(): Promise<never> {
   return new Promise(() => undefined);
 }

@@ -1,11 +1,10 @@
-import type { Message as LuminoMessage } from '@lumino/messaging';
-import { runIcon } from '@jupyterlab/ui-components';
 import type { CommandRegistry } from '@lumino/commands';
 import * as React from 'react';
 
 import { type Api, ApiError, type JobDetail } from '../api';
 import { isLive, Message } from '../common';
 import { usePolled, View } from '../polling';
+import { jobsIcon } from '../sidebar/icon';
 import { Artifacts } from './artifacts';
 import { Code, type Languages } from './code';
 import { Told } from './controls';
@@ -32,25 +31,12 @@ export class JobView extends View {
     private readonly services: Services,
   ) {
     super();
-    this.id = `dtrain-job-${encodeURIComponent(jobId)}`;
     this.addClass('dtrain-job');
-    this.node.tabIndex = -1;
-    Object.assign(this.title, { label: jobId, caption: `Job ${jobId}`, icon: runIcon, closable: true });
+    Object.assign(this.title, { label: jobId, caption: `Job ${jobId}`, icon: jobsIcon });
   }
 
   protected content(): React.ReactNode {
     return <Job id={this.jobId} {...this.services} onName={this.rename} />;
-  }
-
-  protected onActivateRequest(): void {
-    if (!this.node.contains(document.activeElement)) {
-      this.node.focus();
-    }
-  }
-
-  protected onCloseRequest(message: LuminoMessage): void {
-    super.onCloseRequest(message);
-    this.dispose();
   }
 
   private readonly rename = (name: string): void => {

@@ -4,7 +4,7 @@ import * as React from 'react';
 import type { Api, Curve, Job, JobDetail } from '../../api';
 import { isLive, Message } from '../../common';
 import { Action, Empty, Problem, SearchBox } from '../controls';
-import { Sheet, useTabPolled } from '../tabs';
+import { Sheet, useRefreshOn, useTabPolled } from '../tabs';
 import { Chart, Swatch, type Trace } from './chart';
 import { DASHES } from './plot';
 
@@ -24,7 +24,7 @@ export function Curves({ api, job }: { api: Api; job: JobDetail }): JSX.Element 
     React.useCallback(signal => api.curves(id, signal), [api, id]),
     ({ complete }) => (isLive(job.state) || !complete ? CURVES_PAUSE : null),
   );
-  React.useEffect(own.refresh, [job.state, own.refresh]);
+  useRefreshOn(job.state, own.refresh);
   const others = useTabPolled(
     React.useCallback(signal => Promise.all(overlays.map(each => read(api, each, signal))), [api, overlays]),
     overlays.length ? OTHERS_PAUSE : null,

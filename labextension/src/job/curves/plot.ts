@@ -21,7 +21,7 @@ export function createPlot(
   hooks: uPlot.Hooks.Arrays,
 ): uPlot {
   const variable = (name: string) => () => getComputedStyle(node).getPropertyValue(name);
-  const rule = { stroke: variable('--jp-border-color3'), width: 1 };
+  const rule = { stroke: variable('--jp-border-color2'), width: 1 };
   const axis = {
     stroke: variable('--jp-ui-font-color1'),
     font: `11px ${variable('--jp-ui-font-family')()}`,

@@ -4,7 +4,7 @@ import * as React from 'react';
 import type { Api, JobDetail } from '../../api';
 import { counted, isLive } from '../../common';
 import { Action, Empty, Problem, SearchBox } from '../controls';
-import { useTabPolled } from '../tabs';
+import { useRefreshOn, useTabPolled } from '../tabs';
 import { Rows } from './rows';
 import { type End, Stretch } from './stretch';
 
@@ -31,8 +31,7 @@ export function Log({ api, job }: { api: Api; job: JobDetail }): JSX.Element {
     }
   }, [isBehind, refresh]);
   // The last lines may come with the end of the job, or after it.
-  const lastWord = live ? null : job.log_lines;
-  React.useEffect(refresh, [lastWord, following, refresh]);
+  useRefreshOn(live ? '' : `${job.log_lines} ${following}`, refresh);
 
   const jump = (to: End) => {
     stretch.jump(to);

@@ -19,11 +19,9 @@ const TAB = 8;
 const FURTHEST_UP = 200; // rows
 const MOST_UNFINISHED = 16; // or the progress bars of a large job would crowd out all else
 
-/* eslint-disable no-control-regex */
 const CONTROL =
   /\x1b\[([0-?]*)[ -/]*([@-~]?)|\x1b[\]PX^_][^\x07\x1b\n]*|\x1b[ -/]*[0-~]?|[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g;
 const HALF_AN_ESCAPE = /\x1b(\[[0-?]{0,40})?$/;
-/* eslint-enable no-control-regex */
 
 /** Where one source is writing. */
 class Cursor {
