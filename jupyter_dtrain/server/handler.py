@@ -55,12 +55,13 @@ class Route(APIHandler):
             raise Failed(409, f"A part of the job store is damaged, or can't be read: {error}") from None
 
     async def answer(self, work: Callable[[], object], threads: Executor | None = None) -> None:
-        await self.finish(await self.call(lambda: json.dumps(work(), allow_nan=False), threads))
+        body = await self.call(lambda: json.dumps(work(), allow_nan=False), threads)
+        self.finish(body)  # not awaited, since a view that has moved on hangs up
 
     async def act(self, work: Callable[[], object], threads: Executor | None = None) -> None:
         await self.call(work, threads)
         self.set_status(204)
-        await self.finish()
+        self.finish()
 
     def parameter(self, name: str, parse: Callable[[str], T], default: T) -> T:
         given = self.get_query_argument(name, None, strip=False)

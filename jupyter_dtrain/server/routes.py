@@ -128,7 +128,7 @@ class Artifact(Route):
                     await self.flush()
             except StreamClosedError:
                 return
-        await self.finish(set_content_type="application/octet-stream")
+        self.finish(set_content_type="application/octet-stream")
 
 
 class ClusterList(Route):
