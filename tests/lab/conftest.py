@@ -40,7 +40,7 @@ def browser():
 
 
 @pytest.fixture(autouse=True)
-def store(store, server, monkeypatch):
+def store(store, server, monkeypatch, tmp_path):
     """The server's, so that what a test submits shows in the page."""
     monkeypatch.setenv("DTRAIN_HOME", str(server.store))
     shared = Store()
@@ -49,7 +49,9 @@ def store(store, server, monkeypatch):
         if not shared.folder(job_id).finished:
             shared.folder(job_id).request_cancel()
             sweep(f"{JOB_VARIABLE}={job_id}")
-    shutil.rmtree(server.store, ignore_errors=True)
+    # At one stroke, so that the server never sees half a job.
+    if server.store.exists():
+        shutil.rmtree(server.store.rename(tmp_path / "store"), ignore_errors=True)
 
 
 @pytest.fixture

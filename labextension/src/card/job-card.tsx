@@ -64,7 +64,7 @@ export function JobCard({ saved, save, api, commands, sanitizer }: Props): React
 async function fetchCard(api: Api, id: string, submittedAt: unknown, signal: AbortSignal): Promise<Card> {
   const card = readCard((await api.card(id, signal)) as Bundle);
   if (card.submittedAt !== submittedAt) {
-    throw new ApiError(404, `It is not of the job ${id} that this server knows.`);
+    throw new ApiError(404, `On this server, ${id} is another job.`);
   }
   return card;
 }
