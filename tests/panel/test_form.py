@@ -78,6 +78,15 @@ def test_a_broken_file_or_profile_is_told_and_the_panel_recovers(project):
     assert "%%dtrain submit --procs 3" in html_of(form)
 
 
+def test_settings_that_change_meanwhile_show_through(project):
+    form = Form({}, {})
+    find(form, "primary Processes").value = "2"
+    (project / "dtrain.toml").write_text("[defaults]\nbackend = 'dask'\nnodes = 3")
+    assert form.current().backend == find(form, "Backend").value == "dask"
+    assert find(form, "worker Nodes").placeholder == "2"
+    assert "%%dtrain submit --pool primary:procs=2<" in html_of(form)
+
+
 def test_replaced_widgets_are_closed(project):
     form, alive = Form({}, {}), ipywidgets.widgets.widget._instances
     before = len(alive)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ... import backends
+from ...errors import DTrainError
 from ...jobs import surroundings
 from ...jobs.order import Place, config_files, make_place
 from ...spec import JobSpec, Pool, layers
@@ -41,6 +43,13 @@ class Draft:
         self._backend = backend
         for keys in self._pools.values():
             keys.pop("machine", None)
+
+    def follow_settings(self) -> bool:
+        """Whether they have changed, as by `%config` or an edit to dtrain.toml."""
+        old = self.inherited
+        with contextlib.suppress(DTrainError):  # which a review tells
+            self.inherited = self._inherit(self._backend, self.profile)
+        return (old.spec, old.control.profile) != (self.inherited.spec, self.inherited.control.profile)
 
     def _inherit(self, backend: str, profile: str) -> Place:
         given = layers.Layer({"backend": backend or None, "profile": profile or None})

@@ -56,7 +56,8 @@ class Form(LiveSpec):
         self._rebuild()
 
     def current(self) -> JobSpec:
-        if problems := review(self._draft).problems:
+        self.refresh()
+        if problems := self._review.problems:
             raise Refused("--spec: the panel shows what to fix first. " + " ".join(problems))
         return self._draft.spec()
 
@@ -64,6 +65,9 @@ class Form(LiveSpec):
         return f"<live spec: {review(self._draft).line or 'not valid yet'}>"
 
     def refresh(self) -> None:
+        if self._draft.follow_settings():
+            self._rebuild()
+            return
         self._review = review(self._draft)
         self._verdict.value = markup.verdict(self._review, self.start.get("name"))
         self._request.value = markup.request(self._review)
@@ -73,7 +77,13 @@ class Form(LiveSpec):
         for field in self._fields:
             field.show_problems(self._review.problems)
         self._backend.show(Choice({name: name for name in backends.installed()}, self._draft.backend))
-        self._profile.show(Choice({"": "None"} | {name: name for name in _profiles()}, self._draft.profile))
+        usual = not self._draft.profile and self._draft.inherited.control.profile
+        self._profile.show(
+            Choice(
+                {"": f"Default: {usual}" if usual else "None"} | {name: name for name in _profiles()},
+                self._draft.profile,
+            )
+        )
 
     def _choose(self, choose: Callable[[str], None], name: str) -> None:
         profile = self._draft.profile
@@ -146,6 +156,7 @@ class Form(LiveSpec):
             self._show_pools()
 
     def _save(self) -> None:
+        self.refresh()
         try:
             done = save_profile(self._draft, self._name.value)
         except DTrainError as error:

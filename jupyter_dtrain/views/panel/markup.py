@@ -49,7 +49,8 @@ def request(review: Review) -> str:
 
 
 def message(text: str, *, wrong: bool = False) -> str:
-    return f'<div role="alert">{_list("dtrain-panel-wrong" if wrong else "", "✕" if wrong else "✓", [text])}</div>'
+    style, sign = ("dtrain-panel-wrong", "✕") if wrong else ("", "✓")
+    return f'<div role="alert">{_list(style, sign, [text])}</div>'
 
 
 def hint(text: str) -> str:

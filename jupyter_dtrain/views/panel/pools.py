@@ -25,7 +25,8 @@ class PoolCard:
         flags = {each.name: each for each in draft.pool_fields(role)}
 
         def field(name: str) -> Any:
-            return Field(draft, flags[name], changed, role, _LABELS.get(name, name.capitalize())).widget
+            made = Field(draft, flags[name], changed, role, _LABELS.get(name, name.capitalize())).widget
+            return made.add_class("dtrain-panel-wide") if name == "procs" else made
 
         front = []
         for name in (name for name in _IN_FRONT if name in flags):
