@@ -67,11 +67,10 @@ function ClusterRow({ api, cluster, onDown }: RowProps): React.ReactElement {
     <li className="dtrain-row">
       <div className="dtrain-row-summary" title={[name, activity].filter(Boolean).join('\n')}>
         <span className="dtrain-row-name">{name}</span>
-        <span className="dtrain-row-facts">
+        <span className="dtrain-row-status">
           <StateBadge state={stopping ? 'stopping' : cluster.state} />
-          <span>{backend}</span>
-          {shape && <span>{shape}</span>}
         </span>
+        <span className="dtrain-row-facts">{[backend, shape].filter(Boolean).join(' · ')}</span>
         {activity && <span className="dtrain-row-remark">{activity}</span>}
         {!cluster.ours && <span className="dtrain-row-remark">Not made by jupyter-dtrain</span>}
       </div>

@@ -8,8 +8,8 @@ const SETUP = `%load_ext jupyter_dtrain
 import jupyter_dtrain as dtrain`;
 
 const JOB = `%%dtrain submit --procs 2
-for step in range(1, 100):
-    dtrain.log(loss=1 / step)
+for n in range(1, 100):
+    dtrain.log(loss=1 / n)
 print("rank", dtrain.rank())`;
 
 /** What an empty store shows. */

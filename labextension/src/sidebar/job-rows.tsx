@@ -95,12 +95,11 @@ function JobRow({ job, run, orphanedAt, tabIndex, onFocus }: RowProps): React.Re
       >
         <span className="dtrain-row-name">{job.name || job.id}</span>
         <span className="dtrain-row-age">{formatAge(job.submitted_at)}</span>
-        <span className="dtrain-row-facts">
+        <span className="dtrain-row-status">
           <StateBadge state={job.state} />
-          {job.backend && <span>{job.backend}</span>}
-          {job.shape && <span>{job.shape}</span>}
           <Metric metrics={job.metrics} />
         </span>
+        <span className="dtrain-row-facts">{[job.backend, job.shape].filter(Boolean).join(' · ')}</span>
         {remark && <span className="dtrain-row-remark">{remark}</span>}
       </button>
       <div className="dtrain-row-actions">
@@ -128,8 +127,7 @@ function Metric({ metrics }: Pick<Job, 'metrics'>): React.ReactElement | null {
   const [first] = Object.entries(metrics);
   return first ? (
     <span className="dtrain-row-metric">
-      <span className="dtrain-row-metric-name">{first[0]}</span>{' '}
-      <span className="dtrain-row-metric-value">{formatNumber(first[1])}</span>
+      <span className="dtrain-row-metric-name">{first[0]}</span> <span>{formatNumber(first[1])}</span>
     </span>
   ) : null;
 }

@@ -90,7 +90,7 @@ function announce(app: JupyterFrontEnd, ended: Job[]): void {
 
 function sentence({ name, state, error }: Job): string {
   const outcome = `Job ${name} ${state === 'cancelled' ? 'was cancelled' : state}.`;
-  return state === 'failed' && error ? `${outcome}\n${error}` : outcome;
+  return state === 'failed' && error ? `${outcome}\n${error.split('\n')[0]}` : outcome;
 }
 
 function tally(jobs: Job[]): string {
