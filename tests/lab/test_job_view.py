@@ -189,6 +189,7 @@ def test_curves_are_read_zoomed_and_overlaid(lab, store):
         for step in range(201):
             dtrain.log(step=step, loss=float(sys.argv[1]) / (step + 1), **{{{HTML!r}: step % 50 - 10}})
         dtrain.log(step=0, accuracy=0.5, broken=float("nan"))
+        print(*(f"{{chr(27)}}[{{code}}m colour" for code in [*range(30, 38), 90, 0, *range(41, 47)]))
         """
     job, other = submit(code, "1", name="first"), submit(code, "3", name=HTML)
     job.wait(), other.wait()
@@ -234,6 +235,9 @@ def test_curves_are_read_zoomed_and_overlaid(lab, store):
     lab.theme("Dark")
     lab.until(lambda: canvas.evaluate(_INK, "--jp-border-color2"))
     lab.screenshot("job-curves-dark")
+    expect(open_tab(view, "Log")).to_contain_text("colour")
+    lab.screenshot("job-log-dark")
+    expect(open_tab(view, "Curves").get_by_label("Log scale").first).to_be_checked()
     lab.page.set_viewport_size({"width": 680, "height": 800})
     lab.until(lambda: canvas.bounding_box()["width"] <= chart.bounding_box()["width"] + 1 < 400)
     lab.screenshot("job-curves-narrow")

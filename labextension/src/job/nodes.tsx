@@ -16,7 +16,7 @@ export function Nodes({ job }: { job: JobDetail }): JSX.Element {
           <tr>
             <th>Node</th>
             <th>Role</th>
-            <th>Processes</th>
+            <th>Procs</th>
             <th className="dtrain-job-wide">Ranks</th>
           </tr>
         </thead>

@@ -86,7 +86,7 @@ export function Rows({ stretch, search, tagged, onMove, onJump }: Props): JSX.El
   // In a flood, the next lines would undo a scroll before its event came.
   const leaveTheEnd = () => {
     stretch.heading = 'start';
-    stretch.following &&= !pane.current!.scrollTop;
+    stretch.following &&= !pane.current!.scrollTop && !stretch.hasEarlier;
     onMove();
   };
 

@@ -5,6 +5,7 @@ import { type Row, Terminal } from './terminal';
 
 const MOST_ROWS = 30_000;
 const MOST_CHARACTERS = 8_000_000; // a progress bar draws much text in few rows
+const ENOUGH_CHARACTERS = 1_000_000; // read unasked, to fill the view
 const FEWEST_PAGES = 2;
 
 export type End = 'start' | 'end';
@@ -67,15 +68,22 @@ export class Stretch {
   }
 
   private get wantsEarlier(): boolean {
-    return this.hasEarlier && this.near.start && (this.following ? !this.isFull : this.heading === 'start');
+    if (!this.hasEarlier || !this.near.start) {
+      return false;
+    }
+    return this.following ? this.characters < ENOUGH_CHARACTERS : this.heading === 'start';
   }
 
   private get wantsLater(): boolean {
     return this.following || (this.near.end && this.heading === 'end');
   }
 
+  private get characters(): number {
+    return this.last.end - this.pages[0].start;
+  }
+
   private get isFull(): boolean {
-    return this.terminal.finished.length > MOST_ROWS || this.last.end - this.pages[0].start > MOST_CHARACTERS;
+    return this.terminal.finished.length > MOST_ROWS || this.characters > MOST_CHARACTERS;
   }
 
   private async step(): Promise<void> {
@@ -117,7 +125,6 @@ export class Stretch {
       this.pages[0].before = page.before;
       return;
     }
-    // Following needs the tail, and stops asking for earlier pages once it is full.
     while (!this.following && this.isFull && this.pages.length > FEWEST_PAGES) {
       const { finished } = this.terminal;
       finished.length = indexAt(finished, this.pages.pop()!.start);
