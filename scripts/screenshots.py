@@ -1,0 +1,118 @@
+"""Remakes the README's pictures from real jobs in a real JupyterLab: `make screenshots`."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+from jupyter_dtrain.jobs.store import Store
+from tests.browser import chromium
+from tests.lab.lab import Lab
+from tests.lab.server import Server
+
+DOCS = Path(__file__).parents[1] / "docs"
+PATIENCE = 180_000  # milliseconds
+
+SETUP = """\
+%load_ext jupyter_dtrain
+import torch, jupyter_dtrain as dtrain
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+pixels, digits = load_digits(return_X_y=True)
+x, y = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
+model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+def train(model, lr, epochs):
+    optimiser = torch.optim.Adam(model.parameters(), lr=lr)
+    shard = torch.arange(dtrain.rank(), 1796, dtrain.world_size())
+    for epoch in range(1, epochs + 1):
+        for batch in shard[torch.randperm(len(shard))].chunk(6):
+            loss = nn.functional.cross_entropy(model(x[batch]), y[batch])
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        if dtrain.is_primary():
+            print(f"epoch {epoch} loss={loss:.4f}")
+            dtrain.log(step=epoch, accuracy=(model.module(x).argmax(1) == y).float().mean().item())"""
+TRAIN = """\
+%%dtrain submit --name {name} --procs 2{flags}
+torch.distributed.init_process_group()
+model = DistributedDataParallel(model)
+train(model, lr={lr}, epochs=40)"""
+CELLS = [
+    SETUP,
+    "%%dtrain submit --name check-data\nassert len(pixels) == 2000, 'digits are missing'",
+    TRAIN.format(name="digits-slow", flags="", lr=0.001),
+    TRAIN.format(name="digits", flags=" --pull model", lr=0.005),
+]
+
+
+@contextlib.contextmanager
+def running_lab() -> Iterator[Lab]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, chromium() as browser:
+        server = Server(Path(folder))
+        server.start()
+        try:
+            page = browser.new_page(viewport={"width": 1200, "height": 735}, device_scale_factor=1.5)
+            yield Lab(server, page)
+        finally:
+            server.stop()
+
+
+def take_notebook(lab: Lab) -> None:
+    lab.open_notebook(*CELLS, name="digits.ipynb")
+    for index in range(len(CELLS)):
+        lab.run_cell(index)
+    lab.command("dtrain:show-jobs")
+    expect(lab.page.locator("#dtrain-sidebar [data-job]").filter(has_text="Succeeded")).to_have_count(2)
+    expect(lab.cell(3)).to_contain_text("Succeeded")
+    lab.cell(3).evaluate("cell => cell.scrollIntoView({ block: 'end' })")
+    take(lab, "notebook")
+
+
+def take_job_view(lab: Lab) -> None:
+    newest, earlier, _ = Store(lab.server.store).newest_first()
+    lab.command("dtrain:open-job", id=newest.id)
+    view = lab.page.locator(".dtrain-job")
+    view.get_by_role("tab", name="Curves").click()
+    view.get_by_label("Job to overlay").select_option(earlier.id)
+    view.get_by_role("button", name="Overlay").click()
+    expect(view.get_by_role("figure", name="loss").get_by_role("listitem")).to_have_count(2)
+    lab.theme("Dark")
+    lab.page.set_viewport_size({"width": 1200, "height": 540})
+    take(lab, "job-view")
+    lab.theme("Light")
+
+
+def take_panel(lab: Lab) -> None:
+    lab.page.set_viewport_size({"width": 1500, "height": 1100})
+    lab.open_notebook("%load_ext jupyter_dtrain\n%dtrain panel", name="panel.ipynb")
+    panel = lab.run_cell(0).locator(".dtrain-panel")
+    panel.get_by_label("Backend", exact=True).select_option("vertex")
+    panel.get_by_label("Staging", exact=True).fill("gs://my-bucket")
+    panel.get_by_label("primary Accelerator").select_option("A100")
+    panel.get_by_label("primary Count").select_option("2")
+    panel.get_by_role("button", name="Add pool").click()
+    panel.get_by_label("worker Nodes").fill("3")
+    expect(panel.locator("dd")).to_have_text(["4", "8", "8"])
+    panel.screenshot(path=DOCS / "panel.png")
+
+
+def take(lab: Lab, name: str) -> None:
+    lab.page.mouse.move(0, 0)
+    lab.page.wait_for_timeout(1000)  # for transitions
+    lab.page.screenshot(path=DOCS / f"{name}.png", style=".Toastify { display: none }")
+
+
+if __name__ == "__main__":
+    expect.set_options(timeout=PATIENCE)
+    with running_lab() as lab:
+        take_notebook(lab)
+        take_job_view(lab)
+        take_panel(lab)
