@@ -305,8 +305,7 @@ def test_clusters_and_trouble_are_shown_plainly(sidebar, lab, store):
     expect(sidebar.node).not_to_contain_text("can't be reached")
     lab.until(lambda: any("meanwhile" in each for each in sidebar.notifications()))
 
-    page.add_style_tag(content=":root { --jp-sidebar-min-width: 160px }")
-    page.set_viewport_size({"width": 600, "height": 700})
+    page.add_style_tag(content=".dtrain-section { max-width: 170px }")
     sidebar.photograph("narrow")
     assert sidebar.node.locator(".dtrain-section").evaluate_all(
         "sections => sections.every(each => each.scrollWidth <= each.clientWidth)"
@@ -325,6 +324,7 @@ def test_notebook_7_has_the_sidebar_too(sidebar, lab, store, project):
     lab.command("dtrain:show-jobs")
     sidebar.row(near).get_by_role("button", name="Go to cell").click()
     expect_active_cell(lab.page, "step = 50")
+    expect(lab.page.locator(".jp-Cell").last).to_contain_text("step = 59")
     add_finished_job(store, time.time(), "short")
     lab.until(lambda: sidebar.notifications() == ["Job short succeeded."])
     sidebar.photograph("notebook-7")

@@ -1,12 +1,27 @@
 /** From a job back to the cell that submitted it. */
 
-import type { JupyterFrontEnd } from '@jupyterlab/application';
+import type { JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { PageConfig, URLExt } from '@jupyterlab/coreutils';
 import type { IDocumentManager } from '@jupyterlab/docmanager';
-import { NotebookPanel } from '@jupyterlab/notebook';
+import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 
 import type { Job } from '../api';
 import { nameOf } from './dialogs';
+
+const FRAGMENT = '#cell-id=';
+
+export const arrivalPlugin: JupyterFrontEndPlugin<void> = {
+  id: 'jupyter-dtrain:cell-links',
+  description: "Goes to the cell that a page's address names, which Notebook 7 does not do as it loads.",
+  autoStart: true,
+  optional: [INotebookTracker],
+  activate(_: JupyterFrontEnd, notebooks: INotebookTracker | null) {
+    const { hash } = window.location;
+    if (notebooks && isNotebook7() && hash.startsWith(FRAGMENT)) {
+      notebooks.widgetAdded.connect((_, panel) => void select(panel, hash.slice(FRAGMENT.length)));
+    }
+  },
+};
 
 export async function showCell(app: JupyterFrontEnd, documents: IDocumentManager, job: Job): Promise<void> {
   const { notebook: path, cell_id: cellId } = job;
@@ -18,7 +33,7 @@ export async function showCell(app: JupyterFrontEnd, documents: IDocumentManager
     await app.serviceManager.contents.get(path, { content: false }).catch(() => {
       throw new Error(`${path} can't be opened. It may have been moved or renamed since.`);
     });
-    if (PageConfig.getOption('notebookPage')) {
+    if (isNotebook7()) {
       return openInOwnTab(path, cellId);
     }
     panel = documents.openOrReveal(path, 'Notebook');
@@ -27,25 +42,29 @@ export async function showCell(app: JupyterFrontEnd, documents: IDocumentManager
     throw new Error(`${path} can't be opened as a notebook.`);
   }
   app.shell.activateById(panel.id);
-  await panel.revealed;
   if (cellId && !(await select(panel, cellId))) {
     throw new Error(`The cell that submitted ${nameOf(job)} is no longer in ${path}.`);
   }
 }
 
+function isNotebook7(): boolean {
+  return !!PageConfig.getOption('notebookPage');
+}
+
 /** Notebook 7 has one document to a page. */
 function openInOwnTab(path: string, cellId: string | null): void {
   const url = URLExt.join(PageConfig.getBaseUrl(), 'notebooks', URLExt.encodeParts(path));
-  window.open(cellId ? `${url}#cell-id=${encodeURIComponent(cellId)}` : url, '_blank');
+  window.open(cellId ? `${url}${FRAGMENT}${encodeURIComponent(cellId)}` : url, '_blank');
 }
 
-async function select({ content }: NotebookPanel, cellId: string): Promise<boolean> {
+async function select({ content, revealed }: NotebookPanel, cellId: string): Promise<boolean> {
+  await revealed;
   const index = content.widgets.findIndex(cell => cell.model.id === cellId);
   if (index >= 0) {
     content.deselectAll();
     content.activeCellIndex = index;
-    await content.scrollToItem(index, 'start');
     content.activate();
+    await content.setFragment(FRAGMENT + cellId);
   }
   return index >= 0;
 }

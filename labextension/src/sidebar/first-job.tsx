@@ -10,7 +10,7 @@ import jupyter_dtrain as dtrain`;
 const JOB = `%%dtrain submit --procs 2
 for n in range(1, 100):
     dtrain.log(loss=1 / n)
-print("rank", dtrain.rank())`;
+print(dtrain.rank())`;
 
 /** What an empty store shows. */
 export function FirstJob(): React.ReactElement {

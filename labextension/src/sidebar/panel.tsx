@@ -1,7 +1,7 @@
 import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';
 import { SidePanel } from '@jupyterlab/ui-components';
-import type { AccordionPanel } from '@lumino/widgets';
+import { AccordionPanel } from '@lumino/widgets';
 import React from 'react';
 
 import { Api } from '../api';
@@ -66,7 +66,9 @@ export const panelPlugin: JupyterFrontEndPlugin<void> = {
     panel.node.setAttribute('aria-label', CATEGORY);
     panel.addWidget(jobs);
     panel.addWidget(clusters);
-    accordion.setRelativeSizes([4, 1]);
+    accordion.setRelativeSizes([3, 1]);
+    AccordionPanel.setStretch(jobs, 3);
+    AccordionPanel.setStretch(clusters, 1);
     app.shell.add(panel, 'left', { rank: 250, type: CATEGORY });
     restorer?.add(panel, panel.id);
 
