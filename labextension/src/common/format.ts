@@ -2,7 +2,7 @@
 
 import type { Job } from '../api';
 
-const UNITS = ['B', 'kB', 'MB', 'GB', 'TB'];
+const UNITS = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
 
 /** A length of time in its two largest units, such as `42s`, `3m 07s` or `2d 4h`. */
 export function formatDuration(seconds: number): string {
@@ -50,8 +50,8 @@ export function formatNumber(value: number): string {
 }
 
 export function formatSize(bytes: number): string {
-  const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), UNITS.length - 1);
-  return `${Number((bytes / 1000 ** power).toFixed(1))} ${UNITS[power]}`;
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), UNITS.length - 1);
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${UNITS[power]}`;
 }
 
 export function counted(count: number, noun: string): string {
