@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "bundle": {"errors", "spec", "runtime", "capture"},
     "images": {"errors", "spec", "runtime", "bundle"},
     "backends": {"boot", "bundle", "images", "snapshot", "storage", "errors", "locks", "spec", "runtime"},
+    "server": {"backends", "card", "errors", "jobs", "runtime", "snapshot", "spec", "views"},
     "card": {"errors", "escapes", "snapshot"},
 }
 

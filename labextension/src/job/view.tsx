@@ -4,7 +4,7 @@ import * as React from 'react';
 import { type Api, ApiError, type JobDetail } from '../api';
 import { isLive, Message } from '../common';
 import { usePolled, View } from '../polling';
-import { jobsIcon } from '../sidebar/icon';
+import { jobsIcon } from '../common/icon';
 import { Artifacts } from './artifacts';
 import { Code, type Languages } from './code';
 import { Told } from './controls';

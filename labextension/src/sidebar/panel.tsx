@@ -8,7 +8,7 @@ import { Api } from '../api';
 import { View } from '../polling';
 import { Clusters } from './clusters';
 import { CATEGORY } from './commands';
-import { jobsIcon } from './icon';
+import { jobsIcon } from '../common/icon';
 import { Jobs } from './jobs';
 
 export const SHOW_JOBS = 'dtrain:show-jobs';

@@ -9,7 +9,7 @@ import React from 'react';
 
 import { Api, Job, JobPage } from '../api';
 import { counted, JobCommand } from '../common';
-import { jobsIcon } from './icon';
+import { jobsIcon } from '../common/icon';
 import { SHOW_JOBS } from './panel';
 import { Watcher } from './watcher';
 
