@@ -62,6 +62,13 @@ def test_a_card_outlives_the_page_and_the_kernel(lab, project):
     expect(log).to_contain_text("</b> 1")
     expect(card.locator("details")).to_have_attribute("open", "")
 
+    scroller = log.locator("../..")
+    scroller.press("ArrowUp")
+    lab.until(lambda: scroller.evaluate("scroller => scroller.scrollTop < -10"))
+    assert card_requests(lab)
+    assert scroller.evaluate("scroller => scroller.scrollTop < -10 && scroller === document.activeElement")
+    scroller.evaluate("scroller => { scroller.scrollTop = 0; }")
+
     lab.page.locator(".jp-Notebook .jp-WindowedPanel-outer").evaluate("pane => pane.scrollTo(0, 1e6)")
     lab.until(lambda: not card_requests(lab))
     lab.page.locator(".jp-Notebook .jp-WindowedPanel-outer").evaluate("pane => pane.scrollTo(0, 0)")

@@ -21,7 +21,14 @@ export function Drawing({ html, sanitizer }: Props): React.ReactElement {
     draw();
     return () => done.abort();
   }, [html, sanitizer]);
-  return <div ref={ref} className="dtrain-card-drawing jp-RenderedHTMLCommon" />;
+  return <div ref={ref} className="dtrain-card-drawing jp-RenderedHTMLCommon" onKeyDown={keepArrows} />;
+}
+
+/** They scroll a log that has the focus, where the notebook would move to another cell. */
+function keepArrows(event: React.KeyboardEvent): void {
+  if (event.key === 'ArrowUp' || event.key === 'ArrowDown') {
+    event.stopPropagation();
+  }
 }
 
 /** Returns false if some part was held back. */

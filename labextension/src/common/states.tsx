@@ -3,7 +3,9 @@ import React from 'react';
 // Each state has a shape as well as a colour, for those who can't tell the colours apart.
 const MARKS = new Map([
   ['pending', '○'],
+  ['starting', '○'],
   ['running', '●'],
+  ['ready', '●'],
   ['succeeded', '✓'],
   ['failed', '✗'],
   ['damaged', '▲'],
