@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..errors import DTrainError
 from ..snapshot import Snapshot, State
-from .folder import write_atomically
+from .folder import JobFolder, write_atomically
 from .handle import Handle
 from .store import Store
 
@@ -27,6 +27,14 @@ class Entry(NamedTuple):
     backend: str
     notebook: str
     state: str
+
+
+class _EndedFolder(JobFolder):
+    """Of a job that was seen to end. Half removed, it would pass for a new one, and be given a follower."""
+
+    @property
+    def finished(self) -> bool:
+        return True
 
 
 class Catalog:
@@ -53,7 +61,15 @@ class Catalog:
             return self._sorted
 
     def handle(self, job_id: str) -> Handle:
-        return self._unsettled.get(job_id) or Handle(self._store, self._store.folder(job_id))
+        """A handle reads the submit's files once, so one that is kept would miss damage to them."""
+        entry = (self._entries or {}).get(job_id)  # without the lock, or a log would wait for a list
+        folder, kept = self._store.folder(job_id), self._unsettled.get(job_id)
+        if (entry and entry.state in _SETTLED) or (kept and isinstance(kept.folder, _EndedFolder)):
+            return Handle(self._store, _EndedFolder(folder.path))
+        with contextlib.suppress(DTrainError):
+            if kept and (kept.folder.record, kept.folder.launch) == (folder.record, folder.launch):
+                return kept
+        return Handle(self._store, folder)
 
     def snapshot(self, job_id: str, *, figures: bool = False) -> Snapshot:
         """Read afresh, and noted."""
@@ -83,8 +99,9 @@ class Catalog:
         changed_at = self._store.changed_at()
         if changed_at == self._listed_as_of:
             return set()
-        self._listed_as_of = changed_at if abs(time.time() - changed_at) > _COARSEST_CLOCK else None
+        is_old = abs(time.time() - changed_at) > _COARSEST_CLOCK
         ids = set(self._store.ids())
+        self._listed_as_of = changed_at if is_old else None
         for job_id in self._known.keys() - ids:
             self._forget(job_id)
         return ids - self._known.keys()

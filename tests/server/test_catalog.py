@@ -1,10 +1,13 @@
+import contextlib
 import os
 import shutil
 
 import pytest
 
+from jupyter_dtrain.errors import DTrainError
 from jupyter_dtrain.jobs.catalog import Catalog
 from jupyter_dtrain.jobs.folder import JobFolder
+from jupyter_dtrain.snapshot import State
 from tests.support.server import add_finished_job
 
 
@@ -32,6 +35,57 @@ def test_two_changes_at_one_time_are_both_seen(store):
     add_finished_job(store, 2)
     os.utime(jobs, ns=(moment, moment))
     assert len(ids(catalog)) == 2
+
+
+@pytest.mark.parametrize("name", ["job.json", "launch.json"])
+def test_damage_to_a_live_job_is_seen_and_so_is_its_repair(store, name):
+    catalog, folder = Catalog(store), add_finished_job(store, 1, state=State.RUNNING)
+    path = folder.path / name
+    whole = path.read_text()
+
+    def state():
+        [entry] = catalog.newest_first()
+        return entry.state
+
+    with contextlib.closing(folder.follower_lock()) as lock:
+        assert lock.acquire()
+        assert state() == "running"
+        kept = catalog.handle(folder.id)
+        assert catalog.handle(folder.id) is kept
+        path.write_text("{")
+        assert state() == "damaged"
+        path.write_text(whole)
+        assert state() == "running"
+        for removed in (folder.path / "state.json", path):
+            removed.unlink()
+        assert state() == "damaged"
+
+
+def test_an_ended_job_that_is_half_removed_is_damaged_and_not_started_again(store):
+    catalog, folder = Catalog(store), add_finished_job(store, 1)
+    assert ids(catalog) == [folder.id]
+    for name in ("finished", "state.json"):
+        (folder.path / name).unlink()
+    with pytest.raises(DTrainError, match="is damaged"):
+        catalog.snapshot(folder.id)
+    assert [entry.state for entry in catalog.newest_first()] == ["damaged"]
+    assert not folder.follower_log.exists()
+    catalog.handle(folder.id).delete()
+    assert ids(catalog) == []
+
+
+def test_a_store_that_could_not_be_listed_is_listed_again(store, monkeypatch):
+    catalog, folder = Catalog(store), add_finished_job(store, 1)
+    os.utime(folder.path.parent, (1, 1))
+
+    def refuse(path):
+        raise PermissionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", refuse)
+        with pytest.raises(DTrainError, match="can't be used"):
+            ids(catalog)
+    assert ids(catalog) == [folder.id]
 
 
 @pytest.mark.parametrize("content", ["", "7", "[[1]]", '{"a": 1}'])
