@@ -47,9 +47,9 @@ def call(
     backend = (backend_class, options, credentials.at_hand(backend_class, options))
     if backends.is_here(backend_class) and not backends.load(backend_class).remote:
         return getattr(backends.create(*backend), method)(*arguments, *filter(None, [say]))
-    command, pipe = command_for(__name__, python=python if os.path.exists(python) else ""), subprocess.PIPE
+    command = command_for(__name__, python=python if os.path.exists(python) else "")
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True) as helper:
+        with _start(command, log) as helper:
             assert helper.stdin and helper.stdout
             with contextlib.suppress(BrokenPipeError), contextlib.closing(helper.stdin):
                 pickle.dump((backend, method, arguments, bool(say)), helper.stdin)
@@ -67,6 +67,14 @@ def call(
         log.seek(0)
         last_words = "".join(log.read().strip().splitlines()[-1:]) or "it was killed"
     raise DTrainError(f"The backend could not {method.replace('_', ' ')}: {last_words}")
+
+
+def _start(command: list[str], log: IO[str]) -> subprocess.Popen[bytes]:
+    pipe = subprocess.PIPE
+    try:
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True)
+    except OSError as error:
+        raise DTrainError(f"The backend's Python, {command[0]}, can't be run: {error.strerror}.") from None
 
 
 def _send(pipe: IO[bytes], kind: str, content: object) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,12 +19,11 @@ _FRESH_SECONDS = 20
 class Clusters:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._lock = threading.Lock()
         self._answers: dict[str, tuple[float, list[Cluster] | DTrainError]] = {}
 
     def describe(self) -> dict[str, Any]:
         places = known_places(self._store)
-        with self._lock, ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(self._ask, places))
         found: dict[object, dict[str, Any]] = {}
         problems = []
@@ -45,10 +43,11 @@ class Clusters:
         try:
             clusters.bring_down(place, name, say=lambda news: None)
         finally:
-            self._answers.clear()
+            self._answers = {}  # a new one, so that a question under way leaves its answer in the old
 
     def _ask(self, place: KnownPlace) -> list[Cluster] | DTrainError:
-        kept = self._answers.get(place.key)
+        answers = self._answers
+        kept = answers.get(place.key)
         if kept and time.monotonic() - kept[0] < _FRESH_SECONDS:
             return kept[1]
         answer: list[Cluster] | DTrainError
@@ -56,5 +55,5 @@ class Clusters:
             answer = clusters.ask(place)
         except DTrainError as error:
             answer = error
-        self._answers[place.key] = time.monotonic(), answer
+        answers[place.key] = time.monotonic(), answer
         return answer

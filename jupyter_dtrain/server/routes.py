@@ -110,6 +110,9 @@ class ArtifactList(Route):
 
 
 class Artifact(Route):
+    def decode_argument(self, value: bytes, name: str | None = None) -> str:
+        return os.fsdecode(value)  # a file's name need not be UTF-8
+
     @authenticated
     @authorized
     async def get(self, job_id: str, name: str) -> None:
@@ -117,7 +120,7 @@ class Artifact(Route):
             lambda: files.open_artifact(self.services.jobs.find(job_id).folder, name)
         ) as file:
             size = await self.call(lambda: os.fstat(file.fileno()).st_size)
-            saved_as = quote(os.path.basename(name), safe="")
+            saved_as = quote(os.path.basename(name), safe="", errors="replace")
             self.set_header("Content-Disposition", f"attachment; filename*=utf-8''{saved_as}")
             self.set_header("Content-Security-Policy", "sandbox; default-src 'none'")
             self.set_header("Content-Type", "application/octet-stream")
@@ -135,7 +138,7 @@ class ClusterList(Route):
     @authenticated
     @authorized
     async def get(self) -> None:
-        await self.answer(self.services.clusters.describe, self.services.for_backends)
+        await self.answer(self.services.clusters.describe, self.services.for_asking_clusters)
 
 
 class OneCluster(Route):

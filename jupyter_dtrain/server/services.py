@@ -15,3 +15,5 @@ class Services:
         self.jobs, self.curves, self.clusters = Jobs(store, root), CurveCache(), Clusters(store)
         self.for_the_disk = ThreadPoolExecutor(8, "dtrain-store")
         self.for_backends = ThreadPoolExecutor(8, "dtrain-backends")  # apart, since those may take minutes
+        # One, so that pages share an answer, and a silent cluster can't hold every thread.
+        self.for_asking_clusters = ThreadPoolExecutor(1, "dtrain-clusters")

@@ -183,8 +183,15 @@ export class Api {
     const given = Object.entries(query).filter(([, value]) => value !== undefined);
     const search = new URLSearchParams(given.map(([name, value]) => [name, String(value)])).toString();
     const root = URLExt.join(this.settings.baseUrl, 'dtrain/api');
-    return `${root}/${path.map(encodeURIComponent).join('/')}${search && '?'}${search}`;
+    return `${root}/${path.map(escaped).join('/')}${search && '?'}${search}`;
   }
+}
+
+/** Python spells a byte of a file's name that is not UTF-8 as half a character, which can't be encoded. */
+function escaped(part: string): string {
+  return part.replace(/([\udc80-\udcff])|[^\udc80-\udcff]+/gu, (run, half?: string) =>
+    half ? `%${(half.charCodeAt(0) - 0xdc00).toString(16)}` : encodeURIComponent(run),
+  );
 }
 
 function unreachable(): never {

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.card import MIME_TYPE
@@ -147,6 +148,13 @@ def test_files_are_downloads_and_never_from_outside_the_job(api, tmp_path):
     assert api.ask(f"jobs/{other.id}/logs").status_code == 409
 
 
+def test_an_artifact_whose_name_is_not_utf_8(api):
+    folder = add_finished_job(api.store, 1)
+    write(folder.artifacts / "caf\udce9.txt", "weights")
+    assert api.json(f"jobs/{folder.id}/artifacts")["artifacts"] == [{"path": "caf\udce9.txt", "size": 7}]
+    assert api.ask(f"jobs/{folder.id}/artifacts/caf%e9.txt").text == "weights"
+
+
 def test_a_damaged_job_says_so_and_recovers(api):
     folder, _ = (add_finished_job(api.store, number, f"run-{number}") for number in (2, 1))
     assert api.json("jobs")["counts"] == {"succeeded": 2}
@@ -220,3 +228,20 @@ def test_clusters_are_asked_in_their_own_python_while_the_server_goes_on(api, ke
     assert api.json("clusters")["clusters"] == []
     assert api.ask(f"clusters/{place.key}/theirs", "DELETE").json() == {"message": "It is not yours."}
     assert api.ask("clusters/nowhere/trainers", "DELETE").status_code == 404
+
+
+def test_a_silent_cluster_holds_up_no_deletion(api, tmp_path):
+    asked, gate = tmp_path / "asked", tmp_path / "gate"
+    wait = f"touch {asked}; until [ -e {gate} ]; do sleep 0.1; done"
+    python = write(tmp_path / "python", f"#!/bin/sh\n{wait}\n")
+    python.chmod(0o755)
+    KnownPlace("silent", "silent:Backend", {}, str(python)).remember(api.store)
+    try:
+        for _ in range(10):  # as views that ask, and move on
+            with pytest.raises(requests.Timeout):
+                api.get(f"{api.url}clusters", timeout=0.05)
+        until(asked.exists)
+        assert api.ask(f"jobs/{add_finished_job(api.store, 1).id}", "DELETE").status_code == 204
+    finally:
+        gate.touch()
+    assert len(api.json("clusters")["problems"]) == 1

@@ -1,0 +1,28 @@
+from jupyter_dtrain.backends import Cluster
+from jupyter_dtrain.jobs import clusters
+from jupyter_dtrain.jobs.places import KnownPlace
+from jupyter_dtrain.server.clusters import Clusters
+from tests.support.jobs import write
+
+
+def test_an_answer_from_before_a_cluster_came_down_is_not_kept(store, monkeypatch):
+    place, served, up = KnownPlace("keeper", "keeper:Keeper", {}), Clusters(store), ["trainers"]
+    place.remember(store)
+
+    def ask_while_it_comes_down(place):
+        found = [Cluster(name, "ready") for name in up]
+        if found:
+            served.bring_down(place.key, "trainers")
+        return found
+
+    monkeypatch.setattr(clusters, "ask", ask_while_it_comes_down)
+    monkeypatch.setattr(clusters, "bring_down", lambda place, name, say: up.remove(name))
+    assert len(served.describe()["clusters"]) == 1
+    assert served.describe()["clusters"] == []
+
+
+def test_a_python_that_cannot_be_run_is_a_problem_of_its_place_alone(store, tmp_path):
+    python = write(tmp_path / "python", "")
+    KnownPlace("keeper", "keeper:Keeper", {}, str(python)).remember(store)
+    [problem] = Clusters(store).describe()["problems"]
+    assert problem["message"] == f"The backend's Python, {python}, can't be run: Permission denied."
