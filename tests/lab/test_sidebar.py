@@ -200,8 +200,9 @@ def test_jobs_are_counted_cancelled_and_announced(sidebar, lab, store, project):
     lab.command("dtrain:delete-job", id=doomed.id, wait=False)
     sidebar.answer("Cancel it first", "OK")
     assert not store.folder(doomed.id).cancel_requested_at
+    expect(page.locator(".jp-Dialog")).to_have_count(0)  # its going moves the focus, which shuts the palette
     lab.command("apputils:activate-command-palette")
-    page.keyboard.type("Cancel Job")
+    page.locator(".jp-ModalCommandPalette input").fill("Cancel Job")
     page.locator(".lm-CommandPalette-item", has_text="Cancel Job…").click()
     sidebar.dialog.get_by_role("combobox").select_option(f"doomed ({doomed.id}), running")
     sidebar.answer("Cancel Job", "OK")
