@@ -13,7 +13,7 @@ from .errors import StorageError
 from .store import Store
 
 _URI = re.compile(r"([A-Za-z][\w+.-]*)://([^/]*)/?(.*)", re.DOTALL)
-_BUCKET = re.compile(r"\w[\w.-]*", re.ASCII)
+_BUCKET = re.compile(r"\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Scheme:
 SCHEMES = {
     "gs": Scheme("gcs.GoogleStore", "gcsfs", ("GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST")),
     "s3": Scheme("s3.S3Store", "s3fs", ("AWS_",)),
+    "oci": Scheme("oci.OciStore", "ocifs", ("OCI_", "OCIFS_")),
+    "az": Scheme("azure.AzureStore", "adlfs", ("AZURE_",)),
 }
 
 _stores: dict[Scheme, tuple[dict[str, str], Store]] = {}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Sequence
 
 from ...spec import JobSpec, Pool
+from ..mounted import packaging
 from . import tpus
 
 # By framework and hardware: Google's newest prebuilt training images. All are past their published end.
@@ -40,14 +40,12 @@ def image_for(pool: Pool, pools: Sequence[Pool], spec: JobSpec, framework: str, 
     if spec.package == "sdist" or (framework in _PREBUILT and (reduces or hardware == "tpu")):
         name = _PREBUILT.get(framework, _PREBUILT["other"])[hardware]
         return f"{registry(region)}/vertex-ai/training/{name}:latest"
-    # The kernel's own Python, on which its versions are installed. Not slim: torch.compile needs a compiler.
-    return "python:{}.{}".format(*sys.version_info)
+    return packaging.PYTHON_IMAGE
 
 
 def python_of(image: str) -> tuple[int, int] | None:
-    if is_prebuilt(image) and re.search(r"/sklearn-\w+\.1-6", image):
+    if not is_prebuilt(image):
+        return packaging.python_of(image)
+    if re.search(r"/sklearn-\w+\.1-6", image):
         return 3, 10
-    pattern = (
-        r".*\.(?:py|cp)3(\d+)" if is_prebuilt(image) else r"(?:docker\.io/)?(?:library/)?python:3\.(\d+)"
-    )
-    return (3, int(found[1])) if (found := re.match(pattern, image)) else None
+    return (3, int(found[1])) if (found := re.match(r".*\.(?:py|cp)3(\d+)", image)) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .start import FAULT
+from ..mounted.starting import fault_in
 
 _EXIT = re.compile(r"replica (workerpool\d-\d+) exited with a non-zero status of (\d+)")
 _QUOTA_METRIC = re.compile(r"aiplatform\.googleapis\.com/\w+")
@@ -60,9 +60,8 @@ def failure(message: str, log: Sequence[tuple[str, str]], project: str, region: 
         )
     exited = _EXIT.search(message)
     lines = [text for task, text in log if task == (exited[1] if exited else task)]
-    if ours := [line for text in lines for line in text.splitlines() if line.startswith(FAULT)]:
-        cause, _, advice = ours[-1].removeprefix(FAULT).partition(". ")
-        return f"{cause}\n{advice or 'Check that the account that the job runs as may use the bucket.'}"
+    if fault := fault_in(lines):
+        return fault
     said = "\n".join(["The end of its log:", *dict.fromkeys(lines[-_MOST_LINES:])]) if lines else ""
     if "StartError" in message or (exited and exited[2] in ("126", "127", "128")):
         advice = "The image needs Python 3.9 or newer as python3. If it has another name, give --python PATH."

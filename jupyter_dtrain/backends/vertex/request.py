@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import base64
 import copy
 import math
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from ...errors import Refused
 from ...images import JOB_FOLDER
-from ...runtime.masking import MASK
 from ...spec import Pool
 from ..base import Brief, Request
+from ..mounted import packaging, starting
+from ..mounted.node import SECRET_REFERENCE
 from . import containers, machines, start, tpus
 from .options import ID_LABEL, VertexOptions, is_loopback
 
@@ -22,7 +21,6 @@ UNKNOWN_PROJECT = "<the credentials' project>"
 SDIST_MODULE = "dtrain_job"
 
 _PLACES = {"primary": 0, "worker": 1, "parameter-server": 2, "reduction-server": 2, "evaluator": 3}
-_TIMEOUT_MARGIN = 900  # the agents' own deadline comes first, which lets them save what they have
 _LONGEST_FLEX = 7 * 24 * 3600
 _MOST_VARIABLES = 100
 _SECRET = re.compile(r"(?:(projects/[\w.:-]+)/secrets/)?([\w-]{1,255})(?:(?:/versions/|:)([\w-]+))?")
@@ -37,14 +35,14 @@ def build(brief: Brief, options: VertexOptions) -> Request:
     spec, job_id = brief.spec, brief.launch.job_id
     parent = f"projects/{options.known_project() or UNKNOWN_PROJECT}/locations/{options.known_region()}"
     staging = (spec.staging or "").rstrip("/")
-    package = spec.package or ("image" if spec.dockerfile else "bundle")
+    package = packaging.package_of(spec)
     folder = f"{staging}/dtrain/jobs/{job_id}"
 
     pools: list[dict[str, Any]] = [{} for _ in range(1 + max(_PLACES[pool.role] for pool in brief.pools))]
     for pool in brief.pools:
         pools[_PLACES[pool.role]] = _machines(pool) | _program(pool, brief, options, package, folder)
     ours = [pool for pool in brief.pools if pool.role != "reduction-server"]
-    bases = [image_of(pool, brief, options) for pool in ours] if package == "image" else []
+    named = [pool.image for pool in ours if pool.image and not containers.is_prebuilt(pool.image)]
     tensorboard = options.tensorboard
     job_spec = {
         "workerPoolSpecs": pools,
@@ -71,18 +69,8 @@ def build(brief: Brief, options: VertexOptions) -> Request:
             each.origin for each in brief.launch.data.values() if not re.match(r"\w+://|/gcs/", each.origin)
         ],
         "_credentials": options.key_file(),
-        "_image": {
-            "repository": spec.image_repo,
-            "dockerfile": spec.dockerfile and os.path.abspath(spec.dockerfile),
-            "bases": {_built_from(spec.image_repo, base): base for base in bases},
-            "named": sorted({pool.image for pool in ours if pool.image}),
-        },
+        "_image": packaging.plan(spec, [image_of(pool, brief, options) for pool in ours], named),
     }
-
-
-def _built_from(repository: str | None, base: str) -> str:
-    """Stands for the job's image, whose digest is known only once it has been pushed."""
-    return f"{repository}@<the job, on {base}>"
 
 
 def completed(
@@ -95,10 +83,8 @@ def completed(
     for program in programs(job):
         if program.get("imageUri") in images:
             program["imageUri"] = images[program["imageUri"]]
-        for variable in program.get("env", ()):
-            if variable["value"] == MASK:  # encoded, since Vertex would expand a $(…) in it
-                value = secrets[variable["name"].removeprefix(start.SECRET_VALUE)]
-                variable["value"] = base64.b64encode(value.encode(errors="surrogateescape")).decode()
+        for each in program.get("env", ()):
+            each["value"] = starting.unmasked({each["name"]: each["value"]}, secrets)[each["name"]]
     return job
 
 
@@ -132,32 +118,32 @@ def _program(pool: Pool, brief: Brief, options: VertexOptions, package: str, fol
     if package == "sdist":
         sdist = {"packageUris": [f"{folder}/{SDIST_MODULE}.tar.gz"], "pythonModule": f"{SDIST_MODULE}.start"}
         return {"pythonPackageSpec": {"executorImageUri": image, **sdist, **common}}
-    image = _built_from(brief.spec.image_repo, image) if package == "image" else image
+    image = packaging.planned(brief.spec, image)
     command = [options.python or "python3", "-I", f"{mounted}/start.py"]
     return {"containerSpec": {"imageUri": image, "command": [*map(_literal, command)], **common}}
 
 
 def _secrets(brief: Brief) -> list[dict[str, str]]:
-    """All other variables travel in staging, where fewer people can read them."""
-    variables = []
-    for name in brief.launch.secret_names:
-        if not (reference := brief.spec.secret.get(name)):
-            variables.append({"name": start.SECRET_VALUE + name, "value": MASK})
-        elif found := _SECRET.fullmatch(reference):
-            version = f"{found[1] or 'projects/-'}/secrets/{found[2]}/versions/{found[3] or 'latest'}"
-            variables.append({"name": start.SECRET_REFERENCE + name, "value": version})
-        else:
-            raise Refused(
-                f"--secret {name}=…: after = comes a secret's name in Secret Manager, and not its value. "
-                "Write NAME, NAME:VERSION or projects/P/secrets/NAME."
-            )
+    variables = [
+        {"name": name, "value": _version(name, value) if name.startswith(SECRET_REFERENCE) else value}
+        for name, value in starting.secret_variables(brief).items()
+    ]
     if len(variables) > _MOST_VARIABLES:
         raise Refused(f"A Vertex job can have {_MOST_VARIABLES} secrets. Put several into one.")
     return variables
 
 
+def _version(variable: str, reference: str) -> str:
+    if found := _SECRET.fullmatch(reference):
+        return f"{found[1] or 'projects/-'}/secrets/{found[2]}/versions/{found[3] or 'latest'}"
+    raise Refused(
+        f"--secret {variable.removeprefix(SECRET_REFERENCE)}=…: after = comes a secret's name in Secret "
+        "Manager, and not its value. Write NAME, NAME:VERSION or projects/P/secrets/NAME."
+    )
+
+
 def _scheduling(brief: Brief, options: VertexOptions) -> dict[str, Any]:
-    timeout = math.ceil(brief.launch.timeout or 0) + _TIMEOUT_MARGIN
+    timeout = math.ceil(brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN
     # A retry would run the user's code twice, unasked.
     scheduling: dict[str, Any] = {"timeout": f"{timeout}s", "disableRetries": True}
     if options.flex_start:

@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
-from ... import images, storage
+from ... import storage
 from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import Brief
+from ..mounted import packaging, starting
 from . import containers, machines, tpus
 from .options import VertexOptions
 from .request import image_of
@@ -68,20 +69,11 @@ def _staging(spec: JobSpec) -> Iterator[str]:
 
 
 def _packaging(spec: JobSpec, pools: Sequence[Pool]) -> Iterator[str]:
-    for image in {pool.image for pool in pools if pool.image and pool.role != "reduction-server"}:
-        if problem := images.problem_with(image):
-            yield f"--image: {problem}"
-        elif spec.package == "sdist" and not containers.is_prebuilt(image):
+    named = {pool.image for pool in pools if pool.image and pool.role != "reduction-server"}
+    yield from packaging.problems(spec, named, "REGION-docker.pkg.dev/PROJECT/REPO/NAME")
+    for image in named:
+        if spec.package == "sdist" and not containers.is_prebuilt(image):
             yield f"--package sdist runs only on Google's prebuilt images. For {image}, leave --package out."
-    if spec.package == "image" or spec.dockerfile:
-        if spec.package not in (None, "image"):
-            yield f"--dockerfile makes an image, so it can't go with --package {spec.package}."
-        if not spec.image_repo:
-            yield "An image needs a home. Add --image-repo REGION-docker.pkg.dev/PROJECT/REPO/NAME."
-        elif problem := images.problem_with(spec.image_repo, repository=True):
-            yield f"--image-repo: {problem}"
-    if spec.dockerfile and not os.path.isfile(spec.dockerfile):
-        yield f"--dockerfile: there is no {spec.dockerfile}. Check the path."
 
 
 def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
@@ -104,11 +96,7 @@ def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) ->
 
 
 def notes(brief: Brief) -> Iterator[str]:
-    if by_value := [name for name in brief.launch.secret_names if not brief.spec.secret.get(name)]:
-        yield (
-            f"Vertex can carry {', '.join(by_value)} only as a job setting, which anyone who can read the "
-            f"job can read. --secret {by_value[0]}=NAME takes it from Secret Manager instead."
-        )
+    return starting.note_on_secrets(brief, "Vertex", "Secret Manager")
 
 
 def warnings(brief: Brief, options: VertexOptions) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import time
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from typing import Any
 from ...errors import DTrainError, Refused
 from ...snapshot import State
 from ..base import Site, Status
+from ..mounted.memo import Memo
 from . import explain
 from .api import Api, ApiError, Resource
 
@@ -51,39 +51,31 @@ def console_link(job: Resource, project: str) -> str:
 class Tracker:
     def __init__(self, api: Api, site: Site, poll: float) -> None:
         self._api, self._site, self._poll = api, site, poll
-        self._file = site.private / "vertex.json"
         # Its "name" once that is known, and the times of the "creates" that may have taken effect.
-        self._known: dict[str, Any] = (
-            json.loads(self._file.read_bytes()) if self._file.exists() else {"creates": []}
-        )
+        self.memo = Memo(site.private / "vertex.json")
         self._failed_at: float | None = None
         self._log_read_at, self._news = time.monotonic(), ""
 
     @property
     def name(self) -> str | None:
-        return self._known.get("name")
-
-    def remember(self, **facts: Any) -> None:
-        self._known |= facts
-        self._file.parent.mkdir(exist_ok=True)
-        self._file.with_suffix("").write_text(json.dumps(self._known))
-        self._file.with_suffix("").replace(self._file)
+        name: str | None = self.memo.get("name")
+        return name
 
     def create(self, job: Mapping[str, Any]) -> None:
-        earlier = self._known["creates"]
-        self.remember(creates=[*earlier, time.time()])
+        earlier = self.memo.get("creates", [])
+        self.memo.remember(creates=[*earlier, time.time()])
         try:
-            self.remember(name=self._api.create_job(job)["name"])
+            self.memo.remember(name=self._api.create_job(job)["name"])
         except ApiError as error:
             declined = error.code and error.code < 499 and error.code != 408  # those two mean "cut off"
             # The wait starts anew, since the call itself may have used it up.
-            self.remember(creates=earlier if declined else [*earlier, time.time()])
+            self.memo.remember(creates=earlier if declined else [*earlier, time.time()])
             if advice := explain.refusal(error.code, str(error), self._api.project, self._api.region):
                 raise Refused(advice) from None
             raise
 
     def find(self) -> Resource | None:
-        creates = self._known["creates"]
+        creates = self.memo.get("creates", [])
         is_new = bool(creates) and time.time() - creates[-1] < _POLLS_TO_CONFIRM * self._poll
         if creates and (not self.name or len(creates) > 1):
             self._settle_on_one(self._api.find_jobs(self._site.id))
@@ -101,7 +93,7 @@ class Tracker:
 
     def delete(self) -> None:
         """With any twin that a lost reply has left."""
-        in_doubt = len(self._known["creates"]) > bool(self.name)
+        in_doubt = len(self.memo.get("creates", [])) > bool(self.name)
         for name in {*filter(None, [self.name]), *(self._listed() if in_doubt else ())}:
             self._api.delete_job(name)
 
@@ -134,7 +126,7 @@ class Tracker:
     def _settle_on_one(self, found: list[Resource]) -> None:
         """Should a create that seemed lost turn up after all, the job still runs only once."""
         if found and not self.name:
-            self.remember(name=min(found, key=lambda job: job["createTime"])["name"])
+            self.memo.remember(name=min(found, key=lambda job: job["createTime"])["name"])
         for job in found:
             if job["name"] != self.name and not state_of(job).finished:
                 self._api.cancel_job(job["name"])

@@ -1,0 +1,1 @@
+"""What the clouds share: a platform starts one process on each node, and mounts the staging store there."""

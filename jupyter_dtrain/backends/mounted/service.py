@@ -1,0 +1,174 @@
+"""A job's life on a cloud. A backend supplies the calls to its platform, and this does all of staging."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar, Generic, TypeVar
+
+from ... import images, storage
+from ...errors import DTrainError, Refused
+from ...runtime.events import EventReader, is_symptom
+from ...runtime.launch import Launch
+from ...snapshot import State
+from ..base import RECORD, Request, Say, Site, Status
+from ..staging import Staging
+from . import packaging
+from .starting import script_of
+
+JobT = TypeVar("JobT")  # as the platform describes one
+
+
+class MountedService(ABC, Generic[JobT]):
+    """For one job. Its request has `_staging`, `_uploads` (local data) and `_image` (see `packaging.plan`)."""
+
+    start: ClassVar[ModuleType]  # what a node runs
+
+    def __init__(self) -> None:
+        self._state = State.PENDING
+        self._has_all = self._does_without_output = False
+
+    # The platform's part
+
+    @abstractmethod
+    def check_access(self, request: Request) -> None:
+        """Raises `Refused`, so that a lack of credentials shows before a long upload."""
+
+    @abstractmethod
+    def create(
+        self, site: Site, request: Request, secrets: Mapping[str, str], pushed: Mapping[str, str]
+    ) -> None:
+        """At most once, whatever replies are lost. `pushed` are images, by what the request calls them."""
+
+    @abstractmethod
+    def find(self, site: Site) -> JobT | None:
+        """None only if it is sure that there is none."""
+
+    @abstractmethod
+    def state_of(self, job: JobT) -> State: ...
+
+    @abstractmethod
+    def describe(self, site: Site, job: JobT, agents_spoke: bool, agents_explained: bool) -> Status:
+        """A failure that the agents have explained needs no `error` from the platform."""
+
+    @abstractmethod
+    def stop(self, site: Site) -> None: ...
+
+    @abstractmethod
+    def remove(self, site: Site) -> None:
+        """All that the platform has of the job, if anything."""
+
+    def uri_of(self, origin: str) -> str | None:
+        """Of some data's origin, if that is in a store."""
+        return origin if storage.is_uri(origin) else None
+
+    def registry_login(self, host: str) -> tuple[str, str] | None:
+        return None
+
+    def put_start(self, site: Site, request: Request, small_part: list[tuple[str, Path]]) -> None:
+        (self.staging(site, request).job / "start.py").write(script_of(self.start))
+
+    def fetch_files(self, site: Site, staging: Staging) -> None:
+        staging.fetch_files(site.out)
+
+    # The backend's methods
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        try:
+            self.check_access(request)
+            self._check_data(Launch.read(site.launch))
+            self.put_start(site, request, self.staging(site, request).put(site, request["_uploads"], say))
+            pushed = packaging.provide(site, request["_image"], say, self.registry_login)
+        except (storage.StorageError, images.ImageError) as error:
+            if getattr(error, "lasting", True):
+                raise Refused(str(error)) from None
+            raise
+        say("creating the job")
+        self.create(site, request, secrets, pushed)
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        if (job := self.find(site)) is None:
+            return None
+        self._state, explained, asked_to_stop = self.state_of(job), False, False
+        with self._reading(site, request) as staging:
+            asked_to_stop = staging.stop_requested()  # from another machine, perhaps
+            if self._state.finished:
+                staging.fetch_events(site.out)
+                explained = self._state == State.FAILED and _agents_know_why(site)
+        status = self.describe(site, job, any(site.out.glob("events/*/*.jsonl")), explained)
+        return status.cancelling() if asked_to_stop else status
+
+    def read(self, site: Site, request: Request) -> None:
+        if self._has_all or not site.private.exists():
+            return
+        with self._reading(site, request) as staging:
+            staging.fetch_events(site.out)
+            if self._state.finished:
+                self.fetch_files(site, staging)
+                self._has_all = True
+
+    def cancel(self, site: Site, request: Request, force: bool) -> None:
+        """Running agents are asked first, through the store, so that they save their files."""
+        try:
+            self.staging(site, request).request_stop()
+        except storage.StorageError as error:  # the machines are billed all the same
+            force, self._does_without_output = True, error.lasting
+        if force or self._state != State.RUNNING:
+            self.stop(site)
+
+    def delete(self, site: Site, request: Request) -> None:
+        self.remove(site)
+        if site.private.exists():  # else nothing was ever uploaded
+            self.staging(site, request).remove()
+
+    def adopt(self, site: Site, request: Request) -> None:
+        self.staging(site, request).fetch_job(site)
+        site.private.mkdir(exist_ok=True)
+
+    def staging(self, site: Site, request: Request) -> Staging:
+        return Staging(request["_staging"], site.id)
+
+    @contextlib.contextmanager
+    def _reading(self, site: Site, request: Request) -> Iterator[Staging]:
+        """A job that has ended waits for a bucket that is denied or gone, unless it is cancelled."""
+        try:
+            yield self.staging(site, request)
+        except storage.StorageError as error:
+            if not (error.lasting and self._state.finished):
+                raise
+            if not self._does_without_output:
+                raise DTrainError(
+                    f"the job has ended, but its output can't be fetched. {error}\n"
+                    f"If the bucket is lost to you, do without it: dtrain cancel {site.id}"
+                ) from None
+
+    def _check_data(self, launch: Launch) -> None:
+        """A misspelt name would otherwise show only once the machines are up."""
+        for path, source in launch.data.items():
+            if uri := self.uri_of(source.origin):
+                try:
+                    there = storage.Location(uri).exists()
+                except storage.StorageError as error:  # the job's account may be allowed what we are not
+                    there = not isinstance(error, storage.NoBucket)
+                if not there:
+                    raise Refused(
+                        f"There is nothing at {storage.Location(uri)} for {path}.\nCheck --data and --mount."
+                    )
+
+
+def staged_record(folder: str, job_id: str) -> dict[str, Any] | None:
+    """For `discover`: the record in a job's folder in staging, if it can be read, and is that job's."""
+    with contextlib.suppress(FileNotFoundError, KeyError, TypeError, ValueError, storage.StorageError):
+        record: dict[str, Any] = json.loads((storage.Location(folder) / RECORD).read())
+        if record["id"] == job_id and isinstance(record["request"], dict):
+            return record
+    return None
+
+
+def _agents_know_why(site: Site) -> bool:
+    """If so, there is no need to wait for the platform's own account."""
+    return any(each["kind"] == "failure" and not is_symptom(each) for each in EventReader(site.out).read())
