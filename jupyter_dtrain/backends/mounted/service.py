@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ... import images, storage
 from ...errors import DTrainError, Refused
@@ -24,9 +24,9 @@ JobT = TypeVar("JobT")  # as the platform describes one
 
 
 class MountedService(ABC, Generic[JobT]):
-    """For one job. Its request has `_staging`, `_uploads` (local data) and `_image` (see `packaging.plan`)."""
+    """For one job. Its request has `_staging`, `_uploads` (local data) and `_image` (`packaging.plan`)."""
 
-    start: ClassVar[ModuleType]  # what a node runs
+    start: ModuleType  # what a node runs
 
     def __init__(self) -> None:
         self._state = State.PENDING

@@ -49,8 +49,8 @@ def note_on_secrets(brief: Brief, platform: str, vault: str = "") -> Iterator[st
     if by_value := [name for name in brief.launch.secret_names if not brief.spec.secret.get(name)]:
         other_way = f" --secret {by_value[0]}=NAME takes it from {vault} instead." if vault else ""
         yield (
-            f"{platform} can carry {', '.join(by_value)} only as a job setting, which anyone who can read the "
-            f"job can read.{other_way}"
+            f"{platform} can carry {', '.join(by_value)} only as a job setting, which anyone who can read "
+            f"the job can read.{other_way}"
         )
 
 
