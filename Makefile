@@ -4,13 +4,13 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-BACKENDS := ,ray,codeflare,dask,vertex,s3
+BACKENDS := ,ray,codeflare,dask,vertex,oci,azure,s3
 MODEL := distilbert/distilbert-base-uncased
 # An install copies the built extension, so it is made again when one of these changes.
 FRONT_END := hatch_build.py package-lock.json $(shell find labextension/src labextension/style -type f)
 NODE_MODULES := node_modules/.package-lock.json
 
-.PHONY: demo lab model test check lint bench screenshots
+.PHONY: demo lab model test test-live check-extras check lint bench screenshots
 
 demo: $(VENV)/examples.installed
 	mkdir -p build
@@ -27,6 +27,14 @@ model: $(VENV)/dev.installed
 test: model $(NODE_MODULES)
 	$(BIN)/pytest --numprocesses auto
 
+# On a real service, with the flags of [profiles.live-BACKEND] in dtrain.toml. It costs money.
+test-live: $(VENV)/dev.installed
+	@test -n "$(BACKEND)" || { echo "Say which: make test-live BACKEND=vertex"; exit 2; }
+	$(BIN)/pytest tests/backends/test_contract.py --live "$(BACKEND)" --timeout 3600
+
+check-extras:
+	$(PYTHON) scripts/check_extras.py
+
 check: lint
 	$(BIN)/pytest --numprocesses auto -m "not slow"
 
@@ -37,7 +45,7 @@ lint: $(VENV)/dev.installed $(NODE_MODULES)
 	npm run --silent lint
 
 bench: $(VENV)/dev.installed $(NODE_MODULES)
-	for benchmark in launch footprint capture images ray dask vertex server lab; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
+	for benchmark in launch footprint capture images ray dask vertex clouds mpi server lab; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
 
 screenshots: $(VENV)/dev.installed $(NODE_MODULES)
 	$(BIN)/python -m scripts.screenshots

@@ -12,7 +12,9 @@ from jupyter_dtrain.runtime.reaper import sweep
 from tests.standins.registry import isolated_environment
 from tests.support.kernel import Kernel
 
-pytest_plugins = [f"tests.harnesses.{name}" for name in ("ray", "codeflare", "dask")]
+pytest_plugins = [
+    f"tests.harnesses.{path.stem}" for path in Path(__file__).parent.glob("harnesses/[a-z]*.py")
+]
 
 GUARD = Path(__file__).parent / "guard"
 USERS_SETTINGS = (
@@ -21,7 +23,18 @@ USERS_SETTINGS = (
 )
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--live", metavar="BACKEND", help="Run the contract on a real service, at your cost.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("live"):  # no other test may run without the guard
+        items[:] = [item for item in items if item.path.name == "test_contract.py"]
+
+
+def pytest_configure(config):
+    if config.getoption("live"):
+        return
     runpy.run_path(str(GUARD / "sitecustomize.py"))
     for name, value in list(os.environ.items()):
         if looks_secret(name, value) or name.startswith(USERS_SETTINGS):
@@ -60,20 +73,17 @@ def _fail_if_skipped(report):
 
 
 @pytest.fixture(autouse=True)
-def store(tmp_path_factory, monkeypatch):
+def store(tmp_path_factory, monkeypatch, pytestconfig):
     """Each test has its own store and settings, and no job of it outlives it."""
     home = tmp_path_factory.mktemp("home")
-    for name in (
-        "DTRAIN_HOME",
-        "DTRAIN_CACHE",
-        "CLOUDSDK_CONFIG",
-        "JUPYTER_CONFIG_DIR",
-        "JUPYTER_RUNTIME_DIR",
-        "IPYTHONDIR",
-    ):
+    for name in ("DTRAIN_HOME", "DTRAIN_CACHE", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(home / name.lower()))
-    for name, value in isolated_environment(home).items():
-        if name != "HOME":  # where the model cache and other Pythons are
+    logins = {
+        name: str(home / name.lower()) for name in ("CLOUDSDK_CONFIG", "AZURE_CONFIG_DIR", "OCI_CONFIG_FILE")
+    }
+    for name, value in {**logins, **isolated_environment(home)}.items():
+        # HOME is where the model cache and other Pythons are.
+        if name != "HOME" and not pytestconfig.getoption("live"):
             monkeypatch.setenv(name, value)
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "0.5")
     monkeypatch.setattr(lookup, "submitted_here", [])

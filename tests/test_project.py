@@ -61,6 +61,14 @@ def test_links_in_the_manual_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
+def test_the_contract_can_be_run_on_the_users_own_service(project):
+    (project / "dtrain.toml").write_text("[profiles.live-local]\nprocs = 1\n")
+    command = [sys.executable, "-m", "pytest", "-v", ROOT / "tests/backends/test_contract.py", "--live=local"]
+    done = subprocess.run([*command, "-k", "metrics or delete"], capture_output=True, text=True)
+    assert re.findall(r"\[(\w+)\] (\w+)", done.stdout) == [("live", "PASSED")] * 2, done.stdout
+
+
 def test_the_guard_stops_a_lookup_in_any_process_before_it_is_made():
     # Only the audit event is raised, so nothing would be sent even without the guard.
     code = "import sys; sys.audit('socket.getaddrinfo', 'example.invalid', 80, 0, 0, 0)"

@@ -10,18 +10,30 @@ from tests.harnesses import Harness
 from tests.standins.registry import isolated_environment, push_base, registry
 from tests.standins.vertex import Vertex
 
-# The tests of one group run in one process, so that its cluster is started once.
-HARNESSES = [
-    *("local", "relay", "vertex", "vertex_sdist", "vertex_image"),
-    *(
-        pytest.param(f"on_{name}", marks=pytest.mark.xdist_group(name))
-        for name in ("ray", "codeflare", "dask")
-    ),
-]
+
+def _grouped(*names):
+    """The tests of one group run in one process, so that its cluster or server is started once."""
+    return [pytest.param(f"on_{name}", marks=pytest.mark.xdist_group(name)) for name in names]
 
 
-@pytest.fixture(params=HARNESSES)
+CLOUDS = ["vertex", *_grouped("oci", "azure")]
+HARNESSES = ["local", "relay", *CLOUDS, "vertex_sdist", "vertex_image", *_grouped("ray", "codeflare", "dask")]
+
+
+def pytest_generate_tests(metafunc):
+    for name, harnesses in {"backend": HARNESSES, "cloud": CLOUDS}.items():
+        if name in metafunc.fixturenames and metafunc.definition.path.name == "test_contract.py":
+            chosen = ["live"] if metafunc.config.getoption("live") else harnesses
+            metafunc.parametrize(name, chosen, indirect=True)
+
+
+@pytest.fixture
 def backend(request, project):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def cloud(request, project):
     return request.getfixturevalue(request.param)
 
 

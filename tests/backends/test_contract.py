@@ -3,10 +3,11 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 import jupyter_dtrain as dtrain
-from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until
+from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until, write
 
 pytestmark = pytest.mark.slow
 
@@ -16,18 +17,29 @@ def run(backend):
     return lambda code, **flags: submit(code, nodes=2, **backend.flags, **flags)
 
 
-def test_succeeds_with_a_real_collective(run):
+def test_two_nodes_on_distinct_shards_learn_the_weights_of_one_process(run):
+    inputs = np.arange(24).reshape(8, 3) % 5 / 4
+    targets, expected = inputs @ [1, -2, 3], np.zeros(3)
+    for _ in range(10):
+        expected -= 0.1 * 2 * inputs.T @ (inputs @ expected - targets) / len(inputs)
     job = run(
-        """
-        import torch, torch.distributed as dist
-        dist.init_process_group("gloo")
-        total = torch.tensor([dist.get_rank() + 1])
-        dist.all_reduce(total)
-        answer = total.item()
+        f"""
+        import torch
+        torch.distributed.init_process_group("gloo")
+        shard = slice(dtrain.rank(), None, dtrain.world_size())
+        inputs, targets = torch.tensor({inputs.tolist()})[shard], torch.tensor({targets.tolist()})[shard]
+        line = torch.nn.Linear(3, 1, bias=False)
+        torch.nn.init.zeros_(line.weight)
+        model = torch.nn.parallel.DistributedDataParallel(line)
+        for _ in range(10):
+            model.zero_grad()
+            (model(inputs)[:, 0] - targets).square().mean().backward()
+            line.weight.data -= 0.1 * line.weight.grad
+        weights = line.weight[0].tolist()
         """,
-        pull="answer",
+        pull="weights",
     )
-    assert job.result("answer") == 3
+    assert job.result("weights") == pytest.approx(expected, abs=1e-5)
     assert (job.state, job.error) == ("succeeded", None)
 
 
@@ -68,8 +80,8 @@ def test_timeout(run):
     until(lambda: not processes_of(job))
 
 
-def test_another_process_reattaches_after_the_follower_is_killed(run, project):
-    gate = Gate(project)
+def test_another_process_reattaches_after_the_follower_is_killed(run, backend, project):
+    gate = backend.gate(project)
     job = run(f"print('before')\n{gate.code}\nprint('after')\nanswer = 7", pull="answer")
     until(lambda: job.logs().count("before") == 2)
     kill_follower(job.id)
@@ -135,7 +147,7 @@ def test_a_lost_reply_never_runs_the_job_twice(run, backend, project, store):
 
 
 def test_another_machine_lists_follows_and_cancels(run, backend, project, monkeypatch, tmp_path):
-    gate = Gate(project)
+    gate = backend.gate(project)
     job = run(f"print('before')\n{gate.code}\nprint('after'); time.sleep(600)", name="far")
     until(lambda: job.logs().count("before") == 2)
     where = [f"--{key.replace('_', '-')}={backend.flags[key]}" for key in backend.where]
@@ -173,3 +185,39 @@ def test_delete_leaves_nothing(run, backend, store):
     assert dtrain.list_jobs() == []
     assert list(store.home.rglob(f"*{job.id}*")) == []
     assert backend.leftovers(job.id) == []
+
+
+TASK = """
+        import shapes
+
+        def work():
+            node = int(os.environ["DTRAIN_NODE"])
+            print("working on", node)
+            (dtrain.output_dir() / f"part-{node}").write_text("done")
+            return shapes.area(node + 2)
+"""
+DRIVERS = {
+    "ray": """
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
+        ray.init()
+        tasks = [ray.remote(scheduling_strategy=On(node["NodeID"], False))(work) for node in ray.nodes()]
+        areas = sorted(ray.get([task.remote() for task in tasks]))
+    """,
+    "dask": """
+        from dask.distributed import Client
+        client = Client(f"{os.environ['SCHEDULER_IP']}:{os.environ['SCHEDULER_PORT']}")
+        areas = sorted(client.run(work).values())
+    """,
+}
+
+
+@pytest.mark.parametrize("engine", DRIVERS)
+@pytest.mark.timeout(600)
+def test_a_clouds_nodes_form_an_engines_cluster(cloud, engine):
+    write("shapes.py", "def area(side): return side * side")
+    job = submit(TASK + DRIVERS[engine], nodes=2, procs=1, pull="areas", **cloud.flags)
+    assert job.result("areas") == [4, 9]
+    printed = sorted(line for line in job.logs().splitlines() if "working on" in line)
+    assert printed == [f"[node {node}] working on {node}" for node in (0, 1)]
+    assert sorted(job.artifacts()) == ["part-0", "part-1"]

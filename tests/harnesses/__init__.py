@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jupyter_dtrain.spec.flags import find
 from jupyter_dtrain.spec.layers import SUBMIT_FLAGS
 from jupyter_dtrain.views.grammar import WHERE
+from tests.support.jobs import Gate
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Harness:
     lose_next_reply: Callable[[], object]  # the backend takes the job, but the follower never hears of it
     leftovers: Callable[[str], list]  # what the backend still holds of a job
     shared: bool = True  # other machines see its jobs
+    gate: Callable = Gate
 
     @property
     def where(self):

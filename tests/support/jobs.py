@@ -19,6 +19,7 @@ from jupyter_dtrain.jobs.store import Store
 from jupyter_dtrain.runtime.events import EventReader
 
 COMMAND = [sys.executable, "-m", "jupyter_dtrain"]
+PATIENCE = 120
 
 
 def write(path, text):
@@ -52,8 +53,8 @@ def status(job):
     return json.loads(command("status", job.id, "--json").stdout)
 
 
-def until(condition, timeout=120):
-    deadline = time.monotonic() + timeout
+def until(condition, timeout=None):
+    deadline = time.monotonic() + (timeout or PATIENCE)
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)

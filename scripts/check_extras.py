@@ -1,0 +1,46 @@
+"""Installs `.[all]` into a fresh environment, and checks that each SDK is a current one, and imports."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SDKS = {
+    "ray": "ray.job_submission",
+    "codeflare-sdk": "codeflare_sdk",
+    "distributed": "distributed",
+    "google-cloud-aiplatform": "google.cloud.aiplatform_v1",
+    "google-cloud-logging": "google.cloud.logging_v2",
+    "gcsfs": "gcsfs",
+    "s3fs": "s3fs",
+    "oci": "oci.data_science",
+    "ocifs": "ocifs",
+    "azure-ai-ml": "azure.ai.ml",
+    "azure-identity": "azure.identity",
+    "adlfs": "adlfs",
+}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        python = f"{folder}/bin/python"
+        # From a copy, since a build writes into its source. The extras' lower bounds say what is current.
+        subprocess.run(["git", "clone", "--quiet", ROOT, f"{folder}/source"], check=True)
+        pip = [python, "-m", "pip", "--disable-pip-version-check"]
+        subprocess.run([*pip, "install", "--quiet", "--no-compile", f"{folder}/source[all]"], check=True)
+        subprocess.run([*pip, "check"], check=True)
+        listed = json.loads(subprocess.check_output([*pip, "list", "--format=json"]))
+        versions = {each["name"].lower().replace("_", "-"): each["version"] for each in listed}
+        guarded = {**os.environ, "PYTHONPATH": str(ROOT / "tests" / "guard")}
+        subprocess.run(
+            [python, "-c", f"import {', '.join(SDKS.values())}"], check=True, cwd=folder, env=guarded
+        )
+        print("These import:", ", ".join(f"{name} {versions[name]}" for name in SDKS))
+
+
+if __name__ == "__main__":
+    main()
