@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -139,11 +140,18 @@ class Handle:
             removed = errands.for_job(self.folder, "unregister") if models else []
             errands.for_job(self.folder, "delete")
         except Unreadable:
-            from ..runtime.reaper import sweep
-
-            sweep(f"{JOB_VARIABLE}={self.id}")  # nobody could cancel its processes afterwards
+            self._end_unseen()
         self.store.remove(self.folder)
         return removed
+
+    def _end_unseen(self) -> None:
+        """A damaged job may still be running, and once it is deleted nobody could cancel it."""
+        from ..runtime.reaper import sweep
+
+        if not self.folder.finished:
+            with contextlib.suppress(DTrainError, OSError):  # as far as its record and its backend allow
+                errands.for_job(self.folder, "cancel")
+        sweep(f"{JOB_VARIABLE}={self.id}")
 
     def _check_followed(self) -> None:
         activity = self.snapshot(figures=False).activity

@@ -222,6 +222,16 @@ def test_cancel_reaches_vertex_and_keeps_the_files(run, google, activity, queued
     assert job.artifacts() == ([] if queued else ["checkpoint"])
 
 
+def test_deleting_a_damaged_job_cancels_it_on_vertex(run, google, activity, store):
+    google.faults.stay_queued = True
+    job = run("pass")
+    until(lambda: activity(job) == "queued")
+    kill_follower(job.id)
+    store.folder(job.id).site.launch.write_text("")
+    dtrain.get_job(job.id).delete()
+    until(lambda: state_on_vertex(google) == ["CANCELLED"])
+
+
 def test_a_new_follower_lets_a_cancelled_job_save_its_files(run, google, project, store):
     gate = Gate(project)
     code = f"""
