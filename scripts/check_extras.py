@@ -17,10 +17,10 @@ SDKS = {
     "gcsfs": "gcsfs",
     "s3fs": "s3fs",
     "oci": "oci.data_science",
-    "ocifs": "ocifs",
     "azure-ai-ml": "azure.ai.ml",
     "azure-identity": "azure.identity",
-    "adlfs": "adlfs",
+    "azure-storage-blob": "azure.storage.blob",
+    "azure-storage-file-share": "azure.storage.fileshare",
 }
 
 
