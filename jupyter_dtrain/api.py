@@ -17,20 +17,20 @@ Target = Callable[..., Any] | str | os.PathLike[str]
 
 
 @overload
-def submit(target: Target, /, *args: Any, dry_run: Literal[True], **flags: Any) -> str: ...
+def submit(target: Target | None = None, /, *args: Any, dry_run: Literal[True], **flags: Any) -> str: ...
 @overload
-def submit(target: Target, /, *args: Any, **flags: Any) -> Job: ...
+def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job: ...
 @front_door
-def submit(target: Target, /, *args: Any, **flags: Any) -> Job | str:
+def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | str:
     """Run a function with `args`, or a script with them as its command line, on every rank of a new job.
 
     The keywords are the flags of `%%dtrain submit`, as in `nodes=2, env={"SEED": 1}`. It returns once the
     job is recorded, unless `wait=True`. A notebook file takes `parameters={…}`. With
-    `dry_run=True` it returns the plan as text.
+    `dry_run=True` it returns the plan as text. An opctl file, as `spec`, needs no `target`.
     """
     from .jobs.order import make_order
     from .jobs.plan import make_plan
-    from .jobs.programs import program_from
+    from .jobs.programs import program_from, program_of_spec
     from .jobs.submit import submit as launch
     from .spec.layers import Layer
     from .views.dry_run import describe
@@ -38,13 +38,15 @@ def submit(target: Target, /, *args: Any, **flags: Any) -> Job | str:
     problems = (
         ["as_ is for the magics. Assign the Job that submit returns."] if flags.pop("as_", None) else []
     )
+    parameters, namespace = flags.pop("parameters", None) or {}, surroundings.namespace()
+    given = Layer(flags, form="{}")
     try:
-        program, arguments = program_from(target, args, flags.pop("parameters", None) or {})
+        of_spec = program_of_spec(given, args, parameters, namespace) if target is None else None
+        program, arguments = of_spec or program_from(target, args, parameters)
     except Refused as error:
-        problems.append(str(error))
+        problems += error.problems
         arguments = []
-    namespace = surroundings.namespace()
-    order = make_order(Layer(flags, form="{}"), arguments, surroundings.config(), namespace, problems)
+    order = make_order(given, arguments, surroundings.config(), namespace, problems)
     plan = make_plan(Store(), program, order, surroundings.origin(), namespace)
     if order.control.dry_run:
         return describe(plan)

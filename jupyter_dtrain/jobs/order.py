@@ -38,6 +38,7 @@ class Place:
     backend: Backend[Any]
     options: dict[str, Any]  # without credentials
     foreign: tuple[str, ...]  # options that were given, but are another backend's
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def make_place(
     options = credentials.set_aside(backend_class, options)
     at_hand = credentials.at_hand(backend_class, options)
     chosen = backends.create(backend_class, options, at_hand)
-    return Place(spec, resolved.control, backend_class, chosen, options, tuple(foreign))
+    return Place(spec, resolved.control, backend_class, chosen, options, tuple(foreign), resolved.warnings)
 
 
 def make_order(

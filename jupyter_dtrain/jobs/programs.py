@@ -1,4 +1,4 @@
-"""What a job runs, from what a user has named: a function or a file."""
+"""What a job runs, from what a user has named: a function, a file, or a spec that names one."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any
 from .. import capture
 from ..capture import Program
 from ..errors import Refused
+from ..spec import layers
 from ..spec.values import suggest
 from . import surroundings
+from .order import config_files
 
 
 def program_from(
@@ -25,6 +27,8 @@ def program_from(
         return capture.Call(target, tuple(arguments)), []
     if not isinstance(target, str | os.PathLike):
         raise Refused(f"A job runs a function, a script or a notebook, not a {type(target).__name__}.")
+    if layers.is_job_file(target):
+        raise Refused(f"{target} describes a job, and is no program. Give it as --spec {target}.")
     path = Path(target).expanduser()
     if not os.path.isfile(path):
         neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []
@@ -34,3 +38,14 @@ def program_from(
         )
     program = capture.Notebook(path, parameters) if is_notebook else capture.Script(path)
     return program, [str(argument) for argument in arguments]
+
+
+def program_of_spec(
+    flags: layers.Layer, arguments: Sequence[Any], parameters: Mapping[str, Any], namespace: Mapping[str, Any]
+) -> tuple[Program, list[str]] | None:
+    """The entry point of an opctl file, if --spec is one. Any `arguments` replace the file's."""
+    file = layers.job_file(flags, surroundings.config(), config_files(), namespace)
+    if not file:
+        return None
+    script, its_arguments = file.program()
+    return program_from(os.path.relpath(script), arguments or its_arguments, parameters)

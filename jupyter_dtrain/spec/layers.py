@@ -7,13 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import Refused
 from .files import read_toml
 from .flags import Flag, convert_all, find, flags_of
 from .job import Control, JobSpec
 from .values import suggest
+
+if TYPE_CHECKING:
+    from .opctl import JobFile
 
 CONFIG_NAME = "dtrain.toml"
 SUBMIT_FLAGS = {name: each for name, each in flags_of(JobSpec, Control).items() if name != "options"}
@@ -25,6 +28,7 @@ class Layer:
     where: str = ""
     form: str = "--{}"  # how a key is written there
     folder: Path | None = None  # what its paths are relative to
+    warnings: Sequence[str] = ()  # of what its source has, and it leaves out
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Resolved:
     spec: JobSpec
     control: Control
     ambient_options: frozenset[str]  # those of `spec.options` that only defaults gave
+    warnings: tuple[str, ...]
 
 
 class LiveSpec(ABC):
@@ -92,18 +97,14 @@ def resolve(
     problems: list[str],
 ) -> Resolved:
     """What is wrong is added to `problems` and left out, so that all of it can be reported together."""
-
-    def pick(key: str, layers: Sequence[Layer]) -> Any:
-        given = (layer.values[key] for layer in layers if layer.values.get(key) is not None)
-        return convert_all(SUBMIT_FLAGS, {key: next(given, None)}, []).get(key)
-
-    ambient, chosen = [Layer(config, "%config ", "DTrain.{}"), *files.defaults], []
-    for key, load in (("spec", lambda spec: _spec_layer(spec, namespace)), ("profile", files.profile)):
+    ambient, chosen = _ambient(config, files), []
+    loaders = {"spec": lambda spec: _spec_layer(spec, given, namespace, problems), "profile": files.profile}
+    for key, load in loaders.items():
         try:
-            chosen += [] if (choice := pick(key, [given, *ambient])) is None else [load(choice)]
+            chosen += [] if (choice := _pick(key, [given, *ambient])) is None else [load(choice)]
         except Refused as error:
             problems.append(str(error))
-    backend = pick("backend", [given, *chosen, *ambient])
+    backend = _pick("backend", [given, *chosen, *ambient])
 
     def convert(layer: Layer) -> dict[str, Any]:
         # Finding the backends takes a while, so it is done only for a key that may be theirs.
@@ -124,7 +125,40 @@ def resolve(
         JobSpec(**merged, options=options or None),
         control,
         frozenset(options.keys() - _merge(deliberate).keys()),
+        tuple(warning for layer in chosen for warning in layer.warnings),
     )
+
+
+def job_file(
+    given: Layer, config: Mapping[str, Any], files: ConfigFiles, namespace: Mapping[str, Any]
+) -> JobFile | None:
+    """The spec, if it is of the kind that names a program too."""
+    spec = _pick("spec", [given, *_ambient(config, files)])
+    return _job_file(namespace.get(spec, spec) if isinstance(spec, str) else spec, given)
+
+
+def is_job_file(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.fspath(value).lower().endswith((".yaml", ".yml"))
+
+
+def _job_file(value: Any, given: Layer) -> JobFile | None:
+    if not is_job_file(value):
+        return None
+    from .opctl import JobFile
+
+    others = {key: each for key, each in given.values.items() if each and not find(SUBMIT_FLAGS, key)}
+    flags = convert_all(SUBMIT_FLAGS, {key: given.values[key] for key in given.values.keys() - others}, [])
+    flags |= {key.replace("-", "_"): each for key, each in others.items()}
+    return JobFile(Path(value).expanduser().absolute(), flags)
+
+
+def _ambient(config: Mapping[str, Any], files: ConfigFiles) -> list[Layer]:
+    return [Layer(config, "%config ", "DTrain.{}"), *files.defaults]
+
+
+def _pick(key: str, layers: Sequence[Layer]) -> Any:
+    given = (layer.values[key] for layer in layers if layer.values.get(key) is not None)
+    return convert_all(SUBMIT_FLAGS, {key: next(given, None)}, []).get(key)
 
 
 def _table(path: Path, heading: str, table: Any) -> Layer:
@@ -133,7 +167,7 @@ def _table(path: Path, heading: str, table: Any) -> Layer:
     return Layer(table, f"{path}, [{heading}]: ", "{}", path.parent)
 
 
-def _spec_layer(spec: Any, namespace: Mapping[str, Any]) -> Layer:
+def _spec_layer(spec: Any, given: Layer, namespace: Mapping[str, Any], problems: list[str]) -> Layer:
     value = namespace.get(spec, spec) if isinstance(spec, str) else spec
     if isinstance(value, LiveSpec):
         value = value.current()
@@ -142,8 +176,11 @@ def _spec_layer(spec: Any, namespace: Mapping[str, Any]) -> Layer:
         return Layer({**fields.pop("options", {}), **fields}, "--spec: ", "{}")
     if isinstance(value, Mapping):
         return Layer(value, "--spec: ", "{}")
+    if file := _job_file(value, given):
+        flags, warnings = file.settings(problems)
+        return Layer(flags, f"{value}: ", "{}", warnings=warnings)
     if not isinstance(value, str | os.PathLike):
-        raise Refused(f"--spec takes a JobSpec or a TOML file, not a {type(value).__name__}.")
+        raise Refused(f"--spec takes a JobSpec, a TOML file or an opctl file, not a {type(value).__name__}.")
     path = Path(value).expanduser().absolute()
     if not os.path.isfile(path):
         raise Refused(f"--spec {value}: no variable or file has that name. Give a JobSpec or a TOML file.")

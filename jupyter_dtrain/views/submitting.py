@@ -14,7 +14,7 @@ from ..jobs import surroundings
 from ..jobs.job import Job
 from ..jobs.order import Order, make_order
 from ..jobs.plan import Plan, make_plan
-from ..jobs.programs import program_from
+from ..jobs.programs import program_from, program_of_spec
 from ..jobs.submit import submit
 from ..spec.layers import Layer
 from ..spec.values import format_size
@@ -77,7 +77,7 @@ def plan_for(
     try:
         program, arguments = _program(session, command)
     except Refused as error:
-        problems.append(str(error))
+        problems += error.problems
         arguments = command.rest
     order = make_order(Layer(command.flags), arguments, surroundings.config(), session.namespace, problems)
     assert program
@@ -105,6 +105,8 @@ def _program(session: Session, command: Command) -> tuple[Program, list[str]]:
     if module:
         return capture.Module(str(module)), command.rest
     if not words:
+        if found := program_of_spec(Layer(command.flags), command.rest, parameters, session.namespace):
+            return found
         in_cell = ", or write %%dtrain submit on top of a cell" if session.pulls else ""
         raise Refused(f"There is nothing to run. Name a script or -m MODULE{in_cell}.")
     function = session.namespace.get(words[0]) if isinstance(words[0], str) else None

@@ -1,0 +1,126 @@
+"""A YAML file as sections that remember which of their keys were asked for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...errors import Refused
+from .. import values
+from ..files import read_text
+
+_MOST_CHARACTERS = 128 << 10
+
+
+def read_yaml(path: Path) -> Any:
+    """Numbers, dates and switches stay text, so that 1.10, 007 and `no` reach the job as they were typed."""
+    text = read_text(path)
+    if len(text) > _MOST_CHARACTERS:
+        raise Refused(f"{path} is over 128 KiB, which is too large for a job file. Check the path.")
+    if pasted := re.search(r"^ *(-|(- +)?\w+:)?\xa0", text, re.MULTILINE):  # YAML takes it for a letter
+        line = text.count("\n", 0, pasted.start()) + 1
+        raise Refused(f"{path}, line {line}: a no-break space, as from a web page. Type a plain one.")
+    try:
+        builder = yaml.constructor.SafeConstructor()
+        builder.yaml_constructors = builder.yaml_constructors | {
+            f"tag:yaml.org,2002:{kind}": yaml.SafeLoader.construct_scalar
+            for kind in ("int", "float", "bool", "timestamp", "value")
+        }
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value]
+        if len(documents) > 1:
+            raise Refused(f"{path} holds {len(documents)} YAML documents. Give each job a file of its own.")
+        _check(path, documents)
+        return builder.construct_document(documents[0]) if documents else None
+    except RecursionError:
+        raise Refused(f"{path} is nested too deeply to be a job file.") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        raise Refused(
+            f"{path}, line {error.problem_mark.line + 1}: {error.problem}. Indent with spaces, and put "
+            'a value that starts with a sign or holds a colon in straight quotes, as in image: "@image".'
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise Refused(f"{path}, line {line}: YAML can't hold U+{error.character:04X}. Delete it.") from None
+
+
+def _check(path: Path, documents: list[Any]) -> None:
+    """For what PyYAML lets pass: a repeated key, and aliases that multiply or hold themselves."""
+    waiting, met = list(documents), 0
+    while waiting:
+        node = waiting.pop()
+        if (met := met + len(node.value)) > _MOST_CHARACTERS:
+            raise Refused(f"{path} is over 128 KiB once its aliases are written out. Check those.")
+        if isinstance(node, yaml.ScalarNode):
+            continue
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+            continue
+        names = set()
+        for key, value in node.value:
+            waiting += [key, value]
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in names:
+                    line = key.start_mark.line + 1
+                    raise Refused(f"{path}, line {line}: `{key.value}` is given twice. Keep one.")
+                names.add(key.value)
+
+
+class Section:
+    """A mapping. An empty key counts as absent, and one that is wrong is added to `problems`."""
+
+    def __init__(self, content: Any, name: str, problems: list[str]) -> None:
+        if not isinstance(content, dict | None):
+            problems.append(f"{name}: expected lines of `key: value`, indented below it.")
+        pairs = content.items() if isinstance(content, dict) else ()
+        self._left = {str(key): value for key, value in pairs if value not in (None, "", [], {})}
+        self._name, self._problems = name, problems
+        self._asked: list[str] = []
+        self._parts: list[Section] = []
+        self.written = bool(content)
+
+    def name(self, key: str) -> str:
+        return f"{self._name}.{key}".removeprefix(".")
+
+    def take(self, key: str, parse: Callable[[Any], Any] = values.text) -> Any:
+        """ADS takes `project_id` for `projectId`, so case and underscores don't count."""
+        self._asked.append(key)
+        written = next((each for each in self._left if each.replace("_", "").lower() == key.lower()), None)
+        try:
+            return None if written is None else parse(self._left.pop(written))
+        except ValueError as error:
+            self._problems.append(f"{self.name(key)}: {error}")
+            return None
+
+    def section(self, key: str) -> Section:
+        return self._part(self.take(key, lambda content: content), self.name(key))
+
+    def sections(self, key: str) -> list[Section]:
+        items = enumerate(self.take(key, _listed) or [])
+        return [self._part(item, f"{self.name(key)}[{number}]") for number, item in items if item]
+
+    def require(self, key: str, parse: Callable[[Any], Any] = values.text) -> Any:
+        known = len(self._problems)
+        if (value := self.take(key, parse)) is None and len(self._problems) == known:
+            self._problems.append(f"{self.name(key)} is missing. Add it, or check its indentation.")
+        return value
+
+    def unread(self) -> Iterator[str]:
+        """A sentence on each key, here or below, that nobody has taken."""
+        for key in self._left:
+            yield f"{self.name(key)} is not supported, so it has no effect.{values.suggest(key, self._asked)}"
+        for part in self._parts:
+            yield from part.unread()
+
+    def _part(self, content: Any, name: str) -> Section:
+        self._parts.append(Section(content, name, self._problems))
+        return self._parts[-1]
+
+
+def _listed(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError("expected a list, with a dash before each item.")
+    return value
