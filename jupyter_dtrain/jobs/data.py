@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +49,10 @@ def add_drivers(requirements: Requirements, data: Mapping[str, Source], python: 
     """Of the stores that the nodes read by themselves."""
     if any("--hash" in line for line in requirements.lines):  # then pip takes no line without one
         return
-    drivers = {source.driver for source in data.values() if source.driver} - requirements.names()
-    requirements.lines += sorted(
-        driver
-        for driver in drivers - requirements.pins.keys()
-        if not (python.is_kernels and find_spec(driver))
-    )
+    drivers = {
+        each.driver for each in data.values() if each.driver and (each.lacks_driver or not python.is_kernels)
+    }
+    requirements.lines += sorted(drivers - requirements.names() - requirements.pins.keys())
 
 
 def _place(path: str, origin: str, mount: bool, backend: Backend[Any]) -> Source:

@@ -69,6 +69,15 @@ class Source:
 
         return scheme_of(self.origin).driver
 
+    @property
+    def lacks_driver(self) -> bool:
+        """In this Python."""
+        if not self.driver:
+            return False
+        from ..storage import is_installed
+
+        return not is_installed(self.driver)
+
 
 @dataclass(frozen=True)
 class Launch:

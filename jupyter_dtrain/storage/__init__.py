@@ -4,7 +4,7 @@ from .downloads import download
 from .errors import NoBucket, StorageError
 from .location import Location
 from .parallel import Progress, Transferred
-from .schemes import is_uri, problem_with, scheme_of
+from .schemes import is_installed, is_uri, problem_with, scheme_of
 from .uploads import upload
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "StorageError",
     "Transferred",
     "download",
+    "is_installed",
     "is_uri",
     "problem_with",
     "scheme_of",

@@ -19,7 +19,7 @@ _BUCKET = re.compile(r"\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
 @dataclass(frozen=True)
 class Scheme:
     store: str  # "module.Class" in this package
-    driver: str  # the fsspec driver's name, both to import and to install
+    driver: str  # the package that it needs, as pip names it
     variables: tuple[str, ...]  # how the names of those that configure the driver start
 
 
@@ -27,7 +27,12 @@ SCHEMES = {
     "gs": Scheme("gcs.GoogleStore", "gcsfs", ("GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST")),
     "s3": Scheme("s3.S3Store", "s3fs", ("AWS_",)),
     "oci": Scheme("oci.OciStore", "ocifs", ("OCI_", "OCIFS_")),
-    "az": Scheme("azure.AzureStore", "adlfs", ("AZURE_",)),
+    "az": Scheme("azure_blobs.BlobStore", "azure-storage-blob", ("AZURE_",)),
+    "azfile": Scheme("azure_shares.ShareStore", "azure-storage-file-share", ("AZURE_",)),
+}
+_IMPORTED_AS = {
+    "azure-storage-blob": "azure.storage.blob",
+    "azure-storage-file-share": "azure.storage.fileshare",
 }
 
 _stores: dict[Scheme, tuple[dict[str, str], Store]] = {}
@@ -38,13 +43,20 @@ def is_uri(text: str) -> bool:
     return bool(_URI.fullmatch(text))
 
 
+def is_installed(driver: str) -> bool:
+    try:
+        return importlib.util.find_spec(_IMPORTED_AS.get(driver, driver)) is not None
+    except ModuleNotFoundError:  # not even the package above it
+        return False
+
+
 def problem_with(uri: str) -> str | None:
     """Why this Python can't use the URI, with the fix."""
     try:
         driver = scheme_of(uri).driver
     except StorageError as error:
         return str(error)
-    if importlib.util.find_spec(driver) is None:
+    if not is_installed(driver):
         return f"{uri} needs {driver}, which is not installed. Run: pip install {driver}"
     return None
 

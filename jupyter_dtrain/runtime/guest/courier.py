@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 
 from ... import storage
@@ -47,7 +46,7 @@ def main(bundle: Path, depot: Path, uri: str) -> None:
 
 
 def _find_driver(bundle: Path, driver: str) -> None:
-    if not find_spec(driver):
+    if not storage.is_installed(driver):
         python, _ = packages.provide(Packages(asked=(driver,)), bundle)
         if python != sys.executable:
             os.execv(python, [python, *sys.argv])

@@ -1,0 +1,153 @@
+"""What Azure's blob containers and file shares have in common: credentials, their renewal, and errors."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar
+from urllib.parse import urlsplit
+
+from azure.core import exceptions
+
+from .azure_access import Container, Lender
+from .errors import NoBucket, StorageError, Trouble
+from .store import CONNECT_SECONDS, SILENCE_SECONDS, Store
+
+logging.getLogger("azure").addHandler(logging.NullHandler())  # else it prints each error that it raises
+
+T = TypeVar("T")
+
+_PATIENCE = {  # by default the first retry comes after 15 s
+    "connection_timeout": CONNECT_SECONDS,
+    "read_timeout": SILENCE_SECONDS,
+    "retry_total": 2,
+    "initial_backoff": 1,
+    "increment_base": 1,
+    "random_jitter_range": 1,
+}
+_MISSING = ("BlobNotFound", "ResourceNotFound", "ParentNotFound")
+
+
+class Replaced(Exception):
+    pass
+
+
+class _Anonymous(Exception):
+    pass
+
+
+class AzureStore(Store):
+    scheme: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._clients: dict[Container, Any] = {}
+        self._borrowed: set[Container] = set()
+        self._connecting = threading.Lock()
+
+    @abstractmethod
+    def client_for(self, container: Container, credential: Any, **settings: Any) -> Any: ...
+
+    def call(self, bucket: str, request: Callable[[Any], T]) -> T:
+        """`request` is given the container's client. It is made again if a borrowed signature has expired."""
+        container = Container.of(f"{self.scheme}://{bucket}")
+        client = self._client(container)
+        try:
+            return _asking(container, client, request)
+        except exceptions.HttpResponseError as error:
+            if error.status_code not in (401, 403) or container not in self._borrowed:
+                raise
+        return _asking(container, self._client(container, expired=client), request)
+
+    def listed(self, bucket: str, listing: Callable[[Any], Any]) -> Iterator[Any]:
+        """Each page is a `call`, since a signature may expire between two."""
+
+        def page(client: Any) -> tuple[list[Any], str | None]:
+            pages = listing(client).by_page(token)
+            return list(next(pages, ())), pages.continuation_token
+
+        token: str | None = None
+        while True:
+            items, token = self.call(bucket, page)
+            yield from items
+            if not token:
+                return
+
+    def trouble_behind(self, error: Exception) -> Trouble | None:
+        status = getattr(error, "status_code", None)
+        if isinstance(error, _Anonymous):
+            return Trouble.NO_CREDENTIALS
+        if isinstance(error, Replaced) or status == 412:
+            return Trouble.CHANGED
+        if not isinstance(error, exceptions.AzureError):
+            return None
+        if status == 403:
+            return Trouble.EXPIRED if re.search("expir|time frame", str(error)) else Trouble.DENIED
+        if status == 401 or isinstance(error, exceptions.ClientAuthenticationError):
+            return Trouble.EXPIRED
+        return (
+            Trouble.REJECTED
+            if status and 400 <= status < 500 and status not in (408, 429)
+            else Trouble.UNREACHABLE
+        )
+
+    def _client(self, container: Container, expired: Any = None) -> Any:
+        with self._connecting:
+            if self._clients.get(container) in (None, expired):  # else another thread has renewed it
+                self._clients[container] = self.client_for(
+                    container, self._credential(container), **_PATIENCE
+                )
+            return self._clients[container]
+
+    def _credential(self, container: Container) -> Any:
+        if key := container.key():
+            return {"account_name": container.account, "account_key": key}
+        if signature := container.signature():
+            return signature
+        if borrowed := Lender.borrow and Lender.borrow(container):
+            self._borrowed.add(container)
+            return borrowed
+        url = urlsplit(container.endpoint)
+        emulated = url.scheme != "https" or re.fullmatch(r"localhost|127(\.\d+){3}|::1", url.hostname or "")
+        return None if emulated else self._identity
+
+    @functools.cached_property
+    def _identity(self) -> Any:
+        """None if nobody is signed in. A public container can be read all the same."""
+        try:
+            from azure.identity import DefaultAzureCredential
+
+            credential = DefaultAzureCredential()
+            credential.get_token("https://storage.azure.com/.default")
+        except (ImportError, exceptions.ClientAuthenticationError):
+            return None
+        return credential
+
+
+def _asking(container: Container, client: Any, request: Callable[[Any], T]) -> T:
+    try:
+        return request(client)
+    except exceptions.HttpResponseError as error:
+        code = getattr(error, "error_code", None)
+        if code in ("ContainerNotFound", "ShareNotFound"):
+            raise NoBucket(
+                f"There is no {container.kind} {container.name} in {container.account}. "
+                f"Check the name, or create it: {container.create_command}"
+            ) from error
+        anonymous = client.credential is None and "?" not in client.url
+        if anonymous and error.status_code in (401, 403, 404, 409) and code != "BlobNotFound":
+            raise _Anonymous(str(error)) from error  # a private container may deny that it exists
+        if code in _MISSING:
+            raise FileNotFoundError(code) from error
+        raise
+    except exceptions.AzureError as error:
+        if "base64" in str(error).lower() or "padding" in str(error):
+            raise StorageError(
+                f"The key for {container.account} is no account key. Check AZURE_STORAGE_KEY, or the "
+                "connection string."
+            ) from None
+        error.args = (re.sub(r"sig=[^&\s]+", "sig=…", str(error)),)  # it may quote the URL
+        raise

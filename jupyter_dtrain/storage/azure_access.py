@@ -1,0 +1,105 @@
+"""Where an Azure storage account is, and what opens it. Nothing here needs the network or a driver."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from . import schemes
+from .errors import StorageError
+
+SERVICES = {"az": "blob", "azfile": "file"}  # by scheme
+
+
+@dataclass(frozen=True)
+class Container:
+    """A blob container or a file share."""
+
+    scheme: str
+    name: str
+    account: str
+
+    @classmethod
+    def of(cls, uri: str) -> Container:
+        scheme, bucket, _ = schemes.split(uri)
+        name, _, account = bucket.partition("@")
+        account = account.partition(".")[0] or _own_account()  # abfs:// names the whole host
+        found = cls(scheme, name, account)
+        if not account:
+            raise StorageError(
+                f"{uri} names no storage account. Write {found}ACCOUNT/PATH, or set AZURE_STORAGE_ACCOUNT."
+            )
+        if not re.fullmatch(r"[a-z0-9]{3,24}", account):
+            raise StorageError(
+                f"A storage account's name has 3 to 24 lowercase letters and digits: not {account}."
+            )
+        if not re.fullmatch(r"(?=.{3,63}$)[a-z0-9]+(-[a-z0-9]+)*", name):
+            raise StorageError(
+                f"A {found.kind}'s name has 3 to 63 lowercase letters, digits and single hyphens: not {name}."
+            )
+        return found
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.name}@{self.account}"
+
+    @property
+    def kind(self) -> str:
+        return "container" if self.scheme == "az" else "share"
+
+    @property
+    def create_command(self) -> str:
+        if self.scheme == "az":
+            return f"az storage container create --name {self.name} --account-name {self.account}"
+        return f"az storage share-rm create --name {self.name} --storage-account {self.account}"
+
+    @property
+    def endpoint(self) -> str:
+        service, own = SERVICES[self.scheme], self._own_settings()
+        usual = f"https://{{account}}.{service}.{own.get('endpointsuffix', 'core.windows.net')}"
+        given = os.environ.get(f"AZURE_STORAGE_{service.upper()}_ENDPOINT") or own.get(f"{service}endpoint")
+        return (given or usual).replace("{account}", self.account).rstrip("/")
+
+    def key(self) -> str | None:
+        return self._own_settings().get("accountkey")
+
+    def signature(self) -> str | None:
+        return self._own_settings().get("sharedaccesssignature")
+
+    def _own_settings(self) -> dict[str, str]:
+        """Those that are meant for one account are never sent to another."""
+        if _own_account() not in ("", self.account):
+            return {}
+        variables = {
+            "accountkey": _variable("AZURE_STORAGE_KEY", "AZURE_STORAGE_ACCOUNT_KEY"),
+            "sharedaccesssignature": _variable("AZURE_STORAGE_SAS_TOKEN"),
+        }
+        return {**{name: value for name, value in variables.items() if value}, **_connection_string()}
+
+
+class Lender:
+    """A process that can get short-lived credentials, as from a workspace, says here how."""
+
+    borrow: Callable[[Container], Any] | None = None  # gives a credential as the drivers take it, or None
+
+
+def _own_account() -> str:
+    settings = _connection_string()
+    address = settings.get("blobendpoint") or settings.get("fileendpoint") or ""
+    by_address = re.match(r"https://(\w+)\.(?:blob|file)\.", address)
+    return (
+        settings.get("accountname")
+        or (by_address and by_address[1])
+        or _variable("AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_ACCOUNT_NAME")
+    )
+
+
+def _connection_string() -> dict[str, str]:
+    pairs = (part.partition("=") for part in _variable("AZURE_STORAGE_CONNECTION_STRING").split(";"))
+    return {name.strip().lower(): value.strip() for name, _, value in pairs if value}
+
+
+def _variable(*names: str) -> str:
+    return next(filter(None, map(os.environ.get, names)), "").strip()
