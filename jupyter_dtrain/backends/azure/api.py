@@ -1,0 +1,238 @@
+"""The calls to Azure. Only this module imports its SDK, and azure.ai.ml only when a call needs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from azure.core import exceptions
+from azure.core.credentials import AccessToken
+from azure.core.pipeline import policies
+from azure.core.rest import HttpRequest
+from azure.mgmt.core import ARMPipelineClient
+
+from ...errors import DTrainError, Refused
+from ..ray.options import is_loopback
+from . import explain
+from .options import Scope
+
+Resource = dict[str, Any]  # as the REST API has it
+
+_CLOUDS = {  # by the values of AZUREML_CURRENT_CLOUD
+    "AzureCloud": "https://management.azure.com",
+    "AzureChinaCloud": "https://management.chinacloudapi.cn",
+    "AzureUSGovernment": "https://management.usgovcloudapi.net",
+}
+_VERSION = "2024-10-01"
+_PATIENCE = {"retry_total": 2, "connection_timeout": 10, "read_timeout": 60}
+
+logging.getLogger("azure").addHandler(logging.NullHandler())
+
+
+class ApiError(DTrainError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def lasting(self) -> bool:
+        """Azure has said no, so nothing was done, and asking again can't help."""
+        return self.status is not None and self.status < 499 and self.status not in (408, 429)
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.lasting:
+            raise Refused(str(error)) from None
+        raise
+
+
+class _TokenFile:
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+
+    def get_token(self, *scopes: str, **request: Any) -> AccessToken:
+        """It counts as expired at once, so that a renewed file is seen."""
+        try:
+            (token,) = self._path.read_text(encoding="ascii").split()
+        except (OSError, ValueError):
+            raise exceptions.ClientAuthenticationError(
+                f"{self._path} is missing, or holds no token."
+            ) from None
+        return AccessToken(token, int(time.time()))
+
+
+class Api:
+    """Changes go through the SDK. Its entities drop much of what Azure says, so most reads are plain GETs."""
+
+    def __init__(self, scope: Scope, endpoint: str | None, token_file: str | None) -> None:
+        if endpoint and is_loopback(endpoint) and not token_file:
+            raise Refused(
+                "An --endpoint on this machine is not sent your Azure login. Add --token-file FILE."
+            )
+        self.scope, self._endpoint, self.token_file = scope.require(), endpoint, token_file
+        self._address = endpoint or _CLOUDS.get(
+            os.environ.get("AZUREML_CURRENT_CLOUD", ""), _CLOUDS["AzureCloud"]
+        )
+
+    def workspace(self) -> Resource:
+        return self._get(self.scope.path)
+
+    def find(self, kind: str, name: str) -> Resource | None:
+        """One of the workspace's jobs, computes or datastores."""
+        try:
+            return self._get(f"{self.scope.path}/{kind}/{name}")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        self.workspace()  # or else it is the workspace that is missing, or a proxy that spoke
+        return None
+
+    def all(self, kind: str, most: int | None = None, **query: str) -> list[Resource]:
+        return list(itertools.islice(self._pages(f"{self.scope.path}/{kind}", query), most))
+
+    def storage_accounts(self) -> list[str]:
+        path = f"/subscriptions/{self.scope.subscription}/providers/Microsoft.Storage/storageAccounts"
+        return [each["name"] for each in self._pages(path, {"api-version": "2023-05-01"})]
+
+    def create_job(self, job: Mapping[str, Any]) -> None:
+        with self.sdk() as client, _outside_git():
+            client.jobs.create_or_update(_command_job(job))
+
+    def run_details(self, name: str) -> Resource:
+        """Why a job waits or has failed. The SDK has no public call for it."""
+        with self.sdk() as client:
+            return dict(client.jobs._runs_operations.get_run_details(name).as_dict())
+
+    @contextlib.contextmanager
+    def sdk(self) -> Iterator[Any]:
+        """An `MLClient`, whose errors in the block become ours."""
+        from azure.ai.ml.exceptions import MlException
+
+        with self._explaining():
+            try:
+                yield self._ml_client
+            except MlException as error:
+                if isinstance(cause := error.inner_exception or error.__cause__, exceptions.AzureError):
+                    raise cause from None
+                raise ApiError(f"Azure's SDK says: {error}", 400) from None
+
+    def _get(self, url: str, query: Mapping[str, str] | None = None) -> Resource:
+        if url.startswith("/"):  # else it is a link to a next page, and complete
+            request = HttpRequest(
+                "GET", self._address + url, params={"api-version": _VERSION, **(query or {})}
+            )
+        else:
+            request = HttpRequest("GET", url)
+        with self._explaining():
+            reply = self._arm_client.send_request(request)
+            reply.raise_for_status()
+            return dict(reply.json())
+
+    def _pages(self, path: str, query: Mapping[str, str]) -> Iterator[Resource]:
+        url: str | None = path
+        while url:
+            page = self._get(url, query)
+            yield from page.get("value", ())
+            url = page.get("nextLink")
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.AzureError as error:
+            said = " ".join(str(error).split())[:400]
+            if status := getattr(error, "status_code", None):
+                details = getattr(error, "error", None)
+                code, message = (
+                    (details.code or "", str(details).partition("Message:")[2] or said)
+                    if details
+                    else ("", said)
+                )
+                if status >= 500 or status in (408, 429):
+                    raise ApiError(f"Azure says: {message.strip()}", status) from None
+                raise ApiError(explain.refusal(status, code, message, self.scope), status) from None
+            if isinstance(error, exceptions.ClientAuthenticationError):
+                raise ApiError(
+                    f"There are no usable Azure credentials. {said}\n{explain.SIGN_IN}", 401
+                ) from None
+            raise ApiError(
+                f"Azure can't be reached: {said}\nCheck the network, and any proxy or --endpoint."
+            ) from None
+
+    @functools.cached_property
+    def _credential(self) -> Any:
+        if self.token_file:
+            return _TokenFile(self.token_file)
+        from azure.identity import DefaultAzureCredential
+
+        return DefaultAzureCredential()
+
+    @functools.cached_property
+    def _arm_client(self) -> Any:
+        signing = policies.BearerTokenCredentialPolicy(self._credential, f"{self._address}/.default")
+        steps = [policies.UserAgentPolicy("jupyter-dtrain"), policies.RetryPolicy(retry_total=2), signing]
+        return ARMPipelineClient(self._address, policies=steps, **_PATIENCE)
+
+    @functools.cached_property
+    def _ml_client(self) -> Any:
+        from azure.ai.ml import MLClient
+
+        logging.getLogger("azure.ai.ml").setLevel(logging.CRITICAL)
+        cloud: dict[str, Any] = {}
+        if self._endpoint:
+            places = ("resource_manager", "active_directory", "azure_portal", "registry_discovery_endpoint")
+            metadata = {"aml_resource_id": "https://ml.azure.com/", "storage_endpoint": "core.windows.net"}
+            cloud = {
+                "cloud": self._endpoint,
+                "cloud_metadata": metadata | dict.fromkeys(places, self._endpoint),
+            }
+        names = (self.scope.subscription, self.scope.group, self.scope.workspace)
+        return MLClient(self._credential, *names, enable_telemetry=False, show_progress=False, **cloud)
+
+
+@contextlib.contextmanager
+def _outside_git() -> Iterator[None]:
+    """The SDK asks git for the working folder's remote, branch and commit, and adds them to the job."""
+    before = os.environ.get("GIT_DIR")
+    os.environ["GIT_DIR"] = os.devnull
+    try:
+        yield
+    finally:
+        del os.environ["GIT_DIR"]
+        os.environ.update({"GIT_DIR": before} if before else {})
+
+
+def _command_job(job: Mapping[str, Any]) -> Any:
+    from azure.ai.ml import Input, Output, PyTorchDistribution, entities
+
+    def identity(type: str, **which: str) -> Any:
+        return (
+            entities.ManagedIdentityConfiguration(**which)
+            if type == "managed"
+            else entities.UserIdentityConfiguration()
+        )
+
+    makers: dict[str, Any] = {
+        "environment": entities.Environment,
+        "inputs": lambda **each: {name: Input(**fields) for name, fields in each.items()},
+        "outputs": lambda **each: {name: Output(**fields) for name, fields in each.items()},
+        "resources": entities.JobResourceConfiguration,
+        "distribution": lambda type, **fields: PyTorchDistribution(**fields),
+        "queue_settings": entities.QueueSettings,
+        "identity": identity,
+        "limits": entities.CommandJobLimits,
+    }
+    return entities.CommandJob(
+        **{key: makers[key](**value) if key in makers else value for key, value in job.items()}
+    )

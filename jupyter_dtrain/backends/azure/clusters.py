@@ -1,0 +1,198 @@
+"""Compute clusters, which grow for a job and shrink when they are idle."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ...errors import DTrainError, Refused
+from ...spec import Pool
+from ..base import Cluster, Request, Say
+from . import explain, sizes
+from .options import AzureOptions, cluster_name
+
+if TYPE_CHECKING:
+    from .api import Api, Resource
+
+_OURS = {"made-by": "jupyter-dtrain"}
+_STATES = {"Succeeded": "ready", "Deleting": "stopping", "Failed": "failed", "Canceled": "failed"}
+_TIERS = {False: "dedicated", True: "low_priority"}
+
+
+def plan(name: str, pools: Sequence[Pool], options: AzureOptions) -> Request:
+    """With the keys of Azure's YAML schema."""
+    try:
+        pool = sizes.fill_in(pools[0])
+    except ValueError as error:
+        raise Refused(f"On Azure: {error}") from None
+    most = options.max_nodes or max(options.min_nodes, sum(each.replicas for each in pools))
+    if options.min_nodes > most:
+        raise Refused(f"--min-nodes {options.min_nodes} is more than --max-nodes {most}. Change one.")
+    compute = {
+        "name": _checked(name),
+        "size": pool.machine,
+        "min_instances": options.min_nodes,
+        "max_instances": most,
+        "idle_time_before_scale_down": math.ceil(options.idle_time),
+        "tier": _TIERS[pool.spot],
+        "ssh_public_access_enabled": False,
+        "tags": _OURS,
+    }
+    return {"workspace": options.scope().path, "compute": compute}
+
+
+class Clusters:
+    def __init__(self, api: Api, poll: float) -> None:
+        self._api, self._poll = api, poll
+
+    def up(self, wanted: dict[str, Any], wait: bool, say: Say) -> Cluster:
+        """One that is there already, with that size and priority, gets the new limits."""
+        name = wanted["name"]
+        if before := self._api.find("computes", name):
+            _require_alike(before, wanted)
+        say("changing its limits" if before else "creating it")
+        try:
+            self._send(wanted)
+            while wait and (cluster := _described(self._require(name))).state != "ready":
+                if cluster.state != "starting":
+                    raise Refused(explain.failure(cluster.activity or "it was deleted", [], self._api.scope))
+                say(cluster.activity)
+                time.sleep(self._poll)
+        except DTrainError as error:
+            raise Refused(str(error) + ("" if before else self._take_back(name))) from None
+        return self.one(name)
+
+    def all(self) -> list[Cluster]:
+        return [_described(each) for each in self._api.all("computes") if _is_cluster(each)]
+
+    def one(self, name: str) -> Cluster:
+        compute = self._require(name)
+        if compute["properties"].get("provisioningState") != "Succeeded":
+            return _described(compute)
+        with self._api.sdk() as client:
+            return _described(compute, tuple(map(_node_line, client.compute.list_nodes(name))))
+
+    def down(self, name: str, say: Say) -> None:
+        if not _is_ours(self._require(name)):
+            raise Refused(
+                f"Cluster {name} was not made by jupyter-dtrain, so others may use it.\nTo remove it all the "
+                f"same: az ml compute delete --name {name} --workspace-name {self._api.scope.workspace} "
+                f"{self._api.scope.group_flags}"
+            )
+        with self._api.sdk() as client:
+            deleting = client.compute.begin_delete(name)
+            while self._api.find("computes", name):
+                say("releasing its nodes")
+                deleting.wait(0)  # raises if Azure has given up
+                time.sleep(self._poll)
+
+    def check(self, name: str, nodes: int, size: str | None, spot: bool) -> None:
+        """Azure would queue for ever, or use other machines than those that were asked for."""
+        compute = self._require(name)
+        cluster, facts = _described(compute), _facts(compute)
+        if compute["properties"].get("provisioningState") in ("Deleting", "Failed", "Canceled"):
+            raise Refused(f"Cluster {name} is {cluster.state}. {cluster.activity}\nChoose another --cluster.")
+        if (
+            nodes > facts["scaleSettings"]["maxNodeCount"]
+            or (size and size.lower() != facts["vmSize"].lower())
+            or (spot and not _is_spot(compute))
+        ):
+            asked = f"{nodes} × {size or 'its size'}{', low priority' * spot}"
+            raise Refused(
+                f"Cluster {name} has {cluster.shape}, but the job asks for {asked}.\n"
+                "Change --nodes, --machine or --spot, or leave out --cluster to run serverless."
+            )
+
+    def _send(self, wanted: dict[str, Any]) -> None:
+        from azure.ai.ml.entities import AmlCompute
+
+        with self._api.sdk() as client:
+            client.compute.begin_create_or_update(AmlCompute(**wanted))
+
+    def _take_back(self, name: str) -> str:
+        with contextlib.suppress(DTrainError), self._api.sdk() as client:
+            if not self._api.find("computes", name):
+                return ""
+            client.compute.begin_delete(name)
+            return "\nThe cluster was removed again."
+        return f"\nIf `cluster list` shows it, run `cluster down {name}`."
+
+    def _require(self, name: str) -> Resource:
+        compute = self._api.find("computes", _checked(name))
+        if not (compute and _is_cluster(compute)):
+            raise Refused(
+                f"There is no cluster {name} in {self._api.scope.workspace}.\n"
+                f"`cluster list` shows those that there are, and `cluster up {name}` makes one."
+            )
+        return compute
+
+
+def _checked(name: str) -> str:
+    try:
+        return cluster_name(name)
+    except ValueError as error:
+        raise Refused(f"The cluster's name, {name}: {error}") from None
+
+
+def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
+    name = compute["name"]
+    if not (_is_cluster(compute) and _is_ours(compute)):
+        raise Refused(
+            f"There is a cluster {name} already, which was not made by jupyter-dtrain.\n"
+            f"Use it as it is with `submit --cluster {name}`, or choose another name."
+        )
+    if (cluster := _described(compute)).state == "stopping":
+        raise Refused(f"An earlier cluster {name} is still stopping.\nTry again once it has gone.")
+    if (_facts(compute)["vmSize"].lower(), _TIERS[_is_spot(compute)]) != (
+        wanted["size"].lower(),
+        wanted["tier"],
+    ):
+        raise Refused(
+            f"There is a cluster {name} already ({cluster.shape}), whose size and priority can't change.\n"
+            f"Jobs may be running on it. Choose another name, or first run `cluster down {name}`."
+        )
+
+
+def _described(compute: Resource, nodes: tuple[str, ...] = ()) -> Cluster:
+    facts, state = _facts(compute), _STATES.get(compute["properties"].get("provisioningState"), "starting")
+    least, most = (facts.get("scaleSettings", {}).get(key, 0) for key in ("minNodeCount", "maxNodeCount"))
+    errors = compute["properties"].get("provisioningErrors") or facts.get("errors") or ()
+    activity = "; ".join(
+        "{code}: {message}".format_map({"code": "", "message": ""} | each.get("error", each))
+        for each in errors
+    )
+    if state == "ready" and (up := facts.get("currentNodeCount") or 0) < least:
+        state, activity = ("failed", activity) if errors else ("starting", f"{up} of {least} nodes are up")
+    size = known.name if (known := sizes.known(facts["vmSize"])) else facts["vmSize"]
+    shape = (
+        f"{least if least == most else f'{least} to {most}'} × {size}{', low priority' * _is_spot(compute)}"
+    )
+    activity = activity or ("provisioning" if state == "starting" else "")
+    return Cluster(compute["name"], state, shape, activity, nodes=nodes, ours=_is_ours(compute))
+
+
+def _node_line(node: Any) -> str:
+    """The SDK has these under the names of the REST API, or under Python's, by its version."""
+    facts = {name.replace("_", "").lower(): value for name, value in vars(node).items() if value}
+    return "  ".join(
+        str(facts[key]) for key in ("nodeid", "nodestate", "privateipaddress", "runid") if key in facts
+    )
+
+
+def _facts(compute: Resource) -> Resource:
+    return dict(compute["properties"].get("properties") or {})
+
+
+def _is_cluster(compute: Resource) -> bool:
+    return str(compute["properties"].get("computeType")).lower() == "amlcompute"
+
+
+def _is_spot(compute: Resource) -> bool:
+    return str(_facts(compute).get("vmPriority")).lower() == "lowpriority"
+
+
+def _is_ours(compute: Resource) -> bool:
+    return _OURS.items() <= (compute.get("tags") or {}).items()

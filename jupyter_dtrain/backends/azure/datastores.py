@@ -1,0 +1,124 @@
+"""A workspace mounts a container or a share only as a datastore, and lends signatures for those it has."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import Any
+
+from ... import storage
+from ...errors import Refused
+from ...storage.azure_access import Container
+from .api import Api, ApiError, Resource
+
+_KINDS = {
+    "AzureBlob": ("az", "containerName"),
+    "AzureDataLakeGen2": ("az", "filesystem"),
+    "AzureFile": ("azfile", "fileShareName"),
+}
+
+
+class Datastores:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._listed: list[Resource] | None = None
+
+    def default(self) -> str:
+        for each in self._all():
+            if each["properties"].get("isDefault") and (found := _container(each)) and found.scheme == "az":
+                return str(found)
+        raise Refused(
+            "The workspace's default datastore is no blob container.\nAdd --staging az://CONTAINER@ACCOUNT."
+        )
+
+    def uri_of(self, path: str) -> str | None:
+        """From azureml://…datastores/NAME/paths/…"""
+        name, key = (
+            found.groups("")
+            if (found := re.search(r"/datastores/([^/]+)(?:/paths)?(/.*)?", path))
+            else ("", "")
+        )
+        return next(
+            (f"{_container(each)}{key}" for each in self._all() if each["name"] == name and _container(each)),
+            None,
+        )
+
+    def path_of(self, uri: str) -> str:
+        """For a job to mount. A container that has no datastore gets one."""
+        container, key = Container.of(uri), storage.Location(uri).key
+        name = found["name"] if (found := self.find(container)) else self._register(container)
+        return f"azureml://datastores/{name}/paths/{key}{'/' * bool(key)}"
+
+    def find(self, container: Container) -> Resource | None:
+        return max(
+            (each for each in self._all() if _container(each) == container), key=_has_secret, default=None
+        )
+
+    def needs_identity(self, uri: str) -> bool:
+        found = self.find(Container.of(uri))
+        return not (found and _has_secret(found))
+
+    def borrow(self, container: Container) -> Any:
+        """A signature for an hour, if the workspace has a secret for the container that we may use."""
+        try:
+            if not ((found := self.find(container)) and _has_secret(found)):
+                return None
+            with self._api.sdk() as client:
+                secret = client.datastores.get(found["name"], include_secrets=True).credentials
+        except ApiError as error:
+            if error.status in (403, 404):
+                return None
+            raise storage.StorageError(str(error), lasting=False) from None
+        if key := getattr(secret, "account_key", None):
+            return {"account_name": container.account, "account_key": key}
+        return getattr(secret, "sas_token", None)
+
+    def problem_with(self, container: Container) -> str | None:
+        if container.kind == "share" and not (self.find(container) or container.key()):
+            return (
+                f"The workspace has no datastore for {container}, and Azure mounts a share only with its "
+                "account's key.\nAdd one in the studio, under Data. Or set AZURE_STORAGE_KEY, and a submit "
+                f"adds one with that key: az storage account keys list --account-name {container.account}"
+            )
+        return None
+
+    def _register(self, container: Container) -> str:
+        """A blob container's holds no secret, so that it opens nothing to the workspace's other users."""
+        from azure.ai.ml import entities
+
+        if problem := self.problem_with(container):
+            raise Refused(problem)
+        digest = hashlib.sha256(str(container).encode()).hexdigest()[:8]
+        name = f"dtrain_{container.name.replace('-', '_')}_{digest}"
+        common: dict[str, Any] = {
+            "name": name,
+            "account_name": container.account,
+            "description": "Added by jupyter-dtrain.",
+        }
+        with self._api.sdk() as client:
+            if container.kind == "share":
+                key = entities.AccountKeyConfiguration(account_key=container.key())
+                client.datastores.create_or_update(
+                    entities.AzureFileDatastore(file_share_name=container.name, credentials=key, **common)
+                )
+            else:
+                client.datastores.create_or_update(
+                    entities.AzureBlobDatastore(container_name=container.name, **common)
+                )
+        self._listed = None
+        return name
+
+    def _all(self) -> list[Resource]:
+        if self._listed is None:
+            self._listed = self._api.all("datastores")
+        return self._listed
+
+
+def _container(datastore: Resource) -> Container | None:
+    facts = datastore["properties"]
+    scheme, key = _KINDS.get(facts.get("datastoreType"), ("", ""))
+    return Container(scheme, facts[key], facts["accountName"]) if scheme else None
+
+
+def _has_secret(datastore: Resource) -> bool:
+    return (datastore["properties"].get("credentials") or {}).get("credentialsType", "None") != "None"

@@ -1,0 +1,82 @@
+"""Checks credentials, workspace, cluster and stores. It writes one small blob to staging, and removes it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from ... import storage
+from ...errors import DTrainError
+from ...spec import JobSpec
+from ...storage.azure_access import Container
+from ..base import Check
+from . import request, rules
+from .api import ApiError
+from .service import Service
+
+
+def checks(service: Service, spec: JobSpec, cluster: str | None) -> Iterator[Check]:
+    scope = service.api.scope
+    yield Check("SDK", f"azure-ai-ml {version('azure-ai-ml')}")
+    try:
+        region = service.api.workspace()["location"]
+    except ApiError as error:
+        yield failed("credentials" if error.status == 401 else "workspace", error)
+        return
+    yield Check("credentials", "accepted")
+    yield Check("workspace", f"{scope.workspace} in {scope.group}, {region}")
+    try:
+        if cluster:
+            found = service.clusters.one(cluster)
+            fix = f"Run `cluster down {cluster}`, then `cluster up`." if found.state == "failed" else ""
+            yield Check("cluster", f"{cluster}: {found.shape}, {found.state} {found.activity}".strip(), fix)
+    except DTrainError as error:
+        yield failed("cluster", error)
+    if spec.staging and (problem := rules.problem_with_staging(spec.staging)):
+        yield Check("staging", f"{spec.staging} can't be used", problem)
+    else:
+        yield _store("staging", spec.staging, service, region)
+    for uri in dict.fromkeys(filter(request.is_ours, [*spec.data.values(), *spec.mount.values()])):
+        yield _store("data", uri, service, region)
+
+
+def failed(subject: str, error: DTrainError) -> Check:
+    finding, _, fix = str(error).partition("\n")
+    return Check(subject, finding, fix) if fix else Check(subject, "not usable", finding)
+
+
+def _store(subject: str, uri: str | None, service: Service, region: str) -> Check:
+    try:
+        location = storage.Location(request.in_full(uri or service.datastores.default()))
+        container = Container.of(location.uri)
+    except DTrainError as error:
+        return failed(subject, error)
+    try:
+        if subject == "staging":
+            probe = location / "dtrain" / f"doctor-{os.urandom(4).hex()}"
+            probe.write(b"\n")
+            probe.remove()
+        elif not location.exists():
+            return Check(subject, f"there is nothing at {location}", f"dtrain upload PATH {location}")
+    except storage.StorageError as error:
+        return _missing_account(subject, container, service, region) or Check(
+            subject, f"{location} can't be used", str(error)
+        )
+    if problem := service.datastores.problem_with(container):
+        return failed(subject, DTrainError(problem))
+    return Check(subject, f"{location} can be {'written' if subject == 'staging' else 'read'}")
+
+
+def _missing_account(subject: str, container: Container, service: Service, region: str) -> Check | None:
+    """An account that does not exist has no address, which looks like a network fault."""
+    with contextlib.suppress(ApiError):
+        if container.account not in service.api.storage_accounts():
+            return Check(
+                subject,
+                f"there is no storage account {container.account} in this subscription",
+                f"az storage account create --name {container.account} {service.api.scope.group_flags} "
+                f"--location {region} --sku Standard_LRS\n{container.create_command}",
+            )
+    return None

@@ -1,0 +1,135 @@
+"""The command job that Azure is sent, with the keys of its YAML schema."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from ... import storage
+from ...images import JOB_FOLDER
+from ...spec import Pool
+from ...storage.azure_access import SERVICES, Container
+from ..base import Brief, Request
+from ..mounted import packaging, starting
+from . import sizes
+from .options import AzureOptions
+
+ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"
+DEFAULT_STORE = "<the workspace's store>"
+
+_MPI_IMAGES = {  # by whether there are GPUs
+    False: "mcr.microsoft.com/azureml/openmpi5.0-ubuntu24.04:latest",
+    True: "mcr.microsoft.com/azureml/openmpi5.0-cuda12.4-ubuntu22.04:latest",
+}
+# In ms. By default a mount never looks again, so a node would not see the request to stop.
+_MOUNT_SETTINGS = {"DATASET_MOUNT_ATTRIBUTE_CACHE_TTL": "5000"}
+
+
+def job_name(job_id: str) -> str:
+    """It is we who name a job, so sending one again can't make a second."""
+    return f"dtrain-{job_id}"
+
+
+def image_of(pools: Sequence[Pool], framework: str) -> str:
+    gpus = bool(pools[0].accelerator and pools[0].accelerator.gpus)
+    return pools[0].image or (_MPI_IMAGES[gpus] if framework == "mpi" else packaging.PYTHON_IMAGE)
+
+
+def is_ours(uri: str) -> bool:
+    return uri.partition("://")[0] in SERVICES and storage.is_uri(uri)
+
+
+def in_full(uri: str) -> str:
+    """With its account, which may have come from this process's variables."""
+    return f"{Container.of(uri)}/{storage.Location(uri).key}".rstrip("/")
+
+
+def origin_of(uri: str) -> str:
+    """As a path, which tells an agent that it needs no driver. `start` turns it into the mount's."""
+    return "/" + in_full(uri).replace("://", "/", 1)
+
+
+def uri_of(origin: str) -> str | None:
+    found = re.fullmatch(rf"/({'|'.join(SERVICES)})/([^/]+@.*)", origin, re.DOTALL)
+    return found and f"{found[1]}://{found[2]}"
+
+
+def build(brief: Brief, options: AzureOptions) -> Request:
+    """The keys that start with an underscore are ours. Each path becomes a datastore's when it is sent."""
+    spec, launch, pool = brief.spec, brief.launch, brief.pools[0]
+    staging = spec.staging and in_full(spec.staging)
+    image = image_of(brief.pools, launch.framework)
+    nodes = sum(each.replicas for each in brief.pools)
+    size = sizes.known(pool.machine)
+
+    mounts: dict[str, dict[str, Any]] = {
+        "inputs": {},
+        "outputs": {"staging": _folder(f"{staging or DEFAULT_STORE}/dtrain", "rw_mount")},
+    }
+    folder = "${{outputs.staging}}/jobs/" + launch.job_id
+    command = [shlex.quote(options.python or "python3"), "-I", f"{folder}/start.py", "--job", folder]
+    command += ["--every", f"{options.poll * 0.4:g}"]
+    command += ["--bundle", JOB_FOLDER] if packaging.package_of(spec) == "image" else []
+    for number, (store, written) in enumerate(_stores(brief).items()):
+        kind, name = "outputs" if written else "inputs", f"store{number}"
+        mounts[kind][name] = _folder(store, "rw_mount" if written else "ro_mount")
+        command += ["--store", origin_of(store), "${{" + f"{kind}.{name}" + "}}"]
+
+    resources = {
+        "instance_count": nodes,
+        "instance_type": None if options.cluster else pool.machine,
+        "shm_size": f"{size.memory // 2 if size else 8}g",  # data loaders outgrow Azure's 2g
+    }
+    job = {
+        "name": job_name(launch.job_id),
+        "display_name": brief.name,
+        "experiment_name": options.experiment,
+        "tags": {ID_TAG: launch.job_id},
+        "command": " ".join(command),
+        "environment": {"image": packaging.planned(spec, image)},
+        "environment_variables": _MOUNT_SETTINGS | starting.secret_variables(brief),
+        **mounts,
+        "compute": options.cluster,
+        "resources": _present(resources),
+        "distribution": nodes > 1 and {"type": "pytorch", "process_count_per_instance": 1},
+        "queue_settings": pool.spot and not options.cluster and {"job_tier": "spot"},
+        "identity": _identity(options.identity),
+        "limits": {"timeout": math.ceil(launch.timeout or 0) + starting.TIMEOUT_MARGIN},
+    }
+    return {
+        "workspace": options.scope().path,
+        "job": _present(job),
+        "_staging": staging,
+        "_uploads": [
+            each.origin for each in launch.data.values() if not (each.driver or uri_of(each.origin))
+        ],
+        "_token_file": options.token_path(),
+        "_expects": {"size": pool.machine, "spot": pool.spot},  # of a named cluster
+        "_image": packaging.plan(spec, [image], [image] if pool.image else []),
+    }
+
+
+def _stores(brief: Brief) -> dict[str, bool]:
+    """Each is mounted whole, so that no name in it has to pass through a shell. True if it may be written."""
+    stores: dict[str, bool] = {}
+    for source in brief.launch.data.values():
+        if uri := uri_of(source.origin):
+            store = str(Container.of(uri))
+            stores[store] = stores.get(store, False) or not source.copied
+    return stores
+
+
+def _folder(uri: str, mode: str) -> dict[str, str]:
+    return {"type": "uri_folder", "path": f"{uri}/", "mode": mode}
+
+
+def _identity(who: str | None) -> dict[str, str] | None:
+    named = {"user": {"type": "user_identity"}, "managed": {"type": "managed"}}
+    return named.get(who, {"type": "managed", "client_id": who}) if who else None
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,194 @@
+"""The backend's work with Azure: sending a job, watching it and removing it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import Any
+
+from ... import storage
+from ...errors import DTrainError, Refused
+from ...snapshot import State
+from ...storage.azure_access import Container, Lender
+from ..base import Request, Site, Status
+from ..mounted import starting
+from ..mounted.memo import Memo
+from ..mounted.service import MountedService, staged_record
+from ..staging import Staging
+from . import explain, start
+from . import request as requests
+from .api import Api, ApiError, Resource, refusing
+from .clusters import Clusters
+from .datastores import Datastores
+
+_STATES = {
+    **dict.fromkeys(["Running", "Finalizing", "CancelRequested", "NotResponding"], State.RUNNING),
+    "Completed": State.SUCCEEDED,
+    "Failed": State.FAILED,
+    "Canceled": State.CANCELLED,
+}
+_ACTIVITIES = {
+    **dict.fromkeys(["NotStarted", "Queued"], "queued"),
+    **dict.fromkeys(["Starting", "Provisioning"], "provisioning"),
+    "Preparing": "preparing the image",
+    "Paused": "paused",
+}
+_POLLS_FOR_NEWS = 12  # on why a job waits
+_MOST_JOBS, _LOG_END = 200, 16 << 10
+
+
+class Service(MountedService[Resource]):
+    start = start
+
+    def __init__(self, api: Api, poll: float) -> None:
+        super().__init__()
+        self.api, self.datastores, self.clusters = api, Datastores(api), Clusters(api, poll)
+        self._poll, self._news, self._news_at = poll, "", time.monotonic()
+        Lender.borrow = self.datastores.borrow
+
+    def check_access(self, request: Request) -> None:
+        job = request["job"]
+        with refusing():
+            self.api.workspace()
+            if "compute" in job:
+                self.clusters.check(job["compute"], job["resources"]["instance_count"], **request["_expects"])
+            stores = [mount["path"] for mount in _mounts(job) if requests.is_ours(mount["path"])]
+            Refused.raise_for(
+                filter(None, (self.datastores.problem_with(Container.of(uri)) for uri in stores))
+            )
+            self._staging_uri(None, request)
+
+    def create(
+        self, site: Site, request: Request, secrets: Mapping[str, str], pushed: Mapping[str, str]
+    ) -> None:
+        job, staging = copy.deepcopy(request["job"]), self._staging_uri(site, request)
+        job["tags"][requests.STAGING_TAG] = staging
+        job["environment"]["image"] = pushed.get(image := job["environment"]["image"], image)
+        job["environment_variables"] = starting.unmasked(job["environment_variables"], secrets)
+        with refusing():
+            for mount in _mounts(job):
+                uri = mount["path"].replace(requests.DEFAULT_STORE, staging)
+                mount["path"] = self.datastores.path_of(uri)
+                # A token from a file is for the management API alone, so a job can't be lent it.
+                if self.datastores.needs_identity(uri) and not self.api.token_file:
+                    job.setdefault("identity", {"type": "user_identity"})
+            _memo(site).remember(sent=True, staging=staging)
+            try:
+                self.api.create_job(job)
+            except ApiError as error:
+                # The SDK sends again when a reply is lost, and Azure may then object that it has the job.
+                if not (error.lasting and self.find(site)):
+                    raise
+
+    def find(self, site: Site) -> Resource | None:
+        return self.api.find("jobs", requests.job_name(site.id)) if _memo(site).get("sent") else None
+
+    def state_of(self, job: Resource) -> State:
+        return _STATES.get(job["properties"].get("status"), State.PENDING)
+
+    def describe(self, site: Site, job: Resource, agents_spoke: bool, agents_explained: bool) -> Status:
+        state, said = self.state_of(job), job["properties"].get("status")
+        activity = "" if agents_spoke else _ACTIVITIES.get(said, "")
+        if activity and (news := self._latest_news(job)):
+            activity += f": {news}"
+        return Status(
+            over=state.finished,
+            activity=activity,
+            error=self._explain(job) if state == State.FAILED and not agents_explained else "",
+            cancelled=said in ("CancelRequested", "Canceled"),
+            link=(job["properties"].get("services") or {}).get("Studio", {}).get("endpoint") or "",
+        )
+
+    def stop(self, site: Site) -> None:
+        job = self.find(site)
+        if job and job["properties"].get("status") != "CancelRequested" and not self.state_of(job).finished:
+            with self.api.sdk() as client:
+                client.jobs.begin_cancel(job["name"], polling=False)
+
+    def remove(self, site: Site) -> None:
+        if job := self.find(site):
+            with self.api.sdk() as client:
+                client.jobs.begin_delete(job["name"], polling=False)
+
+    def uri_of(self, origin: str) -> str | None:
+        return requests.uri_of(origin)
+
+    def staging(self, site: Site, request: Request) -> Staging:
+        return Staging(self._staging_uri(site, request), site.id)
+
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
+        def described(job: Resource) -> dict[str, Any] | None:
+            tags = job["properties"].get("tags") or {}
+            staging, its_id = tags.get(requests.STAGING_TAG, ""), tags.get(requests.ID_TAG, "")
+            if job["name"] != requests.job_name(its_id) or not requests.is_ours(staging):
+                return None
+            if not (record := staged_record(f"{staging}/dtrain/jobs/{its_id}", its_id)):
+                return None
+            record["request"] |= {
+                "workspace": self.api.scope.path,
+                "_token_file": self.api.token_file,
+                "_staging": staging,
+            }
+            times = {"started_at": _moment(job, "StartTimeUtc"), "ended_at": _moment(job, "EndTimeUtc")}
+            return {"record": record, "state": self.state_of(job), **times}
+
+        named = job_id and self.api.find("jobs", requests.job_name(job_id))
+        jobs = [named] if named else self.api.all("jobs", _MOST_JOBS, tag=requests.ID_TAG)
+        with ThreadPoolExecutor(16) as pool:
+            return list(filter(None, pool.map(described, jobs)))
+
+    def adopt(self, site: Site, request: Request) -> None:
+        super().adopt(site, request)
+        _memo(site).remember(sent=True)
+
+    def _staging_uri(self, site: Site | None, request: Request) -> str:
+        """The workspace's default may change while a job runs."""
+        return request["_staging"] or (site and _memo(site).get("staging")) or self.datastores.default()
+
+    def _explain(self, job: Resource) -> str:
+        message, log = "", []
+        with contextlib.suppress(DTrainError):  # what can be had is still told
+            error = (self.api.run_details(job["name"]).get("error") or {}).get("error") or {}
+            message = error.get("message") or ""
+        with contextlib.suppress(DTrainError):
+            log = self._log_end(job)
+        return explain.failure(message, log, self.api.scope)
+
+    def _log_end(self, job: Resource) -> list[str]:
+        """Of every node, since any may be the one that did not start."""
+        path = (job["properties"].get("outputs") or {}).get("default", {}).get("uri") or ""
+        if not (uri := self.datastores.uri_of(path)):
+            return []
+        logs = storage.Location(uri) / "user_logs"
+        entries = [entry for _, entry in sorted(logs.entries().items())[:32] if entry.size]
+        with logs.connected() as store:
+            ends = [store.read_part(entry, max(0, entry.size - _LOG_END), entry.size) for entry in entries]
+        return list(dict.fromkeys(line for end in ends for line in end.decode(errors="replace").splitlines()))
+
+    def _latest_news(self, job: Resource) -> str:
+        """Such as a cluster that can't grow, for lack of quota."""
+        if time.monotonic() - self._news_at >= _POLLS_FOR_NEWS * self._poll:
+            with contextlib.suppress(DTrainError):
+                warnings = self.api.run_details(job["name"]).get("warnings") or [{}]
+                self._news = " ".join((warnings[-1].get("message") or "").split())[:200]
+            self._news_at = time.monotonic()
+        return self._news
+
+
+def _memo(site: Site) -> Memo:
+    """Whether the job may have been "sent", and the "staging" that it then had."""
+    return Memo(site.private / "azure.json")
+
+
+def _mounts(job: Mapping[str, Any]) -> list[dict[str, str]]:
+    return [*job.get("inputs", {}).values(), *job["outputs"].values()]
+
+
+def _moment(job: Resource, name: str) -> float | None:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return datetime.fromisoformat(job["properties"]["properties"][name]).replace(tzinfo=UTC).timestamp()
+    return None
