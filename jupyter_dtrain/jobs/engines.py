@@ -1,8 +1,11 @@
-"""Sees to it that nodes which are to form a cluster of Ray or Dask have that engine."""
+"""Sees to it that nodes which are to form a cluster of Ray or Dask have that engine, and MPI a launcher."""
 
 from __future__ import annotations
 
+import os
 import subprocess
+import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 
 from ..backends.base import NodePython
@@ -30,6 +33,17 @@ def add_engine(requirements: Requirements, framework: str, python: NodePython) -
             add_installed(requirements, {package})
     elif not _is_locked(requirements):
         requirements.lines.append(package)
+
+
+def check_launcher(python: NodePython, env: Mapping[str, str]) -> None:
+    """Only for a Python of this machine. Elsewhere each node checks for itself."""
+    from ..runtime.mpi.launchers import NoLauncher, find_launcher
+
+    if python.is_kernels or python.interpreter:
+        try:
+            find_launcher(python.interpreter or sys.executable, {**os.environ, **env})
+        except NoLauncher as error:
+            raise Refused(". ".join(error.args)) from None
 
 
 def _lacks(python: NodePython, package: str) -> bool:

@@ -17,6 +17,7 @@ _COLLECTIVES = {
     "torch": ("torch.distributed", "torch.nn.parallel"),
     "tensorflow": ("tensorflow.distribute",),
 }
+_ON_MPI = {"mpi4py", "horovod"}
 _USUALLY_ON_TORCH = {"transformers", "diffusers", "peft", "trl", "timm", "deepspeed", "sentence_transformers"}
 _GROUP_FORMERS = {"init_process_group", "init_device_mesh", "MultiWorkerMirroredStrategy"}
 _LAUNCHERS = {"spawn", "start_processes", "notebook_launcher", "elastic_launch", "launch_agent"}
@@ -27,6 +28,8 @@ def framework_of(packages: Set[str], references: Set[str]) -> str:
         return "ray"
     if _computes_with_dask(packages, references):
         return "dask"
+    if packages & _ON_MPI:
+        return "mpi"
     for framework, prefixes in _COLLECTIVES.items():
         if any(reference.startswith(prefixes) for reference in references):
             return framework
@@ -43,7 +46,8 @@ def _computes_with_dask(packages: Set[str], references: Set[str]) -> bool:
     """Unless it only loads data for ranks that form a group of their own, which one driver could not."""
     if packages & {"distributed", "dask_ml"} or "dask.distributed" in references:
         return True
-    return "dask" in packages and _GROUP_FORMERS.isdisjoint(name.rpartition(".")[2] for name in references)
+    forms_group = packages & _ON_MPI or _GROUP_FORMERS & {name.rpartition(".")[2] for name in references}
+    return "dask" in packages and not forms_group
 
 
 def uses_torch(packages: Set[str]) -> bool:

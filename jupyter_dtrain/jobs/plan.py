@@ -22,16 +22,17 @@ from ..runtime.launch import ENGINES, Launch, Node, Packages
 from ..spec import Pool
 from . import inference
 from .data import add_drivers
-from .engines import add_engine
+from .engines import add_engine, check_launcher
 from .order import Order
 from .record import Origin
 from .store import Store, new_id
 
-# Code that was written for Vertex finds these on every backend, so that it can be tried here.
+# Code that was written for Vertex or OCI finds these on every backend, so that it can be tried here.
 _OUTPUT_FOLDERS = {
     "AIP_MODEL_DIR": "model",
     "AIP_CHECKPOINT_DIR": "checkpoints",
     "AIP_TENSORBOARD_LOG_DIR": "logs",
+    "OCI__SYNC_DIR": "",
 }
 
 
@@ -94,6 +95,8 @@ def make_plan(
     hosted = framework == order.backend.engine
     if not hosted:
         add_engine(requirements, framework, python)
+    if framework == "mpi" and not (spec.setup or requirements.lines):  # either may bring one
+        check_launcher(python, variables.env)
     layout = order.backend.layout(order.pools, framework)
     nodes, notes = layout.nodes, [*order.notes, *layout.notes]
     if framework in ENGINES:
@@ -138,6 +141,7 @@ def make_plan(
         request=order.backend.plan(store.folder(launch.job_id).site, brief),
         notes=(*notes, *remarks.notes),
         warnings=(
+            *order.warnings,
             *captured.warnings,
             *requirements.warnings,
             *remarks.warnings,

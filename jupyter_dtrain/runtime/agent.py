@@ -28,6 +28,8 @@ from .workspace import Workspace
 
 if TYPE_CHECKING:
     from .engines.engine import Engine
+    from .mpi.launchers import Launcher
+    from .mpi.world import World
 
 _TICK = 0.05
 _ENGINE_GRACE = 5  # seconds, at least, to pass on the last lines of its tasks
@@ -43,7 +45,7 @@ class Agent:
         self._launch, self._post = launch, post
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
-        self._mirror = post.mirror and Mirror(post.out, post.mirror, post.node, post.every)
+        self._mirror = post.mirror and Mirror(post.out, post.mirror, post.node, post.every, post.sync)
         incarnation, echo = (
             self._mirror.incarnation if self._mirror else 0,
             Echo(post.node) if post.echo else None,
@@ -57,7 +59,9 @@ class Agent:
         self._link: Link | None = None
         self._peers: list[Peer] = []
         self._engine: Engine | None = None
-        self._assembled = self._released = False
+        self._world: World | None = None
+        self._daemon: str | None = None  # the command with which mpiexec starts its own on this node
+        self._assembled = self._empty = self._released = False
 
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -96,14 +100,21 @@ class Agent:
         try:
             link = self._join()
             prepared = self._prepare(processes, workspace)
+            if self._mirror:
+                self._mirror.keep_files_up(workspace.written)
             self._roll_call(link, port)
             procs = range(self._launch.nodes[post.node].procs)
             seats = [Seat(self._launch, self._peers, post.node, local_rank) for local_rank in procs]
             env = {**self._interface(), **prepared.env, **ranks.channel}
             if self._launch.forms_cluster:
                 env.update(self._form_cluster(link, processes, prepared, workspace, env))
-            ranks.start(prepared.python, seats, env, post.out / "results")
+            if prepared.launcher:
+                env = self._form_world(link, processes, prepared.launcher, env)
+            tickets = self._world.tickets if self._world else {}
+            ranks.start(prepared.python, seats, env, post.out / "results", tickets)
             self._wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
+            if self._world:
+                self._leave_world(link, self._world)
             if self._engine:  # all nodes hear first, or they would take the head's going for a failure
                 link.send("dismiss")
                 self._wait_unless_stopped(lambda: False)
@@ -114,6 +125,8 @@ class Agent:
             processes.close()
             ranks.close()
             port.release()
+        if self._mirror:
+            self._mirror.stop_syncing()
         workspace.collect(post.out / "artifacts" / str(post.node))
         if self._mirror:
             self._mirror.send_files()
@@ -182,8 +195,30 @@ class Agent:
         self._wait_for_peers(engine.has_joined, f"node {self._post.node} could not join the cluster")
         link.send("joined")
         self._wait_for_peers(lambda: self._assembled, "not all nodes joined the cluster")
-        self._events.write("node", state="ready")
+        head = variables.get("DASK_SCHEDULER_ADDRESS") or variables.get("RAY_ADDRESS")
+        self._events.write(
+            "node", state="ready", scheduler=head, address=self._peers[self._post.node].address
+        )
         return variables
+
+    def _form_world(
+        self, link: Link, processes: Processes, launcher: Launcher, env: dict[str, str]
+    ) -> dict[str, str]:
+        """Returns, once MPI has a place for each of this node's ranks, their variables."""
+        from .mpi.world import World
+
+        world = self._world = World(self._launch, self._post, launcher, processes, link)
+        problem = f"mpiexec did not reach node {self._post.node}"
+        self._wait_for_peers(lambda: self._post.node == 0 or bool(self._daemon), problem)
+        env = world.start(self._peers, env, self._daemon)
+        self._wait_for_peers(world.has_all_tickets, problem)
+        return env
+
+    def _leave_world(self, link: Link, world: World) -> None:
+        link.send("vacated")
+        self._wait_unless_stopped(lambda: self._empty)  # other nodes' ranks may still need the daemon
+        world.release()
+        self._wait(world.has_ended, _ENGINE_GRACE)
 
     def _stop_engine(self) -> None:
         if self._engine:
@@ -201,6 +236,10 @@ class Agent:
         if not self._wait(ranks.all_ended, self._launch.limits.stop_grace):
             ranks.kill()
             self._wait(ranks.all_ended, self._launch.limits.stop_grace)
+        if self._link and self._world:  # its end would cut short the grace of other nodes' ranks
+            self._world.mute()
+            self._link.send("vacated")
+            self._wait(lambda: self._empty or self._released, self._launch.limits.stop_grace)
 
     # Waiting
 
@@ -244,7 +283,7 @@ class Agent:
             elif time.monotonic() >= self._deadline:
                 summary = f"the job ran past its timeout of {self._launch.timeout:g} s"
                 self._fail(summary=summary, hint="Give it longer with --timeout.")
-            elif self._engine and (failure := self._engine.failure()):
+            elif (helper := self._engine or self._world) and (failure := helper.failure()):
                 self._fail(**failure)
         return self._stop_at <= time.monotonic()
 
@@ -263,6 +302,10 @@ class Agent:
                 self._peers = [Peer(**peer) for peer in message["peers"]]
             elif message["kind"] == "assembled":
                 self._assembled = True
+            elif message["kind"] == "daemon":
+                self._daemon = message["command"]
+            elif message["kind"] == "empty":
+                self._empty = True
             elif message["kind"] == "release":
                 break
             elif "lost" in message:
@@ -293,7 +336,7 @@ class Agent:
     def _fail(self, **failure: Any) -> None:
         late = self._stop_at <= time.monotonic()
         self._events.write("failure", **failure, late=late)
-        has_peers = self._launch.world_size > 1 or self._engine
+        has_peers = self._launch.world_size > 1 or self._engine or self._world
         self._halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and has_peers else 0)
 
     def _halt(self, delay: float = 0, succeeded: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Node 0's second job: it takes the roll call, spreads the word to stop, and holds the final barrier.
 
-agent → coordinator    ready(address, port), joined, stop, dismiss, done
-coordinator → agent    roster(peers), assembled, stop(lost, fate | dismissed), release
+agent → coordinator    ready(address, port), joined, daemon(node, command), stop, vacated, dismiss, done
+coordinator → agent    roster(peers), assembled, daemon(command), stop(lost, fate | dismissed), empty, release
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ class Coordinator:
         self._links: dict[int, Link] = {}
         self._peers: dict[int, Message] = {}
         self._joined: set[int] = set()  # the cluster of Ray or Dask
+        self._vacated: set[int] = set()  # their ranks have ended
         self._done: set[int] = set()
         self._stopping = False
 
@@ -72,6 +73,10 @@ class Coordinator:
             self._joined.add(node)
             if self._joined == self._everyone:
                 self._broadcast("assembled")
+        elif message["kind"] == "daemon" and node == 0:
+            self._links[message["node"]].send("daemon", command=message["command"])
+        elif message["kind"] == "vacated":
+            self._vacate(node)
         elif message["kind"] == "stop":
             self._stop()
         elif message["kind"] == "dismiss":
@@ -84,7 +89,13 @@ class Coordinator:
             self._stopping = True
             self._broadcast("stop", **reason)
 
+    def _vacate(self, node: int) -> None:
+        self._vacated.add(node)
+        if self._vacated >= self._links.keys():
+            self._broadcast("empty")
+
     def _finish(self, node: int) -> None:
+        self._vacate(node)
         self._done.add(node)
         # After a stop, nodes that never turned up are not waited for.
         waited_for = (set(self._links) if self._stopping else self._everyone) - self._done

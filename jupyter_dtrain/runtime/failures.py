@@ -22,7 +22,8 @@ _ECHO = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|Connection refused|Socket closed"
     r"|DistNetworkError|DistStoreError|remote process exited|NCCL communicator was aborted"
     r"|UnavailableError|AbortedError|Collective ops is aborted|coordination service|Gloo \S+ failed"
-    r"|CommClosedError|FutureCancelledError|KilledWorker|NodeDiedError|LocalRayletDiedError",
+    r"|CommClosedError|FutureCancelledError|KilledWorker|NodeDiedError|LocalRayletDiedError"
+    r"|Horovod has been shut down|MPI_ERR_PROC_(FAILED|ABORTED)",
     re.IGNORECASE,
 )
 _MEMORY_HINT = "Use a smaller batch or model, or fewer --procs on each node."

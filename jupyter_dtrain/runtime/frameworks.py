@@ -115,6 +115,7 @@ _VARIABLES = {
     "torch": _torch,
     "tensorflow": _tensorflow,
     "jax": _jax,
+    "mpi": _torch,  # beside the launcher's own; code often uses MPI and torch.distributed together
     **dict.fromkeys(ENGINES, _driver),
 }
 
@@ -124,6 +125,8 @@ def initialise(bundle: Path, root: Path) -> None:
     framework = os.environ["DTRAIN_FRAMEWORK"]
     if framework == "jax":
         _initialise_jax()
+    elif framework == "mpi":
+        import_module(f"{__package__}.mpi.joining").insist_on_one_world()
     elif framework in ENGINES and os.environ["DTRAIN_HOSTED"] == "1":
         import_module(f"{__package__}.guest.{framework}_driver").initialise(bundle, root)
     elif framework in ENGINES:

@@ -7,8 +7,8 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import data, machine
 from .events import EventWriter
@@ -16,6 +16,9 @@ from .helpers import OUTPUT_VARIABLE
 from .launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch, Source
 from .post import Post
 from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from .mpi.launchers import Launcher
 
 Run = Callable[[Sequence[str], Mapping[str, str]], int]  # a command, to its end, with its output logged
 _KERNELS_CLUSTER = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_MODE", "DASK_SCHEDULER_ADDRESS")
@@ -39,6 +42,7 @@ class Preparation:
         )
         self._credentials = data.take_lent_credentials()
         self.python = sys.executable
+        self.launcher: Launcher | None = None  # MPI's
         shipped = {
             name: value
             for name, value in workspace.shipped_env.items()
@@ -51,18 +55,18 @@ class Preparation:
         self._workspace.create()
         for name, folder in self._launch.output_folders.items():
             if name not in self.env:
-                (self._workspace.output / folder).mkdir()
+                (self._workspace.output / folder).mkdir(exist_ok=True)
                 self.env[name] = f"{self._workspace.output / folder}/"
         sources = self._launch.data
-        awaiting_driver = [
-            path for path, each in sources.items() if each.driver and not find_spec(each.driver)
-        ]
+        awaiting_driver = [path for path, each in sources.items() if each.lacks_driver]
         self._provide_data(path for path in sources if path not in awaiting_driver)
         for command in self._launch.setup:
             self._set_up(command)
         if self._launch.packages.pins or self._launch.packages.asked:
             self._provide_packages()
         self._provide_data(awaiting_driver)
+        if self._launch.framework == "mpi":
+            self._find_launcher()
 
     def for_tasks(self, env: Mapping[str, str]) -> dict[str, str]:
         """The variables of an engine's workers, which import the job's modules and share out the cores."""
@@ -139,6 +143,14 @@ class Preparation:
             self._events.write("warning", text=gap)
         self.python = said["python"]
         self.env["PATH"] = _with_folder_of(self.python, self.env)
+
+    def _find_launcher(self) -> None:
+        from .mpi.launchers import NoLauncher, find_launcher
+
+        try:
+            self.launcher = find_launcher(self.python, self.env)
+        except NoLauncher as error:
+            raise Unprepared(f"on node {self._post.node}, {error.args[0]}", error.args[1]) from None
 
 
 def _with_folder_of(python: str, env: Mapping[str, str]) -> str:

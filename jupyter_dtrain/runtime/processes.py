@@ -24,6 +24,7 @@ class Processes:
         self._events, self._masker, self._on_exit = events, masker, on_exit
         self._mark = os.urandom(8).hex()
         self._pumps: list[threading.Thread] = []
+        self.muted: set[subprocess.Popen[bytes]] = set()  # whose output is no longer logged
         short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH
         self.scratch = Path(tempfile.mkdtemp(prefix="dtrain-", dir=None if short else "/tmp"))
         mark = f"{reaper.MARK_VARIABLE}={self._mark}"
@@ -36,7 +37,12 @@ class Processes:
         )
 
     def start(
-        self, command: Sequence[str], cwd: Path, env: Mapping[str, str], rank: int | None = None
+        self,
+        command: Sequence[str],
+        cwd: Path,
+        env: Mapping[str, str],
+        rank: int | None = None,
+        descriptors: Sequence[int] = (),
     ) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
             command,
@@ -45,6 +51,7 @@ class Processes:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,  # one pipe keeps the two in order
+            pass_fds=descriptors,
             start_new_session=True,
         )
         self._tell_reaper(f"+{process.pid}")
@@ -65,7 +72,8 @@ class Processes:
         assert process.stdout
         with process.stdout:
             for text in pieces(process.stdout.fileno(), self._masker):
-                self._events.write("log", rank=rank, text=text)
+                if process not in self.muted:
+                    self._events.write("log", rank=rank, text=text)
 
     def _await(self, process: subprocess.Popen[bytes]) -> None:
         process.wait()

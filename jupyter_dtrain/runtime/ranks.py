@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,15 @@ from .launch import FINISHED
 from .masking import Masker
 from .processes import Processes, send_signal
 from .workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What admits a rank to a group that a launcher has formed."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    descriptors: Sequence[int] = ()
+    hand_back: Callable[[], None] = lambda: None  # once the rank has succeeded
 
 
 class Ranks:
@@ -33,27 +44,39 @@ class Ranks:
         self._inbox = Inbox(processes.scratch / "channel", self._receive)
         self.channel = {CHANNEL_VARIABLE: str(self._inbox.path)}  # for every process that may report
         self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._tickets: dict[int, Ticket] = {}
         self._failed: set[int] = set()
         self._stopping = False
         self._memory_kills = machine.out_of_memory_kills()
 
     def start(
-        self, python: str, seats: Sequence[frameworks.Seat], env: Mapping[str, str], results: Path
+        self,
+        python: str,
+        seats: Sequence[frameworks.Seat],
+        env: Mapping[str, str],
+        results: Path,
+        tickets: Mapping[int, Ticket],
     ) -> None:
         for seat in seats:
             paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
             command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
-            own = {**env, **frameworks.variables(seat)}
+            ticket = self._tickets[seat.rank] = tickets.get(seat.rank, Ticket())
+            own = {**env, **ticket.env, **frameworks.variables(seat)}
             process = self._running[seat.rank] = self._processes.start(
-                command, self._workspace.cwd, own, seat.rank
+                command, self._workspace.cwd, own, seat.rank, ticket.descriptors
             )
+            for descriptor in ticket.descriptors:
+                os.close(descriptor)
             self._events.write("rank", rank=seat.rank, state="running", pid=process.pid)
 
     def all_ended(self) -> bool:
         for rank, process in list(self._running.items()):
             if process.returncode is not None:
                 del self._running[rank]
-                self._events.write("rank", rank=rank, state=self._judge(rank, process.returncode))
+                state = self._judge(rank, process.returncode)
+                self._events.write("rank", rank=rank, state=state)
+                if state == "succeeded":
+                    self._tickets[rank].hand_back()
         return not self._running
 
     def terminate(self) -> None:

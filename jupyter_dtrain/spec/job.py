@@ -10,7 +10,7 @@ from . import values
 from .flags import flag, flags_of
 from .pool import MOST_NODES, ROLES, Pool, Shape, pool
 
-FRAMEWORKS = ("torch", "tensorflow", "jax", "ray", "dask", "none")
+FRAMEWORKS = ("torch", "tensorflow", "jax", "mpi", "ray", "dask", "none")
 PACKAGES = ("bundle", "sdist", "image")
 
 
@@ -44,7 +44,7 @@ class JobSpec(Shape):
     framework: str | None = flag(
         "NAME",
         f"{', '.join(FRAMEWORKS)}. Default: inferred from the code.",
-        parse=values.one_of(FRAMEWORKS, aliases={"pytorch": "torch", "tf": "tensorflow"}),
+        parse=values.one_of(FRAMEWORKS, aliases={"pytorch": "torch", "tf": "tensorflow", "horovod": "mpi"}),
         choices=FRAMEWORKS,
         group="how",
     )
@@ -165,7 +165,10 @@ class JobSpec(Shape):
 class Control:
     profile: str | None = flag("NAME", "Use [profiles.NAME] of dtrain.toml.", group="where")
     spec: Any = flag(
-        "VAR_OR_FILE", "Use a JobSpec, or a TOML file of flags.", parse=lambda value: value, group="where"
+        "VAR_OR_FILE",
+        "Use a JobSpec, a TOML file of flags, or a job file of `ads opctl`.",
+        parse=lambda value: value,
+        group="where",
     )
     as_: str | None = flag(
         "NAME", "Bind the Job to this variable.", parse=values.variable_name, group="results"

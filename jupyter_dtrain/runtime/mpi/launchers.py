@@ -1,0 +1,122 @@
+"""Finds a Python's `mpiexec`, and speaks its dialect: Open MPI's, or that of MPICH's Hydra."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+
+LAUNCHER_VARIABLE = "DTRAIN_MPIEXEC"
+REMOTE_SHELL = "dtrain-rsh"  # found by PATH, since Open MPI would split a path at its spaces
+
+_FIRST_ALIAS = IPv4Address("127.77.0.0")
+_INSTALL = (
+    "Install Open MPI or MPICH (apt-get install openmpi-bin, or conda install mpich), on a remote node by "
+    f"--image or --setup. For one that is not on PATH, give --env {LAUNCHER_VARIABLE}=PATH."
+)
+
+
+class NoLauncher(Exception):
+    """Its arguments are what is wrong, and a hint."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One node, as its launcher needs to know it."""
+
+    node: int
+    address: str
+    interface: str | None
+    scratch: str
+    crowded: bool  # its machine has more ranks than cores
+
+
+@dataclass(frozen=True)
+class Launcher(ABC):
+    path: str
+
+    @abstractmethod
+    def command(self, procs: Sequence[int], site: Site) -> list[str]:
+        """For node 0, up to the program. `procs` counts each node's ranks."""
+
+    @abstractmethod
+    def settings(self, site: Site, env: Mapping[str, str]) -> dict[str, str]:
+        """Defaults for the variables of a node's daemon and ranks."""
+
+
+class OpenMpi(Launcher):
+    def command(self, procs: Sequence[int], site: Site) -> list[str]:
+        return [
+            *(self.path, "--allow-run-as-root", "--leave-session-attached"),
+            *("--host", _hosts(procs), "-n", str(sum(procs)), "--map-by", "slot", "--bind-to", "none"),
+            *("--mca", "plm_rsh_agent", REMOTE_SHELL, "--mca", "plm_rsh_no_tree_spawn", "1"),
+            *("--mca", "plm_rsh_pass_environ_mca_params", "0"),  # each node has its own
+            *("--wdir", "/"),
+        ]
+
+    def settings(self, site: Site, env: Mapping[str, str]) -> dict[str, str]:
+        # Shared memory is named by host and local rank, which nodes on one machine have in common.
+        values = dict.fromkeys(("btl_vader_backing_directory", "btl_sm_backing_directory"), site.scratch)
+        if site.crowded:
+            values["mpi_yield_when_idle"] = "1"
+        for layer in ("oob", "btl"):
+            if site.interface and f"OMPI_MCA_{layer}_tcp_if_exclude" not in env:
+                values[f"{layer}_tcp_if_include"] = site.interface
+        # Or a node on node 0's machine would take that one's ranks for its own.
+        own_name = {"PMIX_HOSTNAME": _host(site.node)} if site.node else {}
+        return {**{f"OMPI_MCA_{name}": value for name, value in values.items()}, **own_name}
+
+
+class Hydra(Launcher):
+    def command(self, procs: Sequence[int], site: Site) -> list[str]:
+        return [
+            *(self.path, "-hosts", _hosts(procs), "-n", str(sum(procs)), "-localhost", site.address),
+            *("-launcher", "rsh", "-launcher-exec", REMOTE_SHELL),
+            "-genvnone",  # each node has its own variables, and secrets stay off the network
+            *("-wdir", "/"),
+        ]
+
+    def settings(self, site: Site, env: Mapping[str, str]) -> dict[str, str]:
+        interface = {"FI_TCP_IFACE": site.interface, "FI_SOCKETS_IFACE": site.interface}
+        values = {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": site.address, **interface}
+        return {name: value for name, value in values.items() if value}
+
+
+def find_launcher(python: str, env: Mapping[str, str]) -> Launcher:
+    """The one beside the interpreter comes first, since a rank can join only its own library's."""
+    folders = os.pathsep.join([os.path.dirname(python), env.get("PATH", os.defpath)])
+    names = [env[LAUNCHER_VARIABLE]] if env.get(LAUNCHER_VARIABLE) else ["mpiexec", "mpirun"]
+    path = next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
+    if not path:
+        raise NoLauncher(f"MPI needs {names[0]}, which is neither beside {python} nor on PATH", _INSTALL)
+    try:
+        asked = subprocess.run(
+            [path, "--version"], env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise NoLauncher(f"{path} does not run: {error}", _INSTALL) from None
+    said = (asked.stdout + asked.stderr).decode(errors="replace").strip()
+    if re.search("Open ?(MPI|RTE)", said):
+        return OpenMpi(path)
+    if "HYDRA" in said:
+        return Hydra(path)
+    version = said.partition("\n")[0]
+    raise NoLauncher(f"{path} is neither Open MPI's nor MPICH's: its --version says {version!r}", _INSTALL)
+
+
+def node_of(host: str) -> int:
+    return int(IPv4Address(host)) - int(_FIRST_ALIAS)
+
+
+def _host(node: int) -> str:
+    """Other nodes go by aliases that nothing dials. They may share an address, and a name is looked up."""
+    return str(_FIRST_ALIAS + node) if node else "localhost"
+
+
+def _hosts(procs: Sequence[int]) -> str:
+    return ",".join(f"{_host(node)}:{count}" for node, count in enumerate(procs))
