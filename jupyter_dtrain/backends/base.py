@@ -83,6 +83,7 @@ class Status:
     error: str = ""  # a failure that no agent could report, such as a quota; after its first line, advice
     cancelled: bool = False  # by anyone, such as in the vendor's console
     link: str = ""  # to the job in that console
+    details: Mapping[str, str] = field(default_factory=dict)  # of its machines, for the verb `status`
 
     def cancelling(self) -> Status:
         return replace(self, cancelled=True)
@@ -233,6 +234,10 @@ class Backend(ABC, Generic[OptionsT]):
     def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
         """What `cluster_up` will be given, and `--dry-run` prints."""
         raise NotImplementedError
+
+    def place_of_clusters(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """From the options as `given`, those by which the sidebar finds the clusters from any folder."""
+        return {key: value for key, value in given.items() if key != "cluster"}
 
     def cluster_up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
         """With `wait`, it returns once the cluster is ready, and till then says why it is not."""

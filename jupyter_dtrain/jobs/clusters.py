@@ -21,7 +21,7 @@ def require_keeper(place: Place) -> None:
 
 
 def known(place: Place) -> KnownPlace:
-    options = {key: value for key, value in place.options.items() if key != "cluster"}
+    options = place.backend.place_of_clusters(place.options)
     return KnownPlace(place.spec.backend, place.backend_class, options)
 
 

@@ -103,9 +103,21 @@ class AzureBackend(Backend[AzureOptions]):
         self._service().adopt(site, request)
 
     def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
-        from . import clusters
+        from . import request
 
-        return clusters.plan(name, pools, self.options)
+        return request.build_cluster(name, pools, self.options)
+
+    def place_of_clusters(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        scope, options = self.options.scope().require(), self.options
+        place = {
+            "subscription": scope.subscription,
+            "resource_group": scope.group,
+            "workspace": scope.workspace,
+            "endpoint": options.endpoint,
+            "token_file": options.token_path(),
+            "poll": given.get("poll"),
+        }
+        return {key: value for key, value in place.items() if value}
 
     def cluster_up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
         return self._service(request).clusters.up(request["compute"], wait, say)

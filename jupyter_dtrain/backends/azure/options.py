@@ -33,6 +33,15 @@ cluster_name = _matching(
     r"[A-Za-z][A-Za-z0-9-]{0,30}[A-Za-z0-9]",
     "2 to 32 letters, digits and -, with a letter first and no - last",
 )
+
+
+def checked_cluster(name: str) -> str:
+    try:
+        return cluster_name(name)
+    except ValueError as error:
+        raise Refused(f"The cluster's name, {name}: {error}") from None
+
+
 _SCOPE = {  # by the keys of config.json
     "subscription_id": _matching(_GUID, "a subscription's id, as `az account show --query id` prints it"),
     "resource_group": _matching(r"[\w().-]{0,89}[\w()-]", "up to 90 letters, digits and _().-"),
@@ -170,7 +179,7 @@ def _read_config(file: Path) -> dict[str, str] | None:
         content = json.loads(file.read_bytes())
     if not isinstance(content, dict) or "workspace_name" not in content:
         return None
-    config = {}
+    config: dict[str, str] = {}
     for key, parse in _SCOPE.items():
         try:
             config |= {key: parse(content[key])} if content.get(key) else {}

@@ -1,4 +1,4 @@
-"""The command job that Azure is sent, with the keys of its YAML schema."""
+"""The command job or the cluster that Azure is sent, with the keys of its YAML schemas."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import storage
+from ...errors import Refused
 from ...images import JOB_FOLDER
 from ...spec import Pool
 from ...storage.azure_access import SERVICES, Container
 from ..base import Brief, Request
 from ..mounted import packaging, starting
 from . import sizes
-from .options import AzureOptions
+from .options import AzureOptions, checked_cluster
 
 ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"
 DEFAULT_STORE = "<the workspace's store>"
+OUR_CLUSTER = {"made-by": "jupyter-dtrain"}  # its tags
+TIERS = {False: "dedicated", True: "low_priority"}  # by --spot
 
 _MPI_IMAGES = {  # by whether there are GPUs
     False: "mcr.microsoft.com/azureml/openmpi5.0-ubuntu24.04:latest",
@@ -110,6 +113,27 @@ def build(brief: Brief, options: AzureOptions) -> Request:
         "_expects": {"size": pool.machine, "spot": pool.spot},  # of a named cluster
         "_image": packaging.plan(spec, [image], [image] if pool.image else []),
     }
+
+
+def build_cluster(name: str, pools: Sequence[Pool], options: AzureOptions) -> Request:
+    try:
+        pool = sizes.fill_in(pools[0])
+    except ValueError as error:
+        raise Refused(f"On Azure: {error}") from None
+    most = options.max_nodes or max(options.min_nodes, sum(each.replicas for each in pools))
+    if options.min_nodes > most:
+        raise Refused(f"--min-nodes {options.min_nodes} is more than --max-nodes {most}. Change one.")
+    compute = {
+        "name": checked_cluster(name),
+        "size": pool.machine,
+        "min_instances": options.min_nodes,
+        "max_instances": most,
+        "idle_time_before_scale_down": math.ceil(options.idle_time),
+        "tier": TIERS[pool.spot],
+        "ssh_public_access_enabled": False,
+        "tags": OUR_CLUSTER,
+    }
+    return {"workspace": options.scope().path, "compute": compute}
 
 
 def _stores(brief: Brief) -> dict[str, bool]:
