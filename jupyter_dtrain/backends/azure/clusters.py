@@ -3,45 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import DTrainError, Refused
-from ...spec import Pool
-from ..base import Cluster, Request, Say
+from ..base import Cluster, Say
 from . import explain, sizes
-from .options import AzureOptions, cluster_name
+from .api import Api, ApiError, Resource
+from .options import checked_cluster
+from .request import OUR_CLUSTER, TIERS
 
-if TYPE_CHECKING:
-    from .api import Api, Resource
-
-_OURS = {"made-by": "jupyter-dtrain"}
 _STATES = {"Succeeded": "ready", "Deleting": "stopping", "Failed": "failed", "Canceled": "failed"}
-_TIERS = {False: "dedicated", True: "low_priority"}
-
-
-def plan(name: str, pools: Sequence[Pool], options: AzureOptions) -> Request:
-    """With the keys of Azure's YAML schema."""
-    try:
-        pool = sizes.fill_in(pools[0])
-    except ValueError as error:
-        raise Refused(f"On Azure: {error}") from None
-    most = options.max_nodes or max(options.min_nodes, sum(each.replicas for each in pools))
-    if options.min_nodes > most:
-        raise Refused(f"--min-nodes {options.min_nodes} is more than --max-nodes {most}. Change one.")
-    compute = {
-        "name": _checked(name),
-        "size": pool.machine,
-        "min_instances": options.min_nodes,
-        "max_instances": most,
-        "idle_time_before_scale_down": math.ceil(options.idle_time),
-        "tier": _TIERS[pool.spot],
-        "ssh_public_access_enabled": False,
-        "tags": _OURS,
-    }
-    return {"workspace": options.scope().path, "compute": compute}
 
 
 class Clusters:
@@ -55,11 +27,9 @@ class Clusters:
             _require_alike(before, wanted)
         say("changing its limits" if before else "creating it")
         try:
-            self._send(wanted)
-            while wait and (cluster := _described(self._require(name))).state != "ready":
-                if cluster.state != "starting":
-                    raise Refused(explain.failure(cluster.activity or "it was deleted", [], self._api.scope))
-                say(cluster.activity)
+            creating = self._send(wanted)
+            while wait and (hindrance := self._hindrance(name, creating)):
+                say(hindrance)
                 time.sleep(self._poll)
         except DTrainError as error:
             raise Refused(str(error) + ("" if before else self._take_back(name))) from None
@@ -106,11 +76,26 @@ class Clusters:
                 "Change --nodes, --machine or --spot, or leave out --cluster to run serverless."
             )
 
-    def _send(self, wanted: dict[str, Any]) -> None:
+    def _send(self, wanted: dict[str, Any]) -> Any:
         from azure.ai.ml.entities import AmlCompute
 
         with self._api.sdk() as client:
-            client.compute.begin_create_or_update(AmlCompute(**wanted))
+            return client.compute.begin_create_or_update(AmlCompute(**wanted))
+
+    def _hindrance(self, name: str, creating: Any) -> str:
+        """Why the cluster is not ready yet. Raises if it never will be."""
+        try:
+            if not (compute := self._api.find("computes", name)):
+                with self._api.sdk():
+                    creating.wait(60)  # only the operation still knows why
+        except ApiError as error:
+            if error.lasting:
+                raise
+            return f"lost contact: {str(error).splitlines()[0]}"
+        cluster = _described(compute or self._require(name))
+        if cluster.state not in ("starting", "ready"):
+            raise Refused(explain.failure(cluster.activity or f"it is {cluster.state}", [], self._api.scope))
+        return cluster.activity if cluster.state == "starting" else ""
 
     def _take_back(self, name: str) -> str:
         with contextlib.suppress(DTrainError), self._api.sdk() as client:
@@ -121,20 +106,13 @@ class Clusters:
         return f"\nIf `cluster list` shows it, run `cluster down {name}`."
 
     def _require(self, name: str) -> Resource:
-        compute = self._api.find("computes", _checked(name))
+        compute = self._api.find("computes", checked_cluster(name))
         if not (compute and _is_cluster(compute)):
             raise Refused(
                 f"There is no cluster {name} in {self._api.scope.workspace}.\n"
                 f"`cluster list` shows those that there are, and `cluster up {name}` makes one."
             )
         return compute
-
-
-def _checked(name: str) -> str:
-    try:
-        return cluster_name(name)
-    except ValueError as error:
-        raise Refused(f"The cluster's name, {name}: {error}") from None
 
 
 def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
@@ -146,7 +124,7 @@ def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
         )
     if (cluster := _described(compute)).state == "stopping":
         raise Refused(f"An earlier cluster {name} is still stopping.\nTry again once it has gone.")
-    if (_facts(compute)["vmSize"].lower(), _TIERS[_is_spot(compute)]) != (
+    if (_facts(compute)["vmSize"].lower(), TIERS[_is_spot(compute)]) != (
         wanted["size"].lower(),
         wanted["tier"],
     ):
@@ -195,4 +173,4 @@ def _is_spot(compute: Resource) -> bool:
 
 
 def _is_ours(compute: Resource) -> bool:
-    return _OURS.items() <= (compute.get("tags") or {}).items()
+    return OUR_CLUSTER.items() <= (compute.get("tags") or {}).items()

@@ -121,4 +121,4 @@ def _container(datastore: Resource) -> Container | None:
 
 
 def _has_secret(datastore: Resource) -> bool:
-    return (datastore["properties"].get("credentials") or {}).get("credentialsType", "None") != "None"
+    return (datastore["properties"].get("credentials") or {}).get("credentialsType") not in (None, "None")

@@ -61,9 +61,9 @@ def _store(subject: str, uri: str | None, service: Service, region: str) -> Chec
         elif not location.exists():
             return Check(subject, f"there is nothing at {location}", f"dtrain upload PATH {location}")
     except storage.StorageError as error:
-        return _missing_account(subject, container, service, region) or Check(
-            subject, f"{location} can't be used", str(error)
-        )
+        answered = isinstance(error, storage.NoBucket)  # so it exists, if only in another subscription
+        missing = None if answered else _missing_account(subject, container, service, region)
+        return missing or Check(subject, f"{location} can't be used", str(error))
     if problem := service.datastores.problem_with(container):
         return failed(subject, DTrainError(problem))
     return Check(subject, f"{location} can be {'written' if subject == 'staging' else 'read'}")
