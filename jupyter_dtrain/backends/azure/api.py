@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -125,7 +126,8 @@ class Api:
             except MlException as error:
                 if isinstance(cause := error.inner_exception or error.__cause__, exceptions.AzureError):
                     raise cause from None
-                raise ApiError(f"Azure's SDK says: {error}", 400) from None
+                plain = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).partition("Resolutions:")[0].split())
+                raise ApiError(f"Azure's SDK says: {plain}", 400) from None
 
     def _get(self, url: str, query: Mapping[str, str] | None = None) -> Resource:
         if url.startswith("/"):  # else it is a link to a next page, and complete
@@ -214,7 +216,7 @@ def _outside_git() -> Iterator[None]:
 
 
 def _command_job(job: Mapping[str, Any]) -> Any:
-    from azure.ai.ml import Input, Output, PyTorchDistribution, entities
+    from azure.ai.ml import Input, Output, PyTorchDistribution, command, entities
 
     def identity(type: str, **which: str) -> Any:
         return (
@@ -227,12 +229,10 @@ def _command_job(job: Mapping[str, Any]) -> Any:
         "environment": entities.Environment,
         "inputs": lambda **each: {name: Input(**fields) for name, fields in each.items()},
         "outputs": lambda **each: {name: Output(**fields) for name, fields in each.items()},
-        "resources": entities.JobResourceConfiguration,
         "distribution": lambda type, **fields: PyTorchDistribution(**fields),
-        "queue_settings": entities.QueueSettings,
         "identity": identity,
-        "limits": entities.CommandJobLimits,
     }
-    return entities.CommandJob(
-        **{key: makers[key](**value) if key in makers else value for key, value in job.items()}
-    )
+    fields = {key: makers[key](**value) if key in makers else value for key, value in job.items()}
+    for group in ("resources", "queue_settings", "limits"):
+        fields |= fields.pop(group, {})
+    return command(**fields)  # the SDK does not send an entities.CommandJob
