@@ -43,7 +43,7 @@ def _run_agent(arguments: list[str]) -> int:
 
     from .agent import Agent
     from .launch import Launch
-    from .post import Post
+    from .post import Post, Sync
 
     parser = argparse.ArgumentParser(prog="agent")
     parser.add_argument("--launch", type=Path, required=True, help="the job's launch.json")
@@ -55,6 +55,8 @@ def _run_agent(arguments: list[str]) -> int:
     parser.add_argument("--echo", action="store_true", help="print the log too, with rank tags")
     parser.add_argument("--mirror", type=Path, help="a folder in a mounted store, to which --out is copied")
     parser.add_argument("--every", type=float, default=2, help="seconds between two such copies")
+    parser.add_argument("--sync-every", type=float, help="mirror the job's files too, every so many seconds")
+    parser.add_argument("--sync-to", type=Path, help="a second folder for those")
     given = parser.parse_args(arguments)
 
     host, _, port = (given.leader or "").rpartition(":")
@@ -69,5 +71,6 @@ def _run_agent(arguments: list[str]) -> int:
         mirror=given.mirror,
         every=given.every,
         echo=given.echo,
+        sync=Sync(given.sync_every, given.sync_to) if given.sync_every else None,
     )
     return Agent(Launch.read(given.launch), post).run()

@@ -2,7 +2,7 @@
 
 streams/<stream>                 marks a stream, so that nobody has to list all events
 events/<stream>/<number>.jsonl   whole lines; each piece follows the last
-results/, artifacts/<node>/      at the end
+results/, artifacts/<node>/      at the end; with a `Sync`, artifacts also on the way, each replaced whole
 ended/<node>                     its exit status, last of all
 stop                             from the follower
 """
@@ -10,14 +10,15 @@ stop                             from the follower
 from __future__ import annotations
 
 import contextlib
-import shutil
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from .copies import Attempt, Copies
 from .events import segment_path
 from .launch import STOP_FILE
+from .post import Sync
 from .processes import in_background
 from .workspace import files_under
 
@@ -28,8 +29,11 @@ _TRIES = 11  # in four minutes, which outlasts a mount's memory of a folder that
 
 
 class Mirror:
-    def __init__(self, out: Path, target: Path, node: int, interval: float) -> None:
+    def __init__(self, out: Path, target: Path, node: int, interval: float, sync: Sync | None = None) -> None:
         self._out, self._target, self._node, self._interval = out, target, node, interval
+        self._sync, self._syncing, self._synced_enough = sync, threading.Lock(), threading.Event()
+        self._artifacts = Copies(target / "artifacts" / str(node))
+        self._users_copy = Copies(sync.to / (f"node-{node}" if node else "")) if sync and sync.to else None
         self.incarnation = sum(1 for _ in (target / STREAMS).glob(f"0-{node}-*"))
         self._stream = f"0-{node}-{self.incarnation}"
         self._lock = threading.Lock()
@@ -46,23 +50,33 @@ class Mirror:
         _persist(lambda: _write(self._target / STREAMS / self._stream, b"\n"))
         in_background(self._keep_up)
 
+    def keep_files_up(self, written: Callable[[], dict[Path, Path]]) -> None:
+        """Until `stop_syncing`. `written` gives the node's files so far, as `Workspace.written` does."""
+
+        def keep_up(every: float) -> None:
+            while not self._synced_enough.wait(every):
+                with self._syncing, contextlib.suppress(OSError):
+                    if not self._synced_enough.is_set():
+                        self._send_artifacts(written(), _try_once)
+
+        if self._sync:
+            in_background(keep_up, self._sync.every)
+
+    def stop_syncing(self) -> None:
+        """Before the files are moved, or they would look deleted."""
+        self._synced_enough.set()
+        with self._syncing:
+            pass
+
     def send_files(self) -> None:
-        from concurrent.futures import ThreadPoolExecutor
+        Copies(self._target / "results").update(_by_name(self._out / "results"), _persist)
+        self._send_artifacts(_by_name(self._out / "artifacts" / str(self._node)), _persist)
 
-        def send(path: Path) -> None:
-            copy = self._target / path.relative_to(self._out)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
-
-        # A store has no links, so a link to a file becomes that file.
-        paths = [
-            path
-            for top in ("results", "artifacts")
-            for path in files_under(self._out / top)
-            if path.is_file()
-        ]
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda path: _persist(lambda: send(path)), paths))
+    def _send_artifacts(self, files: dict[Path, Path], attempt: Attempt) -> None:
+        self._artifacts.update(files, attempt)
+        if self._users_copy:  # as one tree, in which the output folder wins, as it does in a download
+            ordered = sorted(files, key=lambda name: name.parts[0] == "output")
+            self._users_copy.update({Path(*name.parts[1:]): files[name] for name in ordered}, attempt)
 
     def finish(self, status: int) -> None:
         _persist(self._send_all_events)
@@ -111,6 +125,15 @@ class Mirror:
 def _write(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
+
+
+def _by_name(folder: Path) -> dict[Path, Path]:
+    return {path.relative_to(folder): path for path in files_under(folder)}
+
+
+def _try_once(action: Callable[[], object]) -> None:
+    with contextlib.suppress(OSError):  # next time, then
+        action()
 
 
 def _persist(action: Callable[[], object]) -> None:

@@ -6,6 +6,14 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
+class Sync:
+    """A job's files are mirrored while it runs, and not only at its end."""
+
+    every: float  # seconds
+    to: Path | None = None  # a folder of the user's that gets them too
+
+
+@dataclass(frozen=True)
 class Post:
     """Where one agent works. Everything else it learns from the launch file and its peers."""
 
@@ -19,3 +27,4 @@ class Post:
     mirror: Path | None = None  # a mounted store, to which `out` is copied
     every: float = 2  # seconds between two such copies
     echo: bool = False  # print the log too, for a platform's console
+    sync: Sync | None = None  # with `mirror`

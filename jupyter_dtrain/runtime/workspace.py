@@ -44,17 +44,21 @@ class Workspace:
         for folder in (self.cwd, self.output, *self._folders):
             folder.mkdir(parents=True, exist_ok=True)
 
+    def written(self) -> dict[Path, Path]:
+        """New and changed files, by the names that `collect` gives them."""
+        found = {"output" / self._name_of(path): path for path in files_under(self.output)}
+        for path in files_under(self._sandbox):
+            if path not in self._data_links and not self._as_shipped(path):
+                found["work" / self._name_of(path)] = path
+        return found
+
     def collect(self, into: Path) -> None:
         """Move new and changed files to `into`, under `output` and `work`, and clear the rest away."""
         for folder in (self._sandbox, self.output):
             open_up(folder)
-        written = [(path, "output") for path in files_under(self.output)]
-        for path in files_under(self._sandbox):
-            if path not in self._data_links and not self._as_shipped(path):
-                written.append((path, "work"))
-        for path, kind in written:
+        for name, path in self.written().items():
             self._make_relative(path)
-            kept = into / kind / self._name_of(path)
+            kept = into / name
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(str(path), kept)
         for folder in (self._sandbox, self.output, self.copies):

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -35,11 +35,13 @@ def run_node(
     mounted: Callable[[str], str],
     environment: Callable[[], dict[str, str]],
     bundle: Path | None = None,
+    more: Sequence[str] = (),
 ) -> int:
     """Returns the exit status. `job` is the job's folder in staging, and `bundle` one that the image has.
 
     `place` finds, among the launch file's nodes, this one's number and node 0's HOST:PORT. `mounted` turns
     the origin of some data into a path here. `every` is the seconds between two writes of events.
+    `more` are further arguments for the agent.
     """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # process 1 would otherwise ignore it
     with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
@@ -58,7 +60,7 @@ def run_node(
         except OSError as error:
             sys.exit(f"{FAULT}a node could not use staging: {error}")
         places = ["--launch", scratch / "launch.json", "--out", scratch / "out", "--folder", scratch / "node"]
-        mirror = ["--mirror", job / "out", "--every", every, "--echo"]
+        mirror = ["--mirror", job / "out", "--every", every, "--echo", *more]
         peers = ["--node", node, *(["--leader", leader] if leader else [])]
         status = _run_agent([sys.executable, bundle / "lib", "agent", *places, *mirror, *peers], env)
     if status and os.path.exists(job / "out" / "stop"):

@@ -1,0 +1,41 @@
+"""Keeps a folder in a mounted store equal to a changing set of files."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+Attempt = Callable[[Callable[[], object]], None]  # runs an action, and decides what its failure means
+
+
+class Copies:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sent: dict[Path, tuple[int, int] | None] = {}  # size and time; None if it may be cut off
+
+    def update(self, files: Mapping[Path, Path], attempt: Attempt) -> None:
+        """`files` are by their names in the folder. Only what was sent from here is ever removed."""
+        from concurrent.futures import ThreadPoolExecutor  # slow to import, and a local job has no use for it
+
+        # A store has no links, so a link to a file becomes that file.
+        present = {name: path for name, path in files.items() if path.is_file()}
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda name: attempt(lambda: self._remove(name)), self._sent.keys() - present))
+            list(pool.map(lambda name: attempt(lambda: self._send(name, present[name])), present))
+
+    def _send(self, name: Path, path: Path) -> None:
+        facts = path.stat()  # first, so that a file that grows meanwhile is sent again
+        if self._sent.get(name) != (stamp := (facts.st_size, facts.st_mtime_ns)):
+            self._sent[name] = None
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, self._folder / name)
+            self._sent[name] = stamp
+
+    def _remove(self, name: Path) -> None:
+        (self._folder / name).unlink(missing_ok=True)
+        del self._sent[name]
+        with contextlib.suppress(OSError):  # up to the first folder that is not empty
+            for parent in list(name.parents)[:-1]:
+                (self._folder / parent).rmdir()
