@@ -65,6 +65,7 @@ class Snapshot:
     ended_at: float | None = None
     activity: str = ""  # what the state alone does not say: "1 of 2 nodes up", "lost contact: …"
     link: str = ""  # to the job in its backend's console
+    details: tuple[tuple[str, str], ...] = ()  # its cluster's configuration, such as the scheduler's address
     ranks: tuple[Rank, ...] = ()
     tail: tuple[LogLine, ...] = ()
     log_lines: int = 0  # in the whole log

@@ -161,6 +161,7 @@ def _snapshot_from(saved: dict[str, Any]) -> Snapshot:
     parts = {
         "state": State(saved["state"]),
         "ranks": tuple(Rank(**rank) for rank in saved["ranks"]),
+        "details": tuple(map(tuple, saved.get("details", ()))),
         "tail": tuple(LogLine(**line) for line in saved["tail"]),
         "curves": tuple(Curve(each["name"], tuple(map(tuple, each["points"]))) for each in saved["curves"]),
         "failure": saved["failure"] and Failure(**saved["failure"]),

@@ -91,6 +91,8 @@ class Follower:
             request_cancel(self._folder)
         if status and status.link:
             self._saver.link = status.link
+        if status and status.details:
+            self._saver.details = status.details
         return status
 
     def _lose_contact(self, error: Exception) -> None:

@@ -13,6 +13,7 @@ from .curves import Curves
 from .record import Record
 from .tail import Tail
 
+_ADDRESSES_SHOWN = 16
 _FIGURES_KEPT = 4
 _STEPS = {
     "setting up": "running --setup",
@@ -29,6 +30,7 @@ class Progress:
         self._nodes: dict[int, str] = {}  # up, one of _STEPS, ready, succeeded, failed or lost
         self._ranks: dict[int, Event] = {}  # the latest of each
         self._failures: list[Event] = []
+        self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
         self._pull = record.pull
         self._warnings = dict.fromkeys(record.warnings)
         self._started_at: float | None = None
@@ -48,6 +50,8 @@ class Progress:
                 outcome = "succeeded" if event.get("succeeded") else "failed"
                 self._nodes[event["node"]] = outcome if event["state"] == "ended" else event["state"]
                 self.first_node_up_at = self.first_node_up_at or event["time"]
+                if event.get("scheduler"):
+                    self._scheduler, self._addresses[event["node"]] = event["scheduler"], event["address"]
             case "rank":
                 self._ranks[event["rank"]] = event
                 self._started_at = self._started_at or event["time"]
@@ -117,6 +121,7 @@ class Progress:
             started_at=self._started_at,
             ended_at=max(self._last_event_at, 0 if succeeded else cancelled_at or 0) if over else None,
             activity=activity,
+            details=self._details(),
             ranks=self._rank_states(over, cause),
             tail=self._tail.lines(),
             log_lines=self._tail.count,
@@ -132,6 +137,11 @@ class Progress:
         if cause.get("echo") and left:
             hint = f"Rank {min(left)} had already finished. Every rank must take part in every collective."
         return Failure(cause["summary"], cause.get("traceback", ""), hint)
+
+    def _details(self) -> tuple[tuple[str, str], ...]:
+        addresses = [address for _, address in sorted(self._addresses.items())]
+        listed = ", ".join(addresses[:_ADDRESSES_SHOWN]) + ", …" * (len(addresses) > _ADDRESSES_SHOWN)
+        return (("scheduler", self._scheduler), ("nodes", listed)) if self._scheduler else ()
 
     def _activity(self, stopping: bool, cancelling: bool) -> str:
         nodes = len(self._launch.nodes)

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import threading
 import time
+from collections.abc import Mapping
 
 from ..runtime import artifacts
 from ..runtime.events import Ballast
@@ -26,6 +27,7 @@ class Saver:
         self._saved_figures: tuple[str, ...] = ()
         self._saved_at = -math.inf
         self.link = ""
+        self.details: Mapping[str, str] = {}
 
     def save(self, activity: str) -> None:
         self._write(self._snapshot(activity=activity))
@@ -51,7 +53,9 @@ class Saver:
         snapshot = self._progress.snapshot(
             over=over, cancelled_at=self._folder.cancel_requested_at, activity=activity
         )
-        return dataclasses.replace(snapshot, link=self.link)
+        return dataclasses.replace(
+            snapshot, link=self.link, details=(*self.details.items(), *snapshot.details)
+        )
 
     def _write(self, snapshot: Snapshot) -> None:
         self._saved_at = time.monotonic()

@@ -47,6 +47,7 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
     }
     details = {
         "ranks": [vars(rank) for rank in job.ranks],
+        "details": dict(job.details),
         "pull": job.pull,
         "notes": job.notes,
         "warnings": job.warnings,

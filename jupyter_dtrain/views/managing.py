@@ -35,6 +35,8 @@ def run_status(session: Session, command: Command) -> None:
         print(json.dumps(listing.as_json(handle.snapshot(figures=False), detailed=True), indent=2))
     else:
         session.screen.show(handle)
+        if details := handle.snapshot(figures=False).details:
+            print(listing.columns(details))
 
 
 def run_logs(session: Session, command: Command) -> None:
