@@ -26,7 +26,7 @@ class Scheme:
 SCHEMES = {
     "gs": Scheme("gcs.GoogleStore", "gcsfs", ("GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST")),
     "s3": Scheme("s3.S3Store", "s3fs", ("AWS_",)),
-    "oci": Scheme("oci.OciStore", "ocifs", ("OCI_", "OCIFS_")),
+    "oci": Scheme("oci.OciStore", "oci", ("OCI_",)),
     "az": Scheme("azure_blobs.BlobStore", "azure-storage-blob", ("AZURE_",)),
     "azfile": Scheme("azure_shares.ShareStore", "azure-storage-file-share", ("AZURE_",)),
 }

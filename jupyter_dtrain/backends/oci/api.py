@@ -1,0 +1,95 @@
+"""The calls to Data Science and Logging, in plain JSON, with one kind of error."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import oci
+
+from ...errors import DTrainError
+from ...storage import oci_login
+
+Resource = dict[str, Any]
+
+_SILENCE_SECONDS = 60
+_LOG_WINDOW = timedelta(days=13)  # a search may span 14
+_LOG_LINES = 200
+
+
+class ApiError(DTrainError):
+    def __init__(self, message: str, status: int | None = None, code: str = "") -> None:
+        super().__init__(message)
+        self.status, self.code = status, code  # no status: no reply
+
+
+class Api:
+    def __init__(self, login: Mapping[str, str], endpoint: str | None) -> None:
+        # By the environment, so that the bucket is reached in the same way.
+        for name in (*oci_login.VARIABLES.values(), "OCI_CONFIG_FILE"):
+            os.environ.pop(name, None)
+        os.environ.update({oci_login.VARIABLES[key]: value for key, value in login.items()})
+        if endpoint:
+            os.environ[oci_login.ENDPOINT_VARIABLE] = endpoint
+        self._endpoint = endpoint
+        self._clients: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def identity(self) -> oci_login.Identity:
+        return oci_login.connect()
+
+    def call(self, method: str, *arguments: Any, **more: Any) -> Any:
+        """A method of the SDK's `DataScienceClient`."""
+        return self._send(oci.data_science.DataScienceClient, method, *arguments, **more).data
+
+    def try_call(self, method: str, *arguments: Any, **more: Any) -> bool:
+        """False where there is no such thing."""
+        try:
+            self.call(method, *arguments, **more)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
+
+    def listed(self, method: str, compartment: str, **filters: Any) -> Iterator[Resource]:
+        while True:
+            reply = self._send(oci.data_science.DataScienceClient, method, compartment, limit=100, **filters)
+            yield from reply.data
+            if not reply.next_page:
+                return
+            filters["page"] = reply.next_page
+
+    def last_log_lines(self, run: Resource) -> list[str]:
+        """Those that have arrived, by the time of writing."""
+        log, now = run["logDetails"], datetime.now(UTC)
+        scope = f"{run['compartmentId']}/{log['logGroupId']}/{log['logId']}"
+        start = max(datetime.fromisoformat(run["timeAccepted"]) - timedelta(minutes=1), now - _LOG_WINDOW)
+        search = {
+            "timeStart": start,
+            "timeEnd": now + timedelta(minutes=1),
+            "searchQuery": f"search \"{scope}\" | where source = '*{run['id']}' | sort by datetime desc",
+        }
+        reply = self._send(oci.loggingsearch.LogSearchClient, "search_logs", search, limit=_LOG_LINES)
+        records = [each["data"]["logContent"] for each in reply.data.get("results") or ()]
+        once = {record["id"]: record for record in reversed(records)}.values()
+        return [str(each["data"].get("message", "")) for each in sorted(once, key=lambda each: each["time"])]
+
+    def _send(self, kind: Any, method: str, *arguments: Any, **more: Any) -> Any:
+        if kind not in self._clients:
+            self._clients[kind] = self.identity.client(kind, self._endpoint, _SILENCE_SECONDS)
+        try:
+            return getattr(self._clients[kind], method)(*arguments, **more)
+        except oci.exceptions.ServiceError as error:
+            message = " ".join(str(error.message or error.code or f"status {error.status}").split())
+            if error.status == 401:
+                message = f"OCI does not accept the credentials: {message}\n{self.identity.sign_in}"
+                self._clients.clear()
+                del self.identity  # the next call finds a token that has been renewed
+            raise ApiError(message, error.status, error.code or "") from None
+        except oci.exceptions.BaseRequestException as error:
+            cause = str(error.args[0] if error.args else error)[:300]
+            raise ApiError(f"OCI can't be reached in {self.identity.region}: {cause}") from None

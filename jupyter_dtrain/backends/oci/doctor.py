@@ -1,0 +1,75 @@
+"""Checks credentials, project, jobs and bucket. It writes one small object, and removes it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from ... import storage
+from ..base import Check
+from . import explain
+from .api import ApiError
+from .options import URI, OciOptions
+from .service import Service
+
+
+def checks(service: Service, options: OciOptions, staging: str | None) -> Iterator[Check]:
+    yield Check("SDK", f"oci {version('oci')}")
+    try:
+        identity = service.api.identity
+    except storage.StorageError as error:
+        yield _failed("credentials", str(error))
+        return
+    try:
+        project = list(_project(service, options))
+    except ApiError as error:
+        if error.status == 401:
+            yield _failed("credentials", str(error))
+            return
+        project = [_failed("project", explain.refusal(error) or f"{error}\nCheck the network and --region.")]
+    yield Check("credentials", f"{identity.auth}: {identity.who}")
+    yield Check("region", identity.region)
+    yield from project
+    yield _bucket(staging, options.compartment or "OCID")
+
+
+def _project(service: Service, options: OciOptions) -> Iterator[Check]:
+    if not (project := options.known_project()):
+        create = f"oci data-science project create --compartment-id {options.compartment or 'OCID'}"
+        yield Check("project", "none is set", f"{create}\nThen add --project OCID, or put it in dtrain.toml.")
+        return
+    yield Check("project", service.api.call("get_project", project).get("displayName") or project)
+    try:
+        service.api.call("list_job_runs", service.compartment, limit=1)
+        shapes = {each["name"] for each in service.api.listed("list_job_shapes", service.compartment)}
+    except ApiError as error:
+        policies = [
+            f"allow group GROUP to manage {kind} in compartment id {service.compartment}"
+            for kind in ("data-science-jobs", "data-science-job-runs")
+        ]
+        yield Check("jobs", f"can't be listed: {error}", "\n".join(["Add these policies:", *policies]))
+    else:
+        yield Check("jobs", f"can be listed; {len(shapes)} shapes are offered")
+
+
+def _bucket(staging: str | None, compartment: str) -> Check:
+    if not (staging and URI.fullmatch(staging)):
+        return Check(
+            "bucket",
+            f"{staging} is not like oci://BUCKET@NAMESPACE" if staging else "none is set",
+            f"oci os bucket create --compartment-id {compartment} --name dtrain\n"
+            "Then add --staging oci://dtrain@NAMESPACE, or put it in dtrain.toml.",
+        )
+    probe = storage.Location(staging) / "dtrain" / f"doctor-{os.urandom(4).hex()}"
+    try:
+        probe.write(b"\n")
+        probe.remove()
+    except storage.StorageError as error:
+        return Check("bucket", f"{staging} can't be written", str(error))
+    return Check("bucket", f"{staging} can be written")
+
+
+def _failed(subject: str, message: str) -> Check:
+    finding, _, fix = message.partition("\n")
+    return Check(subject, finding, fix or "Mend that, and try again.")

@@ -1,0 +1,129 @@
+"""OCI's own flags, with the defaults of Oracle's tools. Nothing here needs the network."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...spec import values
+from ...spec.flags import flag
+
+ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"
+URI = re.compile(r"oci://(?P<bucket>\w[\w.-]*)@(?P<namespace>\w[\w.-]*)(?:/(?P<key>.*))?", re.ASCII | re.S)
+_AUTHS = ("config-file", "session-token", "resource-principal")
+
+
+def _ocid(*kinds: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        found = re.fullmatch(r"ocid1\.(\w+)\.\w+\.[\w-]*(\.[\w-]*)?\.\w+", values.text(value).strip(), re.A)
+        if not found:
+            raise ValueError(f"that is a malformed OCID. Copy the whole of it: ocid1.{kinds[0]}.oc1.….")
+        if found[1] not in kinds:
+            raise ValueError(f"that is the OCID of a {found[1]}. Give one that starts ocid1.{kinds[0]}.")
+        return found[0]
+
+    return parse
+
+
+def _matching(pattern: str, example: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if not re.fullmatch(pattern, text := values.text(value).strip(), re.ASCII):
+            raise ValueError(f"expected {example}.")
+        return text
+
+    return parse
+
+
+def _tag(item: Any) -> tuple[str, str]:
+    key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
+    if not re.fullmatch(r"[!-\-/-~]{1,100}", str(key)) or len(str(value)) > 256:
+        raise ValueError("expected KEY=VALUE, of up to 100 and 256 characters, with no dot or space in KEY.")
+    if str(key).lower() in (ID_TAG, STAGING_TAG):
+        raise ValueError(f"{key} is how the job is found again. Choose another key.")
+    return str(key), str(value)
+
+
+def _endpoint(value: Any) -> str:
+    url = urlsplit(text if "://" in (text := values.text(value)) else f"https://{text}")
+    is_here = bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", url.hostname or ""))
+    if not url.hostname or url.username or url.scheme not in ("https", *["http"] * is_here):
+        raise ValueError("expected an https:// address. Plain HTTP is only for an emulator on this machine.")
+    return f"{url.scheme}://{url.netloc}"
+
+
+def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
+    return flag(metavar, help, default, group="oci", **traits)
+
+
+@dataclass(frozen=True)
+class OciOptions:
+    project: str | None = _option(
+        "OCID", "The Data Science project. Default: a notebook session's.", parse=_ocid("datascienceproject")
+    )
+    compartment: str | None = _option(
+        "OCID", "Default: the project's.", parse=_ocid("compartment", "tenancy")
+    )
+    subnet: str | None = _option("OCID", "Default: a network that OCI manages.", parse=_ocid("subnet"))
+    log_group: str | None = _option("OCID", "Also send the log to OCI Logging.", parse=_ocid("loggroup"))
+    log: str | None = _option("OCID", "A log in that group. Default: a new one.", parse=_ocid("log"))
+    region: str | None = _option(
+        "REGION",
+        "Default: the credentials'.",
+        parse=_matching(r"[a-z]+(-[a-z0-9]+)+-\d+", "a region's full name, such as us-ashburn-1"),
+    )
+    auth: str | None = _option(
+        "KIND",
+        f"{', '.join(_AUTHS)}. Default: whichever is there.",
+        parse=values.one_of(_AUTHS, aliases={"api-key": _AUTHS[0], "security-token": _AUTHS[1]}),
+        choices=_AUTHS,
+    )
+    oci_config: str | None = _option("FILE", "The config file. Default: ~/.oci/config.", path=True)
+    oci_profile: str | None = _option("NAME", "A profile of that file. Default: DEFAULT.")
+    conda: str | None = _option(
+        "SLUG_OR_URI",
+        "A service conda environment, or a published one. Default: General Machine Learning.",
+        parse=_matching(
+            r"[\w.-]+|oci://\w[\w.-]*@\w[\w.-]*/.+", "an environment's slug, or oci://BUCKET@NAMESPACE/PATH"
+        ),
+    )
+    sync_to: str | None = _option(
+        "URI",
+        "Also keep the job's files here, under its id.",
+        parse=_matching(URI.pattern, "oci://BUCKET@NAMESPACE/PATH"),
+    )
+    sync_every: float = _option(
+        "DURATION",
+        "How often a running job's files are synced. Default: 60s.",
+        60,
+        parse=values.positive_duration,
+    )
+    tag: Mapping[str, str] = _option("K=V", "Give the job a free-form tag.", parse=_tag, kind="mapping")
+    python: str | None = _option("PATH", "The ranks' interpreter. Default: the environment's or image's.")
+    endpoint: str | None = _option(
+        "URL", "One address for all of OCI's services, such as an emulator's.", parse=_endpoint
+    )
+    poll: float = _option(
+        "DURATION", "How often the job is asked after. Default: 5s.", 5, parse=values.positive_duration
+    )
+
+    def known_project(self) -> str | None:
+        return self.project or os.environ.get("PROJECT_OCID")
+
+    def login(self) -> dict[str, str]:
+        """Where the credentials are, in the terms of `storage.oci_login`. It holds no secret."""
+        from ...storage.oci_login import settings_in
+
+        given = {
+            "auth": self.auth,
+            "file": self.oci_config,
+            "profile": self.oci_profile,
+            "region": self.region,
+        }
+        settings = settings_in(os.environ) | {key: value for key, value in given.items() if value}
+        if "file" in settings:
+            settings["file"] = os.path.abspath(os.path.expanduser(settings["file"]))
+        return settings

@@ -1,0 +1,213 @@
+"""The job and the run that OCI is sent, as the JSON of its REST API."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import re
+import shlex
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import Refused
+from ...images import JOB_FOLDER
+from ...spec import Pool
+from ..base import Brief, Request
+from ..mounted import packaging, starting
+from . import shapes
+from .options import ID_TAG, STAGING_TAG, URI, OciOptions
+from .start import IN_STORE, STORES
+
+UNKNOWN_COMPARTMENT = "<the project's compartment>"
+ARTIFACT = "dtrain_job"  # OCI wants an archive to be named after the one folder that it holds
+DEFAULT_CONDA = "generalml_p311_cpu_x86_64_v1"
+SMALLEST_DISK, LONGEST_MINUTES = 50, 30 * 24 * 60
+
+_USUAL_DISK = 100
+_MOUNTS = "/mnt"
+_MOST_MOUNTS = 5
+_MOST_IN_VARIABLES = 20_000
+_PORTS = range(20_000, 30_000)  # below those that Linux hands out
+
+
+def build(brief: Brief, options: OciOptions) -> Request:
+    """The keys that start with an underscore are ours, and are not sent."""
+    spec, staging = brief.spec, (brief.spec.staging or "").rstrip("/")
+    common = {
+        "projectId": options.known_project(),
+        "compartmentId": options.compartment or UNKNOWN_COMPARTMENT,
+        "displayName": brief.name,
+        "freeformTags": {ID_TAG: brief.launch.job_id, STAGING_TAG: staging, **options.tag},
+    }
+    mounts = [_mount("dtrain", f"{staging}/dtrain/")]
+    mounts += [_mount(name, f"oci://{bucket}") for bucket, name in _buckets(brief, options).items()]
+    logging = {
+        "enableLogging": True,
+        "enableAutoLogCreation": not options.log,
+        **_present({"logGroupId": options.log_group, "logId": options.log}),
+    }
+    job = {
+        **common,
+        **_nodes(brief, options),
+        "jobStorageMountConfigurationDetailsList": mounts,
+        "jobLogConfigurationDetails": options.log_group and logging,
+    }
+    origins = [each.origin for each in brief.launch.data.values()]
+    named = [pool.image for pool in brief.pools if pool.image]
+    return {
+        "job": _present(job),
+        "jobRun": {**common, "jobId": "<that job>"},
+        "_staging": staging,
+        "_sync_to": options.sync_to and f"{options.sync_to.rstrip('/')}/{brief.launch.job_id}",
+        "_uploads": [each for each in origins if "://" not in each and not IN_STORE.match(each)],
+        "_login": options.login(),
+        "_image": packaging.plan(spec, [pool.image or packaging.PYTHON_IMAGE for pool in brief.pools], named),
+    }
+
+
+def completed(
+    request: Request, compartment: str, secrets: Mapping[str, str], images: Mapping[str, str]
+) -> dict[str, Any]:
+    """The job with what a plan must not or cannot hold. `images` are by their placeholders."""
+    job: dict[str, Any] = copy.deepcopy(request["job"]) | {"compartmentId": compartment}
+    for group in groups(job):
+        settings = group["jobConfigurationDetails"]
+        variables = starting.unmasked(settings.get("environmentVariables", {}), secrets)
+        if sum(map(len, [*variables, *variables.values()])) > _MOST_IN_VARIABLES:
+            raise Refused(
+                f"The secrets are too long: OCI takes {_MOST_IN_VARIABLES:,} characters of variables, and "
+                "encoding adds a third.\nPut the long ones in a bucket, and use --data."
+            )
+        settings |= _present({"environmentVariables": variables})
+        container = group.get("jobEnvironmentConfigurationDetails", {})
+        if pinned := images.get(container.get("image", "")):
+            container |= _pinned(container["image"], pinned)
+    return job
+
+
+def groups(job: Mapping[str, Any]) -> list[Any]:
+    """A job of one node has the fields of a group itself."""
+    return list(job.get("jobNodeConfigurationDetails", {}).get("jobNodeGroupConfigurationDetailsList", [job]))
+
+
+def _nodes(brief: Brief, options: OciOptions) -> dict[str, Any]:
+    minutes = min(math.ceil(((brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN) / 60), LONGEST_MINUTES)
+    limit, subnet = {"maximumRuntimeInMinutes": minutes}, _present({"subnetId": options.subnet})
+    if len(brief.launch.nodes) == 1:
+        job = _program(brief.pools[0], [], brief, options)
+        job["jobConfigurationDetails"] |= limit
+        kind = {"jobInfrastructureType": "STANDALONE" if subnet else "ME_STANDALONE"}
+        return job | {"jobInfrastructureConfigurationDetails": kind | _machine(brief.pools[0]) | subnet}
+
+    found, first = [], 0
+    port = _PORTS[zlib.crc32(brief.launch.job_id.encode()) % len(_PORTS)]
+    for (machine, _), alike in itertools.groupby(brief.pools, lambda pool: (_machine(pool), pool.image)):
+        pools = list(alike)
+        count = sum(pool.replicas for pool in pools)
+        place = ["--port", str(port), "--ranks", str(first), str(first + count - 1)]
+        found.append(
+            {
+                "name": "nodes" if len(pools) == len(brief.pools) else pools[0].role,
+                "replicas": count,
+                "jobInfrastructureConfigurationDetails": {"jobInfrastructureType": "MULTI_NODE"} | machine,
+                **_program(pools[0], place, brief, options),
+            }
+        )
+        first += count
+    network = {"jobNetworkType": "CUSTOM_NETWORK" if subnet else "DEFAULT_NETWORK"} | subnet
+    return {
+        "jobNodeConfigurationDetails": {
+            "jobNodeType": "MULTI_NODE",
+            "startupOrder": "IN_PARALLEL",
+            **limit,
+            "jobNetworkConfiguration": network,
+            "jobNodeGroupConfigurationDetailsList": found,
+        }
+    }
+
+
+def _machine(pool: Pool) -> dict[str, Any]:
+    disk = math.ceil(pool.disk / shapes.GIB) if pool.disk else _USUAL_DISK
+    machine: dict[str, Any] = {"shapeName": pool.machine, "blockStorageSizeInGBs": disk}
+    if shapes.is_flexible(pool.machine or ""):
+        cores, memory = shapes.flexible_size(pool)
+        machine["jobShapeConfigDetails"] = {"ocpus": cores, "memoryInGBs": memory}
+    return machine
+
+
+def _program(pool: Pool, place: list[str], brief: Brief, options: OciOptions) -> dict[str, Any]:
+    folder = f"{_MOUNTS}/dtrain/jobs/{brief.launch.job_id}"
+    arguments = ["--job", folder, "--every", f"{options.poll * 0.4:g}", *place]
+    arguments += ["--sync-every", f"{options.sync_every:g}"]
+    if options.sync_to:
+        arguments += ["--sync-to", f"{as_origin(options.sync_to).rstrip('/')}/{brief.launch.job_id}"]
+    for bucket, name in _buckets(brief, options).items():
+        arguments += ["--store", bucket, f"{_MOUNTS}/{name}"]
+    variables, baked = starting.secret_variables(brief), packaging.package_of(brief.spec) == "image"
+    if not (baked or pool.image):
+        arguments += ["--python", options.python] if options.python else []
+        variables |= {"JOB_RUN_ENTRYPOINT": f"{ARTIFACT}/start.py", **_conda(options.conda or DEFAULT_CONDA)}
+        settings = {"environmentVariables": variables, "commandLineArguments": shlex.join(arguments)}
+        return {"jobConfigurationDetails": {"jobType": "DEFAULT", **settings}}
+    return {
+        "jobConfigurationDetails": _present({"jobType": "DEFAULT", "environmentVariables": variables}),
+        "jobEnvironmentConfigurationDetails": {
+            "jobEnvironmentType": "OCIR_CONTAINER",
+            "image": packaging.planned(brief.spec, pool.image or packaging.PYTHON_IMAGE),
+            "entrypoint": [options.python or "python3", "-I", f"{folder}/start.py"],
+            "cmd": [*arguments, *["--bundle", JOB_FOLDER] * baked],
+        },
+    }
+
+
+def _conda(environment: str) -> dict[str, str]:
+    if not (published := URI.fullmatch(environment)):
+        return {"CONDA_ENV_TYPE": "service", "CONDA_ENV_SLUG": environment}
+    return {
+        "CONDA_ENV_TYPE": "published",
+        "CONDA_ENV_NAMESPACE": published["namespace"],
+        "CONDA_ENV_BUCKET": published["bucket"],
+        "CONDA_ENV_OBJECT_NAME": published["key"],
+    }
+
+
+def _pinned(planned: str, pinned: str) -> dict[str, str]:
+    """OCI wants an image by its tag, and the digest beside that."""
+    repository, _, digest = pinned.partition("@")
+    named = planned.partition("@")[0]
+    tag = f"job-{digest.removeprefix('sha256:')[:16]}" if "@<" in planned else "latest"  # as `images` tags it
+    return {
+        "image": named if re.search(r":[\w.-]+$", named) else f"{repository}:{tag}",
+        "imageDigest": digest,
+    }
+
+
+def as_origin(uri: str) -> str:
+    """As a path, so that no node takes it for something to download."""
+    return STORES + uri.removeprefix("oci://")
+
+
+def _buckets(brief: Brief, options: OciOptions) -> dict[str, str]:
+    """Those that are mounted whole, each with its folder's name."""
+    places = [*(each.origin for each in brief.launch.data.values()), as_origin(options.sync_to or "")]
+    buckets = dict.fromkeys(found[1] for found in map(IN_STORE.match, places) if found)
+    if len(buckets) >= _MOST_MOUNTS:
+        raise Refused(
+            f"--data, --mount and --sync-to name {len(buckets)} buckets, and beside staging a job can mount "
+            f"{_MOST_MOUNTS - 1}. Put the data in fewer."
+        )
+    return {bucket: f"dtrain-{number}" for number, bucket in enumerate(buckets)}
+
+
+def _mount(name: str, uri: str) -> dict[str, Any]:
+    found = URI.fullmatch(uri)
+    assert found
+    where = {"namespace": found["namespace"], "bucket": found["bucket"], "prefix": found["key"]}
+    place = {"destinationPath": _MOUNTS, "destinationDirectoryName": name}
+    return {"storageType": "OBJECT_STORAGE", **_present(where), **place}
+
+
+def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,187 @@
+"""The backend's work with Oracle: sending a job, watching it and removing it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ... import storage
+from ...errors import Refused
+from ...snapshot import State
+from ..base import Request, Site, Status
+from ..mounted.service import MountedService, staged_record
+from ..mounted.starting import fault_in
+from . import explain, shapes, start
+from . import request as requests
+from .api import Api, ApiError, Resource
+from .details import details_of
+from .options import STAGING_TAG, OciOptions
+from .tracker import Tracker, id_of, moment, state_of
+
+_POLLS_FOR_LOG = 18  # 90 s by default, which is how late its records may be
+_RECENT, _MOST_SEARCHED = 100, 2000  # runs
+
+
+class Service(MountedService[Resource]):
+    start = start
+
+    def __init__(self, options: OciOptions, request: Request | None) -> None:
+        super().__init__()
+        self._options, self._request = options, request or {}
+        # As they were at the submit, whatever this process's environment says.
+        self.api = Api(request["_login"] if request else options.login(), options.endpoint)
+        self._project = request["job"]["projectId"] if request else options.known_project()
+        self._tracker: Tracker | None = None
+        self._failed_at: float | None = None
+
+    @functools.cached_property
+    def compartment(self) -> str:
+        if not (self._options.compartment or self._project):
+            raise Refused("OCI lists jobs by compartment. Add --project OCID or --compartment OCID.")
+        return self._options.compartment or str(self.api.call("get_project", self._project)["compartmentId"])
+
+    def check_access(self, request: Request) -> None:
+        with _refusing(f"The project {self._project} can't be used. "):
+            self.api.call("get_project", self._project)
+        machines = [each["jobInfrastructureConfigurationDetails"] for each in requests.groups(request["job"])]
+        if unknown := [each["shapeName"] for each in machines if each["shapeName"] not in shapes.SHAPES]:
+            self._check_shapes(unknown)
+        if request["_sync_to"]:
+            try:
+                storage.Location(request["_sync_to"]).exists()
+            except storage.StorageError as error:  # the job's run may be allowed what we are not
+                if isinstance(error, storage.NoBucket):
+                    raise Refused(f"--sync-to: {error}") from None
+
+    def create(
+        self, site: Site, request: Request, secrets: Mapping[str, str], pushed: Mapping[str, str]
+    ) -> None:
+        with _refusing():
+            job = requests.completed(request, self.compartment, secrets, pushed)
+            self._track(site).create(job, request["jobRun"])
+
+    def find(self, site: Site) -> Resource | None:
+        return self._track(site).find()
+
+    def state_of(self, job: Resource) -> State:
+        return state_of(job)
+
+    def describe(self, site: Site, job: Resource, agents_spoke: bool, agents_explained: bool) -> Status:
+        state, said = state_of(job), " ".join((job.get("lifecycleDetails") or "").split())[:500]
+        link = f"https://cloud.oracle.com/data-science/job-runs/{job['id']}?region={self.api.identity.region}"
+        status = functools.partial(Status, link=link, details=details_of(self._request, site.id, job))
+        if state == State.FAILED and not agents_explained:
+            error = self._explain(site, job, said)
+            return status(over=bool(error), error=error, activity="" if error else "asking OCI why it failed")
+        stopped = job["lifecycleState"] in ("CANCELING", "CANCELED")
+        if stopped and self._timed_out(job):
+            error = "OCI stopped the job at its timeout\nGive it longer with --timeout."
+            return status(over=state.finished, error=error)
+        activity = "needs attention" if job["lifecycleState"] == "NEEDS_ATTENTION" else ""
+        if not (activity or agents_spoke or stopped or state.finished):
+            activity = "provisioning" if state == State.PENDING else "starting"
+        activity += f": {said}" if activity and said else ""
+        return status(over=state.finished, activity=activity, cancelled=stopped)
+
+    def stop(self, site: Site) -> None:
+        if run := self._track(site).memo.get("run"):
+            self._track(site).cancel(run)
+
+    def remove(self, site: Site) -> None:
+        self._track(site).delete()
+
+    def release(self, site: Site, request: Request) -> None:
+        """A job that never got a run leaves nothing. What can't be removed now is left to `delete`."""
+        if self._track(site).memo.get("run"):
+            return
+        try:
+            self.delete(site, request)
+        except ApiError as error:
+            if not explain.refusal(error):
+                raise
+        except storage.StorageError as error:
+            if not error.lasting:
+                raise
+
+    def uri_of(self, origin: str) -> str | None:
+        return f"oci://{origin.removeprefix(start.STORES)}" if start.IN_STORE.match(origin) else None
+
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
+        def described(run: Resource) -> dict[str, Any] | None:
+            folder = f"{run['freeformTags'].get(STAGING_TAG)}/dtrain/jobs/{id_of(run)}"
+            if not (record := staged_record(folder, id_of(run) or "")):
+                return None
+            known = {"compartment": run["compartmentId"], "job": run["jobId"], "run": run["id"]}
+            record["request"] |= {"_login": self._options.login(), "_known": known}
+            times = {"started_at": moment(run, "timeStarted"), "ended_at": moment(run, "timeFinished")}
+            return {"record": record, "state": state_of(run), **times}
+
+        with _refusing():
+            order = {"sort_by": "timeAccepted", "sort_order": "DESC"}
+            listed = self.api.listed("list_job_runs", self.compartment, **order)
+            searched = filter(id_of, itertools.islice(listed, _MOST_SEARCHED))
+            runs = list(itertools.islice(searched, _RECENT))
+            if job_id:
+                exact = next((run for run in itertools.chain(runs, searched) if id_of(run) == job_id), None)
+                runs = [exact] if exact else runs
+        with ThreadPoolExecutor(8) as pool:
+            return list(filter(None, pool.map(described, runs)))
+
+    def adopt(self, site: Site, request: Request) -> None:
+        super().adopt(site, request)
+        self._track(site).memo.remember(**request["_known"])
+
+    def _track(self, site: Site) -> Tracker:
+        self._tracker = self._tracker or Tracker(self.api, site)
+        return self._tracker
+
+    def _check_shapes(self, names: list[str]) -> None:
+        offered = []
+        with contextlib.suppress(ApiError):  # creating the job will tell
+            offered = [each["name"] for each in self.api.listed("list_job_shapes", self.compartment)]
+        for name in names:
+            if offered and name not in offered:
+                others = shapes.nearest(name, offered).strip() or f"It has {', '.join(dict.fromkeys(offered))}."
+                raise Refused(f"OCI has no shape {name} in {self.api.identity.region}.\n{others}")
+
+    def _explain(self, site: Site, run: Resource, said: str) -> str:
+        """Nothing, for as long as the log may yet tell more."""
+        if run["lifecycleState"] == "DELETED":
+            return "the job was deleted on OCI"
+        with contextlib.suppress(FileNotFoundError, storage.StorageError):
+            last_words = (self.staging(site, self._request).job / start.LAST_WORDS).read()
+            if fault := fault_in([last_words.decode(errors="replace")]):
+                return fault
+        if known := explain.without_log(said):
+            return known
+        if not (run.get("logDetails") or {}).get("logId"):
+            return explain.failure(said, None)
+        self._failed_at = self._failed_at or time.monotonic()
+        try:
+            log = self.api.last_log_lines(run)
+        except ApiError as error:
+            return f"{explain.failure(said, [])}\nIts log can't be read: {error}"
+        patient = time.monotonic() - self._failed_at < _POLLS_FOR_LOG * self._options.poll
+        return fault_in(log) or ("" if patient else explain.failure(said, log))
+
+    def _timed_out(self, run: Resource) -> bool:
+        job = self._request["job"]
+        limits = job.get("jobNodeConfigurationDetails") or job["jobConfigurationDetails"]
+        took = (moment(run, "timeFinished") or time.time()) - (moment(run, "timeStarted") or math.inf)
+        return bool(took >= 60 * limits["maximumRuntimeInMinutes"])
+
+
+@contextlib.contextmanager
+def _refusing(subject: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if advice := explain.refusal(error):
+            raise Refused(advice if error.status == 401 else subject + advice) from None
+        raise

@@ -1,0 +1,136 @@
+"""OCI Object Storage, through Oracle's SDK. A bucket is written BUCKET@NAMESPACE."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+from oci.exceptions import BaseRequestException, ServiceError
+from oci.object_storage import ObjectStorageClient
+
+from . import oci_login
+from .errors import Trouble
+from .parallel import Crew
+from .store import CHUNK, Advance, Entry, Store, chunks_of, md5_of
+
+_MOST_PARTS = 10_000
+_SMALLEST_PART = 10 << 20
+_PARTS_AT_ONCE = 4
+_OUR_CHECKSUM = "opc-meta-md5"  # since an object that came in parts has none of the whole
+
+
+class OciStore(Store):
+    advice: ClassVar = {
+        "sign_in": "Run `oci session authenticate`, or set OCI_CLI_CONFIG_FILE and OCI_CLI_PROFILE.",
+        "grant": "Check the credentials, and that a policy lets them manage objects in {bucket}.",
+        "create": "oci os bucket create --compartment-id OCID --name NAME. OCI says the same of a bucket "
+        "in another region, and of one that no policy lets you see.",
+        "endpoint": f"the region, any proxy or {oci_login.ENDPOINT_VARIABLE}",
+    }
+
+    def __init__(self) -> None:
+        self._identity = oci_login.connect()
+        self._client = self._identity.client(ObjectStorageClient, os.environ.get(oci_login.ENDPOINT_VARIABLE))
+
+    def entries(self, bucket: str, prefix: str) -> Iterator[Entry]:
+        wanted = {"fields": "name,size,etag,md5", **({"prefix": prefix} if prefix else {})}
+        while True:
+            page = self._call("list_objects", bucket, **wanted).data
+            for item in page["objects"]:
+                yield Entry(bucket, item["name"], item["size"], item["etag"], item.get("md5") or "")
+            if not page.get("nextStartWith"):
+                return
+            wanted["start"] = page["nextStartWith"]
+
+    def entry(self, bucket: str, key: str) -> Entry:
+        head = self._call("head_object", bucket, key).headers
+        return Entry(bucket, key, int(head["content-length"]), head["etag"], head.get("content-md5", ""))
+
+    def read(self, bucket: str, key: str) -> bytes:
+        return bytes(self._call("get_object", bucket, key).data.content)
+
+    def read_part(self, entry: Entry, start: int, end: int) -> bytes:
+        span = f"bytes={start}-{end - 1}"
+        reply = self._call("get_object", entry.bucket, entry.key, range=span, if_match=entry.version)
+        return bytes(reply.data.content)
+
+    def write(self, bucket: str, key: str, content: bytes) -> None:
+        self._call("put_object", bucket, key, content, content_md5=_checksum(content))
+
+    def put(self, bucket: str, key: str, file: Path, advance: Advance) -> None:
+        if (size := file.stat().st_size) <= CHUNK:
+            self.write(bucket, key, file.read_bytes())
+            advance(size)
+            return
+        part_size = max(_SMALLEST_PART, math.ceil(size / _MOST_PARTS))
+        details = {"object": key, "metadata": {_OUR_CHECKSUM: _encoded(md5_of(file))}}
+        upload = self._call("create_multipart_upload", bucket, details).data["uploadId"]
+
+        def send(number: int) -> dict[str, Any]:
+            part = b"".join(chunks_of(file, (number - 1) * part_size, part_size))
+            reply = self._call("upload_part", bucket, key, upload, number, part, content_md5=_checksum(part))
+            advance(len(part))
+            return {"partNum": number, "etag": reply.headers["etag"]}
+
+        try:
+            parts = Crew().map(send, list(range(1, math.ceil(size / part_size) + 1)), _PARTS_AT_ONCE)
+            self._call("commit_multipart_upload", bucket, key, upload, {"partsToCommit": parts})
+        except BaseException:
+            with contextlib.suppress(ServiceError, OSError):  # parts are billed until then
+                self._call("abort_multipart_upload", bucket, key, upload)
+            raise
+
+    def delete(self, bucket: str, key: str) -> None:
+        self._call("delete_object", bucket, key)
+
+    def bucket_info(self, bucket: str) -> dict[str, Any]:
+        return {**self._call("get_bucket", bucket).data, "location": self._identity.region}
+
+    def has_content_of(self, entry: Entry, file: Path) -> bool:
+        md5 = _encoded(md5_of(file))
+        if entry.checksum and "-" not in entry.checksum:
+            return entry.checksum == md5
+        return bool(self._call("head_object", entry.bucket, entry.key).headers.get(_OUR_CHECKSUM) == md5)
+
+    def trouble_behind(self, error: Exception) -> Trouble | None:
+        if not isinstance(error, ServiceError):
+            return Trouble.UNREACHABLE if isinstance(error, BaseRequestException) else None
+        if error.status == 401 and self._identity.auth != oci_login.CONFIG_FILE:
+            return Trouble.EXPIRED
+        if error.status in (408, 409, 429) or error.status >= 500:
+            return Trouble.UNREACHABLE
+        known = {401: Trouble.DENIED, 403: Trouble.DENIED, 404: Trouble.NO_BUCKET, 412: Trouble.CHANGED}
+        return known.get(error.status, Trouble.REJECTED)
+
+    @functools.cached_property
+    def _own_namespace(self) -> str:
+        return str(self._client.get_namespace().data)
+
+    def _call(self, method: str, bucket: str, *arguments: Any, **more: Any) -> Any:
+        name, _, namespace = bucket.partition("@")
+        try:
+            return getattr(self._client, method)(namespace or self._own_namespace, name, *arguments, **more)
+        except ServiceError as error:
+            of_object = method in ("head_object", "get_object", "delete_object")
+            if (
+                error.status == 404
+                and of_object
+                and error.code not in ("BucketNotFound", "NamespaceNotFound")
+            ):
+                raise FileNotFoundError(f"oci://{bucket}/{arguments[0]}") from None
+            raise
+
+
+def _checksum(content: bytes) -> str:
+    return _encoded(hashlib.md5(content, usedforsecurity=False).digest())
+
+
+def _encoded(digest: bytes) -> str:
+    return base64.b64encode(digest).decode()

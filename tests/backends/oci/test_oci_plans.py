@@ -1,0 +1,185 @@
+"""What is known without an account or a network: the request for each shape, refusals and warnings.
+
+After a deliberate change, `UPDATE_GOLDEN=1 pytest` rewrites the files in `requests/`.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jupyter_dtrain.backends.oci import OciBackend, OciOptions
+from jupyter_dtrain.spec import Pool
+from jupyter_dtrain.views.cli import main
+from tests.support.jobs import write
+
+pytestmark = pytest.mark.usefixtures("project")
+
+PROJECT = "--project ocid1.datascienceproject.oc1.iad.example"
+WHERE = f"--backend oci {PROJECT} --staging oci://runs@acme/team"
+SHAPES = {
+    "one-node": "",
+    "fixed-shape": "--machine VM.Standard2.4 --disk 200G --subnet ocid1.subnet.oc1.iad.example",
+    "dask": "--framework dask --nodes 3 --cpus 4 --memory 32G --sync-to oci://results@acme/forest",
+    "gpus": "--framework torch --nodes 2 --accelerator A10:2 --conda oci://envs@acme/gpu/torch_p311_v1",
+    "unlike-pools": "--framework ray --nodes 3 --pool worker:accelerator=V100 --image iad.ocir.io/acme/ray:2",
+    "built-image": "--package image --image-repo iad.ocir.io/acme/train",
+    "options": (
+        "--nodes 2 --compartment ocid1.compartment.oc1..example --subnet ocid1.subnet.oc1.iad.example "
+        "--log-group ocid1.loggroup.oc1.iad.example --log ocid1.log.oc1.iad.example --tag team=vision "
+        "--timeout 2h --secret HUB_TOKEN --python /opt/py/bin/python --sync-every 5m "
+        "--data a=oci://sets@acme/a --mount b=oci://sets@acme/b --mount c=oci://models@other"
+    ),
+}
+
+
+@pytest.fixture
+def dry_run(capsys, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
+    monkeypatch.delenv("PROJECT_OCID", raising=False)
+    write("train.py", "pass")
+
+    def run(flags, where=WHERE):
+        main(["submit", "train.py", "--dry-run", *shlex.split(f"{where} {flags}")])
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def request_in(printed):
+    return json.loads(printed.partition("Request to the oci backend")[2])
+
+
+def golden(shape):
+    return Path(__file__).with_name("requests") / f"{shape}.json"
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_request_for_each_shape(dry_run, shape):
+    request = request_in(dry_run(SHAPES[shape]))
+    text = json.dumps(request, indent=2).replace(request["job"]["freeformTags"]["dtrain-id"], "JOB") + "\n"
+    text = re.sub(r"python:3\.\d+", "python:3.X", re.sub(r"(--port\W+)2\d{4}", r"\1PORT", text))
+    if os.environ.get("UPDATE_GOLDEN"):
+        golden(shape).write_text(text)
+    assert text == golden(shape).read_text()
+
+
+def test_the_sdks_models_know_every_field_and_value_of_each_request():
+    """A model drops a key that it lacks, and renames a value of an enum that it lacks."""
+    from oci.base_client import BaseClient
+    from oci.data_science.models import data_science_type_mapping
+
+    client = BaseClient.__new__(BaseClient)
+    client.type_mappings = BaseClient.primitive_type_map | data_science_type_mapping
+    client.complex_type_mappings = data_science_type_mapping
+
+    def present(value):
+        if isinstance(value, dict):
+            return {key: present(each) for key, each in value.items() if each is not None}
+        return list(map(present, value)) if isinstance(value, list) else value
+
+    for shape in SHAPES:
+        request = json.loads(golden(shape).read_text())
+        for key, model in (("job", "CreateJobDetails"), ("jobRun", "CreateJobRunDetails")):
+            parsed = client._BaseClient__deserialize(request[key], model)
+            assert present(client.sanitize_for_serialization(parsed)) == request[key], shape
+
+
+def test_a_dry_run_imports_no_sdk(dry_run):
+    code = "import sys; from jupyter_dtrain.views.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    words = ["submit", "train.py", "--dry-run", *WHERE.split(), "--data", "a=oci://sets@acme/a"]
+    loaded = subprocess.check_output([sys.executable, "-c", code, *words], text=True).splitlines()[-1].split()
+    assert "jupyter_dtrain.backends.oci.request" in loaded
+    assert {"oci", "fsspec", "requests"}.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape", "size"),
+    [
+        ("--cpus 8", "VM.Standard.E4.Flex", (8, 64)),
+        ("--memory 300G", "VM.Standard.E4.Flex", (5, 300)),
+        ("--memory 1G", "VM.Standard.E4.Flex", (1, 1)),
+        ("--cpus 90", "VM.Standard.E5.Flex", (90, 720)),
+        ("--machine vm.standard3.flex --cpus 1.5", "VM.Standard3.Flex", (2, 16)),
+        ("--machine VM.Standard.E9.Flex --cpus 3", "VM.Standard.E9.Flex", (3, 24)),
+        ("--accelerator gpu", "VM.GPU.A10.1", None),
+        ("--accelerator gpu:4", "VM.GPU3.4", None),
+        ("--accelerator gpu:4 --memory 500G", "BM.GPU.A10.4", None),
+        ("--accelerator A100:8", "BM.GPU4.8", None),
+    ],
+)
+def test_a_shape_is_chosen_and_sized(dry_run, flags, shape, size):
+    machine = request_in(dry_run(flags))["job"]["jobInfrastructureConfigurationDetails"]
+    sized = machine.get("jobShapeConfigDetails")
+    assert (machine["shapeName"], sized and (sized["ocpus"], sized["memoryInGBs"])) == (shape, size)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--spot", "--spot"),
+        ("--secret KEY=ocid1.vaultsecret.oc1.iad.example", "--secret"),
+        ("--disk 10G", "from 50G to 10T"),
+        ("--subnet ocid1.subnet.oc1", "malformed OCID"),
+        ("--log-group ocid1.log.oc1.iad.example", "the OCID of a log"),
+        ("--log ocid1.log.oc1.iad.example", "--log needs --log-group"),
+        ("--region iad", "us-ashburn-1"),
+        ("--accelerator A100:2", "no shape has A100:2. There are A100:8"),
+        ("--machine VM.GPU3.1 --accelerator A10", "VM.GPU3.1 has V100:1"),
+        ("--machine VM.Standard2.1 --cpus 4", "at most 1 OCPUs"),
+        ("--machine VM.Standard9.4 --cpus 4", "not a flexible shape"),
+        ("--cpus 1 --memory 100G", "for each OCPU"),
+        ("--cpus 500", "is that large"),
+        ("--timeout 31d", "30d at most"),
+        ("--image python:3.11", "add --package image"),
+        ("--package image --image-repo docker.io/me/train", "only from its own registry"),
+        ("--image iad.ocir.io/acme/x:1 --conda pytorch", "conda environment or in an image"),
+        ("--nodes 2 --pool worker:image=iad.ocir.io/acme/x:1", "Only some pools have an image"),
+        ("--package sdist", "no use for one"),
+        ("--data a=oci://sets/a", "needs the bucket's namespace"),
+        (" ".join(f"--data d{n}=oci://b{n}@acme" for n in range(5)), "name 5 buckets"),
+        ("--tag a.b=c", "no dot or space"),
+        ("--tag dtrain-id=x", "found again"),
+        ("--endpoint http://example.invalid", "Plain HTTP"),
+    ],
+)
+def test_what_oci_would_refuse_is_refused_here(dry_run, flags, said):
+    printed = dry_run(flags)
+    assert said in printed
+    assert "Request to" not in printed
+
+
+def test_all_that_is_missing_is_named_at_once(dry_run):
+    printed = dry_run("", where="--backend oci")
+    assert "Add --project OCID" in printed
+    assert "Add --staging oci://BUCKET@NAMESPACE" in printed
+    assert "mount only Object Storage" in dry_run("--staging s3://runs", where=f"--backend oci {PROJECT}")
+
+
+def test_a_notebook_session_has_its_own_project(dry_run, monkeypatch):
+    monkeypatch.setenv("PROJECT_OCID", "ocid1.datascienceproject.oc1.iad.session")
+    request = request_in(dry_run("", where="--backend oci --staging oci://runs@acme"))
+    assert request["jobRun"]["projectId"] == "ocid1.datascienceproject.oc1.iad.session"
+
+
+def test_an_unknown_shape_is_left_to_oci_with_a_hint(dry_run):
+    printed = " ".join(dry_run("--machine VM.GPU.A10.3").split())
+    assert re.search(r"VM.GPU.A10.3 is not in our table.*VM\.GPU\.A10\.[124]", printed)
+
+
+def test_a_secret_is_masked_and_said_to_be_readable(dry_run):
+    printed = " ".join(dry_run("--secret HUB_TOKEN").split())
+    assert "only as a job setting" in printed
+    assert "swordfish" not in printed
+
+
+def test_all_that_the_panel_offers_is_taken():
+    from jupyter_dtrain.backends.oci import shapes
+
+    for offer in OciBackend(OciOptions()).catalogue("worker"):
+        assert shapes.fill_in(Pool(machine=offer.machine)).accelerator == offer.accelerator
