@@ -2,33 +2,16 @@
 
 import logging
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
 
 from tests.standins.vertex import Vertex
 
-from .common import kernel, report, scratch, seconds
+from .clouds import return_time
+from .common import kernel, report, scratch
 
 WATCHED = 90  # seconds
-
-
-def return_time(submit: str) -> bool:
-    timed = (
-        "import time; t = time.perf_counter(); import google.cloud.aiplatform; print(time.perf_counter() - t)"
-    )
-    imports, cells = [], []
-    for _ in range(5):
-        imports.append(float(subprocess.check_output([sys.executable, "-c", timed])))
-        with kernel() as fresh:
-            fresh("%load_ext jupyter_dtrain\nimport numpy as np\ndata = np.arange(1000)")
-            cells.append(seconds(lambda: fresh(f"{submit}\nprint(data.sum())")))
-            fresh("%dtrain wait")
-    cell, imported = median(cells), median(imports)
-    figures = f"{cell:.2f} s = {cell / imported:.2f} × importing the SDK ({imported:.2f} s)"
-    return report("a kernel's first Vertex cell", figures, "≤ 0.5 ×", cell / imported <= 0.5)
 
 
 def log_reads(run, submit: str, vertex: Vertex) -> bool:
@@ -50,7 +33,10 @@ def main() -> int:
         submit = f"%%dtrain submit --backend vertex {where}"
         with kernel() as run:
             run("%load_ext jupyter_dtrain\nimport time, jupyter_dtrain as dtrain")
-            return [return_time(submit), log_reads(run, submit, vertex)].count(False)
+            return [
+                return_time("Vertex", "google.cloud.aiplatform", submit),
+                log_reads(run, submit, vertex),
+            ].count(False)
 
 
 if __name__ == "__main__":
