@@ -76,8 +76,10 @@ class Service(MountedService[Resource]):
         state, said = state_of(job), " ".join((job.get("lifecycleDetails") or "").split())[:500]
         link = f"https://cloud.oracle.com/data-science/job-runs/{job['id']}?region={self.api.identity.region}"
         status = functools.partial(Status, link=link, details=details_of(self._request, site.id, job))
+        if fault := self._fault_of_a_node(site, job):
+            return status(over=state.finished, error=fault)
         if state == State.FAILED and not agents_explained:
-            error = self._explain(site, job, said)
+            error = self._explain(job, said)
             return status(over=bool(error), error=error, activity="" if error else "asking OCI why it failed")
         stopped = job["lifecycleState"] in ("CANCELING", "CANCELED")
         if stopped and self._timed_out(job):
@@ -103,7 +105,7 @@ class Service(MountedService[Resource]):
         try:
             self.delete(site, request)
         except ApiError as error:
-            if not explain.refusal(error):
+            if self._track(site).memo.get("in_doubt") or not explain.refusal(error):
                 raise
         except storage.StorageError as error:
             if not error.lasting:
@@ -147,17 +149,29 @@ class Service(MountedService[Resource]):
             offered = [each["name"] for each in self.api.listed("list_job_shapes", self.compartment)]
         for name in names:
             if offered and name not in offered:
-                others = shapes.nearest(name, offered).strip() or f"It has {', '.join(dict.fromkeys(offered))}."
+                others = (
+                    shapes.nearest(name, offered).strip() or f"It has {', '.join(dict.fromkeys(offered))}."
+                )
                 raise Refused(f"OCI has no shape {name} in {self.api.identity.region}.\n{others}")
 
-    def _explain(self, site: Site, run: Resource, said: str) -> str:
+    def _fault_of_a_node(self, site: Site, run: Resource) -> str | None:
+        """Why one started no agent. The run is then stopped, since the others would wait, and be billed."""
+        memo, state = self._track(site).memo, state_of(run)
+        nodes = sum(each.get("replicas", 1) for each in requests.groups(self._request["job"]))
+        heard = {stream.name.split("-")[1] for stream in site.out.glob("events/*-*-*")}
+        if not memo.get("fault") and state in (State.RUNNING, State.FAILED) and len(heard) < nodes:
+            with contextlib.suppress(FileNotFoundError, storage.StorageError):
+                last_words = (self.staging(site, self._request).job / start.LAST_WORDS).read()
+                memo.remember(fault=fault_in([last_words.decode(errors="replace")]))
+        fault: str | None = memo.get("fault")
+        if fault and state == State.RUNNING:
+            self.stop(site)
+        return fault
+
+    def _explain(self, run: Resource, said: str) -> str:
         """Nothing, for as long as the log may yet tell more."""
         if run["lifecycleState"] == "DELETED":
             return "the job was deleted on OCI"
-        with contextlib.suppress(FileNotFoundError, storage.StorageError):
-            last_words = (self.staging(site, self._request).job / start.LAST_WORDS).read()
-            if fault := fault_in([last_words.decode(errors="replace")]):
-                return fault
         if known := explain.without_log(said):
             return known
         if not (run.get("logDetails") or {}).get("logId"):

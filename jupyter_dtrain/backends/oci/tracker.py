@@ -17,6 +17,7 @@ from ..mounted.memo import Memo
 from ..mounted.starting import script_of
 from . import start
 from .api import Api, ApiError, Resource
+from .explain import refusal
 from .options import ID_TAG
 from .request import ARTIFACT, groups
 
@@ -64,7 +65,13 @@ class Tracker:
             name = f"attachment; filename={ARTIFACT}.zip"
             self._api.call("create_job_artifact", found["id"], _artifact(), content_disposition=name)
         details = {**run, "compartmentId": job["compartmentId"], "jobId": found["id"]}
-        made = self._api.call("create_job_run", details, opc_retry_token=f"dtrain-run-{self._site.id}")
+        in_doubt = self.memo.get("in_doubt", False)
+        self.memo.remember(in_doubt=True)  # whether there is a run
+        try:
+            made = self._api.call("create_job_run", details, opc_retry_token=f"dtrain-run-{self._site.id}")
+        except ApiError as error:
+            self.memo.remember(in_doubt=in_doubt or not refusal(error))
+            raise
         self.memo.remember(run=made["id"], made_at=time.time())
 
     def find(self) -> Resource | None:
