@@ -38,7 +38,7 @@ def run_doctor(session: Session, command: Command) -> None:
         print(f"{'✗' if check.fix else '✓'} {check.subject:<{width}}  {check.finding}")
         for line in check.fix.splitlines():
             print(f"  {'':<{width}}  {line}")
-    if faults := [check.subject for check in checks if check.fix]:
+    if faults := list(dict.fromkeys(check.subject for check in checks if check.fix)):
         raise DTrainError(f"These need mending, as said above: {', '.join(faults)}.")
 
 

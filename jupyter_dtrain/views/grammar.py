@@ -181,7 +181,7 @@ VERBS = {
     "doctor": Verb(
         "",
         "Check what is installed and configured, and say how to mend what is not.",
-        WHERE,
+        WHERE | {name: SUBMIT_FLAGS[name] for name in ("data", "mount")},
         backend_flags=True,
     ),
 }
