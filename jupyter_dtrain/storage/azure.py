@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from azure.core import exceptions
 
 from .azure_access import Container, Lender
-from .errors import NoBucket, StorageError, Trouble
+from .errors import NoBucket, Trouble
 from .store import CONNECT_SECONDS, SILENCE_SECONDS, Store
 
 logging.getLogger("azure").addHandler(logging.NullHandler())  # else it prints each error that it raises
@@ -142,12 +142,9 @@ def _asking(container: Container, client: Any, request: Callable[[Any], T]) -> T
             raise _Anonymous(str(error)) from error  # a private container may deny that it exists
         if code in _MISSING:
             raise FileNotFoundError(code) from error
+        # Else its text would end in the request's id and the whole XML of the reply.
+        error.args, error.response = (re.sub(r"\n(RequestId|Time):.*", "", error.message),), None
         raise
     except exceptions.AzureError as error:
-        if "base64" in str(error).lower() or "padding" in str(error):
-            raise StorageError(
-                f"The key for {container.account} is no account key. Check AZURE_STORAGE_KEY, or the "
-                "connection string."
-            ) from None
         error.args = (re.sub(r"sig=[^&\s]+", "sig=…", str(error)),)  # it may quote the URL
         raise

@@ -63,7 +63,13 @@ class Container:
         return (given or usual).replace("{account}", self.account).rstrip("/")
 
     def key(self) -> str | None:
-        return self._own_settings().get("accountkey")
+        key = self._own_settings().get("accountkey")
+        if key and (len(key) % 4 or not re.fullmatch(r"[A-Za-z0-9+/]+={0,2}", key)):
+            raise StorageError(
+                f"The key for {self.account} is cut short, or is no account key. Check AZURE_STORAGE_KEY, "
+                "or the connection string."
+            )
+        return key
 
     def signature(self) -> str | None:
         return self._own_settings().get("sharedaccesssignature")

@@ -1,4 +1,4 @@
-"""The calls to Azure. Only this module imports its SDK, and azure.ai.ml only when a call needs it."""
+"""The calls to Azure. azure.ai.ml takes seconds to import, so it is loaded only when a call needs it."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from azure.mgmt.core import ARMPipelineClient
 from ...errors import DTrainError, Refused
 from ..ray.options import is_loopback
 from . import explain
+from .entities import command_job, outside_git
 from .options import Scope
 
 Resource = dict[str, Any]  # as the REST API has it
@@ -31,7 +32,7 @@ _CLOUDS = {  # by the values of AZUREML_CURRENT_CLOUD
     "AzureChinaCloud": "https://management.chinacloudapi.cn",
     "AzureUSGovernment": "https://management.usgovcloudapi.net",
 }
-_VERSION = "2024-10-01"
+_VERSION, _SECRETS_VERSION = "2024-10-01", "2024-10-01-preview"
 _PATIENCE = {"retry_total": 2, "connection_timeout": 10, "read_timeout": 60}
 
 logging.getLogger("azure").addHandler(logging.NullHandler())
@@ -106,9 +107,15 @@ class Api:
         path = f"/subscriptions/{self.scope.subscription}/providers/Microsoft.Storage/storageAccounts"
         return [each["name"] for each in self._pages(path, {"api-version": "2023-05-01"})]
 
+    def secret_of(self, datastore: str) -> Resource:
+        """In place of an account's key, Azure gives a signature that lasts an hour."""
+        url = f"{self._address}{self.scope.path}/datastores/{datastore}/listSecrets"
+        wanted = {"expirableSecret": True, "expireAfterHours": 1}
+        return self._send(HttpRequest("POST", url, params={"api-version": _SECRETS_VERSION}, json=wanted))
+
     def create_job(self, job: Mapping[str, Any]) -> None:
-        with self.sdk() as client, _outside_git():
-            client.jobs.create_or_update(_command_job(job))
+        with self.sdk() as client, outside_git():
+            client.jobs.create_or_update(command_job(job))
 
     def run_details(self, name: str) -> Resource:
         """Why a job waits or has failed. The SDK has no public call for it."""
@@ -136,6 +143,9 @@ class Api:
             )
         else:
             request = HttpRequest("GET", url)
+        return self._send(request)
+
+    def _send(self, request: HttpRequest) -> Resource:
         with self._explaining():
             reply = self._arm_client.send_request(request)
             reply.raise_for_status()
@@ -201,38 +211,3 @@ class Api:
             }
         names = (self.scope.subscription, self.scope.group, self.scope.workspace)
         return MLClient(self._credential, *names, enable_telemetry=False, show_progress=False, **cloud)
-
-
-@contextlib.contextmanager
-def _outside_git() -> Iterator[None]:
-    """The SDK asks git for the working folder's remote, branch and commit, and adds them to the job."""
-    before = os.environ.get("GIT_DIR")
-    os.environ["GIT_DIR"] = os.devnull
-    try:
-        yield
-    finally:
-        del os.environ["GIT_DIR"]
-        os.environ.update({"GIT_DIR": before} if before else {})
-
-
-def _command_job(job: Mapping[str, Any]) -> Any:
-    from azure.ai.ml import Input, Output, PyTorchDistribution, command, entities
-
-    def identity(type: str, **which: str) -> Any:
-        return (
-            entities.ManagedIdentityConfiguration(**which)
-            if type == "managed"
-            else entities.UserIdentityConfiguration()
-        )
-
-    makers: dict[str, Any] = {
-        "environment": entities.Environment,
-        "inputs": lambda **each: {name: Input(**fields) for name, fields in each.items()},
-        "outputs": lambda **each: {name: Output(**fields) for name, fields in each.items()},
-        "distribution": lambda type, **fields: PyTorchDistribution(**fields),
-        "identity": identity,
-    }
-    fields = {key: makers[key](**value) if key in makers else value for key, value in job.items()}
-    for group in ("resources", "queue_settings", "limits"):
-        fields |= fields.pop(group, {})
-    return command(**fields)  # the SDK does not send an entities.CommandJob

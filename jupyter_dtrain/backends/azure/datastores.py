@@ -63,15 +63,14 @@ class Datastores:
         try:
             if not ((found := self.find(container)) and _has_secret(found)):
                 return None
-            with self._api.sdk() as client:
-                secret = client.datastores.get(found["name"], include_secrets=True).credentials
+            secret = self._api.secret_of(found["name"])
         except ApiError as error:
             if error.status in (403, 404):
                 return None
             raise storage.StorageError(str(error), lasting=False) from None
-        if key := getattr(secret, "account_key", None):
+        if key := secret.get("key"):
             return {"account_name": container.account, "account_key": key}
-        return getattr(secret, "sas_token", None)
+        return secret.get("sasToken")
 
     def problem_with(self, container: Container) -> str | None:
         if container.kind == "share" and not (self.find(container) or container.key()):

@@ -16,6 +16,7 @@ import pytest
 from jupyter_dtrain.backends.azure import AzureBackend, explain, start
 from jupyter_dtrain.backends.azure.options import AzureOptions, Scope
 from jupyter_dtrain.spec import JobSpec, Pool
+from jupyter_dtrain.storage import StorageError
 from jupyter_dtrain.storage.azure_access import Container
 from jupyter_dtrain.views.cli import main
 from tests.support.jobs import write
@@ -154,11 +155,14 @@ def test_what_azure_cannot_do_is_refused(dry_run, words, said):
 
 
 def test_a_key_goes_only_to_its_own_account(monkeypatch):
-    settings = "AccountName=mine;AccountKey=a2V5==;EndpointSuffix=core.usgovcloudapi.net"
+    settings = "AccountName=mine;AccountKey=bXlrZXk=;EndpointSuffix=core.usgovcloudapi.net"
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", settings)
     own, other = Container.of("azfile://nfs/a"), Container.of("az://sets@theirs.dfs.core.windows.net/a")
-    assert (own.key(), own.endpoint) == ("a2V5==", "https://mine.file.core.usgovcloudapi.net")
+    assert (own.key(), own.endpoint) == ("bXlrZXk=", "https://mine.file.core.usgovcloudapi.net")
     assert (other.key(), other.endpoint) == (None, "https://theirs.blob.core.windows.net")
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", "AccountName=mine;AccountKey=bXlrZXk")
+    with pytest.raises(StorageError, match="The key for mine is cut short"):
+        own.key()
 
 
 def test_a_node_finds_data_in_the_mount_of_its_own_store():
