@@ -117,6 +117,7 @@ class Objects:
             raise ApiError(412, "IfMatchFailed", "The If-Match header does not match the entity tag.")
         checksum = self._checksums.get(etag) or _md5(data)
         headers = {"ETag": etag, "Last-Modified": formatdate(stat.st_mtime, usegmt=True)}
+        headers |= {"Accept-Ranges": "bytes", "storage-tier": "Standard", "version-id": etag}
         headers |= self._metadata.get(etag, {})
         headers["opc-multipart-md5" if "-" in checksum else "Content-MD5"] = checksum
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", call.headers.get("range", ""))):
