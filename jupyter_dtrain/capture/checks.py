@@ -27,6 +27,7 @@ WATCHED_KINDS = {*_KNOWS_ITS_PROCESS, *_NEEDS_STRATEGY, _DASK_CLIENT}
 _ASKS_FOR_RANK = re.compile(
     r"jupyter_dtrain\.(rank|local_rank|world_size|is_primary)|torch\.distributed\.get_(rank|world_size)"
     r"|jax\.process_(index|count)|(LOCAL_)?RANK|WORLD_SIZE"
+    r"|Get_(rank|size)|horovod\.[\w.]+\.(local_|cross_)?(rank|size)"
 )
 _READS_ENVIRONMENT = re.compile(r"(os\.)?(environ|getenv)")
 _ASKS_FOR_DEVICE = re.compile(r"jupyter_dtrain\.device|torch\..*(is_available|device_count)")
@@ -132,6 +133,8 @@ def _asked_for(name: str, history: History, namespace: Mapping[str, Any], seen: 
         node = pending.pop()
         if isinstance(node, ast.Call):
             found.add(history.resolve(dotted_name(node.func) or "", namespace))
+        if isinstance(node, ast.Attribute) and node.attr in ("Get_rank", "Get_size"):  # a communicator's
+            found.add(node.attr)
         if isinstance(node, ast.Call | ast.Subscript) and _READS_ENVIRONMENT.match(ast.unparse(node)):
             found.update(str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
         elif isinstance(node, ast.Name):

@@ -219,6 +219,8 @@ class Agent:
         self._wait_unless_stopped(lambda: self._empty)  # other nodes' ranks may still need the daemon
         world.release()
         self._wait(world.has_ended, _ENGINE_GRACE)
+        if failure := world.failure():
+            self._fail(**failure)
 
     def _stop_engine(self) -> None:
         if self._engine:

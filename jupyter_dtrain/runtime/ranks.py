@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,20 @@ from .events import EventWriter
 from .inbox import Inbox
 from .launch import FINISHED
 from .masking import Masker
-from .processes import Processes, send_signal
+from .processes import Processes, in_background, send_signal
 from .workspace import Workspace
+
+ENDED_BY_MPI = "MPI ended the job, as it does when a rank aborts, or leaves without finalising"
 
 
 @dataclass(frozen=True)
 class Ticket:
     """What admits a rank to a group that a launcher has formed."""
 
-    env: Mapping[str, str] = field(default_factory=dict)
-    descriptors: Sequence[int] = ()
-    hand_back: Callable[[], None] = lambda: None  # once the rank has succeeded
+    env: Mapping[str, str]
+    descriptors: Sequence[int]
+    hand_back: Callable[[], None]  # once the rank has succeeded
+    void: threading.Event  # the launcher has done with the rank, and takes it for dead
 
 
 class Ranks:
@@ -44,7 +48,8 @@ class Ranks:
         self._inbox = Inbox(processes.scratch / "channel", self._receive)
         self.channel = {CHANNEL_VARIABLE: str(self._inbox.path)}  # for every process that may report
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._tickets: dict[int, Ticket] = {}
+        self._tickets: Mapping[int, Ticket] = {}
+        self._expelled: set[int] = set()
         self._failed: set[int] = set()
         self._stopping = False
         self._memory_kills = machine.out_of_memory_kills()
@@ -57,16 +62,17 @@ class Ranks:
         results: Path,
         tickets: Mapping[int, Ticket],
     ) -> None:
+        self._tickets = tickets
         for seat in seats:
             paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
             command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
-            ticket = self._tickets[seat.rank] = tickets.get(seat.rank, Ticket())
-            own = {**env, **ticket.env, **frameworks.variables(seat)}
+            ticket = tickets.get(seat.rank)
+            own = {**env, **(ticket.env if ticket else {}), **frameworks.variables(seat)}
             process = self._running[seat.rank] = self._processes.start(
-                command, self._workspace.cwd, own, seat.rank, ticket.descriptors
+                command, self._workspace.cwd, own, seat.rank, ticket.descriptors if ticket else ()
             )
-            for descriptor in ticket.descriptors:
-                os.close(descriptor)
+            if ticket:
+                in_background(self._hold_to, ticket, seat.rank, process)
             self._events.write("rank", rank=seat.rank, state="running", pid=process.pid)
 
     def all_ended(self) -> bool:
@@ -75,7 +81,7 @@ class Ranks:
                 del self._running[rank]
                 state = self._judge(rank, process.returncode)
                 self._events.write("rank", rank=rank, state=state)
-                if state == "succeeded":
+                if state == "succeeded" and self._tickets:
                     self._tickets[rank].hand_back()
         return not self._running
 
@@ -93,10 +99,22 @@ class Ranks:
     def close(self) -> None:
         self._inbox.close()
 
+    def _hold_to(self, ticket: Ticket, rank: int, process: subprocess.Popen[bytes]) -> None:
+        """MPICH's abort returns to its caller, and counts on the launcher to end it."""
+        for descriptor in ticket.descriptors:
+            os.close(descriptor)
+        ticket.void.wait()
+        if process.returncode is None and not self._stopping and rank not in self._failed:
+            self._expelled.add(rank)
+            send_signal(process, signal.SIGTERM)
+
     def _judge(self, rank: int, code: int) -> str:
         if rank in self._failed:
             return "failed"
         if self._stopping:
+            return "stopped"
+        if rank in self._expelled and code in (0, -signal.SIGTERM):  # Hydra itself may still exit with 0
+            self._on_failure(summary=ENDED_BY_MPI, hint="The log may say which.", echo=True)
             return "stopped"
         if code == 0:
             return "succeeded"
@@ -111,7 +129,8 @@ class Ranks:
             return "succeeded"
         out_of_memory = machine.out_of_memory_kills() > self._memory_kills
         describer = Describer(self._bundle, self._workspace.root, self._masker)
-        self._on_failure(rank=rank, **describer.death(rank, code, crash, out_of_memory))
+        echo = bool(self._tickets) and code > 0  # this is how MPI ends a rank whose peer has gone
+        self._on_failure(rank=rank, echo=echo, **describer.death(rank, code, crash, out_of_memory))
         return "failed"
 
     def _receive(self, message: dict[str, Any]) -> None:

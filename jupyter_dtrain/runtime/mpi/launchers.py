@@ -84,6 +84,8 @@ class Hydra(Launcher):
     def settings(self, site: Site, env: Mapping[str, str]) -> dict[str, str]:
         interface = {"FI_TCP_IFACE": site.interface, "FI_SOCKETS_IFACE": site.interface}
         values = {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": site.address, **interface}
+        if not site.address.startswith("127.") and not os.path.exists("/dev/infiniband"):
+            values["UCX_NET_DEVICES"] = site.interface  # it would try each, loopback and bridges too
         return {name: value for name, value in values.items() if value}
 
 

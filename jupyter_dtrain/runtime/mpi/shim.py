@@ -15,8 +15,8 @@ def main(address: str, role: str, *arguments: str) -> int:
         agent.connect(address)
         line = os.environ.get(LINE_VARIABLE)
         socket.send_fds(agent, [b"\n"], [int(line)] if line else [])
-        agent.sendall(json.dumps({"role": role, "arguments": arguments, "env": dict(os.environ)}).encode())
-        agent.shutdown(socket.SHUT_WR)
+        said = {"role": role, "arguments": arguments, "env": dict(os.environ)}
+        agent.sendall(json.dumps(said).encode() + b"\n")
         return 0 if agent.recv(1) else 1  # the answer means success
 
 

@@ -11,6 +11,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from ..link import Link
 from ..network import interface_of
 from ..post import Post
 from ..processes import Processes, in_background
-from ..ranks import Ticket
+from ..ranks import ENDED_BY_MPI, Ticket
 from . import shim
 from .launchers import REMOTE_SHELL, Launcher, Site, node_of
 
@@ -77,17 +78,16 @@ class World:
         return self.tickets.keys() == set(self._launch.ranks_of(self._post.node))
 
     def failure(self) -> dict[str, Any] | None:
-        """Once. It is an echo if ranks have run, since the launcher also ends when one of them aborts."""
+        """Once. If ranks have run it is an echo, and only mpiexec's counts: its daemons end with it."""
         code = self._process.returncode if self._process else None
-        if code is None or self._failure_told or (code == 0 and self.has_all_tickets()):
+        ran, node = self.has_all_tickets(), self._post.node
+        if code is None or self._failure_told or (ran and (code == 0 or node)):
             return None
         self._failure_told = True
-        who = f"MPI's daemon on node {self._post.node}" if self._post.node else self._launcher.path
-        return {
-            "summary": f"{who} exited with code {code}",
-            "hint": "What it printed is in the log.",
-            "echo": self.has_all_tickets(),
-        }
+        who = f"MPI's daemon on node {node}" if node else self._launcher.path
+        fate = f"{who} exited with code {code}"
+        summary = f"{ENDED_BY_MPI}: {fate}" if ran else fate
+        return {"summary": summary, "hint": "What it printed is in the log.", "echo": ran}
 
     def release(self) -> None:
         """Once all ranks have succeeded. Hydra waits for its remote shells."""
@@ -127,7 +127,7 @@ class World:
         self._held.append(connection)
         descriptors = socket.recv_fds(connection, 1, 1)[1]
         with connection.makefile("rb") as stream:
-            said = json.load(stream)
+            said = json.loads(stream.readline())
         if said["role"] == "shell":
             host, *words = said["arguments"]
             self._link.send("daemon", node=node_of(host), command=" ".join(words))
@@ -138,9 +138,14 @@ class World:
             if self._env.get(name) != value and name not in _OF_THE_SHIM
         }
         added.update(self._settings)  # Open MPI has put node 0's in their place
-        added.update({shim.LINE_VARIABLE: str(descriptor) for descriptor in descriptors})
+        if descriptors:
+            added[shim.LINE_VARIABLE] = str(descriptors[0])
         rank = int(added.get("OMPI_COMM_WORLD_RANK") or added["PMI_RANK"])
-        self.tickets[rank] = Ticket(added, descriptors, functools.partial(_release, connection))
+        ticket = Ticket(added, descriptors, functools.partial(_release, connection), threading.Event())
+        self.tickets[rank] = ticket
+        with contextlib.suppress(OSError):
+            connection.recv(1)  # returns when the shim is gone
+        ticket.void.set()
 
 
 def _release(connection: socket.socket) -> None:
