@@ -33,8 +33,8 @@ def main() -> int:
         os.environ.update(azure.variables, OCI_CLI_CONFIG_FILE=str(oci.identity.config_file))
         on_oci = f"--project {oci.project} --endpoint {oci.endpoint} --staging {oci.uri}"
         on_azure = (
-            f"--subscription {azure.subscription} --resource-group {azure.group} --workspace {azure.workspace} "
-            f"--endpoint {azure.endpoint} --token-file {azure.token_file}"
+            f"--subscription {azure.subscription} --resource-group {azure.group} "
+            f"--workspace {azure.workspace} --endpoint {azure.endpoint} --token-file {azure.token_file}"
         )
         return [
             return_time("OCI", "oci.data_science", f"%%dtrain submit --poll 0.5 --backend oci {on_oci}"),
