@@ -14,7 +14,7 @@ from ... import storage
 from ...errors import DTrainError, Refused
 from ...snapshot import State
 from ...storage.azure_access import Container, Lender
-from ..base import Request, Site, Status
+from ..base import Request, Say, Site, Status
 from ..mounted import starting
 from ..mounted.memo import Memo
 from ..mounted.service import MountedService, staged_record
@@ -49,6 +49,16 @@ class Service(MountedService[Resource]):
         self.api, self.datastores, self.clusters = api, Datastores(api), Clusters(api, poll)
         self._poll, self._news, self._news_at = poll, "", time.monotonic()
         Lender.borrow = self.datastores.borrow
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        """A refused job's uploads would be billed. What can't be removed now is left to `delete`."""
+        try:
+            super().submit(site, request, secrets, say)
+        except Refused:
+            if site.private.exists():
+                with contextlib.suppress(DTrainError):
+                    self.staging(site, request).remove()
+            raise
 
     def check_access(self, request: Request) -> None:
         job = request["job"]
