@@ -32,11 +32,11 @@ class Workspace:
         versioned = "api-version" in call.query or call.path.startswith("/history")
         require(versioned, "The api-version query parameter is required.", "MissingApiVersionParameter")
         for what, given, known, code in [
-            ("subscription", subscription, azure.subscription, "SubscriptionNotFound"),
-            ("resource group", group, azure.group, "ResourceGroupNotFound"),
-            ("resource", workspace, azure.workspace, "ResourceNotFound"),
+            ("The subscription '{}'", subscription, azure.subscription, "SubscriptionNotFound"),
+            ("Resource group '{}'", group, azure.group, "ResourceGroupNotFound"),
+            (f"The Resource '{PROVIDER}/workspaces/{{}}'", workspace, azure.workspace, "ResourceNotFound"),
         ]:
-            require((given or known).lower() == known, f"The {what} '{given}' could not be found.", code, 404)
+            require((given or known).lower() == known, what.format(given) + " was not found.", code, 404)
         denied = f"The client does not have authorization to perform {call.method} over {call.path}."
         require(call.method == "GET" or claims["role"] != "Reader", denied, "AuthorizationFailed", 403)
         route = self._in_workspace if workspace else self._in_subscription
