@@ -35,9 +35,13 @@ def test_all_ranks_see_a_set_in_the_same_order():
     assert len({job.logs(rank) for rank in range(4)}) == 1
 
 
-def test_a_variable_that_names_this_machines_credentials_stays_behind(monkeypatch):
-    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/keys/mine.json")
-    assert "$GOOGLE_APPLICATION_CREDENTIALS (describes this machine" in submit("pass", dry_run=True)
+@pytest.mark.parametrize(
+    "name",
+    ["GOOGLE_APPLICATION_CREDENTIALS", "AZURE_CONFIG_DIR", "OCI_CLI_CONFIG_FILE", "REQUESTS_CA_BUNDLE"],
+)
+def test_a_variable_that_names_this_machines_credentials_stays_behind(monkeypatch, name):
+    monkeypatch.setenv(name, "/keys/mine.json")
+    assert f"${name} (describes this machine" in submit("pass", dry_run=True)
 
 
 def test_arguments_stay_text():
