@@ -125,7 +125,7 @@ class Service(MountedService[Resource]):
             return {"record": record, "state": state_of(run), **times}
 
         with _refusing():
-            order = {"sort_by": "timeAccepted", "sort_order": "DESC"}
+            order = {"sort_by": "timeCreated", "sort_order": "DESC"}
             listed = self.api.listed("list_job_runs", self.compartment, **order)
             searched = filter(id_of, itertools.islice(listed, _MOST_SEARCHED))
             runs = list(itertools.islice(searched, _RECENT))

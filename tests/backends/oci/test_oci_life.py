@@ -150,6 +150,12 @@ def test_a_lost_node_fails_the_job(run, oracle):
     assert "node 1" in error or "137" in error, error
 
 
+def test_a_node_that_cannot_start_says_why_without_a_log(run, oracle):
+    error = failure_of(run("pass", nodes=2, python="/no-such-python"))
+    assert "could not run /no-such-python" in error and "--python" in error, error
+    assert states(oracle) in (["FAILED"], ["CANCELED"])
+
+
 def test_a_late_log_explains_a_node_that_never_started(run, oracle, base_image):
     oracle.faults.log_delay = 2
     error = failure_of(run("pass", log_group=oracle.log_group, image=base_image, python="/no-such-python"))
