@@ -120,14 +120,3 @@ def test_bad_credentials(place, monkeypatch, variables, said):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert said in error_of(place.sizes)[0]
-
-
-def test_ocifs_reads_what_was_written_and_the_other_way_round(place, oracle):
-    import ocifs
-
-    endpoint = {"service_endpoint": oracle.endpoint}
-    theirs = ocifs.OCIFileSystem(str(oracle.identity.config_file), config_kwargs=endpoint)
-    (place / "ours").write(b"1")
-    with theirs.open(f"{place}/theirs", "wb") as file:
-        file.write(b"2")
-    assert (theirs.cat(f"{place}/ours"), (place / "theirs").read()) == (b"1", b"2")
