@@ -126,15 +126,13 @@ def test_a_refusal_names_its_cause_and_no_secret(azure, service, scheme, place, 
             monkeypatch.setenv(f"AZURE_STORAGE_{name}", value)
         with pytest.raises(StorageError) as caught:
             place.write(b"1")
-        assert caught.value.lasting
+        assert caught.value.lasting != ("have expired" in str(caught.value))  # those may be renewed
         assert not any(value[-20:] in str(caught.value) for value in variables.values())
         return str(caught.value)
 
     assert "Check the key" in refusal(KEY=base64.b64encode(b"another account's key").decode())
     assert "AZURE_STORAGE_KEY" in refusal(KEY="this is not base64")
-    assert "AZURE_STORAGE_SAS_TOKEN" in refusal(
-        SAS_TOKEN=service.sign(azure.account, folder.name, seconds=-1)
-    )
+    assert "have expired" in refusal(SAS_TOKEN=service.sign(azure.account, folder.name, seconds=-1))
     assert folder.name in refusal(SAS_TOKEN=service.sign(azure.account, folder.name, permissions="rl"))
     assert contents(folder) == {}
 
