@@ -12,6 +12,10 @@ from . import schemes
 from .errors import StorageError
 
 SERVICES = {"az": "blob", "azfile": "file"}  # by scheme
+_NATIONAL_SUFFIXES = {  # by the values of AZUREML_CURRENT_CLOUD
+    "AzureChinaCloud": "core.chinacloudapi.cn",
+    "AzureUSGovernment": "core.usgovcloudapi.net",
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ class Container:
     @property
     def endpoint(self) -> str:
         service, own = SERVICES[self.scheme], self._own_settings()
-        usual = f"https://{{account}}.{service}.{own.get('endpointsuffix', 'core.windows.net')}"
+        # The same name may be a stranger's in another cloud, and would be sent our signature.
+        suffix = _NATIONAL_SUFFIXES.get(_variable("AZUREML_CURRENT_CLOUD"), "core.windows.net")
+        usual = f"https://{{account}}.{service}.{own.get('endpointsuffix', suffix)}"
         given = os.environ.get(f"AZURE_STORAGE_{service.upper()}_ENDPOINT") or own.get(f"{service}endpoint")
         return (given or usual).replace("{account}", self.account).rstrip("/")
 

@@ -165,6 +165,19 @@ def test_a_key_goes_only_to_its_own_account(monkeypatch):
         own.key()
 
 
+@pytest.mark.parametrize(
+    ("cloud", "suffix"),
+    [
+        ("AzureCloud", "core.windows.net"),
+        ("AzureChinaCloud", "core.chinacloudapi.cn"),
+        ("AzureUSGovernment", "core.usgovcloudapi.net"),
+    ],
+)
+def test_a_store_is_in_the_workspaces_cloud(monkeypatch, cloud, suffix):
+    monkeypatch.setenv("AZUREML_CURRENT_CLOUD", cloud)
+    assert Container.of("az://sets@mine").endpoint == f"https://mine.blob.{suffix}"
+
+
 def test_a_node_finds_data_in_the_mount_of_its_own_store():
     stores = {"/az/sets@acct": "/mnt/0", "/az/sets@acct2": "/mnt/1"}
     origins = ["/az/sets@acct2/a b/c", "/az/sets@acct", "s3://sets/a"]
