@@ -21,7 +21,7 @@ from . import explain, shapes, start
 from . import request as requests
 from .api import Api, ApiError, Resource
 from .details import details_of
-from .options import STAGING_TAG, OciOptions
+from .options import STAGING_TAG, URI, OciOptions
 from .tracker import Tracker, id_of, moment, state_of
 
 _POLLS_FOR_LOG = 18  # 90 s by default, which is how late its records may be
@@ -116,11 +116,13 @@ class Service(MountedService[Resource]):
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         def described(run: Resource) -> dict[str, Any] | None:
-            folder = f"{run['freeformTags'].get(STAGING_TAG)}/dtrain/jobs/{id_of(run)}"
-            if not (record := staged_record(folder, id_of(run) or "")):
+            staging, its_id = run["freeformTags"].get(STAGING_TAG) or "", id_of(run) or ""
+            if not URI.fullmatch(staging):  # a tag must not make us sign in to another cloud
+                return None
+            if not (record := staged_record(f"{staging}/dtrain/jobs/{its_id}", its_id)):
                 return None
             known = {"compartment": run["compartmentId"], "job": run["jobId"], "run": run["id"]}
-            record["request"] |= {"_login": self._options.login(), "_known": known}
+            record["request"] |= {"_login": self._options.login(), "_staging": staging, "_known": known}
             times = {"started_at": moment(run, "timeStarted"), "ended_at": moment(run, "timeFinished")}
             return {"record": record, "state": state_of(run), **times}
 

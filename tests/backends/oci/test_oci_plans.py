@@ -10,6 +10,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -183,3 +184,22 @@ def test_all_that_the_panel_offers_is_taken():
 
     for offer in OciBackend(OciOptions()).catalogue("worker"):
         assert shapes.fill_in(Pool(machine=offer.machine)).accelerator == offer.accelerator
+
+
+def test_another_machines_job_cannot_choose_the_store(monkeypatch):
+    from jupyter_dtrain.backends.oci import service
+
+    def run(job_id, staging):
+        tags = {"dtrain-id": job_id, "dtrain-staging": staging}
+        return {"id": "run", "jobId": "job", "compartmentId": "ours", "freeformTags": tags}
+
+    def staged_record(folder, job_id):
+        opened.append(folder)
+        return {"id": job_id, "request": {"_staging": "s3://theirs"}}
+
+    opened, runs = [], [run("a", "s3://theirs"), run("b", "oci://runs@acme")]
+    monkeypatch.setattr(service, "staged_record", staged_record)
+    monkeypatch.setattr(service, "Api", lambda *_: SimpleNamespace(listed=lambda *_, **order: runs))
+    (found,) = service.Service(OciOptions(compartment="ours"), None).discover(None)
+    assert opened == ["oci://runs@acme/dtrain/jobs/b"]
+    assert found["record"]["request"]["_staging"] == "oci://runs@acme"
