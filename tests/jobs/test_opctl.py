@@ -9,6 +9,7 @@ from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.jobs.order import make_order
 from jupyter_dtrain.jobs.programs import program_of_spec
 from jupyter_dtrain.spec.layers import Layer
+from jupyter_dtrain.spec.opctl import JobFile
 from tests.support.jobs import command, write
 from tests.support.notebooks import EXAMPLES, papermill
 
@@ -329,3 +330,8 @@ def test_the_example(on_oci):
     assert "Tried 8 settings" in printed
     assert float(re.search(r"held-out digits: ([\d.]+)%", printed)[1]) >= 93
     assert Path("forest/forest.joblib").exists()
+
+
+def test_without_a_work_folder_no_variable_names_one(project):
+    path = write(project / "bare.yaml", JOB.replace("oci://work@acme/sums/1", ""))
+    assert "OCI__WORK_DIR" not in JobFile(path, {}).settings([])[0]["env"]

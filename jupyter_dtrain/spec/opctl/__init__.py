@@ -84,7 +84,7 @@ class JobFile:
         if backend == "oci":
             flags |= {**self._place, **self._shape, **syncing, "staging": self._work_dir}
             flags["image"] = self._image_uri(problems)
-            env["OCI__WORK_DIR"] = work_dir
+            env |= {"OCI__WORK_DIR": work_dir} if work_dir else {}
             servers |= {key: self._given.get(key, value) for key, value in self._shape.items()}
             servers |= {key: self._given[key] for key in self._given.keys() & {"machine", "accelerator"}}
             if syncing and not (syncing["sync-to"] or self._given.get("sync_to")):
