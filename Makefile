@@ -25,7 +25,7 @@ model: $(VENV)/dev.installed
 	-$(BIN)/python -c 'import huggingface_hub as hub; hub.snapshot_download("$(MODEL)", allow_patterns=["*.json", "*.txt", "*.safetensors"])'
 
 test: model $(NODE_MODULES)
-	$(BIN)/pytest --numprocesses auto
+	scripts/loopback-only $(BIN)/pytest --numprocesses auto
 
 # On a real service, with the flags of [profiles.live-BACKEND] in dtrain.toml. It costs money.
 test-live: $(VENV)/dev.installed

@@ -121,6 +121,7 @@ class Backend(ABC, Generic[OptionsT]):
     seconds_to_save: ClassVar[float] = 5  # that a stopped node has for its files
     engine: ClassVar[str | None] = None  # the framework whose cluster it is
     audience: ClassVar[tuple[str, ...]] = ()  # the options that say which server gets a credential
+    brings_mpi: ClassVar[bool] = False  # in its default image
     keeps_clusters: ClassVar[bool] = False  # so it has the methods of the verb `cluster`
 
     OPTIONAL = (

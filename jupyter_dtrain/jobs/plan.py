@@ -95,10 +95,13 @@ def make_plan(
     hosted = framework == order.backend.engine
     if not hosted:
         add_engine(requirements, framework, python)
-    if framework == "mpi" and not (spec.setup or requirements.lines):  # either may bring one
-        check_launcher(python, variables.env)
     layout = order.backend.layout(order.pools, framework)
     nodes, notes = layout.nodes, [*order.notes, *layout.notes]
+    if framework == "mpi" and not (spec.setup or requirements.lines):  # either may bring a launcher
+        check_launcher(python, variables.env)
+        is_chosen = python.is_users or spec.dockerfile or any(pool.image for pool in order.pools)
+        if order.backend.remote and not (is_chosen or order.backend.brings_mpi):
+            notes.append("The nodes need mpiexec, and may not have it. An --image or --setup can bring it.")
     if framework in ENGINES:
         nodes = _engine_nodes(nodes[:1] if hosted else nodes, order.pools)
     if spawns or framework == "tensorflow":

@@ -221,3 +221,8 @@ def test_a_clouds_nodes_form_an_engines_cluster(cloud, engine):
     printed = sorted(line for line in job.logs().splitlines() if "working on" in line)
     assert printed == [f"[node {node}] working on {node}" for node in (0, 1)]
     assert sorted(job.artifacts()) == ["part-0", "part-1"]
+
+
+def test_a_clouds_nodes_form_one_mpi_world(cloud):
+    code = "from mpi4py import MPI\ntotal = MPI.COMM_WORLD.allreduce(dtrain.rank() + 1)"
+    assert submit(code, nodes=2, pull="total", **cloud.flags).result("total") == 3

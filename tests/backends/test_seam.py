@@ -154,3 +154,11 @@ def test_a_flag_that_two_backends_have_is_read_as_the_chosen_one_reads_it(projec
         assert "local backend ignored --address" in submit("pass", address=address, dry_run=True)
     with pytest.raises(dtrain.DTrainError, match="that is a dashboard"):
         submit("pass", backend="dask", address="http://head:8265")
+
+
+def test_an_mpi_job_is_told_that_its_nodes_may_lack_a_launcher(vertex):
+    def plan(**flags):
+        return submit("pass", framework="mpi", dry_run=True, **vertex.flags, **flags)
+
+    assert "The nodes need mpiexec" in plan()
+    assert "mpiexec" not in plan(image="example.invalid/with-mpi:1")

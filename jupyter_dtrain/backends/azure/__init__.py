@@ -23,6 +23,7 @@ class AzureBackend(Backend[AzureOptions]):
     stops_by_itself = True
     seconds_to_save = 600
     keeps_clusters = True
+    brings_mpi = True
 
     @property
     def poll_seconds(self) -> float:  # type: ignore[override]

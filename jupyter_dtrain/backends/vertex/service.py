@@ -88,12 +88,15 @@ class Service(MountedService[Resource]):
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         def described(job: Resource) -> dict[str, Any] | None:
-            folder = job["jobSpec"].get("baseOutputDirectory", {}).get("outputUriPrefix", "")
-            if not (
-                record := staged_record(folder.removesuffix("/aip"), job.get("labels", {}).get(ID_LABEL))
-            ):
+            its_id = job.get("labels", {}).get(ID_LABEL)
+            output = job["jobSpec"].get("baseOutputDirectory", {}).get("outputUriPrefix", "")
+            staging = output.removesuffix(f"/dtrain/jobs/{its_id}/aip")
+            if not staging.startswith("gs://"):  # another's job must not make us sign in to another cloud
                 return None
-            record["request"] |= {"parent": self.api.parent, "_credentials": None, "_name": job["name"]}
+            if not (record := staged_record(f"{staging}/dtrain/jobs/{its_id}", its_id)):
+                return None
+            ours = {"parent": self.api.parent, "_credentials": None, "_staging": staging}
+            record["request"] |= {**ours, "_name": job["name"]}
             times = {"started_at": moment(job, "startTime"), "ended_at": moment(job, "endTime")}
             return {"record": record, "state": state_of(job), **times}
 

@@ -7,6 +7,7 @@ import time
 import pytest
 
 import jupyter_dtrain as dtrain
+from jupyter_dtrain import storage
 from jupyter_dtrain.card import render_html
 from tests.support.jobs import Gate, command, failure_of, kill_follower, submit, until, write
 
@@ -220,6 +221,16 @@ def test_cancel_reaches_vertex_and_keeps_the_files(run, google, activity, queued
     job.cancel()
     assert (job.state, state_on_vertex(google)) == ("cancelled", ["CANCELLED"])
     assert job.artifacts() == ([] if queued else ["checkpoint"])
+
+
+def test_another_machines_record_does_not_choose_the_store(run, google, vertex, where, store, monkeypatch):
+    job = run("pass").wait()
+    staged = storage.Location(vertex.flags["staging"]) / f"dtrain/jobs/{job.id}/job.json"
+    record = json.loads(staged.read())
+    record["request"]["_staging"] = "elsewhere://bucket"
+    staged.write(json.dumps(record).encode())
+    monkeypatch.setenv("DTRAIN_HOME", str(store.home.with_name("another machine")))
+    assert json.loads(command("status", job.id, "--json", *where).stdout)["state"] == "succeeded"
 
 
 def test_deleting_a_damaged_job_cancels_it_on_vertex(run, google, activity, store):
