@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-BACKENDS := ,ray,codeflare,dask,vertex,oci,azure,s3
+BACKENDS := ,ray,codeflare,dask,vertex,s3
 MODEL := distilbert/distilbert-base-uncased
 # An install copies the built extension, so it is made again when one of these changes.
 FRONT_END := hatch_build.py package-lock.json $(shell find labextension/src labextension/style -type f)
@@ -58,4 +58,6 @@ $(VENV)/%.installed: pyproject.toml $(FRONT_END)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1" "$(TORCH)"
 	$(BIN)/python -m pip install --quiet --editable ".[lab,papermill$(if $(filter dev,$*),$(BACKENDS))]" --group $*
+# A step of its own, since pip takes far longer to resolve all at once.
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --editable ".[all]")
 	touch $@

@@ -31,6 +31,7 @@ def main() -> None:
         # From a copy, since a build writes into its source. The extras' lower bounds say what is current.
         subprocess.run(["git", "clone", "--quiet", ROOT, f"{folder}/source"], check=True)
         pip = [python, "-m", "pip", "--disable-pip-version-check"]
+        subprocess.run([*pip, "install", "--quiet", "--upgrade", "pip"], check=True)
         subprocess.run([*pip, "install", "--quiet", "--no-compile", f"{folder}/source[all]"], check=True)
         subprocess.run([*pip, "check"], check=True)
         listed = json.loads(subprocess.check_output([*pip, "list", "--format=json"]))
