@@ -67,7 +67,7 @@ def test_code_that_spawns_its_own_ranks_gets_one_process_a_node():
             dist.init_process_group("gloo", rank=rank, world_size=2)
             total = torch.tensor([rank + 1])
             dist.all_reduce(total)
-            print("rank", dtrain.rank(), "of", dtrain.world_size(), "has", total.item())
+            print(f"rank {dtrain.rank()} of {dtrain.world_size()} has {total.item()}")  # they share a pipe
         if __name__ == "__main__":
             mp.spawn(work, nprocs=2)
         """,
