@@ -116,12 +116,16 @@ class Ranks:
         if rank in self._expelled and code in (0, -signal.SIGTERM):  # Hydra itself may still exit with 0
             self._on_failure(summary=ENDED_BY_MPI, hint="The log may say which.", echo=True)
             return "stopped"
+        dump = self._crash_dump(rank)
+        crash = dump.read_text(errors="replace") if dump.exists() else ""
+        if code == 0 and self._tickets and not crash.startswith(FINISHED):  # MPICH's other ranks would hang
+            summary = f"rank {rank} exited before the end of its code, as by os._exit"
+            self._on_failure(rank=rank, summary=summary, hint="Under MPI, end a rank with sys.exit.")
+            return "failed"
         if code == 0:
             return "succeeded"
         from .failures import Describer
 
-        dump = self._crash_dump(rank)
-        crash = dump.read_text(errors="replace") if dump.exists() else ""
         if crash.startswith(FINISHED) and -code in (signal.SIGABRT, signal.SIGSEGV):
             # Gloo's threads now and then abort as Python exits, if the process group was left open.
             name = signal.Signals(-code).name

@@ -110,8 +110,8 @@ def test_one_ranks_end_is_the_jobs(python, fault, cause):
 
 
 def test_a_rank_that_leaves_without_finalising_is_no_success(python):
-    job = run(python, "world.barrier()", "world.barrier() if world.rank else os._exit(0)", nodes=1, procs=2)
-    assert "MPI ended the job" in failure_of(job)
+    job = run(python, "world.barrier()", "world.barrier() if world.rank else os._exit(0)")
+    assert "rank 0 exited before the end of its code" in failure_of(job)
 
 
 def test_a_kernel_that_has_initialised_mpi_lends_its_communicator_but_not_its_rank(start_kernel, monkeypatch):

@@ -46,6 +46,9 @@ def test_files_follow_the_job_and_are_sent_once(tmp_path, monkeypatch):
     shutil.rmtree(workspace.output / "epoch-1")
     (workspace.cwd / "notes").write_text("ab")
     await_tree(users / "node-1", {"theirs": "kept", "notes": "ab"})
+    (workspace.cwd / "mark").touch()  # a round that sees this has also seen the notes whole
+    await_tree(users / "node-1", {"theirs": "kept", "notes": "ab", "mark": ""})
+    (workspace.cwd / "mark").unlink()
 
     mirror.stop_syncing()
     (workspace.output / "epoch-1").write_text("now a file")
