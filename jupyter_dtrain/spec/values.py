@@ -142,6 +142,15 @@ class Range:
         return ":".join(f"{amount:.15g}" for amount in dict.fromkeys((self.request, self.limit)))
 
 
+def matching(pattern: str, example: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if not re.fullmatch(pattern, given := text(value).strip()):
+            raise ValueError(f"expected {example}.")
+        return given
+
+    return parse
+
+
 def request_and_limit(amount: Callable[[Any], float]) -> Callable[[Any], Range]:
     def parse(value: Any) -> Range:
         request, colon, limit = str(value).partition(":")

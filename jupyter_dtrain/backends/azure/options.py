@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
-from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,16 +18,7 @@ from ...spec.pool import MOST_NODES
 _GUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 
 
-def _matching(pattern: str, example: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if not re.fullmatch(pattern, text := values.text(value).strip()):
-            raise ValueError(f"expected {example}.")
-        return text
-
-    return parse
-
-
-cluster_name = _matching(
+cluster_name = values.matching(
     r"[A-Za-z][A-Za-z0-9-]{0,30}[A-Za-z0-9]",
     "2 to 32 letters, digits and -, with a letter first and no - last",
 )
@@ -43,9 +32,11 @@ def checked_cluster(name: str) -> str:
 
 
 _SCOPE = {  # by the keys of config.json
-    "subscription_id": _matching(_GUID, "a subscription's id, as `az account show --query id` prints it"),
-    "resource_group": _matching(r"[\w().-]{0,89}[\w()-]", "up to 90 letters, digits and _().-"),
-    "workspace_name": _matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,32}", "up to 33 letters, digits, _ and -"),
+    "subscription_id": values.matching(
+        _GUID, "a subscription's id, as `az account show --query id` prints it"
+    ),
+    "resource_group": values.matching(r"[\w().-]{0,89}[\w()-]", "up to 90 letters, digits and _().-"),
+    "workspace_name": values.matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,32}", "up to 33 letters, digits, _ and -"),
 }
 
 
@@ -125,18 +116,18 @@ class AzureOptions:
         "NAME",
         "What the studio lists the job under. Default: dtrain.",
         "dtrain",
-        parse=_matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,254}", "letters, digits, _ and -"),
+        parse=values.matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,254}", "letters, digits, _ and -"),
     )
     identity: str | None = _option(
         "WHO",
         "Who the job opens stores as: user, managed, or a managed identity's client id.",
-        parse=_matching(f"user|managed|{_GUID}", "user, managed, or a client id"),
+        parse=values.matching(f"user|managed|{_GUID}", "user, managed, or a client id"),
         choices=("user", "managed"),
     )
     python: str | None = _option(
         "PATH",
         "The ranks' interpreter. Default: the kernel's; in an image, python3.",
-        parse=_matching(r"[^{}\n]+", "a path without braces, which Azure would expand"),
+        parse=values.matching(r"[^{}\n]+", "a path without braces, which Azure would expand"),
     )
     token_file: str | None = _option(
         "FILE", "Holds an access token, and may be renewed. Default: as `az login` or the machine.", path=True

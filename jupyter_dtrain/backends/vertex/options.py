@@ -21,19 +21,10 @@ ID_LABEL = "dtrain-id"
 _USUAL_REGION = "us-central1"
 
 
-def _matching(pattern: str, example: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if not re.fullmatch(pattern, text := values.text(value).strip()):
-            raise ValueError(f"expected {example}.")
-        return text
-
-    return parse
-
-
-_project = _matching(
+_project = values.matching(
     r"([a-z0-9.-]+:)?[a-z0-9][a-z0-9-]{0,29}", "a project's id or number, such as my-project"
 )
-_region = _matching(r"[a-z]+-[a-z]+\d+", "a region, and not a zone, such as europe-west4")
+_region = values.matching(r"[a-z]+-[a-z]+\d+", "a region, and not a zone, such as europe-west4")
 
 
 def _label(item: Any) -> tuple[str, str]:
@@ -77,18 +68,18 @@ class VertexOptions:
     service_account: str | None = _option(
         "EMAIL",
         "The account that the job runs as.",
-        parse=_matching(r"[^@\s]+@[^@\s]+", "its e-mail address"),
+        parse=values.matching(r"[^@\s]+@[^@\s]+", "its e-mail address"),
     )
     network: str | None = _option(
         "NAME",
         "A VPC network to peer with.",
-        parse=_matching(r"projects/\d+/global/networks/[\w-]+", "projects/NUMBER/global/networks/NAME"),
+        parse=values.matching(r"projects/\d+/global/networks/[\w-]+", "projects/NUMBER/global/networks/NAME"),
     )
     label: Mapping[str, str] = _option("K=V", "Label the job.", parse=_label, kind="mapping")
     encryption_key: str | None = _option(
         "KEY",
         "A Cloud KMS key for the job's disks and its model.",
-        parse=_matching(
+        parse=values.matching(
             r"projects/[^/]+/locations/[^/]+/keyRings/[^/]+/cryptoKeys/[^/]+",
             "projects/P/locations/REGION/keyRings/RING/cryptoKeys/KEY",
         ),
@@ -96,7 +87,7 @@ class VertexOptions:
     tensorboard: str | None = _option(
         "ID",
         "A Vertex AI TensorBoard, which shows what is written to AIP_TENSORBOARD_LOG_DIR.",
-        parse=_matching(
+        parse=values.matching(
             r"(projects/[^/]+/locations/[^/]+/tensorboards/)?\d+", "its number, or its full name"
         ),
     )
