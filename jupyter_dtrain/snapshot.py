@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 
 class State(StrEnum):
@@ -39,6 +40,7 @@ class LogLine:
 class Curve:
     name: str
     points: tuple[tuple[float, float], ...]  # (step, value), thinned; the last one is the latest
+    restarts: tuple[float, ...] = ()  # the steps at which a later attempt took over
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,69 @@ class Failure:
 
     def __str__(self) -> str:
         return "\n\n".join(part for part in (self.summary, self.traceback, self.hint) if part)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One that has ended, and was followed by another."""
+
+    ended_at: float
+    cause: str  # one line, such as "node 1 was lost: its agent was killed by SIGKILL"
+    resumed_from: str = ""  # what the next one found, such as "2 files, saved 40 s before"; else nothing
+
+
+@dataclass(frozen=True)
+class Stack:
+    who: str  # "ranks 0–6"
+    where: str  # "all_reduce, cell 12 line 9"
+    frames: str = ""  # the whole stack as text, the innermost call last
+    odd: bool = False  # it is not where most ranks are
+
+
+@dataclass(frozen=True)
+class Stacks:
+    taken_at: float
+    reason: str  # asked, stalled or timeout
+    headline: str  # "No progress for 5 min. Rank 7 is the odd one out."
+    groups: tuple[Stack, ...]
+
+
+@dataclass(frozen=True)
+class NodeUsage:
+    """Lately while the job runs, and at its end the mean loads and the peaks of memory."""
+
+    node: int
+    cpu: float  # cores at work
+    cores: float
+    memory: int  # bytes
+    memory_limit: int
+    gpus: int = 0
+    gpu_load: float | None = None  # from 0 to 1, the mean of its GPUs
+    gpu_memory: int | None = None  # of the fullest GPU
+    gpu_memory_limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    nodes: tuple[NodeUsage, ...] = ()
+    node_hours: float = 0  # of all attempts
+    gpu_hours: float = 0
+    hints: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A job's place in a sweep."""
+
+    sweep: str  # its id
+    name: str  # the sweep's
+    number: int  # from 0
+    of: int
+    values: tuple[tuple[str, str], ...]  # the swept names, and this job's values as Python writes them
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Trial:
+        return cls(**{**saved, "values": tuple(map(tuple, saved["values"]))})
 
 
 @dataclass(frozen=True)
@@ -77,3 +142,46 @@ class Snapshot:
     pull: tuple[str, ...] = ()  # the variables that come back
     artifact_count: int = 0
     receipt: tuple[str, ...] = ()  # what travelled with the job: a summary, then details
+    retries: int = 0  # how many further attempts it was allowed
+    attempts: tuple[Attempt, ...] = ()  # those before the present one
+    stacks: Stacks | None = None
+    usage: Usage = Usage()
+    trial: Trial | None = None
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Snapshot:
+        stacks, usage = saved.get("stacks"), _frozen(saved.get("usage", {}))
+        parts = {
+            "state": State(saved["state"]),
+            "ranks": tuple(Rank(**rank) for rank in saved["ranks"]),
+            "tail": tuple(LogLine(**line) for line in saved["tail"]),
+            "curves": tuple(Curve(**_frozen(curve)) for curve in saved["curves"]),
+            "failure": saved["failure"] and Failure(**saved["failure"]),
+            "attempts": tuple(Attempt(**attempt) for attempt in saved.get("attempts", ())),
+            "stacks": stacks
+            and Stacks(**{**stacks, "groups": tuple(Stack(**group) for group in stacks["groups"])}),
+            "usage": Usage(**{**usage, "nodes": tuple(NodeUsage(**node) for node in usage.get("nodes", ()))}),
+            "trial": saved.get("trial") and Trial.from_json(saved["trial"]),
+        }
+        return cls(**{**_frozen({key: saved[key] for key in saved.keys() - parts.keys()}), **parts})
+
+
+@dataclass(frozen=True)
+class SweepSnapshot:
+    id: str
+    name: str
+    trials: tuple[Snapshot, ...]  # in the grid's order, without those that were deleted
+    max_parallel: int
+
+    @property
+    def finished(self) -> bool:
+        return all(trial.state.finished for trial in self.trials)
+
+
+def _frozen(saved: dict[str, Any]) -> dict[str, Any]:
+    """Fields as they were before JSON made lists of them."""
+
+    def freeze(value: Any) -> Any:
+        return tuple(map(freeze, value)) if isinstance(value, list) else value
+
+    return {key: freeze(value) for key, value in saved.items()}

@@ -30,6 +30,7 @@ class Site:
     out: Path  # where the agents' output must arrive
     private: Path  # for the backend's own use
     cache: Path  # the same, but shared by all jobs
+    attempt: int = 0  # each has its own id, bundle, launch file and private folder, and all share `out`
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Status:
     cancelled: bool = False  # by anyone, such as in the vendor's console
     link: str = ""  # to the job in that console
     details: Mapping[str, str] = field(default_factory=dict)  # of its machines, for the verb `status`
+    interrupted: bool = False  # the `error` is a preemption or a machine's fault, so --retries tries again
 
     def cancelling(self) -> Status:
         return replace(self, cancelled=True)
@@ -197,6 +199,10 @@ class Backend(ABC, Generic[OptionsT]):
     @abstractmethod
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         """Ask the agents to stop; with `force`, end them. May be called more than once."""
+
+    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+        """Make an empty file, `asks/<name>`, appear in each agent's output folder."""
+        raise Refused("This backend can't reach a running job's ranks.")
 
     def release(self, site: Site, request: Request) -> None:
         """Tear down what was made for this job alone. Called once all is read, or after a refused `submit`.

@@ -23,7 +23,7 @@ from .. import storage
 from ..bundle import archives
 from ..errors import Refused
 from ..runtime.events import segment_path
-from ..runtime.launch import STOP_FILE
+from ..runtime.launch import ASKS, STOP_FILE
 from ..runtime.mirror import STREAMS
 from ..spec.values import format_size
 from ..storage.downloads import remove_drafts
@@ -82,6 +82,9 @@ class Staging:
 
     def request_stop(self) -> None:
         (self.out / STOP_FILE).write(b"\n")
+
+    def ask_for_stacks(self, name: str) -> None:
+        (self.out / ASKS / name).write(b"\n")
 
     def stop_requested(self) -> bool:
         return (self.out / STOP_FILE).exists()

@@ -9,13 +9,12 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..backends.base import RECORD, Site, Status
 from ..errors import DTrainError
 from ..locks import Lock
-from ..runtime.launch import Launch, with_tuples
-from ..snapshot import Curve, Failure, LogLine, Rank, Snapshot, State
+from ..runtime.launch import Launch
+from ..snapshot import Snapshot
 from .record import FORMAT, Record
 
 
@@ -110,7 +109,7 @@ class JobFolder:
         with self._reading("state.json") as path:
             if not finished and self.path.exists() and not path.exists():
                 return first
-            snapshot = _snapshot_from(json.loads(path.read_bytes()))
+            snapshot = Snapshot.from_json(json.loads(path.read_bytes()))
         with contextlib.suppress(OSError, ValueError):
             if figures:
                 saved = json.loads((self.path / "figures.json").read_bytes())
@@ -155,15 +154,3 @@ def write_atomically(path: Path, text: str) -> None:
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
-
-
-def _snapshot_from(saved: dict[str, Any]) -> Snapshot:
-    parts = {
-        "state": State(saved["state"]),
-        "ranks": tuple(Rank(**rank) for rank in saved["ranks"]),
-        "details": tuple(map(tuple, saved.get("details", ()))),
-        "tail": tuple(LogLine(**line) for line in saved["tail"]),
-        "curves": tuple(Curve(each["name"], tuple(map(tuple, each["points"]))) for each in saved["curves"]),
-        "failure": saved["failure"] and Failure(**saved["failure"]),
-    }
-    return Snapshot(**{**with_tuples(saved), **parts})

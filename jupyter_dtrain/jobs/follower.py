@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -56,6 +57,10 @@ class Follower:
                     self._finish(status)
                     return
                 self._informed |= bool(status)
+                if status and not status.over:
+                    with contextlib.suppress(Exception):  # it is asked again on the next turn
+                        ask = functools.partial(self._backend.ask_for_stacks, *self._job)
+                        self._progress.hangs.ask_if_due(self._folder, ask)
             pause = self._pause(elapsed=time.monotonic() - started) if caught_up else 0
             self._saver.keep_up(self._activity, next_in=pause)
             self._rest(pause, cancelled_at)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import capture
-from ..backends.base import Brief, NodePython, Request
+from ..backends.base import Brief, NodePython, Request, Site
 from ..bundle import write_bundle
 from ..bundle.packages import write_packages
 from ..bundle.writer import Progress
@@ -50,6 +50,11 @@ class Plan:
     request: Request
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    def request_for(self, site: Site, launch: Launch) -> Request:
+        """For the same job under another id: a later attempt, or another trial of a sweep."""
+        order = self.order
+        return order.backend.plan(site, Brief(self.name, order.spec, order.pools, launch))
 
     def receipt(self) -> list[str]:
         data = [
@@ -126,6 +131,7 @@ def make_plan(
         data=order.data,
         timeout=spec.timeout or order.backend.default_timeout,
         limits=order.limits,
+        retries=spec.retries,
     )
     name = spec.name or _default_name(program, origin)
     brief = Brief(name, spec, order.pools, launch, order.control.dry_run)

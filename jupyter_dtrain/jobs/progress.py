@@ -10,8 +10,10 @@ from ..runtime.events import Event, first_cause, is_symptom, source_of
 from ..runtime.launch import Launch
 from ..snapshot import Failure, Rank, Snapshot, State
 from .curves import Curves
+from .hangs import HangWatch
 from .record import Record
 from .tail import Tail
+from .usage import Meter
 
 _ADDRESSES_SHOWN = 16
 _FIGURES_KEPT = 4
@@ -27,6 +29,7 @@ class Progress:
     def __init__(self, record: Record, launch: Launch) -> None:
         self._first, self._launch = record.first_snapshot(), launch
         self._tail, self._curves = Tail(), Curves()
+        self.hangs, self._meter = HangWatch(launch), Meter(launch)
         self._nodes: dict[int, str] = {}  # up, one of _STEPS, ready, succeeded, failed or lost
         self._ranks: dict[int, Event] = {}  # the latest of each
         self._failures: list[Event] = []
@@ -41,6 +44,8 @@ class Progress:
     def add(self, event: Event) -> None:
         self._last_event_at = max(self._last_event_at, event["time"])
         self._curves.add(event)
+        self.hangs.add(event)
+        self._meter.add(event)
         match event["kind"]:
             case "log":
                 self._tail.feed(source_of(event), event["text"])
@@ -128,6 +133,8 @@ class Progress:
             curves=self._curves.curves(),
             warnings=tuple(self._warnings),
             pull=self._pull,
+            stacks=self.hangs.stacks(over=over),
+            usage=self._meter.usage(over=over),
             failure=self._describe(cause) if cause else None,
         )
 

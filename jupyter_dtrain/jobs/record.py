@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runtime.launch import with_tuples
-from ..snapshot import Snapshot, State
+from ..snapshot import Snapshot, State, Trial
 
 FORMAT = 1
 
@@ -42,13 +42,16 @@ class Record:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     receipt: tuple[str, ...] = ()
+    retries: int = 0
+    trial: Trial | None = None
     format: int = FORMAT
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Record:
         if saved["format"] > FORMAT:
             raise ValueError("a newer format")
-        return cls(**{**with_tuples(saved), "origin": Origin(**saved["origin"])})
+        trial = saved.get("trial") and Trial.from_json(saved["trial"])
+        return cls(**{**with_tuples(saved), "origin": Origin(**saved["origin"]), "trial": trial})
 
     def first_snapshot(self) -> Snapshot:
         return Snapshot(
@@ -64,4 +67,6 @@ class Record:
             warnings=self.warnings,
             pull=self.pull,
             receipt=self.receipt,
+            retries=self.retries,
+            trial=self.trial,
         )

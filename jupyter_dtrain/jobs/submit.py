@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from .. import capture
-from . import credentials, lookup
+from . import attempts, credentials, lookup
 from .folder import Unreadable
 from .handle import Handle
 from .plan import Plan
@@ -46,6 +46,7 @@ def submit(
             if _same_place(each.folder.record, plan)
         ]
         draft.create(_record(plan, fingerprint, owned, notes[:3]), plan.launch)
+        attempts.plan_retries(plan, draft)
         # Both are held before anyone can see the job.
         follower_lock, owner = locks.enter_context(draft.follower_lock()), draft.owner_lock()
         with contextlib.ExitStack() as on_error:
@@ -113,5 +114,6 @@ def _record(plan: Plan, fingerprint: str, owned: bool, notes: list[str]) -> Reco
         pull=order.spec.pull,
         notes=(*plan.notes, *notes),
         warnings=plan.warnings,
+        retries=order.spec.retries,
         receipt=(plan.captured.receipt.summary(), *plan.receipt()),
     )

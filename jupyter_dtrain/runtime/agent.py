@@ -19,6 +19,7 @@ from .launch import STOP_FILE, TOKEN_VARIABLE, Launch
 from .link import Link
 from .masking import Masker
 from .mirror import Mirror
+from .monitor import Monitor
 from .network import ReservedPort, interface_of
 from .post import Post
 from .preparation import Preparation, Unprepared
@@ -45,12 +46,14 @@ class Agent:
         self._launch, self._post = launch, post
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
-        self._mirror = post.mirror and Mirror(post.out, post.mirror, post.node, post.every, post.sync)
+        self._mirror = post.mirror and Mirror(
+            post.out, post.mirror, post.node, post.every, post.sync, launch.attempt
+        )
         incarnation, echo = (
             self._mirror.incarnation if self._mirror else 0,
             Echo(post.node) if post.echo else None,
         )
-        self._events = EventWriter(post.out, post.node, first_incarnation=incarnation, listener=echo)
+        self._events = EventWriter(post.out, post.node, launch.attempt, incarnation, echo)
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a signal handler
         self._deadline = time.monotonic() + (launch.timeout or math.inf)
         self._stop_at = math.inf
@@ -61,7 +64,7 @@ class Agent:
         self._engine: Engine | None = None
         self._world: World | None = None
         self._daemon: str | None = None  # the command with which mpiexec starts its own on this node
-        self._assembled = self._empty = self._released = False
+        self._assembled = self._empty = self._released = self._overdue = False
 
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -96,8 +99,10 @@ class Agent:
         workspace = Workspace(post.bundle, post.folder, self._launch.data)
         processes = Processes(self._events, self._masker, on_exit=self._wake)
         ranks = Ranks(post.bundle, workspace, processes, self._events, self._masker, self._fail)
+        monitor = Monitor(self._launch, post, workspace, ranks, processes, self._events, self._masker)
         port = ReservedPort()
         try:
+            monitor.start()
             link = self._join()
             prepared = self._prepare(processes, workspace)
             if self._mirror:
@@ -119,8 +124,11 @@ class Agent:
                 link.send("dismiss")
                 self._wait_unless_stopped(lambda: False)
         except _Stopped:
+            if self._overdue:
+                monitor.take_last_stacks()
             self._stop(ranks)
         finally:
+            monitor.close()
             self._stop_engine()
             processes.close()
             ranks.close()
@@ -233,7 +241,7 @@ class Agent:
 
     def _stop(self, ranks: Ranks) -> None:
         if self._link:
-            self._link.send("stop")
+            self._link.send("stop", overdue=self._overdue)
         ranks.terminate()
         if not self._wait(ranks.all_ended, self._launch.limits.stop_grace):
             ranks.kill()
@@ -283,6 +291,7 @@ class Agent:
                     outside=True,
                 )
             elif time.monotonic() >= self._deadline:
+                self._overdue = True
                 summary = f"the job ran past its timeout of {self._launch.timeout:g} s"
                 self._fail(summary=summary, hint="Give it longer with --timeout.")
             elif (helper := self._engine or self._world) and (failure := helper.failure()):
@@ -313,6 +322,7 @@ class Agent:
             elif "lost" in message:
                 self._lose(message["lost"], message["fate"])
             elif message["kind"] == "stop":
+                self._overdue |= message.get("overdue", False)
                 self._halt(succeeded=message.get("dismissed", False))
             self._wake()
         else:

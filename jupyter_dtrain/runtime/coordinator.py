@@ -78,7 +78,7 @@ class Coordinator:
         elif message["kind"] == "vacated":
             self._vacate(node)
         elif message["kind"] == "stop":
-            self._stop()
+            self._stop(overdue=message["overdue"])
         elif message["kind"] == "dismiss":
             self._stop(dismissed=True)
         elif message["kind"] == "done":

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-Event = dict[str, Any]  # "n", "time", "kind", and the kind's own fields; readers add "node"
+Event = dict[str, Any]  # "n", "time", "kind", and the kind's own fields; readers add "node", "attempt"
 
 Cursors = dict[str, list[int]]  # by stream: a segment, an offset in it, and the number of the event there
 
@@ -121,7 +121,7 @@ class EventReader:
             yield event
 
     def _unread(self, name: str) -> Iterator[tuple[Event, str, list[int]]]:
-        stream, node = self._out / "events" / name, int(name.split("-")[1])
+        stream, (attempt, node) = self._out / "events" / name, map(int, name.split("-")[:2])
         segment, offset, expected = self.cursors.get(name, (0, 0, 0))
         while segment_path(stream, segment).exists():
             # Asked first: once there is a next segment, this one is complete.
@@ -139,7 +139,7 @@ class EventReader:
                         continue
                     else:
                         expected = event["n"] + 1
-                    yield {**event, "node": node}, name, [segment, offset, expected]
+                    yield {**event, "node": node, "attempt": attempt}, name, [segment, offset, expected]
             if not complete:
                 return
             segment, offset = segment + 1, 0

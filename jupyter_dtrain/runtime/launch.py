@@ -14,6 +14,8 @@ JOB_VARIABLE = "DTRAIN_JOB_ID"
 SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
 ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank
 STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
+ASKS = "asks"  # in the output folder; each new name in it is a request for the ranks' stacks
+CHECKPOINTS = "checkpoints"  # in a bundle: what every node finds in `checkpoint_dir()`
 FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
 
@@ -34,6 +36,9 @@ class Limits:
     stop_grace: float = 10  # between SIGTERM and SIGKILL
     heartbeat: float = 60  # of silence, before a peer counts as lost
     roll_call: float = 1800  # for all nodes to turn up
+    stall: float = 300  # without progress, before the ranks' stacks are shown
+    usage: float = 10  # between two readings of a node's load
+    checkpoint: float = 2  # that `checkpoint_dir()` must rest, before it counts as complete
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,8 @@ class Launch:
     data: dict[str, Source] = field(default_factory=dict)  # by path in the job
     timeout: float | None = None
     limits: Limits = Limits()
+    attempt: int = 0
+    retries: int = 0
 
     @property
     def world_size(self) -> int:

@@ -4,7 +4,7 @@ streams/<stream>                 marks a stream, so that nobody has to list all 
 events/<stream>/<number>.jsonl   whole lines; each piece follows the last
 results/, artifacts/<node>/      at the end; with a `Sync`, artifacts also on the way, each replaced whole
 ended/<node>                     its exit status, last of all
-stop                             from the follower
+stop, asks/<name>                from the follower
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from .copies import Attempt, Copies
 from .events import segment_path
-from .launch import STOP_FILE
+from .launch import ASKS, STOP_FILE
 from .post import Sync
 from .processes import in_background
 from .workspace import files_under
@@ -29,13 +29,15 @@ _TRIES = 11  # in four minutes, which outlasts a mount's memory of a folder that
 
 
 class Mirror:
-    def __init__(self, out: Path, target: Path, node: int, interval: float, sync: Sync | None = None) -> None:
+    def __init__(
+        self, out: Path, target: Path, node: int, interval: float, sync: Sync | None = None, attempt: int = 0
+    ) -> None:
         self._out, self._target, self._node, self._interval = out, target, node, interval
         self._sync, self._syncing, self._synced_enough = sync, threading.Lock(), threading.Event()
         self._artifacts = Copies(target / "artifacts" / str(node))
         self._users_copy = Copies(sync.to / (f"node-{node}" if node else "")) if sync and sync.to else None
-        self.incarnation = sum(1 for _ in (target / STREAMS).glob(f"0-{node}-*"))
-        self._stream = f"0-{node}-{self.incarnation}"
+        self.incarnation = sum(1 for _ in (target / STREAMS).glob(f"{attempt}-{node}-*"))
+        self._stream = f"{attempt}-{node}-{self.incarnation}"
         self._lock = threading.Lock()
         self._segment = self._offset = self._pieces = 0
         self._unsent = b""  # stays the same until it is written, since a failed write may yet have been seen
@@ -88,6 +90,8 @@ class Mirror:
             with contextlib.suppress(OSError):  # next time, then
                 if (self._target / STOP_FILE).exists():
                     (self._out / STOP_FILE).touch()
+                for ask in (self._target / ASKS).iterdir():
+                    _write(self._out / ASKS / ask.name, b"")
             # A write takes longer than a progress bar's next step, so only a backlog skips the pause.
             with contextlib.suppress(OSError):
                 if self._send_piece() >= _LARGEST_PIECE:

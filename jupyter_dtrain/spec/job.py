@@ -12,6 +12,7 @@ from .pool import MOST_NODES, ROLES, Pool, Shape, pool
 
 FRAMEWORKS = ("torch", "tensorflow", "jax", "mpi", "ray", "dask", "none")
 PACKAGES = ("bundle", "sdist", "image")
+MOST_RETRIES = 100
 
 
 def _backend_option(item: Any) -> tuple[str, Any]:
@@ -144,6 +145,13 @@ class JobSpec(Shape):
         parse=values.positive_duration,
         group="control",
     )
+    retries: int = flag(
+        "N",
+        "Start again, up to N times, after a lost node, a preemption or a killed rank.",
+        0,
+        parse=values.whole_number(0, MOST_RETRIES),
+        group="control",
+    )
     # The backend's own flags. Elsewhere they stand beside the others; `submit` checks them.
     options: Mapping[str, Any] = flag("K=V", "", parse=_backend_option, kind="mapping", adds=True)
 
@@ -178,6 +186,15 @@ class Control:
     )
     detach: bool | None = flag("", "Return at once. The default in a live notebook.", group="control")
     dry_run: bool = flag("", "Show what would be launched, and launch nothing.", False, group="control")
+    rehearse: bool = flag(
+        "",
+        "First run the job here for a few steps, and launch nothing if that fails.",
+        False,
+        group="control",
+    )
+    resume: str | None = flag(
+        "JOB", "Start from that job's checkpoints.", parse=values.job_reference, group="control"
+    )
     new: bool = flag("", "Launch even if the same job is already running.", False, group="control")
 
     def waits(self, by_default: bool) -> bool:

@@ -175,6 +175,11 @@ def job_name(value: Any) -> str:
     return name
 
 
+def job_reference(value: Any) -> str:
+    """As typed, or a `Job`."""
+    return text(getattr(value, "id", value))
+
+
 def assignment(value: Any) -> tuple[str, str]:
     """A variable for the environment, from "K=V" or from an item of a mapping."""
     name, equals, content = (

@@ -79,5 +79,5 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
         if where:
             session.look_also(where, problems)
         Refused.raise_for(problems)
-    module = importlib.import_module(f"{__package__}.{_OWN_MODULE.get(name, 'managing')}")
-    return getattr(module, f"run_{name}")(session, command)
+    home = _OWN_MODULE.get(name, "stacks" if name == "stacks" else "managing")
+    return getattr(importlib.import_module(f"{__package__}.{home}"), f"run_{name}")(session, command)

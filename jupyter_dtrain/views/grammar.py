@@ -121,6 +121,11 @@ VERBS = {
         "Wait for a job, and fail unless it succeeds.",
         _flags(Flag("timeout", "DURATION", "Give up after this long.", values.duration, field="timeout")),
     ),
+    "stacks": _on_jobs(
+        "[JOB]",
+        "Show where each rank is now, with identical stacks folded.",
+        _flags(_switch("full", "Show every frame."), _JSON),
+    ),
     "cancel": _on_jobs("[JOB…]", "Stop jobs."),
     "delete": _on_jobs(
         "[JOB…]",

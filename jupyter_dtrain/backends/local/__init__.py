@@ -17,7 +17,7 @@ from ...errors import DTrainError, Refused
 from ...locks import Lock
 from ...runtime.data import credentials_to_lend
 from ...runtime.environment import belongs_to_kernel, looks_secret
-from ...runtime.launch import JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
+from ...runtime.launch import ASKS, JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ...runtime.machine import usable_cores
 from ...spec import JobSpec, Pool
 from ...spec.flags import flag
@@ -160,6 +160,10 @@ class LocalBackend(Backend[LocalOptions]):
                 containers.remove(site)
         else:
             (site.out / STOP_FILE).touch()
+
+    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+        (site.out / ASKS).mkdir(exist_ok=True)
+        (site.out / ASKS / name).touch()
 
     def delete(self, site: Site, request: Request) -> None:
         """All that it has is in the job's folder."""

@@ -87,6 +87,9 @@ class DaskCrew:
             self._scheduler.call("call", node, "stop", arguments[0], True)
         return self._scheduler.call("call", node, function, *arguments)
 
+    def last_ask(self) -> str:
+        return ""
+
     def told_to_stop(self) -> bool:
         return self._depot.stop.exists()
 

@@ -48,6 +48,7 @@ class RayCrew:
     def __init__(self, order: dict[str, Any], stop: threading.Event) -> None:
         ray.init(log_to_driver=False, logging_level="ERROR")
         self._order, self.told_to_stop = order, stop.is_set
+        self.last_ask = str
         self._actors: list[Any] = []
         self._introductions: list[Any] = []
         self._machines: list[dict[str, Any]] = []

@@ -100,6 +100,7 @@ class _Here:
 
     def __init__(self, stop: threading.Event, inherited: list[str]) -> None:
         self.told_to_stop, self._inherited = stop.is_set, inherited
+        self.last_ask = str
 
     def reserve(self) -> str:
         if lacking := [name for name in self._inherited if name not in os.environ]:
@@ -119,6 +120,7 @@ class _Echoing:
     def __init__(self, crew: Crew) -> None:
         self._crew = crew
         self.reserve, self.host, self.told_to_stop = crew.reserve, crew.host, crew.told_to_stop
+        self.last_ask = str
         self._echoes: dict[int, Echo] = {}
 
     def call(self, node: int, function: str, *arguments: Any) -> Any:

@@ -94,6 +94,12 @@ def stop(name: str, force: bool) -> None:
     (_folder(name) / ("kill" if force else "out/stop")).touch()
 
 
+def ask(name: str, request: str) -> None:
+    """For the ranks' stacks."""
+    (_folder(name) / "out" / "asks").mkdir(parents=True, exist_ok=True)
+    (_folder(name) / "out" / "asks" / request).touch()
+
+
 def clear(name: str) -> None:
     """Ends the agent too, if it still runs."""
     _remove(_folder(name))

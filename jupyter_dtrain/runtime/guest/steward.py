@@ -45,6 +45,9 @@ class Crew(Protocol):
 
     def told_to_stop(self) -> bool: ...
 
+    def last_ask(self) -> str:
+        """The name of the latest request for stacks, if there has been one. It does not block."""
+
 
 class Steward:
     def __init__(
@@ -140,11 +143,14 @@ class Steward:
     def _watch(self, node: int, name: str) -> None:
         sent: dict[str, int] = {}
         patience, asked = 2 * self._launch.limits.stop_grace + _SECONDS_TO_SAVE, False
+        passed_on = ""
         while True:
             overdue = time.monotonic() - self._stopping_since > patience
             if overdue or (self._stopping_since < math.inf and not asked):
                 self._crew.call(node, "stop", name, overdue)
                 asked = True
+            if (ask := self._crew.last_ask()) != passed_on:
+                self._crew.call(node, "ask", name, passed_on := ask)
             slices, ending = self._crew.call(node, "report", name, sent)
             sent.update({path: offset + len(data) for path, offset, _, data in slices})
             if slices or ending is not None:
