@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, is_dataclass
 from enum import StrEnum
-from typing import Any
+from types import NoneType
+from typing import Any, get_args, get_type_hints
+
+_END_OF_TIME = 1e11  # seconds; dates can't be written much beyond it
 
 
 class State(StrEnum):
@@ -113,7 +118,8 @@ class Trial:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Trial:
-        return cls(**{**saved, "values": tuple(map(tuple, saved["values"]))})
+        trial: Trial = _reader(Trial)(saved)
+        return trial
 
 
 @dataclass(frozen=True)
@@ -150,20 +156,12 @@ class Snapshot:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Snapshot:
-        stacks, usage = saved.get("stacks"), _frozen(saved.get("usage", {}))
-        parts = {
-            "state": State(saved["state"]),
-            "ranks": tuple(Rank(**rank) for rank in saved["ranks"]),
-            "tail": tuple(LogLine(**line) for line in saved["tail"]),
-            "curves": tuple(Curve(**_frozen(curve)) for curve in saved["curves"]),
-            "failure": saved["failure"] and Failure(**saved["failure"]),
-            "attempts": tuple(Attempt(**attempt) for attempt in saved.get("attempts", ())),
-            "stacks": stacks
-            and Stacks(**{**stacks, "groups": tuple(Stack(**group) for group in stacks["groups"])}),
-            "usage": Usage(**{**usage, "nodes": tuple(NodeUsage(**node) for node in usage.get("nodes", ()))}),
-            "trial": saved.get("trial") and Trial.from_json(saved["trial"]),
-        }
-        return cls(**{**_frozen({key: saved[key] for key in saved.keys() - parts.keys()}), **parts})
+        """Raises for a value of the wrong kind, here and not in whatever draws it."""
+        snapshot: Snapshot = _reader(Snapshot)(saved)
+        moments = [snapshot.submitted_at, snapshot.as_of, snapshot.started_at or 0, snapshot.ended_at or 0]
+        if not all(0 <= moment < _END_OF_TIME for moment in moments):
+            raise ValueError("not a time")
+        return snapshot
 
 
 @dataclass(frozen=True)
@@ -174,14 +172,60 @@ class SweepSnapshot:
     max_parallel: int
 
     @property
+    def state(self) -> State:
+        return overall_state({trial.state for trial in self.trials})
+
+    @property
     def finished(self) -> bool:
-        return all(trial.state.finished for trial in self.trials)
+        return self.state.finished
+
+    @property
+    def submitted_at(self) -> float:
+        """That of the last trial, which is the least likely to be deleted while the sweep goes on."""
+        return self.trials[-1].submitted_at if self.trials else 0
+
+    @property
+    def started_at(self) -> float | None:
+        return min((trial.started_at for trial in self.trials if trial.started_at), default=None)
+
+    @property
+    def ended_at(self) -> float | None:
+        ends = (trial.ended_at for trial in self.trials if trial.ended_at)
+        return max(ends, default=None) if self.finished else None
+
+    @property
+    def as_of(self) -> float:
+        return max((trial.as_of for trial in self.trials), default=0)
 
 
-def _frozen(saved: dict[str, Any]) -> dict[str, Any]:
-    """Fields as they were before JSON made lists of them."""
+def overall_state(states: Collection[str]) -> State:
+    """Of a sweep whose trials are in these states. It has succeeded only if they all have."""
+    if State.PENDING in states or State.RUNNING in states:
+        return State.PENDING if set(states) == {State.PENDING} else State.RUNNING
+    if set(states) - {State.SUCCEEDED, State.CANCELLED}:
+        return State.FAILED
+    return State.CANCELLED if State.CANCELLED in states else State.SUCCEEDED
 
-    def freeze(value: Any) -> Any:
-        return tuple(map(freeze, value)) if isinstance(value, list) else value
 
-    return {key: freeze(value) for key, value in saved.items()}
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """A function that makes a value of this type from its JSON."""
+    if kind is State:
+        return State
+    if is_dataclass(kind) and isinstance(kind, type):
+        fields = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+        return lambda saved: kind(**{name: fields[name](each) for name, each in _only(dict, saved).items()})
+    parts = [_reader(part) for part in get_args(kind) if part not in (..., NoneType)]
+    if NoneType in get_args(kind):
+        return lambda saved: None if saved is None else parts[0](saved)
+    if ... in get_args(kind):
+        return lambda saved: tuple(map(parts[0], _only((list, tuple), saved)))
+    if parts:
+        return lambda saved: tuple([read(each) for read, each in zip(parts, saved, strict=True)])
+    return functools.partial(_only, (int, float) if kind in (int, float) else kind)
+
+
+def _only(kind: type | tuple[type, ...], value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind}, not {type(value)}")
+    return value

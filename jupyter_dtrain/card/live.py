@@ -1,4 +1,4 @@
-"""Cards that keep up with their job: one output in a notebook, or the last lines of a terminal."""
+"""Cards that keep up with a job or a sweep: one output in a notebook, or the last lines of a terminal."""
 
 from __future__ import annotations
 
@@ -10,29 +10,33 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TextIO
+from typing import Any, Generic, TextIO, TypeVar
 
 from ..errors import DTrainError
-from ..snapshot import Snapshot, State
+from ..snapshot import Snapshot, SweepSnapshot, Usage
 from .mime import mime_bundle
-from .text import columns, render_text
+from .phrases import Shown
+from .render import render_text
+from .terminal import columns
+
+ShownT = TypeVar("ShownT", Snapshot, SweepSnapshot)
 
 _PAUSE = 0.25
 _BYTES_PER_SECOND = 1_000_000  # every update carries the whole card, figures included
 _USUAL_SIZE = os.terminal_size((100, 24))
 
 
-class NotebookCard:
-    def __init__(self, read: Callable[[], Snapshot]) -> None:
-        self._read = read
+class NotebookCard(Generic[ShownT]):
+    def __init__(self, read: Callable[[], ShownT]) -> None:
+        self._read: Callable[[], ShownT] = read
         self._lock = threading.RLock()
         self._display_id = uuid.uuid4().hex
         self._publisher: Any = None
-        self._shown: Snapshot | None = None
+        self._shown: ShownT | None = None
         self._traceback = True
         self._pause = _PAUSE
 
-    def refresh(self, traceback: bool = True) -> Snapshot:
+    def refresh(self, traceback: bool = True) -> ShownT:
         """Display the card the first time, and from then on update it if there is news."""
         with self._lock:
             snapshot = self._read()
@@ -56,11 +60,10 @@ class NotebookCard:
                 try:
                     self.refresh(self._traceback)
                 except (DTrainError, OSError) as error:
-                    warnings = (f"This card is no longer updated. {error}", *self._shown.warnings)
-                    self._show(replace(self._shown, warnings=warnings))
+                    self._show(_warned(self._shown, f"This card is no longer updated. {error}"))
                     return
 
-    def _show(self, snapshot: Snapshot) -> None:
+    def _show(self, snapshot: ShownT) -> None:
         from IPython.core.interactiveshell import InteractiveShell  # too slow for the dtrain command
 
         # Kept, since %%capture in a later cell swaps the shell's own for one that would swallow updates.
@@ -71,31 +74,42 @@ class NotebookCard:
         self._pause = max(_PAUSE, len(bundle["text/html"]) / _BYTES_PER_SECOND)
 
 
-def _is_news(snapshot: Snapshot, shown: Snapshot) -> bool:
-    """Each update marks the notebook as unsaved, so the clock alone counts for less as the job ages."""
-    if replace(snapshot, as_of=0, curves=()) != replace(shown, as_of=0, curves=()):
-        return True
-    if repr(snapshot.curves) != repr(shown.curves):  # by repr, since a NaN never equals itself
+def _is_news(snapshot: Shown, shown: Shown) -> bool:
+    """Each update marks the notebook as unsaved, so clock and gauges count for less as the job ages."""
+    if _substance(snapshot) != _substance(shown):
         return True
     tick = min(max(2, (snapshot.as_of - snapshot.submitted_at) / 20), 60)
     return not snapshot.state.finished and snapshot.as_of - shown.as_of >= tick
 
 
-class TerminalCard:
-    """Redrawn in place. Where the cursor can't move, it is printed once for each state."""
+def _substance(shown: Shown) -> object:
+    if isinstance(shown, SweepSnapshot):
+        return [_substance(replace(trial, tail=(), log_lines=0)) for trial in shown.trials]
+    # Curves by repr, since a NaN never equals itself.
+    return replace(shown, as_of=0, curves=(), usage=Usage(hints=shown.usage.hints)), repr(shown.curves)
 
-    def __init__(self, read: Callable[[], Snapshot], stream: TextIO) -> None:
-        self._read = read
+
+def _warned(shown: ShownT, warning: str) -> ShownT:
+    if isinstance(shown, SweepSnapshot):
+        return replace(shown, trials=tuple(_warned(trial, warning) for trial in shown.trials))
+    return replace(shown, warnings=(warning, *shown.warnings))
+
+
+class TerminalCard(Generic[ShownT]):
+    """Redrawn in place. Where the cursor can't move, it is printed once for each stage."""
+
+    def __init__(self, read: Callable[[], ShownT], stream: TextIO) -> None:
+        self._read: Callable[[], ShownT] = read
         self._stream = stream
         self._frame = ""
-        self._state: State | None = None
+        self._stage: object = None
 
-    def refresh(self, traceback: bool = True) -> Snapshot:
+    def refresh(self, traceback: bool = True) -> ShownT:
         snapshot = self._read()
         if self._stream.isatty() and os.environ.get("TERM") != "dumb":
             self._redraw(snapshot, traceback)
-        elif snapshot.state != self._state:
-            self._state = snapshot.state
+        elif (stage := _stage(snapshot)) != self._stage:
+            self._stage = stage
             self._write(render_text(snapshot, traceback=traceback) + "\n")
         return snapshot
 
@@ -103,7 +117,7 @@ class TerminalCard:
         """Leave the card as it is, so that other output can follow it."""
         self._frame = ""
 
-    def _redraw(self, snapshot: Snapshot, traceback: bool) -> None:
+    def _redraw(self, snapshot: ShownT, traceback: bool) -> None:
         width, height = self._size()
         # The cursor can't go back to lines that have scrolled away. The last frame needs no going back.
         limit = None if snapshot.state.finished else height - 1
@@ -130,3 +144,10 @@ class TerminalCard:
         encoding = self._stream.encoding or "utf-8"
         self._stream.write(text.encode(encoding, "replace").decode(encoding))
         self._stream.flush()
+
+
+def _stage(shown: Shown) -> object:
+    """A new attempt and a stall are worth printing, as a new state is."""
+    if isinstance(shown, SweepSnapshot):
+        return shown.state
+    return shown.state, len(shown.attempts), shown.stacks and shown.stacks.taken_at

@@ -7,15 +7,15 @@ import json
 import os
 from typing import Any
 
-from ..snapshot import Snapshot
-from .html import render_html
-from .text import render_text
+from ..snapshot import SweepSnapshot
+from .phrases import Shown
+from .render import render_html, render_text
 
 MIME_TYPE = "application/vnd.dtrain.job+json"
 _LOG_LINES = 20
 
 
-def mime_bundle(snapshot: Snapshot, *, traceback: bool = True, for_lab: bool = False) -> dict[str, Any]:
+def mime_bundle(snapshot: Shown, *, traceback: bool = True, for_lab: bool = False) -> dict[str, Any]:
     bundle: dict[str, Any] = {
         "text/html": render_html(snapshot, traceback=traceback),
         "text/plain": render_text(snapshot, traceback=traceback),
@@ -25,10 +25,16 @@ def mime_bundle(snapshot: Snapshot, *, traceback: bool = True, for_lab: bool = F
     return bundle
 
 
-def _as_json(snapshot: Snapshot) -> Any:
+def _as_json(snapshot: Shown) -> Any:
     """Without the bulk that the HTML already holds. JSON has no NaN or Infinity, so those become strings."""
+    if isinstance(snapshot, SweepSnapshot):
+        moments = {"submitted_at": snapshot.submitted_at, "as_of": snapshot.as_of}
+        return {"state": snapshot.state.value, **moments, "trials": len(snapshot.trials)}
     tail, receipt = snapshot.tail[-_LOG_LINES:], snapshot.receipt[:1]
-    slim = dataclasses.replace(snapshot, figures=(), tail=tail, receipt=receipt)
+    usage = dataclasses.replace(snapshot.usage, nodes=())
+    slim = dataclasses.replace(
+        snapshot, ranks=(), figures=(), stacks=None, tail=tail, receipt=receipt, usage=usage
+    )
     # An unpaired surrogate, as from an undecodable file name, would make the notebook impossible to save.
     encoded = json.dumps(dataclasses.asdict(slim), ensure_ascii=False).encode(errors="replace")
     return json.loads(encoded, parse_constant=str)

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Sequence
 
-from ..snapshot import Rank, Snapshot, State
+from ..snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial
+
+Shown = Snapshot | SweepSnapshot
+
+ODD = "◀ odd one out"
 
 # Each state has a shape as well as a colour, for those who can't tell the colours apart.
 _MARKS = {"pending": "○", "running": "●", "succeeded": "✓", "failed": "✗"}
 _MOST_RANGES = 6
+_MOST_STACKS = 8
+_MOST_ATTEMPTS = 5
+_LONGEST_VALUE = 40
 
 
 def mark(state: str) -> str:
@@ -39,16 +47,70 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def elapsed(snapshot: Snapshot) -> str:
+def shortened(text: str, longest: int = _LONGEST_VALUE) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= longest else f"{line[: longest - 1]}…"
+
+
+def elapsed(snapshot: Shown) -> str:
     """How long the job has run or, until it starts, waited."""
     seconds = (snapshot.ended_at or snapshot.as_of) - (snapshot.started_at or snapshot.submitted_at)
     # A live clock is redrawn too seldom for tenths to be true.
     return format_duration(seconds) if snapshot.state.finished or seconds > 10 else f"{max(0, int(seconds))}s"
 
 
-def facts(snapshot: Snapshot) -> list[str]:
-    framework = "" if snapshot.framework == "none" else snapshot.framework
-    return [fact for fact in (snapshot.backend, snapshot.shape, framework) if fact]
+def facts(shown: Shown) -> list[str]:
+    if isinstance(shown, SweepSnapshot):
+        limit = f", {shown.max_parallel} at a time" * (0 < shown.max_parallel < len(shown.trials))
+        each = _setting(shown.trials[0]) if shown.trials else []
+        return [f"sweep of {counted(len(shown.trials), 'trial')}{limit}", *each]
+    trial = (
+        f"trial {shown.trial.number} of sweep {shown.trial.sweep}: {swept(shown.trial)}"
+        if shown.trial
+        else ""
+    )
+    return [fact for fact in (attempt(shown), *_setting(shown), trial) if fact]
+
+
+def attempt(job: Snapshot) -> str:
+    """Nothing during the first, which is all that most jobs need."""
+    return f"attempt {len(job.attempts) + 1} of {job.retries + 1}" if job.attempts else ""
+
+
+def _setting(job: Snapshot) -> list[str]:
+    framework = "" if job.framework == "none" else job.framework
+    return [fact for fact in (job.backend, job.shape, framework) if fact]
+
+
+def swept(trial: Trial) -> str:
+    return " ".join(f"{name}={shortened(value)}" for name, value in trial.values)
+
+
+def earlier_attempts(snapshot: Snapshot) -> list[str]:
+    lines = []
+    for number, ended in enumerate(snapshot.attempts, 1):
+        sequel = f"Resumed from {ended.resumed_from}" if ended.resumed_from else "No checkpoint: began again"
+        lines.append(
+            f"↻ Attempt {number} ended at {_clock(ended.ended_at)}: {ended.cause.rstrip('.')}. {sequel}."
+        )
+    hidden = len(lines) - _MOST_ATTEMPTS
+    return [f"… {counted(hidden, 'earlier attempt')}", *lines[hidden:]] if hidden > 0 else lines
+
+
+def stack_groups(stacks: Stacks) -> tuple[list[Stack], str]:
+    """Those to show, and a word on the rest. They are the commonest, and then the odd ones before others."""
+    groups = stacks.groups
+    kept = sorted(range(len(groups)), key=lambda index: index > 0 and not groups[index].odd)[:_MOST_STACKS]
+    rest = len(groups) - len(kept)
+    return [groups[index] for index in sorted(kept)], f"… and {counted(rest, 'other stack')}" * (rest > 0)
+
+
+def taken(stacks: Stacks) -> str:
+    return f"stacks taken at {_clock(stacks.taken_at)}"
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(moment))
 
 
 def rank_states(ranks: Sequence[Rank]) -> list[tuple[str, str]]:
@@ -71,10 +133,14 @@ def outcome(snapshot: Snapshot) -> list[str]:
     return phrases
 
 
-def commands(snapshot: Snapshot) -> list[str]:
+def commands(shown: Shown) -> list[str]:
     """What the user may want to type next."""
-    useful = {"logs": True, "cancel": not snapshot.state.finished, "download": snapshot.artifact_count > 0}
-    return [f"dtrain {verb} {snapshot.id}" for verb, is_useful in useful.items() if is_useful]
+    live = not shown.state.finished
+    if isinstance(shown, SweepSnapshot):
+        telling = sorted(shown.trials, key=lambda trial: trial.state != State.FAILED)[:1]
+        return [*(f"dtrain logs {trial.id}" for trial in telling), *[f"dtrain cancel {shown.id}"] * live]
+    useful = {"logs": True, "stacks": live and shown.stacks, "cancel": live, "download": shown.artifact_count}
+    return [f"dtrain {verb} {shown.id}" for verb, is_useful in useful.items() if is_useful]
 
 
 def _ranges(numbers: list[int]) -> str:

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from ..card import format_duration
-from ..snapshot import Snapshot
+from ..card import format_duration, phrases, trials
+from ..snapshot import Snapshot, SweepSnapshot
 
 
 def table(snapshots: Sequence[Snapshot]) -> str:
-    heading = ("ID", "NAME", "STATE", "BACKEND", "SHAPE", "SUBMITTED", "TIME", "LATEST")
-    return columns([heading, *map(_row, snapshots)])
+    """A sweep has a row of its own, where its first job would be, with its trials below it."""
+    rows: list[Sequence[str]] = [("ID", "NAME", "STATE", "BACKEND", "SHAPE", "SUBMITTED", "TIME", "LATEST")]
+    groups: dict[str, list[Snapshot]] = {}
+    for job in snapshots:
+        groups.setdefault(job.trial.sweep if job.trial else job.id, []).append(job)
+    for jobs in groups.values():
+        jobs.sort(key=lambda job: job.trial.number if job.trial else 0)
+        if trial := jobs[0].trial:
+            sweep = SweepSnapshot(trial.sweep, trial.name, tuple(jobs), 0)
+            shape, tally = phrases.counted(len(jobs), "trial"), trials.tally(job.state for job in jobs)
+            rows.append((sweep.id, sweep.name, sweep.state, jobs[0].backend, shape, *_times(sweep), tally))
+        rows += map(_row, jobs)
+    return columns(rows)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
@@ -21,11 +34,15 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _row(job: Snapshot) -> tuple[str, ...]:
+def _times(job: phrases.Shown) -> tuple[str, str]:
     submitted = datetime.fromtimestamp(job.submitted_at).strftime("%Y-%m-%d %H:%M")
-    took = format_duration((job.ended_at or job.as_of) - job.submitted_at)
+    return submitted, format_duration((job.ended_at or job.as_of) - job.submitted_at)
+
+
+def _row(job: Snapshot) -> tuple[str, ...]:
     latest = "".join(f"{name[:30]}={value:.4g}" for name, value in list(_latest(job).items())[:1])
-    return job.id, job.name, job.state, job.backend, job.shape, submitted, took, latest or job.activity[:50]
+    name = f"  {job.trial.number}: {phrases.swept(job.trial)}" if job.trial else job.name
+    return job.id, name, job.state, job.backend, job.shape, *_times(job), latest or job.activity[:50]
 
 
 def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
@@ -39,13 +56,22 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
         "link": job.link or None,
         "framework": job.framework,
         "shape": job.shape,
-        "submitted_at": _moment(job.submitted_at),
-        "started_at": _moment(job.started_at),
-        "ended_at": _moment(job.ended_at),
+        "submitted_at": moment(job.submitted_at),
+        "started_at": moment(job.started_at),
+        "ended_at": moment(job.ended_at),
         "metrics": _latest(job),
         "error": job.failure and (str(job.failure) if detailed else job.failure.summary),
+        "attempt": len(job.attempts) + 1,
+        "retries": job.retries,
+        "trial": job.trial and {**vars(job.trial), "values": dict(job.trial.values)},
     }
-    details = {
+    if not detailed:
+        return summary
+    stacks = job.stacks and {**asdict(job.stacks), "taken_at": moment(job.stacks.taken_at)}
+    return summary | {
+        "attempts": [{**vars(each), "ended_at": moment(each.ended_at)} for each in job.attempts],
+        "stacks": stacks,
+        "usage": asdict(job.usage),
         "ranks": [vars(rank) for rank in job.ranks],
         "details": dict(job.details),
         "pull": job.pull,
@@ -54,7 +80,19 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
         "log_lines": job.log_lines,
         "artifact_count": job.artifact_count,
     }
-    return summary | details if detailed else summary
+
+
+def sweep_as_json(sweep: SweepSnapshot) -> dict[str, Any]:
+    return {
+        "id": sweep.id,
+        "name": sweep.name,
+        "state": sweep.state,
+        "max_parallel": sweep.max_parallel,
+        "counts": Counter(job.state for job in sweep.trials),
+        "node_hours": sum(job.usage.node_hours for job in sweep.trials),
+        "gpu_hours": sum(job.usage.gpu_hours for job in sweep.trials),
+        "trials": [as_json(job) for job in sweep.trials],
+    }
 
 
 def _latest(job: Snapshot) -> dict[str, float]:
@@ -62,7 +100,7 @@ def _latest(job: Snapshot) -> dict[str, float]:
     return {name: value for name, value in latest.items() if math.isfinite(value)}
 
 
-def _moment(seconds: float | None) -> str | None:
+def moment(seconds: float | None) -> str | None:
     return (
         None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from jupyter_dtrain.card import chart, format_duration, render_text
-from jupyter_dtrain.card.text import columns
+from jupyter_dtrain.card.terminal import columns
 from jupyter_dtrain.jobs.tail import COLOUR
 from jupyter_dtrain.snapshot import Curve
 from tests.card.samples import FAILED, RUNNING, saying

@@ -1,0 +1,83 @@
+"""The pieces that cards are made of in text."""
+
+from __future__ import annotations
+
+import textwrap
+import unicodedata
+from collections.abc import Sequence
+
+from ..escapes import COLOUR, uncoloured
+from . import phrases
+
+BOLD, DIM, RED, GREEN, YELLOW, BLUE, RESET = (f"\x1b[{code}m" for code in (1, 2, 31, 32, 33, 34, 0))
+STATE_COLOURS = {"running": BLUE, "succeeded": GREEN, "failed": RED}
+INDENT = "  "
+
+
+def title(shown: phrases.Shown) -> str:
+    state = f"{phrases.mark(shown.state)} {shown.state}"
+    return "  ".join(
+        [
+            paint(BOLD + STATE_COLOURS.get(shown.state, ""), state),
+            paint(BOLD, shown.name or shown.id),
+            phrases.elapsed(shown),
+            paint(DIM, " · ".join(phrases.facts(shown))),
+        ]
+    )
+
+
+def alerts(warnings: Sequence[str], hints: Sequence[str], room: int) -> list[str]:
+    said = [*(f"Warning: {each}" for each in warnings), *(f"Hint: {each}" for each in hints)]
+    return [line for each in said for line in wrap(YELLOW, each, room)]
+
+
+def commands(shown: phrases.Shown, room: int) -> list[str]:
+    each = phrases.commands(shown)
+    together = " · ".join(each)
+    return [paint(DIM, line) for line in ([together] if len(together) <= room else each)]
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Of cells that have been painted."""
+    rows = [[paint(DIM, each) for each in heading], *rows]
+    widths = [max(map(columns, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell + " " * (width - columns(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def columns(line: str) -> int:
+    """How wide a line is in a terminal."""
+    plain = uncoloured(line)
+    return len(plain) if plain.isascii() else sum(map(_character_columns, plain))
+
+
+def paint(colour: str, text: str) -> str:
+    plain = uncoloured(text).replace("\n", " ").expandtabs()
+    return colour + plain + RESET if colour and plain else plain
+
+
+def wrap(colour: str, text: str, room: int) -> list[str]:
+    lines = []
+    for paragraph in uncoloured(text).expandtabs().splitlines():
+        fits = room * len(paragraph) // max(1, columns(paragraph))  # fewer characters, when they are wide
+        lines += textwrap.wrap(paragraph, max(1, fits), break_on_hyphens=False) or [""]
+    return [paint(colour, line) for line in lines]
+
+
+def clip(line: str, width: int) -> str:
+    """Cut a line to a width, and end any colour that it leaves on."""
+    if columns(line) > width:
+        parts, room = COLOUR.split(line), width - 1
+        for index in range(0, len(parts), 2):  # text and colours alternate
+            kept = [character for character in parts[index] if (room := room - columns(character)) >= 0]
+            parts[index] = "".join(kept)
+        line = "".join(parts) + "…"
+    return line + RESET if "\x1b" in line.rpartition(RESET)[2] else line
+
+
+def _character_columns(character: str) -> int:
+    return 0 if unicodedata.combining(character) else 1 + (unicodedata.east_asian_width(character) in "WF")
