@@ -10,7 +10,7 @@ MODEL := distilbert/distilbert-base-uncased
 FRONT_END := hatch_build.py package-lock.json $(shell find labextension/src labextension/style -type f)
 NODE_MODULES := node_modules/.package-lock.json
 
-.PHONY: demo lab model test test-live check-extras check lint bench screenshots
+.PHONY: demo lab model test test-live check-extras check lint soak bench docs screenshots
 
 demo: $(VENV)/examples.installed
 	mkdir -p build
@@ -41,11 +41,15 @@ check: lint
 lint: $(VENV)/dev.installed $(NODE_MODULES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	npm run --silent lint
 
 bench: $(VENV)/dev.installed $(NODE_MODULES)
-	for benchmark in launch footprint capture images ray dask vertex clouds mpi server lab; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
+	for benchmark in launch scale follower footprint capture images ray dask vertex clouds mpi server lab; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
+
+docs: $(VENV)/dev.installed
+	$(BIN)/python -m scripts.flags_page
 
 screenshots: $(VENV)/dev.installed $(NODE_MODULES)
 	$(BIN)/python -m scripts.screenshots

@@ -1,6 +1,5 @@
 """Rules that hold for the project as a whole."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -8,34 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from jupyter_dtrain.jobs.order import _LIMIT_VARIABLES
 from jupyter_dtrain.views.grammar import VERBS
+from scripts import flags_page
 
 ROOT = Path(__file__).parents[1]
-PACKAGE = ROOT / "jupyter_dtrain"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-MAY_IMPORT = {
-    "spec": {"errors"},
-    "storage": {"boot", "errors"},
-    "runtime": {"errors", "storage"},
-    "capture": {"errors", "spec", "runtime"},
-    "bundle": {"errors", "spec", "runtime", "capture"},
-    "images": {"errors", "spec", "runtime", "bundle"},
-    "backends": {"boot", "bundle", "images", "snapshot", "storage", "errors", "locks", "spec", "runtime"},
-    "server": {"backends", "card", "errors", "jobs", "runtime", "snapshot", "spec", "views"},
-    "card": {"errors", "escapes", "snapshot"},
-}
-
-
-def parts_imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == len(path.relative_to(PACKAGE).parts):
-            yield from [node.module.partition(".")[0]] if node.module else [each.name for each in node.names]
-
-
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_follow_the_layers(layer):
-    imported = {part for path in (PACKAGE / layer).rglob("*.py") for part in parts_imported_by(path)}
-    assert imported <= {*MAY_IMPORT[layer], layer, "__version__"}
 
 
 def test_the_follower_imports_only_the_standard_library():
@@ -47,18 +24,31 @@ def test_the_follower_imports_only_the_standard_library():
     assert {name.partition(".")[0] for name in loaded.split()} - sys.stdlib_module_names == {"jupyter_dtrain"}
 
 
-def test_every_verb_and_flag_is_in_the_manual():
+def test_the_page_of_flags_is_current():
+    assert flags_page.PAGE.read_text() == flags_page.page(), "Run: make docs"
+
+
+def test_every_verb_flag_and_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    wanted = {f"`{verb}" for verb in VERBS} | {
-        f"--{flag}" for verb in VERBS.values() for flag in verb.all_flags()
-    }
+    flags = {f"--{flag}" for verb in VERBS.values() for flag in verb.all_flags()}
+    wanted = {f"`{verb}" for verb in VERBS} | flags | set(_LIMIT_VARIABLES.values())
     assert {word for word in wanted if word not in manual} == set()
+
+
+def anchors_of(page):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    titles = (re.sub(r"\]\(.*?\)", "", title) for title in re.findall(r"(?m)^#+ (.*)", prose))
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_in_the_manual_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
 
 
 @pytest.mark.slow

@@ -40,15 +40,13 @@ def for_verb(command: str, name: str) -> str:
     usage = f"Usage: {command} {name} {'[flags] ' * bool(verb.flags)}{verb.words}".rstrip()
     if in_notebook and "SCRIPT" in verb.words:
         usage += f"\n      %{command} {name} [flags] [-- ARGS], as the first line of a cell"
-    groups: dict[str, list[Flag]] = {group: [] for group in _GROUPS}
+    groups = grouped(verb.flags.values())
     on_jobs = verb.backend_flags and "SCRIPT" not in verb.words
-    for flag in verb.flags.values():
-        groups[flag.group or "flags"].append(flag)
     if verb.backend_flags and not on_jobs:
         for backend_name, backend in backends.loadable().items():
             groups[f"with --backend {backend_name}"] = list(flags_of(backend.Options).values())
     sections = [
-        f"{group.capitalize()}:\n{_rows((_spelling(flag), flag.help) for flag in flags)}"
+        f"{group.capitalize()}:\n{_rows((spelling(flag), flag.help) for flag in flags)}"
         for group, flags in groups.items()
         if flags
     ]
@@ -58,7 +56,14 @@ def for_verb(command: str, name: str) -> str:
     return "\n\n".join([usage, verb.summary, *sections, *notes])
 
 
-def _spelling(flag: Flag) -> str:
+def grouped(flags: Iterable[Flag]) -> dict[str, list[Flag]]:
+    groups: dict[str, list[Flag]] = {group: [] for group in _GROUPS}
+    for flag in flags:
+        groups[flag.group or "flags"].append(flag)
+    return {group: members for group, members in groups.items() if members}
+
+
+def spelling(flag: Flag) -> str:
     return f"{f'-{flag.short}, ' if flag.short else ''}--{flag.name} {flag.metavar}".rstrip()
 
 

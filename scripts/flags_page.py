@@ -1,0 +1,55 @@
+"""Writes docs/flags.md from the flags' own declarations. Usage: python -m scripts.flags_page"""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from jupyter_dtrain import backends
+from jupyter_dtrain.spec.flags import Flag, flags_of
+from jupyter_dtrain.views.grammar import VERBS
+from jupyter_dtrain.views.help import grouped, spelling
+
+PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
+BACKENDS = ("local", "ray", "codeflare", "dask", "vertex", "oci", "azure")
+INTRODUCTION = """\
+<!-- Made by `make docs` from the flags' declarations. Edit those. -->
+# Flags
+
+Each flag of `submit` is also a key of [`dtrain.toml`](commands.md#settings), and a keyword of
+[`dtrain.submit`](python.md). One marked ↻ can be repeated. A flag that the chosen backend can't honour is an
+error, except on `local`, which takes any job and says what it ignored.
+
+Sizes are binary, whatever their spelling: `16G`, `16GB` and `16GiB` are the same. Durations are written as
+`45s`, `90m`, `1h30m`, `30d` or `1:30:00`; a bare number is seconds."""
+
+
+def page() -> str:
+    submit = VERBS["submit"].flags
+    parts = [INTRODUCTION, "## `submit`"]
+    for group, flags in grouped(submit.values()).items():
+        parts += [f"### {group.capitalize()}", table(flags)]
+    parts.append("## Each backend's own")
+    for name in BACKENDS:
+        options = backends.load(backends.reference_to(name)).Options
+        parts += [f"### [`{name}`](backends/{name}.md)", table(flags_of(options).values())]
+    parts.append("## Other verbs")
+    for name, verb in VERBS.items():
+        if own := [flag for flag in verb.flags.values() if flag != submit.get(flag.name)]:
+            parts += [f"### `{name}`", table(own)]
+    return "\n\n".join(parts) + "\n"
+
+
+def table(flags: Iterable[Flag]) -> str:
+    rows = [(f"`{spelling(flag)}`{' ↻' * flag.repeats}", as_markdown(flag.help)) for flag in flags]
+    lines = (" | ".join(cell.replace("|", r"\|") for cell in row) for row in rows)
+    return "| flag | meaning |\n|---|---|\n" + "\n".join(f"| {line} |" for line in lines)
+
+
+def as_markdown(help: str) -> str:
+    """Flags, variables and whatever has brackets become code, unless they are already."""
+    literal = r"--[a-z-]+|\S*[<\[$~*_]\S*[^\s.,;:]"
+    return re.sub(rf"`[^`]*`|({literal})", lambda found: f"`{found[1]}`" if found[1] else found[0], help)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
