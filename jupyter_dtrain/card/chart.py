@@ -48,7 +48,7 @@ def svg(curve: Curve) -> str:
 
 def overlay(curves: Mapping[int, tuple[int, Curve]]) -> str:
     """By pen, a number and its curve. Numbers stand at the lines' ends, where they have room."""
-    axes = _Axes([curve for _, curve in curves.values()], WIDE, TALL, margin=22, may_be_logarithmic=True)
+    axes = _Axes([curve for _, curve in curves.values()], WIDE, TALL, margin=28, may_be_logarithmic=True)
     lines, labels, taken = "", "", list[tuple[float, float]]()
     for index, (number, curve) in curves.items():
         lines += axes.line(_thinned(curve, _OVERLAID_POINTS // len(curves)), index)

@@ -54,14 +54,17 @@ def _hours(amount: float) -> str:
 def _readings(node: NodeUsage) -> dict[str, str]:
     readings = {"CPU": f"{node.cpu:.1f} of {node.cores:g}", "Memory": _fill(node.memory, node.memory_limit)}
     if node.gpu_load is not None:
-        readings["GPU"] = f"{node.gpu_load:.0%}" + f" of {node.gpus}" * (node.gpus > 1)
+        readings["GPU"] = f"{node.gpus} × " * (node.gpus > 1) + f"{node.gpu_load:.0%}"
     if node.gpu_memory is not None:
         readings["GPU memory"] = _fill(node.gpu_memory, node.gpu_memory_limit)
     return readings
 
 
 def _fill(used: int, limit: int | None) -> str:
-    return f"{_size(used)} of {_size(limit)}" if limit else _size(used)
+    if not limit:
+        return _size(used)
+    unit = _size(limit)[-4:]
+    return f"{_size(used).removesuffix(unit)} of {_size(limit)}"
 
 
 def _size(count: int) -> str:

@@ -28,7 +28,7 @@ _MOST_CHIPS = 16  # more ranks than this are drawn as small squares
 _MOST_SQUARES = 512
 _LOG_BYTES = 16_000
 _LOG_HEIGHT = 209  # twelve lines
-_LONGEST_STACK = 3000
+_LONGEST_STACK = 4000
 
 
 def job_html(snapshot: Snapshot, traceback: bool) -> str:

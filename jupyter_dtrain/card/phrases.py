@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Sequence
 
-from ..snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial
+from ..snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial, ranges
 
 Shown = Snapshot | SweepSnapshot
 
@@ -15,8 +14,7 @@ ODD = "◀ odd one out"
 
 # Each state has a shape as well as a colour, for those who can't tell the colours apart.
 _MARKS = {"pending": "○", "running": "●", "succeeded": "✓", "failed": "✗"}
-_MOST_RANGES = 6
-_MOST_STACKS = 8
+_MOST_STACKS = 9
 _MOST_ATTEMPTS = 5
 _LONGEST_VALUE = 40
 
@@ -117,9 +115,9 @@ def rank_states(ranks: Sequence[Rank]) -> list[tuple[str, str]]:
     """A phrase for each state, commonest first: `254 running`, then `2 failed (ranks 7, 12)`."""
     phrases: list[tuple[str, str]] = []
     for state, count in Counter(rank.state for rank in ranks).most_common():
-        which = _ranges([rank.rank for rank in ranks if rank.state == state])
+        which = ranges(rank.rank for rank in ranks if rank.state == state)
         aside = f" ({'rank' if count == 1 else 'ranks'} {which})" if phrases else ""
-        phrases.append((state, f"{count} {state}{aside}"))
+        phrases.append((state, f"{count:,} {state}{aside}"))
     return phrases
 
 
@@ -141,10 +139,3 @@ def commands(shown: Shown) -> list[str]:
         return [*(f"dtrain logs {trial.id}" for trial in telling), *[f"dtrain cancel {shown.id}"] * live]
     useful = {"logs": True, "stacks": live and shown.stacks, "cancel": live, "download": shown.artifact_count}
     return [f"dtrain {verb} {shown.id}" for verb, is_useful in useful.items() if is_useful]
-
-
-def _ranges(numbers: list[int]) -> str:
-    groups = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
-    runs = [[number for _, number in group] for _, group in groups]
-    ranges = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join(ranges if len(ranges) <= _MOST_RANGES else [*ranges[:_MOST_RANGES], "…"])

@@ -60,7 +60,7 @@ def table(sweep: SweepSnapshot, most: int = MOST_ROWS) -> Table:
         [name for name, _ in first.values] if first else [],
         metrics,
         sorted(ranked[:most], key=lambda row: row.number),
-        rest and f"Not shown: {rest}. `dtrain list` has them all.",
+        rest and f"Not shown: {rest}. dtrain list shows them all.",
     )
 
 

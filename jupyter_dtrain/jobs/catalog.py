@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..errors import DTrainError
 from ..snapshot import Snapshot, State
-from .folder import JobFolder, write_atomically
+from .folder import JobFolder, Unreadable, write_atomically
 from .handle import Handle
 from .store import Store
 
@@ -27,6 +27,24 @@ class Entry(NamedTuple):
     backend: str
     notebook: str
     state: str
+    sweep: str = ""  # the rest is for a trial
+    sweep_name: str = ""
+    number: int = 0
+    values: str = ""  # such as "lr=0.01 width=64"
+
+
+def _entry(folder: JobFolder, state: str) -> Entry:
+    record, trial = folder.record, folder.record.trial
+    texts = record.name, record.backend, record.origin.notebook, record.origin.folder
+    if not isinstance(record.submitted_at, int | float) or not all(isinstance(text, str) for text in texts):
+        raise Unreadable(f"Job {folder.id} is damaged: its record is not as it was written.")
+    entry = Entry(
+        record.submitted_at, folder.id, record.name, record.backend, record.origin.notebook, str(state)
+    )
+    if not trial:
+        return entry
+    values = " ".join(map("=".join, trial.values))
+    return entry._replace(sweep=trial.sweep, sweep_name=trial.name, number=trial.number, values=values)
 
 
 class _EndedFolder(JobFolder):
@@ -76,10 +94,7 @@ class Catalog:
         handle = self.handle(job_id)
         try:
             job = handle.snapshot(figures=figures)
-            notebook = handle.folder.record.origin.notebook
-            entry = Entry(
-                float(job.submitted_at), job_id, *map(str, (job.name, job.backend, notebook, job.state))
-            )
+            entry = _entry(handle.folder, job.state)
         except DTrainError:
             self._note_damage(handle)
             raise
@@ -124,6 +139,8 @@ class Catalog:
                 self._forget(handle.id)
                 return
             entry = self._known.get(handle.id) or Entry(made_at, handle.id, handle.id, "", "", DAMAGED)
+            with contextlib.suppress(DTrainError):  # a trial stays in its sweep while its record can be read
+                entry = _entry(handle.folder, DAMAGED)
             self._note(entry._replace(state=DAMAGED), handle)
 
     def _forget(self, job_id: str) -> None:

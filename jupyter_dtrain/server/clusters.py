@@ -32,8 +32,10 @@ class Clusters:
             if isinstance(answer, DTrainError):
                 problems.append({**where, "message": str(answer)})
                 continue
-            for cluster in answer:  # two places may be two ways to write one
-                found.setdefault((place.backend, cluster), {**where, **vars(cluster)})
+            for cluster in answer:
+                # Two places may be two ways to write one. Only an address shows that two alike are the same.
+                identity = place.backend, cluster, cluster.link or place.key
+                found.setdefault(identity, {**where, "where": _set_apart(place, places), **vars(cluster)})
         return {"clusters": list(found.values()), "problems": problems}
 
     def bring_down(self, key: str, name: str) -> None:
@@ -57,3 +59,13 @@ class Clusters:
             answer = error
         answers[place.key] = time.monotonic(), answer
         return answer
+
+
+def _set_apart(place: KnownPlace, places: list[KnownPlace]) -> str:
+    """Those of its options in which another place of its backend differs, such as `namespace=team-a`."""
+    others = [each.options for each in places if each.backend == place.backend]
+    return " ".join(
+        f"{name}={value}"
+        for name, value in place.options.items()
+        if value and any(other.get(name) != value for other in others)
+    )

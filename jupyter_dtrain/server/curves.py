@@ -39,6 +39,7 @@ class _Folded:
                     "name": curve.name,
                     "steps": [step for step, _ in curve.points],
                     "values": [value if math.isfinite(value) else None for _, value in curve.points],
+                    "restarts": curve.restarts,
                 }
                 for curve in self._curves.curves()
             ]

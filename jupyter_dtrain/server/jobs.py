@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,36 @@ from ..errors import DTrainError
 from ..jobs.catalog import DAMAGED, Catalog, Entry
 from ..jobs.handle import Handle
 from ..jobs.lookup import NotFound
-from ..jobs.store import Store, is_id
-from ..snapshot import Snapshot, State
-from ..views.listing import as_json
+from ..jobs.store import is_id
+from ..snapshot import Snapshot, State, overall_state
+from ..views.listing import as_json, moment
+
+
+@dataclass(frozen=True)
+class Query:
+    search: str = ""
+    states: Collection[str] = ()
+    backend: str = ""
+    sweep: str = ""  # only its trials, in the grid's order
+    grouped: bool = False  # a sweep's trials take one row
+    offset: int = 0
+    limit: int = 50
+
+    def narrow(self, entries: list[Entry]) -> list[Entry]:
+        if self.sweep:
+            entries = sorted((each for each in entries if each.sweep == self.sweep), key=attrgetter("number"))
+        if self.states:
+            entries = [each for each in entries if each.state in self.states]
+        if self.backend:
+            entries = [each for each in entries if each.backend == self.backend]
+        for word in self.search.casefold().split():
+            entries = [each for each in entries if word in _searched(each)]
+        return entries
 
 
 class Jobs:
-    def __init__(self, store: Store, root: str) -> None:
-        self._catalog, self._root = Catalog(store), root
+    def __init__(self, catalog: Catalog, root: str) -> None:
+        self._catalog, self._root = catalog, root
 
     def find(self, job_id: str) -> Handle:
         handle = self._catalog.handle(job_id) if is_id(job_id) else None
@@ -29,18 +53,19 @@ class Jobs:
             raise NotFound(f"There is no job {job_id} on this server. It may have been deleted.")
         return handle
 
-    def page(
-        self, search: str, states: Collection[str], backend: str, offset: int, limit: int
-    ) -> dict[str, Any]:
-        every = matching = self._catalog.newest_first()
-        if states or backend:
-            matching = [each for each in every if (not states or each.state in states)]
-            matching = [each for each in matching if backend in ("", each.backend)]
-        for word in search.casefold().split():
-            matching = [each for each in matching if word in _searched(each)]
+    def page(self, query: Query) -> dict[str, Any]:
+        every = self._catalog.newest_first()
+        matching = query.narrow(every)
+        rows = _one_for_each_sweep(matching) if query.grouped else matching
+        trials, passed = _by_sweep(every), _by_sweep(matching)
         return {
-            "jobs": [self._summary(each) for each in matching[offset : offset + limit]],
-            "total": len(matching),
+            "jobs": [
+                _sweep_row(trials[each.sweep], len(passed[each.sweep]))
+                if query.grouped and each.sweep
+                else self._summary(each)
+                for each in rows[query.offset : query.offset + query.limit]
+            ],
+            "total": len(rows),
             "now": time.time(),
             "counts": Counter([each.state for each in every]),
             "backends": sorted({each.backend for each in every} - {""}),
@@ -78,4 +103,30 @@ class Jobs:
 
 
 def _searched(entry: Entry) -> str:
-    return f"{entry.id} {entry.name} {entry.backend} {entry.notebook.rpartition('/')[2]}".casefold()
+    notebook = entry.notebook.rpartition("/")[2]
+    return f"{entry.id} {entry.name} {entry.backend} {notebook} {entry.sweep} {entry.values}".casefold()
+
+
+def _one_for_each_sweep(entries: list[Entry]) -> list[Entry]:
+    return list({each.sweep or each.id: each for each in entries}.values())
+
+
+def _by_sweep(entries: list[Entry]) -> dict[str, list[Entry]]:
+    trials = defaultdict(list)
+    for each in filter(attrgetter("sweep"), entries):
+        trials[each.sweep].append(each)
+    return trials
+
+
+def _sweep_row(trials: list[Entry], matching: int) -> dict[str, Any]:
+    """From the catalog alone, so that a folded sweep costs no reading."""
+    counts = Counter(each.state for each in trials)
+    return {
+        "id": trials[0].sweep,
+        "name": trials[0].sweep_name,
+        "state": overall_state(counts),
+        "backend": trials[0].backend,
+        "submitted_at": moment(trials[0].submitted_at),
+        "counts": counts,
+        "matching": matching,
+    }

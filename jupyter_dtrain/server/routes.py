@@ -11,10 +11,13 @@ from tornado.web import authenticated
 
 from ..jobs.catalog import DAMAGED
 from ..jobs.log_pages import LogPages, Page, read_cursor
+from ..jobs.stack_requests import take_stacks
 from ..snapshot import State
 from ..spec import values
+from ..views.listing import stacks_as_json
 from . import files
 from .handler import Failed, Route
+from .jobs import Query
 
 _ANY_COUNT = values.whole_number(0, 1 << 31)
 _LONGEST_SEARCH = 500
@@ -35,10 +38,16 @@ class JobList(Route):
     @authenticated
     @authorized
     async def get(self) -> None:
-        search, states = self.parameter("search", _search, ""), self.parameter("state", _states, list[str]())
-        backend, offset = self.parameter("backend", str, ""), self.parameter("offset", _ANY_COUNT, 0)
-        limit = self.parameter("limit", values.whole_number(0, 500), 50)
-        await self.answer(lambda: self.services.jobs.page(search, states, backend, offset, limit))
+        query = Query(
+            search=self.parameter("search", _search, ""),
+            states=self.parameter("state", _states, list[str]()),
+            backend=self.parameter("backend", str, ""),
+            sweep=self.parameter("sweep", str, ""),
+            grouped=bool(self.parameter("group", values.one_of(("sweeps",)), "")),
+            offset=self.parameter("offset", _ANY_COUNT, 0),
+            limit=self.parameter("limit", values.whole_number(0, 500), 50),
+        )
+        await self.answer(lambda: self.services.jobs.page(query))
 
 
 class OneJob(Route):
@@ -65,6 +74,14 @@ class Card(Route):
     @authorized
     async def get(self, job_id: str) -> None:
         await self.answer(lambda: self.services.jobs.card(job_id))
+
+
+class TakeStacks(Route):
+    @authenticated
+    @authorized
+    async def post(self, job_id: str) -> None:
+        jobs = self.services.jobs
+        await self.answer(lambda: stacks_as_json(take_stacks(jobs.find(job_id))), self.services.for_backends)
 
 
 class Logs(Route):
@@ -134,6 +151,32 @@ class Artifact(Route):
         self.finish(set_content_type="application/octet-stream")
 
 
+class OneSweep(Route):
+    @authenticated
+    @authorized
+    async def get(self, sweep_id: str) -> None:
+        await self.answer(lambda: self.services.sweeps.detail(sweep_id))
+
+    @authenticated
+    @authorized
+    async def delete(self, sweep_id: str) -> None:
+        await self.act(lambda: self.services.sweeps.find(sweep_id).delete(), self.services.for_backends)
+
+
+class CancelSweep(Route):
+    @authenticated
+    @authorized
+    async def post(self, sweep_id: str) -> None:
+        await self.act(lambda: self.services.sweeps.find(sweep_id).request_cancel())
+
+
+class SweepCard(Route):
+    @authenticated
+    @authorized
+    async def get(self, sweep_id: str) -> None:
+        await self.answer(lambda: self.services.sweeps.card(sweep_id))
+
+
 class ClusterList(Route):
     @authenticated
     @authorized
@@ -148,17 +191,21 @@ class OneCluster(Route):
         await self.act(lambda: self.services.clusters.bring_down(place, name), self.services.for_backends)
 
 
-_JOB = "jobs/([^/]+)"
+_JOB, _SWEEP = "jobs/([^/]+)", "sweeps/([^/]+)"
 ROUTES = {
     "jobs": JobList,
     _JOB: OneJob,
     f"{_JOB}/cancel": Cancel,
     f"{_JOB}/card": Card,
+    f"{_JOB}/stacks": TakeStacks,
     f"{_JOB}/logs": Logs,
     f"{_JOB}/curves": JobCurves,
     f"{_JOB}/code": Code,
     f"{_JOB}/artifacts": ArtifactList,
     f"{_JOB}/artifacts/(.+)": Artifact,
+    _SWEEP: OneSweep,
+    f"{_SWEEP}/cancel": CancelSweep,
+    f"{_SWEEP}/card": SweepCard,
     "clusters": ClusterList,
     "clusters/([^/]+)/([^/]+)": OneCluster,
 }

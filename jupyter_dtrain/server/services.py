@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
+from ..jobs.catalog import Catalog
 from ..jobs.store import Store
 from .clusters import Clusters
 from .curves import CurveCache
 from .jobs import Jobs
+from .sweeps import Sweeps
 
 
 class Services:
     def __init__(self, store: Store, root: str) -> None:
-        self.jobs, self.curves, self.clusters = Jobs(store, root), CurveCache(), Clusters(store)
+        catalog = Catalog(store)
+        self.jobs, self.sweeps = Jobs(catalog, root), Sweeps(store, catalog)
+        self.curves, self.clusters = CurveCache(), Clusters(store)
         self.for_the_disk = ThreadPoolExecutor(8, "dtrain-store")
         self.for_backends = ThreadPoolExecutor(8, "dtrain-backends")  # apart, since those may take minutes
         # One, so that pages share an answer, and a silent cluster can't hold every thread.

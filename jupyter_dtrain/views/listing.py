@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..card import format_duration, phrases, trials
-from ..snapshot import Snapshot, SweepSnapshot
+from ..snapshot import Snapshot, Stacks, SweepSnapshot
 
 
 def table(snapshots: Sequence[Snapshot]) -> str:
@@ -67,10 +67,9 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
     }
     if not detailed:
         return summary
-    stacks = job.stacks and {**asdict(job.stacks), "taken_at": moment(job.stacks.taken_at)}
     return summary | {
         "attempts": [{**vars(each), "ended_at": moment(each.ended_at)} for each in job.attempts],
-        "stacks": stacks,
+        "stacks": job.stacks and stacks_as_json(job.stacks),
         "usage": asdict(job.usage),
         "ranks": [vars(rank) for rank in job.ranks],
         "details": dict(job.details),
@@ -80,6 +79,10 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
         "log_lines": job.log_lines,
         "artifact_count": job.artifact_count,
     }
+
+
+def stacks_as_json(stacks: Stacks) -> dict[str, Any]:
+    return {**asdict(stacks), "taken_at": moment(stacks.taken_at)}
 
 
 def sweep_as_json(sweep: SweepSnapshot) -> dict[str, Any]:

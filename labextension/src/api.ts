@@ -5,6 +5,8 @@ import { ServerConnection } from '@jupyterlab/services';
 
 export type State = 'pending' | 'running' | 'succeeded' | 'failed' | 'cancelled' | 'damaged';
 
+export type Kind = 'jobs' | 'sweeps';
+
 export interface Job {
   id: string;
   name: string;
@@ -22,6 +24,48 @@ export interface Job {
   error: string | null;
   notebook: string | null;
   cell_id: string | null;
+  attempt: number;
+  retries: number;
+  trial: { sweep: string; name: string; number: number; values: Record<string, string> } | null;
+}
+
+export type Counts = Partial<Record<State, number>>;
+
+/** What stands for a sweep's trials in a grouped list. */
+export interface SweepRow {
+  id: string;
+  name: string;
+  state: State;
+  backend: string;
+  submitted_at: string;
+  counts: Counts;
+  /** How many of its trials pass the search and the filters. */
+  matching: number;
+}
+
+export interface Sweep extends Pick<SweepRow, 'id' | 'name' | 'state' | 'counts'> {
+  node_hours: number;
+  gpu_hours: number;
+  trials: Job[];
+}
+
+export interface NodeUsage {
+  node: number;
+  cpu: number;
+  cores: number;
+  memory: number;
+  memory_limit: number;
+  gpus: number;
+  gpu_load: number | null;
+  gpu_memory: number | null;
+  gpu_memory_limit: number | null;
+}
+
+export interface Stacks {
+  taken_at: string;
+  reason: 'asked' | 'stalled' | 'timeout';
+  headline: string;
+  groups: { who: string; where: string; frames: string; odd: boolean }[];
 }
 
 export interface JobDetail extends Job {
@@ -34,14 +78,24 @@ export interface JobDetail extends Job {
   artifact_count: number;
   receipt: string[];
   failure: { summary: string; traceback: string; hint: string } | null;
+  attempts: { ended_at: string; cause: string; resumed_from: string }[];
+  stacks: Stacks | null;
+  usage: { nodes: NodeUsage[]; node_hours: number; gpu_hours: number; hints: string[] };
 }
 
-export type JobQuery = { search?: string; state?: string; backend?: string; offset?: number; limit?: number };
+export type JobQuery = {
+  search?: string;
+  state?: string;
+  backend?: string;
+  sweep?: string;
+  offset?: number;
+  limit?: number;
+};
 
-export interface JobPage {
-  jobs: Job[];
+export interface JobPage<Row = Job> {
+  jobs: Row[];
   total: number;
-  counts: Partial<Record<State, number>>;
+  counts: Counts;
   backends: string[];
   /** The server's clock, in seconds. */
   now: number;
@@ -60,6 +114,8 @@ export interface Curve {
   name: string;
   steps: number[];
   values: (number | null)[];
+  /** The steps at which a later attempt took over. */
+  restarts: number[];
 }
 
 export interface CodeFile {
@@ -76,6 +132,8 @@ export interface Artifact {
 
 export interface Cluster {
   place: string;
+  /** What sets its place apart from others of its backend. */
+  where: string;
   backend: string;
   name: string;
   state: string;
@@ -111,20 +169,33 @@ export class Api {
     return this.get(['jobs'], query, signal);
   }
 
+  groupedJobs(query: JobQuery, signal?: AbortSignal): Promise<JobPage<Job | SweepRow>> {
+    return this.get(['jobs'], { ...query, group: 'sweeps' }, signal);
+  }
+
+  sweep(id: string, signal?: AbortSignal): Promise<Sweep> {
+    return this.get(['sweeps', id], {}, signal);
+  }
+
   job(id: string, signal?: AbortSignal): Promise<JobDetail> {
     return this.get(['jobs', id], {}, signal);
   }
 
-  async cancel(id: string): Promise<void> {
-    await this.request(['jobs', id, 'cancel'], {}, { method: 'POST' });
+  async cancel(id: string, kind: Kind = 'jobs'): Promise<void> {
+    await this.request([kind, id, 'cancel'], {}, { method: 'POST' });
   }
 
-  async delete(id: string): Promise<void> {
-    await this.request(['jobs', id], {}, { method: 'DELETE' });
+  async delete(id: string, kind: Kind = 'jobs'): Promise<void> {
+    await this.request([kind, id], {}, { method: 'DELETE' });
   }
 
-  card(id: string, signal?: AbortSignal): Promise<Record<string, unknown>> {
-    return this.get(['jobs', id, 'card'], {}, signal);
+  card(id: string, kind: Kind, signal?: AbortSignal): Promise<Record<string, unknown>> {
+    return this.get([kind, id, 'card'], {}, signal);
+  }
+
+  async takeStacks(id: string): Promise<Stacks> {
+    const response = await this.request(['jobs', id, 'stacks'], {}, { method: 'POST' });
+    return (await response.json().catch(unreachable)) as Stacks;
   }
 
   logs(id: string, query: LogQuery = {}, signal?: AbortSignal): Promise<LogPage> {

@@ -3,7 +3,21 @@
 import math
 from dataclasses import replace
 
-from jupyter_dtrain.snapshot import Curve, Failure, LogLine, Rank, Snapshot, State
+from jupyter_dtrain.snapshot import (
+    Attempt,
+    Curve,
+    Failure,
+    LogLine,
+    NodeUsage,
+    Rank,
+    Snapshot,
+    Stack,
+    Stacks,
+    State,
+    SweepSnapshot,
+    Trial,
+    Usage,
+)
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
@@ -72,6 +86,56 @@ FAILED = replace(
 )
 
 
+GIB = 2**30
+
+
+def usage(nodes, gpus=8):
+    loads = (0.04 if node == 1 else 0.9 + node % 7 / 100 for node in range(nodes))
+    each = (
+        NodeUsage(node, 11.2, 32, 41 * GIB, 128 * GIB, gpus, load, 61 * GIB, 80 * GIB)
+        for node, load in enumerate(loads)
+    )
+    return Usage(tuple(each), nodes * 1.5, nodes * gpus * 1.5)
+
+
+STALLED = replace(
+    RUNNING,
+    retries=2,
+    attempts=(Attempt(RUNNING.as_of - 100, "node 1 was lost", "2 files, saved 40 s before"),),
+    curves=tuple(replace(curve, restarts=(12,)) for curve in RUNNING.curves),
+    stacks=Stacks(
+        RUNNING.as_of,
+        "stalled",
+        "No progress for 5 min. Rank 3 is the odd one out.",
+        (
+            Stack("ranks 0–2", "all_reduce, cell 12 line 9", "Cell 12, line 9\n    all_reduce(total)"),
+            Stack(
+                "rank 3", "load_batch, cell 5 line 3", "Cell 5, line 3, in load_batch\n    queue.get()", True
+            ),
+        ),
+    ),
+    usage=replace(usage(2, 2), hints=("The GPUs of node 1 sit idle.",)),
+)
+
+
+def sweep_of(*jobs):
+    def as_trial(number, job):
+        values = (("lr", f"{10.0 ** -(1 + number // 2 % 4):g}"), ("width", str(64 << number % 2)))
+        curves = tuple(
+            replace(
+                curve,
+                points=tuple(
+                    (step, value * (1 + number % 29 / 4) + number % 5 / 9) for step, value in curve.points
+                ),
+            )
+            for curve in job.curves
+        )
+        trial = Trial("sweepabc", "digits", number, len(jobs), values)
+        return replace(job, id=f"job{number:05}", name=f"digits-{number}", trial=trial, curves=curves)
+
+    return SweepSnapshot("sweepabc", "digits", tuple(map(as_trial, range(len(jobs)), jobs)), 2)
+
+
 def saying(text):
     """A snapshot with `text` in every place that a user has a say in."""
     return replace(
@@ -83,4 +147,8 @@ def saying(text):
         tail=(LogLine(text, text), LogLine("rank 0", f"\x1b[31m{text}")),
         curves=(Curve(text, ((0, 1), (1, 2))), Curve(text, ((0, 1),))),
         failure=Failure(text, text, text),
+        attempts=(Attempt(0, text, text),),
+        stacks=Stacks(0, text, text, (Stack(text, text, text, True),)),
+        usage=Usage(hints=(text,)),
+        trial=Trial(text, text, 0, 1, ((text, "1"),)),
     )

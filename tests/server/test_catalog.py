@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 from jupyter_dtrain.errors import DTrainError
 from jupyter_dtrain.jobs.catalog import Catalog
 from jupyter_dtrain.jobs.folder import JobFolder
+from jupyter_dtrain.server.jobs import Jobs, Query
 from jupyter_dtrain.snapshot import State
 from tests.support.server import add_finished_job
 
@@ -93,3 +95,23 @@ def test_a_damaged_catalog_is_made_again(store, content):
     folder = add_finished_job(store, 1)
     (store.home / "catalog.json").write_text(content)
     assert ids(Catalog(store)) == [folder.id]
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("state.json", {"started_at": "noon"}),
+        ("state.json", {"ended_at": 1e99}),
+        ("state.json", {"activity": {"a": 1}}),
+        ("state.json", {"curves": [{"name": "loss", "points": [[0, "low"]]}]}),
+        ("state.json", {"curves": [{"name": "loss", "points": [[0]]}]}),
+        ("state.json", {"usage": {"node_hours": None}}),
+        ("job.json", {"submitted_at": "noon"}),
+        ("job.json", {"origin": {"folder": 7}}),
+    ],
+)
+def test_a_value_of_the_wrong_kind_damages_only_its_job(store, name, change):
+    good, bad = (add_finished_job(store, number) for number in (1, 2))
+    (bad.path / name).write_text(json.dumps(json.loads((bad.path / name).read_text()) | change))
+    page = Jobs(Catalog(store), "/").page(Query())
+    assert {job["id"]: job["state"] for job in page["jobs"]} == {good.id: "succeeded", bad.id: "damaged"}

@@ -26,3 +26,13 @@ def test_a_python_that_cannot_be_run_is_a_problem_of_its_place_alone(store, tmp_
     KnownPlace("keeper", "keeper:Keeper", {}, str(python)).remember(store)
     [problem] = Clusters(store).describe()["problems"]
     assert problem["message"] == f"The backend's Python, {python}, can't be run: Permission denied."
+
+
+def test_alike_clusters_are_one_only_if_they_have_one_address(store, monkeypatch):
+    for namespace in ("a", "b"):
+        KnownPlace("keeper", "keeper:Keeper", {"region": "north", "namespace": namespace}).remember(store)
+    alike = [Cluster("twins", "ready"), Cluster("shared", "ready", link="https://shared.example")]
+    monkeypatch.setattr(clusters, "ask", lambda place: alike)
+    found = Clusters(store).describe()["clusters"]
+    assert sorted(each["name"] for each in found) == ["shared", "twins", "twins"]
+    assert {each["where"] for each in found} == {"namespace=a", "namespace=b"}

@@ -2,6 +2,7 @@
 
 import type { ReadonlyPartialJSONObject } from '@lumino/coreutils';
 
+import type { Kind } from '../api';
 import { isLive } from '../common';
 
 export const MIME_TYPE = 'application/vnd.dtrain.job+json';
@@ -13,6 +14,7 @@ export interface Card {
   html: string;
   /** Null if it is not one that a job could have. */
   id: string | null;
+  kind: Kind;
   live: boolean;
   submittedAt: unknown;
   asOf: number;
@@ -20,7 +22,7 @@ export interface Card {
 
 export function readCard(bundle: Bundle): Card {
   const { id, snapshot } = fields(bundle[MIME_TYPE]);
-  const { state, submitted_at, as_of } = fields(snapshot);
+  const { state, submitted_at, as_of, trials } = fields(snapshot);
   return {
     bundle,
     html: [bundle['text/html']]
@@ -28,6 +30,7 @@ export function readCard(bundle: Bundle): Card {
       .filter(part => typeof part === 'string')
       .join(''),
     id: typeof id === 'string' && /^[a-z0-9]{1,64}$/.test(id) ? id : null,
+    kind: trials === undefined ? 'jobs' : 'sweeps',
     live: typeof state === 'string' && isLive(state),
     submittedAt: submitted_at,
     asOf: typeof as_of === 'number' ? as_of : 0,

@@ -3,13 +3,16 @@ import { Button } from '@jupyterlab/ui-components';
 import type { CommandRegistry } from '@lumino/commands';
 import React, { useCallback, useEffect } from 'react';
 
-import { type Api, ApiError } from '../api';
-import { JobCommand, Message } from '../common';
+import { type Api, ApiError, type Kind } from '../api';
+import { JobCommand, Message, SweepCommand } from '../common';
 import { usePolled } from '../polling';
 import { type Bundle, type Card, readCard } from './bundle';
 import { Drawing } from './drawing';
 
-const PAUSE = 500;
+const KINDS = {
+  jobs: { noun: 'Job', command: JobCommand, pause: 500 },
+  sweeps: { noun: 'Sweep', command: SweepCommand, pause: 1000 },
+};
 
 export interface Services {
   api: Api;
@@ -24,12 +27,13 @@ interface Props extends Services {
 }
 
 export function JobCard({ saved, save, api, commands, sanitizer }: Props): React.ReactElement {
-  const { id, live, submittedAt } = saved;
+  const { id, kind, live, submittedAt } = saved;
+  const { noun, command, pause } = KINDS[kind];
   const load = useCallback(
-    async (signal: AbortSignal) => (id && live ? fetchCard(api, id, submittedAt, signal) : null),
-    [api, id, live, submittedAt],
+    async (signal: AbortSignal) => (id && live ? fetchCard(api, id, kind, submittedAt, signal) : null),
+    [api, id, kind, live, submittedAt],
   );
-  const { data, error } = usePolled(load, card => (card?.live ? PAUSE : null));
+  const { data, error } = usePolled(load, card => (card?.live ? pause : null));
   const served = live && data?.id === id ? data : null;
 
   useEffect(() => {
@@ -38,9 +42,9 @@ export function JobCard({ saved, save, api, commands, sanitizer }: Props): React
     }
   }, [served, save]);
 
-  const action = (label: string, command: string) =>
-    commands.hasCommand(command) && (
-      <Button minimal small onClick={() => void commands.execute(command, { id })}>
+  const action = (label: string, name: string) =>
+    commands.hasCommand(name) && (
+      <Button minimal small onClick={() => void commands.execute(name, { id })}>
         {label}
       </Button>
     );
@@ -51,9 +55,9 @@ export function JobCard({ saved, save, api, commands, sanitizer }: Props): React
       {!shown.html && <Message kind="warning">This card is empty. Run its cell again.</Message>}
       <Drawing html={shown.html} sanitizer={sanitizer} />
       {id && (
-        <div className="dtrain-card-actions" role="group" aria-label={`Job ${id}`}>
-          {action('Open', JobCommand.open)}
-          {served?.live && !error && action('Cancel', JobCommand.cancel)}
+        <div className="dtrain-card-actions" role="group" aria-label={`${noun} ${id}`}>
+          {action('Open', command.open)}
+          {served?.live && !error && action('Cancel', command.cancel)}
         </div>
       )}
     </>
@@ -61,10 +65,16 @@ export function JobCard({ saved, save, api, commands, sanitizer }: Props): React
 }
 
 /** An id is easily learned. A card that only names one must not draw that job's output into its notebook. */
-async function fetchCard(api: Api, id: string, submittedAt: unknown, signal: AbortSignal): Promise<Card> {
-  const card = readCard((await api.card(id, signal)) as Bundle);
+async function fetchCard(
+  api: Api,
+  id: string,
+  kind: Kind,
+  submittedAt: unknown,
+  signal: AbortSignal,
+): Promise<Card> {
+  const card = readCard((await api.card(id, kind, signal)) as Bundle);
   if (card.submittedAt !== submittedAt) {
-    throw new ApiError(404, `On this server, ${id} is another job.`);
+    throw new ApiError(404, `On this server, ${id} is another ${KINDS[kind].noun.toLowerCase()}.`);
   }
   return card;
 }

@@ -5,3 +5,10 @@ export const JobCommand = {
   delete: 'dtrain:delete-job',
   showCell: 'dtrain:show-cell',
 } as const;
+
+/** The same for all the trials of a sweep. */
+export const SweepCommand = {
+  open: 'dtrain:open-sweep',
+  cancel: 'dtrain:cancel-sweep',
+  delete: 'dtrain:delete-sweep',
+} as const;

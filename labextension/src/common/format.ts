@@ -1,6 +1,6 @@
 /** Times and numbers, worded as on the card. */
 
-import type { Job } from '../api';
+import type { Counts, Job, Sweep } from '../api';
 
 const UNITS = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
 
@@ -56,4 +56,29 @@ export function formatSize(bytes: number): string {
 
 export function counted(count: number, noun: string): string {
   return `${count.toLocaleString('en-US')} ${noun}${count === 1 ? '' : 's'}`;
+}
+
+/** Such as `1 failed, 3 succeeded`. */
+export function tally(counts: Counts): string {
+  const states = Object.entries(counts).sort();
+  return states.map(([state, count]) => `${count.toLocaleString('en-US')} ${state}`).join(', ');
+}
+
+/** A trial's values, such as `lr=0.01 width=64`. */
+export function formatSwept({ trial }: Job): string {
+  return Object.entries(trial?.values ?? {})
+    .map(pair => pair.join('='))
+    .join(' ');
+}
+
+export function formatAttempt({ attempt, retries }: Job): string {
+  return attempt > 1 ? `attempt ${attempt} of ${retries + 1}` : '';
+}
+
+export function formatHours({ node_hours, gpu_hours }: Pick<Sweep, 'node_hours' | 'gpu_hours'>): string[] {
+  return Object.entries({ 'node-hours': node_hours, 'GPU-hours': gpu_hours })
+    .filter(([, hours]) => hours > 0)
+    .map(
+      ([unit, hours]) => `${hours < 0.01 ? 'under 0.01' : formatNumber(Number(hours.toFixed(2)))} ${unit}`,
+    );
 }

@@ -2,7 +2,18 @@ import { deleteIcon, launchIcon, notebookIcon, stopIcon } from '@jupyterlab/ui-c
 import * as React from 'react';
 
 import type { JobDetail } from '../api';
-import { formatAge, formatElapsed, isLive, JobCommand, StateBadge } from '../common';
+import {
+  formatAge,
+  formatAttempt,
+  formatElapsed,
+  formatHours,
+  formatSwept,
+  isLive,
+  JobCommand,
+  StateBadge,
+  SweepCommand,
+} from '../common';
+import { curvesIcon } from '../common/icon';
 import { Action } from './controls';
 
 interface Props {
@@ -10,7 +21,7 @@ interface Props {
   /** Absent while it can't be read. */
   job?: JobDetail;
   damaged: boolean;
-  run: (command: string) => void;
+  run: (command: string, id?: string) => void;
 }
 
 export function Header({ id, job, damaged, run }: Props): JSX.Element {
@@ -27,6 +38,14 @@ export function Header({ id, job, damaged, run }: Props): JSX.Element {
               <launchIcon.react tag="span" width="14px" height="14px" aria-hidden />
               Console
             </a>
+          )}
+          {job?.trial && (
+            <Action
+              label="Sweep"
+              title={job.trial.name}
+              icon={curvesIcon}
+              onClick={() => run(SweepCommand.open, job.trial?.sweep)}
+            />
           )}
           {job?.notebook && (
             <Action
@@ -52,6 +71,8 @@ export function Header({ id, job, damaged, run }: Props): JSX.Element {
 function facts(job: JobDetail): string[] {
   return [
     job.name && job.id,
+    formatSwept(job),
+    formatAttempt(job),
     job.backend,
     job.shape,
     job.framework === 'none' ? '' : job.framework,
@@ -59,5 +80,6 @@ function facts(job: JobDetail): string[] {
     job.submitted_at
       ? `${job.started_at ? (isLive(job.state) ? 'running for' : 'ran for') : 'waited'} ${formatElapsed(job)}`
       : '',
+    ...formatHours(job.usage),
   ].filter(Boolean);
 }

@@ -1,48 +1,61 @@
-/** The job view: all there is to know about one job, in the main area. */
+/** The job view: all there is to know about one job, or a sweep, in the main area. */
 
 import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { MainAreaWidget, WidgetTracker } from '@jupyterlab/apputils';
 import { IEditorLanguageRegistry } from '@jupyterlab/codemirror';
 
 import { Api } from '../api';
-import { JobCommand } from '../common';
+import { JobCommand, SweepCommand } from '../common';
+import { curvesIcon, jobsIcon } from '../common/icon';
 import type { Languages } from './code';
-import { JobView } from './view';
+import { SweepPage } from './sweep';
+import { JobPage, PageView } from './view';
+
+const PAGES = [
+  { noun: 'Job', command: JobCommand.open, icon: jobsIcon, Page: JobPage },
+  { noun: 'Sweep', command: SweepCommand.open, icon: curvesIcon, Page: SweepPage },
+];
 
 function activate(app: JupyterFrontEnd, restorer: ILayoutRestorer | null, languages: Languages): void {
   const { commands, shell } = app;
   const api = new Api(app.serviceManager.serverSettings);
-  const tracker = new WidgetTracker<MainAreaWidget<JobView>>({ namespace: 'dtrain-job' });
 
-  function create(id: string): MainAreaWidget<JobView> {
-    const view = new MainAreaWidget({ content: new JobView(id, { api, commands, languages }) });
-    view.id = `dtrain-job-${encodeURIComponent(id)}`;
-    view.toolbar.hide();
-    shell.add(view, 'main', { type: 'Job' });
-    if (!view.parent) {
-      // Notebook 7 keeps its main area for one document.
-      shell.add(view, 'right');
-    }
-    void tracker.add(view);
-    return view;
-  }
+  for (const { noun, command, icon, Page } of PAGES) {
+    const namespace = `dtrain-${noun.toLowerCase()}`;
+    const tracker = new WidgetTracker<MainAreaWidget<PageView>>({ namespace });
 
-  commands.addCommand(JobCommand.open, {
-    label: 'Open Job',
-    describedBy: { args: { type: 'object', properties: { id: { type: 'string' } }, required: ['id'] } },
-    execute: ({ id }) => {
-      if (typeof id !== 'string' || !id) {
-        throw new Error(`${JobCommand.open} needs the id of a job.`);
+    const create = (id: string): MainAreaWidget<PageView> => {
+      const content = new PageView(id, Page, { api, commands, languages });
+      Object.assign(content.title, { caption: `${noun} ${id}`, icon });
+      const view = new MainAreaWidget({ content });
+      view.id = `${namespace}-${encodeURIComponent(id)}`;
+      view.toolbar.hide();
+      shell.add(view, 'main', { type: noun });
+      if (!view.parent) {
+        // Notebook 7 keeps its main area for one document.
+        shell.add(view, 'right');
       }
-      shell.activateById((tracker.find(view => view.content.jobId === id) ?? create(id)).id);
-    },
-  });
+      void tracker.add(view);
+      return view;
+    };
 
-  void restorer?.restore(tracker, {
-    command: JobCommand.open,
-    args: view => ({ id: view.content.jobId }),
-    name: view => view.content.jobId,
-  });
+    commands.addCommand(command, {
+      label: `Open ${noun}`,
+      describedBy: { args: { type: 'object', properties: { id: { type: 'string' } }, required: ['id'] } },
+      execute: ({ id }) => {
+        if (typeof id !== 'string' || !id) {
+          throw new Error(`${command} needs the id of a ${noun.toLowerCase()}.`);
+        }
+        shell.activateById((tracker.find(view => view.content.subject === id) ?? create(id)).id);
+      },
+    });
+
+    void restorer?.restore(tracker, {
+      command,
+      args: view => ({ id: view.content.subject }),
+      name: view => view.content.subject,
+    });
+  }
 }
 
 export const plugins: JupyterFrontEndPlugin<void>[] = [

@@ -3,7 +3,7 @@
 import * as React from 'react';
 
 import type { JobDetail } from '../api';
-import { Message } from '../common';
+import { Message, StateBadge } from '../common';
 import { Empty } from './controls';
 import { Printed } from './log/line';
 import { Sheet } from './tabs';
@@ -20,6 +20,38 @@ export function Failure({ failure }: { failure: NonNullable<JobDetail['failure']
         )}
         {failure.hint && <Message>{failure.hint}</Message>}
       </div>
+    </Sheet>
+  );
+}
+
+export function Attempts({ job }: { job: JobDetail }): JSX.Element {
+  const starts = ['', ...job.attempts.map(each => each.resumed_from || 'No checkpoint: began again')];
+  return (
+    <Sheet label="Attempts">
+      <table className="dtrain-job-table">
+        <thead>
+          <tr>
+            <th>Attempt</th>
+            <th>Resumed from</th>
+            <th>Ended</th>
+            <th>Outcome</th>
+          </tr>
+        </thead>
+        <tbody>
+          {starts.map((start, index) => {
+            const earlier = job.attempts.at(index);
+            const endedAt = (earlier ?? job).ended_at;
+            return (
+              <tr key={index}>
+                <th scope="row">{index + 1}</th>
+                <td>{start}</td>
+                <td>{endedAt && new Date(endedAt).toLocaleString()}</td>
+                <td>{earlier ? earlier.cause : <StateBadge state={job.state} />}</td>
+              </tr>
+            );
+          })}
+        </tbody>
+      </table>
     </Sheet>
   );
 }

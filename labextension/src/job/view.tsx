@@ -1,10 +1,9 @@
 import type { CommandRegistry } from '@lumino/commands';
 import * as React from 'react';
 
-import { type Api, ApiError, type JobDetail } from '../api';
+import type { Api, JobDetail } from '../api';
 import { isLive, Message } from '../common';
-import { usePolled, View } from '../polling';
-import { jobsIcon } from '../common/icon';
+import { View } from '../polling';
 import { Artifacts } from './artifacts';
 import { Code, type Languages } from './code';
 import { Told } from './controls';
@@ -12,12 +11,10 @@ import { Curves } from './curves';
 import { Header } from './header';
 import { Log } from './log';
 import { Nodes } from './nodes';
-import { Failure, Receipt } from './reports';
+import { Attempts, Failure, Receipt } from './reports';
+import { RankStacks } from './stacks';
+import { useSubject } from './subject';
 import { type Tab, Tabs } from './tabs';
-
-const LIVE_PAUSE = 1000;
-const ENDED_PAUSE = 2000; // it may yet be deleted
-const [GONE, DAMAGED] = [404, 409];
 
 export interface Services {
   api: Api;
@@ -25,18 +22,25 @@ export interface Services {
   languages: Languages;
 }
 
-export class JobView extends View {
+export interface PageProps extends Services {
+  id: string;
+  onName: (name: string) => void;
+}
+
+/** A page about one job or sweep, in a tab that takes its name. */
+export class PageView extends View {
   constructor(
-    readonly jobId: string,
+    readonly subject: string,
+    private readonly Page: React.ComponentType<PageProps>,
     private readonly services: Services,
   ) {
     super();
     this.addClass('dtrain-job');
-    Object.assign(this.title, { label: jobId, caption: `Job ${jobId}`, icon: jobsIcon });
+    this.title.label = subject;
   }
 
   protected content(): React.ReactNode {
-    return <Job id={this.jobId} {...this.services} onName={this.rename} />;
+    return <this.Page id={this.subject} {...this.services} onName={this.rename} />;
   }
 
   private readonly rename = (name: string): void => {
@@ -44,26 +48,15 @@ export class JobView extends View {
   };
 }
 
-function Job({
-  id,
-  onName,
-  ...services
-}: Services & { id: string; onName: (name: string) => void }): JSX.Element {
+export function JobPage({ id, onName, ...services }: PageProps): JSX.Element {
   const { api, commands } = services;
-  const { data, error, refresh } = usePolled(
-    React.useCallback(signal => api.job(id, signal), [api, id]),
-    job => (isLive(job.state) ? LIVE_PAUSE : ENDED_PAUSE),
-  );
-  const name = data?.name || id;
-  React.useEffect(() => onName(name), [name, onName]);
-
-  // What was last seen stays up while the server is away, but not once the server says that it is no more.
-  const status = error instanceof ApiError ? error.status : 0;
-  const job = status === GONE || status === DAMAGED ? undefined : data;
-  const run = (command: string) => void commands.execute(command, { id }).finally(refresh);
+  const load = React.useCallback((signal: AbortSignal) => api.job(id, signal), [api, id]);
+  const { data: job, error, refresh, damaged } = useSubject(id, load, onName);
+  const run = (command: string, target = id) =>
+    void commands.execute(command, { id: target }).finally(refresh);
   return (
     <Told.Provider value={error}>
-      <Header id={id} job={job} damaged={status === DAMAGED} run={run} />
+      <Header id={id} job={job} damaged={damaged} run={run} />
       {error && <Message kind="error">{error.message}</Message>}
       {job && (
         <>
@@ -73,6 +66,14 @@ function Job({
                 Warning: {warning}
               </Message>
             ))}
+            {job.usage.hints.map(hint => (
+              <Message key={hint} kind="warning">
+                Hint: {hint}
+              </Message>
+            ))}
+            {isLive(job.state) && job.stacks?.reason === 'stalled' && (
+              <Message kind="warning">{job.stacks.headline} See Stacks.</Message>
+            )}
           </div>
           <Tabs tabs={tabsOf(job, services)} first={job.failure ? 'Error' : 'Log'} />
         </>
@@ -87,6 +88,12 @@ function tabsOf(job: JobDetail, { api, languages }: Services): Tab[] {
     { name: 'Log', content: <Log api={api} job={job} /> },
     { name: 'Curves', content: <Curves api={api} job={job} /> },
     { name: 'Nodes', count: job.nodes.length, content: <Nodes job={job} /> },
+    ...(isLive(job.state) || job.stacks
+      ? [{ name: 'Stacks', content: <RankStacks api={api} job={job} /> }]
+      : []),
+    ...(job.attempts.length
+      ? [{ name: 'Attempts', count: job.attempt, content: <Attempts job={job} /> }]
+      : []),
     { name: 'Code', content: <Code api={api} id={job.id} languages={languages} /> },
     { name: 'Receipt', content: <Receipt job={job} /> },
     { name: 'Artifacts', count: job.artifact_count, content: <Artifacts api={api} job={job} /> },

@@ -44,12 +44,12 @@ interface RowProps {
 }
 
 function ClusterRow({ api, cluster, onDown }: RowProps): React.ReactElement {
-  const { name, backend, shape, activity } = cluster;
+  const { name, backend, where, shape, activity } = cluster;
   const [stopping, setStopping] = useState(false);
 
   async function bringDown(): Promise<void> {
     const title = 'Bring Down Cluster';
-    const body = `Bring down ${name} on ${backend}? Any jobs on it end with it.`;
+    const body = `Bring down ${name} on ${backend}${where && ` (${where})`}? Any jobs on it end with it.`;
     if (!(await confirm({ title, body, yes: 'Bring Down', no: 'Keep' }))) {
       return;
     }
@@ -70,7 +70,7 @@ function ClusterRow({ api, cluster, onDown }: RowProps): React.ReactElement {
         <span className="dtrain-row-status">
           <StateBadge state={stopping ? 'stopping' : cluster.state} />
         </span>
-        <span className="dtrain-row-facts">{[backend, shape].filter(Boolean).join(' · ')}</span>
+        <span className="dtrain-row-facts">{[backend, where, shape].filter(Boolean).join(' · ')}</span>
         {activity && <span className="dtrain-row-remark">{activity}</span>}
         {!cluster.ours && <span className="dtrain-row-remark">Not made by jupyter-dtrain</span>}
       </div>

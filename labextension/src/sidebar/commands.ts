@@ -5,7 +5,7 @@ import { ICommandPalette } from '@jupyterlab/apputils';
 import { IDocumentManager } from '@jupyterlab/docmanager';
 
 import { Api, ApiError, Job } from '../api';
-import { isLive, JobCommand } from '../common';
+import { counted, isLive, JobCommand, SweepCommand, tally } from '../common';
 import { showCell } from './cells';
 import { chooseJob, confirm, nameOf, tell } from './dialogs';
 
@@ -61,6 +61,16 @@ export const commandsPlugin: JupyterFrontEndPlugin<void> = {
       });
       palette?.addItem({ command: action.command, category: CATEGORY });
     }
+    for (const [command, title, act] of [
+      [SweepCommand.cancel, 'Cancel Sweep', cancelSweep],
+      [SweepCommand.delete, 'Delete Sweep', removeSweep],
+    ] as const) {
+      app.commands.addCommand(command, {
+        label: `${title}…`,
+        execute: ({ id }) =>
+          act(api, typeof id === 'string' ? id : '').catch((error: Error) => tell(title, error.message)),
+      });
+    }
   },
 };
 
@@ -108,5 +118,28 @@ async function remove(api: Api, id: string): Promise<void> {
   const body = `Delete ${nameOf(job)}, with its logs, results and artifacts? This can't be undone.`;
   if (await confirm({ title: 'Delete Job', body, yes: 'Delete', no: 'Keep' })) {
     await api.delete(id);
+  }
+}
+
+async function cancelSweep(api: Api, id: string): Promise<void> {
+  const sweep = await api.sweep(id);
+  if (!isLive(sweep.state)) {
+    throw new Error(`Sweep ${nameOf(sweep)} has already ended.`);
+  }
+  const body = `Cancel ${nameOf(sweep)}, with ${tally(sweep.counts)}? No further trial will start. Logs and files are kept.`;
+  if (await confirm({ title: 'Cancel Sweep', body, yes: 'Cancel Sweep', no: 'Keep Running' })) {
+    await api.cancel(id, 'sweeps');
+  }
+}
+
+async function removeSweep(api: Api, id: string): Promise<void> {
+  const sweep = await api.sweep(id);
+  if (isLive(sweep.state)) {
+    throw new Error(`Sweep ${nameOf(sweep)} is still ${sweep.state}. Cancel it first.`);
+  }
+  const trials = counted(sweep.trials.length, 'trial');
+  const body = `Delete ${nameOf(sweep)} and its ${trials}, with their logs, results and artifacts? This can't be undone.`;
+  if (await confirm({ title: 'Delete Sweep', body, yes: 'Delete', no: 'Keep' })) {
+    await api.delete(id, 'sweeps');
   }
 }

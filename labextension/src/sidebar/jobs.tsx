@@ -2,18 +2,24 @@
 
 import React, { useCallback, useEffect, useRef, useState } from 'react';
 
-import type { Api, JobPage } from '../api';
+import type { Api, Job, JobPage, SweepRow } from '../api';
 import { Message } from '../common';
 import { usePolled } from '../polling';
 import { Filter, Filters, NO_FILTER } from './filters';
 import { FirstJob } from './first-job';
-import { focusRow, JobRows, Run } from './job-rows';
+import { focusRow, JobRows } from './job-rows';
 import { PAGE_SIZE, Pager } from './pager';
+import type { Run } from './row';
+import { MOST_TRIALS } from './sweep-row';
 
 export function Jobs({ api, run }: { api: Api; run: Run }): React.ReactElement {
   const [{ filter, offset }, setQuery] = useState({ filter: NO_FILTER, offset: 0 });
+  const [unfolded, setUnfolded] = useState<string[]>([]);
   const { data: page, error } = usePolled(
-    useCallback((signal: AbortSignal) => loadPage(api, filter, offset, signal), [api, filter, offset]),
+    useCallback(
+      (signal: AbortSignal) => loadPage(api, filter, offset, unfolded, signal),
+      [api, filter, offset, unfolded],
+    ),
   );
   const body = useRef<HTMLDivElement>(null);
   useEffect(() => {
@@ -40,7 +46,7 @@ export function Jobs({ api, run }: { api: Api; run: Run }): React.ReactElement {
       />
       {problem}
       <div className="dtrain-section-body" ref={body}>
-        <JobRows jobs={page.jobs} run={run} />
+        <JobRows jobs={page.jobs} run={run} unfolded={unfolded} onUnfold={setUnfolded} />
         {page.total === 0 && (
           <p className="dtrain-section-note" role="status">
             No job matches.
@@ -52,19 +58,24 @@ export function Jobs({ api, run }: { api: Api; run: Run }): React.ReactElement {
   );
 }
 
-/** That page or, if deletions have emptied it, the last. */
+/** That page or, if deletions have emptied it, the last. With the trials of its unfolded sweeps. */
 async function loadPage(
   api: Api,
   { search, state, backend }: Filter,
   offset: number,
+  unfolded: string[],
   signal: AbortSignal,
-): Promise<JobPage & { offset: number }> {
+): Promise<JobPage<Job | SweepRow> & { offset: number }> {
   const query = { search: search || undefined, state: state || undefined, backend: backend || undefined };
   const load = async (offset: number) => ({
-    ...(await api.jobs({ ...query, offset, limit: PAGE_SIZE }, signal)),
+    ...(await api.groupedJobs({ ...query, offset, limit: PAGE_SIZE }, signal)),
     offset,
   });
-  const page = await load(offset);
-  const last = Math.max(0, Math.ceil(page.total / PAGE_SIZE) - 1) * PAGE_SIZE;
-  return offset > last ? load(last) : page;
+  const asked = await load(offset);
+  const last = Math.max(0, Math.ceil(asked.total / PAGE_SIZE) - 1) * PAGE_SIZE;
+  const page = offset > last ? await load(last) : asked;
+  const trialsOf = async (sweep: string) =>
+    unfolded.includes(sweep) ? (await api.jobs({ ...query, sweep, limit: MOST_TRIALS }, signal)).jobs : [];
+  const rows = await Promise.all(page.jobs.map(async row => [row, ...(await trialsOf(row.id))]));
+  return { ...page, jobs: rows.flat() };
 }

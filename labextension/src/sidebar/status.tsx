@@ -7,8 +7,8 @@ import { ReactWidget } from '@jupyterlab/ui-components';
 import { Poll } from '@lumino/polling';
 import React from 'react';
 
-import { Api, Job, JobPage } from '../api';
-import { counted, JobCommand } from '../common';
+import { Api, Counts, Job, JobPage, Sweep } from '../api';
+import { counted, JobCommand, SweepCommand, tally } from '../common';
 import { jobsIcon } from '../common/icon';
 import { SHOW_JOBS } from './panel';
 import { Watcher } from './watcher';
@@ -71,8 +71,8 @@ export const statusPlugin: JupyterFrontEndPlugin<void> = {
   },
 };
 
-function announce(app: JupyterFrontEnd, ended: Job[]): void {
-  function notify(message: string, jobs: Job[], label: string, command: string, args = {}): void {
+function announce(app: JupyterFrontEnd, ended: (Job | Sweep)[]): void {
+  function notify(message: string, jobs: (Job | Sweep)[], label: string, command: string, args = {}): void {
     const failed = jobs.some(job => job.state === 'failed');
     const succeeded = jobs.every(job => job.state === 'succeeded');
     Notification.emit(message, failed ? 'error' : succeeded ? 'success' : 'info', {
@@ -82,9 +82,16 @@ function announce(app: JupyterFrontEnd, ended: Job[]): void {
   }
 
   if (ended.length > MOST_NOTIFICATIONS) {
-    notify(`${counted(ended.length, 'job')} ended: ${tally(ended)}.`, ended, 'Show Jobs', SHOW_JOBS);
-  } else {
-    ended.forEach(job => notify(sentence(job), [job], 'Open', JobCommand.open, { id: job.id }));
+    const jobs = ended.flatMap(each => ('trials' in each ? each.trials : [each]));
+    notify(`${counted(jobs.length, 'job')} ended: ${tally(countsOf(jobs))}.`, jobs, 'Show Jobs', SHOW_JOBS);
+    return;
+  }
+  for (const each of ended) {
+    const [message, command] =
+      'trials' in each
+        ? [`Sweep ${each.name} ended: ${tally(each.counts)}.`, SweepCommand.open]
+        : [sentence(each), JobCommand.open];
+    notify(message, [each], 'Open', command, { id: each.id });
   }
 }
 
@@ -93,7 +100,8 @@ function sentence({ name, state, error }: Job): string {
   return state === 'failed' && error ? `${outcome}\n${error.split('\n')[0]}` : outcome;
 }
 
-function tally(jobs: Job[]): string {
-  const states = [...new Set(jobs.map(job => job.state))].sort();
-  return states.map(state => `${jobs.filter(job => job.state === state).length} ${state}`).join(', ');
+function countsOf(jobs: Job[]): Counts {
+  const counts: Counts = {};
+  jobs.forEach(({ state }) => (counts[state] = (counts[state] ?? 0) + 1));
+  return counts;
 }

@@ -1,6 +1,6 @@
 /** Finds the jobs that have ended since it last looked. That is one small request, unless much is going on. */
 
-import { Api, ApiError, Job, JobPage } from '../api';
+import { Api, ApiError, Job, JobPage, Sweep } from '../api';
 import { isLive } from '../common';
 
 const FEW = 10;
@@ -8,7 +8,8 @@ const MOST = 500;
 
 export interface News {
   counts: JobPage['counts'];
-  ended: Job[];
+  /** A sweep stands for its trials, once the last of them has ended. */
+  ended: (Job | Sweep)[];
 }
 
 export class Watcher {
@@ -34,28 +35,33 @@ export class Watcher {
       add((await this.api.jobs({ state: 'pending,running', limit: MOST })).jobs);
     }
     const live = liveAmong(jobs);
-    add((await Promise.all(this.live.filter(id => !jobs.has(id)).map(id => this.find(id)))).flat());
+    add(await thoseLeft(this.live.filter(id => !jobs.has(id)).map(id => this.api.job(id))));
 
-    const ended = [...jobs.values()].filter(
+    const fresh = [...jobs.values()].filter(
       job => !isLive(job.state) && seconds(job.ended_at) > loadedAt && !this.announced.has(job.id),
     );
-    ended.forEach(job => this.announced.add(job.id));
+    const sweepIds = new Set(fresh.flatMap(job => job.trial?.sweep ?? []));
+    const sweeps = await thoseLeft([...sweepIds].map(id => this.api.sweep(id)));
+    const ended = [
+      ...fresh.filter(job => !job.trial),
+      ...sweeps.filter(sweep => !isLive(sweep.state) && !this.announced.has(sweep.id)),
+    ];
+    [...fresh, ...ended].forEach(each => this.announced.add(each.id));
     this.live = live;
     this.lookedAt = now;
     return { counts, ended };
   }
+}
 
-  /** Nothing, if it has been deleted or damaged. */
-  private async find(id: string): Promise<Job[]> {
-    try {
-      return [await this.api.job(id)];
-    } catch (error) {
-      if (error instanceof ApiError && [404, 409].includes(error.status)) {
-        return [];
-      }
-      throw error;
+/** The answers, without those about what has been deleted or damaged. */
+async function thoseLeft<T>(requests: Promise<T>[]): Promise<T[]> {
+  const nothingIfGone = (error: unknown): T[] => {
+    if (error instanceof ApiError && [404, 409].includes(error.status)) {
+      return [];
     }
-  }
+    throw error;
+  };
+  return (await Promise.all(requests.map(request => request.then(each => [each], nothingIfGone)))).flat();
 }
 
 function liveAmong(jobs: Map<string, Job>): string[] {

@@ -2,9 +2,9 @@ import * as React from 'react';
 import uPlot from 'uplot';
 
 import type { Curve } from '../../api';
-import { formatNumber } from '../../common';
+import { counted, formatNumber } from '../../common';
 import { Action } from '../controls';
-import { colourOf, createPlot, DASHES, keepFitting } from './plot';
+import { colourOf, createPlot, dashOf, keepFitting, markRestarts } from './plot';
 
 /** One job's curve of a metric. */
 export interface Trace {
@@ -26,9 +26,14 @@ export function Chart({ name, traces }: { name: string; traces: Trace[] }): JSX.
   const data = React.useMemo(() => aligned(traces, logarithmic), [traces, logarithmic]);
   const steps = data[0];
   const pens = traces.map(trace => trace.pen).join();
+  const drawn = React.useRef(traces);
+  React.useEffect(() => {
+    drawn.current = traces;
+  });
 
   React.useEffect(() => {
     const plot = createPlot(node.current!, pens.split(',').map(Number), logarithmic, {
+      draw: [plot => drawn.current.forEach(({ pen, curve }) => markRestarts(plot, pen, curve.restarts))],
       setCursor: [plot => setCursor(plot.cursor.idx ?? null)],
       setSelect: [
         plot => {
@@ -118,7 +123,7 @@ export function Chart({ name, traces }: { name: string; traces: Trace[] }): JSX.
 
 /** A trace's value nearest to a step, or else its latest. */
 function Reading({ trace, step }: { trace: Trace; step?: number }): JSX.Element {
-  const { steps, values } = trace.curve;
+  const { steps, values, restarts } = trace.curve;
   const index =
     step === undefined
       ? steps.length - 1
@@ -131,6 +136,11 @@ function Reading({ trace, step }: { trace: Trace; step?: number }): JSX.Element 
     <li>
       <Swatch pen={trace.pen} />
       <span className="dtrain-chart-job">{trace.label}</span>
+      {restarts.length > 0 && (
+        <span className="dtrain-job-muted" title={`At step ${restarts.join(', ')}`}>
+          ┊ {counted(restarts.length, 'restart')}
+        </span>
+      )}
       <span className="dtrain-job-muted">step {steps[index].toLocaleString('en-US')}</span>
       <strong>{value === null ? 'not finite' : formatNumber(value)}</strong>
     </li>
@@ -144,7 +154,7 @@ export function Swatch({ pen }: { pen: number }): JSX.Element {
         d="M0 4H28"
         style={{ stroke: `var(${colourOf(pen)})` }}
         strokeWidth={2}
-        strokeDasharray={DASHES[pen].join()}
+        strokeDasharray={dashOf(pen).join()}
       />
     </svg>
   );

@@ -1,21 +1,16 @@
 import { closeIcon, HTMLSelect } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import type { Api, Curve, Job, JobDetail } from '../../api';
+import type { Api, Job, JobDetail } from '../../api';
 import { isLive, Message } from '../../common';
 import { Action, Empty, Problem, SearchBox } from '../controls';
 import { Sheet, useRefreshOn, useTabPolled } from '../tabs';
-import { Chart, Swatch, type Trace } from './chart';
-import { DASHES } from './plot';
+import { Swatch } from './chart';
+import { byMetric, Charts, freePen, type Overlay, read } from './overlays';
+import { PENS } from './plot';
 
 const CURVES_PAUSE = 1000;
 const OTHERS_PAUSE = 3000;
-
-interface Overlay {
-  pen: number;
-  id: string;
-  label: string;
-}
 
 export function Curves({ api, job }: { api: Api; job: JobDetail }): JSX.Element {
   const [overlays, setOverlays] = React.useState<Overlay[]>([]);
@@ -36,7 +31,7 @@ export function Curves({ api, job }: { api: Api; job: JobDetail }): JSX.Element 
     [label, own.data, others.data],
   );
   const add = (other: Job) => {
-    const pen = DASHES.findIndex((_, pen) => pen > 0 && overlays.every(each => each.pen !== pen));
+    const pen = freePen([{ pen: 0 }, ...overlays]);
     setOverlays([...overlays, { pen, id: other.id, label: labelOf(other) }]);
   };
 
@@ -80,11 +75,7 @@ export function Curves({ api, job }: { api: Api; job: JobDetail }): JSX.Element 
             <code>dtrain.log(loss=0.25)</code>.
           </Empty>
         )}
-        <div className="dtrain-charts">
-          {charts.map(([name, traces]) => (
-            <Chart key={name} name={name} traces={traces} />
-          ))}
-        </div>
+        <Charts charts={charts} />
       </Sheet>
     </>
   );
@@ -105,7 +96,7 @@ function Chooser({ api, taken, onChoose }: ChooserProps): JSX.Element {
   );
   const jobs = (data?.jobs ?? []).filter(job => job.state !== 'damaged' && !taken.includes(job.id));
   const job = jobs.find(job => job.id === chosen) ?? jobs.at(0);
-  const full = taken.length >= DASHES.length;
+  const full = taken.length >= PENS;
   return (
     <>
       <SearchBox label="Find another job" onSearch={setSearch} />
@@ -123,39 +114,12 @@ function Chooser({ api, taken, onChoose }: ChooserProps): JSX.Element {
       </HTMLSelect>
       <Action
         label="Overlay"
-        title={full ? `A chart holds ${DASHES.length} jobs at most` : "Draw that job's curves over these"}
+        title={full ? `A chart holds ${PENS} jobs at most` : "Draw that job's curves over these"}
         aria-disabled={!job || full}
         onClick={() => job && !full && onChoose(job)}
       />
     </>
   );
-}
-
-interface Drawn {
-  pen: number;
-  label: string;
-  curves: Curve[];
-  problem?: string;
-}
-
-/** One overlaid job that is gone must not take the others' curves with it. */
-async function read(api: Api, overlay: Overlay, signal: AbortSignal): Promise<Drawn> {
-  try {
-    const { curves, complete } = await api.curves(overlay.id, signal);
-    return { ...overlay, curves, problem: complete && !curves.length ? 'It has no metrics.' : undefined };
-  } catch (error) {
-    return { ...overlay, curves: [], problem: (error as Error).message };
-  }
-}
-
-function byMetric(jobs: Drawn[]): [string, Trace[]][] {
-  const charts = new Map<string, Trace[]>();
-  for (const { pen, label, curves } of jobs) {
-    for (const curve of curves.filter(curve => curve.steps.length)) {
-      charts.set(curve.name, [...(charts.get(curve.name) ?? []), { pen, label, curve }]);
-    }
-  }
-  return [...charts];
 }
 
 /** Runs of one cell often share a name. */

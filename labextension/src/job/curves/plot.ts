@@ -5,12 +5,37 @@ import uPlot from 'uplot';
 import { formatNumber } from '../../common';
 
 /** Each job has a dash as well as a colour. */
-export const DASHES = [[], [8, 4], [2, 3], [10, 3, 2, 3], [4, 8], [10, 3, 2, 3, 2, 3]];
+const DASHES = [[], [8, 4], [2, 3], [10, 3, 2, 3], [4, 8], [10, 3, 2, 3, 2, 3]];
+
+/** So many pairs of a colour and a dash are told apart. */
+export const PENS = 2 * DASHES.length;
 
 const HEIGHT = 220;
 
 export function colourOf(pen: number): string {
-  return `--dtrain-curve-${pen}`;
+  return `--dtrain-curve-${pen % DASHES.length}`;
+}
+
+export function dashOf(pen: number): number[] {
+  return DASHES[(pen + 2 * Math.floor(pen / DASHES.length)) % DASHES.length];
+}
+
+/** An upright dotted line at each of these steps, in its pen's colour. */
+export function markRestarts(plot: uPlot, pen: number, steps: number[]): void {
+  const { ctx, bbox } = plot;
+  ctx.save();
+  ctx.strokeStyle = getComputedStyle(plot.root).getPropertyValue(colourOf(pen));
+  ctx.lineWidth = devicePixelRatio;
+  ctx.setLineDash([2 * devicePixelRatio, 3 * devicePixelRatio]);
+  ctx.beginPath();
+  for (const x of steps.map(step => plot.valToPos(step, 'x', true))) {
+    if (x >= bbox.left && x <= bbox.left + bbox.width) {
+      ctx.moveTo(x, bbox.top);
+      ctx.lineTo(x, bbox.top + bbox.height);
+    }
+  }
+  ctx.stroke();
+  ctx.restore();
 }
 
 /** An empty plot with a series for each pen. */
@@ -46,7 +71,7 @@ export function createPlot(
       {},
       ...pens.map(pen => ({
         stroke: variable(colourOf(pen)),
-        dash: DASHES[pen].map(length => length * devicePixelRatio),
+        dash: dashOf(pen).map(length => length * devicePixelRatio),
         width: 1.5,
         points: { size: 5, fill: variable(colourOf(pen)) },
       })),
