@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .api import get_job, list_jobs, submit
     from .errors import DTrainError, JobFailed
     from .jobs.job import Job
+    from .jobs.sweeps.sweep import Sweep
     from .runtime.helpers import (
         checkpoint_dir,
         device,
@@ -34,6 +35,7 @@ __all__ = [
     "JobFailed",
     "JobSpec",
     "Pool",
+    "Sweep",
     "checkpoint_dir",
     "device",
     "get_job",
@@ -53,6 +55,7 @@ _HOMES = {
     **dict.fromkeys(["JobSpec", "Pool"], "spec"),
     **dict.fromkeys(["get_job", "list_jobs", "submit"], "api"),
     "Job": "jobs.job",
+    "Sweep": "jobs.sweeps.sweep",
 }
 
 

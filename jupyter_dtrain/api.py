@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, overload
 
 from .errors import Refused, front_door
@@ -12,6 +12,8 @@ from .jobs import lookup, surroundings
 from .jobs.handle import Handle
 from .jobs.job import Job
 from .jobs.store import Store
+from .jobs.sweeps.handle import record_of
+from .jobs.sweeps.sweep import Sweep, face_of
 
 Target = Callable[..., Any] | str | os.PathLike[str]
 
@@ -19,18 +21,22 @@ Target = Callable[..., Any] | str | os.PathLike[str]
 @overload
 def submit(target: Target | None = None, /, *args: Any, dry_run: Literal[True], **flags: Any) -> str: ...
 @overload
+def submit(target: Target | None = None, /, *args: Any, sweep: Mapping[str, Any], **flags: Any) -> Sweep: ...
+@overload
 def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job: ...
 @front_door
-def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | str:
+def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | Sweep | str:
     """Run a function with `args`, or a script with them as its command line, on every rank of a new job.
 
     The keywords are the flags of `%%dtrain submit`, as in `nodes=2, env={"SEED": 1}`. It returns once the
     job is recorded, unless `wait=True`. A notebook file takes `parameters={…}`. With
-    `dry_run=True` it returns the plan as text. An opctl file, as `spec`, needs no `target`.
+    `dry_run=True` it returns the plan as text. An opctl file, as `spec`, needs no `target`. With
+    `sweep={"lr": [0.1, 0.01]}` it returns a `Sweep`.
     """
     from .jobs.order import make_order
     from .jobs.plan import make_plan
     from .jobs.programs import program_from, program_of_spec
+    from .jobs.submit import rehearse_only
     from .jobs.submit import submit as launch
     from .spec.layers import Layer
     from .views.dry_run import describe
@@ -49,22 +55,27 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | s
     order = make_order(given, arguments, surroundings.config(), namespace, problems)
     plan = make_plan(Store(), program, order, surroundings.origin(), namespace)
     if order.control.dry_run:
-        return describe(plan)
+        return describe(rehearse_only(plan))
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=3)
 
     waits = order.control.waits(by_default=False)
     handle = launch(plan, attach=False, owned=waits and surroundings.headless())
     try:
-        return Job(handle).wait() if waits else Job(handle)
+        for warning in record_of(handle).warnings[len(plan.warnings) :]:  # a rehearsal's
+            warnings.warn(warning, stacklevel=3)
+        return face_of(handle).wait() if waits else face_of(handle)
     finally:
         handle.disown()
 
 
 @front_door
-def get_job(ref: str = lookup.LAST) -> Job:
-    """By id, name or unique prefix. By default this process's latest job, else this folder's."""
-    return Job(lookup.find(Store(), ref.id if isinstance(ref, Job) else str(ref)))
+def get_job(ref: str = lookup.LAST) -> Job | Sweep:
+    """By id, name or unique prefix. By default this process's latest job, else this folder's.
+
+    A sweep's id or name gives the `Sweep`, and so does the default if a sweep came last.
+    """
+    return face_of(lookup.find_any(Store(), ref.id if isinstance(ref, Job | Sweep) else str(ref)))
 
 
 @front_door

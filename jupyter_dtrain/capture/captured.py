@@ -19,6 +19,7 @@ from .collector import Collector
 from .entries import CELL_FILE, Entry, follow
 from .environment import set_by_notebook
 from .generators import generators
+from .grid import Grid
 from .preloads import preloads
 from .programs import Options, Program
 from .receipt import Receipt
@@ -44,6 +45,7 @@ class Captured:
 
     suspects: tuple[checks.Suspect, ...]
     signs: frozenset[str]
+    grid: Grid
 
     def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
         """Refuse state that would make a job of this shape wrong. Returns warnings for what only may."""
@@ -103,6 +105,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             *checks.suspect_variables(needed, history, collector.namespace),
         ),
         signs=frozenset(collector.signs),
+        grid=entry.grid,
     )
 
 

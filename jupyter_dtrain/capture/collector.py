@@ -51,6 +51,8 @@ class Collector:
         self.optional: dict[str, bool] = {}  # values that the job may do without, and whether that is news
         self.patched: dict[str, object] = {}  # the value that each patch carries
         self.looks_up_names = False
+        self.guessed: set[str] = set()  # names that strings may stand for
+        self.swept = [axis.name for axis in options.sweep]  # globals that each trial brings itself
         self._stores = self.history.module_stores(namespace)
         self._words: dict[str, None] = {}  # strings in the notebook's code
         self._done: set[object] = set()
@@ -59,7 +61,9 @@ class Collector:
             self._refer_to_imported_objects()
 
     def has(self, name: str) -> bool:
-        """Whether this is one of the user's variables."""
+        """Whether this is one of the user's variables, and the job is to get it from the kernel."""
+        if name in self.swept:
+            return False
         if name not in self.namespace or name in _IPYTHONS_OWN or name[:2] == name[-2:] == "__":
             return False
         return name != "open" or getattr(self.namespace[name], "__wrapped__", None) is not open
@@ -72,6 +76,7 @@ class Collector:
         self.survey.add(name, value, (why,), lambda read: self.has(read) and read not in skip)
 
     def add_guess(self, name: str, why: str) -> None:
+        self.guessed.add(name)
         if self.has(name) and name not in self.survey.entries:
             self.optional[name] = True
             self.add_name(name, why)

@@ -16,10 +16,12 @@ from typing import Any
 from ..errors import Refused
 from ..runtime.graph import source
 from ..runtime.loader import CALL, RETURNED
+from . import sweeping
 from .body import Body, describe_syntax_error
 from .collector import Collector
 from .findings import suggest
 from .flow import Flow, Read
+from .grid import Grid
 from .programs import Call, Cell, Module, Notebook, Options, Program, Script
 
 CELL_FILE = "cells/cell.py"
@@ -36,6 +38,7 @@ class Entry:
     script: Path | None = None
     texts: list[tuple[str, str, str]] = field(default_factory=list)  # more for `cells/`: path, text and label
     path: list[Path] = field(default_factory=list)  # folders that Python itself would put first
+    grid: Grid = field(default_factory=Grid)
 
 
 def follow(program: Program, options: Options, namespace: dict[str, Any]) -> Entry:
@@ -77,15 +80,20 @@ def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> Entry:
     )
     if not (collector.looks_up_names or flow.imports_unknown_names):
         _report_undefined(reads, flow, body, collector)
-        known = {*flow.assigned, *collector.sender.written, *collector.survey.entries}
+        known = {*flow.assigned, *collector.sender.written, *collector.survey.entries, *collector.swept}
         _report_unbound(options.pull, known, "the cell", collector)
     flags = collector.history.future_flags & __future__.annotations.compiler_flag
     description = {"kind": "cell", "file": CELL_FILE, "flags": flags, "shows_value": body.shows_value}
-    return Entry(collector, description, "cell.py", list(options.pull), body=body, path=[Path.cwd()])
+    grid = sweeping.of_cell(body, flow, collector, options) if options.sweep else Grid()
+    return Entry(
+        collector, description, "cell.py", list(options.pull), body=body, path=[Path.cwd()], grid=grid
+    )
 
 
 def _call(call: Call, options: Options, namespace: dict[str, Any]) -> Entry:
     collector = Collector(options, namespace, live=True)
+    for keyword in sweeping.keywords_of(call, collector.swept) if options.sweep else ():
+        collector.swept.remove(keyword)
     collector.add_value(CALL, (call.function, tuple(call.args)), "the call")
     collector.patched[CALL] = call  # so that a message can name `call.args[0]`
     for name in options.pull:
@@ -93,14 +101,14 @@ def _call(call: Call, options: Options, namespace: dict[str, Any]) -> Entry:
     _add_named(collector, options)
     collector.settle()
     if not collector.looks_up_names:
-        known = {RETURNED, *collector.sender.written, *filter(collector.has, options.pull)}
+        known = {RETURNED, *collector.sender.written, *collector.swept, *filter(collector.has, options.pull)}
         _report_unbound(options.pull, known, "the function", collector)
     file = namespace.get("__file__") if "__file__" in collector.sender.wanted else None
     description = {"kind": "call", "file": file and os.path.relpath(file)}
     name = getattr(call.function, "__name__", type(call.function).__name__)
-    return Entry(
-        collector, description, name, list(dict.fromkeys([RETURNED, *options.pull])), path=[Path.cwd()]
-    )
+    grid = sweeping.of_call(call, collector, options) if options.sweep else Grid()
+    pull = list(dict.fromkeys([RETURNED, *options.pull]))
+    return Entry(collector, description, name, pull, path=[Path.cwd()], grid=grid)
 
 
 def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entry:
@@ -110,9 +118,15 @@ def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entr
         raise Refused(f"There is no script {os.fspath(script.path)} in {Path.cwd()}.{near}")
     collector = Collector(options, namespace, live=False, search_first=[path.parent])
     collector.files.add_code(path, "the script")
-    _add_main_file(path, "", collector, options)
+    grid = _add_main_file(path, "", collector, options)
     return Entry(
-        collector, {"kind": "script"}, path.name, list(options.pull), script=path, path=[path.parent]
+        collector,
+        {"kind": "script"},
+        path.name,
+        list(options.pull),
+        script=path,
+        path=[path.parent],
+        grid=grid,
     )
 
 
@@ -126,29 +140,35 @@ def _module(module: Module, options: Options, namespace: dict[str, Any]) -> Entr
     main = collector.modules.file_of(f"{name}.__main__") or collector.modules.file_of(name)
     if main and main.stem != "__init__":
         package = name if main.stem == "__main__" else name.rpartition(".")[0]
-        _add_main_file(main, package, collector, options)
+        grid = _add_main_file(main, package, collector, options)
     elif top in collector.modules.homes:
         raise Refused(
             f"-m {name}: there is no such module in {top}, nor a package of that name with a __main__.py."
         )
     else:
         collector.references.add(name)
+        grid = sweeping.of_file(None, name, collector, options)
         _add_arguments(collector, options)
         if top != "__main__" and find_spec(top) is None:
             collector.findings.warnings.append(
                 f"-m {name}: there is no {top} here. The nodes need it, as by --pip."
             )
-    return Entry(collector, {"kind": "module", "name": name}, name, list(options.pull), path=[Path.cwd()])
+    return Entry(
+        collector, {"kind": "module", "name": name}, name, list(options.pull), path=[Path.cwd()], grid=grid
+    )
 
 
 def _notebook(notebook: Notebook, options: Options) -> Entry:
     from .notebooks import prepare
 
     path = Path(notebook.path)
-    prepared, collector = (
-        prepare(path, notebook.parameters),
-        Collector(options, {}, live=False, search_first=[Path.cwd()]),
+    collector = Collector(options, {}, live=False, search_first=[Path.cwd()])
+    Refused.raise_for(
+        f"--sweep {name}: it is also given as a parameter. Leave that out."
+        for name in collector.swept
+        if name in notebook.parameters
     )
+    prepared = prepare(path, {**notebook.parameters, **dict.fromkeys(collector.swept)})
     collector.findings.warnings += prepared.warnings
     collector.add_import("IPython", path.name)
     collector.add_notebook_code(prepared.tree, path.name.replace("{", "{{").replace("}", "}}"))
@@ -162,12 +182,19 @@ def _notebook(notebook: Notebook, options: Options) -> Entry:
     if not (flow.imports_unknown_names or collector.looks_up_names or "run" in prepared.words):
         _report_unbound(options.pull, flow.assigned, path.name, collector)
     description = {"kind": "notebook", "name": path.name, "files": [file for file, _, _ in prepared.texts]}
+    grid = sweeping.of_notebook(prepared, path.name, collector, options) if options.sweep else Grid()
     return Entry(
-        collector, description, path.name, list(options.pull), texts=prepared.texts, path=[Path.cwd()]
+        collector,
+        description,
+        path.name,
+        list(options.pull),
+        texts=prepared.texts,
+        path=[Path.cwd()],
+        grid=grid,
     )
 
 
-def _add_main_file(path: Path, package: str, collector: Collector, options: Options) -> None:
+def _add_main_file(path: Path, package: str, collector: Collector, options: Options) -> Grid:
     label = collector.files.shown(path)
     try:
         tree = source.compile_quietly(path.read_bytes(), label, ast.PyCF_ONLY_AST)
@@ -181,11 +208,12 @@ def _add_main_file(path: Path, package: str, collector: Collector, options: Opti
     flow = Flow(tree)
     if not (flow.imports_unknown_names or {"globals", "exec"} & {read.name for read in flow.reads}):
         _report_unbound(options.pull, flow.assigned, label, collector)
+    return sweeping.of_file(tree, label, collector, options) if options.sweep else Grid()
 
 
 def _add_named(collector: Collector, options: Options) -> None:
     for name in options.capture:
-        if not collector.has(name):
+        if not collector.has(name) and name not in (axis.name for axis in options.sweep):
             near = suggest(name, collector.namespace)
             collector.findings.problems.append(f"--capture {name}: the kernel has no such variable.{near}")
         collector.add_name(name, "--capture")
@@ -210,6 +238,7 @@ def _report_undefined(reads: Iterable[Read], flow: Flow, body: Body, collector: 
         if (
             collector.has(name)
             or name in _SUPPLIED
+            or name in collector.swept
             or hasattr(builtins, name)
             or name in collector.sender.written
         ):

@@ -33,6 +33,16 @@ class Prepared:
     tree: ast.Module
     words: list[str]  # of its magics and shell commands, which may name files
     warnings: list[str]
+    parameters: Mapping[str, Any]
+    before: list[tuple[str, ast.Module]]  # the code above the injected cell, with its cell's label
+
+    def with_parameters(self, changed: Mapping[str, Any]) -> dict[str, str]:
+        """The files that differ if the injected cell has these values, by path in the bundle."""
+        document = json.loads(self.texts[0][1])
+        code = [cell for cell in document["cells"] if cell["cell_type"] == "code"]
+        index = next(index for index, cell in enumerate(code) if _INJECTED in _tags(cell))
+        source = code[index]["source"] = _assignments({**self.parameters, **changed})
+        return {NOTEBOOK_FILE: _as_json(document), self.texts[1 + index][0]: source}
 
 
 def prepare(path: Path, parameters: Mapping[str, Any]) -> Prepared:
@@ -43,9 +53,11 @@ def prepare(path: Path, parameters: Mapping[str, Any]) -> Prepared:
     document["metadata"].pop("widgets", None)
 
     texts, statements, words, problems = [], [], [], []
+    before, injected = [], False
     for number, cell in enumerate((each for each in cells if each["cell_type"] == "code"), 1):
         cell.update(outputs=[], execution_count=None)
         source, label = _OUR_MAGICS.sub(_as_pass, cell["source"]), f"cell {number}"
+        injected |= _INJECTED in _tags(cell)
         texts.append((f"cells/cell_{number}.ipy", source, label))
         if "%%dtrain" in cell["source"]:
             warnings.append(
@@ -54,6 +66,7 @@ def prepare(path: Path, parameters: Mapping[str, Any]) -> Prepared:
         try:
             for tree in _trees(source):
                 statements += tree.body
+                before += [] if injected else [(label, tree)]
                 words += [
                     word for call in _shell_calls(tree) for word in re.split(r"""[\s'"=]+""", " ".join(call))
                 ]
@@ -63,8 +76,12 @@ def prepare(path: Path, parameters: Mapping[str, Any]) -> Prepared:
                     f"{path.name}: {describe_syntax_error(error, label, (error.text or '').rstrip())}"
                 )
     Refused.raise_for(problems)
-    whole = (NOTEBOOK_FILE, json.dumps(document, indent=1, ensure_ascii=True) + "\n", path.name)
-    return Prepared([whole, *texts], ast.Module(statements, []), words, warnings)
+    whole = (NOTEBOOK_FILE, _as_json(document), path.name)
+    return Prepared([whole, *texts], ast.Module(statements, []), words, warnings, parameters, before)
+
+
+def _as_json(document: Any) -> str:
+    return json.dumps(document, indent=1, ensure_ascii=True) + "\n"
 
 
 def _read(path: Path) -> Any:
@@ -93,8 +110,7 @@ def _read(path: Path) -> Any:
 
 def _inject(cells: list[Any], parameters: Mapping[str, Any], minor_version: int) -> Iterator[str]:
     """In place of an earlier injected cell, else after the one tagged `parameters`, else at the top."""
-    lines = ["# Parameters", *(f"{name} = {_literal(name, value)}" for name, value in parameters.items())]
-    injected = {"cell_type": "code", "metadata": {"tags": [_INJECTED]}, "source": "\n".join(lines) + "\n"}
+    injected = {"cell_type": "code", "metadata": {"tags": [_INJECTED]}, "source": _assignments(parameters)}
     if minor_version >= 5:
         injected["id"] = _INJECTED
     earlier, defaults = (
@@ -114,6 +130,11 @@ def _inject(cells: list[Any], parameters: Mapping[str, Any], minor_version: int)
         cells.insert(0 if defaults is None else defaults + 1, injected)
     else:
         cells[earlier] = injected
+
+
+def _assignments(parameters: Mapping[str, Any]) -> str:
+    lines = (f"{name} = {_literal(name, value)}\n" for name, value in parameters.items())
+    return "# Parameters\n" + "".join(lines)
 
 
 def _literal(name: str, value: Any) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..spec.grid import Axis
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -50,3 +52,4 @@ class Options:
     exclude: Sequence[str] = ()
     max_size: int = 2 * 2**30
     in_place: Sequence[str | os.PathLike[str]] = ()  # paths that reach the nodes another way
+    sweep: Sequence[Axis] = ()

@@ -10,18 +10,21 @@ from collections.abc import Iterator
 from ..errors import Interrupted
 from . import surroundings
 from .handle import Handle
+from .sweeps.handle import SweepHandle, title
 
 
 @contextlib.contextmanager
-def interruptible(handle: Handle) -> Iterator[None]:
+def interruptible(handle: Handle | SweepHandle) -> Iterator[None]:
     try:
         with _raising_at_once():
             yield
     except KeyboardInterrupt:
-        if handle.owned or handle.folder.cancel_requested_at:
-            raise Interrupted(f"Job {handle.id} was cancelled.") from None
+        jobs = handle.trials if isinstance(handle, SweepHandle) else [handle]
+        unasked = [job for job in jobs if not job.folder.cancel_requested_at]
+        if handle.owned or (unasked != jobs and all(job.folder.finished for job in unasked)):
+            raise Interrupted(f"{title(handle)} was cancelled.") from None
         command = "%dtrain" if surroundings.shell() else "dtrain"
-        raise Interrupted(f"Job {handle.id} goes on. To stop it: {command} cancel {handle.id}") from None
+        raise Interrupted(f"{title(handle)} goes on. To stop it: {command} cancel {handle.id}") from None
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from . import surroundings
 from .handle import Handle
 from .interrupts import interruptible
 from .logs import read_metrics
+from .sweeps.handle import SweepHandle
 
 _RETURN = "return"
 
@@ -46,13 +47,7 @@ class Job:
     @front_door
     def wait(self, timeout: float | str | None = None) -> Job:
         """Wait for the end. Raises `JobFailed` unless it succeeded, or `TimeoutError` after `timeout`."""
-        try:
-            seconds = None if timeout is None else duration(timeout)
-        except ValueError as error:
-            raise DTrainError(f"timeout={timeout!r}: {error}") from None
-        with interruptible(self._handle):
-            self._handle.await_end(seconds)
-        self._handle.raise_unless_succeeded()
+        wait_for(self._handle, timeout)
         return self
 
     @front_door
@@ -123,3 +118,13 @@ class Job:
         from ..views.screens import current_screen
 
         current_screen().show(self._handle)
+
+
+def wait_for(handle: Handle | SweepHandle, timeout: float | str | None) -> None:
+    try:
+        seconds = None if timeout is None else duration(timeout)
+    except ValueError as error:
+        raise DTrainError(f"timeout={timeout!r}: {error}") from None
+    with interruptible(handle):
+        handle.await_end(seconds)
+    handle.raise_unless_succeeded()

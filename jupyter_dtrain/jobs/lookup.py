@@ -1,15 +1,19 @@
-"""Finds the job that a user means: by id, name or unique prefix, or the latest."""
+"""Finds the job or sweep that a user means: by id, name or unique prefix, or the latest."""
 
 from __future__ import annotations
 
 from ..errors import DTrainError
 from ..spec.values import suggest
 from . import surroundings
+from .folder import JobFolder
 from .handle import Handle
 from .store import Store
+from .sweeps.folder import SweepFolder, all_in
+from .sweeps.handle import SweepHandle, label
 
 LAST = "last"
-submitted_here: list[str] = []  # by this process, oldest first
+_TRIALS_LISTED = 8
+submitted_here: list[str] = []  # jobs and sweeps, by this process, oldest first
 
 
 class NotFound(DTrainError):
@@ -17,25 +21,48 @@ class NotFound(DTrainError):
 
 
 def find(store: Store, reference: str = LAST) -> Handle:
-    return Handle(store, store.folder(_latest(store) if reference == LAST else _named(store, reference)))
+    return one_job(find_any(store, reference))
+
+
+def find_any(store: Store, reference: str = LAST) -> Handle | SweepHandle:
+    found = _latest(store) if reference == LAST else _named(store, reference)
+    sweep = SweepFolder(store, found)
+    return SweepHandle(sweep) if sweep.exists else Handle(store, store.folder(found))
+
+
+def one_job(found: Handle | SweepHandle) -> Handle:
+    if isinstance(found, Handle):
+        return found
+    trials = found.snapshot().trials
+    lines = [f"\n  {each.id}  {each.state:<9}  {label(each)}" for each in trials[:_TRIALS_LISTED]]
+    more = f"\n  … `dtrain status {found.id}` shows them all." * (len(trials) > _TRIALS_LISTED)
+    raise DTrainError(f"{found.id} is a sweep, and this takes one job. Name a trial:{''.join(lines)}{more}")
 
 
 def _latest(store: Store) -> str:
     ids = set(store.ids())
-    own = [job_id for job_id in reversed(submitted_here) if job_id in ids]
-    found = own or [
-        each.id for each in store.newest_first() if each.record.origin.folder == surroundings.folder()
-    ]
-    if not found:
-        raise NotFound("No job has been submitted from this folder. Name one of those in `dtrain list`.")
-    return found[0]
+    for own in reversed(submitted_here):
+        if own in ids or _is_sweep(store, own):
+            return own
+    for job in store.newest_first():
+        if job.record.origin.folder == surroundings.folder():
+            return (SweepFolder.of(job) or job).id
+    raise NotFound("No job has been submitted from this folder. Name one of those in `dtrain list`.")
+
+
+def _is_sweep(store: Store, reference: str) -> bool:
+    sweep = SweepFolder(store, reference)
+    return sweep.exists and any(sweep.trials())
 
 
 def _named(store: Store, reference: str) -> str:
     ids = store.ids()
-    if reference in ids:
+    if reference in ids or _is_sweep(store, reference):
         return reference
-    newest = {each.record.name: each.id for each in reversed(store.newest_first())}
+    sweeps = all_in(store)
+    ids += [sweep.id for sweep in sweeps]
+    every: list[JobFolder | SweepFolder] = [*reversed(store.newest_first()), *sweeps]
+    newest = {each.record.name: each.id for each in sorted(every, key=lambda each: each.record.submitted_at)}
     if reference in newest:
         return newest[reference]
     starting = [job_id for job_id in ids if reference and job_id.startswith(reference)]

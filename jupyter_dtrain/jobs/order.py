@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ..runtime.launch import Limits, Source
 from ..runtime.masking import Masker
 from ..spec import Control, JobSpec, Pool, layers
 from ..spec.flags import convert_all, find, flags_of, spelled
+from ..spec.layers import ONLY_FOR_A_LAUNCH
 from ..spec.values import positive_duration
 from . import credentials, data, surroundings, variables
 from .variables import Variables
@@ -109,6 +110,7 @@ def make_order(
         "An argument": arguments,
         "A requirement": requirements.lines,
         "--secret": gathered.references.values(),
+        "--sweep": [str(value) for axis in place.control.axes for value in axis.given],
     }
     variables.refuse_secrets_in(
         {where: " ".join(texts) for where, texts in stored.items()}, gathered, problems
@@ -124,7 +126,32 @@ def make_order(
         requirements=requirements,
         data=sources,
         limits=limits,
-        notes=(*notes, *gathered.notes),
+        notes=(*notes, *gathered.notes, *_sweep_notes(place, flags)),
+    )
+
+
+def _sweep_notes(place: Place, flags: layers.Layer) -> Iterator[str]:
+    control, pull = place.control, place.spec.pull
+    if control.sweep and pull:
+        yield (
+            "A sweep binds no pulled variable, since each trial has its own. "
+            f'Choose one, as in {control.as_ or "sweep"}.best("loss").result("{pull[0]}").'
+        )
+    if not control.sweep and any(spelled(key) == "max-parallel" for key in flags.values):
+        yield "--max-parallel has no effect without --sweep."
+
+
+def for_no_launch(order: Order, verb: str) -> Order:
+    """Without what only a launch could honour. The verb has no such flags, but a spec or a profile may."""
+    given = {**vars(order.control), "retries": order.spec.retries}
+    left_out = [f"--{name}" for name in ONLY_FOR_A_LAUNCH if given[name.replace("-", "_")]]
+    if not left_out:
+        return order
+    return dataclasses.replace(
+        order,
+        spec=order.spec.replace(retries=None),
+        control=Control(dry_run=order.control.dry_run),
+        warnings=(*order.warnings, f"{verb} launches nothing, so it left out {', '.join(left_out)}."),
     )
 
 

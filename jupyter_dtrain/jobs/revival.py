@@ -10,12 +10,14 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from ..boot import command_for
 from ..locks import Lock
 from . import credentials, heartbeat
-from .folder import JobFolder
+from .folder import JobFolder, Unreadable
+from .record import Record
 
 _MOST_STARTING = 4  # in one store; listing a hundred orphaned jobs must not start a hundred SDKs at once
 _CHECK_SECONDS = 0.5
@@ -26,24 +28,40 @@ def start_follower(
     folder: JobFolder, lock: Lock, secrets: Mapping[str, str], slot: Lock | None = None
 ) -> None:
     """`lock` is the job's follower lock, already held, so that there is no moment without a holder."""
-    python = folder.record.python if os.path.exists(folder.record.python) else sys.executable
-    slots = [slot.descriptor] if slot else []
-    secrets = {**credentials.at_hand(folder.record.backend_class, folder.record.options), **secrets}
-    with open(folder.follower_log, "wb") as log:
+    slots = [slot] if slot else []
+    arguments = [folder.path, *(each.descriptor for each in slots)]
+    start_detached(
+        folder.record, f"{__package__}.follower", arguments, [lock, *slots], folder.follower_log, secrets
+    )
+
+
+def start_detached(
+    record: Record,
+    module: str,
+    arguments: Sequence[object],
+    locks: Sequence[Lock],
+    log: Path,
+    secrets: Mapping[str, str],
+) -> None:
+    """In the job's interpreter and folder. It inherits the locks, and gets the secrets by pipe."""
+    python = record.python if os.path.exists(record.python) else sys.executable
+    secrets = {**credentials.at_hand(record.backend_class, record.options), **secrets}
+    with open(log, "wb") as output:
         subprocess.run(
-            command_for(f"{__package__}.follower", folder.path, *slots, python=python, detached=True),
+            command_for(module, *arguments, python=python, detached=True),
             input=json.dumps(secrets).encode(),
-            stdout=log,
-            stderr=log,
-            pass_fds=[lock.descriptor, *slots],
-            cwd=folder.record.origin.folder if os.path.isdir(folder.record.origin.folder) else "/",
+            stdout=output,
+            stderr=output,
+            pass_fds=[lock.descriptor for lock in locks],
+            cwd=record.origin.folder if os.path.isdir(record.origin.folder) else "/",
             start_new_session=True,
         )
 
 
 class Reviver:
-    def __init__(self, folder: JobFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: JobFolder, secrets: Mapping[str, str] | None = None) -> None:
+        """Without `secrets`, followers get those that the environment has."""
+        self._folder, self._given = folder, secrets
         self._checked_at = -math.inf
         self._starts: deque[float] = deque(maxlen=_TRIES)
         self._last_words = ""
@@ -53,6 +71,8 @@ class Reviver:
             return
         self._checked_at = time.monotonic()
         try:
+            if self._is_left_to_scheduler():
+                return
             with contextlib.closing(self._folder.follower_lock()) as lock:
                 if not lock.acquire():
                     heartbeat.end_if_frozen(self._folder)
@@ -69,13 +89,46 @@ class Reviver:
             return ""
         return self._last_words or "it ends without a word, as it does on a full disk"
 
+    def _is_left_to_scheduler(self) -> bool:
+        """Only its sweep's scheduler gives a trial its first follower, so that is what a reader revives."""
+        try:
+            if not self._folder.record.trial:
+                return False
+        except Unreadable:
+            return False
+        from .sweeps import queue, scheduler
+        from .sweeps.folder import SweepFolder
+
+        if not (sweep := SweepFolder.of(self._folder)):
+            return False
+        if (queued := queue.is_queued(self._folder)) and queue.end_if_cancelled(self._folder):
+            return True
+        last_words = _last_line(sweep.scheduler_log)
+        lacking = scheduler.revive(sweep, self._secrets())
+        if queued and lacking is not None:
+            self._starts.append(time.monotonic())
+            self._last_words = last_words
+            if lacking:
+                queue.mark(self._folder, f"needs {', '.join(lacking)}")
+        return queued
+
+    def _secrets(self) -> dict[str, str]:
+        record = self._folder.record
+        here = {name: os.environ[name] for name in record.secret_names if name in os.environ}
+        return {**credentials.at_hand(record.backend_class, record.options), **here, **(self._given or {})}
+
     def _start(self, lock: Lock) -> None:
-        with contextlib.suppress(OSError, IndexError):
-            self._last_words = self._folder.follower_log.read_text(errors="replace").strip().splitlines()[-1]
-        secrets = {name: os.environ[name] for name in self._folder.record.secret_names if name in os.environ}
+        self._last_words = _last_line(self._folder.follower_log) or self._last_words
         for number in range(_MOST_STARTING):
             with contextlib.closing(Lock(self._folder.path.parent / f".starting-{number}.lock")) as slot:
                 if slot.acquire():
-                    start_follower(self._folder, lock, secrets, slot)
+                    start_follower(self._folder, lock, self._secrets(), slot)
                     self._starts.append(time.monotonic())
                     return
+
+
+def _last_line(log: Path) -> str:
+    try:
+        return log.read_text(errors="replace").strip().rpartition("\n")[2]
+    except OSError:
+        return ""

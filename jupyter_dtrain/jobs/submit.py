@@ -1,4 +1,4 @@
-"""Records a planned job and starts its follower, or finds that the same job is already running."""
+"""Records a planned job or sweep and starts it, or finds that the same one is already running."""
 
 from __future__ import annotations
 
@@ -11,54 +11,103 @@ import time
 from collections.abc import Callable
 
 from .. import capture
+from ..bundle.writer import Progress
 from . import attempts, credentials, lookup
-from .folder import Unreadable
+from .folder import JobFolder, Unreadable
 from .handle import Handle
 from .plan import Plan
 from .record import Record
 from .revival import start_follower
+from .sweeps.folder import SweepFolder
+from .sweeps.handle import SweepHandle, title
+from .sweeps.launching import launch_sweep, vary
+
+Say = Callable[[str], object]
 
 # By job. Not in the fingerprint, since even a hash must stay off the disk.
 _secrets_given: dict[str, int] = {}
 
 
-def submit(
-    plan: Plan, *, attach: bool, owned: bool, progress: Callable[[int, int], None] | None = None
-) -> Handle:
-    """With `attach`, an unchanged job that is alive is returned in place of a new one.
+def _unheard(text: str) -> None:
+    """The Python API shows nothing by itself."""
 
-    An `owned` job is cancelled when this process ends, or calls `Handle.disown`.
+
+def submit(
+    plan: Plan, *, attach: bool, owned: bool, progress: Progress | None = None, say: Say = _unheard
+) -> Handle | SweepHandle:
+    """With `attach`, an unchanged job or sweep that is alive is returned in place of a new one.
+
+    An `owned` one is cancelled when this process ends, or calls `disown`. `say` tells of a rehearsal.
     """
     store = plan.store
-    with store.draft(plan.launch.job_id) as draft, contextlib.ExitStack() as locks:
-        fingerprint = _fingerprint(plan, plan.write_bundle(draft.site.bundle, store.blobs, progress))
+    with store.draft(plan.launch.job_id) as draft:
+        fingerprint = _fingerprint(plan, _write_bundle(plan, draft, progress))
         earlier = _earlier_runs(plan)
         secrets = hash(frozenset(plan.order.variables.secrets.items()))
-        unchanged = (each for each in earlier if each.folder.record.fingerprint == fingerprint)
-        same = next((each for each in unchanged if _secrets_given.get(each.id, secrets) == secrets), None)
-        if attach and same:
-            lookup.submitted_here.append(same.id)
-            return same
+        for record, run in earlier:
+            if (
+                attach
+                and record.fingerprint == fingerprint
+                and _secrets_given.get(run.id, secrets) == secrets
+            ):
+                lookup.submitted_here.append(run.id)
+                return run
 
+        plan = _rehearsed(plan, draft, say)
         notes = [
-            f"Job {each.id}, an earlier run of this, is still running. To stop it: %dtrain cancel {each.id}"
-            for each in earlier
-            if _same_place(each.folder.record, plan)
+            f"{title(run)}, an earlier run of this, is still running. To stop it: %dtrain cancel {run.id}"
+            for record, run in earlier
+            if _same_place(record, run, plan)
         ]
-        draft.create(_record(plan, fingerprint, owned, notes[:3]), plan.launch)
-        attempts.plan_retries(plan, draft)
-        # Both are held before anyone can see the job.
-        follower_lock, owner = locks.enter_context(draft.follower_lock()), draft.owner_lock()
-        with contextlib.ExitStack() as on_error:
-            if owned:
-                on_error.enter_context(owner)
-            folder = store.publish(draft)
-            lookup.submitted_here.append(folder.id)
-            _secrets_given[folder.id] = secrets
-            with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
-                start_follower(folder, follower_lock, plan.order.variables.secrets)
-            on_error.pop_all()
-        return Handle(store, folder, owner)
+        record = _record(plan, fingerprint, owned, notes[:3])
+        launch = launch_sweep if plan.order.control.sweep else _launch
+        handle = launch(plan, draft, record)
+        lookup.submitted_here.append(handle.id)
+        _secrets_given[handle.id] = secrets
+        return handle
+
+
+def rehearse_only(plan: Plan, progress: Progress | None = None, say: Say = _unheard) -> Plan:
+    """For a dry run: the plan, with what a rehearsal has found if one was asked for."""
+    if not plan.order.control.rehearse:
+        return plan
+    with plan.store.draft(plan.launch.job_id) as draft:
+        _write_bundle(plan, draft, progress)
+        return _rehearsed(plan, draft, say)
+
+
+def _write_bundle(plan: Plan, draft: JobFolder, progress: Progress | None) -> str:
+    """A sweep's is its first trial's."""
+    digest = plan.write_bundle(draft.site.bundle, plan.store.blobs, progress)
+    if plan.order.control.sweep:
+        vary(draft.site.bundle, plan.captured.grid.files(0))
+    return digest
+
+
+def _rehearsed(plan: Plan, draft: JobFolder, say: Say) -> Plan:
+    if not plan.order.control.rehearse:
+        return plan
+    from .rehearsal import rehearse
+
+    remarks = rehearse(plan, draft.site.bundle, say)
+    return dataclasses.replace(
+        plan, notes=(*plan.notes, *remarks.notes), warnings=(*plan.warnings, *remarks.warnings)
+    )
+
+
+def _launch(plan: Plan, draft: JobFolder, record: Record) -> Handle:
+    draft.create(record, plan.launch)
+    attempts.plan_retries(plan, draft)
+    owner = draft.owner_lock()
+    # Both are held before anyone can see the job.
+    with draft.follower_lock() as follower_lock, contextlib.ExitStack() as on_error:
+        if record.owned:
+            on_error.enter_context(owner)
+        folder = plan.store.publish(draft)
+        with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
+            start_follower(folder, follower_lock, plan.order.variables.secrets)
+        on_error.pop_all()
+    return Handle(plan.store, folder, owner)
 
 
 def _fingerprint(plan: Plan, bundle_digest: str) -> str:
@@ -72,24 +121,31 @@ def _fingerprint(plan: Plan, bundle_digest: str) -> str:
         order.pools,
         order.spec.name,
         order.spec.pull,
+        order.control.sweep and [plan.captured.grid.points, order.control.at_once],
     ]
     return hashlib.sha256(json.dumps(parts, default=repr, sort_keys=True).encode()).hexdigest()
 
 
-def _earlier_runs(plan: Plan) -> list[Handle]:
-    """The live jobs of this notebook, and of this cell where the front end tells cells apart."""
-    found = []
+def _earlier_runs(plan: Plan) -> list[tuple[Record, Handle | SweepHandle]]:
+    """The live jobs and sweeps of this notebook, and of this cell where the front end tells cells apart."""
+    found: dict[str, tuple[Record, Handle | SweepHandle]] = {}
     for folder in map(plan.store.folder, plan.store.ids()):
         with contextlib.suppress(Unreadable):
-            if not folder.finished and folder.record.origin == plan.origin and not folder.cancel_requested_at:
-                handle = Handle(plan.store, folder)
-                if not handle.snapshot(figures=False).failure and not folder.record.owned:
-                    found.append(handle)
-    return sorted(found, key=lambda handle: -handle.folder.record.submitted_at)
+            if folder.finished or folder.record.origin != plan.origin or folder.cancel_requested_at:
+                continue
+            record = folder.record
+            if record.owned or (record.trial and record.trial.sweep in found):
+                continue
+            handle = Handle(plan.store, folder)
+            if not handle.snapshot(figures=False).failure:
+                run = SweepHandle(sweep) if (sweep := SweepFolder.of(folder)) else handle
+                found[run.id] = record, run
+    return sorted(found.values(), key=lambda pair: -pair[0].submitted_at)
 
 
-def _same_place(record: Record, plan: Plan) -> bool:
-    return bool(plan.origin.cell_id) or record.name == plan.name or record.id in lookup.submitted_here
+def _same_place(record: Record, run: Handle | SweepHandle, plan: Plan) -> bool:
+    name = record.trial.name if record.trial else record.name
+    return bool(plan.origin.cell_id) or name == plan.name or run.id in lookup.submitted_here
 
 
 def _record(plan: Plan, fingerprint: str, owned: bool, notes: list[str]) -> Record:

@@ -19,6 +19,7 @@ from .graph.parts import Receiver
 from .imports import when_imported
 from .preload import preload
 from .shell import Shell
+from .swept import Swept
 
 MANIFEST = "manifest.json"
 ENTROPY = "entropy.json"  # the state of generators that the notebook never seeded
@@ -32,6 +33,7 @@ class Loader:
         self._bundle, self._root, self._rank = bundle, root, rank
         self._manifest = json.loads((bundle / MANIFEST).read_text(encoding="utf-8"))
         self._program = self._manifest["program"]
+        self._swept = Swept(bundle)
         self._entry = sys.modules["__main__"]
         self._unbound: dict[str, Any] = {}
         self._bound_tokens: set[int] = set()
@@ -40,7 +42,7 @@ class Loader:
         """Set the folder, path and arguments, import the framework, and then make `__main__`."""
         os.chdir(self._root / self._manifest["cwd"])
         sys.path[:0] = [os.path.normpath(self._root / entry) for entry in self._manifest["path"]]
-        sys.argv = list(self._manifest["argv"])
+        sys.argv = [*self._manifest["argv"], *self._swept.arguments]
         if self._program["kind"] in ("cell", "call"):
             self._shell = furnish(self._bundle)
         settings.restore(self._manifest["early_settings"])
@@ -48,6 +50,7 @@ class Loader:
         self._main = sys.modules["__main__"] = ModuleType("__main__")
         self.namespace = vars(self._main)
         self.namespace["__builtins__"] = builtins
+        self.namespace.update(self._swept.globals)
         self._receiver = Receiver(self.namespace, self._bundle)
         self._receiver.home = os.getcwd()
 
@@ -104,7 +107,7 @@ class Loader:
         if self._program["file"]:
             self.namespace["__file__"] = os.path.abspath(self._program["file"])
         function, args = self._unbound[CALL]
-        value = function(*args)
+        value = function(*args, **self._swept.keywords)
         if isinstance(value, CoroutineType):
             import asyncio
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import values
+from . import grid, values
 from .flags import flag, flags_of
 from .pool import MOST_NODES, ROLES, Pool, Shape, pool
 
@@ -179,7 +179,7 @@ class Control:
         group="where",
     )
     as_: str | None = flag(
-        "NAME", "Bind the Job to this variable.", parse=values.variable_name, group="results"
+        "NAME", "Bind the Job, or the Sweep, to this variable.", parse=values.variable_name, group="results"
     )
     wait: bool | None = flag(
         "", "Wait for the job, and fail if it fails. The default outside a live notebook.", group="control"
@@ -196,6 +196,28 @@ class Control:
         "JOB", "Start from that job's checkpoints.", parse=values.job_reference, group="control"
     )
     new: bool = flag("", "Launch even if the same job is already running.", False, group="control")
+    sweep: tuple[tuple[grid.Axis, ...], ...] = flag(
+        "NAME=V1,V2",
+        f"Run a job for each value. Several make a grid, of at most {grid.MOST_TRIALS} trials.",
+        parse=grid.axes,
+        kind="list",
+        group="control",
+    )
+    max_parallel: int | None = flag(
+        "N",
+        "Trials of a sweep that may run at once. Default: 1.",
+        parse=values.whole_number(1, grid.MOST_TRIALS),
+        group="control",
+    )
+
+    @property
+    def axes(self) -> tuple[grid.Axis, ...]:
+        return tuple(axis for each in self.sweep for axis in each)
+
+    @property
+    def at_once(self) -> int:
+        """By default a sweep takes no more machines than its flags describe."""
+        return self.max_parallel or 1
 
     def waits(self, by_default: bool) -> bool:
         if self.wait is None and self.detach is None:

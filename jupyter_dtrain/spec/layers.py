@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Refused
+from . import grid
 from .files import read_toml
 from .flags import Flag, convert_all, find, flags_of
 from .job import Control, JobSpec
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 CONFIG_NAME = "dtrain.toml"
 SUBMIT_FLAGS = {name: each for name, each in flags_of(JobSpec, Control).items() if name != "options"}
+ONLY_FOR_A_LAUNCH = ("retries", "rehearse", "resume", "sweep", "max-parallel")
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,7 @@ def resolve(
     )
     if control.wait and control.detach:
         problems.append("--wait and --detach are opposites. Give one of them.")
+    problems += grid.problems_with(control.axes)
     options = {key: merged.pop(key) for key in list(merged) if not find(SUBMIT_FLAGS, key)}
     return Resolved(
         JobSpec(**merged, options=options or None),

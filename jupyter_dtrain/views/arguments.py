@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..spec.flags import Flag
+from ..spec.grid import Expanded
 from .words import Joined, Value, Word
 
 _FLAG = re.compile(r"[-–—]-?[A-Za-z][\w-]*(=.*)?|--", re.DOTALL)  # chat programs turn -- into a dash
@@ -59,6 +60,8 @@ def _take_flag(
     problems: list[str],
 ) -> None:
     typed, equals, value = (word.flag, "=", word.value) if isinstance(word, Joined) else word.partition("=")
+    if isinstance(word, Expanded):
+        value = Expanded(value, word.value)
     flag = lookup(typed)
     follows = not equals and bool(queue) and not is_flag(queue[0])
     if flag is None:

@@ -6,6 +6,7 @@ import dataclasses
 import sys
 
 from ..jobs.build import build, for_an_image, recipe
+from ..jobs.order import for_no_launch
 from . import dry_run
 from .dispatch import Command
 from .session import Session
@@ -16,7 +17,7 @@ def run_build(session: Session, command: Command) -> None:
     if command.cell:  # or the image would differ each time that the cell is run
         command.cell = dataclasses.replace(command.cell, number=None)
     command.flags["backend"] = "local"  # which takes any job, so a submit becomes a build by its verb alone
-    plan = plan_for(session, command, adapt=for_an_image)
+    plan = plan_for(session, command, adapt=lambda order: for_an_image(for_no_launch(order, "build")))
     if plan.order.control.dry_run:
         print(dry_run.describe(dataclasses.replace(plan, request=recipe(plan.order))))
         return

@@ -73,6 +73,8 @@ def _values(flag: str, takes_variables: bool) -> Iterable[str]:
 
 def _jobs() -> Iterable[str]:
     from ..jobs.store import Store
+    from ..jobs.sweeps.folder import all_in
 
-    folders = Store().newest_first()
-    return dict.fromkeys(["last", *(each.id for each in folders), *(each.record.name for each in folders)])
+    jobs, sweeps = Store().newest_first(), all_in(Store())
+    names = [*(each.record.name for each in sweeps), *(each.record.name for each in jobs)]
+    return dict.fromkeys(["last", *(each.id for each in sweeps), *(each.id for each in jobs), *names])

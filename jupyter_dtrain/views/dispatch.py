@@ -61,6 +61,8 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
     given = arguments.parse(words[1:], verb.lookup, problems)
     for typed in given.unknown:
         close = suggest(typed.lstrip("-–—"), verb.all_flags(), "--{}")
+        if verb.takes_program and VERBS["submit"].lookup(typed):
+            close = f" It is for submit, and {name} launches nothing. Leave it out."
         advice = " The program's own arguments go after --." * verb.takes_program
         problems.append(
             f"{typed} is not a flag of {name}." + (close or f" See {session.command} {name} --help.{advice}")

@@ -12,7 +12,7 @@ from ..jobs.plan import Plan
 
 
 def describe(plan: Plan) -> str:
-    launch, spec = plan.launch, plan.order.spec
+    launch, spec, grid = plan.launch, plan.order.spec, plan.captured.grid
     facts = {
         "name": plan.name,
         "backend": spec.backend,
@@ -27,10 +27,16 @@ def describe(plan: Plan) -> str:
     }
     sections = {
         "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
+        f"Trials, {plan.order.control.at_once} at a time": [
+            f"{number:<4}" + ", ".join(map("=".join, grid.written(number)))
+            for number in range(len(grid.points))
+        ],
         "What travels": plan.receipt(),
         "Notes": plan.notes,
         "Warnings": plan.warnings,
-        f"Request to the {spec.backend} backend": [request_text(plan.request)],
+        f"Request to the {spec.backend} backend{', for each trial' * bool(grid.points)}": [
+            request_text(plan.request)
+        ],
     }
     return _joined(sections)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..errors import Refused
 from ..jobs.export import export, for_anywhere
+from ..jobs.order import for_no_launch
 from . import dry_run
 from .dispatch import Command
 from .grammar import VERBS
@@ -30,7 +31,7 @@ def run_export(session: Session, command: Command) -> None:
         command.cell = dataclasses.replace(command.cell, number=None)
     # Any job may be exported, just as any may run here. So a submit becomes an export by changing its verb.
     command.flags["backend"] = "local"
-    plan = plan_for(session, command, adapt=for_anywhere)
+    plan = plan_for(session, command, adapt=lambda order: for_anywhere(for_no_launch(order, "export")))
     if plan.order.control.dry_run:
         print(dry_run.describe(plan))
         return

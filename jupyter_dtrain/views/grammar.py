@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..spec import values
 from ..spec.flags import Flag
-from ..spec.layers import SUBMIT_FLAGS
+from ..spec.layers import ONLY_FOR_A_LAUNCH, SUBMIT_FLAGS
 from .arguments import by_name_or_letter
 
 
@@ -60,6 +60,11 @@ _PROGRAM = _flags(
         group="what",
     ),
 )
+_PACKING = {
+    name: each
+    for name, each in SUBMIT_FLAGS.items()
+    if name not in ("as", "wait", "detach", "new", *ONLY_FOR_A_LAUNCH)
+}
 FORMATS = ("folder", "sdist", "docker")
 _FORMAT = Flag(
     "format",
@@ -90,17 +95,13 @@ VERBS = {
     "export": Verb(
         "DIR [SCRIPT | -m MODULE] [-- ARGS]",
         "Write the job as a folder that runs without jupyter-dtrain, and launch nothing.",
-        {
-            **_PROGRAM,
-            **_flags(_FORMAT),
-            **{name: each for name, each in SUBMIT_FLAGS.items() if name != "as"},
-        },
+        {**_PROGRAM, **_flags(_FORMAT), **_PACKING},
         backend_flags=True,
     ),
     "build": Verb(
         "[SCRIPT | -m MODULE] [-- ARGS]",
         "Bake the job into an image, push it to --image-repo, and print its digest.",
-        {**_PROGRAM, **{name: each for name, each in SUBMIT_FLAGS.items() if name != "as"}},
+        {**_PROGRAM, **_PACKING},
         backend_flags=True,
     ),
     "list": _on_jobs("", "List all jobs, newest first.", _flags(_JSON)),

@@ -14,6 +14,8 @@ from ..jobs import surroundings
 from ..jobs.folder import Unreadable
 from ..jobs.handle import Handle
 from ..jobs.interrupts import interruptible
+from ..jobs.sweeps.folder import remove_empty
+from ..jobs.sweeps.handle import SweepHandle, title
 from ..snapshot import Snapshot, State
 from . import listing
 from .dispatch import Command
@@ -30,8 +32,13 @@ def run_list(session: Session, command: Command) -> None:
 
 
 def run_status(session: Session, command: Command) -> None:
-    handle = session.find_one(command.words)
-    if command.flags.get("json"):
+    handle = session.find_one_or_sweep(command.words)
+    if isinstance(handle, SweepHandle):
+        if command.flags.get("json"):
+            print(json.dumps(listing.sweep_as_json(handle.snapshot()), indent=2))
+        else:
+            session.screen.show(handle)
+    elif command.flags.get("json"):
         print(json.dumps(listing.as_json(handle.snapshot(figures=False), detailed=True), indent=2))
     else:
         session.screen.show(handle)
@@ -49,8 +56,11 @@ def run_logs(session: Session, command: Command) -> None:
 
 
 def run_attach(session: Session, command: Command) -> None:
-    handle = session.find_one(command.words)
-    if not session.pulls:
+    handle = session.find_one_or_sweep(command.words)
+    if isinstance(handle, SweepHandle) and surroundings.shows_background_updates():
+        session.screen.show(handle)
+        return
+    if isinstance(handle, SweepHandle) or not session.pulls:
         session.wait(handle)
         return
     # What the kernel holds under those names may be later work; `pull` is there to replace it.
@@ -65,8 +75,8 @@ def run_attach(session: Session, command: Command) -> None:
 
 
 def run_wait(session: Session, command: Command) -> None:
-    handle = session.find_one(command.words)
-    if not session.pulls:
+    handle = session.find_one_or_sweep(command.words)
+    if isinstance(handle, SweepHandle) or not session.pulls:
         session.wait(handle, timeout=command.flags.get("timeout"))
         return
     with session.pulls.finishing(session.pulls.pending_for(handle)):
@@ -81,14 +91,14 @@ def run_cancel(session: Session, command: Command) -> None:
             handle.await_end(tick=functools.partial(_show_lost_contact, session, handle))
         session.screen.progress("")
         state = handle.snapshot(figures=False).state
-        stopped = alive and state == State.CANCELLED
-        print(f"Job {handle.id} is {state}." if stopped else f"Job {handle.id} had already ended: {state}.")
+        stopped = alive and (state == State.CANCELLED or isinstance(handle, SweepHandle))
+        print(f"{title(handle)} is cancelled." if stopped else f"{title(handle)} had already ended: {state}.")
 
 
-def _show_lost_contact(session: Session, handle: Handle) -> None:
-    activity = handle.snapshot(figures=False).activity
-    if activity.startswith("lost contact"):
-        session.screen.progress(f"Still trying to cancel job {handle.id}: {activity.splitlines()[0]}")
+def _show_lost_contact(session: Session, handle: Handle | SweepHandle) -> None:
+    jobs = handle.snapshot().trials if isinstance(handle, SweepHandle) else [handle.snapshot(figures=False)]
+    if lost := next((job for job in jobs if job.activity.startswith("lost contact")), None):
+        session.screen.progress(f"Still trying to cancel job {lost.id}: {lost.activity.splitlines()[0]}")
 
 
 def run_delete(session: Session, command: Command) -> None:
@@ -108,9 +118,10 @@ def run_delete(session: Session, command: Command) -> None:
         try:
             for model in handle.delete(models=command.flags.get("model", False)):
                 print(f"Deleted the model {model}.")
-            print(f"Deleted job {handle.id}.")
+            print(f"Deleted {title(handle).lower()}.")
         except DTrainError as error:
             problems.append(str(error))
+    remove_empty(session.store)
     Refused.raise_for(problems)
 
 
@@ -180,9 +191,9 @@ def _all_jobs(session: Session) -> list[Snapshot]:
     return sorted(found, key=lambda job: -job.submitted_at)
 
 
-def _named_jobs(session: Session, command: Command, verb: str) -> list[Handle]:
+def _named_jobs(session: Session, command: Command, verb: str) -> list[Handle | SweepHandle]:
     _require_name(session, command, verb)
-    return [session.find(word) for word in command.words] or [session.find()]
+    return [session.find_any(word) for word in command.words] or [session.find_any()]
 
 
 def _require_name(session: Session, command: Command, verb: str) -> None:

@@ -12,15 +12,16 @@ from ..card import render_text
 from ..card.live import NotebookCard, TerminalCard
 from ..jobs import surroundings
 from ..jobs.handle import Handle
+from ..jobs.sweeps.handle import SweepHandle, label, title
 
 Refresh = Callable[[], object]
 
 
 class Screen(Protocol):
-    def show(self, handle: Handle) -> Refresh:
+    def show(self, handle: Handle | SweepHandle) -> Refresh:
         """Show the job, and keep it up to date in the background where that can be done."""
 
-    def watching(self, handle: Handle) -> contextlib.AbstractContextManager[Refresh]:
+    def watching(self, handle: Handle | SweepHandle) -> contextlib.AbstractContextManager[Refresh]:
         """Show the job during a wait. The traceback is left out, since the wait raises it."""
 
     def progress(self, text: str) -> None:
@@ -37,7 +38,7 @@ class NotebookScreen:
     def __init__(self) -> None:
         self._progress_shown = False
 
-    def show(self, handle: Handle) -> Refresh:
+    def show(self, handle: Handle | SweepHandle) -> Refresh:
         self._clear_progress()
         card = NotebookCard(handle.snapshot)
         if not card.refresh().state.finished:
@@ -45,14 +46,14 @@ class NotebookScreen:
         return card.refresh
 
     @contextlib.contextmanager
-    def watching(self, handle: Handle) -> Iterator[Refresh]:
+    def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
         self._clear_progress()
         card = NotebookCard(handle.snapshot)
         card.refresh(traceback=False)
         try:
             yield lambda: card.refresh(traceback=False)
         finally:
-            if not card.refresh(traceback=not handle.folder.finished).state.finished:
+            if not card.refresh(traceback=not handle.finished).state.finished:
                 card.follow()
 
     def progress(self, text: str) -> None:
@@ -71,14 +72,14 @@ class NotebookScreen:
 
 
 class TerminalScreen:
-    def show(self, handle: Handle) -> Refresh:
+    def show(self, handle: Handle | SweepHandle) -> Refresh:
         print(
             render_text(handle.snapshot(figures=False), colour=True, width=shutil.get_terminal_size().columns)
         )
         return lambda: None
 
     @contextlib.contextmanager
-    def watching(self, handle: Handle) -> Iterator[Refresh]:
+    def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
         with contextlib.closing(TerminalCard(lambda: handle.snapshot(figures=False), sys.stdout)) as card:
             try:
                 yield lambda: card.refresh(traceback=False)
@@ -90,25 +91,43 @@ class TerminalScreen:
 
 
 class PlainScreen:
-    def show(self, handle: Handle) -> Refresh:
+    def show(self, handle: Handle | SweepHandle) -> Refresh:
         print(render_text(handle.snapshot(figures=False)))
         return lambda: None
 
     @contextlib.contextmanager
-    def watching(self, handle: Handle) -> Iterator[Refresh]:
-        """The log goes to standard output, whole; all else goes to standard error."""
-        log = handle.log_reader(tracebacks=False)
-
-        def copy_log() -> None:
-            sys.stdout.writelines(log.read())
-            sys.stdout.flush()
-
-        print(f"Job {handle.id}", file=sys.stderr, flush=True)
+    def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
+        """A job's log goes to standard output, whole; all else goes to standard error."""
+        print_news = _trial_reporter(handle) if isinstance(handle, SweepHandle) else _log_copier(handle)
+        print(title(handle), file=sys.stderr, flush=True)
         try:
-            yield copy_log
+            yield print_news
         finally:
-            copy_log()
+            print_news()
             print(render_text(handle.snapshot(figures=False), log=False, traceback=False), file=sys.stderr)
 
     def progress(self, text: str) -> None:
         """Nobody watches a pipe."""
+
+
+def _log_copier(handle: Handle) -> Refresh:
+    log = handle.log_reader(tracebacks=False)
+
+    def copy() -> None:
+        sys.stdout.writelines(log.read())
+        sys.stdout.flush()
+
+    return copy
+
+
+def _trial_reporter(sweep: SweepHandle) -> Refresh:
+    """A line as each trial ends. Their logs, mixed, would be of no use."""
+    reported: set[str] = set()
+
+    def report() -> None:
+        for trial in sweep.snapshot().trials:
+            if trial.state.finished and trial.id not in reported:
+                reported.add(trial.id)
+                print(f"Job {trial.id} ({label(trial)}): {trial.state}", file=sys.stderr, flush=True)
+
+    return report

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,8 @@ from ..jobs.handle import Handle
 from ..jobs.interrupts import interruptible
 from ..jobs.job import Job
 from ..jobs.store import Store
+from ..jobs.sweeps.handle import SweepHandle
+from ..jobs.sweeps.sweep import Sweep
 from .screens import Screen, current_screen
 
 if TYPE_CHECKING:
@@ -31,12 +35,15 @@ class Session:
         return "%dtrain" if self.pulls else "dtrain"
 
     def find(self, reference: Any = lookup.LAST) -> Handle:
-        if isinstance(reference, Job):
+        return lookup.one_job(self.find_any(reference))
+
+    def find_any(self, reference: Any = lookup.LAST) -> Handle | SweepHandle:
+        if isinstance(reference, Job | Sweep):
             reference = reference.id
-        elif isinstance(reference, str) and isinstance(self.namespace.get(reference), Job):
+        elif isinstance(reference, str) and isinstance(self.namespace.get(reference), Job | Sweep):
             reference = self.namespace[reference].id
         try:
-            return lookup.find(self.store, str(reference))
+            return lookup.find_any(self.store, str(reference))
         except lookup.NotFound:
             if not self.place:
                 raise
@@ -60,11 +67,21 @@ class Session:
         ]
 
     def find_one(self, words: list[Any]) -> Handle:
+        return lookup.one_job(self.find_one_or_sweep(words))
+
+    def find_one_or_sweep(self, words: list[Any]) -> Handle | SweepHandle:
         if len(words) > 1:
             raise Refused(f"Expected one job, but got {len(words)}: {', '.join(map(str, words))}.")
-        return self.find(*words)
+        return self.find_any(*words)
 
-    def wait(self, handle: Handle, *, timeout: float | None = None) -> None:
+    @contextlib.contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.screen.progress("")
+
+    def wait(self, handle: Handle | SweepHandle, *, timeout: float | None = None) -> None:
         """Watch the job to its end, and raise unless it succeeded. An interrupt cancels an owned job."""
         try:
             with interruptible(handle), self.screen.watching(handle) as refresh:

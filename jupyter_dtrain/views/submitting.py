@@ -15,7 +15,9 @@ from ..jobs.job import Job
 from ..jobs.order import Order, make_order
 from ..jobs.plan import Plan, make_plan
 from ..jobs.programs import program_from, program_of_spec
-from ..jobs.submit import submit
+from ..jobs.submit import rehearse_only, submit
+from ..jobs.sweeps.handle import SweepHandle, record_of, title
+from ..jobs.sweeps.sweep import Sweep, face_of
 from ..spec.layers import Layer
 from ..spec.values import format_size
 from . import dry_run
@@ -28,10 +30,13 @@ from .words import Word
 _PROGRESS_SECONDS = 0.25
 
 
-def run_submit(session: Session, command: Command) -> Job | None:
+def run_submit(session: Session, command: Command) -> Job | Sweep | None:
     plan = plan_for(session, command)
     control = plan.order.control
+    progress, say = reporter(session.screen), session.screen.progress
     if control.dry_run:
+        with session.showing_progress():
+            plan = rehearse_only(plan, progress, say)
         print(dry_run.describe(plan))
         return None
 
@@ -39,24 +44,30 @@ def run_submit(session: Session, command: Command) -> Job | None:
     waits = control.waits(by_default=not surroundings.shows_background_updates())
     # A command in a pipeline is headless too, yet typing it twice is not a wish for two jobs.
     attach = not control.new and not (headless and (waits or surroundings.in_kernel()))
-    handle = submit(plan, attach=attach, owned=waits and headless, progress=reporter(session.screen))
-    session.screen.progress("")
+    with session.showing_progress():
+        handle = submit(plan, attach=attach, owned=waits and headless, progress=progress, say=say)
     if handle.id != plan.launch.job_id:
         print(
-            f"Nothing has changed, so this attaches to job {handle.id}. --new launches another.",
+            f"Nothing has changed, so this attaches to {title(handle).lower()}. --new launches another.",
             file=sys.stderr,
         )
     if control.as_:
-        session.namespace[control.as_] = Job(handle)
+        session.namespace[control.as_] = face_of(handle)
 
     if not session.pulls:
         if waits:
             session.wait(handle)
         else:
-            for remark in (*handle.folder.record.notes, *plan.warnings):
+            for remark in (*record_of(handle).notes, *record_of(handle).warnings):
                 print(remark, file=sys.stderr)
             print(handle.id)
         return None
+    if isinstance(handle, SweepHandle):  # which has no one value to pull
+        if waits:
+            session.wait(handle)
+        else:
+            session.screen.show(handle)
+        return Sweep(handle)
     pending = session.pulls.expect(handle, plan.order.spec.pull, from_this_cell=True)
     if waits:
         with session.pulls.finishing(pending):

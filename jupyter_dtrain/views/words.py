@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..spec.grid import Expanded
+
 _VARIABLE = re.compile(r"\$([^\W\d]\w*)|\$\{([^\W\d]\w*)\}")
 _ESCAPES = ("{{", "}}", "$$")
 _CURLY_QUOTES = "\N{LEFT DOUBLE QUOTATION MARK}\N{LEFT SINGLE QUOTATION MARK}"
@@ -49,6 +51,8 @@ def _join(parts: list[str | Value]) -> Word:
     if any(isinstance(part, Value) and part.value is None for part in parts):
         flag = re.match(r"(--[\w-]+)=", start)
         return Joined(flag[1], None) if flag else Value(None)
+    if isinstance(parts[-1], Value) and re.fullmatch(r"(--[\w-]+=)?\w+=", start):
+        return Expanded("".join(texts), parts[-1].value)
     return "".join(texts)
 
 

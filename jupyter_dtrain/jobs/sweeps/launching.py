@@ -1,0 +1,88 @@
+"""Makes a job of each point of the grid, from one bundle, and starts their scheduler."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...runtime.workspace import copy_file
+from ...snapshot import Trial
+from .. import attempts
+from ..folder import JobFolder
+from ..plan import Plan
+from ..record import Record
+from ..store import new_id
+from . import queue, scheduler
+from .folder import SweepFolder, SweepRecord, remove_empty
+from .handle import SweepHandle
+
+_LONGEST_STEM = 96  # with the trial's number, it is still a job's name
+
+
+def vary(bundle: Path, files: Mapping[str, str]) -> None:
+    """Make it one trial's. Files are replaced, never rewritten, since other trials link to them."""
+    for name, text in files.items():
+        (bundle / name).unlink(missing_ok=True)
+        (bundle / name).write_text(text, encoding="utf-8")
+
+
+def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
+    """The sweep takes the id, name and bundle that were drafted as for one job."""
+    store, grid = plan.store, plan.captured.grid
+    drafts = [_draft_trial(plan, draft, record, number) for number in range(len(grid.points))]
+    remove_empty(store)
+    sweep = SweepFolder(store, record.id)
+    for folder in (sweep.path.parent, sweep.path):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    owner, max_parallel = sweep.owner_lock(), plan.order.control.at_once
+    # Both are held before anyone can see a trial.
+    with sweep.scheduler_lock() as lock, contextlib.ExitStack() as on_error:
+        if record.owned:
+            on_error.enter_context(owner)
+        sweep.create(
+            SweepRecord(record.name, record.submitted_at, [each.id for each in drafts], max_parallel)
+        )
+        trials = []
+        for number, trial in enumerate(drafts):
+            if record.owned:
+                trial.owner_lock().path.symlink_to(Path("../..", owner.path.relative_to(store.home)))
+            if number >= max_parallel:
+                queue.mark(trial, queue.QUEUED)
+            trials.append(store.publish(trial))
+            on_error.callback(store.remove, trials[-1])  # half a grid is not what was asked for
+        on_error.pop_all()
+        with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
+            scheduler.start(sweep, trials[0], lock, plan.order.variables.secrets)
+    return SweepHandle(sweep, owner)
+
+
+def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> JobFolder:
+    grid, launch = plan.captured.grid, dataclasses.replace(plan.launch, job_id=new_id())
+    plan = dataclasses.replace(plan, name=f"{plan.name[:_LONGEST_STEM]}-{number}", launch=launch)
+    plan = dataclasses.replace(plan, request=plan.request_for(plan.store.folder(launch.job_id).site, launch))
+    trial = JobFolder(draft.path / launch.job_id)
+    trial.path.mkdir(mode=0o700)
+    shutil.copytree(draft.site.bundle, trial.site.bundle, copy_function=_link)
+    vary(trial.site.bundle, grid.files(number))
+    own = dataclasses.replace(
+        record,
+        id=trial.id,
+        name=plan.name,
+        request=plan.request,
+        submitted_at=record.submitted_at + number / 1e6,  # which keeps their order in any list
+        trial=Trial(record.id, record.name, number, len(grid.points), grid.written(number)),
+    )
+    trial.create(own, launch)
+    attempts.plan_retries(plan, trial)
+    return trial
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # this disk has no links
+        copy_file(Path(source), Path(target))
