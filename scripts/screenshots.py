@@ -1,4 +1,4 @@
-"""Remakes the README's pictures from real jobs in a real JupyterLab: `make screenshots`."""
+"""Remakes the pictures in the README and the docs from real jobs in a real JupyterLab: `make screenshots`."""
 
 from __future__ import annotations
 
@@ -45,6 +45,10 @@ TRAIN = """\
 torch.distributed.init_process_group()
 model = DistributedDataParallel(model)
 train(model, lr={lr}, epochs=40)"""
+SWEEP = """\
+%%dtrain submit --name digits --procs 2 --sweep lr=3e-4,1e-3,1e-2 --sweep epochs=20,40 --max-parallel 2
+torch.distributed.init_process_group()
+train(DistributedDataParallel(model), lr, epochs)"""
 CELLS = [
     SETUP,
     "%%dtrain submit --name check-data\nassert len(pixels) == 2000, 'digits are missing'",
@@ -90,6 +94,18 @@ def take_job_view(lab: Lab) -> None:
     lab.theme("Light")
 
 
+def take_sweep(lab: Lab) -> None:
+    lab.page.set_viewport_size({"width": 1200, "height": 735})
+    lab.open_notebook(SETUP, SWEEP, name="sweep.ipynb")
+    lab.run_cell(0)
+    expect(lab.run_cell(1)).to_contain_text("6 succeeded")
+    lab.command("dtrain:show-jobs")
+    lab.page.locator("[data-sweep] .dtrain-row-summary").click()
+    expect(lab.page.locator("[data-trial-of]")).to_have_count(6)
+    lab.cell(1).evaluate("cell => cell.scrollIntoView({ block: 'end' })")
+    take(lab, "sweep")
+
+
 def take_panel(lab: Lab) -> None:
     lab.page.set_viewport_size({"width": 1500, "height": 1100})
     lab.open_notebook("%load_ext jupyter_dtrain\n%dtrain panel", name="panel.ipynb")
@@ -115,4 +131,5 @@ if __name__ == "__main__":
     with running_lab() as lab:
         take_notebook(lab)
         take_job_view(lab)
+        take_sweep(lab)
         take_panel(lab)

@@ -150,4 +150,4 @@ def _stage(shown: Shown) -> object:
     """A new attempt and a stall are worth printing, as a new state is."""
     if isinstance(shown, SweepSnapshot):
         return shown.state
-    return shown.state, len(shown.attempts), shown.stacks and shown.stacks.taken_at
+    return shown.state, len(shown.attempts), bool(shown.stacks and shown.stacks.reason == "stalled")
