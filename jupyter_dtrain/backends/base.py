@@ -32,6 +32,11 @@ class Site:
     cache: Path  # the same, but shared by all jobs
     attempt: int = 0  # each has its own id, bundle, launch file and private folder, and all share `out`
 
+    @property
+    def job_id(self) -> str:
+        """The same for all attempts."""
+        return self.id.rpartition("-")[0] if self.attempt else self.id
+
 
 @dataclass(frozen=True)
 class Brief:
@@ -109,6 +114,15 @@ class Cluster:
     link: str = ""  # to its dashboard
     nodes: tuple[str, ...] = ()  # a line on each
     ours: bool = True  # made by jupyter-dtrain
+
+
+def bare_record(
+    job_id: str, name: str, submitted_at: float, backend: str, request: Request
+) -> dict[str, Any]:
+    """For `discover`, where a job's own record is not to be had."""
+    known = {"id": job_id, "name": name, "submitted_at": submitted_at, "backend": backend, "request": request}
+    unknown = dict.fromkeys(("python", "backend_class", "framework", "shape"), "")
+    return {**known, **unknown, "origin": {"folder": ""}, "options": {}, "format": 1}
 
 
 class Backend(ABC, Generic[OptionsT]):

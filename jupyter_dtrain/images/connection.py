@@ -11,9 +11,10 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
+from ..storage.hosts import is_loopback
 from .errors import ImageError
 from .logins import Credentials, Login, find_login
-from .reference import DOCKER_HUB, Reference, is_loopback
+from .reference import DOCKER_HUB, Reference
 
 Body = Callable[[], Any]  # called for each attempt, since a stream can be sent only once
 

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from ..storage.hosts import is_loopback
 from .dockerfiles import Dockerfile
 from .errors import ImageError
 from .logins import Credentials, docker_folder, find_login, read_settings, server_name
-from .reference import Reference, is_loopback
+from .reference import Reference
 
 ENGINE_VARIABLE = "DTRAIN_ENGINE"
 ENGINES = ("docker", "podman", "buildah")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
 from dataclasses import dataclass, replace
 
@@ -77,14 +76,6 @@ def registry_named(text: str) -> str:
     """The host in any spelling that a credential file may have, such as https://index.docker.io/v1/."""
     host = text.rpartition("://")[2].partition("/")[0].lower()
     return DOCKER_HUB if host in _HUB_ALIASES else host
-
-
-def is_loopback(host: str) -> bool:
-    name = re.sub(r":\d+$", "", host).strip("[]")
-    try:
-        return name == "localhost" or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return False
 
 
 def _split(text: str) -> Reference:

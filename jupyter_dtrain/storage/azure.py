@@ -9,12 +9,12 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
-from urllib.parse import urlsplit
 
 from azure.core import exceptions
 
 from .azure_access import Container, Lender
 from .errors import NoBucket, Trouble
+from .hosts import is_loopback
 from .store import CONNECT_SECONDS, SILENCE_SECONDS, Store
 
 logging.getLogger("azure").addHandler(logging.NullHandler())  # else it prints each error that it raises
@@ -36,7 +36,7 @@ class Replaced(Exception):
     pass
 
 
-class _Anonymous(Exception):
+class Anonymous(Exception):
     pass
 
 
@@ -78,7 +78,7 @@ class AzureStore(Store):
 
     def trouble_behind(self, error: Exception) -> Trouble | None:
         status = getattr(error, "status_code", None)
-        if isinstance(error, _Anonymous):
+        if isinstance(error, Anonymous):
             return Trouble.NO_CREDENTIALS
         if isinstance(error, Replaced) or status == 412:
             return Trouble.CHANGED
@@ -110,8 +110,7 @@ class AzureStore(Store):
         if borrowed := Lender.borrow and Lender.borrow(container):
             self._borrowed.add(container)
             return borrowed
-        url = urlsplit(container.endpoint)
-        emulated = url.scheme != "https" or re.fullmatch(r"localhost|127(\.\d+){3}|::1", url.hostname or "")
+        emulated = not container.endpoint.startswith("https:") or is_loopback(container.endpoint)
         return None if emulated else self._identity
 
     @functools.cached_property
@@ -131,6 +130,8 @@ def _asking(container: Container, client: Any, request: Callable[[Any], T]) -> T
     try:
         return request(client)
     except exceptions.HttpResponseError as error:
+        # Else its text would end in the request's id and the whole XML of the reply.
+        error.args, error.response = (re.sub(r"\n(RequestId|Time):.*", "", error.message),), None
         code = getattr(error, "error_code", None)
         if code in ("ContainerNotFound", "ShareNotFound"):
             raise NoBucket(
@@ -139,11 +140,9 @@ def _asking(container: Container, client: Any, request: Callable[[Any], T]) -> T
             ) from error
         anonymous = client.credential is None and "?" not in client.url
         if anonymous and error.status_code in (401, 403, 404, 409) and code != "BlobNotFound":
-            raise _Anonymous(str(error)) from error  # a private container may deny that it exists
+            raise Anonymous(str(error)) from error  # a private container may deny that it exists
         if code in _MISSING:
             raise FileNotFoundError(code) from error
-        # Else its text would end in the request's id and the whole XML of the reply.
-        error.args, error.response = (re.sub(r"\n(RequestId|Time):.*", "", error.message),), None
         raise
     except exceptions.AzureError as error:
         error.args = (re.sub(r"sig=[^&\s]+", "sig=…", str(error)),)  # it may quote the URL

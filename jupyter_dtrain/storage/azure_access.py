@@ -78,7 +78,10 @@ class Container:
         return key
 
     def signature(self) -> str | None:
-        return self._own_settings().get("sharedaccesssignature")
+        """Unlike a key it is itself sent, so it is used only where it is known whose it is."""
+        own = self._own_settings()
+        is_placed = _own_account() or own.get(f"{SERVICES[self.scheme]}endpoint")
+        return own.get("sharedaccesssignature") if is_placed else None
 
     def _own_settings(self) -> dict[str, str]:
         """Those that are meant for one account are never sent to another."""

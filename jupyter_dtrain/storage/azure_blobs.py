@@ -22,7 +22,8 @@ _MOST_BLOCKS = 50_000
 class BlobStore(AzureStore):
     scheme = "az"
     advice: ClassVar = {
-        "sign_in": "Run `az login`, or set AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN.",
+        "sign_in": "Run `az login`, or set AZURE_STORAGE_KEY or AZURE_STORAGE_ACCOUNT with "
+        "AZURE_STORAGE_SAS_TOKEN.",
         "grant": "Check the key or signature, or get the role Storage Blob Data Contributor on {bucket}.",
         "endpoint": "the storage account's name",
     }

@@ -14,7 +14,7 @@ from typing import IO, Any, ClassVar
 from azure.core.exceptions import AzureError, ResourceExistsError
 from azure.storage.fileshare import ContentSettings, ShareClient
 
-from .azure import AzureStore, Replaced
+from .azure import Anonymous, AzureStore, Replaced
 from .azure_access import Container
 from .store import Advance, Entry, md5_of
 
@@ -25,12 +25,15 @@ _DRAFT = re.compile(r"\.dtrain-[0-9a-f]{16}\.part")
 class ShareStore(AzureStore):
     scheme = "azfile"
     advice: ClassVar = {
-        "sign_in": "Run `az login`, or set AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN.",
+        "sign_in": "Run `az login`, or set AZURE_STORAGE_KEY or AZURE_STORAGE_ACCOUNT with "
+        "AZURE_STORAGE_SAS_TOKEN.",
         "grant": "Check the key or signature, or get Storage File Data Privileged Contributor on {bucket}.",
         "endpoint": "the storage account's name",
     }
 
     def client_for(self, container: Container, credential: Any, **settings: Any) -> Any:
+        if credential is None:
+            raise Anonymous("a share is never public")
         settings["token_intent"] = "backup" if hasattr(credential, "get_token") else None
         return ShareClient(container.endpoint, container.name, credential=credential, **settings)
 

@@ -59,6 +59,7 @@ def relay(project, yard, monkeypatch):
         lose_next_reply=(yard / "lose-reply").touch,
         leftovers=lambda job_id: list(yard.glob(job_id)),
         shared=False,
+        has_stacks=False,
     )
     backends.installed.cache_clear()
 

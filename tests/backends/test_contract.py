@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jupyter_dtrain as dtrain
+from jupyter_dtrain.runtime.checkpoints import restore
 from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until, write
 
 pytestmark = pytest.mark.slow
@@ -185,6 +186,40 @@ def test_delete_leaves_nothing(run, backend, store):
     assert dtrain.list_jobs() == []
     assert list(store.home.rglob(f"*{job.id}*")) == []
     assert backend.leftovers(job.id) == []
+
+
+def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
+    gate = backend.gate(project)
+    job = run(
+        f"""
+        def await_disaster():
+            {gate.code}
+
+        saved = dtrain.checkpoint_dir() / "epoch"
+        print("found", saved.exists() and saved.read_text())
+        if not saved.exists():
+            if dtrain.is_primary():
+                saved.write_text("7")
+            await_disaster()
+            if not dtrain.is_primary():
+                os.kill(os.getppid(), 9)
+            time.sleep(600)
+        """,
+        retries=1,
+    )
+    until(lambda: job.logs().count("found False") == 2)
+    until(lambda: restore(store.folder(job.id).site.out, tmp_path / "restored"))
+    stacks = command("stacks", job.id, check=backend.has_stacks)
+    assert "await_disaster" in stacks.stdout if backend.has_stacks else "can't reach" in stacks.stderr
+    gate.open()
+    job.wait()
+    for rank in (0, 1):
+        assert re.findall("found .*", job.logs(rank)) == ["found False", "found 7"]
+    assert "checkpoints/epoch" in job.artifacts()
+    until(lambda: not processes_of(job))
+    job.delete()
+    assert backend.leftovers(job.id) == backend.leftovers(f"{job.id}-2") == []
 
 
 TASK = """

@@ -15,6 +15,7 @@ class Harness:
     lose_next_reply: Callable[[], object]  # the backend takes the job, but the follower never hears of it
     leftovers: Callable[[str], list]  # what the backend still holds of a job
     shared: bool = True  # other machines see its jobs
+    has_stacks: bool = True
     gate: Callable = Gate
 
     @property

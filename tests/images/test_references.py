@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from jupyter_dtrain.images import problem_with
-from jupyter_dtrain.images.reference import Reference, is_loopback
+from jupyter_dtrain.images.reference import Reference
+from jupyter_dtrain.storage.hosts import is_loopback
 
 DIGEST = "sha256:" + "a" * 64
 

@@ -116,6 +116,16 @@ def test_each_way_to_sign_in(azure, service, scheme, folder, monkeypatch):
     assert place.read() == b"2"
 
 
+def test_a_signature_of_no_known_account_is_sent_to_none(azure, service, scheme, folder, monkeypatch):
+    write(folder / "a", "1")
+    for name in ("ACCOUNT", "KEY"):
+        monkeypatch.delenv(f"AZURE_STORAGE_{name}")
+    monkeypatch.setenv("AZURE_STORAGE_SAS_TOKEN", service.sign(azure.account, folder.name))
+    with pytest.raises(StorageError, match="AZURE_STORAGE_ACCOUNT") as caught:
+        Location(f"{scheme}://{folder.name}@{azure.account}/a").read()
+    assert "<" not in str(caught.value)  # the XML of the reply
+
+
 def test_a_refusal_names_its_cause_and_no_secret(azure, service, scheme, place, folder, monkeypatch):
     with pytest.raises(NoBucket, match="absent"):
         Location(f"{scheme}://absent@{azure.account}/a").read()

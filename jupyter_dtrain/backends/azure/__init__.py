@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
 from ...runtime.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, Cluster, NodePython, Offer, Remarks, Request, Say, Site, Status
+from ..base import Backend, Brief, Check, Cluster, NodePython, Offer, Remarks, Request, Say, Site
+from ..mounted.backend import MountedBackend, Sdk
 from .options import AzureOptions, Scope
 
 if TYPE_CHECKING:
     from .service import Service
 
 
-class AzureBackend(Backend[AzureOptions]):
-    """What needs no SDK is done here, and the rest by `Service`. Imports are lazy, for --help's sake."""
-
+class AzureBackend(MountedBackend[AzureOptions, "Service"]):
     Options = AzureOptions
+    sdk = Sdk("azure", "Microsoft", ("azure.ai.ml", "azure.identity"))
     honours = frozenset(Backend.OPTIONAL) - {"disk", "topology", "secret reference"}
-    stops_by_itself = True
-    seconds_to_save = 600
     keeps_clusters = True
     brings_mpi = True
-
-    @property
-    def poll_seconds(self) -> float:  # type: ignore[override]
-        return self.options.poll
 
     def catalogue(self, role: str) -> Sequence[Offer]:
         from . import sizes
@@ -57,51 +51,24 @@ class AzureBackend(Backend[AzureOptions]):
     def plan(self, site: Site, brief: Brief) -> Request:
         from . import request
 
-        return request.build(brief, self.options)
+        return request.build(site.id, brief, self.options)
 
     def remarks(self, brief: Brief) -> Remarks:
         from . import rules
 
         if not brief.dry_run:
-            rules.require_sdk()
+            self.sdk.require()
             self.options.scope().require()
         return Remarks(tuple(rules.notes(brief, self.options)), tuple(rules.warnings(brief)))
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
-        self._service(request).submit(site, request, secrets, say)
-
-    def status(self, site: Site, request: Request) -> Status | None:
-        return self._service(request).status(site, request) if site.private.exists() else None
-
-    def read(self, site: Site, request: Request) -> None:
-        if site.private.exists():
-            self._service(request).read(site, request)
-
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
-        self._service(request).cancel(site, request, force)
-
-    def delete(self, site: Site, request: Request) -> None:
-        if site.private.exists():  # else nothing was ever sent
-            self._service(request).delete(site, request)
-
-    def diagnose(self, spec: JobSpec) -> list[Check]:
-        from . import rules
-
-        if rules.lacks_sdk():
-            return [Check("SDK", "not installed", rules.INSTALL)]
+    def checks(self, spec: JobSpec) -> Iterable[Check]:
         from . import doctor
 
         try:
-            service = self._service()
+            service = self.connect()
         except Refused as error:
             return [doctor.failed("workspace", error)]
-        return list(doctor.checks(service, spec, self.options.cluster))
-
-    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        return self._service().discover(job_id)
-
-    def adopt(self, site: Site, request: Request) -> None:
-        self._service().adopt(site, request)
+        return doctor.checks(service, spec, self.options.cluster)
 
     def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
         from . import request
@@ -115,31 +82,25 @@ class AzureBackend(Backend[AzureOptions]):
             "resource_group": scope.group,
             "workspace": scope.workspace,
             "endpoint": options.endpoint,
-            "token_file": options.token_path(),
+            "token_file": options.token_file,
             "poll": given.get("poll"),
         }
         return {key: value for key, value in place.items() if value}
 
     def cluster_up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
-        return self._service(request).clusters.up(request["compute"], wait, say)
+        return self.connect(request).clusters.up(request["compute"], wait, say)
 
     def clusters(self, name: str | None) -> list[Cluster]:
-        clusters = self._service().clusters
+        clusters = self.connect().clusters
         return [clusters.one(name)] if name else clusters.all()
 
     def cluster_down(self, name: str, say: Say) -> None:
-        self._service().clusters.down(name, say)
+        self.connect().clusters.down(name, say)
 
-    def _service(self, request: Request | None = None) -> Service:
-        """For a request, in the workspace that it was planned for, whatever config.json now says."""
-        if not hasattr(self, "_connected"):
-            from . import rules
+    def new_service(self, request: Request | None) -> Service:
+        from .api import Api
+        from .service import Service
 
-            rules.require_sdk()
-            from .api import Api
-            from .service import Service
-
-            scope = Scope.at(request["workspace"]) if request else self.options.scope()
-            token_file = (request or {}).get("_token_file") or self.options.token_path()
-            self._connected = Service(Api(scope, self.options.endpoint, token_file), self.options.poll)
-        return self._connected
+        scope = Scope.at(request["workspace"]) if request else self.options.scope()
+        token_file = (request or {}).get("_token_file") or self.options.token_file
+        return Service(Api(scope, self.options.endpoint, token_file), self.options.poll)

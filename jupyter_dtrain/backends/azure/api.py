@@ -20,7 +20,7 @@ from azure.core.rest import HttpRequest
 from azure.mgmt.core import ARMPipelineClient
 
 from ...errors import DTrainError, Refused
-from ..ray.options import is_loopback
+from ...storage.hosts import is_loopback
 from . import explain
 from .entities import command_job, outside_git
 from .options import Scope
@@ -78,7 +78,7 @@ class Api:
     """Changes go through the SDK. Its entities drop much of what Azure says, so most reads are plain GETs."""
 
     def __init__(self, scope: Scope, endpoint: str | None, token_file: str | None) -> None:
-        if endpoint and is_loopback(endpoint) and not token_file:
+        if is_loopback(endpoint) and not token_file:
             raise Refused(
                 "An --endpoint on this machine is not sent your Azure login. Add --token-file FILE."
             )

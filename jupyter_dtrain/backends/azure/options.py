@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from ...errors import Refused
 from ...spec import values
 from ...spec.flags import flag
 from ...spec.pool import MOST_NODES
+from ..here import local_file
 
 _GUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 
@@ -130,10 +130,13 @@ class AzureOptions:
         parse=values.matching(r"[^{}\n]+", "a path without braces, which Azure would expand"),
     )
     token_file: str | None = _option(
-        "FILE", "Holds an access token, and may be renewed. Default: as `az login` or the machine.", path=True
+        "FILE",
+        "Holds an access token, and may be renewed. Default: as `az login` or the machine.",
+        parse=local_file,
+        path=True,
     )
     endpoint: str | None = _option(
-        "URL", "Another address for the API, such as a private one.", parse=_endpoint
+        "URL", "An emulator's address, in place of the management API's.", parse=_endpoint
     )
     poll: float = _option(
         "DURATION", "How often the job is asked after. Default: 5s.", 5, parse=values.positive_duration
@@ -146,9 +149,6 @@ class AzureOptions:
         return Scope(
             *(own or config.get(key, blank) for own, key, blank in zip(given, _SCOPE, unknown, strict=True))
         )
-
-    def token_path(self) -> str | None:
-        return self.token_file and os.path.abspath(os.path.expanduser(self.token_file))
 
     def _config(self) -> dict[str, str]:
         if self.workspace_config:

@@ -60,7 +60,7 @@ def uri_of(origin: str) -> str | None:
     return found and f"{found[1]}://{found[2]}"
 
 
-def build(brief: Brief, options: AzureOptions) -> Request:
+def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
     """The keys that start with an underscore are ours. Each path becomes a datastore's when it is sent."""
     spec, launch, pool = brief.spec, brief.launch, brief.pools[0]
     staging = spec.staging and in_full(spec.staging)
@@ -72,7 +72,7 @@ def build(brief: Brief, options: AzureOptions) -> Request:
         "inputs": {},
         "outputs": {"staging": _folder(f"{staging or DEFAULT_STORE}/dtrain", "rw_mount")},
     }
-    folder = "${{outputs.staging}}/jobs/" + launch.job_id
+    folder = "${{outputs.staging}}/jobs/" + job_id
     command = [shlex.quote(options.python or "python3"), "-I", f"{folder}/start.py", "--job", folder]
     command += ["--every", f"{options.poll * 0.4:g}"]
     command += ["--bundle", JOB_FOLDER] if packaging.package_of(spec) == "image" else []
@@ -87,10 +87,10 @@ def build(brief: Brief, options: AzureOptions) -> Request:
         "shm_size": f"{size.memory // 2 if size else 8}g",  # data loaders outgrow Azure's 2g
     }
     job = {
-        "name": job_name(launch.job_id),
+        "name": job_name(job_id),
         "display_name": brief.name,
         "experiment_name": options.experiment,
-        "tags": {ID_TAG: launch.job_id},
+        "tags": {ID_TAG: job_id},
         "command": " ".join(command),
         "environment": {"image": packaging.planned(spec, image)},
         "environment_variables": _MOUNT_SETTINGS | starting.secret_variables(brief),
@@ -109,7 +109,7 @@ def build(brief: Brief, options: AzureOptions) -> Request:
         "_uploads": [
             each.origin for each in launch.data.values() if not (each.driver or uri_of(each.origin))
         ],
-        "_token_file": options.token_path(),
+        "_token_file": options.token_file,
         "_expects": {"size": pool.machine, "spot": pool.spot},  # of a named cluster
         "_image": packaging.plan(spec, [image], [image] if pool.image else []),
     }

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 
 from ... import storage
 from ...errors import Refused
@@ -15,21 +14,6 @@ from ..base import Brief
 from ..mounted import packaging, starting
 from . import request, sizes
 from .options import AzureOptions
-
-INSTALL = 'pip install "jupyter-dtrain[azure]"'
-
-
-def lacks_sdk() -> bool:
-    """Found without importing it. `azure` and `azure.ai` are only namespaces."""
-    try:
-        return not all(map(find_spec, ("azure.ai.ml", "azure.identity")))
-    except ImportError:
-        return True
-
-
-def require_sdk() -> None:
-    if lacks_sdk():
-        raise Refused(f"The azure backend needs Microsoft's SDK. Install it: {INSTALL}")
 
 
 def filled(spec: JobSpec, pools: Sequence[Pool], options: AzureOptions) -> tuple[Pool, ...]:
@@ -55,7 +39,7 @@ def _problems(spec: JobSpec, pools: Sequence[Pool], options: AzureOptions) -> It
     yield from packaging.problems(spec, named, "REGISTRY.azurecr.io/NAME")
     if spec.package == "sdist":
         yield "--package sdist: Azure runs a bundle or an image. Leave it out."
-    if (path := options.token_path()) and not os.path.isfile(path):
+    if (path := options.token_file) and not os.path.isfile(path):
         yield f"--token-file: there is no {options.token_file}. Check the path."
 
 

@@ -91,7 +91,7 @@ class Service(MountedService[Resource]):
                 self.api.create_job(job)
             except ApiError as error:
                 # The SDK sends again when a reply is lost, and Azure may then object that it has the job.
-                if not (error.lasting and self.find(site)):
+                if not (error.lasting and self._was_taken(site)):
                     raise
 
     def find(self, site: Site) -> Resource | None:
@@ -136,14 +136,15 @@ class Service(MountedService[Resource]):
             staging, its_id = tags.get(requests.STAGING_TAG, ""), tags.get(requests.ID_TAG, "")
             if job["name"] != requests.job_name(its_id) or not requests.is_ours(staging):
                 return None
-            if not (record := staged_record(f"{staging}/dtrain/jobs/{its_id}", its_id)):
-                return None
+            name, made = job["properties"].get("displayName") or its_id, job.get("systemData") or {}
+            record = staged_record(staging, its_id, "azure", name, _moment(made, "createdAt"))
             record["request"] |= {
                 "workspace": self.api.scope.path,
                 "_token_file": self.api.token_file,
                 "_staging": staging,
             }
-            times = {"started_at": _moment(job, "StartTimeUtc"), "ended_at": _moment(job, "EndTimeUtc")}
+            run = job["properties"].get("properties") or {}
+            times = {"started_at": _moment(run, "StartTimeUtc"), "ended_at": _moment(run, "EndTimeUtc")}
             return {"record": record, "state": self.state_of(job), **times}
 
         named = job_id and self.api.find("jobs", requests.job_name(job_id))
@@ -154,6 +155,13 @@ class Service(MountedService[Resource]):
     def adopt(self, site: Site, request: Request) -> None:
         super().adopt(site, request)
         _memo(site).remember(sent=True)
+
+    def _was_taken(self, site: Site) -> bool:
+        """A lookup that fails is never a refusal: the job may be running, and need its staging."""
+        try:
+            return bool(self.find(site))
+        except ApiError as error:
+            raise DTrainError(f"it is not known whether Azure has taken the job. {error}") from None
 
     def _staging_uri(self, site: Site | None, request: Request) -> str:
         """The workspace's default may change while a job runs."""
@@ -198,7 +206,7 @@ def _mounts(job: Mapping[str, Any]) -> list[dict[str, str]]:
     return [*job.get("inputs", {}).values(), *job["outputs"].values()]
 
 
-def _moment(job: Resource, name: str) -> float | None:
+def _moment(facts: Resource, name: str) -> float | None:
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        return datetime.fromisoformat(job["properties"]["properties"][name]).replace(tzinfo=UTC).timestamp()
+        return datetime.fromisoformat(facts[name]).replace(tzinfo=UTC).timestamp()
     return None

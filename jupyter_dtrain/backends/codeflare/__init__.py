@@ -63,7 +63,7 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
     def plan(self, site: Site, brief: Brief) -> Request:
         from . import plans
 
-        return plans.for_job(brief, self.options)
+        return plans.for_job(site.id, brief, self.options)
 
     def remarks(self, brief: Brief) -> Remarks:
         from . import plans
@@ -83,6 +83,9 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
 
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         self._service(site, request).cancel(force)
+
+    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+        self._service(site, request).ask_for_stacks(name)
 
     def release(self, site: Site, request: Request) -> None:
         self._service(site, request).release()

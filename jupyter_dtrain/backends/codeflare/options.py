@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from ...spec import values
 from ...spec.flags import flag
-from ..ray.options import is_loopback, local_file
+from ...storage.hosts import is_loopback
+from ..here import local_file
 
 _LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"

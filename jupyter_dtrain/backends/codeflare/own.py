@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from datetime import datetime
 from typing import Any
 
 from ...errors import Refused
-from ..base import RECORD, Request, Site
+from ..base import RECORD, Request, Site, Status
 from ..ray.request import PREFIX
 from . import diagnosis, manifests
 from .api import Api, Object, dig
@@ -56,20 +57,24 @@ class OwnCluster:
         if job := self.ray_job():
             self._api.delete("rayjobs", job)
 
-    def why_gone(self, request: Request) -> str:
-        """For a job whose output has not all arrived."""
-        job = self.ray_job()
+    def fate(self, request: Request) -> Status:
+        """Of a job whose cluster is gone, and whose output has not all arrived."""
+        job, ended = self.ray_job(), functools.partial(Status, over=True)
         if job and dig(job, "spec.suspend"):
-            return "Kueue took the job's cluster away, to make room for other work\nSubmit it again."
+            error = "Kueue took the job's cluster away, to make room for other work\nSubmit it again."
+            return ended(error=error, interrupted=True)
         if dig(job, "status.reason") == "DeadlineExceeded":
-            return "the job's cluster reached its deadline, and was removed\nGive it longer with --timeout."
-        if not (job and has_ended(job)):
-            return "the job's cluster was removed before its output had been fetched"
+            error = "the job's cluster reached its deadline, and was removed\nGive it longer with --timeout."
+            return ended(error=error)
+        if not (job and has_ended(job)):  # whoever removes the RayJob itself means to end the job
+            error = "the job's cluster was removed before its output had been fetched"
+            return ended(error=error, interrupted=bool(job))
         if (verdict := dig(job, "status.jobStatus")) not in ("SUCCEEDED", "FAILED"):  # so no grace has passed
-            return f"KubeRay removed the job's cluster: {dig(job, 'status.message') or 'it gave no reason'}"
+            said = dig(job, "status.message") or "it gave no reason"
+            return ended(error=f"KubeRay removed the job's cluster: {said}", interrupted=True)
         outcome = "succeeded" if verdict == "SUCCEEDED" else "ended"
-        return (
-            f"the job {outcome}, but its output expired with its cluster before it was fetched\n"
+        return ended(
+            error=f"the job {outcome}, but its output expired with its cluster before it was fetched\n"
             f"It was kept for {request['lifetime']['grace']:g} s. Give a longer --grace, or give --staging."
         )
 

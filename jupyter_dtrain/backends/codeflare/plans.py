@@ -29,17 +29,17 @@ def require_sdk() -> None:
         raise Refused(f"The codeflare backend needs codeflare-sdk. Install it: {INSTALL}")
 
 
-def for_job(brief: Brief, options: CodeFlareOptions) -> Request:
+def for_job(job_id: str, brief: Brief, options: CodeFlareOptions) -> Request:
     references = blueprint.references(brief.spec)
     Refused.raise_for(_problems_of_job(brief.pools, options))
     if options.cluster:
-        return ray_request.build(brief, off_head=options.spare_head, patience=_JOINING) | {
+        return ray_request.build(job_id, brief, off_head=options.spare_head, patience=_JOINING) | {
             "cluster": options.cluster,
             "secrets": references,
             "_images": sorted({pool.image for pool in brief.pools if pool.image}),
         }
     deadline = options.start_timeout + _ARRIVAL + (brief.launch.timeout or 0) + _MARGIN + options.grace
-    return ray_request.build(brief, inherited=references, patience=_JOINING) | {
+    return ray_request.build(job_id, brief, inherited=references, patience=_JOINING) | {
         "nodes": [] if brief.launch.hosted else blueprint.needs_of(brief.pools),
         "own_cluster": blueprint.draw(brief.spec, brief.pools, options, envs={}),
         "lifetime": {

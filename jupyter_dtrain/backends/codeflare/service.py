@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from ...errors import DTrainError, Refused
 from ..base import Request, Say, Site, Status
-from ..guest import Mirror
 from ..ray.dashboard import DashboardError
 from ..ray.jobs import RayJobs, StagedJobs
 from . import diagnosis, own, preflight
@@ -53,13 +52,10 @@ class Service:
         if not (cluster := self._cluster(where)):
             return self._status_without_cluster(where)
         try:
-            status = self._jobs(cluster).status(self._site, self._request)
+            return self._jobs(cluster).status(self._site, self._request)
         except DashboardError:
             self._connected = None  # its address or its token may have changed
             raise
-        if not status and Mirror(self._site).begun:  # the head has restarted, and forgotten it
-            return StagedJobs().status(self._site, self._request)
-        return status
 
     def cancel(self, force: bool) -> None:
         if not (where := Whereabouts.of(self._site)):
@@ -68,6 +64,10 @@ class Service:
             self._jobs(cluster).cancel(self._site, self._request, force=force)
         elif self._has_own_cluster and not where.cluster:
             self._own.remove()
+
+    def ask_for_stacks(self, name: str) -> None:
+        if (where := Whereabouts.of(self._site)) and (cluster := self._cluster(where)):
+            self._jobs(cluster).ask_for_stacks(self._site, self._request, name)
 
     def release(self) -> None:
         where = Whereabouts.of(self._site)
@@ -167,7 +167,7 @@ class Service:
         if saved := StagedJobs().status(self._site, self._request):
             return saved
         if self._has_own_cluster:
-            return Status(over=True, error=self._own.why_gone(self._request))
+            return self._own.fate(self._request)
         return Status(
             over=True,
             error=f"the cluster {where.cluster} went down before the job's output had been fetched\n"

@@ -107,6 +107,9 @@ class DaskBackend(Backend[DaskOptions]):
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         self._cluster.cancel(site, force)
 
+    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+        self._cluster.ask_for_stacks(site, name)
+
     def release(self, site: Site, request: Request) -> None:
         if self.options.private:
             self._cluster.delete(site)

@@ -57,11 +57,15 @@ class PrivateCluster:
         error = (
             depot.ending().get("error") or f"the job's private cluster went down: {said or 'it was killed'}"
         )
-        return Status(over=True, error=error)
+        return Status(over=True, error=error, interrupted=mirror.begun or not said)
 
     def cancel(self, site: Site, force: bool) -> None:
         with contextlib.suppress(FileNotFoundError):
             _depot(site).ask_to_stop(force)
+
+    def ask_for_stacks(self, site: Site, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            _depot(site).ask_for_stacks(name)
 
     def delete(self, site: Site) -> None:
         _depot(site).remove()

@@ -72,7 +72,8 @@ class SharedCluster:
         except (_Unknown, DTrainError) as error:
             return self._without_scheduler(site, request, mirror, error)
         if complete and errors[-1] and not mirror.status.over:
-            return Status(over=True, error=f"{errors[-1]}\nThe scheduler's log may say more.")
+            last_words = f"{errors[-1]}\nThe scheduler's log may say more."
+            return Status(over=True, error=last_words, interrupted=mirror.begun)
         return mirror.status
 
     def _without_scheduler(
@@ -85,7 +86,9 @@ class SharedCluster:
             if not mirror.begun:
                 return None
             summary = f"the scheduler at {self._desk.address} no longer knows the job"
-            return Status(over=True, error=f"{summary}\nIt was restarted, or --keep ran out. See --staging.")
+            advice = "It was restarted, or --keep ran out. See --staging."
+            restarted = _offer(site).read_text() != self._desk.call("facts")["id"]
+            return Status(over=True, error=f"{summary}\n{advice}", interrupted=restarted)
         if isinstance(error, Refused) and not offered:  # so it can't be there, and `submit` is to say why
             self._refusal = error
             return None
@@ -93,6 +96,9 @@ class SharedCluster:
 
     def cancel(self, site: Site, force: bool) -> None:
         self._desk.call("stop", site.id, force)
+
+    def ask_for_stacks(self, site: Site, name: str) -> None:
+        self._desk.call("ask", site.id, name)
 
     def delete(self, site: Site) -> None:
         if _offer(site).exists():

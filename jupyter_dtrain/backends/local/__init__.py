@@ -22,8 +22,9 @@ from ...runtime.machine import usable_cores
 from ...spec import JobSpec, Pool
 from ...spec.flags import flag
 from ..base import Backend, Brief, Check, Layout, NodePython, Request, Say, Site, Status
+from ..here import visible_gpus
 from . import containers
-from .gpus import lay_out, visible_gpus
+from .gpus import lay_out
 
 MOST_RANKS = 256
 _OTHER_HOST_PATIENCE = 120  # seconds after a cancel, before a host that doesn't answer counts as gone
@@ -99,7 +100,13 @@ class LocalBackend(Backend[LocalOptions]):
             if not belongs_to_kernel(name) and not looks_secret(name, value)
         }
         lent = credentials_to_lend(Launch.read(site.launch).data.values(), os.environ)
-        env = {**inherited, **lent, **secrets, JOB_VARIABLE: site.id, TOKEN_VARIABLE: os.urandom(32).hex()}
+        env = {
+            **inherited,
+            **lent,
+            **secrets,
+            JOB_VARIABLE: site.job_id,
+            TOKEN_VARIABLE: os.urandom(32).hex(),
+        }
         try:
             site.private.mkdir()
             site.out.mkdir(exist_ok=True)
@@ -153,7 +160,7 @@ class LocalBackend(Backend[LocalOptions]):
             from ...runtime.reaper import sweep
 
             sweep(
-                f"{JOB_VARIABLE}={site.id}",
+                f"{JOB_VARIABLE}={site.job_id}",
                 frozenset(agent.pid for agent in self._agents.values() if agent.poll() is None),
             )
             if "images" in request:

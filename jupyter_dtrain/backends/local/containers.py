@@ -26,7 +26,7 @@ def plan(site: Site, brief: Brief) -> Request:
     if dockerfile and not os.path.isfile(dockerfile):
         problems.append(f"--dockerfile {dockerfile}: there is no such file. Check the path.")
     mounts = [
-        str(site.private.parent),
+        str(site.out.parent),
         *(each.origin for each in brief.launch.data.values() if not each.driver),
     ]
     problems += [
@@ -40,8 +40,7 @@ def plan(site: Site, brief: Brief) -> Request:
 
 def keepers(site: Site, request: Request) -> list[list[str]]:
     """The command of each node's."""
-    job = {"site": {key: str(value) for key, value in vars(site).items()}, "request": request}
-    (site.private / "job.json").write_text(json.dumps(job))
+    (site.private / "job.json").write_text(json.dumps({"site": vars(site), "request": request}, default=str))
     return [
         command_for(f"{__package__}.keeper", site.private / str(node))
         for node in range(len(request["images"]))

@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import subprocess
 from collections.abc import Sequence
 
 from ...runtime.launch import ENGINES, Node
 from ...runtime.machine import usable_cores
 from ...spec import Pool
 from ..base import Layout
-
-
-def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking a framework would take seconds."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    try:
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    present = [str(index) for index in range(sum(line.startswith("GPU ") for line in listed.splitlines()))]
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not present:
-        return present
-    return [name.strip() for name in chosen.split(",") if name.strip() not in ("", "-1")]
 
 
 def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> Layout:

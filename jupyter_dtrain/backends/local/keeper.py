@@ -26,8 +26,8 @@ from ...runtime.launch import STOP_FILE, Launch
 from ...runtime.packages import CACHE_VARIABLE, cache_folder
 from ...storage import scheme_of
 from ..base import Request, Site
+from ..here import visible_gpus
 from . import containers, starter
-from .gpus import visible_gpus
 
 # All else is the image's own, as it would be on a remote node.
 _PASSED_ON = re.compile(
@@ -42,7 +42,7 @@ class Keeper:
         self._image: str | None = request["images"][node]
         self._python, *self._arguments = request["commands"][node]
         self._starter = str(site.private / f"{node}.starter.py")
-        self._events = EventWriter(site.out, node)
+        self._events = EventWriter(site.out, node, site.attempt)
         self._events.close()  # gives up the space that it sets aside, which is the agent's concern
 
     def run(self) -> int:
@@ -201,5 +201,6 @@ def _user_name() -> str:
 def main(node_folder: str) -> None:
     folder = Path(node_folder)
     job = json.loads(folder.with_name("job.json").read_bytes())
-    site = Site(job["site"].pop("id"), **{key: Path(value) for key, value in job["site"].items()})
+    known = job["site"]
+    site = Site(**{key: value if key in ("id", "attempt") else Path(value) for key, value in known.items()})
     sys.exit(Keeper(site, job["request"], int(folder.name)).run())

@@ -37,6 +37,7 @@ def main() -> int:
             time.sleep(0.05)
         command += ["--leader", leader.read_text()]
     agent = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2, pass_fds=handed)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))  # such as `docker stop`'s
     threading.Thread(target=_end_with_keeper, args=[agent], daemon=True).start()
     for descriptor in handed:
         os.close(descriptor)

@@ -49,6 +49,7 @@ def run_node(
         try:
             launch = json.loads((job / "launch.json").read_bytes())
             node, leader = place(launch["nodes"]) if len(launch["nodes"]) > 1 else (0, "")
+            _refuse_restart(job, launch, node)
             uses = json.loads((shared / "uses" / job.name).read_bytes())
             blobs = {name: shared / key for name, key in uses["blobs"].items()}
             bundle = bundle or _fetch_bundle(job, blobs, scratch / "bundle")
@@ -79,6 +80,12 @@ def variables(read_secret: Callable[[str], str] | None = None) -> dict[str, str]
         elif name not in _MISLEADING:
             env.setdefault(name, value)
     return env
+
+
+def _refuse_restart(job: Path, launch: dict[str, Any], node: int) -> None:
+    """Not every platform can be told not to. The node would begin anew, without the latest checkpoint."""
+    if launch.get("retries") and any((job / "out" / "streams").glob(f"{launch['attempt']}-{node}-*")):
+        sys.exit(f"{FAULT}the platform restarted node {node}. That takes a new attempt: see --retries.")
 
 
 def _fetch_bundle(job: Path, blobs: dict[str, Path], bundle: Path) -> Path:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -15,16 +17,21 @@ from ...errors import DTrainError, Refused
 from ...runtime.events import EventReader, is_symptom
 from ...runtime.launch import Launch
 from ...snapshot import State
-from ..base import RECORD, Request, Say, Site, Status
+from ..base import RECORD, Request, Say, Site, Status, bare_record
 from ..staging import Staging
 from . import packaging
+from .backend import UNREADABLE
 from .starting import script_of
 
 JobT = TypeVar("JobT")  # as the platform describes one
 
+_INTERRUPTION = re.compile(
+    r"no such machines free|\bpreempt(ed|ion)\b|evict|maintenance|internal (server )?error", re.IGNORECASE
+)
+
 
 class MountedService(ABC, Generic[JobT]):
-    """For one job. Its request has `_staging`, `_uploads` (local data) and `_image` (`packaging.plan`)."""
+    """One attempt. Its request has `_staging`, `_uploads` (local data) and `_image` (see `packaging`)."""
 
     start: ModuleType  # what a node runs
 
@@ -62,6 +69,12 @@ class MountedService(ABC, Generic[JobT]):
     def remove(self, site: Site) -> None:
         """All that the platform has of the job, if anything."""
 
+    @abstractmethod
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]: ...
+
+    def was_deleted(self, job: JobT) -> bool:
+        return False
+
     def uri_of(self, origin: str) -> str | None:
         """Of some data's origin, if that is in a store."""
         return origin if storage.is_uri(origin) else None
@@ -72,8 +85,8 @@ class MountedService(ABC, Generic[JobT]):
     def put_start(self, site: Site, request: Request, small_part: list[tuple[str, Path]]) -> None:
         (self.staging(site, request).job / "start.py").write(script_of(self.start))
 
-    def fetch_files(self, site: Site, staging: Staging) -> None:
-        staging.fetch_files(site.out)
+    def fetch_files(self, site: Site, request: Request) -> None:
+        self.staging(site, request).fetch_files(site.out)
 
     # The backend's methods
 
@@ -99,16 +112,18 @@ class MountedService(ABC, Generic[JobT]):
             if self._state.finished:
                 staging.fetch_events(site.out)
                 explained = self._state == State.FAILED and _agents_know_why(site)
-        status = self.describe(site, job, any(site.out.glob("events/*/*.jsonl")), explained)
+        status = self.describe(site, job, bool(nodes_heard(site)), explained)
+        if status.error and self._state == State.FAILED and not self.was_deleted(job):
+            status = replace(status, interrupted=_is_interruption(site, status.error))
         return status.cancelling() if asked_to_stop else status
 
     def read(self, site: Site, request: Request) -> None:
-        if self._has_all or not site.private.exists():
+        if self._has_all:
             return
         with self._reading(site, request) as staging:
             staging.fetch_events(site.out)
             if self._state.finished:
-                self.fetch_files(site, staging)
+                self.fetch_files(site, request)
                 self._has_all = True
 
     def cancel(self, site: Site, request: Request, force: bool) -> None:
@@ -122,8 +137,7 @@ class MountedService(ABC, Generic[JobT]):
 
     def delete(self, site: Site, request: Request) -> None:
         self.remove(site)
-        if site.private.exists():  # else nothing was ever uploaded
-            self.staging(site, request).remove()
+        self.staging(site, request).remove()
 
     def adopt(self, site: Site, request: Request) -> None:
         self.staging(site, request).fetch_job(site)
@@ -143,7 +157,7 @@ class MountedService(ABC, Generic[JobT]):
             if not self._does_without_output:
                 raise DTrainError(
                     f"the job has ended, but its output can't be fetched. {error}\n"
-                    f"If the bucket is lost to you, do without it: dtrain cancel {site.id}"
+                    f"If the bucket is lost to you, do without it: dtrain cancel {site.job_id}"
                 ) from None
 
     def _check_data(self, launch: Launch) -> None:
@@ -160,15 +174,39 @@ class MountedService(ABC, Generic[JobT]):
                     )
 
 
-def staged_record(folder: str, job_id: str) -> dict[str, Any] | None:
-    """For `discover`: the record in a job's folder in staging, if it can be read, and is that job's."""
-    with contextlib.suppress(FileNotFoundError, KeyError, TypeError, ValueError, storage.StorageError):
-        record: dict[str, Any] = json.loads((storage.Location(folder) / RECORD).read())
+def staged_record(
+    staging: str, job_id: str, backend: str, name: str, made_at: float | None
+) -> dict[str, Any]:
+    """For `discover`. One that can't be read gets a stand-in, since its job may be costing money."""
+    place = Staging(staging, job_id).job / RECORD
+    try:
+        record: dict[str, Any] = json.loads(place.read())
         if record["id"] == job_id and isinstance(record["request"], dict):
             return record
-    return None
+        why = "It is another job's."
+    except storage.StorageError as error:
+        why = str(error)
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
+        why = "It is missing or damaged."
+    why = f"Its record, {place}, can't be read. {why}"
+    record = bare_record(job_id, name, made_at or 0, backend, {UNREADABLE: why})
+    return record | {"shape": "staging unreadable", "warnings": [why]}
+
+
+def nodes_heard(site: Site) -> set[str]:
+    """In this attempt."""
+    return {
+        first.parent.name.split("-")[1] for first in site.out.glob(f"events/{site.attempt}-*/000000.jsonl")
+    }
 
 
 def _agents_know_why(site: Site) -> bool:
     """If so, there is no need to wait for the platform's own account."""
-    return any(each["kind"] == "failure" and not is_symptom(each) for each in EventReader(site.out).read())
+    ours = (each for each in EventReader(site.out).read() if each["attempt"] == site.attempt)
+    return any(each["kind"] == "failure" and not is_symptom(each) for each in ours)
+
+
+def _is_interruption(site: Site, error: str) -> bool:
+    """Once all agents are up they explain any fault of the job's, so what they don't was a machine's."""
+    all_were_up = len(nodes_heard(site)) == len(Launch.read(site.launch).nodes)
+    return all_were_up or bool(_INTERRUPTION.search(error.partition("\n")[0]))

@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from ...errors import Refused
 from ...runtime.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, NodePython, Offer, Remarks, Request, Say, Site, Status
+from ..base import Backend, Brief, Check, NodePython, Offer, Remarks, Request, Site
+from ..mounted.backend import MountedBackend, Sdk, fill_each
 from .options import URI, OciOptions
 
 if TYPE_CHECKING:
     from .service import Service
 
 
-class OciBackend(Backend[OciOptions]):
-    """What needs no SDK is done here, and the rest by `Service`. Imports are lazy, for --help's sake."""
-
+class OciBackend(MountedBackend[OciOptions, "Service"]):
     Options = OciOptions
+    sdk = Sdk("oci", "Oracle", ("oci",))
     honours = frozenset(Backend.OPTIONAL) - {"spot", "topology", "secret reference"}
-    stops_by_itself = True  # the agents see to that, and the run ends with its last node
-    seconds_to_save = 600
-
-    @property
-    def poll_seconds(self) -> float:  # type: ignore[override]
-        return self.options.poll
 
     def catalogue(self, role: str) -> Sequence[Offer]:
         from . import shapes
@@ -36,13 +30,7 @@ class OciBackend(Backend[OciOptions]):
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
         from . import rules, shapes
 
-        filled, problems = [], []
-        for pool in pools:
-            try:
-                filled.append(shapes.fill_in(pool))
-            except ValueError as error:
-                is_named = any(each.role == pool.role for each in spec.pools)
-                problems.append(f"{f'--pool {pool.role}' if is_named else 'On OCI'}: {error}")
+        filled, problems = fill_each(spec, pools, shapes.fill_in, "OCI")
         Refused.raise_for([*problems, *rules.problems(spec, pools, self.options)])
         return tuple(filled)
 
@@ -70,55 +58,26 @@ class OciBackend(Backend[OciOptions]):
     def plan(self, site: Site, brief: Brief) -> Request:
         from . import request
 
-        return request.build(brief, self.options)
+        return request.build(site.id, brief, self.options)
 
     def remarks(self, brief: Brief) -> Remarks:
         from ..mounted.starting import note_on_secrets
         from . import rules
 
         if not brief.dry_run:
-            rules.require_sdk()
+            self.sdk.require()
         return Remarks(tuple(note_on_secrets(brief, "OCI")), tuple(rules.warnings(brief)))
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
-        self._service(request).submit(site, request, secrets, say)
-
-    def status(self, site: Site, request: Request) -> Status | None:
-        return self._service(request).status(site, request)
-
-    def read(self, site: Site, request: Request) -> None:
-        self._service(request).read(site, request)
-
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
-        self._service(request).cancel(site, request, force)
-
     def release(self, site: Site, request: Request) -> None:
-        self._service(request).release(site, request)
+        if site.private.exists():
+            self.service(site, request).release(site, request)
 
-    def delete(self, site: Site, request: Request) -> None:
-        self._service(request).delete(site, request)
-
-    def diagnose(self, spec: JobSpec) -> list[Check]:
-        from . import rules
-
-        if rules.lacks_sdk():
-            return [Check("SDK", "not installed", rules.INSTALL)]
+    def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks
 
-        return list(checks(self._service(), self.options, spec.staging))
+        return checks(self.connect(), self.options, spec.staging)
 
-    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        return self._service().discover(job_id)
+    def new_service(self, request: Request | None) -> Service:
+        from .service import Service
 
-    def adopt(self, site: Site, request: Request) -> None:
-        self._service(request).adopt(site, request)
-
-    def _service(self, request: Request | None = None) -> Service:
-        if not hasattr(self, "_connected"):
-            from . import rules
-
-            rules.require_sdk()
-            from .service import Service
-
-            self._connected = Service(self.options, request)
-        return self._connected
+        return Service(self.options, request)

@@ -28,7 +28,7 @@ def refusal(error: ApiError) -> str | None:
         )
     if error.status == 400 and "shape" in str(error).lower():
         return f"OCI does not take that shape. It says: {error}\nCheck --machine, --cpus and --memory."
-    if error.status in (400, 413, 422):
+    if error.status in (400, 409, 413, 422):
         return f"OCI says: {error}\n--dry-run prints the request."
     return None
 

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 from ...spec import values
 from ...spec.flags import flag
+from ...storage.hosts import is_loopback
+from ..here import local_file
 
 ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"
 URI = re.compile(r"oci://(?P<bucket>\w[\w.-]*)@(?P<namespace>\w[\w.-]*)(?:/(?P<key>.*))?", re.ASCII | re.S)
@@ -49,8 +51,7 @@ def _tag(item: Any) -> tuple[str, str]:
 
 def _endpoint(value: Any) -> str:
     url = urlsplit(text if "://" in (text := values.text(value)) else f"https://{text}")
-    is_here = bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", url.hostname or ""))
-    if not url.hostname or url.username or url.scheme not in ("https", *["http"] * is_here):
+    if not url.hostname or url.username or url.scheme not in ("https", *["http"] * is_loopback(url.netloc)):
         raise ValueError("expected an https:// address. Plain HTTP is only for an emulator on this machine.")
     return f"{url.scheme}://{url.netloc}"
 
@@ -125,5 +126,5 @@ class OciOptions:
         }
         settings = settings_in(os.environ) | {key: value for key, value in given.items() if value}
         if "file" in settings:
-            settings["file"] = os.path.abspath(os.path.expanduser(settings["file"]))
+            settings["file"] = local_file(settings["file"])
         return settings

@@ -32,14 +32,14 @@ _MOST_IN_VARIABLES = 20_000
 _PORTS = range(20_000, 30_000)  # below those that Linux hands out
 
 
-def build(brief: Brief, options: OciOptions) -> Request:
+def build(job_id: str, brief: Brief, options: OciOptions) -> Request:
     """The keys that start with an underscore are ours, and are not sent."""
     spec, staging = brief.spec, (brief.spec.staging or "").rstrip("/")
     common = {
         "projectId": options.known_project(),
         "compartmentId": options.compartment or UNKNOWN_COMPARTMENT,
         "displayName": brief.name,
-        "freeformTags": {ID_TAG: brief.launch.job_id, STAGING_TAG: staging, **options.tag},
+        "freeformTags": {ID_TAG: job_id, STAGING_TAG: staging, **options.tag},
     }
     mounts = [_mount("dtrain", f"{staging}/dtrain/")]
     mounts += [_mount(name, f"oci://{bucket}") for bucket, name in _buckets(brief, options).items()]
@@ -50,7 +50,7 @@ def build(brief: Brief, options: OciOptions) -> Request:
     }
     job = {
         **common,
-        **_nodes(brief, options),
+        **_nodes(job_id, brief, options),
         "jobStorageMountConfigurationDetailsList": mounts,
         "jobLogConfigurationDetails": options.log_group and logging,
     }
@@ -92,17 +92,17 @@ def groups(job: Mapping[str, Any]) -> list[Any]:
     return list(job.get("jobNodeConfigurationDetails", {}).get("jobNodeGroupConfigurationDetailsList", [job]))
 
 
-def _nodes(brief: Brief, options: OciOptions) -> dict[str, Any]:
+def _nodes(job_id: str, brief: Brief, options: OciOptions) -> dict[str, Any]:
     minutes = min(math.ceil(((brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN) / 60), LONGEST_MINUTES)
     limit, subnet = {"maximumRuntimeInMinutes": minutes}, _present({"subnetId": options.subnet})
     if len(brief.launch.nodes) == 1:
-        job = _program(brief.pools[0], [], brief, options)
+        job = _program(job_id, brief.pools[0], [], brief, options)
         job["jobConfigurationDetails"] |= limit
         kind = {"jobInfrastructureType": "STANDALONE" if subnet else "ME_STANDALONE"}
         return job | {"jobInfrastructureConfigurationDetails": kind | _machine(brief.pools[0]) | subnet}
 
     found, first = [], 0
-    port = _PORTS[zlib.crc32(brief.launch.job_id.encode()) % len(_PORTS)]
+    port = _PORTS[zlib.crc32(job_id.encode()) % len(_PORTS)]
     for (machine, _), alike in itertools.groupby(brief.pools, lambda pool: (_machine(pool), pool.image)):
         pools = list(alike)
         count = sum(pool.replicas for pool in pools)
@@ -112,7 +112,7 @@ def _nodes(brief: Brief, options: OciOptions) -> dict[str, Any]:
                 "name": "nodes" if len(pools) == len(brief.pools) else pools[0].role,
                 "replicas": count,
                 "jobInfrastructureConfigurationDetails": {"jobInfrastructureType": "MULTI_NODE"} | machine,
-                **_program(pools[0], place, brief, options),
+                **_program(job_id, pools[0], place, brief, options),
             }
         )
         first += count
@@ -137,8 +137,8 @@ def _machine(pool: Pool) -> dict[str, Any]:
     return machine
 
 
-def _program(pool: Pool, place: list[str], brief: Brief, options: OciOptions) -> dict[str, Any]:
-    folder = f"{_MOUNTS}/dtrain/jobs/{brief.launch.job_id}"
+def _program(job_id: str, pool: Pool, place: list[str], brief: Brief, options: OciOptions) -> dict[str, Any]:
+    folder = f"{_MOUNTS}/dtrain/jobs/{job_id}"
     arguments = ["--job", folder, "--every", f"{options.poll * 0.4:g}", *place]
     arguments += ["--sync-every", f"{options.sync_every:g}"]
     if options.sync_to:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 
-from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ..base import Brief
 from ..mounted import packaging
@@ -14,20 +12,10 @@ from . import shapes
 from .options import URI, OciOptions
 from .request import LONGEST_MINUTES, SMALLEST_DISK
 
-INSTALL = 'pip install "jupyter-dtrain[oci]"'
 REPOSITORY = "REGION.ocir.io/NAMESPACE/NAME"
 _OCIR = re.compile(r"([\w-]+\.ocir\.io|ocir\.[\w.-]+)/")
 _LARGEST_DISK = 10_240
 _MOST_TAGS, _LONGEST_TAG = 8, 256  # two more are ours
-
-
-def lacks_sdk() -> bool:
-    return find_spec("oci") is None
-
-
-def require_sdk() -> None:
-    if lacks_sdk():
-        raise Refused(f"The oci backend needs Oracle's SDK. Install it: {INSTALL}")
 
 
 def problems(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Iterator[str]:

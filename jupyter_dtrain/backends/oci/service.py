@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ... import storage
-from ...errors import Refused
+from ...errors import DTrainError, Refused
 from ...snapshot import State
 from ..base import Request, Site, Status
-from ..mounted.service import MountedService, staged_record
+from ..mounted.service import MountedService, nodes_heard, staged_record
 from ..mounted.starting import fault_in
 from . import explain, shapes, start
 from . import request as requests
@@ -25,6 +25,7 @@ from .options import STAGING_TAG, URI, OciOptions
 from .tracker import Tracker, id_of, moment, state_of
 
 _POLLS_FOR_LOG = 18  # 90 s by default, which is how late its records may be
+_POLLS_FOR_CONFLICT = 24
 _RECENT, _MOST_SEARCHED = 100, 2000  # runs
 
 
@@ -39,6 +40,7 @@ class Service(MountedService[Resource]):
         self._project = request["job"]["projectId"] if request else options.known_project()
         self._tracker: Tracker | None = None
         self._failed_at: float | None = None
+        self._conflict_at: float | None = None
 
     @functools.cached_property
     def compartment(self) -> str:
@@ -62,7 +64,7 @@ class Service(MountedService[Resource]):
     def create(
         self, site: Site, request: Request, secrets: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
-        with _refusing():
+        with _refusing(), self._outwaiting_conflicts():
             job = requests.completed(request, self.compartment, secrets, pushed)
             self._track(site).create(job, request["jobRun"])
 
@@ -111,6 +113,9 @@ class Service(MountedService[Resource]):
             if not error.lasting:
                 raise
 
+    def was_deleted(self, job: Resource) -> bool:
+        return bool(job["lifecycleState"] == "DELETED")
+
     def uri_of(self, origin: str) -> str | None:
         return f"oci://{origin.removeprefix(start.STORES)}" if start.IN_STORE.match(origin) else None
 
@@ -119,8 +124,8 @@ class Service(MountedService[Resource]):
             staging, its_id = run["freeformTags"].get(STAGING_TAG) or "", id_of(run) or ""
             if not URI.fullmatch(staging):  # a tag must not make us sign in to another cloud
                 return None
-            if not (record := staged_record(f"{staging}/dtrain/jobs/{its_id}", its_id)):
-                return None
+            name, made_at = run.get("displayName") or its_id, moment(run, "timeAccepted")
+            record = staged_record(staging, its_id, "oci", name, made_at)
             known = {"compartment": run["compartmentId"], "job": run["jobId"], "run": run["id"]}
             record["request"] |= {"_login": self._options.login(), "_staging": staging, "_known": known}
             times = {"started_at": moment(run, "timeStarted"), "ended_at": moment(run, "timeFinished")}
@@ -145,6 +150,18 @@ class Service(MountedService[Resource]):
         self._tracker = self._tracker or Tracker(self.api, site)
         return self._tracker
 
+    @contextlib.contextmanager
+    def _outwaiting_conflicts(self) -> Iterator[None]:
+        """A new job may not take a run at once. A conflict that lasts is a refusal."""
+        try:
+            yield
+        except ApiError as error:
+            if error.status == 409:
+                self._conflict_at = self._conflict_at or time.monotonic()
+                if time.monotonic() - self._conflict_at < _POLLS_FOR_CONFLICT * self._options.poll:
+                    raise DTrainError(f"OCI is not ready for the job: {error}") from None
+            raise
+
     def _check_shapes(self, names: list[str]) -> None:
         offered = []
         with contextlib.suppress(ApiError):  # creating the job will tell
@@ -160,7 +177,7 @@ class Service(MountedService[Resource]):
         """Why one started no agent. The run is then stopped, since the others would wait, and be billed."""
         memo, state = self._track(site).memo, state_of(run)
         nodes = sum(each.get("replicas", 1) for each in requests.groups(self._request["job"]))
-        heard = {stream.name.split("-")[1] for stream in site.out.glob("events/*-*-*")}
+        heard = nodes_heard(site)
         if not memo.get("fault") and state in (State.RUNNING, State.FAILED) and len(heard) < nodes:
             with contextlib.suppress(FileNotFoundError, storage.StorageError):
                 last_words = (self.staging(site, self._request).job / start.LAST_WORDS).read()

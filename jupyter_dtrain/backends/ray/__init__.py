@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from ...errors import Refused
 from ...runtime.launch import Source
 from ...spec import JobSpec, Pool
+from ...storage.hosts import is_loopback
 from ..base import Backend, Brief, Check, Layout, NodePython, Remarks, Request, Say, Site, Status
 from . import request as requests
-from .options import SECONDS_TO_SAVE, RayOptions, is_loopback
+from .options import SECONDS_TO_SAVE, RayOptions
 
 if TYPE_CHECKING:
     from .jobs import RayJobs
@@ -76,14 +77,14 @@ class RayBackend(Backend[RayOptions]):
         if self.options.address:
             return {
                 "address": self.options.address,
-                **requests.build(brief, off_head=self.options.spare_head),
+                **requests.build(site.id, brief, off_head=self.options.spare_head),
             }
         if not (brief.dry_run or find_spec("ray")):
             raise Refused(f"A private cluster needs Ray: {INSTALL}\nOr name an existing one with --address.")
         from .private import machines_for
 
         machines = machines_for(brief.pools)
-        request = requests.build(brief)
+        request = requests.build(site.id, brief)
         nodes = [{key: each[key] for key in each.keys() & {"CPU", "GPU"}} for each in request["nodes"]]
         return {"private_cluster": machines, **request, "nodes": nodes}
 
@@ -111,6 +112,9 @@ class RayBackend(Backend[RayOptions]):
 
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         self._jobs.cancel(site, request, force=force)
+
+    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+        self._jobs.ask_for_stacks(site, request, name)
 
     def delete(self, site: Site, request: Request) -> None:
         self._jobs.delete(site, request)

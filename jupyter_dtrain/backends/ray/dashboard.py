@@ -15,7 +15,7 @@ from urllib.parse import quote, urljoin, urlsplit
 import requests
 
 from ...errors import DTrainError
-from .options import is_loopback
+from ...storage.hosts import is_loopback
 
 Job = dict[str, Any]  # as the Jobs API describes one
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...runtime.events import EventReader, EventWriter
 from ...runtime.launch import Launch, Node
-from ..base import Request, Site, Status
+from ..base import Request, Site, Status, bare_record
 from .dashboard import Dashboard, Job
 
 ENDED = {"SUCCEEDED": "succeeded", "FAILED": "failed", "STOPPED": "cancelled"}
@@ -19,20 +19,9 @@ def record_of(job: Job, backend: str, base: Request) -> dict[str, Any]:
     """The time is part of its id, since a name can be used again, and on other clusters."""
     name = job["submission_id"]
     request = {"submission_id": name, "foreign": True, "staging": None, "_started": job["start_time"]}
-    return {
-        "id": "r" + hashlib.sha256(f"{name} {job['start_time']}".encode()).hexdigest()[:7],
-        "name": name,
-        "submitted_at": (job["start_time"] or 0) / 1000,
-        "origin": {"folder": ""},
-        "python": "",
-        "backend": backend,
-        "backend_class": "",
-        "options": {},
-        "request": {**base, **request},
-        "framework": "ray",
-        "shape": "a Ray job",
-        "format": 1,
-    }
+    job_id = "r" + hashlib.sha256(f"{name} {job['start_time']}".encode()).hexdigest()[:7]
+    record = bare_record(job_id, name, (job["start_time"] or 0) / 1000, backend, {**base, **request})
+    return record | {"framework": "ray", "shape": "a Ray job"}
 
 
 def adopt(site: Site) -> None:

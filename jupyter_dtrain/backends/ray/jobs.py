@@ -13,6 +13,7 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ...runtime.events import EventWriter
+from ...runtime.guest.ray_asks import mailbox
 from ...runtime.guest.ray_start import UNSAVED
 from ...storage import StorageError
 from .. import guest
@@ -46,7 +47,7 @@ class RayJobs:
         luggage, staging = guest.pack_luggage(site), request["staging"]
         variables = guest.agents_variables(site, secrets, staging)
         staged = Staged(staging, site.id) if staging else None
-        order = {**request, "courier": staged and staged.depot.uri}
+        order = {**request, "id": site.id, "courier": staged and staged.depot.uri}
         try:
             job = upload.Upload(self.dashboard, site, say).job(order, luggage, variables)
             if staged:
@@ -63,8 +64,10 @@ class RayJobs:
             luggage.unlink()
 
     def status(self, site: Site, request: Request) -> Status | None:
-        if not (_offered(site).exists() and (job := self._job(request))):
+        if not _offered(site).exists():
             return None
+        if not (job := self._job(request)):
+            return self._forgotten(site, request) if guest.Mirror(site).begun else None
         if request.get("foreign"):
             if site.id not in self._transcripts:
                 self._transcripts[site.id] = foreign.Transcript(site)
@@ -80,6 +83,11 @@ class RayJobs:
         """The steward asks the agents to stop, and it or Ray ends them when their time is up."""
         if not request.get("foreign") or self._job(request):
             self.dashboard.stop(request["submission_id"])
+
+    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+        if request.get("foreign"):
+            raise Refused("This Ray job was not submitted by jupyter-dtrain, so it has no agent to ask.")
+        self.dashboard.upload(mailbox(site.id), name.encode())
 
     def delete(self, site: Site, request: Request) -> None:
         StagedJobs().delete(site, request)
@@ -151,7 +159,11 @@ class RayJobs:
             return status if mirror.begun else Status(activity="waiting for Ray to start it")
         if job["status"] == "STOPPED":
             return Status(over=True, cancelled=True)
-        return Status(over=True, error=foreign.why_failed(job))
+        return Status(over=True, error=foreign.why_failed(job), interrupted=_steward_was_lost(site, job))
+
+    def _forgotten(self, site: Site, request: Request) -> Status:
+        error = f"the cluster at {self.dashboard.url} no longer knows the job\nIts head may have restarted."
+        return StagedJobs().status(site, request) or Status(over=True, error=error, interrupted=True)
 
     def _depot(self, site: Site, job: Job) -> OnCluster | None:
         if site.id not in self._depots and job.get("driver_node_id"):
@@ -193,6 +205,11 @@ def _offered(site: Site) -> Path:
     return site.private / "offered"
 
 
+def _steward_was_lost(site: Site, job: Job) -> bool:
+    """It had begun, or else its node or supervisor went before it could."""
+    return guest.Mirror(site).begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
+
+
 def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
     with contextlib.suppress(KeyError, ValueError, TypeError):
         record = dict(json.loads(metadata[upload.RECORD_KEY]))
@@ -210,8 +227,8 @@ def _unpack(depot: OnCluster | Staged, site: Site) -> None:
 def warn_if_unsaved(site: Site, job: Job) -> None:
     """The steward's last line says why. The depot was complete by then, so it is in no parcel."""
     if job.get("driver_exit_code") == UNSAVED and not (site.private / "unsaved").exists():
-        # As a later attempt, so that the stream is never one that a parcel has yet to bring.
-        events = EventWriter(site.out, 0, attempt=1)
+        # As a later incarnation, so that the stream is never one that a parcel has yet to bring.
+        events = EventWriter(site.out, 0, site.attempt, first_incarnation=1)
         events.write("warning", text=job["message"].strip().splitlines()[-1])
         events.close()
         (site.private / "unsaved").touch()

@@ -21,6 +21,7 @@ from ...errors import DTrainError
 from ...runtime import reaper
 from ...runtime.engines.ray_nodes import RayNode
 from ...runtime.environment import belongs_to_kernel, looks_secret
+from ...runtime.launch import ASKS
 from ...runtime.network import ReservedPort
 from ..base import Site
 from .dashboard import Dashboard
@@ -39,10 +40,14 @@ def main() -> None:
     try:
         with _cluster(site, request["private_cluster"]) as dashboard:
             request = {**request, "depot": str(site.private / "depot")}
-            RayJobs(dashboard).submit(site, request, secrets, lambda _: _must_stop(site) and sys.exit())
+            jobs = RayJobs(dashboard)
+            jobs.submit(site, request, secrets, lambda _: _must_stop(site) and sys.exit())
             while (job := dashboard.job(name)) and job["status"] not in ENDED and site.private.exists():
                 if not asked and (asked := _must_stop(site)):
                     dashboard.stop(name)
+                for ask in site.private.glob(f"{ASKS}/*"):
+                    jobs.ask_for_stacks(site, request, ask.name)
+                    ask.unlink()
                 time.sleep(_TICK)
             if job:
                 warn_if_unsaved(site, job)

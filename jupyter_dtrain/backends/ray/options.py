@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +10,9 @@ from urllib.parse import urlsplit
 from ...errors import Refused
 from ...spec import values
 from ...spec.flags import flag
+from ..here import local_file
 
 SECONDS_TO_SAVE = 660  # a minute more than the steward gives a stopped node
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def address(value: Any) -> str:
@@ -35,10 +26,6 @@ def address(value: Any) -> str:
         raise ValueError("expected the dashboard's address, such as http://head:8265.")
     port = "" if url.port or "://" in text else ":8265"
     return f"{url.scheme}://{url.netloc}{port}{url.path.rstrip('/')}"
-
-
-def local_file(value: Any) -> str:
-    return os.path.abspath(os.path.expanduser(values.text(value)))
 
 
 @dataclass(frozen=True, repr=False)  # which would show the token

@@ -13,11 +13,12 @@ from typing import Any
 from ...boot import command_for
 from ...errors import Refused
 from ...locks import Lock
+from ...runtime.launch import ASKS
 from ...runtime.machine import usable_cores
 from ...spec import Pool
 from .. import guest
 from ..base import Request, Say, Site, Status
-from ..local.gpus import visible_gpus
+from ..here import visible_gpus
 from .request import needs_of
 
 MOST_NODES = 16
@@ -75,10 +76,15 @@ class PrivateJobs:
         if (site.private / "stop").exists():
             return Status(over=True, cancelled=True)
         said = (site.private / "keeper.log").read_text(errors="replace").strip()[-2000:]
-        return Status(over=True, error=f"the private cluster failed: {said or 'its keeper was killed'}")
+        error = f"the private cluster failed: {said or 'its keeper was killed'}"
+        return Status(over=True, error=error, interrupted=mirror.begun or not said)
 
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         (site.private / "stop").touch()
+
+    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+        (site.private / ASKS).mkdir(exist_ok=True)
+        (site.private / ASKS / name).touch()
 
     def delete(self, site: Site, request: Request) -> None:
         if request["staging"]:

@@ -15,14 +15,14 @@ PREFIX = "dtrain-"
 
 
 def build(
-    brief: Brief, *, off_head: bool = False, inherited: Iterable[str] = (), patience: float = 3
+    job_id: str, brief: Brief, *, off_head: bool = False, inherited: Iterable[str] = (), patience: float = 3
 ) -> Request:
     """`inherited` names secrets that the nodes have in their environment already.
 
     `patience` is how many seconds the cluster may be too small for the job, as it is while nodes join.
     """
     return {
-        "submission_id": PREFIX + brief.launch.job_id,
+        "submission_id": PREFIX + job_id,
         "nodes": [] if brief.launch.hosted else needs_of(brief.pools),
         "off_head": off_head,
         "staging": brief.spec.staging,

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from ...errors import Refused
 from ...runtime.launch import Node, Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, Layout, NodePython, Offer, Remarks, Request, Say, Site, Status
-from .options import VertexOptions
+from ..base import Backend, Brief, Check, Layout, NodePython, Offer, Remarks, Request, Site
+from ..mounted.backend import MountedBackend, fill_each
+from .options import SDK, VertexOptions
 
 if TYPE_CHECKING:
     from .service import Service
 
 
-class VertexBackend(Backend[VertexOptions]):
-    """What needs no SDK is done here, and the rest by `Service`. Imports are lazy, for --help's sake."""
-
+class VertexBackend(MountedBackend[VertexOptions, "Service"]):
     Options = VertexOptions
+    sdk = SDK
     honours = frozenset(Backend.OPTIONAL)
     roles = Backend.roles | {"reduction-server"}
-    stops_by_itself = True
-    seconds_to_save = 600
-
-    @property
-    def poll_seconds(self) -> float:  # type: ignore[override]
-        return self.options.poll
 
     def catalogue(self, role: str) -> Sequence[Offer]:
         from . import machines, tpus
@@ -38,17 +32,9 @@ class VertexBackend(Backend[VertexOptions]):
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
         from . import machines, rules, tpus
 
-        filled, problems = [], []
-        for pool in pools:
-            try:
-                filled.append((tpus if tpus.is_tpu(pool) else machines).fill_in(pool))
-            except ValueError as error:
-                place = (
-                    f"--pool {pool.role}"
-                    if any(each.role == pool.role for each in spec.pools)
-                    else "On Vertex"
-                )
-                problems.append(f"{place}: {error}")
+        filled, problems = fill_each(
+            spec, pools, lambda pool: (tpus if tpus.is_tpu(pool) else machines).fill_in(pool), "Vertex"
+        )
         whole = filled if len(filled) == len(pools) else pools
         Refused.raise_for([*problems, *rules.problems(spec, whole, self.options)])
         return tuple(filled)
@@ -81,61 +67,31 @@ class VertexBackend(Backend[VertexOptions]):
     def plan(self, site: Site, brief: Brief) -> Request:
         from . import request
 
-        return request.build(brief, self.options)
+        return request.build(site.id, brief, self.options)
 
     def remarks(self, brief: Brief) -> Remarks:
         from . import rules
 
         if not brief.dry_run:
-            rules.require_sdk()
+            self.sdk.require()
         return Remarks(tuple(rules.notes(brief)), tuple(rules.warnings(brief, self.options)))
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
-        self._service(request).submit(site, request, secrets, say)
-
-    def status(self, site: Site, request: Request) -> Status | None:
-        return self._service(request).status(site, request)
-
-    def read(self, site: Site, request: Request) -> None:
-        self._service(request).read(site, request)
-
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
-        self._service(request).cancel(site, request, force)
-
-    def delete(self, site: Site, request: Request) -> None:
-        self._service(request).delete(site, request)
-
-    def diagnose(self, spec: JobSpec) -> list[Check]:
-        from . import rules
-
-        if rules.lacks_sdk():
-            return [Check("SDK", "not installed", rules.INSTALL)]
+    def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks
 
-        return list(checks(self._service().api, spec.staging))
-
-    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        return self._service().discover(job_id)
-
-    def adopt(self, site: Site, request: Request) -> None:
-        self._service().adopt(site, request)
+        return checks(self.connect().api, spec.staging)
 
     def register(self, site: Site, request: Request, choices: Mapping[str, str]) -> str:
         from .models import register
 
-        return register(self._service(request).api, site, request, choices)
+        return register(self.connect(request).api, site, request, choices)
 
     def unregister(self, site: Site, request: Request) -> list[str]:
         from .models import unregister
 
-        return unregister(self._service(request).api, site)
+        return unregister(self.connect(request).api, site)
 
-    def _service(self, request: Request | None = None) -> Service:
-        if not hasattr(self, "_connected"):
-            from . import rules
+    def new_service(self, request: Request | None) -> Service:
+        from .service import Service
 
-            rules.require_sdk()
-            from .service import Service
-
-            self._connected = Service(self.options, request)
-        return self._connected
+        return Service(self.options, request)

@@ -20,7 +20,8 @@ from google.cloud import aiplatform_v1
 from google.protobuf import json_format
 
 from ...errors import DTrainError, Refused
-from .options import CREDENTIALS_VARIABLE, ID_LABEL, is_loopback
+from ...storage.hosts import is_loopback
+from .options import CREDENTIALS_VARIABLE, ID_LABEL
 
 Resource = dict[str, Any]
 

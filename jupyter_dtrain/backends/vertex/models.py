@@ -21,9 +21,14 @@ _MODEL_FILES = {
 _HOW_TO_SAVE = "Save it in os.environ['AIP_MODEL_DIR'] or dtrain.output_dir()"
 
 
+def outputs_of(site: Site, request: Request) -> storage.Location:
+    """Where AIP_MODEL_DIR and its like are."""
+    return Staging(request["_staging"], site.job_id).job / "aip"
+
+
 def register(api: Api, site: Site, request: Request, choices: Mapping[str, str]) -> str:
     """Returns the model's name. Doing it twice gives the same model."""
-    folder, files = _model_folder(Staging(request["_staging"], site.id), choices.get("path"))
+    folder, files = _model_folder(site, request, choices.get("path"))
     image = choices.get("serving_image") or _serving_image(files, api.region)
     if problem := images.problem_with(image):
         raise Refused(f"--serving-image {image}: {problem}")
@@ -58,9 +63,10 @@ def _essence(model: Resource) -> tuple[str | None, ...]:
     return model.get("displayName"), model.get("artifactUri"), model.get("containerSpec", {}).get("imageUri")
 
 
-def _model_folder(staging: Staging, path: str | None) -> tuple[storage.Location, list[str]]:
+def _model_folder(site: Site, request: Request, path: str | None) -> tuple[storage.Location, list[str]]:
     """Among the artifacts of the first node: where --path says, else where a model is seen to be."""
-    roots = [staging.job / "aip", *(staging.out / "artifacts" / "0" / kind for kind in ("output", "work"))]
+    artifacts = Staging(request["_staging"], site.id).out / "artifacts" / "0"
+    roots = [outputs_of(site, request), artifacts / "output", artifacts / "work"]
     folders: dict[tuple[storage.Location, str], list[str]] = {}
     for root in roots:
         for name in root.sizes():

@@ -15,7 +15,10 @@ from urllib.parse import urlsplit
 
 from ...spec import values
 from ...spec.flags import flag
+from ...storage.hosts import is_loopback
+from ..mounted.backend import Sdk
 
+SDK = Sdk("vertex", "Google", ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs"))
 CREDENTIALS_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
 ID_LABEL = "dtrain-id"
 _USUAL_REGION = "us-central1"
@@ -48,10 +51,6 @@ def _endpoint(value: Any) -> str:
     if not url.hostname or url.username or url.scheme not in ("https", *["http"] * is_loopback(url.geturl())):
         raise ValueError("expected an https:// address. Plain HTTP is only for an emulator on this machine.")
     return f"{url.scheme}://{url.netloc}"
-
-
-def is_loopback(endpoint: str | None) -> bool:
-    return bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", urlsplit(endpoint or "").hostname or ""))
 
 
 def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:

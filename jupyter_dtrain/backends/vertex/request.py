@@ -11,11 +11,12 @@ from typing import Any
 from ...errors import Refused
 from ...images import JOB_FOLDER
 from ...spec import Pool
+from ...storage.hosts import is_loopback
 from ..base import Brief, Request
 from ..mounted import packaging, starting
 from ..mounted.node import SECRET_REFERENCE
 from . import containers, machines, start, tpus
-from .options import ID_LABEL, VertexOptions, is_loopback
+from .options import ID_LABEL, VertexOptions
 
 UNKNOWN_PROJECT = "<the credentials' project>"
 SDIST_MODULE = "dtrain_job"
@@ -30,9 +31,9 @@ def image_of(pool: Pool, brief: Brief, options: VertexOptions) -> str:
     return containers.image_for(pool, brief.pools, brief.spec, brief.launch.framework, options.known_region())
 
 
-def build(brief: Brief, options: VertexOptions) -> Request:
+def build(job_id: str, brief: Brief, options: VertexOptions) -> Request:
     """The keys that start with an underscore are ours, and are not sent."""
-    spec, job_id = brief.spec, brief.launch.job_id
+    spec = brief.spec
     parent = f"projects/{options.known_project() or UNKNOWN_PROJECT}/locations/{options.known_region()}"
     staging = (spec.staging or "").rstrip("/")
     package = packaging.package_of(spec)
@@ -47,7 +48,8 @@ def build(brief: Brief, options: VertexOptions) -> Request:
     job_spec = {
         "workerPoolSpecs": pools,
         "scheduling": _scheduling(brief, options),
-        "baseOutputDirectory": {"outputUriPrefix": f"{folder}/aip"},
+        # The same for all attempts, as it is over Vertex's own restarts.
+        "baseOutputDirectory": {"outputUriPrefix": f"{staging}/dtrain/jobs/{brief.launch.job_id}/aip"},
         "serviceAccount": options.service_account,
         "network": options.network,
         "tensorboard": f"{parent}/tensorboards/{tensorboard}"
@@ -144,7 +146,7 @@ def _version(variable: str, reference: str) -> str:
 
 def _scheduling(brief: Brief, options: VertexOptions) -> dict[str, Any]:
     timeout = math.ceil(brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN
-    # A retry would run the user's code twice, unasked.
+    # Retries are the follower's, and only with --retries.
     scheduling: dict[str, Any] = {"timeout": f"{timeout}s", "disableRetries": True}
     if options.flex_start:
         wait = options.max_wait and f"{math.ceil(options.max_wait)}s"

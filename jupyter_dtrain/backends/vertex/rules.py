@@ -5,35 +5,19 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 
 from ... import storage
-from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import Brief
 from ..mounted import packaging, starting
 from . import containers, machines, tpus
-from .options import VertexOptions
+from .options import SDK, VertexOptions
 from .request import image_of
 
-INSTALL = 'pip install "jupyter-dtrain[vertex]"'
 _FLEX_GPUS = ("L4", "A100", "H100", "H200", "B200")
 _WEEK = 7 * 24 * 3600
 _SMALLEST_DISK, _LARGEST_DISK = 100, 64_000
-
-
-def lacks_sdk() -> bool:
-    """Found without importing it. `google` and `google.cloud` are only namespaces."""
-    try:
-        return not all(map(find_spec, ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs")))
-    except ImportError:
-        return True
-
-
-def require_sdk() -> None:
-    if lacks_sdk():
-        raise Refused(f"The vertex backend needs Google's SDK. Install it: {INSTALL}")
 
 
 def problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
@@ -64,7 +48,7 @@ def _staging(spec: JobSpec) -> Iterator[str]:
         yield "Vertex needs a bucket for the job. Add --staging gs://BUCKET, or put that in dtrain.toml."
     elif not spec.staging.startswith("gs://"):
         yield f"--staging {spec.staging}: Vertex's nodes mount only Cloud Storage. Give gs://BUCKET."
-    elif not lacks_sdk() and (problem := storage.problem_with(spec.staging)):
+    elif SDK.is_installed() and (problem := storage.problem_with(spec.staging)):
         yield f"--staging: {problem}"
 
 

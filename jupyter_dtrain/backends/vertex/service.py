@@ -15,10 +15,11 @@ from ...snapshot import State
 from ..base import Request, Site, Status
 from ..mounted.service import MountedService, staged_record
 from ..mounted.starting import script_of
-from ..staging import Staging, fetch_tree
+from ..staging import fetch_tree
 from . import request as requests
 from . import start
 from .api import Api, NoCredentials, Resource
+from .models import outputs_of
 from .options import ID_LABEL, VertexOptions
 from .tracker import Tracker, moment, state_of
 
@@ -65,6 +66,9 @@ class Service(MountedService[Resource]):
     def remove(self, site: Site) -> None:
         self._track(site).delete()
 
+    def was_deleted(self, job: Resource) -> bool:
+        return "deleted" in job
+
     def uri_of(self, origin: str) -> str | None:
         return f"gs://{origin.removeprefix(start.MOUNT)}" if origin.startswith(start.MOUNT) else None
 
@@ -79,22 +83,21 @@ class Service(MountedService[Resource]):
         with tempfile.TemporaryDirectory() as folder:
             (script := Path(folder, "start.py")).write_bytes(script_of(start))
             members = [*small_part, (script.name, script)]
-            sdist = formats.write_sdist(members, requests.SDIST_MODULE, site.id, Path(folder))
+            sdist = formats.write_sdist(members, requests.SDIST_MODULE, site.job_id, Path(folder))
             storage.upload(sdist, self.staging(site, request).job / f"{requests.SDIST_MODULE}.tar.gz")
 
-    def fetch_files(self, site: Site, staging: Staging) -> None:
-        super().fetch_files(site, staging)
-        fetch_tree(staging.job / "aip", site.out / "artifacts" / "0" / "output")
+    def fetch_files(self, site: Site, request: Request) -> None:
+        super().fetch_files(site, request)
+        fetch_tree(outputs_of(site, request), site.out / "artifacts" / "0" / "output")
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         def described(job: Resource) -> dict[str, Any] | None:
             its_id = job.get("labels", {}).get(ID_LABEL)
             output = job["jobSpec"].get("baseOutputDirectory", {}).get("outputUriPrefix", "")
-            staging = output.removesuffix(f"/dtrain/jobs/{its_id}/aip")
+            staging = output.rpartition("/dtrain/jobs/")[0]
             if not staging.startswith("gs://"):  # another's job must not make us sign in to another cloud
                 return None
-            if not (record := staged_record(f"{staging}/dtrain/jobs/{its_id}", its_id)):
-                return None
+            record = staged_record(staging, its_id, "vertex", job["displayName"], moment(job, "createTime"))
             ours = {"parent": self.api.parent, "_credentials": None, "_staging": staging}
             record["request"] |= {**ours, "_name": job["name"]}
             times = {"started_at": moment(job, "startTime"), "ended_at": moment(job, "endTime")}

@@ -15,6 +15,7 @@ class Depot:
         self.folder = folder
         self.luggage, self.parcels = folder / "luggage", folder / "depot"
         self.stop, self.kill = folder / "stop", folder / "kill"  # requests
+        self._ask = folder / "ask"  # the name of the latest request for stacks
         self.running = folder / "running"  # since each node has had a worker
         self._ending = folder / "ending.json"
 
@@ -34,6 +35,14 @@ class Depot:
     def ask_to_stop(self, force: bool) -> None:
         for request in (self.stop, self.kill) if force else (self.stop,):
             request.touch()
+
+    def ask_for_stacks(self, name: str) -> None:
+        draft = self._ask.with_suffix(".draft")
+        draft.write_text(name)
+        draft.replace(self._ask)
+
+    def last_ask(self) -> str:
+        return self._ask.read_text() if self._ask.exists() else ""
 
     def end(self, state: str, error: str = "") -> None:
         """The first word counts. An `error` is one that the parcels could not tell."""

@@ -77,6 +77,10 @@ class Desk:
         with contextlib.suppress(FileNotFoundError):
             self._depot(job_id).ask_to_stop(force)
 
+    def ask(self, job_id: str, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._depot(job_id).ask_for_stacks(name)
+
     async def remove(self, job_id: str) -> None:
         """Once its steward is done, which may still be copying to --staging."""
         while f"dtrain-{job_id}" in self._scheduler.plugins:

@@ -88,7 +88,7 @@ class DaskCrew:
         return self._scheduler.call("call", node, function, *arguments)
 
     def last_ask(self) -> str:
-        return ""
+        return self._depot.last_ask()
 
     def told_to_stop(self) -> bool:
         return self._depot.stop.exists()

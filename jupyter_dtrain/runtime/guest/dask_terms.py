@@ -35,7 +35,8 @@ def terms_of(bundle: Path) -> dict[str, Any]:
         {"jupyter_dtrain": bundle / "lib" / "jupyter_dtrain", **_shipped(bundle, manifest)}
     )
     return {
-        "job_id": launch.job_id,
+        # As its backend knows it, since an earlier attempt may not have moved out yet.
+        "job_id": f"{launch.job_id}-{launch.attempt + 1}" if launch.attempt else launch.job_id,
         "modules": {**modules, "jupyter_dtrain": ""},  # any job's copy will do
         "archive": archive,
         "env": {name: os.environ[name] for name in variables if name in os.environ},

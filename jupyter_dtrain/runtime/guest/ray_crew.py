@@ -14,6 +14,7 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from . import ray_room, station
+from .ray_asks import Asks
 from .steward import Lost, Unsatisfiable
 
 _HEAD = "node:__internal_head__"
@@ -45,10 +46,9 @@ def _attendant() -> Any:
 class RayCrew:
     """Ray releases all of it when this process ends."""
 
-    def __init__(self, order: dict[str, Any], stop: threading.Event) -> None:
+    def __init__(self, order: dict[str, Any], stop: threading.Event, asks: Asks) -> None:
         ray.init(log_to_driver=False, logging_level="ERROR")
-        self._order, self.told_to_stop = order, stop.is_set
-        self.last_ask = str
+        self._order, self.told_to_stop, self.last_ask = order, stop.is_set, asks.latest
         self._actors: list[Any] = []
         self._introductions: list[Any] = []
         self._machines: list[dict[str, Any]] = []

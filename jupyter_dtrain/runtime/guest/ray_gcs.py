@@ -25,14 +25,17 @@ def _client() -> Any:
     return ray_worker.connect(os.environ["RAY_ADDRESS"])
 
 
+def read_package(name: str) -> bytes | None:
+    content: bytes | None = _client().internal_kv_get(f"gcs://{name}".encode(), None)
+    return content
+
+
 def take_package(name: str) -> bytes:
     """And removes it."""
-    key = f"gcs://{name}".encode()
-    content = _client().internal_kv_get(key, None)
-    if content is None:
+    if (content := read_package(name)) is None:
         raise SystemExit("Ray dropped a part of the job's upload before it started. Submit it again.")
-    _client().internal_kv_del(key, False, None)
-    return bytes(content)
+    _client().internal_kv_del(f"gcs://{name}".encode(), False, None)
+    return content
 
 
 @contextlib.contextmanager

@@ -14,7 +14,9 @@ from typing import Any
 
 from ..echo import Echo
 from ..launch import Launch
-from . import station
+from ..processes import in_background
+from . import ray_gcs, station
+from .ray_asks import Asks
 from .ray_start import UNSAVED
 from .steward import Crew, Steward, Unsatisfiable
 
@@ -25,7 +27,7 @@ def main(stop: threading.Event) -> int:
     home = Path.cwd()  # SESSION/runtime_resources/working_dir_files/PACKAGE
     order = json.loads((home / "order.json").read_bytes())
     launch, depots = Launch.read(home / "launch.json"), home.parents[2] / "logs" / "dtrain"
-    depot = Path(order.get("depot") or depots / launch.job_id)
+    depot = Path(order.get("depot") or depots / order["id"])
     for folder in (depots, depot):
         folder.mkdir(exist_ok=True)
     _leave(home)
@@ -38,17 +40,17 @@ def main(stop: threading.Event) -> int:
             from .courier import Courier
 
             courier = Courier(home, depot, order["courier"], env)
-        crew: Crew = _Here(stop, order["_inherited"])
+        asks = Asks(order["id"])
+        crew: Crew = _Here(stop, asks, order["_inherited"])
         if launch.hosted:
-            from . import ray_gcs
-
-            env = {**env, **stack.enter_context(ray_gcs.offering(launch.job_id, luggage, env))}
+            env = {**env, **stack.enter_context(ray_gcs.offering(order["id"], luggage, env))}
         elif order["on_head"] and stack.enter_context(_alone_on_head(depots)):
             env = {"CUDA_VISIBLE_DEVICES": "", **env}
         else:
             from .ray_crew import RayCrew
 
-            crew = RayCrew(order, stop)
+            crew = RayCrew(order, stop, asks)
+        in_background(asks.listen)
         succeeded = Steward(launch, luggage, depot, _Echoing(crew), env).run()
         if courier and (why := courier.finish()):
             print(f"\nThe output could not be saved to --staging: {why}", flush=True)
@@ -74,11 +76,9 @@ def _collect(order: dict[str, Any], home: Path, luggage: Path) -> dict[str, str]
         shutil.move(str(home / "luggage"), luggage)
     if not (order["parts"] or order["variables"]):
         return {}
-    from .ray_gcs import take_package
-
-    variables = json.loads(take_package(order["variables"])) if order["variables"] else {}
+    variables = json.loads(ray_gcs.take_package(order["variables"])) if order["variables"] else {}
     with open(luggage, "ab") as file:
-        file.writelines(map(take_package, order["parts"]))
+        file.writelines(map(ray_gcs.take_package, order["parts"]))
     return dict(variables)
 
 
@@ -98,9 +98,8 @@ def _alone_on_head(depots: Path) -> Iterator[bool]:
 class _Here:
     """A crew of the steward's own machine."""
 
-    def __init__(self, stop: threading.Event, inherited: list[str]) -> None:
-        self.told_to_stop, self._inherited = stop.is_set, inherited
-        self.last_ask = str
+    def __init__(self, stop: threading.Event, asks: Asks, inherited: list[str]) -> None:
+        self.told_to_stop, self.last_ask, self._inherited = stop.is_set, asks.latest, inherited
 
     def reserve(self) -> str:
         if lacking := [name for name in self._inherited if name not in os.environ]:
@@ -119,8 +118,8 @@ class _Echoing:
 
     def __init__(self, crew: Crew) -> None:
         self._crew = crew
-        self.reserve, self.host, self.told_to_stop = crew.reserve, crew.host, crew.told_to_stop
-        self.last_ask = str
+        self.reserve, self.host = crew.reserve, crew.host
+        self.told_to_stop, self.last_ask = crew.told_to_stop, crew.last_ask
         self._echoes: dict[int, Echo] = {}
 
     def call(self, node: int, function: str, *arguments: Any) -> Any:

@@ -207,6 +207,20 @@ def test_a_failed_submit_names_its_cause_and_leaves_nothing(run, azure, request,
     assert azure.leftovers(job.id) == []
 
 
+def test_a_job_that_may_have_been_taken_keeps_its_staging(run, azure, store):
+    azure.lose_job_replies, azure.deny_job_calls = 1, True
+    job = run("print('ran')")
+    until(
+        lambda: (
+            print(store.folder(job.id).snapshot().activity, job.error)
+            or "has lapsed" in store.folder(job.id).snapshot().activity
+        ),
+        25,
+    )
+    azure.deny_job_calls = False
+    assert job.wait().logs(0) == "ran\n"
+
+
 def test_a_job_that_gets_no_quota_says_so(run):
     error = failure_of(run("pass", machine="Standard_NC24ads_A100_v4"))
     assert "There is too little quota" in error

@@ -143,7 +143,7 @@ def test_every_offer_of_the_panel_is_accepted_as_it_is():
         (f"{SUBMIT} --data a=az://My_Sets@acct/a", "A container's name has 3 to 63"),
         (f"{SUBMIT} --python '/${{{{inputs.a}}}}'", "a path without braces"),
         (f"{SUBMIT} --endpoint http://127.0.0.1:1", "expected an https:// address"),
-        (f"{SUBMIT} --token-file nowhere", "there is no nowhere"),
+        (f"{SUBMIT} --token-file nowhere", "/nowhere. Check the path"),
         ("cluster up 1st", "with a letter first"),
         ("cluster up trainers --min-nodes 3 --max-nodes 2", "--min-nodes 3 is more than --max-nodes 2"),
     ],

@@ -203,3 +203,11 @@ def test_doctor(on_oci):
     assert "✗ oci: " in command("doctor", *where, "--oci-profile=WRONG_KEY", check=False).stdout
     printed = command("doctor", *where, "--staging=oci://absent@standin", check=False).stdout
     assert "oci os bucket create" in printed
+
+
+def test_a_conflict_that_lasts_fails_the_job(run, oracle):
+    oracle.faults.refuse["create_job_run"] = ApiError(409, "Conflict", "The project is being moved.")
+    job = run("pass", poll=0.02)
+    assert "The project is being moved" in failure_of(job)
+    assert oracle.objects() == []
+    assert [each["lifecycleState"] for each in oracle.jobs] in ([], ["DELETED"])

@@ -193,13 +193,13 @@ def test_another_machines_job_cannot_choose_the_store(monkeypatch):
         tags = {"dtrain-id": job_id, "dtrain-staging": staging}
         return {"id": "run", "jobId": "job", "compartmentId": "ours", "freeformTags": tags}
 
-    def staged_record(folder, job_id):
-        opened.append(folder)
+    def staged_record(staging, job_id, *known):
+        opened.append(staging)
         return {"id": job_id, "request": {"_staging": "s3://theirs"}}
 
     opened, runs = [], [run("a", "s3://theirs"), run("b", "oci://runs@acme")]
     monkeypatch.setattr(service, "staged_record", staged_record)
     monkeypatch.setattr(service, "Api", lambda *_: SimpleNamespace(listed=lambda *_, **order: runs))
     (found,) = service.Service(OciOptions(compartment="ours"), None).discover(None)
-    assert opened == ["oci://runs@acme/dtrain/jobs/b"]
+    assert opened == ["oci://runs@acme"]
     assert found["record"]["request"]["_staging"] == "oci://runs@acme"

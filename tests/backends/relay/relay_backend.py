@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from jupyter_dtrain.backends import Backend, Check, Cluster, Site
+from jupyter_dtrain.backends import Backend, Check, Cluster
 from jupyter_dtrain.backends.local import LocalBackend, LocalOptions
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec.flags import flag
@@ -95,8 +95,9 @@ class RelayBackend(Backend[RelayOptions]):
             raise Refused("The yard is locked.")
 
     def _far(self, site):
-        paths = dataclasses.astuple(site)[1:]
-        return Site(site.id, *(Path(self.options.yard, site.id, path.name) for path in paths))
+        paths = {key: path for key, path in vars(site).items() if isinstance(path, Path)}
+        far = {key: Path(self.options.yard, site.id, path.name) for key, path in paths.items()}
+        return dataclasses.replace(site, **far)
 
     def _fault(self, name):
         return Path(self.options.yard, name).exists()

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import google.auth as google_auth
 import pytest
@@ -9,7 +10,7 @@ from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError, RefreshError
 
 from jupyter_dtrain.backends import Site
-from jupyter_dtrain.backends.vertex import VertexBackend, api, explain, rules, start, tracker
+from jupyter_dtrain.backends.vertex import VertexBackend, api, explain, start, tracker
 from jupyter_dtrain.backends.vertex.options import VertexOptions
 from jupyter_dtrain.errors import DTrainError, Refused
 
@@ -73,7 +74,7 @@ def test_an_sdk_that_is_too_old_refuses_the_job(signed_in):
 
 
 def test_the_other_verbs_name_a_missing_sdk(monkeypatch):
-    monkeypatch.setattr(rules, "lacks_sdk", lambda: True)
+    monkeypatch.setattr(VertexBackend, "sdk", replace(VertexBackend.sdk, modules=("google.cloud.absent",)))
     with pytest.raises(Refused, match=r"jupyter-dtrain\[vertex\]"):
         VertexBackend(VertexOptions()).discover(None)
 

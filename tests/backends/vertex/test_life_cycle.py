@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 
 import pytest
@@ -211,6 +212,61 @@ def test_a_restart_of_one_node_of_several_fails_the_job(run, google):
     until(lambda: job.logs().count("up") == 2)
     google.restart("workerpool1-0")
     assert "node 1 was lost" in failure_of(job)
+
+
+def test_spot_machines_that_are_lacking_or_taken_back_cost_an_attempt_each(
+    run, google, where, tmp_path, monkeypatch
+):
+    google.faults.stockout = 1
+    job = run(
+        """
+        import signal
+
+        saved, shared = dtrain.checkpoint_dir() / "step", os.environ["AIP_CHECKPOINT_DIR"]
+        if saved.exists():
+            print("resumed at", saved.read_text(), os.listdir(shared))
+        else:
+            open(f"{shared}/early", "w").close()
+            signal.signal(signal.SIGTERM, lambda *_: (saved.write_text("41"), sys.exit()))
+            print("training")
+            time.sleep(600)
+        """,
+        spot=True,
+        retries=2,
+    )
+    until(lambda: "training" in job.logs())
+    google.preempt("workerpool0-0")
+    assert "resumed at 41 ['early']" in job.wait().logs()
+    assert sorted(state_on_vertex(google)) == ["FAILED", "FAILED", "SUCCEEDED"]
+    assert all(each["jobSpec"]["scheduling"]["disableRetries"] for each in google.jobs)
+    monkeypatch.setenv("DTRAIN_HOME", str(tmp_path / "another machine"))
+    listed = json.loads(command("list", "--json", *where).stdout)
+    assert [(each["id"], each["state"]) for each in listed] == [(job.id, "succeeded")]
+
+
+def test_with_retries_only_the_follower_restarts_a_node(run, google, project):
+    gate = Gate(project)
+    job = run(f"print('start')\n{gate.code}", retries=1)
+    until(job.logs)
+    google.restart("workerpool0-0")
+    gate.open()
+    assert job.wait().logs(0).count("start") == 2
+    assert sorted(state_on_vertex(google)) == ["FAILED", "SUCCEEDED"]
+
+
+def test_a_job_whose_staging_is_unreadable_is_still_listed(
+    run, google, where, activity, tmp_path, monkeypatch
+):
+    google.faults.stay_queued = True
+    job = run("pass", name="far")
+    until(lambda: activity(job) == "queued")
+    google.faults.storage_outage = 403
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("DTRAIN_HOME", str(tmp_path / "another machine"))
+        assert re.search(f"{job.id} +far .*staging unreadable", command("list", *where).stdout)
+        assert "can't be read" in command("status", job.id, *where, check=False).stderr
+    google.faults.storage_outage = None
+    job.cancel()
 
 
 @pytest.mark.parametrize("queued", [True, False])

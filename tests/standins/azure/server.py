@@ -78,6 +78,7 @@ class Azure:
 
     def _open_workspace(self):
         self.ml, self.calls, self.lose_job_replies = Workspace(self), [], 0
+        self.deny_job_calls = False  # once a job exists
         self.runs = self.ml.jobs.runs
         self.ml.datastores.register(ARTIFACTS, self.account, container="azureml")
         self.ml.datastores.register("workspacefilestore", self.account, share="azureml-filestore")
@@ -92,6 +93,8 @@ class Azure:
         with self._lock:
             self.calls.append(call)
             try:
+                if self.deny_job_calls and self.runs and "/jobs/" in call.path:
+                    raise Fault(403, "AuthorizationFailed", "The role assignment has lapsed.")
                 reply = self.ml.answer(call, self.entra.claims(call))
             except Fault as fault:
                 return Reply(fault.status, {"error": fault.error})

@@ -23,7 +23,7 @@ class Faults:
 
     # Running it.
     stay_queued: bool = False
-    stockout: bool = False
+    stockout: int = 0  # how many jobs find no machines
     start_error: bool = False
     stagger: float = 0.05
     hold_replicas: set[str] = field(default_factory=set)

@@ -15,6 +15,13 @@ from .validation import WEEK, is_reducer
 PRIMARY = "workerpool0-0"
 TICK = 0.02
 CANCELLED = "CANCELLED", {"code": 1, "message": "CANCELED"}
+STOCKOUT = (
+    "FAILED",
+    {
+        "code": 14,
+        "message": f"Resources are insufficient in region: {REGION}. Please try a different region.",
+    },
+)
 
 
 class Job:
@@ -62,6 +69,9 @@ class Job:
     def restart(self, task):
         self._order(self._restart, task)
 
+    def preempt(self, task):
+        self._order(lambda _: STOCKOUT, task)
+
     def out_of_memory(self, task):
         self._order(self._out_of_memory, task)
 
@@ -98,8 +108,8 @@ class Job:
             self._enter("PENDING")
         self._say("Job is preparing.")
         if self._faults.stockout:
-            message = f"Resources are insufficient in region: {REGION}. Please try a different region."
-            return "FAILED", {"code": 14, "message": message}
+            self._faults.stockout -= 1
+            return STOCKOUT
         return None
 
     def _supervise(self):

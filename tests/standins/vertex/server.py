@@ -79,6 +79,10 @@ class Vertex:
         """Maintenance. Returns once the replica is dead; it then starts again unless it is held."""
         self._services.jobs.newest_with(task_name).restart(task_name)
 
+    def preempt(self, task_name):
+        """Spot machines are taken back: each replica gets SIGTERM, and the job fails."""
+        self._services.jobs.newest_with(task_name).preempt(task_name)
+
     def out_of_memory(self, task_name):
         self._services.jobs.newest_with(task_name).out_of_memory(task_name)
 

@@ -1,0 +1,129 @@
+"""A cloud's backend. What needs no SDK is done by its subclass, and the rest by a `MountedService`."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+
+from ...errors import Refused
+from ...spec import JobSpec, Pool
+from ..base import Backend, Check, Request, Say, Site, Status
+
+if TYPE_CHECKING:
+    from .service import MountedService
+
+UNREADABLE = "_unreadable"  # in a discovered job's request: why its staging can't be read
+
+
+class _Options(Protocol):
+    @property
+    def poll(self) -> float: ...
+
+
+OptionsT = TypeVar("OptionsT", bound=_Options)
+ServiceT = TypeVar("ServiceT", bound="MountedService[Any]")
+
+
+@dataclass(frozen=True)
+class Sdk:
+    backend: str
+    vendor: str
+    modules: tuple[str, ...]
+
+    @property
+    def install(self) -> str:
+        return f'pip install "jupyter-dtrain[{self.backend}]"'
+
+    def is_installed(self) -> bool:
+        """Found without importing it, since `google.cloud` and `azure.ai` are only namespaces."""
+        try:
+            return all(map(find_spec, self.modules))
+        except ImportError:
+            return False
+
+    def require(self) -> None:
+        if not self.is_installed():
+            raise Refused(f"The {self.backend} backend needs {self.vendor}'s SDK. Install it: {self.install}")
+
+
+class MountedBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
+    """Subclasses import lazily, for --help's sake. Until `site.private` exists, nothing has been sent."""
+
+    sdk: ClassVar[Sdk]
+    stops_by_itself = True  # the agents see to that, and the job ends with its last node
+    seconds_to_save = 600
+
+    def __init__(self, options: OptionsT) -> None:
+        super().__init__(options)
+        self._services: dict[str, ServiceT] = {}
+
+    @property
+    def poll_seconds(self) -> float:  # type: ignore[override]
+        return self.options.poll
+
+    @abstractmethod
+    def new_service(self, request: Request | None) -> ServiceT:
+        """For a request, in the place that it was planned for, whatever this process's settings say."""
+
+    @abstractmethod
+    def checks(self, spec: JobSpec) -> Iterable[Check]:
+        """What `doctor` says once the SDK is there."""
+
+    def connect(self, request: Request | None = None) -> ServiceT:
+        self.sdk.require()
+        return self.new_service(request)
+
+    def service(self, site: Site, request: Request) -> ServiceT:
+        if site.id not in self._services:
+            self._services[site.id] = self.connect(request)
+        return self._services[site.id]
+
+    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+        self.service(site, request).submit(site, request, secrets, say)
+
+    def status(self, site: Site, request: Request) -> Status | None:
+        return self.service(site, request).status(site, request) if site.private.exists() else None
+
+    def read(self, site: Site, request: Request) -> None:
+        if site.private.exists():
+            self.service(site, request).read(site, request)
+
+    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+        self.service(site, request).cancel(site, request, force)
+
+    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+        self.service(site, request).staging(site, request).ask_for_stacks(name)
+
+    def delete(self, site: Site, request: Request) -> None:
+        if site.private.exists():
+            self.service(site, request).delete(site, request)
+
+    def diagnose(self, spec: JobSpec) -> list[Check]:
+        if not self.sdk.is_installed():
+            return [Check("SDK", "not installed", self.sdk.install)]
+        return list(self.checks(spec))
+
+    def discover(self, job_id: str | None) -> list[dict[str, Any]]:
+        return self.connect().discover(job_id)
+
+    def adopt(self, site: Site, request: Request) -> None:
+        if UNREADABLE in request:
+            raise Refused(f"Job {site.job_id} can't be followed from here. {request[UNREADABLE]}")
+        self.service(site, request).adopt(site, request)
+
+
+def fill_each(
+    spec: JobSpec, pools: Sequence[Pool], fill_in: Callable[[Pool], Pool], platform: str
+) -> tuple[list[Pool], list[str]]:
+    """The pools that could be filled in, and why the others could not."""
+    filled, problems = [], []
+    for pool in pools:
+        try:
+            filled.append(fill_in(pool))
+        except ValueError as error:
+            is_named = any(each.role == pool.role for each in spec.pools)
+            problems.append(f"{f'--pool {pool.role}' if is_named else f'On {platform}'}: {error}")
+    return filled, problems
