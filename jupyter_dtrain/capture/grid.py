@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from ..errors import Refused
@@ -43,10 +43,13 @@ class Grid:
     def written(self, number: int) -> tuple[tuple[str, str], ...]:
         return tuple((name, repr(value)) for name, value in self.points[number].items())
 
-    def files(self, number: int) -> dict[str, str]:
-        """Those in which this trial's bundle differs from the others', by path."""
+    def vary(self, bundle: Path, number: int) -> None:
+        """Make the bundle this trial's. Files are replaced, never rewritten, since others link to them."""
         swept = [
             {"name": name, "value": value, "as": self.ways[name], "is_path": name in self.paths}
             for name, value in self.written(number)
         ]
-        return {SWEPT: json.dumps(swept, indent=2) + "\n", **self.rewritten(self.points[number])}
+        files = {SWEPT: json.dumps(swept, indent=2) + "\n", **self.rewritten(self.points[number])}
+        for name, text in files.items():
+            (bundle / name).unlink(missing_ok=True)
+            (bundle / name).write_text(text, encoding="utf-8")

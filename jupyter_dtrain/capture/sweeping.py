@@ -5,36 +5,37 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..runtime.graph import source
-from .baking import Baked, Bakes, root_of
+from .baking import Bakes
 from .collector import Collector
 from .findings import suggest
 from .flow import Flow
 from .grid import GLOBAL, KEYWORD, PARAMETER, Grid
 from .names import names_read
 from .programs import Call, Options
+from .stale import check_captured, names_in, report_stale, stale_values
 
 if TYPE_CHECKING:
     from .body import Body
     from .notebooks import Prepared
 
 _SAME = "so every trial would be the same"
-_MOST_NAMED = 5
 
 
 def of_cell(body: Body, flow: Flow, collector: Collector, options: Options) -> Grid:
     read = names_read(body.tree, collector.namespace)
     maybe_read = {*collector.sender.wanted, *collector.guessed}
     for name in collector.swept:
-        if name in read or name in options.capture or (name in maybe_read and name not in flow.bound):
-            _check_captured(name, collector, body.tree, flow.assigned, "this cell")
+        unseen = (name in maybe_read or collector.looks_up_names) and name not in flow.bound
+        if name in read or name in options.capture or unseen:
+            check_captured(name, collector, body.tree, flow.assigned, "this cell")
         elif name in flow.assigned:
             collector.findings.problems.append(_overwritten(name, body.tree))
-        elif not collector.looks_up_names:
+        else:
             _refuse_unread(name, "the cell", read, collector)
     return _grid(options, dict.fromkeys(collector.swept, GLOBAL), collector.namespace, collector)
 
@@ -61,14 +62,14 @@ def of_call(call: Call, collector: Collector, options: Options) -> Grid:
                     f"--sweep {name}: {where} takes `{name}` by position here. "
                     "Leave it out of the arguments, and let it be a keyword."
                 )
-            elif tree and not {name, "locals", "vars"} & _loaded(tree.body):
+            elif tree and not {name, "locals", "vars"} & names_in(tree.body):
                 problems.append(f"--sweep {name}: {where} never reads `{name}`, {_SAME}. Use it there.")
         elif name in collector.sender.wanted or name in options.capture or collector.looks_up_names:
             ways[name] = GLOBAL
         elif not _takes(call, name):
             _refuse_unread(name, where, {*collector.sender.wanted, *_parameter_names(tree)}, collector)
             continue
-        _check_captured(name, collector, tree, set(), where, (call.function, *call.args))
+        check_captured(name, collector, tree, set(), where, (call.function, *call.args))
     return _grid(options, ways, examples, collector)
 
 
@@ -100,13 +101,13 @@ def of_notebook(prepared: Prepared, label: str, collector: Collector, options: O
     read = {each.name for each in flow.reads}
     # Functions from before the parameters read them when they are called.
     functions = [each for node in earlier for each in ast.walk(node) if isinstance(each, source.FUNCTIONS)]
-    maybe_read = {*(word.strip("${}") for word in prepared.words), *_loaded(functions)}
+    maybe_read = {*(word.strip("${}") for word in prepared.words), *names_in(functions)}
     for name in (axis.name for axis in options.sweep):
         bakes = Bakes(name)
         for cell, tree in prepared.before:
             bakes.read(tree.body, cell)
         if stale := {each: baked for each, baked in bakes.values.items() if each in read}:
-            _report_baked(name, stale, later, set(), "a cell below the parameters", collector)
+            report_stale(name, stale, later, set(), "a cell below the parameters", collector)
         elif name in read or name in options.capture:
             continue
         elif name in flow.assigned:
@@ -135,92 +136,14 @@ def _overwritten(name: str, tree: ast.Module) -> str:
 
 
 def _refuse_unread(name: str, where: str, read: Iterable[str], collector: Collector) -> None:
-    if stale := _captured_bakes(name, collector, ()):  # the likelier mistake, and the one to mend
-        _report_baked(name, stale, None, set(), "this cell" if where == "the cell" else where, collector)
+    if stale := stale_values(name, collector, ()):  # the likelier mistake, and the one to mend
+        report_stale(name, stale, None, set(), "this cell" if where == "the cell" else where, collector)
         return
     fix = (
         suggest(name, read)
         or f" Use it there. If it is read in a way that doesn't show, add --capture {name}."
     )
     collector.findings.problems.append(f"--sweep {name}: {where} never reads `{name}`, {_SAME}.{fix}")
-
-
-def _captured_bakes(name: str, collector: Collector, passed: Sequence[Any]) -> dict[str, Baked]:
-    bakes, namespace = Bakes(name), collector.namespace
-    for text, cell in collector.history.texts.items():
-        with suppress(RecursionError):
-            bakes.read(source.parse(text).body, f"cell {cell}" if cell else "")
-    # Equal small numbers are one object, so they can't be told apart.
-    identities = {id(value) for value in passed if not isinstance(value, int | str | None)}
-    return {
-        each: baked
-        for each, baked in bakes.values.items()
-        if each in collector.survey.entries or (each in namespace and id(namespace[each]) in identities)
-    }
-
-
-def _check_captured(
-    name: str, collector: Collector, code: Any, assigned: set[str], home: str, passed: Sequence[Any] = ()
-) -> None:
-    stale = _captured_bakes(name, collector, passed)
-    if name not in collector.swept:  # a keyword, which takes the place of its own default
-        stale = {each: baked for each, baked in stale.items() if collector.namespace.get(each) is not passed[0]}
-    unsure = {each for each in stale if each in collector.optional and each in assigned}
-    _report_baked(name, stale, code, {*unsure, *collector.sender.written}, home, collector)
-
-
-def _report_baked(
-    name: str, stale: dict[str, Baked], code: Any, maybe_remade: set[str], home: str, collector: Collector
-) -> None:
-    trees = [code, *(place.node for place in collector.sender.functions.values())] if code else []
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    for value, baked in list(stale.items())[:_MOST_NAMED]:
-        if baked.is_default and _is_always_given(value, name, nodes):
-            continue
-        how = f"through `{baked.through}`" if baked.through else "as a default" * baked.is_default
-        made = f"`{value}` was made from `{name}` in {baked.place}{how and ', '}{how}"
-        lines = f"the lines that make `{baked.through}` and `{value}`" if baked.through else "that line"
-        fix = f"Move {'that definition' if baked.is_default else lines} into {home}."
-        if value in maybe_remade or _is_updated(value, name, nodes):
-            collector.findings.warnings.append(
-                f"--sweep {name}: {made}. Unless the job sets that anew, the old value remains."
-            )
-        else:
-            collector.findings.problems.append(
-                f"--sweep {name}: {made}, so it would be the same in every trial. {fix}"
-            )
-
-
-def _is_always_given(function: str, name: str, nodes: Sequence[ast.AST]) -> bool:
-    """Whether each call passes the swept value, so that the default doesn't count."""
-    calls = [
-        each for each in nodes if isinstance(each, ast.Call) and getattr(each.func, "id", "") == function
-    ]
-    return bool(calls) and all(name in _loaded([*call.args, *call.keywords]) for call in calls)
-
-
-def _is_updated(value: str, name: str, nodes: Sequence[ast.AST]) -> bool:
-    """Whether the code puts the swept value into it, as by `group["lr"] = lr`."""
-    loops = (each for each in nodes if isinstance(each, ast.For) and root_of(each.iter) == value)
-    parts = {value, *(root_of(loop.target) for loop in loops)}
-    for node in nodes:
-        match node:
-            case ast.Assign([ast.Attribute() | ast.Subscript() as target], given):
-                if root_of(target) in parts and name in _loaded([given]):
-                    return True
-            case ast.Call(ast.Attribute(owner, method)) if method.startswith(("set", "update", "assign")):
-                if root_of(owner) in parts and name in _loaded([*node.args, *node.keywords]):
-                    return True
-            case ast.Call(function, _, keywords) if ast.unparse(function).endswith("replace"):
-                if value in _loaded([node]) and name in _loaded(keywords):
-                    return True
-    return False
-
-
-def _loaded(nodes: Any) -> set[str]:
-    trees = nodes if isinstance(nodes, list) else [nodes]
-    names = (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.Name))
-    return {each.id for each in names if isinstance(each.ctx, ast.Load)}
 
 
 def _takes(call: Call, keyword: str) -> bool:

@@ -110,7 +110,7 @@ def make_order(
         "An argument": arguments,
         "A requirement": requirements.lines,
         "--secret": gathered.references.values(),
-        "--sweep": [str(value) for axis in place.control.axes for value in axis.given],
+        "--sweep": [str(value) for axis in place.control.sweep for value in axis.given],
     }
     variables.refuse_secrets_in(
         {where: " ".join(texts) for where, texts in stored.items()}, gathered, problems

@@ -20,7 +20,6 @@ from .record import Record
 from .revival import start_follower
 from .sweeps.folder import SweepFolder
 from .sweeps.handle import SweepHandle, title
-from .sweeps.launching import launch_sweep, vary
 
 Say = Callable[[str], object]
 
@@ -60,8 +59,7 @@ def submit(
             if _same_place(record, run, plan)
         ]
         record = _record(plan, fingerprint, owned, notes[:3])
-        launch = launch_sweep if plan.order.control.sweep else _launch
-        handle = launch(plan, draft, record)
+        handle = _launch(plan, draft, record)
         lookup.submitted_here.append(handle.id)
         _secrets_given[handle.id] = secrets
         return handle
@@ -80,7 +78,7 @@ def _write_bundle(plan: Plan, draft: JobFolder, progress: Progress | None) -> st
     """A sweep's is its first trial's."""
     digest = plan.write_bundle(draft.site.bundle, plan.store.blobs, progress)
     if plan.order.control.sweep:
-        vary(draft.site.bundle, plan.captured.grid.files(0))
+        plan.captured.grid.vary(draft.site.bundle, 0)
     return digest
 
 
@@ -95,7 +93,11 @@ def _rehearsed(plan: Plan, draft: JobFolder, say: Say) -> Plan:
     )
 
 
-def _launch(plan: Plan, draft: JobFolder, record: Record) -> Handle:
+def _launch(plan: Plan, draft: JobFolder, record: Record) -> Handle | SweepHandle:
+    if plan.order.control.sweep:
+        from .sweeps.launching import launch_sweep
+
+        return launch_sweep(plan, draft, record)
     draft.create(record, plan.launch)
     attempts.plan_retries(plan, draft)
     owner = draft.owner_lock()

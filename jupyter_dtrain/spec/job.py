@@ -196,7 +196,7 @@ class Control:
         "JOB", "Start from that job's checkpoints.", parse=values.job_reference, group="control"
     )
     new: bool = flag("", "Launch even if the same job is already running.", False, group="control")
-    sweep: tuple[tuple[grid.Axis, ...], ...] = flag(
+    sweep: tuple[grid.Axis, ...] = flag(
         "NAME=V1,V2",
         f"Run a job for each value. Several make a grid, of at most {grid.MOST_TRIALS} trials.",
         parse=grid.axes,
@@ -209,10 +209,6 @@ class Control:
         parse=values.whole_number(1, grid.MOST_TRIALS),
         group="control",
     )
-
-    @property
-    def axes(self) -> tuple[grid.Axis, ...]:
-        return tuple(axis for each in self.sweep for axis in each)
 
     @property
     def at_once(self) -> int:

@@ -117,12 +117,13 @@ def resolve(
 
     deliberate = [convert(layer) for layer in (given, *chosen)]
     merged = _merge([*deliberate, *map(convert, ambient)])
+    merged["sweep"] = sum(merged.get("sweep", ()), ())  # one --sweep may give several names
     control = Control(
         **{each.field: merged.pop(each.field) for each in flags_of(Control).values() if each.field in merged}
     )
     if control.wait and control.detach:
         problems.append("--wait and --detach are opposites. Give one of them.")
-    problems += grid.problems_with(control.axes)
+    problems += grid.problems_with(control.sweep)
     options = {key: merged.pop(key) for key in list(merged) if not find(SUBMIT_FLAGS, key)}
     return Resolved(
         JobSpec(**merged, options=options or None),

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-import shutil
-from collections.abc import Mapping
 from pathlib import Path
 
-from ...runtime.workspace import copy_file
 from ...snapshot import Trial
 from .. import attempts
 from ..folder import JobFolder
@@ -21,13 +17,6 @@ from .folder import SweepFolder, SweepRecord, remove_empty
 from .handle import SweepHandle
 
 _LONGEST_STEM = 96  # with the trial's number, it is still a job's name
-
-
-def vary(bundle: Path, files: Mapping[str, str]) -> None:
-    """Make it one trial's. Files are replaced, never rewritten, since other trials link to them."""
-    for name, text in files.items():
-        (bundle / name).unlink(missing_ok=True)
-        (bundle / name).write_text(text, encoding="utf-8")
 
 
 def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
@@ -66,8 +55,8 @@ def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> J
     plan = dataclasses.replace(plan, request=plan.request_for(plan.store.folder(launch.job_id).site, launch))
     trial = JobFolder(draft.path / launch.job_id)
     trial.path.mkdir(mode=0o700)
-    shutil.copytree(draft.site.bundle, trial.site.bundle, copy_function=_link)
-    vary(trial.site.bundle, grid.files(number))
+    attempts.link_tree(draft.site.bundle, trial.site.bundle)
+    grid.vary(trial.site.bundle, number)
     own = dataclasses.replace(
         record,
         id=trial.id,
@@ -79,10 +68,3 @@ def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> J
     trial.create(own, launch)
     attempts.plan_retries(plan, trial)
     return trial
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # this disk has no links
-        copy_file(Path(source), Path(target))

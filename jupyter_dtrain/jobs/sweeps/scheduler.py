@@ -35,8 +35,8 @@ def start(sweep: SweepFolder, trial: JobFolder, lock: Lock, secrets: Mapping[str
 def revive(sweep: SweepFolder, secrets: Mapping[str, str]) -> list[str] | None:
     """None if there is no need. Otherwise the secrets that are lacking, without which none is started."""
     with contextlib.closing(sweep.scheduler_lock()) as lock:
-        trial = next(filter(queue.is_queued, sweep.trials()), None) if lock.acquire() else None
-        if trial is None:
+        readable = filter(SweepFolder.of, filter(queue.is_queued, sweep.trials()))
+        if not lock.acquire() or not (trial := next(readable, None)):
             return None
         names = (*trial.record.secret_names, *trial.record.credential_names)
         if not (lacking := [name for name in names if name not in secrets]):
