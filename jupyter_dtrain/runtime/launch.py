@@ -15,6 +15,7 @@ SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
 ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank
 STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
 ASKS = "asks"  # in the output folder; each new name in it is a request for the ranks' stacks
+LAST_ASK = "timeout"  # the request that agents make of themselves, when the job has run out of time
 CHECKPOINTS = "checkpoints"  # in a bundle: what every node finds in `checkpoint_dir()`
 FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has

@@ -6,7 +6,15 @@ import contextlib
 import math
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+_MEMORY_FILES = {  # by controller, which version 2 of cgroups does not name
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+_PAGE_CACHE = ("active_file", "inactive_file")
 
 
 def usable_cores() -> int:
@@ -24,3 +32,50 @@ def out_of_memory_kills() -> int:
             if found := re.search(r"^oom_kill (\d+)", Path(counters).read_text(), re.MULTILINE):
                 return int(found[1])
     return 0
+
+
+def memory() -> tuple[int, int]:
+    """The limit in bytes, and how much of it is in use, by anyone, and can't be reclaimed."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    found = [(total, total)]
+    with contextlib.suppress(OSError):
+        if available := _counter(Path("/proc/meminfo"), "MemAvailable:"):
+            found = [(total, total - 1024 * available)]
+        found += _memory_of_cgroups(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
+    return min(found, key=lambda each: each[0])
+
+
+def _memory_of_cgroups(membership: str, mount: Path) -> Iterator[tuple[int, int]]:
+    """Of this process's cgroup and those above it, under either version, where they have a limit."""
+    for controller, path in re.findall(r"^\d+:(memory|):/(.*)", membership, re.MULTILINE):
+        limit, usage, prefix = _MEMORY_FILES[controller]
+        for group in (Path(path), *Path(path).parents):  # a container has its own at the top
+            folder = mount / controller / group
+            with contextlib.suppress(OSError, ValueError):
+                cache = sum(_counter(folder / "memory.stat", prefix + name) for name in _PAGE_CACHE)
+                yield int((folder / limit).read_text()), max(0, int((folder / usage).read_text()) - cache)
+
+
+def _counter(path: Path, name: str) -> int:
+    found = re.search(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+class ProcessStatus(NamedTuple):
+    state: str
+    parent: int
+    session: int
+    cpu_seconds: float  # with those of the children that it has waited for
+    memory: int  # resident, in bytes
+
+
+def process_status(pid: int) -> ProcessStatus | None:
+    """None if the process is gone, or there is no /proc."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(4096).rpartition(b")")[2].split()
+        seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        memory = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+        return ProcessStatus(fields[0].decode(), int(fields[1]), int(fields[3]), seconds, memory)
+    except (OSError, IndexError):
+        return None

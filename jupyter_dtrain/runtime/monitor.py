@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
+import time
+
+from . import machine
 from .events import EventWriter
-from .launch import Launch
+from .gpus import Gpus
+from .launch import ASKS, LAST_ASK, Launch
+from .load import Load
 from .masking import Masker
 from .post import Post
-from .processes import Processes
+from .processes import Processes, in_background
 from .ranks import Ranks
+from .stacks.inquiry import Witnesses
 from .workspace import Workspace
+
+_POLL = 0.25  # seconds between two looks for a request
+_WAIT_FOR_PEERS = (
+    1  # seconds for other nodes to take their last stacks, which the end of our ranks would change
+)
 
 
 class Monitor:
@@ -21,11 +35,67 @@ class Monitor:
         processes: Processes,
         events: EventWriter,
         masker: Masker,
-    ) -> None: ...
+    ) -> None:
+        self._launch, self._post, self._root = launch, post, workspace.root
+        self._ranks, self._events, self._masker = ranks, events, masker
+        self._node = launch.nodes[post.node]
+        self._witnesses, self._load = Witnesses(processes.scratch), Load()
+        self._gpus = Gpus({**os.environ, **workspace.shipped_env, **self._node.env, **launch.env})
+        self._closed = threading.Event()
+        self._writing = threading.Lock()  # so that nothing follows the last reading
 
-    def start(self) -> None: ...
+    def start(self) -> None:
+        in_background(self._answer_requests)
+        in_background(self._take_readings)
 
     def take_last_stacks(self) -> None:
         """The job has run out of time, and its ranks are about to be stopped."""
+        peers_done = time.monotonic() + _WAIT_FOR_PEERS
+        self._take_stacks(LAST_ASK)
+        if len(self._launch.nodes) > 1:
+            time.sleep(max(0, peers_done - time.monotonic()))
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        with self._writing, contextlib.suppress(OSError):
+            self._closed.set()
+            self._gpus.close()
+            # Only an engine still has processes now.
+            self._write_reading(**self._load.read_last(search=self._launch.forms_cluster), last=True)
+
+    def _answer_requests(self) -> None:
+        answered: set[str] = set()
+        while not self._closed.wait(_POLL):
+            with contextlib.suppress(OSError):
+                names = {name for name in os.listdir(self._post.out / ASKS) if not name.startswith(".")}
+                if new := names - answered:
+                    answered |= new
+                    self._take_stacks(max(new))
+
+    def _take_stacks(self, ask: str) -> None:
+        with contextlib.suppress(OSError):
+            sightings = self._witnesses.ask()
+            from .stacks.places import Places
+            from .stacks.report import report
+
+            places = Places(self._post.bundle, self._root, self._masker)
+            said = report(self._launch, self._ranks.pids(), sightings, places)
+            with self._writing:
+                if not self._closed.is_set():
+                    self._events.write("stacks", ask=ask, **said)
+
+    def _take_readings(self) -> None:
+        if gpus := self._gpus.read():  # at once, so that the hours of a short life count too
+            with self._writing:
+                if not self._closed.is_set():
+                    self._events.write("usage", gpus=[{"id": gpu["id"]} for gpu in gpus])
+        every = self._launch.limits.usage
+        pause = every * (1 + self._post.node / len(self._launch.nodes)) / 2  # nodes take turns
+        while not self._closed.wait(pause):
+            pause, gpus = every, self._gpus.read()
+            with self._writing, contextlib.suppress(OSError):
+                if not self._closed.is_set():
+                    self._write_reading(**self._load.read(), gpus=gpus)
+                    self._witnesses.forget_the_dead()
+
+    def _write_reading(self, **reading: object) -> None:
+        self._events.write("usage", cores=self._node.cores or machine.usable_cores(), **reading)

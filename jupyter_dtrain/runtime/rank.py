@@ -11,6 +11,7 @@ from pathlib import Path
 from . import channel, frameworks
 from .launch import FINISHED, SECRETS_VARIABLE
 from .loader import Loader
+from .stacks import witness
 
 _SECONDS_TO_EXIT = 5  # after a failure; a framework's exit handler may wait for its peers for ever
 
@@ -20,6 +21,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     secrets = {name: os.environ[name] for name in os.environ[SECRETS_VARIABLE].split()}
     dump = os.open(crash_dump, os.O_WRONLY | os.O_CREAT, 0o600)
     faulthandler.enable(dump)
+    witness.start()
     try:
         loader = Loader(bundle, root, rank)
         loader.prepare()

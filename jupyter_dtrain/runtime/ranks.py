@@ -47,6 +47,7 @@ class Ranks:
         self._events, self._masker, self._on_failure = events, masker, on_failure
         self._inbox = Inbox(processes.scratch / "channel", self._receive)
         self.channel = {CHANNEL_VARIABLE: str(self._inbox.path)}  # for every process that may report
+        self.started: dict[int, subprocess.Popen[bytes]] = {}  # by rank, those that have ended too
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._tickets: Mapping[int, Ticket] = {}
         self._expelled: set[int] = set()
@@ -68,7 +69,7 @@ class Ranks:
             command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
             ticket = tickets.get(seat.rank)
             own = {**env, **(ticket.env if ticket else {}), **frameworks.variables(seat)}
-            process = self._running[seat.rank] = self._processes.start(
+            process = self.started[seat.rank] = self._running[seat.rank] = self._processes.start(
                 command, self._workspace.cwd, own, seat.rank, ticket.descriptors if ticket else ()
             )
             if ticket:
@@ -84,6 +85,10 @@ class Ranks:
                 if state == "succeeded" and self._tickets:
                     self._tickets[rank].hand_back()
         return not self._running
+
+    def pids(self) -> dict[int, int]:
+        """Of those that are running, by rank. From any thread."""
+        return {rank: each.pid for rank, each in self.started.copy().items() if each.returncode is None}
 
     def terminate(self) -> None:
         self.all_ended()  # whoever is dead already did not die of this

@@ -1,0 +1,1 @@
+"""This folder is on the PYTHONPATH of code that starts its own ranks."""

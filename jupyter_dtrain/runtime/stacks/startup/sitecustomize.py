@@ -1,0 +1,19 @@
+"""Gives a new Python its witness, and then runs the `sitecustomize` that this file hides, if there is one."""
+
+import contextlib
+import os
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    with contextlib.suppress(
+        Exception
+    ):  # the code may have given this Python other paths, or be outside the job
+        from jupyter_dtrain.runtime.stacks import witness
+
+        witness.start_in_family()
+    if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
+        sys.modules[__name__] = module_from_spec(hidden)
+        hidden.loader.exec_module(sys.modules[__name__])
