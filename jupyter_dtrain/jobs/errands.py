@@ -23,16 +23,16 @@ from ..boot import command_for
 from ..errors import DTrainError, Refused
 from ..runtime.launch import with_tuples
 from . import credentials
-from .folder import JobFolder
+from .attempts import AttemptFolder
 
 _CLASSES = {each.__name__: each for each in (Check, Cluster)}
 _ERRORS = {"refused": Refused, "error": DTrainError}
 
 
-def for_job(folder: JobFolder, method: str, *arguments: Any) -> Any:
-    record = folder.record
+def for_attempt(attempt: AttemptFolder, method: str, *arguments: Any) -> Any:
+    record = attempt.job.record
     where = (record.backend_class, record.options)
-    return call(*where, method, folder.site, record.request, *arguments, python=record.python)
+    return call(*where, method, attempt.site, attempt.request, *arguments, python=record.python)
 
 
 def call(

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..backends.base import RECORD, Site, Status
+from ..backends.base import RECORD, Site
 from ..errors import DTrainError
 from ..locks import Lock
 from ..runtime.launch import Launch
@@ -49,7 +49,7 @@ class JobFolder:
 
     def create(self, record: Record, launch: Launch) -> None:
         write_atomically(self.site.launch, launch.to_json())
-        write_atomically(self.path / RECORD, json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+        write_atomically(self.path / RECORD, record.to_json())
 
     @property
     def exists(self) -> bool:
@@ -57,7 +57,7 @@ class JobFolder:
 
     @functools.cached_property
     def record(self) -> Record:
-        with self._reading(RECORD) as path:
+        with self.reading(self.path / RECORD) as path:
             saved = json.loads(path.read_bytes())
             if saved["format"] > FORMAT:
                 raise Unreadable(f"Job {self.id} was made by a newer jupyter-dtrain. Upgrade to open it.")
@@ -65,7 +65,7 @@ class JobFolder:
 
     @functools.cached_property
     def launch(self) -> Launch:
-        with self._reading(self.site.launch.name) as path:
+        with self.reading(self.site.launch) as path:
             return Launch.read(path)
 
     # Written by the follower alone
@@ -81,18 +81,6 @@ class JobFolder:
         """Apart from the rest, since they are large and seldom change."""
         write_atomically(self.path / "figures.json", json.dumps(figures))
 
-    def save_outcome(self, outcome: Status) -> None:
-        write_atomically(self.path / "outcome.json", json.dumps(dataclasses.asdict(outcome)))
-
-    @property
-    def outcome(self) -> Status | None:
-        """The backend's last word, if it has been asked to release what the job had."""
-        try:
-            saved = json.loads((self.path / "outcome.json").read_bytes())
-        except FileNotFoundError:
-            return None
-        return Status(**{**saved, "gone": {int(node): how for node, how in saved["gone"].items()}})
-
     @property
     def finished(self) -> bool:
         return (self.path / "finished").exists()
@@ -106,7 +94,7 @@ class JobFolder:
         first, finished = self.record.first_snapshot(), self.finished
         if not finished:
             _ = self.launch  # without which no follower could go on
-        with self._reading("state.json") as path:
+        with self.reading(self.path / "state.json") as path:
             if not finished and self.path.exists() and not path.exists():
                 return first
             snapshot = Snapshot.from_json(json.loads(path.read_bytes()))
@@ -130,15 +118,15 @@ class JobFolder:
             return None
 
     @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[Path]:
+    def reading(self, path: Path) -> Iterator[Path]:
         try:
-            yield self.path / name
+            yield path
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             if not self.path.exists():
                 raise Unreadable(f"Job {self.id} has been deleted.") from None
             cause = error.strerror if isinstance(error, OSError) else "its content is not as it was written"
             raise Unreadable(
-                f"Job {self.id} is damaged: {self.path / name} can't be read ({cause}). Other jobs are not "
+                f"Job {self.id} is damaged: {path} can't be read ({cause}). Other jobs are not "
                 f"affected. Save what you need from that folder, then remove it: dtrain delete {self.id}"
             ) from None
 

@@ -15,7 +15,7 @@ from ..locks import Lock
 from ..runtime import artifacts
 from ..runtime.launch import JOB_VARIABLE
 from ..snapshot import Snapshot, State
-from . import errands
+from . import attempts, errands
 from .folder import JobFolder, Unreadable
 from .logs import LogReader
 from .revival import Reviver
@@ -129,7 +129,7 @@ class Handle:
         if not self.finished:
             raise DTrainError(f"Job {self.id} has not ended. Wait for it first: dtrain wait {self.id}")
         self.raise_unless_succeeded()
-        return str(errands.for_job(self.folder, "register", choices))
+        return str(errands.for_attempt(attempts.begun(self.folder)[-1], "register", choices))
 
     def delete(self, *, models: bool = False) -> list[str]:
         """Returns the registered models that went with it."""
@@ -137,8 +137,10 @@ class Handle:
         try:
             if not self.snapshot(figures=False).state.finished:
                 raise DTrainError(f"Job {self.id} has not ended. Cancel it first: dtrain cancel {self.id}")
-            removed = errands.for_job(self.folder, "unregister") if models else []
-            errands.for_job(self.folder, "delete")
+            begun = attempts.begun(self.folder)
+            removed = errands.for_attempt(begun[-1], "unregister") if models else []
+            for attempt in begun:
+                errands.for_attempt(attempt, "delete")
         except Unreadable:
             self._end_unseen()
         self.store.remove(self.folder)
@@ -150,7 +152,7 @@ class Handle:
 
         if not self.folder.finished:
             with contextlib.suppress(DTrainError, OSError):  # as far as its record and its backend allow
-                errands.for_job(self.folder, "cancel")
+                errands.for_attempt(attempts.begun(self.folder)[-1], "cancel")
         sweep(f"{JOB_VARIABLE}={self.id}")
 
     def _check_followed(self) -> None:

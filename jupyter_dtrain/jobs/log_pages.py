@@ -13,11 +13,14 @@ from pathlib import Path
 
 from ..runtime.events import (
     DAMAGE,
+    STREAM_NAME,
     Cursors,
     Event,
     EventReader,
     open_segment,
+    origin_of,
     parse,
+    phases_in,
     segment_path,
     source_of,
     streams_in,
@@ -26,9 +29,9 @@ from .logs import text_of
 
 _PAGE_CHARACTERS = 256 << 10
 _SECONDS_A_PAGE = 0.5
-_BLOCK_BYTES = 256 << 10
+_BLOCK_BYTES = 32 << 10
 _MOST_SEGMENTS = 10**6
-_PLACE = re.compile(r"(\d{1,9}-\d{1,9}-\d{1,9})\.(\d{1,6})\.(\d{1,15})\.(\d{1,15})", re.ASCII)
+_PLACE = re.compile(rf"({STREAM_NAME})\.(\d{{1,6}})\.(\d{{1,15}})\.(\d{{1,15}})", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,13 @@ class LogPages:
         start = dict(end)
 
         def events() -> Iterator[Event]:
-            streams = [
-                _events_before(self._out, name, *end[name]) for name in streams_in(self._out) if name in end
-            ]
-            for event, name, place in heapq.merge(*streams, key=lambda each: each[0]["time"], reverse=True):
-                start[name] = place
-                yield event
+            for names in reversed(phases_in(self._out)):
+                streams = [_events_before(self._out, name, *end[name]) for name in names if name in end]
+                for event, name, place in heapq.merge(
+                    *streams, key=lambda each: each[0]["time"], reverse=True
+                ):
+                    start[name] = place
+                    yield event
 
         pieces, is_whole = self._fill(events())
         return Page(pieces[::-1], None if is_whole else spell(start), spell(end), more)
@@ -114,26 +118,26 @@ def _events_before(
     out: Path, name: str, segment: int, offset: int, number: int
 ) -> Iterator[tuple[Event, str, list[int]]]:
     """Latest first, each with the place where it starts."""
-    node, moment = int(name.split("-")[1]), math.inf
+    origin, moment = origin_of(name), math.inf
     for line, *place in _lines_before(out / "events" / name, segment, offset):
         event = parse(line) or {**DAMAGE, "time": moment}
         if event.get("n", -1) < number:  # else it is a repeat
             number, moment = event.get("n", number), event["time"]
-            yield {**event, "node": node}, name, [*place, number]
+            yield {**event, **origin}, name, [*place, number]
 
 
 def _lines_before(stream: Path, segment: int, offset: float) -> Iterator[tuple[bytes, int, int]]:
     """Whole lines, latest first, each with its segment and its offset there."""
     while segment >= 0 and segment_path(stream, segment).is_file():
-        with open_segment(stream, segment) as file:
-            start, held = int(min(offset, file.seek(0, 2))), b""
-            while start:
-                size = min(start, max(_BLOCK_BYTES, len(held)))
+        start, held = int(min(offset, segment_path(stream, segment).stat().st_size)), b""
+        while start:
+            size = min(start, max(_BLOCK_BYTES, len(held)))
+            with open_segment(stream, segment) as file:  # only briefly, since there may be thousands
                 start = file.seek(start - size)
                 held = file.read(size) + held
-                end = held.rfind(b"\n") + 1
-                while end and ((first := held.rfind(b"\n", 0, end - 1) + 1) or not start):
-                    yield held[first:end], segment, start + first
-                    end = first
-                held = held[:end]
+            end = held.rfind(b"\n") + 1
+            while end and ((first := held.rfind(b"\n", 0, end - 1) + 1) or not start):
+                yield held[first:end], segment, start + first
+                end = first
+            held = held[:end]
         segment, offset = segment - 1, math.inf

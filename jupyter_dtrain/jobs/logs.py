@@ -18,17 +18,24 @@ class LogReader:
 
     def __init__(self, out: Path, rank: int | None = None, *, tracebacks: bool = True) -> None:
         self._events, self._rank, self._tracebacks = EventReader(out), rank, tracebacks
-        self._tagger = Tagger()
+        self._tagger, self._mid_line = Tagger(), False
 
     def read(self) -> Iterator[str]:
         """The pieces that have arrived since the last call."""
         for event in self._events.read():
             if text := text_of(event, self._rank, tracebacks=self._tracebacks):
-                yield self._tagger.tag(source_of(event), text) if self._rank is None else text
+                if self._rank is None:
+                    text = self._tagger.tag(source_of(event), text)
+                elif event["kind"] == "attempt" and self._mid_line:
+                    text = f"\n{text}"
+                self._mid_line = not text.endswith("\n")
+                yield text
 
 
 def text_of(event: Event, rank: int | None, *, tracebacks: bool = True) -> str:
     """What an event adds to one rank's log, or to everyone's."""
+    if event["kind"] == "attempt":
+        return str(event["text"])
     if event.get("echo") if rank is None else event.get("rank") != rank:
         return ""
     if event["kind"] == "failure" and tracebacks:
@@ -43,6 +50,8 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
     for event in EventReader(out).read():
         if event["kind"] == "metrics":
             rows.append((event, event["step"], event["values"]))
+        elif event["kind"] == "attempt":
+            unfinished.clear()
         elif event["kind"] == "log" and event["rank"] is not None:
             lines, _, rest = (unfinished.get(event["rank"], "") + event.pop("text")).rpartition("\n")
             unfinished[event["rank"]] = rest[-_LONGEST_METRIC_LINE:]
@@ -54,6 +63,11 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
         if event["kind"] == "log":
             values = {name: value for name, value in values.items() if name not in logged}
         if values:
-            own = {"rank": event["rank"], "step": step, "time": event["time"]}
+            own = {
+                "rank": event["rank"],
+                "step": step,
+                "time": event["time"],
+                "attempt": event["attempt"] + 1,
+            }
             found.append(own | {f"{name}_" if name in own else name: value for name, value in values.items()})
     return found

@@ -87,6 +87,7 @@ def make_plan(
         exclude=spec.exclude,
         max_size=spec.max_size,
         in_place=tuple(order.data),
+        sweep=order.control.axes,
     )
     captured = capture.capture(program, options, namespace)
 

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections import deque
+from collections.abc import Iterable
 
-from ..runtime.events import Event, first_cause, is_symptom, source_of
+from ..runtime.events import Event, source_of
 from ..runtime.launch import Launch
-from ..snapshot import Failure, Rank, Snapshot, State
+from ..snapshot import Attempt, Failure, Snapshot, State
+from .course import Course
 from .curves import Curves
 from .hangs import HangWatch
 from .record import Record
 from .tail import Tail
 from .usage import Meter
 
-_ADDRESSES_SHOWN = 16
 _FIGURES_KEPT = 4
-_STEPS = {
-    "setting up": "running --setup",
-    "installing": "installing packages",
-    "copying": "copying data",
-    "joining": "forming the cluster",
-}
+_MOST_WARNINGS = 100
+_SHORTEST_ATTEMPT = 1  # second
+
+
+def past_timeout(seconds: float | None) -> str:
+    """As an agent says it."""
+    return f"the job ran past its timeout of {seconds or 0:g} s"
 
 
 class Progress:
@@ -30,147 +33,116 @@ class Progress:
         self._first, self._launch = record.first_snapshot(), launch
         self._tail, self._curves = Tail(), Curves()
         self.hangs, self._meter = HangWatch(launch), Meter(launch)
-        self._nodes: dict[int, str] = {}  # up, one of _STEPS, ready, succeeded, failed or lost
-        self._ranks: dict[int, Event] = {}  # the latest of each
-        self._failures: list[Event] = []
-        self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
+        self.course, self._earlier = Course(launch), tuple[Attempt, ...]()
         self._pull = record.pull
         self._warnings = dict.fromkeys(record.warnings)
         self._started_at: float | None = None
-        self._last_event_at = record.submitted_at
-        self.first_node_up_at: float | None = None
+        self._why_no_retry = ""
         self.figures: deque[str] = deque(maxlen=_FIGURES_KEPT)
 
+    def begin(self, launch: Launch, earlier: tuple[Attempt, ...]) -> None:
+        """Makes that attempt the present one. Of the others' events, only what they put out counts."""
+        self.course, self._earlier, self._pull = Course(launch), earlier, self._first.pull
+        self.hangs.begin(launch.attempt)
+
     def add(self, event: Event) -> None:
-        self._last_event_at = max(self._last_event_at, event["time"])
+        if event["kind"] == "attempt":
+            self._tail.divide(source_of(event), event["text"])
+            return
         self._curves.add(event)
         self.hangs.add(event)
         self._meter.add(event)
+        if is_present := event["attempt"] == self.course.launch.attempt:
+            self.course.add(event)
         match event["kind"]:
             case "log":
                 self._tail.feed(source_of(event), event["text"])
             case "figure":
                 self.figures.append(event["png"])
-            case "node":
-                outcome = "succeeded" if event.get("succeeded") else "failed"
-                self._nodes[event["node"]] = outcome if event["state"] == "ended" else event["state"]
-                self.first_node_up_at = self.first_node_up_at or event["time"]
-                if event.get("scheduler"):
-                    self._scheduler, self._addresses[event["node"]] = event["scheduler"], event["address"]
             case "rank":
-                self._ranks[event["rank"]] = event
                 self._started_at = self._started_at or event["time"]
-            case "failure":
-                self._failures.append(event)
-            case "results":
-                self._warnings.update(dict.fromkeys(event["problems"].values()))
+            case "results" if is_present:
+                self._warn(event["problems"].values())
                 self._pull = tuple(name for name in self._pull if name not in event["problems"])
             case "warning":
-                self._warnings[event["text"]] = None
-
-    def fail(self, summary: str, hint: str = "", traceback: str = "", *, explains_loss: bool = False) -> None:
-        """For what no agent could report."""
-        for failure in filter(is_symptom, self._failures if explains_loss else ()):
-            failure["late"] = True
-        if not any(failure["summary"] == summary for failure in self._failures):
-            self._last_event_at = time.time()
-            self._failures.append(
-                {"time": time.time(), "summary": summary, "hint": hint, "traceback": traceback}
-            )
-
-    def agent_gone(self, node: int, how: str, *, forced: bool) -> None:
-        """Only once all its events have been added."""
-        if self._nodes.get(node) in ("succeeded", "failed", "lost"):
-            return
-        self._nodes[node] = "lost"
-        if forced:  # by the follower, so the job's fate was sealed before
-            return
-        fate, _, last_words = how.partition("\n")
-        known = {"summary": f"node {node} was lost: its agent {fate}", "traceback": last_words}
-        for failure in self._failures:
-            if failure.get("lost") == node:  # its peers saw only a closed connection
-                failure.update(known)
-        self.fail(known["summary"], traceback=last_words)
+                self._warn([event["text"]])
 
     @property
-    def at_work(self) -> bool:
-        return not {"succeeded", "failed", "lost"}.issuperset(self._nodes.values())
+    def seconds_left(self) -> float:
+        """Of the job's timeout."""
+        return (self.course.launch.timeout or math.inf) - self.course.seconds_run
 
     @property
-    def doomed(self) -> bool:
-        """Whether a node has ended badly, so that the others would wait for it in vain."""
-        return not {"failed", "lost"}.isdisjoint(self._nodes.values())
+    def retry_is_due(self) -> bool:
+        return self.course.interrupted and not self._obstacle()
+
+    def give_up(self, why: str) -> None:
+        self._why_no_retry = why
 
     def snapshot(self, *, over: bool, cancelled_at: float | None, activity: str = "") -> Snapshot:
-        succeeded = list(self._nodes.values()).count("succeeded") == len(self._launch.nodes)
-        uncancelled = (
-            each
-            for each in self._failures
-            if not cancelled_at or (each["time"] < cancelled_at and not is_symptom(each))
-        )
-        cause = None if succeeded else first_cause(uncancelled)
+        course, retrying = self.course, self.retry_is_due
+        cause = course.cause(cancelled_at)
+        failure = self._describe(cause) if cause and not retrying else None
         if not over:
             state = State.RUNNING if self._started_at else State.PENDING
-            activity = activity or self._activity(stopping=bool(cause), cancelling=bool(cancelled_at))
-        elif succeeded:
+            activity = self._activity(activity, cause, retrying, cancelling=bool(cancelled_at))
+        elif course.succeeded:
             state = State.SUCCEEDED
-        elif cancelled_at and not cause:
+        elif cancelled_at and not failure:
             state = State.CANCELLED
         else:
             state = State.FAILED
-            cause = cause or {"time": 0, "summary": "the job was stopped, and no node said why"}
+            failure = failure or Failure("the job was stopped, and no node said why")
+        began_at = self._earlier[-1].ended_at if self._earlier else self._first.submitted_at
+        ended_at = max(began_at, course.last_news_at, 0 if course.succeeded else cancelled_at or 0)
         return dataclasses.replace(
             self._first,
             state=state,
             as_of=time.time(),
             started_at=self._started_at,
-            ended_at=max(self._last_event_at, 0 if succeeded else cancelled_at or 0) if over else None,
+            ended_at=ended_at if over else None,
             activity=activity,
-            details=self._details(),
-            ranks=self._rank_states(over, cause),
+            details=course.details(),
+            ranks=course.ranks(over, cause),
             tail=self._tail.lines(),
             log_lines=self._tail.count,
             curves=self._curves.curves(),
             warnings=tuple(self._warnings),
             pull=self._pull,
+            attempts=self._earlier,
             stacks=self.hangs.stacks(over=over),
             usage=self._meter.usage(over=over),
-            failure=self._describe(cause) if cause else None,
+            failure=failure,
         )
 
+    def _warn(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            if len(self._warnings) < _MOST_WARNINGS:
+                self._warnings[text] = None
+
+    def _obstacle(self) -> str:
+        """Why an interruption is not followed by another attempt, as advice."""
+        retries, resume = self._first.retries, f"To go on from its checkpoints: --resume {self._first.id}"
+        if not retries:
+            return "With --retries N, a job starts again by itself after a failure of this kind."
+        if len(self._earlier) >= retries:
+            return (
+                f"That was the last of the {retries + 1} attempts that --retries {retries} allows. {resume}"
+            )
+        if self.seconds_left < _SHORTEST_ATTEMPT:
+            return f"Its --timeout left no time for another attempt. {resume}"
+        return self._why_no_retry and f"{self._why_no_retry} {resume}"
+
     def _describe(self, cause: Event) -> Failure:
-        hint = cause.get("hint", "")
-        left = [rank for rank, last in self._ranks.items() if last["state"] == "succeeded"]
-        if cause.get("echo") and left:
-            hint = f"Rank {min(left)} had already finished. Every rank must take part in every collective."
-        return Failure(cause["summary"], cause.get("traceback", ""), hint)
+        course, summary = self.course, cause["summary"]
+        if summary == past_timeout(course.launch.timeout):  # a later attempt is given only what is left
+            summary = past_timeout(self._launch.timeout)
+        hints = course.hint_for(cause), self._obstacle() if course.interrupted else ""
+        return Failure(summary, cause.get("traceback", ""), "\n".join(filter(None, hints)))
 
-    def _details(self) -> tuple[tuple[str, str], ...]:
-        addresses = [address for _, address in sorted(self._addresses.items())]
-        listed = ", ".join(addresses[:_ADDRESSES_SHOWN]) + ", …" * (len(addresses) > _ADDRESSES_SHOWN)
-        return (("scheduler", self._scheduler), ("nodes", listed)) if self._scheduler else ()
-
-    def _activity(self, stopping: bool, cancelling: bool) -> str:
-        nodes = len(self._launch.nodes)
-        if stopping or cancelling:
-            return "stopping the other ranks" if stopping else "cancelling"
-        for step, activity in _STEPS.items():
-            if step in self._nodes.values():
-                return activity
-        if len(self._nodes) < nodes:
-            return f"{len(self._nodes)} of {nodes} nodes up" if nodes > 1 else "starting"
-        return ""
-
-    def _rank_states(self, over: bool, cause: Event | None) -> tuple[Rank, ...]:
-        blameless = {each.get("rank") for each in self._failures if each.get("echo") or each.get("late")}
-        blameless.discard(cause and cause.get("rank"))
-        found = []
-        for node, description in enumerate(self._launch.nodes):
-            for rank in self._launch.ranks_of(node):
-                state = self._ranks[rank]["state"] if rank in self._ranks else "pending"
-                if state in ("pending", "running") and (over or self._nodes.get(node) == "lost"):
-                    state = "stopped"
-                if state == "failed" and (rank in blameless or not cause):
-                    state = "stopped"
-                found.append(Rank(rank, node, description.role, state))
-        return tuple(found)
+    def _activity(self, told: str, cause: Event | None, retrying: bool, cancelling: bool) -> str:
+        if cancelling and (retrying or not cause):
+            return told or "cancelling"
+        if cause and retrying:
+            return told or f"about to start attempt {len(self._earlier) + 2}, since {cause['summary']}"
+        return told or ("stopping the other ranks" if cause else self.course.activity())

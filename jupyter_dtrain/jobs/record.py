@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..runtime.launch import with_tuples
@@ -43,6 +44,7 @@ class Record:
     warnings: tuple[str, ...] = ()
     receipt: tuple[str, ...] = ()
     retries: int = 0
+    adopted: bool = False  # another machine submitted it, and alone launches its attempts
     trial: Trial | None = None
     format: int = FORMAT
 
@@ -52,6 +54,9 @@ class Record:
             raise ValueError("a newer format")
         trial = saved.get("trial") and Trial.from_json(saved["trial"])
         return cls(**{**with_tuples(saved), "origin": Origin(**saved["origin"]), "trial": trial})
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
 
     def first_snapshot(self) -> Snapshot:
         return Snapshot(

@@ -1,4 +1,4 @@
-"""How the follower launches a job that its backend has never heard of."""
+"""How the follower launches an attempt that its backend has never heard of."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 from ..backends import Backend, Status
 from ..errors import Refused
-from .folder import JobFolder
-from .progress import Progress
+from .attempts import AttemptFolder
+from .course import Course
 from .saving import Saver
 from .stopping import cancel_requested
 
@@ -24,26 +24,26 @@ class _Cancelled(BaseException):
 class Sender:
     def __init__(
         self,
-        folder: JobFolder,
+        attempt: AttemptFolder,
         backend: Backend[Any],
         secrets: Mapping[str, str],
-        progress: Progress,
+        course: Course,
         saver: Saver,
     ) -> None:
-        self._folder, self._backend = folder, backend
-        self._secrets = {name: secrets[name] for name in folder.record.secret_names if name in secrets}
-        self._progress, self._saver = progress, saver
-        self._needs_trial = backend.remote
+        self._attempt, self._folder, self._backend = attempt, attempt.job, backend
+        self._secrets = {name: secrets[name] for name in attempt.job.record.secret_names if name in secrets}
+        self._course, self._saver = course, saver
+        self._needs_trial = backend.remote and not attempt.number
         self._verdict: Status | None = None
 
     def send(self) -> Status | None:
         """A status only if the job ends here, unsent."""
-        self._verdict = self._verdict or self._attempt()
+        self._verdict = self._verdict or self._try()
         return self._verdict
 
-    def _attempt(self) -> Status | None:
+    def _try(self) -> Status | None:
         record = self._folder.record
-        if self._folder.sent.exists():
+        if self._attempt.sent.exists():
             return Status(over=True, error=f"the {record.backend} backend no longer knows the job")
         try:
             self._say("")
@@ -52,7 +52,7 @@ class Sender:
             if self._needs_trial and not self._loads():
                 return Status(over=True)
             self._needs_trial = False
-            self._backend.submit(self._folder.site, record.request, self._secrets, self._say)
+            self._backend.submit(self._attempt.site, self._attempt.request, self._secrets, self._say)
         except _Cancelled:
             return Status(over=True)
         except Refused as error:
@@ -63,7 +63,7 @@ class Sender:
         from .trial import try_loading
 
         if failure := try_loading(self._folder.site, self._secrets, lambda: self._say("checking the bundle")):
-            self._progress.fail(failure.summary, failure.hint, failure.traceback)
+            self._course.fail(failure.summary, failure.hint, failure.traceback)
         return not failure
 
     def _say(self, activity: str) -> None:

@@ -8,8 +8,9 @@ import time
 from typing import Any
 
 from ..backends import Backend
+from .attempts import AttemptFolder
 from .folder import JobFolder
-from .progress import Progress
+from .progress import Progress, past_timeout
 
 _TIMEOUT_MARGIN = 60  # the agents keep the deadline; this is for agents that hang
 
@@ -26,37 +27,44 @@ def cancel_requested(folder: JobFolder) -> bool:
 
 
 class Stopper:
-    def __init__(self, folder: JobFolder, backend: Backend[Any], progress: Progress) -> None:
-        self._folder, self._backend, self._progress = folder, backend, progress
+    def __init__(self, attempt: AttemptFolder, backend: Backend[Any], progress: Progress) -> None:
+        self._attempt, self._backend, self._progress = attempt, backend, progress
         self._asked = False
         self._stopping_since = math.inf
         self.forced = False
 
     def stop_if_due(self, *, informed: bool) -> None:
         """`informed` once the events so far are folded in. Till then, busy nodes look like absent ones."""
-        backend, progress = self._backend, self._progress
-        cancelled, failed = cancel_requested(self._folder), self._overdue() or progress.doomed
+        attempt, backend, course = self._attempt, self._backend, self._progress.course
+        cancelled, failed = cancel_requested(attempt.job), self._overdue() or course.doomed
+        if attempt.job.record.adopted and attempt.number < attempt.job.record.retries:
+            failed = False  # the machine that submitted it would take this one's stop for a cancel
         if not (cancelled or failed):
             return
         self._stopping_since = min(self._stopping_since, time.monotonic())
-        patience = 2 * self._folder.launch.limits.stop_grace + backend.seconds_to_save
+        patience = 2 * attempt.launch.limits.stop_grace + backend.seconds_to_save
         # A remote job is billed until the platform ends it, also once its agents have nothing left to do.
-        idle = cancelled and backend.remote and informed and not progress.at_work
+        idle = cancelled and backend.remote and informed and not course.at_work
         try:
             if not self._asked and (cancelled or not backend.stops_by_itself):
-                backend.cancel(self._folder.site, self._folder.record.request)
+                self._cancel(force=False)
                 self._asked = True
         finally:
             if idle or time.monotonic() - self._stopping_since > patience:
                 self.force()
 
     def force(self) -> None:
-        self._backend.cancel(self._folder.site, self._folder.record.request, force=True)
+        self._cancel(force=True)
         self.forced = True
 
+    def _cancel(self, *, force: bool) -> None:
+        with contextlib.suppress(OSError):
+            self._attempt.stopped.touch()
+        self._backend.cancel(self._attempt.site, self._attempt.request, force=force)
+
     def _overdue(self) -> bool:
-        timeout = self._folder.launch.timeout or math.inf
-        deadline = (self._progress.first_node_up_at or math.inf) + timeout
+        course, timeout = self._progress.course, self._attempt.launch.timeout or math.inf
+        deadline = (course.first_node_up_at or math.inf) + timeout
         if overdue := time.time() > deadline + _TIMEOUT_MARGIN + self._backend.seconds_to_save:
-            self._progress.fail(f"the job ran past its timeout of {timeout:g} s")
+            course.fail(past_timeout(timeout))
         return overdue

@@ -42,16 +42,27 @@ class Tail:
             self._draw(source, line)
             self._finished.append((source, cursor.end_line()))
             self._finished_count += 1
-        half = _HALF_AN_ESCAPE.search(rest[-50:])
-        cursor.held = half[0] if half else ""
-        self._draw(source, rest.removesuffix(cursor.held))
+        cursor.held = ""
+        if rest:
+            half = _HALF_AN_ESCAPE.search(rest[-50:])
+            cursor.held = half[0] if half else ""
+            self._draw(source, rest.removesuffix(cursor.held))
+
+    def divide(self, source: str, text: str) -> None:
+        """Ends every unfinished line, and adds one of its own."""
+        unfinished = self._unfinished()
+        self._finished += unfinished[:_MOST_UNFINISHED]
+        self._finished_count += len(unfinished)
+        self._cursors.clear()
+        self.feed(source, text)
 
     def lines(self) -> tuple[LogLine, ...]:
         rows = [*self._finished, *self._unfinished()[:_MOST_UNFINISHED]]
         return tuple(LogLine(source, _tidy(raw)) for source, raw in rows[-MOST_LINES:])
 
     def _unfinished(self) -> list[tuple[str, str]]:
-        sources = sorted(self._cursors, key=lambda source: (len(source), source))  # rank 2 before rank 10
+        drawing = (source for source, cursor in self._cursors.items() if any(cursor.rows))
+        sources = sorted(drawing, key=lambda source: (len(source), source))  # rank 2 before rank 10
         rows = ((source, row) for source in sources for row in self._cursors[source].rows)
         return [(source, row) for source, row in rows if uncoloured(row).strip()]
 

@@ -2,6 +2,7 @@
 
 Each life of an agent writes one stream, `events/<attempt>-<node>-<incarnation>/`. Bytes once written
 never change, so a copy of the folder can be brought up to date, and read from a cursor, any number of times.
+Before the streams of each later attempt comes `events/retry-<attempt>/`, with the follower's dividing line.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import heapq
 import itertools
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +25,18 @@ Cursors = dict[str, list[int]]  # by stream: a segment, an offset in it, and the
 
 SEGMENT_BYTES = 16 << 20
 BALLAST_BYTES = 256 << 10
+STREAM_NAME = r"(?:\d{1,9}-\d{1,9}|retry)-\d{1,9}"
+_SEGMENT = "{:06d}.jsonl"
+_READ_AHEAD = 8 << 20  # bytes, of all streams together
+_SMALLEST_BLOCK = 4 << 10
+
+# A node's states between "up" and "ready", in the words that users see.
+STEPS = {
+    "setting up": "running --setup",
+    "installing": "installing packages",
+    "copying": "copying data",
+    "joining": "forming the cluster",
+}
 
 DAMAGE: Event = {"time": 0, "kind": "log", "rank": None, "text": "[a part of this log is damaged on disk]\n"}
 
@@ -41,14 +55,44 @@ class Ballast:
 
 
 def segment_path(stream: Path, number: int) -> Path:
-    return stream / f"{number:06d}.jsonl"
+    return stream / _SEGMENT.format(number)
+
+
+def divider_path(out: Path, attempt: int) -> Path:
+    return segment_path(out / "events" / f"retry-{attempt}", 0)
+
+
+def write_divider(out: Path, attempt: int, text: str) -> None:
+    path = divider_path(out, attempt)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps({"n": 0, "time": time.time(), "kind": "attempt", "text": text}) + "\n")
+    draft.replace(path)
+
+
+def origin_of(stream: str) -> dict[str, int]:
+    """What a reader adds to each of its events."""
+    first, second = stream.split("-")[:2]
+    if first == "retry":
+        return {"attempt": int(second), "node": 0}
+    return {"attempt": int(first), "node": int(second)}
+
+
+def phases_in(out: Path) -> list[list[str]]:
+    """The streams, in groups that follow one another whatever the nodes' clocks say."""
+
+    def phase(stream: str) -> tuple[int, bool]:
+        return origin_of(stream)["attempt"], not stream.startswith("retry")
+
+    return [list(group) for _, group in itertools.groupby(sorted(streams_in(out), key=phase), phase)]
 
 
 def streams_in(out: Path) -> list[str]:
     if not (out / "events").is_dir():
         return []
     with os.scandir(out / "events") as found:
-        return sorted(each.name for each in found if each.name.count("-") == 2 and not each.is_symlink())
+        names = [each.name for each in found if not each.is_symlink()]
+    return sorted(filter(re.compile(STREAM_NAME, re.ASCII).fullmatch, names))
 
 
 def open_segment(stream: Path, number: int) -> BinaryIO:
@@ -108,49 +152,72 @@ class EventWriter:
 
 
 class EventReader:
-    """Yields each event once, in order of time. Each `read` goes on where the last one was left."""
+    """Yields each event once, by attempt and then by time. Each `read` goes on from the last."""
 
     def __init__(self, out: Path, cursors: Cursors | None = None) -> None:
         self._out = out
         self.cursors = dict(cursors or {})
+        self._exhausted: set[str] = set()
 
     def read(self) -> Iterator[Event]:
-        streams = map(self._unread, streams_in(self._out))
-        for event, name, cursor in heapq.merge(*streams, key=lambda entry: entry[0]["time"]):
-            self.cursors[name] = cursor
-            yield event
+        phases = phases_in(self._out)
+        for names in phases:
+            block = max(_SMALLEST_BLOCK, min(_READ_AHEAD // len(names), _READ_AHEAD // 32))
+            streams = [self._unread(name, block) for name in names if name not in self._exhausted]
+            for _, name, cursor, event in heapq.merge(*streams):
+                self.cursors[name] = cursor
+                yield event
+            if names is not phases[-1]:
+                self._exhausted.update(names)
 
-    def _unread(self, name: str) -> Iterator[tuple[Event, str, list[int]]]:
-        stream, (attempt, node) = self._out / "events" / name, map(int, name.split("-")[:2])
+    def _unread(self, name: str, block: int) -> Iterator[tuple[float, str, list[int], Event]]:
+        origin = origin_of(name)
         segment, offset, expected = self.cursors.get(name, (0, 0, 0))
-        while segment_path(stream, segment).exists():
-            # Asked first: once there is a next segment, this one is complete.
-            complete = segment_path(stream, segment + 1).exists()
-            with open_segment(stream, segment) as file:
-                file.seek(offset)
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        break
-                    offset += len(line)
-                    event = parse(line)
-                    if event is None:
-                        event = DAMAGE
-                    elif event["n"] < expected:
-                        continue
-                    else:
-                        expected = event["n"] + 1
-                    yield {**event, "node": node, "attempt": attempt}, name, [segment, offset, expected]
-            if not complete:
-                return
+        for line, *place in _lines_from(f"{self._out}/events/{name}", segment, offset, block):
+            event = parse(line)
+            if event is None:
+                event = dict(DAMAGE)
+            elif event["n"] < expected:
+                continue
+            else:
+                expected = event["n"] + 1
+            event.update(origin)
+            yield event["time"], name, [*place, expected], event
+
+
+def _lines_from(stream: str, segment: int, offset: int, block: int) -> Iterator[tuple[bytes, int, int]]:
+    """Whole lines, each with the place where it ends. No file stays open, since there may be thousands."""
+    while True:
+        # Asked first: once there is a next segment, this one is complete.
+        complete = os.access(f"{stream}/{_SEGMENT.format(segment + 1)}", os.F_OK)
+        try:
+            descriptor = os.open(f"{stream}/{_SEGMENT.format(segment)}", os.O_RDONLY | os.O_NOFOLLOW)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        try:
+            size = block
+            while len(data := os.pread(descriptor, size, offset)) == size and b"\n" not in data:
+                size *= 4
+        finally:
+            os.close(descriptor)
+        start = 0
+        while end := data.find(b"\n", start) + 1:
+            yield data[start:end], segment, offset + end
+            start = end
+        if len(data) == size:
+            offset += start
+        elif complete:
             segment, offset = segment + 1, 0
+        else:
+            return
 
 
 def parse(line: bytes) -> Event | None:
-    with contextlib.suppress(ValueError):
-        event = json.loads(line)
-        if isinstance(event, dict) and {"n", "time", "kind"} <= event.keys():
-            return event
-    return None
+    try:
+        event = json.loads(line.decode())
+    except ValueError:
+        return None
+    return event if isinstance(event, dict) and {"n", "time", "kind"} <= event.keys() else None
 
 
 def first_cause(failures: Iterable[Event]) -> Event | None:
@@ -168,4 +235,6 @@ def is_symptom(failure: Event) -> bool:
 
 
 def source_of(event: Event) -> str:
+    if event["kind"] == "attempt":
+        return "dtrain"
     return f"node {event['node']}" if event.get("rank") is None else f"rank {event['rank']}"

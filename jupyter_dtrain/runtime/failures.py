@@ -15,7 +15,7 @@ from .launch import ENGINES
 from .masking import Masker
 from .workspace import ROOT
 
-_OUR_FOLDER = str(Path(__file__).parent.parent)
+OUR_FOLDER = str(Path(__file__).parent.parent)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
 # What a rank says when the real trouble is that a peer has gone.
 _ECHO = re.compile(
@@ -26,6 +26,9 @@ _ECHO = re.compile(
     r"|Horovod has been shut down|MPI_ERR_PROC_(FAILED|ABORTED)",
     re.IGNORECASE,
 )
+# Any other signal comes of the process's own doing, such as a segfault, and would come again.
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_CHILD_KILLED = re.compile(rf"ProcessExitedException: .* with signal ({'|'.join(_FROM_OUTSIDE)})")
 _MEMORY_HINT = "Use a smaller batch or model, or fewer --procs on each node."
 _KERAS_HINT = (
     "Keras 3's fit does not work across several workers. Keras 2's does: add "
@@ -61,6 +64,7 @@ class Describer:
             "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
             "hint": _MEMORY_HINT if out_of_memory else _KERAS_HINT if _is_keras_3_on_workers(text) else "",
             "echo": bool(_ECHO.search(said)),
+            "killed": bool(_CHILD_KILLED.search(said)),
         }
 
     def death(self, rank: int, code: int, crash_dump: str, out_of_memory: bool) -> dict[str, Any]:
@@ -78,13 +82,14 @@ class Describer:
             "summary": summary,
             "traceback": _shorten(self._masker.mask(_FRAME.sub(self._relabel, stack)), _LONGEST_TRACEBACK),
             "hint": hint if code == -signal.SIGKILL else "",
+            "killed": killed_from_outside(code),
         }
 
     def _crashed_stack(self, dump: str) -> str:
         current = dump.partition("Current thread")[2].partition("\n\n")[0]
         frames = [(file, int(line), name) for file, line, name in reversed(_FRAME.findall(current))]
-        frames = [frame for frame in frames if not frame[0].startswith(_OUR_FOLDER)]
-        while frames and not self._label(frames[0][0]):
+        frames = [frame for frame in frames if not frame[0].startswith(OUR_FOLDER)]
+        while frames and not self.label(frames[0][0]):
             del frames[0]
         lines = [
             f'  File "{file}", line {line}, in {name}\n    {linecache.getline(file, line).strip()}'
@@ -93,8 +98,8 @@ class Describer:
         return "\n".join(["Stack at the crash (most recent call last):", *lines]) if lines else ""
 
     def _drop_our_frames(self, report: traceback.TracebackException) -> None:
-        frames = [frame for frame in report.stack if not frame.filename.startswith(_OUR_FOLDER)]
-        start = next((index for index, frame in enumerate(frames) if self._label(frame.filename)), 0)
+        frames = [frame for frame in report.stack if not frame.filename.startswith(OUR_FOLDER)]
+        start = next((index for index, frame in enumerate(frames) if self.label(frame.filename)), 0)
         report.stack[:] = [
             frame for frame in frames[start:] if not frame.filename.endswith("/lib/__main__.py")
         ]
@@ -102,7 +107,7 @@ class Describer:
             if other:
                 self._drop_our_frames(other)
 
-    def _label(self, file: str) -> str | None:
+    def label(self, file: str) -> str | None:
         if file in self._cells:
             return str(self._cells[file])
         _, is_shipped, within = file.rpartition(f"/{ROOT}/")  # a task may have run on another node
@@ -111,12 +116,12 @@ class Describer:
 
     def _places(self, text: str) -> list[str]:
         return [
-            f"{self._label(file)}, line {line}" for file, line, _ in _FRAME.findall(text) if self._label(file)
+            f"{self.label(file)}, line {line}" for file, line, _ in _FRAME.findall(text) if self.label(file)
         ]
 
     def _relabel(self, frame: re.Match[str]) -> str:
         file, line, function = frame.groups()
-        label = self._label(file)
+        label = self.label(file)
         if label is None:
             return frame.group()
         place = label[0].upper() + label[1:] if label.startswith("cell") else label
@@ -126,6 +131,11 @@ class Describer:
 def _is_keras_3_on_workers(traceback_text: str) -> bool:
     distributed = "PerReplica" in traceback_text or "ParameterServerStrategy" in traceback_text
     return distributed and "/keras/src/" in traceback_text and "TF_CONFIG" in os.environ
+
+
+def killed_from_outside(code: int) -> bool:
+    """By a process's exit status. If so, `--retries` tries again."""
+    return any(-code == signal.Signals[name] for name in _FROM_OUTSIDE)
 
 
 def signal_name(number: int) -> str:

@@ -10,9 +10,10 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import machine
-from ..failures import signal_name
+from ..failures import killed_from_outside, signal_name
 from ..frameworks import Peer
 from ..launch import Launch
 from ..processes import Processes
@@ -49,7 +50,7 @@ class Engine:
     def has_joined(self) -> bool:
         return all(part.member.ready.exists() for part, _ in self._running)
 
-    def failure(self) -> dict[str, str] | None:
+    def failure(self) -> dict[str, Any] | None:
         ended = [
             (part, process.returncode) for part, process in self._running if process.returncode is not None
         ]
@@ -63,6 +64,8 @@ class Engine:
         return {
             "summary": f"node {self._node} failed: its {part.name} {_fate(code)}",
             "hint": self._hint(part),
+            # Dask's and Ray's processes catch SIGTERM, and leave in good order.
+            "killed": (code == 0 or killed_from_outside(code)) and not self._ran_out_of_memory(),
         }
 
     def terminate(self) -> None:
@@ -74,8 +77,11 @@ class Engine:
     def has_ended(self) -> bool:
         return all(process.returncode is not None for _, process in self._running)
 
+    def _ran_out_of_memory(self) -> bool:
+        return machine.out_of_memory_kills() > self._memory_kills
+
     def _hint(self, part: Part) -> str:
-        if machine.out_of_memory_kills() > self._memory_kills:
+        if self._ran_out_of_memory():
             return "The node ran out of memory. Use smaller tasks, fewer --procs or more --memory."
         if not part.member.ready.exists():
             return (

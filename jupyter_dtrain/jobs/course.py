@@ -1,0 +1,154 @@
+"""The course of one attempt: where its nodes and ranks stand, and why it failed."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from typing import Any
+
+from ..backends import Status
+from ..runtime.events import STEPS, Event, first_cause, is_symptom
+from ..runtime.launch import Launch
+from ..snapshot import Rank
+
+_ADDRESSES_SHOWN = 16
+_ENDED = frozenset({"succeeded", "failed", "lost"})
+
+
+class Course:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self._nodes: dict[int, str] = {}  # up, one of STEPS, ready, or one of _ENDED
+        self._ranks: dict[int, str] = {}
+        self._failures: list[Event] = []
+        self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
+        self._seats = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
+        self._last_event_at = self._failed_at = 0.0
+        self.first_node_up_at: float | None = None
+
+    def add(self, event: Event) -> None:
+        self._last_event_at = max(self._last_event_at, event["time"])
+        match event["kind"]:
+            case "node":
+                if event["state"] == "up" and len(self.launch.nodes) == 1:
+                    # The platform's own restart: with no peers to have lost it, the node has a new chance.
+                    self._failures = [each for each in self._failures if "node" not in each]
+                outcome = "succeeded" if event.get("succeeded") else "failed"
+                self._nodes[event["node"]] = outcome if event["state"] == "ended" else event["state"]
+                self.first_node_up_at = self.first_node_up_at or event["time"]
+                if event.get("scheduler"):
+                    self._scheduler, self._addresses[event["node"]] = event["scheduler"], event["address"]
+            case "rank":
+                self._ranks[event["rank"]] = event["state"]
+            case "failure":
+                self._failures.append(event)
+
+    def add_status(self, status: Status, *, forced: bool) -> None:
+        """Only once the events before it are added. `forced` if the follower has ended the agents."""
+        if status.error:
+            summary, _, hint = status.error.partition("\n")
+            symptoms = list(filter(is_symptom, self._failures))
+            for failure in symptoms:
+                failure["late"] = True
+            self.fail(summary, hint, killed=status.interrupted or any(map(_is_interruption, symptoms)))
+        for node, how in status.gone.items():
+            if self._nodes.get(node) not in _ENDED:
+                if not forced:  # else its fate was sealed before
+                    self._lose(node, how)
+                self._nodes[node] = "lost"
+
+    def fail(self, summary: str, hint: str = "", traceback: str = "", **marks: Any) -> None:
+        """For what no agent could report."""
+        if not any(failure["summary"] == summary for failure in self._failures):
+            self._failed_at = time.time()
+            self._failures.append(
+                {"time": self._failed_at, "summary": summary, "hint": hint, "traceback": traceback, **marks}
+            )
+
+    def _lose(self, node: int, how: str) -> None:
+        fate, _, last_words = how.partition("\n")
+        known = {"summary": f"node {node} was lost: its agent {fate}", "traceback": last_words}
+        for failure in self._failures:
+            if failure.get("lost") == node:  # its peers saw only a closed connection
+                failure.update(known)
+        cannot_start = bool(last_words) and node not in self._nodes
+        self.fail(known["summary"], traceback=last_words, killed=not cannot_start)
+
+    @property
+    def at_work(self) -> bool:
+        return not _ENDED.issuperset(self._nodes.values())
+
+    @property
+    def doomed(self) -> bool:
+        """Whether a node has ended badly, so that the others would wait for it in vain."""
+        return not {"failed", "lost"}.isdisjoint(self._nodes.values())
+
+    @property
+    def succeeded(self) -> bool:
+        return list(self._nodes.values()).count("succeeded") == len(self.launch.nodes)
+
+    @property
+    def last_news_at(self) -> float:
+        return max(self._last_event_at, self._failed_at)
+
+    @property
+    def seconds_run(self) -> float:
+        """By the nodes' clocks, so neither a queue nor an absent follower counts."""
+        return self._last_event_at - self.first_node_up_at if self.first_node_up_at else 0
+
+    def cause(self, cancelled_at: float | None = None) -> Event | None:
+        failures = [
+            each
+            for each in self._failures
+            if not cancelled_at or (each["time"] < cancelled_at and not is_symptom(each))
+        ]
+        cause = None if self.succeeded else first_cause(failures)
+        losses = [each for each in failures if "lost" in each]
+        if cause and losses and ("lost" in cause or cause.get("echo")):
+            # Each side of a partition reports the other as lost. The cut-off node is the one that most miss.
+            missed = Counter(each["lost"] for each in losses if not each.get("late"))
+            return max(losses, key=lambda each: (missed[each["lost"]], each["lost"] != 0, -each["time"]))
+        return cause
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether it failed for a cause outside the job, so that another attempt may succeed."""
+        cause = self.cause()
+        return cause is not None and _is_interruption(cause)
+
+    def hint_for(self, cause: Event) -> str:
+        left = [rank for rank, state in self._ranks.items() if state == "succeeded"]
+        if cause.get("echo") and left:
+            return f"Rank {min(left)} had already finished. Every rank must take part in every collective."
+        return str(cause.get("hint", ""))
+
+    def details(self) -> tuple[tuple[str, str], ...]:
+        addresses = [address for _, address in sorted(self._addresses.items())]
+        listed = ", ".join(addresses[:_ADDRESSES_SHOWN]) + ", …" * (len(addresses) > _ADDRESSES_SHOWN)
+        return (("scheduler", self._scheduler), ("nodes", listed)) if self._scheduler else ()
+
+    def activity(self) -> str:
+        nodes, states = len(self.launch.nodes), set(self._nodes.values())
+        for step, activity in STEPS.items():
+            if step in states:
+                return activity
+        if len(self._nodes) < nodes:
+            return f"{len(self._nodes)} of {nodes} nodes up" if nodes > 1 else "starting"
+        return ""
+
+    def ranks(self, over: bool, cause: Event | None) -> tuple[Rank, ...]:
+        blameless = {each.get("rank") for each in self._failures if each.get("echo") or each.get("late")}
+        blameless.discard(cause and cause.get("rank"))
+        found = []
+        for rank, node in enumerate(self._seats):
+            state = self._ranks.get(rank, "pending")
+            if state in ("pending", "running") and (over or self._nodes.get(node) == "lost"):
+                state = "stopped"
+            if state == "failed" and (rank in blameless or not cause):
+                state = "stopped"
+            found.append(Rank(rank, node, self.launch.nodes[node].role, state))
+        return tuple(found)
+
+
+def _is_interruption(failure: Event) -> bool:
+    return "lost" in failure or bool(failure.get("outside") or failure.get("killed"))

@@ -1,0 +1,118 @@
+"""How the follower moves on from an attempt that has ended to the next. It may be killed at any point.
+
+The outcome is saved first, so that the backend is never read again. All that follows can be repeated, up to
+the one rename that makes the next attempt the present one. Nothing is sent before that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+import time
+from pathlib import Path
+
+from ..backends import Status
+from ..runtime import artifacts, checkpoints
+from ..runtime.events import divider_path, write_divider
+from ..runtime.launch import ASKS, CHECKPOINTS, STOP_FILE
+from ..snapshot import Attempt
+from .attempts import AttemptFolder, link_tree
+from .liaison import Liaison
+from .progress import Progress
+from .resuming import describe
+from .stopping import cancel_requested, request_cancel
+
+_SHORT_LIFE = 60  # seconds; after such an attempt the next one waits
+_LONGEST_BACKOFF = 30
+_PATIENCE_WITH_OWNER = 300  # seconds for the machine that submitted a job to send its next attempt
+
+
+def move_on(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
+    """False if the job ends here. Else it is called on each turn, until the next attempt's folder is there."""
+    attempt, job = liaison.attempt, liaison.attempt.job
+    if job.record.adopted:
+        goes_on = progress.retry_is_due and _await_next(liaison, progress, outcome)
+        if outcome.cancelled and not goes_on and not attempt.stopped.exists():
+            request_cancel(job)
+        return goes_on
+    if not progress.retry_is_due or cancel_requested(job):
+        return False
+    try:
+        attempt.save_outcome(outcome)
+        backoff = min(2**attempt.number / 2, _LONGEST_BACKOFF) * (progress.course.seconds_run < _SHORT_LIFE)
+        if not 0 <= time.time() - attempt.outcome_saved_at < backoff:
+            _prepare_next(attempt, progress)
+    except OSError as error:
+        progress.give_up(f"The next attempt could not be prepared: {error}.")
+        return False
+    return True
+
+
+def mark_start(attempt: AttemptFolder) -> None:
+    """Puts a line between a later attempt's log and those before it."""
+    out = attempt.site.out
+    if attempt.number and not divider_path(out, attempt.number).exists():
+        last, count = attempt.earlier[-1], f"{attempt.number + 1} of {attempt.job.record.retries + 1}"
+        resumed = f" · resumes from {last.resumed_from}" if last.resumed_from else ""
+        with contextlib.suppress(OSError):
+            write_divider(out, attempt.number, f"── attempt {count}: {last.cause}{resumed} ──\n")
+
+
+def _prepare_next(attempt: AttemptFolder, progress: Progress) -> None:
+    job, following, ending = attempt.job, attempt.next, _ending(progress)
+    with following.draft() as draft:
+        link_tree(job.site.bundle, draft.site.bundle, without=CHECKPOINTS)
+        given, into = attempt.site.bundle / CHECKPOINTS, draft.site.bundle / CHECKPOINTS
+        if restored := checkpoints.restore(job.site.out, into):
+            ending = dataclasses.replace(ending, resumed_from=describe(restored))
+        elif given.is_dir():
+            link_tree(given, into)
+            ending = dataclasses.replace(ending, resumed_from="the checkpoint that the job was given")
+        timeout = job.launch.timeout and progress.seconds_left
+        launch = dataclasses.replace(job.launch, attempt=following.number, timeout=timeout)
+        draft.create(following.planned_request(), launch, (*attempt.earlier, ending))
+        _clear_the_way(attempt)
+    if attempt.number:
+        shutil.rmtree(given, ignore_errors=True)
+
+
+def _await_next(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
+    """Only the machine that submitted a job launches its attempts. Any other looks for them."""
+    attempt, following = liaison.attempt, liaison.attempt.next
+    try:
+        attempt.save_outcome(outcome)
+        for found in liaison.backend.discover(following.site.id):
+            if found["record"]["id"] == following.site.id:
+                with following.draft() as draft:
+                    liaison.backend.adopt(draft.site, request := found["record"]["request"])
+                    draft.create(request, draft.launch, (*attempt.earlier, _ending(progress)))
+                    draft.sent.touch()
+                    _clear_the_way(attempt)
+                return True
+    except Exception as error:
+        liaison.lose_contact(error)
+        return True
+    liaison.activity = f"waiting for the machine that submitted it to start attempt {following.number + 1}"
+    if time.time() < progress.course.last_news_at + _PATIENCE_WITH_OWNER:
+        return True
+    if not outcome.cancelled:
+        progress.give_up("Only the machine that submitted the job starts another attempt, and it has not.")
+    return False
+
+
+def _ending(progress: Progress) -> Attempt:
+    cause = progress.course.cause()
+    assert cause
+    return Attempt(progress.course.last_news_at, cause["summary"])
+
+
+def _clear_the_way(attempt: AttemptFolder) -> None:
+    """Of all that an attempt has left in the shared `out`, only its events and checkpoints stay there."""
+    job, out = attempt.job, attempt.site.out
+    (out / STOP_FILE).unlink(missing_ok=True)
+    by_node = out / "artifacts"
+    handed_on: list[Path] = list(by_node.glob(f"*/output/{CHECKPOINTS}"))  # as far as they were complete
+    for stale in (out / ASKS, job.results, *handed_on):
+        shutil.rmtree(stale, ignore_errors=True)
+    artifacts.merge(by_node, job.artifacts / f"attempt-{attempt.number + 1}")
