@@ -6,7 +6,7 @@ import contextlib
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..card import render_text
 from ..card.live import NotebookCard, TerminalCard
@@ -40,7 +40,7 @@ class NotebookScreen:
 
     def show(self, handle: Handle | SweepHandle) -> Refresh:
         self._clear_progress()
-        card = NotebookCard(handle.snapshot)
+        card = NotebookCard(_reader(handle, figures=True))
         if not card.refresh().state.finished:
             card.follow()
         return card.refresh
@@ -48,7 +48,7 @@ class NotebookScreen:
     @contextlib.contextmanager
     def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
         self._clear_progress()
-        card = NotebookCard(handle.snapshot)
+        card = NotebookCard(_reader(handle, figures=True))
         card.refresh(traceback=False)
         try:
             yield lambda: card.refresh(traceback=False)
@@ -80,7 +80,7 @@ class TerminalScreen:
 
     @contextlib.contextmanager
     def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
-        with contextlib.closing(TerminalCard(lambda: handle.snapshot(figures=False), sys.stdout)) as card:
+        with contextlib.closing(TerminalCard(_reader(handle, figures=False), sys.stdout)) as card:
             try:
                 yield lambda: card.refresh(traceback=False)
             finally:
@@ -108,6 +108,11 @@ class PlainScreen:
 
     def progress(self, text: str) -> None:
         """Nobody watches a pipe."""
+
+
+def _reader(handle: Handle | SweepHandle, *, figures: bool) -> Callable[[], Any]:
+    """Of a job's snapshot or a sweep's. A card draws either."""
+    return lambda: handle.snapshot(figures=figures)
 
 
 def _log_copier(handle: Handle) -> Refresh:

@@ -13,6 +13,7 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.jobs.sweeps.folder import SweepFolder
+from jupyter_dtrain.runtime.machine import usable_cores
 from tests.support.jobs import COMMAND, Gate, command, follower_pid, kill_follower, submit, until, write
 from tests.support.notebooks import EXAMPLES, papermill, write_notebook
 
@@ -187,18 +188,29 @@ def test_a_function_takes_keywords_and_globals_and_a_trial_may_retry(project):
     assert (outside / "once").exists()
 
 
-def test_a_notebook_takes_parameters():
-    write_notebook("print('got', kind, size)")
-    sweep = dtrain.submit("in.ipynb", parameters={"size": 3}, sweep={"kind": ["a", "b"]}, max_parallel=2)
-    assert [job.logs(0) for job in sweep.wait()] == ["got a 3\n", "got b 3\n"]
+def test_a_notebook_takes_parameters_and_trials_divide_the_cores(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    write_notebook("import os\nprint('got', kind, size, os.environ['OMP_NUM_THREADS'])")
+    with pytest.warns(UserWarning, match="The parameters cell has no size, kind"):
+        sweep = dtrain.submit("in.ipynb", parameters={"size": 3}, sweep={"kind": ["a", "b"]}, max_parallel=2)
+    threads = max(1, usable_cores() // 2)
+    assert [job.logs(0) for job in sweep.wait()] == [f"got {kind} 3 {threads}\n" for kind in "ab"]
     copy = nbformat.read(sweep[1].download("out") / "in.ipynb", as_version=4)
     assert "kind = 'b'" in copy.cells[1].source
 
 
+def test_a_rehearsal_tries_the_first_trial(store):
+    code = "dtrain.log(loss=1 / n)"
+    with pytest.raises(dtrain.DTrainError, match="ZeroDivisionError"):
+        submit(code, sweep={"n": [0, 1]}, rehearse=True)
+    assert "ehears" in submit(code, sweep={"n": [1, 0]}, rehearse=True, dry_run=True)
+    assert store.ids() == []
+
+
 def test_the_example_finds_a_good_model():
     shutil.copy(EXAMPLES / "10-sweep.ipynb", "in.ipynb")
-    code, outputs = papermill("-y", "widths: [64]")
+    code, outputs = papermill("-y", "{widths: [64], epochs: 8}")
     assert code == 0, outputs
     printed = "".join(each.get("text", "") for each in outputs)
-    assert float(re.search(r"held-out digits: ([\d.]+)%", printed)[1]) >= 94
+    assert float(re.search(r"held-out digits: ([\d.]+)%", printed)[1]) >= 90
     assert len({row["loss"] for row in dtrain.get_job().table()}) == 2

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import shutil
 from pathlib import Path
 
+from ...runtime.files import link_or_copy
+from ...runtime.launch import Node
+from ...runtime.machine import usable_cores
 from ...snapshot import Trial
 from .. import attempts
 from ..folder import JobFolder
@@ -50,12 +54,16 @@ def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
 
 
 def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> JobFolder:
-    grid, launch = plan.captured.grid, dataclasses.replace(plan.launch, job_id=new_id())
+    grid, launch = plan.captured.grid, dataclasses.replace(plan.launch, job_id=new_id(), nodes=_nodes(plan))
     plan = dataclasses.replace(plan, name=f"{plan.name[:_LONGEST_STEM]}-{number}", launch=launch)
     plan = dataclasses.replace(plan, request=plan.request_for(plan.store.folder(launch.job_id).site, launch))
     trial = JobFolder(draft.path / launch.job_id)
     trial.path.mkdir(mode=0o700)
-    attempts.link_tree(draft.site.bundle, trial.site.bundle)
+    shutil.copytree(
+        draft.site.bundle,
+        trial.site.bundle,
+        copy_function=lambda file, link: link_or_copy(Path(file), Path(link)),
+    )
     grid.vary(trial.site.bundle, number)
     own = dataclasses.replace(
         record,
@@ -68,3 +76,14 @@ def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> J
     trial.create(own, launch)
     attempts.plan_retries(plan, trial)
     return trial
+
+
+def _nodes(plan: Plan) -> tuple[Node, ...]:
+    """Trials on this machine share out its cores, or their threads would spin against each other."""
+    together = min(plan.order.control.at_once, len(plan.captured.grid.points))
+    if plan.order.spec.backend != "local":
+        return plan.launch.nodes
+    return tuple(
+        dataclasses.replace(node, cores=max(1, (node.cores or usable_cores()) // together))
+        for node in plan.launch.nodes
+    )
