@@ -32,7 +32,13 @@ def _lines(sweep: SweepSnapshot, room: int, most: int) -> list[str]:
             lines += (f"    {each}" for each in wrap(RED if row.job.failure else DIM, row.remark, room - 4))
     alerts = terminal.alerts(*trials.alerts(sweep), room)
     notes = [line for note in trials.notes(sweep) for line in wrap(DIM, note, room)]
-    return [*lines, *wrap(DIM, table.left_out, room), *alerts, *notes, *terminal.commands(sweep, room)]
+    return [
+        *lines,
+        *wrap(DIM, table.left_out, room),
+        *alerts,
+        *notes,
+        *terminal.asides(phrases.commands(sweep), room),
+    ]
 
 
 def _cells(row: trials.Row) -> list[str]:

@@ -31,10 +31,10 @@ def alerts(warnings: Sequence[str], hints: Sequence[str], room: int) -> list[str
     return [line for each in said for line in wrap(YELLOW, each, room)]
 
 
-def commands(shown: phrases.Shown, room: int) -> list[str]:
-    each = phrases.commands(shown)
-    together = " · ".join(each)
-    return [paint(DIM, line) for line in ([together] if len(together) <= room else each)]
+def asides(each: Sequence[str], room: int) -> list[str]:
+    """On one line if they fit, and otherwise on one each."""
+    together = " · ".join(filter(None, each))
+    return [paint(DIM, line) for line in ([together] if len(together) <= room else each) if line]
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

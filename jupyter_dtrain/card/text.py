@@ -60,10 +60,11 @@ def _stacks(stacks: Stacks, room: int) -> list[str]:
 
 
 def _usage(usage: Usage, room: int) -> list[str]:
+    hours = " · ".join(gauges.hours(usage))
     if not 1 < len(usage.nodes) <= gauges.FEW_NODES:
-        return wrap(DIM, gauges.summary(usage), room)
+        return terminal.asides([gauges.summary(usage), hours], room)
     heading, *rows = gauges.table(usage)
-    return terminal.table(heading, rows)
+    return terminal.table(heading, rows) + wrap(DIM, hours, room)
 
 
 def _curves(curves: Sequence[Curve], room: int) -> list[str]:
@@ -97,7 +98,7 @@ def _failure(snapshot: Snapshot, room: int, traceback: bool) -> list[str]:
 def _footer(snapshot: Snapshot, room: int) -> list[str]:
     figures = [f"{phrases.counted(len(snapshot.figures), 'figure')} not shown"] if snapshot.figures else []
     return [
-        *wrap("", " · ".join(phrases.outcome(snapshot) + figures + gauges.hours(snapshot.usage)), room),
+        *wrap("", " · ".join(phrases.outcome(snapshot) + figures), room),
         *wrap("", snapshot.link, room),
-        *terminal.commands(snapshot, room),
+        *terminal.asides(phrases.commands(snapshot), room),
     ]

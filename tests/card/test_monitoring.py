@@ -40,7 +40,10 @@ def test_frames_are_folded_and_restarts_marked():
 
 
 def test_the_usage_of_one_node_takes_one_line():
-    assert render_text(replace(RUNNING, usage=usage(1))).count("\n") == render_text(RUNNING).count("\n") + 1
+    assert (
+        render_text(replace(RUNNING, usage=usage(1)), width=130).count("\n")
+        == render_text(RUNNING).count("\n") + 1
+    )
 
 
 @pytest.mark.parametrize("nodes", [128, 1024])

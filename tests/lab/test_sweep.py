@@ -69,7 +69,17 @@ if rate == 3:
 
 def test_the_job_view_takes_stacks_and_shows_usage_and_attempts(lab, project, store):
     gate = Gate(project)
-    job = submit(f"def dawdle():\n    {gate.code}\ndawdle()", nodes=2)
+    code = f"""
+        import pathlib, signal
+        died = pathlib.Path({str(project / "died")!r})
+        for step in range(10, 20) if died.exists() else range(10):
+            dtrain.log(step=step, loss=0.9**step)
+        if not died.exists():
+            died.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        {gate.code}
+    """
+    job = submit(code, retries=1)
     lab.open()
     lab.command("dtrain:open-job", id=job.id)
     view = lab.page.locator(".dtrain-job")
@@ -78,6 +88,10 @@ def test_the_job_view_takes_stacks_and_shows_usage_and_attempts(lab, project, st
         view.get_by_role("tab", name=name).click()
         return view.get_by_role("tabpanel")
 
+    expect(view).to_contain_text("attempt 2 of 2")
+    expect(tab("Curves")).to_contain_text("1 restart")
+    lab.screenshot("job-restarts")
+    expect(tab("Attempts")).to_contain_text("SIGKILL")
     expect(view.get_by_role("status").first).to_contain_text("Running")
     tab("Stacks").get_by_role("button", name="Take stacks now").click()
     expect(view.locator("summary").first).to_contain_text("rank")
@@ -85,15 +99,12 @@ def test_the_job_view_takes_stacks_and_shows_usage_and_attempts(lab, project, st
     job.wait()
 
     folder = store.folder(job.id)
-    seen = {name: getattr(STALLED, name) for name in ("attempts", "retries", "usage")}
     stacks = dataclasses.replace(STALLED.stacks, headline=MARKUP)
-    folder.save(dataclasses.replace(folder.snapshot(), stacks=stacks, **seen))
+    folder.save(dataclasses.replace(folder.snapshot(), stacks=stacks, usage=STALLED.usage))
     expect(view.get_by_role("heading", name=MARKUP)).to_be_visible()
     expect(view.get_by_text("queue.get()")).to_be_visible()
     expect(view.get_by_text("all_reduce(total)")).to_be_hidden()
     lab.screenshot("job-stacks")
-    expect(view).to_contain_text(re.compile("attempt 2 of 3.*6 GPU-hours.*Hint: The GPUs of node 1 sit idle"))
-    expect(tab("Nodes").get_by_role("row").last).to_contain_text("2 × 4%")
+    expect(view).to_contain_text(re.compile("6 GPU-hours.*Hint: The GPUs of node 1 sit idle"))
+    expect(tab("Nodes").get_by_role("row").last).to_contain_text("2 × 90%")
     lab.screenshot("job-usage")
-    expect(tab("Attempts")).to_contain_text(re.compile("node 1 was lost.*2 files, saved 40 s before"))
-    lab.screenshot("job-attempts")

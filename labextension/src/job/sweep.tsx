@@ -102,11 +102,11 @@ function Comparison({ sweep, api, commands }: Services & { sweep: Sweep }): JSX.
           <td key={name}>{job.trial?.values[name]}</td>
         ))}
         {metrics.map(name => (
-          <td key={name} className="dtrain-job-number">
+          <td key={name} className="dtrain-job-gauge">
             {typeof job.metrics[name] === 'number' && formatNumber(job.metrics[name])}
           </td>
         ))}
-        <td className="dtrain-job-number">{job.started_at && formatElapsed(job)}</td>
+        <td className="dtrain-job-gauge">{job.started_at && formatElapsed(job)}</td>
         <td className="dtrain-job-wide">{job.error || job.activity || formatAttempt(job)}</td>
       </tr>
     );
