@@ -54,7 +54,7 @@ class Picture:
 
 
 def judge(groups: Sequence[Group], bystanders: set[int]) -> tuple[list[Group], list[Group]]:
-    """The groups that should be in step, and the odd ones among them. `bystanders` are ranks with other work."""
+    """The groups that should be in step, and the odd ones among them. `bystanders` have other work."""
     peers = [each for each in groups if each.noun != "rank" or not bystanders.issuperset(each.members)]
     if any(each.noun != "node" for each in peers):  # then a node's own process only waits for its children
         peers = [each for each in peers if each.noun != "node" or not each.seen]
@@ -68,6 +68,8 @@ def judge(groups: Sequence[Group], bystanders: set[int]) -> tuple[list[Group], l
     outnumbered = sum(len(each.members) for each in others) > len(usual.members)
     if weight(usual) == weight(others[0]) or usual.at_work or not (usual.seen or usual.ended):
         return peers, []
+    if usual.ended and all(each.at_work for each in others):  # nobody waits for them
+        return peers, []
     if outnumbered:  # those that wait in a collective are still no suspects
         return peers, [each for each in others if usual.awaits_peers and not each.awaits_peers]
     return peers, others
@@ -76,6 +78,8 @@ def judge(groups: Sequence[Group], bystanders: set[int]) -> tuple[list[Group], l
 def name_the_odd(odd: Sequence[Group]) -> str:
     several = sum(len(group.members) for group in odd) > 1
     fate = "" if several or odd[0].seen else f": it {odd[0].where}"
+    if all(group.at_work for group in odd):
+        fate = ", at work while the others wait"
     return f"{_who(odd).capitalize()} {'are the odd ones' if several else 'is the odd one'} out{fate}."
 
 

@@ -34,9 +34,8 @@ def take_stacks(handle: Handle, tick: Callable[[float], object] | None = None) -
     if answer:
         return answer
     if not later.state.finished:
-        raise DTrainError(
-            f"Job {handle.id} gave no stacks within {patience} s ({later.activity or 'it is running'}). Try again."
-        )
+        activity = later.activity or "it is running"
+        raise DTrainError(f"Job {handle.id} gave no stacks within {patience} s ({activity}). Try again.")
     if kept := later.stacks or _last_answer(handle.folder):
         return kept
     raise Refused(f"Job {handle.id} has ended ({later.state}), and no stacks were taken while it ran.")

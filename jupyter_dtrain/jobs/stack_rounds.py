@@ -108,11 +108,12 @@ class Round:
         return "waits for the other nodes" if step == "ready" else "has not started"
 
     def _headline(self, peers: Sequence[Group], odd: Sequence[Group]) -> str:
-        # A quiet job may be a sound one, so only an odd rank makes it "no progress".
+        # A quiet job may be a sound one, so only an odd rank that stands still makes it "no progress".
+        lacking = "output" if all(group.at_work for group in odd) else "progress"
         opening = {
             "asked": "",
             "timeout": "The job ran out of time.",
-            "stalled": f"No {'progress' if odd else 'output'} for {_duration(self.quiet)}.",
+            "stalled": f"No {lacking} for {_duration(self.quiet)}.",
         }[self.reason]
         finding = self.refusal or (name_the_odd(odd) if odd else self._overview(peers))
         return f"{opening} {finding}".strip()

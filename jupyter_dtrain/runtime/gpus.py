@@ -1,4 +1,4 @@
-"""Reads the load of a node's own GPUs. A driver in trouble may hang its caller, so that is another process."""
+"""Reads the load of a node's own GPUs. In another process, since a driver in trouble hangs its caller."""
 
 from __future__ import annotations
 

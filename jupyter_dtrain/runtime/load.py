@@ -26,7 +26,7 @@ class Load:
         limit, used = machine.memory()
         return {
             "cpu_seconds": self._count_cpu_seconds(),
-            # Pages that forked processes share count for each, and telling them apart would stall a large one.
+            # Shared pages count for each process, since telling them apart stalls a large one.
             "memory": min(used, sum(status.memory for status in self._ours.values())),
             "memory_limit": limit,
             "memory_free": limit - used,

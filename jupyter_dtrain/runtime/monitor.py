@@ -38,11 +38,12 @@ class Monitor:
     ) -> None:
         self._launch, self._post, self._root = launch, post, workspace.root
         self._ranks, self._events, self._masker = ranks, events, masker
-        self._node = launch.nodes[post.node]
+        node = launch.nodes[post.node]
+        self._cores = node.cores or machine.usable_cores()
         self._witnesses, self._load = Witnesses(processes.scratch), Load()
-        self._gpus = Gpus({**os.environ, **workspace.shipped_env, **self._node.env, **launch.env})
+        self._gpus = Gpus({**os.environ, **workspace.shipped_env, **node.env, **launch.env})
         self._closed = threading.Event()
-        self._writing = threading.Lock()  # so that nothing follows the last reading
+        self._lock = threading.RLock()  # so that nothing follows the last reading
 
     def start(self) -> None:
         in_background(self._answer_requests)
@@ -56,11 +57,12 @@ class Monitor:
             time.sleep(max(0, peers_done - time.monotonic()))
 
     def close(self) -> None:
-        with self._writing, contextlib.suppress(OSError):
+        with self._lock:
+            with contextlib.suppress(OSError):
+                reading = self._load.read_last(search=self._launch.forms_cluster)  # only an engine still runs
+                self._write("usage", cores=self._cores, **reading, last=True)
             self._closed.set()
-            self._gpus.close()
-            # Only an engine still has processes now.
-            self._write_reading(**self._load.read_last(search=self._launch.forms_cluster), last=True)
+        self._gpus.close()
 
     def _answer_requests(self) -> None:
         answered: set[str] = set()
@@ -72,30 +74,27 @@ class Monitor:
                     self._take_stacks(max(new))
 
     def _take_stacks(self, ask: str) -> None:
-        with contextlib.suppress(OSError):
-            sightings = self._witnesses.ask()
+        with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
+            sightings = self._witnesses.ask()  # first, since the imports take a moment
             from .stacks.places import Places
             from .stacks.report import report
 
             places = Places(self._post.bundle, self._root, self._masker)
             said = report(self._launch, self._ranks.pids(), sightings, places)
-            with self._writing:
-                if not self._closed.is_set():
-                    self._events.write("stacks", ask=ask, **said)
+            self._write("stacks", ask=ask, **said)
 
     def _take_readings(self) -> None:
         if gpus := self._gpus.read():  # at once, so that the hours of a short life count too
-            with self._writing:
-                if not self._closed.is_set():
-                    self._events.write("usage", gpus=[{"id": gpu["id"]} for gpu in gpus])
+            self._write("usage", gpus=[{"id": gpu["id"]} for gpu in gpus])
         every = self._launch.limits.usage
         pause = every * (1 + self._post.node / len(self._launch.nodes)) / 2  # nodes take turns
         while not self._closed.wait(pause):
             pause, gpus = every, self._gpus.read()
-            with self._writing, contextlib.suppress(OSError):
-                if not self._closed.is_set():
-                    self._write_reading(**self._load.read(), gpus=gpus)
-                    self._witnesses.forget_the_dead()
+            with self._lock, contextlib.suppress(OSError):
+                self._write("usage", cores=self._cores, **self._load.read(), gpus=gpus)
+                self._witnesses.forget_the_dead()
 
-    def _write_reading(self, **reading: object) -> None:
-        self._events.write("usage", cores=self._node.cores or machine.usable_cores(), **reading)
+    def _write(self, kind: str, **fields: object) -> None:
+        with self._lock:
+            if not self._closed.is_set():
+                self._events.write(kind, **fields)

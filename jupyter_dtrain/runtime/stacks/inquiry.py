@@ -16,7 +16,7 @@ from .. import machine
 from ..processes import in_background
 from .witness import FOLDER, SIGNAL
 
-_LOOKS, _BETWEEN_LOOKS = 6, 0.08  # to tell a rank that moves from one that stands still
+_LOOKS, _BETWEEN_LOOKS = 8, 0.1  # to tell a rank that moves from one that stands still
 _PATIENCE = 2  # seconds, for the GIL and then for the dump
 _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread) (0x\w+).*\n((?:  .*\n)*)", re.MULTILINE)
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')

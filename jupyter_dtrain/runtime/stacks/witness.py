@@ -1,7 +1,8 @@
 """A thread in a rank that sleeps until the agent connects, and then says where the other threads are.
 
-It can't run while native code holds the GIL. But then no Python code runs, which is just when faulthandler can
-safely read all stacks from a signal handler. The signal goes to this thread, so no call of the user's is cut short.
+It can't run while native code holds the GIL. But then no Python code runs, which is just when faulthandler
+can safely read all stacks from a signal handler. The signal goes to this thread, so that no system call of
+the user's is cut short.
 """
 
 from __future__ import annotations
