@@ -10,22 +10,23 @@ import contextlib
 import dataclasses
 import functools
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..backends.base import RECORD, Request, Site, Status
-from ..runtime.launch import Launch
-from ..runtime.workspace import copy_file
+from ..runtime.files import link_or_copy
+from ..runtime.launch import CHECKPOINTS, Launch
 from ..snapshot import Attempt
+from ..spec.values import format_size
 from .folder import JobFolder, write_atomically
 from .record import Record
 
 if TYPE_CHECKING:
     from .plan import Plan
 
+AWAITING_OWNER = "waiting for the machine that submitted it"  # starts an activity
 _REQUESTS = "retries.json"
 _EARLIER = "earlier.json"
 
@@ -130,19 +131,16 @@ def plan_retries(plan: Plan, draft: JobFolder) -> None:
         write_atomically(draft.path / _REQUESTS, json.dumps(requests))
 
 
-def link_tree(source: Path, target: Path, *, without: str = "") -> None:
-    """For a bundle or a part of one, whose files never change. `without` is a name at its top."""
+def link_bundle(source: Path, target: Path) -> None:
+    """A bundle's files never change, so attempts share them. Each has its own checkpoint."""
     shutil.copytree(
         source,
         target,
         symlinks=True,
-        copy_function=_link,
-        ignore=lambda folder, _: [without] if Path(folder) == source else [],
+        copy_function=lambda file, link: link_or_copy(Path(file), Path(link)),
+        ignore=lambda folder, _: [CHECKPOINTS] if Path(folder) == source else [],
     )
 
 
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        copy_file(source, target)
+def describe_checkpoint(files: int, size: int) -> str:
+    return f"{files} file{'s' * (files != 1)}, {format_size(size)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -22,6 +23,8 @@ _FULL_ALLOWANCE = 100_000  # characters
 _ALLOWANCE_PER_CHUNK = 1000
 _SAMPLES_PER_CHUNK = 12
 _ENDING = 300  # characters at the end of a sampled chunk that are read all the same
+# Of many ranks, one that has added to no curve in so many chunks has only one in so many read, until it does.
+_FEW_RANKS, _TRIAL = 64, 16
 
 
 class Curves:
@@ -32,8 +35,12 @@ class Curves:
         self._logged: dict[str, _Series] = {}
         self._printed: dict[str, _Series] = {}
         self._readers: dict[int, _LineReader] = {}
+        self._attempt = 0
 
     def add(self, event: Event) -> None:
+        if event["attempt"] > self._attempt:
+            self._attempt = event["attempt"]
+            self._readers.clear()
         if event["kind"] == "metrics":
             self.logged(event["rank"], event["step"], event["values"])
         elif event["kind"] == "log" and event["rank"] is not None:
@@ -46,12 +53,18 @@ class Curves:
     def printed(self, rank: int, text: str) -> None:
         if rank not in self._readers:  # higher ranks seldom own a curve, and there may be hundreds
             self._readers[rank] = _LineReader(_FULL_ALLOWANCE // (rank + 1))
-        for step, values in printed_metrics(self._readers[rank].take(text)):
+        reader = self._readers[rank]
+        lines = reader.take(text)
+        reader.barren += 1
+        if len(self._readers) > _FEW_RANKS and reader.barren > _TRIAL and reader.barren % _TRIAL:
+            return
+        for step, values in printed_metrics(lines):
             for name, value in values.items():
                 if name not in self._printed and len(self._printed) >= _MOST_NAMES:
                     # Dumped settings look like metrics, and must not keep the real ones out.
                     del self._printed[min(self._printed, key=lambda known: self._printed[known].count)]
-                self._record(self._printed, name, rank, step, value)
+                if self._record(self._printed, name, rank, step, value):
+                    reader.barren = 0
 
     def curves(self) -> tuple[Curve, ...]:
         taken = {_spelling(name) for name in self._logged}
@@ -62,16 +75,18 @@ class Curves:
         }
         every = self._logged | printed
         shown = sorted(every, key=lambda name: (name in printed, not is_familiar(name)))[: self._most]
-        return tuple(Curve(name, series.points()) for name, series in every.items() if name in shown)
+        return tuple(series.curve(name) for name, series in every.items() if name in shown)
 
     def _record(
         self, table: dict[str, _Series], name: str, rank: int, step: float | None, value: float
-    ) -> None:
+    ) -> bool:
         series = table.get(name)
         if rank < series.rank if series else len(table) < _MOST_NAMES:
-            series = table[name] = _Series(rank, self._buckets)
-        if series and series.rank == rank:
-            series.add(step, value)
+            series = table[name] = _Series(rank, self._buckets, self._attempt)
+        if not series or series.rank != rank:
+            return False
+        series.add(step, value, self._attempt)
+        return True
 
 
 def _spelling(name: str) -> str:
@@ -92,8 +107,9 @@ def _height(point: _Point) -> float:
 class _Series:
     """Keeps the lowest and highest of each run of points. When the buckets are used up, runs double."""
 
-    def __init__(self, rank: int, most_buckets: int) -> None:
-        self.rank, self._most_buckets = rank, most_buckets
+    def __init__(self, rank: int, most_buckets: int, attempt: int) -> None:
+        self.rank, self._most_buckets, self._attempt = rank, most_buckets, attempt
+        self._restarts: list[_Point] = []  # the first point of each later attempt
         self.count = 0
         self._ends: list[_Point] = []  # the first point and the latest
         self._buckets: list[tuple[_Point, _Point]] = []
@@ -101,14 +117,19 @@ class _Series:
         self._stalls = 0
         self._went_back = False
 
-    def add(self, step: float | None, value: float) -> None:
-        previous = self._ends[-1].step if self._ends else -math.inf
+    def add(self, step: float | None, value: float, attempt: int) -> None:
         if step is None or not math.isfinite(step):
-            step = previous + 1 if self._ends else 0
+            step = self._ends[-1].step + 1 if self._ends else 0
+        restarted, self._attempt = attempt != self._attempt, attempt
+        if restarted and not self._by_position:
+            self._take_back_from(step)
+        previous = self._ends[-1].step if self._ends else -math.inf
         self._went_back |= step < previous
         self._stalls += step == previous
         point = _Point(self.count, step, value)
         self._ends[1:] = [point]
+        if restarted:
+            self._restarts.append(point)
 
         if self.count % self._run:
             self._buckets[-1] = _extremes(*self._buckets[-1], point)
@@ -119,11 +140,27 @@ class _Series:
             self._buckets.append((point, point))
         self.count += 1
 
-    def points(self) -> tuple[tuple[float, float], ...]:
+    def curve(self, name: str) -> Curve:
         kept = sorted({*self._ends, *(point for bucket in self._buckets for point in bucket)})
-        # Steps that restart or stand still within each epoch are no axis; the order of arrival is.
-        by_position = self._went_back or self._stalls > self.count / 2
-        return tuple((point.position if by_position else point.step, point.value) for point in kept)
+        across = operator.attrgetter("position" if self._by_position else "step")
+        points = tuple((across(point), point.value) for point in kept)
+        return Curve(name, points, tuple(dict.fromkeys(map(across, self._restarts))))
+
+    @property
+    def _by_position(self) -> bool:
+        """Steps that restart or stand still within each epoch are no axis; the order of arrival is."""
+        return self._went_back or self._stalls > self.count / 2
+
+    def _take_back_from(self, step: float) -> None:
+        """A later attempt does these steps again, and it is its values that count."""
+        if step > self._ends[-1].step:
+            return
+        kept = [[point for point in bucket if point.step < step] for bucket in self._buckets]
+        self._buckets = [_extremes(*points) for points in kept if points]
+        self._restarts = [point for point in self._restarts if point.step < step]
+        self._ends = [self._ends[0], max(self._buckets[-1])] if self._buckets else []
+        self._run = self._run if self._buckets else 1
+        self.count, self._stalls = len(self._buckets) * self._run, 0
 
 
 def _extremes(*points: _Point) -> tuple[_Point, _Point]:
@@ -137,6 +174,7 @@ class _LineReader:
     def __init__(self, full_allowance: int) -> None:
         self._allowance = self._full_allowance = full_allowance
         self._unfinished = ""
+        self.barren = 0  # chunks since it last added to a curve
 
     def take(self, chunk: str) -> str:
         text = self._unfinished + chunk

@@ -6,70 +6,119 @@ import contextlib
 import dataclasses
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from ..errors import WaitTimeout
-from ..snapshot import Snapshot, State
+from ..snapshot import Attempt, Snapshot, State
+from ..spec.job import MOST_RETRIES
 from . import errands
+from .attempts import AWAITING_OWNER, AttemptFolder, link_bundle, split_id
+from .folder import JobFolder
 from .handle import Handle
 from .order import Place
 from .record import Origin, Record
 from .store import Store, is_id
+
+_UNSEEN = "it was not seen from this machine"
+
+
+class _Found(NamedTuple):
+    """One attempt of a job, as the backend lists it."""
+
+    record: Record  # the job's, but with the attempt's request
+    attempt: int
+    state: State
+    started_at: float | None
+    ended_at: float | None
+
+    def unseen(self) -> tuple[Attempt, ...]:
+        return (Attempt(self.started_at or self.record.submitted_at, _UNSEEN),) * self.attempt
 
 
 def snapshots(store: Store, place: Place) -> list[Snapshot]:
     """Only as much as the backend's own list tells."""
     return [
         dataclasses.replace(
-            record.first_snapshot(),
-            state=State(found["state"]),
+            first.record.first_snapshot(),
+            state=State.RUNNING if last.attempt and last.state == State.PENDING else last.state,
             as_of=time.time(),
-            started_at=found["started_at"],
-            ended_at=found["ended_at"],
+            started_at=first.started_at,
+            ended_at=last.ended_at,
+            attempts=last.unseen(),
         )
-        for record, found in _discover(store, place, None)
+        for first, last in _discover(store, place, None)
     ]
 
 
 def adopt(store: Store, place: Place, reference: str | None) -> Handle | None:
     """The newest such job that the reference fits, once the store has caught up with it. None fits any."""
     fitting = [
-        (record, found)
-        for record, found in _discover(store, place, reference if is_id(reference or "") else None)
-        if reference in (None, record.name) or (reference and record.id.startswith(reference))
+        (first, last)
+        for first, last in _discover(store, place, reference if is_id(reference or "") else None)
+        if reference in (None, first.record.name) or (reference and first.record.id.startswith(reference))
     ]
     if not fitting:
         return None
-    record, found = max(fitting, key=lambda pair: pair[0].submitted_at)
-    with store.draft(record.id) as draft:
-        errands.call(place.backend_class, place.options, "adopt", draft.site, record.request)
-        draft.create(record, draft.launch)
-        draft.sent.touch()
+    first, last = max(fitting, key=lambda pair: pair[0].record.submitted_at)
+    with store.draft(first.record.id) as draft:
+        _fetch(place, first, draft)
         handle = Handle(store, store.publish(draft))
-    while not _has_caught_up(handle, State(found["state"])):
+    while not _has_caught_up(handle, last):
         with contextlib.suppress(WaitTimeout):
             handle.await_end(timeout=0.3)
     return handle
 
 
-def _has_caught_up(handle: Handle, state: State) -> bool:
+def _fetch(place: Place, first: _Found, draft: JobFolder) -> None:
+    """The earliest attempt that the backend still has. Its follower finds the later ones."""
+    attempt, request = AttemptFolder(draft, first.attempt), first.record.request
+    attempt.path.mkdir(parents=True, exist_ok=True)
+    errands.call(place.backend_class, place.options, "adopt", attempt.site, request)
+    draft.create(first.record, attempt.launch)
+    if attempt.number:
+        attempt.create(request, attempt.launch, first.unseen())
+        link_bundle(attempt.site.bundle, draft.site.bundle)
+    attempt.sent.touch()
+
+
+def _has_caught_up(handle: Handle, last: _Found) -> bool:
     """Or has found that it can't for now, which the job's state then explains."""
-    if handle.finished or (handle.folder.mirrored and not state.finished):
+    if handle.finished:
         return True
-    return handle.folder.snapshot(figures=False).activity.startswith("lost contact")
+    snapshot = handle.folder.snapshot(figures=False)
+    if handle.folder.mirrored and len(snapshot.attempts) >= last.attempt and not last.state.finished:
+        return True
+    return snapshot.activity.startswith(("lost contact", AWAITING_OWNER))
 
 
-def _discover(store: Store, place: Place, job_id: str | None) -> Iterator[tuple[Record, dict[str, Any]]]:
-    known = set(store.ids())
+def _discover(store: Store, place: Place, job_id: str | None) -> list[tuple[_Found, _Found]]:
+    """The first and the last attempt of each job that the store lacks."""
+    found = list(_attempts(place, job_id))
+    if job_id and (not found or found[0].record.retries):  # later attempts have ids of their own
+        found += _attempts(place, None)
+    known, by_job = set(store.ids()), defaultdict[str, list[_Found]](list)
+    for each in sorted(found, key=lambda each: each.attempt):
+        by_job[each.record.id].append(each)
+    return [(attempts[0], attempts[-1]) for name, attempts in by_job.items() if name not in known]
+
+
+def _attempts(place: Place, job_id: str | None) -> Iterator[_Found]:
     for found in errands.call(place.backend_class, place.options, "discover", job_id):
         with contextlib.suppress(TypeError, KeyError, ValueError):  # of a newer format
             record = Record.from_json(found["record"])
-            if is_id(record.id) and record.id not in known:
+            name, attempt = split_id(record.id)
+            if is_id(name) and attempt <= MOST_RETRIES:
                 # Nothing that another machine wrote may choose what is run here.
-                ours = {
-                    "python": sys.executable,
-                    "backend_class": place.backend_class,
-                    "options": place.options,
-                }
-                yield dataclasses.replace(record, **ours, origin=Origin(""), owned=False), found  # type: ignore[arg-type]
+                record = dataclasses.replace(
+                    record,
+                    id=name,
+                    python=sys.executable,
+                    backend_class=place.backend_class,
+                    options=place.options,
+                    origin=Origin(""),
+                    owned=False,
+                    adopted=True,
+                )
+                yield _Found(record, attempt, State(found["state"]), found["started_at"], found["ended_at"])

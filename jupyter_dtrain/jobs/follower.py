@@ -19,7 +19,7 @@ from .saving import SAVE_SECONDS, Saver
 from .sending import Lacking
 
 _BATCH_SECONDS = 0.2  # of folding events, so that a flood of output never delays a cancel
-_REST_PER_STREAM = 0.001  # seconds; each turn looks at every stream, so a job with many takes fewer turns
+_REST_PER_RANK = 0.001  # seconds; a turn costs something for each rank or node, so a large job takes fewer
 
 
 class Follower:
@@ -48,6 +48,7 @@ class Follower:
             if not attempt.sent.exists():  # or a save while it is sent would show a job that has never run
                 self._fold_all()
         liaison = Liaison(attempt, self._secrets, progress, saver)
+        least_pause = _REST_PER_RANK * max(attempt.launch.world_size, len(attempt.launch.nodes))
         while folder.exists:
             cancelled_at = folder.cancel_requested_at
             status = liaison.contact()
@@ -61,7 +62,7 @@ class Follower:
                         return False
                     if attempt.next.path.exists():
                         return True
-            pause = max(liaison.pause(), _REST_PER_STREAM * len(attempt.launch.nodes)) if caught_up else 0
+            pause = max(liaison.pause(), least_pause) if caught_up else 0
             saver.keep_up(liaison.activity, next_in=pause)
             self._rest(pause, cancelled_at)
         liaison.stopper.force()  # someone removed the folder by hand

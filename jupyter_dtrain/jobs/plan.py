@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import capture
 from ..backends.base import Brief, NodePython, Request, Site
@@ -26,6 +26,9 @@ from .engines import add_engine, check_launcher
 from .order import Order
 from .record import Origin
 from .store import Store, new_id
+
+if TYPE_CHECKING:
+    from .resuming import Resumed
 
 # Code that was written for Vertex or OCI finds these on every backend, so that it can be tried here.
 _OUTPUT_FOLDERS = {
@@ -50,6 +53,7 @@ class Plan:
     request: Request
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    resumed: Resumed | None = None
 
     def request_for(self, site: Site, launch: Launch) -> Request:
         """For the same job under another id: a later attempt, or another trial of a sweep."""
@@ -62,7 +66,9 @@ class Plan:
             for path, source in self.launch.data.items()
         ]
         packages = [f"{'package':<18}  {line}" for line in self.requirements.listed()]
-        return [*self.captured.receipt.lines(), *data, *packages]
+        resumed = self.resumed
+        checkpoint = [f"{'checkpoint':<18}  of job {resumed.job.id}: {resumed.contents}"] if resumed else []
+        return [*self.captured.receipt.lines(), *checkpoint, *data, *packages]
 
     def write_bundle(
         self, folder: Path, blobs: Path, progress: Progress | None, *, portable: bool = False
@@ -71,13 +77,15 @@ class Plan:
         digest = write_bundle(
             self.captured, folder, blobs, progress, compiled=not portable, entropy=not portable
         )
-        return digest + write_packages(self.requirements, folder)
+        digest += write_packages(self.requirements, folder)
+        return digest + self.resumed.write(folder) if self.resumed else digest
 
 
 def make_plan(
     store: Store, program: Program, order: Order, origin: Origin, namespace: dict[str, Any]
 ) -> Plan:
     spec, variables = order.spec, order.variables
+    resumed = _resumed(store, order)
     options = capture.Options(
         pull=spec.pull,
         args=order.arguments,
@@ -87,7 +95,7 @@ def make_plan(
         exclude=spec.exclude,
         max_size=spec.max_size,
         in_place=tuple(order.data),
-        sweep=order.control.axes,
+        sweep=order.control.sweep,
     )
     captured = capture.capture(program, options, namespace)
 
@@ -103,6 +111,8 @@ def make_plan(
         add_engine(requirements, framework, python)
     layout = order.backend.layout(order.pools, framework)
     nodes, notes = layout.nodes, [*order.notes, *layout.notes]
+    if resumed:
+        notes.append(f"It starts from the checkpoint of job {resumed.job.id} ({resumed.contents}).")
     if framework == "mpi" and not (spec.setup or requirements.lines):  # either may bring a launcher
         check_launcher(python, variables.env)
         is_chosen = python.is_users or spec.dockerfile or any(pool.image for pool in order.pools)
@@ -157,7 +167,16 @@ def make_plan(
             *remarks.warnings,
             *captured.check(launch.world_size, framework, gpus),
         ),
+        resumed=resumed,
     )
+
+
+def _resumed(store: Store, order: Order) -> Resumed | None:
+    if order.control.resume is None:
+        return None
+    from . import resuming
+
+    return resuming.find(store, order, order.control.resume)
 
 
 def _requirements(order: Order, captured: capture.Captured, python: NodePython) -> Requirements:

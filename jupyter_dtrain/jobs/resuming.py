@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import DTrainError, Refused
-from ..runtime import checkpoints
+from ..runtime.checkpoints.packing import entries_in
+from ..runtime.checkpoints.records import INDEX
+from ..runtime.checkpoints.restoring import restore
+from ..runtime.checkpoints.store import Store as Checkpoints
 from ..runtime.launch import CHECKPOINTS
-from ..runtime.workspace import files_under
-from ..spec.values import format_size
-from .attempts import link_tree
+from . import elsewhere, lookup
+from .attempts import describe_checkpoint
 from .folder import JobFolder
-
-if TYPE_CHECKING:
-    from .handle import Handle
-    from .order import Order
-    from .store import Store
+from .handle import Handle
+from .order import Order
+from .store import Store
 
 
 @dataclass(frozen=True)
 class Resumed:
     job: JobFolder
-    contents: str  # such as "2 files, 14 MB"
+    contents: str  # such as "2 files, 14 MiB"
 
-    def write(self, bundle: Path) -> None:
-        if not checkpoints.restore(self.job.site.out, bundle / CHECKPOINTS):
-            link_tree(self.job.site.bundle / CHECKPOINTS, bundle / CHECKPOINTS)
-
-
-def describe(checkpoint: checkpoints.Restored) -> str:
-    return f"{checkpoint.files} file{'s' * (checkpoint.files != 1)}, {format_size(checkpoint.size)}"
+    def write(self, bundle: Path) -> str:
+        """Returns the checkpoint's digest."""
+        site = self.job.site
+        if not restore(site.out, bundle / CHECKPOINTS, site.bundle / CHECKPOINTS):
+            raise Refused(
+                f"--resume {self.job.id}: its checkpoint, in {self.job.path}, is damaged or gone. "
+                "Resume another job, or leave --resume out."
+            )
+        return hashlib.sha256((bundle / CHECKPOINTS / INDEX).read_bytes()).hexdigest()
 
 
 def find(store: Store, order: Order, reference: str) -> Resumed:
@@ -46,18 +48,17 @@ def find(store: Store, order: Order, reference: str) -> Resumed:
             f"--resume {reference}: job {job.id} has not ended, so its checkpoints may still change. "
             f"Wait for it, or stop it: dtrain cancel {job.id}"
         )
-    checkpoint = checkpoints.newest(job.site.out) or _given_to(job)
-    if not checkpoint:
+    newest = next(Checkpoints.at(job.site.out / CHECKPOINTS).checkpoints(), None)
+    entries = newest.entries if newest else entries_in(job.site.bundle / CHECKPOINTS)
+    if not entries:
         raise Refused(
             f"--resume {reference}: job {job.id} left no complete checkpoint. "
             "Have the code save into dtrain.checkpoint_dir(), or leave --resume out."
         )
-    return Resumed(job, describe(checkpoint))
+    return Resumed(job, describe_checkpoint(len(entries), sum(entry.size for entry in entries.values())))
 
 
 def _earlier_job(store: Store, order: Order, reference: str) -> Handle:
-    from . import elsewhere, lookup
-
     try:
         return lookup.find(store, reference)
     except lookup.NotFound as error:
@@ -66,11 +67,6 @@ def _earlier_job(store: Store, order: Order, reference: str) -> Handle:
         if order.backend.remote and (adopted := elsewhere.adopt(store, order, reference)):
             return adopted
         raise DTrainError(
-            f"{error} If another machine submitted it, fetch it first: dtrain status {reference} --backend NAME"
+            f"{error} If another machine sent it to another backend, fetch it first: "
+            f"dtrain status {reference} --backend NAME"
         ) from None
-
-
-def _given_to(job: JobFolder) -> checkpoints.Restored | None:
-    """By its own --resume, which is still the latest if it saved nothing."""
-    sizes = [path.lstat().st_size for path in files_under(job.site.bundle / CHECKPOINTS)]
-    return checkpoints.Restored(len(sizes), sum(sizes), job.record.submitted_at) if sizes else None

@@ -10,17 +10,15 @@ import contextlib
 import dataclasses
 import shutil
 import time
-from pathlib import Path
 
 from ..backends import Status
-from ..runtime import artifacts, checkpoints
+from ..runtime import artifacts
 from ..runtime.events import divider_path, write_divider
 from ..runtime.launch import ASKS, CHECKPOINTS, STOP_FILE
 from ..snapshot import Attempt
-from .attempts import AttemptFolder, link_tree
+from .attempts import AWAITING_OWNER, AttemptFolder, describe_checkpoint, link_bundle
 from .liaison import Liaison
 from .progress import Progress
-from .resuming import describe
 from .stopping import cancel_requested, request_cancel
 
 _SHORT_LIFE = 60  # seconds; after such an attempt the next one waits
@@ -29,11 +27,11 @@ _PATIENCE_WITH_OWNER = 300  # seconds for the machine that submitted a job to se
 
 
 def move_on(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
-    """False if the job ends here. Else it is called on each turn, until the next attempt's folder is there."""
+    """False if the job ends here. Else it is called on each turn, until the next attempt is there."""
     attempt, job = liaison.attempt, liaison.attempt.job
     if job.record.adopted:
         goes_on = progress.retry_is_due and _await_next(liaison, progress, outcome)
-        if outcome.cancelled and not goes_on and not attempt.stopped.exists():
+        if outcome.cancelled and not goes_on and not attempt.stopped.exists():  # put off until now
             request_cancel(job)
         return goes_on
     if not progress.retry_is_due or cancel_requested(job):
@@ -60,21 +58,23 @@ def mark_start(attempt: AttemptFolder) -> None:
 
 
 def _prepare_next(attempt: AttemptFolder, progress: Progress) -> None:
+    from ..runtime.checkpoints.restoring import restore
+
     job, following, ending = attempt.job, attempt.next, _ending(progress)
     with following.draft() as draft:
-        link_tree(job.site.bundle, draft.site.bundle, without=CHECKPOINTS)
-        given, into = attempt.site.bundle / CHECKPOINTS, draft.site.bundle / CHECKPOINTS
-        if restored := checkpoints.restore(job.site.out, into):
-            ending = dataclasses.replace(ending, resumed_from=describe(restored))
-        elif given.is_dir():
-            link_tree(given, into)
-            ending = dataclasses.replace(ending, resumed_from="the checkpoint that the job was given")
+        link_bundle(job.site.bundle, draft.site.bundle)
+        given = attempt.site.bundle / CHECKPOINTS
+        if found := restore(job.site.out, draft.site.bundle / CHECKPOINTS, given):
+            age = max(0, ending.ended_at - found.sealed_at)
+            when = f"{age:.0f} s" if age < 120 else f"{age / 60:.0f} min"
+            contents = describe_checkpoint(found.files, found.size)
+            ending = dataclasses.replace(ending, resumed_from=f"{contents}, saved {when} before")
         timeout = job.launch.timeout and progress.seconds_left
         launch = dataclasses.replace(job.launch, attempt=following.number, timeout=timeout)
         draft.create(following.planned_request(), launch, (*attempt.earlier, ending))
         _clear_the_way(attempt)
     if attempt.number:
-        shutil.rmtree(given, ignore_errors=True)
+        shutil.rmtree(attempt.site.bundle, ignore_errors=True)
 
 
 def _await_next(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
@@ -93,7 +93,7 @@ def _await_next(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
     except Exception as error:
         liaison.lose_contact(error)
         return True
-    liaison.activity = f"waiting for the machine that submitted it to start attempt {following.number + 1}"
+    liaison.activity = f"{AWAITING_OWNER} to start attempt {following.number + 1}"
     if time.time() < progress.course.last_news_at + _PATIENCE_WITH_OWNER:
         return True
     if not outcome.cancelled:
@@ -111,8 +111,9 @@ def _clear_the_way(attempt: AttemptFolder) -> None:
     """Of all that an attempt has left in the shared `out`, only its events and checkpoints stay there."""
     job, out = attempt.job, attempt.site.out
     (out / STOP_FILE).unlink(missing_ok=True)
-    by_node = out / "artifacts"
-    handed_on: list[Path] = list(by_node.glob(f"*/output/{CHECKPOINTS}"))  # as far as they were complete
-    for stale in (out / ASKS, job.results, *handed_on):
+    by_node = attempt.path / "left"  # away from the checkpoints, which a merge would lay out too
+    if (out / "artifacts").exists():
+        (out / "artifacts").rename(by_node)
+    for stale in (out / ASKS, job.results, *by_node.glob(f"*/output/{CHECKPOINTS}")):
         shutil.rmtree(stale, ignore_errors=True)
     artifacts.merge(by_node, job.artifacts / f"attempt-{attempt.number + 1}")
