@@ -61,7 +61,9 @@ def verdict(project, store, tmp_path_factory):
 
 def test_two_ranks_run_apart_from_the_users_files_and_variables(verdict, project, tmp_path, monkeypatch):
     write("corpus/a.txt", "mine")
-    (project / "corpus/link").symlink_to(write("elsewhere.txt", "mine too").absolute())
+    write("elsewhere.txt", "mine too")
+    (project / "corpus/link").symlink_to("../elsewhere.txt")
+    (project / "corpus/broken").symlink_to("nowhere")
     write("helper.py", "")
     for name in ("AWS_SECRET_ACCESS_KEY", "MY_TOKEN"):
         monkeypatch.setenv(name, f"value-of-{name}")

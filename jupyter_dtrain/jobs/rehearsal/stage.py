@@ -62,7 +62,7 @@ def set_stage(plan: Plan, theatre: Theatre, most_data: int) -> Stage:
     gpus = visible_gpus() if gets_gpus(plan) else []
     shares = _share_out(gpus, nodes)
     cores = max(1, usable_cores() // len(nodes))
-    data, absent_data = _copy_data(plan, theatre.folder / "data", most_data)
+    data, absent_data = _copy_data(plan, theatre, most_data)
     launch = dataclasses.replace(
         real,
         job_id=theatre.id,
@@ -129,7 +129,7 @@ def _bare_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _copy_data(plan: Plan, into: Path, most: int) -> tuple[dict[str, Source], dict[str, str]]:
+def _copy_data(plan: Plan, theatre: Theatre, most: int) -> tuple[dict[str, Source], dict[str, str]]:
     """What the nodes get, and why the rest is absent. Never the original, which the code may write to."""
     origins = {**plan.order.spec.data, **plan.order.spec.mount}
     present, absent, room = {}, {}, most
@@ -147,7 +147,7 @@ def _copy_data(plan: Plan, into: Path, most: int) -> tuple[dict[str, Source], di
             )
         else:
             room -= size
-            present[path] = Source(str(_copy(origin, into / str(number))))
+            present[path] = Source(str(_copy(origin, theatre, number)))
     return present, absent
 
 
@@ -166,17 +166,19 @@ def _entries(origin: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in (*folders, *files))
 
 
-def _copy(origin: str, folder: Path) -> Path:
+def _copy(origin: str, theatre: Theatre, number: int) -> Path:
     """Links are followed, since a write would go through one."""
+    folder = theatre.folder / "data" / str(number)
     folder.mkdir(parents=True)
     copy = folder / os.path.basename(os.path.abspath(origin))
     if os.path.isdir(origin):
-        shutil.copytree(origin, copy, copy_function=_copy_if_plain, ignore_dangling_symlinks=True)
+        own = shutil.ignore_patterns(theatre.folder.name)  # the data may be the folder of temporary files
+        shutil.copytree(origin, copy, copy_function=_copy_if_plain, ignore=own)
     else:
         _copy_if_plain(origin, str(copy))
     return copy
 
 
 def _copy_if_plain(source: str, target: str) -> None:
-    if os.path.isfile(source):  # opening a pipe would block
+    if os.path.isfile(source):  # not a broken link, nor a pipe, which would block
         copy_file(source, target)
