@@ -19,7 +19,7 @@ from .saving import SAVE_SECONDS, Saver
 from .sending import Lacking
 
 _BATCH_SECONDS = 0.2  # of folding events, so that a flood of output never delays a cancel
-_REST_PER_RANK = 0.001  # seconds; a turn costs something for each rank or node, so a large job takes fewer
+_TURN_PER_RANK = 0.001  # seconds; a turn costs something for each rank or node, so a large job takes fewer
 
 
 class Follower:
@@ -29,6 +29,7 @@ class Follower:
         self._backlog: Iterator[Event] = iter(())
         self._progress = Progress(folder.record, folder.launch)
         self._saver = Saver(folder, self._progress)
+        self._shortest_turn = _TURN_PER_RANK * max(folder.launch.world_size, len(folder.launch.nodes))
 
     def run(self, on_caught_up: Callable[[], None]) -> None:
         attempt = attempts.begun(self._folder)[-1]
@@ -48,7 +49,6 @@ class Follower:
             if not attempt.sent.exists():  # or a save while it is sent would show a job that has never run
                 self._fold_all()
         liaison = Liaison(attempt, self._secrets, progress, saver)
-        least_pause = _REST_PER_RANK * max(attempt.launch.world_size, len(attempt.launch.nodes))
         while folder.exists:
             cancelled_at = folder.cancel_requested_at
             status = liaison.contact()
@@ -62,7 +62,7 @@ class Follower:
                         return False
                     if attempt.next.path.exists():
                         return True
-            pause = max(liaison.pause(), least_pause) if caught_up else 0
+            pause = max(liaison.pause(), self._shortest_turn) if caught_up else 0
             saver.keep_up(liaison.activity, next_in=pause)
             self._rest(pause, cancelled_at)
         liaison.stopper.force()  # someone removed the folder by hand
@@ -70,7 +70,7 @@ class Follower:
 
     def _fold(self) -> bool:
         """Whether all that had arrived before this call is now folded in."""
-        limit = time.monotonic() + _BATCH_SECONDS
+        limit = time.monotonic() + max(_BATCH_SECONDS, self._shortest_turn)
         for events in (self._backlog, self._events.read()):
             self._backlog = events
             for event in events:
