@@ -201,6 +201,6 @@ def _user_name() -> str:
 def main(node_folder: str) -> None:
     folder = Path(node_folder)
     job = json.loads(folder.with_name("job.json").read_bytes())
-    known = job["site"]
-    site = Site(**{key: value if key in ("id", "attempt") else Path(value) for key, value in known.items()})
+    name, attempt = job["site"].pop("id"), job["site"].pop("attempt")
+    site = Site(name, attempt=attempt, **{key: Path(value) for key, value in job["site"].items()})
     sys.exit(Keeper(site, job["request"], int(folder.name)).run())

@@ -210,13 +210,7 @@ def test_a_failed_submit_names_its_cause_and_leaves_nothing(run, azure, request,
 def test_a_job_that_may_have_been_taken_keeps_its_staging(run, azure, store):
     azure.lose_job_replies, azure.deny_job_calls = 1, True
     job = run("print('ran')")
-    until(
-        lambda: (
-            print(store.folder(job.id).snapshot().activity, job.error)
-            or "has lapsed" in store.folder(job.id).snapshot().activity
-        ),
-        25,
-    )
+    until(lambda: "has lapsed" in store.folder(job.id).snapshot().activity)
     azure.deny_job_calls = False
     assert job.wait().logs(0) == "ran\n"
 

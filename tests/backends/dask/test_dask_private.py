@@ -75,9 +75,10 @@ def test_it_does_not_wait_for_gpus_that_this_machine_lacks(project):
     assert "needs 1 worker with H100:64, and its private cluster has 1 worker with" in error
 
 
-def test_its_ranks_and_workers_end_if_its_scheduler_is_killed(project):
-    job = submit("print('up'); time.sleep(600)", backend="dask", nodes=2)
-    until(lambda: job.logs().count("up") == 2)
-    keeper_of(job).kill()
+def test_its_ranks_and_workers_end_if_its_scheduler_is_killed_which_costs_an_attempt(project):
+    job = submit("print('ready'); time.sleep(600)", backend="dask", nodes=2, retries=1)
+    for lines in (2, 4):
+        until(lambda lines=lines: job.logs().count("ready") == lines)
+        keeper_of(job).kill()
     assert re.search("private cluster went down|with the Dask scheduler", failure_of(job))
     until(lambda: not processes_of(job))
