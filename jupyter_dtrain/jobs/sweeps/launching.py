@@ -15,6 +15,7 @@ from .. import attempts
 from ..folder import JobFolder
 from ..plan import Plan
 from ..record import Record
+from ..stopping import request_cancel
 from ..store import new_id
 from . import queue, scheduler
 from .folder import SweepFolder, SweepRecord, remove_empty
@@ -46,7 +47,7 @@ def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
             if number >= max_parallel:
                 queue.mark(trial, queue.QUEUED)
             trials.append(store.publish(trial))
-            on_error.callback(store.remove, trials[-1])  # half a grid is not what was asked for
+            on_error.callback(request_cancel, trials[-1])  # half a grid is not what was asked for
         on_error.pop_all()
         with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
             scheduler.start(sweep, trials[0], lock, plan.order.variables.secrets)
