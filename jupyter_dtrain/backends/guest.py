@@ -17,6 +17,7 @@ from ..bundle import archives
 from ..errors import Refused
 from ..runtime.data import credentials_to_lend
 from ..runtime.guest import parcels
+from ..runtime.guest.safe import SEALED
 from ..runtime.launch import Launch, Source
 from ..storage.uploads import files_under
 from .base import RECORD, Site, Status
@@ -120,8 +121,10 @@ class Mirror:
     def _apply(self, parcel: bytes) -> None:
         state, slices = parcels.unpack(parcel)
         for name, offset, mode, data in slices:
-            if _OUTPUT.fullmatch(name):
+            if _OUTPUT.fullmatch(name) or SEALED.fullmatch(name):
                 with _open(self._site.out / name, mode) as file:
+                    if not offset and not name.startswith("events/"):  # an earlier attempt's may be longer
+                        file.truncate()
                     file.seek(offset)
                     file.write(data)
         self._file.parent.mkdir(exist_ok=True)

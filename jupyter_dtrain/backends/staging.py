@@ -22,11 +22,12 @@ from pathlib import Path
 from .. import storage
 from ..bundle import archives
 from ..errors import Refused
+from ..runtime.checkpoints.store import Store
 from ..runtime.events import segment_path
-from ..runtime.launch import ASKS, STOP_FILE
+from ..runtime.launch import ASKS, CHECKPOINTS, STOP_FILE
 from ..runtime.mirror import STREAMS
 from ..spec.values import format_size
-from ..storage.downloads import remove_drafts
+from ..storage.downloads import Download, remove_drafts
 from ..storage.uploads import files_under
 from .base import RECORD, Say, Site
 
@@ -100,6 +101,7 @@ class Staging:
     def fetch_files(self, out: Path) -> None:
         for name in ("results", "artifacts"):
             fetch_tree(self.out / name, out / name)
+        self._fetch_checkpoints(out / CHECKPOINTS)
 
     def fetch_job(self, site: Site) -> None:
         """What `put` has sent, for a machine that has none of it."""
@@ -120,6 +122,17 @@ class Staging:
                     (self.shared / key).remove()
             self.job.remove()
             self._uses.remove()
+
+    def _fetch_checkpoints(self, folder: Path) -> None:
+        """Not those that are superseded, or that a lost node left unfinished."""
+        staged = self.out / CHECKPOINTS
+        entries = staged.entries()
+        store = Store(
+            {name: each.size for name, each in entries.items()}, lambda name: (staged / name).read()
+        )
+        if wanted := {folder / name: entries[name] for name in store.needed()}:
+            remove_drafts(folder)
+            Download(staged, wanted, None, overwrite=True).run()
 
     def _fetch_stream(self, stream: Path, readers: ThreadPoolExecutor) -> None:
         def read(number: int) -> bytes | None:

@@ -11,6 +11,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .checkpoints.node import sealer_for
+from .checkpoints.sealer import Sealer
+from .checkpoints.witness import Witness
 from .coordinator import Coordinator
 from .echo import Echo
 from .events import EventWriter
@@ -63,6 +66,8 @@ class Agent:
         self._peers: list[Peer] = []
         self._engine: Engine | None = None
         self._world: World | None = None
+        self._witness: Witness | None = None
+        self._sealer: Sealer | None = None
         self._daemon: str | None = None  # the command with which mpiexec starts its own on this node
         self._assembled = self._empty = self._released = self._overdue = False
 
@@ -116,6 +121,11 @@ class Agent:
             if prepared.launcher:
                 env = self._form_world(link, processes, prepared.launcher, env)
             tickets = self._world.tickets if self._world else {}
+            self._witness = Witness(ranks.started, workspace.checkpoints)
+            self._sealer = sealer_for(
+                self._launch, post, workspace.checkpoints, self._witness, link, self._mirror, self._events
+            )
+            self._sealer.start()
             ranks.start(prepared.python, seats, env, post.out / "results", tickets)
             self._wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
             if self._world:
@@ -124,6 +134,8 @@ class Agent:
                 link.send("dismiss")
                 self._wait_unless_stopped(lambda: False)
         except _Stopped:
+            if self._link:  # first, so that all nodes act at once
+                self._link.send("stop", overdue=self._overdue)
             if self._overdue:
                 monitor.take_last_stacks()
             self._stop(ranks)
@@ -135,7 +147,9 @@ class Agent:
             port.release()
         if self._mirror:
             self._mirror.stop_syncing()
-        workspace.collect(post.out / "artifacts" / str(post.node))
+        sealed = self._sealer.finish() if self._sealer else []
+        # A folder of the user's that is kept in step must get them too.
+        workspace.collect(post.out / "artifacts" / str(post.node), () if post.sync else sealed)
         if self._mirror:
             self._mirror.send_files()
 
@@ -240,8 +254,8 @@ class Agent:
         return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}
 
     def _stop(self, ranks: Ranks) -> None:
-        if self._link:
-            self._link.send("stop", overdue=self._overdue)
+        if self._sealer:
+            self._let_a_save_end(self._sealer, ranks)
         ranks.terminate()
         if not self._wait(ranks.all_ended, self._launch.limits.stop_grace):
             ranks.kill()
@@ -250,6 +264,14 @@ class Agent:
             self._world.mute()
             self._link.send("vacated")
             self._wait(lambda: self._empty or self._released, self._launch.limits.stop_grace)
+
+    def _let_a_save_end(self, sealer: Sealer, ranks: Ranks) -> None:
+        """SIGTERM would cut it short."""
+        limits = self._launch.limits
+        for_rest = min(limits.checkpoint, limits.stop_grace / 4)
+        self._wait(lambda: ranks.all_ended() or sealer.is_between_saves(patient=True), for_rest)
+        self._wait(lambda: ranks.all_ended() or sealer.is_between_saves(patient=False), limits.stop_grace / 4)
+        sealer.note_sigterm()
 
     # Waiting
 
@@ -317,6 +339,8 @@ class Agent:
                 self._daemon = message["command"]
             elif message["kind"] == "empty":
                 self._empty = True
+            elif message["kind"] in ("seal", "verdict") and self._sealer:
+                self._sealer.hear(message)
             elif message["kind"] == "release":
                 break
             elif "lost" in message:
@@ -326,12 +350,14 @@ class Agent:
                 self._halt(succeeded=message.get("dismissed", False))
             self._wake()
         else:
-            self._lose(0, link.fate)
+            # Across a partition each side loses the other, and node 0's word counts for more.
+            self._lose(0, link.fate, echo=link.fell_silent)
         self._released = True
         self._wake()
 
-    def _lose(self, node: int, fate: str) -> None:
-        self._fail(summary=f"node {node} was lost: its agent {fate}", lost=node)
+    def _lose(self, node: int, fate: str, echo: bool = False) -> None:
+        self._fail(summary=f"node {node} was lost: its agent {fate}", lost=node, echo=echo)
+        self._halt()  # no better cause will be heard
 
     def _check_disk(self) -> None:
         if self._events.error and self._succeeded:
@@ -347,6 +373,8 @@ class Agent:
 
     def _fail(self, **failure: Any) -> None:
         late = self._stop_at <= time.monotonic()
+        if self._witness:
+            self._witness.note_failure(failure)
         self._events.write("failure", **failure, late=late)
         has_peers = self._launch.world_size > 1 or self._engine or self._world
         self._halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and has_peers else 0)

@@ -10,14 +10,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import DTrainError
-from .workspace import copy_file, files_under
+from .checkpoints.restoring import lay_out
+from .files import copy_file, files_under
 
 
 def merge(by_node: Path, tree: Path) -> None:
     """Move each node's files into `tree`. Of two that differ, the lower node's keeps the name.
 
-    Safe to repeat after an interruption.
+    The newest whole checkpoint, from the store beside `by_node`, comes before them all. Safe to repeat after
+    an interruption.
     """
+    lay_out(by_node.parent, by_node, tree)
     nodes = sorted(int(name) for name in os.listdir(by_node) if name.isdigit()) if by_node.is_dir() else []
     for node, kind in itertools.product(nodes, ("output", "work")):
         source = by_node / str(node) / kind
@@ -81,4 +84,4 @@ def _spellings(name: str, tag: str) -> Iterator[str]:
 def _same(one: Path, other: Path) -> bool:
     if one.is_symlink() or other.is_symlink():
         return one.is_symlink() and other.is_symlink() and one.readlink() == other.readlink()
-    return one.is_file() and filecmp.cmp(one, other, shallow=False)
+    return one.is_file() and (one.samefile(other) or filecmp.cmp(one, other, shallow=False))

@@ -2,6 +2,8 @@
 
 agent → coordinator    ready(address, port), joined, daemon(node, command), stop, vacated, dismiss, done
 coordinator → agent    roster(peers), assembled, daemon(command), stop(lost, fate | dismissed), empty, release
+
+It also leads the `checkpoints.rounds`.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ import socket
 import threading
 from typing import Any
 
+from .checkpoints import rounds
 from .launch import Launch
 from .link import Link, Message
 from .processes import in_background
@@ -26,7 +29,8 @@ class Coordinator:
         self._joined: set[int] = set()  # the cluster of Ray or Dask
         self._vacated: set[int] = set()  # their ranks have ended
         self._done: set[int] = set()
-        self._stopping = False
+        self._stopping = self._empty = False
+        self._rounds = rounds.Rounds(self._everyone, self._send)
 
     def own_link(self) -> Link:
         """The connection for node 0's own agent."""
@@ -74,7 +78,9 @@ class Coordinator:
             if self._joined == self._everyone:
                 self._broadcast("assembled")
         elif message["kind"] == "daemon" and node == 0:
-            self._links[message["node"]].send("daemon", command=message["command"])
+            self._send(message["node"], "daemon", command=message["command"])
+        elif message["kind"] in rounds.KINDS:
+            self._rounds.receive(node, message)
         elif message["kind"] == "vacated":
             self._vacate(node)
         elif message["kind"] == "stop":
@@ -91,7 +97,8 @@ class Coordinator:
 
     def _vacate(self, node: int) -> None:
         self._vacated.add(node)
-        if self._vacated >= self._links.keys():
+        if not self._empty and self._vacated >= self._links.keys():
+            self._empty = self._links.keys() == self._everyone  # or a latecomer would never hear
             self._broadcast("empty")
 
     def _finish(self, node: int) -> None:
@@ -103,6 +110,9 @@ class Coordinator:
             self._broadcast("release")
         elif all(self._launch.serves(other) for other in waited_for):
             self._stop(dismissed=True)
+
+    def _send(self, node: int, kind: str, **fields: Any) -> None:
+        self._links[node].send(kind, **fields)
 
     def _broadcast(self, kind: str, **fields: Any) -> None:
         # Node 0 last: it may exit as soon as it hears, and this thread with it.

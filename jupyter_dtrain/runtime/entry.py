@@ -57,6 +57,7 @@ def _run_agent(arguments: list[str]) -> int:
     parser.add_argument("--every", type=float, default=2, help="seconds between two such copies")
     parser.add_argument("--sync-every", type=float, help="mirror the job's files too, every so many seconds")
     parser.add_argument("--sync-to", type=Path, help="a second folder for those")
+    parser.add_argument("--guest", action="store_true", help="a steward comes for what is in --out")
     given = parser.parse_args(arguments)
 
     host, _, port = (given.leader or "").rpartition(":")
@@ -72,5 +73,6 @@ def _run_agent(arguments: list[str]) -> int:
         every=given.every,
         echo=given.echo,
         sync=Sync(given.sync_every, given.sync_to) if given.sync_every else None,
+        guest=given.guest,
     )
     return Agent(Launch.read(given.launch), post).run()

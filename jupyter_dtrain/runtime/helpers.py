@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import DTrainError
 from . import channel
+
+if TYPE_CHECKING:
+    from .checkpoints.vouching import Voucher
 
 OUTPUT_VARIABLE = "DTRAIN_OUTPUT_DIR"
 _MOST_METRICS = 1000
@@ -78,6 +82,8 @@ def log(step: float | None = None, **metrics: Any) -> None:
     at = None if step is None else _number("step", step)
     if channel.in_job():
         channel.report("metrics", rank=rank(), step=at, values=values)
+        if os.path.isdir(f"{os.environ.get(OUTPUT_VARIABLE)}/checkpoints") and (voucher := _voucher()):
+            voucher.vouch()
     else:
         shown = values if at is None else {"step": at, **values}
         print(*(f"{name}={value:g}" for name, value in shown.items()))
@@ -89,8 +95,18 @@ def output_dir() -> Path:
 
 
 def checkpoint_dir() -> Path:
-    """The folder for checkpoints, kept as `checkpoints` among the artifacts."""
+    """The folder for checkpoints. A retry or `--resume` starts with its last complete contents."""
     return _made(output_dir() / "checkpoints")
+
+
+@functools.cache
+def _voucher() -> Voucher | None:
+    """Only a rank that is one process can speak for itself."""
+    from .checkpoints.vouching import Voucher
+    from .launch import ENGINES
+
+    alone = "DTRAIN_SPAWNS_RANKS" not in os.environ and os.environ.get("DTRAIN_FRAMEWORK") not in ENGINES
+    return Voucher(checkpoint_dir()) if alone and "DTRAIN_RANK" in os.environ else None
 
 
 def _own_group() -> Any:

@@ -26,6 +26,7 @@ class Link:
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()
         self.fate = "closed its connection"
+        self.fell_silent = False  # which, unlike a closed connection, may be this side's fault
 
     @property
     def own_address(self) -> str:
@@ -59,6 +60,10 @@ class Link:
         try:
             with self._sending:
                 self._connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        except socket.timeout:  # half a line may have gone, and no later send should wait as long
+            self.fate = "took no more messages"
+            self.close()
+            return False
         except OSError:
             return False
         return True
@@ -71,6 +76,7 @@ class Link:
             while line := self._lines.readline(_LONGEST_MESSAGE):
                 yield json.loads(line)
         except socket.timeout:
+            self.fell_silent = True
             self.fate = f"was silent for {silence:g} s"
         except (OSError, ValueError):
             pass

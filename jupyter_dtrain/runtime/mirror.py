@@ -3,6 +3,7 @@
 streams/<stream>                 marks a stream, so that nobody has to list all events
 events/<stream>/<number>.jsonl   whole lines; each piece follows the last
 results/, artifacts/<node>/      at the end; with a `Sync`, artifacts also on the way, each replaced whole
+checkpoints/<attempt>-<node>/    as soon as they are sealed, and until they are superseded
 ended/<node>                     its exit status, last of all
 stop, asks/<name>                from the follower
 """
@@ -15,12 +16,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from .checkpoints.records import FILES
 from .copies import Attempt, Copies
 from .events import segment_path
-from .launch import ASKS, STOP_FILE
+from .files import files_under
+from .launch import ASKS, CHECKPOINTS, STOP_FILE
 from .post import Sync
 from .processes import in_background
-from .workspace import files_under
 
 STREAMS, ENDED = "streams", "ended"
 _LARGEST_PIECE = 2 << 20
@@ -36,6 +38,11 @@ class Mirror:
         self._sync, self._syncing, self._synced_enough = sync, threading.Lock(), threading.Event()
         self._artifacts = Copies(target / "artifacts" / str(node))
         self._users_copy = Copies(sync.to / (f"node-{node}" if node else "")) if sync and sync.to else None
+        self._shelf = Path(CHECKPOINTS, f"{attempt}-{node}")
+        self._sealed_files, self._sealed_parts = (
+            Copies(target / self._shelf / FILES),
+            Copies(target / self._shelf),
+        )
         self.incarnation = sum(1 for _ in (target / STREAMS).glob(f"{attempt}-{node}-*"))
         self._stream = f"{attempt}-{node}-{self.incarnation}"
         self._lock = threading.Lock()
@@ -69,6 +76,12 @@ class Mirror:
         self._synced_enough.set()
         with self._syncing:
             pass
+
+    def send_checkpoints(self) -> None:
+        """Contents first. A part that outlasts its files for a moment is passed over as incomplete."""
+        shelf = self._out / self._shelf
+        self._sealed_files.update(_by_name(shelf / FILES), _persist)
+        self._sealed_parts.update({Path(path.name): path for path in shelf.glob("*.json")}, _persist)
 
     def send_files(self) -> None:
         Copies(self._target / "results").update(_by_name(self._out / "results"), _persist)

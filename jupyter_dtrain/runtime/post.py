@@ -28,3 +28,4 @@ class Post:
     every: float = 2  # seconds between two such copies
     echo: bool = False  # print the log too, for a platform's console
     sync: Sync | None = None  # with `mirror`
+    guest: bool = False  # a steward comes for what is in `out`

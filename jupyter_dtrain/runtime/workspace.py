@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
+
+from .checkpoints.packing import entries_in, unpack
+from .files import copy_file as copy_file
+from .files import files_under as files_under
+from .launch import CHECKPOINTS
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
 ROOT = "work/job/files"  # within a node's folder
-_FICLONE = 0x40049409
 
 
 class Workspace:
@@ -29,6 +32,7 @@ class Workspace:
         # A wheel or an object store keeps no empty folder.
         self._folders = [self.root / name for name in manifest["folders"]]
         self.output = folder / "output"
+        self.checkpoints, self._packed = self.output / CHECKPOINTS, bundle / CHECKPOINTS
         self.copies = folder / "data"  # of what --data names
         self._data_links = {self.place_of(path) for path in data}
 
@@ -43,20 +47,30 @@ class Workspace:
             shutil.copytree(self._shipped, self.root, copy_function=copy_file, dirs_exist_ok=True)
         for folder in (self.cwd, self.output, *self._folders):
             folder.mkdir(parents=True, exist_ok=True)
+        unpack(self._packed, self.checkpoints)
 
     def written(self) -> dict[Path, Path]:
         """New and changed files, by the names that `collect` gives them."""
         found = {"output" / self._name_of(path): path for path in files_under(self.output)}
+        for name, entry in entries_in(self._packed).items():
+            if entry.describes(self.checkpoints / name):
+                found.pop(Path("output", CHECKPOINTS, name), None)
         for path in files_under(self._sandbox):
             if path not in self._data_links and not self._as_shipped(path):
                 found["work" / self._name_of(path)] = path
         return found
 
-    def collect(self, into: Path) -> None:
-        """Move new and changed files to `into`, under `output` and `work`, and clear the rest away."""
+    def collect(self, into: Path, sealed: Iterable[str] = ()) -> None:
+        """Move new and changed files to `into`, under `output` and `work`, and clear the rest away.
+
+        The checkpoints that are `sealed` travel by themselves.
+        """
+        left_out = {Path("output", CHECKPOINTS, name) for name in sealed}
         for folder in (self._sandbox, self.output):
             open_up(folder)
         for name, path in self.written().items():
+            if name in left_out and not path.is_symlink():
+                continue
             self._make_relative(path)
             kept = into / name
             kept.parent.mkdir(parents=True, exist_ok=True)
@@ -88,16 +102,6 @@ class Workspace:
         return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
 
 
-def copy_file(source: str | Path, target: str | Path) -> None:
-    """Copy with times and mode, by reflink where the disk can."""
-    try:
-        with open(source, "rb") as original, open(target, "wb") as copy:
-            fcntl.ioctl(copy, _FICLONE, original.fileno())
-    except OSError:
-        shutil.copyfile(source, target)
-    shutil.copystat(source, target)
-
-
 def open_up(tree: Path) -> None:
     """A job may leave read-only folders, out of which nothing can be moved or removed."""
     for parent, folders, _ in os.walk(tree):
@@ -105,12 +109,3 @@ def open_up(tree: Path) -> None:
             with contextlib.suppress(OSError):
                 if not folder.is_symlink():
                     folder.chmod(stat.S_IRWXU)
-
-
-def files_under(folder: Path) -> Iterator[Path]:
-    """Files and links, such as `latest -> epoch-9`. Links are never followed."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name != "__pycache__"]
-        for path in (Path(parent, name) for name in (*names, *folders)):
-            if path.is_symlink() or path.is_file():
-                yield path

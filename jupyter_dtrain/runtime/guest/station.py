@@ -39,7 +39,7 @@ def start(name: str, node: int, host: str, leader: str, env: dict[str, str], lea
     folder = _folder(name)
     _unpack(folder)
     places = ["--launch", folder / "launch.json", "--out", folder / "out", "--folder", folder / "node"]
-    agent = [sys.executable, folder / "bundle" / "lib", "agent", "--node", node, *places]
+    agent = [sys.executable, folder / "bundle" / "lib", "agent", "--guest", "--node", node, *places]
     (folder / "lease").touch()
     with contextlib.ExitStack() as stack:
         handed, port = [], 0
@@ -63,19 +63,30 @@ def start(name: str, node: int, host: str, leader: str, env: dict[str, str], lea
 
 
 def report(name: str, sent: dict[str, int]) -> tuple[list[tuple[str, int, int, bytes]], str | None]:
-    """Slices (path, offset, mode, bytes) beyond those `sent`. After the last, also how the agent ended."""
+    """Slices (path, offset, mode, bytes) beyond those `sent`. After the last, also how the agent ended.
+
+    The offset -1 says that a checkpoint's file has been cleared away.
+    """
     folder = _folder(name)
     os.utime(folder / "lease")
     ending = (folder / "ending").read_text(errors="replace") if (folder / "ending").exists() else None
     paths = sorted(folder.glob("out/events/*/*.jsonl"))
+    sealed = _sealed(folder / "out", sent)
+    paths += sealed
     if ending is not None:
         paths += [path for top in ("results", "artifacts") for path in _files_under(folder / "out" / top)]
-    slices, room = [], _REPORT_BYTES
+    cleared = sent.keys() - {str(path.relative_to(folder / "out")) for path in sealed}
+    slices = [(known, -1, 0, b"") for known in cleared if known.startswith("checkpoints/")]
+    room = _REPORT_BYTES
     for path in paths:
-        known, facts = str(path.relative_to(folder / "out")), path.stat()
-        if sent.get(known) == facts.st_size:
+        known = str(path.relative_to(folder / "out"))
+        try:
+            if sent.get(known) == (facts := path.stat()).st_size:
+                continue
+            file = open(path, "rb")  # noqa: SIM115
+        except FileNotFoundError:  # cleared away just now
             continue
-        with open(path, "rb") as file:
+        with file:
             file.seek(sent.get(known, 0))
             data = file.read(room)
             room -= len(data) + 1000  # so that the number of files is bounded too
@@ -132,6 +143,20 @@ def _files_under(top: Path) -> list[Path]:
     """A link to a file counts as that file."""
     found = (Path(parent, each) for parent, _, names in os.walk(top) for each in names)
     return sorted(path for path in found if path.is_file())
+
+
+def _sealed(out: Path, sent: dict[str, int]) -> list[Path]:
+    """Checkpoints, with each part after its files. The agent gets a receipt for a part that has arrived."""
+    parts = sorted(out.glob("checkpoints/*/*.json"))
+    for part in parts:
+        with contextlib.suppress(FileNotFoundError):
+            if sent.get(str(part.relative_to(out))) == part.stat().st_size:
+                (out / "receipts").mkdir(exist_ok=True)
+                (out / "receipts" / part.name).touch()
+    for receipt in out.glob("receipts/*"):
+        if all(part.name != receipt.name for part in parts):
+            receipt.unlink()
+    return [*sorted(out.glob("checkpoints/*/files/*")), *parts]
 
 
 def _await_keeper(keeper: subprocess.Popen[bytes], folder: Path) -> None:

@@ -17,6 +17,7 @@ from ..network import host_and_port
 from ..processes import in_background
 from . import parcels
 from .parcels import Slice, State
+from .safe import CLEARED, Safe
 
 _PART_BYTES = 16 << 20
 _QUICKEST, _SLOWEST = 0.02, 5  # seconds between two reports; the older the job, the longer
@@ -56,6 +57,7 @@ class Steward:
         """`env` is for the agents, and holds the job's secrets."""
         self._launch, self._luggage, self._depot, self._crew = launch, luggage, depot, crew
         self._env = {**env, TOKEN_VARIABLE: os.urandom(32).hex()}
+        self._safe = Safe(depot)
         self._suffix = os.urandom(4).hex()
         self._state, self._written = State(), 0
         self._last_written: State | None = None
@@ -107,6 +109,8 @@ class Steward:
                 self._write(slices)
                 slices, due = [], time.monotonic() + self._pause()
         self._write(slices)
+        for slices in self._safe.hand_over(_PART_BYTES):
+            self._write(slices)
         for attendant in attendants:
             attendant.join(timeout=30)
 
@@ -152,12 +156,17 @@ class Steward:
             if (ask := self._crew.last_ask()) != passed_on:
                 self._crew.call(node, "ask", name, passed_on := ask)
             slices, ending = self._crew.call(node, "report", name, sent)
-            sent.update({path: offset + len(data) for path, offset, _, data in slices})
-            if slices or ending is not None:
-                self._reports.put((node, slices, ending))
+            for path, offset, _, data in slices:
+                if offset == CLEARED:
+                    del sent[path]
+                else:
+                    sent[path] = offset + len(data)
+            if (others := self._safe.keep(slices)) or ending is not None:
+                self._reports.put((node, others, ending))
             if ending is not None:
                 return
-            if sum(len(data) for *_, data in slices) < _PART_BYTES // 16:
+            awaits_receipt = len(others) < len(slices)
+            if not awaits_receipt and sum(len(data) for *_, data in slices) < _PART_BYTES // 16:
                 time.sleep(min(0.25, self._pause()) if asked else min(1, self._pause()))
 
     def _told_to_stop(self) -> bool:

@@ -1,0 +1,74 @@
+"""What can be seen of `checkpoint_dir()` from outside: its files, and who is writing to them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+from typing import NamedTuple
+
+CAN_SEE_WRITERS = os.path.isdir("/proc/self/fdinfo")
+MOST_FILES = 100_000
+_EXITING = 4  # among a process's flags
+
+
+class Stamp(NamedTuple):
+    """Changes whenever the file does."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+    mode: int
+
+    @classmethod
+    def of(cls, facts: os.stat_result) -> Stamp:
+        return cls(facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, facts.st_ino, facts.st_mode)
+
+
+State = dict[str, Stamp]  # files and links, by path within the folder
+
+
+def state_of(folder: Path) -> State:
+    """It stops counting past `MOST_FILES`."""
+    state: State = {}
+    below = [""]
+    while below:
+        prefix = below.pop()
+        with contextlib.suppress(OSError), os.scandir(f"{folder}/{prefix}") as found:
+            for each in found:
+                with contextlib.suppress(FileNotFoundError):
+                    facts = each.stat(follow_symlinks=False)
+                    if stat.S_ISDIR(facts.st_mode):
+                        below.append(f"{prefix}{each.name}/")
+                    elif stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
+                        state[prefix + each.name] = Stamp.of(facts)
+                if len(state) > MOST_FILES:
+                    return state
+    return state
+
+
+def open_for_writing(folder: Path) -> dict[str, bool]:
+    """The names that some process has open, and whether it only appends, as to a log."""
+    prefix = f"{os.path.realpath(folder)}/"
+    found: dict[str, bool] = {}
+    for pid in filter(str.isdigit, os.listdir("/proc") if CAN_SEE_WRITERS else ()):
+        with contextlib.suppress(OSError):  # gone, or another user's
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError, IndexError):
+                    if (target := os.readlink(f"/proc/{pid}/fd/{descriptor}")).startswith(prefix):
+                        info = Path(f"/proc/{pid}/fdinfo/{descriptor}").read_text()
+                        flags, name = int(info.partition("flags:")[2].split()[0], 8), target[len(prefix) :]
+                        if flags & (os.O_WRONLY | os.O_RDWR) and os.path.exists(target):
+                            found[name] = found.get(name, True) and bool(flags & os.O_APPEND)
+    return found
+
+
+def is_dying(pid: int) -> bool:
+    """A killed process closes its files a good while before its parent hears of it."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return CAN_SEE_WRITERS
+    return fields[0] in (b"Z", b"X") or bool(int(fields[6]) & _EXITING)

@@ -1,0 +1,98 @@
+"""From the store into a new attempt's bundle, and into an ended job's artifacts."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..files import files_under, link_or_copy
+from ..launch import CHECKPOINTS
+from .packing import place
+from .records import FILES, INDEX, Entries, Part, digest_of, read_index
+from .store import Checkpoint, Store
+
+_SUSPECT = ".incomplete"
+
+
+@dataclass(frozen=True)
+class Restored:
+    files: int
+    size: int
+    sealed_at: float
+
+
+def restore(out: Path, into: Path, started_with: Path | None = None) -> Restored | None:
+    """Pack the newest checkpoint that has arrived whole in `out`, from any attempt, for a bundle.
+
+    `started_with` is one that was packed before, and serves if there is no other. None, and no folder, if
+    there is none or it is empty. Safe to repeat after an interruption, but only once the attempt is over.
+    """
+    folder = out / CHECKPOINTS
+    shutil.rmtree(into, ignore_errors=True)
+    store = Store.at(folder)
+    for number, checkpoint in enumerate(store.checkpoints()):
+        sources = {checkpoint.entries[name].digest: folder / at for name, at in checkpoint.sources.items()}
+        if _intact(sources):
+            if number == 0:
+                _remove_superseded(store, folder)
+            return _pack(Part(checkpoint.time, checkpoint.entries, {}, [], []), sources, into)
+    if started_with and (index := read_index(started_with)):
+        digests = [entry.digest for entry in index.changed.values() if not entry.link]
+        if _intact(sources := {digest: started_with / FILES / digest for digest in digests}):
+            return _pack(index, sources, into)
+    return None
+
+
+def lay_out(out: Path, by_node: Path, tree: Path) -> None:
+    """Before the nodes' files are merged into `tree`: the newest whole checkpoint gets the proper names."""
+    folder = out / CHECKPOINTS
+    store = Store.at(folder)
+    checkpoint, last_parts = next(store.checkpoints(), None), store.last_parts()
+    if checkpoint:
+        _place_all(checkpoint, folder, tree / CHECKPOINTS)
+    for node, (_, own) in last_parts.items():
+        _place_all(own, folder, by_node / str(node) / "output" / CHECKPOINTS)
+    for left in by_node.glob(f"*/output/{CHECKPOINTS}"):
+        node_name = left.parents[1].name
+        last = last_parts.get(int(node_name)) if node_name.isdigit() else None
+        was_killed = last[0].ending == "torn" if last else any(folder.glob(f"*-{node_name}"))
+        if was_killed and not left.is_symlink():
+            _mark_suspects(left, checkpoint.entries if checkpoint else {})
+    _remove_superseded(store, folder)
+
+
+def _intact(sources: Mapping[str, Path]) -> bool:
+    return all(path.is_file() and digest_of(path) == digest for digest, path in sources.items())
+
+
+def _pack(index: Part, sources: Mapping[str, Path], into: Path) -> Restored | None:
+    if not index.changed:
+        return None
+    (into / FILES).mkdir(parents=True)
+    for digest, source in sources.items():
+        link_or_copy(source, into / FILES / digest)
+    (into / INDEX).write_bytes(index.to_json())
+    return Restored(len(index.changed), sum(entry.size for entry in index.changed.values()), index.time)
+
+
+def _place_all(checkpoint: Checkpoint, store: Path, folder: Path) -> None:
+    for name, entry in checkpoint.entries.items():
+        if not os.path.lexists(folder / name):
+            place(entry, store / checkpoint.sources.get(name, ""), folder / name, link_or_copy)
+
+
+def _mark_suspects(folder: Path, entries: Entries) -> None:
+    """Of a node that was killed, only what has been sealed is known to be whole."""
+    for path in list(files_under(folder)):
+        if not path.is_symlink() and path.suffix != _SUSPECT:
+            sealed = entries.get(str(path.relative_to(folder)))
+            if not (sealed and sealed.size == path.stat().st_size and sealed.digest == digest_of(path)):
+                path.replace(path.with_name(path.name + _SUSPECT))
+
+
+def _remove_superseded(store: Store, folder: Path) -> None:
+    for path in store.superseded():
+        (folder / path).unlink(missing_ok=True)

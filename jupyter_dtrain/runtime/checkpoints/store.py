@@ -1,0 +1,126 @@
+"""All nodes' parts, as they have arrived somewhere, and the checkpoints that can be made of them.
+
+<attempt>-<node>/files/<digest>     contents, written once
+<attempt>-<node>/<number>.json      the node's part of a generation, written after its files
+<attempt>-<node>/last.json          its folder when its ranks had ended
+<attempt>-<node>/inherited.json     the names that were its own in the checkpoint that it started with
+<attempt>-<node>/begun.json         the first names that it wrote
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from .records import FILES, LAST, PART_PATH, Entries, Part, folders_above
+
+Shelves = dict[int, dict[str, Part]]  # one attempt's parts, by node and file name
+
+
+class Checkpoint(NamedTuple):
+    attempt: int
+    time: float
+    entries: Entries
+    sources: dict[str, str]  # where each file's content is in the store, by its name in the folder
+
+
+class Store:
+    def __init__(self, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> None:
+        """`sizes` lists all that is in it, by path."""
+        self._sizes = sizes
+        self._attempts: dict[int, Shelves] = {}
+        self._part_paths: list[str] = []
+        for path in sizes:
+            if (found := PART_PATH.fullmatch(path)) and (part := Part.parse(read(path))):
+                shelves = self._attempts.setdefault(int(found[1]), {})
+                shelves.setdefault(int(found[2]), {})[f"{found[3]}.json"] = part
+                self._part_paths.append(path)
+
+    @classmethod
+    def at(cls, folder: Path) -> Store:
+        files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
+        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
+        return cls(sizes, lambda path: (folder / path).read_bytes())
+
+    def checkpoints(self) -> Iterator[Checkpoint]:
+        """Those of which every file has arrived, the newest first."""
+        for attempt, shelves in sorted(self._attempts.items(), reverse=True):
+            for parts in filter(None, [_last_parts(shelves), *_generations(shelves)]):
+                if self._has_all_of(checkpoint := _combine(attempt, parts)):
+                    yield checkpoint
+
+    def last_parts(self) -> dict[int, tuple[Part, Checkpoint]]:
+        """By node, of the latest attempt: its last part, and the files that it has left to the store."""
+        attempt, found = max(self._attempts, default=0), {}
+        for node, parts in self._attempts.get(attempt, {}).items():
+            if LAST in parts:
+                own = _combine(attempt, {node: parts[LAST]._replace(kept={})})
+                if self._has_all_of(own):
+                    found[node] = parts[LAST], own
+        return found
+
+    def needed(self) -> list[str]:
+        """The paths that still matter once the attempt is over, with each part after all files."""
+        newest = next(self.checkpoints(), None)
+        wanted = [*filter(None, [newest]), *(own for _, own in self.last_parts().values())]
+        return [*sorted({path for each in wanted for path in each.sources.values()}), *self._part_paths]
+
+    def superseded(self) -> set[str]:
+        return self._sizes.keys() - set(self.needed())
+
+    def _has_all_of(self, checkpoint: Checkpoint) -> bool:
+        entries = checkpoint.entries
+        return all(self._sizes.get(path) == entries[name].size for name, path in checkpoint.sources.items())
+
+
+def _generations(shelves: Shelves) -> Iterator[dict[int, Part]]:
+    """A node whose ranks had finished took no part, and its last word stands."""
+    retired = {node: parts[LAST] for node, parts in shelves.items() if LAST in parts and parts[LAST].whole}
+    names = {name for parts in shelves.values() for name in parts if name[0].isdigit()}
+    for name in sorted(names, key=lambda name: int(name.partition(".")[0]), reverse=True):
+        found = {node: parts[name] for node, parts in shelves.items() if name in parts}
+        if all(set(part.nodes) == found.keys() for part in found.values()):
+            yield {**retired, **found}
+
+
+def _last_parts(shelves: Shelves) -> dict[int, Part]:
+    """These were not agreed on, since any node may be gone by then. Empty unless they fit together."""
+    whole = {node: parts[LAST] for node, parts in shelves.items() if LAST in parts and parts[LAST].whole}
+    names = {
+        node: {name for part in parts.values() for name in (*part.changed, *part.unsealed)}
+        for node, parts in shelves.items()
+    }
+    absent = shelves.keys() - whole.keys()
+    covered = {name for node in whole for name in names[node]}
+    if any(names[node] - covered for node in absent):  # it had files of its own, which are now behind
+        return {}
+    if 0 not in whole and any(part.resumed for part in whole.values()):
+        return {}
+    sharded = len({frozenset(names[node]) for node in whole if names[node]}) > 1
+    if sharded and any(names[node] and part.ending != "finished" for node, part in whole.items()):
+        return {}  # one may have been a save behind the others
+    for node in absent:
+        deleted = sorted({name for part in shelves[node].values() for name in part.deleted})
+        if whole and deleted:
+            whole[node] = Part(0, {}, {}, deleted, [])
+    return whole
+
+
+def _combine(attempt: int, parts: Mapping[int, Part]) -> Checkpoint:
+    """What any node has written beats what was there at the start, and the lower node beats the higher."""
+    deleted = {name for part in parts.values() for name in part.deleted}
+    layers = [(node, part.changed) for node, part in sorted(parts.items())]
+    for node, part in parts.items():
+        layers.append((node, {name: entry for name, entry in part.kept.items() if name not in deleted}))
+    checkpoint = Checkpoint(attempt, max(part.time for part in parts.values()), {}, {})
+    entries, folders = checkpoint.entries, set[str]()
+    for node, layer in layers:
+        for name, entry in layer.items():
+            above = folders_above([name])
+            if name not in entries and name not in folders and entries.keys().isdisjoint(above):
+                entries[name] = entry
+                folders |= above
+                if not entry.link:
+                    checkpoint.sources[name] = f"{attempt}-{node}/{FILES}/{entry.digest}"
+    return checkpoint

@@ -1,0 +1,205 @@
+"""What real agents seal, however their ranks end."""
+
+import os
+import signal
+
+import pytest
+
+from jupyter_dtrain.jobs.store import Store
+from jupyter_dtrain.runtime import checkpoints
+from jupyter_dtrain.runtime.checkpoints import store as parts
+from jupyter_dtrain.runtime.files import files_under
+from tests.support.jobs import Gate, agent_pid, failure_of, submit, until
+
+HERE = "import shutil, signal; here = dtrain.checkpoint_dir()\n"
+
+
+@pytest.fixture(autouse=True)
+def _quick(project, monkeypatch):
+    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
+
+
+def run(*lines, **flags):
+    return submit(HERE + "\n".join(lines), framework="none", **flags)
+
+
+def out_of(job):
+    return Store().folder(job.id).site.out
+
+
+def sealed(job):
+    newest = next(parts.Store.at(out_of(job) / "checkpoints").checkpoints(), None)
+    return sorted(newest.entries) if newest else []
+
+
+def texts(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in files_under(folder)}
+
+
+@pytest.fixture
+def restored(tmp_path):
+    def restored(job):
+        checkpoints.restore(out_of(job), tmp_path / "packed")
+        checkpoints.unpack(tmp_path / "packed", tmp_path / job.id)
+        return texts(tmp_path / job.id)
+
+    return restored
+
+
+@pytest.mark.parametrize(
+    ("end", "remains"),
+    [("os.kill(os.getpid(), 9)", "checkpoints/last.incomplete"), ("1 / 0", "checkpoints/last.node0")],
+)
+def test_a_write_that_is_cut_short_is_never_sealed(end, remains, project, restored):
+    gate = Gate(project)
+    job = run(
+        "(here / 'last').write_text('whole')",
+        gate.code,
+        "with open(here / 'last', 'w') as file:",
+        f"    file.write('ha'); file.flush(); dtrain.log(x=1); time.sleep(0.6); {end}",
+    )
+    until(lambda: sealed(job))
+    gate.open()
+    failure_of(job)
+    assert restored(job) == {"last": "whole"}
+    assert texts(job.download("got")) == {"checkpoints/last": "whole", remains: "ha"}
+
+
+def test_a_save_that_is_followed_by_a_log_outlives_a_kill(monkeypatch, restored):
+    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "100")
+    job = run("(here / 'last').write_text('whole'); dtrain.log(x=1); os.kill(os.getpid(), 9)")
+    failure_of(job)
+    assert restored(job) == {"last": "whole"}
+
+
+def test_a_job_that_never_rests_is_sealed_in_bounded_space(monkeypatch, restored):
+    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "100")
+    job = run(
+        "journal = open(here / 'journal', 'a')",
+        "for step in range(10**6):",
+        "    (here / 'last').write_text(f'{step:9}' * 999); print(step, file=journal, flush=True)",
+        "    time.sleep(0.1)",
+    )
+    shelf, seen = out_of(job) / "checkpoints" / "0-0", set()
+    until(lambda: seen.update(shelf.glob("[0-9]*.json")) or len(seen) > 4)
+    os.kill(agent_pid(job), signal.SIGSTOP)
+    kept = os.listdir(shelf / "files")
+    os.kill(agent_pid(job), signal.SIGKILL)
+    failure_of(job)
+    assert len(kept) <= 2
+    found = restored(job)
+    assert found == {"last": found["last"][:9] * 999}
+
+
+def test_a_resumed_job_finds_all_nodes_files_as_they_were(restored):
+    first = run(
+        "me = dtrain.rank(); (here / 'epoch').mkdir()",
+        "for name in (f'epoch/shard-{me}', 'same', 'old', 'stays'): (here / name).write_text(f'by {me}')",
+        "os.utime(here / 'stays', (5, 5)); (here / 'latest').symlink_to(here / 'stays')",
+        nodes=2,
+    ).wait()
+    assert "checkpoints/same.node1" in first.artifacts()
+    second = run(
+        "assert (here / 'stays').stat().st_mtime == 5 and os.readlink(here / 'latest') == 'stays'",
+        "assert sorted(os.listdir(here / 'epoch')) == ['shard-0', 'shard-1']",
+        "if dtrain.rank(): (here / 'old').unlink(); (here / 'same').write_text('anew')",
+        nodes=2,
+        resume=first,
+    ).wait()
+    shards = {"epoch/shard-0": "by 0", "epoch/shard-1": "by 1"}
+    expected = {**shards, "same": "anew", "stays": "by 0", "latest": "by 0"}
+    assert texts(second.download("got") / "checkpoints") == restored(second) == expected
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_what_is_saved_on_sigterm_is_sealed_though_a_peer_has_gone(number, monkeypatch, restored):
+    monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")
+    job = run(
+        "def save(*_): (here / 'last').write_text('in time'); sys.exit(1)",
+        "if not dtrain.rank(): signal.signal(signal.SIGTERM, save)",
+        "print('up'); time.sleep(600)",
+        nodes=2,
+        procs=2,
+    )
+    until(lambda: job.logs().count("up") == 4)
+    os.kill(agent_pid(job, 1), number)
+    failure_of(job)
+    assert restored(job) == {"last": "in time"}
+
+
+def test_a_shard_is_not_sealed_without_its_fellow(monkeypatch, restored):
+    monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")
+    job = run(
+        "mine = here / str(dtrain.rank())",
+        "signal.signal(signal.SIGTERM, lambda *_: (mine.write_text('later'), sys.exit()))",
+        "mine.write_text('early'); time.sleep(600)",
+        nodes=2,
+    )
+    until(lambda: sealed(job) == ["0", "1"])
+    os.kill(agent_pid(job, 0), signal.SIGKILL)
+    failure_of(job)
+    assert restored(job) == {"0": "early", "1": "early"}
+
+
+def test_a_job_without_checkpoints_leaves_none():
+    job = run("pass", nodes=2).wait()
+    assert not (out_of(job) / "checkpoints").exists()
+
+
+TRAINING = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+last, first = dtrain.checkpoint_dir() / "last.pt", 0
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+def train(steps):
+    for step in steps:
+        batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
+        optimiser.zero_grad()
+        (model(batch) - 1).square().mean().backward()
+        optimiser.step()
+
+if not last.exists():
+    start = {name: value.clone() for name, value in model.state_dict().items()}
+    train(range(9))
+    print("weights", model.module.weight.tolist())  # undisturbed
+    model.load_state_dict(start)
+    optimiser.state.clear()
+else:
+    saved = torch.load(last)
+    model.load_state_dict(saved["model"])
+    optimiser.load_state_dict(saved["optimiser"])
+    first = saved["step"]
+print("from", first)
+train(range(first, first + 3))
+if first == 6:
+    print("weights", model.module.weight.tolist())
+elif dist.get_rank() == 0:
+    torch.save({"model": model.state_dict(), "optimiser": optimiser.state_dict(), "step": first + 3}, last)
+    while not os.path.exists(f"{sys.argv[1]}/{first}"):
+        time.sleep(0.02)
+    if first:
+        os.kill(os.getppid(), 9)
+    else:
+        with open(last, "wb") as file:
+            file.write(b"PK"); file.flush()
+            os.kill(os.getpid(), 9)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_training_that_is_killed_twice_ends_with_the_same_weights(tmp_path):
+    job = submit(TRAINING, str(tmp_path), nodes=2, retries=2)
+    for attempt, step in enumerate((0, 3)):
+        store = out_of(job) / "checkpoints"
+        until(lambda: any(each.attempt == attempt for each in parts.Store.at(store).checkpoints()))  # noqa: B023
+        (tmp_path / str(step)).touch()
+    lines = job.wait().logs().splitlines()
+    assert sorted(line[-1] for line in lines if "] from " in line) == list("003366")
+    weights = [line.partition("weights ")[2] for line in lines if "weights " in line]
+    assert weights == weights[:1] * 4
