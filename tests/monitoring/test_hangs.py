@@ -7,7 +7,7 @@ import pytest
 
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.jobs import hangs
-from jupyter_dtrain.runtime.launch import Launch, Node
+from jupyter_dtrain.runtime.launch import LAST_ASK, Launch, Node
 from jupyter_dtrain.runtime.stacks.places import Place
 
 REDUCE = Place("all_reduce, cell 12 line 9", frames="…", awaits_peers=True)
@@ -107,6 +107,17 @@ def test_a_silent_node_is_named_in_bounded_time(start):
     job.wait(300)
     assert job.answer(REDUCE, REDUCE) is None
     assert job.wait(31).headline.endswith("Rank 2 is the odd one out: it is on a node that does not answer.")
+
+
+def test_the_stacks_of_a_timeout_outlast_the_ranks(start):
+    job = start(2)
+    job.asks.append(LAST_ASK)
+    job.answer(LOAD, REDUCE)
+    job.tell(0, "log", text="Terminated")
+    job.tell(0, "rank", rank=0, state="stopped")
+    stacks = job.watch.stacks(over=True)
+    assert stacks.headline == "The job ran out of time. Rank 0 is the odd one out."
+    assert [group.where for group in stacks.groups] == [REDUCE.where, LOAD.where]
 
 
 def test_a_thousand_places_stay_readable(start):
