@@ -211,7 +211,7 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, 
     until(lambda: job.logs().count("found False") == 2)
     until(lambda: restore(store.folder(job.id).site.out, tmp_path / "restored"))
     stacks = command("stacks", job.id, check=backend.has_stacks)
-    assert "await_disaster" in stacks.stdout if backend.has_stacks else "can't reach" in stacks.stderr
+    assert ("await_disaster" if backend.has_stacks else "can't reach") in stacks.stdout + stacks.stderr
     gate.open()
     job.wait()
     for rank in (0, 1):

@@ -1,0 +1,50 @@
+"""A job with several attempts, as another machine sees it."""
+
+import contextlib
+import json
+
+import pytest
+
+import jupyter_dtrain as dtrain
+from tests.support.jobs import Gate, command, submit, until
+
+pytestmark = pytest.mark.slow
+
+
+def test_another_machine_sees_one_job_launches_nothing_and_can_resume_it(
+    vertex, google, project, monkeypatch, tmp_path
+):
+    @contextlib.contextmanager
+    def machine(name):
+        with monkeypatch.context() as patch:
+            patch.setenv("DTRAIN_HOME", str(tmp_path / name))
+            yield
+
+    disaster = Gate(project)
+    code = f"""
+        saved = dtrain.checkpoint_dir() / "step"
+        print("found", saved.exists() and saved.read_text())
+        if not saved.exists():
+            saved.write_text("7")
+            {disaster.code}
+            os.kill(os.getppid(), 15)
+            time.sleep(600)
+        """
+    job = submit(code, retries=1, **vertex.flags)
+    where = [f"--{key}={vertex.flags[key]}" for key in ("backend", "project", "region", "endpoint")]
+    until(job.logs)
+    with machine("early"):
+        command("status", job.id, *where)
+        seen_live = dtrain.get_job(job.id)
+    disaster.open()
+    assert seen_live.wait().logs() == job.wait().logs()
+    assert "── attempt 2 of 2" in job.logs() and len(google.jobs) == 2
+
+    with machine("late"):
+        [listed] = [
+            each for each in json.loads(command("list", "--json", *where).stdout) if job.id in each["id"]
+        ]
+        assert (listed["id"], listed["state"]) == (job.id, "succeeded")
+        assert submit(code, resume=job.id, **vertex.flags).wait().logs(0) == "found 7\n"
+        dtrain.get_job(job.id).delete()
+    assert vertex.leftovers(job.id) == []
