@@ -32,7 +32,7 @@ class NotebookCard(Generic[ShownT]):
         self._lock = threading.RLock()
         self._display_id = uuid.uuid4().hex
         self._publisher: Any = None
-        self._shown: ShownT | None = None
+        self._shown: Shown | None = None
         self._traceback = True
         self._pause = _PAUSE
 
@@ -63,7 +63,7 @@ class NotebookCard(Generic[ShownT]):
                     self._show(_warned(self._shown, f"This card is no longer updated. {error}"))
                     return
 
-    def _show(self, snapshot: ShownT) -> None:
+    def _show(self, snapshot: Shown) -> None:
         from IPython.core.interactiveshell import InteractiveShell  # too slow for the dtrain command
 
         # Kept, since %%capture in a later cell swaps the shell's own for one that would swallow updates.
@@ -89,10 +89,13 @@ def _substance(shown: Shown) -> object:
     return replace(shown, as_of=0, curves=(), usage=Usage(hints=shown.usage.hints)), repr(shown.curves)
 
 
-def _warned(shown: ShownT, warning: str) -> ShownT:
+def _warned(shown: Shown, warning: str) -> Shown:
+    def warn(job: Snapshot) -> Snapshot:
+        return replace(job, warnings=(warning, *job.warnings))
+
     if isinstance(shown, SweepSnapshot):
-        return replace(shown, trials=tuple(_warned(trial, warning) for trial in shown.trials))
-    return replace(shown, warnings=(warning, *shown.warnings))
+        return replace(shown, trials=tuple(map(warn, shown.trials)))
+    return warn(shown)
 
 
 class TerminalCard(Generic[ShownT]):
@@ -117,7 +120,7 @@ class TerminalCard(Generic[ShownT]):
         """Leave the card as it is, so that other output can follow it."""
         self._frame = ""
 
-    def _redraw(self, snapshot: ShownT, traceback: bool) -> None:
+    def _redraw(self, snapshot: Shown, traceback: bool) -> None:
         width, height = self._size()
         # The cursor can't go back to lines that have scrolled away. The last frame needs no going back.
         limit = None if snapshot.state.finished else height - 1

@@ -67,11 +67,11 @@ if rate == 3:
     assert dtrain.list_jobs() == []
 
 
-def test_the_job_view_takes_stacks_and_shows_usage_and_attempts(lab, project, store):
+def test_the_job_view_takes_stacks_and_shows_usage_and_attempts(lab, project, store, tmp_path):
     gate = Gate(project)
     code = f"""
         import pathlib, signal
-        died = pathlib.Path({str(project / "died")!r})
+        died = pathlib.Path({str(tmp_path / "died")!r})
         for step in range(10, 20) if died.exists() else range(10):
             dtrain.log(step=step, loss=0.9**step)
         if not died.exists():

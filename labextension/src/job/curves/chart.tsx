@@ -138,7 +138,7 @@ function Reading({ trace, step }: { trace: Trace; step?: number }): JSX.Element 
       <span className="dtrain-chart-job">{trace.label}</span>
       {restarts.length > 0 && (
         <span className="dtrain-job-muted" title={`At step ${restarts.join(', ')}`}>
-          ┊ {counted(restarts.length, 'restart')}
+          ┊ {counted(restarts.length, 'restart')} ·
         </span>
       )}
       <span className="dtrain-job-muted">step {steps[index].toLocaleString('en-US')}</span>
