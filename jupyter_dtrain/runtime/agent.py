@@ -49,8 +49,10 @@ class Agent:
         self._launch, self._post = launch, post
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
-        self._mirror = post.mirror and Mirror(
-            post.out, post.mirror, post.node, post.every, post.sync, launch.attempt
+        self._mirror = (
+            None
+            if post.mirror is None
+            else Mirror(post.out, post.mirror, post.node, post.every, post.sync, launch.attempt)
         )
         incarnation, echo = (
             self._mirror.incarnation if self._mirror else 0,

@@ -91,6 +91,9 @@ class Sealer:
             if part.ending == "finished" and not stopped:  # so later generations can do without this node
                 self._link.send("retired")
             return list(part.changed)
+        with contextlib.suppress(OSError):  # or its files would be taken for those of a killed node
+            shelf.put(LAST, shelf.note(self._written(state), "doubtful" if part.whole else part.ending))
+            self._deliver()
         return []
 
     def _run(self) -> None:

@@ -42,7 +42,8 @@ class Witness:
     def ending(self, state: State, *, sealed: bool) -> str:
         """As `Part.ending`, once all have ended. `sealed` if a generation holds this very state."""
         cut_off = {rank for rank in self._ranks if not self._has_left(rank)}
-        if not cut_off and not self._interrupted:
+        succeeded = self._at_signal is None and not self._raised  # though one may have crashed on its way out
+        if succeeded or not (cut_off or self._interrupted):
             return "finished"
         if sealed or all(has_vouched(self._folder, rank, state) for rank in self._ranks):
             return "paused"
