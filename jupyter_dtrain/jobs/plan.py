@@ -85,7 +85,7 @@ def make_plan(
     store: Store, program: Program, order: Order, origin: Origin, namespace: dict[str, Any]
 ) -> Plan:
     spec, variables = order.spec, order.variables
-    resumed = _resumed(store, order)
+    resumed = _resumed(store, order, namespace)
     options = capture.Options(
         pull=spec.pull,
         args=order.arguments,
@@ -171,12 +171,14 @@ def make_plan(
     )
 
 
-def _resumed(store: Store, order: Order) -> Resumed | None:
+def _resumed(store: Store, order: Order, namespace: dict[str, Any]) -> Resumed | None:
     if order.control.resume is None:
         return None
     from . import resuming
+    from .job import Job
 
-    return resuming.find(store, order, order.control.resume)
+    bound = namespace.get(order.control.resume)
+    return resuming.find(store, order, bound.id if isinstance(bound, Job) else order.control.resume)
 
 
 def _requirements(order: Order, captured: capture.Captured, python: NodePython) -> Requirements:

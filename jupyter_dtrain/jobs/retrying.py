@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import shutil
 import time
 
@@ -30,7 +31,10 @@ def move_on(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
     """False if the job ends here. Else it is called on each turn, until the next attempt is there."""
     attempt, job = liaison.attempt, liaison.attempt.job
     if job.record.adopted:
-        goes_on = progress.retry_is_due and _await_next(liaison, progress, outcome)
+        cause, cancelled_at = progress.course.cause(), job.cancel_requested_at or math.inf
+        # A cancel from here that came too late for this attempt is passed on to the next.
+        is_due = progress.retry_is_due and cause is not None and cause["time"] < cancelled_at
+        goes_on = is_due and _await_next(liaison, progress, outcome)
         if outcome.cancelled and not goes_on and not attempt.stopped.exists():  # put off until now
             request_cancel(job)
         return goes_on
