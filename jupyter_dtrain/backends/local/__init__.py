@@ -27,6 +27,7 @@ from . import containers
 from .gpus import lay_out
 
 MOST_RANKS = 256
+_STARTED = "started"
 _OTHER_HOST_PATIENCE = 120  # seconds after a cancel, before a host that doesn't answer counts as gone
 
 
@@ -108,13 +109,14 @@ class LocalBackend(Backend[LocalOptions]):
             TOKEN_VARIABLE: os.urandom(32).hex(),
         }
         try:
-            site.private.mkdir()
+            site.private.mkdir(exist_ok=True)
             site.out.mkdir(exist_ok=True)
             if "images" in request:
                 for node, command in enumerate(containers.keepers(site, request)):
                     self._start(site, node, command, env)
             else:
                 self._start_agents(site, request["commands"], env)
+            (site.private / _STARTED).touch()
         except OSError as error:
             self.cancel(site, request, force=True)
             raise Refused(f"Its agents could not be started: {error}.") from None
@@ -135,7 +137,12 @@ class LocalBackend(Backend[LocalOptions]):
             for node in nodes
             if not Lock(site.private / f"{node}.lock").held()
         }
-        return Status(over=len(gone) == len(nodes), gone=gone)
+        over = len(gone) == len(nodes)
+        if over and not (
+            (site.private / _STARTED).exists() or any(site.out.glob(f"events/{site.attempt}-*"))
+        ):
+            return None  # its follower died before any agent ran
+        return Status(over=over, gone=gone)
 
     def read(self, site: Site, request: Request) -> None:
         """Only an agent that was killed leaves files where they were written, or a container."""
