@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...backends.here import visible_gpus
+from ...runtime.files import copy_file
 from ...runtime.launch import ENGINES, TOKEN_VARIABLE, Launch, Node, Packages, Source
 from ...runtime.machine import usable_cores
-from ...runtime.workspace import copy_file
 from ...spec.values import format_size
 from ..plan import Plan
 from .settings import DATA_VARIABLE
