@@ -24,6 +24,7 @@ from .folder import JobFolder, write_atomically
 from .record import Record
 
 if TYPE_CHECKING:
+    from ..runtime.checkpoints.records import Entries
     from .plan import Plan
 
 AWAITING_OWNER = "waiting for the machine that submitted it"  # starts an activity
@@ -142,5 +143,6 @@ def link_bundle(source: Path, target: Path) -> None:
     )
 
 
-def describe_checkpoint(files: int, size: int) -> str:
-    return f"{files} file{'s' * (files != 1)}, {format_size(size)}"
+def describe_checkpoint(entries: Entries) -> str:
+    size = sum(entry.size for entry in entries.values())
+    return f"{len(entries)} file{'s' * (len(entries) != 1)}, {format_size(size)}"

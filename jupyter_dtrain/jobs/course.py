@@ -23,11 +23,11 @@ class Course:
         self._failures: list[Event] = []
         self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
         self._seats = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
-        self._last_event_at = self._failed_at = 0.0
+        self.last_event_at = self._failed_at = 0.0
         self.first_node_up_at: float | None = None
 
     def add(self, event: Event) -> None:
-        self._last_event_at = max(self._last_event_at, event["time"])
+        self.last_event_at = max(self.last_event_at, event["time"])
         match event["kind"]:
             case "node":
                 if event["state"] == "up" and len(self.launch.nodes) == 1:
@@ -89,12 +89,12 @@ class Course:
 
     @property
     def last_news_at(self) -> float:
-        return max(self._last_event_at, self._failed_at)
+        return max(self.last_event_at, self._failed_at)
 
     @property
     def seconds_run(self) -> float:
         """By the nodes' clocks, so neither a queue nor an absent follower counts."""
-        return self._last_event_at - self.first_node_up_at if self.first_node_up_at else 0
+        return self.last_event_at - self.first_node_up_at if self.first_node_up_at else 0
 
     def cause(self, cancelled_at: float | None = None) -> Event | None:
         failures = [

@@ -55,7 +55,7 @@ def find(store: Store, order: Order, reference: str) -> Resumed:
             f"--resume {reference}: job {job.id} left no complete checkpoint. "
             "Have the code save into dtrain.checkpoint_dir(), or leave --resume out."
         )
-    return Resumed(job, describe_checkpoint(len(entries), sum(entry.size for entry in entries.values())))
+    return Resumed(job, describe_checkpoint(entries))
 
 
 def _earlier_job(store: Store, order: Order, reference: str) -> Handle:

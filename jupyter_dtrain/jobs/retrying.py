@@ -64,18 +64,13 @@ def mark_start(attempt: AttemptFolder) -> None:
 def _prepare_next(attempt: AttemptFolder, progress: Progress) -> None:
     from ..runtime.checkpoints.restoring import restore
 
-    job, following, ending = attempt.job, attempt.next, _ending(progress)
+    job, following = attempt.job, attempt.next
     with following.draft() as draft:
         link_bundle(job.site.bundle, draft.site.bundle)
-        given = attempt.site.bundle / CHECKPOINTS
-        if found := restore(job.site.out, draft.site.bundle / CHECKPOINTS, given):
-            age = max(0, ending.ended_at - found.sealed_at)
-            when = f"{age:.0f} s" if age < 120 else f"{age / 60:.0f} min"
-            contents = describe_checkpoint(found.files, found.size)
-            ending = dataclasses.replace(ending, resumed_from=f"{contents}, saved {when} before")
+        restore(job.site.out, draft.site.bundle / CHECKPOINTS, attempt.site.bundle / CHECKPOINTS)
         timeout = job.launch.timeout and progress.seconds_left
         launch = dataclasses.replace(job.launch, attempt=following.number, timeout=timeout)
-        draft.create(following.planned_request(), launch, (*attempt.earlier, ending))
+        draft.create(following.planned_request(), launch, (*attempt.earlier, _ending(progress, draft)))
         _clear_the_way(attempt)
     if attempt.number:
         shutil.rmtree(attempt.site.bundle, ignore_errors=True)
@@ -90,7 +85,7 @@ def _await_next(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
             if found["record"]["id"] == following.site.id:
                 with following.draft() as draft:
                     liaison.backend.adopt(draft.site, request := found["record"]["request"])
-                    draft.create(request, draft.launch, (*attempt.earlier, _ending(progress)))
+                    draft.create(request, draft.launch, (*attempt.earlier, _ending(progress, draft)))
                     draft.sent.touch()
                     _clear_the_way(attempt)
                 return True
@@ -105,10 +100,17 @@ def _await_next(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
     return False
 
 
-def _ending(progress: Progress) -> Attempt:
-    cause = progress.course.cause()
+def _ending(progress: Progress, following: AttemptFolder) -> Attempt:
+    """By the nodes' clocks, and so the same whenever and wherever it is noticed."""
+    from ..runtime.checkpoints.records import read_index
+
+    cause, ended_at = progress.course.cause(), progress.course.last_event_at or time.time()
     assert cause
-    return Attempt(progress.course.last_news_at, cause["summary"])
+    if not (index := read_index(following.site.bundle / CHECKPOINTS)):
+        return Attempt(ended_at, cause["summary"])
+    age = max(0, ended_at - index.time)
+    when = f"{age:.0f} s" if age < 120 else f"{age / 60:.0f} min"
+    return Attempt(ended_at, cause["summary"], f"{describe_checkpoint(index.changed)}, saved {when} before")
 
 
 def _clear_the_way(attempt: AttemptFolder) -> None:
