@@ -121,7 +121,7 @@ def test_the_empty_sidebar_teaches_cells_that_work_and_leads_back_to_them(sideba
 
 
 def test_a_large_store_is_paged_searched_and_steered_by_keyboard(sidebar, lab, store):
-    page, keys, long_ago = lab.page, lab.page.keyboard, time.time() - 7200
+    page, keys, long_ago = lab.page, lab.page.keyboard, time.time() - 5400
     old = [add_finished_job(store, long_ago + number, f"old-{number}") for number in range(98)]
     failed = add_finished_job(store, long_ago + 100, "bert", State.FAILED, "vertex")
     linked = amend(add_finished_job(store, long_ago + 101, "gpt", backend="ray"), link="https://ray.test/1")
