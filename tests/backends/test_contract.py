@@ -190,7 +190,7 @@ def test_delete_leaves_nothing(run, backend, store):
 
 def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, store, tmp_path, monkeypatch):
     monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
-    gate = backend.gate(project)
+    gate, is_guest = backend.gate(project), backend.flags.get("backend") in ("ray", "codeflare", "dask")
     job = run(
         f"""
         def await_disaster():
@@ -202,6 +202,8 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, 
             if dtrain.is_primary():
                 saved.write_text("7")
             await_disaster()
+            while {is_guest} and not any((dtrain.output_dir() / "../../out/receipts").glob("[0-9]*")):
+                time.sleep(0.05)
             if not dtrain.is_primary():
                 os.kill(os.getppid(), 9)
             time.sleep(600)
@@ -209,7 +211,8 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, 
         retries=1,
     )
     until(lambda: job.logs().count("found False") == 2)
-    until(lambda: restore(store.folder(job.id).site.out, tmp_path / "restored"))
+    if not is_guest:  # whose steward keeps checkpoints till the attempt ends, and gives the nodes receipts
+        until(lambda: restore(store.folder(job.id).site.out, tmp_path / "restored"))
     stacks = command("stacks", job.id, check=backend.has_stacks)
     assert ("await_disaster" if backend.has_stacks else "can't reach") in stacks.stdout + stacks.stderr
     gate.open()

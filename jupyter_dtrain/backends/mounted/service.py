@@ -25,8 +25,10 @@ from .starting import script_of
 
 JobT = TypeVar("JobT")  # as the platform describes one
 
-_INTERRUPTION = re.compile(
-    r"no such machines free|\bpreempt(ed|ion)\b|evict|maintenance|internal (server )?error", re.IGNORECASE
+_INTERRUPTION = re.compile(  # 137 and 143: a node was killed, or told to end
+    r"no such machines free|\bpreempt(ed|ion)\b|evict|maintenance|internal (server )?error"
+    r"|^(?!.*out of memory).*\b(status|code)( of|:)? (137|143)\b",
+    re.IGNORECASE,
 )
 
 
