@@ -92,7 +92,7 @@ def test_a_job_from_a_notebook_is_followed_cancelled_and_deleted(api, monkeypatc
     assert (job["state"], job["notebook"], job["cell_id"]) == ("running", "work/a.ipynb", "cell-7")
     assert job["nodes"] == [{"node": 0, "role": "primary", "procs": 2}]
     assert api.json(f"{path}/logs", rank=1)["pieces"] == [{"source": "rank 1", "text": "rank 1\n"}]
-    loss = {"name": "loss", "steps": [0, 1], "values": [1, None]}
+    loss = {"name": "loss", "steps": [0, 1], "values": [1, None], "restarts": []}
     until(lambda: api.json(f"{path}/curves") == {"curves": [loss], "complete": True})
     first, second = api.json(f"{path}/code")["files"]
     assert (first["text"].strip(), "def shout" in second["text"]) == (cell, True)
