@@ -28,7 +28,7 @@ def restore(out: Path, into: Path, started_with: Path | None = None) -> Restored
     """Pack the newest checkpoint that has arrived whole in `out`, from any attempt, for a bundle.
 
     `started_with` is one that was packed before, and serves if there is no other. None, and no folder, if
-    there is none or it is empty. Safe to repeat after an interruption, but only once the attempt is over.
+    there is none or it is empty. Safe to repeat after an interruption.
     """
     folder = out / CHECKPOINTS
     shutil.rmtree(into, ignore_errors=True)
@@ -37,7 +37,7 @@ def restore(out: Path, into: Path, started_with: Path | None = None) -> Restored
         sources = {checkpoint.entries[name].digest: folder / at for name, at in checkpoint.sources.items()}
         if _intact(sources):
             if number == 0:
-                _remove_superseded(store, folder)
+                _remove_superseded(store, folder, spare=f"{checkpoint.attempt}-")
             return _pack(Part(checkpoint.time, checkpoint.entries, {}, [], []), sources, into)
     if started_with and (index := read_index(started_with)):
         digests = [entry.digest for entry in index.changed.values() if not entry.link]
@@ -93,6 +93,8 @@ def _mark_suspects(folder: Path, entries: Entries) -> None:
                 path.replace(path.with_name(path.name + _SUSPECT))
 
 
-def _remove_superseded(store: Store, folder: Path) -> None:
+def _remove_superseded(store: Store, folder: Path, spare: str = "/") -> None:
+    """`spare` is how the paths start that stay all the same."""
     for path in store.superseded():
-        (folder / path).unlink(missing_ok=True)
+        if not path.startswith(spare):
+            (folder / path).unlink(missing_ok=True)
