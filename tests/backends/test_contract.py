@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.runtime.checkpoints import restore
 from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until, write
 
 pytestmark = pytest.mark.slow
@@ -188,7 +187,7 @@ def test_delete_leaves_nothing(run, backend, store):
     assert backend.leftovers(job.id) == []
 
 
-def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, store, tmp_path, monkeypatch):
+def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, store, monkeypatch):
     monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
     gate, is_guest = backend.gate(project), backend.flags.get("backend") in ("ray", "codeflare", "dask")
     job = run(
@@ -211,8 +210,13 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, 
         retries=1,
     )
     until(lambda: job.logs().count("found False") == 2)
-    if not is_guest:  # whose steward keeps checkpoints till the attempt ends, and gives the nodes receipts
-        until(lambda: restore(store.folder(job.id).site.out, tmp_path / "restored"))
+
+    def sealed_parts():
+        held = [*backend.leftovers(job.id), *store.folder(job.id).site.out.rglob("*")]
+        return set(re.findall(r"checkpoints/0-(\d)/\d+\.json'", str(held)))
+
+    if not is_guest and isinstance(gate, Gate):  # a guest's nodes wait for their steward's receipts
+        until(lambda: sealed_parts() == {"0", "1"})
     stacks = command("stacks", job.id, check=backend.has_stacks)
     assert ("await_disaster" if backend.has_stacks else "can't reach") in stacks.stdout + stacks.stderr
     gate.open()
