@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, is_dataclass
 from enum import StrEnum
 from types import NoneType
 from typing import Any, get_args, get_type_hints
 
-_MOST_RANGES = 6
 _END_OF_TIME = 1e11  # seconds; dates can't be written much beyond it
 
 
@@ -207,14 +205,6 @@ def overall_state(states: Collection[str]) -> State:
     if set(states) - {State.SUCCEEDED, State.CANCELLED}:
         return State.FAILED
     return State.CANCELLED if State.CANCELLED in states else State.SUCCEEDED
-
-
-def ranges(numbers: Iterable[int]) -> str:
-    """Such as `0–6, 9`."""
-    groups = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
-    runs = [[number for _, number in group] for _, group in groups]
-    spans = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join(spans if len(spans) <= _MOST_RANGES else [*spans[:_MOST_RANGES], "…"])
 
 
 @functools.cache

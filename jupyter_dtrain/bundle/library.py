@@ -9,6 +9,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
+_MODULES = ("__init__.py", "boot.py", "errors.py", "wording.py")
 _MAIN = b"from jupyter_dtrain.runtime.entry import main\n\nmain()\n"
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
 
@@ -17,7 +18,7 @@ _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
 def sources() -> dict[str, bytes]:
     """Contents by path in the bundle."""
     parts = (file for part in ("runtime", "storage") for file in (_PACKAGE / part).rglob("*.py"))
-    files = [*(_PACKAGE / name for name in ("__init__.py", "boot.py", "errors.py")), *sorted(parts)]
+    files = [*(_PACKAGE / name for name in _MODULES), *sorted(parts)]
     return {"lib/__main__.py": _MAIN} | {
         f"lib/{file.relative_to(_PACKAGE.parent)}": file.read_bytes() for file in files
     }

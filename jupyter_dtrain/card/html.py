@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from ..snapshot import Curve, Failure, Rank, Snapshot, Stack, Stacks, Usage
+from ..wording import counted
 from . import chart, gauges, markup, phrases
 from .ansi import AMBER, BLUE, GREY, RED, tint, to_html
 from .markup import (
@@ -139,7 +140,7 @@ def _curves(curves: Sequence[Curve]) -> str:
 
 
 def _chart(curve: Curve) -> str:
-    restarts = f", with {phrases.counted(len(curve.restarts), 'restart')}" if curve.restarts else ""
+    restarts = f", with {counted(len(curve.restarts), 'restart')}" if curve.restarts else ""
     picture = markup.picture(chart.svg(curve), f"Curve of {curve.name}{restarts}", chart.HEIGHT)
     return div(f"width:{chart.WIDTH}px", _latest(curve), picture)
 
@@ -168,6 +169,6 @@ def _log(snapshot: Snapshot) -> str:
         rows.append(row)
     earlier = snapshot.log_lines - len(rows)
     if rows and earlier > 0:
-        rows.append(span(FAINT, f"… {phrases.counted(earlier, 'earlier line')}"))
+        rows.append(span(FAINT, f"… {counted(earlier, 'earlier line')}"))
     pane = scrolled("\n".join(reversed(rows)), _LOG_HEIGHT)
     return div(f"{SECTION};background-color:{tint(GREY, 0.07)}", pane)

@@ -6,7 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from ..snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial, ranges
+from ..snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial
+from ..wording import counted, ranges
 
 Shown = Snapshot | SweepSnapshot
 
@@ -39,10 +40,6 @@ def format_duration(seconds: float) -> str:
 
 def format_number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def shortened(text: str, longest: int = _LONGEST_VALUE) -> str:

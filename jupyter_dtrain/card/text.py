@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..escapes import printable
 from ..snapshot import Curve, Snapshot, Stacks, Usage
+from ..wording import counted
 from . import chart, gauges, phrases, terminal
 from .terminal import BLUE, BOLD, DIM, RED, STATE_COLOURS, YELLOW, clip, columns, paint, wrap
 
@@ -96,7 +97,7 @@ def _failure(snapshot: Snapshot, room: int, traceback: bool) -> list[str]:
 
 
 def _footer(snapshot: Snapshot, room: int) -> list[str]:
-    figures = [f"{phrases.counted(len(snapshot.figures), 'figure')} not shown"] if snapshot.figures else []
+    figures = [f"{counted(len(snapshot.figures), 'figure')} not shown"] if snapshot.figures else []
     return [
         *wrap("", " · ".join(phrases.outcome(snapshot) + figures), room),
         *wrap("", snapshot.link, room),

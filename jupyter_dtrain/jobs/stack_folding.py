@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..snapshot import Stack, ranges
+from ..snapshot import Stack
+from ..wording import ranges
 
 _MOST_WITH_FRAMES = 32  # groups
 

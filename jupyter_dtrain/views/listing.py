@@ -11,6 +11,7 @@ from typing import Any
 
 from ..card import format_duration, phrases, trials
 from ..snapshot import Snapshot, Stacks, SweepSnapshot
+from ..wording import counted
 
 
 def table(snapshots: Sequence[Snapshot]) -> str:
@@ -23,7 +24,7 @@ def table(snapshots: Sequence[Snapshot]) -> str:
         jobs.sort(key=lambda job: job.trial.number if job.trial else 0)
         if trial := jobs[0].trial:
             sweep = SweepSnapshot(trial.sweep, trial.name, tuple(jobs), 0)
-            shape, tally = phrases.counted(len(jobs), "trial"), trials.tally(job.state for job in jobs)
+            shape, tally = counted(len(jobs), "trial"), trials.tally(job.state for job in jobs)
             rows.append((sweep.id, sweep.name, sweep.state, jobs[0].backend, shape, *_times(sweep), tally))
         rows += map(_row, jobs)
     return columns(rows)

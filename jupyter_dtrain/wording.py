@@ -1,0 +1,21 @@
+"""Phrases that every part's messages share. Ships in every bundle."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+_MOST_RANGES = 6
+
+
+def counted(count: float, noun: str) -> str:
+    """Such as `1 node` or `1,024 ranks`."""
+    return f"{count:,.12g} {noun}{'' if count == 1 else 's'}"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Such as `0–6, 9`."""
+    groups = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in group] for _, group in groups]
+    spans = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(spans if len(spans) <= _MOST_RANGES else [*spans[:_MOST_RANGES], "…"])
