@@ -19,7 +19,7 @@ from .saving import SAVE_SECONDS, Saver
 from .sending import Lacking
 
 _BATCH_SECONDS = 0.2  # of folding events, so that a flood of output never delays a cancel
-_TURN_PER_RANK = 0.001  # seconds; a turn costs something for each rank or node, so a large job takes fewer
+_TURN_PER_RANK = 0.001  # seconds; a turn costs something for each rank and node, so a large job takes fewer
 
 
 class Follower:
@@ -29,7 +29,7 @@ class Follower:
         self._backlog: Iterator[Event] = iter(())
         self._progress = Progress(folder.record, folder.launch)
         self._saver = Saver(folder, self._progress)
-        self._shortest_turn = _TURN_PER_RANK * max(folder.launch.world_size, len(folder.launch.nodes))
+        self._shortest_turn = _TURN_PER_RANK * (folder.launch.world_size + len(folder.launch.nodes))
 
     def run(self, on_caught_up: Callable[[], None]) -> None:
         attempt = attempts.begun(self._folder)[-1]

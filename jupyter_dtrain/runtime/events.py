@@ -29,6 +29,7 @@ STREAM_NAME = r"(?:\d{1,9}-\d{1,9}|retry)-\d{1,9}"
 _SEGMENT = "{:06d}.jsonl"
 _READ_AHEAD = 8 << 20  # bytes, of all streams together
 _SMALLEST_BLOCK = 4 << 10
+_decode = json.JSONDecoder().raw_decode  # `json.loads` costs more for each of many short lines
 
 # A node's states between "up" and "ready", in the words that users see.
 STEPS = {
@@ -173,7 +174,7 @@ class EventReader:
     def _unread(self, name: str, block: int) -> Iterator[tuple[float, str, list[int], Event]]:
         origin = origin_of(name)
         segment, offset, expected = self.cursors.get(name, (0, 0, 0))
-        for line, *place in _lines_from(f"{self._out}/events/{name}", segment, offset, block):
+        for line, in_segment, end in _lines_from(f"{self._out}/events/{name}", segment, offset, block):
             event = parse(line)
             if event is None:
                 event = dict(DAMAGE)
@@ -182,7 +183,7 @@ class EventReader:
             else:
                 expected = event["n"] + 1
             event.update(origin)
-            yield event["time"], name, [*place, expected], event
+            yield event["time"], name, [in_segment, end, expected], event
 
 
 def _lines_from(stream: str, segment: int, offset: int, block: int) -> Iterator[tuple[bytes, int, int]]:
@@ -214,10 +215,11 @@ def _lines_from(stream: str, segment: int, offset: int, block: int) -> Iterator[
 
 def parse(line: bytes) -> Event | None:
     try:
-        event = json.loads(line.decode())
+        event, end = _decode(text := line.decode())
     except ValueError:
         return None
-    return event if isinstance(event, dict) and {"n", "time", "kind"} <= event.keys() else None
+    is_whole = not text[end:].strip() and isinstance(event, dict)
+    return event if is_whole and "n" in event and "time" in event and "kind" in event else None
 
 
 def first_cause(failures: Iterable[Event]) -> Event | None:
