@@ -250,7 +250,7 @@ def test_with_retries_only_the_follower_restarts_a_node(run, google, project):
     until(job.logs)
     google.restart("workerpool0-0")
     gate.open()
-    assert job.wait().logs(0).count("start") == 2
+    assert job.wait().logs(0).splitlines().count("start") == 2
     assert sorted(state_on_vertex(google)) == ["FAILED", "SUCCEEDED"]
 
 
