@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..capture.files import names_credentials
 from ..errors import Refused
-from ..runtime.workspace import copy_file, files_under
+from ..runtime.files import copy_file, files_under
 
 if TYPE_CHECKING:
     from importlib.metadata import Distribution

@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import Refused
+from ..runtime.files import copy_file
 from ..runtime.graph.archive import INDEX, SMALL_VALUES
 from ..runtime.loader import ENTROPY, MANIFEST, VALUES
 from ..runtime.results import remember_definitions
-from ..runtime.workspace import copy_file
 from . import blobs as blob_store
 from . import library
 

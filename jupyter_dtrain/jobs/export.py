@@ -19,8 +19,8 @@ from ..backends.local import LocalBackend, LocalOptions
 from ..bundle import archives, formats
 from ..bundle.writer import Progress
 from ..errors import Refused
+from ..runtime.files import files_under
 from ..runtime.launch import Launch
-from ..runtime.workspace import files_under
 from ..spec import JobSpec, Pool
 from . import data
 from .order import Order

@@ -15,9 +15,9 @@ from ..errors import DTrainError
 from ..storage.cache import cached
 from ..storage.parallel import Crew
 from ..storage.uploads import files_under
+from .files import copy_file
 from .launch import Launch, Source
 from .packages import cache_folder
-from .workspace import copy_file
 
 _REPORT_SECONDS = 10
 

@@ -11,8 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .checkpoints.packing import entries_in, unpack
-from .files import copy_file as copy_file
-from .files import files_under as files_under
+from .files import copy_file, files_under
 from .launch import CHECKPOINTS
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts

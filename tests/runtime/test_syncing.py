@@ -6,9 +6,10 @@ import time
 from pathlib import Path
 
 from jupyter_dtrain.runtime import copies
+from jupyter_dtrain.runtime.files import files_under
 from jupyter_dtrain.runtime.mirror import Mirror
 from jupyter_dtrain.runtime.post import Sync
-from jupyter_dtrain.runtime.workspace import Workspace, files_under
+from jupyter_dtrain.runtime.workspace import Workspace
 
 
 def tree(folder):
