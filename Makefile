@@ -27,6 +27,11 @@ model: $(VENV)/dev.installed
 test: model $(NODE_MODULES)
 	scripts/loopback-only $(BIN)/pytest --numprocesses auto
 
+# SOAK_SEED=N repeats a run. `make test` has a short form.
+SOAK_JOBS ?= 200
+soak: $(VENV)/dev.installed
+	SOAK_JOBS=$(SOAK_JOBS) scripts/loopback-only $(BIN)/pytest tests/soak --capture=no
+
 # On a real service, with the flags of [profiles.live-BACKEND] in dtrain.toml. It costs money.
 test-live: $(VENV)/dev.installed
 	@test -n "$(BACKEND)" || { echo "Say which: make test-live BACKEND=vertex"; exit 2; }
