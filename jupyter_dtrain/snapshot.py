@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from enum import StrEnum
-from types import NoneType
-from typing import Any, get_args, get_type_hints
+from typing import Any
+
+from .typed_json import read_as
 
 _END_OF_TIME = 1e11  # seconds; dates can't be written much beyond it
+TRIALS_APART = 1e-6  # seconds between their times of submission, which keeps their order in any list
 
 
 class State(StrEnum):
@@ -118,8 +119,7 @@ class Trial:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Trial:
-        trial: Trial = _reader(Trial)(saved)
-        return trial
+        return read_as(cls, saved)
 
 
 @dataclass(frozen=True)
@@ -157,8 +157,10 @@ class Snapshot:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Snapshot:
         """Raises for a value of the wrong kind, here and not in whatever draws it."""
-        snapshot: Snapshot = _reader(Snapshot)(saved)
+        snapshot = read_as(cls, saved)
         moments = [snapshot.submitted_at, snapshot.as_of, snapshot.started_at or 0, snapshot.ended_at or 0]
+        moments += [attempt.ended_at for attempt in snapshot.attempts]
+        moments += [snapshot.stacks.taken_at] if snapshot.stacks else []
         if not all(0 <= moment < _END_OF_TIME for moment in moments):
             raise ValueError("not a time")
         return snapshot
@@ -181,8 +183,9 @@ class SweepSnapshot:
 
     @property
     def submitted_at(self) -> float:
-        """That of the last trial, which is the least likely to be deleted while the sweep goes on."""
-        return self.trials[-1].submitted_at if self.trials else 0
+        """The same whichever trials are deleted, since a saved card knows its sweep by it."""
+        numbered = ((job.submitted_at, job.trial.number) for job in self.trials if job.trial)
+        return next((moment - number * TRIALS_APART for moment, number in numbered), 0)
 
     @property
     def started_at(self) -> float | None:
@@ -205,27 +208,3 @@ def overall_state(states: Collection[str]) -> State:
     if set(states) - {State.SUCCEEDED, State.CANCELLED}:
         return State.FAILED
     return State.CANCELLED if State.CANCELLED in states else State.SUCCEEDED
-
-
-@functools.cache
-def _reader(kind: Any) -> Callable[[Any], Any]:
-    """A function that makes a value of this type from its JSON."""
-    if kind is State:
-        return State
-    if is_dataclass(kind) and isinstance(kind, type):
-        fields = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
-        return lambda saved: kind(**{name: fields[name](each) for name, each in _only(dict, saved).items()})
-    parts = [_reader(part) for part in get_args(kind) if part not in (..., NoneType)]
-    if NoneType in get_args(kind):
-        return lambda saved: None if saved is None else parts[0](saved)
-    if ... in get_args(kind):
-        return lambda saved: tuple(map(parts[0], _only((list, tuple), saved)))
-    if parts:
-        return lambda saved: tuple([read(each) for read, each in zip(parts, saved, strict=True)])
-    return functools.partial(_only, (int, float) if kind in (int, float) else kind)
-
-
-def _only(kind: type | tuple[type, ...], value: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"expected {kind}, not {type(value)}")
-    return value

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from jupyter_dtrain.snapshot import (
+    TRIALS_APART,
     Attempt,
     Curve,
     Failure,
@@ -131,6 +132,7 @@ def sweep_of(*jobs):
             for curve in job.curves
         )
         trial = Trial("sweepabc", "digits", number, len(jobs), values)
+        job = replace(job, submitted_at=job.submitted_at + number * TRIALS_APART)
         return replace(job, id=f"job{number:05}", name=f"digits-{number}", trial=trial, curves=curves)
 
     return SweepSnapshot("sweepabc", "digits", tuple(map(as_trial, range(len(jobs)), jobs)), 2)

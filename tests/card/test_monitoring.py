@@ -76,3 +76,5 @@ def test_a_snapshot_is_read_as_it_was_saved_also_before_it_had_these():
     saved = json.loads(json.dumps(asdict(RUNNING)))
     older = {key: saved[key] for key in saved.keys() - {"retries", "attempts", "stacks", "usage", "trial"}}
     assert Snapshot.from_json(older) == RUNNING
+    with pytest.raises(ValueError, match="not a time"):
+        Snapshot.from_json(saved | {"attempts": [{"ended_at": 1e30, "cause": ""}]})

@@ -48,6 +48,11 @@ def test_each_trial_has_a_row_and_a_line_of_its_own():
     assert len({chart.pen(index) for index in range(trials.MOST_ROWS)}) == trials.MOST_ROWS
 
 
+def test_a_saved_card_knows_its_sweep_whichever_trials_are_deleted():
+    sweep = sweep_of(*[replace(PENDING, submitted_at=1_800_000_000.123456)] * 200)
+    assert {replace(sweep, trials=(job,)).submitted_at for job in sweep.trials} == {1_800_000_000.123456}
+
+
 def test_a_trial_that_diverges_flattens_no_other():
     curves = (((0, 1), (1, 1e9)), ((0, math.nan), (1, math.nan)), ((0, 1), (1, 0.1)))
     [picture] = pictures(sweep_of(*(replace(RUNNING, curves=(Curve("loss", each),)) for each in curves)))
