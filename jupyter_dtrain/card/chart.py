@@ -40,9 +40,7 @@ def svg(curve: Curve) -> str:
     restarts = "".join(
         f"M{axes.x(step):.1f} {_TOP}V{axes.bottom}" for step in curve.restarts[-_MOST_RESTARTS:]
     )
-    marks = f'<path d="{restarts}" stroke="{AMBER}" stroke-width="1" stroke-dasharray="2 3"/>' * bool(
-        restarts
-    )
+    marks = restarts and f'<path d="{restarts}" stroke="{AMBER}" stroke-width="1" stroke-dasharray="2 3"/>'
     return axes.around(f'{marks}{axes.line(curve, 0)}<path d="{gaps}" stroke="{RED}"/>')
 
 
@@ -111,12 +109,10 @@ class _Axes:
         (width, height), left, right = self._size, self._left, self._right
         grid = "".join(f"M{left} {y}.5H{right}" for y in (_TOP, self._middle, self.bottom))
         labels += "".join(_label(left - 6, y + 4, "end", value) for y, value in self._levels.items())
-        labels += _label(left, height - 4, "start", self._first) + _label(
-            right, height - 4, "end", self._last
-        )
-        labels += (
-            f'<text x="{left - 6}" y="{self._middle + 4}" text-anchor="end">log</text>' * self._logarithmic
-        )
+        labels += _label(left, height - 4, "start", self._first)
+        labels += _label(right, height - 4, "end", self._last)
+        if self._logarithmic:
+            labels += f'<text x="{left - 6}" y="{self._middle + 4}" text-anchor="end">log</text>'
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}">'
             f'<path d="{grid}" stroke="{GREY}" opacity=".25"/>'

@@ -33,7 +33,6 @@ _LONGEST_STACK = 4000
 
 
 def job_html(snapshot: Snapshot, traceback: bool) -> str:
-    notes = (div(f"white-space:pre-wrap;{MUTED}", note) for note in escaped_items(snapshot.notes))
     return markup.frame(
         snapshot.state,
         _header(snapshot),
@@ -41,7 +40,7 @@ def job_html(snapshot: Snapshot, traceback: bool) -> str:
         _stacks(snapshot.stacks) if snapshot.stacks else "",
         _attempts(snapshot),
         markup.alerts(snapshot.warnings, snapshot.usage.hints),
-        div(SECTION, *notes),
+        markup.notes(snapshot.notes),
         _curves(snapshot.curves),
         _figures(snapshot.figures),
         _log(snapshot),
@@ -118,18 +117,17 @@ def _attempts(snapshot: Snapshot) -> str:
 
 
 def _usage(usage: Usage) -> str:
-    summary, hours = escaped(gauges.summary(usage)), " · ".join(gauges.hours(usage))
+    hours = span(f"margin-left:auto;{MUTED}", " · ".join(gauges.hours(usage)))
+    return div(f"{SECTION};{ROW};font-size:12px", div("min-width:0", _nodes(usage)), hours)
+
+
+def _nodes(usage: Usage) -> str:
+    summary = escaped(gauges.summary(usage))
     if len(usage.nodes) < 2:
-        return div(
-            f"{SECTION};{ROW};font-size:12px", span("", summary), span(f"margin-left:auto;{MUTED}", hours)
-        )
+        return summary
     heading, *rows = gauges.table(usage)
     table = markup.table(heading, rows) + div(MUTED, gauges.left_out(usage))
-    if len(usage.nodes) > gauges.FEW_NODES:
-        table = folded(summary, table)
-    return div(
-        f"{SECTION};{ROW};font-size:12px", div("min-width:0", table), span(f"margin-left:auto;{MUTED}", hours)
-    )
+    return folded(summary, table) if len(usage.nodes) > gauges.FEW_NODES else table
 
 
 def _curves(curves: Sequence[Curve]) -> str:

@@ -23,6 +23,7 @@ ShownT = TypeVar("ShownT", Snapshot, SweepSnapshot)
 
 _PAUSE = 0.25
 _BYTES_PER_SECOND = 1_000_000  # every update carries the whole card, figures included
+_SHARE_OF_A_CORE = 0.1  # a large sweep is slow to read and compare, and cells are running meanwhile
 _USUAL_SIZE = os.terminal_size((100, 24))
 
 
@@ -54,14 +55,17 @@ class NotebookCard(Generic[ShownT]):
         threading.Thread(target=run, args=(self._keep_up,), name="dtrain-card", daemon=True).start()
 
     def _keep_up(self) -> None:
+        cost = 0.0
         while self._shown and not self._shown.state.finished:
-            time.sleep(self._pause)
+            time.sleep(max(self._pause, cost / _SHARE_OF_A_CORE))
+            start = time.thread_time()
             with self._lock:
                 try:
                     self.refresh(self._traceback)
                 except (DTrainError, OSError) as error:
                     self._show(_warned(self._shown, f"This card is no longer updated. {error}"))
                     return
+            cost = time.thread_time() - start
 
     def _show(self, snapshot: Shown) -> None:
         from IPython.core.interactiveshell import InteractiveShell  # too slow for the dtrain command

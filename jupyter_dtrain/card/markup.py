@@ -59,6 +59,10 @@ def alerts(warnings: Sequence[str], hints: Sequence[str]) -> str:
     return div(f"{SECTION};background-color:{tint(AMBER, 0.1)}", *lines)
 
 
+def notes(said: Sequence[str]) -> str:
+    return div(SECTION, *(div(f"white-space:pre-wrap;{MUTED}", note) for note in escaped_items(said)))
+
+
 def footer(shown: phrases.Shown, outcome: Sequence[str], receipt: Sequence[str]) -> str:
     typed = (element("code", CODE, f"%{escaped(command)}") for command in phrases.commands(shown))
     # A saved notebook, or a reloaded page, goes on saying "Running".

@@ -59,12 +59,9 @@ def facts(shown: Shown) -> list[str]:
         limit = f", {shown.max_parallel} at a time" * (0 < shown.max_parallel < len(shown.trials))
         each = _setting(shown.trials[0]) if shown.trials else []
         return [f"sweep of {counted(len(shown.trials), 'trial')}{limit}", *each]
-    trial = (
-        f"trial {shown.trial.number} of sweep {shown.trial.sweep}: {swept(shown.trial)}"
-        if shown.trial
-        else ""
-    )
-    return [fact for fact in (attempt(shown), *_setting(shown), trial) if fact]
+    trial = shown.trial
+    place = f"trial {trial.number} of sweep {trial.sweep}: {swept(trial)}" if trial else ""
+    return [fact for fact in (attempt(shown), *_setting(shown), place) if fact]
 
 
 def attempt(job: Snapshot) -> str:

@@ -21,13 +21,7 @@ def sweep_html(sweep: SweepSnapshot) -> str:
         sweep.state,
         div("padding:8px 12px", markup.title(sweep), tally),
         markup.alerts(*trials.alerts(sweep)),
-        div(
-            SECTION,
-            *(
-                div(f"white-space:pre-wrap;{MUTED}", note)
-                for note in markup.escaped_items(trials.notes(sweep))
-            ),
-        ),
+        markup.notes(trials.notes(sweep)),
         div(SECTION, rows, div(f"font-size:12px;{MUTED}", table.left_out)),
         div(f"{SECTION};display:flex;flex-wrap:wrap;gap:8px 24px", *charts),
         markup.footer(sweep, trials.hours(sweep), sweep.trials[0].receipt if sweep.trials else ()),
