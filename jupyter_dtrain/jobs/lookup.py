@@ -35,7 +35,7 @@ def one_job(found: Handle | SweepHandle) -> Handle:
         return found
     trials = found.snapshot().trials
     lines = [f"\n  {each.id}  {each.state:<9}  {label(each)}" for each in trials[:_TRIALS_LISTED]]
-    more = f"\n  … `dtrain status {found.id}` shows them all." * (len(trials) > _TRIALS_LISTED)
+    more = "\n  … `dtrain list` shows them all." * (len(trials) > _TRIALS_LISTED)
     raise DTrainError(f"{found.id} is a sweep, and this takes one job. Name a trial:{''.join(lines)}{more}")
 
 

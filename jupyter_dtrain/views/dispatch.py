@@ -19,14 +19,17 @@ if TYPE_CHECKING:
     from ..capture import Cell
 
 _ASKS_FOR_HELP = ("--help", "-h")
-_OWN_MODULE = {
+_MODULES = {  # the other verbs are in `managing`
     "build": "building",
     "cluster": "clustering",
+    "doctor": "doctor",
     "export": "exporting",
     "panel": "panel",
+    "stacks": "stacks",
     "submit": "submitting",
-    "doctor": "doctor",
-}  # these check their own flags, against settings too
+    "upload": "uploading",
+}
+_CHECK_THEIR_OWN_FLAGS = {"build", "cluster", "doctor", "export", "panel", "submit"}  # against settings too
 
 
 @dataclass
@@ -73,7 +76,7 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
         problems.append(f"{name} has no use for `{(given.rest or given.positional)[0]}`.")
 
     command = Command(given.positional, given.flags, given.rest, cell, problems, given.dropped)
-    if name not in _OWN_MODULE:
+    if name not in _CHECK_THEIR_OWN_FLAGS:
         where = {
             key: given.flags.pop(key) for key in list(given.flags) if key in WHERE or key not in verb.flags
         }
@@ -81,5 +84,5 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
         if where:
             session.look_also(where, problems)
         Refused.raise_for(problems)
-    home = _OWN_MODULE.get(name, "stacks" if name == "stacks" else "managing")
-    return getattr(importlib.import_module(f"{__package__}.{home}"), f"run_{name}")(session, command)
+    module = importlib.import_module(f"{__package__}.{_MODULES.get(name, 'managing')}")
+    return getattr(module, f"run_{name}")(session, command)

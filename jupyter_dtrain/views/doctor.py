@@ -23,6 +23,7 @@ from ..jobs.order import config_files, make_place
 from ..jobs.store import HOME_VARIABLE, Store
 from ..spec.layers import Layer
 from ..spec.values import format_size
+from ..wording import counted
 from . import front_end
 from .dispatch import Command
 from .session import Session
@@ -79,7 +80,7 @@ def _store(store: Store) -> Iterator[Check]:
         if free < _LOW_DISK
         else ""
     )
-    yield Check("job store", f"{store.home}: {count} jobs, {format_size(free)} free", fix)
+    yield Check("job store", f"{store.home}: {counted(count, 'job')}, {format_size(free)} free", fix)
     if damaged:
         yield Check("jobs", f"{len(damaged)} can't be read", "\n".join(map(str, damaged)))
 

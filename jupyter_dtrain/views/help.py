@@ -38,10 +38,10 @@ def overview(command: str) -> str:
 def for_verb(command: str, name: str) -> str:
     verb, in_notebook = VERBS[name], command.startswith("%")
     usage = f"Usage: {command} {name} {'[flags] ' * bool(verb.flags)}{verb.words}".rstrip()
-    if in_notebook and "SCRIPT" in verb.words:
+    if in_notebook and verb.takes_program:
         usage += f"\n      %{command} {name} [flags] [-- ARGS], as the first line of a cell"
     groups = grouped(verb.flags.values())
-    on_jobs = verb.backend_flags and "SCRIPT" not in verb.words
+    on_jobs = verb.backend_flags and not verb.takes_program
     if verb.backend_flags and not on_jobs:
         for backend_name, backend in backends.loadable().items():
             groups[f"with --backend {backend_name}"] = list(flags_of(backend.Options).values())

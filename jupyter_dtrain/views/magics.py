@@ -5,10 +5,17 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
 
 from ..capture import tracking
-from ..errors import front_door
+from ..errors import Refused, front_door
 from . import cell_text, front_end
 from .completion import complete
 from .pulls import Pulls
@@ -59,6 +66,15 @@ class DTrainMagics(Magics):
         # The card is on show already, so only `job = %dtrain submit …` is given the job.
         return job if cell is None and cell_text.assigns_magic(self.pulls.cell_text) else None
 
+    @no_var_expand
+    @line_magic("%dtrain")
+    @front_door
+    def misplaced(self, line: str) -> None:
+        """Below a line of code, IPython takes `%%dtrain` for a line magic of this name."""
+        raise Refused(
+            "%%dtrain must come first in its cell, with only comments above it. Split the cell at that line."
+        )
+
 
 def load(shell: Any) -> None:
     unload(shell)
@@ -85,8 +101,9 @@ def unload(shell: Any) -> None:
     magics = shell.magics_manager.registry.pop(DTrainMagics.__name__, None)
     if magics is None:
         return
-    for kind in ("line", "cell"):
-        shell.magics_manager.magics[kind].pop("dtrain", None)
+    for kind, names in magics.magics.items():
+        for name in names:
+            shell.magics_manager.magics[kind].pop(name, None)
     shell.configurables[:] = [each for each in shell.configurables if each not in (magics, magics.defaults)]
     shell.events.unregister("pre_run_cell", magics.declare_defaults)
     shell.input_transformers_cleanup.remove(cell_text.tidy)

@@ -17,6 +17,7 @@ from ..jobs.interrupts import interruptible
 from ..jobs.sweeps.folder import remove_empty
 from ..jobs.sweeps.handle import SweepHandle, title
 from ..snapshot import Snapshot, State
+from ..wording import counted
 from . import listing
 from .dispatch import Command
 from .log_printer import LogPrinter
@@ -150,12 +151,6 @@ def run_register(session: Session, command: Command) -> None:
     print(f"Registered {session.find_one(command.words).register(command.flags)}")
 
 
-def run_upload(session: Session, command: Command) -> None:
-    from . import uploading
-
-    uploading.upload(session, command)
-
-
 def run_download(session: Session, command: Command) -> None:
     if command.words and "://" in str(command.words[0]):
         from . import uploading
@@ -171,7 +166,7 @@ def run_download(session: Session, command: Command) -> None:
     for name, path in placed.items():
         if path != to / name:
             print(f"{to / name} is taken, so the job's file is {path}.")
-    print(f"Downloaded {len(placed)} file{'s' * (len(placed) != 1)} to {to}.")
+    print(f"Downloaded {counted(len(placed), 'file')} to {to}.")
 
 
 def _all_jobs(session: Session) -> list[Snapshot]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import textwrap
-from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import datetime
 
 from ..jobs.interrupts import interruptible
-from ..jobs.stack_requests import take_stacks
+from ..jobs.stacks.asking import take_stacks
 from ..snapshot import Stacks
 from .dispatch import Command
+from .listing import stacks_as_json
 from .session import Session
 
 _MOST_LINES = 20  # of groups, without --full
@@ -32,13 +32,12 @@ def run_stacks(session: Session, command: Command) -> None:
     finally:
         if said:
             session.screen.progress("")
-    taken_at = datetime.fromtimestamp(stacks.taken_at, UTC)
     if command.flags.get("json"):
-        moment = taken_at.isoformat(timespec="milliseconds")
-        print(json.dumps({"id": handle.id, **asdict(stacks), "taken_at": moment}, indent=2))
+        print(json.dumps({"id": handle.id, **stacks_as_json(stacks)}, indent=2))
         return
     if handle.finished:
-        print(f"Job {handle.id} has ended. Its last stacks are of {taken_at.astimezone():%Y-%m-%d %H:%M:%S}.")
+        taken_at = datetime.fromtimestamp(stacks.taken_at)
+        print(f"Job {handle.id} has ended. Its last stacks are of {taken_at:%Y-%m-%d %H:%M:%S}.")
     print(_as_text(stacks, full=command.flags.get("full", False)))
 
 

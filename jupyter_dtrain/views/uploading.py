@@ -12,13 +12,14 @@ from ..errors import Interrupted, Refused
 from ..spec.values import format_size
 from ..storage import Location, Progress, Transferred
 from ..storage.helper import download_apart, upload_apart
+from ..wording import counted
 from .dispatch import Command
 from .session import Session
 
 _PROGRESS_SECONDS = 0.5
 
 
-def upload(session: Session, command: Command) -> None:
+def run_upload(session: Session, command: Command) -> None:
     if len(command.words) != 2:
         raise Refused(f"Give a path and a URI, as in `{session.command} upload images gs://BUCKET/images`.")
     given, uri = map(str, command.words)
@@ -65,6 +66,6 @@ def _reporting(session: Session, activity: str) -> Iterator[Progress]:
 
 
 def _summary(done: Transferred, verb: str, where: str) -> str:
-    copied = f"{verb} {done.copied} file{'s' * (done.copied != 1)} ({format_size(done.bytes)}) {where}."
+    copied = f"{verb} {counted(done.copied, 'file')} ({format_size(done.bytes)}) {where}."
     skipped = f" {done.skipped} {'was' if done.skipped == 1 else 'were'} there already."
     return copied + skipped if done.skipped else copied

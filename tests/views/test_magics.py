@@ -225,10 +225,12 @@ def test_the_extension_reloads_and_unloads(kernel):
     kernel.run("%unload_ext jupyter_dtrain")
     assert kernel.value(hooks) < loaded
     assert kernel.value("get_ipython().find_cell_magic('dtrain')") is None
+    assert kernel.value("get_ipython().find_line_magic('%dtrain')") is None
 
 
-def test_flags_without_a_verb(kernel):
+def test_a_first_line_that_lacks_its_verb_or_is_not_first(kernel):
     assert "start it with %%dtrain submit" in kernel.error_of("%%dtrain --procs 2\npass")
+    assert "must come first in its cell" in kernel.error_of("x = 1\n%%dtrain submit --procs {x}\npass")
 
 
 def test_an_empty_expansion_does_not_delete_the_latest_job(kernel):
