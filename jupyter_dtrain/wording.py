@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MOST_RANGES = 6
 
@@ -19,3 +19,10 @@ def ranges(numbers: Iterable[int]) -> str:
     runs = [[number for _, number in group] for _, group in groups]
     spans = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return ", ".join(spans if len(spans) <= _MOST_RANGES else [*spans[:_MOST_RANGES], "…"])
+
+
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    """Such as `rank 7` or `nodes 0–3, 5`. A list that is cut short says how long it is."""
+    plural, listed = noun + ("es" if noun.endswith("s") else "s"), ranges(numbers)
+    count = f" ({len(numbers):,} in all)" if listed.endswith("…") else ""
+    return f"{noun if len(numbers) == 1 else plural} {listed}{count}"

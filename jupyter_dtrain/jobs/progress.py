@@ -13,8 +13,8 @@ from ..runtime.launch import Launch
 from ..snapshot import Attempt, Failure, Snapshot, State
 from .course import Course
 from .curves import Curves
-from .hangs import HangWatch
 from .record import Record
+from .stacks.hangs import HangWatch
 from .tail import Tail
 from .usage import Meter
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..runtime.events import Event
 from ..runtime.launch import Launch
 from ..snapshot import NodeUsage
-from .stack_folding import numbered
+from ..wording import numbered
 
 _IDLE_LOAD = 0.1
 _IDLE_READINGS = 30  # in a row while ranks run: five minutes, which outlasts most start-ups

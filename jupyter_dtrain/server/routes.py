@@ -11,7 +11,7 @@ from tornado.web import authenticated
 
 from ..jobs.catalog import DAMAGED
 from ..jobs.log_pages import LogPages, Page, read_cursor
-from ..jobs.stack_requests import take_stacks
+from ..jobs.stacks.asking import take_stacks
 from ..snapshot import State
 from ..spec import values
 from ..views.listing import stacks_as_json

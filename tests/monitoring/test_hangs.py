@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.jobs import hangs
+from jupyter_dtrain.jobs.stacks import hangs
 from jupyter_dtrain.runtime.launch import LAST_ASK, Launch, Node
 from jupyter_dtrain.runtime.stacks.places import Place
 

@@ -9,7 +9,7 @@ import pytest
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.jobs import lookup
-from jupyter_dtrain.jobs.stack_requests import take_stacks
+from jupyter_dtrain.jobs.stacks.asking import take_stacks
 from tests.support.jobs import Gate, command, events, failure_of, kill_follower, submit, until
 
 

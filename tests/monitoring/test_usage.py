@@ -4,7 +4,7 @@ import pytest
 
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.jobs import lookup
-from jupyter_dtrain.jobs.stack_requests import take_stacks
+from jupyter_dtrain.jobs.stacks.asking import take_stacks
 from jupyter_dtrain.jobs.usage import Meter
 from jupyter_dtrain.runtime import machine
 from jupyter_dtrain.runtime.gpus import Gpus

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import Refused
-from ..runtime.events import Event
-from ..runtime.launch import LAST_ASK, Launch
-from ..snapshot import Stacks
-from . import stack_requests
-from .folder import JobFolder
-from .stack_rounds import Round
+from ...errors import Refused
+from ...runtime.events import Event
+from ...runtime.launch import LAST_ASK, Launch
+from ...snapshot import Stacks
+from ..folder import JobFolder
+from . import asking
+from .rounds import Round
 
 _PROGRESS = frozenset({"log", "metrics", "figure", "rank"})
 _SHOWN_FOR = 60  # seconds, of stacks that a user has asked for
@@ -69,9 +69,9 @@ class HangWatch:
         if self._latest and not self._latest.is_over(now):
             return
         if self._latest and self._served:
-            stack_requests.answer(folder, self._served, self._latest.stacks(_MOST_IN_ANSWER))
+            asking.answer(folder, self._served, self._latest.stacks(_MOST_IN_ANSWER))
             self._served = []
-        requests, quiet = stack_requests.waiting(folder), self._quiet(now)
+        requests, quiet = asking.waiting(folder), self._quiet(now)
         if not requests and not self._is_due(quiet, now):
             return
         new = Round(self._launch, round(now, 3), self._attempt, quiet)

@@ -7,10 +7,10 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from ..runtime.events import STEPS, Event
-from ..runtime.launch import Launch
-from ..snapshot import Stacks
-from .stack_folding import Group, Picture, as_stacks, judge, name_the_odd
+from ...runtime.events import STEPS, Event
+from ...runtime.launch import Launch
+from ...snapshot import Stacks
+from .folding import Group, Picture, as_stacks, judge, name_the_odd
 
 MOST_ON_CARD = 8  # groups
 _LEAST_PATIENCE, _MOST_PATIENCE = 8, 30  # seconds for a node to answer; between them, its heartbeat limit

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..snapshot import Stack
-from ..wording import ranges
+from ...snapshot import Stack
+from ...wording import numbered
 
 _MOST_WITH_FRAMES = 32  # groups
 
@@ -116,10 +116,3 @@ def _who(groups: Iterable[Group]) -> str:
     for group in groups:
         by_noun.setdefault(group.noun, []).extend(group.members)
     return " and ".join(numbered(noun, members) for noun, members in by_noun.items())
-
-
-def numbered(noun: str, numbers: Sequence[int]) -> str:
-    """Such as "rank 7" or "nodes 0–3, 5". A list that is cut short says how long it is."""
-    plural, listed = noun + ("es" if noun.endswith("s") else "s"), ranges(numbers)
-    count = f" ({len(numbers):,} in all)" if listed.endswith("…") else ""
-    return f"{noun if len(numbers) == 1 else plural} {listed}{count}"

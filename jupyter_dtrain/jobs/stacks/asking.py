@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import DTrainError, Refused
-from ..snapshot import Snapshot, Stack, Stacks, State
-from .folder import JobFolder, write_atomically
+from ...errors import DTrainError, Refused
+from ...snapshot import Snapshot, Stack, Stacks, State
+from ..folder import JobFolder, write_atomically
 
 if TYPE_CHECKING:
-    from .handle import Handle
+    from ..handle import Handle
 
 _REQUESTS, _ANSWER = "stacks-wanted", "stacks.json"
 _PATIENCE = 60  # seconds; a follower gives up on a node sooner
