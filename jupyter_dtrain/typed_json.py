@@ -12,7 +12,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 T = TypeVar("T")
 
 
-def read_as(kind: type[T], saved: Any) -> T:
+def read_as(kind: Callable[..., T], saved: Any) -> T:
     """Raises `TypeError`, `ValueError` or `KeyError` for what is not of that kind."""
     value: T = _reader(kind)(saved)
     return value

@@ -67,7 +67,7 @@ class DTrainMagics(Magics):
         return job if cell is None and cell_text.assigns_magic(self.pulls.cell_text) else None
 
     @no_var_expand
-    @line_magic("%dtrain")
+    @line_magic("%dtrain")  # type: ignore[arg-type]
     @front_door
     def misplaced(self, line: str) -> None:
         """Below a line of code, IPython takes `%%dtrain` for a line magic of this name."""
