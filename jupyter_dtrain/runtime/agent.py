@@ -2,46 +2,37 @@
 
 from __future__ import annotations
 
-import math
 import os
-import queue
-import signal
 import socket
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .checkpoints.endings import Endings
 from .checkpoints.node import sealer_for
 from .checkpoints.sealer import Sealer
-from .checkpoints.witness import Witness
 from .coordinator import Coordinator
 from .echo import Echo
 from .events import EventWriter
 from .frameworks import Peer, Seat
-from .launch import STOP_FILE, TOKEN_VARIABLE, Launch
+from .launch import TOKEN_VARIABLE, Launch
 from .link import Link
 from .masking import Masker
-from .mirror import Mirror
 from .monitor import Monitor
 from .network import ReservedPort, interface_of
 from .post import Post
 from .preparation import Preparation, Unprepared
 from .processes import Processes, in_background
 from .ranks import Ranks
+from .vigil import Stopped, Vigil
 from .workspace import Workspace
 
 if TYPE_CHECKING:
     from .engines.engine import Engine
+    from .mirror import Mirror
     from .mpi.launchers import Launcher
     from .mpi.world import World
 
-_TICK = 0.05
 _ENGINE_GRACE = 5  # seconds, at least, to pass on the last lines of its tasks
-_WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
-
-
-class _Stopped(Exception):
-    """The job is ending, so the steps that are left are skipped."""
 
 
 class Agent:
@@ -49,33 +40,22 @@ class Agent:
         self._launch, self._post = launch, post
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
-        self._mirror = (
-            None
-            if post.mirror is None
-            else Mirror(post.out, post.mirror, post.node, post.every, post.sync, launch.attempt)
-        )
-        incarnation, echo = (
-            self._mirror.incarnation if self._mirror else 0,
-            Echo(post.node) if post.echo else None,
-        )
+        self._mirror = _mirror_for(launch, post)
+        incarnation = self._mirror.incarnation if self._mirror else 0
+        echo = Echo(post.node) if post.echo else None
         self._events = EventWriter(post.out, post.node, launch.attempt, incarnation, echo)
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a signal handler
-        self._deadline = time.monotonic() + (launch.timeout or math.inf)
-        self._stop_at = math.inf
-        self._signal: int | None = None
-        self._succeeded = True
+        self._vigil = Vigil(launch, post, self._events)
         self._link: Link | None = None
         self._peers: list[Peer] = []
         self._engine: Engine | None = None
         self._world: World | None = None
-        self._witness: Witness | None = None
+        self._endings: Endings | None = None
         self._sealer: Sealer | None = None
         self._daemon: str | None = None  # the command with which mpiexec starts its own on this node
-        self._assembled = self._empty = self._released = self._overdue = False
+        self._assembled = self._empty = self._released = False
 
     def run(self) -> int:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._on_signal)
+        self._vigil.catch_signals()
         if self._mirror:
             if (status := self._mirror.earlier_status()) is not None:
                 return status
@@ -88,24 +68,24 @@ class Agent:
         try:
             self._work()
         except OSError as error:
-            self._fail_on(error)
-        self._check_disk()
-        status = 0 if self._succeeded else 1
-        self._events.write("node", state="ended", succeeded=self._succeeded)
+            self._vigil.fail_on(error)
+        self._vigil.check_disk()
+        status = 0 if self._vigil.succeeded else 1
+        self._events.write("node", state="ended", succeeded=self._vigil.succeeded)
         self._events.close()
         # Before the barrier, since a platform may end every node as soon as one has exited.
         if self._mirror:
             self._mirror.finish(status)
         if self._link:
             self._link.send("done")
-            self._wait(lambda: self._released)
+            self._vigil.wait(lambda: self._released)
         return status
 
     def _work(self) -> None:
         post = self._post
         workspace = Workspace(post.bundle, post.folder, self._launch.data)
-        processes = Processes(self._events, self._masker, on_exit=self._wake)
-        ranks = Ranks(post.bundle, workspace, processes, self._events, self._masker, self._fail)
+        processes = Processes(self._events, self._masker, on_exit=self._vigil.wake)
+        ranks = Ranks(post.bundle, workspace, processes, self._events, self._masker, self._hear_of_failure)
         monitor = Monitor(self._launch, post, workspace, ranks, processes, self._events, self._masker)
         port = ReservedPort()
         try:
@@ -123,22 +103,22 @@ class Agent:
             if prepared.launcher:
                 env = self._form_world(link, processes, prepared.launcher, env)
             tickets = self._world.tickets if self._world else {}
-            self._witness = Witness(ranks.started, workspace.checkpoints)
+            self._endings = Endings(ranks.started, workspace.checkpoints)
             self._sealer = sealer_for(
-                self._launch, post, workspace.checkpoints, self._witness, link, self._mirror, self._events
+                self._launch, post, workspace.checkpoints, self._endings, link, self._mirror, self._events
             )
             self._sealer.start()
             ranks.start(prepared.python, seats, env, post.out / "results", tickets)
-            self._wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
+            self._vigil.wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
             if self._world:
                 self._leave_world(link, self._world)
             if self._engine:  # all nodes hear first, or they would take the head's going for a failure
                 link.send("dismiss")
-                self._wait_unless_stopped(lambda: False)
-        except _Stopped:
+                self._vigil.wait_unless_stopped(lambda: False)
+        except Stopped:
             if self._link:  # first, so that all nodes act at once
-                self._link.send("stop", overdue=self._overdue)
-            if self._overdue:
+                self._link.send("stop", overdue=self._vigil.overdue)
+            if self._vigil.overdue:
                 monitor.take_last_stacks()
             self._stop(ranks)
         finally:
@@ -165,7 +145,7 @@ class Agent:
                 in_background(coordinator.listen, post.listener or socket.create_server(("", post.leader[1])))
             self._link = coordinator.own_link()
         else:
-            self._wait_for_peers(self._connect, f"node {post.node} could not reach node 0")
+            self._vigil.wait_for_peers(self._connect, f"node {post.node} could not reach node 0")
         assert self._link
         in_background(self._listen, self._link)
         return self._link
@@ -185,21 +165,21 @@ class Agent:
     def _prepare(self, processes: Processes, workspace: Workspace) -> Preparation:
         def run(command: Sequence[str], env: Mapping[str, str]) -> int:
             process = processes.start(command, workspace.cwd, env)
-            self._wait_unless_stopped(lambda: process.returncode is not None)
+            self._vigil.wait_unless_stopped(lambda: process.returncode is not None)
             return process.returncode
 
         preparation = Preparation(self._launch, self._post, workspace, self._events, run)
         try:
             preparation.carry_out()
         except Unprepared as error:
-            self._fail(summary=self._masker.mask(error.args[0]), hint=error.args[1])
-            raise _Stopped from None
+            self._vigil.fail(summary=self._masker.mask(error.args[0]), hint=error.args[1])
+            raise Stopped from None
         return preparation
 
     def _roll_call(self, link: Link, port: ReservedPort) -> None:
         self._events.write("node", state="ready")
         link.send("ready", address=link.own_address, port=port.number)
-        self._wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
+        self._vigil.wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
 
     def _form_cluster(
         self,
@@ -214,11 +194,12 @@ class Agent:
 
         self._events.write("node", state="joining")
         engine = self._engine = Engine(self._launch, self._post.node, self._token, processes)
+        self._vigil.helper = engine
         self._masker.add(engine.secret)
         variables = engine.start(prepared.python, self._peers, workspace.cwd, prepared.for_tasks(env))
-        self._wait_for_peers(engine.has_joined, f"node {self._post.node} could not join the cluster")
+        self._vigil.wait_for_peers(engine.has_joined, f"node {self._post.node} could not join the cluster")
         link.send("joined")
-        self._wait_for_peers(lambda: self._assembled, "not all nodes joined the cluster")
+        self._vigil.wait_for_peers(lambda: self._assembled, "not all nodes joined the cluster")
         head = variables.get("DASK_SCHEDULER_ADDRESS") or variables.get("RAY_ADDRESS")
         self._events.write(
             "node", state="ready", scheduler=head, address=self._peers[self._post.node].address
@@ -232,24 +213,25 @@ class Agent:
         from .mpi.world import World
 
         world = self._world = World(self._launch, self._post, launcher, processes, link)
+        self._vigil.helper = world
         problem = f"mpiexec did not reach node {self._post.node}"
-        self._wait_for_peers(lambda: self._post.node == 0 or bool(self._daemon), problem)
+        self._vigil.wait_for_peers(lambda: self._post.node == 0 or bool(self._daemon), problem)
         env = world.start(self._peers, env, self._daemon)
-        self._wait_for_peers(world.has_all_tickets, problem)
+        self._vigil.wait_for_peers(world.has_all_tickets, problem)
         return env
 
     def _leave_world(self, link: Link, world: World) -> None:
         link.send("vacated")
-        self._wait_unless_stopped(lambda: self._empty)  # other nodes' ranks may still need the daemon
+        self._vigil.wait_unless_stopped(lambda: self._empty)  # other nodes' ranks may still need the daemon
         world.release()
-        self._wait(world.has_ended, _ENGINE_GRACE)
+        self._vigil.wait(world.has_ended, _ENGINE_GRACE)
         if failure := world.failure():
-            self._fail(**failure)
+            self._vigil.fail(**failure)
 
     def _stop_engine(self) -> None:
         if self._engine:
             self._engine.terminate()
-            self._wait(self._engine.has_ended, max(self._launch.limits.stop_grace, _ENGINE_GRACE))
+            self._vigil.wait(self._engine.has_ended, max(self._launch.limits.stop_grace, _ENGINE_GRACE))
 
     def _interface(self) -> dict[str, str]:
         name = interface_of(self._peers[self._post.node].address)
@@ -259,77 +241,23 @@ class Agent:
         if self._sealer:
             self._let_a_save_end(self._sealer, ranks)
         ranks.terminate()
-        if not self._wait(ranks.all_ended, self._launch.limits.stop_grace):
+        if not self._vigil.wait(ranks.all_ended, self._launch.limits.stop_grace):
             ranks.kill()
-            self._wait(ranks.all_ended, self._launch.limits.stop_grace)
+            self._vigil.wait(ranks.all_ended, self._launch.limits.stop_grace)
         if self._link and self._world:  # its end would cut short the grace of other nodes' ranks
             self._world.mute()
             self._link.send("vacated")
-            self._wait(lambda: self._empty or self._released, self._launch.limits.stop_grace)
+            self._vigil.wait(lambda: self._empty or self._released, self._launch.limits.stop_grace)
 
     def _let_a_save_end(self, sealer: Sealer, ranks: Ranks) -> None:
         """SIGTERM would cut it short."""
-        limits = self._launch.limits
-        for_rest = min(limits.checkpoint, limits.stop_grace / 4)
-        self._wait(lambda: ranks.all_ended() or sealer.is_between_saves(patient=True), for_rest)
-        self._wait(lambda: ranks.all_ended() or sealer.is_between_saves(patient=False), limits.stop_grace / 4)
+        to_close = self._launch.limits.stop_grace / 4
+        to_rest = min(self._launch.limits.checkpoint, to_close)
+        self._vigil.wait(lambda: ranks.all_ended() or sealer.is_between_saves(patient=True), to_rest)
+        self._vigil.wait(lambda: ranks.all_ended() or sealer.is_between_saves(patient=False), to_close)
         sealer.note_sigterm()
 
-    # Waiting
-
-    def _wait(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
-        limit = time.monotonic() + seconds
-        while not condition():
-            if time.monotonic() >= limit:
-                return False
-            try:
-                self._wakeups.get(timeout=_TICK)
-            except queue.Empty:
-                continue
-        return True
-
-    def _wait_unless_stopped(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
-        met = self._wait(lambda: self._must_stop() or condition(), seconds)
-        if self._stop_at <= time.monotonic() or not self._succeeded:
-            self._wait(self._must_stop)
-            raise _Stopped
-        return met
-
-    def _wait_for_peers(self, condition: Callable[[], bool], problem: str) -> None:
-        seconds = self._launch.limits.roll_call
-        if not self._wait_unless_stopped(condition, seconds):
-            self._fail(
-                summary=f"{problem} within {seconds:g} s", hint="Check that the nodes can reach each other."
-            )
-            raise _Stopped
-
-    def _must_stop(self) -> bool:
-        if self._stop_at > time.monotonic():
-            self._check_disk()
-            if (self._post.out / STOP_FILE).exists():
-                self._halt()
-            elif self._signal:
-                name = signal.Signals(self._signal).name
-                self._fail(
-                    summary=f"node {self._post.node} was stopped from outside the job, by {name}",
-                    outside=True,
-                )
-            elif time.monotonic() >= self._deadline:
-                self._overdue = True
-                summary = f"the job ran past its timeout of {self._launch.timeout:g} s"
-                self._fail(summary=summary, hint="Give it longer with --timeout.")
-            elif (helper := self._engine or self._world) and (failure := helper.failure()):
-                self._fail(**failure)
-        return self._stop_at <= time.monotonic()
-
-    def _wake(self) -> None:
-        self._wakeups.put(None)
-
-    # News, from any thread
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        self._signal = number
-        self._wake()
+    # News, from other threads
 
     def _listen(self, link: Link) -> None:
         for message in link.messages(self._launch.limits.heartbeat):
@@ -346,42 +274,26 @@ class Agent:
             elif message["kind"] == "release":
                 break
             elif "lost" in message:
-                self._lose(message["lost"], message["fate"])
+                self._vigil.lose(message["lost"], message["fate"])
             elif message["kind"] == "stop":
-                self._overdue |= message.get("overdue", False)
-                self._halt(succeeded=message.get("dismissed", False))
-            self._wake()
+                self._vigil.overdue |= message.get("overdue", False)
+                self._vigil.halt(succeeded=message.get("dismissed", False))
+            self._vigil.wake()
         else:
             # Across a partition each side loses the other, and node 0's word counts for more.
-            self._lose(0, link.fate, echo=link.fell_silent)
+            self._vigil.lose(0, link.fate, echo=link.fell_silent)
         self._released = True
-        self._wake()
+        self._vigil.wake()
 
-    def _lose(self, node: int, fate: str, echo: bool = False) -> None:
-        self._fail(summary=f"node {node} was lost: its agent {fate}", lost=node, echo=echo)
-        self._halt()  # no better cause will be heard
+    def _hear_of_failure(self, **failure: Any) -> None:
+        if self._endings:
+            self._endings.note_failure(failure)
+        self._vigil.fail(**failure)
 
-    def _check_disk(self) -> None:
-        if self._events.error and self._succeeded:
-            self._fail_on(self._events.error)
 
-    def _fail_on(self, error: OSError) -> None:
-        self._events.close()
-        here = "If the disk is full, free some space: dtrain delete --older-than 7d"
-        remote = "Check that the job may write to --staging, or give its nodes more --disk."
-        self._fail(
-            summary=f"node {self._post.node} could not go on: {error}", hint=remote if self._mirror else here
-        )
+def _mirror_for(launch: Launch, post: Post) -> Mirror | None:
+    if post.mirror is None:
+        return None
+    from .mirror import Mirror
 
-    def _fail(self, **failure: Any) -> None:
-        late = self._stop_at <= time.monotonic()
-        if self._witness:
-            self._witness.note_failure(failure)
-        self._events.write("failure", **failure, late=late)
-        has_peers = self._launch.world_size > 1 or self._engine or self._world
-        self._halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and has_peers else 0)
-
-    def _halt(self, delay: float = 0, succeeded: bool = False) -> None:
-        self._succeeded &= succeeded
-        self._stop_at = min(self._stop_at, time.monotonic() + delay)
-        self._wake()
+    return Mirror(post.out, post.mirror, post.node, post.every, post.sync, launch.attempt)

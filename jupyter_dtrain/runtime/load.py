@@ -39,9 +39,8 @@ class Load:
             "memory": 0,
             "memory_limit": machine.memory()[0],
         }
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
         return {**reading, "memory": max(reading["memory"], peak)}
 
     def _adopt_newcomers(self) -> None:

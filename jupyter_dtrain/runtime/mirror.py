@@ -39,10 +39,8 @@ class Mirror:
         self._artifacts = Copies(target / "artifacts" / str(node))
         self._users_copy = Copies(sync.to / (f"node-{node}" if node else "")) if sync and sync.to else None
         self._shelf = Path(CHECKPOINTS, f"{attempt}-{node}")
-        self._sealed_files, self._sealed_parts = (
-            Copies(target / self._shelf / FILES),
-            Copies(target / self._shelf),
-        )
+        self._sealed_files = Copies(target / self._shelf / FILES)
+        self._sealed_parts = Copies(target / self._shelf)
         self.incarnation = sum(1 for _ in (target / STREAMS).glob(f"{attempt}-{node}-*"))
         self._stream = f"{attempt}-{node}-{self.incarnation}"
         self._lock = threading.Lock()

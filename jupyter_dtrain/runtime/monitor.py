@@ -20,9 +20,7 @@ from .stacks.inquiry import Witnesses
 from .workspace import Workspace
 
 _POLL = 0.25  # seconds between two looks for a request
-_WAIT_FOR_PEERS = (
-    1  # seconds for other nodes to take their last stacks, which the end of our ranks would change
-)
+_WAIT_FOR_PEERS = 1  # seconds for other nodes to take their last stacks, before our ranks end
 
 
 class Monitor:

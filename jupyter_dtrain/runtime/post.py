@@ -1,3 +1,5 @@
+"""What a backend tells one agent, on its command line."""
+
 from __future__ import annotations
 
 import socket

@@ -33,13 +33,8 @@ class Preparation:
     def __init__(
         self, launch: Launch, post: Post, workspace: Workspace, events: EventWriter, run: Run
     ) -> None:
-        self._launch, self._post, self._workspace, self._events, self._run = (
-            launch,
-            post,
-            workspace,
-            events,
-            run,
-        )
+        self._launch, self._post, self._workspace = launch, post, workspace
+        self._events, self._run = events, run
         self._credentials = data.take_lent_credentials()
         self.python = sys.executable
         self.launcher: Launcher | None = None  # MPI's

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..wording import counted
 from . import artifacts
 from .events import EventReader, first_cause
 from .launch import STOP_FILE, TOKEN_VARIABLE, Launch, Packages, Source
@@ -104,7 +105,7 @@ def _keep_artifacts(scratch: Path, output: Path) -> None:
     if merged.exists():
         placed = artifacts.download(merged, output, "new")
         shutil.rmtree(merged)
-        print(f"{len(placed)} file{'s' * (len(placed) != 1)} written to {output}", file=sys.stderr)
+        print(f"{counted(len(placed), 'file')} written to {output}", file=sys.stderr)
 
 
 def _results(bundle: Path, scratch: Path) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import signal
 import pytest
 
 from jupyter_dtrain.jobs.store import Store
-from jupyter_dtrain.runtime import checkpoints
 from jupyter_dtrain.runtime.checkpoints import store as parts
+from jupyter_dtrain.runtime.checkpoints.packing import unpack
+from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.files import files_under
 from tests.support.jobs import Gate, agent_pid, failure_of, submit, until
 
@@ -39,8 +40,9 @@ def texts(folder):
 @pytest.fixture
 def restored(tmp_path):
     def restored(job):
-        checkpoints.restore(out_of(job), tmp_path / "packed")
-        checkpoints.unpack(tmp_path / "packed", tmp_path / job.id)
+        site = Store().folder(job.id).site
+        restore(site.out, tmp_path / "packed", site.bundle / "checkpoints")
+        unpack(tmp_path / "packed", tmp_path / job.id)
         return texts(tmp_path / job.id)
 
     return restored
@@ -125,6 +127,25 @@ def test_what_is_saved_on_sigterm_is_sealed_though_a_peer_has_gone(number, monke
     os.kill(agent_pid(job, 1), number)
     failure_of(job)
     assert restored(job) == {"last": "in time"}
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        "with open(here / 'last', 'w') as file: file.write('ha'); print('saving'); time.sleep(600)",
+        "(here / 'first-of-two').write_text('whole'); print('saving'); time.sleep(600)",
+    ],
+    ids=["within a file", "between two files"],
+)
+def test_a_handler_that_only_exits_gets_no_half_of_a_save_sealed(save, monkeypatch, restored):
+    earlier = run("(here / 'last').write_text('whole')").wait()
+    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "1000")
+    monkeypatch.setenv("DTRAIN_STOP_GRACE", "4")
+    job = run("signal.signal(signal.SIGTERM, lambda *_: sys.exit())", save, resume=earlier)
+    until(lambda: "saving" in job.logs())
+    os.kill(agent_pid(job), signal.SIGTERM)
+    failure_of(job)
+    assert restored(job) == {"last": "whole"}
 
 
 def test_a_shard_is_not_sealed_without_its_fellow(monkeypatch, restored):

@@ -4,8 +4,9 @@ import hashlib
 
 import pytest
 
-from jupyter_dtrain.runtime.checkpoints import restore, unpack
+from jupyter_dtrain.runtime.checkpoints.packing import unpack
 from jupyter_dtrain.runtime.checkpoints.records import Entry, Part
+from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.files import files_under
 from jupyter_dtrain.runtime.guest import station
 from jupyter_dtrain.runtime.guest.safe import Safe

@@ -26,12 +26,16 @@ class Stamp(NamedTuple):
     def of(cls, facts: os.stat_result) -> Stamp:
         return cls(facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, facts.st_ino, facts.st_mode)
 
+    @property
+    def is_link(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
 
 State = dict[str, Stamp]  # files and links, by path within the folder
 
 
-def state_of(folder: Path) -> State:
-    """It stops counting past `MOST_FILES`."""
+def state_of(folder: Path, most: float = MOST_FILES) -> State:
+    """It stops counting past `most` files."""
     state: State = {}
     below = [""]
     while below:
@@ -44,7 +48,7 @@ def state_of(folder: Path) -> State:
                         below.append(f"{prefix}{each.name}/")
                     elif stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
                         state[prefix + each.name] = Stamp.of(facts)
-                if len(state) > MOST_FILES:
+                if len(state) > most:
                     return state
     return state
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..events import EventWriter
 from ..launch import CHECKPOINTS, Launch
 from ..link import Link
-from ..mirror import Mirror
 from ..post import Post
+from .endings import Endings
 from .sealer import Sealer
 from .shelf import Shelf
-from .witness import Witness
+
+if TYPE_CHECKING:
+    from ..mirror import Mirror
 
 _RECEIPTS = "receipts"  # in a guest's `out`, where its station notes each part that the steward has
 
@@ -21,7 +24,7 @@ def sealer_for(
     launch: Launch,
     post: Post,
     folder: Path,
-    witness: Witness,
+    endings: Endings,
     link: Link,
     mirror: Mirror | None,
     events: EventWriter,
@@ -40,7 +43,7 @@ def sealer_for(
     shelf = Shelf(place, post.node, folder, post.bundle / CHECKPOINTS)
     return Sealer(
         shelf,
-        witness,
+        endings,
         link,
         launch.limits.checkpoint,
         deliver,

@@ -30,10 +30,8 @@ class Entry(NamedTuple):
         try:
             if path.is_symlink():
                 return str(path.readlink()) == self.link
-            return not self.link and (self.size, self.mtime_ns) == (
-                path.stat().st_size,
-                path.stat().st_mtime_ns,
-            )
+            facts = path.stat()
+            return not self.link and (self.size, self.mtime_ns) == (facts.st_size, facts.st_mtime_ns)
         except OSError:
             return False
 

@@ -26,7 +26,7 @@ class Rest:
         self._pauses = deque([_Pause(2 * limit, 2 * limit, frozenset())], maxlen=1000)
         self._needed = limit
         self._changed_at = self._looked_at = time.monotonic()
-        self._closed = True
+        self.closed = True  # no file was open at the last look, and none was opened during it
         self._logs: set[str] = set()
         self.state = state_of(folder)  # without files that are open as logs, which are never whole
         self.writing: list[str] = []
@@ -37,24 +37,24 @@ class Rest:
 
     @property
     def reached(self) -> bool:
-        return self._closed and self._looked_at - self._changed_at >= self._needed
+        return self.closed and self._looked_at - self._changed_at >= self._needed
 
     def look(self, *, closely: bool = False) -> None:
         """Writers are slow to find, so unless it is to look `closely`, only a change makes it do so."""
         now, state = time.monotonic(), self._read()
-        closed = self._closed
+        closed = self.closed
         if closely or state != self.state or not closed:
             writers = open_for_writing(self._folder) if state or self._logs else {}
             self._logs = {name for name, appends in writers.items() if appends}
             self.writing = sorted(writers.keys() - self._logs)
             before, state = state, self._read()
             closed = not self.writing and state == before
-        if state != self.state and self._closed:
+        if state != self.state and self.closed:
             names = frozenset(name for name in state if state[name] != self.state.get(name))
             self._learn(_Pause(self._looked_at - self._changed_at, now - self._changed_at, names))
-        if state != self.state or closed != self._closed:
+        if state != self.state or closed != self.closed:
             self._changed_at = now
-        self.state, self._closed, self._looked_at = state, closed, now
+        self.state, self.closed, self._looked_at = state, closed, now
 
     def _read(self) -> State:
         return {name: stamp for name, stamp in state_of(self._folder).items() if name not in self._logs}

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 
 from ..link import Link, Message
 from ..processes import in_background
+from .endings import Endings
 from .looking import MOST_FILES, State, state_of
 from .records import BEGUN, INHERITED, LAST, Part
 from .rest import Rest
 from .shelf import Changed, Shelf
-from .witness import Witness
 
 _QUICKEST, _SLOWEST = 0.02, 0.25  # seconds between two looks
 _SHARE = 0.05  # of a core, at most, for looking
@@ -27,14 +27,14 @@ class Sealer:
     def __init__(
         self,
         shelf: Shelf,
-        witness: Witness,
+        endings: Endings,
         link: Link,
         rest: float,
         deliver: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
         """`deliver` returns once the shelf's contents would outlive this node."""
-        self._shelf, self._witness, self._link = shelf, witness, link
+        self._shelf, self._endings, self._link = shelf, endings, link
         self._deliver, self._warn = deliver, warn
         self._rest, self._settle = Rest(shelf.folder, rest), min(rest, _SETTLE)
         self._looking = threading.Lock()
@@ -60,9 +60,8 @@ class Sealer:
         """Unless `patient`, it is enough that no file is open."""
         with self._looking:
             self._rest.look(closely=True)
-            return (
-                self._rest.reached or self._rest.state == self._sealed or not (patient or self._rest.writing)
-            )
+            rest = self._rest
+            return rest.reached or rest.state == self._sealed or (rest.closed and not patient)
 
     def note_sigterm(self) -> None:
         """Just before it is sent. What the ranks write from now on is judged by how they end."""
@@ -70,7 +69,7 @@ class Sealer:
         with self._looking:
             self._rest.look(closely=True)
             rest = self._rest
-            self._witness.note_sigterm(rest.state, writing=bool(rest.writing), rested=rest.reached)
+            self._endings.note_sigterm(rest.state, writing=not rest.closed, rested=rest.reached)
 
     def finish(self) -> list[str]:
         """Once no process of the job is left. Returns the names that the store now holds for this node."""
@@ -80,7 +79,7 @@ class Sealer:
         if self._thread:
             self._thread.join()
         shelf, state = self._shelf, state_of(self._shelf.folder)
-        ending = self._witness.ending(state, sealed=state == self._sealed)
+        ending = self._endings.ending(state, sealed=state == self._sealed)
         part = shelf.note(self._written(state), ending if self._fits(state) else "doubtful")
         with self._reporting(), contextlib.suppress(Changed):
             if state or shelf.in_use or shelf.inherited:
@@ -156,7 +155,7 @@ class Sealer:
         while time.monotonic() < settled_at and self._rest.state == state and not self._over.wait(_QUICKEST):
             with self._looking:
                 self._rest.look()
-        if not self._witness.sees_no_harm():
+        if not self._endings.sees_no_harm():
             raise Changed
         return part
 

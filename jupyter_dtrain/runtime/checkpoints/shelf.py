@@ -40,7 +40,7 @@ class Shelf:
         drafts = {
             name: self._copy(name, stamp, self.path / f"{number}.draft", for_good)
             for number, (name, stamp) in enumerate(state.items())
-            if not _is_link(stamp) and not self._has(name, stamp)
+            if not stamp.is_link and not self._has(name, stamp)
         }
         for name, draft in drafts.items():
             stamp = state[name]
@@ -94,7 +94,7 @@ class Shelf:
         return draft
 
     def _entry(self, name: str, stamp: Stamp) -> Entry:
-        if not _is_link(stamp):
+        if not stamp.is_link:
             return self._known[name][1]
         try:
             target = (self.folder / name).readlink()
@@ -116,7 +116,3 @@ class Shelf:
                 (self.path / "kept.draft").replace(self.path / FILES / entry.digest)
         deleted = sorted(self.inherited.keys() - entries.keys())
         return Part(time.time(), changed, kept, deleted, [], bool(self.inherited))
-
-
-def _is_link(stamp: Stamp) -> bool:
-    return stat.S_ISLNK(stamp.mode)

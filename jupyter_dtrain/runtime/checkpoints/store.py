@@ -9,10 +9,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from .looking import state_of
 from .records import FILES, LAST, PART_PATH, Entries, Part, folders_above
 
 Shelves = dict[int, dict[str, Part]]  # one attempt's parts, by node and file name
@@ -27,20 +30,22 @@ class Checkpoint(NamedTuple):
 
 class Store:
     def __init__(self, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> None:
-        """`sizes` lists all that is in it, by path."""
+        """`sizes` lists all that is in it, by path. An agent may clear some away meanwhile."""
         self._sizes = sizes
         self._attempts: dict[int, Shelves] = {}
         self._part_paths: list[str] = []
         for path in sizes:
-            if (found := PART_PATH.fullmatch(path)) and (part := Part.parse(read(path))):
-                shelves = self._attempts.setdefault(int(found[1]), {})
-                shelves.setdefault(int(found[2]), {})[f"{found[3]}.json"] = part
-                self._part_paths.append(path)
+            with contextlib.suppress(FileNotFoundError):
+                if (found := PART_PATH.fullmatch(path)) and (part := Part.parse(read(path))):
+                    shelves = self._attempts.setdefault(int(found[1]), {})
+                    shelves.setdefault(int(found[2]), {})[f"{found[3]}.json"] = part
+                    self._part_paths.append(path)
 
     @classmethod
     def at(cls, folder: Path) -> Store:
-        files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
-        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
+        sizes = {
+            path: stamp.size for path, stamp in state_of(folder, most=math.inf).items() if not stamp.is_link
+        }
         return cls(sizes, lambda path: (folder / path).read_bytes())
 
     def checkpoints(self) -> Iterator[Checkpoint]:

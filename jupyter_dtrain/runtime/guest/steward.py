@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import os
 import queue
@@ -184,4 +185,4 @@ class Steward:
             draft.write_bytes(parcels.pack(self._state, slices))
             draft.replace(self._depot / parcels.name_of(self._written))
             self._written += 1
-            self._last_written = State(**{**vars(self._state), "gone": dict(self._state.gone)})
+            self._last_written = dataclasses.replace(self._state, gone=dict(self._state.gone))

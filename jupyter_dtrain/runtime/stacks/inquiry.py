@@ -31,9 +31,7 @@ class Frame(NamedTuple):
 
 @dataclass
 class Sighting:
-    threads: list[list[Frame]] = field(
-        default_factory=list
-    )  # the main one first, and its innermost call last
+    threads: list[list[Frame]] = field(default_factory=list)  # the main one first; innermost calls last
     trouble: str = "does not answer"  # why there are none
     moving: bool = False
     rank: int | None = None  # in a process group of the code's own

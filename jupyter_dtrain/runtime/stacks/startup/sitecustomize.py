@@ -8,9 +8,8 @@ from importlib.util import module_from_spec
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-    with contextlib.suppress(
-        Exception
-    ):  # the code may have given this Python other paths, or be outside the job
+    # The code may have given this Python other paths, or be outside the job.
+    with contextlib.suppress(Exception):
         from jupyter_dtrain.runtime.stacks import witness
 
         witness.start_in_family()

@@ -12,7 +12,7 @@ from .looking import State, is_dying
 from .vouching import has_vouched
 
 
-class Witness:
+class Endings:
     def __init__(self, ranks: Mapping[int, subprocess.Popen[bytes]], folder: Path) -> None:
         self._ranks, self._folder = ranks, folder
         self._raised: set[int] = set()
@@ -43,7 +43,9 @@ class Witness:
         """As `Part.ending`, once all have ended. `sealed` if a generation holds this very state."""
         cut_off = {rank for rank in self._ranks if not self._has_left(rank)}
         succeeded = self._at_signal is None and not self._raised  # though one may have crashed on its way out
-        if succeeded or not (cut_off or self._interrupted):
+        # A handler that only exits cuts a save of several files short, as the signal itself would.
+        left_unrested = bool(self._signalled) and state == self._at_signal and not self._rested_at_signal
+        if succeeded or not (cut_off or self._interrupted or left_unrested):
             return "finished"
         if sealed or all(has_vouched(self._folder, rank, state) for rank in self._ranks):
             return "paused"
