@@ -7,12 +7,22 @@ import shutil
 import subprocess
 from typing import Any
 
+from ..runtime.environment import belongs_to_kernel, looks_secret
 from ..spec import values
 
 
 def local_file(value: Any) -> str:
     """The parser of a flag that names one. A follower may start in another folder."""
     return os.path.abspath(os.path.expanduser(values.text(value)))
+
+
+def inheritable_variables(*, less: tuple[str, ...] = ()) -> dict[str, str]:
+    """For a job's processes on this machine. `less` are prefixes of further names to leave out."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (belongs_to_kernel(name) or looks_secret(name, value) or name.startswith(less))
+    }
 
 
 def visible_gpus() -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ...wording import counted
 from .api import Api, Object, condition, dig
 from .manifests import QUEUE, container_of, groups_of
 
@@ -37,7 +38,7 @@ def outline(cluster: Object) -> str:
     parts = [f"head{_gpus(head)}"]
     for group in others:
         if count := group.get("replicas"):
-            parts.append(f"{count} worker{'s' * (count != 1)}{_gpus(group)}")
+            parts.append(counted(count, "worker") + _gpus(group))
     return " + ".join(parts)
 
 
@@ -92,7 +93,7 @@ def _pods(api: Api, cluster: Object) -> list[Object]:
 def _gpus(group: Object) -> str:
     limits = dig(container_of(group), "resources.limits") or {}
     count = sum(int(amount) for key, amount in limits.items() if key.endswith("/gpu"))
-    return f" × {count} GPU{'s' * (count != 1)}" if count else ""
+    return f" × {counted(count, 'GPU')}" if count else ""
 
 
 def _trouble_of(pod: Object) -> Hindrance | None:

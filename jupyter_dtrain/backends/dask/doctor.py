@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from ...errors import DTrainError
+from ...wording import counted
 from ..base import Check
 from .connection import Connection
 from .options import DaskOptions
@@ -40,8 +41,7 @@ def _cluster(desk: Connection) -> Iterator[Check]:
         yield _fault("workers", facts["problems"][0])
     elif facts["workers"]:
         gpus = "".join(f", {count} × {model}" for model, count in Counter(facts["gpus"].values()).items())
-        hosts = facts["hosts"]
-        yield Check("workers", f"{len(facts['workers'])} on {hosts} host{'s' * (hosts != 1)}{gpus}")
+        yield Check("workers", f"{len(facts['workers'])} on {counted(facts['hosts'], 'host')}{gpus}")
     else:
         yield Check("workers", "none now, so a job will wait for some")
 

@@ -44,7 +44,9 @@ class DaskOptions:
         "The scheduler, as tcp://HOST:PORT or tls://HOST:PORT. Default: a private cluster.",
         parse=_address,
     )
-    scheduler_file: str | None = _option("FILE", "A file that the scheduler wrote its address to.", path=True)
+    scheduler_file: str | None = _option(
+        "FILE", "In place of --address, the file that the scheduler wrote its address to.", path=True
+    )
     ca: str | None = _option("FILE", "The certificate of the cluster's authority, for TLS.", path=True)
     cert: str | None = _option("FILE", "Your certificate, for TLS.", path=True)
     key: str | None = _option("FILE", "Its private key, unless --cert holds that too.", path=True)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
 
 from ...boot import command_for
 from ...locks import Lock
-from ...runtime.environment import belongs_to_kernel, looks_secret
 from ...runtime.guest.dask_depot import Depot
 from ..base import Request, Say, Site, Status
 from ..guest import Mirror, agents_variables, pack_luggage
+from ..here import inheritable_variables
 from .staged import Staged
 
 
@@ -22,11 +21,6 @@ class PrivateCluster:
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         Staged(request).check()
         luggage, depot = pack_luggage(site), _depot(site)
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not (belongs_to_kernel(name) or looks_secret(name, value) or name.startswith("DASK_SCHEDULER"))
-        }
         order = json.dumps([site.id, request, agents_variables(site, secrets, request["staging"])])
         with _lock(site) as lock, open(site.private / "cluster.log", "wb") as log:
             depot.folder.mkdir()
@@ -36,7 +30,7 @@ class PrivateCluster:
                 input=order.encode(),
                 stdout=log,
                 stderr=log,
-                env=inherited,
+                env=inheritable_variables(less=("DASK_SCHEDULER",)),
                 pass_fds=[lock.descriptor],
                 start_new_session=True,
             )

@@ -16,13 +16,13 @@ from pathlib import Path
 from ...errors import DTrainError, Refused
 from ...locks import Lock
 from ...runtime.data import credentials_to_lend
-from ...runtime.environment import belongs_to_kernel, looks_secret
 from ...runtime.launch import ASKS, JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ...runtime.machine import usable_cores
 from ...spec import JobSpec, Pool
 from ...spec.flags import flag
+from ...wording import counted
 from ..base import Backend, Brief, Check, Layout, NodePython, Request, Say, Site, Status
-from ..here import visible_gpus
+from ..here import inheritable_variables, visible_gpus
 from . import containers
 from .gpus import lay_out
 
@@ -34,7 +34,9 @@ _OTHER_HOST_PATIENCE = 120  # seconds after a cancel, before a host that doesn't
 @dataclass(frozen=True)
 class LocalOptions:
     python: str | None = flag(
-        "PATH", "The interpreter or virtual environment of the ranks. Default: the kernel's.", group="local"
+        "PATH",
+        "The ranks' interpreter or virtual environment, from Python 3.9 up. Default: the kernel's.",
+        group="local",
     )
 
 
@@ -86,7 +88,9 @@ class LocalBackend(Backend[LocalOptions]):
         return {"host": socket.gethostname(), "commands": commands, **containers.plan(site, brief)}
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
-        machine = Check("machine", f"{usable_cores()} cores, {len(visible_gpus())} GPUs")
+        machine = Check(
+            "machine", f"{counted(usable_cores(), 'core')}, {counted(len(visible_gpus()), 'GPU')}"
+        )
         try:
             return [machine, Check("ranks' Python", self._python()), containers.diagnose()]
         except Refused as error:
@@ -95,14 +99,9 @@ class LocalBackend(Backend[LocalOptions]):
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         if request["host"] != socket.gethostname():
             raise Refused(f"It was meant for {request['host']}, which never started it. Submit it again.")
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not belongs_to_kernel(name) and not looks_secret(name, value)
-        }
         lent = credentials_to_lend(Launch.read(site.launch).data.values(), os.environ)
         env = {
-            **inherited,
+            **inheritable_variables(),
             **lent,
             **secrets,
             JOB_VARIABLE: site.job_id,
@@ -138,9 +137,7 @@ class LocalBackend(Backend[LocalOptions]):
             if not Lock(site.private / f"{node}.lock").held()
         }
         over = len(gone) == len(nodes)
-        if over and not (
-            (site.private / _STARTED).exists() or any(site.out.glob(f"events/{site.attempt}-*"))
-        ):
+        if over and not _has_started(site):
             return None  # its follower died before any agent ran
         return Status(over=over, gone=gone)
 
@@ -229,3 +226,7 @@ class LocalBackend(Backend[LocalOptions]):
 
             return f"was killed by {signal_name(-code)}"
         return f"ended without a word\n{said}" if said else "ended without a word; it may have been killed"
+
+
+def _has_started(site: Site) -> bool:
+    return (site.private / _STARTED).exists() or any(site.out.glob(f"events/{site.attempt}-*"))

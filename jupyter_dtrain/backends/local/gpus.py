@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ...runtime.launch import ENGINES, Node
 from ...runtime.machine import usable_cores
 from ...spec import Pool
+from ...wording import counted
 from ..base import Layout
 
 
@@ -28,8 +29,9 @@ def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> Layou
     )
     if sum(shares) > len(gpus) or (wanted and not any(shares)):
         shares = [0] * len(nodes)
+        present = counted(len(gpus), "GPU")
         notes.append(
-            f"Ignored --accelerator {wanted}: this machine has {len(gpus)} GPUs, so the job runs on the CPU."
+            f"Ignored --accelerator {wanted}: this machine has {present}, so the job runs on the CPU."
         )
     elif crowded and gpus:
         shares = [0] * len(nodes)

@@ -76,9 +76,6 @@ class RayJobs:
             status = self._follow(site, request, job)
         return replace(status, link=self.dashboard.link(request["submission_id"]))
 
-    def read(self, site: Site, request: Request) -> None:
-        """`status` has done so."""
-
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         """The steward asks the agents to stop, and it or Ray ends them when their time is up."""
         if not request.get("foreign") or self._job(request):

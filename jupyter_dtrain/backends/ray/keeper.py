@@ -20,11 +20,11 @@ from typing import Any
 from ...errors import DTrainError
 from ...runtime import reaper
 from ...runtime.engines.ray_nodes import RayNode
-from ...runtime.environment import belongs_to_kernel, looks_secret
 from ...runtime.launch import ASKS
 from ...runtime.network import ReservedPort
 from ..base import Site
-from .dashboard import Dashboard
+from ..here import inheritable_variables
+from .dashboard import Dashboard, DashboardError
 from .foreign import ENDED, why_failed
 from .jobs import RayJobs, warn_if_unsaved
 
@@ -45,9 +45,10 @@ def main() -> None:
             while (job := dashboard.job(name)) and job["status"] not in ENDED and site.private.exists():
                 if not asked and (asked := _must_stop(site)):
                     dashboard.stop(name)
-                for ask in site.private.glob(f"{ASKS}/*"):
-                    jobs.ask_for_stacks(site, request, ask.name)
-                    ask.unlink()
+                with contextlib.suppress(DashboardError):  # a request for stacks must never end the job
+                    for ask in sorted(site.private.glob(f"{ASKS}/*")):  # the last one counts
+                        jobs.ask_for_stacks(site, request, ask.name)
+                        ask.unlink()
                 time.sleep(_TICK)
             if job:
                 warn_if_unsaved(site, job)
@@ -64,11 +65,7 @@ def _must_stop(site: Site) -> bool:
 def _cluster(site: Site, machines: Sequence[dict[str, Any]]) -> Iterator[Dashboard]:
     folder = Path(tempfile.mkdtemp(prefix="dtrain-", dir="/tmp"))  # short, since it holds sockets
     token, (port, dashboard_port) = os.urandom(32).hex(), (ReservedPort(), ReservedPort())
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not (name.startswith("RAY_") or belongs_to_kernel(name) or looks_secret(name, value))
-    }
+    inherited = inheritable_variables(less=("RAY_",))
     # It ends the nodes and removes their folder when its input closes, so also if this process is killed.
     watch = [sys.executable, "-I", "-S", reaper.__file__, f"{_MARK}={folder}", str(folder)]
     with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True):

@@ -36,10 +36,14 @@ class RayOptions:
         parse=address,
         private=True,
     )
-    token: str | None = flag("TOKEN", "The cluster's token. It is never stored.", credential="RAY_AUTH_TOKEN")
+    token: str | None = flag(
+        "TOKEN",
+        "The cluster's token. It is never stored. Default: $RAY_AUTH_TOKEN.",
+        credential="RAY_AUTH_TOKEN",
+    )
     token_file: str | None = flag(
         "FILE",
-        "A file that holds the token, and is read again for each request.",
+        "A file that holds the token, and is read again for each request. It outranks --token.",
         parse=local_file,
         path=True,
     )
@@ -48,7 +52,10 @@ class RayOptions:
     )
     spare_head: bool = flag("", "Keep ranks off the cluster's head node.", False)
     poll: float = flag(
-        "DURATION", "The longest time between two looks at the job.", 2.0, parse=values.positive_duration
+        "DURATION",
+        "The longest time between two looks at the job. Default: 2s.",
+        2.0,
+        parse=values.positive_duration,
     )
 
     def headers(self) -> dict[str, str]:

@@ -16,6 +16,7 @@ from ...locks import Lock
 from ...runtime.launch import ASKS
 from ...runtime.machine import usable_cores
 from ...spec import Pool
+from ...wording import counted
 from .. import guest
 from ..base import Request, Say, Site, Status
 from ..here import visible_gpus
@@ -32,7 +33,7 @@ def machines_for(pools: Sequence[Pool]) -> list[dict[str, Any]]:
     wanted = sum(node.get("GPU", 0) for node in nodes)
     if wanted > len(gpus := visible_gpus() if wanted else []):
         raise Refused(
-            f"--accelerator: the job needs {wanted} GPUs, and this machine has {len(gpus)}.\n"
+            f"--accelerator: the job needs {counted(wanted, 'GPU')}, and this machine has {len(gpus)}.\n"
             "Name a cluster with --address, or try the job on the CPU with --backend local."
         )
     share, procs = usable_cores() // len(nodes), [pool.procs for pool in pools for _ in range(pool.replicas)]

@@ -96,7 +96,7 @@ class Upload:
         return name
 
     def _new_name(self) -> str:
-        """Each time, or the expiry of an earlier attempt's package would take this one."""
+        """Each time, or the expiry of an earlier upload's package would take this one."""
         return f"_ray_pkg_dtrain{self._site.id}{os.urandom(8).hex()}.zip"
 
     def _record(self) -> str:

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ...wording import counted
+
 Resources = dict[str, float]
 
 _TYPE = "accelerator_type:"
@@ -68,8 +70,8 @@ def _describe(resources: Resources) -> str:
     cpus, gpus, memory = (resources.get(key, 0) for key in ("CPU", "GPU", "memory"))
     kind = "".join(f"{key.removeprefix(_TYPE)} " for key in resources if key.startswith(_TYPE))
     parts = [
-        f"{cpus:g} CPU{'s' * (cpus != 1)}",
-        f"{gpus:g} {kind}GPU{'s' * (gpus != 1)}" if gpus else "",
+        counted(cpus, "CPU"),
+        counted(gpus, f"{kind}GPU") if gpus else "",
         f"{memory / 2**30:.4g} GiB" if memory else "",
     ]
     return ", ".join(filter(None, parts))
