@@ -109,10 +109,15 @@ def test_a_silent_node_is_named_in_bounded_time(start):
     assert job.wait(31).headline.endswith("Rank 2 is the odd one out: it is on a node that does not answer.")
 
 
-def test_the_stacks_of_a_timeout_outlast_the_ranks(start):
+def test_the_stacks_of_a_timeout_outlast_the_ranks_and_later_asks(start, tmp_path):
     job = start(2)
+    job.now += 300  # so a stall is due too
     job.asks.append(LAST_ASK)
     job.answer(LOAD, REDUCE)
+    (request := tmp_path / "stacks-wanted" / "one").parent.mkdir()
+    request.touch()
+    job.wait(1)
+    assert job.asks == [LAST_ASK] and not request.exists()
     job.tell(0, "log", text="Terminated")
     job.tell(0, "rank", rank=0, state="stopped")
     stacks = job.watch.stacks(over=True)

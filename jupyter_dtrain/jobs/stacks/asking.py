@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import DTrainError, Refused
-from ...snapshot import Snapshot, Stack, Stacks, State
+from ...snapshot import Snapshot, Stacks, State
+from ...typed_json import read_as
 from ..folder import JobFolder, write_atomically
 
 if TYPE_CHECKING:
@@ -68,8 +69,7 @@ def _still_pending(job: Snapshot, answer: Stacks | None) -> Refused:
 
 def _last_answer(folder: JobFolder) -> Stacks | None:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        saved = json.loads((folder.path / _ANSWER).read_bytes())
-        return Stacks(**{**saved, "groups": tuple(Stack(**group) for group in saved["groups"])})
+        return read_as(Stacks, json.loads((folder.path / _ANSWER).read_bytes()))
     return None
 
 

@@ -43,15 +43,18 @@ class HangWatch:
 
     def add(self, event: Event) -> None:
         """Every event of the job, those of earlier attempts too."""
-        self.begin(event["attempt"])
-        if event["attempt"] < self._attempt or not event["time"]:
+        attempt, at, kind, node = event["attempt"], event["time"], event["kind"], event["node"]
+        if attempt > self._attempt:
+            self.begin(attempt)
+        if attempt < self._attempt or not at:
             return
-        kind, node = event["kind"], event["node"]
-        self._lags[node] = min(self._lags.get(node, math.inf), time.time() - event["time"])
+        if (lag := time.time() - at) < self._lags.get(node, math.inf):
+            self._lags[node] = lag
         if kind in _PROGRESS:
-            self._progress_at[node] = event["time"]
-            for each in filter(None, (self._latest, self._before)):
-                each.resumed_at = min(each.resumed_at, event["time"])
+            self._progress_at[node] = at
+            for each in (self._latest, self._before):
+                if each and at < each.resumed_at:
+                    each.resumed_at = at
         if kind == "rank":
             self._ranks[event["rank"]] = event["state"]
         elif kind == "node":
@@ -66,11 +69,15 @@ class HangWatch:
     def ask_if_due(self, folder: JobFolder, ask: Callable[[str], None]) -> None:
         """Called on each turn of a follower that is in contact and has caught up, while the job runs."""
         now = time.time()
-        if self._latest and not self._latest.is_over(now):
-            return
-        if self._latest and self._served:
-            asking.answer(folder, self._served, self._latest.stacks(_MOST_IN_ANSWER))
-            self._served = []
+        if latest := self._latest:
+            if not latest.is_over(now):
+                return
+            is_last = latest.reason == "timeout"  # the job keeps it, so it answers all who ask
+            if served := asking.waiting(folder) if is_last else self._served:
+                asking.answer(folder, served, latest.stacks(_MOST_IN_ANSWER))
+                self._served = []
+            if is_last:
+                return
         requests, quiet = asking.waiting(folder), self._quiet(now)
         if not requests and not self._is_due(quiet, now):
             return

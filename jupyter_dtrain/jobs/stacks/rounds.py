@@ -12,7 +12,7 @@ from ...runtime.launch import Launch
 from ...snapshot import Stacks
 from .folding import Group, Picture, as_stacks, judge, name_the_odd
 
-MOST_ON_CARD = 8  # groups
+_MOST_ON_CARD = 8  # groups
 _LEAST_PATIENCE, _MOST_PATIENCE = 8, 30  # seconds for a node to answer; between them, its heartbeat limit
 _ENDINGS = {"succeeded": "has finished", "failed": "has failed", "stopped": "was stopped"}
 
@@ -68,7 +68,7 @@ class Round:
         return bool(self.refusal) or self._awaited <= self._answered or now - self.at > patience
 
     def on_card(self) -> Stacks:
-        self._on_card = self._on_card or self.stacks(MOST_ON_CARD)
+        self._on_card = self._on_card or self.stacks(_MOST_ON_CARD)
         return self._on_card
 
     def stacks(self, most: int) -> Stacks:
