@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from .. import backends
@@ -27,6 +27,8 @@ from .attempts import AttemptFolder
 
 _CLASSES = {each.__name__: each for each in (Check, Cluster)}
 _ERRORS = {"refused": Refused, "error": DTrainError}
+# In seconds. These only ask, so ending one leaves nothing half done. The others take as long as their work.
+_PATIENCE = dict.fromkeys(("diagnose", "discover", "clusters"), 300.0)
 
 
 def for_attempt(attempt: AttemptFolder, method: str, *arguments: Any) -> Any:
@@ -49,7 +51,7 @@ def call(
         return getattr(backends.create(*backend), method)(*arguments, *filter(None, [say]))
     command = command_for(__name__, python=python if os.path.exists(python) else "")
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        with _start(command, log) as helper:
+        with _start(command, log) as helper, _in_time(helper, _PATIENCE.get(method)):
             assert helper.stdin and helper.stdout
             with contextlib.suppress(BrokenPipeError), contextlib.closing(helper.stdin):
                 pickle.dump((backend, method, arguments, bool(say)), helper.stdin)
@@ -75,6 +77,26 @@ def _start(command: list[str], log: IO[str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True)
     except OSError as error:
         raise DTrainError(f"The backend's Python, {command[0]}, can't be run: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def _in_time(helper: subprocess.Popen[bytes], seconds: float | None) -> Iterator[None]:
+    left, overdue = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        if not left.wait(seconds):
+            overdue.set()
+            helper.kill()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        left.set()
+    if overdue.is_set():
+        raise DTrainError(
+            f"The backend gave no answer within {seconds:g} s. Check that this machine can reach it."
+        )
 
 
 def _send(pipe: IO[bytes], kind: str, content: object) -> None:
