@@ -54,11 +54,11 @@ class Curves:
         if rank not in self._readers:  # higher ranks seldom own a curve, and there may be hundreds
             self._readers[rank] = _LineReader(_FULL_ALLOWANCE // (rank + 1))
         reader = self._readers[rank]
-        lines = reader.take(text)
         reader.barren += 1
         if len(self._readers) > _FEW_RANKS and reader.barren > _TRIAL and reader.barren % _TRIAL:
+            reader.pass_over(text)
             return
-        for step, values in printed_metrics(lines):
+        for step, values in printed_metrics(reader.take(text)):
             for name, value in values.items():
                 if name not in self._printed and len(self._printed) >= _MOST_NAMES:
                     # Dumped settings look like metrics, and must not keep the real ones out.
@@ -175,6 +175,12 @@ class _LineReader:
         self._allowance = self._full_allowance = full_allowance
         self._unfinished = ""
         self.barren = 0  # chunks since it last added to a curve
+
+    def pass_over(self, chunk: str) -> None:
+        if chunk[-1:] == "\n":
+            self._unfinished = ""
+        else:
+            self.take(chunk)
 
     def take(self, chunk: str) -> str:
         text = self._unfinished + chunk

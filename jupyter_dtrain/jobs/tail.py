@@ -33,11 +33,15 @@ class Tail:
         return self._finished_count + len(self._unfinished())
 
     def feed(self, source: str, text: str) -> None:
-        *ended, rest = (self._cursors[source].held + text).rsplit("\n", MOST_LINES + 1)
+        cursor = self._cursors[source]
+        if text[-1:] == "\n" and cursor.is_at_rest() and (line := text[:-1]).isprintable():
+            self._finished.append((source, line[:_LONGEST_RAW]))  # by far the commonest: one plain line
+            self._finished_count += 1
+            return
+        *ended, rest = (cursor.held + text).rsplit("\n", MOST_LINES + 1)
         if len(ended) > MOST_LINES:  # what would scroll away at once is only counted
             self._finished_count += ended.pop(0).count("\n") + 1
-            del self._cursors[source]
-        cursor = self._cursors[source]
+            cursor = self._cursors[source] = _Cursor()
         for line in ended:
             self._draw(source, line)
             self._finished.append((source, cursor.end_line()))
@@ -106,6 +110,9 @@ class _Cursor:
         self.redrawing = False  # the next text replaces the row
         self.held = ""  # an escape whose end is in the next chunk
         self._colours: list[str] = []  # in force since the last reset
+
+    def is_at_rest(self) -> bool:
+        return self.rows == [""] and not self.held and not self._colours
 
     def write(self, text: str) -> None:
         if not text:

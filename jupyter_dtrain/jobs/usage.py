@@ -26,7 +26,8 @@ class Meter:
             self._lives.setdefault(key, _Life(event["node"], event["time"]))
         if not (life := self._lives.get(key)):
             return
-        life.last_heard_at = max(life.last_heard_at, event["time"])
+        if event["time"] > life.last_heard_at:
+            life.last_heard_at = event["time"]
         if kind == "rank":
             self._started.add(event["attempt"])
         elif kind == "usage":
