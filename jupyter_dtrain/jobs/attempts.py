@@ -20,6 +20,7 @@ from ..runtime.files import link_or_copy
 from ..runtime.launch import CHECKPOINTS, Launch
 from ..snapshot import Attempt
 from ..spec.values import format_size
+from ..wording import counted
 from .folder import JobFolder, write_atomically
 from .record import Record
 
@@ -145,4 +146,4 @@ def link_bundle(source: Path, target: Path) -> None:
 
 def describe_checkpoint(entries: Entries) -> str:
     size = sum(entry.size for entry in entries.values())
-    return f"{len(entries)} file{'s' * (len(entries) != 1)}, {format_size(size)}"
+    return f"{counted(len(entries), 'file')}, {format_size(size)}"

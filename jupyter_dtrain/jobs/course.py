@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from ..backends import Status
-from ..runtime.events import STEPS, Event, first_cause, is_symptom
+from ..runtime.events import STEPS, Event, first_cause, hint_for, is_symptom
 from ..runtime.launch import Launch
 from ..snapshot import Rank
 
@@ -27,7 +27,8 @@ class Course:
         self.first_node_up_at: float | None = None
 
     def add(self, event: Event) -> None:
-        self.last_event_at = max(self.last_event_at, event["time"])
+        if event["time"] > self.last_event_at:
+            self.last_event_at = event["time"]
         match event["kind"]:
             case "node":
                 if event["state"] == "up" and len(self.launch.nodes) == 1:
@@ -117,10 +118,7 @@ class Course:
         return cause is not None and _is_interruption(cause)
 
     def hint_for(self, cause: Event) -> str:
-        left = [rank for rank, state in self._ranks.items() if state == "succeeded"]
-        if cause.get("echo") and left:
-            return f"Rank {min(left)} had already finished. Every rank must take part in every collective."
-        return str(cause.get("hint", ""))
+        return hint_for(cause, [rank for rank, state in self._ranks.items() if state == "succeeded"])
 
     def details(self) -> tuple[tuple[str, str], ...]:
         addresses = [address for _, address in sorted(self._addresses.items())]

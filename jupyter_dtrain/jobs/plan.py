@@ -20,6 +20,7 @@ from ..capture.syntax import check_syntax
 from ..errors import Refused
 from ..runtime.launch import ENGINES, Launch, Node, Packages
 from ..spec import Pool
+from ..wording import counted
 from . import inference
 from .data import add_drivers
 from .engines import add_engine, check_launcher
@@ -224,15 +225,11 @@ def _default_name(program: Program, origin: Origin) -> str:
 def _describe(launch: Launch) -> str:
     nodes = launch.nodes
     if launch.framework in ENGINES:
-        return "a driver on the cluster" if launch.hosted else _count(len(nodes), "node")
+        return "a driver on the cluster" if launch.hosted else counted(len(nodes), "node")
     if all(node.role in ("primary", "worker") and node.procs == nodes[0].procs for node in nodes):
-        return f"{_count(len(nodes), 'node')} × {_count(nodes[0].procs, 'proc')}"
+        return f"{counted(len(nodes), 'node')} × {counted(nodes[0].procs, 'proc')}"
     kinds = Counter((node.role, node.procs) for node in nodes)
     return " + ".join(
-        _count(count, role) + (f" × {procs} procs" if procs > 1 else "")
+        counted(count, role) + (f" × {procs} procs" if procs > 1 else "")
         for (role, procs), count in kinds.items()
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

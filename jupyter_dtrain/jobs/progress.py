@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from ..runtime.events import Event, source_of
+from ..runtime.events import Event, past_timeout, source_of
 from ..runtime.launch import Launch
 from ..snapshot import Attempt, Failure, Snapshot, State
 from .course import Course
@@ -21,11 +21,6 @@ from .usage import Meter
 _FIGURES_KEPT = 4
 _MOST_WARNINGS = 100
 _SHORTEST_ATTEMPT = 1  # second
-
-
-def past_timeout(seconds: float | None) -> str:
-    """As an agent says it."""
-    return f"the job ran past its timeout of {seconds or 0:g} s"
 
 
 class Progress:

@@ -54,7 +54,7 @@ def move_on(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
 def mark_start(attempt: AttemptFolder) -> None:
     """Puts a line between a later attempt's log and those before it."""
     out = attempt.site.out
-    if attempt.number and not divider_path(out, attempt.number).exists():
+    if not divider_path(out, attempt.number).exists():
         last, count = attempt.earlier[-1], f"{attempt.number + 1} of {attempt.job.record.retries + 1}"
         resumed = f" · resumes from {last.resumed_from}" if last.resumed_from else ""
         with contextlib.suppress(OSError):

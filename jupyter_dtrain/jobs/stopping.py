@@ -8,9 +8,10 @@ import time
 from typing import Any
 
 from ..backends import Backend
+from ..runtime.events import past_timeout
 from .attempts import AttemptFolder
 from .folder import JobFolder
-from .progress import Progress, past_timeout
+from .progress import Progress
 
 _TIMEOUT_MARGIN = 60  # the agents keep the deadline; this is for agents that hang
 
@@ -42,7 +43,7 @@ class Stopper:
         if not (cancelled or failed):
             return
         self._stopping_since = min(self._stopping_since, time.monotonic())
-        patience = 2 * attempt.launch.limits.stop_grace + backend.seconds_to_save
+        patience = 3 * attempt.launch.limits.stop_grace + backend.seconds_to_save
         # A remote job is billed until the platform ends it, also once its agents have nothing left to do.
         idle = cancelled and backend.remote and informed and not course.at_work
         try:

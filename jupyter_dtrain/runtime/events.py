@@ -15,7 +15,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -234,6 +234,18 @@ def first_cause(failures: Iterable[Event]) -> Event | None:
 def is_symptom(failure: Event) -> bool:
     """Whether it only shows that something has ended a process, and not why."""
     return "lost" in failure or any(failure.get(mark) for mark in ("echo", "late", "outside"))
+
+
+def hint_for(cause: Event, finished_ranks: Collection[int]) -> str:
+    if cause.get("echo") and finished_ranks:
+        early = min(finished_ranks)
+        return f"Rank {early} had already finished. Every rank must take part in every collective."
+    return str(cause.get("hint", ""))
+
+
+def past_timeout(seconds: float | None) -> str:
+    """The summary of that failure, by which the follower also knows it."""
+    return f"the job ran past its timeout of {seconds or 0:g} s"
 
 
 def source_of(event: Event) -> str:

@@ -173,6 +173,21 @@ def test_a_job_resumes_from_an_earlier_one_and_hands_that_on_to_its_attempts(pro
         submit("pass", resume="nobody")
 
 
+@pytest.mark.slow
+def test_a_killed_dask_worker_starts_a_new_attempt(store, counted):
+    code = """
+from distributed import Client
+[worker] = Client().run(os.getpid).values()
+if run == 1: os.kill(worker, 9); time.sleep(600)
+"""
+    job = submit(counted + code, procs=1, retries=1, pull="run")
+    assert job.result("run") == 2
+    [attempt] = store.folder(job.id).snapshot().attempts
+    assert "its Dask worker 0 was killed by SIGKILL" in attempt.cause
+    until(lambda: not processes_of(job))
+
+
+@pytest.mark.slow
 def test_the_example_loses_a_node_and_ends_with_the_same_weights(monkeypatch):
     monkeypatch.delenv("DTRAIN_CHECKPOINT_REST")
     shutil.copy(EXAMPLES / "09-lost-node.ipynb", "in.ipynb")

@@ -27,7 +27,7 @@ class Outcome:
     steps: Steps = field(default_factory=Steps)
     tail: Tail = field(default_factory=Tail)
     failures: list[Event] = field(default_factory=list)
-    finished: set[str] = field(default_factory=set)  # the ranks that ran to their end
+    finished: dict[str, int] = field(default_factory=dict)  # the ranks that ran to their end, by source
     problems: list[str] = field(default_factory=list)  # with the values for --pull
     complete: bool = False  # the whole job ran to its end
     seconds: float = 0
@@ -40,7 +40,7 @@ class Outcome:
             case "failure":
                 self.failures.append(event)
             case "rank" if event["state"] == "succeeded":
-                self.finished.add(source_of(event))
+                self.finished[source_of(event)] = event["rank"]
             case "results":
                 self.problems += event["problems"].values()
 

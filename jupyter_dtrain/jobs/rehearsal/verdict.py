@@ -8,9 +8,10 @@ import re
 from ...backends.base import Remarks
 from ...errors import Refused
 from ...escapes import uncoloured
-from ...runtime.events import Event, source_of
+from ...runtime.events import Event, hint_for, source_of
 from ...runtime.launch import ENGINES
 from ...snapshot import Failure
+from ...wording import counted
 from ..plan import Plan
 from .gaps import gaps_of
 from .performance import Outcome
@@ -55,7 +56,7 @@ def _cast(plan: Plan, stage: Stage) -> str:
         return f"on a small {plan.launch.framework.title()} cluster"
     here, real = stage.launch.world_size, plan.launch.world_size
     noun = "node" if plan.launch.spawns_ranks else "rank"
-    return f"on {here} of {real} {noun}s" if here < real else f"on {here} {noun}{'s' * (here > 1)}"
+    return f"on {here} of {counted(real, noun)}" if here < real else f"on {counted(here, noun)}"
 
 
 def _out_of_time(outcome: Outcome) -> str:
@@ -92,13 +93,10 @@ def _last_lines(cause: Event, outcome: Outcome) -> list[str]:
 
 def _failure(cause: Event, outcome: Outcome) -> Failure:
     """A rehearsal leaves no log to look up, so the end of it is quoted."""
-    hint = "" if "dtrain logs" in cause.get("hint", "") else cause.get("hint", "")
+    hint = "" if "dtrain logs" in cause.get("hint", "") else hint_for(cause, outcome.finished.values())
     variable = _MISSING_VARIABLE.match(_error_of(cause))
     if variable and variable[1] in os.environ:
         hint = f"{variable[1]} is set here, but not in the job. Pass it with --env or --secret."
-    elif cause.get("echo") and outcome.finished:
-        early = min(outcome.finished).title()
-        hint = f"{early} had already finished. Every rank must take part in every collective."
     lines = _last_lines(cause, outcome)
     printed = "\n  ".join([f"The last that {source_of(cause)} printed:", *lines]) if lines else ""
     return Failure(cause["summary"], "\n\n".join(filter(None, [cause.get("traceback"), printed])), hint)
