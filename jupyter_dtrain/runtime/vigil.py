@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from .events import EventWriter
+from .events import EventWriter, past_timeout
 from .launch import STOP_FILE, Launch
 from .post import Post
 
@@ -81,8 +81,7 @@ class Vigil:
                 )
             elif time.monotonic() >= self._deadline:
                 self.overdue = True
-                summary = f"the job ran past its timeout of {self._launch.timeout:g} s"
-                self.fail(summary=summary, hint="Give it longer with --timeout.")
+                self.fail(summary=past_timeout(self._launch.timeout), hint="Give it longer with --timeout.")
             elif self.helper and (failure := self.helper.failure()):
                 self.fail(**failure)
         return self._stop_at <= time.monotonic()
