@@ -3,42 +3,34 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from ..runtime.graph.source import FUNCTIONS
+from .changes import Change, bindings_by, body_of, changes_by, local_names
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_ONLY_LOOK = (
-    "info",
-    "debug",
-    "warning",
-    "log",
-    "write",
-    "get",
-    "head",
-    "describe",
-    "summary",
-    "plot",
-    "show",
-)
+_UNCHANGING = (int, float, str, bytes, range, FunctionType, type)
 
 
 class Baked(NamedTuple):
     place: str  # "cell 3, line 2"
     through: str = ""  # the variable in between, if there is one
     is_default: bool = False  # it is a function or class, whose definition read the name
+    sure: bool = True
 
 
 class Bakes:
     """Follows one name through statements, in the order in which they ran."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, namespace: Mapping[str, Any]) -> None:
+        self.name, self._namespace = name, namespace
         self.values: dict[str, Baked] = {}
         self._definitions: dict[str, Any] = {}
         self._modules: set[str] = set()
+        self._owners: dict[str | None, str] = {}  # of variables that hold a part of another
 
     def read(self, statements: Iterable[ast.AST], cell: str) -> None:
         for node in statements:
@@ -48,27 +40,18 @@ class Bakes:
                 self.read((each for each in ast.iter_child_nodes(node) if isinstance(each, inner)), cell)
 
     def _statement(self, node: ast.AST, place: str) -> None:
+        for change in changes_by(node, self._definitions):
+            for holder in {change.holder, self._owners.get(change.holder)}:
+                self._alter(change._replace(holder=holder), place)
+        for target, value, owner in bindings_by(node):
+            if isinstance(target, ast.Name):
+                self._assign(target.id, value, place)
+                self._owners |= {target.id: self._owners.get(owner, owner)} if owner else {}
         match node:
-            case ast.Assign(targets, value):
-                for target in targets:
-                    self._assign(target, value, place)
-            case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value):
-                self._assign(target, value, place)
-            case ast.AugAssign(target, _, value):
-                self._alter(target, value, place)
-            case ast.With(items):
-                for item in items:
-                    if item.optional_vars:
-                        self._assign(item.optional_vars, item.context_expr, place)
-            case ast.Expr(ast.Call(ast.Attribute(owner, method), arguments, keywords)):
-                if method not in _ONLY_LOOK:  # such as model.compile(Adam(lr)), or layers.append(…)
-                    given = [*arguments, *(each.value for each in keywords)]
-                    self._alter(owner, ast.Tuple(given, ast.Load()), place)
-            case ast.Expr(ast.Call(ast.Name(called)) as call) if called in self._definitions:
-                for name in _declared_global(self._definitions[called]):
-                    self._alter(ast.Name(name), call, place)
+            case ast.AugAssign(ast.Name(name), _, value):
+                self._alter(Change(name, [value]), place)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                baked = self._source(node, place)
+                baked = self._source([node], place)
                 self._bind(node.name, baked and baked._replace(is_default=True))
                 self._definitions[node.name] = node
             case ast.Import(aliases) | ast.ImportFrom(_, aliases):
@@ -76,37 +59,37 @@ class Bakes:
                     self._bind(name, None)
                     self._modules.add(name)
 
-    def _assign(self, target: ast.expr, value: ast.expr, place: str) -> None:
-        if isinstance(target, ast.Tuple | ast.List):
-            parts = getattr(value, "elts", ())
-            for index, each in enumerate(target.elts):
-                self._assign(each, parts[index] if len(parts) == len(target.elts) else value, place)
-        elif isinstance(target, ast.Name):
-            baked = self._source(value, place)
-            # `model = model.to(device)` did not make it.
-            self._bind(target.id, self.values[target.id] if baked and baked.through == target.id else baked)
-            if isinstance(value, ast.Lambda):
-                self._definitions[target.id] = value
-        else:
-            self._alter(target, value, place)
+    def _assign(self, name: str, value: ast.expr, place: str) -> None:
+        baked = self._source([value], place)
+        # `model = model.to(device)` did not make it.
+        self._bind(name, self.values[name] if baked and baked.through == name else baked)
+        if isinstance(value, ast.Lambda):
+            self._definitions[name] = value
 
-    def _alter(self, target: ast.expr, value: ast.expr, place: str) -> None:
-        name, baked = root_of(target), self._source(value, place)
-        if name and baked and name not in (self.name, *self._modules):
-            self.values.setdefault(name, baked)
+    def _alter(self, change: Change, place: str) -> None:
+        name, baked = change.holder, self._source(change.given, place)
+        if not name or not baked or name == self.name or name in self._modules:
+            return
+        sure = change.sure and baked.sure
+        if not sure and isinstance(self._namespace.get(name), _UNCHANGING):
+            return
+        if name not in self.values or (sure and not self.values[name].sure):
+            self.values[name] = baked._replace(sure=sure)
 
     def _bind(self, name: str, baked: Baked | None) -> None:
         self._definitions.pop(name, None)
         self._modules.discard(name)
+        self._owners = {part: owner for part, owner in self._owners.items() if name not in (part, owner)}
         self.values.pop(name, None)
         if baked and name != self.name:
             self.values[name] = baked
 
-    def _source(self, node: ast.AST, place: str) -> Baked | None:
-        names = list(self._reads(node, frozenset(), set()))
+    def _source(self, nodes: Iterable[ast.AST], place: str) -> Baked | None:
+        names = [name for node in nodes for name in self._reads(node, frozenset(), set())]
         if self.name in names:
             return Baked(place)
-        return next((Baked(place, name) for name in names if name in self.values), None)
+        found = (Baked(place, name, sure=self.values[name].sure) for name in names if name in self.values)
+        return max(found, key=lambda baked: baked.sure, default=None)
 
     def _reads(self, node: Any, local: frozenset[str], called: set[str]) -> Iterator[str]:
         """The globals that are read at once. A function's are read only when it is called."""
@@ -117,11 +100,11 @@ class Bakes:
             children = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults]
         elif isinstance(node, _COMPREHENSIONS):
             yield from self._reads(node.generators[0].iter, local, called)
-            local |= {name for clause in node.generators for name in _stored(clause.target)}
+            local |= {name for clause in node.generators for name in local_names(clause.target)}
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id not in local:
             for function in self._run_by(node.func.id, called):
-                own = frozenset(_stored(function)) - set(_declared_global(function))
-                for step in function.body if isinstance(function.body, list) else [function.body]:
+                own = local_names(function)
+                for step in body_of(function):
                     yield from self._reads(step, own, called)
         for child in filter(None, children):
             yield from self._reads(child, local, called)
@@ -141,22 +124,3 @@ class Bakes:
                 yield from self._run_by(getattr(base, "id", ""), called)
         elif definition:
             yield definition
-
-
-def root_of(node: ast.AST) -> str | None:
-    """The `a` of `a.b[0].c()`."""
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call | ast.Starred):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def _stored(node: ast.AST) -> Iterator[str]:
-    for each in ast.walk(node):
-        if isinstance(each, ast.arg):
-            yield each.arg
-        elif isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
-            yield each.id
-
-
-def _declared_global(function: ast.AST) -> list[str]:
-    return [name for each in ast.walk(function) if isinstance(each, ast.Global) for name in each.names]

@@ -16,10 +16,10 @@ from typing import Any
 from ..errors import Refused
 from ..runtime.graph import source
 from ..runtime.loader import CALL, RETURNED
+from ..spec.values import suggest_name
 from . import sweeping
 from .body import Body, describe_syntax_error
 from .collector import Collector
-from .findings import suggest
 from .flow import Flow, Read
 from .grid import Grid
 from .programs import Call, Cell, Module, Notebook, Options, Program, Script
@@ -114,7 +114,7 @@ def _call(call: Call, options: Options, namespace: dict[str, Any]) -> Entry:
 def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entry:
     path = Path(os.path.abspath(os.path.expanduser(script.path)))
     if not path.is_file():
-        near = suggest(path.name, (file.name for file in path.parent.glob("*.py")))
+        near = suggest_name(path.name, (file.name for file in path.parent.glob("*.py")))
         raise Refused(f"There is no script {os.fspath(script.path)} in {Path.cwd()}.{near}")
     collector = Collector(options, namespace, live=False, search_first=[path.parent])
     collector.files.add_code(path, "the script")
@@ -214,7 +214,7 @@ def _add_main_file(path: Path, package: str, collector: Collector, options: Opti
 def _add_named(collector: Collector, options: Options) -> None:
     for name in options.capture:
         if not collector.has(name) and name not in (axis.name for axis in options.sweep):
-            near = suggest(name, collector.namespace)
+            near = suggest_name(name, collector.namespace)
             collector.findings.problems.append(f"--capture {name}: the kernel has no such variable.{near}")
         collector.add_name(name, "--capture")
     _add_arguments(collector, options)
@@ -244,7 +244,7 @@ def _report_undefined(reads: Iterable[Read], flow: Flow, body: Body, collector: 
         ):
             continue
         if read.certain or (read.exposed and name not in flow.assigned):
-            near = suggest(name, [*collector.namespace, *(flow.assigned - {name}), *vars(builtins)])
+            near = suggest_name(name, [*collector.namespace, *(flow.assigned - {name}), *vars(builtins)])
             line = body.text.split("\n")[read.line - 1].strip()
             fix = near or " Run the cell that defines it first."
             if name in collector.namespace:
@@ -259,5 +259,5 @@ def _report_undefined(reads: Iterable[Read], flow: Flow, body: Body, collector: 
 def _report_unbound(pull: Iterable[str], known: set[str], where: str, collector: Collector) -> None:
     for name in pull:
         if name not in known:
-            near = suggest(name, known) or " Make it a global variable."
+            near = suggest_name(name, known) or " Make it a global variable."
             collector.findings.problems.append(f"--pull {name}: nothing in {where} assigns `{name}`.{near}")

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..runtime.graph import source
-from .baking import Baked, Bakes, root_of
+from .baking import Baked, Bakes
+from .changes import changes_in, names_in, root_of
 from .collector import Collector
 
 _MOST_NAMED = 5
@@ -16,7 +17,7 @@ _MOST_NAMED = 5
 
 def stale_values(name: str, collector: Collector, passed: Sequence[Any]) -> dict[str, Baked]:
     """Of the variables that travel, and those whose values are `passed` to a function."""
-    bakes, namespace = Bakes(name), collector.namespace
+    bakes, namespace = Bakes(name, collector.namespace), collector.namespace
     for text, cell in collector.history.texts.items():
         with suppress(RecursionError):
             bakes.read(source.parse(text).body, f"cell {cell}" if cell else "")
@@ -45,51 +46,47 @@ def report_stale(
     name: str, stale: dict[str, Baked], code: Any, maybe_remade: set[str], home: str, collector: Collector
 ) -> None:
     trees = [code, *(place.node for place in collector.sender.functions.values())] if code else []
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    for value, baked in list(stale.items())[:_MOST_NAMED]:
-        if baked.is_default and _is_always_given(value, name, nodes):
+    warnings, problems = [], []
+    for value, baked in stale.items():
+        if baked.is_default and _is_always_given(value, name, trees):
             continue
         how = f"through `{baked.through}`" if baked.through else "as a default" * baked.is_default
-        made = f"`{value}` was made from `{name}` in {baked.place}{how and ', '}{how}"
+        verb = "was made from" if baked.sure else "may have been changed by"
+        made = f"`{value}` {verb} `{name}` in {baked.place}{how and ', '}{how}"
         lines = f"the lines that make `{baked.through}` and `{value}`" if baked.through else "that line"
         fix = f"Move {'that definition' if baked.is_default else lines} into {home}."
-        if value in maybe_remade or _is_updated(value, name, nodes):
-            collector.findings.warnings.append(
-                f"--sweep {name}: {made}. Unless the job sets that anew, the old value remains."
-            )
+        if not baked.sure:
+            warnings.append(f"--sweep {name}: {made}. If so, it is the same in every trial. {fix}")
+        elif value in maybe_remade or _is_updated(value, name, trees):
+            warnings.append(f"--sweep {name}: {made}. Unless the job sets that anew, the old value remains.")
         else:
-            collector.findings.problems.append(
-                f"--sweep {name}: {made}, so it would be the same in every trial. {fix}"
-            )
+            problems.append(f"--sweep {name}: {made}, so it would be the same in every trial. {fix}")
+    collector.findings.warnings += warnings[:_MOST_NAMED]
+    collector.findings.problems += problems[:_MOST_NAMED]
 
 
-def _is_always_given(function: str, name: str, nodes: Sequence[ast.AST]) -> bool:
+def _is_always_given(function: str, name: str, trees: Sequence[ast.AST]) -> bool:
     """Whether each call passes the swept value, so that the default doesn't count."""
+    nodes = (node for tree in trees for node in ast.walk(tree))
     calls = [
         each for each in nodes if isinstance(each, ast.Call) and getattr(each.func, "id", "") == function
     ]
     return bool(calls) and all(name in names_in([*call.args, *call.keywords]) for call in calls)
 
 
-def _is_updated(value: str, name: str, nodes: Sequence[ast.AST]) -> bool:
+def _is_updated(value: str, name: str, trees: Sequence[ast.AST]) -> bool:
     """Whether the code puts the swept value into it, as by `group["lr"] = lr`."""
-    loops = (each for each in nodes if isinstance(each, ast.For) and root_of(each.iter) == value)
-    parts = {value, *(root_of(loop.target) for loop in loops)}
-    for node in nodes:
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    changes = (change for tree in trees for change in changes_in(tree, functions))
+    if any(each.sure and each.holder == value and name in names_in(each.given) for each in changes):
+        return True
+    for node in nodes:  # these may return the changed value
         match node:
-            case ast.Assign([ast.Attribute() | ast.Subscript() as target], given):
-                if root_of(target) in parts and name in names_in([given]):
-                    return True
             case ast.Call(ast.Attribute(owner, method)) if method.startswith(("set", "update", "assign")):
-                if root_of(owner) in parts and name in names_in([*node.args, *node.keywords]):
+                if root_of(owner) == value and name in names_in([*node.args, *node.keywords]):
                     return True
             case ast.Call(function, _, keywords) if ast.unparse(function).endswith("replace"):
                 if value in names_in([node]) and name in names_in(keywords):
                     return True
     return False
-
-
-def names_in(nodes: Any) -> set[str]:
-    trees = nodes if isinstance(nodes, list) else [nodes]
-    names = (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.Name))
-    return {each.id for each in names if isinstance(each.ctx, ast.Load)}

@@ -10,14 +10,15 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..runtime.graph import source
+from ..spec.values import suggest_name
 from .baking import Bakes
+from .changes import body_of, names_in
 from .collector import Collector
-from .findings import suggest
 from .flow import Flow
 from .grid import GLOBAL, KEYWORD, PARAMETER, Grid
 from .names import names_read
 from .programs import Call, Options
-from .stale import check_captured, names_in, report_stale, stale_values
+from .stale import check_captured, report_stale, stale_values
 
 if TYPE_CHECKING:
     from .body import Body
@@ -62,7 +63,7 @@ def of_call(call: Call, collector: Collector, options: Options) -> Grid:
                     f"--sweep {name}: {where} takes `{name}` by position here. "
                     "Leave it out of the arguments, and let it be a keyword."
                 )
-            elif tree and not {name, "locals", "vars"} & names_in(tree.body):
+            elif tree and not {name, "locals", "vars"} & names_in(body_of(tree)):
                 problems.append(f"--sweep {name}: {where} never reads `{name}`, {_SAME}. Use it there.")
         elif name in collector.sender.wanted or name in options.capture or collector.looks_up_names:
             ways[name] = GLOBAL
@@ -103,14 +104,14 @@ def of_notebook(prepared: Prepared, label: str, collector: Collector, options: O
     functions = [each for node in earlier for each in ast.walk(node) if isinstance(each, source.FUNCTIONS)]
     maybe_read = {*(word.strip("${}") for word in prepared.words), *names_in(functions)}
     for name in (axis.name for axis in options.sweep):
-        bakes = Bakes(name)
+        bakes = Bakes(name, examples)
         for cell, tree in prepared.before:
             bakes.read(tree.body, cell)
-        if stale := {each: baked for each, baked in bakes.values.items() if each in read}:
-            report_stale(name, stale, later, set(), "a cell below the parameters", collector)
-        elif name in read or name in options.capture:
+        stale = {each: baked for each, baked in bakes.values.items() if each in read}
+        report_stale(name, stale, later, set(), "a cell below the parameters", collector)
+        if name in read or name in options.capture or any(baked.sure for baked in stale.values()):
             continue
-        elif name in flow.assigned:
+        if name in flow.assigned:
             collector.findings.problems.append(
                 f"--sweep {name}: {label} sets `{name}` before it reads it, {_SAME}. "
                 "Set it only in a cell with the tag `parameters`."
@@ -136,11 +137,12 @@ def _overwritten(name: str, tree: ast.Module) -> str:
 
 
 def _refuse_unread(name: str, where: str, read: Iterable[str], collector: Collector) -> None:
-    if stale := stale_values(name, collector, ()):  # the likelier mistake, and the one to mend
-        report_stale(name, stale, None, set(), "this cell" if where == "the cell" else where, collector)
+    stale = stale_values(name, collector, ())
+    report_stale(name, stale, None, set(), "this cell" if where == "the cell" else where, collector)
+    if any(baked.sure for baked in stale.values()):  # the likelier mistake, and the one to mend
         return
     fix = (
-        suggest(name, read)
+        suggest_name(name, read)
         or f" Use it there. If it is read in a way that doesn't show, add --capture {name}."
     )
     collector.findings.problems.append(f"--sweep {name}: {where} never reads `{name}`, {_SAME}.{fix}")

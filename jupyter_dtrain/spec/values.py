@@ -29,9 +29,18 @@ _SECONDS = {
 
 def suggest(word: str, known: Iterable[str], form: str = "{}") -> str:
     """A sentence, with a leading space, that offers the closest known word; or nothing."""
+    return _offer(word.lower(), known, form, likeness=0.65)
+
+
+def suggest_name(name: str, known: Iterable[str]) -> str:
+    """The same for a variable or a file, where case counts and private names are not offered."""
+    return _offer(name, (each for each in known if not each.startswith("_")), "`{}`", likeness=0.7)
+
+
+def _offer(word: str, known: Iterable[str], form: str, likeness: float) -> str:
     import difflib
 
-    close = difflib.get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.65)
+    close = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=likeness)
     return f" Did you mean {form.format(close[0])}?" if close else ""
 
 

@@ -130,6 +130,14 @@ LAZY = "class Net:\n    def __init__(self): pass\n    def forward(self): return 
         (["def setup():\n    global opt\n    opt = [lr]", "setup()", "print(opt, lr)"], "`opt` was made"),
         (["config = {}", "if True:\n    config['lr'] = lr", "print(config, lr)"], "`config` .* line 2"),
         (["layers = []", "%time layers.append(lr)", "print(layers, lr)"], "`layers` was made"),
+        (
+            ["def fill(d, v): d['lr'] = v", "config = {}\nfill(config, lr)", "print(config, lr)"],
+            "`config` was",
+        ),
+        (["config = {}\ndef fill(): config.update(lr=lr)", "fill()", "print(config, lr)"], "`config` was"),
+        (["groups = [{}]\nfor each in groups: each['lr'] = lr", "print(groups, lr)"], "`groups` was"),
+        (["config = {'a': {}}\npart = config['a']\npart['lr'] = lr", "print(config, lr)"], "`config` was"),
+        (["class C: pass\nc = C()\nsetattr(c, 'lr', lr)", "print(c, lr)"], "`c` was"),
         (["opt = [lr]\nsteps = [opt]", "opt = [lr]\nprint(opt, steps)"], "`steps` .* through `opt`"),
     ],
 )
@@ -150,6 +158,9 @@ def test_a_sweep_whose_trials_would_be_alike_is_refused(dry_run, cells, message)
         ["def make():\n    return lambda: lr", "f = make()", "f()"],
         ["def f(lr=lr): return lr", "f(lr)"],
         ["def f(lr): return [lr]", "x = f(3)\ny = [lr for lr in (1, 2)]", "print(x, y, lr)"],
+        ["def look(d, v): print(d, v)", "config = {}\nlook(config, lr)", "print(config, lr)"],
+        ["config = {}\nprint(config, lr)", "print(config, lr)"],
+        ["config = {}\ncopy = dict(config)\ncopy['lr'] = lr", "print(config, lr)"],
         ["lr *= 2\nprint(lr)"],
         ["!echo {lr}"],
         ["print(globals()['l' + 'r'])"],
@@ -158,12 +169,17 @@ def test_a_sweep_whose_trials_would_be_alike_is_refused(dry_run, cells, message)
 def test_a_sweep_that_takes_effect_is_not(dry_run, cells):
     plan = dry_run("--sweep lr=1,2", "lr = 0.5", *cells)
     assert trials(plan) == ["lr=1.0", "lr=2.0"]
-    assert "was made from" not in plan
+    assert "--sweep lr:" not in plan
 
 
 def test_a_value_that_the_cell_updates_draws_only_a_warning(dry_run):
     plan = dry_run("--sweep lr=1,2", "lr = 0.5\ngroups = [{'lr': lr}]", "for each in groups: each['lr'] = lr")
     assert "`groups` was made from `lr` in cell 1, line 2. Unless" in plan
+
+
+def test_a_value_that_unseen_code_may_have_changed_draws_only_a_warning(dry_run):
+    plan = dry_run("--sweep lr=1,2", "import heapq\nlr, heap = 0.5, []\nheapq.heappush(heap, lr)", "heap, lr")
+    assert "`heap` may have been changed by `lr` in cell 1, line 3. If so" in plan
 
 
 def test_other_programs_must_be_able_to_take_the_name(dry_run):
@@ -185,3 +201,9 @@ def test_other_programs_must_be_able_to_take_the_name(dry_run):
             dry_run(f"{program} --sweep lr=1,2")
     with pytest.raises(Refused, match="takes `literal` by position"):
         dtrain.submit(lambda literal: ast.literal_eval(literal), "1", sweep={"literal": np.arange(2)})
+
+
+def test_a_lambda_must_read_its_keyword_too():
+    assert trials(dtrain.submit(lambda lr: 2 * lr, sweep={"lr": [1, 2]}, dry_run=True)) == ["lr=1", "lr=2"]
+    with pytest.raises(Refused, match="never reads `lr`"):
+        dtrain.submit(lambda lr: 2, sweep={"lr": [1, 2]}, dry_run=True)

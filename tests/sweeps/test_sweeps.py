@@ -207,6 +207,13 @@ def test_a_rehearsal_tries_the_first_trial(store):
     assert store.ids() == []
 
 
+def test_each_trial_resumes_from_the_same_checkpoint():
+    saver = submit("(dtrain.checkpoint_dir() / 'step').write_text('7')").wait()
+    code = "step = dtrain.checkpoint_dir() / 'step'\nprint(step.read_text(), n)\nstep.write_text('8')"
+    sweep = submit(code, sweep={"n": [1, 2]}, resume=saver)
+    assert [job.logs(0).splitlines()[-1] for job in sweep.wait()] == ["7 1", "7 2"]
+
+
 def test_the_example_finds_a_good_model():
     shutil.copy(EXAMPLES / "10-sweep.ipynb", "in.ipynb")
     code, outputs = papermill("-y", "{widths: [64], epochs: 8}")

@@ -1,0 +1,159 @@
+"""What a statement does to variables: which it binds, and which values it changes in place."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+_KEEPS_WHAT_IT_GETS = re.compile(
+    r"append(left)?|extend|insert|setdefault|compile|(set|add|update|assign|register|load)(_\w+)?"
+)
+_ONLY_LOOKS = re.compile(
+    r"(p?print|display|info|debug|warn|warning|error|log|write|save|savefig|dump|get|head|describe|summary"
+    r"|plot|scatter|hist|imshow|show|predict|evaluate|score|assert)(_\w+)?|to_(csv|json|parquet|pickle)"
+)
+_DEEPEST_CALL = 3
+
+
+class Change(NamedTuple):
+    holder: str | None  # the variable that the changed object is, or is a part of
+    given: list[Any]  # the expressions that go into it
+    sure: bool = True  # otherwise it was only handed to code that can't be seen
+
+
+class Binding(NamedTuple):
+    target: ast.expr
+    value: ast.expr
+    owner: str | None  # the variable that the value is a part of, if it is no new object
+
+
+def bindings_by(statement: ast.AST) -> Iterator[Binding]:
+    match statement:
+        case ast.Assign(targets, value):
+            for target in targets:
+                yield from _unpacked(target, value)
+        case ast.AnnAssign(target, _, ast.expr() as value):
+            yield from _unpacked(target, value)
+        case ast.For(target, value):
+            yield from (each._replace(owner=root_of(value)) for each in _unpacked(target, value))
+        case ast.With(items):
+            for item in items:
+                yield from _unpacked(item.optional_vars, item.context_expr) if item.optional_vars else ()
+
+
+def changes_by(statement: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Change]:
+    """Without the statements inside it. Calls are followed into the notebook's `functions`."""
+    for target, value, _ in bindings_by(statement):
+        if not isinstance(target, ast.Name):
+            yield Change(root_of(target), [value])
+    if isinstance(statement, ast.AugAssign) and not isinstance(statement.target, ast.Name):
+        yield Change(root_of(statement.target), [statement.value])
+    if isinstance(call := getattr(statement, "value", None), ast.Call):
+        function = functions.get(getattr(call.func, "id", ""))
+        if isinstance(function, ast.FunctionDef) and depth < _DEEPEST_CALL:
+            yield from _through(function, call, changes_in(function, functions, depth + 1))
+        elif isinstance(statement, ast.Expr):  # its value is thrown away, so it is made for its effect
+            yield from _by_unseen(call)
+
+
+def changes_in(code: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Change]:
+    """Whatever the order of its statements. Each is traced back through the code's own variables."""
+    statements = [node for node in ast.walk(code) if isinstance(node, ast.stmt)]
+    owners: dict[str | None, str] = {}
+    sources: dict[str, list[ast.expr]] = defaultdict(list)
+    for target, value, owner in (each for node in statements for each in bindings_by(node)):
+        if isinstance(target, ast.Name):
+            sources[target.id].append(value)
+            owners |= {target.id: owners.get(owner, owner)} if owner else {}
+    for change in (each for node in statements for each in changes_by(node, functions, depth)):
+        given, seen = list(change.given), set[str]()
+        for node in given:
+            given += [value for name in names_in([node]) - seen for value in sources[name]]
+            seen |= names_in([node])
+        yield Change(owners.get(change.holder, change.holder), given, change.sure)
+
+
+def root_of(node: ast.AST) -> str | None:
+    """The `a` of `a.b[0].c()`."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call | ast.Starred):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def body_of(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[ast.AST]:
+    return [function.body] if isinstance(function, ast.Lambda) else [*function.body]
+
+
+def names_in(trees: Iterable[ast.AST]) -> set[str]:
+    """Those that are read."""
+    names = (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.Name))
+    return {each.id for each in names if isinstance(each.ctx, ast.Load)}
+
+
+def local_names(node: ast.AST) -> frozenset[str]:
+    nodes = list(ast.walk(node))
+    stored = (each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+    parameters = (each.arg for each in nodes if isinstance(each, ast.arg))
+    return frozenset((*stored, *parameters)).difference(_declared_global(node))
+
+
+def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[Binding]:
+    if isinstance(target, ast.Tuple | ast.List):
+        parts = getattr(value, "elts", ())
+        for index, each in enumerate(target.elts):
+            yield from _unpacked(each, parts[index] if len(parts) == len(target.elts) else value)
+    else:
+        yield Binding(target.value if isinstance(target, ast.Starred) else target, value, _owner_of(value))
+
+
+def _owner_of(node: ast.AST) -> str | None:
+    """The `a` of `a.b[0]`. A call or a slice may give a copy."""
+    match node:
+        case ast.Attribute(whole) | ast.Subscript(whole, ast.Constant()):
+            return _owner_of(whole)
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _by_unseen(call: ast.Call) -> Iterator[Change]:
+    given = [*call.args, *(each.value for each in call.keywords)]
+    match call.func:
+        case ast.Name("setattr") if given:
+            yield Change(root_of(given[0]), given[1:])
+        case ast.Name(name) if hasattr(builtins, name) or _ONLY_LOOKS.fullmatch(name):
+            pass
+        case ast.Attribute(_, method) if _ONLY_LOOKS.fullmatch(method):
+            pass
+        case ast.Attribute(owner, method) if _KEEPS_WHAT_IT_GETS.fullmatch(method):
+            yield Change(root_of(owner), given)
+        case function:
+            if isinstance(function, ast.Attribute):
+                yield Change(root_of(function), given, sure=False)
+            yield from (Change(_owner_of(each), given, sure=False) for each in given)
+
+
+def _through(function: ast.FunctionDef, call: ast.Call, changes: Iterable[Change]) -> Iterator[Change]:
+    """A function's changes, in the terms of its caller."""
+    parameters, local = function.args, local_names(function)
+    positional = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
+    arguments = dict(zip(positional, call.args, strict=False))
+    arguments |= {each.arg: each.value for each in call.keywords if each.arg}
+    if parameters.vararg:
+        arguments[parameters.vararg.arg] = ast.Tuple(call.args[len(positional) :], ast.Load())
+    if parameters.kwarg:
+        rest = [each.value for each in call.keywords if each.arg not in local]
+        arguments[parameters.kwarg.arg] = ast.Tuple(rest, ast.Load())
+
+    def outside(name: str) -> ast.expr:
+        return arguments.get(name, ast.Constant(None)) if name in local else ast.Name(name, ast.Load())
+
+    for holder, given, sure in changes:
+        yield Change(holder and _owner_of(outside(holder)), list(map(outside, sorted(names_in(given)))), sure)
+    yield from (Change(name, [call]) for name in _declared_global(function))
+
+
+def _declared_global(function: ast.AST) -> list[str]:
+    return [name for each in ast.walk(function) if isinstance(each, ast.Global) for name in each.names]
