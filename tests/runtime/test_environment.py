@@ -85,6 +85,9 @@ def test_a_job_never_writes_over_the_users_files(project):
 def test_python_chooses_the_ranks_interpreter(project):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", project.parent / "env"], check=True)
     assert submit("print(sys.prefix)", python="../env").wait().logs(0) == f"{project.parent / 'env'}\n"
+    write("python", f'#!/bin/sh\nWRAPPED=yes exec {sys.executable} "$@"')
+    (project / "python").chmod(0o755)
+    assert submit("print(os.environ['WRAPPED'])", python="./python").wait().logs(0) == "yes\n"
 
 
 def test_helpers_outside_a_job_are_rank_0_of_1(capsys):

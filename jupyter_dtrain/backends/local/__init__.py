@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...errors import DTrainError, Refused
 from ...locks import Lock
@@ -182,8 +181,8 @@ class LocalBackend(Backend[LocalOptions]):
     def _python(self) -> str:
         if self.options.python is None:
             return sys.executable
-        given = Path(self.options.python).expanduser()
-        found = shutil.which(given / "bin" / "python" if given.is_dir() else given)
+        given = os.path.expanduser(self.options.python)  # a Path would drop the ./ of ./python
+        found = shutil.which(os.path.join(given, "bin", "python") if os.path.isdir(given) else given)
         if not found:
             raise Refused(f"--python {given}: no such program. Give an interpreter or a virtual environment.")
         return os.path.abspath(found)
