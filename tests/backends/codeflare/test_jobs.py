@@ -146,6 +146,21 @@ def test_a_bad_requirement_is_named_and_leaves_no_cluster(on_its_own, team):
     until(lambda: not team.clusters())
 
 
+def test_a_preempted_job_queues_again_and_leaves_no_cluster_though_its_followers_die(on_its_own, team):
+    team.create("localqueues", "usual")
+    job = on_its_own("print('up'); time.sleep(600)", queue="usual", retries=1)
+    until(lambda: job.logs().count("up") == 2 or job.error, timeout=240)
+    kill_follower(job.id)
+    team.habits.full_queues.add("usual")
+    until(lambda: team.get("rayjobs", f"dtrain-{job.id}")["spec"].get("suspend"))
+    team.delete("rayclusters", *team.names("rayclusters"))  # as KubeRay does for a suspended RayJob
+    until(lambda: "not admitted" in status(job)["activity"] or job.error)
+    assert team.clusters() == [f"dtrain-{job.id}-2"] and "Kueue took the job's cluster away" in job.logs()
+    kill_follower(job.id)
+    job.cancel()
+    assert (job.state, team.clusters()) == ("cancelled", [])
+
+
 def abandon(start, team, project):
     """Runs a job whose user's machine goes away, and waits until its cluster has gone too."""
     gate = Gate(project)
