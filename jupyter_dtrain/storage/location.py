@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +50,6 @@ class Location:
                 if store.trouble_behind(error):
                     raise
                 raise FileNotFoundError(f"There is no {self}.") from None
-
-    def read_many(self, names: Iterable[str]) -> list[bytes]:
-        return Crew().map(Location.read, [self / name for name in names], _SMALL_REQUESTS_AT_ONCE)
 
     def write(self, content: bytes) -> None:
         with self.connected() as store:

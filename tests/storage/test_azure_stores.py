@@ -50,7 +50,7 @@ def test_objects_are_written_listed_and_removed(place, folder):
     for name, content in written.items():
         (place / name).write(content)
     assert place.sizes() == {name: len(content) for name, content in written.items()}
-    assert place.read_many(["b/c", "empty"]) == [written["b/c"], b""]
+    assert [(place / name).read() for name in ("b/c", "empty")] == [written["b/c"], b""]
     for _ in range(2):
         place.remove()
     assert (place.exists(), contents(folder)) == (False, {"deep/place-sibling/a": b"no"})

@@ -47,7 +47,7 @@ def test_a_missing_object(place):
     with pytest.raises(FileNotFoundError, match=place.uri):
         place.read()
     with pytest.raises(FileNotFoundError):
-        place.read_many(["a"])
+        (place / "a").read()
     assert place.sizes() == {}
 
 
@@ -58,7 +58,7 @@ def test_a_listing_is_fresh_deep_and_of_that_folder_alone(place):
     (place / "b/c").write(b"22")
     (place / "b").write(b"")  # a folder's mark, as Hadoop writes them
     assert place.sizes() == {"a": 1, "b/c": 2}
-    assert place.read_many(["b/c", "a"]) == [b"22", b"1"]
+    assert [(place / name).read() for name in ("b/c", "a")] == [b"22", b"1"]
     assert place.exists()
 
 

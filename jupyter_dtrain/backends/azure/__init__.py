@@ -62,12 +62,13 @@ class AzureBackend(MountedBackend[AzureOptions, "Service"]):
         return Remarks(tuple(rules.notes(brief, self.options)), tuple(rules.warnings(brief)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
+        from ..mounted.doctor import failed
         from . import doctor
 
         try:
             service = self.connect()
         except Refused as error:
-            return [doctor.failed("workspace", error)]
+            return [failed("workspace", str(error))]
         return doctor.checks(service, spec, self.options.cluster)
 
     def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from importlib.metadata import version
 
@@ -12,6 +11,7 @@ from ...errors import DTrainError
 from ...spec import JobSpec
 from ...storage.azure_access import Container
 from ..base import Check
+from ..mounted.doctor import failed, try_writing
 from . import request, rules
 from .api import ApiError
 from .service import Service
@@ -23,7 +23,7 @@ def checks(service: Service, spec: JobSpec, cluster: str | None) -> Iterator[Che
     try:
         region = service.api.workspace()["location"]
     except ApiError as error:
-        yield failed("credentials" if error.status == 401 else "workspace", error)
+        yield failed("credentials" if error.status == 401 else "workspace", str(error))
         return
     yield Check("credentials", "accepted")
     yield Check("workspace", f"{scope.workspace} in {scope.group}, {region}")
@@ -33,39 +33,32 @@ def checks(service: Service, spec: JobSpec, cluster: str | None) -> Iterator[Che
             fix = f"Run `cluster down {cluster}`, then `cluster up`." if found.state == "failed" else ""
             yield Check("cluster", f"{cluster}: {found.shape}, {found.state} {found.activity}".strip(), fix)
     except DTrainError as error:
-        yield failed("cluster", error)
+        yield failed("cluster", str(error))
     if spec.staging and (problem := rules.problem_with_staging(spec.staging)):
         yield Check("staging", f"{spec.staging} can't be used", problem)
     else:
         yield _store("staging", spec.staging, service, region)
     for uri in dict.fromkeys(filter(request.is_ours, [*spec.data.values(), *spec.mount.values()])):
-        yield _store("data", uri, service, region)
+        yield _store("data", uri, service, region, may_be_empty=uri not in spec.data.values())
 
 
-def failed(subject: str, error: DTrainError) -> Check:
-    finding, _, fix = str(error).partition("\n")
-    return Check(subject, finding, fix) if fix else Check(subject, "not usable", finding)
-
-
-def _store(subject: str, uri: str | None, service: Service, region: str) -> Check:
+def _store(subject: str, uri: str | None, service: Service, region: str, may_be_empty: bool = False) -> Check:
     try:
         location = storage.Location(request.in_full(uri or service.datastores.default()))
         container = Container.of(location.uri)
     except DTrainError as error:
-        return failed(subject, error)
+        return failed(subject, str(error))
     try:
         if subject == "staging":
-            probe = location / "dtrain" / f"doctor-{os.urandom(4).hex()}"
-            probe.write(b"\n")
-            probe.remove()
-        elif not location.exists():
+            try_writing(location)
+        elif not location.exists() and not may_be_empty:
             return Check(subject, f"there is nothing at {location}", f"dtrain upload PATH {location}")
     except storage.StorageError as error:
         answered = isinstance(error, storage.NoBucket)  # so it exists, if only in another subscription
         missing = None if answered else _missing_account(subject, container, service, region)
         return missing or Check(subject, f"{location} can't be used", str(error))
     if problem := service.datastores.problem_with(container):
-        return failed(subject, DTrainError(problem))
+        return failed(subject, problem)
     return Check(subject, f"{location} can be {'written' if subject == 'staging' else 'read'}")
 
 

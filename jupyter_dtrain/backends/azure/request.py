@@ -15,6 +15,7 @@ from ...spec import Pool
 from ...storage.azure_access import SERVICES, Container
 from ..base import Brief, Request
 from ..mounted import packaging, starting
+from ..mounted.planning import present, write_interval
 from . import sizes
 from .options import AzureOptions, checked_cluster
 
@@ -74,7 +75,7 @@ def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
     }
     folder = "${{outputs.staging}}/jobs/" + job_id
     command = [shlex.quote(options.python or "python3"), "-I", f"{folder}/start.py", "--job", folder]
-    command += ["--every", f"{options.poll * 0.4:g}"]
+    command += ["--every", write_interval(options.poll)]
     command += ["--bundle", JOB_FOLDER] if packaging.package_of(spec) == "image" else []
     for number, (store, written) in enumerate(_stores(brief).items()):
         kind, name = "outputs" if written else "inputs", f"store{number}"
@@ -96,7 +97,7 @@ def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
         "environment_variables": _MOUNT_SETTINGS | starting.secret_variables(brief),
         **mounts,
         "compute": options.cluster,
-        "resources": _present(resources),
+        "resources": present(resources),
         "distribution": nodes > 1 and {"type": "pytorch", "process_count_per_instance": 1},
         "queue_settings": pool.spot and not options.cluster and {"job_tier": "spot"},
         "identity": _identity(options.identity),
@@ -104,7 +105,7 @@ def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
     }
     return {
         "workspace": options.scope().path,
-        "job": _present(job),
+        "job": present(job),
         "_staging": staging,
         "_uploads": [
             each.origin for each in launch.data.values() if not (each.driver or uri_of(each.origin))
@@ -153,7 +154,3 @@ def _folder(uri: str, mode: str) -> dict[str, str]:
 def _identity(who: str | None) -> dict[str, str] | None:
     named = {"user": {"type": "user_identity"}, "managed": {"type": "managed"}}
     return named.get(who, {"type": "managed", "client_id": who}) if who else None
-
-
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}

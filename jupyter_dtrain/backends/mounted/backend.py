@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 from ...errors import Refused
-from ...spec import JobSpec, Pool
+from ...spec import JobSpec
 from ..base import Backend, Check, Request, Say, Site, Status
 
 if TYPE_CHECKING:
@@ -113,17 +113,3 @@ class MountedBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
         if UNREADABLE in request:
             raise Refused(f"Job {site.job_id} can't be followed from here. {request[UNREADABLE]}")
         self.service(site, request).adopt(site, request)
-
-
-def fill_each(
-    spec: JobSpec, pools: Sequence[Pool], fill_in: Callable[[Pool], Pool], platform: str
-) -> tuple[list[Pool], list[str]]:
-    """The pools that could be filled in, and why the others could not."""
-    filled, problems = [], []
-    for pool in pools:
-        try:
-            filled.append(fill_in(pool))
-        except ValueError as error:
-            is_named = any(each.role == pool.role for each in spec.pools)
-            problems.append(f"{f'--pool {pool.role}' if is_named else f'On {platform}'}: {error}")
-    return filled, problems

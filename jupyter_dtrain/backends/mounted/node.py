@@ -56,6 +56,8 @@ def run_node(
             for source in launch["data"].values():
                 uploaded = uses["data"].get(source["origin"])
                 source["origin"] = str(shared / uploaded) if uploaded else mounted(source["origin"])
+                if not source["copied"]:
+                    _make_mounted_folder(source["origin"])
             env = {**environment(), "DTRAIN_TOKEN": (job / "token").read_text()}
             (scratch / "launch.json").write_text(json.dumps(launch))
         except OSError as error:
@@ -80,6 +82,29 @@ def variables(read_secret: Callable[[str], str] | None = None) -> dict[str, str]
         elif name not in _MISLEADING:
             env.setdefault(name, value)
     return env
+
+
+def make_shared_folder(path: str, tries: int = 45) -> None:
+    """Another node may get there first, and the mount may then deny for a minute that the folder exists."""
+    try:
+        os.makedirs(path, exist_ok=True)
+    except (FileExistsError, FileNotFoundError):
+        if tries == 1:
+            raise
+        time.sleep(2)
+        make_shared_folder(path, tries - 1)
+
+
+def _make_mounted_folder(path: str) -> None:
+    """A store has no empty folders, so one that is mounted to be written into may not be there yet."""
+    try:
+        if not os.path.exists(path):
+            make_shared_folder(path)
+    except OSError as error:
+        sys.exit(
+            f"{FAULT}there is nothing at {path}, and no folder can be made there: {error.strerror}. "
+            "Check --mount, and that the account that the job runs as may write there."
+        )
 
 
 def _refuse_restart(job: Path, launch: dict[str, Any], node: int) -> None:

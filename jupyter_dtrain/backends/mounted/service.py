@@ -27,6 +27,7 @@ JobT = TypeVar("JobT")  # as the platform describes one
 
 _INTERRUPTION = re.compile(  # 137 and 143: a node was killed, or told to end
     r"no such machines free|\bpreempt(ed|ion)\b|evict|maintenance|internal (server )?error"
+    r"|the platform restarted node"
     r"|^(?!.*out of memory).*\b(status|code)( of|:)? (137|143)\b",
     re.IGNORECASE,
 )
@@ -95,7 +96,9 @@ class MountedService(ABC, Generic[JobT]):
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         try:
             self.check_access(request)
-            self._check_data(Launch.read(site.launch))
+            for path, source in Launch.read(site.launch).data.items():
+                if uri := self.uri_of(source.origin):
+                    _check_data(path, storage.Location(uri), source.copied)
             self.put_start(site, request, self.staging(site, request).put(site, request["_uploads"], say))
             pushed = packaging.provide(site, request["_image"], say, self.registry_login)
         except (storage.StorageError, images.ImageError) as error:
@@ -162,19 +165,6 @@ class MountedService(ABC, Generic[JobT]):
                     f"If the bucket is lost to you, do without it: dtrain cancel {site.job_id}"
                 ) from None
 
-    def _check_data(self, launch: Launch) -> None:
-        """A misspelt name would otherwise show only once the machines are up."""
-        for path, source in launch.data.items():
-            if uri := self.uri_of(source.origin):
-                try:
-                    there = storage.Location(uri).exists()
-                except storage.StorageError as error:  # the job's account may be allowed what we are not
-                    there = not isinstance(error, storage.NoBucket)
-                if not there:
-                    raise Refused(
-                        f"There is nothing at {storage.Location(uri)} for {path}.\nCheck --data and --mount."
-                    )
-
 
 def staged_record(
     staging: str, job_id: str, backend: str, name: str, made_at: float | None
@@ -200,6 +190,19 @@ def nodes_heard(site: Site) -> set[str]:
     return {
         first.parent.name.split("-")[1] for first in site.out.glob(f"events/{site.attempt}-*/000000.jsonl")
     }
+
+
+def _check_data(path: str, source: storage.Location, copied: bool) -> None:
+    """A misspelt name would otherwise show only once the machines are up. A mount may be for writing into."""
+    missing = f"There is nothing at {source} for {path}."
+    try:
+        there = source.exists()
+    except storage.NoBucket as error:
+        raise Refused(f"{missing}\n{error}") from None
+    except storage.StorageError:  # the job's account may be allowed what we are not
+        return
+    if copied and not there:
+        raise Refused(f"{missing}\nCheck --data.")
 
 
 def _agents_know_why(site: Site) -> bool:

@@ -10,7 +10,8 @@ from ...errors import Refused
 from ...runtime.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, NodePython, Offer, Remarks, Request, Site
-from ..mounted.backend import MountedBackend, Sdk, fill_each
+from ..mounted.backend import MountedBackend, Sdk
+from ..mounted.planning import fill_each
 from .options import URI, OciOptions
 
 if TYPE_CHECKING:

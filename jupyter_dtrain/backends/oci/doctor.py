@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from importlib.metadata import version
 
 from ... import storage
 from ..base import Check
+from ..mounted.doctor import check_bucket, failed
 from . import explain
 from .api import ApiError
 from .options import URI, OciOptions
@@ -19,15 +19,15 @@ def checks(service: Service, options: OciOptions, staging: str | None) -> Iterat
     try:
         identity = service.api.identity
     except storage.StorageError as error:
-        yield _failed("credentials", str(error))
+        yield failed("credentials", str(error))
         return
     try:
         project = list(_project(service, options))
     except ApiError as error:
         if error.status == 401:
-            yield _failed("credentials", str(error))
+            yield failed("credentials", str(error))
             return
-        project = [_failed("project", explain.refusal(error) or f"{error}\nCheck the network and --region.")]
+        project = [failed("project", explain.refusal(error) or f"{error}\nCheck the network and --region.")]
     yield Check("credentials", f"{identity.auth}: {identity.who}")
     yield Check("region", identity.region)
     yield from project
@@ -61,15 +61,4 @@ def _bucket(staging: str | None, compartment: str) -> Check:
             f"oci os bucket create --compartment-id {compartment} --name dtrain\n"
             "Then add --staging oci://dtrain@NAMESPACE, or put it in dtrain.toml.",
         )
-    probe = storage.Location(staging) / "dtrain" / f"doctor-{os.urandom(4).hex()}"
-    try:
-        probe.write(b"\n")
-        probe.remove()
-    except storage.StorageError as error:
-        return Check("bucket", f"{staging} can't be written", str(error))
-    return Check("bucket", f"{staging} can be written")
-
-
-def _failed(subject: str, message: str) -> Check:
-    finding, _, fix = message.partition("\n")
-    return Check(subject, finding, fix or "Mend that, and try again.")
+    return check_bucket(staging)

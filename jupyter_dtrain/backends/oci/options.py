@@ -7,16 +7,15 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from ...spec import values
 from ...spec.flags import flag
-from ...storage.hosts import is_loopback
+from ...storage.oci_login import AUTHS, CONFIG_FILE, SESSION_TOKEN, settings_in
 from ..here import local_file
+from ..mounted.options import api_address
 
 ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"
 URI = re.compile(r"oci://(?P<bucket>\w[\w.-]*)@(?P<namespace>\w[\w.-]*)(?:/(?P<key>.*))?", re.ASCII | re.S)
-_AUTHS = ("config-file", "session-token", "resource-principal")
 
 
 def _ocid(*kinds: str) -> Callable[[Any], str]:
@@ -31,15 +30,6 @@ def _ocid(*kinds: str) -> Callable[[Any], str]:
     return parse
 
 
-def _matching(pattern: str, example: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if not re.fullmatch(pattern, text := values.text(value).strip(), re.ASCII):
-            raise ValueError(f"expected {example}.")
-        return text
-
-    return parse
-
-
 def _tag(item: Any) -> tuple[str, str]:
     key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
     if not re.fullmatch(r"[!-\-/-~]{1,100}", str(key)) or len(str(value)) > 256:
@@ -47,13 +37,6 @@ def _tag(item: Any) -> tuple[str, str]:
     if str(key).lower() in (ID_TAG, STAGING_TAG):
         raise ValueError(f"{key} is how the job is found again. Choose another key.")
     return str(key), str(value)
-
-
-def _endpoint(value: Any) -> str:
-    url = urlsplit(text if "://" in (text := values.text(value)) else f"https://{text}")
-    if not url.hostname or url.username or url.scheme not in ("https", *["http"] * is_loopback(url.netloc)):
-        raise ValueError("expected an https:// address. Plain HTTP is only for an emulator on this machine.")
-    return f"{url.scheme}://{url.netloc}"
 
 
 def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
@@ -73,28 +56,29 @@ class OciOptions:
     log: str | None = _option("OCID", "A log in that group. Default: a new one.", parse=_ocid("log"))
     region: str | None = _option(
         "REGION",
-        "Default: the credentials'.",
-        parse=_matching(r"[a-z]+(-[a-z0-9]+)+-\d+", "a region's full name, such as us-ashburn-1"),
+        "Default: $OCI_CLI_REGION, else the credentials'.",
+        parse=values.matching(r"(?a)[a-z]+(-[a-z0-9]+)+-\d+", "a region's full name, such as us-ashburn-1"),
     )
     auth: str | None = _option(
         "KIND",
-        f"{', '.join(_AUTHS)}. Default: whichever is there.",
-        parse=values.one_of(_AUTHS, aliases={"api-key": _AUTHS[0], "security-token": _AUTHS[1]}),
-        choices=_AUTHS,
+        f"{', '.join(AUTHS)}. Default: whichever is there.",
+        parse=values.one_of(AUTHS, aliases={"api-key": CONFIG_FILE, "security-token": SESSION_TOKEN}),
+        choices=AUTHS,
     )
     oci_config: str | None = _option("FILE", "The config file. Default: ~/.oci/config.", path=True)
     oci_profile: str | None = _option("NAME", "A profile of that file. Default: DEFAULT.")
     conda: str | None = _option(
         "SLUG_OR_URI",
         "A service conda environment, or a published one. Default: General Machine Learning.",
-        parse=_matching(
-            r"[\w.-]+|oci://\w[\w.-]*@\w[\w.-]*/.+", "an environment's slug, or oci://BUCKET@NAMESPACE/PATH"
+        parse=values.matching(
+            r"(?a)[\w.-]+|oci://\w[\w.-]*@\w[\w.-]*/.+",
+            "an environment's slug, or oci://BUCKET@NAMESPACE/PATH",
         ),
     )
     sync_to: str | None = _option(
         "URI",
         "Also keep the job's files here, under its id.",
-        parse=_matching(URI.pattern, "oci://BUCKET@NAMESPACE/PATH"),
+        parse=values.matching(f"(?a){URI.pattern}", "oci://BUCKET@NAMESPACE/PATH"),
     )
     sync_every: float = _option(
         "DURATION",
@@ -105,7 +89,7 @@ class OciOptions:
     tag: Mapping[str, str] = _option("K=V", "Give the job a free-form tag.", parse=_tag, kind="mapping")
     python: str | None = _option("PATH", "The ranks' interpreter. Default: the environment's or image's.")
     endpoint: str | None = _option(
-        "URL", "One address for all of OCI's services, such as an emulator's.", parse=_endpoint
+        "URL", "One address for all of OCI's services, such as an emulator's.", parse=api_address
     )
     poll: float = _option(
         "DURATION", "How often the job is asked after. Default: 5s.", 5, parse=values.positive_duration
@@ -116,8 +100,6 @@ class OciOptions:
 
     def login(self) -> dict[str, str]:
         """Where the credentials are, in the terms of `storage.oci_login`. It holds no secret."""
-        from ...storage.oci_login import settings_in
-
         given = {
             "auth": self.auth,
             "file": self.oci_config,

@@ -16,6 +16,7 @@ from ...images import JOB_FOLDER
 from ...spec import Pool
 from ..base import Brief, Request
 from ..mounted import packaging, starting
+from ..mounted.planning import present, write_interval
 from . import shapes
 from .options import ID_TAG, STAGING_TAG, URI, OciOptions
 from .start import IN_STORE, STORES
@@ -23,7 +24,7 @@ from .start import IN_STORE, STORES
 UNKNOWN_COMPARTMENT = "<the project's compartment>"
 ARTIFACT = "dtrain_job"  # OCI wants an archive to be named after the one folder that it holds
 DEFAULT_CONDA = "generalml_p311_cpu_x86_64_v1"
-SMALLEST_DISK, LONGEST_MINUTES = 50, 30 * 24 * 60
+LONGEST_MINUTES = 30 * 24 * 60
 
 _USUAL_DISK = 100
 _MOUNTS = "/mnt"
@@ -46,7 +47,7 @@ def build(job_id: str, brief: Brief, options: OciOptions) -> Request:
     logging = {
         "enableLogging": True,
         "enableAutoLogCreation": not options.log,
-        **_present({"logGroupId": options.log_group, "logId": options.log}),
+        **present({"logGroupId": options.log_group, "logId": options.log}),
     }
     job = {
         **common,
@@ -57,7 +58,7 @@ def build(job_id: str, brief: Brief, options: OciOptions) -> Request:
     origins = [each.origin for each in brief.launch.data.values()]
     named = [pool.image for pool in brief.pools if pool.image]
     return {
-        "job": _present(job),
+        "job": present(job),
         "jobRun": {**common, "jobId": "<that job>"},
         "_staging": staging,
         "_sync_to": options.sync_to and f"{options.sync_to.rstrip('/')}/{brief.launch.job_id}",
@@ -80,7 +81,7 @@ def completed(
                 f"The secrets are too long: OCI takes {_MOST_IN_VARIABLES:,} characters of variables, and "
                 "encoding adds a third.\nPut the long ones in a bucket, and use --data."
             )
-        settings |= _present({"environmentVariables": variables})
+        settings |= present({"environmentVariables": variables})
         container = group.get("jobEnvironmentConfigurationDetails", {})
         if pinned := images.get(container.get("image", "")):
             container |= _pinned(container["image"], pinned)
@@ -94,7 +95,7 @@ def groups(job: Mapping[str, Any]) -> list[Any]:
 
 def _nodes(job_id: str, brief: Brief, options: OciOptions) -> dict[str, Any]:
     minutes = min(math.ceil(((brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN) / 60), LONGEST_MINUTES)
-    limit, subnet = {"maximumRuntimeInMinutes": minutes}, _present({"subnetId": options.subnet})
+    limit, subnet = {"maximumRuntimeInMinutes": minutes}, present({"subnetId": options.subnet})
     if len(brief.launch.nodes) == 1:
         job = _program(job_id, brief.pools[0], [], brief, options)
         job["jobConfigurationDetails"] |= limit
@@ -139,7 +140,7 @@ def _machine(pool: Pool) -> dict[str, Any]:
 
 def _program(job_id: str, pool: Pool, place: list[str], brief: Brief, options: OciOptions) -> dict[str, Any]:
     folder = f"{_MOUNTS}/dtrain/jobs/{job_id}"
-    arguments = ["--job", folder, "--every", f"{options.poll * 0.4:g}", *place]
+    arguments = ["--job", folder, "--every", write_interval(options.poll), *place]
     arguments += ["--sync-every", f"{options.sync_every:g}"]
     if options.sync_to:
         arguments += ["--sync-to", f"{as_origin(options.sync_to).rstrip('/')}/{brief.launch.job_id}"]
@@ -152,7 +153,7 @@ def _program(job_id: str, pool: Pool, place: list[str], brief: Brief, options: O
         settings = {"environmentVariables": variables, "commandLineArguments": shlex.join(arguments)}
         return {"jobConfigurationDetails": {"jobType": "DEFAULT", **settings}}
     return {
-        "jobConfigurationDetails": _present({"jobType": "DEFAULT", "environmentVariables": variables}),
+        "jobConfigurationDetails": present({"jobType": "DEFAULT", "environmentVariables": variables}),
         "jobEnvironmentConfigurationDetails": {
             "jobEnvironmentType": "OCIR_CONTAINER",
             "image": packaging.planned(brief.spec, pool.image or packaging.PYTHON_IMAGE),
@@ -206,8 +207,4 @@ def _mount(name: str, uri: str) -> dict[str, Any]:
     assert found
     where = {"namespace": found["namespace"], "bucket": found["bucket"], "prefix": found["key"]}
     place = {"destinationPath": _MOUNTS, "destinationDirectoryName": name}
-    return {"storageType": "OBJECT_STORAGE", **_present(where), **place}
-
-
-def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}
+    return {"storageType": "OBJECT_STORAGE", **present(where), **place}

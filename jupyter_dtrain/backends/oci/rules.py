@@ -10,11 +10,11 @@ from ..base import Brief
 from ..mounted import packaging
 from . import shapes
 from .options import URI, OciOptions
-from .request import LONGEST_MINUTES, SMALLEST_DISK
+from .request import LONGEST_MINUTES
 
 REPOSITORY = "REGION.ocir.io/NAMESPACE/NAME"
 _OCIR = re.compile(r"([\w-]+\.ocir\.io|ocir\.[\w.-]+)/")
-_LARGEST_DISK = 10_240
+_SMALLEST_DISK, _LARGEST_DISK = 50, 10_240
 _MOST_TAGS, _LONGEST_TAG = 8, 256  # two more are ours
 
 
@@ -36,8 +36,8 @@ def problems(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Itera
         yield f"--tag: a job can have {_MOST_TAGS} of them."
     if (spec.timeout or 0) > LONGEST_MINUTES * 60:
         yield "--timeout: OCI runs a job for 30d at most."
-    if any(pool.disk and not SMALLEST_DISK <= pool.disk / shapes.GIB <= _LARGEST_DISK for pool in pools):
-        yield f"--disk: block storage has from {SMALLEST_DISK}G to 10T."
+    if any(pool.disk and not _SMALLEST_DISK <= pool.disk / shapes.GIB <= _LARGEST_DISK for pool in pools):
+        yield f"--disk: block storage has from {_SMALLEST_DISK}G to 10T."
     yield from _environment(spec, pools, options)
 
 

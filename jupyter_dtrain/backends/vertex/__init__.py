@@ -9,7 +9,8 @@ from ...errors import Refused
 from ...runtime.launch import Node, Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, Layout, NodePython, Offer, Remarks, Request, Site
-from ..mounted.backend import MountedBackend, fill_each
+from ..mounted.backend import MountedBackend
+from ..mounted.planning import fill_each
 from .options import SDK, VertexOptions
 
 if TYPE_CHECKING:

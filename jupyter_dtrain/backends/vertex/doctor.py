@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from importlib.metadata import version
 
 from ... import storage
 from ...errors import DTrainError
 from ..base import Check
+from ..mounted.doctor import check_bucket, failed
 from . import explain
 from .api import Api, ApiError
 
@@ -39,8 +39,7 @@ def _service(api: Api) -> Iterator[Check]:
             advice = (
                 explain.refusal(error.code, str(error), api.project, api.region) or f"{error}\nTry again."
             )
-            finding, _, fix = advice.partition("\n")
-            yield Check("API", finding, fix)
+            yield failed("API", advice)
         return
     yield Check("API", "enabled")
     yield Check("region", api.region)
@@ -54,16 +53,12 @@ def _bucket(api: Api, staging: str | None) -> Check:
             "none is set",
             f"{create}\nThen add --staging gs://{api.project}-dtrain, or put it in dtrain.toml.",
         )
-    probe = storage.Location(staging) / "dtrain" / f"doctor-{os.urandom(4).hex()}"
+    if (written := check_bucket(staging)).fix:
+        return written
     try:
-        probe.write(b"\n")
-        probe.remove()
-    except storage.StorageError as error:
-        return Check("bucket", f"{staging} can't be written", str(error))
-    try:
-        place = str(probe.bucket_info()["location"]).lower()
+        place = str(storage.Location(staging).bucket_info()["location"]).lower()
     except storage.StorageError:  # the role for objects does not show the bucket itself
-        return Check("bucket", f"{staging} can be written")
+        return written
     near = place == api.region or api.region.startswith("europe" if place == "eu" else f"{place}-")
     return Check(
         "bucket",

@@ -11,12 +11,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from ...spec import values
 from ...spec.flags import flag
-from ...storage.hosts import is_loopback
 from ..mounted.backend import Sdk
+from ..mounted.options import api_address
 
 SDK = Sdk("vertex", "Google", ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs"))
 CREDENTIALS_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
@@ -46,13 +45,6 @@ def _label(item: Any) -> tuple[str, str]:
     return key, value
 
 
-def _endpoint(value: Any) -> str:
-    url = urlsplit(text if "://" in (text := values.text(value)) else f"https://{text}")
-    if not url.hostname or url.username or url.scheme not in ("https", *["http"] * is_loopback(url.geturl())):
-        raise ValueError("expected an https:// address. Plain HTTP is only for an emulator on this machine.")
-    return f"{url.scheme}://{url.netloc}"
-
-
 def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
     return flag(metavar, help, default, group="vertex", **traits)
 
@@ -66,18 +58,18 @@ class VertexOptions:
     )
     service_account: str | None = _option(
         "EMAIL",
-        "The account that the job runs as.",
+        "The account that the job runs as. It must be able to read and write the bucket.",
         parse=values.matching(r"[^@\s]+@[^@\s]+", "its e-mail address"),
     )
     network: str | None = _option(
         "NAME",
-        "A VPC network to peer with.",
+        "A VPC network to peer with, as projects/NUMBER/global/networks/NAME.",
         parse=values.matching(r"projects/\d+/global/networks/[\w-]+", "projects/NUMBER/global/networks/NAME"),
     )
     label: Mapping[str, str] = _option("K=V", "Label the job.", parse=_label, kind="mapping")
     encryption_key: str | None = _option(
         "KEY",
-        "A Cloud KMS key for the job's disks and its model.",
+        "A Cloud KMS key in the job's region, for its disks and its model.",
         parse=values.matching(
             r"projects/[^/]+/locations/[^/]+/keyRings/[^/]+/cryptoKeys/[^/]+",
             "projects/P/locations/REGION/keyRings/RING/cryptoKeys/KEY",
@@ -85,7 +77,8 @@ class VertexOptions:
     )
     tensorboard: str | None = _option(
         "ID",
-        "A Vertex AI TensorBoard, which shows what is written to AIP_TENSORBOARD_LOG_DIR.",
+        "A Vertex AI TensorBoard, which shows what is written to AIP_TENSORBOARD_LOG_DIR. "
+        "Needs --service-account.",
         parse=values.matching(
             r"(projects/[^/]+/locations/[^/]+/tensorboards/)?\d+", "its number, or its full name"
         ),
@@ -98,7 +91,7 @@ class VertexOptions:
         "PATH", "The ranks' interpreter. Default: the kernel's; in an image, python3."
     )
     endpoint: str | None = _option(
-        "URL", "Another address for the API, such as a private one.", parse=_endpoint
+        "URL", "Another address for the API, such as a private one.", parse=api_address
     )
     poll: float = _option(
         "DURATION", "How often the job is asked after. Default: 5s.", 5, parse=values.positive_duration

@@ -15,6 +15,7 @@ from ...storage.hosts import is_loopback
 from ..base import Brief, Request
 from ..mounted import packaging, starting
 from ..mounted.node import SECRET_REFERENCE
+from ..mounted.planning import present, write_interval
 from . import containers, machines, start, tpus
 from .options import ID_LABEL, VertexOptions
 
@@ -59,12 +60,12 @@ def build(job_id: str, brief: Brief, options: VertexOptions) -> Request:
     job = {
         "displayName": brief.name,
         "labels": {ID_LABEL: job_id, **options.label},
-        "jobSpec": _present(job_spec),
+        "jobSpec": present(job_spec),
         "encryptionSpec": options.encryption_key and {"kmsKeyName": options.encryption_key},
     }
     return {
         "parent": parent,
-        "customJob": _present(job),
+        "customJob": present(job),
         "_staging": staging,
         "_package": package,
         "_uploads": [
@@ -104,7 +105,7 @@ def _machines(pool: Pool) -> dict[str, Any]:
         machine["acceleratorCount"] = pool.accelerator.count
     # The disk's type is left to Vertex, since some machines take only one.
     disk = pool.disk and {"bootDiskSizeGb": math.ceil(pool.disk / machines.GIB)}
-    return _present({"machineSpec": machine, "replicaCount": str(pool.replicas), "diskSpec": disk})
+    return present({"machineSpec": machine, "replicaCount": str(pool.replicas), "diskSpec": disk})
 
 
 def _program(pool: Pool, brief: Brief, options: VertexOptions, package: str, folder: str) -> dict[str, Any]:
@@ -112,11 +113,11 @@ def _program(pool: Pool, brief: Brief, options: VertexOptions, package: str, fol
     if pool.role == "reduction-server":
         return {"containerSpec": {"imageUri": image}}
     mounted = start.MOUNT + folder.removeprefix("gs://")
-    arguments = ["--job", mounted, "--mount", start.MOUNT, "--every", f"{options.poll * 0.4:g}"]
+    arguments = ["--job", mounted, "--mount", start.MOUNT, "--every", write_interval(options.poll)]
     arguments += ["--tpu"] if tpus.is_tpu(pool) else []
     arguments += ["--secret-manager", options.endpoint or ""] if is_loopback(options.endpoint) else []
     arguments += ["--bundle", JOB_FOLDER] if package == "image" else []
-    common = _present({"args": [*map(_literal, arguments)], "env": _secrets(brief)})
+    common = present({"args": [*map(_literal, arguments)], "env": _secrets(brief)})
     if package == "sdist":
         sdist = {"packageUris": [f"{folder}/{SDIST_MODULE}.tar.gz"], "pythonModule": f"{SDIST_MODULE}.start"}
         return {"pythonPackageSpec": {"executorImageUri": image, **sdist, **common}}
@@ -157,12 +158,8 @@ def _scheduling(brief: Brief, options: VertexOptions) -> dict[str, Any]:
         }
     elif any(pool.spot for pool in brief.pools):
         scheduling["strategy"] = "SPOT"
-    return _present(scheduling)
+    return present(scheduling)
 
 
 def _literal(text: str) -> str:
     return text.replace("$(", "$$(")
-
-
-def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}

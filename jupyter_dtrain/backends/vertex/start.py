@@ -14,7 +14,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from ..mounted.node import FAULT, run_node, variables
+from ..mounted.node import FAULT, make_shared_folder, run_node, variables
 
 _OUTPUT_FOLDERS = ("AIP_MODEL_DIR", "AIP_CHECKPOINT_DIR", "AIP_TENSORBOARD_LOG_DIR")
 MOUNT = "/gcs/"
@@ -71,22 +71,11 @@ def _environment(given: argparse.Namespace) -> dict[str, str]:
     env = variables(lambda version: _read_secret(given.secret_manager, version))
     for name in env.keys() & _OUTPUT_FOLDERS:  # torch.save does not understand gs://
         env[name] = _mounted(env[name], given.mount)
-        _make_shared_folder(env[name])
+        make_shared_folder(env[name])
     if os.path.isdir(_DRIVERS):  # an image that was not made for GPUs does not look there
         for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")):
             env[name] = os.pathsep.join(filter(None, [env.get(name), f"{_DRIVERS}/{folder}"]))
     return env
-
-
-def _make_shared_folder(path: str, tries: int = 45) -> None:
-    """Another node may get there first, and the mount may then deny for a minute that the folder exists."""
-    try:
-        os.makedirs(path, exist_ok=True)
-    except (FileExistsError, FileNotFoundError):
-        if tries == 1:
-            raise
-        time.sleep(2)
-        _make_shared_folder(path, tries - 1)
 
 
 def _read_secret(service: str, version: str) -> str:

@@ -142,16 +142,18 @@ def test_data_and_mounts_from_containers_and_shares(run, azure):
         print(*(open(name).read() for name in names))
         open("a/one.txt", "w").write("changed")
         open(f"out/from-{dtrain.rank()}", "w").write("kept")
+        open(f"new/from-{dtrain.rank()}", "w").write("kept")
         """,
         nodes=2,
         data=[f"a=az://{sets.name}@labstore/a b", f"b=azfile://{nfs.name}/in", "local"],
-        mount=f"out=azfile://{nfs.name}@labstore/out",
+        mount=[f"out=azfile://{nfs.name}@labstore/out", f"new=azfile://{nfs.name}@labstore/not/yet"],
         staging="az://staged@labstore/team",
         setup="cp a/one.txt prepared",
     ).wait()
     assert job.logs(0) == job.logs(1) == "blob share mounted uploaded blob\n"
     assert (sets / "a b/one.txt").read_text() == "blob"
     assert sorted(os.listdir(nfs / "out")) == ["from-0", "from-1", "old.txt"]
+    assert sorted(os.listdir(nfs / "not/yet")) == ["from-0", "from-1"]
     assert [each["mode"] for each in sent(azure, job)["inputs"].values()] == ["ReadOnlyMount"]
     added = [each for name, each in azure.ml.datastores.all.items() if name.startswith("dtrain_")]
     assert sorted((each["datastoreType"], each["credentials"]["credentialsType"]) for each in added) == [

@@ -1,11 +1,6 @@
-"""What is known without an account or a network: the request for each shape, refusals and warnings.
-
-After a deliberate change, `UPDATE_GOLDEN=1 pytest` rewrites the files in `requests/`.
-"""
+"""What is known without an account or a network: the request for each shape, refusals and warnings."""
 
 import json
-import os
-import re
 import shlex
 import subprocess
 import sys
@@ -20,6 +15,7 @@ from jupyter_dtrain.storage import StorageError
 from jupyter_dtrain.storage.azure_access import Container
 from jupyter_dtrain.views.cli import main
 from tests.support.jobs import write
+from tests.support.plans import assert_golden, request_in
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -51,20 +47,11 @@ def dry_run(capsys, monkeypatch):
     return run
 
 
-def request_in(printed):
-    return json.loads(printed.partition("Request to the azure backend")[2])
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_request_for_each_shape(dry_run, shape):
     request = request_in(dry_run(SHAPES[shape]))
-    text = re.sub(r"python:3\.\d+", "python:3.X", json.dumps(request, indent=2) + "\n")
-    if "job" in request:
-        text = text.replace(request["job"]["tags"]["dtrain-id"], "JOB")
-    golden = Path(__file__).with_name("requests") / f"{shape}.json"
-    if os.environ.get("UPDATE_GOLDEN"):
-        golden.write_text(text)
-    assert text == golden.read_text()
+    job_id = request["job"]["tags"]["dtrain-id"] if "job" in request else None
+    assert_golden(Path(__file__).with_name("requests") / f"{shape}.json", request, job_id)
 
 
 def test_a_dry_run_needs_no_workspace_and_imports_no_sdk(dry_run):

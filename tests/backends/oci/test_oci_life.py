@@ -36,6 +36,7 @@ def test_settings_text_and_data_arrive(run, oracle, monkeypatch):
         """
         print(*(open(name).read() for name in ("a/one.txt", "b/two.txt", "local/three.txt")))
         open("a/one.txt", "w").write("changed")
+        open("new/four.txt", "w").write("kept")
         seen = [*sys.argv[1:], os.environ["PLAIN"], os.environ["HUB_TOKEN"][::-1]]
         """,
         awkward,
@@ -43,7 +44,7 @@ def test_settings_text_and_data_arrive(run, oracle, monkeypatch):
         secret="HUB_TOKEN",
         pull="seen",
         data=[f"a={oracle.uri}/sets/a", "local"],
-        mount=f"b={oracle.uri}/sets/b",
+        mount=[f"b={oracle.uri}/sets/b", f"new={oracle.uri}/not/yet"],
         machine="VM.Standard3.Flex",
         cpus=3,
         memory="48G",
@@ -55,7 +56,7 @@ def test_settings_text_and_data_arrive(run, oracle, monkeypatch):
     )
     assert job.result("seen") == [awkward, awkward, f"{awkward} secret"[::-1]]
     assert (job.logs(0), job.artifacts()) == ("copied mounted uploaded\n", [])
-    assert oracle.get("sets/a/one.txt") == "copied"
+    assert (oracle.get("sets/a/one.txt"), oracle.get("not/yet/four.txt")) == ("copied", "kept")
     [group] = groups(oracle)
     assert group["jobInfrastructureConfigurationDetails"] == {
         "jobInfrastructureType": "STANDALONE",
@@ -171,7 +172,7 @@ REFUSALS = {
     "another's project": ({}, {"project": new_ocid("datascienceproject")}, ["project"]),
     "another's subnet": ({}, {"subnet": new_ocid("subnet"), "nodes": 2}, ["each OCID"]),
     "no bucket": ({}, {"staging": "oci://absent@standin"}, ["no bucket absent"]),
-    "no data": ({}, {"mount": "x=oci://bucket@standin/absent"}, ["nothing at oci://bucket@standin/absent"]),
+    "no data": ({}, {"data": "x=oci://bucket@standin/absent"}, ["nothing at oci://bucket@standin/absent"]),
     "refused artifact": ({"refuse": REFUSED_ARTIFACT}, {}, ["The artifact is unwelcome."]),
 }
 

@@ -1,10 +1,6 @@
-"""What is known without an account or a network: the request for each shape, refusals and warnings.
-
-After a deliberate change, `UPDATE_GOLDEN=1 pytest` rewrites the files in `requests/`.
-"""
+"""What is known without an account or a network: the request for each shape, refusals and warnings."""
 
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -18,6 +14,7 @@ from jupyter_dtrain.backends.oci import OciBackend, OciOptions
 from jupyter_dtrain.spec import Pool
 from jupyter_dtrain.views.cli import main
 from tests.support.jobs import write
+from tests.support.plans import assert_golden, request_in
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -52,10 +49,6 @@ def dry_run(capsys, monkeypatch):
     return run
 
 
-def request_in(printed):
-    return json.loads(printed.partition("Request to the oci backend")[2])
-
-
 def golden(shape):
     return Path(__file__).with_name("requests") / f"{shape}.json"
 
@@ -63,11 +56,7 @@ def golden(shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_request_for_each_shape(dry_run, shape):
     request = request_in(dry_run(SHAPES[shape]))
-    text = json.dumps(request, indent=2).replace(request["job"]["freeformTags"]["dtrain-id"], "JOB") + "\n"
-    text = re.sub(r"python:3\.\d+", "python:3.X", re.sub(r"(--port\W+)2\d{4}", r"\1PORT", text))
-    if os.environ.get("UPDATE_GOLDEN"):
-        golden(shape).write_text(text)
-    assert text == golden(shape).read_text()
+    assert_golden(golden(shape), request, request["job"]["freeformTags"]["dtrain-id"])
 
 
 def test_the_sdks_models_know_every_field_and_value_of_each_request():

@@ -10,6 +10,7 @@ from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError, RefreshError
 
 from jupyter_dtrain.backends import Site
+from jupyter_dtrain.backends.mounted.node import make_shared_folder
 from jupyter_dtrain.backends.vertex import VertexBackend, api, explain, start, tracker
 from jupyter_dtrain.backends.vertex.options import VertexOptions
 from jupyter_dtrain.errors import DTrainError, Refused
@@ -100,5 +101,5 @@ def test_a_node_outwaits_a_mount_that_remembers_a_folder_as_missing(tmp_path, mo
     with monkeypatch.context() as mount:
         mount.setattr(start.time, "sleep", lambda seconds: None)
         mount.setattr(os.path, "isdir", lambda path: answers.pop(0))
-        start._make_shared_folder(str(tmp_path))
+        make_shared_folder(str(tmp_path))
     assert answers == []

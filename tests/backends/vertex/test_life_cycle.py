@@ -91,10 +91,11 @@ def test_data_is_copied_or_mounted_or_uploaded(run, google):
     code = """
         print(*(open(name).read() for name in ("a/one.txt", "b/two.txt", "local/three.txt")))
         open("a/one.txt", "w").write("changed")
+        open("new/four.txt", "w").write("kept")
         """
-    job = run(code, data=[f"a={sets}/a", "local"], mount=f"b={sets}/b").wait()
+    job = run(code, data=[f"a={sets}/a", "local"], mount=[f"b={sets}/b", f"new={sets}/not/yet"]).wait()
     assert (job.logs(0), job.artifacts()) == ("copied mounted uploaded\n", [])
-    assert google.get("sets/a/one.txt") == b"copied"
+    assert (google.get("sets/a/one.txt"), google.get("sets/not/yet/four.txt")) == (b"copied", b"kept")
 
 
 def test_large_files_are_uploaded_once_and_freed_with_their_last_job(run, google, vertex):

@@ -1,11 +1,6 @@
-"""What is known without an account or a network: the request for each shape, refusals and warnings.
+"""What is known without an account or a network: the request for each shape, refusals and warnings."""
 
-After a deliberate change, `UPDATE_GOLDEN=1 pytest` rewrites the files in `requests/`.
-"""
-
-import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -15,6 +10,7 @@ import pytest
 
 from jupyter_dtrain.views.cli import main
 from tests.support.jobs import write
+from tests.support.plans import assert_golden, request_in
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -59,10 +55,6 @@ def dry_run(capsys, monkeypatch):
     return run
 
 
-def request_in(printed):
-    return json.loads(printed.partition("Request to the vertex backend")[2])
-
-
 def pools_in(printed):
     return request_in(printed)["customJob"]["jobSpec"]["workerPoolSpecs"]
 
@@ -70,12 +62,8 @@ def pools_in(printed):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_request_for_each_shape(dry_run, shape):
     request = request_in(dry_run(SHAPES[shape]))
-    text = json.dumps(request, indent=2).replace(request["customJob"]["labels"]["dtrain-id"], "JOB") + "\n"
-    text = re.sub(r"python:3\.\d+", "python:3.X", text)
-    golden = Path(__file__).with_name("requests") / f"{shape}.json"
-    if os.environ.get("UPDATE_GOLDEN"):
-        golden.write_text(text)
-    assert text == golden.read_text()
+    job_id = request["customJob"]["labels"]["dtrain-id"]
+    assert_golden(Path(__file__).with_name("requests") / f"{shape}.json", request, job_id)
 
 
 def test_a_dry_run_imports_no_sdk(dry_run):

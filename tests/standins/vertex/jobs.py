@@ -18,7 +18,7 @@ class Jobs:
     def __init__(self, folder, faults, logs, storage, endpoints):
         """`endpoints` holds the variables that lead a replica to the stand-in."""
         self.folder, self.faults, self.logs, self.storage = folder, faults, logs, storage
-        self.endpoints, self.by_id, self.deleted = endpoints, {}, []
+        self.endpoints, self.by_id = endpoints, {}
         self._limit = RateLimit(SERVICE, "Job or LRO submission requests")
 
     def create(self, body):
@@ -56,7 +56,7 @@ class Jobs:
         job = self._find(job_id)
         if not job.finished:
             raise _wrong_state(job, "deleted")
-        self.deleted.append(self.by_id.pop(job_id).resource())
+        del self.by_id[job_id]
         return finished_operation(f"{PARENT}/operations/{new_id()}")
 
     def newest_with(self, task):

@@ -58,10 +58,6 @@ class Vertex:
         return [job.resource() for job in list(self._services.jobs.by_id.values())]
 
     @property
-    def deleted_jobs(self):
-        return self._services.jobs.deleted
-
-    @property
     def models(self):
         """One for each version."""
         return self._services.models.versions
