@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import signal
-import threading
 from collections.abc import Iterator
 
 from ..errors import Interrupted
@@ -16,7 +14,7 @@ from .sweeps.handle import SweepHandle, title
 @contextlib.contextmanager
 def interruptible(handle: Handle | SweepHandle) -> Iterator[None]:
     try:
-        with _raising_at_once():
+        with surroundings.interrupts_raised_at_once():
             yield
     except KeyboardInterrupt:
         jobs = handle.trials if isinstance(handle, SweepHandle) else [handle]
@@ -25,13 +23,3 @@ def interruptible(handle: Handle | SweepHandle) -> Iterator[None]:
             raise Interrupted(f"{title(handle)} was cancelled.") from None
         command = "%dtrain" if surroundings.shell() else "dtrain"
         raise Interrupted(f"{title(handle)} goes on. To stop it: {command} cancel {handle.id}") from None
-
-
-@contextlib.contextmanager
-def _raising_at_once() -> Iterator[None]:
-    """In a cell with `await`, the kernel leaves an interrupt to its event loop, which our wait holds up."""
-    with contextlib.ExitStack() as stack:
-        if surroundings.in_kernel() and threading.current_thread() is threading.main_thread():
-            kernels_own = signal.signal(signal.SIGINT, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGINT, kernels_own)
-        yield

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ..errors import Refused
@@ -33,6 +37,16 @@ def headless() -> bool:
 
 def shows_background_updates() -> bool:
     return in_kernel() and not headless() and "google.colab" not in sys.modules
+
+
+@contextlib.contextmanager
+def interrupts_raised_at_once() -> Iterator[None]:
+    """In a cell with `await`, the kernel leaves an interrupt to its event loop, which our waits hold up."""
+    with contextlib.ExitStack() as stack:
+        if in_kernel() and threading.current_thread() is threading.main_thread():
+            kernels_own = signal.signal(signal.SIGINT, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGINT, kernels_own)
+        yield
 
 
 def cell_id() -> str:

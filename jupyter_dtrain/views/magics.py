@@ -49,6 +49,7 @@ class DTrainMagics(Magics):
 
         `%dtrain --help` lists the verbs, and `%dtrain submit --help` the flags.
         """
+        from ..jobs.surroundings import interrupts_raised_at_once
         from . import dispatch, words
         from .session import Session
 
@@ -62,7 +63,8 @@ class DTrainMagics(Magics):
             )
         problems: list[str] = []
         typed = words.split(line, {**shell.user_ns, **(local_ns or {})}, problems)
-        job = dispatch.run(Session(self.pulls, shell.user_ns), typed, problems, program)
+        with interrupts_raised_at_once():
+            job = dispatch.run(Session(self.pulls, shell.user_ns), typed, problems, program)
         # The card is on show already, so only `job = %dtrain submit …` is given the job.
         return job if cell is None and cell_text.assigns_magic(self.pulls.cell_text) else None
 

@@ -252,3 +252,17 @@ def test_in_a_kernel_it_names_the_cell_and_ends_with_an_interrupt_or_the_kernel(
             kernel.read_until(lambda output=output: output.done)
             assert output.error == "KeyboardInterrupt: The rehearsal was stopped, and nothing was launched."
     assert store.ids() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["%dtrain submit --rehearse idle.py", "submit('idle.py', rehearse=True)"])
+def test_an_interrupt_ends_it_in_a_cell_that_awaits(kernel, store, tmp_path, line):
+    write("idle.py", f"import os, time; os.mkdir({str(tmp_path / 'begun')!r}); time.sleep(999)")
+    output = kernel.start(
+        f"import asyncio\nfrom jupyter_dtrain import submit\nawait asyncio.sleep(0)\n{line}"
+    )
+    until((tmp_path / "begun").exists)
+    kernel.interrupt()
+    kernel.read_until(lambda: output.done)
+    assert "The rehearsal was stopped" in output.error
+    assert store.ids() == []

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...backends.base import Remarks
 from ...errors import Interrupted
+from .. import surroundings
 from ..plan import Plan
 from . import verdict
 from .performance import perform
@@ -20,7 +21,7 @@ def rehearse(plan: Plan, bundle: Path, say: Callable[[str], object]) -> Remarks:
     settings = Settings.read()
     say("Rehearsing")
     try:
-        with Theatre() as theatre:
+        with surroundings.interrupts_raised_at_once(), Theatre() as theatre:
             stage = set_stage(plan, theatre, settings.most_data)
             outcome = perform(stage, bundle, theatre, settings.seconds, say)
     except (Unstageable, OSError) as error:
