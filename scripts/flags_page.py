@@ -15,9 +15,9 @@ INTRODUCTION = """\
 <!-- Made by `make docs` from the flags' declarations. Edit those. -->
 # Flags
 
-Each flag of `submit` is also a key of [`dtrain.toml`](commands.md#settings), and a keyword of
-[`dtrain.submit`](python.md). One marked ↻ can be repeated. A flag that the chosen backend can't honour is an
-error, except on `local`, which takes any job and says what it ignored.
+The flags of `submit`, from "Where" on, are also keys of [`dtrain.toml`](commands.md#settings) and, but for
+`--as`, keywords of [`dtrain.submit`](python.md). One marked ↻ can be repeated. A flag that the chosen backend
+can't honour is an error, except on `local`, which takes any job and says what it ignored.
 
 Sizes are binary, whatever their spelling: `16G`, `16GB` and `16GiB` are the same. Durations are written as
 `45s`, `90m`, `1h30m`, `30d` or `1:30:00`; a bare number is seconds."""

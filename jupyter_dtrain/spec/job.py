@@ -34,7 +34,8 @@ class JobSpec(Shape):
     )
     pools: tuple[Pool, ...] = flag(
         "ROLE:KEY=VALUE,…",
-        "Add or refine a role. Keys: replicas, topology, image, and the flags above.",
+        f"Add or refine a role: {', '.join(ROLES)}. "
+        "Keys: replicas, topology, image, procs, machine, accelerator, cpus, memory, disk, spot.",
         name="pool",
         parse=pool,
         kind="list",
@@ -141,7 +142,7 @@ class JobSpec(Shape):
     name: str | None = flag("NAME", "A name to find the job by.", parse=values.job_name, group="results")
     timeout: float | None = flag(
         "DURATION",
-        "Fail the job after this long, such as 2h.",
+        "Fail the job after this long, such as 2h. Default: 24h, and no limit on local.",
         parse=values.positive_duration,
         group="control",
     )

@@ -35,7 +35,7 @@ class Shape(Settings):
     machine: str | None = flag("TYPE", "The backend's name for a type of machine.", group="shape")
     accelerator: Accelerator | None = flag(
         "TYPE[:COUNT]",
-        "On each node, such as A100:2. gpu:2 is any GPU.",
+        "On each node, such as A100:2, or none. gpu:2 is any GPU. A100 has 40 GB; A100-80GB is the other.",
         parse=parse_accelerator,
         choices=COMMON,
         group="shape",
