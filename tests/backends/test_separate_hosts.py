@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 from jupyter_dtrain.runtime.engines.dask_nodes import DaskProcess, write_identity
-from jupyter_dtrain.runtime.engines.ray_nodes import RayNode
+from jupyter_dtrain.runtime.engines.ray_nodes import JOBS_API, RayNode
 from tests.support.hosts import Host, Network
 from tests.support.jobs import COMMAND, until, write
 
@@ -59,11 +59,7 @@ class Lab:
 
 def start_ray(folder, head, workers, start):
     sizes = {"gpus": 0, "object_store_memory": 200_000_000}
-    dashboard = {
-        "is_head": True,
-        "dashboard_port": 8265,
-        "dashboard_modules": ("JobHead", "NodeHead", "StateHead"),
-    }
+    dashboard = {"is_head": True, "dashboard_port": 8265, "dashboard_modules": JOBS_API}
     for host in (head, *workers):
         traits = {"cpus": 0, **dashboard} if host is head else {"cpus": 1}
         node = RayNode(folder, host.address, head.address, 6379, **sizes, **traits)

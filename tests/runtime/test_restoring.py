@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from jupyter_dtrain.runtime.checkpoints.packing import unpack
-from jupyter_dtrain.runtime.checkpoints.records import Entry, Part
+from jupyter_dtrain.runtime.checkpoints.records import Entry, Part, read_index
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.files import files_under
 from jupyter_dtrain.runtime.guest import station
@@ -39,8 +39,9 @@ def test_a_generation_that_is_not_whole_is_passed_over(spoil, tmp_path):
     seal(tmp_path / "out", 9, b"old")
     spoil(tmp_path / "out")
     for _ in range(2):
-        assert restore(tmp_path / "out", tmp_path / "packed").sealed_at == 9
-    assert restore(tmp_path / "nothing", tmp_path / "again", tmp_path / "packed").size == 3
+        assert restore(tmp_path / "out", tmp_path / "packed")
+        assert read_index(tmp_path / "packed").time == 9
+    assert restore(tmp_path / "nothing", tmp_path / "again", tmp_path / "packed")
     unpack(tmp_path / "again", tmp_path / "folder")
     assert [(path.name, path.read_text()) for path in files_under(tmp_path / "folder")] == [("last", "old")]
 

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from jupyter_dtrain.runtime.engines.ray_nodes import RayNode
+from jupyter_dtrain.runtime.engines.ray_nodes import JOBS_API, RayNode
 from jupyter_dtrain.runtime.network import ReservedPort
 from jupyter_dtrain.runtime.reaper import sweep
 
@@ -55,9 +55,8 @@ class RayCluster:
 
     def start_head(self, **options):
         """Returns at once, as `start_worker` does. Nodes may start together."""
-        modules = ("JobHead", "NodeHead", "StateHead")
         return self._start(
-            is_head=True, dashboard_port=self.dashboard_port, dashboard_modules=modules, **options
+            is_head=True, dashboard_port=self.dashboard_port, dashboard_modules=JOBS_API, **options
         )
 
     def start_worker(self, **options):

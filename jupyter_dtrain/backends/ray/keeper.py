@@ -19,7 +19,7 @@ from typing import Any
 
 from ...errors import DTrainError
 from ...runtime import reaper
-from ...runtime.engines.ray_nodes import RayNode
+from ...runtime.engines.ray_nodes import JOBS_API, RayNode
 from ...runtime.launch import ASKS
 from ...runtime.network import ReservedPort
 from ..base import Site
@@ -78,7 +78,7 @@ def _cluster(site: Site, machines: Sequence[dict[str, Any]]) -> Iterator[Dashboa
                 gpus=len(machine["gpus"]),
                 object_store_memory=_memory() // (5 * len(machines)),
                 dashboard_port=None if number else dashboard_port.number,
-                dashboard_modules=("JobHead", "NodeHead", "StateHead"),
+                dashboard_modules=JOBS_API,
             )
             own = {_MARK: str(folder), "CUDA_VISIBLE_DEVICES": ",".join(machine["gpus"])}
             started.append((node, _start(node, {**inherited, **node.environment(token), **own})))

@@ -10,7 +10,7 @@ from pathlib import Path
 from ...runtime.files import link_or_copy
 from ...runtime.launch import Node
 from ...runtime.machine import usable_cores
-from ...snapshot import Trial
+from ...snapshot import TRIALS_APART, Trial
 from .. import attempts
 from ..folder import JobFolder
 from ..plan import Plan
@@ -71,7 +71,7 @@ def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> J
         id=trial.id,
         name=plan.name,
         request=plan.request,
-        submitted_at=record.submitted_at + number / 1e6,  # which keeps their order in any list
+        submitted_at=record.submitted_at + number * TRIALS_APART,
         trial=Trial(record.id, record.name, number, len(grid.points), grid.written(number)),
     )
     trial.create(own, launch)

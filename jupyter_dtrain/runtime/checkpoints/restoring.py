@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..files import files_under, link_or_copy
@@ -17,17 +16,10 @@ from .store import Checkpoint, Store
 _SUSPECT = ".incomplete"
 
 
-@dataclass(frozen=True)
-class Restored:
-    files: int
-    size: int
-    sealed_at: float
-
-
-def restore(out: Path, into: Path, started_with: Path | None = None) -> Restored | None:
+def restore(out: Path, into: Path, started_with: Path | None = None) -> bool:
     """Pack the newest checkpoint that has arrived whole in `out`, from any attempt, for a bundle.
 
-    `started_with` is one that was packed before, and serves if there is no other. None, and no folder, if
+    `started_with` is one that was packed before, and serves if there is no other. False, and no folder, if
     there is none or it is empty. Safe to repeat after an interruption.
     """
     folder = out / CHECKPOINTS
@@ -43,7 +35,7 @@ def restore(out: Path, into: Path, started_with: Path | None = None) -> Restored
         digests = [entry.digest for entry in index.changed.values() if not entry.link]
         if _intact(sources := {digest: started_with / FILES / digest for digest in digests}):
             return _pack(index, sources, into)
-    return None
+    return False
 
 
 def lay_out(out: Path, by_node: Path, tree: Path) -> None:
@@ -68,14 +60,14 @@ def _intact(sources: Mapping[str, Path]) -> bool:
     return all(path.is_file() and digest_of(path) == digest for digest, path in sources.items())
 
 
-def _pack(index: Part, sources: Mapping[str, Path], into: Path) -> Restored | None:
+def _pack(index: Part, sources: Mapping[str, Path], into: Path) -> bool:
     if not index.changed:
-        return None
+        return False
     (into / FILES).mkdir(parents=True)
     for digest, source in sources.items():
         link_or_copy(source, into / FILES / digest)
     (into / INDEX).write_bytes(index.to_json())
-    return Restored(len(index.changed), sum(entry.size for entry in index.changed.values()), index.time)
+    return True
 
 
 def _place_all(checkpoint: Checkpoint, store: Path, folder: Path) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..network import host_and_port
 from .members import Member
 
-JOBS_API = ("JobHead", "NodeHead")  # all that /api/version, /api/jobs, /api/packages and /nodes need
+JOBS_API = ("JobHead", "NodeHead", "StateHead")  # the dashboard's modules that jobs and /nodes need
 _PATIENCE = 600  # seconds; Ray's own waits run out on a busy machine
 
 
