@@ -215,5 +215,5 @@ def test_a_cluster_that_kuberay_gave_up_on_is_not_said_to_have_expired(team, kub
     del kubernetes.operator.habits[team.name]
     ending = {"jobDeploymentStatus": "Failed", "jobStatus": "RUNNING", "message": "the head is gone"}
     team.create("rayjobs", "dtrain-a", spec={}, status=ending)
-    said = OwnCluster(Api(options_of(team)), "a").why_gone({"lifetime": {"grace": 60}})
-    assert said == "KubeRay removed the job's cluster: the head is gone"
+    fate = OwnCluster(Api(options_of(team)), "a").fate({"lifetime": {"grace": 60}})
+    assert (fate.error, fate.interrupted) == ("KubeRay removed the job's cluster: the head is gone", True)

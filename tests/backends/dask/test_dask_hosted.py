@@ -24,6 +24,8 @@ def traces(dask_client):
         import os
         import sys
 
+        import joblib  # noqa: F401  # its import sets a variable, for whichever client
+
         server = dask_worker
         return {
             "tables": [*server.plugins, *getattr(server, "worker_plugins", ()), *server.handlers],

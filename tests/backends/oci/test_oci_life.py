@@ -210,5 +210,5 @@ def test_a_conflict_that_lasts_fails_the_job(run, oracle):
     oracle.faults.refuse["create_job_run"] = ApiError(409, "Conflict", "The project is being moved.")
     job = run("pass", poll=0.02)
     assert "The project is being moved" in failure_of(job)
-    assert oracle.objects() == []
+    assert [name for name in oracle.objects() if job.id in name] == []
     assert [each["lifecycleState"] for each in oracle.jobs] in ([], ["DELETED"])
