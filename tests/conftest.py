@@ -51,6 +51,16 @@ def pytest_configure(config):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """A group's clusters end with the group. Idle, they would take a core from all the later tests."""
+    group = item.get_closest_marker("xdist_group")
+    in_groups = hasattr(item.config, "workerinput")  # without xdist, the groups' tests take turns
+    if in_groups and group and nextitem and nextitem.get_closest_marker("xdist_group") != group:
+        return item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    return None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

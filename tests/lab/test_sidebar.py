@@ -238,6 +238,7 @@ def test_clusters_and_trouble_are_shown_plainly(sidebar, lab, store):
     page = lab.page
     ready = {"place": "p1", "backend": "codeflare", "name": "trainers", "state": "ready", "ours": True}
     ready |= {"shape": "head + 2 workers × 1 GPU", "activity": "", "link": "https://ray.test/"}
+    ready |= {"where": "namespace=team-a"}
     theirs = ready | {"name": MARKUP, "state": "starting", "ours": False, "link": "javascript:alert(1)"}
     problem = {"place": "p2", "backend": "codeflare", "message": "The token has expired."}
     answer, deletions = {"clusters": [ready, theirs], "problems": [problem]}, []
@@ -254,7 +255,7 @@ def test_clusters_and_trouble_are_shown_plainly(sidebar, lab, store):
     state.write_text("{")
     expect(sidebar.row(broken)).to_contain_text(re.compile("Damaged.*is damaged"))
     clusters = sidebar.node.get_by_role("list", name="Clusters").get_by_role("listitem")
-    expect(clusters).to_contain_text(["Readycodeflare · head + 2 workers", MARKUP])
+    expect(clusters).to_contain_text(["Readycodeflare · namespace=team-a · head + 2 workers", MARKUP])
     expect(clusters.last.locator("a, button, img")).to_have_count(0)
     expect(sidebar.node).to_contain_text("codeflare: The token has expired.")
     sidebar.row(kept).hover()
@@ -278,7 +279,7 @@ def test_clusters_and_trouble_are_shown_plainly(sidebar, lab, store):
     expect(clusters.first.get_by_role("link")).to_be_focused()
     down = clusters.get_by_role("button", name="Bring down trainers")
     down.press("Enter")
-    sidebar.answer("Bring down trainers on codeflare?", "Keep")
+    sidebar.answer("Bring down trainers on codeflare (namespace=team-a)?", "Keep")
     assert deletions == []
 
     def bring_down():
