@@ -3,6 +3,8 @@ import re
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
@@ -47,8 +49,14 @@ def test_wait_may_time_out_and_the_job_goes_on():
 @pytest.mark.parametrize("headless", [False, True])
 def test_an_interrupted_wait_says_what_became_of_the_job(monkeypatch, headless):
     monkeypatch.setattr(surroundings, "headless", lambda: headless)
+    sleep = time.sleep
+
+    def interrupt(seconds):
+        is_ours = threading.current_thread() is threading.main_thread()  # stand-ins have threads that sleep
+        return signal.raise_signal(signal.SIGINT) if is_ours else sleep(seconds)
+
     with monkeypatch.context() as patch:
-        patch.setattr("time.sleep", lambda seconds: signal.raise_signal(signal.SIGINT))
+        patch.setattr("time.sleep", interrupt)
         with pytest.raises(KeyboardInterrupt, match="was cancelled" if headless else "goes on. To stop it"):
             submit("time.sleep(600)", wait=True)
     assert until(lambda: dtrain.get_job().state == ("cancelled" if headless else "running"))
