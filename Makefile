@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 # The tests' own torch. Users may have any.
 TORCH ?= torch==2.13.0
+PIP_FLAGS ?=
 BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS)
 export PATH := $(BIN):$(PATH)
 BACKENDS := ,ray,codeflare,dask,vertex,s3
 MODEL := distilbert/distilbert-base-uncased
@@ -65,8 +67,8 @@ $(NODE_MODULES): package-lock.json
 $(VENV)/%.installed: pyproject.toml $(FRONT_END)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 …")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "pip>=25.1" "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[lab,papermill$(if $(filter dev,$*),$(BACKENDS))]" --group $*
+	$(INSTALL) "pip>=25.1" "$(TORCH)"
+	$(INSTALL) --editable ".[lab,papermill$(if $(filter dev,$*),$(BACKENDS))]" --group $*
 # A step of its own, since pip takes far longer to resolve all at once.
-	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --editable ".[all]")
+	$(if $(filter dev,$*),$(INSTALL) --editable ".[all]")
 	touch $@
