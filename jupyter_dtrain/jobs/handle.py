@@ -55,12 +55,13 @@ class Handle:
                 raise WaitTimeout(
                     f"Job {self.id} is still {self.snapshot().state} after {timeout:g} s. It goes on."
                 )
-            if waited - ticked >= 0.25:
+            if waited - ticked >= min(0.5, max(0.25, waited / 10)):
                 ticked = waited
                 self._check_followed()
                 if tick:
                     tick()
-            time.sleep(min(0.05, max(0.003, waited / 200)))
+            # Ever more seldom, since ranks on this machine pay for each look.
+            time.sleep(min(0.25, max(0.003, waited / 50)))
 
     def raise_unless_succeeded(self) -> None:
         snapshot = self.snapshot(figures=False)

@@ -116,7 +116,7 @@ class Liaison:
         if self.backend.remote and self.attempt.sent.exists():
             return usual
         # A short job is watched closely, so that the delay is a small share of its own time.
-        return min(usual, max(_QUICKEST_POLL, (time.monotonic() - self._started) / 200))
+        return min(usual, max(_QUICKEST_POLL, (time.monotonic() - self._started) / 50))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from .events import EventWriter, past_timeout
 from .launch import STOP_FILE, Launch
 from .post import Post
 
-_TICK = 0.05
+_SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2  # seconds; a long wait takes less from the ranks' cores
 _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
 
 
@@ -45,12 +45,12 @@ class Vigil:
     # Waiting, in the main thread
 
     def wait(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
-        limit = time.monotonic() + seconds
+        start = time.monotonic()
         while not condition():
-            if time.monotonic() >= limit:
+            if (waited := time.monotonic() - start) >= seconds:
                 return False
             with contextlib.suppress(queue.Empty):
-                self._wakeups.get(timeout=_TICK)
+                self._wakeups.get(timeout=min(_LONGEST_TICK, max(_SHORTEST_TICK, waited / 50)))
         return True
 
     def wait_unless_stopped(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:

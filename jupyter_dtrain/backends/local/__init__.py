@@ -44,7 +44,7 @@ class LocalBackend(Backend[LocalOptions]):
     honours = frozenset({"accelerator", "image", "dockerfile"})
     ignores_the_rest = True
     default_timeout = None
-    poll_seconds = 0.1
+    poll_seconds = 0.2
     remote = False
 
     def __init__(self, options: LocalOptions) -> None:
