@@ -63,7 +63,7 @@ def running_lab() -> Iterator[Lab]:
         server = Server(Path(folder))
         server.start()
         try:
-            page = browser.new_page(viewport={"width": 1200, "height": 735}, device_scale_factor=1.5)
+            page = browser.new_page(viewport={"width": 1200, "height": 790}, device_scale_factor=1.5)
             yield Lab(server, page)
         finally:
             server.stop()
