@@ -61,7 +61,8 @@ docs: $(VENV)/dev.installed
 screenshots: $(VENV)/dev.installed $(NODE_MODULES)
 	$(BIN)/python -m scripts.screenshots
 
-$(NODE_MODULES): package-lock.json
+# After the install, whose build may run npm in the same folder.
+$(NODE_MODULES): package-lock.json | $(VENV)/dev.installed
 	npm ci --no-audit --no-fund
 
 $(VENV)/%.installed: pyproject.toml $(FRONT_END)
