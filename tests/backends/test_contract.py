@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jupyter_dtrain as dtrain
+from tests.support.folders import paths_under
 from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until, write
 
 pytestmark = pytest.mark.slow
@@ -212,7 +213,7 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, 
     until(lambda: job.logs().count("found False") == 2)
 
     def sealed_parts():
-        held = [*backend.leftovers(job.id), *store.folder(job.id).site.out.rglob("*")]
+        held = [*backend.leftovers(job.id), *paths_under(store.folder(job.id).site.out)]
         return set(re.findall(r"checkpoints/0-(\d)/\d+\.json'", str(held)))
 
     if not is_guest and isinstance(gate, Gate):  # a guest's nodes wait for their steward's receipts

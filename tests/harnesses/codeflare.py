@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harnesses import Harness
+from tests.support.folders import paths_under
 from tests.support.jobs import command
 
 
@@ -46,7 +47,7 @@ def on_codeflare(kubernetes, shared_team):
     def leftovers(job_id):
         jobs = kubernetes.operator.dashboard(shared_team.name, "shared").jobs()
         folder = kubernetes.operator.rays[shared_team.name, "shared"].folder
-        return [*(each for each in jobs if job_id in str(each)), *folder.rglob(f"*{job_id}*")]
+        return [*(each for each in jobs if job_id in str(each)), *paths_under(folder, f"*{job_id}*")]
 
     return Harness(
         {**shared_team.flags, "cluster": "shared"},

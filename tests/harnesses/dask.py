@@ -6,6 +6,7 @@ import pytest
 
 from tests.harnesses import Harness
 from tests.support.dask import DaskCluster
+from tests.support.folders import paths_under
 
 _GPUS = "0, GPU-aaaa, NVIDIA A100-SXM4-40GB\n1, GPU-bbbb, Tesla T4"
 
@@ -35,7 +36,7 @@ def dask_client(dask_cluster):
 @pytest.fixture
 def on_dask(dask_cluster, dask_client, project):
     def leftovers(job_id):
-        files = [str(path) for path in dask_cluster.folder.rglob(f"*{job_id}*")]
+        files = [str(path) for path in paths_under(dask_cluster.folder, f"*{job_id}*")]
         tables = dask_client.run_on_scheduler(
             lambda dask_scheduler: [*dask_scheduler.plugins, *dask_scheduler.worker_plugins]
         )

@@ -12,6 +12,7 @@ import pytest
 
 from jupyter_dtrain.backends.ray.dashboard import Dashboard
 from tests.harnesses import Harness
+from tests.support.folders import paths_under
 from tests.support.ray import ray_cluster
 
 TOKEN = "0123456789abcdef-of-the-tests"
@@ -112,7 +113,7 @@ def on_ray(shared_ray, ray_ingress, project, monkeypatch):
     def leftovers(job_id):
         env = {**os.environ, **shared_ray.environment()}
         keys = subprocess.check_output([sys.executable, "-c", _LIST_KEYS], env=env, text=True).split()
-        found = [*keys, *shared_ray.dashboard.jobs(), *shared_ray.folder.rglob(f"*{job_id}*")]
+        found = [*keys, *shared_ray.dashboard.jobs(), *paths_under(shared_ray.folder, f"*{job_id}*")]
         return [each for each in found if job_id in str(each)]
 
     return Harness(

@@ -12,6 +12,7 @@ from jupyter_dtrain.runtime.engines.dask_nodes import write_identity
 from jupyter_dtrain.runtime.network import ReservedPort
 from tests.standins.s3 import BUCKET, s3_server
 from tests.support.dask import DaskCluster
+from tests.support.folders import paths_under
 from tests.support.jobs import (
     Gate,
     command,
@@ -69,7 +70,7 @@ def test_another_machine_sees_the_job_and_no_secret_is_left_about(run, dask_clus
     job = run(code, secret="HUB_TOKEN", data="data=rows")
     until(job.logs)
     kill_follower(job.id)
-    files = [path for path in dask_cluster.folder.rglob("*") if path.is_file()]
+    files = [path for path in paths_under(dask_cluster.folder) if path.is_file()]
     assert [path for path in files if secret.encode() in path.read_bytes()] == []
     assert secret not in str(processes_of(job))
 
