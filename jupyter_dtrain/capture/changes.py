@@ -72,8 +72,9 @@ def changes_in(code: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> I
     for change in (each for node in statements for each in changes_by(node, functions, depth)):
         given, seen = list(change.given), set[str]()
         for node in given:
-            given += [value for name in names_in([node]) - seen for value in sources[name]]
-            seen |= names_in([node])
+            new = names_in([node]) - seen
+            given += [value for name in new for value in sources[name]]
+            seen |= new
         yield Change(owners.get(change.holder, change.holder), given, change.sure)
 
 
