@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from . import channel, frameworks
+from . import channel, frameworks, whole_lines
 from .launch import FINISHED, SECRETS_VARIABLE
 from .loader import Loader
 from .stacks import witness
@@ -22,6 +22,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     dump = os.open(crash_dump, os.O_WRONLY | os.O_CREAT, 0o600)
     faulthandler.enable(dump)
     witness.start()
+    whole_lines.start_in_children()
     try:
         loader = Loader(bundle, root, rank)
         loader.prepare()

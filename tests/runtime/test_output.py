@@ -61,6 +61,73 @@ def test_a_line_without_an_end_still_arrives(project):
     assert job.wait().logs(0) == "50%"
 
 
+INTERRUPTED_PRINT = """
+import multiprocessing
+
+class Pause:
+    def __init__(self, begun, interrupted):
+        self.begun, self.interrupted = begun, interrupted
+
+    def __str__(self):
+        self.begun.set()
+        self.interrupted.wait()
+        return "first"
+
+def first(begun, interrupted):
+    print("the", Pause(begun, interrupted))
+
+def second(begun, interrupted):
+    begun.wait()
+    print("the", "second")
+    interrupted.set()
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context({method!r})
+    signs = context.Event(), context.Event()
+    children = [context.Process(target=work, args=signs) for work in (first, second)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_children_that_print_at_once_keep_their_lines_whole(method):
+    assert submit(INTERRUPTED_PRINT.format(method=method)).wait().logs(0) == "the second\nthe first\n"
+
+
+@pytest.mark.slow
+def test_so_do_those_of_a_cell(kernel):
+    kernel.run("%%dtrain submit --as job\n" + INTERRUPTED_PRINT.format(method="spawn"))
+    assert kernel.run("print(job.wait().logs(0), end='')").stdout == "the second\nthe first\n"
+
+
+def test_a_child_that_forks_in_the_middle_of_a_line_prints_it_once():
+    code = """
+        if os.fork() == 0:
+            print("once", end="")
+            if os.fork() == 0:
+                sys.exit()
+            os.wait()
+            sys.exit()
+        os.wait()
+        """
+    assert submit(code).wait().logs(0) == "once"
+
+
+def test_children_start_after_the_code_has_detached_its_stream():
+    code = """
+        out = sys.stdout.detach()
+        sys.stdout = open(os.devnull, "w")
+        if os.fork() == 0:
+            out.write(b"child\\n")
+            os._exit(0)
+        os.wait()
+        """
+    assert submit(code).wait().logs(0) == "child\n"
+
+
 def test_printed_and_logged_metrics(store):
     job = submit(
         "for epoch in range(3): print(f'epoch {epoch} loss={1 / (epoch + 1):.2f}'); dtrain.log(acc=epoch)"
