@@ -28,7 +28,9 @@ def pieces(pipe: int, masker: Masker) -> Iterator[str]:
     due = 0.0
 
     while True:
-        if poller.poll(_PATIENCE * 1000 if unfinished else None):
+        # Before the read: if it was we who were late, the end of the line is waiting in the pipe.
+        looked_at = time.monotonic()
+        if poller.poll(max(0, due - looked_at) * 1000 if unfinished else None):
             data = os.read(pipe, CHUNK_BYTES)
             if not data:
                 break
@@ -44,7 +46,7 @@ def pieces(pipe: int, masker: Masker) -> Iterator[str]:
             unfinished += rest
             if len(data) < CHUNK_BYTES // 8:
                 time.sleep(_GATHER)
-        if unfinished and (len(unfinished) >= CHUNK_BYTES // 4 or time.monotonic() >= due):
+        if unfinished and (len(unfinished) >= CHUNK_BYTES // 4 or looked_at >= due):
             yield unfinished
             unfinished = ""
 

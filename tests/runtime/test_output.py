@@ -1,11 +1,16 @@
 """Floods and oddities in a rank's output."""
 
+import os
+import time
+
 import psutil
 import pytest
 
 from jupyter_dtrain.card import render_html
 from jupyter_dtrain.runtime import events as event_log
 from jupyter_dtrain.runtime.events import EventReader, EventWriter
+from jupyter_dtrain.runtime.masking import Masker
+from jupyter_dtrain.runtime.output import pieces
 from tests.support.jobs import Gate, agent_pid, follower_pid, submit, until
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -59,6 +64,17 @@ def test_a_line_without_an_end_still_arrives(project):
     until(lambda: job.logs(0) == "50%")
     gate.open()
     assert job.wait().logs(0) == "50%"
+
+
+def test_an_agent_that_is_held_up_splits_no_line():
+    read_end, write_end = os.pipe()
+    with open(read_end), open(write_end, "wb", buffering=0) as rank:
+        arriving = pieces(read_end, Masker([]))
+        rank.write(b"first\nsec")
+        assert next(arriving) == "first\n"
+        rank.write(b"ond\n")
+        time.sleep(0.3)
+        assert next(arriving) == "second\n"
 
 
 INTERRUPTED_PRINT = """
