@@ -43,12 +43,16 @@ def run(python, *lines, **flags):
     return submit(WORLD + "\n".join(lines), **{"nodes": 2, "python": python, "timeout": "100s", **flags})
 
 
-def said(job):
-    """By rank. What the launcher says is under None."""
+def by_rank(logged):
+    """What the launcher says is under None."""
     texts = {}
-    for event in events(job, "log"):
+    for event in logged:
         texts[event["rank"]] = texts.get(event["rank"], "") + event["text"]
     return texts
+
+
+def said(job):
+    return by_rank(events(job, "log"))
 
 
 @pytest.mark.parametrize(
@@ -197,8 +201,7 @@ def test_nodes_on_separate_hosts(python, store, tmp_path):
             command = [*host.prefix, *named, *agent, *places, f"--leader={hosts[0].address}:7000"]
             agents.append(subprocess.Popen(command, env=env))
         codes = [agent.wait() for agent in agents]
-    told = EventReader(tmp_path / "out").read()
-    logs = {each["rank"]: each["text"] for each in told if each["kind"] == "log"}
+    logs = by_rank(each for each in EventReader(tmp_path / "out").read() if each["kind"] == "log")
     assert logs == {rank: f"10.0 {[f'host{rank // 2}'] * 2}\n" for rank in range(4)}
     assert codes == [0, 0]
 

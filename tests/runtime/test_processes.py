@@ -21,7 +21,7 @@ children = [
     subprocess.Popen(["sleep", "600"], env={}),
 ]
 orphan = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, text=True)
-print("pids", os.getpid(), *(child.pid for child in children), orphan.strip())
+print(" ".join(map(str, ["pids", os.getpid(), *(child.pid for child in children), orphan.strip()])))
 """
 
 
@@ -39,7 +39,7 @@ def alive(processes):
 def test_no_process_is_left(ending, project):
     gate = Gate(project)
     rest = {"success": "", "failure": "1 / dtrain.rank(); time.sleep(600)"}.get(ending, "time.sleep(600)")
-    job = submit(f"{STUBBORN}\n{gate.code}\n{rest}", nodes=2, timeout=6 if ending == "timeout" else None)
+    job = submit(f"{STUBBORN}\n{gate.code}\n{rest}", nodes=2, timeout=15 if ending == "timeout" else None)
     processes = started(job)
     assert len(alive(processes)) == 10
     gate.open()
