@@ -78,7 +78,8 @@ def _repack(distribution: Distribution, wheel: Path) -> None:
         if file.parts[0] != ".." and file.suffix != ".pyc" and os.path.isfile(file.locate())
         if not (file.parent.suffix == ".dist-info" and file.name in _INSTALLERS_OWN)
     }
-    record = next(name for name in contents if name.endswith(".dist-info/WHEEL")).replace("/WHEEL", "/RECORD")
+    at_top = (name for name in contents if name.count("/") == 1)  # a vendored package may have its own
+    record = next(name for name in at_top if name.endswith(".dist-info/WHEEL")).replace("/WHEEL", "/RECORD")
     rows = [f"{name},sha256={_hash(data)},{len(data)}\n" for name, data in contents.items()]
     contents[record] = "".join([*rows, f"{record},,\n"]).encode()
     with zipfile.ZipFile(wheel, "w") as archive:

@@ -1,8 +1,14 @@
 import os
 import subprocess
 import sys
+import zipfile
+from importlib import metadata
 
 import pytest
+
+from jupyter_dtrain.bundle.packages import write_packages
+from jupyter_dtrain.capture.requirements import Requirements
+from tests.support.jobs import write
 
 CELLS = """
 import dataclasses, enum, numpy as np
@@ -114,3 +120,16 @@ def test_the_receipt_says_what_travels_and_why(notebook):
     assert lines[1].startswith("function") and lines[1].endswith("collate ← line 4")
     assert lines[2:] == ["file 2 KiB vocab.txt ← collate()", "import os", "held back .env (credentials)"]
     assert receipt.summary() == "1 value, 1 function, 1 file (1 MiB); 1 held back"
+
+
+def test_a_repacked_wheel_has_its_own_record_though_it_vendors_another_package(tmp_path):
+    own, vendored = "kit-1.dist-info", "kit/_vendor/six-1.dist-info"
+    names = ["kit/__init__.py", f"{own}/WHEEL", f"{vendored}/WHEEL"]
+    for name in names:
+        write(tmp_path / "site" / name, "")
+    write(tmp_path / "site" / own / "RECORD", "".join(f"{name},,\n" for name in names))
+    requirements = Requirements()
+    wheel = requirements.ship(metadata.Distribution.at(tmp_path / "site" / own), "kit-1-py3-none-any.whl")
+    write_packages(requirements, tmp_path / "bundle")
+    with zipfile.ZipFile(tmp_path / "bundle" / wheel) as archive:
+        assert set(archive.namelist()) == {*names, f"{own}/RECORD"}
