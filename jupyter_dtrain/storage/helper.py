@@ -58,6 +58,7 @@ def _follow(helper: subprocess.Popen[bytes], progress: Progress) -> Transferred 
             helper.wait(_SECONDS_TO_TIDY)
         except subprocess.TimeoutExpired:
             helper.kill()
+            helper.wait()  # after an interrupt, `Popen` waits only a moment
     return None
 
 
