@@ -44,6 +44,7 @@ class Notebook:
         )
         self._process.start()
         theirs.close()
+        self.value("None")  # so that no test writes to the folder, or hides it, while the process starts
 
     def write(self, files):
         for name, text in files.items():

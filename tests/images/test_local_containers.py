@@ -70,8 +70,8 @@ def test_nodes_run_in_the_image_with_data_and_secrets(python_base, buildah, monk
     assert sorted(job.artifacts()) == ["0.out", "1.out"]
     written = store.folder(job.id).artifacts / "1.out"
     assert (written.read_text(), written.stat().st_uid) == ("words '$(x)", os.getuid())
+    assert_nothing_is_left(job, buildah)  # first, so that no file goes while the store is read
     assert not any(b"swordfish" in path.read_bytes() for path in store.home.rglob("*") if path.is_file())
-    assert_nothing_is_left(job, buildah)
 
 
 @pytest.mark.slow
@@ -113,7 +113,8 @@ def test_a_killed_keeper_leaves_nothing(python_base, buildah):
 
 
 @pytest.mark.slow
-def test_a_cancel_ends_a_build(python_base, buildah):
+def test_a_cancel_ends_a_build(python_base, buildah, monkeypatch):
+    monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")  # or the follower may kill the engine while it clears up
     write("Dockerfile", f"FROM {python_base}\nRUN echo in'side' && python3 -c 'import time; time.sleep(600)'")
     job = submit("pass", dockerfile="Dockerfile")
     until(lambda: "inside" in job.logs() or job.state == "failed")

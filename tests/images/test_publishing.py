@@ -2,6 +2,7 @@ import base64
 import json
 import os
 import shutil
+import socket
 
 import pytest
 
@@ -166,10 +167,11 @@ def test_a_missing_base_is_a_lasting_error(publish, repository):
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_an_outage_is_not_lasting(publish, host, base, repository, status):
-    with front(host, outage=status) as relay, pytest.raises(ImageError, match=str(status)) as refused:
+    with front(host, outage=status) as relay, pytest.raises(ImageError, match=rf"\({status}") as refused:
         publish(base, repository=through(relay, repository))
-    with pytest.raises(ImageError, match="can't be reached") as gone:
-        images.pin(through(relay, base))
+    with socket.socket() as closed, pytest.raises(ImageError, match="can't be reached") as gone:
+        closed.bind(("127.0.0.1", 0))  # held, so that no other server gets the port
+        images.pin(f"127.0.0.1:{closed.getsockname()[1]}/base")
     assert not refused.value.lasting and not gone.value.lasting
 
 

@@ -16,15 +16,14 @@ class _Server(HTTPServer):
 
 
 @contextlib.contextmanager
-def gcs_server(*buckets: str) -> Iterator[dict[str, str]]:
+def gcs_server() -> Iterator[dict[str, str]]:
     """Yields the variables that point a process at it."""
     from gcp_storage_emulator.handlers.buckets import create_bucket
     from gcp_storage_emulator.server import RequestHandler
     from gcp_storage_emulator.storage import Storage
 
     storage = Storage(use_memory_fs=True)
-    for name in buckets or [BUCKET]:
-        create_bucket(name, storage)
+    create_bucket(BUCKET, storage)
     with _Server(("127.0.0.1", 0), partial(RequestHandler, storage)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

@@ -9,7 +9,6 @@ import io
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -19,6 +18,8 @@ import threading
 import time
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
+
+import psutil
 
 from tests.support.jobs import require, until
 
@@ -38,12 +39,12 @@ def registry(auth=None):
     """
     program = require("docker-registry", "apt-get install docker-registry")
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        folder, port = Path(name), _free_port()
+        folder = Path(name)
         settings = {
             "version": "0.1",
             "log": {"level": "error", "accesslog": {"disabled": True}},
             "storage": {"filesystem": {"rootdirectory": str(folder / "data")}},
-            "http": {"addr": f"127.0.0.1:{port}"},
+            "http": {"addr": "127.0.0.1:0"},  # a port chosen here could be taken before it binds
         }
         if auth == "basic":
             (folder / "htpasswd").write_text(f"{USER}:{_PASSWORD_HASH}\n")
@@ -58,9 +59,7 @@ def registry(auth=None):
             subprocess.Popen([program, "serve", folder / "config.yml"], env={}, stderr=subprocess.DEVNULL)
         )
         stack.callback(server.kill)
-        until(lambda: server.poll() is not None or _listens(port))
-        assert server.poll() is None, "the registry did not start"
-        yield f"127.0.0.1:{port}"
+        yield f"127.0.0.1:{until(lambda: _port_of(server))}"
 
 
 def isolated_environment(folder):
@@ -127,9 +126,13 @@ def files_of(image):
         return {each.name: (each, each.isfile() and archive.extractfile(each).read()) for each in archive}
 
 
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128  # a push opens more connections at once than the default of five
+
+
 @contextlib.contextmanager
 def serving(handler):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+    with _Server(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"127.0.0.1:{server.server_port}"
@@ -234,11 +237,7 @@ def _add_text(layer, name, contents):
     layer.addfile(entry, io.BytesIO(contents))
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def _listens(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
+def _port_of(server):
+    assert server.poll() is None, "the registry did not start"
+    sockets = psutil.Process(server.pid).net_connections("tcp")
+    return next((each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN), None)

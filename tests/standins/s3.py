@@ -13,7 +13,7 @@ SECRET = "dummy-secret-of-the-s3-stand-in"
 
 
 @contextlib.contextmanager
-def s3_server(*buckets: str) -> Iterator[dict[str, str]]:
+def s3_server() -> Iterator[dict[str, str]]:
     """Yields the variables that point a process at it, and keep it from any real credentials."""
     from moto.server import ThreadedMotoServer
 
@@ -23,8 +23,7 @@ def s3_server(*buckets: str) -> Iterator[dict[str, str]]:
     try:
         endpoint = "http://{}:{}".format(*server.get_host_and_port())
         _ask("POST", f"{endpoint}/moto-api/reset")  # its buckets belong to the process
-        for name in buckets or [BUCKET]:
-            _ask("PUT", f"{endpoint}/{name}")
+        _ask("PUT", f"{endpoint}/{BUCKET}")
         yield {
             "AWS_ENDPOINT_URL": endpoint,
             "AWS_ACCESS_KEY_ID": "dummy-key-of-the-s3-stand-in",

@@ -20,6 +20,15 @@ def servers():
     return {}
 
 
+@pytest.fixture(scope="module")
+def _oci(tmp_path_factory):
+    """Not the session's, whose calls and uploads may include those of an earlier test's follower."""
+    from tests.standins.oci import Oci
+
+    with Oci(tmp_path_factory.mktemp("oci")) as server:
+        yield server
+
+
 @pytest.fixture
 def place(oracle):
     return Location(f"{oracle.uri}/{os.urandom(4).hex()}")
