@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from ..runtime.graph.source import FUNCTIONS
-from .changes import Change, bindings_by, body_of, changes_by, local_names
+from ..runtime.graph.source import FUNCTIONS, body_of
+from .changes import Change, bindings_by, changes_by, local_names
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

@@ -85,10 +85,6 @@ def root_of(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-def body_of(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[ast.AST]:
-    return [function.body] if isinstance(function, ast.Lambda) else [*function.body]
-
-
 def names_in(trees: Iterable[ast.AST]) -> set[str]:
     """Those that are read."""
     names = (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.Name))

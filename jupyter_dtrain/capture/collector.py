@@ -44,9 +44,7 @@ class Collector:
         self.references: set[str] = set()
         self.signs: set[str] = set()  # attributes and strings in the code
         self.iterated: set[str] = set()
-        self.listed: dict[
-            str, str
-        ] = {}  # folders that the code lists, by the name it has for each, and where
+        self.listed: dict[str, str] = {}  # where the code lists each folder, by the name it has for it
         self.loaded: dict[str, None] = {}  # local modules that the job must import before it starts
         self.optional: dict[str, bool] = {}  # values that the job may do without, and whether that is news
         self.patched: dict[str, object] = {}  # the value that each patch carries

@@ -17,9 +17,7 @@ class Read(NamedTuple):
     name: str
     line: int
     bound: frozenset[str]  # what the cell has certainly assigned by then
-    certain: bool = (
-        False  # it happens in every run, and nothing in the cell can have assigned the name before
-    )
+    certain: bool = False  # it happens in every run, and before the cell can have assigned the name
     exposed: bool = False  # it happens outside any function or `try`
 
 

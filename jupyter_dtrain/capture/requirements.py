@@ -69,9 +69,8 @@ def add_installed(requirements: Requirements, modules: Set[str], *, pins_only: b
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         if name in asked or name == "jupyter-dtrain" or origin.get("dir_info", {}).get("editable"):
             continue
-        from_conda = (
-            distribution.read_text("INSTALLER") or ""
-        ).strip() == "conda"  # its URL is a build folder
+        # A conda package's URL is a build folder.
+        from_conda = (distribution.read_text("INSTALLER") or "").strip() == "conda"
         line = (
             None
             if pins_only or from_conda or not origin

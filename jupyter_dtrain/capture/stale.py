@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -45,10 +45,14 @@ def check_captured(
 def report_stale(
     name: str, stale: dict[str, Baked], code: Any, maybe_remade: set[str], home: str, collector: Collector
 ) -> None:
+    if not stale:
+        return
     trees = [code, *(place.node for place in collector.sender.functions.values())] if code else []
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    remade = {*maybe_remade, *_updated_with(name, trees, nodes)}
     warnings, problems = [], []
     for value, baked in stale.items():
-        if baked.is_default and _is_always_given(value, name, trees):
+        if baked.is_default and _is_always_given(value, name, nodes):
             continue
         how = f"through `{baked.through}`" if baked.through else "as a default" * baked.is_default
         verb = "was made from" if baked.sure else "may have been changed by"
@@ -57,7 +61,7 @@ def report_stale(
         fix = f"Move {'that definition' if baked.is_default else lines} into {home}."
         if not baked.sure:
             warnings.append(f"--sweep {name}: {made}. If so, it is the same in every trial. {fix}")
-        elif value in maybe_remade or _is_updated(value, name, trees):
+        elif value in remade:
             warnings.append(f"--sweep {name}: {made}. Unless the job sets that anew, the old value remains.")
         else:
             problems.append(f"--sweep {name}: {made}, so it would be the same in every trial. {fix}")
@@ -65,28 +69,24 @@ def report_stale(
     collector.findings.problems += problems[:_MOST_NAMED]
 
 
-def _is_always_given(function: str, name: str, trees: Sequence[ast.AST]) -> bool:
+def _is_always_given(function: str, name: str, nodes: Sequence[ast.AST]) -> bool:
     """Whether each call passes the swept value, so that the default doesn't count."""
-    nodes = (node for tree in trees for node in ast.walk(tree))
     calls = [
         each for each in nodes if isinstance(each, ast.Call) and getattr(each.func, "id", "") == function
     ]
     return bool(calls) and all(name in names_in([*call.args, *call.keywords]) for call in calls)
 
 
-def _is_updated(value: str, name: str, trees: Sequence[ast.AST]) -> bool:
-    """Whether the code puts the swept value into it, as by `group["lr"] = lr`."""
-    nodes = [node for tree in trees for node in ast.walk(tree)]
+def _updated_with(name: str, trees: Sequence[ast.AST], nodes: Sequence[ast.AST]) -> Iterator[str | None]:
+    """The variables that the code puts the swept value into, as by `group["lr"] = lr`."""
     functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
     changes = (change for tree in trees for change in changes_in(tree, functions))
-    if any(each.sure and each.holder == value and name in names_in(each.given) for each in changes):
-        return True
+    yield from (each.holder for each in changes if each.sure and name in names_in(each.given))
     for node in nodes:  # these may return the changed value
         match node:
             case ast.Call(ast.Attribute(owner, method)) if method.startswith(("set", "update", "assign")):
-                if root_of(owner) == value and name in names_in([*node.args, *node.keywords]):
-                    return True
+                if name in names_in([*node.args, *node.keywords]):
+                    yield root_of(owner)
             case ast.Call(function, _, keywords) if ast.unparse(function).endswith("replace"):
-                if value in names_in([node]) and name in names_in(keywords):
-                    return True
-    return False
+                if name in names_in(keywords):
+                    yield from names_in([node])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..runtime.graph import source
 from ..spec.values import suggest_name
 from .baking import Bakes
-from .changes import body_of, names_in
+from .changes import names_in
 from .collector import Collector
 from .flow import Flow
 from .grid import GLOBAL, KEYWORD, PARAMETER, Grid
@@ -63,7 +63,7 @@ def of_call(call: Call, collector: Collector, options: Options) -> Grid:
                     f"--sweep {name}: {where} takes `{name}` by position here. "
                     "Leave it out of the arguments, and let it be a keyword."
                 )
-            elif tree and not {name, "locals", "vars"} & names_in(body_of(tree)):
+            elif tree and not {name, "locals", "vars"} & names_in(source.body_of(tree)):
                 problems.append(f"--sweep {name}: {where} never reads `{name}`, {_SAME}. Use it there.")
         elif name in collector.sender.wanted or name in options.capture or collector.looks_up_names:
             ways[name] = GLOBAL

@@ -1,4 +1,4 @@
-"""Object stores, through fsspec. A driver is imported on first use, which is never in the kernel."""
+"""Object stores. A store's driver is imported on first use, which is never in the kernel."""
 
 from .downloads import download
 from .errors import NoBucket, StorageError

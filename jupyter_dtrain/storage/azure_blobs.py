@@ -33,9 +33,8 @@ class BlobStore(AzureStore):
 
     def entries(self, bucket: str, prefix: str) -> Iterator[Entry]:
         for blob in self.listed(bucket, lambda client: client.list_blobs(prefix or None, ["metadata"])):
-            is_folder = (blob.metadata or {}).get(
-                "hdi_isfolder"
-            ) == "true"  # as mounts and Data Lake mark one
+            # As mounts and Data Lake mark one.
+            is_folder = (blob.metadata or {}).get("hdi_isfolder") == "true"
             yield _entry(bucket, blob.name + "/" * is_folder, blob)
 
     def entry(self, bucket: str, key: str) -> Entry:

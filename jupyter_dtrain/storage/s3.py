@@ -19,11 +19,8 @@ from s3fs import S3FileSystem
 from .errors import StorageError, Trouble
 from .store import CHUNK, CONNECT_SECONDS, SILENCE_SECONDS, Advance, Entry, Store, as_callback, md5_of
 
-_ENDPOINT_VARIABLES = (
-    "AWS_ENDPOINT_URL_S3",
-    "AWS_ENDPOINT_URL",
-    "AWS_S3_ENDPOINT",
-)  # the last is OpenShift's
+# The last is OpenShift's.
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT")
 _MOST_PARTS = 10_000
 _OUR_CHECKSUM = "md5"  # in an object's metadata, since the ETag of an encrypted one is no checksum
 _BY_CODE = {

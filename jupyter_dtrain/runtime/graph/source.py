@@ -70,8 +70,7 @@ def places_in(text: str) -> tuple[Place, ...]:
         node, enclosing = pending.pop()
         if isinstance(node, FUNCTIONS):
             found.append(Place(text, node, enclosing))
-        body: Any = node.body if isinstance(node, SCOPES) else []
-        inside = set(map(id, body if isinstance(body, list) else [body]))  # not its defaults or decorators
+        inside = set(map(id, body_of(node) if isinstance(node, SCOPES) else ()))
         pending += [
             (child, (*enclosing, node) if id(child) in inside else enclosing)
             for child in ast.iter_child_nodes(node)
@@ -126,6 +125,11 @@ def does_the_same(one: CodeType, other: CodeType) -> bool:
 
 def first_line(node: Any) -> int:
     return int(min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))]))
+
+
+def body_of(scope: FunctionNode | ast.ClassDef) -> list[ast.AST]:
+    """Without its defaults and decorators, which run outside it."""
+    return [scope.body] if isinstance(scope, ast.Lambda) else [*scope.body]
 
 
 def inner_code(code: CodeType) -> Iterator[CodeType]:
