@@ -13,6 +13,7 @@ from ..capture.requirements import Requirements
 from ..errors import DTrainError, Refused
 from ..runtime.launch import Source
 from ..spec import JobSpec
+from .engines import is_locked
 
 
 def gather(spec: JobSpec, backend: Backend[Any], problems: list[str], notes: list[str]) -> dict[str, Source]:
@@ -47,7 +48,7 @@ def gather(spec: JobSpec, backend: Backend[Any], problems: list[str], notes: lis
 
 def add_drivers(requirements: Requirements, data: Mapping[str, Source], python: NodePython) -> None:
     """Of the stores that the nodes read by themselves."""
-    if any("--hash" in line for line in requirements.lines):  # then pip takes no line without one
+    if is_locked(requirements):
         return
     drivers = {
         each.driver for each in data.values() if each.driver and (each.lacks_driver or not python.is_kernels)

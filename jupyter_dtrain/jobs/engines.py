@@ -29,9 +29,9 @@ def add_engine(requirements: Requirements, framework: str, python: NodePython) -
                 f"Install it there, or add --pip {package}."
             )
     elif find_spec(package):
-        if package not in requirements.pins and not _is_locked(requirements):
+        if package not in requirements.pins and not is_locked(requirements):
             add_installed(requirements, {package})
-    elif not _is_locked(requirements):
+    elif not is_locked(requirements):
         requirements.lines.append(package)
 
 
@@ -46,12 +46,12 @@ def check_launcher(python: NodePython, env: Mapping[str, str]) -> None:
             raise Refused(". ".join(error.args)) from None
 
 
+def is_locked(requirements: Requirements) -> bool:
+    """Then pip takes no line without a hash."""
+    return any("--hash" in line for line in requirements.lines)
+
+
 def _lacks(python: NodePython, package: str) -> bool:
     if python.interpreter:
         return subprocess.run([python.interpreter, "-c", _HAS_PACKAGE, package]).returncode != 0
     return python.is_kernels and not find_spec(package)
-
-
-def _is_locked(requirements: Requirements) -> bool:
-    """Then pip takes no line without a hash."""
-    return any("--hash" in line for line in requirements.lines)

@@ -14,6 +14,7 @@ from ..errors import DTrainError, JobFailed, WaitTimeout
 from ..locks import Lock
 from ..runtime import artifacts
 from ..runtime.launch import JOB_VARIABLE
+from ..runtime.vigil import pause_after
 from ..snapshot import Snapshot, State
 from . import attempts, errands
 from .folder import JobFolder, Unreadable
@@ -60,8 +61,7 @@ class Handle:
                 self._check_followed()
                 if tick:
                     tick()
-            # Ever more seldom, since ranks on this machine pay for each look.
-            time.sleep(min(0.25, max(0.003, waited / 50)))
+            time.sleep(pause_after(waited, 0.003, 0.25))  # ranks on this machine pay for each look
 
     def raise_unless_succeeded(self) -> None:
         snapshot = self.snapshot(figures=False)

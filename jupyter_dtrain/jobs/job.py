@@ -57,7 +57,7 @@ class Job:
 
     @front_door
     def metrics(self) -> list[dict[str, Any]]:
-        """All metrics so far, logged or printed: one dictionary a report, with `rank`, `step` and `time`."""
+        """Each report of metrics so far, logged or printed, with its `rank`, `step`, `time` and `attempt`."""
         self._handle.snapshot(figures=False)
         return read_metrics(self._handle.folder.site.out)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from .. import backends
 from ..backends import Status
+from ..runtime.vigil import pause_after
 from .attempts import AttemptFolder
 from .progress import Progress
 from .saving import Saver
@@ -115,8 +116,7 @@ class Liaison:
             return min(_LONGEST_RETRY, usual * 2.0 ** min(self._failed_calls - 1, 6))
         if self.backend.remote and self.attempt.sent.exists():
             return usual
-        # A short job is watched closely, so that the delay is a small share of its own time.
-        return min(usual, max(_QUICKEST_POLL, (time.monotonic() - self._started) / 50))
+        return pause_after(time.monotonic() - self._started, _QUICKEST_POLL, usual)
 
 
 @contextlib.contextmanager

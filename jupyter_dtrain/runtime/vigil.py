@@ -8,14 +8,21 @@ import queue
 import signal
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .events import EventWriter, past_timeout
 from .launch import STOP_FILE, Launch
-from .post import Post
+
+if TYPE_CHECKING:
+    from .post import Post
 
 _SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2  # seconds; a long wait takes less from the ranks' cores
 _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
+
+
+def pause_after(waited: float, shortest: float, longest: float) -> float:
+    """Between two looks: a small share of the wait so far, so a short one is quick and a long one cheap."""
+    return min(longest, max(shortest, waited / 50))
 
 
 class Stopped(Exception):
@@ -50,7 +57,7 @@ class Vigil:
             if (waited := time.monotonic() - start) >= seconds:
                 return False
             with contextlib.suppress(queue.Empty):
-                self._wakeups.get(timeout=min(_LONGEST_TICK, max(_SHORTEST_TICK, waited / 50)))
+                self._wakeups.get(timeout=pause_after(waited, _SHORTEST_TICK, _LONGEST_TICK))
         return True
 
     def wait_unless_stopped(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
