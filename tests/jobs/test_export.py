@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.capture import syntax
+from jupyter_dtrain.runtime.network import ReservedPort
 from tests.support.jobs import command, submit, write
 from tests.support.pythons import find_python
 from tests.support.wheels import make_environment
@@ -59,7 +59,8 @@ def test_a_cell_runs_from_its_folder_alone(kernel, project, bare):
     kernel.run(
         "%%dtrain export ../job --backend vertex --nodes 2 --procs 2 --pull model --env A=1 -- word\n"
         "import os, sys\ngrow(model)\n"
-        "print(os.environ['A'], sys.argv[1]); open(f'out-{dtrain.rank()}', 'w').close()"
+        "os.write(1, f\"{os.environ['A']} {sys.argv[1]}\\n\".encode())\n"  # in one piece, or a stall tears it
+        "open(f'out-{dtrain.rank()}', 'w').close()"
     )
     os.chdir("..")
     shutil.rmtree(project)
@@ -105,13 +106,13 @@ def test_secrets_and_data_stay_outside(bare, monkeypatch):
     )
 
 
-def test_its_nodes_may_be_started_one_by_one(bare):
+def test_its_nodes_may_be_started_one_by_one(bare, request):
     command("export", "job", write("train.py", "print('here')"), "--nodes", "2")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        leader = f"127.0.0.1:{free.getsockname()[1]}"
+    port = ReservedPort()
+    request.addfinalizer(port.release)
     nodes = [
         subprocess.Popen(
-            [bare, "job", "--node", node, "--leader", leader],
+            [bare, "job", "--node", node, "--leader", f"127.0.0.1:{port.number}"],
             env={"DTRAIN_TOKEN": "t"},
             stdout=subprocess.PIPE,
         )
@@ -172,13 +173,8 @@ def test_it_replaces_an_earlier_export_and_nothing_else():
 
 @pytest.mark.parametrize("version", ["3.9", "3.10", "3.13"])
 def test_it_runs_on_other_pythons(version):
-    command(
-        "export",
-        "job",
-        write("train.py", "import sys; print('%d.%d' % sys.version_info[:2])"),
-        "--nodes",
-        "2",
-    )
+    code = r"import os, sys; os.write(1, b'%d.%d\n' % sys.version_info[:2])"  # both nodes write to one pipe
+    command("export", "job", write("train.py", code), "--nodes", "2")
     assert f"[rank 1] {version}\n" in run(find_python(version), "job").stdout
 
 

@@ -39,7 +39,7 @@ def test_it_runs_on_every_rank_and_the_copy_of_rank_0_is_kept():
         tagged("parameters", "lr = 1"),
         stale,
         "%%time\nscaled = lr * helper.FACTOR",
-        "print('rank', dtrain.rank())\n!cat words.txt\nscaled",
+        "print(f'rank {dtrain.rank()}')\n!cat words.txt\nscaled",
         "from IPython.display import HTML\ndisplay(HTML('<b>bold</b>'))",
         "import asyncio; await asyncio.sleep(0)",
     )

@@ -14,7 +14,7 @@ from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.jobs import surroundings
 from jupyter_dtrain.jobs.order import make_order
 from jupyter_dtrain.jobs.plan import make_plan
-from jupyter_dtrain.jobs.rehearsal import rehearse
+from jupyter_dtrain.jobs.rehearsal import performance, rehearse
 from jupyter_dtrain.jobs.rehearsal.steps import Steps
 from jupyter_dtrain.spec.layers import Layer
 from tests.support.jobs import command, require, status, submit, until, write
@@ -39,8 +39,9 @@ def rehearsing_in(folder):
 
 
 @pytest.fixture
-def verdict(project, store, tmp_path_factory):
+def verdict(project, store, tmp_path_factory, monkeypatch):
     """What the card would say. Whatever that is, the bundle is as it was."""
+    monkeypatch.setattr(performance, "_FOR_SILENT_RANKS", 60)  # a crowded machine may start one late
 
     def run(code, **flags):
         script = write("train.py", IMPORTS + code)
@@ -99,10 +100,9 @@ with open(f"{tmp_path}/seen-{{dtrain.rank()}}", "w") as seen:
 def test_a_failure_stops_the_submit_and_a_pass_goes_on_the_card(project, store, monkeypatch):
     monkeypatch.setenv("ONLY_HERE", "1")
     monkeypatch.setenv("MY_TOKEN", "hush-hush-hush")
-    write(
-        "train.py",
-        IMPORTS + "print(os.environ['MY_TOKEN'])\nif dtrain.rank(): os.environ['ONLY_HERE']" + LOOP,
-    )
+    # Rank 0 makes no steps, or the rehearsal could pass before a slow rank 1 has begun.
+    code = "print(os.environ['MY_TOKEN'])\nif dtrain.rank(): os.environ['ONLY_HERE']\ntime.sleep(999)"
+    write("train.py", IMPORTS + code)
     done = command("submit", "train.py", "--nodes=2", "--rehearse", "--secret=MY_TOKEN", check=False)
     said = done.stderr
     assert done.returncode

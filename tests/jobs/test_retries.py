@@ -160,7 +160,7 @@ def test_a_job_resumes_from_an_earlier_one_and_hands_that_on_to_its_attempts(pro
     script = write("show.py", "pass")
     shown = command("submit", script, "--resume", "saver", "--dry-run").stdout
     assert f"of job {saver.id}: 1 file, 1 B" in shown
-    code = "print('found', (dtrain.checkpoint_dir() / 'step').read_text())\n"
+    code = "print('found ' + (dtrain.checkpoint_dir() / 'step').read_text())\n"
     job = submit(counted + code + "if run == 1: os.kill(os.getpid(), 9)", resume=saver, retries=1)
     saver.delete()
     assert job.wait().logs().count("found 7") == 2

@@ -3,10 +3,10 @@
 import json
 import os
 import shutil
-import signal
 import stat
 import subprocess
 
+import psutil
 import pytest
 
 import jupyter_dtrain as dtrain
@@ -114,7 +114,8 @@ def test_a_frozen_follower_is_replaced(store, project):
     gate = Gate(project)
     job = submit(gate.code)
     until(lambda: job.state == "running")
-    os.kill(follower_pid(job.id), signal.SIGSTOP)
+    (follower := psutil.Process(follower_pid(job.id))).suspend()
+    until(lambda: follower.status() == psutil.STATUS_STOPPED)  # till then it may still beat
     os.utime(store.folder(job.id).heartbeat, (0, 0))
     gate.open()
     assert job.wait(timeout=60).state == "succeeded"

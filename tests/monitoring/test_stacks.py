@@ -17,8 +17,16 @@ def places(stacks):
     return {group.who: group.where for group in stacks.groups}
 
 
-def until_at(handle, expected):
-    return until(lambda: (stacks := take_stacks(handle)) and expected(places(stacks)) and stacks)
+def until_at(handle, expected, headline):
+    """A rank may still be on its way there, or be too slow to answer one request."""
+
+    def are_there():
+        stacks = take_stacks(handle)
+        print(stacks.headline, places(stacks))
+        return (places(stacks), stacks.headline) == (expected, headline) and stacks
+
+    until(lambda: handle.snapshot().state == "running")  # the log may be ahead of the follower
+    return until(are_there)
 
 
 @pytest.mark.slow
@@ -33,11 +41,11 @@ def test_a_rank_that_misses_an_all_reduce_is_named_in_cells_and_lines(kernel, st
     )
     handle = lookup.find(store, *store.ids())
     until(lambda: "stuck" in dtrain.get_job(handle.id).logs())
-    stacks = until_at(handle, lambda found: found.get("ranks 0–1", "").startswith("all_reduce"))
-    assert stacks.headline == "Rank 2 is the odd one out."
+    expected = {"ranks 0–1": "all_reduce, cell 3 line 5", "rank 2": "load_batch, cell 2 line 4"}
+    stacks = until_at(handle, expected, "Rank 2 is the odd one out.")
     assert [group.odd for group in stacks.groups] == [False, True]
 
-    said = kernel.run("%dtrain stacks --full").stdout
+    said = until(lambda: "not answer" not in (text := kernel.run("%dtrain stacks --full").stdout) and text)
     assert "ranks 0–1: all_reduce, cell 3 line 5\n" in said
     assert "rank 2: load_batch, cell 2 line 4\n    cell 3 line 4\n        load_batch()\n" in said
     assert "torch/distributed/distributed_c10d.py line" in said
@@ -66,14 +74,21 @@ def test_ranks_that_hold_the_gil_or_are_suspended_and_none_is_disturbed(project,
     )
     handle = lookup.find(store, job.id)
     until(lambda: job.logs().count("waiting") == 4)
-    suspended = next(event["pid"] for event in events(job, "rank") if event["rank"] == 3)
+    until(lambda: job.state == "running")
+    [suspended] = until(lambda: [event["pid"] for event in events(job, "rank") if event["rank"] == 3])
     os.kill(suspended, signal.SIGSTOP)
-    stacks = json.loads(command("stacks", job.id, "--json").stdout)
-    assert {group["who"]: group["where"] for group in stacks["groups"]} == {
+    expected = {
         "ranks 0, 2": "wait_in, train.py line 5, from train.py line 10",
         "rank 1": "wait_in, train.py line 5, from train.py line 9",
         "rank 3": "is suspended, as by SIGSTOP or a debugger",
     }
+
+    def are_there():
+        stacks = json.loads(command("stacks", job.id, "--json").stdout)
+        print(found := {group["who"]: group["where"] for group in stacks["groups"]})
+        return found == expected and stacks
+
+    stacks = until(are_there)
     assert "*** line 1" in stacks["groups"][0]["frames"]
     assert "hunter2" not in json.dumps(events(job, "stacks"))
     assert until(lambda: handle.snapshot().stacks).reason == "asked"
@@ -120,12 +135,13 @@ def test_a_stall_is_reported_until_progress_returns_and_by_a_new_follower(projec
 
     def names_rank_1():
         stacks = handle.snapshot().stacks
-        return stacks and stacks.headline.endswith("Rank 1 is the odd one out: it has finished.") and stacks
+        if not stacks or not places(stacks).get("rank 0", "").endswith("train.py line 3"):
+            return None  # a stall of a second may also find it starting up
+        return stacks.headline.endswith("Rank 1 is the odd one out: it has finished.") and stacks
 
     stacks = until(names_rank_1)
     assert stacks.reason == "stalled"
     assert stacks.headline.startswith("No progress for ")
-    assert places(stacks)["rank 0"].endswith("train.py line 3")
     kill_follower(job.id)
     until(lambda: (later := names_rank_1()) and later.taken_at > stacks.taken_at)
     go_on.open()
@@ -134,7 +150,7 @@ def test_a_stall_is_reported_until_progress_returns_and_by_a_new_follower(projec
 
 
 def test_a_job_that_times_out_keeps_the_stacks_of_all_nodes(project, store):
-    job = submit("time.sleep(600)", nodes=2, procs=2, timeout="3s")
+    job = submit("time.sleep(600)", nodes=2, procs=2, timeout="10s")  # a node that starts later has no stacks
     assert "timeout" in failure_of(job)
     stacks = take_stacks(lookup.find(store, job.id))
     assert stacks.reason == "timeout"
@@ -163,10 +179,9 @@ def test_ranks_that_the_code_starts_itself(project, store):
         """
     )
     until(lambda: job.logs().count("joined, guarded: True") == 2)
-    stacks = until_at(lookup.find(store, job.id), lambda found: "barrier" in found.get("rank 0", ""))
-    assert places(stacks) == {
+    expected = {
         "rank 0": "barrier, train.py line 7",
         "node 0": "spawn, train.py line 13",
         "rank 1": "work, train.py line 8",
     }
-    assert stacks.headline == "Rank 1 is the odd one out."
+    until_at(lookup.find(store, job.id), expected, "Rank 1 is the odd one out.")

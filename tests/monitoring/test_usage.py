@@ -10,7 +10,7 @@ from jupyter_dtrain.runtime import machine
 from jupyter_dtrain.runtime.gpus import Gpus
 from jupyter_dtrain.runtime.launch import Launch, Node
 from tests.standins.nvidia_smi import NvidiaSmi
-from tests.support.jobs import Gate, submit, until
+from tests.support.jobs import Gate, events, submit, until
 
 MIB = 1 << 20
 
@@ -28,7 +28,7 @@ def test_each_node_reports_its_own_processes_and_gpus(project, store, smi, monke
         f"""
         if dtrain.rank() == 0 and os.fork() == 0:
             held = b"x" * (200 << 20)
-            while time.process_time() < 1: pass
+            while time.process_time() < 2: pass
             print("burnt")
         {gate.code}
         if dtrain.rank() == 0:
@@ -59,7 +59,11 @@ def test_each_node_reports_its_own_processes_and_gpus(project, store, smi, monke
     usage = handle.snapshot().usage
     assert usage.gpu_hours == usage.node_hours > 0
     assert usage.nodes[0].memory > 200 * MIB
-    assert 0.8 < (usage.nodes[0].cpu - usage.nodes[1].cpu) * usage.node_hours / 2 * 3600 < 2
+    up = {each["node"]: each["time"] for each in events(job, "node") if each["state"] == "up"}
+    lived = {each["node"]: each["time"] - up[each["node"]] for each in events(job, "usage")}
+    assert usage.node_hours * 3600 >= sum(lived.values()) - 0.001
+    # Each node also pays for its own readings, and one may have started later.
+    assert 1.2 < usage.nodes[0].cpu * lived[0] - usage.nodes[1].cpu * lived[1] < 3.2
 
 
 def test_a_short_job_has_a_last_reading_and_no_stacks(project, store):

@@ -44,7 +44,7 @@ def test_a_cell_runs_its_grid_from_one_capture(kernel, project, store):
             --pull model --as sweep --name grid
         {gate.code}
         model = (lr, width, str(folder / "x"), len(ballast))
-        print("rank", dtrain.rank(), "has", lr)
+        print(f"rank {{dtrain.rank()}} has {{lr}}")
         dtrain.log(loss=loss(), **{{f"extra{{n}}": -lr for n in range(14)}})
     """
     output = kernel.run(cell, cell_id="a")
@@ -85,6 +85,9 @@ def test_a_cell_runs_its_grid_from_one_capture(kernel, project, store):
     files = [path.relative_to(first) for path in first.rglob("*") if path.is_file()]
     own = [str(path) for path in files if path.suffix != ".pyc" and not (first / path).samefile(last / path)]
     assert own == ["swept.json"]
+    # A sweep's folder stays while its scheduler's lock is held, as it is by each follower on its way out.
+    until(lambda: not any(each.follower_lock().held() for each in folders(store, sweep.id)))
+    until(lambda: not SweepFolder(store, sweep.id).scheduler_lock().held())
     sweep[0].delete()
     assert [job.name for job in sweep] == ["grid-1", "grid-2", "grid-3"]
     assert command("delete", sweep.id).stdout == f"Deleted sweep {sweep.id}.\n"
@@ -112,8 +115,11 @@ def test_the_queue_moves_with_nobody_watching_whatever_is_killed(project, store)
     assert [each.follower_lock().held() for each in trials[1:]] == [False] * 3
 
     (scheduler,) = schedulers(sweep_id)
+    marked_at = third.snapshot().as_of
     scheduler.kill()
-    until(lambda: set(schedulers(sweep_id)) - {scheduler})
+    # The next marks the queue once it has the secret. Till then only the follower has that.
+    until(lambda: third.snapshot().as_of != marked_at)
+    assert set(schedulers(sweep_id)) - {scheduler}
     killed = follower_pid(first.id)
     os.kill(killed, signal.SIGKILL)
     until(lambda: follower_pid(first.id) != killed)
@@ -135,7 +141,8 @@ def test_a_reader_revives_the_queue_if_it_has_the_secrets(project, store, monkey
     first, _ = folders(store, sweep.id)
     until(first.sent.exists)
     monkeypatch.delenv("KEY")
-    os.kill(follower_pid(first.id), signal.SIGSTOP)  # or it would replace the scheduler
+    (follower := psutil.Process(follower_pid(first.id))).suspend()  # or it would replace the scheduler
+    until(lambda: follower.status() == psutil.STATUS_STOPPED)
     for scheduler in schedulers(sweep.id):
         scheduler.kill()
     until(lambda: not SweepFolder(store, sweep.id).scheduler_lock().held())
