@@ -142,7 +142,8 @@ class Staging:
         number, batch = sum(1 for _ in stream.glob("*.jsonl")), 1
         while True:
             for piece in readers.map(read, range(number, number + batch)):
-                if piece is None:
+                # Some mounts show a file while it is being written, and a piece is never fetched again.
+                if not (piece and piece.endswith(b"\n")):
                     return
                 (stream / "arriving").write_bytes(piece)
                 (stream / "arriving").replace(segment_path(stream, number))

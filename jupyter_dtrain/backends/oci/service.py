@@ -196,11 +196,12 @@ class Service(MountedService[Resource]):
         if not (run.get("logDetails") or {}).get("logId"):
             return explain.failure(said, None)
         self._failed_at = self._failed_at or time.monotonic()
+        # Before the search, so that a slow reply is not taken for the log's last word.
+        patient = time.monotonic() - self._failed_at < _POLLS_FOR_LOG * self._options.poll
         try:
             log = self.api.last_log_lines(run)
         except ApiError as error:
             return f"{explain.failure(said, [])}\nIts log can't be read: {error}"
-        patient = time.monotonic() - self._failed_at < _POLLS_FOR_LOG * self._options.poll
         return fault_in(log) or ("" if patient else explain.failure(said, log))
 
     def _timed_out(self, run: Resource) -> bool:

@@ -21,9 +21,9 @@ from .options import ID_LABEL, VertexOptions
 
 UNKNOWN_PROJECT = "<the credentials' project>"
 SDIST_MODULE = "dtrain_job"
+LONGEST_FLEX = 7 * 24 * 3600
 
 _PLACES = {"primary": 0, "worker": 1, "parameter-server": 2, "reduction-server": 2, "evaluator": 3}
-_LONGEST_FLEX = 7 * 24 * 3600
 _MOST_VARIABLES = 100
 _SECRET = re.compile(r"(?:(projects/[\w.:-]+)/secrets/)?([\w-]{1,255})(?:(?:/versions/|:)([\w-]+))?")
 
@@ -152,7 +152,7 @@ def _scheduling(brief: Brief, options: VertexOptions) -> dict[str, Any]:
     if options.flex_start:
         wait = options.max_wait and f"{math.ceil(options.max_wait)}s"
         scheduling |= {
-            "timeout": f"{min(timeout, _LONGEST_FLEX)}s",
+            "timeout": f"{min(timeout, LONGEST_FLEX)}s",
             "strategy": "FLEX_START",
             "maxWaitDuration": wait,
         }

@@ -13,10 +13,9 @@ from ..base import Brief
 from ..mounted import packaging, starting
 from . import containers, machines, tpus
 from .options import SDK, VertexOptions
-from .request import image_of
+from .request import LONGEST_FLEX, image_of
 
 _FLEX_GPUS = ("L4", "A100", "H100", "H200", "B200")
-_WEEK = 7 * 24 * 3600
 _SMALLEST_DISK, _LARGEST_DISK = 100, 64_000
 
 
@@ -75,7 +74,7 @@ def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) ->
             yield "--flex-start needs the same machine in every pool."
         elif not (pools[0].accelerator and pools[0].accelerator.type.startswith(_FLEX_GPUS)):
             yield f"--flex-start needs one of these GPUs: {', '.join(_FLEX_GPUS)}."
-        if (spec.timeout or 0) > _WEEK:
+        if (spec.timeout or 0) > LONGEST_FLEX:
             yield "--flex-start allows a --timeout of 7d at most."
 
 

@@ -32,7 +32,7 @@ class Service(MountedService[Resource]):
         project, region, key_file = options.known_project(), options.known_region(), options.key_file()
         if request:  # as they were at the submit, whatever this process's environment says
             _, project, _, region = request["parent"].split("/")
-            key_file = options.credentials or request["_credentials"]
+            key_file = request["_credentials"] or key_file
         self.api = Api(
             None if project == requests.UNKNOWN_PROJECT else project, region, options.endpoint, key_file
         )

@@ -54,6 +54,7 @@ class Tracker:
         # Its "name" once that is known, and the times of the "creates" that may have taken effect.
         self.memo = Memo(site.private / "vertex.json")
         self._failed_at: float | None = None
+        self._asked_at = time.monotonic()
         self._log_read_at, self._news = time.monotonic(), ""
 
     @property
@@ -83,6 +84,7 @@ class Tracker:
             if is_new:
                 raise DTrainError("Vertex's reply was lost. Looking for the job before it is sent again")
             return None
+        self._asked_at = time.monotonic()
         try:
             return self._api.get_job(self.name)
         except ApiError as error:
@@ -135,7 +137,8 @@ class Tracker:
         if job.get("deleted"):
             return "the job was deleted on Vertex"
         self._failed_at = self._failed_at or time.monotonic()
-        patient = time.monotonic() - self._failed_at < _POLLS_FOR_ERROR * self._poll
+        # By the time of asking, since the job's events may have taken long to fetch after that.
+        patient = self._asked_at - self._failed_at < _POLLS_FOR_ERROR * self._poll
         message, log = job.get("error", {}).get("message", ""), []
         if patient and not message:
             return ""

@@ -175,6 +175,24 @@ def test_all_that_the_panel_offers_is_taken():
         assert shapes.fill_in(Pool(machine=offer.machine)).accelerator == offer.accelerator
 
 
+def test_a_slow_search_does_not_use_up_the_wait_for_the_log(monkeypatch):
+    from jupyter_dtrain.backends.oci import service
+
+    def last_log_lines(run):
+        clock[0] += 600
+        return logs.pop(0)
+
+    clock, logs = [1.0], [[], ["last words"]]
+    monkeypatch.setattr(service, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(service, "Api", lambda *_: SimpleNamespace(last_log_lines=last_log_lines))
+    oracle, run = (
+        service.Service(OciOptions(), None),
+        {"lifecycleState": "FAILED", "logDetails": {"logId": "a"}},
+    )
+    assert oracle._explain(run, "It failed.") == ""
+    assert oracle._explain(run, "It failed.").endswith("last words")
+
+
 def test_another_machines_job_cannot_choose_the_store(monkeypatch):
     from jupyter_dtrain.backends.oci import service
 

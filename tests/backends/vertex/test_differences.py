@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import google.auth as google_auth
 import pytest
@@ -11,9 +12,11 @@ from google.auth.exceptions import DefaultCredentialsError, RefreshError
 
 from jupyter_dtrain.backends import Site
 from jupyter_dtrain.backends.mounted.node import make_shared_folder
+from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.backends.vertex import VertexBackend, api, explain, start, tracker
 from jupyter_dtrain.backends.vertex.options import VertexOptions
 from jupyter_dtrain.errors import DTrainError, Refused
+from jupyter_dtrain.runtime.events import segment_path
 
 
 class Login(Credentials):
@@ -69,9 +72,42 @@ def test_a_create_that_is_slow_to_fail_is_still_looked_for(signed_in, tmp_path, 
         job.find()
 
 
+def test_a_slow_turn_does_not_use_up_the_wait_for_a_failures_reason(tmp_path, monkeypatch):
+    clock, failed = [1.0], {"name": "locations/here/customJobs/1", "state": "JOB_STATE_FAILED"}
+    monkeypatch.setattr(tracker, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    client = SimpleNamespace(
+        project="mine", region="here", get_job=lambda _: failed, last_log_lines=lambda _: []
+    )
+    job = tracker.Tracker(client, Site("k3v9xq2m", *[tmp_path] * 5), poll=5)
+    job.memo.remember(name=failed["name"])
+    over = []
+    for _ in range(3):
+        found = job.find()
+        clock[0] += 600
+        over.append(job.status(found, agents_spoke=False, agents_explained=False).over)
+    assert over == [False, False, True]
+
+
+def test_a_piece_of_the_log_that_shows_early_is_fetched_once_it_is_whole(vertex, tmp_path):
+    staging, line = Staging(vertex.flags["staging"], "job"), b'{"kind": "log"}\n'
+    fetched = segment_path(tmp_path / "events/0-0-0", 0)
+    (staging.out / "streams/0-0-0").write(b"\n")
+    for written in (b"", line[:5], line):
+        (staging.out / f"events/0-0-0/{fetched.name}").write(written)
+        staging.fetch_events(tmp_path)
+    assert fetched.read_bytes() == line
+
+
 def test_an_sdk_that_is_too_old_refuses_the_job(signed_in):
     with pytest.raises(Refused, match="pip install --upgrade google-cloud-aiplatform"):
         signed_in[0].create_job({"jobSpec": {"scheduling": {"strategy": "OF_THE_FUTURE"}}})
+
+
+def test_a_jobs_key_file_is_found_from_any_folder(project, monkeypatch):
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "")
+    request = {"parent": "projects/mine/locations/us-central1", "_credentials": "/submitted/from/key.json"}
+    VertexBackend(VertexOptions(credentials="key.json")).connect(request)
+    assert os.environ["GOOGLE_APPLICATION_CREDENTIALS"] == "/submitted/from/key.json"
 
 
 def test_the_other_verbs_name_a_missing_sdk(monkeypatch):
