@@ -17,6 +17,7 @@ from google.cloud import aiplatform_v1
 from google.cloud import logging as cloud_logging
 
 from tests.standins.vertex import Vertex
+from tests.support.jobs import until
 from tests.support.wheels import build_wheel
 
 pytestmark = pytest.mark.slow
@@ -69,12 +70,11 @@ def create(client, *pools, labels=None, **spec):
     return client.create_custom_job(parent=PARENT, custom_job=job).name
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return value
+def is_dead(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def state(vertex):
@@ -131,11 +131,11 @@ def test_a_bad_job_is_refused(vertex, client, pools, spec, words):
 
 
 def test_a_failing_worker_fails_the_job_and_the_error_comes_late(vertex, client):
-    vertex.faults.error_delay = 1
+    vertex.faults.error_delay = 600
     name = create(client, pool(SLEEP), pool("sys.exit(7)"))
     assert outcome(vertex) == "FAILED"
     assert "error" not in vertex.jobs[0]
-    until(lambda: "error" in vertex.jobs[0])
+    vertex.faults.error_delay = 0
     assert (
         "workerpool1-0 exited with a non-zero status of 7" in client.get_custom_job(name=name).error.message
     )
@@ -146,7 +146,7 @@ def test_a_failing_worker_fails_the_job_and_the_error_comes_late(vertex, client)
 
 
 def test_cancel_kills_what_ignores_sigterm_even_in_another_session(vertex, client):
-    vertex.faults.stop_grace = 0.5
+    vertex.faults.stop_grace = 600
     code = "import signal, subprocess; signal.signal(15, signal.SIG_IGN)\n"
     code += "child = subprocess.Popen(['sleep', '100'], start_new_session=True)\n"
     name = create(client, pool(f"{code}(bucket / 'pid').write_text(str(child.pid))\n{SLEEP}"))
@@ -155,8 +155,10 @@ def test_cancel_kills_what_ignores_sigterm_even_in_another_session(vertex, clien
     with pytest.raises(exceptions.BadRequest, match="cannot be deleted"):
         client.delete_custom_job(name=name)
     client.cancel_custom_job(name=name)
-    assert (state(vertex), outcome(vertex)) == ("CANCELLING", "CANCELLED")
-    until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert state(vertex) == "CANCELLING"
+    vertex.faults.stop_grace = 0.5
+    assert outcome(vertex) == "CANCELLED"
+    until(lambda: is_dead(child), timeout=60)  # before it would end by itself
 
 
 def test_timeout_restart_and_out_of_memory(vertex, client):

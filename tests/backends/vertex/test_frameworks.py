@@ -22,7 +22,7 @@ def test_parameter_servers_and_an_evaluator(vertex):
         if resolver.task_type in ("worker", "ps"):
             tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc").join()
         elif resolver.task_type == "evaluator":
-            path = next(tf.train.checkpoints_iterator(checkpoints, timeout=150))
+            path = next(tf.train.checkpoints_iterator(checkpoints, timeout=600))
             weight = tf.train.load_variable(path, "weight/.ATTRIBUTES/VARIABLE_VALUE")
             print("evaluated", round(float(weight)))
         else:

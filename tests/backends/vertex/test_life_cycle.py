@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import time
 
 import pytest
 
@@ -118,12 +117,11 @@ def test_a_bundle_that_cannot_load_is_never_launched(kernel, google, where):
 
 
 @pytest.mark.parametrize("list_lag", [0, 2, 8], ids=["listed at once", "listed soon", "listed too late"])
-def test_a_lost_reply_never_makes_two_jobs_that_run(run, google, list_lag):
+def test_a_lost_reply_never_makes_two_jobs_that_run(run, google, activity, list_lag):
     google.faults.lose_create_replies, google.faults.list_lag, google.faults.stay_queued = 1, list_lag, True
     job = run("print('once')")
-    until(lambda: google.jobs)
-    time.sleep(list_lag + 1)
-    until(lambda: state_on_vertex(google).count("QUEUED") == 1)
+    until(lambda: activity(job) == "queued")  # so the follower has one, and sends no other
+    until(lambda: state_on_vertex(google) in (["QUEUED"], ["CANCELLED", "QUEUED"]))
     google.faults.stay_queued = False
     assert job.wait().logs() == "[rank 0] once\n"
     assert state_on_vertex(google) in (["SUCCEEDED"], ["CANCELLED", "SUCCEEDED"][: 2 * (list_lag > 5)])
@@ -201,7 +199,7 @@ def test_a_spent_log_quota_costs_only_the_log(run, google):
 def test_a_restarted_lone_node_starts_again_and_no_line_is_lost(run, google, project, store):
     gate = Gate(project)
     job = run(f"print('start')\n{gate.code}\nprint('end')")
-    until(job.logs)
+    until(lambda: job.logs(0) == "start\n")
     google.restart("workerpool0-0")
     gate.open()
     assert job.wait().logs(0).split() == ["start", "start", "end"]
@@ -211,6 +209,7 @@ def test_a_restarted_lone_node_starts_again_and_no_line_is_lost(run, google, pro
 def test_a_restart_of_one_node_of_several_fails_the_job(run, google):
     job = run("print('up'); time.sleep(600)", nodes=2)
     until(lambda: job.logs().count("up") == 2)
+    google.faults.hold_replicas = {"workerpool1-0"}  # or either node may be the first to exit, and be quoted
     google.restart("workerpool1-0")
     assert "node 1 was lost" in failure_of(job)
 
@@ -218,7 +217,8 @@ def test_a_restart_of_one_node_of_several_fails_the_job(run, google):
 def test_spot_machines_that_are_lacking_or_taken_back_cost_an_attempt_each(
     run, google, where, tmp_path, monkeypatch
 ):
-    google.faults.stockout = 1
+    google.faults.stockout, google.faults.stop_grace = 1, 120
+    monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")
     job = run(
         """
         import signal
@@ -235,7 +235,7 @@ def test_spot_machines_that_are_lacking_or_taken_back_cost_an_attempt_each(
         spot=True,
         retries=2,
     )
-    until(lambda: "training" in job.logs())
+    until(lambda: "training\n" in job.logs())
     google.preempt("workerpool0-0")
     assert "resumed at 41 ['early']" in job.wait().logs()
     assert sorted(state_on_vertex(google)) == ["FAILED", "FAILED", "SUCCEEDED"]
@@ -248,7 +248,7 @@ def test_spot_machines_that_are_lacking_or_taken_back_cost_an_attempt_each(
 def test_with_retries_only_the_follower_restarts_a_node(run, google, project):
     gate = Gate(project)
     job = run(f"print('start')\n{gate.code}", retries=1)
-    until(job.logs)
+    until(lambda: job.logs(0) == "start\n")
     google.restart("workerpool0-0")
     gate.open()
     assert job.wait().logs(0).splitlines().count("start") == 2
@@ -361,7 +361,7 @@ def test_an_upload_that_is_cut_off_is_resumed_or_cancelled(run, google, activity
 def test_an_ended_job_waits_for_a_denied_bucket_until_it_is_cancelled(run, google, activity, project, mended):
     gate = Gate(project)
     job = run(f"print('before')\n{gate.code}\nprint('after')")
-    until(job.logs)
+    until(lambda: job.logs(0) == "before\n")
     google.faults.storage_outage = 403
     gate.open()
     until(lambda: f"dtrain cancel {job.id}" in activity(job))
@@ -417,7 +417,8 @@ def test_another_machine_is_told_why_an_ended_job_does_not_arrive(run, google, w
         google.put(token.removesuffix("token") + clashing, "x")
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("DTRAIN_HOME", str(tmp_path / "another machine"))
-        assert "need the same path" in command("status", job.id, "--json", *where).stdout
+        # While its follower tries again, the activity is "fetching its files".
+        until(lambda: "need the same path" in command("status", job.id, "--json", *where).stdout)
         kill_follower(job.id)
 
 

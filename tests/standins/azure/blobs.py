@@ -33,7 +33,7 @@ class Blobs(Service):
         if part == "list":
             return self._list(call, folder)
         if call.method == "PUT":
-            return self._put(call, folder, path, part)
+            return self._put(call, path, part)
         try:
             if not name or name.endswith("/") or str(path) in self._implied:
                 raise FileNotFoundError
@@ -49,7 +49,7 @@ class Blobs(Service):
         except (FileNotFoundError, NotADirectoryError):
             raise Fault(404, "BlobNotFound", "The specified blob does not exist.") from None
 
-    def _put(self, call, folder, path, part):
+    def _put(self, call, path, part):
         if part == "block":
             block, staged = call.query["blockid"], self._blocks[path]
             alike = all(len(each) == len(block) for each in staged)
@@ -80,7 +80,6 @@ class Blobs(Service):
         draft.replace(path)
         self._blocks.pop(path, None)
         self._md5[path, etag(stat)] = md5
-        self.written.append(str(path.relative_to(folder)))
         return Reply(201, headers=stamps(stat))
 
     def _digest(self, path, stat):

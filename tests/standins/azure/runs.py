@@ -2,12 +2,13 @@
 
 import os
 import re
-import socket
 import sys
 import threading
 import time
 
 import isodate
+
+from jupyter_dtrain.runtime.network import ReservedPort
 
 from ..vertex.containers import SYSTEM_PATH, Container, host_variables
 from ..vertex.images import KEPT, pull
@@ -62,7 +63,8 @@ class Run:
     def _execute(self):
         limit = (self.properties.get("limits") or {}).get("timeout")
         deadline = time.time() + (isodate.parse_duration(limit).total_seconds() if limit else float("inf"))
-        replicas = [self._start(rank, variables) for rank, variables in enumerate(self._ranks())]
+        port = ReservedPort()
+        replicas = [self._start(rank, variables) for rank, variables in enumerate(self._ranks(port.number))]
         self.status = "Running"
         while not self._cancelled.wait(0.05):
             if any(each.status for each in replicas) or all(each.status == 0 for each in replicas):
@@ -78,15 +80,14 @@ class Run:
         for replica in replicas:
             replica.kill()
             replica.wait()
+        port.release()
         return failed and f"Execution failed. User process exited with status code {failed.status}."
 
-    def _ranks(self):
+    def _ranks(self, port):
         if not (distribution := self.properties.get("distribution")):
             return [{}]  # without one, the command runs on the first node alone
         each = distribution.get("processCountPerInstance") or 1
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
-        shared["WORLD_SIZE"] = self.nodes * each
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": self.nodes * each}
         return [
             {**shared, "RANK": rank, "NODE_RANK": rank // each, "LOCAL_RANK": rank % each}
             for rank in range(self.nodes * each)

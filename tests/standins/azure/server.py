@@ -73,11 +73,10 @@ class Azure:
             run.wait()
         for service in (self.blobs, self.shares):
             service.refused.clear()
-            service.written.clear()
         self._open_workspace()
 
     def _open_workspace(self):
-        self.ml, self.calls, self.lose_job_replies = Workspace(self), [], 0
+        self.ml, self.lose_job_replies = Workspace(self), 0
         self.deny_job_calls = False  # once a job exists
         self.runs = self.ml.jobs.runs
         self.ml.datastores.register(ARTIFACTS, self.account, container="azureml")
@@ -91,7 +90,6 @@ class Azure:
         if call.path == "/discovery":
             return Reply(body={"api": self.endpoint, "history": self.endpoint})
         with self._lock:
-            self.calls.append(call)
             try:
                 if self.deny_job_calls and self.runs and "/jobs/" in call.path:
                     raise Fault(403, "AuthorizationFailed", "The role assignment has lapsed.")

@@ -44,7 +44,6 @@ class Shares(Service):
                 path.write_bytes(b"")
                 os.truncate(path, int(call.headers["x-ms-content-length"]))
                 self._md5[path.stat().st_ino] = call.headers.get(self.whole_md5)
-                self.written.append(str(path.relative_to(folder)))
             case "range":
                 require(path.is_file(), *_MISSING)
                 require(len(call.body) <= MAX_RANGE, "A range has 4 MiB at most.", "RequestBodyTooLarge", 413)

@@ -60,7 +60,7 @@ class Service:
 
     def __init__(self, root, keys, entra):
         self.root, self.keys, self.entra = root, keys, entra
-        self.refused, self.written = [], []  # error codes, and the names that were given new content
+        self.refused = []  # error codes
         self._ahead, self._lock = 0, threading.Lock()
 
     def make(self, account, name):

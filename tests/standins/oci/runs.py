@@ -27,7 +27,7 @@ class Run:
             self._log = logging.get("logId") or new_ocid("log")
             cloud.logs.records.setdefault(self._log, [])
             self.body["logDetails"] = {"logGroupId": LOG_GROUP, "logId": self._log}
-        self._folder, self._replicas = cloud.folder / self.id[-12:], []
+        self._folder, self._replicas, self._lost = cloud.folder / self.id[-12:], [], None
         self._cancelled, self._grace = threading.Event(), _GRACE
         self._thread = threading.Thread(target=self._live, daemon=True)
         self._thread.start()
@@ -47,7 +47,9 @@ class Run:
         self._thread.join()
 
     def lose_node(self, rank):
-        self._replicas[rank].kill()
+        """It is blamed, even if a peer that has missed it is seen to exit first."""
+        self._lost = self._replicas[rank]
+        self._lost.kill()
 
     def _live(self):
         faults = self._cloud.faults
@@ -80,7 +82,9 @@ class Run:
                 (self._folder / "nodes.json").write_text(lists.pop(0))
                 due = time.monotonic() + _STEP
             statuses = [replica.status for replica in self._replicas]
-            if failed := next((each for each in self._replicas if each.status), None):
+            if failed := next(
+                (each for each in self._replicas if each.status and self._lost in (None, each)), None
+            ):
                 if failed.reason == "StartError":
                     return "FAILED", "Job run bootstrap failed."
                 return "FAILED", f"Job run artifact execution failed with exit code {failed.status}."

@@ -1,27 +1,25 @@
 """A job's addresses, and the variables that Vertex AI sets in each replica."""
 
-import itertools
 import json
-import random
-import socket
+
+from jupyter_dtrain.runtime.network import ReservedPort
 
 from .protocol import PROJECT_NUMBER, REGION
 
 TF_TYPES = ("chief", "worker", "ps", "evaluator")
-# Below the range that the kernel hands out, so that a port stays free until its replica binds it.
-_PORTS = itertools.cycle(random.Random().sample(range(12000, 32000, 10), 2000))
 
 
 class Cluster:
     def __init__(self, job_id, spec):
         self.job_id, self.spec, pools = job_id, spec, spec["workerPoolSpecs"]
+        self._ports = []
         self.addresses = {
-            number: [f"127.0.0.1:{_free_port()}" for _ in range(int(pool["replicaCount"]))]
+            number: [f"127.0.0.1:{self._reserve()}" for _ in range(int(pool["replicaCount"]))]
             for number, pool in enumerate(pools)
             if pool
         }
         self.tasks = [(pool, index) for pool, hosts in self.addresses.items() for index in range(len(hosts))]
-        self.open_port = _free_port()
+        self.open_port = self._reserve()
 
     def variables(self, pool, index):
         package = self.spec["workerPoolSpecs"][pool].get("pythonPackageSpec", {})
@@ -58,12 +56,10 @@ class Cluster:
             }
         return variables
 
+    def release(self):
+        for port in self._ports:
+            port.release()
 
-def _free_port():
-    while True:
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port := next(_PORTS)))
-            except OSError:
-                continue
-        return port
+    def _reserve(self):
+        self._ports.append(ReservedPort())
+        return self._ports[-1].number

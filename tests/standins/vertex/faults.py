@@ -27,7 +27,7 @@ class Faults:
     start_error: bool = False
     stagger: float = 0.05
     hold_replicas: set[str] = field(default_factory=set)
-    stop_grace: float = 5
+    stop_grace: float = 5  # lowering this or the next also ends a wait that has begun
     error_delay: float = 0.3
     log_delay: float = 0.3
 

@@ -38,7 +38,7 @@ class Job:
         self._cluster = Cluster(self.id, self.spec)
         self.tasks = {f"workerpool{pool}-{index}": (pool, index) for pool, index in self._cluster.tasks}
         self._waiting, self._replicas, self._runs = list(self.tasks), {}, itertools.count()
-        self._next_start, self._deadline, self._error, self._error_time = 0, float("inf"), None, 0
+        self._next_start, self._deadline, self._error, self._ended_at = 0, float("inf"), None, 0
         self._lock, self._orders = threading.RLock(), queue.SimpleQueue()
         self._cancelled, self._abandoned = False, False
         self._enter("QUEUED")
@@ -53,7 +53,8 @@ class Job:
 
     def resource(self):
         with self._lock:
-            known = self._error and time.monotonic() >= self._error_time
+            delay = self._faults.error_delay if self._resource["state"] == "JOB_STATE_FAILED" else 0
+            known = self._error and time.monotonic() >= self._ended_at + delay
             return self._resource | ({"error": self._error} if known else {})
 
     def cancel(self):
@@ -87,14 +88,14 @@ class Job:
             state, error = self._provision() or self._supervise()
         except Exception as problem:
             state, error = "FAILED", {"code": 13, "message": f"The stand-in broke: {problem!r}"}
-        self._stop_replicas(0 if state == "SUCCEEDED" else self._faults.stop_grace)
+        self._stop_replicas(gently=state != "SUCCEEDED")
+        self._cluster.release()
         self._storage.sync()
         if state == "FAILED":
             self._say(error["message"], "ERROR")
         self._say({"SUCCEEDED": "Job completed successfully."}.get(state, f"Job {state.lower()}."))
         with self._lock:
-            self._error = error
-            self._error_time = time.monotonic() + (self._faults.error_delay if state == "FAILED" else 0)
+            self._error, self._ended_at = error, time.monotonic()
             self._enter(state, endTime=timestamp())
 
     def _provision(self):
@@ -183,12 +184,12 @@ class Job:
         advice = f"To find out more about why your job exited please check the logs: {link}"
         return "FAILED", {"code": 3, "message": f"The replica {task} {what}\n{advice}"}
 
-    def _stop_replicas(self, grace):
-        replicas, deadline = self._replicas.values(), time.monotonic() + grace
-        if grace and not self._abandoned:
+    def _stop_replicas(self, gently):
+        replicas, asked = self._replicas.values(), time.monotonic()
+        if gently and not self._abandoned:
             for replica in replicas:
                 replica.terminate()
-        while time.monotonic() < deadline and not self._abandoned:
+        while gently and time.monotonic() - asked < self._faults.stop_grace and not self._abandoned:
             if all(replica.status is not None for replica in replicas):
                 break
             time.sleep(TICK)
