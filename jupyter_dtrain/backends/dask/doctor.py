@@ -40,7 +40,8 @@ def _cluster(desk: Connection) -> Iterator[Check]:
     if facts["problems"]:
         yield _fault("workers", facts["problems"][0])
     elif facts["workers"]:
-        gpus = "".join(f", {count} × {model}" for model, count in Counter(facts["gpus"].values()).items())
+        models = Counter(sorted(facts["gpus"].values()))  # or their order would be that of the workers' ports
+        gpus = "".join(f", {count} × {model}" for model, count in models.items())
         yield Check("workers", f"{len(facts['workers'])} on {counted(facts['hosts'], 'host')}{gpus}")
     else:
         yield Check("workers", "none now, so a job will wait for some")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from ... import storage
 from ...errors import Refused
 from ..base import Request
@@ -29,4 +31,5 @@ class Staged:
 
     def remove(self) -> None:
         if self._place:
-            self._place.remove()
+            with contextlib.suppress(storage.NoBucket):
+                self._place.remove()

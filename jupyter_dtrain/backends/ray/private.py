@@ -88,10 +88,9 @@ class PrivateJobs:
         (site.private / ASKS / name).touch()
 
     def delete(self, site: Site, request: Request) -> None:
-        if request["staging"]:
-            from .depots import Staged
+        from .jobs import StagedJobs
 
-            Staged(request["staging"], site.id).remove()
+        StagedJobs().delete(site, request)
 
 
 def _lock(site: Site) -> Lock:

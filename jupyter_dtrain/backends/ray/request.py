@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ... import storage
+from ...errors import Refused
 from ...runtime.launch import Node
 from ...spec import Pool
 from ..base import Brief, Layout, Request
@@ -21,6 +23,8 @@ def build(
 
     `patience` is how many seconds the cluster may be too small for the job, as it is while nodes join.
     """
+    if brief.spec.staging and (problem := storage.problem_with(brief.spec.staging)):
+        raise Refused(f"--staging {brief.spec.staging}: {problem}")
     return {
         "submission_id": PREFIX + job_id,
         "nodes": [] if brief.launch.hosted else needs_of(brief.pools),

@@ -73,6 +73,7 @@ def test_a_name_that_kuberay_would_refuse(name):
         ({"accelerator": "tpu-v3:8"}, "the known models are T4"),
         ({"dashboard": "http://localhost:8265"}, "Add --cluster NAME"),
         ({"server": "http://example.invalid"}, "expected an https:// address"),
+        ({"staging": "ftp://bucket/runs"}, "not a known kind of store"),
         ({"secret": "KEY=Not_A_Name"}, "KEY=…: expected SECRET or SECRET/KEY"),
     ],
 )

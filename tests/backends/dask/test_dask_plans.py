@@ -13,7 +13,8 @@ from jupyter_dtrain.backends.dask import DaskBackend, DaskOptions
 from jupyter_dtrain.backends.dask.shared import version_problem
 from jupyter_dtrain.backends.guest import unpack_luggage
 from jupyter_dtrain.runtime.guest.dask_placing import Worker, place
-from tests.support.jobs import command, submit, write
+from tests.standins.s3 import s3_server
+from tests.support.jobs import command, failure_of, submit, write
 
 ADDRESS = "tcp://127.0.0.1:1"
 
@@ -57,6 +58,16 @@ def test_planning_imports_no_dask(project):
     code = "import sys, jupyter_dtrain as d; d.submit('train.py', backend='dask', dry_run=True)"
     code += "; assert not {'dask', 'distributed'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_a_job_whose_bucket_does_not_exist_fails_and_can_be_deleted(project, monkeypatch):
+    with s3_server() as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        job = submit("pass", backend="dask", staging="s3://absent/runs")
+        assert "--staging can't be written" in failure_of(job)
+        job.delete()
+    assert dtrain.list_jobs() == []
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from tests.support.jobs import command, failure_of, submit, write
         ({"address": "127.0.0.1", "ca": "absent.pem"}, "no such file"),
         ({"token_file": "train.py"}, "--address"),
         ({"accelerator": "TPU-V4:4"}, "only GPUs"),
+        ({"address": "127.0.0.1:1", "staging": "ftp://bucket/runs"}, "not a known kind of store"),
         ({"nodes": 17}, "at most 16"),
     ],
 )
