@@ -17,11 +17,13 @@ from tests.support.jobs import COMMAND, until, write
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ALL_REDUCE = """
-import os, psutil, torch, torch.distributed as dist
+import os, sys, psutil, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 total = torch.tensor([int(open("numbers/first").read()) + dist.get_rank()])
 dist.all_reduce(total)
-print("total", total.item(), "sees the user's folder:", os.path.exists(os.environ["PROJECT"]))
+sees = os.path.exists(os.environ["PROJECT"])
+# In one piece, since the other rank's line could come between those of a `print`.
+sys.stdout.write(f"total {total.item()} sees the user's folder: {sees}\\n")
 open(psutil.net_if_addrs()["eth0"][0].address, "w").close()
 """
 WHERE_TASKS_RUN = {

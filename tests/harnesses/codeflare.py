@@ -1,5 +1,7 @@
 """A real kube-apiserver, with stand-in operators that start real Ray nodes."""
 
+import os
+
 import pytest
 
 from tests.harnesses import Harness
@@ -38,7 +40,8 @@ def shared_team(kubernetes):
 
     tenancy = Tenancy(kubernetes, runs_ray=True)
     shape = ["--nodes=2", "--cpus=2", "--token-auth"]
-    command("cluster", "up", "shared", *shape, *words(tenancy.flags), cwd=kubernetes.folder)
+    env = {**os.environ, "DTRAIN_HOME": str(kubernetes.folder / "home")}  # no test's store is there yet
+    command("cluster", "up", "shared", *shape, *words(tenancy.flags), cwd=kubernetes.folder, env=env)
     return tenancy
 
 

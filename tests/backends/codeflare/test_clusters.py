@@ -72,9 +72,15 @@ def test_a_clusters_life(cluster, refusal, team, kubernetes, monkeypatch):
     assert "There is no cluster trainers" in refusal("down", "trainers")
 
 
-def test_a_cluster_that_does_not_start_says_why_and_is_removed(refusal, team):
-    said = refusal("up", "trainers", image=MISSING_IMAGE, start_timeout=5)
-    assert f"did not start within 5 s: the image {MISSING_IMAGE} can't be pulled: manifest unknown" in said
+def test_a_cluster_that_does_not_start_says_why_and_is_removed(refusal, team, kubernetes, monkeypatch):
+    def await_the_pull(call):
+        """So the time to start runs only once the stand-in has had its turn."""
+        if call.method == "POST" and call.path.endswith("/rayclusters"):
+            until(lambda: "ImagePullBackOff" in str(team.all("pods")))
+
+    monkeypatch.setattr(kubernetes.gateways, "before_reply", await_the_pull)
+    said = refusal("up", "trainers", image=MISSING_IMAGE, start_timeout=1)
+    assert f"did not start within 1 s: the image {MISSING_IMAGE} can't be pulled: manifest unknown" in said
     assert team.clusters() == []
 
 

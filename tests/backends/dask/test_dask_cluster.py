@@ -1,7 +1,9 @@
 """Jobs as guests on a real cluster, and what can go wrong on the way to it."""
 
+import contextlib
 import json
 import os
+import re
 import signal
 
 import psutil
@@ -43,7 +45,8 @@ def test_two_jobs_never_share_a_gpu_and_the_second_says_what_it_waits_for(run, p
 def test_a_request_that_the_cluster_cannot_meet_says_what_is_there(run):
     error = failure_of(run("pass", nodes=2, accelerator="H100:8", worker_wait="0.1s"))
     assert "needs 2 workers with H100:8" in error
-    assert "has 3 workers with 1 × NVIDIA A100-SXM4-40GB, 1 × Tesla T4 in all" in error
+    gpus = re.search("has 3 workers with (.*) in all", error)[1]
+    assert sorted(gpus.split(", ")) == ["1 × NVIDIA A100-SXM4-40GB", "1 × Tesla T4"]
 
 
 def test_an_adaptive_cluster_is_asked_for_workers_and_keeps_those_with_an_agent(run, dask_client):
@@ -52,7 +55,7 @@ def test_an_adaptive_cluster_is_asked_for_workers_and_keeps_those_with_an_agent(
 
     running = run("print('up'); time.sleep(600)", nodes=2)
     until(lambda: running.logs().count("up") == 2)
-    [spare] = ask("workers_to_close", n=3, attribute="name")
+    [spare] = until(lambda: ask("workers_to_close", n=3, attribute="name"))  # an earlier job may be leaving
     assert spare in ("a", "b")  # c is alone on its host, so it has a node
     waiting = run("pass", nodes=5)
     until(lambda: ask("adaptive_target") == 5)
@@ -70,8 +73,9 @@ def test_another_machine_sees_the_job_and_no_secret_is_left_about(run, dask_clus
     job = run(code, secret="HUB_TOKEN", data="data=rows")
     until(job.logs)
     kill_follower(job.id)
-    files = [path for path in paths_under(dask_cluster.folder) if path.is_file()]
-    assert [path for path in files if secret.encode() in path.read_bytes()] == []
+    for path in paths_under(dask_cluster.folder):
+        with contextlib.suppress(FileNotFoundError):  # a draft, which has been renamed since
+            assert not (path.is_file() and secret.encode() in path.read_bytes()), path
     assert secret not in str(processes_of(job))
 
     elsewhere = {"env": {**os.environ, "DTRAIN_HOME": str(project.parent / "elsewhere")}}
@@ -129,11 +133,18 @@ def test_jobs_end_with_their_scheduler_and_are_not_sent_to_its_successor(project
         assert "It may have run, so it is not sent again" in failure_of(unheard)
 
 
+def steward_of(job, cluster):
+    for child in psutil.Process(cluster.processes["scheduler"].pid).children():
+        with contextlib.suppress(psutil.Error):  # an earlier job's, which has just ended
+            if job.id in str(child.cmdline()):
+                return child
+    raise AssertionError("the job has no steward")
+
+
 def test_a_killed_steward_fails_the_job_and_leaves_no_process(run, dask_cluster):
     job = run("print('up'); time.sleep(600)")
     until(job.logs)
-    scheduler = psutil.Process(dask_cluster.processes["scheduler"].pid)
-    [steward] = [each for each in scheduler.children() if job.id in str(each.cmdline())]
+    steward = steward_of(job, dask_cluster)
     steward.send_signal(signal.SIGKILL)
     assert "from the scheduler's machine was killed by signal 9" in failure_of(job)
     until(lambda: not processes_of(job) and not steward.is_running())
@@ -167,7 +178,7 @@ def test_killing_a_worker_fails_the_job_names_it_and_runs_nothing_again(project,
 )
 def test_a_wrong_certificate_is_named(run, project, wrong, cause):
     other = write_identity(project / "other.pem", "of another cluster")
-    assert cause in failure_of(run("pass", **dict.fromkeys(wrong, other), connect_timeout="2s"))
+    assert cause in failure_of(run("pass", **dict.fromkeys(wrong, other), connect_timeout="30s"))
 
 
 def test_a_plain_link_to_a_scheduler_with_tls_is_named(dask_cluster, project):

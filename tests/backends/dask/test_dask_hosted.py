@@ -18,7 +18,7 @@ CLIENT = "from distributed import Client; client = Client()\n"
 
 @pytest.fixture
 def traces(dask_client):
-    """All that a job could leave changed in the cluster's processes."""
+    """All that a job could leave changed in the cluster's processes, once earlier jobs have left them."""
 
     def look(dask_worker):
         import os
@@ -37,7 +37,12 @@ def traces(dask_client):
         }
 
     look.__module__ = "__main__"  # so that it is sent by value
-    return lambda: {"scheduler": dask_client.run_on_scheduler(look), **dask_client.run(look)}
+
+    def traces():
+        return {"scheduler": dask_client.run_on_scheduler(look), **dask_client.run(look)}
+
+    until(lambda: "dtrain-" not in str([(each["tables"], each["files"]) for each in traces().values()]))
+    return traces
 
 
 def test_tasks_have_the_jobs_code_variables_and_card(run, traces, dask_cluster, monkeypatch):
@@ -78,7 +83,7 @@ def test_tasks_have_the_jobs_code_variables_and_card(run, traces, dask_cluster, 
     assert sorted(job.logs(0).splitlines()) == ["said once", *(f"task {n} red ***" for n in range(3))]
     assert sorted((row["step"], row["loss"]) for row in job.metrics()) == [(0, 0), (1, 0.5), (2, 1)]
     assert job.artifacts() == ["part-0", "part-1", "part-2", "who", "who.worker1", "who.worker2"]
-    assert traces() == before
+    until(lambda: traces() == before)  # its steward ends after its last parcel
 
 
 def test_other_clients_are_kept_apart_and_a_killed_driver_leaves_no_trace(run, traces, dask_client):
@@ -86,7 +91,8 @@ def test_other_clients_are_kept_apart_and_a_killed_driver_leaves_no_trace(run, t
     before = traces()
     waits = "print(client.submit(lambda: shipped.VERSION).result()); time.sleep(600)"
     job = run(f"import shipped\n{CLIENT}{waits}", env="COLOUR=red")
-    assert until(lambda: job.logs(0)) == "1\n"
+    until(lambda: job.logs(0).endswith("\n"))
+    assert job.logs(0) == "1\n"
     theirs = "print('theirs'), __import__('distributed').print('theirs'), __import__('os').getenv('COLOUR')"
     assert dask_client.submit(eval, theirs, {}).result() == (None, None, None)
 

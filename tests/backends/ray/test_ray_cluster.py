@@ -1,5 +1,6 @@
 """Jobs on a real cluster: a head with one CPU, and two workers with two each."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -7,7 +8,9 @@ import shlex
 import ssl
 import subprocess
 import sys
+import textwrap
 
+import psutil
 import pytest
 
 import jupyter_dtrain as dtrain
@@ -21,6 +24,32 @@ from tests.support.wheels import build_wheel
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 WHERE = "os.environ['TEST_RAY_NODE']"
+# A driver leaves once its tasks have been quiet for a second. A busy machine can delay a line for longer.
+PATIENT_DRIVER = """
+import threading
+from jupyter_dtrain.runtime.guest import ray_driver
+
+def let_go():
+    {gate.code}
+    ray_driver._QUIET = 0
+
+ray_driver._QUIET = ray_driver._LONGEST_DRAIN = 600
+threading.Thread(target=let_go, daemon=True).start()
+"""
+
+
+@pytest.fixture
+def drive(run, project):
+    """Runs a driver that waits at its exit until the job's log has a line that many times."""
+
+    def drive(code, line, times, **flags):
+        gate = Gate(project)
+        job = run(PATIENT_DRIVER.format(gate=gate) + textwrap.dedent(code), **flags)
+        until(lambda: job.logs().count(line) >= times or job.state.finished, timeout=240)
+        gate.open()
+        return job.wait()
+
+    return drive
 
 
 def test_a_plain_job_runs_on_the_head_through_tls(run, shared_ray, tmp_path, monkeypatch):
@@ -35,6 +64,8 @@ def test_a_plain_job_runs_on_the_head_through_tls(run, shared_ray, tmp_path, mon
         flags = {"address": ingress.url, "token_file": write(tmp_path / "token", f"{TOKEN}\n")}
         assert "is not trusted" in failure_of(run("pass", **flags))
         assert ingress.seen == []
+        # The head takes one such job at a time.
+        until(lambda: all(each["end_time"] for each in shared_ray.dashboard.jobs() if each["submission_id"]))
         job = run(f"print({WHERE})", ca=certificate, **flags).wait()
     assert job.logs(0) == f"{shared_ray.machines[0].folder}\n"
 
@@ -59,7 +90,8 @@ def test_secrets_are_sent_last_and_expire_even_if_the_sender_is_killed(run, ray_
 
 def test_nodes_are_spread_and_no_line_is_taken_for_a_duplicate(run, shared_ray, monkeypatch):
     monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
-    code = f"print({WHERE})\nfor _ in range(50): print('loss 1')"
+    # Whole lines, since in Ray's log another node's could come between the two writes of a `print`.
+    code = f"for line in [{WHERE}, *['loss 1'] * 50]: sys.stdout.write(line + '\\n')"
     job = run(code, nodes=2, spare_head=True, secret="HUB_TOKEN").wait()
     firsts, *rest = zip(*(job.logs(rank).splitlines() for rank in (0, 1)), strict=True)
     assert set(firsts) == {str(machine.folder) for machine in shared_ray.machines[1:3]}
@@ -115,12 +147,21 @@ def test_large_bundles_go_in_parts(run, ray_ingress, project, size, limit):
     assert (job.download(project / "got") / "back.bin").read_bytes() == content[: 2 << 20]
 
 
+def freeze(machine):
+    """Its processes are killed one by one, and none may live to tell of another's end."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("TEST_RAY_NODE") == str(machine.folder):
+                process.suspend()
+
+
 def test_a_killed_worker_node_is_named(run, shared_ray):
     doomed = shared_ray.start_worker(cpus=3, labels={"doomed": "yes"}).wait()
     try:
         [node] = [each for each in shared_ray.dashboard.nodes() if "doomed" in each["labels"]]
         job = run("print('up'); time.sleep(600)", pool="worker:replicas=1,cpus=3")
         until(lambda: job.logs().count("up") == 2)
+        freeze(doomed)
     finally:
         doomed.kill()
     error = failure_of(job)
@@ -138,7 +179,7 @@ def test_the_output_can_be_read_from_staging_alone(run, store, tmp_path, monkeyp
         with type(store)(tmp_path / "elsewhere").draft(job.id) as draft:
             assert StagedJobs().holds(draft.site, request)
             StagedJobs().adopt(draft.site, request)
-            assert StagedJobs().status(draft.site, request).over
+            until(lambda: StagedJobs().status(draft.site, request).over)
             assert "kept" in next(draft.site.out.glob("events/*/*.jsonl")).read_text()
         job.delete()
         assert not storage.Location("s3://bucket/runs").sizes()
@@ -171,13 +212,13 @@ def test_doctor(where):
     assert "2 A100 GPUs" in said and "log folder can be read" in said
 
 
-def test_a_driver_finds_its_things_on_every_node(run, shared_ray, on_ray, project, monkeypatch):
+def test_a_driver_finds_its_things_on_every_node(drive, shared_ray, on_ray, project, monkeypatch):
     build_wheel(shared_ray.wheels, "tiny", "1.0")
     write("helper.py", "def double(x): return 2 * x")
     write("notes.txt", "shipped")
     write(project.parent / "table.csv", "copied")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-    job = run(
+    job = drive(
         """
         import ray, helper
         ray.init()
@@ -194,6 +235,8 @@ def test_a_driver_finds_its_things_on_every_node(run, shared_ray, on_ray, projec
         seen = ray.get([look.options(resources={name: 1}).remote() for name in ("first", "second")])
         ray.shutdown()
         """,
+        line="loss 1",
+        times=40,
         pull="seen",
         pip="tiny",
         env="COLOUR=blue",
@@ -208,15 +251,16 @@ def test_a_driver_finds_its_things_on_every_node(run, shared_ray, on_ray, projec
     until(lambda: on_ray.leftovers(job.id) == [])
 
 
-def test_ray_train_and_ray_data(run):
+def test_ray_train_and_ray_data(drive):
     write("helper.py", "def square(row): return {'id': row['id'] ** 2}")
-    job = run(
+    job = drive(
         """
         import ray, ray.data, ray.train, helper
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
         def loop():
-            print("sum", sum(int(row["id"]) for row in ray.train.get_dataset_shard("train").iter_rows()))
+            total = sum(int(row["id"]) for row in ray.train.get_dataset_shard("train").iter_rows())
+            print(f"sum {total}")  # in one piece, since Ray takes each that it finds for a line
 
         DataParallelTrainer(
             loop,
@@ -224,8 +268,10 @@ def test_ray_train_and_ray_data(run):
             scaling_config=ray.train.ScalingConfig(num_workers=1),
             run_config=ray.train.RunConfig(storage_path=str(dtrain.output_dir())),
         ).fit()
-        """
-    ).wait()
+        """,
+        line="sum 14",
+        times=1,
+    )
     assert "sum 14" in job.logs()
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.support.jobs import until
+
 from .control_plane import ControlPlane, Namespace
 from .operators import Habits, Operator
 from .proxies import Gateways
@@ -46,6 +48,8 @@ class Tenancy(Namespace):
         self.create("roles", user, rules=rules)
         subjects = [{"kind": "User", "name": user}]
         self.create("rolebindings", user, subjects=subjects, roleRef={"kind": "Role", "name": user})
+        # The authoriser hears of both a little later.
+        until(lambda: self._plane.request("GET", self._path("rayclusters"), user=user).status == 200)
 
     def kubeconfig(self, user):
         plane, path = self._kubernetes.plane, self._kubernetes.folder / f"{self.name}-{user}"

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import ssl
 import subprocess
 
@@ -11,6 +10,7 @@ import urllib3
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from jupyter_dtrain.runtime.network import ReservedPort
 from tests.support.jobs import require, until
 
 INSTALL = "micromamba create -p DIR -c conda-forge kubernetes-server etcd"
@@ -83,13 +83,14 @@ class ControlPlane:
     def __init__(self, folder):
         self._folder, self._processes = folder, []
         self.tokens = {user: os.urandom(12).hex() for user in USERS}
-        self.port = _free_port()
+        self._ports = [ReservedPort() for _ in range(3)]  # its own, and etcd's two
+        self.port = self._ports[0].number
         self.server = f"https://127.0.0.1:{self.port}"
         # It makes a certificate for 127.0.0.1 and localhost, which the stand-ins use too.
         self.certificate, self.key = str(folder / "apiserver.crt"), str(folder / "apiserver.key")
 
     def start(self):
-        clients, peers = (f"http://127.0.0.1:{_free_port()}" for _ in range(2))
+        clients, peers = (f"http://127.0.0.1:{port.number}" for port in self._ports[1:])
         self._run(
             "etcd",
             data_dir=self._folder / "etcd",
@@ -132,6 +133,8 @@ class ControlPlane:
         for process in self._processes:
             process.kill()
             process.wait()
+        for port in self._ports:
+            port.release()
 
     def request(self, method, path, body=None, user="admin"):
         form = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -169,11 +172,6 @@ class ControlPlane:
             self._processes.append(
                 subprocess.Popen([require(program, INSTALL), *words], stdout=log, stderr=log)
             )
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def _new_key():

@@ -93,6 +93,7 @@ class Gateways:
     def __init__(self, plane, dashboards):
         self._plane, self._dashboards = plane, dashboards
         self.lose_reply_to = None  # a pattern for the path of one POST
+        self.before_reply = lambda call: None  # which may hold it back
         self.tokens_have_expired = False
         self.router = Server(self._losing(self._route), plane)
         self.api = Server(self._losing(self._pass_on), plane)
@@ -104,6 +105,7 @@ class Gateways:
     def _losing(self, answer):
         def lossy(call):
             reply = answer(call)
+            self.before_reply(call)
             if call.method == "POST" and self.lose_reply_to and re.search(self.lose_reply_to, call.path):
                 self.lose_reply_to = None
                 return None
