@@ -17,7 +17,7 @@ from ..snapshot import Snapshot, SweepSnapshot, Usage
 from .mime import mime_bundle
 from .phrases import Shown
 from .render import render_text
-from .terminal import columns
+from .terminal import columns, wants_colour
 
 ShownT = TypeVar("ShownT", Snapshot, SweepSnapshot)
 
@@ -45,6 +45,11 @@ class NotebookCard(Generic[ShownT]):
                 self._traceback = traceback
                 self._show(snapshot)
             return snapshot
+
+    def redraw(self) -> None:
+        """News or not, since papermill drops what the background sent while no cell ran."""
+        with self._lock:
+            self._show(self._read())
 
     def follow(self) -> None:
         """Refresh in the background until the job has finished."""
@@ -128,8 +133,7 @@ class TerminalCard(Generic[ShownT]):
         width, height = self._size()
         # The cursor can't go back to lines that have scrolled away. The last frame needs no going back.
         limit = None if snapshot.state.finished else height - 1
-        colour = not os.environ.get("NO_COLOR")
-        frame = render_text(snapshot, colour=colour, width=width, height=limit, traceback=traceback)
+        frame = render_text(snapshot, colour=wants_colour(), width=width, height=limit, traceback=traceback)
         if frame == self._frame:
             return
         # A terminal that was made narrower has wrapped the old lines.

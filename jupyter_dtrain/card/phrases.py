@@ -38,6 +38,15 @@ def format_duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
+def format_limit(seconds: float) -> str:
+    """A length of time that was set, exactly and as a flag takes it: `1d`, `1h 30m` or `0.5s`."""
+    parts, rest = [], round(seconds, 3)
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+        count, rest = divmod(rest, size)
+        parts += [f"{count:.0f}{unit}"] if count else []
+    return " ".join([*parts, f"{rest:g}s"] if rest or not parts else parts)
+
+
 def format_number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 import unicodedata
 from collections.abc import Sequence
@@ -12,6 +13,10 @@ from . import phrases
 BOLD, DIM, RED, GREEN, YELLOW, BLUE, RESET = (f"\x1b[{code}m" for code in (1, 2, 31, 32, 33, 34, 0))
 STATE_COLOURS = {"running": BLUE, "succeeded": GREEN, "failed": RED}
 INDENT = "  "
+
+
+def wants_colour() -> bool:
+    return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def title(shown: phrases.Shown) -> str:

@@ -47,7 +47,7 @@ def list_artifacts(folder: JobFolder, offset: int, limit: int) -> dict[str, Any]
 
 
 def list_code(folder: JobFolder) -> dict[str, Any]:
-    """None for a job that someone else's tool has submitted."""
+    """A job that another tool has submitted has no files."""
     bundle, files = folder.site.bundle, []
     if not (path := _file_within(bundle, MANIFEST)):
         return {"files": []}

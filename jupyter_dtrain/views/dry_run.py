@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from ..backends.base import Request
-from ..card import format_duration
+from ..card import format_limit
 from ..jobs.plan import Plan
 
 
@@ -18,7 +18,7 @@ def describe(plan: Plan) -> str:
         "backend": spec.backend,
         "framework": launch.framework + ("" if spec.framework else " (inferred)"),
         "shape": plan.shape,
-        "timeout": launch.timeout and format_duration(launch.timeout),
+        "timeout": launch.timeout and format_limit(launch.timeout),
         "arguments": " ".join(plan.order.arguments),
         "setup": "; ".join(launch.setup),
         "variables": " ".join(f"{name}={value}" for name, value in launch.env.items()),

@@ -102,10 +102,9 @@ class Pulls:
             handle = pending.handle
             if not pending.error and not handle.finished:
                 awaited = ", ".join(f"`{name}`" for name in names if name in pending.names)
-                print(
-                    f"Waiting for {awaited} from job {handle.id}. Interrupt to stop waiting.", file=sys.stderr
-                )
+                notice = f"Waiting for {awaited} from job {handle.id}. Interrupt to stop waiting."
                 with interruptible(handle), contextlib.suppress(DTrainError):  # met again below
+                    print(notice, file=sys.stderr)
                     handle.await_end()
             self._receive(pending)
             if pending.names.keys() & set(names):

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from ..card import render_text
 from ..card.live import NotebookCard, TerminalCard
+from ..card.terminal import wants_colour
 from ..jobs import surroundings
 from ..jobs.handle import Handle
 from ..jobs.sweeps.handle import SweepHandle, label, title
@@ -43,7 +44,7 @@ class NotebookScreen:
         card = NotebookCard(_reader(handle, figures=True))
         if not card.refresh().state.finished:
             card.follow()
-        return card.refresh
+        return card.redraw
 
     @contextlib.contextmanager
     def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
@@ -73,9 +74,8 @@ class NotebookScreen:
 
 class TerminalScreen:
     def show(self, handle: Handle | SweepHandle) -> Refresh:
-        print(
-            render_text(handle.snapshot(figures=False), colour=True, width=shutil.get_terminal_size().columns)
-        )
+        width = shutil.get_terminal_size().columns
+        print(render_text(handle.snapshot(figures=False), colour=wants_colour(), width=width))
         return lambda: None
 
     @contextlib.contextmanager

@@ -14,6 +14,7 @@ from jupyter_dtrain.card.live import NotebookCard, TerminalCard
 from jupyter_dtrain.errors import DTrainError
 from jupyter_dtrain.jobs.tail import Tail
 from jupyter_dtrain.snapshot import Curve
+from jupyter_dtrain.views.screens import NotebookScreen, TerminalScreen
 from tests.card.samples import FAILED, PENDING, RUNNING, SUCCEEDED
 
 
@@ -44,7 +45,8 @@ def follow_to_the_end(card):
     others = set(threading.enumerate())
     card.follow()
     for thread in set(threading.enumerate()) - others:
-        thread.join()
+        if thread.name == "dtrain-card":
+            thread.join()
 
 
 def test_one_output_is_displayed_and_then_updated_until_the_end(sent):
@@ -81,6 +83,12 @@ def test_a_job_that_cannot_be_read_ends_the_following_with_a_word(sent):
     assert "This card is no longer updated. Job k3v9x2 was deleted." in sent[-1].text
 
 
+def test_a_cell_that_takes_a_pull_sends_the_last_card_again(sent):
+    refresh = NotebookScreen().show(SimpleNamespace(snapshot=lambda figures: SUCCEEDED))
+    refresh()
+    assert [message.update for message in sent] == [False, True]
+
+
 @pytest.mark.slow
 def test_updates_arrive_while_another_cell_captures_output(start_kernel):
     kernel = start_kernel(
@@ -95,7 +103,7 @@ def test_updates_arrive_while_another_cell_captures_output(start_kernel):
     """)
     assert "Running" in output.card["text/html"]
     kernel.run("%%capture\nnow = SUCCEEDED\nfollower.join()")
-    kernel.read_until(lambda: "Succeeded" in output.card["text/html"], timeout=30)
+    kernel.read_until(lambda: "Succeeded" in output.card["text/html"])
     assert len(output.displays) == 1
 
 
@@ -141,6 +149,16 @@ def test_an_unchanged_frame_is_not_written_and_a_closed_one_is_not_erased(termin
     card.close()
     card.refresh()
     assert terminal.getvalue() == once * 2
+
+
+@pytest.mark.parametrize(
+    ("term", "no_color", "coloured"), [("xterm", "", True), ("xterm", "1", False), ("dumb", "", False)]
+)
+def test_a_status_has_colours_only_where_they_are_wanted(monkeypatch, capsys, term, no_color, coloured):
+    monkeypatch.setenv("TERM", term)
+    monkeypatch.setenv("NO_COLOR", no_color)
+    TerminalScreen().show(SimpleNamespace(snapshot=lambda figures: RUNNING))
+    assert ("\x1b" in capsys.readouterr().out) == coloured
 
 
 def test_an_ascii_pipe_gets_one_plain_card_for_each_state():

@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from jupyter_dtrain.card import chart, format_duration, render_text
+from jupyter_dtrain.card import chart, format_duration, format_limit, render_text
 from jupyter_dtrain.card.terminal import columns
 from jupyter_dtrain.jobs.tail import COLOUR
 from jupyter_dtrain.snapshot import Curve
+from jupyter_dtrain.spec.values import duration
 from tests.card.samples import FAILED, RUNNING, saying
 
 
@@ -82,3 +83,8 @@ def test_a_sparkline_shows_spikes_and_nans():
 )
 def test_durations(seconds, text):
     assert format_duration(seconds) == text
+
+
+@pytest.mark.parametrize("text", ["1d", "1d 30m", "1h 30m", "1m 0.1s", "5s", "0.5s", "0s"])
+def test_a_limit_reads_as_it_was_typed(text):
+    assert format_limit(duration(text)) == text

@@ -1,9 +1,14 @@
 """Pulled variables, and Run All."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 import jupyter_dtrain as dtrain
-from tests.support.jobs import Gate, write
+from jupyter_dtrain.jobs import lookup
+from jupyter_dtrain.views.pulls import Pulls
+from tests.support.jobs import Gate, submit, write
 from tests.support.notebooks import write_notebook
 
 pytestmark = pytest.mark.slow
@@ -104,6 +109,17 @@ def test_an_interrupt_ends_the_wait_and_not_the_job(kernel, gate, train):
     assert "goes on" in interrupted(kernel, "ran = model")
     gate.open()
     assert kernel.value("(model, 'ran' in dir())") == ("old trained", False)
+
+
+def test_an_interrupt_is_understood_as_soon_as_it_is_offered(store, gate, monkeypatch):
+    def interrupt(text):
+        raise KeyboardInterrupt
+
+    pulls = Pulls(SimpleNamespace(user_ns={}))
+    pulls.expect(lookup.find(store, submit(gate.code).id), ["model"])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="goes on"):
+        patch.setattr(sys, "stderr", SimpleNamespace(write=interrupt))
+        pulls.settle("model")
 
 
 @pytest.mark.parametrize("ending", ["ZeroDivisionError", "was cancelled"])

@@ -8,7 +8,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ...card import format_duration
+from ...card import format_limit
 from ...spec.flags import Flag
 from ...spec.values import Range, format_size
 from .draft import Draft
@@ -146,4 +146,4 @@ def _shown(flag: Flag, value: Any) -> str:
     if flag.metavar.startswith("SIZE"):
         amounts = dict.fromkeys((value.request, value.limit)) if isinstance(value, Range) else [value]
         return ":".join(map(format_size, amounts))
-    return format_duration(value) if flag.metavar == "DURATION" else str(value)
+    return format_limit(value) if flag.metavar == "DURATION" else str(value)
