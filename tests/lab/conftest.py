@@ -11,6 +11,7 @@ from jupyter_dtrain.runtime.reaper import sweep
 from tests.browser import chromium
 from tests.lab.lab import PATIENCE, Lab
 from tests.lab.server import Server
+from tests.support.jobs import until
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,6 +50,8 @@ def store(store, server, monkeypatch, tmp_path):
         if not shared.folder(job_id).finished:
             shared.folder(job_id).request_cancel()
             sweep(f"{JOB_VARIABLE}={job_id}")
+    # A follower that outlived its folder could make it anew, in the next test's store.
+    until(lambda: not any(shared.folder(job_id).follower_lock().held() for job_id in shared.ids()))
     # At one stroke, so that the server never sees half a job.
     if server.store.exists():
         shutil.rmtree(server.store.rename(tmp_path / "store"), ignore_errors=True)
@@ -59,7 +62,8 @@ def project(server, monkeypatch):
     monkeypatch.chdir(server.root)
     yield server.root
     for path in server.root.iterdir():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        # The server may still be writing a checkpoint.
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -11,6 +11,13 @@ from tests.support.jobs import until
 PATIENCE = 60_000  # milliseconds, for a busy machine
 _NOTEBOOK = "jupyterapp.shell.currentWidget"
 _KERNEL = f"{_NOTEBOOK}?.sessionContext?.session?.kernel"
+# By the page's own frames and tasks, which stall when it does.
+_SETTLE = """async () => {
+    for (let turn = 0; turn < 5; turn++) {
+        await new Promise(requestAnimationFrame);
+        await new Promise(resolve => setTimeout(resolve, 50));
+    }
+}"""
 
 
 class Lab:
@@ -18,8 +25,12 @@ class Lab:
         self.server, self.page = server, page
         self.requests = []  # to the server extension, such as "GET jobs?limit=50"
         self.errors = []  # what the extension's scripts threw
+        self._unanswered = set()
         page.set_default_timeout(PATIENCE)
         page.on("request", self._note_request)
+        page.on("response", lambda response: self._unanswered.discard(response.request))
+        page.on("requestfailed", lambda request: self._unanswered.discard(request))
+        page.on("framenavigated", lambda frame: self._unanswered.clear())
         page.on("pageerror", self._note_error)
 
     def open(self, path="lab"):
@@ -69,6 +80,10 @@ class Lab:
         self.page.evaluate(f"{_NOTEBOOK}.context.save()")
         return nbformat.read(self.server.root / name, as_version=4)
 
+    def close_notebook(self):
+        """Without the question whether to save, which a card's last update may bring on at any moment."""
+        self.page.evaluate(f"{_NOTEBOOK}.dispose()")
+
     def theme(self, name):
         """Light or Dark."""
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
@@ -87,10 +102,14 @@ class Lab:
         yield
         self.page.unroute("**/dtrain/api/**")
 
-    def requests_during(self, seconds):
-        self.page.wait_for_timeout(300)  # for one that was already on its way
+    def requests_during(self, seconds, enough=lambda requests: True):
+        """Those that begin once the page has caught up. It listens on until it has `enough`."""
+        self.page.evaluate(_SETTLE)
+        earlier = set(self._unanswered)
+        self.until(lambda: earlier.isdisjoint(self._unanswered))
         self.requests.clear()
         self.page.wait_for_timeout(seconds * 1000)
+        self.until(lambda: enough(self.requests))
         return list(self.requests)
 
     def until(self, condition):
@@ -105,6 +124,7 @@ class Lab:
     def _note_request(self, request):
         if route := request.url.partition("/dtrain/api/")[2]:
             self.requests.append(f"{request.method} {route}")
+            self._unanswered.add(request)
 
     def _note_error(self, error):
         if "jupyter-dtrain" in (error.stack or ""):

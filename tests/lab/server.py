@@ -3,13 +3,13 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import requests
 
+from jupyter_dtrain.runtime.network import ReservedPort
 from tests.support.installing import copy_checkout, install, lend_node_modules, run
 from tests.support.jobs import until
 
@@ -25,9 +25,8 @@ class Server:
         self.root, self.home, self.log = folder / "project", folder / "home", folder / "server.log"
         self.store = self.home / "dtrain"
         self.token = secrets.token_hex()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self._port}/user/me/"
+        self._port = ReservedPort()
+        self.url = f"http://127.0.0.1:{self._port.number}/user/me/"
         self.root.mkdir()
         self.home.mkdir()
         self.reset_settings()
@@ -37,7 +36,7 @@ class Server:
     def start(self):
         options = {
             "ServerApp.ip": "127.0.0.1",
-            "ServerApp.port": self._port,
+            "ServerApp.port": self._port.number,
             "ServerApp.port_retries": 0,
             "ServerApp.base_url": "/user/me/",
             "ServerApp.allow_root": True,

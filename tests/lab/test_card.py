@@ -24,6 +24,30 @@ def card_requests(lab):
     return [request for request in lab.requests_during(1.2) if "/card" in request]
 
 
+def await_card(lab, html):
+    """Until the page has been served a card with this in it, and has gone on to ask for the next."""
+    served = []
+
+    def note(request):
+        if "/card" in request.url:
+            served.append(request)
+
+    lab.page.on("requestfinished", note)
+    lab.until(lambda: served and html in served[-1].response().json()["text/html"])
+    lab.page.remove_listener("requestfinished", note)
+    lab.until(lambda: card_requests(lab))
+
+
+def saved_card(lab, state):
+    """The page draws a card first, and then puts it into the notebook."""
+
+    def save():
+        [output] = lab.save().cells[1].outputs
+        return output.data[MIME_TYPE]["snapshot"]["state"] == state and output.data
+
+    return lab.until(save)
+
+
 def cancel_by_keyboard(lab, card):
     card.get_by_role("button", name="Cancel").press("Enter")
     lab.page.locator(".jp-Dialog .jp-mod-accept").press("Enter")
@@ -55,7 +79,7 @@ def test_a_card_outlives_the_page_and_the_kernel(lab, project):
     gates[1].open()
     job = dtrain.get_job("watched")
     lab.until(lambda: "</b> 1" in job.logs())
-    assert card_requests(lab)
+    await_card(lab, "&lt;/b&gt; 1")
     assert "</b> 0" in lab.page.evaluate("String(getSelection())")
     expect(log).not_to_contain_text("</b> 1")
     lab.page.evaluate("getSelection().removeAllRanges()")
@@ -65,7 +89,7 @@ def test_a_card_outlives_the_page_and_the_kernel(lab, project):
     scroller = log.locator("../..")
     scroller.press("ArrowUp")
     lab.until(lambda: scroller.evaluate("scroller => scroller.scrollTop < -10"))
-    assert card_requests(lab)
+    lab.until(lambda: card_requests(lab))
     assert scroller.evaluate("scroller => scroller.scrollTop < -10 && scroller === document.activeElement")
     scroller.evaluate("scroller => { scroller.scrollTop = 0; }")
 
@@ -86,9 +110,8 @@ def test_a_card_outlives_the_page_and_the_kernel(lab, project):
     expect(card.get_by_role("alert")).to_have_count(0)
     expect(card.get_by_role("button")).to_have_text(["Open"])
 
-    [output] = lab.save().cells[1].outputs
-    assert output.data[MIME_TYPE]["snapshot"]["state"] == "succeeded"
-    assert "Succeeded" in output.data["text/html"] and "<b>passed</b> 3" in output.data["text/plain"]
+    saved = saved_card(lab, "succeeded")
+    assert "Succeeded" in saved["text/html"] and "<b>passed</b> 3" in saved["text/plain"]
     assert card_requests(lab) == []
     card.get_by_role("button", name="Open").click()
     expect(lab.page.get_by_role("tab", name=re.compile("watched"))).to_be_visible()
@@ -123,12 +146,12 @@ def test_notebook_7(lab, project):
     expect(card).to_contain_text("begun")
     lab.screenshot("card-notebook-7")
     cancel_by_keyboard(lab, card)
-    assert "Cancelled" in lab.save().cells[1].outputs[0].data["text/html"]
+    assert "Cancelled" in saved_card(lab, "cancelled")["text/html"]
 
 
 def test_made_up_cards_and_cards_that_have_lost_their_job(lab, project, store):
     job = submit(f"print('private output')\n{Gate(project).code}")
-    lab.until(lambda: "private output" in job.logs())
+    lab.until(lambda: "private output" in job.logs() and job.state == "running")
     folder = store.folder(job.id)
     script = "window.ran = true"
     markup = f'<p>made up</p><script>{script}</script><img src=x onerror="{script}"><svg onload="{script}">'

@@ -29,6 +29,12 @@ _TRAVEL = """async (pane, [upwards, wanted]) => {
         if (drawn.includes(wanted)) return seen;
     }
 }"""
+_AT_REST = """async pane => {
+    for (let still = 0, last; still < 20; last = pane.scrollTop) {
+        await new Promise(requestAnimationFrame);
+        still = pane.scrollTop === last ? still + 1 : 0;
+    }
+}"""
 _INK = """(canvas, name) => {
     const probe = document.createElement('canvas').getContext('2d');
     probe.fillStyle = getComputedStyle(canvas).getPropertyValue(name);
@@ -49,9 +55,12 @@ def open_tab(view, name):
     return view.get_by_role("tabpanel")
 
 
-def routes_asked(lab, job, seconds):
-    asked = (request.partition("?")[0] for request in lab.requests_during(seconds))
-    return {request.partition(job.id)[2] for request in asked if job.id in request}
+def expect_polled(lab, job, wanted):
+    def routes(requests):
+        paths = (request.partition("?")[0] for request in requests)
+        return {path.partition(job.id)[2] for path in paths if job.id in path}
+
+    assert routes(lab.requests_during(1.5, enough=lambda requests: routes(requests) >= wanted)) == wanted
 
 
 @contextlib.contextmanager
@@ -111,13 +120,13 @@ def test_a_live_log_reads_as_in_a_terminal_and_rests_when_hidden(lab, project):
     view.get_by_label("Search the log").fill("(.*")
     expect(view).to_contain_text("No line holds this text.")
 
-    assert routes_asked(lab, job, 1.5) == {"", "/logs"}
+    expect_polled(lab, job, {"", "/logs"})
     nodes = open_tab(view, "Nodes")
     expect(nodes.get_by_role("listitem")).to_have_text(["rank 0 ●Running", "rank 1 ●Running"])
     lab.screenshot("job-nodes")
-    assert routes_asked(lab, job, 1.5) == {""}
+    expect_polled(lab, job, {""})
     lab.command("launcher:create")
-    assert routes_asked(lab, job, 1.5) == set()
+    expect_polled(lab, job, set())
 
     open_job(lab, job)
     expect(lab.page.locator(".dtrain-job")).to_have_count(1)
@@ -155,11 +164,11 @@ def test_a_long_log_can_be_read_from_end_to_end(lab, project):
 
     pane.press("PageUp")
     expect(follow).not_to_be_checked()
-    lab.page.wait_for_timeout(500)  # the scroll is animated
+    pane.evaluate(_AT_REST)  # the scroll is animated
     height = pane.evaluate("pane => pane.scrollHeight")
     with lab.unreachable():
         pane.evaluate("pane => pane.scrollTop = 180")
-        lab.page.wait_for_timeout(200)
+        pane.evaluate(_AT_REST)
         reading = lab.until(lambda: pane.evaluate(_TOP_LINE))
     lab.until(lambda: pane.evaluate("pane => pane.scrollHeight") > height)
     open_tab(view, "Nodes"), open_tab(view, "Log")
@@ -203,7 +212,9 @@ def test_curves_are_read_zoomed_and_overlaid(lab, store):
     plot, canvas, values = chart.get_by_role("application"), chart.locator("canvas"), chart.locator("strong")
     expect(values).to_have_text(["0.004975"])
 
-    view.get_by_role("button", name="Overlay").press("Enter")
+    overlay = view.get_by_role("button", name="Overlay")
+    expect(overlay).to_have_attribute("aria-disabled", "false")  # the other jobs come by their own request
+    overlay.press("Enter")
     expect(values).to_have_text(["0.004975", "0.01493"])
     expect(chart.get_by_role("listitem").last).to_contain_text(HTML)
     assert len({path.get_attribute("stroke-dasharray") for path in chart.locator("path").all()}) == 2
@@ -231,7 +242,7 @@ def test_curves_are_read_zoomed_and_overlaid(lab, store):
     for switch in view.get_by_label("Log scale").all():
         switch.press("Space")
     lab.until(lambda: canvas.evaluate("canvas => canvas.toDataURL()") != linear)
-    assert canvas.evaluate(_INK, "--dtrain-curve-0")
+    lab.until(lambda: canvas.evaluate(_INK, "--dtrain-curve-0"))
     lab.theme("Dark")
     lab.until(lambda: canvas.evaluate(_INK, "--jp-border-color2"))
     lab.screenshot("job-curves-dark")

@@ -10,6 +10,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+from jupyter_dtrain.jobs.store import Store
 from jupyter_dtrain.snapshot import State
 from tests.support.jobs import Gate, submit
 from tests.support.server import add_finished_job
@@ -42,7 +43,9 @@ class Sidebar:
     def answer(self, text, button):
         expect(self.dialog).to_contain_text(text)
         expect(self.dialog.locator("img")).to_have_count(0)
+        answered = self.dialog.element_handle()
         self.dialog.get_by_role("button", name=re.compile(f"^{button}$", re.I)).click()
+        answered.wait_for_element_state("hidden")  # its going moves the focus
 
     def notifications(self):
         return self.page.locator(".jp-toast-message").all_inner_texts()
@@ -68,6 +71,11 @@ class Sidebar:
 @pytest.fixture
 def sidebar(lab):
     return Sidebar(lab)
+
+
+def end_a_job(store, *details):
+    """While the page polls. The server would give a half-written job a follower."""
+    store.publish(add_finished_job(Store(store.home / "aside"), time.time(), *details))
 
 
 def amend(folder, **changes):
@@ -112,7 +120,7 @@ def test_the_empty_sidebar_teaches_cells_that_work_and_leads_back_to_them(sideba
 
     lab.cell(0).locator(".cm-content").click()
     lab.save()
-    lab.command("application:close")
+    lab.close_notebook()
     sidebar.rows.get_by_role("button", name="Go to cell").click()
     expect_active_cell(page, "%%dtrain submit")
     lab.command("notebook:delete-cell")
@@ -200,7 +208,6 @@ def test_jobs_are_counted_cancelled_and_announced(sidebar, lab, store, project):
     lab.command("dtrain:delete-job", id=doomed.id, wait=False)
     sidebar.answer("Cancel it first", "OK")
     assert not store.folder(doomed.id).cancel_requested_at
-    expect(page.locator(".jp-Dialog")).to_have_count(0)  # its going moves the focus, which shuts the palette
     lab.command("apputils:activate-command-palette")
     page.locator(".jp-ModalCommandPalette input").fill("Cancel Job")
     page.locator(".lm-CommandPalette-item", has_text="Cancel Job…").click()
@@ -211,13 +218,13 @@ def test_jobs_are_counted_cancelled_and_announced(sidebar, lab, store, project):
     expect(sidebar.count).to_have_text("1 running")
 
     # Between two polls, and then more than one poll asks for. They bury the slow job.
-    add_finished_job(store, time.time(), MARKUP)
+    end_a_job(store, MARKUP)
     lab.until(lambda: f"Job {MARKUP} succeeded." in sidebar.notifications())
     expect(page.locator(".Toastify img")).to_have_count(0)
     sidebar.hide_page(True)
     assert lab.requests_during(3.2) == []
     for state in [State.SUCCEEDED] * 11 + [State.FAILED]:
-        add_finished_job(store, time.time(), "sweep", state)
+        end_a_job(store, "sweep", state)
     sidebar.hide_page(False)
     lab.until(lambda: "12 jobs ended: 1 failed, 11 succeeded." in sidebar.notifications())
 
@@ -300,12 +307,12 @@ def test_clusters_and_trouble_are_shown_plainly(sidebar, lab, store):
     with lab.unreachable():
         expect(sidebar.node.get_by_role("alert").first).to_contain_text("can't be reached")
         expect(sidebar.names).to_have_text(["kept"])
-        add_finished_job(store, time.time(), "meanwhile, with a name that is too long for its row")
+        end_a_job(store, "meanwhile, with a name that is too long for its row")
         lab.theme("Dark")
         sidebar.photograph("dark")
+    lab.until(lambda: any("meanwhile" in each for each in sidebar.notifications()))  # first, as it fades
     expect(sidebar.rows).to_have_count(2)
     expect(sidebar.node).not_to_contain_text("can't be reached")
-    lab.until(lambda: any("meanwhile" in each for each in sidebar.notifications()))
 
     page.add_style_tag(content=".dtrain-section { max-width: 170px }")
     sidebar.photograph("narrow")
@@ -327,7 +334,7 @@ def test_notebook_7_has_the_sidebar_too(sidebar, lab, store, project):
     sidebar.row(near).get_by_role("button", name="Go to cell").click()
     expect_active_cell(lab.page, "step = 50")
     expect(lab.page.locator(".jp-Cell").last).to_contain_text("step = 59")
-    add_finished_job(store, time.time(), "short")
+    end_a_job(store, "short")
     lab.until(lambda: sidebar.notifications() == ["Job short succeeded."])
     sidebar.photograph("notebook-7")
     with lab.page.expect_popup() as opened:

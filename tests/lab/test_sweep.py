@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import time
 
 from playwright.sync_api import expect
 
@@ -52,6 +53,7 @@ if rate == 3:
         ["Sweep grid ended: 2 cancelled, 1 failed, 1 succeeded."]
     )
 
+    expect(group).to_contain_text("2 cancelled")  # till then, its Delete key would cancel
     group.hover()
     sidebar.get_by_role("button", name="Compare trials").click()
     view = page.locator(".dtrain-job:visible")
@@ -99,7 +101,7 @@ def test_the_job_view_takes_stacks_and_shows_usage_and_attempts(lab, project, st
     job.wait()
 
     folder = store.folder(job.id)
-    stacks = dataclasses.replace(STALLED.stacks, headline=MARKUP)
+    stacks = dataclasses.replace(STALLED.stacks, taken_at=time.time(), headline=MARKUP)
     folder.save(dataclasses.replace(folder.snapshot(), stacks=stacks, usage=STALLED.usage))
     expect(view.get_by_role("heading", name=MARKUP)).to_be_visible()
     expect(view.get_by_text("queue.get()")).to_be_visible()

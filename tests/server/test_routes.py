@@ -79,7 +79,7 @@ def test_a_job_from_a_notebook_is_followed_cancelled_and_deleted(api, monkeypatc
     monkeypatch.setenv("JPY_SESSION_NAME", str(write(api.root / "work" / "a.ipynb", "{}")))
     kernel = Kernel(api.root)
     try:
-        kernel.run("def shout(): print('rank', dtrain.rank())")
+        kernel.run(r"def shout(): print(f'rank {dtrain.rank()}\n', end='')")  # one write, so one piece
         cell = "shout(); dtrain.log(loss=1); dtrain.log(loss=float('nan')); import time; time.sleep(600)"
         kernel.run(f"%%dtrain submit --procs 2 --detach\n{cell}", cell_id="cell-7")
     finally:
@@ -91,12 +91,13 @@ def test_a_job_from_a_notebook_is_followed_cancelled_and_deleted(api, monkeypatc
     job = api.json(path)
     assert (job["state"], job["notebook"], job["cell_id"]) == ("running", "work/a.ipynb", "cell-7")
     assert job["nodes"] == [{"node": 0, "role": "primary", "procs": 2}]
-    assert api.json(f"{path}/logs", rank=1)["pieces"] == [{"source": "rank 1", "text": "rank 1\n"}]
+    pieces = until(lambda: api.json(f"{path}/logs", rank=1)["pieces"])  # a page has only so much time
+    assert pieces == [{"source": "rank 1", "text": "rank 1\n"}]
     loss = {"name": "loss", "steps": [0, 1], "values": [1, None], "restarts": []}
     until(lambda: api.json(f"{path}/curves") == {"curves": [loss], "complete": True})
     first, second = api.json(f"{path}/code")["files"]
     assert (first["text"].strip(), "def shout" in second["text"]) == (cell, True)
-    assert api.json(f"{path}/card")[MIME_TYPE]["snapshot"]["state"] == "running"
+    until(lambda: api.json(f"{path}/card")[MIME_TYPE]["snapshot"]["state"] == "running")
 
     refused = api.ask(path, "DELETE")
     assert (refused.status_code, "has not ended" in refused.json()["message"]) == (409, True)

@@ -24,7 +24,7 @@ def refusal(capsys):
 
 
 def test_submit_waits_and_prints_the_log():
-    write("train.py", "import sys; print(sys.argv[1:])")
+    write("train.py", "import sys; sys.stdout.write(f'{sys.argv[1:]}\\n')")  # one write, so never torn
     done = command("submit", "train.py", "--procs", "2", "--", "--lr", "0.1")
     assert sorted(done.stdout.splitlines()) == [f"[rank {rank}] ['--lr', '0.1']" for rank in (0, 1)]
     assert "succeeded" in done.stderr.lower()
@@ -48,13 +48,20 @@ def test_a_detached_job_from_start_to_delete(project):
     gate = Gate(project)
     write(
         "train.py",
-        f"import os\nprint('loss=0.5')\n{gate.code}\nprint('end', os.environ['RANK'])\nopen('w.bin', 'w')",
+        rf"""
+        import os, sys
+        print("loss=0.5")
+        {gate.code}
+        sys.stdout.write("end " + os.environ["RANK"] + "\n")
+        open("w.bin", "w")
+        """,
     )
     job_id = command("submit", "train.py", "--procs", "2", "--detach", "--name", "mine").stdout.strip()
     following = subprocess.Popen(
         [*COMMAND, "logs", "mine", "--rank", "1", "-f"], stdout=subprocess.PIPE, text=True
     )
     assert following.stdout.readline() == "loss=0.5\n"
+    until(lambda: dtrain.get_job(job_id).state == "running")
     assert "has not ended" in command("delete", job_id, check=False).stderr
     assert "still running" in command("wait", "--timeout", "0.1s", check=False).stderr
     gate.open()
@@ -84,7 +91,7 @@ def test_cancel_asks_every_job_before_it_waits_for_any(monkeypatch):
         "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); print('up'); time.sleep(600)"
     )
     other = submit("time.sleep(600)")
-    until(stubborn.logs)
+    until(lambda: stubborn.logs() and stubborn.state == "running")
     with subprocess.Popen([*COMMAND, "cancel", stubborn.id, other.id]) as cancelling:
         until(lambda: other.state == "cancelled")
         assert stubborn.state == "running"
@@ -129,7 +136,9 @@ def test_in_a_terminal_an_interrupt_leaves_the_job_running():
 
 
 def test_a_dry_run_launches_and_writes_nothing(store):
-    printed = command("submit", write("train.py", "import torch"), "--nodes", "2", "--dry-run").stdout
+    script = write("train.py", "import torch")
+    printed = command("submit", script, "--nodes", "2", "--timeout", "24h", "--dry-run").stdout
+    assert "timeout    1d\n" in printed
     assert "framework  torch (inferred)" in printed
     assert "2 nodes × 1 proc" in printed
     assert '"commands"' in printed

@@ -33,7 +33,7 @@ def test_the_cell_returns_and_its_card_stays_live(kernel, project):
     kernel.read_until(lambda: "loss=0.31" in cell.card["text/plain"])
     assert kernel.value("job.state") == "running"
     gate.open()
-    kernel.read_until(lambda: "succeeded" in cell.card["text/plain"].lower())
+    kernel.read_until(lambda: cell.card["text/plain"].startswith("✓ succeeded"))
     assert len(cell.displays) == 1
     assert "the end" in cell.card["text/html"]
     assert "the end" in kernel.run("job").card["text/html"]
@@ -122,7 +122,8 @@ def test_a_job_outlives_its_kernel(start_kernel, project, follower_too):
     first.run("class Result:\n    def double(self): return 2 * self.value")
     first.run(
         "%%dtrain submit --procs 2 --pull result\n"
-        f"for i in range(500): print(i)\n{gate.code}\nfor i in range(500, 1000): print(i)\n"
+        "import sys\ndef say(i): sys.stdout.write(f'{i}\\n')\n"  # one write, so never torn
+        f"for i in range(500): say(i)\n{gate.code}\nfor i in range(500, 1000): say(i)\n"
         "result = Result(); result.value = 21"
     )
     job = dtrain.get_job()
@@ -199,7 +200,7 @@ def test_a_flood_of_logs_is_cut_short_in_a_notebook(kernel):
 
 def test_completion_and_help(kernel):
     write("dtrain.toml", "[profiles.large]")
-    kernel.run("model = 1\n%dtrain submit -m this --name zen --wait")
+    kernel.run("model = 1\n%dtrain submit -m this --name idioms --wait")  # no id starts with an i
     for typed, completed in {
         "%dtrain su": ["%dtrain submit"],
         "%%dtrain submit --pro": [f"%%dtrain submit --{name}" for name in ("procs", "profile", "project")],
@@ -209,7 +210,7 @@ def test_completion_and_help(kernel):
         ],
         "%%dtrain submit --profile=l": ["%%dtrain submit --profile=large"],
         "%%dtrain submit \\\n --pull x,mod": ["%%dtrain submit \\\n --pull x,model"],
-        "%dtrain logs ze": ["%dtrain logs zen"],
+        "%dtrain logs id": ["%dtrain logs idioms"],
     }.items():
         assert sorted(kernel.complete(typed)) == completed
     assert "%%dtrain submit\nprint" in kernel.complete("%%dtrain submit\nprin")

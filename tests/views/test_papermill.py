@@ -14,14 +14,16 @@ from tests.support.notebooks import EXAMPLES, PAPERMILL, papermill, write_notebo
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
 
+def printed(outputs):
+    """A kernel sends its two streams in any order, and cut at any place."""
+    return "".join(each.text for each in outputs if each.get("name") == "stdout")
+
+
 def test_the_quickstart_trains_a_good_model():
     shutil.copy(EXAMPLES / "01-quickstart.ipynb", "in.ipynb")
     code, outputs = papermill()
     assert code == 0, outputs
-    assert (
-        float(re.search(r"held-out digits: ([\d.]+)%", "".join(each.get("text", "") for each in outputs))[1])
-        >= 95
-    )
+    assert float(re.search(r"held-out digits: ([\d.]+)%", printed(outputs))[1]) >= 95
     assert dtrain.get_job().logs().count("[rank 1]") > 0
 
 
@@ -30,7 +32,7 @@ def test_the_transformers_example_fine_tunes_on_two_ranks():
     shutil.copy(EXAMPLES / "02-transformers.ipynb", "in.ipynb")
     code, outputs = papermill()
     assert code == 0, outputs
-    assert float(re.search(r"held-out reviews: ([\d.]+)%", outputs[-1].text)[1]) >= 85
+    assert float(re.search(r"held-out reviews: ([\d.]+)%", printed(outputs))[1]) >= 85
     assert "[rank 1] Process 1 of 2" in dtrain.get_job().logs()
     assert any("loss" in row for row in dtrain.get_job().metrics())
 
@@ -54,8 +56,8 @@ def test_a_failed_job_fails_the_run():
 def test_a_detached_job_is_waited_for_where_its_result_is_read():
     write_notebook("%%dtrain submit --detach --pull x\nimport time; time.sleep(1); x = 42", "print(x)")
     code, outputs = papermill()
-    assert (code, outputs[-1].text) == (0, "42\n")
-    assert "succeeded" in outputs[0].data["text/plain"].lower()
+    assert (code, printed(outputs)) == (0, "42\n")
+    assert outputs[0].data["text/plain"].startswith("✓ succeeded")
 
 
 def test_a_killed_run_cancels_its_job():
@@ -83,7 +85,8 @@ def test_a_secrets_value_is_stored_nowhere(store, monkeypatch):
     )
     code, outputs = papermill()
     assert (code, outputs[-1].evalue.endswith("PermissionError: ***")) == (1, True)
-    assert "[rank 0] *** ***" in outputs[2].text
+    assert "[rank 0] *** ***" in printed(outputs)
+    until(lambda: not any(map(processes_of, dtrain.list_jobs())))  # or a file may go as it is read
     for path in (Path("out.ipynb"), *filter(Path.is_file, store.home.rglob("*"))):
         assert secret.encode() not in path.read_bytes(), path
         assert secret[::-1].encode() not in path.read_bytes(), path
