@@ -162,10 +162,12 @@ class Keeper:
         over = threading.Event()
 
         def watch() -> None:
+            clearing_up: set[psutil.Process] = set()
             while not over.wait(0.5):
                 with contextlib.suppress(psutil.Error):
                     running = psutil.Process().children(recursive=True) if self._stopped() else []
-                    for innermost in [each for each in running if not each.children()]:
+                    for innermost in {each for each in running if not each.children()} - clearing_up:
+                        clearing_up.update(each for each in innermost.parents() if each.ppid() == os.getpid())
                         innermost.kill()
 
         threading.Thread(target=watch, daemon=True).start()
