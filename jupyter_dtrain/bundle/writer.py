@@ -49,9 +49,7 @@ def write_bundle(
     notebook gives the same folder, byte for byte.
     """
     large = captured.values.packs[1:] if captured.values else []
-    advance = _meter(
-        progress, sum(pack.size for pack in large) + sum(map(os.path.getsize, captured.files.values()))
-    )
+    advance = _meter(progress, sum(pack.size for pack in large) + sum(map(_size, captured.files.values())))
     contents = {name: text.encode() for name, text in captured.cells.items()}
     if captured.values:
         (folder / VALUES).mkdir(parents=True)
@@ -70,6 +68,13 @@ def write_bundle(
     _write(folder, contents | library.sources() | (library.caches() if compiled else {}))
     remember_definitions(digest, captured.definitions)
     return digest
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except FileNotFoundError:  # it is refused when its turn comes
+        return 0
 
 
 def _copy_files(captured: Captured, root: Path, advance: blob_store.Advance) -> dict[str, str]:

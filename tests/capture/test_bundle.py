@@ -6,8 +6,11 @@ from importlib import metadata
 
 import pytest
 
+from jupyter_dtrain.bundle import write_bundle
 from jupyter_dtrain.bundle.packages import write_packages
+from jupyter_dtrain.capture import Options, Script, capture
 from jupyter_dtrain.capture.requirements import Requirements
+from jupyter_dtrain.errors import Refused
 from tests.support.jobs import write
 
 CELLS = """
@@ -58,6 +61,14 @@ def test_the_digest_follows_code_values_and_files_but_not_cell_numbers(notebook)
         digests.append(notebook.pack("work()").digest)
     digests += [notebook.pack("work(); 1").digest, notebook.pack("work()", args=["-v"]).digest]
     assert len(set(digests)) == 6
+
+
+def test_a_file_that_vanishes_before_it_is_packed_is_named(project, tmp_path):
+    rows = write("rows.txt", "1")
+    captured = capture(Script(write("train.py", "open('rows.txt')")), Options(), {})
+    rows.unlink()
+    with pytest.raises(Refused, match=r"rows\.txt vanished"):
+        write_bundle(captured, tmp_path / "bundle", tmp_path / "blobs")
 
 
 def test_large_values_are_stored_once_and_linked(notebook):
