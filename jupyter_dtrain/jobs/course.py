@@ -48,6 +48,8 @@ class Course:
         """Only once the events before it are added. `forced` if the follower has ended the agents."""
         if status.error:
             summary, _, hint = status.error.partition("\n")
+            if (seen := self.cause()) and "lost" in seen and f"node {seen['lost']} " not in status.error:
+                hint = f"The other nodes report that {seen['summary']}.\n{hint}".rstrip()
             symptoms = list(filter(is_symptom, self._failures))
             for failure in symptoms:
                 failure["late"] = True

@@ -57,7 +57,7 @@ class Liaison:
             if not (status and status.over):
                 with _noting(errors):
                     self.stopper.stop_if_due(informed=self._informed)
-            elif self.backend.remote:
+            elif self.backend.remote and not self._failed_calls:  # else the card says what failed
                 self._saver.keep_up("fetching its files", next_in=math.inf)
             with _noting(errors):
                 self.backend.read(*self._job)

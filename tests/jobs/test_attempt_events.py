@@ -118,6 +118,15 @@ def test_only_the_first_real_failure_decides_on_a_retry():
         assert course.interrupted == interrupted
 
 
+def test_a_platforms_own_error_does_not_hide_which_node_was_lost():
+    course = course_of({"lost": 1, "summary": "node 1 was lost: its agent was silent for 60 s"})
+    course.add_status(Status(over=True, error="exit code 1\nSee the console."), forced=False)
+    assert course.cause()["summary"] == "exit code 1"
+    assert course.cause()["hint"] == (
+        "The other nodes report that node 1 was lost: its agent was silent for 60 s.\nSee the console."
+    )
+
+
 def test_a_lone_node_that_its_platform_restarts_has_a_new_chance():
     course = course_of({"outside": True}, nodes=1)
     course.add({"kind": "node", "time": 5, "node": 0, "state": "up"})
