@@ -89,10 +89,11 @@ def phases_in(out: Path) -> list[list[str]]:
 
 
 def streams_in(out: Path) -> list[str]:
-    if not (out / "events").is_dir():
+    try:
+        with os.scandir(out / "events") as found:
+            names = [each.name for each in found if not each.is_symlink()]
+    except (FileNotFoundError, NotADirectoryError):
         return []
-    with os.scandir(out / "events") as found:
-        names = [each.name for each in found if not each.is_symlink()]
     return sorted(filter(re.compile(STREAM_NAME, re.ASCII).fullmatch, names))
 
 

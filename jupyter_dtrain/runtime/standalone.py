@@ -76,6 +76,11 @@ def _run_agents(bundle: Path, scratch: Path, launch: Launch, given: argparse.Nam
     # No bytecode is written, so that the folder stays as it was exported.
     env = {TOKEN_VARIABLE: os.urandom(32).hex(), **os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
     agents = []
+
+    def stop(*_: object) -> None:
+        (scratch / STOP_FILE).touch()
+
+    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         leader = given.leader or f"127.0.0.1:{listener.getsockname()[1]}"
         for node in range(len(launch.nodes)) if given.node is None else [given.node]:
@@ -85,10 +90,6 @@ def _run_agents(bundle: Path, scratch: Path, launch: Launch, given: argparse.Nam
             command = [sys.executable, bundle / "lib", "agent", "--echo", *places, *peers]
             agents.append(subprocess.Popen(list(map(str, command)), env=env, pass_fds=inherited))
 
-    def stop(*_: object) -> None:
-        (scratch / STOP_FILE).touch()
-
-    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     while None in (codes := [agent.poll() for agent in agents]):
         if any(codes):
             stop()

@@ -1,4 +1,7 @@
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -9,6 +12,7 @@ from jupyter_dtrain.jobs.usage import Meter
 from jupyter_dtrain.runtime import machine
 from jupyter_dtrain.runtime.gpus import Gpus
 from jupyter_dtrain.runtime.launch import Launch, Node
+from jupyter_dtrain.runtime.load import Load
 from tests.standins.nvidia_smi import NvidiaSmi
 from tests.support.jobs import Gate, events, submit, until
 
@@ -64,6 +68,22 @@ def test_each_node_reports_its_own_processes_and_gpus(project, store, smi, monke
     assert usage.node_hours * 3600 >= sum(lived.values()) - 0.001
     # Each node also pays for its own readings, and one may have started later.
     assert 1.2 < usage.nodes[0].cpu * lived[0] - usage.nodes[1].cpu * lived[1] < 3.2
+
+
+def test_a_process_that_is_reaped_during_a_reading_counts_once(monkeypatch):
+    child = subprocess.Popen([sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"])
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    load = Load()
+    before = load.read()["cpu_seconds"]
+
+    def read_and_reap(pid, read=machine.process_status):
+        status = read(pid)
+        if pid == child.pid:
+            child.wait()
+        return status
+
+    monkeypatch.setattr(machine, "process_status", read_and_reap)
+    assert load.read(search=False)["cpu_seconds"] - before < 0.4
 
 
 def test_a_short_job_has_a_last_reading_and_no_stacks(project, store):
