@@ -49,7 +49,7 @@ def describe(needs: Sequence[Need], workers: Sequence[Worker]) -> tuple[str, str
     wanted = " and ".join(_workers(count) + kind for kind, count in kinds.items())
     if not workers or not any(kinds):
         return wanted, _workers(len(workers))
-    models = Counter(dict(gpu for worker in workers for gpu in worker.gpus).values())
+    models = Counter(sorted(dict(gpu for worker in workers for gpu in worker.gpus).values()))
     gpus = ", ".join(f"{count} × {model}" for model, count in models.items())
     return wanted, f"{_workers(len(workers))} with {f'{gpus} in all' if gpus else 'no GPU'}"
 

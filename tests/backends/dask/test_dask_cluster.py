@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import signal
 
 import psutil
@@ -45,8 +44,7 @@ def test_two_jobs_never_share_a_gpu_and_the_second_says_what_it_waits_for(run, p
 def test_a_request_that_the_cluster_cannot_meet_says_what_is_there(run):
     error = failure_of(run("pass", nodes=2, accelerator="H100:8", worker_wait="0.1s"))
     assert "needs 2 workers with H100:8" in error
-    gpus = re.search("has 3 workers with (.*) in all", error)[1]
-    assert sorted(gpus.split(", ")) == ["1 × NVIDIA A100-SXM4-40GB", "1 × Tesla T4"]
+    assert "has 3 workers with 1 × NVIDIA A100-SXM4-40GB, 1 × Tesla T4 in all" in error
 
 
 def test_an_adaptive_cluster_is_asked_for_workers_and_keeps_those_with_an_agent(run, dask_client):
