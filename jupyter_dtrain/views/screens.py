@@ -37,10 +37,10 @@ def current_screen() -> Screen:
 
 class NotebookScreen:
     def __init__(self) -> None:
-        self._progress_shown = False
+        self._passing: Any = None  # the display of the progress line, while there is one
 
     def show(self, handle: Handle | SweepHandle) -> Refresh:
-        self._clear_progress()
+        self.progress("")
         card = NotebookCard(_reader(handle, figures=True))
         if not card.refresh().state.finished:
             card.follow()
@@ -48,7 +48,7 @@ class NotebookScreen:
 
     @contextlib.contextmanager
     def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
-        self._clear_progress()
+        self.progress("")
         card = NotebookCard(_reader(handle, figures=True))
         card.refresh(traceback=False)
         try:
@@ -58,18 +58,15 @@ class NotebookScreen:
                 card.follow()
 
     def progress(self, text: str) -> None:
+        """By updates, since clearing the cell would take what else it has printed."""
         from IPython.display import display
 
-        if text:
-            display({"text/plain": text}, raw=True, clear=self._progress_shown)
-            self._progress_shown = True
-
-    def _clear_progress(self) -> None:
-        from IPython.display import clear_output
-
-        if self._progress_shown:
-            clear_output(wait=True)
-            self._progress_shown = False
+        if self._passing:
+            self._passing.update({"text/plain": text}, raw=True)
+        elif text:
+            self._passing = display({"text/plain": text}, raw=True, display_id=True)
+        if not text:
+            self._passing = None
 
 
 class TerminalScreen:

@@ -139,7 +139,7 @@ def test_its_options_are_in_help_and_its_checks_in_doctor(relay, yard):
 
 
 def test_a_remote_job_has_a_default_timeout(relay):
-    assert "timeout    1d 0h" in submit("pass", dry_run=True, **relay.flags)
+    assert "timeout    1d\n" in submit("pass", dry_run=True, **relay.flags)
 
 
 def test_an_unknown_backend_gets_a_suggestion(relay):

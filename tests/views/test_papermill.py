@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jupyter_dtrain as dtrain
-from tests.support.jobs import processes_of, require_model, until
+from tests.support.jobs import processes_of, require_model, until, write
 from tests.support.notebooks import EXAMPLES, PAPERMILL, papermill, write_notebook
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -25,6 +25,15 @@ def test_the_quickstart_trains_a_good_model():
     assert code == 0, outputs
     assert float(re.search(r"held-out digits: ([\d.]+)%", printed(outputs))[1]) >= 95
     assert dtrain.get_job().logs().count("[rank 1]") > 0
+
+
+def test_a_passing_line_goes_and_leaves_what_else_the_cell_printed():
+    write("train.py", "pass")
+    write_notebook("print('before')\n%dtrain submit train.py --rehearse --dry-run")
+    code, outputs = papermill()
+    assert code == 0, outputs
+    assert printed(outputs).startswith("before\n")
+    assert [each["data"] for each in outputs if "data" in each] == [{"text/plain": ""}]
 
 
 def test_the_transformers_example_fine_tunes_on_two_ranks():
