@@ -21,6 +21,7 @@ class Course:
         self._nodes: dict[int, str] = {}  # up, one of STEPS, ready, or one of _ENDED
         self._ranks: dict[int, str] = {}
         self._failures: list[Event] = []
+        self._losses: dict[int | None, Event] = {}  # by node, as the backend tells them
         self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
         self._seats = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
         self.last_event_at = self._failed_at = 0.0
@@ -42,7 +43,7 @@ class Course:
             case "rank":
                 self._ranks[event["rank"]] = event["state"]
             case "failure":
-                self._failures.append(event)
+                self._failures.append(event | self._losses.get(event.get("lost"), {}))
 
     def add_status(self, status: Status, *, forced: bool) -> None:
         """Only once the events before it are added. `forced` if the follower has ended the agents."""
@@ -71,8 +72,9 @@ class Course:
     def _lose(self, node: int, how: str) -> None:
         fate, _, last_words = how.partition("\n")
         known = {"summary": f"node {node} was lost: its agent {fate}", "traceback": last_words}
+        self._losses[node] = known  # its peers see only a closed connection, and may yet report that
         for failure in self._failures:
-            if failure.get("lost") == node:  # its peers saw only a closed connection
+            if failure.get("lost") == node:
                 failure.update(known)
         cannot_start = bool(last_words) and node not in self._nodes
         self.fail(known["summary"], traceback=last_words, killed=not cannot_start)

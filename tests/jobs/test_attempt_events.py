@@ -118,6 +118,19 @@ def test_only_the_first_real_failure_decides_on_a_retry():
         assert course.interrupted == interrupted
 
 
+@pytest.mark.parametrize("backend_first", [True, False])
+def test_the_backends_account_of_a_lost_node_beats_its_peers_in_either_order(backend_first):
+    course = course_of()
+    report = {"kind": "failure", "time": 1, "node": 1, "lost": 0, "summary": "closed its connection"}
+    news = [
+        lambda: course.add_status(Status(gone={0: "went down with its worker"}), forced=False),
+        lambda: course.add(report),
+    ]
+    for arrive in news if backend_first else reversed(news):
+        arrive()
+    assert course.cause()["summary"] == "node 0 was lost: its agent went down with its worker"
+
+
 def test_a_platforms_own_error_does_not_hide_which_node_was_lost():
     course = course_of({"lost": 1, "summary": "node 1 was lost: its agent was silent for 60 s"})
     course.add_status(Status(over=True, error="exit code 1\nSee the console."), forced=False)
