@@ -67,6 +67,19 @@ class Lab:
             f"async ([name, args]) => {{ {'await' if wait else ''} {call}; }}", [name, arguments]
         )
 
+    def choose_in_palette(self, label):
+        """JupyterLab shuts it whenever any command runs or the focus moves, so it may need opening again."""
+        from playwright.sync_api import TimeoutError
+
+        def is_chosen():
+            self.command("apputils:activate-command-palette")
+            with contextlib.suppress(TimeoutError):
+                self.page.locator(".jp-ModalCommandPalette input").fill(label, timeout=10_000)
+                self.page.locator(".lm-CommandPalette-item", has_text=label).click(timeout=10_000)
+                return True
+
+        self.until(is_chosen)
+
     def cell(self, index):
         return self.page.locator(".jp-Notebook:visible .jp-Cell").nth(index)
 

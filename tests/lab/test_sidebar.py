@@ -208,9 +208,7 @@ def test_jobs_are_counted_cancelled_and_announced(sidebar, lab, store, project):
     lab.command("dtrain:delete-job", id=doomed.id, wait=False)
     sidebar.answer("Cancel it first", "OK")
     assert not store.folder(doomed.id).cancel_requested_at
-    lab.command("apputils:activate-command-palette")
-    page.locator(".jp-ModalCommandPalette input").fill("Cancel Job")
-    page.locator(".lm-CommandPalette-item", has_text="Cancel Job…").click()
+    lab.choose_in_palette("Cancel Job…")
     sidebar.dialog.get_by_role("combobox").select_option(f"doomed ({doomed.id}), running")
     sidebar.answer("Cancel Job", "OK")
     sidebar.answer("Its ranks will stop", "Cancel Job")
