@@ -68,7 +68,9 @@ def with_torchrun(case: Case) -> None:
     command += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     tee = ["--tee", "3", "--log-dir", "torchrun-logs"] if case.tee else []
     with open("log-0", "w") as log:
-        subprocess.run([*command, *tee, "case.py"], stdout=log, stderr=log, check=True)
+        done = subprocess.run([*command, *tee, "case.py"], stdout=log, stderr=log)
+    if done.returncode:
+        raise RuntimeError(Path("log-0").read_text()[-5000:])
 
 
 def by_hand() -> None:
