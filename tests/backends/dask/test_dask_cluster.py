@@ -131,18 +131,17 @@ def test_jobs_end_with_their_scheduler_and_are_not_sent_to_its_successor(project
         assert "It may have run, so it is not sent again" in failure_of(unheard)
 
 
-def steward_of(job, cluster):
+def stewards_of(job, cluster):
     for child in psutil.Process(cluster.processes["scheduler"].pid).children():
         with contextlib.suppress(psutil.Error):  # an earlier job's, which has just ended
             if job.id in str(child.cmdline()):
-                return child
-    raise AssertionError("the job has no steward")
+                yield child
 
 
 def test_a_killed_steward_fails_the_job_and_leaves_no_process(run, dask_cluster):
     job = run("print('up'); time.sleep(600)")
     until(job.logs)
-    steward = steward_of(job, dask_cluster)
+    [steward] = stewards_of(job, dask_cluster)
     steward.send_signal(signal.SIGKILL)
     assert "from the scheduler's machine was killed by signal 9" in failure_of(job)
     until(lambda: not processes_of(job) and not steward.is_running())

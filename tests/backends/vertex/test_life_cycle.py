@@ -417,7 +417,7 @@ def test_another_machine_is_told_why_an_ended_job_does_not_arrive(run, google, w
         google.put(token.removesuffix("token") + clashing, "x")
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("DTRAIN_HOME", str(tmp_path / "another machine"))
-        until(lambda: "need the same path" in command("status", job.id, "--json", *where).stdout)
+        assert "need the same path" in command("status", job.id, "--json", *where).stdout
         kill_follower(job.id)
 
 
