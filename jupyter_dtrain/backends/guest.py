@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from .. import storage
 from ..bundle import archives
 from ..errors import Refused
 from ..runtime.data import credentials_to_lend
@@ -30,6 +31,11 @@ _OUTPUT = re.compile(rf"(events/\d+-\d+-\d+|results|artifacts/\d+){_BELOW}")
 _ADOPTED = re.compile(rf"launch\.json|bundle{_BELOW}")
 _MOST_AT_ONCE = 8
 _SECONDS_A_TURN = 5  # so that a backlog never delays a cancel for long
+
+
+def staging_problems(staging: str | None) -> list[str]:
+    problem = staging and storage.problem_with(staging)
+    return [f"--staging {staging}: {problem}"] if problem else []
 
 
 def place_data(source: Source) -> Source:

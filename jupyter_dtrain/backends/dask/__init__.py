@@ -33,11 +33,9 @@ class DaskBackend(Backend[DaskOptions]):
     poll_seconds = 0.1  # `status` itself waits for news from a scheduler
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
-        from ... import storage
+        from ..guest import staging_problems
 
-        problems = list(self.options.problems())
-        if spec.staging and (problem := storage.problem_with(spec.staging)):
-            problems.append(f"--staging {spec.staging}: {problem}")
+        problems = [*self.options.problems(), *staging_problems(spec.staging)]
         problems += [
             f"--accelerator {pool.accelerator}: on Dask a job can ask only for NVIDIA's GPUs."
             for pool in pools

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ... import storage
 from ...errors import Refused
 from ...runtime.launch import Node
 from ...spec import Pool
 from ..base import Brief, Layout, Request
+from ..guest import staging_problems
 
 PREFIX = "dtrain-"
 
@@ -23,8 +23,8 @@ def build(
 
     `patience` is how many seconds the cluster may be too small for the job, as it is while nodes join.
     """
-    if brief.spec.staging and (problem := storage.problem_with(brief.spec.staging)):
-        raise Refused(f"--staging {brief.spec.staging}: {problem}")
+    if problems := staging_problems(brief.spec.staging):
+        raise Refused(*problems)
     return {
         "submission_id": PREFIX + job_id,
         "nodes": [] if brief.launch.hosted else needs_of(brief.pools),
