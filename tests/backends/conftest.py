@@ -1,4 +1,4 @@
-"""A harness for each backend. To put a new one under the contract, add its fixture to `HARNESSES`."""
+"""Gives each backend a harness. To put a new one under the contract, add its fixture to `HARNESSES`."""
 
 import os
 from pathlib import Path
@@ -11,20 +11,23 @@ from tests.standins.registry import isolated_environment, push_base, registry
 from tests.standins.vertex import Vertex
 
 
-def _grouped(*names):
-    """The tests of one group run in one process, so that its cluster or server is started once."""
-    return [pytest.param(f"on_{name}", marks=pytest.mark.xdist_group(name)) for name in names]
+def _harness(name):
+    """Returns the parameter for a backend. A group runs in one process, so its cluster is started once."""
+    if name in ("oci", "azure", "ray", "codeflare", "dask"):
+        return pytest.param(f"on_{name}", marks=pytest.mark.xdist_group(name))
+    return name
 
 
-CLOUDS = ["vertex", *_grouped("oci", "azure")]
-HARNESSES = ["local", "relay", *CLOUDS, "vertex_sdist", "vertex_image", *_grouped("ray", "codeflare", "dask")]
+CLOUDS = ["vertex", "oci", "azure"]
+HARNESSES = ["local", "relay", *CLOUDS, "ray", "dask"]
 
 
 def pytest_generate_tests(metafunc):
+    more = [name for mark in metafunc.definition.iter_markers("also_on") for name in mark.args]
     for name, harnesses in {"backend": HARNESSES, "cloud": CLOUDS}.items():
         if name in metafunc.fixturenames and metafunc.definition.path.name == "test_contract.py":
-            chosen = ["live"] if metafunc.config.getoption("live") else harnesses
-            metafunc.parametrize(name, chosen, indirect=True)
+            chosen = ["live"] if metafunc.config.getoption("live") else [*harnesses, *more]
+            metafunc.parametrize(name, list(map(_harness, chosen)), indirect=True)
 
 
 @pytest.fixture
@@ -71,8 +74,9 @@ def _stand_in(tmp_path_factory):
 
 
 @pytest.fixture
-def google(_stand_in, project, index, monkeypatch):
+def google(_stand_in, project, index, preload, monkeypatch):
     """The stand-in for Vertex AI and Cloud Storage."""
+    preload("jupyter_dtrain.backends.vertex.service", "jupyter_dtrain.storage.gcs", "google.cloud.logging_v2")
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", _stand_in.storage_endpoint)
     _stand_in.faults.api_quota = 10**6  # these tests poll far more often than a job would
     yield _stand_in

@@ -1,5 +1,6 @@
-"""Keeps the tests, and every Python that they start, from reaching beyond this machine."""
+"""Keeps the tests, and every Python that they start, on this machine, and speeds up their imports."""
 
+import gc
 import os
 import sys
 
@@ -24,3 +25,13 @@ sys.addaudithook(_refuse_other_hosts)
 
 # jsonschema does without it. It compiles a grammar on import: two seconds in every Ray worker.
 sys.modules["rfc3987_syntax"] = None
+
+# An import of an SDK or a framework spends a fifth of its time in collections that find nothing.
+gc.set_threshold(50_000)
+
+if _address := os.environ.get("TESTS_PRELOADED_PYTHON"):
+    _command = " ".join(getattr(sys, "orig_argv", ()))
+    if any(f"from jupyter_dtrain.jobs.{name} import main" in _command for name in ("follower", "errands")):
+        import preloading
+
+        preloading.hand_over(_address)

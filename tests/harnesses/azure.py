@@ -30,7 +30,8 @@ def azure_key(azure, monkeypatch):
 
 
 @pytest.fixture
-def on_azure(azure, project, index):
+def on_azure(azure, project, index, preload):
+    preload("jupyter_dtrain.backends.azure.service", "azure.ai.ml", "azure.identity")
     return Harness(
         {
             "backend": "azure",

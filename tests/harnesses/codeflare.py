@@ -8,6 +8,8 @@ from tests.harnesses import Harness
 from tests.support.folders import paths_under
 from tests.support.jobs import command
 
+_SDK = ("jupyter_dtrain.backends.codeflare.service", "codeflare_sdk")
+
 
 def words(flags):
     """As they are typed in a shell."""
@@ -23,10 +25,11 @@ def kubernetes(tmp_path_factory):
 
 
 @pytest.fixture
-def team(kubernetes, project):
+def team(kubernetes, project, preload):
     """An empty namespace, in which clusters start at once and run no Ray."""
     from tests.standins.kubernetes import Tenancy
 
+    preload(*_SDK)
     yield (tenancy := Tenancy(kubernetes))
     tenancy.clear()
     faults, kubernetes.operator.faults = kubernetes.operator.faults, []
@@ -46,7 +49,9 @@ def shared_team(kubernetes):
 
 
 @pytest.fixture
-def on_codeflare(kubernetes, shared_team):
+def on_codeflare(kubernetes, shared_team, preload):
+    preload(*_SDK)
+
     def leftovers(job_id):
         jobs = kubernetes.operator.dashboard(shared_team.name, "shared").jobs()
         folder = kubernetes.operator.rays[shared_team.name, "shared"].folder

@@ -34,7 +34,9 @@ def dask_client(dask_cluster):
 
 
 @pytest.fixture
-def on_dask(dask_cluster, dask_client, project):
+def on_dask(dask_cluster, dask_client, project, preload):
+    preload("distributed")
+
     def leftovers(job_id):
         files = [str(path) for path in paths_under(dask_cluster.folder, f"*{job_id}*")]
         tables = dask_client.run_on_scheduler(

@@ -61,6 +61,7 @@ class Backends:
 
 
 @pytest.mark.slow
+@pytest.mark.not_preloaded  # it finds the followers to kill by their command lines
 @pytest.mark.xdist_group("ray")
 @pytest.mark.timeout(600 + 30 * JOBS)
 def test_every_job_ends_in_its_true_state(request, on_ray, ray_ingress, shared_ray, project, store, tmp_path):
