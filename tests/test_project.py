@@ -55,7 +55,7 @@ def test_links_in_the_manual_lead_somewhere(page):
 def test_the_contract_can_be_run_on_the_users_own_service(project):
     (project / "dtrain.toml").write_text("[profiles.live-local]\nprocs = 1\n")
     command = [sys.executable, "-m", "pytest", "-v", ROOT / "tests/backends/test_contract.py", "--live=local"]
-    command += [f"--basetemp={project.parent}/temporary", "-k", "metrics or delete"]
+    command += [f"--basetemp={project.parent}/temporary", "-k", "all_output or straight_after"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert re.findall(r"\[(\w+)\] (\w+)", done.stdout) == [("live", "PASSED")] * 2, done.stdout
 

@@ -1,4 +1,8 @@
-"""What every backend must do. Two nodes throughout, so that its agents have to find each other."""
+"""Checks what every backend must do. Two nodes throughout, so that its agents have to find each other.
+
+CodeFlare runs a job as Ray does, and Vertex's packagings differ only in how the bundle travels. So those run
+only the cases that name them in `also_on`.
+"""
 
 import json
 import re
@@ -12,12 +16,15 @@ from tests.support.jobs import Gate, command, failure_of, kill_follower, process
 
 pytestmark = pytest.mark.slow
 
+VARIANTS = ("codeflare", "vertex_sdist", "vertex_image")
+
 
 @pytest.fixture
 def run(backend):
     return lambda code, **flags: submit(code, nodes=2, **backend.flags, **flags)
 
 
+@pytest.mark.also_on("codeflare")
 def test_two_nodes_on_distinct_shards_learn_the_weights_of_one_process(run):
     inputs = np.arange(24).reshape(8, 3) % 5 / 4
     targets, expected = inputs @ [1, -2, 3], np.zeros(3)
@@ -42,6 +49,59 @@ def test_two_nodes_on_distinct_shards_learn_the_weights_of_one_process(run):
     )
     assert job.result("weights") == pytest.approx(expected, abs=1e-5)
     assert (job.state, job.error) == ("succeeded", None)
+
+
+@pytest.mark.also_on(*VARIANTS)
+@pytest.mark.not_preloaded
+def test_all_output_arrives_though_the_follower_is_killed_and_delete_leaves_none(
+    run, backend, project, store, monkeypatch
+):
+    monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
+    gate = backend.gate(project)
+    job = run(
+        f"""
+        rank, token = dtrain.rank(), os.environ["HUB_TOKEN"]
+        print(token, token[::-1])
+        {gate.code}
+        for i in range(20_000):
+            print(i, "é", file=sys.stderr if i % 3 else sys.stdout)
+        dtrain.log(step=3, loss=rank + 0.5)
+        mine = {{"rank": rank}}
+        open("same.txt", "w").write("same")
+        open("differs.txt", "w").write(str(rank))
+        (dtrain.output_dir() / f"shard-{{rank}}").write_text("shard")
+        """,
+        secret="HUB_TOKEN",
+        pull="mine",
+    )
+    until(lambda: job.logs().count("hsifdrows") == 2)
+    kill_follower(job.id)
+    gate.open()
+    printed = command("wait", job.id).stdout  # another process, which starts a follower of its own
+
+    expected = ["*** 3210-hsifdrows", *(f"{i} é" for i in range(20_000))]
+    assert len(printed.splitlines()) == 2 * len(expected)
+    for rank in (0, 1):
+        assert job.logs(rank).split("\n") == [*expected, ""]
+        assert lines_of(rank, printed) == lines_of(rank, job.logs()) == expected
+
+    assert job.result() == {"mine": {"rank": 0}}
+    metrics = sorted((row["rank"], row["step"], row["loss"]) for row in job.metrics())
+    assert metrics == [(0, 3, 0.5), (1, 3, 1.5)]
+
+    assert job.artifacts() == ["differs.node1.txt", "differs.txt", "same.txt", "shard-0", "shard-1"]
+    folder = job.download(project / "got")
+    assert [(folder / name).read_text() for name in ("differs.txt", "differs.node1.txt")] == ["0", "1"]
+
+    job.delete()
+    assert dtrain.list_jobs() == []
+    assert list(store.home.rglob(f"*{job.id}*")) == []
+    assert backend.leftovers(job.id) == []
+
+
+def lines_of(rank, log):
+    tag = f"[rank {rank}] "
+    return [line.removeprefix(tag) for line in log.splitlines() if line.startswith(tag)]
 
 
 def test_a_failure_stops_the_other_ranks_and_is_named(run):
@@ -81,59 +141,7 @@ def test_timeout(run):
     until(lambda: not processes_of(job))
 
 
-def test_another_process_reattaches_after_the_follower_is_killed(run, backend, project):
-    gate = backend.gate(project)
-    job = run(f"print('before')\n{gate.code}\nprint('after')\nanswer = 7", pull="answer")
-    until(lambda: job.logs().count("before") == 2)
-    kill_follower(job.id)
-    gate.open()
-    printed = command("wait", job.id).stdout
-    assert sorted(printed.splitlines()) == [
-        f"[rank {rank}] {word}" for rank in (0, 1) for word in ("after", "before")
-    ]
-    assert job.result("answer") == 7
-
-
-def test_logs_are_whole_and_in_order(run):
-    job = run("for i in range(20_000): print(i, 'é', file=sys.stderr if i % 3 else sys.stdout)").wait()
-    expected = [f"{i} é" for i in range(20_000)]
-    for rank in (0, 1):
-        assert job.logs(rank).splitlines() == expected
-        tag = f"[rank {rank}] "
-        assert [
-            line.removeprefix(tag) for line in job.logs().splitlines() if line.startswith(tag)
-        ] == expected
-
-
-def test_results_and_metrics(run):
-    job = run("dtrain.log(step=3, loss=dtrain.rank() + 0.5); mine = {'rank': dtrain.rank()}", pull="mine")
-    assert job.result() == {"mine": {"rank": 0}}
-    assert sorted((row["rank"], row["step"], row["loss"]) for row in job.metrics()) == [
-        (0, 3, 0.5),
-        (1, 3, 1.5),
-    ]
-
-
-def test_artifacts_of_all_nodes_are_merged(run, project):
-    job = run(
-        """
-        rank = dtrain.rank()
-        open("same.txt", "w").write("same")
-        open("differs.txt", "w").write(str(rank))
-        (dtrain.output_dir() / f"shard-{rank}").write_text("shard")
-        """
-    ).wait()
-    assert job.artifacts() == ["differs.node1.txt", "differs.txt", "same.txt", "shard-0", "shard-1"]
-    folder = job.download(project / "got")
-    assert [(folder / name).read_text() for name in ("differs.txt", "differs.node1.txt")] == ["0", "1"]
-
-
-def test_secrets_arrive_and_are_masked(run, monkeypatch):
-    monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
-    job = run("token = os.environ['HUB_TOKEN']; print(token, token[::-1])", secret="HUB_TOKEN").wait()
-    assert job.logs(1) == "*** 3210-hsifdrows\n"
-
-
+@pytest.mark.also_on("codeflare")
 def test_a_lost_reply_never_runs_the_job_twice(run, backend, project, store):
     backend.lose_next_reply()
     gate, starts = Gate(project), project.parent / "starts"
@@ -147,6 +155,7 @@ def test_a_lost_reply_never_runs_the_job_twice(run, backend, project, store):
     assert starts.read_text() == "xx"
 
 
+@pytest.mark.also_on("codeflare")
 def test_another_machine_lists_follows_and_cancels(run, backend, project, monkeypatch, tmp_path):
     gate = backend.gate(project)
     job = run(f"print('before')\n{gate.code}\nprint('after'); time.sleep(600)", name="far")
@@ -166,6 +175,7 @@ def test_another_machine_lists_follows_and_cancels(run, backend, project, monkey
     until(lambda: job.state == "cancelled")
 
 
+@pytest.mark.also_on(*VARIANTS)
 @pytest.mark.parametrize("flag", [{"disk": "200G"}, {"spot": True}, {"secret": "HUB_TOKEN=hub"}], ids=str)
 def test_no_flag_is_dropped_in_silence(run, flag):
     """It changes the request, or is refused, or the job says that it was ignored."""
@@ -180,14 +190,7 @@ def test_no_flag_is_dropped_in_silence(run, flag):
         assert f"--{next(iter(flag))}" in str(refusal)
 
 
-def test_delete_leaves_nothing(run, backend, store):
-    job = run("open('file', 'w').close()").wait()
-    job.delete()
-    assert dtrain.list_jobs() == []
-    assert list(store.home.rglob(f"*{job.id}*")) == []
-    assert backend.leftovers(job.id) == []
-
-
+@pytest.mark.also_on(*VARIANTS)
 def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, store, monkeypatch):
     monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
     gate, is_guest = backend.gate(project), backend.flags.get("backend") in ("ray", "codeflare", "dask")

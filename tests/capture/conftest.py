@@ -21,8 +21,9 @@ def notebook(open_notebook):
     return open_notebook()
 
 
-@pytest.fixture(scope="session", params=["3.9", "3.10", "3.12", "3.13"])
+@pytest.fixture(scope="session", params=["3.9", "3.13"])
 def other_python(request):
+    """Returns the oldest or the newest Python that a node may have."""
     return find_python(request.param) or pytest.skip(
         f"needs Python {request.param}: pyenv install {request.param}"
     )

@@ -1,9 +1,16 @@
 """Small notebooks, each modelled on a way in which shipping notebook code has failed for people."""
 
+import ast
 import json
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+import jupyter_dtrain as dtrain
+from tests.support.jobs import write
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text(encoding="utf-8"))
 WARNS = {"sibling_edited_after_import": ("losses.py", 2222)}
@@ -61,17 +68,42 @@ def test_other_pythons_give_the_same_answer(notebook, case, other_python):
     assert job.run(other_python).answer() == expected(case, job)
 
 
+def answer_of(export):
+    done = subprocess.run(
+        [sys.executable, "-i", export], input="print(repr(answer))", env={}, capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr, done.stdout + done.stderr
+    return ast.literal_eval(done.stdout.splitlines()[-1])
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("index")
 @pytest.mark.parametrize("case", cases(lambda case: True))
-def test_through_a_real_kernel_and_job(kernel, project, case):
+def test_submit_and_export_in_a_real_kernel(case, kernel, project, monkeypatch):
     for name, text in case.get("files", {}).items():
-        (project / name).parent.mkdir(parents=True, exist_ok=True)
-        (project / name).write_text(text, encoding="utf-8")
-    for index, cell in enumerate(case["cells"]):
-        assert bool(kernel.attempt(cell).error) == (index in case.get("raises", ()))
-    submit = "%%dtrain submit --wait --pull answer\n" + case["body"]
+        write(name, "").write_text(text)
+    for number, cell in enumerate(case["cells"]):
+        assert bool(kernel.attempt(cell, verbatim=True).error) == (number in case.get("raises", ()))
+    export = project.parent / "export"
+    exported, submitted = (
+        kernel.attempt(f"%%dtrain {verb} --pull answer\n{case['body']}", verbatim=True)
+        for verb in (f"export {export}", "submit --wait")
+    )
     if "refuse" in case:
-        assert f"`{case['refuse']}" in kernel.error_of(submit)
-    else:
-        kernel.run(submit)
-        assert kernel.value("answer") == (WARNS[case["name"]][1] if case["name"] in WARNS else case["expect"])
+        assert f"`{case['refuse']}" in exported.error
+        assert f"`{case['refuse']}" in submitted.error
+        assert (dtrain.list_jobs(), export.exists()) == ([], False)
+        return
+
+    subject, expected = WARNS.get(case["name"], ("", case["expect"]))
+    assert exported.error + submitted.error == ""
+    assert subject in exported.stderr
+    assert subject in submitted.card["text/plain"]
+    assert kernel.value("answer") == expected
+
+    monkeypatch.chdir(project.parent)
+    shutil.rmtree(project)
+    contents = b"".join(path.read_bytes() for path in export.rglob("*") if path.is_file())
+    assert len(contents) <= case.get("max_package_bytes", 10**7)
+    assert not any(text.encode() in contents for text in case.get("must_not_contain", ()))
+    assert answer_of(export) == expected

@@ -171,7 +171,7 @@ def test_it_replaces_an_earlier_export_and_nothing_else():
     assert dtrain.list_jobs() == []
 
 
-@pytest.mark.parametrize("version", ["3.9", "3.10", "3.13"])
+@pytest.mark.parametrize("version", ["3.9", "3.13"])
 def test_it_runs_on_other_pythons(version):
     code = r"import os, sys; os.write(1, b'%d.%d\n' % sys.version_info[:2])"  # both nodes write to one pipe
     command("export", "job", write("train.py", code), "--nodes", "2")
