@@ -318,6 +318,7 @@ def test_on_oci_the_outputs_reach_the_workspace(oracle):
 
 
 @pytest.mark.xdist_group("oci")
+@pytest.mark.example
 def test_the_example(on_oci):
     write(
         "dtrain.toml",

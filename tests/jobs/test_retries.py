@@ -188,6 +188,7 @@ if run == 1: os.kill(worker, 9); time.sleep(600)
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_example_loses_a_node_and_ends_with_the_same_weights(monkeypatch):
     monkeypatch.delenv("DTRAIN_CHECKPOINT_REST")
     shutil.copy(EXAMPLES / "09-lost-node.ipynb", "in.ipynb")

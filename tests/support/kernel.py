@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
+from tests.support.jobs import until
+
 SET_UP = "%load_ext jupyter_dtrain\nimport jupyter_dtrain as dtrain"
 
 
@@ -49,8 +51,17 @@ class Kernel:
         self._manager.start_kernel(cwd=str(folder))
         self._client = self._manager.client()
         self._client.start_channels()
-        self._client.wait_for_ready(timeout=120)
+        until(self._is_heard)
         self.run(set_up)
+
+    def _is_heard(self):
+        """Returns whether its output arrives yet. `wait_for_ready` would go on to wait for silence."""
+        assert self._manager.is_alive(), "the kernel died as it started"
+        self._client.kernel_info()
+        try:
+            return self._client.get_iopub_msg(timeout=0.1)
+        except queue.Empty:
+            return False
 
     def start(self, code, cell_id=None, verbatim=False):
         """Send a cell, and return its output, which fills as messages are read."""

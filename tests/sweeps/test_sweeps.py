@@ -221,6 +221,7 @@ def test_each_trial_resumes_from_the_same_checkpoint():
     assert [job.logs(0).splitlines()[-1] for job in sweep.wait()] == ["7 1", "7 2"]
 
 
+@pytest.mark.example
 def test_the_example_finds_a_good_model():
     shutil.copy(EXAMPLES / "10-sweep.ipynb", "in.ipynb")
     code, outputs = papermill("-y", "{widths: [64], epochs: 8}")

@@ -36,6 +36,7 @@ def test_a_passing_line_goes_and_leaves_what_else_the_cell_printed():
     assert [each["data"] for each in outputs if "data" in each] == [{"text/plain": ""}]
 
 
+@pytest.mark.example
 def test_the_transformers_example_fine_tunes_on_two_ranks():
     require_model("distilbert/distilbert-base-uncased")
     shutil.copy(EXAMPLES / "02-transformers.ipynb", "in.ipynb")

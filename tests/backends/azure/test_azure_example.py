@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("azure"), pytest.mark.ti
 
 
 @pytest.mark.parametrize(("data", "nodes", "procs"), [("uploaded", 2, 1), ("synthetic", 1, 2)])
+@pytest.mark.example
 def test_from_cluster_up_to_cluster_down(on_azure, azure, azure_key, data, nodes, procs):
     azure.share("images")
     settings = (f"{key} = {json.dumps(value)}\n" for key, value in on_azure.flags.items())

@@ -186,6 +186,7 @@ def test_output_that_nobody_fetched_expires_and_says_so(on_its_own, team, projec
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.example
 def test_the_fraud_detection_example(kubernetes, project, s3):
     team = Tenancy(kubernetes, runs_ray=True)
     team.create("secrets", "my-storage", stringData=s3)

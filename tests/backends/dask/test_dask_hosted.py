@@ -141,6 +141,7 @@ def test_a_package_that_the_workers_lack_is_reported(run, project):
     assert "has no tiny, where the job has 1.0" in " ".join(status(job)["warnings"])
 
 
+@pytest.mark.example
 def test_the_example(on_dask):
     address = on_dask.flags.pop("address")
     write(

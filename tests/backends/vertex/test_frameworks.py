@@ -88,6 +88,7 @@ def run_example(name, vertex, *parameters):
     return "".join(output.get("text", "") for output in outputs)
 
 
+@pytest.mark.example
 def test_the_bert_example(vertex, google):
     require_model("distilbert/distilbert-base-uncased")
     printed = run_example("03-bert-reduction-server.ipynb", vertex)
@@ -96,6 +97,7 @@ def test_the_bert_example(vertex, google):
     assert "model/model.safetensors" in dtrain.get_job().artifacts()
 
 
+@pytest.mark.example
 def test_the_tensorflow_example(vertex, google, base_image):
     repository = f"{base_image.partition('/')[0]}/jobs"
     printed = run_example(

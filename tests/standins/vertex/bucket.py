@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import stat
 import threading
 import time
@@ -86,6 +87,16 @@ class MountedStorage(Storage):
     def put(self, bucket, name, data):
         with self.lock:
             self.create_file(bucket, name, data, self._describe(bucket, name, data))
+
+    def empty(self):
+        """Removes all objects and their files, since each `sync` looks at every file."""
+        with self.lock:
+            for bucket in self.buckets:
+                shutil.rmtree(self.mount / bucket)
+                (self.mount / bucket).mkdir()
+                for name in self.names(bucket):
+                    super().delete_file(bucket, name)
+            self._mirrored.clear()
 
     def create_bucket(self, bucket_name, bucket_obj):
         (self.mount / bucket_name).mkdir(exist_ok=True)

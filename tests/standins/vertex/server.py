@@ -42,11 +42,12 @@ class Vertex:
             self.reset()
 
     def reset(self):
-        """Stops all replicas, and forgets everything but the bucket's objects."""
+        """Stops all replicas, and forgets all jobs, faults and objects."""
         old, self._services = self._services, self._new_services()
         with old.lock:
             for job in old.jobs.by_id.values():
                 job.abandon()
+        self._storage.empty()
 
     @property
     def faults(self):
