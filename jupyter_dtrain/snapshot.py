@@ -123,6 +123,17 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """A kernel's word on a job's variables."""
+
+    kernel: str  # such as "kernel 4242"; empty once it has ended
+    bound: bool = False  # else it will bind them before its first cell after the job
+    names: tuple[str, ...] = ()  # until they are bound, none stands for all
+    notes: tuple[str, ...] = ()
+    superseded: bool = False  # a later run of the cell counts instead
+
+
+@dataclass(frozen=True)
 class Snapshot:
     id: str
     name: str
@@ -145,7 +156,10 @@ class Snapshot:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     failure: Failure | None = None
-    pull: tuple[str, ...] = ()  # the variables that come back
+    pull: tuple[str, ...] = ()  # the variables that --pull names
+    kept: tuple[str, ...] = ()  # those that the job has changed and saved
+    claim: Claim | None = None
+    returned_files: int = 0  # that are now in the notebook's folder
     artifact_count: int = 0
     receipt: tuple[str, ...] = ()  # what travelled with the job: a summary, then details
     retries: int = 0  # how many further attempts it was allowed

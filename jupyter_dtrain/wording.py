@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 _MOST_RANGES = 6
+_MOST_NAMES = 8
 
 
 def counted(count: float, noun: str) -> str:
@@ -26,3 +27,13 @@ def numbered(noun: str, numbers: Sequence[int]) -> str:
     plural, listed = noun + ("es" if noun.endswith("s") else "s"), ranges(numbers)
     count = f" ({len(numbers):,} in all)" if listed.endswith("…") else ""
     return f"{noun if len(numbers) == 1 else plural} {listed}{count}"
+
+
+def listed(names: Iterable[str], form: str = "{}") -> str:
+    """Returns the first few, such as `model, optimizer, loss and 9 more`."""
+    words = [form.format(name) for name in names]
+    return (
+        ", ".join(words)
+        if len(words) <= _MOST_NAMES
+        else f"{', '.join(words[: _MOST_NAMES - 1])} and {len(words) - _MOST_NAMES + 1:,} more"
+    )

@@ -11,6 +11,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent.parent
 _MODULES = ("__init__.py", "boot.py", "errors.py", "wording.py")
 _MAIN = b"from jupyter_dtrain.runtime.entry import main\n\nmain()\n"
+_SELDOM_USED = {"storage", "engines", "guest"}  # their jobs take seconds to start in any case
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
 
 
@@ -30,7 +31,7 @@ def caches() -> dict[str, bytes]:
     found = {}
     for name, text in sources().items():
         original = _PACKAGE.parent / name.removeprefix("lib/")
-        if name != "lib/__main__.py":
+        if name != "lib/__main__.py" and _SELDOM_USED.isdisjoint(Path(name).parts):
             # The installation's own cache spares the compiling, unless the file has changed since.
             unchanged = original.exists() and original.read_bytes() == text
             code = (

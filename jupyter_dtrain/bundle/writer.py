@@ -3,7 +3,7 @@
 manifest.json   the program, its folder, path, arguments, environment and settings
 entropy.json    the state of unseeded random generators, for rank 0
 cells/          the cell, and each function and class that it needs, as source
-values/         the variables: an index, the small values, and a file for each large one
+values/         the variables: an index, the small values, a file for each large one, and the objects' tokens
 files/          local modules and data, laid out as around the notebook
 lib/            the runtime
 """
@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import Refused
+from ..runtime.changes.saved import remember_definitions
+from ..runtime.changes.shipped import OBJECTS
 from ..runtime.files import copy_file
 from ..runtime.graph.archive import INDEX, SMALL_VALUES
 from ..runtime.loader import ENTROPY, MANIFEST, VALUES
-from ..runtime.results import remember_definitions
 from . import blobs as blob_store
 from . import library
 
@@ -56,6 +57,8 @@ def write_bundle(
         names = [blob_store.store(pack, folder / VALUES, blobs, advance) for pack in large]
         contents[f"{VALUES}/{INDEX}"] = captured.values.index([SMALL_VALUES, *names])
         contents[f"{VALUES}/{SMALL_VALUES}"] = b"".join(captured.values.packs[0].chunks())
+    if captured.shipped:
+        contents[f"{VALUES}/{OBJECTS}"] = captured.shipped.to_json()
 
     manifest = {"format": FORMAT, **captured.manifest, "folders": captured.folders}
     hashes = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -12,18 +12,24 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Refused
+from ..runtime.changes.shipped import Shipped
 from ..runtime.graph.archive import Layout
 from ..runtime.loader import VALUES
 from . import checks, screening
 from .collector import Collector
+from .effects import Effects, effects_of
 from .entries import CELL_FILE, Entry, follow
 from .environment import set_by_notebook
-from .generators import generators
+from .files import names_credentials
+from .generators import GENERATORS, generators
 from .grid import Grid
+from .originals import list_originals
 from .preloads import preloads
 from .programs import Options, Program
 from .receipt import Receipt
 from .settings import Setting, Settings
+
+_NEVER_KEPT = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Vertex's buckets and caches
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,11 @@ class Captured:
     cells: Mapping[str, str]  # text by path in the bundle
     values: Layout | None
     definitions: tuple[Any, ...]  # by token
+    originals: Mapping[int, Any]  # every object in the values, by token
+    shipped: Shipped | None
+    variables: Mapping[str, Any]  # those that travel
+    effects: Effects
+    seeded: tuple[str, ...]  # the libraries whose global generators are
     entropy: tuple[Setting, ...]
     files: Mapping[str, Path]  # by path under `files/`
     folders: tuple[str, ...]
@@ -46,6 +57,14 @@ class Captured:
     suspects: tuple[checks.Suspect, ...]
     signs: frozenset[str]
     grid: Grid
+
+    def elsewhere(self, data: Iterable[str]) -> tuple[str, ...]:
+        """Returns the paths outside the job's folder, and outside its `data`, that the code may write."""
+        outside = (path for path in self.effects.paths if path.startswith(("/", "~/")))
+        homes = (*data, *self.manifest["literals"], *_NEVER_KEPT)
+        return tuple(
+            sorted(path for path in outside if not path.startswith(homes) and not names_credentials(path))
+        )
 
     def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
         """Refuse state that would make a job of this shape wrong. Returns warnings for what only may."""
@@ -73,7 +92,8 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         findings.problems.append(receipt.excess(options.max_size))
     Refused.raise_for(findings.problems)
 
-    path = _import_path(entry)
+    originals, shipped = list_originals(collector, names, values) if values else ({}, None)
+    effects, path = effects_of(entry, originals.values()), _import_path(entry)
     root = os.path.commonpath([files.cwd, *path, *files.folders, *{file.parent for file in files.sizes}])
     in_bundle = partial(os.path.relpath, start=root)
     references = frozenset(prefix for name in collector.references for prefix in _prefixes(name))
@@ -86,6 +106,10 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         manifest={
             "program": entry.description | ({"file": in_bundle(entry.script)} if entry.script else {}),
             "pull": entry.pull,
+            "max_size": options.max_size,
+            "may_delete": sorted(name for name in entry.deleted if collector.has(name) and name not in names),
+            "own_modules": sorted(collector.own_modules) if collector.live else [],
+            "literals": files.literals,
             "cwd": in_bundle(files.cwd),
             "path": list(map(in_bundle, path)),
             "preload": preloads(entry),
@@ -97,6 +121,19 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         cells={file: text for file, (text, _) in code.items()},
         values=values,
         definitions=tuple(definition for _, definition in collector.sender.tokens.values()),
+        originals=originals,
+        shipped=shipped,
+        variables={name: namespace[name] for name in names if name in namespace},
+        effects=effects,
+        seeded=tuple(
+            GENERATORS
+            if effects.seeds
+            else (
+                each[0]
+                for each in process["settings"]
+                if each[0] in GENERATORS and each[1].endswith("generator")
+            )
+        ),
         entropy=tuple(entropy),
         files={in_bundle(file): file for file in sorted(files.sizes)},
         folders=tuple(sorted(map(in_bundle, {files.cwd, *files.folders}))),

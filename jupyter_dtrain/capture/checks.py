@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runtime.graph.blame import path_of
-from ..runtime.graph.reducers import kinds_of
+from ..runtime.graph.parts import kinds_of
 from .code import dotted_name
 from .findings import Findings
 from .history import History

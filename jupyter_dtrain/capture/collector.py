@@ -45,6 +45,7 @@ class Collector:
         self.signs: set[str] = set()  # attributes and strings in the code
         self.iterated: set[str] = set()
         self.listed: dict[str, str] = {}  # where the code lists each folder, by the name it has for it
+        self.own_modules: dict[str, Path] = {}  # the local ones that travel, with their files
         self.loaded: dict[str, None] = {}  # local modules that the job must import before it starts
         self.optional: dict[str, bool] = {}  # values that the job may do without, and whether that is news
         self.patched: dict[str, object] = {}  # the value that each patch carries
@@ -82,6 +83,9 @@ class Collector:
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
         """`place` has `{}` where the line goes."""
         mentions = mentions_in(tree, self._meanings)
+        for node in ast.walk(tree) if self.live else ():
+            if isinstance(node, ast.Constant) and type(node.value) is str:
+                self.files.rehome(node.value)
         self._add_mentions(mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))
         self.iterated |= mentions.iterated
@@ -145,12 +149,12 @@ class Collector:
         for owner, state in self._states.items():
             for value, reference in state.owned:
                 if id(value) not in self.sender.stand_ins:
-                    self.sender.refer(value, reference, owner)
+                    self.sender.refer(value, reference, owner, is_users=True)
         for name in self.history.origins:
             origin, value = self.history.origin(name, self.namespace), self.namespace.get(name)
             from_library = origin and importable(origin[0]) and origin[0] not in self._states
             if origin and from_library and _has_identity(value) and id(value) not in self.sender.stand_ins:
-                self.sender.refer(value, Invoke(look_up, *origin), origin[0])
+                self.sender.refer(value, Invoke(look_up, *origin), origin[0], is_users=False)
 
     def _meanings(self, name: str) -> list[str]:
         value = self.namespace.get(name)
@@ -175,6 +179,7 @@ class Collector:
                 self.files.mention(text, place.format(line), folder)
 
     def _add_local_module(self, module: LocalModule, why: str) -> None:
+        self.own_modules[module.name] = module.file
         self.add_file_of_code(module.file, module.package)
         state = self._states.get(module.name)
         if state is None:

@@ -6,7 +6,7 @@ import __future__
 import ast
 import builtins
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -39,6 +39,8 @@ class Entry:
     texts: list[tuple[str, str, str]] = field(default_factory=list)  # more for `cells/`: path, text and label
     path: list[Path] = field(default_factory=list)  # folders that Python itself would put first
     grid: Grid = field(default_factory=Grid)
+    assigned: set[str] = field(default_factory=set)  # the variables that a cell may assign
+    deleted: set[str] = field(default_factory=set)
 
 
 def follow(program: Program, options: Options, namespace: dict[str, Any]) -> Entry:
@@ -85,9 +87,27 @@ def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> Entry:
     flags = collector.history.future_flags & __future__.annotations.compiler_flag
     description = {"kind": "cell", "file": CELL_FILE, "flags": flags, "shows_value": body.shows_value}
     grid = sweeping.of_cell(body, flow, collector, options) if options.sweep else Grid()
+    deleted = set(_deleted_in(body.tree))
     return Entry(
-        collector, description, "cell.py", list(options.pull), body=body, path=[Path.cwd()], grid=grid
+        collector,
+        description,
+        "cell.py",
+        list(options.pull),
+        body=body,
+        path=[Path.cwd()],
+        grid=grid,
+        assigned=flow.assigned,
+        deleted=deleted,
     )
+
+
+def _deleted_in(tree: ast.AST) -> Iterator[str]:
+    for node in ast.iter_child_nodes(tree):
+        match node:
+            case ast.Name(name, ast.Del()) | ast.ExceptHandler(name=str(name)):
+                yield name
+        if not isinstance(node, source.SCOPES):
+            yield from _deleted_in(node)
 
 
 def _call(call: Call, options: Options, namespace: dict[str, Any]) -> Entry:

@@ -33,6 +33,7 @@ _CLUTTER = ("__pycache__", "node_modules", "dtrain-output")
 _PROJECT_MARKS = {".git", "pyproject.toml", "setup.py", "requirements.txt"}
 _MOST_READ = 1 << 20  # of a file, to look for secrets or for more paths
 _MOST_FILES = 200_000
+_MOST_NAMED = 2000
 
 
 class Group(NamedTuple):
@@ -51,6 +52,10 @@ class Files:
         self.sizes: dict[Path, int] = {}
         self.folders: set[Path] = set()  # that must exist, even if empty
         self.groups: list[Group] = []
+        self.named: set[str] = set()  # every string that may be a path, whatever it names
+        self.literals: dict[
+            str, str
+        ] = {}  # absolute paths in the code, each with what follows the working folder
         self._options, self._secrets, self._findings = options, secrets, findings
         self._in_place = [self._absolute(path) for path in options.in_place]
         self._tried: set[tuple[Path, str]] = set()
@@ -81,8 +86,13 @@ class Files:
         base = base or self.cwd
         if not text or len(text) > 1024 or "\n" in text or "\0" in text or (base, text) in self._tried:
             return
+        if len(self.named) < _MOST_NAMED:
+            self.named.add(text)
         if text.startswith(("/", "~/")):
-            self._warn_if_absolute(text, why)
+            if start := next(filter(text.startswith, self.literals), None):
+                self.mention((self.literals[start] + text.removeprefix(start)).lstrip("/"), why)
+            else:
+                self._warn_if_absolute(text, why)
             return
         if text.startswith("*/"):  # the unknown folder may be this one
             self.mention(text[2:], why, base)
@@ -95,6 +105,14 @@ class Files:
         is_elsewhere = not self.cwd.is_relative_to(path.parent)
         if is_elsewhere and os.path.isdir(path.parent) and not self._is_left_out(path.parent):
             self.folders.add(path.parent)  # the job may write there
+
+    def rehome(self, literal: str) -> None:
+        """Has an absolute path into the notebook's folder, written in the code, lead into the job's."""
+        if literal.startswith(("/", "~/")) and "\0" not in literal:
+            path = os.path.expanduser(literal)
+            rest = rest_of(path, home_in(str(self.cwd)))
+            if rest is not None and not self._is_left_out(Path(path)):
+                self.literals[literal] = rest
 
     def is_excluded(self, path: Path) -> bool:
         for pattern in self._options.exclude:

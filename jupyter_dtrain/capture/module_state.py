@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import ast
 import enum
-import hashlib
 import logging
 import operator
-import pickle
 import sys
 import weakref
 from abc import ABCMeta
@@ -20,6 +18,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from ..runtime.changes.fingerprints import fingerprint
 from ..runtime.graph import patches, source
 from ..runtime.graph.classes import HEAP_TYPE
 from ..runtime.graph.parts import RECEIVER, Invoke, full_name, look_up
@@ -84,12 +83,12 @@ class ModuleState:
             if isinstance(value, FunctionType) and value.__code__.co_filename == self._module.__file__
         )
 
-    def _compare(self, key: Key, value: object, original: object, fingerprint: bytes | None) -> None:
+    def _compare(self, key: Key, value: object, original: object, digest: bytes | None) -> None:
         if value is not original:
             if value is not sys.modules.get(self._dotted(key), _UNKNOWN):  # importing a submodule binds it
                 self._change(key, patches.rebind, value)
         elif _is_mutable(value):
-            if _fingerprint(value) == fingerprint:
+            if _fingerprint(value) == digest:
                 self._own(key, value, _MOST_PARTS)
             else:
                 self._mutated(key, value, certain=True)
@@ -244,24 +243,5 @@ def _all_code(code: CodeType) -> Iterator[CodeType]:
         yield from _all_code(inner)
 
 
-class _Fingerprinter(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """Code, and whatever can't be pickled, counts by identity."""
-        if value is not int and issubclass(type(value), _CODE):
-            return int, (id(value),)
-        try:
-            return NotImplemented if value is int else value.__reduce_ex__(5)
-        except Exception:
-            return int, (id(value),)
-
-
 def _fingerprint(value: object) -> bytes | None:
-    if not _is_mutable(value):
-        return None
-    digest = hashlib.sha256()
-    try:
-        sink: Any = SimpleNamespace(write=digest.update)
-        _Fingerprinter(sink, 5, buffer_callback=lambda buffer: digest.update(buffer.raw())).dump(value)
-    except Exception:
-        return None
-    return digest.digest()
+    return fingerprint(value).digest if _is_mutable(value) else None

@@ -5,18 +5,31 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 _FIELD = re.compile(r"\{[^{}]*\}|%[-#0-9.]*[sdif]")
-_JOINS = ("join", "joinpath", "Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath")
+_JOINS = (
+    "join",
+    "joinpath",
+    "Path",
+    "PurePath",
+    "str",
+    "fspath",
+    "abspath",
+    "realpath",
+    "normpath",
+    "expanduser",
+)
 _THIS_FILE = "<file>"
 _LONGEST = 4096
 _DEEPEST = 20
 
+Guess = Callable[[ast.AST], str | None]  # what a variable, an attribute or an item holds
 
-def text_of(node: ast.AST, known: Mapping[str, str] | None = None) -> str | None:
+
+def text_of(node: ast.AST, known: Mapping[str, str] | None = None, guess: Guess | None = None) -> str | None:
     """With `*` for each unknown part. A path from `__file__` is relative to that file's folder."""
-    text = _text(node, known or {}, 0)
+    text = _text(node, guess or _by_name(known or {}), 0)
     return os.path.normpath(text) if text and text.startswith(_THIS_FILE) else text
 
 
@@ -26,7 +39,7 @@ def names_for_paths(tree: ast.AST) -> dict[str, str]:
     for statement in tree.body if isinstance(tree, ast.Module) else ():
         match statement:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                if (text := _text(value, known, 0)) and text.startswith(_THIS_FILE):
+                if (text := _text(value, _by_name(known), 0)) and text.startswith(_THIS_FILE):
                     known[name] = text
     return known
 
@@ -35,9 +48,13 @@ def with_wildcards(template: str) -> str:
     return _FIELD.sub("*", template)
 
 
-def _text(node: ast.AST, known: Mapping[str, str], depth: int) -> str | None:
+def _by_name(known: Mapping[str, str]) -> Guess:
+    return lambda node: known.get(getattr(node, "id", ""))
+
+
+def _text(node: ast.AST, guess: Guess, depth: int) -> str | None:
     def joined(separator: str, *parts: ast.expr) -> str | None:
-        texts = [_text(part, known, depth + 1) for part in parts] if depth < _DEEPEST else []
+        texts = [_text(part, guess, depth + 1) for part in parts] if depth < _DEEPEST else []
         while separator and texts and texts[0] is None:  # an unknown folder is most often the current one
             del texts[0]
         return separator.join(text or "*" for text in texts) if any(texts) else None
@@ -47,15 +64,21 @@ def _text(node: ast.AST, known: Mapping[str, str], depth: int) -> str | None:
             return with_wildcards(text)
         case ast.Name(id="__file__"):
             return _THIS_FILE
-        case ast.Name(id=name) | ast.FormattedValue(ast.Name(id=name)):
-            return known.get(name)
+        case ast.FormattedValue(ast.Name() | ast.Attribute() | ast.Subscript() as value):
+            return guess(value)
+        case ast.Call(ast.Attribute(attr="home"), []):
+            return "~"
+        case ast.Call(ast.Attribute(ast.Constant(str()) as template, "format")) | ast.BinOp(
+            ast.Constant(str()) as template, ast.Mod()
+        ):
+            return joined("", template)
         case ast.JoinedStr(values=parts):
             return joined("", *parts)
         case ast.BinOp(left, ast.Add(), right):
             return joined("", left, right)
         case ast.BinOp(left, ast.Div(), right):
             return joined("/", left, right)
-        case ast.Call(ast.Attribute(path, "resolve" | "absolute")):
+        case ast.Call(ast.Attribute(path, "resolve" | "absolute" | "expanduser"), []):
             return joined("/", path)
         case ast.Attribute(path, "parent") | ast.Call(ast.Attribute(attr="dirname"), [path]):
             return joined("/", path, ast.Constant(".."))
@@ -63,4 +86,6 @@ def _text(node: ast.AST, known: Mapping[str, str], depth: int) -> str | None:
             return joined("/", path, *[ast.Constant("..")] * (levels + 1))
         case ast.Call(ast.Attribute(attr=name) | ast.Name(id=name), parts) if name in _JOINS:
             return joined("/", *parts)
+        case ast.Name() | ast.Attribute() | ast.Subscript():
+            return guess(node)
     return None

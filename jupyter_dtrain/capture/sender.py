@@ -16,8 +16,8 @@ from ..runtime.engines.dask_driver import reconnect
 from ..runtime.graph import source
 from ..runtime.graph.generated import annotations_of
 from ..runtime.graph.homes import home_in
-from ..runtime.graph.parts import Invoke, Reduction, Unsendable
-from ..runtime.graph.reducers import REDUCERS, Reducer, kinds_of, refuse
+from ..runtime.graph.parts import RECEIVER, Invoke, Reduction, Unsendable, kinds_of, module_part
+from ..runtime.graph.reducers import REDUCERS, Reducer, refuse
 from ..runtime.graph.sender import Sender
 from ..runtime.shell import Lines
 from .checks import WATCHED_KINDS
@@ -77,8 +77,12 @@ class KernelSender(Sender):
             if module in sys.modules:
                 self.replace(sys.modules[module].display, display)
 
-    def refer(self, value: object, reference: Invoke, module: str) -> None:
+    def refer(self, value: object, reference: Invoke, module: str, *, is_users: bool) -> None:
         """Send a reference into a module in place of the value."""
+        if is_users:
+            reference = Invoke(module_part, RECEIVER, reference)
+        else:
+            self.fixed.add(id(value))
         self.replace(value, _Reference(reference, module))
 
     def reduce(self, value: Any) -> Reduction:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial
-from ..wording import counted, ranges
+from ..wording import counted, listed, ranges
 
 Shown = Snapshot | SweepSnapshot
 
@@ -125,11 +125,23 @@ def rank_states(ranks: Sequence[Rank]) -> list[tuple[str, str]]:
 
 
 def outcome(snapshot: Snapshot) -> list[str]:
-    phrases = []
-    if snapshot.pull and snapshot.state not in (State.FAILED, State.CANCELLED):
-        verb = "Returned" if snapshot.state.finished else "Will return"
-        phrases.append(f"{verb} {', '.join(snapshot.pull)}")
-    if snapshot.artifact_count:
+    """Says what has come back, to which kernel, and what is only kept with the job."""
+    claim, phrases = snapshot.claim, []
+    kept = list(snapshot.kept or (snapshot.pull if snapshot.state == State.SUCCEEDED else ()))
+    if claim and claim.kernel and not claim.superseded:
+        names = claim.names if claim.bound else claim.names or kept
+        if claim.bound:
+            phrases += [f"Returned {listed(names)} to {claim.kernel}"] * bool(names)
+        elif not snapshot.state.finished:
+            phrases.append(f"Will return {listed(claim.names) or 'its changes'} to {claim.kernel}")
+        elif snapshot.state == State.SUCCEEDED and names:
+            phrases.append(f"Ready for the next cell of {claim.kernel}: {listed(names)}")
+        kept = [name for name in kept if not (phrases and name in names)]
+    if kept and snapshot.state.finished:
+        phrases.append(f"Kept {listed(kept)}")
+    if snapshot.returned_files:
+        phrases.append(f"{counted(snapshot.returned_files, 'file')} in the notebook's folder")
+    if snapshot.artifact_count > snapshot.returned_files:
         phrases.append(counted(snapshot.artifact_count, "artifact"))
     return phrases
 
@@ -141,4 +153,6 @@ def commands(shown: Shown) -> list[str]:
         telling = sorted(shown.trials, key=lambda trial: trial.state != State.FAILED)[:1]
         return [*(f"dtrain logs {trial.id}" for trial in telling), *[f"dtrain cancel {shown.id}"] * live]
     useful = {"logs": True, "stacks": live and shown.stacks, "cancel": live, "download": shown.artifact_count}
-    return [f"dtrain {verb} {shown.id}" for verb, is_useful in useful.items() if is_useful]
+    # Also once they are bound, since the card outlasts the kernel.
+    pull = [f"dtrain pull {shown.id}"] if not live and (shown.kept or shown.pull) else []
+    return [*pull, *(f"dtrain {verb} {shown.id}" for verb, is_useful in useful.items() if is_useful)]

@@ -26,6 +26,7 @@ class Course:
         self._seats = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
         self.last_event_at = self._failed_at = 0.0
         self.first_node_up_at: float | None = None
+        self.had_to_wait_for_results = False
 
     def add(self, event: Event) -> None:
         if event["time"] > self.last_event_at:
@@ -35,6 +36,7 @@ class Course:
                 if event["state"] == "up" and len(self.launch.nodes) == 1:
                     # The platform's own restart: with no peers to have lost it, the node has a new chance.
                     self._failures = [each for each in self._failures if "node" not in each]
+                self.had_to_wait_for_results |= event["state"] == "saving"
                 outcome = "succeeded" if event.get("succeeded") else "failed"
                 self._nodes[event["node"]] = outcome if event["state"] == "ended" else event["state"]
                 self.first_node_up_at = self.first_node_up_at or event["time"]

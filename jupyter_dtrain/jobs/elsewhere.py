@@ -119,6 +119,7 @@ def _attempts(place: Place, job_id: str | None) -> Iterator[_Found]:
                     options=place.options,
                     origin=Origin(""),
                     owned=False,
+                    round_trip=False,
                     adopted=True,
                 )
                 yield _Found(record, attempt, State(found["state"]), found["started_at"], found["ended_at"])

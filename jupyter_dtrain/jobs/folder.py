@@ -35,6 +35,8 @@ class JobFolder:
         )
         self.results = self.site.out / "results"
         self.artifacts = path / "artifacts"
+        self.written = path / "written.jsonl"  # which of the artifacts belong in the notebook's folder
+        self.replaced = path / "replaced"  # the user's files whose place they took
         self.sent = path / "sent"  # the backend has confirmed that it knows the job
         self.heartbeat = path / "follower.json"
         self.follower_log = path / "follower.log"

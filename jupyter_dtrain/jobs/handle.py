@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import math
+import pickle
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DTrainError, JobFailed, WaitTimeout
 from ..locks import Lock
 from ..runtime import artifacts
+from ..runtime.changes.summary import FORMAT_1, SUMMARY, Summary
 from ..runtime.launch import JOB_VARIABLE
+from ..runtime.loader import MANIFEST
 from ..runtime.vigil import pause_after
 from ..snapshot import Snapshot, State
+from ..spec.values import suggest_name
+from ..wording import listed
 from . import attempts, errands
+from .claims import read_claim
 from .folder import JobFolder, Unreadable
 from .logs import LogReader
 from .revival import Reviver
@@ -35,6 +42,8 @@ class Handle:
     def snapshot(self, *, figures: bool = True) -> Snapshot:
         self._reviver.ensure_follower()
         snapshot = self.folder.snapshot(figures=figures)
+        if claim := read_claim(self.folder):
+            snapshot = dataclasses.replace(snapshot, claim=claim, notes=(*snapshot.notes, *claim.notes))
         if snapshot.state.finished:
             return snapshot
         activity = snapshot.activity
@@ -91,19 +100,54 @@ class Handle:
             raise DTrainError(f"Job {self.id} has no rank {rank!r}. Its ranks are 0 to {ranks - 1}.")
         return LogReader(self.output(), rank, tracebacks=tracebacks)
 
-    def results(self, namespace: dict[str, Any]) -> Results:
-        """Of a job that has ended."""
+    def results(self, namespace: dict[str, Any], names: Sequence[str] | None = None) -> Results:
+        """Returns copies of the variables of a job that has ended."""
         from ..runtime.results import load_results
 
-        self.raise_unless_succeeded()
+        with self.reading_results():
+            return load_results(self.folder.results, self.folder.site.bundle, namespace, names)
+
+    @property
+    def has_results(self) -> bool:
+        return (self.folder.results / SUMMARY).exists() or (self.folder.results / FORMAT_1).exists()
+
+    @property
+    def runs_notebook_code(self) -> bool:
+        """Whether its program is a cell or a function, and not a file."""
+        with self.folder.reading(self.folder.site.bundle / MANIFEST) as path:
+            return json.loads(path.read_bytes())["program"]["kind"] in ("cell", "call")
+
+    def summary(self) -> Summary | None:
+        """Returns the list of what the job changed, unless it saved none, or its results have format 1."""
+        with self.reading_results():
+            return Summary.read(self.folder.results)
+
+    def variables(self) -> list[str]:
+        """Returns the names that an ended job has a value for, or a reason why it has none."""
+        summary = self.summary()
+        return list(
+            {*summary.changed, *summary.unchanged, *summary.deleted, *summary.problems}
+            if summary
+            else self.folder.record.pull
+        )
+
+    def why_lacking(self, name: str) -> str:
+        if not self.has_results:
+            return f"Rank 0 of job {self.id} exited before it had saved its results."
+        names = sorted(self.variables())
+        has = suggest_name(name, names) or f" It has: {listed(names) or 'nothing'}."
+        return f"Job {self.id} did not keep `{name}`.{has}"
+
+    @contextlib.contextmanager
+    def reading_results(self) -> Iterator[None]:
         try:
-            return load_results(self.folder.results, self.folder.site.bundle, namespace)
-        except (OSError, ValueError, KeyError) as error:
+            yield
+        except (OSError, ValueError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
             raise Unreadable(
                 f"The results of job {self.id}, in {self.folder.results}, are damaged: {error}"
             ) from None
 
-    def download(self, to: Path) -> dict[str, Path]:
+    def download(self, to: Path) -> artifacts.Downloaded:
         if not self.snapshot(figures=False).state.finished:
             raise DTrainError(
                 f"Job {self.id} has no artifacts until it ends. Wait for it: dtrain wait {self.id}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -63,21 +64,19 @@ class Job:
 
     @front_door
     def result(self, name: str | None = None) -> Any:
-        """Wait, then load a pulled variable. With no name: a function's value, else all variables by name."""
+        """Wait, then load a separate copy of one of rank 0's variables. Nothing in the kernel is changed.
+
+        With no name: a function's value, else those that `pull` named, else all that the job changed.
+        """
         record = self._handle.folder.record
-        if name is not None and name not in record.pull:
-            pulled = f"It pulled {', '.join(record.pull)}." if record.pull else "It pulled nothing."
-            raise DTrainError(f"Job {self.id} did not keep `{name}`. {pulled} Submit it with --pull {name}.")
         self.wait()
         name = name or (_RETURN if record.returns else None)
         wanted = record.pull if name is None else (name,)
-        if not wanted:
-            return {}
-        results = self._handle.results(surroundings.namespace())
-        if lost := [each for each in wanted if each not in results.values]:
-            early = f"Rank 0 of job {self.id} exited before it had saved its results."
-            raise DTrainError("\n".join(dict.fromkeys(results.problems.get(each, early) for each in lost)))
-        return {each: results.values[each] for each in wanted} if name is None else results.values[name]
+        values, problems = self._handle.results(surroundings.namespace(), wanted or None)
+        if lost := [each for each in wanted if each not in values]:
+            whys = (problems.get(each) or self._handle.why_lacking(each) for each in lost)
+            raise DTrainError("\n".join(dict.fromkeys(whys)))
+        return values if name is None else values[name]
 
     @front_door
     def artifacts(self) -> list[str]:
@@ -87,9 +86,11 @@ class Job:
 
     @front_door
     def download(self, to: str | os.PathLike[str]) -> Path:
-        """Copy the artifacts into the folder `to`, and return it. No file there is overwritten."""
-        self._handle.download(Path(to))
-        return Path(to).expanduser()
+        """Copy the artifacts into the folder `to`, and return it. A different file there is moved aside."""
+        folder = Path(to).expanduser()
+        for sentence in artifacts.describe(self._handle.download(folder), folder):
+            warnings.warn(sentence, stacklevel=3)
+        return folder
 
     @front_door
     def cancel(self) -> None:

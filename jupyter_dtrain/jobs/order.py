@@ -117,6 +117,8 @@ def make_order(
     )
     sources, limits = data.gather(spec, backend, problems, notes), _limits(problems)
     # A misplaced word is quoted back, and a notebook saves its errors.
+    if len(spec.pull) > max(1, len(spec.pulled)):
+        problems.append(f"--pull {','.join(spec.pull)}: give names, or all, or none, and not a mixture.")
     Refused.raise_for(map(Masker(variables.known_secrets(gathered).values()).mask, problems))
     return Order(
         **vars(place),
@@ -131,7 +133,7 @@ def make_order(
 
 
 def _sweep_notes(place: Place, flags: layers.Layer) -> Iterator[str]:
-    control, pull = place.control, place.spec.pull
+    control, pull = place.control, place.spec.pulled
     if control.sweep and pull:
         yield (
             "A sweep binds no pulled variable, since each trial has its own. "

@@ -55,6 +55,7 @@ class Plan:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     resumed: Resumed | None = None
+    round_trip: bool = False  # a kernel takes back what the job changes
 
     def request_for(self, site: Site, launch: Launch) -> Request:
         """For the same job under another id: a later attempt, or another trial of a sweep."""
@@ -88,7 +89,7 @@ def make_plan(
     spec, variables = order.spec, order.variables
     resumed = _resumed(store, order, namespace)
     options = capture.Options(
-        pull=spec.pull,
+        pull=spec.pulled,
         args=order.arguments,
         secrets=variables.secrets,
         capture=spec.capture,
@@ -141,6 +142,7 @@ def make_plan(
         setup=spec.setup,
         packages=Packages(requirements.pins, not python.is_users, tuple(requirements.lines), python.keep),
         data=order.data,
+        elsewhere=captured.elsewhere(order.data) if order.backend.remote else (),
         timeout=spec.timeout or order.backend.default_timeout,
         limits=order.limits,
         retries=spec.retries,

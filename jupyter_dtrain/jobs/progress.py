@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from ..runtime.events import Event, past_timeout, source_of
 from ..runtime.launch import Launch
+from ..runtime.loader import RETURNED
 from ..snapshot import Attempt, Failure, Snapshot, State
 from .course import Course
 from .curves import Curves
@@ -29,7 +30,8 @@ class Progress:
         self._tail, self._curves = Tail(), Curves()
         self.hangs, self._meter = HangWatch(launch), Meter(launch)
         self.course, self._earlier = Course(launch), tuple[Attempt, ...]()
-        self._pull = record.pull
+        self._kept: tuple[str, ...] = ()
+        self._problems: list[str] = []  # with the variables that were asked for
         self._warnings = dict.fromkeys(record.warnings)
         self._started_at: float | None = None
         self._why_no_retry = ""
@@ -37,7 +39,7 @@ class Progress:
 
     def begin(self, launch: Launch, earlier: tuple[Attempt, ...]) -> None:
         """Makes that attempt the present one. Of the others' events, only what they put out counts."""
-        self.course, self._earlier, self._pull = Course(launch), earlier, self._first.pull
+        self.course, self._earlier, self._kept = Course(launch), earlier, ()
         self.hangs.begin(launch.attempt)
 
     def add(self, event: Event) -> None:
@@ -57,8 +59,9 @@ class Progress:
             case "rank":
                 self._started_at = self._started_at or event["time"]
             case "results" if is_present:
-                self._warn(event["problems"].values())
-                self._pull = tuple(name for name in self._pull if name not in event["problems"])
+                asked, problems = self._first.pull, event["problems"]
+                self._problems = [why for name, why in problems.items() if name in asked or name == RETURNED]
+                self._kept = tuple(event.get("kept", (name for name in asked if name not in problems)))
             case "warning":
                 self._warn([event["text"]])
 
@@ -102,8 +105,8 @@ class Progress:
             tail=self._tail.lines(),
             log_lines=self._tail.count,
             curves=self._curves.curves(),
-            warnings=tuple(self._warnings),
-            pull=self._pull,
+            warnings=(*self._warnings, *(self._problems if course.succeeded else ())),
+            kept=tuple(name for name in self._kept if name != RETURNED),
             attempts=self._earlier,
             stacks=self.hangs.stacks(over=over),
             usage=self._meter.usage(over=over),

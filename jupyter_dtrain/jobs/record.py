@@ -40,6 +40,7 @@ class Record:
     secret_names: tuple[str, ...] = ()  # those whose values the follower must be given
     credential_names: tuple[str, ...] = ()  # the same, but for the backend and not for the nodes
     pull: tuple[str, ...] = ()
+    round_trip: bool = False  # its files come back, and its variables: those in `pull`, or else all
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     receipt: tuple[str, ...] = ()

@@ -8,14 +8,19 @@ import math
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 from ..runtime import artifacts
 from ..runtime.events import Ballast
-from ..snapshot import Snapshot
+from ..snapshot import Snapshot, State
+from ..wording import listed
+from .claims import read_claim
 from .folder import JobFolder
 from .progress import Progress
+from .returned_files import return_files
 
 SAVE_SECONDS = 0.2
+_MOST_FILES_NAMED = 5
 
 
 class Saver:
@@ -42,12 +47,26 @@ class Saver:
         self._ballast.release()
         snapshot, by_node = self._snapshot(over=True), self._folder.site.out / "artifacts"
         try:
-            artifacts.merge(by_node, self._folder.artifacts)
+            artifacts.merge(by_node, self._folder.artifacts, self._folder.written)
+            snapshot = self._return_files(snapshot)
         except OSError as error:
             warning = f"Some files are still in {by_node}: {error}."
             snapshot = dataclasses.replace(snapshot, warnings=(*snapshot.warnings, warning))
         count = len(artifacts.names(self._folder.artifacts))
         self._write(dataclasses.replace(snapshot, artifact_count=count))
+
+    def _return_files(self, snapshot: Snapshot) -> Snapshot:
+        folder, claim = self._folder, read_claim(self._folder)
+        if not folder.record.round_trip or snapshot.state != State.SUCCEEDED or (claim and claim.superseded):
+            return snapshot
+        placed, replaced, left = return_files(folder, Path(folder.record.origin.folder))
+        earlier = f"The earlier {listed(replaced)} can be found in {folder.replaced}."
+        return dataclasses.replace(
+            snapshot,
+            returned_files=len(placed),
+            notes=(*snapshot.notes, *[earlier] * bool(replaced)),
+            warnings=(*snapshot.warnings, *list(left.values())[:_MOST_FILES_NAMED]),
+        )
 
     def _snapshot(self, *, over: bool = False, activity: str = "") -> Snapshot:
         snapshot = self._progress.snapshot(

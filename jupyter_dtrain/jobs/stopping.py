@@ -9,6 +9,7 @@ from typing import Any
 
 from ..backends import Backend
 from ..runtime.events import past_timeout
+from ..runtime.result_saver import SECONDS_TO_SAVE
 from .attempts import AttemptFolder
 from .folder import JobFolder
 from .progress import Progress
@@ -44,6 +45,7 @@ class Stopper:
             return
         self._stopping_since = min(self._stopping_since, time.monotonic())
         patience = 3 * attempt.launch.limits.stop_grace + backend.seconds_to_save
+        patience += SECONDS_TO_SAVE * course.had_to_wait_for_results
         # A remote job is billed until the platform ends it, also once its agents have nothing left to do.
         idle = cancelled and backend.remote and informed and not course.at_work
         try:
@@ -66,6 +68,7 @@ class Stopper:
     def _overdue(self) -> bool:
         course, timeout = self._progress.course, self._attempt.launch.timeout or math.inf
         deadline = (course.first_node_up_at or math.inf) + timeout
+        deadline += SECONDS_TO_SAVE * course.had_to_wait_for_results
         if overdue := time.time() > deadline + _TIMEOUT_MARGIN + self._backend.seconds_to_save:
             course.fail(past_timeout(timeout))
         return overdue

@@ -123,6 +123,7 @@ def _fingerprint(plan: Plan, bundle_digest: str) -> str:
         order.pools,
         order.spec.name,
         order.spec.pull,
+        plan.round_trip,
         order.control.sweep and [plan.captured.grid.points, order.control.at_once],
     ]
     return hashlib.sha256(json.dumps(parts, default=repr, sort_keys=True).encode()).hexdigest()
@@ -169,7 +170,8 @@ def _record(plan: Plan, fingerprint: str, owned: bool, notes: list[str]) -> Reco
         returns=isinstance(plan.program, capture.Call),
         secret_names=tuple(order.variables.secrets),
         credential_names=tuple(credentials.at_hand(order.backend_class, order.options)),
-        pull=order.spec.pull,
+        pull=order.spec.pulled,
+        round_trip=plan.round_trip,
         notes=(*plan.notes, *notes),
         warnings=plan.warnings,
         retries=order.spec.retries,

@@ -23,6 +23,7 @@ from .post import Post
 from .preparation import Preparation, Unprepared
 from .processes import Processes, in_background
 from .ranks import Ranks
+from .result_saver import SECONDS_TO_BEGIN, SECONDS_TO_SAVE
 from .vigil import Stopped, Vigil
 from .workspace import Workspace
 
@@ -108,6 +109,7 @@ class Agent:
                 self._launch, post, workspace.checkpoints, self._endings, link, self._mirror, self._events
             )
             self._sealer.start()
+            workspace.note_start()
             ranks.start(prepared.python, seats, env, post.out / "results", tickets)
             self._vigil.wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
             if self._world:
@@ -131,7 +133,9 @@ class Agent:
             self._mirror.stop_syncing()
         sealed = self._sealer.finish() if self._sealer else []
         # A folder of the user's that is kept in step must get them too.
-        workspace.collect(post.out / "artifacts" / str(post.node), () if post.sync else sealed)
+        workspace.collect(
+            post.out / "artifacts" / str(post.node), () if post.sync else sealed, self._launch.elsewhere
+        )
         if self._mirror:
             self._mirror.send_files()
 
@@ -242,12 +246,21 @@ class Agent:
             self._let_a_save_end(self._sealer, ranks)
         ranks.terminate()
         if not self._vigil.wait(ranks.all_ended, self._launch.limits.stop_grace):
+            self._let_results_be_saved(ranks)
             ranks.kill()
             self._vigil.wait(ranks.all_ended, self._launch.limits.stop_grace)
         if self._link and self._world:  # its end would cut short the grace of other nodes' ranks
             self._world.mute()
             self._link.send("vacated")
             self._vigil.wait(lambda: self._empty or self._released, self._launch.limits.stop_grace)
+
+    def _let_results_be_saved(self, ranks: Ranks) -> None:
+        if not ranks.is_saving() and ranks.ask_to_save():
+            self._vigil.wait(lambda: ranks.is_saving() or ranks.all_ended(), SECONDS_TO_BEGIN)
+        if ranks.is_saving():
+            self._events.write("node", state="saving")
+            self._vigil.wait(lambda: not ranks.is_saving(), SECONDS_TO_SAVE)
+            self._vigil.wait(ranks.all_ended, SECONDS_TO_BEGIN)
 
     def _let_a_save_end(self, sealer: Sealer, ranks: Ranks) -> None:
         """SIGTERM would cut it short."""

@@ -37,6 +37,7 @@ STEPS = {
     "installing": "installing packages",
     "copying": "copying data",
     "joining": "forming the cluster",
+    "saving": "saving its variables",
 }
 
 DAMAGE: Event = {"time": 0, "kind": "log", "rank": None, "text": "[a part of this log is damaged on disk]\n"}

@@ -39,7 +39,7 @@ def local_rank() -> int:
 
 
 def is_primary() -> bool:
-    """Whether this is rank 0, whose variables `--pull` brings back."""
+    """Whether this is rank 0, whose variables come back."""
     return rank() == 0
 
 

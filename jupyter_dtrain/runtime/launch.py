@@ -99,6 +99,7 @@ class Launch:
     setup: tuple[str, ...] = ()
     packages: Packages = field(default_factory=Packages)
     data: dict[str, Source] = field(default_factory=dict)  # by path in the job
+    elsewhere: tuple[str, ...] = ()  # paths outside the job's folder whose new files are kept too
     timeout: float | None = None
     limits: Limits = Limits()
     attempt: int = 0

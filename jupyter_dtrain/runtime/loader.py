@@ -15,6 +15,9 @@ from types import CodeType, CoroutineType, ModuleType
 from typing import Any
 
 from . import settings
+from .changes.recorder import Recorder
+from .changes.summary import Summary
+from .graph import homes
 from .graph.parts import Receiver
 from .imports import when_imported
 from .preload import preload
@@ -36,7 +39,7 @@ class Loader:
         self._swept = Swept(bundle)
         self._entry = sys.modules["__main__"]
         self._unbound: dict[str, Any] = {}
-        self._bound_tokens: set[int] = set()
+        self._recorder: Recorder | None = None
 
     def prepare(self) -> None:
         """Set the folder, path and arguments, import the framework, and then make `__main__`."""
@@ -53,43 +56,49 @@ class Loader:
         self.namespace.update(self._swept.globals)
         self._receiver = Receiver(self.namespace, self._bundle)
         self._receiver.home = os.getcwd()
+        homes.literals.update({text: os.getcwd() + rest for text, rest in self._manifest["literals"].items()})
 
     def load(self) -> None:
         for name in self._manifest["submodules"]:
             when_imported(name.partition(".")[0], functools.partial(_import_if_possible, name))
         for name in self._manifest["modules"]:
             _import_if_possible(name)
+        loaded: dict[str, Any] = {}
+        memo: dict[int, Any] = {}
         if (self._bundle / VALUES).is_dir():
             from .graph.archive import Archive
 
-            for name, value in Archive.open(self._bundle / VALUES).load(VALUES, self._receiver):
-                (self._unbound if name.startswith("<") else self.namespace)[name] = value
-        definitions = self._receiver.definitions.items()
-        self._bound_tokens = {
-            token for token, each in definitions if self.namespace.get(each.__qualname__) is each
-        }
+            archive = Archive.open(self._bundle / VALUES)
+            for name, value in archive.load(VALUES, self._receiver):
+                if name.startswith("<"):
+                    self._unbound[name] = value
+                else:
+                    loaded[name] = self.namespace[name] = value
+            memo = archive.unpickler.memo.copy() if self._rank == 0 else {}
         # Last, so that imports and loading neither draw random numbers nor run under the notebook's settings.
         settings.restore(self._manifest["settings"])
         if self._rank == 0 and (self._bundle / ENTROPY).exists():
             settings.restore(json.loads((self._bundle / ENTROPY).read_bytes()))
+        if self._rank == 0:
+            recorder = Recorder(self._receiver, self._manifest, self._bundle / VALUES)
+            recorder.start(loaded, memo)
+            self._recorder = recorder
 
     def run(self) -> None:
         getattr(self, f"_run_{self._program['kind']}")()
 
-    def save_results(self, folder: Path, secrets: Mapping[str, str]) -> dict[str, str]:
-        """Write the values to be pulled. Returns, by name, why any of them could not be."""
-        names = self._manifest["pull"]
-        if not names:
-            return {}
-        from .results import JobSender, save_results
-
-        sender = JobSender(self._receiver, self._bound_tokens)
-        return save_results(folder, names, sender, secrets)
+    def save_results(self, folder: Path, secrets: Mapping[str, str]) -> Summary | None:
+        """Writes what the code has changed so far. Only rank 0 has anything to write."""
+        return self._recorder.save(folder, secrets) if self._recorder else None
 
     def _run_cell(self) -> None:
         path = self._bundle / self._program["file"]
         text = path.read_text(encoding="utf-8")
         tree = ast.parse(text, str(path))
+        if self._recorder:
+            self._recorder.imports = [
+                each for each in ast.walk(tree) if isinstance(each, (ast.Import, ast.ImportFrom))
+            ]
         last = tree.body[-1] if tree.body else None
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._program["flags"]
         shows_value = isinstance(last, ast.Expr) and self._program["shows_value"]
@@ -99,7 +108,7 @@ class Loader:
         if shows_value and isinstance(last, ast.Expr):
             steps.append(compile(ast.Expression(last.value), str(path), "eval", flags, dont_inherit=True))
         with self._shell.at_end_of_cell:
-            value = _evaluate(steps, self.namespace)
+            value = _evaluate(list(map(homes.rehomed, steps)), self.namespace)
             if value is not None and self._rank == 0:
                 _display(value)
 

@@ -88,7 +88,8 @@ class Mirror:
     def _send_artifacts(self, files: dict[Path, Path], attempt: Attempt) -> None:
         self._artifacts.update(files, attempt)
         if self._users_copy:  # as one tree, in which the output folder wins, as it does in a download
-            ordered = sorted(files, key=lambda name: name.parts[0] == "output")
+            theirs = (name for name in files if name.parts[0] != "notes")
+            ordered = sorted(theirs, key=lambda name: name.parts[0] == "output")
             self._users_copy.update({Path(*name.parts[1:]): files[name] for name in ordered}, attempt)
 
     def finish(self, status: int) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from . import channel, frameworks, whole_lines
 from .launch import FINISHED, SECRETS_VARIABLE
 from .loader import Loader
+from .result_saver import ResultSaver, SaverFiles
 from .stacks import witness
 
 _SECONDS_TO_EXIT = 5  # after a failure; a framework's exit handler may wait for its peers for ever
@@ -23,17 +24,20 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     faulthandler.enable(dump)
     witness.start()
     whole_lines.start_in_children()
+    saver = None
     try:
         loader = Loader(bundle, root, rank)
         loader.prepare()
         frameworks.initialise(bundle, root)
         loader.load()
+        if rank == 0:
+            saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
+            saver.watch_for_stop()
         _run_code(loader)
         if os.getpid() != process:  # a child that the code forked has run to the end
             return 0
-        if rank == 0:
-            channel.report("results", problems=loader.save_results(results, secrets))
-            channel.flush()
+        if saver:
+            saver.save()
         os.write(dump, FINISHED.encode())
     except BaseException as error:
         if os.getpid() != process:
@@ -42,8 +46,12 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         from .masking import Masker
 
         frameworks.hush()
+        if saver:
+            saver.announce()
         channel.report("failure", **Describer(bundle, root, Masker(secrets.values())).exception(rank, error))
         channel.flush()
+        if saver:  # after the report, so that the other ranks are stopped meanwhile
+            saver.try_to_save()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_SECONDS_TO_EXIT)
         return 1

@@ -12,14 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from . import frameworks, machine
+from .changes.summary import Summary
 from .channel import CHANNEL_VARIABLE
 from .events import EventWriter
 from .inbox import Inbox
 from .launch import FINISHED
 from .masking import Masker
 from .processes import Processes, in_background, send_signal
+from .result_saver import LAST_CHANCE, STOPPING, SaverFiles
 from .workspace import Workspace
 
+MOST_NAMES = 200  # of the variables that an event lists
 ENDED_BY_MPI = "MPI ended the job, as it does when a rank aborts, or leaves without finalising"
 
 
@@ -53,6 +56,7 @@ class Ranks:
         self._expelled: set[int] = set()
         self._failed: set[int] = set()
         self._stopping = False
+        self._saver = SaverFiles.beside(self._crash_dump(0))
         self._memory_kills = machine.out_of_memory_kills()
 
     def start(
@@ -63,7 +67,7 @@ class Ranks:
         results: Path,
         tickets: Mapping[int, Ticket],
     ) -> None:
-        self._tickets = tickets
+        self._tickets, self._results = tickets, results
         for seat in seats:
             paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
             command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
@@ -81,6 +85,8 @@ class Ranks:
             if process.returncode is not None:
                 del self._running[rank]
                 state = self._judge(rank, process.returncode)
+                if rank == 0:
+                    self._report_results()
                 self._events.write("rank", rank=rank, state=state)
                 if state == "succeeded" and self._tickets:
                     self._tickets[rank].hand_back()
@@ -96,6 +102,15 @@ class Ranks:
         for rank, process in self._running.items():
             if rank not in self._failed:  # that one is exiting, and may still have files to flush
                 send_signal(process, signal.SIGTERM)
+        if 0 not in self._failed:
+            self._saver.ask(STOPPING)
+
+    def ask_to_save(self) -> bool:
+        """Gives rank 0 a last chance to save its variables. Returns whether it is there to take it."""
+        return self._saver.ask(LAST_CHANCE)
+
+    def is_saving(self) -> bool:
+        return not self.all_ended() and 0 in self._running and self._saver.busy.exists()
 
     def kill(self) -> None:
         for process in self._running.values():
@@ -150,11 +165,13 @@ class Ranks:
             return
         if kind == "metrics":
             message["values"] = {self._masker.mask(name): value for name, value in message["values"].items()}
-        elif kind == "results":
-            message["problems"] = {
-                name: self._masker.mask(text) for name, text in message["problems"].items()
-            }
         self._events.write(kind, **message)
+
+    def _report_results(self) -> None:
+        if summary := Summary.read(self._results):
+            problems = {name: self._masker.mask(text) for name, text in summary.problems.items()}
+            kept = [self._masker.mask(name) for name in summary.changed if name not in problems]
+            self._events.write("results", problems=problems, kept=kept[:MOST_NAMES])
 
     def _crash_dump(self, rank: int) -> Path:
         return self._processes.scratch / f"crash-{rank}"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,25 @@ from .imports import when_imported
 def restore(settings: Iterable[tuple[str, str, Any]]) -> None:
     for library, kind, value in settings:
         when_imported(library, functools.partial(_RESTORERS[kind], value))
+
+
+def generator_states() -> Iterator[tuple[str, str, Any]]:
+    """Yields the state of each global random generator that is loaded, as `restore` takes it."""
+    if random := sys.modules.get("random"):
+        version, words, spare = random.getstate()
+        yield "random", "python generator", [version, list(words), spare]
+    numpy = sys.modules.get("numpy.random")
+    if numpy and isinstance(numpy.mtrand._rand._bit_generator, numpy.MT19937):
+        kind, words, *rest = numpy.get_state()
+        yield "numpy.random", "numpy generator", [kind, words.tolist(), *rest]
+    if torch := sys.modules.get("torch"):
+        cuda = torch.cuda.is_initialized() and _as_text(torch.cuda.get_rng_state())
+        states = {"seed": torch.initial_seed(), "cpu": _as_text(torch.get_rng_state()), "cuda": cuda}
+        yield "torch", "torch generator", states
+
+
+def _as_text(state: Any) -> str:
+    return bytes(state.tolist()).hex()
 
 
 def _call(call: tuple[str, list[Any], Mapping[str, Any]], library: ModuleType) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+from .graph import homes
 from .graph.parts import Invoke, Receiver
 
 # The child loads its preparation data before it has the parent's path, so it can't yet import this module.
@@ -19,19 +20,20 @@ def serve_children(bundle: Path, spawn: Any) -> None:
 
     def get_preparation_data(name: str) -> dict[str, Any]:
         data = {key: value for key, value in original(name).items() if not key.startswith("init_main_")}
-        arguments = {"path": data["sys_path"], "snapshot": (str(bundle), *_snapshot())}
+        arguments = {"path": data["sys_path"], "snapshot": (str(bundle), homes.literals, *_snapshot())}
         return {**data, "definitions": Invoke(exec, _BOOTSTRAP, arguments)}
 
     spawn.get_preparation_data = get_preparation_data
 
 
-def adopt(bundle: str, index: bytes, packs: list[bytearray]) -> None:
+def adopt(bundle: str, literals: dict[str, str], index: bytes, packs: list[bytearray]) -> None:
     """In the child."""
     from .graph.archive import Archive
     from .loader import furnish
 
     namespace = vars(sys.modules["__main__"])
     furnish(Path(bundle))
+    homes.literals.update(literals)
     for name, value in Archive(index, lambda file: packs[int(file)]).load(
         "main", Receiver(namespace, Path(bundle))
     ):

@@ -104,9 +104,10 @@ def _keep_artifacts(scratch: Path, output: Path) -> None:
     merged = scratch / "merged"
     artifacts.merge(scratch / "artifacts", merged)
     if merged.exists():
-        placed = artifacts.download(merged, output, "new")
+        done = artifacts.download(merged, output, "run")
         shutil.rmtree(merged)
-        print(f"{counted(len(placed), 'file')} written to {output}", file=sys.stderr)
+        count = f"{counted(len(done.placed), 'file')} written to {output}"
+        print(*artifacts.describe(done, output), count, sep="\n", file=sys.stderr)
 
 
 def _results(bundle: Path, scratch: Path) -> dict[str, Any]:

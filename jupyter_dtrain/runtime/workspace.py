@@ -7,14 +7,16 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .checkpoints.packing import entries_in, unpack
+from .elsewhere import changed_since, written_elsewhere
 from .files import copy_file, files_under
 from .launch import CHECKPOINTS
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
+NOTES = "notes/folder.json"  # among what a node hands over
 ROOT = "work/job/files"  # within a node's folder
 
 
@@ -34,6 +36,8 @@ class Workspace:
         self.checkpoints, self._packed = self.output / CHECKPOINTS, bundle / CHECKPOINTS
         self.copies = folder / "data"  # of what --data names
         self._data_links = {self.place_of(path) for path in data}
+        self._folder = folder
+        self._started_at: int | None = None
 
     def place_of(self, path: str) -> Path:
         return Path(os.path.normpath(self.cwd / path))
@@ -48,6 +52,11 @@ class Workspace:
             folder.mkdir(parents=True, exist_ok=True)
         unpack(self._packed, self.checkpoints)
 
+    def note_start(self) -> None:
+        """Notes the time, by the disk's own clock, from which a changed file is the code's doing."""
+        (self._folder / "started").touch()
+        self._started_at = (self._folder / "started").stat().st_ctime_ns
+
     def written(self) -> dict[Path, Path]:
         """New and changed files, by the names that `collect` gives them."""
         found = {"output" / self._name_of(path): path for path in files_under(self.output)}
@@ -59,15 +68,21 @@ class Workspace:
                 found["work" / self._name_of(path)] = path
         return found
 
-    def collect(self, into: Path, sealed: Iterable[str] = ()) -> None:
-        """Move new and changed files to `into`, under `output` and `work`, and clear the rest away.
+    def collect(self, into: Path, sealed: Iterable[str] = (), elsewhere: Iterable[str] = ()) -> None:
+        """Move new and changed files to `into`, under `output`, `work` and `elsewhere`, and clear up.
 
         The checkpoints that are `sealed` travel by themselves.
         """
         left_out = {Path("output", CHECKPOINTS, name) for name in sealed}
         for folder in (self._sandbox, self.output):
             open_up(folder)
-        for name, path in self.written().items():
+        written = self.written()
+        self._write_notes(into / NOTES, written)
+        for name, path in self._written_elsewhere(elsewhere):
+            with contextlib.suppress(OSError):  # it can't be read, or has gone
+                (into / "elsewhere" / name).parent.mkdir(parents=True, exist_ok=True)
+                copy_file(path, into / "elsewhere" / name)
+        for name, path in written.items():
             if name in left_out and not path.is_symlink():
                 continue
             self._make_relative(path)
@@ -76,6 +91,44 @@ class Workspace:
             shutil.move(str(path), kept)
         for folder in (self._sandbox, self.output, self.copies):
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _write_notes(self, file: Path, written: dict[Path, Path]) -> None:
+        """Writes down what the code did to its folder that copies of its files don't show."""
+        made = {self.cwd, *self._folders}
+        empty = (
+            Path(parent) for parent, folders, names in os.walk(self._sandbox) if not folders and not names
+        )
+        shipped = (self.root / path.relative_to(self._shipped) for path in self._shipped.rglob("*"))
+        removed = (path for path in shipped if not os.path.lexists(path) and self._started_at)
+        facts = {
+            str(Path(*name.parts[1:])): path.lstat()
+            for name, path in written.items()
+            if name.parts[0] == "work"
+        }
+        notes = {
+            "folders": [
+                str(self._name_of(path)) for path in empty if path not in made and not self._was_shipped(path)
+            ],
+            "removed": [str(self._name_of(path)) for path in sorted(removed, reverse=True)],
+            "facts": {name: [each.st_mtime_ns, stat.S_IMODE(each.st_mode)] for name, each in facts.items()},
+        }
+        if any(notes.values()):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(notes), encoding="utf-8")
+
+    def _written_elsewhere(self, patterns: Iterable[str]) -> Iterator[tuple[Path, Path]]:
+        if self._started_at is None:
+            return
+        with contextlib.suppress(OSError):
+            for link in self._data_links:
+                copy = link.resolve()
+                for path in changed_since(copy, self._started_at) if copy.is_relative_to(self.copies) else ():
+                    name = self._name_of(link) if self.holds(link) else Path("_root", *link.parts[1:])
+                    yield name / path.relative_to(copy), path
+            yield from written_elsewhere(patterns, self._started_at, self._folder)
+
+    def _was_shipped(self, path: Path) -> bool:
+        return path.is_relative_to(self.root) and (self._shipped / path.relative_to(self.root)).exists()
 
     def _name_of(self, path: Path) -> Path:
         """Among the artifacts."""

@@ -21,6 +21,9 @@ def _backend_option(item: Any) -> tuple[str, Any]:
     return str(item[0]), item[1]
 
 
+PULL_ALL, PULL_NONE = "all", "none"
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class JobSpec(Shape):
     """A validated description of a job. It takes the flags of `submit` as keywords.
@@ -134,7 +137,8 @@ class JobSpec(Shape):
     )
     pull: tuple[str, ...] = flag(
         "NAMES",
-        "Variables to bring back from rank 0.",
+        "Bind only these of rank 0's variables, and what shares objects with them. `none` leaves the kernel "
+        "and its folder untouched. Default: `all` for a cell or a function.",
         parse=values.variable_name,
         kind="names",
         group="results",
@@ -155,6 +159,11 @@ class JobSpec(Shape):
     )
     # The backend's own flags. Elsewhere they stand beside the others; `submit` checks them.
     options: Mapping[str, Any] = flag("K=V", "", parse=_backend_option, kind="mapping", adds=True)
+
+    @property
+    def pulled(self) -> tuple[str, ...]:
+        """The variables that `pull` names."""
+        return tuple(name for name in self.pull if name not in (PULL_ALL, PULL_NONE))
 
     def resolved_pools(self) -> tuple[Pool, ...]:
         """Every pool that has nodes, in the order of their ranks: the shape flags, refined by `pools`."""

@@ -116,7 +116,7 @@ VERBS = {
             _switch("follow", "Go on printing until the job ends.", short="f"),
         ),
     ),
-    "attach": _on_jobs("[JOB]", "Show a job live, and take over the variables that it pulls."),
+    "attach": _on_jobs("[JOB]", "Show a job live, and take those of its variables that this kernel lacks."),
     "wait": _on_jobs(
         "[JOB]",
         "Wait for a job, and fail unless it succeeds.",
@@ -142,7 +142,9 @@ VERBS = {
             _switch("model", "Remove the models that were registered from them too."),
         ),
     ),
-    "pull": _on_jobs("[JOB] [NAMES]", "Bind a job's pulled variables in this kernel."),
+    "pull": _on_jobs(
+        "[JOB] [NAMES]", "Bring a job's variables and files into this kernel, however it ended."
+    ),
     "download": _on_jobs(
         "[JOB | URI]",
         "Copy a job's artifacts, or what is in an object store, to this disk. No file is overwritten.",

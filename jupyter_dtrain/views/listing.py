@@ -75,6 +75,7 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
         "ranks": [vars(rank) for rank in job.ranks],
         "details": dict(job.details),
         "pull": job.pull,
+        "kept": job.kept,
         "notes": job.notes,
         "warnings": job.warnings,
         "log_lines": job.log_lines,

@@ -45,7 +45,7 @@ class DTrainMagics(Magics):
     def dtrain(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
         """Run a cell on many workers, and manage such jobs.
 
-            %%dtrain submit --procs 2 --pull model
+            %%dtrain submit --procs 2
 
         `%dtrain --help` lists the verbs, and `%dtrain submit --help` the flags.
         """

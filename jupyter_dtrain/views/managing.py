@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
@@ -10,14 +11,16 @@ import time
 from pathlib import Path
 
 from ..errors import DTrainError, Refused
-from ..jobs import surroundings
+from ..jobs import lookup, surroundings
 from ..jobs.folder import Unreadable
 from ..jobs.handle import Handle
 from ..jobs.interrupts import interruptible
+from ..jobs.store import is_id
 from ..jobs.sweeps.folder import remove_empty
 from ..jobs.sweeps.handle import SweepHandle, title
+from ..runtime import artifacts
 from ..snapshot import Snapshot, State
-from ..wording import counted
+from ..wording import counted, listed
 from . import listing
 from .dispatch import Command
 from .log_printer import LogPrinter
@@ -66,22 +69,19 @@ def run_attach(session: Session, command: Command) -> None:
         return
     # What the kernel holds under those names may be later work; `pull` is there to replace it.
     pending = session.pulls.adopt(handle)
-    if taken := [name for name in handle.folder.record.pull if name not in pending.names]:
-        print(f"To replace {', '.join(taken)} with the job's: %dtrain pull {handle.id}", file=sys.stderr)
+    record = handle.folder.record
+    if not (pending and pending.originals):
+        names = record.pull or handle.snapshot(figures=False).kept
+        if taken := [name for name in names if name in session.namespace]:
+            print(f"To replace {listed(taken)} with the job's: %dtrain pull {handle.id}", file=sys.stderr)
     if surroundings.shows_background_updates():
-        pending.refresh_card = session.screen.show(handle)
+        session.show(handle)
     else:
-        with session.pulls.finishing(pending):
-            session.wait(handle)
+        session.wait(handle)
 
 
 def run_wait(session: Session, command: Command) -> None:
-    handle = session.find_one_or_sweep(command.words)
-    if isinstance(handle, SweepHandle) or not session.pulls:
-        session.wait(handle, timeout=command.flags.get("timeout"))
-        return
-    with session.pulls.finishing(session.pulls.pending_for(handle)):
-        session.wait(handle, timeout=command.flags.get("timeout"))
+    session.wait(session.find_one_or_sweep(command.words), timeout=command.flags.get("timeout"))
 
 
 def run_cancel(session: Session, command: Command) -> None:
@@ -132,18 +132,8 @@ def run_pull(session: Session, command: Command) -> None:
             "pull binds variables in a kernel: type %dtrain pull there. For files, use dtrain download."
         )
     handle, words = _job_and_names(session, command)
-    record = handle.folder.record
-    names = [name for word in words for name in re.split(r"[,\s]+", word) if name] or list(record.pull)
-    if not record.pull:
-        raise Refused(f"Job {handle.id} kept no variables. Submit it with --pull NAMES.")
-    Refused.raise_for(
-        f"Job {handle.id} did not keep `{name}`. It has: {', '.join(record.pull)}."
-        for name in names
-        if name not in record.pull
-    )
-    session.pulls.expect(handle, names)
-    session.pulls.settle(*names)
-    print(f"Pulled {', '.join(names)} from job {handle.id}.")
+    names = [name for word in words for name in re.split(r"[,\s]+", word) if name]
+    print(session.pulls.pull(handle, names))
 
 
 def run_register(session: Session, command: Command) -> None:
@@ -162,11 +152,8 @@ def run_download(session: Session, command: Command) -> None:
         print(f"Job {handle.id} wrote no files.")
         return
     to = Path(command.flags.get("to", handle.id)).expanduser()
-    placed = handle.download(to)
-    for name, path in placed.items():
-        if path != to / name:
-            print(f"{to / name} is taken, so the job's file is {path}.")
-    print(f"Downloaded {counted(len(placed), 'file')} to {to}.")
+    done = handle.download(to)
+    print(*artifacts.describe(done, to), f"Downloaded {counted(len(done.placed), 'file')} to {to}.", sep="\n")
 
 
 def _all_jobs(session: Session) -> list[Snapshot]:
@@ -202,13 +189,16 @@ def _require_name(session: Session, command: Command, verb: str) -> None:
 
 
 def _job_and_names(session: Session, command: Command) -> tuple[Handle, list[str]]:
-    """The first word is a name if the latest job pulls one like it, and else a job."""
+    """The first word is a variable if the latest job has one like it, or if no job goes by it."""
     words = command.words
-    try:
+    first = str(words[0]).split(",")[0] if words else ""
+    with contextlib.suppress(DTrainError):
         latest = session.find()
-        if not words or str(words[0]).split(",")[0] in latest.folder.record.pull:
+        if first in (*latest.folder.record.pull, *(latest.variables() if latest.finished else ())):
             return latest, [str(word) for word in words]
-    except DTrainError:
-        if not words:
+    try:
+        return session.find(*words[:1]), [str(word) for word in words[1:]]
+    except lookup.NotFound:
+        if not first.isidentifier() or is_id(first):
             raise
-    return session.find(words[0]), [str(word) for word in words[1:]]
+        return session.find(), [str(word) for word in words]

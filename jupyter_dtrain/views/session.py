@@ -81,16 +81,28 @@ class Session:
         finally:
             self.screen.progress("")
 
+    def show(self, handle: Handle) -> None:
+        """Show the job's card, which is drawn again when its variables are bound."""
+        refresh = self.screen.show(handle)
+        if pending := self.pulls and self.pulls.pending_for(handle):
+            pending.refresh_card = refresh
+
     def wait(self, handle: Handle | SweepHandle, *, timeout: float | None = None) -> None:
-        """Watch the job to its end, and raise unless it succeeded. An interrupt cancels an owned job."""
-        try:
-            with interruptible(handle), self.screen.watching(handle) as refresh:
-                try:
-                    handle.await_end(timeout, refresh)
-                except KeyboardInterrupt:
-                    if handle.owned:
-                        handle.cancel()
-                    raise
-        finally:
-            handle.disown()
+        """Watch the job to its end, take its changes, and raise unless it succeeded.
+
+        An interrupt cancels an owned job.
+        """
+        pending = self.pulls.pending_for(handle) if self.pulls and isinstance(handle, Handle) else None
+        with contextlib.ExitStack() as stack:
+            stack.callback(handle.disown)
+            stack.enter_context(interruptible(handle))
+            refresh = stack.enter_context(self.screen.watching(handle))
+            try:
+                handle.await_end(timeout, refresh)
+            except KeyboardInterrupt:
+                if handle.owned:
+                    handle.cancel()
+                raise
+            if self.pulls and pending:  # before the card's last drawing, which says what came back
+                self.pulls.finish(pending)
         handle.raise_unless_succeeded()

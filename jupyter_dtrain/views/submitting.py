@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from ..jobs.programs import program_from, program_of_spec
 from ..jobs.submit import rehearse_only, submit
 from ..jobs.sweeps.handle import SweepHandle, record_of, title
 from ..jobs.sweeps.sweep import Sweep, face_of
+from ..spec.job import PULL_NONE
 from ..spec.layers import Layer
 from ..spec.values import format_size
 from . import dry_run
@@ -33,6 +35,10 @@ _PROGRESS_SECONDS = 0.25
 def run_submit(session: Session, command: Command) -> Job | Sweep | None:
     plan = plan_for(session, command)
     control = plan.order.control
+    if session.pulls and isinstance(plan.program, capture.Cell | capture.Call):
+        plan = dataclasses.replace(
+            plan, round_trip=not control.sweep and PULL_NONE not in plan.order.spec.pull
+        )
     progress, say = reporter(session.screen), session.screen.progress
     if control.dry_run:
         with session.showing_progress():
@@ -68,12 +74,11 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
         else:
             session.screen.show(handle)
         return Sweep(handle)
-    pending = session.pulls.expect(handle, plan.order.spec.pull, from_this_cell=True)
+    session.pulls.expect(handle, plan.captured)
     if waits:
-        with session.pulls.finishing(pending):
-            session.wait(handle)
+        session.wait(handle)
     else:
-        pending.refresh_card = session.screen.show(handle)
+        session.show(handle)
     return Job(handle)
 
 
@@ -92,7 +97,7 @@ def plan_for(
         arguments = command.rest
     order = make_order(Layer(command.flags), arguments, surroundings.config(), session.namespace, problems)
     assert program
-    if order.control.as_ in order.spec.pull:
+    if order.control.as_ in order.spec.pulled:
         raise Refused(f"--as and --pull both bind `{order.control.as_}`. Give --as another name.")
     return make_plan(session.store, program, adapt(order), surroundings.origin(), session.namespace)
 

@@ -1,8 +1,11 @@
 """Notebooks of definitions, rebinding, mutation, aliasing, deletion and failing cells, in random order."""
 
+import os
 import random
 
 import pytest
+
+from tests.support.round_trip import Twins
 
 STATEMENTS = (
     """
@@ -61,19 +64,58 @@ def fill(template, rng):
     return template.replace("\0", "\n").format(**{key: rng.choice(pool) for key, pool in pools.items()})
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_the_job_gives_the_kernels_answer(open_notebook, seed):
-    rng = random.Random(seed)
-    notebook = open_notebook(tracked=seed % 2)
-    cells = [
-        "\n".join(fill(line, rng) for line in rng.choices(STATEMENTS, k=rng.randint(1, 4))) for _ in range(12)
-    ]
-    cells = [rng.choice(["", "", "", "%%time\n"]) + cell for cell in cells]
-    notebook.run(START, *rng.choices(cells, k=20), may_fail=True)
+# Every variable, with a number for each object, so that it differs if any two are one object in only one kernel.
+DESCRIBE = """
+def describe(value, numbers):
+    import types
+    if value is None or type(value) in (int, str, bool):
+        return value
+    if id(value) in numbers:
+        return f"#{numbers[id(value)][0]}"
+    numbers[id(value)] = len(numbers), value
+    if type(value) is list:
+        parts = value
+    elif type(value) is types.MethodType:
+        parts = [value.__self__, value.__func__]
+    elif type(value) is types.FunctionType:
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = [value.__qualname__, value.__globals__ is globals(), *(value.__defaults__ or ()), *cells]
+    else:
+        own = [part for item in sorted(vars(value).items()) if item[0][0] != "_" for part in item]
+        parts = [*own, *(value.__mro__[1:-1] if type(value) is type else [type(value)])]
+    return [type(value).__name__, *(describe(part, numbers) for part in parts)]
 
-    steps = (fill(line, rng).replace("\n", "\n    ") for line in rng.choices(STATEMENTS, k=4))
-    body = "".join(f"try:\n    {step}\nexcept Exception:\n    pass\n" for step in steps)
-    body += OBSERVE.format(", ".join(f"lambda: {fill(probe, rng)}" for probe in rng.choices(PROBES, k=6)))
-    answer = notebook.answer(body)
-    notebook.run(body)
-    assert answer == notebook.value("answer")
+def whole_namespace():
+    numbers = {}
+    return {name: describe(globals()[name], numbers) for name in "abcfghABpq" if name in globals()}
+"""
+
+
+def cell_of(rng):
+    return "\n".join(fill(line, rng) for line in rng.choices(STATEMENTS, k=rng.randint(1, 4)))
+
+
+def probes_of(rng):
+    return OBSERVE.format(", ".join(f"lambda: {fill(probe, rng)}" for probe in rng.choices(PROBES, k=6)))
+
+
+@pytest.fixture
+def twins(tmp_path, seed):
+    pair = Twins(tmp_path, tracked=seed % 2)
+    yield pair
+    pair.close()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NOTEBOOKS", 30))))
+def test_the_job_and_every_later_cell_give_the_kernels_answer(twins, seed):
+    rng = random.Random(seed)
+    cells = [rng.choice(["", "", "", "%%time\n"]) + cell_of(rng) for _ in range(12)]
+    twins.run(DESCRIBE, START, *rng.choices(cells, k=20), may_fail=True)
+
+    steps = (fill(line, rng).replace("\n", "\n    ") for line in rng.choices(STATEMENTS, k=6))
+    body = "".join(f"try:\n    {step}\nexcept Exception:\n    pass\n" for step in steps) + probes_of(rng)
+    for _ in range(2):
+        twins.submit(body)
+        twins.agree_on("answer", "whole_namespace()")
+        twins.run(cell_of(rng), cell_of(rng), probes_of(rng), may_fail=True)
+        twins.agree_on("answer", "whole_namespace()")

@@ -150,3 +150,9 @@ def test_a_job_over_its_size_is_refused_with_its_largest_items():
     write("big.bin", "x" * 5000)
     with pytest.raises(dtrain.DTrainError, match=r"(?s)big\.bin.*--data"):
         submit("open('big.bin')", max_size="4k")
+
+
+def test_what_is_written_under_a_copy_of_the_data_is_kept(as_if_remote, project):
+    write(project.parent / "images/cat.txt", "cat")
+    job = submit("open('in/index.txt', 'w').write('1')", data=f"in={project.parent}/images").wait()
+    assert job.artifacts() == ["in/index.txt"]

@@ -28,7 +28,7 @@ class Outcome:
     tail: Tail = field(default_factory=Tail)
     failures: list[Event] = field(default_factory=list)
     finished: dict[str, int] = field(default_factory=dict)  # the ranks that ran to their end, by source
-    problems: list[str] = field(default_factory=list)  # with the values for --pull
+    problems: dict[str, str] = field(default_factory=dict)  # with the variables that it saved
     complete: bool = False  # the whole job ran to its end
     seconds: float = 0
 
@@ -42,7 +42,7 @@ class Outcome:
             case "rank" if event["state"] == "succeeded":
                 self.finished[source_of(event)] = event["rank"]
             case "results":
-                self.problems += event["problems"].values()
+                self.problems |= event["problems"]
 
     @property
     def cause(self) -> Event | None:

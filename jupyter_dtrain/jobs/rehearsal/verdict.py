@@ -47,7 +47,8 @@ def judge(plan: Plan, stage: Stage, outcome: Outcome) -> Remarks:
         return unchecked(_out_of_time(outcome), *certain)
     feat = "ran to its end" if outcome.complete else f"made {ENOUGH} steps"
     note = f"Rehearsed {_cast(plan, stage)}: it {feat} in {outcome.seconds:.1f} s, with no error."
-    problems = (f"In the rehearsal: {each}" for each in outcome.problems)
+    asked = plan.captured.manifest["pull"]
+    problems = (f"In the rehearsal: {why}" for name, why in outcome.problems.items() if name in asked)
     return Remarks((note,), (*unchecked(*certain).warnings, *problems))
 
 

@@ -8,7 +8,7 @@ import mmap
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .memory import Extent, regions
 from .parts import Receiver, collector_paused
@@ -24,6 +24,47 @@ _ALIGNMENT = 64
 _OWN_FILE = 1 << 24  # for one array, so that it is stored once whatever changes around it
 _WORTH_SHARING = 1 << 20  # for the rest of one value
 _WORTH_MAPPING = 1 << 16
+_COMPARED = 1 << 18  # at a time, so that it stays in the processor's cache
+
+
+class Stored(NamedTuple):
+    """A run of bytes in a file."""
+
+    path: Path
+    offset: int
+    size: int
+
+    def check(self) -> None:
+        if self.path.stat().st_size < self.offset + self.size:
+            raise OSError(f"{self.path} is cut short")
+
+    def read(self, start: int = 0, most: int | None = None) -> bytearray:
+        data = bytearray(min(self.size - start, self.size if most is None else most))
+        self.read_into(data, start)
+        return data
+
+    def read_into(self, buffer: Any, start: int = 0) -> None:
+        with open(self.path, "rb") as file:
+            file.seek(self.offset + start)
+            file.readinto(buffer)
+
+    def holds(self, extent: Extent) -> bool:
+        """Whether these are the extent's bytes. It stops at the first that differ."""
+        if extent.size != self.size:
+            return False
+        with open(self.path, "rb", buffering=0) as file:
+            file.seek(self.offset)
+            pieces = (
+                memoryview(chunk)[start : start + _COMPARED]
+                for chunk in extent.chunks()
+                for start in range(0, len(chunk), _COMPARED)
+            )
+            buffer = bytearray(min(_COMPARED, self.size))
+            for piece in pieces:
+                buffer = buffer if len(buffer) == len(piece) else bytearray(len(piece))
+                if file.readinto(buffer) != len(piece) or buffer != piece:
+                    return False
+        return True
 
 
 class Pack:
@@ -48,8 +89,15 @@ class Pack:
 class Layout:
     """Where each byte of some streams goes. The first pack holds all the small values."""
 
-    def __init__(self, streams: Mapping[str, Sequence[Record]]) -> None:
+    def __init__(
+        self,
+        streams: Mapping[str, Sequence[Record]],
+        find_copy: Callable[[Extent], tuple[str, int] | None] = lambda extent: None,
+    ) -> None:
+        """`find_copy` gives the file and offset of bytes that the receiver has already."""
         self.packs = [Pack()]
+        self._find_copy = find_copy
+        self._others: list[str] = []  # such files; they are numbered backwards, from -1
         self.sizes: dict[str, int] = {}  # by name; shared memory counts towards the first
         self._placed: dict[Extent, tuple[int, int]] = {}
         records = [record for stream in streams.values() for record in stream]
@@ -59,7 +107,16 @@ class Layout:
         }
 
     def index(self, files: Sequence[str]) -> bytes:
-        return json.dumps({"files": files, "streams": self._streams}, separators=(",", ":")).encode()
+        described = {"files": [*files, *reversed(self._others)], "streams": self._streams}
+        return json.dumps(described, separators=(",", ":")).encode()
+
+    def place_of(self, extent: Extent) -> tuple[int, int] | None:
+        """Returns its file and offset, unless it was left out or only its elements were written."""
+        region = self._regions.get(extent)
+        if region is None or region.content is extent.compact:
+            return None
+        file, offset = self._placed[region.content]
+        return file, offset + region.offsets[extent]
 
     def write(self, folder: Path) -> None:
         files = [f"{number}.bin" for number in range(len(self.packs))]
@@ -85,6 +142,10 @@ class Layout:
         }
 
     def _place(self, extents: list[Extent]) -> int:
+        for extent in extents:
+            if extent not in self._placed and (copy := self._find_copy(extent)):
+                self._others += [copy[0]] * (copy[0] not in self._others)
+                self._placed[extent] = -1 - self._others.index(copy[0]), copy[1]
         new = [extent for extent in dict.fromkeys(extents) if extent not in self._placed]
         rest = sum(extent.size for extent in new if extent.size < _OWN_FILE)
         common = self._new_pack() if rest >= _WORTH_SHARING else 0
@@ -103,25 +164,20 @@ class Archive:
         """With `borrow`, large arrays stay in the buffers that `contents` gives for each file."""
         described = json.loads(index)
         self.streams: dict[str, list[dict[str, Any]]] = described["streams"]
-        self._names, self._contents, self._borrow = described["files"], contents, borrow
+        self.files, self._contents, self._borrow = described["files"], contents, borrow
         self._files: dict[int, memoryview] = {}
         self._copies: dict[int, memoryview] = {}
 
     @classmethod
     def open(cls, folder: Path, borrow: bool = True) -> Archive:
-        """Files are mapped copy-on-write: processes share their pages until they write to them."""
+        return cls((folder / INDEX).read_bytes(), lambda name: mapped(folder / name), borrow)
 
-        def mapped(name: str) -> Any:
-            with open(folder / name, "rb") as file:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if file.peek(1) else bytearray()
-
-        return cls((folder / INDEX).read_bytes(), mapped, borrow)
-
-    def load(self, stream: str, receiver: Receiver) -> Iterator[tuple[str, Any]]:
+    def load(self, stream: str, receiver: Receiver, kind: Any = None) -> Iterator[tuple[str, Any]]:
+        """Yields the stream's values by name. `kind` is the class of the unpickler."""
         records = self.streams[stream]
         pieces = (self._view(span) for record in records for span in record["pickle"])
         buffers = (self._buffer(span) for record in records for span in record["buffers"])
-        unpickler = _Unpickler(io.BufferedReader(_Joined(pieces)), buffers=buffers)
+        unpickler = self.unpickler = (kind or Unpickler)(io.BufferedReader(_Joined(pieces)), buffers=buffers)
         unpickler.receiver = receiver
         for record in records:
             with collector_paused():
@@ -133,7 +189,7 @@ class Archive:
     def _view(self, span: Span) -> memoryview:
         file, offset, size, _ = span
         if file not in self._files:
-            self._files[file] = memoryview(self._contents(self._names[file]))
+            self._files[file] = memoryview(self._contents(self.files[file]))
         return self._files[file][offset : offset + size]
 
     def _buffer(self, span: Span) -> Any:
@@ -147,11 +203,25 @@ class Archive:
         return self._copies[file][offset : offset + size]
 
 
-class _Unpickler(pickle.Unpickler):
+def mapped(path: Path) -> Any:
+    """Maps the file copy-on-write: processes share its pages until they write to them."""
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if file.peek(1) else bytearray()
+
+
+class StandIns:
+    """Makes an unpickler understand what `Pickler.persistent_id` wrote."""
+
     receiver: Receiver
 
     def persistent_load(self, stand_in: Any) -> Any:
+        if type(stand_in) is tuple and stand_in[0] is ...:
+            return self.receiver.look_up(stand_in[1])
         return self.receiver if stand_in is ... else stand_in
+
+
+class Unpickler(StandIns, pickle.Unpickler):
+    pass
 
 
 class _Joined(io.RawIOBase):

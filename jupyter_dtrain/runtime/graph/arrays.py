@@ -19,7 +19,7 @@ def reduce_ndarray(sender: Sender, array: Any) -> Reduction:
     if type(array) is not sys.modules["numpy"].ndarray or array.dtype.hasobject or not array.nbytes:
         return NotImplemented
     sender.note_module("numpy")
-    memory = sender.memory(id(array), lambda: _extent_of(array))
+    memory = sender.memory(id(array), lambda: extent_of(array))
     return _ndarray, (memory, array.dtype, array.shape, array.strides, array.flags.writeable)
 
 
@@ -32,7 +32,7 @@ def reduce_jax_array(sender: Sender, array: Any) -> Reduction:
     return _jax_array, (sys.modules["numpy"].asarray(array),)
 
 
-def _extent_of(array: Any) -> Extent:
+def extent_of(array: Any) -> Extent:
     before, size = strided_span(array.shape, array.strides, array.itemsize)
     extent = Extent(array, size, address=array.__array_interface__["data"][0] - before)
     extent.may_hold_text = array.dtype.kind in "SUV"

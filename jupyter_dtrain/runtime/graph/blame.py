@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -21,18 +21,30 @@ _LONGEST_PATH = 200
 _SHORTEST_SECRET = 6  # anything shorter turns up by chance
 
 
+def chain_to(
+    root: object, is_culprit: Callable[[Any], bool], skip: Container[int] = ()
+) -> list[tuple[str, Any]]:
+    """Returns the steps and objects on the shortest way to a culprit, or nothing if none can be seen."""
+    pending: deque[tuple[str, Any, Any, int]] = deque([("", root, None, 0)])
+    seen = {id(root): root}
+    while pending and len(seen) < _MOST_OBJECTS:
+        link = pending.popleft()
+        if is_culprit(link[1]):
+            chain = []
+            while link:
+                chain.append(link[:2])
+                link = link[2]
+            return chain[::-1]
+        for step, part in parts_of(link[1]) if link[3] < _LONGEST_PATH else ():
+            if id(part) not in seen and id(part) not in skip:
+                seen[id(part)] = part
+                pending.append((step, part, link, link[3] + len(step)))
+    return []
+
+
 def path_to(name: str, root: object, is_culprit: Callable[[Any], bool]) -> str:
     """The shortest path to a culprit, or just the name if none can be seen."""
-    pending, seen = deque([(name, root)]), {id(root): root}
-    while pending and len(seen) < _MOST_OBJECTS:
-        path, value = pending.popleft()
-        if is_culprit(value):
-            return path
-        for step, part in parts_of(value) if len(path) < _LONGEST_PATH else ():
-            if id(part) not in seen:
-                seen[id(part)] = part
-                pending.append((path + step, part))
-    return name
+    return name + "".join(step for step, _ in chain_to(root, is_culprit))
 
 
 def path_of(name: str, root: object, culprit: object) -> str:
@@ -113,12 +125,14 @@ class Secrets:
 
     def in_record(self, record: Record, shown: str, value: object) -> tuple[str, str] | None:
         """The name of a secret that the record holds, and the path to it."""
-        if not self:
-            return None
-        name = next(filter(None, map(self.in_bytes, self._pieces(record))), None)
-        if name is None:
-            return None
-        return name, path_to(shown, value, lambda part: type(part) is str and self._values[name] in part)
+        name = self.name_in(record)
+        return (name, path_to(shown, value, self.is_in)) if name else None
+
+    def name_in(self, record: Record) -> str | None:
+        return next(filter(None, map(self.in_bytes, self._pieces(record))), None) if self else None
+
+    def is_in(self, value: object) -> bool:
+        return type(value) is str and self.in_text(value) is not None
 
     def _pieces(self, record: Record) -> Iterator[Any]:
         yield from record.pickled

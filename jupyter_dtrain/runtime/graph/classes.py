@@ -16,7 +16,18 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from . import generated, libraries
-from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, found_by_name, importable, look_up, then
+from .parts import (
+    RECEIVER,
+    Invoke,
+    Receiver,
+    Reduction,
+    Unsendable,
+    fills_definition,
+    found_by_name,
+    importable,
+    look_up,
+    then,
+)
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -49,7 +60,7 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
         return look_up, (cls.__module__, alias)
 
     sender.note_class(cls)
-    own = {name: value for name, value in vars(cls).items() if not _is_machinery(cls, name, value)}
+    own = {name: value for name, value in vars(cls).items() if not is_machinery(cls, name, value)}
     seed = {name: own.pop(name) for name in _SKELETON if name in own}
     if annotations := generated.annotations_of(cls):
         own["__annotations__"] = annotations
@@ -67,7 +78,8 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
         libraries.registration_of(cls),
     ]
     names = cls.__qualname__, cls.__module__, seed.get("__doc__")
-    return then(_adopt, (RECEIVER, sender.token(cls), skeleton, *names), _finish, (list(vars(cls)), stages))
+    recipe = RECEIVER, sender.token(cls), *skeleton.call, names
+    return then(_define, recipe, _finish, (list(vars(cls)), stages))
 
 
 def new_class(meta: type, name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> Any:
@@ -97,7 +109,7 @@ def without_subclass_hooks(classes: list[type]) -> Iterator[None]:
             type.__setattr__(cls, "__init_subclass__", hook)
 
 
-def _is_machinery(cls: type, name: str, value: Any) -> bool:
+def is_machinery(cls: type, name: str, value: Any) -> bool:
     if isinstance(value, (types.MemberDescriptorType, types.GetSetDescriptorType)):
         return value.__objclass__ is cls
     from_typing = name in ("__init__", "__subclasshook__") and generated.written_in(value, "typing")
@@ -116,10 +128,16 @@ def _abstract_state(cls: type) -> Invoke | None:
     return Invoke(_restore_abstract, cls, sorted(getattr(cls, "__abstractmethods__", ())), virtual)
 
 
+@fills_definition
 def _restore_abstract(cls: abc.ABCMeta, abstract: list[str], virtual: list[type]) -> None:
     _set_attributes(cls, {"__abstractmethods__": frozenset(abstract)})
     for subclass in virtual:
         cls.register(subclass)
+
+
+def _define(receiver: Receiver, token: int | None, make: Any, args: Any, names: tuple[str, str, Any]) -> Any:
+    own = receiver.own_definition(token, names[0])
+    return _adopt(receiver, token, make(*args), *names) if own is None else own
 
 
 def _adopt(
@@ -131,12 +149,14 @@ def _adopt(
     return cls
 
 
+@fills_definition
 def _set_attributes(cls: type, attributes: dict[str, Any]) -> None:
     assign: Any = _library_metaclass(type(cls)).__setattr__
     for name, value in attributes.items():
         assign(cls, name, value)
 
 
+@fills_definition
 def _finish(cls: Any, state: tuple[list[str], object]) -> None:
     """The stages ran as they were loaded. What is left is to put the attributes in their order."""
     if vars(cls).get("_is_protocol") and "__protocol_attrs__" in vars(cls):

@@ -12,8 +12,19 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
-from . import source
-from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, found_by_name, importable, look_up, then
+from . import homes, source
+from .parts import (
+    RECEIVER,
+    Invoke,
+    Receiver,
+    Reduction,
+    Unsendable,
+    fills_definition,
+    found_by_name,
+    importable,
+    look_up,
+    then,
+)
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -46,8 +57,12 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
         recipe, new_scope = _recipe(sender, function), sender.once(scope, _new_globals, scope.get("__name__"))
         private_globals = {name: scope[name] for name in source.global_names(code).read if name in scope}
 
-    cells, contents = {}, {}
+    cells: dict[str, object] = {}
+    contents = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        if id(cell) in sender.stand_ins:  # the receiver has it
+            cells[name] = cell
+            continue
         cells[name] = sender.once(cell, _new_cell)
         with suppress(ValueError):  # empty
             contents[name] = cell.cell_contents
@@ -106,7 +121,7 @@ def _compile(
     places = source.places_in(text)
     if not places:
         source.compile_quietly(text, str(path))  # raises this Python's objection to the syntax
-    return source.compile_alone(places[index], str(path), free, flags)
+    return homes.rehomed(source.compile_alone(places[index], str(path), free, flags))
 
 
 def _address_in(module: str, code: CodeType) -> tuple[str, str, int] | None:
@@ -162,12 +177,15 @@ def _new_globals(name: str | None) -> dict[str, Any]:
 def _new_function(
     receiver: Receiver, token: int | None, code: CodeType, scope: dict[str, Any], cells: dict[str, CellType]
 ) -> FunctionType:
+    if (own := receiver.own_definition(token, getattr(code, "co_qualname", code.co_name))) is not None:
+        return own  # type: ignore[no-any-return]
     function = FunctionType(code, scope, closure=tuple(cells[name] for name in code.co_freevars))
     if token is not None:
         receiver.definitions[token] = function
     return function
 
 
+@fills_definition
 def _fill_function(function: FunctionType, state: tuple[dict[str, Any], ...]) -> None:
     attributes, own, contents, private_globals = state
     for name, value in attributes.items():

@@ -9,7 +9,7 @@ import typing
 from contextlib import suppress
 from typing import Any
 
-from .parts import Invoke, found_by_name
+from .parts import Invoke, fills_definition, found_by_name
 
 _MEMBER_MACHINERY = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "metadata")
@@ -131,6 +131,7 @@ def _new_enum(meta: Any, name: str, bases: tuple[type, ...], members: list[Any],
     return cls
 
 
+@fills_definition
 def _fill_members(cls: Any, state: dict[str, dict[str, Any]]) -> None:
     for name, attributes in state.items():
         vars(cls[name]).update(attributes)
@@ -145,6 +146,7 @@ def _new_typed_dict(name: str) -> Any:
     return make(name, {})
 
 
+@fills_definition
 def _regenerate_dataclass(cls: Any, fields: list[Any], settings: dict[str, bool], methods: list[str]) -> None:
     """Decorate a twin and take its methods. Decorating the class would disturb its slots and defaults."""
     import dataclasses

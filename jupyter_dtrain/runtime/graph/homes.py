@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
 
 from .parts import Receiver
 
 NOWHERE = "\0"  # the home of a sender whose paths stay as they are
+
+literals: dict[str, str] = {}  # such paths that are written out in the code, and where each leads here
 
 
 def home_in(folder: str) -> str:
@@ -26,3 +31,20 @@ def rest_of(text: str, home: str) -> str | None:
 
 def at_home(receiver: Receiver, rest: str) -> str:
     return receiver.home + rest
+
+
+def rehomed(code: CodeType) -> CodeType:
+    return _with_strings(code, literals) if literals else code
+
+
+def as_written(code: CodeType) -> CodeType:
+    written = {here: there for there, here in literals.items()}
+    return _with_strings(code, written) if literals else code
+
+
+def _with_strings(constant: Any, replacements: Mapping[str, str]) -> Any:
+    if isinstance(constant, CodeType):
+        return constant.replace(co_consts=_with_strings(constant.co_consts, replacements))
+    if isinstance(constant, (tuple, frozenset)):
+        return type(constant)(_with_strings(each, replacements) for each in constant)
+    return replacements.get(constant, constant) if isinstance(constant, str) else constant

@@ -14,6 +14,7 @@ from typing import Any
 from .parts import Reduction, found_by_name, then
 
 _CALL_THE_CLASS = [kind.__reduce__ for kind in (BaseException, OrderedDict, defaultdict, Counter, set)]
+_ADD_ITEMS = ("append", "extend", "__setitem__")
 _BUILT_IN_SLOTS = {BaseException: "args", defaultdict: "default_factory"}
 
 
@@ -34,7 +35,10 @@ def reduce_instance(value: Any) -> Reduction:
     if cls.__reduce__ is not object.__reduce__ or _restores_itself(cls):
         return reduction
     _, args, state, *_ = reduction
-    is_at_risk = (hasattr(cls, "__getattr__") or state is value) and not _is_python(cls.__new__)
+    hooks_items = _container(value) and any(_is_python(getattr(cls, name, None)) for name in _ADD_ITEMS)
+    is_at_risk = (hasattr(cls, "__getattr__") or state is value or hooks_items) and not _is_python(
+        cls.__new__
+    )
     if not is_at_risk and found_by_name(cls):
         return reduction
     attributes, slots = state if isinstance(state, tuple) else (state, {})

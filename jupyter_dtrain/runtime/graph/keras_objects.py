@@ -38,6 +38,59 @@ def reduce_variable(sender: Sender, variable: Any) -> Reduction:
     return _within_model(sender, variable) or NotImplemented
 
 
+def state_of(saveable: Any) -> dict[str, Any]:
+    """Returns what training changes in a model, a layer, an optimiser or a metric."""
+    optimizer = getattr(saveable, "optimizer", None)
+    is_model = isinstance(saveable, sys.modules["keras"].Model)
+    built = getattr(saveable, "built", False)
+    return {
+        "build": saveable.get_build_config() if built and not _is_optimizer(saveable) else None,
+        "compile": saveable.get_compile_config() if is_model and saveable.compiled else None,
+        "trainable": [getattr(layer, "trainable", None) for layer in _layers(saveable)],
+        "attributes": list(map(_plain_attributes, _layers(saveable))),
+        "values": [each.numpy() for each in _variables(saveable)],
+        "optimizer": [each.numpy() for each in optimizer.variables]
+        if optimizer and optimizer.built
+        else None,
+    }
+
+
+def put_state(saveable: Any, state: dict[str, Any]) -> None:
+    """Does to the object what `state_of` found to have been done to its copy."""
+    if _is_optimizer(saveable) and len(saveable.variables) != len(state["values"]):
+        return  # its model builds it, and then sets it
+    if state["build"] and not saveable.built:
+        saveable.build_from_config(state["build"])
+    for layer, trainable, plain in zip(_layers(saveable), state["trainable"], state["attributes"]):
+        if trainable is not None:
+            layer.trainable = trainable
+        vars(layer).update(plain)
+    if state["compile"] and _settings(saveable.get_compile_config()) != _settings(state["compile"]):
+        with sys.modules["keras"].saving.custom_object_scope(vars(sys.modules["__main__"])):
+            saveable.compile_from_config(state["compile"])
+    _assign(_variables(saveable), state["values"])
+    if state["optimizer"]:
+        if not saveable.optimizer.built:
+            saveable.optimizer.build(saveable.trainable_variables)
+        _assign(saveable.optimizer.variables, state["optimizer"])
+
+
+def _variables(saveable: Any) -> list[Any]:
+    return [*getattr(saveable, "weights", ()), *_unsaved(saveable)]
+
+
+def _assign(variables: list[Any], values: list[Any]) -> None:
+    if [tuple(each.shape) for each in variables] != [each.shape for each in values]:
+        raise ValueError("the job changed the layers of a Keras model; build the model in one cell")
+    for variable, value in zip(variables, values):
+        variable.assign(value)
+
+
+def _settings(config: Any) -> str:
+    """Returns a model's compile settings, without the learning rate, which is one of its variables."""
+    return re.sub(r"'(learning_rate': [\d.e-]+|shared_object_id': \d+)", "", repr(config))
+
+
 def _within_model(sender: Sender, part: Any) -> Reduction:
     """A layer, optimiser or weight of one of the notebook's models travels as that model's."""
     model = sys.modules["keras"].Model

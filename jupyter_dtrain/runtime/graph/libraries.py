@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .parts import Invoke, Reduction, look_up
+from .parts import Invoke, Reduction, fills_definition, look_up
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -22,6 +22,16 @@ def reduce_text_column(sender: Sender, column: Any) -> Reduction:
     first = column[0] if len(column) else None
     if isinstance(first, str) and sender.names_a_file(first):
         return look_up("pandas", "array"), (list(column), column.dtype)
+    return NotImplemented
+
+
+def reduce_frame(sender: Sender, frame: Any) -> Reduction:
+    """A frame that shares columns travels as a copy, since pandas would not know to copy them on write."""
+    pandas = sys.modules["pandas"]
+    major = int(pandas.__version__.split(".")[0])
+    copies_on_write = major > 2 or (major == 2 and pandas.options.mode.copy_on_write is True)
+    if copies_on_write and any(block.refs.has_reference() for block in frame._mgr.blocks):
+        return frame.copy().__reduce_ex__(5)
     return NotImplemented
 
 
@@ -47,6 +57,7 @@ def registration_of(cls: type) -> Invoke | None:
     return entry and Invoke(_register_pytree, cls, entry.to_iter, entry.from_iter)
 
 
+@fills_definition
 def _register_pytree(cls: type, flatten: Any, unflatten: Any) -> None:
     with suppress(ValueError):  # a base class has done it
         look_up("jax", "tree_util.register_pytree_node")(cls, flatten, unflatten)

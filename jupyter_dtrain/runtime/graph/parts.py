@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 Reduction = Any  # what `__reduce__` returns, or NotImplemented to leave the object to its own
+
+T = TypeVar("T")
+Stage = TypeVar("Stage", bound="Callable[..., Any]")
 
 RECEIVER: Any = object()  # as an argument in a reduction, it arrives as the `Receiver`
 
@@ -28,10 +32,10 @@ class Invoke:
     """Arrives as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self._call = function, args
+        self.call = function, args
 
     def __reduce__(self) -> Reduction:
-        return self._call
+        return self.call
 
 
 class Receiver:
@@ -44,6 +48,27 @@ class Receiver:
         self.definitions: dict[int, Any] = {}  # rebuilt classes and functions, by the sender's token
         self.postponed: list[Callable[[], object]] = []  # until the current value is whole
         self.changes_modules = True
+
+    def look_up(self, token: int | str) -> Any:
+        """Returns an object that this side had before the other did."""
+        raise KeyError(token)
+
+    def own_definition(self, token: int | None, name: str) -> Any:
+        """Returns a class or function that this side has already, in place of the one that is sent."""
+
+    def own_part(self, part: Any) -> Any:
+        """Returns what to use for an object that belongs to one of the user's modules."""
+        return part
+
+
+def fills_definition(stage: Stage) -> Stage:
+    """Marks a step that fills in its first argument, and so is skipped for an `own_definition`."""
+    vars(stage)["fills_definition"] = True
+    return stage
+
+
+def module_part(receiver: Receiver, part: Any) -> Any:
+    return receiver.own_part(part)
 
 
 def then(
@@ -102,3 +127,21 @@ def collector_paused() -> Iterator[None]:
 
 def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def kinds_of(cls: type) -> list[str]:
+    """Returns the names under which a class may be listed, most specific first: `torch.Tensor`, say."""
+    return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remembers the answer for each class, without keeping the class alive."""
+    answers: WeakKeyDictionary[type, T] = WeakKeyDictionary()
+
+    def answer(cls: type) -> T:
+        try:
+            return answers[cls]
+        except KeyError:
+            return answers.setdefault(cls, function(cls))
+
+    return answer

@@ -61,6 +61,7 @@ REDUCERS: dict[str, Reducer] = {
     "numpy.ndarray": arrays.reduce_ndarray,
     "jaxlib.ArrayImpl": arrays.reduce_jax_array,
     "datasets.MemoryMappedTable": libraries.reduce_mapped_table,
+    "pandas.NDFrame": libraries.reduce_frame,
     "pandas.ArrowStringArray": libraries.reduce_text_column,
     "ray.RemoteFunction": libraries.reduce_remote_function,
     "ray.ActorClass": libraries.reduce_actor_class,
@@ -114,8 +115,3 @@ REDUCERS: dict[str, Reducer] = {
     **_all(refuse("a coroutine"), "builtins.coroutine", "builtins.async_generator"),
     "_io._IOBase": _refuse_file,
 }
-
-
-def kinds_of(cls: type) -> list[str]:
-    """The keys under which a class may be listed, most specific first."""
-    return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]

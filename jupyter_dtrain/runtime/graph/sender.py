@@ -7,11 +7,11 @@ from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
 from . import source, standard
-from .homes import NOWHERE, at_home, rest_of
+from .homes import NOWHERE, as_written, at_home, rest_of
 from .instances import reduce_instance
 from .memory import Extent
-from .parts import RECEIVER, Invoke, Reduction, Unsendable, importable
-from .reducers import REDUCERS, Reducer, kinds_of
+from .parts import RECEIVER, Invoke, Reduction, Unsendable, importable, kinds_of
+from .reducers import REDUCERS, Reducer
 
 
 class Sender:
@@ -26,22 +26,24 @@ class Sender:
         self.reads: list[tuple[str, str]] = []  # globals that the code met so far needs, and who needs each
         self.stand_ins: dict[int, object] = {}  # what travels in place of the object with this id
         self.owners: dict[int, object] = {}  # of parts that can travel only inside one whole
-        self._kept: list[object] = []  # so that those ids stay taken
-        self._once: dict[int, Invoke] = {}
-        self._extents: dict[Hashable, Extent] = {}
+        self.originals: dict[int, object] = {}  # by the id of the stand-in; this also keeps their ids taken
+        self.shared: dict[int, Invoke] = {}  # cells and globals, by id
+        self.extents: dict[Hashable, Extent] = {}
         self._reducer_by_class: dict[type, Reducer | None] = {}
         for value, stand_in in standard.singletons():
             self.replace(value, stand_in)
+        self.fixed = set(self.stand_ins)  # the ids of what belongs to a library, or to the process
 
     def replace(self, value: object, stand_in: object) -> object:
-        self._kept.append(value)
+        self.originals[id(stand_in)] = value
         self.stand_ins[id(value)] = stand_in
         return stand_in
 
     def once(self, original: object, function: Callable[..., Any], *args: object) -> Invoke:
         """A call that is made once for each original, so that what was shared stays shared."""
-        self._kept.append(original)
-        return self._once.setdefault(id(original), Invoke(function, *args))
+        call = self.shared.setdefault(id(original), Invoke(function, *args))
+        self.originals[id(call)] = original
+        return call
 
     def rehome(self, path: str) -> object:
         """The stand-in for a string that starts with `home`, if it needs one."""
@@ -53,9 +55,9 @@ class Sender:
 
     def memory(self, key: Hashable, make: Callable[[], Extent]) -> Extent:
         """An extent, which arrives as a writable buffer."""
-        if key not in self._extents:
-            self._extents[key] = make()
-        return self._extents[key]
+        if key not in self.extents:
+            self.extents[key] = make()
+        return self.extents[key]
 
     def reduce(self, value: Any) -> Reduction:
         cls = type(value)
@@ -96,7 +98,7 @@ class Sender:
         """Called for each string and each built-in container."""
 
     def find_source(self, code: CodeType) -> source.Place | None:
-        return source.find(code)
+        return source.find(as_written(code))
 
     def send_source(self, place: source.Place, code: CodeType) -> tuple[str, str | None, int]:
         """A file, its text unless the bundle has it, and the function's index among its places."""

@@ -148,7 +148,7 @@ def global_names(code: CodeType) -> GlobalNames:
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
             read.append(instruction.argval)
-        elif instruction.opname == "STORE_GLOBAL":
+        if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             written.append(instruction.argval)
     for inner in map(global_names, inner_code(code)):
         read += inner.read

@@ -23,7 +23,7 @@ class Entry(NamedTuple):
 class Survey:
     def __init__(self, sender: Sender) -> None:
         self.entries: dict[str, Entry] = {}
-        self._sender, self._pickler = sender, Pickler(sender)
+        self._sender, self.pickler = sender, Pickler(sender)
 
     def add(
         self, name: str, value: object, why: tuple[str, ...] = (), follow: Callable[[str], bool] = bool
@@ -35,10 +35,10 @@ class Survey:
             name, value, why = pending.pop()
             if name in self.entries:
                 continue
-            record = self._pickler.record(name, value)
+            record = self.pickler.record(name, value)
             self.entries[name] = Entry(value, record, why)
             if record.faults:  # its half-dumped objects would pass for sound in the next value
-                self._pickler = Pickler(self._sender)
+                self.pickler = Pickler(self._sender)
             reads, self._sender.reads = self._sender.reads, []
             for read, reader in reversed(reads):
                 if read in namespace and follow(read) and not read.endswith("__"):
@@ -54,18 +54,24 @@ class Survey:
         order = sorted((name for name in self.entries if name in wanted), key=self._turn)
         if order == list(self.entries):
             return [entry.record for entry in self.entries.values()]
-        pickler = Pickler(self._sender)
-        records = [pickler.record(name, self.entries[name].value) for name in order]
+        self.pickler = Pickler(self._sender)
+        records = [self.pickler.record(name, self.entries[name].value) for name in order]
         self._sender.reads.clear()
         return records
 
     def _turn(self, name: str) -> tuple[int, int]:
         value, _, why = self.entries[name]
-        if issubclass(type(value), _SIMPLE):
-            return 0, 0
-        if any(map(_is_notebook_instance, reachable(value, _MOST_INSPECTED))):
-            return 3, -len(why)
-        return (1 if issubclass(type(value), (FunctionType, type)) else 2), -len(why)
+        turn = turn_to_load(value)
+        return turn, -len(why) if turn else 0
+
+
+def turn_to_load(value: object) -> int:
+    """Ranks a value by how much of the others its loading may need."""
+    if issubclass(type(value), _SIMPLE):
+        return 0
+    if any(map(_is_notebook_instance, reachable(value, _MOST_INSPECTED))):
+        return 3
+    return 1 if issubclass(type(value), (FunctionType, type)) else 2
 
 
 def _is_notebook_instance(value: object) -> bool:

@@ -16,20 +16,25 @@ if TYPE_CHECKING:
     from .sender import Sender
 
 _SMALL_STORAGE = 1 << 16
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def reduce_tensor(sender: Sender, tensor: Any) -> Reduction:
     if _is_small_view(tensor):
-        memory = sender.memory(id(tensor), lambda: _extent_of_view(tensor))
+        memory = sender.memory(id(tensor), lambda: extent_of(tensor))
         reduction = _view, (memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad)
     else:
         reduction = tensor.__reduce_ex__(5)
+    return with_autograd(tensor, reduction)
+
+
+def with_autograd(tensor: Any, reduction: Reduction) -> Reduction:
+    """Adds the tensor's gradient and hooks to its reduction."""
     gradient = tensor.grad if tensor.is_leaf else None
-    hooks = {name: getattr(tensor, name) for name in _HOOKS if getattr(tensor, name, None)}
+    hooks = {name: getattr(tensor, name) for name in HOOKS if getattr(tensor, name, None)}
     if len(reduction) > 2 or (gradient is None and not hooks):
         return reduction
-    return then(*reduction, _restore_autograd, (gradient, hooks))
+    return then(reduction[0], reduction[1], _restore_autograd, (gradient, hooks))
 
 
 def reduce_typed_storage(sender: Sender, storage: Any) -> Reduction:
@@ -40,7 +45,7 @@ def reduce_storage(sender: Sender, storage: Any) -> Reduction:
     sender.note_module("torch")
     on_cpu, size = storage.device.type == "cpu", storage.nbytes()
     where: dict[str, Any] = (
-        {"address": storage.data_ptr()} if on_cpu else {"chunks": lambda: _download(storage)}
+        {"address": storage.data_ptr()} if on_cpu else {"chunks": lambda: _download(_as_bytes(storage))}
     )
     memory = sender.memory(("storage", storage._cdata), lambda: Extent(storage, size, **where))
     return _storage, (memory, storage.device.type)
@@ -71,49 +76,65 @@ def reduce_generator(sender: Sender, generator: Any) -> Reduction:
     return _generator, (generator.device.type, generator.get_state())
 
 
-def _is_small_view(tensor: Any) -> bool:
-    """Whether it is a slice that is not worth its whole storage. Overlaps survive, as between arrays."""
+def is_plain(tensor: Any) -> bool:
+    """Whether it has elements, and they lie in memory as its strides say."""
     torch = sys.modules["torch"]
-    if (
-        type(tensor) is not torch.Tensor
-        or not tensor.is_cpu
-        or tensor.layout != torch.strided
-        or vars(tensor)
-    ):
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.device.type == "xla":
         return False
-    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
-        return False
-    return bool(
-        tensor.untyped_storage().nbytes() > max(_SMALL_STORAGE, 2 * tensor.numel() * tensor.element_size())
-    )
+    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return not is_special and bool(tensor.numel())
 
 
-def _extent_of_view(tensor: Any) -> Extent:
+def span_of(tensor: Any) -> int:
+    """Returns the number of bytes from its first element to the end of its last."""
     item = tensor.element_size()
-    _, size = strided_span(tensor.shape, [stride * item for stride in tensor.stride()], item)
-    extent = Extent(tensor, size, address=tensor.data_ptr())
-    if tensor.numel() * item < size:
+    return strided_span(tensor.shape, [stride * item for stride in tensor.stride()], item)[1]
+
+
+def bytes_of(tensor: Any) -> Any:
+    """Returns that span as a flat tensor."""
+    start = tensor.storage_offset() * tensor.element_size()
+    return _as_bytes(tensor.untyped_storage())[start : start + span_of(tensor)]
+
+
+def extent_of(tensor: Any) -> Extent:
+    size, elements = span_of(tensor), tensor.numel() * tensor.element_size()
+    if tensor.is_cpu:
+        extent = Extent(tensor, size, address=tensor.data_ptr())
+    else:
+        extent = Extent(tensor, size, chunks=lambda: _download(bytes_of(tensor)))
+    if elements < size:
         extent.compact = Extent(
-            tensor,
-            tensor.numel() * item,
-            chunks=lambda: _download(tensor.detach().contiguous().untyped_storage()),
+            tensor, elements, chunks=lambda: _download(bytes_of(tensor.detach().contiguous()))
         )
     return extent
 
 
-def _download(storage: Any) -> Iterator[bytes]:
+def _is_small_view(tensor: Any) -> bool:
+    """Whether it is a slice that is not worth its whole storage. Overlaps survive, as between arrays."""
+    if type(tensor) is not sys.modules["torch"].Tensor or not tensor.is_cpu or vars(tensor):
+        return False
+    worth = max(_SMALL_STORAGE, 2 * tensor.numel() * tensor.element_size())
+    return is_plain(tensor) and bool(tensor.untyped_storage().nbytes() > worth)
+
+
+def _as_bytes(storage: Any) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _download(flat: Any) -> Iterator[bytes]:
     import ctypes
 
-    torch = sys.modules["torch"]
-    everything = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    for start in range(0, len(everything), CHUNK):
-        piece = everything[start : start + CHUNK].cpu()
+    for start in range(0, len(flat), CHUNK):
+        piece = flat[start : start + CHUNK].cpu()
         yield ctypes.string_at(piece.data_ptr(), len(piece))
 
 
 def _storage(memory: Any, device_type: str) -> Any:
     torch = look_up("torch")
-    device = _own_device(device_type)
+    device = own_device(device_type)
     if not len(memory):
         return torch.UntypedStorage(0, device=device)
     # Borrowed memory can't be resized, so it is used only where pages or an overlap are shared.
@@ -121,7 +142,7 @@ def _storage(memory: Any, device_type: str) -> Any:
     return borrowed.to(device, copy=isinstance(memory, bytearray)).untyped_storage()
 
 
-def _own_device(device_type: str) -> Any:
+def own_device(device_type: str) -> Any:
     """This rank's device of the type, or the CPU where there is none."""
     torch = sys.modules["torch"]
     backend = getattr(torch, device_type, None)
@@ -153,7 +174,7 @@ def _restore_autograd(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
     tensor.grad, hooks = state
     for name, table in hooks.items():
         setattr(tensor, name, table)
-    _reserve_hook_ids(_last_hook_id(hooks))
+    reserve_hook_ids(_last_hook_id(hooks))
 
 
 def _last_hook_id(attributes: dict[str, Any]) -> int:
@@ -163,21 +184,21 @@ def _last_hook_id(attributes: dict[str, Any]) -> int:
     return max((key for table in tables for key in table if isinstance(key, int)), default=-1)
 
 
-def _reserve_hook_ids(last: int) -> None:
+def reserve_hook_ids(last: int) -> None:
     """Each process numbers its hooks from 0, and a new hook silently replaces one with its number."""
     handle = look_up("torch.utils.hooks", "RemovableHandle")
     handle.next_id = max(handle.next_id, last + 1)
 
 
 def _new_module(last_hook_id: int, make: Any, *args: object) -> Any:
-    _reserve_hook_ids(last_hook_id)
+    reserve_hook_ids(last_hook_id)
     return make(*args)
 
 
 def _restore_optimizer(optimizer: Any, saved: tuple[dict[str, Any], bool]) -> None:
     state, scheduled = saved
     optimizer.__setstate__(state)
-    _reserve_hook_ids(_last_hook_id(state))
+    reserve_hook_ids(_last_hook_id(state))
     if scheduled:  # without its mark, the scheduler warns that `step` was overridden
         optimizer.step = functools.partial(type(optimizer).step, optimizer)
         optimizer.step._wrapped_by_lr_sched = optimizer._opt_called = True

@@ -11,50 +11,68 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..capture.names import names_assigned, names_read
-from . import arguments
-from .grammar import VERBS
+from ...capture.names import names_read
+from .. import arguments
+from ..grammar import VERBS
 
 _RUN_THEIR_TEXT = {"time", "timeit", "prun", "capture", "debug"}
 _NAME_VARIABLES = {"store", "pinfo", "pinfo2"}
+_SHELLS = {"bash", "sh", "script"}
 _EXPANSION = re.compile(r"\{[^}]*\}|\$\w+")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 
-def read_by(tree: ast.Module, shell: Any) -> set[str]:
+def names_mentioned(tree: ast.Module, shell: Any) -> set[str]:
     mentioned: set[str] = set()
-    for name, line, body in _magics(tree):
+    for name, line, _ in _magics(tree):
         texts = _EXPANSION.findall(line)
         if name in _RUN_THEIR_TEXT | _NAME_VARIABLES:
             texts.append(line)
         mentioned.update(_NAME.findall(" ".join(texts)))
+        with contextlib.suppress(ValueError):  # the magic will say so
+            mentioned |= _shipped_by_name(shlex.split(line)) if name == "dtrain" else set()
+    for inner in _inner_code(tree, shell):
+        mentioned |= names_mentioned(inner, shell)
+    extra = [ast.Expr(ast.Name(name, ast.Load())) for name in sorted(mentioned & shell.user_ns.keys())]
+    whole = ast.fix_missing_locations(ast.Module([*extra, *_without_magics(tree)], []))
+    return mentioned | names_read(whole, shell.user_ns)
+
+
+def as_python(tree: ast.Module, shell: Any) -> ast.Module:
+    """Returns the code that the cell may run now, that inside its magics included."""
+    inner = (statement for each in _inner_code(tree, shell) for statement in as_python(each, shell).body)
+    return ast.fix_missing_locations(ast.Module([*_without_magics(tree), *inner], []))
+
+
+def shell_words(tree: ast.Module) -> set[str]:
+    """Returns the words of its shell commands and of its magics' lines, some of which may be files."""
+    texts = (f"{name} {line} {body * (name in _SHELLS)}" for name, line, body in _magics(tree))
+    return {word for text in texts for word in re.findall(r"[^\s'\"=;|<>]+", _EXPANSION.sub("*", text))}
+
+
+def _inner_code(tree: ast.Module, shell: Any) -> Iterator[ast.Module]:
+    for name, line, body in _magics(tree):
         with contextlib.suppress(SyntaxError, ValueError, RecursionError, OSError):  # the magic will say so
             if name in _RUN_THEIR_TEXT or name == "dtrain":
-                mentioned |= read_by(ast.parse(shell.transform_cell(body)), shell)
-            if name == "dtrain":
-                mentioned |= _shipped_by_name(shlex.split(line))
+                yield ast.parse(shell.transform_cell(body or line * (name == "time")))
             elif name == "run" and "-i" in line.split():  # the script shares the notebook's variables
                 script = next((word for word in shlex.split(line) if word.endswith(".py")), "")
-                mentioned |= read_by(ast.parse(Path(script).expanduser().read_bytes()), shell)
-    extra = [ast.Expr(ast.Name(name, ast.Load())) for name in sorted(mentioned & shell.user_ns.keys())]
+                yield ast.parse(Path(script).expanduser().read_bytes())
+
+
+def _without_magics(tree: ast.Module) -> list[ast.stmt]:
     python = _WithoutMagics().visit(copy.deepcopy(tree))
     if all(map(_only_defines, python.body)):  # so none of its functions is called yet
         for function in (node for node in ast.walk(python) if isinstance(node, _FUNCTIONS)):
             function.body = [ast.Pass()]
-    whole = ast.fix_missing_locations(ast.Module([*extra, *python.body], []))
-    return mentioned | names_read(whole, shell.user_ns)
+    return list(python.body)
 
 
 def submits(tree: ast.Module) -> bool:
     return any(
         re.search(r"%dtrain\s+submit\b", f"%{name} {line}\n{body}") for name, line, body in _magics(tree)
     )
-
-
-def plainly_assigned(tree: ast.Module) -> set[str]:
-    """The names that the cell is certain to have assigned if it runs to its end."""
-    return names_assigned(ast.Module([node for node in tree.body if isinstance(node, ast.Assign)], []))
 
 
 def _shipped_by_name(words: list[str]) -> set[str]:

@@ -1,0 +1,59 @@
+"""Lists the kernel's objects that travel, under the tokens by which the job will refer to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..runtime.changes.memory import memory_of
+from ..runtime.changes.shipped import Shipped
+from ..runtime.graph.archive import Layout
+from ..runtime.graph.parts import Invoke
+from ..runtime.graph.reach import CONTAINERS, walk
+from .collector import Collector
+
+
+def list_originals(
+    collector: Collector, names: Iterable[str], layout: Layout
+) -> tuple[dict[int, Any], Shipped]:
+    """A token is the object's place in the pickle's memo, which is the same on loading."""
+    sender = collector.sender
+    pickled = {
+        id(sender.originals.get(key, value)): token
+        for key, (token, value) in collector.survey.pickler.memo.copy().items()
+    }
+    roots = [
+        *(
+            each
+            for name in names
+            for each in (collector.survey.entries[name].value, collector.value_of(name))
+        ),
+        *(definition for _, definition in sender.tokens.values()),
+        *(sender.originals[id(call)] for call in sender.shared.values()),
+    ]
+
+    def travels_inside(value: object) -> bool:
+        return (id(value) in pickled or type(value) in CONTAINERS) and id(value) not in sender.fixed
+
+    held = {key: each for key, each in walk(roots, enters=travels_inside).items() if type(each) is not Invoke}
+    objects = dict(sorted((pickled[key], value) for key, value in held.items() if key in pickled))
+    shipped = Shipped(
+        list(objects), sorted(pickled[key] for key in sender.fixed & held.keys() & pickled.keys()), [], [], []
+    )
+    by_address = {(extent.address, extent.size): extent for extent in sender.extents.values()}
+    for token, value in objects.items():
+        if type(value) in CONTAINERS or not (memory := memory_of(value)):
+            continue
+        extent, offset = memory.extent(), 0
+        whole = by_address.get((extent.address, extent.size)) if extent.address else None
+        if hasattr(value, "untyped_storage") and not whole:
+            whole = sender.extents.get(("storage", memory.view.untyped_storage()._cdata))
+            offset = memory.view.storage_offset() * memory.view.element_size()
+        place = whole and layout.place_of(whole)
+        if not place:
+            shipped.compacted.append(token)
+        elif not extent.compact:
+            shipped.stored.append((token, place[0], place[1] + offset, extent.size))
+        if memory.device != "cpu":
+            shipped.accelerated.append(token)
+    return objects, shipped

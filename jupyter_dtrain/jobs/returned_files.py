@@ -1,0 +1,142 @@
+"""Puts what a cell wrote into the notebook's folder. No file of the user's is lost on the way."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime import artifacts
+from ..runtime.files import link_or_copy
+from ..runtime.loader import MANIFEST
+from ..runtime.workspace import ABOVE
+from .folder import JobFolder, write_atomically
+
+_OUTCOME = "returned.json"
+
+
+class Returned(NamedTuple):
+    """Paths are relative to the notebook's folder."""
+
+    placed: dict[str, int]  # with the time at which each was, by its disk's clock
+    replaced: list[str]  # or removed; the earlier files are in the job's `replaced` folder
+    left: dict[str, str]  # each with a sentence that says why
+
+    @classmethod
+    def of(cls, job: JobFolder) -> Returned:
+        try:
+            return cls(**json.loads((job.path / _OUTCOME).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return cls({}, [], {})
+
+
+def return_files(job: JobFolder, home: Path) -> Returned:
+    """Does in `home` what the job did in its own folder. Safe to repeat."""
+    written = artifacts.read_listing(job.written)
+    if not any(written):
+        return Returned({}, [], {})
+    folder = _UsersFolder(job, home)
+    for name in written.removed:
+        with folder.changing(name) as path:
+            folder.remove(name, path)
+    for name in written.folders:
+        with folder.changing(name) as path:
+            path.mkdir(parents=True, exist_ok=True)
+    for name, artifact in written.files.items():
+        with folder.changing(name) as path:
+            folder.place(name, path, job.artifacts / artifact, written.facts.get(name))
+    write_atomically(job.path / _OUTCOME, json.dumps(folder.outcome._asdict()))
+    return folder.outcome
+
+
+class _ChangedMeanwhile(Exception):
+    pass
+
+
+class _UsersFolder:
+    def __init__(self, job: JobFolder, home: Path) -> None:
+        self._job, self._home = job, home
+        self._shipped = (
+            job.site.bundle / "files" / json.loads((job.site.bundle / MANIFEST).read_bytes())["cwd"]
+        )
+        self._others: list[Returned] | None = None
+        self.outcome = Returned.of(job)._replace(left={})
+
+    @contextlib.contextmanager
+    def changing(self, name: str) -> Iterator[Path]:
+        shown, job = _relative(name), self._job
+        command = f"The job's is among its artifacts: %dtrain download {job.id}"
+        try:
+            if not self._home.is_dir():
+                raise FileNotFoundError(f"there is no {self._home}")
+            yield self._home / shown
+        except _ChangedMeanwhile:
+            self.outcome.left[shown] = (
+                f"{shown} has changed since job {job.id} was submitted, so it was left alone. {command}"
+            )
+        except OSError as error:
+            self.outcome.left[shown] = (
+                f"Job {job.id} wrote {shown}, which can't be written here ({error}). {command}"
+            )
+
+    def place(self, name: str, path: Path, source: Path, facts: list[int] | None) -> None:
+        # A link of the user's leads to where the cell would have written.
+        target = path if source.is_symlink() else Path(os.path.realpath(path))
+        if not (os.path.lexists(target) and artifacts.are_same(target, source)):
+            if target.is_dir() and not target.is_symlink():
+                raise IsADirectoryError("it is a folder")
+            mode = target.stat().st_mode if target.is_file() else facts and facts[1]
+            if os.path.lexists(target):
+                self._keep(name, target)
+            artifacts.copy_whole(source, target)
+            if facts and mode and not source.is_symlink():  # an object store keeps neither
+                target.chmod(mode)
+                os.utime(target, ns=(facts[0], facts[0]))
+        self.outcome.placed[_relative(name)] = target.lstat().st_ctime_ns
+
+    def remove(self, name: str, path: Path) -> None:
+        if path.is_dir() and not path.is_symlink():
+            with contextlib.suppress(OSError):  # it holds files that the job never saw
+                path.rmdir()
+        elif os.path.lexists(path):
+            self._keep(name, path)
+            path.unlink()
+
+    def _keep(self, name: str, path: Path) -> None:
+        if self._has_changed(_relative(name), path):
+            raise _ChangedMeanwhile
+        kept = artifacts.free_place(self._job.replaced, Path(name), path, "again")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        if not os.path.lexists(kept):
+            kept.symlink_to(path.readlink()) if path.is_symlink() else link_or_copy(path, kept)
+        self.outcome.replaced.extend({_relative(name)} - {*self.outcome.replaced})
+
+    def _has_changed(self, shown: str, path: Path) -> bool:
+        shipped, changed_at = Path(os.path.normpath(self._shipped / shown)), path.lstat().st_ctime_ns
+        if shipped.is_relative_to(self._job.site.bundle / "files") and shipped.is_file():
+            is_as_submitted = artifacts.are_same(Path(os.path.realpath(path)), shipped)
+        else:
+            is_as_submitted = changed_at < self._job.record.submitted_at * 1e9
+        return not is_as_submitted and all(each.placed.get(shown) != changed_at for each in self._earlier())
+
+    def _earlier(self) -> list[Returned]:
+        """Returns what earlier jobs have put here, which a later one may replace."""
+        if self._others is None:
+            jobs = (JobFolder(path.parent) for path in self._job.path.parent.glob(f"*/{_OUTCOME}"))
+            self._others = [Returned.of(job) for job in jobs if self._is_earlier(job)]
+        return self._others
+
+    def _is_earlier(self, other: JobFolder) -> bool:
+        with contextlib.suppress(Exception):  # it is damaged, or has just been deleted
+            return other.record.submitted_at < self._job.record.submitted_at
+        return False
+
+
+def _relative(name: str) -> str:
+    parts = name.split("/")
+    above = len(list(itertools.takewhile(ABOVE.__eq__, parts[:-1])))
+    return "/".join([".."] * above + parts[above:])

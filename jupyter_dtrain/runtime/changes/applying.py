@@ -1,0 +1,94 @@
+"""Updates objects in place, all of them or none."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..graph.archive import Stored
+from . import members, native
+from .baseline import Baseline, Token, Update
+
+
+def apply(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, Stored]) -> None:
+    """Makes each object what the job made of its baseline. After an error, all are as they were."""
+    memories = [(baseline.memory_of(token), stored) for token, stored in elements.items()]
+    for memory, stored in memories:  # first, since elements can't be put back
+        if memory is None or memory.content().size != stored.size:
+            raise ValueError("an array has another size here than in the job")
+        stored.check()
+    with interrupts_deferred(), contextlib.ExitStack() as undo:
+        # First back to the baseline, for those whose elements are all that the job changed.
+        for update in (*map(Update, elements.keys() - {each.token for each in updates}), *updates):
+            _update(baseline, update, undo)
+        for memory, stored in memories:
+            assert memory
+            memory.overwrite(stored)
+        undo.pop_all()
+        for update in updates:
+            tensor = baseline.objects[update.token]
+            if type(update.layout).__name__ == "device" and update.layout.type != tensor.device.type:
+                _move(tensor, update.layout)
+
+
+def _update(baseline: Baseline, update: Update, undo: contextlib.ExitStack) -> None:
+    value = baseline.objects[update.token]
+    if update.state is not None:
+        undo.callback(native.put, value, native.split(value)[1])
+        native.put(value, update.state)
+        return
+    before = baseline.members_of(update.token)
+    wanted = members.edited(before, update.edits) if update.edits else before
+    undo.callback(members.write, value, members.read(value))
+    if memory := baseline.memory_of(update.token):
+        undo.callback(memory.set_layout, memory.new_layout())
+        memory.set_layout(update.layout)
+        if wanted.fields.get("grad") is not None:
+            wanted = wanted._replace(fields={**wanted.fields, "grad": wanted.fields["grad"].to(value.device)})
+    members.write(value, wanted)
+
+
+def gather_on_device(values: Iterable[Any], baseline: Baseline) -> None:
+    """Moves the new tensors in these modules and optimisers to the device of the ones that they had."""
+    if not (torch := sys.modules.get("torch")):
+        return
+    for value in values:
+        if issubclass(type(value), torch.nn.Module):
+            devices = {each.device for each in value.parameters() if id(each) in baseline.tokens}
+            tensors = (*value.parameters(), *value.buffers())
+            for tensor in tensors if len(devices) == 1 else ():
+                if id(tensor) not in baseline.tokens:
+                    _move(tensor, *devices)
+        elif issubclass(type(value), torch.optim.Optimizer):
+            for parameter, state in vars(value).get("state", {}).items():
+                for tensor in state.values() if torch.is_tensor(parameter) else ():
+                    if torch.is_tensor(tensor) and (
+                        tensor.dim() or not tensor.is_cpu
+                    ):  # `step` may stay there
+                        _move(tensor, parameter.device)
+
+
+def _move(tensor: Any, device: Any) -> None:
+    if tensor.device != device:
+        gradient, tensor.grad, tensor.data = tensor.grad, None, tensor.data.to(device)
+        tensor.grad = None if gradient is None else gradient.to(device)
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Raises an interrupt only at the end of the block."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if received:
+        signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,167 @@
+"""The state of the objects that travelled, as it was when they did."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple, Union
+
+from ..graph.archive import Stored
+from ..graph.parts import collector_paused, kinds_of, per_class
+from ..graph.reach import SCALARS, is_code, is_constant
+from ..graph.reducers import REDUCERS
+from . import members, modules, native
+from .fingerprints import fingerprint
+from .members import Edits, Members
+from .memory import Memory, memory_of
+
+Token = Union[int, str]  # an object's place in the memo of the bundle's pickle, or its path in a module
+
+# The other kinds that have a reducer are made afresh on each side, so their members do not correspond.
+_COMPARABLE = {
+    *("builtins.function", "builtins.type", "builtins.module", "_io._IOBase"),
+    *("numpy.ndarray", "torch.Tensor", "torch.Module", "torch.Optimizer"),
+}
+
+
+class Update(NamedTuple):
+    """How one object has changed, apart from its elements."""
+
+    token: Token
+    edits: Edits | None = None
+    layout: Any = None
+    state: Any = None  # for `native.put`
+
+
+class Changes(NamedTuple):
+    updates: list[Update]
+    overwritten: list[Token]  # arrays and tensors
+    replaced: list[Token]  # objects that have changed in a way that can't be repeated in place
+
+    @property
+    def tokens(self) -> set[Token]:
+        return {*(update.token for update in self.updates), *self.overwritten, *self.replaced}
+
+
+class Baseline:
+    def __init__(self, objects: Mapping[Any, Any], fixed: Iterable[Token] = ()) -> None:
+        """`fixed` objects belong to a library or to the process. They are referred to, and never updated."""
+        self.objects: dict[Token, Any] = dict(objects)
+        self.fixed = set(fixed)
+        self.tokens = {id(value): token for token, value in reversed(self.objects.items())}
+        self.modules: set[str] = set()
+        self.memories: dict[Token, Memory] = {}
+        self._members: dict[Token, Members] = {}
+        self._native: dict[Token, tuple[bytes, bytes]] = {}
+        # Members without a token, such as what `__setstate__` made. A change inside one makes it a new one.
+        self._loose: dict[Token, list[tuple[object, bytes]]] = {}
+
+    def take(self, stored: Mapping[Token, Stored]) -> None:
+        """Notes the present state of every object. `stored` has the elements that are on disk."""
+        with collector_paused():
+            for token in self.tokens.values():
+                self._note(token, stored.get(token))
+
+    def add_module(self, name: str) -> list[Token]:
+        """Adds the objects in one of the user's modules, and returns the tokens of those that are new."""
+        self.modules.add(name)
+        new: list[Token] = []
+        for path, value in modules.objects_in(name):
+            self.objects.setdefault(path, value)
+            if self.tokens.setdefault(id(value), path) == path:
+                new.append(path)
+        return new
+
+    def take_module(self, name: str) -> None:
+        if name in sys.modules and name not in self.modules:
+            for token in self.add_module(name):
+                self._note(token, None)
+
+    def changes(self, tokens: Iterable[Token] | None = None) -> Changes:
+        """Compares these objects, or all, with their present state."""
+        wanted = list(self.tokens.values() if tokens is None else tokens)
+        changes, states = Changes([], [], []), {}
+        for token in filter(self._native.__contains__, wanted):
+            recipe, state = native.split(self.objects[token])
+            if self._digest(recipe) != self._native[token][0]:
+                changes.replaced.append(token)
+            elif self._digest(state) != self._native[token][1]:
+                states[token] = state
+        altered = {id(self.objects[token]) for token in changes.replaced}
+        for token in filter(self._loose.__contains__, wanted):
+            altered.update(id(value) for value, digest in self._loose[token] if self._digest(value) != digest)
+        with collector_paused():
+            for token in wanted:
+                if token in states:
+                    changes.updates.append(Update(token, state=states[token]))
+                elif token in self._members and id(self.objects[token]) not in altered:
+                    self._compare(token, altered, changes)
+        return changes
+
+    def members_of(self, token: Token) -> Members:
+        """Returns them as they were taken, or else as they are."""
+        return self._members.get(self.own_token(token)) or members.read(self.objects[token])
+
+    def memory_of(self, token: Token) -> Memory | None:
+        return self.memories.get(self.own_token(token)) or memory_of(self.objects[token])
+
+    def own_token(self, token: Token) -> Token:
+        """Returns the first of an object's tokens, under which its state is kept."""
+        return self.tokens[id(self.objects[token])]
+
+    def _note(self, token: Token, stored: Stored | None) -> None:
+        value = self.objects[token]
+        cls = type(value)
+        if token in self.fixed or not _can_change(cls):
+            return
+        if memory := memory_of(value):
+            memory.note_content(stored)
+            self.memories[token] = memory
+        elif native.access_for(cls):
+            self._note_native(token)
+            return
+        found = self._members[token] = members.read(value)
+        loose = [each for each in found.values() if type(each) not in SCALARS and self._is_loose(each)]
+        prints = [fingerprint(each, self.tokens) for each in loose]
+        if loose:
+            self._loose[token] = [(each, mark.digest) for each, mark in zip(loose, prints)]
+        hides_state = any(mark.has_native_state for mark in prints) and pickles_itself(cls)
+        if not memory and (hides_state or not members.has_only_members(cls)):
+            self._note_native(token)
+
+    def _note_native(self, token: Token) -> None:
+        recipe, state = native.split(self.objects[token])
+        self._native[token] = self._digest(recipe), self._digest(state)
+
+    def _compare(self, token: Token, altered: set[int], changes: Changes) -> None:
+        edits = members.compare(self._members[token], members.read(self.objects[token]), altered)
+        memory = self.memories.get(token)
+        layout = memory.new_layout() if memory else None
+        if edits or layout is not None:
+            changes.updates.append(Update(token, edits, layout))
+        if memory and memory.has_changed():
+            changes.overwritten.append(token)
+
+    def _is_loose(self, value: object) -> bool:
+        return id(value) not in self.tokens and not is_code(value) and not is_constant(value)
+
+    def _digest(self, value: object) -> bytes:
+        return fingerprint(value, self.tokens).digest
+
+
+def pickles_itself(cls: type) -> bool:
+    methods = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
+    return any(isinstance(method, FunctionType) for method in methods)
+
+
+@per_class
+def _can_change(cls: type) -> bool:
+    kinds = kinds_of(cls)
+    if cls in (tuple, frozenset) or _UNCHANGING.intersection(kinds):
+        return False
+    special = next((kind for kind in kinds if kind in REDUCERS), None)
+    return special is None or special in _COMPARABLE or native.access_for(cls) is not None
+
+
+_UNCHANGING = {"enum.Enum", "builtins.builtin_function_or_method", "jupyter_dtrain.Unavailable"}

@@ -1,0 +1,60 @@
+"""Digests that tell whether a value has changed within one process."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import warnings
+from collections.abc import Container
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from ..graph.parts import kinds_of
+from ..graph.reach import SCALARS, is_code
+from ..graph.reducers import REDUCERS
+
+_BY_IDENTITY = (staticmethod, classmethod, property)
+
+
+class Fingerprint(NamedTuple):
+    digest: bytes
+    has_handle: bool  # such as a lock or a file
+    has_native_state: bool  # behind a pointer, where only its owner's own pickle can see it
+
+
+def fingerprint(value: object, known: Container[int] = ()) -> Fingerprint:
+    """Code counts by identity, as do objects whose id is `known`, and whatever can't be pickled."""
+    pickler = _Fingerprinter(known)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            pickler.dump(value)
+    except Exception:
+        pickler.has_handle = True
+    return Fingerprint(pickler.hash.digest(), pickler.has_handle, pickler.has_native_state)
+
+
+class _Fingerprinter(pickle.Pickler):
+    def __init__(self, known: Container[int]) -> None:
+        self.hash, self._known = hashlib.sha256(), known
+        self.has_handle = self.has_native_state = False
+        sink: Any = SimpleNamespace(write=self.hash.update)
+        super().__init__(sink, 5, buffer_callback=lambda buffer: self.hash.update(buffer.raw()))
+
+    def persistent_id(self, value: Any) -> object:
+        cls = type(value)
+        if cls is str:  # by content, since pickle notes which strings are one object
+            self.hash.update(value.encode("utf-8", "surrogatepass"))
+            return len(value)
+        if cls in SCALARS or value is int:
+            return None
+        return id(value) if id(value) in self._known or is_code(value) or cls in _BY_IDENTITY else None
+
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            reduction = NotImplemented if value is int else value.__reduce_ex__(5)
+        except Exception:
+            self.has_handle = True
+            self.has_native_state |= REDUCERS.keys().isdisjoint(kinds_of(type(value)))
+            return int, (id(value),)
+        return (int, (id(value),)) if isinstance(reduction, str) else reduction

@@ -1,0 +1,115 @@
+"""Loads a stream so that a value that fails, as for a missing library, does not cost the others."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..graph.archive import Archive, StandIns
+from ..graph.parts import Receiver
+from ..graph.reach import walk
+
+# How many items each instruction that runs foreign code takes from the stack. Each puts one back.
+_OPERANDS = {
+    **dict.fromkeys([pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL, pickle.BUILD], 2),
+    pickle.NEWOBJ_EX: 3,
+    pickle.BINPERSID: 1,
+}
+_ADD_ITEMS = (pickle.APPEND, pickle.APPENDS, pickle.SETITEM, pickle.SETITEMS, pickle.ADDITEMS)
+
+
+class ForgivingReceiver(Receiver):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.changes_modules = False
+        self.borrowed: set[int] = set()  # the ids of what `own_definition` gave
+        self.broken: dict[int, tuple[object, Exception]] = {}  # objects that are missing or half made
+
+    def load(self, open_archive: Callable[[], Archive], stream: str) -> tuple[dict[str, Any], Any]:
+        """Returns the values and the unpickler. Each value is bound meanwhile, since the next may read it."""
+        try:
+            return self._load(open_archive(), stream, _Unpickler)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise
+        except Exception:  # again, with the slow unpickler that can go on
+            self.postponed = []
+            return self._load(open_archive(), stream, _ForgivingUnpickler)
+
+    def error_in(self, value: object) -> Exception | None:
+        """Returns why the value did not load whole, if it did not."""
+        parts = walk([value]) if self.broken else {}
+        return next((error for key, (_, error) in self.broken.items() if key in parts), None)
+
+    def _load(self, archive: Archive, stream: str, kind: type) -> tuple[dict[str, Any], Any]:
+        values = {}
+        for name, value in archive.load(stream, self, kind):
+            values[name] = value
+            if name[0] != "<":
+                self.namespace[name] = value
+        return values, archive.unpickler
+
+
+def explain(name: str, error: Exception) -> str:
+    fix = f" Install {error.name} here, then pull again." if isinstance(error, ModuleNotFoundError) else ""
+    return f"`{name}` can't be loaded in this process ({type(error).__name__}: {error}).{fix}"
+
+
+class _Borrowing(StandIns):
+    receiver: ForgivingReceiver
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)  # type: ignore[misc]
+        if type(found) is not type(explain) or "fills_definition" not in vars(found):
+            return found
+        return lambda target, *rest: None if id(target) in self.receiver.borrowed else found(target, *rest)
+
+
+class _Unpickler(_Borrowing, pickle.Unpickler):
+    pass
+
+
+class _Missing:
+    """Takes the place of an object that failed to load."""
+
+
+def _forgiving_items(opcode: bytes) -> Callable[[Any], None]:
+    def step(self: Any) -> None:
+        try:
+            pickle._Unpickler.dispatch[opcode[0]](self)
+        except Exception as error:  # the items are off the stack by now
+            self.receiver.broken.setdefault(id(self.stack[-1]), (self.stack[-1], error))
+
+    return step
+
+
+def _forgiving(opcode: bytes) -> Callable[[Any], None]:
+    def step(self: Any) -> None:
+        depth, broken = len(self.stack) - _OPERANDS[opcode], self.receiver.broken
+        operands = self.stack[depth:]
+        causes = (broken[id(each)][1] for each in _spread(operands) if id(each) in broken)
+        try:
+            if cause := next(causes, None):
+                raise cause
+            pickle._Unpickler.dispatch[opcode[0]](self)
+        except Exception as error:
+            self.stack[depth:] = [operands[0] if opcode == pickle.BUILD else _Missing()]
+            broken[id(self.stack[-1])] = self.stack[-1], error
+            # A call may have been there to fill in the object below it.
+            if opcode == pickle.REDUCE and depth and self.stack[depth - 1] is (*operands[1], None)[0]:
+                broken[id(operands[1][0])] = operands[1][0], error
+
+    return step
+
+
+def _spread(operands: list[Any]) -> Iterator[Any]:
+    for operand in operands:
+        yield from operand if type(operand) is tuple else (operand,)
+
+
+class _ForgivingUnpickler(_Borrowing, pickle._Unpickler):
+    dispatch = {  # noqa: RUF012
+        **pickle._Unpickler.dispatch,
+        **{opcode[0]: _forgiving(opcode) for opcode in _OPERANDS},
+        **{opcode[0]: _forgiving_items(opcode) for opcode in _ADD_ITEMS},
+    }

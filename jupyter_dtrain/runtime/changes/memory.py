@@ -1,0 +1,230 @@
+"""Tells whether the elements of an array or a tensor have changed, and overwrites them in place."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from ..graph import arrays, tensors
+from ..graph.archive import Stored
+from ..graph.memory import CHUNK, Extent, strided_span
+from ..graph.parts import kinds_of, per_class
+
+T = TypeVar("T")
+
+
+def memory_of(value: Any) -> Memory | None:
+    """Returns None for anything but a plain array of numbers or text, or a plain tensor."""
+    kind = _kind(type(value))
+    if kind == "numpy.ndarray":
+        return ArrayMemory(value) if value.nbytes and not value.dtype.hasobject else None
+    return TensorMemory(value) if kind and tensors.is_plain(value) else None
+
+
+@per_class
+def _kind(cls: type) -> str | None:
+    kinds = kinds_of(cls)
+    if kinds[0] in ("numpy.ndarray", "numpy.memmap", "numpy.matrix", "numpy.recarray"):
+        return "numpy.ndarray"
+    return "torch.Tensor" if "torch.Tensor" in kinds and not hasattr(cls, "materialize") else None
+
+
+class Memory:
+    """The memory that a value had when this was made, whatever the value is given later."""
+
+    view: Any
+    device: str
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._stored: Stored | None = None
+        self._digest = b""
+
+    def note_content(self, stored: Stored | None) -> None:
+        """Where a file holds the present content, that spares hashing it."""
+        self._stored = stored
+        self._digest = b"" if stored else _digest(self.content())
+
+    def has_changed(self) -> bool:
+        content = self.content()
+        return not self._stored.holds(content) if self._stored else _digest(content) != self._digest
+
+    def content(self) -> Extent:
+        """Returns the bytes as they lie in memory or, if they have gaps, the elements in order."""
+        extent = self.extent()
+        return extent.compact or extent
+
+    def extent(self) -> Extent:
+        raise NotImplementedError
+
+    def address(self) -> tuple[int, int]:
+        """Returns where it starts and ends on its device."""
+        raise NotImplementedError
+
+    def bytes_at(self, offset: int, size: int) -> Any:
+        """Returns a flat array or tensor of bytes that shares this memory."""
+        raise NotImplementedError
+
+    def overwrite(self, stored: Stored) -> None:
+        raise NotImplementedError
+
+    def new_layout(self) -> Any:
+        """Returns what `set_layout` needs, if the value has been given another shape, type or memory."""
+        raise NotImplementedError
+
+    def set_layout(self, layout: Any) -> None:
+        """None stands for the one that it had."""
+        raise NotImplementedError
+
+    def _read_into_memory(self, stored: Stored) -> None:
+        start, end = self.address()
+        stored.read_into((ctypes.c_char * (end - start)).from_address(start))
+
+
+class ArrayMemory(Memory):
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        self.view, self.device = array.view(sys.modules["numpy"].ndarray), "cpu"
+
+    def has_changed(self) -> bool:
+        return self.view.flags.writeable and super().has_changed()
+
+    def note_content(self, stored: Stored | None) -> None:
+        if self.view.flags.writeable:
+            super().note_content(stored)
+
+    def extent(self) -> Extent:
+        return arrays.extent_of(self.view)
+
+    def address(self) -> tuple[int, int]:
+        before, size = strided_span(self.view.shape, self.view.strides, self.view.itemsize)
+        start = self.view.__array_interface__["data"][0] - before
+        return start, start + size
+
+    def bytes_at(self, offset: int, size: int) -> Any:
+        buffer: Any = (ctypes.c_char * size).from_address(self.address()[0] + offset)
+        buffer.owner = self.view
+        return sys.modules["numpy"].frombuffer(buffer, "uint8")
+
+    def overwrite(self, stored: Stored) -> None:
+        if self.extent().compact:
+            elements = sys.modules["numpy"].frombuffer(stored.read(), self.view.dtype)
+            self.view[...] = elements.reshape(self.view.shape)
+        elif self.view.flags.writeable:
+            self._read_into_memory(stored)
+
+    def new_layout(self) -> Any:
+        layout = self.value.dtype, self.value.shape
+        return None if layout == (self.view.dtype, self.view.shape) else layout
+
+    def set_layout(self, layout: Any) -> None:
+        if layout or self.new_layout():
+            self.value.dtype, self.value.shape = layout or (self.view.dtype, self.view.shape)
+
+
+class TensorMemory(Memory):
+    def __init__(self, tensor: Any) -> None:
+        super().__init__(tensor)
+        self.view, self.device = _plain(tensor), str(tensor.device)
+
+    def has_moved(self) -> bool:
+        """Whether the tensor is now on another device, and otherwise as it was."""
+        value, view = self.value, self.view
+        return bool(value.device != view.device and (value.shape, value.dtype) == (view.shape, view.dtype))
+
+    def extent(self) -> Extent:
+        """A tensor that has moved gives its present elements, in the layout that it had."""
+        if not self.has_moved():
+            return tensors.extent_of(self.view)
+        moved, view = _plain(self.value), self.view
+        if moved.stride() != view.stride() and not tensors.extent_of(view).compact:
+            moved = moved.new_empty_strided(view.shape, view.stride()).copy_(moved)
+        return tensors.extent_of(moved)
+
+    def address(self) -> tuple[int, int]:
+        return self.view.data_ptr(), self.view.data_ptr() + tensors.span_of(self.view)
+
+    def bytes_at(self, offset: int, size: int) -> Any:
+        return tensors.bytes_of(self.view)[offset : offset + size]
+
+    def overwrite(self, stored: Stored) -> None:
+        torch = sys.modules["torch"]
+        with torch.inference_mode(self.view.is_inference()):
+            if tensors.extent_of(self.view).compact:
+                elements = torch.frombuffer(stored.read(), dtype=self.view.dtype)
+                self.view.copy_(elements.view(self.view.shape))
+            elif self.device == "cpu":
+                self._read_into_memory(stored)
+            else:
+                for start in range(0, stored.size, CHUNK):
+                    piece = torch.frombuffer(stored.read(start, CHUNK), dtype=torch.uint8)
+                    self.bytes_at(start, len(piece)).copy_(piece)
+
+    def new_layout(self) -> Any:
+        if self.has_moved():
+            return self.value.device
+        return None if _layout(self.value) == _layout(self.view) else _plain(self.value)
+
+    def set_layout(self, layout: Any) -> None:
+        """A move to another device is left until the elements have been overwritten."""
+        torch = sys.modules["torch"]
+        data = layout if torch.is_tensor(layout) else self.view
+        if data.is_cpu and not self.view.is_cpu:  # as from a job that had no GPU
+            data = data.to(self.view.device)
+        if _layout(self.value) != _layout(data):
+            self.value.grad = None  # it may not fit, and is set again with the other members
+            self.value.data = data
+
+
+class Addresses(Generic[T]):
+    """Finds which of many stretches of memory another one lies in, or overlaps."""
+
+    def __init__(self, labelled: Iterable[tuple[Memory, T]]) -> None:
+        stretches = sorted(
+            ((each.device, *each.address(), label) for each, label in labelled), key=lambda row: row[:2]
+        )
+        self._starts = [stretch[:2] for stretch in stretches]
+        self._farthest = list(_farthest_so_far(stretches))
+
+    def holder_of(self, memory: Memory) -> tuple[T, int] | None:
+        """Returns the label of a stretch that holds all of the memory, and the offset in it."""
+        start, end = memory.address()
+        found = self._reaching(memory.device, start, end)
+        return found and (found[3], start - found[1])
+
+    def overlapping(self, memory: Memory) -> T | None:
+        start, end = memory.address()
+        found = self._reaching(memory.device, end - 1, start + 1)
+        return found[3] if found else None
+
+    def _reaching(self, device: str, start: int, end: int) -> tuple[str, int, int, T] | None:
+        index = bisect.bisect_right(self._starts, (device, start))
+        found = self._farthest[index - 1] if index else None
+        return found if found and found[0] == device and found[2] >= end else None
+
+
+def _farthest_so_far(stretches: list[Any]) -> Iterator[Any]:
+    farthest = None
+    for stretch in stretches:
+        if farthest is None or farthest[0] != stretch[0] or farthest[2] < stretch[2]:
+            farthest = stretch
+        yield farthest
+
+
+def _plain(tensor: Any) -> Any:
+    return tensor.detach().as_subclass(sys.modules["torch"].Tensor)
+
+
+def _layout(tensor: Any) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _digest(extent: Extent) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in extent.chunks():
+        digest.update(chunk)
+    return digest.digest()

@@ -1,0 +1,57 @@
+"""Names the objects in the user's own modules, which each side has from its own import."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from ..graph.parts import kinds_of
+from ..graph.reach import is_code, is_constant
+from . import members
+from .fingerprints import fingerprint
+
+_MOST_OBJECTS = 20_000  # of one module; what lies deeper comes back as a copy
+
+
+def objects_in(name: str) -> Iterator[tuple[str, Any]]:
+    """Yields the module and what it holds, each with its path as its token."""
+    pending: deque[tuple[str, Any]] = deque([(f"{name}:", sys.modules[name])])
+    seen: set[int] = set()
+    while pending and len(seen) < _MOST_OBJECTS:
+        path, value = pending.popleft()
+        yield path, value
+        if id(value) not in seen:
+            seen.add(id(value))
+            pending += [(f"{path}[{key!r}]", part) for key, part in _parts(value) if _belongs(part, name)]
+
+
+def module_of(token: str) -> str:
+    return token.partition(":")[0]
+
+
+def _parts(value: Any) -> Iterator[tuple[object, Any]]:
+    fields, attributes, items = members.read(value)
+    yield from ((name, part) for name, part in (*fields.items(), *attributes.items()) if name != "__class__")
+    if isinstance(value, tuple) or type(items) is list:
+        yield from enumerate(items or value)
+    elif items:
+        yield from ((key, part) for key, part in items.items() if type(key) in (str, int))
+    if type(value) is type(_parts):
+        yield "__closure__", value.__closure__
+
+
+def _belongs(value: Any, module: str) -> bool:
+    if is_constant(value):
+        return False
+    if is_code(value):
+        return not isinstance(value, ModuleType) and value.__module__ == module
+    cls = type(value)
+    if cls.__module__ in ("builtins", "collections", "types", module) or _HOLD_WEIGHTS & {*kinds_of(cls)}:
+        return True
+    return not fingerprint(value).has_handle  # the inside of a client or a console is that process's own
+
+
+_HOLD_WEIGHTS = {"torch.Module", "torch.Tensor", "numpy.ndarray"}

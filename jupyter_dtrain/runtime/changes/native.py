@@ -1,0 +1,92 @@
+"""Reads and writes the state of objects that keep it in native code, where no member shows it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..graph import keras_objects
+from ..graph.parts import kinds_of, per_class
+
+
+class Access(NamedTuple):
+    get: Callable[[Any], Any]
+    put: Callable[[Any, Any], object]
+
+
+@per_class
+def access_for(cls: type) -> Access | None:
+    """Returns the way into a class whose `__setstate__` is missing, or is not meant for a live object."""
+    return next(filter(None, map(_ACCESS.get, kinds_of(cls))), None)
+
+
+def split(value: Any) -> tuple[Any, Any]:
+    """Returns what makes the object, which can't be changed in place, and its state, which can."""
+    if access := access_for(type(value)):
+        return None, access.get(value)
+    try:
+        reduction = value.__reduce_ex__(5)
+    except Exception:
+        return None, None
+    if isinstance(reduction, str):
+        return None, None
+    if len(reduction) > 2 and reduction[2] is not None and hasattr(type(value), "__setstate__"):
+        return (*reduction[:2], *(each and list(each) for each in reduction[3:5])), reduction[2]
+    return (*reduction[:3], *(each and list(each) for each in reduction[3:5])), None
+
+
+def put(value: Any, state: Any) -> None:
+    if access := access_for(type(value)):
+        access.put(value, state)
+    else:
+        value.__setstate__(state)
+
+
+def _put_all(target: Any, state: Any) -> None:
+    target[:] = state
+
+
+def _put_elements(array: Any, state: Any) -> None:
+    array[...] = state
+
+
+def _put_frame(frame: Any, state: Any) -> None:
+    """Does what pandas itself does for `inplace=True`."""
+    frame._update_inplace(state)
+    frame.attrs = state.attrs
+    for name in frame._metadata:
+        object.__setattr__(frame, name, getattr(state, name, None))
+
+
+def _put_index(index: Any, names: list[Any]) -> None:
+    index.names = names
+
+
+def _put_bits(generator: Any, state: Any) -> None:
+    generator.bit_generator.state = state
+
+
+def _put_array(array: Any, state: Any) -> None:
+    _put_all(array, type(array)(array.typecode, state))
+
+
+def _shallow(frame: Any) -> Any:
+    return sys.modules["pandas"].core.generic.NDFrame.copy(frame, deep=False)
+
+
+_ACCESS = {
+    "builtins.bytearray": Access(bytes, _put_all),
+    "array.array": Access(lambda array: array.tobytes(), _put_array),
+    "numpy.ndarray": Access(lambda array: array.view(), _put_elements),
+    "numpy.Generator": Access(lambda generator: generator.bit_generator.state, _put_bits),
+    "numpy.RandomState": Access(lambda it: it.get_state(legacy=False), lambda it, state: it.set_state(state)),
+    "torch.Generator": Access(lambda it: it.get_state(), lambda it, state: it.set_state(state)),
+    "pandas.NDFrame": Access(_shallow, _put_frame),
+    "pandas.Index": Access(lambda index: list(index.names), _put_index),
+    "keras.KerasSaveable": Access(keras_objects.state_of, keras_objects.put_state),
+    **dict.fromkeys(
+        ["keras.Variable", "tensorflow.Variable"],
+        Access(lambda it: it.numpy(), lambda it, state: it.assign(state)),
+    ),
+}

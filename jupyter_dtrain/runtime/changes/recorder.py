@@ -1,0 +1,145 @@
+"""Notes rank 0's state before its code runs, and saves what has changed afterwards."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..environment import looks_secret
+from ..graph.parts import Invoke, Receiver, look_up
+from ..imports import when_imported
+from ..launch import SECRETS_VARIABLE
+from ..settings import generator_states
+from .summary import Summary
+
+if TYPE_CHECKING:
+    from .baseline import Baseline
+
+_NOT_THE_USERS = re.compile(r"__\w+__")
+_IPYTHONS = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
+
+
+class Recorder:
+    """It imports little until there is something to compare, since a short job is mostly start-up."""
+
+    def __init__(self, receiver: Receiver, manifest: Mapping[str, Any], values: Path) -> None:
+        self._receiver, self._manifest, self._values = receiver, manifest, values
+        self._namespace = receiver.namespace
+        self._before: dict[str, Any] = {}
+        self._marks: dict[str, object] = {}
+        self._baseline: Baseline | None = None
+        self._generators: list[Any] = []
+        self._bound: list[int] = []
+        self.imports: list[ast.Import | ast.ImportFrom] = []  # the cell's
+
+    def start(self, loaded: Mapping[str, Any], memo: Mapping[int, Any]) -> None:
+        """`loaded` has the variables that came from the kernel, and `memo` all the objects in them."""
+        self._before = dict(loaded)
+        definitions = self._receiver.definitions.items()
+        self._bound = [token for token, each in definitions if loaded.get(each.__qualname__) is each]
+        self._generators = list(generator_states())
+        if memo or self._manifest["own_modules"]:
+            self._baseline = self._take_baseline(memo)
+        for name in self._manifest["may_delete"]:  # so that `x = 1; del x` shows, though `x` never travelled
+            if name not in self._namespace:
+                self._marks[name] = self._namespace[name] = _left_behind(name)
+
+    def save(self, folder: Path, secrets: Mapping[str, str]) -> Summary:
+        hidden = _IPYTHONS if self._manifest["program"]["kind"] == "notebook" else _NOT_THE_USERS
+        now = {name: value for name, value in list(self._namespace.items()) if not hidden.fullmatch(name)}
+        had = {**self._marks, **self._before}
+        assigned = {name: value for name, value in now.items() if had.get(name, self) is not value}
+        folder.mkdir(parents=True, exist_ok=True)
+        summary = self._save_values(folder, assigned, secrets) if assigned or self._baseline else Summary()
+        lacking = (
+            name
+            for name in self._manifest["pull"]
+            if name not in now or name in self._marks.keys() - assigned
+        )
+        undefined = {name: f"`{name}` was not defined on rank 0 when the job ended." for name in lacking}
+        handle = getattr(sys.modules.get("torch.utils.hooks"), "RemovableHandle", None)
+        imported = (
+            alias.name for node in self.imports if isinstance(node, ast.Import) for alias in node.names
+        )
+        summary = summary._replace(
+            problems={**summary.problems, **undefined},
+            deleted=[name for name in had if name not in now],
+            unchanged=[name for name in self._before if name in now and name not in summary.assigned],
+            submodules=[name for name in imported if "." in name and name in sys.modules],
+            generators=[each for each in generator_states() if each not in self._generators],
+            hook_id=handle.next_id - 1 if handle else -1,
+            bound=self._bound,
+        )
+        summary.write(folder)
+        return summary
+
+    def _take_baseline(self, memo: Mapping[int, Any]) -> Baseline:
+        from .baseline import Baseline
+        from .shipped import Shipped
+
+        shipped = Shipped.read(self._values)
+        baseline = Baseline({token: memo[token] for token in shipped.tokens}, shipped.fixed)
+        baseline.take(shipped.elements(self._values))
+        for name in self._manifest["own_modules"]:
+            when_imported(name, functools.partial(_take_module, baseline, name))
+        return baseline
+
+    def _save_values(self, folder: Path, assigned: dict[str, Any], secrets: Mapping[str, str]) -> Summary:
+        from .baseline import Baseline
+        from .saving import ChangeWriter
+        from .sender import JobSender
+        from .shipped import Shipped
+
+        baseline = self._baseline or Baseline({})
+        changes = baseline.changes()
+        gone = {id(baseline.objects[token]) for token in changes.replaced}
+        assigned.update(
+            {
+                name: value
+                for name, value in self._before.items()
+                if id(value) in gone and self._namespace.get(name) is value
+            }
+        )
+        sender = JobSender(self._receiver, baseline, Shipped.read(self._values), changes.replaced)
+        for module, name, value in _imported_objects(self.imports, assigned.values()):
+            if id(value) not in sender.stand_ins:
+                sender.replace(value, Invoke(look_up, module, name))
+        # Not only the job's own secrets: nobody has named the variables that may hold the node's.
+        known = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
+        known.pop(SECRETS_VARIABLE, None)
+        writer = ChangeWriter(
+            sender, baseline, {**known, **secrets}, self._manifest["max_size"], self._manifest["pull"]
+        )
+        return writer.write(folder, self._values, self._before, assigned, changes)
+
+
+def _take_module(baseline: Baseline, name: str, module: object) -> None:
+    baseline.take_module(name)
+
+
+def _left_behind(name: str) -> object:
+    from .unavailable import Unavailable
+
+    return Unavailable(f"`{name}` stayed in the kernel. Name it with --capture.")
+
+
+def _imported_objects(imports: Iterable[ast.AST], values: Iterable[Any]) -> Iterator[tuple[str, str, Any]]:
+    """Yields what `from module import name` bound, which must stay that module's own object."""
+    from ..graph.reach import is_code, is_constant
+
+    wanted = {id(value) for value in values if not (is_constant(value) or is_code(value))}
+    for node in imports:
+        if isinstance(node, ast.ImportFrom) and node.module:
+            offered, names = (
+                getattr(sys.modules.get(node.module), "__dict__", {}),
+                [each.name for each in node.names],
+            )
+            for name in list(offered) if names == ["*"] else names:
+                if id(offered.get(name)) in wanted:
+                    yield node.module, name, offered[name]

@@ -1,0 +1,213 @@
+"""Loads a job's changes on top of a baseline: the kernel's own objects, or a copy of what was shipped."""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import functools
+import importlib
+import json
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..graph import tensors
+from ..graph.archive import INDEX, Archive, Stored, mapped
+from ..graph.reach import is_code
+from ..loader import MANIFEST, VALUES
+from . import applying, modules
+from .baseline import Baseline, Token, Update
+from .loading import ForgivingReceiver, explain
+from .shipped import Shipped
+from .summary import Summary
+from .unavailable import Unavailable
+
+_definitions: dict[str, list[weakref.ref[Any]]] = {}  # that this process shipped, by the bundle's digest
+
+
+def remember_definitions(digest: str, definitions: Iterable[Any]) -> None:
+    """Notes the classes and functions that went into a bundle, in the order of their tokens."""
+    _definitions[digest] = [weakref.ref(definition) for definition in definitions]
+
+
+def kernels_definition(bundle: Path, namespace: Mapping[str, Any], token: int, name: str | None) -> Any:
+    """Returns the very object that was shipped; in a new kernel its namesake, if it has one."""
+    shipped = _definitions.get(_digest(bundle))
+    if shipped and (found := shipped[token]()) is not None:
+        return found
+    namesake = namespace.get(name or "")
+    return (
+        namesake if name and is_code(namesake) and getattr(namesake, "__qualname__", None) == name else None
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _digest(bundle: Path) -> str:
+    return str(json.loads((bundle / MANIFEST).read_bytes())["digest"])
+
+
+def new_namespace() -> dict[str, Any]:
+    return {"__name__": "__main__", "__builtins__": builtins}
+
+
+class Loaded(NamedTuple):
+    values: dict[str, Any]  # of the assigned variables in the streams that were loaded
+    updates: dict[str, list[Update]]  # by group
+    problems: dict[str, str]  # by variable or group, for what does not load here
+
+
+class SavedChanges:
+    def __init__(self, folder: Path, bundle: Path, summary: Summary) -> None:
+        self.summary, self._folder, self._bundle = summary, folder, bundle
+
+    def load(self, names: Iterable[str], groups: Iterable[str], receiver: ForgivingReceiver) -> Loaded:
+        """Changes no object of the baseline. The receiver's namespace gets the variables as they load."""
+        summary, loaded = self.summary, Loaded({}, {}, {})
+        streams = [summary.assigned[name] for name in names if name in summary.assigned]
+        streams += [summary.groups[key].stream for key in groups if not summary.groups[key].lost]
+        for stream in dict.fromkeys(streams):
+            for name, value in receiver.load(self._archive, stream)[0].items():
+                group = summary.groups.get(name)
+                if error := receiver.error_in(value) or (group and _missing(group.tokens, receiver)):
+                    loaded.problems[name] = explain(group.holders[0].strip("<>") if group else name, error)
+                if not group:
+                    value = Unavailable(loaded.problems[name]) if error else value
+                    loaded.values[name] = receiver.namespace[name] = value
+                elif not error and not group.lost:
+                    loaded.updates[name] = value
+        return loaded
+
+    def apply(self, baseline: Baseline, updates: Mapping[str, list[Update]], values: Iterable[Any]) -> None:
+        """Applies these groups, all or none. `values` are the variables that are to be bound with them."""
+        archive, elements = self._archive() if updates else None, {}
+        for key in updates:
+            assert archive
+            spans = archive.streams[key][0]["buffers"]
+            for token, (file, offset, size, _) in zip(self.summary.groups[key].overwritten, spans):
+                elements[token] = Stored(self._path(archive.files[file]), offset, size)
+        applying.apply(
+            baseline,
+            [update for group in updates.values() for update in group if update.token not in baseline.fixed],
+            {token: stored for token, stored in elements.items() if token not in baseline.fixed},
+        )
+        applying.gather_on_device(values, baseline)
+        if updates and self.summary.hook_id >= 0 and baseline.memories:
+            tensors.reserve_hook_ids(self.summary.hook_id)
+
+    def copies(self, names: Iterable[str], user_namespace: Mapping[str, Any]) -> Loaded:
+        """Returns these variables as the job left them, as new objects of the kernel's own classes."""
+        summary, names = self.summary, list(names)
+        streams = {summary.assigned.get(name) for name in names}
+        streams.update(summary.groups[key].stream for key in summary.groups_of(names))
+        needed = [*names, *(name for stream in streams for name in summary.reads.get(stream or "", ()))]
+        receiver = _CopyReceiver(self._bundle, user_namespace, summary.bound)
+        groups = summary.groups_of(needed)
+        if groups or any(name in summary.unchanged for name in needed):
+            receiver.load_shipped()
+        loaded = self.load(needed, groups, receiver)
+        found = {
+            name: receiver.namespace[name]
+            for name in names
+            if name in (*summary.assigned, *summary.unchanged)
+        }
+        self.apply(
+            receiver.baseline,
+            {key: loaded.updates[key] for key in groups if key in loaded.updates},
+            found.values(),
+        )
+        problems = {name: why for name, why in summary.problems.items() if name in names}
+        for name, value in found.items():
+            failed = (loaded.problems.get(key) for key in (name, *summary.groups_of([name])))
+            error = receiver.error_in(value)
+            if why := next(filter(None, failed), error and explain(name, error)):
+                problems.setdefault(name, why)
+        return Loaded(found, {}, problems)
+
+    def _archive(self) -> Archive:
+        return Archive(
+            (self._folder / INDEX).read_bytes(), lambda name: mapped(self._path(name)), borrow=False
+        )
+
+    def _path(self, name: str) -> Path:
+        return (self._bundle if "/" in name else self._folder) / name
+
+
+def _missing(tokens: Iterable[Token], receiver: ForgivingReceiver) -> Exception | None:
+    try:
+        errors = (receiver.broken.get(id(receiver.look_up(token))) for token in tokens)
+        return next((each[1] for each in errors if each), None)
+    except Exception as error:
+        return error
+
+
+class KernelReceiver(ForgivingReceiver):
+    """Resolves tokens to the kernel's own objects."""
+
+    def __init__(self, namespace: dict[str, Any], bundle: Path, baseline: Baseline) -> None:
+        super().__init__(namespace, bundle)
+        self.baseline = baseline
+
+    def look_up(self, token: Token) -> Any:
+        if isinstance(token, str) and (name := modules.module_of(token)) not in self.baseline.modules:
+            importlib.import_module(name)  # the cell was the first to import it
+            self.baseline.add_module(name)
+        return self.baseline.objects[token]
+
+
+class _CopyReceiver(ForgivingReceiver):
+    """Resolves tokens to a new copy of what was shipped, and changes nothing of the kernel's."""
+
+    def __init__(self, bundle: Path, user_namespace: Mapping[str, Any], bound: Iterable[int]) -> None:
+        super().__init__(new_namespace(), bundle)
+        self.baseline = Baseline({})
+        self._user_namespace, self._bound = user_namespace, set(bound)
+        self._copied: dict[int, Any] = {}
+        self._in_modules: dict[str, Any] = {}
+        self._has_shipped = False
+
+    def load_shipped(self) -> None:
+        values = self.bundle / VALUES
+        if self._has_shipped or not values.is_dir():
+            return
+        self._has_shipped, jobs_own, postponed = True, dict(self.namespace), self.postponed
+        self.postponed = []
+        memo = self.load(lambda: Archive.open(values, borrow=False), VALUES)[1].memo.copy()
+        self.namespace.update(jobs_own)
+        self.postponed, shipped = postponed, Shipped.read(values)
+        self.baseline.fixed.update(shipped.fixed)
+        for token in shipped.tokens:
+            self._add(token, memo[token])
+
+    def look_up(self, token: Token) -> Any:
+        if isinstance(token, int):
+            self.load_shipped()
+        elif token not in self.baseline.objects:
+            if token not in self._in_modules:
+                name = importlib.import_module(modules.module_of(token)).__name__
+                self._in_modules.update(modules.objects_in(name))
+            self._add(token, self.own_part(self._in_modules[token]))
+        return self.baseline.objects[token]
+
+    def own_definition(self, token: int | None, name: str) -> Any:
+        if token is None:
+            return None
+        found = kernels_definition(
+            self.bundle, self._user_namespace, token, name if token in self._bound else None
+        )
+        self.borrowed.add(id(found))
+        return found
+
+    def own_part(self, part: Any) -> Any:
+        with suppress(Exception):  # it holds a lock, say
+            if not is_code(part) and type(part) is not object:
+                return copy.deepcopy(part, self._copied)
+        self.borrowed.add(id(part))
+        return part
+
+    def _add(self, token: Token, value: Any) -> None:
+        self.baseline.objects[token] = value
+        self.baseline.tokens.setdefault(id(value), token)
+        if id(value) in self.borrowed:
+            self.baseline.fixed.add(token)

@@ -1,0 +1,239 @@
+"""Writes what rank 0's code has changed. What can't travel is left out, and costs nothing else."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ..graph.archive import Layout
+from ..graph.arrays import SHARDED
+from ..graph.blame import Secrets, chain_to, path_to
+from ..graph.parts import Invoke, kinds_of
+from ..graph.pickler import Pickler, Record
+from ..graph.reach import is_code, is_constant, is_installed, walk
+from ..graph.survey import turn_to_load
+from .baseline import Baseline, Changes, Update, pickles_itself
+from .holders import Holders
+from .sender import JobSender
+from .shipped import ShippedBytes
+from .summary import Group, Summary
+from .unavailable import Unavailable
+
+_MOST_ROUNDS = 10  # of leaving out parts of one value, before all of it is
+_FIX = "Use it inside the cell, or make it again here."
+
+_Culprit = tuple[Callable[[Any], bool], str, str]  # a test for it, what is wrong with it, and the fix
+
+
+class ChangeWriter:
+    def __init__(
+        self,
+        sender: JobSender,
+        baseline: Baseline,
+        secrets: Mapping[str, str],
+        max_size: int,
+        asked: Container[str],
+    ) -> None:
+        """Variables that were `asked` for by name may have any size."""
+        self._sender, self._baseline, self._secrets = sender, baseline, Secrets(secrets)
+        self._max_size, self._asked = max_size, asked
+        self._rounds: Counter[str] = Counter()
+        self._given_up: set[str] = set()
+        self._groups: dict[str, Group] = {}
+        self._problems: dict[str, str] = {}
+
+    def write(
+        self,
+        folder: Path,
+        values: Path,
+        before: Mapping[str, Any],
+        assigned: Mapping[str, Any],
+        changes: Changes,
+    ) -> Summary:
+        """`before` has the variables that the job was given, and `values` is the bundle's folder of them."""
+        roots = {name: [before.get(name), assigned.get(name)] for name in (*before, *assigned)}
+        roots.update({f"<{name}>": [sys.modules.get(name)] for name in sorted(self._baseline.modules)})
+        holders = Holders(roots, self._baseline, changes.tokens, self._sender)
+        stream_of, reads = holders.streams()
+
+        streams: dict[str, dict[str, Any]] = {}
+        for name in sorted(assigned, key=lambda name: turn_to_load(assigned[name])):
+            streams.setdefault(stream_of[name], {})[name] = assigned[name]
+        for key, updates in self._group(changes, holders, stream_of).items():
+            streams.setdefault(self._groups[key].stream, {})[key] = updates
+        records = {stream: self._dump(items) for stream, items in streams.items()}
+        self._spread_losses()
+        records.update({key: [self._elements(key)] for key, group in self._groups.items() if not group.lost})
+        Layout(records, ShippedBytes(values).find).write(folder)
+        return Summary(
+            assigned={name: stream_of[name] for name in assigned},
+            groups=self._groups,
+            sharing=holders.sharing(),
+            reads={stream: sorted(names) for stream, names in reads.items()},
+            problems=self._problems,
+        )
+
+    def _group(
+        self, changes: Changes, holders: Holders, stream_of: Mapping[str, str]
+    ) -> dict[str, list[Update]]:
+        """Sorts the changed objects by the variables that hold them, and returns each group's updates."""
+        keys: dict[tuple[str, ...], str] = {}
+        payloads: dict[str, list[Update]] = {}
+        updates = {update.token: update for update in changes.updates}
+        overwritten, replaced = set(changes.overwritten), set(changes.replaced)
+        for token in sorted(changes.tokens, key=str):
+            names = holders.of(token)
+            if names not in keys:
+                key = keys[names] = f"<{len(keys)}>"
+                self._groups[key], payloads[key] = Group(names, stream_of[names[0]], [], [], []), []
+            group = self._groups[keys[names]]
+            (group.replaced if token in replaced else group.tokens).append(token)
+            if token in overwritten:
+                group.overwritten.append(token)
+            if token in updates:
+                payloads[keys[names]].append(self._without_handles(updates[token]))
+        return payloads
+
+    def _without_handles(self, update: Update) -> Update:
+        """Leaves out the attributes that can't travel and never did: each side keeps its own."""
+        if not (update.edits and update.edits[1]):
+            return update
+        value, before = self._baseline.objects[update.token], self._baseline.members_of(update.token)
+        pickled = _pickled_attributes(value)
+
+        def stays(name: str, member: object) -> bool:
+            is_dropped = pickled is not None and pickled.get(name, stays) is not member
+            if not is_dropped and before.attributes.get(name, stays) is not member:
+                return False
+            return bool(Pickler(self._sender).record(name, member).faults)
+
+        fields, attributes, items = update.edits
+        changed = [pair for pair in attributes.changed if not stays(*pair)]
+        return update._replace(edits=(fields, attributes._replace(changed=changed), items))
+
+    def _dump(self, items: dict[str, Any]) -> list[Record]:
+        while True:
+            pickler, records = Pickler(self._sender), []
+            for name in items:
+                record = pickler.record(name, items[name])
+                if self._is_sound(record, items):
+                    records.append(record)
+                else:  # its half-dumped objects would pass for sound in the next value
+                    pickler = Pickler(self._sender)
+            if len(records) == len(items):
+                return records
+
+    def _is_sound(self, record: Record, items: dict[str, Any]) -> bool:
+        """If it is not, some or all of its value is left out of the next try."""
+        name = record.name
+        if name in self._given_up:
+            return True
+        culprits = [(_is(culprit), fault) for culprit, fault in record.faults]
+        if not culprits and (secret := self._secrets.name_in(record)):
+            fix = f'Read os.environ["{secret}"] here instead.'
+            self._leave_out(name, items, [(self._secrets.is_in, f"holds the secret {secret}", fix)])
+            return False
+        for culprit, fault in record.faults:
+            if fault.what == SHARDED:
+                self._lose_parts_of(culprit, f"`{self._shown(name)}` is {SHARDED}. {fault.fix}")
+        if culprits:
+            found = [(test, f"is {it.what}", it.fix if it.what == SHARDED else _FIX) for test, it in culprits]
+            self._leave_out(name, items, found)
+            return False
+        if record.size > self._max_size and not any(each in self._asked for each in self._holders(name)):
+            size = f"`{self._shown(name)}` gained {record.size:,} bytes in the job, which is over --max-size"
+            self._give_up(
+                name, items, f"{size}, so it did not come back. Raise that, or name it with --pull."
+            )
+            return False
+        return True
+
+    def _leave_out(self, name: str, items: dict[str, Any], culprits: list[_Culprit]) -> None:
+        """Puts a stand-in in the place of each culprit, or of the library's object that it is a part of."""
+        self._rounds[name] += 1
+        shown, value = self._shown(name), items[name]
+        chains = [
+            [part for _, part in chain_to(value, test, self._sender.stand_ins)] for test, _, _ in culprits
+        ]
+        for chain, (test, what, fix) in zip(chains, culprits):
+            path = path_to(shown, self._sender.namespace.get(shown), test)
+            why = f"`{path}` {what}, so it did not come back. {fix}"
+            closed = (part for part in chain if not _can_lose_a_part(part, self._baseline.modules))
+            whole = next(closed, chain[-1] if chain else value)
+            is_native = any(type(part) is Update and part.edits is None for part in chain)
+            is_vital = name in self._groups and (is_native or SHARDED in what)
+            if whole is value or is_vital or self._rounds[name] > _MOST_ROUNDS:
+                self._give_up(name, items, why)
+                return
+            self._sender.replace(whole, Invoke(Unavailable, why))
+            if name in self._asked:
+                self._problems.setdefault(name, why)
+
+    def _give_up(self, name: str, items: dict[str, Any], why: str) -> None:
+        self._given_up.add(name)
+        if name in self._groups:
+            items[name] = []
+            self._lose(name, why)
+            return
+        if not is_constant(items[name]):  # so that its other holders do without it too
+            self._sender.replace(items[name], Invoke(Unavailable, why))
+        items[name], self._problems[name] = Unavailable(why), why
+
+    def _lose(self, key: str, why: str) -> None:
+        self._groups[key] = self._groups[key]._replace(lost=self._groups[key].lost or why)
+
+    def _lose_parts_of(self, sharded: Any, why: str) -> None:
+        """A sharded module has taken apart the one that it was made from."""
+        parts = walk([sharded]) if "torch.Module" in kinds_of(type(sharded)) else {}
+        for key, group in self._groups.items():
+            if any(id(self._baseline.objects[token]) in parts for token in group.tokens):
+                self._lose(key, why)
+
+    def _spread_losses(self) -> None:
+        """A variable comes back whole or not at all, apart from what it shares with one that does."""
+        lost = {name: group.lost for group in self._groups.values() if group.lost for name in group.holders}
+        self._problems.update({name: why for name, why in lost.items() if name not in self._problems})
+        for key, group in self._groups.items():
+            if lost.keys() >= set(group.holders):
+                self._lose(key, lost[group.holders[0]])
+
+    def _elements(self, key: str) -> Record:
+        record, group = Record(key), self._groups[key]
+        record.extents = [self._baseline.memories[token].content() for token in group.overwritten]
+        if secret := self._secrets.name_in(record):
+            self._lose(key, f"`{self._shown(key)}` holds the secret {secret}, so it did not come back.")
+            record.extents = []
+        return record
+
+    def _holders(self, name: str) -> Iterable[str]:
+        return self._groups[name].holders if name in self._groups else (name,)
+
+    def _shown(self, name: str) -> str:
+        return next(iter(self._holders(name))).strip("<>")
+
+
+def _is(culprit: object) -> Callable[[Any], bool]:
+    return lambda value: value is culprit
+
+
+def _can_lose_a_part(value: Any, own_modules: Container[str]) -> bool:
+    """A library's object may go wrong with one, as when it closes a file on its way out."""
+    cls = type(value)
+    if issubclass(cls, (dict, list, tuple, deque, SimpleNamespace)) or "torch.Module" in kinds_of(cls):
+        return True
+    return not is_code(value) and not is_installed(cls, own_modules) and cls.__module__ != "builtins"
+
+
+def _pickled_attributes(value: Any) -> Mapping[str, Any] | None:
+    """Returns those that a class keeps in its own pickle, or None if it leaves the matter to Python."""
+    if is_code(value) or not pickles_itself(type(value)):
+        return None
+    try:
+        state = value.__getstate__()
+    except Exception:
+        return {}
+    return state if isinstance(state, dict) else {}

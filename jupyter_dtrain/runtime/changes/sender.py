@@ -1,0 +1,115 @@
+"""The job's side of the graph: what the kernel has already travels as a token."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from ..graph import arrays, tensors
+from ..graph.parts import RECEIVER, Reduction, itself
+from ..graph.parts import Receiver as BaseReceiver
+from ..graph.reducers import REDUCERS, Reducer
+from ..graph.sender import Sender
+from .baseline import Baseline, Token
+from .memory import Addresses, Memory, TensorMemory, memory_of
+from .shipped import Shipped
+
+
+def _unwrap(attribute: str) -> Reducer:
+    def reducer(sender: Sender, wrapper: Any) -> Reduction:
+        return itself, (getattr(wrapper, attribute),)
+
+    return reducer
+
+
+def _reduce_array(sender: JobSender, array: Any) -> Reduction:
+    place = type(array) is sys.modules["numpy"].ndarray and sender.place_in_kernel(array)
+    if not place or place[0] in sender.accelerated:
+        return arrays.reduce_ndarray(sender, array)
+    return _array_view, (RECEIVER, place, array.dtype, array.shape, array.strides, array.flags.writeable)
+
+
+def _reduce_tensor(sender: JobSender, tensor: Any) -> Reduction:
+    is_bare = type(tensor) is sys.modules["torch"].Tensor and not vars(tensor)
+    if not (place := is_bare and sender.place_in_kernel(tensor)):
+        return tensors.reduce_tensor(sender, tensor)
+    layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad
+    return tensors.with_autograd(tensor, (_tensor_view, (RECEIVER, place, *layout)))
+
+
+def _reduce_device(sender: Sender, device: Any) -> Reduction:
+    """A GPU that the cell chose may not exist in the kernel."""
+    return NotImplemented if device.type in ("cpu", "meta") else (_device, (device.type,))
+
+
+def _reduce_figure(sender: Sender, figure: Any) -> Reduction:
+    """Otherwise pyplot would show it under whichever cell runs next."""
+    make, args, state, *rest = figure.__reduce_ex__(5)
+    return make, args, {**state, "_restore_to_pylab": False}, *rest
+
+
+class JobSender(Sender):
+    reducers: ClassVar[dict[str, Reducer]] = {
+        **REDUCERS,
+        "numpy.ndarray": _reduce_array,
+        "torch.Tensor": _reduce_tensor,
+        "torch.device": _reduce_device,
+        "torch.DistributedDataParallel": _unwrap("module"),
+        "torch.OptimizedModule": _unwrap("_orig_mod"),
+        "matplotlib.Figure": _reduce_figure,
+    }
+
+    def __init__(
+        self, receiver: BaseReceiver, baseline: Baseline, shipped: Shipped, gone: Iterable[Token]
+    ) -> None:
+        """The objects that are `gone` travel whole, as if they were new."""
+        super().__init__(receiver.namespace, receiver.home)
+        self.stand_ins.update({key: (..., token) for key, token in baseline.tokens.items()})
+        for token in gone:
+            del self.stand_ins[id(baseline.objects[token])]
+        self.accelerated, compacted = set(shipped.accelerated), set(shipped.compacted)
+        memories = [(each, token) for token, each in baseline.memories.items() if token not in compacted]
+        self._addresses = Addresses([*memories, *filter(None, (_as_moved(*each) for each in memories))])
+
+    def once(self, original: object, function: Any, *args: object) -> Any:
+        return original if id(original) in self.stand_ins else super().once(original, function, *args)
+
+    def place_in_kernel(self, value: Any) -> tuple[Token, int, int] | None:
+        """Returns the token, offset and size of the shipped memory that an array or tensor views."""
+        memory = memory_of(value)
+        found = memory and self._addresses.holder_of(memory)
+        return (*found, memory.extent().size) if memory and found else None
+
+
+def _as_moved(memory: Memory, token: Token) -> tuple[Memory, Token] | None:
+    if (
+        isinstance(memory, TensorMemory)
+        and memory.has_moved()
+        and memory.value.stride() == memory.view.stride()
+    ):
+        return TensorMemory(memory.value), token
+    return None
+
+
+def _bytes(receiver: Any, place: tuple[Token, int, int]) -> Any:
+    token, offset, size = place
+    receiver.look_up(token)
+    return receiver.baseline.memory_of(token).bytes_at(offset, size)
+
+
+def _array_view(receiver: Any, place: tuple[Token, int, int], *layout: Any) -> Any:
+    flat = _bytes(receiver, place)
+    return arrays._ndarray(flat.numpy() if hasattr(flat, "numpy") else flat, *layout)
+
+
+def _tensor_view(
+    receiver: Any, place: tuple[Token, int, int], dtype: Any, shape: Any, strides: Any, requires_grad: bool
+) -> Any:
+    flat = sys.modules["torch"].as_tensor(_bytes(receiver, place))
+    return flat.view(dtype).as_strided(shape, strides).detach().requires_grad_(requires_grad)
+
+
+def _device(kind: str) -> Any:
+    __import__("torch")
+    return tensors.own_device(kind)

@@ -1,0 +1,64 @@
+"""The bundle's list of the objects that travelled, by which a job and its kernel agree on tokens."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..graph.archive import INDEX, Stored
+from ..graph.memory import Extent
+
+OBJECTS = "objects.json"  # beside the bundle's values
+
+_HEAD = 4096
+_WORTH_FINDING = 1 << 14
+
+
+class Shipped(NamedTuple):
+    tokens: list[int]  # not what pickling made on the way, such as the copy that a `__getstate__` returns
+    fixed: list[int]
+    stored: list[tuple[int, int, int, int]]  # token, file, offset and size of the elements that have no gaps
+    compacted: list[int]  # arrays and tensors that have other strides in the job
+    accelerated: list[int]  # tensors that are not on the kernel's CPU
+
+    def to_json(self) -> bytes:
+        return json.dumps(self._asdict(), separators=(",", ":")).encode()
+
+    @classmethod
+    def read(cls, values: Path) -> Shipped:
+        return (
+            cls(**json.loads((values / OBJECTS).read_bytes())) if values.is_dir() else cls([], [], [], [], [])
+        )
+
+    def elements(self, values: Path) -> dict[Any, Stored]:
+        files = json.loads((values / INDEX).read_bytes())["files"] if self.stored else []
+        return {
+            token: Stored(values / files[file], offset, size) for token, file, offset, size in self.stored
+        }
+
+
+class ShippedBytes:
+    """Finds bytes in the bundle by their content, so that they need not travel back."""
+
+    def __init__(self, values: Path) -> None:
+        self._by_size: dict[int, set[Stored]] = {}
+        self._heads: dict[Stored, bytearray] = {}
+        index = json.loads((values / INDEX).read_bytes()) if values.is_dir() else {"streams": {}}
+        for record in (record for stream in index["streams"].values() for record in stream):
+            for file, offset, size, _ in (*record["pickle"], *record["buffers"]):
+                if size >= _WORTH_FINDING:
+                    self._by_size.setdefault(size, set()).add(
+                        Stored(values / index["files"][file], offset, size)
+                    )
+
+    def find(self, extent: Extent) -> tuple[str, int] | None:
+        """Returns the file's path from the bundle, and the offset."""
+        candidates = self._by_size.get(extent.size, ())
+        head = bytes(next(filter(len, extent.chunks()))[:_HEAD]) if candidates else b""
+        for stored in candidates:
+            if stored not in self._heads:
+                self._heads[stored] = stored.read(0, _HEAD)
+            if self._heads[stored].startswith(head) and stored.holds(extent):
+                return f"{stored.path.parent.name}/{stored.path.name}", stored.offset
+        return None

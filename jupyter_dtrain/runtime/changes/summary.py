@@ -1,0 +1,69 @@
+"""The list of what a job changed, which lies beside the values in its results."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+SUMMARY = "changes.json"
+FORMAT = 2
+FORMAT_1 = "problems.json"  # what results of that format have instead
+
+
+class Group(NamedTuple):
+    """The changed objects that the same variables hold. They are updated together."""
+
+    holders: Sequence[str]  # a name in angle brackets is a module, or stands for no variable at all
+    stream: str
+    tokens: list[Any]
+    overwritten: list[Any]  # of those, the arrays and tensors whose elements have changed
+    replaced: list[Any]  # objects that can't be updated, so that their holders get new ones
+    lost: str = ""  # why the updates did not come back
+
+
+class Summary(NamedTuple):
+    assigned: Mapping[str, str] = {}  # with each one's stream
+    groups: Mapping[str, Group] = {}
+    sharing: Sequence[Sequence[str]] = ()
+    reads: Mapping[str, Sequence[str]] = {}  # the globals that each stream's new functions read
+    problems: Mapping[str, str] = {}  # by variable
+    deleted: Sequence[str] = ()
+    unchanged: Sequence[str] = ()
+    submodules: Sequence[str] = ()  # that the cell imported, as `import a.b` does
+    generators: Sequence[Any] = ()
+    hook_id: int = -1  # the highest that torch has given out
+    bound: Sequence[int] = ()  # the tokens of the definitions that had their own names
+
+    @property
+    def changed(self) -> list[str]:
+        """The variables that were assigned, or hold something that was changed."""
+        holders = (name for group in self.groups.values() for name in group.holders if name[0] != "<")
+        return [name for name in dict.fromkeys((*holders, *self.assigned)) if name not in self.deleted]
+
+    def with_sharers(self, names: Collection[str]) -> list[str]:
+        """Returns these variables, and the changed ones that share an object with any of them."""
+        sharers = {
+            name for shared in self.sharing if any(each in names for each in shared) for name in shared
+        }
+        return list(dict.fromkeys((*names, *(name for name in self.changed if name in sharers))))
+
+    def groups_of(self, names: Iterable[str]) -> list[str]:
+        wanted = set(names)
+        return [key for key, group in self.groups.items() if not wanted.isdisjoint(group.holders)]
+
+    def write(self, folder: Path) -> None:
+        """Comes last and at once, since its presence says that the results are whole."""
+        draft = folder / f"{SUMMARY}.part"
+        draft.write_text(json.dumps({"format": FORMAT, **self._asdict()}), encoding="utf-8")
+        draft.replace(folder / SUMMARY)
+
+    @classmethod
+    def read(cls, folder: Path) -> Summary | None:
+        if not (folder / SUMMARY).exists():
+            return None
+        saved = json.loads((folder / SUMMARY).read_bytes())
+        if saved.pop("format") > FORMAT:
+            raise ValueError("a newer jupyter-dtrain wrote them")
+        return cls(**{**saved, "groups": {key: Group(*group) for key, group in saved["groups"].items()}})

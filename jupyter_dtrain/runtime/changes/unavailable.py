@@ -1,0 +1,34 @@
+"""The value that stands in for one that could not come back."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from ...errors import DTrainError
+
+_USES = """call str format bool len iter next reversed contains getitem setitem delitem enter exit await
+int float index round abs neg pos invert eq ne lt le gt ge fspath array"""
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor"
+
+
+class Unavailable:
+    """Raises an error that says why, on any use."""
+
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # pickle, IPython and debuggers ask for such names
+            raise AttributeError(name)
+        refuse(self)
+
+    def __repr__(self) -> str:
+        return f"<unavailable: {self._why}>"
+
+
+def refuse(value: Unavailable, *args: object, **keywords: object) -> NoReturn:
+    raise DTrainError(value._why)
+
+
+for _name in (*_USES.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):
+    setattr(Unavailable, f"__{_name}__", refuse)

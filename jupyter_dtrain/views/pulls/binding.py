@@ -1,0 +1,198 @@
+"""Brings an ended job's variables into the kernel: in place where it has the objects that went out."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...jobs.handle import Handle
+from ...runtime import settings
+from ...runtime.changes.applying import interrupts_deferred
+from ...runtime.changes.saved import KernelReceiver, Loaded, SavedChanges, new_namespace
+from ...runtime.changes.summary import Summary
+from ...runtime.changes.unavailable import Unavailable
+from ...runtime.loader import RETURNED
+from ...wording import listed
+from .originals import Originals
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Wanted:
+    names: tuple[str, ...] = ()  # none stands for all
+    but: Container[str] = ()  # variables that are not to be bound
+    but_objects: Container[int] = ()  # the ids of objects that a later job counts for
+    overwrites: bool = False  # what the user has changed meanwhile
+
+
+@dataclass
+class Bound:
+    names: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)  # variables whose objects the user has changed meanwhile
+    rebound: list[str] = field(default_factory=list)  # the ones of `Wanted.but` that the job has a value for
+    problems: dict[str, str] = field(default_factory=dict)  # by variable
+    stale: list[tuple[list[Any], str]] = field(
+        default_factory=list
+    )  # objects that lack the job's changes, and why
+    generators_left: list[str] = field(default_factory=list)
+
+
+def bind_copies(handle: Handle, namespace: dict[str, Any], wanted: Wanted) -> Bound:
+    """Binds new objects, for a kernel that lacks the ones that went out."""
+    summary = handle.summary()
+    if summary:
+        names = summary.with_sharers(wanted.names) if wanted.names else summary.changed
+    else:
+        names = list(wanted.names or handle.folder.record.pull)
+    names = [name for name in names if name != RETURNED]
+    free = [name for name in names if name not in wanted.but]
+    values, problems = handle.results(namespace, free)
+    arrived = [name for name in free if name in values]
+    namespace.update({name: values[name] for name in arrived})
+    lacking = {name: problems.get(name) or handle.why_lacking(name) for name in free if name not in values}
+    return Bound(arrived, rebound=[name for name in names if name not in free], problems=lacking)
+
+
+class Binding:
+    def __init__(
+        self, handle: Handle, summary: Summary, originals: Originals, namespace: dict[str, Any]
+    ) -> None:
+        self._handle, self._summary, self._originals, self._namespace = handle, summary, originals, namespace
+        self._saved = SavedChanges(handle.folder.results, handle.folder.site.bundle, summary)
+        self._bound = Bound()
+
+    def bind(self, wanted: Wanted) -> Bound:
+        summary, bound, imported = self._summary, self._bound, set(sys.modules)
+        names = summary.with_sharers(wanted.names) if wanted.names else [*summary.changed, *summary.deleted]
+        groups = summary.groups_of(names) if wanted.names else list(summary.groups)
+        yielded = self._with_their_variables(key for key in groups if self._is_among(key, wanted.but_objects))
+        in_use = [] if wanted.overwrites else self._originals.changed_here(summary, set(groups) - yielded)
+        left = self._with_their_variables(in_use)
+        bound.left = self._holders(left & set(groups))
+        held_back = {*bound.left, *self._holders(yielded), RETURNED}
+        names = [name for name in names if name not in held_back]
+        groups = [key for key in groups if key not in left | yielded]
+        bound.problems = {name: why for name, why in summary.problems.items() if name in names}
+
+        with self._handle.reading_results():
+            loaded = self._load(names, groups, is_narrow=bool(wanted.names))
+        bound.problems |= {name: why for name, why in loaded.problems.items() if name in names}
+        with interrupts_deferred():
+            failed = self._apply(groups, loaded)
+            for name in names:
+                self._bind(name, loaded, failed, wanted)
+        if not wanted.names:
+            self._catch_up_libraries(imported, wanted.overwrites)
+        return bound
+
+    def _load(self, names: list[str], groups: list[str], is_narrow: bool) -> Loaded:
+        """If only some variables are bound, the cell's functions get the job's values as globals."""
+        summary, namespace = self._summary, self._namespace
+        read = {name for each in summary.reads.values() for name in each} & namespace.keys()
+        scope = new_namespace() | {name: namespace[name] for name in read} if is_narrow else namespace
+        receiver = KernelReceiver(scope, self._handle.folder.site.bundle, self._originals.baseline)
+        receiver.home, receiver.changes_modules = self._handle.folder.record.origin.folder, not is_narrow
+        before = {name: namespace.get(name, _ABSENT) for name in summary.assigned}
+        try:
+            return self._saved.load(names, groups, receiver)
+        finally:
+            for name, value in before.items():
+                namespace.pop(name, None) if value is _ABSENT else namespace.update({name: value})
+
+    def _apply(self, groups: list[str], loaded: Loaded) -> dict[str, str]:
+        """Updates each variable whole or not at all. Returns why, for each one that was not."""
+        summary, baseline = self._summary, self._originals.baseline
+        lost = {key: why for key in groups if (why := summary.groups[key].lost or loaded.problems.get(key))}
+        failed = {name: why for key, why in lost.items() for name in summary.groups[key].holders}
+        for key in groups:
+            if failed.keys() >= set(summary.groups[key].holders):
+                lost.setdefault(key, failed[summary.groups[key].holders[0]])
+        remaining = set(groups) - lost.keys()
+        while remaining:
+            together = self._with_their_variables([min(remaining)]) & remaining
+            remaining -= together
+            holders = self._holders(together)
+            values = [
+                each.get(name) for name in holders for each in (self._originals.variables, loaded.values)
+            ]
+            try:
+                self._saved.apply(baseline, {key: loaded.updates[key] for key in sorted(together)}, values)
+            except Exception as error:
+                name = holders[0] if holders else "a module"
+                why = (
+                    f"`{name}` can't be updated in place ({type(error).__name__}: {error}), so it is as it "
+                    f"was. For a copy of the job's: dtrain.get_job({self._handle.id!r}).result({name!r})"
+                )
+                lost |= dict.fromkeys(together, why)
+                failed |= dict.fromkeys(holders, why)
+        for key in groups:
+            tokens = self._originals.tokens_of(summary, key) if key in lost else summary.groups[key].replaced
+            objects = [baseline.objects[token] for token in tokens if token in baseline.objects]
+            if objects:
+                why = lost.get(key) or (
+                    f"Job {self._handle.id} changed a {type(objects[0]).__name__}, which can't be updated in "
+                    f"place. The new one is in {listed(self._holders([key]), '`{}`')}."
+                )
+                self._bound.stale.append((objects, why))
+        return failed
+
+    def _bind(self, name: str, loaded: Loaded, failed: dict[str, str], wanted: Wanted) -> None:
+        summary, bound, namespace = self._summary, self._bound, self._namespace
+        if name in failed:
+            bound.problems.setdefault(name, failed[name])
+        if name in wanted.but:
+            bound.rebound.append(name)
+            return
+        if name in summary.deleted:
+            namespace.pop(name, None)
+        elif name in loaded.values:
+            namespace[name] = loaded.values[name]
+        elif name in summary.unchanged and wanted.overwrites:
+            shipped = self._originals.variables.get(name, _ABSENT)
+            namespace[name] = (
+                self._handle.results(namespace, [name]).values[name] if shipped is _ABSENT else shipped
+            )
+        if name in namespace and name not in failed and type(namespace[name]) is not Unavailable:
+            bound.names.append(name)
+
+    def _catch_up_libraries(self, imported: Container[str], overwrites: bool) -> None:
+        """Imports the submodules that the cell did, and has the generators go on from where it left them."""
+        for name in self._summary.submodules:
+            with contextlib.suppress(Exception):  # only the nodes have it
+                importlib.import_module(name)
+        now = {state[0]: state for state in settings.generator_states()}
+        for library, kind, value in self._summary.generators:
+            before = self._originals.generators.get(library)
+            if library not in sys.modules or (before and before[2] == value):
+                continue
+            if overwrites or (now.get(library) == before if before else library not in imported):
+                settings.restore([(library, kind, value)])
+            else:
+                self._bound.generators_left.append(library)
+
+    def _is_among(self, key: str, objects: Container[int]) -> bool:
+        baseline = self._originals.baseline
+        return any(
+            id(baseline.objects[token]) in objects for token in self._originals.tokens_of(self._summary, key)
+        )
+
+    def _with_their_variables(self, groups: Iterable[str]) -> set[str]:
+        """Returns these groups, and all that a chain of variables links them to."""
+        found, known = set(groups), 0
+        while known != (known := len(found)):
+            found.update(
+                self._summary.groups_of(
+                    name for key in list(found) for name in self._summary.groups[key].holders
+                )
+            )
+        return found
+
+    def _holders(self, groups: Collection[str]) -> list[str]:
+        return sorted(
+            {name for key in groups for name in self._summary.groups[key].holders if name[0] != "<"}
+        )

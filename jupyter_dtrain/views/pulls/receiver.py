@@ -1,0 +1,172 @@
+"""Takes a job's changes into the kernel when it has ended, and tells the user what was left out."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...capture.written_paths import overlap
+from ...errors import DTrainError, Refused
+from ...jobs.claims import read_claim, this_kernel, write_claim
+from ...jobs.handle import Handle
+from ...jobs.returned_files import Returned, return_files
+from ...snapshot import Claim, State
+from ...wording import counted, listed
+from .binding import Binding, Bound, Wanted, bind_copies
+from .guards import Guards
+from .originals import Originals
+from .pending import Pending
+
+_MOST_KEPT = 3  # jobs whose originals are held on to, for a later `pull`
+
+
+class _Kept(NamedTuple):
+    handle: Handle
+    originals: Originals
+
+
+class Receiver:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._kept: dict[str, _Kept] = {}
+        self._holders: dict[str, set[str]] = {}  # the variables that each of those jobs changed in place
+        self.guards = Guards(namespace)
+
+    def keep(self, handle: Handle, originals: Originals) -> None:
+        self._kept.pop(handle.id, None)
+        self._kept = dict([*self._kept.items(), (handle.id, _Kept(handle, originals))][-_MOST_KEPT:])
+
+    def has_bound(self, handle: Handle) -> bool:
+        claim = read_claim(handle.folder)
+        return bool(claim and claim.kernel == this_kernel() and (claim.bound or claim.superseded))
+
+    def tidy(self) -> None:
+        """Lets go of objects that the user has let go of, so that their memory is freed."""
+        for job_id, (handle, originals) in list(self._kept.items()):
+            if job_id not in self._holders and handle.folder.finished:
+                self._holders[job_id] = _changed_in_place(handle)
+            if not originals.are_still_in_use(self._namespace, self._holders.get(job_id, ())):
+                del self._kept[job_id]
+        self.guards.tidy()
+
+    def receive(self, pending: Pending) -> Bound:
+        """Binds what a job that has succeeded was expected to bring."""
+        handle, record = pending.handle, pending.handle.folder.record
+        taken = {name for name in handle.variables() if pending.is_rebound(name)} | pending.yielded_names
+        bound = self._bind(handle, pending.originals, Wanted(pending.asked, taken, pending.yielded_objects))
+        files = Returned.of(handle.folder)
+        self.guards.add_files(record.origin.folder, files.left)
+        pull = f"%dtrain pull {handle.id}"
+        if bound.left:
+            _tell(
+                pending,
+                f"{_names(bound.left)} changed here while job {handle.id} ran, so it was left alone. "
+                f"To replace it with the job's: {pull}",
+            )
+        rebound = [
+            name
+            for name in bound.rebound
+            if name not in pending.yielded_names and pending.is_worth_telling(name)
+        ]
+        if rebound:
+            hint = f"dtrain.get_job({handle.id!r}).result({rebound[0]!r})"
+            _tell(
+                pending,
+                f"{_names(rebound)} was rebound after the submit, so it was left alone. The job's: {hint}",
+            )
+        if set(bound.generators_left) & set(pending.generators):
+            _tell(
+                pending,
+                f"Random numbers were drawn here while job {handle.id} ran, "
+                "so they don't go on from the job's.",
+            )
+        too_early = [f"`{name}`" for name in bound.names if name in pending.names_read]
+        too_early += [
+            name
+            for name in files.placed
+            if any(overlap(name, path, record.origin.folder) for path in pending.paths_named)
+        ]
+        if too_early:
+            _tell(
+                pending,
+                f"Job {handle.id} has changed {listed(too_early)}, which a cell used meanwhile. "
+                "Run that cell again.",
+            )
+        pending.claim(bound=True, names=tuple(bound.names))
+        return bound
+
+    def pull(self, handle: Handle, names: Sequence[str], originals: Originals | None) -> tuple[Bound, str]:
+        """Binds these variables of an ended job, or else all and its files. Returns what to tell the user."""
+        kept = self._kept.get(handle.id)
+        originals = originals or (kept.originals if kept else None)
+        has = handle.variables()
+        Refused.raise_for(handle.why_lacking(name) for name in names if name not in has)
+        if originals:
+            self.guards.lift(originals.baseline.tokens)
+        bound = self._bind(handle, originals, Wanted(tuple(names), overwrites=True))
+        record = handle.folder.record
+        wants_files = not names and not record.trial and handle.runs_notebook_code
+        files = (
+            return_files(handle.folder, Path(record.origin.folder or os.getcwd()))
+            if wants_files
+            else Returned({}, [], {})
+        )
+        for why in (
+            *files.left.values(),
+            *(why for name, why in bound.problems.items() if name not in names),
+        ):
+            print(why, file=sys.stderr)
+        earlier = read_claim(handle.folder) or Claim("")
+        kernel = this_kernel()
+        before = earlier.names if earlier.bound and earlier.kernel == kernel else ()
+        write_claim(
+            handle.folder, Claim(kernel, True, tuple(dict.fromkeys((*before, *bound.names))), earlier.notes)
+        )
+        Refused.raise_for(bound.problems[name] for name in names if name in bound.problems)
+        return bound, _account(handle, bound, files, in_place=bool(originals))
+
+    def _bind(self, handle: Handle, originals: Originals | None, wanted: Wanted) -> Bound:
+        summary = handle.summary()
+        if not (summary and originals):
+            if not handle.has_results and (originals or wanted.names):
+                raise DTrainError(handle.why_lacking(""))
+            return bind_copies(handle, self._namespace, wanted)
+        bound = Binding(handle, summary, originals, self._namespace).bind(wanted)
+        originals.note_bound(self._namespace, [*bound.names, *summary.deleted])
+        self.guards.add_stale(bound.stale)
+        return bound
+
+
+def _changed_in_place(handle: Handle) -> set[str]:
+    try:
+        summary = handle.summary()
+    except DTrainError:  # a pull will say so
+        return set()
+    return {name for group in summary.groups.values() for name in group.holders} if summary else set()
+
+
+def _account(handle: Handle, bound: Bound, files: Returned, in_place: bool) -> str:
+    parts = [listed(bound.names), counted(len(files.placed), "file") if files.placed else ""]
+    state = handle.snapshot(figures=False).state
+    when = {
+        State.FAILED: ", as it was when it failed",
+        State.CANCELLED: ", as it was when it was cancelled",
+    }.get(state, "")
+    lines = [f"Pulled {' and '.join(filter(None, parts)) or 'nothing'} from job {handle.id}{when}."]
+    if not in_place and _changed_in_place(handle).intersection(bound.names):
+        lines.append("These are new objects, since this kernel does not have the ones that went out.")
+    if files.replaced:
+        lines.append(f"The earlier {listed(files.replaced)} can be found in {handle.folder.replaced}.")
+    return "\n".join(lines)
+
+
+def _names(names: Sequence[str]) -> str:
+    return listed(names, "`{}`")
+
+
+def _tell(pending: Pending, text: str) -> None:
+    print(text, file=sys.stderr)
+    pending.claim(text)

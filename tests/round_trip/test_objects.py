@@ -1,0 +1,222 @@
+"""Objects that a cell changes keep their identity, so later cells see what they see without the line."""
+
+import pytest
+
+import jupyter_dtrain as dtrain
+
+
+def size_of_results(store):
+    newest = store.folder(dtrain.list_jobs()[0].id)
+    return sum(file.stat().st_size for file in newest.results.iterdir())
+
+
+def test_containers_and_instances(twins):
+    twins.run(
+        """
+        import collections, dataclasses, io, itertools, random, threading, types
+        @dataclasses.dataclass(slots=True)
+        class Point:
+            x: int
+            y: list
+        class Copying:
+            def __init__(self): self.items, self.lock = [1], threading.Lock()
+            def __getstate__(self): return {"items": list(self.items)}
+            def __setstate__(self, state): self.items, self.lock = state["items"], threading.Lock()
+        class Tally:
+            made = 0
+            def __init__(self): Tally.made += 1
+        def counter():
+            n = 0
+            def tick():
+                nonlocal n
+                n += 1
+                return n
+            return tick
+        table, order, long = {"a": 1, "b": 2, "c": 3}, collections.OrderedDict(a=1, b=2), list(range(5000))
+        seen, queue, counts = {"x", "y"}, collections.deque([1], 3), collections.defaultdict(list)
+        point, copying, tick, pair = Point(1, []), Copying(), counter(), ([], "fixed")
+        raw, text, dice, rest = bytearray(b"ab"), io.StringIO(), random.Random(1), iter([1, 2, 3])
+        numbers, gone, also_gone = itertools.count(), [1], 2
+        held = [table, order, long, seen, queue, counts, point, tick, pair, raw, text, dice, rest, gone]
+        lock = copying.lock
+        """
+    )
+    twins.submit(
+        """
+        table["b"] = table.pop("a"); table["a"] = [table]; order.move_to_end("a"); long[7] = -1; long += [0]
+        seen.remove("x"); seen.add("z"); queue.extend([2, 3, 4]); counts["k"].append(point)
+        point.x += 1; point.y.append(pair); pair[0].append(1); copying.items.append(2); tick(); Tally()
+        raw += b"c"; text.write("hi"); dice.random(); next(rest); next(numbers)
+        gone.append(2); del gone
+        also_gone = 3; del also_gone
+        """
+    )
+    twins.agree_on(
+        "repr([table, order, long, sorted(seen), queue, counts, point, pair, raw, held[-1]])",
+        "[each is mine for each, mine in zip(held, (table, order, long, seen, queue, counts, point, tick))]",
+        "table['a'][0] is table, counts['k'][0] is point, point.y[0] is pair, copying.lock is lock",
+        "copying.items, tick(), Tally.made, text.getvalue(), dice.random(), next(rest), next(numbers)",
+        "'gone' in globals(), 'also_gone' in globals()",
+    )
+
+
+def test_definitions_and_imports(twins):
+    twins.run("scale = 2\nclass Base:\n    def get(self): return 1\nold = Base()")
+    twins.submit(
+        """
+        import xml.dom.minidom, math as m
+        from os import environ
+        from sys import path_hooks
+        def scaled(x): return x * scale
+        class Child(Base):
+            def get(self): return super().get() + 1
+        Base.extra = lambda self: m.floor(2.5)
+        child = Child()
+        """
+    )
+    twins.run("scale = 10\nimport os, sys")
+    twins.agree_on(
+        "scaled(1), child.get(), old.extra(), isinstance(child, Base), type(child) is Child",
+        "xml.dom.minidom.__name__, environ is os.environ, path_hooks is sys.path_hooks",
+    )
+    twins.submit("again = scaled(child.get())")
+    assert twins.agree_on("again") == 20
+
+
+def test_the_users_own_modules(twins):
+    module = """
+        STEPS, CONFIG = 0, {"seen": []}
+        class Registry:
+            names = []
+        def step():
+            global STEPS
+            STEPS += 1
+            CONFIG["seen"].append(STEPS)
+        """
+    twins.write({"kit.py": module, "late.py": module})
+    twins.run("import kit\nseen = kit.CONFIG['seen']")
+    twins.submit(
+        "import late\nkit.step(); late.step(); kit.Registry.names.append('a'); kit.NEW = seen2 = [1]"
+    )
+    twins.submit("kit.step()")
+    twins.agree_on("kit.STEPS, seen, kit.Registry.names, kit.NEW is seen2, late.STEPS, late.CONFIG")
+    twins.submitting.run("dtrain.get_job().result()")
+    twins.agree_on("kit.STEPS, seen")
+
+
+@pytest.mark.slow
+def test_arrays_frames_and_estimators(twins):
+    twins.run(
+        """
+        import numpy as np, pandas as pd, random
+        from sklearn.ensemble import RandomForestRegressor
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+        np.random.seed(0); random.seed(0)
+        grid, lone = np.arange(12.0).reshape(3, 4), np.arange(10)
+        row, column, every_other, boxes = grid[0], grid[:, 1], lone[::2], np.array([[], None], object)
+        frame = pd.DataFrame({"a": [1, 2], "b": ["x", "y"]})
+        backup, rng, flat = frame[:], np.random.default_rng(0), np.zeros(4)
+        pipeline = make_pipeline(StandardScaler(), RandomForestRegressor(3))
+        scaler, held = pipeline[0], [frame, rng, flat]
+        """
+    )
+    for _ in range(2):
+        twins.submit(
+            """
+            grid += 1; every_other *= 2; boxes[0].append(1); boxes[1] = "new"; flat.shape = (2, 2)
+            frame.loc[0, "a"] += 10; frame["c"] = rng.random(2)
+            corner, top = grid[:2, :2], frame[:1]
+            pipeline.fit(grid, np.random.rand(3)); random.random()
+            """
+        )
+    twins.run("corner[0, 0] = -1\ntop.iloc[0, 0] = -1")
+    twins.agree_on(
+        "[each.tolist() for each in (grid, row, column, lone, boxes, held[2])]",
+        "held[0].to_dict(), backup.to_dict(), held[1].random(), np.random.rand(), random.random()",
+        "scaler.mean_.tolist(), pipeline.predict(grid).tolist()",
+    )
+
+
+@pytest.mark.slow
+def test_a_model_goes_on_training_wherever_it_is_next_trained(twins, store):
+    twins.run(
+        """
+        import torch
+        from torch import nn
+        torch.manual_seed(0); torch.set_num_threads(1)
+        X = torch.randn(32, 512); y = X.sum(1, keepdim=True)
+        base = nn.Linear(512, 512).requires_grad_(False)
+        model = nn.Sequential(base, nn.BatchNorm1d(512), nn.Dropout(), nn.Linear(512, 1))
+        optimizer = torch.optim.Adam(model[1:].parameters(), 0.01)
+        weights, column, as_numpy = model.state_dict(), model[3].weight.data[:, ::2], model[3].bias.detach().numpy()
+        def train():
+            for _ in range(3):
+                optimizer.zero_grad(); (model(X) - y).square().mean().backward(); optimizer.step(); schedule.step()
+        def total(tensors): return round(sum(each.double().sum().item() for each in tensors), 4)
+        """
+    )
+    twins.submit(
+        """
+        import copy
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        train()
+        live, best = model.state_dict(), copy.deepcopy(model.state_dict())
+        """
+    )
+    assert size_of_results(store) < 512 * 512 * 4 // 4  # of the frozen layer, of which there are two copies
+    twins.run("train()")
+    twins.submit("train(); model.eval(); model[3].bias.data = model[3].bias.data + 1")
+    twins.agree_on(
+        "total(model.parameters()), total(weights.values()), total([column]), round(float(as_numpy[0]), 5)",
+        "total(live.values()), total(best.values()), total(each.grad for each in model[1:].parameters())",
+        "model.training, schedule.get_last_lr(), optimizer.param_groups[0]['params'][0] is model[1].weight",
+        "total(optimizer.state[model[3].weight].values()), torch.rand(1).item()",
+    )
+    before = twins.agree_on("total(model.parameters())")
+    twins.submitting.run("other = dtrain.get_job().result('model'); other[3].weight.data += 1")
+    assert twins.agree_on("total(model.parameters())") == before
+    assert twins.submitting.value("total(other.parameters())") == pytest.approx(before + 512, abs=0.01)
+
+    twins.submit("model(X).sum();")
+    assert size_of_results(store) < 100_000
+
+
+@pytest.mark.slow
+def test_a_keras_model_is_compiled_and_fitted_in_place(twins):
+    twins.run(
+        """
+        import keras, numpy as np
+        keras.utils.set_random_seed(0)
+        X = np.random.rand(16, 2); y = X.sum(1)
+        model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+        layer = model.layers[0]
+        """
+    )
+    twins.submit(
+        "model.compile('adam', 'mse')\nhistory = model.fit(X, y, epochs=2, verbose=0, shuffle=False)"
+    )
+    twins.run("model.fit(X, y, verbose=0, shuffle=False)")
+    twins.agree_on(
+        "layer.kernel.numpy().round(5).tolist(), int(model.optimizer.iterations), len(history.history['loss'])"
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_model_on_a_gpu_is_updated_there(twins):
+    twins.run("import torch")
+    if not twins.agree_on("torch.cuda.is_available()"):
+        pytest.skip("needs a GPU")
+    twins.run("torch.manual_seed(0)\nnets = [torch.nn.BatchNorm1d(2).cuda(), torch.nn.BatchNorm1d(2)]")
+    twins.submit(
+        """
+        optimizers = [torch.optim.Adam(net.cuda().parameters()) for net in nets]
+        for net, optimizer in zip(nets, optimizers):
+            net(torch.randn(4, 2).cuda()).square().sum().backward(); optimizer.step()
+        """
+    )
+    twins.run("for optimizer in optimizers: optimizer.step()")
+    twins.agree_on(
+        "[(each.device.type, each.tolist()) for net in nets for each in net.state_dict().values()]"
+    )

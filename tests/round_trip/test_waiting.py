@@ -1,0 +1,92 @@
+"""Which cells wait for a job that is running. Nothing is launched: the job is only captured."""
+
+import ast
+from types import SimpleNamespace
+
+import pytest
+
+EARLIER = """
+import json, os, random, types
+import numpy as np, pandas as pd, torch
+from pathlib import Path
+from torch.utils.data import DataLoader, Dataset
+import kit
+class Rows(Dataset):
+    def __init__(self): self.x = torch.zeros(8, 2)
+    def __len__(self): return 8
+    def __getitem__(self, i): return self.x[i]
+    def set_rows(self, x): self.x = x
+class Meter:
+    def __init__(self, data): self.data, self.seen = data, []
+    def add(self, value): self.seen.append(value)
+dataset, X, frame, table = Rows(), torch.zeros(8, 2), pd.DataFrame({"a": [1]}), np.zeros(3)
+config = types.SimpleNamespace(rate=0.1, out="runs")
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), config.rate)
+meter, scores, noise, bins = Meter(X), {"best": [0]}, np.ones(4), pd.DataFrame({"a": [None]})
+bench, weights, head = types.SimpleNamespace(nets={"a": model}), model.state_dict(), noise[:2]
+def score(): return bench.nets["a"](X)
+def record(log, value): log["best"].append(value)
+def save(net, name): torch.save(net.state_dict(), Path(config.out) / name)
+i = 0
+"""
+BODY = """
+import math, torch
+rows = pd.read_csv("train.csv")
+for i, batch in enumerate(DataLoader(dataset, 4)):
+    loss = (model(batch).sum() + model(X).sum() + table.sum() + frame.a.sum()) * config.rate
+    loss /= 2
+    loss.backward(); optimizer.step()
+    meter.add(loss.item()); record(scores, math.sqrt(2)); kit.count()
+    save(model, f"epoch-{i}.pt")
+view = noise.reshape(2, 2); view *= 2
+bins.fillna(0, inplace=True)
+with open("notes.txt", "w") as file: json.dump({"name": "resnet"}, file)
+"""
+WAITS = [
+    *("loss", "model", "score()", "bench", "weights['bias']", "optimizer", "meter", "scores", "head", "bins"),
+    *("kit.CALLS", "from kit import calls; calls()", "print(i)", "%time score()", "del model"),
+    *("torch.load('runs/epoch-3.pt')", "open('notes.txt')", "!cat notes.txt", "os.listdir(config.out)"),
+    *("[open(f'runs/epoch-{n}.pt') for n in (1, 2)]", "list(Path('runs').glob('*.pt'))", "os.listdir()"),
+]
+DOES_NOT = [
+    *("dataset[0], len(dataset)", "X.mean(), table.sum(), frame.describe()", "config.rate", "x = 1"),
+    *("torch.ones(2), np.mean([1])", "math.floor(2.5)", "for i in range(3): print(i)", "model = None"),
+    *("pd.read_csv('train.csv')", "print('resnet')", "def later(): return model", "import other; other.N"),
+]
+DRAWS = ["torch.rand(1)", "np.random.normal()", "torch.nn.Linear(1, 1)", "next(iter(DataLoader(dataset)))"]
+
+
+class Waiting:
+    """Runs in the notebook's process."""
+
+    def __init__(self, shell):
+        from jupyter_dtrain import capture
+        from jupyter_dtrain.views.pulls.pending import Pending
+
+        captured = capture.capture(capture.Cell(BODY), capture.Options(), shell.user_ns)
+        record = SimpleNamespace(
+            pull=(), round_trip=True, origin=SimpleNamespace(folder=shell.ev("os.getcwd()"))
+        )
+        handle = SimpleNamespace(folder=SimpleNamespace(record=record))
+        self._shell, self._pending = (
+            shell,
+            Pending(handle, shell.user_ns, captured.effects, True, captured.seeded),
+        )
+
+    def among(self, cells):
+        from jupyter_dtrain.views.pulls.reach import Reach
+
+        trees = {cell: ast.parse(self._shell.transform_cell(cell)) for cell in cells}
+        return [cell for cell, tree in trees.items() if self._pending.needed_for(Reach(tree, self._shell))]
+
+
+@pytest.mark.slow
+def test_only_a_cell_that_can_reach_what_the_job_may_change_waits(notebook):
+    kit = "CALLS = 0\ndef count():\n    global CALLS\n    CALLS += 1\ndef calls(): return CALLS"
+    notebook.write({"kit.py": kit, "other.py": "N = 1", "train.csv": "a\n1", "runs/epoch-0.pt": ""})
+    waiting = f"__import__('{__name__}', fromlist=['Waiting']).Waiting(get_ipython())"
+    notebook.run(EARLIER)
+    assert notebook.value(f"{waiting}.among({WAITS + DOES_NOT + DRAWS})") == WAITS
+    notebook.run("torch.manual_seed(0)")
+    assert notebook.value(f"{waiting}.among({WAITS + DOES_NOT + DRAWS})") == WAITS + DRAWS
