@@ -8,6 +8,7 @@ from jupyter_dtrain.jobs import lookup
 from jupyter_dtrain.jobs.store import Store
 from jupyter_dtrain.runtime.environment import looks_secret
 from jupyter_dtrain.runtime.launch import JOB_VARIABLE
+from jupyter_dtrain.runtime.machine import usable_cores
 from jupyter_dtrain.runtime.reaper import sweep
 from tests.standins.registry import isolated_environment
 from tests.support.kernel import Kernel
@@ -25,6 +26,12 @@ USERS_SETTINGS = (
 
 def pytest_addoption(parser):
     parser.addoption("--live", metavar="BACKEND", help="Run the contract on a real service, at your cost.")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Returns one more than there are cores, since a test often waits for a time limit or a poll."""
+    return int(os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS") or usable_cores() + 1)
 
 
 def pytest_collection_modifyitems(config, items):

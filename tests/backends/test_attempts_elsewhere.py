@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import pytest
 
@@ -20,6 +21,7 @@ def test_another_machine_sees_one_job_launches_nothing_and_can_resume_it(
             patch.setenv("DTRAIN_HOME", str(tmp_path / name))
             yield
 
+    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
     disaster = Gate(project)
     code = f"""
         saved = dtrain.checkpoint_dir() / "step"
@@ -36,6 +38,7 @@ def test_another_machine_sees_one_job_launches_nothing_and_can_resume_it(
     with machine("early"):
         command("status", job.id, *where)
         seen_live = dtrain.get_job(job.id)
+    until(lambda: any(re.search(r"checkpoints/0-0/\d+\.json$", name) for name in google.objects()))
     disaster.open()
     assert seen_live.wait().logs() == job.wait().logs()
     assert "── attempt 2 of 2" in job.logs() and len(google.jobs) == 2

@@ -40,6 +40,8 @@ print("hosts", *sorted(ray.get(tasks)))
 """,
 }
 ADDRESS = 'import psutil\ndef address(): return psutil.net_if_addrs()["eth0"][0].address\n'
+# Ray then misses a silent machine after 20 s, and not after more than a minute.
+QUICK_HEALTH_CHECKS = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
 
 
 @dataclass
@@ -65,7 +67,7 @@ def start_ray(folder, head, workers, start):
     for host in (head, *workers):
         traits = {"cpus": 0, **dashboard} if host is head else {"cpus": 1}
         node = RayNode(folder, host.address, head.address, 6379, **sizes, **traits)
-        start(host, node, node.environment("cluster-token"))
+        start(host, node, node.environment("cluster-token") | QUICK_HEALTH_CHECKS)
     return ["--backend=ray", f"--address=http://{head.address}:8265", "--token=cluster-token", "--spare-head"]
 
 

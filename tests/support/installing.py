@@ -1,5 +1,6 @@
 """The package as users get it: built from a copy of the checkout, and installed outside it."""
 
+import importlib.metadata
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,20 @@ def lend_node_modules(source):
     if not hatch_build.has_current_packages(CHECKOUT):
         pytest.skip("node_modules is missing or out of date. Install it with: npm ci")
     (source / "node_modules").symlink_to(CHECKOUT / "node_modules")
+
+
+def lend_built_extension(source):
+    """Copies the checkout's build of the JupyterLab extension if it is current. Returns whether it is."""
+    built = CHECKOUT / hatch_build.BUILT
+    inputs = [*CHECKOUT.glob("package*.json"), *CHECKOUT.glob("labextension/*.json")]
+    inputs += [path for name in ("src", "style") for path in (CHECKOUT / "labextension" / name).rglob("*")]
+    manifest = built / "package.json"
+    if not manifest.exists() or any(path.stat().st_mtime > manifest.stat().st_mtime for path in inputs):
+        return False
+    shutil.copytree(built, source / hatch_build.BUILT)
+    # With this file the build takes the source for an sdist's, whose extension is already built.
+    (source / "PKG-INFO").write_text(importlib.metadata.distribution("jupyter-dtrain").read_text("METADATA"))
+    return True
 
 
 def install(requirement, environment, *flags, **options):

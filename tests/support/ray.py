@@ -88,6 +88,7 @@ class RayCluster:
             "DTRAIN_SCRATCH": str(folder / "scratch"),
             "DTRAIN_CACHE": str(folder / "cache"),
             "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a worker
+            "RAY_health_check_period_ms": "1000",  # a killed node is then missed after 5 s, and not 15
             "RAY_worker_niceness": "0",  # or a busy machine would starve the workers
             **(env or {}),
         }

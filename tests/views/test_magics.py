@@ -62,9 +62,8 @@ def test_a_failure_is_one_traceback_in_cells_and_lines(kernel):
     assert (cell.error + cell.card["text/plain"]).count("Traceback") == 1
 
 
-@pytest.mark.parametrize(
-    ("cell", "said"),
-    [
+def test_mistakes_are_refused_before_launch(kernel):
+    for cell, said in [
         ("%%dtrain submit --proc 2\npass", ["--proc is not a flag", "Did you mean --procs?"]),
         ("%%dtrain submit --procs {prcs}\npass", ["{prcs} can't be expanded"]),
         ("%%dtrain submit\nx = 1\nif x\n    pass", ["line 3", "if x"]),
@@ -73,13 +72,11 @@ def test_a_failure_is_one_traceback_in_cells_and_lines(kernel):
         ("%%dtrain submit", ["There is nothing to run"]),
         ("%%dtrain\npass", ["A verb is missing"]),
         ("%%dtrain list\npass", ["list takes no cell"]),
-    ],
-)
-def test_mistakes_are_refused_before_launch(kernel, cell, said):
-    error = kernel.error_of(cell)
-    assert all(part in error for part in said), error
-    assert "jupyter_dtrain" not in error
-    assert dtrain.list_jobs() == []
+    ]:
+        error = kernel.error_of(cell)
+        assert all(part in error for part in said), (cell, error)
+        assert "jupyter_dtrain" not in error, cell
+        assert dtrain.list_jobs() == [], cell
 
 
 def test_a_second_run_attaches_unless_something_has_changed(kernel):
