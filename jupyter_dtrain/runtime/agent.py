@@ -109,7 +109,7 @@ class Agent:
                 self._launch, post, workspace.checkpoints, self._endings, link, self._mirror, self._events
             )
             self._sealer.start()
-            workspace.note_start()
+            workspace.note_start(env)
             ranks.start(prepared.python, seats, env, post.out / "results", tickets)
             self._vigil.wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
             if self._world:

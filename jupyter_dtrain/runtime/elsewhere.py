@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,11 +12,12 @@ from .files import files_under
 _MOST_FILES = 1_000_000  # that are looked at, under one name
 
 
-def written_elsewhere(patterns: Iterable[str], since: int, own: Path) -> Iterator[tuple[Path, Path]]:
+def written_elsewhere(
+    patterns: Iterable[str], since: int, own: Path, home: Path
+) -> Iterator[tuple[Path, Path]]:
     """Yields each one's name among the artifacts, and its path. `own` is the node's folder."""
-    home = Path(os.path.expanduser("~"))
     for pattern in patterns:
-        parts = os.path.expanduser(pattern).split("*")
+        parts = (f"{home}{pattern[1:]}" if pattern.startswith("~") else pattern).split("*")
         for match in map(Path, glob.iglob("*".join(map(glob.escape, parts)))):
             if not own.is_relative_to(match) and not home.is_relative_to(match):
                 for path in changed_since(match, since):

@@ -125,7 +125,9 @@ class Launch:
         return not own.procs or (has_servers and own.role in ("parameter-server", "worker"))
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2) + "\n"
+        # The retry of a job from an earlier release runs that release's agent, which knows no `elsewhere`.
+        fields = {name: value for name, value in asdict(self).items() if value or name != "elsewhere"}
+        return json.dumps(fields, indent=2) + "\n"
 
     @classmethod
     def read(cls, path: Path) -> Launch:

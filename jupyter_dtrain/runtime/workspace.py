@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from .checkpoints.packing import entries_in, unpack
@@ -52,8 +52,9 @@ class Workspace:
             folder.mkdir(parents=True, exist_ok=True)
         unpack(self._packed, self.checkpoints)
 
-    def note_start(self) -> None:
+    def note_start(self, env: Mapping[str, str]) -> None:
         """Notes the time, by the disk's own clock, from which a changed file is the code's doing."""
+        self._home = Path(env.get("HOME") or os.path.expanduser("~"))
         (self._folder / "started").touch()
         self._started_at = (self._folder / "started").stat().st_ctime_ns
 
@@ -125,7 +126,7 @@ class Workspace:
                 for path in changed_since(copy, self._started_at) if copy.is_relative_to(self.copies) else ():
                     name = self._name_of(link) if self.holds(link) else Path("_root", *link.parts[1:])
                     yield name / path.relative_to(copy), path
-            yield from written_elsewhere(patterns, self._started_at, self._folder)
+            yield from written_elsewhere(patterns, self._started_at, self._folder, self._home)
 
     def _was_shipped(self, path: Path) -> bool:
         return path.is_relative_to(self.root) and (self._shipped / path.relative_to(self.root)).exists()

@@ -6,11 +6,13 @@ only the cases that name them in `also_on`.
 
 import json
 import re
+import shlex
 
 import numpy as np
 import pytest
 
 import jupyter_dtrain as dtrain
+from jupyter_dtrain.jobs import lookup
 from tests.support.folders import paths_under
 from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until, write
 
@@ -25,30 +27,44 @@ def run(backend):
 
 
 @pytest.mark.also_on("codeflare")
-def test_two_nodes_on_distinct_shards_learn_the_weights_of_one_process(run):
+def test_two_nodes_train_the_kernels_model_and_optimiser_and_write_its_file(backend, start_kernel, project):
     inputs = np.arange(24).reshape(8, 3) % 5 / 4
-    targets, expected = inputs @ [1, -2, 3], np.zeros(3)
-    for _ in range(10):
-        expected -= 0.1 * 2 * inputs.T @ (inputs @ expected - targets) / len(inputs)
-    job = run(
+    targets, expected, velocity, history = inputs @ [1, -2, 3], np.zeros(3), 0, []
+    for _ in range(11):
+        velocity = 0.5 * velocity + 2 * inputs.T @ (inputs @ expected - targets) / len(inputs)
+        history.append(expected := expected - 0.1 * velocity)
+    write("best.txt", "yesterday")
+    kernel = start_kernel()
+    kernel.run(
         f"""
-        import torch
-        torch.distributed.init_process_group("gloo")
-        shard = slice(dtrain.rank(), None, dtrain.world_size())
-        inputs, targets = torch.tensor({inputs.tolist()})[shard], torch.tensor({targets.tolist()})[shard]
-        line = torch.nn.Linear(3, 1, bias=False)
-        torch.nn.init.zeros_(line.weight)
-        model = torch.nn.parallel.DistributedDataParallel(line)
-        for _ in range(10):
-            model.zero_grad()
-            (model(inputs)[:, 0] - targets).square().mean().backward()
-            line.weight.data -= 0.1 * line.weight.grad
-        weights = line.weight[0].tolist()
-        """,
-        pull="weights",
+        import json, torch
+        inputs, targets = torch.tensor({inputs.tolist()}), torch.tensor({targets.tolist()})
+        model = torch.nn.Linear(3, 1, bias=False)
+        weights = torch.nn.init.zeros_(model.weight).detach()[0]
+        optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+        def step(rows):
+            optimiser.zero_grad()
+            (model(inputs[rows])[:, 0] - targets[rows]).square().mean().backward()
+            optimiser.step()
+        """
     )
-    assert job.result("weights") == pytest.approx(expected, abs=1e-5)
-    assert (job.state, job.error) == ("succeeded", None)
+    flags = shlex.join(f"--{key.replace('_', '-')}={value}" for key, value in backend.flags.items())
+    kernel.run(
+        f"""
+        %%dtrain submit --nodes 2 {flags}
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        for _ in range(10):
+            step(slice(dtrain.rank(), None, dtrain.world_size()))
+        open("best.txt", "w").write(json.dumps(model.module.weight[0].tolist()))
+        __import__("os").mkdir("empty")
+        """
+    )
+    assert kernel.value("json.load(open('best.txt'))") == pytest.approx(history[9], abs=1e-5)
+    kernel.run("step(slice(None))")
+    assert kernel.value("weights.tolist()") == pytest.approx(history[10], abs=1e-5)
+    job = dtrain.get_job()
+    assert (job.state, job.error, (project / "empty").is_dir()) == ("succeeded", None, True)
 
 
 @pytest.mark.also_on(*VARIANTS)
@@ -118,11 +134,12 @@ def test_a_failure_stops_the_other_ranks_and_is_named(run):
     until(lambda: not processes_of(job))
 
 
-def test_cancel(run):
-    job = run("print('up'); time.sleep(600)")
+def test_cancel(run, store):
+    job = run("steps = 7; print('up'); time.sleep(600)")
     until(lambda: job.logs().count("up") == 2)
     job.cancel()
     assert (job.state, job.error) == ("cancelled", None)
+    assert lookup.find(store, job.id).results({}, ["steps"]).values == {"steps": 7}
     with pytest.raises(dtrain.JobFailed, match="was cancelled"):
         job.wait()
     until(lambda: not processes_of(job))

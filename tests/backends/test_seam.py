@@ -162,3 +162,10 @@ def test_an_mpi_job_is_told_that_its_nodes_may_lack_a_launcher(vertex):
 
     assert "The nodes need mpiexec" in plan()
     assert "mpiexec" not in plan(image="example.invalid/with-mpi:1")
+
+
+def test_a_file_that_the_code_writes_elsewhere_on_a_node_is_kept(relay, tmp_path):
+    write(tmp_path / "node/read.txt", "only read")
+    code = "open(os.path.expanduser('~/model.pt'), 'w').write(open(os.path.expanduser('~/read.txt')).read())"
+    job = submit(code, env={"HOME": str(tmp_path / "node")}, **relay.flags).wait()
+    assert job.artifacts() == ["_home/model.pt"]

@@ -64,7 +64,7 @@ def fill(template, rng):
     return template.replace("\0", "\n").format(**{key: rng.choice(pool) for key, pool in pools.items()})
 
 
-# Every variable, with a number for each object, so that it differs if any two are one object in only one kernel.
+# Every variable, with a number for each object, so that a lost or a false alias shows.
 DESCRIBE = """
 def describe(value, numbers):
     import types

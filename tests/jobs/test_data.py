@@ -81,19 +81,19 @@ def test_a_mounted_bucket_is_copied_or_linked(tmp_path):
     code = "print(open(sys.argv[1] + '/deep/a.txt').read()); open('copy/deep/a.txt', 'w')"
     job = submit(code, str(made), data=f"copy={tmp_path}/gcs/set", mount=f"{made}={tmp_path}/gcs/set").wait()
     assert job.logs(0) == (made / "deep/a.txt").read_text() + "\n" == "words\n"
-    assert job.artifacts() == []
+    assert job.artifacts() == ["copy/deep/a.txt"]
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("stores")
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
-def test_a_uri_is_copied_once_a_node_before_setup_and_writes_go_nowhere(scheme, store):
+def test_a_uri_is_copied_once_a_node_before_setup_and_writes_reach_only_the_artifacts(scheme, store):
     code = "print(open('in/a.txt').read()); open(f'in/{dtrain.rank()}', 'w')"
     spoil = "cat in/a.txt && printf spoilt > in/a.txt"
     job = submit(code, nodes=2, procs=2, data=f"in={scheme}://bucket/corpus", setup=spoil).wait()
     assert (job.logs().count("words"), job.logs().count("spoilt")) == (2, 4)
     assert sorted(each["node"] for each in events(job, "node") if each["state"] == "copying") == [0, 1]
-    assert job.artifacts() == []
+    assert job.artifacts() == [f"in/{rank}" for rank in range(4)]
     assert list(store.folder(job.id).path.rglob("a.txt")) == []
     assert [each.read_text() for each in Path(os.environ["DTRAIN_CACHE"]).rglob("a.txt")] == ["words"]
 
@@ -150,9 +150,3 @@ def test_a_job_over_its_size_is_refused_with_its_largest_items():
     write("big.bin", "x" * 5000)
     with pytest.raises(dtrain.DTrainError, match=r"(?s)big\.bin.*--data"):
         submit("open('big.bin')", max_size="4k")
-
-
-def test_what_is_written_under_a_copy_of_the_data_is_kept(as_if_remote, project):
-    write(project.parent / "images/cat.txt", "cat")
-    job = submit("open('in/index.txt', 'w').write('1')", data=f"in={project.parent}/images").wait()
-    assert job.artifacts() == ["in/index.txt"]

@@ -108,13 +108,14 @@ def test_of_two_jobs_that_write_one_file_the_later_counts_whichever_ends_first(k
         assert Path(f"{order[0]}.txt").read_text() == "1"
 
 
-def test_only_new_files_at_the_named_places_are_taken_from_elsewhere(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+def test_only_new_files_at_the_named_places_are_taken_from_elsewhere(tmp_path):
     old = write(tmp_path / "home/runs [1]/old.pt", "")
     since = old.stat().st_ctime_ns
     for name in ("home/runs [1]/new.pt", "home/unnamed.pt", "scratch/epoch-1.pt", "node/own.pt"):
         while write(tmp_path / name, "").stat().st_ctime_ns == since:
             pass
     patterns = ["~/runs [1]", "~/", f"{tmp_path}/scratch/epoch-*.pt", str(tmp_path)]
-    found = [str(name) for name, _ in written_elsewhere(patterns, since, tmp_path / "node")]
+    found = [
+        str(name) for name, _ in written_elsewhere(patterns, since, tmp_path / "node", tmp_path / "home")
+    ]
     assert found == ["_home/runs [1]/new.pt", f"_root{tmp_path}/scratch/epoch-1.pt"]

@@ -149,10 +149,12 @@ def test_a_model_goes_on_training_wherever_it_is_next_trained(twins, store):
         base = nn.Linear(512, 512).requires_grad_(False)
         model = nn.Sequential(base, nn.BatchNorm1d(512), nn.Dropout(), nn.Linear(512, 1))
         optimizer = torch.optim.Adam(model[1:].parameters(), 0.01)
-        weights, column, as_numpy = model.state_dict(), model[3].weight.data[:, ::2], model[3].bias.detach().numpy()
+        weights, column = model.state_dict(), model[3].weight.data[:, ::2]
+        as_numpy = model[3].bias.detach().numpy()
         def train():
             for _ in range(3):
-                optimizer.zero_grad(); (model(X) - y).square().mean().backward(); optimizer.step(); schedule.step()
+                optimizer.zero_grad(); (model(X) - y).square().mean().backward()
+                optimizer.step(); schedule.step()
         def total(tensors): return round(sum(each.double().sum().item() for each in tensors), 4)
         """
     )
@@ -198,7 +200,8 @@ def test_a_keras_model_is_compiled_and_fitted_in_place(twins):
     )
     twins.run("model.fit(X, y, verbose=0, shuffle=False)")
     twins.agree_on(
-        "layer.kernel.numpy().round(5).tolist(), int(model.optimizer.iterations), len(history.history['loss'])"
+        "layer.kernel.numpy().round(5).tolist(), int(model.optimizer.iterations)",
+        "len(history.history['loss'])",
     )
 
 

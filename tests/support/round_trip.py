@@ -1,4 +1,4 @@
-"""Runs one notebook twice, with `%%dtrain submit` on some cells and without, to compare what later cells see."""
+"""Runs one notebook twice, with `%%dtrain submit` and without, to compare what later cells see."""
 
 import os
 import textwrap

@@ -1,4 +1,4 @@
-"""Pulled variables, and Run All."""
+"""A job's changes in a live kernel, and Run All."""
 
 import sys
 from types import SimpleNamespace
@@ -22,9 +22,7 @@ def gate(project):
 @pytest.fixture
 def train(kernel, gate):
     kernel.run("model = 'old'\ndef score(): return model")
-    return lambda body="model += ' trained'": kernel.run(
-        f"%%dtrain submit --pull model\n{gate.code}\n{body}", "train"
-    )
+    return lambda body="model += ' trained'": kernel.run(f"%%dtrain submit\n{gate.code}\n{body}", "train")
 
 
 def waiting(kernel, code, cell_id=None):
@@ -115,11 +113,10 @@ def test_an_interrupt_is_understood_as_soon_as_it_is_offered(store, gate, monkey
     def interrupt(text):
         raise KeyboardInterrupt
 
-    pulls = Pulls(SimpleNamespace(user_ns={}))
-    pulls.expect(lookup.find(store, submit(gate.code).id), ["model"])
+    pulls, handle = Pulls(SimpleNamespace(user_ns={})), lookup.find(store, submit(gate.code).id)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="goes on"):
         patch.setattr(sys, "stderr", SimpleNamespace(write=interrupt))
-        pulls.settle("model")
+        pulls.pull(handle, ["model"])
 
 
 @pytest.mark.parametrize("ending", ["ZeroDivisionError", "was cancelled"])
@@ -179,3 +176,69 @@ def test_wrappers_come_back_as_their_module(kernel):
         "model, other = torch.nn.parallel.DistributedDataParallel(model), torch.compile(other)"
     )
     assert kernel.value("(type(model) is Net, type(other) is Net, model.bias.item())") == (True, True, 7)
+
+
+def test_a_name_that_a_later_cell_reuses_keeps_that_cells_value_without_a_word(kernel, gate, train):
+    kernel.run("i = 2")
+    train("import json\nfor i in range(10): model += '.'")
+    assert kernel.run("for i in range(3): print(json.dumps(i))").stderr == ""
+    gate.open()
+    dtrain.get_job().wait()
+    cell = kernel.run("print(i, len(model))")
+    assert (cell.stdout, cell.stderr) == ("2 13\n", "")
+
+
+def test_an_object_that_the_user_has_changed_meanwhile_is_left_alone(kernel, gate, train):
+    kernel.run("weights, other = [0], []\noptimizer = {'of': weights}")
+    train("weights[0] = 1; optimizer['steps'] = 1; other.append(1)")
+    kernel.run("globals()[''.join(reversed('sthgiew'))].append('mine')")
+    gate.open()
+    dtrain.get_job().wait()
+    assert "`optimizer`, `weights` changed here while job" in kernel.run("pass").stderr
+    assert kernel.value("(optimizer, other)") == ({"of": [0, "mine"]}, [1])
+    kernel.run("%dtrain pull")
+    assert kernel.value("(optimizer, optimizer['of'] is weights)") == ({"of": [1], "steps": 1}, True)
+
+
+def test_a_change_that_was_not_foreseen_is_reported_to_whoever_has_read_it(kernel, gate, train):
+    kernel.run("numbers = [1]")
+    train("getattr(numbers, 'app' + 'end')(2)")
+    assert kernel.value("numbers") == [1]
+    gate.open()
+    dtrain.get_job().wait()
+    assert "has changed `numbers`, which a cell used meanwhile" in kernel.run("pass").stderr
+
+
+def test_both_cards_say_which_of_two_jobs_counts(kernel, gate, project):
+    later_gate = Gate(project)
+    first = kernel.run(f"%%dtrain submit\n{gate.code}\nscore = early = 1", "one")
+    second = kernel.run(f"%%dtrain submit\n{later_gate.code}\nscore = 2", "two")
+    later, earlier = dtrain.list_jobs()
+    note = f"both change `score`. The later, {later.id}, counts."
+    kernel.read_until(
+        lambda: all(note in " ".join(each.card["text/plain"].split()) for each in (first, second))
+    )
+    later_gate.open()
+    assert kernel.value("score") == 2
+    gate.open()
+    assert kernel.value("(early, score)") == (1, 2)
+    assert earlier.result("score") == 1
+
+
+def test_the_card_says_what_came_back_and_to_which_kernel(start_kernel, gate):
+    kernel = start_kernel()
+    name = kernel.value("'kernel %d' % __import__('os').getpid()")
+    cell = kernel.run(f"%%dtrain submit\n{gate.code}\nmodel = 1")
+    assert f"Will return its changes to {name}" in cell.card["text/plain"]
+    gate.open()
+    kernel.read_until(lambda: f"Ready for the next cell of {name}: model" in cell.card["text/plain"])
+    kernel.run("pass")
+    assert f"Returned model to {name}" in cell.card["text/plain"]
+
+    kernel.run("%%dtrain submit\nmodel = 2")
+    kernel.close()
+    job, restarted = dtrain.get_job().wait(), start_kernel()
+    card = restarted.run("%dtrain status").card["text/plain"]
+    assert ("Returned" in card, "Kept model" in card, f"dtrain pull {job.id}" in card) == (False, True, True)
+    assert restarted.run("%dtrain pull").stdout == f"Pulled model from job {job.id}.\n"
+    assert restarted.value("model") == 2

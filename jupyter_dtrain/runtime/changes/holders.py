@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
-from ..graph.reach import is_code, walk
+from ..graph.reach import CONTAINERS, is_code, walk
 from ..graph.source import global_names
 from .baseline import Baseline, Token
+from .memory import memory_of
 from .sender import JobSender
 
 _DETACHED = "<detached>"  # holds the changed objects that no variable holds any more
@@ -70,10 +71,13 @@ class Holders:
     def _add(self, name: str, values: list[Any]) -> None:
         found, bit = walk(values, self._baseline.modules), 1 << len(self._names)
         self._names.append(name)
-        for key in found.keys() - self._baseline.tokens.keys() if self._baseline.memories else ():
-            if place := self._sender.place_in_kernel(found[key]):
-                base = self._baseline.objects[place[0]]
-                found[id(base)] = base
+        new = (found[key] for key in found.keys() - self._baseline.tokens.keys())
+        for memory in [
+            memory for each in new if type(each) not in CONTAINERS and (memory := memory_of(each))
+        ]:
+            place = self._sender.place_in_kernel(memory.value)
+            base = self._baseline.objects[place[0]] if place else memory.owner()
+            found[id(base)] = base
         self._objects.update(found)
         masks = self._masks
         masks.update({key: masks.get(key, 0) | bit for key in found})

@@ -26,15 +26,15 @@ class ForgivingReceiver(Receiver):
         self.borrowed: set[int] = set()  # the ids of what `own_definition` gave
         self.broken: dict[int, tuple[object, Exception]] = {}  # objects that are missing or half made
 
-    def load(self, open_archive: Callable[[], Archive], stream: str) -> tuple[dict[str, Any], Any]:
+    def load(self, archive: Archive, stream: str) -> tuple[dict[str, Any], Any]:
         """Returns the values and the unpickler. Each value is bound meanwhile, since the next may read it."""
         try:
-            return self._load(open_archive(), stream, _Unpickler)
+            return self._load(archive, stream, _Unpickler)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise
         except Exception:  # again, with the slow unpickler that can go on
             self.postponed = []
-            return self._load(open_archive(), stream, _ForgivingUnpickler)
+            return self._load(archive, stream, _ForgivingUnpickler)
 
     def error_in(self, value: object) -> Exception | None:
         """Returns why the value did not load whole, if it did not."""

@@ -61,6 +61,13 @@ class Memory:
     def extent(self) -> Extent:
         raise NotImplementedError
 
+    def owner(self) -> object:
+        """Returns the object that the memory belongs to, which is the same for all its views."""
+        owner = self.value
+        while _kind(type(owner)) == "numpy.ndarray" and owner.base is not None:
+            owner = owner.base
+        return owner.untyped_storage() if _kind(type(owner)) == "torch.Tensor" else owner
+
     def address(self) -> tuple[int, int]:
         """Returns where it starts and ends on its device."""
         raise NotImplementedError

@@ -81,12 +81,11 @@ class SavedChanges:
 
     def apply(self, baseline: Baseline, updates: Mapping[str, list[Update]], values: Iterable[Any]) -> None:
         """Applies these groups, all or none. `values` are the variables that are to be bound with them."""
-        archive, elements = self._archive() if updates else None, {}
+        elements = {}
         for key in updates:
-            assert archive
-            spans = archive.streams[key][0]["buffers"]
+            spans = self._archive.streams[key][0]["buffers"]
             for token, (file, offset, size, _) in zip(self.summary.groups[key].overwritten, spans):
-                elements[token] = Stored(self._path(archive.files[file]), offset, size)
+                elements[token] = Stored(self._path(self._archive.files[file]), offset, size)
         applying.apply(
             baseline,
             [update for group in updates.values() for update in group if update.token not in baseline.fixed],
@@ -125,6 +124,7 @@ class SavedChanges:
                 problems.setdefault(name, why)
         return Loaded(found, {}, problems)
 
+    @functools.cached_property
     def _archive(self) -> Archive:
         return Archive(
             (self._folder / INDEX).read_bytes(), lambda name: mapped(self._path(name)), borrow=False
@@ -173,7 +173,7 @@ class _CopyReceiver(ForgivingReceiver):
             return
         self._has_shipped, jobs_own, postponed = True, dict(self.namespace), self.postponed
         self.postponed = []
-        memo = self.load(lambda: Archive.open(values, borrow=False), VALUES)[1].memo.copy()
+        memo = self.load(Archive.open(values, borrow=False), VALUES)[1].memo.copy()
         self.namespace.update(jobs_own)
         self.postponed, shipped = postponed, Shipped.read(values)
         self.baseline.fixed.update(shipped.fixed)
