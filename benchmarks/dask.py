@@ -31,7 +31,7 @@ def main(steps: int = 12, rounds: int = 2) -> int:
         cluster.add_worker("a").add_worker("b").wait()
         run(SET_UP)
         plain = f"with Client({cluster.address!r}):\n    search = search_over({{}})"
-        flags = f"--backend dask --address {cluster.address} --pull search --new --wait"
+        flags = f"--backend dask --address {cluster.address} --new --wait"
         job = f"%%dtrain submit {flags}\nwith Client():\n    search = search_over({steps})"
         run(plain.format(1))  # so that the workers have imported scikit-learn
         pairs = [

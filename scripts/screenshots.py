@@ -53,7 +53,7 @@ CELLS = [
     SETUP,
     "%%dtrain submit --name check-data\nassert len(pixels) == 2000, 'digits are missing'",
     TRAIN.format(name="digits-slow", flags="", lr=0.001),
-    TRAIN.format(name="digits", flags=" --pull model", lr=0.005),
+    TRAIN.format(name="digits", flags="", lr=0.005),
 ]
 
 

@@ -31,8 +31,7 @@ _OUTPUT_SETTING = re.compile(
 )
 _FILE_NAME = re.compile(r"[^\s:]*[\w*]\.[A-Za-z]\w{0,11}")
 _FORMATS = re.compile(
-    r".*\.(pt|pth|ckpt|bin|safetensors|h5|keras|onnx|pkl|joblib"
-    r"|np[yz]|csv|jsonl?|txt|log|png|pdf|db)"
+    r".*\.(pt|pth|ckpt|bin|safetensors|h5|keras|onnx|pkl|joblib|np[yz]|csv|jsonl?|txt|log|png|pdf|db)"
 )
 
 

@@ -72,6 +72,7 @@ export interface JobDetail extends Job {
   ranks: { rank: number; node: number; role: string; state: string }[];
   nodes: { node: number; role: string; procs: number }[];
   pull: string[];
+  kept: string[];
   notes: string[];
   warnings: string[];
   log_lines: number;

@@ -103,6 +103,7 @@ class Receiver:
         kept = self._kept.get(handle.id)
         originals = originals or (kept.originals if kept else None)
         has = handle.variables()
+        names = names or (() if handle.runs_notebook_code else handle.folder.record.pull)
         Refused.raise_for(handle.why_lacking(name) for name in names if name not in has)
         if originals:
             self.guards.lift(originals.baseline.tokens)

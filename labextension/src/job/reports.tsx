@@ -66,7 +66,8 @@ export function Receipt({ job }: { job: JobDetail }): JSX.Element {
       <div className="dtrain-job-report">
         {summary && <h3>{summary}</h3>}
         {lines.length > 0 && <Printed text={lines.join('\n')} />}
-        {job.pull.length > 0 && <p>Variables to return: {job.pull.join(', ')}</p>}
+        {job.pull.length > 0 && <p>Variables asked for: {job.pull.join(', ')}</p>}
+        {job.kept.length > 0 && <p>Variables kept: {job.kept.join(', ')}</p>}
         {job.notes.map((note, index) => (
           <Message key={index}>{note}</Message>
         ))}
