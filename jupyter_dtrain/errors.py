@@ -17,7 +17,8 @@ class DTrainError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows these lines in place of a traceback through our own frames.
-        return f"\x1b[31m{type(self).__name__}\x1b[0m: {self}".split("\n")
+        text = "\n\n".join([str(self), *getattr(self, "__notes__", ())])
+        return f"\x1b[31m{type(self).__name__}\x1b[0m: {text}".split("\n")
 
 
 class Refused(DTrainError):

@@ -36,7 +36,7 @@ _FORMATS = re.compile(
 
 
 def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
-    """`named` are all the job's strings. One that looks like a file, and is none yet, is likely to be written."""
+    """Yields those that the code writes to, and those of its `named` files that don't exist yet."""
     for node, scope in aliases.nodes:
         if isinstance(node, ast.Call):
             yield from filter(_is_telling, _written_by(node, aliases, scope))

@@ -127,7 +127,7 @@ def rank_states(ranks: Sequence[Rank]) -> list[tuple[str, str]]:
 def outcome(snapshot: Snapshot) -> list[str]:
     """Says what has come back, to which kernel, and what is only kept with the job."""
     claim, phrases = snapshot.claim, []
-    kept = list(snapshot.kept or (snapshot.pull if snapshot.state == State.SUCCEEDED else ()))
+    kept = _kept(snapshot)
     if claim and claim.kernel and not claim.superseded:
         names = claim.names if claim.bound else claim.names or kept
         if claim.bound:
@@ -146,6 +146,11 @@ def outcome(snapshot: Snapshot) -> list[str]:
     return phrases
 
 
+def _kept(job: Snapshot) -> list[str]:
+    """A job of format 1 has kept what it pulled, if it succeeded."""
+    return list(job.kept or (job.pull if job.state == State.SUCCEEDED else ()))
+
+
 def commands(shown: Shown) -> list[str]:
     """What the user may want to type next."""
     live = not shown.state.finished
@@ -154,5 +159,5 @@ def commands(shown: Shown) -> list[str]:
         return [*(f"dtrain logs {trial.id}" for trial in telling), *[f"dtrain cancel {shown.id}"] * live]
     useful = {"logs": True, "stacks": live and shown.stacks, "cancel": live, "download": shown.artifact_count}
     # Also once they are bound, since the card outlasts the kernel.
-    pull = [f"dtrain pull {shown.id}"] if not live and (shown.kept or shown.pull) else []
+    pull = [f"dtrain pull {shown.id}"] if not live and _kept(shown) else []
     return [*pull, *(f"dtrain {verb} {shown.id}" for verb, is_useful in useful.items() if is_useful)]

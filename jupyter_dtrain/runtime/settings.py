@@ -25,7 +25,8 @@ def generator_states() -> Iterator[tuple[str, str, Any]]:
     if numpy and isinstance(numpy.mtrand._rand._bit_generator, numpy.MT19937):
         kind, words, *rest = numpy.get_state()
         yield "numpy.random", "numpy generator", [kind, words.tolist(), *rest]
-    if torch := sys.modules.get("torch"):
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "get_rng_state"):  # a job may be stopped half-way through its import
         cuda = torch.cuda.is_initialized() and _as_text(torch.cuda.get_rng_state())
         states = {"seed": torch.initial_seed(), "cpu": _as_text(torch.get_rng_state()), "cuda": cuda}
         yield "torch", "torch generator", states

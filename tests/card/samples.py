@@ -6,6 +6,7 @@ from dataclasses import replace
 from jupyter_dtrain.snapshot import (
     TRIALS_APART,
     Attempt,
+    Claim,
     Curve,
     Failure,
     LogLine,
@@ -57,6 +58,7 @@ RUNNING = replace(
         Curve("accuracy", tuple((step, 0.98 - 0.8 * 0.7**step) for step in range(20))),
     ),
     pull=("model",),
+    claim=Claim("kernel 42", names=("model",)),
     receipt=(
         "Sent 3 values and 2 definitions (1.2 MB)",
         "model    Net      38 kB",
@@ -70,6 +72,8 @@ SUCCEEDED = replace(
     ended_at=RUNNING.as_of,
     ranks=ranks(*["succeeded"] * 4),
     artifact_count=2,
+    kept=("model",),
+    claim=Claim("kernel 42", bound=True, names=("model",)),
 )
 
 FAILED = replace(
@@ -143,7 +147,7 @@ def saying(text):
     return replace(
         FAILED,
         **dict.fromkeys(["id", "name", "backend", "framework", "shape", "activity"], text),
-        **dict.fromkeys(["notes", "warnings", "pull", "receipt", "figures"], (text, text)),
+        **dict.fromkeys(["notes", "warnings", "pull", "kept", "receipt", "figures"], (text, text)),
         state=State.RUNNING,
         ranks=(Rank(0, 0, text, text),),
         tail=(LogLine(text, text), LogLine("rank 0", f"\x1b[31m{text}")),
@@ -152,5 +156,6 @@ def saying(text):
         attempts=(Attempt(0, text, text),),
         stacks=Stacks(0, text, text, (Stack(text, text, text, True),)),
         usage=Usage(hints=(text,)),
+        claim=Claim(text, names=(text,)),
         trial=Trial(text, text, 0, 1, ((text, "1"),)),
     )

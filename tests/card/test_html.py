@@ -31,7 +31,7 @@ def test_a_pending_card_has_no_empty_sections():
         "accuracy 0.9791",
         "1,203 earlier lines",
         "saved checkpoint",
-        "Will return model",
+        "Will return model to kernel 42",
     ],
 )
 def test_a_running_card_says(phrase):
@@ -40,7 +40,8 @@ def test_a_running_card_says(phrase):
 
 def test_a_finished_card_says_what_came_back_and_offers_no_cancel():
     assert words(SUCCEEDED).endswith(
-        "Returned model · 2 artifacts %dtrain logs k3v9x2 %dtrain download k3v9x2"
+        "Returned model to kernel 42 · 2 artifacts "
+        "%dtrain pull k3v9x2 %dtrain logs k3v9x2 %dtrain download k3v9x2"
     )
 
 

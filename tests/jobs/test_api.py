@@ -69,7 +69,7 @@ def test_submit_may_wait_and_raise():
 
 def test_asking_for_what_a_job_does_not_have():
     job = submit("x = 1", pull="x").wait()
-    with pytest.raises(dtrain.DTrainError, match=r"did not keep `y`\. It pulled x\."):
+    with pytest.raises(dtrain.DTrainError, match=r"did not keep `y`\. It has: dtrain, os, sys, time, x\."):
         job.result("y")
     with pytest.raises(dtrain.DTrainError, match="no rank 1"):
         job.logs(1)
@@ -97,14 +97,15 @@ def test_jobs_are_found_by_id_prefix_name_and_recency(monkeypatch):
         dtrain.get_job("samme")
 
 
-def test_download_overwrites_nothing_and_may_be_repeated(project):
+def test_download_moves_a_different_file_aside_and_may_be_repeated(project):
     job = submit("for name in 'ab': (dtrain.output_dir() / name).write_text('new')").wait()
     write("got/a", "mine")
-    for _ in range(2):
+    with pytest.warns(UserWarning, match=f"got/a was a different file, which is now got/a.before-{job.id}"):
         job.download("got")
+    job.download("got")
     assert {path.name: path.read_text() for path in (project / "got").iterdir()} == {
-        "a": "mine",
-        f"a.{job.id}": "new",
+        "a": "new",
+        f"a.before-{job.id}": "mine",
         "b": "new",
     }
 

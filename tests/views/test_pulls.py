@@ -121,7 +121,7 @@ def test_an_interrupt_is_understood_as_soon_as_it_is_offered(store, gate, monkey
 
 @pytest.mark.parametrize("ending", ["ZeroDivisionError", "was cancelled"])
 def test_after_a_bad_end_the_first_reader_fails_once(kernel, gate, train, ending):
-    train("1 / 0")
+    train("model += ' trained'; 1 / 0")
     if ending == "was cancelled":
         kernel.run("%dtrain cancel")
     gate.open()

@@ -135,7 +135,10 @@ class Baseline:
         self._native[token] = self._digest(recipe), self._digest(state)
 
     def _compare(self, token: Token, altered: set[int], changes: Changes) -> None:
-        edits = members.compare(self._members[token], members.read(self.objects[token]), altered)
+        before, now = self._members[token], members.read(self.objects[token])
+        if isinstance(self.objects[token], type):
+            now = _without_copied_methods(before, now)
+        edits = members.compare(before, now, altered)
         memory = self.memories.get(token)
         layout = memory.new_layout() if memory else None
         if edits or layout is not None:
@@ -148,6 +151,27 @@ class Baseline:
 
     def _digest(self, value: object) -> bytes:
         return fingerprint(value, self.tokens).digest
+
+
+def _without_copied_methods(before: Members, now: Members) -> Members:
+    """Undoes what cloudpickle does to a class when one of its instances returns from a worker."""
+    old = before.attributes
+    copies = {name for name, member in now.attributes.items() if _is_copy(old.get(name), member)}
+    generated = (
+        {name for name in old if name.startswith("__") and not is_code(old[name])} if copies else set()
+    )
+    restored = {name: old[name] for name in (copies | generated) & now.attributes.keys()}
+    return now._replace(attributes={**now.attributes, **restored})
+
+
+def _is_copy(old: Any, new: Any) -> bool:
+    if type(old) is not type(new):
+        return False
+    if type(old) in (staticmethod, classmethod, property):
+        return _is_copy(*(each.fget if type(each) is property else each.__func__ for each in (old, new)))
+    return (
+        type(old) is FunctionType and old.__code__ == new.__code__ and old.__globals__ is not new.__globals__
+    )
 
 
 def pickles_itself(cls: type) -> bool:

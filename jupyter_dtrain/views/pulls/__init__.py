@@ -249,7 +249,9 @@ class Pulls:
             bound = self._receiver.receive(pending)
         except DTrainError as error:
             kept = _KEPT.format(handle.id) if isinstance(error, JobFailed) and handle.has_results else ""
-            pending.error = type(error)("\n\n".join(filter(None, [str(error), kept, advice])))
+            pending.error = type(error)(str(error))
+            for note in filter(None, [kept, advice]):
+                pending.error.add_note(note)
             return
         finally:
             with contextlib.suppress(DTrainError):  # it has been deleted
