@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from ..runtime.changes.memory import memory_of
 from ..runtime.graph.parts import kinds_of
-from ..runtime.graph.reach import is_constant
 from ..runtime.graph.source import FUNCTIONS
+from ..runtime.graph.walking import is_constant
 from .paths import text_of
 
 Objects = dict[int, Any]  # by id

@@ -23,11 +23,11 @@ from .environment import set_by_notebook
 from .files import names_credentials
 from .generators import GENERATORS, generators
 from .grid import Grid
-from .originals import list_originals
 from .preloads import preloads
 from .programs import Options, Program
 from .receipt import Receipt
 from .settings import Setting, Settings
+from .tokens import list_originals
 
 _NEVER_KEPT = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Vertex's buckets and caches
 

@@ -13,11 +13,11 @@ from typing import Any
 
 from ..runtime.changes.memory import memory_of
 from ..runtime.graph.parts import found_by_name, kinds_of, per_class
-from ..runtime.graph.reach import CONTAINERS, is_code, walk
 from ..runtime.graph.source import FUNCTIONS, parse
+from ..runtime.graph.walking import CONTAINERS, is_code, walk
 from .aliases import Aliases, Objects, Scope, called_name, nodes_of, scopes_in
 from .entries import Entry
-from .written_paths import paths_in_settings, paths_written
+from .written_paths import log_files, paths_in_settings, paths_written
 
 _ARRAY_METHODS = {"sort", "fill", "resize", "put", "partition", "setflags", "backward"}
 _METHODS = {
@@ -38,8 +38,12 @@ _DATA_PACKAGES = {
     *("pandas", "polars", "xarray", "scipy", "PIL", "jax", "jaxlib", "datasets", "tokenizers"),
     *("torchvision", "omegaconf", "pydantic", "jupyter_dtrain"),
 }
-_DATASETS = {"torch.Dataset", "torch.DataLoader", "torch.Sampler", "datasets.Dataset", "sklearn.Bunch"}
-_DATA_KINDS = {*_DATASETS, "numpy.ndarray", "torch.Tensor", "transformers.PreTrainedTokenizerBase"}
+_INPUTS = {
+    *("torch.Dataset", "torch.DataLoader", "torch.Sampler", "datasets.Dataset", "sklearn.Bunch"),
+    *("transformers.PreTrainedTokenizerBase", "tokenizers.Tokenizer"),
+}
+_DATA_KINDS = {*_INPUTS, "numpy.ndarray", "torch.Tensor"}
+_GENERATORS = {"numpy.Generator", "numpy.RandomState", "torch.Generator", "random.Random"}
 
 
 @dataclass(frozen=True)
@@ -59,16 +63,20 @@ def effects_of(entry: Entry, shipped: Iterable[Any]) -> Effects:
     for value in (*values, *walk(map(sys.modules.get, own), own).values()):
         for base in type(value).__mro__ if type(value) not in CONTAINERS else ():
             instances[base.__name__].append(value)
+    functions = (each for each in instances["function"] if each.__code__ in collector.sender.functions)
+    cells = [cell for function in functions for cell in function.__closure__ or ()]
     aliases = Aliases(_scopes(entry), instances, own)
-    objects = walk(
-        _targets(aliases, own, instances["cell"]), own, enters=lambda value: type(value) in CONTAINERS
-    )
+    objects = walk(_targets(aliases, own, cells), own, enters=lambda value: type(value) in CONTAINERS)
     variables = [collector.value_of(name) for name in collector.survey.entries]
-    stateful = [
-        each for each in walk(variables, enters=_is_no_dataset).values() if _changes_by_use(each, own)
-    ]
-    stateful_parts = walk(stateful, enters=_is_no_dataset)
+    stateful = [each for each in walk(variables, enters=_is_no_input).values() if _changes_by_use(each, own)]
+    own_values = (
+        each for each in values if type(each) not in CONTAINERS and id(each) not in collector.sender.fixed
+    )
+    stateful += [each for each in own_values if _is_generator(type(each))]  # inside a dataset too
+    stateful_parts = walk(stateful, enters=lambda value: _is_no_input(value) and not is_code(value))
     objects |= {key: each for key, each in stateful_parts.items() if _is_state(each)}
+    # What a closure holds has no name that the code could be followed by.
+    objects |= {id(each): each for each in gc.get_referents(*cells) if type(each) in (list, dict, set)}
     # An empty one is there to be filled, perhaps by a library.
     objects |= {id(each): each for each in variables if type(each) in (list, dict, set) and not each}
 
@@ -79,7 +87,15 @@ def effects_of(entry: Entry, shipped: Iterable[Any]) -> Effects:
         temporaries=frozenset(_temporaries(cell)),
         objects=objects,
         paths=frozenset(
-            {*paths_written(aliases, collector.files.named), *paths_in_settings(stateful_parts.values())}
+            {
+                *paths_written(aliases, collector.files.named),
+                *paths_in_settings(stateful_parts.values()),
+                *(
+                    log_files()
+                    if any("logging.FileHandler" in kinds_of(cls) for cls in collector.sender.classes)
+                    else ()
+                ),
+            }
         ),
         seeds=any(isinstance(node, ast.Call) and "seed" in called_name(node) for node, _ in aliases.nodes),
     )
@@ -154,17 +170,27 @@ def _changed_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[Any]
     yield from aliases.objects(keywords.get("out"), scope).values()
 
 
-def _is_no_dataset(value: object) -> bool:
-    return type(value) in CONTAINERS or not _is_dataset(type(value))
+def is_input(value: object) -> bool:
+    """Whether it is a dataset, a loader or a tokenizer, which a cell may use while a job does."""
+    return type(value) not in CONTAINERS and _is_input_class(type(value))
+
+
+def _is_no_input(value: object) -> bool:
+    return not is_input(value)
 
 
 def _is_state(value: object) -> bool:
-    return _is_no_dataset(value) and not is_code(value) and type(value) not in (tuple, frozenset)
+    return _is_no_input(value) and not is_code(value) and type(value) not in (tuple, frozenset)
 
 
 @per_class
-def _is_dataset(cls: type) -> bool:
-    return not _DATASETS.isdisjoint(kinds_of(cls))
+def _is_input_class(cls: type) -> bool:
+    return not _INPUTS.isdisjoint(kinds_of(cls))
+
+
+@per_class
+def _is_generator(cls: type) -> bool:
+    return not _GENERATORS.isdisjoint(kinds_of(cls))
 
 
 def _changes_by_use(value: Any, own: Container[str]) -> bool:
@@ -173,8 +199,6 @@ def _changes_by_use(value: Any, own: Container[str]) -> bool:
         return False
     if "torch.Tensor" in kinds_of(cls):
         return bool(value.requires_grad)
-    if cls.__name__ == "cell":  # a closure's, which has no name that the code could be followed by
-        return any(type(each) in (list, dict, set) for each in gc.get_referents(value))
     return hasattr(cls, "__next__") or any(module not in own for module in _stateful_homes(cls))
 
 

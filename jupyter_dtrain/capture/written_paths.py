@@ -6,13 +6,14 @@ import ast
 import glob
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
 
 from ..runtime.changes import members
-from ..runtime.graph.reach import CONTAINERS
+from ..runtime.graph.walking import CONTAINERS
 from .aliases import Aliases, Scope, called_name
 from .paths import with_wildcards
 
@@ -40,7 +41,9 @@ def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
     for node, scope in aliases.nodes:
         if isinstance(node, ast.Call):
             yield from filter(_is_telling, _written_by(node, aliases, scope))
-    missing = (text for text in named if _FORMATS.fullmatch(text) and _FILE_NAME.fullmatch(text))
+    missing = (
+        text for text in named if text[0] != "/" and _FORMATS.fullmatch(text) and _FILE_NAME.fullmatch(text)
+    )
     yield from (text for text in missing if _is_telling(text) and not next(glob.iglob(text), None))
 
 
@@ -50,6 +53,11 @@ def paths_in_settings(objects: Iterable[Any]) -> Iterator[str]:
         for name, value in attributes.items():
             if type(name) is str and isinstance(value, str | PurePath) and _OUTPUT_SETTING.fullmatch(name):
                 yield from filter(_is_telling, [with_wildcards(str(value))])
+
+
+def log_files() -> Iterator[str]:
+    handlers = (reference() for reference in sys.modules["logging"]._handlerList)
+    return (os.path.relpath(each.baseFilename) for each in handlers if hasattr(each, "baseFilename"))
 
 
 def overlap(written: str, named: str, home: str) -> bool:
@@ -92,4 +100,8 @@ def _written_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[str]
     places += arguments if _WRITES_ARGUMENT.fullmatch(name) else []
     places += [receiver] if name in _WRITES_RECEIVER else []
     texts = (text for place in places for text in aliases.texts(place, scope))
-    yield from (text for text in texts if name not in ("makedirs", "mkdir") or not os.path.isdir(text))
+    for text in texts:
+        if name not in ("makedirs", "mkdir") or not os.path.isdir(text):
+            yield text
+        if name.startswith("save") and not os.path.splitext(text)[1]:  # NumPy and Matplotlib add one
+            yield from (f"{text}.{extension}" for extension in ("npy", "npz", "png"))

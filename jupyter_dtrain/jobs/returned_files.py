@@ -6,14 +6,16 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ..runtime import artifacts
-from ..runtime.files import link_or_copy
+from ..runtime.files import copy_file, link_or_copy
 from ..runtime.loader import MANIFEST
-from ..runtime.workspace import ABOVE
+from ..runtime.workspace import ABOVE, FileFacts
+from ..wording import listed
 from .folder import JobFolder, write_atomically
 
 _OUTCOME = "returned.json"
@@ -25,6 +27,9 @@ class Returned(NamedTuple):
     placed: dict[str, int]  # with the time at which each was, by its disk's clock
     replaced: list[str]  # or removed; the earlier files are in the job's `replaced` folder
     left: dict[str, str]  # each with a sentence that says why
+
+    def notes(self, job: JobFolder) -> list[str]:
+        return [f"The earlier {listed(self.replaced)} can be found in {job.replaced}."] * bool(self.replaced)
 
     @classmethod
     def of(cls, job: JobFolder) -> Returned:
@@ -83,19 +88,21 @@ class _UsersFolder:
                 f"Job {job.id} wrote {shown}, which can't be written here ({error}). {command}"
             )
 
-    def place(self, name: str, path: Path, source: Path, facts: list[int] | None) -> None:
+    def place(self, name: str, path: Path, source: Path, facts: FileFacts | None) -> None:
         # A link of the user's leads to where the cell would have written.
         target = path if source.is_symlink() else Path(os.path.realpath(path))
         if not (os.path.lexists(target) and artifacts.are_same(target, source)):
             if target.is_dir() and not target.is_symlink():
                 raise IsADirectoryError("it is a folder")
-            mode = target.stat().st_mode if target.is_file() else facts and facts[1]
+            mode = target.stat().st_mode if target.is_file() else facts and facts.mode
+            in_place = bool(facts and facts.in_place) and target.is_file() and not source.is_symlink()
             if os.path.lexists(target):
-                self._keep(name, target)
-            artifacts.copy_whole(source, target)
+                self._keep(name, target, copy_file if in_place else link_or_copy)
+            (_overwrite if in_place else artifacts.copy_whole)(source, target)
             if facts and mode and not source.is_symlink():  # an object store keeps neither
-                target.chmod(mode)
-                os.utime(target, ns=(facts[0], facts[0]))
+                with contextlib.suppress(PermissionError):  # it is another user's
+                    target.chmod(mode)
+                    os.utime(target, ns=(facts.time, facts.time))
         self.outcome.placed[_relative(name)] = target.lstat().st_ctime_ns
 
     def remove(self, name: str, path: Path) -> None:
@@ -103,16 +110,16 @@ class _UsersFolder:
             with contextlib.suppress(OSError):  # it holds files that the job never saw
                 path.rmdir()
         elif os.path.lexists(path):
-            self._keep(name, path)
+            self._keep(name, path, link_or_copy)
             path.unlink()
 
-    def _keep(self, name: str, path: Path) -> None:
+    def _keep(self, name: str, path: Path, copy: Callable[[Path, Path], None]) -> None:
         if self._has_changed(_relative(name), path):
             raise _ChangedMeanwhile
         kept = artifacts.free_place(self._job.replaced, Path(name), path, "again")
         kept.parent.mkdir(parents=True, exist_ok=True)
         if not os.path.lexists(kept):
-            kept.symlink_to(path.readlink()) if path.is_symlink() else link_or_copy(path, kept)
+            kept.symlink_to(path.readlink()) if path.is_symlink() else copy(path, kept)
         self.outcome.replaced.extend({_relative(name)} - {*self.outcome.replaced})
 
     def _has_changed(self, shown: str, path: Path) -> bool:
@@ -134,6 +141,13 @@ class _UsersFolder:
         with contextlib.suppress(Exception):  # it is damaged, or has just been deleted
             return other.record.submitted_at < self._job.record.submitted_at
         return False
+
+
+def _overwrite(source: Path, target: Path) -> None:
+    """Writes into the file itself, since a log handler or a database connection may have it open."""
+    with open(source, "rb") as new, open(target, "r+b") as old:
+        shutil.copyfileobj(new, old, 1 << 20)
+        old.truncate()
 
 
 def _relative(name: str) -> str:

@@ -13,7 +13,6 @@ from pathlib import Path
 from ..runtime import artifacts
 from ..runtime.events import Ballast
 from ..snapshot import Snapshot, State
-from ..wording import listed
 from .claims import read_claim
 from .folder import JobFolder
 from .progress import Progress
@@ -59,13 +58,12 @@ class Saver:
         folder, claim = self._folder, read_claim(self._folder)
         if not folder.record.round_trip or snapshot.state != State.SUCCEEDED or (claim and claim.superseded):
             return snapshot
-        placed, replaced, left = return_files(folder, Path(folder.record.origin.folder))
-        earlier = f"The earlier {listed(replaced)} can be found in {folder.replaced}."
+        files = return_files(folder, Path(folder.record.origin.folder))
         return dataclasses.replace(
             snapshot,
-            returned_files=len(placed),
-            notes=(*snapshot.notes, *[earlier] * bool(replaced)),
-            warnings=(*snapshot.warnings, *list(left.values())[:_MOST_FILES_NAMED]),
+            returned_files=len(files.placed),
+            notes=(*snapshot.notes, *files.notes(folder)),
+            warnings=(*snapshot.warnings, *list(files.left.values())[:_MOST_FILES_NAMED]),
         )
 
     def _snapshot(self, *, over: bool = False, activity: str = "") -> Snapshot:

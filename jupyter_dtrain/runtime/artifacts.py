@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..errors import DTrainError
 from .checkpoints.restoring import lay_out
 from .files import copy_file, files_under
-from .workspace import NOTES
+from .workspace import NOTES, FileFacts
 
 
 class Written(NamedTuple):
@@ -23,7 +23,7 @@ class Written(NamedTuple):
     files: dict[str, str]  # with each one's name in the merged tree
     folders: list[str]  # new and empty
     removed: list[str]
-    facts: dict[str, list[int]]  # each file's time and mode
+    facts: dict[str, FileFacts]
 
 
 class Downloaded(NamedTuple):
@@ -60,7 +60,7 @@ def read_listing(listing: Path) -> Written:
     for line in reversed(listing.read_bytes().splitlines()) if listing.exists() else ():
         entry = json.loads(line)
         written.files.update(entry.get("files", {}))
-        written.facts.update(entry.get("facts", {}))
+        written.facts.update({name: FileFacts(*each) for name, each in entry.get("facts", {}).items()})
         written.folders.extend(entry.get("folders", ()))
         written.removed.extend(entry.get("removed", ()))
     return written

@@ -9,15 +9,22 @@ import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from .checkpoints.packing import entries_in, unpack
-from .elsewhere import changed_since, written_elsewhere
 from .files import copy_file, files_under
 from .launch import CHECKPOINTS
+from .outside_files import changed_since, written_elsewhere
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
 NOTES = "notes/folder.json"  # among what a node hands over
 ROOT = "work/job/files"  # within a node's folder
+
+
+class FileFacts(NamedTuple):
+    time: int
+    mode: int
+    in_place: bool  # the code wrote into the file that was there, and did not put another in its place
 
 
 class Workspace:
@@ -38,6 +45,7 @@ class Workspace:
         self._data_links = {self.place_of(path) for path in data}
         self._folder = folder
         self._started_at: int | None = None
+        self._inodes: dict[Path, int] = {}
 
     def place_of(self, path: str) -> Path:
         return Path(os.path.normpath(self.cwd / path))
@@ -55,6 +63,7 @@ class Workspace:
     def note_start(self, env: Mapping[str, str]) -> None:
         """Notes the time, by the disk's own clock, from which a changed file is the code's doing."""
         self._home = Path(env.get("HOME") or os.path.expanduser("~"))
+        self._inodes = {path: path.lstat().st_ino for path in files_under(self.root)}
         (self._folder / "started").touch()
         self._started_at = (self._folder / "started").stat().st_ctime_ns
 
@@ -101,21 +110,23 @@ class Workspace:
         )
         shipped = (self.root / path.relative_to(self._shipped) for path in self._shipped.rglob("*"))
         removed = (path for path in shipped if not os.path.lexists(path) and self._started_at)
-        facts = {
-            str(Path(*name.parts[1:])): path.lstat()
-            for name, path in written.items()
-            if name.parts[0] == "work"
-        }
+        work = {str(Path(*name.parts[1:])): path for name, path in written.items() if name.parts[0] == "work"}
         notes = {
             "folders": [
                 str(self._name_of(path)) for path in empty if path not in made and not self._was_shipped(path)
             ],
             "removed": [str(self._name_of(path)) for path in sorted(removed, reverse=True)],
-            "facts": {name: [each.st_mtime_ns, stat.S_IMODE(each.st_mode)] for name, each in facts.items()},
+            "facts": {name: self._facts(path) for name, path in work.items()},
         }
         if any(notes.values()):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(notes), encoding="utf-8")
+
+    def _facts(self, path: Path) -> FileFacts:
+        facts = path.lstat()
+        return FileFacts(
+            facts.st_mtime_ns, stat.S_IMODE(facts.st_mode), self._inodes.get(path) == facts.st_ino
+        )
 
     def _written_elsewhere(self, patterns: Iterable[str]) -> Iterator[tuple[Path, Path]]:
         if self._started_at is None:

@@ -68,7 +68,11 @@ class JobSpec(Shape):
         "GLOB", "Leave the files that match behind.", kind="list", adds=True, group="what travels"
     )
     max_size: int = flag(
-        "SIZE", "Refuse a job that ships more. Default: 2G.", 2 << 30, parse=values.size, group="what travels"
+        "SIZE",
+        "Refuse a job that ships more, and leave behind a variable that gains more. Default: 2G.",
+        2 << 30,
+        parse=values.size,
+        group="what travels",
     )
     package: str | None = flag(
         "FORM",

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.runtime.elsewhere import written_elsewhere
+from jupyter_dtrain.runtime.outside_files import written_elsewhere
 from tests.support.jobs import Gate, command, write
 
 TREE = "{str(each): each.is_dir() or each.read_text() for each in Path().rglob('*')}"
@@ -119,3 +119,19 @@ def test_only_new_files_at_the_named_places_are_taken_from_elsewhere(tmp_path):
         str(name) for name, _ in written_elsewhere(patterns, since, tmp_path / "node", tmp_path / "home")
     ]
     assert found == ["_home/runs [1]/new.pt", f"_root{tmp_path}/scratch/epoch-1.pt"]
+
+
+def test_a_log_and_a_database_that_the_kernel_has_open_go_on(twins):
+    twins.run(
+        """
+        import logging, sqlite3
+        log = logging.getLogger("training"); log.addHandler(logging.FileHandler("train.log"))
+        log.warning("before")
+        runs = sqlite3.connect("runs.db", isolation_level=None); runs.execute("create table t (n)")
+        """
+    )
+    twins.submit(
+        "log.warning('during')\nwith sqlite3.connect('runs.db') as db: db.execute('insert into t values (1)')"
+    )
+    twins.run("log.warning('after'); runs.execute('insert into t values (2)')")
+    twins.agree_on("open('train.log').read(), runs.execute('select * from t').fetchall()")

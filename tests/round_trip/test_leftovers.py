@@ -73,7 +73,7 @@ def test_what_is_over_the_limit_is_never_read_stale(notebook):
     assert notebook.value("small") == [1]
     for cell in ("len(big)", "len(log)", "len(log)", "print(holder)"):
         assert "over --max-size" in error_of(notebook, cell)
-    notebook.run("log = holder = []", "len(log)")
+    notebook.run("del holder", "log = []", "len(log)")
     notebook.run(f"%%dtrain submit --max-size 100k --pull big\n{body}")
     assert notebook.value("len(big)") == 200_001
 

@@ -1,5 +1,8 @@
 """Objects that a cell changes keep their identity, so later cells see what they see without the line."""
 
+import subprocess
+import sys
+
 import pytest
 
 import jupyter_dtrain as dtrain
@@ -79,7 +82,9 @@ def test_definitions_and_imports(twins):
         "scaled(1), child.get(), old.extra(), isinstance(child, Base), type(child) is Child",
         "xml.dom.minidom.__name__, environ is os.environ, path_hooks is sys.path_hooks",
     )
-    twins.submit("again = scaled(child.get())")
+    twins.write({"src/nets.py": "class Net: size = 3"})
+    twins.submit("sys.path.append('src'); import nets\nnet, again = nets.Net(), scaled(child.get())")
+    assert twins.agree_on("net.size") == 3
     assert twins.agree_on("again") == 20
 
 
@@ -100,8 +105,11 @@ def test_the_users_own_modules(twins):
     )
     twins.submit("kit.step()")
     twins.agree_on("kit.STEPS, seen, kit.Registry.names, kit.NEW is seen2, late.STEPS, late.CONFIG")
-    twins.submitting.run("dtrain.get_job().result()")
+    twins.submit("config = kit.CONFIG; kit.step()")
+    twins.submitting.run("assert dtrain.get_job().result('config') is not config")
     twins.agree_on("kit.STEPS, seen")
+    elsewhere = "import jupyter_dtrain as dtrain; print(dtrain.list_jobs()[0].result('config'))"
+    assert subprocess.check_output([sys.executable, "-c", elsewhere], text=True) == "{'seen': [1, 2, 3]}\n"
 
 
 @pytest.mark.slow
@@ -182,6 +190,12 @@ def test_a_model_goes_on_training_wherever_it_is_next_trained(twins, store):
 
     twins.submit("model(X).sum();")
     assert size_of_results(store) < 100_000
+
+    twins.run("dice = torch.Generator().manual_seed(3)")
+    twins.submit("torch.rand(1, generator=dice); model.double(); out = model(X.double()).sum()")
+    twins.agree_on("torch.rand(1, generator=dice).item(), str(model[3].bias.grad.dtype), out.requires_grad")
+    with pytest.raises(AssertionError, match="graph stayed in the job"):
+        twins.submitting.run("out.backward()")
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 EARLIER = """
-import json, os, random, types
+import dataclasses, json, logging, os, random, types
 import numpy as np, pandas as pd, torch
 from pathlib import Path
 from torch.utils.data import DataLoader, Dataset
@@ -28,7 +28,17 @@ bench, weights, head = types.SimpleNamespace(nets={"a": model}), model.state_dic
 def score(): return bench.nets["a"](X)
 def record(log, value): log["best"].append(value)
 def save(net, name): torch.save(net.state_dict(), Path(config.out) / name)
-i = 0
+@dataclasses.dataclass
+class Settings:
+    decay: float = 0.1
+class Net(torch.nn.Linear):
+    def __init__(self): super().__init__(2, 1)
+class Places: notes = "notes.txt"
+class Noisy(Rows):
+    def __init__(self): self.dice = np.random.default_rng(0)
+def load(path="notes.txt"): return open(path)
+log = logging.getLogger("training"); log.addHandler(logging.FileHandler("train.log"))
+i, settings, net, noisy, nested = 0, Settings(), Net(), Noisy(), {"paths": {"out": "notes.txt"}}
 """
 BODY = """
 import math, torch
@@ -40,6 +50,7 @@ for i, batch in enumerate(DataLoader(dataset, 4)):
     meter.add(loss.item()); record(scores, math.sqrt(2)); kit.count()
     save(model, f"epoch-{i}.pt")
 view = noise.reshape(2, 2); view *= 2
+np.save("scores", [settings.decay, net(X).item(), len(noisy)]); log.info("done")
 bins.fillna(0, inplace=True)
 with open("notes.txt", "w") as file: json.dump({"name": "resnet"}, file)
 """
@@ -48,11 +59,14 @@ WAITS = [
     *("kit.CALLS", "from kit import calls; calls()", "print(i)", "%time score()", "del model"),
     *("torch.load('runs/epoch-3.pt')", "open('notes.txt')", "!cat notes.txt", "os.listdir(config.out)"),
     *("[open(f'runs/epoch-{n}.pt') for n in (1, 2)]", "list(Path('runs').glob('*.pt'))", "os.listdir()"),
+    *("load()", "open(Places.notes)", "open(nested['paths']['out'])", "np.load('scores.npy')", "noisy[0]"),
+    *("frame.query('a > @loss')", "open('train.log')"),
 ]
 DOES_NOT = [
     *("dataset[0], len(dataset)", "X.mean(), table.sum(), frame.describe()", "config.rate", "x = 1"),
     *("torch.ones(2), np.mean([1])", "math.floor(2.5)", "for i in range(3): print(i)", "model = None"),
     *("pd.read_csv('train.csv')", "print('resnet')", "def later(): return model", "import other; other.N"),
+    *("settings.decay", "print(Net)", "torch.manual_seed(1); torch.rand(1)"),
 ]
 DRAWS = ["torch.rand(1)", "np.random.normal()", "torch.nn.Linear(1, 1)", "next(iter(DataLoader(dataset)))"]
 
@@ -78,6 +92,8 @@ class Waiting:
         from jupyter_dtrain.views.pulls.reach import Reach
 
         trees = {cell: ast.parse(self._shell.transform_cell(cell)) for cell in cells}
+        for tree in trees.values():
+            self._pending.import_for(Reach(tree, self._shell))
         return [cell for cell, tree in trees.items() if self._pending.needed_for(Reach(tree, self._shell))]
 
 

@@ -63,4 +63,4 @@ def test_files_follow_the_job_and_are_sent_once(tmp_path, monkeypatch):
     kept = {"output/epoch-1": "now a file", "work/notes": "ab", "notes/folder.json": ANY}
     assert tree(staged / "artifacts" / "1") == kept
     assert tree(users / "node-1") == {"theirs": "kept", "epoch-1": "now a file", "notes": "ab"}
-    assert sent == ["epoch-1", "epoch-1"]
+    assert sorted(sent) == ["epoch-1", "epoch-1", "folder.json"]

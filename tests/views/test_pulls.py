@@ -242,3 +242,44 @@ def test_the_card_says_what_came_back_and_to_which_kernel(start_kernel, gate):
     assert ("Returned" in card, "Kept model" in card, f"dtrain pull {job.id}" in card) == (False, True, True)
     assert restarted.run("%dtrain pull").stdout == f"Pulled model from job {job.id}.\n"
     assert restarted.value("model") == 2
+
+
+def test_an_earlier_jobs_value_counts_if_the_later_job_does_not_assign_it(kernel, gate):
+    kernel.run(f"%%dtrain submit\n{gate.code}\nbest = 1", "one")
+    kernel.run("%%dtrain submit --wait\nif False: best = 2", "two")
+    gate.open()
+    assert kernel.value("best") == 1
+
+
+def test_a_cell_that_attaches_again_or_only_seeds_has_not_used_the_job(kernel, gate, train):
+    kernel.run("import random\nrandom.seed(0)")
+    for _ in range(2):
+        train("model += ' trained'; random.random()")
+    assert kernel.run("random.seed(0)").stderr == ""
+    gate.open()
+    dtrain.get_job().wait()
+    cell = kernel.run("print(model, random.random() == random.Random(0).random())")
+    assert (cell.stdout, cell.stderr) == ("old trained True\n", "")
+
+
+def test_using_a_dataset_meanwhile_does_not_cost_its_holder_the_jobs_work(kernel, gate, train):
+    kernel.run(
+        "import torch, types\nrows = torch.utils.data.TensorDataset(torch.ones(1))\n"
+        "learner = types.SimpleNamespace(rows=rows, steps=0)"
+    )
+    train("learner.steps += 1")
+    assert kernel.run("rows.cache = 1").stderr == ""
+    gate.open()
+    assert kernel.value("(learner.steps, rows.cache)") == (1, 1)
+
+
+def test_a_new_kernel_takes_the_cells_functions_and_deletions_as_its_own(start_kernel):
+    kernel = start_kernel()
+    kernel.run("rate, old = 2, 1")
+    kernel.run("%%dtrain submit --wait\ndef scaled(): return rate\ndel old")
+    restarted = start_kernel()
+    restarted.run("old = 1")
+    restarted.run("%dtrain pull")
+    assert restarted.value("(scaled(), 'old' in globals())") == (2, False)
+    restarted.run("rate = 7")
+    assert restarted.value("scaled()") == 7

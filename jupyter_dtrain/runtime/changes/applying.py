@@ -22,8 +22,17 @@ def apply(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token
             raise ValueError("an array has another size here than in the job")
         stored.check()
     with interrupts_deferred(), contextlib.ExitStack() as undo:
-        # First back to the baseline, for those whose elements are all that the job changed.
-        for update in (*map(Update, elements.keys() - {each.token for each in updates}), *updates):
+        # Those whose elements are all that the job changed go back to the baseline too.
+        everything = [*map(Update, elements.keys() - {each.token for each in updates}), *updates]
+        for update in everything:
+            if update.state is None:
+                value = baseline.objects[update.token]
+                undo.callback(members.write, value, members.read(value))
+        for update in everything:  # all layouts first, since a gradient's must fit its tensor's
+            if update.state is None and (memory := baseline.memory_of(update.token)):
+                undo.callback(memory.set_layout, memory.new_layout())
+                memory.set_layout(update.layout)
+        for update in everything:
             _update(baseline, update, undo)
         for memory, stored in memories:
             assert memory
@@ -43,12 +52,8 @@ def _update(baseline: Baseline, update: Update, undo: contextlib.ExitStack) -> N
         return
     before = baseline.members_of(update.token)
     wanted = members.edited(before, update.edits) if update.edits else before
-    undo.callback(members.write, value, members.read(value))
-    if memory := baseline.memory_of(update.token):
-        undo.callback(memory.set_layout, memory.new_layout())
-        memory.set_layout(update.layout)
-        if wanted.fields.get("grad") is not None:
-            wanted = wanted._replace(fields={**wanted.fields, "grad": wanted.fields["grad"].to(value.device)})
+    if wanted.fields.get("grad") is not None and baseline.memory_of(update.token):
+        wanted = wanted._replace(fields={**wanted.fields, "grad": wanted.fields["grad"].to(value.device)})
     members.write(value, wanted)
 
 
@@ -66,9 +71,8 @@ def gather_on_device(values: Iterable[Any], baseline: Baseline) -> None:
         elif issubclass(type(value), torch.optim.Optimizer):
             for parameter, state in vars(value).get("state", {}).items():
                 for tensor in state.values() if torch.is_tensor(parameter) else ():
-                    if torch.is_tensor(tensor) and (
-                        tensor.dim() or not tensor.is_cpu
-                    ):  # `step` may stay there
+                    # A step's number may stay on the CPU.
+                    if torch.is_tensor(tensor) and (tensor.dim() or not tensor.is_cpu):
                         _move(tensor, parameter.device)
 
 

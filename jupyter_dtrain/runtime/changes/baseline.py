@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Union
 
 from ..graph.archive import Stored
 from ..graph.parts import collector_paused, kinds_of, per_class
-from ..graph.reach import SCALARS, is_code, is_constant
 from ..graph.reducers import REDUCERS
+from ..graph.walking import SCALARS, is_code, is_constant
 from . import members, modules, native
 from .fingerprints import fingerprint
 from .members import Edits, Members

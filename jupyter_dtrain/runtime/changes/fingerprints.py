@@ -10,8 +10,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..graph.parts import kinds_of
-from ..graph.reach import SCALARS, is_code
 from ..graph.reducers import REDUCERS
+from ..graph.walking import SCALARS, is_code
+from .memory import memory_of
 
 _BY_IDENTITY = (staticmethod, classmethod, property)
 
@@ -51,6 +52,10 @@ class _Fingerprinter(pickle.Pickler):
         return id(value) if id(value) in self._known or is_code(value) or cls in _BY_IDENTITY else None
 
     def reducer_override(self, value: Any) -> Any:
+        if memory := memory_of(value):  # torch's own pickle holds the address
+            for chunk in memory.content().chunks():
+                self.hash.update(chunk)
+            return int, (f"{value.dtype} {tuple(value.shape)}",)
         try:
             reduction = NotImplemented if value is int else value.__reduce_ex__(5)
         except Exception:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
-from ..graph.reach import CONTAINERS, is_code, walk
 from ..graph.source import global_names
+from ..graph.walking import CONTAINERS, is_code, walk
 from .baseline import Baseline, Token
 from .memory import memory_of
 from .sender import JobSender

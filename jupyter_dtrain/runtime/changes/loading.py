@@ -8,7 +8,7 @@ from typing import Any
 
 from ..graph.archive import Archive, StandIns
 from ..graph.parts import Receiver
-from ..graph.reach import walk
+from ..graph.walking import walk
 
 # How many items each instruction that runs foreign code takes from the stack. Each puts one back.
 _OPERANDS = {

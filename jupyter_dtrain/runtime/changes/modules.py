@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ..graph.parts import kinds_of
-from ..graph.reach import is_code, is_constant
+from ..graph.walking import is_code, is_constant
 from . import members
 from .fingerprints import fingerprint
 

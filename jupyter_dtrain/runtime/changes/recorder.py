@@ -35,6 +35,7 @@ class Recorder:
         self._marks: dict[str, object] = {}
         self._baseline: Baseline | None = None
         self._generators: list[Any] = []
+        self._path: list[str] = []
         self._bound: list[int] = []
         self.imports: list[ast.Import | ast.ImportFrom] = []  # the cell's
 
@@ -43,7 +44,7 @@ class Recorder:
         self._before = dict(loaded)
         definitions = self._receiver.definitions.items()
         self._bound = [token for token, each in definitions if loaded.get(each.__qualname__) is each]
-        self._generators = list(generator_states())
+        self._generators, self._path = list(generator_states()), list(sys.path)
         if memo or self._manifest["own_modules"]:
             self._baseline = self._take_baseline(memo)
         for name in self._manifest["may_delete"]:  # so that `x = 1; del x` shows, though `x` never travelled
@@ -67,11 +68,16 @@ class Recorder:
         imported = (
             alias.name for node in self.imports if isinstance(node, ast.Import) for alias in node.names
         )
+        home = self._receiver.home
+        added = (os.path.normpath(os.path.join(home, each)) for each in sys.path if each not in self._path)
         summary = summary._replace(
             problems={**summary.problems, **undefined},
             deleted=[name for name in had if name not in now],
             unchanged=[name for name in self._before if name in now and name not in summary.assigned],
             submodules=[name for name in imported if "." in name and name in sys.modules],
+            import_path=[
+                os.path.relpath(each, home) for each in added if each.startswith(os.path.dirname(home))
+            ],
             generators=[each for each in generator_states() if each not in self._generators],
             hook_id=handle.next_id - 1 if handle else -1,
             bound=self._bound,
@@ -92,9 +98,9 @@ class Recorder:
 
     def _save_values(self, folder: Path, assigned: dict[str, Any], secrets: Mapping[str, str]) -> Summary:
         from .baseline import Baseline
-        from .saving import ChangeWriter
         from .sender import JobSender
         from .shipped import Shipped
+        from .writer import ChangeWriter
 
         baseline = self._baseline or Baseline({})
         changes = baseline.changes()
@@ -131,7 +137,7 @@ def _left_behind(name: str) -> object:
 
 def _imported_objects(imports: Iterable[ast.AST], values: Iterable[Any]) -> Iterator[tuple[str, str, Any]]:
     """Yields what `from module import name` bound, which must stay that module's own object."""
-    from ..graph.reach import is_code, is_constant
+    from ..graph.walking import is_code, is_constant
 
     wanted = {id(value) for value in values if not (is_constant(value) or is_code(value))}
     for node in imports:

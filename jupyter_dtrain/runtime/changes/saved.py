@@ -7,15 +7,16 @@ import copy
 import functools
 import importlib
 import json
+import sys
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..graph import tensors
 from ..graph.archive import INDEX, Archive, Stored, mapped
-from ..graph.reach import is_code
+from ..graph.walking import is_code
 from ..loader import MANIFEST, VALUES
 from . import applying, modules
 from .baseline import Baseline, Token, Update
@@ -79,25 +80,38 @@ class SavedChanges:
                     loaded.updates[name] = value
         return loaded
 
-    def apply(self, baseline: Baseline, updates: Mapping[str, list[Update]], values: Iterable[Any]) -> None:
+    def apply(
+        self,
+        baseline: Baseline,
+        updates: Mapping[str, list[Update]],
+        values: Iterable[Any],
+        spared: Iterable[Token] = (),
+    ) -> None:
         """Applies these groups, all or none. `values` are the variables that are to be bound with them."""
-        elements = {}
+        elements, untouched = {}, {*baseline.fixed, *spared}
         for key in updates:
             spans = self._archive.streams[key][0]["buffers"]
             for token, (file, offset, size, _) in zip(self.summary.groups[key].overwritten, spans):
                 elements[token] = Stored(self._path(self._archive.files[file]), offset, size)
         applying.apply(
             baseline,
-            [update for group in updates.values() for update in group if update.token not in baseline.fixed],
-            {token: stored for token, stored in elements.items() if token not in baseline.fixed},
+            [update for group in updates.values() for update in group if update.token not in untouched],
+            {token: stored for token, stored in elements.items() if token not in untouched},
         )
         applying.gather_on_device(values, baseline)
         if updates and self.summary.hook_id >= 0 and baseline.memories:
             tensors.reserve_hook_ids(self.summary.hook_id)
 
-    def copies(self, names: Iterable[str], user_namespace: Mapping[str, Any]) -> Loaded:
-        """Returns these variables as the job left them, as new objects of the kernel's own classes."""
-        summary, names = self.summary, list(names)
+    def copies(self, names: Iterable[str], user_namespace: Any, as_globals: bool = False) -> Loaded:
+        """Returns these variables as the job left them, as new objects of the kernel's own classes.
+
+        With `as_globals` they are bound too, and the cell's functions read the user's namespace.
+        """
+        with _shipped_modules_importable(self._bundle):
+            return self._copies(list(names), user_namespace, as_globals)
+
+    def _copies(self, names: list[str], user_namespace: Any, as_globals: bool) -> Loaded:
+        summary = self.summary
         streams = {summary.assigned.get(name) for name in names}
         streams.update(summary.groups[key].stream for key in summary.groups_of(names))
         needed = [*names, *(name for stream in streams for name in summary.reads.get(stream or "", ()))]
@@ -105,6 +119,13 @@ class SavedChanges:
         groups = summary.groups_of(needed)
         if groups or any(name in summary.unchanged for name in needed):
             receiver.load_shipped()
+        if as_globals:
+            receiver.load_shipped()
+            shipped, receiver.namespace = receiver.namespace, user_namespace
+            wanted = (
+                name for name in needed if name in shipped and (name in names or name not in user_namespace)
+            )
+            user_namespace.update({name: shipped[name] for name in wanted})
         loaded = self.load(needed, groups, receiver)
         found = {
             name: receiver.namespace[name]
@@ -132,6 +153,19 @@ class SavedChanges:
 
     def _path(self, name: str) -> Path:
         return (self._bundle if "/" in name else self._folder) / name
+
+
+@contextmanager
+def _shipped_modules_importable(bundle: Path) -> Iterator[None]:
+    """Lets the bundle stand in for those of the user's modules that this process can't find."""
+    folders = [str(bundle / "files" / each) for each in json.loads((bundle / MANIFEST).read_bytes())["path"]]
+    writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    sys.path += folders
+    try:
+        yield
+    finally:
+        sys.path[:] = [each for each in sys.path if each not in folders]
+        sys.dont_write_bytecode = writes_none
 
 
 def _missing(tokens: Iterable[Token], receiver: ForgivingReceiver) -> Exception | None:

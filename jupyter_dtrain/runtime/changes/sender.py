@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from ...errors import DTrainError
 from ..graph import arrays, tensors
 from ..graph.parts import RECEIVER, Reduction, itself
 from ..graph.parts import Receiver as BaseReceiver
@@ -31,6 +33,8 @@ def _reduce_array(sender: JobSender, array: Any) -> Reduction:
 
 
 def _reduce_tensor(sender: JobSender, tensor: Any) -> Reduction:
+    if tensor.grad_fn is not None and type(tensor) is sys.modules["torch"].Tensor:
+        return _without_graph, (tensor.detach(),)
     is_bare = type(tensor) is sys.modules["torch"].Tensor and not vars(tensor)
     if not (place := is_bare and sender.place_in_kernel(tensor)):
         return tensors.reduce_tensor(sender, tensor)
@@ -113,3 +117,22 @@ def _tensor_view(
 def _device(kind: str) -> Any:
     __import__("torch")
     return tensors.own_device(kind)
+
+
+def _without_graph(data: Any) -> Any:
+    """Returns a computed tensor whose `backward` says that its graph is gone. A leaf's would do nothing."""
+    torch = sys.modules["torch"]
+    with torch.enable_grad():
+        return _left_behind().apply(torch.empty(0, requires_grad=True), [data])
+
+
+@functools.cache
+def _left_behind() -> Any:
+    def backward(context: object, *gradients: object) -> None:
+        raise DTrainError("This tensor's autograd graph stayed in the job. Compute the tensor again here.")
+
+    methods = {
+        "forward": staticmethod(lambda context, anchor, box: box[0]),
+        "backward": staticmethod(backward),
+    }
+    return type("LeftInJob", (sys.modules["torch"].autograd.Function,), methods)

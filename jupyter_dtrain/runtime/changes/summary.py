@@ -32,6 +32,7 @@ class Summary(NamedTuple):
     deleted: Sequence[str] = ()
     unchanged: Sequence[str] = ()
     submodules: Sequence[str] = ()  # that the cell imported, as `import a.b` does
+    import_path: Sequence[str] = ()  # the folders that it added to `sys.path`, from the working folder
     generators: Sequence[Any] = ()
     hook_id: int = -1  # the highest that torch has given out
     bound: Sequence[int] = ()  # the tokens of the definitions that had their own names
@@ -39,8 +40,12 @@ class Summary(NamedTuple):
     @property
     def changed(self) -> list[str]:
         """The variables that were assigned, or hold something that was changed."""
-        holders = (name for group in self.groups.values() for name in group.holders if name[0] != "<")
-        return [name for name in dict.fromkeys((*holders, *self.assigned)) if name not in self.deleted]
+        names = dict.fromkeys((*self.variables_of(self.groups), *self.assigned))
+        return [name for name in names if name not in self.deleted]
+
+    def variables_of(self, groups: Iterable[str]) -> list[str]:
+        holders = (name for key in groups for name in self.groups[key].holders)
+        return [name for name in dict.fromkeys(holders) if not name.startswith("<")]
 
     def with_sharers(self, names: Collection[str]) -> list[str]:
         """Returns these variables, and the changed ones that share an object with any of them."""

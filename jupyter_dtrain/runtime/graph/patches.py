@@ -24,9 +24,10 @@ def unbind(receiver: Receiver, module: str, holder: str, name: str) -> None:
 
 def refill(receiver: Receiver, module: str, holder: str, name: str, contents: Any) -> None:
     """In place, since the module's functions and objects may hold the same container."""
-    if not receiver.changes_modules:
+    original = getattr(look_up(module, holder), name)
+    target = receiver.own_part(original)
+    if target is original and not receiver.changes_modules:
         return
-    target = getattr(look_up(module, holder), name)
     if isinstance(target, list):
         target[:] = contents
     else:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import sys
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...jobs.handle import Handle
 from ...runtime import settings
 from ...runtime.changes.applying import interrupts_deferred
+from ...runtime.changes.baseline import Token
 from ...runtime.changes.saved import KernelReceiver, Loaded, SavedChanges, new_namespace
 from ...runtime.changes.summary import Summary
 from ...runtime.changes.unavailable import Unavailable
 from ...runtime.loader import RETURNED
 from ...wording import listed
-from .originals import Originals
+from .originals import Conflicts, Originals
 
 _ABSENT = object()
 
@@ -26,7 +28,7 @@ _ABSENT = object()
 class Wanted:
     names: tuple[str, ...] = ()  # none stands for all
     but: Container[str] = ()  # variables that are not to be bound
-    but_objects: Container[int] = ()  # the ids of objects that a later job counts for
+    but_generators: Container[str] = ()
     overwrites: bool = False  # what the user has changed meanwhile
 
 
@@ -36,9 +38,7 @@ class Bound:
     left: list[str] = field(default_factory=list)  # variables whose objects the user has changed meanwhile
     rebound: list[str] = field(default_factory=list)  # the ones of `Wanted.but` that the job has a value for
     problems: dict[str, str] = field(default_factory=dict)  # by variable
-    stale: list[tuple[list[Any], str]] = field(
-        default_factory=list
-    )  # objects that lack the job's changes, and why
+    stale: list[tuple[list[Any], str]] = field(default_factory=list)  # objects that are out of date, and why
     generators_left: list[str] = field(default_factory=list)
 
 
@@ -51,11 +51,20 @@ def bind_copies(handle: Handle, namespace: dict[str, Any], wanted: Wanted) -> Bo
         names = list(wanted.names or handle.folder.record.pull)
     names = [name for name in names if name != RETURNED]
     free = [name for name in names if name not in wanted.but]
-    values, problems = handle.results(namespace, free)
+    if summary and wanted.overwrites and not wanted.names:
+        _extend_import_path(handle, summary)
+        saved = SavedChanges(handle.folder.results, handle.folder.site.bundle, summary)
+        with handle.reading_results():
+            values, _, problems = saved.copies(free, namespace, as_globals=True)
+        for name in summary.deleted:
+            namespace.pop(name, None)
+    else:
+        values, problems = handle.results(namespace, free)
     arrived = [name for name in free if name in values]
     namespace.update({name: values[name] for name in arrived})
-    lacking = {name: problems.get(name) or handle.why_lacking(name) for name in free if name not in values}
-    return Bound(arrived, rebound=[name for name in names if name not in free], problems=lacking)
+    problems |= {name: problems.get(name) or handle.why_lacking(name) for name in free if name not in values}
+    arrived = [name for name in arrived if name not in problems]
+    return Bound(arrived, rebound=[name for name in names if name not in free], problems=problems)
 
 
 class Binding:
@@ -65,18 +74,18 @@ class Binding:
         self._handle, self._summary, self._originals, self._namespace = handle, summary, originals, namespace
         self._saved = SavedChanges(handle.folder.results, handle.folder.site.bundle, summary)
         self._bound = Bound()
+        self._spared: set[Token] = set()
 
     def bind(self, wanted: Wanted) -> Bound:
         summary, bound, imported = self._summary, self._bound, set(sys.modules)
         names = summary.with_sharers(wanted.names) if wanted.names else [*summary.changed, *summary.deleted]
         groups = summary.groups_of(names) if wanted.names else list(summary.groups)
-        yielded = self._with_their_variables(key for key in groups if self._is_among(key, wanted.but_objects))
-        in_use = [] if wanted.overwrites else self._originals.changed_here(summary, set(groups) - yielded)
-        left = self._with_their_variables(in_use)
-        bound.left = self._holders(left & set(groups))
-        held_back = {*bound.left, *self._holders(yielded), RETURNED}
-        names = [name for name in names if name not in held_back]
-        groups = [key for key in groups if key not in left | yielded]
+        conflicts = Conflicts([], set()) if wanted.overwrites else self._originals.conflicts(summary, groups)
+        left, self._spared = self._with_their_variables(conflicts.groups), conflicts.minor
+        bound.left = sorted(summary.variables_of(left & set(groups)))
+        names = [name for name in names if name not in {*bound.left, RETURNED}]
+        groups = [key for key in groups if key not in left]
+        _extend_import_path(self._handle, summary)
         bound.problems = {name: why for name, why in summary.problems.items() if name in names}
 
         with self._handle.reading_results():
@@ -87,7 +96,7 @@ class Binding:
             for name in names:
                 self._bind(name, loaded, failed, wanted)
         if not wanted.names:
-            self._catch_up_libraries(imported, wanted.overwrites)
+            self._catch_up_libraries(imported, wanted)
         return bound
 
     def _load(self, names: list[str], groups: list[str], is_narrow: bool) -> Loaded:
@@ -116,12 +125,14 @@ class Binding:
         while remaining:
             together = self._with_their_variables([min(remaining)]) & remaining
             remaining -= together
-            holders = self._holders(together)
+            holders = summary.variables_of(sorted(together))
             values = [
                 each.get(name) for name in holders for each in (self._originals.variables, loaded.values)
             ]
             try:
-                self._saved.apply(baseline, {key: loaded.updates[key] for key in sorted(together)}, values)
+                self._saved.apply(
+                    baseline, {key: loaded.updates[key] for key in sorted(together)}, values, self._spared
+                )
             except Exception as error:
                 name = holders[0] if holders else "a module"
                 why = (
@@ -136,7 +147,7 @@ class Binding:
             if objects:
                 why = lost.get(key) or (
                     f"Job {self._handle.id} changed a {type(objects[0]).__name__}, which can't be updated in "
-                    f"place. The new one is in {listed(self._holders([key]), '`{}`')}."
+                    f"place. The new one is in {listed(summary.variables_of([key]), '`{}`')}."
                 )
                 self._bound.stale.append((objects, why))
         return failed
@@ -160,7 +171,7 @@ class Binding:
         if name in namespace and name not in failed and type(namespace[name]) is not Unavailable:
             bound.names.append(name)
 
-    def _catch_up_libraries(self, imported: Container[str], overwrites: bool) -> None:
+    def _catch_up_libraries(self, imported: Container[str], wanted: Wanted) -> None:
         """Imports the submodules that the cell did, and has the generators go on from where it left them."""
         for name in self._summary.submodules:
             with contextlib.suppress(Exception):  # only the nodes have it
@@ -168,18 +179,16 @@ class Binding:
         now = {state[0]: state for state in settings.generator_states()}
         for library, kind, value in self._summary.generators:
             before = self._originals.generators.get(library)
-            if library not in sys.modules or (before and before[2] == value):
+            if (
+                library not in sys.modules
+                or library in wanted.but_generators
+                or (before and before[2] == value)
+            ):
                 continue
-            if overwrites or (now.get(library) == before if before else library not in imported):
+            if wanted.overwrites or (now.get(library) == before if before else library not in imported):
                 settings.restore([(library, kind, value)])
             else:
                 self._bound.generators_left.append(library)
-
-    def _is_among(self, key: str, objects: Container[int]) -> bool:
-        baseline = self._originals.baseline
-        return any(
-            id(baseline.objects[token]) in objects for token in self._originals.tokens_of(self._summary, key)
-        )
 
     def _with_their_variables(self, groups: Iterable[str]) -> set[str]:
         """Returns these groups, and all that a chain of variables links them to."""
@@ -192,7 +201,9 @@ class Binding:
             )
         return found
 
-    def _holders(self, groups: Collection[str]) -> list[str]:
-        return sorted(
-            {name for key in groups for name in self._summary.groups[key].holders if name[0] != "<"}
-        )
+
+def _extend_import_path(handle: Handle, summary: Summary) -> None:
+    """Adds the folders that the cell did, so that what it imported from them loads here too."""
+    home = handle.folder.record.origin.folder
+    folders = (os.path.normpath(os.path.join(home, each)) for each in summary.import_path)
+    sys.path += [each for each in folders if os.path.isdir(each) and each not in sys.path]

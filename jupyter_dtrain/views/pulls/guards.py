@@ -13,7 +13,7 @@ from ...capture.modules import loaded_local_modules
 from ...capture.written_paths import overlap
 from ...errors import DTrainError
 from ...runtime.changes.unavailable import Unavailable
-from ...runtime.graph.reach import walk
+from ...runtime.graph.walking import walk
 from .reach import Reach
 
 
@@ -50,6 +50,11 @@ class Guards:
             self._forget_unreachable()
 
     def concern(self, reach: Reach) -> bool:
+        if all(
+            isinstance(each, ast.Delete) and all(type(it) is ast.Name for it in each.targets)
+            for each in reach.code.body
+        ):
+            return False
         return bool(self._files_named(reach)) or any(reach.holders_of(each.objects) for each in self._stale)
 
     def check(self, reach: Reach) -> None:

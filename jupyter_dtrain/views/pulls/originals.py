@@ -4,21 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...capture import Captured
+from ...capture.effects import is_input
 from ...runtime.changes.baseline import Baseline, Token
 from ...runtime.changes.summary import Summary
-from ...runtime.graph.reach import is_constant, walk
+from ...runtime.graph.walking import is_constant, walk
 from ...runtime.loader import VALUES
 from ...runtime.settings import generator_states
+
+
+class Conflicts(NamedTuple):
+    groups: list[str]
+    minor: set[Token]  # objects that are left as they are, without holding back their variables
 
 
 class Originals:
     def __init__(self, captured: Captured, bundle: Path) -> None:
         shipped = captured.shipped
         self.variables = {name: value for name, value in captured.variables.items() if not is_constant(value)}
-        self._in_use = dict(self.variables)
+        self._in_use, self._foreseen = dict(self.variables), set(captured.effects.objects)
         self.generators = {state[0]: state for state in generator_states()}
         self.baseline = Baseline(captured.originals, shipped.fixed if shipped else ())
         self.baseline.take(shipped.elements(bundle / VALUES) if shipped else {})
@@ -35,18 +41,24 @@ class Originals:
         known = (token for token in (*group.tokens, *group.replaced) if token in self.baseline.objects)
         return set(map(self.baseline.own_token, known))
 
-    def changed_here(self, summary: Summary, groups: Collection[str]) -> list[str]:
-        """Returns the groups that belong to a variable which has been changed in the kernel too."""
-        # A dataset may fill a cache when it is looked at, and that must not cost its holder the job's work.
-        unchanged = self.held_by(self.variables.keys() - set(summary.changed)) if groups else set()
-        holders = {name for key in groups for name in summary.groups[key].holders}
-        held = {name: self.held_by([name]) - unchanged for name in holders}
+    def conflicts(self, summary: Summary, groups: Collection[str]) -> Conflicts:
+        """Finds what the job has changed that belongs to a variable which was changed in the kernel too."""
+        if not groups:
+            return Conflicts([], set())
+        # Using a dataset or a tokenizer may change it, which must not cost its holder the job's work.
+        inputs = walk(each for each in self.baseline.objects.values() if is_input(each))
+        minor = {
+            self.baseline.tokens[key] for key in inputs.keys() & self.baseline.tokens.keys() - self._foreseen
+        }
+        others = minor | self.held_by(self.variables.keys() - set(summary.changed))
+        held = {name: self.held_by([name]) - others for name in summary.variables_of(groups)}
         own = {key: self.tokens_of(summary, key) for key in groups}
         changed = self.baseline.changes(set().union(*held.values(), *own.values())).tokens
-        touched = {name for name in holders if held[name] & changed}
-        return [
-            key for key in groups if own[key] & changed or touched.intersection(summary.groups[key].holders)
-        ]
+        touched = {name for name in held if held[name] & changed}
+        serious = (
+            key for key in groups if own[key] & changed - minor or touched & {*summary.groups[key].holders}
+        )
+        return Conflicts(list(serious), changed & minor)
 
     def note_bound(self, namespace: Mapping[str, Any], names: Collection[str]) -> None:
         """The job's own rebinding of a variable is no sign that the user has let go of its objects."""

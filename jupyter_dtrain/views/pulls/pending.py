@@ -15,10 +15,11 @@ from ...errors import DTrainError
 from ...jobs.claims import this_kernel, write_claim
 from ...jobs.handle import Handle
 from ...runtime.changes.memory import Addresses, memory_of
-from ...runtime.graph.reach import CONTAINERS
+from ...runtime.graph.walking import CONTAINERS
 from ...snapshot import Claim
 from ...wording import listed
 from .originals import Originals
+from .randomness import draws_from, seeded_by
 from .reach import Reach
 
 
@@ -35,14 +36,15 @@ class Pending:
         self.handle, self.originals, self._namespace = handle, originals, namespace
         self.asked = handle.folder.record.pull  # none stands for all
         self.names = {*effects.names, *self.asked}
-        self.objects, self.paths = dict(effects.objects), effects.paths
+        self.objects, self.paths = effects.objects, effects.paths
         self.generators = () if self.asked else tuple(generators)
         self._imports, self._temporaries = effects.imports, effects.temporaries
         self._ids = {name: id(value) for name, value in namespace.items()}
         self._old_values = [namespace.get(name) for name in self.names]  # so that their ids stay taken
         self._not_the_jobs: set[str] = set() if originals else set(namespace)
-        self.yielded_names: set[str] = set()  # to a later job
-        self.yielded_objects: set[int] = set()
+        self._imported_here: set[str] = set()
+        self._from_later_jobs: set[str] = set()
+        self.reseeded: set[str] = set()  # the libraries whose generators a cell has seeded since
         self.names_read: set[str] = set()  # by cells that did not wait
         self.paths_named: set[str] = set()
         self.cell: str | None = None  # the submitting cell's id, or else its text
@@ -57,33 +59,47 @@ class Pending:
         write_claim(self.handle.folder, self._claim)
 
     def is_rebound(self, name: str) -> bool:
-        """Whether the user has assigned or deleted the variable since the submit."""
+        """Whether the user, or a later job, has assigned or deleted the variable since the submit."""
         now = id(self._namespace[name]) if name in self._namespace else None
-        return name in self._not_the_jobs or now != self._ids.get(name)
+        return name in self._not_the_jobs or name in self._from_later_jobs or now != self._ids.get(name)
 
     def note_assigned(self, names: Iterable[str]) -> None:
         self._not_the_jobs.update(names)
 
-    def note_bound(self, names: Iterable[str]) -> None:
-        """An earlier job's values are not the user's, so this job's still replace them."""
+    def note_bound(self, names: Iterable[str], *, by_a_later_job: bool = False) -> None:
+        """A later job's values count instead of this job's, and an earlier one's don't."""
+        if by_a_later_job:
+            self._from_later_jobs.update(names)
+            return
         for name in names:
             self._ids.pop(name, None)
             if name in self._namespace:
                 self._ids[name] = id(self._namespace[name])
                 self._old_values.append(self._namespace[name])
 
-    def note_use(self, reach: Reach) -> None:
-        """Remembers what a cell has used without waiting, in case the job changes more than foreseen."""
+    def let_run(self, reach: Reach) -> None:
+        """Notes what a cell that does not wait uses, in case the job changes that after all."""
         self.names_read.update(
-            name for name in reach.names if not self.is_rebound(name) and name not in self._imports
+            name for name in reach.names - self._imports.keys() if not self.is_rebound(name)
         )
         self.paths_named.update(reach.paths if self.handle.folder.record.round_trip else ())
+        self.reseeded |= seeded_by(reach)
+
+    def has_imports_for(self, reach: Reach) -> bool:
+        return bool(reach.names & self._imports.keys() - self._imported_here)
+
+    def import_for(self, reach: Reach) -> None:
+        """Does here what the job's cell does, for the names that it only imports, to spare a wait."""
+        for name in reach.names & self._imports.keys() - self._imported_here:
+            with contextlib.suppress(Exception):  # only the nodes have it
+                if not self.is_rebound(name) and (not self.asked or name in self.asked):
+                    exec("\n".join(self._imports[name]), self._namespace)
+                self._imported_here.add(name)
 
     def is_worth_telling(self, name: str) -> bool:
-        """Whether the user would miss the job's value of a variable that they have rebound."""
-        return bool(self.originals) and (
-            name in self.asked or name not in {*self._temporaries, *self._imports}
-        )
+        """Whether the user would miss the job's value of a variable that was rebound."""
+        is_minor = name in {*self._temporaries, *self._imports} and name not in self.asked
+        return bool(self.originals) and not is_minor and name not in self._from_later_jobs
 
     def narrow_to(self, names: Iterable[str]) -> None:
         """Leaves only these variables to be waited for, once the rest has come back."""
@@ -93,8 +109,7 @@ class Pending:
     def needed_for(self, reach: Reach) -> list[str]:
         """Returns what the cell would get from the job, in words. If that is nothing, it need not wait."""
         expected = self.names if self.originals or self.asked else reach.undefined
-        names = {name for name in reach.names & expected - self.yielded_names if not self.is_rebound(name)}
-        names = {name for name in names if not self._import_here(name)}
+        names = {name for name in reach.names & expected - self._imported_here if not self.is_rebound(name)}
         names.update(reach.holders_of(self.objects.keys(), self._addresses))
         home = self.handle.folder.record.origin.folder
         files = [
@@ -103,20 +118,13 @@ class Pending:
             if any(named == HERE or overlap(path, named, home) for named in reach.paths)
         ]
         needs = [*(f"`{name}`" for name in sorted(names)), *files]
-        return needs or ["the random generators"] * reach.draws_from(self.generators)
+        generators = () if self.error or needs else set(self.generators) - self.reseeded - seeded_by(reach)
+        return ["the random generators"] if draws_from(reach, generators) else needs
 
-    def yield_to(self, later: Pending) -> None:
-        """Gives up what a later job would change too, and says so on both cards."""
-        names = (self.names - self.yielded_names) & later.names - self._imports.keys()
-        objects = self.objects.keys() & later.objects.keys()
-        self.yielded_names |= names
-        self.yielded_objects |= objects
-        self.objects = {key: value for key, value in self.objects.items() if key not in objects}
-        if objects and self.originals:
-            names |= {name for name, value in self.originals.variables.items() if id(value) in objects}
-        if (names or objects) and not self.error:
-            shown = listed(sorted(names), "`{}`") or "some of the same objects"
-            self._note_rival(later, f"both change {shown}")
+    def note_overlap(self, later: Pending) -> None:
+        """Says on both cards which job counts, if a later one may assign the same variables."""
+        if not self.error and (names := (self.names & later.names) - self._imports.keys()):
+            self._note_rival(later, f"both change {listed(sorted(names), '`{}`')}")
 
     def give_way_to(self, later: Pending) -> None:
         """For a later run of the same cell, of which nothing of this one's is to come back."""
@@ -133,13 +141,3 @@ class Pending:
     def _addresses(self) -> Addresses[object]:
         memories = (memory_of(each) for each in self.objects.values() if type(each) not in CONTAINERS)
         return Addresses((each, True) for each in memories if each)
-
-    def _import_here(self, name: str) -> bool:
-        """Does what the job's cell will, if all that it does to the name is import it."""
-        if name not in self._imports or (self.asked and name not in self.asked):
-            return name in self._imports
-        with contextlib.suppress(Exception):  # only the nodes have it
-            exec("\n".join(self._imports[name]), self._namespace)
-            self.yielded_names.add(name)
-            return True
-        return False

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ...capture.code import mentions_in
 from ...capture.names import names_read
 from .. import arguments
 from ..grammar import VERBS
@@ -32,6 +33,7 @@ def names_mentioned(tree: ast.Module, shell: Any) -> set[str]:
         mentioned.update(_NAME.findall(" ".join(texts)))
         with contextlib.suppress(ValueError):  # the magic will say so
             mentioned |= _shipped_by_name(shlex.split(line)) if name == "dtrain" else set()
+    mentioned.update(mentions_in(ast.Module(_without_magics(tree), [])).names_in_texts)  # `@name` in a query
     for inner in _inner_code(tree, shell):
         mentioned |= names_mentioned(inner, shell)
     extra = [ast.Expr(ast.Name(name, ast.Load())) for name in sorted(mentioned & shell.user_ns.keys())]

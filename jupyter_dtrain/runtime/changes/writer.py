@@ -14,8 +14,8 @@ from ..graph.arrays import SHARDED
 from ..graph.blame import Secrets, chain_to, path_to
 from ..graph.parts import Invoke, kinds_of
 from ..graph.pickler import Pickler, Record
-from ..graph.reach import is_code, is_constant, is_installed, walk
 from ..graph.survey import turn_to_load
+from ..graph.walking import is_code, is_constant, is_installed, walk
 from .baseline import Baseline, Changes, Update, pickles_itself
 from .holders import Holders
 from .sender import JobSender
@@ -23,6 +23,7 @@ from .shipped import ShippedBytes
 from .summary import Group, Summary
 from .unavailable import Unavailable
 
+_ABSENT = object()
 _MOST_ROUNDS = 10  # of leaving out parts of one value, before all of it is
 _FIX = "Use it inside the cell, or make it again here."
 
@@ -106,8 +107,8 @@ class ChangeWriter:
         pickled = _pickled_attributes(value)
 
         def stays(name: str, member: object) -> bool:
-            is_dropped = pickled is not None and pickled.get(name, stays) is not member
-            if not is_dropped and before.attributes.get(name, stays) is not member:
+            is_dropped = pickled is not None and pickled.get(name, _ABSENT) is not member
+            if not is_dropped and before.attributes.get(name, _ABSENT) is not member:
                 return False
             return bool(Pickler(self._sender).record(name, member).faults)
 
@@ -146,9 +147,7 @@ class ChangeWriter:
             return False
         if record.size > self._max_size and not any(each in self._asked for each in self._holders(name)):
             size = f"`{self._shown(name)}` gained {record.size:,} bytes in the job, which is over --max-size"
-            self._give_up(
-                name, items, f"{size}, so it did not come back. Raise that, or name it with --pull."
-            )
+            self._give_up(name, items, f"{size}, so it did not come back. Raise that and submit again.")
             return False
         return True
 

@@ -9,7 +9,7 @@ from ..runtime.changes.memory import memory_of
 from ..runtime.changes.shipped import Shipped
 from ..runtime.graph.archive import Layout
 from ..runtime.graph.parts import Invoke
-from ..runtime.graph.reach import CONTAINERS, walk
+from ..runtime.graph.walking import CONTAINERS, walk
 from .collector import Collector
 
 

@@ -13,6 +13,7 @@ from ...errors import DTrainError, Refused
 from ...jobs.claims import read_claim, this_kernel, write_claim
 from ...jobs.handle import Handle
 from ...jobs.returned_files import Returned, return_files
+from ...runtime.changes.unavailable import Unavailable
 from ...snapshot import Claim, State
 from ...wording import counted, listed
 from .binding import Binding, Bound, Wanted, bind_copies
@@ -28,7 +29,7 @@ class _Kept(NamedTuple):
     originals: Originals
 
 
-class Receiver:
+class Puller:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._kept: dict[str, _Kept] = {}
@@ -50,13 +51,14 @@ class Receiver:
                 self._holders[job_id] = _changed_in_place(handle)
             if not originals.are_still_in_use(self._namespace, self._holders.get(job_id, ())):
                 del self._kept[job_id]
+        self._holders = {job_id: names for job_id, names in self._holders.items() if job_id in self._kept}
         self.guards.tidy()
 
     def receive(self, pending: Pending) -> Bound:
         """Binds what a job that has succeeded was expected to bring."""
         handle, record = pending.handle, pending.handle.folder.record
-        taken = {name for name in handle.variables() if pending.is_rebound(name)} | pending.yielded_names
-        bound = self._bind(handle, pending.originals, Wanted(pending.asked, taken, pending.yielded_objects))
+        taken = {name for name in handle.variables() if pending.is_rebound(name)}
+        bound = self._bind(handle, pending.originals, Wanted(pending.asked, taken, pending.reseeded))
         files = Returned.of(handle.folder)
         self.guards.add_files(record.origin.folder, files.left)
         pull = f"%dtrain pull {handle.id}"
@@ -66,11 +68,7 @@ class Receiver:
                 f"{_names(bound.left)} changed here while job {handle.id} ran, so it was left alone. "
                 f"To replace it with the job's: {pull}",
             )
-        rebound = [
-            name
-            for name in bound.rebound
-            if name not in pending.yielded_names and pending.is_worth_telling(name)
-        ]
+        rebound = [name for name in bound.rebound if pending.is_worth_telling(name)]
         if rebound:
             hint = f"dtrain.get_job({handle.id!r}).result({rebound[0]!r})"
             _tell(
@@ -117,7 +115,11 @@ class Receiver:
         )
         for why in (
             *files.left.values(),
-            *(why for name, why in bound.problems.items() if name not in names),
+            *(
+                why
+                for name, why in bound.problems.items()
+                if not names and type(self._namespace.get(name)) is not Unavailable
+            ),
         ):
             print(why, file=sys.stderr)
         earlier = read_claim(handle.folder) or Claim("")
@@ -146,7 +148,7 @@ def _changed_in_place(handle: Handle) -> set[str]:
         summary = handle.summary()
     except DTrainError:  # a pull will say so
         return set()
-    return {name for group in summary.groups.values() for name in group.holders} if summary else set()
+    return set(summary.variables_of(summary.groups)) if summary else set()
 
 
 def _account(handle: Handle, bound: Bound, files: Returned, in_place: bool) -> str:
@@ -159,9 +161,7 @@ def _account(handle: Handle, bound: Bound, files: Returned, in_place: bool) -> s
     lines = [f"Pulled {' and '.join(filter(None, parts)) or 'nothing'} from job {handle.id}{when}."]
     if not in_place and _changed_in_place(handle).intersection(bound.names):
         lines.append("These are new objects, since this kernel does not have the ones that went out.")
-    if files.replaced:
-        lines.append(f"The earlier {listed(files.replaced)} can be found in {handle.folder.replaced}.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *files.notes(handle.folder)])
 
 
 def _names(names: Sequence[str]) -> str:
