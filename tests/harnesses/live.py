@@ -40,7 +40,7 @@ def live(request, monkeypatch):
         lose_next_reply=lambda: pytest.skip("a real service can't be made to lose a reply"),
         leftovers=leftovers,
         shared=backend != "local",
-        gate=Pause,
+        gate=jobs.Gate if backend == "local" else Pause,
     )
     yield harness
     for job in dtrain.list_jobs():  # they cost money

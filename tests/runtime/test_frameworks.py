@@ -68,6 +68,7 @@ def test_code_that_spawns_its_own_ranks_gets_one_process_a_node():
             total = torch.tensor([rank + 1])
             dist.all_reduce(total)
             print(f"rank {dtrain.rank()} of {dtrain.world_size()} has {total.item()}")  # they share a pipe
+            dist.destroy_process_group()  # or Gloo's threads may abort the process as it exits
         if __name__ == "__main__":
             mp.spawn(work, nprocs=2)
         """,
