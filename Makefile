@@ -6,13 +6,19 @@ PIP_FLAGS ?=
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS)
 export PATH := $(BIN):$(PATH)
+# Or an install with --no-compile would be compiled anew by every process.
+unexport PYTHONDONTWRITEBYTECODE
 BACKENDS := ,ray,codeflare,dask,vertex,s3
+FRAMEWORKS := torch._dynamo, tensorflow, jax, distributed, ray.data, ray.train.torch, ray.dashboard.head
 MODEL := distilbert/distilbert-base-uncased
 # An install copies the built extension, so it is made again when one of these changes.
 FRONT_END := hatch_build.py package-lock.json $(shell find labextension/src labextension/style -type f)
 NODE_MODULES := node_modules/.package-lock.json
+# Prints what `.[all]` needs. To install that extra itself would build the extension a second time.
+LIST_EXTRAS := import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
+	del extras["all"]; print(*sum(extras.values(), []), sep="\n")
 
-.PHONY: demo lab model test test-live check-extras check lint soak bench docs screenshots
+.PHONY: demo lab model test test-examples test-live check-extras check lint soak bench docs screenshots
 
 demo: $(VENV)/examples.installed
 	mkdir -p build
@@ -22,12 +28,16 @@ demo: $(VENV)/examples.installed
 lab: $(VENV)/examples.installed
 	$(BIN)/jupyter lab example-notebooks
 
-# The tests have no network, so this is fetched first. Without it one example is skipped.
+# The tests have no network, so this is fetched first. Without it two examples are skipped.
 model: $(VENV)/dev.installed
 	-$(BIN)/python -c 'import huggingface_hub as hub; hub.snapshot_download("$(MODEL)", allow_patterns=["*.json", "*.txt", "*.safetensors"])'
 
-test: model $(NODE_MODULES)
-	scripts/loopback-only $(BIN)/pytest --numprocesses auto
+test: $(VENV)/frameworks.compiled $(NODE_MODULES)
+	scripts/loopback-only $(BIN)/pytest --numprocesses auto -m "not example"
+
+# Every example notebook but the quickstart, which `make test` runs.
+test-examples: model $(VENV)/frameworks.compiled
+	scripts/loopback-only $(BIN)/pytest --numprocesses auto -m example
 
 # SOAK_SEED=N repeats a run. `make test` has a short form.
 SOAK_JOBS ?= 200
@@ -43,7 +53,7 @@ check-extras:
 	$(PYTHON) scripts/check_extras.py
 
 check: lint
-	$(BIN)/pytest --numprocesses auto -m "not slow"
+	$(BIN)/pytest --numprocesses auto -m "not slow and not example"
 
 lint: $(VENV)/dev.installed $(NODE_MODULES)
 	$(BIN)/ruff check
@@ -61,9 +71,16 @@ docs: $(VENV)/dev.installed
 screenshots: $(VENV)/dev.installed $(NODE_MODULES)
 	$(BIN)/python -m scripts.screenshots
 
+# After --no-compile, ranks that start together would each compile their framework: over a minute in one test.
+$(VENV)/frameworks.compiled: $(VENV)/dev.installed
+	PYTHONPATH=tests/guard scripts/loopback-only $(BIN)/python -c 'import $(FRAMEWORKS)'
+	touch $@
+
 # After the install, whose build may run npm in the same folder.
 $(NODE_MODULES): package-lock.json | $(VENV)/dev.installed
-	npm ci --no-audit --no-fund
+	$(BIN)/python -c 'import hatch_build, pathlib; exit(not hatch_build.has_current_packages(pathlib.Path()))' \
+		|| npm ci --no-audit --no-fund
+	touch $@
 
 $(VENV)/%.installed: pyproject.toml $(FRONT_END)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 …")'
@@ -71,5 +88,5 @@ $(VENV)/%.installed: pyproject.toml $(FRONT_END)
 	$(INSTALL) "pip>=25.1" "$(TORCH)"
 	$(INSTALL) --editable ".[lab,papermill$(if $(filter dev,$*),$(BACKENDS))]" --group $*
 # A step of its own, since pip takes far longer to resolve all at once.
-	$(if $(filter dev,$*),$(INSTALL) --editable ".[all]")
+	$(if $(filter dev,$*),$(BIN)/python -c '$(LIST_EXTRAS)' | $(INSTALL) --requirement /dev/stdin)
 	touch $@

@@ -32,7 +32,10 @@ def main() -> None:
         subprocess.run(["git", "clone", "--quiet", ROOT, f"{folder}/source"], check=True)
         pip = [python, "-m", "pip", "--disable-pip-version-check"]
         subprocess.run([*pip, "install", "--quiet", "--upgrade", "pip"], check=True)
-        subprocess.run([*pip, "install", "--quiet", "--no-compile", f"{folder}/source[all]"], check=True)
+        # With no Node.js on the PATH the JupyterLab extension is not built. The tests check that build.
+        no_node = {**os.environ, "PATH": f"{folder}/bin", "DTRAIN_REQUIRE_SIDEBAR": ""}
+        install = [*pip, "install", "--quiet", "--no-compile", f"{folder}/source[all]"]
+        subprocess.run(install, check=True, env=no_node)
         subprocess.run([*pip, "check"], check=True)
         listed = json.loads(subprocess.check_output([*pip, "list", "--format=json"]))
         versions = {each["name"].lower().replace("_", "-"): each["version"] for each in listed}

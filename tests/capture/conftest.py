@@ -23,7 +23,7 @@ def notebook(open_notebook):
 
 @pytest.fixture(scope="session", params=["3.9", "3.13"])
 def other_python(request):
-    """Returns the oldest or the newest Python that a node may have."""
+    """Returns the oldest Python that a node may have, or a recent one."""
     return find_python(request.param) or pytest.skip(
         f"needs Python {request.param}: pyenv install {request.param}"
     )
