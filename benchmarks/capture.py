@@ -35,7 +35,7 @@ bundle = pathlib.Path(sys.argv[1])
 sys.path.insert(0, str(bundle / "lib"))
 from jupyter_dtrain.runtime.loader import Loader
 loader = Loader(bundle, bundle / "files", 0)
-loader.prepare(); loader.load(); loader.run()
+loader.prepare(); loader.load(False); loader.run()
 print(flush=True); input()
 """
 

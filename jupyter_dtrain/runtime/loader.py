@@ -58,7 +58,8 @@ class Loader:
         self._receiver.home = os.getcwd()
         homes.literals.update({text: os.getcwd() + rest for text, rest in self._manifest["literals"].items()})
 
-    def load(self) -> None:
+    def load(self, for_results: bool = True) -> None:
+        """Binds the kernel's values. `for_results` notes their state too, so that changes can be saved."""
         for name in self._manifest["submodules"]:
             when_imported(name.partition(".")[0], functools.partial(_import_if_possible, name))
         for name in self._manifest["modules"]:
@@ -74,12 +75,12 @@ class Loader:
                     self._unbound[name] = value
                 else:
                     loaded[name] = self.namespace[name] = value
-            memo = archive.unpickler.memo.copy() if self._rank == 0 else {}
+            memo = archive.unpickler.memo.copy() if for_results else {}
         # Last, so that imports and loading neither draw random numbers nor run under the notebook's settings.
         settings.restore(self._manifest["settings"])
         if self._rank == 0 and (self._bundle / ENTROPY).exists():
             settings.restore(json.loads((self._bundle / ENTROPY).read_bytes()))
-        if self._rank == 0:
+        if for_results:
             recorder = Recorder(self._receiver, self._manifest, self._bundle / VALUES)
             recorder.start(loaded, memo)
             self._recorder = recorder
@@ -88,7 +89,7 @@ class Loader:
         getattr(self, f"_run_{self._program['kind']}")()
 
     def save_results(self, folder: Path, secrets: Mapping[str, str]) -> Summary | None:
-        """Writes what the code has changed so far. Only rank 0 has anything to write."""
+        """Writes what the code has changed so far."""
         return self._recorder.save(folder, secrets) if self._recorder else None
 
     def _run_cell(self) -> None:

@@ -29,7 +29,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         loader = Loader(bundle, root, rank)
         loader.prepare()
         frameworks.initialise(bundle, root)
-        loader.load()
+        loader.load(for_results=rank == 0)
         if rank == 0:
             saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
             saver.watch_for_stop()

@@ -215,9 +215,8 @@ class _CopyReceiver(ForgivingReceiver):
             self._add(token, memo[token])
 
     def look_up(self, token: Token) -> Any:
-        if isinstance(token, int):
-            self.load_shipped()
-        elif token not in self.baseline.objects:
+        self.load_shipped()
+        if isinstance(token, str) and token not in self.baseline.objects:
             if token not in self._in_modules:
                 name = importlib.import_module(modules.module_of(token)).__name__
                 self._in_modules.update(modules.objects_in(name))

@@ -102,7 +102,9 @@ def _of_function(function: FunctionType) -> Iterable[Any]:
 
 
 def _of_class(cls: type) -> Iterable[Any]:
-    return (type(cls), *cls.__bases__, *vars(cls).values())
+    """Leaves out Python's own records, such as a dataclass's fields."""
+    own = (each for name, each in vars(cls).items() if is_code(each) or not name.startswith(("__", "_abc_")))
+    return (type(cls), *cls.__bases__, *own)
 
 
 def _of_module(module: ModuleType) -> Iterable[Any]:
