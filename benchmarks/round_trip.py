@@ -17,12 +17,14 @@ from .capture import MODEL, peak_growth, within
 from .common import report, scratch, seconds
 
 CHANGE = "for parameter in {}.parameters(): parameter.data += 1"
+# A virtual machine writes to memory that it has just freed ten times as fast as to any other.
+WARM = "warm = torch.ones(2**29); del warm"
 
 
 def way_back(shell, body):
     """Returns the seconds from the end of the job's code until the kernel has it all, and the bytes sent."""
     with contextlib.redirect_stderr(io.StringIO()):
-        shell.run_cell(f"%%dtrain submit\n{body}\nended = time.time()", store_history=True).raise_error()
+        shell.run_cell(f"%%dtrain submit\n{body}\n{WARM}\nended = time.time()", store_history=True).raise_error()
     took, job = time.time() - shell.user_ns["ended"], dtrain.get_job()
     sent = sum(file.stat().st_size for file in Store().folder(job.id).results.iterdir())
     job.delete()
@@ -44,6 +46,7 @@ def measure():
     arrays = [parameter.data.numpy() for parameter in shell.user_ns["value"].parameters()]
     size, first, rounds = sum(array.nbytes for array in arrays), float(arrays[1][0]), []
     for _ in range(5):
+        shell.run_cell(WARM).raise_error()
         peer = seconds(lambda: write_and_read(arrays))
         Path("peer").unlink()
         rounds.append((peer, *(way_back(shell, CHANGE.format(name))[0] for name in ("value", "small"))))
