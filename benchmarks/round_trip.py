@@ -24,7 +24,9 @@ WARM = "warm = torch.ones(2**29); del warm"
 def way_back(shell, body):
     """Returns the seconds from the end of the job's code until the kernel has it all, and the bytes sent."""
     with contextlib.redirect_stderr(io.StringIO()):
-        shell.run_cell(f"%%dtrain submit\n{body}\n{WARM}\nended = time.time()", store_history=True).raise_error()
+        shell.run_cell(
+            f"%%dtrain submit\n{body}\n{WARM}\nended = time.time()", store_history=True
+        ).raise_error()
     took, job = time.time() - shell.user_ns["ended"], dtrain.get_job()
     sent = sum(file.stat().st_size for file in Store().folder(job.id).results.iterdir())
     job.delete()

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from ..runtime import artifacts
 from ..runtime.files import copy_file, link_or_copy
+from ..runtime.folder_notes import FileFacts
 from ..runtime.loader import MANIFEST
-from ..runtime.workspace import ABOVE, FileFacts
+from ..runtime.workspace import ABOVE
 from ..wording import listed
 from .folder import JobFolder, write_atomically
 

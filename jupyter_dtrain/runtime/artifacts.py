@@ -14,11 +14,11 @@ from typing import NamedTuple
 from ..errors import DTrainError
 from .checkpoints.restoring import lay_out
 from .files import copy_file, files_under
-from .workspace import NOTES, FileFacts
+from .folder_notes import NOTES, FileFacts
 
 
 class Written(NamedTuple):
-    """What a job did in its working folder. Paths are named as artifacts are."""
+    """What a job's code did in its working folder. Paths are named as artifacts are."""
 
     files: dict[str, str]  # with each one's name in the merged tree
     folders: list[str]  # new and empty
@@ -63,6 +63,8 @@ def read_listing(listing: Path) -> Written:
         written.facts.update({name: FileFacts(*each) for name, each in entry.get("facts", {}).items()})
         written.folders.extend(entry.get("folders", ()))
         written.removed.extend(entry.get("removed", ()))
+        for name in entry.get("by_setup", ()):  # a node's notes come before its files
+            written.files.pop(name, None)
     return written
 
 

@@ -9,22 +9,15 @@ import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from .checkpoints.packing import entries_in, unpack
 from .files import copy_file, files_under
+from .folder_notes import NOTES, FolderNotes
 from .launch import CHECKPOINTS
 from .outside_files import changed_since, written_elsewhere
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
-NOTES = "notes/folder.json"  # among what a node hands over
 ROOT = "work/job/files"  # within a node's folder
-
-
-class FileFacts(NamedTuple):
-    time: int
-    mode: int
-    in_place: bool  # the code wrote into the file that was there, and did not put another in its place
 
 
 class Workspace:
@@ -45,7 +38,7 @@ class Workspace:
         self._data_links = {self.place_of(path) for path in data}
         self._folder = folder
         self._started_at: int | None = None
-        self._inodes: dict[Path, int] = {}
+        self._notes: FolderNotes | None = None
 
     def place_of(self, path: str) -> Path:
         return Path(os.path.normpath(self.cwd / path))
@@ -61,9 +54,9 @@ class Workspace:
         unpack(self._packed, self.checkpoints)
 
     def note_start(self, env: Mapping[str, str]) -> None:
-        """Notes the time, by the disk's own clock, from which a changed file is the code's doing."""
+        """Marks the moment from which a change to a file is the code's doing."""
         self._home = Path(env.get("HOME") or os.path.expanduser("~"))
-        self._inodes = {path: path.lstat().st_ino for path in files_under(self.root)}
+        self._notes = FolderNotes(self._sandbox)
         (self._folder / "started").touch()
         self._started_at = (self._folder / "started").stat().st_ctime_ns
 
@@ -87,7 +80,7 @@ class Workspace:
         for folder in (self._sandbox, self.output):
             open_up(folder)
         written = self.written()
-        self._write_notes(into / NOTES, written)
+        self._write_notes(into / NOTES, written.values())
         for name, path in self._written_elsewhere(elsewhere):
             with contextlib.suppress(OSError):  # it can't be read, or has gone
                 (into / "elsewhere" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -102,31 +95,12 @@ class Workspace:
         for folder in (self._sandbox, self.output, self.copies):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _write_notes(self, file: Path, written: dict[Path, Path]) -> None:
-        """Writes down what the code did to its folder that copies of its files don't show."""
-        made = {self.cwd, *self._folders}
-        empty = (
-            Path(parent) for parent, folders, names in os.walk(self._sandbox) if not folders and not names
-        )
-        shipped = (self.root / path.relative_to(self._shipped) for path in self._shipped.rglob("*"))
-        removed = (path for path in shipped if not os.path.lexists(path) and self._started_at)
-        work = {str(Path(*name.parts[1:])): path for name, path in written.items() if name.parts[0] == "work"}
-        notes = {
-            "folders": [
-                str(self._name_of(path)) for path in empty if path not in made and not self._was_shipped(path)
-            ],
-            "removed": [str(self._name_of(path)) for path in sorted(removed, reverse=True)],
-            "facts": {name: self._facts(path) for name, path in work.items()},
-        }
+    def _write_notes(self, file: Path, written: Iterable[Path]) -> None:
+        work = {path for path in written if self.holds(path)}
+        notes = self._notes.describe(work, lambda path: str(self._name_of(path))) if self._notes else {}
         if any(notes.values()):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(notes), encoding="utf-8")
-
-    def _facts(self, path: Path) -> FileFacts:
-        facts = path.lstat()
-        return FileFacts(
-            facts.st_mtime_ns, stat.S_IMODE(facts.st_mode), self._inodes.get(path) == facts.st_ino
-        )
 
     def _written_elsewhere(self, patterns: Iterable[str]) -> Iterator[tuple[Path, Path]]:
         if self._started_at is None:
@@ -138,9 +112,6 @@ class Workspace:
                     name = self._name_of(link) if self.holds(link) else Path("_root", *link.parts[1:])
                     yield name / path.relative_to(copy), path
             yield from written_elsewhere(patterns, self._started_at, self._folder, self._home)
-
-    def _was_shipped(self, path: Path) -> bool:
-        return path.is_relative_to(self.root) and (self._shipped / path.relative_to(self.root)).exists()
 
     def _name_of(self, path: Path) -> Path:
         """Among the artifacts."""

@@ -135,3 +135,11 @@ def test_a_log_and_a_database_that_the_kernel_has_open_go_on(twins):
     )
     twins.run("log.warning('after'); runs.execute('insert into t values (2)')")
     twins.agree_on("open('train.log').read(), runs.execute('select * from t').fetchall()")
+
+
+def test_what_setup_did_to_the_jobs_folder_is_not_done_to_the_notebooks(notebook, project):
+    notebook.write({"mine.txt": "mine"})
+    setup = "rm mine.txt; mkdir -p tools/empty; touch tools/built both.txt"
+    notebook.run(f"%%dtrain submit --setup '{setup}'\nopen('both.txt', 'a').write('cell'); name = 'mine.txt'")
+    assert sorted(os.listdir(project)) == ["both.txt", "mine.txt"]
+    assert dtrain.get_job().artifacts() == ["both.txt", "tools/built"]

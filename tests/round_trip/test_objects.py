@@ -219,6 +219,35 @@ def test_a_keras_model_is_compiled_and_fitted_in_place(twins):
     )
 
 
+TRAINER = """
+arguments = TrainingArguments("out", max_steps=2, report_to="none", save_strategy="no", disable_tqdm=True)
+trainer = Trainer(model, arguments, train_dataset=rows)
+"""
+
+
+@pytest.mark.slow
+def test_a_trainer_trains_on_wherever_it_was_made(twins):
+    twins.run(
+        """
+        import torch
+        from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+        torch.manual_seed(0); torch.set_num_threads(1)
+        config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+        model = BertForSequenceClassification(config)
+        rows = [{"input_ids": [n, 1], "labels": n % 2} for n in range(8)]
+        """
+    )
+    weights = "[round(each, 5) for each in model.classifier.weight[0].tolist()], trainer.state.global_step"
+    twins.submit(TRAINER + "trainer.train();")
+    twins.run("trainer.train()")
+    twins.agree_on(weights)
+    twins.run(TRAINER)
+    twins.submit("trainer.train();")
+    twins.agree_on(weights)
+    twins.run("trainer.train()")
+    twins.agree_on(weights)
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_model_on_a_gpu_is_updated_there(twins):

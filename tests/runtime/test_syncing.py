@@ -4,7 +4,6 @@ import json
 import shutil
 import time
 from pathlib import Path
-from unittest.mock import ANY
 
 from jupyter_dtrain.runtime import copies
 from jupyter_dtrain.runtime.files import files_under
@@ -60,7 +59,6 @@ def test_files_follow_the_job_and_are_sent_once(tmp_path, monkeypatch):
     )
     workspace.collect(out / "artifacts" / "1")
     mirror.send_files()
-    kept = {"output/epoch-1": "now a file", "work/notes": "ab", "notes/folder.json": ANY}
-    assert tree(staged / "artifacts" / "1") == kept
+    assert tree(staged / "artifacts" / "1") == {"output/epoch-1": "now a file", "work/notes": "ab"}
     assert tree(users / "node-1") == {"theirs": "kept", "epoch-1": "now a file", "notes": "ab"}
-    assert sorted(sent) == ["epoch-1", "epoch-1", "folder.json"]
+    assert sent == ["epoch-1", "epoch-1"]

@@ -35,6 +35,37 @@ def reduce_frame(sender: Sender, frame: Any) -> Reduction:
     return NotImplemented
 
 
+def reduce_shared_state(sender: Sender, state: Any) -> Reduction:
+    """Accelerate keeps its set-up in its classes, and each instance is only a view of that.
+
+    A set-up for one process travels. One for a job's process group is made afresh by the receiver.
+    """
+    sender.note_module("accelerate")
+    process = vars(sys.modules["accelerate"].PartialState)["_shared_state"]
+    if getattr(process.get("distributed_type"), "value", "NO") == "NO":
+        return _shared_state, (type(state), dict(process), dict(vars(state)))
+    return _own_state, (type(state), process["_cpu"], vars(state).get("_mixed_precision"))
+
+
+def _shared_state(cls: Any, process: dict[str, Any], own: dict[str, Any]) -> Any:
+    for shared, sent in (
+        (look_up("accelerate", "PartialState._shared_state"), process),
+        (cls._shared_state, own),
+    ):
+        if not shared:
+            shared.update(sent)
+    state = object.__new__(cls)
+    state.__dict__ = cls._shared_state
+    return state
+
+
+def _own_state(cls: Any, cpu: bool, precision: str | None) -> Any:
+    if not cls._shared_state:
+        options = {"mixed_precision": precision} if precision else {}
+        cls() if cls.__name__ == "GradientState" else cls(cpu=cpu, **options)
+    return _shared_state(cls, {}, {})
+
+
 def reduce_remote_function(sender: Sender, remote: Any) -> Reduction:
     """Ray's wrappers remember the cluster that they have met, so the decorator is applied afresh."""
     sender.note_module("ray")

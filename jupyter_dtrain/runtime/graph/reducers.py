@@ -63,6 +63,10 @@ REDUCERS: dict[str, Reducer] = {
     "datasets.MemoryMappedTable": libraries.reduce_mapped_table,
     "pandas.NDFrame": libraries.reduce_frame,
     "pandas.ArrowStringArray": libraries.reduce_text_column,
+    **_all(
+        libraries.reduce_shared_state,
+        *("accelerate.PartialState", "accelerate.AcceleratorState", "accelerate.GradientState"),
+    ),
     "ray.RemoteFunction": libraries.reduce_remote_function,
     "ray.ActorClass": libraries.reduce_actor_class,
     **_all(
