@@ -21,7 +21,7 @@ from .effects import Effects, effects_of
 from .entries import CELL_FILE, Entry, follow
 from .environment import set_by_notebook
 from .files import names_credentials
-from .generators import GENERATORS, generators
+from .generators import GENERATORS, Generator, generators
 from .grid import Grid
 from .preloads import preloads
 from .programs import Options, Program
@@ -49,7 +49,7 @@ class Captured:
     shipped: Shipped | None
     variables: Mapping[str, Any]  # those that travel
     effects: Effects
-    seeded: tuple[str, ...]  # the libraries whose global generators are
+    seeded: tuple[str, ...]  # the libraries whose global generators the notebook or the cell seeds
     entropy: tuple[Setting, ...]
     files: Mapping[str, Path]  # by path under `files/`
     folders: tuple[str, ...]
@@ -84,7 +84,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     names = screening.screen_values(collector)
     if not options.include:
         screening.warn_of_listings(collector)
-    process, entropy = _process_state(entry, options, names)
+    process, random = _process_state(entry, options, names)
 
     values = Layout({VALUES: collector.survey.dump(names)}) if names else None
     receipt = Receipt.of(collector, values.sizes if values else {}, process)
@@ -125,16 +125,8 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         shipped=shipped,
         variables={name: namespace[name] for name in names if name in namespace},
         effects=effects,
-        seeded=tuple(
-            GENERATORS
-            if effects.seeds
-            else (
-                each[0]
-                for each in process["settings"]
-                if each[0] in GENERATORS and each[1].endswith("generator")
-            )
-        ),
-        entropy=tuple(entropy),
+        seeded=GENERATORS if effects.seeds else tuple(each.setting[0] for each in random if each.seeded),
+        entropy=tuple(each.setting for each in random if not each.seeded),
         files={in_bundle(file): file for file in sorted(files.sizes)},
         folders=tuple(sorted(map(in_bundle, {files.cwd, *files.folders}))),
         suspects=(
@@ -161,8 +153,10 @@ def _code(entry: Entry) -> dict[str, tuple[str, str]]:
     return code | ({CELL_FILE: (entry.body.text, entry.body.label)} if entry.body else {})
 
 
-def _process_state(entry: Entry, options: Options, names: list[str]) -> tuple[dict[str, Any], list[Setting]]:
-    """Its part of the manifest, and the unseeded generators."""
+def _process_state(
+    entry: Entry, options: Options, names: list[str]
+) -> tuple[dict[str, Any], list[Generator]]:
+    """Returns its part of the manifest, and the state of the random generators."""
     collector, history = entry.collector, entry.collector.history
     env = set_by_notebook(history.variables, options.secrets, collector.secrets, collector.findings)
     for name, value in env.items():
@@ -182,7 +176,7 @@ def _process_state(entry: Entry, options: Options, names: list[str]) -> tuple[di
     screening.screen_code([(" ".join(settings.arguments()), "sys.argv")], collector)
     late = [*settings.late(), *(each.setting for each in random if each.seeded)]
     state |= {"argv": [entry.name, *arguments], "early_settings": settings.early(), "settings": late}
-    return state, [each.setting for each in random if not each.seeded]
+    return state, random
 
 
 def _import_path(entry: Entry) -> list[Path]:

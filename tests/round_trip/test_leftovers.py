@@ -45,7 +45,7 @@ def test_none_binds_nothing_until_it_is_pulled(notebook, project):
     assert "did not keep `m`" in error_of(notebook, "%dtrain pull last m")
 
 
-def test_what_cannot_come_back_is_explained_to_the_cell_that_uses_it(notebook, monkeypatch):
+def test_what_cannot_come_back_is_explained_to_the_cell_that_uses_it(notebook, store):
     notebook.run(
         "import os, threading, types\nos.environ['HUB_TOKEN'] = 'sword' + 'fish-0123'\n"
         "model, guard = types.SimpleNamespace(weight=0), 'old'\ndef use(): return guard.locked()"
@@ -56,8 +56,10 @@ def test_what_cannot_come_back_is_explained_to_the_cell_that_uses_it(notebook, m
         "import sys; sys.path.append(str(dtrain.output_dir())); import only_there\n"
         "guard = model.lock = threading.Lock(); model.weight = 1; shared = [1]\n"
         "report = {'score': 0.9, 'key': os.environ['HUB_TOKEN'], 'shared': shared}\n"
-        "foreign = [only_there.Thing(), shared]"
+        "foreign, locks = [only_there.Thing(), shared], {os.environ['HUB_TOKEN']: threading.RLock()}"
     )
+    results = store.folder(dtrain.get_job().id).results
+    assert not any(b"swordfish" in file.read_bytes() for file in results.iterdir())
     assert notebook.value("model.weight, report['score'], report['shared'] is shared") == (1, 0.9, True)
     assert notebook.value("__import__('sys').stderr.getvalue().count('come back')") == 0
     for cell in ("copy = guard", "use()", "with model.lock: pass"):
@@ -106,10 +108,11 @@ def test_an_update_that_fails_half_way_is_undone():
 
 @pytest.mark.slow
 def test_a_model_that_was_sharded_is_left_as_it_was_and_its_readers_are_told(notebook):
-    notebook.run("import torch\nmodel = torch.nn.Linear(2, 2)\nweight = model.weight")
+    notebook.run("import torch\nmodel, freed = torch.nn.Linear(2, 2), torch.ones(9)\nweight = model.weight")
     notebook.run(
         "%%dtrain submit\nfrom torch.distributed.fsdp import fully_shard\n"
-        "torch.distributed.init_process_group('gloo'); fully_shard(model); steps = 3"
+        "torch.distributed.init_process_group('gloo'); fully_shard(model); steps = 3\n"
+        "freed.untyped_storage().resize_(0);"
     )
     assert notebook.value("type(model).__name__, model.weight is weight, steps") == ("Linear", True, 3)
     assert "sharded over the ranks" in error_of(notebook, "model(torch.ones(2))")

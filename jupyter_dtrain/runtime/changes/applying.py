@@ -12,13 +12,14 @@ from typing import Any
 from ..graph.archive import Stored
 from . import members, native
 from .baseline import Baseline, Token, Update
+from .memory import memory_of
 
 
 def apply(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, Stored]) -> None:
     """Makes each object what the job made of its baseline. After an error, all are as they were."""
     memories = [(baseline.memory_of(token), stored) for token, stored in elements.items()]
     for memory, stored in memories:  # first, since elements can't be put back
-        if memory is None or memory.content().size != stored.size:
+        if not (memory and memory_of(memory.view)) or memory.content().size != stored.size:
             raise ValueError("an array has another size here than in the job")
         stored.check()
     with interrupts_deferred(), contextlib.ExitStack() as undo:

@@ -138,6 +138,9 @@ class TensorMemory(Memory):
         super().__init__(tensor)
         self.view, self.device = _plain(tensor), str(tensor.device)
 
+    def has_changed(self) -> bool:
+        return (self.has_moved() or tensors.is_plain(self.view)) and super().has_changed()
+
     def has_moved(self) -> bool:
         """Whether the tensor is now on another device, and otherwise as it was."""
         value, view = self.value, self.view

@@ -26,7 +26,7 @@ _IPYTHONS = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|get_ipytho
 
 
 class Recorder:
-    """It imports little until there is something to compare, since a short job is mostly start-up."""
+    """Imports little until there is something to compare, since a short job is mostly start-up."""
 
     def __init__(self, receiver: Receiver, manifest: Mapping[str, Any], values: Path) -> None:
         self._receiver, self._manifest, self._values = receiver, manifest, values
@@ -55,35 +55,34 @@ class Recorder:
         hidden = _IPYTHONS if self._manifest["program"]["kind"] == "notebook" else _NOT_THE_USERS
         now = {name: value for name, value in list(self._namespace.items()) if not hidden.fullmatch(name)}
         had = {**self._marks, **self._before}
-        assigned = {name: value for name, value in now.items() if had.get(name, self) is not value}
+        assigned = {name: value for name, value in now.items() if name not in had or had[name] is not value}
         folder.mkdir(parents=True, exist_ok=True)
         summary = self._save_values(folder, assigned, secrets) if assigned or self._baseline else Summary()
-        lacking = (
-            name
-            for name in self._manifest["pull"]
-            if name not in now or name in self._marks.keys() - assigned
-        )
+        unchanged = [name for name in self._before if name in now and name not in summary.assigned]
+        lacking = set(self._manifest["pull"]).difference(assigned, unchanged)
         undefined = {name: f"`{name}` was not defined on rank 0 when the job ended." for name in lacking}
-        handle = getattr(sys.modules.get("torch.utils.hooks"), "RemovableHandle", None)
-        imported = (
-            alias.name for node in self.imports if isinstance(node, ast.Import) for alias in node.names
-        )
-        home = self._receiver.home
-        added = (os.path.normpath(os.path.join(home, each)) for each in sys.path if each not in self._path)
-        summary = summary._replace(
+        summary = self._with_libraries(summary)._replace(
             problems={**summary.problems, **undefined},
             deleted=[name for name in had if name not in now],
-            unchanged=[name for name in self._before if name in now and name not in summary.assigned],
-            submodules=[name for name in imported if "." in name and name in sys.modules],
-            import_path=[
-                os.path.relpath(each, home) for each in added if each.startswith(os.path.dirname(home))
-            ],
-            generators=[each for each in generator_states() if each not in self._generators],
-            hook_id=handle.next_id - 1 if handle else -1,
+            unchanged=unchanged,
             bound=self._bound,
         )
         summary.write(folder)
         return summary
+
+    def _with_libraries(self, summary: Summary) -> Summary:
+        """Adds what the code did to the state of Python and its libraries."""
+        home = self._receiver.home
+        modules = (alias.name for node in self.imports if type(node) is ast.Import for alias in node.names)
+        added = (os.path.normpath(os.path.join(home, each)) for each in sys.path if each not in self._path)
+        nearby = (each for each in added if each.startswith(os.path.dirname(home)))
+        handle = getattr(sys.modules.get("torch.utils.hooks"), "RemovableHandle", None)
+        return summary._replace(
+            submodules=[name for name in modules if "." in name and name in sys.modules],
+            import_path=[os.path.relpath(each, home) for each in nearby],
+            generators=[each for each in generator_states() if each not in self._generators],
+            hook_id=handle.next_id - 1 if handle else -1,
+        )
 
     def _take_baseline(self, memo: Mapping[int, Any]) -> Baseline:
         from .baseline import Baseline
@@ -105,13 +104,9 @@ class Recorder:
         baseline = self._baseline or Baseline({})
         changes = baseline.changes()
         gone = {id(baseline.objects[token]) for token in changes.replaced}
-        assigned.update(
-            {
-                name: value
-                for name, value in self._before.items()
-                if id(value) in gone and self._namespace.get(name) is value
-            }
-        )
+        for name, value in self._before.items():
+            if id(value) in gone and self._namespace.get(name) is value:
+                assigned[name] = value
         sender = JobSender(self._receiver, baseline, Shipped.read(self._values), changes.replaced)
         for module, name, value in _imported_objects(self.imports, assigned.values()):
             if id(value) not in sender.stand_ins:
@@ -142,10 +137,8 @@ def _imported_objects(imports: Iterable[ast.AST], values: Iterable[Any]) -> Iter
     wanted = {id(value) for value in values if not (is_constant(value) or is_code(value))}
     for node in imports:
         if isinstance(node, ast.ImportFrom) and node.module:
-            offered, names = (
-                getattr(sys.modules.get(node.module), "__dict__", {}),
-                [each.name for each in node.names],
-            )
+            offered = getattr(sys.modules.get(node.module), "__dict__", {})
+            names = [each.name for each in node.names]
             for name in list(offered) if names == ["*"] else names:
                 if id(offered.get(name)) in wanted:
                     yield node.module, name, offered[name]

@@ -16,6 +16,7 @@ from ..graph.parts import Invoke, kinds_of
 from ..graph.pickler import Pickler, Record
 from ..graph.survey import turn_to_load
 from ..graph.walking import is_code, is_constant, is_installed, walk
+from ..masking import Masker
 from .baseline import Baseline, Changes, Update, pickles_itself
 from .holders import Holders
 from .sender import JobSender
@@ -41,7 +42,7 @@ class ChangeWriter:
     ) -> None:
         """Variables that were `asked` for by name may have any size."""
         self._sender, self._baseline, self._secrets = sender, baseline, Secrets(secrets)
-        self._max_size, self._asked = max_size, asked
+        self._max_size, self._asked, self._masker = max_size, asked, Masker(secrets.values())
         self._rounds: Counter[str] = Counter()
         self._given_up: set[str] = set()
         self._groups: dict[str, Group] = {}
@@ -160,7 +161,7 @@ class ChangeWriter:
         ]
         for chain, (test, what, fix) in zip(chains, culprits):
             path = path_to(shown, self._sender.namespace.get(shown), test)
-            why = f"`{path}` {what}, so it did not come back. {fix}"
+            why = self._masker.mask(f"`{path}` {what}, so it did not come back. {fix}")
             closed = (part for part in chain if not _can_lose_a_part(part, self._baseline.modules))
             whole = next(closed, chain[-1] if chain else value)
             is_native = any(type(part) is Update and part.edits is None for part in chain)

@@ -83,7 +83,12 @@ def is_plain(tensor: Any) -> bool:
     if is_wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.device.type == "xla":
         return False
     is_special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    return not is_special and bool(tensor.numel())
+    if is_special or not tensor.numel():
+        return False
+    # FSDP frees a tensor's storage and keeps its shape.
+    return bool(
+        tensor.storage_offset() * tensor.element_size() + span_of(tensor) <= tensor.untyped_storage().nbytes()
+    )
 
 
 def span_of(tensor: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...capture.code import HERE
 from ...capture.effects import Effects
+from ...capture.generators import GENERATORS
 from ...capture.written_paths import overlap
 from ...errors import DTrainError
 from ...jobs.claims import this_kernel, write_claim
@@ -37,7 +38,7 @@ class Pending:
         self.asked = handle.folder.record.pull  # none stands for all
         self.names = {*effects.names, *self.asked}
         self.objects, self.paths = effects.objects, effects.paths
-        self.generators = () if self.asked else tuple(generators)
+        self.generators = () if self.asked else tuple(each for each in generators if each in GENERATORS)
         self._imports, self._temporaries = effects.imports, effects.temporaries
         self._ids = {name: id(value) for name, value in namespace.items()}
         self._old_values = [namespace.get(name) for name in self.names]  # so that their ids stay taken
