@@ -55,7 +55,7 @@ def test_settings_text_and_data_arrive(run, oracle, monkeypatch):
         conda="pytorch21_p39_gpu_v1",
     )
     assert job.result("seen") == [awkward, awkward, f"{awkward} secret"[::-1]]
-    assert (job.logs(0), job.artifacts()) == ("copied mounted uploaded\n", [])
+    assert (job.logs(0), job.artifacts()) == ("copied mounted uploaded\n", ["a/one.txt"])
     assert (oracle.get("sets/a/one.txt"), oracle.get("not/yet/four.txt")) == ("copied", "kept")
     [group] = groups(oracle)
     assert group["jobInfrastructureConfigurationDetails"] == {

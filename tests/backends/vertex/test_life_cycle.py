@@ -93,7 +93,7 @@ def test_data_is_copied_or_mounted_or_uploaded(run, google):
         open("new/four.txt", "w").write("kept")
         """
     job = run(code, data=[f"a={sets}/a", "local"], mount=[f"b={sets}/b", f"new={sets}/not/yet"]).wait()
-    assert (job.logs(0), job.artifacts()) == ("copied mounted uploaded\n", [])
+    assert (job.logs(0), job.artifacts()) == ("copied mounted uploaded\n", ["a/one.txt"])
     assert (google.get("sets/a/one.txt"), google.get("sets/not/yet/four.txt")) == (b"copied", b"kept")
 
 
