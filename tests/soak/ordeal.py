@@ -105,7 +105,7 @@ class Ordeal:
             **self._flags,
             "name": self.name,
             "framework": "none",
-            "pull": "none",  # or a cell would wait for the job before it, which writes files of the same names
+            "pull": "none",  # or a cell would wait for the job before it, which writes the same files
             "nodes": scenario.nodes,
             "retries": scenario.retries,
             "env": f"SOAK_NOTES={self.notes}",
