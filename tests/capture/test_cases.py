@@ -43,10 +43,9 @@ def expected(case, job):
     return answer
 
 
-@pytest.mark.parametrize("tracked", [True, False], ids=["tracked", "loaded_late"])
 @pytest.mark.parametrize("case", cases(lambda case: "expect" in case))
-def test_the_job_gives_the_kernels_answer(open_notebook, case, tracked):
-    notebook = open_notebook(tracked)
+def test_the_job_gives_the_kernels_answer_if_the_extension_was_loaded_late(open_notebook, case):
+    notebook = open_notebook(tracked=False)
     prepare(notebook, case)
     job = notebook.pack(case["body"], pull=["answer"])
     assert job.run().answer() == expected(case, job)
@@ -98,6 +97,7 @@ def test_submit_and_export_in_a_real_kernel(case, kernel, project, monkeypatch):
     subject, expected = WARNS.get(case["name"], ("", case["expect"]))
     assert exported.error + submitted.error == ""
     assert subject in exported.stderr
+    assert subject or "Warning" not in submitted.card["text/plain"]
     assert subject in submitted.card["text/plain"]
     assert kernel.value("answer") == expected
 

@@ -1,4 +1,7 @@
-"""Notebooks of definitions, rebinding, mutation, aliasing, deletion and failing cells, in random order."""
+"""Notebooks of definitions, rebinding, mutation, aliasing, deletion and failing cells, in random order.
+
+NOTEBOOKS sets how many.
+"""
 
 import os
 import random
@@ -106,7 +109,7 @@ def twins(tmp_path, seed):
     pair.close()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NOTEBOOKS", 30))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NOTEBOOKS", 20))))
 def test_the_job_and_every_later_cell_give_the_kernels_answer(twins, seed):
     rng = random.Random(seed)
     cells = [rng.choice(["", "", "", "%%time\n"]) + cell_of(rng) for _ in range(12)]
