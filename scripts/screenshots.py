@@ -52,7 +52,7 @@ train(DistributedDataParallel(model), lr, epochs)"""
 CELLS = [
     SETUP,
     "%%dtrain submit --name check-data\nassert len(pixels) == 2000, 'digits are missing'",
-    TRAIN.format(name="digits-slow", flags="", lr=0.001),
+    TRAIN.format(name="digits-slow", flags=" --pull none", lr=0.001),
     TRAIN.format(name="digits", flags="", lr=0.005),
 ]
 
