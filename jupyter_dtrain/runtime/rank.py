@@ -30,14 +30,12 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         loader.prepare()
         frameworks.initialise(bundle, root)
         loader.load(for_results=rank == 0)
-        if rank == 0:
-            saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
-            saver.watch_for_stop()
+        saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
+        saver.watch_for_stop()
         _run_code(loader)
         if os.getpid() != process:  # a child that the code forked has run to the end
             return 0
-        if saver:
-            saver.save()
+        saver.save()
         os.write(dump, FINISHED.encode())
     except BaseException as error:
         if os.getpid() != process:

@@ -101,9 +101,7 @@ class Ranks:
         self._stopping = True
         for rank, process in self._running.items():
             if rank not in self._failed:  # that one is exiting, and may still have files to flush
-                send_signal(process, signal.SIGTERM)
-        if 0 not in self._failed:
-            self._saver.ask(STOPPING)
+                self._stop(rank, process)
 
     def ask_to_save(self) -> bool:
         """Gives rank 0 a last chance to save its variables. Returns whether it is there to take it."""
@@ -126,7 +124,11 @@ class Ranks:
         ticket.void.wait()
         if process.returncode is None and not self._stopping and rank not in self._failed:
             self._expelled.add(rank)
-            send_signal(process, signal.SIGTERM)
+            self._stop(rank, process)
+
+    def _stop(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        send_signal(process, signal.SIGTERM)
+        SaverFiles.beside(self._crash_dump(rank)).ask(STOPPING)
 
     def _judge(self, rank: int, code: int) -> str:
         if rank in self._failed:

@@ -1,4 +1,4 @@
-"""Saves rank 0's variables once, however its code ends: normally, by an exception, or on being stopped."""
+"""Saves a rank's work once, however its code ends: normally, by an exception, or on being stopped."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+from . import open_files
 
 STOPPING, LAST_CHANCE = b"s", b"k"  # what the agent says with its SIGTERM, and before its SIGKILL
 SECONDS_TO_SAVE = 120  # that a job which is being stopped waits for a save that has begun
@@ -43,6 +45,7 @@ class ResultSaver:
         self._lock = _thread.RLock()  # a handler may interrupt its holder
         self._saver: int | None = None  # the thread that has begun
         self._must_stop = False
+        self._is_cut_short = False  # so Python's own exit may never flush the open files
 
     def watch_for_stop(self) -> None:
         os.mkfifo(self._files.requests)
@@ -66,7 +69,7 @@ class ResultSaver:
                 if self._saver is None:
                     self.announce()
                     self._saver = _thread.get_ident()
-                    self._write()
+                    self._write_all()
             finally:
                 self._files.busy.unlink(missing_ok=True)
                 self._files.requests.unlink(missing_ok=True)
@@ -77,8 +80,18 @@ class ResultSaver:
 
     def try_to_save(self) -> None:
         """The job has failed or is being stopped, and that is the news that must get through."""
+        self._is_cut_short = True
         with contextlib.suppress(Exception):
             self.save()
+
+    def _write_all(self) -> None:
+        if self._is_cut_short:  # first, since the process may not live through the save
+            open_files.flush()
+        try:
+            self._write()
+        finally:
+            if self._is_cut_short or self._must_stop:
+                open_files.flush(is_final=True)
 
     def _on_sigterm(self, number: int, frame: object) -> None:
         if not self._handles_sigterm():  # the code's own handler has called the one that it replaced
