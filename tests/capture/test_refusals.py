@@ -106,9 +106,9 @@ def test_a_name_that_may_be_undefined_is_a_warning(notebook):
 
 
 def test_a_value_that_the_cell_rebinds_is_left_behind_with_a_warning(notebook):
-    notebook.run("with open('log', 'w') as log: pass\ndef note(): return log.write('ab')")
+    notebook.run("log = open('log', 'w')\ndef note(): return log.write('ab')")
     job = notebook.pack("write = note\nlog = open('log', 'w')\nanswer = write()", pull=["answer"])
-    assert "`log` is a closed file, so `log` stays behind" in job.warnings[0]
+    assert "`log` is a file open for writing, so `log` stays behind" in job.warnings[0]
     assert job.run().answer() == 2
 
 

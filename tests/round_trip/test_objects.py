@@ -206,13 +206,18 @@ def test_a_keras_model_is_compiled_and_fitted_in_place(twins):
         keras.utils.set_random_seed(0)
         X = np.random.rand(16, 2); y = X.sum(1)
         model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
-        layer = model.layers[0]
+        layer, callbacks = model.layers[0], [keras.callbacks.CSVLogger("log.csv")]
         """
     )
     twins.submit(
-        "model.compile('adam', 'mse')\nhistory = model.fit(X, y, epochs=2, verbose=0, shuffle=False)"
+        """
+        model.compile('adam', 'mse')
+        callbacks.append(keras.callbacks.EarlyStopping('loss', min_delta=99))
+        history = model.fit(X, y, epochs=3, verbose=0, shuffle=False, callbacks=callbacks)
+        """
     )
-    twins.run("model.fit(X, y, verbose=0, shuffle=False)")
+    twins.agree_on("model.history is history, history.model is model, model.stop_training")
+    twins.run("model.fit(X, y, verbose=0, shuffle=False, callbacks=callbacks)")
     twins.agree_on(
         "layer.kernel.numpy().round(5).tolist(), int(model.optimizer.iterations)",
         "len(history.history['loss'])",

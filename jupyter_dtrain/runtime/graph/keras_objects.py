@@ -13,6 +13,9 @@ from .parts import Reduction, Unsendable, look_up, then
 if TYPE_CHECKING:
     from .sender import Sender
 
+_SET_BY_FIT = ("history", "stop_training")
+_PLAIN = (bool, int, float, str)
+
 
 def reduce_saveable(sender: Sender, saveable: Any) -> Reduction:
     if reference := _within_model(sender, saveable):
@@ -29,7 +32,7 @@ def reduce_saveable(sender: Sender, saveable: Any) -> Reduction:
     state = (
         list(getattr(saveable, "_trainable_variables", ())) if _is_optimizer(saveable) else [],
         [each.numpy() for each in _unsaved(saveable)],
-        list(map(_plain_attributes, _layers(saveable))),
+        list(map(_attributes, _layers(saveable))),
     )
     return then(_load, (custom, load, members), _restore, state)
 
@@ -47,7 +50,7 @@ def state_of(saveable: Any) -> dict[str, Any]:
         "build": saveable.get_build_config() if built and not _is_optimizer(saveable) else None,
         "compile": saveable.get_compile_config() if is_model and saveable.compiled else None,
         "trainable": [getattr(layer, "trainable", None) for layer in _layers(saveable)],
-        "attributes": list(map(_plain_attributes, _layers(saveable))),
+        "attributes": list(map(_attributes, _layers(saveable))),
         "values": [each.numpy() for each in _variables(saveable)],
         "optimizer": [each.numpy() for each in optimizer.variables]
         if optimizer and optimizer.built
@@ -61,13 +64,14 @@ def put_state(saveable: Any, state: dict[str, Any]) -> None:
         return  # its model builds it, and then sets it
     if state["build"] and not saveable.built:
         saveable.build_from_config(state["build"])
-    for layer, trainable, plain in zip(_layers(saveable), state["trainable"], state["attributes"]):
+    for layer, trainable in zip(_layers(saveable), state["trainable"]):
         if trainable is not None:
             layer.trainable = trainable
-        vars(layer).update(plain)
     if state["compile"] and _settings(saveable.get_compile_config()) != _settings(state["compile"]):
         with sys.modules["keras"].saving.custom_object_scope(vars(sys.modules["__main__"])):
             saveable.compile_from_config(state["compile"])
+    for layer, attributes in zip(_layers(saveable), state["attributes"]):  # compiling resets some
+        vars(layer).update(attributes)
     _assign(_variables(saveable), state["values"])
     if state["optimizer"]:
         if not saveable.optimizer.built:
@@ -126,13 +130,14 @@ def _unsaved(saveable: Any) -> list[Any]:
     return [each.state for layer in _layers(saveable) for each in getattr(layer, "_seed_generators", ())]
 
 
-def _plain_attributes(layer: Any) -> dict[str, Any]:
-    """Of the user's own classes, whose constructors will run again and reset them."""
-    attributes = {} if type(layer).__module__.startswith("keras.") else vars(layer)
+def _attributes(layer: Any) -> dict[str, Any]:
+    """Returns what `fit` left on a model, and the plain values that the user's own constructor will reset."""
+    is_own = not type(layer).__module__.startswith("keras.")
     return {
         name: value
-        for name, value in attributes.items()
-        if type(value) in (bool, int, float, str) and name[0] != "_" and name not in ("built", "compiled")
+        for name, value in vars(layer).items()
+        if name in _SET_BY_FIT
+        or (is_own and type(value) in _PLAIN and name[0] != "_" and name not in ("built", "compiled"))
     }
 
 

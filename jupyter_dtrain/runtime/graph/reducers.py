@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import arrays, classes, functions, keras_objects, libraries, loggers, standard, tensors
+from . import arrays, classes, closed_files, functions, keras_objects, libraries, loggers, standard, tensors
 from .parts import Reduction, Unsendable
 
 Reducer = Callable[[Any, Any], Reduction]
@@ -18,15 +18,6 @@ def refuse(what: str, fix: str = _MAKE_IT_THERE) -> Reducer:
         raise Unsendable(what, fix)
 
     return reducer
-
-
-def _refuse_file(sender: object, file: Any) -> Reduction:
-    if type(file).__name__ in ("BytesIO", "StringIO") or not type(file).__module__.startswith("_io"):
-        return NotImplemented
-    state = (
-        "a closed file" if file.closed else f"a file open for {'writing' if file.writable() else 'reading'}"
-    )
-    raise Unsendable(state, "Open it inside the cell.")
 
 
 def _all(reducer: Reducer, *kinds: str) -> dict[str, Reducer]:
@@ -117,5 +108,6 @@ REDUCERS: dict[str, Reducer] = {
     ),
     "builtins.generator": refuse("a generator", "Create it inside the cell, or make a list of it first."),
     **_all(refuse("a coroutine"), "builtins.coroutine", "builtins.async_generator"),
-    "_io._IOBase": _refuse_file,
+    "_io._IOBase": closed_files.reduce_file,
+    "zipfile.ZipFile": closed_files.reduce_zip_file,
 }
