@@ -134,6 +134,9 @@ class Aliases:
         """Returns the strings and paths that it may be, with `*` for each unknown part."""
         return [str(each) for each in self.objects(node, scope).values() if _is_text(each)][:_MOST_TEXTS]
 
+    def defines(self, function: str) -> bool:
+        return function in self._functions
+
     def _define(self, node: Any, scope: Scope, instances: Mapping[str, list[Any]]) -> None:
         name, arguments = getattr(node, "name", "<lambda>"), node.args
         self._functions[name].append((node, scope))

@@ -13,6 +13,13 @@ from .paths import names_for_paths, text_of, with_wildcards
 WORD = re.compile(r"[^\W\d]\w*")
 HERE = "."
 _MEANS_HERE = re.compile(r"'\./?'|os\.getcwd\(\)|(pathlib\.)?Path(\.cwd\(\)|\(('\./?')?\))")
+_RUNS_COMMAND = re.compile(
+    r"(.*\.)?(system|getoutput|check_call|check_output|Popen)|(subprocess|sp)\.(run|call)"
+)
+_USES_ONLY_WHAT_IT_NAMES = re.compile(
+    r"ls|cat|echo|head|tail|wc|du|df|pwd|free|date|hostname|nproc|sleep|which|grep|cp|mv|rm|mkdir|touch"
+    r"|pip|nvidia-smi|nvcc|lscpu|uname|env"
+)
 _KEEPS_ORDER = ("list", "tuple", "enumerate", "zip", "iter")
 
 
@@ -27,6 +34,7 @@ class Mentions:
     texts: list[str] = field(default_factory=list)
     names_in_texts: dict[str, int] = field(default_factory=dict)  # `@name` in a query, `{name}` in a `!` line
     listed: dict[str | None, int] = field(default_factory=dict)  # folders, by `_folder_name`, with the line
+    commands: dict[str, int] = field(default_factory=dict)  # with the line
     looks_up_names: bool = False
 
 
@@ -67,6 +75,18 @@ def mentions_in(
     sees_modules = any(name.startswith("sys.modules") for name in found.references)
     found.looks_up_names |= "__main__" in found.imports or (sees_modules and "__main__" in found.texts)
     return found
+
+
+def commands_in(call: ast.Call) -> list[str]:
+    """Returns the command that a call or a `!` line runs, if any, with `*` for each unknown part."""
+    if not (call.args and _RUNS_COMMAND.fullmatch(dotted_name(call.func) or getattr(call.func, "attr", ""))):
+        return []
+    return [" ".join(text_of(word) or "*" for word in getattr(call.args[0], "elts", call.args[:1]))]
+
+
+def may_use_any_file(command: str) -> bool:
+    programs = re.findall(r"(?:^|[;|\n]|&&)\s*([^\s;|&#]+)", command)
+    return not all(map(_USES_ONLY_WHAT_IT_NAMES.fullmatch, programs))
 
 
 def _imports(nodes: list[ast.AST], package: str) -> Iterator[tuple[str, str, str]]:
@@ -117,6 +137,9 @@ def _folder_name(folder: ast.expr) -> str | None:
 
 def _read_call(call: ast.Call, found: Mentions) -> None:
     texts = [each.value for each in call.args if isinstance(each, ast.Constant) and type(each.value) is str]
+    for command in commands_in(call):
+        found.commands[command] = call.lineno
+        found.paths |= dict.fromkeys(re.findall(r"[^\s'\"=;|<>]+", command), call.lineno)
     match call:
         case ast.Call(ast.Name(id="globals" | "eval" | "exec")) | ast.Call(
             ast.Name(id="vars" | "locals" | "dir"), []
@@ -136,6 +159,11 @@ def _read_call(call: ast.Call, found: Mentions) -> None:
             found.listed[_folder_name(folders[0]) if folders else HERE] = call.lineno
         case ast.Call(ast.Attribute(folder, "iterdir" | "rglob")):
             found.listed[_folder_name(folder)] = call.lineno
+        case ast.Call(ast.Attribute(folder, "glob"), [ast.Constant("*" | "*.*" | "**" | "**/*")]):
+            found.listed[HERE if dotted_name(folder) == "glob" else _folder_name(folder)] = call.lineno
+        case ast.Call(ast.Attribute(attr="make_archive"), [_, _, *folders], keywords):
+            folders += [each.value for each in keywords if each.arg == "root_dir"]
+            found.listed[_folder_name(folders[0]) if folders else HERE] = call.lineno
         case ast.Call(ast.Attribute(ast.Name("pd" | "pandas"), "eval")):
             found.looks_up_names = True
         case ast.Call(ast.Attribute(attr="query" | "eval")):

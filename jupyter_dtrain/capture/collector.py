@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import copy
+import os
 import re
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import filter as matching
+from itertools import pairwise
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -38,7 +41,7 @@ class Collector:
         self.namespace, self.live = namespace, live
         self.findings, self.secrets = Findings(), known_secrets(options.secrets)
         self.history = History.of(namespace)
-        self.modules, self.files = Modules(search_first), Files(options, self.secrets, self.findings)
+        self.modules, self.files = Modules(search_first), Files(options, self.secrets, self.findings, live)
         self.sender = KernelSender(namespace, self.history, self.files.is_excluded)
         self.survey = Survey(self.sender)
         self.references: set[str] = set()
@@ -46,6 +49,7 @@ class Collector:
         self.iterated: set[str] = set()
         self.listed: dict[str, str] = {}  # where the code lists each folder, by the name it has for it
         self.own_modules: dict[str, Path] = {}  # the local ones that travel, with their files
+        self.scripts: list[Path] = []  # that the code runs as commands, and their modules
         self.loaded: dict[str, None] = {}  # local modules that the job must import before it starts
         self.optional: dict[str, bool] = {}  # values that the job may do without, and whether that is news
         self.patched: dict[str, object] = {}  # the value that each patch carries
@@ -83,9 +87,8 @@ class Collector:
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
         """`place` has `{}` where the line goes."""
         mentions = mentions_in(tree, self._meanings)
-        for node in ast.walk(tree) if self.live else ():
-            if isinstance(node, ast.Constant) and type(node.value) is str:
-                self.files.rehome(node.value)
+        for text in _strings_in(tree) if self.live else ():
+            self.files.rehome(text)
         self._add_mentions(mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))
         self.iterated |= mentions.iterated
@@ -99,9 +102,27 @@ class Collector:
 
     def add_file_of_code(self, file: Path, package: str = "") -> None:
         name = self.files.shown(file).replace("{", "{{").replace("}", "}}")
-        self._add_mentions(
-            mentions_in(source.parse(file.read_bytes()), package=package), name + ", line {}", file.parent
-        )
+        tree = source.parse(file.read_bytes())
+        for text in _strings_in(tree):
+            self.files.rehome(text, inside=file)
+        self._add_mentions(mentions_in(tree, package=package), name + ", line {}", file.parent)
+
+    def add_command(self, words: Sequence[str], why: str) -> None:
+        """Follows the script or the module that a command runs, as in `python train.py`."""
+        for before, word in pairwise(["", *words]):
+            is_script = word.endswith(".py") and os.path.isfile(word)
+            if not (is_script or before == "-m") or not self._is_new(("command", word)):
+                continue
+            # Another process has a path and modules of its own, but adds to the same files.
+            other, file = copy.copy(self), Path(os.path.abspath(word))
+            other.modules = Modules([file.parent if is_script else self.files.cwd])
+            other.own_modules, other._states = {}, {}
+            if is_script:
+                other.add_file_of_code(file)
+            elif all(map(str.isidentifier, word.split("."))) and other.modules.locate(word.split(".")[0]):
+                other.add_import(f"{word}.__main__", why)
+            self.modules.packages |= other.modules.packages
+            self.scripts += [*[file] * is_script, *other.own_modules.values()]
 
     def add_import(self, dotted: str, why: str) -> None:
         for module in list(self.modules.add(dotted)):
@@ -173,6 +194,8 @@ class Collector:
             self.modules.search_also([base / text for base in (folder, self.files.cwd) if base])
         for module in mentions.imports:
             self.add_import(module, place.partition(", line")[0].replace("line {}", "the cell"))
+        for command, line in mentions.commands.items():
+            self.add_command(command.replace('"', " ").replace("'", " ").split(), place.format(line))
         for text, line in mentions.paths.items():
             self.files.mention(text, place.format(line))
             if folder:
@@ -267,6 +290,12 @@ class Collector:
             value = look_up(top, ".".join(path))[key]
             patch = Invoke(patches.set_item, RECEIVER, top, ".".join(path), key, value)
             self._add_patch(f"{dotted}[{key!r}]", patch, value, why)
+
+
+def _strings_in(tree: ast.AST) -> list[str]:
+    return [
+        node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and type(node.value) is str
+    ]
 
 
 def _has_identity(value: object) -> bool:

@@ -6,10 +6,9 @@ import sys
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ..runtime.changes.process import matplotlib_options, pandas_options
 from ..runtime.graph import patches
 from ..runtime.graph.parts import RECEIVER, Invoke
-
-_CHOSEN_BY_THE_FRONT_END = ("backend", "backend_fallback", "interactive")
 
 
 class Option(NamedTuple):
@@ -29,20 +28,14 @@ def changed_options(packages: Container[str], loggers: Iterable[str]) -> Iterato
 
 
 def _pandas(pandas: Any) -> Iterator[Option]:
-    config = pandas._config.config
-    for name, registered in config._registered_options.items():
-        table, key = config._get_root(name)
-        if table[key] != registered.defval:
-            yield _option(f"pandas option {name}", table[key], "pandas", "set_option", name, table[key])
+    for name, value in pandas_options(pandas).items():
+        if value != pandas._config.config._registered_options[name].defval:
+            yield _option(f"pandas option {name}", value, "pandas", "set_option", name, value)
 
 
 def _matplotlib(matplotlib: Any) -> Iterator[Option]:
-    original = dict(dict.items(matplotlib.rcParamsOrig))  # indexing would choose a backend
-    changed = {
-        name: value
-        for name, value in dict.items(matplotlib.rcParams)
-        if name not in _CHOSEN_BY_THE_FRONT_END and repr(value) != repr(original.get(name))
-    }
+    original, now = map(matplotlib_options, (matplotlib.rcParamsOrig, matplotlib.rcParams))
+    changed = {name: value for name, value in now.items() if repr(value) != repr(original.get(name))}
     if changed:
         yield _option("matplotlib.rcParams", changed, "matplotlib", "rcParams.update", changed)
 

@@ -16,8 +16,9 @@ from ..runtime.graph.parts import found_by_name, kinds_of, per_class
 from ..runtime.graph.source import FUNCTIONS, parse
 from ..runtime.graph.walking import CONTAINERS, is_code, walk
 from .aliases import Aliases, Objects, Scope, called_name, nodes_of, scopes_in
+from .changed_settings import tables_set
 from .entries import Entry
-from .written_paths import log_files, paths_in_settings, paths_written
+from .written_paths import log_files, paths_in_settings, paths_read, paths_written
 
 _ARRAY_METHODS = {"sort", "fill", "resize", "put", "partition", "setflags", "backward"}
 _METHODS = {
@@ -52,7 +53,10 @@ class Effects:
     imports: Mapping[str, list[str]] = field(default_factory=dict)  # of those, the ones that it only imports
     temporaries: frozenset[str] = frozenset()  # and the ones that a loop or a `with` binds
     objects: Objects = field(default_factory=dict)  # that it may change in place
-    paths: frozenset[str] = frozenset()  # that it may write, with `*` for each unknown part
+    paths: frozenset[str] = frozenset()  # that it may write, with `*` for each unknown part; or `HERE`
+    inputs: frozenset[str] = frozenset()  # paths that it reads, which a write to an unknown one won't hit
+    settings: Mapping[str, bool] = field(default_factory=dict)  # tables that it may set, and if that shows
+    has_unknown_names: bool = False  # it may assign variables that its code does not name
     seeds: bool = False  # it seeds a random generator itself
 
 
@@ -97,6 +101,18 @@ def effects_of(entry: Entry, shipped: Iterable[Any]) -> Effects:
                 ),
             }
         ),
+        inputs=frozenset(
+            {
+                *paths_read(aliases),
+                *(
+                    text
+                    for text, holder in collector.sender.texts.items()
+                    if text in collector.files.named and is_input(collector.namespace.get(holder))
+                ),
+            }
+        ),
+        settings=tables_set(node for node, _ in aliases.nodes),
+        has_unknown_names=collector.looks_up_names,
         seeds=any(isinstance(node, ast.Call) and "seed" in called_name(node) for node, _ in aliases.nodes),
     )
 
@@ -106,6 +122,9 @@ def _scopes(entry: Entry) -> list[Scope]:
     collector, namespace = entry.collector, entry.collector.namespace if entry.collector.live else {}
     tree = entry.body.tree if entry.body else parse(entry.script.read_bytes()) if entry.script else None
     scopes = [Scope(tree, namespace), *scopes_in(tree, namespace)] if tree else []
+    for script in (parse(file.read_bytes()) for file in collector.scripts):
+        variables = {"__name__": "__main__"}
+        scopes += [Scope(script, variables), *scopes_in(script, variables)]
     unused: list[Scope] = []
     for place in collector.sender.functions.values():
         owner: Any = next((each for each in place.enclosing[-1:] if isinstance(each, ast.ClassDef)), None)
@@ -167,7 +186,8 @@ def _changed_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[Any]
             yield receiver
     if _FUNCTIONS.fullmatch(name) or (says_so and not receivers):
         yield from aliases.all_of(call.args[: 2 if name[0].isupper() else 1], scope).values()
-    yield from aliases.objects(keywords.get("out"), scope).values()
+    inputs = getattr(getattr(sys.modules.get("numpy"), "__dict__", {}).get(name), "nin", len(call.args))
+    yield from aliases.all_of([keywords.get("out"), *call.args[inputs:]], scope).values()
 
 
 def is_input(value: object) -> bool:

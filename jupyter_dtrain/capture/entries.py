@@ -7,7 +7,6 @@ import ast
 import builtins
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -194,9 +193,7 @@ def _notebook(notebook: Notebook, options: Options) -> Entry:
     collector.add_notebook_code(prepared.tree, path.name.replace("{", "{{").replace("}", "}}"))
     for word in prepared.words:
         collector.files.mention(word, path.name)
-        if word.endswith(".py") and os.path.isfile(word):  # for %run or !python
-            with suppress(SyntaxError, ValueError):
-                collector.add_file_of_code(Path(word).absolute())
+    collector.add_command(list(prepared.words), path.name)  # for %run too
     _add_arguments(collector, options)
     flow = Flow(prepared.tree)
     if not (flow.imports_unknown_names or collector.looks_up_names or "run" in prepared.words):

@@ -3,25 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Container, Mapping
 from functools import cache
 
-from ..runtime.environment import belongs_to_kernel, looks_secret
+from ..runtime.environment import belongs_to_kernel, belongs_to_machine, looks_secret, set_by_library
 from ..runtime.graph.blame import Secrets
 from .findings import Findings
-
-_DESCRIBES_THIS_MACHINE = re.compile(
-    r"PATH|(LD_LIBRARY_|PYTHON)PATH|LD_PRELOAD|HOME|TMPDIR|(CUDA|HIP)_VISIBLE_DEVICES"
-    r"|GOOGLE_APPLICATION_CREDENTIALS|CLOUDSDK_CONFIG|KUBECONFIG|AWS_\w+_FILE|REGISTRY_AUTH_FILE"
-    r"|AZURE_CONFIG_DIR|OCI_(CLI_)?CONFIG_FILE|(REQUESTS|CURL|AWS)_CA_BUNDLE|SSL_CERT_(FILE|DIR)"
-    r"|(DOCKER|CONTAINERS|XDG)_\w+|DTRAIN_(CACHE|ENGINE)"
-)
-# Libraries set these as they load, and will again on the nodes.
-_SET_BY_LIBRARIES = re.compile(
-    r"KMP_\w+|TF2_BEHAVIOR|TF_CPP_MIN_LOG_LEVEL|TPU_ML_PLATFORM\w*|ENABLE_RUNTIME_UPTIME_TELEMETRY"
-    r"|CUDA_MODULE_LOADING|TORCHINDUCTOR_CACHE_DIR|QT_\w+|LC_CTYPE|LINES|COLUMNS|PYTEST_\w+|ACCELERATE_\w+|_\w*"
-)
 
 
 def known_secrets(named: Mapping[str, str]) -> Secrets:
@@ -37,7 +24,7 @@ def set_by_notebook(
     """`written` are the variables that cells set by name, and `named` those that travel as secrets."""
     shipped, at_start = {}, _at_start()
     for name, value in sorted(os.environ.items()):
-        is_own = not (belongs_to_kernel(name) or _SET_BY_LIBRARIES.fullmatch(name))
+        is_own = not (belongs_to_kernel(name) or set_by_library(name))
         changed = is_own and at_start and value != at_start.get(name)
         if name in named or not (changed or name in written):
             continue
@@ -46,7 +33,7 @@ def set_by_notebook(
             findings.warnings.append(
                 f"{name} looks secret, so it stays behind. If the job needs it, add --secret {name}."
             )
-        elif _DESCRIBES_THIS_MACHINE.fullmatch(name):
+        elif belongs_to_machine(name):
             findings.held_back.append(f"${name} (describes this machine; --env sets it)")
         else:
             shipped[name] = value

@@ -28,6 +28,7 @@ _CREDENTIALS = re.compile(
 )
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{20}")
 _CONFIGURATION = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
+_BARE_VALUE = re.compile(r"""[:=,\[-]\s*["']?([\w-]+)["']?[ \t]*(?=[,\]}#\r\n]|$)""")
 _MEDIA = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".wav", ".flac", ".mp3", ".mp4", ".npy", ".npz")
 _CLUTTER = ("__pycache__", "node_modules", "dtrain-output")
 _PROJECT_MARKS = {".git", "pyproject.toml", "setup.py", "requirements.txt"}
@@ -47,15 +48,16 @@ class Group(NamedTuple):
 
 
 class Files:
-    def __init__(self, options: Options, secrets: Secrets, findings: Findings) -> None:
+    def __init__(self, options: Options, secrets: Secrets, findings: Findings, rehomes: bool) -> None:
+        """With `rehomes`, absolute paths into the notebook's folder lead into the job's."""
         self.cwd = Path.cwd()
         self.sizes: dict[Path, int] = {}
         self.folders: set[Path] = set()  # that must exist, even if empty
         self.groups: list[Group] = []
         self.named: set[str] = set()  # every string that may be a path, whatever it names
-        self.literals: dict[
-            str, str
-        ] = {}  # absolute paths in the code, each with what follows the working folder
+        self.literals: dict[str, str] = {}  # absolute paths, each with what follows the working folder
+        self.with_literals: set[Path] = set()  # the files in which some of those are written
+        self._rehomes = rehomes
         self._options, self._secrets, self._findings = options, secrets, findings
         self._in_place = [self._absolute(path) for path in options.in_place]
         self._tried: set[tuple[Path, str]] = set()
@@ -106,13 +108,14 @@ class Files:
         if is_elsewhere and os.path.isdir(path.parent) and not self._is_left_out(path.parent):
             self.folders.add(path.parent)  # the job may write there
 
-    def rehome(self, literal: str) -> None:
-        """Has an absolute path into the notebook's folder, written in the code, lead into the job's."""
-        if literal.startswith(("/", "~/")) and "\0" not in literal:
+    def rehome(self, literal: str, inside: Path | None = None) -> None:
+        """Has an absolute path into the notebook's folder, written in code or a file, lead into the job's."""
+        if self._rehomes and literal.startswith(("/", "~/")) and "\0" not in literal:
             path = os.path.expanduser(literal)
             rest = rest_of(path, home_in(str(self.cwd)))
             if rest is not None and not self._is_left_out(Path(path)):
                 self.literals[literal] = rest
+                self.with_literals.update(filter(None, [inside]))
 
     def is_excluded(self, path: Path) -> bool:
         for pattern in self._options.exclude:
@@ -154,8 +157,15 @@ class Files:
             self.groups.append(Group(name, sum(sizes.values()), len(sizes), why, is_code))
         for file, size in sizes.items() if len(sizes) == 1 else ():
             if file.suffix in _CONFIGURATION and size < _MOST_READ:
-                for word in re.findall(r"[\w.*-]*[./][\w./*-]*", file.read_text(errors="replace")):
-                    self.mention(word, f"{self.shown(file)} ← {why}")
+                self._follow_configuration(file, f"{self.shown(file)} ← {why}")
+
+    def _follow_configuration(self, file: Path, why: str) -> None:
+        text = file.read_text(errors="replace")
+        for word in re.findall(rf"{re.escape(str(self.cwd))}[\w./*-]*|[\w.*~-]*[./][\w./*-]*", text):
+            self.rehome(word, inside=file)
+            self.mention(word, why)
+        for word in sorted(self._listing(self.cwd).intersection(_BARE_VALUE.findall(text))):
+            self.mention(word, why)
 
     def _walk(self, path: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
         if self._is_left_out(path):

@@ -80,6 +80,10 @@ def _text(node: ast.AST, guess: Guess, depth: int) -> str | None:
             return joined("/", left, right)
         case ast.Call(ast.Attribute(path, "resolve" | "absolute" | "expanduser"), []):
             return joined("/", path)
+        case ast.Call(ast.Attribute(path, "with_suffix"), [suffix]):
+            return os.path.splitext(joined("", path) or "*")[0] + (joined("", suffix) or ".*")
+        case ast.Call(ast.Attribute(path, "with_name"), [other]):
+            return os.path.join(os.path.dirname(joined("", path) or ""), joined("", other) or "*")
         case ast.Attribute(path, "parent") | ast.Call(ast.Attribute(attr="dirname"), [path]):
             return joined("/", path, ast.Constant(".."))
         case ast.Subscript(ast.Attribute(path, "parents"), ast.Constant(int(levels))) if levels < _DEEPEST:

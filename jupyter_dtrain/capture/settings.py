@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from ..runtime.changes.process import filter_arguments
 from .code import dotted_name
 from .history import History
 
@@ -90,8 +91,7 @@ class Settings:
             if context != fresh:
                 yield "decimal", "decimal context", context
         if self._called("warnings.filterwarnings", "warnings.simplefilter"):
-            known = (each for each in warnings.filters if each[2].__module__ == "builtins")
-            yield "warnings", "warning filters", [list(map(_as_argument, each)) for each in known]
+            yield "warnings", "warning filters", filter_arguments(warnings)
         if self._called("csv.field_size_limit"):
             yield _call("csv", "field_size_limit", sys.modules["csv"].field_size_limit())
         if self._called("multiprocessing.set_start_method", "torch.multiprocessing.set_start_method"):
@@ -129,11 +129,6 @@ class Settings:
 
 def _call(library: str, function: str, *args: object, **keywords: object) -> Setting:
     return library, "call", (function, args, keywords)
-
-
-def _as_argument(part: Any) -> object:
-    """Of a warning filter, as `filterwarnings` takes it."""
-    return "" if part is None else getattr(part, "pattern", getattr(part, "__name__", part))
 
 
 def _plain(options: Mapping[str, Any]) -> dict[str, Any]:

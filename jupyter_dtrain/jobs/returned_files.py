@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from ..runtime import artifacts
 from ..runtime.files import copy_file, link_or_copy
 from ..runtime.folder_notes import FileFacts
+from ..runtime.graph.homes import with_paths
 from ..runtime.loader import MANIFEST
 from ..runtime.workspace import ABOVE
 from ..wording import listed
@@ -53,10 +55,23 @@ def return_files(job: JobFolder, home: Path) -> Returned:
         with folder.changing(name) as path:
             path.mkdir(parents=True, exist_ok=True)
     for name, artifact in written.files.items():
-        with folder.changing(name) as path:
-            folder.place(name, path, job.artifacts / artifact, written.facts.get(name))
+        facts = written.facts.get(name)
+        with folder.changing(name) as path, _rehomed(job.artifacts / artifact, facts, home) as source:
+            folder.place(name, path, source, facts)
     write_atomically(job.path / _OUTCOME, json.dumps(folder.outcome._asdict()))
     return folder.outcome
+
+
+@contextlib.contextmanager
+def _rehomed(source: Path, facts: FileFacts | None, home: Path) -> Iterator[Path]:
+    """Yields the file, or a copy whose paths into the job's folder lead into the notebook's."""
+    if not (facts and facts.home):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, source.name)
+        copy.write_bytes(with_paths(source.read_bytes(), {facts.home: str(home)}))
+        yield copy
 
 
 class _ChangedMeanwhile(Exception):

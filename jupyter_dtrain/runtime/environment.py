@@ -1,4 +1,4 @@
-"""Which environment variables must stay behind when a job leaves the kernel."""
+"""Which environment variables must not travel between the kernel and a job."""
 
 from __future__ import annotations
 
@@ -20,6 +20,20 @@ _KERNELS_OWN = re.compile(
     r"|CLICOLOR(_FORCE)?|FORCE_COLOR|DTRAIN_(HOME|STOP_GRACE|USAGE_INTERVAL|CHECKPOINT_REST|REHEARSAL_DATA)"
     r"|DTRAIN_(HEARTBEAT|ROLL_CALL|STALL|REHEARSAL)_LIMIT"
 )
+_DESCRIBES_THIS_MACHINE = re.compile(
+    r"PATH|(LD_LIBRARY_|PYTHON)PATH|LD_PRELOAD|HOME|TMPDIR|(CUDA|HIP)_VISIBLE_DEVICES"
+    r"|GOOGLE_APPLICATION_CREDENTIALS|CLOUDSDK_CONFIG|KUBECONFIG|AWS_\w+_FILE|REGISTRY_AUTH_FILE"
+    r"|AZURE_CONFIG_DIR|OCI_(CLI_)?CONFIG_FILE|(REQUESTS|CURL|AWS)_CA_BUNDLE|SSL_CERT_(FILE|DIR)"
+    r"|(DOCKER|CONTAINERS|XDG)_\w+|DTRAIN_(CACHE|ENGINE)"
+)
+# Libraries set these as they load, and will again on the nodes.
+_SET_BY_LIBRARIES = re.compile(
+    r"KMP_\w+|TF2_BEHAVIOR|TF_CPP_MIN_LOG_LEVEL|TPU_ML_PLATFORM\w*|ENABLE_RUNTIME_UPTIME_TELEMETRY"
+    r"|CUDA_MODULE_LOADING|TORCHINDUCTOR_CACHE_DIR|QT_\w+|LC_CTYPE|LINES|COLUMNS|PYTEST_\w+|ACCELERATE_\w+|_\w*"
+)
+_DESCRIBES_A_RANK = re.compile(
+    r"(\w+_)?(RANK|WORLD_SIZE)|(MASTER|TORCHELASTIC|DTRAIN|NCCL|GLOO|RAY|DASK)_\w+|TF_CONFIG"
+)
 
 
 def looks_secret(name: str, value: str) -> bool:
@@ -34,3 +48,15 @@ def looks_secret(name: str, value: str) -> bool:
 def belongs_to_kernel(name: str) -> bool:
     """Whether Jupyter, or we, set this variable for the kernel's own use."""
     return bool(_KERNELS_OWN.fullmatch(name))
+
+
+def belongs_to_machine(name: str) -> bool:
+    return bool(_DESCRIBES_THIS_MACHINE.fullmatch(name))
+
+
+def belongs_to_rank(name: str) -> bool:
+    return bool(_DESCRIBES_A_RANK.fullmatch(name))
+
+
+def set_by_library(name: str) -> bool:
+    return bool(_SET_BY_LIBRARIES.fullmatch(name))

@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 NOTES = "notes/folder.json"  # among what a node hands over
+_TEXT = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".csv", ".tsv", ".txt", ".py")
+_LARGEST_TEXT = 16 << 20
 
 
 class FileFacts(NamedTuple):
     time: int
     mode: int
     in_place: bool  # the code wrote into the file that was there, and did not put another in its place
+    home: str = ""  # the job's working folder, if this is a text file that has paths into it
 
 
 class FolderNotes:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, cwd: Path) -> None:
         """Looks at the folder as it is before the code runs."""
-        self._folder = folder
+        self._folder, self._cwd = folder, os.path.realpath(cwd)
         self._before = _entries(folder)
 
     def describe(self, written: Set[Path], name_of: Callable[[Path], str]) -> dict[str, Any]:
@@ -40,7 +43,9 @@ class FolderNotes:
 
     def _facts(self, path: Path, now: os.stat_result) -> FileFacts:
         in_place = path in self._before and self._before[path].st_ino == now.st_ino
-        return FileFacts(now.st_mtime_ns, stat.S_IMODE(now.st_mode), in_place)
+        is_text = stat.S_ISREG(now.st_mode) and path.suffix in _TEXT and now.st_size <= _LARGEST_TEXT
+        has_paths = is_text and os.access(path, os.R_OK) and os.fsencode(self._cwd) in path.read_bytes()
+        return FileFacts(now.st_mtime_ns, stat.S_IMODE(now.st_mode), in_place, self._cwd * has_paths)
 
 
 def _entries(folder: Path) -> dict[Path, os.stat_result]:

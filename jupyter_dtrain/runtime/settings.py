@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from .changes.process import add_filter
 from .imports import when_imported
 
 
@@ -48,10 +49,8 @@ def _decimal_context(values: Mapping[str, Any], decimal: Any) -> None:
 
 
 def _warning_filters(filters: list[list[Any]], warnings: Any) -> None:
-    import builtins
-
-    for action, message, category, module, line in reversed(filters):
-        warnings.filterwarnings(action, message, getattr(builtins, category), module, line)
+    for arguments in reversed(filters):
+        add_filter(warnings, arguments)
 
 
 def _default_dtype(name: str, torch: Any) -> None:

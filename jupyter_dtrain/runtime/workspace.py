@@ -13,6 +13,7 @@ from pathlib import Path
 from .checkpoints.packing import entries_in, unpack
 from .files import copy_file, files_under
 from .folder_notes import NOTES, FolderNotes
+from .graph.homes import with_paths
 from .launch import CHECKPOINTS
 from .outside_files import changed_since, written_elsewhere
 
@@ -37,6 +38,8 @@ class Workspace:
         self.copies = folder / "data"  # of what --data names
         self._data_links = {self.place_of(path) for path in data}
         self._folder = folder
+        self._literals = {text: f"{self.cwd}{rest}" for text, rest in manifest.get("literals", {}).items()}
+        self._with_literals = [self.root / name for name in manifest.get("with_literals", ())]
         self._started_at: int | None = None
         self._notes: FolderNotes | None = None
 
@@ -51,12 +54,17 @@ class Workspace:
             shutil.copytree(self._shipped, self.root, copy_function=copy_file, dirs_exist_ok=True)
         for folder in (self.cwd, self.output, *self._folders):
             folder.mkdir(parents=True, exist_ok=True)
+        for path in self._with_literals:
+            content = self._rehomed(path)
+            path.unlink()  # it may be read-only
+            path.write_bytes(content)
+            shutil.copymode(self._shipped / path.relative_to(self.root), path)
         unpack(self._packed, self.checkpoints)
 
     def note_start(self, env: Mapping[str, str]) -> None:
         """Marks the moment from which a change to a file is the code's doing."""
         self._home = Path(env.get("HOME") or os.path.expanduser("~"))
-        self._notes = FolderNotes(self._sandbox)
+        self._notes = FolderNotes(self._sandbox, self.cwd)
         (self._folder / "started").touch()
         self._started_at = (self._folder / "started").stat().st_ctime_ns
 
@@ -134,7 +142,12 @@ class Workspace:
             now, then = path.lstat(), (self._shipped / path.relative_to(self.root)).lstat()
         except (ValueError, OSError):
             return False
+        if path in self._with_literals and path.is_file():
+            return path.read_bytes() == self._rehomed(path)
         return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
+
+    def _rehomed(self, path: Path) -> bytes:
+        return with_paths((self._shipped / path.relative_to(self.root)).read_bytes(), self._literals)
 
 
 def open_up(tree: Path) -> None:

@@ -106,8 +106,8 @@ def test_an_absolute_path_that_cannot_follow_the_job_is_a_warning(notebook):
     notebook.write({"pyproject.toml": "", "data.csv": "", "notebooks/rows.csv": ""})
     notebook.run("import os\npath = os.path.abspath('data.csv')\nos.chdir('notebooks')")
     (above,) = notebook.pack("open(path)").warnings
-    notebook.write({"notebooks/kit.py": f"open('{notebook.folder}/notebooks/rows.csv')"})
-    (in_code,) = notebook.pack("import kit").warnings
+    notebook.write({"notebooks/train.py": f"open('{notebook.folder}/notebooks/rows.csv')"})
+    (in_code,) = notebook.pack(("Script", "'train.py'")).warnings
     assert "path ← line 2" in above and 'Write it as "../data.csv"' in above
     assert 'Write it as "rows.csv"' in in_code
 

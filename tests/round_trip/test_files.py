@@ -1,5 +1,6 @@
 """What a cell writes under the notebook's folder is there afterwards, and nothing of the user's is lost."""
 
+import json
 import os
 from pathlib import Path
 
@@ -50,6 +51,34 @@ def test_a_path_that_is_written_out_leads_into_the_jobs_folder(notebook, project
     assert (Path("out.txt").read_text(), replaced(store)) == ("data", {"out.txt": "old"})
     notebook.write({"in.txt": "later"})
     assert notebook.value("read()") == "later"
+
+
+def test_absolute_paths_in_modules_and_configuration_lead_into_the_jobs_folder_and_back(
+    notebook, project, store
+):
+    config = f'{{"data": "rows", "out": "{project}/out.txt", "other": "{project}-old"}}'
+    kit = f"def read(): return open('{project}/in.txt').read()"
+    notebook.write({"in.txt": "in", "out.txt": "old", "rows/a": "a", "config.json": config, "kit.py": kit})
+    notebook.run("import json, os, kit")
+    body = """
+config = json.load(open("config.json"))
+open(config["out"], "w").write(kit.read() + str(os.listdir(config["data"])))
+with open("best.json", "w") as file: json.dump([os.path.abspath("out.txt"), config["other"]], file)
+"""
+    notebook.run(f"%%dtrain submit{body}")
+    assert (Path("out.txt").read_text(), replaced(store)) == ("in['a']", {"out.txt": "old"})
+    assert dtrain.get_job().artifacts() == ["best.json", "out.txt"]
+    assert json.loads(Path("best.json").read_text()) == [f"{project}/out.txt", f"{project}-old"]
+    assert notebook.value("config") == json.loads(config)
+
+
+def test_a_script_that_the_cell_runs_gets_its_own_modules_and_data(twins):
+    script = "import kit\nopen('out.txt', 'w').write(kit.read())"
+    twins.write({"tools/train.py": script, "tools/kit.py": "def read(): return open('in.txt').read()"})
+    twins.write({"in.txt": "in", "kit.py": "NAME = 'the notebook kit'"})
+    twins.run("import kit, sys")
+    twins.submit("!{sys.executable} tools/train.py\nname = kit.NAME")
+    assert twins.agree_on("name, open('out.txt').read()") == ("the notebook kit", "in")
 
 
 def test_a_file_beside_the_notebooks_folder_comes_back_too(notebook, project):
@@ -119,6 +148,31 @@ def test_only_new_files_at_the_named_places_are_taken_from_elsewhere(tmp_path):
         str(name) for name, _ in written_elsewhere(patterns, since, tmp_path / "node", tmp_path / "home")
     ]
     assert found == ["_home/runs [1]/new.pt", f"_root{tmp_path}/scratch/epoch-1.pt"]
+
+
+def test_closed_files_travel_both_ways_with_their_names_and_modes(twins):
+    twins.run(
+        """
+        import bz2, gzip, io, os, zipfile
+        with open("before.txt", "x") as before: before.write("kept")
+        def facts(it): return type(it).__name__, it.closed, getattr(it, "name", 0), getattr(it, "mode", 0)
+        """
+    )
+    twins.submit(
+        """
+        seen, same = (facts(before), open(before.name).read()), before
+        files = [open("a", "w", encoding="latin-1"), open("a", "ab"), open("a", "rb", 0), open("a", "r+")]
+        files += [gzip.open("b", "wt"), gzip.open("b"), gzip.open("c", "wb")]
+        files += [bz2.open("d", "w"), io.StringIO()]
+        for file in files: file.close()
+        with zipfile.ZipFile("e", "w") as archive: archive.writestr("inside", "")
+        os.remove("a")
+        """
+    )
+    twins.agree_on(
+        "seen, same is before, list(map(facts, files)), files[0].encoding, archive.namelist()",
+        "sorted(os.listdir()), open('before.txt').read()",
+    )
 
 
 def test_a_log_and_a_database_that_the_kernel_has_open_go_on(twins):

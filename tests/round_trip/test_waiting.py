@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 EARLIER = """
-import dataclasses, json, logging, os, random, types
+import dataclasses, json, logging, os, random, shutil, types
 import numpy as np, pandas as pd, torch
 from pathlib import Path
 from torch.utils.data import DataLoader, Dataset
@@ -20,7 +20,7 @@ class Meter:
     def __init__(self, data): self.data, self.seen = data, []
     def add(self, value): self.seen.append(value)
 dataset, X, frame, table = Rows(), torch.zeros(8, 2), pd.DataFrame({"a": [1]}), np.zeros(3)
-config = types.SimpleNamespace(rate=0.1, out="runs")
+loader, config = DataLoader(dataset), types.SimpleNamespace(rate=0.1, out="runs")
 model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), config.rate)
 meter, scores, noise, bins = Meter(X), {"best": [0]}, np.ones(4), pd.DataFrame({"a": [None]})
@@ -60,25 +60,30 @@ WAITS = [
     *("torch.load('runs/epoch-3.pt')", "open('notes.txt')", "!cat notes.txt", "os.listdir(config.out)"),
     *("[open(f'runs/epoch-{n}.pt') for n in (1, 2)]", "list(Path('runs').glob('*.pt'))", "os.listdir()"),
     *("load()", "open(Places.notes)", "open(nested['paths']['out'])", "np.load('scores.npy')", "noisy[0]"),
-    *("frame.query('a > @loss')", "open('train.log')"),
+    *("frame.query('a > @loss')", "open('train.log')", "!python evaluate.py", "%run evaluate.py"),
+    *("shutil.make_archive('all', 'zip')", "list(Path().glob('*'))"),
 ]
 DOES_NOT = [
     *("dataset[0], len(dataset)", "X.mean(), table.sum(), frame.describe()", "config.rate", "x = 1"),
     *("torch.ones(2), np.mean([1])", "math.floor(2.5)", "for i in range(3): print(i)", "model = None"),
     *("pd.read_csv('train.csv')", "print('resnet')", "def later(): return model", "import other; other.N"),
     *("settings.decay", "print(Net)", "torch.manual_seed(1); torch.rand(1)"),
+    *("len(loader), loader.dataset[0]", "frame.sample(random_state=0)", "!nvidia-smi"),
 ]
-DRAWS = ["torch.rand(1)", "np.random.normal()", "torch.nn.Linear(1, 1)", "next(iter(DataLoader(dataset)))"]
+DRAWS = [
+    *("torch.rand(1)", "np.random.normal()", "torch.nn.Linear(1, 1)", "next(iter(DataLoader(dataset)))"),
+    *("np.random.beta(1, 1)", "torch.distributions.Normal(0, 1).rsample()", "for batch in loader: pass"),
+]
 
 
 class Waiting:
     """Runs in the notebook's process."""
 
-    def __init__(self, shell):
+    def __init__(self, shell, body):
         from jupyter_dtrain import capture
         from jupyter_dtrain.views.pulls.pending import Pending
 
-        captured = capture.capture(capture.Cell(BODY), capture.Options(), shell.user_ns)
+        captured = capture.capture(capture.Cell(body), capture.Options(), shell.user_ns)
         record = SimpleNamespace(
             pull=(), round_trip=True, origin=SimpleNamespace(folder=shell.ev("os.getcwd()"))
         )
@@ -97,12 +102,59 @@ class Waiting:
         return [cell for cell, tree in trees.items() if self._pending.needed_for(Reach(tree, self._shell))]
 
 
+def waiting(notebook, body, cells):
+    module = f"__import__('{__name__}', fromlist=['Waiting'])"
+    return notebook.value(f"{module}.Waiting(get_ipython(), {body!r}).among({cells})")
+
+
 @pytest.mark.slow
 def test_only_a_cell_that_can_reach_what_the_job_may_change_waits(notebook):
     kit = "CALLS = 0\ndef count():\n    global CALLS\n    CALLS += 1\ndef calls(): return CALLS"
     notebook.write({"kit.py": kit, "other.py": "N = 1", "train.csv": "a\n1", "runs/epoch-0.pt": ""})
-    waiting = f"__import__('{__name__}', fromlist=['Waiting']).Waiting(get_ipython())"
     notebook.run(EARLIER)
-    assert notebook.value(f"{waiting}.among({WAITS + DOES_NOT + DRAWS})") == WAITS
+    assert waiting(notebook, BODY, WAITS + DOES_NOT + DRAWS) == WAITS
     notebook.run("torch.manual_seed(0)")
-    assert notebook.value(f"{waiting}.among({WAITS + DOES_NOT + DRAWS})") == WAITS + DRAWS
+    assert waiting(notebook, BODY, WAITS + DOES_NOT + DRAWS) == WAITS + DRAWS
+
+
+ANY_FILE = ["open('model.pt')", "open('old.json')", "os.listdir()", "!python evaluate.py"]
+NO_FILE = ["print('done')", "pd.read_csv('train.csv')", "!nvidia-smi"]
+
+
+def test_a_job_whose_code_does_not_show_what_it_writes_may_write_any_file(notebook):
+    notebook.write({"train.py": "", "train.csv": "", "old.json": ""})
+    notebook.run("import argparse, io, json, os, subprocess, jupyter_dtrain as dtrain\npd = torch = None")
+    unknown = [
+        *("!python train.py", "subprocess.run(['sh', 'train.sh'])", "torch.save({}, os.getenv('OUT'))"),
+        "args = argparse.ArgumentParser().parse_args([])\nopen(args.save, 'w')",
+        "json.load(open('old.json'))['out'].write_text('')",
+    ]
+    known = [
+        *("!nvidia-smi | grep MiB", "torch.save({}, dtrain.output_dir())", "torch.save({}, io.BytesIO())"),
+        "with open('other.pt', 'wb') as file: torch.save({}, file)",
+    ]
+    for body in unknown:
+        assert waiting(notebook, f"pd.read_csv('train.csv')\n{body}", ANY_FILE + NO_FILE) == ANY_FILE, body
+    for body in known:
+        assert waiting(notebook, body, ANY_FILE[:2]) == [], body
+
+
+@pytest.mark.parametrize(
+    ("body", "waits", "does_not"),
+    [
+        ("ck.with_suffix('.json').write_text('')", "open('runs/last.json')", "open('runs/first.csv')"),
+        ("ck.with_name('a.json').open('w')", "open('runs/a.json')", "open('runs/b.json')"),
+        ("open('made.py', 'w')", "from made import x", "import csv"),
+        ("open('scores.txt', 'w')", "import report", "import csv"),
+        ("open(f'net_{os.getpid()}.json', 'w')", "open('net_1.json')", "open(f'data/{os.getpid()}')"),
+        ("globals()['made'] = 1", "made", "ck"),
+        ("np.add(V, 1, V)", "V", "np.ones(1)"),
+        ("os.chdir('runs')", "open('last.pt')", "V + 1"),
+        ("%env FOLD=2", "os.environ['FOLD']", "os.sep"),
+        ("np.set_printoptions(precision=2)", "print(V)", "print(ck)"),
+    ],
+)
+def test_a_cell_waits_for_what_the_job_changes_indirectly(notebook, body, waits, does_not):
+    notebook.write({"report.py": "print(open('scores.txt').read())"})
+    notebook.run("import os, pathlib, numpy as np\nck, V = pathlib.Path('runs/last.pt'), np.ones(2)")
+    assert waiting(notebook, body, [waits, does_not]) == [waits]

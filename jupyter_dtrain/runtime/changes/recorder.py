@@ -16,6 +16,7 @@ from ..graph.parts import Invoke, Receiver, look_up
 from ..imports import when_imported
 from ..launch import SECRETS_VARIABLE
 from ..settings import generator_states
+from .process import SETTINGS, ProcessSettings
 from .summary import Summary
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Recorder:
         self._generators: list[Any] = []
         self._path: list[str] = []
         self._bound: list[int] = []
+        self._settings = ProcessSettings(manifest["may_set"])
         self.imports: list[ast.Import | ast.ImportFrom] = []  # the cell's
 
     def start(self, loaded: Mapping[str, Any], memo: Mapping[int, Any]) -> None:
@@ -56,6 +58,13 @@ class Recorder:
         now = {name: value for name, value in list(self._namespace.items()) if not hidden.fullmatch(name)}
         had = {**self._marks, **self._before}
         assigned = {name: value for name, value in now.items() if name not in had or had[name] is not value}
+        if settings := self._settings.changes():
+            assigned[SETTINGS] = settings
+            if "folder" in settings and os.getcwd().startswith(os.path.dirname(self._receiver.home)):
+                # Only a path that starts with the job's folder arrives as one from the notebook's.
+                settings["folder"]["path"] = (
+                    f"{self._receiver.home}/{os.path.relpath('.', self._receiver.home)}"
+                )
         folder.mkdir(parents=True, exist_ok=True)
         summary = self._save_values(folder, assigned, secrets) if assigned or self._baseline else Summary()
         unchanged = [name for name in self._before if name in now and name not in summary.assigned]

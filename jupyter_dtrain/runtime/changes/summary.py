@@ -41,7 +41,7 @@ class Summary(NamedTuple):
     def changed(self) -> list[str]:
         """The variables that were assigned, or hold something that was changed."""
         names = dict.fromkeys((*self.variables_of(self.groups), *self.assigned))
-        return [name for name in names if name not in self.deleted]
+        return [name for name in names if name not in self.deleted and not name.startswith("<")]
 
     def variables_of(self, groups: Iterable[str]) -> list[str]:
         holders = (name for key in groups for name in self.groups[key].holders)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from types import CodeType
@@ -31,6 +32,13 @@ def rest_of(text: str, home: str) -> str | None:
 
 def at_home(receiver: Receiver, rest: str) -> str:
     return receiver.home + rest
+
+
+def with_paths(content: bytes, places: Mapping[str, str]) -> bytes:
+    """Returns a file's content with each of these paths, and those under it, leading to its new place."""
+    new = {os.fsencode(old): os.fsencode(place) for old, place in places.items()}
+    choices = b"|".join(map(re.escape, sorted(new, key=len, reverse=True)))
+    return re.sub(rb"(?<![\w./-])(%b)(?:(?<=/)|(?![\w.-]))" % choices, lambda found: new[found[1]], content)
 
 
 def rehomed(code: CodeType) -> CodeType:

@@ -57,9 +57,14 @@ def _configure(logger: Any, sent: tuple[Receiver, tuple[Any, ...]]) -> None:
         return
     level, logger.propagate, logger.disabled, handlers, filters = state
     logger.setLevel(level)
+    add_handlers(logger, handlers)
+    logger.filters = logger.filters or filters
+
+
+def add_handlers(logger: Any, handlers: list[Any]) -> None:
+    """Adds those that write where none of the logger's own does."""
     present = set(map(_destination, logger.handlers))
     logger.handlers += [handler for handler in handlers if _destination(handler) not in present]
-    logger.filters = logger.filters or filters
 
 
 def _destination(handler: Any) -> object:

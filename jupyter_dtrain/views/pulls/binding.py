@@ -14,6 +14,7 @@ from ...jobs.handle import Handle
 from ...runtime import settings
 from ...runtime.changes.applying import interrupts_deferred
 from ...runtime.changes.baseline import Token
+from ...runtime.changes.process import SETTINGS
 from ...runtime.changes.saved import KernelReceiver, Loaded, SavedChanges, new_namespace
 from ...runtime.changes.summary import Summary
 from ...runtime.changes.unavailable import Unavailable
@@ -88,13 +89,17 @@ class Binding:
         _extend_import_path(self._handle, summary)
         bound.problems = {name: why for name, why in summary.problems.items() if name in names}
 
+        # A job that was stopped may have been inside a `with torch.no_grad()`.
+        takes_settings = not wanted.names and self._handle.snapshot(figures=False).state == "succeeded"
         with self._handle.reading_results():
-            loaded = self._load(names, groups, is_narrow=bool(wanted.names))
+            loaded = self._load(names + [SETTINGS] * takes_settings, groups, is_narrow=bool(wanted.names))
         bound.problems |= {name: why for name, why in loaded.problems.items() if name in names}
         with interrupts_deferred():
             failed = self._apply(groups, loaded)
             for name in names:
                 self._bind(name, loaded, failed, wanted)
+        if takes_settings and type(changes := loaded.values.get(SETTINGS)) is dict:
+            self._originals.settings.apply(changes, wanted.overwrites)
         if not wanted.names:
             self._catch_up_libraries(imported, wanted)
         return bound

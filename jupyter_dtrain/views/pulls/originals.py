@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...capture import Captured
 from ...capture.effects import is_input
 from ...runtime.changes.baseline import Baseline, Token
+from ...runtime.changes.process import ProcessSettings
 from ...runtime.changes.summary import Summary
 from ...runtime.graph.walking import is_constant, walk
 from ...runtime.loader import VALUES
@@ -26,6 +27,7 @@ class Originals:
         self.variables = {name: value for name, value in captured.variables.items() if not is_constant(value)}
         self._in_use, self._foreseen = dict(self.variables), set(captured.effects.objects)
         self.generators = {state[0]: state for state in generator_states()}
+        self.settings = ProcessSettings(captured.effects.settings)
         self.baseline = Baseline(captured.originals, shipped.fixed if shipped else ())
         self.baseline.take(shipped.elements(bundle / VALUES) if shipped else {})
         for name in captured.manifest["own_modules"]:

@@ -11,7 +11,7 @@ from typing import Any
 from ...capture.code import HERE
 from ...capture.effects import Effects
 from ...capture.generators import GENERATORS
-from ...capture.written_paths import overlap
+from ...capture.written_paths import names_a_file, overlap
 from ...errors import DTrainError
 from ...jobs.claims import this_kernel, write_claim
 from ...jobs.handle import Handle
@@ -37,7 +37,9 @@ class Pending:
         self.handle, self.originals, self._namespace = handle, originals, namespace
         self.asked = handle.folder.record.pull  # none stands for all
         self.names = {*effects.names, *self.asked}
-        self.objects, self.paths = effects.objects, effects.paths
+        self.objects, self.paths, self._inputs = effects.objects, effects.paths, effects.inputs
+        self._settings = () if self.asked else [name for name, shows in effects.settings.items() if shows]
+        self._has_unknown_names = effects.has_unknown_names or not (originals or self.asked)
         self.generators = () if self.asked else tuple(each for each in generators if each in GENERATORS)
         self._imports, self._temporaries = effects.imports, effects.temporaries
         self._ids = {name: id(value) for name, value in namespace.items()}
@@ -105,22 +107,33 @@ class Pending:
     def narrow_to(self, names: Iterable[str]) -> None:
         """Leaves only these variables to be waited for, once the rest has come back."""
         self.names, self.objects, self.paths, self.generators = set(names), {}, frozenset(), ()
+        self._settings, self._has_unknown_names = (), False
         self.note_bound(self.names)
 
     def needed_for(self, reach: Reach) -> list[str]:
         """Returns what the cell would get from the job, in words. If that is nothing, it need not wait."""
-        expected = self.names if self.originals or self.asked else reach.undefined
+        expected = self.names | reach.undefined if self._has_unknown_names else self.names
         names = {name for name in reach.names & expected - self._imported_here if not self.is_rebound(name)}
         names.update(reach.holders_of(self.objects.keys(), self._addresses))
-        home = self.handle.folder.record.origin.folder
-        files = [
-            path
-            for path in sorted(self.paths if self.handle.folder.record.round_trip else ())
-            if any(named == HERE or overlap(path, named, home) for named in reach.paths)
-        ]
-        needs = [*(f"`{name}`" for name in sorted(names)), *files]
+        needs = [*(f"`{name}`" for name in sorted(names)), *self._files_for(reach)]
+        if not (needs or self.error):
+            needs = [f"the {name} settings" for name in self._settings if reach.depends_on(name)]
         generators = () if self.error or needs else set(self.generators) - self.reseeded - seeded_by(reach)
         return ["the random generators"] if draws_from(reach, generators) else needs
+
+    def _files_for(self, reach: Reach) -> list[str]:
+        record = self.handle.folder.record
+        if not (record.round_trip and self.paths):
+            return []
+
+        def are_among(path: str, others: Iterable[str]) -> bool:
+            return any(overlap(path, other, record.origin.folder) for other in others)
+
+        files = [path for path in self.paths - {HERE} if HERE in reach.paths or are_among(path, reach.paths)]
+        if HERE in self.paths and not files:
+            named = (path for path in reach.paths if names_a_file(path) and not are_among(path, self._inputs))
+            return ["its files"] * (HERE in reach.paths or any(named))
+        return sorted(files)
 
     def note_overlap(self, later: Pending) -> None:
         """Says on both cards which job counts, if a later one may assign the same variables."""

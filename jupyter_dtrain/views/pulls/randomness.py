@@ -13,9 +13,11 @@ from ...runtime.graph.parts import kinds_of
 from .reach import Reach
 
 _DRAWS = re.compile(
-    r"\w*(rand|shuffle|permutation|rng_state)\w*|(re)?sample|choices?|integers|[gs]et_?state|dropout\w*"
+    r"\w*(rand|shuffle|permutation|rng_state)\w*|(re?)?sample|choices?|integers|[gs]et_?state|dropout\w*"
     r"|(trunc_|xavier_|kaiming_)?(normal|uniform)_?|gauss|bernoulli_?|(multi|bi)nomial|poisson|exponential_?"
 )
+_IN_A_RANDOM_MODULE = re.compile(r"(.*\.)?random\.(?!default_rng|seed)[a-z]\w*")
+_ITERATIONS = (ast.For, ast.comprehension, ast.Starred, ast.Assign)
 _DRAWS_FROM = {
     "numpy.random": re.compile(r"fit(_transform|_predict)?|train_test_split|cross_val\w+|make_\w+|rvs"),
     "torch": re.compile(r"generate|reset_parameters|from_pretrained|DataLoader|(Transformer|Multihead)\w*"),
@@ -40,10 +42,14 @@ def seeded_by(reach: Reach) -> set[str]:
 def draws_from(reach: Reach, libraries: Collection[str]) -> bool:
     if not libraries:
         return False
-    calls = [node.func for node in ast.walk(reach.code) if isinstance(node, ast.Call)]
+    nodes = list(ast.walk(reach.code))
+    calls = [node.func for node in nodes if isinstance(node, ast.Call) and not _has_own_generator(node)]
+    if any(_IN_A_RANDOM_MODULE.fullmatch(dotted_name(each) or "") for each in calls):
+        return True
     classes = (reach.namespace.get(each.id) for each in calls if isinstance(each, ast.Name))
     makes_a_module = any(isinstance(each, type) and "torch.Module" in kinds_of(each) for each in classes)
     words = {getattr(each, "attr", getattr(each, "id", "")) for each in calls}
+    may_iterate = words - {"len", "print"} or any(isinstance(node, _ITERATIONS) for node in nodes)
     # An instance leads to its constructor too, which has run already.
     functions = (
         code
@@ -56,5 +62,10 @@ def draws_from(reach: Reach, libraries: Collection[str]) -> bool:
         return True
     layers = getattr(sys.modules.get("torch.nn"), "__dict__", {})
     makes_a_layer = any(hasattr(layers.get(word), "reset_parameters") for word in words)
-    uses_a_loader = any("torch.DataLoader" in kinds_of(cls) for cls in reach.classes)
+    uses_a_loader = bool(may_iterate) and any("torch.DataLoader" in kinds_of(cls) for cls in reach.classes)
     return "torch" in libraries and (makes_a_module or makes_a_layer or uses_a_loader)
+
+
+def _has_own_generator(call: ast.Call) -> bool:
+    given = (each.value for each in call.keywords if each.arg in ("random_state", "generator"))
+    return any(ast.unparse(each) != "None" for each in given)

@@ -6,19 +6,22 @@ import ast
 import builtins
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
-from pathlib import PurePath
-from types import CodeType, FunctionType
+from importlib.util import find_spec
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ...capture.code import HERE, mentions_in
+from ...capture.code import HERE, may_use_any_file, mentions_in
 from ...capture.locations import is_local
-from ...capture.modules import loaded_local_modules
+from ...capture.modules import Modules, loaded_local_modules
+from ...capture.written_paths import names_a_file
 from ...runtime.changes import members
 from ...runtime.changes.memory import Addresses, memory_of
-from ...runtime.graph.source import global_names, inner_code
+from ...runtime.graph.source import global_names, inner_code, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, is_constant, is_installed, walk
-from .reads import as_python, names_mentioned, shell_words
+from .reads import as_python, magic_commands, names_mentioned, shell_words
 
 _MOST_STRINGS = 200  # of one object
 _DEEPEST = 4
@@ -28,6 +31,7 @@ class Reach:
     def __init__(self, tree: ast.Module, shell: Any) -> None:
         self.namespace: dict[str, Any] = shell.user_ns
         self.code, self._words = as_python(tree, shell), shell_words(tree)
+        self._mentions, self._commands = mentions_in(self.code), magic_commands(tree)
         self._own_modules = {module.__name__ for module in loaded_local_modules()}
         self.names = names_mentioned(tree, shell)
 
@@ -38,7 +42,7 @@ class Reach:
     @cached_property
     def _by_name(self) -> dict[str, dict[int, Any]]:
         """The objects that each variable leads to, through its functions' globals too."""
-        imported = mentions_in(self.code).imports
+        imported = self._mentions.imports
         roots = {name: self.namespace[name] for name in self.names if name in self.namespace}
         roots |= {
             name: sys.modules[name]
@@ -75,10 +79,10 @@ class Reach:
 
     @cached_property
     def paths(self) -> set[str]:
-        """The strings that may name files, with `*` for each unknown part."""
-        mentions = mentions_in(self.code)
-        found = {*mentions.paths, *self._words}
-        if HERE in mentions.listed or "ls" in self._words:
+        """The strings that may name files, with `*` for each unknown part. `HERE` stands for any file."""
+        mentions = self._mentions
+        found = {*mentions.paths, *self._words, *self._paths_of_new_modules()}
+        if HERE in mentions.listed or "ls" in self._words or self._runs_a_program:
             found.add(HERE)
         values = [part for name in self.names for part in self._parts_used(name)]
         values += [code.co_consts for code in self.functions]
@@ -91,6 +95,35 @@ class Reach:
             )
             values = [part for each in values for part in self._parts(each).values()]
         return found
+
+    def depends_on(self, table: str) -> bool:
+        """Whether its results may depend on one of the tables in `runtime.changes.process`."""
+        words = {*self._mentions.attributes, *self.names, *self._words}
+        words.update(name for code in self.functions for name in code.co_names)
+        if table == "folder":
+            here = {"getcwd", "cwd", "pwd", "abspath", "resolve", "absolute", "open", HERE}
+            return bool(here & (words | self.paths)) or any(map(names_a_file, self.paths))
+        if table == "environment":
+            return bool({"environ", "getenv", "env", "expandvars"} & words or self._mentions.commands)
+        values = (self.namespace.get(name) for name in self.names)
+        homes = [*self._mentions.imports, *(base.__module__ for cls in self.classes for base in cls.__mro__)]
+        homes += [vars(each)["__name__"] for each in values if isinstance(each, ModuleType)]
+        packages = {str(home).partition(".")[0] for home in homes}
+        return table in packages or (table == "matplotlib" and bool({"plot", "sns", "hist"} & words))
+
+    @property
+    def _runs_a_program(self) -> bool:
+        in_functions = any("subprocess" in code.co_names for code in self.functions)
+        return in_functions or any(map(may_use_any_file, (*self._mentions.commands, *self._commands)))
+
+    def _paths_of_new_modules(self) -> Iterator[str]:
+        """Yields the files that an import would load from this folder, and the paths that they name."""
+        names = {each for name in self._mentions.imports for each in (name, name.rpartition(".")[0]) if each}
+        for name in names - sys.modules.keys():
+            if name.partition(".")[0] in self._own_modules or not _is_a_library(name.partition(".")[0]):
+                yield (file := name.replace(".", "/") + ".py")
+                with suppress(OSError):
+                    yield from mentions_in(parse(Path(file).read_bytes())).paths
 
     @cached_property
     def classes(self) -> set[type]:
@@ -152,6 +185,10 @@ class Reach:
             yield from (scope[name] for name in read if name in scope)
             if read and scope.get("__name__") in self._own_modules:
                 yield sys.modules[scope["__name__"]]
+
+
+def _is_a_library(name: str) -> bool:
+    return not Modules().locate(name) and (name in sys.modules or find_spec(name) is not None)
 
 
 def _overlaps(objects: dict[int, Any], addresses: Addresses[object]) -> bool:

@@ -53,6 +53,15 @@ def shell_words(tree: ast.Module) -> set[str]:
     return {word for text in texts for word in re.findall(r"[^\s'\"=;|<>]+", _EXPANSION.sub("*", text))}
 
 
+def magic_commands(tree: ast.Module) -> list[str]:
+    """Returns what it runs with %run, %%bash and their like."""
+    return [
+        body if name in _SHELLS else f"python {line}"
+        for name, line, body in _magics(tree)
+        if name in (*_SHELLS, "run")
+    ]
+
+
 def _inner_code(tree: ast.Module, shell: Any) -> Iterator[ast.Module]:
     for name, line, body in _magics(tree):
         with contextlib.suppress(SyntaxError, ValueError, RecursionError, OSError):  # the magic will say so
