@@ -56,7 +56,6 @@ class Ranks:
         self._expelled: set[int] = set()
         self._failed: set[int] = set()
         self._stopping = False
-        self._saver = SaverFiles.beside(self._crash_dump(0))
         self._memory_kills = machine.out_of_memory_kills()
 
     def start(
@@ -104,11 +103,11 @@ class Ranks:
                 self._stop(rank, process)
 
     def ask_to_save(self) -> bool:
-        """Gives rank 0 a last chance to save its variables. Returns whether it is there to take it."""
-        return self._saver.ask(LAST_CHANCE)
+        """Gives each rank a last chance to save its work. Returns whether any is there to take it."""
+        return sum(self._saver_of(rank).ask(LAST_CHANCE) for rank in self._running) > 0
 
     def is_saving(self) -> bool:
-        return not self.all_ended() and 0 in self._running and self._saver.busy.exists()
+        return not self.all_ended() and any(self._saver_of(rank).busy.exists() for rank in self._running)
 
     def kill(self) -> None:
         for process in self._running.values():
@@ -128,7 +127,10 @@ class Ranks:
 
     def _stop(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         send_signal(process, signal.SIGTERM)
-        SaverFiles.beside(self._crash_dump(rank)).ask(STOPPING)
+        self._saver_of(rank).ask(STOPPING)
+
+    def _saver_of(self, rank: int) -> SaverFiles:
+        return SaverFiles.beside(self._crash_dump(rank))
 
     def _judge(self, rank: int, code: int) -> str:
         if rank in self._failed:
