@@ -61,7 +61,8 @@ class Repository:
         return self._has(f"manifests/{version}")
 
     def has_blob(self, digest: str) -> bool:
-        return self._has(f"blobs/{digest}")
+        """Docker's registry answers 500 while it stores that very blob, and a second upload is harmless."""
+        return self._has(f"blobs/{digest}", HTTPStatus.INTERNAL_SERVER_ERROR)
 
     def digest(self, version: str) -> str:
         return digest_of(self._manifest(version))
@@ -83,8 +84,9 @@ class Repository:
             raise self._wrong_platform([platform_of(config)])
         return Image(manifest, config)
 
-    def _has(self, target: str) -> bool:
-        return bool(self._connection.request("HEAD", target, headers=_ACCEPTED, tolerate=_ABSENT))
+    def _has(self, target: str, *also_absent: int) -> bool:
+        absent = (*_ABSENT, *also_absent)
+        return bool(self._connection.request("HEAD", target, headers=_ACCEPTED, tolerate=absent))
 
     def _manifest_for_platform(self, version: str) -> Json:
         manifest: Json = json.loads(self._manifest(version))

@@ -12,6 +12,7 @@ from tests.standins.registry import Handler, serving
 class Front:
     host: str = ""
     relative_locations: bool = False
+    is_storing: bool = False  # as Docker's registry is, for a moment, with a blob that is on its way
     declines_mounts: bool = False
     storage: str = ""  # a host to which downloads are redirected
     outage: int = 0  # the status with which everything is answered
@@ -32,6 +33,8 @@ def front(registry, **quirks):
             state.uploaded += len(body)
             if state.outage:
                 return self.reply(state.outage)
+            if state.is_storing and self.command == "HEAD" and "/blobs/" in path:
+                return self.reply(500)
             if state.storage and self.command == "GET" and "/blobs/sha256" in path:
                 return self.reply(307, headers={"Location": f"http://{state.storage}{path}"})
             if state.declines_mounts and "mount=" in path:

@@ -175,6 +175,12 @@ def test_an_outage_is_not_lasting(publish, host, base, repository, status):
     assert not refused.value.lasting and not gone.value.lasting
 
 
+def test_a_blob_that_the_registry_is_still_storing_is_sent_again(publish, host, base, repository):
+    with front(host, is_storing=True) as relay:
+        image = publish(base, repository=through(relay, repository))
+    assert image.partition("@")[2] == publish(base).partition("@")[2] != ""
+
+
 def test_a_server_that_is_no_registry_is_told_apart(publish, base):
     class Site(Handler):
         def do_GET(self):
