@@ -55,6 +55,9 @@ def pytest_configure(config):
         AWS_EC2_METADATA_DISABLED="true",
         HF_HUB_OFFLINE="1",
         HF_HUB_DISABLE_TELEMETRY="1",
+        # Idle threads would spin in every process that imports NumPy or torch.
+        OPENBLAS_NUM_THREADS="1",
+        OMP_WAIT_POLICY="passive",
     )
 
 

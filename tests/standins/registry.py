@@ -225,7 +225,10 @@ def _python_files():
             files[f"/usr/local/lib/{path.relative_to(library.parent)}"] = str(path)
     programs = [path for name, path in files.items() if name.endswith(".so") or "/bin/" in name]
     linked = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
-    files |= {os.path.normpath(path): path for path in re.findall(r"(/\S+) \(0x", linked)}
+    for path in re.findall(r"(/\S+) \(0x", linked):
+        files[os.path.normpath(path)] = path
+        if Path(os.path.normpath(path)).parent == library.parent:  # a conda build finds these beside itself
+            files[f"/usr/local/lib/{os.path.basename(path)}"] = path
     if wheels := sysconfig.get_config_var("WHEEL_PKG_DIR"):  # where Debian keeps ensurepip's
         files |= {str(path): str(path) for path in Path(wheels).glob("*.whl")}
     return files

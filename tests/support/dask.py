@@ -10,6 +10,12 @@ from jupyter_dtrain.runtime.engines.dask_nodes import DaskProcess, write_identit
 from jupyter_dtrain.runtime.network import ReservedPort
 from tests.support.jobs import until
 
+_QUIET = {  # an idle member would sample itself fifty times a second
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "2s",
+}
+
 
 class DaskCluster:
     """`prefix` goes before a member's command, and `host` is the address at which the others reach it."""
@@ -82,6 +88,7 @@ class DaskCluster:
         places = dict.fromkeys(("DASK_TEMPORARY_DIRECTORY", "DTRAIN_SCRATCH"), str(home))
         own = {name: value for name, value in os.environ.items() if not name.startswith("DTRAIN_")}
         own |= {**member.environment(), **places, "DTRAIN_CACHE": str(self.folder / "cache")}
+        own |= _QUIET
         with open(self.folder / f"{name}.log", "wb") as log:
             self.processes[name] = subprocess.Popen(
                 [*prefix, *command],

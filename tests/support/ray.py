@@ -90,6 +90,9 @@ class RayCluster:
             "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a worker
             "RAY_health_check_period_ms": "1000",  # a killed node is then missed after 5 s, and not 15
             "RAY_worker_niceness": "0",  # or a busy machine would starve the workers
+            # An idle node would spend a tenth of a core on figures that no test reads.
+            "RAY_enable_metrics_collection": "0",
+            "REPORTER_UPDATE_INTERVAL_MS": "60000",
             **(env or {}),
         }
         del variables["RAY_DEDUP_LOGS"]  # as on anyone's cluster
