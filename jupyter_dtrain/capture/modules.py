@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from ..runtime.graph.parts import importable
-from .locations import OUR_PACKAGE, is_local
+from ..runtime.locations import OUR_PACKAGE, is_local
 
 _installed: set[str] = set()  # there are thousands, so each is judged once
 

@@ -19,11 +19,11 @@ from ..runtime.graph.homes import home_in
 from ..runtime.graph.parts import RECEIVER, Invoke, Reduction, Unsendable, kinds_of, module_part
 from ..runtime.graph.reducers import REDUCERS, Reducer, refuse
 from ..runtime.graph.sender import Sender
+from ..runtime.locations import OUR_PACKAGE
 from ..runtime.shell import Lines
 from .checks import WATCHED_KINDS
 from .code import WORD
 from .history import History
-from .locations import OUR_PACKAGE
 
 _SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
 _MOST_WORDS = 20_000

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from .locations import is_local
+from ..runtime.locations import is_local
 
 
 def install(shell: Any) -> None:

@@ -26,6 +26,21 @@ def test_the_folder_the_environment_and_the_log(twins):
     assert twins.agree_on("os.getcwd() == home")
 
 
+def test_the_logger_of_your_own_module(twins):
+    twins.write({"utils.py": "import logging\nlog = logging.getLogger(__name__)"})
+    twins.run("import logging, utils")
+    twins.submit("utils.log.setLevel('INFO'); utils.log.addHandler(logging.FileHandler('utils.log'))")
+    twins.run("utils.log.info('after')")
+    twins.agree_on("utils.log.level, len(utils.log.handlers), open('utils.log').read()")
+
+
+def test_a_module_s_logger_does_not_bring_the_job_s_other_loggers_back(twins):
+    twins.write({"utils.py": "import logging\nlog = logging.getLogger(__name__)"})
+    twins.run("import logging, utils\nlogging.getLogger('a' + 'pp').setLevel('ERROR')")
+    twins.submit("logging.getLogger('a' + 'pp.data'); name = utils.log.name")
+    twins.agree_on("name, logging.getLogger('app').level")
+
+
 @pytest.mark.slow
 def test_the_options_of_libraries_also_of_those_that_the_cell_is_the_first_to_import(twins):
     twins.run("import numpy as np, torch")

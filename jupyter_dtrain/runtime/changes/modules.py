@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ..graph.parts import kinds_of
-from ..graph.walking import is_code, is_constant
+from ..graph.walking import belongs_to_process, is_code, is_constant
 from . import members
 from .fingerprints import fingerprint
 
@@ -23,7 +23,7 @@ def objects_in(name: str) -> Iterator[tuple[str, Any]]:
     while pending and len(seen) < _MOST_OBJECTS:
         path, value = pending.popleft()
         yield path, value
-        if id(value) not in seen:
+        if id(value) not in seen and not belongs_to_process(type(value)):
             seen.add(id(value))
             pending += [(f"{path}[{key!r}]", part) for key, part in _parts(value) if _belongs(part, name)]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..environment import belongs_to_kernel, belongs_to_machine, belongs_to_rank, looks_secret, set_by_library
 from ..imports import when_imported
+from ..locations import is_local
 
 SETTINGS = "<settings>"  # among a job's results
 _CHOSEN_BY_THE_FRONT_END = ("backend", "backend_fallback", "interactive")
@@ -136,12 +137,20 @@ def add_filter(warnings: Any, arguments: list[Any]) -> None:
 def _loggers(logging: Any) -> Values:
     """Leaves out a library's loggers, which it sets up as it loads."""
     named = logging.root.manager.loggerDict.items()
-    own = [each for name, each in named if name == "__main__" or name.partition(".")[0] not in sys.modules]
+    own = [each for name, each in named if not _is_library(name.partition(".")[0])]
     return {
         each.name: (each.level, each.propagate, [it for it in each.handlers if _is_standard(it)])
         for each in (logging.root, *own)
         if isinstance(each, logging.Logger)
     }
+
+
+def _is_library(package: str) -> bool:
+    if package == "__main__" or package not in sys.modules:
+        return False
+    spec = getattr(sys.modules[package], "__spec__", None)
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else ()
+    return not any(is_local(package, place) for place in places)
 
 
 def _is_standard(handler: object) -> bool:

@@ -79,6 +79,10 @@ def is_installed(value: Any, own_modules: Container[str] = ()) -> bool:
     return is_code(value) and value.__module__ not in own_modules and found_by_name(value)
 
 
+def belongs_to_process(cls: type) -> bool:
+    return _package(cls) in _PROCESS_PACKAGES
+
+
 def _package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
@@ -92,7 +96,7 @@ def _is_constant_class(cls: type) -> bool:
 def _parts_by_class(cls: type) -> Parts | None:
     if _is_constant_class(cls):
         return None
-    if issubclass(cls, _LEAVES) or _package(cls) in _PROCESS_PACKAGES:
+    if issubclass(cls, _LEAVES) or belongs_to_process(cls):
         return lambda value: [type(value)]
     return next(filter(None, map(_PARTS.get, kinds_of(cls))), gc.get_referents)
 

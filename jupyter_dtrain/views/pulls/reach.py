@@ -14,13 +14,13 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ...capture.code import HERE, may_use_any_file, mentions_in
-from ...capture.locations import is_local
 from ...capture.modules import Modules, loaded_local_modules
 from ...capture.written_paths import names_a_file
 from ...runtime.changes import members
 from ...runtime.changes.memory import Addresses, memory_of
 from ...runtime.graph.source import global_names, inner_code, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, is_constant, is_installed, walk
+from ...runtime.locations import is_local
 from .reads import as_python, magic_commands, names_mentioned, shell_words
 
 _MOST_STRINGS = 200  # of one object
