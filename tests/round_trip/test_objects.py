@@ -271,3 +271,10 @@ def test_a_model_on_a_gpu_is_updated_there(twins):
     twins.agree_on(
         "[(each.device.type, each.tolist()) for net in nets for each in net.state_dict().values()]"
     )
+
+
+def test_a_module_that_the_cell_imports_first_makes_nothing_else_count_as_changed(twins):
+    twins.write({"layers.py": "def stack(sizes=()):\n    return len(sizes)\nSHAPE = ()"})
+    twins.run("import random\nrng = random.Random(1); samplers = {'train': rng}")
+    twins.submit("import layers\ndraw = rng.random() + layers.stack()")
+    twins.agree_on("draw, samplers['train'] is rng, samplers['train'].random()")

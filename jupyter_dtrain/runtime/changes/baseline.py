@@ -12,7 +12,7 @@ from ..graph.parts import collector_paused, kinds_of, per_class
 from ..graph.reducers import REDUCERS
 from ..graph.walking import SCALARS, is_code, is_constant
 from . import members, modules, native
-from .fingerprints import fingerprint
+from .fingerprints import Fingerprint, fingerprint
 from .members import Edits, Members
 from .memory import Memory, memory_of
 
@@ -56,6 +56,9 @@ class Baseline:
         self._native: dict[Token, tuple[bytes, bytes]] = {}
         # Members without a token, such as what `__setstate__` made. A change inside one makes it a new one.
         self._loose: dict[Token, list[tuple[object, bytes]]] = {}
+        # A digest must be taken the same way each time, though a later import gives more objects a token.
+        self._places: dict[int, int] = {}  # of modules' objects in `tokens`, by id
+        self._known: dict[Token, int] = {}  # how many tokens there were at an object's first digest
 
     def take(self, stored: Mapping[Token, Stored]) -> None:
         """Notes the present state of every object. `stored` has the elements that are on disk."""
@@ -70,6 +73,7 @@ class Baseline:
         for path, value in modules.objects_in(name):
             self.objects.setdefault(path, value)
             if self.tokens.setdefault(id(value), path) == path:
+                self._places.setdefault(id(value), len(self.tokens) - 1)
                 new.append(path)
         return new
 
@@ -84,13 +88,14 @@ class Baseline:
         changes, states = Changes([], [], []), {}
         for token in filter(self._native.__contains__, wanted):
             recipe, state = native.split(self.objects[token])
-            if self._digest(recipe) != self._native[token][0]:
+            if self._fingerprint(token, recipe).digest != self._native[token][0]:
                 changes.replaced.append(token)
-            elif self._digest(state) != self._native[token][1]:
+            elif self._fingerprint(token, state).digest != self._native[token][1]:
                 states[token] = state
         altered = {id(self.objects[token]) for token in changes.replaced}
         for token in filter(self._loose.__contains__, wanted):
-            altered.update(id(value) for value, digest in self._loose[token] if self._digest(value) != digest)
+            loose = self._loose[token]
+            altered.update(id(each) for each, was in loose if self._fingerprint(token, each).digest != was)
         with collector_paused():
             for token in wanted:
                 if token in states:
@@ -123,7 +128,7 @@ class Baseline:
             return
         found = self._members[token] = members.read(value)
         loose = [each for each in found.values() if type(each) not in SCALARS and self._is_loose(each)]
-        prints = [fingerprint(each, self.tokens) for each in loose]
+        prints = [self._fingerprint(token, each) for each in loose]
         if loose:
             self._loose[token] = [(each, mark.digest) for each, mark in zip(loose, prints)]
         hides_state = any(mark.has_native_state for mark in prints) and pickles_itself(cls)
@@ -131,8 +136,8 @@ class Baseline:
             self._note_native(token)
 
     def _note_native(self, token: Token) -> None:
-        recipe, state = native.split(self.objects[token])
-        self._native[token] = self._digest(recipe), self._digest(state)
+        recipe, state = (self._fingerprint(token, part) for part in native.split(self.objects[token]))
+        self._native[token] = recipe.digest, state.digest
 
     def _compare(self, token: Token, altered: set[int], changes: Changes) -> None:
         before, now = self._members[token], members.read(self.objects[token])
@@ -149,8 +154,9 @@ class Baseline:
     def _is_loose(self, value: object) -> bool:
         return id(value) not in self.tokens and not is_code(value) and not is_constant(value)
 
-    def _digest(self, value: object) -> bytes:
-        return fingerprint(value, self.tokens).digest
+    def _fingerprint(self, token: Token, part: object) -> Fingerprint:
+        count = self._known.setdefault(token, len(self.tokens))
+        return fingerprint(part, lambda key: key in self.tokens and self._places.get(key, 0) < count)
 
 
 def _without_copied_methods(before: Members, now: Members) -> Members:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 import warnings
-from collections.abc import Container
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,9 +23,9 @@ class Fingerprint(NamedTuple):
     has_native_state: bool  # behind a pointer, where only its owner's own pickle can see it
 
 
-def fingerprint(value: object, known: Container[int] = ()) -> Fingerprint:
-    """Code counts by identity, as do objects whose id is `known`, and whatever can't be pickled."""
-    pickler = _Fingerprinter(known)
+def fingerprint(value: object, is_known: Callable[[int], bool] = lambda key: False) -> Fingerprint:
+    """Code counts by identity, as do objects whose id `is_known`, and whatever can't be pickled."""
+    pickler = _Fingerprinter(is_known)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -36,8 +36,8 @@ def fingerprint(value: object, known: Container[int] = ()) -> Fingerprint:
 
 
 class _Fingerprinter(pickle.Pickler):
-    def __init__(self, known: Container[int]) -> None:
-        self.hash, self._known = hashlib.sha256(), known
+    def __init__(self, is_known: Callable[[int], bool]) -> None:
+        self.hash, self._is_known = hashlib.sha256(), is_known
         self.has_handle = self.has_native_state = False
         sink: Any = SimpleNamespace(write=self.hash.update)
         super().__init__(sink, 5, buffer_callback=lambda buffer: self.hash.update(buffer.raw()))
@@ -49,7 +49,7 @@ class _Fingerprinter(pickle.Pickler):
             return len(value)
         if cls in SCALARS or value is int:
             return None
-        return id(value) if id(value) in self._known or is_code(value) or cls in _BY_IDENTITY else None
+        return id(value) if self._is_known(id(value)) or is_code(value) or cls in _BY_IDENTITY else None
 
     def reducer_override(self, value: Any) -> Any:
         if memory := memory_of(value):  # torch's own pickle holds the address
