@@ -13,7 +13,8 @@ _INSTALLED = (
 OUR_PACKAGE = __name__.partition(".")[0]
 
 
-def is_local(name: str, path: str) -> bool:
+def is_local(name: str, place: str | os.PathLike[str]) -> bool:
+    path = os.fspath(place)
     if name.partition(".")[0] == OUR_PACKAGE or path.startswith(_STANDARD_LIBRARY):
         return False
     return os.path.exists(path) and not any(folder in path for folder in _INSTALLED)

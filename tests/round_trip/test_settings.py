@@ -76,3 +76,13 @@ def test_what_the_user_has_set_meanwhile_is_left_alone(kernel, project):
     kernel.run("variables(A='mine')")
     gate.open()
     assert kernel.run("print(os.environ['A'], os.environ['B'])").stdout == "mine job\n"
+
+
+def test_a_logger_of_a_package_that_keeps_its_path_as_an_object(twins):
+    package = (
+        "import logging, pathlib\n__path__[0] = pathlib.Path(__path__[0])\nlog = logging.getLogger('lazy')"
+    )
+    twins.write({"lazy/__init__.py": package})
+    twins.run("import lazy")
+    twins.submit("lazy.log.setLevel('INFO')")
+    twins.agree_on("lazy.log.level")
