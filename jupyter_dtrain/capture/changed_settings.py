@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .code import dotted_name
+from .code import dotted_callee, dotted_name
 
 
 class _Sign(NamedTuple):
@@ -43,8 +43,8 @@ def _called_or_assigned(nodes: list[ast.AST]) -> Iterator[str]:
         match node:
             case ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant(str(magic)), *_]):
                 yield f"%{magic}"
-            case ast.Call(function) if id(node) not in temporary:
-                yield dotted_name(function) or getattr(function, "attr", "")
+            case ast.Call() if id(node) not in temporary:
+                yield dotted_callee(node)
             case ast.Subscript(value, ctx=ast.Store() | ast.Del()):
                 yield f"{dotted_name(value)}[]"
             case ast.Attribute(ctx=ast.Store()):

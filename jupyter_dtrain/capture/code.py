@@ -11,6 +11,7 @@ from ..runtime.shell import EXPANSION
 from .paths import names_for_paths, text_of, with_wildcards
 
 WORD = re.compile(r"[^\W\d]\w*")
+SHELL_WORD = re.compile(r"[^\s'\"=;|<>]+")
 HERE = "."
 _MEANS_HERE = re.compile(r"'\./?'|os\.getcwd\(\)|(pathlib\.)?Path(\.cwd\(\)|\(('\./?')?\))")
 _RUNS_COMMAND = re.compile(
@@ -46,6 +47,11 @@ def dotted_name(node: ast.AST) -> str | None:
     return ".".join([node.id, *reversed(parts)]) if isinstance(node, ast.Name) else None
 
 
+def dotted_callee(call: ast.Call) -> str:
+    """Returns `a.b.f` for `a.b.f()`, and only `f` for `a().f()`."""
+    return dotted_name(call.func) or getattr(call.func, "attr", "")
+
+
 def mentions_in(
     tree: ast.AST, resolve: Callable[[str], list[str]] = lambda name: [], package: str = ""
 ) -> Mentions:
@@ -79,7 +85,7 @@ def mentions_in(
 
 def commands_in(call: ast.Call) -> list[str]:
     """Returns the command that a call or a `!` line runs, if any, with `*` for each unknown part."""
-    if not (call.args and _RUNS_COMMAND.fullmatch(dotted_name(call.func) or getattr(call.func, "attr", ""))):
+    if not (call.args and _RUNS_COMMAND.fullmatch(dotted_callee(call))):
         return []
     return [" ".join(text_of(word) or "*" for word in getattr(call.args[0], "elts", call.args[:1]))]
 
@@ -139,7 +145,7 @@ def _read_call(call: ast.Call, found: Mentions) -> None:
     texts = [each.value for each in call.args if isinstance(each, ast.Constant) and type(each.value) is str]
     for command in commands_in(call):
         found.commands[command] = call.lineno
-        found.paths |= dict.fromkeys(re.findall(r"[^\s'\"=;|<>]+", command), call.lineno)
+        found.paths |= dict.fromkeys(SHELL_WORD.findall(command), call.lineno)
     match call:
         case ast.Call(ast.Name(id="globals" | "eval" | "exec")) | ast.Call(
             ast.Name(id="vars" | "locals" | "dir"), []

@@ -87,7 +87,7 @@ class Collector:
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
         """`place` has `{}` where the line goes."""
         mentions = mentions_in(tree, self._meanings)
-        for text in _strings_in(tree) if self.live else ():
+        for text in _strings_in(tree):
             self.files.rehome(text)
         self._add_mentions(mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))

@@ -15,7 +15,7 @@ from typing import Any
 from ..runtime.changes import members
 from ..runtime.graph.walking import CONTAINERS
 from .aliases import Aliases, Scope, called_name
-from .code import HERE, commands_in, dotted_name, may_use_any_file
+from .code import HERE, commands_in, dotted_callee, dotted_name, may_use_any_file
 from .paths import with_wildcards
 
 _WRITES_ARGUMENT = re.compile(
@@ -57,8 +57,9 @@ def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
         if isinstance(node, ast.Call):
             yield from filter(_is_telling, _written_by(node, aliases, scope))
             place = _surely_written(node, aliases, scope)
-            is_unknown = place and not any(map(_is_telling, aliases.texts(place, scope)))
-            if is_unknown and place and not _is_elsewhere(place, elsewhere):
+            if place and not (
+                any(map(_is_telling, aliases.texts(place, scope))) or _is_elsewhere(place, elsewhere)
+            ):
                 yield HERE
             if any(map(may_use_any_file, commands_in(node))):
                 yield HERE
@@ -154,7 +155,7 @@ def _opened_to_write(call: ast.Call, aliases: Aliases, scope: Scope) -> ast.expr
 
 def _surely_written(call: ast.Call, aliases: Aliases, scope: Scope) -> ast.expr | None:
     """Returns the expression for the file, if this is a library's call that writes one."""
-    name = dotted_name(call.func) or called_name(call)
+    name = dotted_callee(call)
     if called_name(call) in _OPENS:
         return _opened_to_write(call, aliases, scope)
     if called_name(call) in ("write_text", "write_bytes"):

@@ -58,7 +58,7 @@ class Workspace:
             content = self._rehomed(path)
             path.unlink()  # it may be read-only
             path.write_bytes(content)
-            shutil.copymode(self._shipped / path.relative_to(self.root), path)
+            shutil.copymode(self._original(path), path)
         unpack(self._packed, self.checkpoints)
 
     def note_start(self, env: Mapping[str, str]) -> None:
@@ -139,7 +139,7 @@ class Workspace:
 
     def _as_shipped(self, path: Path) -> bool:
         try:
-            now, then = path.lstat(), (self._shipped / path.relative_to(self.root)).lstat()
+            now, then = path.lstat(), self._original(path).lstat()
         except (ValueError, OSError):
             return False
         if path in self._with_literals and path.is_file():
@@ -147,7 +147,10 @@ class Workspace:
         return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
 
     def _rehomed(self, path: Path) -> bytes:
-        return with_paths((self._shipped / path.relative_to(self.root)).read_bytes(), self._literals)
+        return with_paths(self._original(path).read_bytes(), self._literals)
+
+    def _original(self, path: Path) -> Path:
+        return self._shipped / path.relative_to(self.root)
 
 
 def open_up(tree: Path) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ...capture.code import HERE, may_use_any_file, mentions_in
+from ...capture.code import HERE, Mentions, may_use_any_file, mentions_in
 from ...capture.modules import Modules, loaded_local_modules
 from ...capture.written_paths import names_a_file
 from ...runtime.changes import members
@@ -31,13 +31,17 @@ class Reach:
     def __init__(self, tree: ast.Module, shell: Any) -> None:
         self.namespace: dict[str, Any] = shell.user_ns
         self.code, self._words = as_python(tree, shell), shell_words(tree)
-        self._mentions, self._commands = mentions_in(self.code), magic_commands(tree)
+        self._commands = magic_commands(tree)
         self._own_modules = {module.__name__ for module in loaded_local_modules()}
         self.names = names_mentioned(tree, shell)
 
     @cached_property
     def undefined(self) -> set[str]:
         return {name for name in self.names if name not in self.namespace and not hasattr(builtins, name)}
+
+    @cached_property
+    def _mentions(self) -> Mentions:
+        return mentions_in(self.code)
 
     @cached_property
     def _by_name(self) -> dict[str, dict[int, Any]]:

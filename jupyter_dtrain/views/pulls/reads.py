@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...capture.code import mentions_in
+from ...capture.code import SHELL_WORD, mentions_in
 from ...capture.names import names_read
 from .. import arguments
 from ..grammar import VERBS
@@ -50,7 +50,7 @@ def as_python(tree: ast.Module, shell: Any) -> ast.Module:
 def shell_words(tree: ast.Module) -> set[str]:
     """Returns the words of its shell commands and of its magics' lines, some of which may be files."""
     texts = (f"{name} {line} {body * (name in _SHELLS)}" for name, line, body in _magics(tree))
-    return {word for text in texts for word in re.findall(r"[^\s'\"=;|<>]+", _EXPANSION.sub("*", text))}
+    return {word for text in texts for word in SHELL_WORD.findall(_EXPANSION.sub("*", text))}
 
 
 def magic_commands(tree: ast.Module) -> list[str]:
