@@ -7,6 +7,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from . import probes
 from .checkpoints.endings import Endings
 from .checkpoints.node import sealer_for
 from .checkpoints.sealer import Sealer
@@ -66,17 +67,20 @@ class Agent:
                     "warning", text=f"The platform restarted node {self._post.node}, from the top."
                 )
         self._events.write("node", state="up", host=socket.gethostname(), pid=os.getpid())
+        self._vigil.start_heartbeat()
         try:
             self._work()
         except OSError as error:
             self._vigil.fail_on(error)
+        self._vigil.finish()
         self._vigil.check_disk()
         status = 0 if self._vigil.succeeded else 1
-        self._events.write("node", state="ended", succeeded=self._vigil.succeeded)
+        sent = {"files": self._mirror.sent_files()} if self._mirror else {}
+        self._events.write("node", state="ended", succeeded=self._vigil.succeeded, **sent)
         self._events.close()
         # Before the barrier, since a platform may end every node as soon as one has exited.
         if self._mirror:
-            self._mirror.finish(status)
+            self._mirror.finish(None if self._vigil.may_restart else status)
         if self._link:
             self._link.send("done")
             self._vigil.wait(lambda: self._released)
@@ -151,6 +155,7 @@ class Agent:
         else:
             self._vigil.wait_for_peers(self._connect, f"node {post.node} could not reach node 0")
         assert self._link
+        self._vigil.link = self._link
         in_background(self._listen, self._link)
         return self._link
 
@@ -239,7 +244,8 @@ class Agent:
 
     def _interface(self) -> dict[str, str]:
         name = interface_of(self._peers[self._post.node].address)
-        return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}
+        # Without the =, NCCL takes a prefix, so that eth1 would match eth10 too.
+        return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}
 
     def _stop(self, ranks: Ranks) -> None:
         if self._sealer:
@@ -284,6 +290,8 @@ class Agent:
                 self._empty = True
             elif message["kind"] in ("seal", "verdict") and self._sealer:
                 self._sealer.hear(message)
+            elif message["kind"] in probes.TO_AGENT:
+                self._vigil.hear(message["kind"])
             elif message["kind"] == "release":
                 break
             elif "lost" in message:

@@ -3,7 +3,7 @@
 agent → coordinator    ready(address, port), joined, daemon(node, command), stop, vacated, dismiss, done
 coordinator → agent    roster(peers), assembled, daemon(command), stop(lost, fate | dismissed), empty, release
 
-It also leads the `checkpoints.rounds`.
+It also leads the `checkpoints.rounds` and the `probes`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import socket
 import threading
 from typing import Any
 
+from . import probes
 from .checkpoints import rounds
 from .launch import Launch
 from .link import Link, Message
@@ -31,6 +32,7 @@ class Coordinator:
         self._done: set[int] = set()
         self._stopping = self._empty = False
         self._rounds = rounds.Rounds(self._everyone, self._send)
+        self._prober = probes.Prober(self._send)
 
     def own_link(self) -> Link:
         """The connection for node 0's own agent."""
@@ -63,6 +65,7 @@ class Coordinator:
                 self._receive(node, message)
         with self._lock:
             if node not in self._done:
+                self._prober.lose(node, link.fate)
                 self._stop(lost=node, fate=link.fate)
                 self._finish(node)
 
@@ -81,6 +84,8 @@ class Coordinator:
             self._send(message["node"], "daemon", command=message["command"])
         elif message["kind"] in rounds.KINDS:
             self._rounds.receive(node, message)
+        elif message["kind"] in probes.TO_COORDINATOR:
+            self._prober.receive(node, message["kind"], self._links.keys() - self._done)
         elif message["kind"] == "vacated":
             self._vacate(node)
         elif message["kind"] == "stop":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -35,6 +36,8 @@ def local_rank() -> int:
     if _own_group():
         per_node = max(1, world_size() // int(os.environ["NNODES"]))
         return int(os.environ.get("LOCAL_RANK", rank() % per_node))
+    if "DTRAIN_SPAWNS_RANKS" in os.environ and "LOCAL_RANK" in os.environ:  # set by the code's own launcher
+        return int(os.environ["LOCAL_RANK"])
     return int(os.environ.get("DTRAIN_LOCAL_RANK", 0))
 
 
@@ -65,6 +68,8 @@ def device() -> Any:
         import torch
     except ModuleNotFoundError:
         return "cpu"
+    if os.environ.get("PJRT_DEVICE") == "TPU":
+        return importlib.import_module("torch_xla").device()
     if not torch.cuda.is_available():
         return torch.device("cpu")
     chosen = torch.device("cuda", local_rank() % torch.cuda.device_count())
