@@ -19,6 +19,11 @@ LAST_ASK = "timeout"  # the request that agents make of themselves, when the job
 CHECKPOINTS = "checkpoints"  # in a bundle: what every node finds in `checkpoint_dir()`
 FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
+# Left out while empty. The retry of a job from an earlier release runs that release's agent, without them.
+_LATER_FIELDS = {
+    *("elsewhere", "forks_ranks", "gpus", "accelerators", "main_framework"),
+    *("is_output", "unmasked_names", "optional_names"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Node:
     cores: int | None = None  # None: all that the machine has
     env: dict[str, str] = field(default_factory=dict)
     workers: int | None = None  # of an engine's; None: as many as suits the node
+    gpus: int = 0  # that were asked for, and so must work
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Packages:
     install_pins: bool = True  # else they are only compared with the node's
     asked: tuple[str, ...] = ()  # lines of a requirements file, which hold as they are
     keep: tuple[str, ...] = ()  # what the node itself depends on, and so stays as it is
+    accelerators: tuple[str, ...] = ()  # the job's models, which choose the builds where none is in sight
+    main_framework: str = ""  # which of torch, jax and tensorflow computes on them
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class Source:
     origin: str  # a path on the node, or a URI
     copied: bool = False  # else it is linked, which only a path can be
     cached: bool = False  # the machine outlives the job, so it keeps what it downloads
+    is_output: bool = False  # a mount that the job only writes into, and so need not exist yet
 
     @classmethod
     def here(cls, origin: str) -> Source:
@@ -91,6 +100,7 @@ class Launch:
     framework: str
     nodes: tuple[Node, ...]
     spawns_ranks: bool = False  # the code starts its own processes, so each node gets one
+    forks_ranks: bool = False  # and may fork them, which a process that has started CUDA must not
     hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
     hosted: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver
     env: dict[str, str] = field(default_factory=dict)
@@ -104,6 +114,12 @@ class Launch:
     limits: Limits = Limits()
     attempt: int = 0
     retries: int = 0
+    unmasked_names: tuple[str, ...] = ()  # of `secret_names`: never stored, but not known to be secret
+    optional_names: tuple[str, ...] = ()  # of `secret_names`: an export runs without them
+
+    @property
+    def masked_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.secret_names if name not in self.unmasked_names)
 
     @property
     def world_size(self) -> int:
@@ -125,9 +141,10 @@ class Launch:
         return not own.procs or (has_servers and own.role in ("parameter-server", "worker"))
 
     def to_json(self) -> str:
-        # The retry of a job from an earlier release runs that release's agent, which knows no `elsewhere`.
-        fields = {name: value for name, value in asdict(self).items() if value or name != "elsewhere"}
-        return json.dumps(fields, indent=2) + "\n"
+        def in_use(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: value for name, value in fields if value or name not in _LATER_FIELDS}
+
+        return json.dumps(asdict(self, dict_factory=in_use), indent=2) + "\n"
 
     @classmethod
     def read(cls, path: Path) -> Launch:
