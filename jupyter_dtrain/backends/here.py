@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
-import subprocess
 from typing import Any
 
-from ..runtime.environment import belongs_to_kernel, looks_secret
+from ..runtime.environment import belongs_to_kernel, is_network_setting, looks_secret
+from ..runtime.gpus import Gpus
 from ..spec import values
 
 
@@ -21,20 +20,11 @@ def inheritable_variables(*, less: tuple[str, ...] = ()) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if not (belongs_to_kernel(name) or looks_secret(name, value) or name.startswith(less))
+        if not (belongs_to_kernel(name) or name.startswith(less))
+        and (is_network_setting(name) or not looks_secret(name, value))
     }
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking a framework would take seconds."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    try:
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    present = [str(index) for index in range(sum(line.startswith("GPU ") for line in listed.splitlines()))]
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not present:
-        return present
-    return [name.strip() for name in chosen.split(",") if name.strip() not in ("", "-1")]
+    """Returns them as CUDA_VISIBLE_DEVICES names them. Asking a framework would take seconds."""
+    return [gpu.name for gpu in Gpus(os.environ).visible()]

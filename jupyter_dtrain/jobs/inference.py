@@ -9,7 +9,15 @@ from collections.abc import Set
 # TensorFlow's summaries, but not the other way round.
 _PACKAGES = {
     "jax": {"jax", "flax", "optax", "equinox", "haiku"},
-    "torch": {"torch", "torchvision", "torchaudio", "lightning", "pytorch_lightning", "accelerate"},
+    "torch": {
+        "torch",
+        "torch_xla",
+        "torchvision",
+        "torchaudio",
+        "lightning",
+        "pytorch_lightning",
+        "accelerate",
+    },
     "tensorflow": {"tensorflow", "tf_keras"},
 }
 _COLLECTIVES = {
@@ -50,13 +58,29 @@ def _computes_with_dask(packages: Set[str], references: Set[str]) -> bool:
     return "dask" in packages and not forms_group
 
 
+def main_framework(framework: str, packages: Set[str]) -> str:
+    """Returns which of torch, JAX and TensorFlow computes on the job's accelerators, or nothing."""
+    if packages & _PACKAGES.get(framework, set()):
+        return framework
+    beneath = framework_of(packages - {"ray", "dask", "distributed", "dask_ml", *_ON_MPI}, set())
+    return beneath if beneath in _PACKAGES else ""
+
+
 def uses_torch(packages: Set[str]) -> bool:
     return bool(packages & (_PACKAGES["torch"] | _USUALLY_ON_TORCH))
+
+
+def may_fork_ranks(references: Set[str]) -> bool:
+    """Returns whether code that starts its own ranks has any other way to than torch's `spawn`."""
+    names = {reference.rpartition(".")[2] for reference in references}
+    return "spawn" not in names or bool(names & _LAUNCHERS - {"spawn"})
 
 
 def spawns_ranks(references: Set[str]) -> bool:
     used = {(reference.partition(".")[0], reference.rpartition(".")[2]) for reference in references}
     if any(package in ("torch", "accelerate") and name in _LAUNCHERS for package, name in used):
+        return True
+    if used & {("torch_xla", "launch"), ("torch_xla", "spawn")}:  # a process for each chip
         return True
     starts_processes = {("torch", "Process"), ("multiprocessing", "Process")} & used
     return bool(starts_processes) and ("torch", "init_process_group") in used

@@ -18,15 +18,17 @@ from ..capture import Program
 from ..capture.requirements import Requirements, add_installed
 from ..capture.syntax import check_syntax
 from ..errors import Refused
+from ..runtime.gpus import VISIBLE_VARIABLE
 from ..runtime.launch import ENGINES, Launch, Node, Packages
 from ..spec import Pool
 from ..wording import counted
 from . import inference
-from .data import add_drivers
+from .data import add_drivers, mark_outputs
 from .engines import add_engine, check_launcher
 from .order import Order
 from .record import Origin
 from .store import Store, new_id
+from .tpu_packages import add_tpu_builds
 
 if TYPE_CHECKING:
     from .resuming import Resumed
@@ -98,8 +100,12 @@ def make_plan(
         max_size=spec.max_size,
         in_place=tuple(order.data),
         sweep=order.control.sweep,
+        given_variables=(*variables.env, *variables.references),
+        commands=(*spec.setup, *order.requirements.lines),
     )
     captured = capture.capture(program, options, namespace)
+    variables = variables.with_passed(captured.passed)
+    order = dataclasses.replace(order, variables=variables)
 
     framework = spec.framework or inference.framework_of(captured.packages, captured.references)
     spawns = framework == "torch" and inference.spawns_ranks(captured.references)
@@ -107,10 +113,12 @@ def make_plan(
     python = order.backend.python(spec, order.pools, framework)
     if python.version or python.interpreter:
         check_syntax(captured, python.version, python.interpreter)
-    requirements = _requirements(order, captured, python)
+    main_framework = inference.main_framework(framework, captured.packages)
+    requirements = _requirements(order, {*captured.packages, *filter(None, [main_framework])}, python)
     hosted = framework == order.backend.engine
     if not hosted:
         add_engine(requirements, framework, python)
+    add_tpu_builds(requirements, order, framework, python)
     layout = order.backend.layout(order.pools, framework)
     nodes, notes = layout.nodes, [*order.notes, *layout.notes]
     if resumed:
@@ -121,31 +129,46 @@ def make_plan(
         if order.backend.remote and not (is_chosen or order.backend.brings_mpi):
             notes.append("The nodes need mpiexec, and may not have it. An --image or --setup can bring it.")
     if framework in ENGINES:
-        nodes = _engine_nodes(nodes[:1] if hosted else nodes, order.pools)
+        nodes = _engine_nodes([dataclasses.replace(nodes[0], gpus=0)] if hosted else nodes, order.pools)
     if spawns or framework == "tensorflow":
         nodes = tuple(dataclasses.replace(node, procs=1) for node in nodes)
         if spawns:
             notes.append("The code starts its own ranks, so each node runs it once.")
         elif any((pool.procs or 1) > 1 for pool in order.pools):
             notes.append("TensorFlow takes one process a node, so --procs was ignored. Use --nodes.")
+    if framework != "none" and (crowded := [node for node in nodes if node.procs > node.gpus > 0]):
+        notes.append(
+            f"{crowded[0].procs} ranks share {counted(crowded[0].gpus, 'GPU')}, which NCCL refuses. "
+            "Under torch, init_process_group() with no backend then uses Gloo, which is slower."
+        )
 
     launch = Launch(
         job_id=new_id(),
         framework=framework,
         nodes=nodes,
         spawns_ranks=spawns,
+        forks_ranks=spawns and inference.may_fork_ranks(captured.references),
         hosted=hosted,
         hide_rank_variables=framework == "none" and inference.uses_torch(captured.packages),
         env=variables.env,
         output_folders={name: folder for name, folder in _OUTPUT_FOLDERS.items() if name in captured.signs},
         secret_names=(*variables.secrets, *variables.references),
         setup=spec.setup,
-        packages=Packages(requirements.pins, not python.is_users, tuple(requirements.lines), python.keep),
-        data=order.data,
+        packages=Packages(
+            pins=requirements.pins,
+            install_pins=not python.is_users,
+            asked=tuple(requirements.lines),
+            keep=python.keep,
+            accelerators=() if python.is_kernels else _accelerators(order, nodes),
+            main_framework=main_framework,
+        ),
+        data=mark_outputs(order.data, captured.effects.outputs),
         elsewhere=captured.elsewhere(order.data) if order.backend.remote else (),
         timeout=spec.timeout or order.backend.default_timeout,
         limits=order.limits,
         retries=spec.retries,
+        unmasked_names=variables.unmasked,
+        optional_names=variables.optional,
     )
     name = spec.name or _default_name(program, origin)
     brief = Brief(name, spec, order.pools, launch, order.control.dry_run)
@@ -184,12 +207,21 @@ def _resumed(store: Store, order: Order, namespace: dict[str, Any]) -> Resumed |
     return resuming.find(store, order, bound.id if isinstance(bound, Job) else order.control.resume)
 
 
-def _requirements(order: Order, captured: capture.Captured, python: NodePython) -> Requirements:
+def _requirements(order: Order, modules: set[str], python: NodePython) -> Requirements:
     requirements = order.requirements.copy()
     if not python.is_kernels and not order.spec.requirements:
-        add_installed(requirements, captured.packages, pins_only=python.is_users)
+        add_installed(requirements, modules, pins_only=python.is_users)
     add_drivers(requirements, order.data, python)
     return requirements
+
+
+def _accelerators(order: Order, nodes: Sequence[Node]) -> tuple[str, ...]:
+    """Returns the models that the job's nodes will have. A local job has whatever this machine has."""
+    if any(VISIBLE_VARIABLE in node.env for node in nodes):
+        return ()
+    asked = [pool.accelerator for pool in order.pools if pool.accelerator and pool.accelerator.count]
+    has_gpus = any(node.gpus for node in nodes)
+    return tuple(sorted({each.type for each in asked if has_gpus or not each.gpus}))
 
 
 def _engine_nodes(nodes: Sequence[Node], pools: Sequence[Pool]) -> tuple[Node, ...]:

@@ -10,9 +10,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from . import process_groups
+from .gpus import VISIBLE_VARIABLE, is_slice, named_in
 from .launch import ENGINES, Launch
 from .network import host_and_port
 
+_JAX_DEVICES = "DTRAIN_JAX_DEVICES"  # the rank's own, of the node's
 _TENSORFLOW_TASKS = {
     "primary": "chief",
     "worker": "worker",
@@ -57,6 +60,8 @@ def variables(seat: Seat) -> dict[str, str]:
         "DTRAIN_ROLE": seat.launch.nodes[seat.node].role,
         **_VARIABLES[seat.launch.framework](seat),
     }
+    if any(node.procs > node.gpus > 0 for node in seat.launch.nodes):
+        values[process_groups.NO_NCCL_VARIABLE] = 1
     return {name: str(value) for name, value in values.items()}
 
 
@@ -77,7 +82,8 @@ def _torch(seat: Seat) -> dict[str, object]:
         "GROUP_WORLD_SIZE": len(launch.nodes),
     }
     if launch.spawns_ranks:  # launchers take LOCAL_RANK as a sign that they have already run
-        return {**of_node, "RANK": seat.rank, "WORLD_SIZE": launch.world_size, "DTRAIN_SPAWNS_RANKS": 1}
+        method = "fork" if launch.forks_ranks else "spawn"
+        return {**of_node, "RANK": seat.rank, "WORLD_SIZE": launch.world_size, "DTRAIN_SPAWNS_RANKS": method}
     return {
         **of_node,
         **_none(seat),
@@ -103,7 +109,15 @@ def _tensorflow(seat: Seat) -> dict[str, object]:
 
 
 def _jax(seat: Seat) -> dict[str, object]:
-    return {"JAX_COORDINATOR_ADDRESS": seat.peers[0], "LOCAL_WORLD_SIZE": seat.local_size, **_none(seat)}
+    gpus = seat.launch.nodes[seat.node].gpus or seat.local_size
+    each = max(1, gpus // seat.local_size)
+    first = seat.local_rank * each % gpus
+    return {
+        "JAX_COORDINATOR_ADDRESS": seat.peers[0],
+        "LOCAL_WORLD_SIZE": seat.local_size,
+        _JAX_DEVICES: ",".join(map(str, range(first, first + each))),
+        **_none(seat),
+    }
 
 
 def _driver(seat: Seat) -> dict[str, object]:
@@ -123,6 +137,9 @@ _VARIABLES = {
 def initialise(bundle: Path, root: Path) -> None:
     """In a rank, before any value is loaded."""
     framework = os.environ["DTRAIN_FRAMEWORK"]
+    if framework not in ENGINES:
+        _take_one_slice()
+        process_groups.prepare()
     if framework == "jax":
         _initialise_jax()
     elif framework == "mpi":
@@ -138,6 +155,14 @@ def hush() -> None:
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
 
 
+def _take_one_slice() -> None:
+    """Shows this rank its own MIG slice, if the node has slices. CUDA would give every rank the first."""
+    names = named_in(os.environ) or []
+    if any(map(is_slice, names)):
+        os.environ[VISIBLE_VARIABLE] = names[int(os.environ["DTRAIN_LOCAL_RANK"]) % len(names)]
+        os.environ.update({_JAX_DEVICES: "0", process_groups.NO_NCCL_VARIABLE: "1"})
+
+
 def _initialise_jax() -> None:
     import jax
 
@@ -151,7 +176,7 @@ def _initialise_jax() -> None:
         os.environ["JAX_COORDINATOR_ADDRESS"],
         int(os.environ["DTRAIN_WORLD_SIZE"]),
         int(os.environ["DTRAIN_RANK"]),
-        local_device_ids=[int(os.environ["DTRAIN_LOCAL_RANK"])] if shares_node else None,
+        local_device_ids=list(map(int, os.environ[_JAX_DEVICES].split(","))) if shares_node else None,
         cluster_detection_method="deactivate",  # detection may ask a cloud's metadata server
     )
     jax.distributed.initialize = already_done

@@ -17,9 +17,11 @@ import subprocess
 import sys
 import tempfile
 import venv
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 
+from .builds import TORCH_INDEX, Builds, Chooser, Hardware, name_in
 from .launch import SHIPPED_PACKAGES, Launch, Packages, canonical
 
 CACHE_VARIABLE = "DTRAIN_CACHE"
@@ -46,13 +48,15 @@ class Failed(Exception):
 
 def main(bundle: Path, launch: Path, answer: Path) -> int:
     """Writes to `answer` the ranks' interpreter, and each gap between their packages and the kernel's."""
-    packages = Launch.read(launch).packages
+    job = Launch.read(launch)
+    packages, gaps = job.packages, list[str]()
     try:
-        python, versions = provide(packages, bundle)
+        # A driver is shown no GPU, but the tasks that share its environment may use any of the machine's.
+        python, versions = provide(packages, bundle, {} if job.hosted else os.environ, gaps.extend)
     except (Failed, OSError) as error:
         answer.write_text(json.dumps({"error": str(error)}))
         return 1
-    gaps = [
+    gaps += [
         f"The job has {f'{name} {found}' if found else f'no {name}'}, where the kernel has {wanted}."
         for name, wanted in packages.pins.items()
         if (found := _version_in(versions, name)) != wanted
@@ -61,23 +65,34 @@ def main(bundle: Path, launch: Path, answer: Path) -> int:
     return 0
 
 
-def provide(packages: Packages, bundle: Path) -> tuple[str, dict[str, str]]:
+def provide(
+    packages: Packages,
+    bundle: Path,
+    env: Mapping[str, str] = os.environ,
+    warn: Callable[[list[str]], object] = id,
+) -> tuple[str, dict[str, str]]:
+    """Returns an interpreter that has the packages, built for the GPUs that `env` shows, and its versions."""
     present = _by_name([(each.metadata["Name"], each.version) for each in metadata.distributions()])
-    accelerated = any(_ACCELERATED.fullmatch(f"{name}={version}") for name, version in present.items())
-    kept = {
-        name: present[name]
-        for name in present.keys() & {*packages.keep, *(_FRAMEWORKS if accelerated else ())}
-    }
-    pins = {
+    hardware = Hardware.find(packages.accelerators, env)
+    kept = _kept(packages, present, hardware)
+    missing = {
         name: version
         for name, version in (packages.pins.items() if packages.install_pins else ())
         if _version_in(present, name) != version and not _version_in(kept, name)
     }
-    if not pins and not packages.asked:
+    choices = Chooser(packages, hardware, present, kept).choices(missing)
+    if not (choices[0].pins or choices[0].lines or packages.asked):
         return sys.executable, present
 
     key = [os.path.realpath(sys.executable), sys.version, _own_site_folders(), present, vars(packages)]
-    home = _home(_digest(json.dumps(key, sort_keys=True), bundle / SHIPPED_PACKAGES))
+    options = [
+        (_digest(json.dumps([key, each.pins, each.lines], sort_keys=True), bundle / SHIPPED_PACKAGES), each)
+        for each in choices
+    ]
+    # An image was built before its driver was known, so what it has may suit without being the best.
+    digest, builds = next((each for each in options if _is_built(each[0])), options[0])
+    warn(builds.warnings)
+    home = _home(digest)
     python, versions = home / "bin" / "python", home / _COMPLETE
     if not versions.exists():
         with open(f"{home}.lock", "w") as lock:
@@ -85,11 +100,33 @@ def provide(packages: Packages, bundle: Path) -> tuple[str, dict[str, str]]:
             if not versions.exists():
                 print("Building the job's environment. Later jobs with these packages will find it ready.")
                 _create(home)
-                _install(python, bundle, packages, pins, kept)
+                _install(python, bundle, packages, builds, kept)
                 listed = subprocess.run([python, "-I", "-c", _VERSIONS], capture_output=True).stdout
+                _check_torch(builds, _by_name(json.loads(listed or b"[]")))
                 versions.with_suffix("").write_bytes(listed or b"[]")
                 versions.with_suffix("").replace(versions)
     return str(python), _by_name(json.loads(versions.read_bytes()))
+
+
+def _kept(packages: Packages, present: dict[str, str], hardware: Hardware) -> dict[str, str]:
+    """Returns those of the node's packages that stay as they are."""
+    accelerated = any(_ACCELERATED.fullmatch(f"{name}={version}") for name, version in present.items())
+    frameworks = set(_FRAMEWORKS if accelerated else ())
+    if hardware.nvidia:
+        frameworks -= {name for name, version in present.items() if version.endswith("+cpu")}
+        if "torch" in map(name_in, packages.asked):  # they must be of its build
+            frameworks -= {"torchvision", "torchaudio"}
+    return {name: present[name] for name in present.keys() & {*packages.keep, *frameworks}}
+
+
+def _check_torch(builds: Builds, versions: dict[str, str]) -> None:
+    """Raises if pip has relaxed its way to another build, so that the environment is not cached."""
+    tag = builds.pins.get("torch", "").partition("+")[2]
+    if tag and not versions.get("torch", "").endswith(f"+{tag}"):
+        raise Failed(
+            f"on these GPUs the packages need torch's {tag} build, which pip could not get from "
+            f"{TORCH_INDEX}{tag}. Let the nodes reach that, or give a mirror of it in PIP_EXTRA_INDEX_URL"
+        )
 
 
 def _create(home: Path) -> None:
@@ -106,23 +143,21 @@ def _create(home: Path) -> None:
         raise Failed(f"{sys.executable} has no pip. Install it with --setup, or use an image that has it")
 
 
-def _install(
-    python: Path, bundle: Path, packages: Packages, pins: dict[str, str], kept: dict[str, str]
-) -> None:
+def _install(python: Path, bundle: Path, packages: Packages, builds: Builds, kept: dict[str, str]) -> None:
     """A pin that this Python can't take is relaxed to the newest version below it that it can."""
-    named = {canonical(re.split(r"[^\w.-]", line)[0]) for line in packages.asked}
-    relaxed: set[str] = set()
+    named, pins, relaxed = set(map(name_in, packages.asked)), builds.pins, set(builds.relaxed)
     with tempfile.TemporaryDirectory() as scratch:
         if (bundle / SHIPPED_PACKAGES).is_dir():  # a copy, since pip builds a source folder in place
             shutil.copytree(bundle / SHIPPED_PACKAGES, Path(scratch, SHIPPED_PACKAGES))
         held = [f"{name}=={version}" for name, version in kept.items() if name not in named]
-        Path(scratch, "kept.txt").write_text("\n".join(held), encoding="utf-8")
+        Path(scratch, "kept.txt").write_text("\n".join([*held, *builds.constraints]), encoding="utf-8")
         while True:
             lines = [
-                f"{_for_this_hardware(name)}{'<=' if name in relaxed else '=='}{version}"
+                f"{name}<={version.partition('+')[0]}" if name in relaxed else f"{name}=={version}"
                 for name, version in pins.items()
             ]
-            Path(scratch, "wanted.txt").write_text("\n".join([*lines, *packages.asked]), encoding="utf-8")
+            lines += [*packages.asked, *builds.lines]  # last, since a --index-url forgets the extra ones
+            Path(scratch, "wanted.txt").write_text("\n".join(lines), encoding="utf-8")
             hashed = any("--hash" in line for line in packages.asked)  # then pip takes no unhashed constraint
             said = _pip(python, ["-r", "wanted.txt", *([] if hashed else ["-c", "kept.txt"])], scratch)
             if said is None:
@@ -134,16 +169,6 @@ def _install(
                 raise Failed(f"pip says: {(errors or said.splitlines() or ['nothing'])[-1]}")
             print(f"Trying again with earlier versions allowed for {', '.join(sorted(loosened))}.")
             relaxed |= loosened
-
-
-def _for_this_hardware(name: str) -> str:
-    """The kernel may have had no accelerator, and so the build for CPUs."""
-    if os.path.exists("/dev/nvidiactl"):
-        return {"jax": "jax[cuda12]", "tensorflow": "tensorflow[and-cuda]"}.get(
-            _OTHER_NAMES.get(name, name), name
-        )
-    has_tpu = os.path.exists("/dev/accel0") or any(each.startswith("TPU_") for each in os.environ)
-    return "jax[tpu]" if name == "jax" and has_tpu else name.replace("tensorflow-macos", "tensorflow")
 
 
 def _pip(python: Path, arguments: list[str], folder: str) -> str | None:
@@ -190,11 +215,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or usual).absolute()
 
 
+def _is_built(digest: str) -> bool:
+    return os.path.exists(cache_folder() / "environments" / digest / _COMPLETE)
+
+
 def _home(digest: str) -> Path:
     home = cache_folder() / "environments" / digest
     with contextlib.suppress(OSError):
         home.parent.mkdir(parents=True, exist_ok=True)
-    if os.path.exists(home / _COMPLETE) or os.access(home.parent, os.W_OK):
+    if _is_built(digest) or os.access(home.parent, os.W_OK):
         return home
     return Path(tempfile.mkdtemp(prefix="dtrain-"), digest)  # a container's user may have no home
 

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..wording import counted
 from . import data, machine
 from .events import EventWriter
+from .gpus import VISIBLE_VARIABLE, Gpus, is_slice, named_in
 from .helpers import OUTPUT_VARIABLE
 from .launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch, Source
 from .post import Post
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 Run = Callable[[Sequence[str], Mapping[str, str]], int]  # a command, to its end, with its output logged
 _KERNELS_CLUSTER = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_MODE", "DASK_SCHEDULER_ADDRESS")
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_CHECK_CRASHED = "it crashed or hung in the attempt\nThe log may say why. Try another --image or machine."
 
 
 class Unprepared(Exception):
@@ -59,6 +62,8 @@ class Preparation:
             self._set_up(command)
         if self._launch.packages.pins or self._launch.packages.asked:
             self._provide_packages()
+        if count := self._launch.nodes[self._post.node].gpus:
+            self._prepare_gpus(count)
         self._provide_data(awaiting_driver)
         if self._launch.framework == "mpi":
             self._find_launcher()
@@ -86,7 +91,7 @@ class Preparation:
             "DTRAIN_NODE": str(self._post.node),
             JOB_VARIABLE: self._launch.job_id,
             OUTPUT_VARIABLE: str(self._workspace.output),
-            SECRETS_VARIABLE: " ".join(self._launch.secret_names),
+            SECRETS_VARIABLE: " ".join(self._launch.masked_names),
         }
 
     def _provide_data(self, paths: Iterable[str]) -> None:
@@ -138,6 +143,25 @@ class Preparation:
             self._events.write("warning", text=gap)
         self.python = said["python"]
         self.env["PATH"] = _with_folder_of(self.python, self.env)
+
+    def _prepare_gpus(self, count: int) -> None:
+        """Shows the ranks only the node's own GPUs, and checks that their framework can use those."""
+        named = named_in(self.env)
+        names = [gpu.name for gpu in Gpus(self.env).visible()]
+        if any(map(is_slice, names)) or (named is None and len(names) > count):
+            self.env[VISIBLE_VARIABLE] = ",".join(names[:count])
+        count = 1 if any(map(is_slice, names)) else min(count, count if named is None else len(named))
+        if not (count and (framework := self._launch.packages.main_framework)):
+            return
+        self._events.write("node", state="setting up")
+        complaint = self._post.folder / "gpus.txt"
+        complaint.unlink(missing_ok=True)
+        command = [self.python, "-m", f"{__package__}.gpu_check", framework, str(count), str(complaint)]
+        if self._run(command, self.env) or complaint.exists():
+            said = complaint.read_text(encoding="utf-8") if complaint.exists() else _CHECK_CRASHED
+            cause, _, fix = said.partition("\n")
+            given = f"the {counted(count, 'GPU')} of node {self._post.node}"
+            raise Unprepared(f"{framework} can't use {given}: {cause}", fix)
 
     def _find_launcher(self) -> None:
         from .mpi.launchers import NoLauncher, find_launcher

@@ -5,19 +5,16 @@ import os
 import pytest
 
 from tests.harnesses import Harness
+from tests.standins.nvidia_smi import NvidiaSmi
 from tests.support.dask import DaskCluster
 from tests.support.folders import paths_under
-
-_GPUS = "0, GPU-aaaa, NVIDIA A100-SXM4-40GB\n1, GPU-bbbb, Tesla T4"
 
 
 @pytest.fixture(scope="session")
 def dask_cluster(tmp_path_factory):
-    """A script named nvidia-smi gives worker a an A100 and worker b a T4."""
+    """The stand-in for nvidia-smi gives worker a an A100 and worker b a T4."""
     folder = tmp_path_factory.mktemp("dask")
-    (folder / "bin").mkdir()
-    (folder / "bin" / "nvidia-smi").write_text(f"#!/bin/sh\necho '{_GPUS}'\n")
-    (folder / "bin" / "nvidia-smi").chmod(0o755)
+    NvidiaSmi(folder / "bin").install("A100", "T4")
     env = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
     with DaskCluster(folder, env=env) as cluster:
         cluster.add_worker("a", env={"CUDA_VISIBLE_DEVICES": "0"}, threads=2)

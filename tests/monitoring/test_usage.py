@@ -98,7 +98,7 @@ def test_a_short_job_has_a_last_reading_and_no_stacks(project, store):
 
 
 @pytest.mark.parametrize(
-    ("visible", "loads"), [(None, [0.5, None]), ("1", [None]), ("GPU-0f", [0.5]), ("", []), ("-1", [])]
+    ("visible", "loads"), [(None, [0.5, None]), ("1", [None]), ("GPU-aa", [0.5]), ("", []), ("-1", [])]
 )
 def test_only_visible_gpus_are_read(smi, visible, loads):
     smi.show((50, 1), ("[N/A]", "[N/A]"))

@@ -64,6 +64,8 @@ def test_code_that_spawns_its_own_ranks_gets_one_process_a_node():
         """
         import torch, torch.distributed as dist, torch.multiprocessing as mp
         def work(rank):
+            torch._C._get_accelerator = lambda *_: torch.device("cuda")  # as on a machine with a GPU
+            assert str(dist.BackendConfig("undefined")) == "cpu:gloo,cuda:nccl"
             dist.init_process_group("gloo", rank=rank, world_size=2)
             total = torch.tensor([rank + 1])
             dist.all_reduce(total)

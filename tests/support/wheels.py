@@ -6,10 +6,12 @@ import sysconfig
 import zipfile
 
 
-def build_wheel(folder, name, version, *, code="", requires=(), python=">=3"):
+def build_wheel(folder, name, version, *, code="", requires=(), extras=None, python=">=3"):
     folder.mkdir(parents=True, exist_ok=True)
     path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
     metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nRequires-Python: {python}\n"]
+    for extra, needed in (extras or {}).items():
+        metadata.append(f"Provides-Extra: {extra}\nRequires-Dist: {needed}; extra == '{extra}'\n")
     files = {
         f"{name}/__init__.py": f"VERSION = {version!r}\n{code}",
         f"{info}/METADATA": "".join([*metadata, *(f"Requires-Dist: {each}\n" for each in requires)]),

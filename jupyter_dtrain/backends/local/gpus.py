@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...runtime.gpus import VISIBLE_VARIABLE, is_slice
 from ...runtime.launch import ENGINES, Node
 from ...runtime.machine import usable_cores
 from ...spec import Pool
@@ -12,12 +13,20 @@ from ..base import Layout
 
 
 def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> Layout:
+    gpus = [name for name in gpus if not is_slice(name)] or gpus  # one job can't use both kinds
+    sliced = any(map(is_slice, gpus))
     nodes = [pool for pool in pools for _ in range(pool.replicas)]
     asked = [pool.accelerator.gpus if pool.accelerator else None for pool in nodes]
     unspecified = asked.count(None)
     spare = max(0, len(gpus) - sum(count or 0 for count in asked)) // max(1, unspecified)
-    shares = [spare if count is None else count for count in asked]
-    procs = [pool.procs or share or 1 for pool, share in zip(nodes, shares, strict=True)]
+    shares = [
+        min(spare, _most_gpus(pool, framework, sliced) or spare) if count is None else count
+        for pool, count in zip(nodes, asked, strict=True)
+    ]
+    procs = [
+        1 if framework == "tensorflow" else pool.procs or share or 1
+        for pool, share in zip(nodes, shares, strict=True)
+    ]
 
     notes = []
     wanted = ", ".join(
@@ -40,14 +49,29 @@ def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> Layou
         )
     elif wanted:
         notes.append(f"--accelerator {wanted} takes this machine's GPUs, whatever their type.")
+    if sliced and any(shares) and framework not in ("none", *ENGINES):
+        notes.append(
+            "This machine's GPUs are MIG slices, and a rank can use one. NCCL can't join slices, so "
+            "under torch several ranks need init_process_group() with no backend, which uses Gloo."
+        )
 
     laid_out, free = [], iter(gpus)
     for pool, count, share, ranks in zip(nodes, asked, shares, procs, strict=True):
         shared_by_all = framework == "none" and count is None and not share
         env = (
-            {"CUDA_VISIBLE_DEVICES": ",".join(next(free) for _ in range(share))}
+            {VISIBLE_VARIABLE: ",".join(next(free) for _ in range(share))}
             if gpus and not shared_by_all
             else {}
         )
-        laid_out.append(Node(pool.role, ranks, max(1, usable_cores() // len(nodes)), env))
+        cores = max(1, usable_cores() // len(nodes))
+        laid_out.append(Node(pool.role, ranks, cores, env, gpus=share if count else 0))
     return Layout(tuple(laid_out), tuple(notes))
+
+
+def _most_gpus(pool: Pool, framework: str, sliced: bool) -> int | None:
+    """Returns how many a node that named no accelerator can use, or None if it can use any number."""
+    if framework in ENGINES:
+        return None
+    if framework == "tensorflow":  # its one process drives them all, but sees only one slice
+        return 1 if sliced else None
+    return pool.procs or (1 if sliced and framework != "none" else None)

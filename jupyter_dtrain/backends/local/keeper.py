@@ -126,7 +126,7 @@ class Keeper:
                 self._starter,
             ]
         if visible_gpus():
-            self._warn("Buildah gives a container no GPUs, so the job runs on the CPU.")
+            self._warn("Buildah gives a container no GPUs. Docker and Podman do.")
         containers.note_removal(self._site, self._node, ["buildah", "rm", name])
         engine.ask("from", "--pull-never", f"--name={name}", image)  # if this fails, so does the run
         options += [*engine.isolation, "--terminal=false"]

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import glob
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..frameworks import Peer
+from ..gpus import VISIBLE_VARIABLE, Gpus, named_in
 from ..helpers import OUTPUT_VARIABLE
 from .dask_nodes import ONE_THREAD, DaskProcess, write_identity
 from .members import Member
 from .ray_nodes import RayNode
-
-_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def ray_share(site: Site) -> Share:
         site.head.port,
         is_head=site.node == 0,
         cpus=site.workers or site.cores,
-        gpus=len(_gpus(site.env)) if _GPUS_VARIABLE in site.env else None,
+        gpus=len(_gpus(site.env)) if VISIBLE_VARIABLE in site.env else None,
         prints_tasks=True,
     )
     defaults = {
@@ -81,7 +79,7 @@ def dask_share(site: Site) -> Share:
             threads=max(1, len(range(number, site.cores, count))),
             resources={"GPU": len(own_gpus)} if gpus else {},
         )
-        visible = {_GPUS_VARIABLE: ",".join(own_gpus)} if gpus else {}
+        visible = {VISIBLE_VARIABLE: ",".join(own_gpus)} if gpus else {}
         parts.append(Part(f"Dask worker {number}", worker, {**threads, **visible}))
     host, _, port = scheduler.cluster_address.rpartition(":")
     as_on_oci = {"SCHEDULER_IP": host, "SCHEDULER_PORT": port, "OCI__SYNC_DIR": site.env[OUTPUT_VARIABLE]}
@@ -89,9 +87,8 @@ def dask_share(site: Site) -> Share:
 
 
 def _gpus(env: Mapping[str, str]) -> list[str]:
-    if _GPUS_VARIABLE not in env:
-        return [str(number) for number in range(len(glob.glob("/dev/nvidia[0-9]*")))]
-    return [name.strip() for name in env[_GPUS_VARIABLE].split(",") if name.strip() not in ("", "-1")]
+    named = named_in(env)
+    return [gpu.name for gpu in Gpus(env).visible()] if named is None else named
 
 
 def _dask_processes(cores: int) -> int:

@@ -148,8 +148,11 @@ def _storage(memory: Any, device_type: str) -> Any:
 
 
 def own_device(device_type: str) -> Any:
-    """This rank's device of the type, or the CPU where there is none."""
+    """Returns this rank's device of the type, or the CPU where there is none or the code may fork ranks."""
     torch = sys.modules["torch"]
+    # Even is_available() starts CUDA, which a child that is forked afterwards can't use.
+    if device_type == "cuda" and os.environ.get("DTRAIN_SPAWNS_RANKS", "spawn") != "spawn":
+        return torch.device("cpu")
     backend = getattr(torch, device_type, None)
     if device_type == "cpu" or backend is None or not backend.is_available():
         return torch.device("cpu")

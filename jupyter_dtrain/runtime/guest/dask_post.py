@@ -6,6 +6,7 @@ Nothing here is a task, so Dask never runs it again elsewhere, and it takes none
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from . import station
 
 PRIVATE_VARIABLE = "DTRAIN_DASK_PRIVATE"  # set in the processes of a cluster that serves only one job
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_LISTED = re.compile(r"GPU (\d+): (.*) \(UUID: (\S+)\)((?:\n +MIG .*)*)")
 
 
 class Post:
@@ -26,15 +28,18 @@ class Post:
         """The UUID and model of each that the worker may use, in its own order of preference."""
         if not shutil.which("nvidia-smi"):
             return []
-        query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=20).stdout
-        present = [line.split(", ", 2) for line in listed.splitlines() if line.count(", ") >= 2]
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(index for index, *_ in present))
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
+        present = [  # a GPU that is divided counts as its MIG slices
+            (index, whole, uuid, model)
+            for index, model, whole, slices in _LISTED.findall(listed)
+            for uuid in re.findall(r"UUID: (\S+)\)", slices) or [whole]
+        ]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(uuid for _, _, uuid, _ in present))
         return [
             (uuid, model)
-            for name in map(str.strip, visible.split(","))
-            for index, uuid, model in present
-            if name == index or (name.startswith("GPU-") and uuid.startswith(name))
+            for name in filter(None, map(str.strip, visible.split(",")))
+            for index, whole, uuid, model in present
+            if name == index or uuid.startswith(name) or whole.startswith(name)
         ]
 
     def call(self, function: str, name: str, *arguments: Any) -> Any:

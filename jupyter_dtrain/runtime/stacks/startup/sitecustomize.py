@@ -1,4 +1,4 @@
-"""Gives a new Python its witness, and then runs the `sitecustomize` that this file hides, if there is one."""
+"""Prepares a new Python to be a rank, and then runs the `sitecustomize` that this file hides, if any."""
 
 import contextlib
 import os
@@ -10,9 +10,11 @@ if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     # The code may have given this Python other paths, or be outside the job.
     with contextlib.suppress(Exception):
+        from jupyter_dtrain.runtime import process_groups
         from jupyter_dtrain.runtime.stacks import witness
 
         witness.start_in_family()
+        process_groups.prepare()
     if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
         sys.modules[__name__] = module_from_spec(hidden)
         hidden.loader.exec_module(sys.modules[__name__])
