@@ -1,43 +1,46 @@
-"""The environment variables that the notebook set."""
+"""Tells which secrets the kernel holds, and which environment variables changed since it began."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
-from ..runtime.environment import belongs_to_kernel, belongs_to_machine, looks_secret, set_by_library
+from ..runtime.environment import (
+    hides_a_secret,
+    looks_secret,
+)
 from ..runtime.graph.blame import Secrets
-from .findings import Findings
+from .dotenv_files import entries_near
+from .history import History
+from .variable_names import asks_for_a_secret, variables_set_in
+
+_SHORTEST_GUESS = 8
 
 
-def known_secrets(named: Mapping[str, str]) -> Secrets:
+def secrets_in_kernel(named: Mapping[str, str], history: History, namespace: Mapping[str, Any]) -> Secrets:
+    """Returns the secrets that flags name, that the environment or a .env file holds, or that were typed."""
+    prompted = {name for text in history.texts for name, asks in variables_set_in(text).items() if asks}
     guessed = {
-        name: value for name, value in os.environ.items() if looks_secret(name, value) and len(value) >= 8
+        name: value for name, value in os.environ.items() if name in prompted or looks_secret(name, value)
     }
-    return Secrets({**guessed, **named})
+    for name, value in entries_near(history.texts):
+        # A file that was never loaded may be a template, full of ordinary words.
+        if hides_a_secret(name, value) and any(map(str.isdigit, value)):
+            guessed.setdefault(name, value)
+    for name, statement in history.assignments.items():
+        value = namespace.get(name)
+        if type(value) is str and value not in guessed.values() and asks_for_a_secret(statement.node):
+            guessed.setdefault(name.upper(), value)
+    return Secrets(
+        {name: value for name, value in guessed.items() if len(value) >= _SHORTEST_GUESS} | dict(named)
+    )
 
 
-def set_by_notebook(
-    written: Container[str], named: Container[str], secrets: Secrets, findings: Findings
-) -> dict[str, str]:
-    """`written` are the variables that cells set by name, and `named` those that travel as secrets."""
-    shipped, at_start = {}, _at_start()
-    for name, value in sorted(os.environ.items()):
-        is_own = not (belongs_to_kernel(name) or set_by_library(name))
-        changed = is_own and at_start and value != at_start.get(name)
-        if name in named or not (changed or name in written):
-            continue
-        if looks_secret(name, value) or secrets.in_text(value):
-            findings.held_back.append(f"${name} (looks secret)")
-            findings.warnings.append(
-                f"{name} looks secret, so it stays behind. If the job needs it, add --secret {name}."
-            )
-        elif belongs_to_machine(name):
-            findings.held_back.append(f"${name} (describes this machine; --env sets it)")
-        else:
-            shipped[name] = value
-    return shipped
+def changed_variables() -> set[str]:
+    at_start = _at_start()
+    return {name for name, value in os.environ.items() if at_start and value != at_start.get(name)}
 
 
 @cache

@@ -41,6 +41,7 @@ class Receipt:
             kind = "module" if group.is_code else "file"
             items.append(Item(kind, group.name, group.size, group.why, group.files))
         items += [Item("variable", f"${name}") for name in process["env"]]
+        items += [Item("variable", f"${each.name}", why=each.why) for each in collector.findings.passed]
         for library, kind, value in (*process["early_settings"], *process["settings"]):
             items.append(Item("setting", f"{library}.{value[0]}" if kind == "call" else kind))
         return cls(tuple(items), tuple(dict.fromkeys(collector.findings.held_back)))

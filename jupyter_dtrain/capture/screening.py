@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterable, Iterator
-from pathlib import PurePath
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath
 from typing import Any
 
-from ..runtime.environment import looks_secret
-from ..runtime.graph.blame import path_of
+from ..runtime.graph.blame import Secrets, path_of
+from . import secret_search
 from .code import HERE
 from .collector import Collector
+from .files import names_credentials
 from .settings import Settings
 
-_LOOKS_ISSUED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.:-]{20,}")
+_SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".sh")
+_LARGEST_SETTINGS = 256 << 10  # a larger file is data
+_MOST_SETTINGS = 200  # in one folder; more are a dataset's annotations
+_FIX = "Put it in an environment variable, read that from os.environ inside the job, and add --secret NAME."
 
 
 def screen_code(texts: Iterable[tuple[str, str]], collector: Collector) -> None:
@@ -26,6 +30,53 @@ def screen_code(texts: Iterable[tuple[str, str]], collector: Collector) -> None:
             collector.findings.problems.append(
                 f"The code in {next(places, label)} holds the value of the secret {secret}. {_fix(secret)}"
             )
+        elif found := secret_search.in_text(text, is_python=True):
+            collector.findings.problems.append(
+                f"The code in {label}, line {found.place}, holds {found.kind}, "
+                f"which would be stored with the job. {_FIX}"
+            )
+
+
+def screen_arguments(words: Iterable[str], collector: Collector) -> None:
+    """Refuses a secret among the words that the notebook put into `sys.argv`."""
+    line = " ".join(words)
+    if secret := collector.secrets.in_text(line):
+        collector.findings.problems.append(f"sys.argv holds the value of the secret {secret}. {_fix(secret)}")
+    elif found := secret_search.in_text(line):
+        collector.findings.problems.append(
+            f"sys.argv holds {found.kind}, which would be stored with the job. {_FIX}"
+        )
+
+
+def screen_files(collector: Collector) -> None:
+    """Refuses the modules and configuration files that hold a secret."""
+    files = collector.files
+    code = (_read(file) for file in files.sizes if file.suffix == ".py")
+    for file, text in (*code, *texts_of_settings(files.sizes)):
+        if names_credentials(files.shown(file)):  # it is here only because --include names it
+            continue
+        found = secret_search.in_text(text, is_python=file.suffix == ".py")
+        if found and not (file.suffix == ".json" and secret_search.is_table(text)):
+            collector.findings.problems.append(
+                f"{files.shown(file)}, line {found.place}, holds {found.kind}, which would be stored with "
+                f"the job. {_FIX} If the job can do without the file, add --exclude {files.shown(file)}."
+            )
+
+
+def texts_of_settings(sizes: Mapping[Path, int]) -> Iterator[tuple[Path, str]]:
+    """Yields the configuration files and shell scripts among these, each with its text."""
+    by_folder: dict[tuple[Path, str], list[Path]] = {}
+    for file, size in sizes.items():
+        if file.suffix.lower() in _SETTINGS and size <= _LARGEST_SETTINGS:
+            by_folder.setdefault((file.parent, file.suffix), []).append(file)
+    yield from (_read(file) for files in by_folder.values() if len(files) <= _MOST_SETTINGS for file in files)
+
+
+def _read(file: Path) -> tuple[Path, str]:
+    """Without zeros, so that the ASCII in a UTF-16 file shows."""
+    with suppress(OSError):  # writing the bundle reports that
+        return file, file.read_bytes().replace(b"\0", b"").decode(errors="replace")
+    return file, ""
 
 
 def screen_values(collector: Collector) -> list[str]:
@@ -49,14 +100,14 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Se
     findings = collector.findings
     if collector.looks_up_names and not collector.survey.entries:
         findings.warnings.append("The code looks variables up by name, unseen. Name them with --capture.")
-    for call, cell in settings.left_behind(collector.modules.packages, collector.signs):
+    for call, cell in settings.left_behind(collector.modules.packages):
         what = f"{call}()" + (f" in cell {cell}" if cell else "")
         findings.held_back.append(f"the effect of {what}")
         findings.warnings.append(
             f"{what} set up the kernel only. If the job needs it, repeat it in this cell."
         )
     for name in names:
-        if doubt := _doubt(name, collector.survey.entries[name].value, name in collector.iterated):
+        if doubt := _doubt(collector.survey.entries[name].value, name in collector.iterated):
             findings.warnings.append(f"`{name}` {doubt}")
 
 
@@ -85,14 +136,17 @@ def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
     if found := collector.secrets.in_record(entry.record, shown, value):
         secret, path = found
         yield f"`{path}` holds the secret {secret}", _fix(secret)
-    elif name in collector.patched and _may_be_secret(shown.rpartition(".")[2], value):
-        yield f"`{shown}` looks secret", ""
+        return
+    for kind, text, path in secret_search.in_value(shown, value):
+        # An object may leave it out of its pickle. A shared string is in the first record that has it.
+        suspect = Secrets({kind: text})
+        if any(suspect.name_in(each.record) for each in (entry, *collector.survey.entries.values())):
+            yield f"`{path}` holds {kind}", _FIX
+            return
 
 
-def _doubt(name: str, value: Any, is_iterated: bool) -> str | None:
+def _doubt(value: Any, is_iterated: bool) -> str | None:
     cls = type(value)
-    if _may_be_secret(name, value):
-        return "looks secret, and is stored with the job. Read it from os.environ instead, and add --secret."
     if cls in (set, frozenset) and is_iterated and not _keeps_its_order(value):
         return (
             "is a set, so its order will differ in the job and between ranks. If that matters, use sorted()."
@@ -108,10 +162,6 @@ def _doubt(name: str, value: Any, is_iterated: bool) -> str | None:
             "travels without its autograd graph. If gradients should flow through it, compute it in the cell."
         )
     return None
-
-
-def _may_be_secret(name: str, value: object) -> bool:
-    return type(value) is str and looks_secret(name, value) and bool(_LOOKS_ISSUED.fullmatch(value))
 
 
 def _keeps_its_order(items: Any) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..boot import command_for
+from ..capture.kernel_process import variables_for_another_process
 from ..locks import Lock
 from . import credentials, heartbeat
 from .folder import JobFolder, Unreadable
@@ -54,6 +55,7 @@ def start_detached(
             stderr=output,
             pass_fds=[lock.descriptor for lock in locks],
             cwd=record.origin.folder if os.path.isdir(record.origin.folder) else "/",
+            env=variables_for_another_process(),
             start_new_session=True,
         )
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import io
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..capture.findings import PassedVariable
+from ..capture.secret_search import in_text
 from ..errors import Refused
-from ..runtime.environment import looks_secret
+from ..runtime.environment import hides_a_secret, looks_secret
 from ..spec import JobSpec
 from ..spec.files import read_text
 from ..spec.flags import spelled
@@ -25,12 +28,26 @@ class Variables:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     references: dict[str, str] = field(default_factory=dict)  # into the backend's secret store
     notes: list[str] = field(default_factory=list)
+    unmasked: tuple[str, ...] = ()  # of `secrets`: never stored, but not known to be secret
+    optional: tuple[str, ...] = ()  # of `secrets`: an export runs without them
+    refused: dict[str, str] = field(default_factory=dict, repr=False)  # secrets that were found in flags
+
+    def with_passed(self, passed: Iterable[PassedVariable]) -> Variables:
+        """Returns these variables together with those that capture has chosen."""
+        passed = list(passed)
+        return replace(
+            self,
+            secrets=self.secrets | {each.name: each.value for each in passed},
+            unmasked=tuple(each.name for each in passed if not each.is_secret),
+            optional=tuple(each.name for each in passed if not each.is_required),
+        )
 
 
 def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variables:
     found = Variables()
     for path in spec.env_file:
         found.env.update(_read_env_file(Path(path), problems))
+    from_files = found.env.keys() - spec.env.keys()
     found.env.update(spec.env)
     for name, reference in spec.secret.items():
         value = found.env.pop(name, os.environ.get(name))
@@ -49,7 +66,9 @@ def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variab
             problems.append(
                 f"--secret {name}: that variable is not set. Set it first: os.environ[{name!r}] = getpass()"
             )
-    for name in [name for name, value in found.env.items() if looks_secret(name, value)]:
+    for name, value in list(found.env.items()):
+        if not (hides_a_secret if name in from_files else looks_secret)(name, value):
+            continue
         found.secrets[name] = found.env.pop(name)
         found.notes.append(
             f"{name} looks like a secret, so it travels as one: never stored, and masked in logs."
@@ -71,18 +90,24 @@ def _is_a_value(name: str) -> bool:
 
 def refuse_secrets_in(texts: dict[str, str], variables: Variables, problems: list[str]) -> None:
     """`texts`, by their place, will be stored with the job."""
-    problems += [
-        f"{place} holds the value of the secret {name}, which would be stored with the job. "
-        f"Pass --secret {name}, and read that variable in the job."
-        for name, value in known_secrets(variables).items()
-        for place, text in texts.items()
-        if value in text
-    ]
+    known = {name: value for name, value in known_secrets(variables).items() if name not in variables.refused}
+    for place, text in texts.items():
+        if name := next((name for name, value in known.items() if value in text), None):
+            problems.append(
+                f"{place} holds the value of the secret {name}, which would be stored with the job. "
+                f"Pass --secret {name}, and read that variable in the job."
+            )
+        elif found := in_text(text):
+            variables.refused[place] = found.value
+            problems.append(
+                f"{place} holds {found.kind}, which would be stored with the job. "
+                "Put it in an environment variable, pass --secret NAME, and read that variable in the job."
+            )
 
 
 def known_secrets(variables: Variables) -> dict[str, str]:
     here = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
-    known = here | variables.secrets
+    known = here | variables.secrets | variables.refused
     return {name: value for name, value in known.items() if len(value) >= _SHORTEST_TELLING_SECRET}
 
 

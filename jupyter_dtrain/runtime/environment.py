@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
+import stat
+
+from .secret_shapes import find_secret, kind_by_label, looks_random
 
 # By whole words, so that TOKENIZERS_PARALLELISM and MAX_TOKENS pass.
 _SECRET_NAME = re.compile(
@@ -10,15 +14,17 @@ _SECRET_NAME = re.compile(
     r"|(API|ACCESS|PRIVATE)_KEY|_(KEY|PAT|PASS|PWD)$|PASSW(OR)?D"
 )
 _DESCRIBES_A_SECRET = re.compile(r"_(FILE|PATH|DIR|URL|URI|NAME|TYPE|LIMIT|LENGTH)$|TOKEN_ID$")
+_NAMES_AN_ID = re.compile(r"(^|_)(ID|NAME|MODEL|RUN|VERSION|REVISION|HASH|CHECKSUM|DIGEST|SEED)$")
 _SWITCH_OR_PATH = re.compile(r"|\d{1,5}|true|false|yes|no|on|off|[~.]?/[\w./-]*\.\w{2,5}", re.IGNORECASE)
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
-# Without these a job could not reach the network that the kernel reaches.
-_NETWORK_SETTING = re.compile(r"(HTTPS?|ALL)_PROXY|(PIP|UV)_(EXTRA_|DEFAULT_)?INDEX(_URL)?")
+_NETWORK_SETTING = re.compile(r"(HTTPS?|ALL)_PROXY|(PIP|UV)_(EXTRA_|DEFAULT_)?INDEX(_URL)?", re.IGNORECASE)
+_LOOPBACK_PORT = re.compile(r"(?:localhost|127\.0\.0\.1|\[::1\])[:-](\d{2,5})(?!\d)")
 
 _KERNELS_OWN = re.compile(
     r"(JPY|PYDEVD|DEBUGPY|VSCODE)_\w+|KERNEL_(ID|LAUNCH_TIMEOUT)|MPLBACKEND|(GIT_)?PAGER|TERM"
     r"|CLICOLOR(_FORCE)?|FORCE_COLOR|DTRAIN_(HOME|STOP_GRACE|USAGE_INTERVAL|CHECKPOINT_REST|REHEARSAL_DATA)"
     r"|DTRAIN_(HEARTBEAT|ROLL_CALL|STALL|REHEARSAL)_LIMIT"
+    r"|WANDB_SERVICE|(CLEARML|TRAINS)_PROC_MASTER_ID"  # by these, a library takes a process for its own child
 )
 _DESCRIBES_THIS_MACHINE = re.compile(
     r"PATH|(LD_LIBRARY_|PYTHON)PATH|LD_PRELOAD|HOME|TMPDIR|(CUDA|HIP)_VISIBLE_DEVICES"
@@ -37,16 +43,45 @@ _DESCRIBES_A_RANK = re.compile(
 
 
 def looks_secret(name: str, value: str) -> bool:
+    return is_plainly_secret(name, value) or bool(find_secret(value) or kind_by_label(name, value))
+
+
+def hides_a_secret(name: str, value: str) -> bool:
+    """Judges an entry of a .env file, where any generated string is a secret unless it is called an id."""
+    return looks_secret(name, value) or (looks_random(value) and not _NAMES_AN_ID.search(name.upper()))
+
+
+def is_plainly_secret(name: str, value: str) -> bool:
+    """Tells whether the variable is named like a secret, as `HF_TOKEN` is, or is a URL with a password."""
     name = name.upper()
     if _URL_WITH_PASSWORD.search(value):
-        return not _NETWORK_SETTING.fullmatch(name)
+        return True
     if _DESCRIBES_A_SECRET.search(name) or _SWITCH_OR_PATH.fullmatch(value):
         return False
     return bool(_SECRET_NAME.search(name))
 
 
+def is_network_setting(name: str) -> bool:
+    """Tells whether a job needs the variable to reach what the kernel reaches, password and all."""
+    return bool(_NETWORK_SETTING.fullmatch(name))
+
+
+def loopback_ports(value: str) -> set[int]:
+    return set(map(int, _LOOPBACK_PORT.findall(value)))
+
+
+def points_to_process(name: str, value: str, pid: int) -> bool:
+    """Tells whether the variable holds a socket's path, or this pid as such or beside a local port."""
+    if str(pid) in re.findall(r"\d+", value) and (name.upper().endswith("PID") or loopback_ports(value)):
+        return True
+    try:
+        return "/" in value and stat.S_ISSOCK(os.stat(value[value.index("/") :]).st_mode)
+    except (OSError, ValueError):
+        return False
+
+
 def belongs_to_kernel(name: str) -> bool:
-    """Whether Jupyter, or we, set this variable for the kernel's own use."""
+    """Whether Jupyter, a library or we set this variable for the kernel's own use."""
     return bool(_KERNELS_OWN.fullmatch(name))
 
 

@@ -16,17 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from ..wording import counted
-from . import artifacts
+from . import artifacts, gpus
 from .events import EventReader, first_cause
-from .launch import STOP_FILE, TOKEN_VARIABLE, Launch, Packages, Source
+from .launch import STOP_FILE, TOKEN_VARIABLE, Launch, Source
 
 
 def main(bundle: Path, interactive: bool) -> dict[str, Any]:
     """Exits unless the job succeeds. If `interactive`, it returns the variables that the job pulls."""
     given = _arguments()
     launch = _adapted(Launch.read(bundle / "launch.json"), given)
-    if lacking := [name for name in launch.secret_names if name not in os.environ]:
-        sys.exit(f"This job needs {', '.join(lacking)}. Set that in the environment.")
+    launch = _with_variables_at_hand(launch)
     if given.node is not None and not (given.leader and os.environ.get(TOKEN_VARIABLE)):
         sys.exit(
             f"With --node, give --leader too, and set {TOKEN_VARIABLE} to the same secret on every node."
@@ -59,14 +58,36 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _with_variables_at_hand(launch: Launch) -> Launch:
+    """Returns the launch without the optional variables that are not set. Exits if another is not."""
+    lacking = [name for name in launch.secret_names if name not in os.environ]
+    if required := [name for name in lacking if name not in launch.optional_names]:
+        sys.exit(
+            f"This job needs {', '.join(required)}. Set that in the environment: an export holds no secret, "
+            "and no value from a .env file."
+        )
+    if lacking:
+        print(
+            f"The notebook had {', '.join(lacking)}, which this job may read. "
+            "For the same result, set that in the environment.",
+            file=sys.stderr,
+        )
+    return dataclasses.replace(
+        launch, secret_names=tuple(name for name in launch.secret_names if name not in lacking)
+    )
+
+
 def _adapted(launch: Launch, given: argparse.Namespace) -> Launch:
     moved = {path: Source.here(origin or path) for path, _, origin in (d.partition("=") for d in given.data)}
-    packages = Packages(launch.packages.pins, install_pins=False) if given.no_install else launch.packages
+    packages = launch.packages
+    if given.no_install:
+        packages = dataclasses.replace(packages, install_pins=False, asked=())
     nodes = launch.nodes
     if given.node is None:
         from .machine import usable_cores
 
         nodes = tuple(dataclasses.replace(node, cores=max(1, usable_cores() // len(nodes))) for node in nodes)
+        nodes = gpus.divide(nodes, os.environ)
     elif given.node not in range(len(nodes)):
         sys.exit(f"--node {given.node}: this job's nodes are 0 to {len(nodes) - 1}.")
     return dataclasses.replace(launch, nodes=nodes, packages=packages, data={**launch.data, **moved})

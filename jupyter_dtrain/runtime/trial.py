@@ -23,7 +23,7 @@ def main(bundle: Path, launch_file: Path, scratch: Path) -> None:
         loader.prepare()
         loader.load()
     except BaseException as error:
-        masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
+        masker = Masker(os.environ.get(name, "") for name in launch.masked_names)
         verdict = Describer(bundle, workspace.root, masker).exception(0, error)
     (scratch / "verdict.json").write_text(json.dumps(verdict))
     os._exit(0)  # no exit handler or thread of the user's may hold things up

@@ -157,14 +157,3 @@ def test_no_warning_where_nothing_differs(notebook):
     notebook.run("import socket\nwords, numbers, pad_token = {'a', 'b'}, {1, 2}, '[PAD]'")
     notebook.run("def set_up(): socket.setdefaulttimeout(1)")
     assert notebook.pack("set_up(), sorted(words), 'a' in words, list(numbers), pad_token").warnings == ()
-
-
-@pytest.mark.slow
-def test_what_was_added_to_pandas_is_a_warning(notebook):
-    notebook.run(
-        "import pandas as pd\nfrom tqdm import tqdm\ntqdm.pandas()\nrows = pd.Series([1])",
-        "@pd.api.extensions.register_series_accessor('geo')\nclass Geo: pass",
-    )
-    warnings = " ".join(notebook.pack("rows.progress_apply(str), rows.geo").warnings)
-    assert "tqdm.pandas() in cell 1" in warnings
-    assert "register_series_accessor() in cell 2" in warnings

@@ -106,6 +106,17 @@ def test_secrets_and_data_stay_outside(bare, monkeypatch):
     )
 
 
+def test_an_export_takes_a_files_variables_from_where_it_runs(bare):
+    variables = {"EPOCHS": "31415926", "TZ": "Asia/Kabul", "HF_AUTH": "hf_" + "Zq7R" * 9, "TEAM": "our words"}
+    write(".env", "".join(f"{name}={value}\n" for name, value in variables.items()))
+    code = "import os\nif 0: import dotenv; dotenv.load_dotenv()\nprint(os.getenv('EPOCHS'))"
+    command("export", "job", write("train.py", code))
+    assert not [each for each in variables.values() if each.encode() in b"".join(contents("job").values())]
+    assert run(bare, "job", "--no-install").stderr.startswith("This job needs EPOCHS. Set that in the")
+    done = run(bare, "job", "--no-install", env={"EPOCHS": "3"})
+    assert "[rank 0] 3\n" in done.stdout and "The notebook had TZ, which this job may read" in done.stderr
+
+
 def test_its_nodes_may_be_started_one_by_one(bare, request):
     command("export", "job", write("train.py", "print('here')"), "--nodes", "2")
     port = ReservedPort()

@@ -1,6 +1,7 @@
 """What a rank finds: variables, arguments, --setup, helpers and its share of the cores."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -59,6 +60,21 @@ def test_env_beats_env_file():
     )
 
 
+def test_a_files_variables_reach_the_job_unstored_and_the_kernels_socket_does_not(store, monkeypatch):
+    variables = {"EPOCHS": "31415926", "EMPTY": "", "HF_AUTH": "hf_" + "Zq7R" * 9}
+    write(".env", "".join(f"{name}={value}\n" for name, value in variables.items()))
+    write("more.env", "LOGIN=pQ4xT9bLm2Vz8KcR5nWd")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for name, value in {**variables, "SERVICE": f"tcp-localhost-{server.getsockname()[1]}"}.items():
+            monkeypatch.setenv(name, value)
+        code = "print(*map(os.getenv, ['HF_AUTH', 'LOGIN', 'EMPTY', 'SERVICE']), os.environ['EPOCHS'][::-1])"
+        plan, job = (submit(code, env_file="more.env", dry_run=dry_run) for dry_run in (True, False))
+        assert job.wait().logs(0) == "*** ***  None 62951413\n"
+    stored = b"".join(path.read_bytes() for path in store.home.rglob("*") if path.is_file()) + plan.encode()
+    assert not [each for each in (b"31415926", b"Zq7R", b"pQ4xT9") if each in stored]
+    assert submit("print(os.environ['EPOCHS'])").wait().logs(0) == "31415926\n"
+
+
 def test_setup_runs_once_a_node_before_its_ranks():
     job = submit(
         "print(open('ready').read())", nodes=2, procs=2, setup="printf $DTRAIN_NODE >> ready; echo done"
@@ -109,6 +125,8 @@ def test_log_refuses_what_is_not_a_number():
         ("HF_TOKEN", "hf_abcdef", True),
         ("wandb_api_key", "0123456789", True),
         ("DATABASE_URL", "postgres://me:hunter2@db/x", True),
+        ("HF_AUTH", "hf_" + "Zq7R" * 9, True),
+        ("PIP_INDEX_URL", "https://me:hunter2@index/simple", True),
         ("TOKENIZERS_PARALLELISM", "false", False),
         ("MAX_TOKENS", "512", False),
         ("GOOGLE_APPLICATION_CREDENTIALS", "/keys/sa.json", False),

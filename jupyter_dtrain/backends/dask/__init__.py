@@ -87,7 +87,7 @@ class DaskBackend(Backend[DaskOptions]):
         if self.options.private:
             return Remarks(("With no --address, the job gets a private Dask cluster on this machine.",))
         lends = brief.spec.staging or any(source.driver for source in brief.launch.data.values())
-        carried = [*brief.launch.secret_names, *(["your credentials for the store"] if lends else [])]
+        carried = [*brief.launch.masked_names, *(["your credentials for the store"] if lends else [])]
         if carried and not self.options.cert and not (self.options.url or "").startswith("tls://"):
             warning = f"The link to the scheduler is not encrypted, and will carry {', '.join(carried)}."
             return Remarks(warnings=(f"{warning} A tls:// address would protect that.",))

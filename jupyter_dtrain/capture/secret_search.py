@@ -1,0 +1,120 @@
+"""Searches code, configuration and values for secrets that no variable of the environment has named."""
+
+from __future__ import annotations
+
+import json
+import re
+import string
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ..runtime.graph.blame import parts_of
+from ..runtime.secret_shapes import find_secret, is_issued_token, kind_by_label
+
+# The end of a telling name and its value, as Python, YAML, JSON, TOML, INI and a command line write them.
+_LABELLED = re.compile(
+    r"(?P<end>token|secret|key|pass(?:wo?r?d|phrase)?|pwd|auth(?:orization)?|credentials?|pat|webhook(?:_url)?)"
+    r"""(?:["']?\]?(?:[ \t]*:[ \t]*str)?[ \t]*[:=]\s*(?:[>|]-?\s+)?"""
+    r"""|(?P<apart>[ \t]+|["'],\s*(?:type=str,\s*)?(?:default=)?))"""
+    r"""(?=(?P<quote>["']?)(?P<value>(?=[^\s"']*\d)[^\s"']{6,2000}))"""
+)
+_START_OF_LABEL = re.compile(r"""(?P<call>(?:getenv|\.get|setdefault)\(["'])?(?P<word>[\w-]*)\Z""")
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # keeps every position
+_STEP = re.compile(r"[\w-]+(?=['\"]?\]?$)")
+_HOLDERS = {"_val", "_value", "value", "_secret_value", "default", "__dict__", "_content"}  # not names
+_MOST_OBJECTS = 20_000
+_MOST_PARTS = 2000
+_MANY_ROWS = 20
+_LONGEST_TEXT = 20_000
+
+
+class Found(NamedTuple):
+    kind: str  # such as "a webhook"
+    value: str
+    place: str  # a line's number, or the path within a value
+
+
+def in_text(text: str, is_python: bool = False) -> Found | None:
+    """Returns the first secret in code, a configuration file or a command line."""
+    found = find_secret(text) or next(_labelled(text, is_python), None)
+    return found and Found(*found, str(text.count("\n", 0, text.index(found[1])) + 1))
+
+
+def is_table(text: str) -> bool:
+    """Tells whether a JSON file is data in which `in_value` finds nothing, and not settings."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):  # as with one record a line
+        return text.count("}\n{") > _MANY_ROWS
+    return not any(in_value("", document))
+
+
+def in_value(name: str, root: object) -> Iterator[Found]:
+    """Yields the secrets among a value's strings.
+
+    A long sequence is data, whose sentences and URLs may have any shape. Its first items are searched, and
+    only for tokens.
+    """
+    pending: deque[tuple[Any, str, str, bool]] = deque([(root, name, _label(name, ""), False)])
+    seen = {id(root): root}
+    while pending:
+        value, path, label, is_data = pending.popleft()
+        if issubclass(type(value), str):
+            if found := _in_string(label, str.__str__(value), is_data):
+                yield Found(*found, path)
+            continue
+        parts = list(islice(parts_of(value), _MOST_PARTS)) if len(seen) < _MOST_OBJECTS else []
+        if _are_rows(parts):
+            parts, is_data = parts[: 5 * _MANY_ROWS], True
+        before: object = None
+        for step, part in parts:
+            if type(part) not in (int, float, bool, type(None)) and step != ".keys()":
+                is_text = issubclass(type(part), str)  # an equal string may have a telling name elsewhere
+                if is_text or id(part) not in seen:
+                    seen[id(part)] = part
+                    is_flag = type(before) is str and before.startswith("--") and step[1].isdigit()
+                    pending.append(
+                        (part, path + step, str(before) if is_flag else _label(step, label), is_data)
+                    )
+            before = part
+
+
+def _are_rows(parts: list[tuple[str, Any]]) -> bool:
+    """Tells a column or a table from a list of arguments, which may be as long."""
+    if len(parts) <= _MANY_ROWS or parts[0][0] != "[0]":
+        return len(parts) == _MOST_PARTS
+    return not any(type(part) is str and re.fullmatch(r"--[\w-]+(=.*)?", part) for _, part in parts)
+
+
+def _label(step: str, outer: str) -> str:
+    word = _STEP.search(step)
+    return word[0] if word and not word[0].isdigit() and word[0] not in _HOLDERS else outer
+
+
+def _in_string(label: str, text: str, is_data: bool) -> tuple[str, str] | None:
+    if not 6 <= len(text) <= _LONGEST_TEXT:
+        return None
+    kind = "an access token" if is_issued_token(text) else kind_by_label(label, text)
+    if is_data:
+        return (kind, text) if kind == "an access token" and label.lower() != "key" else None
+    if kind:
+        return kind, text
+    is_setting = text.startswith("-") or " " not in text  # as `--token=…` and Hydra's `hub.token=…` are
+    return find_secret(text) or (next(_labelled(text, False), None) if is_setting and "=" in text else None)
+
+
+def _labelled(text: str, is_python: bool) -> Iterator[tuple[str, str]]:
+    for match in _LABELLED.finditer(text.translate(_ASCII_LOWER)):
+        start = _START_OF_LABEL.search(text, max(0, match.start() - 80), match.end("end"))
+        assert start
+        is_flag, value = start["word"].startswith("--"), text[slice(*match.span("value"))]
+        if match["apart"] and not (is_flag or start["call"]):
+            continue
+        if not match["quote"]:
+            if is_python and not is_flag:  # an expression
+                continue
+            value = value.rstrip(",;}]")
+        if kind := kind_by_label(start["word"], value):
+            yield kind, value
