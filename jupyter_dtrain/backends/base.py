@@ -173,8 +173,9 @@ class Backend(ABC, Generic[OptionsT]):
         """The nodes that these pools come to."""
         return Layout(
             tuple(
-                Node(pool.role, pool.procs or (pool.accelerator and pool.accelerator.gpus) or 1)
+                Node(pool.role, pool.procs or gpus or 1, gpus=gpus)
                 for pool in pools
+                for gpus in [pool.accelerator.gpus if pool.accelerator else 0]
                 for _ in range(pool.replicas)
             )
         )

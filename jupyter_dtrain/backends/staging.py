@@ -3,6 +3,7 @@
 STAGING/dtrain/blobs/<hash>    large files, shared by jobs
 STAGING/dtrain/data/<hash>/    local folders that --data names
 STAGING/dtrain/uses/<id>       what a job needs of those two
+STAGING/dtrain/secrets/<id>    encrypted, until the job ends
 STAGING/dtrain/jobs/<id>/      the record, the rest of the bundle, and out/ as `runtime.mirror` writes it
 """
 
@@ -12,7 +13,6 @@ import contextlib
 import hashlib
 import io
 import json
-import os
 import re
 import tarfile
 from collections.abc import Iterable
@@ -53,7 +53,12 @@ class Staging:
         self.shared = storage.Location(uri) / "dtrain"
         self.job = self.shared / "jobs" / job_id
         self.out = self.job / "out"
+        self.secrets = self.shared / "secrets" / job_id
         self._uses = self.shared / "uses" / job_id
+
+    @staticmethod
+    def jobs_with_secrets(uri: str) -> set[str]:
+        return set((storage.Location(uri) / "dtrain" / "secrets").sizes())
 
     # To the store
 
@@ -77,8 +82,6 @@ class Staging:
         (site.private / _ARCHIVE).unlink()
         for path in (site.launch, site.launch.with_name(RECORD)):
             (self.job / path.name).write(path.read_bytes())
-        if not (self.job / "token").exists():
-            (self.job / "token").write(os.urandom(32).hex().encode())
         return rest
 
     def request_stop(self) -> None:
@@ -115,6 +118,7 @@ class Staging:
     def remove(self) -> None:
         """The job's own, and what it alone used of the shared."""
         with contextlib.suppress(storage.NoBucket):
+            self.secrets.remove()
             if unused := _keys_in([self._uses]):
                 everyones = self.shared / "uses"
                 others = [everyones / name for name in everyones.sizes() if name != self._uses.name]

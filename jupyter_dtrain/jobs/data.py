@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,14 @@ def gather(spec: JobSpec, backend: Backend[Any], problems: list[str], notes: lis
         if Path(inner).is_relative_to(outer)
     ]
     return found
+
+
+def mark_outputs(data: Mapping[str, Source], outputs: Container[str]) -> dict[str, Source]:
+    """Returns the data, in which the mounts at the paths of `outputs` need not exist yet."""
+    return {
+        path: dataclasses.replace(source, is_output=True) if path in outputs and not source.copied else source
+        for path, source in data.items()
+    }
 
 
 def add_drivers(requirements: Requirements, data: Mapping[str, Source], python: NodePython) -> None:

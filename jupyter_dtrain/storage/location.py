@@ -62,6 +62,13 @@ class Location:
         with self.connected() as store:
             return any(store.entries(self.bucket, self._prefix)) or not self.key
 
+    def has_files(self) -> bool:
+        """Tells whether more is here than the empty objects by which consoles and mounts mark folders."""
+        with self.connected() as store:
+            if any(entry.size for entry in store.entries(self.bucket, self._prefix)):
+                return True
+        return bool(self.entries() or self.entry())
+
     def is_object(self) -> bool:
         """An empty one with others under its name is no object, but a folder's mark."""
         entry = self.entry()

@@ -95,6 +95,7 @@ def vertex(google):
         {**where, "staging": f"gs://{google.bucket}/{os.urandom(4).hex()}", "poll": 0.2},
         lose_next_reply=lambda: setattr(google.faults, "lose_create_replies", 1),
         leftovers=lambda job_id: [each for each in (*google.objects(), *google.jobs) if job_id in str(each)],
+        read_object=google.get,
     )
 
 

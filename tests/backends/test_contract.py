@@ -4,6 +4,7 @@ CodeFlare runs a job as Ray does, and Vertex's packagings differ only in how the
 only the cases that name them in `also_on`.
 """
 
+import base64
 import json
 import re
 import shlex
@@ -91,8 +92,12 @@ def test_all_output_arrives_though_the_follower_is_killed_and_delete_leaves_none
         pull="mine",
     )
     until(lambda: job.logs().count("hsifdrows") == 2)
+    assert_unreadable("swordfish-0123", backend.contents(job.id))
+    assert bool(staged_secrets(backend, job)) == bool(backend.read_object)
     kill_follower(job.id)
     gate.open()
+    if backend.read_object:  # the nodes see to that, with no follower
+        until(lambda: not staged_secrets(backend, job))
     printed = command("wait", job.id).stdout  # another process, which starts a follower of its own
 
     expected = ["*** 3210-hsifdrows", *(f"{i} é" for i in range(20_000))]
@@ -109,10 +114,23 @@ def test_all_output_arrives_though_the_follower_is_killed_and_delete_leaves_none
     folder = job.download(project / "got")
     assert [(folder / name).read_text() for name in ("differs.txt", "differs.node1.txt")] == ["0", "1"]
 
+    assert_unreadable("swordfish-0123", backend.contents(job.id))
     job.delete()
     assert dtrain.list_jobs() == []
     assert list(store.home.rglob(f"*{job.id}*")) == []
     assert backend.leftovers(job.id) == []
+
+
+def assert_unreadable(secret, contents):
+    """In base64 a text has three forms, by where it starts."""
+    value = secret.encode()
+    forms = [value, value.hex().encode(), *(base64.b64encode(value[start:][:9]) for start in range(3))]
+    assert [content[:200] for content in contents if any(form in content for form in forms)] == []
+
+
+def staged_secrets(backend, job):
+    held = backend.leftovers(job.id) if backend.read_object else []
+    return [each for each in held if isinstance(each, str) and "dtrain/secrets/" in each]
 
 
 def lines_of(rank, log):
@@ -145,10 +163,10 @@ def test_cancel(run, store):
     until(lambda: not processes_of(job))
 
 
-def test_cancel_straight_after_the_submit(run):
+def test_cancel_straight_after_the_submit(run, backend):
     job = run("time.sleep(600)")
     job.cancel()
-    assert job.state == "cancelled"
+    assert (job.state, staged_secrets(backend, job)) == ("cancelled", [])
     until(lambda: not processes_of(job))
 
 
@@ -245,6 +263,7 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, 
     for rank in (0, 1):
         assert re.findall("found .*", job.logs(rank)) == ["found False", "found 7"]
     assert "checkpoints/epoch" in job.artifacts()
+    assert staged_secrets(backend, job) == []
     until(lambda: not processes_of(job))
     job.delete()
     assert backend.leftovers(job.id) == backend.leftovers(f"{job.id}-2") == []
@@ -284,6 +303,13 @@ def test_a_clouds_nodes_form_an_engines_cluster(cloud, engine):
     printed = sorted(line for line in job.logs().splitlines() if "working on" in line)
     assert printed == [f"[node {node}] working on {node}" for node in (0, 1)]
     assert sorted(job.artifacts()) == ["part-0", "part-1"]
+
+
+def test_a_misspelt_mount_is_refused_before_the_cloud_has_a_job(cloud):
+    staging = cloud.flags.get("staging", "az://azureml-blobstore@labstore")
+    job = submit("print(os.listdir('images'))", mount=f"images={staging}/misspelt", **cloud.flags)
+    assert re.search(r"nothing at \S+/misspelt for images.\s+Check --mount", failure_of(job))
+    assert cloud.leftovers(job.id) == []
 
 
 def test_a_clouds_nodes_form_one_mpi_world(cloud):

@@ -1,11 +1,15 @@
 """Fixtures that put a backend under test, each with the real parts that it needs."""
 
+import contextlib
+import gzip
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from jupyter_dtrain.spec.flags import find
 from jupyter_dtrain.spec.layers import SUBMIT_FLAGS
 from jupyter_dtrain.views.grammar import WHERE
+from tests.support.folders import paths_under
 from tests.support.jobs import Gate
 
 
@@ -17,6 +21,19 @@ class Harness:
     shared: bool = True  # other machines see its jobs
     has_stacks: bool = True
     gate: Callable = Gate
+    read_object: Callable[[str], bytes] | None = None  # on a cloud: one that `leftovers` names
+
+    def contents(self, job_id):
+        """Yields the bytes of each record, object and file that the backend holds of a job."""
+        for each in self.leftovers(job_id):
+            yield str(each).encode()
+            with contextlib.suppress(OSError):  # it has gone, or is no file
+                if self.read_object and isinstance(each, str):
+                    content = self.read_object(each)
+                    yield gzip.decompress(content) if each.endswith(".gz") else content
+            for path in [each, *paths_under(each)] if isinstance(each, Path) else ():
+                with contextlib.suppress(OSError):
+                    yield path.read_bytes() if path.is_file() else b""
 
     @property
     def where(self):

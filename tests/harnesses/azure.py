@@ -44,4 +44,5 @@ def on_azure(azure, project, index, preload):
         },
         lose_next_reply=lambda: setattr(azure, "lose_job_replies", 1),
         leftovers=azure.leftovers,
+        read_object=lambda name: (azure.container(azure.default_container) / name).read_bytes(),
     )

@@ -35,4 +35,7 @@ def on_oci(oracle):
         {**where, "staging": f"{oracle.uri}/{os.urandom(4).hex()}", "poll": 0.2},
         lose_next_reply=lambda: oracle.faults.lose_replies.append("create_job_run"),
         leftovers=leftovers,
+        read_object=lambda name: (
+            oracle.storage.folder_of(oracle.namespace, oracle.bucket) / name
+        ).read_bytes(),
     )

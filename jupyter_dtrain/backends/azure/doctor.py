@@ -39,10 +39,10 @@ def checks(service: Service, spec: JobSpec, cluster: str | None) -> Iterator[Che
     else:
         yield _store("staging", spec.staging, service, region)
     for uri in dict.fromkeys(filter(request.is_ours, [*spec.data.values(), *spec.mount.values()])):
-        yield _store("data", uri, service, region, may_be_empty=uri not in spec.data.values())
+        yield _store("data", uri, service, region)
 
 
-def _store(subject: str, uri: str | None, service: Service, region: str, may_be_empty: bool = False) -> Check:
+def _store(subject: str, uri: str | None, service: Service, region: str) -> Check:
     try:
         location = storage.Location(request.in_full(uri or service.datastores.default()))
         container = Container.of(location.uri)
@@ -51,7 +51,7 @@ def _store(subject: str, uri: str | None, service: Service, region: str, may_be_
     try:
         if subject == "staging":
             try_writing(location)
-        elif not location.exists() and not may_be_empty:
+        elif not location.exists():
             return Check(subject, f"there is nothing at {location}", f"dtrain upload PATH {location}")
     except storage.StorageError as error:
         answered = isinstance(error, storage.NoBucket)  # so it exists, if only in another subscription

@@ -94,7 +94,7 @@ def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
         "tags": {ID_TAG: job_id},
         "command": " ".join(command),
         "environment": {"image": packaging.planned(spec, image)},
-        "environment_variables": _MOUNT_SETTINGS | starting.secret_variables(brief),
+        "environment_variables": dict(_MOUNT_SETTINGS),
         **mounts,
         "compute": options.cluster,
         "resources": present(resources),

@@ -11,7 +11,7 @@ from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import Brief
-from ..mounted import packaging, starting
+from ..mounted import packaging
 from . import request, sizes
 from .options import AzureOptions
 
@@ -56,7 +56,6 @@ def problem_with_staging(uri: str) -> str | None:
 
 
 def notes(brief: Brief, options: AzureOptions) -> Iterator[str]:
-    yield from starting.note_on_secrets(brief, "Azure")
     pool = brief.pools[0]
     if options.cluster and not (pool.machine or pool.accelerator or pool.procs):
         yield f"Each node of {options.cluster} runs one process. For one a GPU, add --machine or --procs."

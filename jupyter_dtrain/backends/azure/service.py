@@ -15,8 +15,8 @@ from ...errors import DTrainError, Refused
 from ...snapshot import State
 from ...storage.azure_access import Container, Lender
 from ..base import Request, Say, Site, Status
-from ..mounted import starting
 from ..mounted.memo import Memo
+from ..mounted.planning import present
 from ..mounted.service import MountedService, staged_record
 from ..staging import Staging
 from . import explain, start
@@ -24,6 +24,7 @@ from . import request as requests
 from .api import Api, ApiError, Resource, refusing
 from .clusters import Clusters
 from .datastores import Datastores
+from .identities import serverless_identity
 
 _STATES = {
     **dict.fromkeys(["Running", "Finalizing", "CancelRequested", "NotResponding"], State.RUNNING),
@@ -70,22 +71,19 @@ class Service(MountedService[Resource]):
             Refused.raise_for(
                 filter(None, (self.datastores.problem_with(Container.of(uri)) for uri in stores))
             )
-            self._staging_uri(None, request)
+            self._identity_for(job, self._staging_uri(None, request))
 
     def create(
-        self, site: Site, request: Request, secrets: Mapping[str, str], pushed: Mapping[str, str]
+        self, site: Site, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
         job, staging = copy.deepcopy(request["job"]), self._staging_uri(site, request)
         job["tags"][requests.STAGING_TAG] = staging
         job["environment"]["image"] = pushed.get(image := job["environment"]["image"], image)
-        job["environment_variables"] = starting.unmasked(job["environment_variables"], secrets)
+        job["environment_variables"] |= variables
         with refusing():
+            job |= present({"identity": self._identity_for(job, staging)})
             for mount in _mounts(job):
-                uri = mount["path"].replace(requests.DEFAULT_STORE, staging)
-                mount["path"] = self.datastores.path_of(uri)
-                # A token from a file is for the management API alone, so a job can't be lent it.
-                if self.datastores.needs_identity(uri) and not self.api.token_file:
-                    job.setdefault("identity", {"type": "user_identity"})
+                mount["path"] = self.datastores.path_of(_uri_of(mount, staging))
             _memo(site).remember(sent=True, staging=staging)
             try:
                 self.api.create_job(job)
@@ -156,6 +154,18 @@ class Service(MountedService[Resource]):
         super().adopt(site, request)
         _memo(site).remember(sent=True)
 
+    def _identity_for(self, job: Mapping[str, Any], staging: str) -> dict[str, str] | None:
+        """Returns who the job opens its stores as. Raises `Refused` if its nodes could not be that."""
+        uris = (_uri_of(mount, staging) for mount in _mounts(job))
+        keyless = next(filter(self.datastores.needs_identity, uris), None)
+        identity: dict[str, str] | None = job.get("identity")
+        # A token from a file is for the management API alone, so a job can't be lent it.
+        if keyless and not identity and not self.api.token_file:
+            return {"type": "user_identity"}
+        if "compute" in job or not (identity["type"] == "managed" if identity else keyless):
+            return identity
+        return serverless_identity(self.api.workspace(), identity, keyless)
+
     def _was_taken(self, site: Site) -> bool:
         """A lookup that fails is never a refusal: the job may be running, and need its staging."""
         try:
@@ -204,6 +214,10 @@ def _memo(site: Site) -> Memo:
 
 def _mounts(job: Mapping[str, Any]) -> list[dict[str, str]]:
     return [*job.get("inputs", {}).values(), *job["outputs"].values()]
+
+
+def _uri_of(mount: Mapping[str, str], staging: str) -> str:
+    return mount["path"].replace(requests.DEFAULT_STORE, staging)
 
 
 def _moment(facts: Resource, name: str) -> float | None:

@@ -10,6 +10,12 @@ from typing import Any
 
 from ..mounted.node import run_node, variables
 
+_INFINIBAND = "/dev/infiniband"
+_INSTALL_VERBS = (
+    "(apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers) >/dev/null"
+    " || echo 'The image lacks libibverbs1 and ibverbs-providers, so NCCL will use TCP, and not InfiniBand.'"
+)
+
 
 def main() -> int:
     parser = argparse.ArgumentParser()
@@ -22,8 +28,23 @@ def main() -> int:
     given = parser.parse_args()
     stores = dict(given.store)
     return run_node(
-        given.job, given.every, _place, lambda origin: _mounted(origin, stores), variables, given.bundle
+        given.job,
+        given.every,
+        _place,
+        lambda origin: _mounted(origin, stores),
+        variables,
+        given.bundle,
+        setup=_infiniband_setup(),
     )
+
+
+def _infiniband_setup() -> list[str]:
+    """Returns the command that installs what NCCL needs to use this node's InfiniBand, if that is lacking."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or not os.path.isdir(_INFINIBAND):
+        return []
+    import ctypes.util
+
+    return [] if ctypes.util.find_library("ibverbs") else [_INSTALL_VERBS]
 
 
 def _place(nodes: list[dict[str, Any]]) -> tuple[int, str]:

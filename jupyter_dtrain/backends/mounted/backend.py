@@ -74,7 +74,9 @@ class MountedBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
 
     def connect(self, request: Request | None = None) -> ServiceT:
         self.sdk.require()
-        return self.new_service(request)
+        service = self.new_service(request)
+        service.poll_seconds = self.poll_seconds
+        return service
 
     def service(self, site: Site, request: Request) -> ServiceT:
         if site.id not in self._services:
@@ -97,6 +99,10 @@ class MountedBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
     def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
         self.service(site, request).staging(site, request).ask_for_stacks(name)
 
+    def release(self, site: Site, request: Request) -> None:
+        if site.private.exists():
+            self.service(site, request).release(site, request)
+
     def delete(self, site: Site, request: Request) -> None:
         if site.private.exists():
             self.service(site, request).delete(site, request)
@@ -107,7 +113,11 @@ class MountedBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
         return list(self.checks(spec))
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        return self.connect().discover(job_id)
+        from .secrets import remove_secrets_of_ended
+
+        found = self.connect().discover(job_id)
+        remove_secrets_of_ended(found)  # such a job may have neither a node nor a follower left to do so
+        return found
 
     def adopt(self, site: Site, request: Request) -> None:
         if UNREADABLE in request:

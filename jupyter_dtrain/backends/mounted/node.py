@@ -6,7 +6,7 @@ only, Python 3.9 and up.
 
 from __future__ import annotations
 
-import base64
+import contextlib
 import json
 import os
 import shutil
@@ -15,12 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-SECRET_VALUE, SECRET_REFERENCE = "DTRAIN_VALUE_OF_", "DTRAIN_REFERENCE_OF_"
+from .encryption import decrypt
+
+SECRETS_KEY, SECRET_REFERENCE = "DTRAIN_KEY", "DTRAIN_REFERENCE_OF_"
 FAULT = "dtrain: "  # starts a line in the platform's log that explains why no agent came up
 
 # A platform's count machines, and would mislead a library that takes them for processes.
@@ -36,29 +38,35 @@ def run_node(
     environment: Callable[[], dict[str, str]],
     bundle: Path | None = None,
     more: Sequence[str] = (),
+    setup: Sequence[str] = (),
 ) -> int:
     """Returns the exit status. `job` is the job's folder in staging, and `bundle` one that the image has.
 
     `place` finds, among the launch file's nodes, this one's number and node 0's HOST:PORT. `mounted` turns
     the origin of some data into a path here. `every` is the seconds between two writes of events.
-    `more` are further arguments for the agent.
+    `more` are further arguments for the agent, and `setup` commands to run before those of --setup.
     """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # process 1 would otherwise ignore it
-    with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
+    with tempfile.TemporaryDirectory(prefix="dtrain-") as folder, removing_secrets_on_fault(job):
         scratch, shared = Path(folder), job.parent.parent
         try:
             launch = json.loads((job / "launch.json").read_bytes())
             node, leader = place(launch["nodes"]) if len(launch["nodes"]) > 1 else (0, "")
-            _refuse_restart(job, launch, node)
+            if (earlier := _earlier_status(job, node)) != 0 and _needs_new_attempt(job, launch, node):
+                sys.exit(
+                    f"{FAULT}the platform restarted node {node}. That takes a new attempt: see --retries."
+                )
+            if earlier is not None or (secrets := _read_secrets(job)) is None:
+                return 1 if earlier is None else earlier
             uses = json.loads((shared / "uses" / job.name).read_bytes())
             blobs = {name: shared / key for name, key in uses["blobs"].items()}
             bundle = bundle or _fetch_bundle(job, blobs, scratch / "bundle")
-            for source in launch["data"].values():
+            for path, source in launch["data"].items():
                 uploaded = uses["data"].get(source["origin"])
                 source["origin"] = str(shared / uploaded) if uploaded else mounted(source["origin"])
-                if not source["copied"]:
-                    _make_mounted_folder(source["origin"])
-            env = {**environment(), "DTRAIN_TOKEN": (job / "token").read_text()}
+                _check_source(path, source)
+            env = {**environment(), **secrets}
+            launch["setup"] = [*setup, *launch["setup"]]
             (scratch / "launch.json").write_text(json.dumps(launch))
         except OSError as error:
             sys.exit(f"{FAULT}a node could not use staging: {error}")
@@ -66,20 +74,32 @@ def run_node(
         mirror = ["--mirror", job / "out", "--every", every, "--echo", *more]
         peers = ["--node", node, *(["--leader", leader] if leader else [])]
         status = _run_agent([sys.executable, bundle / "lib", "agent", *places, *mirror, *peers], env)
-    if status and os.path.exists(job / "out" / "stop"):
+        cancelled = os.path.exists(job / "out" / "stop")
+        if cancelled or _earlier_status(job, node) is not None or _needs_new_attempt(job, launch, node):
+            _remove_secrets(job)  # else the platform may start this node again
+    if status and cancelled:
         time.sleep(_WAIT_FOR_CANCEL)  # so that the platform's console says "cancelled", and not "failed"
     return status if status >= 0 else 128 - status
 
 
+@contextlib.contextmanager
+def removing_secrets_on_fault(job: Path) -> Iterator[None]:
+    """Removes the job's secrets from staging if the block fails, since that ends the job."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or isinstance(error.code, str):  # so not at a SIGTERM
+            _remove_secrets(job)
+        raise
+
+
 def variables(read_secret: Callable[[str], str] | None = None) -> dict[str, str]:
-    """This process's, with the job's secrets under their own names."""
+    """Returns this process's, with the secrets that the platform's own store has."""
     env = {}
     for name, value in os.environ.items():
-        if name.startswith(SECRET_VALUE):
-            env[name[len(SECRET_VALUE) :]] = os.fsdecode(base64.b64decode(value))
-        elif name.startswith(SECRET_REFERENCE) and read_secret:
+        if name.startswith(SECRET_REFERENCE) and read_secret:
             env[name[len(SECRET_REFERENCE) :]] = read_secret(value)
-        elif name not in _MISLEADING:
+        elif name not in (*_MISLEADING, SECRETS_KEY):
             env.setdefault(name, value)
     return env
 
@@ -95,22 +115,57 @@ def make_shared_folder(path: str, tries: int = 45) -> None:
         make_shared_folder(path, tries - 1)
 
 
-def _make_mounted_folder(path: str) -> None:
-    """A store has no empty folders, so one that is mounted to be written into may not be there yet."""
+def _secrets_file(job: Path) -> Path:
+    return job.parent.parent / "secrets" / job.name
+
+
+def _read_secrets(job: Path) -> dict[str, str] | None:
+    """Returns None if they are gone. That is no `FAULT`, which would hide the one that ended the job."""
     try:
-        if not os.path.exists(path):
-            make_shared_folder(path)
-    except OSError as error:
-        sys.exit(
-            f"{FAULT}there is nothing at {path}, and no folder can be made there: {error.strerror}. "
-            "Check --mount, and that the account that the job runs as may write there."
-        )
+        values = decrypt(_secrets_file(job).read_bytes(), os.environ.get(SECRETS_KEY, ""))
+    except FileNotFoundError:
+        print("The job has ended already, and its secrets are gone from staging.", file=sys.stderr)
+        return None
+    except ValueError:
+        sys.exit(f"{FAULT}the job's {SECRETS_KEY} does not fit its secrets in staging. Submit it again.")
+    return {name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in values.items()}
 
 
-def _refuse_restart(job: Path, launch: dict[str, Any], node: int) -> None:
-    """Not every platform can be told not to. The node would begin anew, without the latest checkpoint."""
-    if launch.get("retries") and any((job / "out" / "streams").glob(f"{launch['attempt']}-{node}-*")):
-        sys.exit(f"{FAULT}the platform restarted node {node}. That takes a new attempt: see --retries.")
+def _remove_secrets(job: Path) -> None:
+    with contextlib.suppress(OSError):  # another node has, or the follower will
+        _secrets_file(job).unlink()
+
+
+def _check_source(path: str, source: dict[str, Any]) -> None:
+    """Ends the node if it has no data there. The submit may not have been allowed to look."""
+    origin = source["origin"]
+    if source["copied"]:
+        if os.path.isdir(origin) and not any(files for _, _, files in os.walk(origin)):
+            sys.exit(f"{FAULT}there is nothing at {origin} for {path}. Check --data.")
+    elif not os.path.exists(origin):
+        advice = "Check --mount, and that the account that the job runs as may use it."
+        if not source.get("is_output"):
+            sys.exit(f"{FAULT}there is nothing at {origin} for {path}. {advice}")
+        try:
+            make_shared_folder(origin)
+        except OSError as error:
+            sys.exit(f"{FAULT}no folder can be made at {origin} for {path}: {error.strerror}. {advice}")
+
+
+def _earlier_status(job: Path, node: int) -> int | None:
+    """Returns how the node's agent has ended for good, if it has."""
+    with contextlib.suppress(OSError, ValueError):
+        return int((job / "out" / "ended" / str(node)).read_bytes())
+    return None
+
+
+def _needs_new_attempt(job: Path, launch: dict[str, Any], node: int) -> bool:
+    """Tells whether the node has run, and may not again. Not every platform can be told not to restart it.
+
+    Only a lone node without --retries may begin anew: others have lost their peers, or a later checkpoint.
+    """
+    may_begin_anew = len(launch["nodes"]) == 1 and not launch.get("retries")
+    return not may_begin_anew and any((job / "out" / "streams").glob(f"{launch['attempt']}-{node}-*"))
 
 
 def _fetch_bundle(job: Path, blobs: dict[str, Path], bundle: Path) -> Path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -19,12 +20,15 @@ from ...runtime.launch import Launch
 from ...snapshot import State
 from ..base import RECORD, Request, Say, Site, Status, bare_record
 from ..staging import Staging
-from . import packaging
+from . import arrival, packaging
 from .backend import UNREADABLE
+from .data_checks import check_data
+from .secrets import stage_secrets
 from .starting import script_of
 
 JobT = TypeVar("JobT")  # as the platform describes one
 
+_POLLS_FOR_FILES = 60  # five minutes by default
 _INTERRUPTION = re.compile(  # 137 and 143: a node was killed, or told to end
     r"no such machines free|\bpreempt(ed|ion)\b|evict|maintenance|internal (server )?error"
     r"|the platform restarted node"
@@ -37,10 +41,12 @@ class MountedService(ABC, Generic[JobT]):
     """One attempt. Its request has `_staging`, `_uploads` (local data) and `_image` (see `packaging`)."""
 
     start: ModuleType  # what a node runs
+    poll_seconds: float = 5
 
     def __init__(self) -> None:
         self._state = State.PENDING
         self._has_all = self._does_without_output = False
+        self._lacking_since: float | None = None
 
     # The platform's part
 
@@ -50,9 +56,12 @@ class MountedService(ABC, Generic[JobT]):
 
     @abstractmethod
     def create(
-        self, site: Site, request: Request, secrets: Mapping[str, str], pushed: Mapping[str, str]
+        self, site: Site, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
-        """At most once, whatever replies are lost. `pushed` are images, by what the request calls them."""
+        """Creates the job at most once, whatever replies are lost.
+
+        Each node gets the `variables` too. `pushed` are images, by what the request calls them.
+        """
 
     @abstractmethod
     def find(self, site: Site) -> JobT | None:
@@ -89,24 +98,30 @@ class MountedService(ABC, Generic[JobT]):
         (self.staging(site, request).job / "start.py").write(script_of(self.start))
 
     def fetch_files(self, site: Site, request: Request) -> None:
-        self.staging(site, request).fetch_files(site.out)
+        """Raises while some that the nodes have written may yet arrive."""
+        staging, succeeded = self.staging(site, request), self._state == State.SUCCEEDED
+        asked_at = time.monotonic()  # before the download, so that a long one does not use up the wait
+        if (lacking := arrival.fetch_files(site, staging, succeeded)) and not arrival.was_reported(site):
+            self._lacking_since = self._lacking_since or time.monotonic()
+            if asked_at - self._lacking_since < _POLLS_FOR_FILES * self.poll_seconds:
+                raise DTrainError(f"the job has ended, but staging still lacks {arrival.describe(lacking)}")
+            arrival.report_lost(site, staging, lacking, succeeded)
 
     # The backend's methods
 
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         try:
             self.check_access(request)
-            for path, source in Launch.read(site.launch).data.items():
-                if uri := self.uri_of(source.origin):
-                    _check_data(path, storage.Location(uri), source.copied)
+            check_data(Launch.read(site.launch).data, self.uri_of)
             self.put_start(site, request, self.staging(site, request).put(site, request["_uploads"], say))
             pushed = packaging.provide(site, request["_image"], say, self.registry_login)
+            variables = stage_secrets(site, self.staging(site, request), secrets)
         except (storage.StorageError, images.ImageError) as error:
             if getattr(error, "lasting", True):
                 raise Refused(str(error)) from None
             raise
         say("creating the job")
-        self.create(site, request, secrets, pushed)
+        self.create(site, request, variables, pushed)
 
     def status(self, site: Site, request: Request) -> Status | None:
         if (job := self.find(site)) is None:
@@ -139,6 +154,14 @@ class MountedService(ABC, Generic[JobT]):
             force, self._does_without_output = True, error.lasting
         if force or self._state != State.RUNNING:
             self.stop(site)
+
+    def release(self, site: Site, request: Request) -> None:
+        """Removes the job's secrets, in case its nodes have not. What we may not remove is left."""
+        try:
+            self.staging(site, request).secrets.remove()
+        except DTrainError as error:
+            if not getattr(error, "lasting", True):
+                raise
 
     def delete(self, site: Site, request: Request) -> None:
         self.remove(site)
@@ -190,19 +213,6 @@ def nodes_heard(site: Site) -> set[str]:
     return {
         first.parent.name.split("-")[1] for first in site.out.glob(f"events/{site.attempt}-*/000000.jsonl")
     }
-
-
-def _check_data(path: str, source: storage.Location, copied: bool) -> None:
-    """A misspelt name would otherwise show only once the machines are up. A mount may be for writing into."""
-    missing = f"There is nothing at {source} for {path}."
-    try:
-        there = source.exists()
-    except storage.NoBucket as error:
-        raise Refused(f"{missing}\n{error}") from None
-    except storage.StorageError:  # the job's account may be allowed what we are not
-        return
-    if copied and not there:
-        raise Refused(f"{missing}\nCheck --data.")
 
 
 def _agents_know_why(site: Site) -> bool:

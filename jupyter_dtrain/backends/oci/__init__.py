@@ -62,16 +62,11 @@ class OciBackend(MountedBackend[OciOptions, "Service"]):
         return request.build(site.id, brief, self.options)
 
     def remarks(self, brief: Brief) -> Remarks:
-        from ..mounted.starting import note_on_secrets
         from . import rules
 
         if not brief.dry_run:
             self.sdk.require()
-        return Remarks(tuple(note_on_secrets(brief, "OCI")), tuple(rules.warnings(brief)))
-
-    def release(self, site: Site, request: Request) -> None:
-        if site.private.exists():
-            self.service(site, request).release(site, request)
+        return Remarks(warnings=tuple(rules.warnings(brief)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks

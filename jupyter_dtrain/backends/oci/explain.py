@@ -53,7 +53,7 @@ def failure(details: str, log: Sequence[str] | None) -> str:
     elif "image" in details.lower():
         advice = "Check --image, that it has python3, and that a policy lets job runs read repos."
     elif "conda" in details.lower():
-        advice = "Check --conda. The console's Environment Explorer lists the slugs."
+        advice = "Check --conda. The console's Environment Explorer lists the slugs that are not deprecated."
     else:
         advice = "With --log-group OCID, what a node prints as it starts is kept." if log is None else ""
     said = ["The end of its log:", *log[-_MOST_LINES:]] if log else []

@@ -7,6 +7,7 @@ import itertools
 import math
 import re
 import shlex
+import sys
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -23,13 +24,16 @@ from .start import IN_STORE, STORES
 
 UNKNOWN_COMPARTMENT = "<the project's compartment>"
 ARTIFACT = "dtrain_job"  # OCI wants an archive to be named after the one folder that it holds
-DEFAULT_CONDA = "generalml_p311_cpu_x86_64_v1"
+# Of those that Oracle lists as active, the one nearest to the kernel's Python.
+DEFAULT_CONDA = (
+    "generalml_p312_cpu_x86_64_v1" if sys.version_info >= (3, 12) else "generalml_p311_cpu_x86_64_v3"
+)
 LONGEST_MINUTES = 30 * 24 * 60
 
 _USUAL_DISK = 100
+_BLOCK_STORAGE = "/home/datascience"
 _MOUNTS = "/mnt"
 _MOST_MOUNTS = 5
-_MOST_IN_VARIABLES = 20_000
 _PORTS = range(20_000, 30_000)  # below those that Linux hands out
 
 
@@ -69,19 +73,13 @@ def build(job_id: str, brief: Brief, options: OciOptions) -> Request:
 
 
 def completed(
-    request: Request, compartment: str, secrets: Mapping[str, str], images: Mapping[str, str]
+    request: Request, compartment: str, variables: Mapping[str, str], images: Mapping[str, str]
 ) -> dict[str, Any]:
     """The job with what a plan must not or cannot hold. `images` are by their placeholders."""
     job: dict[str, Any] = copy.deepcopy(request["job"]) | {"compartmentId": compartment}
     for group in groups(job):
         settings = group["jobConfigurationDetails"]
-        variables = starting.unmasked(settings.get("environmentVariables", {}), secrets)
-        if sum(map(len, [*variables, *variables.values()])) > _MOST_IN_VARIABLES:
-            raise Refused(
-                f"The secrets are too long: OCI takes {_MOST_IN_VARIABLES:,} characters of variables, and "
-                "encoding adds a third.\nPut the long ones in a bucket, and use --data."
-            )
-        settings |= present({"environmentVariables": variables})
+        settings["environmentVariables"] = {**settings.get("environmentVariables", {}), **variables}
         container = group.get("jobEnvironmentConfigurationDetails", {})
         if pinned := images.get(container.get("image", "")):
             container |= _pinned(container["image"], pinned)
@@ -141,19 +139,20 @@ def _machine(pool: Pool) -> dict[str, Any]:
 def _program(job_id: str, pool: Pool, place: list[str], brief: Brief, options: OciOptions) -> dict[str, Any]:
     folder = f"{_MOUNTS}/dtrain/jobs/{job_id}"
     arguments = ["--job", folder, "--every", write_interval(options.poll), *place]
-    arguments += ["--sync-every", f"{options.sync_every:g}"]
+    arguments += ["--sync-every", f"{options.sync_every:g}", "--disk", _BLOCK_STORAGE]
+    arguments += ["--needs-disk"] if pool.disk else []
     if options.sync_to:
         arguments += ["--sync-to", f"{as_origin(options.sync_to).rstrip('/')}/{brief.launch.job_id}"]
     for bucket, name in _buckets(brief, options).items():
         arguments += ["--store", bucket, f"{_MOUNTS}/{name}"]
-    variables, baked = starting.secret_variables(brief), packaging.package_of(brief.spec) == "image"
+    baked = packaging.package_of(brief.spec) == "image"
     if not (baked or pool.image):
         arguments += ["--python", options.python] if options.python else []
-        variables |= {"JOB_RUN_ENTRYPOINT": f"{ARTIFACT}/start.py", **_conda(options.conda or DEFAULT_CONDA)}
+        variables = {"JOB_RUN_ENTRYPOINT": f"{ARTIFACT}/start.py", **_conda(options.conda or DEFAULT_CONDA)}
         settings = {"environmentVariables": variables, "commandLineArguments": shlex.join(arguments)}
         return {"jobConfigurationDetails": {"jobType": "DEFAULT", **settings}}
     return {
-        "jobConfigurationDetails": present({"jobType": "DEFAULT", "environmentVariables": variables}),
+        "jobConfigurationDetails": {"jobType": "DEFAULT"},
         "jobEnvironmentConfigurationDetails": {
             "jobEnvironmentType": "OCIR_CONTAINER",
             "image": packaging.planned(brief.spec, pool.image or packaging.PYTHON_IMAGE),

@@ -62,10 +62,10 @@ class Service(MountedService[Resource]):
                     raise Refused(f"--sync-to: {error}") from None
 
     def create(
-        self, site: Site, request: Request, secrets: Mapping[str, str], pushed: Mapping[str, str]
+        self, site: Site, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
         with _refusing(), self._outwaiting_conflicts():
-            job = requests.completed(request, self.compartment, secrets, pushed)
+            job = requests.completed(request, self.compartment, variables, pushed)
             self._track(site).create(job, request["jobRun"])
 
     def find(self, site: Site) -> Resource | None:
@@ -102,6 +102,7 @@ class Service(MountedService[Resource]):
 
     def release(self, site: Site, request: Request) -> None:
         """A job that never got a run leaves nothing. What can't be removed now is left to `delete`."""
+        super().release(site, request)
         if self._track(site).memo.get("run"):
             return
         try:

@@ -8,10 +8,11 @@ import json
 import os
 import re
 import sys
+import tempfile
 import time
 from pathlib import Path
 
-from ..mounted.node import FAULT, run_node, variables
+from ..mounted.node import FAULT, removing_secrets_on_fault, run_node, variables
 
 STORES = "/oci/"  # stands for oci:// in a launch file
 IN_STORE = re.compile(rf"{STORES}([^/]+@[^/]+)")
@@ -29,6 +30,8 @@ def main() -> int:
     parser.add_argument("--port", type=int, help="where node 0 listens")
     parser.add_argument("--ranks", type=int, nargs=2, help="the first and last node of this group")
     parser.add_argument("--bundle", type=Path, help="where the image has the bundle")
+    parser.add_argument("--disk", type=Path, help="where the job's block storage is mounted")
+    parser.add_argument("--needs-disk", action="store_true", help="its size was asked for")
     parser.add_argument("--python", help="go on in this interpreter")
     given = parser.parse_args()
 
@@ -42,8 +45,11 @@ def main() -> int:
         *(["--sync-to", mounted(given.sync_to)] if given.sync_to else []),
     ]
     try:
-        if given.python:
-            _go_on_in(given.python)
+        with removing_secrets_on_fault(given.job):
+            if given.python:
+                _go_on_in(given.python)
+            if given.disk:
+                _work_on(given.disk, given.needs_disk)
         return run_node(
             given.job, given.every, lambda _: _place(given), mounted, variables, given.bundle, sync
         )
@@ -59,6 +65,25 @@ def _go_on_in(python: str) -> None:
         os.execvp(python, [python, "-I", *sys.argv, "--python", ""])
     except OSError as error:
         sys.exit(f"{FAULT}a node could not run {python}: {error.strerror}. Check --python.")
+
+
+def _work_on(disk: Path, needed: bool) -> None:
+    """Puts the job's folder, temporary files and caches on the block storage, and not on the boot volume."""
+    scratch, cache = disk / "dtrain-tmp", disk / ".cache"
+    try:
+        scratch.mkdir(exist_ok=True)
+    except OSError as error:
+        if not needed:
+            return
+        sys.exit(
+            f"{FAULT}a node could not write to its block storage, {disk}: {error.strerror}. "
+            "--disk needs an image whose user may write there, such as root."
+        )
+    tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
+    if os.path.isdir(os.path.expanduser("~/.cache")):  # the image may have models there
+        os.environ.setdefault("DTRAIN_CACHE", str(cache / "jupyter-dtrain"))
+    else:
+        os.environ.setdefault("XDG_CACHE_HOME", str(cache))
 
 
 def _place(given: argparse.Namespace) -> tuple[int, str]:

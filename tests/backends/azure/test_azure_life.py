@@ -161,6 +161,7 @@ def test_data_and_mounts_from_containers_and_shares(run, azure):
         ("AzureBlob", "None"),
         ("AzureFile", "AccountKey"),
     ]
+    assert sent(azure, job)["identity"]["clientId"] == azure.ml.jobs.identities[0]
     assert (staging / "team/dtrain/jobs" / job.id).is_dir()
 
 
@@ -206,6 +207,12 @@ def test_a_failed_submit_names_its_cause_and_leaves_nothing(run, azure, request,
     assert all(part in error for part in said), error
     assert file.read_text() not in error
     assert (azure.runs, azure.ml.computes.all) == ({}, {})
+    assert azure.leftovers(job.id) == []
+
+
+def test_a_serverless_job_cannot_be_the_workspaces_system_assigned_identity(run, azure):
+    azure.ml.jobs.identities.clear()
+    assert "no user-assigned identity" in failure_of(job := run("pass", identity="managed"))
     assert azure.leftovers(job.id) == []
 
 

@@ -1,6 +1,8 @@
 """What is known without an account or a network: the request for each shape, refusals and warnings."""
 
+import ctypes.util
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -9,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain.backends.azure import AzureBackend, explain, start
+from jupyter_dtrain.backends.azure.identities import serverless_identity
 from jupyter_dtrain.backends.azure.options import AzureOptions, Scope
+from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec import JobSpec, Pool
 from jupyter_dtrain.storage import StorageError
 from jupyter_dtrain.storage.azure_access import Container
@@ -163,6 +167,38 @@ def test_a_key_goes_only_to_its_own_account(monkeypatch):
 def test_a_store_is_in_the_workspaces_cloud(monkeypatch, cloud, suffix):
     monkeypatch.setenv("AZUREML_CURRENT_CLOUD", cloud)
     assert Container.of("az://sets@mine").endpoint == f"https://mine.blob.{suffix}"
+
+
+def test_a_serverless_job_gets_only_an_identity_that_was_assigned_to_its_workspace():
+    def chosen(clients, asked=None):
+        identity = {"userAssignedIdentities": {f"/ids/{each}": {"clientId": each} for each in clients}}
+        workspace = {"identity": identity, "properties": {"primaryUserAssignedIdentity": "/IDs/b"}}
+        return serverless_identity(workspace, asked, "az://sets@acct")["client_id"]
+
+    assert (chosen("ab"), chosen("ab", {"type": "managed", "client_id": "A"})) == ("b", "a")
+    with pytest.raises(Refused, match=r"--identity c is not assigned(?s:.*)one of b, a"):
+        chosen("ab", {"type": "managed", "client_id": "c"})
+    with pytest.raises(Refused, match=r"needs one to open az://sets@acct(?s:.*)--identity user"):
+        chosen("")
+
+
+def test_nodes_with_infiniband_install_its_library_or_say_that_they_use_tcp(project, monkeypatch):
+    def printed(apt_status):
+        write("bin/apt-get", f'#!/bin/sh\necho "$@" >&2; exit {apt_status}\n').chmod(0o755)
+        options = {"env": {"PATH": str(project / "bin")}, "stderr": subprocess.STDOUT, "text": True}
+        return "".join(
+            subprocess.check_output(each, shell=True, **options) for each in start._infiniband_setup()
+        )
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(start, "_INFINIBAND", "devices")
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
+    assert printed(0) == ""
+    os.mkdir("devices")
+    assert printed(0).endswith("libibverbs1 ibverbs-providers\n")
+    assert "NCCL will use TCP" in printed(100)
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: f"lib{name}.so.1")
+    assert printed(0) == ""
 
 
 def test_a_node_finds_data_in_the_mount_of_its_own_store():

@@ -1,13 +1,14 @@
 """Jobs on the stand-in for OCI, through Oracle's own SDK, while it misbehaves."""
 
 import json
+import re
 
 import pytest
 
 import jupyter_dtrain as dtrain
 from tests.standins.oci.protocol import ApiError, new_ocid
 from tests.standins.oci.rules import groups_of
-from tests.support.jobs import Gate, command, failure_of, status, submit, until, write
+from tests.support.jobs import Gate, command, failure_of, kill_follower, status, submit, until, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("oci")]
 
@@ -26,6 +27,10 @@ def states(oracle):
     return [each["lifecycleState"] for each in oracle.runs]
 
 
+def secrets_of(oracle, job):
+    return [name for name in oracle.objects() if name.endswith(f"dtrain/secrets/{job.id}")]
+
+
 def test_settings_text_and_data_arrive(run, oracle, monkeypatch):
     awkward = """two words "quoted" 'too' $(HOME) $HOME `id` \\ é\nand a line"""
     monkeypatch.setenv("HUB_TOKEN", f"{awkward} secret")
@@ -38,6 +43,9 @@ def test_settings_text_and_data_arrive(run, oracle, monkeypatch):
         open("a/one.txt", "w").write("changed")
         open("new/four.txt", "w").write("kept")
         seen = [*sys.argv[1:], os.environ["PLAIN"], os.environ["HUB_TOKEN"][::-1]]
+        places = [os.getcwd(), __import__("tempfile").gettempdir(), os.environ["XDG_CACHE_HOME"]]
+        assert all("/home/datascience/" in place for place in places), places
+        assert not {"DTRAIN_KEY", "DTRAIN_TOKEN"} & os.environ.keys()
         """,
         awkward,
         env={"PLAIN": awkward},
@@ -52,7 +60,7 @@ def test_settings_text_and_data_arrive(run, oracle, monkeypatch):
         subnet=oracle.subnet,
         log_group=oracle.log_group,
         log=oracle.log,
-        conda="pytorch21_p39_gpu_v1",
+        conda="pytorch28_p312_gpu_x86_64_v1",
     )
     assert job.result("seen") == [awkward, awkward, f"{awkward} secret"[::-1]]
     assert (job.logs(0), job.artifacts()) == ("copied mounted uploaded\n", ["a/one.txt"])
@@ -66,7 +74,8 @@ def test_settings_text_and_data_arrive(run, oracle, monkeypatch):
         "jobShapeConfigDetails": {"ocpus": 3, "memoryInGBs": 48},
     }
     assert (
-        group["jobConfigurationDetails"]["environmentVariables"]["CONDA_ENV_SLUG"] == "pytorch21_p39_gpu_v1"
+        group["jobConfigurationDetails"]["environmentVariables"]["CONDA_ENV_SLUG"]
+        == "pytorch28_p312_gpu_x86_64_v1"
     )
     assert oracle.runs[0]["logDetails"]["logId"] == oracle.log
     assert {kind for _, kind in oracle.calls} == {"api_key"}
@@ -130,8 +139,43 @@ def test_cancel_reaches_a_queued_run(run, oracle):
     job = run("pass")
     until(lambda: states(oracle) == ["ACCEPTED"])
     assert job.state == "pending"
+    assert len(secrets_of(oracle, job)) == 1
     job.cancel()
-    assert (job.state, states(oracle)) == ("cancelled", ["CANCELED"])
+    assert (job.state, states(oracle), secrets_of(oracle, job)) == ("cancelled", ["CANCELED"], [])
+
+
+@pytest.mark.not_preloaded
+def test_any_machines_list_removes_the_secrets_that_an_ended_job_has_left(
+    run, oracle, on_oci, monkeypatch, tmp_path
+):
+    oracle.faults.queued = True
+    job = run("pass")
+    until(lambda: states(oracle) == ["ACCEPTED"])
+    kill_follower(job.id)
+    where = [f"--{key}={on_oci.flags[key]}" for key in on_oci.where]
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("DTRAIN_HOME", str(tmp_path / "another machine"))
+        command("list", *where)
+        assert len(secrets_of(oracle, job)) == 1
+        oracle.science.runs[oracle.runs[0]["id"]].cancel()  # as in the console
+        until(lambda: states(oracle) == ["CANCELED"])
+        command("list", *where)
+    assert secrets_of(oracle, job) == []
+
+
+def test_a_job_ends_only_once_its_mount_has_uploaded_its_files(run, oracle, store):
+    oracle.storage.unsent = r"/late\.txt$"
+    job = run("open('late.txt', 'w').write('whole')", poll=0.5)
+    until(lambda: "still lacks artifacts/0/work/late.txt" in store.folder(job.id).snapshot().activity)
+    oracle.storage.unsent = None
+    assert job.wait().artifacts() == ["late.txt"]
+
+
+def test_a_job_whose_files_never_arrive_has_not_succeeded(run, oracle):
+    oracle.storage.unsent = r"/lost\.txt$"
+    job = run("open('lost.txt', 'w').write('whole'); open('kept.txt', 'w').write('whole')", poll=0.02)
+    assert re.search(r"never reached oci://\S+: artifacts/0/work/lost.txt \(node 0\)\n", failure_of(job))
+    assert job.artifacts() == ["kept.txt"]
 
 
 def test_pools_of_two_shapes_become_node_groups(run, oracle):

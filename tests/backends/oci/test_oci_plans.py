@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from jupyter_dtrain.backends.oci import OciBackend, OciOptions
+from jupyter_dtrain.backends.oci.request import DEFAULT_CONDA
 from jupyter_dtrain.spec import Pool
 from jupyter_dtrain.views.cli import main
 from tests.support.jobs import write
@@ -55,7 +56,7 @@ def golden(shape):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_request_for_each_shape(dry_run, shape):
-    request = request_in(dry_run(SHAPES[shape]))
+    request = request_in(dry_run(SHAPES[shape]).replace(DEFAULT_CONDA, "<by the kernel's Python>"))
     assert_golden(golden(shape), request, request["job"]["freeformTags"]["dtrain-id"])
 
 
@@ -98,8 +99,9 @@ def test_a_dry_run_imports_no_sdk(dry_run):
         ("--machine vm.standard3.flex --cpus 1.5", "VM.Standard3.Flex", (2, 16)),
         ("--machine VM.Standard.E9.Flex --cpus 3", "VM.Standard.E9.Flex", (3, 24)),
         ("--accelerator gpu", "VM.GPU.A10.1", None),
-        ("--accelerator gpu:4", "VM.GPU3.4", None),
-        ("--accelerator gpu:4 --memory 500G", "BM.GPU.A10.4", None),
+        ("--accelerator gpu:4", "BM.GPU.A10.4", None),
+        ("--accelerator V100:4", "VM.GPU3.4", None),
+        ("--accelerator L40S:4", "BM.GPU.L40S-NC.4", None),
         ("--accelerator A100:8", "BM.GPU4.8", None),
     ],
 )
@@ -160,12 +162,6 @@ def test_a_notebook_session_has_its_own_project(dry_run, monkeypatch):
 def test_an_unknown_shape_is_left_to_oci_with_a_hint(dry_run):
     printed = " ".join(dry_run("--machine VM.GPU.A10.3").split())
     assert re.search(r"VM.GPU.A10.3 is not in our table.*VM\.GPU\.A10\.[124]", printed)
-
-
-def test_a_secret_is_masked_and_said_to_be_readable(dry_run):
-    printed = " ".join(dry_run("--secret HUB_TOKEN").split())
-    assert "only as a job setting" in printed
-    assert "swordfish" not in printed
 
 
 def test_all_that_the_panel_offers_is_taken():

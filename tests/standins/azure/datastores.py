@@ -58,6 +58,9 @@ class Datastores:
         service, account, unit = self._place(self.all[found[1]])
         return service.root / account / unit, found[2].strip("/")
 
+    def is_keyless(self, uri):
+        return self._kind_of_credentials(re.search("datastores/([^/]+)", uri)[1]) == "None"
+
     def _kind_of_credentials(self, name):
         return self.all[name]["credentials"]["credentialsType"]
 

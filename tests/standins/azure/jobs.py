@@ -4,6 +4,7 @@ import datetime
 import re
 import shutil
 import threading
+import uuid
 
 from .computes import check_size, lack_of_quota
 from .datastores import ARTIFACTS
@@ -17,6 +18,7 @@ class Jobs:
     def __init__(self, root, datastores, computes, environments):
         self._root, self._datastores, self._computes = root, datastores, computes
         self._environments, self.runs = environments, {}
+        self.identities = [str(uuid.uuid4())]  # the client ids of the workspace's user-assigned ones
         self.released = threading.Event()  # while it is clear, jobs wait in the queue
         self.released.set()
 
@@ -37,6 +39,7 @@ class Jobs:
         require(kind == "PyTorch", f"The distribution {kind} is not in this stand-in.")
         image, mounts = self._image(properties), self._mounts(properties)
         obstacle = lack_of_quota(*self._machines(properties))  # which shows only once nodes are asked for
+        obstacle = obstacle or self._lack_of_identity(properties)
         folder, path = self._datastores.folder_of(_default_output(name))
         self.runs[name] = Run(
             name, properties, image, mounts, self._root / name, folder / path, obstacle, self.released
@@ -97,6 +100,19 @@ class Jobs:
         most = settings["scaleSettings"]["maxNodeCount"]
         require(nodes <= most, f"Requested {nodes} nodes but the cluster has only {most} maximum nodes.")
         return settings["vmSize"], nodes
+
+    def _lack_of_identity(self, properties):
+        """Serverless compute has no system-assigned identity, and only a keyless store needs any."""
+        identity = properties.get("identity") or {}
+        if properties.get("computeId") or identity.get("identityType") == "UserIdentity":
+            return None
+        usable = [client for client in self.identities if identity.get("clientId") in (None, client)]
+        uris = [
+            each["uri"] for side in _MODES for each in (properties.get(side) or {}).values() if "uri" in each
+        ]
+        if not (identity and usable) and (identity or any(map(self._datastores.is_keyless, uris))):
+            return "Failed to mount: the identity of the specified managed compute was not found."
+        return None
 
     def _mounts(self, properties):
         mounts = {}

@@ -62,7 +62,8 @@ class Azure:
 
     def leftovers(self, job_id):
         blobs = [name for folder in self.blobs.root.glob("*/*") for name in self.blobs.names(folder)]
-        return [each for each in (*blobs, *self.runs) if job_id in each]
+        records = [{"name": name, **run.properties} for name, run in list(self.runs.items())]
+        return [each for each in (*blobs, *records) if job_id in str(each)]
 
     def reset(self):
         """Ends all jobs, and forgets all but what the stores hold."""

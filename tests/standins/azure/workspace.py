@@ -102,7 +102,13 @@ class Workspace:
             "storageAccount": self._account(azure.account),
             "provisioningState": "Succeeded",
         }
-        return {"id": self.id, "name": azure.workspace, "location": azure.region, "properties": properties}
+        home = f"{self._group}/providers/Microsoft.ManagedIdentity/userAssignedIdentities"
+        assigned = {f"{home}/{client}": {"clientId": client} for client in self.jobs.identities}
+        identity = {"type": "SystemAssigned"}
+        if assigned:
+            identity = {"type": "SystemAssigned,UserAssigned", "userAssignedIdentities": assigned}
+        known = {"id": self.id, "name": azure.workspace, "location": azure.region}
+        return {**known, "identity": identity, "properties": properties}
 
     def _resource(self, kind, name):
         if kind == "computes":

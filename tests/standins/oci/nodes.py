@@ -10,7 +10,12 @@ from ..vertex.containers import SYSTEM_PATH, Container
 from ..vertex.images import KEPT, pull
 from .rules import archive_stem
 
-HOME = "home/datascience"
+HOME = "home/datascience"  # where the block storage is
+ACTIVE_CONDAS = {
+    *("python_p310_any_x86_64_v2", "python_p311_any_x86_64_v3", "python_p312_any_x86_64_v2"),
+    *("generalml_p311_cpu_x86_64_v3", "generalml_p312_cpu_x86_64_v1"),
+    *("pytorch28_p312_gpu_x86_64_v1", "tensorflow220_p312_gpu_x86_64_v1"),
+}
 _PUBLISHED = ("CONDA_ENV_NAMESPACE", "CONDA_ENV_BUCKET", "CONDA_ENV_OBJECT_NAME")
 
 
@@ -30,6 +35,7 @@ def prepare(job, group, root, objects, platform):
     environment = {"HOME": str(root / HOME), "TMPDIR": str(root / "tmp"), "LANG": "C.UTF-8"}
     if container := group.get("jobEnvironmentConfigurationDetails"):
         image = _pull(container, root)
+        environment["HOME"] = str(root / "tmp")  # an image's own is on the boot volume
         environment |= dict(relocate(each).split("=", 1) for each in image.get("Env") or [])
         entrypoint = container.get("entrypoint") or image.get("Entrypoint") or []
         default = [] if container.get("entrypoint") else image.get("Cmd") or []
@@ -78,9 +84,9 @@ def _pull(container, root):
 
 
 def _check_conda(variables, objects):
-    """The host's Python stands for any environment that is named properly."""
+    """The host's Python stands for any environment that a new tenancy is offered."""
     kind = variables.get("CONDA_ENV_TYPE")
     if kind == "published":
         objects.read(*(variables[name] for name in _PUBLISHED))
-    elif kind and (kind != "service" or not re.fullmatch(r"\w+_v\d+", variables.get("CONDA_ENV_SLUG", ""))):
+    elif kind and (kind != "service" or variables.get("CONDA_ENV_SLUG") not in ACTIVE_CONDAS):
         raise ValueError("the conda environment was not found")

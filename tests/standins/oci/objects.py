@@ -41,6 +41,7 @@ class Objects:
 
     def __init__(self, folder):
         self._folder, self.uploads = folder, {}
+        self.unsent = None  # a pattern for the names of files that a mount has, and the bucket has not yet
         self._checksums, self._metadata = {}, {}  # by ETag, of what came through the API
 
     def add_bucket(self, name):
@@ -58,7 +59,7 @@ class Objects:
         names = [unquote(name[1:]) for name in os.listdir(tree.with_name("aside"))]
         for folder, _, files in os.walk(tree / prefix.rpartition("/")[0].lstrip("/")):
             names += [os.path.relpath(f"{folder}/{name}", tree) for name in files]
-        return sorted(name for name in names if name.startswith(prefix))
+        return sorted(name for name in names if name.startswith(prefix) and not self._is_unsent(name))
 
     def read(self, namespace, bucket, key):
         return self._find(namespace, bucket, key)[0].read_bytes()
@@ -192,9 +193,12 @@ class Objects:
     def _find(self, namespace, bucket, key):
         for path in self._places(namespace, bucket, key):
             with suppress(OSError):
-                if S_ISREG(path.stat().st_mode):
+                if S_ISREG(path.stat().st_mode) and not self._is_unsent(key):
                     return path, self._once_written(path)
         raise ApiError(404, "ObjectNotFound", f"The object '{key}' was not found in the bucket '{bucket}'")
+
+    def _is_unsent(self, name):
+        return bool(self.unsent and re.search(self.unsent, name))
 
     def _once_written(self, path):
         """A real mount sends a file when it is closed, so nobody sees half of one."""

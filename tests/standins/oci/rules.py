@@ -19,6 +19,8 @@ SHAPES = {
     "VM.GPU3.1": (6, 90, "NVIDIA_GPU"),
     "VM.GPU.A10.1": (15, 240, "NVIDIA_GPU"),
     "VM.GPU.A10.2": (30, 480, "NVIDIA_GPU"),
+    "BM.GPU.A10.4": (64, 1024, "NVIDIA_GPU"),
+    "BM.GPU.L40S-NC.4": (112, 1024, "NVIDIA_GPU"),
     "BM.GPU4.8": (64, 2048, "NVIDIA_GPU"),
 }
 _OF_A_GROUP = (

@@ -1,5 +1,6 @@
 """A job run's life: its nodes as processes, and the list through which they find each other."""
 
+import contextlib
 import functools
 import json
 import threading
@@ -14,6 +15,7 @@ from .rules import groups_of
 ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "DELETED")
 _STEP = 0.4  # seconds between two forms of the node list
 _GRACE = 2
+_BOOT_VOLUME = 256 << 10  # bytes that are free there, so few that a job's folder does not fit
 
 
 class Run:
@@ -81,6 +83,8 @@ class Run:
             if lists and time.monotonic() > due:
                 (self._folder / "nodes.json").write_text(lists.pop(0))
                 due = time.monotonic() + _STEP
+            if self._boot_volume_is_full():
+                return "FAILED", "Job run artifact execution failed: No space left on device."
             statuses = [replica.status for replica in self._replicas]
             if failed := next(
                 (each for each in self._replicas if each.status and self._lost in (None, each)), None
@@ -91,6 +95,11 @@ class Run:
             if None not in statuses:
                 return "SUCCEEDED", ""
         return "CANCELED", ""
+
+    def _boot_volume_is_full(self):
+        with contextlib.suppress(OSError):  # a file has gone meanwhile
+            return sum(path.lstat().st_size for path in self._folder.glob("*/tmp/**/*")) > _BOOT_VOLUME
+        return False
 
     def _node_lists(self):
         """Cut off, then without node 0, then whole but not in order."""

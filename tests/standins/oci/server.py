@@ -84,7 +84,7 @@ class Oci:
 
     def _begin(self):
         self.science = science.DataScience(self._folder / "runs", self.storage, self.node_variables)
-        self.faults = self.science.faults
+        self.faults, self.storage.unsent = self.science.faults, None
         self.calls = []  # each operation, with the kind of credentials that signed it
 
     def _route(self, method, path):
