@@ -167,13 +167,15 @@ class Snapshot:
     stacks: Stacks | None = None
     usage: Usage = Usage()
     trial: Trial | None = None
+    timeout: float | None = None  # seconds, for all attempts together
+    deadline: float | None = None  # when that runs out; known only while a node is up
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Snapshot:
         """Raises for a value of the wrong kind, here and not in whatever draws it."""
         snapshot = read_as(cls, saved)
         moments = [snapshot.submitted_at, snapshot.as_of, snapshot.started_at or 0, snapshot.ended_at or 0]
-        moments += [attempt.ended_at for attempt in snapshot.attempts]
+        moments += [snapshot.deadline or 0, *(attempt.ended_at for attempt in snapshot.attempts)]
         moments += [snapshot.stacks.taken_at] if snapshot.stacks else []
         if not all(0 <= moment < _END_OF_TIME for moment in moments):
             raise ValueError("not a time")

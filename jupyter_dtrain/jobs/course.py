@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from ..backends import Status
-from ..runtime.events import STEPS, Event, first_cause, hint_for, is_symptom
+from ..runtime.events import STEPS, Event, first_cause, hint_for, is_symptom, steady_time
 from ..runtime.launch import Launch
 from ..snapshot import Rank
 
@@ -16,8 +18,8 @@ _ENDED = frozenset({"succeeded", "failed", "lost"})
 
 
 class Course:
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch
+    def __init__(self, launch: Launch, clock: Callable[[], float] = time.monotonic) -> None:
+        self.launch, self._clock = launch, clock
         self._nodes: dict[int, str] = {}  # up, one of STEPS, ready, or one of _ENDED
         self._ranks: dict[int, str] = {}
         self._failures: list[Event] = []
@@ -25,27 +27,57 @@ class Course:
         self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
         self._seats = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
         self.last_event_at = self._failed_at = 0.0
-        self.first_node_up_at: float | None = None
+        self._probing: set[int] = set()  # nodes that wait to hear whether a lost peer caused their failure
+        self._origins: dict[int, float] = {}  # by node: its events' steady time when it first came up
+        self._lives: dict[int, float] = {}  # by node: the seconds that it has run
+        self._began_at = math.inf  # by `clock`
+        self.seconds_run = 0.0  # by the nodes' own clocks, so neither a queue nor an absent follower counts
+        self.events_by_node: Counter[int] = Counter()
+        self.expects_heartbeats = False  # an earlier release's agents write none
         self.had_to_wait_for_results = False
 
     def add(self, event: Event) -> None:
         if event["time"] > self.last_event_at:
             self.last_event_at = event["time"]
+        self._keep_time(event)
+        self.events_by_node[event["node"]] += 1
         match event["kind"]:
             case "node":
+                self.expects_heartbeats = "uptime" in event
                 if event["state"] == "up" and len(self.launch.nodes) == 1:
                     # The platform's own restart: with no peers to have lost it, the node has a new chance.
                     self._failures = [each for each in self._failures if "node" not in each]
                 self.had_to_wait_for_results |= event["state"] == "saving"
                 outcome = "succeeded" if event.get("succeeded") else "failed"
                 self._nodes[event["node"]] = outcome if event["state"] == "ended" else event["state"]
-                self.first_node_up_at = self.first_node_up_at or event["time"]
                 if event.get("scheduler"):
                     self._scheduler, self._addresses[event["node"]] = event["scheduler"], event["address"]
             case "rank":
                 self._ranks[event["rank"]] = event["state"]
             case "failure":
-                self._failures.append(event | self._losses.get(event.get("lost"), {}))
+                self._add_failure(event)
+
+    def _keep_time(self, event: Event) -> None:
+        """Measures each node by itself, since their clocks need not agree."""
+        node = event["node"]
+        if event["kind"] == "node" and event["state"] == "up":  # for the first time, or restarted
+            self._origins[node] = steady_time(event) - self._lives.get(node, 0)
+        if node in self._origins and event["time"]:  # a damaged event has none
+            life = self._lives[node] = steady_time(event) - self._origins[node]
+            self.seconds_run = max(self.seconds_run, life)
+            self._began_at = min(self._began_at, self._clock() - life)
+
+    def _add_failure(self, event: Event) -> None:
+        def is_first_report(other: Event) -> bool:
+            same = all(other.get(key) == event.get(key) for key in ("node", "time", "rank"))
+            return same and "unconfirmed" in other
+
+        others = [each for each in self._failures if not is_first_report(each)]
+        if event.get("unconfirmed"):
+            self._probing.add(event["node"])
+        elif "lost" in event or len(others) < len(self._failures):
+            self._probing.discard(event["node"])
+        self._failures = [*others, event | self._losses.get(event.get("lost"), {})]
 
     def add_status(self, status: Status, *, forced: bool) -> None:
         """Only once the events before it are added. `forced` if the follower has ended the agents."""
@@ -71,6 +103,15 @@ class Course:
                 {"time": self._failed_at, "summary": summary, "hint": hint, "traceback": traceback, **marks}
             )
 
+    def lose_silent_nodes(self, seconds: float) -> list[str]:
+        """Counts all nodes that are at work as lost. Returns the summaries of the failures that this adds."""
+        unreported = sorted(self.working - self._reported_lost)
+        summaries = [f"node {node} was lost: its agent was silent for {seconds:g} s" for node in unreported]
+        for summary in summaries:
+            self.fail(summary, killed=True)
+        self._nodes.update(dict.fromkeys(self.working, "lost"))
+        return summaries
+
     def _lose(self, node: int, how: str) -> None:
         fate, _, last_words = how.partition("\n")
         known = {"summary": f"node {node} was lost: its agent {fate}", "traceback": last_words}
@@ -82,8 +123,26 @@ class Course:
         self.fail(known["summary"], traceback=last_words, killed=not cannot_start)
 
     @property
+    def working(self) -> set[int]:
+        return {node for node, state in self._nodes.items() if state not in _ENDED}
+
+    @property
+    def _reported_lost(self) -> set[int]:
+        return {each["lost"] for each in self._failures if "lost" in each}
+
+    @property
     def at_work(self) -> bool:
         return not _ENDED.issuperset(self._nodes.values())
+
+    @property
+    def peers_lost_the_rest(self) -> bool:
+        """Whether each node that is still at work has been reported lost by another."""
+        return self.working <= self._reported_lost
+
+    @property
+    def undecided(self) -> bool:
+        """Whether a node is still finding out if a lost peer has caused its failure."""
+        return any(self._nodes.get(node) not in _ENDED for node in self._probing)
 
     @property
     def doomed(self) -> bool:
@@ -99,9 +158,9 @@ class Course:
         return max(self.last_event_at, self._failed_at)
 
     @property
-    def seconds_run(self) -> float:
-        """By the nodes' clocks, so neither a queue nor an absent follower counts."""
-        return self.last_event_at - self.first_node_up_at if self.first_node_up_at else 0
+    def seconds_since_start(self) -> float | None:
+        """Like `seconds_run`, but goes on while the nodes are silent. None until one is up."""
+        return self._clock() - self._began_at if self._origins else None
 
     def cause(self, cancelled_at: float | None = None) -> Event | None:
         failures = [

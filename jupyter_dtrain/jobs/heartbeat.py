@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from .clock import wall_clock_offset
 from .folder import JobFolder, write_atomically
 
 _INTERVAL = 5
@@ -33,15 +35,24 @@ class Identity:
 
 
 def start(folder: JobFolder) -> None:
+    identity, recorded = vars(Identity.of(os.getpid())), math.inf
+
     def beat() -> None:
+        nonlocal recorded
+        with contextlib.suppress(OSError):
+            if abs((offset := wall_clock_offset()) - recorded) > 1:
+                write_atomically(folder.heartbeat, json.dumps({**identity, "clock_offset": offset}))
+                recorded = offset
+        with contextlib.suppress(OSError):  # which works on a full disk too
+            os.utime(folder.heartbeat)
+
+    def keep_beating() -> None:
         while True:
             time.sleep(_INTERVAL)
-            with contextlib.suppress(OSError):
-                os.utime(folder.heartbeat)
+            beat()
 
-    with contextlib.suppress(OSError):
-        write_atomically(folder.heartbeat, json.dumps(vars(Identity.of(os.getpid()))))
-    threading.Thread(target=beat, daemon=True).start()
+    beat()
+    threading.Thread(target=keep_beating, daemon=True).start()
 
 
 def beats_elsewhere(folder: JobFolder) -> bool:
@@ -59,9 +70,13 @@ def end_if_frozen(folder: JobFolder) -> None:
 
 def _last_beat(folder: JobFolder) -> tuple[Identity | None, bool]:
     try:
-        age = time.time() - folder.heartbeat.stat().st_mtime
-        return Identity(**json.loads(folder.heartbeat.read_bytes())), age < _STALE_AFTER
-    except (OSError, ValueError, TypeError):
+        with folder.heartbeat.open("rb") as file:
+            age, saved = time.time() - os.fstat(file.fileno()).st_mtime, json.load(file)
+        offset, identity = saved.pop("clock_offset", None), Identity(**saved)
+        if offset is not None and identity.host == os.uname().nodename:
+            age -= wall_clock_offset() - offset  # a step of the clock since that beat is no silence
+        return identity, age < _STALE_AFTER
+    except (OSError, ValueError, TypeError, AttributeError):
         return None, False
 
 

@@ -36,6 +36,7 @@ class Liaison:
         self._informed = self._released = False
         self._failed_calls = 0
         self.activity = ""
+        self.owner_due_at: float | None = None  # by the monotonic clock: when to stop waiting for its retry
 
     def contact(self) -> Status | None:
         """None while the job's state is unknown. Each call is tried, since one service may be down alone."""
@@ -83,6 +84,7 @@ class Liaison:
         self._progress.course.add_status(status, forced=self.stopper.forced)
         self._informed = True
         if not status.over:
+            self.stopper.note_silence()
             with contextlib.suppress(Exception):  # it is asked again on the next turn
                 ask = functools.partial(self.backend.ask_for_stacks, *self._job)
                 self._progress.hangs.ask_if_due(self.attempt.job, ask)

@@ -22,6 +22,8 @@ from .usage import Meter
 _FIGURES_KEPT = 4
 _MOST_WARNINGS = 100
 _SHORTEST_ATTEMPT = 1  # second
+_DEADLINE_DRIFT = 2  # seconds; a smaller change is not worth saving the snapshot again
+_FARTHEST_DEADLINE = 1e10  # seconds from now; a snapshot can't hold a date much beyond it
 
 
 class Progress:
@@ -35,6 +37,7 @@ class Progress:
         self._warnings = dict.fromkeys(record.warnings)
         self._started_at: float | None = None
         self._why_no_retry = ""
+        self._deadline = 0.0
         self.figures: deque[str] = deque(maxlen=_FIGURES_KEPT)
 
     def begin(self, launch: Launch, earlier: tuple[Attempt, ...]) -> None:
@@ -79,7 +82,7 @@ class Progress:
 
     def snapshot(self, *, over: bool, cancelled_at: float | None, activity: str = "") -> Snapshot:
         course, retrying = self.course, self.retry_is_due
-        cause = course.cause(cancelled_at)
+        cause = course.cause(cancelled_at) if over or not course.undecided else None
         failure = self._describe(cause) if cause and not retrying else None
         if not over:
             state = State.RUNNING if self._started_at else State.PENDING
@@ -111,7 +114,18 @@ class Progress:
             stacks=self.hangs.stacks(over=over),
             usage=self._meter.usage(over=over),
             failure=failure,
+            timeout=self._launch.timeout,
+            deadline=None if over else self._present_deadline(),
         )
+
+    def _present_deadline(self) -> float | None:
+        """Returns when the timeout runs out, by this machine's wall clock as it is set now."""
+        timeout, elapsed = self.course.launch.timeout, self.course.seconds_since_start
+        if not timeout or elapsed is None or timeout > _FARTHEST_DEADLINE:
+            return None
+        if abs((deadline := time.time() + timeout - elapsed) - self._deadline) > _DEADLINE_DRIFT:
+            self._deadline = deadline
+        return self._deadline
 
     def _warn(self, texts: Iterable[str]) -> None:
         for text in texts:
@@ -141,6 +155,8 @@ class Progress:
     def _activity(self, told: str, cause: Event | None, retrying: bool, cancelling: bool) -> str:
         if cancelling and (retrying or not cause):
             return told or "cancelling"
+        if self.course.undecided:
+            return told or "a rank has failed; checking whether a node was lost"
         if cause and retrying:
             return told or f"about to start attempt {len(self._earlier) + 2}, since {cause['summary']}"
         return told or ("stopping the other ranks" if cause else self.course.activity())

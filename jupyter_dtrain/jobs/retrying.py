@@ -93,7 +93,10 @@ def _await_next(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
         liaison.lose_contact(error)
         return True
     liaison.activity = f"{AWAITING_OWNER} to start attempt {following.number + 1}"
-    if time.time() < progress.course.last_news_at + _PATIENCE_WITH_OWNER:
+    if liaison.owner_due_at is None:
+        waited = max(0, time.time() - progress.course.last_news_at)
+        liaison.owner_due_at = time.monotonic() + _PATIENCE_WITH_OWNER - waited
+    if time.monotonic() < liaison.owner_due_at:
         return True
     if not outcome.cancelled:
         progress.give_up("Only the machine that submitted the job starts another attempt, and it has not.")

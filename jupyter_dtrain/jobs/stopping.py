@@ -13,6 +13,7 @@ from ..runtime.result_saver import SECONDS_TO_SAVE
 from .attempts import AttemptFolder
 from .folder import JobFolder
 from .progress import Progress
+from .silence import SilenceWatch
 
 _TIMEOUT_MARGIN = 60  # the agents keep the deadline; this is for agents that hang
 
@@ -33,15 +34,33 @@ class Stopper:
         self._attempt, self._backend, self._progress = attempt, backend, progress
         self._asked = False
         self._stopping_since = math.inf
-        self.forced = False
+        self._silence = SilenceWatch(progress.course, backend)
+        self._all_lost = self.forced = False
+        with contextlib.suppress(OSError):  # an earlier follower's findings
+            for summary in attempt.stopped.read_text(encoding="utf-8").splitlines():
+                progress.course.fail(summary, killed=True)
+
+    def note_silence(self) -> None:
+        """Gives the nodes up if none is heard any more. Call it once all their events are folded in."""
+        if self._decides and self._silence.has_expired():
+            summaries = self._progress.course.lose_silent_nodes(self._silence.limit)
+            self._all_lost = True
+            with contextlib.suppress(OSError), self._attempt.stopped.open("a", encoding="utf-8") as file:
+                file.writelines(f"{summary}\n" for summary in summaries)
+
+    @property
+    def _decides(self) -> bool:
+        """Whether it may stop a failed attempt. The machine that submitted it would see a cancel."""
+        record = self._attempt.job.record
+        return not record.adopted or self._attempt.number >= record.retries
 
     def stop_if_due(self, *, informed: bool) -> None:
         """`informed` once the events so far are folded in. Till then, busy nodes look like absent ones."""
         attempt, backend, course = self._attempt, self._backend, self._progress.course
-        cancelled, failed = cancel_requested(attempt.job), self._overdue() or course.doomed
-        if attempt.job.record.adopted and attempt.number < attempt.job.record.retries:
-            failed = False  # the machine that submitted it would take this one's stop for a cancel
+        cancelled = cancel_requested(attempt.job)
+        failed = (self._overdue() or (course.doomed and not course.undecided)) and self._decides
         if not (cancelled or failed):
+            self._stopping_since = math.inf  # the platform may have restarted a lone node
             return
         self._stopping_since = min(self._stopping_since, time.monotonic())
         patience = 3 * attempt.launch.limits.stop_grace + backend.seconds_to_save
@@ -53,7 +72,7 @@ class Stopper:
                 self._cancel(force=False)
                 self._asked = True
         finally:
-            if idle or time.monotonic() - self._stopping_since > patience:
+            if idle or self._all_lost or time.monotonic() - self._stopping_since > patience:
                 self.force()
 
     def force(self) -> None:
@@ -67,8 +86,8 @@ class Stopper:
 
     def _overdue(self) -> bool:
         course, timeout = self._progress.course, self._attempt.launch.timeout or math.inf
-        deadline = (course.first_node_up_at or math.inf) + timeout
-        deadline += SECONDS_TO_SAVE * course.had_to_wait_for_results
-        if overdue := time.time() > deadline + _TIMEOUT_MARGIN + self._backend.seconds_to_save:
+        margin = _TIMEOUT_MARGIN + self._backend.seconds_to_save
+        margin += SECONDS_TO_SAVE * course.had_to_wait_for_results
+        if overdue := (course.seconds_since_start or 0) > timeout + margin:
             course.fail(past_timeout(timeout))
         return overdue

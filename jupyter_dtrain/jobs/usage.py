@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..runtime.events import Event
+from ..runtime.events import Event, steady_time
 from ..runtime.launch import Launch
 from ..snapshot import NodeUsage, Usage
 from .usage_hints import Symptoms, hints
@@ -23,11 +23,10 @@ class Meter:
         """Every event of the job, those of earlier attempts too."""
         key, kind = (event["attempt"], event["node"]), event["kind"]
         if kind == "node" and event["state"] == "up":
-            self._lives.setdefault(key, _Life(event["node"], event["time"]))
+            self._lives.setdefault(key, _Life(event["node"])).begin(event)
         if not (life := self._lives.get(key)):
             return
-        if event["time"] > life.last_heard_at:
-            life.last_heard_at = event["time"]
+        life.hear(event)
         if kind == "rank":
             self._started.add(event["attempt"])
         elif kind == "usage":
@@ -64,9 +63,10 @@ class Meter:
 class _Life:
     """Of one node in one attempt. One that is lost counts until it was last heard from."""
 
-    def __init__(self, node: int, up_at: float) -> None:
+    def __init__(self, node: int) -> None:
         self.node = node
-        self._up_at = self._read_at = self.last_heard_at = up_at
+        self._origin = 0.0  # in its events' steady time
+        self._read_at = self._heard_at = 0.0  # in seconds since then
         self.gpus: set[str] = set()
         self.lately: NodeUsage | None = None
         self.symptoms = Symptoms()
@@ -77,16 +77,23 @@ class _Life:
 
     @property
     def hours(self) -> float:
-        return (self.last_heard_at - self._up_at) / 3600
+        return self._heard_at / 3600
+
+    def begin(self, event: Event) -> None:
+        """Starts counting, or goes on after a restart."""
+        self._origin = steady_time(event) - self._heard_at
+
+    def hear(self, event: Event) -> None:
+        self._heard_at = max(self._heard_at, steady_time(event) - self._origin)
 
     def add(self, reading: Event, *, ranks_run: bool) -> None:
         gpus = reading.get("gpus", ())
         self.gpus.update(gpu["id"] for gpu in gpus)
         if "cpu_seconds" not in reading:  # only a count of GPUs, or a machine without /proc
             return
-        counter, seconds = reading["cpu_seconds"], max(0.01, reading["time"] - self._read_at)
+        counter, seconds = reading["cpu_seconds"], max(0.01, self._heard_at - self._read_at)
         spent = counter - self._counter if counter >= self._counter else counter  # the agent was restarted
-        self._counter, self._read_at = counter, reading["time"]
+        self._counter, self._read_at = counter, self._heard_at
         self._cpu_seconds += spent
         self._peak_memory = max(self._peak_memory, reading["memory"])
         loads = [gpu["load"] for gpu in gpus if gpu["load"] is not None]
@@ -116,7 +123,7 @@ class _Life:
         gpu_memory, gpu_memory_limit = self._peak_gpu or (None, None)
         return self.lately and replace(
             self.lately,
-            cpu=round(self._cpu_seconds / max(0.01, self._read_at - self._up_at), 2),
+            cpu=round(self._cpu_seconds / max(0.01, self._read_at), 2),
             memory=self._peak_memory,
             gpu_load=round(self._gpu_load_sum / self._gpu_readings, 2) if self._gpu_readings else None,
             gpu_memory=gpu_memory,

@@ -19,7 +19,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-Event = dict[str, Any]  # "n", "time", "kind", and the kind's own fields; readers add "node", "attempt"
+# "n", "time", "uptime", "kind", and the kind's own fields; readers add "node" and "attempt".
+# "time" is the node's wall clock, which can be set. Durations come from "uptime", the age of the stream.
+Event = dict[str, Any]
 
 Cursors = dict[str, list[int]]  # by stream: a segment, an offset in it, and the number of the event there
 
@@ -123,12 +125,15 @@ class EventWriter:
         self._ballast = Ballast(self._stream / "ballast")
         self._lock = threading.Lock()
         self._count = self._segment = self._size = 0
+        self._opened_at = self.written_at = time.monotonic()
 
     def write(self, kind: str, **fields: Any) -> None:
         with self._lock:
             if self.error and kind in ("log", "metrics", "figure"):
                 return
-            event = {"n": self._count, "time": time.time(), "kind": kind, **fields}
+            self.written_at = time.monotonic()
+            uptime = round(self.written_at - self._opened_at, 3)
+            event = {"n": self._count, "time": time.time(), "uptime": uptime, "kind": kind, **fields}
             if self._listener:
                 self._listener(event)
             try:
@@ -222,6 +227,11 @@ def parse(line: bytes) -> Event | None:
         return None
     is_whole = not text[end:].strip() and isinstance(event, dict)
     return event if is_whole and "n" in event and "time" in event and "kind" in event else None
+
+
+def steady_time(event: Event) -> float:
+    """Returns a time for measuring durations within one stream. Older agents wrote only the wall clock's."""
+    return float(event["uptime" if "uptime" in event else "time"])
 
 
 def first_cause(failures: Iterable[Event]) -> Event | None:

@@ -4,7 +4,7 @@ streams/<stream>                 marks a stream, so that nobody has to list all 
 events/<stream>/<number>.jsonl   whole lines; each piece follows the last
 results/, artifacts/<node>/      at the end; with a `Sync`, artifacts also on the way, each replaced whole
 checkpoints/<attempt>-<node>/    as soon as they are sealed, and until they are superseded
-ended/<node>                     its exit status, last of all
+ended/<node>                     its exit status, last of all, unless it may be restarted
 stop, asks/<name>                from the follower
 """
 
@@ -37,6 +37,7 @@ class Mirror:
         self._out, self._target, self._node, self._interval = out, target, node, interval
         self._sync, self._syncing, self._synced_enough = sync, threading.Lock(), threading.Event()
         self._artifacts = Copies(target / "artifacts" / str(node))
+        self._results = Copies(target / "results")
         self._users_copy = Copies(sync.to / (f"node-{node}" if node else "")) if sync and sync.to else None
         self._shelf = Path(CHECKPOINTS, f"{attempt}-{node}")
         self._sealed_files = Copies(target / self._shelf / FILES)
@@ -82,8 +83,17 @@ class Mirror:
         self._sealed_parts.update({Path(path.name): path for path in shelf.glob("*.json")}, _persist)
 
     def send_files(self) -> None:
-        Copies(self._target / "results").update(_by_name(self._out / "results"), _persist)
+        self._results.update(_by_name(self._out / "results"), _persist)
         self._send_artifacts(_by_name(self._out / "artifacts" / str(self._node)), _persist)
+
+    def sent_files(self) -> dict[str, list[int]]:
+        """Returns what `Copies.sent` does, for all that this node has in the store but its events."""
+        folders = (self._results, self._artifacts, self._sealed_files, self._sealed_parts)
+        return {
+            str(path.relative_to(self._target)): facts
+            for copies in folders
+            for path, facts in copies.sent().items()
+        }
 
     def _send_artifacts(self, files: dict[Path, Path], attempt: Attempt) -> None:
         self._artifacts.update(files, attempt)
@@ -92,9 +102,11 @@ class Mirror:
             ordered = sorted(theirs, key=lambda name: name.parts[0] == "output")
             self._users_copy.update({Path(*name.parts[1:]): files[name] for name in ordered}, attempt)
 
-    def finish(self, status: int) -> None:
+    def finish(self, status: int | None) -> None:
+        """Sends the last events. With no `status`, the node runs again if the platform restarts it."""
         _persist(self._send_all_events)
-        _persist(lambda: _write(self._target / ENDED / str(self._node), b"%d\n" % status))
+        if status is not None:
+            _persist(lambda: _write(self._target / ENDED / str(self._node), b"%d\n" % status))
 
     def _keep_up(self) -> None:
         started = time.monotonic()

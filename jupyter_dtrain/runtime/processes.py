@@ -17,13 +17,16 @@ from .masking import Masker
 from .output import pieces
 
 _LONGEST_SCRATCH = 60  # it holds a Unix socket, whose whole path may have about 100 bytes
+_LAST_OUTPUT = 32 << 10  # characters; a C++ error is followed by its stack, often twice
+_SECONDS_TO_DRAIN = 1  # another process may keep the pipe open
 
 
 class Processes:
     def __init__(self, events: EventWriter, masker: Masker, on_exit: Callable[[], None]) -> None:
         self._events, self._masker, self._on_exit = events, masker, on_exit
         self._mark = os.urandom(8).hex()
-        self._pumps: list[threading.Thread] = []
+        self._pumps: dict[subprocess.Popen[bytes], threading.Thread] = {}
+        self._last_output: dict[subprocess.Popen[bytes], str] = {}
         self.muted: set[subprocess.Popen[bytes]] = set()  # whose output is no longer logged
         short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH
         self.scratch = Path(tempfile.mkdtemp(prefix="dtrain-", dir=None if short else "/tmp"))
@@ -55,9 +58,14 @@ class Processes:
             start_new_session=True,
         )
         self._tell_reaper(f"+{process.pid}")
-        self._pumps.append(in_background(self._pump, process, rank))
+        self._pumps[process] = in_background(self._pump, process, rank)
         in_background(self._await, process)
         return process
+
+    def last_output(self, process: subprocess.Popen[bytes]) -> str:
+        """Returns the end of what it has printed, masked."""
+        self._pumps[process].join(timeout=_SECONDS_TO_DRAIN)
+        return self._last_output.get(process, "")
 
     def close(self) -> None:
         """Kill whatever is left, and log its last output."""
@@ -65,13 +73,14 @@ class Processes:
         self._reaper.stdin.close()
         if self._reaper.wait() != 0:
             reaper.sweep(f"{reaper.MARK_VARIABLE}={self._mark}")
-        for pump in self._pumps:
+        for pump in self._pumps.values():
             pump.join(timeout=5)  # a process that escaped the reaper may still hold the pipe
 
     def _pump(self, process: subprocess.Popen[bytes], rank: int | None) -> None:
         assert process.stdout
         with process.stdout:
             for text in pieces(process.stdout.fileno(), self._masker):
+                self._last_output[process] = (self._last_output.get(process, "") + text)[-_LAST_OUTPUT:]
                 if process not in self.muted:
                     self._events.write("log", rank=rank, text=text)
 

@@ -138,7 +138,7 @@ class Ranks:
         if self._stopping:
             return "stopped"
         if rank in self._expelled and code in (0, -signal.SIGTERM):  # Hydra itself may still exit with 0
-            self._on_failure(summary=ENDED_BY_MPI, hint="The log may say which.", echo=True)
+            self._on_failure(summary=ENDED_BY_MPI, hint="The log may say which.", echo=True, probe=True)
             return "stopped"
         dump = self._crash_dump(rank)
         crash = dump.read_text(errors="replace") if dump.exists() else ""
@@ -148,7 +148,7 @@ class Ranks:
             return "failed"
         if code == 0:
             return "succeeded"
-        from .failures import Describer
+        from .failures import Describer, may_explain_itself
 
         if crash.startswith(FINISHED) and -code in (signal.SIGABRT, signal.SIGSEGV):
             # Gloo's threads now and then abort as Python exits, if the process group was left open.
@@ -157,19 +157,29 @@ class Ranks:
             return "succeeded"
         out_of_memory = machine.out_of_memory_kills() > self._memory_kills
         describer = Describer(self._bundle, self._workspace.root, self._masker)
-        echo = bool(self._tickets) and code > 0  # this is how MPI ends a rank whose peer has gone
-        self._on_failure(rank=rank, echo=echo, **describer.death(rank, code, crash, out_of_memory))
+        output = self._processes.last_output(self.started[rank]) if may_explain_itself(code) else ""
+        failure = describer.death(rank, code, crash, out_of_memory, output)
+        if self._tickets and code > 0:  # this is how MPI ends a rank whose peer has gone
+            failure["echo"] = True
+        self._on_failure(rank=rank, **failure)
         return "failed"
 
     def _receive(self, message: dict[str, Any]) -> None:
         kind = message.pop("kind")
         if kind == "failure":
             self._failed.add(message["rank"])
-            self._on_failure(**message)
+            self._on_failure(**self._with_childs_output(message))
             return
         if kind == "metrics":
             message["values"] = {self._masker.mask(name): value for name, value in message["values"].items()}
         self._events.write(kind, **message)
+
+    def _with_childs_output(self, failure: dict[str, Any]) -> dict[str, Any]:
+        from .failures import explained_by, has_crashed_child
+
+        if not has_crashed_child(failure) or not (process := self.started.get(failure["rank"])):
+            return failure
+        return explained_by(self._processes.last_output(process), failure, failure["rank"])
 
     def _report_results(self) -> None:
         if summary := Summary.read(self._results):

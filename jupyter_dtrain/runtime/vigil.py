@@ -6,14 +6,17 @@ import contextlib
 import math
 import queue
 import signal
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .events import EventWriter, past_timeout
 from .launch import STOP_FILE, Launch
+from .processes import in_background
 
 if TYPE_CHECKING:
+    from .link import Link
     from .post import Post
 
 _SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2  # seconds; a long wait takes less from the ranks' cores
@@ -42,12 +45,47 @@ class Vigil:
         self._deadline = time.monotonic() + (launch.timeout or math.inf)
         self._stop_at = math.inf
         self._signal: int | None = None
-        self.succeeded, self.overdue = True, False
+        self._lock = threading.RLock()  # over the next three
+        self._unconfirmed: list[dict[str, Any]] = []  # failures that await the answer to a probe
+        self._lost: set[int] = set()
+        self._first_failure: Mapping[str, Any] = {}
+        self._finished = threading.Event()
+        self.succeeded = True
+        self.overdue = False  # the job or a collective has timed out, so the ranks' stacks are wanted
         self.helper: Helper | None = None
+        self.link: Link | None = None
 
     def catch_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
+
+    def start_heartbeat(self) -> None:
+        """Writes an event whenever there has been none for a while, so that silence means a frozen agent."""
+        interval = self._launch.limits.heartbeat / 4
+
+        def beat() -> None:
+            while not self._finished.wait(self._events.written_at + interval - time.monotonic()):
+                if time.monotonic() >= self._events.written_at + interval:
+                    self._events.write("heartbeat")
+
+        in_background(beat)
+
+    def finish(self) -> None:
+        """Returns once the cause of any failure is known. A silent peer is lost well within this wait."""
+        self.wait(lambda: not self._unconfirmed, 3 * self._launch.limits.heartbeat)
+        if not self._post.guest:  # a steward listens until the agent exits
+            self._finished.set()
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether the platform has stopped a lone node that has no --retries to start it again.
+
+        One of several could not rejoin its peers.
+        """
+        interrupted = self._first_failure.get("outside") or self._first_failure.get("killed")
+        return (
+            bool(self._signal and interrupted) and len(self._launch.nodes) == 1 and not self._launch.retries
+        )
 
     # Waiting, in the main thread
 
@@ -90,7 +128,7 @@ class Vigil:
                 self.overdue = True
                 self.fail(summary=past_timeout(self._launch.timeout), hint="Give it longer with --timeout.")
             elif self.helper and (failure := self.helper.failure()):
-                self.fail(**failure)
+                self.fail(probe=True, **failure)
         return self._stop_at <= time.monotonic()
 
     # News, from any thread
@@ -103,14 +141,46 @@ class Vigil:
         self._stop_at = min(self._stop_at, time.monotonic() + delay)
         self.wake()
 
-    def fail(self, **failure: Any) -> None:
-        self._events.write("failure", **failure, late=self._stop_at <= time.monotonic())
-        has_peers = self._launch.world_size > 1 or self.helper
-        self.halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and has_peers else 0)
+    def fail(self, probe: bool = False, **failure: Any) -> None:
+        """Reports a failure and stops the job.
+
+        With `probe`, it may come of a lost peer. It is then written as an echo, and again as it is once all
+        nodes have answered.
+        """
+        with self._lock:
+            failure = {"time": time.time(), "late": self._stop_at <= time.monotonic(), **failure}
+            if not failure["late"]:
+                self._first_failure = self._first_failure or failure
+                self.overdue |= bool(failure.get("timed_out"))
+            if probe and not failure["late"] and self.link and len(self._launch.nodes) > 1:
+                self._events.write("failure", **{**failure, "echo": True}, unconfirmed=True)
+                self._unconfirmed.append(failure)
+                if len(self._unconfirmed) == 1:
+                    self.link.send("probe")
+            else:
+                self._events.write("failure", **failure)
+            has_peers = self._launch.world_size > 1 or self.helper
+            self.halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and has_peers else 0)
+
+    def hear(self, kind: str) -> None:
+        """Handles a message of `probes.TO_AGENT`."""
+        if kind == "ping" and self.link:
+            self.link.send("pong")
+        elif kind == "answered":
+            with self._lock:
+                for failure in self._unconfirmed:
+                    self._events.write("failure", **failure)
+                self._unconfirmed = []
 
     def lose(self, node: int, fate: str, echo: bool = False) -> None:
-        self.fail(summary=f"node {node} was lost: its agent {fate}", lost=node, echo=echo)
-        self.halt()  # no better cause will be heard
+        with self._lock:
+            if node not in self._lost:
+                self._lost.add(node)
+                # A node that has not answered since a failure was lost before it, whenever that is noticed.
+                timing: dict[str, Any] = {"late": False} if self._unconfirmed else {}
+                self.fail(summary=f"node {node} was lost: its agent {fate}", lost=node, echo=echo, **timing)
+            self._unconfirmed = []
+            self.halt()  # no better cause will be heard
 
     def check_disk(self) -> None:
         if self._events.error and self.succeeded:

@@ -91,6 +91,7 @@ if run < 3: time.sleep(600)
     assert job.artifacts() == ["attempt-1/file-1", "attempt-2/file-2", "file-3"]
     first, second, third = (attempt.launch.timeout for attempt in attempts.begun(folder))
     assert first == 3600 > second > third
+    assert seen[-1].timeout == 3600 and 0 < seen[-1].deadline - seen[-1].as_of < third + 3
     until(lambda: not processes_of(job))
     job.delete()
     assert store.ids() == []

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...errors import Refused
-from ...runtime.events import Event
+from ...runtime.events import Event, steady_time
 from ...runtime.launch import LAST_ASK, Launch
 from ...snapshot import Stacks
+from ..clock import wall_clock_steps
 from ..folder import JobFolder
 from . import asking
 from .rounds import Round
@@ -25,7 +26,7 @@ _MOST_IN_ANSWER = 1024  # groups
 class HangWatch:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._attempt = launch, -1
-        self._lags: dict[int, float] = {}  # by node: the least by which its events' times trail our clock
+        self._lags: dict[int, float] = {}  # by node: the least by which its steady time trails ours
         self._served: list[Path] = []  # the requests that the latest round will answer
         self.begin(0)
 
@@ -35,7 +36,11 @@ class HangWatch:
             self._attempt, self._failing = attempt, False
             self._nodes: dict[int, str] = {}
             self._ranks: dict[int, str] = {}
-            self._progress_at: dict[int, float] = {}  # by node, on its own clock
+            self._progress_at: dict[int, float] = {}  # by node, in its steady time
+            self._last_progress_at = 0.0  # by the nodes' wall clocks
+            self._waiting_ranks: set[int] = set()  # that have failed while they waited for others
+            self._collective_timed_out = False
+            self._steps = wall_clock_steps()
             self._latest: Round | None = None
             self._before: Round | None = None  # shown until the latest is over
             self._lags.clear()
@@ -48,10 +53,14 @@ class HangWatch:
             self.begin(attempt)
         if attempt < self._attempt or not at:
             return
-        if (lag := time.time() - at) < self._lags.get(node, math.inf):
+        if kind == "node" and event["state"] == "up":  # a restarted agent's steady time begins anew
+            self._lags.pop(node, None)
+            self._progress_at[node] = steady_time(event)
+        if (lag := self._now() - steady_time(event)) < self._lags.get(node, math.inf):
             self._lags[node] = lag
         if kind in _PROGRESS:
-            self._progress_at[node] = at
+            self._progress_at[node] = steady_time(event)
+            self._last_progress_at = max(self._last_progress_at, at)
             for each in (self._latest, self._before):
                 if each and at < each.resumed_at:
                     each.resumed_at = at
@@ -63,12 +72,15 @@ class HangWatch:
                 self._latest.excuse(node, self._ranks)
         elif kind == "failure":
             self._failing = True
+            self._collective_timed_out |= bool(event.get("timed_out") and not event.get("late"))
+            if event.get("echo") and "rank" in event:
+                self._waiting_ranks.add(event["rank"])
         elif kind == "stacks":
             self._take_in(event)
 
     def ask_if_due(self, folder: JobFolder, ask: Callable[[str], None]) -> None:
         """Called on each turn of a follower that is in contact and has caught up, while the job runs."""
-        now = time.time()
+        now = self._now()
         if latest := self._latest:
             if not latest.is_over(now):
                 return
@@ -91,12 +103,21 @@ class HangWatch:
         self._served = requests
 
     def stacks(self, *, over: bool) -> Stacks | None:
-        latest, now = self._latest, time.time()
+        latest, now = self._latest, self._now()
         if latest and (latest.reason == "timeout" or latest.is_over(now)):
             shown: Round | None = latest
         else:
             shown = self._before
         return shown.on_card() if shown and self._holds(shown, now, over=over) else None
+
+    def _now(self) -> float:
+        """Returns the wall clock's time, and moves the times that are kept along with any step of it."""
+        if abs(step := wall_clock_steps() - self._steps) > 1:
+            self._steps += step
+            self._lags = {node: lag + step for node, lag in self._lags.items()}
+            for each in filter(None, (self._latest, self._before)):
+                each.at += step
+        return time.time()
 
     def _holds(self, shown: Round, now: float, *, over: bool) -> bool:
         if over and set(self._nodes.values()) == {"succeeded"}:
@@ -105,7 +126,7 @@ class HangWatch:
             return not over and bool(self._ranks) and now - shown.at < _SHOWN_FOR
         if shown.reason == "timeout" or shown.resumed_at == math.inf:
             return True
-        went_on_for = max(self._progress_at.values()) - shown.resumed_at
+        went_on_for = self._last_progress_at - shown.resumed_at
         return over and went_on_for < min(_LAST_WORDS, self._launch.limits.stall)
 
     def _take_in(self, event: Event) -> None:
@@ -115,6 +136,8 @@ class HangWatch:
                 return
         elif event["ask"] == LAST_ASK:
             latest = self._open(Round(self._launch, event["time"], self._attempt, 0, last=True))
+            if self._collective_timed_out:
+                latest.gave_up = set(self._waiting_ranks)
         elif not latest or event["ask"] != latest.name:  # asked by an earlier follower, or another machine's
             named = Round.named(self._launch, event["ask"])
             if not named or named.attempt != self._attempt or (latest and named.at < latest.at):

@@ -19,9 +19,13 @@ _ENDINGS = {"succeeded": "has finished", "failed": "has failed", "stopped": "was
 
 class Round:
     def __init__(self, launch: Launch, at: float, attempt: int, quiet: float, *, last: bool = False) -> None:
-        """`quiet` is how long the job had shown no progress. The `last` is taken at the timeout."""
+        """`quiet` is how long the job had shown no progress. The `last` is taken at a timeout."""
         self._launch, self.at, self.attempt, self.quiet = launch, at, attempt, quiet
         self.reason = "timeout" if last else "stalled" if quiet >= launch.limits.stall else "asked"
+        # It comes back with each answer, and tells a new follower all that the one who asked knew.
+        self.name = f"{round(at * 1000)}-{attempt}-{round(quiet * 1000)}"
+        self.gave_up: set[int] = set()  # the ranks that a collective's timeout has ended
+        self._noun = "node" if launch.spawns_ranks else "rank"  # for the processes that agents start
         self.refusal = ""  # the backend's
         self.resumed_at = math.inf  # when progress came back, by the clock of its events
         self._picture, self._answered, self._world_size = Picture(), set[int](), 0
@@ -29,11 +33,6 @@ class Round:
         self._ranks: dict[int, str] = {}
         self._awaited: set[int] = set()
         self._on_card: Stacks | None = None
-
-    @property
-    def name(self) -> str:
-        """It comes back with each answer, and tells a new follower all that the one who asked knew."""
-        return f"{round(self.at * 1000)}-{self.attempt}-{round(self.quiet * 1000)}"
 
     @classmethod
     def named(cls, launch: Launch, name: str) -> Round | None:
@@ -55,7 +54,9 @@ class Round:
             self._ranks.update({rank: ranks[rank] for rank in self._launch.ranks_of(node) if rank in ranks})
             self._world_size = max(self._world_size, event["world_size"])
             for group in event["groups"]:
-                self._picture.add(**group)
+                ended = self.gave_up if group["noun"] == self._noun else ()  # and only show how they exit
+                if members := [each for each in group["members"] if each not in ended]:
+                    self._picture.add(**{**group, "members": members})
             self._on_card = None
 
     def excuse(self, node: int, ranks: Mapping[int, str]) -> None:
@@ -83,7 +84,10 @@ class Round:
         return Stacks(self.at, self.reason, self._headline(peers, odd), as_stacks(groups, odd, most))
 
     def _with_absentees(self) -> list[Group]:
-        picture, noun = copy.deepcopy(self._picture), "node" if self._launch.spawns_ranks else "rank"
+        picture, noun = copy.deepcopy(self._picture), self._noun
+        if self.gave_up:
+            where = "gave up waiting in a collective"
+            picture.add(noun=noun, where=where, members=self.gave_up, seen=True, awaits_peers=True)
         present = picture.members(noun)
         for node in range(len(self._launch.nodes)):
             for rank in set(self._launch.ranks_of(node)) - present:
@@ -112,7 +116,7 @@ class Round:
         lacking = "output" if all(group.at_work for group in odd) else "progress"
         opening = {
             "asked": "",
-            "timeout": "The job ran out of time.",
+            "timeout": "A collective timed out." if self.gave_up else "The job ran out of time.",
             "stalled": f"No {lacking} for {_duration(self.quiet)}.",
         }[self.reason]
         finding = self.refusal or (name_the_odd(odd) if odd else self._overview(peers))

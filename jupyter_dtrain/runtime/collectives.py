@@ -1,0 +1,63 @@
+"""Recognises, in an exception or a dead rank's last output, trouble between ranks rather than in one."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+# What a rank says when the real trouble is that a peer has gone.
+_ECHO = re.compile(
+    r"Connection (reset|closed) by (remote )?peer|Broken pipe|Connection refused|Socket closed"
+    r"|DistNetworkError|DistStoreError|remote process exited|NCCL communicator was aborted|ncclRemoteError"
+    r"|UnavailableError|AbortedError|Collective ops is aborted|coordination service|Gloo \S+ failed"
+    r"|JAX distributed service detected fatal errors"
+    r"|CommClosedError|FutureCancelledError|KilledWorker|NodeDiedError|LocalRayletDiedError"
+    r"|Horovod has been shut down|MPI_ERR_PROC_(FAILED|ABORTED)",
+    re.IGNORECASE,
+)
+_TIMEOUT = re.compile(
+    r"collective (operation )?timeout|Timed out waiting \d+ms for \w+ operation"
+    r"|Application timeout caused pair closure|monitoredBarrier (in|after) \d+ ms",
+    re.IGNORECASE,
+)
+_OPERATION = re.compile(r"OpType=_?(\w+)")
+_MILLISECONDS = re.compile(r"(?:Timeout\(ms\)=|Timed out waiting |monitoredBarrier \w+ )(\d+)")
+_TIMEOUT_HINT = (
+    "Another rank did not reach that collective in time; the ranks' stacks show where each one was. "
+    "If it is only slow, as when it evaluates or saves alone, give init_process_group a longer timeout."
+)
+# The native stack that follows a C++ error, and what Python and C++ print around one.
+_NOISE = re.compile(r"\s*($|frame #\d+|Exception raised from|terminate called|@ +0x|\*\*\* Check failure)")
+_UNCAUGHT = re.compile(r"\s*what\(\):\s*")
+_LAST_LINES = 8
+
+
+def last_lines(output: str) -> list[str]:
+    """Returns the lines with which a process explained its death, starting at its uncaught C++ error."""
+    lines = [line for line in output.splitlines() if not _NOISE.match(line)]
+    uncaught = [index for index, line in enumerate(lines[-4 * _LAST_LINES :]) if _UNCAUGHT.match(line)]
+    return lines[-4 * _LAST_LINES :][uncaught[-1] :] if uncaught else lines[-_LAST_LINES:]
+
+
+def uncaught_error(lines: list[str]) -> str:
+    """Returns the message of the C++ error among `last_lines`, if there is one."""
+    return _UNCAUGHT.sub("", lines[0]) if lines and _UNCAUGHT.match(lines[0]) else ""
+
+
+def is_echo(said: str) -> bool:
+    return bool(_ECHO.search(said))
+
+
+def timeout_failure(rank: int, place: str, said: str) -> dict[str, Any]:
+    """Returns the fields that describe a collective's timeout, or none if `said` tells of no such thing."""
+    if not _TIMEOUT.search(said):
+        return {}
+    operation, limit = _OPERATION.search(said), _MILLISECONDS.search(said)
+    after = f" after {int(limit[1]) / 1000:g} s" if limit else ""
+    which = f" ({operation[1].lower()})" if operation else ""
+    return {
+        "summary": f"rank {rank} timed out{after}, waiting for other ranks in a collective{which}{place}",
+        "hint": _TIMEOUT_HINT,
+        "echo": True,
+        "timed_out": True,
+    }
