@@ -50,7 +50,8 @@ def job_html(snapshot: Snapshot, traceback: bool) -> str:
 
 
 def _header(snapshot: Snapshot) -> str:
-    detail = div(f"{ROW};margin-top:6px", _ranks(snapshot.ranks), span("", escaped(snapshot.activity)))
+    limit = span(f"margin-left:auto;{MUTED}", escaped(phrases.time_limit(snapshot)))
+    detail = div(f"{ROW};margin-top:6px", _ranks(snapshot.ranks), span("", escaped(snapshot.activity)), limit)
     title = markup.title(snapshot, _link(snapshot.link))
     return div("padding:8px 12px", title, detail, _squares(snapshot.ranks))
 

@@ -18,6 +18,7 @@ _MARKS = {"pending": "○", "running": "●", "succeeded": "✓", "failed": "✗
 _MOST_STACKS = 9
 _MOST_ATTEMPTS = 5
 _LONGEST_VALUE = 40
+_DAY = 86_400
 
 
 def mark(state: str) -> str:
@@ -41,7 +42,7 @@ def format_duration(seconds: float) -> str:
 def format_limit(seconds: float) -> str:
     """A length of time that was set, exactly and as a flag takes it: `1d`, `1h 30m` or `0.5s`."""
     parts, rest = [], round(seconds, 3)
-    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+    for unit, size in (("d", _DAY), ("h", 3600), ("m", 60)):
         count, rest = divmod(rest, size)
         parts += [f"{count:.0f}{unit}"] if count else []
     return " ".join([*parts, f"{rest:g}s"] if rest or not parts else parts)
@@ -67,10 +68,27 @@ def facts(shown: Shown) -> list[str]:
     if isinstance(shown, SweepSnapshot):
         limit = f", {shown.max_parallel} at a time" * (0 < shown.max_parallel < len(shown.trials))
         each = _setting(shown.trials[0]) if shown.trials else []
+        timeout = next((job.timeout for job in shown.trials if job.timeout), None)
+        each += [f"--timeout {_as_flag(timeout)} each"] if timeout and not shown.finished else []
         return [f"sweep of {counted(len(shown.trials), 'trial')}{limit}", *each]
     trial = shown.trial
     place = f"trial {trial.number} of sweep {trial.sweep}: {swept(trial)}" if trial else ""
     return [fact for fact in (attempt(shown), *_setting(shown), place) if fact]
+
+
+def time_limit(job: Snapshot) -> str:
+    """Says when a live job will be stopped or, until a node is up, how long it may run."""
+    if not job.timeout or job.state.finished:
+        return ""
+    limit = _as_flag(job.timeout)
+    if not job.deadline:
+        return f"--timeout {limit}"
+    deadline = time.strftime("%b %d, %H:%M %Z", time.localtime(job.deadline))
+    return f"times out {deadline} (--timeout {limit})"
+
+
+def _as_flag(seconds: float) -> str:
+    return "24h" if seconds == _DAY else format_limit(seconds).replace(" ", "")  # as the help has the default
 
 
 def attempt(job: Snapshot) -> str:

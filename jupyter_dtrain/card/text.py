@@ -42,7 +42,8 @@ def job_lines(snapshot: Snapshot, room: int, height: int | None, *, log: bool, t
 def _status(snapshot: Snapshot, room: int) -> list[str]:
     states = phrases.rank_states(snapshot.ranks)
     ranks = " · ".join(paint(STATE_COLOURS.get(state, ""), phrase) for state, phrase in states)
-    return [*([f"Ranks: {ranks}"] if ranks else []), *wrap("", snapshot.activity, room)]
+    limit = wrap(DIM, phrases.time_limit(snapshot), room)
+    return [*([f"Ranks: {ranks}"] if ranks else []), *wrap("", snapshot.activity, room), *limit]
 
 
 def _messages(snapshot: Snapshot, room: int) -> list[str]:

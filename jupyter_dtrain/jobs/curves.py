@@ -30,8 +30,10 @@ _FEW_RANKS, _TRIAL = 64, 16
 class Curves:
     """Where several ranks report one name, its curve is that of the lowest rank."""
 
-    def __init__(self, most: int = MOST_CURVES, buckets: int = _BUCKETS) -> None:
+    def __init__(self, most: int | None = MOST_CURVES, buckets: int = _BUCKETS) -> None:
+        """With `most=None` it follows every name in full and reads every line, whatever that costs."""
         self._most, self._buckets = most, buckets
+        self._most_names = math.inf if most is None else _MOST_NAMES
         self._logged: dict[str, _Series] = {}
         self._printed: dict[str, _Series] = {}
         self._readers: dict[int, _LineReader] = {}
@@ -48,19 +50,24 @@ class Curves:
 
     def logged(self, rank: int, step: float | None, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            self._record(self._logged, name[:_LONGEST_NAME], rank, step, value)
+            self._record(self._logged, name[: self._most and _LONGEST_NAME], rank, step, value)
 
     def printed(self, rank: int, text: str) -> None:
         if rank not in self._readers:  # higher ranks seldom own a curve, and there may be hundreds
-            self._readers[rank] = _LineReader(_FULL_ALLOWANCE // (rank + 1))
+            self._readers[rank] = _LineReader(_FULL_ALLOWANCE // (rank + 1) if self._most else math.inf)
         reader = self._readers[rank]
         reader.barren += 1
-        if len(self._readers) > _FEW_RANKS and reader.barren > _TRIAL and reader.barren % _TRIAL:
+        if (
+            self._most
+            and len(self._readers) > _FEW_RANKS
+            and reader.barren > _TRIAL
+            and reader.barren % _TRIAL
+        ):
             reader.pass_over(text)
             return
         for step, values in printed_metrics(reader.take(text)):
             for name, value in values.items():
-                if name not in self._printed and len(self._printed) >= _MOST_NAMES:
+                if name not in self._printed and len(self._printed) >= self._most_names:
                     # Dumped settings look like metrics, and must not keep the real ones out.
                     del self._printed[min(self._printed, key=lambda known: self._printed[known].count)]
                 if self._record(self._printed, name, rank, step, value):
@@ -74,19 +81,23 @@ class Curves:
             if _spelling(name) not in taken and (series.count > 1 or is_familiar(name))
         }
         every = self._logged | printed
-        shown = sorted(every, key=lambda name: (name in printed, not is_familiar(name)))[: self._most]
+        shown = set(sorted(every, key=lambda name: (name in printed, not is_familiar(name)))[: self._most])
         return tuple(series.curve(name) for name, series in every.items() if name in shown)
 
     def _record(
         self, table: dict[str, _Series], name: str, rank: int, step: float | None, value: float
     ) -> bool:
         series = table.get(name)
-        if rank < series.rank if series else len(table) < _MOST_NAMES:
+        if rank < series.rank if series else self._has_room(table, name):
             series = table[name] = _Series(rank, self._buckets, self._attempt)
         if not series or series.rank != rank:
             return False
         series.add(step, value, self._attempt)
         return True
+
+    def _has_room(self, table: dict[str, _Series], name: str) -> bool:
+        """A loss gets its curve even after a hundred norms of layers."""
+        return len(table) < self._most_names or (len(table) < 2 * self._most_names and is_familiar(name))
 
 
 def _spelling(name: str) -> str:
@@ -171,7 +182,7 @@ def _extremes(*points: _Point) -> tuple[_Point, _Point]:
 class _LineReader:
     """Turns one rank's chunks into whole lines: all of them, or a sample."""
 
-    def __init__(self, full_allowance: int) -> None:
+    def __init__(self, full_allowance: float) -> None:
         self._allowance = self._full_allowance = full_allowance
         self._unfinished = ""
         self.barren = 0  # chunks since it last added to a curve

@@ -95,7 +95,7 @@ class JobFolder:
     def snapshot(self, *, figures: bool = True) -> Snapshot:
         first, finished = self.record.first_snapshot(), self.finished
         if not finished:
-            _ = self.launch  # without which no follower could go on
+            first = dataclasses.replace(first, timeout=self.launch.timeout)  # no follower goes on without it
         with self.reading(self.path / "state.json") as path:
             if not finished and self.path.exists() and not path.exists():
                 return first

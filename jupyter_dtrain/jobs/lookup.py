@@ -39,6 +39,15 @@ def one_job(found: Handle | SweepHandle) -> Handle:
     raise DTrainError(f"{found.id} is a sweep, and this takes one job. Name a trial:{''.join(lines)}{more}")
 
 
+def all_named(store: Store, name: str) -> list[Handle | SweepHandle]:
+    """Returns the jobs and sweeps that have this name, newest first."""
+    every: list[JobFolder | SweepFolder] = [*store.newest_first(), *all_in(store)]
+    named = sorted(
+        (each for each in every if each.record.name == name), key=lambda each: -each.record.submitted_at
+    )
+    return [find_any(store, each.id) for each in named]
+
+
 def _latest(store: Store) -> str:
     ids = set(store.ids())
     for own in reversed(submitted_here):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ..errors import DTrainError, Refused
 from ..runtime.launch import Limits, Source
 from ..runtime.masking import Masker
 from ..spec import Control, JobSpec, Pool, layers
+from ..spec.files import read_text
 from ..spec.flags import convert_all, find, flags_of, spelled
 from ..spec.layers import ONLY_FOR_A_LAUNCH
 from ..spec.values import positive_duration
@@ -67,7 +69,9 @@ def make_place(
 ) -> Place:
     """Adds to `problems`, and raises them only if there is no backend to go on with."""
     try:
-        resolved = layers.resolve(flags, config, config_files(), namespace, backends.all_flags, problems)
+        resolved = layers.resolve(
+            flags, config, config_files(), namespace, backends.all_flags, problems, _names_in
+        )
         backend_class = backends.reference_to(resolved.spec.backend)
         backend = backends.load(backend_class)
     except DTrainError as error:
@@ -81,6 +85,15 @@ def make_place(
     at_hand = credentials.at_hand(backend_class, options)
     chosen = backends.create(backend_class, options, at_hand)
     return Place(spec, resolved.control, backend_class, chosen, options, tuple(foreign), resolved.warnings)
+
+
+def _names_in(env_file: str) -> list[str]:
+    from dotenv.parser import parse_stream
+
+    try:
+        return [each.key for each in parse_stream(io.StringIO(read_text(Path(env_file)))) if each.key]
+    except Refused:  # which is reported when its values are read
+        return []
 
 
 def make_order(

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import sys
 import time
 from collections.abc import Callable
 
 from .. import capture
 from ..bundle.writer import Progress
-from . import attempts, credentials, lookup
+from . import attempts, credentials, identity, lookup, stored_data
 from .folder import JobFolder, Unreadable
 from .handle import Handle
 from .plan import Plan
@@ -32,7 +30,13 @@ def _unheard(text: str) -> None:
 
 
 def submit(
-    plan: Plan, *, attach: bool, owned: bool, progress: Progress | None = None, say: Say = _unheard
+    plan: Plan,
+    *,
+    attach: bool,
+    owned: bool,
+    progress: Progress | None = None,
+    say: Say = _unheard,
+    warn: Say = _unheard,
 ) -> Handle | SweepHandle:
     """With `attach`, an unchanged job or sweep that is alive is returned in place of a new one.
 
@@ -40,7 +44,9 @@ def submit(
     """
     store = plan.store
     with store.draft(plan.launch.job_id) as draft:
-        fingerprint = _fingerprint(plan, _write_bundle(plan, draft, progress))
+        bundle_digest = _write_bundle(plan, draft, progress)
+        # Nothing attaches to an owned job, so its data need not be looked at.
+        fingerprint = identity.fingerprint(plan, bundle_digest) if attach or not owned else ""
         earlier = _earlier_runs(plan)
         secrets = hash(frozenset(plan.order.variables.secrets.items()))
         for record, run in earlier:
@@ -48,6 +54,7 @@ def submit(
                 attach
                 and record.fingerprint == fingerprint
                 and _secrets_given.get(run.id, secrets) == secrets
+                and _has_same_data(plan, run, warn)
             ):
                 lookup.submitted_here.append(run.id)
                 return run
@@ -62,7 +69,16 @@ def submit(
         handle = _launch(plan, draft, record)
         lookup.submitted_here.append(handle.id)
         _secrets_given[handle.id] = secrets
+        if not owned:
+            stored_data.record_listing(plan.order.spec, handle.folder.path)
         return handle
+
+
+def _has_same_data(plan: Plan, run: Handle | SweepHandle, warn: Say) -> bool:
+    changed = stored_data.has_changed(plan.order.spec, run.folder.path)
+    if changed is None:
+        warn("--data could not be listed from here, so a change in its store would go unnoticed.")
+    return not changed
 
 
 def rehearse_only(plan: Plan, progress: Progress | None = None, say: Say = _unheard) -> Plan:
@@ -110,23 +126,6 @@ def _launch(plan: Plan, draft: JobFolder, record: Record) -> Handle | SweepHandl
             start_follower(folder, follower_lock, plan.order.variables.secrets)
         on_error.pop_all()
     return Handle(plan.store, folder, owner)
-
-
-def _fingerprint(plan: Plan, bundle_digest: str) -> str:
-    order = plan.order
-    launch = dataclasses.replace(plan.launch, job_id="").to_json()
-    parts = [
-        bundle_digest,
-        launch,
-        order.backend_class,
-        order.options,
-        order.pools,
-        order.spec.name,
-        order.spec.pull,
-        plan.round_trip,
-        order.control.sweep and [plan.captured.grid.points, order.control.at_once],
-    ]
-    return hashlib.sha256(json.dumps(parts, default=repr, sort_keys=True).encode()).hexdigest()
 
 
 def _earlier_runs(plan: Plan) -> list[tuple[Record, Handle | SweepHandle]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Refused
-from . import grid
+from . import grid, precedence
 from .files import read_toml
 from .flags import Flag, convert_all, find, flags_of
 from .job import Control, JobSpec
@@ -97,6 +97,7 @@ def resolve(
     namespace: Mapping[str, Any],
     backend_flags: Callable[[str | None], Mapping[str, Flag]],
     problems: list[str],
+    names_in: precedence.NamesIn = lambda env_file: (),
 ) -> Resolved:
     """What is wrong is added to `problems` and left out, so that all of it can be reported together."""
     ambient, chosen = _ambient(config, files), []
@@ -106,6 +107,12 @@ def resolve(
             chosen += [] if (choice := _pick(key, [given, *ambient])) is None else [load(choice)]
         except Refused as error:
             problems.append(str(error))
+    problems += [
+        f"{layer.where}`{key}` has no effect there. Give it as --{key}, or under [defaults]."
+        for layer in chosen
+        for key in loaders
+        if layer.values.get(key) is not None
+    ]
     backend = _pick("backend", [given, *chosen, *ambient])
 
     def convert(layer: Layer) -> dict[str, Any]:
@@ -116,7 +123,7 @@ def resolve(
         )
 
     deliberate = [convert(layer) for layer in (given, *chosen)]
-    merged = _merge([*deliberate, *map(convert, ambient)])
+    merged = precedence.merge([*deliberate, *map(convert, ambient)], names_in, problems)
     merged["sweep"] = sum(merged.get("sweep", ()), ())  # one --sweep may give several names
     control = Control(
         **{each.field: merged.pop(each.field) for each in flags_of(Control).values() if each.field in merged}
@@ -128,7 +135,7 @@ def resolve(
     return Resolved(
         JobSpec(**merged, options=options or None),
         control,
-        frozenset(options.keys() - _merge(deliberate).keys()),
+        frozenset(options.keys() - {key for layer in deliberate for key in layer}),
         tuple(warning for layer in chosen for warning in layer.warnings),
     )
 
@@ -205,16 +212,3 @@ def _anchor(paths: Any, folder: Path | None) -> Any:
     if isinstance(paths, tuple):
         return tuple(_anchor(path, folder) for path in paths)
     return paths if "://" in paths else os.path.join(folder or "", os.path.expanduser(paths))
-
-
-def _merge(strongest_first: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    adding = {each.field for each in SUBMIT_FLAGS.values() if each.adds}
-    merged: dict[str, Any] = {}
-    for layer in reversed(strongest_first):
-        if layer.keys() & {"wait", "detach"}:  # two names for one choice
-            merged = {key: value for key, value in merged.items() if key not in ("wait", "detach")}
-        for key, value in layer.items():
-            if key in adding and key in merged:
-                value = {**merged[key], **value} if isinstance(value, Mapping) else (*merged[key], *value)
-            merged[key] = value
-    return merged

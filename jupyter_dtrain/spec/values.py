@@ -17,6 +17,9 @@ from typing import Any
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _ENVIRONMENT_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_MINUTES_OR_MONTHS = re.compile(
+    rf"^[^hH]*?(?<![\d.]){_NUMBER}\s*M(?![A-Za-z])(?!\s*[\d.]+\s*[sS])"
+)  # not 1H30M
 _SECONDS = {
     **dict.fromkeys(["ms"], 0.001),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
@@ -85,9 +88,16 @@ def one_of(choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> 
 
 def duration(value: Any) -> float:
     """Seconds."""
+    if found := _MINUTES_OR_MONTHS.search(str(value)):
+        count = float(found[1])
+        raise ValueError(
+            f"{found[1]}M could be minutes or months. Write {count:g}min, or days, as in {30 * count:g}d."
+        )
     seconds = value.total_seconds() if isinstance(value, timedelta) else _seconds(str(value).strip().lower())
     if not 0 <= seconds < 1e10:
-        raise ValueError("expected a duration, such as 45s, 90m, 1h30m or 30d.")
+        raise ValueError(
+            "expected a duration, such as 45s, 90m, 1h30m or 30d. The largest unit is w, for weeks."
+        )
     return seconds
 
 

@@ -22,7 +22,7 @@ def describe(plan: Plan) -> str:
         "arguments": " ".join(plan.order.arguments),
         "setup": "; ".join(launch.setup),
         "variables": " ".join(f"{name}={value}" for name, value in launch.env.items()),
-        "secrets": ", ".join(launch.secret_names),
+        "secrets": ", ".join(launch.masked_names),
         "pulls": ", ".join(spec.pull),
     }
     sections = {

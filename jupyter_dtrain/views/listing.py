@@ -69,6 +69,8 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
     if not detailed:
         return summary
     return summary | {
+        "timeout": job.timeout,
+        "deadline": moment(job.deadline),
         "attempts": [{**vars(each), "ended_at": moment(each.ended_at)} for each in job.attempts],
         "stacks": job.stacks and stacks_as_json(job.stacks),
         "usage": asdict(job.usage),

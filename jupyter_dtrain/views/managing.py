@@ -8,6 +8,7 @@ import json
 import re
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import DTrainError, Refused
@@ -94,6 +95,7 @@ def run_cancel(session: Session, command: Command) -> None:
         state = handle.snapshot(figures=False).state
         stopped = alive and (state == State.CANCELLED or isinstance(handle, SweepHandle))
         print(f"{title(handle)} is cancelled." if stopped else f"{title(handle)} had already ended: {state}.")
+    _tell_of_others(session, command, "cancel", lambda other: not other.finished)
 
 
 def _show_lost_contact(session: Session, handle: Handle | SweepHandle) -> None:
@@ -124,6 +126,20 @@ def run_delete(session: Session, command: Command) -> None:
             problems.append(str(error))
     remove_empty(session.store)
     Refused.raise_for(problems)
+    _tell_of_others(session, command, "delete", lambda other: True)
+
+
+def _tell_of_others(
+    session: Session, command: Command, verb: str, applies: Callable[[Handle | SweepHandle], bool]
+) -> None:
+    """Names the jobs that a verb has passed over, since a name stands only for the newest that has it."""
+    for name in dict.fromkeys(word for word in command.words if isinstance(word, str)):
+        if left := [other.id for other in lookup.all_named(session.store, name) if applies(other)]:
+            again = f"{session.command} {verb} {' '.join(left)}"
+            print(
+                f"Left {counted(len(left), 'older job')} named {name}. "
+                f"To {verb} {'it' if len(left) == 1 else 'them'} too: {again}"
+            )
 
 
 def run_pull(session: Session, command: Command) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -50,8 +51,9 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
     waits = control.waits(by_default=not surroundings.shows_background_updates())
     # A command in a pipeline is headless too, yet typing it twice is not a wish for two jobs.
     attach = not control.new and not (headless and (waits or surroundings.in_kernel()))
+    warn = functools.partial(print, file=sys.stderr)
     with session.showing_progress():
-        handle = submit(plan, attach=attach, owned=waits and headless, progress=progress, say=say)
+        handle = submit(plan, attach=attach, owned=waits and headless, progress=progress, say=say, warn=warn)
     if handle.id != plan.launch.job_id:
         print(
             f"Nothing has changed, so this attaches to {title(handle).lower()}. --new launches another.",

@@ -69,6 +69,9 @@ export interface Stacks {
 }
 
 export interface JobDetail extends Job {
+  /** In seconds, for all attempts together. */
+  timeout: number | null;
+  deadline: string | null;
   ranks: { rank: number; node: number; role: string; state: string }[];
   nodes: { node: number; role: string; procs: number }[];
   pull: string[];

@@ -1,9 +1,10 @@
 import math
+import time
 from dataclasses import replace
 
 import pytest
 
-from jupyter_dtrain.card import chart, format_duration, format_limit, render_text
+from jupyter_dtrain.card import chart, format_duration, format_limit, render_html, render_text
 from jupyter_dtrain.card.terminal import columns
 from jupyter_dtrain.jobs.tail import COLOUR
 from jupyter_dtrain.snapshot import Curve
@@ -88,3 +89,12 @@ def test_durations(seconds, text):
 @pytest.mark.parametrize("text", ["1d", "1d 30m", "1h 30m", "1m 0.1s", "5s", "0.5s", "0s"])
 def test_a_limit_reads_as_it_was_typed(text):
     assert format_limit(duration(text)) == text
+
+
+def test_a_live_card_shows_the_time_limit(monkeypatch):
+    monkeypatch.setattr(time, "localtime", time.gmtime)
+    queued = replace(RUNNING, timeout=86_400)
+    for render in (render_text, render_html):
+        assert "--timeout 24h" in render(queued)
+        assert "times out Jan 16, 08:00" in render(replace(queued, deadline=RUNNING.submitted_at + 86_400))
+        assert "--timeout" not in render(replace(FAILED, timeout=86_400))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain import DTrainError, JobSpec
-from jupyter_dtrain.jobs.order import make_order
+from jupyter_dtrain.jobs.order import make_order, make_place
 from jupyter_dtrain.spec.layers import Layer
 from tests.support.jobs import write
 
@@ -24,6 +24,13 @@ SAVINGS = {
 
 def order(config=None, namespace=None, **flags):
     return make_order(Layer(flags), (), config or {}, namespace or {}, [])
+
+
+def resolved(config=None, **flags):
+    problems = []
+    spec = make_place(Layer(flags), config or {}, {}, problems).spec
+    assert not problems
+    return spec
 
 
 def refusal(**flags):
@@ -111,3 +118,61 @@ def test_a_broken_env_file_is_refused_by_line_without_showing_it():
 def test_an_unknown_profile_gets_a_suggestion():
     write("dtrain.toml", "[profiles.large]")
     assert "Did you mean large?" in refusal(profile="larg")
+
+
+@pytest.mark.parametrize("source", ["profile", "spec", "config", "defaults"])
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [
+        ({}, "primary 1 A100:4, worker 3 A100:4"),
+        ({"nodes": 2, "accelerator": "T4:1"}, "primary 1 T4:1, worker 1 T4:1"),
+        ({"nodes": 1}, "primary 1 A100:4"),
+        ({"accelerator": "none"}, "primary 1 none, worker 3 none"),
+        ({"nodes": 2, "pool": "worker:accelerator=T4:2"}, "primary 1 A100:4, worker 1 T4:2"),
+        ({"accelerator": "T4:1", "pool": "primary:accelerator=none"}, "primary 1 none, worker 3 T4:1"),
+    ],
+)
+def test_shape_flags_outrank_the_pools_of_weaker_settings(source, flags, shape):
+    pools = ["primary:accelerator=A100:4", "worker:replicas=3,accelerator=A100:4"]
+    write("dtrain.toml", f"[{'defaults' if source == 'defaults' else 'profiles.big'}]\npool = {pools}")
+    weaker = {"profile": "big", "spec": JobSpec(pools=pools), "config": {"pool": pools}}.get(source)
+    spec = resolved(**flags, **({source: weaker} if weaker else {}))
+    assert ", ".join(f"{p.role} {p.replicas} {p.accelerator}" for p in spec.resolved_pools()) == shape
+
+
+def test_a_stronger_flag_outranks_a_weaker_one_that_says_the_same_thing_another_way():
+    write("Dockerfile", "FROM ubuntu")
+    write("run.env", "A=file")
+    spec = resolved(
+        config={
+            "env": {"A": 1, "B": 1},
+            "secret": ["T=vault/t", "U=vault/u"],
+            "data": "sets=gs://old/sets",
+            "pip": ["Foo_bar[gpu]==1", "numpy<2", "rich==1"],
+            "dockerfile": "Dockerfile",
+            "pool": ["worker:replicas=0", "evaluator:image=old"],
+        },
+        env_file="run.env",
+        env="T=typed",
+        mount="sets=gs://new/sets",
+        pip=["foo-bar==2", "numpy>=1.20", "rich>2"],
+        image="new",
+        pool="worker:procs=2",
+    )
+    assert (spec.env, spec.secret) == ({"B": "1", "T": "typed"}, {"T": "", "U": "vault/u"})
+    assert (spec.data, spec.dockerfile) == ({}, None)
+    assert spec.pip == ("Foo_bar[gpu]", "numpy<2", "foo-bar==2", "numpy>=1.20", "rich>2")
+    assert [pool.image for pool in spec.resolved_pools()] == ["new"] * 3
+
+
+@pytest.mark.parametrize(
+    ("profile", "flags", "said"),
+    [
+        ('pool = "evaluator:accelerator=A100:8"', {"accelerator": "T4"}, "--pool evaluator:accelerator=T4:1"),
+        ('exclude = "*.csv"', {"include": "sets/train.csv"}, "excludes *.csv"),
+        ('spec = "big.toml"', {}, "`spec` has no effect there"),
+    ],
+)
+def test_what_precedence_can_not_settle_is_refused(profile, flags, said):
+    write("dtrain.toml", f"[profiles.big]\n{profile}")
+    assert said in refusal(profile="big", **flags)

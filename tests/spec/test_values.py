@@ -16,7 +16,20 @@ def test_sizes(spelling):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["90m", "1h30m", "1h 30m", "1.5h", "90 min", "5400", 5400, "1:30:00", timedelta(minutes=90)]
+    "spelling",
+    [
+        "90m",
+        "1h30m",
+        "1H30M",
+        "90 MIN",
+        "1h 30m",
+        "1.5h",
+        "90 min",
+        "5400",
+        5400,
+        "1:30:00",
+        timedelta(minutes=90),
+    ],
 )
 def test_durations(spelling):
     assert JobSpec(timeout=spelling).timeout == 5400
@@ -53,6 +66,9 @@ def test_requests_and_limits():
         ({"memory": 16}, "such as 16G"),
         ({"memory": "2G:1G"}, "request is above the limit"),
         ({"timeout": "soon"}, "expected a duration"),
+        ({"timeout": "6M"}, "6M could be minutes or months. Write 6min, or days, as in 180d."),
+        ({"timeout": "1.5 M 2d"}, "minutes or months"),
+        ({"timeout": "6mo"}, "The largest unit is w"),
         ({"timeout": "-1h"}, "expected a duration"),
         ({"accelerator": "A100:many"}, "count after the colon"),
         ({"framework": "troch"}, "Did you mean torch?"),

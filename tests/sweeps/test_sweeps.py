@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import textwrap
 
 import nbformat
 import psutil
@@ -229,3 +230,15 @@ def test_the_example_finds_a_good_model():
     printed = "".join(each.get("text", "") for each in outputs)
     assert float(re.search(r"held-out digits: ([\d.]+)%", printed)[1]) >= 90
     assert len({row["loss"] for row in dtrain.get_job().table()}) == 2
+
+
+def test_best_and_table_know_every_metric_however_many_there_are():
+    code = """
+        for layer in range(300 if score == 2 else 3):
+            dtrain.log(**{f"{'block.' * 20}{layer}": layer})
+        dtrain.log(score=score)
+        """
+    write("grid.py", "import jupyter_dtrain as dtrain\n" + textwrap.dedent(code))
+    sweep = dtrain.submit("grid.py", sweep="score=1,2", max_parallel=2)
+    assert sweep.best("score", "max") == sweep[1]
+    assert sweep.table()[1][f"{'block.' * 20}299"] == 299

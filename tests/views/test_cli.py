@@ -101,9 +101,14 @@ def test_cancel_asks_every_job_before_it_waits_for_any(monkeypatch):
 def test_delete_older_than_spares_recent_and_running_jobs():
     ended, running = submit("pass").wait(), submit("time.sleep(600)")
     command("delete", "--older-than", "30d")
+    assert "minutes or months" in command("delete", "--older-than", "0M", check=False).stderr
     assert dtrain.list_jobs() == [running, ended]
     command("delete", "--older-than", "0s")
     assert dtrain.list_jobs() == [running]
+
+    submit("pass").wait()
+    said = command("delete", "train").stdout
+    assert f"Left 1 older job named train. To delete it too: dtrain delete {running.id}" in said
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

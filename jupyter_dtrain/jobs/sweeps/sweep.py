@@ -9,6 +9,7 @@ from typing import Any, overload
 from ...errors import DTrainError, front_door
 from ...snapshot import State
 from ...spec.values import suggest
+from ...wording import listed
 from ..handle import Handle
 from ..interrupts import interruptible
 from ..job import Job, wait_for
@@ -60,7 +61,7 @@ class Sweep(Sequence[Job]):
             self._handle.raise_unless_succeeded()
         names = list(dict.fromkeys(name for each in last.values() for name in each))
         if metric not in names:
-            known = f" They have: {', '.join(names)}." if names else " Report one with dtrain.log(loss=…)."
+            known = f" They have: {listed(names)}." if names else " Report one with dtrain.log(loss=…)."
             raise DTrainError(
                 f"No trial of sweep {self.id} that succeeded has the metric {metric!r}."
                 + (suggest(str(metric), names) or known)

@@ -8,10 +8,8 @@ from typing import Any
 from ...runtime.events import EventReader
 from ...runtime.swept import value_from
 from ...snapshot import Snapshot
-from ..curves import MOST_CURVES, Curves
+from ..curves import Curves
 from ..store import Store
-
-_MOST_METRICS = 200
 
 
 class Table(list[dict[str, Any]]):
@@ -55,14 +53,11 @@ def table_of(store: Store, trials: tuple[Snapshot, ...]) -> Table:
 
 
 def last_metrics(store: Store, trial: Snapshot) -> dict[str, float]:
-    """Where each of its curves ends, also those for which its card has no room."""
-    curves = trial.curves
-    if len(curves) >= MOST_CURVES:
-        every = Curves(_MOST_METRICS, buckets=2)
-        for event in EventReader(store.folder(trial.id).site.out).read():
-            every.add(event)
-        curves = every.curves()
-    return {curve.name: curve.points[-1][1] for curve in curves if curve.points}
+    """Returns the last value of every metric, from the events, since a snapshot has only a selection."""
+    every = Curves(most=None, buckets=2)
+    for event in EventReader(store.folder(trial.id).site.out).read():
+        every.add(event)
+    return {curve.name: curve.points[-1][1] for curve in every.curves() if curve.points}
 
 
 def _shown(value: Any) -> str:

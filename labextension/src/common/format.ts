@@ -1,6 +1,6 @@
 /** Times and numbers, worded as on the card. */
 
-import type { Counts, Job, Sweep } from '../api';
+import type { Counts, Job, JobDetail, Sweep } from '../api';
 
 const UNITS = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
 
@@ -29,6 +29,16 @@ export function formatElapsed(job: Job): string {
   }
   const seconds = ((job.ended_at ? Date.parse(job.ended_at) : Date.now()) - Date.parse(start)) / 1000;
   return job.ended_at || seconds > 10 ? formatDuration(seconds) : `${Math.max(0, Math.floor(seconds))}s`;
+}
+
+/** When a live job will be stopped or, until a node is up, how long it may run. */
+export function formatTimeLimit({ timeout, deadline, ended_at }: JobDetail): string {
+  if (ended_at || !timeout) {
+    return '';
+  }
+  return deadline
+    ? `times out in ${formatDuration((Date.parse(deadline) - Date.now()) / 1000)}`
+    : `may run for ${formatDuration(timeout)}`;
 }
 
 /** How long ago, in one unit, such as `just now` or `5m ago`. */

@@ -8,6 +8,7 @@ import {
   formatElapsed,
   formatHours,
   formatSwept,
+  formatTimeLimit,
   isLive,
   JobCommand,
   StateBadge,
@@ -80,6 +81,7 @@ function facts(job: JobDetail): string[] {
     job.submitted_at
       ? `${job.started_at ? (isLive(job.state) ? 'running for' : 'ran for') : 'waited'} ${formatElapsed(job)}`
       : '',
+    formatTimeLimit(job),
     ...formatHours(job.usage),
   ].filter(Boolean);
 }
