@@ -19,8 +19,8 @@ from . import checks, screening
 from .collector import Collector
 from .effects import Effects, effects_of
 from .entries import CELL_FILE, Entry, follow
-from .environment import set_by_notebook
 from .files import names_credentials
+from .findings import PassedVariable
 from .generators import GENERATORS, Generator, generators
 from .grid import Grid
 from .preloads import preloads
@@ -28,6 +28,8 @@ from .programs import Options, Program
 from .receipt import Receipt
 from .settings import Setting, Settings
 from .tokens import list_originals
+from .trackers import open_runs
+from .variables import choose_variables
 
 _NEVER_KEPT = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Vertex's buckets and caches
 
@@ -40,6 +42,7 @@ class Captured:
     references: frozenset[str]  # dotted library names that the code and values use, with their prefixes
     warnings: tuple[str, ...]
     receipt: Receipt
+    passed: tuple[PassedVariable, ...]  # environment variables that are never stored
 
     manifest: Mapping[str, Any]
     cells: Mapping[str, str]  # text by path in the bundle
@@ -79,12 +82,14 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     """Raises `Refused` with every problem that can be seen before launch. The kernel is left as it was."""
     entry = follow(program, options, namespace)
     collector, code = entry.collector, _code(entry)
+    collector.import_after_early_patches()
     findings, history, files = collector.findings, collector.history, collector.files
     screening.screen_code(code.values(), collector)
     names = screening.screen_values(collector)
     if not options.include:
         screening.warn_of_listings(collector)
     process, random = _process_state(entry, options, names)
+    screening.screen_files(collector)
 
     values = Layout({VALUES: collector.survey.dump(names)}) if names else None
     receipt = Receipt.of(collector, values.sizes if values else {}, process)
@@ -103,6 +108,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         references=references,
         warnings=tuple(dict.fromkeys(findings.warnings)),
         receipt=receipt,
+        passed=tuple(findings.passed),
         manifest={
             "program": entry.description | ({"file": in_bundle(entry.script)} if entry.script else {}),
             "pull": entry.pull,
@@ -160,23 +166,22 @@ def _process_state(
 ) -> tuple[dict[str, Any], list[Generator]]:
     """Returns its part of the manifest, and the state of the random generators."""
     collector, history = entry.collector, entry.collector.history
-    env = set_by_notebook(history.variables, options.secrets, collector.secrets, collector.findings)
-    for name, value in env.items():
-        collector.files.mention(value, f"${name}")
+    env = choose_variables(collector, options)
     state: dict[str, Any] = {
         "argv": [entry.name, *options.args],
         "env": env,
         "early_settings": [],
         "settings": [],
     }
-    if not collector.live:
+    if not collector.library_changes:
         return state, []
 
-    settings, random = Settings(history, collector.namespace), list(generators(history, collector.namespace))
+    settings = Settings(history, collector.namespace, collector.library_changes.changed_packages)
+    random = list(generators(history, collector.namespace))
     screening.warn_of_differences(names, collector, settings)
     arguments = options.args or settings.arguments()
-    screening.screen_code([(" ".join(settings.arguments()), "sys.argv")], collector)
-    late = [*settings.late(), *(each.setting for each in random if each.seeded)]
+    screening.screen_arguments(settings.arguments(), collector)
+    late = [*settings.late(), *open_runs(collector), *(each.setting for each in random if each.seeded)]
     state |= {"argv": [entry.name, *arguments], "early_settings": settings.early(), "settings": late}
     return state, random
 

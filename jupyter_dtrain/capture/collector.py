@@ -15,14 +15,15 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ..runtime.graph import patches, source
-from ..runtime.graph.parts import RECEIVER, Invoke, full_name, importable, look_up
+from ..runtime.graph.parts import Early, Invoke, full_name, importable, look_up
 from ..runtime.graph.survey import Survey
 from .code import WORD, Mentions, mentions_in
 from .configuration import changed_options
-from .environment import known_secrets
+from .environment import secrets_in_kernel
 from .files import Files
 from .findings import Findings
 from .history import History
+from .library_changes import LibraryChanges
 from .module_state import ModuleState
 from .modules import LocalModule, Modules, loaded_local_modules
 from .programs import Options
@@ -39,8 +40,9 @@ class Collector:
     ) -> None:
         """Without `live`, as for a script, the kernel's modules and their state play no part."""
         self.namespace, self.live = namespace, live
-        self.findings, self.secrets = Findings(), known_secrets(options.secrets)
-        self.history = History.of(namespace)
+        self.findings, self.history = Findings(), History.of(namespace)
+        self.secrets = secrets_in_kernel(options.secrets, self.history, namespace)
+        self.trees: list[tuple[ast.AST, Path]] = []  # all the code that travels, each with its file's folder
         self.modules, self.files = Modules(search_first), Files(options, self.secrets, self.findings, live)
         self.sender = KernelSender(namespace, self.history, self.files.is_excluded)
         self.survey = Survey(self.sender)
@@ -56,12 +58,15 @@ class Collector:
         self.looks_up_names = False
         self.guessed: set[str] = set()  # names that strings may stand for
         self.swept = [axis.name for axis in options.sweep]  # globals that each trial brings itself
-        self._stores = self.history.module_stores(namespace)
+        self.library_changes: LibraryChanges | None = None
         self._words: dict[str, None] = {}  # strings in the notebook's code
         self._done: set[object] = set()
         self._states: dict[str, ModuleState] = {}
         if live:
-            self._refer_to_imported_objects()
+            own = {module.__name__: module for module in loaded_local_modules()}
+            changes = self.library_changes = LibraryChanges(self.history, namespace, own)
+            self.sender.is_replaced, self.modules.provided = changes.is_replaced, changes.module_entries
+            self._refer_to_imported_objects(own.values(), changes.stores)
 
     def has(self, name: str) -> bool:
         """Whether this is one of the user's variables, and the job is to get it from the kernel."""
@@ -86,6 +91,7 @@ class Collector:
 
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
         """`place` has `{}` where the line goes."""
+        self.trees.append((tree, self.files.cwd))
         mentions = mentions_in(tree, self._meanings)
         for text in _strings_in(tree):
             self.files.rehome(text)
@@ -103,6 +109,7 @@ class Collector:
     def add_file_of_code(self, file: Path, package: str = "") -> None:
         name = self.files.shown(file).replace("{", "{{").replace("}", "}}")
         tree = source.parse(file.read_bytes())
+        self.trees.append((tree, file.parent))
         for text in _strings_in(tree):
             self.files.rehome(text, inside=file)
         self._add_mentions(mentions_in(tree, package=package), name + ", line {}", file.parent)
@@ -135,19 +142,25 @@ class Collector:
         """Follow every lead, until none is new."""
         progress = None
         while progress != (progress := (len(self.survey.entries), len(self._done))):
-            for code, place in list(self.sender.functions.items()):
-                if self._is_new(code):
-                    self.add_notebook_code(place.node, f"{place.qualified_name}()")
+            for node, name in list(self.sender.code.items()):
+                if self._is_new(node):
+                    self.add_notebook_code(node, name)
             for module, holder in list(self.sender.modules.items()):
                 if self._is_new(("module", module)):
                     self.add_import(module, holder)
             self._follow_values()
             self._follow_pickles()
             self._follow_subclasses()
-            if self.live:
-                self._follow_library_patches()
+            if self.library_changes:
+                self._follow_library_changes(self.library_changes)
                 self._follow_options()
         self.references.update(full_name(cls) for cls in self.sender.classes if importable(cls.__module__))
+
+    def import_after_early_patches(self) -> None:
+        """Moves the imports of `loaded` behind the patches that they may depend on."""
+        if self.loaded and any(type(entry.value) is Early for entry in self.survey.entries.values()):
+            self.add_value("<imports>", Early(patches.import_all, list(self.loaded)), "after the patches")
+            self.loaded = {}
 
     def value_of(self, name: str) -> object:
         """As the user knows it: for a patch, the value that it carries."""
@@ -162,11 +175,11 @@ class Collector:
         self._done.add(lead)
         return is_new
 
-    def _refer_to_imported_objects(self) -> None:
+    def _refer_to_imported_objects(self, own: Iterable[ModuleType], stores: Container[str]) -> None:
         """What belongs to a module must stay that module's own object, not become a copy of it."""
-        for module in loaded_local_modules():
+        for module in own:
             with suppress(OSError):
-                self._states[module.__name__] = ModuleState(module, self._stores)
+                self._states[module.__name__] = ModuleState(module, stores)
         for owner, state in self._states.items():
             for value, reference in state.owned:
                 if id(value) not in self.sender.stand_ins:
@@ -265,31 +278,20 @@ class Collector:
                 subclasses: list[type] = type.__subclasses__(base)
                 self.add_value(f"<subclasses of {base.__name__}>", subclasses, "__subclasses__")
 
-    def _follow_library_patches(self) -> None:
-        """Such as `torch.backends.cudnn.benchmark = True`, with the value that the attribute has now."""
-        for dotted, keys in self._stores.items():
-            top, *path = dotted.removesuffix("[]").split(".")
-            is_used = top in self.modules.packages or top == "builtins"
-            if is_used and not dotted.startswith(("sys.", "os.environ")) and self._is_new(("patch", dotted)):
-                with suppress(Exception):  # the line may never have run
-                    self._add_library_patch(top, path, keys if dotted.endswith("[]") else None)
+    def _follow_library_changes(self, changes: LibraryChanges) -> None:
+        for patch in changes.new_patches(
+            self.modules.packages, self.own_modules, self.sender.tokens, self.signs
+        ):
+            self.sender.patches.update([id(patch.value)] * changes.has_taken_its_name(patch.value))
+            self._add_patch(*patch)
+        for package in changes.imports:
+            self.add_import(package, "its import changes another library")
+            self.loaded.update(dict.fromkeys(self.history.imports_from(package)))
 
     def _follow_options(self) -> None:
         if self._is_new(("options", len(self.modules.packages))):
             for name, patch, value in changed_options(self.modules.packages, self.history.loggers):
                 self._add_patch(name, patch, value, "set in the kernel")
-
-    def _add_library_patch(self, top: str, path: list[str], keys: Iterable[object] | None) -> None:
-        dotted, why = ".".join((top, *path)), "assigned in a cell"
-        if keys is None:
-            holder, name = ".".join(path[:-1]), path[-1]
-            owner = look_up(top, holder)
-            value = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
-            self._add_patch(dotted, Invoke(patches.rebind, RECEIVER, top, holder, name, value), value, why)
-        for key in keys or ():
-            value = look_up(top, ".".join(path))[key]
-            patch = Invoke(patches.set_item, RECEIVER, top, ".".join(path), key, value)
-            self._add_patch(f"{dotted}[{key!r}]", patch, value, why)
 
 
 def _strings_in(tree: ast.AST) -> list[str]:

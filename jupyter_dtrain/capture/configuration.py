@@ -23,6 +23,9 @@ def changed_options(packages: Container[str], loggers: Iterable[str]) -> Iterato
         is_used = library in packages or (library == "matplotlib" and "seaborn" in packages)
         if is_used and library in sys.modules:
             yield from read(sys.modules[library])
+    if "loguru" in packages and "loguru" in sys.modules:
+        core = sys.modules["loguru"].logger._core
+        yield Option("loguru's sinks", core, core)
     if loggers and "logging" in sys.modules:
         yield from _loggers(sys.modules["logging"], loggers)
 

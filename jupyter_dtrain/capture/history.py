@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
+import glob
 import re
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,12 +18,24 @@ from typing import Any, NamedTuple
 from ..runtime.graph.source import FUNCTIONS, parse
 from .code import dotted_name
 
-_SETS_VARIABLE = re.compile(
-    r"""(?:environ\[|environ\.setdefault\(|'(?:set_)?env', )\s*['"](\w+)(?:['"]\]\s*=[^=]|['"],|[= ])"""
-)
 _SETS_UP_LOGGER = re.compile(
     r"""\b(?:getLogger|basicConfig|dictConfig|logging\.disable)\((?:['"]([\w.-]+))?"""
 )
+_REGISTERS = re.compile(r"\w*register\w*|add_\w+")
+_CHANGES_TABLE = (
+    "append",
+    "extend",
+    "insert",
+    "add",
+    "update",
+    "setdefault",
+    "remove",
+    "discard",
+    "pop",
+    "clear",
+)
+_LONGEST_WORD = 200
+ANY_ATTRIBUTE = "*"  # in a store, for a name that the code computes
 _RUNS_PYTHON = ("time", "timeit", "capture", "prun")
 
 _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
@@ -40,11 +55,18 @@ class History:
         self.submodules: set[str] = set()  # `import a.b` binds only `a`
         self.origins: dict[str, tuple[str, str]] = {}  # `from module import attribute as name`
         self.assignments: dict[str, Statement] = {}  # the expression that each name was last given
-        # `a.b.c = …` by `a` and then by the whole; `a.b[key] = …` under "a.b[]", with the keys
+        # `a.b.c = …` by `a` and then by the whole; `a.b[key] = …` under "a.b[]", with the keys or `...`
         self.stores: dict[str, dict[str, tuple[Any, ...]]] = {}
         self.calls: dict[str, dict[str, Statement]] = {}  # likewise for calls whose value was thrown away
+        self.deletions: set[str] = set()  # the stores that are `del a.b.c`
+        self.registrations: list[ast.Call] = []  # calls such as `gym.register("Walk-v0", …)`
+        self.packages: dict[str, None] = {}  # all that are imported, by top-level name, in order
+        self._imports_before: dict[str, int] = {}  # how many of those came before each store
+        self.words: set[str] = set()  # short strings and keywords, which may name attributes or modules
+        self.edits_modules = False  # whether `sys.modules` is mentioned
+        self._plain_imports: set[str] = set()
+        self._names: set[str] = set()
         self.seeders: set[str] = set()  # calls with "seed" in their name, wherever they are
-        self.variables: set[str] = set()  # of the environment, that a cell sets by name
         self.loggers: set[str] = set()  # that a cell asks for by name, or "" for any other use of logging
 
     @classmethod
@@ -53,9 +75,16 @@ class History:
         if shell is not None:
             return cls.of_shell(shell)
         history = cls()
-        with suppress(KeyError, TypeError, OSError, ValueError):  # a plain script is a notebook of one cell
-            history._read(Path(namespace["__file__"]).read_text(encoding="utf-8"), 0)
+        # A plain script is a notebook of one cell.
+        with suppress(KeyError, TypeError, OSError, ValueError, SyntaxError):
+            history._read(decode_source(Path(namespace["__file__"]).read_bytes()), 0)
         return history
+
+    @classmethod
+    def of_module(cls, module: ModuleType) -> History:
+        with suppress(OSError, ValueError, SyntaxError):
+            return _history_of_source(Path(module.__file__ or "").read_bytes())
+        return cls()
 
     @classmethod
     def of_shell(cls, shell: Any) -> History:
@@ -109,6 +138,39 @@ class History:
             for name, keys in self.stores[root].items()
         }
 
+    def deleted(self, namespace: Mapping[str, Any]) -> set[str | None]:
+        return {self.resolve(name, namespace) for name in self.deletions}
+
+    def stores_before(self, packages: Container[str], namespace: Mapping[str, Any]) -> set[str | None]:
+        """Returns the stores that came before the first import of one of these packages."""
+        last = max((index for index, name in enumerate(self.packages) if name in packages), default=-1)
+        early = (name for name, count in self._imports_before.items() if count <= last)
+        return {self.resolve(name, namespace) for name in early}
+
+    def registered_keys(self, namespace: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        """Yields each library that was asked to register something, with a pattern for what was named."""
+        for call in self.registrations:
+            if library := self.resolve(dotted_name(call.func) or "", namespace):
+                for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+                    for pattern in self._patterns(argument, namespace):
+                        yield library.partition(".")[0], pattern
+
+    def library_calls(self, namespace: Mapping[str, Any]) -> list[tuple[str, Statement]]:
+        """Returns the calls into modules that were made for their effect alone, under their libraries' names."""
+        return [
+            (name, statement)
+            for root in self.imported_among(self.calls, namespace)
+            for statement in self.calls[root].values()
+            if (name := self.resolve(dotted_name(statement.node.func) or "", namespace))
+        ]
+
+    def imports_from(self, package: str) -> list[str]:
+        return [package, *sorted(name for name in self.submodules if name.startswith(f"{package}."))]
+
+    def unused_imports(self) -> set[str]:
+        """Returns the packages of `import a` and `import a.b` whose names no code goes on to use."""
+        return self._plain_imports - self._names
+
     def origin(self, name: str, namespace: Mapping[str, Any]) -> tuple[str, str] | None:
         """The module and attribute that a name was imported from, if it still is that object."""
         module, attribute = self.origins.get(name, ("", ""))
@@ -119,18 +181,35 @@ class History:
             else None
         )
 
+    def _patterns(self, argument: ast.expr, namespace: Mapping[str, Any]) -> list[str]:
+        match argument:
+            case ast.Constant(str(text)):
+                return [glob.escape(text)]
+            case ast.JoinedStr(parts) if any(isinstance(part, ast.Constant) for part in parts):
+                return [
+                    "".join(glob.escape(str(it.value)) if type(it) is ast.Constant else "*" for it in parts)
+                ]
+            case ast.Name(name) if type(namespace.get(name)) is str:
+                return [glob.escape(namespace[name])]
+        return []
+
     def _read(self, text: str, cell: int) -> None:
         if not text.strip():
             return
         self.texts.pop(text, None)
         self.texts[text] = cell
-        self.variables.update(_SETS_VARIABLE.findall(text))
+        self.edits_modules |= "sys.modules" in text
         self.loggers.update(_SETS_UP_LOGGER.findall(text))
         pending: list[tuple[ast.AST, bool]] = [(parse(text), True)]
         while pending:
             node, at_top = pending.pop()
             if isinstance(node, ast.Call):
                 self._read_call(node, cell)
+            elif isinstance(node, ast.Name):
+                self._names.add(node.id)
+            elif isinstance(node, ast.Constant | ast.keyword):
+                word = node.arg if isinstance(node, ast.keyword) else node.value
+                self.words.update([word] if type(word) is str and len(word) < _LONGEST_WORD else ())
             elif isinstance(node, ast.stmt):
                 self._read_statement(node, cell, at_top)
             at_top = at_top and not isinstance(node, (*FUNCTIONS, ast.ClassDef))
@@ -140,6 +219,19 @@ class History:
         name = dotted_name(call.func) or ""
         if "seed" in name.rpartition(".")[2].lower():
             self.seeders.add(name)
+        function = name.rpartition(".")[2]
+        if _REGISTERS.fullmatch(function):
+            self.registrations.append(call)
+        if (
+            function in ("setattr", "delattr")
+            and len(call.args) > 1
+            and (holder := dotted_name(call.args[0]))
+        ):
+            written = getattr(call.args[1], "value", None)
+            attribute = written if type(written) is str else ANY_ATTRIBUTE
+            self._note_store(f"{holder}.{attribute}", is_deletion=function == "delattr")
+        elif isinstance(call.func, ast.Attribute) and call.func.attr in _CHANGES_TABLE:
+            self._read_store(ast.Subscript(call.func.value, ast.Name("")), None, cell, False)
         if getattr(call.func, "attr", "") in ("run_line_magic", "run_cell_magic") and self._shell:
             words = [getattr(argument, "value", None) for argument in call.args]
             if words and words[0] in _RUNS_PYTHON and isinstance(words[-1], str):
@@ -150,7 +242,12 @@ class History:
         match node:
             case ast.Import(names=aliases):
                 self.submodules.update(alias.name for alias in aliases if "." in alias.name)
-            case ast.ImportFrom(module=str(module), names=aliases, level=0) if at_top:
+                self.packages |= dict.fromkeys(alias.name.partition(".")[0] for alias in aliases)
+                self._plain_imports.update(it.name.partition(".")[0] for it in aliases if not it.asname)
+            case ast.ImportFrom(module=str(module), level=0) if not at_top:
+                self.packages[module.partition(".")[0]] = None
+            case ast.ImportFrom(module=str(module), names=aliases, level=0):
+                self.packages[module.partition(".")[0]] = None
                 self.origins.update({alias.asname or alias.name: (module, alias.name) for alias in aliases})
                 # Such as sklearn.experimental's, which are imported for their effect.
                 switches = (alias.name for alias in aliases if alias.name.startswith("enable_"))
@@ -159,13 +256,9 @@ class History:
                 subject = getattr(call.args[0], "value", "") if call.args else ""
                 key = f"{name} {subject}" if isinstance(subject, str) else name
                 self.calls.setdefault(name.partition(".")[0], {})[key] = Statement(call, cell, at_top)
-            case ast.FunctionDef(decorator_list=decorators) | ast.ClassDef(decorator_list=decorators):
-                for call in (each for each in decorators if isinstance(each, ast.Call)):
-                    name = dotted_name(call.func) or ""
-                    if name.endswith("_accessor"):  # adds an attribute to the library's classes
-                        self.calls.setdefault(name.partition(".")[0], {})[name] = Statement(
-                            call, cell, at_top
-                        )
+            case ast.Delete(targets):
+                for name in filter(None, (dotted_name(it) for it in targets if type(it) is ast.Attribute)):
+                    self._note_store(name, is_deletion=True)
             case ast.Assign() | ast.AugAssign() | ast.AnnAssign():
                 for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
                     self._read_store(target, node.value, cell, at_top)
@@ -181,8 +274,30 @@ class History:
             if at_top and value:
                 self.assignments[target.id] = Statement(value, cell)
         elif name := dotted_name(target):
-            self.stores.setdefault(name.partition(".")[0], {})[name] = ()
+            self._note_store(name)
+        elif isinstance(target, ast.Subscript) and (holder := _owner_of_dict(target.value)):
+            self._note_store(f"{holder}.{ANY_ATTRIBUTE}")
         elif isinstance(target, ast.Subscript) and (name := dotted_name(target.value)):
             keys = self.stores.setdefault(name.partition(".")[0], {}).get(f"{name}[]", ())
-            key = (target.slice.value,) if isinstance(target.slice, ast.Constant) else ()
+            key = (target.slice.value if isinstance(target.slice, ast.Constant) else ...,)
             self.stores[name.partition(".")[0]][f"{name}[]"] = tuple(dict.fromkeys(keys + key))
+
+    def _note_store(self, name: str, is_deletion: bool = False) -> None:
+        self.stores.setdefault(name.partition(".")[0], {})[name] = ()
+        self._imports_before.setdefault(name, len(self.packages))
+        self.deletions.update([name] * is_deletion)
+
+
+@lru_cache(maxsize=2048)
+def _history_of_source(source: bytes) -> History:
+    history = History()
+    history._read(decode_source(source), 0)
+    return history
+
+
+def _owner_of_dict(node: ast.expr) -> str | None:
+    """Returns `a.b` for `vars(a.b)` and for `a.b.__dict__`."""
+    match node:
+        case ast.Call(ast.Name("vars"), [owner]) | ast.Attribute(owner, "__dict__"):
+            return dotted_name(owner)
+    return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,13 +46,14 @@ class Modules:
     def __init__(self, search_first: Sequence[Path] = ()) -> None:
         self.packages: set[str] = set()  # installed, or not to be found here at all
         self.homes: dict[str, list[Path]] = {}  # the file or folders of each local top-level name
+        self.provided: Container[str] = ()  # names that the notebook put into `sys.modules` itself
         self._search_first = [str(folder) for folder in search_first]
         self._seen: set[str] = set()
 
     def add(self, dotted: str) -> Iterator[LocalModule]:
         """Note an import, and yield the local modules on its way that are new."""
         parts = dotted.split(".")
-        if parts[0] in (OUR_PACKAGE, "__main__", "__future__", ""):
+        if parts[0] in (OUR_PACKAGE, "__main__", "__future__", "") or parts[0] in self.provided:
             return
         if parts[0] not in self.homes and parts[0] not in self.packages:
             if places := self.locate(parts[0]):

@@ -53,3 +53,5 @@ class Options:
     max_size: int = 2 * 2**30
     in_place: Sequence[str | os.PathLike[str]] = ()  # paths that reach the nodes another way
     sweep: Sequence[Axis] = ()
+    given_variables: Sequence[str] = ()  # the names that flags give the job another way
+    commands: Sequence[str] = ()  # that the nodes run or install first, and which may read variables

@@ -8,15 +8,24 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 from ..runtime.display import display
 from ..runtime.engines.dask_driver import reconnect
-from ..runtime.graph import source
+from ..runtime.graph import patches, source, standard
 from ..runtime.graph.generated import annotations_of
 from ..runtime.graph.homes import home_in
-from ..runtime.graph.parts import RECEIVER, Invoke, Reduction, Unsendable, kinds_of, module_part
+from ..runtime.graph.parts import (
+    RECEIVER,
+    Invoke,
+    Reduction,
+    Unsendable,
+    importable,
+    kinds_of,
+    module_part,
+    then,
+)
 from ..runtime.graph.reducers import REDUCERS, Reducer, refuse
 from ..runtime.graph.sender import Sender
 from ..runtime.locations import OUR_PACKAGE
@@ -26,6 +35,7 @@ from .code import WORD
 from .history import History
 
 _SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
+_OF_AN_IMPORT = ("__builtins__", "__spec__", "__loader__", "__cached__")
 _MOST_WORDS = 20_000
 _SMALL = 200  # a container whose plain words may name a folder or a variable
 
@@ -48,12 +58,28 @@ def _reduce_client(sender: Sender, client: object) -> Reduction:
     return reconnect, ()
 
 
+def _reduce_module(sender: Sender, module: ModuleType) -> Reduction:
+    """One that no import would give, as when a cell made it, travels with its contents."""
+    about = vars(module)
+    is_imported = importable(module.__name__.partition(".")[0]) and (
+        about.get("__spec__") or "__file__" in about
+    )
+    is_a_librarys = type(module) is not ModuleType and importable(module.__name__.partition(".")[0])
+    if is_imported or is_a_librarys or about is sender.namespace or module.__name__ == "__main__":
+        return standard.reduce_module(sender, module)
+    sender.once(about, vars, module)
+    own = {name: value for name, value in about.items() if name not in _OF_AN_IMPORT}
+    return then(ModuleType, (module.__name__,), patches.fill_module, own)
+
+
 class KernelSender(Sender):
     reducers: ClassVar[dict[str, Reducer]] = {
         **REDUCERS,
         "IPython.SList": lambda sender, lines: (Lines, (list(lines),)),
         "IPython.InteractiveShell": refuse("the kernel itself", "Call get_ipython() inside the cell."),
+        "builtins.module": _reduce_module,
         "distributed.Client": _reduce_client,
+        "wandb.Run": refuse("a W&B run, which ends with the kernel", "Call wandb.init() inside the cell."),
         "ipywidgets.Widget": refuse("a widget", "Copy its value into a plain variable, and use that."),
     }
 
@@ -65,6 +91,9 @@ class KernelSender(Sender):
         self.definitions: dict[tuple[str, int, int], Definition] = {}
         self.tokens: dict[int, tuple[int, Any]] = {}
         self.functions: dict[CodeType, source.Place] = {}
+        self.code: dict[ast.AST, str] = {}  # the functions and class statements that travel, with their names
+        self.future_flags = history.future_flags & source.LAZY_ANNOTATIONS
+        self.is_replaced: Callable[[Any], bool] = lambda definition: False  # by a patch, in its library
         self.wanted: set[str] = set()  # every global that shipped code reads, defined or not
         self.written: set[str] = set()
         self.texts: dict[str, str] = {}  # strings that may be paths or names, with their holders
@@ -90,6 +119,9 @@ class KernelSender(Sender):
         if cls is _Reference:
             self.note_module(value.module)
             return value.call.__reduce__()
+        if (cls is BuiltinFunctionType or issubclass(cls, type)) and self.is_replaced(value):
+            self.note_module(value.__module__)
+            return patches.original, (value.__module__, value.__qualname__)
         if cls not in self.classes:
             _refuse_ours(cls, f"a dtrain {cls.__name__}")
             self.classes.add(cls)
@@ -148,12 +180,8 @@ class KernelSender(Sender):
 
     def send_source(self, place: source.Place, code: CodeType) -> tuple[str, str | None, int]:
         node = place.outermost
-        key = place.text, node.lineno, node.col_offset
-        if key not in self.definitions:
-            file = f"cells/{self._unused(getattr(node, 'name', 'lambda'))}.py"
-            label = self._history.label(code.co_filename, place.text)
-            self.definitions[key] = Definition(file, _cut_out(place.text, node), label)
-        definition = self.definitions[key]
+        definition = self._definition(place.text, node, code.co_filename)
+        self.code[place.node] = f"{place.qualified_name}()"
         self.functions[code] = place
         if not source.places_in(definition.text):
             raise Unsendable(
@@ -162,8 +190,24 @@ class KernelSender(Sender):
         neighbours = (other for other in source.places_in(place.text) if _within(other, node))
         return definition.file, None, place.index_among(neighbours)
 
+    def source_texts(self) -> Iterable[str]:
+        return [*reversed(self._history.texts), *super().source_texts()]
+
+    def send_class(self, text: str, node: ast.ClassDef) -> tuple[str, str | None]:
+        self.code[node] = node.name
+        return self._definition(text, node, "").file, None
+
     def token(self, definition: object) -> int:
         return self.tokens.setdefault(id(definition), (len(self.tokens), definition))[0]
+
+    def _definition(self, text: str, node: Any, filename: str) -> Definition:
+        key = text, node.lineno, node.col_offset
+        if key not in self.definitions:
+            file = f"cells/{self._unused(getattr(node, 'name', 'lambda'))}.py"
+            self.definitions[key] = Definition(
+                file, _cut_out(text, node), self._history.label(filename, text)
+            )
+        return self.definitions[key]
 
     def _names_an_import(self, items: Any) -> bool:
         """Such are the arguments by which a module, or something of it, is looked up on the node."""

@@ -11,14 +11,13 @@ from contextlib import suppress
 from typing import Any
 
 from ..runtime.changes.process import filter_arguments
-from .code import dotted_name
 from .history import History
 
 Setting = tuple[str, str, Any]  # library, kind, plain data
 
-_LOOKS_LIKE_SET_UP = re.compile(
-    r"(set|use|enable|disable|register|configure|init)(_\w+|[a-z]*)|seed|update|append|extend|insert"
-    r"|add_\w*(constructor|representer|resolver|globals)"
+_LOOKS_LIKE_SET_UP = re.compile(r"(set|use|enable|disable|configure|init)(_\w+|[a-z]*)|seed")
+_REGISTERS = re.compile(
+    r"register(_\w+|[a-z]*)|update|append|extend|insert|add_\w*(constructor|representer|resolver|globals)"
 )
 _NO_LOSS = re.compile(
     r"(random|numpy|torch|tensorflow|keras|transformers|accelerate|\w*lightning)\..*seed.*"
@@ -26,8 +25,9 @@ _NO_LOSS = re.compile(
     r"|set_float32_matmul_precision|use_deterministic_algorithms|set_grad_enabled|set_detect_anomaly)"
     r"|random\.setstate|sys\.setrecursionlimit|decimal\.setcontext|pandas\.set_option|sklearn\.set_config"
     r"|(torch\.)?multiprocessing\.set_start_method|matplotlib\.(.*\.)?(use|rcParams\.update)"
+    r"|mlflow\.set_(experiment|(tracking|registry)_uri)"
     r"|seaborn\.set(_theme|_style|_context|_palette)?"
-    r"|(jax\.config|os\.environ|sys\.path|sys\.argv)\.\w+"
+    r"|loguru\..*|(jax\.config|os\.environ|sys\.path|sys\.argv)\.\w+"
 )
 _TORCH = {  # the setter's name: its getter's, and the value that a new process has
     "set_float32_matmul_precision": ("get_float32_matmul_precision", "highest"),
@@ -40,14 +40,10 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 class Settings:
-    def __init__(self, history: History, namespace: Mapping[str, Any]) -> None:
-        self._history, self._namespace = history, namespace
-        self._calls = [
-            (name, statement)
-            for root in history.imported_among(history.calls, namespace)
-            for statement in history.calls[root].values()
-            if (name := history.resolve(dotted_name(statement.node.func) or "", namespace))
-        ]
+    def __init__(self, history: History, namespace: Mapping[str, Any], patched: Container[str]) -> None:
+        """`patched` are the libraries whose registrations have been found, and travel."""
+        self._history, self._namespace, self._patched = history, namespace, patched
+        self._calls = history.library_calls(namespace)
 
     def early(self) -> list[Setting]:
         """Those that change how values load."""
@@ -68,12 +64,13 @@ class Settings:
         launched = sys.orig_argv[sys.orig_argv.index("-f") :][:2] if "-f" in sys.orig_argv else []
         return [str(word) for word in sys.argv[1:] if word not in launched]
 
-    def left_behind(self, packages: Container[str], signs: Container[str]) -> Iterator[tuple[str, int]]:
+    def left_behind(self, packages: Container[str], signs: object = None) -> Iterator[tuple[str, int]]:
         """Calls that seem to have set up a library that the job uses, in a way that can't be read back."""
         for name, statement in self._calls:
-            is_set_up = statement.at_top and _LOOKS_LIKE_SET_UP.fullmatch(name.rpartition(".")[2])
-            is_lost = is_set_up and name.partition(".")[0] in packages and not _NO_LOSS.fullmatch(name)
-            if is_lost or (re.fullmatch(r"tqdm\..*pandas", name) and "progress_apply" in signs):
+            library, function = name.partition(".")[0], name.rpartition(".")[2]
+            is_registration = _REGISTERS.fullmatch(function) and library not in self._patched
+            is_set_up = statement.at_top and (is_registration or _LOOKS_LIKE_SET_UP.fullmatch(function))
+            if is_set_up and library in packages and not _NO_LOSS.fullmatch(name):
                 yield name, statement.cell
 
     def _called(self, *names: str) -> list[ast.Call]:

@@ -72,7 +72,7 @@ def _torch_generator(state: Mapping[str, Any], torch: Any) -> None:
 
     torch.manual_seed(state["seed"])  # for devices that the kernel never used
     torch.set_rng_state(tensor(state["cpu"]))
-    if state["cuda"] and torch.cuda.is_available():
+    if state["cuda"]:  # is_available() would start CUDA, after which the code could not fork its ranks
         torch.cuda.set_rng_state_all([tensor(state["cuda"])] * torch.cuda.device_count())
 
 

@@ -127,6 +127,7 @@ class Job(SimpleNamespace):
             "HOME": str(self.place),
             "DTRAIN_RANK": str(rank),
             **self.manifest["env"],
+            **{each.name: each.value for each in self.passed},
             **self.secrets,
         }
         command = [python, "-c", NODE, self.bundle, root, self.results, json.dumps(self.secrets)]
@@ -186,7 +187,7 @@ class _Kernel:
         digest = write_bundle(
             found, bundle, blobs, lambda *step: progress.append(step), compiled=not exact, entropy=not exact
         )
-        facts = {name: getattr(found, name) for name in ("warnings", "packages", "references")}
+        facts = {name: getattr(found, name) for name in ("warnings", "packages", "references", "passed")}
         return {"digest": digest, "progress": progress, "receipt": found.receipt, **facts}
 
     def check(self, *shape):

@@ -46,3 +46,15 @@ def test_recent_python_and_numpy(notebook, cells):
 @pytest.mark.parametrize("cells", notebooks("libraries.ipy"))
 def test_libraries(notebook, cells):
     compare(notebook, cells)
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+@pytest.mark.parametrize("cells", notebooks("patches.ipy"))
+def test_patches(open_notebook, cells, tracked):
+    compare(open_notebook(tracked), cells)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cells", notebooks("registries.ipy"))
+def test_state_that_lives_in_libraries(notebook, cells):
+    compare(notebook, cells)

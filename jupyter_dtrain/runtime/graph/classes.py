@@ -67,8 +67,9 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
     skeleton = generated.skeleton_of(cls, seed, own) or Invoke(
         new_class, type(cls), cls.__name__, cls.__bases__, seed
     )
-    regenerate = generated.take_dataclass(cls, own)
-    methods = {name: own.pop(name) for name, value in list(own.items()) if isinstance(value, _METHODS)}
+    regenerate = generated.take_dataclass(sender, cls, own)
+    written = (name for name, value in own.items() if not generated.wraps_generated(value))
+    methods = {name: own.pop(name) for name in list(written) if isinstance(own[name], _METHODS)}
     stages = [
         Invoke(_set_attributes, cls, methods),
         regenerate,

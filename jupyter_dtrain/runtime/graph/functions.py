@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
-from . import homes, source
+from . import compiled, homes, source
 from .parts import (
     RECEIVER,
     Invoke,
@@ -35,15 +35,13 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # scopes of their o
 
 def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
     code, scope = function.__code__, function.__globals__
-    if scope is not sender.namespace and found_by_name(function):
+    if scope is not sender.namespace and found_by_name(function) and id(function) not in sender.patches:
         return NotImplemented
     if scope is vars(functools) and "registry" in vars(function):
         registry = dict(vars(function)["registry"])
         return then(functools.singledispatch, (registry[object],), _register, registry)
-    if scope.get("__name__", "").startswith("torch._dynamo") and "_torchdynamo_orig_callable" in vars(
-        function
-    ):
-        return look_up("torch", "compile"), (vars(function)["_torchdynamo_orig_callable"],)
+    if compiled.is_compiled(function):
+        return compiled.reduce_compiled_function(sender, function)
 
     home = importable(scope.get("__name__"))
     address = _address_in(home.__name__, code) if home and vars(home) is scope else None

@@ -7,9 +7,13 @@ import enum
 import sys
 import typing
 from contextlib import suppress
-from typing import Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
-from .parts import Invoke, fills_definition, found_by_name
+from .parts import Invoke, fills_definition, found_by_name, kinds_of, look_up
+
+if TYPE_CHECKING:
+    from .sender import Sender
 
 _MEMBER_MACHINERY = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "metadata")
@@ -17,7 +21,7 @@ _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 
 
 def skeleton_of(cls: Any, seed: dict[str, Any], own: dict[str, Any]) -> Invoke | None:
-    """The skeleton of an enum, named tuple or typed dict. What comes with it is taken out of `own`."""
+    """Returns the skeleton of a class that needs a special one. What comes with it leaves `own`."""
     if isinstance(cls, enum.EnumMeta):
         _drop(own, lambda name, value: name in cls.__members__ or _is_enum_machinery(name, value))
         boundary = getattr(vars(cls).get("_boundary_"), "value", None)
@@ -29,6 +33,10 @@ def skeleton_of(cls: Any, seed: dict[str, Any], own: dict[str, Any]) -> Invoke |
         return Invoke(_new_named_tuple, cls.__name__, cls._fields, cls.__new__.__defaults__)
     if type(cls).__name__ == "_TypedDictMeta":
         return Invoke(_new_typed_dict, cls.__name__)
+    if "flax.PyTreeNode" in kinds_of(cls):
+        fields = sys.modules["dataclasses"].fields(cls)
+        marks = {field.name: dict(field.metadata) for field in fields if field.name in annotations_of(cls)}
+        return Invoke(_new_pytree_node, type(cls), cls.__name__, cls.__bases__, seed, marks)
     return None
 
 
@@ -44,7 +52,7 @@ def state_of(cls: Any) -> Invoke | None:
     return Invoke(_fill_members, cls, state)
 
 
-def take_dataclass(cls: Any, own: dict[str, Any]) -> Invoke | None:
+def take_dataclass(sender: Sender, cls: Any, own: dict[str, Any]) -> Invoke | None:
     """Take what `dataclass` generated out of `own`, and return the call that generates it again."""
     if "__dataclass_params__" not in own or "__dataclass_fields__" not in own:
         return None
@@ -59,6 +67,10 @@ def take_dataclass(cls: Any, own: dict[str, Any]) -> Invoke | None:
             options["kw_only"] = True
         fields.append((field.name, field._field_type.name, field.type, options))
     methods = _drop(own, lambda name, value: _has_no_file(value) or written_in(value, "dataclasses"))
+    for name, wrapper in own.items():  # as Flax puts round `__init__`. It is set after this call
+        if inner := wraps_generated(wrapper):
+            sender.replace(inner, Invoke(getattr, cls, name))
+            methods.append(name)
     settings = {name: getattr(parameters, name) for name in _DATACLASS_OPTIONS}
     return Invoke(_regenerate_dataclass, cls, fields, settings, methods)
 
@@ -81,6 +93,14 @@ def _has_no_file(value: Any) -> bool:
         return False
     is_generated_repr = value.__name__ == "__repr__" and _has_no_file(vars(value).get("__wrapped__"))
     return is_generated_repr or (value.__code__.co_filename == "<string>" and value.__name__.startswith("__"))
+
+
+def wraps_generated(wrapper: Any) -> Any:
+    """Returns the generated method inside a library's wrapper, or None."""
+    while type(wrapper) is FunctionType and (wrapper := vars(wrapper).get("__wrapped__")):
+        if _has_no_file(wrapper):
+            return wrapper
+    return None
 
 
 def _drop(own: dict[str, Any], is_generated: Any) -> list[str]:
@@ -139,6 +159,15 @@ def _fill_members(cls: Any, state: dict[str, dict[str, Any]]) -> None:
 
 def _new_named_tuple(name: str, fields: tuple[str, ...], defaults: tuple[Any, ...] | None) -> Any:
     return collections.namedtuple(name, fields, rename=True, defaults=defaults)
+
+
+def _new_pytree_node(meta: Any, name: str, bases: Any, seed: dict[str, Any], marks: dict[str, Any]) -> Any:
+    """Flax's subclass hook tells JAX the fields, once and for all, so the skeleton must have them."""
+    from .classes import new_class
+
+    field = look_up("dataclasses", "field")
+    fields = {each: field(metadata=metadata, kw_only=True) for each, metadata in marks.items()}
+    return new_class(meta, name, bases, {**seed, **fields, "__annotations__": dict.fromkeys(marks, object)})
 
 
 def _new_typed_dict(name: str) -> Any:

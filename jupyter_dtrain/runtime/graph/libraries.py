@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from .parts import Invoke, Reduction, fills_definition, look_up
+from ..locations import is_local
+from .parts import Invoke, Reduction, closure_of, fills_definition, importable, look_up, per_class
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -82,13 +84,39 @@ def _remote(definition: Any, options: dict[str, Any]) -> Any:
     return remote(**options)(definition) if options else remote(definition)
 
 
+def sentinel_name(value: object) -> str | None:
+    """Returns the name of a library's object that has no state, and that it tells from a copy by identity."""
+    sentinels = _sentinels(type(value))
+    name = sentinels and sentinels.get(id(value))
+    return name if name and vars(sys.modules[type(value).__module__]).get(name) is value else None
+
+
+@per_class
+def _sentinels(cls: type) -> dict[int, str]:
+    home = importable(cls.__module__)
+    if home is None or is_local(cls.__module__, vars(home).get("__file__") or "") or not cls.__dictoffset__:
+        return {}
+    if issubclass(cls, (type, dict, list, set, FunctionType)) or cls.__reduce__ is not object.__reduce__:
+        return {}
+    found = {name: value for name, value in list(vars(home).items()) if type(value) is cls}
+    return {id(it): name for name, it in found.items() if not object.__getattribute__(it, "__dict__")}
+
+
 def registration_of(cls: type) -> Invoke | None:
     """What a class decorator told JAX."""
     entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
-    return entry and Invoke(_register_pytree, cls, entry.to_iter, entry.from_iter)
+    if entry is None:
+        return None
+    made = closure_of(entry.to_iter) if type(entry.to_iter) is FunctionType else {}
+    if {"data_fields", "meta_fields"} <= made.keys():
+        fields = list(made["data_fields"]), list(made["meta_fields"])
+        return Invoke(_register_pytree, cls, *fields, "register_dataclass")
+    if with_keys := made.get("flatten_with_keys") or getattr(cls, "tree_flatten_with_keys", None):
+        return Invoke(_register_pytree, cls, with_keys, entry.from_iter, "register_pytree_with_keys")
+    return Invoke(_register_pytree, cls, entry.to_iter, entry.from_iter)
 
 
 @fills_definition
-def _register_pytree(cls: type, flatten: Any, unflatten: Any) -> None:
+def _register_pytree(cls: type, flatten: Any, unflatten: Any, how: str = "register_pytree_node") -> None:
     with suppress(ValueError):  # a base class has done it
-        look_up("jax", "tree_util.register_pytree_node")(cls, flatten, unflatten)
+        look_up("jax", f"tree_util.{how}")(cls, flatten, unflatten)

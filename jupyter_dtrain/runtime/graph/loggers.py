@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from .sender import Sender
 
 
+_OF_A_QUEUE = ("_queue", "_confirmation", "_thread", "_multiprocessing")
+
+
 def reduce_logger(sender: Sender, logger: Any) -> Reduction:
     logging = sys.modules["logging"]
     handlers = [handler for handler in logger.handlers if _is_the_users(handler, sender)]
@@ -69,3 +72,37 @@ def add_handlers(logger: Any, handlers: list[Any]) -> None:
 
 def _destination(handler: Any) -> object:
     return type(handler), getattr(handler, "baseFilename", None)
+
+
+# loguru
+
+
+def reduce_loguru_core(sender: Sender, core: Any) -> Reduction:
+    """Sends the sinks, levels and context of loguru's one logger into the receiver's."""
+    if core is not sys.modules["loguru"].logger._core:
+        return NotImplemented
+    state = {name: value for name, value in core.__getstate__().items() if value is not None}
+    return then(look_up, ("loguru", "logger._core"), _configure_loguru, (RECEIVER, state))
+
+
+def reduce_loguru_handler(sender: Sender, handler: Any) -> Reduction:
+    """A handler with a queue and a thread arrives as one that writes at once."""
+    state = {
+        name: None if name.startswith(_OF_A_QUEUE) else it for name, it in handler.__getstate__().items()
+    }
+    return object.__new__, (type(handler),), {**state, "_sink": handler._sink, "_enqueue": False}
+
+
+def reduce_loguru_file(sender: Sender, sink: Any) -> Reduction:
+    """The file is opened again at the first record, for appending, since ranks share it."""
+    state = {**vars(sink), "_file": None, "_file_path": None}
+    if sink._file_path:
+        state["_kwargs"] = {**sink._kwargs, "mode": "a"}
+    if sink._file_path and not sink._rotation_function:  # its name may hold the time
+        state["_path"] = sink._file_path.replace("{", "{{").replace("}", "}}")
+    return object.__new__, (type(sink),), state
+
+
+def _configure_loguru(core: Any, sent: tuple[Receiver, dict[str, Any]]) -> None:
+    if sent[0].changes_modules:
+        vars(core).update(sent[1])

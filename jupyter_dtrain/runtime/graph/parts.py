@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -38,6 +38,10 @@ class Invoke:
         return self.call
 
 
+class Early(Invoke):
+    """A call that is made before any other value loads, since an import may depend on it."""
+
+
 class Receiver:
     """The side that loads a graph."""
 
@@ -48,6 +52,7 @@ class Receiver:
         self.definitions: dict[int, Any] = {}  # rebuilt classes and functions, by the sender's token
         self.postponed: list[Callable[[], object]] = []  # until the current value is whole
         self.changes_modules = True
+        self.redefined: dict[object, type] = {}  # the classes whose statements have run here
 
     def look_up(self, token: int | str) -> Any:
         """Returns an object that this side had before the other did."""
@@ -123,6 +128,28 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def bound(namespace: dict[str, Any], values: Mapping[str, Any], *also: str) -> Iterator[None]:
+    """Binds globals for the length of the block. The names in `also` get their old values back too."""
+    before = {name: namespace[name] for name in (*values, *also) if name in namespace}
+    namespace.update(values)
+    try:
+        yield
+    finally:
+        for name in {*values, *also} - before.keys():
+            namespace.pop(name, None)
+        namespace.update(before)
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """Returns a function's free variables, but for those that have no value yet."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found
 
 
 def full_name(kind: type) -> str:

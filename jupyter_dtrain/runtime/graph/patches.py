@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from .parts import Receiver, look_up
+
+_originals: dict[tuple[int, str], Any] = {}  # what patches replaced, by the holder's id and the name
+
+
+class Step(NamedTuple):
+    """One step from an object to something that it holds."""
+
+    kind: str  # "attribute", "item", "member" of a list or set, "dispatch" on a class, or virtual "subclass"
+    key: Any = None
+    table: Any = None  # the type of what it leads to, if that is a plain dict, list or set
 
 
 def rebind(receiver: Receiver, module: str, holder: str, name: str, value: object) -> None:
     if receiver.changes_modules:
+        _note_original(look_up(module, holder), name)
         setattr(look_up(module, holder), name, value)
 
 
@@ -39,3 +53,69 @@ def refill(receiver: Receiver, module: str, holder: str, name: str, contents: An
 def call(receiver: Receiver, module: str, path: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     if receiver.changes_modules:
         look_up(module, path)(*args, **keywords)
+
+
+def put(receiver: Receiver, shown: str, module: str, path: list[Step], value: object) -> None:
+    """Puts a value into the attribute, entry or list that the path leads to from a library's module."""
+    if not receiver.changes_modules:
+        return
+    *way, last = path
+    try:
+        holder = look_up(module)
+        for step in way:
+            holder = _follow(holder, step)
+    except (ImportError, AttributeError, LookupError, TypeError):
+        print(f"The kernel had changed {shown}, which does not exist here.", file=sys.stderr)
+        return
+    if last.kind == "attribute":
+        _note_original(holder, last.key)
+        (type if isinstance(holder, type) else object).__setattr__(holder, last.key, value)
+    elif last.kind == "item":
+        (OrderedDict if isinstance(holder, OrderedDict) else dict).__setitem__(holder, last.key, value)
+    elif last.kind == "dispatch":
+        holder.register(last.key, value)
+    elif last.kind == "subclass":
+        holder.register(value)
+    elif value not in holder:
+        holder.add(value) if isinstance(holder, set) else holder.insert(last.key, value)
+
+
+def put_module(receiver: Receiver, name: str, module: Any) -> None:
+    if receiver.changes_modules:
+        sys.modules[name] = module
+
+
+def fill_module(module: Any, attributes: dict[str, Any]) -> None:
+    vars(module).update(attributes)
+
+
+def import_all(names: list[str]) -> None:
+    for name in names:
+        with suppress(Exception):  # it will fail again, in the user's own line, if it is really needed
+            __import__(name)
+
+
+def original(module: str, path: str) -> Any:
+    """Returns what a library had under a name before a patch replaced it."""
+    holder, _, name = path.rpartition(".")
+    owner = look_up(module, holder)
+    return _originals[id(owner), name] if (id(owner), name) in _originals else getattr(owner, name)
+
+
+def _note_original(holder: object, name: str) -> None:
+    if name in getattr(holder, "__dict__", ()):
+        _originals.setdefault((id(holder), name), vars(holder)[name])
+
+
+def _follow(holder: Any, step: Step) -> Any:
+    """Takes one step. A table that the library makes at its first use is made here."""
+    if step.kind == "item":
+        if step.table and not dict.__contains__(holder, step.key):
+            holder[step.key] = step.table()
+        return dict.__getitem__(holder, step.key)
+    found = getattr(holder, step.key, None) if step.table else getattr(holder, step.key)
+    is_inherited = isinstance(holder, type) and step.key not in vars(holder)
+    if step.table and (found is None or is_inherited):
+        found = step.table(found or ())
+        setattr(holder, step.key, found)
+    return found

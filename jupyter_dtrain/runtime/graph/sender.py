@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import ast
+import linecache
+from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
 from . import source, standard
 from .homes import NOWHERE, as_written, at_home, rest_of
 from .instances import reduce_instance
+from .libraries import sentinel_name
 from .memory import Extent
-from .parts import RECEIVER, Invoke, Reduction, Unsendable, importable, kinds_of
+from .parts import RECEIVER, Invoke, Reduction, Unsendable, importable, kinds_of, look_up
 from .reducers import REDUCERS, Reducer
 
 
@@ -29,6 +32,9 @@ class Sender:
         self.originals: dict[int, object] = {}  # by the id of the stand-in; this also keeps their ids taken
         self.shared: dict[int, Invoke] = {}  # cells and globals, by id
         self.extents: dict[Hashable, Extent] = {}
+        self.patches: set[int] = set()  # the ids of functions that have taken the name of a library's own
+        self.by_statement: dict[type, int] = {}  # the classes that travel as their statement, numbered
+        self.future_flags = 0
         self._reducer_by_class: dict[type, Reducer | None] = {}
         for value, stand_in in standard.singletons():
             self.replace(value, stand_in)
@@ -67,6 +73,10 @@ class Sender:
         reduction = reducer(self, value) if reducer else NotImplemented
         if reduction is not NotImplemented:
             return reduction
+        if name := sentinel_name(value):
+            self.note_module(cls.__module__)
+            self.fixed.add(id(value))
+            return look_up, (cls.__module__, name)
         if not issubclass(cls, (type, FunctionType)):
             reduction = reduce_instance(value)
             if not isinstance(reduction, str):
@@ -103,6 +113,15 @@ class Sender:
     def send_source(self, place: source.Place, code: CodeType) -> tuple[str, str | None, int]:
         """A file, its text unless the bundle has it, and the function's index among its places."""
         return code.co_filename, place.text, place.index_among(source.places_in(place.text))
+
+    def source_texts(self) -> Iterable[str]:
+        """Returns the code that has run in the namespace, latest first."""
+        entries = reversed(list(linecache.cache.items()))
+        return ["".join(entry[2]) for file, entry in entries if "/cells/" in file and len(entry) == 4]
+
+    def send_class(self, text: str, node: ast.ClassDef) -> tuple[str, str | None]:
+        """Returns a file for a class's statement, and its text unless the bundle has it."""
+        return f"cells/{node.name}-in-job.py", text
 
     def token(self, definition: object) -> int | None:
         """The number by which the receiver can refer to this class or function, if it may need to."""

@@ -7,6 +7,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .blame import reachable
+from .parts import Early
 from .pickler import Pickler, Record
 from .sender import Sender
 
@@ -67,6 +68,8 @@ class Survey:
 
 def turn_to_load(value: object) -> int:
     """Ranks a value by how much of the others its loading may need."""
+    if type(value) is Early:
+        return -1
     if issubclass(type(value), _SIMPLE):
         return 0
     if any(map(_is_notebook_instance, reachable(value, _MOST_INSPECTED))):

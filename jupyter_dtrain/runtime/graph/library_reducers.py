@@ -1,0 +1,24 @@
+"""The reducers of objects that compilers, loguru and SQLAlchemy build."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from . import compiled, loggers, sqlalchemy_objects
+
+LIBRARY_REDUCERS: dict[str, Callable[[Any, Any], Any]] = {
+    "torch.Module": compiled.reduce_module,
+    "torch.OptimizedModule": compiled.reduce_compiled_module,
+    "torch.ScriptFunction": compiled.reduce_script_function,
+    "torch.ScriptModule": compiled.reduce_script_module,
+    "torch.CustomOpDef": compiled.reduce_operator,
+    "numba.Dispatcher": compiled.reduce_dispatcher,
+    "loguru.Core": loggers.reduce_loguru_core,
+    "loguru.Handler": loggers.reduce_loguru_handler,
+    "loguru.FileSink": loggers.reduce_loguru_file,
+    "sqlalchemy.DeclarativeAttributeIntercept": sqlalchemy_objects.reduce_mapped_class,
+    "sqlalchemy.DeclarativeMeta": sqlalchemy_objects.reduce_mapped_class,
+    "sqlalchemy.MetaData": sqlalchemy_objects.reduce_metadata,
+    "sqlalchemy.Table": sqlalchemy_objects.reduce_table,
+}

@@ -1,0 +1,82 @@
+"""SQLAlchemy's mapped classes and their tables, which belong to one registry in the process."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .class_statements import reduce_by_statement
+from .parts import RECEIVER, Receiver, Reduction, fills_definition, found_by_name, look_up, then
+
+if TYPE_CHECKING:
+    from .sender import Sender
+
+
+def reduce_mapped_class(sender: Sender, cls: Any) -> Reduction:
+    """A base brings all its models and tables, since they name each other in strings."""
+    if found_by_name(cls):
+        return NotImplemented
+    sender.note_module("sqlalchemy")
+    related = _models_and_tables(cls) if "registry" in vars(cls) else []
+    if not cls.__module__.startswith("sqlalchemy."):
+        return reduce_by_statement(sender, cls, related)
+    sender.fixed.add(id(cls))
+    options = {"schema": cls.metadata.schema, "naming_convention": dict(cls.metadata.naming_convention)}
+    recipe = RECEIVER, sender.token(cls), cls.__name__, cls.__bases__, options
+    return then(_declarative_base, recipe, _after, related)
+
+
+def reduce_metadata(sender: Sender, metadata: Any) -> Reduction:
+    base = _base_of(metadata)
+    return NotImplemented if base is None else (getattr, (base, "metadata"))
+
+
+def reduce_table(sender: Sender, table: Any) -> Reduction:
+    base = _base_of(table.metadata)
+    if base is None:
+        return NotImplemented
+    if model := _model_of(table, base):
+        return getattr, (model, "__table__")
+    return _table_in, (base, table.to_metadata(sys.modules["sqlalchemy"].MetaData()))
+
+
+def _models_and_tables(base: Any) -> list[Any]:
+    models = sorted((mapper.class_ for mapper in base.registry.mappers), key=lambda model: model.__name__)
+    return [*(table for table in base.metadata.tables.values() if not _model_of(table, base)), *models]
+
+
+def _model_of(table: Any, base: Any) -> Any:
+    """Returns the class whose statement made the table."""
+    models = (mapper.class_ for mapper in base.registry.mappers)
+    return next(
+        (each for each in models if vars(each).get("__table__") is table and hasattr(each, "__tablename__")),
+        None,
+    )
+
+
+def _base_of(metadata: Any) -> Any:
+    """Returns the declarative base that made the metadata."""
+    registries = getattr(sys.modules.get("sqlalchemy.orm.mapper"), "_mapper_registries", ())
+    models = (each.class_ for it in list(registries) if it.metadata is metadata for each in it.mappers)
+    bases = (base for model in models for base in model.__mro__ if "registry" in vars(base))
+    return next(bases, None)
+
+
+def _declarative_base(
+    receiver: Receiver, token: int | None, name: str, bases: tuple[type, ...], options: dict[str, Any]
+) -> Any:
+    if (own := receiver.own_definition(token, name)) is not None:
+        return own
+    metadata = look_up("sqlalchemy", "MetaData")(**options)
+    base = look_up("sqlalchemy.orm", "declarative_base")(metadata=metadata, name=name, cls=bases)
+    return base if token is None else receiver.definitions.setdefault(token, base)
+
+
+@fills_definition
+def _after(base: type, related: object) -> None:
+    """Does nothing: the related objects joined the base as they loaded."""
+
+
+def _table_in(base: Any, table: Any) -> Any:
+    tables = base.metadata.tables
+    return tables[table.key] if table.key in tables else table.to_metadata(base.metadata)
