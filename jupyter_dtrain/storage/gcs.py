@@ -65,7 +65,7 @@ class GoogleStore(Store):
     advice: ClassVar = {
         "sign_in": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS.",
         "grant": "Your account needs roles/storage.objectUser on the bucket {bucket}.",
-        "create": "gcloud storage buckets create gs://{bucket}",
+        "create": "gcloud storage buckets create gs://{bucket} --location REGION",
         "endpoint": "any proxy or STORAGE_EMULATOR_HOST",
     }
 

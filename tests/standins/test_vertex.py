@@ -23,7 +23,7 @@ from tests.support.wheels import build_wheel
 pytestmark = pytest.mark.slow
 
 PARENT = f"projects/{Vertex.project}/locations/{Vertex.region}"
-PREBUILT = "us-docker.pkg.dev/vertex-ai/training/pytorch-gpu.2-4.py310:latest"
+PREBUILT = "us-docker.pkg.dev/vertex-ai/training/ray-cpu.2-47.py311:latest"
 REDUCER = "us-docker.pkg.dev/vertex-ai-restricted/training/reductionserver:latest"
 SLEEP = "import time; time.sleep(100)"
 
@@ -118,6 +118,12 @@ def test_replicas_get_vertexs_variables_and_others_stop_with_the_primary(vertex,
         ([pool(accelerator_type="NVIDIA_L4", accelerator_count=1)], {}, "not supported for machine"),
         ([pool(machine_type="a2-highgpu-2g")], {}, "requires an accelerator"),
         ([pool(machine_type="ct5lp-hightpu-1t", tpu_topology="2x2")], {}, "topology"),
+        ([pool(machine_type="n4-standard-4")], {}, "boot_disk_type"),
+        (
+            [pool(machine_type="a4-highgpu-8g", accelerator_type="NVIDIA_B200", accelerator_count=8)],
+            {"network": "projects/1/global/networks/vpc"},
+            "peering is not supported",
+        ),
         ([pool(env={"A-B": "x"})], {}, "C identifier"),
         ([pool(env={"A": ""})], {}, r"env\[1\].value"),
         ([pool()], {"labels": {"Bad Key": "x"}}, "labels"),
@@ -171,6 +177,28 @@ def test_timeout_restart_and_out_of_memory(vertex, client):
     until(lambda: len(vertex.objects("start")) == 4)
     vertex.out_of_memory("workerpool0-0")
     assert "ran out of memory" in until(lambda: vertex.jobs[-1].get("error"))["message"]
+
+
+@pytest.mark.parametrize(("strategy", "tries"), [("STANDARD", 4), ("SPOT", 7)])
+def test_a_stockout_is_retried_although_retries_are_disabled(vertex, client, strategy, tries):
+    vertex.faults.stockout = 10
+    create(client, pool(), scheduling={"disable_retries": True, "strategy": strategy})
+    assert (outcome(vertex), vertex.faults.stockout) == ("FAILED", 10 - tries)
+
+
+def test_a_withdrawn_image_cannot_be_pulled(vertex, client):
+    create(client, pool(image="us-docker.pkg.dev/vertex-ai/training/pytorch-gpu.2-4.py310:latest"))
+    assert outcome(vertex) == "FAILED"
+
+
+def test_only_a_named_account_reaches_secret_manager(vertex, client):
+    vertex.secrets[name := f"projects/{vertex.project}/secrets/key/versions/1"] = "kept"
+    code = "from jupyter_dtrain.backends.vertex import start; start._read_secret(*sys.argv[1:])"
+    reader = pool(code, vertex.endpoint, name)
+    create(client, reader)
+    assert outcome(vertex) == "FAILED"
+    create(client, reader, service_account="a@b.iam.gserviceaccount.com")
+    assert outcome(vertex) == "SUCCEEDED"
 
 
 def test_a_job_whose_reply_was_lost_is_found_by_its_label(vertex, client):

@@ -44,10 +44,9 @@ class VertexBackend(MountedBackend[VertexOptions, "Service"]):
         from . import tpus
 
         if tpus.is_tpu(pools[0]):
-            hosts = tpus.hosts(pools[0])
-            return Layout(
-                tuple(Node("worker" if host else "primary", pools[0].procs or 1) for host in range(hosts))
-            )
+            roles = ["primary", *["worker"] * (tpus.hosts(pools[0]) - 1)]
+            env = {"PJRT_DEVICE": "TPU"} if framework == "torch" else {}
+            return Layout(tuple(Node(role, pools[0].procs or 1, env=env) for role in roles))
         return super().layout([pool for pool in pools if pool.role != "reduction-server"], framework)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
@@ -55,7 +54,7 @@ class VertexBackend(MountedBackend[VertexOptions, "Service"]):
 
         if self.options.python or spec.dockerfile:
             return NodePython(is_users=bool(self.options.python))
-        images = [image_for(pool, pools, spec, framework, self.options.known_region()) for pool in pools]
+        images = [image_for(pool, framework, self.options.known_region()) for pool in pools]
         return NodePython(version=min(filter(None, map(python_of, images)), default=None))
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
@@ -66,8 +65,10 @@ class VertexBackend(MountedBackend[VertexOptions, "Service"]):
         return Source(super().place_data(path, source, mount).origin, copied=True)
 
     def plan(self, site: Site, brief: Brief) -> Request:
-        from . import request
+        from . import request, tpus
 
+        if tpus.is_tpu(brief.pools[0]):
+            Refused.raise_for(tpus.problems(brief.pools[0], brief.launch.framework))
         return request.build(site.id, brief, self.options)
 
     def remarks(self, brief: Brief) -> Remarks:
@@ -75,7 +76,7 @@ class VertexBackend(MountedBackend[VertexOptions, "Service"]):
 
         if not brief.dry_run:
             self.sdk.require()
-        return Remarks(tuple(rules.notes(brief)), tuple(rules.warnings(brief, self.options)))
+        return Remarks(warnings=tuple(rules.warnings(brief, self.options)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks

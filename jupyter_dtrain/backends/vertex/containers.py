@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import sys
 
-from ...spec import JobSpec, Pool
+from ...spec import Pool
 from ..mounted import packaging
 from . import tpus
 
-# By framework and hardware: Google's newest prebuilt training images. All are past their published end.
-_PREBUILT = {
-    "torch": {"cpu": "pytorch-xla.2-4.py310", "gpu": "pytorch-gpu.2-4.py310", "tpu": "pytorch-tpu.2-2.cp310"},
-    "tensorflow": {"cpu": "tf-cpu.2-17.py310", "gpu": "tf-gpu.2-17.py310", "tpu": "tf-tpu.2-15.cp310"},
-    "other": {"cpu": "sklearn-cpu.1-6", "gpu": "sklearn-gpu.1-6", "tpu": "tf-tpu.2-15.cp310"},
-}
 SERVING = {"torch": "pytorch-cpu.2-4", "tensorflow": "tf2-cpu.2-15", "none": "sklearn-cpu.1-6"}
+
+# The last release of each family of prebuilt training images. All are past their end of availability.
+_WITHDRAWN = {"tf": (2, 17), "pytorch": (2, 4), "sklearn": (1, 6), "scikit-learn": (1, 6), "xgboost": (2, 1)}
+_NEWEST_PYTHON_ON_TPUS = {"torch": (3, 13), "tensorflow": (3, 10)}  # that their builds for TPUs exist for
 
 
 def registry(region: str) -> str:
@@ -30,17 +28,20 @@ def is_prebuilt(image: str) -> bool:
     )
 
 
-def image_for(pool: Pool, pools: Sequence[Pool], spec: JobSpec, framework: str, region: str) -> str:
+def is_withdrawn(image: str) -> bool:
+    found = is_prebuilt(image) and re.search(r"/training/([a-z-]+)-(?:[cgt]pu|xla)\.(\d+)-(\d+)", image)
+    return bool(found and (int(found[2]), int(found[3])) <= _WITHDRAWN.get(found[1], (0, 0)))
+
+
+def image_for(pool: Pool, framework: str, region: str) -> str:
     if pool.image:
         return pool.image
     if pool.role == "reduction-server":
         return f"{registry(region)}/vertex-ai-restricted/training/reductionserver:latest"
-    hardware = "tpu" if tpus.is_tpu(pool) else "gpu" if pool.accelerator else "cpu"
-    reduces = any(each.role == "reduction-server" for each in pools)  # which takes a plug-in that they have
-    if spec.package == "sdist" or (framework in _PREBUILT and (reduces or hardware == "tpu")):
-        name = _PREBUILT.get(framework, _PREBUILT["other"])[hardware]
-        return f"{registry(region)}/vertex-ai/training/{name}:latest"
-    return packaging.PYTHON_IMAGE
+    if not tpus.is_tpu(pool):
+        return packaging.PYTHON_IMAGE
+    python = max(sys.version_info[:2], tpus.oldest_python(pool))
+    return "python:{}.{}".format(*min(python, _NEWEST_PYTHON_ON_TPUS.get(framework, python)))
 
 
 def python_of(image: str) -> tuple[int, int] | None:

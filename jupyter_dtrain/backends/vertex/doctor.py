@@ -9,7 +9,7 @@ from ... import storage
 from ...errors import DTrainError
 from ..base import Check
 from ..mounted.doctor import check_bucket, failed
-from . import explain
+from . import bucket, explain
 from .api import Api, ApiError
 
 
@@ -46,21 +46,9 @@ def _service(api: Api) -> Iterator[Check]:
 
 
 def _bucket(api: Api, staging: str | None) -> Check:
-    create = f"gcloud storage buckets create gs://{api.project}-dtrain --location {api.region}"
     if not staging or not staging.startswith("gs://") or storage.problem_with(staging):
-        return Check(
-            "bucket",
-            "none is set",
-            f"{create}\nThen add --staging gs://{api.project}-dtrain, or put it in dtrain.toml.",
-        )
-    if (written := check_bucket(staging)).fix:
-        return written
-    try:
-        place = str(storage.Location(staging).bucket_info()["location"]).lower()
-    except storage.StorageError:  # the role for objects does not show the bucket itself
-        return written
-    near = place == api.region or api.region.startswith("europe" if place == "eu" else f"{place}-")
-    return Check(
-        "bucket",
-        f"{staging}, in {place}" + ("" if near else f". From {api.region} that is slower, and costs more."),
-    )
+        advice = bucket.advice(api.project, api.region)
+        return Check("bucket", "none is set", f"{advice}, or put that in dtrain.toml.")
+    if problem := bucket.problem_with(staging, api.project, api.region):
+        return failed("bucket", problem)
+    return check_bucket(staging)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from ..mounted.starting import fault_in
+from . import bucket
 
 _EXIT = re.compile(r"replica (workerpool\d-\d+) exited with a non-zero status of (\d+)")
 _QUOTA_METRIC = re.compile(r"aiplatform\.googleapis\.com/\w+")
@@ -38,6 +39,8 @@ def refusal(code: int | None, message: str, project: str, region: str) -> str | 
             f"Vertex says: {message}\nCheck --project, and that you have the role: gcloud projects "
             f"add-iam-policy-binding {project} --member user:YOU --role roles/aiplatform.user"
         )
+    if code == 400 and "same regional location" in message:
+        return f"Vertex says: {message}\nThe bucket must be in {region}. {bucket.advice(project, region)}."
     if code in (400, 404):
         return f"Vertex says: {message}\nCheck --project and --region. --dry-run prints the request."
     return None

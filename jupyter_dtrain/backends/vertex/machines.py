@@ -29,6 +29,12 @@ API_NAMES = {
     "TPU-V2": "TPU_V2",
     "TPU-V3": "TPU_V3",
 }
+WITH_RDMA = ("H200", "B200", "GB200")
+WITHOUT_PEERING = ("H100-MEGA-80GB", "H200", "B200")
+# Compute Engine gives these only as Spot or by flex start. Vertex's own manual lists them without that.
+RARELY_ON_DEMAND = ("a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g")
+_HYPERDISK_ONLY = ("n4-", "g4-", "a3-ultragpu-", "a4-", "a4x-")
+_FASTER_N1 = {("V100", 4): 50, ("V100", 8): 100, ("T4", 2): 50, ("T4", 4): 100}  # Gbit/s at most
 _RETIRED = {"K80": "T4", "P100": "T4"}
 _NOT_OFFERED = {"n1-standard-1", "n1-standard-2", "n1-highcpu-2", "n1-highcpu-4", "n1-highcpu-8"}
 _CPU_ONLY = re.compile(r"(e2|n2|n4|c2|m1)-(standard|highmem|highcpu|ultramem|megamem)-(\d+)")
@@ -89,11 +95,21 @@ def is_known(name: str) -> bool:
     return name in MACHINES or bool(_CPU_ONLY.fullmatch(name))
 
 
-def bandwidth(name: str) -> int | None:
-    """In Gbit/s."""
+def bandwidth(pool: Pool) -> int | None:
+    """Returns the most that one of its machines can have, in Gbit/s."""
+    name = pool.machine or ""
     if found := _CPU_ONLY.fullmatch(name):
         return min(16 if found[1] == "e2" else 32, 2 * int(found[3]))
-    return MACHINES[name].gbps if name in MACHINES else None
+    if not (machine := MACHINES.get(name)):
+        return None
+    if pool.accelerator and machine.cpus > 16:  # up to there, the cores set the limit
+        return _FASTER_N1.get((pool.accelerator.type, pool.accelerator.count), machine.gbps)
+    return machine.gbps
+
+
+def boot_disk_type(name: str) -> str | None:
+    """Returns the only type that the machine boots from, or None where Vertex's default of pd-ssd will do."""
+    return "hyperdisk-balanced" if name.startswith(_HYPERDISK_ONLY) else None
 
 
 def fill_in(pool: Pool) -> Pool:

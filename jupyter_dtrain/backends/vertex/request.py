@@ -24,12 +24,19 @@ SDIST_MODULE = "dtrain_job"
 LONGEST_FLEX = 7 * 24 * 3600
 
 _PLACES = {"primary": 0, "worker": 1, "parameter-server": 2, "reduction-server": 2, "evaluator": 3}
-_MOST_VARIABLES = 100
+_MOST_VARIABLES = 99  # of Vertex's 100, since one is the key to the secrets in staging
+_USUAL_DISK = 100  # GB
+_NCCL_SCRIPT = "/usr/local/gib/scripts/set_nccl_env.sh"
+# Its arguments are the interpreter, the sdist, and those of start.py.
+_INSTALL_SDIST = (
+    'python=$1 sdist=$2 && shift 2 && site=`mktemp -d` && "$python" -m pip install --quiet --no-index '
+    f'--no-deps --target "$site" "$sdist" && exec "$python" -I "$site/{SDIST_MODULE}/start.py" "$@"'
+)
 _SECRET = re.compile(r"(?:(projects/[\w.:-]+)/secrets/)?([\w-]{1,255})(?:(?:/versions/|:)([\w-]+))?")
 
 
 def image_of(pool: Pool, brief: Brief, options: VertexOptions) -> str:
-    return containers.image_for(pool, brief.pools, brief.spec, brief.launch.framework, options.known_region())
+    return containers.image_for(pool, brief.launch.framework, options.known_region())
 
 
 def build(job_id: str, brief: Brief, options: VertexOptions) -> Request:
@@ -77,7 +84,7 @@ def build(job_id: str, brief: Brief, options: VertexOptions) -> Request:
 
 
 def completed(
-    request: Request, project: str, secrets: Mapping[str, str], images: Mapping[str, str]
+    request: Request, project: str, variables: Mapping[str, str], images: Mapping[str, str]
 ) -> dict[str, Any]:
     """The CustomJob with what a plan must not or cannot hold. `images` are by their placeholders."""
     job: dict[str, Any] = copy.deepcopy(request["customJob"])
@@ -86,8 +93,10 @@ def completed(
     for program in programs(job):
         if program.get("imageUri") in images:
             program["imageUri"] = images[program["imageUri"]]
-        for each in program.get("env", ()):
-            each["value"] = starting.unmasked({each["name"]: each["value"]}, secrets)[each["name"]]
+        if "args" in program:  # a reducer runs nothing of ours
+            planned = {each["name"]: each["value"] for each in program.get("env", ())}
+            env = [{"name": name, "value": value} for name, value in {**planned, **variables}.items()]
+            program |= present({"env": env})
     return job
 
 
@@ -103,8 +112,8 @@ def _machines(pool: Pool) -> dict[str, Any]:
     elif pool.accelerator and pool.accelerator.type in machines.API_NAMES:
         machine["acceleratorType"] = machines.API_NAMES[pool.accelerator.type]
         machine["acceleratorCount"] = pool.accelerator.count
-    # The disk's type is left to Vertex, since some machines take only one.
-    disk = pool.disk and {"bootDiskSizeGb": math.ceil(pool.disk / machines.GIB)}
+    kind, size = machines.boot_disk_type(pool.machine or ""), math.ceil((pool.disk or 0) / machines.GIB)
+    disk = (kind or size) and present({"bootDiskType": kind, "bootDiskSizeGb": size or _USUAL_DISK})
     return present({"machineSpec": machine, "replicaCount": str(pool.replicas), "diskSpec": disk})
 
 
@@ -114,16 +123,34 @@ def _program(pool: Pool, brief: Brief, options: VertexOptions, package: str, fol
         return {"containerSpec": {"imageUri": image}}
     mounted = start.MOUNT + folder.removeprefix("gs://")
     arguments = ["--job", mounted, "--mount", start.MOUNT, "--every", write_interval(options.poll)]
-    arguments += ["--tpu"] if tpus.is_tpu(pool) else []
+    arguments += _hardware_arguments(pool, brief, options)
     arguments += ["--secret-manager", options.endpoint or ""] if is_loopback(options.endpoint) else []
     arguments += ["--bundle", JOB_FOLDER] if package == "image" else []
     common = present({"args": [*map(_literal, arguments)], "env": _secrets(brief)})
-    if package == "sdist":
+    if package == "sdist" and containers.is_prebuilt(image):  # Vertex installs it only in those
         sdist = {"packageUris": [f"{folder}/{SDIST_MODULE}.tar.gz"], "pythonModule": f"{SDIST_MODULE}.start"}
         return {"pythonPackageSpec": {"executorImageUri": image, **sdist, **common}}
     image = packaging.planned(brief.spec, image)
-    command = [options.python or "python3", "-I", f"{mounted}/start.py"]
+    python = options.python or "python3"
+    command = [python, "-I", f"{mounted}/start.py"]
+    if package == "sdist":
+        command = ["sh", "-c", _INSTALL_SDIST, "sh", python, f"{mounted}/{SDIST_MODULE}.tar.gz"]
     return {"containerSpec": {"imageUri": image, "command": [*map(_literal, command)], **common}}
+
+
+def _hardware_arguments(pool: Pool, brief: Brief, options: VertexOptions) -> list[str]:
+    """Returns the arguments that have start.py prepare a node for its TPU or its network."""
+    if tpus.is_tpu(pool):
+        is_chosen = pool.image or brief.spec.dockerfile or options.python
+        if brief.launch.framework != "tensorflow" or is_chosen:
+            return ["--tpu"]
+        return ["--tpu", "--libtpu", *["--pjrt"] * (tpus.generation_of(pool) == "TPU-V5E")]
+    if not pool.accelerator:
+        return []
+    # NCCL loads one plug-in, so reducers rule RDMA out. Google's own training images have theirs already.
+    if any(each.role == "reduction-server" for each in brief.pools):
+        return [] if containers.is_prebuilt(pool.image or "") else ["--reduction-server"]
+    return ["--nccl-script", _NCCL_SCRIPT] if pool.accelerator.type in machines.WITH_RDMA else []
 
 
 def _secrets(brief: Brief) -> list[dict[str, str]]:
@@ -147,7 +174,7 @@ def _version(variable: str, reference: str) -> str:
 
 def _scheduling(brief: Brief, options: VertexOptions) -> dict[str, Any]:
     timeout = math.ceil(brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN
-    # Retries are the follower's, and only with --retries.
+    # This covers only Vertex's internal errors. It still restarts a job that lacks or loses machines.
     scheduling: dict[str, Any] = {"timeout": f"{timeout}s", "disableRetries": True}
     if options.flex_start:
         wait = options.max_wait and f"{math.ceil(options.max_wait)}s"

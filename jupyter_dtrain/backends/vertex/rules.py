@@ -10,7 +10,7 @@ from ... import storage
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import Brief
-from ..mounted import packaging, starting
+from ..mounted import packaging
 from . import containers, machines, tpus
 from .options import SDK, VertexOptions
 from .request import LONGEST_FLEX, image_of
@@ -34,12 +34,24 @@ def problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> It
         yield "Parameter servers and Reduction Server share one place in a Vertex job. Choose one."
     if options.tensorboard and not options.service_account:
         yield "--tensorboard needs --service-account, as Vertex uploads the logs in its name."
+    if (references := [name for name in spec.secret if spec.secret[name]]) and not options.service_account:
+        yield (
+            f"--secret {references[0]}=… needs --service-account, since Vertex's default account can't reach "
+            "Secret Manager. Name one that has roles/secretmanager.secretAccessor and may use the bucket."
+        )
+    if options.network:
+        for kind in sorted(_accelerators(pools) & {*machines.WITHOUT_PEERING}):
+            yield f"--network: Vertex can't peer with {kind} machines. Leave it out, or choose another GPU."
     if options.encryption_key and f"/locations/{options.known_region()}/" not in options.encryption_key:
         yield f"--encryption-key: the key must be in the job's region, {options.known_region()}."
     if len(options.label) > 63:
         yield "--label: a job can have 63 of them."
     if options.credentials and not os.path.isfile(options.credentials):
         yield f"--credentials: there is no {options.credentials}. Check the path."
+
+
+def _accelerators(pools: Sequence[Pool]) -> set[str]:
+    return {pool.accelerator.type for pool in pools if pool.accelerator}
 
 
 def _staging(spec: JobSpec) -> Iterator[str]:
@@ -54,9 +66,6 @@ def _staging(spec: JobSpec) -> Iterator[str]:
 def _packaging(spec: JobSpec, pools: Sequence[Pool]) -> Iterator[str]:
     named = {pool.image for pool in pools if pool.image and pool.role != "reduction-server"}
     yield from packaging.problems(spec, named, "REGION-docker.pkg.dev/PROJECT/REPO/NAME")
-    for image in named:
-        if spec.package == "sdist" and not containers.is_prebuilt(image):
-            yield f"--package sdist runs only on Google's prebuilt images. For {image}, leave --package out."
 
 
 def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
@@ -78,10 +87,6 @@ def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) ->
             yield "--flex-start allows a --timeout of 7d at most."
 
 
-def notes(brief: Brief) -> Iterator[str]:
-    return starting.note_on_secrets(brief, "Vertex", "Secret Manager")
-
-
 def warnings(brief: Brief, options: VertexOptions) -> Iterator[str]:
     pools, framework = brief.pools, brief.launch.framework
     chosen_images = [image_of(pool, brief, options) for pool in pools]
@@ -89,14 +94,14 @@ def warnings(brief: Brief, options: VertexOptions) -> Iterator[str]:
         if not (machines.is_known(name) or tpus.is_known(name)):
             close = suggest(name, machines.MACHINES)
             yield f"The machine {name} is not in our table, so Vertex will judge it.{close}"
-    if any(
-        containers.is_prebuilt(image) and containers.python_of(image) == (3, 10) for image in chosen_images
-    ):
+        if name in machines.RARELY_ON_DEMAND and not (options.flex_start or any(pool.spot for pool in pools)):
+            yield f"Compute Engine gives {name} only with --spot or --flex-start, so Vertex may find none."
+    for image in filter(containers.is_withdrawn, dict.fromkeys(chosen_images)):
         yield (
-            "Google's prebuilt training image is past its published end of availability, so Vertex may "
-            "refuse it. Its Python is 3.10. --image chooses another."
+            f"{image} is past its published end of availability, so Vertex may refuse it or fail to pull it. "
+            "Without --image, the job runs on the kernel's Python and packages."
         )
-    accelerators = {pool.accelerator.type for pool in pools if pool.accelerator}
+    accelerators = _accelerators(pools)
     if "TPU-7X" in accelerators and (containers.python_of(chosen_images[0]) or (3, 12)) < (3, 12):
         yield f"TPU 7x needs Python 3.12 or newer, which {chosen_images[0]} lacks. --image chooses another."
     if "GB200" in accelerators:
@@ -113,10 +118,8 @@ def _reduction(reducers: Pool, trainers: Sequence[Pool], framework: str) -> Iter
     if framework not in ("torch", "tensorflow") or sum(pool.replicas for pool in with_gpus) < 2:
         yield "Reduction Server can't help here: it speeds up only NCCL all-reduce between GPU nodes."
         return
-    if any(pool.image and not containers.is_prebuilt(pool.image) for pool in trainers):
-        yield "Reduction Server needs NCCL 2.7 or newer and the google-reduction-server package in the image."
-    each = machines.bandwidth(reducers.machine or "")
-    needed = sum(pool.replicas * (machines.bandwidth(pool.machine or "") or 0) for pool in with_gpus)
+    each = machines.bandwidth(reducers)
+    needed = sum(pool.replicas * (machines.bandwidth(pool) or 0) for pool in with_gpus)
     if each and each * reducers.replicas < needed:
         yield (
             f"Reduction Server has too little bandwidth: {each * reducers.replicas} Gbit/s for the GPU "

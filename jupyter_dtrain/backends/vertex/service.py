@@ -16,8 +16,8 @@ from ..base import Request, Site, Status
 from ..mounted.service import MountedService, staged_record
 from ..mounted.starting import script_of
 from ..staging import fetch_tree
+from . import bucket, start
 from . import request as requests
-from . import start
 from .api import Api, NoCredentials, Resource
 from .models import outputs_of
 from .options import ID_LABEL, VertexOptions
@@ -44,11 +44,13 @@ class Service(MountedService[Resource]):
             _ = self.api.project, self.api.token()
         except NoCredentials as error:
             raise Refused(str(error)) from None
+        if problem := bucket.problem_with(request["_staging"], self.api.project, self.api.region):
+            raise Refused(problem)
 
     def create(
-        self, site: Site, request: Request, secrets: Mapping[str, str], pushed: Mapping[str, str]
+        self, site: Site, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
-        self._track(site).create(requests.completed(request, self.api.project, secrets, pushed))
+        self._track(site).create(requests.completed(request, self.api.project, variables, pushed))
 
     def find(self, site: Site) -> Resource | None:
         return self._track(site).find()

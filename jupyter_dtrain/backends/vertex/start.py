@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import argparse
 import base64
+import ctypes.util
 import json
 import os
 import re
+import shutil
+import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -18,6 +22,11 @@ from ..mounted.node import FAULT, make_shared_folder, run_node, variables
 
 _OUTPUT_FOLDERS = ("AIP_MODEL_DIR", "AIP_CHECKPOINT_DIR", "AIP_TENSORBOARD_LOG_DIR")
 MOUNT = "/gcs/"
+_LIBTPU = "/lib/libtpu.so"  # TensorFlow looks nowhere else
+_LIBTPU_SOURCE = "https://storage.googleapis.com/cloud-tpu-tpuvm-artifacts/libtpu/1.9.0/libtpu.so"
+_PLUGIN = "google-reduction-server"
+# TLS vouches for it. Its signing key would come from the same host, and so prove no more.
+_PLUGIN_SOURCE = "deb [trusted=yes] https://packages.cloud.google.com/apt google-fast-socket main\n"
 _DRIVERS = "/usr/local/nvidia"
 _TPU_PORT = 2222
 _POOLS = {  # as documented, and by TensorFlow's names, which Google's own SDK also allows for
@@ -35,6 +44,10 @@ def main() -> int:
     parser.add_argument("--every", required=True, help="seconds between two writes of events")
     parser.add_argument("--bundle", type=Path, help="where the image has the bundle")
     parser.add_argument("--tpu", action="store_true")
+    parser.add_argument("--libtpu", action="store_true", help="fetch the one for TensorFlow 2.15")
+    parser.add_argument("--pjrt", action="store_true", help="have TensorFlow load that as a plug-in")
+    parser.add_argument("--reduction-server", action="store_true", help="install its plug-in for NCCL")
+    parser.add_argument("--nccl-script", type=Path, help="sets NCCL's variables for RDMA")
     parser.add_argument("--secret-manager", default="https://secretmanager.googleapis.com")
     given = parser.parse_args()
     return run_node(
@@ -45,6 +58,70 @@ def main() -> int:
         lambda: _environment(given),
         given.bundle,
     )
+
+
+def _prepare_hardware(given: argparse.Namespace) -> None:
+    if given.libtpu:
+        _fetch_libtpu()
+    if given.pjrt:
+        os.environ.update(NEXT_PLUGGABLE_DEVICE_USE_C_API="true", TF_PLUGGABLE_DEVICE_LIBRARY_PATH=_LIBTPU)
+    if given.reduction_server:
+        _install_plugin()
+    if given.nccl_script and given.nccl_script.exists():
+        _source_nccl_script(given.nccl_script)
+
+
+def _fetch_libtpu() -> None:
+    try:
+        with urllib.request.urlopen(_LIBTPU_SOURCE, timeout=60) as reply, open(_LIBTPU, "wb") as file:
+            shutil.copyfileobj(reply, file)
+    except OSError as error:
+        sys.exit(
+            f"{FAULT}TensorFlow's libtpu could not be fetched: {error}. "
+            "Give an --image that has TensorFlow's build for TPUs, and its libtpu."
+        )
+
+
+def _install_plugin() -> None:
+    """Installs what makes NCCL use the reducers, which would otherwise be billed and stay idle."""
+    if shutil.which("dpkg-query"):
+        status = subprocess.run(["dpkg-query", "-W", "-f=${Status}", _PLUGIN], capture_output=True).stdout
+        if status.endswith(b" installed"):
+            return
+    elif ctypes.util.find_library("nccl-net"):
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (sources := Path(folder, "google.list")).write_text(_PLUGIN_SOURCE)
+        settings = [f"Dir::Etc::SourceList={sources}", "APT::Get::List-Cleanup=0", "Acquire::Retries=3"]
+        apt = ["apt-get", "-q", "-y", *(word for each in settings for word in ("-o", each))]
+        env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+        try:
+            subprocess.run([*apt, "update"], env=env)  # another of the image's sources may be broken
+            # The last "-" removes Fast Socket, since NCCL loads only one plug-in.
+            failure: object = subprocess.run(
+                [*apt, "install", _PLUGIN, "google-fast-socket-"], env=env
+            ).returncode
+        except OSError as error:
+            failure = error.strerror
+    if failure:
+        sys.exit(
+            f"{FAULT}{_PLUGIN} could not be installed (apt-get: {failure}). That takes root and a way to "
+            "Google's apt repository. Give an --image that has the package, or leave out the reducers."
+        )
+
+
+def _source_nccl_script(script: Path) -> None:
+    """Takes its variables into this process's, where --env still outranks them."""
+    done = subprocess.run(
+        [shutil.which("bash") or "sh", "-c", '. "$0" >&2; env -0', script], stdout=subprocess.PIPE
+    )
+    if done.returncode:
+        sys.exit(f"{FAULT}{script} failed with code {done.returncode}. Vertex's console has what it printed.")
+    for line in filter(None, done.stdout.split(b"\0")):
+        name, _, value = line.partition(b"=")
+        os.environb[name] = value
+    libraries = [os.environ.get("LD_LIBRARY_PATH"), str(script.parent.parent / "lib64")]  # its plug-ins
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
 
 
 def _place(nodes: list[dict[str, Any]]) -> tuple[int, str]:
@@ -68,6 +145,7 @@ def _mounted(place: str, mount: str) -> str:
 
 
 def _environment(given: argparse.Namespace) -> dict[str, str]:
+    _prepare_hardware(given)
     env = variables(lambda version: _read_secret(given.secret_manager, version))
     for name in env.keys() & _OUTPUT_FOLDERS:  # torch.save does not understand gs://
         env[name] = _mounted(env[name], given.mount)

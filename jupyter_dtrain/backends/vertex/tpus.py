@@ -23,6 +23,7 @@ _SLICES = {
     },
     "tpu7x-standard-4t": ("TPU-7X", _CUBES),
 }
+_WITHOUT_TENSORFLOW = ("TPU-V6E", "TPU-7X")
 _SAME = {"TPU": "TPU-V5E", "TPU-V5LITE": "TPU-V5E", "TPU-V7X": "TPU-7X", "TPU-V7": "TPU-7X"}
 
 
@@ -80,6 +81,31 @@ def hosts(pool: Pool) -> int:
     per_host = re.search(r"-(\d+)t$", pool.machine or "")
     known_shape = per_host and re.fullmatch(r"\d+(x\d+)+", pool.topology or "")
     return max(1, _chips(pool.topology or "") // int(per_host[1])) if per_host and known_shape else 1
+
+
+def generation_of(pool: Pool) -> str:
+    """Returns a name such as TPU-V5E, or "" for a machine that our table lacks."""
+    return pool.accelerator.type if pool.accelerator else ""
+
+
+def oldest_python(pool: Pool) -> tuple[int, int]:
+    return (3, 12) if generation_of(pool) == "TPU-7X" else (3, 9)
+
+
+def problems(pool: Pool, framework: str) -> Iterator[str]:
+    """Yields why that framework can't run on this slice."""
+    if framework != "tensorflow":
+        return
+    if generation_of(pool) in _WITHOUT_TENSORFLOW:
+        yield (
+            f"Vertex does not support TensorFlow on {generation_of(pool)}. "
+            "Use --accelerator tpu-v5e:8, or JAX or torch."
+        )
+    elif hosts(pool) > 1:
+        yield (
+            f"TensorFlow on a slice of several hosts needs Google's own entry point, so it can't run "
+            f"{pool.accelerator} here. Ask for 8 chips at most, or use JAX or torch."
+        )
 
 
 def _older(pool: Pool) -> Pool:

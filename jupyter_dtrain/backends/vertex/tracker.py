@@ -43,9 +43,7 @@ def moment(job: Resource, field: str) -> float | None:
 
 def console_link(job: Resource, project: str) -> str:
     *_, region, _, number = job["name"].split("/")
-    return (
-        f"https://console.cloud.google.com/vertex-ai/locations/{region}/training/{number}?project={project}"
-    )
+    return f"https://console.cloud.google.com/agent-platform/locations/{region}/training/{number}?project={project}"
 
 
 class Tracker:

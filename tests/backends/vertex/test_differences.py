@@ -116,6 +116,21 @@ def test_the_other_verbs_name_a_missing_sdk(monkeypatch):
         VertexBackend(VertexOptions()).discover(None)
 
 
+def test_a_bucket_that_could_not_be_looked_at_is_explained_when_vertex_refuses_it(
+    signed_in, google, tmp_path
+):
+    client, logins = signed_in
+    logins.append(True)
+    google.add_bucket("far-away", "europe-west4")
+    pool = {"machineSpec": {"machineType": "n1-standard-4"}, "replicaCount": 1}
+    pools = [pool | {"containerSpec": {"imageUri": "python:3.11"}}]
+    spec = {"workerPoolSpecs": pools, "baseOutputDirectory": {"outputUriPrefix": "gs://far-away/out"}}
+    with pytest.raises(Refused, match=r"buckets create gs://.* --location us-central1"):
+        tracker.Tracker(client, Site("k3v9xq2m", *[tmp_path] * 5), poll=5).create(
+            {"displayName": "a", "jobSpec": spec}
+        )
+
+
 def test_a_project_without_billing_is_not_told_to_get_a_role():
     advice = explain.refusal(403, "This API method requires billing to be enabled.", "mine", "us-central1")
     assert advice.endswith("billing/linkedaccount?project=mine")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,8 @@ from jupyter_dtrain.card import render_html
 from tests.support.jobs import Gate, command, failure_of, kill_follower, submit, until, write
 
 pytestmark = pytest.mark.slow
+
+ACCOUNT = "trainer@mine.iam.gserviceaccount.com"
 
 
 @pytest.fixture
@@ -43,7 +46,8 @@ def test_the_queue_and_the_nodes_are_shown_with_a_link(run, google, activity, st
     google.faults.hold_replicas.clear()
     assert job.wait().logs(7) == "7 8\n"
     number = google.jobs[0]["name"].rpartition("/")[2]
-    assert f'/training/{number}?project={google.project}"' in render_html(store.folder(job.id).snapshot())
+    link = f'/agent-platform/locations/{google.region}/training/{number}?project={google.project}"'
+    assert link in render_html(store.folder(job.id).snapshot())
     assert google.log_calls == []
 
 
@@ -63,6 +67,7 @@ def test_text_arrives_unchanged(run, google, monkeypatch, package):
     flags = {
         "env": {"PLAIN": awkward},
         "secret": ["HUB_TOKEN", "KEY=api-key"],
+        "service_account": ACCOUNT,
         "package": package,
         "pull": "seen",
     }
@@ -76,10 +81,27 @@ def test_text_arrives_unchanged(run, google, monkeypatch, package):
 def test_the_request_is_the_one_that_the_dry_run_prints(run, google):
     flags = {"nodes": 2, "accelerator": "T4:2", "pool": "reduction-server:replicas=2", "label": "team=vision"}
     planned = json.loads(run("pass", dry_run=True, **flags).partition("vertex backend")[2])["customJob"]
-    job = run("print(dtrain.world_size())", **flags).wait()
+    job = run(
+        "os.system('dpkg-query -W google-reduction-server'); print('', dtrain.world_size())", **flags
+    ).wait()
     planned = json.loads(json.dumps(planned).replace(planned["labels"]["dtrain-id"], job.id))
+    for pool in planned["jobSpec"]["workerPoolSpecs"][:2]:
+        pool["containerSpec"]["env"] = [{"name": "DTRAIN_KEY", "value": mock.ANY}]
     assert {key: google.jobs[0][key] for key in planned} == planned
-    assert job.logs(3) == "4\n"  # reducers are no ranks
+    assert job.logs(3) == "install ok installed 4\n"  # reducers are no ranks
+
+
+def test_a_machine_with_rdma_gets_its_variables_for_nccl_unless_they_are_given(run):
+    code = "print(os.environ['NCCL_NET'], os.environ['NCCL_CROSS_NIC'])"
+    assert run(code, accelerator="H200:8", procs=1, env="NCCL_CROSS_NIC=2").wait().logs(0) == "gIB 2\n"
+
+
+def test_a_bucket_outside_the_region_is_refused_before_the_upload(run, google, where):
+    google.add_bucket("everywhere", "us")
+    error = failure_of(run("pass", staging="gs://everywhere"))
+    assert "is in us, and Vertex needs one in the job's region" in error and "--location us-central1" in error
+    assert list((google.mount / "everywhere").iterdir()) == []
+    assert "✗ vertex: bucket" in command("doctor", *where, "--staging=gs://everywhere", check=False).stdout
 
 
 def test_data_is_copied_or_mounted_or_uploaded(run, google):
@@ -170,16 +192,25 @@ def test_an_outage_fails_no_job_and_loses_no_line(run, google, activity, project
         ("start_error", {}, ["could not start", "--python"]),
         (
             None,
-            {"secret": "KEY=missing"},
+            {"secret": "KEY=missing", "service_account": ACCOUNT},
             ["secrets/missing/versions/latest could not be read", "secretAccessor"],
         ),
-        (None, {"staging": "gs://no-such-bucket"}, ["gcloud storage buckets create"]),
+        (
+            None,
+            {"staging": "gs://no-such-bucket"},
+            ["buckets create gs://no-such-bucket --location us-central1"],
+        ),
+        (
+            "no_internet",
+            {"accelerator": "T4", "pool": "reduction-server"},
+            ["google-reduction-server could not be installed", "--image"],
+        ),
     ],
 )
 def test_each_error_says_what_to_do(run, google, fault, flags, said):
     google.faults.log_delay = 0
     if fault:
-        setattr(google.faults, fault, True)
+        setattr(google.faults, fault, 4 if fault == "stockout" else True)
     error = failure_of(run("pass", **flags))
     assert all(part in error for part in said), error
 
@@ -196,11 +227,16 @@ def test_a_spent_log_quota_costs_only_the_log(run, google):
     assert "could not start" in failure_of(run("pass"))
 
 
-def test_a_restarted_lone_node_starts_again_and_no_line_is_lost(run, google, project, store):
-    gate = Gate(project)
-    job = run(f"print('start')\n{gate.code}\nprint('end')")
+@pytest.mark.parametrize("how", ["killed", "told to end", "preempted"])
+def test_a_restarted_lone_node_starts_again_and_no_line_is_lost(run, google, project, store, how):
+    gate, google.faults.stop_grace = Gate(project), 120
+    job = run(f"print('start')\n{gate.code}\nprint('end')", spot=how == "preempted")
     until(lambda: job.logs(0) == "start\n")
-    google.restart("workerpool0-0")
+    if how == "preempted":
+        google.preempt("workerpool0-0")
+        until(lambda: job.logs(0).count("start\n") == 2 or job.error)
+    else:
+        google.restart("workerpool0-0", sigterm=how == "told to end")
     gate.open()
     assert job.wait().logs(0).split() == ["start", "start", "end"]
     assert "restarted node 0" in store.folder(job.id).snapshot().warnings[0]
@@ -214,10 +250,19 @@ def test_a_restart_of_one_node_of_several_fails_the_job(run, google):
     assert "node 1 was lost" in failure_of(job)
 
 
+def test_several_nodes_that_are_preempted_do_not_run_the_cell_again(run, google):
+    job = run("print('up'); time.sleep(600)", nodes=2, spot=True)
+    until(lambda: job.logs().count("up") == 2)
+    google.preempt("workerpool0-0")
+    assert "--retries" in failure_of(job)
+    until(lambda: "endTime" in google.jobs[0])
+    assert job.logs().count("] up") == 2
+
+
 def test_spot_machines_that_are_lacking_or_taken_back_cost_an_attempt_each(
     run, google, where, tmp_path, monkeypatch
 ):
-    google.faults.stockout, google.faults.stop_grace = 1, 120
+    google.faults.stockout, google.faults.stop_grace = 7, 120
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")
     job = run(
         """
@@ -412,9 +457,9 @@ def test_another_machine_lists_attaches_and_cancels(run, where, project, start_k
 
 def test_another_machine_is_told_why_an_ended_job_does_not_arrive(run, google, where, monkeypatch, tmp_path):
     job = run("pass").wait()
-    [token] = [name for name in google.objects() if name.endswith(f"{job.id}/token")]
+    [launch] = [name for name in google.objects() if name.endswith(f"{job.id}/launch.json")]
     for clashing in ("aip/model/a", "aip/model/a/b"):
-        google.put(token.removesuffix("token") + clashing, "x")
+        google.put(launch.removesuffix("launch.json") + clashing, "x")
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("DTRAIN_HOME", str(tmp_path / "another machine"))
         assert "need the same path" in command("status", job.id, "--json", *where).stdout

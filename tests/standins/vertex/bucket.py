@@ -63,10 +63,11 @@ class MountedStorage(Storage):
         self._mirrored = {}  # path: how the file looked when it last matched its object
         self.mount.mkdir(parents=True, exist_ok=True)
 
-    def add_bucket(self, name):
+    def add_bucket(self, name, location=REGION):
         buckets.create_bucket(name, self)
+        kind = "region" if "-" in location else "multi-region"
         self.buckets[name].update(
-            location=REGION.upper(), locationType="region", softDeletePolicy={"retentionDurationSeconds": "0"}
+            location=location.upper(), locationType=kind, softDeletePolicy={"retentionDurationSeconds": "0"}
         )
 
     def names(self, bucket):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .images import KEPT, pull
+from .system import GIB, furnish
 
 # What keeps a test's processes on this machine and out of the user's folders.
 PASSED_THROUGH = ("PYTHONPATH", "PIP_", "DTRAIN_CACHE", "NO_GCE_CHECK", "AWS_EC2_METADATA_", "HF_HUB_")
@@ -33,15 +34,17 @@ def expand(text, variables):
     )
 
 
-def prepare(pool, root, storage, platform, host):
+def prepare(pool, root, storage, platform, host, online):
     """`platform` holds Vertex AI's variables, and `host` those that only a stand-in needs."""
     for name in ("home", "tmp"):
         (root / name).mkdir(parents=True)
     task = pool.get("containerSpec") or pool["pythonPackageSpec"]
-    image = pull(task["imageUri"], root) if "imageUri" in task else None
+    image = pull(task.get("imageUri") or task["executorImageUri"], root)
+    system = furnish(root, pool["machineSpec"]["machineType"], online)
 
     def relocate(text):
         text = re.sub(r"(?<![\w./~-])/gcs/", lambda _: f"{storage.mount}/", text)
+        text = text.replace(GIB, str(root / "gib"))
         if image is None:
             return text
         return re.sub(rf"(?<![\w./~-])/{KEPT}(?![\w.-])", lambda _: str(root / KEPT), text)
@@ -59,7 +62,7 @@ def prepare(pool, root, storage, platform, host):
     environment = {"HOME": str(root / "home"), "TMPDIR": str(root / "tmp"), "LANG": "C.UTF-8", **host}
     environment |= dict(each.split("=", 1) for each in defaults["Env"]) | variables
 
-    programs = [os.path.dirname(sys.executable), environment.get("PATH", SYSTEM_PATH)]
+    programs = [os.path.dirname(sys.executable), str(system), environment.get("PATH", SYSTEM_PATH)]
     libraries = [host.get("PYTHONPATH"), environment.get("PYTHONPATH")]  # a job can't displace the guard
     if "pythonModule" in task:
         commands = [

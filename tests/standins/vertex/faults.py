@@ -23,7 +23,8 @@ class Faults:
 
     # Running it.
     stay_queued: bool = False
-    stockout: int = 0  # how many jobs find no machines
+    stockout: int = 0  # how many tries find no machines, of which one job has several
+    no_internet: bool = False  # for the replicas
     start_error: bool = False
     stagger: float = 0.05
     hold_replicas: set[str] = field(default_factory=set)

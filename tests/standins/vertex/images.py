@@ -11,6 +11,10 @@ import urllib.request
 
 KEPT = "opt/dtrain"
 LOOPBACK = re.compile(r"((?:127\.0\.0\.1|localhost):\d+)/([^:@]+)(?::[^@]+)?(?:@(.+))?")
+# The prebuilt training images but Ray's are all past their end of availability.
+WITHDRAWN = re.compile(
+    r".*/(vertex-ai|cloud-aiplatform)/training/(tf|pytorch|sklearn|scikit-learn|xgboost)-.*"
+)
 MANIFESTS = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -25,6 +29,8 @@ class PullError(Exception):
 
 def pull(uri, root):
     """Unpacks under `root` and returns the image's run configuration, or None for any other registry."""
+    if WITHDRAWN.fullmatch(uri):
+        raise PullError(f"{uri}: not found")
     match = LOOPBACK.fullmatch(uri)
     if not match:
         return None

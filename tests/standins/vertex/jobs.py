@@ -8,7 +8,8 @@ from .containers import host_variables
 from .filters import compile_filter
 from .lifecycle import Job
 from .protocol import PARENT, ApiError, LostReply, RateLimit, canonical, finished_operation, new_id, page_of
-from .validation import check_job
+from .secrets import DEFAULT_ACCOUNT
+from .validation import check_bucket, check_job
 
 SERVICE = "aiplatform.googleapis.com"
 FIELDS = r"display_name|state|create_time|labels\..+"
@@ -25,10 +26,12 @@ class Jobs:
         self._limit.spend(self.faults.create_quota)
         request = canonical(body, CustomJob)
         check_job(request, self.storage.exists)
+        check_bucket(request["jobSpec"], self.storage.buckets)
         self.faults.check_create(request["jobSpec"])
-        job = Job(
-            request, self.folder, self.faults, self.logs, self.storage, host_variables() | self.endpoints
-        )
+        host = host_variables() | self.endpoints
+        if "serviceAccount" not in request["jobSpec"]:
+            host["GCE_METADATA_HOST"] += DEFAULT_ACCOUNT
+        job = Job(request, self.folder, self.faults, self.logs, self.storage, host)
         self.by_id[job.id], reply = job, job.resource()
         job.start()
         if self.faults.lose_create_replies:

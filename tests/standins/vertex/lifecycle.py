@@ -14,6 +14,7 @@ from .validation import WEEK, is_reducer
 
 PRIMARY = "workerpool0-0"
 TICK = 0.02
+RESTARTS, RESTARTS_ON_SPOT = 3, 6  # after a stockout, which disableRetries does not cover
 CANCELLED = "CANCELLED", {"code": 1, "message": "CANCELED"}
 STOCKOUT = (
     "FAILED",
@@ -67,8 +68,8 @@ class Job:
         self._cancelled = self._abandoned = True
         self._thread.join(60)
 
-    def restart(self, task):
-        self._order(self._restart, task)
+    def restart(self, task, sigterm):
+        self._order(functools.partial(self._restart, sigterm=sigterm), task)
 
     def preempt(self, task):
         self._order(lambda _: STOCKOUT, task)
@@ -85,10 +86,10 @@ class Job:
 
     def _run(self):
         try:
-            state, error = self._provision() or self._supervise()
+            state, error = self._try_until_there_are_machines()
         except Exception as problem:
             state, error = "FAILED", {"code": 13, "message": f"The stand-in broke: {problem!r}"}
-        self._stop_replicas(gently=state != "SUCCEEDED")
+        self._stop(self._replicas.values(), gently=state != "SUCCEEDED")
         self._cluster.release()
         self._storage.sync()
         if state == "FAILED":
@@ -97,6 +98,15 @@ class Job:
         with self._lock:
             self._error, self._ended_at = error, time.monotonic()
             self._enter(state, endTime=timestamp())
+
+    def _try_until_there_are_machines(self):
+        is_spot = self.spec.get("scheduling", {}).get("strategy") == "SPOT"
+        for _ in range(1 + (RESTARTS_ON_SPOT if is_spot else RESTARTS)):
+            if (outcome := self._provision() or self._supervise()) != STOCKOUT:
+                break
+            self._stop(self._replicas.values(), gently=True)
+            self._waiting, self._replicas = list(self.tasks), {}
+        return outcome
 
     def _provision(self):
         self._say("Waiting for job to be provisioned.")
@@ -152,7 +162,14 @@ class Job:
         pool, index = self.tasks[task]
         root = self._folder / self.id / f"{task}.{next(self._runs)}"  # a restart loses the disk
         variables = self._cluster.variables(pool, index)
-        return prepare(self.spec["workerPoolSpecs"][pool], root, self._storage, variables, self._host)
+        return prepare(
+            self.spec["workerPoolSpecs"][pool],
+            root,
+            self._storage,
+            variables,
+            self._host,
+            not self._faults.no_internet,
+        )
 
     def _note_if_running(self):
         with self._lock:
@@ -163,14 +180,11 @@ class Job:
                 self._enter("RUNNING", startTime=timestamp())
                 self._say("Job is running.")
 
-    def _restart(self, task):
+    def _restart(self, task, sigterm):
         scheduling = self.spec.get("scheduling", {})
         everyone = scheduling.get("restartJobOnWorkerRestart") and not scheduling.get("disableRetries")
         tasks = [each for each in self._replicas if everyone or each == task]
-        for each in tasks:
-            self._replicas[each].kill()
-        for each in tasks:
-            self._replicas.pop(each).wait()
+        self._stop([self._replicas.pop(each) for each in tasks], gently=sigterm)
         self._waiting += tasks
 
     def _out_of_memory(self, task):
@@ -184,8 +198,8 @@ class Job:
         advice = f"To find out more about why your job exited please check the logs: {link}"
         return "FAILED", {"code": 3, "message": f"The replica {task} {what}\n{advice}"}
 
-    def _stop_replicas(self, gently):
-        replicas, asked = self._replicas.values(), time.monotonic()
+    def _stop(self, replicas, gently):
+        asked = time.monotonic()
         if gently and not self._abandoned:
             for replica in replicas:
                 replica.terminate()

@@ -11,9 +11,9 @@ from . import jobs, logs
 from .faults import Faults
 from .models import Models
 from .protocol import ApiError, LostReply, RateLimit, check_project, check_region
-from .secrets import Secrets
+from .secrets import DEFAULT_ACCOUNT, Secrets
 
-TOKEN = re.compile(r"/computeMetadata/v1/instance/service-accounts/[^/]+/token")
+TOKEN = re.compile(rf"({DEFAULT_ACCOUNT})?/computeMetadata/v1/instance/service-accounts/[^/]+/token")
 SECRET = re.compile(r"/v1/(projects/[^/]+(?:/locations/[^/]+)?/secrets/[^/]+/versions/[^/]+):access")
 # The SDK polls some operations under /ui.
 REGIONAL = re.compile(r"/(?:v1|ui(?=.*/operations/))/projects/([^/]+)/locations/([^/]+)/(.+)")
@@ -30,7 +30,7 @@ class Services:
 
     def answer(self, method, path, query, headers, body):
         if method == "GET" and TOKEN.fullmatch(path):
-            return self.secrets.token(headers)
+            return self.secrets.token(headers, path.startswith(DEFAULT_ACCOUNT))
         if method == "GET" and (match := SECRET.fullmatch(path)):
             return self.secrets.access(headers, match[1])
         if (method, path) == ("POST", "/v2/entries:list"):

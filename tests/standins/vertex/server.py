@@ -72,16 +72,19 @@ class Vertex:
         """The `time.time()` of each entries:list, refused ones too."""
         return self._services.logs.calls
 
-    def restart(self, task_name):
+    def restart(self, task_name, sigterm=False):
         """Maintenance. Returns once the replica is dead; it then starts again unless it is held."""
-        self._services.jobs.newest_with(task_name).restart(task_name)
+        self._services.jobs.newest_with(task_name).restart(task_name, sigterm)
 
     def preempt(self, task_name):
-        """Spot machines are taken back: each replica gets SIGTERM, and the job fails."""
+        """Spot machines are taken back: each replica gets SIGTERM, and all start again, six times at most."""
         self._services.jobs.newest_with(task_name).preempt(task_name)
 
     def out_of_memory(self, task_name):
         self._services.jobs.newest_with(task_name).out_of_memory(task_name)
+
+    def add_bucket(self, name, location):
+        self._storage.add_bucket(name, location)
 
     def objects(self, prefix=""):
         return [name for name in self._storage.names(self.bucket) if name.startswith(prefix)]

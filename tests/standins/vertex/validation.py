@@ -43,6 +43,17 @@ def check_job(job, exists):
     refuse(_scheduling_problems(spec.get("scheduling", {}), [pool["machineSpec"] for pool in pools if pool]))
 
 
+def check_bucket(spec, buckets):
+    output = spec.get("baseOutputDirectory", {}).get("outputUriPrefix", "")
+    bucket = buckets.get(output.removeprefix("gs://").partition("/")[0])
+    if bucket and (location := bucket["location"].lower()) != REGION:
+        raise ApiError(
+            "FAILED_PRECONDITION",
+            f"The Cloud Storage bucket of `{output}` is in location `{location}`. "
+            f"It must be in the same regional location as the service location `{REGION}`.",
+        )
+
+
 def refuse(problems):
     if problems := list(problems):
         listed = "".join(f"{n}.Field: {at}; Message: {why}\t" for n, (at, why) in enumerate(problems, 1))
@@ -84,6 +95,9 @@ def _spec_problems(spec):
     for key, (name, pattern) in FORMATS.items():
         if key in spec and not re.fullmatch(pattern, spec[key]):
             yield f"job_spec.{name}", f'"{spec[key]}" is not in the expected format {pattern}.'
+    gpus = {pool.get("machineSpec", {}).get("acceleratorType") for pool in spec.get("workerPoolSpecs", [])}
+    if "network" in spec and gpus & {"NVIDIA_H100_MEGA_80GB", "NVIDIA_H200_141GB", "NVIDIA_B200"}:
+        yield "job_spec.network", "VPC peering is not supported with this accelerator."
     output = spec.get("baseOutputDirectory")
     if output is not None and not GCS_URI.fullmatch(output.get("outputUriPrefix", "")):
         yield "job_spec.base_output_directory.output_uri_prefix", "Must be a Cloud Storage URI."
@@ -120,10 +134,11 @@ def _pool_problems(pool, at, exists):
         yield f"{at}.replica_count", "Replica count must be at least 1; leave an unused pool empty."
     if not 100 <= disk.get("bootDiskSizeGb", 100) <= 64000:
         yield f"{at}.disk_spec.boot_disk_size_gb", "Boot disk size must be between 100 and 64000 GB."
+    usual = "hyperdisk-balanced" if name.startswith(("a3-ultragpu", "a4-")) else "pd-ssd"
     disk_types = ["hyperdisk-balanced"]
-    if not name.startswith(("a3-ultragpu", "a4-", "a4x-")):
+    if not name.startswith(("a3-ultragpu", "a4-", "a4x-", "g4-", "n4-")):
         disk_types += ["pd-ssd", "pd-standard"]
-    if disk.get("bootDiskType") not in (None, *disk_types):
+    if disk.get("bootDiskType", usual) not in disk_types:
         yield f"{at}.disk_spec.boot_disk_type", f'Not supported for machine type "{name}".'
     # The schema's oneof has already refused a pool with both.
     if "containerSpec" in pool:
