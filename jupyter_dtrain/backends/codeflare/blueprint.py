@@ -18,7 +18,8 @@ DEFAULT_PYTHON = min(sys.version_info[:2], (3, 12))  # the SDK has an image for 
 
 _GIB = 1 << 30
 _HEAD = Range(1, 2), Range(5 * _GIB, 8 * _GIB)  # the SDK's own sizes
-_WORKER = Range(1, 1), Range(3 * _GIB, 6 * _GIB)
+_RANK = Range(3 * _GIB, 6 * _GIB)
+_WORKER = Range(1, 1), _RANK
 # As NVIDIA's GPU operator labels the nodes.
 _PRODUCTS = {
     "T4": ["Tesla-T4"],
@@ -115,9 +116,11 @@ def _gpus(pool: Pool) -> int:
 
 
 def _size(pool: Pool, cpus: Range, memory: Range) -> dict[str, Any]:
-    ranks = pool.procs or _gpus(pool) or 1  # by default each has a core
+    ranks = pool.procs or _gpus(pool) or 1  # by default each has a core, and a worker's memory
     cpus = pool.cpus or Range(max(cpus.request, ranks), max(cpus.limit, ranks))
-    memory = pool.memory or memory
+    # KubeRay sizes /dev/shm by it too, which data loaders and NCCL fill.
+    more = ranks - 1
+    memory = pool.memory or Range(memory.request + more * _RANK.request, memory.limit + more * _RANK.limit)
     return {
         "cpu_requests": _cores(cpus.request),
         "cpu_limits": _cores(cpus.limit),

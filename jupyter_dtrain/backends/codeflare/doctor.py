@@ -60,4 +60,4 @@ def _cluster(api: Api, options: CodeFlareOptions, name: str) -> Check:
         finding = f"{name} is {state}: {diagnosis.hindrance(api, cluster).text}"
         return Check("cluster", finding, f"dtrain cluster status {name} --backend codeflare")
     dashboard = reach(api, options, cluster)
-    return Check("cluster", f"{name}, with Ray {dashboard.version()} at {dashboard.url}")
+    return Check("cluster", f"{name}, with Ray {dashboard.supported_version()} at {dashboard.url}")

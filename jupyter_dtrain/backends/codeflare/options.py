@@ -107,7 +107,7 @@ class CodeFlareOptions:
     token_auth: bool = _option("", "A new cluster's Ray admits only who holds its token.", False)
     start_timeout: float = _option(
         "DURATION",
-        "How long a cluster may take to start, once admitted. Default: 30m.",
+        "How long a cluster may take to start, once admitted, or to replace a lost pod. Default: 30m.",
         1800,
         parse=values.positive_duration,
     )

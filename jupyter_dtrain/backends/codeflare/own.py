@@ -10,6 +10,7 @@ from typing import Any
 
 from ...errors import Refused
 from ..base import RECORD, Request, Site, Status
+from ..ray.jobs import warn
 from ..ray.request import PREFIX
 from . import diagnosis, manifests
 from .api import Api, Object, dig
@@ -37,9 +38,16 @@ class OwnCluster:
             {_PAPERS: papers} if len(papers) < _MOST_PAPERS else {},
         )
 
-    def create(self, manifest: Object, request: Request) -> None:
+    def create(self, site: Site, manifest: Object, request: Request) -> None:
         made = create_once(self._api, "rayjobs", manifest)
         check_token_auth(request["own_cluster"], made["spec"]["rayClusterSpec"])
+        if "preRunningDeadlineSeconds" not in made["spec"]:  # dropped as an unknown field
+            hours = made["spec"]["activeDeadlineSeconds"] / 3600
+            warn(
+                site,
+                "KubeRay before 1.6 can't enforce --start-timeout, so only this machine does. "
+                f"If that is off, a cluster that never starts is kept for {hours:.1f} h.",
+            )
 
     def look(self) -> Object | Hindrance:
         if not (job := self.ray_job()):

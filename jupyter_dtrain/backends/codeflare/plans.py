@@ -33,13 +33,17 @@ def for_job(job_id: str, brief: Brief, options: CodeFlareOptions) -> Request:
     references = blueprint.references(brief.spec)
     Refused.raise_for(_problems_of_job(brief.pools, options))
     if options.cluster:
-        return ray_request.build(job_id, brief, off_head=options.spare_head, patience=_JOINING) | {
+        return ray_request.build(
+            job_id, brief, options.start_timeout, off_head=options.spare_head, patience=_JOINING
+        ) | {
             "cluster": options.cluster,
             "secrets": references,
             "_images": sorted({pool.image for pool in brief.pools if pool.image}),
         }
     deadline = options.start_timeout + _ARRIVAL + (brief.launch.timeout or 0) + _MARGIN + options.grace
-    return ray_request.build(job_id, brief, inherited=references, patience=_JOINING) | {
+    return ray_request.build(
+        job_id, brief, options.start_timeout, inherited=references, patience=_JOINING
+    ) | {
         "nodes": [] if brief.launch.hosted else blueprint.needs_of(brief.pools),
         "own_cluster": blueprint.draw(brief.spec, brief.pools, options, envs={}),
         "lifetime": {

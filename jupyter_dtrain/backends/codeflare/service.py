@@ -35,7 +35,8 @@ class Service:
             cluster, more = (
                 self._own_cluster(here, say) if self._has_own_cluster else self._named_cluster(say)
             )
-            self._connected = RayJobs(await_dashboard(api, self._options, cluster, say))
+            is_retry = bool(self._site.attempt)
+            self._connected = RayJobs(await_dashboard(api, self._options, cluster, say, is_retry=is_retry))
         except (Unreachable, Denied) as error:
             may_pass = isinstance(error, Unreachable) or error.code == 401  # a token can expire in a queue
             if may_pass and Whereabouts.of(self._site):  # something may have been made, so it is tried again
@@ -126,7 +127,7 @@ class Service:
             manifest = self._own.describe(self._site, self._request)
             say("")
             here.note(self._site)
-            self._own.create(manifest, self._request)
+            self._own.create(self._site, manifest, self._request)
         return await_ready(self._api, self._options, self._own.look, say), {}
 
     def _named_cluster(self, say: Say) -> tuple[Object, dict[str, str]]:

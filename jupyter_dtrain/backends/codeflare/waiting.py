@@ -42,8 +42,12 @@ def await_ready(api: Api, options: CodeFlareOptions, look: Look, say: Say) -> Ob
         time.sleep(options.poll)
 
 
-def await_dashboard(api: Api, options: CodeFlareOptions, cluster: Object, say: Say) -> Dashboard:
-    limit = time.monotonic() + min(options.start_timeout, _DASHBOARD_SECONDS)
+def await_dashboard(
+    api: Api, options: CodeFlareOptions, cluster: Object, say: Say, *, is_retry: bool = False
+) -> Dashboard:
+    """A retry waits longer, since the head's pod may be what was lost."""
+    seconds = options.start_timeout if is_retry else min(options.start_timeout, _DASHBOARD_SECONDS)
+    limit = time.monotonic() + seconds
     while True:
         try:
             return reach(api, options, cluster)

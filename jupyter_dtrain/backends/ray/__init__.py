@@ -77,14 +77,16 @@ class RayBackend(Backend[RayOptions]):
         if self.options.address:
             return {
                 "address": self.options.address,
-                **requests.build(site.id, brief, off_head=self.options.spare_head),
+                **requests.build(
+                    site.id, brief, self.options.start_timeout, off_head=self.options.spare_head
+                ),
             }
         if not (brief.dry_run or find_spec("ray")):
             raise Refused(f"A private cluster needs Ray: {INSTALL}\nOr name an existing one with --address.")
         from .private import machines_for
 
         machines = machines_for(brief.pools)
-        request = requests.build(site.id, brief)
+        request = requests.build(site.id, brief, self.options.start_timeout)
         nodes = [{key: each[key] for key in each.keys() & {"CPU", "GPU"}} for each in request["nodes"]]
         return {"private_cluster": machines, **request, "nodes": nodes}
 
@@ -96,7 +98,7 @@ class RayBackend(Backend[RayOptions]):
                 warnings.append("RAY_ADDRESS is set, but is not used. Name a cluster with --address.")
         else:
             notes += requests.notes_on_shape(brief)
-        confidential = self.options.token or self.options.token_file or brief.launch.secret_names
+        confidential = self.options.token or self.options.token_file or brief.launch.masked_names
         if address and address.startswith("http:") and confidential and not is_loopback(address):
             warnings.append(f"{address} is plain HTTP, so tokens and secrets go there unencrypted.")
         return Remarks(tuple(notes), tuple(warnings))

@@ -21,6 +21,7 @@ Job = dict[str, Any]  # as the Jobs API describes one
 
 _TIMEOUTS = (10, 120)  # seconds to connect, and of silence
 _MOST_REDIRECTS = 3
+_OLDEST = (2, 49)  # for py_executable and label selectors
 
 
 class DashboardError(DTrainError):
@@ -62,6 +63,17 @@ class Dashboard:
     def version(self) -> str:
         """Ray's. Only a dashboard that is ready and admits us gives one."""
         return str(self._json("GET", "/api/version", "ray_version"))
+
+    def supported_version(self) -> str:
+        """Returns Ray's version, or raises for one that would take a job and never run it."""
+        version = self.version()
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+            raise DashboardError(
+                f"The cluster at {self.url} has Ray {version}, which is too old.\n"
+                f"Upgrade it, or its image, to Ray {_OLDEST[0]}.{_OLDEST[1]} or later.",
+                lasting=True,
+            )
+        return version
 
     def nodes(self) -> list[dict[str, Any]]:
         """The living ones."""

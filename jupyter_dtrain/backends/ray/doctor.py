@@ -10,16 +10,11 @@ from ...runtime.guest.ray_room import describe
 from ..base import Check
 from .dashboard import Dashboard
 
-_OLDEST = (2, 49)  # for py_executable and label selectors
-
 
 def checks(dashboard: Dashboard) -> Iterator[Check]:
     subject = "dashboard"
     try:
-        version = dashboard.version()
-        old = tuple(int(part) for part in version.split(".")[:2]) < _OLDEST
-        fix = "Upgrade the cluster to Ray {}.{} or later.".format(*_OLDEST) if old else ""
-        yield Check(subject, f"Ray {version} at {dashboard.url}", fix)
+        yield Check(subject, f"Ray {dashboard.supported_version()} at {dashboard.url}")
         subject = "nodes"
         nodes = dashboard.nodes()
         yield Check(subject, describe(node["resources_total"] for node in nodes))

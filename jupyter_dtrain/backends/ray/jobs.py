@@ -24,26 +24,22 @@ from .depots import OnCluster, Staged
 from .foreign import ENDED, STATES
 
 _SECONDS_TO_SWEEP = 120
+_SECONDS_TO_START = 60  # for the dashboard of a new cluster
 _NOT_READY = (429, 502, 503, 504)
 
 
 class RayJobs:
     """`status` also reads, so that it never tells of more than has arrived. Keep one for a job's life."""
 
-    def __init__(self, dashboard: Dashboard, patience: float = 60) -> None:
-        """`patience` is how many seconds a first `submit` gives a dashboard that is still starting."""
-        self.dashboard, self._patience, self._created = dashboard, patience, time.monotonic()
+    def __init__(self, dashboard: Dashboard) -> None:
+        self.dashboard = dashboard
+        self._first_tried: dict[str, float] = {}
         self._depots: dict[str, OnCluster] = {}
         self._transcripts: dict[str, foreign.Transcript] = {}
 
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         if not _offered(site).exists():
-            try:
-                self.dashboard.version()
-            except DashboardError as error:  # nothing can be running, so a wrong address fails the job
-                if error.status in _NOT_READY and time.monotonic() - self._created < self._patience:
-                    raise
-                raise Refused(str(error)) from None
+            self._check_cluster(site, request)
         luggage, staging = guest.pack_luggage(site), request["staging"]
         variables = guest.agents_variables(site, secrets, staging)
         staged = Staged(staging, site.id) if staging else None
@@ -135,6 +131,20 @@ class RayJobs:
             )
         _unpack(depot, site)
 
+    def _check_cluster(self, site: Site, request: Request) -> None:
+        """Refuses a wrong address or an old Ray. A head that is starting or restarting is tried again."""
+        try:
+            self.dashboard.supported_version()
+        except DashboardError as error:
+            waited = time.monotonic() - self._first_tried.setdefault(site.id, time.monotonic())
+            if site.attempt:  # the address is known to be right
+                may_pass = not error.lasting and waited < request["_patience"]
+            else:
+                may_pass = error.status in _NOT_READY and waited < _SECONDS_TO_START
+            if may_pass:
+                raise
+            raise Refused(str(error)) from None
+
     def _job(self, request: Request) -> Job | None:
         """Never a later one that someone has given the same name."""
         job = self.dashboard.job(request["submission_id"])
@@ -224,8 +234,13 @@ def _unpack(depot: OnCluster | Staged, site: Site) -> None:
 def warn_if_unsaved(site: Site, job: Job) -> None:
     """The steward's last line says why. The depot was complete by then, so it is in no parcel."""
     if job.get("driver_exit_code") == UNSAVED and not (site.private / "unsaved").exists():
-        # As a later incarnation, so that the stream is never one that a parcel has yet to bring.
-        events = EventWriter(site.out, 0, site.attempt, first_incarnation=1)
-        events.write("warning", text=job["message"].strip().splitlines()[-1])
-        events.close()
+        warn(site, job["message"].strip().splitlines()[-1])
         (site.private / "unsaved").touch()
+
+
+def warn(site: Site, text: str) -> None:
+    """Puts a warning on the job's card."""
+    # As a later incarnation, so that the stream is never one that a parcel has yet to bring.
+    events = EventWriter(site.out, 0, site.attempt, first_incarnation=1)
+    events.write("warning", text=text)
+    events.close()

@@ -51,6 +51,12 @@ class RayOptions:
         "FILE", "The certificate of the dashboard's authority.", parse=local_file, path=True
     )
     spare_head: bool = flag("", "Keep ranks off the cluster's head node.", False)
+    start_timeout: float = flag(
+        "DURATION",
+        "How long a retry waits for the cluster to replace what it has lost. Default: 30m.",
+        1800,
+        parse=values.positive_duration,
+    )
     poll: float = flag(
         "DURATION",
         "The longest time between two looks at the job. Default: 2s.",

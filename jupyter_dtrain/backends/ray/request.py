@@ -17,11 +17,18 @@ PREFIX = "dtrain-"
 
 
 def build(
-    job_id: str, brief: Brief, *, off_head: bool = False, inherited: Iterable[str] = (), patience: float = 3
+    job_id: str,
+    brief: Brief,
+    start_timeout: float,
+    *,
+    off_head: bool = False,
+    inherited: Iterable[str] = (),
+    patience: float = 3,
 ) -> Request:
     """`inherited` names secrets that the nodes have in their environment already.
 
     `patience` is how many seconds the cluster may be too small for the job, as it is while nodes join.
+    A later attempt has `start_timeout` instead: the job did fit, and a lost node may be replaced.
     """
     if problems := staging_problems(brief.spec.staging):
         raise Refused(*problems)
@@ -31,7 +38,7 @@ def build(
         "off_head": off_head,
         "staging": brief.spec.staging,
         "_inherited": list(inherited),
-        "_patience": patience,
+        "_patience": start_timeout if brief.launch.attempt else patience,
     }
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+import shutil
 import socket
+import subprocess
 import threading
 import time
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group
+from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from ...wording import counted
 from . import ray_room, station
 from .ray_asks import Asks
 from .steward import Lost, Unsatisfiable
@@ -27,7 +30,7 @@ def _attendant() -> Any:
     source = Path(station.__file__).read_text(encoding="utf-8")
 
     class DTrainNode:
-        def introduce(self, has_gpus: bool) -> dict[str, Any]:
+        def introduce(self, has_gpus: bool, measures: bool) -> dict[str, Any]:
             os.environ.pop("OMP_NUM_THREADS", None)  # Ray's is for one process, and the agent has several
             if not has_gpus:
                 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -35,7 +38,18 @@ def _attendant() -> Any:
             exec(source, self._station)
             address, node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
             name = f"{socket.gethostname()} ({address}, Ray node {node[:8]})"
-            return {"address": address, "name": name, "variables": list(os.environ)}
+            about = {"id": node, "address": address, "name": name, "variables": list(os.environ)}
+            return {**about, "gpu_memory": self.gpu_memory() if measures else []}
+
+        def gpu_memory(self) -> list[int]:
+            """Returns the MiB of each of this actor's GPUs that the driver knows."""
+            if not shutil.which("nvidia-smi"):
+                return []
+            query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+            listed = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout
+            own = set(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+            rows = [line.split(", ") for line in listed.splitlines()]
+            return [int(row[-1]) for row in rows if own & set(row[:2]) and row[-1].isdecimal()]
 
         def call(self, function: str, *arguments: Any) -> Any:
             return self._station[function](*arguments)
@@ -46,20 +60,16 @@ def _attendant() -> Any:
 class RayCrew:
     """Ray releases all of it when this process ends."""
 
-    def __init__(self, order: dict[str, Any], stop: threading.Event, asks: Asks) -> None:
+    def __init__(self, order: dict[str, Any], stop: threading.Event, asks: Asks, is_retry: bool) -> None:
         ray.init(log_to_driver=False, logging_level="ERROR")
         self._order, self.told_to_stop, self.last_ask = order, stop.is_set, asks.latest
+        self._is_retry = is_retry
         self._actors: list[Any] = []
         self._introductions: list[Any] = []
         self._machines: list[dict[str, Any]] = []
         self._hopeful_at = time.monotonic()
-        self._bundles = [ray_room.bundle_for(needs, self._offered()) for needs in order["nodes"]]
-        heads = [node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"]]
-        options: dict[str, Any] = {}
-        if order["off_head"] and heads and heads[0]["Resources"].get("CPU"):
-            elsewhere = {"ray.io/node-id": f"!{heads[0]['NodeID']}"}
-            options["bundle_label_selector"] = [elsewhere] * len(self._bundles)
-        self._group = placement_group(self._bundles, "SPREAD", order["submission_id"], **options)
+        self._unfit: set[str] = set()  # nodes whose GPUs turned out to be the smaller model
+        self._place()
 
     def reserve(self) -> str:
         if not self._actors:
@@ -73,6 +83,13 @@ class RayCrew:
         except ray.exceptions.RayError as error:
             cause = " ".join(str(error).split())[-500:]
             raise Unsatisfiable(f"Ray could not start a worker for the job\n{cause}") from None
+        if unfit := {
+            machine["id"]
+            for machine, needs in zip(self._machines, self._order["nodes"])
+            if any(memory < ray_room.least_gpu_memory(needs) for memory in machine["gpu_memory"])
+        }:
+            self._unfit |= unfit
+            return self._place_again()
         for machine in self._machines:
             if lacking := [name for name in self._order["_inherited"] if name not in machine["variables"]]:
                 raise Unsatisfiable(
@@ -96,19 +113,54 @@ class RayCrew:
                     raise Lost(f"went down with its Ray worker on {name}\n{error}") from None
                 time.sleep(0.5)
 
+    def _place(self) -> None:
+        """Asks Ray for the placement group."""
+        self._bundles, options = self._suitable_bundles(), {}
+        heads = [node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"]]
+        spared = {
+            node["NodeID"] for node in heads if self._order["off_head"] and node["Resources"].get("CPU")
+        }
+        avoided = [
+            spared | self._unfit if ray_room.least_gpu_memory(needs) else spared
+            for needs in self._order["nodes"]
+        ]
+        if any(avoided):
+            options["bundle_label_selector"] = [
+                {"ray.io/node-id": f"!in({','.join(sorted(ids))})"} if ids else {} for ids in avoided
+            ]
+        name = f"{self._order['submission_id']}-{os.urandom(2).hex()}"  # a removed one may linger
+        self._group = placement_group(self._bundles, "SPREAD", name, **options)
+
+    def _place_again(self) -> str:
+        remove_placement_group(self._group)  # with its actors
+        self._actors, self._introductions, self._hopeful_at = [], [], time.monotonic()
+        self._place()
+        return "choosing its nodes"
+
+    def _suitable_bundles(self) -> list[ray_room.Resources]:
+        offered = self._offered()
+        return [ray_room.bundle_for(needs, offered) for needs in self._order["nodes"]]
+
     def _start_actors(self) -> None:
         attendant = _attendant()
         for number, bundle in enumerate(self._bundles):
             place = PlacementGroupSchedulingStrategy(self._group, number)
             share = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
+            measures = bool(ray_room.least_gpu_memory(self._order["nodes"][number]))
             self._actors.append(attendant.options(**share, scheduling_strategy=place).remote())
-            self._introductions.append(self._actors[-1].introduce.remote("GPU" in bundle))
+            self._introductions.append(self._actors[-1].introduce.remote("GPU" in bundle, measures))
 
     def _offered(self) -> list[ray_room.Resources]:
-        machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        machines = [
+            ray_room.without_model(node["Resources"]) if node["NodeID"] in self._unfit else node["Resources"]
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
         return [each for each in machines if not (self._order["off_head"] and _HEAD in each)]
 
     def _why_waiting(self) -> str:
+        if self._suitable_bundles() != self._bundles:  # a new node has another name for its GPUs
+            return self._place_again()
         machines, wanted, now = self._offered(), ray_room.describe(self._bundles), time.monotonic()
         if ray_room.fits(self._bundles, machines):
             self._hopeful_at = now
@@ -117,9 +169,20 @@ class RayCrew:
         if grows:
             self._hopeful_at = now
         elif now - self._hopeful_at > max(self._order["_patience"], _AUTOSCALERS_ROUNDS * (grows is None)):
-            offered = ray_room.describe(machines, {key for bundle in self._bundles for key in bundle})
-            raise Unsatisfiable(
-                f"the cluster can never run this job: it needs {wanted}, and the cluster has {offered}\n"
-                "Ask for less with --nodes, --cpus, --memory or --accelerator, or add nodes to the cluster."
-            )
+            raise Unsatisfiable(self._refusal(wanted, machines))
         return f"waiting for the cluster to grow to {wanted}"
+
+    def _refusal(self, wanted: str, machines: list[ray_room.Resources]) -> str:
+        offered = ray_room.describe(machines, {key for bundle in self._bundles for key in bundle})
+        sizes = f"it needs {wanted}, and the cluster has {offered}"
+        if self._unfit:
+            sizes += f". The GPUs of {counted(len(self._unfit), 'node')} have less memory than was asked for"
+        if self._is_retry:
+            return (
+                f"the cluster did not replace what it lost within {self._order['_patience']:g} s: {sizes}\n"
+                "Wait longer with --start-timeout, or add nodes to the cluster."
+            )
+        return (
+            f"the cluster can never run this job: {sizes}\n"
+            "Ask for less with --nodes, --cpus, --memory or --accelerator, or add nodes to the cluster."
+        )

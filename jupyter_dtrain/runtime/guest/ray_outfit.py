@@ -80,7 +80,7 @@ def outfit_here() -> None:
     post = Post(0, folder / "bundle", folder / "launch.json", folder / "out", folder / "node")
     said: list[str] = []
     events = EventWriter(post.out, 0, listener=lambda event: said.append(event.get("text", "")))
-    processes = Processes(events, Masker(os.environ[name] for name in launch.secret_names), lambda: None)
+    processes = Processes(events, Masker(os.environ[name] for name in launch.masked_names), lambda: None)
     workspace = Workspace(post.bundle, post.folder, launch.data)
 
     def run(command: Sequence[str], env: Mapping[str, str]) -> int:

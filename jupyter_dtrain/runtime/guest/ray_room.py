@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,17 +13,32 @@ from ...wording import counted
 Resources = dict[str, float]
 
 _TYPE = "accelerator_type:"
-_RAYS_NAMES = {"A10": ("A10", "A10G"), "A100": ("A100", "A100-40G"), "A100-80GB": ("A100-80G", "A100-80GB")}
+_RAYS_NAMES = {"A10": ("A10", "A10G"), "A100": ("A100", "A100-40G")}
+_SIZED = re.compile(r"(.+)-(\d+)GB")
+_USABLE = 0.9  # of a GPU's nominal memory, which is the least that its driver reports
 
 
 def bundle_for(needs: Mapping[str, Any], machines: Iterable[Resources]) -> Resources:
     """Ray has several names for some GPUs, so the one that this cluster uses is taken."""
     bundle = {"CPU": 1, **needs}
     if wanted := bundle.pop("accelerator_type", None):
-        present = {key for machine in machines for key in machine}
-        names = [_TYPE + name for name in _RAYS_NAMES.get(wanted, (wanted,))]
-        bundle[next((name for name in names if name in present), names[0])] = 0.001
+        present = {key[len(_TYPE) :] for machine in machines for key in machine if key.startswith(_TYPE)}
+        names = _RAYS_NAMES.get(wanted, (wanted,))
+        usual = names[0]
+        if sized := _SIZED.fullmatch(wanted):  # only an administrator's label has the size, never Ray's own
+            names, usual = (wanted, wanted[:-1]), sized[1]
+        bundle[_TYPE + next((name for name in names if name in present), usual)] = 0.001
     return bundle
+
+
+def least_gpu_memory(needs: Mapping[str, Any]) -> float:
+    """Returns the MiB that each GPU must have, which is 0 unless the model's name has a size."""
+    sized = _SIZED.fullmatch(needs.get("accelerator_type", ""))
+    return int(sized[2]) * 1024 * _USABLE if sized else 0
+
+
+def without_model(machine: Resources) -> Resources:
+    return {key: amount for key, amount in machine.items() if not key.startswith(_TYPE)}
 
 
 def fits(bundles: Sequence[Resources], machines: Iterable[Resources]) -> bool:

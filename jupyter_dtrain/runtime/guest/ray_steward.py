@@ -49,7 +49,7 @@ def main(stop: threading.Event) -> int:
         else:
             from .ray_crew import RayCrew
 
-            crew = RayCrew(order, stop, asks)
+            crew = RayCrew(order, stop, asks, is_retry=bool(launch.attempt))
         in_background(asks.listen)
         succeeded = Steward(launch, luggage, depot, _Echoing(crew), env).run()
         if courier and (why := courier.finish()):

@@ -192,7 +192,10 @@ def _keep(place: str, lease: float, parent: int, handed: list[int], command: lis
 
     threading.Thread(target=await_agent, daemon=True).start()
     with contextlib.suppress(OSError):
-        while os.getppid() == parent and time.time() - (folder / "lease").stat().st_mtime < lease:
+        renewal, renewed_at = 0, time.monotonic()  # the wall clock may be set at any time
+        while os.getppid() == parent and time.monotonic() - renewed_at < lease:
+            if (latest := (folder / "lease").stat().st_mtime_ns) != renewal:
+                renewal, renewed_at = latest, time.monotonic()
             if (folder / "kill").exists():
                 agent.kill()
             time.sleep(0.1)

@@ -148,15 +148,18 @@ class Steward:
     def _watch(self, node: int, name: str) -> None:
         sent: dict[str, int] = {}
         patience, asked = 2 * self._launch.limits.stop_grace + _SECONDS_TO_SAVE, False
-        passed_on = ""
+        passed_on, heard_at, frozen = "", time.monotonic(), False
         while True:
-            overdue = time.monotonic() - self._stopping_since > patience
+            overdue = self._stopping_since < math.inf and frozen
+            overdue |= time.monotonic() - self._stopping_since > patience
             if overdue or (self._stopping_since < math.inf and not asked):
                 self._crew.call(node, "stop", name, overdue)
                 asked = True
             if (ask := self._crew.last_ask()) != passed_on:
                 self._crew.call(node, "ask", name, passed_on := ask)
             slices, ending = self._crew.call(node, "report", name, sent)
+            heard_at = time.monotonic() if slices or not sent else heard_at
+            frozen = time.monotonic() - heard_at > 2 * self._launch.limits.heartbeat  # an agent keeps writing
             for path, offset, _, data in slices:
                 if offset == CLEARED:
                     del sent[path]

@@ -10,7 +10,7 @@ import pytest
 
 from tests.harnesses.codeflare import words
 from tests.standins.kubernetes import Tenancy
-from tests.standins.kubernetes.operators import admitted
+from tests.standins.kubernetes.operators import SLOW_IMAGE, admitted
 from tests.standins.kubernetes.proxies import Server, empty_dashboard
 from tests.standins.s3 import s3_server
 from tests.support.jobs import Gate, command, failure_of, kill_follower, status, submit, until, write
@@ -101,6 +101,14 @@ def test_a_job_in_a_queue_says_so_and_can_be_cancelled(team, kubernetes, elsewhe
         job.cancel()
         assert job.state == "cancelled"
     assert team.clusters() == []
+
+
+def test_an_old_kuberay_that_drops_the_deadline_for_starting_is_told_of(team, kubernetes, monkeypatch):
+    monkeypatch.setattr(kubernetes.gateways, "unknown_fields", ["preRunningDeadlineSeconds"])
+    job = submit("pass", **team.flags, image=SLOW_IMAGE)
+    until(lambda: "Pulling" in status(job)["activity"])
+    job.cancel()
+    assert "can't enforce --start-timeout" in str(status(job)["warnings"])
 
 
 def test_a_token_that_expires_in_the_queue_does_not_cost_the_job_its_place(team, kubernetes, monkeypatch):

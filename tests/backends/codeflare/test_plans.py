@@ -38,6 +38,14 @@ def test_pools_become_a_head_and_groups_of_workers():
     assert "affinity" not in worker["pod"]
 
 
+def test_memory_grows_with_the_ranks():
+    _, request = dry_run("cluster", "up", "trainers", "--nodes=2", "--accelerator=gpu:8")
+    configuration = request["cluster"]["configuration"]
+    [worker] = configuration["additional_worker_groups"]
+    assert (worker["memory_requests"], worker["memory_limits"]) == ("24Gi", "48Gi")
+    assert (configuration["head_memory_requests"], configuration["head_memory_limits"]) == ("26Gi", "50Gi")
+
+
 def test_a_dry_run_shows_no_secret():
     login = ["--server=https://localhost:1", "--token=swordfish-0123"]
     printed, request = dry_run(

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shlex
 import ssl
 import subprocess
@@ -155,17 +156,36 @@ def freeze(machine):
                 process.suspend()
 
 
-def test_a_killed_worker_node_is_named(run, shared_ray):
-    doomed = shared_ray.start_worker(cpus=3, labels={"doomed": "yes"}).wait()
+def start_with_a100(cluster, folder, mebibytes):
+    """Starts a node that Ray labels A100, and whose driver reports that much memory."""
+    program = write(folder / "nvidia-smi", f"#!/bin/sh\necho '0, GPU-0, {mebibytes}'\n")
+    program.chmod(0o755)
+    labels = {"resources": {"accelerator_type:A100": 1}, "labels": {"memory": str(mebibytes)}}
+    return cluster.start_worker(cpus=3, gpus=1, **labels, env={"PATH": f"{folder}:{os.environ['PATH']}"})
+
+
+def test_a_killed_node_is_named_and_a_retry_waits_for_one_with_the_same_gpu(run, shared_ray, tmp_path, store):
+    sizes = {"first": 81920, "small": 40960}
+    machines = [start_with_a100(shared_ray, tmp_path / name, size) for name, size in sizes.items()]
     try:
-        [node] = [each for each in shared_ray.dashboard.nodes() if "doomed" in each["labels"]]
-        job = run("print('up'); time.sleep(600)", pool="worker:replicas=1,cpus=3")
-        until(lambda: job.logs().count("up") == 2)
-        freeze(doomed)
+        for machine in machines:
+            machine.wait()
+        [node] = [each for each in shared_ray.dashboard.nodes() if each["labels"].get("memory") == "81920"]
+        gate = Gate(tmp_path)
+        code = f"print('up on', os.environ['PATH'])\n{gate.code}"
+        job = run(code, pool="worker:replicas=1,cpus=3,accelerator=A100-80GB", retries=1)
+        until(lambda: job.logs().count("up on") == 2 or job.error)
+        freeze(machines[0])
+        machines[0].kill()
+        until(lambda: "cluster to grow" in store.folder(job.id).snapshot().activity or job.error)
+        gate.open()
+        machines.append(start_with_a100(shared_ray, tmp_path / "large", 81920))
+        log = job.wait().logs()
     finally:
-        doomed.kill()
-    error = failure_of(job)
-    assert error.startswith("node 1 was lost") and f"Ray node {node['node_id'][:8]}" in error
+        for machine in machines:
+            machine.kill()
+    assert "node 1 was lost" in log and f"Ray node {node['node_id'][:8]}" in log
+    assert re.findall(f"{tmp_path}/(\\w+)", job.logs(1)) == ["first", "large"]
     until(lambda: not processes_of(job))
     until(lambda: len(shared_ray.dashboard.nodes()) == 3)
 

@@ -6,7 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import jupyter_dtrain as dtrain
+from jupyter_dtrain.backends import Site
+from jupyter_dtrain.backends.ray import jobs
 from jupyter_dtrain.backends.ray.dashboard import Dashboard, DashboardError
+from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.runtime.guest import ray_room
 from jupyter_dtrain.runtime.network import ReservedPort
 from tests.harnesses.ray import Ingress
@@ -60,6 +63,32 @@ def test_what_a_proxy_says_is_explained(answer, said, lasting):
         with pytest.raises(DashboardError, match=said) as error:
             Dashboard(ingress.url).version()
     assert error.value.lasting == lasting
+
+
+def test_an_old_ray_is_refused_before_anything_is_sent(project):
+    with Ingress(0) as ingress:
+        ingress.canned = (200, {}, b'{"ray_version": "2.44.1"}')
+        assert "has Ray 2.44.1, which is too old" in failure_of(
+            submit("pass", backend="ray", address=ingress.url)
+        )
+    assert {method for method, _ in ingress.seen} == {"GET"}
+
+
+def test_a_retry_waits_for_a_head_that_is_restarting(tmp_path, monkeypatch):
+    clock, unused = [0], ReservedPort()
+    monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    cluster = jobs.RayJobs(Dashboard(f"http://127.0.0.1:{unused.number}"))
+    for clock[0], raised in [(5000, DashboardError), (5599, DashboardError), (5601, Refused)]:
+        with pytest.raises(raised):
+            cluster.submit(Site("k3v9xq2m-2", *[tmp_path] * 5, attempt=1), {"_patience": 600}, {}, print)
+
+
+@pytest.mark.parametrize(
+    ("present", "chosen"), [([], "A100"), (["A100"], "A100"), (["A100", "A100-80G"], "A100-80G")]
+)
+def test_a_gpu_with_a_size_goes_by_the_label_that_the_cluster_has(present, chosen):
+    machines = [{f"accelerator_type:{name}": 1} for name in present]
+    assert f"accelerator_type:{chosen}" in ray_room.bundle_for({"accelerator_type": "A100-80GB"}, machines)
 
 
 def test_a_redirect_to_another_server_is_not_followed():

@@ -95,6 +95,7 @@ class Gateways:
         self.lose_reply_to = None  # a pattern for the path of one POST
         self.before_reply = lambda call: None  # which may hold it back
         self.tokens_have_expired = False
+        self.unknown_fields = ()  # of a spec, which the schema of an older KubeRay would drop
         self.router = Server(self._losing(self._route), plane)
         self.api = Server(self._losing(self._pass_on), plane)
 
@@ -124,6 +125,10 @@ class Gateways:
         if self.tokens_have_expired:  # the API server's file of tokens can't change while it runs
             headers["authorization"] = "Bearer expired"
         body = None if proxied else call.body
+        if body and self.unknown_fields and call.path.endswith(("/rayjobs", "/rayclusters")):
+            sent = json.loads(body)
+            sent["spec"] = {key: sent["spec"][key] for key in sent["spec"] if key not in self.unknown_fields}
+            body = json.dumps(sent)
         reply = self._plane.pool.request(call.method, self._plane.server + call.path, body, headers=headers)
         if proxied and reply.status not in (401, 403):
             return self._to_dashboard(call, *proxied.groups())
