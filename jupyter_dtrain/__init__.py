@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .jobs.job import Job
     from .jobs.sweeps.sweep import Sweep
     from .runtime.helpers import (
+        checkpoint,
         checkpoint_dir,
         device,
         is_primary,
@@ -36,6 +37,7 @@ __all__ = [
     "JobSpec",
     "Pool",
     "Sweep",
+    "checkpoint",
     "checkpoint_dir",
     "device",
     "get_job",

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import probes
-from .checkpoints.endings import Endings
-from .checkpoints.node import sealer_for
-from .checkpoints.sealer import Sealer
+from .checkpoints import agreement
+from .checkpoints.node import NodeCheckpoints
 from .coordinator import Coordinator
 from .echo import Echo
 from .events import EventWriter
@@ -35,13 +34,14 @@ if TYPE_CHECKING:
     from .mpi.world import World
 
 _ENGINE_GRACE = 5  # seconds, at least, to pass on the last lines of its tasks
+_SECONDS_FOR_EVIDENCE = 2  # at most, that the last save is over, before the ranks are stopped
 
 
 class Agent:
     def __init__(self, launch: Launch, post: Post) -> None:
         self._launch, self._post = launch, post
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
-        self._masker = Masker(os.environ.get(name, "") for name in launch.secret_names)
+        self._masker = Masker(os.environ.get(name, "") for name in launch.masked_names)
         self._mirror = _mirror_for(launch, post)
         incarnation = self._mirror.incarnation if self._mirror else 0
         echo = Echo(post.node) if post.echo else None
@@ -51,8 +51,7 @@ class Agent:
         self._peers: list[Peer] = []
         self._engine: Engine | None = None
         self._world: World | None = None
-        self._endings: Endings | None = None
-        self._sealer: Sealer | None = None
+        self._checkpoints: NodeCheckpoints | None = None
         self._daemon: str | None = None  # the command with which mpiexec starts its own on this node
         self._assembled = self._empty = self._released = False
 
@@ -108,11 +107,19 @@ class Agent:
             if prepared.launcher:
                 env = self._form_world(link, processes, prepared.launcher, env)
             tickets = self._world.tickets if self._world else {}
-            self._endings = Endings(ranks.started, workspace.checkpoints)
-            self._sealer = sealer_for(
-                self._launch, post, workspace.checkpoints, self._endings, link, self._mirror, self._events
+            self._checkpoints = NodeCheckpoints(
+                self._launch,
+                post,
+                workspace.checkpoints,
+                processes.scratch,
+                ranks.started,
+                link,
+                self._mirror,
+                self._events,
             )
-            self._sealer.start()
+            self._checkpoints.start()
+            if self._released:  # before there was anyone to tell
+                self._checkpoints.disconnect()
             workspace.note_start(env)
             ranks.start(prepared.python, seats, env, post.out / "results", tickets)
             self._vigil.wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
@@ -135,10 +142,11 @@ class Agent:
             port.release()
         if self._mirror:
             self._mirror.stop_syncing()
-        sealed = self._sealer.finish() if self._sealer else []
+        has_failed = not self._vigil.succeeded
+        stored = self._checkpoints.finish(job_has_failed=has_failed) if self._checkpoints else []
         # A folder of the user's that is kept in step must get them too.
         workspace.collect(
-            post.out / "artifacts" / str(post.node), () if post.sync else sealed, self._launch.elsewhere
+            post.out / "artifacts" / str(post.node), () if post.sync else stored, self._launch.elsewhere
         )
         if self._mirror:
             self._mirror.send_files()
@@ -248,8 +256,8 @@ class Agent:
         return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}
 
     def _stop(self, ranks: Ranks) -> None:
-        if self._sealer:
-            self._let_a_save_end(self._sealer, ranks)
+        if self._checkpoints:
+            self._let_a_save_end(self._checkpoints, ranks)
         ranks.terminate()
         if not self._vigil.wait(ranks.all_ended, self._launch.limits.stop_grace):
             self._let_results_be_saved(ranks)
@@ -268,13 +276,13 @@ class Agent:
             self._vigil.wait(lambda: not ranks.is_saving(), SECONDS_TO_SAVE)
             self._vigil.wait(ranks.all_ended, SECONDS_TO_BEGIN)
 
-    def _let_a_save_end(self, sealer: Sealer, ranks: Ranks) -> None:
-        """SIGTERM would cut it short."""
+    def _let_a_save_end(self, checkpoints: NodeCheckpoints, ranks: Ranks) -> None:
+        """Waits a little before SIGTERM, which would cut it short."""
         to_close = self._launch.limits.stop_grace / 4
-        to_rest = min(self._launch.limits.checkpoint, to_close)
-        self._vigil.wait(lambda: ranks.all_ended() or sealer.is_between_saves(patient=True), to_rest)
-        self._vigil.wait(lambda: ranks.all_ended() or sealer.is_between_saves(patient=False), to_close)
-        sealer.note_sigterm()
+        to_prove = min(_SECONDS_FOR_EVIDENCE, to_close)
+        self._vigil.wait(lambda: ranks.all_ended() or checkpoints.is_between_saves(patient=True), to_prove)
+        self._vigil.wait(lambda: ranks.all_ended() or checkpoints.is_between_saves(patient=False), to_close)
+        checkpoints.note_sigterm()
 
     # News, from other threads
 
@@ -288,8 +296,8 @@ class Agent:
                 self._daemon = message["command"]
             elif message["kind"] == "empty":
                 self._empty = True
-            elif message["kind"] in ("seal", "verdict") and self._sealer:
-                self._sealer.hear(message)
+            elif message["kind"] in agreement.TO_AGENT and self._checkpoints:
+                self._checkpoints.hear(message)
             elif message["kind"] in probes.TO_AGENT:
                 self._vigil.hear(message["kind"])
             elif message["kind"] == "release":
@@ -304,11 +312,13 @@ class Agent:
             # Across a partition each side loses the other, and node 0's word counts for more.
             self._vigil.lose(0, link.fate, echo=link.fell_silent)
         self._released = True
+        if self._checkpoints:
+            self._checkpoints.disconnect()
         self._vigil.wake()
 
     def _hear_of_failure(self, **failure: Any) -> None:
-        if self._endings:
-            self._endings.note_failure(failure)
+        if self._checkpoints:
+            self._checkpoints.note_failure(failure)
         self._vigil.fail(**failure)
 
 

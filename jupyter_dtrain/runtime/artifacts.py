@@ -15,6 +15,7 @@ from ..errors import DTrainError
 from .checkpoints.restoring import lay_out
 from .files import copy_file, files_under
 from .folder_notes import NOTES, FileFacts
+from .launch import CHECKPOINTS
 
 
 class Written(NamedTuple):
@@ -39,17 +40,27 @@ def merge(by_node: Path, tree: Path, listing: Path | None = None) -> None:
     """
     lay_out(by_node.parent, by_node, tree)
     nodes = sorted(int(name) for name in os.listdir(by_node) if name.isdigit()) if by_node.is_dir() else []
+    committed = list(files_under(tree / CHECKPOINTS))
     with open(listing or os.devnull, "a", encoding="utf-8", buffering=1) as lines:
+
+        def add(name: Path, place: Path) -> None:
+            lines.write(json.dumps({"files": {str(name): str(place.relative_to(tree))}}) + "\n")
+
         for node, kind in itertools.product(nodes, ("output", "work", "elsewhere")):
-            source = by_node / str(node) / kind
-            if kind == "work" and (by_node / str(node) / NOTES).exists():
-                lines.write((by_node / str(node) / NOTES).read_text(encoding="utf-8") + "\n")
+            source, notes = by_node / str(node) / kind, by_node / str(node) / NOTES
+            home = "." if kind == "work" else None  # where these files belong in the notebook's folder
+            if kind == "output" and notes.exists():
+                lines.write((text := notes.read_text(encoding="utf-8")) + "\n")
+                home = json.loads(text).get("output")
+                while home and committed:
+                    add(home / committed[-1].relative_to(tree), committed.pop())
             for path in sorted(files_under(source)):
-                target = free_place(tree, path.relative_to(source), path, f"node{node}")
+                name = path.relative_to(source)
+                target = free_place(tree, name, path, f"node{node}")
                 target.parent.mkdir(parents=True, exist_ok=True)
-                if kind == "work":
-                    files = {str(path.relative_to(source)): str(target.relative_to(tree))}
-                    lines.write(json.dumps({"files": files}) + "\n")
+                # The next job would resume from a save that was never committed.
+                if home and (kind, name.parts[0]) != ("output", CHECKPOINTS):
+                    add(home / name, target)
                 path.replace(target)
     shutil.rmtree(by_node, ignore_errors=True)
 

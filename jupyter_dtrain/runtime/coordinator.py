@@ -3,7 +3,7 @@
 agent → coordinator    ready(address, port), joined, daemon(node, command), stop, vacated, dismiss, done
 coordinator → agent    roster(peers), assembled, daemon(command), stop(lost, fate | dismissed), empty, release
 
-It also leads the `checkpoints.rounds` and the `probes`.
+It also leads the `checkpoints.agreement` and the `probes`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import threading
 from typing import Any
 
 from . import probes
-from .checkpoints import rounds
+from .checkpoints import agreement
 from .launch import Launch
 from .link import Link, Message
 from .processes import in_background
@@ -31,7 +31,7 @@ class Coordinator:
         self._vacated: set[int] = set()  # their ranks have ended
         self._done: set[int] = set()
         self._stopping = self._empty = False
-        self._rounds = rounds.Rounds(self._everyone, self._send)
+        self._agreement = agreement.Agreement(self._everyone, self._send)
         self._prober = probes.Prober(self._send)
 
     def own_link(self) -> Link:
@@ -82,8 +82,8 @@ class Coordinator:
                 self._broadcast("assembled")
         elif message["kind"] == "daemon" and node == 0:
             self._send(message["node"], "daemon", command=message["command"])
-        elif message["kind"] in rounds.KINDS:
-            self._rounds.receive(node, message)
+        elif message["kind"] in agreement.TO_COORDINATOR:
+            self._agreement.receive(node, message)
         elif message["kind"] in probes.TO_COORDINATOR:
             self._prober.receive(node, message["kind"], self._links.keys() - self._done)
         elif message["kind"] == "vacated":
@@ -107,6 +107,7 @@ class Coordinator:
             self._broadcast("empty")
 
     def _finish(self, node: int) -> None:
+        self._agreement.receive(node, {"kind": "left"})
         self._vacate(node)
         self._done.add(node)
         # After a stop, nodes that never turned up are not waited for.

@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import DTrainError
-from . import channel
+from . import channel, output_paths
+from .checkpoints import reporting
+from .output_paths import OUTPUT_NAME
+from .output_paths import OUTPUT_VARIABLE as OUTPUT_VARIABLE
 
-if TYPE_CHECKING:
-    from .checkpoints.vouching import Voucher
-
-OUTPUT_VARIABLE = "DTRAIN_OUTPUT_DIR"
 _MOST_METRICS = 1000
 
 
 def rank() -> int:
     """This process's number in the whole job, from 0."""
-    group = _own_group()
+    group = own_group()
     return int(group.get_rank() if group else os.environ.get("DTRAIN_RANK", 0))
 
 
 def world_size() -> int:
     """How many processes the job has."""
-    group = _own_group()
+    group = own_group()
     return int(group.get_world_size() if group else os.environ.get("DTRAIN_WORLD_SIZE", 1))
 
 
 def local_rank() -> int:
     """This process's number on its node, from 0."""
-    if _own_group():
+    if own_group():
         per_node = max(1, world_size() // int(os.environ["NNODES"]))
         return int(os.environ.get("LOCAL_RANK", rank() % per_node))
     if "DTRAIN_SPAWNS_RANKS" in os.environ and "LOCAL_RANK" in os.environ:  # set by the code's own launcher
@@ -87,8 +87,9 @@ def log(step: float | None = None, **metrics: Any) -> None:
     at = None if step is None else _number("step", step)
     if channel.in_job():
         channel.report("metrics", rank=rank(), step=at, values=values)
-        if os.path.isdir(f"{os.environ.get(OUTPUT_VARIABLE)}/checkpoints") and (voucher := _voucher()):
-            voucher.vouch()
+        if at is not None:
+            reporting.start(Path(os.environ.get(OUTPUT_VARIABLE, ""), "checkpoints"))
+            reporting.note_report(values, at)
     else:
         shown = values if at is None else {"step": at, **values}
         print(*(f"{name}={value:g}" for name, value in shown.items()))
@@ -96,25 +97,36 @@ def log(step: float | None = None, **metrics: Any) -> None:
 
 def output_dir() -> Path:
     """A folder whose files are kept as artifacts. Outside a job it is `dtrain-output`."""
-    return _made(Path(os.environ.get(OUTPUT_VARIABLE, "dtrain-output")).absolute())
+    folder = Path(os.environ.get(OUTPUT_VARIABLE, OUTPUT_NAME)).absolute()
+    if OUTPUT_VARIABLE not in os.environ:
+        output_paths.given.add(str(folder))
+    return _made(folder)
 
 
 def checkpoint_dir() -> Path:
-    """The folder for checkpoints. A retry or `--resume` starts with its last complete contents."""
-    return _made(output_dir() / "checkpoints")
+    """The folder for checkpoints. A retry or `--resume` starts with its last whole save."""
+    folder = output_dir() / "checkpoints"
+    is_new = not folder.exists()
+    _made(folder)
+    if channel.in_job():
+        reporting.start(folder)
+        if is_new:
+            reporting.note_new_folder()
+    return folder
 
 
-@functools.cache
-def _voucher() -> Voucher | None:
-    """Only a rank that is one process can speak for itself."""
-    from .checkpoints.vouching import Voucher
-    from .launch import ENGINES
+@contextlib.contextmanager
+def checkpoint() -> Iterator[Path]:
+    """Yields `checkpoint_dir()` for one save, which is committed as the last rank leaves the block.
 
-    alone = "DTRAIN_SPAWNS_RANKS" not in os.environ and os.environ.get("DTRAIN_FRAMEWORK") not in ENGINES
-    return Voucher(checkpoint_dir()) if alone and "DTRAIN_RANK" in os.environ else None
+    If the block raises on any rank, the earlier checkpoint stands. Outside a job it only yields the folder.
+    """
+    folder = checkpoint_dir()
+    with reporting.block() if channel.in_job() else contextlib.nullcontext():
+        yield folder
 
 
-def _own_group() -> Any:
+def own_group() -> Any:
     """Where the code has spawned its own ranks, only their process group knows who is who."""
     distributed = sys.modules.get("torch.distributed") if "DTRAIN_SPAWNS_RANKS" in os.environ else None
     return distributed if distributed and distributed.is_initialized() else None

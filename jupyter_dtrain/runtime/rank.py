@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 from . import channel, frameworks, whole_lines
-from .launch import FINISHED, SECRETS_VARIABLE
+from .checkpoints import reporting
+from .helpers import OUTPUT_VARIABLE
+from .launch import CHECKPOINTS, FINISHED, SECRETS_VARIABLE
 from .loader import Loader
 from .result_saver import ResultSaver, SaverFiles
 from .stacks import witness
@@ -30,6 +32,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         loader.prepare()
         frameworks.initialise(bundle, root)
         loader.load(for_results=rank == 0)
+        reporting.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
         saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
         saver.watch_for_stop()
         _run_code(loader)

@@ -15,6 +15,7 @@ from .files import copy_file, files_under
 from .folder_notes import NOTES, FolderNotes
 from .graph.homes import with_paths
 from .launch import CHECKPOINTS
+from .output_paths import OUTPUT_NAME, leading_to
 from .outside_files import changed_since, written_elsewhere
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
@@ -24,7 +25,6 @@ ROOT = "work/job/files"  # within a node's folder
 class Workspace:
     def __init__(self, bundle: Path, folder: Path, data: Iterable[str] = ()) -> None:
         manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
-        self.shipped_env: dict[str, str] = manifest["env"]
         self._shipped = bundle / "files"
         self._sandbox = folder / "work"
         # Two levels down, so that a write to "../x" is kept too and can't hit the job's own records.
@@ -33,7 +33,13 @@ class Workspace:
         self.import_path = [os.path.normpath(self.root / entry) for entry in manifest["path"]]
         # A wheel or an object store keeps no empty folder.
         self._folders = [self.root / name for name in manifest["folders"]]
-        self.output = folder / "output"
+        # Where the kernel had it, if the job has paths into that. Its files then go back to the kernel's.
+        self._output_returns = manifest.get("names_output", False)
+        self.output = self.cwd / OUTPUT_NAME if self._output_returns else folder / "output"
+        self.shipped_env: dict[str, str] = {
+            name: leading_to(str(self.output), value, manifest.get("outputs_in_env", ()))
+            for name, value in manifest["env"].items()
+        }
         self.checkpoints, self._packed = self.output / CHECKPOINTS, bundle / CHECKPOINTS
         self.copies = folder / "data"  # of what --data names
         self._data_links = {self.place_of(path) for path in data}
@@ -59,6 +65,8 @@ class Workspace:
             path.unlink()  # it may be read-only
             path.write_bytes(content)
             shutil.copymode(self._original(path), path)
+        if entries_in(self._packed):  # it replaces the kernel's own
+            shutil.rmtree(self.checkpoints, ignore_errors=True)
         unpack(self._packed, self.checkpoints)
 
     def note_start(self, env: Mapping[str, str]) -> None:
@@ -70,21 +78,22 @@ class Workspace:
 
     def written(self) -> dict[Path, Path]:
         """New and changed files, by the names that `collect` gives them."""
-        found = {"output" / self._name_of(path): path for path in files_under(self.output)}
+        in_output = set(files_under(self.output))
+        found = {"output" / self._name_of(path): path for path in in_output if not self._as_shipped(path)}
         for name, entry in entries_in(self._packed).items():
             if entry.describes(self.checkpoints / name):
                 found.pop(Path("output", CHECKPOINTS, name), None)
         for path in files_under(self._sandbox):
-            if path not in self._data_links and not self._as_shipped(path):
+            if path not in self._data_links and path not in in_output and not self._as_shipped(path):
                 found["work" / self._name_of(path)] = path
         return found
 
-    def collect(self, into: Path, sealed: Iterable[str] = (), elsewhere: Iterable[str] = ()) -> None:
+    def collect(self, into: Path, stored: Iterable[str] = (), elsewhere: Iterable[str] = ()) -> None:
         """Move new and changed files to `into`, under `output`, `work` and `elsewhere`, and clear up.
 
-        The checkpoints that are `sealed` travel by themselves.
+        The checkpoints that are `stored` travel by themselves.
         """
-        left_out = {Path("output", CHECKPOINTS, name) for name in sealed}
+        left_out = {Path("output", CHECKPOINTS, name) for name in stored}
         for folder in (self._sandbox, self.output):
             open_up(folder)
         written = self.written()
@@ -105,7 +114,9 @@ class Workspace:
 
     def _write_notes(self, file: Path, written: Iterable[Path]) -> None:
         work = {path for path in written if self.holds(path)}
-        notes = self._notes.describe(work, lambda path: str(self._name_of(path))) if self._notes else {}
+        notes = self._notes.describe(work, lambda path: str(self._name_in_cwd(path))) if self._notes else {}
+        if self._output_returns:
+            notes["output"] = OUTPUT_NAME
         if any(notes.values()):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(notes), encoding="utf-8")
@@ -125,6 +136,9 @@ class Workspace:
         """Among the artifacts."""
         if path.is_relative_to(self.output):
             return path.relative_to(self.output)
+        return self._name_in_cwd(path)
+
+    def _name_in_cwd(self, path: Path) -> Path:
         return Path(
             *(ABOVE if part == ".." else part for part in Path(os.path.relpath(path, self.cwd)).parts)
         )

@@ -21,13 +21,13 @@ def test_another_machine_sees_one_job_launches_nothing_and_can_resume_it(
             patch.setenv("DTRAIN_HOME", str(tmp_path / name))
             yield
 
-    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
     disaster = Gate(project)
     code = f"""
         saved = dtrain.checkpoint_dir() / "step"
         print("found", saved.exists() and saved.read_text())
         if not saved.exists():
-            saved.write_text("7")
+            with dtrain.checkpoint():
+                saved.write_text("7")
             {disaster.code}
             os.kill(os.getppid(), 15)
             time.sleep(600)

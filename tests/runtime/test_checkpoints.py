@@ -1,23 +1,22 @@
-"""What real agents seal, however their ranks end."""
+"""What real agents commit, however their ranks end."""
 
 import os
 import signal
 
 import pytest
 
+import jupyter_dtrain as dtrain
 from jupyter_dtrain.jobs.store import Store
 from jupyter_dtrain.runtime.checkpoints import store as parts
 from jupyter_dtrain.runtime.checkpoints.packing import unpack
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.files import files_under
-from tests.support.jobs import Gate, agent_pid, failure_of, submit, until
+from tests.support.jobs import agent_pid, failure_of, submit, until
 
 HERE = "import shutil, signal; here = dtrain.checkpoint_dir()\n"
 
 
-@pytest.fixture(autouse=True)
-def _quick(project, monkeypatch):
-    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
+pytestmark = pytest.mark.usefixtures("project")
 
 
 def run(*lines, **flags):
@@ -28,7 +27,7 @@ def out_of(job):
     return Store().folder(job.id).site.out
 
 
-def sealed(job):
+def committed(job):
     newest = next(parts.Store.at(out_of(job) / "checkpoints").checkpoints(), None)
     return sorted(newest.entries) if newest else []
 
@@ -52,45 +51,81 @@ def restored(tmp_path):
     ("end", "remains"),
     [("os.kill(os.getpid(), 9)", "checkpoints/last.incomplete"), ("1 / 0", "checkpoints/last.node0")],
 )
-def test_a_write_that_is_cut_short_is_never_sealed(end, remains, project, restored):
-    gate = Gate(project)
+def test_a_block_that_is_cut_short_is_never_committed(end, remains, restored):
     job = run(
-        "(here / 'last').write_text('whole')",
-        gate.code,
-        "with open(here / 'last', 'w') as file:",
-        f"    file.write('ha'); file.flush(); dtrain.log(x=1); time.sleep(0.6); {end}",
+        "with dtrain.checkpoint() as folder: (folder / 'last').write_text('whole')",
+        "with dtrain.checkpoint(), open(here / 'last', 'w') as file:",
+        f"    file.write('ha'); file.flush(); dtrain.log(1, x=1); dtrain.log(2, x=1); {end}",
     )
-    until(lambda: sealed(job))
-    gate.open()
     failure_of(job)
     assert restored(job) == {"last": "whole"}
     assert texts(job.download("got")) == {"checkpoints/last": "whole", remains: "ha"}
 
 
-def test_a_save_that_is_followed_by_a_log_outlives_a_kill(monkeypatch, restored):
-    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "100")
-    job = run("(here / 'last').write_text('whole'); dtrain.log(x=1); os.kill(os.getpid(), 9)")
-    failure_of(job)
-    assert restored(job) == {"last": "whole"}
-
-
-def test_a_job_that_never_rests_is_sealed_in_bounded_space(monkeypatch, restored):
-    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "100")
+def test_a_retry_starts_from_the_last_whole_save_and_keeps_the_half_one():
     job = run(
+        "if found := [path.read_text() for path in here.iterdir()]: print('found', *found); sys.exit()",
         "journal = open(here / 'journal', 'a')",
+        "for epoch in '12':",
+        "    (here / 'model').write_text(epoch); dtrain.log(int(epoch), saved=1)",
+        "    if epoch == '2': time.sleep(0.5); os.kill(os.getpid(), 9)",
+        "    (here / 'optim').write_text(epoch)",
+        "    for step in range(100):",
+        "        dtrain.log(step, loss=1); print(step, file=journal, flush=True); time.sleep(0.01)",
+        retries=1,
+    ).wait()
+    assert "found 1 1\n" in job.logs()
+    assert texts(job.download("got"))["attempt-1/checkpoints/model.incomplete"] == "2"
+
+
+def test_a_job_that_only_saves_is_committed_in_bounded_space(restored):
+    job = run(
         "for step in range(10**6):",
-        "    (here / 'last').write_text(f'{step:9}' * 999); print(step, file=journal, flush=True)",
+        "    for name in ('model', 'optim'): (here / name).write_text(f'{step:9}' * 999)",
         "    time.sleep(0.1)",
     )
     shelf, seen = out_of(job) / "checkpoints" / "0-0", set()
     until(lambda: seen.update(shelf.glob("[0-9]*.json")) or len(seen) > 4)
     os.kill(agent_pid(job), signal.SIGSTOP)
-    kept = os.listdir(shelf / "files")
+    kept = [*(shelf / "files").iterdir(), *Store().folder(job.id).path.rglob("candidates/*")]
     os.kill(agent_pid(job), signal.SIGKILL)
     failure_of(job)
-    assert len(kept) <= 2
+    assert len(kept) <= 10
     found = restored(job)
-    assert found == {"last": found["last"][:9] * 999}
+    assert found == dict.fromkeys(["model", "optim"], found["model"][:9] * 999)
+
+
+@pytest.mark.parametrize("shape", [{"nodes": 2}, {"procs": 2}], ids=str)
+def test_a_rank_waits_before_it_overwrites_a_save_that_another_has_yet_to_end(shape, restored):
+    job = run(
+        "for epoch in range(3):",
+        "    time.sleep(0.2 * dtrain.rank())",
+        "    with dtrain.checkpoint(), dtrain.checkpoint() as folder:",
+        "        (folder / 'ab'[dtrain.rank()]).write_text(str(epoch))",
+        "    if epoch == dtrain.rank() == 1: os.kill(os.getppid(), 9); time.sleep(600)",
+        **shape,
+    )
+    failure_of(job)
+    assert restored(job) == {"a": "1", "b": "1"}
+
+
+def test_steps_prove_nothing_while_a_thread_saves(restored):
+    job = run(
+        "import threading",
+        "def save(): (here / 'model').write_text('1'); time.sleep(600)",
+        "threading.Thread(target=save).start()",
+        "for step in range(50): dtrain.log(step, loss=1); time.sleep(0.01)",
+        "os.kill(os.getpid(), 9)",
+    )
+    failure_of(job)
+    assert restored(job) == {}
+
+
+def test_a_block_outside_a_job_only_yields_the_folder():
+    with pytest.raises(ZeroDivisionError), dtrain.checkpoint() as folder:
+        (folder / "last").write_text("kept")
+        raise ZeroDivisionError
+    assert (dtrain.checkpoint_dir() / "last").read_text() == "kept"
 
 
 def test_a_resumed_job_finds_all_nodes_files_as_they_were(restored):
@@ -114,7 +149,7 @@ def test_a_resumed_job_finds_all_nodes_files_as_they_were(restored):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_what_is_saved_on_sigterm_is_sealed_though_a_peer_has_gone(number, monkeypatch, restored):
+def test_what_is_saved_on_sigterm_is_committed_though_a_peer_has_gone(number, monkeypatch, restored):
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")
     job = run(
         "def save(*_): (here / 'last').write_text('in time'); sys.exit(1)",
@@ -137,9 +172,8 @@ def test_what_is_saved_on_sigterm_is_sealed_though_a_peer_has_gone(number, monke
     ],
     ids=["within a file", "between two files"],
 )
-def test_a_handler_that_only_exits_gets_no_half_of_a_save_sealed(save, monkeypatch, restored):
+def test_a_handler_that_only_exits_gets_no_half_of_a_save_committed(save, monkeypatch, restored):
     earlier = run("(here / 'last').write_text('whole')").wait()
-    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "1000")
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "4")
     job = run("signal.signal(signal.SIGTERM, lambda *_: sys.exit())", save, resume=earlier)
     until(lambda: "saving" in job.logs())
@@ -148,15 +182,16 @@ def test_a_handler_that_only_exits_gets_no_half_of_a_save_sealed(save, monkeypat
     assert restored(job) == {"last": "whole"}
 
 
-def test_a_shard_is_not_sealed_without_its_fellow(monkeypatch, restored):
+def test_a_shard_is_not_committed_without_its_fellow(monkeypatch, restored):
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")
     job = run(
         "mine = here / str(dtrain.rank())",
         "signal.signal(signal.SIGTERM, lambda *_: (mine.write_text('later'), sys.exit()))",
-        "mine.write_text('early'); time.sleep(600)",
+        "with dtrain.checkpoint(): mine.write_text('early')",
+        "time.sleep(600)",
         nodes=2,
     )
-    until(lambda: sealed(job) == ["0", "1"])
+    until(lambda: committed(job) == ["0", "1"])
     os.kill(agent_pid(job, 0), signal.SIGKILL)
     failure_of(job)
     assert restored(job) == {"0": "early", "1": "early"}
@@ -197,9 +232,12 @@ print("from", first)
 train(range(first, first + 3))
 if first == 6:
     print("weights", model.module.weight.tolist())
-elif dist.get_rank() == 0:
-    torch.save({"model": model.state_dict(), "optimiser": optimiser.state_dict(), "step": first + 3}, last)
-    while not os.path.exists(f"{sys.argv[1]}/{first}"):
+else:
+    if dist.get_rank() == 0:
+        state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
+        torch.save({**state, "step": first + 3}, last)
+    while dist.get_rank() or not os.path.exists(f"{sys.argv[1]}/{first}"):
+        train([0])  # the only sign that the save is over
         time.sleep(0.02)
     if first:
         os.kill(os.getppid(), 9)

@@ -1,1 +1,1 @@
-"""The last complete contents of `checkpoint_dir()`: sealed on the nodes, and put together by the follower."""
+"""The last whole save in `checkpoint_dir()`: committed on the nodes, and put together by the follower."""

@@ -57,7 +57,7 @@ def open_for_writing(folder: Path) -> dict[str, bool]:
     """The names that some process has open, and whether it only appends, as to a log."""
     prefix = f"{os.path.realpath(folder)}/"
     found: dict[str, bool] = {}
-    for pid in filter(str.isdigit, os.listdir("/proc") if CAN_SEE_WRITERS else ()):
+    for pid in process_ids():
         with contextlib.suppress(OSError):  # gone, or another user's
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 with contextlib.suppress(OSError, IndexError):
@@ -67,6 +67,10 @@ def open_for_writing(folder: Path) -> dict[str, bool]:
                         if flags & (os.O_WRONLY | os.O_RDWR) and os.path.exists(target):
                             found[name] = found.get(name, True) and bool(flags & os.O_APPEND)
     return found
+
+
+def process_ids() -> list[str]:
+    return [name for name in os.listdir("/proc") if name.isdigit()] if CAN_SEE_WRITERS else []
 
 
 def is_dying(pid: int) -> bool:

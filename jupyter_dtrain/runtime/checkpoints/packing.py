@@ -16,7 +16,7 @@ def entries_in(packed: Path) -> Entries:
 
 
 def unpack(packed: Path, folder: Path) -> None:
-    """Make `folder` what it was when it was sealed. Does nothing if there is no checkpoint."""
+    """Make `folder` what it was when it was committed. Does nothing if there is no checkpoint."""
     for name, entry in entries_in(packed).items():
         (folder / name).unlink(missing_ok=True)  # the platform has restarted this node
         place(entry, packed / FILES / entry.digest, folder / name, copy_file)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 FILES = "files"  # contents, by digest
 INDEX = "index.json"  # of a checkpoint in a bundle
-INHERITED, BEGUN, LAST = "inherited.json", "begun.json", "last.json"  # a node's parts that have no number
-PART_PATH = re.compile(r"(\d+)-(\d+)/(\d+|inherited|begun|last)\.json")  # within `out/checkpoints`
+# A node's parts that have no number:
+INHERITED, PRESENT, BEGUN, LAST = "inherited.json", "present.json", "begun.json", "last.json"
+PART_PATH = re.compile(r"(\d+)-(\d+)/(\d+|inherited|present|begun|last)\.json")  # within `out/checkpoints`
 DIGEST = "[0-9a-f]{64}"
 
 
@@ -46,16 +47,18 @@ class Part(NamedTuple):
     changed: Entries
     kept: Entries  # only node 0 lists these
     deleted: list[str]
-    nodes: list[int]  # of a generation: all that have a part in it
+    nodes: list[int]  # of a generation: all that have a part in it. Of a last part: those that must too.
     resumed: bool = False  # the node started with a checkpoint
-    # Of a last part. finished: its ranks ended by themselves. paused: they were ended between two saves.
-    # doubtful: a save may have been under way. torn: a file may have been cut short.
+    # Of a last part. finished: its ranks ran to their end. stopped: they saved, and left early. paused: they
+    # were ended after a commit. doubtful: a save may have been under way. torn: a file may be cut short.
     ending: str = ""
     unsealed: tuple[str, ...] = ()  # names that the node has written, of which this part keeps nothing
+    without: tuple[int, ...] = ()  # of a generation: the nodes that had written nothing by then
+    saves: int = 0  # of a last part: how many the node has made in this attempt
 
     @property
     def whole(self) -> bool:
-        return self.ending in ("finished", "paused")
+        return self.ending in ("finished", "stopped", "paused")
 
     @property
     def entries(self) -> Entries:
@@ -76,6 +79,8 @@ class Part(NamedTuple):
                 deleted=list(map(str, part.deleted)),
                 nodes=list(map(int, part.nodes)),
                 unsealed=tuple(map(str, part.unsealed)),
+                without=tuple(map(int, part.without)),
+                saves=int(part.saves),
             )
         except (ValueError, TypeError, AttributeError):
             return None

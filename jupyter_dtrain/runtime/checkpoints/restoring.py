@@ -77,11 +77,11 @@ def _place_all(checkpoint: Checkpoint, store: Path, folder: Path) -> None:
 
 
 def _mark_suspects(folder: Path, entries: Entries) -> None:
-    """Of a node that was killed, only what has been sealed is known to be whole."""
+    """Of a node that was killed, only what has been committed is known to be whole."""
     for path in list(files_under(folder)):
         if not path.is_symlink() and path.suffix != _SUSPECT:
-            sealed = entries.get(str(path.relative_to(folder)))
-            if not (sealed and sealed.size == path.stat().st_size and sealed.digest == digest_of(path)):
+            entry = entries.get(str(path.relative_to(folder)))
+            if not (entry and entry.size == path.stat().st_size and entry.digest == digest_of(path)):
                 path.replace(path.with_name(path.name + _SUSPECT))
 
 

@@ -4,6 +4,7 @@
 <attempt>-<node>/<number>.json      the node's part of a generation, written after its files
 <attempt>-<node>/last.json          its folder when its ranks had ended
 <attempt>-<node>/inherited.json     the names that were its own in the checkpoint that it started with
+<attempt>-<node>/present.json       that it was there when any node first wrote
 <attempt>-<node>/begun.json         the first names that it wrote
 """
 
@@ -86,7 +87,8 @@ def _generations(shelves: Shelves) -> Iterator[dict[int, Part]]:
     for name in sorted(names, key=lambda name: int(name.partition(".")[0]), reverse=True):
         found = {node: parts[name] for node, parts in shelves.items() if name in parts}
         if all(set(part.nodes) == found.keys() for part in found.values()):
-            yield {**retired, **found}
+            without = {node for part in found.values() for node in part.without}
+            yield {**{node: retired[node] for node in retired.keys() - without}, **found}
 
 
 def _last_parts(shelves: Shelves) -> dict[int, Part]:
@@ -100,10 +102,16 @@ def _last_parts(shelves: Shelves) -> dict[int, Part]:
     covered = {name for node in whole for name in names[node]}
     if any(names[node] - covered for node in absent):  # it had files of its own, which are now behind
         return {}
+    if any(part.nodes and (absent or not whole.keys() >= {*part.nodes}) for part in whole.values()):
+        return {}  # a node that did not end cleanly may have had files to come
     if 0 not in whole and any(part.resumed for part in whole.values()):
         return {}
     sharded = len({frozenset(names[node]) for node in whole if names[node]}) > 1
-    if sharded and any(names[node] and part.ending != "finished" for node, part in whole.items()):
+    writers = [part for node, part in whole.items() if names[node]]
+    endings = {part.ending for part in writers}
+    if sharded and (
+        "paused" in endings or ("stopped" in endings and len({part.saves for part in writers}) > 1)
+    ):
         return {}  # one may have been a save behind the others
     for node in absent:
         deleted = sorted({name for part in shelves[node].values() for name in part.deleted})

@@ -1,0 +1,219 @@
+"""A node's part in checkpoints: it copies candidates, sums up the evidence, and commits as it is told.
+
+It has no thread and no clock of its own: `node.py` drives it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ..link import Message
+from .endings import Endings
+from .evidence import BLOCKS, Candidate, Evidence
+from .looking import MOST_FILES
+from .observer import Observer
+from .records import BEGUN, INHERITED, LAST, PRESENT, Part
+from .saves import Saves
+from .shelf import Changed, Shelf
+
+
+class Committer:
+    def __init__(
+        self,
+        shelf: Shelf,
+        saves: Saves,
+        endings: Endings,
+        send: Callable[..., object],
+        deliver: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`send` reaches the coordinator. `deliver` returns once the shelf would outlive this node."""
+        self._shelf, self._endings, self._send, self._deliver, self._warn = (
+            shelf,
+            endings,
+            send,
+            deliver,
+            warn,
+        )
+        self.lock = threading.Condition()  # guards the evidence and the observer
+        self.evidence = Evidence(saves, shelf.first, has_own_files=not saves.is_first)
+        self.observer = Observer(shelf.folder, self.evidence)
+        self.summaries = 0  # the number that have been sent
+        self.errors = 0
+        self._summary: dict[str, Any] = {}
+        self._generation = ""  # the newest that is safe
+        self._pending: Candidate | None = None  # until the verdict
+        self._begun: list[str] | None = None  # as its note says
+        self._warned: set[str] = set()
+
+    def note_inherited(self, names: list[str]) -> None:
+        if names:
+            self._leave_note(INHERITED, names)
+
+    def handle(self, request: Mapping[str, Any], now: Callable[[], float]) -> None:
+        """Takes in a request from `reporting`, with a look at the folder while the rank waits."""
+        kind, evidence = request["kind"], self.evidence
+        with self.lock:
+            if "ranks" in request:  # the code has spawned its own
+                evidence.saves.ranks, evidence.saves.world_size = request["ranks"], request["world_size"]
+            self.observer.look(closely=kind == "leave")
+            if kind == "enter":
+                evidence.enter_block(request["rank"])
+            elif kind == "leave":
+                evidence.leave_block(
+                    request["rank"], raised=request["raised"], is_saving=request["is_saving"]
+                )
+            elif kind == "step" and request["is_saving"]:
+                evidence.note_background_save(request["rank"])
+            elif kind == "step" and now() < request["deadline"]:  # else the rank has gone on
+                evidence.note_step(
+                    request["rank"], request["counter"], request["value"], is_reported=request["is_reported"]
+                )
+
+    def note_failure(self, failure: Mapping[str, Any]) -> None:
+        with self.lock:
+            self.observer.look()
+            self._endings.note_failure(failure)
+            if self._endings.has_raised and len(self.evidence.saves.ranks) > 1:  # its shard may be cut short
+                self.evidence.can_count_saves = False
+
+    def take(self, candidate: Candidate) -> None:
+        """Copies the folder, if it is still in that state and no file can be half-written."""
+
+        def check(*, is_copied: bool = True) -> None:
+            with self.lock:
+                if self.observer.look(closely=not is_copied and bool(candidate.state)) is not candidate:
+                    raise Changed
+                if BLOCKS not in candidate.spans and self.observer.writing:
+                    raise Changed
+                if not candidate.spans and (self.evidence.is_open or not self._endings.sees_no_harm()):
+                    raise Changed
+                candidate.is_copied = is_copied
+
+        if candidate.part or not self._fits(candidate):
+            return
+        with self._reporting(), contextlib.suppress(Changed):
+            check(is_copied=False)
+            try:
+                part = self._shelf.take(candidate.state, check)
+                with self.lock:
+                    self.evidence.note_copy(candidate, part)
+            finally:
+                self._clear_copies()
+
+    def sum_up(self, *, even_if_same: bool = False) -> None:
+        """Tells the coordinator what is new."""
+        with self.lock:
+            summary, written = self.evidence.summary(), self._shelf.written(self.evidence.current.state)
+        if written and not self._begun:
+            self.note_begun(written)
+        if even_if_same or summary != self._summary:
+            self._summary, self.summaries = summary, self.summaries + 1
+            self._send("summary", number=self.summaries, **summary)
+
+    def note_begun(self, written: list[str]) -> None:
+        """Leaves word of this node, so that should it vanish, the others' files are not taken for all."""
+        if self._begun is None or (written and not self._begun):
+            self._begun = written
+            self._leave_note(BEGUN if written else PRESENT, written)
+
+    def commit(self, order: Message) -> None:
+        with self.lock:
+            candidate = self._pending = self.evidence.find(order["candidate"])
+        whole = False
+        with self._reporting():
+            if candidate and candidate.part:
+                part = candidate.part._replace(nodes=order["nodes"], without=tuple(order["without"]))
+                self._shelf.put(f"{order['generation']}.json", part)
+                self._deliver()
+                whole = True
+        self._send("committed", whole=whole)
+
+    def conclude(self, verdict: Message) -> None:
+        if verdict["safe"] and self._pending:
+            with self.lock:
+                self.evidence.note_commit(self._pending)
+            self._generation = f"{verdict['generation']}.json"
+        self._pending = None
+        with self._reporting():
+            self._shelf.clear_all_but(self._generation)
+            self._clear_copies()
+            self._deliver()
+
+    def finish(self, fellows: list[int]) -> list[str]:
+        """Leaves the node's last part, once no process of the job is left and no commit is under way.
+
+        `fellows` are nodes that may have failed before they heard of any checkpoint, and so left no part.
+        Returns the names of the files that the store holds as they are in the folder.
+        """
+        shelf, evidence = self._shelf, self.evidence
+        with self.lock:
+            candidate = self.observer.look(closely=bool(evidence.current.state))
+            self.observer.close()
+        written = shelf.written(candidate.state)
+        ending = self._endings.ending(evidence) if self._fits(candidate) else "doubtful"
+        part, stored = shelf.note(written, ending), evidence.committed.state
+        held = [name for name in written if stored.get(name) == candidate.state[name]]
+        if shelf.in_use or candidate.id or (candidate.state and ending == "finished"):
+            try:
+                self._leave_last_part(part, candidate, fellows)
+                held = written if part.whole else held
+            except (OSError, Changed) as error:
+                ending = "doubtful" if part.whole else ending
+                self._warn_of(error)
+                with contextlib.suppress(OSError):  # or its files would be taken for those of a killed node
+                    shelf.put(LAST, shelf.note(written, ending))
+                    self._deliver()
+        shelf.remove_copies()
+        self._send("left", retired=ending == "finished")
+        return held
+
+    def warn_once(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            self._warn(
+                f"Node {self._shelf.node} {problem}. A retry or --resume would find an older one, if any."
+            )
+
+    def _leave_last_part(self, part: Part, candidate: Candidate, fellows: list[int]) -> None:
+        if part.whole:
+            saves, ending = self.evidence.saves, part.ending
+            part = self._shelf.take(candidate.state, for_good=not self._shelf.folder.is_symlink())
+            # What one rank saves on SIGTERM stands by itself, since the others may be gone by then.
+            needs_all = bool(candidate.id) and (ending == "finished" or saves.has_shards())
+            part = part._replace(ending=ending, saves=saves.number)
+            if needs_all:
+                part = part._replace(nodes=sorted({self._shelf.node, *fellows}))
+        self._shelf.put(LAST, part)
+        self._deliver()
+
+    def _clear_copies(self) -> None:
+        with self.lock:
+            candidates = [*self.evidence.candidates(), *filter(None, [self._pending])]
+        self._shelf.keep_copies_of(each.part for each in candidates if each.part)
+
+    def _leave_note(self, name: str, written: list[str]) -> None:
+        with self._reporting():
+            self._shelf.put(name, self._shelf.note(written))
+            self._deliver()
+
+    def _fits(self, candidate: Candidate) -> bool:
+        if len(candidate.state) > MOST_FILES:
+            self.warn_once(f"commits no checkpoint of more than {MOST_FILES:,} files")
+        return len(candidate.state) <= MOST_FILES
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Turns an error into a warning, so that training goes on without its checkpoints."""
+        try:
+            yield
+        except OSError as error:
+            self._warn_of(error)
+
+    def _warn_of(self, error: Exception) -> None:
+        self.errors += 1
+        reason = getattr(error, "strerror", None) or str(error) or "its folder kept changing"
+        self.warn_once(f"could not keep a checkpoint: {reason}")

@@ -1,0 +1,144 @@
+"""Lists the writes, renames and closes in a folder, in their order. Needs Linux, for its inotify."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from .looking import MOST_FILES, state_of
+
+_MODIFY, _CLOSE_WRITE, _OPEN, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 2, 8, 0x20, 0x40, 0x80, 0x100, 0x200
+_OVERFLOW, _UNWATCHED, _IS_FOLDER = 0x4000, 0x8000, 0x40000000
+_ARRIVALS = _MOVED_TO | _CREATE
+_ALL = _MODIFY | _CLOSE_WRITE | _OPEN | _MOVED_FROM | _DELETE | _ARRIVALS
+_HEADER = struct.Struct("iIII")
+
+
+class FileEvent(NamedTuple):
+    # create (an empty file), write (once for each time that it is opened), close, rename, or find: one of
+    # several writes that were made, in whatever order, before their new folder was watched
+    kind: str
+    name: str
+    old_name: str = ""  # of a renamed file or folder
+
+
+class FileEvents:
+    def __init__(self, folder: Path) -> None:
+        """The folder need not exist yet, but its parent must. Its present files count as no event."""
+        import ctypes
+
+        self._folder, self._libc = folder, ctypes.CDLL(None)
+        self._prefixes: dict[int, str] = {}  # of the watched folders, by their watches
+        self._moved: dict[int, str] = {}  # old names, by the number that both halves of a rename have
+        self._known: set[str] = set()
+        self._in_writing: set[str] = set()
+        self._found: set[str] = set()  # by listing a new folder, and so perhaps before their own events
+        self._events: list[FileEvent] = []
+        start = getattr(self._libc, "inotify_init1", None)
+        self.descriptor: int = start(os.O_NONBLOCK | os.O_CLOEXEC) if start else -1
+        self.is_complete = self.descriptor >= 0  # no event has been missed
+        if self.is_complete:
+            self._parent = self._watch(folder.parent, _ARRIVALS)
+            self._enter("")
+            self._events.clear()
+
+    def read(self) -> list[FileEvent]:
+        """Returns all that has happened since the last call."""
+        while self.descriptor >= 0:
+            try:
+                data, offset = os.read(self.descriptor, 1 << 16), 0
+            except BlockingIOError:
+                break
+            while offset < len(data):
+                watch, mask, cookie, length = _HEADER.unpack_from(data, offset)
+                offset += _HEADER.size + length
+                self._handle(watch, mask, cookie, os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
+        events, self._events = self._events, []
+        return events
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+    def _handle(self, watch: int, mask: int, cookie: int, name: str) -> None:
+        if mask & _OVERFLOW:
+            self.is_complete = False
+        elif mask & _UNWATCHED:
+            self._prefixes.pop(watch, None)
+        elif watch == self._parent:
+            if name == self._folder.name:
+                self._forget("")
+                self._enter("")
+        elif name and watch in self._prefixes:
+            name = self._prefixes[watch] + name
+            if mask & _MOVED_FROM:
+                self._moved[cookie] = name
+            elif mask & _MOVED_TO and cookie in self._moved:
+                self._rename(self._moved.pop(cookie), name, is_folder=bool(mask & _IS_FOLDER))
+            elif not mask & _IS_FOLDER:
+                self._handle_file(mask, name)
+            elif mask & _ARRIVALS:
+                if mask & _MOVED_TO:
+                    self._forget(f"{name}/")
+                self._enter(f"{name}/")
+
+    def _handle_file(self, mask: int, name: str) -> None:
+        if name in self._found:
+            if mask & _MODIFY:
+                return
+            self._found.remove(name)
+            if mask & _CREATE:
+                self._in_writing.add(name)
+            if mask & _ARRIVALS:
+                return
+        if mask & _ARRIVALS:
+            self._known.add(name)
+            self._in_writing.discard(name)
+            self._events.append(FileEvent("create", name))
+            if mask & _MOVED_TO or os.path.islink(self._folder / name):
+                self._events.append(FileEvent("write", name))
+        elif mask & _MODIFY and name not in self._in_writing:
+            self._in_writing.add(name)
+            self._events.append(FileEvent("write", name))
+        elif mask & _CLOSE_WRITE:
+            self._in_writing.discard(name)
+            self._events.append(FileEvent("close", name))
+        elif mask & _DELETE:
+            self._known.discard(name)
+
+    def _rename(self, old: str, new: str, *, is_folder: bool) -> None:
+        self._events.append(FileEvent("rename", new, old))
+        for names in (self._known, self._in_writing, self._found):
+            moved = {each for each in names if each.startswith(f"{old}/")} if is_folder else names & {old}
+            names -= {*moved, new}
+            names.update(new + each[len(old) :] for each in moved)
+        if is_folder:
+            self._enter(f"{new}/")
+
+    def _forget(self, prefix: str) -> None:
+        self._known = {name for name in self._known if not name.startswith(prefix)}
+
+    def _enter(self, prefix: str) -> None:
+        """Watches a folder and those below it, and reports the files that were written before that."""
+        below = [prefix]
+        while below:
+            folder = below.pop()
+            self._prefixes[self._watch(self._folder / folder, _ALL)] = folder
+            with contextlib.suppress(OSError), os.scandir(self._folder / folder) as found:
+                below += [f"{folder}{each.name}/" for each in found if each.is_dir(follow_symlinks=False)]
+        state = state_of(self._folder / prefix)
+        self.is_complete &= len(state) <= MOST_FILES
+        new = {prefix + name for name in state} - self._known
+        self._known |= new
+        self._found |= new
+        self._events += [FileEvent("find" if len(new) > 1 else "write", name) for name in sorted(new)]
+
+    def _watch(self, folder: Path, mask: int) -> int:
+        watch: int = self._libc.inotify_add_watch(self.descriptor, os.fsencode(folder), mask)
+        if watch < 0 and folder.is_dir():  # the system's limit has been reached
+            self.is_complete = False
+        return watch

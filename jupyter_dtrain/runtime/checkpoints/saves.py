@@ -1,0 +1,210 @@
+"""Divides a node's writes into saves. The next save has begun when a file is written a second time.
+
+Files are compared by their *roles*: their names without the number of the save, so that `epoch-3/model.pt`
+is `epoch-2/model.pt` written again. Wherever the writes can be read in two ways, no save counts as whole.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .file_events import FileEvent
+
+_COUNTS_TRAINING = re.compile(r"((?<![a-z])(?:epoch|step|iter|iteration|round|update)s?[-_=. ]?)\d+", re.I)
+_COUNTS_SAVES_OR_RANKS = re.compile(r"((?:checkpoint|ckpt)[-_=. ]?|^(?=\d+(?:[/.]|$)))(\d+)", re.I)
+_METRIC = re.compile(r"\d+\.\d+")
+_NUMBER = re.compile(r"\d+")
+_NO_RANK = re.compile(r"(?<![a-z])v(ersion)?[-_]?\d+|\.(h|hdf|bz|lz|mp)\d\b", re.I)
+
+
+class Save(NamedTuple):
+    """One after which another has begun."""
+
+    number: int
+    end: int  # the `Saves.position` after its last event
+    names: frozenset[str]
+    is_whole: bool
+    repeated: str  # a file that may merely have been written by a second rank, unless its content changes
+
+
+@dataclass
+class _Write:
+    name: str
+    role: str
+    start: int  # the position before its first event
+    step: float | None  # the latest that had been reported
+    is_in_order: bool
+
+
+class Saves:
+    def __init__(self, ranks: Collection[int], world_size: int, inherited: Iterable[str] = ()) -> None:
+        """`ranks` are this node's, and `inherited` the names that were its own in the job's checkpoint."""
+        self.ranks, self.world_size = ranks, world_size
+        self.position = 0  # the number of events so far
+        self.start = 0  # the position at which the present save began
+        self._count = 0
+        self._is_regular = True  # each save has been whole, and has begun with the same file
+        self._numbered: set[str] = set()  # how names begin in which the number of the save comes next
+        self._created: dict[str, int] = {}  # the start of each file that is still empty
+        self._writes: list[_Write] = []  # of the present save
+        self._names = set(inherited)
+        self._last_save = dict.fromkeys(map(self._role_of, self._names), 0)  # by role
+        self._order: dict[str, int] = {}  # of the roles, as they were first written
+        self._times: Counter[str] = Counter()  # the number of earlier saves that had each role
+
+    def add(self, events: Iterable[FileEvent], step: float | None = None) -> list[Save]:
+        """Returns the saves that these events have put an end to."""
+        has_news = False
+        for kind, name, old_name in events:
+            if kind == "create":
+                self._created[name] = self.position
+            elif kind in ("write", "find"):
+                start = self._created.pop(name, self.position)
+                write = _Write(name, self._role_of(name), start, step, is_in_order=kind == "write")
+                self._writes.append(write)
+                self._learn_numbering(write)
+            elif kind == "rename":
+                self._rename(old_name, name)
+            self.position += 1
+            has_news |= kind not in ("create", "close")
+        return list(iter(self._end_a_save, None)) if has_news else []
+
+    def lacks_nothing(self, *, began_whole: bool) -> bool:
+        """Tells whether the present save has the files that those before it lead one to expect.
+
+        If it `began_whole`, from a committed state, only the files that every save has had are expected.
+        """
+        now = _roles_of(self._writes)
+        regular = {role for role, times in self._times.items() if times >= self._count > 1}
+        expected = regular if began_whole else self._roles_since(self._count)
+        return expected <= now and self._has_all_shards(now)
+
+    def has_shards(self) -> bool:
+        """Tells whether a file of the present save is named after a rank, so that others may owe theirs."""
+        return any(self._is_shard(write.role) for write in self._writes)
+
+    @property
+    def number(self) -> int:
+        """Returns that of the present save, from 1."""
+        return self._count + 1
+
+    @property
+    def is_first(self) -> bool:
+        """Tells whether no save came before the present one, in this attempt or an earlier one."""
+        return not self._last_save
+
+    def _end_a_save(self) -> Save | None:
+        if (length := self._length_of_first_save()) is None:
+            return None
+        writes, self._writes = self._writes[:length], self._writes[length:]
+        self.start = self._writes[0].start
+        roles = _roles_of(writes)
+        names, following = frozenset(each.name for each in writes), self._writes[0]
+        is_whole = self._is_whole(roles)
+        self._is_regular &= is_whole and following.role == writes[0].role
+        is_early = self._times[following.role] + 1 < len(self.ranks)
+        may_be_a_copy = len(self.ranks) > 1 and following.name in names and (is_early or not self._is_regular)
+        repeated = following.name if may_be_a_copy and not self._is_shard(following.role) else ""
+        save = Save(self.number, self.start, names, is_whole, repeated)
+        self._count += 1
+        self._times.update(roles)
+        self._last_save.update(dict.fromkeys(roles, self._count))
+        self._names |= names
+        for write in writes if all(write.is_in_order for write in writes) else ():
+            self._order.setdefault(write.role, len(self._order))
+        return save
+
+    def _length_of_first_save(self) -> int | None:
+        """Returns how many writes come before the next save, if that has begun."""
+        names: dict[str, str] = {}  # by role
+        first = last = len(self._order)
+        for length, write in enumerate(self._writes):
+            place = self._order.get(write.role, last)
+            # A lone rank begins each save with the same file. If it repeats a later one, the save goes on.
+            may_begin = (len(self.ranks) > 1 or place == first) and write.role == write.name
+            if write.role in names and (may_begin or write.name != names[write.role]):
+                return length
+            names[write.role], first = write.name, min(first, place)
+        return None
+
+    def _is_whole(self, now: set[str]) -> bool:
+        """Tells a save from a part of one, which a file that is written more often can make look like one."""
+        if len(self.ranks) > 1:
+            # Ranks that all write the same files may each write the first before any writes the second.
+            recent = self._roles_since(self.number - len(self.ranks))
+            times = {self._times[role] + (role in now) for role in (*recent, *now)}
+            return len(times) == 1 and self._has_all_shards(now)
+        previous, repeated = self._roles_since(self._count), {r for r, n in self._times.items() if n > 1}
+        return not previous or _shape_of(now) in (_shape_of(previous), _shape_of(repeated))
+
+    def _has_all_shards(self, now: set[str]) -> bool:
+        times: dict[str, list[int]] = {_NUMBER.sub("#", role): [] for role in now if self._is_shard(role)}
+        for role in {*self._last_save, *now} if len(self.ranks) > 1 else ():
+            times.get(_NUMBER.sub("#", role), []).append(self._times[role] + (role in now))
+        return all(len(each) >= len(self.ranks) and len(set(each)) == 1 for each in times.values() if each)
+
+    def _roles_since(self, number: int) -> set[str]:
+        return {role for role, last in self._last_save.items() if last >= number}
+
+    def _is_shard(self, role: str) -> bool:
+        numbers = map(int, _NUMBER.findall(_NO_RANK.sub("", role)))
+        return self.world_size > 1 and any(number in self.ranks for number in numbers)
+
+    def _rename(self, old: str, new: str) -> None:
+        """What is written under one name and then given another counts as written under that one."""
+        latest = {each.name: each for each in self._writes if f"{each.name}/".startswith(f"{old}/")}
+        for name, write in latest.items():
+            write.name = new + name[len(old) :]
+            write.role = self._role_of(write.name)
+        if old in latest:
+            self._learn_numbering(latest[old])
+
+    def _role_of(self, name: str) -> str:
+        role = _METRIC.sub("#", _COUNTS_TRAINING.sub(r"\1#", name))
+        role = _COUNTS_SAVES_OR_RANKS.sub(
+            lambda found: found[0] if int(found[2]) < self.world_size > 1 else f"{found[1]}#", role
+        )
+        return next((_without(role, at) for at in _numbers(role) if _key(role, at) in self._numbered), role)
+
+    def _learn_numbering(self, write: _Write) -> None:
+        """Takes the number in `model-3.pt` for a save's, and not a part's, if it rose with the step."""
+        if write.step is None or write.name in self._names:
+            return
+        for at in _numbers(write.role):
+            if abs(int(at[0]) - write.step) > 1 or int(at[0]) < self.world_size:
+                continue
+            for other in self._writes:
+                rise = 0 if other.step is None else write.step - other.step
+                if rise > 0 and any(
+                    _key(other.role, was) == _key(write.role, at) and int(at[0]) - int(was[0]) == rise
+                    for was in _numbers(other.role)
+                ):
+                    self._numbered.add(_key(write.role, at))
+                    for each in self._writes:
+                        each.role = self._role_of(each.name)
+                    return
+
+
+def _roles_of(writes: Iterable[_Write]) -> set[str]:
+    return {write.role for write in writes}
+
+
+def _shape_of(roles: Iterable[str]) -> list[str]:
+    return sorted(_NUMBER.sub("#", role) for role in roles)
+
+
+def _numbers(role: str) -> list[re.Match[str]]:
+    return list(_NUMBER.finditer(role))
+
+
+def _without(role: str, number: re.Match[str]) -> str:
+    return f"{role[: number.start()]}#{role[number.end() :]}"
+
+
+def _key(role: str, number: re.Match[str]) -> str:
+    """Returns what precedes a number, which all files of a numbered folder share."""
+    return role[: number.start()]

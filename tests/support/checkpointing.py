@@ -1,0 +1,116 @@
+"""A job's checkpoints in one process: real folders, committers and coordinator, and no thread or clock."""
+
+import json
+import os
+from collections import deque
+from functools import partial
+from types import SimpleNamespace
+
+from jupyter_dtrain.runtime.checkpoints.agreement import Agreement
+from jupyter_dtrain.runtime.checkpoints.committer import Committer
+from jupyter_dtrain.runtime.checkpoints.endings import Endings
+from jupyter_dtrain.runtime.checkpoints.saves import Saves
+from jupyter_dtrain.runtime.checkpoints.shelf import Shelf
+from jupyter_dtrain.runtime.checkpoints.store import Store
+
+
+class Node:
+    def __init__(self, job, number, procs, world_size):
+        self.folder = job.root / f"node-{number}" / "checkpoints"
+        self.folder.mkdir(parents=True)
+        self.inbox, self.outbox = deque(), deque()
+        ranks = range(number * procs, (number + 1) * procs)
+        self.ranks = {rank: SimpleNamespace(pid=os.getpid(), returncode=None) for rank in ranks}
+        self.endings = Endings(self.ranks)
+        place = job.store / f"0-{number}"
+        shelf = Shelf(place, number, self.folder, job.root / "no-bundle", self.folder.with_name("copies"))
+        send = partial(_post, self.outbox)
+        self.committer = Committer(shelf, Saves(ranks, world_size), self.endings, send, lambda: None, _fail)
+
+    def look(self):
+        self.committer.take(self.committer.observer.look())
+        self.committer.sum_up()
+
+    def obey(self):
+        order = self.inbox.popleft()
+        if order["kind"] == "commit":
+            self.committer.commit(order)
+        elif order["kind"] == "verdict":
+            self.committer.conclude(order)
+        elif order["kind"] == "begun":
+            self.committer.note_begun([])
+
+
+class Job:
+    def __init__(self, root, nodes=1, procs=1):
+        self.root, self.store, self.procs = root, root / "store", procs
+        self.nodes = [Node(self, number, procs, nodes * procs) for number in range(nodes)]
+        self.agreement = Agreement(range(nodes), self._send)
+
+    def node_of(self, rank):
+        return self.nodes[rank // self.procs]
+
+    def write(self, rank, name, text):
+        path = self.node_of(rank).folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(str(text))
+
+    def ask(self, rank, kind, **fields):
+        self.node_of(rank).committer.handle({"kind": kind, "rank": rank, **fields}, now=lambda: 0)
+
+    def step(self, rank, value, counter="loss", **fields):
+        fields = {"is_reported": counter == "loss", "is_saving": False, "deadline": 1, **fields}
+        self.ask(rank, "step", counter=counter, value=value, **fields)
+
+    def moves(self):
+        """Returns what the agents and the network could do next, one thing at a time."""
+        moves = [node.obey for node in self.nodes if node.inbox]
+        return moves + [
+            partial(self._receive, number) for number, node in enumerate(self.nodes) if node.outbox
+        ]
+
+    def settle(self):
+        for node in self.nodes:
+            node.look()
+        while moves := self.moves():
+            moves[0]()
+
+    def sigterm(self, node):
+        observer = node.committer.observer
+        observer.look(closely=True)
+        node.endings.note_sigterm(node.committer.evidence, is_writing=bool(observer.writing))
+
+    def end(self, rank, code, summary=None):
+        node = self.node_of(rank)
+        node.ranks[rank].returncode = code
+        if summary:
+            node.committer.note_failure({"rank": rank, "summary": summary})
+
+    def finish(self, nodes=None, failed=True):
+        for node in self.nodes if nodes is None else nodes:
+            node.committer.finish(list(range(len(self.nodes))) if failed else [])
+
+    def close(self):
+        for node in self.nodes:
+            node.committer.observer.close()
+
+    def checkpoint(self):
+        """Returns the texts that a retry would find, were all nodes to vanish now."""
+        newest = next(Store.at(self.store).checkpoints(), None)
+        return (
+            {name: (self.store / path).read_text() for name, path in newest.sources.items()} if newest else {}
+        )
+
+    def _send(self, node, kind, **fields):
+        _post(self.nodes[node].inbox, kind, **fields)
+
+    def _receive(self, number):
+        self.agreement.receive(number, self.nodes[number].outbox.popleft())
+
+
+def _post(box, kind, **fields):
+    box.append(json.loads(json.dumps({"kind": kind, **fields})))
+
+
+def _fail(warning):
+    raise AssertionError(warning)
