@@ -44,12 +44,26 @@ def loads_in(tree: ast.AST, folder: Path) -> Iterator[Load]:
             )
 
 
+def loads_named_by(texts: Iterable[str]) -> list[Load]:
+    """Returns a load for each string that names such a file, as a settings class's `env_file` does."""
+    names = {
+        text for text in texts if text.endswith(_DEFAULT) or f"/{text}".rpartition("/")[2].startswith(".env.")
+    }
+    return [Load(_find(name, Path.cwd()), False) for name in sorted(names)]
+
+
 def entries_near(texts: Iterable[str]) -> set[tuple[str, str]]:
     """Returns the names and values in the nearest .env file, and in any other that this code loads."""
     here = Path.cwd()
     trees = (parse(text) for text in texts if "dotenv" in text)
     files = {_find(_DEFAULT, here), *(load.file for tree in trees for load in loads_in(tree, here))}
     return {entry for file in files for entry in entries_of(file).items()}
+
+
+def entries_at(folder: Path) -> dict[str, str]:
+    """Returns what a plain `load_dotenv()` would set in this folder."""
+    files = (each / _DEFAULT for each in (folder, *folder.parents))
+    return entries_of(next(filter(os.path.isfile, files), None))
 
 
 def entries_of(file: Path | None) -> dict[str, str]:

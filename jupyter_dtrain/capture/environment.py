@@ -30,9 +30,9 @@ def secrets_in_kernel(named: Mapping[str, str], history: History, namespace: Map
         if hides_a_secret(name, value) and any(map(str.isdigit, value)):
             guessed.setdefault(name, value)
     for name, statement in history.assignments.items():
-        value = namespace.get(name)
-        if type(value) is str and value not in guessed.values() and asks_for_a_secret(statement.node):
-            guessed.setdefault(name.upper(), value)
+        typed = namespace.get(name)
+        if type(typed) is str and typed not in guessed.values() and asks_for_a_secret(statement.node):
+            guessed.setdefault(name.upper(), typed)
     return Secrets(
         {name: value for name, value in guessed.items() if len(value) >= _SHORTEST_GUESS} | dict(named)
     )

@@ -85,7 +85,7 @@ def _libraries(packages: frozenset[str]) -> list[_Library]:
     for package in sorted(packages):
         with suppress(ImportError, ValueError):
             spec = find_spec(package)
-            places = (spec.submodule_search_locations or [spec.origin]) if spec else ()
+            places = (spec.submodule_search_locations or filter(None, [spec.origin])) if spec else ()
             found.append(_Library(canonical(package), tuple({*map(str, places)} - covered)))
     return found
 

@@ -17,6 +17,7 @@ from .settings import Settings
 
 _SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".sh")
 _LARGEST_SETTINGS = 256 << 10  # a larger file is data
+_LARGEST_NOTE = 1 << 10  # a text file that may hold just a token, or a few variables
 _MOST_SETTINGS = 200  # in one folder; more are a dataset's annotations
 _FIX = "Put it in an environment variable, read that from os.environ inside the job, and add --secret NAME."
 
@@ -64,10 +65,11 @@ def screen_files(collector: Collector) -> None:
 
 
 def texts_of_settings(sizes: Mapping[Path, int]) -> Iterator[tuple[Path, str]]:
-    """Yields the configuration files and shell scripts among these, each with its text."""
+    """Yields the configuration files, shell scripts and short notes among these, each with its text."""
     by_folder: dict[tuple[Path, str], list[Path]] = {}
     for file, size in sizes.items():
-        if file.suffix.lower() in _SETTINGS and size <= _LARGEST_SETTINGS:
+        is_note = file.suffix in ("", ".txt") and size <= _LARGEST_NOTE
+        if is_note or (file.suffix.lower() in _SETTINGS and size <= _LARGEST_SETTINGS):
             by_folder.setdefault((file.parent, file.suffix), []).append(file)
     yield from (_read(file) for files in by_folder.values() if len(files) <= _MOST_SETTINGS for file in files)
 
@@ -141,7 +143,7 @@ def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
         # An object may leave it out of its pickle. A shared string is in the first record that has it.
         suspect = Secrets({kind: text})
         if any(suspect.name_in(each.record) for each in (entry, *collector.survey.entries.values())):
-            yield f"`{path}` holds {kind}", _FIX
+            yield f"`{path}` looks secret, like {kind}", _FIX
             return
 
 

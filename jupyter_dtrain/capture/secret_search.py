@@ -61,6 +61,8 @@ def in_value(name: str, root: object) -> Iterator[Found]:
     seen = {id(root): root}
     while pending:
         value, path, label, is_data = pending.popleft()
+        if type(value) is bytes and len(value) <= _LONGEST_TEXT and value.isascii():
+            value = value.decode()
         if issubclass(type(value), str):
             if found := _in_string(label, str.__str__(value), is_data):
                 yield Found(*found, path)

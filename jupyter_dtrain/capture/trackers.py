@@ -17,7 +17,7 @@ _NEEDS_A_RUN = ("log", "config", "summary", "watch", "log_artifact", "use_artifa
 
 
 def mlflow_store(collector: Collector) -> dict[str, str]:
-    """Ships the local store that MLflow's ids refer to, and returns the variables that lead to the copy."""
+    """Ships MLflow's local store, and returns the variables that belong with the copy."""
     mlflow: Any = sys.modules.get("mlflow")
     if mlflow is None:
         return {}
@@ -34,7 +34,10 @@ def mlflow_store(collector: Collector) -> dict[str, str]:
         return {}
     relative = collector.files.shown(store)
     collector.files.mention(relative, "MLflow's store")
-    return {"MLFLOW_TRACKING_URI": scheme + relative} if mlflow.is_tracking_uri_set() else {}
+    variables = {"MLFLOW_TRACKING_URI": scheme + relative} if mlflow.is_tracking_uri_set() else {}
+    if experiment := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        variables["MLFLOW_EXPERIMENT_ID"] = experiment
+    return variables
 
 
 def open_runs(collector: Collector) -> Iterator[Setting]:

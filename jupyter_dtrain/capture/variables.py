@@ -47,41 +47,29 @@ class _Choice:
     def __init__(self, collector: Collector, options: Options) -> None:
         self._collector, self._options, self._findings = collector, options, collector.findings
         self._cells = list(collector.history.texts)
-        self._prompted = {name: asks for text in self._cells for name, asks in variables_set_in(text).items()}
+        # Each with whether its value was asked for as a secret.
+        self._set_by_cells = {
+            name: asks for text in self._cells for name, asks in variables_set_in(text).items()
+        }
         self._in_files = dotenv_files.entries_near(self._cells)
         self._values = dict(os.environ)
         self._load_the_jobs_files()
 
     def make(self) -> dict[str, str]:
-        from_files = {name for name, value in self._values.items() if (name, value) in self._in_files}
-        names = (changed_variables() | from_files | self._prompted.keys()) & self._values.keys()
-        names -= {*self._options.secrets, *self._options.given_variables}
-        by_cell = {name for name in names if self._is_set_by_cell(name)}
-        others = {name for name in names - by_cell if not self._is_kernels(name)}
-        for name in sorted(filter(belongs_to_machine, by_cell | others)):
-            self._findings.held_back.append(f"${name} (describes this machine; --env sets it)")
-        by_cell, others = (
-            {name for name in each if not belongs_to_machine(name)} for each in (by_cell, others)
-        )
-
+        by_cell, others = self._candidates()
         reads = self._reads() if by_cell or others else Reads()
         named = {name for name in by_cell | others if self._is_named(name, reads)}
-        others = {name for name in others if name in named | from_files or not set_by_library(name)}
-        readers = dict.fromkeys(self._read_unseen(others - named, reads), "a library may read it")
-        readers |= dict.fromkeys(by_cell, "set in a cell") | dict.fromkeys(named, "the code reads it")
-        if unread := sorted(others & from_files - readers.keys()):
-            self._findings.held_back.append(f"${', $'.join(unread)} (nothing in the job reads them)")
+        by_cell = {name for name in by_cell if name in named or not belongs_to_kernel(name)}
+        others = {name for name in others - named if self._is_from_file(name) or not set_by_library(name)}
+        reasons = dict.fromkeys(self._read_unseen(others, reads), "the job may read it")
+        reasons |= dict.fromkeys(by_cell, "set in a cell") | dict.fromkeys(named, "the code reads it")
+        if unread := sorted(filter(self._is_from_file, others - reasons.keys())):
+            self._findings.held_back.append(f"${', $'.join(unread)} (not read by the job)")
 
-        uses_mlflow = "mlflow" in self._collector.modules.packages or "MLFLOW_EXPERIMENT_ID" in readers
+        uses_mlflow = "mlflow" in self._collector.modules.packages or "MLFLOW_EXPERIMENT_ID" in reasons
         stored = trackers.mlflow_store(self._collector) if uses_mlflow else {}
-        for name, why in sorted(readers.items()):
-            value = self._values[name]
-            judge = looks_secret if name in by_cell else hides_a_secret
-            is_secret = bool(
-                judge(name, value) or self._prompted.get(name) or self._collector.secrets.in_text(value)
-            )
-            if name in stored:
-                continue
+        for name in sorted(reasons.keys() - stored.keys()):
+            value, is_secret = self._values[name], self._is_secret(name, name in by_cell)
             if is_secret and not self._may_pass_secret(name, name in named, name in by_cell):
                 self._hold_back(name)
                 continue
@@ -89,7 +77,9 @@ class _Choice:
                 stored[name] = value
             else:
                 is_required = name in named and name not in reads.own and _is_surely_read(name, reads)
-                self._findings.passed.append(PassedVariable(name, value, is_secret, is_required, why))
+                self._findings.passed.append(
+                    PassedVariable(name, value, is_secret, is_required, reasons[name])
+                )
             if not is_secret:
                 self._collector.files.mention(value, f"${name}")
             if is_served_by_kernel(value):
@@ -98,25 +88,52 @@ class _Choice:
                 )
         return stored
 
+    def _candidates(self) -> tuple[set[str], set[str]]:
+        """Returns the variables that cells set by name, and the others that the notebook came to have."""
+        names = {*changed_variables(), *filter(self._is_from_file, self._values), *self._set_by_cells}
+        names = (names & self._values.keys()) - {*self._options.secrets, *self._options.given_variables}
+        for name in sorted(filter(belongs_to_machine, names)):
+            self._findings.held_back.append(f"${name} (describes this machine; --env sets it)")
+            names.remove(name)
+        by_cell = set(filter(self._is_set_by_cell, names))
+        return by_cell, {name for name in names - by_cell if not self._is_kernels(name)}
+
     def _load_the_jobs_files(self) -> None:
-        """A .env file stays behind, so the job gets what its own `load_dotenv()` would have set."""
-        for tree, folder in self._collector.trees:
-            for file, overrides in dotenv_files.loads_in(tree, folder):
-                entries = {} if file in self._collector.files.sizes else dotenv_files.entries_of(file)
-                self._in_files |= entries.items()
-                self._values = self._values | entries if overrides else entries | self._values
+        """A .env file stays behind, so the job gets what loading it would have set."""
+        collector = self._collector
+        loads = [load for tree, folder in collector.trees for load in dotenv_files.loads_in(tree, folder)]
+        if "pydantic_settings" in collector.modules.packages:
+            loads += dotenv_files.loads_named_by([*collector.signs, *collector.sender.texts])
+        for file, overrides in loads:
+            entries = {} if file in collector.files.sizes else dotenv_files.entries_of(file)
+            self._in_files |= entries.items()
+            self._values = self._values | entries if overrides else entries | self._values
+        has_file = any(file.name.startswith(".env") for file in collector.files.sizes)
+        if "dotenv.dotenv_values" in collector.references and not has_file:
+            self._findings.warnings.append(
+                "dotenv_values() will find no .env file in the job. Use load_dotenv() and os.environ."
+            )
+
+    def _is_from_file(self, name: str) -> bool:
+        return (name, self._values[name]) in self._in_files
+
+    def _is_secret(self, name: str, by_cell: bool) -> bool:
+        value, judge = self._values[name], looks_secret if by_cell else hides_a_secret
+        return bool(
+            judge(name, value) or self._set_by_cells.get(name) or self._collector.secrets.in_text(value)
+        )
 
     def _is_set_by_cell(self, name: str) -> bool:
         """`setdefault` and `os.environ[name] = config[name]` name a variable, but its value is the file's."""
         value = self._values[name]
-        is_copied = (name, value) in self._in_files and not any(value in text for text in self._cells)
-        return name in self._prompted and not is_copied
+        is_copied = self._is_from_file(name) and not any(value in text for text in self._cells)
+        return name in self._set_by_cells and not is_copied
 
     def _is_kernels(self, name: str) -> bool:
         value = self._values[name]
         if belongs_to_kernel(name):
             return True
-        is_users = (name, value) in self._in_files and not name.startswith(("RAY_", "DASK_"))
+        is_users = self._is_from_file(name) and not name.startswith(("RAY_", "DASK_"))
         return not is_users and bool(_KERNELS_GROUP.fullmatch(name) or leads_to_kernel(name, value))
 
     def _reads(self) -> Reads:
@@ -140,7 +157,7 @@ class _Choice:
             name in reads.names
             or name in reads.words
             or any(fnmatchcase(name, pattern) for pattern in patterns)
-            or any(f"_{name.lower()}".endswith(f"_{each.lower()}") for each in fields)
+            or any(_is_fields_name(name, each, reads) for each in fields)
         )
 
     def _read_unseen(self, names: set[str], reads: Reads) -> Iterator[str]:
@@ -157,8 +174,7 @@ class _Choice:
         yield from read_by_libraries(names - found, self._collector.modules.packages | installer)
 
     def _may_pass_secret(self, name: str, is_named: bool, by_cell: bool) -> bool:
-        value = self._values[name]
-        if is_network_setting(name) or (is_named and (name, value) in self._in_files):
+        if is_network_setting(name) or (is_named and self._is_from_file(name)):
             return True
         return (is_named or by_cell) and not _holds_plain_secret(name, self._values)
 
@@ -172,6 +188,13 @@ class _Choice:
 def _is_surely_read(name: str, reads: Reads) -> bool:
     """A string that equals a variable's name may be chance, unless the code also computes names."""
     return name in reads.names or any(fnmatchcase(name, pattern) for pattern in reads.patterns)
+
+
+def _is_fields_name(name: str, field: str, reads: Reads) -> bool:
+    """Tells whether pydantic-settings may fill the field from it, given any prefix that the code spells."""
+    outermost = name.lower().partition("__")[0]
+    prefix = outermost.removesuffix(field.lower())
+    return prefix != outermost and (not prefix or not reads.words.isdisjoint((prefix, prefix.upper())))
 
 
 def _has_uri(scheme: str, reads: Reads) -> bool:

@@ -14,7 +14,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..boot import command_for
-from ..capture.kernel_process import variables_for_another_process
 from ..locks import Lock
 from . import credentials, heartbeat
 from .folder import JobFolder, Unreadable
@@ -45,6 +44,8 @@ def start_detached(
     secrets: Mapping[str, str],
 ) -> None:
     """In the job's interpreter and folder. It inherits the locks, and gets the secrets by pipe."""
+    from ..capture.kernel_process import variables_for_another_process
+
     python = record.python if os.path.exists(record.python) else sys.executable
     secrets = {**credentials.at_hand(record.backend_class, record.options), **secrets}
     with open(log, "wb") as output:
@@ -62,7 +63,7 @@ def start_detached(
 
 class Reviver:
     def __init__(self, folder: JobFolder, secrets: Mapping[str, str] | None = None) -> None:
-        """Without `secrets`, followers get those that the environment has."""
+        """Without `secrets`, followers get those that the environment has, or else the job's .env file."""
         self._folder, self._given = folder, secrets
         self._checked_at = -math.inf
         self._starts: deque[float] = deque(maxlen=_TRIES)
@@ -116,7 +117,12 @@ class Reviver:
 
     def _secrets(self) -> dict[str, str]:
         record = self._folder.record
-        here = {name: os.environ[name] for name in record.secret_names if name in os.environ}
+        offered = dict(os.environ)
+        if set(record.secret_names) - offered.keys() - set(self._given or ()):
+            from ..capture.dotenv_files import entries_at
+
+            offered = entries_at(Path(record.origin.folder)) | offered
+        here = {name: offered[name] for name in record.secret_names if name in offered}
         return {**credentials.at_hand(record.backend_class, record.options), **here, **(self._given or {})}
 
     def _start(self, lock: Lock) -> None:

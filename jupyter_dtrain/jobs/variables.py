@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .. import backends
 from ..capture.findings import PassedVariable
 from ..capture.secret_search import in_text
 from ..errors import Refused
@@ -77,7 +78,11 @@ def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variab
         if len(value) > _LONGEST_VALUE:
             problems.append(f"{name} is too long for an environment variable. Put its content in a file.")
     given = {**spec.given(), **spec.options}
-    stored = {f"--{spelled(key)}": _texts(given[key]) for key in given.keys() - {"env", "secret", "options"}}
+    credentials = (
+        {each.field for each in backends.all_flags().values() if each.credential} if spec.options else ()
+    )
+    unstored = {"env", "secret", "options", *credentials}
+    stored = {f"--{spelled(key)}": _texts(given[key]) for key in given.keys() - unstored}
     refuse_secrets_in(stored | {f"--env {name}": text for name, text in found.env.items()}, found, problems)
     return found
 

@@ -28,14 +28,18 @@ def test_a_refusal_by_the_backend_fails_the_job(relay, yard):
 def test_a_follower_without_a_secret_says_which_it_needs(relay, yard, monkeypatch):
     (yard / "unreachable").touch()
     monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
-    job = submit("print(len(os.environ['HUB_TOKEN']))", secret="HUB_TOKEN", **relay.flags)
+    write(".env", "EPOCHS=3")
+    monkeypatch.setenv("EPOCHS", "3")
+    code = "print(len(os.environ['HUB_TOKEN']), os.environ['EPOCHS'])"
+    job = submit(code, secret="HUB_TOKEN", **relay.flags)
     kill_follower(job.id)
+    monkeypatch.delenv("EPOCHS")
     monkeypatch.delenv("HUB_TOKEN")
     (yard / "unreachable").unlink()
     with pytest.raises(dtrain.DTrainError, match="needs HUB_TOKEN to go on"):
         job.wait()
     monkeypatch.setenv("HUB_TOKEN", "swordfish-0123")
-    assert dtrain.get_job(job.id).wait().logs(0) == "14\n"
+    assert dtrain.get_job(job.id).wait().logs(0) == "14 3\n"
 
 
 def test_a_credential_reaches_the_backend_but_no_file_and_no_node(relay, yard, store):

@@ -142,7 +142,6 @@ answer = draw, [batch.tolist() for batch in loader]
     [
         ("words = {'a', 'b'}", "dict(enumerate(words))", "`words` is a set, so its order will differ"),
         ("import functools\n@functools.cache\ndef load(): return []\nload()", "load()", "without its cache"),
-        ("api_key = 'made-up-0123456789abcdef'", "print(api_key)", "`api_key` looks secret, and is stored"),
         ("import json\njson.api_key = 'made-up-0123456789abcdef'", "json", "so `json.api_key` stays behind"),
         ("first = 1", "globals()[input()]", "--capture"),
     ],

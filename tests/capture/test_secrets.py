@@ -120,7 +120,13 @@ def test_a_dataset_may_hold_any_text_but_a_list_of_settings_no_token():
 
 
 def test_every_place_that_would_be_stored_is_refused_at_once_without_showing_the_secret(notebook):
-    notebook.write({"conf/a.yaml": f"lr: 1\nhub:\n  login: {TOKEN}\n", "helper.py": f"API_KEY = '{HEX}'"})
+    notebook.write(
+        {
+            "conf/a.yaml": f"lr: 1\nhub:\n  login: {TOKEN}\n",
+            "helper.py": f"API_KEY = '{HEX}'",
+            "conf/hub.txt": TOKEN,
+        }
+    )
     notebook.run(
         f"import argparse, sys\nbare = {TOKEN!r}\nconfig = {{'login': bare}}",
         f"args = argparse.Namespace(token={HEX!r})\nsys.argv = ['x', '--token', args.token]",
@@ -129,7 +135,15 @@ def test_every_place_that_would_be_stored_is_refused_at_once_without_showing_the
     refusal = notebook.refusal(
         f"import helper\nprint(bare, config, args, typed, str('conf'), {SHAPES['index']!r})"
     )
-    places = ["`bare`", "`config['login']`", "`args.token`", "`typed`", "sys.argv", "conf/a.yaml, line 3"]
+    places = [
+        "`bare`",
+        "`config['login']`",
+        "`args.token`",
+        "`typed`",
+        "sys.argv",
+        "conf/a.yaml, line 3",
+        "conf/hub.txt",
+    ]
     assert [
         each for each in [*places, "helper.py, line 1", "a URL with a password"] if each not in refusal
     ] == []
@@ -155,3 +169,5 @@ def test_a_secret_among_the_arguments_or_flags_is_refused():
     said = str(refusal.value)
     assert "An argument holds an access token" in said and "--setup holds a webhook" in said
     assert HEX not in said and "hooks.slack" not in said
+    plan = submit("pass", backend="ray", address="https://ray.test", token=SHAPES["jwt"], dry_run=True)
+    assert SHAPES["jwt"] not in plan

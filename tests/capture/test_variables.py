@@ -87,6 +87,14 @@ def test_a_job_that_loads_the_file_itself_gets_what_it_reads(notebook):
     notebook.write({".env": FILE, "train.py": code})
     job = notebook.pack(("Script", "'train.py'"), pull=["answer"])
     assert not job.holds("swordfish") and job.run().answer() == ("31415926", 14)
+    notebook.write({".env": "APP_EPOCHS=7\nOTHER_EPOCHS=8"})
+    notebook.run(
+        "from pydantic_settings import BaseSettings\nclass S(BaseSettings):\n    epochs: int = 1\n"
+        "    model_config = {'env_file': '.env', 'env_prefix': 'APP_'}"
+    )
+    job = notebook.pack("answer = S().epochs", pull=["answer"])
+    assert passed(job) == {"APP_EPOCHS"} and job.run().answer() == 7
+    assert "will find no .env" in notebook.pack("import dotenv; dotenv.dotenv_values()").warnings[0]
 
 
 def test_what_a_cell_sets_by_name_is_stored_unless_it_is_secret(loaded):
@@ -144,3 +152,38 @@ def test_what_leads_to_the_kernels_process_stays_behind(notebook, tmp_path_facto
     assert job.warnings == (
         "$T_URL leads to a server that this kernel started. Other machines can't reach it.",
     )
+
+
+# As the real ones do: MLflow keeps the experiment in a variable and the open run in memory.
+MLFLOW = """
+import os, types
+run = None
+def get_tracking_uri(): return os.getenv("MLFLOW_TRACKING_URI", "sqlite:///" + os.path.abspath("mlflow.db"))
+def is_tracking_uri_set(): return "MLFLOW_TRACKING_URI" in os.environ
+def set_tracking_uri(uri): os.environ["MLFLOW_TRACKING_URI"] = uri
+def set_experiment(name): os.environ["MLFLOW_EXPERIMENT_ID"] = str(experiments().index(name))
+def experiments(): return open(get_tracking_uri().removeprefix("sqlite:///")).read().split()
+def experiment(): return experiments()[int(os.environ["MLFLOW_EXPERIMENT_ID"])]
+def active_run(): return run
+def start_run(run_id):
+    global run
+    run = types.SimpleNamespace(info=types.SimpleNamespace(run_id=run_id))
+"""
+WANDB = "run = None\ndef init():\n    global run\n    run = 1\ndef log(row): pass"
+
+
+def test_a_trackers_store_and_open_run_travel_or_are_refused(notebook, tmp_path, monkeypatch):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "mlflow.py").write_text(MLFLOW)
+    (site / "wandb.py").write_text(WANDB)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+    notebook.write({"mlflow.db": "first mine", "runs/other.db": "other"})
+    notebook.run(f"import os, sys\nsys.path.append({str(site)!r})\nimport mlflow, wandb")
+    notebook.run("mlflow.set_experiment('mine')\nmlflow.start_run('r1')\nwandb.init()")
+    body = "answer = mlflow.experiment(), mlflow.active_run().info.run_id"
+    assert notebook.answer(body) == ("mine", "r1")
+    notebook.run("mlflow.set_tracking_uri('sqlite:///' + os.path.abspath('runs/other.db'))")
+    notebook.run("mlflow.set_experiment('other')")
+    assert notebook.answer(body) == ("other", "r1")
+    assert "Move wandb.init() into this cell" in notebook.refusal("wandb.log({})")
+    notebook.pack("wandb.init(); wandb.log({})")
