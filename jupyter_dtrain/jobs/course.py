@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ..runtime.launch import Launch
 from ..snapshot import Rank
 
 _ADDRESSES_SHOWN = 16
+_EXIT_OF_A_FAILED_AGENT = re.compile(r"\b(status|code)( of|:)? 1\b", re.IGNORECASE)
 _ENDED = frozenset({"succeeded", "failed", "lost"})
 
 
@@ -81,7 +83,9 @@ class Course:
 
     def add_status(self, status: Status, *, forced: bool) -> None:
         """Only once the events before it are added. `forced` if the follower has ended the agents."""
-        if status.error:
+        if status.error and (loss := self._loss_behind(status.error)):
+            loss["hint"] = status.error
+        elif status.error:
             summary, _, hint = status.error.partition("\n")
             if (seen := self.cause()) and "lost" in seen and f"node {seen['lost']} " not in status.error:
                 hint = f"The other nodes report that {seen['summary']}.\n{hint}".rstrip()
@@ -95,6 +99,14 @@ class Course:
                     self._lose(node, how)
                 self._nodes[node] = "lost"
 
+    def _loss_behind(self, error: str) -> Event | None:
+        """Returns the loss of a node, if the platform has only seen the exit of the node that reported it."""
+        cause = self.cause()
+        if not cause or "lost" not in cause or self._nodes.get(cause["node"]) != "failed":
+            return None
+        went_unnoticed = "was silent" in cause["summary"]  # the platform let the job run on meanwhile
+        return cause if went_unnoticed or _EXIT_OF_A_FAILED_AGENT.search(error.partition("\n")[0]) else None
+
     def fail(self, summary: str, hint: str = "", traceback: str = "", **marks: Any) -> None:
         """For what no agent could report."""
         if not any(failure["summary"] == summary for failure in self._failures):
@@ -106,7 +118,7 @@ class Course:
     def lose_silent_nodes(self, seconds: float) -> list[str]:
         """Counts all nodes that are at work as lost. Returns the summaries of the failures that this adds."""
         unreported = sorted(self.working - self._reported_lost)
-        summaries = [f"node {node} was lost: its agent was silent for {seconds:g} s" for node in unreported]
+        summaries = [f"node {node} was lost: its agent was silent for {seconds:.0f} s" for node in unreported]
         for summary in summaries:
             self.fail(summary, killed=True)
         self._nodes.update(dict.fromkeys(self.working, "lost"))
