@@ -14,7 +14,6 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.jobs import lookup
-from tests.support.folders import paths_under
 from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until, write
 
 pytestmark = pytest.mark.slow
@@ -226,9 +225,8 @@ def test_no_flag_is_dropped_in_silence(run, flag):
 
 
 @pytest.mark.also_on(*VARIANTS)
-def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, store, monkeypatch):
-    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.2")
-    gate, is_guest = backend.gate(project), backend.flags.get("backend") in ("ray", "codeflare", "dask")
+def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project):
+    gate = backend.gate(project)
     job = run(
         f"""
         def await_disaster():
@@ -237,25 +235,18 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project, 
         saved = dtrain.checkpoint_dir() / "epoch"
         print("found", saved.exists() and saved.read_text())
         if not saved.exists():
-            if dtrain.is_primary():
-                saved.write_text("7")
+            with dtrain.checkpoint():
+                if dtrain.is_primary():
+                    saved.write_text("7")
+            print("committed")
             await_disaster()
-            while {is_guest} and not any((dtrain.output_dir() / "../../out/receipts").glob("[0-9]*")):
-                time.sleep(0.05)
             if not dtrain.is_primary():
                 os.kill(os.getppid(), 9)
             time.sleep(600)
         """,
         retries=1,
     )
-    until(lambda: job.logs().count("found False") == 2)
-
-    def sealed_parts():
-        held = [*backend.leftovers(job.id), *paths_under(store.folder(job.id).site.out)]
-        return set(re.findall(r"checkpoints/0-(\d)/\d+\.json'", str(held)))
-
-    if not is_guest and isinstance(gate, Gate):  # a guest's nodes wait for their steward's receipts
-        until(lambda: sealed_parts() == {"0", "1"})
+    until(lambda: job.logs().count("committed") == 2)
     stacks = command("stacks", job.id, check=backend.has_stacks)
     assert ("await_disaster" if backend.has_stacks else "can't reach") in stacks.stdout + stacks.stderr
     gate.open()
