@@ -27,7 +27,7 @@ FROM ${{BASE}}
 ENV {CACHE_VARIABLE}=/opt/dtrain/cache
 COPY dtrain /opt/dtrain
 WORKDIR /opt/dtrain/environment
-RUN ["python3", "-B", "lib", "packages", "launch.json", "/dev/stdout"]
+RUN ["python3", "-B", "lib", "packages", "launch.json", "/dev/null"]
 WORKDIR /tmp
 """
 

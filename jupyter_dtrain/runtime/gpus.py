@@ -15,7 +15,7 @@ from .launch import Node
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
-_LISTED = re.compile(r"^(?:GPU (\d+): (.*)|\s+MIG (\S+) .*) \(UUID: ([^)]+)\)", re.MULTILINE)
+_LISTED = re.compile(r"^(?:GPU (\d+): (.*?)| +MIG (\S+) .*?)(?: \(UUID: ([^)]+)\))? *$", re.MULTILINE)
 _CSV = "--format=csv,noheader,nounits"
 _PATIENCE = 30  # seconds; without persistence mode, each call first has to wake every GPU
 

@@ -54,6 +54,7 @@ def main(bundle: Path, launch: Path, answer: Path) -> int:
         # A driver is shown no GPU, but the tasks that share its environment may use any of the machine's.
         python, versions = provide(packages, bundle, {} if job.hosted else os.environ, gaps.extend)
     except (Failed, OSError) as error:
+        print(f"The packages could not be installed: {error}")  # nothing reads the answer of an image's build
         answer.write_text(json.dumps({"error": str(error)}))
         return 1
     gaps += [
