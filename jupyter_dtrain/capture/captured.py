@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Refused
+from ..runtime import output_paths
 from ..runtime.changes.shipped import Shipped
 from ..runtime.graph.archive import Layout
 from ..runtime.loader import VALUES
@@ -54,6 +55,7 @@ class Captured:
     effects: Effects
     seeded: tuple[str, ...]  # the libraries whose global generators the notebook or the cell seeds
     entropy: tuple[Setting, ...]
+    set_orders: list[list[int]] | None
     files: Mapping[str, Path]  # by path under `files/`
     folders: tuple[str, ...]
 
@@ -118,6 +120,8 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             "own_modules": sorted(collector.own_modules) if collector.live else [],
             "literals": files.literals,
             "with_literals": sorted(map(in_bundle, files.with_literals & files.sizes.keys())),
+            "names_output": output_paths.is_named([*files.named, *collector.sender.rehomed.values()]),
+            "outputs_in_env": output_paths.given_in(process["env"].values()),
             "cwd": in_bundle(files.cwd),
             "path": list(map(in_bundle, path)),
             "preload": preloads(entry),
@@ -135,10 +139,12 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         effects=effects,
         seeded=GENERATORS if effects.seeds else tuple(each.setting[0] for each in random if each.seeded),
         entropy=tuple(each.setting for each in random if not each.seeded),
+        set_orders=collector.sender.sets.orders,
         files={in_bundle(file): file for file in sorted(files.sizes)},
         folders=tuple(sorted(map(in_bundle, {files.cwd, *files.folders}))),
         suspects=(
             *checks.suspect_objects(collector.sender.watched.values(), needed, history),
+            *checks.lost_episodes(collector.sender.watched.values(), needed, collector.signs),
             *checks.suspect_variables(needed, history, collector.namespace),
         ),
         signs=frozenset(collector.signs),
@@ -176,7 +182,7 @@ def _process_state(
     if not collector.library_changes:
         return state, []
 
-    settings = Settings(history, collector.namespace, collector.library_changes.changed_packages)
+    settings = Settings(history, collector.namespace, collector.library_changes.carries)
     random = list(generators(history, collector.namespace))
     screening.warn_of_differences(names, collector, settings)
     arguments = options.args or settings.arguments()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import copy
 import os
-import re
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import filter as matching
@@ -28,6 +27,7 @@ from .module_state import ModuleState
 from .modules import LocalModule, Modules, loaded_local_modules
 from .programs import Options
 from .sender import KernelSender
+from .string_names import StringNames
 
 _IPYTHONS_OWN = {"In", "Out", "_ih", "_oh", "_dh", "exit", "quit", "get_ipython"}
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".joblib", ".npy", ".bin", ".sav")
@@ -48,7 +48,6 @@ class Collector:
         self.survey = Survey(self.sender)
         self.references: set[str] = set()
         self.signs: set[str] = set()  # attributes and strings in the code
-        self.iterated: set[str] = set()
         self.listed: dict[str, str] = {}  # where the code lists each folder, by the name it has for it
         self.own_modules: dict[str, Path] = {}  # the local ones that travel, with their files
         self.scripts: list[Path] = []  # that the code runs as commands, and their modules
@@ -61,10 +60,13 @@ class Collector:
         self.library_changes: LibraryChanges | None = None
         self._words: dict[str, None] = {}  # strings in the notebook's code
         self._done: set[object] = set()
+        self._string_names = StringNames(self)
         self._states: dict[str, ModuleState] = {}
         if live:
             own = {module.__name__: module for module in loaded_local_modules()}
-            changes = self.library_changes = LibraryChanges(self.history, namespace, own)
+            changes = self.library_changes = LibraryChanges(
+                self.history, namespace, own, self.findings.problems
+            )
             self.sender.is_replaced, self.modules.provided = changes.is_replaced, changes.module_entries
             self._refer_to_imported_objects(own.values(), changes.stores)
 
@@ -92,12 +94,11 @@ class Collector:
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
         """`place` has `{}` where the line goes."""
         self.trees.append((tree, self.files.cwd))
-        mentions = mentions_in(tree, self._meanings)
+        mentions = mentions_in(tree, self._meanings, value_of=self.namespace.get)
         for text in _strings_in(tree):
             self.files.rehome(text)
         self._add_mentions(mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))
-        self.iterated |= mentions.iterated
         self.listed |= {name: place.format(line) for name, line in mentions.listed.items() if name}
         self.looks_up_names |= mentions.looks_up_names
         for name, line in mentions.names_in_texts.items():
@@ -128,6 +129,7 @@ class Collector:
                 other.add_file_of_code(file)
             elif all(map(str.isidentifier, word.split("."))) and other.modules.locate(word.split(".")[0]):
                 other.add_import(f"{word}.__main__", why)
+            StringNames(other).follow_modules()
             self.modules.packages |= other.modules.packages
             self.scripts += [*[file] * is_script, *other.own_modules.values()]
 
@@ -246,12 +248,7 @@ class Collector:
         if self.looks_up_names:
             for name in self._names_in(texts):
                 self.add_guess(name, "named in a string")
-        if {"query", "eval"} & self.signs:  # the expression may be in a variable
-            for name in re.findall(r"@(\w+)", " ".join(texts)):
-                self.add_guess(name, "named in a string")
-        for text in texts if "importlib.import_module" in self.references else ():
-            if re.fullmatch(r"\w+(\.\w+)*", text) and self.modules.locate(text.partition(".")[0]):
-                self.add_import(text, "named in a string")
+        self._string_names.follow(texts)
 
     def _names_in(self, texts: Iterable[str]) -> Iterable[str]:
         for text in texts:

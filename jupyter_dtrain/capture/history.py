@@ -7,15 +7,17 @@ import glob
 import re
 import sys
 import weakref
+from bisect import insort
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import decode_source
+from operator import itemgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..runtime.graph.source import FUNCTIONS, parse
+from ..runtime.graph.source import SCOPES, parse
 from .code import dotted_name
 
 _SETS_UP_LOGGER = re.compile(
@@ -64,6 +66,11 @@ class History:
         self._imports_before: dict[str, int] = {}  # how many of those came before each store
         self.words: set[str] = set()  # short strings and keywords, which may name attributes or modules
         self.edits_modules = False  # whether `sys.modules` is mentioned
+        # Outside functions, by the number of the statement: what gave each name a value, and what read it.
+        self.bindings: dict[str, list[tuple[int, ast.AST]]] = {}
+        self.uses: dict[str, list[int]] = {}
+        self.has_definitions = False
+        self._statements = 0
         self._plain_imports: set[str] = set()
         self._names: set[str] = set()
         self.seeders: set[str] = set()  # calls with "seed" in their name, wherever they are
@@ -156,7 +163,7 @@ class History:
                         yield library.partition(".")[0], pattern
 
     def library_calls(self, namespace: Mapping[str, Any]) -> list[tuple[str, Statement]]:
-        """Returns the calls into modules that were made for their effect alone, under their libraries' names."""
+        """Returns the calls that were made for their effect alone, under their libraries' names."""
         return [
             (name, statement)
             for root in self.imported_among(self.calls, namespace)
@@ -207,12 +214,18 @@ class History:
                 self._read_call(node, cell)
             elif isinstance(node, ast.Name):
                 self._names.add(node.id)
+                if at_top and type(node.ctx) is ast.Load:
+                    self.uses.setdefault(node.id, []).append(self._statements)
             elif isinstance(node, ast.Constant | ast.keyword):
                 word = node.arg if isinstance(node, ast.keyword) else node.value
                 self.words.update([word] if type(word) is str and len(word) < _LONGEST_WORD else ())
             elif isinstance(node, ast.stmt):
+                self._statements += 1
                 self._read_statement(node, cell, at_top)
-            at_top = at_top and not isinstance(node, (*FUNCTIONS, ast.ClassDef))
+                if at_top:
+                    self._read_bindings(node)
+            if isinstance(node, SCOPES):
+                at_top, self.has_definitions = False, True
             pending += [(child, at_top) for child in reversed(list(ast.iter_child_nodes(node)))]
 
     def _read_call(self, call: ast.Call, cell: int) -> None:
@@ -262,6 +275,25 @@ class History:
             case ast.Assign() | ast.AugAssign() | ast.AnnAssign():
                 for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
                     self._read_store(target, node.value, cell, at_top)
+
+    def _read_bindings(self, node: ast.stmt) -> None:
+        at, value = self._statements, getattr(node, "value", node)
+        match node:
+            case ast.FunctionDef(name) | ast.ClassDef(name):
+                bound: list[tuple[str, ast.AST]] = [(name, node)]
+            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name), value=ast.expr()):
+                bound = [(name, value)]
+            case ast.For() | ast.While() | ast.Assign() | ast.AugAssign():
+                parts = list(ast.walk(node))
+                at += (
+                    sum(isinstance(part, ast.stmt) for part in parts) - 1
+                )  # a loop's last round is at its end
+                stored = (part.id for part in parts if type(part) is ast.Name and type(part.ctx) is ast.Store)
+                bound = [(name, node) for name in stored]
+            case _:
+                bound = []
+        for name, expression in bound:
+            insort(self.bindings.setdefault(name, []), (at, expression), key=itemgetter(0))
 
     def _read_store(self, target: ast.expr, value: ast.expr | None, cell: int, at_top: bool) -> None:
         if isinstance(target, ast.Tuple | ast.List):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 import sys
 from collections.abc import Collection, Container, Iterator, Mapping, Set
 from contextlib import suppress
@@ -9,11 +11,14 @@ from fnmatch import fnmatchcase
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ..runtime.graph import patches
+from ..runtime.graph import patches, source
 from ..runtime.graph.parts import RECEIVER, Early, Invoke, found_by_name, importable, look_up
+from ..runtime.graph.walking import SCALARS
 from .history import ANY_ATTRIBUTE, History
 from .library_state import LibraryState, Slot
+from .settings import NO_LOSS, REGISTERS
 
+_SETTER = re.compile(r"(set|use|enable|disable)_\w+")
 _OF_THE_PROCESS = ("sys.", "os.environ")
 
 
@@ -26,9 +31,15 @@ class Patch(NamedTuple):
 
 
 class LibraryChanges:
-    def __init__(self, history: History, namespace: Mapping[str, Any], own: Mapping[str, ModuleType]) -> None:
+    def __init__(
+        self,
+        history: History,
+        namespace: Mapping[str, Any],
+        own: Mapping[str, ModuleType],
+        problems: list[str],
+    ) -> None:
         """`own` has the user's loaded modules, which may have changed libraries as the notebook may."""
-        self._history, self._namespace, self._own = history, namespace, own
+        self._history, self._namespace, self._own, self._problems = history, namespace, own, problems
         self._notebook = str(namespace.get("__name__", "__main__"))
         self._scripts = [(history, namespace), *((History.of_module(it), vars(it)) for it in own.values())]
         self._imported = {name for each, _ in self._scripts for name in each.packages} | {"builtins"}
@@ -38,17 +49,29 @@ class LibraryChanges:
             {name for name in sys.modules if name.partition(".")[0] in unused} if unused else set()
         )
         self._patched_keys = {(id(it.in_dict), key) for it in _mocks("in_dict") for key in it.values}
-        self._called = set(_modules_called(history, namespace)) - own.keys()
+        self._called = {it.__globals__.get("__name__", "") for _, it in _functions_called(history, namespace)}
+        self._called -= own.keys()
         self._state = LibraryState({self._notebook, *own}, self._is_named)
         self._searched: set[str] = set()
         self._used: set[str] = {"builtins"}
         self._waiting: list[Slot] = []  # entries for classes that do not travel so far
         self._early: set[str | None] = set()  # stores that a later import may depend on
         self._done: set[object] = set()
-        self.stores = {**history.module_stores(namespace), **dict.fromkeys(_mocked_names(), ())}
+        set_globals = dict(_globals_set(history, namespace))
+        self._setters = set(set_globals.values())
+        self.stores = {
+            **dict.fromkeys(set_globals, ()),
+            **history.module_stores(namespace),
+            **dict.fromkeys(_mocked_names(), ()),
+        }
         self.module_entries = dict(_module_entries(history))
-        self.changed_packages: set[str] = set()
+        self._changed: set[str] = set()
         self.imports: dict[str, None] = {}  # libraries that the job must import for their effect
+
+    def carries(self, call: str) -> bool:
+        """Whether the effect of a set-up call, such as `gymnasium.register`, is among the patches."""
+        library, function = call.partition(".")[0], call.rpartition(".")[2]
+        return call in self._setters or (library in self._changed and bool(REGISTERS.fullmatch(function)))
 
     def is_replaced(self, value: Any) -> bool:
         """Whether a library's class or built-in function has lost its name to a patch."""
@@ -106,7 +129,8 @@ class LibraryChanges:
             pending += sorted(imports & self._imported - self._own.keys())
             others = self._called if package in sys.stdlib_module_names else self._called | self._plug_ins
             guests = {name for name in others if name.partition(".")[0] not in imports | {package}}
-            self._waiting += self._state.slots_in(package, guests)
+            if guests or self._own or self._keys or self._patched_keys or self._history.has_definitions:
+                self._waiting += self._state.slots_in(package, guests)
 
     def _held(self, slot: Slot, signs: Container[str]) -> Iterator[Patch]:
         package = slot.author.partition(".")[0]
@@ -121,7 +145,7 @@ class LibraryChanges:
         if slot.author in self._own and last.kind == "member" and not is_named:
             return  # its import adds it, and it could not be told from that one
         if self._is_new((id(slot.holder), last.key if last.kind != "member" else id(value))):
-            self.changed_packages |= {slot.module.partition(".")[0], package}
+            self._changed |= {slot.module.partition(".")[0], package}
             call = Invoke(patches.put, RECEIVER, slot.shown, slot.module, list(slot.path), value)
             certain = slot.author == "" or slot.key in signs or (is_patch and slot.author == self._notebook)
             yield Patch(slot.shown, call, value, "held by the library", certain)
@@ -134,7 +158,7 @@ class LibraryChanges:
             if is_used and not dotted.startswith(_OF_THE_PROCESS) and self._is_new(dotted):
                 with suppress(Exception):  # the line may never have run
                     found = list(self._patches_for(dotted, keys, history, why))
-                    self.changed_packages |= {package} if found else set()
+                    self._changed |= {package} if found else set()
                     yield from found
 
     def _patches_for(self, dotted: str, keys: tuple[Any, ...], history: History, why: str) -> Iterator[Patch]:
@@ -173,6 +197,15 @@ class LibraryChanges:
             is_the_users = self._state.wraps_a_definition(operator._init_fn)
             if is_the_users and operator._name in signs and self._is_new(("operator", name)):
                 yield Patch(f"operator {name}", Invoke(id, operator), operator, "called through torch.ops")
+        declared = getattr(sys.modules.get("torch.library"), "_defs", set()) if "ops" in signs else set()
+        for name in sorted(declared - set(defined)):
+            space, _, operator = name.partition("::")
+            is_the_notebooks = not self._history.words.isdisjoint((name, space))
+            if is_the_notebooks and space in signs and operator in signs and self._is_new(("operator", name)):
+                self._problems.append(
+                    f"The operator {name} was made with torch.library.define, and only torch's dispatcher "
+                    "holds its code. Make it with @torch.library.custom_op, or inside this cell."
+                )
 
     def _is_named(self, package: str, table: object, key: object) -> bool:
         if type(key) is not str:
@@ -200,11 +233,21 @@ def _module_entries(history: History) -> Iterator[tuple[str, object]]:
             yield name, module
 
 
-def _modules_called(history: History, namespace: Mapping[str, Any]) -> Iterator[str]:
+def _functions_called(history: History, namespace: Mapping[str, Any]) -> Iterator[tuple[str, FunctionType]]:
     for name, statement in history.library_calls(namespace):
         with suppress(Exception):  # the line may never have run
-            function = look_up(*_split(name)) if statement.at_top else None
-            yield getattr(function, "__func__", function).__globals__["__name__"]
+            found = look_up(*_split(name)) if statement.at_top else None
+            if type(function := inspect.unwrap(getattr(found, "__func__", found))) is FunctionType:
+                yield name, function
+
+
+def _globals_set(history: History, namespace: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields the plain globals that a library's setter assigns, each with the call's name."""
+    for call, function in _functions_called(history, namespace):
+        scope, written = function.__globals__, source.global_names(function.__code__).written
+        is_setter = _SETTER.fullmatch(function.__name__) and not NO_LOSS.fullmatch(call)
+        if is_setter and all(type(scope.get(name)) in SCALARS for name in written):
+            yield from ((f"{scope['__name__']}.{name}", call) for name in written)
 
 
 def _is_installed(package: str, own: Container[str]) -> bool:

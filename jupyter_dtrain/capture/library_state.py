@@ -10,11 +10,10 @@ from abc import ABCMeta
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
-from functools import cache
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ..runtime.graph.parts import found_by_name, look_up
+from ..runtime.graph.parts import found_by_name, look_up, per_class
 from ..runtime.graph.patches import Step
 from ..runtime.graph.walking import SCALARS, belongs_to_process
 from ..runtime.locations import OUR_PACKAGE
@@ -34,7 +33,6 @@ _WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet
 _LONGEST_PATH = 5  # steps from a module to a registry's entry
 _DEEPEST_WRAPPER = 6  # references from an entry to what it wraps
 _MOST_IN_WRAPPER = 200
-_LONGEST_NAME = 200
 _MOST_IN_TABLE = 20_000
 _dict_of_class = vars(type)["__dict__"].__get__  # whatever its metaclass does
 
@@ -59,10 +57,11 @@ class Slot(NamedTuple):
 
 class LibraryState:
     def __init__(self, authors: Set[str], is_named: Callable[[str, object, object], bool]) -> None:
-        """`authors` are the modules whose definitions are sought. `is_named` takes a package, table and key."""
+        """Seeks the definitions of `authors`, and entries for which `is_named(package, table, key)`."""
         self._users = self._authors = authors
         self._is_named = is_named
-        self._seen: set[int] = set()
+        self._seen: set[int] = set()  # the tables and classes that have been searched
+        self._cleared: set[int] = set()
         self._modules: dict[str, list[ModuleType]] = defaultdict(list)
         for name, module in list(sys.modules.items()):
             if issubclass(type(module), ModuleType) and _dict_of(module).get("__name__") == name:
@@ -82,7 +81,7 @@ class LibraryState:
 
     def slots_in(self, package: str, guests: Set[str]) -> list[Slot]:
         """`guests` are modules of other libraries, whose definitions are sought in this one too."""
-        self._authors = self._users | guests
+        self._authors, self._cleared = self._users | guests, set()
         try:
             return list(self._search(package))
         finally:
@@ -106,6 +105,7 @@ class LibraryState:
                     yield Slot(module, (*path, Step(kind, key)), holder, value, author)
                 elif cls not in SCALARS and self._leads_on(value, module, path, kind, key):
                     self._seen.add(id(value))
+                    self._cleared.add(id(value))
                     step = Step(kind, key, cls if cls in _TABLES else None)
                     pending.append((module, (*path, step), value))
 
@@ -120,6 +120,7 @@ class LibraryState:
                         yield Slot(name, path, function, value, "")
 
     def wraps_a_definition(self, value: object) -> bool:
+        self._cleared = set()
         return bool(self._author_of(value) or self._author_inside(value))
 
     def _leads_on(self, value: Any, module: str, path: tuple[Step, ...], kind: str, key: object) -> bool:
@@ -149,19 +150,25 @@ class LibraryState:
         return self._author_inside(value) if is_wrapper else ""
 
     def _author_inside(self, wrapper: object) -> str:
-        layer, met = [wrapper], {id(wrapper)}
+        """Wrappers share most of their parts, so one that has led to nothing is not followed again."""
+        layer, met, authors = [wrapper], {id(wrapper)}, self._authors
         for _ in range(_DEEPEST_WRAPPER):
-            inner = [part for each in layer for part in _parts(each)]
-            for text in (part for part in inner if type(part) is str and ":" in part[:_LONGEST_NAME]):
-                if (module := text.partition(":")[0]) in self._authors:  # as in an entry point
-                    return module
-            inner = [part for part in inner if type(part) not in SCALARS]
-            layer = [part for part in inner if id(part) not in met and id(part) not in self._seen]
-            met.update(map(id, layer))
-            if not layer or len(met) > _MOST_IN_WRAPPER:
+            parts, layer = [part for each in layer for part in _parts_by_class(type(each))(each)], []
+            if len(met) + len(parts) > _MOST_IN_WRAPPER:
                 break
-            if author := next(filter(None, map(self._author_of, filter(callable, layer))), ""):
-                return author
+            for part in parts:
+                cls = type(part)
+                if cls is str:
+                    if ":" in part and (module := part.partition(":")[0]) in authors:  # an entry point
+                        return module  # type: ignore[no-any-return]
+                elif cls not in SCALARS and (key := id(part)) not in met and key not in self._cleared:
+                    if callable(part) and (author := self._author_of(part)):
+                        return author
+                    met.add(key)
+                    layer.append(part)
+            if not layer:
+                self._cleared |= met
+                break
         return ""
 
     def _author_of(self, value: Any) -> str:
@@ -192,23 +199,29 @@ def _contents(holder: Any) -> Iterator[tuple[str, Any, Any]]:
         yield from (("subclass", each, each) for each in virtual if each is not None)
 
 
-def _parts(value: Any) -> Iterable[object]:
-    cls = type(value)
-    if cls is FunctionType:
-        cells = gc.get_referents(*(value.__closure__ or ()))
-        return *cells, *(value.__defaults__ or ()), *vars(value).values()
-    if issubclass(cls, type):
-        return () if "<locals>" not in value.__qualname__ or found_by_name(value) else vars(value).values()
+@per_class
+def _parts_by_class(cls: type) -> Callable[[Any], Iterable[Any]]:
     if issubclass(cls, (ModuleType, BuiltinFunctionType, *_WEAK)) or belongs_to_process(cls):
-        return ()
+        return lambda value: ()
     if cls.__name__ == "_lru_cache_wrapper":  # not its entries
-        return (value.__wrapped__,)
-    if cls is dict and "__builtins__" in value:  # a module's globals
-        return ()
-    return gc.get_referents(value)
+        return lambda value: (value.__wrapped__,)
+    if cls is dict:  # not a module's globals
+        return lambda table: (
+            () if "__builtins__" in table or len(table) > _MOST_IN_WRAPPER else table.values()
+        )
+    return _of_function if cls is FunctionType else _of_class if issubclass(cls, type) else gc.get_referents
 
 
-@cache
+def _of_function(function: FunctionType) -> Iterable[Any]:
+    cells = gc.get_referents(*function.__closure__) if function.__closure__ else ()
+    return *cells, *(function.__defaults__ or ())
+
+
+def _of_class(cls: type) -> Iterable[Any]:
+    return vars(cls).values() if "<locals>" in cls.__qualname__ and not found_by_name(cls) else ()
+
+
+@per_class
 def _is_registry_class(cls: type) -> bool:
     """Whether an instance that a library keeps may be its own, and have registries as attributes."""
     is_process = belongs_to_process(cls) or _NOT_SEARCHED.match(str(cls.__module__))

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar, NamedTuple
 
+from ..runtime import output_paths
 from ..runtime.display import display
 from ..runtime.engines.dask_driver import reconnect
 from ..runtime.graph import patches, source, standard
@@ -28,10 +29,12 @@ from ..runtime.graph.parts import (
 )
 from ..runtime.graph.reducers import REDUCERS, Reducer, refuse
 from ..runtime.graph.sender import Sender
+from ..runtime.graph.urls import split_url
 from ..runtime.locations import OUR_PACKAGE
 from ..runtime.shell import Lines
 from .checks import WATCHED_KINDS
 from .code import WORD
+from .frozen_globals import globals_when_defined, globals_when_traced
 from .history import History
 
 _SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
@@ -87,6 +90,7 @@ class KernelSender(Sender):
         """`stays` tells the paths that the user has kept out of the job."""
         super().__init__(namespace, home_in(os.getcwd()))
         self._history, self._stays = history, stays
+        self.sets.orders = []
         self.rehomed: dict[str, str] = {}  # absolute paths, as seen from the working folder
         self.definitions: dict[tuple[str, int, int], Definition] = {}
         self.tokens: dict[int, tuple[int, Any]] = {}
@@ -149,12 +153,21 @@ class KernelSender(Sender):
     def note_path(self, text: str) -> None:
         self.texts.setdefault(text, self.holder)
 
-    def rehome(self, path: str) -> object:
-        stand_in = None if self._stays(Path(path)) else super().rehome(path)
+    def rehome(self, text: str) -> object:
+        before, path, _ = split_url(text)
+        stand_in = (
+            super().rehome(text) if path.startswith(self.home) and not self._stays(Path(path)) else None
+        )
         if stand_in:
-            self.note_path(path)
-            self.rehomed[path] = path[len(self.home) :].lstrip("/")
+            self.note_path(text)
+            self.rehomed[text] = before + path[len(self.home) :].lstrip("/")
         return stand_in
+
+    def rehome_output(self, text: str) -> object:
+        folders = output_paths.given_in([text])
+        if not folders or self.rehomed.get(text, "").startswith(output_paths.OUTPUT_NAME):
+            return None
+        return self.replace(text, Invoke(output_paths.unpack, output_paths.pack(text, folders)))
 
     def names_a_file(self, text: str) -> bool:
         is_relative = _may_be_path(text) and not text.startswith("/")
@@ -189,6 +202,12 @@ class KernelSender(Sender):
             )
         neighbours = (other for other in source.places_in(place.text) if _within(other, node))
         return definition.file, None, place.index_among(neighbours)
+
+    def globals_when_traced(self, function: object) -> dict[str, Any]:
+        return globals_when_traced(function, self._history, self.namespace)
+
+    def globals_when_defined(self, cls: type, names: list[str]) -> dict[str, Any]:
+        return globals_when_defined(cls.__name__, names, self._history)
 
     def source_texts(self) -> Iterable[str]:
         return [*reversed(self._history.texts), *super().source_texts()]

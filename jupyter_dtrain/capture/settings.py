@@ -6,7 +6,7 @@ import ast
 import re
 import sys
 import warnings
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,10 +16,10 @@ from .history import History
 Setting = tuple[str, str, Any]  # library, kind, plain data
 
 _LOOKS_LIKE_SET_UP = re.compile(r"(set|use|enable|disable|configure|init)(_\w+|[a-z]*)|seed")
-_REGISTERS = re.compile(
+REGISTERS = re.compile(
     r"register(_\w+|[a-z]*)|update|append|extend|insert|add_\w*(constructor|representer|resolver|globals)"
 )
-_NO_LOSS = re.compile(
+NO_LOSS = re.compile(
     r"(random|numpy|torch|tensorflow|keras|transformers|accelerate|\w*lightning)\..*seed.*"
     r"|(numpy|torch)\.(.*\.)?(seterr|set_printoptions|set_default_dtype|set_num_threads|set_(rng_)?state"
     r"|set_float32_matmul_precision|use_deterministic_algorithms|set_grad_enabled|set_detect_anomaly)"
@@ -27,7 +27,7 @@ _NO_LOSS = re.compile(
     r"|(torch\.)?multiprocessing\.set_start_method|matplotlib\.(.*\.)?(use|rcParams\.update)"
     r"|mlflow\.set_(experiment|(tracking|registry)_uri)"
     r"|seaborn\.set(_theme|_style|_context|_palette)?"
-    r"|loguru\..*|(jax\.config|os\.environ|sys\.path|sys\.argv)\.\w+"
+    r"|csv\.register_dialect|loguru\..*|(jax\.config|os\.environ|sys\.path|sys\.argv)\.\w+"
 )
 _TORCH = {  # the setter's name: its getter's, and the value that a new process has
     "set_float32_matmul_precision": ("get_float32_matmul_precision", "highest"),
@@ -36,13 +36,16 @@ _TORCH = {  # the setter's name: its getter's, and the value that a new process 
     "set_anomaly_enabled": ("is_anomaly_enabled", False),
 }
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+_CSV_OPTIONS = ["delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "skipinitialspace"]
 _PLAIN = (bool, int, float, str, type(None))
 
 
 class Settings:
-    def __init__(self, history: History, namespace: Mapping[str, Any], patched: Container[str]) -> None:
-        """`patched` are the libraries whose registrations have been found, and travel."""
-        self._history, self._namespace, self._patched = history, namespace, patched
+    def __init__(
+        self, history: History, namespace: Mapping[str, Any], is_carried: Callable[[str], bool]
+    ) -> None:
+        """`is_carried` tells the set-up calls whose effect travels as a patch."""
+        self._history, self._namespace, self._is_carried = history, namespace, is_carried
         self._calls = history.library_calls(namespace)
 
     def early(self) -> list[Setting]:
@@ -68,9 +71,9 @@ class Settings:
         """Calls that seem to have set up a library that the job uses, in a way that can't be read back."""
         for name, statement in self._calls:
             library, function = name.partition(".")[0], name.rpartition(".")[2]
-            is_registration = _REGISTERS.fullmatch(function) and library not in self._patched
-            is_set_up = statement.at_top and (is_registration or _LOOKS_LIKE_SET_UP.fullmatch(function))
-            if is_set_up and library in packages and not _NO_LOSS.fullmatch(name):
+            is_set_up = REGISTERS.fullmatch(function) or _LOOKS_LIKE_SET_UP.fullmatch(function)
+            is_lost = not (NO_LOSS.fullmatch(name) or self._is_carried(name))
+            if statement.at_top and is_set_up and library in packages and is_lost:
                 yield name, statement.cell
 
     def _called(self, *names: str) -> list[ast.Call]:
@@ -91,6 +94,10 @@ class Settings:
             yield "warnings", "warning filters", filter_arguments(warnings)
         if self._called("csv.field_size_limit"):
             yield _call("csv", "field_size_limit", sys.modules["csv"].field_size_limit())
+        if self._called("csv.register_dialect"):
+            for name in (csv := sys.modules["csv"]).list_dialects():
+                options = {option: getattr(csv.get_dialect(name), option) for option in _CSV_OPTIONS}
+                yield _call("csv", "register_dialect", name, **options)
         if self._called("multiprocessing.set_start_method", "torch.multiprocessing.set_start_method"):
             method = sys.modules["multiprocessing"].get_start_method(allow_none=True)
             yield _call("multiprocessing", "set_start_method", method, force=True)

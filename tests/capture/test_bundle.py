@@ -45,6 +45,8 @@ def test_two_kernels_write_the_same_bytes(project, tmp_path):
         {path.relative_to(tmp_path / seed): path.read_bytes() for path in (tmp_path / seed).rglob("*.*")}
         for seed in "12"
     )
+    orders = Path("values/set-orders.json")  # which are each kernel's own
+    assert first.pop(orders) != second.pop(orders)
     assert first == second
     assert not any(str(tmp_path).encode() in data or path.suffix == ".pyc" for path, data in first.items())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 import re
+from abc import ABCMeta
 from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -16,11 +17,27 @@ if TYPE_CHECKING:
     from .sender import Sender
 
 _BASE = "__base_{}__"
+_PLAIN = (bool, int, float, str, type(None), list, dict, set)
 
 
-def reduce_by_statement(sender: Sender, cls: type, related: Iterable[object] = ()) -> Reduction:
-    """`related` are objects that the class needs, and that may in turn need it."""
-    text, node = _statement_of(cls, sender.source_texts())
+def is_built_by_library(sender: Sender, cls: type, attribute: str) -> bool:
+    """Whether this attribute of a notebook's class is the work of a library's metaclass, hook or decorator."""
+    try:
+        _, node = _statement_of(cls, sender.source_texts())
+    except Unsendable:
+        return False
+    hooks = [base for base in cls.__mro__[1:-1] if "__init_subclass__" in vars(base)]
+    has_builder = node.decorator_list or hooks or type(cls) not in (type, ABCMeta)
+    is_written = attribute in _attributes_in(node) or sender.was_assigned(cls, attribute)
+    return bool(has_builder) and not is_written
+
+
+def reduce_by_statement(
+    sender: Sender, cls: type, related: Iterable[object] = (), written: type | None = None
+) -> Reduction:
+    """`related` objects load after it. `written` is the statement's own class, if a decorator replaced it."""
+    written = written or cls
+    text, node = _statement_of(written, sender.source_texts())
     file, sent_text = sender.send_class(text, node)
     namespace = sender.namespace
     evaluated, annotated = _names_in(node, bool(sender.future_flags))
@@ -28,17 +45,19 @@ def reduce_by_statement(sender: Sender, cls: type, related: Iterable[object] = (
     early = [name for name in annotated if not _is_the_notebooks_class(namespace.get(name))]
     read = {name: namespace[name] for name in (*evaluated, *early) if name in namespace}
     read.pop(cls.__name__, None)
-    read.update({_BASE.format(index): base for index, base in enumerate(_bases_of(cls))})
+    read.update(sender.globals_when_defined(cls, list(read)))
+    read.update({_BASE.format(index): base for index, base in enumerate(_bases_of(written))})
 
     sender.note_class(cls)
     sender.fixed.add(id(cls))
     code = source.compile_quietly(ast.Module([node], []), file)
     sender.reads += [(name, cls.__name__) for name in (*source.global_names(code).read, *annotated)]
-    written = {getattr(each, "name", None) for each in node.body}
+    methods = {getattr(each, "name", None) for each in node.body}
     attached = {
         name: value
         for name, value in vars(cls).items()
-        if name not in written and type(value) is FunctionType and value.__globals__ is namespace
+        if (name not in methods and _is_written_function(sender, value))
+        or (type(value) in _PLAIN and not name.startswith("_"))
     }
     number = sender.by_statement.setdefault(cls, len(sender.by_statement))
     recipe = RECEIVER, sender.token(cls), (file, node.lineno, number), sent_text, sender.future_flags, read
@@ -91,6 +110,11 @@ def _is_the_notebooks_class(value: object) -> bool:
     return isinstance(value, type) and value.__module__ == "__main__" and "__mapper__" in vars(value)
 
 
+def _is_written_function(sender: Sender, value: Any) -> bool:
+    is_the_notebooks = type(value) is FunctionType and value.__globals__ is sender.namespace
+    return is_the_notebooks and sender.find_source(value.__code__) is not None
+
+
 def _bases_of(cls: type) -> tuple[Any, ...]:
     return tuple(vars(cls).get("__orig_bases__", cls.__bases__))
 
@@ -123,5 +147,6 @@ def _run_statement(
 
 @fills_definition
 def _attach(cls: type, state: tuple[dict[str, Any], object]) -> None:
-    for name, method in state[0].items():
-        type.__setattr__(cls, name, method)
+    """Sets what may have been assigned since the statement ran."""
+    for name, value in state[0].items():
+        setattr(cls, name, value)

@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from . import generated, libraries
+from .class_statements import reduce_by_statement
 from .parts import (
     RECEIVER,
     Invoke,
@@ -58,6 +59,9 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
     alias = next((name for name, value in vars(home).items() if value is cls), None) if home else None
     if alias and "<locals>" not in cls.__qualname__:
         return look_up, (cls.__module__, alias)
+
+    if cls in sender.by_statement:
+        return reduce_by_statement(sender, cls)
 
     sender.note_class(cls)
     own = {name: value for name, value in vars(cls).items() if not is_machinery(cls, name, value)}

@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from . import source, tensors
+from .class_statements import reduce_by_statement
 from .instances import reduce_instance
 from .parts import RECEIVER, Receiver, Reduction, bound, closure_of, look_up, then
 
@@ -57,8 +58,8 @@ def _options(context: Any) -> Options | None:
         "dynamic": context._dynamic,
         "fullgraph": bool(getattr(context, "fullgraph", getattr(layers[1], "_one_graph", False))),
     }
-    limits = (vars(layer).get("_recompile_limit") for layer in layers)
-    options.update({"recompile_limit": limit for limit in limits if limit is not None})
+    if limit := next(filter(None, (vars(layer).get("_recompile_limit") for layer in layers)), None):
+        options["recompile_limit"] = limit
     if "Inductor" in type(backend).__name__:
         return {**options, "options": dict(backend.config) or None}  # a mode is a set of options
     if type(backend).__name__ != "_TorchCompileWrapper":
@@ -215,6 +216,12 @@ def reduce_dispatcher(sender: Sender, dispatcher: Any) -> Reduction:
             signatures.append((result.signature, {**now, **frozen}))
     recipe = function, dict(dispatcher.locals), dict(dispatcher.targetoptions)
     return then(type(dispatcher), recipe, _compile_signatures, (signatures, dispatcher._can_compile))
+
+
+def reduce_jit_class(sender: Sender, cls: type) -> Reduction:
+    """The decorator gives a subclass of what the statement defined."""
+    sender.note_module("numba")
+    return reduce_by_statement(sender, cls, written=cls.__bases__[0])
 
 
 def _frozen_in(result: Any) -> Iterator[tuple[str, Any]]:

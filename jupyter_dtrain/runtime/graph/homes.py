@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from .parts import Receiver
+from .urls import split_url
 
 NOWHERE = "\0"  # the home of a sender whose paths stay as they are
 
@@ -30,15 +31,16 @@ def rest_of(text: str, home: str) -> str | None:
     return None if is_hidden or is_installed else rest
 
 
-def at_home(receiver: Receiver, rest: str) -> str:
-    return receiver.home + rest
+def at_home(receiver: Receiver, rest: str, before: str = "") -> str:
+    return before + receiver.home + rest
 
 
 def with_paths(content: bytes, places: Mapping[str, str]) -> bytes:
     """Returns a file's content with each of these paths, and those under it, leading to its new place."""
     new = {os.fsencode(old): os.fsencode(place) for old, place in places.items()}
     choices = b"|".join(map(re.escape, sorted(new, key=len, reverse=True)))
-    return re.sub(rb"(?<![\w./-])(%b)(?:(?<=/)|(?![\w.-]))" % choices, lambda found: new[found[1]], content)
+    pattern = rb"(?:(?<![\w./-])|(?<=://)|(?<=:///))(%b)(?:(?<=/)|(?![\w.-]))" % choices
+    return re.sub(pattern, lambda found: new[found[1]], content)
 
 
 def rehomed(code: CodeType) -> CodeType:
@@ -55,4 +57,7 @@ def _with_strings(constant: Any, replacements: Mapping[str, str]) -> Any:
         return constant.replace(co_consts=_with_strings(constant.co_consts, replacements))
     if isinstance(constant, (tuple, frozenset)):
         return type(constant)(_with_strings(each, replacements) for each in constant)
-    return replacements.get(constant, constant) if isinstance(constant, str) else constant
+    if not isinstance(constant, str):
+        return constant
+    before, path, after = split_url(constant)
+    return before + replacements[path] + after if path in replacements else constant

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import compiled, loggers, sqlalchemy_objects
+from . import compiled, loggers, sqlalchemy_objects, traced
 
 LIBRARY_REDUCERS: dict[str, Callable[[Any, Any], Any]] = {
     "torch.Module": compiled.reduce_module,
@@ -13,6 +13,9 @@ LIBRARY_REDUCERS: dict[str, Callable[[Any, Any], Any]] = {
     "torch.ScriptFunction": compiled.reduce_script_function,
     "torch.ScriptModule": compiled.reduce_script_module,
     "torch.CustomOpDef": compiled.reduce_operator,
+    "jaxlib.PjitFunction": traced.reduce_jax_function,
+    "tensorflow.PolymorphicFunction": traced.reduce_tensorflow_function,
+    "numba.JitClassType": compiled.reduce_jit_class,
     "numba.Dispatcher": compiled.reduce_dispatcher,
     "loguru.Core": loggers.reduce_loguru_core,
     "loguru.Handler": loggers.reduce_loguru_handler,

@@ -61,6 +61,9 @@ class Receiver:
     def own_definition(self, token: int | None, name: str) -> Any:
         """Returns a class or function that this side has already, in place of the one that is sent."""
 
+    def file_to_copy(self, path: str) -> str | None:
+        """Returns the file that a mapped array is to be a private copy of, or None to map `path` itself."""
+
     def own_part(self, part: Any) -> Any:
         """Returns what to use for an object that belongs to one of the user's modules."""
         return part

@@ -11,14 +11,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from ..output_paths import OUTPUT_NAME
 from .homes import NOWHERE
 from .memory import Extent
 from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, collector_paused, itself, then
 from .sender import Sender
+from .sets import SETS
 
 _DEEPEST = 10_000  # levels of recursion that the C stack is sure to hold
 _LONG = 1000
-_WATCHED = {str, dict, list, tuple, set, frozenset}
+_WATCHED = {str, dict, list, tuple, *SETS}
 _SCALARS = {int, float, bool, str, bytes, type(None)}
 _MOST_FAULTS = 5  # of one value
 
@@ -62,7 +64,9 @@ class Pickler(pickle.Pickler):
         if type(value) is Extent:
             return itself, (self._output.placeholder(value),)
         try:
-            return self._sender.reduce(value)
+            reduction = self._sender.reduce(value)
+            self._sender.sets.note_state(value, reduction)
+            return reduction
         except RecursionError:
             raise
         except Exception as error:  # carry on, so that all faults are reported at once
@@ -79,8 +83,9 @@ class Pickler(pickle.Pickler):
             return ... if value is RECEIVER else None
         self._sender.watch(value)
         if type(value) is str:
-            return self._sender.rehome(value) if value.startswith(self._home) else None
-        stand_in = _stand_in_for(value, self._home)
+            stand_in = self._sender.rehome(value) if self._home in value else None
+            return (self._sender.rehome_output(value) or stand_in) if OUTPUT_NAME in value else stand_in
+        stand_in = self._sender.sets.stand_in(value) or _stand_in_for(value, self._home)
         return stand_in and self._sender.replace(value, stand_in)
 
 

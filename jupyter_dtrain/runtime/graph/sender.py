@@ -15,6 +15,8 @@ from .libraries import sentinel_name
 from .memory import Extent
 from .parts import RECEIVER, Invoke, Reduction, Unsendable, importable, kinds_of, look_up
 from .reducers import REDUCERS, Reducer
+from .sets import SetSender
+from .urls import split_url
 
 
 class Sender:
@@ -35,6 +37,7 @@ class Sender:
         self.patches: set[int] = set()  # the ids of functions that have taken the name of a library's own
         self.by_statement: dict[type, int] = {}  # the classes that travel as their statement, numbered
         self.future_flags = 0
+        self.sets = SetSender()
         self._reducer_by_class: dict[type, Reducer | None] = {}
         for value, stand_in in standard.singletons():
             self.replace(value, stand_in)
@@ -51,10 +54,14 @@ class Sender:
         self.originals[id(call)] = original
         return call
 
-    def rehome(self, path: str) -> object:
-        """The stand-in for a string that starts with `home`, if it needs one."""
+    def rehome(self, text: str) -> object:
+        """Returns the stand-in for a path or a URL that leads into `home`, if it needs one."""
+        before, path, after = split_url(text)
         rest = rest_of(path, self.home)
-        return None if rest is None else self.replace(path, Invoke(at_home, RECEIVER, rest))
+        return None if rest is None else self.replace(text, Invoke(at_home, RECEIVER, rest + after, before))
+
+    def rehome_output(self, text: str) -> object:
+        """Returns the stand-in for a string that holds a path from `output_dir()`, if `rehome` won't do."""
 
     def names_a_file(self, text: str) -> bool:
         return rest_of(text, self.home) is not None
@@ -113,6 +120,18 @@ class Sender:
     def send_source(self, place: source.Place, code: CodeType) -> tuple[str, str | None, int]:
         """A file, its text unless the bundle has it, and the function's index among its places."""
         return code.co_filename, place.text, place.index_among(source.places_in(place.text))
+
+    def was_assigned(self, cls: type, attribute: str) -> bool:
+        """Whether code outside the class's statement assigns the attribute."""
+        return any(f"{cls.__name__}.{attribute} =" in text for text in self.source_texts())
+
+    def globals_when_traced(self, function: object) -> dict[str, Any]:
+        """Returns the globals that a compiler saw, if they differ from the present ones."""
+        return {}
+
+    def globals_when_defined(self, cls: type, names: list[str]) -> dict[str, Any]:
+        """Returns those of these globals that were different when a class's statement ran."""
+        return {}
 
     def source_texts(self) -> Iterable[str]:
         """Returns the code that has run in the namespace, latest first."""

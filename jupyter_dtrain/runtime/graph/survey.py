@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from .blame import reachable
+from .blame import chain_to, reachable
+from .class_statements import is_built_by_library
 from .parts import Early
 from .pickler import Pickler, Record
 from .sender import Sender
@@ -25,6 +26,7 @@ class Survey:
     def __init__(self, sender: Sender) -> None:
         self.entries: dict[str, Entry] = {}
         self._sender, self.pickler = sender, Pickler(sender)
+        self._is_one_stream = True
 
     def add(
         self, name: str, value: object, why: tuple[str, ...] = (), follow: Callable[[str], bool] = bool
@@ -36,10 +38,8 @@ class Survey:
             name, value, why = pending.pop()
             if name in self.entries:
                 continue
-            record = self.pickler.record(name, value)
+            record = self._record(name, value)
             self.entries[name] = Entry(value, record, why)
-            if record.faults:  # its half-dumped objects would pass for sound in the next value
-                self.pickler = Pickler(self._sender)
             reads, self._sender.reads = self._sender.reads, []
             for read, reader in reversed(reads):
                 if read in namespace and follow(read) and not read.endswith("__"):
@@ -53,12 +53,32 @@ class Survey:
         """The sound values as one stream. Loading an instance may run its code, so instances come last."""
         wanted = set(self.sound() if names is None else names)
         order = sorted((name for name in self.entries if name in wanted), key=self._turn)
-        if order == list(self.entries):
+        if order == list(self.entries) and self._is_one_stream:
             return [entry.record for entry in self.entries.values()]
         self.pickler = Pickler(self._sender)
         records = [self.pickler.record(name, self.entries[name].value) for name in order]
         self._sender.reads.clear()
         return records
+
+    def _record(self, name: str, value: object) -> Record:
+        """Tries again if the fault is in what a library put into a class, whose statement then travels."""
+        while (record := self.pickler.record(name, value)).faults:
+            # Its half-dumped objects would pass for sound in the next value.
+            self.pickler, self._is_one_stream = Pickler(self._sender), False
+            known = self._sender.by_statement
+            built = (cls for culprit, _ in record.faults for cls in self._built_classes(value, culprit))
+            if (cls := next((cls for cls in built if cls not in known), None)) is None:
+                break
+            known[cls] = len(known)
+        return record
+
+    def _built_classes(self, value: object, culprit: object) -> Iterator[type]:
+        chain = chain_to(value, lambda each: each is culprit)
+        for (_, holder), (step, _) in zip(chain, chain[1:]):
+            is_the_notebooks = isinstance(holder, type) and holder.__module__ == "__main__"
+            is_own = step[1:] in vars(holder) if is_the_notebooks else False
+            if is_own and is_built_by_library(self._sender, holder, step[1:]):
+                yield holder
 
     def _turn(self, name: str) -> tuple[int, int]:
         value, _, why = self.entries[name]

@@ -11,9 +11,10 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any
 
 from .parts import found_by_name, kinds_of, per_class
+from .sets import SETS
 
 SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
-CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
+CONTAINERS = frozenset({dict, list, tuple, *SETS})
 
 # Their objects never change, so a copy is as good as the original.
 _CONSTANT_PACKAGES = {"datetime", "decimal", "fractions", "uuid", "re", "pyarrow", "typing", "pathlib"}
@@ -116,7 +117,8 @@ def _of_module(module: ModuleType) -> Iterable[Any]:
 
 
 def _of_array(array: Any) -> Iterable[Any]:
-    return array.ravel().tolist() if array.dtype == object else ()
+    elements = array.ravel().tolist() if array.dtype == object else ()
+    return (type(array), *getattr(array, "__dict__", {}).values(), *elements)
 
 
 def _of_tensor(tensor: Any) -> Iterable[Any]:
