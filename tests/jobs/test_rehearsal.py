@@ -125,7 +125,11 @@ EXCUSED = {
     "package": ("import only_there", {"pip": ["only-there"]}, "(only-there)"),
     "setup": ("open('made.txt')", {"setup": ["touch made.txt"]}, "--setup"),
     "image": ("import only_there", {"image": "example.invalid/image:1"}, "image"),
-    "secret": ("os.environ['KEY']", {"secret": ["KEY=projects/p/secrets/key/versions/1"]}, "secret KEY"),
+    "secret": (
+        "os.environ['KEY']",
+        {"secret": ["KEY=projects/p/secrets/key/versions/1"], "service_account": "a@b"},
+        "secret KEY",
+    ),
     "size": ("assert dtrain.world_size() == 4", {"nodes": 4}, "number of ranks"),
     "memory": ("bytearray(1 << 60)", {}, "memory"),
     "mount": ("open('/gcs/bucket/file')", {}, "own folders"),

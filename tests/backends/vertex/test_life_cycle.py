@@ -14,6 +14,7 @@ from tests.support.jobs import Gate, command, failure_of, kill_follower, submit,
 
 pytestmark = pytest.mark.slow
 
+PREBUILT = "us-docker.pkg.dev/vertex-ai/training/ray-cpu.2-47.py311:latest"
 ACCOUNT = "trainer@mine.iam.gserviceaccount.com"
 
 
@@ -56,8 +57,12 @@ def test_the_primary_waits_for_the_others_to_finish_writing(run):
     assert job.artifacts() == ["from-0", "from-1"]
 
 
-@pytest.mark.parametrize("package", ["bundle", "sdist"])
-def test_text_arrives_unchanged(run, google, monkeypatch, package):
+@pytest.mark.parametrize(
+    "packaging",
+    [{}, {"package": "sdist"}, {"package": "sdist", "image": PREBUILT}],
+    ids=["bundle", "sdist", "sdist in a prebuilt image"],
+)
+def test_text_arrives_unchanged(run, google, monkeypatch, packaging):
     awkward = """two words "quoted" 'too' $(HOME) $$(HOME) $HOME `id` \\ é\nand a line"""
     monkeypatch.setenv("HUB_TOKEN", f"{awkward} secret")
     google.secrets[f"projects/{google.project_number}/secrets/api-key/versions/latest"] = f"{awkward} kept"
@@ -68,7 +73,7 @@ def test_text_arrives_unchanged(run, google, monkeypatch, package):
         "env": {"PLAIN": awkward},
         "secret": ["HUB_TOKEN", "KEY=api-key"],
         "service_account": ACCOUNT,
-        "package": package,
+        **packaging,
         "pull": "seen",
     }
     seen = run(code, awkward, "", "--x", **flags).result("seen")
