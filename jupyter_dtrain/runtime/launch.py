@@ -45,7 +45,6 @@ class Limits:
     roll_call: float = 1800  # for all nodes to turn up
     stall: float = 300  # without progress, before the ranks' stacks are shown
     usage: float = 10  # between two readings of a node's load
-    checkpoint: float = 2  # that `checkpoint_dir()` must rest, before it counts as complete
 
 
 @dataclass(frozen=True)
@@ -151,6 +150,7 @@ class Launch:
         saved = json.loads(path.read_text(encoding="utf-8"))
         saved["nodes"] = tuple(Node(**node) for node in saved["nodes"])
         saved["data"] = {path: Source(**each) for path, each in saved["data"].items()}
+        saved["limits"].pop("checkpoint", None)  # in the files of earlier releases
         saved["limits"] = Limits(**saved["limits"])
         saved["packages"] = Packages(**with_tuples(saved["packages"]))
         return cls(**with_tuples(saved))
