@@ -197,8 +197,8 @@ class LibraryChanges:
             is_the_users = self._state.wraps_a_definition(operator._init_fn)
             if is_the_users and operator._name in signs and self._is_new(("operator", name)):
                 yield Patch(f"operator {name}", Invoke(id, operator), operator, "called through torch.ops")
-        declared = getattr(sys.modules.get("torch.library"), "_defs", set()) if "ops" in signs else set()
-        for name in sorted(declared - set(defined)):
+        declared = getattr(sys.modules.get("torch.library"), "_defs", ()) if "ops" in signs else ()
+        for name in sorted(set(declared) - set(defined)):
             space, _, operator = name.partition("::")
             is_the_notebooks = not self._history.words.isdisjoint((name, space))
             if is_the_notebooks and space in signs and operator in signs and self._is_new(("operator", name)):
@@ -236,7 +236,7 @@ def _module_entries(history: History) -> Iterator[tuple[str, object]]:
 def _functions_called(history: History, namespace: Mapping[str, Any]) -> Iterator[tuple[str, FunctionType]]:
     for name, statement in history.library_calls(namespace):
         with suppress(Exception):  # the line may never have run
-            found = look_up(*_split(name)) if statement.at_top else None
+            found: Any = look_up(*_split(name)) if statement.at_top else None
             if type(function := inspect.unwrap(getattr(found, "__func__", found))) is FunctionType:
                 yield name, function
 

@@ -184,13 +184,13 @@ def _contents(holder: Any) -> Iterator[tuple[str, Any, Any]]:
     """Yields the kind, key and value of each slot, without running the holder's code."""
     cls = type(holder)
     if cls is FunctionType:
-        yield from (("dispatch", *each) for each in list(holder.registry.items()))
+        yield from (("dispatch", key, value) for key, value in list(holder.registry.items()))
         return
     if issubclass(cls, dict) and dict.__len__(holder) <= _MOST_IN_TABLE:
         yield from (("item", *each) for each in list(dict.items(holder)))
     for kind in (list, set):
-        if issubclass(cls, kind) and kind.__len__(holder) <= _MOST_IN_TABLE:  # type: ignore[arg-type]
-            yield from (("member", *each) for each in enumerate(list(kind.__iter__(holder))))  # type: ignore[arg-type]
+        if issubclass(cls, kind) and kind.__len__(holder) <= _MOST_IN_TABLE:
+            yield from (("member", *each) for each in enumerate(list(kind.__iter__(holder))))
     if cls not in _TABLES:
         own = list(_dict_of(holder).items())
         yield from (("attribute", name, value) for name, value in own if name != "_")

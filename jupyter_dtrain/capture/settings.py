@@ -36,7 +36,15 @@ _TORCH = {  # the setter's name: its getter's, and the value that a new process 
     "set_anomaly_enabled": ("is_anomaly_enabled", False),
 }
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
-_CSV_OPTIONS = ["delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "skipinitialspace"]
+_CSV_OPTIONS = [
+    "delimiter",
+    "doublequote",
+    "escapechar",
+    "lineterminator",
+    "quotechar",
+    "quoting",
+    "skipinitialspace",
+]
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -67,7 +75,7 @@ class Settings:
         launched = sys.orig_argv[sys.orig_argv.index("-f") :][:2] if "-f" in sys.orig_argv else []
         return [str(word) for word in sys.argv[1:] if word not in launched]
 
-    def left_behind(self, packages: Container[str], signs: object = None) -> Iterator[tuple[str, int]]:
+    def left_behind(self, packages: Container[str]) -> Iterator[tuple[str, int]]:
         """Calls that seem to have set up a library that the job uses, in a way that can't be read back."""
         for name, statement in self._calls:
             library, function = name.partition(".")[0], name.rpartition(".")[2]

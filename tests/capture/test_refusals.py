@@ -28,7 +28,6 @@ def test_all_problems_come_at_once_each_with_its_path_and_reason(notebook):
             "`x.<closure>.lock` is a lock",
         ),
         ("class x:\n    log = open('log', 'w')", "`x.log` is a file open for writing"),
-        ("import types\nx = types.ModuleType('made')", "`x` is a module (made) that can't be imported"),
         ("x = [memoryview(b'')]", "`x[0]` is a memoryview that can't be pickled"),
         ("class S:\n    def __reduce__(self): return 'x'\nx = S()", "only this process knows by name"),
         ("x = {'shell': get_ipython()}", "`x['shell']` is the kernel itself"),

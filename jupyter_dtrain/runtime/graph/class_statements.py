@@ -21,7 +21,7 @@ _PLAIN = (bool, int, float, str, type(None), list, dict, set)
 
 
 def is_built_by_library(sender: Sender, cls: type, attribute: str) -> bool:
-    """Whether this attribute of a notebook's class is the work of a library's metaclass, hook or decorator."""
+    """Whether a library's metaclass, hook or decorator gave the notebook's class this attribute."""
     try:
         _, node = _statement_of(cls, sender.source_texts())
     except Unsendable:

@@ -227,8 +227,8 @@ def reduce_jit_class(sender: Sender, cls: type) -> Reduction:
 def _frozen_in(result: Any) -> Iterator[tuple[str, Any]]:
     for block in getattr(result.type_annotation, "blocks", {}).values():
         for statement in block.body:
-            if type(loaded := getattr(statement, "value", None)).__name__ == "Global":
-                yield loaded.name, loaded.value
+            if type(getattr(statement, "value", None)).__name__ == "Global":
+                yield statement.value.name, statement.value.value
 
 
 def _compile_signatures(dispatcher: Any, state: tuple[list[tuple[Any, Options]], bool]) -> None:
