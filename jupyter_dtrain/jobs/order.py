@@ -30,7 +30,6 @@ _LIMIT_VARIABLES = {
     "roll_call": "DTRAIN_ROLL_CALL_LIMIT",
     "stall": "DTRAIN_STALL_LIMIT",
     "usage": "DTRAIN_USAGE_INTERVAL",
-    "checkpoint": "DTRAIN_CHECKPOINT_REST",
 }
 
 

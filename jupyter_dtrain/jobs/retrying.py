@@ -123,6 +123,6 @@ def _clear_the_way(attempt: AttemptFolder) -> None:
     by_node = attempt.path / "left"  # away from the checkpoints, which a merge would lay out too
     if (out / "artifacts").exists():
         (out / "artifacts").rename(by_node)
-    for stale in (out / ASKS, job.results, *by_node.glob(f"*/output/{CHECKPOINTS}")):
+    for stale in (out / ASKS, job.results):
         shutil.rmtree(stale, ignore_errors=True)
     artifacts.merge(by_node, job.artifacts / f"attempt-{attempt.number + 1}")

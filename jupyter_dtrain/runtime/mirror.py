@@ -3,7 +3,7 @@
 streams/<stream>                 marks a stream, so that nobody has to list all events
 events/<stream>/<number>.jsonl   whole lines; each piece follows the last
 results/, artifacts/<node>/      at the end; with a `Sync`, artifacts also on the way, each replaced whole
-checkpoints/<attempt>-<node>/    as soon as they are sealed, and until they are superseded
+checkpoints/<attempt>-<node>/    as soon as they are committed, and until they are superseded
 ended/<node>                     its exit status, last of all, unless it may be restarted
 stop, asks/<name>                from the follower
 """

@@ -26,11 +26,6 @@ from tests.support.notebooks import EXAMPLES, papermill
 pytestmark = pytest.mark.usefixtures("project")
 
 
-@pytest.fixture(autouse=True)
-def _quick_checkpoints(monkeypatch):
-    monkeypatch.setenv("DTRAIN_CHECKPOINT_REST", "0.1")
-
-
 @pytest.fixture
 def counted(tmp_path):
     """Code after which `run` says how often this rank has started."""
@@ -190,8 +185,7 @@ if run == 1: os.kill(worker, 9); time.sleep(600)
 
 @pytest.mark.slow
 @pytest.mark.example
-def test_the_example_loses_a_node_and_ends_with_the_same_weights(monkeypatch):
-    monkeypatch.delenv("DTRAIN_CHECKPOINT_REST")
+def test_the_example_loses_a_node_and_ends_with_the_same_weights():
     shutil.copy(EXAMPLES / "09-lost-node.ipynb", "in.ipynb")
     code, outputs = papermill()
     assert code == 0, outputs

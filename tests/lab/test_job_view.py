@@ -87,12 +87,14 @@ def test_a_live_log_reads_as_in_a_terminal_and_rests_when_hidden(lab, project):
         """,
         procs=2,
         name="chatty",
+        timeout="2h",
     )
     lab.open()
     view = open_job(lab, job)
     rows = view.locator(".dtrain-log-row")
     expect(rows.filter(has_text="hello")).to_have_count(2)
     expect(rows.last).to_have_text("rank 0 bar 10%")
+    expect(view.locator(".dtrain-job-header")).to_contain_text(re.compile(r"times out in [12]h"))
     first.open()
     expect(rows.filter(has_text="bar")).to_have_text(["rank 0 bar 100%"])
     lab.screenshot("job-log")
