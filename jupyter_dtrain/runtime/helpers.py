@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import DTrainError
 from . import channel, output_paths
 from .checkpoints import reporting
+from .launch import CHECKPOINTS
 from .output_paths import OUTPUT_NAME
 from .output_paths import OUTPUT_VARIABLE as OUTPUT_VARIABLE
 
@@ -88,7 +89,7 @@ def log(step: float | None = None, **metrics: Any) -> None:
     if channel.in_job():
         channel.report("metrics", rank=rank(), step=at, values=values)
         if at is not None:
-            reporting.start(Path(os.environ.get(OUTPUT_VARIABLE, ""), "checkpoints"))
+            reporting.start(Path(os.environ.get(OUTPUT_VARIABLE, ""), CHECKPOINTS))
             reporting.note_report(values, at)
     else:
         shown = values if at is None else {"step": at, **values}
@@ -105,7 +106,7 @@ def output_dir() -> Path:
 
 def checkpoint_dir() -> Path:
     """The folder for checkpoints. A retry or `--resume` starts with its last whole save."""
-    folder = output_dir() / "checkpoints"
+    folder = output_dir() / CHECKPOINTS
     is_new = not folder.exists()
     _made(folder)
     if channel.in_job():

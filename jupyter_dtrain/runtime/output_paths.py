@@ -7,6 +7,8 @@ import os
 import re
 from collections.abc import Iterable
 
+from .launch import CHECKPOINTS
+
 OUTPUT_VARIABLE = "DTRAIN_OUTPUT_DIR"
 OUTPUT_NAME = "dtrain-output"  # of the folder, outside a job
 
@@ -40,5 +42,9 @@ def pack(text: str, folders: list[str]) -> bytes:
 def unpack(packed: bytes) -> str:
     """Returns the string, which in a job leads to that job's folder."""
     text, folders = json.loads(packed)
-    output = os.environ.get(OUTPUT_VARIABLE)
-    return leading_to(output, text, folders) if output else str(text)
+    if not (output := os.environ.get(OUTPUT_VARIABLE)):
+        return str(text)
+    in_job, checkpoints = leading_to(output, text, folders), os.path.join(output, CHECKPOINTS)
+    if checkpoints in in_job:  # as `checkpoint_dir()` did in the kernel
+        os.makedirs(checkpoints, exist_ok=True)
+    return in_job

@@ -41,6 +41,8 @@ class Workspace:
             for name, value in manifest["env"].items()
         }
         self.checkpoints, self._packed = self.output / CHECKPOINTS, bundle / CHECKPOINTS
+        if any(str(self.checkpoints) in value for value in self.shipped_env.values()):
+            self._folders.append(self.checkpoints)
         self.copies = folder / "data"  # of what --data names
         self._data_links = {self.place_of(path) for path in data}
         self._folder = folder
@@ -58,8 +60,6 @@ class Workspace:
     def create(self) -> None:
         if self._shipped.is_dir():
             shutil.copytree(self._shipped, self.root, copy_function=copy_file, dirs_exist_ok=True)
-        for folder in (self.cwd, self.output, *self._folders):
-            folder.mkdir(parents=True, exist_ok=True)
         for path in self._with_literals:
             content = self._rehomed(path)
             path.unlink()  # it may be read-only
@@ -68,6 +68,8 @@ class Workspace:
         if entries_in(self._packed):  # it replaces the kernel's own
             shutil.rmtree(self.checkpoints, ignore_errors=True)
         unpack(self._packed, self.checkpoints)
+        for folder in (self.cwd, self.output, *self._folders):
+            folder.mkdir(parents=True, exist_ok=True)
 
     def note_start(self, env: Mapping[str, str]) -> None:
         """Marks the moment from which a change to a file is the code's doing."""

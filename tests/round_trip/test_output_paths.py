@@ -16,6 +16,7 @@ url, os.environ["SAVES"] = f"sqlite:///{out}/runs.db", str(saves)
 (out / "words.txt").write_text("from the kernel")
 """
 CELL = """%%dtrain submit --retries 1
+assert saves.is_dir()
 here = dtrain.checkpoint_dir()
 assert (saves, out, last) == (here, dtrain.output_dir(), f"{here}/last")
 assert (config.output_dir, url, os.environ["SAVES"]) == (f"{here}/run", f"sqlite:///{out}/runs.db", str(here))
@@ -35,5 +36,5 @@ def test_a_retry_finds_its_checkpoint_and_later_cells_find_the_files(notebook):
 
 def test_they_do_so_after_the_notebook_has_changed_its_folder(notebook):
     notebook.run(EARLIER, "os.mkdir('project'); os.chdir('project')", CELL)
-    assert (dtrain.get_job().download("got") / "model.txt").read_text() == "7"
+    assert (dtrain.list_jobs()[0].download("got") / "model.txt").read_text() == "7"
     assert not Path("dtrain-output/checkpoints/last").exists()

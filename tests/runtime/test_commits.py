@@ -202,11 +202,13 @@ def play(job, script):
         ((1, 1), "m=1 o=1 0@1 0@2", "m=1 o=1"),
         ((1, 1), "0@0 m=1 0@1 o=1 m=2 0@2", "m=1 o=1"),
         ((1, 1), "m=1 o=1 m=2 o=2 m=3", "m=2 o=2"),
-        ((1, 1), "config=0 m=1 o=1 m=2 o=2 m=3 o=3 m=4", "config=0 m=3 o=3"),
+        ((1, 1), "config=0 m=1 o=1 m=2 o=2 m=3", "config=0 m=2 o=2"),
+        ((1, 1), "m=1 status=a status=b", ""),
         # A file that is written twice in a save, or more often than the others, begins no new one.
         ((1, 1), "m=1 o=1 m=2 o=half o=2 m=3 o=half o=3", "m=2 o=2"),
         ((1, 1), "m=1 o=1 m=half m=2 o=2 m=half m=3", "m=1 o=1"),
         ((1, 1), "log=1 m=1 o=1 log=2 log=3 log=4 m=2 log=5", "log=3 m=1 o=1"),
+        ((1, 1), "best=1 m=1 best=2 m=2 m=3 best=4 m=4 m=5 m=6 m=7 m=8", "best=4 m=7"),
         # Which numbers are those of saves:
         ((1, 1), "epoch=1-loss=0.5.ckpt=1 epoch=2-loss=0.25.ckpt=2", "epoch=1-loss=0.5.ckpt=1"),
         (

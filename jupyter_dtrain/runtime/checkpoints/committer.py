@@ -143,7 +143,7 @@ class Committer:
             self._clear_copies()
             self._deliver()
 
-    def finish(self, fellows: list[int]) -> list[str]:
+    def finish(self, fellows: list[int], *, is_dismissed: bool = False) -> list[str]:
         """Leaves the node's last part, once no process of the job is left and no commit is under way.
 
         `fellows` are nodes that may have failed before they heard of any checkpoint, and so left no part.
@@ -154,7 +154,7 @@ class Committer:
             candidate = self.observer.look(closely=bool(evidence.current.state))
             self.observer.close()
         written = shelf.written(candidate.state)
-        ending = self._endings.ending(evidence) if self._fits(candidate) else "doubtful"
+        ending = self._endings.ending(evidence, is_dismissed) if self._fits(candidate) else "doubtful"
         part, stored = shelf.note(written, ending), evidence.committed.state
         held = [name for name in written if stored.get(name) == candidate.state[name]]
         if shelf.in_use or candidate.id or (candidate.state and ending == "finished"):

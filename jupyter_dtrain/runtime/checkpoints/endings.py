@@ -53,9 +53,11 @@ class Endings:
             for rank, process in list(self._ranks.items())
         )
 
-    def ending(self, evidence: Evidence) -> str:
-        """Returns `Part.ending`, once all ranks have ended."""
+    def ending(self, evidence: Evidence, is_dismissed: bool) -> str:
+        """Returns `Part.ending`. `is_dismissed` if the node served others, which have run to their end."""
         at_sigterm = self._at_sigterm
+        if is_dismissed and not (at_sigterm and at_sigterm.is_writing):
+            return "finished"
         cut_off = {rank for rank in self._ranks if not self._has_left(rank)}
         # One may have crashed on its way out, which is no failure.
         if not (at_sigterm or self._raised or evidence.is_open or self._was_killed(cut_off)):

@@ -118,7 +118,9 @@ class NodeCheckpoints:
             self._await_commit()
         self._orders.put({"kind": "end"})
         self._thread.join()
-        return self._committer.finish(self._workers if job_has_failed else [])
+        if job_has_failed:
+            return self._committer.finish(self._workers)
+        return self._committer.finish([], is_dismissed=self._serves)
 
     # For the ranks, each request in a thread of its own
 

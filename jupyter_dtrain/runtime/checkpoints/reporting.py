@@ -131,6 +131,8 @@ def _place() -> dict[str, Any] | None:
         if own_group():
             first, size = rank() - local_rank(), max(1, world_size() // int(os.environ["NNODES"]))
             return {"rank": rank(), "ranks": list(range(first, first + size)), "world_size": world_size()}
+        if os.getpid() == _steps.process:  # it has spawned none, for now
+            return {"rank": rank(), "ranks": [rank()], "world_size": world_size()}
     return {"rank": int(os.environ["DTRAIN_RANK"])} if os.getpid() == _steps.process else None
 
 

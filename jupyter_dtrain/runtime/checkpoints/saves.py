@@ -53,6 +53,7 @@ class Saves:
         self._writes: list[_Write] = []  # of the present save
         self._names = set(inherited)
         self._last_save = dict.fromkeys(map(self._role_of, self._names), 0)  # by role
+        self._previous = set(self._last_save)  # the roles of the last save
         self._order: dict[str, int] = {}  # of the roles, as they were first written
         self._times: Counter[str] = Counter()  # the number of earlier saves that had each role
 
@@ -80,7 +81,7 @@ class Saves:
         """
         now = _roles_of(self._writes)
         regular = {role for role, times in self._times.items() if times >= self._count > 1}
-        expected = regular if began_whole else self._roles_since(self._count)
+        expected = regular if began_whole else self._previous
         return expected <= now and self._has_all_shards(now)
 
     def has_shards(self) -> bool:
@@ -104,7 +105,13 @@ class Saves:
         self.start = self._writes[0].start
         roles = _roles_of(writes)
         names, following = frozenset(each.name for each in writes), self._writes[0]
-        is_whole = self._is_whole(roles)
+        is_whole, self._previous = self._is_whole(roles), roles
+        is_whole &= sum(each.name == following.name for each in writes) < 2
+        if self.is_first and following.name in names and not self._is_shard(following.role):
+            # What came before the repeated file was either written once for all, or began an unfinished save.
+            lead = [each.name for each in writes].index(following.name)
+            if lead and all(each.is_in_order for each in writes):
+                is_whole, self._previous = False, _roles_of(writes[lead:])
         self._is_regular &= is_whole and following.role == writes[0].role
         is_early = self._times[following.role] + 1 < len(self.ranks)
         may_be_a_copy = len(self.ranks) > 1 and following.name in names and (is_early or not self._is_regular)
@@ -120,35 +127,36 @@ class Saves:
 
     def _length_of_first_save(self) -> int | None:
         """Returns how many writes come before the next save, if that has begun."""
-        names: dict[str, str] = {}  # by role
+        names: dict[str, list[str]] = {}  # by role
         first = last = len(self._order)
         for length, write in enumerate(self._writes):
-            place = self._order.get(write.role, last)
-            # A lone rank begins each save with the same file. If it repeats a later one, the save goes on.
-            may_begin = (len(self.ranks) > 1 or place == first) and write.role == write.name
-            if write.role in names and (may_begin or write.name != names[write.role]):
+            place, earlier = self._order.get(write.role, last), names.setdefault(write.role, [])
+            if write.role != write.name:  # it has a number
+                is_next = write.name not in earlier
+            else:  # A lone rank begins each save with the same file, unless it has stopped writing that.
+                is_next = len(self.ranks) > 1 or place == first or len(earlier) > 1
+            if earlier and is_next:
                 return length
-            names[write.role], first = write.name, min(first, place)
+            earlier.append(write.name)
+            first = min(first, place)
         return None
 
     def _is_whole(self, now: set[str]) -> bool:
         """Tells a save from a part of one, which a file that is written more often can make look like one."""
         if len(self.ranks) > 1:
             # Ranks that all write the same files may each write the first before any writes the second.
-            recent = self._roles_since(self.number - len(self.ranks))
+            since = self.number - len(self.ranks)
+            recent = {role for role, last in self._last_save.items() if last >= since}
             times = {self._times[role] + (role in now) for role in (*recent, *now)}
             return len(times) == 1 and self._has_all_shards(now)
-        previous, repeated = self._roles_since(self._count), {r for r, n in self._times.items() if n > 1}
-        return not previous or _shape_of(now) in (_shape_of(previous), _shape_of(repeated))
+        repeated = {role for role, times in self._times.items() if times > 1}
+        return not self._previous or _shape_of(now) in (_shape_of(self._previous), _shape_of(repeated))
 
     def _has_all_shards(self, now: set[str]) -> bool:
         times: dict[str, list[int]] = {_NUMBER.sub("#", role): [] for role in now if self._is_shard(role)}
         for role in {*self._last_save, *now} if len(self.ranks) > 1 else ():
             times.get(_NUMBER.sub("#", role), []).append(self._times[role] + (role in now))
         return all(len(each) >= len(self.ranks) and len(set(each)) == 1 for each in times.values() if each)
-
-    def _roles_since(self, number: int) -> set[str]:
-        return {role for role, last in self._last_save.items() if last >= number}
 
     def _is_shard(self, role: str) -> bool:
         numbers = map(int, _NUMBER.findall(_NO_RANK.sub("", role)))
