@@ -20,8 +20,9 @@ from typing import TYPE_CHECKING
 from ..errors import Refused
 from ..runtime.changes.saved import remember_definitions
 from ..runtime.changes.shipped import OBJECTS
-from ..runtime.files import copy_file
+from ..runtime.databases import copy_with_log, is_in_use
 from ..runtime.graph.archive import INDEX, SMALL_VALUES
+from ..runtime.graph.sets import ORDERS
 from ..runtime.loader import ENTROPY, MANIFEST, VALUES
 from . import blobs as blob_store
 from . import library
@@ -46,8 +47,8 @@ def write_bundle(
 ) -> str:
     """Write a new folder, and return a digest of what decides the job's behaviour.
 
-    The digest leaves out cell numbers and unseeded generators. Without `compiled` and `entropy`, the same
-    notebook gives the same folder, byte for byte.
+    The digest leaves out cell numbers, unseeded generators and the order of sets. Without `compiled` and
+    `entropy`, the same notebook gives the same folder, byte for byte apart from that order.
     """
     large = captured.values.packs[1:] if captured.values else []
     advance = _meter(progress, sum(pack.size for pack in large) + sum(map(_size, captured.files.values())))
@@ -66,6 +67,8 @@ def write_bundle(
     digest = hashlib.sha256(_as_json([manifest | {"labels": None}, hashes])).hexdigest()
 
     contents[MANIFEST] = _as_json(manifest | {"digest": digest})
+    if captured.set_orders:
+        contents[ORDERS] = _as_json(captured.set_orders)
     if entropy and captured.entropy:
         contents[ENTROPY] = _as_json(captured.entropy)
     _write(folder, contents | library.sources() | (library.caches() if compiled else {}))
@@ -86,9 +89,13 @@ def _copy_files(captured: Captured, root: Path, advance: blob_store.Advance) -> 
     hashes = {}
     for name, original in captured.files.items():
         try:
-            copy_file(original, root / name)
+            copy_with_log(original, root / name)
         except FileNotFoundError:
             raise Refused(f"{original} vanished while the job was being packed. Submit again.") from None
+        except OSError as error:
+            if not is_in_use(original):
+                raise
+            raise Refused(f"{original} can't be copied ({error}). Commit or close its connections.") from None
         with (root / name).open("rb") as copy:
             hashes[f"files/{name}"] = hashlib.file_digest(copy, "sha256").hexdigest()
             advance(copy.tell())

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..runtime.graph import environments
 from ..runtime.graph.blame import path_of
 from ..runtime.graph.parts import kinds_of
 from .code import dotted_name
@@ -22,7 +23,8 @@ _KNOWS_ITS_PROCESS = {  # and whether it has also chosen its device
 }
 _NEEDS_STRATEGY = {"keras.Model", "tf_keras.Model", "keras.BaseOptimizer", "tensorflow.Variable"}
 _DASK_CLIENT = "distributed.Client"
-WATCHED_KINDS = {*_KNOWS_ITS_PROCESS, *_NEEDS_STRATEGY, _DASK_CLIENT}
+_OF_ONE_PROCESS = {*_KNOWS_ITS_PROCESS, *_NEEDS_STRATEGY, _DASK_CLIENT}
+WATCHED_KINDS = {*_OF_ONE_PROCESS, *environments.KINDS}
 
 _ASKS_FOR_RANK = re.compile(
     r"jupyter_dtrain\.(rank|local_rank|world_size|is_primary)|torch\.distributed\.get_(rank|world_size)"
@@ -43,6 +45,7 @@ class Suspect:
     origin: str  # "the line that makes it", or more exactly
     for_many: bool = False  # wrong in a job of several ranks
     for_gpus: bool = False  # wrong on nodes with GPUs
+    for_any: bool = False  # wrong in every job
     framework: str | None = None
     unless_framework: str | None = None  # wrong under any other
     certain: bool = True
@@ -54,10 +57,10 @@ def suspect_objects(
     """The outermost one in each variable: a Trainer's own Accelerator is not worth a second message."""
     holders = set()
     for value, holder in watched:
-        if holder in values and holder not in holders:
+        if holder in values and holder not in holders and _OF_ONE_PROCESS.intersection(kinds_of(type(value))):
             holders.add(holder)
             path, kinds = path_of(holder.strip("<>"), values[holder], value), kinds_of(type(value))
-            kind = next(kind for kind in kinds if kind in WATCHED_KINDS)
+            kind = next(kind for kind in kinds if kind in _OF_ONE_PROCESS)
             name, origin = type(value).__name__, _origin(holder, history)
             if kind == _DASK_CLIENT:
                 what = "a Dask client, which is reconnected only under --framework dask"
@@ -71,6 +74,17 @@ def suspect_objects(
                 yield Suspect(
                     path, what, origin, for_many=True, for_gpus=_KNOWS_ITS_PROCESS[kind] and _on_cpu(value)
                 )
+
+
+def lost_episodes(
+    watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], signs: Container[str]
+) -> Iterator[Suspect]:
+    """Yields the environments that the code steps without a reset, though their episodes can't travel."""
+    for env, holder in watched if "step" in signs and "reset" not in signs else ():
+        is_environment = any(kind in environments.KINDS for kind in kinds_of(type(env)))
+        if is_environment and holder in values and environments.loses_episode(env):
+            what = "in the middle of an episode, which its simulator can't take to another process"
+            yield Suspect(path_of(holder.strip("<>"), values[holder], env), what, "its reset()", for_any=True)
 
 
 def suspect_variables(
@@ -99,7 +113,7 @@ def judge(suspects: Iterable[Suspect], world_size: int, framework: str | None, g
     findings = Findings()
     for suspect in suspects:
         applies = (suspect.for_many and world_size > 1) or (suspect.for_gpus and gpus)
-        applies = applies or suspect.unless_framework not in (None, framework)
+        applies = applies or suspect.for_any or suspect.unless_framework not in (None, framework)
         if applies and suspect.framework in (None, framework):
             scope = ", inside `with strategy.scope():`" if suspect.framework else ""
             message = f"`{suspect.path}` is {suspect.what}. Move {suspect.origin} into this cell{scope}."

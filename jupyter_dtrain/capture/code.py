@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..runtime.shell import EXPANSION
+from .import_folders import import_folders
 from .paths import names_for_paths, text_of, with_wildcards
 
 WORD = re.compile(r"[^\W\d]\w*")
@@ -21,7 +22,6 @@ _USES_ONLY_WHAT_IT_NAMES = re.compile(
     r"ls|cat|echo|head|tail|wc|du|df|pwd|free|date|hostname|nproc|sleep|which|grep|cp|mv|rm|mkdir|touch"
     r"|pip|nvidia-smi|nvcc|lscpu|uname|env"
 )
-_KEEPS_ORDER = ("list", "tuple", "enumerate", "zip", "iter")
 
 
 @dataclass
@@ -30,7 +30,6 @@ class Mentions:
     import_folders: list[str] = field(default_factory=list)  # that it adds to sys.path
     references: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
-    iterated: set[str] = field(default_factory=set)  # names whose order matters
     paths: dict[str, int] = field(default_factory=dict)  # with the line; `*` stands for an unknown part
     texts: list[str] = field(default_factory=list)
     names_in_texts: dict[str, int] = field(default_factory=dict)  # `@name` in a query, `{name}` in a `!` line
@@ -53,13 +52,17 @@ def dotted_callee(call: ast.Call) -> str:
 
 
 def mentions_in(
-    tree: ast.AST, resolve: Callable[[str], list[str]] = lambda name: [], package: str = ""
+    tree: ast.AST,
+    resolve: Callable[[str], list[str]] = lambda name: [],
+    package: str = "",
+    value_of: Callable[[str], object] = lambda name: None,
 ) -> Mentions:
-    """`resolve` gives the library names that a global may stand for. `package` anchors relative imports."""
+    """Reads code in `package`. For a global, `resolve` gives its library names and `value_of` its value."""
     nodes = list(ast.walk(tree))
     imports = list(_imports(nodes, package))
     found = Mentions(imports=[module for _, _, module in imports])
     found.references.update(_references(nodes, imports, resolve))
+    found.import_folders += import_folders(nodes, found.references, value_of)
     labels = {id(label) for node in nodes for label in _labels(node)}
     known = names_for_paths(tree)
     for node in nodes:
@@ -67,9 +70,7 @@ def mentions_in(
             case ast.Attribute(attr=name):
                 found.attributes.add(name)
             case ast.Call():
-                _read_call(node, found)
-            case ast.For(iter=ast.Name(id=name)) | ast.comprehension(iter=ast.Name(id=name)):
-                found.iterated.add(name)
+                _read_call(node, found, package)
             case ast.Subscript(ast.Attribute(attr="modules"), ast.Name(id="__name__")):
                 found.looks_up_names = True
         if isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp | ast.Call) and (
@@ -141,26 +142,25 @@ def _folder_name(folder: ast.expr) -> str | None:
     return HERE if _MEANS_HERE.fullmatch(ast.unparse(folder)) else dotted_name(folder)
 
 
-def _read_call(call: ast.Call, found: Mentions) -> None:
+def _read_call(call: ast.Call, found: Mentions, package: str) -> None:
     texts = [each.value for each in call.args if isinstance(each, ast.Constant) and type(each.value) is str]
     for command in commands_in(call):
         found.commands[command] = call.lineno
         found.paths |= dict.fromkeys(SHELL_WORD.findall(command), call.lineno)
+    for name in (text_of(each.value) for each in call.keywords if each.arg == "config_name"):  # Hydra's
+        found.paths |= {f"{name}.yaml": call.lineno} if name else {}
     match call:
         case ast.Call(ast.Name(id="globals" | "eval" | "exec")) | ast.Call(
             ast.Name(id="vars" | "locals" | "dir"), []
         ):
             found.looks_up_names = True
-        case ast.Call(ast.Name(id=name), arguments) if name in _KEEPS_ORDER:
-            found.iterated.update(each.id for each in arguments if isinstance(each, ast.Name))
         case ast.Call(ast.Name(id="__import__" | "import_module") | ast.Attribute(attr="import_module")):
             found.imports += [text for text in texts[:1] if not text.startswith(".")]
             found.references.add("importlib.import_module")
-        case ast.Call(function, [*_, folder]) if dotted_name(function) in (
-            "sys.path.append",
-            "sys.path.insert",
-        ):
-            found.import_folders += filter(None, [text_of(folder)])
+            name = (text_of(call.args[0]) or "*") if call.args else ""
+            anchor = next(filter(None, map(text_of, call.args[1:2])), package)
+            if anchor and name.startswith((".", "*")):  # one of that package's modules
+                found.paths[f"{anchor}.{name.partition('.')[2] or '*'}"] = call.lineno
         case ast.Call(ast.Attribute(ast.Name("os"), "listdir" | "scandir" | "walk"), folders):
             found.listed[_folder_name(folders[0]) if folders else HERE] = call.lineno
         case ast.Call(ast.Attribute(folder, "iterdir" | "rglob")):

@@ -18,7 +18,8 @@ from ..runtime.graph.walking import CONTAINERS, is_code, walk
 from .aliases import Aliases, Objects, Scope, called_name, nodes_of, scopes_in
 from .changed_settings import tables_set
 from .entries import Entry
-from .written_paths import log_files, paths_in_settings, paths_read, paths_written
+from .output_folders import output_folders
+from .written_paths import log_files, mapped_files, paths_in_settings, paths_read, paths_written
 
 _ARRAY_METHODS = {"sort", "fill", "resize", "put", "partition", "setflags", "backward"}
 _METHODS = {
@@ -55,6 +56,7 @@ class Effects:
     objects: Objects = field(default_factory=dict)  # that it may change in place
     paths: frozenset[str] = frozenset()  # that it may write, with `*` for each unknown part; or `HERE`
     inputs: frozenset[str] = frozenset()  # paths that it reads, which a write to an unknown one won't hit
+    outputs: frozenset[str] = frozenset()  # of the paths of --data and --mount, those that it only writes to
     settings: Mapping[str, bool] = field(default_factory=dict)  # tables that it may set, and if that shows
     has_unknown_names: bool = False  # it may assign variables that its code does not name
     seeds: bool = False  # it seeds a random generator itself
@@ -93,6 +95,7 @@ def effects_of(entry: Entry, shipped: Iterable[Any]) -> Effects:
         paths=frozenset(
             {
                 *paths_written(aliases, collector.files.named),
+                *mapped_files(objects.values()),
                 *paths_in_settings(stateful_parts.values()),
                 *(
                     log_files()
@@ -111,6 +114,7 @@ def effects_of(entry: Entry, shipped: Iterable[Any]) -> Effects:
                 ),
             }
         ),
+        outputs=output_folders(aliases, collector.files.in_place),
         settings=tables_set(node for node, _ in aliases.nodes),
         has_unknown_names=collector.looks_up_names,
         seeds=any(isinstance(node, ast.Call) and "seed" in called_name(node) for node, _ in aliases.nodes),

@@ -43,6 +43,12 @@ class Entry:
 
 
 def follow(program: Program, options: Options, namespace: dict[str, Any]) -> Entry:
+    entry = _start(program, options, namespace)
+    entry.collector.settle()  # what its arguments and a sweep's values name
+    return entry
+
+
+def _start(program: Program, options: Options, namespace: dict[str, Any]) -> Entry:
     match program:
         case Cell():
             return _cell(program, options, namespace)

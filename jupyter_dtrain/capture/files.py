@@ -11,9 +11,13 @@ from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
+from ..runtime import databases
 from ..runtime.graph.blame import Secrets
 from ..runtime.graph.homes import home_in, rest_of
+from ..runtime.graph.urls import split_url
+from . import config_files
 from .findings import Findings
 from .programs import Options
 
@@ -27,14 +31,15 @@ _CREDENTIALS = re.compile(
     re.IGNORECASE,
 )
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{20}")
-_CONFIGURATION = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
-_BARE_VALUE = re.compile(r"""[:=,\[-]\s*["']?([\w-]+)["']?[ \t]*(?=[,\]}#\r\n]|$)""")
 _MEDIA = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".wav", ".flac", ".mp3", ".mp4", ".npy", ".npz")
+_DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[\w*]+)*(:[\w./-]+)?")
+_NUMBERED_FILE = re.compile(r"\w*\d\d\w*\.([a-z0-9]{2,4}|JPE?G|PNG)")  # of which a dataset has thousands
 _CLUTTER = ("__pycache__", "node_modules", "dtrain-output")
 _PROJECT_MARKS = {".git", "pyproject.toml", "setup.py", "requirements.txt"}
 _MOST_READ = 1 << 20  # of a file, to look for secrets or for more paths
 _MOST_FILES = 200_000
 _MOST_NAMED = 2000
+_MOST_NAMES = 5000
 
 
 class Group(NamedTuple):
@@ -55,8 +60,11 @@ class Files:
         self.folders: set[Path] = set()  # that must exist, even if empty
         self.groups: list[Group] = []
         self.named: set[str] = set()  # every string that may be a path, whatever it names
+        self.names: dict[str, str] = {}  # those that may name a module or something in it, and why
+        self.formulas: list[str] = []  # in configuration files
         self.literals: dict[str, str] = {}  # absolute paths, each with what follows the working folder
         self.with_literals: set[Path] = set()  # the files in which some of those are written
+        self.in_place = options.in_place  # as --data and --mount name them
         self._rehomes = rehomes
         self._options, self._secrets, self._findings = options, secrets, findings
         self._in_place = [self._absolute(path) for path in options.in_place]
@@ -90,6 +98,11 @@ class Files:
             return
         if len(self.named) < _MOST_NAMED:
             self.named.add(text)
+        self._note_name(text, why)
+        if (path_in_url := split_url(text)[1]) != text:
+            for spelling in dict.fromkeys([path_in_url, unquote(path_in_url)]):
+                self.mention(spelling, why, base)
+            return
         if text.startswith(("/", "~/")):
             if start := next(filter(text.startswith, self.literals), None):
                 self.mention((self.literals[start] + text.removeprefix(start)).lstrip("/"), why)
@@ -103,6 +116,7 @@ class Files:
         self._tried.add((base, text))
         path = self._absolute(base / text)
         matches = [path] if os.path.exists(path) else self._matches(text, base)
+        matches += [log for match in matches[:1] if os.path.isfile(log := Path(f"{match}.wal"))]  # DuckDB's
         self._add(text, [match for match in matches if not self.cwd.is_relative_to(match)], why)
         is_elsewhere = not self.cwd.is_relative_to(path.parent)
         if is_elsewhere and os.path.isdir(path.parent) and not self._is_left_out(path.parent):
@@ -110,6 +124,7 @@ class Files:
 
     def rehome(self, literal: str, inside: Path | None = None) -> None:
         """Has an absolute path into the notebook's folder, written in code or a file, lead into the job's."""
+        literal = split_url(literal)[1]
         if self._rehomes and literal.startswith(("/", "~/")) and "\0" not in literal:
             path = os.path.expanduser(literal)
             rest = rest_of(path, home_in(str(self.cwd)))
@@ -145,7 +160,7 @@ class Files:
                 if self._total > self._options.max_size:
                     break  # it will be refused, and a huge tree takes long to list
                 if file not in self.sizes and self._may_travel(file, asked and file == path):
-                    sizes[file] = self.sizes[file] = file.stat().st_size
+                    sizes[file] = self.sizes[file] = databases.size_with_log(file)
                     self._total += sizes[file]
                 if len(self.sizes) > _MOST_FILES:
                     self._findings.problems.append(
@@ -155,17 +170,26 @@ class Files:
                     return
         if sizes:
             self.groups.append(Group(name, sum(sizes.values()), len(sizes), why, is_code))
-        for file, size in sizes.items() if len(sizes) == 1 else ():
-            if file.suffix in _CONFIGURATION and size < _MOST_READ:
-                self._follow_configuration(file, f"{self.shown(file)} ← {why}")
+        for file in config_files.worth_reading(sizes):
+            self._follow_configuration(file, f"{self.shown(file)} ← {why}")
+
+    def _note_name(self, text: str, why: str) -> None:
+        is_crowded = len(self.names) >= _MOST_NAMES and (text.isidentifier() or text[-5:].islower())
+        if not is_crowded and _DOTTED_NAME.fullmatch(text) and not _NUMBERED_FILE.fullmatch(text):
+            self.names.setdefault(text, why)
 
     def _follow_configuration(self, file: Path, why: str) -> None:
-        text = file.read_text(errors="replace")
-        for word in re.findall(rf"{re.escape(str(self.cwd))}[\w./*-]*|[\w.*~-]*[./][\w./*-]*", text):
+        found = config_files.strings_in(file.read_text("utf-8-sig", "replace"), str(self.cwd))
+        self.formulas += found.formulas
+        for word in found.paths:
             self.rehome(word, inside=file)
             self.mention(word, why)
-        for word in sorted(self._listing(self.cwd).intersection(_BARE_VALUE.findall(text))):
-            self.mention(word, why)
+        for word in found.words:
+            self._note_name(word, why)
+            if word in self._listing(self.cwd):
+                self.mention(word, why)
+        for word in found.included:
+            self.mention(word, why, file.parent)
 
     def _walk(self, path: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
         if self._is_left_out(path):
@@ -194,17 +218,17 @@ class Files:
     def _may_travel(self, file: Path, asked: bool) -> bool:
         name = self.shown(file)
         try:
-            if not stat.S_ISREG(file.stat().st_mode):
+            if not stat.S_ISREG(file.stat().st_mode) or databases.is_companion(file):
                 return False
-            with file.open("rb") as opened:
-                start = b"" if file.suffix.lower() in _MEDIA else opened.read(_MOST_READ)
+            start = _start_of(file)
         except OSError as error:
             self._findings.warnings.append(
                 f"{name} stays behind, because it can't be read ({error.strerror})."
             )
             return False
         secret = self._secrets.in_bytes(start)
-        if secret and (asked or file.suffix == ".py"):
+        is_configuration = file.suffix in config_files.SUFFIXES and not names_credentials(name)
+        if secret and (asked or is_configuration or file.suffix == ".py"):
             self._findings.problems.append(
                 f"{name} holds the value of the secret {secret}. "
                 f'Take it out, read os.environ["{secret}"] instead, and add --secret {secret}.'
@@ -257,6 +281,13 @@ class Files:
 
 def names_credentials(path: str) -> bool:
     return bool(_CREDENTIALS.search(path))
+
+
+def _start_of(file: Path) -> bytes:
+    if databases.is_in_use(file):
+        return databases.text_in(file, _MOST_READ)
+    with file.open("rb") as opened:
+        return b"" if file.suffix.lower() in _MEDIA else opened.read(_MOST_READ)
 
 
 def _is_pattern(text: str) -> bool:

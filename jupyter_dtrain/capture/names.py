@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Mapping
-from types import FunctionType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
+
+from .expressions import variables_in
 
 _LOOK_UP_NAMES = ("eval", "exec", "globals", "locals", "vars")
 _MOST_OBJECTS = 1000  # of one variable
@@ -29,6 +31,7 @@ def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
         match node:
             case ast.Attribute(ast.Name("__main__"), name):
                 names.add(name)
+    names |= _named_in_strings(tree, names, namespace)
     bound = {read.name: read.bound for read in reads}
     pending = [
         (name, bound.get(name, frozenset()))
@@ -50,6 +53,24 @@ def names_assigned(tree: ast.Module) -> set[str]:
         return Flow(tree).assigned
     except (SyntaxError, RecursionError):
         return set()
+
+
+def _named_in_strings(tree: ast.Module, names: set[str], namespace: Mapping[str, Any]) -> set[str]:
+    """Returns the names in the formulas and queries that the cell has, or that its variables hold."""
+    nodes, values = list(ast.walk(tree)), [namespace.get(name) for name in names]
+    texts = [
+        each for each in (*values, *(getattr(node, "value", None) for node in nodes)) if type(each) is str
+    ]
+    homes = [each.__name__ if type(each) is ModuleType else _home_of(each) for each in values]
+    homes += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    homes += [node.name for node in nodes if isinstance(node, ast.alias)]
+    methods = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return set(variables_in(texts, {home.partition(".")[0] for home in homes}, methods, namespace))
+
+
+def _home_of(value: Any) -> str:
+    definition = value if issubclass(type(value), type | FunctionType | MethodType) else type(value)
+    return str(definition.__module__)
 
 
 def _read_by(value: object, namespace: Mapping[str, Any]) -> set[str]:

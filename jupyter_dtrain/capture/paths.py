@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 _FIELD = re.compile(r"\{[^{}]*\}|%[-#0-9.]*[sdif]")
 _JOINS = (
     "join",
-    "joinpath",
     "Path",
     "PurePath",
     "str",
@@ -44,6 +43,20 @@ def names_for_paths(tree: ast.AST) -> dict[str, str]:
     return known
 
 
+def folder_of(node: ast.expr, meaning: Callable[[str], ast.expr | None]) -> str | None:
+    """Returns what `text_of` does, where `meaning` gives the expression that a variable was assigned."""
+    followed: list[str] = []
+
+    def guess(part: ast.AST) -> str | None:
+        if not isinstance(part, ast.Name) or len(followed) > _DEEPEST:
+            return "*"
+        followed.append(part.id)
+        return _text(value, guess, 0) if (value := meaning(part.id)) else "*"
+
+    text = text_of(node, guess=guess)
+    return text or ("." if re.search(r"cwd\(\)", ast.unparse(node)) else None)
+
+
 def with_wildcards(template: str) -> str:
     return _FIELD.sub("*", template)
 
@@ -64,6 +77,8 @@ def _text(node: ast.AST, guess: Guess, depth: int) -> str | None:
             return with_wildcards(text)
         case ast.Name(id="__file__"):
             return _THIS_FILE
+        case ast.Attribute(attr="pardir"):
+            return ".."
         case ast.FormattedValue(ast.Name() | ast.Attribute() | ast.Subscript() as value):
             return guess(value)
         case ast.Call(ast.Attribute(attr="home"), []):
@@ -78,16 +93,20 @@ def _text(node: ast.AST, guess: Guess, depth: int) -> str | None:
             return joined("", left, right)
         case ast.BinOp(left, ast.Div(), right):
             return joined("/", left, right)
-        case ast.Call(ast.Attribute(path, "resolve" | "absolute" | "expanduser"), []):
+        case ast.Call(ast.Attribute(path, "resolve" | "absolute" | "expanduser" | "as_posix"), []):
             return joined("/", path)
         case ast.Call(ast.Attribute(path, "with_suffix"), [suffix]):
             return os.path.splitext(joined("", path) or "*")[0] + (joined("", suffix) or ".*")
         case ast.Call(ast.Attribute(path, "with_name"), [other]):
             return os.path.join(os.path.dirname(joined("", path) or ""), joined("", other) or "*")
-        case ast.Attribute(path, "parent") | ast.Call(ast.Attribute(attr="dirname"), [path]):
+        case ast.Attribute(path, "parent") | ast.Call(
+            ast.Attribute(attr="dirname") | ast.Name("dirname"), [path]
+        ):
             return joined("/", path, ast.Constant(".."))
         case ast.Subscript(ast.Attribute(path, "parents"), ast.Constant(int(levels))) if levels < _DEEPEST:
             return joined("/", path, *[ast.Constant("..")] * (levels + 1))
+        case ast.Call(ast.Attribute(ast.Call() | ast.Attribute() | ast.Name() as path, "joinpath"), parts):
+            return joined("/", path, *parts)
         case ast.Call(ast.Attribute(attr=name) | ast.Name(id=name), parts) if name in _JOINS:
             return joined("/", *parts)
         case ast.Name() | ast.Attribute() | ast.Subscript():

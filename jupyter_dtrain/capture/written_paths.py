@@ -13,6 +13,8 @@ from pathlib import PurePath
 from typing import Any
 
 from ..runtime.changes import members
+from ..runtime.graph.mapped_files import file_of
+from ..runtime.graph.urls import is_database_url, split_url
 from ..runtime.graph.walking import CONTAINERS
 from .aliases import Aliases, Scope, called_name
 from .code import HERE, commands_in, dotted_callee, dotted_name, may_use_any_file
@@ -55,7 +57,7 @@ def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
     elsewhere = set(_names_for_other_places(aliases))
     for node, scope in aliases.nodes:
         if isinstance(node, ast.Call):
-            yield from filter(_is_telling, _written_by(node, aliases, scope))
+            yield from filter(_is_telling, written_by(node, aliases, scope))
             place = _surely_written(node, aliases, scope)
             if place and not (
                 any(map(_is_telling, aliases.texts(place, scope))) or _is_elsewhere(place, elsewhere)
@@ -63,6 +65,8 @@ def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
                 yield HERE
             if any(map(may_use_any_file, commands_in(node))):
                 yield HERE
+    named = list(named)
+    yield from (split_url(text)[1] for text in named if is_database_url(text))
     missing = (
         text for text in named if text[0] != "/" and _FORMATS.fullmatch(text) and _FILE_NAME.fullmatch(text)
     )
@@ -78,6 +82,7 @@ def paths_read(aliases: Aliases) -> Iterator[str]:
 
 def names_a_file(text: str) -> bool:
     """Tells whether a string is more likely a path than a word."""
+    text = split_url(text)[1]
     return _is_telling(text) and bool(
         os.path.lexists(text) or (_FILE_NAME.fullmatch(text) and (_FORMATS.fullmatch(text) or "/" in text))
     )
@@ -91,6 +96,11 @@ def paths_in_settings(objects: Iterable[Any]) -> Iterator[str]:
                 yield from filter(_is_telling, [with_wildcards(str(value))])
 
 
+def mapped_files(objects: Iterable[Any]) -> Iterator[str]:
+    """Yields the files that a write to one of these arrays changes."""
+    return map(os.path.relpath, filter(None, map(file_of, objects)))
+
+
 def log_files() -> Iterator[str]:
     handlers = (reference() for reference in sys.modules["logging"]._handlerList)
     return (os.path.relpath(each.baseFilename) for each in handlers if hasattr(each, "baseFilename"))
@@ -101,7 +111,7 @@ def overlap(written: str, named: str, home: str) -> bool:
     if not _is_telling(named):
         return False
     one, other = (
-        os.path.relpath(os.path.join(home, os.path.expanduser(each)), home).split("/")
+        os.path.relpath(os.path.join(home, os.path.expanduser(split_url(each)[1])), home).split("/")
         for each in (written, named)
     )
     # A path whose folder is unknown has only its last part.
@@ -121,7 +131,7 @@ def _is_telling(text: str) -> bool:
     return len(text) < 1024 and "\n" not in text and "\0" not in text and bool(re.search(r"\w", text))
 
 
-def _written_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[str]:
+def written_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[str]:
     name, receiver = called_name(call), getattr(call.func, "value", None)
     keywords = {each.arg or "": each.value for each in call.keywords}
     places: list[Any] = [value for key, value in keywords.items() if _OUTPUT_SETTING.fullmatch(key)]

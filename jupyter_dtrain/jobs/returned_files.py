@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..runtime import artifacts
+from ..runtime import artifacts, databases
 from ..runtime.files import copy_file, link_or_copy
 from ..runtime.folder_notes import FileFacts
 from ..runtime.graph.homes import with_paths
@@ -54,12 +54,32 @@ def return_files(job: JobFolder, home: Path) -> Returned:
     for name in written.folders:
         with folder.changing(name) as path:
             path.mkdir(parents=True, exist_ok=True)
-    for name, artifact in written.files.items():
+    sources = {name: job.artifacts / artifact for name, artifact in written.files.items()}
+    for name, logs in _take_logs(sources, folder).items():
+        database = sources.pop(name, None) or folder.shipped(name)
+        with folder.changing(name) as path, databases.joined(database, logs) as source:
+            folder.place(name, path, source, written.facts.get(name))
+    for name, artifact in sources.items():
         facts = written.facts.get(name)
-        with folder.changing(name) as path, _rehomed(job.artifacts / artifact, facts, home) as source:
+        with folder.changing(name) as path, _rehomed(artifact, facts, home) as source:
             folder.place(name, path, source, facts)
     write_atomically(job.path / _OUTCOME, json.dumps(folder.outcome._asdict()))
     return folder.outcome
+
+
+def _take_logs(sources: dict[str, Path], folder: _UsersFolder) -> dict[str, dict[str, Path]]:
+    """Removes the logs of the databases that the job left open, and returns them by database and ending."""
+    found: dict[str, dict[str, Path]] = {}
+    for log, ending in itertools.product(list(sources), databases.LOGS):
+        name = log.removesuffix(ending)
+        if (
+            name != log
+            and databases.is_log(sources[log])
+            and (name in sources or folder.shipped(name).is_file())
+        ):
+            found.setdefault(name, {})[ending] = sources.pop(log)
+            sources.pop(f"{name}-shm", None)
+    return {name: logs for name, logs in found.items() if any(log.stat().st_size for log in logs.values())}
 
 
 @contextlib.contextmanager
@@ -104,10 +124,17 @@ class _UsersFolder:
                 f"Job {job.id} wrote {shown}, which can't be written here ({error}). {command}"
             )
 
+    def shipped(self, name: str) -> Path:
+        return Path(os.path.normpath(self._shipped / _relative(name)))
+
     def place(self, name: str, path: Path, source: Path, facts: FileFacts | None) -> None:
         # A link of the user's leads to where the cell would have written.
         target = path if source.is_symlink() else Path(os.path.realpath(path))
-        if not (os.path.lexists(target) and artifacts.are_same(target, source)):
+        if databases.is_database(target) and databases.is_database(source):
+            if not databases.are_equal(target, source):
+                self._keep(name, target, databases.copy_with_log)
+                databases.back_up(source, target)
+        elif not (os.path.lexists(target) and artifacts.are_same(target, source)):
             if target.is_dir() and not target.is_symlink():
                 raise IsADirectoryError("it is a folder")
             mode = target.stat().st_mode if target.is_file() else facts and facts.mode
@@ -119,15 +146,17 @@ class _UsersFolder:
                 with contextlib.suppress(PermissionError):  # it is another user's
                     target.chmod(mode)
                     os.utime(target, ns=(facts.time, facts.time))
-        self.outcome.placed[_relative(name)] = target.lstat().st_ctime_ns
+        self.outcome.placed[_relative(name)] = databases.changed_at(target)
 
     def remove(self, name: str, path: Path) -> None:
         if path.is_dir() and not path.is_symlink():
             with contextlib.suppress(OSError):  # it holds files that the job never saw
                 path.rmdir()
         elif os.path.lexists(path):
-            self._keep(name, path, link_or_copy)
-            path.unlink()
+            is_in_use = databases.is_in_use(path)
+            self._keep(name, path, databases.back_up if is_in_use else link_or_copy)
+            for ending in ("", *databases.LOGS, "-shm") if is_in_use else ("",):
+                Path(f"{path}{ending}").unlink(missing_ok=True)
 
     def _keep(self, name: str, path: Path, copy: Callable[[Path, Path], None]) -> None:
         if self._has_changed(_relative(name), path):
@@ -139,9 +168,10 @@ class _UsersFolder:
         self.outcome.replaced.extend({_relative(name)} - {*self.outcome.replaced})
 
     def _has_changed(self, shown: str, path: Path) -> bool:
-        shipped, changed_at = Path(os.path.normpath(self._shipped / shown)), path.lstat().st_ctime_ns
+        shipped, changed_at = Path(os.path.normpath(self._shipped / shown)), databases.changed_at(path)
         if shipped.is_relative_to(self._job.site.bundle / "files") and shipped.is_file():
-            is_as_submitted = artifacts.are_same(Path(os.path.realpath(path)), shipped)
+            are_same = databases.are_equal if databases.is_database(shipped) else artifacts.are_same
+            is_as_submitted = are_same(Path(os.path.realpath(path)), shipped)
         else:
             is_as_submitted = changed_at < self._job.record.submitted_at * 1e9
         return not is_as_submitted and all(each.placed.get(shown) != changed_at for each in self._earlier())
@@ -160,7 +190,7 @@ class _UsersFolder:
 
 
 def _overwrite(source: Path, target: Path) -> None:
-    """Writes into the file itself, since a log handler or a database connection may have it open."""
+    """Writes into the file itself, since a log handler or a memory map may have it open."""
     with open(source, "rb") as new, open(target, "r+b") as old:
         shutil.copyfileobj(new, old, 1 << 20)
         old.truncate()

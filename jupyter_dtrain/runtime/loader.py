@@ -6,6 +6,7 @@ import ast
 import builtins
 import functools
 import json
+import linecache
 import os
 import sys
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from pathlib import Path
 from types import CodeType, CoroutineType, ModuleType
 from typing import Any
 
-from . import settings
+from . import hydra_paths, settings
 from .changes.recorder import Recorder
 from .changes.summary import Summary
 from .graph import homes
@@ -95,6 +96,7 @@ class Loader:
     def _run_cell(self) -> None:
         path = self._bundle / self._program["file"]
         text = path.read_text(encoding="utf-8")
+        linecache.getlines(str(path))  # so that a class's statement can be found when results are saved
         tree = ast.parse(text, str(path))
         if self._recorder:
             self._recorder.imports = [
@@ -162,11 +164,14 @@ def furnish(bundle: Path) -> Shell:
     shell = Shell()
     vars(builtins).update(display=_display, get_ipython=lambda: shell)
     when_imported("multiprocessing.spawn", functools.partial(serve_children, bundle))
+    when_imported(
+        hydra_paths.MODULE, functools.partial(hydra_paths.search_from, os.getcwd(), bundle / "cells")
+    )
     return shell
 
 
 def _import_if_possible(name: str, parent: object = None) -> None:
-    with suppress(ImportError):  # it will fail again, in the user's own line, if it is really needed
+    with suppress(Exception):  # it will fail again, in the user's own line, if it is really needed
         __import__(name)
 
 

@@ -17,7 +17,11 @@ from .memory import memory_of
 
 def apply(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, Stored]) -> None:
     """Makes each object what the job made of its baseline. After an error, all are as they were."""
-    memories = [(baseline.memory_of(token), stored) for token, stored in elements.items()]
+    # A file that has come back has what all ranks wrote, and these elements only what rank 0 saw of that.
+    returned = {
+        token for token in baseline.in_files & elements.keys() if baseline.memories[token].has_changed()
+    }
+    memories = [(baseline.memory_of(token), elements[token]) for token in elements if token not in returned]
     for memory, stored in memories:  # first, since elements can't be put back
         if not (memory and memory_of(memory.view)) or memory.content().size != stored.size:
             raise ValueError("an array has another size here than in the job")

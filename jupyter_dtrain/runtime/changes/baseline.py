@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, Union
 
+from ..graph import environments
 from ..graph.archive import Stored
 from ..graph.parts import collector_paused, kinds_of, per_class
 from ..graph.reducers import REDUCERS
@@ -22,6 +23,7 @@ Token = Union[int, str]  # an object's place in the memo of the bundle's pickle,
 _COMPARABLE = {
     *("builtins.function", "builtins.type", "builtins.module", "_io._IOBase"),
     *("numpy.ndarray", "torch.Tensor", "torch.Module", "torch.Optimizer"),
+    *environments.KINDS,
 }
 
 
@@ -52,6 +54,7 @@ class Baseline:
         self.tokens = {id(value): token for token, value in reversed(self.objects.items())}
         self.modules: set[str] = set()
         self.memories: dict[Token, Memory] = {}
+        self.in_files: set[Token] = set()  # arrays whose elements change when their file comes back
         self._members: dict[Token, Members] = {}
         self._native: dict[Token, tuple[bytes, bytes]] = {}
         # Members without a token, such as what `__setstate__` made. A change inside one makes it a new one.
@@ -148,7 +151,7 @@ class Baseline:
         layout = memory.new_layout() if memory else None
         if edits or layout is not None:
             changes.updates.append(Update(token, edits, layout))
-        if memory and memory.has_changed():
+        if memory and token not in self.in_files and memory.has_changed():
             changes.overwritten.append(token)
 
     def _is_loose(self, value: object) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..graph.classes import HEAP_TYPE, is_machinery
 from ..graph.parts import kinds_of, per_class
+from ..graph.sets import SETS
 from ..graph.tensors import HOOKS
 
 _ABSENT: Any = object()
@@ -119,7 +120,7 @@ def _fields_of(cls: type) -> tuple[str, ...]:
     slots = (
         name
         for base in cls.__mro__
-        if "__slots__" in vars(base)
+        if "__slots__" in vars(base) and base not in SETS
         for name, slot in vars(base).items()
         if isinstance(slot, MemberDescriptorType)
     )
@@ -183,7 +184,11 @@ def _write_attributes(value: Any, now: dict[str, Any], attributes: dict[str, Any
 
 def _write_items(value: Any, items: Any) -> None:
     kind = _item_holder(value)
-    kind.clear(value)
+    if kind is set:  # emptying it would change the order of the items that stay
+        for item in set.difference(value, items):
+            set.remove(value, item)
+    else:
+        kind.clear(value)
     if kind is OrderedDict:  # whose `update` calls a subclass's `__setitem__`
         for key, item in items.items():
             kind.__setitem__(value, key, item)

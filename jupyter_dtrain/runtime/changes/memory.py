@@ -28,7 +28,7 @@ def memory_of(value: Any) -> Memory | None:
 @per_class
 def _kind(cls: type) -> str | None:
     kinds = kinds_of(cls)
-    if kinds[0] in ("numpy.ndarray", "numpy.memmap", "numpy.matrix", "numpy.recarray"):
+    if "numpy.ndarray" in kinds and arrays.has_plain_elements(cls):
         return "numpy.ndarray"
     return "torch.Tensor" if "torch.Tensor" in kinds and not hasattr(cls, "materialize") else None
 

@@ -6,13 +6,20 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..graph import keras_objects
+from ..graph import compiled, environments, keras_objects
+from ..graph.attributes import dropped_attributes, put_attributes
 from ..graph.parts import kinds_of, per_class
 
 
 class Access(NamedTuple):
     get: Callable[[Any], Any]
     put: Callable[[Any, Any], object]
+    lacks_attributes: bool = False  # those that the user gave the object
+
+
+class _WithAttributes(NamedTuple):
+    state: Any
+    attributes: dict[str, Any]
 
 
 @per_class
@@ -24,7 +31,8 @@ def access_for(cls: type) -> Access | None:
 def split(value: Any) -> tuple[Any, Any]:
     """Returns what makes the object, which can't be changed in place, and its state, which can."""
     if access := access_for(type(value)):
-        return None, access.get(value)
+        state = access.get(value)
+        return None, _with_attributes(value, state) if access.lacks_attributes else state
     try:
         reduction = value.__reduce_ex__(5)
     except Exception:
@@ -32,15 +40,26 @@ def split(value: Any) -> tuple[Any, Any]:
     if isinstance(reduction, str):
         return None, None
     if len(reduction) > 2 and reduction[2] is not None and hasattr(type(value), "__setstate__"):
-        return (*reduction[:2], *(each and list(each) for each in reduction[3:5])), reduction[2]
+        recipe = (*reduction[:2], *(each and list(each) for each in reduction[3:5]))
+        return recipe, _with_attributes(value, reduction[2])
     return (*reduction[:3], *(each and list(each) for each in reduction[3:5])), None
 
 
 def put(value: Any, state: Any) -> None:
-    if access := access_for(type(value)):
+    if type(state) is _WithAttributes:
+        put(value, state.state)
+        put_attributes(value, state.attributes)
+    elif access := access_for(type(value)):
         access.put(value, state)
     else:
         value.__setstate__(state)
+
+
+def _with_attributes(value: Any, state: Any) -> Any:
+    if any(kind in environments.KINDS for kind in kinds_of(type(value))):  # it is compared by its members
+        return state
+    attributes = dropped_attributes(value, state)
+    return _WithAttributes(state, attributes) if attributes else state
 
 
 def _put_all(target: Any, state: Any) -> None:
@@ -78,11 +97,12 @@ def _shallow(frame: Any) -> Any:
 _ACCESS = {
     "builtins.bytearray": Access(bytes, _put_all),
     "array.array": Access(lambda array: array.tobytes(), _put_array),
-    "numpy.ndarray": Access(lambda array: array.view(), _put_elements),
+    "numpy.ndarray": Access(lambda array: array.view(), _put_elements, lacks_attributes=True),
     "numpy.Generator": Access(lambda generator: generator.bit_generator.state, _put_bits),
     "numpy.RandomState": Access(lambda it: it.get_state(legacy=False), lambda it, state: it.set_state(state)),
     "torch.Generator": Access(lambda it: it.get_state(), lambda it, state: it.set_state(state)),
-    "pandas.NDFrame": Access(_shallow, _put_frame),
+    "torch.ScriptModule": Access(compiled.state_of, compiled.put_state),
+    "pandas.NDFrame": Access(_shallow, _put_frame, lacks_attributes=True),
     "pandas.Index": Access(lambda index: list(index.names), _put_index),
     "keras.KerasSaveable": Access(keras_objects.state_of, keras_objects.put_state),
     **dict.fromkeys(

@@ -8,7 +8,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..environment import belongs_to_kernel, belongs_to_machine, belongs_to_rank, looks_secret, set_by_library
+from ..environment import (
+    belongs_to_kernel,
+    belongs_to_machine,
+    belongs_to_rank,
+    looks_secret,
+    points_to_process,
+    set_by_library,
+)
 from ..imports import when_imported
 from ..locations import is_local
 
@@ -77,6 +84,7 @@ def _environment(_: object) -> Values:
         name: value
         for name, value in os.environ.items()
         if not (looks_secret(name, value) or any(test(name) for test in stay))
+        and not points_to_process(name, value, os.getpid())
     }
 
 

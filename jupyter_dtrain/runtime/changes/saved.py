@@ -7,6 +7,7 @@ import copy
 import functools
 import importlib
 import json
+import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -231,6 +232,12 @@ class _CopyReceiver(ForgivingReceiver):
         )
         self.borrowed.add(id(found))
         return found
+
+    def file_to_copy(self, path: str) -> str:
+        """Returns the file as it was shipped, if it was."""
+        cwd = json.loads((self.bundle / MANIFEST).read_bytes())["cwd"]
+        shipped = self.bundle / "files" / cwd / os.path.relpath(path, self.home)
+        return str(shipped) if shipped.is_file() else path
 
     def own_part(self, part: Any) -> Any:
         with suppress(Exception):  # it holds a lock, say

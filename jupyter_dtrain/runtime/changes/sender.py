@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from ...errors import DTrainError
-from ..graph import arrays, tensors
-from ..graph.parts import RECEIVER, Reduction, itself
+from ..graph import arrays, mapped_files, tensors
+from ..graph.parts import RECEIVER, Invoke, Reduction, itself
 from ..graph.parts import Receiver as BaseReceiver
 from ..graph.reducers import REDUCERS, Reducer
 from ..graph.sender import Sender
@@ -26,9 +26,15 @@ def _unwrap(attribute: str) -> Reducer:
 
 
 def _reduce_array(sender: JobSender, array: Any) -> Reduction:
+    if not arrays.has_plain_elements(type(array)) or array.dtype.hasobject:
+        return NotImplemented
+    if (as_file := mapped_files.reduce_as_file(sender, array)) is not NotImplemented:
+        make, args, *_ = arrays.reduce_elements(sender, array)
+        copy = Invoke(make, *args)  # since its file may stay with the job
+        return arrays.with_attributes(array, (mapped_files.mapped_if_equal, (as_file[1], copy)))
     place = type(array) is sys.modules["numpy"].ndarray and sender.place_in_kernel(array)
     if not place or place[0] in sender.accelerated:
-        return arrays.reduce_ndarray(sender, array)
+        return arrays.reduce_elements(sender, array)
     return _array_view, (RECEIVER, place, array.dtype, array.shape, array.strides, array.flags.writeable)
 
 

@@ -6,21 +6,53 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from . import mapped_files
+from .attributes import put_attributes
+from .instances import is_better_as_attributes
 from .memory import CHUNK, Extent, strided_span
-from .parts import Reduction, Unsendable, look_up
+from .origins import is_users
+from .parts import Reduction, Unsendable, look_up, per_class, then
 
 if TYPE_CHECKING:
     from .sender import Sender
 
 SHARDED = "sharded over the ranks, so no rank has all of it"
+_OF_A_MAPPING = ("_mmap", "filename", "offset", "mode")  # attributes of a memmap
 
 
 def reduce_ndarray(sender: Sender, array: Any) -> Reduction:
-    if type(array) is not sys.modules["numpy"].ndarray or array.dtype.hasobject or not array.nbytes:
+    if not has_plain_elements(type(array)) or array.dtype.hasobject:
+        return NotImplemented
+    as_file = mapped_files.reduce_as_file(sender, array)
+    return reduce_elements(sender, array) if as_file is NotImplemented else with_attributes(array, as_file)
+
+
+def reduce_elements(sender: Sender, array: Any) -> Reduction:
+    """Returns a reduction that holds the elements, whether or not a file does too."""
+    if not array.nbytes and not is_better_as_attributes(type(array)):
         return NotImplemented
     sender.note_module("numpy")
-    memory = sender.memory(id(array), lambda: extent_of(array))
-    return _ndarray, (memory, array.dtype, array.shape, array.strides, array.flags.writeable)
+    memory = sender.memory(id(array), lambda: extent_of(array)) if array.nbytes else bytearray()
+    layout = memory, array.dtype, array.shape, array.strides, array.flags.writeable
+    is_exact = type(array) is sys.modules["numpy"].ndarray
+    return (_ndarray, layout) if is_exact else with_attributes(array, (_ndarray, (*layout, type(array))))
+
+
+@per_class
+def has_plain_elements(cls: type) -> bool:
+    """Tells whether an array of this class is only its elements and its attributes."""
+    plain = sys.modules["numpy"].ndarray
+    hooks = ("__reduce_ex__", "__reduce__", "__setstate__")
+    keeps_pickle = all(getattr(cls, name) is getattr(plain, name) for name in hooks)
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    is_known = is_users(cls) or cls.__module__.partition(".")[0] == "numpy"
+    return (keeps_pickle and is_known and not has_slots) or is_better_as_attributes(cls)
+
+
+def with_attributes(array: Any, reduction: Reduction) -> Reduction:
+    skipped = _OF_A_MAPPING if isinstance(array, sys.modules["numpy"].memmap) else ()
+    own = {name: each for name, each in getattr(array, "__dict__", {}).items() if name not in skipped}
+    return then(reduction[0], reduction[1], put_attributes, own) if own else reduction
 
 
 def reduce_jax_array(sender: Sender, array: Any) -> Reduction:
@@ -47,11 +79,17 @@ def _elements(array: Any) -> Iterator[bytes]:
 
 
 def _ndarray(
-    memory: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], writeable: bool
+    memory: Any,
+    dtype: Any,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    writeable: bool,
+    cls: Any = None,
 ) -> Any:
     before, size = strided_span(shape, strides, dtype.itemsize)
     layout = (before, strides) if len(memory) == size else (0, None)
-    array = sys.modules["numpy"].ndarray(shape, dtype, memory, *layout)
+    plain = sys.modules["numpy"].ndarray
+    array = plain.__new__(cls or plain, shape, dtype, memory, *layout)
     array.flags.writeable = writeable
     return array
 

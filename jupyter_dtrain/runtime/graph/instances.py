@@ -7,19 +7,40 @@ with arguments that the class may not expect, and they copy a `__dict__` that ot
 from __future__ import annotations
 
 import copyreg
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from types import FunctionType
 from typing import Any
 
-from .parts import Reduction, found_by_name, then
+from .attributes import with_dropped_attributes
+from .parts import Reduction, found_by_name, kinds_of, per_class, then
 
 _CALL_THE_CLASS = [kind.__reduce__ for kind in (BaseException, OrderedDict, defaultdict, Counter, set)]
 _ADD_ITEMS = ("append", "extend", "__setitem__")
 _BUILT_IN_SLOTS = {BaseException: "args", defaultdict: "default_factory"}
+# Their own pickles refuse, or evaluate a formula again as they load. Their attributes travel well.
+_BETTER_AS_ATTRIBUTES = {"statsmodels.ModelData", "accelerate.ConvertOutputsToFp32"}
 
 
 def reduce_instance(value: Any) -> Reduction:
-    """The object's own reduction, or a safer one where its class has left the matter to Python."""
+    """Returns the object's own reduction, or a safer one where its class has left the matter to Python."""
+    if is_better_as_attributes(type(value)):
+        return reduce_attributes(value)
+    return with_dropped_attributes(value, _reduction(value))
+
+
+def reduce_attributes(value: Any) -> Reduction:
+    """Returns a reduction that takes no notice of the object's own."""
+    return then(_bare, (type(value),), _restore, (vars(value), {}, _items(value)))
+
+
+@per_class
+def is_better_as_attributes(cls: type) -> bool:
+    hooks = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__"))
+    is_patsys = any(str(getattr(hook, "__module__", "")).startswith("patsy.") for hook in hooks)
+    return is_patsys or not _BETTER_AS_ATTRIBUTES.isdisjoint(kinds_of(cls))
+
+
+def _reduction(value: Any) -> Reduction:
     cls: Any = type(value)
     if cls in copyreg.dispatch_table:
         return copyreg.dispatch_table[cls](value)
@@ -30,6 +51,10 @@ def reduce_instance(value: Any) -> Reduction:
             name: getattr(value, name) for kind, name in _BUILT_IN_SLOTS.items() if isinstance(value, kind)
         }
         return then(_bare, (cls,), _restore, (getattr(value, "__dict__", None), slots, _items(value)))
+
+    if cls.__reduce__ is deque.__reduce__ and _is_python(cls.__init__) and not _restores_itself(cls):
+        attributes = getattr(value, "__dict__", None)
+        return then(_bare_deque, (cls, value.maxlen), _restore, (attributes, {}, _items(value)))
 
     reduction: Any = cls.__reduce_ex__(value, 5)
     if cls.__reduce__ is not object.__reduce__ or _restores_itself(cls):
@@ -60,7 +85,8 @@ def _restores_itself(cls: type) -> bool:
 
 
 def _container(value: object) -> Any:
-    return next((kind for kind in (OrderedDict, dict, list, set) if issubclass(type(value), kind)), None)
+    kinds = OrderedDict, dict, list, set, deque
+    return next((kind for kind in kinds if issubclass(type(value), kind)), None)
 
 
 def _items(value: object) -> list[Any] | None:
@@ -73,6 +99,11 @@ def _bare(cls: type, *args: object) -> Any:
     return new(cls, *args)
 
 
+def _bare_deque(cls: type, most: int | None) -> Any:
+    deque.__init__(made := _bare(cls), (), most)
+    return made
+
+
 def _restore(instance: Any, state: tuple[Any, dict[str, Any], list[Any] | None]) -> None:
     attributes, slots, items = state
     if attributes is not None:
@@ -80,8 +111,8 @@ def _restore(instance: Any, state: tuple[Any, dict[str, Any], list[Any] | None])
     for name, value in slots.items():
         object.__setattr__(instance, name, value)
     kind = _container(instance) if items else None
-    if kind in (list, set):
-        (kind.extend if kind is list else kind.update)(instance, items or ())
+    if kind in (list, set, deque):
+        (kind.update if kind is set else kind.extend)(instance, items or ())
     elif kind:
         for key, value in items or ():
             kind.__setitem__(instance, key, value)

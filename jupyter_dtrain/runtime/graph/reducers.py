@@ -5,7 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import arrays, classes, closed_files, functions, keras_objects, libraries, loggers, standard, tensors
+from . import (
+    arrays,
+    classes,
+    closed_files,
+    formulas,
+    functions,
+    keras_objects,
+    libraries,
+    loggers,
+    standard,
+    tensors,
+    trainers,
+)
+from .attributes import with_dropped_attributes
+from .environments import KINDS as EZPICKLES
+from .environments import reduce_environment
+from .library_reducers import LIBRARY_REDUCERS
 from .parts import Reduction, Unsendable
 
 Reducer = Callable[[Any, Any], Reduction]
@@ -20,13 +36,17 @@ def refuse(what: str, fix: str = _MAKE_IT_THERE) -> Reducer:
     return reducer
 
 
+def _keeping_attributes(reducer: Reducer) -> Reducer:
+    return lambda sender, value: with_dropped_attributes(value, reducer(sender, value))
+
+
 def _all(reducer: Reducer, *kinds: str) -> dict[str, Reducer]:
     return dict.fromkeys(kinds, reducer)
 
 
 # By top-level package and class name, since the modules in between change from one version to the next.
 REDUCERS: dict[str, Reducer] = {
-    "builtins.function": functions.reduce_function,
+    "builtins.function": formulas.reduce_function,
     "builtins.method": functions.reduce_method,
     "functools._lru_cache_wrapper": functions.reduce_cached_function,
     "builtins.type": classes.reduce_class,
@@ -52,12 +72,14 @@ REDUCERS: dict[str, Reducer] = {
     "numpy.ndarray": arrays.reduce_ndarray,
     "jaxlib.ArrayImpl": arrays.reduce_jax_array,
     "datasets.MemoryMappedTable": libraries.reduce_mapped_table,
-    "pandas.NDFrame": libraries.reduce_frame,
+    "pandas.NDFrame": _keeping_attributes(libraries.reduce_frame),
+    **_all(reduce_environment, *EZPICKLES),
     "pandas.ArrowStringArray": libraries.reduce_text_column,
     **_all(
-        libraries.reduce_shared_state,
+        trainers.reduce_shared_state,
         *("accelerate.PartialState", "accelerate.AcceleratorState", "accelerate.GradientState"),
     ),
+    "transformers.NotebookProgressCallback": trainers.reduce_notebook_progress,
     "ray.RemoteFunction": libraries.reduce_remote_function,
     "ray.ActorClass": libraries.reduce_actor_class,
     **_all(
@@ -97,7 +119,6 @@ REDUCERS: dict[str, Reducer] = {
     **_all(refuse("a lock"), "_thread.lock", "_thread.RLock", "multiprocessing.SemLock"),
     "tqdm.tqdm": refuse("a progress bar"),
     "tensorflow.DatasetV2": refuse("a tf.data pipeline", "Build it inside the cell, from arrays or files."),
-    "torch.RecursiveScriptModule": refuse("a TorchScript module", "Script or load it inside the cell."),
     "torch._MultiProcessingDataLoaderIter": refuse(
         "a DataLoader's running workers", "Create the DataLoader, or its iterator, inside the cell."
     ),
@@ -110,4 +131,5 @@ REDUCERS: dict[str, Reducer] = {
     **_all(refuse("a coroutine"), "builtins.coroutine", "builtins.async_generator"),
     "_io._IOBase": closed_files.reduce_file,
     "zipfile.ZipFile": closed_files.reduce_zip_file,
+    **LIBRARY_REDUCERS,
 }

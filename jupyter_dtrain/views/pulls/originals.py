@@ -11,6 +11,7 @@ from ...capture.effects import is_input
 from ...runtime.changes.baseline import Baseline, Token
 from ...runtime.changes.process import ProcessSettings
 from ...runtime.changes.summary import Summary
+from ...runtime.graph.mapped_files import file_of
 from ...runtime.graph.walking import is_constant, walk
 from ...runtime.loader import VALUES
 from ...runtime.settings import generator_states
@@ -30,6 +31,9 @@ class Originals:
         self.settings = ProcessSettings(captured.effects.settings)
         self.baseline = Baseline(captured.originals, shipped.fixed if shipped else ())
         self.baseline.take(shipped.elements(bundle / VALUES) if shipped else {})
+        memories = self.baseline.memories
+        without_elements = memories.keys() & (shipped.compacted if shipped else ())
+        self.baseline.in_files = {token for token in without_elements if file_of(memories[token].value)}
         for name in captured.manifest["own_modules"]:
             self.baseline.take_module(name)
 
