@@ -118,11 +118,14 @@ def _ending(progress: Progress, following: AttemptFolder) -> Attempt:
 
 def _clear_the_way(attempt: AttemptFolder) -> None:
     """Of all that an attempt has left in the shared `out`, only its events and checkpoints stay there."""
+    from ..runtime.checkpoints.restoring import hand_back_uncommitted
+
     job, out = attempt.job, attempt.site.out
     (out / STOP_FILE).unlink(missing_ok=True)
     by_node = attempt.path / "left"  # away from the checkpoints, which a merge would lay out too
     if (out / "artifacts").exists():
         (out / "artifacts").rename(by_node)
+    hand_back_uncommitted(out, by_node)
     for stale in (out / ASKS, job.results):
         shutil.rmtree(stale, ignore_errors=True)
     artifacts.merge(by_node, job.artifacts / f"attempt-{attempt.number + 1}")

@@ -43,7 +43,7 @@ class Evidence:
         self.current = Candidate(0, state, saves.position)
         self.committed = self.current
         self._earlier: list[Candidate] = []
-        self._in_doubt: list[tuple[Candidate, Save]] = []  # see `Save.repeated`
+        self._in_doubt: list[tuple[Candidate, Save]] = []  # see `Save.awaited`
         self._has_own_files = has_own_files
         self.blocks: dict[int, int] = {}  # how many each rank has entered
         self.blocks_left = 0  # by all ranks
@@ -70,7 +70,7 @@ class Evidence:
             self._in_doubt = []
             for each in (*self._earlier, self.current) if save.is_whole and self.can_count_saves else ():
                 if each.position == save.end and save.names <= {*each.state, *logs}:
-                    if save.repeated:
+                    if save.awaited:
                         self._in_doubt.append((each, save))
                     else:
                         each.spans[SAVES] = _point(save.number)
@@ -84,11 +84,12 @@ class Evidence:
         """Gives a candidate its contents, which may show that an earlier one's save was over."""
         candidate.part = part
         for earlier, save in self._in_doubt if candidate.position > self.saves.start else ():
-            old, new = (
-                earlier.part and earlier.part.entries.get(save.repeated),
-                part.entries.get(save.repeated),
-            )
-            if old and new and old.digest != new.digest:
+            old, new = earlier.part.entries if earlier.part else {}, part.entries
+            if (
+                save.awaited in new
+                and new.keys() <= old.keys()
+                and old[save.awaited].digest != new[save.awaited].digest
+            ):
                 earlier.spans[SAVES] = _point(save.number)
 
     def note_step(self, rank: int, counter: str, value: float, *, is_reported: bool = False) -> None:

@@ -42,18 +42,27 @@ def lay_out(out: Path, by_node: Path, tree: Path) -> None:
     """Before the nodes' files are merged into `tree`: the newest whole checkpoint gets the proper names."""
     folder = out / CHECKPOINTS
     store = Store.at(folder)
-    checkpoint, last_parts = next(store.checkpoints(), None), store.last_parts()
-    if checkpoint:
+    if checkpoint := next(store.checkpoints(), None):
         _place_all(checkpoint, folder, tree / CHECKPOINTS)
+    hand_back_uncommitted(out, by_node)
+    _remove_superseded(store, folder)
+
+
+def hand_back_uncommitted(out: Path, by_node: Path) -> None:
+    """Puts among each node's files those that it stored in vain, and marks those that may be cut short."""
+    folder = out / CHECKPOINTS
+    store = Store.at(folder)
+    checkpoint, last_parts = next(store.checkpoints(), None), store.last_parts()
+    committed = checkpoint.entries if checkpoint else {}
     for node, (_, own) in last_parts.items():
-        _place_all(own, folder, by_node / str(node) / "output" / CHECKPOINTS)
+        others = {name: entry for name, entry in own.entries.items() if entry != committed.get(name)}
+        _place_all(own._replace(entries=others), folder, by_node / str(node) / "output" / CHECKPOINTS)
     for left in by_node.glob(f"*/output/{CHECKPOINTS}"):
         node_name = left.parents[1].name
         last = last_parts.get(int(node_name)) if node_name.isdigit() else None
         was_killed = last[0].ending == "torn" if last else any(folder.glob(f"*-{node_name}"))
         if was_killed and not left.is_symlink():
-            _mark_suspects(left, checkpoint.entries if checkpoint else {})
-    _remove_superseded(store, folder)
+            _mark_suspects(left, committed)
 
 
 def _intact(sources: Mapping[str, Path]) -> bool:

@@ -28,7 +28,7 @@ class Save(NamedTuple):
     end: int  # the `Saves.position` after its last event
     names: frozenset[str]
     is_whole: bool
-    repeated: str  # a file that may merely have been written by a second rank, unless its content changes
+    awaited: str  # if there is doubt: a file whose content must change before any new file appears
 
 
 @dataclass
@@ -113,10 +113,7 @@ class Saves:
             if lead and all(each.is_in_order for each in writes):
                 is_whole, self._previous = False, _roles_of(writes[lead:])
         self._is_regular &= is_whole and following.role == writes[0].role
-        is_early = self._times[following.role] + 1 < len(self.ranks)
-        may_be_a_copy = len(self.ranks) > 1 and following.name in names and (is_early or not self._is_regular)
-        repeated = following.name if may_be_a_copy and not self._is_shard(following.role) else ""
-        save = Save(self.number, self.start, names, is_whole, repeated)
+        save = Save(self.number, self.start, names, is_whole, self._awaited(writes, following))
         self._count += 1
         self._times.update(roles)
         self._last_save.update(dict.fromkeys(roles, self._count))
@@ -124,6 +121,20 @@ class Saves:
         for write in writes if all(write.is_in_order for write in writes) else ():
             self._order.setdefault(write.role, len(self._order))
         return save
+
+    def _awaited(self, writes: list[_Write], following: _Write) -> str:
+        """Returns `Save.awaited`, since one of several ranks may write again before another has done."""
+        if len(self.ranks) < 2:
+            return ""
+        if self._is_shard(
+            following.role
+        ):  # the first rank may have more files, of which nothing is known yet
+            fellows = [each for each in writes if _shape_of([each.role]) == _shape_of([following.role])]
+            first = min(fellows, key=lambda each: (len(each.role), each.role))
+            return first.name if self.is_first and first.role != following.role else ""
+        # It may be a second rank's copy of the same file.
+        is_in_doubt = self._times[following.role] + 1 < len(self.ranks) or not self._is_regular
+        return following.name if is_in_doubt and any(each.name == following.name for each in writes) else ""
 
     def _length_of_first_save(self) -> int | None:
         """Returns how many writes come before the next save, if that has begun."""

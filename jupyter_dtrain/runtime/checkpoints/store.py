@@ -1,7 +1,7 @@
 """All nodes' parts, as they have arrived somewhere, and the checkpoints that can be made of them.
 
 <attempt>-<node>/files/<digest>     contents, written once
-<attempt>-<node>/<number>.json      the node's part of a generation, written after its files
+<attempt>-<node>/<number>.json      the node's part of a commit, or generation, written after its files
 <attempt>-<node>/last.json          its folder when its ranks had ended
 <attempt>-<node>/inherited.json     the names that were its own in the checkpoint that it started with
 <attempt>-<node>/present.json       that it was there when any node first wrote
