@@ -81,8 +81,7 @@ def lost_episodes(
 ) -> Iterator[Suspect]:
     """Yields the environments that the code steps without a reset, though their episodes can't travel."""
     for env, holder in watched if "step" in signs and "reset" not in signs else ():
-        is_environment = any(kind in environments.KINDS for kind in kinds_of(type(env)))
-        if is_environment and holder in values and environments.loses_episode(env):
+        if environments.is_environment(env) and holder in values and environments.loses_episode(env):
             what = "in the middle of an episode, which its simulator can't take to another process"
             yield Suspect(path_of(holder.strip("<>"), values[holder], env), what, "its reset()", for_any=True)
 

@@ -19,7 +19,8 @@ class Option(NamedTuple):
 
 def changed_options(packages: Container[str], loggers: Iterable[str]) -> Iterator[Option]:
     """Read from the libraries, so it does not matter which call changed them."""
-    for library, read in (("pandas", _pandas), ("matplotlib", _matplotlib), ("sklearn", _sklearn)):
+    readers = {"pandas": _pandas, "matplotlib": _matplotlib, "sklearn": _sklearn, "hydra": _hydra}
+    for library, read in readers.items():
         is_used = library in packages or (library == "matplotlib" and "seaborn" in packages)
         if is_used and library in sys.modules:
             yield from read(sys.modules[library])
@@ -47,6 +48,21 @@ def _sklearn(sklearn: Any) -> Iterator[Option]:
     for name, value in sklearn.get_config().items():
         if value != sklearn._config._global_config[name]:
             yield _option(f"sklearn option {name}", value, "sklearn", "set_config", **{name: value})
+
+
+def _hydra(hydra: Any) -> Iterator[Option]:
+    """Yields the `initialize` that is still in force."""
+    current = getattr(sys.modules.get("hydra.core.global_hydra"), "GlobalHydra", None)
+    if not (current and current().is_initialized()):
+        return
+    searched = current().config_loader().get_search_path().get_path()
+    place = next((each.path for each in searched if each.provider == "main"), None)
+    # Only these versions behave by it.
+    is_versioned = hydra.__version__.startswith(("1.2", "1.3"))
+    base = {"version_base": str(hydra.version.getbase())} if is_versioned else {}
+    way = "initialize_config_module" if str(place).startswith("pkg://") else "initialize_config_dir"
+    place = place and place.rpartition("://")[2]
+    yield _option("Hydra's config path", place, "hydra", way if place else "initialize", place, **base)
 
 
 def _loggers(logging: Any, names: Iterable[str]) -> Iterator[Option]:

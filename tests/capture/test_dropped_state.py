@@ -7,7 +7,7 @@ import pytest
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.runtime import databases
 from tests.capture.test_kinds import compare, notebooks
-from tests.support.round_trip import Twins
+from tests.support.round_trip import Twins, with_magics
 
 
 @pytest.fixture
@@ -46,6 +46,10 @@ env.reset(seed=0)
     assert "Call reset()" in job.run(may_fail=True).errors
     assert notebook.answer("env.reset()\nanswer = env.step(0)") == 5
     assert notebook.check(world_size=1) == ()
+    with_magics(notebook).run("%%dtrain submit\nenv.reset()\nenv.gravity += env.step(0)")
+    with pytest.raises(AssertionError, match=r"Call reset\(\)"):
+        notebook.run("env.step(0)")
+    assert notebook.value("env.reset() or env.step(0)") == 10
 
 
 def test_attributes_and_orders_come_back(twins):
@@ -101,6 +105,16 @@ def test_a_database_travels_with_its_log_and_returns_to_open_connections(twins):
         twins.agree_on("kernels.execute('SELECT * FROM t').fetchall()")
 
 
+def test_a_later_cell_waits_for_a_mapped_file_and_a_database(notebook):
+    notebook.run("import numpy as np\nrows = np.memmap('rows.bin', 'int8', 'w+', shape=2)")
+    notebook.run("from jupyter_dtrain.capture import Cell, Options, capture")
+    body = "rows[0] = 1\nstorage = 'sqlite:///tuning.sqlite3'"
+    assert notebook.value(f"capture(Cell({body!r}), Options(), globals()).effects.paths") == {
+        "rows.bin",
+        "tuning.sqlite3",
+    }
+
+
 def test_a_change_that_is_only_in_the_log_counts(tmp_path):
     path, copy = tmp_path / "rows.db", tmp_path / "copy.db"
     connection = sqlite3.connect(path, isolation_level=None)
@@ -114,3 +128,21 @@ def test_a_change_that_is_only_in_the_log_counts(tmp_path):
     databases.copy_with_log(path, copy)
     connection.close()
     assert databases.are_equal(path, copy)
+
+
+@pytest.mark.slow
+def test_an_accelerator_and_a_trainer_from_earlier_cells(notebook):
+    earlier = """
+import accelerate, torch, transformers
+from transformers.utils.notebook import NotebookProgressCallback
+callbacks = [NotebookProgressCallback()]
+accelerator = accelerate.Accelerator(gradient_accumulation_steps=2, mixed_precision="bf16", cpu=True)
+model, loader = accelerator.prepare(torch.nn.Linear(1, 1), torch.utils.data.DataLoader(torch.ones(4, 1)))
+"""
+    body = """
+answer = [len(loader), model(torch.ones(1)).item(), accelerator.gradient_accumulation_steps]
+"""
+    notebook.run(earlier)
+    found = notebook.answer(body + "answer.append(type(callbacks[0]).__name__)")
+    notebook.run(body)
+    assert found == [*notebook.value("answer"), "ProgressCallback"]

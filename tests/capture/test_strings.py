@@ -175,3 +175,5 @@ with hydra.initialize(config_path="conf"):
     answer = hydra.utils.instantiate(hydra.compose("config"))
 """
     assert notebook.answer(body) == 3
+    notebook.run("import hydra\nhydra.initialize(config_path='conf')")
+    assert notebook.answer("answer = hydra.utils.instantiate(hydra.compose('config'))") == 3

@@ -56,7 +56,7 @@ def put(value: Any, state: Any) -> None:
 
 
 def _with_attributes(value: Any, state: Any) -> Any:
-    if any(kind in environments.KINDS for kind in kinds_of(type(value))):  # it is compared by its members
+    if environments.is_environment(value):  # it is compared by its members
         return state
     attributes = dropped_attributes(value, state)
     return _WithAttributes(state, attributes) if attributes else state

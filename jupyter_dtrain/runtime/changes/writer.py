@@ -12,6 +12,7 @@ from typing import Any
 from ..graph.archive import Layout
 from ..graph.arrays import SHARDED
 from ..graph.blame import Secrets, chain_to, path_to
+from ..graph.environments import step_guard
 from ..graph.parts import Invoke, kinds_of
 from ..graph.pickler import Pickler, Record
 from ..graph.survey import turn_to_load
@@ -115,7 +116,10 @@ class ChangeWriter:
 
         fields, attributes, items = update.edits
         changed = [pair for pair in attributes.changed if not stays(*pair)]
-        return update._replace(edits=(fields, attributes._replace(changed=changed), items))
+        guard = step_guard(value)
+        removed = [name for name in attributes.removed if name not in guard]
+        attributes = attributes._replace(changed=[*changed, *guard.items()], removed=removed)
+        return update._replace(edits=(fields, attributes, items))
 
     def _dump(self, items: dict[str, Any]) -> list[Record]:
         while True:

@@ -23,7 +23,18 @@ def reduce_environment(sender: Sender, env: Any) -> Reduction:
     if not (left := _left_behind(env)):
         return reduce_attributes(env)
     attributes = {name: member for name, member in vars(env).items() if name not in left}
-    return then(_constructed, (type(env), env.__getstate__()), _restore, (attributes, loses_episode(env)))
+    return then(_constructed, (type(env), env.__getstate__()), _restore, {**attributes, **step_guard(env)})
+
+
+def step_guard(value: Any) -> dict[str, Any]:
+    """Returns attributes that refuse a step until a reset, for an environment whose episode stays here."""
+    if not (is_environment(value) and loses_episode(value)):
+        return {}
+    return {"step": partial(_refuse_step, type(value).__name__), "reset": partial(_reset, value)}
+
+
+def is_environment(value: object) -> bool:
+    return any(kind in KINDS for kind in kinds_of(type(value)))
 
 
 def loses_episode(env: Any) -> bool:
@@ -47,11 +58,8 @@ def _constructed(cls: Any, arguments: dict[str, Any]) -> Any:
     return cls(*arguments["_ezpickle_args"], **arguments["_ezpickle_kwargs"])
 
 
-def _restore(env: Any, state: tuple[dict[str, Any], bool]) -> None:
-    attributes, needs_reset = state
+def _restore(env: Any, attributes: dict[str, Any]) -> None:
     vars(env).update(attributes)
-    if needs_reset:
-        vars(env).update(step=partial(_refuse_step, type(env).__name__), reset=partial(_reset, env))
 
 
 def _refuse_step(name: str, *args: object, **options: object) -> None:

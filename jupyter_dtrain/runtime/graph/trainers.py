@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 
 # `TrainingArguments` sets these for the `Trainer` that is made from it, perhaps a cell later.
 _HANDED_ON = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
+_ACCUMULATION = ("plugin_kwargs", "sync_gradients")  # of a `GradientState`
 
 
 def reduce_shared_state(sender: Sender, state: Any) -> Reduction:
     make, args = libraries.reduce_shared_state(sender, state)
     variables = {name: os.environ[name] for name in _HANDED_ON if name in os.environ}
-    return _with_variables, (variables, Invoke(make, *args))
+    accumulation = {name: vars(state)[name] for name in _ACCUMULATION if name in vars(state)}
+    return _set_up, (Invoke(make, *args), variables, accumulation)
 
 
 def reduce_notebook_progress(sender: Sender, callback: Any) -> Reduction:
@@ -27,7 +29,9 @@ def reduce_notebook_progress(sender: Sender, callback: Any) -> Reduction:
     return look_up("transformers", "ProgressCallback"), ()
 
 
-def _with_variables(variables: dict[str, str], state: Any) -> Any:
+def _set_up(state: Any, variables: dict[str, str], accumulation: dict[str, Any]) -> Any:
+    # As a new Accelerator does. A prepared loader that was loaded first has put the defaults there.
+    vars(state).update(accumulation)
     for name, value in variables.items():
         os.environ.setdefault(name, value)
     return state
