@@ -109,7 +109,7 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Se
             f"{what} set up the kernel only. If the job needs it, repeat it in this cell."
         )
     for name in names:
-        if doubt := _doubt(collector.survey.entries[name].value, name in collector.iterated):
+        if doubt := _doubt(collector.survey.entries[name].value):
             findings.warnings.append(f"`{name}` {doubt}")
 
 
@@ -147,12 +147,8 @@ def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
             return
 
 
-def _doubt(value: Any, is_iterated: bool) -> str | None:
+def _doubt(value: Any) -> str | None:
     cls = type(value)
-    if cls in (set, frozenset) and is_iterated and not _keeps_its_order(value):
-        return (
-            "is a set, so its order will differ in the job and between ranks. If that matters, use sorted()."
-        )
     if (
         cls.__name__ == "_lru_cache_wrapper"
         and value.__module__ == "__main__"
@@ -164,11 +160,6 @@ def _doubt(value: Any, is_iterated: bool) -> str | None:
             "travels without its autograd graph. If gradients should flow through it, compute it in the cell."
         )
     return None
-
-
-def _keeps_its_order(items: Any) -> bool:
-    in_order = list(items)
-    return len(items) < 2 or (set(map(type, items)) <= {int, float} and list(set(in_order)) == in_order)
 
 
 def _fix(secret: str) -> str:

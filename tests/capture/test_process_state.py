@@ -140,7 +140,6 @@ answer = draw, [batch.tolist() for batch in loader]
 @pytest.mark.parametrize(
     ("cell", "body", "said"),
     [
-        ("words = {'a', 'b'}", "dict(enumerate(words))", "`words` is a set, so its order will differ"),
         ("import functools\n@functools.cache\ndef load(): return []\nload()", "load()", "without its cache"),
         ("import json\njson.api_key = 'made-up-0123456789abcdef'", "json", "so `json.api_key` stays behind"),
         ("first = 1", "globals()[input()]", "--capture"),
