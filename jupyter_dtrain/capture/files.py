@@ -111,7 +111,11 @@ class Files:
             return
         if text.startswith("*/"):  # the unknown folder may be this one
             self.mention(text[2:], why, base)
-        if text.partition("/")[0] not in self._listing(base) and not _is_pattern(text):
+        is_inside = text.partition("/")[0] in self._listing(base)
+        if f"{text}.dir" in self._listing(base) or (is_inside and os.path.isfile(base / f"{text}.dir")):
+            for suffix in (".dir", ".dat", ".pag"):  # a shelf is named without them
+                self.mention(text + suffix, why, base)
+        if not is_inside and not _is_pattern(text):
             return
         self._tried.add((base, text))
         path = self._absolute(base / text)

@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import decode_source
+from inspect import getattr_static
 from operator import itemgetter
 from pathlib import Path
 from types import ModuleType
@@ -23,7 +24,8 @@ from .code import dotted_name
 _SETS_UP_LOGGER = re.compile(
     r"""\b(?:getLogger|basicConfig|dictConfig|logging\.disable)\((?:['"]([\w.-]+))?"""
 )
-_REGISTERS = re.compile(r"\w*register\w*|add_\w+")
+_REGISTERS = re.compile(r"\w*register\w*|add_\w+|store")
+_ADDS_TO_REGISTRY = ("register", "store")  # as methods of a library's object, such as Hydra's ConfigStore
 _CHANGES_TABLE = (
     "append",
     "extend",
@@ -37,6 +39,7 @@ _CHANGES_TABLE = (
     "clear",
 )
 _LONGEST_WORD = 200
+_MOST_IN_LOOP = 200
 ANY_ATTRIBUTE = "*"  # in a store, for a name that the code computes
 _RUNS_PYTHON = ("time", "timeit", "capture", "prun")
 
@@ -70,7 +73,8 @@ class History:
         self.bindings: dict[str, list[tuple[int, ast.AST]]] = {}
         self.uses: dict[str, list[int]] = {}
         self.has_definitions = False
-        self._statements = 0
+        self.statements = 0
+        self.noted = 0  # how many of those had run when traced functions were last looked for
         self._plain_imports: set[str] = set()
         self._names: set[str] = set()
         self.seeders: set[str] = set()  # calls with "seed" in their name, wherever they are
@@ -157,10 +161,17 @@ class History:
     def registered_keys(self, namespace: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         """Yields each library that was asked to register something, with a pattern for what was named."""
         for call in self.registrations:
-            if library := self.resolve(dotted_name(call.func) or "", namespace):
-                for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
-                    for pattern in self._patterns(argument, namespace):
-                        yield library.partition(".")[0], pattern
+            name = dotted_name(call.func) or ""
+            library, (owner, _, method) = self.resolve(name, namespace), name.partition(".")
+            if not library and method in _ADDS_TO_REGISTRY and owner in namespace:
+                library = str(type(namespace[owner]).__module__)
+            if not library:
+                continue
+            for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+                for pattern in self._patterns(argument, namespace):
+                    yield library.partition(".")[0], pattern
+                    if library.startswith("hydra."):
+                        yield "hydra", f"{pattern}.yaml"
 
     def library_calls(self, namespace: Mapping[str, Any]) -> list[tuple[str, Statement]]:
         """Returns the calls that were made for their effect alone, under their libraries' names."""
@@ -196,9 +207,26 @@ class History:
                 return [
                     "".join(glob.escape(str(it.value)) if type(it) is ast.Constant else "*" for it in parts)
                 ]
-            case ast.Name(name) if type(namespace.get(name)) is str:
-                return [glob.escape(namespace[name])]
+            case ast.Name(name):
+                return [glob.escape(text) for text in self._texts_of(name, namespace)]
+            case ast.Call(args=args, keywords=keywords):  # an object that has its name, such as a colormap
+                named = (*args[:1], *(each.value for each in keywords if each.arg in ("name", "id")))
+                return [pattern for each in named for pattern in self._patterns(each, namespace)]
         return []
+
+    def _texts_of(self, name: str, namespace: Mapping[str, Any]) -> list[str]:
+        """Returns the strings that a variable has held in a loop or holds now, or the name of its object."""
+        value = namespace.get(name)
+        if type(value) is not str:
+            found = [getattr_static(value, "name", None)]
+        else:
+            found = [value]
+            loops = (node for _, node in self.bindings.get(name, ()) if isinstance(node, ast.For))
+            for part in (part for loop in loops for part in ast.walk(loop.iter)):
+                items = namespace.get(part.id) if isinstance(part, ast.Name) else [getattr(part, "value", 0)]
+                if isinstance(items, dict | list | tuple | set) and len(items) <= _MOST_IN_LOOP:
+                    found += items
+        return [text for text in found if type(text) is str]
 
     def _read(self, text: str, cell: int) -> None:
         if not text.strip():
@@ -215,12 +243,12 @@ class History:
             elif isinstance(node, ast.Name):
                 self._names.add(node.id)
                 if at_top and type(node.ctx) is ast.Load:
-                    self.uses.setdefault(node.id, []).append(self._statements)
+                    self.uses.setdefault(node.id, []).append(self.statements)
             elif isinstance(node, ast.Constant | ast.keyword):
                 word = node.arg if isinstance(node, ast.keyword) else node.value
                 self.words.update([word] if type(word) is str and len(word) < _LONGEST_WORD else ())
             elif isinstance(node, ast.stmt):
-                self._statements += 1
+                self.statements += 1
                 self._read_statement(node, cell, at_top)
                 if at_top:
                     self._read_bindings(node)
@@ -277,7 +305,7 @@ class History:
                     self._read_store(target, node.value, cell, at_top)
 
     def _read_bindings(self, node: ast.stmt) -> None:
-        at, value = self._statements, getattr(node, "value", node)
+        at, value = self.statements, getattr(node, "value", node)
         match node:
             case ast.FunctionDef(name) | ast.ClassDef(name):
                 bound: list[tuple[str, ast.AST]] = [(name, node)]
@@ -307,6 +335,10 @@ class History:
                 self.assignments[target.id] = Statement(value, cell)
         elif name := dotted_name(target):
             self._note_store(name)
+        elif isinstance(target, ast.Attribute) and isinstance(target.value, ast.Call):
+            self.registrations.append(target.value)  # `gym.spec("Walk-v0").limit = …` changes that entry
+        elif isinstance(target, ast.Attribute) and isinstance(target.value, ast.Subscript):
+            self._read_store(target.value, value, cell, at_top)
         elif isinstance(target, ast.Subscript) and (holder := _owner_of_dict(target.value)):
             self._note_store(f"{holder}.{ANY_ATTRIBUTE}")
         elif isinstance(target, ast.Subscript) and (name := dotted_name(target.value)):

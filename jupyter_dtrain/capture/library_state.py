@@ -10,7 +10,7 @@ from abc import ABCMeta
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 from ..runtime.graph.parts import found_by_name, look_up, per_class
@@ -142,7 +142,7 @@ class LibraryState:
         if author := self._author_of(value):
             return author
         cls = type(value)
-        if issubclass(cls, (dict, list, set, ModuleType)) or id(value) in self._seen:
+        if issubclass(cls, (dict, list, set, MappingProxyType, ModuleType)) or id(value) in self._seen:
             return ""
         if cls is FunctionType:
             return "" if _is_dispatcher(value) or not value.__closure__ else self._author_inside(value)

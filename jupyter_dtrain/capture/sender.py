@@ -36,6 +36,7 @@ from .checks import WATCHED_KINDS
 from .code import WORD
 from .frozen_globals import globals_when_defined, globals_when_traced
 from .history import History
+from .model_statements import additions_to
 
 _SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
 _OF_AN_IMPORT = ("__builtins__", "__spec__", "__loader__", "__cached__")
@@ -207,7 +208,7 @@ class KernelSender(Sender):
         return globals_when_traced(function, self._history, self.namespace)
 
     def globals_when_defined(self, cls: type, names: list[str]) -> dict[str, Any]:
-        return globals_when_defined(cls.__name__, names, self._history)
+        return globals_when_defined(cls.__name__, names, self._history, self.namespace)
 
     def source_texts(self) -> Iterable[str]:
         return [*reversed(self._history.texts), *super().source_texts()]
@@ -215,6 +216,16 @@ class KernelSender(Sender):
     def send_class(self, text: str, node: ast.ClassDef) -> tuple[str, str | None]:
         self.code[node] = node.name
         return self._definition(text, node, "").file, None
+
+    def send_additions(self, models: list[type]) -> list[tuple[str, dict[str, Any]]]:
+        sent = []
+        for text, node in additions_to(models, reversed(self._history.texts), self.namespace):
+            self.code[node] = holder = getattr(node, "name", "a statement on a model")
+            file = self._definition(text, node, "").file
+            code = source.compile_quietly(ast.Module([node], []), file)
+            self.reads += [(name, holder) for name in source.global_names(code).read]
+            sent.append((file, {it: self.namespace[it] for it in code.co_names if it in self.namespace}))
+        return sent
 
     def token(self, definition: object) -> int:
         return self.tokens.setdefault(id(definition), (len(self.tokens), definition))[0]

@@ -28,10 +28,11 @@ def _read_history(result: Any) -> None:
     """A cell at a time, so that no submit has to read a long session."""
     from IPython.core.getipython import get_ipython
 
+    from .frozen_globals import note_traces
     from .history import History
 
     if shell := get_ipython():
-        History.of_shell(shell)
+        note_traces(History.of_shell(shell), shell.user_ns)
 
 
 class _LocalFinder:

@@ -92,7 +92,8 @@ def paths_in_settings(objects: Iterable[Any]) -> Iterator[str]:
     """Yields what a callback or a trainer's arguments were told to write to."""
     for attributes in (members.read(each).attributes for each in objects if type(each) not in CONTAINERS):
         for name, value in attributes.items():
-            if type(name) is str and isinstance(value, str | PurePath) and _OUTPUT_SETTING.fullmatch(name):
+            is_path = issubclass(type(value), str | PurePath)  # `isinstance` would follow a weak proxy
+            if is_path and type(name) is str and _OUTPUT_SETTING.fullmatch(name):
                 yield from filter(_is_telling, [with_wildcards(str(value))])
 
 

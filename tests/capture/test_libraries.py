@@ -37,6 +37,15 @@ def test_a_patch_comes_before_the_imports_that_followed_it(notebook):
     assert notebook.answer("answer = isinstance({}, old.Mapping), old.digits") == (True, "01")
 
 
+def test_a_read_only_view_of_a_registry_is_not_a_patch(notebook):
+    notebook.run(
+        "import fsspec\nclass Mine(fsspec.AbstractFileSystem): pass",
+        "fsspec.register_implementation('mine', Mine)",
+    )
+    job = notebook.pack("answer = type(fsspec.filesystem('mine')).__name__", pull=["answer"])
+    assert (job.warnings, job.run().answer()) == ((), "Mine")
+
+
 def test_a_library_that_the_job_does_not_use_keeps_its_changes(notebook):
     notebook.run("import statistics\nBIG = 'quince'\nsetattr(statistics, 'mean', lambda values: BIG)")
     job = notebook.pack("print(1)")
@@ -45,13 +54,15 @@ def test_a_library_that_the_job_does_not_use_keeps_its_changes(notebook):
 
 
 @pytest.mark.slow
-def test_what_only_a_compiler_still_has_is_refused(notebook):
+def test_a_traced_function_keeps_its_globals_or_is_refused(notebook):
+    notebook.run("import jax, torch\nweights, options = jax.numpy.ones(2), {'bias': 1}\ndef act(x): return x")
+    notebook.run("@jax.jit\ndef f(x): return act(x * weights) + options['bias']\nf(1.0)")
+    notebook.run("weights = weights + 1\noptions['bias'] = 5\ndef act(x): return -x", "f(1.0)")
+    assert notebook.answer("answer = f(1.0).tolist(), weights.tolist()") == ([2, 2], [2, 2])
     notebook.run(
-        "import jax, torch\nweights = jax.numpy.ones(2)\n@jax.jit\ndef f(x): return x * weights\nf(1.0)"
+        "@jax.jit\ndef f(x): return x * weights\nf(1.0)\nweights = weights * 2",
+        "torch.library.define('mine::square', '(Tensor x) -> Tensor')",
     )
-    notebook.run("weights = jax.numpy.ones(2)")
-    notebook.pack("f(1.0)")
-    notebook.run("weights = weights + 1", "torch.library.define('mine::square', '(Tensor x) -> Tensor')")
     refusal = notebook.refusal("f(1.0), torch.ops.mine.square")
     assert "`f` is a compiled function that has an earlier value of `weights` built in" in refusal
     assert "The operator mine::square was made with torch.library.define" in refusal

@@ -209,19 +209,39 @@ def reduce_dispatcher(sender: Sender, dispatcher: Any) -> Reduction:
     if function.__globals__ is not sender.namespace:
         return NotImplemented
     sender.note_module("numba")
-    now, signatures = _globals_of(function), []
-    for result in dispatcher.overloads.values():
-        frozen = {name: value for name, value in _frozen_in(result) if name in now}
-        if not dispatcher._can_compile or any(value is not now[name] for name, value in frozen.items()):
-            signatures.append((result.signature, {**now, **frozen}))
+    now = _globals_of(function)
+    signatures = [
+        (signature, read)
+        for signature, read in _signatures_of(dispatcher)
+        if not dispatcher._can_compile or any(value is not now[name] for name, value in read.items())
+    ]
     recipe = function, dict(dispatcher.locals), dict(dispatcher.targetoptions)
     return then(type(dispatcher), recipe, _compile_signatures, (signatures, dispatcher._can_compile))
+
+
+def reduce_ufunc(sender: Sender, ufunc: Any) -> Reduction:
+    """Does the same for `vectorize` and `guvectorize`, whose pickles compile before any global is there."""
+    if ufunc._dispatcher.py_func.__globals__ is not sender.namespace:
+        return NotImplemented
+    sender.note_module("numba")
+    recipe = {**ufunc._reduce_states(), "frozen": False}
+    recipe["siglist" if "siglist" in recipe else "typesigs"] = []
+    return then(_ufunc, (type(ufunc), recipe), _add_loops, (_signatures_of(ufunc._dispatcher), ufunc._frozen))
 
 
 def reduce_jit_class(sender: Sender, cls: type) -> Reduction:
     """The decorator gives a subclass of what the statement defined."""
     sender.note_module("numba")
     return reduce_by_statement(sender, cls, written=cls.__bases__[0])
+
+
+def _signatures_of(dispatcher: Any) -> list[tuple[Any, Options]]:
+    """Returns each compiled signature, with the globals as they were when it was compiled."""
+    now = _globals_of(dispatcher.py_func)
+    return [
+        (result.signature, {**now, **{name: value for name, value in _frozen_in(result) if name in now}})
+        for result in dispatcher.overloads.values()
+    ]
 
 
 def _frozen_in(result: Any) -> Iterator[tuple[str, Any]]:
@@ -236,6 +256,19 @@ def _compile_signatures(dispatcher: Any, state: tuple[list[tuple[Any, Options]],
         with bound(dispatcher.py_func.__globals__, read):
             dispatcher.compile(signature)
     dispatcher._can_compile = state[1]
+
+
+def _ufunc(cls: Any, recipe: Options) -> Any:
+    return cls._rebuild(**recipe)
+
+
+def _add_loops(ufunc: Any, state: tuple[list[tuple[Any, Options]], bool]) -> None:
+    for signature, read in state[0]:
+        with bound(ufunc._dispatcher.py_func.__globals__, read):
+            ufunc.add(signature)
+    ufunc.build_ufunc()
+    if state[1]:
+        ufunc.disable_compile()
 
 
 def _globals_of(function: FunctionType) -> dict[str, Any]:

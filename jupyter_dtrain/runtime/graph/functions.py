@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
-from . import compiled, homes, source
+from . import compiled, homes, mocks, source
 from .parts import (
     RECEIVER,
     Invoke,
@@ -42,6 +42,8 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
         return then(functools.singledispatch, (registry[object],), _register, registry)
     if compiled.is_compiled(function):
         return compiled.reduce_compiled_function(sender, function)
+    if mocks.is_autospecced(function):
+        return mocks.reduce_autospecced(sender, function)
 
     home = importable(scope.get("__name__"))
     address = _address_in(home.__name__, code) if home and vars(home) is scope else None

@@ -27,6 +27,10 @@ from .parts import Reduction, Unsendable
 Reducer = Callable[[Any, Any], Reduction]
 
 _MAKE_IT_THERE = "Create it inside the cell, so that each rank has its own."
+_WEAK_PROXIES = (  # the last two up to Python 3.10
+    *("weakref.ProxyType", "weakref.CallableProxyType"),
+    *("builtins.weakproxy", "builtins.weakcallableproxy"),
+)
 
 
 def refuse(what: str, fix: str = _MAKE_IT_THERE) -> Reducer:
@@ -63,6 +67,7 @@ REDUCERS: dict[str, Reducer] = {
     "logging.Handler": loggers.reduce_handler,
     "_struct.Struct": standard.reduce_struct,
     **_all(standard.reduce_weak_reference, "weakref.ReferenceType", "builtins.weakref"),
+    **_all(standard.reduce_weak_proxy, *_WEAK_PROXIES),
     **_all(standard.reduce_weak_mapping, "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary"),
     **_all(standard.reduce_type_variable, "typing.TypeVar", "typing.ParamSpec", "typing.TypeVarTuple"),
     "typing.NewType": standard.reduce_new_type,

@@ -130,7 +130,7 @@ class Sender:
         return {}
 
     def globals_when_defined(self, cls: type, names: list[str]) -> dict[str, Any]:
-        """Returns those of these globals that were different when a class's statement ran."""
+        """Returns what a class's statement saw in these globals, where that is known."""
         return {}
 
     def source_texts(self) -> Iterable[str]:
@@ -141,6 +141,10 @@ class Sender:
     def send_class(self, text: str, node: ast.ClassDef) -> tuple[str, str | None]:
         """Returns a file for a class's statement, and its text unless the bundle has it."""
         return f"cells/{node.name}-in-job.py", text
+
+    def send_additions(self, models: list[type]) -> list[tuple[str, dict[str, Any]]]:
+        """Returns a file for each statement that added to these SQLAlchemy models, with its globals."""
+        return []
 
     def token(self, definition: object) -> int | None:
         """The number by which the receiver can refer to this class or function, if it may need to."""

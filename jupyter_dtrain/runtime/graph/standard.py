@@ -70,6 +70,14 @@ def reduce_weak_reference(sender: Sender, reference: Any) -> Reduction:
     return (_weak, (reference(),)) if type(reference) is weakref.ref else NotImplemented
 
 
+def reduce_weak_proxy(sender: Sender, proxy: Any) -> Reduction:
+    """A proxy passes every look-up on, so a method of its object leads to that object."""
+    try:
+        return weakref.proxy, (proxy.__sizeof__.__self__,)
+    except ReferenceError:
+        return weakref.proxy, (set(),)  # which is gone once it has loaded
+
+
 def reduce_weak_mapping(sender: Sender, mapping: Any) -> Reduction:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 

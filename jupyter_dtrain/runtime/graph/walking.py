@@ -95,7 +95,7 @@ def _is_constant_class(cls: type) -> bool:
 
 @per_class
 def _parts_by_class(cls: type) -> Parts | None:
-    if _is_constant_class(cls):
+    if _is_constant_class(cls) or cls in weakref.ProxyTypes:  # a dead proxy raises even in `isinstance`
         return None
     if issubclass(cls, _LEAVES) or belongs_to_process(cls):
         return lambda value: [type(value)]
