@@ -14,6 +14,8 @@ INDEX = "index.json"  # of a checkpoint in a bundle
 INHERITED, PRESENT, BEGUN, LAST = "inherited.json", "present.json", "begun.json", "last.json"
 PART_PATH = re.compile(r"(\d+)-(\d+)/(\d+|inherited|present|begun|last)\.json")  # within `out/checkpoints`
 DIGEST = "[0-9a-f]{64}"
+# Left out while empty. The retry of a job from an earlier release runs that release's agent, without them.
+_LATER_FIELDS = ("without", "saves")
 
 
 class Entry(NamedTuple):
@@ -65,7 +67,8 @@ class Part(NamedTuple):
         return {**self.kept, **self.changed}
 
     def to_json(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
+        fields = self._asdict().items()
+        return json.dumps({key: each for key, each in fields if each or key not in _LATER_FIELDS}).encode()
 
     @classmethod
     def parse(cls, text: bytes) -> Part | None:
