@@ -53,7 +53,8 @@ def find(store: Store, order: Order, reference: str) -> Resumed:
     if not entries:
         raise Refused(
             f"--resume {reference}: job {job.id} left no complete checkpoint. "
-            "Have the code save into dtrain.checkpoint_dir(), or leave --resume out."
+            "Have the code save inside `with dtrain.checkpoint() as folder:`, or leave --resume out. "
+            f"Any files that it wrote but never committed are kept: dtrain download {job.id}"
         )
     return Resumed(job, describe_checkpoint(entries))
 

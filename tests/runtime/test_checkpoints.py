@@ -121,6 +121,22 @@ def test_steps_prove_nothing_while_a_thread_saves(restored):
     assert restored(job) == {}
 
 
+@pytest.mark.slow
+def test_the_batches_of_keras_commit_its_numbered_files():
+    job = run(
+        "import keras, numpy",
+        "model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])",
+        "model.compile('sgd', 'mse')",
+        "def end(epoch, logs): epoch == 2 and os.kill(os.getpid(), 9)",
+        "def begin(batch, logs): time.sleep(0.02)",
+        "pause = keras.callbacks.LambdaCallback(on_epoch_end=end, on_train_batch_begin=begin)",
+        "save = keras.callbacks.ModelCheckpoint(here / 'cp-{epoch}.weights.h5', save_weights_only=True)",
+        "model.fit(*numpy.ones((2, 50, 1)), batch_size=1, epochs=3, verbose=0, callbacks=[pause, save])",
+    )
+    assert "SIGKILL" in str(failure_of(job))
+    assert committed(job) == ["cp-1.weights.h5", "cp-2.weights.h5"]
+
+
 def test_a_block_outside_a_job_only_yields_the_folder():
     with pytest.raises(ZeroDivisionError), dtrain.checkpoint() as folder:
         (folder / "last").write_text("kept")

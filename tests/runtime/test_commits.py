@@ -1,16 +1,19 @@
 """Which states of the checkpoint folder are committed, and on what evidence."""
 
+import json
 import os
 import random
 import shutil
 import signal
 import sys
+import uuid
 from collections import Counter
 from dataclasses import dataclass
 
 import pytest
 
 from jupyter_dtrain.runtime.checkpoints import looking
+from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from tests.support.checkpointing import Job
 
 pytestmark = pytest.mark.skipif(
@@ -209,7 +212,12 @@ def play(job, script):
         ((1, 1), "m=1 o=1 m=half m=2 o=2 m=half m=3", "m=1 o=1"),
         ((1, 1), "log=1 m=1 o=1 log=2 log=3 log=4 m=2 log=5", "log=3 m=1 o=1"),
         ((1, 1), "best=1 m=1 best=2 m=2 m=3 best=4 m=4 m=5 m=6 m=7 m=8", "best=4 m=7"),
+        # Reports prove nothing at a point where the earlier saves all went on after them.
+        ((1, 1), "m=1 0@1 0@2 o=1 0@3 0@4 m=2 0@5 0@6", "m=1 o=1"),
+        ((1, 1), "m=1 0@1 0@2 o=1 0@3 0@4 m=2 0@5 0@6 o=2 0@7 0@8", "m=2 o=2"),
+        ((1, 1), "m=1 0@1 0@2 best=1 m=2 m=3 0@3 0@4", "best=1 m=3"),
         # Which numbers are those of saves:
+        ((1, 1), "epoch-1/step-1=1 epoch-1/step-2=2", "epoch-1/step-1=1"),
         ((1, 1), "epoch=1-loss=0.5.ckpt=1 epoch=2-loss=0.25.ckpt=2", "epoch=1-loss=0.5.ckpt=1"),
         (
             (1, 1),
@@ -241,6 +249,30 @@ def play(job, script):
 )
 def test_what_counts_as_evidence(job, script, expected):
     assert play(job, script) == expected
+
+
+@pytest.mark.parametrize("begins_with", ["index", "data"])
+def test_saves_that_are_renamed_folders_of_random_names_are_committed(job, begins_with):
+    def write(step):
+        for name in (begins_with, "data", "index", "index"):
+            play(job, f"{step}.tmp/{uuid.uuid4().hex if name == 'data' else name}={step}")
+
+    folder = job.nodes[0].folder
+    for step in (1, 2, 3):
+        write(step)
+        (folder / f"{step}.tmp").rename(folder / str(step))
+        job.settle()
+    whole = {str(path.relative_to(folder)) for path in folder.glob("*/*")}
+    write(4)
+    assert job.checkpoint().keys() == whole
+
+
+def test_the_agent_of_an_earlier_release_can_read_what_its_retry_starts_with(job, tmp_path):
+    play(job, "m=1 0@1 0@2")
+    shutil.copytree(job.store, tmp_path / "out" / "checkpoints")
+    assert restore(tmp_path / "out", tmp_path / "packed")
+    known = {"time", "changed", "kept", "deleted", "nodes", "resumed", "ending", "unsealed"}
+    assert json.loads((tmp_path / "packed" / "index.json").read_text()).keys() == known
 
 
 def test_a_step_counts_only_while_its_rank_waits(job):

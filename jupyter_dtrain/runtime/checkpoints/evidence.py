@@ -106,7 +106,7 @@ class Evidence:
         ranks = [self.current.steps.get(each, {}) for each in self.saves.ranks]
         if ranks and all(counter in each for each in ranks):
             span = max(each[counter][0] for each in ranks), min(each[counter][1] for each in ranks)
-            if span[0] < span[1]:
+            if span[0] < span[1] and (not is_reported or self.saves.note_reports()):
                 self.current.spans[counter] = span
 
     def note_background_save(self, rank: int) -> None:

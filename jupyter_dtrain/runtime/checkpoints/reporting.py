@@ -6,6 +6,7 @@ It waits for each answer, so that the agent sees the folder as it is at that mom
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -28,6 +29,7 @@ _SECONDS_FOR_A_STEP = 1  # that the agent has to answer
 _SHARE, _SAVED_UP, _LONGEST_GAP = 0.01, 0.5, 5  # steps take this share of a rank's time, beyond some seconds
 _MOST_COUNTERS = 100
 _SAVING_MODULES = ("checkpoint", "serialization", "saving")  # parts of the names of libraries' modules
+_KERAS_CALLBACKS = ("keras.src.callbacks", "tf_keras.src.callbacks")
 
 
 class _Steps:
@@ -35,7 +37,7 @@ class _Steps:
         self.process: int | None = None  # of the rank. What it forks does not speak for it.
         self.folder = ""
         self._optimisers: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
-        self._optimiser_count = 0
+        self._optimiser_count = self._batches = 0
         self._reports: dict[str, tuple[int, float]] = {}  # the restarts and the last step, by metrics' names
         self._paid_until = 0.0
 
@@ -49,6 +51,10 @@ class _Steps:
             self._optimisers[optimiser][1] += 1
             number, steps = self._optimisers[optimiser]
             self._send(f"optimiser {number}", steps, is_reported=False)
+
+    def count_batch(self) -> None:
+        self._batches += 1
+        self._send("keras", self._batches, is_reported=False)
 
     def count_report(self, names: Iterable[str], step: float) -> None:
         """Each set of metrics has a counter, since one may go by epochs and another by batches."""
@@ -85,6 +91,8 @@ def start(folder: Path, *, is_rank: bool = False) -> None:
     if not _steps.folder and (is_rank or "DTRAIN_SPAWNS_RANKS" in os.environ):
         _steps.folder = str(folder)
         when_imported("torch", _watch_optimisers)
+        for module in _KERAS_CALLBACKS:
+            when_imported(module, _watch_batches)
 
 
 def note_report(names: Iterable[str], step: float) -> None:
@@ -121,6 +129,19 @@ def _watch_optimisers(torch: Any) -> None:
 
 def _after_step(optimiser: Any, *_: object) -> None:
     _steps.count_optimiser(optimiser)
+
+
+def _watch_batches(callbacks: Any) -> None:
+    """Counts the batches of Keras's `fit`, since its optimisers step inside compiled code."""
+    with contextlib.suppress(AttributeError):
+        begin = callbacks.CallbackList.on_train_batch_begin
+
+        @functools.wraps(begin)
+        def counting(*args: Any, **kwargs: Any) -> Any:
+            _steps.count_batch()
+            return begin(*args, **kwargs)
+
+        callbacks.CallbackList.on_train_batch_begin = counting
 
 
 def _place() -> dict[str, Any] | None:

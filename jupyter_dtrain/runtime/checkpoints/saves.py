@@ -18,6 +18,8 @@ _COUNTS_TRAINING = re.compile(r"((?<![a-z])(?:epoch|step|iter|iteration|round|up
 _COUNTS_SAVES_OR_RANKS = re.compile(r"((?:checkpoint|ckpt)[-_=. ]?|^(?=\d+(?:[/.]|$)))(\d+)", re.I)
 _METRIC = re.compile(r"\d+\.\d+")
 _NUMBER = re.compile(r"\d+")
+_DRAFT_FOLDER = re.compile(r"(?<=#)\.([\w-]+-)?tmp(-\d+)?(?=/)")  # is renamed once its save is over
+_RANDOM = re.compile(r"[0-9a-f]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}")  # a digest or a UUID
 _NO_RANK = re.compile(r"(?<![a-z])v(ersion)?[-_]?\d+|\.(h|hdf|bz|lz|mp)\d\b", re.I)
 
 
@@ -38,6 +40,19 @@ class _Write:
     start: int  # the position before its first event
     step: float | None  # the latest that had been reported
     is_in_order: bool
+    precedes_reports: bool = False  # steps were reported before the next write
+
+    @property
+    def numbered_folder(self) -> str:
+        """Returns the outermost folder above it that has the number of a save, if there is one."""
+        folders, roles = self.name.split("/")[:-1], self.role.split("/")
+        depth = next((at + 1 for at, each in enumerate(folders) if each != roles[at]), 0)
+        return "".join(f"{each}/" for each in folders[:depth])
+
+    @property
+    def is_random(self) -> bool:
+        """Tells whether it has a name that never recurs, in a save's own folder, as Orbax's data has."""
+        return bool(_RANDOM.search(self.name.rpartition("/")[2]) and self.numbered_folder)
 
 
 class Saves:
@@ -56,6 +71,7 @@ class Saves:
         self._previous = set(self._last_save)  # the roles of the last save
         self._order: dict[str, int] = {}  # of the roles, as they were first written
         self._times: Counter[str] = Counter()  # the number of earlier saves that had each role
+        self._pauses: set[str] = set()  # roles after which each save so far has reported steps, and gone on
 
     def add(self, events: Iterable[FileEvent], step: float | None = None) -> list[Save]:
         """Returns the saves that these events have put an end to."""
@@ -73,6 +89,15 @@ class Saves:
             self.position += 1
             has_news |= kind not in ("create", "close")
         return list(iter(self._end_a_save, None)) if has_news else []
+
+    def note_reports(self) -> bool:
+        """Notes that steps were reported since the last write. Returns whether that shows the save is over.
+
+        It does not if the earlier saves all went on after such steps, as when the code evaluates in between.
+        """
+        if self._writes:
+            self._writes[-1].precedes_reports = True
+        return not self._writes or self._writes[-1].role not in self._pauses
 
     def lacks_nothing(self, *, began_whole: bool) -> bool:
         """Tells whether the present save has the files that those before it lead one to expect.
@@ -104,9 +129,11 @@ class Saves:
         writes, self._writes = self._writes[:length], self._writes[length:]
         self.start = self._writes[0].start
         roles = _roles_of(writes)
-        names, following = frozenset(each.name for each in writes), self._writes[0]
+        names = frozenset(each.name for each in writes)
+        following = next(each for each in self._writes if not each.is_random)
         is_whole, self._previous = self._is_whole(roles), roles
         is_whole &= sum(each.name == following.name for each in writes) < 2
+        is_whole &= len(self.ranks) < 2 or not any(each.is_random for each in writes)  # one may be missing
         if self.is_first and following.name in names and not self._is_shard(following.role):
             # What came before the repeated file was either written once for all, or began an unfinished save.
             lead = [each.name for each in writes].index(following.name)
@@ -114,6 +141,8 @@ class Saves:
                 is_whole, self._previous = False, _roles_of(writes[lead:])
         self._is_regular &= is_whole and following.role == writes[0].role
         save = Save(self.number, self.start, names, is_whole, self._awaited(writes, following))
+        pauses = {each.role for each in writes[:-1] if each.precedes_reports}
+        self._pauses = self._pauses & pauses if self._count else pauses
         self._count += 1
         self._times.update(roles)
         self._last_save.update(dict.fromkeys(roles, self._count))
@@ -141,12 +170,18 @@ class Saves:
         names: dict[str, list[str]] = {}  # by role
         first = last = len(self._order)
         for length, write in enumerate(self._writes):
+            if write.is_random:
+                continue
             place, earlier = self._order.get(write.role, last), names.setdefault(write.role, [])
             if write.role != write.name:  # it has a number
                 is_next = write.name not in earlier
             else:  # A lone rank begins each save with the same file, unless it has stopped writing that.
                 is_next = len(self.ranks) > 1 or place == first or len(earlier) > 1
             if earlier and is_next:
+                for before in reversed(self._writes[:length]):  # it may have begun with random names
+                    if not before.is_random or before.numbered_folder != write.numbered_folder:
+                        break
+                    length -= 1
                 return length
             earlier.append(write.name)
             first = min(first, place)
@@ -175,18 +210,20 @@ class Saves:
 
     def _rename(self, old: str, new: str) -> None:
         """What is written under one name and then given another counts as written under that one."""
-        latest = {each.name: each for each in self._writes if f"{each.name}/".startswith(f"{old}/")}
-        for name, write in latest.items():
-            write.name = new + name[len(old) :]
-            write.role = self._role_of(write.name)
-        if old in latest:
-            self._learn_numbering(latest[old])
+        latest = next((each for each in reversed(self._writes) if each.name == old), None)
+        for write in self._writes:
+            if write is latest or write.name.startswith(f"{old}/"):
+                write.name = new + write.name[len(old) :]
+                write.role = self._role_of(write.name)
+        if latest:
+            self._learn_numbering(latest)
 
     def _role_of(self, name: str) -> str:
         role = _METRIC.sub("#", _COUNTS_TRAINING.sub(r"\1#", name))
         role = _COUNTS_SAVES_OR_RANKS.sub(
             lambda found: found[0] if int(found[2]) < self.world_size > 1 else f"{found[1]}#", role
         )
+        role = _DRAFT_FOLDER.sub("", role)
         return next((_without(role, at) for at in _numbers(role) if _key(role, at) in self._numbered), role)
 
     def _learn_numbering(self, write: _Write) -> None:
@@ -209,7 +246,7 @@ class Saves:
 
 
 def _roles_of(writes: Iterable[_Write]) -> set[str]:
-    return {write.role for write in writes}
+    return {write.role for write in writes if not write.is_random}
 
 
 def _shape_of(roles: Iterable[str]) -> list[str]:
