@@ -122,6 +122,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             "with_literals": sorted(map(in_bundle, files.with_literals & files.sizes.keys())),
             "names_output": output_paths.is_named([*files.named, *collector.sender.rehomed.values()]),
             "outputs_in_env": output_paths.given_in(process["env"].values()),
+            "outputs_in_argv": output_paths.given_in(process["argv"]),
             "cwd": in_bundle(files.cwd),
             "path": list(map(in_bundle, path)),
             "preload": preloads(entry),

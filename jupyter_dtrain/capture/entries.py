@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Refused
+from ..runtime import output_paths
 from ..runtime.graph import source
 from ..runtime.loader import CALL, RETURNED
 from ..spec.values import suggest_name
@@ -247,7 +248,7 @@ def _add_arguments(collector: Collector, options: Options) -> None:
     for path in options.include:
         collector.files.include(path)
     for argument in options.args:
-        collector.files.mention(argument.rpartition("=")[2], "an argument")
+        collector.files.mention(output_paths.as_relative(argument.rpartition("=")[2]), "an argument")
         if secret := collector.secrets.in_text(argument):
             collector.findings.problems.append(
                 f"An argument after -- holds the value of the secret {secret}. "

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, CoroutineType, ModuleType
 from typing import Any
 
-from . import hydra_paths, settings
+from . import hydra_paths, output_paths, settings
 from .changes.recorder import Recorder
 from .changes.summary import Summary
 from .graph import homes
@@ -46,7 +46,9 @@ class Loader:
         """Set the folder, path and arguments, import the framework, and then make `__main__`."""
         os.chdir(self._root / self._manifest["cwd"])
         sys.path[:0] = [os.path.normpath(self._root / entry) for entry in self._manifest["path"]]
-        sys.argv = [*self._manifest["argv"], *self._swept.arguments]
+        outputs = self._manifest["outputs_in_argv"]
+        sys.argv = [output_paths.in_job(word, outputs) for word in self._manifest["argv"]]
+        sys.argv += self._swept.arguments
         if self._program["kind"] in ("cell", "call"):
             self._shell = furnish(self._bundle)
         settings.restore(self._manifest["early_settings"])

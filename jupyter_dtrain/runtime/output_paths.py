@@ -34,17 +34,25 @@ def leading_to(output: str, text: str, folders: Iterable[str]) -> str:
     return re.sub(rf"(?:{choices})(?![\w-])", lambda _: output, text) if choices else text
 
 
+def as_relative(text: str) -> str:
+    """Returns a string in which the folder that was given in the working folder is named from there."""
+    return leading_to(OUTPUT_NAME, text, given & {os.path.abspath(OUTPUT_NAME)})
+
+
 def pack(text: str, folders: list[str]) -> bytes:
     """Returns a string and its folders in a form in which the pickler finds no path."""
     return json.dumps([text, folders]).encode()
 
 
 def unpack(packed: bytes) -> str:
-    """Returns the string, which in a job leads to that job's folder."""
-    text, folders = json.loads(packed)
+    return in_job(*json.loads(packed))
+
+
+def in_job(text: str, folders: Iterable[str]) -> str:
+    """Returns the string, which in a job leads to that job's folder instead of those."""
     if not (output := os.environ.get(OUTPUT_VARIABLE)):
-        return str(text)
-    in_job, checkpoints = leading_to(output, text, folders), os.path.join(output, CHECKPOINTS)
-    if checkpoints in in_job:  # as `checkpoint_dir()` did in the kernel
+        return text
+    text, checkpoints = leading_to(output, text, folders), os.path.join(output, CHECKPOINTS)
+    if checkpoints in text:  # as `checkpoint_dir()` did in the kernel
         os.makedirs(checkpoints, exist_ok=True)
-    return in_job
+    return text

@@ -34,6 +34,17 @@ def test_a_retry_finds_its_checkpoint_and_later_cells_find_the_files(notebook):
     assert dtrain.get_job().artifacts() == ["checkpoints/last", "model.txt"]
 
 
+def test_they_do_so_as_the_arguments_of_a_script(notebook):
+    Path("train.py").write_text(
+        "import pathlib, sys, jupyter_dtrain as dtrain\n"
+        "assert sys.argv[1] == f'--saves={dtrain.checkpoint_dir()}'\n"
+        "(dtrain.checkpoint_dir() / 'last').write_text(open(sys.argv[2]).read())"
+    )
+    notebook.run(EARLIER, "%dtrain submit train.py -- --saves={saves} {out}/words.txt")
+    assert dtrain.get_job().artifacts() == ["checkpoints/last"]
+    assert (dtrain.get_job().download("got") / "checkpoints/last").read_text() == "from the kernel"
+
+
 def test_they_do_so_after_the_notebook_has_changed_its_folder(notebook):
     notebook.run(EARLIER, "os.mkdir('project'); os.chdir('project')", CELL)
     assert (dtrain.list_jobs()[0].download("got") / "model.txt").read_text() == "7"
