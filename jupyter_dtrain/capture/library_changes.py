@@ -42,9 +42,10 @@ class LibraryChanges:
         self._history, self._namespace, self._own, self._problems = history, namespace, own, problems
         self._notebook = str(namespace.get("__name__", "__main__"))
         self._scripts = [(history, namespace), *((History.of_module(it), vars(it)) for it in own.values())]
-        self._imported = {name for each, _ in self._scripts for name in each.packages} | {"builtins"}
+        self._own_packages = {name.partition(".")[0] for name in own}
+        self._imported = {name for each, _ in self._scripts for name in each.packages} - self._own_packages
         self._keys = [key for each, scope in self._scripts for key in each.registered_keys(scope)]
-        unused = {name for name in history.unused_imports() if _is_installed(name, own)}
+        unused = {name for name in history.unused_imports() if _is_installed(name, self._own_packages)}
         self._plug_ins = (
             {name for name in sys.modules if name.partition(".")[0] in unused} if unused else set()
         )
@@ -121,12 +122,10 @@ class LibraryChanges:
             self._searched.add(package)
             self._used.add(package)
             if package not in sys.modules:  # so what it imports is unknown
-                pending += sorted(
-                    () if package in sys.stdlib_module_names else self._imported - self._own.keys()
-                )
+                pending += sorted(() if package in sys.stdlib_module_names else self._imported)
                 continue
             imports = self._state.imports_of(package)
-            pending += sorted(imports & self._imported - self._own.keys())
+            pending += sorted(imports & self._imported)
             others = self._called if package in sys.stdlib_module_names else self._called | self._plug_ins
             guests = {name for name in others if name.partition(".")[0] not in imports | {package}}
             if guests or self._own or self._keys or self._patched_keys or self._history.has_definitions:
@@ -154,7 +153,7 @@ class LibraryChanges:
         """Such as `torch.backends.cudnn.benchmark = True`, with the value that the attribute has now."""
         for dotted, keys in stores.items():
             package = dotted.partition(".")[0]
-            is_used = package in self._used and package not in self._own
+            is_used = package in self._used and package not in self._own_packages
             if is_used and not dotted.startswith(_OF_THE_PROCESS) and self._is_new(dotted):
                 with suppress(Exception):  # the line may never have run
                     found = list(self._patches_for(dotted, keys, history, why))
@@ -185,6 +184,9 @@ class LibraryChanges:
                 yield Patch(dotted, Invoke(patches.unbind, RECEIVER, module, holder, name), None, why)
                 continue
             value = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+            is_own = type(value) is FunctionType and value.__globals__ is getattr(owner, "__dict__", None)
+            if is_own and value.__code__.co_name == name:  # never replaced, or put back
+                continue
             kind = Early if dotted in self._early else Invoke
             yield Patch(
                 f"{parent}.{name}", kind(patches.rebind, RECEIVER, module, holder, name, value), value, why

@@ -49,7 +49,8 @@ def test_the_job_gives_the_kernels_answer_if_the_extension_was_loaded_late(open_
     prepare(notebook, case)
     job = notebook.pack(case["body"], pull=["answer"])
     assert job.run().answer() == expected(case, job)
-    assert sum(map(len, job.contents().values())) <= case.get("max_package_bytes", 10**7)
+    exported = [data for name, data in job.contents().items() if "__pycache__" not in name]
+    assert sum(map(len, exported)) <= case.get("max_package_bytes", 10**7)
     assert not any(map(job.holds, case.get("must_not_contain", ())))
 
 

@@ -101,3 +101,9 @@ def test_code_from_before_a_reload_is_refused_unless_it_only_moved(notebook):
     notebook.run("importlib.reload(settings)")
     assert "`rate` is an older version of rate than the one in settings.py" in notebook.refusal("rate()")
     assert notebook.answer("set_up()\nanswer = settings.model") == [1, 2]
+
+
+def test_a_folder_without_an_init_file_is_not_taken_for_a_library(notebook):
+    notebook.write({"src/unused.py": "def fruit(): return 'quince'"})
+    notebook.run("from src.unused import fruit")
+    assert not notebook.pack("import not_yet_imported").holds("quince")

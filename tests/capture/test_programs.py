@@ -52,7 +52,7 @@ def main():
 main()
 """
     notebook.write({"submit.py": script, "rows.txt": "rows"})
-    job = Job(notebook, tmp_path, secrets={})
+    job = Job(notebook, tmp_path, secrets={}, passed=())
     subprocess.run([sys.executable, "submit.py", job.bundle, tmp_path / "blobs"], check=True)
     assert job.run().answer("return") == ("rows", "Config(name='rows')")
     assert set(job.manifest["labels"].values()) == {"submit.py"}

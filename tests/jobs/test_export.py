@@ -38,7 +38,8 @@ def contents(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["folder", "sdist", "docker"])
-def test_two_kernels_export_the_same_bytes(start_kernel, form):
+def test_two_kernels_export_the_same_bytes(start_kernel, form, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # a set's order is part of the notebook's state
     write("table.csv", "1,2")
     for name in ("first", "second"):
         os.utime("table.csv")

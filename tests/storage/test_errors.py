@@ -41,10 +41,11 @@ def error_of(call):
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
 def test_no_such_bucket(scheme):
     place = Location(f"{scheme}://absent/x")
+    address = {"gs": "gs://absent --location REGION", "s3": "s3://absent"}[scheme]
     for call in (place.read, place.sizes, place.exists, place.bucket_info, lambda: place.write(b"1")):
         said, lasting = error_of(call)
         assert lasting
-        assert said.startswith("There is no bucket absent.") and said.endswith(f"{scheme}://absent")
+        assert said.startswith("There is no bucket absent.") and said.endswith(address)
 
 
 @pytest.mark.parametrize(
