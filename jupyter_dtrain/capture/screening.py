@@ -15,7 +15,7 @@ from .collector import Collector
 from .files import names_credentials
 from .settings import Settings
 
-_SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".sh")
+_SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".properties", ".sh")
 _LARGEST_SETTINGS = 256 << 10  # a larger file is data
 _LARGEST_NOTE = 1 << 10  # a text file that may hold just a token, or a few variables
 _MOST_SETTINGS = 200  # in one folder; more are a dataset's annotations

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..runtime.graph.blame import parts_of
-from ..runtime.secret_shapes import find_secret, is_issued_token, kind_by_label
+from ..runtime.secret_shapes import find_secret, is_issued_token, kind_by_label, names_a_secret
 
 # The end of a telling name and its value, as Python, YAML, JSON, TOML, INI and a command line write them.
 _LABELLED = re.compile(
@@ -21,6 +21,10 @@ _LABELLED = re.compile(
     r"""(?=(?P<quote>["']?)(?P<value>(?=[^\s"']*\d)[^\s"']{6,2000}))"""
 )
 _START_OF_LABEL = re.compile(r"""(?P<call>(?:getenv|\.get|setdefault)\(["'])?(?P<word>[\w-]*)\Z""")
+# What comes before a name in `%env` or `!`, once IPython has translated the line.
+_IN_MAGIC = re.compile(
+    r""".*(?:(?P<env>run_line_magic\('(?:set_)?env', ["'])|\.(?:system|getoutput)\(.*)\Z"""
+)
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # keeps every position
 _STEP = re.compile(r"[\w-]+(?=['\"]?\]?$)")
 _HOLDERS = {"_val", "_value", "value", "_secret_value", "default", "__dict__", "_content"}  # not names
@@ -28,6 +32,7 @@ _MOST_OBJECTS = 20_000
 _MOST_PARTS = 2000
 _MANY_ROWS = 20
 _LONGEST_TEXT = 20_000
+_LONGEST_LINE = 300
 
 
 class Found(NamedTuple):
@@ -92,6 +97,8 @@ def _are_rows(parts: list[tuple[str, Any]]) -> bool:
 
 def _label(step: str, outer: str) -> str:
     word = _STEP.search(step)
+    if word and word[0] == "key" and names_a_secret(f"{outer}_key"):  # as in `config["wandb"]["key"]`
+        return f"{outer}_key"
     return word[0] if word and not word[0].isdigit() and word[0] not in _HOLDERS else outer
 
 
@@ -112,11 +119,16 @@ def _labelled(text: str, is_python: bool) -> Iterator[tuple[str, str]]:
         start = _START_OF_LABEL.search(text, max(0, match.start() - 80), match.end("end"))
         assert start
         is_flag, value = start["word"].startswith("--"), text[slice(*match.span("value"))]
-        if match["apart"] and not (is_flag or start["call"]):
+        magic = is_python and _IN_MAGIC.match(_line_before(text, start.start("word")))
+        if match["apart"] and not (is_flag or start["call"] or (magic and magic["env"])):
             continue
         if not match["quote"]:
-            if is_python and not is_flag:  # an expression
+            if is_python and not (is_flag or magic):  # an expression
                 continue
             value = value.rstrip(",;}]")
         if kind := kind_by_label(start["word"], value):
             yield kind, value
+
+
+def _line_before(text: str, place: int) -> str:
+    return text[max(0, place - _LONGEST_LINE) : place].rpartition("\n")[2]

@@ -14,6 +14,12 @@ _SECRET_NAME = re.compile(
     r"|(API|ACCESS|PRIVATE)_KEY|_(KEY|PAT|PASS|PWD)$|PASSW(OR)?D"
 )
 _DESCRIBES_A_SECRET = re.compile(r"_(FILE|PATH|DIR|URL|URI|NAME|TYPE|LIMIT|LENGTH)$|TOKEN_ID$")
+# Masking the value of SORT_KEY=id would spoil every log.
+_NAMES_A_FIELD = re.compile(
+    r"(^|_)((TARGET|LABEL|TEXT|IMAGE|FEATURE|INPUT|OUTPUT|DATA|DATASET|SPLIT|METRIC|CONFIG|MODEL|ID|INDEX|SORT"
+    r"|GROUP|JOIN|PRIMARY|PARTITION|CACHE|OBJECT|FILE|S3)_KEY|(PAD|EOS|BOS|UNK|SEP|CLS|MASK)_TOKEN)$"
+)
+_WORDS_OR_FILE = re.compile(r"([A-Za-z]{1,12}\d{0,2}([_./-]|$)){1,6}|[<\[][\w|/]+[>\]]|[\w=./-]+\.[a-z]{2,8}")
 _NAMES_AN_ID = re.compile(r"(^|_)(ID|NAME|MODEL|RUN|VERSION|REVISION|HASH|CHECKSUM|DIGEST|SEED)$")
 _SWITCH_OR_PATH = re.compile(r"|\d{1,5}|true|false|yes|no|on|off|[~.]?/[\w./-]*\.\w{2,5}", re.IGNORECASE)
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
@@ -57,6 +63,8 @@ def is_plainly_secret(name: str, value: str) -> bool:
     if _URL_WITH_PASSWORD.search(value):
         return True
     if _DESCRIBES_A_SECRET.search(name) or _SWITCH_OR_PATH.fullmatch(value):
+        return False
+    if _NAMES_A_FIELD.search(name) and _WORDS_OR_FILE.fullmatch(value):
         return False
     return bool(_SECRET_NAME.search(name))
 

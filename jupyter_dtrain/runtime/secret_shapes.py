@@ -10,7 +10,8 @@ _ISSUED = re.compile(
     r"|(?:github_pat|wandb_v1|lsv2_(?:pt|sk)|pcsk|dckr_pat)_[\w-]{24,}"
     r"|(?:glpat|nvapi|pplx|xai|tvly|xox[abeprs]|xapp|sk|pypi)-(?:[A-Za-z0-9]*[_-]){0,6}"
     r"(?=[A-Za-z]*\d|[A-Za-z]{24})[A-Za-z0-9]{16}[\w-]*"
-    r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35}|ya29\.[\w-]{30,}|dapi[0-9a-f]{32}|SG\.[\w-]{20,}\.[\w-]{20,}"
+    r"|(?:AKIA|ASIA)(?=[A-Z]*\d)[A-Z0-9]{16}\b"  # without a digit, it may be a peptide
+    r"|AIza[\w-]{35}|ya29\.[\w-]{30,}|dapi[0-9a-f]{32}|SG\.[\w-]{20,}\.[\w-]{20,}"
     r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}"
     r")"
 )
@@ -18,6 +19,13 @@ _ISSUED = re.compile(
 _IN_CONTEXT = (
     ("a private key", "PRIVATE KEY", r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?:\s|\\n)+(?P<it>[\w+/]{20,})"),
     ("an access token", "Bearer ", r"Bearer (?=[A-Za-z_.-]*\d)(?P<it>[\w+/=.~-]{20,})"),
+    ("an access token", "login", r"\blogin(?:\((?:\w*key=)?[\"']| (?:--\w+ )*)(?P<it>[0-9a-f]{40})\b"),
+    ("an access token", "wandb", r"\bwandb\W*\n(?:[ \t]*\w.*\n){0,8}?[ \t]*key\W+(?P<it>[0-9a-f]{40})\b"),
+    (
+        "a connection string with a password",
+        "=",
+        r"(?i)=[^\s;,='\"]*[; ](?:password|pwd)=(?=[^\s;'\"]*\d)(?P<it>[^\s;'\"]{6,})",
+    ),
     ("a storage key", "Key=", r"(?:Account|SharedAccess)Key=(?P<it>[\w+/]{20,}=*)"),
     (
         "a webhook",
@@ -71,6 +79,10 @@ def find_secret(text: str) -> tuple[str, str] | None:
 
 def is_issued_token(text: str) -> bool:
     return bool(_ISSUED.fullmatch(text)) and not _PLACEHOLDER.search(text)
+
+
+def names_a_secret(label: str) -> bool:
+    return bool(_NAMES_A_SECRET.search(label.lower()))
 
 
 def kind_by_label(label: str, value: str) -> str | None:

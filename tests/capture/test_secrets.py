@@ -34,6 +34,8 @@ SHAPES = {
     "s3": f"https://b.s3.amazonaws.com/d.csv?X-Amz-Expires=60&X-Amz-Signature={HEX}",
     "azure": f"https://a.blob.core.windows.net/c/d.csv?sv=2024-01-01&sig={noise(43)}%3D",
     "index": "https://ci:s3cr3t-9@pypi.corp.test/simple",
+    "libpq": "host=db user=me password=Tr0ub4dor&3",
+    "odbc": "Driver={ODBC Driver 18};Server=db;Uid=me;Pwd=Tr0ub4dor&3;",
     "sentry": f"https://{HEX}@o1.ingest.sentry.io/2",
     "key": f"-----BEGIN PRIVATE KEY-----\n{noise(64)}\n-----END PRIVATE KEY-----",
 }
@@ -60,6 +62,8 @@ ORDINARY = {
     "manual": "https://docs.test/hooks/getting-started?key=introduction",
     "num_pass": "pass@1",
     "first_pass": "conv2d_block",
+    "peptide": "AKIAKLMNPQRSTVWYACDE",
+    "dsn": "host=db user=me password={password1}",
 }
 
 
@@ -105,6 +109,23 @@ def test_a_secret_without_a_shape_is_known_by_its_name_in_any_container(label, s
     assert all(in_text(text, is_python=True) for text in code)
 
 
+def test_a_hexadecimal_key_is_known_by_what_surrounds_it(notebook):
+    lines = [
+        f"%env WANDB_API_KEY={HEX}",
+        f"%env WANDB_API_KEY {HEX}",
+        f"!WANDB_API_KEY={HEX} ./train",
+        f"!wandb login --relogin {HEX}",
+        f"import json as wandb; wandb.login(key={HEX!r})",
+    ]
+    assert all("holds an access token" in notebook.refusal(line) for line in lines)
+    assert in_text(f"wandb:\n  project: a\n  key: {HEX}\n").place == "3"
+    assert [each.place for each in in_value("x", {"wandb": {"key": HEX}, "cache": {"key": HEX}})] == [
+        "x['wandb']['key']"
+    ]
+    ordinary = f"%env COMMIT={HEX}\nconnect(user=me, password=passwords1)\nlogin(); load(revision={HEX!r})"
+    assert not in_text(ordinary, is_python=True)
+
+
 def test_ordinary_values_are_not_taken_for_secrets():
     assert not list(in_value("x", ORDINARY))
     assert not in_text(json.dumps(ORDINARY, indent=1))
@@ -125,6 +146,7 @@ def test_every_place_that_would_be_stored_is_refused_at_once_without_showing_the
             "conf/a.yaml": f"lr: 1\nhub:\n  login: {TOKEN}\n",
             "helper.py": f"API_KEY = '{HEX}'",
             "conf/hub.txt": TOKEN,
+            "conf/b.gin": f"hub.login = {TOKEN!r}",
         }
     )
     notebook.run(
@@ -143,6 +165,7 @@ def test_every_place_that_would_be_stored_is_refused_at_once_without_showing_the
         "sys.argv",
         "conf/a.yaml, line 3",
         "conf/hub.txt",
+        "conf/b.gin",
     ]
     assert [
         each for each in [*places, "helper.py, line 1", "a URL with a password"] if each not in refusal

@@ -129,6 +129,11 @@ def test_log_refuses_what_is_not_a_number():
         ("PIP_INDEX_URL", "https://me:hunter2@index/simple", True),
         ("TOKENIZERS_PARALLELISM", "false", False),
         ("MAX_TOKENS", "512", False),
+        ("SORT_KEY", "id", False),
+        ("S3_KEY", "data/2024/train.csv", False),
+        ("PAD_TOKEN", "<|pad|>", False),
+        ("COSMOS_PRIMARY_KEY", "5d41402abc4b2a76", True),
+        ("SIGNING_KEY", "swordfish", True),
         ("GOOGLE_APPLICATION_CREDENTIALS", "/keys/sa.json", False),
     ],
 )
