@@ -60,6 +60,8 @@ def _computes_with_dask(packages: Set[str], references: Set[str]) -> bool:
 
 def main_framework(framework: str, packages: Set[str]) -> str:
     """Returns which of torch, JAX and TensorFlow computes on the job's accelerators, or nothing."""
+    if "keras" in packages and (backend := os.environ.get("KERAS_BACKEND")) in ("torch", "jax"):
+        return backend  # TensorFlow may still load its data
     if packages & _PACKAGES.get(framework, set()):
         return framework
     beneath = framework_of(packages - {"ray", "dask", "distributed", "dask_ml", *_ON_MPI}, set())

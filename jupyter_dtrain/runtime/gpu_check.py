@@ -59,7 +59,7 @@ def _fix(framework: str) -> str:
         return _NO_GPU
     version = getattr(sys.modules.get(framework), "__version__", "")
     facts = f"The node has {visible[0].model} with driver {gpus.driver()}, and {framework} {version}"
-    return f"{facts.rstrip()}. {_FIXES[framework]}"
+    return f"{facts.rstrip()}. {_FIXES[framework]} If another framework computes, name it with --framework."
 
 
 def _torch() -> int:

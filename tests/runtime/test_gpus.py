@@ -82,6 +82,13 @@ def test_the_framework_that_must_use_the_gpus(framework, packages, main):
     assert inference.main_framework(framework, packages) == main
 
 
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_keras_computes_with_its_backend_though_tensorflow_loads_the_data(monkeypatch, backend):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
+    assert inference.main_framework("tensorflow", {"keras", "tensorflow"}) == backend
+    assert inference.main_framework("tensorflow", {"tensorflow"}) == "tensorflow"
+
+
 @pytest.mark.slow
 def test_a_job_that_cannot_use_its_gpus_fails_before_its_code_runs(smi, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-aaaa")  # which no real GPU is
@@ -90,7 +97,7 @@ def test_a_job_that_cannot_use_its_gpus_fails_before_its_code_runs(smi, monkeypa
     error = failure_of(job)
     assert error.startswith("torch can't use the 1 GPU of node 0: RuntimeError: ")
     assert "Tesla V100-SXM2-16GB with driver 535" in error and "--pip torch==" in error
-    assert "trained" not in job.logs()
+    assert "--framework" in error and "trained" not in job.logs()
     assert "2 ranks share 1 GPU" in str(status(job))
 
 
