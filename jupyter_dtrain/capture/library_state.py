@@ -21,7 +21,7 @@ from ..runtime.locations import OUR_PACKAGE
 # What these hold describes this process, or travels in another way.
 _NOT_SEARCHED = re.compile(
     rf"({OUR_PACKAGE}|IPython|ipykernel|ipywidgets|traitlets|sys|typing|threading|weakref|asyncio|multiprocessing"
-    r"|concurrent|logging|loguru|linecache|importlib|unittest|numba|sqlalchemy|ray\._private|distributed"
+    r"|concurrent|logging|loguru|linecache|importlib|unittest|_?pytest|numba|sqlalchemy|ray\._private|distributed"
     r"|matplotlib\._pylab_helpers|jax\._src|tensorflow\.python\.(eager|framework|autograph)"
     r"|torch\.(_library|library|_ops|_inductor|_functorch|_export|fx|jit|_jit_internal|_dynamo(?!\.backends)))"
     r"(\.|$)"
