@@ -59,6 +59,7 @@ class Files:
         self.sizes: dict[Path, int] = {}
         self.folders: set[Path] = set()  # that must exist, even if empty
         self.groups: list[Group] = []
+        self.credentials: set[Path] = set()  # that travel because --include names them
         self.named: set[str] = set()  # every string that may be a path, whatever it names
         self.names: dict[str, str] = {}  # those that may name a module or something in it, and why
         self.formulas: list[str] = []  # in configuration files
@@ -232,12 +233,13 @@ class Files:
             return False
         secret = self._secrets.in_bytes(start)
         is_configuration = file.suffix in config_files.SUFFIXES and not names_credentials(name)
+        is_credentials = names_credentials(name) or _PRIVATE_KEY.search(start)
         if secret and (asked or is_configuration or file.suffix == ".py"):
             self._findings.problems.append(
                 f"{name} holds the value of the secret {secret}. "
                 f'Take it out, read os.environ["{secret}"] instead, and add --secret {secret}.'
             )
-        elif secret or (not asked and (names_credentials(name) or _PRIVATE_KEY.search(start))):
+        elif secret or (is_credentials and not asked):
             self._findings.held_back.append(f"{name} (credentials)")
             how = (
                 f"Pass it with --secret {secret}."
@@ -248,6 +250,8 @@ class Files:
                 f"{name} stays behind, because it seems to hold credentials. {how}"
             )
             return False
+        elif is_credentials:
+            self.credentials.add(file)
         return True
 
     @cached_property

@@ -12,7 +12,6 @@ from ..runtime.graph.blame import Secrets, path_of
 from . import secret_search
 from .code import HERE
 from .collector import Collector
-from .files import names_credentials
 from .settings import Settings
 
 _SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".properties", ".sh")
@@ -54,7 +53,7 @@ def screen_files(collector: Collector) -> None:
     files = collector.files
     code = (_read(file) for file in files.sizes if file.suffix == ".py")
     for file, text in (*code, *texts_of_settings(files.sizes)):
-        if names_credentials(files.shown(file)):  # it is here only because --include names it
+        if file in files.credentials:
             continue
         found = secret_search.in_text(text, is_python=file.suffix == ".py")
         if found and not (file.suffix == ".json" and secret_search.is_table(text)):

@@ -44,6 +44,7 @@ _IN_CONTEXT = (
 _PLACEHOLDER = re.compile(
     r"(?i)[{}<>]|^[$%*.]+[A-Z_(]*$|^%\(|^\$\(|^%s$|\*\*\*|x{6}|example|your[_-]|change_?me|placeholder|redacted"
     r"|^(my_?)?(pass(wo?rd)?|pwd?|secret|token)$"
+    r"|^tiger$"  # as in the example URL of SQLAlchemy's manual
 )
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")

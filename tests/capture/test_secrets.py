@@ -128,6 +128,7 @@ def test_a_hexadecimal_key_is_known_by_what_surrounds_it(notebook):
 
 def test_ordinary_values_are_not_taken_for_secrets():
     assert not list(in_value("x", ORDINARY))
+    assert not in_text('"""As in postgresql://scott:tiger@localhost/test."""', is_python=True)
     assert not in_text(json.dumps(ORDINARY, indent=1))
     assert not in_text("".join(f"{name}: {value}\n" for name, value in ORDINARY.items()))
     assert not in_text("token = tokenizer2.convert_ids_to_tokens\npassword = args.password1", is_python=True)
