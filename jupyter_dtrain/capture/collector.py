@@ -50,6 +50,7 @@ class Collector:
         self.signs: set[str] = set()  # attributes and strings in the code
         self.listed: dict[str, str] = {}  # where the code lists each folder, by the name it has for it
         self.own_modules: dict[str, Path] = {}  # the local ones that travel, with their files
+        self.code_files: set[Path] = set()  # that the job runs or imports, unlike the rest of their packages
         self.scripts: list[Path] = []  # that the code runs as commands, and their modules
         self.loaded: dict[str, None] = {}  # local modules that the job must import before it starts
         self.optional: dict[str, bool] = {}  # values that the job may do without, and whether that is news
@@ -111,6 +112,7 @@ class Collector:
         name = self.files.shown(file).replace("{", "{{").replace("}", "}}")
         tree = source.parse(file.read_bytes())
         self.trees.append((tree, file.parent))
+        self.code_files.add(file)
         for text in _strings_in(tree):
             self.files.rehome(text, inside=file)
         self._add_mentions(mentions_in(tree, package=package), name + ", line {}", file.parent)

@@ -49,14 +49,21 @@ def screen_arguments(words: Iterable[str], collector: Collector) -> None:
 
 
 def screen_files(collector: Collector) -> None:
-    """Refuses the modules and configuration files that hold a secret."""
+    """Refuses the modules and configuration files that hold a secret. An unused module stays behind."""
     files = collector.files
     code = (_read(file) for file in files.sizes if file.suffix == ".py")
     for file, text in (*code, *texts_of_settings(files.sizes)):
         if file in files.credentials:
             continue
         found = secret_search.in_text(text, is_python=file.suffix == ".py")
-        if found and not (file.suffix == ".json" and secret_search.is_table(text)):
+        if found and file.suffix == ".py" and file not in collector.code_files:
+            del files.sizes[file]
+            collector.findings.held_back.append(f"{files.shown(file)} (holds {found.kind})")
+            collector.findings.warnings.append(
+                f"{files.shown(file)} stays behind, because line {found.place} holds {found.kind}, and the "
+                "job does not seem to import it."
+            )
+        elif found and not (file.suffix == ".json" and secret_search.is_table(text)):
             collector.findings.problems.append(
                 f"{files.shown(file)}, line {found.place}, holds {found.kind}, which would be stored with "
                 f"the job. {_FIX} If the job can do without the file, add --exclude {files.shown(file)}."

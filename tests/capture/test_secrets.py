@@ -174,6 +174,14 @@ def test_every_place_that_would_be_stored_is_refused_at_once_without_showing_the
     assert not any(secret in refusal for secret in (TOKEN, HEX, "s3cr3t", "sesame"))
 
 
+def test_a_module_that_the_job_does_not_import_stays_behind_with_its_secret(notebook):
+    notebook.write({"kit/__init__.py": "", "kit/net.py": "SIZE = 3", "kit/upload.py": f"KEY = {TOKEN!r}"})
+    job = notebook.pack("from kit.net import SIZE\nanswer = SIZE", pull=["answer"])
+    assert (job.run().answer(), job.holds(TOKEN)) == (3, False)
+    assert "kit/upload.py stays behind" in job.warnings[0]
+    assert "kit/upload.py, line 1, holds" in notebook.refusal("import kit.upload")
+
+
 def test_a_configuration_file_with_a_known_secret_is_refused_as_a_string_is(notebook):
     notebook.write({"train.yaml": "login: open-sesame"})
     refusal = notebook.refusal("open('train.yaml')", secrets={"LOGIN": "open-sesame"})
