@@ -8,7 +8,7 @@ import sys
 import weakref
 from abc import ABCMeta
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Set
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
@@ -26,8 +26,10 @@ _NOT_SEARCHED = re.compile(
     r"|torch\.(_library|library|_ops|_inductor|_functorch|_export|fx|jit|_jit_internal|_dynamo(?!\.backends)))"
     r"(\.|$)"
 )
-_HOLDS_WHAT_IT_HAS_SEEN = re.compile(r"(?i).*(cache|memo(?!ry)|history|stack|instances|seen).*|_+")
-_PYTHONS_OWN = frozenset({"__builtins__", "__spec__", "__loader__", "__annotations__", "_abc_impl"})
+_HOLDS_WHAT_IT_HAS_SEEN = re.compile(r"(?i)cache|memo(?!ry)|history|stack|instances|seen|^_+$")
+_PYTHONS_OWN = frozenset(
+    {"__builtins__", "__spec__", "__loader__", "__annotations__", "_abc_impl", "__all__", "__path__"}
+)
 _TABLES = (dict, OrderedDict, list, set)
 _WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _LONGEST_PATH = 5  # steps from a module to a registry's entry
@@ -97,6 +99,8 @@ class LibraryState:
             module, path, holder = pending.popleft()
             for kind, key, value in _contents(holder):
                 cls = type(value)
+                if kind == "attribute" and (cls in SCALARS or _is_bare_function(value, self._authors)):
+                    continue  # as most are
                 if kind == "item" and self._is_named(package, holder, key):
                     yield Slot(module, (*path, Step(kind, key)), holder, value, "")
                 elif author := (type(key) not in SCALARS and self._author_of(key)) or (
@@ -131,11 +135,9 @@ class LibraryState:
             return _is_dispatcher(value)
         if issubclass(cls, type):
             return not path and vars(value).get("__module__") == module
-        if type(key) is not str or key in _PYTHONS_OWN or _HOLDS_WHAT_IT_HAS_SEEN.fullmatch(key):
+        if not (issubclass(cls, (dict, list, set)) or (kind == "attribute" and _is_registry_class(cls))):
             return False
-        if issubclass(cls, (dict, list, set)):
-            return True
-        return kind == "attribute" and _is_registry_class(cls)
+        return type(key) is str and key not in _PYTHONS_OWN and not _HOLDS_WHAT_IT_HAS_SEEN.search(key)
 
     def _author_in(self, value: Any, kind: str) -> str:
         """Returns whose definition a slot holds, itself or in a wrapper that was made for it."""
@@ -229,6 +231,11 @@ def _is_registry_class(cls: type) -> bool:
         cls, (ModuleType, *_WEAK)
     )
     return bool(cls.__dictoffset__) and not (is_process or is_passive)
+
+
+def _is_bare_function(value: Any, authors: Container[str]) -> bool:
+    is_bare = type(value) is FunctionType and not value.__closure__
+    return is_bare and value.__globals__.get("__name__") not in authors
 
 
 def _is_dispatcher(value: object) -> bool:
