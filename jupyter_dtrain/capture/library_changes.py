@@ -50,15 +50,14 @@ class LibraryChanges:
             {name for name in sys.modules if name.partition(".")[0] in unused} if unused else set()
         )
         self._patched_keys = {(id(it.in_dict), key) for it in _mocks("in_dict") for key in it.values}
-        self._called = {it.__globals__.get("__name__", "") for _, it in _functions_called(history, namespace)}
-        self._called -= own.keys()
+        called = list(_functions_called(history, namespace))
+        self._called = {function.__globals__.get("__name__", "") for _, function in called} - own.keys()
         self._state = LibraryState({self._notebook, *own}, self._is_named)
-        self._searched: set[str] = set()
-        self._used: set[str] = {"builtins"}
+        self._used: set[str] = set()  # by the job, and so searched
         self._waiting: list[Slot] = []  # entries for classes that do not travel so far
         self._early: set[str | None] = set()  # stores that a later import may depend on
         self._done: set[object] = set()
-        set_globals = dict(_globals_set(history, namespace))
+        set_globals = dict(_globals_set(called))
         self._setters = set(set_globals.values())
         self.stores = {
             **dict.fromkeys(set_globals, ()),
@@ -115,11 +114,10 @@ class LibraryChanges:
 
     def _search(self, packages: Set[str]) -> None:
         """Searches the libraries that the notebook has imported, and that the job uses, even indirectly."""
-        pending = sorted(packages - self._used | {"builtins"} - self._searched)
+        pending = sorted({*packages, "builtins"} - self._used)
         for package in pending:
-            if package in self._searched:
+            if package in self._used:
                 continue
-            self._searched.add(package)
             self._used.add(package)
             if package not in sys.modules:  # so what it imports is unknown
                 pending += sorted(() if package in sys.stdlib_module_names else self._imported)
@@ -243,9 +241,9 @@ def _functions_called(history: History, namespace: Mapping[str, Any]) -> Iterato
                 yield name, function
 
 
-def _globals_set(history: History, namespace: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _globals_set(called: list[tuple[str, FunctionType]]) -> Iterator[tuple[str, str]]:
     """Yields the plain globals that a library's setter assigns, each with the call's name."""
-    for call, function in _functions_called(history, namespace):
+    for call, function in called:
         scope, written = function.__globals__, source.global_names(function.__code__).written
         is_setter = _SETTER.fullmatch(function.__name__) and not NO_LOSS.fullmatch(call)
         if is_setter and all(type(scope.get(name)) in SCALARS for name in written):

@@ -9,12 +9,12 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..runtime.graph.blame import Secrets, path_of
-from . import secret_search
+from . import config_files, secret_search
 from .code import HERE
 from .collector import Collector
 from .settings import Settings
 
-_SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".properties", ".sh")
+_SETTINGS = (*config_files.SUFFIXES, ".properties", ".sh")
 _LARGEST_SETTINGS = 256 << 10  # a larger file is data
 _LARGEST_NOTE = 1 << 10  # a text file that may hold just a token, or a few variables
 _MOST_SETTINGS = 200  # in one folder; more are a dataset's annotations

@@ -22,6 +22,7 @@ from ..runtime.graph.parts import (
     Invoke,
     Reduction,
     Unsendable,
+    add_attributes,
     importable,
     kinds_of,
     module_part,
@@ -65,15 +66,13 @@ def _reduce_client(sender: Sender, client: object) -> Reduction:
 def _reduce_module(sender: Sender, module: ModuleType) -> Reduction:
     """One that no import would give, as when a cell made it, travels with its contents."""
     about = vars(module)
-    is_imported = importable(module.__name__.partition(".")[0]) and (
-        about.get("__spec__") or "__file__" in about
-    )
-    is_a_librarys = type(module) is not ModuleType and importable(module.__name__.partition(".")[0])
-    if is_imported or is_a_librarys or about is sender.namespace or module.__name__ == "__main__":
+    is_loaded = about.get("__spec__") or "__file__" in about or type(module) is not ModuleType
+    is_imported = is_loaded and importable(module.__name__.partition(".")[0])
+    if is_imported or about is sender.namespace or module.__name__ == "__main__":
         return standard.reduce_module(sender, module)
     sender.once(about, vars, module)
     own = {name: value for name, value in about.items() if name not in _OF_AN_IMPORT}
-    return then(ModuleType, (module.__name__,), patches.fill_module, own)
+    return then(ModuleType, (module.__name__,), add_attributes, own)
 
 
 class KernelSender(Sender):

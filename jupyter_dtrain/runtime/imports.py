@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,11 @@ def when_imported(name: str, action: Callable[[ModuleType], object]) -> None:
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
     _watcher.actions.setdefault(name, []).append(action)
+
+
+def import_if_possible(name: str, parent: object = None) -> None:
+    with suppress(Exception):  # it will fail again, in the user's own line, if it is really needed
+        __import__(name)
 
 
 class _Watcher:

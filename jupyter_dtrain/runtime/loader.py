@@ -10,7 +10,6 @@ import linecache
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from types import CodeType, CoroutineType, ModuleType
 from typing import Any
@@ -20,7 +19,7 @@ from .changes.recorder import Recorder
 from .changes.summary import Summary
 from .graph import homes
 from .graph.parts import Receiver
-from .imports import when_imported
+from .imports import import_if_possible, when_imported
 from .preload import preload
 from .shell import Shell
 from .swept import Swept
@@ -64,9 +63,9 @@ class Loader:
     def load(self, for_results: bool = True) -> None:
         """Binds the kernel's values. `for_results` notes their state too, so that changes can be saved."""
         for name in self._manifest["submodules"]:
-            when_imported(name.partition(".")[0], functools.partial(_import_if_possible, name))
+            when_imported(name.partition(".")[0], functools.partial(import_if_possible, name))
         for name in self._manifest["modules"]:
-            _import_if_possible(name)
+            import_if_possible(name)
         loaded: dict[str, Any] = {}
         memo: dict[int, Any] = {}
         if (self._bundle / VALUES).is_dir():
@@ -170,11 +169,6 @@ def furnish(bundle: Path) -> Shell:
         hydra_paths.MODULE, functools.partial(hydra_paths.search_from, os.getcwd(), bundle / "cells")
     )
     return shell
-
-
-def _import_if_possible(name: str, parent: object = None) -> None:
-    with suppress(Exception):  # it will fail again, in the user's own line, if it is really needed
-        __import__(name)
 
 
 def _display(*objects: object, **options: object) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from . import source, tensors
 from .class_statements import reduce_by_statement
 from .instances import reduce_instance
-from .parts import RECEIVER, Receiver, Reduction, bound, closure_of, look_up, then
+from .parts import RECEIVER, Receiver, Reduction, add_attributes, bound, closure_of, look_up, then
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -37,7 +37,7 @@ def reduce_compiled_function(sender: Sender, function: FunctionType) -> Reductio
 
 def reduce_compiled_module(sender: Sender, module: Any) -> Reduction:
     hooks = {name: value for name, value in vars(module).items() if "_hooks" in name and value}
-    return then(_compile, (module._orig_mod, _options(module.dynamo_ctx)), _set_hooks, hooks)
+    return then(_compile, (module._orig_mod, _options(module.dynamo_ctx)), add_attributes, hooks)
 
 
 def reduce_module(sender: Sender, module: Any) -> Reduction:
@@ -88,10 +88,6 @@ def _compile(target: Any, options: Options | None) -> Any:
     return look_up("torch", "compile")(target, **options)
 
 
-def _set_hooks(module: Any, hooks: Mapping[str, Any]) -> None:
-    vars(module).update(hooks)
-
-
 def _compile_in_place(module: Any, sent: tuple[Any, Options]) -> None:
     module.__setstate__(sent[0])
     module.compile(**sent[1])
@@ -104,7 +100,7 @@ def reduce_script_function(sender: Sender, function: Any) -> Reduction:
     """Sends the source, unless it calls functions, which may have been defined anew since it was compiled."""
     sender.note_module("torch")
     original = vars(function).get("_torchdynamo_inline")
-    read = _globals_of(original) if type(original) is FunctionType else None
+    read = source.globals_of(original) if type(original) is FunctionType else None
     if read is not None and all(isinstance(value, ModuleType) for value in read.values()):
         return _script, (original, read)
     has_defaults = any(argument.has_default_value() for argument in function.schema.arguments)
@@ -209,7 +205,7 @@ def reduce_dispatcher(sender: Sender, dispatcher: Any) -> Reduction:
     if function.__globals__ is not sender.namespace:
         return NotImplemented
     sender.note_module("numba")
-    now = _globals_of(function)
+    now = source.globals_of(function)
     signatures = [
         (signature, read)
         for signature, read in _signatures_of(dispatcher)
@@ -237,7 +233,7 @@ def reduce_jit_class(sender: Sender, cls: type) -> Reduction:
 
 def _signatures_of(dispatcher: Any) -> list[tuple[Any, Options]]:
     """Returns each compiled signature, with the globals as they were when it was compiled."""
-    now = _globals_of(dispatcher.py_func)
+    now = source.globals_of(dispatcher.py_func)
     return [
         (result.signature, {**now, **{name: value for name, value in _frozen_in(result) if name in now}})
         for result in dispatcher.overloads.values()
@@ -269,8 +265,3 @@ def _add_loops(ufunc: Any, state: tuple[list[tuple[Any, Options]], bool]) -> Non
     ufunc.build_ufunc()
     if state[1]:
         ufunc.disable_compile()
-
-
-def _globals_of(function: FunctionType) -> dict[str, Any]:
-    scope = function.__globals__
-    return {name: scope[name] for name in source.global_names(function.__code__).read if name in scope}

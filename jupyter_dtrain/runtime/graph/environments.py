@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import DTrainError
 from .instances import reduce_attributes
-from .parts import Reduction, kinds_of, then
+from .parts import Reduction, add_attributes, kinds_of, then
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -23,7 +23,9 @@ def reduce_environment(sender: Sender, env: Any) -> Reduction:
     if not (left := _left_behind(env)):
         return reduce_attributes(env)
     attributes = {name: member for name, member in vars(env).items() if name not in left}
-    return then(_constructed, (type(env), env.__getstate__()), _restore, {**attributes, **step_guard(env)})
+    return then(
+        _constructed, (type(env), env.__getstate__()), add_attributes, {**attributes, **step_guard(env)}
+    )
 
 
 def step_guard(value: Any) -> dict[str, Any]:
@@ -56,10 +58,6 @@ def _left_behind(env: Any) -> dict[str, bool]:
 
 def _constructed(cls: Any, arguments: dict[str, Any]) -> Any:
     return cls(*arguments["_ezpickle_args"], **arguments["_ezpickle_kwargs"])
-
-
-def _restore(env: Any, attributes: dict[str, Any]) -> None:
-    vars(env).update(attributes)
 
 
 def _refuse_step(name: str, *args: object, **options: object) -> None:

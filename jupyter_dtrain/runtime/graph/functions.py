@@ -55,7 +55,7 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
         sender.note_function(function)
     else:  # as after %run, or for a function that an earlier job made
         recipe, new_scope = _recipe(sender, function), sender.once(scope, _new_globals, scope.get("__name__"))
-        private_globals = {name: scope[name] for name in source.global_names(code).read if name in scope}
+        private_globals = source.globals_of(function)
 
     cells: dict[str, object] = {}
     contents = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from .parts import Reduction, then
+from .parts import Reduction, add_attributes, then
 
 if TYPE_CHECKING:
     from .sender import Sender
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def reduce_call(sender: Sender, call: Any) -> Reduction:
     """Sends the record of a call. A half-made one would recurse in its `__getattr__`."""
-    return then(_call, (type(call), tuple(call)), _set_attributes, vars(call))
+    return then(_call, (type(call), tuple(call)), add_attributes, vars(call))
 
 
 def is_autospecced(function: FunctionType) -> bool:
@@ -22,7 +22,7 @@ def is_autospecced(function: FunctionType) -> bool:
 
 def reduce_autospecced(sender: Sender, function: FunctionType) -> Reduction:
     """Sends what `autospec=True` made. It has no source, and only calls its mock."""
-    return then(_caller_of_mock, (function.__name__,), _set_attributes, vars(function))
+    return then(_caller_of_mock, (function.__name__,), add_attributes, vars(function))
 
 
 def _call(cls: Any, parts: tuple[Any, ...]) -> Any:
@@ -35,7 +35,3 @@ def _caller_of_mock(name: str) -> Any:
 
     call.__name__ = call.__qualname__ = name
     return call
-
-
-def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
-    vars(value).update(attributes)

@@ -86,6 +86,10 @@ def then(
     return make, args, state, None, None, fill
 
 
+def add_attributes(value: Any, attributes: Mapping[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
 def itself(value: Any) -> Any:
     return value
 

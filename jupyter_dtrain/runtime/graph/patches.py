@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..imports import import_if_possible
 from .parts import Receiver, look_up
 
 _originals: dict[tuple[int, str], Any] = {}  # what patches replaced, by the holder's id and the name
@@ -85,14 +85,9 @@ def put_module(receiver: Receiver, name: str, module: Any) -> None:
         sys.modules[name] = module
 
 
-def fill_module(module: Any, attributes: dict[str, Any]) -> None:
-    vars(module).update(attributes)
-
-
 def import_all(names: list[str]) -> None:
     for name in names:
-        with suppress(Exception):  # it will fail again, in the user's own line, if it is really needed
-            __import__(name)
+        import_if_possible(name)
 
 
 def original(module: str, path: str) -> Any:

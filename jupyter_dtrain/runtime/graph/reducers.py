@@ -9,19 +9,22 @@ from . import (
     arrays,
     classes,
     closed_files,
+    compiled,
     formulas,
     functions,
     keras_objects,
     libraries,
     loggers,
+    mocks,
+    sqlalchemy_objects,
     standard,
     tensors,
+    traced,
     trainers,
 )
 from .attributes import with_dropped_attributes
 from .environments import KINDS as EZPICKLES
 from .environments import reduce_environment
-from .library_reducers import LIBRARY_REDUCERS
 from .parts import Reduction, Unsendable
 
 Reducer = Callable[[Any, Any], Reduction]
@@ -113,7 +116,6 @@ REDUCERS: dict[str, Reducer] = {
     "torch.Tensor": tensors.reduce_tensor,
     "torch.TypedStorage": tensors.reduce_typed_storage,
     "torch.UntypedStorage": tensors.reduce_storage,
-    "torch.Module": tensors.reduce_module,
     "torch.Optimizer": tensors.reduce_optimizer,
     "torch.Generator": tensors.reduce_generator,
     **_all(
@@ -136,5 +138,23 @@ REDUCERS: dict[str, Reducer] = {
     **_all(refuse("a coroutine"), "builtins.coroutine", "builtins.async_generator"),
     "_io._IOBase": closed_files.reduce_file,
     "zipfile.ZipFile": closed_files.reduce_zip_file,
-    **LIBRARY_REDUCERS,
+    "torch.Module": compiled.reduce_module,
+    "torch.OptimizedModule": compiled.reduce_compiled_module,
+    "torch.ScriptFunction": compiled.reduce_script_function,
+    "torch.ScriptModule": compiled.reduce_script_module,
+    "torch.CustomOpDef": compiled.reduce_operator,
+    "jaxlib.PjitFunction": traced.reduce_jax_function,
+    "tensorflow.PolymorphicFunction": traced.reduce_tensorflow_function,
+    "numba.JitClassType": compiled.reduce_jit_class,
+    "numba.Dispatcher": compiled.reduce_dispatcher,
+    "numba.UfuncBase": compiled.reduce_ufunc,
+    "unittest._Call": mocks.reduce_call,
+    "loguru.Core": loggers.reduce_loguru_core,
+    "loguru.Handler": loggers.reduce_loguru_handler,
+    "loguru.FileSink": loggers.reduce_loguru_file,
+    "sqlalchemy.DeclarativeAttributeIntercept": sqlalchemy_objects.reduce_mapped_class,
+    "sqlalchemy.DeclarativeMeta": sqlalchemy_objects.reduce_mapped_class,
+    "sqlalchemy.MetaData": sqlalchemy_objects.reduce_metadata,
+    "sqlalchemy.Engine": sqlalchemy_objects.reduce_engine,
+    "sqlalchemy.Table": sqlalchemy_objects.reduce_table,
 }

@@ -156,6 +156,12 @@ def global_names(code: CodeType) -> GlobalNames:
     return GlobalNames(tuple(dict.fromkeys(read)), tuple(dict.fromkeys(written)))
 
 
+def globals_of(function: Any) -> dict[str, Any]:
+    """Returns the present values of the globals that a function reads."""
+    scope = function.__globals__
+    return {name: scope[name] for name in global_names(function.__code__).read if name in scope}
+
+
 def _name(node: ast.AST) -> str:
     return getattr(node, "name", "<lambda>")
 
