@@ -26,6 +26,10 @@ from .foreign import ENDED, STATES
 _SECONDS_TO_SWEEP = 120
 _SECONDS_TO_START = 60  # for the dashboard of a new cluster
 _NOT_READY = (429, 502, 503, 504)
+# Ray's job monitor notices an end after up to three turns of a second. If the job was deleted meanwhile,
+# the monitor records it again, as failed and with this entrypoint.
+_SECONDS_TO_NOTICE_END = 5
+_PLACEHOLDER_ENTRYPOINT = "Entrypoint not found."
 
 
 class RayJobs:
@@ -87,16 +91,16 @@ class RayJobs:
         name = request["submission_id"]
         if not (_offered(site).exists() and self._job(request)):
             return
-        self._await_end(name)
+        job = self._await_end(name)
         if not request.get("foreign"):
             self.dashboard.submit(sweeper := upload.sweeper(self.dashboard, site.id))
             swept = self._await_end(sweeper["submission_id"])
-            self.dashboard.delete(sweeper["submission_id"])
+            self._delete_ended(sweeper["submission_id"], swept)
             if swept["status"] != "SUCCEEDED":
                 raise DTrainError(
                     f"Its files could not be removed from the head. {foreign.why_failed(swept)}"
                 )
-        self.dashboard.delete(name)
+        self._delete_ended(name, job)
 
     def discover(
         self, job_id: str | None, backend: str = "ray", base: Request | None = None
@@ -107,6 +111,8 @@ class RayJobs:
             metadata = job.get("metadata") or {}
             if not job.get("submission_id") or upload.CHORE_KEY in metadata:
                 continue  # the API can't read or stop a driver that connected by itself
+            if job.get("entrypoint") == _PLACEHOLDER_ENTRYPOINT:
+                continue
             record = _record_in(metadata) or foreign.record_of(job, backend, base or {})
             if job_id in (None, record["id"], record["name"]):
                 state = STATES[job["status"]]
@@ -184,6 +190,12 @@ class RayJobs:
                 raise DTrainError(f"The Ray job {name} is still {job['status'].lower()}. Try again later.")
             time.sleep(0.1)
         return job
+
+    def _delete_ended(self, name: str, job: Job) -> None:
+        """Deletes a job that has ended, once Ray's monitor has had time to notice the end."""
+        since_end = max(0, time.time() - (job.get("end_time") or 0) / 1000)  # the head's clock may be ahead
+        time.sleep(max(0, _SECONDS_TO_NOTICE_END - since_end))
+        self.dashboard.delete(name)
 
 
 class StagedJobs:

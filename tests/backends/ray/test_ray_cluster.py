@@ -10,13 +10,14 @@ import ssl
 import subprocess
 import sys
 import textwrap
+import time
 
 import psutil
 import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain import storage
-from jupyter_dtrain.backends.ray.jobs import StagedJobs
+from jupyter_dtrain.backends.ray.jobs import RayJobs, StagedJobs
 from tests.harnesses.ray import TOKEN, Ingress
 from tests.standins.s3 import SECRET, s3_server
 from tests.support.jobs import Gate, command, failure_of, processes_of, status, until, write
@@ -225,6 +226,18 @@ def test_jobs_that_others_submitted(shared_ray, where):
     until(lambda: dashboard.job("broken")["end_time"])
     adopted.delete()
     assert dashboard.job("broken")["status"] == "SUCCEEDED"
+
+
+def test_a_job_that_is_deleted_as_it_ends_stays_deleted(run, shared_ray):
+    dashboard = shared_ray.dashboard
+    dashboard.submit({"submission_id": "hasty", "entrypoint": "true"})
+    until(lambda: dashboard.job("hasty")["end_time"])
+    dashboard.delete("hasty")  # as another client would, without a wait
+    before = {each["submission_id"] for each in dashboard.jobs()}
+    run("pass").wait().delete()
+    time.sleep(4)  # Ray's monitor takes up to three turns of a second to write a job back
+    assert {each["submission_id"] for each in dashboard.jobs()} <= {*before, "hasty", None}
+    assert not RayJobs(dashboard).discover("hasty")
 
 
 def test_doctor(where):
