@@ -18,6 +18,7 @@ from ..runtime.graph.parts import Early, Invoke, full_name, importable, look_up
 from ..runtime.graph.survey import Survey
 from .code import WORD, Mentions, mentions_in
 from .configuration import changed_options
+from .dotenv_files import entries_near
 from .environment import secrets_in_kernel
 from .files import Files
 from .findings import Findings
@@ -26,6 +27,7 @@ from .library_changes import LibraryChanges
 from .module_state import ModuleState
 from .modules import LocalModule, Modules, loaded_local_modules
 from .programs import Options
+from .seen import Seen
 from .sender import KernelSender
 from .string_names import StringNames
 
@@ -41,7 +43,8 @@ class Collector:
         """Without `live`, as for a script, the kernel's modules and their state play no part."""
         self.namespace, self.live = namespace, live
         self.findings, self.history = Findings(), History.of(namespace)
-        self.secrets = secrets_in_kernel(options.secrets, self.history, namespace)
+        self.dotenv_entries = entries_near(self.history.texts)
+        self.secrets = secrets_in_kernel(options.secrets, self.dotenv_entries, self.history, namespace)
         self.trees: list[tuple[ast.AST, Path]] = []  # all the code that travels, each with its file's folder
         self.modules, self.files = Modules(search_first), Files(options, self.secrets, self.findings, live)
         self.sender = KernelSender(namespace, self.history, self.files.is_excluded)
@@ -60,7 +63,7 @@ class Collector:
         self.swept = [axis.name for axis in options.sweep]  # globals that each trial brings itself
         self.library_changes: LibraryChanges | None = None
         self._words: dict[str, None] = {}  # strings in the notebook's code
-        self._done: set[object] = set()
+        self._seen = Seen()
         self._string_names = StringNames(self)
         self._states: dict[str, ModuleState] = {}
         if live:
@@ -121,7 +124,7 @@ class Collector:
         """Follows the script or the module that a command runs, as in `python train.py`."""
         for before, word in pairwise(["", *words]):
             is_script = word.endswith(".py") and os.path.isfile(word)
-            if not (is_script or before == "-m") or not self._is_new(("command", word)):
+            if not (is_script or before == "-m") or not self._seen.is_new(("command", word)):
                 continue
             # Another process has a path and modules of its own, but adds to the same files.
             other, file = copy.copy(self), Path(os.path.abspath(word))
@@ -139,18 +142,18 @@ class Collector:
         for module in list(self.modules.add(dotted)):
             self._add_local_module(module, why)
         for home in self.modules.homes.get(dotted.partition(".")[0], ()):
-            if self._is_new(home):
+            if self._seen.is_new(home):
                 self.files.add_code(home, why)
 
     def settle(self) -> None:
         """Follow every lead, until none is new."""
         progress = None
-        while progress != (progress := (len(self.survey.entries), len(self._done))):
+        while progress != (progress := (len(self.survey.entries), len(self._seen))):
             for node, name in list(self.sender.code.items()):
-                if self._is_new(node):
+                if self._seen.is_new(node):
                     self.add_notebook_code(node, name)
             for module, holder in list(self.sender.modules.items()):
-                if self._is_new(("module", module)):
+                if self._seen.is_new(("module", module)):
                     self.add_import(module, holder)
             self._follow_values()
             self._follow_pickles()
@@ -173,11 +176,6 @@ class Collector:
     def why(self, name: str) -> str:
         entry = self.survey.entries.get(name)
         return " ← ".join((name.strip("<>"), *entry.why)) if entry else name
-
-    def _is_new(self, lead: object) -> bool:
-        is_new = lead not in self._done
-        self._done.add(lead)
-        return is_new
 
     def _refer_to_imported_objects(self, own: Iterable[ModuleType], stores: Container[str]) -> None:
         """What belongs to a module must stay that module's own object, not become a copy of it."""
@@ -261,7 +259,7 @@ class Collector:
     def _follow_pickles(self) -> None:
         """A checkpoint may name a class that no code mentions."""
         for file in list(self.files.sizes) if self.live else ():
-            if file.suffix in _PICKLES and self._is_new(file):
+            if file.suffix in _PICKLES and self._seen.is_new(file):
                 with file.open("rb") as opened:
                     start = opened.read(1024)
                     start += opened.read(_START_OF_PICKLE) if b"NUMPY" not in start or b"|O" in start else b""
@@ -273,7 +271,7 @@ class Collector:
     def _follow_subclasses(self) -> None:
         """Nothing else leads to a class that the code finds with `__subclasses__`."""
         for _, base in list(self.sender.tokens.values()) if "__subclasses__" in self.signs else ():
-            if isinstance(base, type) and self._is_new(base):
+            if isinstance(base, type) and self._seen.is_new(base):
                 subclasses: list[type] = type.__subclasses__(base)
                 self.add_value(f"<subclasses of {base.__name__}>", subclasses, "__subclasses__")
 
@@ -288,7 +286,7 @@ class Collector:
             self.loaded.update(dict.fromkeys(self.history.imports_from(package)))
 
     def _follow_options(self) -> None:
-        if self._is_new(("options", len(self.modules.packages))):
+        if self._seen.is_new(("options", len(self.modules.packages))):
             for name, patch, value in changed_options(self.modules.packages, self.history.loggers):
                 self._add_patch(name, patch, value, "set in the kernel")
 

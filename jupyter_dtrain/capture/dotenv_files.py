@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 from ..errors import Refused
 from ..runtime.graph.source import parse
-from ..spec.files import read_text
+from ..spec.files import read_dotenv
 from .code import dotted_callee
 from .paths import names_for_paths, text_of
 
@@ -71,10 +70,9 @@ def entries_of(file: Path | None) -> dict[str, str]:
     if file is None:
         return {}
     from dotenv.main import resolve_variables
-    from dotenv.parser import parse_stream  # `dotenv_values` would log each bad line once more
 
     with suppress(Refused):
-        pairs = [(each.key, each.value) for each in parse_stream(io.StringIO(read_text(file))) if each.key]
+        pairs = [(each.key, each.value) for each in read_dotenv(file) if each.key]
         return {name: value for name, value in resolve_variables(pairs, True).items() if value is not None}
     return {}
 

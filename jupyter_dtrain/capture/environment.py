@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from ..runtime.environment import (
-    hides_a_secret,
-    looks_secret,
-)
+from ..runtime.environment import hides_a_secret, looks_secret
 from ..runtime.graph.blame import Secrets
-from .dotenv_files import entries_near
 from .history import History
 from .variable_names import asks_for_a_secret, variables_set_in
 
 _SHORTEST_GUESS = 8
 
 
-def secrets_in_kernel(named: Mapping[str, str], history: History, namespace: Mapping[str, Any]) -> Secrets:
+def secrets_in_kernel(
+    named: Mapping[str, str],
+    in_files: Iterable[tuple[str, str]],
+    history: History,
+    namespace: Mapping[str, Any],
+) -> Secrets:
     """Returns the secrets that flags name, that the environment or a .env file holds, or that were typed."""
     prompted = {name for text in history.texts for name, asks in variables_set_in(text).items() if asks}
     guessed = {
         name: value for name, value in os.environ.items() if name in prompted or looks_secret(name, value)
     }
-    for name, value in entries_near(history.texts):
+    for name, value in in_files:
         # A file that was never loaded may be a template, full of ordinary words.
         if hides_a_secret(name, value) and any(map(str.isdigit, value)):
             guessed.setdefault(name, value)

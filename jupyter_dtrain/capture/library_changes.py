@@ -16,6 +16,7 @@ from ..runtime.graph.parts import RECEIVER, Early, Invoke, found_by_name, import
 from ..runtime.graph.walking import SCALARS
 from .history import ANY_ATTRIBUTE, History
 from .library_state import LibraryState, Slot
+from .seen import Seen
 from .settings import NO_LOSS, REGISTERS
 
 _SETTER = re.compile(r"(set|use|enable|disable)_\w+")
@@ -56,7 +57,7 @@ class LibraryChanges:
         self._used: set[str] = set()  # by the job, and so searched
         self._waiting: list[Slot] = []  # entries for classes that do not travel so far
         self._early: set[str | None] = set()  # stores that a later import may depend on
-        self._done: set[object] = set()
+        self._seen = Seen()
         set_globals = dict(_globals_set(called))
         self._setters = set(set_globals.values())
         self.stores = {
@@ -98,7 +99,7 @@ class LibraryChanges:
         for (history, scope), name in zip(self._scripts[1:], self._own, strict=True):
             if name not in shipped:  # or its import repeats them
                 yield from self._stored(history.module_stores(scope), history, f"assigned in {name}")
-            elif self._is_new(("dispatchers", name)):
+            elif self._seen.is_new(("dispatchers", name)):
                 self._waiting += self._state.dispatchers_in(self._own[name])
         slots, self._waiting = self._waiting, []
         for slot in slots:
@@ -108,7 +109,7 @@ class LibraryChanges:
                 self._waiting.append(slot)
         yield from self._operators(signs)
         for name, module in self.module_entries.items():
-            if self._is_new(("module", name)):
+            if self._seen.is_new(("module", name)):
                 call = Early(patches.put_module, RECEIVER, name, module)
                 yield Patch(f"sys.modules[{name!r}]", call, module, "put there in a cell")
 
@@ -141,7 +142,7 @@ class LibraryChanges:
             return  # not what the call made, as `tqdm.pandas()` makes methods, but what an import did
         if slot.author in self._own and last.kind == "member" and not is_named:
             return  # its import adds it, and it could not be told from that one
-        if self._is_new((id(slot.holder), last.key if last.kind != "member" else id(value))):
+        if self._seen.is_new((id(slot.holder), last.key if last.kind != "member" else id(value))):
             self._changed |= {slot.module.partition(".")[0], package}
             call = Invoke(patches.put, RECEIVER, slot.shown, slot.module, list(slot.path), value)
             certain = slot.author == "" or slot.key in signs or (is_patch and slot.author == self._notebook)
@@ -152,7 +153,7 @@ class LibraryChanges:
         for dotted, keys in stores.items():
             package = dotted.partition(".")[0]
             is_used = package in self._used and package not in self._own_packages
-            if is_used and not dotted.startswith(_OF_THE_PROCESS) and self._is_new(dotted):
+            if is_used and not dotted.startswith(_OF_THE_PROCESS) and self._seen.is_new(dotted):
                 with suppress(Exception):  # the line may never have run
                     found = list(self._patches_for(dotted, keys, history, why))
                     self._changed |= {package} if found else set()
@@ -167,7 +168,7 @@ class LibraryChanges:
                 call = Invoke(patches.refill, RECEIVER, module, holder, name, contents := table.copy())
                 yield Patch(f"{module}.{path}", call, contents, why)
                 return
-            for key in (key for key in keys if key is not ... and self._is_new((id(table), key))):
+            for key in (key for key in keys if key is not ... and self._seen.is_new((id(table), key))):
                 is_stored = isinstance(table, dict) and dict.__contains__(table, key)
                 value = dict.__getitem__(table, key) if is_stored else table[key]  # which may build one
                 call = Invoke(patches.set_item, RECEIVER, module, path, key, value)
@@ -177,7 +178,7 @@ class LibraryChanges:
         module, holder = _split(parent)
         owner = look_up(module, holder)
         names = sorted(history.words & vars(owner).keys()) if name == ANY_ATTRIBUTE else [name]
-        for name in (name for name in names if self._is_new((id(owner), name))):
+        for name in (name for name in names if self._seen.is_new((id(owner), name))):
             if not hasattr(owner, name) and dotted in history.deleted(self._namespace):
                 yield Patch(dotted, Invoke(patches.unbind, RECEIVER, module, holder, name), None, why)
                 continue
@@ -195,13 +196,18 @@ class LibraryChanges:
         defined = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
         for name, operator in list(defined.items()) if "ops" in signs else ():
             is_the_users = self._state.wraps_a_definition(operator._init_fn)
-            if is_the_users and operator._name in signs and self._is_new(("operator", name)):
+            if is_the_users and operator._name in signs and self._seen.is_new(("operator", name)):
                 yield Patch(f"operator {name}", Invoke(id, operator), operator, "called through torch.ops")
         declared = getattr(sys.modules.get("torch.library"), "_defs", ()) if "ops" in signs else ()
         for name in sorted(set(declared) - set(defined)):
             space, _, operator = name.partition("::")
             is_the_notebooks = not self._history.words.isdisjoint((name, space))
-            if is_the_notebooks and space in signs and operator in signs and self._is_new(("operator", name)):
+            if (
+                is_the_notebooks
+                and space in signs
+                and operator in signs
+                and self._seen.is_new(("operator", name))
+            ):
                 self._problems.append(
                     f"The operator {name} was made with torch.library.define, and only torch's dispatcher "
                     "holds its code. Make it with @torch.library.custom_op, or inside this cell."
@@ -217,11 +223,6 @@ class LibraryChanges:
     def _notebook_classes_in(self, key: object) -> list[object]:
         parts = key if type(key) is tuple else (key,)
         return [part for part in parts if isinstance(part, type) and part.__module__ == self._notebook]
-
-    def _is_new(self, lead: object) -> bool:
-        is_new = lead not in self._done
-        self._done.add(lead)
-        return is_new
 
 
 def _module_entries(history: History) -> Iterator[tuple[str, object]]:

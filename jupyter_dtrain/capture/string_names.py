@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..runtime.graph.source import FUNCTIONS, parse
 from .expressions import variables_in
+from .seen import Seen
 
 if TYPE_CHECKING:
     from .collector import Collector
@@ -30,7 +31,7 @@ _RUN_FILES = {
 class StringNames:
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
-        self._done: set[object] = set()
+        self._seen = Seen()
 
     def follow(self, texts: Iterable[str]) -> None:
         """`texts` are the strings in the notebook's code and values."""
@@ -46,21 +47,18 @@ class StringNames:
         imports_any = not _IMPORT_BY_NAME.isdisjoint(collector.references)
         instantiates = "hydra" in self._packages() or imports_any
         for text, why in list(files.names.items()):
-            if (imports_any or not text.isidentifier()) and self._is_new((text, imports_any, instantiates)):
+            if (imports_any or not text.isidentifier()) and self._seen.is_new(
+                (text, imports_any, instantiates)
+            ):
                 for module in self._modules_named(text, instantiates):
                     collector.add_import(module, f"{text} ← {why}")
         for file in list(files.sizes) if _RUN_FILES & collector.references else ():
-            if file.suffix == ".py" and self._is_new(file):
+            if file.suffix == ".py" and self._seen.is_new(file):
                 collector.add_file_of_code(file)
 
     def _packages(self) -> set[str]:
         collector = self._collector
         return {name.partition(".")[0] for name in collector.references} | collector.modules.packages
-
-    def _is_new(self, lead: object) -> bool:
-        is_new = lead not in self._done
-        self._done.add(lead)
-        return is_new
 
     def _modules_named(self, text: str, instantiates: bool) -> Iterator[str]:
         """Yields the module of `package.module`, `module.Class` or `module:function`."""

@@ -51,7 +51,7 @@ class _Choice:
         self._set_by_cells = {
             name: asks for text in self._cells for name, asks in variables_set_in(text).items()
         }
-        self._in_files = dotenv_files.entries_near(self._cells)
+        self._in_files = set(collector.dotenv_entries)
         self._values = dict(os.environ)
         self._load_the_jobs_files()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from ..errors import DTrainError, Refused
 from ..runtime.launch import Limits, Source
 from ..runtime.masking import Masker
 from ..spec import Control, JobSpec, Pool, layers
-from ..spec.files import read_text
+from ..spec.files import read_dotenv
 from ..spec.flags import convert_all, find, flags_of, spelled
 from ..spec.layers import ONLY_FOR_A_LAUNCH
 from ..spec.values import positive_duration
@@ -87,10 +86,8 @@ def make_place(
 
 
 def _names_in(env_file: str) -> list[str]:
-    from dotenv.parser import parse_stream
-
     try:
-        return [each.key for each in parse_stream(io.StringIO(read_text(Path(env_file)))) if each.key]
+        return [each.key for each in read_dotenv(Path(env_file)) if each.key]
     except Refused:  # which is reported when its values are read
         return []
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from ..capture.secret_search import in_text
 from ..errors import Refused
 from ..runtime.environment import hides_a_secret, looks_secret
 from ..spec import JobSpec
-from ..spec.files import read_text
+from ..spec.files import read_dotenv
 from ..spec.flags import spelled
 from ..spec.values import assignment
 
@@ -121,15 +120,13 @@ def _texts(value: object) -> str:
 
 
 def _read_env_file(path: Path, problems: list[str]) -> dict[str, str]:
-    from dotenv.parser import parse_stream
-
     try:
-        text = read_text(path)
+        bindings = read_dotenv(path)
     except Refused as error:
         problems.append(f"--env-file: {error}")
         return {}
     found = {}
-    for binding in parse_stream(io.StringIO(text)):
+    for binding in bindings:
         if binding.key is None and not binding.error:
             continue
         try:

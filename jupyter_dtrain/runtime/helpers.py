@@ -14,8 +14,7 @@ from ..errors import DTrainError
 from . import channel, output_paths
 from .checkpoints import reporting
 from .launch import CHECKPOINTS
-from .output_paths import OUTPUT_NAME
-from .output_paths import OUTPUT_VARIABLE as OUTPUT_VARIABLE
+from .output_paths import OUTPUT_NAME, OUTPUT_VARIABLE
 
 _MOST_METRICS = 1000
 

@@ -14,8 +14,8 @@ from ..wording import counted
 from . import data, machine
 from .events import EventWriter
 from .gpus import VISIBLE_VARIABLE, Gpus, is_slice, named_in
-from .helpers import OUTPUT_VARIABLE
 from .launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch, Source
+from .output_paths import OUTPUT_VARIABLE
 from .post import Post
 from .workspace import Workspace
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from . import channel, frameworks, whole_lines
 from .checkpoints import reporting
-from .helpers import OUTPUT_VARIABLE
 from .launch import CHECKPOINTS, FINISHED, SECRETS_VARIABLE
 from .loader import Loader
+from .output_paths import OUTPUT_VARIABLE
 from .result_saver import ResultSaver, SaverFiles
 from .stacks import witness
 

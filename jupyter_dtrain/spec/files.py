@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
 import re
 import shutil
 from collections.abc import Callable, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import Refused
+
+if TYPE_CHECKING:
+    from dotenv.parser import Binding
 
 LARGEST_FILE = 1 << 20
 _BOMS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
@@ -33,6 +37,13 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise Refused(f"{path} is not a text file in UTF-8. Save it as UTF-8.")
     return re.sub(r"\r+\n?", "\n", text)
+
+
+def read_dotenv(path: Path) -> list[Binding]:
+    """Returns the lines of a .env file, parsed. Comments and bad lines have no key."""
+    from dotenv.parser import parse_stream  # `dotenv_values` would log each bad line
+
+    return list(parse_stream(io.StringIO(read_text(path))))
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def lay_out(out: Path, by_node: Path, tree: Path) -> None:
     store = Store.at(folder)
     if checkpoint := next(store.checkpoints(), None):
         _place_all(checkpoint, folder, tree / CHECKPOINTS)
-    hand_back_uncommitted(out, by_node)
+    _hand_back(store, checkpoint, folder, by_node)
     _remove_superseded(store, folder)
 
 
@@ -52,7 +52,11 @@ def hand_back_uncommitted(out: Path, by_node: Path) -> None:
     """Puts among each node's files those that it stored in vain, and marks those that may be cut short."""
     folder = out / CHECKPOINTS
     store = Store.at(folder)
-    checkpoint, last_parts = next(store.checkpoints(), None), store.last_parts()
+    _hand_back(store, next(store.checkpoints(), None), folder, by_node)
+
+
+def _hand_back(store: Store, checkpoint: Checkpoint | None, folder: Path, by_node: Path) -> None:
+    last_parts = store.last_parts()
     committed = checkpoint.entries if checkpoint else {}
     for node, (_, own) in last_parts.items():
         others = {name: entry for name, entry in own.entries.items() if entry != committed.get(name)}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..frameworks import Peer
 from ..gpus import VISIBLE_VARIABLE, Gpus, named_in
-from ..helpers import OUTPUT_VARIABLE
+from ..output_paths import OUTPUT_VARIABLE
 from .dask_nodes import ONE_THREAD, DaskProcess, write_identity
 from .members import Member
 from .ray_nodes import RayNode

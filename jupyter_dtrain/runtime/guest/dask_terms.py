@@ -14,8 +14,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..helpers import OUTPUT_VARIABLE
 from ..launch import JOB_VARIABLE, Launch
+from ..output_paths import OUTPUT_VARIABLE
 from .dask_post import PRIVATE_VARIABLE
 from .dask_tenant import version_of
 

@@ -13,9 +13,9 @@ from typing import Any
 from ...errors import DTrainError
 from ..channel import CHANNEL_VARIABLE
 from ..events import EventWriter
-from ..helpers import OUTPUT_VARIABLE
 from ..launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch
 from ..masking import Masker
+from ..output_paths import OUTPUT_VARIABLE
 from ..post import Post
 from ..preparation import Preparation, Unprepared
 from ..processes import Processes
