@@ -1,4 +1,4 @@
-"""Writes docs/flags.md from the flags' own declarations. Usage: python -m scripts.flags_page"""
+"""Writes docs/reference/flags.md from the flags' own declarations. Usage: python -m scripts.flags_page"""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from jupyter_dtrain.spec.flags import Flag, flags_of
 from jupyter_dtrain.views.grammar import VERBS
 from jupyter_dtrain.views.help import grouped, spelling
 
-PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "flags.md"
 BACKENDS = ("local", "ray", "codeflare", "dask", "vertex", "oci", "azure")
 INTRODUCTION = """\
 <!-- Made by `make docs` from the flags' declarations. Edit those. -->
@@ -31,7 +31,7 @@ def page() -> str:
     parts.append("## Each backend's own")
     for name in BACKENDS:
         options = backends.load(backends.reference_to(name)).Options
-        parts += [f"### [`{name}`](backends/{name}.md)", table(flags_of(options).values())]
+        parts += [f"### [`{name}`](../how-to/backends/{name}.md)", table(flags_of(options).values())]
     parts.append("## Other verbs")
     for name, verb in VERBS.items():
         if own := [flag for flag in verb.flags.values() if flag != submit.get(flag.name)]:
