@@ -13,7 +13,7 @@ from .control_plane import ControlPlane, Namespace
 from .operators import Habits, Operator
 from .proxies import Gateways
 
-MANUAL = Path(__file__).parents[3] / "docs" / "backends" / "codeflare.md"
+MANUAL = Path(__file__).parents[3] / "docs/how-to/backends/codeflare.md"
 
 
 def rules_of_the_manual():
