@@ -15,7 +15,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from jupyter_dtrain.bundle import write_bundle
-from jupyter_dtrain.capture import Cell, Options, capture, tracking
+from jupyter_dtrain.capture import Cell, Options, capture, hooks
 
 from .common import kernel, report, scratch, seconds
 
@@ -134,10 +134,10 @@ def crowded_kernel(shell, folder):
 def tracking_cost():
     times = {"install": [], "uninstall": []}
     with kernel() as run:
-        run("from jupyter_dtrain.capture import tracking")
+        run("from jupyter_dtrain.capture import hooks")
         for _ in range(40):
             for hook, samples in times.items():
-                run(f"tracking.{hook}(get_ipython())")
+                run(f"hooks.{hook}(get_ipython())")
                 samples += [seconds(lambda: run("pass")) for _ in range(15)]
     tracked, plain = map(statistics.median, times.values())
     return within("tracking, empty cell", tracked / plain, 1.05, f"the round trip ({plain * 1000:.1f} ms)")
@@ -146,7 +146,7 @@ def tracking_cost():
 def measure(folder):
     yield tracking_cost()
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-    tracking.install(shell)
+    hooks.install(shell)
     yield crowded_kernel(shell, folder)
     yield from large_value(shell, folder, "1 GiB array", ARRAY, "[value]")
     yield from large_value(

@@ -15,13 +15,13 @@ import time
 
 import psutil
 
-from jupyter_dtrain.jobs.folder import JobFolder
-from jupyter_dtrain.jobs.handle import Handle
-from jupyter_dtrain.jobs.record import Origin, Record
-from jupyter_dtrain.jobs.store import Store, new_id
+from jupyter_dtrain.client.job_handle import Handle
 from jupyter_dtrain.locks import Lock
-from jupyter_dtrain.runtime.events import segment_path
-from jupyter_dtrain.runtime.launch import Launch, Node
+from jupyter_dtrain.runtime.protocol.events import segment_path
+from jupyter_dtrain.runtime.protocol.launch import Launch, Node
+from jupyter_dtrain.store.job_folder import JobFolder
+from jupyter_dtrain.store.record import Origin, Record
+from jupyter_dtrain.store.store import Store, new_id
 
 from .common import report, scratch
 

@@ -8,15 +8,14 @@ from pathlib import Path
 
 import numpy
 
-from jupyter_dtrain import capture, images
-from jupyter_dtrain.jobs import surroundings
-from jupyter_dtrain.jobs.build import for_an_image
-from jupyter_dtrain.jobs.export import write_runnable
-from jupyter_dtrain.jobs.order import make_order
-from jupyter_dtrain.jobs.plan import make_plan
-from jupyter_dtrain.jobs.store import Store
-from jupyter_dtrain.runtime.launch import Packages
+from jupyter_dtrain import capture, context, images
+from jupyter_dtrain.runtime.protocol.launch import Packages
 from jupyter_dtrain.spec.layers import Layer
+from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.submission.build_image import for_an_image
+from jupyter_dtrain.submission.config import make_order
+from jupyter_dtrain.submission.export import write_runnable
+from jupyter_dtrain.submission.plan import make_plan
 from tests.images.front import front
 from tests.standins.registry import crane, isolated_environment, push_base, registry
 
@@ -30,7 +29,7 @@ def pack(model: list[numpy.ndarray], edit: int, repository: str) -> Path:
     namespace = {"__name__": "__main__", "model": model}
     order = for_an_image(make_order(Layer({"image-repo": repository}), (), {}, namespace, []))
     cell = capture.Cell(f"print(len(model), {edit})")
-    plan = make_plan(Store(), cell, order, surroundings.origin(), namespace)
+    plan = make_plan(Store(), cell, order, context.origin(), namespace)
     write_runnable(plan, bundle := Path(f"bundle-{edit}").absolute(), Path("blobs"), None)
     return bundle
 

@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.jobs.store import Store
+from jupyter_dtrain.store.store import Store
 
 from .capture import MODEL, peak_growth, within
 from .common import report, scratch, seconds

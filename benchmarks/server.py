@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from jupyter_dtrain.jobs.store import Store
-from jupyter_dtrain.runtime.events import EventWriter
+from jupyter_dtrain.runtime.protocol.events import EventWriter
+from jupyter_dtrain.store.store import Store
 from tests.support.server import add_finished_job, jupyter_server
 
 from .common import report, scratch, seconds

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .api import get_job, list_jobs, submit
+    from .client.job import Job
+    from .client.sweep import Sweep
     from .errors import DTrainError, JobFailed
-    from .jobs.job import Job
-    from .jobs.sweeps.sweep import Sweep
-    from .runtime.helpers import (
+    from .runtime.rank.helpers import (
         checkpoint,
         checkpoint_dir,
         device,
@@ -52,12 +52,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(__all__, "runtime.helpers"),
+    **dict.fromkeys(__all__, "runtime.rank.helpers"),
     **dict.fromkeys(["DTrainError", "JobFailed"], "errors"),
     **dict.fromkeys(["JobSpec", "Pool"], "spec"),
     **dict.fromkeys(["get_job", "list_jobs", "submit"], "api"),
-    "Job": "jobs.job",
-    "Sweep": "jobs.sweeps.sweep",
+    "Job": "client.job",
+    "Sweep": "client.sweep",
 }
 
 

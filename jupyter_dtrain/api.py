@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, overload
 
+from . import context
+from .client import lookup
+from .client.job import Job
+from .client.job_handle import Handle
+from .client.sweep import Sweep, face_of
+from .client.sweep_handle import record_of
 from .errors import Refused, front_door
-from .jobs import lookup, surroundings
-from .jobs.handle import Handle
-from .jobs.job import Job
-from .jobs.store import Store
-from .jobs.sweeps.handle import record_of
-from .jobs.sweeps.sweep import Sweep, face_of
+from .store.store import Store
 
 Target = Callable[..., Any] | str | os.PathLike[str]
 
@@ -33,18 +34,18 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
     `dry_run=True` it returns the plan as text. An opctl file, as `spec`, needs no `target`. With
     `sweep={"lr": [0.1, 0.01]}` it returns a `Sweep`.
     """
-    from .jobs.order import make_order
-    from .jobs.plan import make_plan
-    from .jobs.programs import program_from, program_of_spec
-    from .jobs.submit import rehearse_only
-    from .jobs.submit import submit as launch
     from .spec.layers import Layer
-    from .views.dry_run import describe
+    from .submission.config import make_order
+    from .submission.plan import make_plan
+    from .submission.programs import program_from, program_of_spec
+    from .submission.submit import rehearse_only
+    from .submission.submit import submit as launch
+    from .views.output.dry_run import describe
 
     problems = (
         ["as_ is for the magics. Assign the Job that submit returns."] if flags.pop("as_", None) else []
     )
-    parameters, namespace = flags.pop("parameters", None) or {}, surroundings.namespace()
+    parameters, namespace = flags.pop("parameters", None) or {}, context.namespace()
     given = Layer(flags, form="{}")
     try:
         of_spec = program_of_spec(given, args, parameters, namespace) if target is None else None
@@ -52,15 +53,15 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
     except Refused as error:
         problems += error.problems
         arguments = []
-    order = make_order(given, arguments, surroundings.config(), namespace, problems)
-    plan = make_plan(Store(), program, order, surroundings.origin(), namespace)
+    order = make_order(given, arguments, context.config(), namespace, problems)
+    plan = make_plan(Store(), program, order, context.origin(), namespace)
     if order.control.dry_run:
         return describe(rehearse_only(plan))
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=3)
 
     waits = order.control.waits(by_default=False)
-    handle = launch(plan, attach=False, owned=waits and surroundings.headless())
+    handle = launch(plan, attach=False, owned=waits and context.headless())
     try:
         for warning in record_of(handle).warnings[len(plan.warnings) :]:  # a rehearsal's
             warnings.warn(warning, stacklevel=3)

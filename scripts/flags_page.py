@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jupyter_dtrain import backends
 from jupyter_dtrain.spec.flags import Flag, flags_of
-from jupyter_dtrain.views.grammar import VERBS
-from jupyter_dtrain.views.help import grouped, spelling
+from jupyter_dtrain.views.parsing.grammar import VERBS
+from jupyter_dtrain.views.parsing.help import grouped, spelling
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "flags.md"
 BACKENDS = ("local", "ray", "codeflare", "dask", "vertex", "oci", "azure")

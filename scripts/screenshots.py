@@ -9,7 +9,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from jupyter_dtrain.jobs.store import Store
+from jupyter_dtrain.store.store import Store
 from tests.browser import chromium
 from tests.lab.lab import Lab
 from tests.lab.server import Server

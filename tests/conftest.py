@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_dtrain.jobs import lookup
-from jupyter_dtrain.jobs.store import Store
-from jupyter_dtrain.runtime.environment import looks_secret
-from jupyter_dtrain.runtime.launch import JOB_VARIABLE
-from jupyter_dtrain.runtime.machine import usable_cores
-from jupyter_dtrain.runtime.reaper import sweep
+from jupyter_dtrain.client import lookup
+from jupyter_dtrain.runtime.protocol.environment import looks_secret
+from jupyter_dtrain.runtime.protocol.launch import JOB_VARIABLE
+from jupyter_dtrain.runtime.system.machine import usable_cores
+from jupyter_dtrain.runtime.system.reaper import sweep
+from jupyter_dtrain.store.store import Store
 from tests.standins.registry import isolated_environment
 from tests.support.kernel import Kernel
 

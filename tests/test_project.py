@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_dtrain.jobs.order import _LIMIT_VARIABLES
-from jupyter_dtrain.views.grammar import VERBS
+from jupyter_dtrain.submission.config import _LIMIT_VARIABLES
+from jupyter_dtrain.views.parsing.grammar import VERBS
 from scripts import flags_page
 
 ROOT = Path(__file__).parents[1]
@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 def test_the_follower_imports_only_the_standard_library():
     code = "import sys; old = set(sys.modules)"
-    code += "; import jupyter_dtrain.jobs.follower, jupyter_dtrain.backends.local"
+    code += "; import jupyter_dtrain.follower.main, jupyter_dtrain.backends.local"
     loaded = subprocess.check_output(
         [sys.executable, "-c", f"{code}; print(*set(sys.modules) - old)"], text=True
     )

@@ -1,4 +1,4 @@
-"""The seam between a job and the place where it runs. See docs/writing-a-backend.md."""
+"""The seam between a job and the place where it runs. See docs/internals/writing-a-backend.md."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ..errors import Refused
-from ..runtime.launch import Launch, Node, Source
+from ..runtime.protocol.launch import Launch, Node, Source
 from ..spec import JobSpec, Pool
 from ..spec.accelerator import Accelerator
 

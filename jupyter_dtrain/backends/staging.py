@@ -4,7 +4,7 @@ STAGING/dtrain/blobs/<hash>    large files, shared by jobs
 STAGING/dtrain/data/<hash>/    local folders that --data names
 STAGING/dtrain/uses/<id>       what a job needs of those two
 STAGING/dtrain/secrets/<id>    encrypted, until the job ends
-STAGING/dtrain/jobs/<id>/      the record, the rest of the bundle, and out/ as `runtime.mirror` writes it
+STAGING/dtrain/jobs/<id>/      the record, the rest of the bundle, and out/ as the uploader writes it
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from .. import storage
 from ..bundle import archives
 from ..errors import Refused
 from ..runtime.checkpoints.store import Store
-from ..runtime.events import segment_path
-from ..runtime.launch import ASKS, CHECKPOINTS, STOP_FILE
-from ..runtime.mirror import STREAMS
+from ..runtime.output.uploader import STREAMS
+from ..runtime.protocol.events import segment_path
+from ..runtime.protocol.launch import ASKS, CHECKPOINTS, STOP_FILE
 from ..spec.values import format_size
 from ..storage.downloads import Download, remove_drafts
 from ..storage.uploads import files_under

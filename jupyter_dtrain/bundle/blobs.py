@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..runtime.files import copy_file
 from ..runtime.graph.archive import Pack
+from ..runtime.system.files import copy_file
 
 Advance = Callable[[float], None]  # told of each few bytes that are done
 

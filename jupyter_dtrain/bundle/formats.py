@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
 
-from ..runtime.launch import SHIPPED_PACKAGES, Launch
+from ..runtime.protocol.launch import SHIPPED_PACKAGES, Launch
 from . import archives
 
 _TEMPLATES = Path(__file__).parent / "templates"

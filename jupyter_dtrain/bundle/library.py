@@ -11,7 +11,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent.parent
 _MODULES = ("__init__.py", "boot.py", "errors.py", "wording.py")
 _MAIN = b"from jupyter_dtrain.runtime.entry import main\n\nmain()\n"
-_SELDOM_USED = {"storage", "engines", "guest"}  # their jobs take seconds to start in any case
+_SELDOM_USED = {"storage", "engines", "cluster"}  # their jobs take seconds to start in any case
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
 
 

@@ -9,14 +9,14 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..capture.files import names_credentials
+from ..capture.files.selection import names_credentials
 from ..errors import Refused
-from ..runtime.files import copy_file, files_under
+from ..runtime.system.files import copy_file, files_under
 
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
-    from ..capture.requirements import Requirements
+    from ..capture.files.requirements import Requirements
 
 _NOT_SOURCE = {"__pycache__", "build", "dist", "node_modules"}
 _INSTALLERS_OWN = {"RECORD", "INSTALLER", "REQUESTED", "direct_url.json"}

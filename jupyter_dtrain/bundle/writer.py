@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING
 from ..errors import Refused
 from ..runtime.changes.saved import remember_definitions
 from ..runtime.changes.shipped import OBJECTS
-from ..runtime.databases import copy_with_log, is_in_use
 from ..runtime.graph.archive import INDEX, SMALL_VALUES
 from ..runtime.graph.sets import ORDERS
-from ..runtime.loader import ENTROPY, MANIFEST, VALUES
+from ..runtime.rank.loader import ENTROPY, MANIFEST, VALUES
+from ..runtime.system.databases import copy_with_log, is_in_use
 from . import blobs as blob_store
 from . import library
 

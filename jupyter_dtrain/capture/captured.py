@@ -12,25 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Refused
-from ..runtime import output_paths
 from ..runtime.changes.shipped import Shipped
 from ..runtime.graph.archive import Layout
-from ..runtime.loader import VALUES
-from . import checks, screening
+from ..runtime.protocol import output_paths
+from ..runtime.rank.loader import VALUES
+from . import validation
 from .collector import Collector
-from .effects import Effects, effects_of
-from .entries import CELL_FILE, Entry, follow
-from .files import names_credentials
+from .effects.forecast import Effects, effects_of
+from .entry_points import CELL_FILE, Entry, follow
+from .env_vars.selection import choose_variables
+from .env_vars.trackers import open_runs
+from .files.selection import names_credentials
 from .findings import PassedVariable
-from .generators import GENERATORS, Generator, generators
-from .grid import Grid
+from .kernel import per_process_state
+from .kernel.generators import GENERATORS, Generator, generators
+from .kernel.settings import Setting, Settings
 from .preloads import preloads
 from .programs import Options, Program
 from .receipt import Receipt
-from .settings import Setting, Settings
+from .sweeps.grid import Grid
 from .tokens import list_originals
-from .trackers import open_runs
-from .variables import choose_variables
 
 _NEVER_KEPT = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Vertex's buckets and caches
 
@@ -59,7 +60,7 @@ class Captured:
     files: Mapping[str, Path]  # by path under `files/`
     folders: tuple[str, ...]
 
-    suspects: tuple[checks.Suspect, ...]
+    suspects: tuple[per_process_state.Suspect, ...]
     signs: frozenset[str]
     grid: Grid
 
@@ -73,10 +74,12 @@ class Captured:
 
     def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
         """Refuse state that would make a job of this shape wrong. Returns warnings for what only may."""
-        findings = checks.judge(self.suspects, world_size, framework, gpus)
+        findings = per_process_state.judge(self.suspects, world_size, framework, gpus)
         Refused.raise_for(findings.problems)
         if framework == "torch" and world_size > 1:
-            findings.warnings += checks.missing_cooperation(self.references | self.signs, world_size)
+            findings.warnings += per_process_state.missing_cooperation(
+                self.references | self.signs, world_size
+            )
         return tuple(findings.warnings)
 
 
@@ -86,12 +89,12 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     collector, code = entry.collector, _code(entry)
     collector.import_after_early_patches()
     findings, history, files = collector.findings, collector.history, collector.files
-    screening.screen_code(code.values(), collector)
-    names = screening.screen_values(collector)
+    validation.screen_code(code.values(), collector)
+    names = validation.screen_values(collector)
     if not options.include:
-        screening.warn_of_listings(collector)
+        validation.warn_of_listings(collector)
     process, random = _process_state(entry, options, names)
-    screening.screen_files(collector)
+    validation.screen_files(collector)
 
     values = Layout({VALUES: collector.survey.dump(names)}) if names else None
     receipt = Receipt.of(collector, values.sizes if values else {}, process)
@@ -144,9 +147,9 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         files={in_bundle(file): file for file in sorted(files.sizes)},
         folders=tuple(sorted(map(in_bundle, {files.cwd, *files.folders}))),
         suspects=(
-            *checks.suspect_objects(collector.sender.watched.values(), needed, history),
-            *checks.lost_episodes(collector.sender.watched.values(), needed, collector.signs),
-            *checks.suspect_variables(needed, history, collector.namespace),
+            *per_process_state.suspect_objects(collector.sender.watched.values(), needed, history),
+            *per_process_state.lost_episodes(collector.sender.watched.values(), needed, collector.signs),
+            *per_process_state.suspect_variables(needed, history, collector.namespace),
         ),
         signs=frozenset(collector.signs),
         grid=entry.grid,
@@ -185,9 +188,9 @@ def _process_state(
 
     settings = Settings(history, collector.namespace, collector.library_changes.carries)
     random = list(generators(history, collector.namespace))
-    screening.warn_of_differences(names, collector, settings)
+    validation.warn_of_differences(names, collector, settings)
     arguments = options.args or settings.arguments()
-    screening.screen_arguments(settings.arguments(), collector)
+    validation.screen_arguments(settings.arguments(), collector)
     late = [*settings.late(), *open_runs(collector), *(each.setting for each in random if each.seeded)]
     state |= {"argv": [entry.name, *arguments], "early_settings": settings.early(), "settings": late}
     return state, random

@@ -14,18 +14,18 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ..runtime.graph import patches, source
+from ..runtime.graph.load_order import Survey
 from ..runtime.graph.parts import Early, Invoke, full_name, importable, look_up
-from ..runtime.graph.survey import Survey
-from .code import WORD, Mentions, mentions_in
-from .configuration import changed_options
-from .dotenv_files import entries_near
-from .environment import secrets_in_kernel
-from .files import Files
+from .code.history import History
+from .code.mentions import WORD, Mentions, mentions_in
+from .files.dotenv_files import entries_near
+from .files.modules import LocalModule, Modules, loaded_local_modules
+from .files.selection import Files
 from .findings import Findings
-from .history import History
-from .library_changes import LibraryChanges
-from .module_state import ModuleState
-from .modules import LocalModule, Modules, loaded_local_modules
+from .kernel.environment import secrets_in_kernel
+from .kernel.library_changes import LibraryChanges
+from .kernel.library_options import changed_options
+from .kernel.module_state import ModuleState
 from .programs import Options
 from .seen import Seen
 from .sender import KernelSender

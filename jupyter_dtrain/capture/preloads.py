@@ -6,7 +6,7 @@ import ast
 import sys
 
 from ..runtime.graph.source import parse
-from .entries import Entry
+from .entry_points import Entry
 
 
 def preloads(entry: Entry) -> list[str]:

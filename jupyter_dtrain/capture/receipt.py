@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from ..runtime.graph.survey import Entry
+from ..runtime.graph.load_order import Entry
 from ..spec.values import format_size
 from .collector import Collector
 

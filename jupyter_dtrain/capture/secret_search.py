@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ..runtime.graph.blame import parts_of
-from ..runtime.secret_shapes import find_secret, is_issued_token, kind_by_label, names_a_secret
+from ..runtime.graph.value_paths import parts_of
+from ..runtime.protocol.secret_shapes import find_secret, is_issued_token, kind_by_label, names_a_secret
 
 # The end of a telling name and its value, as Python, YAML, JSON, TOML, INI and a command line write them.
 _LABELLED = re.compile(

@@ -11,12 +11,8 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar, NamedTuple
 
-from ..runtime import output_paths
-from ..runtime.display import display
-from ..runtime.engines.dask_driver import reconnect
-from ..runtime.graph import patches, source, standard
-from ..runtime.graph.generated import annotations_of
-from ..runtime.graph.homes import home_in
+from ..runtime.frameworks.engines.dask_driver import reconnect
+from ..runtime.graph import patches, source
 from ..runtime.graph.parts import (
     RECEIVER,
     Invoke,
@@ -28,16 +24,21 @@ from ..runtime.graph.parts import (
     module_part,
     then,
 )
-from ..runtime.graph.reducers import REDUCERS, Reducer, refuse
+from ..runtime.graph.rebasing import home_in
+from ..runtime.graph.reducers import standard
+from ..runtime.graph.reducers.generated import annotations_of
+from ..runtime.graph.reducers.table import REDUCERS, Reducer, refuse
 from ..runtime.graph.sender import Sender
 from ..runtime.graph.urls import split_url
-from ..runtime.locations import OUR_PACKAGE
-from ..runtime.shell import Lines
-from .checks import WATCHED_KINDS
-from .code import WORD
-from .frozen_globals import globals_when_defined, globals_when_traced
-from .history import History
-from .model_statements import additions_to
+from ..runtime.protocol import output_paths
+from ..runtime.rank.display import display
+from ..runtime.rank.ipython_stub import Lines
+from ..runtime.system.module_locations import OUR_PACKAGE
+from .code.history import History
+from .code.mentions import WORD
+from .kernel.frozen_globals import globals_when_defined, globals_when_traced
+from .kernel.model_statements import additions_to
+from .kernel.per_process_state import WATCHED_KINDS
 
 _SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
 _OF_AN_IMPORT = ("__builtins__", "__spec__", "__loader__", "__cached__")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..runtime.graph.source import FUNCTIONS, parse
-from .expressions import variables_in
+from .code.expressions import variables_in
 from .seen import Seen
 
 if TYPE_CHECKING:

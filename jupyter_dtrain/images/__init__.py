@@ -1,4 +1,4 @@
-"""Container images, made straight in a registry. See docs/images.md.
+"""Container images, made straight in a registry. See docs/how-to/images.md.
 
 This is cheap to import: what needs the network is loaded when it is first used.
 """

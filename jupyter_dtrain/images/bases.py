@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..bundle.formats import write_environment
-from ..runtime.launch import Launch, Packages
-from ..runtime.packages import CACHE_VARIABLE
+from ..runtime.protocol.launch import Launch, Packages
+from ..runtime.setup.packages import CACHE_VARIABLE
 from .dockerfiles import Dockerfile
 from .engines import NoEngine, find_engine
 from .errors import ImageError

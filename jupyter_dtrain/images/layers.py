@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from ..bundle import archives
-from ..runtime.launch import SHIPPED_PACKAGES
+from ..runtime.protocol.launch import SHIPPED_PACKAGES
 from . import JOB_FOLDER
 from .manifests import Layer
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from ..runtime.launch import Packages
+from ..runtime.protocol.launch import Packages
 from ..spec.values import format_size
 from . import JOB_FOLDER
 from .bases import Bases

@@ -12,27 +12,27 @@ _BUNDLE = Path(__file__).absolute().parents[3]
 def main() -> None:
     role, *arguments = sys.argv[1:]
     if role == "rank":
-        from . import rank
+        from .rank import main as rank
 
         sys.exit(rank.run(*map(Path, arguments)))
     if role == "packages":
-        from . import packages
+        from .setup import packages
 
         sys.exit(packages.main(_BUNDLE, *map(Path, arguments)))
     if role == "data":
-        from . import transfer
+        from .setup import data_transfer
 
         launch, path, target, complaint = arguments
-        sys.exit(transfer.main(Path(launch), path, Path(target), Path(complaint)))
+        sys.exit(data_transfer.main(Path(launch), path, Path(target), Path(complaint)))
     if role == "courier":
-        from .guest import courier
+        from .cluster import spool_uploader
 
-        courier.main(_BUNDLE, Path(arguments[0]), arguments[1])
+        spool_uploader.main(_BUNDLE, Path(arguments[0]), arguments[1])
         return
     if role == "trial":
-        from . import trial
+        from .rank import load_check
 
-        trial.main(_BUNDLE, *map(Path, arguments))
+        load_check.main(_BUNDLE, *map(Path, arguments))
     # Not by Python's own exit, which may abort when one of the agent's threads wakes up during it.
     os._exit(_run_agent(arguments))
 
@@ -41,9 +41,9 @@ def _run_agent(arguments: list[str]) -> int:
     import argparse
     import socket
 
-    from .agent import Agent
-    from .launch import Launch
-    from .post import Post, Sync
+    from .agent.main import Agent
+    from .protocol.agent_args import Post, Sync
+    from .protocol.launch import Launch
 
     parser = argparse.ArgumentParser(prog="agent")
     parser.add_argument("--launch", type=Path, required=True, help="the job's launch.json")

@@ -12,7 +12,7 @@ from .changes.saved import SavedChanges, kernels_definition, new_namespace
 from .changes.summary import FORMAT_1, Summary
 from .graph.archive import INDEX, Archive
 from .graph.parts import Receiver
-from .loader import MANIFEST, VALUES
+from .rank.loader import MANIFEST, VALUES
 
 _TOGETHER = "<all>"
 

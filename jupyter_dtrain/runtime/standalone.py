@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from ..wording import counted
-from . import artifacts, gpus
-from .events import EventReader, first_cause
-from .launch import STOP_FILE, TOKEN_VARIABLE, Launch, Source
+from .output import artifacts
+from .protocol.events import EventReader, first_cause
+from .protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch, Source
+from .system import gpus
 
 
 def main(bundle: Path, interactive: bool) -> dict[str, Any]:
@@ -84,7 +85,7 @@ def _adapted(launch: Launch, given: argparse.Namespace) -> Launch:
         packages = dataclasses.replace(packages, install_pins=False, asked=())
     nodes = launch.nodes
     if given.node is None:
-        from .machine import usable_cores
+        from .system.machine import usable_cores
 
         nodes = tuple(dataclasses.replace(node, cores=max(1, usable_cores() // len(nodes))) for node in nodes)
         nodes = gpus.divide(nodes, os.environ)

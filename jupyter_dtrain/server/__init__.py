@@ -1,4 +1,4 @@
-"""The Jupyter server extension: a REST API over the job store. See docs/rest-api.md."""
+"""The Jupyter server extension: a REST API over the job store. See docs/reference/rest-api.md."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from jupyter_server.utils import url_path_join
 
-from ..jobs.store import Store
+from ..store.store import Store
 from .routes import ROUTES
 from .services import Services
 

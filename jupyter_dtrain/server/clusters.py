@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..backends import Cluster
+from ..client.lookup import NotFound
 from ..errors import DTrainError
-from ..jobs import clusters
-from ..jobs.lookup import NotFound
-from ..jobs.places import KnownPlace, known_places
-from ..jobs.store import Store
+from ..store.known_clusters import KnownPlace, known_places
+from ..store.store import Store
+from ..submission import clusters
 
 _FRESH_SECONDS = 20
 

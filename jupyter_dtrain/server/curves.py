@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..jobs.curves import Curves
-from ..runtime.events import EventReader
+from ..runtime.protocol.events import EventReader
+from ..status.metrics import Curves
 
 _JOBS_KEPT = 16
 _MOST_CURVES = 100

@@ -8,11 +8,11 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..jobs.folder import JobFolder, Unreadable
-from ..jobs.handle import Handle
-from ..jobs.lookup import NotFound
-from ..runtime import artifacts
-from ..runtime.loader import MANIFEST
+from ..client.job_handle import Handle
+from ..client.lookup import NotFound
+from ..runtime.output import artifacts
+from ..runtime.rank.loader import MANIFEST
+from ..store.job_folder import JobFolder, Unreadable
 
 _MOST_FILES = 200
 _LONGEST_FILE = 200_000

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
+from ..client.lookup import NotFound
 from ..errors import DTrainError
-from ..jobs.lookup import NotFound
 from .services import Services
 
 T = TypeVar("T")

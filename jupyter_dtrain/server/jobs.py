@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from ..card import mime_bundle
+from ..client.job_handle import Handle
+from ..client.lookup import NotFound
 from ..errors import DTrainError
-from ..jobs.catalog import DAMAGED, Catalog, Entry
-from ..jobs.handle import Handle
-from ..jobs.lookup import NotFound
-from ..jobs.store import is_id
 from ..snapshot import Snapshot, State, overall_state
-from ..views.listing import as_json, moment
+from ..store.store import is_id
+from ..views.output.listing import as_json, moment
+from .job_index import DAMAGED, Catalog, Entry
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from jupyter_server.auth.decorator import authorized
 from tornado.iostream import StreamClosedError
 from tornado.web import authenticated
 
-from ..jobs.catalog import DAMAGED
-from ..jobs.log_pages import LogPages, Page, read_cursor
-from ..jobs.stacks.asking import take_stacks
 from ..snapshot import State
 from ..spec import values
-from ..views.listing import stacks_as_json
+from ..status.log_pages import LogPages, Page, read_cursor
+from ..store.stack_requests import take_stacks
+from ..views.output.listing import stacks_as_json
 from . import files
 from .handler import Failed, Route
+from .job_index import DAMAGED
 from .jobs import Query
 
 _ANY_COUNT = values.whole_number(0, 1 << 31)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
-from ..jobs.catalog import Catalog
-from ..jobs.store import Store
+from ..store.store import Store
 from .clusters import Clusters
 from .curves import CurveCache
+from .job_index import Catalog
 from .jobs import Jobs
 from .sweeps import Sweeps
 

@@ -6,12 +6,12 @@ import functools
 from typing import Any
 
 from ..card import mime_bundle
-from ..jobs.catalog import Catalog
-from ..jobs.lookup import NotFound
-from ..jobs.store import Store, is_id
-from ..jobs.sweeps.folder import SweepFolder, SweepRecord
-from ..jobs.sweeps.handle import SweepHandle
-from ..views.listing import sweep_as_json
+from ..client.lookup import NotFound
+from ..client.sweep_handle import SweepHandle
+from ..store.store import Store, is_id
+from ..store.sweep_folder import SweepFolder, SweepRecord
+from ..views.output.listing import sweep_as_json
+from .job_index import Catalog
 from .jobs import Query
 
 _SWEEPS_KEPT = 16

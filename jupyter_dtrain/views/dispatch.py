@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any
 from ..errors import Refused
 from ..spec.flags import convert_all
 from ..spec.values import suggest
-from . import arguments, help
-from .grammar import VERBS, WHERE
+from .parsing import arguments, help
+from .parsing.grammar import VERBS, WHERE
+from .parsing.words import Word
 from .session import Session
-from .words import Word
 
 if TYPE_CHECKING:
     from ..capture import Cell
 
 _ASKS_FOR_HELP = ("--help", "-h")
-_MODULES = {  # the other verbs are in `managing`
-    "build": "building",
-    "cluster": "clustering",
-    "doctor": "doctor",
-    "export": "exporting",
+_MODULES = {  # the other verbs are in `commands.jobs`
+    "build": "commands.build",
+    "cluster": "commands.cluster",
+    "doctor": "commands.doctor",
+    "export": "commands.export",
     "panel": "panel",
-    "stacks": "stacks",
-    "submit": "submitting",
-    "upload": "uploading",
+    "stacks": "commands.stacks",
+    "submit": "commands.submit",
+    "upload": "commands.transfer",
 }
 _CHECK_THEIR_OWN_FLAGS = {"build", "cluster", "doctor", "export", "panel", "submit"}  # against settings too
 
@@ -84,5 +84,5 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
         if where:
             session.look_also(where, problems)
         Refused.raise_for(problems)
-    module = importlib.import_module(f"{__package__}.{_MODULES.get(name, 'managing')}")
+    module = importlib.import_module(f"{__package__}.{_MODULES.get(name, 'commands.jobs')}")
     return getattr(module, f"run_{name}")(session, command)

@@ -14,10 +14,11 @@ from IPython.core.magic import (
     no_var_expand,
 )
 
-from ..capture import tracking
+from ..capture import hooks
 from ..errors import Refused, front_door
-from . import cell_text, front_end
-from .completion import complete
+from . import front_end
+from .parsing import cell_text
+from .parsing.completion import complete
 from .pulls import Pulls
 
 
@@ -49,8 +50,9 @@ class DTrainMagics(Magics):
 
         `%dtrain --help` lists the verbs, and `%dtrain submit --help` the flags.
         """
-        from ..jobs.surroundings import interrupts_raised_at_once
-        from . import dispatch, words
+        from ..context import interrupts_raised_at_once
+        from . import dispatch
+        from .parsing import words
         from .session import Session
 
         shell: Any = self.shell
@@ -86,7 +88,7 @@ def load(shell: Any) -> None:
     shell.input_transformers_cleanup.append(cell_text.tidy)
     shell.Completer.custom_matchers.append(complete)
     magics.pulls.install()
-    tracking.install(shell)
+    hooks.install(shell)
     _say_what_is_missing(shell)
 
 
@@ -111,4 +113,4 @@ def unload(shell: Any) -> None:
     shell.input_transformers_cleanup.remove(cell_text.tidy)
     shell.Completer.custom_matchers.remove(complete)
     magics.pulls.uninstall()
-    tracking.uninstall(shell)
+    hooks.uninstall(shell)

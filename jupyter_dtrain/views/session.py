@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .. import context
+from ..client import lookup
+from ..client.interrupts import interruptible
+from ..client.job import Job
+from ..client.job_handle import Handle
+from ..client.sweep import Sweep
+from ..client.sweep_handle import SweepHandle
 from ..errors import Refused
-from ..jobs import lookup, surroundings
-from ..jobs.handle import Handle
-from ..jobs.interrupts import interruptible
-from ..jobs.job import Job
-from ..jobs.store import Store
-from ..jobs.sweeps.handle import SweepHandle
-from ..jobs.sweeps.sweep import Sweep
-from .screens import Screen, current_screen
+from ..store.store import Store
+from .output.screens import Screen, current_screen
 
 if TYPE_CHECKING:
-    from ..jobs.order import Place
+    from ..submission.config import Place
     from .pulls import Pulls
 
 
@@ -47,9 +48,9 @@ class Session:
         except lookup.NotFound:
             if not self.place:
                 raise
-            from ..jobs import elsewhere
+            from ..client import remote_jobs
 
-            if adopted := elsewhere.adopt(
+            if adopted := remote_jobs.adopt(
                 self.store, self.place, None if reference == lookup.LAST else str(reference)
             ):
                 return adopted
@@ -57,10 +58,10 @@ class Session:
 
     def look_also(self, flags: dict[str, Any], problems: list[str]) -> None:
         """At the jobs that other machines have submitted to the backend that these flags choose."""
-        from ..jobs.order import make_place
         from ..spec.layers import Layer
+        from ..submission.config import make_place
 
-        self.place = make_place(Layer(flags), surroundings.config(), self.namespace, problems)
+        self.place = make_place(Layer(flags), context.config(), self.namespace, problems)
         problems += [
             f"--{key} is not a flag of the {self.place.spec.backend} backend. Add --backend."
             for key in self.place.foreign

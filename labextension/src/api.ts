@@ -1,4 +1,4 @@
-/** The client of the server extension. docs/rest-api.md describes each route. */
+/** The client of the server extension. docs/reference/rest-api.md describes each route. */
 
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';

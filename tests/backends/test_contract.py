@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.jobs import lookup
+from jupyter_dtrain.client import lookup
 from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until, write
 
 pytestmark = pytest.mark.slow

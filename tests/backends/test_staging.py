@@ -9,8 +9,8 @@ from jupyter_dtrain import storage
 from jupyter_dtrain.backends import Site
 from jupyter_dtrain.backends.staging import Staging, fetch_tree
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.runtime import mirror
-from jupyter_dtrain.runtime.events import EventReader, EventWriter
+from jupyter_dtrain.runtime.output import uploader
+from jupyter_dtrain.runtime.protocol.events import EventReader, EventWriter
 from tests.support.jobs import until, write
 
 
@@ -56,8 +56,8 @@ def test_half_a_download_never_becomes_an_artifact(google, project):
 
 @pytest.mark.parametrize("writable", [True, False], ids=["never caught up", "not writable"])
 def test_a_node_hears_of_a_stop_whatever_becomes_of_its_log(tmp_path, monkeypatch, writable):
-    out, mount, real_write, hushed = tmp_path / "out", tmp_path / "mount", mirror._write, threading.Event()
-    events, node = EventWriter(out, 0), mirror.Mirror(out, mount, 0, interval=0.01)
+    out, mount, real_write, hushed = tmp_path / "out", tmp_path / "mount", uploader._write, threading.Event()
+    events, node = EventWriter(out, 0), uploader.Mirror(out, mount, 0, interval=0.01)
 
     def slow_write(path, data):
         if path.suffix == ".jsonl" and not hushed.is_set():
@@ -67,7 +67,7 @@ def test_a_node_hears_of_a_stop_whatever_becomes_of_its_log(tmp_path, monkeypatc
                 raise PermissionError
         real_write(path, data)
 
-    monkeypatch.setattr(mirror, "_write", slow_write)
+    monkeypatch.setattr(uploader, "_write", slow_write)
     events.write("log", text="first")
     node.start()
     try:

@@ -158,13 +158,14 @@ class _Kernel:
         from IPython.core.interactiveshell import InteractiveShell
         from traitlets.config import Config
 
-        from jupyter_dtrain.capture import environment, tracking
+        from jupyter_dtrain.capture import hooks
+        from jupyter_dtrain.capture.kernel import environment
 
         environment._at_start = os.environ.copy().copy
         sys.path[:] = [*(entry for entry in sys.path if entry), ""]
         self.shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
         if tracked:
-            tracking.install(self.shell)
+            hooks.install(self.shell)
 
     def run(self, cell):
         result = self.shell.run_cell(cell, store_history=True)

@@ -10,7 +10,7 @@ import pytest
 from jupyter_dtrain.bundle import write_bundle
 from jupyter_dtrain.bundle.packages import write_packages
 from jupyter_dtrain.capture import Options, Script, capture
-from jupyter_dtrain.capture.requirements import Requirements
+from jupyter_dtrain.capture.files.requirements import Requirements
 from jupyter_dtrain.errors import Refused
 from tests.support.jobs import write
 

@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.runtime import databases
+from jupyter_dtrain.runtime.system import databases
 from tests.capture.test_kinds import compare, notebooks
 from tests.support.round_trip import Twins, with_magics
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from jupyter_dtrain.capture.expressions import variables_in
-from jupyter_dtrain.capture.names import names_read
-from jupyter_dtrain.capture.written_paths import overlap
-from jupyter_dtrain.runtime.graph.homes import with_paths
+from jupyter_dtrain.capture.code.expressions import variables_in
+from jupyter_dtrain.capture.code.names import names_read
+from jupyter_dtrain.capture.effects.written_paths import overlap
+from jupyter_dtrain.runtime.graph.rebasing import with_paths
 from jupyter_dtrain.runtime.graph.urls import split_url
 
 

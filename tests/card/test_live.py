@@ -12,9 +12,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from jupyter_dtrain.card import render_text
 from jupyter_dtrain.card.live import NotebookCard, TerminalCard
 from jupyter_dtrain.errors import DTrainError
-from jupyter_dtrain.jobs.tail import Tail
 from jupyter_dtrain.snapshot import Curve
-from jupyter_dtrain.views.screens import NotebookScreen, TerminalScreen
+from jupyter_dtrain.status.log_tail import Tail
+from jupyter_dtrain.views.output.screens import NotebookScreen, TerminalScreen
 from tests.card.samples import FAILED, PENDING, RUNNING, SUCCEEDED
 
 

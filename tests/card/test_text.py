@@ -6,9 +6,9 @@ import pytest
 
 from jupyter_dtrain.card import chart, format_duration, format_limit, render_html, render_text
 from jupyter_dtrain.card.terminal import columns
-from jupyter_dtrain.jobs.tail import COLOUR
 from jupyter_dtrain.snapshot import Curve
 from jupyter_dtrain.spec.values import duration
+from jupyter_dtrain.status.log_tail import COLOUR
 from tests.card.samples import FAILED, RUNNING, saying
 
 

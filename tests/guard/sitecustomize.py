@@ -31,7 +31,10 @@ gc.set_threshold(50_000)
 
 if _address := os.environ.get("TESTS_PRELOADED_PYTHON"):
     _command = " ".join(getattr(sys, "orig_argv", ()))
-    if any(f"from jupyter_dtrain.jobs.{name} import main" in _command for name in ("follower", "errands")):
+    if any(
+        f"from jupyter_dtrain.{name} import main" in _command
+        for name in ("follower.main", "client.backend_calls")
+    ):
         import preloading
 
         preloading.hand_over(_address)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jupyter_dtrain.spec.flags import find
 from jupyter_dtrain.spec.layers import SUBMIT_FLAGS
-from jupyter_dtrain.views.grammar import WHERE
+from jupyter_dtrain.views.parsing.grammar import WHERE
 from tests.support.folders import paths_under
 from tests.support.jobs import Gate
 

@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 _VARIABLE = "TESTS_PRELOADED_PYTHON"
-_ALWAYS = ("jupyter_dtrain.jobs.follower", "jupyter_dtrain.jobs.errands")
+_ALWAYS = ("jupyter_dtrain.follower.main", "jupyter_dtrain.client.backend_calls")
 _SERVE = "import sys, preloading; preloading.serve(*sys.argv[1:])"
 
 

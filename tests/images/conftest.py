@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from jupyter_dtrain import images
-from jupyter_dtrain.runtime.launch import Packages
+from jupyter_dtrain.runtime.protocol.launch import Packages
 from tests.standins.registry import isolated_environment, push_base, push_python_base, registry
 from tests.support.jobs import require, write
 

@@ -105,7 +105,7 @@ def test_a_killed_keeper_leaves_nothing(python_base, buildah):
     [keeper] = [
         each
         for each in psutil.process_iter(["cmdline"])
-        if all(word in " ".join(each.info["cmdline"] or ()) for word in (job.id, "local.keeper"))
+        if all(word in " ".join(each.info["cmdline"] or ()) for word in (job.id, "local.container_runner"))
     ]
     keeper.kill()
     assert "node 0 was lost" in failure_of(job)

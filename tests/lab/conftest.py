@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_dtrain.jobs.store import Store
-from jupyter_dtrain.runtime.launch import JOB_VARIABLE
-from jupyter_dtrain.runtime.reaper import sweep
+from jupyter_dtrain.runtime.protocol.launch import JOB_VARIABLE
+from jupyter_dtrain.runtime.system.reaper import sweep
+from jupyter_dtrain.store.store import Store
 from tests.browser import chromium
 from tests.lab.lab import PATIENCE, Lab
 from tests.lab.server import Server

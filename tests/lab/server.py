@@ -9,7 +9,7 @@ from pathlib import Path
 
 import requests
 
-from jupyter_dtrain.runtime.network import ReservedPort
+from jupyter_dtrain.runtime.system.network import ReservedPort
 from tests.support.installing import copy_checkout, install, lend_built_extension, lend_node_modules, run
 from tests.support.jobs import until
 

@@ -10,8 +10,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from jupyter_dtrain.jobs.store import Store
 from jupyter_dtrain.snapshot import State
+from jupyter_dtrain.store.store import Store
 from tests.support.jobs import Gate, submit
 from tests.support.server import add_finished_job
 

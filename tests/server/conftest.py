@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from jupyter_dtrain.jobs.store import Store
+from jupyter_dtrain.store.store import Store
 from tests.support.server import jupyter_server
 
 # Ends the server at once, so that no test can pass over it.

@@ -1,7 +1,7 @@
 from jupyter_dtrain.backends import Cluster
-from jupyter_dtrain.jobs import clusters
-from jupyter_dtrain.jobs.places import KnownPlace
 from jupyter_dtrain.server.clusters import Clusters
+from jupyter_dtrain.store.known_clusters import KnownPlace
+from jupyter_dtrain.submission import clusters
 from tests.support.jobs import write
 
 

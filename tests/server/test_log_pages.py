@@ -2,10 +2,10 @@ import math
 
 import pytest
 
-from jupyter_dtrain.jobs import log_pages
-from jupyter_dtrain.jobs.log_pages import LogPages, read_cursor
-from jupyter_dtrain.runtime import events
-from jupyter_dtrain.runtime.events import EventWriter, segment_path
+from jupyter_dtrain.runtime.protocol import events
+from jupyter_dtrain.runtime.protocol.events import EventWriter, segment_path
+from jupyter_dtrain.status import log_pages
+from jupyter_dtrain.status.log_pages import LogPages, read_cursor
 
 LINES = [f"line {number} {'é' * (number % 7 * 30)}\n" for number in range(300)]
 

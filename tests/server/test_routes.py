@@ -11,9 +11,9 @@ import requests
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.card import MIME_TYPE
-from jupyter_dtrain.jobs.places import KnownPlace
 from jupyter_dtrain.server.routes import ROUTES
 from jupyter_dtrain.snapshot import State
+from jupyter_dtrain.store.known_clusters import KnownPlace
 from tests.support.jobs import Gate, kill_follower, submit, until, write
 from tests.support.kernel import Kernel
 from tests.support.server import Client, add_finished_job

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain import DTrainError, JobSpec
-from jupyter_dtrain.jobs.order import make_order, make_place
 from jupyter_dtrain.spec.layers import Layer
+from jupyter_dtrain.submission.config import make_order, make_place
 from tests.support.jobs import write
 
 pytestmark = pytest.mark.usefixtures("project")

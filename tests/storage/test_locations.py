@@ -30,7 +30,7 @@ def test_a_missing_driver_comes_with_its_install_command(monkeypatch):
 
 def test_checking_and_joining_load_no_driver():
     code = (
-        "import sys; from jupyter_dtrain.storage import *; import jupyter_dtrain.views.uploading;"
+        "import sys; from jupyter_dtrain.storage import *; import jupyter_dtrain.views.commands.transfer;"
         "print(problem_with('gs://b'), Location('s3://b/x/') / 'y', 'fsspec' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None s3://b/x/y False\n"

@@ -6,11 +6,11 @@ from collections import deque
 from functools import partial
 from types import SimpleNamespace
 
-from jupyter_dtrain.runtime.checkpoints.agreement import Agreement
+from jupyter_dtrain.runtime.checkpoints.commit_protocol import Agreement
 from jupyter_dtrain.runtime.checkpoints.committer import Committer
-from jupyter_dtrain.runtime.checkpoints.endings import Endings
+from jupyter_dtrain.runtime.checkpoints.exit_check import Endings
+from jupyter_dtrain.runtime.checkpoints.node_store import Shelf
 from jupyter_dtrain.runtime.checkpoints.saves import Saves
-from jupyter_dtrain.runtime.checkpoints.shelf import Shelf
 from jupyter_dtrain.runtime.checkpoints.store import Store
 
 

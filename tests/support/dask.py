@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jupyter_dtrain.runtime.engines.dask_nodes import DaskProcess, write_identity
-from jupyter_dtrain.runtime.network import ReservedPort
+from jupyter_dtrain.runtime.frameworks.engines.dask_nodes import DaskProcess, write_identity
+from jupyter_dtrain.runtime.system.network import ReservedPort
 from tests.support.jobs import until
 
 _QUIET = {  # an idle member would sample itself fifty times a second

@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.jobs.store import Store
-from jupyter_dtrain.runtime.events import EventReader
+from jupyter_dtrain.runtime.protocol.events import EventReader
+from jupyter_dtrain.store.store import Store
 
 COMMAND = [sys.executable, "-m", "jupyter_dtrain"]
 PATIENCE = 120

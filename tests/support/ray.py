@@ -10,9 +10,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from jupyter_dtrain.runtime.engines.ray_nodes import JOBS_API, RayNode
-from jupyter_dtrain.runtime.network import ReservedPort
-from jupyter_dtrain.runtime.reaper import sweep
+from jupyter_dtrain.runtime.frameworks.engines.ray_nodes import JOBS_API, RayNode
+from jupyter_dtrain.runtime.system.network import ReservedPort
+from jupyter_dtrain.runtime.system.reaper import sweep
 
 _MARK = "TEST_RAY_NODE"
 _HERE = "127.0.0.1"

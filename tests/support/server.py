@@ -9,11 +9,11 @@ from pathlib import Path
 
 import requests
 
-from jupyter_dtrain.jobs.record import Origin, Record
-from jupyter_dtrain.jobs.store import new_id
-from jupyter_dtrain.runtime.launch import Launch, Node
-from jupyter_dtrain.runtime.network import ReservedPort
+from jupyter_dtrain.runtime.protocol.launch import Launch, Node
+from jupyter_dtrain.runtime.system.network import ReservedPort
 from jupyter_dtrain.snapshot import Curve, LogLine, State
+from jupyter_dtrain.store.record import Origin, Record
+from jupyter_dtrain.store.store import new_id
 from tests.support.jobs import until
 
 BASE = "/user/some%40one/"

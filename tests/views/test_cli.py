@@ -8,7 +8,7 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.views.cli import main
-from jupyter_dtrain.views.grammar import VERBS
+from jupyter_dtrain.views.parsing.grammar import VERBS
 from tests.support.jobs import COMMAND, Gate, command, processes_of, submit, until, write
 
 pytestmark = pytest.mark.usefixtures("project")

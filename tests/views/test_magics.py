@@ -21,7 +21,9 @@ def test_loading_imports_no_framework_and_no_machinery(start_kernel):
         "jupyter_dtrain",
         *sys.stdlib_module_names,
     }
-    assert "jupyter_dtrain.jobs" not in loaded
+    assert not any(
+        f"jupyter_dtrain.{part}" in loaded for part in ("submission", "client", "follower", "status", "store")
+    )
 
 
 def test_the_cell_returns_and_its_card_stays_live(kernel, project):

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
-from ...runtime.launch import Source
+from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, Cluster, NodePython, Offer, Remarks, Request, Say, Site
-from ..mounted.backend import MountedBackend, Sdk
+from ..batch.backend import MountedBackend, Sdk
 from .options import AzureOptions, Scope
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class AzureBackend(MountedBackend[AzureOptions, "Service"]):
         return rules.filled(spec, pools, self.options)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
-        from ..mounted.packaging import python_of
+        from ..batch.images import python_of
         from .request import image_of
 
         if self.options.python or spec.dockerfile:
@@ -62,7 +62,7 @@ class AzureBackend(MountedBackend[AzureOptions, "Service"]):
         return Remarks(tuple(rules.notes(brief, self.options)), tuple(rules.warnings(brief)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
-        from ..mounted.doctor import failed
+        from ..batch.doctor import failed
         from . import doctor
 
         try:

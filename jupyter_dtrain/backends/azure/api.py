@@ -21,7 +21,7 @@ from azure.mgmt.core import ARMPipelineClient
 
 from ...errors import DTrainError, Refused
 from ...storage.hosts import is_loopback
-from . import explain
+from . import errors
 from .entities import command_job, outside_git
 from .options import Scope
 
@@ -173,10 +173,10 @@ class Api:
                 )
                 if status >= 500 or status in (408, 429):
                     raise ApiError(f"Azure says: {message.strip()}", status) from None
-                raise ApiError(explain.refusal(status, code, message, self.scope), status) from None
+                raise ApiError(errors.refusal(status, code, message, self.scope), status) from None
             if isinstance(error, exceptions.ClientAuthenticationError):
                 raise ApiError(
-                    f"There are no usable Azure credentials. {said}\n{explain.SIGN_IN}", 401
+                    f"There are no usable Azure credentials. {said}\n{errors.SIGN_IN}", 401
                 ) from None
             raise ApiError(
                 f"Azure can't be reached: {said}\nCheck the network, and any proxy or --endpoint."

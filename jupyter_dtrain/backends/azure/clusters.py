@@ -8,7 +8,8 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ..base import Cluster, Say
-from . import explain, sizes
+from . import errors as explain
+from . import sizes
 from .api import Api, ApiError, Resource
 from .options import checked_cluster
 from .request import OUR_CLUSTER, TIERS

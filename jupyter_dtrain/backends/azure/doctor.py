@@ -11,7 +11,7 @@ from ...errors import DTrainError
 from ...spec import JobSpec
 from ...storage.azure_access import Container
 from ..base import Check
-from ..mounted.doctor import failed, try_writing
+from ..batch.doctor import failed, try_writing
 from . import request, rules
 from .api import ApiError
 from .service import Service

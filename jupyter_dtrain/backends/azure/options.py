@@ -13,7 +13,7 @@ from ...errors import Refused
 from ...spec import values
 from ...spec.flags import flag
 from ...spec.pool import MOST_NODES
-from ..here import local_file
+from ..host import local_file
 
 _GUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 

@@ -14,8 +14,8 @@ from ...images import JOB_FOLDER
 from ...spec import Pool
 from ...storage.azure_access import SERVICES, Container
 from ..base import Brief, Request
-from ..mounted import packaging, starting
-from ..mounted.planning import present, write_interval
+from ..batch import images, starting
+from ..batch.planning import present, write_interval
 from . import sizes
 from .options import AzureOptions, checked_cluster
 
@@ -39,7 +39,7 @@ def job_name(job_id: str) -> str:
 
 def image_of(pools: Sequence[Pool], framework: str) -> str:
     gpus = bool(pools[0].accelerator and pools[0].accelerator.gpus)
-    return pools[0].image or (_MPI_IMAGES[gpus] if framework == "mpi" else packaging.PYTHON_IMAGE)
+    return pools[0].image or (_MPI_IMAGES[gpus] if framework == "mpi" else images.PYTHON_IMAGE)
 
 
 def is_ours(uri: str) -> bool:
@@ -76,7 +76,7 @@ def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
     folder = "${{outputs.staging}}/jobs/" + job_id
     command = [shlex.quote(options.python or "python3"), "-I", f"{folder}/start.py", "--job", folder]
     command += ["--every", write_interval(options.poll)]
-    command += ["--bundle", JOB_FOLDER] if packaging.package_of(spec) == "image" else []
+    command += ["--bundle", JOB_FOLDER] if images.package_of(spec) == "image" else []
     for number, (store, written) in enumerate(_stores(brief).items()):
         kind, name = "outputs" if written else "inputs", f"store{number}"
         mounts[kind][name] = _folder(store, "rw_mount" if written else "ro_mount")
@@ -93,7 +93,7 @@ def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
         "experiment_name": options.experiment,
         "tags": {ID_TAG: job_id},
         "command": " ".join(command),
-        "environment": {"image": packaging.planned(spec, image)},
+        "environment": {"image": images.planned(spec, image)},
         "environment_variables": dict(_MOUNT_SETTINGS),
         **mounts,
         "compute": options.cluster,
@@ -112,7 +112,7 @@ def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
         ],
         "_token_file": options.token_file,
         "_expects": {"size": pool.machine, "spot": pool.spot},  # of a named cluster
-        "_image": packaging.plan(spec, [image], [image] if pool.image else []),
+        "_image": images.plan(spec, [image], [image] if pool.image else []),
     }
 
 

@@ -11,7 +11,7 @@ from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import Brief
-from ..mounted import packaging
+from ..batch import images
 from . import request, sizes
 from .options import AzureOptions
 
@@ -36,7 +36,7 @@ def _problems(spec: JobSpec, pools: Sequence[Pool], options: AzureOptions) -> It
     if spec.staging and (problem := problem_with_staging(spec.staging)):
         yield f"--staging: {problem}"
     named = [pool.image for pool in pools if pool.image]
-    yield from packaging.problems(spec, named, "REGISTRY.azurecr.io/NAME")
+    yield from images.problems(spec, named, "REGISTRY.azurecr.io/NAME")
     if spec.package == "sdist":
         yield "--package sdist: Azure runs a bundle or an image. Leave it out."
     if (path := options.token_file) and not os.path.isfile(path):

@@ -15,11 +15,11 @@ from ...errors import DTrainError, Refused
 from ...snapshot import State
 from ...storage.azure_access import Container, Lender
 from ..base import Request, Say, Site, Status
-from ..mounted.memo import Memo
-from ..mounted.planning import present
-from ..mounted.service import MountedService, staged_record
+from ..batch.attempt_notes import Memo
+from ..batch.planning import present
+from ..batch.service import MountedService, staged_record
 from ..staging import Staging
-from . import explain, start
+from . import errors, start
 from . import request as requests
 from .api import Api, ApiError, Resource, refusing
 from .clusters import Clusters
@@ -184,7 +184,7 @@ class Service(MountedService[Resource]):
             message = error.get("message") or ""
         with contextlib.suppress(DTrainError):
             log = self._log_end(job)
-        return explain.failure(message, log, self.api.scope)
+        return errors.failure(message, log, self.api.scope)
 
     def _log_end(self, job: Resource) -> list[str]:
         """Of every node, since any may be the one that did not start."""

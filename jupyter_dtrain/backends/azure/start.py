@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..mounted.node import run_node, variables
+from ..batch.bootstrap import run_node, variables
 
 _INFINIBAND = "/dev/infiniband"
 _INSTALL_VERBS = (

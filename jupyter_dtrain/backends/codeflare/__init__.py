@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
-from ...runtime.launch import Source
+from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, Cluster, Layout, NodePython, Remarks, Request, Say, Site, Status
 from ..ray.options import SECONDS_TO_SAVE
@@ -41,24 +41,24 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
         return self.options.poll
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
-        from . import blueprint
+        from . import cluster_config
 
-        Refused.raise_for(blueprint.problems_with_references(spec))
+        Refused.raise_for(cluster_config.problems_with_references(spec))
         return tuple(pools)
 
     def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
         return with_cores(super().layout(pools, framework), pools)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
-        from .blueprint import DEFAULT_PYTHON
+        from .cluster_config import DEFAULT_PYTHON
 
         is_known = not self.options.cluster and not all(pool.image for pool in pools)
         return NodePython(version=DEFAULT_PYTHON if is_known else None, keep=("ray",))
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
-        from .. import guest
+        from .. import cluster
 
-        return guest.place_data(super().place_data(path, source, mount))
+        return cluster.place_data(super().place_data(path, source, mount))
 
     def plan(self, site: Site, brief: Brief) -> Request:
         from . import plans

@@ -11,10 +11,10 @@ from ...errors import DTrainError, Refused
 from ..base import Cluster, Request, Say
 from . import addresses, diagnosis, manifests, preflight
 from .api import Api, Denied, Object, Unreachable, dig
-from .blueprint import secret_of
+from .cluster_config import secret_of
+from .dashboard_access import NoAddress, named_address
 from .manifests import OURS, SHAPE
 from .options import CodeFlareOptions
-from .reach import NoAddress, named_address
 from .waiting import await_dashboard, await_ready
 
 _SECONDS_TO_GO = 300

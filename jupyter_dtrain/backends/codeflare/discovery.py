@@ -7,11 +7,11 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ..ray.jobs import RayJobs
-from . import diagnosis, own, preflight
+from . import diagnosis, job_cluster, preflight
 from .api import Api, Object, dig
+from .dashboard_access import reach
 from .manifests import OURS
 from .options import CodeFlareOptions
-from .reach import reach
 
 Found = list[dict[str, Any]]
 
@@ -41,7 +41,9 @@ def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> Found:
     ready = [each for each in preflight.all_clusters(api) if diagnosis.state_of(each) == "ready"]
     with ThreadPoolExecutor(8) as pool:
         running = [each for found in pool.map(ask_if_open, ready) for each in found]
-    others = [own.listing_of(job) for job in api.visible("rayjobs", OURS) if own.papers_of(job)]
+    others = [
+        job_cluster.listing_of(job) for job in api.visible("rayjobs", OURS) if job_cluster.papers_of(job)
+    ]
     by_id = {each["record"]["id"]: each for each in others if job_id in (None, each["record"]["id"])}
     if failures and len(failures) == len(ready) and not by_id:  # which must not look like "no jobs"
         raise failures[0]

@@ -9,8 +9,8 @@ from ...errors import DTrainError
 from ..base import Check
 from . import diagnosis, preflight
 from .api import Api
+from .dashboard_access import reach
 from .options import CodeFlareOptions
-from .reach import reach
 
 _NEEDED = {
     "clusters": [(verb, "rayclusters") for verb in ("get", "list", "create", "delete")],

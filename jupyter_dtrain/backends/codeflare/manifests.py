@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import Refused
 from ..base import Request
 from .api import Api, Object, dig
-from .blueprint import DEFAULT_PYTHON, resource_of
+from .cluster_config import DEFAULT_PYTHON, resource_of
 
 OURS = "jupyter-dtrain/made"  # a label, whose value is "cluster" or "job"
 SHAPE = "jupyter-dtrain/shape"
@@ -57,7 +57,7 @@ def ray_cluster(api: Api, name: str, blueprint: Request) -> Object:
 
 def ray_job(cluster: Object, lifetime: Request, annotations: dict[str, str]) -> Object:
     """The operator removes a RayJob's cluster when its entrypoint ends, with no help from this machine."""
-    watchman = Path(__file__).with_name("watchman.py").read_text()
+    watchman = Path(__file__).with_name("rayjob_entrypoint.py").read_text()
     name, labels = cluster["metadata"]["name"], cluster["metadata"]["labels"]
     arguments = [name, lifetime["arrival"], lifetime["grace"], int(lifetime["staged"])]
     return {

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from ...spec import values
 from ...spec.flags import flag
 from ...storage.hosts import is_loopback
-from ..here import local_file
+from ..host import local_file
 
 _LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
 from ...errors import Refused
-from ...runtime.environment import looks_secret
+from ...runtime.protocol.environment import looks_secret
 from ...spec import JobSpec, Pool
 from ..base import Brief, Remarks, Request
 from ..ray import request as ray_request
-from . import blueprint
+from . import cluster_config
 from .options import CodeFlareOptions, cluster_name
 
 INSTALL = "pip install 'jupyter-dtrain[codeflare]'"
@@ -30,7 +30,7 @@ def require_sdk() -> None:
 
 
 def for_job(job_id: str, brief: Brief, options: CodeFlareOptions) -> Request:
-    references = blueprint.references(brief.spec)
+    references = cluster_config.references(brief.spec)
     Refused.raise_for(_problems_of_job(brief.pools, options))
     if options.cluster:
         return ray_request.build(
@@ -44,8 +44,8 @@ def for_job(job_id: str, brief: Brief, options: CodeFlareOptions) -> Request:
     return ray_request.build(
         job_id, brief, options.start_timeout, inherited=references, patience=_JOINING
     ) | {
-        "nodes": [] if brief.launch.hosted else blueprint.needs_of(brief.pools),
-        "own_cluster": blueprint.draw(brief.spec, brief.pools, options, envs={}),
+        "nodes": [] if brief.launch.hosted else cluster_config.needs_of(brief.pools),
+        "own_cluster": cluster_config.draw(brief.spec, brief.pools, options, envs={}),
         "lifetime": {
             "start": options.start_timeout,
             "arrival": _ARRIVAL,
@@ -56,17 +56,17 @@ def for_job(job_id: str, brief: Brief, options: CodeFlareOptions) -> Request:
 
 
 def for_cluster(name: str, spec: JobSpec, pools: Sequence[Pool], options: CodeFlareOptions) -> Request:
-    problems = list(blueprint.problems(pools))
+    problems = list(cluster_config.problems(pools))
     try:
         cluster_name(name)
     except ValueError as error:
         problems.append(f"A cluster can't be named {name!r}: {error}")
     Refused.raise_for(problems)
     hidden = {key for key, value in spec.env.items() if looks_secret(key, value)} | spec.secret.keys()
-    drawn = blueprint.draw(
+    drawn = cluster_config.draw(
         spec, pools, options, {key: spec.env[key] for key in spec.env if key not in hidden}
     )
-    given = {key: {"name": blueprint.secret_of(name), "key": key} for key in sorted(hidden)}
+    given = {key: {"name": cluster_config.secret_of(name), "key": key} for key in sorted(hidden)}
     return {"name": name, "cluster": drawn | {"secrets": given | drawn["secrets"]}}
 
 
@@ -85,7 +85,7 @@ def remarks(brief: Brief, options: CodeFlareOptions) -> Remarks:
 
 def _problems_of_job(pools: Sequence[Pool], options: CodeFlareOptions) -> Iterator[str]:
     if not options.cluster:
-        yield from blueprint.problems(pools)
+        yield from cluster_config.problems(pools)
         given = {"--dashboard": options.dashboard, "--spare-head": options.spare_head}
         yield from (f"{flag} is for a running cluster. Add --cluster NAME." for flag in given if given[flag])
         return

@@ -10,14 +10,14 @@ from ...errors import DTrainError, Refused
 from ..base import Request, Say, Site, Status
 from ..ray.dashboard import DashboardError
 from ..ray.jobs import RayJobs, StagedJobs
-from . import diagnosis, own, preflight
+from . import diagnosis, job_cluster, preflight
 from .api import Api, Denied, Object, Unreachable, dig
+from .dashboard_access import reach
 from .diagnosis import Hindrance
+from .job_cluster import OwnCluster
+from .job_location import Whereabouts
 from .options import CodeFlareOptions
-from .own import OwnCluster
-from .reach import reach
 from .waiting import await_dashboard, await_ready
-from .whereabouts import Whereabouts
 
 
 class Service:
@@ -96,9 +96,9 @@ class Service:
         if (cluster := name and api.get("rayclusters", name)) and self._holds_the_job(cluster):
             self._jobs(cluster).adopt(site, request)
             here = here.at(cluster)
-        elif not (papers := own.papers_of(ray_job)):
+        elif not (papers := job_cluster.papers_of(ray_job)):
             raise DTrainError(f"Job {site.id} is no longer in the namespace {api.namespace}.")
-        elif ray_job and own.has_ended(ray_job) and StagedJobs().holds(site, request):
+        elif ray_job and job_cluster.has_ended(ray_job) and StagedJobs().holds(site, request):
             StagedJobs().adopt(site, request)
         else:
             site.bundle.mkdir(parents=True, exist_ok=True)
@@ -155,7 +155,7 @@ class Service:
         """Of another machine's job, which was adopted while it had no cluster."""
         if not (ray_job := self._own.ray_job()):
             return Status(over=True, cancelled=True)
-        if own.has_ended(ray_job):
+        if job_cluster.has_ended(ray_job):
             return self._status_without_cluster(where)
         if isinstance(found := self._own.look(), Hindrance):
             return Status(activity=found.text)

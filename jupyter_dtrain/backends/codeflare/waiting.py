@@ -10,9 +10,9 @@ from ..base import Say
 from ..ray.dashboard import Dashboard
 from . import diagnosis
 from .api import Api, Object, Unreachable
+from .dashboard_access import OutOfReach, reach
 from .diagnosis import Hindrance
 from .options import CodeFlareOptions
-from .reach import OutOfReach, reach
 
 Look = Callable[[], Object | Hindrance]  # the cluster, or why there is none yet
 

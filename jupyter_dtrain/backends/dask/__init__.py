@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
-from ...runtime.launch import Source
+from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, NodePython, Remarks, Request, Say, Site, Status
 from .options import DaskOptions
@@ -33,7 +33,7 @@ class DaskBackend(Backend[DaskOptions]):
     poll_seconds = 0.1  # `status` itself waits for news from a scheduler
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
-        from ..guest import staging_problems
+        from ..cluster import staging_problems
 
         problems = [*self.options.problems(), *staging_problems(spec.staging)]
         problems += [
@@ -52,7 +52,7 @@ class DaskBackend(Backend[DaskOptions]):
         return NodePython(is_users=framework == self.engine, keep=keep)
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
-        from ..guest import place_data
+        from ..cluster import place_data
 
         found = super().place_data(path, source, mount)
         if mount and (found.driver or not self.options.private):

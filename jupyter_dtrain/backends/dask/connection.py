@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import DTrainError, Refused
-from ...runtime.guest.dask_line import Failed, Forbidden, Line
+from ...runtime.cluster.dask.rpc import Failed, Forbidden, Line
 from .options import DaskOptions
 
 OLDEST = "2024.1"  # of Dask on the cluster
@@ -51,7 +51,9 @@ class Connection:
         self.address, seconds = self._find_address(), self._options.connect_timeout
         arguments = {**self._security(), "timeout": seconds}
         try:
-            return await asyncio.wait_for(Line.open(self.address, arguments, "dask_desk:Desk"), 3 * seconds)
+            return await asyncio.wait_for(
+                Line.open(self.address, arguments, "scheduler_service:Desk"), 3 * seconds
+            )
         except Exception as error:
             raise _explain(self.address, error) from None
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from ...boot import command_for
 from ...locks import Lock
-from ...runtime.guest.dask_depot import Depot
+from ...runtime.cluster.dask.job_folder import Depot
 from ..base import Request, Say, Site, Status
-from ..guest import Mirror, agents_variables, pack_luggage
-from ..here import inheritable_variables
+from ..cluster import Mirror, agents_variables, pack_luggage
+from ..host import inheritable_variables
 from .staged import Staged
 
 
@@ -26,7 +26,7 @@ class PrivateCluster:
             depot.folder.mkdir()
             luggage.rename(depot.luggage)
             subprocess.run(
-                command_for(f"{__package__}.keeper", depot.folder, detached=True),
+                command_for(f"{__package__}.private_main", depot.folder, detached=True),
                 input=order.encode(),
                 stdout=log,
                 stderr=log,

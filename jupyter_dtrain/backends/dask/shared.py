@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import DTrainError, Refused
 from ...spec.values import format_size
 from ..base import Request, Say, Site, Status
-from ..guest import Mirror, agents_variables, pack_luggage, unpack_luggage
+from ..cluster import Mirror, agents_variables, pack_luggage, unpack_luggage
 from .connection import OLDEST, Connection, Unreachable
 from .options import DaskOptions
 from .staged import Staged

@@ -14,14 +14,14 @@ from dataclasses import dataclass
 
 from ...errors import DTrainError, Refused
 from ...locks import Lock
-from ...runtime.data import credentials_to_lend
-from ...runtime.launch import ASKS, JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
-from ...runtime.machine import usable_cores
+from ...runtime.protocol.launch import ASKS, JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
+from ...runtime.setup.data import credentials_to_lend
+from ...runtime.system.machine import usable_cores
 from ...spec import JobSpec, Pool
 from ...spec.flags import flag
 from ...wording import counted
 from ..base import Backend, Brief, Check, Layout, NodePython, Request, Say, Site, Status
-from ..here import inheritable_variables, visible_gpus
+from ..host import inheritable_variables, visible_gpus
 from . import containers
 from .gpus import lay_out
 
@@ -150,7 +150,7 @@ class LocalBackend(Backend[LocalOptions]):
             and not any(Lock(lock).held() for lock in site.private.glob("*.lock"))
             and request["host"] == socket.gethostname()
         ):
-            from ...runtime.workspace import Workspace
+            from ...runtime.setup.workspace import Workspace
 
             self.cancel(site, request, force=True)
             data = Launch.read(site.launch).data
@@ -160,7 +160,7 @@ class LocalBackend(Backend[LocalOptions]):
 
     def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
         if force:
-            from ...runtime.reaper import sweep
+            from ...runtime.system.reaper import sweep
 
             sweep(
                 f"{JOB_VARIABLE}={site.job_id}",
@@ -221,7 +221,7 @@ class LocalBackend(Backend[LocalOptions]):
         with contextlib.suppress(KeyError, subprocess.TimeoutExpired):  # another follower's, or only unlocked
             code = self._agents[node].wait(timeout=1)
         if code < 0:
-            from ...runtime.failures import signal_name
+            from ...runtime.diagnostics.failures import signal_name
 
             return f"was killed by {signal_name(-code)}"
         return f"ended without a word\n{said}" if said else "ended without a word; it may have been killed"

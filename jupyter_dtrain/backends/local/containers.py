@@ -42,7 +42,7 @@ def keepers(site: Site, request: Request) -> list[list[str]]:
     """The command of each node's."""
     (site.private / "job.json").write_text(json.dumps({"site": vars(site), "request": request}, default=str))
     return [
-        command_for(f"{__package__}.keeper", site.private / str(node))
+        command_for(f"{__package__}.container_runner", site.private / str(node))
         for node in range(len(request["images"]))
     ]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...runtime.gpus import VISIBLE_VARIABLE, is_slice
-from ...runtime.launch import ENGINES, Node
-from ...runtime.machine import usable_cores
+from ...runtime.protocol.launch import ENGINES, Node
+from ...runtime.system.gpus import VISIBLE_VARIABLE, is_slice
+from ...runtime.system.machine import usable_cores
 from ...spec import Pool
 from ...wording import counted
 from ..base import Layout

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ...errors import Refused
-from ...runtime.launch import Source
+from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, NodePython, Offer, Remarks, Request, Site
-from ..mounted.backend import MountedBackend, Sdk
-from ..mounted.planning import fill_each
+from ..batch.backend import MountedBackend, Sdk
+from ..batch.planning import fill_each
 from .options import URI, OciOptions
 
 if TYPE_CHECKING:
@@ -36,13 +36,13 @@ class OciBackend(MountedBackend[OciOptions, "Service"]):
         return tuple(filled)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
-        from ..mounted import packaging
+        from ..batch import images
         from .request import DEFAULT_CONDA
 
         if self.options.python or spec.dockerfile:
             return NodePython(is_users=bool(self.options.python))
         if spec.package == "image" or pools[0].image:
-            versions = (packaging.python_of(pool.image or packaging.PYTHON_IMAGE) for pool in pools)
+            versions = (images.python_of(pool.image or images.PYTHON_IMAGE) for pool in pools)
             return NodePython(version=min(filter(None, versions), default=None))
         found = re.search(r"_p3(\d+)_", self.options.conda or DEFAULT_CONDA)
         return NodePython(version=(3, int(found[1])) if found else None)

@@ -7,8 +7,8 @@ from importlib.metadata import version
 
 from ... import storage
 from ..base import Check
-from ..mounted.doctor import check_bucket, failed
-from . import explain
+from ..batch.doctor import check_bucket, failed
+from . import errors
 from .api import ApiError
 from .options import URI, OciOptions
 from .service import Service
@@ -27,7 +27,7 @@ def checks(service: Service, options: OciOptions, staging: str | None) -> Iterat
         if error.status == 401:
             yield failed("credentials", str(error))
             return
-        project = [failed("project", explain.refusal(error) or f"{error}\nCheck the network and --region.")]
+        project = [failed("project", errors.refusal(error) or f"{error}\nCheck the network and --region.")]
     yield Check("credentials", f"{identity.auth}: {identity.who}")
     yield Check("region", identity.region)
     yield from project

@@ -11,8 +11,8 @@ from typing import Any
 from ...spec import values
 from ...spec.flags import flag
 from ...storage.oci_login import AUTHS, CONFIG_FILE, SESSION_TOKEN, settings_in
-from ..here import local_file
-from ..mounted.options import api_address
+from ..batch.options import api_address
+from ..host import local_file
 
 ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"
 URI = re.compile(r"oci://(?P<bucket>\w[\w.-]*)@(?P<namespace>\w[\w.-]*)(?:/(?P<key>.*))?", re.ASCII | re.S)

@@ -16,8 +16,9 @@ from ...errors import Refused
 from ...images import JOB_FOLDER
 from ...spec import Pool
 from ..base import Brief, Request
-from ..mounted import packaging, starting
-from ..mounted.planning import present, write_interval
+from ..batch import images as packaging
+from ..batch import starting
+from ..batch.planning import present, write_interval
 from . import shapes
 from .options import ID_TAG, STAGING_TAG, URI, OciOptions
 from .start import IN_STORE, STORES

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...spec import JobSpec, Pool
 from ..base import Brief
-from ..mounted import packaging
+from ..batch import images
 from . import shapes
 from .options import URI, OciOptions
 from .request import LONGEST_MINUTES
@@ -43,8 +43,8 @@ def problems(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Itera
 
 def _environment(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Iterator[str]:
     named = sorted({pool.image for pool in pools if pool.image})
-    baked = packaging.package_of(spec) == "image"
-    yield from packaging.problems(spec, named, REPOSITORY)
+    baked = images.package_of(spec) == "image"
+    yield from images.problems(spec, named, REPOSITORY)
     if spec.package == "sdist":
         yield "--package sdist: OCI has no use for one. Leave --package out."
     if options.conda and (named or baked):

@@ -15,9 +15,9 @@ from ... import storage
 from ...errors import DTrainError, Refused
 from ...snapshot import State
 from ..base import Request, Site, Status
-from ..mounted.service import MountedService, nodes_heard, staged_record
-from ..mounted.starting import fault_in
-from . import explain, shapes, start
+from ..batch.service import MountedService, nodes_heard, staged_record
+from ..batch.starting import fault_in
+from . import errors, shapes, start
 from . import request as requests
 from .api import Api, ApiError, Resource
 from .details import details_of
@@ -108,7 +108,7 @@ class Service(MountedService[Resource]):
         try:
             self.delete(site, request)
         except ApiError as error:
-            if self._track(site).memo.get("in_doubt") or not explain.refusal(error):
+            if self._track(site).memo.get("in_doubt") or not errors.refusal(error):
                 raise
         except storage.StorageError as error:
             if not error.lasting:
@@ -192,18 +192,18 @@ class Service(MountedService[Resource]):
         """Nothing, for as long as the log may yet tell more."""
         if run["lifecycleState"] == "DELETED":
             return "the job was deleted on OCI"
-        if known := explain.without_log(said):
+        if known := errors.without_log(said):
             return known
         if not (run.get("logDetails") or {}).get("logId"):
-            return explain.failure(said, None)
+            return errors.failure(said, None)
         self._failed_at = self._failed_at or time.monotonic()
         # Before the search, so that a slow reply is not taken for the log's last word.
         patient = time.monotonic() - self._failed_at < _POLLS_FOR_LOG * self._options.poll
         try:
             log = self.api.last_log_lines(run)
         except ApiError as error:
-            return f"{explain.failure(said, [])}\nIts log can't be read: {error}"
-        return fault_in(log) or ("" if patient else explain.failure(said, log))
+            return f"{errors.failure(said, [])}\nIts log can't be read: {error}"
+        return fault_in(log) or ("" if patient else errors.failure(said, log))
 
     def _timed_out(self, run: Resource) -> bool:
         job = self._request["job"]
@@ -217,6 +217,6 @@ def _refusing(subject: str = "") -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        if advice := explain.refusal(error):
+        if advice := errors.refusal(error):
             raise Refused(advice if error.status == 401 else subject + advice) from None
         raise

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..mounted.node import FAULT, removing_secrets_on_fault, run_node, variables
+from ..batch.bootstrap import FAULT, removing_secrets_on_fault, run_node, variables
 
 STORES = "/oci/"  # stands for oci:// in a launch file
 IN_STORE = re.compile(rf"{STORES}([^/]+@[^/]+)")

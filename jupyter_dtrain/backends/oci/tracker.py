@@ -13,11 +13,11 @@ from typing import Any
 
 from ...snapshot import State
 from ..base import Site
-from ..mounted.memo import Memo
-from ..mounted.starting import script_of
+from ..batch.attempt_notes import Memo
+from ..batch.starting import script_of
 from . import start
 from .api import Api, ApiError, Resource
-from .explain import refusal
+from .errors import refusal
 from .options import ID_TAG
 from .request import ARTIFACT, groups
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
-from ...runtime.launch import Source
+from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ...storage.hosts import is_loopback
 from ..base import Backend, Brief, Check, Layout, NodePython, Remarks, Request, Say, Site, Status
@@ -68,7 +68,7 @@ class RayBackend(Backend[RayOptions]):
         return NodePython(interpreter=sys.executable, is_kernels=True, keep=("ray",))
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
-        from ..guest import place_data
+        from ..cluster import place_data
 
         here = super().place_data(path, source, mount)
         return place_data(here) if self.options.address else here

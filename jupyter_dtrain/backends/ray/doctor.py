@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from ...errors import DTrainError
-from ...runtime.guest.ray_room import describe
+from ...runtime.cluster.ray.capacity import describe
 from ..base import Check
 from .dashboard import Dashboard
 

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError, Refused
-from ...runtime.events import EventWriter
-from ...runtime.guest.ray_asks import mailbox
-from ...runtime.guest.ray_start import UNSAVED
+from ...runtime.cluster.ray.entrypoint import UNSAVED
+from ...runtime.cluster.ray.stack_requests import mailbox
+from ...runtime.protocol.events import EventWriter
 from ...storage import StorageError
-from .. import guest
+from .. import cluster
 from ..base import Request, Say, Site, Status
-from . import foreign, upload
+from . import external_jobs, upload
 from .dashboard import Dashboard, DashboardError, Job
-from .depots import OnCluster, Staged
-from .foreign import ENDED, STATES
+from .external_jobs import ENDED, STATES
+from .spools import OnCluster, Staged
 
 _SECONDS_TO_SWEEP = 120
 _SECONDS_TO_START = 60  # for the dashboard of a new cluster
@@ -39,13 +39,13 @@ class RayJobs:
         self.dashboard = dashboard
         self._first_tried: dict[str, float] = {}
         self._depots: dict[str, OnCluster] = {}
-        self._transcripts: dict[str, foreign.Transcript] = {}
+        self._transcripts: dict[str, external_jobs.Transcript] = {}
 
     def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
         if not _offered(site).exists():
             self._check_cluster(site, request)
-        luggage, staging = guest.pack_luggage(site), request["staging"]
-        variables = guest.agents_variables(site, secrets, staging)
+        luggage, staging = cluster.pack_luggage(site), request["staging"]
+        variables = cluster.agents_variables(site, secrets, staging)
         staged = Staged(staging, site.id) if staging else None
         order = {**request, "id": site.id, "courier": staged and staged.depot.uri}
         try:
@@ -67,10 +67,10 @@ class RayJobs:
         if not _offered(site).exists():
             return None
         if not (job := self._job(request)):
-            return self._forgotten(site, request) if guest.Mirror(site).begun else None
+            return self._forgotten(site, request) if cluster.Mirror(site).begun else None
         if request.get("foreign"):
             if site.id not in self._transcripts:
-                self._transcripts[site.id] = foreign.Transcript(site)
+                self._transcripts[site.id] = external_jobs.Transcript(site)
             status = self._transcripts[site.id].catch_up(self.dashboard, job)
         else:
             status = self._follow(site, request, job)
@@ -98,7 +98,7 @@ class RayJobs:
             self._delete_ended(sweeper["submission_id"], swept)
             if swept["status"] != "SUCCEEDED":
                 raise DTrainError(
-                    f"Its files could not be removed from the head. {foreign.why_failed(swept)}"
+                    f"Its files could not be removed from the head. {external_jobs.why_failed(swept)}"
                 )
         self._delete_ended(name, job)
 
@@ -113,7 +113,7 @@ class RayJobs:
                 continue  # the API can't read or stop a driver that connected by itself
             if job.get("entrypoint") == _PLACEHOLDER_ENTRYPOINT:
                 continue
-            record = _record_in(metadata) or foreign.record_of(job, backend, base or {})
+            record = _record_in(metadata) or external_jobs.record_of(job, backend, base or {})
             if job_id in (None, record["id"], record["name"]):
                 state = STATES[job["status"]]
                 started, ended = ((job.get(key) or 0) / 1000 or None for key in ("start_time", "end_time"))
@@ -125,7 +125,7 @@ class RayJobs:
         site.private.mkdir(parents=True, exist_ok=True)
         _offered(site).touch()
         if request.get("foreign"):
-            foreign.adopt(site)
+            external_jobs.adopt(site)
             return
         while (job := self.dashboard.job(request["submission_id"])) and job["status"] not in ENDED:
             if (depot := self._depot(site, job)) and depot.fetch("000000.parcel"):
@@ -157,7 +157,7 @@ class RayJobs:
         return job if job and request.get("_started") in (None, job["start_time"]) else None
 
     def _follow(self, site: Site, request: Request, job: Job) -> Status:
-        mirror, ended = guest.Mirror(site), job["status"] in ENDED
+        mirror, ended = cluster.Mirror(site), job["status"] in ENDED
         try:
             complete = not (depot := self._depot(site, job)) or mirror.catch_up(depot.fetch)
         except DashboardError:
@@ -172,7 +172,9 @@ class RayJobs:
             return status if mirror.begun else Status(activity="waiting for Ray to start it")
         if job["status"] == "STOPPED":
             return Status(over=True, cancelled=True)
-        return Status(over=True, error=foreign.why_failed(job), interrupted=_steward_was_lost(site, job))
+        return Status(
+            over=True, error=external_jobs.why_failed(job), interrupted=_steward_was_lost(site, job)
+        )
 
     def _forgotten(self, site: Site, request: Request) -> Status:
         error = f"the cluster at {self.dashboard.url} no longer knows the job\nIts head may have restarted."
@@ -203,7 +205,7 @@ class StagedJobs:
 
     def status(self, site: Site, request: Request) -> Status | None:
         """None if all that is there has been read, and the job's end is not among it."""
-        mirror = guest.Mirror(site)
+        mirror = cluster.Mirror(site)
         complete = not request.get("staging") or mirror.catch_up(Staged(request["staging"], site.id).fetch)
         return None if complete and not mirror.status.over else mirror.status
 
@@ -226,7 +228,7 @@ def _offered(site: Site) -> Path:
 
 def _steward_was_lost(site: Site, job: Job) -> bool:
     """It had begun, or else its node or supervisor went before it could."""
-    return guest.Mirror(site).begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
+    return cluster.Mirror(site).begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
 
 
 def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
@@ -239,7 +241,7 @@ def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
 def _unpack(depot: OnCluster | Staged, site: Site) -> None:
     site.private.mkdir(parents=True, exist_ok=True)
     depot.fetch_luggage(luggage := site.private / "luggage")
-    guest.unpack_luggage(luggage, site)
+    cluster.unpack_luggage(luggage, site)
     luggage.unlink()
 
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from ...errors import Refused
 from ...spec import values
 from ...spec.flags import flag
-from ..here import local_file
+from ..host import local_file
 
 SECONDS_TO_SAVE = 660  # a minute more than the steward gives a stopped node
 

@@ -13,13 +13,13 @@ from typing import Any
 from ...boot import command_for
 from ...errors import Refused
 from ...locks import Lock
-from ...runtime.launch import ASKS
-from ...runtime.machine import usable_cores
+from ...runtime.protocol.launch import ASKS
+from ...runtime.system.machine import usable_cores
 from ...spec import Pool
 from ...wording import counted
-from .. import guest
+from .. import cluster
 from ..base import Request, Say, Site, Status
-from ..here import visible_gpus
+from ..host import visible_gpus
 from .request import needs_of
 
 MOST_NODES = 16
@@ -52,7 +52,7 @@ class PrivateJobs:
         # The keeper inherits the lock, so that any later follower can tell whether it lives.
         with _lock(site) as lock, open(site.private / "keeper.log", "wb") as log:
             subprocess.run(
-                command_for(f"{__package__}.keeper", detached=True),
+                command_for(f"{__package__}.private_main", detached=True),
                 input=pickle.dumps((site, request, dict(secrets))),
                 stdout=log,
                 stderr=log,
@@ -63,7 +63,7 @@ class PrivateJobs:
     def status(self, site: Site, request: Request) -> Status | None:
         if not _lock(site).path.exists():
             return None
-        alive, mirror, depot = _lock(site).held(), guest.Mirror(site), site.private / "depot"
+        alive, mirror, depot = _lock(site).held(), cluster.Mirror(site), site.private / "depot"
         complete = mirror.catch_up(
             lambda name: (depot / name).read_bytes() if (depot / name).exists() else None
         )

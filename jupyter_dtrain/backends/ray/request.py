@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import Refused
-from ...runtime.launch import Node
+from ...runtime.protocol.launch import Node
 from ...spec import Pool
 from ..base import Brief, Layout, Request
-from ..guest import staging_problems
+from ..cluster import staging_problems
 
 PREFIX = "dtrain-"
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ...bundle import archives
-from ...runtime import guest
-from ...runtime.launch import Launch
+from ...runtime import cluster
+from ...runtime.protocol.launch import Launch
 from ...spec.values import format_size
 from ..base import RECORD, Request, Say, Site
 from .dashboard import Dashboard, DashboardError, Job
@@ -134,7 +134,7 @@ def _without_nodes(request: Request) -> Request:
 
 
 def _script(name: str, order: Mapping[str, Any]) -> list[tuple[str, bytes]]:
-    scripts = [(each, (resources.files(guest) / each).read_bytes()) for each in {name, "ray_start.py"}]
+    scripts = [(each, (resources.files(cluster) / each).read_bytes()) for each in {name, "ray_start.py"}]
     return [*scripts, ("order.json", json.dumps(order).encode())]
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...errors import Refused
-from ...runtime.launch import Node, Source
+from ...runtime.protocol.launch import Node, Source
 from ...spec import JobSpec, Pool
 from ..base import Backend, Brief, Check, Layout, NodePython, Offer, Remarks, Request, Site
-from ..mounted.backend import MountedBackend
-from ..mounted.planning import fill_each
+from ..batch.backend import MountedBackend
+from ..batch.planning import fill_each
 from .options import SDK, VertexOptions
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import re
 import sys
 
 from ...spec import Pool
-from ..mounted import packaging
+from ..batch import images
 from . import tpus
 
 SERVING = {"torch": "pytorch-cpu.2-4", "tensorflow": "tf2-cpu.2-15", "none": "sklearn-cpu.1-6"}
@@ -39,14 +39,14 @@ def image_for(pool: Pool, framework: str, region: str) -> str:
     if pool.role == "reduction-server":
         return f"{registry(region)}/vertex-ai-restricted/training/reductionserver:latest"
     if not tpus.is_tpu(pool):
-        return packaging.PYTHON_IMAGE
+        return images.PYTHON_IMAGE
     python = max(sys.version_info[:2], tpus.oldest_python(pool))
     return "python:{}.{}".format(*min(python, _NEWEST_PYTHON_ON_TPUS.get(framework, python)))
 
 
 def python_of(image: str) -> tuple[int, int] | None:
     if not is_prebuilt(image):
-        return packaging.python_of(image)
+        return images.python_of(image)
     if re.search(r"/sklearn-\w+\.1-6", image):
         return 3, 10
     return (3, int(found[1])) if (found := re.match(r".*\.(?:py|cp)3(\d+)", image)) else None

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from ... import storage
 from ...errors import DTrainError
 from ..base import Check
-from ..mounted.doctor import check_bucket, failed
-from . import bucket, explain
+from ..batch.doctor import check_bucket, failed
+from . import bucket, errors
 from .api import Api, ApiError
 
 
@@ -36,9 +36,7 @@ def _service(api: Api) -> Iterator[Check]:
                 "Check the network, and choose a --region such as us-central1.",
             )
         else:
-            advice = (
-                explain.refusal(error.code, str(error), api.project, api.region) or f"{error}\nTry again."
-            )
+            advice = errors.refusal(error.code, str(error), api.project, api.region) or f"{error}\nTry again."
             yield failed("API", advice)
         return
     yield Check("API", "enabled")

@@ -8,7 +8,7 @@ from ... import images, storage
 from ...errors import Refused
 from ..base import Request, Site
 from ..staging import Staging
-from . import containers, explain
+from . import containers, errors
 from .api import Api, ApiError, Resource
 from .options import ID_LABEL
 
@@ -47,7 +47,7 @@ def register(api: Api, site: Site, request: Request, choices: Mapping[str, str])
         return api.upload_model(model)
     except ApiError as error:
         raise Refused(
-            explain.refusal(error.code, str(error), api.project, api.region) or f"{error}. Try again."
+            errors.refusal(error.code, str(error), api.project, api.region) or f"{error}. Try again."
         ) from None
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from ...spec import values
 from ...spec.flags import flag
-from ..mounted.backend import Sdk
-from ..mounted.options import api_address
+from ..batch.backend import Sdk
+from ..batch.options import api_address
 
 SDK = Sdk("vertex", "Google", ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs"))
 CREDENTIALS_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"

@@ -13,9 +13,10 @@ from ...images import JOB_FOLDER
 from ...spec import Pool
 from ...storage.hosts import is_loopback
 from ..base import Brief, Request
-from ..mounted import packaging, starting
-from ..mounted.node import SECRET_REFERENCE
-from ..mounted.planning import present, write_interval
+from ..batch import images as packaging
+from ..batch import starting
+from ..batch.bootstrap import SECRET_REFERENCE
+from ..batch.planning import present, write_interval
 from . import containers, machines, start, tpus
 from .options import ID_LABEL, VertexOptions
 

@@ -10,7 +10,7 @@ from ... import storage
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import Brief
-from ..mounted import packaging
+from ..batch import images
 from . import containers, machines, tpus
 from .options import SDK, VertexOptions
 from .request import LONGEST_FLEX, image_of
@@ -65,7 +65,7 @@ def _staging(spec: JobSpec) -> Iterator[str]:
 
 def _packaging(spec: JobSpec, pools: Sequence[Pool]) -> Iterator[str]:
     named = {pool.image for pool in pools if pool.image and pool.role != "reduction-server"}
-    yield from packaging.problems(spec, named, "REGION-docker.pkg.dev/PROJECT/REPO/NAME")
+    yield from images.problems(spec, named, "REGION-docker.pkg.dev/PROJECT/REPO/NAME")
 
 
 def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:

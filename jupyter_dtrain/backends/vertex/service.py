@@ -13,8 +13,8 @@ from ...bundle import formats
 from ...errors import Refused
 from ...snapshot import State
 from ..base import Request, Site, Status
-from ..mounted.service import MountedService, staged_record
-from ..mounted.starting import script_of
+from ..batch.service import MountedService, staged_record
+from ..batch.starting import script_of
 from ..staging import fetch_tree
 from . import bucket, start
 from . import request as requests

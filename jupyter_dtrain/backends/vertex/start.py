@@ -18,7 +18,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from ..mounted.node import FAULT, make_shared_folder, run_node, variables
+from ..batch.bootstrap import FAULT, make_shared_folder, run_node, variables
 
 _OUTPUT_FOLDERS = ("AIP_MODEL_DIR", "AIP_CHECKPOINT_DIR", "AIP_TENSORBOARD_LOG_DIR")
 MOUNT = "/gcs/"

@@ -12,8 +12,8 @@ from typing import Any
 from ...errors import DTrainError, Refused
 from ...snapshot import State
 from ..base import Site, Status
-from ..mounted.memo import Memo
-from . import explain
+from ..batch.attempt_notes import Memo
+from . import errors
 from .api import Api, ApiError, Resource
 
 _STATES = {
@@ -69,7 +69,7 @@ class Tracker:
             declined = error.code and error.code < 499 and error.code != 408  # those two mean "cut off"
             # The wait starts anew, since the call itself may have used it up.
             self.memo.remember(creates=earlier if declined else [*earlier, time.time()])
-            if advice := explain.refusal(error.code, str(error), self._api.project, self._api.region):
+            if advice := errors.refusal(error.code, str(error), self._api.project, self._api.region):
                 raise Refused(advice) from None
             raise
 
@@ -141,8 +141,8 @@ class Tracker:
         if patient and not message:
             return ""
         with contextlib.suppress(ApiError):  # such as the quota; the error is still told
-            log = self._api.last_log_lines(job) if explain.needs_log(message) else []
-        return explain.failure(message, log, self._api.project, self._api.region)
+            log = self._api.last_log_lines(job) if errors.needs_log(message) else []
+        return errors.failure(message, log, self._api.project, self._api.region)
 
     def _timed_out(self, job: Resource) -> bool:
         limit = float(job.get("jobSpec", {}).get("scheduling", {}).get("timeout", "inf").removesuffix("s"))

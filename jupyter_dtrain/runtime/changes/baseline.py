@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, Union
 
-from ..graph import environments
 from ..graph.archive import Stored
 from ..graph.parts import collector_paused, kinds_of, per_class
-from ..graph.reducers import REDUCERS
+from ..graph.reducers import gymnasium_envs
+from ..graph.reducers.table import REDUCERS
 from ..graph.walking import SCALARS, is_code, is_constant
 from . import members, modules, native
 from .fingerprints import Fingerprint, fingerprint
@@ -23,7 +23,7 @@ Token = Union[int, str]  # an object's place in the memo of the bundle's pickle,
 _COMPARABLE = {
     *("builtins.function", "builtins.type", "builtins.module", "_io._IOBase"),
     *("numpy.ndarray", "torch.Tensor", "torch.Module", "torch.Optimizer"),
-    *environments.KINDS,
+    *gymnasium_envs.KINDS,
 }
 
 

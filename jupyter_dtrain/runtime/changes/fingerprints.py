@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..graph.parts import kinds_of
-from ..graph.reducers import REDUCERS
+from ..graph.reducers.table import REDUCERS
 from ..graph.walking import SCALARS, is_code
 from .memory import memory_of
 

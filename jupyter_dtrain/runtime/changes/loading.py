@@ -59,7 +59,7 @@ class _Borrowing(StandIns):
     receiver: ForgivingReceiver
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)  # type: ignore[misc]
+        found = super().find_class(module, name)
         if type(found) is not type(explain) or "fills_definition" not in vars(found):
             return found
         return lambda target, *rest: None if id(target) in self.receiver.borrowed else found(target, *rest)

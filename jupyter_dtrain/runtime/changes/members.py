@@ -9,10 +9,10 @@ from contextlib import suppress
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from ..graph.classes import HEAP_TYPE, is_machinery
 from ..graph.parts import kinds_of, per_class
+from ..graph.reducers.classes import HEAP_TYPE, is_machinery
+from ..graph.reducers.tensors import HOOKS
 from ..graph.sets import SETS
-from ..graph.tensors import HOOKS
 
 _ABSENT: Any = object()
 _ITEM_HOLDERS: tuple[Any, ...] = (OrderedDict, dict, list, set, deque)

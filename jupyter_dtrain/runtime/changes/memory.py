@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from ..graph import arrays, tensors
 from ..graph.archive import Stored
 from ..graph.memory import CHUNK, Extent, strided_span
 from ..graph.parts import kinds_of, per_class
+from ..graph.reducers import arrays, tensors
 
 T = TypeVar("T")
 

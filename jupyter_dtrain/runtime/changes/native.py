@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..graph import compiled, environments, keras_objects
-from ..graph.attributes import dropped_attributes, put_attributes
 from ..graph.parts import kinds_of, per_class
+from ..graph.reducers import compiled, gymnasium_envs, keras_objects
+from ..graph.reducers.attributes import dropped_attributes, put_attributes
 
 
 class Access(NamedTuple):
@@ -56,7 +56,7 @@ def put(value: Any, state: Any) -> None:
 
 
 def _with_attributes(value: Any, state: Any) -> Any:
-    if environments.is_environment(value):  # it is compared by its members
+    if gymnasium_envs.is_environment(value):  # it is compared by its members
         return state
     attributes = dropped_attributes(value, state)
     return _WithAttributes(state, attributes) if attributes else state

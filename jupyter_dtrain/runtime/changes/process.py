@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..environment import (
+from ..protocol.environment import (
     belongs_to_kernel,
     belongs_to_machine,
     belongs_to_rank,
@@ -16,8 +16,8 @@ from ..environment import (
     points_to_process,
     set_by_library,
 )
-from ..imports import when_imported
-from ..locations import is_local
+from ..system.import_hooks import when_imported
+from ..system.module_locations import is_local
 
 SETTINGS = "<settings>"  # among a job's results
 _CHOSEN_BY_THE_FRONT_END = ("backend", "backend_fallback", "interactive")
@@ -166,7 +166,7 @@ def _is_standard(handler: object) -> bool:
 
 
 def _set_up_logger(logging: Any, name: str, state: Any) -> None:
-    from ..graph.loggers import add_handlers
+    from ..graph.reducers.loggers import add_handlers
 
     logger = logging.getLogger(name)
     level, logger.propagate, handlers = state

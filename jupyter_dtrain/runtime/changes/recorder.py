@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..environment import looks_secret
 from ..graph.parts import Invoke, Receiver, look_up
-from ..imports import when_imported
-from ..launch import SECRETS_VARIABLE
-from ..settings import generator_states
+from ..protocol.environment import looks_secret
+from ..protocol.launch import SECRETS_VARIABLE
+from ..rank.library_settings import generator_states
+from ..system.import_hooks import when_imported
 from .process import SETTINGS, ProcessSettings
 from .summary import Summary
 

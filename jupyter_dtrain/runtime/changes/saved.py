@@ -15,10 +15,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..graph import tensors
 from ..graph.archive import INDEX, Archive, Stored, mapped
+from ..graph.reducers import tensors
 from ..graph.walking import is_code
-from ..loader import MANIFEST, VALUES
+from ..rank.loader import MANIFEST, VALUES
 from . import applying, modules
 from .baseline import Baseline, Token, Update
 from .loading import ForgivingReceiver, explain

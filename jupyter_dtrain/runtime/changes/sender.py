@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from ...errors import DTrainError
-from ..graph import arrays, mapped_files, tensors
 from ..graph.parts import RECEIVER, Invoke, Reduction, itself
 from ..graph.parts import Receiver as BaseReceiver
-from ..graph.reducers import REDUCERS, Reducer
+from ..graph.reducers import arrays, mapped_files, tensors
+from ..graph.reducers.table import REDUCERS, Reducer
 from ..graph.sender import Sender
 from .baseline import Baseline, Token
 from .memory import Addresses, Memory, TensorMemory, memory_of

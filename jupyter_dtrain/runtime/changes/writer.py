@@ -10,14 +10,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..graph.archive import Layout
-from ..graph.arrays import SHARDED
-from ..graph.blame import Secrets, chain_to, path_to
-from ..graph.environments import step_guard
+from ..graph.load_order import turn_to_load
 from ..graph.parts import Invoke, kinds_of
 from ..graph.pickler import Pickler, Record
-from ..graph.survey import turn_to_load
+from ..graph.reducers.arrays import SHARDED
+from ..graph.reducers.gymnasium_envs import step_guard
+from ..graph.value_paths import Secrets, chain_to, path_to
 from ..graph.walking import is_code, is_constant, is_installed, walk
-from ..masking import Masker
+from ..protocol.masking import Masker
 from .baseline import Baseline, Changes, Update, pickles_itself
 from .holders import Holders
 from .sender import JobSender

@@ -10,14 +10,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..link import Message
-from .endings import Endings
+from ..system.peer_connection import Message
 from .evidence import BLOCKS, Candidate, Evidence
-from .looking import MOST_FILES
+from .exit_check import Endings
+from .node_store import Changed, Shelf
 from .observer import Observer
 from .records import BEGUN, INHERITED, LAST, PRESENT, Part
 from .saves import Saves
-from .shelf import Changed, Shelf
+from .scan import MOST_FILES
 
 
 class Committer:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .file_events import FileEvent
-from .looking import State
 from .records import Part
 from .saves import Save, Saves
+from .scan import State
 
 SAVES, BLOCKS = "saves", "blocks"  # counters
 Span = tuple[float, float]

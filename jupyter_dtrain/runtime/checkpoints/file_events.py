@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from .looking import MOST_FILES, state_of
+from .scan import MOST_FILES, state_of
 
 _MODIFY, _CLOSE_WRITE, _OPEN, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 2, 8, 0x20, 0x40, 0x80, 0x100, 0x200
 _OVERFLOW, _UNWATCHED, _IS_FOLDER = 0x4000, 0x8000, 0x40000000

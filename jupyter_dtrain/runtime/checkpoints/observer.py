@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .evidence import Candidate, Evidence
 from .file_events import FileEvent, FileEvents
-from .looking import State, open_for_writing, state_of
+from .scan import State, open_for_writing, state_of
 
 
 class Observer:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ..files import copy_file
+from ..system.files import copy_file
 from .records import FILES, Entries, Entry, read_index
 
 

@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..files import files_under, link_or_copy
-from ..launch import CHECKPOINTS
+from ..protocol.launch import CHECKPOINTS
+from ..system.files import files_under, link_or_copy
 from .packing import place
 from .records import FILES, INDEX, Entries, Part, digest_of, read_index
 from .store import Checkpoint, Store

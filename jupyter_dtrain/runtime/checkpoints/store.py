@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .looking import state_of
 from .records import FILES, LAST, PART_PATH, Entries, Part, folders_above
+from .scan import state_of
 
 Shelves = dict[int, dict[str, Part]]  # one attempt's parts, by node and file name
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .memory import Extent, regions
+from .moved import MOVED_MODULES
 from .parts import Receiver, collector_paused
 
 if TYPE_CHECKING:
@@ -218,6 +219,9 @@ class StandIns:
         if type(stand_in) is tuple and stand_in[0] is ...:
             return self.receiver.look_up(stand_in[1])
         return self.receiver if stand_in is ... else stand_in
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(MOVED_MODULES.get(module, module), name)  # type: ignore[misc]
 
 
 class Unpickler(StandIns, pickle.Unpickler):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from ..locations import is_local
+from ..system.module_locations import is_local
 from .parts import importable, per_class
 
 

@@ -6,7 +6,7 @@ import sys
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from ..imports import import_if_possible
+from ..system.import_hooks import import_if_possible
 from .parts import Receiver, look_up
 
 _originals: dict[tuple[int, str], Any] = {}  # what patches replaced, by the holder's id and the name

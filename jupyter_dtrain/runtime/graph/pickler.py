@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ..output_paths import OUTPUT_NAME
-from .homes import NOWHERE
+from ..protocol.output_paths import OUTPUT_NAME
 from .memory import Extent
 from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, collector_paused, itself, then
+from .rebasing import NOWHERE
 from .sender import Sender
 from .sets import SETS
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
-from . import source, standard
-from .homes import NOWHERE, as_written, at_home, rest_of
-from .instances import reduce_instance
-from .libraries import sentinel_name
+from . import source
 from .memory import Extent
 from .parts import RECEIVER, Invoke, Reduction, Unsendable, importable, kinds_of, look_up
-from .reducers import REDUCERS, Reducer
+from .rebasing import NOWHERE, as_written, at_home, rest_of
+from .reducers import standard
+from .reducers.instances import reduce_instance
+from .reducers.libraries import sentinel_name
+from .reducers.table import REDUCERS, Reducer
 from .sets import SetSender
 from .urls import split_url
 

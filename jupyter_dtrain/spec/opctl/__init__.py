@@ -1,4 +1,4 @@
-"""The job files of Oracle's `ads opctl`, as flags and a program. See docs/opctl.md."""
+"""The job files of Oracle's `ads opctl`, as flags and a program. See docs/how-to/opctl.md."""
 
 from __future__ import annotations
 

@@ -5,18 +5,18 @@ The model needs no widgets: `draft`, `offers`, `review` and `profiles`. `form`, 
 
 from __future__ import annotations
 
+from ... import context
 from ...errors import Refused
-from ...jobs import surroundings
 from ...spec.flags import convert_all
 from ..dispatch import Command
-from ..grammar import VERBS
+from ..parsing.grammar import VERBS
 from ..session import Session
 
 
 def run_panel(session: Session, command: Command) -> None:
     start = convert_all(VERBS["panel"].flags, command.flags, command.problems)
     Refused.raise_for(command.problems)
-    if not surroundings.in_kernel():
+    if not context.in_kernel():
         raise Refused(
             "The panel needs a notebook. Run %dtrain panel in one, or try flags here with submit --dry-run."
         )

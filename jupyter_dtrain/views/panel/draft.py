@@ -7,13 +7,12 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ... import backends
+from ... import backends, context
 from ...errors import DTrainError
-from ...jobs import surroundings
-from ...jobs.order import Place, config_files, make_place
 from ...spec import JobSpec, Pool, layers
 from ...spec.flags import Flag, flags_of
 from ...spec.pool import ROLES, Shape, written
+from ...submission.config import Place, config_files, make_place
 
 Typed = str | bool
 Flags = dict[str, Typed | list[str]]  # by name, as the magic's line would give them
@@ -55,7 +54,7 @@ class Draft:
         given = layers.Layer({"backend": backend or None, "profile": profile or None})
         if profile:
             config_files().profile(profile)
-        return make_place(given, surroundings.config(), self.namespace, [])  # a review tells the problems
+        return make_place(given, context.config(), self.namespace, [])  # a review tells the problems
 
     @property
     def backend(self) -> str:

@@ -9,10 +9,10 @@ import ipywidgets as widgets
 
 from ... import backends
 from ...errors import DTrainError, Refused
-from ...jobs.order import config_files
 from ...spec import JobSpec
 from ...spec.flags import Flag, flags_of
 from ...spec.layers import LiveSpec
+from ...submission.config import config_files
 from . import markup
 from .draft import Draft
 from .fields import Field, Fold, Menu, box, button, close, labelled

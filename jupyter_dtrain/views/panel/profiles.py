@@ -8,16 +8,15 @@ from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-from ... import backends
+from ... import backends, context
 from ...errors import Refused
-from ...jobs import surroundings
-from ...jobs.order import config_files
-from ...runtime.environment import looks_secret
+from ...runtime.protocol.environment import looks_secret
 from ...spec import values
 from ...spec.files import edit_toml
 from ...spec.flags import Flag, find
 from ...spec.layers import CONFIG_NAME, SUBMIT_FLAGS, Layer
 from ...spec.pool import keys_of, pool, written
+from ...submission.config import config_files
 from .draft import Draft
 from .review import review
 
@@ -40,7 +39,7 @@ def save_profile(draft: Draft, name: str) -> str:
         in_place = name == origin
         table = document["profiles"][name] if in_place else _copy(base, flags, path.parent, left_out)
         for key, raw in typed.items():
-            _put(table, flags, flags[key], _moved(flags[key], raw, Path(surroundings.folder()), path.parent))
+            _put(table, flags, flags[key], _moved(flags[key], raw, Path(context.folder()), path.parent))
         if "profiles" not in document:
             document["profiles"] = {name: table}
         elif not in_place:

@@ -6,18 +6,18 @@ import dataclasses
 import shlex
 from dataclasses import dataclass, field
 
+from ... import context
 from ...backends import Brief
 from ...capture import Cell
 from ...errors import DTrainError, Refused
-from ...jobs import surroundings
-from ...jobs.order import Order, make_order
-from ...jobs.plan import make_plan
-from ...jobs.store import Store
-from ...runtime.environment import looks_secret
+from ...runtime.protocol.environment import looks_secret
 from ...spec import Pool
 from ...spec.layers import Layer
-from ..arguments import is_flag
-from ..dry_run import request_text
+from ...store.store import Store
+from ...submission.config import Order, make_order
+from ...submission.plan import make_plan
+from ..output.dry_run import request_text
+from ..parsing.arguments import is_flag
 from .draft import Draft, Flags
 
 
@@ -40,7 +40,7 @@ def review(draft: Draft) -> Review:
     problems = [*draft.unwritable(), *_secrets_in(flags)]
     given = Layer({**flags, "dry-run": True})
     try:
-        return _plan(make_order(given, (), surroundings.config(), draft.namespace, problems), flags)
+        return _plan(make_order(given, (), context.config(), draft.namespace, problems), flags)
     except Refused as error:
         return Review(tuple(error.problems))
     except DTrainError as error:
@@ -76,7 +76,7 @@ def _plan(order: Order, flags: Flags) -> Review:
     assumed = "" if order.spec.framework else "tensorflow" if serves else "torch"
     # What travels depends on the cell, and gathering it would be slow.
     spec = order.spec.replace(framework=assumed or order.spec.framework, pull=(), capture=(), include=())
-    plan = make_plan(Store(), Cell(""), dataclasses.replace(order, spec=spec), surroundings.origin(), {})
+    plan = make_plan(Store(), Cell(""), dataclasses.replace(order, spec=spec), context.origin(), {})
     accelerators = [(pool.replicas, pool.accelerator) for pool in order.pools if pool.accelerator]
     gpus = sum(replicas * each.gpus for replicas, each in accelerators)
     chips = sum(replicas * each.count for replicas, each in accelerators) - gpus

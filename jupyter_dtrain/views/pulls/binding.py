@@ -10,15 +10,15 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...jobs.handle import Handle
-from ...runtime import settings
+from ...client.job_handle import Handle
 from ...runtime.changes.applying import interrupts_deferred
 from ...runtime.changes.baseline import Token
 from ...runtime.changes.process import SETTINGS
 from ...runtime.changes.saved import KernelReceiver, Loaded, SavedChanges, new_namespace
 from ...runtime.changes.summary import Summary
 from ...runtime.changes.unavailable import Unavailable
-from ...runtime.loader import RETURNED
+from ...runtime.rank import library_settings
+from ...runtime.rank.loader import RETURNED
 from ...wording import listed
 from .originals import Conflicts, Originals
 
@@ -181,7 +181,7 @@ class Binding:
         for name in self._summary.submodules:
             with contextlib.suppress(Exception):  # only the nodes have it
                 importlib.import_module(name)
-        now = {state[0]: state for state in settings.generator_states()}
+        now = {state[0]: state for state in library_settings.generator_states()}
         for library, kind, value in self._summary.generators:
             before = self._originals.generators.get(library)
             if (
@@ -191,7 +191,7 @@ class Binding:
             ):
                 continue
             if wanted.overwrites or (now.get(library) == before if before else library not in imported):
-                settings.restore([(library, kind, value)])
+                library_settings.restore([(library, kind, value)])
             else:
                 self._bound.generators_left.append(library)
 

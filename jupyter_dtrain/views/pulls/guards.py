@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ...capture.flow import Flow
-from ...capture.modules import loaded_local_modules
-from ...capture.written_paths import overlap
+from ...capture.code.flow import Flow
+from ...capture.effects.written_paths import overlap
+from ...capture.files.modules import loaded_local_modules
 from ...errors import DTrainError
 from ...runtime.changes.unavailable import Unavailable
 from ...runtime.graph.walking import walk

@@ -17,7 +17,7 @@ from ...wording import listed
 
 if TYPE_CHECKING:
     from ...capture import Captured
-    from ...jobs.handle import Handle
+    from ...client.job_handle import Handle
     from .pending import Pending
     from .puller import Puller
     from .reach import Reach
@@ -68,7 +68,7 @@ class Pulls:
 
     def expect(self, handle: Handle, captured: Captured) -> Pending | None:
         """Takes the changes of a job that this cell has submitted, when it ends."""
-        from ...jobs import surroundings
+        from ... import context
         from .originals import Originals
         from .pending import Pending
 
@@ -80,7 +80,7 @@ class Pulls:
         if not (record.round_trip or record.pull):
             return None
         pending = Pending(handle, self._shell.user_ns, captured.effects, originals, captured.seeded)
-        pending.cell = None if surroundings.in_kernel() and surroundings.headless() else self._cell_key
+        pending.cell = None if context.in_kernel() and context.headless() else self._cell_key
         pending.claim()
         for earlier in list(self._pending):
             if earlier in self._from_earlier_runs:
@@ -93,7 +93,7 @@ class Pulls:
 
     def adopt(self, handle: Handle) -> Pending | None:
         """Expects those of a job's variables that this kernel lacks, unless it expects the job already."""
-        from ...capture.effects import Effects
+        from ...capture.effects.forecast import Effects
         from .pending import Pending
 
         record = handle.folder.record
@@ -227,7 +227,7 @@ class Pulls:
 
     def _let_run(self, reach: Reach) -> None:
         """Hides the variables that the cell may assign, since `i = 0` again would leave no trace."""
-        from ...capture.names import names_assigned
+        from ...capture.code.names import names_assigned
 
         assert self._tree
         namespace, assigned = self._shell.user_ns, names_assigned(self._tree) - reach.names
@@ -246,7 +246,7 @@ class Pulls:
     # A cell that does
 
     def _wait(self, handle: Handle, needs: list[str]) -> None:
-        from ...jobs.interrupts import interruptible
+        from ...client.interrupts import interruptible
 
         if not handle.finished:
             with interruptible(handle):

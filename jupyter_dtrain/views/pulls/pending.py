@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
-from ...capture.code import HERE
-from ...capture.effects import Effects
-from ...capture.generators import GENERATORS
-from ...capture.written_paths import names_a_file, overlap
+from ...capture.code.mentions import HERE
+from ...capture.effects.forecast import Effects
+from ...capture.effects.written_paths import names_a_file, overlap
+from ...capture.kernel.generators import GENERATORS
+from ...client.job_handle import Handle
 from ...errors import DTrainError
-from ...jobs.claims import this_kernel, write_claim
-from ...jobs.handle import Handle
 from ...runtime.changes.memory import Addresses, memory_of
 from ...runtime.graph.walking import CONTAINERS
 from ...snapshot import Claim
+from ...store.claims import this_kernel, write_claim
 from ...wording import listed
 from .originals import Originals
 from .randomness import draws_from, seeded_by

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...capture.written_paths import overlap
+from ...capture.effects.written_paths import overlap
+from ...client.job_handle import Handle
 from ...errors import DTrainError, Refused
-from ...jobs.claims import read_claim, this_kernel, write_claim
-from ...jobs.handle import Handle
-from ...jobs.returned_files import Returned, return_files
+from ...follower.returned_files import Returned, return_files
 from ...runtime.changes.unavailable import Unavailable
 from ...snapshot import Claim, State
+from ...store.claims import read_claim, this_kernel, write_claim
 from ...wording import counted, listed
 from .binding import Binding, Bound, Wanted, bind_copies
 from .guards import Guards

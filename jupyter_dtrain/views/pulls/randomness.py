@@ -7,8 +7,8 @@ import re
 import sys
 from collections.abc import Collection
 
-from ...capture.code import dotted_name
-from ...capture.generators import GENERATORS
+from ...capture.code.mentions import dotted_name
+from ...capture.kernel.generators import GENERATORS
 from ...runtime.graph.parts import kinds_of
 from .reach import Reach
 

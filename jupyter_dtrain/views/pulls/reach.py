@@ -13,14 +13,14 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ...capture.code import HERE, Mentions, may_use_any_file, mentions_in
-from ...capture.modules import Modules, loaded_local_modules
-from ...capture.written_paths import names_a_file
+from ...capture.code.mentions import HERE, Mentions, may_use_any_file, mentions_in
+from ...capture.effects.written_paths import names_a_file
+from ...capture.files.modules import Modules, loaded_local_modules
 from ...runtime.changes import members
 from ...runtime.changes.memory import Addresses, memory_of
 from ...runtime.graph.source import global_names, inner_code, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, is_constant, is_installed, walk
-from ...runtime.locations import is_local
+from ...runtime.system.module_locations import is_local
 from .reads import as_python, magic_commands, names_mentioned, shell_words
 
 _MOST_STRINGS = 200  # of one object

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...capture.code import SHELL_WORD, mentions_in
-from ...capture.names import names_read
-from .. import arguments
-from ..grammar import VERBS
+from ...capture.code.mentions import SHELL_WORD, mentions_in
+from ...capture.code.names import names_read
+from ..parsing import arguments
+from ..parsing.grammar import VERBS
 
 _RUN_THEIR_TEXT = {"time", "timeit", "prun", "capture", "debug"}
 _NAME_VARIABLES = {"store", "pinfo", "pinfo2"}

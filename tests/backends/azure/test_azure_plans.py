@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_dtrain.backends.azure import AzureBackend, explain, start
+from jupyter_dtrain.backends.azure import AzureBackend, errors, start
 from jupyter_dtrain.backends.azure.identities import serverless_identity
 from jupyter_dtrain.backends.azure.options import AzureOptions, Scope
 from jupyter_dtrain.errors import Refused
@@ -223,4 +223,4 @@ def test_a_node_finds_data_in_the_mount_of_its_own_store():
     ],
 )
 def test_a_failed_start_is_explained(message, log, said):
-    assert said in explain.failure(message, log, Scope(SUBSCRIPTION, "research", "vision"))
+    assert said in errors.failure(message, log, Scope(SUBSCRIPTION, "research", "vision"))

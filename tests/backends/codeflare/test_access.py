@@ -9,10 +9,10 @@ from urllib3.util import connection
 
 from jupyter_dtrain.backends.codeflare import addresses, login
 from jupyter_dtrain.backends.codeflare.api import Api
+from jupyter_dtrain.backends.codeflare.dashboard_access import reach
 from jupyter_dtrain.backends.codeflare.discovery import discover
+from jupyter_dtrain.backends.codeflare.job_cluster import OwnCluster
 from jupyter_dtrain.backends.codeflare.options import CodeFlareOptions
-from jupyter_dtrain.backends.codeflare.own import OwnCluster
-from jupyter_dtrain.backends.codeflare.reach import reach
 from jupyter_dtrain.errors import DTrainError
 from tests.standins.kubernetes.operators import admitted
 from tests.standins.kubernetes.proxies import Server, empty_dashboard

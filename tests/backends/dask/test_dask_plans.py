@@ -9,10 +9,10 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.backends.base import Site
+from jupyter_dtrain.backends.cluster import unpack_luggage
 from jupyter_dtrain.backends.dask import DaskBackend, DaskOptions
 from jupyter_dtrain.backends.dask.shared import version_problem
-from jupyter_dtrain.backends.guest import unpack_luggage
-from jupyter_dtrain.runtime.guest.dask_placing import Worker, place
+from jupyter_dtrain.runtime.cluster.dask.placement import Worker, place
 from tests.standins.s3 import s3_server
 from tests.support.jobs import command, failure_of, submit, write
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def keeper_of(job):
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if all(word in str(process.cmdline()) for word in ("dask.keeper", job.id)):
+            if all(word in str(process.cmdline()) for word in ("dask.private_main", job.id)):
                 return process
     raise AssertionError("the job has no cluster")
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jupyter_dtrain.backends.mounted.starting import fault_in, script_of
+from jupyter_dtrain.backends.batch.starting import fault_in, script_of
 from jupyter_dtrain.backends.oci import start
 
 

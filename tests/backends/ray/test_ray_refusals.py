@@ -10,8 +10,8 @@ from jupyter_dtrain.backends import Site
 from jupyter_dtrain.backends.ray import jobs
 from jupyter_dtrain.backends.ray.dashboard import Dashboard, DashboardError
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.runtime.guest import ray_room
-from jupyter_dtrain.runtime.network import ReservedPort
+from jupyter_dtrain.runtime.cluster.ray import capacity
+from jupyter_dtrain.runtime.system.network import ReservedPort
 from tests.harnesses.ray import Ingress
 from tests.support.jobs import command, failure_of, submit, write
 
@@ -88,7 +88,7 @@ def test_a_retry_waits_for_a_head_that_is_restarting(tmp_path, monkeypatch):
 )
 def test_a_gpu_with_a_size_goes_by_the_label_that_the_cluster_has(present, chosen):
     machines = [{f"accelerator_type:{name}": 1} for name in present]
-    assert f"accelerator_type:{chosen}" in ray_room.bundle_for({"accelerator_type": "A100-80GB"}, machines)
+    assert f"accelerator_type:{chosen}" in capacity.bundle_for({"accelerator_type": "A100-80GB"}, machines)
 
 
 def test_a_redirect_to_another_server_is_not_followed():
@@ -101,10 +101,10 @@ def test_a_redirect_to_another_server_is_not_followed():
 
 def test_room_is_judged_by_machine_and_not_by_the_total():
     machines = [{"CPU": 4}, {"CPU": 4, "GPU": 1, "accelerator_type:A10G": 1}]
-    with_gpu = ray_room.bundle_for({"CPU": 3, "GPU": 1, "accelerator_type": "A10"}, machines)
-    assert ray_room.fits([{"CPU": 4}, with_gpu], machines)
-    assert not ray_room.fits([{"CPU": 5}], machines)
-    assert not ray_room.fits([with_gpu, with_gpu], machines)
+    with_gpu = capacity.bundle_for({"CPU": 3, "GPU": 1, "accelerator_type": "A10"}, machines)
+    assert capacity.fits([{"CPU": 4}, with_gpu], machines)
+    assert not capacity.fits([{"CPU": 5}], machines)
+    assert not capacity.fits([with_gpu, with_gpu], machines)
 
 
 @pytest.mark.parametrize(
@@ -131,4 +131,4 @@ def test_the_autoscaler_is_asked(state, report, grows):
         ).SerializeToString(),
         internal_kv_get=lambda key, space: json.dumps({"autoscaler_report": report}),
     )
-    assert ray_room.may_grow(client, "ab") is grows
+    assert capacity.may_grow(client, "ab") is grows

@@ -11,12 +11,12 @@ from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError, RefreshError
 
 from jupyter_dtrain.backends import Site
-from jupyter_dtrain.backends.mounted.node import make_shared_folder
+from jupyter_dtrain.backends.batch.bootstrap import make_shared_folder
 from jupyter_dtrain.backends.staging import Staging
-from jupyter_dtrain.backends.vertex import VertexBackend, api, explain, start, tracker
+from jupyter_dtrain.backends.vertex import VertexBackend, api, errors, start, tracker
 from jupyter_dtrain.backends.vertex.options import VertexOptions
 from jupyter_dtrain.errors import DTrainError, Refused
-from jupyter_dtrain.runtime.events import segment_path
+from jupyter_dtrain.runtime.protocol.events import segment_path
 
 
 class Login(Credentials):
@@ -132,7 +132,7 @@ def test_a_bucket_that_could_not_be_looked_at_is_explained_when_vertex_refuses_i
 
 
 def test_a_project_without_billing_is_not_told_to_get_a_role():
-    advice = explain.refusal(403, "This API method requires billing to be enabled.", "mine", "us-central1")
+    advice = errors.refusal(403, "This API method requires billing to be enabled.", "mine", "us-central1")
     assert advice.endswith("billing/linkedaccount?project=mine")
 
 

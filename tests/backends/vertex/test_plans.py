@@ -13,9 +13,9 @@ import pytest
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.backends.vertex import VertexBackend, tpus
 from jupyter_dtrain.backends.vertex.options import VertexOptions
-from jupyter_dtrain.jobs import inference
 from jupyter_dtrain.spec import Pool
 from jupyter_dtrain.spec.accelerator import Accelerator
+from jupyter_dtrain.submission import frameworks
 from jupyter_dtrain.views.cli import main
 from tests.standins.vertex.validation import check_job
 from tests.support.jobs import write
@@ -123,7 +123,7 @@ def test_torch_on_a_tpu_is_pointed_to_it_and_may_start_a_process_for_each_chip(m
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "torch_xla", SimpleNamespace(device=lambda: "xla:0"))
     assert dtrain.device() == "xla:0"
-    assert inference.spawns_ranks({"torch_xla.launch"})
+    assert frameworks.spawns_ranks({"torch_xla.launch"})
 
 
 def test_a_dry_run_imports_no_sdk(dry_run):

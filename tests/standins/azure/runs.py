@@ -8,7 +8,7 @@ import time
 
 import isodate
 
-from jupyter_dtrain.runtime.network import ReservedPort
+from jupyter_dtrain.runtime.system.network import ReservedPort
 
 from ..vertex.containers import SYSTEM_PATH, Container, host_variables
 from ..vertex.images import KEPT, pull

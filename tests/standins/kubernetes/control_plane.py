@@ -10,7 +10,7 @@ import urllib3
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from jupyter_dtrain.runtime.network import ReservedPort
+from jupyter_dtrain.runtime.system.network import ReservedPort
 from tests.support.jobs import require, until
 
 INSTALL = "micromamba create -p DIR -c conda-forge kubernetes-server etcd"

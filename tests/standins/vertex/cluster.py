@@ -2,7 +2,7 @@
 
 import json
 
-from jupyter_dtrain.runtime.network import ReservedPort
+from jupyter_dtrain.runtime.system.network import ReservedPort
 
 from .protocol import PROJECT_NUMBER, REGION
 

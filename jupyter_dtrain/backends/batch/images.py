@@ -1,0 +1,80 @@
+"""The images that nodes run in: those that were named, pinned, or ones with the job baked in."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ... import images
+from ...runtime.protocol.launch import Launch
+from ...spec import JobSpec
+from ..base import Say, Site
+
+Login = Callable[[str], tuple[str, str] | None]  # for a registry's host, beyond Docker's own logins
+
+# The kernel's own Python, on which its versions are installed. Not slim: torch.compile needs a compiler.
+PYTHON_IMAGE = "python:{}.{}".format(*sys.version_info)
+
+
+def python_of(image: str) -> tuple[int, int] | None:
+    found = re.match(r"(?:docker\.io/)?(?:library/)?python:3\.(\d+)", image)
+    return (3, int(found[1])) if found else None
+
+
+def package_of(spec: JobSpec) -> str:
+    return spec.package or ("image" if spec.dockerfile else "bundle")
+
+
+def problems(spec: JobSpec, named: Iterable[str], repository: str) -> Iterator[str]:
+    """`repository` is how one is written on this cloud."""
+    for image in set(named):
+        if problem := images.problem_with(image):
+            yield f"--image: {problem}"
+    if spec.package == "image" or spec.dockerfile:
+        if spec.package not in (None, "image"):
+            yield f"--dockerfile makes an image, so it can't go with --package {spec.package}."
+        if not spec.image_repo:
+            yield f"An image needs a home. Add --image-repo {repository}."
+        elif problem := images.problem_with(spec.image_repo, repository=True):
+            yield f"--image-repo: {problem}"
+    if spec.dockerfile and not os.path.isfile(spec.dockerfile):
+        yield f"--dockerfile: there is no {spec.dockerfile}. Check the path."
+
+
+def planned(spec: JobSpec, base: str) -> str:
+    """What a plan names. A baked image's digest is known only once it has been pushed."""
+    return f"{spec.image_repo}@<the job, on {base}>" if package_of(spec) == "image" else base
+
+
+def plan(spec: JobSpec, bases: Sequence[str], named: Iterable[str]) -> dict[str, Any]:
+    """For the request's `_image`. Of the `bases`, the `named` are the user's own."""
+    return {
+        "repository": spec.image_repo,
+        "dockerfile": spec.dockerfile and os.path.abspath(spec.dockerfile),
+        "bases": {planned(spec, base): base for base in bases if package_of(spec) == "image"},
+        "named": sorted(set(named)),
+    }
+
+
+def provide(site: Site, wanted: dict[str, Any], say: Say, login: Login) -> dict[str, str]:
+    """Carries out a `plan`. Returns the images that the request is to name, by what it names now."""
+    found = {}
+    for name, base in wanted["bases"].items():
+        found[name] = images.publish(
+            site.bundle,
+            Launch.read(site.launch).packages,
+            base=base,
+            repository=wanted["repository"],
+            dockerfile=wanted["dockerfile"],
+            cache=site.cache / "images",
+            say=say,
+            credentials=login,
+        )
+    for image in () if found else wanted["named"]:  # by digest, so that a late node gets the same
+        with contextlib.suppress(images.ImageError):  # the platform may be allowed to read what we are not
+            found[image] = images.pin(image, credentials=login)
+    return found

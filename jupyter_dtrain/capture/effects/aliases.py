@@ -1,0 +1,270 @@
+"""Works out which of the kernel's objects each expression in a job's code may stand for.
+
+It ignores the order of statements, and takes a container to stand for its items too. So it may name too much.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import PurePath
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from ...runtime.changes.memory import memory_of
+from ...runtime.graph.parts import kinds_of
+from ...runtime.graph.source import FUNCTIONS
+from ...runtime.graph.walking import is_constant
+from ..code.paths import text_of
+
+Objects = dict[int, Any]  # by id
+
+# Calls whose value is, holds or shares memory with their receiver or arguments.
+_PASS_THROUGH = {
+    *("view", "view_as", "reshape", "ravel", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
+    *("narrow", "chunk", "split", "unbind", "numpy", "detach", "contiguous", "to", "cpu", "cuda", "float"),
+    *("double", "asarray", "as_tensor", "from_numpy", "to_numpy", "get", "pop", "setdefault", "items"),
+    *("values", "zip", "enumerate", "iter", "next", "reversed", "sorted", "list", "tuple", "dict"),
+    *("getattr", "vars", "tqdm", "min", "max", "chain", "islice", "SimpleNamespace", "deque", "partial"),
+}
+_MOST_ROUNDS = 8
+_MOST_ITEMS = 1000  # of a container that is searched for an attribute
+_MOST_TEXTS = 16  # of one variable
+
+
+class Scope(NamedTuple):
+    """A cell, a script, or a function together with those inside it."""
+
+    node: Any
+    namespace: Mapping[str, Any]
+    local: frozenset[str] = frozenset()
+    owner: str = ""  # the class, for a method
+
+    def key(self, name: str) -> object:
+        return id(self.node if name in self.local else self.namespace), name
+
+
+def scopes_in(node: Any, namespace: Mapping[str, Any], owner: str = "") -> Iterator[Scope]:
+    """Yields a scope for each outermost function, and for the node itself if it is one."""
+    if isinstance(node, FUNCTIONS):
+        nodes = list(ast.walk(node))
+        stored = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        declared = {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
+        parameters = {each.arg for each in nodes if isinstance(each, ast.arg)}
+        yield Scope(node, namespace, frozenset((stored | parameters) - declared), owner)
+        return
+    for child in ast.iter_child_nodes(node):
+        yield from scopes_in(child, namespace, node.name if isinstance(node, ast.ClassDef) else "")
+
+
+def nodes_of(scope: Scope) -> Iterator[ast.AST]:
+    pending = [scope.node]
+    while pending:
+        yield (node := pending.pop())
+        inner = ast.iter_child_nodes(node)
+        pending += (
+            inner if isinstance(scope.node, FUNCTIONS) else (n for n in inner if not isinstance(n, FUNCTIONS))
+        )
+
+
+def called_name(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
+
+
+class Aliases:
+    def __init__(
+        self, scopes: Iterable[Scope], instances: Mapping[str, list[Any]], own_modules: Container[str]
+    ) -> None:
+        """`instances` are those that travel, by the name of each of their classes."""
+        self.nodes = [(node, scope) for scope in scopes for node in nodes_of(scope)]
+        self._own_modules = own_modules
+        self._bound: defaultdict[object, Objects] = defaultdict(dict)
+        self._functions: defaultdict[str, list[tuple[Any, Scope]]] = defaultdict(list)
+        for node, scope in self.nodes:
+            if isinstance(node, FUNCTIONS):
+                self._define(node, scope, instances)
+        for _ in range(_MOST_ROUNDS):
+            known = sum(map(len, self._bound.values()))
+            for node, scope in self.nodes:
+                self._follow(node, scope)
+            if known == sum(map(len, self._bound.values())):
+                break
+
+    def objects(self, node: ast.AST | None, scope: Scope) -> Objects:
+        match node:
+            case ast.Name(name):
+                is_global = name not in scope.local and name in scope.namespace
+                return self._bound[scope.key(name)] | _by_id([scope.namespace[name]] if is_global else [])
+            case ast.Attribute(value, name):
+                owners = self.objects(value, scope).values()
+                return self._bound[name] | _by_id(
+                    part for each in owners for part in self._attribute(each, name)
+                )
+            case ast.Subscript(value, ast.Constant(key)):
+                owners = self.objects(value, scope).values()
+                return _by_id(each.get(key, each) if type(each) is dict else each for each in owners)
+            case ast.Subscript(value) | ast.Starred(value) | ast.NamedExpr(_, value) | ast.Await(value):
+                return self.objects(value, scope)
+            case ast.ListComp(value) | ast.SetComp(value) | ast.GeneratorExp(value) | ast.DictComp(_, value):
+                return self.objects(value, scope)
+            case (
+                ast.List(parts)
+                | ast.Tuple(parts)
+                | ast.Set(parts)
+                | ast.Dict(_, parts)
+                | ast.BoolOp(_, parts)
+            ):
+                return self.all_of(parts, scope)
+            case ast.IfExp(_, one, other):
+                return self.all_of([one, other], scope)
+            case ast.Call():
+                return self._returned(node, scope) | self._built_texts(node, scope)
+            case ast.Constant() | ast.JoinedStr() | ast.BinOp():
+                return self._built_texts(node, scope)
+        return {}
+
+    def all_of(self, nodes: Iterable[ast.AST | None], scope: Scope) -> Objects:
+        return {key: value for node in nodes for key, value in self.objects(node, scope).items()}
+
+    def texts(self, node: ast.AST | None, scope: Scope) -> list[str]:
+        """Returns the strings and paths that it may be, with `*` for each unknown part."""
+        return [str(each) for each in self.objects(node, scope).values() if _is_text(each)][:_MOST_TEXTS]
+
+    def defines(self, function: str) -> bool:
+        return function in self._functions
+
+    def _define(self, node: Any, scope: Scope, instances: Mapping[str, list[Any]]) -> None:
+        name, arguments = getattr(node, "name", "<lambda>"), node.args
+        self._functions[name].append((node, scope))
+        if scope.owner and node is scope.node and arguments.args:
+            if name == "__init__":
+                self._functions[scope.owner].append((node, scope))
+            else:
+                self._bind(scope.key(arguments.args[0].arg), _by_id(instances.get(scope.owner, ())))
+
+    def _follow(self, node: ast.AST, scope: Scope) -> None:
+        match node:
+            case ast.Assign(targets, value):
+                for target in targets:
+                    self._assign(target, value, scope)
+            case (
+                ast.AnnAssign(target, _, value)
+                | ast.NamedExpr(target, value)
+                | ast.For(target, value)
+                | ast.comprehension(target, value)
+                | ast.withitem(value, target)
+            ):
+                self._assign(target, value, scope)
+            case ast.Return(value) | ast.Yield(value) | ast.Lambda(_, value):
+                self._bind(scope.node, self.objects(value, scope))
+            case ast.arguments(args=parameters, defaults=defaults):
+                for parameter, default in zip(reversed(parameters), reversed(defaults), strict=False):
+                    self._bind(scope.key(parameter.arg), self.objects(default, scope))
+            case ast.ImportFrom(str(module), names) if module in self._own_modules:
+                offered = getattr(sys.modules.get(module), "__dict__", {})
+                for alias in names:
+                    self._bind(scope.key(alias.asname or alias.name), _by_id([offered.get(alias.name)]))
+            case ast.Import(names):
+                for alias in names:
+                    module = alias.name if alias.asname else alias.name.partition(".")[0]
+                    self._bind(scope.key(alias.asname or module), _by_id([sys.modules.get(module)]))
+            case ast.Call():
+                for function, home in self._callees(node, scope):
+                    self._pass_arguments(node, scope, function, home)
+
+    def _assign(self, target: ast.AST | None, value: ast.AST | None, scope: Scope) -> None:
+        match target:
+            case ast.Name(name):
+                self._bind(scope.key(name), self.objects(value, scope))
+            case ast.Attribute(_, name):  # whichever object's it is
+                self._bind(name, self.objects(value, scope))
+            case ast.Starred(inner):
+                self._assign(inner, value, scope)
+            case ast.Tuple(parts) | ast.List(parts):
+                values = getattr(value, "elts", ())
+                for index, part in enumerate(parts):
+                    self._assign(part, values[index] if len(values) == len(parts) else value, scope)
+
+    def _bind(self, key: object, objects: Objects) -> None:
+        known = self._bound[key]
+        has_enough = sum(map(_is_text, known.values())) >= _MOST_TEXTS
+        known.update(
+            {number: each for number, each in objects.items() if not (has_enough and _is_text(each))}
+        )
+
+    def _callees(self, call: ast.Call, scope: Scope) -> list[tuple[Any, Scope]]:
+        names = {called_name(call)}
+        for callee in self.objects(call.func, scope).values() if isinstance(call.func, ast.Name) else ():
+            is_function = type(callee) in (FunctionType, MethodType)
+            names.update([callee.__name__] if is_function else ["__call__", "<lambda>"] * callable(callee))
+        return [each for name in names for each in self._functions.get(name, ())]
+
+    def _pass_arguments(self, call: ast.Call, scope: Scope, function: Any, home: Scope) -> None:
+        names = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
+        names = names[1:] if home.owner and names[:1] in (["self"], ["cls"]) else names
+        rest = [each.arg for each in (function.args.vararg, function.args.kwarg) if each]
+        for index, argument in enumerate(call.args):
+            for name in (
+                names[index:] + rest
+                if isinstance(argument, ast.Starred)
+                else names[index : index + 1] or rest
+            ):
+                self._bind(home.key(name), self.objects(argument, scope))
+        for keyword in call.keywords:
+            for name in [keyword.arg] if keyword.arg in home.local else rest:
+                self._bind(home.key(name or ""), self.objects(keyword.value, scope))
+
+    def _returned(self, call: ast.Call, scope: Scope) -> Objects:
+        found = {
+            key: each
+            for _, home in self._callees(call, scope)
+            for key, each in self._bound[home.node].items()
+        }
+        if called_name(call) in _PASS_THROUGH:
+            parts = [getattr(call.func, "value", None), *call.args, *(each.value for each in call.keywords)]
+            found |= {
+                key: each for key, each in self.all_of(parts, scope).items() if type(each) is not ModuleType
+            }
+        return found
+
+    def _built_texts(self, node: ast.AST, scope: Scope) -> Objects:
+        choices: dict[ast.AST, list[str]] = {}
+
+        def choose(part: ast.AST, turn: int) -> str | None:
+            if part not in choices:
+                choices[part] = self.texts(part, scope)
+            return choices[part][turn % len(choices[part])] if choices[part] else None
+
+        texts = [text_of(node, guess=lambda part: choose(part, 0))]
+        for turn in range(1, max(map(len, choices.values()), default=0)):
+            texts.append(text_of(node, guess=lambda part, turn=turn: choose(part, turn)))  # type: ignore[misc]
+        return _by_id(sys.intern(text) for text in texts if text)
+
+    def _attribute(self, owner: Any, name: str) -> Iterator[Any]:
+        cls = type(owner)
+        if issubclass(cls, ModuleType):
+            yield vars(owner).get(name) if owner.__name__ in self._own_modules else None
+        elif cls in (list, tuple, dict):
+            items = list(owner.values() if cls is dict else owner) if len(owner) <= _MOST_ITEMS else None
+            flat = (each for each in items or () if type(each) not in (list, tuple, dict))
+            yield from (
+                [owner] if items is None else (part for each in flat for part in self._attribute(each, name))
+            )
+        elif memory_of(owner) or "pandas.NDFrame" in kinds_of(cls):  # such as `data`, `T` or `loc`
+            yield owner
+        elif not is_constant(owner):
+            with suppress(AttributeError):
+                found = inspect.getattr_static(owner, name)
+                yield from getattr(owner, "__dict__", {}).values() if isinstance(found, property) else [found]
+
+
+def _is_text(value: object) -> bool:
+    return type(value) is str or issubclass(type(value), PurePath)
+
+
+def _by_id(values: Iterable[Any]) -> Objects:
+    return {id(value): value for value in values if _is_text(value) or not is_constant(value)}

@@ -1,0 +1,262 @@
+"""Foresees which variables, objects and files a job may change, so that only a cell that needs them waits."""
+
+from __future__ import annotations
+
+import ast
+import gc
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...runtime.changes.memory import memory_of
+from ...runtime.graph.parts import found_by_name, kinds_of, per_class
+from ...runtime.graph.source import FUNCTIONS, parse
+from ...runtime.graph.walking import CONTAINERS, is_code, walk
+from ..entry_points import Entry
+from .aliases import Aliases, Objects, Scope, called_name, nodes_of, scopes_in
+from .changed_settings import tables_set
+from .output_folders import output_folders
+from .written_paths import log_files, mapped_files, paths_in_settings, paths_read, paths_written
+
+_ARRAY_METHODS = {"sort", "fill", "resize", "put", "partition", "setflags", "backward"}
+_METHODS = {
+    *_ARRAY_METHODS,
+    *("append", "appendleft", "extend", "extendleft", "insert", "remove", "pop", "popleft", "popitem"),
+    *("clear", "reverse", "rotate", "add", "discard", "update", "setdefault", "subtract", "move_to_end"),
+    *("difference_update", "intersection_update", "set_epoch", "set_format", "set_transform"),
+    *("add_tokens", "add_special_tokens", "__setitem__", "__setattr__"),
+}
+_FUNCTIONS = re.compile(
+    r"shuffle|copyto|put(mask)?|fill_diagonal|at|heap\w+|insort\w*|(set|del)attr|next"
+    r"|i?recv|i?bcast|(all_?)?(reduce|gather|scatter)(_object|_into_tensor)?|broadcast(_object_list)?",
+    re.IGNORECASE,
+)
+# Their objects change only when the code says so. Any other library's object may, whenever it is used.
+_DATA_PACKAGES = {
+    *("builtins", "collections", "types", "typing", "abc", "enum", "functools", "argparse", "weakref"),
+    *("pandas", "polars", "xarray", "scipy", "PIL", "jax", "jaxlib", "datasets", "tokenizers"),
+    *("torchvision", "omegaconf", "pydantic", "jupyter_dtrain"),
+}
+_INPUTS = {
+    *("torch.Dataset", "torch.DataLoader", "torch.Sampler", "datasets.Dataset", "sklearn.Bunch"),
+    *("transformers.PreTrainedTokenizerBase", "tokenizers.Tokenizer"),
+}
+_DATA_KINDS = {*_INPUTS, "numpy.ndarray", "torch.Tensor"}
+_GENERATORS = {"numpy.Generator", "numpy.RandomState", "torch.Generator", "random.Random"}
+
+
+@dataclass(frozen=True)
+class Effects:
+    names: frozenset[str] = frozenset()  # that it may assign or delete
+    imports: Mapping[str, list[str]] = field(default_factory=dict)  # of those, the ones that it only imports
+    temporaries: frozenset[str] = frozenset()  # and the ones that a loop or a `with` binds
+    objects: Objects = field(default_factory=dict)  # that it may change in place
+    paths: frozenset[str] = frozenset()  # that it may write, with `*` for each unknown part; or `HERE`
+    inputs: frozenset[str] = frozenset()  # paths that it reads, which a write to an unknown one won't hit
+    outputs: frozenset[str] = frozenset()  # of the paths of --data and --mount, those that it only writes to
+    settings: Mapping[str, bool] = field(default_factory=dict)  # tables that it may set, and if that shows
+    has_unknown_names: bool = False  # it may assign variables that its code does not name
+    seeds: bool = False  # it seeds a random generator itself
+
+
+def effects_of(entry: Entry, shipped: Iterable[Any]) -> Effects:
+    collector = entry.collector
+    own, values = collector.own_modules.keys(), list(shipped)
+    instances = defaultdict(list)
+    for value in (*values, *walk(map(sys.modules.get, own), own).values()):
+        for base in type(value).__mro__ if type(value) not in CONTAINERS else ():
+            instances[base.__name__].append(value)
+    functions = (each for each in instances["function"] if each.__code__ in collector.sender.functions)
+    cells = [cell for function in functions for cell in function.__closure__ or ()]
+    aliases = Aliases(_scopes(entry), instances, own)
+    objects = walk(_targets(aliases, own, cells), own, enters=lambda value: type(value) in CONTAINERS)
+    variables = [collector.value_of(name) for name in collector.survey.entries]
+    stateful = [each for each in walk(variables, enters=_is_no_input).values() if _changes_by_use(each, own)]
+    own_values = (
+        each for each in values if type(each) not in CONTAINERS and id(each) not in collector.sender.fixed
+    )
+    stateful += [each for each in own_values if _is_generator(type(each))]  # inside a dataset too
+    stateful_parts = walk(stateful, enters=lambda value: _is_no_input(value) and not is_code(value))
+    objects |= {key: each for key, each in stateful_parts.items() if _is_state(each)}
+    # What a closure holds has no name that the code could be followed by.
+    objects |= {id(each): each for each in gc.get_referents(*cells) if type(each) in (list, dict, set)}
+    # An empty one is there to be filled, perhaps by a library.
+    objects |= {id(each): each for each in variables if type(each) in (list, dict, set) and not each}
+
+    cell = entry.body.tree if entry.body else ast.Module([], [])
+    return Effects(
+        names=frozenset({*entry.assigned, *entry.deleted, *collector.sender.written}),
+        imports=_only_imported(cell, collector.sender.written),
+        temporaries=frozenset(_temporaries(cell)),
+        objects=objects,
+        paths=frozenset(
+            {
+                *paths_written(aliases, collector.files.named),
+                *mapped_files(objects.values()),
+                *paths_in_settings(stateful_parts.values()),
+                *(
+                    log_files()
+                    if any("logging.FileHandler" in kinds_of(cls) for cls in collector.sender.classes)
+                    else ()
+                ),
+            }
+        ),
+        inputs=frozenset(
+            {
+                *paths_read(aliases),
+                *(
+                    text
+                    for text, holder in collector.sender.texts.items()
+                    if text in collector.files.named and is_input(collector.namespace.get(holder))
+                ),
+            }
+        ),
+        outputs=output_folders(aliases, collector.files.in_place),
+        settings=tables_set(node for node, _ in aliases.nodes),
+        has_unknown_names=collector.looks_up_names,
+        seeds=any(isinstance(node, ast.Call) and "seed" in called_name(node) for node, _ in aliases.nodes),
+    )
+
+
+def _scopes(entry: Entry) -> list[Scope]:
+    """Returns the code that may run: the program, the notebook's functions, and those that they name."""
+    collector, namespace = entry.collector, entry.collector.namespace if entry.collector.live else {}
+    tree = entry.body.tree if entry.body else parse(entry.script.read_bytes()) if entry.script else None
+    scopes = [Scope(tree, namespace), *scopes_in(tree, namespace)] if tree else []
+    for script in (parse(file.read_bytes()) for file in collector.scripts):
+        variables = {"__name__": "__main__"}
+        scopes += [Scope(script, variables), *scopes_in(script, variables)]
+    unused: list[Scope] = []
+    for place in collector.sender.functions.values():
+        owner: Any = next((each for each in place.enclosing[-1:] if isinstance(each, ast.ClassDef)), None)
+        # A library may call any method of a callback, but only the special ones of a dataset.
+        is_dataset = owner and any(getattr(each, "name", "") == "__getitem__" for each in owner.body)
+        (unused if is_dataset else scopes).extend(
+            scopes_in(place.node, namespace, owner.name if owner else "")
+        )
+    for name, file in collector.own_modules.items():
+        unused += scopes_in(parse(file.read_bytes()), getattr(sys.modules.get(name), "__dict__", {}))
+    named = {
+        getattr(value, "__name__", "")
+        for value in map(collector.value_of, collector.survey.entries)
+        if is_code(value)
+    }
+    newly_used = scopes
+    while newly_used:
+        named.update(_word(node) for scope in newly_used for node in nodes_of(scope))
+        newly_used = [
+            each for each in unused if (name := getattr(each.node, "name", "__")) in named or name[:2] == "__"
+        ]
+        unused = [each for each in unused if not any(each is other for other in newly_used)]
+        scopes = [*scopes, *newly_used]
+    return scopes
+
+
+def _word(node: ast.AST) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "name", ""))
+
+
+def _targets(aliases: Aliases, own: Container[str], cells: list[Any]) -> Iterator[Any]:
+    """Yields the objects that the code changes in so many words."""
+    for node, scope in aliases.nodes:
+        match node:
+            case ast.Subscript(value, ctx=ast.Store() | ast.Del()) | ast.Attribute(
+                value, ctx=ast.Store() | ast.Del()
+            ):
+                yield from aliases.objects(value, scope).values()
+            case ast.AugAssign(target):
+                yield from aliases.objects(target, scope).values()
+            case ast.Global() if scope.namespace.get("__name__") in own:
+                yield sys.modules[scope.namespace["__name__"]]
+            case ast.Nonlocal():
+                yield from cells
+            case ast.Call():
+                yield from _changed_by(node, aliases, scope)
+
+
+def _changed_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[Any]:
+    name, keywords = called_name(call), {each.arg: each.value for each in call.keywords}
+    receivers = [
+        each
+        for each in aliases.objects(getattr(call.func, "value", None), scope).values()
+        if not is_code(each)
+    ]
+    says_so = "inplace" in keywords or "copy" in keywords or (name[-1:] == "_" and name[-2:] != "__")
+    for receiver in receivers:
+        if says_so or name in (_ARRAY_METHODS if memory_of(receiver) else _METHODS):
+            yield receiver
+    if _FUNCTIONS.fullmatch(name) or (says_so and not receivers):
+        yield from aliases.all_of(call.args[: 2 if name[0].isupper() else 1], scope).values()
+    inputs = getattr(getattr(sys.modules.get("numpy"), "__dict__", {}).get(name), "nin", len(call.args))
+    yield from aliases.all_of([keywords.get("out"), *call.args[inputs:]], scope).values()
+
+
+def is_input(value: object) -> bool:
+    """Whether it is a dataset, a loader or a tokenizer, which a cell may use while a job does."""
+    return type(value) not in CONTAINERS and _is_input_class(type(value))
+
+
+def _is_no_input(value: object) -> bool:
+    return not is_input(value)
+
+
+def _is_state(value: object) -> bool:
+    return _is_no_input(value) and not is_code(value) and type(value) not in (tuple, frozenset)
+
+
+@per_class
+def _is_input_class(cls: type) -> bool:
+    return not _INPUTS.isdisjoint(kinds_of(cls))
+
+
+@per_class
+def _is_generator(cls: type) -> bool:
+    return not _GENERATORS.isdisjoint(kinds_of(cls))
+
+
+def _changes_by_use(value: Any, own: Container[str]) -> bool:
+    cls = type(value)
+    if cls in CONTAINERS:
+        return False
+    if "torch.Tensor" in kinds_of(cls):
+        return bool(value.requires_grad)
+    return hasattr(cls, "__next__") or any(module not in own for module in _stateful_homes(cls))
+
+
+@per_class
+def _stateful_homes(cls: type) -> list[str]:
+    """Returns the modules of those of its bases that may change an object of their own accord."""
+    if not _DATA_KINDS.isdisjoint(kinds_of(cls)):
+        return []
+    foreign = (base for base in cls.__mro__ if str(base.__module__).partition(".")[0] not in _DATA_PACKAGES)
+    return [base.__module__ for base in foreign if found_by_name(base)]
+
+
+def _only_imported(cell: ast.Module, written: Container[str]) -> dict[str, list[str]]:
+    """Returns the statements that bind each name that nothing but an import at the top level binds."""
+    imports = defaultdict(list)
+    for statement in cell.body:
+        if isinstance(statement, ast.Import):
+            for alias in statement.names:
+                imports[alias.asname or alias.name.partition(".")[0]].append(ast.unparse(ast.Import([alias])))
+        elif isinstance(statement, ast.ImportFrom):
+            for alias in statement.names:
+                imports[alias.asname or alias.name].append(
+                    ast.unparse(ast.ImportFrom(statement.module, [alias], 0))
+                )
+    nodes = list(nodes_of(Scope(cell, {})))
+    stored = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    stored |= {
+        getattr(node, "name", "") for node in ast.walk(cell) if isinstance(node, (*FUNCTIONS, ast.ClassDef))
+    }
+    return {name: lines for name, lines in imports.items() if name not in stored and name not in written}
+
+
+def _temporaries(cell: ast.Module) -> Iterator[str]:
+    for node in ast.walk(cell):
+        match node:
+            case ast.For(target) | ast.withitem(_, ast.expr() as target):
+                yield from (each.id for each in ast.walk(target) if isinstance(each, ast.Name))

@@ -1,0 +1,1 @@
+"""Chooses the environment variables that travel with a job."""

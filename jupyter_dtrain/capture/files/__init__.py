@@ -1,0 +1,1 @@
+"""Chooses the files, local modules and packages that travel with a job."""

@@ -1,0 +1,82 @@
+"""Reads the .env files that a notebook or a job's code loads."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...errors import Refused
+from ...runtime.graph.source import parse
+from ...spec.files import read_dotenv
+from ..code.mentions import dotted_callee
+from ..code.paths import names_for_paths, text_of
+
+_DEFAULT = ".env"
+
+
+class Load(NamedTuple):
+    """One call of `load_dotenv`, or of `%dotenv`."""
+
+    file: Path | None
+    overrides: bool
+
+
+def loads_in(tree: ast.AST, folder: Path) -> Iterator[Load]:
+    """Yields the calls in some code. `folder` is that of the code's file."""
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        keywords = {each.arg: each.value for each in call.keywords}
+        if dotted_callee(call).rpartition(".")[2] == "load_dotenv":
+            path = call.args[0] if call.args else keywords.get("dotenv_path")
+            if isinstance(path, ast.Call) and dotted_callee(path).endswith("find_dotenv"):
+                path = path.args[0] if path.args else None
+            name = text_of(path, names_for_paths(tree)) if path else None
+            overrides = getattr(keywords.get("override"), "value", False) is True
+            yield Load(_find(name or _DEFAULT, folder), overrides)
+        elif len(call.args) == 2 and getattr(call.args[0], "value", None) == "dotenv":
+            words = str(getattr(call.args[1], "value", "")).split()
+            yield Load(
+                _find(next((word for word in words if word[0] != "-"), _DEFAULT), folder), "-o" in words
+            )
+
+
+def loads_named_by(texts: Iterable[str]) -> list[Load]:
+    """Returns a load for each string that names such a file, as a settings class's `env_file` does."""
+    names = {
+        text for text in texts if text.endswith(_DEFAULT) or f"/{text}".rpartition("/")[2].startswith(".env.")
+    }
+    return [Load(_find(name, Path.cwd()), False) for name in sorted(names)]
+
+
+def entries_near(texts: Iterable[str]) -> set[tuple[str, str]]:
+    """Returns the names and values in the nearest .env file, and in any other that this code loads."""
+    here = Path.cwd()
+    trees = (parse(text) for text in texts if "dotenv" in text)
+    files = {_find(_DEFAULT, here), *(load.file for tree in trees for load in loads_in(tree, here))}
+    return {entry for file in files for entry in entries_of(file).items()}
+
+
+def entries_at(folder: Path) -> dict[str, str]:
+    """Returns what a plain `load_dotenv()` would set in this folder."""
+    files = (each / _DEFAULT for each in (folder, *folder.parents))
+    return entries_of(next(filter(os.path.isfile, files), None))
+
+
+def entries_of(file: Path | None) -> dict[str, str]:
+    """Returns what `load_dotenv` would set; nothing for a file that it could not read either."""
+    if file is None:
+        return {}
+    from dotenv.main import resolve_variables
+
+    with suppress(Refused):
+        pairs = [(each.key, each.value) for each in read_dotenv(file) if each.key]
+        return {name: value for name, value in resolve_variables(pairs, True).items() if value is not None}
+    return {}
+
+
+def _find(name: str, folder: Path) -> Path | None:
+    places = (start / os.path.expanduser(name) for start in (folder, Path.cwd(), *folder.parents))
+    return next(filter(os.path.isfile, places), None)

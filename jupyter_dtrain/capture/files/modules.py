@@ -1,0 +1,103 @@
+"""Sorts imports into installed packages and the user's own modules, which ship whole."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Container, Iterable, Iterator, Sequence
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from ...runtime.graph.parts import importable
+from ...runtime.system.module_locations import OUR_PACKAGE, is_local
+
+_installed: set[str] = set()  # there are thousands, so each is judged once
+
+
+class LocalModule(NamedTuple):
+    name: str
+    file: Path
+
+    @property
+    def package(self) -> str:
+        return self.name if self.file.stem == "__init__" else self.name.rpartition(".")[0]
+
+
+def loaded_local_modules() -> Iterator[ModuleType]:
+    for name in [name for name in list(sys.modules) if name not in _installed]:
+        module = sys.modules.get(name)
+        about = vars(module) if type(module) is ModuleType else {}
+        file = about.get("__file__") or ""
+        if (
+            file.endswith(".py")
+            and about.get("__name__") == name
+            and is_local(name, file)
+            and importable(name)
+        ):
+            yield module  # type: ignore[misc]
+        else:
+            _installed.add(name)
+
+
+class Modules:
+    def __init__(self, search_first: Sequence[Path] = ()) -> None:
+        self.packages: set[str] = set()  # installed, or not to be found here at all
+        self.homes: dict[str, list[Path]] = {}  # the file or folders of each local top-level name
+        self.provided: Container[str] = ()  # names that the notebook put into `sys.modules` itself
+        self._search_first = [str(folder) for folder in search_first]
+        self._seen: set[str] = set()
+
+    def add(self, dotted: str) -> Iterator[LocalModule]:
+        """Note an import, and yield the local modules on its way that are new."""
+        parts = dotted.split(".")
+        if parts[0] in (OUR_PACKAGE, "__main__", "__future__", "") or parts[0] in self.provided:
+            return
+        if parts[0] not in self.homes and parts[0] not in self.packages:
+            if places := self.locate(parts[0]):
+                self.homes[parts[0]] = places
+            else:
+                self.packages.add(parts[0])
+        for length in range(1, len(parts) + 1) if parts[0] in self.homes else ():
+            name = ".".join(parts[:length])
+            if name not in self._seen:
+                self._seen.add(name)
+                yield from (LocalModule(name, file) for file in self._files_of(parts[:length]))
+
+    def search_also(self, folders: Iterable[Path]) -> None:
+        """For folders that the code itself adds to its path."""
+        self._search_first += map(os.path.normpath, folders)
+
+    def file_of(self, name: str) -> Path | None:
+        """The source of a local module whose import has been noted."""
+        return next(self._files_of(name.split(".")), None) if name.partition(".")[0] in self.homes else None
+
+    def locate(self, top: str) -> list[Path]:
+        """Where a top-level module is, if it is the user's own. Nothing is imported."""
+        spec = PathFinder.find_spec(top, self._search_first)
+        if not (spec and spec.origin) and top in sys.modules:
+            about = getattr(sys.modules[top], "__dict__", {})
+            places = list(about.get("__path__") or filter(None, [about.get("__file__")]))
+        else:
+            try:
+                spec = spec if spec and spec.origin else find_spec(top) or spec
+            except (ImportError, ValueError):
+                return []
+            places = list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        return [Path(os.path.abspath(place)) for place in places if place and is_local(top, place)]
+
+    def path(self) -> list[Path]:
+        """The folders that must be on the job's path, in the kernel's order."""
+        order = [*self._search_first, *map(os.path.abspath, sys.path)]
+        roots = sorted({str(home.parent) for homes in self.homes.values() for home in homes})
+        return [Path(root) for root in sorted(roots, key=lambda root: (*order, root).index(root))]
+
+    def _files_of(self, parts: list[str]) -> Iterator[Path]:
+        for home in self.homes[parts[0]]:
+            base = home.joinpath(*parts[1:])
+            candidates = (
+                [base / "__init__.py", base.with_name(base.name + ".py")] if home.is_dir() else [base]
+            )
+            yield from [file for file in candidates if file.suffix == ".py" and file.is_file()][:1]

@@ -1,0 +1,157 @@
+"""The packages that a job needs: the kernel's versions of what it imports, and those asked for."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit, urlunsplit
+
+from ...runtime.protocol.launch import SHIPPED_PACKAGES, canonical
+
+if TYPE_CHECKING:  # slow to import, and the usual local job needs none of this
+    from importlib import metadata
+
+# What a package loads only when it is used, so that no import in the job's code shows it.
+_COMPANIONS = {
+    "transformers": ("torch", "accelerate", "tokenizers", "safetensors", "sentencepiece", "huggingface-hub"),
+    "datasets": ("pyarrow", "huggingface-hub"),
+    "accelerate": ("torch",),
+    "torch": ("numpy",),
+    "pandas": ("numpy", "pyarrow"),
+    "scikit-learn": ("numpy", "scipy"),
+    "jax": ("jaxlib", "numpy"),
+    "ray": ("numpy", "pandas", "fsspec", "pydantic", "tensorboardx"),  # its extras for Data and Train
+    "dask": ("distributed", "numpy", "pandas"),
+    "distributed": ("dask",),
+    "keras": ("tensorflow", "tensorflow-cpu"),
+    "tensorflow": ("keras", "tf-keras"),
+    "tensorflow-cpu": ("keras", "tf-keras"),
+}
+_LARGEST_REPACKED = 256 << 20
+
+
+@dataclass
+class Requirements:
+    pins: dict[str, str] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)  # as in a requirements file
+    # By their path in the bundle: files and folders to copy, and installed packages to pack as wheels.
+    shipped: dict[str, Path | metadata.Distribution] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def copy(self) -> Requirements:
+        return Requirements(dict(self.pins), list(self.lines), dict(self.shipped), list(self.warnings))
+
+    def listed(self) -> list[str]:
+        return [*(f"{name}=={version}" for name, version in self.pins.items()), *self.lines]
+
+    def names(self) -> set[str]:
+        """Of the distributions that `lines` name."""
+        stems = (
+            re.sub(r"-\d.*", "", line.rpartition("/")[2]) if line[0] == "." else line for line in self.lines
+        )
+        return {canonical(re.split(r"[^\w.-]", stem)[0]) for stem in stems}
+
+    def ship(self, source: Path | metadata.Distribution, name: str) -> str:
+        place = f"{SHIPPED_PACKAGES}/{len(self.shipped)}/{name}"
+        self.shipped[place] = source
+        return f"./{place}"
+
+
+def add_installed(requirements: Requirements, modules: Set[str], *, pins_only: bool = False) -> None:
+    """Add the distributions behind these top-level modules, except those that were asked for by name."""
+    asked = requirements.names()
+    for name, distribution in sorted(_with_companions(_providers(modules)).items()):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if name in asked or name == "jupyter-dtrain" or origin.get("dir_info", {}).get("editable"):
+            continue
+        # A conda package's URL is a build folder.
+        from_conda = (distribution.read_text("INSTALLER") or "").strip() == "conda"
+        line = (
+            None
+            if pins_only or from_conda or not origin
+            else _line_for(requirements, name, distribution, origin)
+        )
+        if line:
+            requirements.lines.append(line)
+        else:
+            requirements.pins[name] = distribution.version.partition("+")[0]
+
+
+def _providers(modules: Set[str]) -> Iterator[metadata.Distribution]:
+    from importlib import metadata
+
+    wanted = {name for name in modules - sys.stdlib_module_names if name != "jupyter_dtrain"}
+    for name in sorted(wanted):  # most are named after their module, and then no search is needed
+        namesake = _installed(name)
+        if namesake and _provides(namesake, {name}) and not _is_namespace(name):
+            wanted.remove(name)
+            yield namesake
+    if wanted:
+        yield from (each for each in metadata.distributions() if _provides(each, wanted))
+
+
+def _provides(distribution: metadata.Distribution, modules: Set[str]) -> bool:
+    """A namespace package, such as `google`, has many providers. Only those that are loaded count."""
+    record = "\n" + (distribution.read_text("RECORD") or "")
+    declared = (distribution.read_text("top_level.txt") or "").split()
+    for name in modules:
+        if _is_namespace(name):
+            if any(f"\n{path}," in record for path in _loaded_files(name)):
+                return True
+        elif name in declared or f"\n{name}/" in record or f"\n{name}." in record:
+            return True
+    return False
+
+
+def _is_namespace(name: str) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and "__path__" in vars(module) and not vars(module).get("__file__")
+
+
+def _loaded_files(package: str) -> list[str]:
+    stems = [name.replace(".", "/") for name in list(sys.modules) if name.startswith(f"{package}.")]
+    return [f"{stem}{ending}" for stem in stems if stem.count("/") <= 2 for ending in (".py", "/__init__.py")]
+
+
+def _with_companions(distributions: Iterable[metadata.Distribution]) -> dict[str, metadata.Distribution]:
+    found: dict[str, metadata.Distribution] = {}
+    queue = list(distributions)
+    for distribution in queue:
+        name = canonical(distribution.name or "")
+        if name and name not in found:
+            found[name] = distribution
+            queue += filter(None, map(_installed, _COMPANIONS.get(name, ())))
+    return found
+
+
+def _installed(name: str) -> metadata.Distribution | None:
+    from importlib import metadata
+
+    return next(iter(metadata.distributions(name=name)), None)
+
+
+def _line_for(
+    requirements: Requirements, name: str, distribution: metadata.Distribution, origin: Mapping[str, object]
+) -> str | None:
+    """For a package that came from git, a URL or this disk, where an index would give another or none."""
+    url = urlsplit(str(origin["url"]))
+    if url.scheme in ("http", "https", "git"):
+        public = urlunsplit(url._replace(netloc=url.netloc.rpartition("@")[2], query=""))
+        vcs = origin.get("vcs_info")
+        place = f"{vcs['vcs']}+{public}@{vcs['commit_id']}" if isinstance(vcs, dict) else public
+        within = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+        return f"{name} @ {place}{within}"
+    # A node has neither this disk nor the user's SSH key, so the installed files travel.
+    tags = re.findall(r"^Tag: (\S+)-(\S+)-(\S+)", distribution.read_text("WHEEL") or "", re.MULTILINE)
+    if not tags or sum(file.size or 0 for file in distribution.files or ()) > _LARGEST_REPACKED:
+        requirements.warnings.append(
+            f"{name} came from {url.path}, but the nodes look for it on their index."
+        )
+        return None
+    tag = "-".join(".".join(dict.fromkeys(part)) for part in zip(*tags, strict=True))
+    return requirements.ship(distribution, f"{name.replace('-', '_')}-{distribution.version}-{tag}.whl")

@@ -1,0 +1,1 @@
+"""Reads the kernel's state outside its variables: library settings, patches and random generators."""

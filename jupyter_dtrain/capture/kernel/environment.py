@@ -1,0 +1,55 @@
+"""Tells which secrets the kernel holds, and which environment variables changed since it began."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+from ...runtime.graph.value_paths import Secrets
+from ...runtime.protocol.environment import hides_a_secret, looks_secret
+from ..code.env_reads import asks_for_a_secret, variables_set_in
+from ..code.history import History
+
+_SHORTEST_GUESS = 8
+
+
+def secrets_in_kernel(
+    named: Mapping[str, str],
+    in_files: Iterable[tuple[str, str]],
+    history: History,
+    namespace: Mapping[str, Any],
+) -> Secrets:
+    """Returns the secrets that flags name, that the environment or a .env file holds, or that were typed."""
+    prompted = {name for text in history.texts for name, asks in variables_set_in(text).items() if asks}
+    guessed = {
+        name: value for name, value in os.environ.items() if name in prompted or looks_secret(name, value)
+    }
+    for name, value in in_files:
+        # A file that was never loaded may be a template, full of ordinary words.
+        if hides_a_secret(name, value) and any(map(str.isdigit, value)):
+            guessed.setdefault(name, value)
+    for name, statement in history.assignments.items():
+        typed = namespace.get(name)
+        if type(typed) is str and typed not in guessed.values() and asks_for_a_secret(statement.node):
+            guessed.setdefault(name.upper(), typed)
+    return Secrets(
+        {name: value for name, value in guessed.items() if len(value) >= _SHORTEST_GUESS} | dict(named)
+    )
+
+
+def changed_variables() -> set[str]:
+    at_start = _at_start()
+    return {name for name, value in os.environ.items() if at_start and value != at_start.get(name)}
+
+
+@cache
+def _at_start() -> dict[str, str]:
+    """From the system, which remembers it however late we were loaded. Empty if it won't say."""
+    import psutil
+
+    try:
+        return psutil.Process().environ()
+    except psutil.Error:
+        return {}

@@ -1,0 +1,80 @@
+"""Options that libraries keep in tables of their own, and the loggers that the notebook set up."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ...runtime.changes.process import matplotlib_options, pandas_options
+from ...runtime.graph import patches
+from ...runtime.graph.parts import RECEIVER, Invoke
+
+
+class Option(NamedTuple):
+    name: str
+    patch: object  # sets the option as it loads
+    value: object
+
+
+def changed_options(packages: Container[str], loggers: Iterable[str]) -> Iterator[Option]:
+    """Read from the libraries, so it does not matter which call changed them."""
+    readers = {"pandas": _pandas, "matplotlib": _matplotlib, "sklearn": _sklearn, "hydra": _hydra}
+    for library, read in readers.items():
+        is_used = library in packages or (library == "matplotlib" and "seaborn" in packages)
+        if is_used and library in sys.modules:
+            yield from read(sys.modules[library])
+    if "loguru" in packages and "loguru" in sys.modules:
+        core = sys.modules["loguru"].logger._core
+        yield Option("loguru's sinks", core, core)
+    if loggers and "logging" in sys.modules:
+        yield from _loggers(sys.modules["logging"], loggers)
+
+
+def _pandas(pandas: Any) -> Iterator[Option]:
+    for name, value in pandas_options(pandas).items():
+        if value != pandas._config.config._registered_options[name].defval:
+            yield _option(f"pandas option {name}", value, "pandas", "set_option", name, value)
+
+
+def _matplotlib(matplotlib: Any) -> Iterator[Option]:
+    original, now = map(matplotlib_options, (matplotlib.rcParamsOrig, matplotlib.rcParams))
+    changed = {name: value for name, value in now.items() if repr(value) != repr(original.get(name))}
+    if changed:
+        yield _option("matplotlib.rcParams", changed, "matplotlib", "rcParams.update", changed)
+
+
+def _sklearn(sklearn: Any) -> Iterator[Option]:
+    for name, value in sklearn.get_config().items():
+        if value != sklearn._config._global_config[name]:
+            yield _option(f"sklearn option {name}", value, "sklearn", "set_config", **{name: value})
+
+
+def _hydra(hydra: Any) -> Iterator[Option]:
+    """Yields the `initialize` that is still in force."""
+    current = getattr(sys.modules.get("hydra.core.global_hydra"), "GlobalHydra", None)
+    if not (current and current().is_initialized()):
+        return
+    searched = current().config_loader().get_search_path().get_path()
+    place = next((each.path for each in searched if each.provider == "main"), None)
+    # Only these versions behave by it.
+    is_versioned = hydra.__version__.startswith(("1.2", "1.3"))
+    base = {"version_base": str(hydra.version.getbase())} if is_versioned else {}
+    way = "initialize_config_module" if str(place).startswith("pkg://") else "initialize_config_dir"
+    place = place and place.rpartition("://")[2]
+    yield _option("Hydra's config path", place, "hydra", way if place else "initialize", place, **base)
+
+
+def _loggers(logging: Any, names: Iterable[str]) -> Iterator[Option]:
+    manager = logging.root.manager
+    for logger in (logging.root, *map(manager.loggerDict.get, sorted({*names, "__main__"}))):
+        if isinstance(logger, logging.Logger):
+            yield Option(f"logger {logger.name}", logger, logger)
+    if manager.disable:
+        yield _option("logging.disable", manager.disable, "logging", "disable", manager.disable)
+
+
+def _option(
+    name: str, value: object, module: str, function: str, *args: object, **keywords: object
+) -> Option:
+    return Option(name, Invoke(patches.call, RECEIVER, module, function, args, keywords), value)

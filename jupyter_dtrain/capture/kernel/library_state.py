@@ -1,0 +1,263 @@
+"""Finds the user's patches and registrations in the live state of libraries, however they were made."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+import weakref
+from abc import ABCMeta
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Set
+from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
+from typing import Any, NamedTuple
+
+from ...runtime.graph.parts import found_by_name, look_up, per_class
+from ...runtime.graph.patches import Step
+from ...runtime.graph.walking import SCALARS, belongs_to_process
+from ...runtime.system.module_locations import OUR_PACKAGE
+
+# What these hold describes this process, or travels in another way.
+_NOT_SEARCHED = re.compile(
+    rf"({OUR_PACKAGE}|IPython|ipykernel|ipywidgets|traitlets|sys|typing|threading|weakref|asyncio|multiprocessing"
+    r"|concurrent|logging|loguru|linecache|importlib|unittest|_?pytest|numba|sqlalchemy|ray\._private|distributed"
+    r"|matplotlib\._pylab_helpers|jax\._src|tensorflow\.python\.(eager|framework|autograph)"
+    r"|torch\.(_library|library|_ops|_inductor|_functorch|_export|fx|jit|_jit_internal|_dynamo(?!\.backends)))"
+    r"(\.|$)"
+)
+_HOLDS_WHAT_IT_HAS_SEEN = re.compile(r"(?i)cache|memo(?!ry)|history|stack|instances|seen|^_+$")
+_PYTHONS_OWN = frozenset(
+    {"__builtins__", "__spec__", "__loader__", "__annotations__", "_abc_impl", "__all__", "__path__"}
+)
+_TABLES = (dict, OrderedDict, list, set)
+_WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_LONGEST_PATH = 5  # steps from a module to a registry's entry
+_DEEPEST_WRAPPER = 6  # references from an entry to what it wraps
+_MOST_IN_WRAPPER = 200
+_MOST_IN_TABLE = 20_000
+_dict_of_class = vars(type)["__dict__"].__get__  # whatever its metaclass does
+
+
+class Slot(NamedTuple):
+    """A place in a library, and what is there now."""
+
+    module: str
+    path: tuple[Step, ...]
+    holder: object
+    value: object
+    author: str  # the module whose function or class it holds, or "" for a slot that was found by its key
+
+    @property
+    def key(self) -> Any:
+        return self.path[-1].key
+
+    @property
+    def shown(self) -> str:
+        return self.module + "".join(map(_shown, self.path))
+
+
+class LibraryState:
+    def __init__(self, authors: Set[str], is_named: Callable[[str, object, object], bool]) -> None:
+        """Seeks the definitions of `authors`, and entries for which `is_named(package, table, key)`."""
+        self._users = self._authors = authors
+        self._is_named = is_named
+        self._seen: set[int] = set()  # the tables and classes that have been searched
+        self._cleared: set[int] = set()
+        self._modules: dict[str, list[ModuleType]] = defaultdict(list)
+        for name, module in list(sys.modules.items()):
+            if issubclass(type(module), ModuleType) and _dict_of(module).get("__name__") == name:
+                self._modules[name.partition(".")[0]].append(module)
+
+    def imports_of(self, package: str) -> set[str]:
+        """Returns the packages that a package's loaded modules have imported, or imported from."""
+        names: set[object] = set()
+        for module in self._modules[package]:
+            for value in list(_dict_of(module).values()):
+                cls = type(value)
+                if cls is FunctionType or cls is type or cls is ABCMeta:
+                    names.add(value.__module__)
+                elif issubclass(cls, ModuleType):
+                    names.add(_dict_of(value).get("__name__"))
+        return {name.partition(".")[0] for name in names if type(name) is str}
+
+    def slots_in(self, package: str, guests: Set[str]) -> list[Slot]:
+        """`guests` are modules of other libraries, whose definitions are sought in this one too."""
+        self._authors, self._cleared = self._users | guests, set()
+        try:
+            return list(self._search(package))
+        finally:
+            self._authors = self._users
+
+    def _search(self, package: str) -> Iterator[Slot]:
+        """Searches breadth first, so that a registry is found under its shortest name."""
+        names = {_dict_of(module)["__name__"]: module for module in self._modules[package]}
+        pending: deque[tuple[str, tuple[Step, ...], Any]] = deque(
+            (name, (), names[name]) for name in sorted(names, key=_publicity) if not _NOT_SEARCHED.match(name)
+        )
+        while pending:
+            module, path, holder = pending.popleft()
+            for kind, key, value in _contents(holder):
+                cls = type(value)
+                if kind == "attribute" and (cls in SCALARS or _is_bare_function(value, self._authors)):
+                    continue  # as most are
+                if kind == "item" and self._is_named(package, holder, key):
+                    yield Slot(module, (*path, Step(kind, key)), holder, value, "")
+                elif author := (type(key) not in SCALARS and self._author_of(key)) or (
+                    cls not in SCALARS and self._author_in(value, kind)
+                ):
+                    yield Slot(module, (*path, Step(kind, key)), holder, value, author)
+                elif cls not in SCALARS and self._leads_on(value, module, path, kind, key):
+                    self._seen.add(id(value))
+                    self._cleared.add(id(value))
+                    step = Step(kind, key, cls if cls in _TABLES else None)
+                    pending.append((module, (*path, step), value))
+
+    def dispatchers_in(self, module: ModuleType) -> Iterator[Slot]:
+        """Yields what was registered with the `singledispatch` functions of one of the user's modules."""
+        name = module.__name__
+        for attribute, function in list(vars(module).items()):
+            if _is_dispatcher(function) and function.__module__ == name:
+                for cls, value in function.registry.items():
+                    if getattr(value, "__module__", None) != name:
+                        path = Step("attribute", attribute), Step("dispatch", cls)
+                        yield Slot(name, path, function, value, "")
+
+    def wraps_a_definition(self, value: object) -> bool:
+        self._cleared = set()
+        return bool(self._author_of(value) or self._author_inside(value))
+
+    def _leads_on(self, value: Any, module: str, path: tuple[Step, ...], kind: str, key: object) -> bool:
+        cls = type(value)
+        if id(value) in self._seen or len(path) >= _LONGEST_PATH or kind not in ("attribute", "item"):
+            return False
+        if cls is FunctionType:
+            return _is_dispatcher(value)
+        if issubclass(cls, type):
+            return not path and vars(value).get("__module__") == module
+        if not (issubclass(cls, (dict, list, set)) or (kind == "attribute" and _is_registry_class(cls))):
+            return False
+        return type(key) is str and key not in _PYTHONS_OWN and not _HOLDS_WHAT_IT_HAS_SEEN.search(key)
+
+    def _author_in(self, value: Any, kind: str) -> str:
+        """Returns whose definition a slot holds, itself or in a wrapper that was made for it."""
+        if author := self._author_of(value):
+            return author
+        cls = type(value)
+        if issubclass(cls, (dict, list, set, MappingProxyType, ModuleType)) or id(value) in self._seen:
+            return ""
+        if cls is FunctionType:
+            return "" if _is_dispatcher(value) or not value.__closure__ else self._author_inside(value)
+        is_wrapper = kind != "attribute" or not _is_registry_class(cls) or hasattr(cls, "__get__")
+        return self._author_inside(value) if is_wrapper else ""
+
+    def _author_inside(self, wrapper: object) -> str:
+        """Wrappers share most of their parts, so one that has led to nothing is not followed again."""
+        layer, met, authors = [wrapper], {id(wrapper)}, self._authors
+        for _ in range(_DEEPEST_WRAPPER):
+            parts, layer = [part for each in layer for part in _parts_by_class(type(each))(each)], []
+            if len(met) + len(parts) > _MOST_IN_WRAPPER:
+                break
+            for part in parts:
+                cls = type(part)
+                if cls is str:
+                    if ":" in part and (module := part.partition(":")[0]) in authors:  # an entry point
+                        return module  # type: ignore[no-any-return]
+                elif cls not in SCALARS and (key := id(part)) not in met and key not in self._cleared:
+                    if callable(part) and (author := self._author_of(part)):
+                        return author
+                    met.add(key)
+                    layer.append(part)
+            if not layer:
+                self._cleared |= met
+                break
+        return ""
+
+    def _author_of(self, value: Any) -> str:
+        cls = type(value)
+        if cls is FunctionType:
+            name = value.__globals__.get("__name__")
+        else:
+            name = _dict_of_class(value if issubclass(cls, type) else cls).get("__module__")
+        return name if type(name) is str and name in self._authors else ""
+
+
+def _contents(holder: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the kind, key and value of each slot, without running the holder's code."""
+    cls = type(holder)
+    if cls is FunctionType:
+        yield from (("dispatch", key, value) for key, value in list(holder.registry.items()))
+        return
+    if issubclass(cls, dict) and dict.__len__(holder) <= _MOST_IN_TABLE:
+        yield from (("item", *each) for each in list(dict.items(holder)))
+    for kind in (list, set):
+        if issubclass(cls, kind) and kind.__len__(holder) <= _MOST_IN_TABLE:
+            yield from (("member", *each) for each in enumerate(list(kind.__iter__(holder))))
+    if cls not in _TABLES:
+        own = list(_dict_of(holder).items())
+        yield from (("attribute", name, value) for name, value in own if name != "_")
+    if issubclass(cls, ABCMeta):
+        virtual = (reference() for reference in look_up("_abc")._get_dump(holder)[0])
+        yield from (("subclass", each, each) for each in virtual if each is not None)
+
+
+@per_class
+def _parts_by_class(cls: type) -> Callable[[Any], Iterable[Any]]:
+    if issubclass(cls, (ModuleType, BuiltinFunctionType, *_WEAK)) or belongs_to_process(cls):
+        return lambda value: ()
+    if cls.__name__ == "_lru_cache_wrapper":  # not its entries
+        return lambda value: (value.__wrapped__,)
+    if cls is dict:  # not a module's globals
+        return lambda table: (
+            () if "__builtins__" in table or len(table) > _MOST_IN_WRAPPER else table.values()
+        )
+    return _of_function if cls is FunctionType else _of_class if issubclass(cls, type) else gc.get_referents
+
+
+def _of_function(function: FunctionType) -> Iterable[Any]:
+    cells = gc.get_referents(*function.__closure__) if function.__closure__ else ()
+    return *cells, *(function.__defaults__ or ())
+
+
+def _of_class(cls: type) -> Iterable[Any]:
+    return vars(cls).values() if "<locals>" in cls.__qualname__ and not found_by_name(cls) else ()
+
+
+@per_class
+def _is_registry_class(cls: type) -> bool:
+    """Whether an instance that a library keeps may be its own, and have registries as attributes."""
+    is_process = belongs_to_process(cls) or _NOT_SEARCHED.match(str(cls.__module__))
+    is_passive = cls.__module__ in ("builtins", "functools", "typing") or issubclass(
+        cls, (ModuleType, *_WEAK)
+    )
+    return bool(cls.__dictoffset__) and not (is_process or is_passive)
+
+
+def _is_bare_function(value: Any, authors: Container[str]) -> bool:
+    is_bare = type(value) is FunctionType and not value.__closure__
+    return is_bare and value.__globals__.get("__name__") not in authors
+
+
+def _is_dispatcher(value: object) -> bool:
+    return type(value) is FunctionType and "registry" in vars(value) and "dispatch" in vars(value)
+
+
+def _dict_of(value: Any) -> Any:
+    if issubclass(type(value), type):
+        return _dict_of_class(value)
+    with suppress(AttributeError, TypeError):
+        return object.__getattribute__(value, "__dict__")
+    return {}
+
+
+def _publicity(module: str) -> tuple[bool, int, str]:
+    return "._" in module, module.count("."), module
+
+
+def _shown(step: Step) -> str:
+    key = step.key.__name__ if isinstance(step.key, type) else f"{step.key!r:.60}"
+    return {
+        "attribute": f".{step.key}",
+        "dispatch": f".register({key})",
+        "subclass": f".register({key})",
+    }.get(step.kind, f"[{key}]")

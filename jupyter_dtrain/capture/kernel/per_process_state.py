@@ -1,0 +1,168 @@
+"""State made for one process: values that travel well, and would still make a job of many ranks wrong."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...runtime.graph.parts import kinds_of
+from ...runtime.graph.reducers import gymnasium_envs
+from ...runtime.graph.value_paths import path_of
+from ..code.history import History
+from ..code.mentions import dotted_name
+from ..findings import Findings
+
+_KNOWS_ITS_PROCESS = {  # and whether it has also chosen its device
+    **dict.fromkeys(["transformers.Trainer", "transformers.TrainingArguments"], True),
+    **dict.fromkeys(["accelerate.Accelerator", "accelerate.PartialState"], True),
+    **dict.fromkeys(["lightning.Trainer", "pytorch_lightning.Trainer", "lightning.Fabric"], True),
+    **dict.fromkeys(["torch.DistributedSampler", "torch.DistributedDataParallel"], False),
+}
+_NEEDS_STRATEGY = {"keras.Model", "tf_keras.Model", "keras.BaseOptimizer", "tensorflow.Variable"}
+_DASK_CLIENT = "distributed.Client"
+_OF_ONE_PROCESS = {*_KNOWS_ITS_PROCESS, *_NEEDS_STRATEGY, _DASK_CLIENT}
+WATCHED_KINDS = {*_OF_ONE_PROCESS, *gymnasium_envs.KINDS}
+
+_ASKS_FOR_RANK = re.compile(
+    r"jupyter_dtrain\.(rank|local_rank|world_size|is_primary)|torch\.distributed\.get_(rank|world_size)"
+    r"|jax\.process_(index|count)|(LOCAL_)?RANK|WORLD_SIZE"
+    r"|Get_(rank|size)|horovod\.[\w.]+\.(local_|cross_)?(rank|size)"
+)
+_READS_ENVIRONMENT = re.compile(r"(os\.)?(environ|getenv)")
+_ASKS_FOR_DEVICE = re.compile(r"jupyter_dtrain\.device|torch\..*(is_available|device_count)")
+_DOES_BOTH = r"(accelerate|deepspeed|\w*lightning|ignite|composer|horovod)\b|(\w*transformers|trl)\..*Trainer"
+_FORMS_GROUP = re.compile(rf"{_DOES_BOTH}|torch\.distributed\..*init_(process_group|device_mesh|rpc)")
+_SHARDS = re.compile(rf"{_DOES_BOTH}|.*(Distributed\w*Sampler|split_(dataset_)?by_node|shard|[rR]ank$|RANK$)")
+
+
+@dataclass(frozen=True)
+class Suspect:
+    path: str
+    what: str
+    origin: str  # "the line that makes it", or more exactly
+    for_many: bool = False  # wrong in a job of several ranks
+    for_gpus: bool = False  # wrong on nodes with GPUs
+    for_any: bool = False  # wrong in every job
+    framework: str | None = None
+    unless_framework: str | None = None  # wrong under any other
+    certain: bool = True
+
+
+def suspect_objects(
+    watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], history: History
+) -> Iterator[Suspect]:
+    """The outermost one in each variable: a Trainer's own Accelerator is not worth a second message."""
+    holders = set()
+    for value, holder in watched:
+        if holder in values and holder not in holders and _OF_ONE_PROCESS.intersection(kinds_of(type(value))):
+            holders.add(holder)
+            path, kinds = path_of(holder.strip("<>"), values[holder], value), kinds_of(type(value))
+            kind = next(kind for kind in kinds if kind in _OF_ONE_PROCESS)
+            name, origin = type(value).__name__, _origin(holder, history)
+            if kind == _DASK_CLIENT:
+                what = "a Dask client, which is reconnected only under --framework dask"
+                yield Suspect(path, what, origin, unless_framework="dask")
+            elif kind in _NEEDS_STRATEGY:
+                what = f"a {name} made outside the strategy's scope, so its variables would not be shared"
+                yield Suspect(path, what, origin, for_many=True, framework="tensorflow")
+            else:
+                article = "an" if name[0] in "AEIOU" else "a"
+                what = f"{article} {name} that was set up for the kernel's one process"
+                yield Suspect(
+                    path, what, origin, for_many=True, for_gpus=_KNOWS_ITS_PROCESS[kind] and _on_cpu(value)
+                )
+
+
+def lost_episodes(
+    watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], signs: Container[str]
+) -> Iterator[Suspect]:
+    """Yields the environments that the code steps without a reset, though their episodes can't travel."""
+    for env, holder in watched if "step" in signs and "reset" not in signs else ():
+        if gymnasium_envs.is_environment(env) and holder in values and gymnasium_envs.loses_episode(env):
+            what = "in the middle of an episode, which its simulator can't take to another process"
+            yield Suspect(path_of(holder.strip("<>"), values[holder], env), what, "its reset()", for_any=True)
+
+
+def suspect_variables(
+    values: Mapping[str, Any], history: History, namespace: Mapping[str, Any]
+) -> Iterator[Suspect]:
+    for name, value in values.items():
+        questions, origin = _asked_for(name, history, namespace, set()), _origin(name, history)
+        asked = next(filter(_ASKS_FOR_RANK.fullmatch, sorted(questions)), None)
+        if asked:
+            what = f"worked out from the kernel's {asked.removeprefix('jupyter_')}, as for rank 0 of 1"
+            yield Suspect(name, what, origin, for_many=True)
+        is_device = kinds_of(type(value))[0] == "torch.device" or (
+            type(value) is str and "dev" in name.lower()
+        )
+        device = str(value) if is_device else ""
+        if device == "cpu":
+            what = "the kernel's CPU, so the GPUs would stay idle"
+            detected = any(map(_ASKS_FOR_DEVICE.fullmatch, questions))
+            yield Suspect(name, what, origin, for_gpus=True, certain=detected)
+        elif device.startswith("cuda"):
+            what = f"{device}, which may be the same GPU for every rank"
+            yield Suspect(name, what, origin, for_many=True, certain=False)
+
+
+def judge(suspects: Iterable[Suspect], world_size: int, framework: str | None, gpus: bool) -> Findings:
+    findings = Findings()
+    for suspect in suspects:
+        applies = (suspect.for_many and world_size > 1) or (suspect.for_gpus and gpus)
+        applies = applies or suspect.for_any or suspect.unless_framework not in (None, framework)
+        if applies and suspect.framework in (None, framework):
+            scope = ", inside `with strategy.scope():`" if suspect.framework else ""
+            message = f"`{suspect.path}` is {suspect.what}. Move {suspect.origin} into this cell{scope}."
+            (findings.problems if suspect.certain else findings.warnings).append(message)
+    return findings
+
+
+def missing_cooperation(signs: Iterable[str], world_size: int) -> Iterator[str]:
+    """Warnings for torch ranks that may each do the same work. `signs` are the code's names and strings."""
+    signs = list(signs)
+    if not any(map(_FORMS_GROUP.match, signs)):
+        yield (
+            f"The code shows no sign of a process group, so the {world_size} ranks may each train alone. "
+            "Call torch.distributed.init_process_group() and wrap the model in DistributedDataParallel."
+        )
+    if not any(map(_SHARDS.match, signs)):
+        yield (
+            f"The code shows no sign of sharding, so the {world_size} ranks may all see the same data. "
+            "Give the DataLoader a DistributedSampler, or slice the data by dtrain.rank()."
+        )
+
+
+def _asked_for(name: str, history: History, namespace: Mapping[str, Any], seen: set[str]) -> set[str]:
+    """The library calls and environment variables that the name's value was worked out from."""
+    if name in seen or name not in history.assignments or len(seen) > 50:
+        return set()
+    seen.add(name)
+    found: set[str | None] = set()
+    pending = [history.assignments[name].node]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Call):
+            found.add(history.resolve(dotted_name(node.func) or "", namespace))
+        if isinstance(node, ast.Attribute) and node.attr in ("Get_rank", "Get_size"):  # a communicator's
+            found.add(node.attr)
+        if isinstance(node, ast.Call | ast.Subscript) and _READS_ENVIRONMENT.match(ast.unparse(node)):
+            found.update(str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
+        elif isinstance(node, ast.Name):
+            found |= _asked_for(node.id, history, namespace, seen)
+        elif not isinstance(node, ast.Lambda):  # that asks when it is called
+            pending += ast.iter_child_nodes(node)
+    return {question for question in found if question}
+
+
+def _origin(name: str, history: History) -> str:
+    statement = history.assignments.get(name)
+    where = f" (cell {statement.cell}, line {statement.node.lineno})" if statement and statement.cell else ""
+    return f"the line that makes it{where}"
+
+
+def _on_cpu(value: Any) -> bool:
+    settings = getattr(value, "args", value)
+    return str(getattr(settings, "device", "cpu")) == "cpu"

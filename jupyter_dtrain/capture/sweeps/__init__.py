@@ -1,0 +1,1 @@
+"""Works out how a sweep's values reach the program, and refuses a sweep that would not vary it."""

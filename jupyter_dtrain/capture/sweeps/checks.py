@@ -1,0 +1,92 @@
+"""Objects to a value that travels with a sweep although it was made from a swept name."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...runtime.graph import source
+from ..code.statements import changes_in, names_in, root_of
+from ..collector import Collector
+from .dependencies import Baked, Bakes
+
+_MOST_NAMED = 5
+
+
+def stale_values(name: str, collector: Collector, passed: Sequence[Any]) -> dict[str, Baked]:
+    """Of the variables that travel, and those whose values are `passed` to a function."""
+    bakes, namespace = Bakes(name, collector.namespace), collector.namespace
+    for text, cell in collector.history.texts.items():
+        with suppress(RecursionError):
+            bakes.read(source.parse(text).body, f"cell {cell}" if cell else "")
+    # Equal small numbers are one object, so they can't be told apart.
+    identities = {id(value) for value in passed if not isinstance(value, int | str | None)}
+    return {
+        each: baked
+        for each, baked in bakes.values.items()
+        if each in collector.survey.entries or (each in namespace and id(namespace[each]) in identities)
+    }
+
+
+def check_captured(
+    name: str, collector: Collector, code: Any, assigned: set[str], home: str, passed: Sequence[Any] = ()
+) -> None:
+    stale = stale_values(name, collector, passed)
+    if name not in collector.swept:  # a keyword, which takes the place of its own default
+        stale = {
+            each: baked for each, baked in stale.items() if collector.namespace.get(each) is not passed[0]
+        }
+    unsure = {each for each in stale if each in collector.optional and each in assigned}
+    report_stale(name, stale, code, {*unsure, *collector.sender.written}, home, collector)
+
+
+def report_stale(
+    name: str, stale: dict[str, Baked], code: Any, maybe_remade: set[str], home: str, collector: Collector
+) -> None:
+    if not stale:
+        return
+    trees = [code, *(place.node for place in collector.sender.functions.values())] if code else []
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    remade = {*maybe_remade, *_updated_with(name, trees, nodes)}
+    warnings, problems = [], []
+    for value, baked in stale.items():
+        if baked.is_default and _is_always_given(value, name, nodes):
+            continue
+        how = f"through `{baked.through}`" if baked.through else "as a default" * baked.is_default
+        verb = "was made from" if baked.sure else "may have been changed by"
+        made = f"`{value}` {verb} `{name}` in {baked.place}{how and ', '}{how}"
+        lines = f"the lines that make `{baked.through}` and `{value}`" if baked.through else "that line"
+        fix = f"Move {'that definition' if baked.is_default else lines} into {home}."
+        if not baked.sure:
+            warnings.append(f"--sweep {name}: {made}. If so, it is the same in every trial. {fix}")
+        elif value in remade:
+            warnings.append(f"--sweep {name}: {made}. Unless the job sets that anew, the old value remains.")
+        else:
+            problems.append(f"--sweep {name}: {made}, so it would be the same in every trial. {fix}")
+    collector.findings.warnings += warnings[:_MOST_NAMED]
+    collector.findings.problems += problems[:_MOST_NAMED]
+
+
+def _is_always_given(function: str, name: str, nodes: Sequence[ast.AST]) -> bool:
+    """Whether each call passes the swept value, so that the default doesn't count."""
+    calls = [
+        each for each in nodes if isinstance(each, ast.Call) and getattr(each.func, "id", "") == function
+    ]
+    return bool(calls) and all(name in names_in([*call.args, *call.keywords]) for call in calls)
+
+
+def _updated_with(name: str, trees: Sequence[ast.AST], nodes: Sequence[ast.AST]) -> Iterator[str | None]:
+    """The variables that the code puts the swept value into, as by `group["lr"] = lr`."""
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    changes = (change for tree in trees for change in changes_in(tree, functions))
+    yield from (each.holder for each in changes if each.sure and name in names_in(each.given))
+    for node in nodes:  # these may return the changed value
+        match node:
+            case ast.Call(ast.Attribute(owner, method)) if method.startswith(("set", "update", "assign")):
+                if name in names_in([*node.args, *node.keywords]):
+                    yield root_of(owner)
+            case ast.Call(function, _, keywords) if ast.unparse(function).endswith("replace"):
+                if name in names_in(keywords):
+                    yield from names_in([node])

@@ -1,0 +1,126 @@
+"""Which values were made from a name by code that has already run, and so would not follow a sweep of it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from ...runtime.graph.source import FUNCTIONS, body_of
+from ..code.statements import Change, bindings_by, changes_by, local_names
+
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_UNCHANGING = (int, float, str, bytes, range, FunctionType, type)
+
+
+class Baked(NamedTuple):
+    place: str  # "cell 3, line 2"
+    through: str = ""  # the variable in between, if there is one
+    is_default: bool = False  # it is a function or class, whose definition read the name
+    sure: bool = True
+
+
+class Bakes:
+    """Follows one name through statements, in the order in which they ran."""
+
+    def __init__(self, name: str, namespace: Mapping[str, Any]) -> None:
+        self.name, self._namespace = name, namespace
+        self.values: dict[str, Baked] = {}
+        self._definitions: dict[str, Any] = {}
+        self._modules: set[str] = set()
+        self._owners: dict[str | None, str] = {}  # of variables that hold a part of another
+
+    def read(self, statements: Iterable[ast.AST], cell: str) -> None:
+        for node in statements:
+            self._statement(node, f"{cell}, line {getattr(node, 'lineno', 1)}".removeprefix(", "))
+            if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+                inner = (ast.stmt, ast.ExceptHandler, ast.match_case)
+                self.read((each for each in ast.iter_child_nodes(node) if isinstance(each, inner)), cell)
+
+    def _statement(self, node: ast.AST, place: str) -> None:
+        for change in changes_by(node, self._definitions):
+            for holder in {change.holder, self._owners.get(change.holder)}:
+                self._alter(change._replace(holder=holder), place)
+        for target, value, owner in bindings_by(node):
+            if isinstance(target, ast.Name):
+                self._assign(target.id, value, place)
+                self._owners |= {target.id: self._owners.get(owner, owner)} if owner else {}
+        match node:
+            case ast.AugAssign(ast.Name(name), _, value):
+                self._alter(Change(name, [value]), place)
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                baked = self._source([node], place)
+                self._bind(node.name, baked and baked._replace(is_default=True))
+                self._definitions[node.name] = node
+            case ast.Import(aliases) | ast.ImportFrom(_, aliases):
+                for name in (alias.asname or alias.name.partition(".")[0] for alias in aliases):
+                    self._bind(name, None)
+                    self._modules.add(name)
+
+    def _assign(self, name: str, value: ast.expr, place: str) -> None:
+        baked = self._source([value], place)
+        # `model = model.to(device)` did not make it.
+        self._bind(name, self.values[name] if baked and baked.through == name else baked)
+        if isinstance(value, ast.Lambda):
+            self._definitions[name] = value
+
+    def _alter(self, change: Change, place: str) -> None:
+        name, baked = change.holder, self._source(change.given, place)
+        if not name or not baked or name == self.name or name in self._modules:
+            return
+        sure = change.sure and baked.sure
+        if not sure and isinstance(self._namespace.get(name), _UNCHANGING):
+            return
+        if name not in self.values or (sure and not self.values[name].sure):
+            self.values[name] = baked._replace(sure=sure)
+
+    def _bind(self, name: str, baked: Baked | None) -> None:
+        self._definitions.pop(name, None)
+        self._modules.discard(name)
+        self._owners = {part: owner for part, owner in self._owners.items() if name not in (part, owner)}
+        self.values.pop(name, None)
+        if baked and name != self.name:
+            self.values[name] = baked
+
+    def _source(self, nodes: Iterable[ast.AST], place: str) -> Baked | None:
+        names = [name for node in nodes for name in self._reads(node, frozenset(), set())]
+        if self.name in names:
+            return Baked(place)
+        found = (Baked(place, name, sure=self.values[name].sure) for name in names if name in self.values)
+        return max(found, key=lambda baked: baked.sure, default=None)
+
+    def _reads(self, node: Any, local: frozenset[str], called: set[str]) -> Iterator[str]:
+        """The globals that are read at once. A function's are read only when it is called."""
+        children: Iterable[ast.AST | None] = ast.iter_child_nodes(node)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in local:
+            yield node.id
+        elif isinstance(node, (*FUNCTIONS, ast.Lambda)):
+            children = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults]
+        elif isinstance(node, _COMPREHENSIONS):
+            yield from self._reads(node.generators[0].iter, local, called)
+            local |= {name for clause in node.generators for name in local_names(clause.target)}
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id not in local:
+            for function in self._run_by(node.func.id, called):
+                own = local_names(function)
+                for step in body_of(function):
+                    yield from self._reads(step, own, called)
+        for child in filter(None, children):
+            yield from self._reads(child, local, called)
+
+    def _run_by(self, name: str, called: set[str]) -> Iterator[Any]:
+        """The function, or the class's constructors with the methods that they call."""
+        definition = None if name in called else self._definitions.get(name)
+        called.add(name)
+        if isinstance(definition, ast.ClassDef):
+            methods = {each.name: each for each in definition.body if isinstance(each, ast.FunctionDef)}
+            wanted = list(_CONSTRUCTORS)
+            for method in (methods.pop(each) for each in wanted if each in methods):
+                yield method
+                calls = (each.func for each in ast.walk(method) if isinstance(each, ast.Call))
+                wanted += [each.attr for each in calls if isinstance(each, ast.Attribute)]
+            for base in definition.bases:
+                yield from self._run_by(getattr(base, "id", ""), called)
+        elif definition:
+            yield definition

@@ -1,0 +1,1 @@
+"""Finds, watches and controls recorded jobs and sweeps, from any process."""

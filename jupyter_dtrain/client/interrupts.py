@@ -1,0 +1,25 @@
+"""An interrupt during a wait says what has become of the job, in place of a traceback."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from .. import context
+from ..errors import Interrupted
+from .job_handle import Handle
+from .sweep_handle import SweepHandle, title
+
+
+@contextlib.contextmanager
+def interruptible(handle: Handle | SweepHandle) -> Iterator[None]:
+    try:
+        with context.interrupts_raised_at_once():
+            yield
+    except KeyboardInterrupt:
+        jobs = handle.trials if isinstance(handle, SweepHandle) else [handle]
+        unasked = [job for job in jobs if not job.folder.cancel_requested_at]
+        if handle.owned or (unasked != jobs and all(job.folder.finished for job in unasked)):
+            raise Interrupted(f"{title(handle)} was cancelled.") from None
+        command = "%dtrain" if context.shell() else "dtrain"
+        raise Interrupted(f"{title(handle)} goes on. To stop it: {command} cancel {handle.id}") from None

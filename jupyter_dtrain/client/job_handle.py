@@ -1,0 +1,215 @@
+"""All that can be done with a recorded job, from any process. `Job` and the verbs are thin layers over it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import pickle
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import DTrainError, JobFailed, WaitTimeout
+from ..follower.supervisor import Reviver
+from ..locks import Lock
+from ..runtime.agent.stop_control import pause_after
+from ..runtime.changes.summary import FORMAT_1, SUMMARY, Summary
+from ..runtime.output import artifacts
+from ..runtime.protocol.launch import JOB_VARIABLE
+from ..runtime.rank.loader import MANIFEST
+from ..snapshot import Snapshot, State
+from ..spec.values import suggest_name
+from ..status.log_reader import LogReader
+from ..store import attempts
+from ..store.claims import read_claim
+from ..store.job_folder import JobFolder, Unreadable
+from ..store.store import Store
+from ..wording import listed
+from . import backend_calls
+
+if TYPE_CHECKING:
+    from ..runtime.results import Results
+
+
+class Handle:
+    def __init__(self, store: Store, folder: JobFolder, owner: Lock | None = None) -> None:
+        self.store, self.folder, self.id = store, folder, folder.id
+        self._owner = owner
+        self._reviver = Reviver(folder)
+
+    def snapshot(self, *, figures: bool = True) -> Snapshot:
+        self._reviver.ensure_follower()
+        snapshot = self.folder.snapshot(figures=figures)
+        if claim := read_claim(self.folder):
+            snapshot = dataclasses.replace(snapshot, claim=claim, notes=(*snapshot.notes, *claim.notes))
+        if snapshot.state.finished:
+            return snapshot
+        activity = snapshot.activity
+        if self._reviver.trouble and not activity.startswith("needs "):
+            activity = f"lost contact: its follower fails: {self._reviver.trouble}"
+        return dataclasses.replace(snapshot, as_of=time.time(), activity=activity)
+
+    @property
+    def finished(self) -> bool:
+        self._reviver.ensure_follower()
+        return self.folder.finished
+
+    def await_end(self, timeout: float | None = None, tick: Callable[[], object] | None = None) -> None:
+        """Return once the job has ended, in whatever way. `tick` is called a few times a second till then."""
+        start, ticked = time.monotonic(), -math.inf
+        while not self.finished:
+            waited = time.monotonic() - start
+            if timeout is not None and waited >= timeout:
+                raise WaitTimeout(
+                    f"Job {self.id} is still {self.snapshot().state} after {timeout:g} s. It goes on."
+                )
+            if waited - ticked >= min(0.5, max(0.25, waited / 10)):
+                ticked = waited
+                self._check_followed()
+                if tick:
+                    tick()
+            time.sleep(pause_after(waited, 0.003, 0.25))  # ranks on this machine pay for each look
+
+    def raise_unless_succeeded(self) -> None:
+        snapshot = self.snapshot(figures=False)
+        if snapshot.state == State.CANCELLED:
+            raise JobFailed(f"Job {self.id} was cancelled.")
+        if snapshot.state != State.SUCCEEDED:
+            raise JobFailed(f"Job {self.id}: {snapshot.failure}")
+
+    @property
+    def owned(self) -> bool:
+        """Whether the job ends with this process's wait."""
+        return self._owner is not None and self._owner.descriptor >= 0
+
+    def disown(self) -> None:
+        """End a headless wait. If the job is still alive, its follower cancels it."""
+        if self._owner:
+            self._owner.close()
+
+    def output(self) -> Path:
+        """The folder that its events are arriving in."""
+        self._reviver.ensure_follower()
+        return self.folder.site.out
+
+    def log_reader(self, rank: int | None = None, *, tracebacks: bool = True) -> LogReader:
+        ranks = self.folder.launch.world_size
+        if rank is not None and rank not in range(ranks):
+            raise DTrainError(f"Job {self.id} has no rank {rank!r}. Its ranks are 0 to {ranks - 1}.")
+        return LogReader(self.output(), rank, tracebacks=tracebacks)
+
+    def results(self, namespace: dict[str, Any], names: Sequence[str] | None = None) -> Results:
+        """Returns copies of the variables of a job that has ended."""
+        from ..runtime.results import load_results
+
+        with self.reading_results():
+            return load_results(self.folder.results, self.folder.site.bundle, namespace, names)
+
+    @property
+    def has_results(self) -> bool:
+        return (self.folder.results / SUMMARY).exists() or (self.folder.results / FORMAT_1).exists()
+
+    @property
+    def runs_notebook_code(self) -> bool:
+        """Whether its program is a cell or a function, and not a file."""
+        with self.folder.reading(self.folder.site.bundle / MANIFEST) as path:
+            return json.loads(path.read_bytes())["program"]["kind"] in ("cell", "call")
+
+    def summary(self) -> Summary | None:
+        """Returns the list of what the job changed, unless it saved none, or its results have format 1."""
+        with self.reading_results():
+            return Summary.read(self.folder.results)
+
+    def variables(self) -> list[str]:
+        """Returns the names that an ended job has a value for, or a reason why it has none."""
+        summary = self.summary()
+        return list(
+            {*summary.changed, *summary.unchanged, *summary.deleted, *summary.problems}
+            if summary
+            else self.folder.record.pull
+        )
+
+    def why_lacking(self, name: str) -> str:
+        if not self.has_results:
+            return f"Rank 0 of job {self.id} exited before it had saved its results."
+        names = sorted(self.variables())
+        has = suggest_name(name, names) or f" It has: {listed(names) or 'nothing'}."
+        return f"Job {self.id} did not keep `{name}`.{has}"
+
+    @contextlib.contextmanager
+    def reading_results(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
+            raise Unreadable(
+                f"The results of job {self.id}, in {self.folder.results}, are damaged: {error}"
+            ) from None
+
+    def download(self, to: Path) -> artifacts.Downloaded:
+        if not self.snapshot(figures=False).state.finished:
+            raise DTrainError(
+                f"Job {self.id} has no artifacts until it ends. Wait for it: dtrain wait {self.id}"
+            )
+        return artifacts.download(self.folder.artifacts, to.expanduser(), self.id)
+
+    def request_cancel(self) -> bool:
+        """False if the job has ended already."""
+        if self.snapshot(figures=False).state.finished:
+            return False
+        try:
+            self.folder.request_cancel()
+        except OSError as error:
+            raise DTrainError(
+                f"Job {self.id} can't be asked to stop: {error}. Mend that and try again."
+            ) from None
+        return True
+
+    def cancel(self) -> None:
+        self.request_cancel()
+        self.await_end()
+
+    def register(self, choices: Mapping[str, str]) -> str:
+        if not self.finished:
+            raise DTrainError(f"Job {self.id} has not ended. Wait for it first: dtrain wait {self.id}")
+        self.raise_unless_succeeded()
+        return str(backend_calls.for_attempt(attempts.begun(self.folder)[-1], "register", choices))
+
+    def delete(self, *, models: bool = False) -> list[str]:
+        """Returns the registered models that went with it."""
+        removed: list[str] = []
+        try:
+            if not self.snapshot(figures=False).state.finished:
+                raise DTrainError(f"Job {self.id} has not ended. Cancel it first: dtrain cancel {self.id}")
+            begun = attempts.begun(self.folder)
+            removed = backend_calls.for_attempt(begun[-1], "unregister") if models else []
+            for attempt in begun:
+                backend_calls.for_attempt(attempt, "delete")
+        except Unreadable:
+            self._end_unseen()
+        self.store.remove(self.folder)
+        return removed
+
+    def _end_unseen(self) -> None:
+        """A damaged job may still be running, and once it is deleted nobody could cancel it."""
+        from ..runtime.system.reaper import sweep
+
+        if not self.folder.finished:
+            with contextlib.suppress(DTrainError, OSError):  # as far as its record and its backend allow
+                backend_calls.for_attempt(attempts.begun(self.folder)[-1], "cancel")
+        sweep(f"{JOB_VARIABLE}={self.id}")
+
+    def _check_followed(self) -> None:
+        activity = self.snapshot(figures=False).activity
+        if not self._reviver.trouble:
+            return
+        if activity.startswith("needs "):
+            raise DTrainError(
+                f"Job {self.id} {activity} to go on. Set that in the environment here, "
+                f"and wait again: dtrain wait {self.id}"
+            )
+        raise DTrainError(
+            f"Job {self.id} can't be followed: {self._reviver.trouble}. It may still be running."
+        )

@@ -1,0 +1,85 @@
+"""Finds the job or sweep that a user means: by id, name or unique prefix, or the latest."""
+
+from __future__ import annotations
+
+from .. import context
+from ..errors import DTrainError
+from ..spec.values import suggest
+from ..store.job_folder import JobFolder
+from ..store.store import Store
+from ..store.sweep_folder import SweepFolder, all_in
+from .job_handle import Handle
+from .sweep_handle import SweepHandle, label
+
+LAST = "last"
+_TRIALS_LISTED = 8
+submitted_here: list[str] = []  # jobs and sweeps, by this process, oldest first
+
+
+class NotFound(DTrainError):
+    pass
+
+
+def find(store: Store, reference: str = LAST) -> Handle:
+    return one_job(find_any(store, reference))
+
+
+def find_any(store: Store, reference: str = LAST) -> Handle | SweepHandle:
+    found = _latest(store) if reference == LAST else _named(store, reference)
+    sweep = SweepFolder(store, found)
+    return SweepHandle(sweep) if sweep.exists else Handle(store, store.folder(found))
+
+
+def one_job(found: Handle | SweepHandle) -> Handle:
+    if isinstance(found, Handle):
+        return found
+    trials = found.snapshot().trials
+    lines = [f"\n  {each.id}  {each.state:<9}  {label(each)}" for each in trials[:_TRIALS_LISTED]]
+    more = "\n  … `dtrain list` shows them all." * (len(trials) > _TRIALS_LISTED)
+    raise DTrainError(f"{found.id} is a sweep, and this takes one job. Name a trial:{''.join(lines)}{more}")
+
+
+def all_named(store: Store, name: str) -> list[Handle | SweepHandle]:
+    """Returns the jobs and sweeps that have this name, newest first."""
+    every: list[JobFolder | SweepFolder] = [*store.newest_first(), *all_in(store)]
+    named = sorted(
+        (each for each in every if each.record.name == name), key=lambda each: -each.record.submitted_at
+    )
+    return [find_any(store, each.id) for each in named]
+
+
+def _latest(store: Store) -> str:
+    ids = set(store.ids())
+    for own in reversed(submitted_here):
+        if own in ids or _is_sweep(store, own):
+            return own
+    for job in store.newest_first():
+        if job.record.origin.folder == context.folder():
+            return (SweepFolder.of(job) or job).id
+    raise NotFound("No job has been submitted from this folder. Name one of those in `dtrain list`.")
+
+
+def _is_sweep(store: Store, reference: str) -> bool:
+    sweep = SweepFolder(store, reference)
+    return sweep.exists and any(sweep.trials())
+
+
+def _named(store: Store, reference: str) -> str:
+    ids = store.ids()
+    if reference in ids or _is_sweep(store, reference):
+        return reference
+    sweeps = all_in(store)
+    ids += [sweep.id for sweep in sweeps]
+    every: list[JobFolder | SweepFolder] = [*reversed(store.newest_first()), *sweeps]
+    newest = {each.record.name: each.id for each in sorted(every, key=lambda each: each.record.submitted_at)}
+    if reference in newest:
+        return newest[reference]
+    starting = [job_id for job_id in ids if reference and job_id.startswith(reference)]
+    if len(starting) > 1:
+        raise DTrainError(
+            f"{len(starting)} jobs start with {reference}: {', '.join(starting[:8])}. Type more of the id."
+        )
+    if not starting:
+        close = suggest(reference, [*newest, *ids]) or " See them all with `dtrain list`."
+        raise NotFound(f"No job has the id or name {reference!r}.{close}")
+    return starting[0]

@@ -1,0 +1,125 @@
+"""Jobs from other machines. One that is named is adopted into this store, and is then like any other."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..errors import WaitTimeout
+from ..snapshot import Attempt, Snapshot, State
+from ..spec.job import MOST_RETRIES
+from ..store.attempts import AWAITING_OWNER, AttemptFolder, link_bundle, split_id
+from ..store.job_folder import JobFolder
+from ..store.record import Origin, Record
+from ..store.store import Store, is_id
+from ..submission.config import Place
+from . import backend_calls
+from .job_handle import Handle
+
+_UNSEEN = "it was not seen from this machine"
+
+
+class _Found(NamedTuple):
+    """One attempt of a job, as the backend lists it."""
+
+    record: Record  # the job's, but with the attempt's request
+    attempt: int
+    state: State
+    started_at: float | None
+    ended_at: float | None
+
+    def unseen(self) -> tuple[Attempt, ...]:
+        return (Attempt(self.started_at or self.record.submitted_at, _UNSEEN),) * self.attempt
+
+
+def snapshots(store: Store, place: Place) -> list[Snapshot]:
+    """Only as much as the backend's own list tells."""
+    return [
+        dataclasses.replace(
+            first.record.first_snapshot(),
+            state=State.RUNNING if last.attempt and last.state == State.PENDING else last.state,
+            as_of=time.time(),
+            started_at=first.started_at,
+            ended_at=last.ended_at,
+            attempts=last.unseen(),
+        )
+        for first, last in _discover(store, place, None)
+    ]
+
+
+def adopt(store: Store, place: Place, reference: str | None) -> Handle | None:
+    """The newest such job that the reference fits, once the store has caught up with it. None fits any."""
+    fitting = [
+        (first, last)
+        for first, last in _discover(store, place, reference if is_id(reference or "") else None)
+        if reference in (None, first.record.name) or (reference and first.record.id.startswith(reference))
+    ]
+    if not fitting:
+        return None
+    first, last = max(fitting, key=lambda pair: pair[0].record.submitted_at)
+    with store.draft(first.record.id) as draft:
+        _fetch(place, first, draft)
+        handle = Handle(store, store.publish(draft))
+    while not _has_caught_up(handle, last):
+        with contextlib.suppress(WaitTimeout):
+            handle.await_end(timeout=0.3)
+    return handle
+
+
+def _fetch(place: Place, first: _Found, draft: JobFolder) -> None:
+    """The earliest attempt that the backend still has. Its follower finds the later ones."""
+    attempt, request = AttemptFolder(draft, first.attempt), first.record.request
+    attempt.path.mkdir(parents=True, exist_ok=True)
+    backend_calls.call(place.backend_class, place.options, "adopt", attempt.site, request)
+    draft.create(first.record, attempt.launch)
+    if attempt.number:
+        attempt.create(request, attempt.launch, first.unseen())
+        link_bundle(attempt.site.bundle, draft.site.bundle)
+    attempt.sent.touch()
+
+
+def _has_caught_up(handle: Handle, last: _Found) -> bool:
+    """Or has found that it can't for now, which the job's state then explains."""
+    if handle.finished:
+        return True
+    snapshot = handle.folder.snapshot(figures=False)
+    if handle.folder.mirrored and len(snapshot.attempts) >= last.attempt and not last.state.finished:
+        return True
+    return snapshot.activity.startswith(("lost contact", AWAITING_OWNER))
+
+
+def _discover(store: Store, place: Place, job_id: str | None) -> list[tuple[_Found, _Found]]:
+    """The first and the last attempt of each job that the store lacks."""
+    found = list(_attempts(place, job_id))
+    if job_id and (not found or found[0].record.retries):  # later attempts have ids of their own
+        found += _attempts(place, None)
+    known, by_job = set(store.ids()), defaultdict[str, list[_Found]](list)
+    for each in sorted(found, key=lambda each: each.attempt):
+        by_job[each.record.id].append(each)
+    return [(attempts[0], attempts[-1]) for name, attempts in by_job.items() if name not in known]
+
+
+def _attempts(place: Place, job_id: str | None) -> Iterator[_Found]:
+    for found in backend_calls.call(place.backend_class, place.options, "discover", job_id):
+        with contextlib.suppress(TypeError, KeyError, ValueError):  # of a newer format
+            record = Record.from_json(found["record"])
+            name, attempt = split_id(record.id)
+            if is_id(name) and attempt <= MOST_RETRIES:
+                # Nothing that another machine wrote may choose what is run here.
+                record = dataclasses.replace(
+                    record,
+                    id=name,
+                    python=sys.executable,
+                    backend_class=place.backend_class,
+                    options=place.options,
+                    origin=Origin(""),
+                    owned=False,
+                    round_trip=False,
+                    adopted=True,
+                )
+                yield _Found(record, attempt, State(found["state"]), found["started_at"], found["ended_at"])

@@ -1,0 +1,106 @@
+"""`Sweep`, the public face of a sweep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+from ..errors import DTrainError, front_door
+from ..snapshot import State
+from ..spec.values import suggest
+from ..wording import listed
+from .interrupts import interruptible
+from .job import Job, wait_for
+from .job_handle import Handle
+from .sweep_handle import SweepHandle
+from .sweep_table import last_metrics, table_of
+
+
+class Sweep(Sequence[Job]):
+    """The jobs of one `--sweep`, in the grid's order. Any process may have one: see `dtrain.get_job`."""
+
+    def __init__(self, handle: SweepHandle) -> None:
+        self._handle = handle
+
+    @property
+    def id(self) -> str:
+        return self._handle.id
+
+    @property
+    def name(self) -> str:
+        return self._handle.name
+
+    @front_door
+    def wait(self, timeout: float | str | None = None) -> Sweep:
+        """Wait for every trial. Then raises `JobFailed` unless all succeeded; or `TimeoutError`."""
+        wait_for(self._handle, timeout)
+        return self
+
+    @front_door
+    def cancel(self) -> None:
+        """Stop the running trials, drop the queued ones, and return once all have ended."""
+        with interruptible(self._handle):
+            self._handle.cancel()
+
+    @front_door
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each trial so far: `id`, `state`, the swept values, and each metric's last value."""
+        return table_of(self._handle.folder.store, self._handle.snapshot().trials)
+
+    @front_door
+    def best(self, metric: str, mode: str = "min") -> Job:
+        """Wait for every trial. Of those that succeeded, the one whose `metric` ended lowest, or highest."""
+        if mode not in ("min", "max"):
+            raise DTrainError(f'mode={mode!r}: expected "min" or "max".')
+        with interruptible(self._handle):
+            self._handle.await_end()
+        store, trials = self._handle.folder.store, self._handle.snapshot().trials
+        last = {each.id: last_metrics(store, each) for each in trials if each.state == State.SUCCEEDED}
+        if not last:
+            self._handle.raise_unless_succeeded()
+        names = list(dict.fromkeys(name for each in last.values() for name in each))
+        if metric not in names:
+            known = f" They have: {listed(names)}." if names else " Report one with dtrain.log(loss=…)."
+            raise DTrainError(
+                f"No trial of sweep {self.id} that succeeded has the metric {metric!r}."
+                + (suggest(str(metric), names) or known)
+            )
+        scored = [job for job in self if not math.isnan(last.get(job.id, {}).get(metric, math.nan))]
+        if not scored:
+            raise DTrainError(f"{metric} ended as NaN in every trial of sweep {self.id}, so none is best.")
+        return (min if mode == "min" else max)(scored, key=lambda job: last[job.id][metric])
+
+    @overload
+    def __getitem__(self, index: int) -> Job: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Job]: ...
+    def __getitem__(self, index: int | slice) -> Job | list[Job]:
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[Job]:
+        return map(Job, self._handle.trials)
+
+    def __len__(self) -> int:
+        return len(self._handle.trials)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sweep) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        try:
+            return f"<Sweep {self.id} {self.name!r} of {len(self)}: {self._handle.snapshot().state}>"
+        except DTrainError:
+            return f"<Sweep {self.id}: deleted or damaged>"
+
+    def _ipython_display_(self) -> None:
+        from ..views.output.screens import current_screen
+
+        current_screen().show(self._handle)
+
+
+def face_of(handle: Handle | SweepHandle) -> Job | Sweep:
+    return Sweep(handle) if isinstance(handle, SweepHandle) else Job(handle)

@@ -1,0 +1,76 @@
+"""What can be told of the process that submits: a kernel, IPython in a terminal, or a plain script."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from .errors import Refused
+from .store.record import Origin
+
+
+def shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def namespace() -> dict[str, Any]:
+    """The notebook's variables, or those of the main script."""
+    found: dict[str, Any] = shell().user_ns if shell() else vars(sys.modules["__main__"])
+    return found
+
+
+def in_kernel() -> bool:
+    return getattr(shell(), "kernel", None) is not None
+
+
+def headless() -> bool:
+    """Whether nobody is there to see a job that goes on in the background, as under papermill."""
+    if in_kernel():
+        return not _request().get("content", {}).get("allow_stdin", True)
+    return not (sys.stdin and sys.stdin.isatty())
+
+
+def shows_background_updates() -> bool:
+    return in_kernel() and not headless() and "google.colab" not in sys.modules
+
+
+@contextlib.contextmanager
+def interrupts_raised_at_once() -> Iterator[None]:
+    """In a cell with `await`, the kernel leaves an interrupt to its event loop, which our waits hold up."""
+    with contextlib.ExitStack() as stack:
+        if in_kernel() and threading.current_thread() is threading.main_thread():
+            kernels_own = signal.signal(signal.SIGINT, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGINT, kernels_own)
+        yield
+
+
+def cell_id() -> str:
+    return str(_request().get("metadata", {}).get("cellId") or "")
+
+
+def folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise Refused("The working folder has been deleted. Change to another, with cd or %cd.") from None
+
+
+def origin() -> Origin:
+    if not in_kernel():
+        return Origin(folder())
+    notebook = namespace().get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME", "")
+    return Origin(folder(), str(notebook), cell_id())
+
+
+def config() -> dict[str, Any]:
+    """What `%config DTrain.*` and IPython's configuration files have set."""
+    return dict(shell().config.get("DTrain", {})) if shell() else {}
+
+
+def _request() -> dict[str, Any]:
+    return dict(shell().kernel.get_parent()) if in_kernel() else {}

@@ -1,0 +1,73 @@
+"""How the follower launches an attempt that its backend has never heard of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..backends import Backend, Status
+from ..errors import Refused
+from ..status.attempt_state import Course
+from ..store.attempts import AttemptFolder
+from .state_writer import Saver
+from .stopping import cancel_requested
+
+
+class Lacking(BaseException):
+    """This follower was not given a secret that it needs. One that a later reader starts may be."""
+
+
+class _Cancelled(BaseException):
+    """Ends a long upload. Not an `Exception`, so that no library takes it for a reason to try again."""
+
+
+class Sender:
+    def __init__(
+        self,
+        attempt: AttemptFolder,
+        backend: Backend[Any],
+        secrets: Mapping[str, str],
+        course: Course,
+        saver: Saver,
+    ) -> None:
+        self._attempt, self._folder, self._backend = attempt, attempt.job, backend
+        self._secrets = {name: secrets[name] for name in attempt.job.record.secret_names if name in secrets}
+        self._course, self._saver = course, saver
+        self._needs_trial = backend.remote and not attempt.number
+        self._verdict: Status | None = None
+
+    def send(self) -> Status | None:
+        """A status only if the job ends here, unsent."""
+        self._verdict = self._verdict or self._try()
+        return self._verdict
+
+    def _try(self) -> Status | None:
+        record = self._folder.record
+        if self._attempt.sent.exists():
+            return Status(over=True, error=f"the {record.backend} backend no longer knows the job")
+        try:
+            self._say("")
+            if lacking := [name for name in record.secret_names if name not in self._secrets]:
+                raise Lacking(", ".join(lacking))
+            if self._needs_trial and not self._loads():
+                return Status(over=True)
+            self._needs_trial = False
+            self._backend.submit(self._attempt.site, self._attempt.request, self._secrets, self._say)
+        except _Cancelled:
+            return Status(over=True)
+        except Refused as error:
+            return Status(over=True, error=f"the job could not be launched. {error}")
+        return None
+
+    def _loads(self) -> bool:
+        from .load_check import try_loading
+
+        if failure := try_loading(self._folder.site, self._secrets, lambda: self._say("checking the bundle")):
+            self._course.fail(failure.summary, failure.hint, failure.traceback)
+        return not failure
+
+    def _say(self, activity: str) -> None:
+        if cancel_requested(self._folder):
+            raise _Cancelled
+        if activity:
+            self._saver.keep_up(activity)

@@ -1,0 +1,85 @@
+"""The follower's writes to the store: the snapshot as it changes, and the merged files at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..runtime.output import artifacts
+from ..runtime.protocol.events import Ballast
+from ..snapshot import Snapshot, State
+from ..status.snapshot_builder import Progress
+from ..store.claims import read_claim
+from ..store.job_folder import JobFolder
+from .returned_files import return_files
+
+SAVE_SECONDS = 0.2
+_MOST_FILES_NAMED = 5
+
+
+class Saver:
+    def __init__(self, folder: JobFolder, progress: Progress) -> None:
+        self._folder, self._progress = folder, progress
+        self._ballast = Ballast(folder.path / "ballast")
+        self._lock = threading.Lock()  # uploads report from many threads
+        self._saved: Snapshot | None = None
+        self._saved_figures: tuple[str, ...] = ()
+        self._saved_at = -math.inf
+        self.link = ""
+        self.details: Mapping[str, str] = {}
+
+    def save(self, activity: str) -> None:
+        self._write(self._snapshot(activity=activity))
+
+    def keep_up(self, activity: str, *, next_in: float = 0) -> None:
+        """Saves unless the next chance comes soon enough. What can't be written is left for that chance."""
+        with self._lock, contextlib.suppress(OSError):
+            if time.monotonic() + next_in - self._saved_at >= SAVE_SECONDS:
+                self.save(activity)
+
+    def finish(self) -> None:
+        self._ballast.release()
+        snapshot, by_node = self._snapshot(over=True), self._folder.site.out / "artifacts"
+        try:
+            artifacts.merge(by_node, self._folder.artifacts, self._folder.written)
+            snapshot = self._return_files(snapshot)
+        except OSError as error:
+            warning = f"Some files are still in {by_node}: {error}."
+            snapshot = dataclasses.replace(snapshot, warnings=(*snapshot.warnings, warning))
+        count = len(artifacts.names(self._folder.artifacts))
+        self._write(dataclasses.replace(snapshot, artifact_count=count))
+
+    def _return_files(self, snapshot: Snapshot) -> Snapshot:
+        folder, claim = self._folder, read_claim(self._folder)
+        if not folder.record.round_trip or snapshot.state != State.SUCCEEDED or (claim and claim.superseded):
+            return snapshot
+        files = return_files(folder, Path(folder.record.origin.folder))
+        return dataclasses.replace(
+            snapshot,
+            returned_files=len(files.placed),
+            notes=(*snapshot.notes, *files.notes(folder)),
+            warnings=(*snapshot.warnings, *list(files.left.values())[:_MOST_FILES_NAMED]),
+        )
+
+    def _snapshot(self, *, over: bool = False, activity: str = "") -> Snapshot:
+        snapshot = self._progress.snapshot(
+            over=over, cancelled_at=self._folder.cancel_requested_at, activity=activity
+        )
+        return dataclasses.replace(
+            snapshot, link=self.link, details=(*self.details.items(), *snapshot.details)
+        )
+
+    def _write(self, snapshot: Snapshot) -> None:
+        self._saved_at = time.monotonic()
+        if (figures := tuple(self._progress.figures)) != self._saved_figures:
+            with contextlib.suppress(OSError):  # on a full disk the state matters more
+                self._folder.save_figures(figures)
+                self._saved_figures = figures
+        if self._saved is None or dataclasses.replace(self._saved, as_of=snapshot.as_of) != snapshot:
+            self._folder.save(snapshot)
+            self._saved = snapshot

@@ -1,0 +1,35 @@
+"""The trials that have never had a follower. Whoever holds one's follower lock may write its state."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from typing import Any
+
+from ..snapshot import State
+from ..store.job_folder import JobFolder
+from .stopping import cancel_requested
+
+QUEUED = "queued, until an earlier trial ends"
+
+
+def is_queued(trial: JobFolder) -> bool:
+    return not trial.follower_log.exists() and not trial.finished and trial.exists
+
+
+def mark(trial: JobFolder, activity: str) -> None:
+    _update(trial, activity=activity)
+
+
+def end_if_cancelled(trial: JobFolder) -> bool:
+    """Nothing was sent, so there is nothing to stop and no need of a follower."""
+    if cancelled := cancel_requested(trial):
+        _update(trial, state=State.CANCELLED, ended_at=time.time())
+    return cancelled
+
+
+def _update(trial: JobFolder, **changes: Any) -> None:
+    with contextlib.closing(trial.follower_lock()) as lock:
+        if lock.acquire() and is_queued(trial):
+            trial.save(dataclasses.replace(trial.record.first_snapshot(), as_of=time.time(), **changes))

@@ -1,1 +1,0 @@
-"""The job store, the follower that keeps it up to date, and `Job`."""

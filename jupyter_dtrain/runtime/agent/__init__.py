@@ -1,0 +1,1 @@
+"""Runs one process on each node, which starts the ranks and supervises them."""

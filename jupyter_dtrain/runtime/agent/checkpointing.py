@@ -1,0 +1,263 @@
+"""Runs a node's `Committer` beside its ranks: the threads, and all that waits."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import select
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..checkpoints.committer import Committer
+from ..checkpoints.evidence import Candidate
+from ..checkpoints.exit_check import Endings, Process
+from ..checkpoints.node_store import Shelf
+from ..checkpoints.saves import Saves
+from ..protocol.agent_args import Post
+from ..protocol.events import EventWriter
+from ..protocol.launch import CHECKPOINTS, Launch
+from ..rank.safe_points import IN_USE, SOCKET
+from ..system.peer_connection import Link, Message
+from ..system.processes import in_background
+from .rank_channel_server import Inbox
+
+if TYPE_CHECKING:
+    from ..output.uploader import Mirror
+
+_RECEIPTS = "receipts"  # in a guest's `out`, where its station notes each part that the steward has
+_QUICKEST, _SLOWEST = 0.01, 0.25  # seconds between two looks
+_SHARE = 0.05  # of a core, at most, for looking
+# Seconds:
+_FOR_A_COPY = 0.1  # that a step waits, lest the next save spoil it
+_FOR_OTHER_RANKS = 10  # that a rank waits, before a block, for them to leave the last
+_AFTER_AN_ERROR = 30
+_PATIENCE = 600  # with changes that are not committed, before the user is told
+
+
+class NodeCheckpoints:
+    def __init__(
+        self,
+        launch: Launch,
+        post: Post,
+        folder: Path,
+        scratch: Path,
+        ranks: Mapping[int, Process],
+        link: Link,
+        mirror: Mirror | None,
+        events: EventWriter,
+    ) -> None:
+        """`folder` is `checkpoint_dir()`, and `scratch` holds the ranks' channel."""
+        self._post, self._mirror, self._in_use = post, mirror, scratch / IN_USE
+        self._link, self._serves = link, launch.serves(post.node)
+        self._workers = [node for node in range(len(launch.nodes)) if not launch.serves(node)]
+        place, packed = post.out / CHECKPOINTS / f"{launch.attempt}-{post.node}", post.bundle / CHECKPOINTS
+        shelf = self._shelf = Shelf(place, post.node, folder, packed, post.folder / "candidates")
+        self._own = [
+            name for name, each in shelf.inherited.items() if each.node % len(launch.nodes) == post.node
+        ]
+        saves = Saves(launch.ranks_of(post.node), launch.world_size, self._own)
+        if launch.spawns_ranks:  # until they say how many they are
+            saves.ranks, saves.world_size = range(2 * post.node, 2 * post.node + 2), 2 * len(launch.nodes)
+        self._endings = Endings(ranks)
+        self._committer = Committer(
+            shelf,
+            saves,
+            self._endings,
+            link.send,
+            self._deliver,
+            lambda text: events.write("warning", text=text),
+        )
+        self._evidence, self._observer = self._committer.evidence, self._committer.observer
+        self._changes = self._committer.lock  # notified whenever something that is waited for may have come
+        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._tried: Candidate | None = None  # the last of which a copy was tried
+        self._heard = self._blocks_left = 0
+        self._is_connected, self._is_stopping = True, False
+        self._impatient: set[int] = set()  # ranks whose last wait for the others was in vain
+        self._inbox = Inbox(scratch / SOCKET, self._answer)
+
+    # For the agent
+
+    def start(self) -> None:
+        self._thread = in_background(self._run)
+        in_background(self._collect_events)
+
+    def hear(self, order: Message) -> None:
+        self._orders.put(order)
+
+    def disconnect(self) -> None:
+        """Ends all waits for the coordinator."""
+        with self._changes:
+            self._is_connected = False
+            self._changes.notify_all()
+
+    def note_failure(self, failure: Mapping[str, Any]) -> None:
+        self._committer.note_failure(failure)
+
+    def is_between_saves(self, *, patient: bool) -> bool:
+        """Tells whether SIGTERM would cut no save short. Unless `patient`, closed files are proof enough."""
+        with self._changes:
+            self._is_stopping = True
+            self._changes.notify_all()
+            current = self._observer.look(closely=self._shelf.folder.exists())
+            is_settled = not patient or current is self._evidence.committed or bool(current.spans)
+            return is_settled and not self._observer.writing and not self._evidence.is_in_block
+
+    def note_sigterm(self) -> None:
+        """Notes the folder just before the signal. Later writes are judged by how the ranks end."""
+        with self._changes:
+            self._observer.look(closely=self._shelf.folder.exists())
+            self._endings.note_sigterm(self._evidence, is_writing=bool(self._observer.writing))
+
+    def finish(self, *, job_has_failed: bool) -> list[str]:
+        """Commits what is left, once no process of the job is. Returns the names that the store holds."""
+        self._inbox.close()
+        if self._shelf.in_use or self._shelf.folder.exists():
+            self._await_commit()
+        self._orders.put({"kind": "end"})
+        self._thread.join()
+        if job_has_failed:
+            return self._committer.finish(self._workers)
+        return self._committer.finish([], is_dismissed=self._serves)
+
+    # For the ranks, each request in a thread of its own
+
+    def _answer(self, request: dict[str, Any]) -> None:
+        if request["kind"] == "enter":
+            self._await_other_ranks(request["rank"])
+        self._committer.handle(request, time.monotonic)
+        if request["kind"] == "leave":
+            self._await_commit()
+        elif request["kind"] == "step":
+            self._await_copy()
+
+    def _await_other_ranks(self, rank: int) -> None:
+        """Holds a rank back that would overwrite its part of a save that others have yet to end."""
+
+        def may_go_on() -> bool:
+            evidence = self._evidence
+            if self._is_stopping or self._blocks_left >= evidence.blocks.get(rank, 0):
+                return True
+            # The others may use no blocks, and have shown by their steps that they owe nothing.
+            return (
+                not self._blocks_left and evidence.current is evidence.committed and evidence.current.id > 0
+            )
+
+        if self._wait(may_go_on, 0 if rank in self._impatient else _FOR_OTHER_RANKS):
+            self._impatient.discard(rank)
+        elif rank not in self._impatient:
+            self._impatient.add(rank)
+            self._link.send("impatient")
+            self._wait(may_go_on, _SLOWEST)
+
+    def _await_commit(self) -> None:
+        """Returns once all has been committed that the evidence so far allows."""
+        order: Message = {"kind": "hurry"}
+        self._orders.put(order)
+        self._wait(lambda: "number" in order and self._heard >= order["number"])
+
+    def _await_copy(self) -> None:
+        current = self._evidence.current
+        if not current.part and current is not self._tried:
+            self._tried = current
+            self._orders.put(order := {"kind": "hurry"})
+            self._wait(lambda: "number" in order, _FOR_A_COPY)
+        else:
+            self._orders.put({"kind": "look"})
+
+    def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        with self._changes:
+            return self._changes.wait_for(lambda: condition() or not self._is_connected, seconds)
+
+    # In the background
+
+    def _run(self) -> None:
+        try:
+            self._keep_up()
+        finally:  # or the ranks would wait for ever
+            self.disconnect()
+
+    def _keep_up(self) -> None:
+        committer, seen, pause = self._committer, self._evidence.current, 0.0
+        seen_at = not_before = committed_at = time.monotonic()
+        committed = seen
+        committer.note_inherited(self._own)
+        while (orders := self._next_orders(pause))[-1:] != [{"kind": "end"}]:
+            errors, cpu_time = committer.errors, time.thread_time()
+            for order in orders:
+                self._obey(order)
+            with self._changes:
+                current, now = self._observer.look(), time.monotonic()
+            cost = time.thread_time() - cpu_time
+            if current is not seen:
+                seen, seen_at = current, now
+            hurried = [order for order in orders if order["kind"] == "hurry"]
+            is_due = now >= max(seen_at + _QUICKEST, not_before) or not current.id
+            if not current.part and (hurried or is_due):
+                committer.take(current)
+                # A job that saves without end is copied for half of the time at most.
+                not_before = 2 * time.monotonic() - now + _AFTER_AN_ERROR * (committer.errors > errors)
+            committer.sum_up(even_if_same=bool(hurried))
+            with self._changes:
+                for order in hurried:
+                    order["number"] = committer.summaries
+                self._changes.notify_all()
+            if current is committed or committed is not self._evidence.committed:
+                committed, committed_at = self._evidence.committed, now
+            elif now - committed_at > _PATIENCE:
+                self._warn_of_delay()
+            pause = max(_QUICKEST, min((now - seen_at) / 5, _SLOWEST), cost / _SHARE)
+
+    def _next_orders(self, pause: float) -> list[Message]:
+        orders: list[Message] = []
+        with contextlib.suppress(queue.Empty):
+            while not orders or orders[-1]["kind"] != "end":
+                orders.append(self._orders.get(timeout=0 if orders else pause))
+        return orders
+
+    def _obey(self, order: Message) -> None:
+        kind = order["kind"]
+        if kind == "commit":
+            self._committer.commit(order)
+        elif kind == "verdict":
+            self._committer.conclude(order)
+        elif kind == "begun" and not self._serves:
+            with contextlib.suppress(OSError):  # the job has ended
+                self._in_use.touch()
+            self._committer.note_begun([])
+        with self._changes:
+            if kind == "heard":
+                self._heard = order["number"]
+            elif kind == "blocks":
+                self._blocks_left = order["left"]
+            elif kind == "excuse":
+                self._evidence.excuse_absent_ranks()
+
+    def _warn_of_delay(self) -> None:
+        why = "".join(f"{name} stays open" for name in self._observer.writing[:1]) or (
+            "nothing shows that its save is over. Save inside `with dtrain.checkpoint():` on every rank"
+        )
+        self._committer.warn_once(f"has committed no checkpoint for {_PATIENCE // 60} min: {why}")
+
+    def _collect_events(self) -> None:
+        events, was_quiet = self._observer.events, True
+        while (descriptor := events.descriptor) >= 0:
+            with contextlib.suppress(OSError, ValueError):  # it has just been closed
+                select.select([descriptor], [], [], 1)
+            has_news = self._observer.collect()
+            if has_news and was_quiet:
+                self._orders.put({"kind": "look"})
+            was_quiet = not has_news
+            time.sleep(0.001)
+
+    def _deliver(self) -> None:
+        """Returns once the shelf's contents would outlive this node."""
+        if self._mirror:
+            self._mirror.send_checkpoints()
+        # Once the steward no longer comes for them, the keeper ends this agent.
+        while self._post.guest and not all(
+            (self._post.out / _RECEIPTS / part.name).exists() for part in self._shelf.path.glob("*.json")
+        ):
+            time.sleep(0.02)

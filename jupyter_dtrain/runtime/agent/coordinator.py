@@ -1,0 +1,126 @@
+"""Node 0's second job: it takes the roll call, spreads the word to stop, and holds the final barrier.
+
+agent → coordinator    ready(address, port), joined, daemon(node, command), stop, vacated, dismiss, done
+coordinator → agent    roster(peers), assembled, daemon(command), stop(lost, fate | dismissed), empty, release
+
+It also leads the `checkpoints.agreement` and the `probes`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+from typing import Any
+
+from ..checkpoints import commit_protocol
+from ..protocol.launch import Launch
+from ..system.peer_connection import Link, Message
+from ..system.processes import in_background
+from . import peer_probes
+
+
+class Coordinator:
+    def __init__(self, launch: Launch, token: str) -> None:
+        self._launch, self._token = launch, token
+        self._everyone = set(range(len(launch.nodes)))
+        self._lock = threading.Lock()
+        self._links: dict[int, Link] = {}
+        self._peers: dict[int, Message] = {}
+        self._joined: set[int] = set()  # the cluster of Ray or Dask
+        self._vacated: set[int] = set()  # their ranks have ended
+        self._done: set[int] = set()
+        self._stopping = self._empty = False
+        self._agreement = commit_protocol.Agreement(self._everyone, self._send)
+        self._prober = peer_probes.Prober(self._send)
+
+    def own_link(self) -> Link:
+        """The connection for node 0's own agent."""
+        ours, theirs = socket.socketpair()
+        in_background(self._serve, 0, Link(ours))
+        return Link(theirs)
+
+    def listen(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                in_background(self._admit, Link(listener.accept()[0]))
+
+    def _admit(self, link: Link) -> None:
+        node = link.greet(self._token, 0)
+        if node is not None and node in self._everyone:
+            self._serve(node, link)
+        link.close()
+
+    def _serve(self, node: int, link: Link) -> None:
+        with self._lock:
+            if node in self._links:  # restarted by the platform; its ranks can't rejoin their group
+                link.send("stop")
+                link.send("release")
+                return
+            self._links[node] = link
+            if self._stopping:
+                link.send("stop")
+        for message in link.messages(self._launch.limits.heartbeat):
+            with self._lock:
+                self._receive(node, message)
+        with self._lock:
+            if node not in self._done:
+                self._prober.lose(node, link.fate)
+                self._stop(lost=node, fate=link.fate)
+                self._finish(node)
+
+    def _receive(self, node: int, message: Message) -> None:
+        if message["kind"] == "ready":
+            self._peers[node] = {"address": message["address"], "port": message["port"]}
+            if self._peers.keys() == self._everyone:
+                if len(self._everyone) > 1:  # node 0 is to be found where its peers found it
+                    self._peers[0]["address"] = self._links[1].own_address
+                self._broadcast("roster", peers=[self._peers[index] for index in sorted(self._peers)])
+        elif message["kind"] == "joined":
+            self._joined.add(node)
+            if self._joined == self._everyone:
+                self._broadcast("assembled")
+        elif message["kind"] == "daemon" and node == 0:
+            self._send(message["node"], "daemon", command=message["command"])
+        elif message["kind"] in commit_protocol.TO_COORDINATOR:
+            self._agreement.receive(node, message)
+        elif message["kind"] in peer_probes.TO_COORDINATOR:
+            self._prober.receive(node, message["kind"], self._links.keys() - self._done)
+        elif message["kind"] == "vacated":
+            self._vacate(node)
+        elif message["kind"] == "stop":
+            self._stop(overdue=message["overdue"])
+        elif message["kind"] == "dismiss":
+            self._stop(dismissed=True)
+        elif message["kind"] == "done":
+            self._finish(node)
+
+    def _stop(self, **reason: Any) -> None:
+        if not self._stopping:
+            self._stopping = True
+            self._broadcast("stop", **reason)
+
+    def _vacate(self, node: int) -> None:
+        self._vacated.add(node)
+        if not self._empty and self._vacated >= self._links.keys():
+            self._empty = self._links.keys() == self._everyone  # or a latecomer would never hear
+            self._broadcast("empty")
+
+    def _finish(self, node: int) -> None:
+        self._agreement.receive(node, {"kind": "left"})
+        self._vacate(node)
+        self._done.add(node)
+        # After a stop, nodes that never turned up are not waited for.
+        waited_for = (set(self._links) if self._stopping else self._everyone) - self._done
+        if not waited_for:
+            self._broadcast("release")
+        elif all(self._launch.serves(other) for other in waited_for):
+            self._stop(dismissed=True)
+
+    def _send(self, node: int, kind: str, **fields: Any) -> None:
+        self._links[node].send(kind, **fields)
+
+    def _broadcast(self, kind: str, **fields: Any) -> None:
+        # Node 0 last: it may exit as soon as it hears, and this thread with it.
+        for node in sorted(self._links, reverse=True):
+            self._links[node].send(kind, **fields)

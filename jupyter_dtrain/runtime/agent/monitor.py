@@ -1,0 +1,98 @@
+"""What an agent sees of its node while the job runs: the load, and on request the ranks' stacks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+
+from ..diagnostics.stacks.collector import Witnesses
+from ..protocol.agent_args import Post
+from ..protocol.events import EventWriter
+from ..protocol.launch import ASKS, LAST_ASK, Launch
+from ..protocol.masking import Masker
+from ..setup.workspace import Workspace
+from ..system import machine
+from ..system.gpus import Gpus
+from ..system.processes import Processes, in_background
+from .rank_group import Ranks
+from .usage import Load
+
+_POLL = 0.25  # seconds between two looks for a request
+_WAIT_FOR_PEERS = 1  # seconds for other nodes to take their last stacks, before our ranks end
+
+
+class Monitor:
+    def __init__(
+        self,
+        launch: Launch,
+        post: Post,
+        workspace: Workspace,
+        ranks: Ranks,
+        processes: Processes,
+        events: EventWriter,
+        masker: Masker,
+    ) -> None:
+        self._launch, self._post, self._root = launch, post, workspace.root
+        self._ranks, self._events, self._masker = ranks, events, masker
+        node = launch.nodes[post.node]
+        self._cores = node.cores or machine.usable_cores()
+        self._witnesses, self._load = Witnesses(processes.scratch), Load()
+        self._gpus = Gpus({**os.environ, **workspace.shipped_env, **node.env, **launch.env})
+        self._closed = threading.Event()
+        self._lock = threading.RLock()  # so that nothing follows the last reading
+
+    def start(self) -> None:
+        in_background(self._answer_requests)
+        in_background(self._take_readings)
+
+    def take_last_stacks(self) -> None:
+        """The job has run out of time, and its ranks are about to be stopped."""
+        peers_done = time.monotonic() + _WAIT_FOR_PEERS
+        self._take_stacks(LAST_ASK)
+        if len(self._launch.nodes) > 1:
+            time.sleep(max(0, peers_done - time.monotonic()))
+
+    def close(self) -> None:
+        with self._lock:
+            with contextlib.suppress(OSError):
+                reading = self._load.read_last(search=self._launch.forms_cluster)  # only an engine still runs
+                self._write("usage", cores=self._cores, **reading, last=True)
+            self._closed.set()
+        self._gpus.close()
+
+    def _answer_requests(self) -> None:
+        answered: set[str] = set()
+        while not self._closed.wait(_POLL):
+            with contextlib.suppress(OSError):
+                names = {name for name in os.listdir(self._post.out / ASKS) if not name.startswith(".")}
+                if new := names - answered:
+                    answered |= new
+                    self._take_stacks(max(new))
+
+    def _take_stacks(self, ask: str) -> None:
+        with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
+            sightings = self._witnesses.ask()  # first, since the imports take a moment
+            from ..diagnostics.stacks.locations import Places
+            from ..diagnostics.stacks.report import report
+
+            places = Places(self._post.bundle, self._root, self._masker)
+            said = report(self._launch, self._ranks.pids(), sightings, places)
+            self._write("stacks", ask=ask, **said)
+
+    def _take_readings(self) -> None:
+        if gpus := self._gpus.read():  # at once, so that the hours of a short life count too
+            self._write("usage", gpus=[{"id": gpu["id"]} for gpu in gpus])
+        every = self._launch.limits.usage
+        pause = every * (1 + self._post.node / len(self._launch.nodes)) / 2  # nodes take turns
+        while not self._closed.wait(pause):
+            pause, gpus = every, self._gpus.read()
+            with self._lock, contextlib.suppress(OSError):
+                self._write("usage", cores=self._cores, **self._load.read(), gpus=gpus)
+                self._witnesses.forget_the_dead()
+
+    def _write(self, kind: str, **fields: object) -> None:
+        with self._lock:
+            if not self._closed.is_set():
+                self._events.write(kind, **fields)

@@ -1,0 +1,192 @@
+"""A node's ranks, as their agent sees them: started together, watched, and stopped together."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..changes.summary import Summary
+from ..frameworks import env as frameworks
+from ..protocol.events import EventWriter
+from ..protocol.launch import FINISHED
+from ..protocol.masking import Masker
+from ..protocol.rank_channel import CHANNEL_VARIABLE
+from ..rank.result_saver import LAST_CHANCE, STOPPING, SaverFiles
+from ..setup.workspace import Workspace
+from ..system import machine
+from ..system.processes import Processes, in_background, send_signal
+from .rank_channel_server import Inbox
+
+MOST_NAMES = 200  # of the variables that an event lists
+ENDED_BY_MPI = "MPI ended the job, as it does when a rank aborts, or leaves without finalising"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What admits a rank to a group that a launcher has formed."""
+
+    env: Mapping[str, str]
+    descriptors: Sequence[int]
+    hand_back: Callable[[], None]  # once the rank has succeeded
+    void: threading.Event  # the launcher has done with the rank, and takes it for dead
+
+
+class Ranks:
+    def __init__(
+        self,
+        bundle: Path,
+        workspace: Workspace,
+        processes: Processes,
+        events: EventWriter,
+        masker: Masker,
+        on_failure: Callable[..., None],
+    ) -> None:
+        self._bundle, self._workspace, self._processes = bundle, workspace, processes
+        self._events, self._masker, self._on_failure = events, masker, on_failure
+        self._inbox = Inbox(processes.scratch / "channel", self._receive)
+        self.channel = {CHANNEL_VARIABLE: str(self._inbox.path)}  # for every process that may report
+        self.started: dict[int, subprocess.Popen[bytes]] = {}  # by rank, those that have ended too
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._tickets: Mapping[int, Ticket] = {}
+        self._expelled: set[int] = set()
+        self._failed: set[int] = set()
+        self._stopping = False
+        self._memory_kills = machine.out_of_memory_kills()
+
+    def start(
+        self,
+        python: str,
+        seats: Sequence[frameworks.Seat],
+        env: Mapping[str, str],
+        results: Path,
+        tickets: Mapping[int, Ticket],
+    ) -> None:
+        self._tickets, self._results = tickets, results
+        for seat in seats:
+            paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
+            command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
+            ticket = tickets.get(seat.rank)
+            own = {**env, **(ticket.env if ticket else {}), **frameworks.variables(seat)}
+            process = self.started[seat.rank] = self._running[seat.rank] = self._processes.start(
+                command, self._workspace.cwd, own, seat.rank, ticket.descriptors if ticket else ()
+            )
+            if ticket:
+                in_background(self._hold_to, ticket, seat.rank, process)
+            self._events.write("rank", rank=seat.rank, state="running", pid=process.pid)
+
+    def all_ended(self) -> bool:
+        for rank, process in list(self._running.items()):
+            if process.returncode is not None:
+                del self._running[rank]
+                state = self._judge(rank, process.returncode)
+                if rank == 0:
+                    self._report_results()
+                self._events.write("rank", rank=rank, state=state)
+                if state == "succeeded" and self._tickets:
+                    self._tickets[rank].hand_back()
+        return not self._running
+
+    def pids(self) -> dict[int, int]:
+        """Of those that are running, by rank. From any thread."""
+        return {rank: each.pid for rank, each in self.started.copy().items() if each.returncode is None}
+
+    def terminate(self) -> None:
+        self.all_ended()  # whoever is dead already did not die of this
+        self._stopping = True
+        for rank, process in self._running.items():
+            if rank not in self._failed:  # that one is exiting, and may still have files to flush
+                self._stop(rank, process)
+
+    def ask_to_save(self) -> bool:
+        """Gives each rank a last chance to save its work. Returns whether any is there to take it."""
+        return sum(self._saver_of(rank).ask(LAST_CHANCE) for rank in self._running) > 0
+
+    def is_saving(self) -> bool:
+        return not self.all_ended() and any(self._saver_of(rank).busy.exists() for rank in self._running)
+
+    def kill(self) -> None:
+        for process in self._running.values():
+            send_signal(process, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._inbox.close()
+
+    def _hold_to(self, ticket: Ticket, rank: int, process: subprocess.Popen[bytes]) -> None:
+        """MPICH's abort returns to its caller, and counts on the launcher to end it."""
+        for descriptor in ticket.descriptors:
+            os.close(descriptor)
+        ticket.void.wait()
+        if process.returncode is None and not self._stopping and rank not in self._failed:
+            self._expelled.add(rank)
+            self._stop(rank, process)
+
+    def _stop(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        send_signal(process, signal.SIGTERM)
+        self._saver_of(rank).ask(STOPPING)
+
+    def _saver_of(self, rank: int) -> SaverFiles:
+        return SaverFiles.beside(self._crash_dump(rank))
+
+    def _judge(self, rank: int, code: int) -> str:
+        if rank in self._failed:
+            return "failed"
+        if self._stopping:
+            return "stopped"
+        if rank in self._expelled and code in (0, -signal.SIGTERM):  # Hydra itself may still exit with 0
+            self._on_failure(summary=ENDED_BY_MPI, hint="The log may say which.", echo=True, probe=True)
+            return "stopped"
+        dump = self._crash_dump(rank)
+        crash = dump.read_text(errors="replace") if dump.exists() else ""
+        if code == 0 and self._tickets and not crash.startswith(FINISHED):  # MPICH's other ranks would hang
+            summary = f"rank {rank} exited before the end of its code, as by os._exit"
+            self._on_failure(rank=rank, summary=summary, hint="Under MPI, end a rank with sys.exit.")
+            return "failed"
+        if code == 0:
+            return "succeeded"
+        from ..diagnostics.failures import Describer, may_explain_itself
+
+        if crash.startswith(FINISHED) and -code in (signal.SIGABRT, signal.SIGSEGV):
+            # Gloo's threads now and then abort as Python exits, if the process group was left open.
+            name = signal.Signals(-code).name
+            self._events.write("warning", text=f"Rank {rank} finished, and then crashed on exit ({name}).")
+            return "succeeded"
+        out_of_memory = machine.out_of_memory_kills() > self._memory_kills
+        describer = Describer(self._bundle, self._workspace.root, self._masker)
+        output = self._processes.last_output(self.started[rank]) if may_explain_itself(code) else ""
+        failure = describer.death(rank, code, crash, out_of_memory, output)
+        if self._tickets and code > 0:  # this is how MPI ends a rank whose peer has gone
+            failure["echo"] = True
+        self._on_failure(rank=rank, **failure)
+        return "failed"
+
+    def _receive(self, message: dict[str, Any]) -> None:
+        kind = message.pop("kind")
+        if kind == "failure":
+            self._failed.add(message["rank"])
+            self._on_failure(**self._with_childs_output(message))
+            return
+        if kind == "metrics":
+            message["values"] = {self._masker.mask(name): value for name, value in message["values"].items()}
+        self._events.write(kind, **message)
+
+    def _with_childs_output(self, failure: dict[str, Any]) -> dict[str, Any]:
+        from ..diagnostics.failures import explained_by, has_crashed_child
+
+        if not has_crashed_child(failure) or not (process := self.started.get(failure["rank"])):
+            return failure
+        return explained_by(self._processes.last_output(process), failure, failure["rank"])
+
+    def _report_results(self) -> None:
+        if summary := Summary.read(self._results):
+            problems = {name: self._masker.mask(text) for name, text in summary.problems.items()}
+            kept = [self._masker.mask(name) for name in summary.changed if name not in problems]
+            self._events.write("results", problems=problems, kept=kept[:MOST_NAMES])
+
+    def _crash_dump(self, rank: int) -> Path:
+        return self._processes.scratch / f"crash-{rank}"

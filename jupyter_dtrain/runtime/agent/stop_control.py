@@ -1,0 +1,198 @@
+"""How an agent waits, and when it stops: on a failure, a signal, the timeout, or word from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..protocol.events import EventWriter, past_timeout
+from ..protocol.launch import STOP_FILE, Launch
+from ..system.processes import in_background
+
+if TYPE_CHECKING:
+    from ..protocol.agent_args import Post
+    from ..system.peer_connection import Link
+
+_SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2  # seconds; a long wait takes less from the ranks' cores
+_WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
+
+
+def pause_after(waited: float, shortest: float, longest: float) -> float:
+    """Between two looks: a small share of the wait so far, so a short one is quick and a long one cheap."""
+    return min(longest, max(shortest, waited / 50))
+
+
+class Stopped(Exception):
+    """The job is ending, so the steps that are left are skipped."""
+
+
+class Helper(Protocol):
+    """An engine's cluster, or MPI's launcher."""
+
+    def failure(self) -> Mapping[str, Any] | None: ...
+
+
+class Vigil:
+    def __init__(self, launch: Launch, post: Post, events: EventWriter) -> None:
+        self._launch, self._post, self._events = launch, post, events
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a signal handler
+        self._deadline = time.monotonic() + (launch.timeout or math.inf)
+        self._stop_at = math.inf
+        self._signal: int | None = None
+        self._lock = threading.RLock()  # over the next three
+        self._unconfirmed: list[dict[str, Any]] = []  # failures that await the answer to a probe
+        self._lost: set[int] = set()
+        self._first_failure: Mapping[str, Any] = {}
+        self._finished = threading.Event()
+        self.succeeded = True
+        self.overdue = False  # the job or a collective has timed out, so the ranks' stacks are wanted
+        self.helper: Helper | None = None
+        self.link: Link | None = None
+
+    def catch_signals(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+
+    def start_heartbeat(self) -> None:
+        """Writes an event whenever there has been none for a while, so that silence means a frozen agent."""
+        interval = self._launch.limits.heartbeat / 4
+
+        def beat() -> None:
+            while not self._finished.wait(self._events.written_at + interval - time.monotonic()):
+                if time.monotonic() >= self._events.written_at + interval:
+                    self._events.write("heartbeat")
+
+        in_background(beat)
+
+    def finish(self) -> None:
+        """Returns once the cause of any failure is known. A silent peer is lost well within this wait."""
+        self.wait(lambda: not self._unconfirmed, 3 * self._launch.limits.heartbeat)
+        if not self._post.guest:  # a steward listens until the agent exits
+            self._finished.set()
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether the platform has stopped a lone node that has no --retries to start it again.
+
+        One of several could not rejoin its peers.
+        """
+        interrupted = self._first_failure.get("outside") or self._first_failure.get("killed")
+        return (
+            bool(self._signal and interrupted) and len(self._launch.nodes) == 1 and not self._launch.retries
+        )
+
+    # Waiting, in the main thread
+
+    def wait(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
+        start = time.monotonic()
+        while not condition():
+            if (waited := time.monotonic() - start) >= seconds:
+                return False
+            with contextlib.suppress(queue.Empty):
+                self._wakeups.get(timeout=pause_after(waited, _SHORTEST_TICK, _LONGEST_TICK))
+        return True
+
+    def wait_unless_stopped(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
+        met = self.wait(lambda: self._must_stop() or condition(), seconds)
+        if self._stop_at <= time.monotonic() or not self.succeeded:
+            self.wait(self._must_stop)
+            raise Stopped
+        return met
+
+    def wait_for_peers(self, condition: Callable[[], bool], problem: str) -> None:
+        seconds = self._launch.limits.roll_call
+        if not self.wait_unless_stopped(condition, seconds):
+            self.fail(
+                summary=f"{problem} within {seconds:g} s", hint="Check that the nodes can reach each other."
+            )
+            raise Stopped
+
+    def _must_stop(self) -> bool:
+        if self._stop_at > time.monotonic():
+            self.check_disk()
+            if (self._post.out / STOP_FILE).exists():
+                self.halt()
+            elif self._signal:
+                name = signal.Signals(self._signal).name
+                self.fail(
+                    summary=f"node {self._post.node} was stopped from outside the job, by {name}",
+                    outside=True,
+                )
+            elif time.monotonic() >= self._deadline:
+                self.overdue = True
+                self.fail(summary=past_timeout(self._launch.timeout), hint="Give it longer with --timeout.")
+            elif self.helper and (failure := self.helper.failure()):
+                self.fail(probe=True, **failure)
+        return self._stop_at <= time.monotonic()
+
+    # News, from any thread
+
+    def wake(self) -> None:
+        self._wakeups.put(None)
+
+    def halt(self, delay: float = 0, succeeded: bool = False) -> None:
+        self.succeeded &= succeeded
+        self._stop_at = min(self._stop_at, time.monotonic() + delay)
+        self.wake()
+
+    def fail(self, probe: bool = False, **failure: Any) -> None:
+        """Reports a failure and stops the job.
+
+        With `probe`, it may come of a lost peer. It is then written as an echo, and again as it is once all
+        nodes have answered.
+        """
+        with self._lock:
+            failure = {"time": time.time(), "late": self._stop_at <= time.monotonic(), **failure}
+            if not failure["late"]:
+                self._first_failure = self._first_failure or failure
+                self.overdue |= bool(failure.get("timed_out"))
+            if probe and not failure["late"] and self.link and len(self._launch.nodes) > 1:
+                self._events.write("failure", **{**failure, "echo": True}, unconfirmed=True)
+                self._unconfirmed.append(failure)
+                if len(self._unconfirmed) == 1:
+                    self.link.send("probe")
+            else:
+                self._events.write("failure", **failure)
+            has_peers = self._launch.world_size > 1 or self.helper
+            self.halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and has_peers else 0)
+
+    def hear(self, kind: str) -> None:
+        """Handles a message of `probes.TO_AGENT`."""
+        if kind == "ping" and self.link:
+            self.link.send("pong")
+        elif kind == "answered":
+            with self._lock:
+                for failure in self._unconfirmed:
+                    self._events.write("failure", **failure)
+                self._unconfirmed = []
+
+    def lose(self, node: int, fate: str, echo: bool = False) -> None:
+        with self._lock:
+            if node not in self._lost:
+                self._lost.add(node)
+                # A node that has not answered since a failure was lost before it, whenever that is noticed.
+                timing: dict[str, Any] = {"late": False} if self._unconfirmed else {}
+                self.fail(summary=f"node {node} was lost: its agent {fate}", lost=node, echo=echo, **timing)
+            self._unconfirmed = []
+            self.halt()  # no better cause will be heard
+
+    def check_disk(self) -> None:
+        if self._events.error and self.succeeded:
+            self.fail_on(self._events.error)
+
+    def fail_on(self, error: OSError) -> None:
+        self._events.close()
+        here = "If the disk is full, free some space: dtrain delete --older-than 7d"
+        remote = "Check that the job may write to --staging, or give its nodes more --disk."
+        hint = remote if self._post.mirror else here
+        self.fail(summary=f"node {self._post.node} could not go on: {error}", hint=hint)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._signal = number
+        self.wake()

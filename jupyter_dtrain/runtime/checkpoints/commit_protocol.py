@@ -1,0 +1,128 @@
+"""The coordinator's part: it finds one candidate of each node that belong to the same save, and commits them.
+
+agent → coordinator    summary(number, …), committed(whole), impatient, left(retired)
+coordinator → agent    begun, commit(generation, candidate, nodes, without), verdict(generation, safe),
+                       heard(number), blocks(left), excuse
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+
+from ..system.peer_connection import Message
+from .evidence import BLOCKS, SAVES
+
+TO_COORDINATOR = ("summary", "committed", "impatient", "left")
+TO_AGENT = ("begun", "commit", "verdict", "heard", "blocks", "excuse")
+
+
+class Agreement:
+    def __init__(self, nodes: Iterable[int], send: Callable[..., object]) -> None:
+        """`send` takes a node, a kind and its fields."""
+        self._nodes, self._send = set(nodes), send  # without those whose ranks have run to their end
+        self._gone: set[int] = set()
+        self._summaries: dict[int, Message] = {}
+        self._unanswered: dict[int, int] = {}  # the number of each node's latest summary
+        self._committed: dict[int, int] = {}  # the id of each node's candidate
+        self._pending: dict[int, int] = {}  # the same, until the verdict
+        self._awaited: set[int] = set()
+        self._generation, self._safe, self._blocks_left = 0, True, 0
+        self._has_begun = self._excuses_absent = False
+
+    def receive(self, node: int, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "summary":
+            self._summaries[node], self._unanswered[node] = message, message["number"]
+            if message["is_writer"] and not self._has_begun:
+                self._has_begun = True
+                self._tell(self._summaries, "begun")
+            elif self._has_begun and message["number"] == 1:
+                self._tell([node], "begun")
+        elif kind == "impatient":
+            self._excuses_absent = True
+            self._tell(self._summaries, "excuse")
+        elif kind == "left":
+            self._gone.add(node)
+            if message.get("retired"):
+                self._nodes.discard(node)
+        if kind in ("committed", "left") and node in self._awaited:
+            self._note_reply(node, message.get("whole", False))
+        if not self._awaited and (choice := self._choose()):
+            self._commit(choice)
+        self._announce_blocks()
+        if not self._awaited:  # so a node that hears knows that all that could be committed has been
+            for each, number in self._unanswered.items():
+                self._tell([each], "heard", number=number)
+            self._unanswered.clear()
+
+    def _choose(self) -> dict[int, int] | None:
+        """Returns the ids of the newest candidates that fit together, by node, unless they are committed."""
+        if not self._nodes <= self._summaries.keys() or not any(
+            candidate["id"] > self._committed.get(node, 0)
+            for node in self._nodes
+            for candidate in self._summaries[node]["candidates"]
+        ):
+            return None
+        points = {
+            (counter, span[0])
+            for node in self._nodes
+            for candidate in self._summaries[node]["candidates"]
+            for counter, span in candidate["spans"].items()
+        }
+        choices = [each for point in points if (each := self._candidates_at(*point)) and self._is_news(each)]
+        return max(choices, key=lambda choice: sum(choice.values()), default=None)
+
+    def _candidates_at(self, counter: str, value: float) -> dict[int, int] | None:
+        """Returns, for each node that writes, its candidate as the counter passed that value."""
+        found: dict[int, Message] = {}
+        for node in self._nodes:
+            for candidate in self._summaries[node]["candidates"]:
+                first, last = candidate["spans"].get(counter, (0, 0))
+                if first <= value < last:
+                    found[node] = candidate
+        has_shards = any(candidate["has_shards"] for candidate in found.values())
+        # A node that has never written is taken to have nothing to save, once the others save again.
+        excused = not has_shards and (counter == SAVES or (counter == BLOCKS and self._excuses_absent))
+        for node, summary in self._summaries.items():
+            if node not in self._nodes:
+                if summary["has_saved_twice"] or (has_shards and summary["is_writer"]):  # of a later save
+                    return None
+            elif node not in found and (summary["is_writer"] or (summary["has_ranks"] and not excused)):
+                return None
+        return {node: found[node]["id"] for node in found if self._summaries[node]["is_writer"]}
+
+    def _is_news(self, choice: dict[int, int]) -> bool:
+        gains = [id - self._committed.get(node, 0) for node, id in choice.items()]
+        return min(gains) >= 0 and any(gains) and self._gone.isdisjoint({0, *choice} & self._nodes)
+
+    def _commit(self, choice: dict[int, int]) -> None:
+        if 0 in self._nodes:  # it lists what no node has changed
+            choice.setdefault(0, 0)
+        # By the clock, so that a node which the platform restarts goes on from where it was.
+        self._generation = max(self._generation + 1, time.time_ns() // 1_000_000)
+        self._pending, self._awaited, self._safe = choice, set(choice), True
+        members = {"nodes": sorted(choice), "without": sorted(self._nodes - choice.keys())}
+        for node, id in choice.items():
+            self._send(node, "commit", generation=self._generation, candidate=id, **members)
+
+    def _note_reply(self, node: int, whole: bool) -> None:
+        self._awaited.remove(node)
+        self._safe &= whole
+        if not whole:  # until it sends another summary
+            self._summaries[node]["candidates"] = []
+        if not self._awaited:
+            self._committed.update(self._pending if self._safe else {})
+            self._tell(self._pending, "verdict", generation=self._generation, safe=self._safe)
+
+    def _announce_blocks(self) -> None:
+        summaries = [self._summaries.get(node, {"has_ranks": True}) for node in self._nodes - self._gone]
+        counts = [each.get("blocks_left") for each in summaries if each["has_ranks"]]
+        left = min((each or 0 for each in counts if each is not None or not self._excuses_absent), default=0)
+        if left > self._blocks_left:
+            self._blocks_left = left
+            self._tell(self._summaries, "blocks", left=left)
+
+    def _tell(self, nodes: Iterable[int], kind: str, **fields: object) -> None:
+        for node in set(nodes) - self._gone:
+            self._send(node, kind, **fields)

@@ -1,0 +1,99 @@
+"""Judges whether the way in which a node's ranks have ended leaves its folder whole."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from .evidence import Evidence
+from .scan import is_dying
+
+
+class Process(Protocol):
+    pid: int
+    returncode: Any
+
+
+class _AtSigterm(NamedTuple):
+    candidate: int  # its id
+    is_committed: bool
+    is_writing: bool
+    running: set[int]
+
+
+class Endings:
+    def __init__(self, ranks: Mapping[int, Process]) -> None:
+        self._ranks = ranks
+        self._raised: set[int] = set()
+        self._exited: set[int] = set()  # by sys.exit after our SIGTERM, with whatever code
+        self._at_sigterm: _AtSigterm | None = None
+
+    @property
+    def has_raised(self) -> bool:
+        return bool(self._raised)
+
+    def note_failure(self, failure: Mapping[str, Any]) -> None:
+        if (rank := failure.get("rank")) is not None:
+            was_signalled = self._at_sigterm and rank in self._at_sigterm.running
+            (self._exited if was_signalled and ": SystemExit" in failure["summary"] else self._raised).add(
+                rank
+            )
+
+    def note_sigterm(self, evidence: Evidence, *, is_writing: bool) -> None:
+        """Notes how things stand just before the ranks that still run are sent SIGTERM."""
+        current = evidence.current
+        if running := {rank for rank, each in self._ranks.items() if each.returncode is None} - self._raised:
+            self._at_sigterm = _AtSigterm(current.id, current is evidence.committed, is_writing, running)
+
+    def sees_no_harm(self) -> bool:
+        """Tells whether no rank has died so far, which would close its half-written file like any other."""
+        return not self._raised and all(
+            not is_dying(process.pid) if process.returncode is None else self._has_left(rank)
+            for rank, process in list(self._ranks.items())
+        )
+
+    def ending(self, evidence: Evidence, is_dismissed: bool) -> str:
+        """Returns `Part.ending`. `is_dismissed` if the node served others, which have run to their end."""
+        at_sigterm = self._at_sigterm
+        if is_dismissed and not (at_sigterm and at_sigterm.is_writing):
+            return "finished"
+        cut_off = {rank for rank in self._ranks if not self._has_left(rank)}
+        # One may have crashed on its way out, which is no failure.
+        if not (at_sigterm or self._raised or evidence.is_open or self._was_killed(cut_off)):
+            return "finished"
+        if evidence.current is evidence.committed and evidence.committed.id:
+            return "paused"
+        signalled = at_sigterm.running if at_sigterm else set()
+        by_us = {rank for rank in cut_off & signalled if self._code(rank) == -signal.SIGTERM}
+        is_unchanged = at_sigterm and evidence.current.id == at_sigterm.candidate
+        killed = {rank for rank in cut_off if rank not in self._raised or self._code(rank) < 0}
+        if (at_sigterm and at_sigterm.is_writing) or killed - (signalled if is_unchanged else by_us):
+            return "torn"
+        if (
+            cut_off == by_us
+            and not is_unchanged
+            and not evidence.is_open
+            and self._has_saved(evidence, by_us)
+        ):
+            return "stopped"
+        return "torn" if by_us and not is_unchanged else "doubtful"
+
+    def _has_saved(self, evidence: Evidence, by_us: set[int]) -> bool:
+        """Tells whether the ranks that left by their own will on SIGTERM did so after a whole save."""
+        saves, at_sigterm = evidence.saves, self._at_sigterm
+        if not at_sigterm or by_us == at_sigterm.running or (by_us and saves.has_shards()):
+            return False
+        is_known = at_sigterm.is_committed or evidence.can_count_saves
+        return is_known and saves.lacks_nothing(began_whole=at_sigterm.is_committed)
+
+    def _was_killed(self, ranks: set[int]) -> bool:
+        return any(-self._code(rank) not in (signal.SIGABRT, signal.SIGSEGV) for rank in ranks)
+
+    def _has_left(self, rank: int) -> bool:
+        """Tells whether it ended by its own will."""
+        return rank not in self._raised and (self._code(rank) == 0 or rank in self._exited)
+
+    def _code(self, rank: int) -> int:
+        code = self._ranks[rank].returncode
+        return -signal.SIGKILL if code is None else int(code)

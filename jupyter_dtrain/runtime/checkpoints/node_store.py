@@ -1,0 +1,146 @@
+"""One node's folder in the store, and the copies of candidates that may get there."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ..system.files import copy_open_file, link_or_copy
+from .packing import entries_in
+from .records import FILES, Entries, Entry, Part, digest_of
+from .scan import Stamp, State, state_of
+
+
+class Changed(Exception):
+    """The folder is no longer as it was to be copied."""
+
+
+class Shelf:
+    def __init__(self, path: Path, node: int, folder: Path, packed: Path, copies: Path) -> None:
+        """`folder` has just been unpacked from `packed`. Contents wait in `copies`, on the node."""
+        self.path, self.node, self.folder = path, node, folder
+        self._packed, self._copies = packed, copies
+        self.inherited, self.first = entries_in(packed), state_of(folder)
+        self._known = {
+            (name, stamp): self.inherited[name]
+            for name, stamp in self.first.items()
+            if name in self.inherited and self.inherited[name].describes(folder / name)
+        }
+        self._parts: dict[str, Part] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._parts)
+
+    def written(self, state: State) -> list[str]:
+        """Returns the names of the files that have changed since the start."""
+        return [name for name, stamp in state.items() if self.first.get(name) != stamp]
+
+    def take(self, state: State, check: Callable[[], None] | None = None, *, for_good: bool = False) -> Part:
+        """Copies the contents that it lacks. `for_good`, nothing will write there again, so a link will do.
+
+        `check` raises `Changed` if the copies are of no use.
+        """
+        written = set(self.written(state))
+        wanted = {name: stamp for name, stamp in state.items() if name in written or not self.node}
+        # All copies come before all digests, since the job may soon save again.
+        drafts = {
+            name: self._copy(name, stamp, self._copies / f"{number}.draft", for_good)
+            for number, (name, stamp) in enumerate(wanted.items())
+            if not stamp.is_link and (name, stamp) not in self._known
+        }
+        entries = {name: self._link(name, stamp) for name, stamp in wanted.items() if stamp.is_link}
+        if check:
+            check()
+        for name, draft in drafts.items():
+            stamp = state[name]
+            entry = Entry(digest_of(draft), *stamp[:2], stat.S_IMODE(stamp.mode), "", self.node)
+            if not (self._copies / entry.digest).exists():
+                draft.replace(self._copies / entry.digest)
+            self._known[name, stamp] = entry
+        entries.update(
+            {name: self._known[name, stamp] for name, stamp in wanted.items() if not stamp.is_link}
+        )
+        changed = {name: entries[name] for name in written}
+        kept = {name: entries[name] for name in entries.keys() - written}
+        deleted = sorted({*self.inherited, *self.first} - state.keys())
+        return Part(time.time(), changed, kept, deleted, [], bool(self.inherited or self.first))
+
+    def note(self, names: Iterable[str], ending: str = "") -> Part:
+        """Returns a part that only says which names the node has written."""
+        return Part(time.time(), {}, {}, [], [], bool(self.inherited), ending, tuple(names))
+
+    def put(self, name: str, part: Part) -> None:
+        """Adds a part to the store, after its contents."""
+        (self.path / FILES).mkdir(parents=True, exist_ok=True)
+        for digest in _digests_of(part.entries):
+            if not (self.path / FILES / digest).exists():
+                folder = self._copies if (self._copies / digest).exists() else self._packed / FILES
+                (self.path / "file.draft").unlink(missing_ok=True)
+                link_or_copy(folder / digest, self.path / "file.draft")
+                (self.path / "file.draft").replace(self.path / FILES / digest)
+        (self.path / "part.draft").write_bytes(part.to_json())
+        (self.path / "part.draft").replace(self.path / name)
+        self._parts[name] = part
+
+    def clear_all_but(self, generation: str) -> None:
+        """Removes the other generations from the store."""
+        for name in [name for name in self._parts if name[0].isdigit() and name != generation]:
+            (self.path / name).unlink(missing_ok=True)
+            del self._parts[name]
+        _keep_only(self._parts.values(), self.path / FILES)
+
+    def keep_copies_of(self, parts: Iterable[Part]) -> None:
+        """Removes all other copies."""
+        needed = _keep_only(parts, self._copies) | _digests_of(self.inherited)
+        self._known = {
+            key: entry for key, entry in self._known.items() if entry.link or entry.digest in needed
+        }
+
+    def remove_copies(self) -> None:
+        shutil.rmtree(self._copies, ignore_errors=True)
+
+    def _copy(self, name: str, stamp: Stamp, draft: Path, for_good: bool) -> Path:
+        self._copies.mkdir(exist_ok=True)
+        draft.unlink(missing_ok=True)
+        if for_good and os.lstat(self.folder / name).st_nlink == 1:
+            link_or_copy(self.folder / name, draft)
+            return draft
+        try:
+            with open(self.folder / name, "rb") as file:
+                if Stamp.of(os.fstat(file.fileno())) != stamp:
+                    raise Changed
+                copy_open_file(file, draft)
+                if Stamp.of(os.fstat(file.fileno()))[:2] != stamp[:2]:  # it may have been replaced, though
+                    raise Changed
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise Changed from None
+        return draft
+
+    def _link(self, name: str, stamp: Stamp) -> Entry:
+        if (name, stamp) in self._known:
+            return self._known[name, stamp]
+        try:
+            target = (self.folder / name).readlink()
+        except OSError:
+            raise Changed from None
+        if target.is_relative_to(self.folder):  # the next node's folder is elsewhere
+            target = Path(os.path.relpath(target, (self.folder / name).parent))
+        return Entry("", 0, stamp.mtime_ns, 0, str(target), self.node)
+
+
+def _digests_of(entries: Entries) -> set[str]:
+    return {entry.digest for entry in entries.values()} - {""}
+
+
+def _keep_only(parts: Iterable[Part], folder: Path) -> set[str]:
+    """Removes from a folder of contents those that no part has, and returns the digests of the others."""
+    needed = {digest for part in parts for digest in _digests_of(part.entries)}
+    for path in list(folder.glob("*")):
+        if path.name not in needed:
+            path.unlink()
+    return needed

@@ -1,0 +1,1 @@
+"""Runs a job's agents on the workers of a Dask cluster."""

@@ -1,0 +1,1 @@
+"""Runs a cell as a client of an existing Dask cluster."""

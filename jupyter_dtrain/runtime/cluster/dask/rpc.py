@@ -1,0 +1,175 @@
+"""A line: a connection to a Dask scheduler or worker, with an object of ours at its far end.
+
+That object's code is sent as text, so the far end may have another Python, and needs no jupyter-dtrain.
+It is in no table of the server's, not even `sys.modules`, and goes when the connection does.
+Modules that travel so may import each other as `from .name import …`, and otherwise only the standard
+library and Dask. They can have no dataclass, which looks its module up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import inspect
+import os
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+Sources = dict[str, str]  # by module
+
+_PROTOCOL = 4
+_SECONDS_TO_PICK_UP = 60
+_SENT: Sources = {}  # filled in a copy that has itself arrived as text
+
+
+class Failed(Exception):
+    """The call arrived, and raised an error there."""
+
+
+class Forbidden(Exception):
+    """The server runs no code of a client's."""
+
+
+class Expression:
+    """Unpickles, in any Python, as the value of an expression."""
+
+    def __init__(self, text: str, **names: Any) -> None:
+        self._text, self._names = text, names
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, (self._text, self._names)
+
+
+# `module(sources, name)` as an expression, for a process that has nothing of ours yet.
+LOAD = "(lambda own: exec(sources['rpc'], own) or own['module'](sources, name))({})"
+_OFFER = f"lambda sources, name, *more, dask_worker: {LOAD}.offer(dask_worker, sources, *more)"
+
+
+class Line:
+    def __init__(self, comm: Any) -> None:
+        self._comm, self._turn = comm, asyncio.Lock()
+
+    @classmethod
+    async def open(
+        cls, address: str, connection: dict[str, Any], factory: str, *arguments: Any, worker: bool = False
+    ) -> Line:
+        """`factory` is "module:Class". It is given the server, and then the arguments."""
+        from distributed.comm import connect
+
+        comm = await connect(address, **connection)
+        comm.allow_offload = False  # Dask's thread for that is gone by the time that exit handlers run
+        operation = f"dtrain-{os.urandom(8).hex()}"
+        offer = (sources_of(factory.partition(":")[0]), "rpc", operation, factory, arguments)
+        try:
+            code = {"function": _dumps(Expression(_OFFER)), "args": _dumps(offer)}
+            await comm.write({"op": "run" if worker else "run_function", **code})
+            reply = await comm.read()
+            if not reply or reply["status"] != "OK":
+                said = reply["exception_text"] if reply else "it has no such operation"
+                raise (Forbidden if re.search("disallowed|pickle|no such op", said) else Failed)(said)
+            await comm.write({"op": operation, "reply": False})
+        except BaseException:
+            comm.abort()
+            raise
+        return cls(comm)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Raises `OSError` once the line is cut."""
+        async with self._turn:
+            try:
+                await self._comm.write(_dumps((method, arguments)))
+                problem, value = pickle.loads(await self._comm.read())
+            except BaseException:
+                self.cut()  # or the next call would get this one's answer
+                raise
+        if problem:
+            raise Failed(problem)
+        return value
+
+    def cut(self) -> None:
+        self._comm.abort()
+
+
+def offer(server: Any, sources: Sources, operation: str, factory: str, arguments: tuple[Any, ...]) -> None:
+    """At the far end. The caller's next message turns its connection into the line."""
+    name, _, class_name = factory.partition(":")
+    callee = getattr(module(sources, name), class_name)(server, *arguments)
+
+    async def pick_up(comm: Any) -> None:
+        del server.handlers[operation]
+        with contextlib.suppress(OSError):
+            await _answer(comm, callee)
+
+    server.handlers[operation] = pick_up
+    asyncio.get_running_loop().call_later(_SECONDS_TO_PICK_UP, server.handlers.pop, operation, None)
+
+
+async def _answer(comm: Any, callee: Any) -> None:
+    """Coroutines run on the server's event loop, and all else in a thread, so that it never has to wait."""
+    thread = ThreadPoolExecutor(1, "dtrain")
+
+    async def run(method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+        try:
+            function = getattr(callee, method)
+            if inspect.iscoroutinefunction(function):
+                return "", await function(*arguments)
+            return "", await asyncio.wrap_future(thread.submit(function, *arguments))
+        except Exception as error:  # Dask would log it with the arguments, which may be secrets
+            return str(error) or type(error).__name__, None
+
+    try:
+        while True:
+            await comm.write(_dumps(await run(*pickle.loads(await comm.read()))))
+    finally:
+        await run("hang_up", ())
+        thread.shutdown(wait=False)
+
+
+def sources_of(name: str) -> Sources:
+    """A module's text, with that of all which it imports, or names as a factory."""
+    found: Sources = {}
+    wanted = ["rpc", name]
+    while wanted:
+        if (each := wanted.pop()) not in found:
+            found[each] = _SENT.get(each) or (Path(__file__).parent / f"{each}.py").read_text("utf-8")
+            for dots, module, member in re.findall(r"^from (\.+)([\w.]*) import (\w+)", found[each], re.M):
+                wanted.append(_resolve(each, len(dots), module or member))
+            wanted += re.findall(r'"([a-z_/]+):[A-Z]\w+"', found[each])
+    return found
+
+
+def _resolve(importer: str, level: int, name: str) -> str:
+    """Returns the path, from this folder, of the module that a relative import names."""
+    return os.path.normpath(os.path.join(importer, *[".."] * level, *name.split(".")))
+
+
+def module(sources: Sources, name: str) -> Any:
+    loaded: dict[str, ModuleType] = {}
+
+    def load(name: str) -> ModuleType:
+        if name not in loaded:
+            loaded[name] = ModuleType(f"dtrain.{name}")
+            namespace = vars(loaded[name])
+            namespace["__builtins__"] = {**vars(builtins), "__import__": find}
+            exec(compile(sources[name], f"<dtrain {name}>", "exec"), namespace)
+            namespace["_SENT"] = sources
+        return loaded[name]
+
+    def find(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if not level:
+            return builtins.__import__(name, globals, locals, fromlist)
+        importer = globals["__name__"].removeprefix("dtrain.")
+        if name:
+            return load(_resolve(importer, level, name))
+        return type("package", (), {each: load(_resolve(importer, level, each)) for each in fromlist})
+
+    return load(name)
+
+
+def _dumps(value: Any) -> bytes:
+    return pickle.dumps(value, _PROTOCOL)

@@ -1,0 +1,1 @@
+"""Runs a job's agents on the nodes of a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Runs a cell as a driver of an existing Ray cluster."""

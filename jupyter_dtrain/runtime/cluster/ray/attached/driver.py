@@ -1,0 +1,77 @@
+"""Makes a rank the driver of the cluster that it is a guest on, with workers that are like itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ....frameworks.engines.ray_driver import adopt_cluster
+from ....protocol.launch import Launch
+from ....system.import_hooks import when_imported
+from . import worker_bootstrap
+from .node_setup import outfit_all, readiness
+from .worker_bootstrap import OFFER_VARIABLE
+
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # which any `ray.init()` merges into its own runtime_env
+_QUIET, _LONGEST_DRAIN = 1.0, 30  # seconds
+
+# What Ray runs in place of a worker's Python. It is part of every task's description, so it is short.
+_BOOT = """\
+import os, sys, tempfile
+_, offer, name, *command = sys.argv
+sys.path.pop(0)
+try:
+    source = open(os.path.join(os.environ.get("DTRAIN_SCRATCH") or tempfile.gettempdir(), name, "worker.py"))
+    assert os.fstat(source.fileno()).st_uid == os.getuid()
+    source = source.read()
+except OSError:
+    source = ""
+if not source:
+    from ray._raylet import GcsClient
+    address = next(word[14:] for word in command if word.startswith("--gcs-address="))
+    source = GcsClient(address=address).internal_kv_get(f"{offer}/worker.py".encode(), b"dtrain")
+    source = source.decode() if source else os.execv(sys.executable, [sys.executable, *command])
+exec(source, module := {"__name__": "worker"})
+module["start_worker"](offer, name, source, command)
+"""
+
+
+def initialise(bundle: Path, root: Path) -> None:
+    folder, offer, python = bundle.parent, os.environ.pop(OFFER_VARIABLE), os.environ["DTRAIN_RAY_PYTHON"]
+    launch = Launch.read(folder / "launch.json")
+    (folder / "worker.py").write_bytes(Path(worker_bootstrap.__file__).read_bytes())
+    worker_bootstrap.announce(folder, readiness(folder, launch, sys.executable, os.environ))
+    # Ray waits only a minute for a worker, so whatever may be slow is done beforehand where it can be.
+    if launch.setup or launch.data or sys.executable != python:
+        outfit_all(python, bundle, offer)
+
+    nodes_python = f'"$(command -v {shlex.quote(python)} || command -v python)"'
+    executable = f"{nodes_python} -c {shlex.join([_BOOT, offer, folder.name])}"
+    config = {**json.loads(os.environ[_JOB_CONFIG]), "runtime_env": {"py_executable": executable}}
+    os.environ.update({_JOB_CONFIG: json.dumps(config), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"})
+    adopt_cluster()
+    when_imported("ray", lambda ray: _drain_before_disconnecting(ray._private.worker))
+
+
+def _drain_before_disconnecting(worker: Any) -> None:
+    """What tasks print arrives a little after their results, and Ray would not wait for it."""
+    disconnect, heard = worker.disconnect, [0.0]
+
+    def drain(*args: Any, **kwargs: Any) -> Any:
+        heard[0] = started = time.monotonic()
+        while worker.global_worker.connected and time.monotonic() < min(
+            heard[0] + _QUIET, started + _LONGEST_DRAIN
+        ):
+            time.sleep(0.05)
+        return disconnect(*args, **kwargs)
+
+    def hear(lines: object) -> None:
+        heard[0] = time.monotonic()
+
+    worker.global_worker_stdstream_dispatcher.add_handler("dtrain", hear)
+    worker.disconnect = drain

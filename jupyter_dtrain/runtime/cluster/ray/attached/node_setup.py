@@ -1,0 +1,99 @@
+"""Gives the nodes of a cluster the files, data and packages of a hosted job. See `ray_worker`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .....errors import DTrainError
+from ....protocol.agent_args import Post
+from ....protocol.events import EventWriter
+from ....protocol.launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch
+from ....protocol.masking import Masker
+from ....protocol.output_paths import OUTPUT_VARIABLE
+from ....protocol.rank_channel import CHANNEL_VARIABLE
+from ....setup.node_setup import Preparation, Unprepared
+from ....setup.workspace import Workspace
+from ....system.processes import Processes
+from ... import node_ops
+from . import worker_bootstrap
+
+
+def readiness(folder: Path, launch: Launch, python: str, env: Mapping[str, str]) -> dict[str, Any]:
+    workspace = Workspace(folder / "bundle", folder / "node")
+    names = {*workspace.shipped_env, *launch.env, *launch.secret_names, *launch.output_folders}
+    names |= {JOB_VARIABLE, OUTPUT_VARIABLE, SECRETS_VARIABLE, CHANNEL_VARIABLE}
+    return {
+        "python": python,
+        "cwd": str(workspace.cwd),
+        "path": [*workspace.import_path, str(folder / "bundle" / "lib")],
+        "env": {"DTRAIN_FRAMEWORK": "ray", **{name: env[name] for name in names & env.keys()}},
+    }
+
+
+def outfit_all(python: str, bundle: Path, offer: str) -> None:
+    """From a process of its own, so that the job's `ray.init()` is this one's first."""
+    code = f"from {__name__} import outfit_nodes; outfit_nodes()"
+    command = [python, "-c", code, offer, bundle.parent.name]
+    done = subprocess.run(command, cwd=bundle / "lib", stderr=subprocess.PIPE, text=True, errors="replace")
+    if done.returncode:
+        raise DTrainError(done.stderr.strip().rpartition("\f")[2][-3000:])
+
+
+def outfit_nodes() -> None:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    offer, name, source = *sys.argv[1:], Path(worker_bootstrap.__file__).read_text(encoding="utf-8")
+    address = os.environ["RAY_ADDRESS"]
+
+    def outfit() -> Any:
+        exec(source, module := dict[str, Any](__name__="worker"))
+        return module["outfit"](offer, name, source, address).get("error")
+
+    ray.init(log_to_driver=False, logging_level="ERROR")
+    task = ray.remote(num_cpus=0)(outfit)
+    asked = {
+        node["NodeManagerAddress"] + f" (Ray node {node['NodeID'][:8]})": task.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        ).remote()
+        for node in ray.nodes()
+        if node["Alive"] and node["NodeID"] != ray.get_runtime_context().get_node_id()
+    }
+    if asked:
+        print(f"Setting the job up on the cluster's other nodes ({len(asked)}).", flush=True)
+    for node, answer in asked.items():
+        with contextlib.suppress(ray.exceptions.RayError):  # a node that has left is no loss
+            if error := ray.get(answer):
+                sys.exit(f"\fOn {node}, {error}")
+
+
+def outfit_here() -> None:
+    """On another node than the driver's: all that an agent does before it starts a rank."""
+    folder = Path(sys.argv[1])
+    node_ops._unpack(folder)
+    launch = Launch.read(folder / "launch.json")
+    post = Post(0, folder / "bundle", folder / "launch.json", folder / "out", folder / "node")
+    said: list[str] = []
+    events = EventWriter(post.out, 0, listener=lambda event: said.append(event.get("text", "")))
+    processes = Processes(events, Masker(os.environ[name] for name in launch.masked_names), lambda: None)
+    workspace = Workspace(post.bundle, post.folder, launch.data)
+
+    def run(command: Sequence[str], env: Mapping[str, str]) -> int:
+        return processes.start(command, workspace.cwd, env).wait()
+
+    preparation = Preparation(launch, post, workspace, events, run)
+    try:
+        preparation.carry_out()
+    except Unprepared as error:
+        processes.close()
+        summary = error.args[0].replace(" on node 0", "")
+        worker_bootstrap.announce(folder, {"error": f"{summary}\n{''.join(said)[-2000:]}".strip()})
+    else:
+        worker_bootstrap.announce(folder, readiness(folder, launch, preparation.python, preparation.env))
+        sys.stdin.read()  # what --setup has left running ends with this process

@@ -1,0 +1,93 @@
+"""Whether a Ray cluster has room for a job, or may come to have it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ....wording import counted
+
+Resources = dict[str, float]
+
+_TYPE = "accelerator_type:"
+_RAYS_NAMES = {"A10": ("A10", "A10G"), "A100": ("A100", "A100-40G")}
+_SIZED = re.compile(r"(.+)-(\d+)GB")
+_USABLE = 0.9  # of a GPU's nominal memory, which is the least that its driver reports
+
+
+def bundle_for(needs: Mapping[str, Any], machines: Iterable[Resources]) -> Resources:
+    """Ray has several names for some GPUs, so the one that this cluster uses is taken."""
+    bundle = {"CPU": 1, **needs}
+    if wanted := bundle.pop("accelerator_type", None):
+        present = {key[len(_TYPE) :] for machine in machines for key in machine if key.startswith(_TYPE)}
+        names = _RAYS_NAMES.get(wanted, (wanted,))
+        usual = names[0]
+        if sized := _SIZED.fullmatch(wanted):  # only an administrator's label has the size, never Ray's own
+            names, usual = (wanted, wanted[:-1]), sized[1]
+        bundle[_TYPE + next((name for name in names if name in present), usual)] = 0.001
+    return bundle
+
+
+def least_gpu_memory(needs: Mapping[str, Any]) -> float:
+    """Returns the MiB that each GPU must have, which is 0 unless the model's name has a size."""
+    sized = _SIZED.fullmatch(needs.get("accelerator_type", ""))
+    return int(sized[2]) * 1024 * _USABLE if sized else 0
+
+
+def without_model(machine: Resources) -> Resources:
+    return {key: amount for key, amount in machine.items() if not key.startswith(_TYPE)}
+
+
+def fits(bundles: Sequence[Resources], machines: Iterable[Resources]) -> bool:
+    """On an idle cluster. The largest goes first, each on to the smallest machine that takes it."""
+    free = [dict(machine) for machine in machines]
+    for bundle in sorted(bundles, key=_size, reverse=True):
+        roomy = [each for each in free if all(each.get(key, 0) >= amount for key, amount in bundle.items())]
+        if not roomy:
+            return False
+        machine = min(roomy, key=_size)
+        for key, amount in bundle.items():
+            machine[key] -= amount
+    return True
+
+
+def describe(nodes: Iterable[Resources], keys: Iterable[str] = ("CPU", "GPU", "memory")) -> str:
+    """Such as "2 × (4 CPUs, 1 A100 GPU)"."""
+    shown = {"CPU", "GPU", *keys}
+    kinds = Counter(
+        _describe({key: each[key] for key in each if key in shown or _TYPE in key}) for each in nodes
+    )
+    return " + ".join(f"{count} × ({kind})" for kind, count in kinds.items()) or "no node for ranks"
+
+
+def may_grow(client: Any, group_id: str) -> bool | None:
+    """What the autoscaler says of nodes for that placement group. None if there is one that does not say."""
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    state = GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=30)).autoscaling_state
+    if state.autoscaler_state_version:
+        return not any(group_id in each.details for each in state.infeasible_gang_resource_requests)
+    status = json.loads(client.internal_kv_get(b"__autoscaling_status", None) or "{}")  # the older one's
+    if not (report := status.get("autoscaler_report")):
+        return False
+    if all(kind.startswith("node_") for kind in report["active_nodes"]):  # it only watches a fixed cluster
+        return False
+    return True if report["pending_nodes"] or report["pending_launches"] else None
+
+
+def _size(resources: Resources) -> list[float]:
+    return [resources.get(key, 0) for key in ("GPU", "CPU", "memory")]
+
+
+def _describe(resources: Resources) -> str:
+    cpus, gpus, memory = (resources.get(key, 0) for key in ("CPU", "GPU", "memory"))
+    kind = "".join(f"{key.removeprefix(_TYPE)} " for key in resources if key.startswith(_TYPE))
+    parts = [
+        counted(cpus, "CPU"),
+        counted(gpus, f"{kind}GPU") if gpus else "",
+        f"{memory / 2**30:.4g} GiB" if memory else "",
+    ]
+    return ", ".join(filter(None, parts))

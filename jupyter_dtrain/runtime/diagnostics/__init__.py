@@ -1,0 +1,1 @@
+"""Explains failures and stacks in the notebook's terms."""

@@ -1,0 +1,196 @@
+"""Describes an exception or a dead process in the notebook's terms: cells and lines, without our frames."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import re
+import signal
+import traceback
+from pathlib import Path
+from typing import Any
+
+from ..protocol.launch import ENGINES
+from ..protocol.masking import Masker
+from ..setup.workspace import ROOT
+from . import collectives
+from .gpu_hints import hint_for
+
+OUR_FOLDER = str(Path(__file__).parents[2])
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
+# Any other signal comes of the process's own doing, such as a segfault, and would come again.
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_CHILD_KILLED = re.compile(rf"ProcessExitedException: .* with signal ({'|'.join(_FROM_OUTSIDE)})")
+_CHILD_CRASHED = re.compile(r"ProcessExitedException: .* with (signal SIGABRT|exit code)")
+# No library reports a lost peer as one of these. Any other error may come of one, whatever its words.
+_OWN_ERRORS = (
+    *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, MemoryError, NameError),
+    *(SyntaxError, TypeError, ValueError, FileNotFoundError, NotImplementedError, RecursionError),
+)
+_MEMORY_HINT = "Use a smaller batch or model, or fewer --procs on each node."
+_KERAS_HINT = (
+    "Keras 3's fit does not work across several workers. Keras 2's does: add "
+    "--pip tf-keras --env TF_USE_LEGACY_KERAS=1, and use tf.keras. Or write the training loop yourself."
+)
+_LONGEST_CAUSE = 300
+_LONGEST_TRACEBACK = 16_000
+
+
+class Describer:
+    def __init__(self, bundle: Path, root: Path, masker: Masker) -> None:
+        manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
+        self._cells = {str(bundle / path): label for path, label in manifest["labels"].items()}
+        self._root, self._cwd, self._masker = str(root) + os.sep, root / manifest["cwd"], masker
+
+    def exception(self, rank: int, error: BaseException) -> dict[str, Any]:
+        if os.environ.get("DTRAIN_FRAMEWORK") in ENGINES:
+            from .engine_tracebacks import report_of
+
+            report = report_of(error)
+        else:
+            report = traceback.TracebackException.from_exception(error)
+        self._drop_our_frames(report)
+        # The text, not the frames: torch's spawn and DataLoader quote their child's traceback in the message.
+        text = self._masker.mask("".join(report.format()).rstrip())
+        said = self._masker.mask("".join(report.format_exception_only()).strip())
+        quotes_child = "Traceback (most recent call last)" in said or isinstance(error, SyntaxError)
+        cause = said.splitlines()[-1 if quotes_child else 0]
+        places = self._places(text)
+        out_of_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
+        echo = collectives.is_echo(said)
+        return {
+            "summary": f"rank {rank} failed{_at(places[-1:])}: {_shorten(cause, _LONGEST_CAUSE)}",
+            "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
+            "hint": _MEMORY_HINT
+            if out_of_memory
+            else _KERAS_HINT
+            if _is_keras_3_on_workers(text)
+            else hint_for(said),
+            "echo": echo,
+            "killed": bool(_CHILD_KILLED.search(said)),
+            "probe": echo or not (out_of_memory or _is_own_error(error)),
+            **collectives.timeout_failure(rank, _at(places[-1:]), said),
+        }
+
+    def death(
+        self, rank: int, code: int, crash_dump: str, out_of_memory: bool, output: str = ""
+    ) -> dict[str, Any]:
+        """Describes a rank that ended without a report, from faulthandler's dump and its last output."""
+        if code == -signal.SIGKILL and out_of_memory:
+            summary = f"rank {rank} ran out of memory and was killed by the system (SIGKILL)"
+            return {"summary": summary, "hint": _MEMORY_HINT}
+        stack = self._crashed_stack(crash_dump)
+        place = _at(self._places(stack)[-1:])
+        failure: dict[str, Any] = {
+            "summary": f"rank {rank} was killed by {signal_name(-code)}{place}",
+            "traceback": _shorten(self._masker.mask(_FRAME.sub(self._relabel, stack)), _LONGEST_TRACEBACK),
+            "killed": killed_from_outside(code),
+            "probe": True,
+        }
+        if code == -signal.SIGKILL:
+            failure["hint"] = "Something outside the job killed it; often that is for lack of memory."
+        elif code > 0:
+            failure["summary"] = f"rank {rank} exited with code {code}"
+            failure["hint"] = f"Its log may say why: dtrain logs --rank {rank}"
+        return explained_by(output, failure, rank, place) if may_explain_itself(code) else failure
+
+    def _crashed_stack(self, dump: str) -> str:
+        # A native thread, such as NCCL's watchdog, has no stack in the dump. The main thread comes last.
+        current = dump.partition("Current thread")[2].partition("\n\n")[0]
+        current = current if _FRAME.search(current) else dump.rpartition("Thread 0x")[2]
+        frames = [(file, int(line), name) for file, line, name in reversed(_FRAME.findall(current))]
+        frames = [frame for frame in frames if not frame[0].startswith(OUR_FOLDER)]
+        while frames and not self.label(frames[0][0]):
+            del frames[0]
+        lines = [
+            f'  File "{file}", line {line}, in {name}\n    {linecache.getline(file, line).strip()}'
+            for file, line, name in frames
+        ]
+        return "\n".join(["Stack at the crash (most recent call last):", *lines]) if lines else ""
+
+    def _drop_our_frames(self, report: traceback.TracebackException) -> None:
+        frames = [frame for frame in report.stack if not frame.filename.startswith(OUR_FOLDER)]
+        start = next((index for index, frame in enumerate(frames) if self.label(frame.filename)), 0)
+        report.stack[:] = [
+            frame for frame in frames[start:] if not frame.filename.endswith("/lib/__main__.py")
+        ]
+        for other in (report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or ())):
+            if other:
+                self._drop_our_frames(other)
+
+    def label(self, file: str) -> str | None:
+        if file in self._cells:
+            return str(self._cells[file])
+        _, is_shipped, within = file.rpartition(f"/{ROOT}/")  # a task may have run on another node
+        file = self._root + within if is_shipped else file
+        return os.path.relpath(file, self._cwd) if file.startswith(self._root) else None
+
+    def _places(self, text: str) -> list[str]:
+        return [
+            f"{self.label(file)}, line {line}" for file, line, _ in _FRAME.findall(text) if self.label(file)
+        ]
+
+    def _relabel(self, frame: re.Match[str]) -> str:
+        file, line, function = frame.groups()
+        label = self.label(file)
+        if label is None:
+            return frame.group()
+        place = label[0].upper() + label[1:] if label.startswith("cell") else label
+        return f"{place}, line {line}" + (f", in {function}" if function not in (None, "<module>") else "")
+
+
+def may_explain_itself(code: int) -> bool:
+    """Returns whether a process with this exit status chose to end, and so may have printed why."""
+    return code > 0 or code == -signal.SIGABRT
+
+
+def has_crashed_child(failure: dict[str, Any]) -> bool:
+    """Returns whether a rank only reports that a process of its own ended, whose last output says why."""
+    return bool(_CHILD_CRASHED.search(failure.get("traceback", "")))
+
+
+def explained_by(output: str, failure: dict[str, Any], rank: int, place: str = "") -> dict[str, Any]:
+    """Returns the failure, amended by the last output of a process that a native library has ended."""
+    lines = collectives.last_lines(output)
+    said, error = "\n".join(lines), collectives.uncaught_error(lines)
+    amended = {**failure, "echo": collectives.is_echo(said), **collectives.timeout_failure(rank, place, said)}
+    if error and not amended.get("timed_out"):
+        amended["summary"] += f": {_shorten(error, _LONGEST_CAUSE)}"
+    if error or amended["echo"]:
+        parts = (failure.get("traceback"), f"Its last lines:\n{_shorten(said, _LONGEST_TRACEBACK)}")
+        amended["traceback"] = "\n\n".join(filter(None, parts))
+    return amended
+
+
+def _is_own_error(error: BaseException) -> bool:
+    """Returns whether it, and each error that led to it, is plainly a fault of the code."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    return all(type(each).__module__ == "builtins" and isinstance(each, _OWN_ERRORS) for each in chain)
+
+
+def _is_keras_3_on_workers(traceback_text: str) -> bool:
+    distributed = "PerReplica" in traceback_text or "ParameterServerStrategy" in traceback_text
+    return distributed and "/keras/src/" in traceback_text and "TF_CONFIG" in os.environ
+
+
+def killed_from_outside(code: int) -> bool:
+    """By a process's exit status. If so, `--retries` tries again."""
+    return any(-code == signal.Signals[name] for name in _FROM_OUTSIDE)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} ({signal.strsignal(number)})"
+    except ValueError:
+        return f"signal {number}"
+
+
+def _at(places: list[str]) -> str:
+    return "".join(f" in {place}" for place in places)
+
+
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"

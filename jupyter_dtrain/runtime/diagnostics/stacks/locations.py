@@ -1,0 +1,122 @@
+"""Words a stack in the notebook's terms: cells and lines, without our frames."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...protocol.masking import Masker
+from ..failures import OUR_FOLDER, Describer
+from .collector import Frame
+
+_LONGEST_TEXT, _LONGEST_LINE = 4000, 160
+_OUR_STEPS = {
+    **dict.fromkeys(("prepare", "initialise", "load"), "starting up"),
+    "save_results": "saving the results",
+}
+_PLUMBING = re.compile(r"[_<].*|.*wrap.*|inner.*|decorate.*")
+_CALL = re.compile(r"(\w+)\(")
+# Calls that return only once the other ranks have made them too.
+_COLLECTIVE = re.compile(
+    r"\b(all_?(reduce|gather|to_?all)|reduce_scatter|broadcast|bcast|(monitored_)?barrier|init_process_group"
+    r"|new_group|wait_for_everyone|sync_global_devices|process_allgather)\w*\("
+    r"|\b(dist|distributed|comm|world)\.(reduce|gather|scatter|send|recv)\w*\(|\.backward\(",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    where: str  # "all_reduce, cell 12 line 9"
+    callers: tuple[str, ...] = ()  # the lines of the job's own code that led there, the nearest first
+    frames: str = ""
+    awaits_peers: bool = False
+
+
+class Places:
+    def __init__(self, bundle: Path, root: Path, masker: Masker) -> None:
+        self._label = functools.lru_cache(4096)(Describer(bundle, root, masker).label)
+        self._masker = masker
+
+    def may_be_a_rank(self, threads: Sequence[Sequence[Frame]]) -> bool:
+        """Of a child process: whether it runs the job's code, and not as a DataLoader's worker."""
+        files = {frame.file for thread in threads for frame in thread}
+        return any(map(self._label, files)) and not any(file.endswith("/_utils/worker.py") for file in files)
+
+    def of(self, threads: Sequence[Sequence[Frame]]) -> Place:
+        """That of the first thread in the job's own code, or else of the main one."""
+        chosen, *others = [each for each in threads if self._own(each)] or threads[:1]
+        frames = self._shown(chosen)
+        texts = dict.fromkeys(self._text(self._shown(each)) for each in (chosen, *others))
+        text = _shorten("\nAnother thread:\n".join(texts))
+        if not (own := self._own(frames)):
+            return Place(self._masker.mask(_outside_own_code(chosen, frames)), frames=text)
+        line, *callers = [f"{self._label(each.file)} line {each.line}" for each in reversed(own)]
+        source = self._source(own[-1])
+        called = [each.function for each in frames[len(frames) - frames[::-1].index(own[-1]) :]]
+        name = _name_of_call(own[-1].function, source, called)
+        return Place(
+            self._masker.mask(f"{name}, {line}" if name else line),
+            tuple(map(self._masker.mask, list(dict.fromkeys(callers))[:8])),
+            text,
+            bool(_COLLECTIVE.search("( ".join([source, *called, ""]))),
+        )
+
+    def _own(self, frames: Sequence[Frame]) -> list[Frame]:
+        return [frame for frame in frames if self._label(frame.file)]
+
+    def _shown(self, frames: Sequence[Frame]) -> list[Frame]:
+        start = next((index for index, frame in enumerate(frames) if self._label(frame.file)), 0)
+        return [frame for frame in frames[start:] if not _is_plumbing(frame.file)]
+
+    def _source(self, frame: Frame) -> str:
+        return self._masker.mask(linecache.getline(frame.file, frame.line).strip())[:_LONGEST_LINE]
+
+    def _text(self, frames: Sequence[Frame]) -> str:
+        lines = []
+        for frame in frames:
+            label = self._label(frame.file)
+            within = "" if frame.function == "<module>" else f", in {frame.function}"
+            file = label or re.sub(r".*/(\w+-packages|python\d[\d.t]*)/", "", frame.file)
+            lines.append(self._masker.mask(f"{file} line {frame.line}{within}"))
+            if label and (source := self._source(frame)):
+                lines.append(f"    {source}")
+        return "\n".join(lines)
+
+
+def _is_plumbing(file: str) -> bool:
+    return file.startswith((OUR_FOLDER, "<frozen ")) or file.endswith(("/lib/__main__.py", "/runpy.py"))
+
+
+def _name_of_call(function: str, source: str, called: Sequence[str]) -> str:
+    """What the job's innermost line has called in a library, or else the function that the line is in."""
+    written = _CALL.findall(source)
+    names = [name for name in called if name in written] or [
+        name for name in called if not _PLUMBING.fullmatch(name)
+    ]
+    if names:
+        return names[0]
+    if not function.startswith("<"):
+        return function
+    return written[0] if len(written) == 1 else ""
+
+
+def _outside_own_code(all_frames: Sequence[Frame], shown: Sequence[Frame]) -> str:
+    for frame in all_frames:
+        if frame.file.startswith(OUR_FOLDER) and frame.function in _OUR_STEPS:
+            return _OUR_STEPS[frame.function]
+    if not shown:
+        return "between the job's code and its exit"
+    return f"{shown[-1].function}, {os.path.basename(shown[-1].file)} line {shown[-1].line}"
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    half = _LONGEST_TEXT // 2 - 2
+    return "\n…\n".join([text[:half].rpartition("\n")[0], text[-half:].partition("\n")[2]])

@@ -1,0 +1,101 @@
+"""A thread in a rank that sleeps until the agent connects, and then says where the other threads are.
+
+It can't run while native code holds the GIL. But then no Python code runs, which is just when faulthandler
+can safely read all stacks from a signal handler. The signal goes to this thread, so that no system call of
+the user's is cut short.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import faulthandler
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ...protocol.rank_channel import CHANNEL_VARIABLE
+
+FOLDER = "stacks"  # beside the channel. For each process: PID, a socket; PID.json, who it is; PID.dump
+SIGNAL = signal.SIGURG  # hardly anything uses it, and a process without a handler ignores it
+
+
+def start() -> None:
+    """In a rank."""
+    if "DTRAIN_SPAWNS_RANKS" not in os.environ:
+        _start()
+        return
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [str(Path(__file__).parent / "startup"), os.environ["PYTHONPATH"]]
+    )
+    start_in_family()
+
+
+def start_in_family() -> None:
+    """In a process that may be a rank, or fork some."""
+
+    def start_in_child() -> None:
+        if not _place_in_group():  # what a rank forks is a helper, such as a DataLoader's
+            _start()
+
+    _start()
+    os.register_at_fork(after_in_child=start_in_child)
+
+
+def _start() -> None:
+    # The job matters more than its stacks.
+    with contextlib.suppress(OSError, RuntimeError):
+        path = Path(os.environ[CHANNEL_VARIABLE]).with_name(FOLDER) / str(os.getpid())
+        path.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.settimeout(None)
+        listener.bind(str(path))
+        listener.listen()
+        dump = os.open(path.with_suffix(".dump"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(SIGNAL, dump)
+        started: queue.SimpleQueue[int] = queue.SimpleQueue()
+        # Unknown to `threading`, so that code which counts or joins its threads never meets it.
+        _thread.start_new_thread(_serve, (listener, _thread.get_ident(), started))
+        receiver = started.get()
+        path.with_suffix(".json").write_text(json.dumps({"main": _thread.get_ident(), "receiver": receiver}))
+
+
+def _serve(listener: socket.socket, main: int, started: queue.SimpleQueue[int]) -> None:
+    # Linux hands a signal for a thread's own id to that thread.
+    started.put(_thread.get_native_id() if sys.platform == "linux" else os.getpid())
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {SIGNAL})
+    with contextlib.suppress(OSError):  # the code has closed our socket
+        while True:
+            with listener.accept()[0] as agent, contextlib.suppress(OSError):
+                answer = {"threads": _threads(main), **_place_in_group()}
+                agent.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def _threads(main: int) -> list[list[tuple[str, int, str]]]:
+    """The main one first."""
+    innermost = sys._current_frames()
+    del innermost[_thread.get_ident()]
+    return [_frames(innermost.pop(main, None)), *map(_frames, innermost.values())]
+
+
+def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    frames = []
+    while frame:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def _place_in_group() -> dict[str, Any]:
+    """Where the code has spawned its own ranks, only their process group knows who is who."""
+    if "DTRAIN_SPAWNS_RANKS" in os.environ:
+        with contextlib.suppress(Exception):  # there is no group, or torch is only half imported
+            distributed = sys.modules["torch.distributed"]
+            return {"rank": distributed.get_rank(), "world_size": distributed.get_world_size()}
+    return {}

@@ -1,0 +1,1 @@
+"""Connects the ranks for each framework: torch, TensorFlow, JAX, MPI, Ray and Dask."""

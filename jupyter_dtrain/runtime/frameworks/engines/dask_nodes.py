@@ -1,0 +1,57 @@
+"""The command and the variables of a Dask scheduler or worker. `dask_process` is what the command runs."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...system.network import host_and_port
+from .engine_process import Member
+
+# As under Dask's nanny: a worker's threads already fill its cores.
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+@dataclass(frozen=True)
+class DaskProcess(Member):
+    """The system chooses every port but the scheduler's. A worker has no nanny, so it is never restarted."""
+
+    is_scheduler: bool = False
+    identity: str | None = None  # a file from `write_identity`; None: plain TCP, open to anyone
+    name: str | None = None
+    threads: int = 1
+    resources: dict[str, float] = field(default_factory=dict)
+
+    module = f"{__package__}.dask_process"
+
+    @property
+    def protocol(self) -> str:
+        return "tls" if self.identity else "tcp"
+
+    @property
+    def cluster_address(self) -> str:
+        return f"{self.protocol}://{host_and_port(self.head, self.port)}"
+
+    def environment(self) -> dict[str, str]:
+        """To be added to the variables of the process, and of a client beside it."""
+        env = {"DASK_SCHEDULER_ADDRESS": self.cluster_address}
+        if self.identity:
+            files = [
+                f"{role}__{part}" for role in ("SCHEDULER", "WORKER", "CLIENT") for part in ("CERT", "KEY")
+            ]
+            env.update(
+                {f"DASK_DISTRIBUTED__COMM__TLS__{name}": self.identity for name in ("CA_FILE", *files)}
+            )
+            env["DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION"] = "True"
+            env["DASK_DISTRIBUTED__COMM__DEFAULT_SCHEME"] = "tls"
+        return env
+
+
+def write_identity(path: Path, secret: str) -> str:
+    """One file that serves as authority, certificate and key. Only those who know the secret can make it."""
+    from .certificate import key_and_certificate
+
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(key_and_certificate(secret))
+    return str(path)

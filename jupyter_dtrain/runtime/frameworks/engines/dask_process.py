@@ -1,0 +1,95 @@
+"""Runs a Dask scheduler or one worker, with no web pages, which TLS would not guard."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any, TextIO
+
+from .dask_driver import silence_echoes
+from .dask_nodes import DaskProcess
+from .engine_process import LEFT_ALONE
+
+
+def main(description: str) -> None:
+    process = DaskProcess(**json.loads(description))
+    Path(process.folder).mkdir(parents=True, exist_ok=True)
+    sys.stdout, sys.stderr = _WholeLines(sys.stdout), _WholeLines(sys.stderr)
+    signal.signal(signal.SIGTERM, lambda number, frame: _exit(0))
+    asyncio.run(_serve(process))
+
+
+def _exit(status: int) -> None:
+    """Without waiting for the threads of tasks."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, _WholeLines):
+            stream.end_lines()
+    os._exit(status)
+
+
+async def _serve(process: DaskProcess) -> None:
+    import dask
+    import distributed
+
+    dask.config.set({"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []})
+    logging.getLogger("distributed").setLevel(logging.WARNING)
+    # A task's exception is the driver's to report, or to handle.
+    logging.getLogger("distributed.worker").addFilter(lambda record: "Compute Failed" not in str(record.msg))
+    silence_echoes(distributed.Client)  # tasks make clients too
+    common: dict[str, Any] = {
+        "host": process.address,
+        "protocol": process.protocol,
+        "dashboard": False,
+        "dashboard_address": "127.0.0.1:0",  # Dask always listens somewhere
+    }
+    server: Any
+    if process.is_scheduler:
+        server = distributed.Scheduler(port=process.port, **common)
+    else:
+        server = distributed.Worker(
+            process.cluster_address,
+            name=process.name,
+            nthreads=process.threads,
+            resources=process.resources,
+            local_directory=process.folder,
+            **common,
+        )
+    async with server:
+        process.ready.touch()
+        await server.finished()
+        _exit(1 if process.is_scheduler else LEFT_ALONE)
+
+
+class _WholeLines:
+    """`print` writes its words one by one, so the lines of two threads would run into each other."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._lock = threading.RLock()
+        self._unfinished: dict[int, str] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        thread = threading.get_ident()
+        self._unfinished[thread] = self._unfinished.get(thread, "") + text
+        if text.endswith(("\n", "\r")):
+            self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        with self._lock:
+            self._stream.write(self._unfinished.pop(threading.get_ident(), ""))
+            self._stream.flush()
+
+    def end_lines(self) -> None:
+        os.write(
+            self._stream.fileno(), "".join(f"{text}\n" for text in list(self._unfinished.values())).encode()
+        )

@@ -1,0 +1,182 @@
+"""What each framework needs in order to find its peers."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ..protocol.launch import ENGINES, Launch
+from ..system.gpus import VISIBLE_VARIABLE, is_slice, named_in
+from ..system.network import host_and_port
+from . import process_groups
+
+_JAX_DEVICES = "DTRAIN_JAX_DEVICES"  # the rank's own, of the node's
+_TENSORFLOW_TASKS = {
+    "primary": "chief",
+    "worker": "worker",
+    "parameter-server": "ps",
+    "evaluator": "evaluator",
+}
+
+
+@dataclass(frozen=True)
+class Peer:
+    address: str
+    port: int  # reserved on that node for the framework
+
+    def __str__(self) -> str:
+        return host_and_port(self.address, self.port)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One process's place in the job."""
+
+    launch: Launch
+    peers: Sequence[Peer]
+    node: int
+    local_rank: int
+
+    @property
+    def rank(self) -> int:
+        return self.launch.ranks_of(self.node)[self.local_rank]
+
+    @property
+    def local_size(self) -> int:
+        return self.launch.nodes[self.node].procs
+
+
+def variables(seat: Seat) -> dict[str, str]:
+    values = {
+        "DTRAIN_FRAMEWORK": seat.launch.framework,
+        "DTRAIN_RANK": seat.rank,
+        "DTRAIN_LOCAL_RANK": seat.local_rank,
+        "DTRAIN_WORLD_SIZE": seat.launch.world_size,
+        "DTRAIN_ROLE": seat.launch.nodes[seat.node].role,
+        **_VARIABLES[seat.launch.framework](seat),
+    }
+    if any(node.procs > node.gpus > 0 for node in seat.launch.nodes):
+        values[process_groups.NO_NCCL_VARIABLE] = 1
+    return {name: str(value) for name, value in values.items()}
+
+
+def _none(seat: Seat) -> dict[str, object]:
+    if seat.launch.hide_rank_variables:
+        return {}
+    return {"RANK": seat.rank, "LOCAL_RANK": seat.local_rank, "WORLD_SIZE": seat.launch.world_size}
+
+
+def _torch(seat: Seat) -> dict[str, object]:
+    launch = seat.launch
+    of_node = {
+        "MASTER_ADDR": seat.peers[0].address,
+        "MASTER_PORT": seat.peers[0].port,
+        "NODE_RANK": seat.node,
+        "NNODES": len(launch.nodes),
+        "GROUP_RANK": seat.node,
+        "GROUP_WORLD_SIZE": len(launch.nodes),
+    }
+    if launch.spawns_ranks:  # launchers take LOCAL_RANK as a sign that they have already run
+        method = "fork" if launch.forks_ranks else "spawn"
+        return {**of_node, "RANK": seat.rank, "WORLD_SIZE": launch.world_size, "DTRAIN_SPAWNS_RANKS": method}
+    return {
+        **of_node,
+        **_none(seat),
+        "LOCAL_WORLD_SIZE": seat.local_size,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": seat.rank,
+        "ROLE_WORLD_SIZE": launch.world_size,
+        "TORCHELASTIC_RUN_ID": launch.job_id,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+
+
+def _tensorflow(seat: Seat) -> dict[str, object]:
+    tasks = [_TENSORFLOW_TASKS[node.role] for node in seat.launch.nodes]
+    cluster: dict[str, list[str]] = {}
+    for task, peer in zip(tasks, seat.peers):
+        if task != "evaluator":  # it runs no server, and a coordinator would wait for one for ever
+            cluster.setdefault(task, []).append(str(peer))
+    own = {"type": tasks[seat.node], "index": tasks[: seat.node].count(tasks[seat.node])}
+    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
+
+
+def _jax(seat: Seat) -> dict[str, object]:
+    gpus = seat.launch.nodes[seat.node].gpus or seat.local_size
+    each = max(1, gpus // seat.local_size)
+    first = seat.local_rank * each % gpus
+    return {
+        "JAX_COORDINATOR_ADDRESS": seat.peers[0],
+        "LOCAL_WORLD_SIZE": seat.local_size,
+        _JAX_DEVICES: ",".join(map(str, range(first, first + each))),
+        **_none(seat),
+    }
+
+
+def _driver(seat: Seat) -> dict[str, object]:
+    return {"DTRAIN_HOSTED": int(seat.launch.hosted)}
+
+
+_VARIABLES = {
+    "none": _none,
+    "torch": _torch,
+    "tensorflow": _tensorflow,
+    "jax": _jax,
+    "mpi": _torch,  # beside the launcher's own; code often uses MPI and torch.distributed together
+    **dict.fromkeys(ENGINES, _driver),
+}
+
+
+def initialise(bundle: Path, root: Path) -> None:
+    """In a rank, before any value is loaded."""
+    framework = os.environ["DTRAIN_FRAMEWORK"]
+    if framework not in ENGINES:
+        _take_one_slice()
+        process_groups.prepare()
+    if framework == "jax":
+        _initialise_jax()
+    elif framework == "mpi":
+        import_module(f"{__package__}.mpi.world_check").insist_on_one_world()
+    elif framework in ENGINES and os.environ["DTRAIN_HOSTED"] == "1":
+        import_module(f"jupyter_dtrain.runtime.cluster.{framework}.attached.driver").initialise(bundle, root)
+    elif framework in ENGINES:
+        import_module(f"{__package__}.engines.{framework}_driver").adopt_cluster()
+
+
+def hush() -> None:
+    """In a rank whose failure is reported, so that Ray doesn't repeat it for each result left unread."""
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
+
+
+def _take_one_slice() -> None:
+    """Shows this rank its own MIG slice, if the node has slices. CUDA would give every rank the first."""
+    names = named_in(os.environ) or []
+    if any(map(is_slice, names)):
+        os.environ[VISIBLE_VARIABLE] = names[int(os.environ["DTRAIN_LOCAL_RANK"]) % len(names)]
+        os.environ.update({_JAX_DEVICES: "0", process_groups.NO_NCCL_VARIABLE: "1"})
+
+
+def _initialise_jax() -> None:
+    import jax
+
+    def already_done(*args: Any, **kwargs: Any) -> None:
+        """The job has initialised jax.distributed."""
+
+    if "jax_enable_preemption_service" in jax.config.values:  # it would swallow SIGTERM
+        jax.config.update("jax_enable_preemption_service", False)
+    shares_node = int(os.environ["LOCAL_WORLD_SIZE"]) > 1
+    jax.distributed.initialize(
+        os.environ["JAX_COORDINATOR_ADDRESS"],
+        int(os.environ["DTRAIN_WORLD_SIZE"]),
+        int(os.environ["DTRAIN_RANK"]),
+        local_device_ids=list(map(int, os.environ[_JAX_DEVICES].split(","))) if shares_node else None,
+        cluster_detection_method="deactivate",  # detection may ask a cloud's metadata server
+    )
+    jax.distributed.initialize = already_done

@@ -1,0 +1,153 @@
+"""A node's part in an MPI job, as its agent sees it: `mpiexec` or its daemon, and the shims."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...agent.rank_group import ENDED_BY_MPI, Ticket
+from ...protocol.agent_args import Post
+from ...protocol.launch import Launch
+from ...system import machine
+from ...system.network import interface_of
+from ...system.peer_connection import Link
+from ...system.processes import Processes, in_background
+from ..env import Peer
+from . import shim
+from .launchers import REMOTE_SHELL, Launcher, Site, node_of
+
+_SHIM_VARIABLE = "DTRAIN_SHIM"  # its command, which differs from node to node
+# Left by an MPI that the kernel has initialised, or by a scheduler whose allocation is not the job's nodes.
+_FOREIGN = re.compile(
+    r"PMI_\w+|PMIX_(?!MCA_)\w+|OMPI_(COMM_WORLD|APP_CTX|MCA_(ess|pmix|orte_(ess|hnp|launch|precondition)))\w*"
+    r"|SLURM_\w+|PBS_(JOBID|NODEFILE|ENVIRONMENT)|LSB_\w+|PE_HOSTFILE"
+)
+_OF_THE_SHIM = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
+
+
+class World:
+    def __init__(
+        self, launch: Launch, post: Post, launcher: Launcher, processes: Processes, link: Link
+    ) -> None:
+        self._launch, self._post, self._launcher, self._processes = launch, post, launcher, processes
+        self._link = link
+        self._process: subprocess.Popen[bytes] | None = None
+        self._env: dict[str, str] = {}
+        self._settings: dict[str, str] = {}
+        self._failure_told = False
+        self._held: list[socket.socket] = []  # a launcher would take the end of a shim for a failure
+        self.tickets: dict[int, Ticket] = {}  # by rank
+        self._address = str(processes.scratch / "shims")
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self._address)
+        self._listener.listen(socket.SOMAXCONN)
+
+    def start(self, peers: Sequence[Peer], env: Mapping[str, str], daemon: str | None) -> dict[str, str]:
+        """Run the `daemon` that node 0 has asked for, or else `mpiexec`. Returns the ranks' variables."""
+        site = self._site(peers)
+        env = {name: value for name, value in env.items() if not _FOREIGN.fullmatch(name)}
+        defaults = self._launcher.settings(site, env)
+        self._settings = {name: env.get(name, value) for name, value in defaults.items()}
+        call = shlex.join([sys.executable, "-I", "-S", shim.__file__, self._address])
+        self._env = {
+            **env,
+            **self._settings,
+            "PATH": os.pathsep.join([str(self._write_remote_shell(call)), env["PATH"]]),
+            "TMPDIR": site.scratch,
+            _SHIM_VARIABLE: f"exec {call} rank",
+        }
+        command = ["/bin/sh", "-c", daemon or f'eval "${_SHIM_VARIABLE}"']
+        if not daemon:
+            command[:0] = self._launcher.command([node.procs for node in self._launch.nodes], site)
+        in_background(self._accept)
+        self._process = self._processes.start(command, Path(site.scratch), self._env)
+        return env
+
+    def has_all_tickets(self) -> bool:
+        return self.tickets.keys() == set(self._launch.ranks_of(self._post.node))
+
+    def failure(self) -> dict[str, Any] | None:
+        """Once. If ranks have run it is an echo, and only mpiexec's counts: its daemons end with it."""
+        code = self._process.returncode if self._process else None
+        ran, node = self.has_all_tickets(), self._post.node
+        if code is None or self._failure_told or (ran and (code == 0 or node)):
+            return None
+        self._failure_told = True
+        who = f"MPI's daemon on node {node}" if node else self._launcher.path
+        fate = f"{who} exited with code {code}"
+        summary = f"{ENDED_BY_MPI}: {fate}" if ran else fate
+        return {"summary": summary, "hint": "What it printed is in the log.", "echo": ran}
+
+    def release(self) -> None:
+        """Once all ranks have succeeded. Hydra waits for its remote shells."""
+        for connection in self._held:
+            _release(connection)
+
+    def has_ended(self) -> bool:
+        return not self._process or self._process.returncode is not None
+
+    def mute(self) -> None:
+        """Before it is killed with the rest of a stopped job, of which it would complain at length."""
+        if self._process:
+            self._processes.muted.add(self._process)
+
+    def _site(self, peers: Sequence[Peer]) -> Site:
+        address, scratch = peers[self._post.node].address, self._processes.scratch / "mpi"
+        scratch.mkdir()
+        here = sum(node.procs for node, peer in zip(self._launch.nodes, peers) if peer.address == address)
+        return Site(
+            self._post.node, address, interface_of(address), str(scratch), here > machine.usable_cores()
+        )
+
+    def _write_remote_shell(self, call: str) -> Path:
+        """Returns its folder."""
+        script = self._post.folder / "mpi" / REMOTE_SHELL
+        script.parent.mkdir(exist_ok=True)
+        script.write_text(f'#!/bin/sh\nexec {call} shell "$@"\n')
+        script.chmod(0o700)
+        return script.parent
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                in_background(self._serve, self._listener.accept()[0])
+
+    def _serve(self, connection: socket.socket) -> None:
+        self._held.append(connection)
+        descriptors = socket.recv_fds(connection, 1, 1)[1]
+        with connection.makefile("rb") as stream:
+            said = json.loads(stream.readline())
+        if said["role"] == "shell":
+            host, *words = said["arguments"]
+            self._link.send("daemon", node=node_of(host), command=" ".join(words))
+            return
+        added = {
+            name: value
+            for name, value in said["env"].items()
+            if self._env.get(name) != value and name not in _OF_THE_SHIM
+        }
+        added.update(self._settings)  # Open MPI has put node 0's in their place
+        if descriptors:
+            added[shim.LINE_VARIABLE] = str(descriptors[0])
+        rank = int(added.get("OMPI_COMM_WORLD_RANK") or added["PMI_RANK"])
+        ticket = Ticket(added, descriptors, functools.partial(_release, connection), threading.Event())
+        self.tickets[rank] = ticket
+        with contextlib.suppress(OSError):
+            connection.recv(1)  # returns when the shim is gone
+        ticket.void.set()
+
+
+def _release(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.sendall(b"\n")

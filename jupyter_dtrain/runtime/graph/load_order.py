@@ -1,0 +1,101 @@
+"""Follows values to the globals that their code reads, then dumps them all in an order that loads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .parts import Early
+from .pickler import Pickler, Record
+from .reducers.class_statements import is_built_by_library
+from .sender import Sender
+from .value_paths import chain_to, reachable
+
+_SIMPLE = (ModuleType, int, float, str, bytes, type(None))
+_MOST_INSPECTED = 300
+
+
+class Entry(NamedTuple):
+    value: Any
+    record: Record
+    why: tuple[str, ...]  # the chain of readers, nearest first
+
+
+class Survey:
+    def __init__(self, sender: Sender) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._sender, self.pickler = sender, Pickler(sender)
+        self._is_one_stream = True
+
+    def add(
+        self, name: str, value: object, why: tuple[str, ...] = (), follow: Callable[[str], bool] = bool
+    ) -> None:
+        """Add a value and the globals that it needs, where `follow` agrees."""
+        namespace = self._sender.namespace
+        pending = [(name, value, why)]
+        while pending:
+            name, value, why = pending.pop()
+            if name in self.entries:
+                continue
+            record = self._record(name, value)
+            self.entries[name] = Entry(value, record, why)
+            reads, self._sender.reads = self._sender.reads, []
+            for read, reader in reversed(reads):
+                if read in namespace and follow(read) and not read.endswith("__"):
+                    chain = (reader,) if reader == f"{name}()" else (reader, name) if reader else (name,)
+                    pending.append((read, namespace[read], (*chain, *why)))
+
+    def sound(self) -> list[str]:
+        return [name for name, entry in self.entries.items() if not entry.record.faults]
+
+    def dump(self, names: Iterable[str] | None = None) -> list[Record]:
+        """The sound values as one stream. Loading an instance may run its code, so instances come last."""
+        wanted = set(self.sound() if names is None else names)
+        order = sorted((name for name in self.entries if name in wanted), key=self._turn)
+        if order == list(self.entries) and self._is_one_stream:
+            return [entry.record for entry in self.entries.values()]
+        self.pickler = Pickler(self._sender)
+        records = [self.pickler.record(name, self.entries[name].value) for name in order]
+        self._sender.reads.clear()
+        return records
+
+    def _record(self, name: str, value: object) -> Record:
+        """Tries again if the fault is in what a library put into a class, whose statement then travels."""
+        while (record := self.pickler.record(name, value)).faults:
+            # Its half-dumped objects would pass for sound in the next value.
+            self.pickler, self._is_one_stream = Pickler(self._sender), False
+            known = self._sender.by_statement
+            built = (cls for culprit, _ in record.faults for cls in self._built_classes(value, culprit))
+            if (cls := next((cls for cls in built if cls not in known), None)) is None:
+                break
+            known[cls] = len(known)
+        return record
+
+    def _built_classes(self, value: object, culprit: object) -> Iterator[type]:
+        chain = chain_to(value, lambda each: each is culprit)
+        for (_, holder), (step, _) in zip(chain, chain[1:]):
+            is_the_notebooks = isinstance(holder, type) and holder.__module__ == "__main__"
+            is_own = step[1:] in vars(holder) if is_the_notebooks else False
+            if is_own and is_built_by_library(self._sender, holder, step[1:]):
+                yield holder
+
+    def _turn(self, name: str) -> tuple[int, int]:
+        value, _, why = self.entries[name]
+        turn = turn_to_load(value)
+        return turn, -len(why) if turn else 0
+
+
+def turn_to_load(value: object) -> int:
+    """Ranks a value by how much of the others its loading may need."""
+    if type(value) is Early:
+        return -1
+    if issubclass(type(value), _SIMPLE):
+        return 0
+    if any(map(_is_notebook_instance, reachable(value, _MOST_INSPECTED))):
+        return 3
+    return 1 if issubclass(type(value), (FunctionType, type)) else 2
+
+
+def _is_notebook_instance(value: object) -> bool:
+    return type(value).__module__ == "__main__" and not issubclass(type(value), type)

@@ -1,0 +1,16 @@
+"""Maps the modules that pickles of format version 1 name to where their functions are now."""
+
+from __future__ import annotations
+
+_REDUCERS = "arrays classes functions generated instances keras_objects libraries loggers standard tensors"
+_MOVES = {
+    **{f"graph.{name}": f"graph.reducers.{name}" for name in _REDUCERS.split()},
+    "graph.homes": "graph.rebasing",
+    # A user's variable may hold one of these modules' functions, such as `dtrain.log` or `display`.
+    "helpers": "rank.helpers",
+    "display": "rank.display",
+    "shell": "rank.ipython_stub",
+}
+MOVED_MODULES = {
+    f"jupyter_dtrain.runtime.{old}": f"jupyter_dtrain.runtime.{new}" for old, new in _MOVES.items()
+}

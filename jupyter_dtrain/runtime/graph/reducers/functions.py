@@ -1,0 +1,211 @@
+"""Functions that can't be imported by name: the notebook's, and those that a library's decorator made."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from .. import rebasing, source
+from ..parts import (
+    RECEIVER,
+    Invoke,
+    Receiver,
+    Reduction,
+    Unsendable,
+    fills_definition,
+    found_by_name,
+    importable,
+    look_up,
+    then,
+)
+from . import compiled, mocks
+
+if TYPE_CHECKING:
+    from ..sender import Sender
+
+_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # scopes of their own only before Python 3.12
+
+
+def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
+    code, scope = function.__code__, function.__globals__
+    if scope is not sender.namespace and found_by_name(function) and id(function) not in sender.patches:
+        return NotImplemented
+    if scope is vars(functools) and "registry" in vars(function):
+        registry = dict(vars(function)["registry"])
+        return then(functools.singledispatch, (registry[object],), _register, registry)
+    if compiled.is_compiled(function):
+        return compiled.reduce_compiled_function(sender, function)
+    if mocks.is_autospecced(function):
+        return mocks.reduce_autospecced(sender, function)
+
+    home = importable(scope.get("__name__"))
+    address = _address_in(home.__name__, code) if home and vars(home) is scope else None
+    private_globals = {}
+    if address:
+        recipe, new_scope = Invoke(_library_code, *address, code.co_freevars), Invoke(vars, home)
+    elif scope is sender.namespace:
+        recipe, new_scope = _recipe(sender, function), Invoke(getattr, RECEIVER, "namespace")
+        sender.note_function(function)
+    else:  # as after %run, or for a function that an earlier job made
+        recipe, new_scope = _recipe(sender, function), sender.once(scope, _new_globals, scope.get("__name__"))
+        private_globals = source.globals_of(function)
+
+    cells: dict[str, object] = {}
+    contents = {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        if id(cell) in sender.stand_ins:  # the receiver has it
+            cells[name] = cell
+            continue
+        cells[name] = sender.once(cell, _new_cell)
+        with suppress(ValueError):  # empty
+            contents[name] = cell.cell_contents
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
+    with suppress(NameError):  # lazy annotations may name what never came to exist
+        attributes["__annotations__"] = function.__annotations__
+    # One that holds state must come back with the job's state, so it can't be swapped for the kernel's own.
+    token = None if cells or vars(function) else sender.token(function)
+    state = attributes, vars(function), contents, private_globals
+    return then(_new_function, (RECEIVER, token, recipe, new_scope, cells), _fill_function, state)
+
+
+def reduce_method(sender: Sender, method: MethodType) -> Reduction:
+    owner, name = method.__self__, getattr(method.__func__, "__name__", "")
+    kind = owner if isinstance(owner, type) else type(owner)
+    defined = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    if isinstance(defined, classmethod) and defined.__func__ is method.__func__ and found_by_name(kind):
+        return getattr, (kind, name)
+    return _bind, (method.__func__, owner)
+
+
+def reduce_cached_function(sender: Sender, function: Any) -> Reduction:
+    if found_by_name(function):
+        return NotImplemented
+    attributes = {name: value for name, value in vars(function).items() if name != "cache_parameters"}
+    return _cached, (function.__wrapped__, function.cache_parameters()), attributes
+
+
+def _recipe(sender: Sender, function: FunctionType) -> Invoke:
+    code = function.__code__
+    place = sender.find_source(code)
+    if place is None and code.co_filename == function.__globals__.get("__file__"):
+        raise Unsendable(
+            f"an older version of {code.co_name} than the one in {os.path.basename(code.co_filename)}",
+            "Import it again, and make again the objects that use it.",
+        )
+    if place is None:
+        raise Unsendable(
+            f"a function ({code.co_name}) whose source can't be found, as when exec or eval made it",
+            "Define it with def or lambda in a cell, or make it inside this cell.",
+        )
+    file, text, index = sender.send_source(place, code)
+    return Invoke(
+        _compile, RECEIVER, file, text, index, code.co_freevars, code.co_flags & source.LAZY_ANNOTATIONS
+    )
+
+
+def _compile(
+    receiver: Receiver, file: str, text: str | None, index: int, free: tuple[str, ...], flags: int
+) -> CodeType:
+    path = receiver.bundle / file
+    if text is None:
+        text = path.read_text(encoding="utf-8")
+    # Without a time, the entry outlives the file: tracebacks and later submits still find the source.
+    linecache.cache[str(path)] = len(text), None, [line + "\n" for line in text.split("\n")], str(path)
+    places = source.places_in(text)
+    if not places:
+        source.compile_quietly(text, str(path))  # raises this Python's objection to the syntax
+    return rebasing.rehomed(source.compile_alone(places[index], str(path), free, flags))
+
+
+def _address_in(module: str, code: CodeType) -> tuple[str, str, int] | None:
+    """The path of names that leads to the code in its module, and its index among those with that path."""
+    named = [
+        (path, index, candidate)
+        for path, candidates in _code_by_path(module).items()
+        for index, candidate in enumerate(candidates)
+        if (candidate.co_name, candidate.co_freevars) == (code.co_name, code.co_freevars)
+    ]
+    exact = [entry for entry in named if entry[2] == code]
+    moved = [entry for entry in named if source.does_the_same(entry[2], code)]
+    return next(((module, path, index) for path, index, _ in exact or moved), None)
+
+
+def _library_code(module: str, path: str, index: int, free: tuple[str, ...]) -> CodeType:
+    look_up(module)
+    candidates = _code_by_path(module).get(path, [])[index : index + 1]
+    if not candidates or set(candidates[0].co_freevars) != set(free):
+        raise ImportError(
+            f"{module} differs here from the notebook's copy, so a function made by its {path} can't be "
+            "rebuilt. Install the same version on both sides, or apply the decorator inside the cell."
+        )
+    return candidates[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _code_by_path(module: str) -> dict[str, list[CodeType]]:
+    def walk(code: CodeType, path: tuple[str, ...]) -> Iterator[tuple[str, CodeType]]:
+        for inner in source.inner_code(code):
+            inner_path = path if inner.co_name in _COMPREHENSIONS else (*path, inner.co_name)
+            yield ".".join((*path, inner.co_name)), inner
+            yield from walk(inner, inner_path)
+
+    spec: Any = sys.modules[module].__spec__
+    found: dict[str, list[CodeType]] = {}
+    with suppress(AttributeError, ImportError, OSError, SyntaxError):  # no Python code to be had
+        for path, code in sorted(
+            walk(spec.loader.get_code(spec.name), ()), key=lambda pair: pair[1].co_firstlineno
+        ):
+            found.setdefault(path, []).append(code)
+    return found
+
+
+def _new_cell() -> CellType:
+    return CellType()
+
+
+def _new_globals(name: str | None) -> dict[str, Any]:
+    return {"__name__": name, "__builtins__": builtins}
+
+
+def _new_function(
+    receiver: Receiver, token: int | None, code: CodeType, scope: dict[str, Any], cells: dict[str, CellType]
+) -> FunctionType:
+    if (own := receiver.own_definition(token, getattr(code, "co_qualname", code.co_name))) is not None:
+        return own  # type: ignore[no-any-return]
+    function = FunctionType(code, scope, closure=tuple(cells[name] for name in code.co_freevars))
+    if token is not None:
+        receiver.definitions[token] = function
+    return function
+
+
+@fills_definition
+def _fill_function(function: FunctionType, state: tuple[dict[str, Any], ...]) -> None:
+    attributes, own, contents, private_globals = state
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    vars(function).update(own)
+    function.__globals__.update(private_globals)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        if name in contents:
+            cell.cell_contents = contents[name]
+
+
+def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        dispatcher.register(kind, implementation)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _bind(function: Any, owner: object) -> MethodType:
+    return MethodType(function, owner)

@@ -1,0 +1,71 @@
+"""Gymnasium's environments whose own pickle, `EzPickle`, keeps only the arguments of their constructor."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ....errors import DTrainError
+from ..parts import Reduction, add_attributes, kinds_of, then
+from .instances import reduce_attributes
+
+if TYPE_CHECKING:
+    from ..sender import Sender
+
+KINDS = ("gymnasium.EzPickle", "gym.EzPickle")
+_HANDLES = {"_thread.lock", "_thread.RLock", "_io._IOBase"}
+
+
+def reduce_environment(sender: Sender, env: Any) -> Reduction:
+    """Sends all its attributes. Those that can't travel, such as a simulator, come from its constructor."""
+    if type(env).__getstate__.__qualname__ != "EzPickle.__getstate__":
+        return NotImplemented
+    if not (left := _left_behind(env)):
+        return reduce_attributes(env)
+    attributes = {name: member for name, member in vars(env).items() if name not in left}
+    return then(
+        _constructed, (type(env), env.__getstate__()), add_attributes, {**attributes, **step_guard(env)}
+    )
+
+
+def step_guard(value: Any) -> dict[str, Any]:
+    """Returns attributes that refuse a step until a reset, for an environment whose episode stays here."""
+    if not (is_environment(value) and loses_episode(value)):
+        return {}
+    return {"step": partial(_refuse_step, type(value).__name__), "reset": partial(_reset, value)}
+
+
+def is_environment(value: object) -> bool:
+    return any(kind in KINDS for kind in kinds_of(type(value)))
+
+
+def loses_episode(env: Any) -> bool:
+    """Tells whether it has been reset, and keeps some of that episode in a simulator that can't travel."""
+    return vars(env).get("_np_random") is not None and any(_left_behind(env).values())
+
+
+def _left_behind(env: Any) -> dict[str, bool]:
+    """Returns the attributes that can't travel, and whether each is more than a lock or a file."""
+    from ...changes.fingerprints import fingerprint  # which needs the table that this module is listed in
+
+    return {
+        name: is_simulator
+        for name, member in vars(env).items()
+        if (is_simulator := fingerprint(member, id(env).__eq__).has_native_state)
+        or _HANDLES.intersection(kinds_of(type(member)))
+    }
+
+
+def _constructed(cls: Any, arguments: dict[str, Any]) -> Any:
+    return cls(*arguments["_ezpickle_args"], **arguments["_ezpickle_kwargs"])
+
+
+def _refuse_step(name: str, *args: object, **options: object) -> None:
+    raise DTrainError(
+        f"The episode of this {name} stayed in its simulator, in another process. Call reset()."
+    )
+
+
+def _reset(env: Any, /, *args: object, **options: object) -> Any:
+    del env.step, env.reset
+    return env.reset(*args, **options)

@@ -1,0 +1,122 @@
+"""Libraries whose own pickles rely on something that only this process has: a registry, or a cache file."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from ...system.module_locations import is_local
+from ..parts import Invoke, Reduction, closure_of, fills_definition, importable, look_up, per_class
+
+if TYPE_CHECKING:
+    from ..sender import Sender
+
+
+def reduce_mapped_table(sender: Sender, table: Any) -> Reduction:
+    """A Hugging Face dataset's own pickle holds only the path of its cache file."""
+    return look_up("datasets.table", "InMemoryTable"), (table.table,)
+
+
+def reduce_text_column(sender: Sender, column: Any) -> Reduction:
+    """A pandas column of paths travels as a list, in which they are seen like any others."""
+    first = column[0] if len(column) else None
+    if isinstance(first, str) and sender.names_a_file(first):
+        return look_up("pandas", "array"), (list(column), column.dtype)
+    return NotImplemented
+
+
+def reduce_frame(sender: Sender, frame: Any) -> Reduction:
+    """A frame that shares columns travels as a copy, since pandas would not know to copy them on write."""
+    pandas = sys.modules["pandas"]
+    major = int(pandas.__version__.split(".")[0])
+    copies_on_write = major > 2 or (major == 2 and pandas.options.mode.copy_on_write is True)
+    if copies_on_write and any(block.refs.has_reference() for block in frame._mgr.blocks):
+        return frame.copy().__reduce_ex__(5)
+    return NotImplemented
+
+
+def reduce_shared_state(sender: Sender, state: Any) -> Reduction:
+    """Accelerate keeps its set-up in its classes, and each instance is only a view of that.
+
+    A set-up for one process travels. One for a job's process group is made afresh by the receiver.
+    """
+    sender.note_module("accelerate")
+    process = vars(sys.modules["accelerate"].PartialState)["_shared_state"]
+    if getattr(process.get("distributed_type"), "value", "NO") == "NO":
+        return _shared_state, (type(state), dict(process), dict(vars(state)))
+    return _own_state, (type(state), process["_cpu"], vars(state).get("_mixed_precision"))
+
+
+def _shared_state(cls: Any, process: dict[str, Any], own: dict[str, Any]) -> Any:
+    for shared, sent in (
+        (look_up("accelerate", "PartialState._shared_state"), process),
+        (cls._shared_state, own),
+    ):
+        if not shared:
+            shared.update(sent)
+    state = object.__new__(cls)
+    state.__dict__ = cls._shared_state
+    return state
+
+
+def _own_state(cls: Any, cpu: bool, precision: str | None) -> Any:
+    if not cls._shared_state:
+        options = {"mixed_precision": precision} if precision else {}
+        cls() if cls.__name__ == "GradientState" else cls(cpu=cpu, **options)
+    return _shared_state(cls, {}, {})
+
+
+def reduce_remote_function(sender: Sender, remote: Any) -> Reduction:
+    """Ray's wrappers remember the cluster that they have met, so the decorator is applied afresh."""
+    sender.note_module("ray")
+    return _remote, (remote._function, dict(remote._default_options))
+
+
+def reduce_actor_class(sender: Sender, actor: Any) -> Reduction:
+    sender.note_module("ray")
+    return _remote, (actor.__ray_metadata__.modified_class.__ray_actor_class__, dict(actor._default_options))
+
+
+def _remote(definition: Any, options: dict[str, Any]) -> Any:
+    remote = look_up("ray", "remote")
+    return remote(**options)(definition) if options else remote(definition)
+
+
+def sentinel_name(value: object) -> str | None:
+    """Returns the name of a library's object that has no state, and that it tells from a copy by identity."""
+    sentinels = _sentinels(type(value))
+    name = sentinels and sentinels.get(id(value))
+    return name if name and vars(sys.modules[type(value).__module__]).get(name) is value else None
+
+
+@per_class
+def _sentinels(cls: type) -> dict[int, str]:
+    home = importable(cls.__module__)
+    if home is None or is_local(cls.__module__, vars(home).get("__file__") or "") or not cls.__dictoffset__:
+        return {}
+    if issubclass(cls, (type, dict, list, set, FunctionType)) or cls.__reduce__ is not object.__reduce__:
+        return {}
+    found = {name: value for name, value in list(vars(home).items()) if type(value) is cls}
+    return {id(it): name for name, it in found.items() if not object.__getattribute__(it, "__dict__")}
+
+
+def registration_of(cls: type) -> Invoke | None:
+    """What a class decorator told JAX."""
+    entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
+    if entry is None:
+        return None
+    made = closure_of(entry.to_iter) if type(entry.to_iter) is FunctionType else {}
+    if {"data_fields", "meta_fields"} <= made.keys():
+        fields = list(made["data_fields"]), list(made["meta_fields"])
+        return Invoke(_register_pytree, cls, *fields, "register_dataclass")
+    if with_keys := made.get("flatten_with_keys") or getattr(cls, "tree_flatten_with_keys", None):
+        return Invoke(_register_pytree, cls, with_keys, entry.from_iter, "register_pytree_with_keys")
+    return Invoke(_register_pytree, cls, entry.to_iter, entry.from_iter)
+
+
+@fills_definition
+def _register_pytree(cls: type, flatten: Any, unflatten: Any, how: str = "register_pytree_node") -> None:
+    with suppress(ValueError):  # a base class has done it
+        look_up("jax", f"tree_util.{how}")(cls, flatten, unflatten)

@@ -1,0 +1,100 @@
+"""NumPy arrays that map a file. They travel as that file, so that writes reach it on the other side too."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from ..memory import CHUNK
+from ..parts import RECEIVER, Receiver, Reduction, look_up
+from ..rebasing import NOWHERE
+
+if TYPE_CHECKING:
+    from ..sender import Sender
+
+_SMALL_FILE = 1 << 20
+_COMPARED = 4096
+
+# One mapping serves all its views, since each holds a file descriptor.
+_mapped: WeakKeyDictionary[Receiver, dict[Any, Any]] = WeakKeyDictionary()
+
+
+def file_of(array: Any) -> str | None:
+    """Returns the file that a write to this array would change."""
+    whole = _whole(array)
+    return os.fspath(whole.filename) if whole is not None and whole.mode != "r" else None
+
+
+def reduce_as_file(sender: Sender, array: Any) -> Reduction:
+    """Returns NotImplemented for an array whose file does not travel, or is not worth it."""
+    whole = _whole(array)
+    if whole is None or not array.nbytes or sender.home == NOWHERE or not _is_current(whole):
+        return NotImplemented
+    if whole.mode == "r" and os.path.getsize(whole.filename) > max(_SMALL_FILE, 2 * array.nbytes):
+        return NotImplemented
+    relative = os.path.relpath(whole.filename, sender.home)
+    is_near = not relative.startswith("../../") and os.path.commonpath([whole.filename, sender.home]) != "/"
+    if not (is_near and (path := sender.rehome(f"{sender.home}/{relative}"))):
+        return NotImplemented
+    sender.note_module("numpy")
+    mapping = path, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
+    start = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    layout = array.shape, array.dtype, start, array.strides, array.flags.writeable
+    return _view, (RECEIVER, mapping, type(array), layout)
+
+
+def mapped_if_equal(view: tuple[Any, ...], copy: Any) -> Any:
+    """Returns the view that `reduce_as_file` described if this side's file has the same elements."""
+    path, _, offset, size = view[1]
+    with suppress(OSError, ValueError):  # the file has not come back
+        if os.path.getsize(path) >= offset + size:  # NumPy would lengthen it
+            mapped = _view(*view)
+            one, other = (sys.modules["numpy"].atleast_1d(each) for each in (mapped, copy))
+            rows = max(1, CHUNK * len(one) // one.nbytes)
+            parts = (slice(start, start + rows) for start in range(0, len(one), rows))
+            if all(one[part].tobytes() == other[part].tobytes() for part in parts):
+                return mapped
+    return copy
+
+
+def _whole(array: Any) -> Any:
+    """Returns the `memmap` that this array is or views, unless its writes are private."""
+    numpy = sys.modules.get("numpy")
+    if not (numpy and issubclass(type(array), numpy.ndarray)):
+        return None
+    while isinstance(array.base, numpy.ndarray):
+        array = array.base
+    is_mapped = isinstance(array, numpy.memmap) and type(array.base) is mmap.mmap
+    return array if is_mapped and array.filename and array.mode != "c" else None
+
+
+def _is_current(whole: Any) -> bool:
+    """Tells whether its file is still there, and has not been replaced by another of that name."""
+    try:
+        with open(whole.filename, "rb") as file:
+            file.seek(whole.offset - whole.offset % mmap.ALLOCATIONGRANULARITY)
+            size = os.fstat(file.fileno()).st_size
+            if not whole.offset + whole.nbytes <= size == whole.base.size():
+                return False
+            return bool(file.read(min(_COMPARED, len(whole.base))) == whole.base[:_COMPARED])
+    except (OSError, ValueError):
+        return False
+
+
+def _view(receiver: Receiver, mapping: tuple[Any, ...], cls: type, layout: tuple[Any, ...]) -> Any:
+    numpy, known = look_up("numpy"), _mapped.setdefault(receiver, {})
+    if mapping not in known:
+        path, mode, offset, size = mapping
+        if private := receiver.file_to_copy(path):
+            path, mode = private, "r" if mode == "r" else "c"
+        known[mapping] = numpy.memmap(path, "uint8", mode, offset, (size,))
+    whole, (shape, dtype, start, strides, writeable) = known[mapping], layout
+    array = numpy.ndarray.__new__(cls, shape, dtype, whole, start, strides)
+    array.flags.writeable = writeable
+    if isinstance(array, numpy.memmap):
+        vars(array).update(vars(whole))
+    return array

@@ -1,0 +1,23 @@
+"""Patsy's stateful transforms, such as `center` and `bs`, which a fitted formula holds."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from ..parts import Reduction, look_up
+from . import functions
+
+if TYPE_CHECKING:
+    from ..sender import Sender
+
+
+def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
+    """Makes a transform again from its class, whose name and members it has taken. Others travel as usual."""
+    if cls := vars(function).get("__patsy_stateful_transform__"):
+        return _transform, (cls,)
+    return functions.reduce_function(sender, function)
+
+
+def _transform(cls: type) -> Any:
+    return look_up("patsy", "stateful_transform")(cls)

@@ -1,0 +1,1 @@
+"""Defines the formats that both the nodes and the submitting machine read."""

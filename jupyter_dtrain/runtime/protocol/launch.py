@@ -1,0 +1,165 @@
+"""What every agent of a job is told: the nodes, the framework and the limits. It holds no secret."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+TOKEN_VARIABLE = "DTRAIN_TOKEN"
+JOB_VARIABLE = "DTRAIN_JOB_ID"
+SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
+ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank
+STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
+ASKS = "asks"  # in the output folder; each new name in it is a request for the ranks' stacks
+LAST_ASK = "timeout"  # the request that agents make of themselves, when the job has run out of time
+CHECKPOINTS = "checkpoints"  # in a bundle: what every node finds in `checkpoint_dir()`
+FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
+SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
+# Left out while empty. The retry of a job from an earlier release runs that release's agent, without them.
+_LATER_FIELDS = {
+    *("elsewhere", "forks_ranks", "gpus", "accelerators", "main_framework"),
+    *("is_output", "unmasked_names", "optional_names"),
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    role: str = "primary"
+    procs: int = 1  # ranks; under an engine, only node 0 has one
+    cores: int | None = None  # None: all that the machine has
+    env: dict[str, str] = field(default_factory=dict)
+    workers: int | None = None  # of an engine's; None: as many as suits the node
+    gpus: int = 0  # that were asked for, and so must work
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Waits, in seconds."""
+
+    stop_grace: float = 10  # between SIGTERM and SIGKILL
+    heartbeat: float = 60  # of silence, before a peer counts as lost
+    roll_call: float = 1800  # for all nodes to turn up
+    stall: float = 300  # without progress, before the ranks' stacks are shown
+    usage: float = 10  # between two readings of a node's load
+
+
+@dataclass(frozen=True)
+class Packages:
+    pins: dict[str, str] = field(default_factory=dict)  # the kernel's versions, by distribution
+    install_pins: bool = True  # else they are only compared with the node's
+    asked: tuple[str, ...] = ()  # lines of a requirements file, which hold as they are
+    keep: tuple[str, ...] = ()  # what the node itself depends on, and so stays as it is
+    accelerators: tuple[str, ...] = ()  # the job's models, which choose the builds where none is in sight
+    main_framework: str = ""  # which of torch, jax and tensorflow computes on them
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where some of a job's data comes from, and how it gets on to a node."""
+
+    origin: str  # a path on the node, or a URI
+    copied: bool = False  # else it is linked, which only a path can be
+    cached: bool = False  # the machine outlives the job, so it keeps what it downloads
+    is_output: bool = False  # a mount that the job only writes into, and so need not exist yet
+
+    @classmethod
+    def here(cls, origin: str) -> Source:
+        """For a job on this machine: a path is used in place, and a URI comes through the cache."""
+        return cls(origin, copied=True, cached=True) if "://" in origin else cls(os.path.abspath(origin))
+
+    def __str__(self) -> str:
+        return self.origin
+
+    @property
+    def driver(self) -> str | None:
+        """The package that reads it, if it is in a store."""
+        if "://" not in self.origin:
+            return None
+        from ...storage import scheme_of
+
+        return scheme_of(self.origin).driver
+
+    @property
+    def lacks_driver(self) -> bool:
+        """In this Python."""
+        if not self.driver:
+            return False
+        from ...storage import is_installed
+
+        return not is_installed(self.driver)
+
+
+@dataclass(frozen=True)
+class Launch:
+    job_id: str
+    framework: str
+    nodes: tuple[Node, ...]
+    spawns_ranks: bool = False  # the code starts its own processes, so each node gets one
+    forks_ranks: bool = False  # and may fork them, which a process that has started CUDA must not
+    hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
+    hosted: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver
+    env: dict[str, str] = field(default_factory=dict)
+    output_folders: dict[str, str] = field(default_factory=dict)  # variables that name a folder of the output
+    secret_names: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    packages: Packages = field(default_factory=Packages)
+    data: dict[str, Source] = field(default_factory=dict)  # by path in the job
+    elsewhere: tuple[str, ...] = ()  # paths outside the job's folder whose new files are kept too
+    timeout: float | None = None
+    limits: Limits = Limits()
+    attempt: int = 0
+    retries: int = 0
+    unmasked_names: tuple[str, ...] = ()  # of `secret_names`: never stored, but not known to be secret
+    optional_names: tuple[str, ...] = ()  # of `secret_names`: an export runs without them
+
+    @property
+    def masked_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.secret_names if name not in self.unmasked_names)
+
+    @property
+    def world_size(self) -> int:
+        return sum(node.procs for node in self.nodes)
+
+    @property
+    def forms_cluster(self) -> bool:
+        """Whether the nodes make a cluster of Ray or Dask among themselves."""
+        return self.framework in ENGINES and not self.hosted
+
+    def ranks_of(self, node: int) -> range:
+        first = sum(earlier.procs for earlier in self.nodes[:node])
+        return range(first, first + self.nodes[node].procs)
+
+    def serves(self, node: int) -> bool:
+        """Whether the node runs until it is told to stop, as all do that serve a coordinator."""
+        has_servers = any(other.role == "parameter-server" for other in self.nodes)
+        own = self.nodes[node]
+        return not own.procs or (has_servers and own.role in ("parameter-server", "worker"))
+
+    def to_json(self) -> str:
+        def in_use(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: value for name, value in fields if value or name not in _LATER_FIELDS}
+
+        return json.dumps(asdict(self, dict_factory=in_use), indent=2) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Launch:
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        saved["nodes"] = tuple(Node(**node) for node in saved["nodes"])
+        saved["data"] = {path: Source(**each) for path, each in saved["data"].items()}
+        saved["limits"].pop("checkpoint", None)  # in the files of earlier releases
+        saved["limits"] = Limits(**saved["limits"])
+        saved["packages"] = Packages(**with_tuples(saved["packages"]))
+        return cls(**with_tuples(saved))
+
+
+def with_tuples(saved: dict[str, Any]) -> dict[str, Any]:
+    """Fields as they were before JSON made lists of them."""
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
+
+
+def canonical(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution).lower()

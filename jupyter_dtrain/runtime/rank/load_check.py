@@ -1,0 +1,29 @@
+"""Loads a bundle as a rank would, and runs nothing. Many faults dump cleanly, and break only on loading."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from ..diagnostics.failures import Describer
+from ..protocol.launch import Launch
+from ..protocol.masking import Masker
+from ..setup.workspace import Workspace
+from .loader import Loader
+
+
+def main(bundle: Path, launch_file: Path, scratch: Path) -> None:
+    """Writes `verdict.json`: an empty object, or the failure."""
+    launch, workspace, verdict = Launch.read(launch_file), Workspace(bundle, scratch), {}
+    workspace.create()
+    os.environ.update({**workspace.shipped_env, **launch.env})
+    try:
+        loader = Loader(bundle, workspace.root, rank=0)
+        loader.prepare()
+        loader.load()
+    except BaseException as error:
+        masker = Masker(os.environ.get(name, "") for name in launch.masked_names)
+        verdict = Describer(bundle, workspace.root, masker).exception(0, error)
+    (scratch / "verdict.json").write_text(json.dumps(verdict))
+    os._exit(0)  # no exit handler or thread of the user's may hold things up

@@ -1,0 +1,197 @@
+"""Makes a rank's process look like the kernel did, and runs the user's program in it as `__main__`."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import json
+import linecache
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import CodeType, CoroutineType, ModuleType
+from typing import Any
+
+from ..changes.recorder import Recorder
+from ..changes.summary import Summary
+from ..graph import rebasing
+from ..graph.parts import Receiver
+from ..protocol import output_paths
+from ..protocol.sweep_values import Swept
+from ..system.import_hooks import import_if_possible, when_imported
+from . import hydra_paths, library_settings
+from .ipython_stub import Shell
+from .preload import preload
+
+MANIFEST = "manifest.json"
+ENTROPY = "entropy.json"  # the state of generators that the notebook never seeded
+VALUES = "values"
+CALL = "<call>"  # a name in angle brackets is loaded for its effect, and never bound
+RETURNED = "return"
+
+
+class Loader:
+    def __init__(self, bundle: Path, root: Path, rank: int) -> None:
+        self._bundle, self._root, self._rank = bundle, root, rank
+        self._manifest = json.loads((bundle / MANIFEST).read_text(encoding="utf-8"))
+        self._program = self._manifest["program"]
+        self._swept = Swept(bundle)
+        self._entry = sys.modules["__main__"]
+        self._unbound: dict[str, Any] = {}
+        self._recorder: Recorder | None = None
+
+    def prepare(self) -> None:
+        """Set the folder, path and arguments, import the framework, and then make `__main__`."""
+        os.chdir(self._root / self._manifest["cwd"])
+        sys.path[:0] = [os.path.normpath(self._root / entry) for entry in self._manifest["path"]]
+        outputs = self._manifest["outputs_in_argv"]
+        sys.argv = [output_paths.in_job(word, outputs) for word in self._manifest["argv"]]
+        sys.argv += self._swept.arguments
+        if self._program["kind"] in ("cell", "call"):
+            self._shell = furnish(self._bundle)
+        library_settings.restore(self._manifest["early_settings"])
+        preload(self._manifest["preload"])
+        self._main = sys.modules["__main__"] = ModuleType("__main__")
+        self.namespace = vars(self._main)
+        self.namespace["__builtins__"] = builtins
+        self.namespace.update(self._swept.globals)
+        self._receiver = Receiver(self.namespace, self._bundle)
+        self._receiver.home = os.getcwd()
+        rebasing.literals.update(
+            {text: os.getcwd() + rest for text, rest in self._manifest["literals"].items()}
+        )
+
+    def load(self, for_results: bool = True) -> None:
+        """Binds the kernel's values. `for_results` notes their state too, so that changes can be saved."""
+        for name in self._manifest["submodules"]:
+            when_imported(name.partition(".")[0], functools.partial(import_if_possible, name))
+        for name in self._manifest["modules"]:
+            import_if_possible(name)
+        loaded: dict[str, Any] = {}
+        memo: dict[int, Any] = {}
+        if (self._bundle / VALUES).is_dir():
+            from ..graph.archive import Archive
+
+            archive = Archive.open(self._bundle / VALUES)
+            for name, value in archive.load(VALUES, self._receiver):
+                if name.startswith("<"):
+                    self._unbound[name] = value
+                else:
+                    loaded[name] = self.namespace[name] = value
+            memo = archive.unpickler.memo.copy() if for_results else {}
+        # Last, so that imports and loading neither draw random numbers nor run under the notebook's settings.
+        library_settings.restore(self._manifest["settings"])
+        if self._rank == 0 and (self._bundle / ENTROPY).exists():
+            library_settings.restore(json.loads((self._bundle / ENTROPY).read_bytes()))
+        if for_results:
+            recorder = Recorder(self._receiver, self._manifest, self._bundle / VALUES)
+            recorder.start(loaded, memo)
+            self._recorder = recorder
+
+    def run(self) -> None:
+        getattr(self, f"_run_{self._program['kind']}")()
+
+    def save_results(self, folder: Path, secrets: Mapping[str, str]) -> Summary | None:
+        """Writes what the code has changed so far."""
+        return self._recorder.save(folder, secrets) if self._recorder else None
+
+    def _run_cell(self) -> None:
+        path = self._bundle / self._program["file"]
+        text = path.read_text(encoding="utf-8")
+        linecache.getlines(str(path))  # so that a class's statement can be found when results are saved
+        tree = ast.parse(text, str(path))
+        if self._recorder:
+            self._recorder.imports = [
+                each for each in ast.walk(tree) if isinstance(each, (ast.Import, ast.ImportFrom))
+            ]
+        last = tree.body[-1] if tree.body else None
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._program["flags"]
+        shows_value = isinstance(last, ast.Expr) and self._program["shows_value"]
+        if shows_value:
+            tree.body.pop()
+        steps: list[CodeType] = [compile(tree, str(path), "exec", flags, dont_inherit=True)]
+        if shows_value and isinstance(last, ast.Expr):
+            steps.append(compile(ast.Expression(last.value), str(path), "eval", flags, dont_inherit=True))
+        with self._shell.at_end_of_cell:
+            value = _evaluate(list(map(rebasing.rehomed, steps)), self.namespace)
+            if value is not None and self._rank == 0:
+                _display(value)
+
+    def _run_call(self) -> None:
+        if self._program["file"]:
+            self.namespace["__file__"] = os.path.abspath(self._program["file"])
+        function, args = self._unbound[CALL]
+        value = function(*args, **self._swept.keywords)
+        if isinstance(value, CoroutineType):
+            import asyncio
+
+            value = asyncio.run(value)
+        self.namespace[RETURNED] = value
+
+    def _run_script(self) -> None:
+        path = self._root / self._program["file"]
+        sys.argv[0], self.namespace["__file__"] = os.path.relpath(path), str(path)
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), self.namespace)
+
+    def _run_notebook(self) -> None:
+        from . import notebook
+        from .multiprocessing_support import serve_children
+
+        when_imported("multiprocessing.spawn", functools.partial(serve_children, self._bundle))
+        document, *cells = (self._bundle / name for name in self._program["files"])
+        notebook.run(document, cells, self._main, self._program["name"] if self._rank == 0 else None)
+
+    def _run_module(self) -> None:
+        from importlib.util import find_spec
+
+        name = self._program["name"]
+        spec: Any = find_spec(name)
+        if spec and spec.submodule_search_locations is not None:
+            spec = find_spec(f"{name}.__main__")
+        if spec is None:
+            raise ModuleNotFoundError(
+                f"There is no module {name} to run on this node. Add its package with --pip."
+            )
+        sys.argv[0] = spec.origin
+        self.namespace.update(
+            __file__=spec.origin, __spec__=spec, __package__=spec.parent, __loader__=spec.loader
+        )
+        exec(spec.loader.get_code(spec.name), self.namespace)
+
+
+def furnish(bundle: Path) -> Shell:
+    """Supply what code from a notebook takes for granted."""
+    from .multiprocessing_support import serve_children
+
+    shell = Shell()
+    vars(builtins).update(display=_display, get_ipython=lambda: shell)
+    when_imported("multiprocessing.spawn", functools.partial(serve_children, bundle))
+    when_imported(
+        hydra_paths.MODULE, functools.partial(hydra_paths.search_from, os.getcwd(), bundle / "cells")
+    )
+    return shell
+
+
+def _display(*objects: object, **options: object) -> None:
+    from .display import display
+
+    display(*objects, **options)
+
+
+def _evaluate(steps: list[CodeType], namespace: dict[str, Any]) -> Any:
+    """Run the steps, in one event loop if any of them awaits, and return the last one's value."""
+    coroutine_flag = 0x80
+    if not any(step.co_flags & coroutine_flag for step in steps):
+        return [eval(step, namespace) for step in steps][-1]
+    import asyncio
+
+    async def in_turn() -> Any:
+        for step in steps:
+            value = eval(step, namespace)
+            if step.co_flags & coroutine_flag:
+                value = await value
+        return value
+
+    return asyncio.run(in_turn())

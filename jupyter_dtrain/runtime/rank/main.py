@@ -1,0 +1,74 @@
+"""One rank: load the bundle, run the user's code, and tell the agent how it went."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+from pathlib import Path
+
+from ..diagnostics.stacks import server
+from ..frameworks import env
+from ..protocol import rank_channel
+from ..protocol.launch import CHECKPOINTS, FINISHED, SECRETS_VARIABLE
+from ..protocol.output_paths import OUTPUT_VARIABLE
+from . import line_buffering, safe_points
+from .loader import Loader
+from .result_saver import ResultSaver, SaverFiles
+
+_SECONDS_TO_EXIT = 5  # after a failure; a framework's exit handler may wait for its peers for ever
+
+
+def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
+    rank, process = int(os.environ["DTRAIN_RANK"]), os.getpid()
+    secrets = {name: os.environ[name] for name in os.environ[SECRETS_VARIABLE].split()}
+    dump = os.open(crash_dump, os.O_WRONLY | os.O_CREAT, 0o600)
+    faulthandler.enable(dump)
+    server.start()
+    line_buffering.start_in_children()
+    saver = None
+    try:
+        loader = Loader(bundle, root, rank)
+        loader.prepare()
+        env.initialise(bundle, root)
+        loader.load(for_results=rank == 0)
+        safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
+        saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
+        saver.watch_for_stop()
+        _run_code(loader)
+        if os.getpid() != process:  # a child that the code forked has run to the end
+            return 0
+        saver.save()
+        os.write(dump, FINISHED.encode())
+    except BaseException as error:
+        if os.getpid() != process:
+            raise
+        from ..diagnostics.failures import Describer
+        from ..protocol.masking import Masker
+
+        env.hush()
+        if saver:
+            saver.announce()
+        rank_channel.report(
+            "failure", **Describer(bundle, root, Masker(secrets.values())).exception(rank, error)
+        )
+        rank_channel.flush()
+        if saver:  # after the report, so that the other ranks are stopped meanwhile
+            saver.try_to_save()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_SECONDS_TO_EXIT)
+        return 1
+    return 0
+
+
+def _run_code(loader: Loader) -> None:
+    try:
+        loader.run()
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            raise
+    if "matplotlib.pyplot" in sys.modules:
+        from .display import show_open_figures
+
+        show_open_figures()

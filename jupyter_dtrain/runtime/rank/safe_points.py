@@ -1,0 +1,194 @@
+"""A rank's part: it tells its agent of the moments at which it is between two saves.
+
+It waits for each answer, so that the agent sees the folder as it is at that moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ..protocol.rank_channel import CHANNEL_VARIABLE
+from ..system.import_hooks import when_imported
+from ..system.module_locations import is_local
+
+SOCKET, IN_USE = "checkpoints", "checkpoints-in-use"  # beside the channel. The second is an empty file.
+
+_SECONDS_FOR_A_STEP = 1  # that the agent has to answer
+_SHARE, _SAVED_UP, _LONGEST_GAP = 0.01, 0.5, 5  # steps take this share of a rank's time, beyond some seconds
+_MOST_COUNTERS = 100
+_SAVING_MODULES = ("checkpoint", "serialization", "saving")  # parts of the names of libraries' modules
+_KERAS_CALLBACKS = ("keras.src.callbacks", "tf_keras.src.callbacks")
+
+
+class _Steps:
+    def __init__(self) -> None:
+        self.process: int | None = None  # of the rank. What it forks does not speak for it.
+        self.folder = ""
+        self._optimisers: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+        self._optimiser_count = self._batches = 0
+        self._reports: dict[str, tuple[int, float]] = {}  # the restarts and the last step, by metrics' names
+        self._paid_until = 0.0
+
+    def count_optimiser(self, optimiser: Any, *_: object) -> None:
+        if sys.modules["torch"].compiler.is_compiling():
+            return
+        with contextlib.suppress(TypeError):  # it has no hash
+            if optimiser not in self._optimisers:
+                self._optimisers[optimiser] = [self._optimiser_count, 0]
+                self._optimiser_count += 1
+            self._optimisers[optimiser][1] += 1
+            number, steps = self._optimisers[optimiser]
+            self._send(f"optimiser {number}", steps, is_reported=False)
+
+    def count_batch(self) -> None:
+        self._batches += 1
+        self._send("keras", self._batches, is_reported=False)
+
+    def count_report(self, names: Iterable[str], step: float) -> None:
+        """Each set of metrics has a counter, since one may go by epochs and another by batches."""
+        key = str(hash(tuple(sorted(names))))  # all ranks have one hash seed
+        if key in self._reports or len(self._reports) < _MOST_COUNTERS:
+            restarts, last = self._reports.get(key, (0, step))
+            self._reports[key] = restarts + (step < last), step
+            self._send(f"report {key} {self._reports[key][0]}", step, is_reported=True)
+
+    def _send(self, counter: str, value: float, *, is_reported: bool) -> None:
+        started = time.monotonic()
+        if started < self._paid_until or not (place := _place()):
+            return
+        if not (os.path.exists(self.folder) or _beside_channel(IN_USE).exists()):
+            return
+        _ask(
+            {"kind": "step", "counter": counter, "value": value, "is_reported": is_reported, **place}
+            | {"is_saving": bool(_background_work()), "deadline": started + _SECONDS_FOR_A_STEP},
+            timeout=_SECONDS_FOR_A_STEP,
+        )
+        now = time.monotonic()
+        owed = max(self._paid_until, started - _SAVED_UP / _SHARE) + (now - started) / _SHARE
+        self._paid_until = min(owed, now + _LONGEST_GAP)
+
+
+_steps = _Steps()
+_thread = threading.local()
+
+
+def start(folder: Path, *, is_rank: bool = False) -> None:
+    """Has this process report its optimisers' steps, if it is a rank or may become one."""
+    if is_rank:
+        _steps.process = os.getpid()
+    if not _steps.folder and (is_rank or "DTRAIN_SPAWNS_RANKS" in os.environ):
+        _steps.folder = str(folder)
+        when_imported("torch", _watch_optimisers)
+        for module in _KERAS_CALLBACKS:
+            when_imported(module, _watch_batches)
+
+
+def note_report(names: Iterable[str], step: float) -> None:
+    if abs(step) < float("inf"):
+        _steps.count_report(names, step)
+
+
+def note_new_folder() -> None:
+    """Returns once the agent watches the folder, so that it misses no write."""
+    _ask({"kind": "look"}, timeout=_SECONDS_FOR_A_STEP)
+
+
+@contextlib.contextmanager
+def block() -> Iterator[None]:
+    """Tells the agent where a save begins and ends. A block inside another is a part of that one."""
+    if getattr(_thread, "is_in_block", False) or not (place := _place()):
+        yield
+        return
+    _ask({"kind": "enter", **place})
+    before, raised, _thread.is_in_block = _background_work(), True, True
+    try:
+        yield
+        raised = False
+    finally:
+        _thread.is_in_block = False
+        _ask({"kind": "leave", "raised": raised, "is_saving": bool(_background_work() - before), **place})
+
+
+def _watch_optimisers(torch: Any) -> None:
+    with contextlib.suppress(AttributeError, KeyError):  # it is too old to have these
+        if torch.compiler.is_compiling:
+            sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimiser: Any, *_: object) -> None:
+    _steps.count_optimiser(optimiser)
+
+
+def _watch_batches(callbacks: Any) -> None:
+    """Counts the batches of Keras's `fit`, since its optimisers step inside compiled code."""
+    with contextlib.suppress(AttributeError):
+        begin = callbacks.CallbackList.on_train_batch_begin
+
+        @functools.wraps(begin)
+        def counting(*args: Any, **kwargs: Any) -> Any:
+            _steps.count_batch()
+            return begin(*args, **kwargs)
+
+        callbacks.CallbackList.on_train_batch_begin = counting
+
+
+def _place() -> dict[str, Any] | None:
+    """Returns which rank this process is, or None if it is none."""
+    if "DTRAIN_SPAWNS_RANKS" in os.environ:
+        from .helpers import local_rank, own_group, rank, world_size
+
+        if own_group():
+            first, size = rank() - local_rank(), max(1, world_size() // int(os.environ["NNODES"]))
+            return {"rank": rank(), "ranks": list(range(first, first + size)), "world_size": world_size()}
+        if os.getpid() == _steps.process:  # it has spawned none, for now
+            return {"rank": rank(), "ranks": [rank()], "world_size": world_size()}
+    return {"rank": int(os.environ["DTRAIN_RANK"])} if os.getpid() == _steps.process else None
+
+
+def _background_work() -> set[int]:
+    """Returns the ids of this process's other threads, and of its children, that may be saving."""
+    threads = sys._current_frames()
+    del threads[threading.get_ident()]
+    found = {thread for thread, frame in threads.items() if _may_be_saving(frame)}
+    if processes := sys.modules.get("multiprocessing.process"):  # a data loader's workers are daemons
+        found.update(child.pid for child in processes.active_children() if not child.daemon)
+    return found
+
+
+def _may_be_saving(frame: FrameType | None) -> bool:
+    """Tells whether a thread is in the user's code, or in a library's code for saving."""
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(__name__.partition(".")[0]) and (
+            module in ("__main__", "__mp_main__")
+            or any(part in module for part in _SAVING_MODULES)
+            or is_local(module, frame.f_code.co_filename)
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _ask(request: dict[str, Any], timeout: float | None = None) -> None:
+    """Each request has its own connection, so that a signal handler may interrupt one with another."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timeout)
+        connection.connect(str(_beside_channel(SOCKET)))
+        connection.sendall(json.dumps(request).encode() + b'\n{"kind": "flush"}\n')
+        connection.recv(1)
+
+
+def _beside_channel(name: str) -> Path:
+    return Path(os.environ.get(CHANNEL_VARIABLE, "/channel")).with_name(name)

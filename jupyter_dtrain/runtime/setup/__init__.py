@@ -1,0 +1,1 @@
+"""Prepares a node before its ranks start: working folder, data and packages."""

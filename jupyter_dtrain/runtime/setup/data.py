@@ -1,0 +1,53 @@
+"""What --data and --mount need on a node: credentials for the copy alone, and a link into the job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..protocol.environment import looks_secret
+from ..protocol.launch import Source
+
+_LENT = "DTRAIN_LENT_"  # before the name of a credential that is for copying data, and for nothing else
+
+
+def credentials_to_lend(
+    sources: Iterable[Source], env: Mapping[str, str], *, all_settings: bool = False
+) -> dict[str, str]:
+    """What a backend adds to its agents' environment, so that they can read the stores that `env` can.
+
+    Agents that inherit nothing need `all_settings`, such as the store's endpoint, and not only its secrets.
+    """
+    if not (uris := [source.origin for source in sources if source.driver]):
+        return {}
+    from ...storage import scheme_of
+
+    prefixes = tuple(prefix for uri in uris for prefix in scheme_of(uri).variables)
+    return {
+        _LENT + name: value
+        for name, value in env.items()
+        if name.startswith(prefixes)
+        and (looks_secret(name, value) or (all_settings and not _is_here(name, value)))
+    }
+
+
+def _is_here(name: str, value: str) -> bool:
+    """Whether it stands for something that only this machine has."""
+    return name.endswith("_PROFILE") or value.startswith(("/", "~"))
+
+
+def take_lent_credentials() -> dict[str, str]:
+    """Out of this process's environment, so that neither --setup nor a rank inherits them."""
+    return {name[len(_LENT) :]: os.environ.pop(name) for name in list(os.environ) if name.startswith(_LENT)}
+
+
+def link(place: Path, target: Path) -> None:
+    """Only an empty folder or a broken link gives way."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    if place.is_symlink():
+        if not place.exists():
+            place.unlink()
+    elif place.is_dir() and not any(place.iterdir()):
+        place.rmdir()
+    place.symlink_to(target)

@@ -1,0 +1,179 @@
+"""What a node does before its ranks start: folder, variables, data, --setup and packages."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...wording import counted
+from ..protocol.agent_args import Post
+from ..protocol.events import EventWriter
+from ..protocol.launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch, Source
+from ..protocol.output_paths import OUTPUT_VARIABLE
+from ..system import machine
+from ..system.gpus import VISIBLE_VARIABLE, Gpus, is_slice, named_in
+from . import data
+from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from ..frameworks.mpi.launchers import Launcher
+
+Run = Callable[[Sequence[str], Mapping[str, str]], int]  # a command, to its end, with its output logged
+_KERNELS_CLUSTER = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_MODE", "DASK_SCHEDULER_ADDRESS")
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_CHECK_CRASHED = "it crashed or hung in the attempt\nThe log may say why. Try another --image or machine."
+
+
+class Unprepared(Exception):
+    """Its arguments are what went wrong, and a hint."""
+
+
+class Preparation:
+    def __init__(
+        self, launch: Launch, post: Post, workspace: Workspace, events: EventWriter, run: Run
+    ) -> None:
+        self._launch, self._post, self._workspace = launch, post, workspace
+        self._events, self._run = events, run
+        self._credentials = data.take_lent_credentials()
+        self.python = sys.executable
+        self.launcher: Launcher | None = None  # MPI's
+        shipped = {
+            name: value
+            for name, value in workspace.shipped_env.items()
+            if not (launch.hosted and name in _KERNELS_CLUSTER)
+        }
+        self._given = {**os.environ, **shipped, **launch.nodes[post.node].env, **launch.env}
+        self.env = self._environment()
+
+    def carry_out(self) -> None:
+        self._workspace.create()
+        for name, folder in self._launch.output_folders.items():
+            if name not in self.env:
+                (self._workspace.output / folder).mkdir(exist_ok=True)
+                self.env[name] = f"{self._workspace.output / folder}/"
+        sources = self._launch.data
+        awaiting_driver = [path for path, each in sources.items() if each.lacks_driver]
+        self._provide_data(path for path in sources if path not in awaiting_driver)
+        for command in self._launch.setup:
+            self._set_up(command)
+        if self._launch.packages.pins or self._launch.packages.asked:
+            self._provide_packages()
+        if count := self._launch.nodes[self._post.node].gpus:
+            self._prepare_gpus(count)
+        self._provide_data(awaiting_driver)
+        if self._launch.framework == "mpi":
+            self._find_launcher()
+
+    def for_tasks(self, env: Mapping[str, str]) -> dict[str, str]:
+        """The variables of an engine's workers, which import the job's modules and share out the cores."""
+        kept = {name: env[name] for name in env if name in self._given or name not in _THREAD_COUNTS}
+        path = os.pathsep.join([*self._workspace.import_path, env["PYTHONPATH"]])
+        return {**kept, "PYTHONPATH": path, "DTRAIN_FRAMEWORK": self._launch.framework}
+
+    def _environment(self) -> dict[str, str]:
+        node = self._launch.nodes[self._post.node]
+        threads = str(max(1, (node.cores or machine.usable_cores()) // max(1, node.procs)))
+        defaults = {**dict.fromkeys(_THREAD_COUNTS, threads), "PYTHONUNBUFFERED": "1"}
+        # One for all ranks, or a vocabulary that each numbers from a set would differ between them.
+        defaults["PYTHONHASHSEED"] = str(int.from_bytes(self._launch.job_id.encode(), "big") % 0xFFFFFFFB)
+        env = {**defaults, **self._given}
+        env.update({name: os.environ[name] for name in self._launch.secret_names})
+        python_path = [str(self._post.bundle / "lib"), env.get("PYTHONPATH")]
+        return {
+            "MPLBACKEND": "module://jupyter_dtrain.runtime.rank.matplotlib_backend",
+            **env,
+            "PATH": _with_folder_of(sys.executable, env),
+            "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+            "DTRAIN_NODE": str(self._post.node),
+            JOB_VARIABLE: self._launch.job_id,
+            OUTPUT_VARIABLE: str(self._workspace.output),
+            SECRETS_VARIABLE: " ".join(self._launch.masked_names),
+        }
+
+    def _provide_data(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            source, place = self._launch.data[path], self._workspace.place_of(path)
+            if not source.driver and not os.path.exists(source.origin):
+                raise Unprepared(f"node {self._post.node} finds no {source}", "Check --data and --mount.")
+            if not source.driver and place.exists() and place.samefile(source.origin):
+                continue
+            if not (os.path.isabs(path) or self._workspace.holds(place)):
+                raise Unprepared(f"{path} is outside the job's folder", "Give --data a path inside it.")
+            try:
+                data.link(place, self._copy(path, source) if source.copied else Path(source.origin))
+            except OSError as error:
+                summary = f"node {self._post.node} can't put {source} at {path}: {error.strerror}"
+                raise Unprepared(summary, "Give --data a relative path that is not in use.") from None
+
+    def _copy(self, path: str, source: Source) -> Path:
+        """The copy lies outside the job's folder, so that it is never taken for something the job wrote."""
+        self._events.write("node", state="copying")
+        folder = self._workspace.copies / str(list(self._launch.data).index(path))
+        shutil.rmtree(folder, ignore_errors=True)  # left by an agent that was killed
+        folder.mkdir(parents=True)
+        copy, complaint = folder / "copy" / Path(path).name, folder / "complaint"
+        arguments = (self._post.bundle / "lib", "data", self._post.launch, path, copy, complaint)
+        if self._run([self.python, *map(str, arguments)], {**self._credentials, **self.env}):
+            said = complaint.read_text(encoding="utf-8") if complaint.exists() else "The log says why."
+            raise Unprepared(f"{source} could not be copied to node {self._post.node}", said)
+        return copy
+
+    def _set_up(self, command: str) -> None:
+        self._events.write("node", state="setting up")
+        if code := self._run(["/bin/sh", "-c", command], self.env):
+            summary = f"--setup failed on node {self._post.node}, code {code}: {command}"
+            raise Unprepared(summary, "What it printed is in the log.")
+
+    def _provide_packages(self) -> None:
+        self._events.write("node", state="installing")
+        answer = self._post.folder / "packages.json"
+        self._run(
+            [sys.executable, *map(str, (self._post.bundle / "lib", "packages", self._post.launch, answer))],
+            self.env,
+        )
+        said = json.loads(answer.read_bytes()) if answer.exists() else {"error": "the installer crashed"}
+        if "error" in said:
+            summary = f"the packages could not be installed on node {self._post.node}: {said['error']}"
+            raise Unprepared(summary, "The log has the rest. --pip and --requirements choose the packages.")
+        for gap in said["gaps"]:
+            self._events.write("warning", text=gap)
+        self.python = said["python"]
+        self.env["PATH"] = _with_folder_of(self.python, self.env)
+
+    def _prepare_gpus(self, count: int) -> None:
+        """Shows the ranks only the node's own GPUs, and checks that their framework can use those."""
+        named = named_in(self.env)
+        names = [gpu.name for gpu in Gpus(self.env).visible()]
+        if any(map(is_slice, names)) or (named is None and len(names) > count):
+            self.env[VISIBLE_VARIABLE] = ",".join(names[:count])
+        count = 1 if any(map(is_slice, names)) else min(count, count if named is None else len(named))
+        if not (count and (framework := self._launch.packages.main_framework)):
+            return
+        self._events.write("node", state="setting up")
+        complaint = self._post.folder / "gpus.txt"
+        complaint.unlink(missing_ok=True)
+        command = [self.python, "-m", f"{__package__}.gpu_check", framework, str(count), str(complaint)]
+        if self._run(command, self.env) or complaint.exists():
+            said = complaint.read_text(encoding="utf-8") if complaint.exists() else _CHECK_CRASHED
+            cause, _, fix = said.partition("\n")
+            given = f"the {counted(count, 'GPU')} of node {self._post.node}"
+            raise Unprepared(f"{framework} can't use {given}: {cause}", fix)
+
+    def _find_launcher(self) -> None:
+        from ..frameworks.mpi.launchers import NoLauncher, find_launcher
+
+        try:
+            self.launcher = find_launcher(self.python, self.env)
+        except NoLauncher as error:
+            raise Unprepared(f"on node {self._post.node}, {error.args[0]}", error.args[1]) from None
+
+
+def _with_folder_of(python: str, env: Mapping[str, str]) -> str:
+    """So that `python` and `pip`, in --setup and in a shell command, are those of the ranks."""
+    folders = [os.path.dirname(python), *env.get("PATH", os.defpath).split(os.pathsep)]
+    return os.pathsep.join(dict.fromkeys(folders))

@@ -1,0 +1,178 @@
+"""The folder that a node's ranks run in, and the gathering of what they wrote there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from ..checkpoints.packing import entries_in, unpack
+from ..graph.rebasing import with_paths
+from ..protocol.folder_notes import NOTES, FolderNotes
+from ..protocol.launch import CHECKPOINTS
+from ..protocol.output_paths import OUTPUT_NAME, leading_to
+from ..system.files import copy_file, files_under
+from .outside_files import changed_since, written_elsewhere
+
+ABOVE = "_parent"  # stands for ".." in the names of artifacts
+ROOT = "work/job/files"  # within a node's folder
+
+
+class Workspace:
+    def __init__(self, bundle: Path, folder: Path, data: Iterable[str] = ()) -> None:
+        manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
+        self._shipped = bundle / "files"
+        self._sandbox = folder / "work"
+        # Two levels down, so that a write to "../x" is kept too and can't hit the job's own records.
+        self.root = folder / ROOT
+        self.cwd = Path(os.path.normpath(self.root / manifest["cwd"]))
+        self.import_path = [os.path.normpath(self.root / entry) for entry in manifest["path"]]
+        # A wheel or an object store keeps no empty folder.
+        self._folders = [self.root / name for name in manifest["folders"]]
+        # Where the kernel had it, if the job has paths into that. Its files then go back to the kernel's.
+        self._output_returns = manifest.get("names_output", False)
+        self.output = self.cwd / OUTPUT_NAME if self._output_returns else folder / "output"
+        self.shipped_env: dict[str, str] = {
+            name: leading_to(str(self.output), value, manifest.get("outputs_in_env", ()))
+            for name, value in manifest["env"].items()
+        }
+        self.checkpoints, self._packed = self.output / CHECKPOINTS, bundle / CHECKPOINTS
+        if any(str(self.checkpoints) in value for value in self.shipped_env.values()):
+            self._folders.append(self.checkpoints)
+        self.copies = folder / "data"  # of what --data names
+        self._data_links = {self.place_of(path) for path in data}
+        self._folder = folder
+        self._literals = {text: f"{self.cwd}{rest}" for text, rest in manifest.get("literals", {}).items()}
+        self._with_literals = [self.root / name for name in manifest.get("with_literals", ())]
+        self._started_at: int | None = None
+        self._notes: FolderNotes | None = None
+
+    def place_of(self, path: str) -> Path:
+        return Path(os.path.normpath(self.cwd / path))
+
+    def holds(self, place: Path) -> bool:
+        return self._sandbox in place.parents
+
+    def create(self) -> None:
+        if self._shipped.is_dir():
+            shutil.copytree(self._shipped, self.root, copy_function=copy_file, dirs_exist_ok=True)
+        for path in self._with_literals:
+            content = self._rehomed(path)
+            path.unlink()  # it may be read-only
+            path.write_bytes(content)
+            shutil.copymode(self._original(path), path)
+        if entries_in(self._packed):  # it replaces the kernel's own
+            shutil.rmtree(self.checkpoints, ignore_errors=True)
+        unpack(self._packed, self.checkpoints)
+        for folder in (self.cwd, self.output, *self._folders):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def note_start(self, env: Mapping[str, str]) -> None:
+        """Marks the moment from which a change to a file is the code's doing."""
+        self._home = Path(env.get("HOME") or os.path.expanduser("~"))
+        self._notes = FolderNotes(self._sandbox, self.cwd)
+        (self._folder / "started").touch()
+        self._started_at = (self._folder / "started").stat().st_ctime_ns
+
+    def written(self) -> dict[Path, Path]:
+        """New and changed files, by the names that `collect` gives them."""
+        in_output = set(files_under(self.output))
+        found = {"output" / self._name_of(path): path for path in in_output if not self._as_shipped(path)}
+        for name, entry in entries_in(self._packed).items():
+            if entry.describes(self.checkpoints / name):
+                found.pop(Path("output", CHECKPOINTS, name), None)
+        for path in files_under(self._sandbox):
+            if path not in self._data_links and path not in in_output and not self._as_shipped(path):
+                found["work" / self._name_of(path)] = path
+        return found
+
+    def collect(self, into: Path, stored: Iterable[str] = (), elsewhere: Iterable[str] = ()) -> None:
+        """Move new and changed files to `into`, under `output`, `work` and `elsewhere`, and clear up.
+
+        The checkpoints that are `stored` travel by themselves.
+        """
+        left_out = {Path("output", CHECKPOINTS, name) for name in stored}
+        for folder in (self._sandbox, self.output):
+            open_up(folder)
+        written = self.written()
+        self._write_notes(into / NOTES, written.values())
+        for name, path in self._written_elsewhere(elsewhere):
+            with contextlib.suppress(OSError):  # it can't be read, or has gone
+                (into / "elsewhere" / name).parent.mkdir(parents=True, exist_ok=True)
+                copy_file(path, into / "elsewhere" / name)
+        for name, path in written.items():
+            if name in left_out and not path.is_symlink():
+                continue
+            self._make_relative(path)
+            kept = into / name
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(str(path), kept)
+        for folder in (self._sandbox, self.output, self.copies):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _write_notes(self, file: Path, written: Iterable[Path]) -> None:
+        work = {path for path in written if self.holds(path)}
+        notes = self._notes.describe(work, lambda path: str(self._name_in_cwd(path))) if self._notes else {}
+        if self._output_returns:
+            notes["output"] = OUTPUT_NAME
+        if any(notes.values()):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(notes), encoding="utf-8")
+
+    def _written_elsewhere(self, patterns: Iterable[str]) -> Iterator[tuple[Path, Path]]:
+        if self._started_at is None:
+            return
+        with contextlib.suppress(OSError):
+            for link in self._data_links:
+                copy = link.resolve()
+                for path in changed_since(copy, self._started_at) if copy.is_relative_to(self.copies) else ():
+                    name = self._name_of(link) if self.holds(link) else Path("_root", *link.parts[1:])
+                    yield name / path.relative_to(copy), path
+            yield from written_elsewhere(patterns, self._started_at, self._folder, self._home)
+
+    def _name_of(self, path: Path) -> Path:
+        """Among the artifacts."""
+        if path.is_relative_to(self.output):
+            return path.relative_to(self.output)
+        return self._name_in_cwd(path)
+
+    def _name_in_cwd(self, path: Path) -> Path:
+        return Path(
+            *(ABOVE if part == ".." else part for part in Path(os.path.relpath(path, self.cwd)).parts)
+        )
+
+    def _make_relative(self, link: Path) -> None:
+        """`output_dir()` is absolute, so `latest -> output_dir() / "epoch-9"` would dangle once moved."""
+        if link.is_symlink() and (
+            self.holds(target := link.readlink()) or target.is_relative_to(self.output)
+        ):
+            link.unlink()
+            link.symlink_to(os.path.relpath("/" / self._name_of(target), "/" / self._name_of(link).parent))
+
+    def _as_shipped(self, path: Path) -> bool:
+        try:
+            now, then = path.lstat(), self._original(path).lstat()
+        except (ValueError, OSError):
+            return False
+        if path in self._with_literals and path.is_file():
+            return path.read_bytes() == self._rehomed(path)
+        return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
+
+    def _rehomed(self, path: Path) -> bytes:
+        return with_paths(self._original(path).read_bytes(), self._literals)
+
+    def _original(self, path: Path) -> Path:
+        return self._shipped / path.relative_to(self.root)
+
+
+def open_up(tree: Path) -> None:
+    """A job may leave read-only folders, out of which nothing can be moved or removed."""
+    for parent, folders, _ in os.walk(tree):
+        for folder in (Path(parent, name) for name in folders):
+            with contextlib.suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(stat.S_IRWXU)

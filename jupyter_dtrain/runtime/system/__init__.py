@@ -1,0 +1,1 @@
+"""Wraps the operating system: files, processes, sockets and GPUs."""

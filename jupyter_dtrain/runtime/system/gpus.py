@@ -1,0 +1,143 @@
+"""Lists a node's GPUs and reads their load. It asks nvidia-smi, as a driver in trouble hangs its caller."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..protocol.launch import Node
+
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+_LISTED = re.compile(r"^(?:GPU (\d+): (.*?)| +MIG (\S+) .*?)(?: \(UUID: ([^)]+)\))? *$", re.MULTILINE)
+_CSV = "--format=csv,noheader,nounits"
+_PATIENCE = 30  # seconds; without persistence mode, each call first has to wake every GPU
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A whole GPU, or a MIG slice of one."""
+
+    name: str  # as CUDA_VISIBLE_DEVICES takes it
+    uuid: str
+    model: str
+    index: str  # of the whole GPU
+    whole_uuid: str
+
+
+def is_slice(name: str) -> bool:
+    return name.startswith("MIG-")
+
+
+def named_in(env: Mapping[str, str]) -> list[str] | None:
+    """Returns the entries of CUDA_VISIBLE_DEVICES, or None if it is not set."""
+    if VISIBLE_VARIABLE not in env:
+        return None
+    names = [name.strip() for name in env[VISIBLE_VARIABLE].split(",")]
+    end = next((place for place, name in enumerate(names) if not name or name[0] == "-"), None)
+    return names[:end]
+
+
+def divide(nodes: Sequence[Node], env: Mapping[str, str]) -> tuple[Node, ...]:
+    """Gives each of the nodes that share this machine the GPUs that it asked for, if it has them all."""
+    wanted = sum(node.gpus for node in nodes)
+    free = [gpu.name for gpu in Gpus(env).visible()] if wanted else []
+    if not 0 < wanted <= len(free):
+        return tuple(nodes)
+    return tuple(
+        replace(node, env={**node.env, VISIBLE_VARIABLE: ",".join(free.pop(0) for _ in range(node.gpus))})
+        for node in nodes
+    )
+
+
+class Gpus:
+    """Answers for the GPUs that a process with the variables `env` may use."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._names = named_in(env)
+        self._program = None if self._names == [] else shutil.which("nvidia-smi")
+        self._process: subprocess.Popen[str] | None = None
+
+    def visible(self) -> list[Gpu]:
+        """Returns them in the order of CUDA_VISIBLE_DEVICES. A GPU that is divided counts as its slices."""
+        present: list[Gpu] = []
+        for index, model, profile, uuid in _LISTED.findall(self._ask("-L")):
+            if index:
+                whole = Gpu(index, uuid, model, index, uuid)
+                present.append(whole)
+            else:
+                present = [gpu for gpu in present if gpu != whole]
+                present.append(replace(whole, name=uuid, uuid=uuid, model=f"{whole.model} MIG {profile}"))
+        if any(is_slice(gpu.uuid) for gpu in present):  # CUDA then numbers them otherwise than nvidia-smi
+            present = [replace(gpu, name=gpu.uuid) for gpu in present]
+        if self._names is None:
+            return present
+        return [
+            gpu if is_slice(gpu.uuid) else replace(gpu, name=name)
+            for name in self._names
+            for gpu in present
+            if name == gpu.index or gpu.uuid.startswith(name) or gpu.whole_uuid.startswith(name)
+        ]
+
+    def driver(self) -> int | None:
+        """Returns the driver's branch, such as 580."""
+        found = re.match(r"\d+", self._ask("--query-gpu=driver_version", _CSV))
+        return int(found[0]) if found else None
+
+    def capabilities(self, gpus: Sequence[Gpu]) -> set[int]:
+        """Returns their compute capabilities, such as 75 for 7.5. An old driver tells none."""
+        rows = re.findall(r"(\S+), (\d+)\.(\d)", self._ask("--query-gpu=uuid,compute_cap", _CSV))
+        own = {gpu.whole_uuid for gpu in gpus}
+        return {int(major + minor) for uuid, major, minor in rows if uuid in own}
+
+    def read(self) -> list[dict[str, Any]]:
+        """For each its id, its load from 0 to 1, and its memory and limit in bytes. A figure may be None."""
+        if not self._own:
+            return []
+        said = self._ask("--query-gpu=uuid,utilization.gpu,memory.used,memory.total", _CSV)
+        rows = {row[0]: row[1:] for row in (line.split(", ") for line in said.splitlines()) if len(row) == 4}
+        return [
+            {
+                "id": gpu.uuid,
+                "load": _figure(load, 0.01),
+                "memory": _figure(used, 1 << 20),
+                "limit": _figure(total, 1 << 20),
+            }
+            for gpu in self._own
+            if gpu.whole_uuid in rows
+            for load, used, total in [rows.get(gpu.uuid, ("", "", ""))]  # a slice has no figures of its own
+        ]
+
+    def close(self) -> None:
+        self._program = None
+        if self._process:
+            self._process.kill()
+
+    @functools.cached_property
+    def _own(self) -> list[Gpu]:
+        return self.visible()
+
+    def _ask(self, *arguments: str) -> str:
+        program = self._program
+        if not program or (self._process and self._process.poll() is None):  # even SIGKILL has not ended it
+            return ""
+        with contextlib.suppress(OSError, ValueError):
+            process = self._process = subprocess.Popen(
+                [program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            )
+            try:
+                return process.communicate(timeout=_PATIENCE)[0]
+            except subprocess.TimeoutExpired:
+                process.kill()
+        return ""
+
+
+def _figure(text: str, unit: float) -> float | None:
+    """Some GPUs say [N/A]."""
+    return int(text) * unit if text.isdecimal() else None

@@ -1,0 +1,155 @@
+"""What lists are sorted and filtered by, kept so that a page of jobs is quick in a store of any size."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+from typing import NamedTuple
+
+from ..client.job_handle import Handle
+from ..errors import DTrainError
+from ..snapshot import Snapshot, State
+from ..store.job_folder import JobFolder, Unreadable, write_atomically
+from ..store.store import Store
+
+DAMAGED = "damaged"
+_SETTLED = frozenset(state.value for state in State if state.finished)
+_WORTH_SAVING = 50  # jobs that a new process would otherwise have to read
+_COARSEST_CLOCK = 2  # seconds; a folder may change twice within that, and show one time for both
+
+
+class Entry(NamedTuple):
+    submitted_at: float
+    id: str
+    name: str
+    backend: str
+    notebook: str
+    state: str
+    sweep: str = ""  # the rest is for a trial
+    sweep_name: str = ""
+    number: int = 0
+    values: str = ""  # such as "lr=0.01 width=64"
+
+
+def _entry(folder: JobFolder, state: str) -> Entry:
+    record, trial = folder.record, folder.record.trial
+    texts = record.name, record.backend, record.origin.notebook, record.origin.folder
+    if not isinstance(record.submitted_at, int | float) or not all(isinstance(text, str) for text in texts):
+        raise Unreadable(f"Job {folder.id} is damaged: its record is not as it was written.")
+    entry = Entry(
+        record.submitted_at, folder.id, record.name, record.backend, record.origin.notebook, str(state)
+    )
+    if not trial:
+        return entry
+    values = " ".join(map("=".join, trial.values))
+    return entry._replace(sweep=trial.sweep, sweep_name=trial.name, number=trial.number, values=values)
+
+
+class _EndedFolder(JobFolder):
+    """Of a job that was seen to end. Half removed, it would pass for a new one, and be given a follower."""
+
+    @property
+    def finished(self) -> bool:
+        return True
+
+
+class Catalog:
+    """Only a cache, for any thread. The jobs' folders stay the truth, whatever version writes them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._file = store, store.home / "catalog.json"
+        self._lock = threading.RLock()
+        self._entries: dict[str, Entry] | None = None
+        self._sorted: list[Entry] | None = None
+        self._unsettled: dict[str, Handle] = {}  # kept, since a handle knows how often a follower has failed
+        self._listed_as_of: float | None = None
+        self._unsaved = 0
+
+    def newest_first(self) -> list[Entry]:
+        with self._lock:
+            for job_id in {*self._unsettled, *self._new_ids()}:
+                with contextlib.suppress(DTrainError):
+                    self.snapshot(job_id)
+            if self._unsaved >= _WORTH_SAVING:
+                self._save()
+            if self._sorted is None:
+                self._sorted = sorted(self._known.values(), reverse=True)
+            return self._sorted
+
+    def handle(self, job_id: str) -> Handle:
+        """A handle reads the submit's files once, so one that is kept would miss damage to them."""
+        entry = (self._entries or {}).get(job_id)  # without the lock, or a log would wait for a list
+        folder, kept = self._store.folder(job_id), self._unsettled.get(job_id)
+        if (entry and entry.state in _SETTLED) or (kept and isinstance(kept.folder, _EndedFolder)):
+            return Handle(self._store, _EndedFolder(folder.path))
+        with contextlib.suppress(DTrainError):
+            if kept and (kept.folder.record, kept.folder.launch) == (folder.record, folder.launch):
+                return kept
+        return Handle(self._store, folder)
+
+    def snapshot(self, job_id: str, *, figures: bool = False) -> Snapshot:
+        """Read afresh, and noted."""
+        handle = self.handle(job_id)
+        try:
+            job = handle.snapshot(figures=figures)
+            entry = _entry(handle.folder, job.state)
+        except DTrainError:
+            self._note_damage(handle)
+            raise
+        self._note(entry, handle)
+        return job
+
+    @property
+    def _known(self) -> dict[str, Entry]:
+        if self._entries is None:
+            self._entries = {}
+            with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+                rows = [Entry(*row) for row in json.loads(self._file.read_bytes())]
+                self._entries = {row.id: row for row in sorted(rows) if row.state in _SETTLED}
+        return self._entries
+
+    def _new_ids(self) -> set[str]:
+        changed_at = self._store.changed_at()
+        if changed_at == self._listed_as_of:
+            return set()
+        is_old = abs(time.time() - changed_at) > _COARSEST_CLOCK
+        ids = set(self._store.ids())
+        self._listed_as_of = changed_at if is_old else None
+        for job_id in self._known.keys() - ids:
+            self._forget(job_id)
+        return ids - self._known.keys()
+
+    def _note(self, entry: Entry, handle: Handle) -> None:
+        with self._lock:
+            if entry != self._known.get(entry.id):
+                self._known[entry.id], self._sorted = entry, None
+                self._unsaved += entry.state in _SETTLED
+            if entry.state in _SETTLED:
+                self._unsettled.pop(entry.id, None)
+            else:
+                self._unsettled[entry.id] = handle
+
+    def _note_damage(self, handle: Handle) -> None:
+        with self._lock:
+            try:
+                made_at = handle.folder.path.stat().st_mtime
+            except OSError:
+                self._forget(handle.id)
+                return
+            entry = self._known.get(handle.id) or Entry(made_at, handle.id, handle.id, "", "", DAMAGED)
+            with contextlib.suppress(DTrainError):  # a trial stays in its sweep while its record can be read
+                entry = _entry(handle.folder, DAMAGED)
+            self._note(entry._replace(state=DAMAGED), handle)
+
+    def _forget(self, job_id: str) -> None:
+        self._unsettled.pop(job_id, None)
+        if self._known.pop(job_id, None):
+            self._sorted = None
+
+    def _save(self) -> None:
+        self._unsaved = 0
+        with contextlib.suppress(OSError):
+            settled = sorted(each for each in self._known.values() if each.state in _SETTLED)
+            write_atomically(self._file, json.dumps(settled))

@@ -1,0 +1,229 @@
+"""The course of one attempt: where its nodes and ranks stand, and why it failed."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ..backends import Status
+from ..runtime.protocol.events import STEPS, Event, first_cause, hint_for, is_symptom, steady_time
+from ..runtime.protocol.launch import Launch
+from ..snapshot import Rank
+
+_ADDRESSES_SHOWN = 16
+_EXIT_OF_A_FAILED_AGENT = re.compile(r"\b(status|code)( of|:)? 1\b", re.IGNORECASE)
+_ENDED = frozenset({"succeeded", "failed", "lost"})
+
+
+class Course:
+    def __init__(self, launch: Launch, clock: Callable[[], float] = time.monotonic) -> None:
+        self.launch, self._clock = launch, clock
+        self._nodes: dict[int, str] = {}  # up, one of STEPS, ready, or one of _ENDED
+        self._ranks: dict[int, str] = {}
+        self._failures: list[Event] = []
+        self._losses: dict[int | None, Event] = {}  # by node, as the backend tells them
+        self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
+        self._seats = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
+        self.last_event_at = self._failed_at = 0.0
+        self._probing: set[int] = set()  # nodes that wait to hear whether a lost peer caused their failure
+        self._origins: dict[int, float] = {}  # by node: its events' steady time when it first came up
+        self._lives: dict[int, float] = {}  # by node: the seconds that it has run
+        self._began_at = math.inf  # by `clock`
+        self.seconds_run = 0.0  # by the nodes' own clocks, so neither a queue nor an absent follower counts
+        self.events_by_node: Counter[int] = Counter()
+        self.expects_heartbeats = False  # an earlier release's agents write none
+        self.had_to_wait_for_results = False
+
+    def add(self, event: Event) -> None:
+        if event["time"] > self.last_event_at:
+            self.last_event_at = event["time"]
+        self._keep_time(event)
+        self.events_by_node[event["node"]] += 1
+        match event["kind"]:
+            case "node":
+                self.expects_heartbeats = "uptime" in event
+                if event["state"] == "up" and len(self.launch.nodes) == 1:
+                    # The platform's own restart: with no peers to have lost it, the node has a new chance.
+                    self._failures = [each for each in self._failures if "node" not in each]
+                self.had_to_wait_for_results |= event["state"] == "saving"
+                outcome = "succeeded" if event.get("succeeded") else "failed"
+                self._nodes[event["node"]] = outcome if event["state"] == "ended" else event["state"]
+                if event.get("scheduler"):
+                    self._scheduler, self._addresses[event["node"]] = event["scheduler"], event["address"]
+            case "rank":
+                self._ranks[event["rank"]] = event["state"]
+            case "failure":
+                self._add_failure(event)
+
+    def _keep_time(self, event: Event) -> None:
+        """Measures each node by itself, since their clocks need not agree."""
+        node = event["node"]
+        if event["kind"] == "node" and event["state"] == "up":  # for the first time, or restarted
+            self._origins[node] = steady_time(event) - self._lives.get(node, 0)
+        if node in self._origins and event["time"]:  # a damaged event has none
+            life = self._lives[node] = steady_time(event) - self._origins[node]
+            self.seconds_run = max(self.seconds_run, life)
+            self._began_at = min(self._began_at, self._clock() - life)
+
+    def _add_failure(self, event: Event) -> None:
+        def is_first_report(other: Event) -> bool:
+            same = all(other.get(key) == event.get(key) for key in ("node", "time", "rank"))
+            return same and "unconfirmed" in other
+
+        others = [each for each in self._failures if not is_first_report(each)]
+        if event.get("unconfirmed"):
+            self._probing.add(event["node"])
+        elif "lost" in event or len(others) < len(self._failures):
+            self._probing.discard(event["node"])
+        self._failures = [*others, event | self._losses.get(event.get("lost"), {})]
+
+    def add_status(self, status: Status, *, forced: bool) -> None:
+        """Only once the events before it are added. `forced` if the follower has ended the agents."""
+        if status.error and (loss := self._loss_behind(status.error)):
+            loss["hint"] = status.error
+        elif status.error:
+            summary, _, hint = status.error.partition("\n")
+            if (seen := self.cause()) and "lost" in seen and f"node {seen['lost']} " not in status.error:
+                hint = f"The other nodes report that {seen['summary']}.\n{hint}".rstrip()
+            symptoms = list(filter(is_symptom, self._failures))
+            for failure in symptoms:
+                failure["late"] = True
+            self.fail(summary, hint, killed=status.interrupted or any(map(_is_interruption, symptoms)))
+        for node, how in status.gone.items():
+            if self._nodes.get(node) not in _ENDED:
+                if not forced:  # else its fate was sealed before
+                    self._lose(node, how)
+                self._nodes[node] = "lost"
+
+    def _loss_behind(self, error: str) -> Event | None:
+        """Returns the loss of a node, if the platform has only seen the exit of the node that reported it."""
+        cause = self.cause()
+        if not cause or "lost" not in cause or self._nodes.get(cause["node"]) != "failed":
+            return None
+        went_unnoticed = "was silent" in cause["summary"]  # the platform let the job run on meanwhile
+        return cause if went_unnoticed or _EXIT_OF_A_FAILED_AGENT.search(error.partition("\n")[0]) else None
+
+    def fail(self, summary: str, hint: str = "", traceback: str = "", **marks: Any) -> None:
+        """For what no agent could report."""
+        if not any(failure["summary"] == summary for failure in self._failures):
+            self._failed_at = time.time()
+            self._failures.append(
+                {"time": self._failed_at, "summary": summary, "hint": hint, "traceback": traceback, **marks}
+            )
+
+    def lose_silent_nodes(self, seconds: float) -> list[str]:
+        """Counts all nodes that are at work as lost. Returns the summaries of the failures that this adds."""
+        unreported = sorted(self.working - self._reported_lost)
+        summaries = [f"node {node} was lost: its agent was silent for {seconds:.0f} s" for node in unreported]
+        for summary in summaries:
+            self.fail(summary, killed=True)
+        self._nodes.update(dict.fromkeys(self.working, "lost"))
+        return summaries
+
+    def _lose(self, node: int, how: str) -> None:
+        fate, _, last_words = how.partition("\n")
+        known = {"summary": f"node {node} was lost: its agent {fate}", "traceback": last_words}
+        self._losses[node] = known  # its peers see only a closed connection, and may yet report that
+        for failure in self._failures:
+            if failure.get("lost") == node:
+                failure.update(known)
+        cannot_start = bool(last_words) and node not in self._nodes
+        self.fail(known["summary"], traceback=last_words, killed=not cannot_start)
+
+    @property
+    def working(self) -> set[int]:
+        return {node for node, state in self._nodes.items() if state not in _ENDED}
+
+    @property
+    def _reported_lost(self) -> set[int]:
+        return {each["lost"] for each in self._failures if "lost" in each}
+
+    @property
+    def at_work(self) -> bool:
+        return not _ENDED.issuperset(self._nodes.values())
+
+    @property
+    def peers_lost_the_rest(self) -> bool:
+        """Whether each node that is still at work has been reported lost by another."""
+        return self.working <= self._reported_lost
+
+    @property
+    def undecided(self) -> bool:
+        """Whether a node is still finding out if a lost peer has caused its failure."""
+        return any(self._nodes.get(node) not in _ENDED for node in self._probing)
+
+    @property
+    def doomed(self) -> bool:
+        """Whether a node has ended badly, so that the others would wait for it in vain."""
+        return not {"failed", "lost"}.isdisjoint(self._nodes.values())
+
+    @property
+    def succeeded(self) -> bool:
+        return list(self._nodes.values()).count("succeeded") == len(self.launch.nodes)
+
+    @property
+    def last_news_at(self) -> float:
+        return max(self.last_event_at, self._failed_at)
+
+    @property
+    def seconds_since_start(self) -> float | None:
+        """Like `seconds_run`, but goes on while the nodes are silent. None until one is up."""
+        return self._clock() - self._began_at if self._origins else None
+
+    def cause(self, cancelled_at: float | None = None) -> Event | None:
+        failures = [
+            each
+            for each in self._failures
+            if not cancelled_at or (each["time"] < cancelled_at and not is_symptom(each))
+        ]
+        cause = None if self.succeeded else first_cause(failures)
+        losses = [each for each in failures if "lost" in each]
+        if cause and losses and ("lost" in cause or cause.get("echo")):
+            # Each side of a partition reports the other as lost. The cut-off node is the one that most miss.
+            missed = Counter(each["lost"] for each in losses if not each.get("late"))
+            return max(losses, key=lambda each: (missed[each["lost"]], each["lost"] != 0, -each["time"]))
+        return cause
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether it failed for a cause outside the job, so that another attempt may succeed."""
+        cause = self.cause()
+        return cause is not None and _is_interruption(cause)
+
+    def hint_for(self, cause: Event) -> str:
+        return hint_for(cause, [rank for rank, state in self._ranks.items() if state == "succeeded"])
+
+    def details(self) -> tuple[tuple[str, str], ...]:
+        addresses = [address for _, address in sorted(self._addresses.items())]
+        listed = ", ".join(addresses[:_ADDRESSES_SHOWN]) + ", …" * (len(addresses) > _ADDRESSES_SHOWN)
+        return (("scheduler", self._scheduler), ("nodes", listed)) if self._scheduler else ()
+
+    def activity(self) -> str:
+        nodes, states = len(self.launch.nodes), set(self._nodes.values())
+        for step, activity in STEPS.items():
+            if step in states:
+                return activity
+        if len(self._nodes) < nodes:
+            return f"{len(self._nodes)} of {nodes} nodes up" if nodes > 1 else "starting"
+        return ""
+
+    def ranks(self, over: bool, cause: Event | None) -> tuple[Rank, ...]:
+        blameless = {each.get("rank") for each in self._failures if each.get("echo") or each.get("late")}
+        blameless.discard(cause and cause.get("rank"))
+        found = []
+        for rank, node in enumerate(self._seats):
+            state = self._ranks.get(rank, "pending")
+            if state in ("pending", "running") and (over or self._nodes.get(node) == "lost"):
+                state = "stopped"
+            if state == "failed" and (rank in blameless or not cause):
+                state = "stopped"
+            found.append(Rank(rank, node, self.launch.nodes[node].role, state))
+        return tuple(found)
+
+
+def _is_interruption(failure: Event) -> bool:
+    return "lost" in failure or bool(failure.get("outside") or failure.get("killed"))

@@ -1,0 +1,169 @@
+"""Notices a job that makes no progress, asks for its ranks' stacks, and knows which of them to show."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..errors import Refused
+from ..runtime.protocol.events import Event, steady_time
+from ..runtime.protocol.launch import LAST_ASK, Launch
+from ..snapshot import Stacks
+from ..store import stack_requests
+from ..store.clock import wall_clock_steps
+from ..store.job_folder import JobFolder
+from .stack_dump import Round
+
+_PROGRESS = frozenset({"log", "metrics", "figure", "rank"})
+_SHOWN_FOR = 60  # seconds, of stacks that a user has asked for
+_LAST_WORDS = 60  # seconds of output that are no progress, but a hung job's end
+_LONGEST_BACK_OFF = 3600
+_MOST_IN_ANSWER = 1024  # groups
+
+
+class HangWatch:
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._attempt = launch, -1
+        self._lags: dict[int, float] = {}  # by node: the least by which its steady time trails ours
+        self._served: list[Path] = []  # the requests that the latest round will answer
+        self.begin(0)
+
+    def begin(self, attempt: int) -> None:
+        """Nothing of an earlier attempt holds for a later one."""
+        if attempt > self._attempt:
+            self._attempt, self._failing = attempt, False
+            self._nodes: dict[int, str] = {}
+            self._ranks: dict[int, str] = {}
+            self._progress_at: dict[int, float] = {}  # by node, in its steady time
+            self._last_progress_at = 0.0  # by the nodes' wall clocks
+            self._waiting_ranks: set[int] = set()  # that have failed while they waited for others
+            self._collective_timed_out = False
+            self._steps = wall_clock_steps()
+            self._latest: Round | None = None
+            self._before: Round | None = None  # shown until the latest is over
+            self._lags.clear()
+            self._served.clear()
+
+    def add(self, event: Event) -> None:
+        """Every event of the job, those of earlier attempts too."""
+        attempt, at, kind, node = event["attempt"], event["time"], event["kind"], event["node"]
+        if attempt > self._attempt:
+            self.begin(attempt)
+        if attempt < self._attempt or not at:
+            return
+        if kind == "node" and event["state"] == "up":  # a restarted agent's steady time begins anew
+            self._lags.pop(node, None)
+            self._progress_at[node] = steady_time(event)
+        if (lag := self._now() - steady_time(event)) < self._lags.get(node, math.inf):
+            self._lags[node] = lag
+        if kind in _PROGRESS:
+            self._progress_at[node] = steady_time(event)
+            self._last_progress_at = max(self._last_progress_at, at)
+            for each in (self._latest, self._before):
+                if each and at < each.resumed_at:
+                    each.resumed_at = at
+        if kind == "rank":
+            self._ranks[event["rank"]] = event["state"]
+        elif kind == "node":
+            self._nodes[node] = "succeeded" if event.get("succeeded") else event["state"]
+            if event["state"] == "ended" and self._latest:
+                self._latest.excuse(node, self._ranks)
+        elif kind == "failure":
+            self._failing = True
+            self._collective_timed_out |= bool(event.get("timed_out") and not event.get("late"))
+            if event.get("echo") and "rank" in event:
+                self._waiting_ranks.add(event["rank"])
+        elif kind == "stacks":
+            self._take_in(event)
+
+    def ask_if_due(self, folder: JobFolder, ask: Callable[[str], None]) -> None:
+        """Called on each turn of a follower that is in contact and has caught up, while the job runs."""
+        now = self._now()
+        if latest := self._latest:
+            if not latest.is_over(now):
+                return
+            is_last = latest.reason == "timeout"  # the job keeps it, so it answers all who ask
+            if served := stack_requests.waiting(folder) if is_last else self._served:
+                stack_requests.answer(folder, served, latest.stacks(_MOST_IN_ANSWER))
+                self._served = []
+            if is_last:
+                return
+        requests, quiet = stack_requests.waiting(folder), self._quiet(now)
+        if not requests and not self._is_due(quiet, now):
+            return
+        new = Round(self._launch, round(now, 3), self._attempt, quiet)
+        if "running" in self._ranks.values():
+            try:
+                ask(new.name)
+            except Refused as refusal:
+                new.refusal = str(refusal)
+        self._open(new)
+        self._served = requests
+
+    def stacks(self, *, over: bool) -> Stacks | None:
+        latest, now = self._latest, self._now()
+        if latest and (latest.reason == "timeout" or latest.is_over(now)):
+            shown: Round | None = latest
+        else:
+            shown = self._before
+        return shown.on_card() if shown and self._holds(shown, now, over=over) else None
+
+    def _now(self) -> float:
+        """Returns the wall clock's time, and moves the times that are kept along with any step of it."""
+        if abs(step := wall_clock_steps() - self._steps) > 1:
+            self._steps += step
+            self._lags = {node: lag + step for node, lag in self._lags.items()}
+            for each in filter(None, (self._latest, self._before)):
+                each.at += step
+        return time.time()
+
+    def _holds(self, shown: Round, now: float, *, over: bool) -> bool:
+        if over and set(self._nodes.values()) == {"succeeded"}:
+            return False
+        if shown.reason == "asked":
+            return not over and bool(self._ranks) and now - shown.at < _SHOWN_FOR
+        if shown.reason == "timeout" or shown.resumed_at == math.inf:
+            return True
+        went_on_for = self._last_progress_at - shown.resumed_at
+        return over and went_on_for < min(_LAST_WORDS, self._launch.limits.stall)
+
+    def _take_in(self, event: Event) -> None:
+        latest = self._latest
+        if latest and latest.reason == "timeout":
+            if event["ask"] != LAST_ASK:
+                return
+        elif event["ask"] == LAST_ASK:
+            latest = self._open(Round(self._launch, event["time"], self._attempt, 0, last=True))
+            if self._collective_timed_out:
+                latest.gave_up = set(self._waiting_ranks)
+        elif not latest or event["ask"] != latest.name:  # asked by an earlier follower, or another machine's
+            named = Round.named(self._launch, event["ask"])
+            if not named or named.attempt != self._attempt or (latest and named.at < latest.at):
+                return
+            latest = self._open(named)
+        latest.add(event, self._ranks)
+
+    def _open(self, new: Round) -> Round:
+        new.begin(self._nodes, self._ranks)
+        self._before, self._latest = self._latest, new
+        return new
+
+    def _stall(self) -> Round | None:
+        """The latest round, if it was taken in a stall that still lasts."""
+        latest = self._latest
+        return latest if latest and latest.reason == "stalled" and latest.resumed_at == math.inf else None
+
+    def _quiet(self, now: float) -> float:
+        """For how long the ranks have shown no progress. A node's clock need not agree with ours."""
+        if self._failing or "running" not in self._ranks.values():
+            return 0
+        if stall := self._stall():
+            return stall.quiet + max(0, now - stall.at)
+        return max(0, now - max(at + self._lags[node] for node, at in self._progress_at.items()))
+
+    def _is_due(self, quiet: float, now: float) -> bool:
+        stall = self._stall()
+        rested = not stall or now - stall.at >= min(stall.quiet, _LONGEST_BACK_OFF)
+        return quiet >= self._launch.limits.stall and rested

@@ -1,0 +1,73 @@
+"""Reads a job's whole log, and all its metrics, from its events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..runtime.protocol.events import Event, EventReader, source_of
+from ..runtime.system.line_buffer import Tagger
+from .metric_parser import printed_metrics
+
+_LONGEST_METRIC_LINE = 2000
+
+
+class LogReader:
+    """One rank's output as it was printed, or everyone's with a tag on each line."""
+
+    def __init__(self, out: Path, rank: int | None = None, *, tracebacks: bool = True) -> None:
+        self._events, self._rank, self._tracebacks = EventReader(out), rank, tracebacks
+        self._tagger, self._mid_line = Tagger(), False
+
+    def read(self) -> Iterator[str]:
+        """The pieces that have arrived since the last call."""
+        for event in self._events.read():
+            if text := text_of(event, self._rank, tracebacks=self._tracebacks):
+                if self._rank is None:
+                    text = self._tagger.tag(source_of(event), text)
+                elif event["kind"] == "attempt" and self._mid_line:
+                    text = f"\n{text}"
+                self._mid_line = not text.endswith("\n")
+                yield text
+
+
+def text_of(event: Event, rank: int | None, *, tracebacks: bool = True) -> str:
+    """What an event adds to one rank's log, or to everyone's."""
+    if event["kind"] == "attempt":
+        return str(event["text"])
+    if event.get("echo") if rank is None else event.get("rank") != rank:
+        return ""
+    if event["kind"] == "failure" and tracebacks:
+        return f"{event.get('traceback') or event['summary']}\n"
+    return str(event["text"]) if event["kind"] == "log" else ""
+
+
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    """A row for each call of `dtrain.log`, and for each printed line with metrics that are not logged too."""
+    rows: list[tuple[Event, float | None, dict[str, float]]] = []
+    unfinished: dict[int, str] = {}
+    for event in EventReader(out).read():
+        if event["kind"] == "metrics":
+            rows.append((event, event["step"], event["values"]))
+        elif event["kind"] == "attempt":
+            unfinished.clear()
+        elif event["kind"] == "log" and event["rank"] is not None:
+            lines, _, rest = (unfinished.get(event["rank"], "") + event.pop("text")).rpartition("\n")
+            unfinished[event["rank"]] = rest[-_LONGEST_METRIC_LINE:]
+            rows += [(event, step, values) for step, values in printed_metrics(lines + "\n")]
+
+    logged = {name for event, _, values in rows if event["kind"] == "metrics" for name in values}
+    found = []
+    for event, step, values in rows:
+        if event["kind"] == "log":
+            values = {name: value for name, value in values.items() if name not in logged}
+        if values:
+            own = {
+                "rank": event["rank"],
+                "step": step,
+                "time": event["time"],
+                "attempt": event["attempt"] + 1,
+            }
+            found.append(own | {f"{name}_" if name in own else name: value for name, value in values.items()})
+    return found

@@ -1,0 +1,45 @@
+"""A kernel's note in a job's folder: that it expects the job's variables, or has bound them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+
+from ..snapshot import Claim
+from ..typed_json import read_as
+from .heartbeat import Identity
+from .job_folder import JobFolder, write_atomically
+
+_FILE = "claim.json"
+
+
+def this_kernel() -> str:
+    return f"kernel {os.getpid()}"
+
+
+def write_claim(job: JobFolder, claim: Claim) -> None:
+    with contextlib.suppress(OSError):  # only the card is the poorer
+        saved = {"process": vars(Identity.of(os.getpid())), "claim": vars(claim)}
+        write_atomically(job.path / _FILE, json.dumps(saved))
+
+
+def read_claim(job: JobFolder) -> Claim | None:
+    """A kernel that has ended expects nothing and holds nothing, so only its notes are returned."""
+    try:
+        saved = json.loads((job.path / _FILE).read_bytes())
+        process, claim = Identity(**saved["process"]), read_as(Claim, saved["claim"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+    is_alive = process == Identity.of(process.pid) and _exists(process.pid)
+    return claim if is_alive else dataclasses.replace(claim, kernel="", names=())
+
+
+def _exists(pid: int) -> bool:
+    """Without `/proc`, an identity has no start time to tell by."""
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,146 @@
+"""One job's folder: the only state that kernels, shells and the follower share. See docs/architecture.md."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..backends.base import RECORD, Site
+from ..errors import DTrainError
+from ..locks import Lock
+from ..runtime.protocol.launch import Launch
+from ..snapshot import Snapshot
+from .record import FORMAT, Record
+
+
+class Unreadable(DTrainError):
+    """A job's folder is damaged, gone, or of a newer format."""
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.id = path, path.name
+        self.site = Site(
+            self.id,
+            path / "bundle",
+            path / "launch.json",
+            path / "out",
+            path / "nodes",
+            path.parents[1] / "cache",
+        )
+        self.results = self.site.out / "results"
+        self.artifacts = path / "artifacts"
+        self.written = path / "written.jsonl"  # which of the artifacts belong in the notebook's folder
+        self.replaced = path / "replaced"  # the user's files whose place they took
+        self.sent = path / "sent"  # the backend has confirmed that it knows the job
+        self.heartbeat = path / "follower.json"
+        self.follower_log = path / "follower.log"
+
+    def follower_lock(self) -> Lock:
+        return Lock(self.path / "follower.lock")
+
+    def owner_lock(self) -> Lock:
+        return Lock(self.path / "owner.lock")
+
+    # Written once, by the submit
+
+    def create(self, record: Record, launch: Launch) -> None:
+        write_atomically(self.site.launch, launch.to_json())
+        write_atomically(self.path / RECORD, record.to_json())
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / RECORD).exists()
+
+    @functools.cached_property
+    def record(self) -> Record:
+        with self.reading(self.path / RECORD) as path:
+            saved = json.loads(path.read_bytes())
+            if saved["format"] > FORMAT:
+                raise Unreadable(f"Job {self.id} was made by a newer jupyter-dtrain. Upgrade to open it.")
+            return Record.from_json(saved)
+
+    @functools.cached_property
+    def launch(self) -> Launch:
+        with self.reading(self.site.launch) as path:
+            return Launch.read(path)
+
+    # Written by the follower alone
+
+    def save(self, snapshot: Snapshot) -> None:
+        write_atomically(
+            self.path / "state.json", json.dumps({**vars(snapshot), "figures": ()}, default=vars)
+        )
+        if snapshot.state.finished:
+            write_atomically(self.path / "finished", snapshot.state)
+
+    def save_figures(self, figures: tuple[str, ...]) -> None:
+        """Apart from the rest, since they are large and seldom change."""
+        write_atomically(self.path / "figures.json", json.dumps(figures))
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "finished").exists()
+
+    @property
+    def mirrored(self) -> bool:
+        """Whether a follower has saved any state yet."""
+        return (self.path / "state.json").exists()
+
+    def snapshot(self, *, figures: bool = True) -> Snapshot:
+        first, finished = self.record.first_snapshot(), self.finished
+        if not finished:
+            first = dataclasses.replace(first, timeout=self.launch.timeout)  # no follower goes on without it
+        with self.reading(self.path / "state.json") as path:
+            if not finished and self.path.exists() and not path.exists():
+                return first
+            snapshot = Snapshot.from_json(json.loads(path.read_bytes()))
+        with contextlib.suppress(OSError, ValueError):
+            if figures:
+                saved = json.loads((self.path / "figures.json").read_bytes())
+                return dataclasses.replace(snapshot, figures=tuple(saved))
+        return snapshot
+
+    # Written by anyone
+
+    def request_cancel(self) -> None:
+        with contextlib.suppress(FileExistsError):
+            (self.path / "cancel").touch(exist_ok=False)
+
+    @property
+    def cancel_requested_at(self) -> float | None:
+        try:
+            return (self.path / "cancel").stat().st_mtime
+        except FileNotFoundError:
+            return None
+
+    @contextlib.contextmanager
+    def reading(self, path: Path) -> Iterator[Path]:
+        try:
+            yield path
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            if not self.path.exists():
+                raise Unreadable(f"Job {self.id} has been deleted.") from None
+            cause = error.strerror if isinstance(error, OSError) else "its content is not as it was written"
+            raise Unreadable(
+                f"Job {self.id} is damaged: {path} can't be read ({cause}). Other jobs are not "
+                f"affected. Save what you need from that folder, then remove it: dtrain delete {self.id}"
+            ) from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(
+            os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8"
+        ) as file:
+            file.write(text)
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise

@@ -1,0 +1,49 @@
+"""The places where clusters have been seen, so that a view with no flags to go by can ask them again."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .job_folder import write_atomically
+from .store import Store
+
+
+@dataclass(frozen=True)
+class KnownPlace:
+    backend: str
+    backend_class: str
+    options: dict[str, Any]  # without credentials
+    python: str = sys.executable  # which has the SDK
+
+    @property
+    def key(self) -> str:
+        described = json.dumps([self.backend_class, self.options], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:12]
+
+    def remember(self, store: Store) -> None:
+        with contextlib.suppress(OSError):  # the cluster matters more
+            for folder in (store.home, _folder(store)):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(_folder(store) / f"{self.key}.json", json.dumps(vars(self), indent=2))
+
+    def forget(self, store: Store) -> None:
+        with contextlib.suppress(OSError):
+            (_folder(store) / f"{self.key}.json").unlink()
+
+
+def known_places(store: Store) -> list[KnownPlace]:
+    found = []
+    for path in sorted(_folder(store).glob("*.json")):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            found.append(KnownPlace(**json.loads(path.read_bytes())))
+    return found
+
+
+def _folder(store: Store) -> Path:
+    return store.home / "places"

@@ -1,0 +1,78 @@
+"""What is known of a job when it is submitted. It never changes, and is all that a new follower needs."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..runtime.protocol.launch import with_tuples
+from ..snapshot import Snapshot, State, Trial
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a job was submitted from."""
+
+    folder: str
+    notebook: str = ""  # only a label: it is stale after a rename
+    cell_id: str = ""
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    name: str
+    submitted_at: float
+    origin: Origin
+    python: str  # the follower's interpreter
+    backend: str
+    backend_class: str  # "module:class"
+    options: dict[str, Any]
+    request: dict[str, Any]
+    framework: str
+    shape: str
+    fingerprint: str = ""  # equal for an unchanged cell with unchanged values and flags
+    owned: bool = False  # by a headless wait, whose end cancels the job
+    returns: bool = False  # it runs a function, whose value is its result
+    secret_names: tuple[str, ...] = ()  # those whose values the follower must be given
+    credential_names: tuple[str, ...] = ()  # the same, but for the backend and not for the nodes
+    pull: tuple[str, ...] = ()
+    round_trip: bool = False  # its files come back, and its variables: those in `pull`, or else all
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    receipt: tuple[str, ...] = ()
+    retries: int = 0
+    adopted: bool = False  # another machine submitted it, and alone launches its attempts
+    trial: Trial | None = None
+    format: int = FORMAT
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Record:
+        if saved["format"] > FORMAT:
+            raise ValueError("a newer format")
+        trial = saved.get("trial") and Trial.from_json(saved["trial"])
+        return cls(**{**with_tuples(saved), "origin": Origin(**saved["origin"]), "trial": trial})
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+    def first_snapshot(self) -> Snapshot:
+        return Snapshot(
+            id=self.id,
+            name=self.name,
+            state=State.PENDING,
+            backend=self.backend,
+            framework=self.framework,
+            shape=self.shape,
+            submitted_at=self.submitted_at,
+            as_of=self.submitted_at,
+            notes=self.notes,
+            warnings=self.warnings,
+            pull=self.pull,
+            receipt=self.receipt,
+            retries=self.retries,
+            trial=self.trial,
+        )

@@ -1,0 +1,87 @@
+"""A sweep's own folder, beside its trials': which they are, and how many may run at once."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..locks import Lock
+from .job_folder import JobFolder, Unreadable, write_atomically
+from .store import Store, is_id
+
+_RECORD = "sweep.json"
+
+
+@dataclass(frozen=True)
+class SweepRecord:
+    name: str
+    submitted_at: float
+    trials: list[str]  # their ids, in the grid's order
+    max_parallel: int
+
+
+class SweepFolder:
+    def __init__(self, store: Store, sweep_id: str) -> None:
+        self.store, self.id = store, sweep_id
+        self.path = store.home / "sweeps" / sweep_id
+        self.scheduler_log = self.path / "scheduler.log"
+
+    @classmethod
+    def of(cls, job: JobFolder) -> SweepFolder | None:
+        """None also for a trial that was adopted from another machine, which has its queue there."""
+        with contextlib.suppress(Unreadable):
+            if trial := job.record.trial:
+                sweep = cls(Store(job.path.parents[1]), trial.sweep)
+                return sweep if sweep.exists else None
+        return None
+
+    def scheduler_lock(self) -> Lock:
+        return Lock(self.path / "scheduler.lock")
+
+    def owner_lock(self) -> Lock:
+        """Each trial's own is a link to it."""
+        return Lock(self.path / "owner.lock")
+
+    def create(self, record: SweepRecord) -> None:
+        write_atomically(self.path / _RECORD, json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+
+    @functools.cached_property
+    def record(self) -> SweepRecord:
+        try:
+            return SweepRecord(**json.loads((self.path / _RECORD).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise Unreadable(f"Sweep {self.id} has been deleted, or {self.path} is damaged.") from None
+
+    @property
+    def exists(self) -> bool:
+        try:
+            return is_id(self.id) and bool(self.record)
+        except Unreadable:
+            return False
+
+    def trials(self) -> Iterator[JobFolder]:
+        """Those that have not been deleted."""
+        return (trial for trial in map(self.store.folder, self.record.trials) if trial.exists)
+
+
+def all_in(store: Store) -> list[SweepFolder]:
+    """Those that still have a trial, newest first."""
+    found = (sweep for sweep in _recorded(store) if any(sweep.trials()))
+    return sorted(found, key=lambda sweep: -sweep.record.submitted_at)
+
+
+def remove_empty(store: Store) -> None:
+    for sweep in _recorded(store):
+        # The submit holds that lock until it has published the trials.
+        if not sweep.scheduler_lock().held() and not any(sweep.trials()):
+            shutil.rmtree(sweep.path, ignore_errors=True)
+
+
+def _recorded(store: Store) -> Iterator[SweepFolder]:
+    sweeps = (SweepFolder(store, path.name) for path in store.home.glob("sweeps/*"))
+    return (sweep for sweep in sweeps if sweep.exists)

@@ -1,0 +1,201 @@
+"""Turns flags and settings into an order: all of a job but its code, checked against its backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import backends, context
+from ..backends import Backend
+from ..capture.files.requirements import Requirements
+from ..errors import DTrainError, Refused
+from ..runtime.protocol.launch import Limits, Source
+from ..runtime.protocol.masking import Masker
+from ..spec import Control, JobSpec, Pool, layers
+from ..spec.files import read_dotenv
+from ..spec.flags import convert_all, find, flags_of, spelled
+from ..spec.layers import ONLY_FOR_A_LAUNCH
+from ..spec.values import positive_duration
+from ..store import credentials
+from . import data
+from . import env_vars as variables
+from .env_vars import Variables
+
+_LIMIT_VARIABLES = {
+    "stop_grace": "DTRAIN_STOP_GRACE",
+    "heartbeat": "DTRAIN_HEARTBEAT_LIMIT",
+    "roll_call": "DTRAIN_ROLL_CALL_LIMIT",
+    "stall": "DTRAIN_STALL_LIMIT",
+    "usage": "DTRAIN_USAGE_INTERVAL",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """The settings, and the backend that they choose."""
+
+    spec: JobSpec
+    control: Control
+    backend_class: str
+    backend: Backend[Any]
+    options: dict[str, Any]  # without credentials
+    foreign: tuple[str, ...]  # options that were given, but are another backend's
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Order(Place):
+    arguments: tuple[str, ...]  # the program's own
+    pools: tuple[Pool, ...]
+    variables: Variables
+    requirements: Requirements  # those that were asked for
+    data: dict[str, Source]
+    limits: Limits
+    notes: tuple[str, ...]
+
+
+def config_files() -> layers.ConfigFiles:
+    from jupyter_core.paths import jupyter_config_dir
+
+    return layers.ConfigFiles(Path(context.folder()), Path(jupyter_config_dir()))
+
+
+def make_place(
+    flags: layers.Layer, config: Mapping[str, Any], namespace: Mapping[str, Any], problems: list[str]
+) -> Place:
+    """Adds to `problems`, and raises them only if there is no backend to go on with."""
+    try:
+        resolved = layers.resolve(
+            flags, config, config_files(), namespace, backends.all_flags, problems, _names_in
+        )
+        backend_class = backends.reference_to(resolved.spec.backend)
+        backend = backends.load(backend_class)
+    except DTrainError as error:
+        Refused.raise_for([*problems, str(error)])
+        raise
+    spec, own_flags = resolved.spec, flags_of(backend.Options)
+    given = {key: value for key, value in spec.options.items() if find(own_flags, key)}
+    foreign = [key for key in spec.options if key not in given and key not in resolved.ambient_options]
+    options = convert_all(own_flags, given, problems)
+    options = credentials.set_aside(backend_class, options)
+    at_hand = credentials.at_hand(backend_class, options)
+    chosen = backends.create(backend_class, options, at_hand)
+    return Place(spec, resolved.control, backend_class, chosen, options, tuple(foreign), resolved.warnings)
+
+
+def _names_in(env_file: str) -> list[str]:
+    try:
+        return [each.key for each in read_dotenv(Path(env_file)) if each.key]
+    except Refused:  # which is reported when its values are read
+        return []
+
+
+def make_order(
+    flags: layers.Layer,
+    arguments: Sequence[str],
+    config: Mapping[str, Any],
+    namespace: Mapping[str, Any],
+    problems: list[str],
+) -> Order:
+    """Raises `Refused` with all that is wrong, the `problems` found so far included."""
+    place = make_place(flags, config, namespace, problems)
+    spec, backend, notes = place.spec, place.backend, list[str]()
+    pools = spec.resolved_pools()
+    unhonoured = [*(f"--{spelled(key)}" for key in place.foreign), *_unhonoured(spec, pools, type(backend))]
+    if unhonoured and backend.ignores_the_rest:
+        notes.append(f"The {spec.backend} backend ignored {', '.join(unhonoured)}.")
+    else:
+        problems += [f"The {spec.backend} backend can't honour {each}. Leave it out." for each in unhonoured]
+    try:
+        pools = backend.fill_in(spec, [pool for pool in pools if pool.role in backend.roles])
+    except Refused as error:
+        problems += error.problems
+
+    gathered = variables.gather(spec, "secret reference" in backend.honours, problems)
+    requirements = _requirements(spec, problems)
+    stored = {
+        "An argument": arguments,
+        "A requirement": requirements.lines,
+        "--secret": gathered.references.values(),
+        "--sweep": [str(value) for axis in place.control.sweep for value in axis.given],
+    }
+    variables.refuse_secrets_in(
+        {where: " ".join(texts) for where, texts in stored.items()}, gathered, problems
+    )
+    sources, limits = data.gather(spec, backend, problems, notes), _limits(problems)
+    # A misplaced word is quoted back, and a notebook saves its errors.
+    if len(spec.pull) > max(1, len(spec.pulled)):
+        problems.append(f"--pull {','.join(spec.pull)}: give names, or all, or none, and not a mixture.")
+    Refused.raise_for(map(Masker(variables.known_secrets(gathered).values()).mask, problems))
+    return Order(
+        **vars(place),
+        arguments=tuple(arguments),
+        pools=pools,
+        variables=gathered,
+        requirements=requirements,
+        data=sources,
+        limits=limits,
+        notes=(*notes, *gathered.notes, *_sweep_notes(place, flags)),
+    )
+
+
+def _sweep_notes(place: Place, flags: layers.Layer) -> Iterator[str]:
+    control, pull = place.control, place.spec.pulled
+    if control.sweep and pull:
+        yield (
+            "A sweep binds no pulled variable, since each trial has its own. "
+            f'Choose one, as in {control.as_ or "sweep"}.best("loss").result("{pull[0]}").'
+        )
+    if not control.sweep and any(spelled(key) == "max-parallel" for key in flags.values):
+        yield "--max-parallel has no effect without --sweep."
+
+
+def for_no_launch(order: Order, verb: str) -> Order:
+    """Without what only a launch could honour. The verb has no such flags, but a spec or a profile may."""
+    given = {**vars(order.control), "retries": order.spec.retries}
+    left_out = [f"--{name}" for name in ONLY_FOR_A_LAUNCH if given[name.replace("-", "_")]]
+    if not left_out:
+        return order
+    return dataclasses.replace(
+        order,
+        spec=order.spec.replace(retries=None),
+        control=Control(dry_run=order.control.dry_run),
+        warnings=(*order.warnings, f"{verb} launches nothing, so it left out {', '.join(left_out)}."),
+    )
+
+
+def _unhonoured(spec: JobSpec, pools: Sequence[Pool], backend: type[Backend[Any]]) -> list[str]:
+    ignored = set(backend.OPTIONAL) - backend.honours
+    found = [f"--{spelled(key)}" for key, value in spec.given().items() if value and key in ignored]
+    for pool in pools:
+        if pool.role not in backend.roles:
+            found.append(f"--pool {pool.role}")
+            continue
+        keys = [key for key, value in pool.given().items() if value and key in ignored - spec.given().keys()]
+        found += [f"{key} in --pool {pool.role}" for key in keys]
+    if "secret reference" not in backend.honours:
+        found += [f"the reference in --secret {name}" for name, reference in spec.secret.items() if reference]
+    return list(dict.fromkeys(found))
+
+
+def _requirements(spec: JobSpec, problems: list[str]) -> Requirements:
+    if not spec.pip and not spec.requirements:
+        return Requirements()
+    from ..capture.files.requirement_files import read_asked
+
+    return read_asked(spec.pip, spec.requirements, problems)
+
+
+def _limits(problems: list[str]) -> Limits:
+    limits = Limits()
+    for field, name in _LIMIT_VARIABLES.items():
+        try:
+            if os.environ.get(name):
+                limits = dataclasses.replace(limits, **{field: positive_duration(os.environ[name])})
+        except ValueError as error:
+            problems.append(f"{name}={os.environ[name]}: {error}")
+    return limits

@@ -1,0 +1,269 @@
+"""Captures a program and lays its job out. Nothing is written or launched, so this is also the dry run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import capture
+from ..backends.base import Brief, NodePython, Request, Site
+from ..bundle import write_bundle
+from ..bundle.packages import write_packages
+from ..bundle.writer import Progress
+from ..capture import Program
+from ..capture.files.requirements import Requirements, add_installed
+from ..capture.syntax_check import check_syntax
+from ..errors import Refused
+from ..runtime.protocol.launch import ENGINES, Launch, Node, Packages
+from ..runtime.system.gpus import VISIBLE_VARIABLE
+from ..spec import Pool
+from ..store.record import Origin
+from ..store.store import Store, new_id
+from ..wording import counted
+from . import frameworks
+from .config import Order
+from .data import add_drivers, mark_outputs
+from .engine_packages import add_engine, check_launcher
+from .tpu_packages import add_tpu_builds
+
+if TYPE_CHECKING:
+    from .resume import Resumed
+
+# Code that was written for Vertex or OCI finds these on every backend, so that it can be tried here.
+_OUTPUT_FOLDERS = {
+    "AIP_MODEL_DIR": "model",
+    "AIP_CHECKPOINT_DIR": "checkpoints",
+    "AIP_TENSORBOARD_LOG_DIR": "logs",
+    "OCI__SYNC_DIR": "",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    store: Store
+    order: Order
+    origin: Origin
+    program: Program
+    captured: capture.Captured
+    requirements: Requirements
+    name: str
+    shape: str
+    launch: Launch
+    request: Request
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    resumed: Resumed | None = None
+    round_trip: bool = False  # a kernel takes back what the job changes
+
+    def request_for(self, site: Site, launch: Launch) -> Request:
+        """For the same job under another id: a later attempt, or another trial of a sweep."""
+        order = self.order
+        return order.backend.plan(site, Brief(self.name, order.spec, order.pools, launch))
+
+    def receipt(self) -> list[str]:
+        data = [
+            f"{'copied' if source.copied else 'in place':<18}  {path} ← {source}"
+            for path, source in self.launch.data.items()
+        ]
+        packages = [f"{'package':<18}  {line}" for line in self.requirements.listed()]
+        resumed = self.resumed
+        checkpoint = [f"{'checkpoint':<18}  of job {resumed.job.id}: {resumed.contents}"] if resumed else []
+        return [*self.captured.receipt.lines(), *checkpoint, *data, *packages]
+
+    def write_bundle(
+        self, folder: Path, blobs: Path, progress: Progress | None, *, portable: bool = False
+    ) -> str:
+        """Returns its digest. A `portable` one is the same from any kernel with these values."""
+        digest = write_bundle(
+            self.captured, folder, blobs, progress, compiled=not portable, entropy=not portable
+        )
+        digest += write_packages(self.requirements, folder)
+        return digest + self.resumed.write(folder) if self.resumed else digest
+
+
+def make_plan(
+    store: Store, program: Program, order: Order, origin: Origin, namespace: dict[str, Any]
+) -> Plan:
+    spec, variables = order.spec, order.variables
+    resumed = _resumed(store, order, namespace)
+    options = capture.Options(
+        pull=spec.pulled,
+        args=order.arguments,
+        secrets=variables.secrets,
+        capture=spec.capture,
+        include=spec.include,
+        exclude=spec.exclude,
+        max_size=spec.max_size,
+        in_place=tuple(order.data),
+        sweep=order.control.sweep,
+        given_variables=(*variables.env, *variables.references),
+        commands=(*spec.setup, *order.requirements.lines),
+    )
+    captured = capture.capture(program, options, namespace)
+    variables = variables.with_passed(captured.passed)
+    order = dataclasses.replace(order, variables=variables)
+
+    framework = spec.framework or frameworks.framework_of(captured.packages, captured.references)
+    spawns = framework == "torch" and frameworks.spawns_ranks(captured.references)
+    _check_roles(order, framework)
+    python = order.backend.python(spec, order.pools, framework)
+    if python.version or python.interpreter:
+        check_syntax(captured, python.version, python.interpreter)
+    main_framework = frameworks.main_framework(framework, captured.packages)
+    requirements = _requirements(order, {*captured.packages, *filter(None, [main_framework])}, python)
+    hosted = framework == order.backend.engine
+    if not hosted:
+        add_engine(requirements, framework, python)
+    add_tpu_builds(requirements, order, framework, python)
+    layout = order.backend.layout(order.pools, framework)
+    nodes, notes = layout.nodes, [*order.notes, *layout.notes]
+    if resumed:
+        notes.append(f"It starts from the checkpoint of job {resumed.job.id} ({resumed.contents}).")
+    if framework == "mpi" and not (spec.setup or requirements.lines):  # either may bring a launcher
+        check_launcher(python, variables.env)
+        is_chosen = python.is_users or spec.dockerfile or any(pool.image for pool in order.pools)
+        if order.backend.remote and not (is_chosen or order.backend.brings_mpi):
+            notes.append("The nodes need mpiexec, and may not have it. An --image or --setup can bring it.")
+    if framework in ENGINES:
+        nodes = _engine_nodes([dataclasses.replace(nodes[0], gpus=0)] if hosted else nodes, order.pools)
+    if spawns or framework == "tensorflow":
+        nodes = tuple(dataclasses.replace(node, procs=1) for node in nodes)
+        if spawns:
+            notes.append("The code starts its own ranks, so each node runs it once.")
+        elif any((pool.procs or 1) > 1 for pool in order.pools):
+            notes.append("TensorFlow takes one process a node, so --procs was ignored. Use --nodes.")
+    if framework != "none" and (crowded := [node for node in nodes if node.procs > node.gpus > 0]):
+        notes.append(
+            f"{crowded[0].procs} ranks share {counted(crowded[0].gpus, 'GPU')}, which NCCL refuses. "
+            "Under torch, init_process_group() with no backend then uses Gloo, which is slower."
+        )
+
+    launch = Launch(
+        job_id=new_id(),
+        framework=framework,
+        nodes=nodes,
+        spawns_ranks=spawns,
+        forks_ranks=spawns and frameworks.may_fork_ranks(captured.references),
+        hosted=hosted,
+        hide_rank_variables=framework == "none" and frameworks.uses_torch(captured.packages),
+        env=variables.env,
+        output_folders={name: folder for name, folder in _OUTPUT_FOLDERS.items() if name in captured.signs},
+        secret_names=(*variables.secrets, *variables.references),
+        setup=spec.setup,
+        packages=Packages(
+            pins=requirements.pins,
+            install_pins=not python.is_users,
+            asked=tuple(requirements.lines),
+            keep=python.keep,
+            accelerators=() if python.is_kernels else _accelerators(order, nodes),
+            main_framework=main_framework,
+        ),
+        data=mark_outputs(order.data, captured.effects.outputs),
+        elsewhere=captured.elsewhere(order.data) if order.backend.remote else (),
+        timeout=spec.timeout or order.backend.default_timeout,
+        limits=order.limits,
+        retries=spec.retries,
+        unmasked_names=variables.unmasked,
+        optional_names=variables.optional,
+    )
+    name = spec.name or _default_name(program, origin)
+    brief = Brief(name, spec, order.pools, launch, order.control.dry_run)
+    remarks = order.backend.remarks(brief)
+    gpus = any(pool.accelerator and pool.accelerator.gpus for pool in order.pools)
+    return Plan(
+        store=store,
+        order=order,
+        origin=origin,
+        program=program,
+        captured=captured,
+        requirements=requirements,
+        name=name,
+        shape=_describe(launch),
+        launch=launch,
+        request=order.backend.plan(store.folder(launch.job_id).site, brief),
+        notes=(*notes, *remarks.notes),
+        warnings=(
+            *order.warnings,
+            *captured.warnings,
+            *requirements.warnings,
+            *remarks.warnings,
+            *captured.check(launch.world_size, framework, gpus),
+        ),
+        resumed=resumed,
+    )
+
+
+def _resumed(store: Store, order: Order, namespace: dict[str, Any]) -> Resumed | None:
+    if order.control.resume is None:
+        return None
+    from ..client.job import Job
+    from . import resume
+
+    bound = namespace.get(order.control.resume)
+    return resume.find(store, order, bound.id if isinstance(bound, Job) else order.control.resume)
+
+
+def _requirements(order: Order, modules: set[str], python: NodePython) -> Requirements:
+    requirements = order.requirements.copy()
+    if not python.is_kernels and not order.spec.requirements:
+        add_installed(requirements, modules, pins_only=python.is_users)
+    add_drivers(requirements, order.data, python)
+    return requirements
+
+
+def _accelerators(order: Order, nodes: Sequence[Node]) -> tuple[str, ...]:
+    """Returns the models that the job's nodes will have. A local job has whatever this machine has."""
+    if any(VISIBLE_VARIABLE in node.env for node in nodes):
+        return ()
+    asked = [pool.accelerator for pool in order.pools if pool.accelerator and pool.accelerator.count]
+    has_gpus = any(node.gpus for node in nodes)
+    return tuple(sorted({each.type for each in asked if has_gpus or not each.gpus}))
+
+
+def _engine_nodes(nodes: Sequence[Node], pools: Sequence[Pool]) -> tuple[Node, ...]:
+    """The driver is the only rank, and --procs counts the engine's workers."""
+    asked = {pool.role: pool.procs for pool in pools}
+    return tuple(
+        dataclasses.replace(node, procs=int(number == 0), workers=asked.get(node.role))
+        for number, node in enumerate(nodes)
+    )
+
+
+def _check_roles(order: Order, framework: str) -> None:
+    if framework not in ("tensorflow", "none"):
+        Refused.raise_for(
+            f"--pool {pool.role}: {framework} has no such role. Leave it out, or give --framework tensorflow."
+            for pool in order.pools
+            if pool.role in ("parameter-server", "evaluator")
+        )
+
+
+def _default_name(program: Program, origin: Origin) -> str:
+    match program:
+        case capture.Cell():
+            parts = (Path(origin.notebook).stem, "cell", program.number)
+            name = "-".join(str(part) for part in parts if part)
+        case capture.Call():
+            name = getattr(program.function, "__name__", type(program.function).__name__)
+        case capture.Script() | capture.Notebook():
+            name = Path(program.path).stem
+        case capture.Module():
+            name = program.name
+    return name[-100:]
+
+
+def _describe(launch: Launch) -> str:
+    nodes = launch.nodes
+    if launch.framework in ENGINES:
+        return "a driver on the cluster" if launch.hosted else counted(len(nodes), "node")
+    if all(node.role in ("primary", "worker") and node.procs == nodes[0].procs for node in nodes):
+        return f"{counted(len(nodes), 'node')} × {counted(nodes[0].procs, 'proc')}"
+    kinds = Counter((node.role, node.procs) for node in nodes)
+    return " + ".join(
+        counted(count, role) + (f" × {procs} procs" if procs > 1 else "")
+        for (role, procs), count in kinds.items()
+    )

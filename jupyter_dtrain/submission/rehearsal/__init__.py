@@ -1,0 +1,31 @@
+"""`--rehearse`: the very bundle runs here for a few steps, before anything is launched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ... import context
+from ...backends.base import Remarks
+from ...errors import Interrupted
+from ..plan import Plan
+from . import report
+from .limits import Settings
+from .sandbox import Theatre
+from .scale_down import Unstageable, set_stage
+from .watch import perform
+
+
+def rehearse(plan: Plan, bundle: Path, say: Callable[[str], object]) -> Remarks:
+    """What the job's card says of it. Raises if it has failed. `say` shows a line of progress."""
+    settings = Settings.read()
+    say("Rehearsing")
+    try:
+        with context.interrupts_raised_at_once(), Theatre() as theatre:
+            stage = set_stage(plan, theatre, settings.most_data)
+            outcome = perform(stage, bundle, theatre, settings.seconds, say)
+    except (Unstageable, OSError) as error:
+        return report.unchecked(f"the whole job, which can't run here: {error}")
+    except KeyboardInterrupt:
+        raise Interrupted("The rehearsal was stopped, and nothing was launched.") from None
+    return report.judge(plan, stage, outcome)

@@ -1,0 +1,158 @@
+"""What the nodes have and a rehearsal lacks, and how the failures read that each lack brings about."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from ...runtime.protocol.launch import ENGINES
+from ..plan import Plan
+from .scale_down import Stage, gets_gpus
+
+_MOST_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Gap:
+    what: str  # follows "Unchecked by the rehearsal:"
+    signs: tuple[str, ...]  # patterns for the lines of an error's message
+    certain: bool = True  # else it is named only if it explains a failure
+
+    def explains(self, evidence: str) -> bool:
+        return any(re.search(sign, evidence, re.IGNORECASE | re.MULTILINE) for sign in self.signs)
+
+
+def _mention(pattern: str) -> str:
+    """Not in the errors that quote a misspelt name, as for `torch.cuda.is_availble`."""
+    return rf"^(?!(Attribute|Key|Type)Error).*({pattern})"
+
+
+_NO_GPU = (
+    _mention(r"(?<![a-z])(cuda|cudnn|cublas|nccl|nvidia|nvml|gpus?|tpus?|xla|rocm|triton)(?![a-z])"),
+    _mention(r"libcu|libtpu|device ordinal|not implemented for '(Half|BFloat16)'|\b(bf|fp)16\b|flash.?att"),
+    r"'torch\._C' has no attribute",
+)
+_NO_MODULE = (r"ModuleNotFoundError|ImportError|PackageNotFoundError|No module named|pip.*install",)
+_OTHER_VERSION = (r"module '.*' has no attribute|unexpected keyword argument", _mention(r"\bversion\b"))
+_NO_FILE = (r"FileNotFoundError|No such file|not found|does not exist|exit (status|code) 127",)
+_NO_VARIABLE = (r"^KeyError: '(?-i:[A-Z][A-Z0-9_]+)'",)
+_NOTHING_READ = (
+    r"num_samples=0|No objects to concatenate|need at least one array|StopIteration|list index out of range",
+    _mention(r"\bempty\b|\bno (\w+ )?(files|data|samples|images)\b"),
+)
+_NO_LOGIN = (
+    _mention(r"credential|unauthori[sz]ed|unauthenticated|authenticat|forbidden|access.?denied|api.?key"),
+    _mention(r"\b40[13] (client|error)|(error|status|code):? 40[13]\b|gated repo|ConfigFileNotFound"),
+)
+_OTHER_SIZE = (
+    _mention(r"world.?size|mesh|divisible|num_(nodes|processes|replicas)|device_count"),
+    _mention(r"(invalid|global|group|dst|src|peer|root) rank|rank.* (out of|less than|not part of)"),
+    _mention(r"(\d|number of|enough) (ranks|processes|workers|nodes|devices|replicas|cpus|resources)"),
+)
+_NO_MEMORY = (
+    r"MemoryError|OutOfMemory|ResourceExhausted|SIGKILL|SIGBUS|No space left on device",
+    _mention(r"out of (shared )?memory|(can't|cannot|unable to|failed to) allocate|bad_alloc"),
+)
+_NO_NETWORK = (
+    r"gaierror|name resolution|Name or service not known|Network is unreachable|Max retries exceeded",
+    r"URLError|ConnectTimeout|ConnectError|couldn't connect to|offline mode",
+    _mention(r"\b(gs|s3|oci|az|abfss?|azureml|hdfs)://|gcsfs|s3fs|ocifs|adlfs"),
+)
+_PLATFORMS_VARIABLE = r"^KeyError: '(AIP_|CLOUD_ML_|CLUSTER_SPEC|OCI_|JOB_RUN_|AZUREML_|MLFLOW_|KUBERNETES_)"
+
+
+def gaps_of(plan: Plan, stage: Stage) -> list[Gap]:
+    return [
+        *_of_accelerators(plan, stage),
+        *_of_data(stage),
+        *_of_packages(plan, stage),
+        *_of_software(plan),
+        *_of_secrets(plan),
+        *_of_this_machine(plan, stage),
+    ]
+
+
+def _of_accelerators(plan: Plan, stage: Stage) -> Iterator[Gap]:
+    order = plan.order
+    asks = gets_gpus(plan) or any(pool.accelerator and pool.accelerator.count for pool in order.pools)
+    if stage.has_gpus:
+        yield Gap("the job's own GPUs, which differ from those here", _NO_GPU, certain=False)
+    elif asks:
+        yield Gap("all that needs a GPU or TPU, since this machine has none for each rank", _NO_GPU)
+    elif plan.launch.hosted or order.options.get("cluster"):
+        yield Gap("any GPUs that the cluster has", _NO_GPU, certain=False)
+
+
+def _of_data(stage: Stage) -> Iterator[Gap]:
+    for path, why in stage.absent_data.items():
+        named = _mention(rf"(?<![\w.-]){re.escape(os.path.normpath(path))}(?![\w-]|\.\w)")
+        yield Gap(f"the data at {path}, which {why}", (named, *_NOTHING_READ))
+
+
+def _of_packages(plan: Plan, stage: Stage) -> Iterator[Gap]:
+    asked = [line for line in plan.order.requirements.lines if not line.startswith("-")]
+    fits = {line: _fits(line) if stage.python == sys.executable else None for line in asked}
+    if absent := [line for line in asked if fits[line] is None]:
+        yield Gap(f"packages that only the nodes get ({_listed(absent)})", _NO_MODULE)
+    if unlike := [line for line in asked if fits[line] is False]:
+        yield Gap(f"versions that only the nodes get ({_listed(unlike)})", (*_NO_MODULE, *_OTHER_VERSION))
+    if any(re.search(r"\bpip3?\W+install\b", text) for text in plan.captured.cells.values()):
+        yield Gap("what the code installs with pip, which installs nothing here", _NO_MODULE)
+
+
+def _fits(line: str) -> bool | None:
+    """Whether this Python has the version that is asked for. None if it has none, or there is no telling."""
+    try:
+        wanted = Requirement(line.partition(" --")[0])
+        version = metadata.version(wanted.name)
+    except (InvalidRequirement, metadata.PackageNotFoundError):
+        return None
+    if wanted.url or not wanted.specifier.contains(version, prereleases=True):
+        return False
+    return None if wanted.extras else True
+
+
+def _listed(lines: list[str]) -> str:
+    names = [line.partition(" --")[0] for line in lines[:_MOST_LISTED]]  # without their hashes
+    return ", ".join(names) + ", …" * (len(lines) > _MOST_LISTED)
+
+
+def _of_software(plan: Plan) -> Iterator[Gap]:
+    order = plan.order
+    if order.spec.setup:
+        yield Gap("--setup, which runs only on the nodes", (*_NO_MODULE, *_NO_FILE, *_NOTHING_READ))
+    python = order.backend.python(order.spec, order.pools, plan.launch.framework)
+    signs = (*_NO_MODULE, *_OTHER_VERSION, *_NO_FILE, *_NO_VARIABLE)
+    if order.spec.dockerfile or any(pool.image for pool in order.spec.resolved_pools()):
+        yield Gap("the job's image, since it ran in this machine's Python", signs)
+    elif python.is_users and not python.interpreter:
+        yield Gap("the nodes' own Python, since it ran in this machine's", signs)
+
+
+def _of_secrets(plan: Plan) -> Iterator[Gap]:
+    for name in plan.order.variables.references:
+        signs = (rf"\b(?-i:{re.escape(name)})\b", "NoneType", *_NO_LOGIN)
+        yield Gap(f"the secret {name}, which only the nodes can read", signs)
+
+
+def _of_this_machine(plan: Plan, stage: Stage) -> Iterator[Gap]:
+    real, here = plan.launch, re.escape(str(stage.folder))
+    if real.framework in ENGINES:
+        yield Gap("the real cluster's size", _OTHER_SIZE, certain=False)
+    elif real.spawns_ranks or real.world_size > stage.launch.world_size:
+        yield Gap("the job's real number of ranks", _OTHER_SIZE, certain=False)
+    yield Gap("the memory and disk that the nodes have", _NO_MEMORY, certain=False)
+    yield Gap("the logins that the nodes have", _NO_LOGIN, certain=False)
+    yield Gap("what the nodes can reach over the network", _NO_NETWORK, certain=False)
+    if plan.order.backend.remote:
+        outside = rf"(No such file or directory|Permission denied): '(?!{here})/"
+        yield Gap("the nodes' own folders", (outside,), certain=False)
+        yield Gap("the variables that the platform sets", (_PLATFORMS_VARIABLE,), certain=False)
+    else:
+        yield Gap("the files in your home folder", (f"{here}/home/",), certain=False)

@@ -1,0 +1,103 @@
+"""Watches a rehearsal until it has made a few steps, ends, fails, or runs out of time."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...runtime.protocol.events import Event, EventReader, first_cause, source_of
+from ...status.log_tail import Tail
+from .sandbox import Theatre
+from .scale_down import Stage
+from .steps import ENOUGH, Steps
+
+# In seconds.
+_TICK = 0.05
+_BATCH = 0.2  # of reading, so that a flood of output never delays the end
+_AFTER_STEPS = 0.5  # for a failure that is on its way
+_FOR_SILENT_RANKS = 3  # which may only have been slower to start
+_FOR_THE_CAUSE = 10  # of a failure; the first to be reported may be an echo
+
+
+@dataclass
+class Outcome:
+    steps: Steps = field(default_factory=Steps)
+    tail: Tail = field(default_factory=Tail)
+    failures: list[Event] = field(default_factory=list)
+    finished: dict[str, int] = field(default_factory=dict)  # the ranks that ran to their end, by source
+    problems: dict[str, str] = field(default_factory=dict)  # with the variables that it saved
+    complete: bool = False  # the whole job ran to its end
+    seconds: float = 0
+
+    def add(self, event: Event) -> None:
+        self.steps.add(event)
+        match event["kind"]:
+            case "log":
+                self.tail.feed(source_of(event), event["text"])
+            case "failure":
+                self.failures.append(event)
+            case "rank" if event["state"] == "succeeded":
+                self.finished[source_of(event)] = event["rank"]
+            case "results":
+                self.problems |= event["problems"]
+
+    @property
+    def cause(self) -> Event | None:
+        return first_cause(self.failures)
+
+    @property
+    def laggards(self) -> list[str]:
+        """The ranks that report, and have yet to make their steps."""
+        behind = (source for source, made in self.steps.made.items() if made < ENOUGH)
+        return sorted(each for each in behind if each.startswith("rank") and each not in self.finished)
+
+    @property
+    def progressed(self) -> bool:
+        return max(self.steps.made.values(), default=0) >= ENOUGH and not self.laggards
+
+
+def perform(
+    stage: Stage, bundle: Path, theatre: Theatre, limit: float, say: Callable[[str], object]
+) -> Outcome:
+    outcome, events, started = Outcome(), EventReader(theatre.out), time.monotonic()
+    theatre.start_agents(stage.python, bundle, stage.launch, stage.env)
+    failed_at = progressed_at = math.inf
+    while True:
+        codes = theatre.exit_codes()  # before the reading, so that an agent's last events are not missed
+        caught_up = _read(events, outcome, theatre)
+        before, now = outcome.seconds, time.monotonic() - started
+        outcome.seconds = now
+        if caught_up and any(codes) and not outcome.failures:
+            summary = f"an agent has ended without a report. {theatre.last_words()}".strip()
+            outcome.failures.append({"time": time.time(), "summary": summary})
+        if caught_up and None not in codes:
+            outcome.complete = not outcome.failures
+            return outcome
+        if outcome.failures:
+            failed_at = min(failed_at, now)
+            end = failed_at + _FOR_THE_CAUSE
+        else:
+            progressed_at = min(progressed_at, now) if outcome.progressed else math.inf
+            all_heard = len({*outcome.steps.made, *outcome.finished}) >= stage.launch.world_size
+            end = min(limit, progressed_at + (_AFTER_STEPS if all_heard else _FOR_SILENT_RANKS))
+        if now >= end:
+            return outcome
+        if int(now) > int(before):
+            made = min(ENOUGH, min(outcome.steps.made.values(), default=0))
+            say(f"Rehearsing: {made} of {ENOUGH} steps, {now:.0f} s of at most {limit:g}")
+        time.sleep(_TICK if caught_up else 0)
+
+
+def _read(events: EventReader, outcome: Outcome, theatre: Theatre) -> bool:
+    """Whether that was all that has arrived."""
+    until = time.monotonic() + _BATCH
+    for event in events.read():
+        outcome.add(event)
+        if event["kind"] == "rank" and "pid" in event:
+            theatre.doom(event["pid"])
+        if time.monotonic() > until:
+            return False
+    return True

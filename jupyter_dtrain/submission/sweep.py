@@ -1,0 +1,90 @@
+"""Makes a job of each point of the grid, from one bundle, and starts their scheduler."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+from pathlib import Path
+
+from ..client.sweep_handle import SweepHandle
+from ..follower import sweep_queue, sweep_scheduler
+from ..follower.stopping import request_cancel
+from ..runtime.protocol.launch import Node
+from ..runtime.system.files import link_or_copy
+from ..runtime.system.machine import usable_cores
+from ..snapshot import TRIALS_APART, Trial
+from ..store import attempts
+from ..store.job_folder import JobFolder
+from ..store.record import Record
+from ..store.store import new_id
+from ..store.sweep_folder import SweepFolder, SweepRecord, remove_empty
+from .plan import Plan
+
+_LONGEST_STEM = 96  # with the trial's number, it is still a job's name
+
+
+def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
+    """The sweep takes the id, name and bundle that were drafted as for one job."""
+    store, grid = plan.store, plan.captured.grid
+    drafts = [_draft_trial(plan, draft, record, number) for number in range(len(grid.points))]
+    remove_empty(store)
+    sweep = SweepFolder(store, record.id)
+    for folder in (sweep.path.parent, sweep.path):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    owner, max_parallel = sweep.owner_lock(), plan.order.control.at_once
+    # Both are held before anyone can see a trial.
+    with sweep.scheduler_lock() as lock, contextlib.ExitStack() as on_error:
+        if record.owned:
+            on_error.enter_context(owner)
+        sweep.create(
+            SweepRecord(record.name, record.submitted_at, [each.id for each in drafts], max_parallel)
+        )
+        trials = []
+        for number, trial in enumerate(drafts):
+            if record.owned:
+                trial.owner_lock().path.symlink_to(Path("../..", owner.path.relative_to(store.home)))
+            if number >= max_parallel:
+                sweep_queue.mark(trial, sweep_queue.QUEUED)
+            trials.append(store.publish(trial))
+            on_error.callback(request_cancel, trials[-1])  # half a grid is not what was asked for
+        on_error.pop_all()
+        with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
+            sweep_scheduler.start(sweep, trials[0], lock, plan.order.variables.secrets)
+    return SweepHandle(sweep, owner)
+
+
+def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> JobFolder:
+    grid, launch = plan.captured.grid, dataclasses.replace(plan.launch, job_id=new_id(), nodes=_nodes(plan))
+    plan = dataclasses.replace(plan, name=f"{plan.name[:_LONGEST_STEM]}-{number}", launch=launch)
+    plan = dataclasses.replace(plan, request=plan.request_for(plan.store.folder(launch.job_id).site, launch))
+    trial = JobFolder(draft.path / launch.job_id)
+    trial.path.mkdir(mode=0o700)
+    shutil.copytree(
+        draft.site.bundle,
+        trial.site.bundle,
+        copy_function=lambda file, link: link_or_copy(Path(file), Path(link)),
+    )
+    grid.vary(trial.site.bundle, number)
+    own = dataclasses.replace(
+        record,
+        id=trial.id,
+        name=plan.name,
+        request=plan.request,
+        submitted_at=record.submitted_at + number * TRIALS_APART,
+        trial=Trial(record.id, record.name, number, len(grid.points), grid.written(number)),
+    )
+    trial.create(own, launch)
+    attempts.plan_retries(plan, trial)
+    return trial
+
+
+def _nodes(plan: Plan) -> tuple[Node, ...]:
+    """Trials on this machine share out its cores, or their threads would spin against each other."""
+    together = min(plan.order.control.at_once, len(plan.captured.grid.points))
+    if plan.order.spec.backend != "local":
+        return plan.launch.nodes
+    return tuple(
+        dataclasses.replace(node, cores=max(1, (node.cores or usable_cores()) // together))
+        for node in plan.launch.nodes
+    )

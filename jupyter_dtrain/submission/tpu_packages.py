@@ -1,0 +1,70 @@
+"""Chooses the builds of torch and TensorFlow that can drive a TPU. Both lag behind the usual releases."""
+
+from __future__ import annotations
+
+import re
+
+from ..backends.base import NodePython
+from ..capture.files.requirements import Requirements
+from ..errors import Refused
+from .config import Order
+from .engine_packages import is_locked
+
+_TORCH_XLA = ((2, 8), (2, 9))  # its releases whose libtpu is on the package index; each needs that torch
+# The build that Google's training manual names. A node fetches the libtpu that goes with it.
+_TENSORFLOW = (
+    "tensorflow @ https://storage.googleapis.com/cloud-tpu-tpuvm-artifacts/tensorflow/tf-2.15.0/"
+    "tensorflow-2.15.0-cp310-cp310-manylinux_2_17_x86_64.manylinux2014_x86_64.whl"
+)
+_TENSORFLOW_NAMES = {"tensorflow", "tensorflow-cpu", "tensorflow-macos"}
+
+
+def add_tpu_builds(requirements: Requirements, order: Order, framework: str, python: NodePython) -> None:
+    """Puts them in the place of the kernel's versions, unless the user has chosen the nodes' environment."""
+    pool = order.pools[0]
+    has_tpu = pool.accelerator and pool.accelerator.type.startswith("TPU")
+    is_chosen = pool.image or order.spec.dockerfile or python.is_users or python.is_kernels
+    if not has_tpu or is_chosen or is_locked(requirements):
+        return
+    if framework == "torch" and "torch-xla" not in requirements.names():
+        version = "{}.{}".format(*_torch_xla_for(requirements))
+        lines = [f"torch=={version}.*", f"torch-xla[tpu]=={version}.*"]
+        _replace(requirements, {"torch", "torch-xla"}, version, lines, ("torchvision", "torchaudio"))
+    elif framework == "tensorflow":
+        if named := sorted(_TENSORFLOW_NAMES & requirements.names()):
+            raise Refused(
+                f"A TPU needs its own build of TensorFlow, and the job asks for {named[0]}. Leave that out "
+                "of --pip and --requirements, or give an --image that has such a build and its libtpu."
+            )
+        _replace(requirements, _TENSORFLOW_NAMES, "2.15", [_TENSORFLOW], ("keras", "tf-keras", "numpy"))
+
+
+def _torch_xla_for(requirements: Requirements) -> tuple[int, int]:
+    """Returns the release that is nearest to the kernel's torch, among those that --pip allows."""
+    from packaging.specifiers import SpecifierSet
+
+    found = (re.match(r"torch\s*([<>=!~][^;#]*)", line, re.IGNORECASE) for line in requirements.lines)
+    asked = SpecifierSet(",".join(each[1] for each in found if each))
+    allowed = [
+        each for each in _TORCH_XLA if any(asked.contains("{}.{}.{}".format(*each, n)) for n in (0, 1))
+    ]
+    if not allowed:
+        known = " or ".join("{}.{}".format(*each) for each in _TORCH_XLA)
+        raise Refused(
+            f"On a TPU, torch needs the torch_xla of its own version, which is {known}, and the job asks for "
+            f"torch{asked}. Allow one of those, or name the pair with --pip 'torch_xla[tpu]==VERSION'."
+        )
+    kernels = tuple(map(int, re.findall(r"\d+", requirements.pins.get("torch", ""))[:2])) or allowed[-1]
+    return max((each for each in allowed if each <= kernels), default=allowed[0])
+
+
+def _replace(
+    requirements: Requirements, names: set[str], version: str, lines: list[str], dependents: tuple[str, ...]
+) -> None:
+    """Swaps the pins of `names` for `lines`, and leaves the versions of the `dependents` to pip."""
+    for name in sorted(names & requirements.pins.keys()):
+        if not (kernels := requirements.pins.pop(name)).startswith(f"{version}."):
+            requirements.warnings.append(
+                f"The job has {name} {version}, the build for TPUs, where the kernel has {kernels}."
+            )
+    requirements.lines += [*lines, *(name for name in dependents if requirements.pins.pop(name, None))]

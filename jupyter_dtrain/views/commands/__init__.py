@@ -1,0 +1,1 @@
+"""Implements the verbs of the magics and of the `dtrain` command."""

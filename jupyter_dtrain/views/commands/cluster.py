@@ -1,0 +1,123 @@
+"""The verb `cluster`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import sys
+
+from ... import context
+from ...backends import Cluster
+from ...backends.base import Say
+from ...errors import Interrupted, Refused
+from ...spec.flags import convert_all
+from ...spec.layers import Layer
+from ...spec.values import suggest
+from ...submission import clusters
+from ...submission.config import Place, make_order, make_place
+from ..dispatch import Command
+from ..output import dry_run, listing
+from ..parsing.grammar import CLUSTER_ACTIONS, CLUSTER_SHAPE, VERBS
+from ..session import Session
+
+
+def run_cluster(session: Session, command: Command) -> None:
+    action, name = _action_and_name(session, command)
+    own = {"json": command.flags.pop("json", None)}
+    as_json = convert_all(VERBS["cluster"].flags, own, command.problems).get("json", False)
+    if action == "up":
+        _up(session, command, name, as_json)
+        return
+    command.problems += [
+        f"--{key} is only for `cluster up`." for key in command.flags if key in CLUSTER_SHAPE
+    ]
+    session.look_also(command.flags, command.problems)
+    Refused.raise_for(command.problems)
+    assert session.place
+    clusters.require_keeper(session.place)
+    place = clusters.known(session.place)
+    if action == "list":
+        _list(clusters.find(session.store, place), as_json)
+    elif action == "status":
+        _show(clusters.find(session.store, place, _named(session, session.place, action, name))[0], as_json)
+    else:
+        name = _named(session, session.place, action, name)
+        clusters.bring_down(place, name, _teller(name))
+        print(f"Cluster {name} is down.")
+
+
+def _action_and_name(session: Session, command: Command) -> tuple[str, str | None]:
+    action, *names = [str(word) for word in command.words] or [""]
+    if action not in CLUSTER_ACTIONS:
+        start = f"cluster has no action `{action}`." if action else "Say what to do."
+        usage = f" Write {session.command} cluster {VERBS['cluster'].words}"
+        raise Refused(start + (suggest(action, CLUSTER_ACTIONS) or usage))
+    if len(names) > (action != "list"):
+        command.problems.append(f"cluster {action} has no use for `{names[-1]}`.")
+    if not names and command.dropped and action == "down":  # so it must not fall back on a profile's
+        command.problems.append("An expansion is None or empty. Say which cluster to bring down.")
+    return action, names[0] if names else None
+
+
+def _named(session: Session, place: Place, action: str, name: str | None) -> str:
+    if found := name or place.options.get("cluster"):
+        return str(found)
+    raise Refused(f"Name the cluster, as in `{session.command} cluster {action} trainers`.")
+
+
+def _up(session: Session, command: Command, name: str | None, as_json: bool) -> None:
+    flags, config = Layer(command.flags), context.config()
+    clusters.require_keeper(make_place(flags, config, session.namespace, list(command.problems)))
+    order = make_order(flags, (), config, session.namespace, command.problems)
+    name = _named(session, order, "up", name)
+    if order.control.dry_run:
+        print(dry_run.describe_cluster(order.spec.backend, clusters.plan(order, name)))
+        return
+    try:
+        waits = order.control.waits(by_default=True)
+        cluster = clusters.bring_up(session.store, order, name, wait=waits, say=_teller(name))
+    except KeyboardInterrupt:
+        raise Interrupted(
+            f"Cluster {name} may still come up. To remove it: {session.command} cluster down {name} "
+            f"--backend {order.spec.backend}"
+        ) from None
+    _show(cluster, as_json)
+
+
+def _teller(name: str) -> Say:
+    """A line for each new reason to wait, so that a log of the run has them too."""
+
+    @functools.lru_cache(maxsize=1)
+    def tell(news: str) -> None:
+        if news:
+            print(f"Cluster {name}: {news}", file=sys.stderr, flush=True)
+
+    return tell
+
+
+def _list(found: list[Cluster], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(list(map(dataclasses.asdict, found)), indent=2))
+    elif found:
+        rows = [(each.name, each.state, each.shape, each.activity or each.link) for each in found]
+        print(listing.columns([("NAME", "STATE", "SHAPE", ""), *rows]))
+    else:
+        print("There are no clusters.")
+
+
+def _show(cluster: Cluster, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(dataclasses.asdict(cluster), indent=2))
+        return
+    print(
+        f"Cluster {cluster.name} is {cluster.state}" + (f": {cluster.activity}" if cluster.activity else ".")
+    )
+    facts = [
+        ("shape", cluster.shape),
+        ("dashboard", cluster.link),
+        *(("node", each) for each in cluster.nodes),
+    ]
+    for fact, value in facts:
+        if value:
+            print(f"  {fact:<11}{value}")

@@ -1,0 +1,221 @@
+"""The verbs that work on recorded jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ... import context
+from ...client import lookup
+from ...client.interrupts import interruptible
+from ...client.job_handle import Handle
+from ...client.sweep_handle import SweepHandle, title
+from ...errors import DTrainError, Refused
+from ...runtime.output import artifacts
+from ...snapshot import Snapshot, State
+from ...store.job_folder import Unreadable
+from ...store.store import is_id
+from ...store.sweep_folder import remove_empty
+from ...wording import counted, listed
+from ..dispatch import Command
+from ..output import listing
+from ..output.log_printer import LogPrinter
+from ..session import Session
+
+
+def run_list(session: Session, command: Command) -> None:
+    snapshots = _all_jobs(session)
+    if command.flags.get("json"):
+        print(json.dumps([listing.as_json(snapshot) for snapshot in snapshots], indent=2))
+    else:
+        print(listing.table(snapshots) if snapshots else "There are no jobs yet.")
+
+
+def run_status(session: Session, command: Command) -> None:
+    handle = session.find_one_or_sweep(command.words)
+    if isinstance(handle, SweepHandle):
+        if command.flags.get("json"):
+            print(json.dumps(listing.sweep_as_json(handle.snapshot()), indent=2))
+        else:
+            session.screen.show(handle)
+    elif command.flags.get("json"):
+        print(json.dumps(listing.as_json(handle.snapshot(figures=False), detailed=True), indent=2))
+    else:
+        session.screen.show(handle)
+        if details := handle.snapshot(figures=False).details:
+            print(listing.columns(details))
+
+
+def run_logs(session: Session, command: Command) -> None:
+    handle = session.find_one(command.words)
+    printer = LogPrinter(handle, command.flags.get("rank"))
+    if command.flags.get("follow"):
+        with interruptible(handle):
+            handle.await_end(tick=printer.print_news)
+    printer.print_news()
+
+
+def run_attach(session: Session, command: Command) -> None:
+    handle = session.find_one_or_sweep(command.words)
+    if isinstance(handle, SweepHandle) and context.shows_background_updates():
+        session.screen.show(handle)
+        return
+    if isinstance(handle, SweepHandle) or not session.pulls:
+        session.wait(handle)
+        return
+    # What the kernel holds under those names may be later work; `pull` is there to replace it.
+    pending = session.pulls.adopt(handle)
+    record = handle.folder.record
+    if not (pending and pending.originals):
+        names = record.pull or handle.snapshot(figures=False).kept
+        if taken := [name for name in names if name in session.namespace]:
+            print(f"To replace {listed(taken)} with the job's: %dtrain pull {handle.id}", file=sys.stderr)
+    if context.shows_background_updates():
+        session.show(handle)
+    else:
+        session.wait(handle)
+
+
+def run_wait(session: Session, command: Command) -> None:
+    session.wait(session.find_one_or_sweep(command.words), timeout=command.flags.get("timeout"))
+
+
+def run_cancel(session: Session, command: Command) -> None:
+    # All are asked before any is waited for, since each may take minutes.
+    asked = [(handle, handle.request_cancel()) for handle in _named_jobs(session, command, "cancel")]
+    for handle, alive in asked:
+        with interruptible(handle):
+            handle.await_end(tick=functools.partial(_show_lost_contact, session, handle))
+        session.screen.progress("")
+        state = handle.snapshot(figures=False).state
+        stopped = alive and (state == State.CANCELLED or isinstance(handle, SweepHandle))
+        print(f"{title(handle)} is cancelled." if stopped else f"{title(handle)} had already ended: {state}.")
+    _tell_of_others(session, command, "cancel", lambda other: not other.finished)
+
+
+def _show_lost_contact(session: Session, handle: Handle | SweepHandle) -> None:
+    jobs = handle.snapshot().trials if isinstance(handle, SweepHandle) else [handle.snapshot(figures=False)]
+    if lost := next((job for job in jobs if job.activity.startswith("lost contact")), None):
+        session.screen.progress(f"Still trying to cancel job {lost.id}: {lost.activity.splitlines()[0]}")
+
+
+def run_delete(session: Session, command: Command) -> None:
+    if (age := command.flags.get("age")) is None:
+        doomed = _named_jobs(session, command, "delete")
+    elif command.words:
+        raise Refused("Name jobs or give --older-than, not both.")
+    else:
+        limit = time.time() - age
+        doomed = [
+            session.find(job.id) for job in _all_jobs(session) if job.ended_at and job.ended_at <= limit
+        ]
+        if not doomed:
+            print("No job ended that long ago.")
+    problems = []
+    for handle in doomed:
+        try:
+            for model in handle.delete(models=command.flags.get("model", False)):
+                print(f"Deleted the model {model}.")
+            print(f"Deleted {title(handle).lower()}.")
+        except DTrainError as error:
+            problems.append(str(error))
+    remove_empty(session.store)
+    Refused.raise_for(problems)
+    _tell_of_others(session, command, "delete", lambda other: True)
+
+
+def _tell_of_others(
+    session: Session, command: Command, verb: str, applies: Callable[[Handle | SweepHandle], bool]
+) -> None:
+    """Names the jobs that a verb has passed over, since a name stands only for the newest that has it."""
+    for name in dict.fromkeys(word for word in command.words if isinstance(word, str)):
+        if left := [other.id for other in lookup.all_named(session.store, name) if applies(other)]:
+            again = f"{session.command} {verb} {' '.join(left)}"
+            print(
+                f"Left {counted(len(left), 'older job')} named {name}. "
+                f"To {verb} {'it' if len(left) == 1 else 'them'} too: {again}"
+            )
+
+
+def run_pull(session: Session, command: Command) -> None:
+    if not session.pulls:
+        raise Refused(
+            "pull binds variables in a kernel: type %dtrain pull there. For files, use dtrain download."
+        )
+    handle, words = _job_and_names(session, command)
+    names = [name for word in words for name in re.split(r"[,\s]+", word) if name]
+    print(session.pulls.pull(handle, names))
+
+
+def run_register(session: Session, command: Command) -> None:
+    _require_name(session, command, "register")
+    print(f"Registered {session.find_one(command.words).register(command.flags)}")
+
+
+def run_download(session: Session, command: Command) -> None:
+    if command.words and "://" in str(command.words[0]):
+        from . import transfer
+
+        transfer.download(session, command)
+        return
+    handle = session.find_one(command.words)
+    if not handle.snapshot(figures=False).artifact_count and handle.finished:
+        print(f"Job {handle.id} wrote no files.")
+        return
+    to = Path(command.flags.get("to", handle.id)).expanduser()
+    done = handle.download(to)
+    print(*artifacts.describe(done, to), f"Downloaded {counted(len(done.placed), 'file')} to {to}.", sep="\n")
+
+
+def _all_jobs(session: Session) -> list[Snapshot]:
+    def report(error: Unreadable) -> None:
+        print(error, file=sys.stderr)
+
+    found = []
+    for folder in session.store.newest_first(on_unreadable=report):
+        try:
+            found.append(Handle(session.store, folder).snapshot(figures=False))
+        except Unreadable as error:
+            report(error)
+    if session.place:
+        from ...client import remote_jobs
+
+        found += remote_jobs.snapshots(session.store, session.place)
+    return sorted(found, key=lambda job: -job.submitted_at)
+
+
+def _named_jobs(session: Session, command: Command, verb: str) -> list[Handle | SweepHandle]:
+    _require_name(session, command, verb)
+    return [session.find_any(word) for word in command.words] or [session.find_any()]
+
+
+def _require_name(session: Session, command: Command, verb: str) -> None:
+    # `%dtrain delete {failed_jobs}`, when there are none, must not fall back on the latest job.
+    if not command.words and (command.dropped or not session.pulls):
+        cause = "An expansion is None or empty. " * command.dropped
+        raise Refused(
+            f"{cause}Say which job to {verb}, as in `{session.command} {verb} last`. "
+            f"`{session.command} list` shows them all."
+        )
+
+
+def _job_and_names(session: Session, command: Command) -> tuple[Handle, list[str]]:
+    """The first word is a variable if the latest job has one like it, or if no job goes by it."""
+    words = command.words
+    first = str(words[0]).split(",")[0] if words else ""
+    with contextlib.suppress(DTrainError):
+        latest = session.find()
+        if first in (*latest.folder.record.pull, *(latest.variables() if latest.finished else ())):
+            return latest, [str(word) for word in words]
+    try:
+        return session.find(*words[:1]), [str(word) for word in words[1:]]
+    except lookup.NotFound:
+        if not first.isidentifier() or is_id(first):
+            raise
+        return session.find(), [str(word) for word in words]

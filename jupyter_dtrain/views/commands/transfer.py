@@ -1,0 +1,71 @@
+"""The verbs that copy to and from an object store."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ... import storage
+from ...errors import Interrupted, Refused
+from ...spec.values import format_size
+from ...storage import Location, Progress, Transferred
+from ...storage.helper import download_apart, upload_apart
+from ...wording import counted
+from ..dispatch import Command
+from ..session import Session
+
+_PROGRESS_SECONDS = 0.5
+
+
+def run_upload(session: Session, command: Command) -> None:
+    if len(command.words) != 2:
+        raise Refused(f"Give a path and a URI, as in `{session.command} upload images gs://BUCKET/images`.")
+    given, uri = map(str, command.words)
+    path = Path(given).expanduser()
+    missing = None if given and path.exists() else f"There is no {given} on this machine. Check the path."
+    Refused.raise_for(filter(None, [missing, storage.problem_with(uri)]))
+    location = Location(uri)
+    if not path.is_dir() and (uri.endswith("/") or not location.key):
+        location /= path.name
+    with _reporting(session, "Uploading") as progress:
+        done = upload_apart(path, location, progress)
+    print(_summary(done, "Uploaded", f"to {location}"))
+
+
+def download(session: Session, command: Command) -> None:
+    uri, *others = map(str, command.words)
+    surplus = f"download takes one URI, and has no use for `{others[0]}`. Use --to DIR." if others else None
+    Refused.raise_for(filter(None, [surplus, storage.problem_with(uri)]))
+    location = Location(uri)
+    folder = Path(command.flags["to"]).expanduser() if "to" in command.flags else None
+    with _reporting(session, "Downloading") as progress:
+        done = download_apart(location, folder, progress)
+    for taken, used in done.beside.items():
+        print(f"{taken} is taken, so the store's file is {used}.")
+    print(_summary(done, "Downloaded", f"to {folder or location.name}"))
+
+
+@contextlib.contextmanager
+def _reporting(session: Session, activity: str) -> Iterator[Progress]:
+    shown_at = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal shown_at
+        if done == total or time.monotonic() - shown_at >= _PROGRESS_SECONDS:
+            session.screen.progress(f"{activity}: {format_size(done)} of {format_size(total)}")
+            shown_at = time.monotonic()
+
+    try:
+        yield report
+    except KeyboardInterrupt:
+        raise Interrupted("Stopped. Run it again to go on: whole files are not copied twice.") from None
+    finally:
+        session.screen.progress("")
+
+
+def _summary(done: Transferred, verb: str, where: str) -> str:
+    copied = f"{verb} {counted(done.copied, 'file')} ({format_size(done.bytes)}) {where}."
+    skipped = f" {done.skipped} {'was' if done.skipped == 1 else 'were'} there already."
+    return copied + skipped if done.skipped else copied

@@ -1,0 +1,1 @@
+"""Prints jobs, logs and plans."""

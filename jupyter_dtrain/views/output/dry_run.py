@@ -1,0 +1,58 @@
+"""A plan as text."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from ...backends.base import Request
+from ...card import format_limit
+from ...submission.plan import Plan
+
+
+def describe(plan: Plan) -> str:
+    launch, spec, grid = plan.launch, plan.order.spec, plan.captured.grid
+    facts = {
+        "name": plan.name,
+        "backend": spec.backend,
+        "framework": launch.framework + ("" if spec.framework else " (inferred)"),
+        "shape": plan.shape,
+        "timeout": launch.timeout and format_limit(launch.timeout),
+        "arguments": " ".join(plan.order.arguments),
+        "setup": "; ".join(launch.setup),
+        "variables": " ".join(f"{name}={value}" for name, value in launch.env.items()),
+        "secrets": ", ".join(launch.masked_names),
+        "pulls": ", ".join(spec.pull),
+    }
+    sections = {
+        "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
+        f"Trials, {plan.order.control.at_once} at a time": [
+            f"{number:<4}" + ", ".join(map("=".join, grid.written(number)))
+            for number in range(len(grid.points))
+        ],
+        "What travels": plan.receipt(),
+        "Notes": plan.notes,
+        "Warnings": plan.warnings,
+        f"Request to the {spec.backend} backend{', for each trial' * bool(grid.points)}": [
+            request_text(plan.request)
+        ],
+    }
+    return _joined(sections)
+
+
+def describe_cluster(backend: str, request: Request) -> str:
+    return "Dry run: nothing was created\n\n" + _joined(
+        {f"Request to the {backend} backend": [request_text(request)]}
+    )
+
+
+def request_text(request: Request) -> str:
+    public = {key: value for key, value in request.items() if not key.startswith("_")}
+    return json.dumps(public, indent=2, ensure_ascii=False)
+
+
+def _joined(sections: Mapping[str, Sequence[str]]) -> str:
+    return "\n\n".join(
+        title + "\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items() if lines
+    )

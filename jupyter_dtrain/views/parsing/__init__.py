@@ -1,0 +1,1 @@
+"""Parses a magic's line or a command line into a verb and its flags."""
