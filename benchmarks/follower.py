@@ -15,13 +15,13 @@ import time
 
 import psutil
 
-from jupyter_dtrain.client.job_handle import Handle
+from jupyter_dtrain.client.job_handle import JobHandle
 from jupyter_dtrain.locks import Lock
 from jupyter_dtrain.runtime.protocol.events import segment_path
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
 from jupyter_dtrain.store.job_folder import JobFolder
 from jupyter_dtrain.store.record import Origin, Record
-from jupyter_dtrain.store.store import Store, new_id
+from jupyter_dtrain.store.store import JobStore, new_id
 
 from .common import report, scratch
 
@@ -30,7 +30,7 @@ MOST_GROWTH = 16 << 20  # in the second half of the run
 
 
 def record_job(nodes: int) -> JobFolder:
-    store, job_id = Store(), new_id()
+    store, job_id = JobStore(), new_id()
     record = Record(
         id=job_id,
         name="many ranks",
@@ -81,7 +81,7 @@ class Agent:
 
 def measure(nodes: int) -> bool:
     folder = record_job(nodes)
-    handle, steps = Handle(Store(), folder), SECONDS * LINES_A_SECOND
+    handle, steps = JobHandle(JobStore(), folder), SECONDS * LINES_A_SECOND
     with contextlib.ExitStack() as stack:
         agents = [Agent(folder, node, stack) for node in range(nodes)]
         while handle.snapshot().state != "running":

@@ -11,9 +11,9 @@ import numpy
 from jupyter_dtrain import capture, context, images
 from jupyter_dtrain.runtime.protocol.launch import Packages
 from jupyter_dtrain.spec.layers import Layer
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 from jupyter_dtrain.submission.build_image import for_an_image
-from jupyter_dtrain.submission.config import make_order
+from jupyter_dtrain.submission.config import make_config
 from jupyter_dtrain.submission.export import write_runnable
 from jupyter_dtrain.submission.plan import make_plan
 from tests.images.front import front
@@ -27,9 +27,9 @@ TENSORS, TENSOR_BYTES = 32, 32 << 20
 
 def pack(model: list[numpy.ndarray], edit: int, repository: str) -> Path:
     namespace = {"__name__": "__main__", "model": model}
-    order = for_an_image(make_order(Layer({"image-repo": repository}), (), {}, namespace, []))
+    order = for_an_image(make_config(Layer({"image-repo": repository}), (), {}, namespace, []))
     cell = capture.Cell(f"print(len(model), {edit})")
-    plan = make_plan(Store(), cell, order, context.origin(), namespace)
+    plan = make_plan(JobStore(), cell, order, context.origin(), namespace)
     write_runnable(plan, bundle := Path(f"bundle-{edit}").absolute(), Path("blobs"), None)
     return bundle
 

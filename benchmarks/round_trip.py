@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 
 from .capture import MODEL, peak_growth, within
 from .common import report, scratch, seconds
@@ -28,7 +28,7 @@ def way_back(shell, body):
             f"%%dtrain submit\n{body}\n{WARM}\nended = time.time()", store_history=True
         ).raise_error()
     took, job = time.time() - shell.user_ns["ended"], dtrain.get_job()
-    sent = sum(file.stat().st_size for file in Store().folder(job.id).results.iterdir())
+    sent = sum(file.stat().st_size for file in JobStore().folder(job.id).results.iterdir())
     job.delete()
     return took, sent
 

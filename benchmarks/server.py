@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from jupyter_dtrain.runtime.protocol.events import EventWriter
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 from tests.support.server import add_finished_job, jupyter_server
 
 from .common import report, scratch, seconds
@@ -17,14 +17,14 @@ ROUNDS = 31
 CHUNK = "step 123456: loss 0.123456, accuracy 0.987654, 1234.5 samples a second\n" * 900
 
 
-def store_of(jobs: int) -> Store:
-    store = Store(Path(f"{jobs}/store"))
+def store_of(jobs: int) -> JobStore:
+    store = JobStore(Path(f"{jobs}/store"))
     for number in range(jobs):
         add_finished_job(store, number)
     return store
 
 
-def job_with_log(store: Store, size: int) -> str:
+def job_with_log(store: JobStore, size: int) -> str:
     folder = add_finished_job(store, 0)
     writer = EventWriter(folder.site.out, 0)
     for _ in range(size // len(CHUNK) + 1):

@@ -10,11 +10,11 @@ from typing import Any, Literal, overload
 from . import context
 from .client import lookup
 from .client.job import Job
-from .client.job_handle import Handle
+from .client.job_handle import JobHandle
 from .client.sweep import Sweep, face_of
 from .client.sweep_handle import record_of
 from .errors import Refused, front_door
-from .store.store import Store
+from .store.store import JobStore
 
 Target = Callable[..., Any] | str | os.PathLike[str]
 
@@ -35,7 +35,7 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
     `sweep={"lr": [0.1, 0.01]}` it returns a `Sweep`.
     """
     from .spec.layers import Layer
-    from .submission.config import make_order
+    from .submission.config import make_config
     from .submission.plan import make_plan
     from .submission.programs import program_from, program_of_spec
     from .submission.submit import rehearse_only
@@ -53,8 +53,8 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
     except Refused as error:
         problems += error.problems
         arguments = []
-    order = make_order(given, arguments, context.config(), namespace, problems)
-    plan = make_plan(Store(), program, order, context.origin(), namespace)
+    order = make_config(given, arguments, context.config(), namespace, problems)
+    plan = make_plan(JobStore(), program, order, context.origin(), namespace)
     if order.control.dry_run:
         return describe(rehearse_only(plan))
     for warning in plan.warnings:
@@ -76,12 +76,12 @@ def get_job(ref: str = lookup.LAST) -> Job | Sweep:
 
     A sweep's id or name gives the `Sweep`, and so does the default if a sweep came last.
     """
-    return face_of(lookup.find_any(Store(), ref.id if isinstance(ref, Job | Sweep) else str(ref)))
+    return face_of(lookup.find_any(JobStore(), ref.id if isinstance(ref, Job | Sweep) else str(ref)))
 
 
 @front_door
 def list_jobs() -> list[Job]:
     """Every job in the store, newest first."""
-    store = Store()
+    store = JobStore()
     folders = store.newest_first(on_unreadable=lambda error: warnings.warn(str(error), stacklevel=5))
-    return [Job(Handle(store, folder)) for folder in folders]
+    return [Job(JobHandle(store, folder)) for folder in folders]

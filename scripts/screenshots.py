@@ -9,7 +9,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 from tests.browser import chromium
 from tests.lab.lab import Lab
 from tests.lab.server import Server
@@ -81,7 +81,7 @@ def take_notebook(lab: Lab) -> None:
 
 
 def take_job_view(lab: Lab) -> None:
-    newest, earlier, _ = Store(lab.server.store).newest_first()
+    newest, earlier, _ = JobStore(lab.server.store).newest_first()
     lab.command("dtrain:open-job", id=newest.id)
     view = lab.page.locator(".dtrain-job")
     view.get_by_role("tab", name="Curves").click()

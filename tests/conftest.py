@@ -9,7 +9,7 @@ from jupyter_dtrain.runtime.protocol.environment import looks_secret
 from jupyter_dtrain.runtime.protocol.launch import JOB_VARIABLE
 from jupyter_dtrain.runtime.system.machine import usable_cores
 from jupyter_dtrain.runtime.system.reaper import sweep
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 from tests.standins.registry import isolated_environment
 from tests.support.kernel import Kernel
 
@@ -107,7 +107,7 @@ def store(tmp_path_factory, monkeypatch, pytestconfig):
             monkeypatch.setenv(name, value)
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "0.5")
     monkeypatch.setattr(lookup, "submitted_here", [])
-    store = Store()
+    store = JobStore()
     yield store
     for job_id in store.ids():
         if not store.folder(job_id).finished:

@@ -12,9 +12,29 @@ from typing import Any
 from ..errors import DTrainError, Refused
 from ..spec.flags import Flag, convert_all, flags_of
 from ..spec.values import suggest
-from .base import Backend, Brief, Check, Cluster, Layout, NodePython, Offer, Site, Status
+from .base import (
+    AttemptPaths,
+    Backend,
+    Check,
+    Cluster,
+    MachineType,
+    NodeLayout,
+    NodePython,
+    PlanInput,
+    Status,
+)
 
-__all__ = ["Backend", "Brief", "Check", "Cluster", "Layout", "NodePython", "Offer", "Site", "Status"]
+__all__ = [
+    "AttemptPaths",
+    "Backend",
+    "Check",
+    "Cluster",
+    "MachineType",
+    "NodeLayout",
+    "NodePython",
+    "PlanInput",
+    "Status",
+]
 
 _LOCAL = f"{__name__}.local:LocalBackend"
 

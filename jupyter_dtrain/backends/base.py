@@ -15,13 +15,13 @@ from ..spec.accelerator import Accelerator
 
 OptionsT = TypeVar("OptionsT")
 Request = dict[str, Any]  # the backend's own description of a job; keys with a leading _ are not shown
-Say = Callable[[str], object]  # shows what is going on, and raises once the job has been cancelled
+ProgressFn = Callable[[str], object]  # shows what is going on, and raises once the job has been cancelled
 
 RECORD = "job.json"  # beside the launch file
 
 
 @dataclass(frozen=True)
-class Site:
+class AttemptPaths:
     """A job as its backend knows it."""
 
     id: str
@@ -39,7 +39,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Brief:
+class PlanInput:
     """What a backend plans from."""
 
     name: str
@@ -50,19 +50,19 @@ class Brief:
 
 
 @dataclass(frozen=True)
-class Remarks:
+class PlanNotes:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Layout:
+class NodeLayout:
     nodes: tuple[Node, ...]
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Offer:
+class MachineType:
     """A machine, with one of the accelerators that it takes, or with none."""
 
     machine: str
@@ -161,7 +161,7 @@ class Backend(ABC, Generic[OptionsT]):
 
     # In the kernel: no side effect, no network and no SDK.
 
-    def catalogue(self, role: str) -> Sequence[Offer]:
+    def catalogue(self, role: str) -> Sequence[MachineType]:
         """What the panel lists for a pool, the smallest first. With no offers, it has free fields."""
         return ()
 
@@ -169,9 +169,9 @@ class Backend(ABC, Generic[OptionsT]):
         """The pools with the backend's defaults. Raises `Refused` for all that the backend would refuse."""
         return tuple(pools)
 
-    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+    def layout(self, pools: Sequence[Pool], framework: str) -> NodeLayout:
         """The nodes that these pools come to."""
-        return Layout(
+        return NodeLayout(
             tuple(
                 Node(pool.role, pool.procs or gpus or 1, gpus=gpus)
                 for pool in pools
@@ -190,36 +190,38 @@ class Backend(ABC, Generic[OptionsT]):
         return Source.here(source)
 
     @abstractmethod
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         """What `submit` will be given, and `--dry-run` prints. Raises `Refused` for a job that can't run."""
 
-    def remarks(self, brief: Brief) -> Remarks:
-        return Remarks()
+    def remarks(self, brief: PlanInput) -> PlanNotes:
+        return PlanNotes()
 
     # In the follower. A `Refused` from `submit` fails the job. Any other error counts as lost contact,
     # and the call is made again.
 
     @abstractmethod
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         """Start an agent on each node. Called only after `status` has returned None."""
 
     @abstractmethod
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         """None if the backend has never heard of `site.id`."""
 
     @abstractmethod
-    def read(self, site: Site, request: Request) -> None:
+    def read(self, site: AttemptPaths, request: Request) -> None:
         """Bring `site.out` up to date with what the agents have written."""
 
     @abstractmethod
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         """Ask the agents to stop; with `force`, end them. May be called more than once."""
 
-    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
         """Make an empty file, `asks/<name>`, appear in each agent's output folder."""
         raise Refused("This backend can't reach a running job's ranks.")
 
-    def release(self, site: Site, request: Request) -> None:
+    def release(self, site: AttemptPaths, request: Request) -> None:
         """Tear down what was made for this job alone. Called once all is read, or after a refused `submit`.
 
         May be called more than once, and neither `status` nor `read` is called afterwards.
@@ -232,22 +234,22 @@ class Backend(ABC, Generic[OptionsT]):
         """What `doctor` says."""
 
     @abstractmethod
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         """Remove what a finished job has left on the backend. May be called more than once."""
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         """Recent jobs from any machine, or that one: each a `record`, `state`, `started_at`, `ended_at`."""
         return []
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         """Fetch the bundle and the launch file of a job that `discover` has found."""
         raise NotImplementedError
 
-    def register(self, site: Site, request: Request, choices: Mapping[str, str]) -> str:
+    def register(self, site: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
         """Put the job's model into the backend's registry, and return its name there."""
         raise Refused(f"Job {site.id} ran on a backend with no model registry. `download` gets its files.")
 
-    def unregister(self, site: Site, request: Request) -> list[str]:
+    def unregister(self, site: AttemptPaths, request: Request) -> list[str]:
         """Remove the job's registered models, and return their names."""
         return []
 
@@ -261,7 +263,9 @@ class Backend(ABC, Generic[OptionsT]):
         """From the options as `given`, those by which the sidebar finds the clusters from any folder."""
         return {key: value for key, value in given.items() if key != "cluster"}
 
-    def cluster_up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
+    def cluster_up(
+        self, request: Request, secrets: Mapping[str, str], wait: bool, say: ProgressFn
+    ) -> Cluster:
         """With `wait`, it returns once the cluster is ready, and till then says why it is not."""
         raise NotImplementedError
 
@@ -269,5 +273,5 @@ class Backend(ABC, Generic[OptionsT]):
         """All, or that one with its nodes. Raises `Refused` if there is none of that name."""
         raise NotImplementedError
 
-    def cluster_down(self, name: str, say: Say) -> None:
+    def cluster_down(self, name: str, say: ProgressFn) -> None:
         raise NotImplementedError

@@ -21,7 +21,7 @@ from ..runtime.cluster.checkpoint_cache import SEALED
 from ..runtime.protocol.launch import Launch, Source
 from ..runtime.setup.data import credentials_to_lend
 from ..storage.uploads import files_under
-from .base import RECORD, Site, Status
+from .base import RECORD, AttemptPaths, Status
 
 Fetch = Callable[[str], bytes | None]  # a parcel by its name; None if it is not there yet
 
@@ -43,7 +43,7 @@ def place_data(source: Source) -> Source:
     return Source(source.origin, copied=True, cached=source.cached)
 
 
-def pack_luggage(site: Site) -> Path:
+def pack_luggage(site: AttemptPaths) -> Path:
     """One archive of all that a node needs: bundle/, launch.json, job.json and data/."""
     members = [(f"bundle/{name}", path) for name, path in archives.members(site.bundle)]
     members += [(path.name, path) for path in (site.launch, site.launch.with_name(RECORD))]
@@ -66,7 +66,7 @@ def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
         raise Refused(f"{error.filename} can't be read: {error.strerror}.\nCheck --data.") from None
 
 
-def unpack_luggage(luggage: Path, site: Site) -> None:
+def unpack_luggage(luggage: Path, site: AttemptPaths) -> None:
     """The bundle and the launch file, for a machine that adopts the job."""
     with tarfile.open(luggage) as archive:
         for member in archive:
@@ -83,16 +83,18 @@ def _open(path: Path, mode: int) -> BinaryIO:
     return open(os.open(path, os.O_WRONLY | os.O_CREAT, mode & 0o777 | 0o600), "wb")
 
 
-def agents_variables(site: Site, secrets: Mapping[str, str], staging: str | None = None) -> dict[str, str]:
+def agents_variables(
+    site: AttemptPaths, secrets: Mapping[str, str], staging: str | None = None
+) -> dict[str, str]:
     """The secrets, and what it takes to reach the job's stores. They must travel as secrets do."""
     sources = [*Launch.read(site.launch).data.values(), *([Source(staging)] if staging else [])]
     return {**credentials_to_lend(sources, os.environ, all_settings=True), **secrets}
 
 
-class Mirror:
+class OutputDownloader:
     """Brings `site.out` up to date from a depot. A parcel can be applied twice, so a crash does no harm."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: AttemptPaths) -> None:
         self._site, self._file = site, site.private / "depot.json"
         saved = json.loads(self._file.read_bytes() if self._file.exists() else "{}")
         self._next: int = saved.get("next", 0)

@@ -22,14 +22,14 @@ from pathlib import Path
 from .. import storage
 from ..bundle import archives
 from ..errors import Refused
-from ..runtime.checkpoints.store import Store
+from ..runtime.checkpoints.store import CheckpointStore
 from ..runtime.output.uploader import STREAMS
 from ..runtime.protocol.events import segment_path
 from ..runtime.protocol.launch import ASKS, CHECKPOINTS, STOP_FILE
 from ..spec.values import format_size
 from ..storage.downloads import Download, remove_drafts
 from ..storage.uploads import files_under
-from .base import RECORD, Say, Site
+from .base import RECORD, AttemptPaths, ProgressFn
 
 _LARGE = 1 << 20
 _ARCHIVE = "bundle.tar.gz"
@@ -62,7 +62,7 @@ class Staging:
 
     # To the store
 
-    def put(self, site: Site, uploads: Iterable[str], say: Say) -> list[tuple[str, Path]]:
+    def put(self, site: AttemptPaths, uploads: Iterable[str], say: ProgressFn) -> list[tuple[str, Path]]:
         """`uploads` are local files and folders. Returns the part of the bundle that is not in blobs/."""
         blobs = {str(path.relative_to(site.bundle)): _blob_key(path) for path in _large_files(site.bundle)}
         data = {source: _data_key(Path(source)) for source in uploads}
@@ -106,7 +106,7 @@ class Staging:
             fetch_tree(self.out / name, out / name)
         self._fetch_checkpoints(out / CHECKPOINTS)
 
-    def fetch_job(self, site: Site) -> None:
+    def fetch_job(self, site: AttemptPaths) -> None:
         """What `put` has sent, for a machine that has none of it."""
         site.launch.write_bytes((self.job / site.launch.name).read())
         with tarfile.open(fileobj=io.BytesIO((self.job / _ARCHIVE).read())) as archive:
@@ -131,7 +131,7 @@ class Staging:
         """Not those that are superseded, or that a lost node left unfinished."""
         staged = self.out / CHECKPOINTS
         entries = staged.entries()
-        store = Store(
+        store = CheckpointStore(
             {name: each.size for name, each in entries.items()}, lambda name: (staged / name).read()
         )
         if wanted := {folder / name: entries[name] for name in store.needed()}:
@@ -187,5 +187,5 @@ def _read_if_there(location: storage.Location) -> bytes | None:
         return None
 
 
-def _reporter(doing: str, say: Say) -> storage.Progress:
+def _reporter(doing: str, say: ProgressFn) -> storage.Progress:
     return lambda done, total: say(f"{doing}: {format_size(done)} of {format_size(total)}")

@@ -19,14 +19,14 @@ from ..runtime.rank.loader import VALUES
 from . import validation
 from .collector import Collector
 from .effects.forecast import Effects, effects_of
-from .entry_points import CELL_FILE, Entry, follow
+from .entry_points import CELL_FILE, EntryPoint, follow
 from .env_vars.selection import choose_variables
 from .env_vars.trackers import open_runs
 from .files.selection import names_credentials
 from .findings import PassedVariable
 from .kernel import per_process_state
 from .kernel.generators import GENERATORS, Generator, generators
-from .kernel.settings import Setting, Settings
+from .kernel.settings import KernelSettings, Setting
 from .preloads import preloads
 from .programs import Options, Program
 from .receipt import Receipt
@@ -164,7 +164,7 @@ def _named_by_strings(references: Set[str], signs: Set[str]) -> list[str]:
     return ["distributed"] if chooses_backend and "dask" in signs else []
 
 
-def _code(entry: Entry) -> dict[str, tuple[str, str]]:
+def _code(entry: EntryPoint) -> dict[str, tuple[str, str]]:
     """Text and label, by path in the bundle."""
     code = {each.file: (each.text, each.label) for each in entry.collector.sender.definitions.values()}
     code |= {file: (text, label) for file, text, label in entry.texts}
@@ -172,7 +172,7 @@ def _code(entry: Entry) -> dict[str, tuple[str, str]]:
 
 
 def _process_state(
-    entry: Entry, options: Options, names: list[str]
+    entry: EntryPoint, options: Options, names: list[str]
 ) -> tuple[dict[str, Any], list[Generator]]:
     """Returns its part of the manifest, and the state of the random generators."""
     collector, history = entry.collector, entry.collector.history
@@ -186,7 +186,7 @@ def _process_state(
     if not collector.library_changes:
         return state, []
 
-    settings = Settings(history, collector.namespace, collector.library_changes.carries)
+    settings = KernelSettings(history, collector.namespace, collector.library_changes.carries)
     random = list(generators(history, collector.namespace))
     validation.warn_of_differences(names, collector, settings)
     arguments = options.args or settings.arguments()
@@ -196,7 +196,7 @@ def _process_state(
     return state, random
 
 
-def _import_path(entry: Entry) -> list[Path]:
+def _import_path(entry: EntryPoint) -> list[Path]:
     """A script's folder comes first. The working folder keeps the place that it has in the kernel."""
     first = entry.path if entry.script else []
     return list(dict.fromkeys([*first, *entry.collector.modules.path(), *entry.path]))

@@ -29,7 +29,7 @@ _SUPPLIED = {"display", "get_ipython", "exit", "quit", "_exit_code", "__builtins
 
 
 @dataclass
-class Entry:
+class EntryPoint:
     collector: Collector
     description: dict[str, Any]  # for the loader
     name: str  # what sys.argv[0] is
@@ -43,13 +43,13 @@ class Entry:
     deleted: set[str] = field(default_factory=set)
 
 
-def follow(program: Program, options: Options, namespace: dict[str, Any]) -> Entry:
+def follow(program: Program, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     entry = _start(program, options, namespace)
     entry.collector.settle()  # what its arguments and a sweep's values name
     return entry
 
 
-def _start(program: Program, options: Options, namespace: dict[str, Any]) -> Entry:
+def _start(program: Program, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     match program:
         case Cell():
             return _cell(program, options, namespace)
@@ -63,7 +63,7 @@ def _start(program: Program, options: Options, namespace: dict[str, Any]) -> Ent
             return _notebook(program, options)
 
 
-def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> Entry:
+def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     body, collector = Body.of(cell), Collector(options, namespace, live=True)
     flow = Flow(body.tree)
     reads = flow.first_reads()
@@ -94,7 +94,7 @@ def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> Entry:
     description = {"kind": "cell", "file": CELL_FILE, "flags": flags, "shows_value": body.shows_value}
     grid = binding.of_cell(body, flow, collector, options) if options.sweep else Grid()
     deleted = set(_deleted_in(body.tree))
-    return Entry(
+    return EntryPoint(
         collector,
         description,
         "cell.py",
@@ -116,7 +116,7 @@ def _deleted_in(tree: ast.AST) -> Iterator[str]:
             yield from _deleted_in(node)
 
 
-def _call(call: Call, options: Options, namespace: dict[str, Any]) -> Entry:
+def _call(call: Call, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     collector = Collector(options, namespace, live=True)
     for keyword in binding.keywords_of(call, collector.swept) if options.sweep else ():
         collector.swept.remove(keyword)
@@ -134,10 +134,10 @@ def _call(call: Call, options: Options, namespace: dict[str, Any]) -> Entry:
     name = getattr(call.function, "__name__", type(call.function).__name__)
     grid = binding.of_call(call, collector, options) if options.sweep else Grid()
     pull = list(dict.fromkeys([RETURNED, *options.pull]))
-    return Entry(collector, description, name, pull, path=[Path.cwd()], grid=grid)
+    return EntryPoint(collector, description, name, pull, path=[Path.cwd()], grid=grid)
 
 
-def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entry:
+def _script(script: Script, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     path = Path(os.path.abspath(os.path.expanduser(script.path)))
     if not path.is_file():
         near = suggest_name(path.name, (file.name for file in path.parent.glob("*.py")))
@@ -145,7 +145,7 @@ def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entr
     collector = Collector(options, namespace, live=False, search_first=[path.parent])
     collector.files.add_code(path, "the script")
     grid = _add_main_file(path, "", collector, options)
-    return Entry(
+    return EntryPoint(
         collector,
         {"kind": "script"},
         path.name,
@@ -156,7 +156,7 @@ def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entr
     )
 
 
-def _module(module: Module, options: Options, namespace: dict[str, Any]) -> Entry:
+def _module(module: Module, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     collector, name = Collector(options, namespace, live=False, search_first=[Path.cwd()]), module.name
     if not all(map(str.isidentifier, name.split("."))):
         raise Refused(f"-m {name}: that is not the name of a module. To run a file, leave out -m.")
@@ -179,12 +179,12 @@ def _module(module: Module, options: Options, namespace: dict[str, Any]) -> Entr
             collector.findings.warnings.append(
                 f"-m {name}: there is no {top} here. The nodes need it, as by --pip."
             )
-    return Entry(
+    return EntryPoint(
         collector, {"kind": "module", "name": name}, name, list(options.pull), path=[Path.cwd()], grid=grid
     )
 
 
-def _notebook(notebook: Notebook, options: Options) -> Entry:
+def _notebook(notebook: Notebook, options: Options) -> EntryPoint:
     from .code.notebooks import prepare
 
     path = Path(notebook.path)
@@ -207,7 +207,7 @@ def _notebook(notebook: Notebook, options: Options) -> Entry:
         _report_unbound(options.pull, flow.assigned, path.name, collector)
     description = {"kind": "notebook", "name": path.name, "files": [file for file, _, _ in prepared.texts]}
     grid = binding.of_notebook(prepared, path.name, collector, options) if options.sweep else Grid()
-    return Entry(
+    return EntryPoint(
         collector,
         description,
         path.name,

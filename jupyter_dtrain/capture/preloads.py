@@ -6,10 +6,10 @@ import ast
 import sys
 
 from ..runtime.graph.source import parse
-from .entry_points import Entry
+from .entry_points import EntryPoint
 
 
-def preloads(entry: Entry) -> list[str]:
+def preloads(entry: EntryPoint) -> list[str]:
     packages = entry.collector.modules.packages
     if "torch" not in packages or "tensorflow" in packages:  # those two mind which of them comes first
         return []

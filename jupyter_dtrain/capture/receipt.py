@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from ..runtime.graph.load_order import Entry
+from ..runtime.graph.load_order import NamedValue
 from ..spec.values import format_size
 from .collector import Collector
 
@@ -91,7 +91,7 @@ class Receipt:
         return shipped + (f"; {len(self.held_back)} held back" if self.held_back else "")
 
 
-def _item(name: str, size: int, entry: Entry) -> Item:
+def _item(name: str, size: int, entry: NamedValue) -> Item:
     kind = {"function": "function", "_lru_cache_wrapper": "function"}.get(type(entry.value).__name__, "value")
     kind = "class" if issubclass(type(entry.value), type) else kind
     if issubclass(type(entry.value), ModuleType) or (

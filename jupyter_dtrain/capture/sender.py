@@ -95,7 +95,7 @@ class KernelSender(Sender):
         self.rehomed: dict[str, str] = {}  # absolute paths, as seen from the working folder
         self.definitions: dict[tuple[str, int, int], Definition] = {}
         self.tokens: dict[int, tuple[int, Any]] = {}
-        self.functions: dict[CodeType, source.Place] = {}
+        self.functions: dict[CodeType, source.SourceLocation] = {}
         self.code: dict[ast.AST, str] = {}  # the functions and class statements that travel, with their names
         self.future_flags = history.future_flags & source.LAZY_ANNOTATIONS
         self.is_replaced: Callable[[Any], bool] = lambda definition: False  # by a patch, in its library
@@ -106,7 +106,7 @@ class KernelSender(Sender):
         self.watched: dict[int, tuple[Any, str]] = {}  # what `checks` may object to, with its holder
         self._watched_classes: set[type] = set()
         self._file_names = {"cell": 1}
-        self._places: dict[CodeType, source.Place | None] = {}
+        self._places: dict[CodeType, source.SourceLocation | None] = {}
         for module in ("IPython.core.display_functions", "IPython.display"):
             if module in sys.modules:
                 self.replace(sys.modules[module].display, display)
@@ -186,13 +186,13 @@ class KernelSender(Sender):
         elif cls is list and type(value[0]) is str and _may_be_path(value[0]):
             self._note_texts(value)
 
-    def find_source(self, code: CodeType) -> source.Place | None:
+    def find_source(self, code: CodeType) -> source.SourceLocation | None:
         key = code.replace(co_name=f"{code.co_name} {code.co_filename}")  # equal code may be in several cells
         if key not in self._places:
             self._places[key] = source.find(code, reversed(self._history.texts))
         return self._places[key]
 
-    def send_source(self, place: source.Place, code: CodeType) -> tuple[str, str | None, int]:
+    def send_source(self, place: source.SourceLocation, code: CodeType) -> tuple[str, str | None, int]:
         node = place.outermost
         definition = self._definition(place.text, node, code.co_filename)
         self.code[place.node] = f"{place.qualified_name}()"
@@ -265,7 +265,7 @@ def _may_be_path(text: str) -> bool:
     return len(text) < 1024 and ("." in text[-12:-1] or ("/" in text and text.count(" ") < 3))
 
 
-def _within(place: source.Place, node: Any) -> bool:
+def _within(place: source.SourceLocation, node: Any) -> bool:
     start = min((each.lineno, each.col_offset) for each in (node, *getattr(node, "decorator_list", ())))
     return bool(start <= place.start < (node.end_lineno, node.end_col_offset))
 

@@ -13,7 +13,7 @@ from . import secret_search
 from .code.mentions import HERE
 from .collector import Collector
 from .files import config_files
-from .kernel.settings import Settings
+from .kernel.settings import KernelSettings
 
 _SETTINGS = (*config_files.SUFFIXES, ".properties", ".sh")
 _LARGEST_SETTINGS = 256 << 10  # a larger file is data
@@ -105,7 +105,7 @@ def screen_values(collector: Collector) -> list[str]:
     return names
 
 
-def warn_of_differences(names: Iterable[str], collector: Collector, settings: Settings) -> None:
+def warn_of_differences(names: Iterable[str], collector: Collector, settings: KernelSettings) -> None:
     findings = collector.findings
     if collector.looks_up_names and not collector.survey.entries:
         findings.warnings.append("The code looks variables up by name, unseen. Name them with --capture.")

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from .. import backends
-from ..backends.base import Check, Cluster, Say
+from ..backends.base import Check, Cluster, ProgressFn
 from ..boot import command_for
 from ..errors import DTrainError, Refused
 from ..runtime.protocol.launch import with_tuples
@@ -42,7 +42,7 @@ def call(
     options: Mapping[str, Any],
     method: str,
     *arguments: Any,
-    say: Say | None = None,
+    say: ProgressFn | None = None,
     python: str = "",
 ) -> Any:
     """With `say`, the method is given one as its last argument. `python` is an interpreter with the SDK."""

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from .. import context
 from ..errors import Interrupted
-from .job_handle import Handle
+from .job_handle import JobHandle
 from .sweep_handle import SweepHandle, title
 
 
 @contextlib.contextmanager
-def interruptible(handle: Handle | SweepHandle) -> Iterator[None]:
+def interruptible(handle: JobHandle | SweepHandle) -> Iterator[None]:
     try:
         with context.interrupts_raised_at_once():
             yield

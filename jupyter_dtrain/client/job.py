@@ -14,7 +14,7 @@ from ..snapshot import State
 from ..spec.values import duration
 from ..status.log_reader import read_metrics
 from .interrupts import interruptible
-from .job_handle import Handle
+from .job_handle import JobHandle
 from .sweep_handle import SweepHandle
 
 _RETURN = "return"
@@ -23,7 +23,7 @@ _RETURN = "return"
 class Job:
     """A submitted job. It holds no state of its own, so any process may have one: see `dtrain.get_job`."""
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: JobHandle) -> None:
         self._handle = handle
 
     @property
@@ -121,7 +121,7 @@ class Job:
         current_screen().show(self._handle)
 
 
-def wait_for(handle: Handle | SweepHandle, timeout: float | str | None) -> None:
+def wait_for(handle: JobHandle | SweepHandle, timeout: float | str | None) -> None:
     try:
         seconds = None if timeout is None else duration(timeout)
     except ValueError as error:

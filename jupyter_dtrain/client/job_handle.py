@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DTrainError, JobFailed, WaitTimeout
-from ..follower.supervisor import Reviver
+from ..follower.supervisor import FollowerSupervisor
 from ..locks import Lock
 from ..runtime.agent.stop_control import pause_after
 from ..runtime.changes.summary import FORMAT_1, SUMMARY, Summary
@@ -26,7 +26,7 @@ from ..status.log_reader import LogReader
 from ..store import attempts
 from ..store.claims import read_claim
 from ..store.job_folder import JobFolder, Unreadable
-from ..store.store import Store
+from ..store.store import JobStore
 from ..wording import listed
 from . import backend_calls
 
@@ -34,11 +34,11 @@ if TYPE_CHECKING:
     from ..runtime.results import Results
 
 
-class Handle:
-    def __init__(self, store: Store, folder: JobFolder, owner: Lock | None = None) -> None:
+class JobHandle:
+    def __init__(self, store: JobStore, folder: JobFolder, owner: Lock | None = None) -> None:
         self.store, self.folder, self.id = store, folder, folder.id
         self._owner = owner
-        self._reviver = Reviver(folder)
+        self._reviver = FollowerSupervisor(folder)
 
     def snapshot(self, *, figures: bool = True) -> Snapshot:
         self._reviver.ensure_follower()

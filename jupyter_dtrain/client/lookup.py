@@ -6,9 +6,9 @@ from .. import context
 from ..errors import DTrainError
 from ..spec.values import suggest
 from ..store.job_folder import JobFolder
-from ..store.store import Store
+from ..store.store import JobStore
 from ..store.sweep_folder import SweepFolder, all_in
-from .job_handle import Handle
+from .job_handle import JobHandle
 from .sweep_handle import SweepHandle, label
 
 LAST = "last"
@@ -20,18 +20,18 @@ class NotFound(DTrainError):
     pass
 
 
-def find(store: Store, reference: str = LAST) -> Handle:
+def find(store: JobStore, reference: str = LAST) -> JobHandle:
     return one_job(find_any(store, reference))
 
 
-def find_any(store: Store, reference: str = LAST) -> Handle | SweepHandle:
+def find_any(store: JobStore, reference: str = LAST) -> JobHandle | SweepHandle:
     found = _latest(store) if reference == LAST else _named(store, reference)
     sweep = SweepFolder(store, found)
-    return SweepHandle(sweep) if sweep.exists else Handle(store, store.folder(found))
+    return SweepHandle(sweep) if sweep.exists else JobHandle(store, store.folder(found))
 
 
-def one_job(found: Handle | SweepHandle) -> Handle:
-    if isinstance(found, Handle):
+def one_job(found: JobHandle | SweepHandle) -> JobHandle:
+    if isinstance(found, JobHandle):
         return found
     trials = found.snapshot().trials
     lines = [f"\n  {each.id}  {each.state:<9}  {label(each)}" for each in trials[:_TRIALS_LISTED]]
@@ -39,7 +39,7 @@ def one_job(found: Handle | SweepHandle) -> Handle:
     raise DTrainError(f"{found.id} is a sweep, and this takes one job. Name a trial:{''.join(lines)}{more}")
 
 
-def all_named(store: Store, name: str) -> list[Handle | SweepHandle]:
+def all_named(store: JobStore, name: str) -> list[JobHandle | SweepHandle]:
     """Returns the jobs and sweeps that have this name, newest first."""
     every: list[JobFolder | SweepFolder] = [*store.newest_first(), *all_in(store)]
     named = sorted(
@@ -48,7 +48,7 @@ def all_named(store: Store, name: str) -> list[Handle | SweepHandle]:
     return [find_any(store, each.id) for each in named]
 
 
-def _latest(store: Store) -> str:
+def _latest(store: JobStore) -> str:
     ids = set(store.ids())
     for own in reversed(submitted_here):
         if own in ids or _is_sweep(store, own):
@@ -59,12 +59,12 @@ def _latest(store: Store) -> str:
     raise NotFound("No job has been submitted from this folder. Name one of those in `dtrain list`.")
 
 
-def _is_sweep(store: Store, reference: str) -> bool:
+def _is_sweep(store: JobStore, reference: str) -> bool:
     sweep = SweepFolder(store, reference)
     return sweep.exists and any(sweep.trials())
 
 
-def _named(store: Store, reference: str) -> str:
+def _named(store: JobStore, reference: str) -> str:
     ids = store.ids()
     if reference in ids or _is_sweep(store, reference):
         return reference

@@ -16,10 +16,10 @@ from ..spec.job import MOST_RETRIES
 from ..store.attempts import AWAITING_OWNER, AttemptFolder, link_bundle, split_id
 from ..store.job_folder import JobFolder
 from ..store.record import Origin, Record
-from ..store.store import Store, is_id
-from ..submission.config import Place
+from ..store.store import JobStore, is_id
+from ..submission.config import BackendConfig
 from . import backend_calls
-from .job_handle import Handle
+from .job_handle import JobHandle
 
 _UNSEEN = "it was not seen from this machine"
 
@@ -37,7 +37,7 @@ class _Found(NamedTuple):
         return (Attempt(self.started_at or self.record.submitted_at, _UNSEEN),) * self.attempt
 
 
-def snapshots(store: Store, place: Place) -> list[Snapshot]:
+def snapshots(store: JobStore, place: BackendConfig) -> list[Snapshot]:
     """Only as much as the backend's own list tells."""
     return [
         dataclasses.replace(
@@ -52,7 +52,7 @@ def snapshots(store: Store, place: Place) -> list[Snapshot]:
     ]
 
 
-def adopt(store: Store, place: Place, reference: str | None) -> Handle | None:
+def adopt(store: JobStore, place: BackendConfig, reference: str | None) -> JobHandle | None:
     """The newest such job that the reference fits, once the store has caught up with it. None fits any."""
     fitting = [
         (first, last)
@@ -64,14 +64,14 @@ def adopt(store: Store, place: Place, reference: str | None) -> Handle | None:
     first, last = max(fitting, key=lambda pair: pair[0].record.submitted_at)
     with store.draft(first.record.id) as draft:
         _fetch(place, first, draft)
-        handle = Handle(store, store.publish(draft))
+        handle = JobHandle(store, store.publish(draft))
     while not _has_caught_up(handle, last):
         with contextlib.suppress(WaitTimeout):
             handle.await_end(timeout=0.3)
     return handle
 
 
-def _fetch(place: Place, first: _Found, draft: JobFolder) -> None:
+def _fetch(place: BackendConfig, first: _Found, draft: JobFolder) -> None:
     """The earliest attempt that the backend still has. Its follower finds the later ones."""
     attempt, request = AttemptFolder(draft, first.attempt), first.record.request
     attempt.path.mkdir(parents=True, exist_ok=True)
@@ -83,7 +83,7 @@ def _fetch(place: Place, first: _Found, draft: JobFolder) -> None:
     attempt.sent.touch()
 
 
-def _has_caught_up(handle: Handle, last: _Found) -> bool:
+def _has_caught_up(handle: JobHandle, last: _Found) -> bool:
     """Or has found that it can't for now, which the job's state then explains."""
     if handle.finished:
         return True
@@ -93,7 +93,7 @@ def _has_caught_up(handle: Handle, last: _Found) -> bool:
     return snapshot.activity.startswith(("lost contact", AWAITING_OWNER))
 
 
-def _discover(store: Store, place: Place, job_id: str | None) -> list[tuple[_Found, _Found]]:
+def _discover(store: JobStore, place: BackendConfig, job_id: str | None) -> list[tuple[_Found, _Found]]:
     """The first and the last attempt of each job that the store lacks."""
     found = list(_attempts(place, job_id))
     if job_id and (not found or found[0].record.retries):  # later attempts have ids of their own
@@ -104,7 +104,7 @@ def _discover(store: Store, place: Place, job_id: str | None) -> list[tuple[_Fou
     return [(attempts[0], attempts[-1]) for name, attempts in by_job.items() if name not in known]
 
 
-def _attempts(place: Place, job_id: str | None) -> Iterator[_Found]:
+def _attempts(place: BackendConfig, job_id: str | None) -> Iterator[_Found]:
     for found in backend_calls.call(place.backend_class, place.options, "discover", job_id):
         with contextlib.suppress(TypeError, KeyError, ValueError):  # of a newer format
             record = Record.from_json(found["record"])

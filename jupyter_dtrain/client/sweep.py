@@ -12,7 +12,7 @@ from ..spec.values import suggest
 from ..wording import listed
 from .interrupts import interruptible
 from .job import Job, wait_for
-from .job_handle import Handle
+from .job_handle import JobHandle
 from .sweep_handle import SweepHandle
 from .sweep_table import last_metrics, table_of
 
@@ -102,5 +102,5 @@ class Sweep(Sequence[Job]):
         current_screen().show(self._handle)
 
 
-def face_of(handle: Handle | SweepHandle) -> Job | Sweep:
+def face_of(handle: JobHandle | SweepHandle) -> Job | Sweep:
     return Sweep(handle) if isinstance(handle, SweepHandle) else Job(handle)

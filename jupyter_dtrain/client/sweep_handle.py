@@ -1,4 +1,4 @@
-"""All that can be done with a recorded sweep. It waits and is shown as a job's `Handle` is."""
+"""All that can be done with a recorded sweep. It waits and is shown as a job's `JobHandle` is."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..snapshot import Snapshot, State, SweepSnapshot
 from ..store.job_folder import Unreadable
 from ..store.record import Record
 from ..store.sweep_folder import SweepFolder, remove_empty
-from .job_handle import Handle
+from .job_handle import JobHandle
 
 _FAILURES_LISTED = 8
 
@@ -22,11 +22,11 @@ class SweepHandle:
     def __init__(self, folder: SweepFolder, owner: Lock | None = None) -> None:
         self.folder, self.id, self.name = folder, folder.id, folder.record.name
         self._owner = owner
-        self._trials = [Handle(folder.store, trial) for trial in folder.trials()]
+        self._trials = [JobHandle(folder.store, trial) for trial in folder.trials()]
         self._ended: dict[str, Snapshot] = {}
 
     @property
-    def trials(self) -> list[Handle]:
+    def trials(self) -> list[JobHandle]:
         """In the grid's order, without those that were deleted."""
         return [trial for trial in self._trials if trial.folder.exists]
 
@@ -120,12 +120,12 @@ class SweepHandle:
         return removed
 
 
-def record_of(handle: Handle | SweepHandle) -> Record:
+def record_of(handle: JobHandle | SweepHandle) -> Record:
     """For a sweep, what its trials' records have in common."""
     return (handle.trials[0] if isinstance(handle, SweepHandle) else handle).folder.record
 
 
-def title(handle: Handle | SweepHandle) -> str:
+def title(handle: JobHandle | SweepHandle) -> str:
     return f"{'Sweep' if isinstance(handle, SweepHandle) else 'Job'} {handle.id}"
 
 

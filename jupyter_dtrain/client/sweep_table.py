@@ -9,7 +9,7 @@ from ..runtime.protocol.events import EventReader
 from ..runtime.protocol.sweep_values import value_from
 from ..snapshot import Snapshot
 from ..status.metrics import Curves
-from ..store.store import Store
+from ..store.store import JobStore
 
 
 class Table(list[dict[str, Any]]):
@@ -36,7 +36,7 @@ class Table(list[dict[str, Any]]):
         return [list(map(str, columns)), *([_shown(row.get(key, "")) for key in columns] for row in self)]
 
 
-def table_of(store: Store, trials: tuple[Snapshot, ...]) -> Table:
+def table_of(store: JobStore, trials: tuple[Snapshot, ...]) -> Table:
     """Of two columns with one name, the later gets an underscore. A missing metric is None."""
     metrics = [last_metrics(store, trial) for trial in trials]
     names = list(dict.fromkeys(name for each in metrics for name in each))
@@ -52,7 +52,7 @@ def table_of(store: Store, trials: tuple[Snapshot, ...]) -> Table:
     return table
 
 
-def last_metrics(store: Store, trial: Snapshot) -> dict[str, float]:
+def last_metrics(store: JobStore, trial: Snapshot) -> dict[str, float]:
     """Returns the last value of every metric, from the events, since a snapshot has only a selection."""
     every = Curves(most=None, buckets=2)
     for event in EventReader(store.folder(trial.id).site.out).read():

@@ -11,26 +11,30 @@ from collections.abc import Iterator, Mapping
 from .. import backends
 from ..backends import Status
 from ..runtime.agent.stop_control import pause_after
-from ..status.snapshot_builder import Progress
+from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AttemptFolder
-from .sending import Lacking, Sender
-from .state_writer import Saver
+from .sending import AttemptSender, MissingSecret
+from .state_writer import StateWriter
 from .stopping import Stopper, request_cancel
 
 _QUICKEST_POLL = 0.005
 _LONGEST_RETRY = 60
 
 
-class Liaison:
+class AttemptRunner:
     def __init__(
-        self, attempt: AttemptFolder, secrets: Mapping[str, str], progress: Progress, saver: Saver
+        self,
+        attempt: AttemptFolder,
+        secrets: Mapping[str, str],
+        progress: SnapshotBuilder,
+        saver: StateWriter,
     ) -> None:
         self.attempt, self._progress, self._saver = attempt, progress, saver
         record = attempt.job.record
         self.backend = backends.create(record.backend_class, record.options, secrets)
         self._lacking = [name for name in record.credential_names if name not in secrets]
         self._job = (attempt.site, attempt.request)
-        self._sender = Sender(attempt, self.backend, secrets, progress.course, saver)
+        self._sender = AttemptSender(attempt, self.backend, secrets, progress.course, saver)
         self.stopper = Stopper(attempt, self.backend, progress)
         self._started = time.monotonic()
         self._informed = self._released = False
@@ -41,7 +45,7 @@ class Liaison:
     def contact(self) -> Status | None:
         """None while the job's state is unknown. Each call is tried, since one service may be down alone."""
         if self._lacking:
-            raise Lacking(", ".join(self._lacking))
+            raise MissingSecret(", ".join(self._lacking))
         if outcome := self.attempt.outcome:
             return outcome
         errors: list[Exception] = []

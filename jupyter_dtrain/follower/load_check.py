@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ..backends import Site
+from ..backends import AttemptPaths
 from ..snapshot import Failure
 
 
-def try_loading(site: Site, secrets: Mapping[str, str], tick: Callable[[], object]) -> Failure | None:
+def try_loading(site: AttemptPaths, secrets: Mapping[str, str], tick: Callable[[], object]) -> Failure | None:
     """`tick` is called now and then, and may raise in order to end the trial."""
     if not (site.bundle / "values").exists():
         return None

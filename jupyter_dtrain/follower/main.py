@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from ..runtime.protocol.events import Event, EventReader
-from ..status.snapshot_builder import Progress
+from ..status.snapshot_builder import SnapshotBuilder
 from ..store import attempts, heartbeat
 from ..store.attempts import AttemptFolder
 from ..store.job_folder import JobFolder
 from . import retry
-from .attempt_runner import Liaison
-from .sending import Lacking
-from .state_writer import SAVE_SECONDS, Saver
+from .attempt_runner import AttemptRunner
+from .sending import MissingSecret
+from .state_writer import SAVE_SECONDS, StateWriter
 
 _BATCH_SECONDS = 0.2  # of folding events, so that a flood of output never delays a cancel
 _TURN_PER_RANK = 0.001  # seconds; a turn costs something for each rank and node, so a large job takes fewer
@@ -28,8 +28,8 @@ class Follower:
         self._folder, self._secrets = folder, secrets
         self._events = EventReader(folder.site.out)
         self._backlog: Iterator[Event] = iter(())
-        self._progress = Progress(folder.record, folder.launch)
-        self._saver = Saver(folder, self._progress)
+        self._progress = SnapshotBuilder(folder.record, folder.launch)
+        self._saver = StateWriter(folder, self._progress)
         self._shortest_turn = _TURN_PER_RANK * (folder.launch.world_size + len(folder.launch.nodes))
 
     def run(self, on_caught_up: Callable[[], None]) -> None:
@@ -37,7 +37,7 @@ class Follower:
         try:
             while self._follow(attempt, on_caught_up):
                 attempt = attempt.next
-        except Lacking as lacking:
+        except MissingSecret as lacking:
             self._fold_all()
             self._saver.save(f"needs {lacking}")
 
@@ -49,7 +49,7 @@ class Follower:
             retry.mark_start(attempt)
             if not attempt.sent.exists():  # or a save while it is sent would show a job that has never run
                 self._fold_all()
-        liaison = Liaison(attempt, self._secrets, progress, saver)
+        liaison = AttemptRunner(attempt, self._secrets, progress, saver)
         while folder.exists:
             cancelled_at = folder.cancel_requested_at
             status = liaison.contact()

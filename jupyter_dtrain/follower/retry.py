@@ -17,9 +17,9 @@ from ..runtime.output import artifacts
 from ..runtime.protocol.events import divider_path, write_divider
 from ..runtime.protocol.launch import ASKS, CHECKPOINTS, STOP_FILE
 from ..snapshot import Attempt
-from ..status.snapshot_builder import Progress
+from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AWAITING_OWNER, AttemptFolder, describe_checkpoint, link_bundle
-from .attempt_runner import Liaison
+from .attempt_runner import AttemptRunner
 from .stopping import cancel_requested, request_cancel
 
 _SHORT_LIFE = 60  # seconds; after such an attempt the next one waits
@@ -27,7 +27,7 @@ _LONGEST_BACKOFF = 30
 _PATIENCE_WITH_OWNER = 300  # seconds for the machine that submitted a job to send its next attempt
 
 
-def move_on(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
+def move_on(liaison: AttemptRunner, progress: SnapshotBuilder, outcome: Status) -> bool:
     """False if the job ends here. Else it is called on each turn, until the next attempt is there."""
     attempt, job = liaison.attempt, liaison.attempt.job
     if job.record.adopted:
@@ -61,7 +61,7 @@ def mark_start(attempt: AttemptFolder) -> None:
             write_divider(out, attempt.number, f"── attempt {count}: {last.cause}{resumed} ──\n")
 
 
-def _prepare_next(attempt: AttemptFolder, progress: Progress) -> None:
+def _prepare_next(attempt: AttemptFolder, progress: SnapshotBuilder) -> None:
     from ..runtime.checkpoints.restoring import restore
 
     job, following = attempt.job, attempt.next
@@ -76,7 +76,7 @@ def _prepare_next(attempt: AttemptFolder, progress: Progress) -> None:
         shutil.rmtree(attempt.site.bundle, ignore_errors=True)
 
 
-def _await_next(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
+def _await_next(liaison: AttemptRunner, progress: SnapshotBuilder, outcome: Status) -> bool:
     """Only the machine that submitted a job launches its attempts. Any other looks for them."""
     attempt, following = liaison.attempt, liaison.attempt.next
     try:
@@ -103,7 +103,7 @@ def _await_next(liaison: Liaison, progress: Progress, outcome: Status) -> bool:
     return False
 
 
-def _ending(progress: Progress, following: AttemptFolder) -> Attempt:
+def _ending(progress: SnapshotBuilder, following: AttemptFolder) -> Attempt:
     """By the nodes' clocks, and so the same whenever and wherever it is noticed."""
     from ..runtime.checkpoints.records import read_index
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from ..backends import Backend, Status
 from ..errors import Refused
-from ..status.attempt_state import Course
+from ..status.attempt_state import AttemptState
 from ..store.attempts import AttemptFolder
-from .state_writer import Saver
+from .state_writer import StateWriter
 from .stopping import cancel_requested
 
 
-class Lacking(BaseException):
+class MissingSecret(BaseException):
     """This follower was not given a secret that it needs. One that a later reader starts may be."""
 
 
@@ -21,14 +21,14 @@ class _Cancelled(BaseException):
     """Ends a long upload. Not an `Exception`, so that no library takes it for a reason to try again."""
 
 
-class Sender:
+class AttemptSender:
     def __init__(
         self,
         attempt: AttemptFolder,
         backend: Backend[Any],
         secrets: Mapping[str, str],
-        course: Course,
-        saver: Saver,
+        course: AttemptState,
+        saver: StateWriter,
     ) -> None:
         self._attempt, self._folder, self._backend = attempt, attempt.job, backend
         self._secrets = {name: secrets[name] for name in attempt.job.record.secret_names if name in secrets}
@@ -48,7 +48,7 @@ class Sender:
         try:
             self._say("")
             if lacking := [name for name in record.secret_names if name not in self._secrets]:
-                raise Lacking(", ".join(lacking))
+                raise MissingSecret(", ".join(lacking))
             if self._needs_trial and not self._loads():
                 return Status(over=True)
             self._needs_trial = False

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..backends import Backend
-from ..status.attempt_state import Course
+from ..status.attempt_state import AttemptState
 
 # A remote node's events pass through a store that may stall, and its platform may be restarting it.
 _REMOTE_LIMITS = 10
@@ -17,7 +17,7 @@ _POLLS_TO_ARRIVE = 3
 
 class SilenceWatch:
     def __init__(
-        self, course: Course, backend: Backend[Any], clock: Callable[[], float] = time.monotonic
+        self, course: AttemptState, backend: Backend[Any], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._course, self._backend, self._clock = course, backend, clock
         self._checked_at, self._watched = clock(), 0.0  # the latter counts only seconds spent in contact

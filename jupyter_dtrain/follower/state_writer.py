@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..runtime.output import artifacts
-from ..runtime.protocol.events import Ballast
+from ..runtime.protocol.events import ReservedSpace
 from ..snapshot import Snapshot, State
-from ..status.snapshot_builder import Progress
+from ..status.snapshot_builder import SnapshotBuilder
 from ..store.claims import read_claim
 from ..store.job_folder import JobFolder
 from .returned_files import return_files
@@ -22,10 +22,10 @@ SAVE_SECONDS = 0.2
 _MOST_FILES_NAMED = 5
 
 
-class Saver:
-    def __init__(self, folder: JobFolder, progress: Progress) -> None:
+class StateWriter:
+    def __init__(self, folder: JobFolder, progress: SnapshotBuilder) -> None:
         self._folder, self._progress = folder, progress
-        self._ballast = Ballast(folder.path / "ballast")
+        self._ballast = ReservedSpace(folder.path / "ballast")
         self._lock = threading.Lock()  # uploads report from many threads
         self._saved: Snapshot | None = None
         self._saved_figures: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from typing import Any
 from ..backends import Backend
 from ..runtime.protocol.events import past_timeout
 from ..runtime.rank.result_saver import SECONDS_TO_SAVE
-from ..status.snapshot_builder import Progress
+from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AttemptFolder
 from ..store.job_folder import JobFolder
 from .silence import SilenceWatch
@@ -30,7 +30,7 @@ def cancel_requested(folder: JobFolder) -> bool:
 
 
 class Stopper:
-    def __init__(self, attempt: AttemptFolder, backend: Backend[Any], progress: Progress) -> None:
+    def __init__(self, attempt: AttemptFolder, backend: Backend[Any], progress: SnapshotBuilder) -> None:
         self._attempt, self._backend, self._progress = attempt, backend, progress
         self._asked = False
         self._stopping_since = math.inf

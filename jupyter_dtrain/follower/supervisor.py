@@ -61,7 +61,7 @@ def start_detached(
         )
 
 
-class Reviver:
+class FollowerSupervisor:
     def __init__(self, folder: JobFolder, secrets: Mapping[str, str] | None = None) -> None:
         """Without `secrets`, followers get those that the environment has, or else the job's .env file."""
         self._folder, self._given = folder, secrets

@@ -18,10 +18,10 @@ from pathlib import Path
 
 from ..locks import Lock
 from ..store.job_folder import JobFolder, Unreadable
-from ..store.store import Store
+from ..store.store import JobStore
 from ..store.sweep_folder import SweepFolder
 from . import sweep_queue
-from .supervisor import Reviver, start_detached, start_follower
+from .supervisor import FollowerSupervisor, start_detached, start_follower
 
 _TURN_SECONDS = 0.1
 _STAND_BY_SECONDS = 0.5
@@ -66,7 +66,7 @@ def stand_by(trial: JobFolder, secrets: Mapping[str, str]) -> None:
 class _Scheduler:
     def __init__(self, sweep: SweepFolder, secrets: Mapping[str, str]) -> None:
         self._places, self._secrets = sweep.record.max_parallel, secrets
-        self._left = {trial: Reviver(trial, secrets) for trial in sweep.trials()}
+        self._left = {trial: FollowerSupervisor(trial, secrets) for trial in sweep.trials()}
 
     def run(self) -> None:
         for trial in list(self._left)[self._places :]:
@@ -105,4 +105,4 @@ class _Scheduler:
 def main(path: str) -> None:
     """Its lock is inherited. Secrets come on standard input."""
     folder = Path(path)
-    _Scheduler(SweepFolder(Store(folder.parents[1]), folder.name), json.load(sys.stdin)).run()
+    _Scheduler(SweepFolder(JobStore(folder.parents[1]), folder.name), json.load(sys.stdin)).run()

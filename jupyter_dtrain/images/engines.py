@@ -37,7 +37,7 @@ class NoEngine(ImageError):
 
 
 @dataclass(frozen=True)
-class Engine:
+class ContainerEngine:
     name: str
     env: dict[str, str] = field(default_factory=dict)
     say: Callable[[str], object] = id  # told of each line that it prints
@@ -122,14 +122,14 @@ class Engine:
             raise ImageError("\n".join([f"{self.name} could not {purpose}. It ended with:", *last]))
 
 
-def find_engine(say: Callable[[str], object] = id) -> Engine:
+def find_engine(say: Callable[[str], object] = id) -> ContainerEngine:
     chosen = os.environ.get(ENGINE_VARIABLE)
     if chosen and chosen not in ENGINES:
         raise NoEngine(f"{ENGINE_VARIABLE} is `{chosen}`, and not one of {', '.join(ENGINES)}")
     faults = []
     for name in [chosen] if chosen else ENGINES:
         if not (fault := _fault_of(name)):
-            return Engine(name, say=say)
+            return ContainerEngine(name, say=say)
         faults.append(f"{name} {fault}")
     raise NoEngine("; ".join(faults))
 

@@ -30,7 +30,7 @@ _WORTH_REMEMBERING = 16 << 10
 _SAMPLE = 64 << 10
 
 
-class Part:
+class LayerContent:
     """The files and folders of a bundle that share a layer."""
 
     def __init__(self, bundle: Path, names: list[str], cache: Path) -> None:
@@ -93,7 +93,7 @@ class _Hashing:
         return f"sha256:{self._hash.hexdigest()}"
 
 
-def split(bundle: Path, cache: Path) -> list[Part]:
+def split(bundle: Path, cache: Path) -> list[LayerContent]:
     """What changes least comes first, since a node keeps only the layers below the first that differs."""
     sizes = {str(path.relative_to(bundle)): path.stat().st_size for path in bundle.rglob("*")}
     large = sorted((name for name in sizes if sizes[name] >= _LARGE), key=lambda name: (-sizes[name], name))
@@ -104,7 +104,7 @@ def split(bundle: Path, cache: Path) -> list[Part]:
         small[_volatility(name)].append(name)
     groups = [[name] for name in large[:_OWN_LAYERS]]
     groups += [names for kind in (shared, small) for _, names in sorted(kind.items())]
-    return [Part(bundle, names, cache) for names in groups]
+    return [LayerContent(bundle, names, cache) for names in groups]
 
 
 def fingerprint(path: Path) -> str:

@@ -12,7 +12,7 @@ from ..spec.values import format_size
 from . import JOB_FOLDER
 from .bases import Bases
 from .errors import ImageError
-from .layers import Part, split
+from .layers import LayerContent, split
 from .logins import Credentials
 from .manifests import Json, Layer
 from .reference import Reference
@@ -89,7 +89,7 @@ class _Push:
                 self._say(f"Copying {format_size(size)} of {self._source.name.repository}, this once")
             self._target.copy(digest, size, self._source, place)
 
-    def _add(self, part: Part) -> Layer:
+    def _add(self, part: LayerContent) -> Layer:
         if (known := part.remembered()) and self._target.has_blob(known.digest):
             return known
         with part.packed() as (layer, file):

@@ -42,7 +42,7 @@ def _run_agent(arguments: list[str]) -> int:
     import socket
 
     from .agent.main import Agent
-    from .protocol.agent_args import Post, Sync
+    from .protocol.agent_args import AgentArgs, Sync
     from .protocol.launch import Launch
 
     parser = argparse.ArgumentParser(prog="agent")
@@ -61,7 +61,7 @@ def _run_agent(arguments: list[str]) -> int:
     given = parser.parse_args(arguments)
 
     host, _, port = (given.leader or "").rpartition(":")
-    post = Post(
+    post = AgentArgs(
         node=given.node,
         bundle=_BUNDLE,
         launch=given.launch.absolute(),

@@ -6,12 +6,12 @@ from typing import Any
 
 from jupyter_server.utils import url_path_join
 
-from ..store.store import Store
+from ..store.store import JobStore
 from .routes import ROUTES
 from .services import Services
 
 
 def _load_jupyter_server_extension(server: Any) -> None:
     base = url_path_join(server.web_app.settings["base_url"], "dtrain/api")
-    given = {"services": Services(Store(), server.root_dir)}
+    given = {"services": Services(JobStore(), server.root_dir)}
     server.web_app.add_handlers(".*$", [(f"{base}/{path}", route, given) for path, route in ROUTES.items()])

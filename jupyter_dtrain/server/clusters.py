@@ -9,15 +9,15 @@ from typing import Any
 from ..backends import Cluster
 from ..client.lookup import NotFound
 from ..errors import DTrainError
-from ..store.known_clusters import KnownPlace, known_places
-from ..store.store import Store
+from ..store.known_clusters import KnownEndpoint, known_places
+from ..store.store import JobStore
 from ..submission import clusters
 
 _FRESH_SECONDS = 20
 
 
 class Clusters:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: JobStore) -> None:
         self._store = store
         self._answers: dict[str, tuple[float, list[Cluster] | DTrainError]] = {}
 
@@ -47,7 +47,7 @@ class Clusters:
         finally:
             self._answers = {}  # a new one, so that a question under way leaves its answer in the old
 
-    def _ask(self, place: KnownPlace) -> list[Cluster] | DTrainError:
+    def _ask(self, place: KnownEndpoint) -> list[Cluster] | DTrainError:
         answers = self._answers
         kept = answers.get(place.key)
         if kept and time.monotonic() - kept[0] < _FRESH_SECONDS:
@@ -61,7 +61,7 @@ class Clusters:
         return answer
 
 
-def _set_apart(place: KnownPlace, places: list[KnownPlace]) -> str:
+def _set_apart(place: KnownEndpoint, places: list[KnownEndpoint]) -> str:
     """Those of its options in which another place of its backend differs, such as `namespace=team-a`."""
     others = [each.options for each in places if each.backend == place.backend]
     return " ".join(

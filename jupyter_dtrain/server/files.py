@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..client.job_handle import Handle
+from ..client.job_handle import JobHandle
 from ..client.lookup import NotFound
 from ..runtime.output import artifacts
 from ..runtime.rank.loader import MANIFEST
@@ -18,7 +18,7 @@ _MOST_FILES = 200
 _LONGEST_FILE = 200_000
 
 
-def output_of(handle: Handle) -> Path:
+def output_of(handle: JobHandle) -> Path:
     """The readers of events follow no link below this."""
     out = handle.output()
     if out.is_symlink() or (out / "events").is_symlink():

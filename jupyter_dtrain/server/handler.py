@@ -18,7 +18,7 @@ from .services import Services
 T = TypeVar("T")
 
 
-class Failed(web.HTTPError):
+class RequestError(web.HTTPError):
     """Its text is for the user. Tornado would take a percent sign in it for a format."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -47,12 +47,14 @@ class Route(APIHandler):
                 threads or self.services.for_the_disk, work
             )
         except NotFound as error:
-            raise Failed(404, str(error)) from None
+            raise RequestError(404, str(error)) from None
         except DTrainError as error:
-            raise Failed(409, str(error)) from None
+            raise RequestError(409, str(error)) from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             self.log.debug("jupyter-dtrain could not read the store", exc_info=True)
-            raise Failed(409, f"A part of the job store is damaged, or can't be read: {error}") from None
+            raise RequestError(
+                409, f"A part of the job store is damaged, or can't be read: {error}"
+            ) from None
 
     async def answer(self, work: Callable[[], object], threads: Executor | None = None) -> None:
         body = await self.call(lambda: json.dumps(work(), allow_nan=False), threads)
@@ -68,11 +70,11 @@ class Route(APIHandler):
         try:
             return default if given is None else parse(given)
         except ValueError as error:
-            raise Failed(400, f"{name}: {error}") from None
+            raise RequestError(400, f"{name}: {error}") from None
 
     def write_error(self, status_code: int, **details: Any) -> None:
         error = details.get("exc_info", [None] * 3)[1]
-        if isinstance(error, Failed):
+        if isinstance(error, RequestError):
             self.finish(json.dumps({"message": error.message}))
         else:
             super().write_error(status_code, **details)

@@ -8,11 +8,11 @@ import threading
 import time
 from typing import NamedTuple
 
-from ..client.job_handle import Handle
+from ..client.job_handle import JobHandle
 from ..errors import DTrainError
 from ..snapshot import Snapshot, State
 from ..store.job_folder import JobFolder, Unreadable, write_atomically
-from ..store.store import Store
+from ..store.store import JobStore
 
 DAMAGED = "damaged"
 _SETTLED = frozenset(state.value for state in State if state.finished)
@@ -20,7 +20,7 @@ _WORTH_SAVING = 50  # jobs that a new process would otherwise have to read
 _COARSEST_CLOCK = 2  # seconds; a folder may change twice within that, and show one time for both
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     submitted_at: float
     id: str
     name: str
@@ -33,12 +33,12 @@ class Entry(NamedTuple):
     values: str = ""  # such as "lr=0.01 width=64"
 
 
-def _entry(folder: JobFolder, state: str) -> Entry:
+def _entry(folder: JobFolder, state: str) -> IndexEntry:
     record, trial = folder.record, folder.record.trial
     texts = record.name, record.backend, record.origin.notebook, record.origin.folder
     if not isinstance(record.submitted_at, int | float) or not all(isinstance(text, str) for text in texts):
         raise Unreadable(f"Job {folder.id} is damaged: its record is not as it was written.")
-    entry = Entry(
+    entry = IndexEntry(
         record.submitted_at, folder.id, record.name, record.backend, record.origin.notebook, str(state)
     )
     if not trial:
@@ -55,19 +55,21 @@ class _EndedFolder(JobFolder):
         return True
 
 
-class Catalog:
+class JobIndex:
     """Only a cache, for any thread. The jobs' folders stay the truth, whatever version writes them."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: JobStore) -> None:
         self._store, self._file = store, store.home / "catalog.json"
         self._lock = threading.RLock()
-        self._entries: dict[str, Entry] | None = None
-        self._sorted: list[Entry] | None = None
-        self._unsettled: dict[str, Handle] = {}  # kept, since a handle knows how often a follower has failed
+        self._entries: dict[str, IndexEntry] | None = None
+        self._sorted: list[IndexEntry] | None = None
+        self._unsettled: dict[
+            str, JobHandle
+        ] = {}  # kept, since a handle knows how often a follower has failed
         self._listed_as_of: float | None = None
         self._unsaved = 0
 
-    def newest_first(self) -> list[Entry]:
+    def newest_first(self) -> list[IndexEntry]:
         with self._lock:
             for job_id in {*self._unsettled, *self._new_ids()}:
                 with contextlib.suppress(DTrainError):
@@ -78,16 +80,16 @@ class Catalog:
                 self._sorted = sorted(self._known.values(), reverse=True)
             return self._sorted
 
-    def handle(self, job_id: str) -> Handle:
+    def handle(self, job_id: str) -> JobHandle:
         """A handle reads the submit's files once, so one that is kept would miss damage to them."""
         entry = (self._entries or {}).get(job_id)  # without the lock, or a log would wait for a list
         folder, kept = self._store.folder(job_id), self._unsettled.get(job_id)
         if (entry and entry.state in _SETTLED) or (kept and isinstance(kept.folder, _EndedFolder)):
-            return Handle(self._store, _EndedFolder(folder.path))
+            return JobHandle(self._store, _EndedFolder(folder.path))
         with contextlib.suppress(DTrainError):
             if kept and (kept.folder.record, kept.folder.launch) == (folder.record, folder.launch):
                 return kept
-        return Handle(self._store, folder)
+        return JobHandle(self._store, folder)
 
     def snapshot(self, job_id: str, *, figures: bool = False) -> Snapshot:
         """Read afresh, and noted."""
@@ -102,11 +104,11 @@ class Catalog:
         return job
 
     @property
-    def _known(self) -> dict[str, Entry]:
+    def _known(self) -> dict[str, IndexEntry]:
         if self._entries is None:
             self._entries = {}
             with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-                rows = [Entry(*row) for row in json.loads(self._file.read_bytes())]
+                rows = [IndexEntry(*row) for row in json.loads(self._file.read_bytes())]
                 self._entries = {row.id: row for row in sorted(rows) if row.state in _SETTLED}
         return self._entries
 
@@ -121,7 +123,7 @@ class Catalog:
             self._forget(job_id)
         return ids - self._known.keys()
 
-    def _note(self, entry: Entry, handle: Handle) -> None:
+    def _note(self, entry: IndexEntry, handle: JobHandle) -> None:
         with self._lock:
             if entry != self._known.get(entry.id):
                 self._known[entry.id], self._sorted = entry, None
@@ -131,14 +133,14 @@ class Catalog:
             else:
                 self._unsettled[entry.id] = handle
 
-    def _note_damage(self, handle: Handle) -> None:
+    def _note_damage(self, handle: JobHandle) -> None:
         with self._lock:
             try:
                 made_at = handle.folder.path.stat().st_mtime
             except OSError:
                 self._forget(handle.id)
                 return
-            entry = self._known.get(handle.id) or Entry(made_at, handle.id, handle.id, "", "", DAMAGED)
+            entry = self._known.get(handle.id) or IndexEntry(made_at, handle.id, handle.id, "", "", DAMAGED)
             with contextlib.suppress(DTrainError):  # a trial stays in its sweep while its record can be read
                 entry = _entry(handle.folder, DAMAGED)
             self._note(entry._replace(state=DAMAGED), handle)

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from ..card import mime_bundle
-from ..client.job_handle import Handle
+from ..client.job_handle import JobHandle
 from ..client.lookup import NotFound
 from ..errors import DTrainError
 from ..snapshot import Snapshot, State, overall_state
 from ..store.store import is_id
 from ..views.output.listing import as_json, moment
-from .job_index import DAMAGED, Catalog, Entry
+from .job_index import DAMAGED, IndexEntry, JobIndex
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Query:
     offset: int = 0
     limit: int = 50
 
-    def narrow(self, entries: list[Entry]) -> list[Entry]:
+    def narrow(self, entries: list[IndexEntry]) -> list[IndexEntry]:
         if self.sweep:
             entries = sorted((each for each in entries if each.sweep == self.sweep), key=attrgetter("number"))
         if self.states:
@@ -44,10 +44,10 @@ class Query:
 
 
 class Jobs:
-    def __init__(self, catalog: Catalog, root: str) -> None:
+    def __init__(self, catalog: JobIndex, root: str) -> None:
         self._catalog, self._root = catalog, root
 
-    def find(self, job_id: str) -> Handle:
+    def find(self, job_id: str) -> JobHandle:
         handle = self._catalog.handle(job_id) if is_id(job_id) else None
         if not handle or not handle.folder.path.is_dir():
             raise NotFound(f"There is no job {job_id} on this server. It may have been deleted.")
@@ -85,7 +85,7 @@ class Jobs:
     def card(self, job_id: str) -> dict[str, Any]:
         return mime_bundle(self._catalog.snapshot(self.find(job_id).id, figures=True), for_lab=True)
 
-    def _summary(self, entry: Entry) -> dict[str, Any]:
+    def _summary(self, entry: IndexEntry) -> dict[str, Any]:
         try:
             return as_json(self._catalog.snapshot(entry.id)) | self._origin(entry.id)
         except DTrainError as error:
@@ -102,23 +102,23 @@ class Jobs:
         }
 
 
-def _searched(entry: Entry) -> str:
+def _searched(entry: IndexEntry) -> str:
     notebook = entry.notebook.rpartition("/")[2]
     return f"{entry.id} {entry.name} {entry.backend} {notebook} {entry.sweep} {entry.values}".casefold()
 
 
-def _one_for_each_sweep(entries: list[Entry]) -> list[Entry]:
+def _one_for_each_sweep(entries: list[IndexEntry]) -> list[IndexEntry]:
     return list({each.sweep or each.id: each for each in entries}.values())
 
 
-def _by_sweep(entries: list[Entry]) -> dict[str, list[Entry]]:
+def _by_sweep(entries: list[IndexEntry]) -> dict[str, list[IndexEntry]]:
     trials = defaultdict(list)
     for each in filter(attrgetter("sweep"), entries):
         trials[each.sweep].append(each)
     return trials
 
 
-def _sweep_row(trials: list[Entry], matching: int) -> dict[str, Any]:
+def _sweep_row(trials: list[IndexEntry], matching: int) -> dict[str, Any]:
     """From the catalog alone, so that a folded sweep costs no reading."""
     counts = Counter(each.state for each in trials)
     return {

@@ -15,7 +15,7 @@ from ..status.log_pages import LogPages, Page, read_cursor
 from ..store.stack_requests import take_stacks
 from ..views.output.listing import stacks_as_json
 from . import files
-from .handler import Failed, Route
+from .handler import RequestError, Route
 from .job_index import DAMAGED
 from .jobs import Query
 
@@ -91,7 +91,7 @@ class Logs(Route):
         rank, search = self.parameter("rank", _ANY_COUNT, None), self.parameter("search", _search, "")
         before, after = (self.parameter(name, read_cursor, None) for name in ("before", "after"))
         if before is not None and after is not None:
-            raise Failed(400, "Give before or after, and not both.")
+            raise RequestError(400, "Give before or after, and not both.")
 
         def read() -> Page:
             pages = LogPages(files.output_of(self.services.jobs.find(job_id)), rank, search)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
-from ..store.store import Store
+from ..store.store import JobStore
 from .clusters import Clusters
 from .curves import CurveCache
-from .job_index import Catalog
+from .job_index import JobIndex
 from .jobs import Jobs
 from .sweeps import Sweeps
 
 
 class Services:
-    def __init__(self, store: Store, root: str) -> None:
-        catalog = Catalog(store)
+    def __init__(self, store: JobStore, root: str) -> None:
+        catalog = JobIndex(store)
         self.jobs, self.sweeps = Jobs(catalog, root), Sweeps(store, catalog)
         self.curves, self.clusters = CurveCache(), Clusters(store)
         self.for_the_disk = ThreadPoolExecutor(8, "dtrain-store")

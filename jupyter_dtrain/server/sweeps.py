@@ -8,17 +8,17 @@ from typing import Any
 from ..card import mime_bundle
 from ..client.lookup import NotFound
 from ..client.sweep_handle import SweepHandle
-from ..store.store import Store, is_id
+from ..store.store import JobStore, is_id
 from ..store.sweep_folder import SweepFolder, SweepRecord
 from ..views.output.listing import sweep_as_json
-from .job_index import Catalog
+from .job_index import JobIndex
 from .jobs import Query
 
 _SWEEPS_KEPT = 16
 
 
 class Sweeps:
-    def __init__(self, store: Store, catalog: Catalog) -> None:
+    def __init__(self, store: JobStore, catalog: JobIndex) -> None:
         self._store, self._catalog = store, catalog
         # A handle reads an ended trial only once. The count tells one made while trials were being recorded.
         self._kept = functools.lru_cache(_SWEEPS_KEPT)(

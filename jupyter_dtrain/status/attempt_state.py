@@ -19,7 +19,7 @@ _EXIT_OF_A_FAILED_AGENT = re.compile(r"\b(status|code)( of|:)? 1\b", re.IGNORECA
 _ENDED = frozenset({"succeeded", "failed", "lost"})
 
 
-class Course:
+class AttemptState:
     def __init__(self, launch: Launch, clock: Callable[[], float] = time.monotonic) -> None:
         self.launch, self._clock = launch, clock
         self._nodes: dict[int, str] = {}  # up, one of STEPS, ready, or one of _ENDED

@@ -14,7 +14,7 @@ from ..snapshot import Stacks
 from ..store import stack_requests
 from ..store.clock import wall_clock_steps
 from ..store.job_folder import JobFolder
-from .stack_dump import Round
+from .stack_dump import StackDump
 
 _PROGRESS = frozenset({"log", "metrics", "figure", "rank"})
 _SHOWN_FOR = 60  # seconds, of stacks that a user has asked for
@@ -23,7 +23,7 @@ _LONGEST_BACK_OFF = 3600
 _MOST_IN_ANSWER = 1024  # groups
 
 
-class HangWatch:
+class HangDetector:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._attempt = launch, -1
         self._lags: dict[int, float] = {}  # by node: the least by which its steady time trails ours
@@ -41,8 +41,8 @@ class HangWatch:
             self._waiting_ranks: set[int] = set()  # that have failed while they waited for others
             self._collective_timed_out = False
             self._steps = wall_clock_steps()
-            self._latest: Round | None = None
-            self._before: Round | None = None  # shown until the latest is over
+            self._latest: StackDump | None = None
+            self._before: StackDump | None = None  # shown until the latest is over
             self._lags.clear()
             self._served.clear()
 
@@ -93,7 +93,7 @@ class HangWatch:
         requests, quiet = stack_requests.waiting(folder), self._quiet(now)
         if not requests and not self._is_due(quiet, now):
             return
-        new = Round(self._launch, round(now, 3), self._attempt, quiet)
+        new = StackDump(self._launch, round(now, 3), self._attempt, quiet)
         if "running" in self._ranks.values():
             try:
                 ask(new.name)
@@ -105,7 +105,7 @@ class HangWatch:
     def stacks(self, *, over: bool) -> Stacks | None:
         latest, now = self._latest, self._now()
         if latest and (latest.reason == "timeout" or latest.is_over(now)):
-            shown: Round | None = latest
+            shown: StackDump | None = latest
         else:
             shown = self._before
         return shown.on_card() if shown and self._holds(shown, now, over=over) else None
@@ -119,7 +119,7 @@ class HangWatch:
                 each.at += step
         return time.time()
 
-    def _holds(self, shown: Round, now: float, *, over: bool) -> bool:
+    def _holds(self, shown: StackDump, now: float, *, over: bool) -> bool:
         if over and set(self._nodes.values()) == {"succeeded"}:
             return False
         if shown.reason == "asked":
@@ -135,22 +135,22 @@ class HangWatch:
             if event["ask"] != LAST_ASK:
                 return
         elif event["ask"] == LAST_ASK:
-            latest = self._open(Round(self._launch, event["time"], self._attempt, 0, last=True))
+            latest = self._open(StackDump(self._launch, event["time"], self._attempt, 0, last=True))
             if self._collective_timed_out:
                 latest.gave_up = set(self._waiting_ranks)
         elif not latest or event["ask"] != latest.name:  # asked by an earlier follower, or another machine's
-            named = Round.named(self._launch, event["ask"])
+            named = StackDump.named(self._launch, event["ask"])
             if not named or named.attempt != self._attempt or (latest and named.at < latest.at):
                 return
             latest = self._open(named)
         latest.add(event, self._ranks)
 
-    def _open(self, new: Round) -> Round:
+    def _open(self, new: StackDump) -> StackDump:
         new.begin(self._nodes, self._ranks)
         self._before, self._latest = self._latest, new
         return new
 
-    def _stall(self) -> Round | None:
+    def _stall(self) -> StackDump | None:
         """The latest round, if it was taken in a stall that still lasts."""
         latest = self._latest
         return latest if latest and latest.reason == "stalled" and latest.resumed_at == math.inf else None

@@ -13,8 +13,8 @@ from ..runtime.protocol.launch import Launch
 from ..runtime.rank.loader import RETURNED
 from ..snapshot import Attempt, Failure, Snapshot, State
 from ..store.record import Record
-from .attempt_state import Course
-from .hang_detector import HangWatch
+from .attempt_state import AttemptState
+from .hang_detector import HangDetector
 from .log_tail import Tail
 from .metrics import Curves
 from .usage import Meter
@@ -26,12 +26,12 @@ _DEADLINE_DRIFT = 2  # seconds; a smaller change is not worth saving the snapsho
 _FARTHEST_DEADLINE = 1e10  # seconds from now; a snapshot can't hold a date much beyond it
 
 
-class Progress:
+class SnapshotBuilder:
     def __init__(self, record: Record, launch: Launch) -> None:
         self._first, self._launch = record.first_snapshot(), launch
         self._tail, self._curves = Tail(), Curves()
-        self.hangs, self._meter = HangWatch(launch), Meter(launch)
-        self.course, self._earlier = Course(launch), tuple[Attempt, ...]()
+        self.hangs, self._meter = HangDetector(launch), Meter(launch)
+        self.course, self._earlier = AttemptState(launch), tuple[Attempt, ...]()
         self._kept: tuple[str, ...] = ()
         self._problems: list[str] = []  # with the variables that were asked for
         self._warnings = dict.fromkeys(record.warnings)
@@ -42,7 +42,7 @@ class Progress:
 
     def begin(self, launch: Launch, earlier: tuple[Attempt, ...]) -> None:
         """Makes that attempt the present one. Of the others' events, only what they put out counts."""
-        self.course, self._earlier, self._kept = Course(launch), earlier, ()
+        self.course, self._earlier, self._kept = AttemptState(launch), earlier, ()
         self.hangs.begin(launch.attempt)
 
     def add(self, event: Event) -> None:

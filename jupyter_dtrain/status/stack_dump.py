@@ -17,7 +17,7 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 8, 30  # seconds for a node to answer; between
 _ENDINGS = {"succeeded": "has finished", "failed": "has failed", "stopped": "was stopped"}
 
 
-class Round:
+class StackDump:
     def __init__(self, launch: Launch, at: float, attempt: int, quiet: float, *, last: bool = False) -> None:
         """`quiet` is how long the job had shown no progress. The `last` is taken at a timeout."""
         self._launch, self.at, self.attempt, self.quiet = launch, at, attempt, quiet
@@ -35,7 +35,7 @@ class Round:
         self._on_card: Stacks | None = None
 
     @classmethod
-    def named(cls, launch: Launch, name: str) -> Round | None:
+    def named(cls, launch: Launch, name: str) -> StackDump | None:
         found = re.fullmatch(r"(\d+)-(\d+)-(\d+)", name)
         return cls(launch, int(found[1]) / 1000, int(found[2]), int(found[3]) / 1000) if found else None
 

@@ -12,10 +12,10 @@ from typing import Any, ClassVar, TypeVar
 
 from azure.core import exceptions
 
-from .azure_access import Container, Lender
-from .errors import NoBucket, Trouble
+from .azure_access import Container, SasProvider
+from .errors import ErrorKind, NoBucket
 from .hosts import is_loopback
-from .store import CONNECT_SECONDS, SILENCE_SECONDS, Store
+from .store import CONNECT_SECONDS, SILENCE_SECONDS, ObjectStore
 
 logging.getLogger("azure").addHandler(logging.NullHandler())  # else it prints each error that it raises
 
@@ -40,7 +40,7 @@ class Anonymous(Exception):
     pass
 
 
-class AzureStore(Store):
+class AzureStore(ObjectStore):
     scheme: ClassVar[str]
 
     def __init__(self) -> None:
@@ -76,22 +76,22 @@ class AzureStore(Store):
             if not token:
                 return
 
-    def trouble_behind(self, error: Exception) -> Trouble | None:
+    def trouble_behind(self, error: Exception) -> ErrorKind | None:
         status = getattr(error, "status_code", None)
         if isinstance(error, Anonymous):
-            return Trouble.NO_CREDENTIALS
+            return ErrorKind.NO_CREDENTIALS
         if isinstance(error, Replaced) or status == 412:
-            return Trouble.CHANGED
+            return ErrorKind.CHANGED
         if not isinstance(error, exceptions.AzureError):
             return None
         if status == 403:
-            return Trouble.EXPIRED if re.search("expir|time frame", str(error)) else Trouble.DENIED
+            return ErrorKind.EXPIRED if re.search("expir|time frame", str(error)) else ErrorKind.DENIED
         if status == 401 or isinstance(error, exceptions.ClientAuthenticationError):
-            return Trouble.EXPIRED
+            return ErrorKind.EXPIRED
         return (
-            Trouble.REJECTED
+            ErrorKind.REJECTED
             if status and 400 <= status < 500 and status not in (408, 429)
-            else Trouble.UNREACHABLE
+            else ErrorKind.UNREACHABLE
         )
 
     def _client(self, container: Container, expired: Any = None) -> Any:
@@ -107,7 +107,7 @@ class AzureStore(Store):
             return {"account_name": container.account, "account_key": key}
         if signature := container.signature():
             return signature
-        if borrowed := Lender.borrow and Lender.borrow(container):
+        if borrowed := SasProvider.borrow and SasProvider.borrow(container):
             self._borrowed.add(container)
             return borrowed
         emulated = not container.endpoint.startswith("https:") or is_loopback(container.endpoint)

@@ -94,7 +94,7 @@ class Container:
         return {**{name: value for name, value in variables.items() if value}, **_connection_string()}
 
 
-class Lender:
+class SasProvider:
     """A process that can get short-lived credentials, as from a workspace, says here how."""
 
     borrow: Callable[[Container], Any] | None = None  # gives a credential as the drivers take it, or None

@@ -14,7 +14,7 @@ from azure.storage.blob import BlobBlock, ContainerClient, ContentSettings
 
 from .azure import AzureStore, Replaced
 from .azure_access import Container
-from .store import CHUNK, Advance, Entry, md5_of
+from .store import CHUNK, Advance, ObjectInfo, md5_of
 
 _MOST_BLOCKS = 50_000
 
@@ -31,13 +31,13 @@ class BlobStore(AzureStore):
     def client_for(self, container: Container, credential: Any, **settings: Any) -> Any:
         return ContainerClient(container.endpoint, container.name, credential, **settings)
 
-    def entries(self, bucket: str, prefix: str) -> Iterator[Entry]:
+    def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         for blob in self.listed(bucket, lambda client: client.list_blobs(prefix or None, ["metadata"])):
             # As mounts and Data Lake mark one.
             is_folder = (blob.metadata or {}).get("hdi_isfolder") == "true"
             yield _entry(bucket, blob.name + "/" * is_folder, blob)
 
-    def entry(self, bucket: str, key: str) -> Entry:
+    def entry(self, bucket: str, key: str) -> ObjectInfo:
         return _entry(
             bucket, key, self.call(bucket, lambda client: client.get_blob_client(key).get_blob_properties())
         )
@@ -45,7 +45,7 @@ class BlobStore(AzureStore):
     def read(self, bucket: str, key: str) -> bytes:
         return self._get(bucket, key)
 
-    def read_part(self, entry: Entry, start: int, end: int) -> bytes:
+    def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
         version = {"etag": f'"{entry.version}"', "match_condition": MatchConditions.IfNotModified}
         try:
             return self._get(entry.bucket, entry.key, offset=start, length=end - start, **version)
@@ -90,7 +90,7 @@ class BlobStore(AzureStore):
             "location": "",
         }
 
-    def has_content_of(self, entry: Entry, file: Path) -> bool:
+    def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         return entry.checksum == md5_of(file).hex()
 
     def _get(self, bucket: str, key: str, **part: Any) -> bytes:
@@ -104,6 +104,6 @@ class BlobStore(AzureStore):
         return BlobBlock(name)
 
 
-def _entry(bucket: str, key: str, blob: Any) -> Entry:
+def _entry(bucket: str, key: str, blob: Any) -> ObjectInfo:
     checksum = bytes(blob.content_settings.content_md5 or b"").hex()
-    return Entry(bucket, key, blob.size, version=blob.etag.strip('"'), checksum=checksum)
+    return ObjectInfo(bucket, key, blob.size, version=blob.etag.strip('"'), checksum=checksum)

@@ -16,7 +16,7 @@ from azure.storage.fileshare import ContentSettings, ShareClient
 
 from .azure import Anonymous, AzureStore, Replaced
 from .azure_access import Container
-from .store import Advance, Entry, md5_of
+from .store import Advance, ObjectInfo, md5_of
 
 _RANGE = 4 << 20  # the most that one request may write
 _DRAFT = re.compile(r"\.dtrain-[0-9a-f]{16}\.part")
@@ -37,7 +37,7 @@ class ShareStore(AzureStore):
         settings["token_intent"] = "backup" if hasattr(credential, "get_token") else None
         return ShareClient(container.endpoint, container.name, credential=credential, **settings)
 
-    def entries(self, bucket: str, prefix: str) -> Iterator[Entry]:
+    def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         folder, _, start = prefix.rpartition("/")
         try:
             items = list(
@@ -53,17 +53,17 @@ class ShareStore(AzureStore):
             if item.is_directory:
                 yield from self.entries(bucket, f"{key}/")
             elif not _DRAFT.fullmatch(item.name):
-                yield Entry(bucket, key, item.size, version=(item.etag or "").strip('"'))
+                yield ObjectInfo(bucket, key, item.size, version=(item.etag or "").strip('"'))
 
-    def entry(self, bucket: str, key: str) -> Entry:
+    def entry(self, bucket: str, key: str) -> ObjectInfo:
         file = self.call(bucket, lambda share: share.get_file_client(key).get_file_properties())
         checksum = bytes(file.content_settings.content_md5 or b"").hex()
-        return Entry(bucket, key, file.size, version=file.etag.strip('"'), checksum=checksum)
+        return ObjectInfo(bucket, key, file.size, version=file.etag.strip('"'), checksum=checksum)
 
     def read(self, bucket: str, key: str) -> bytes:
         return self._get(bucket, key)[0]
 
-    def read_part(self, entry: Entry, start: int, end: int) -> bytes:
+    def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
         try:
             content, version = self._get(entry.bucket, entry.key, offset=start, length=end - start)
         except FileNotFoundError:
@@ -87,7 +87,7 @@ class ShareStore(AzureStore):
         """Only the management API knows an account's region."""
         return {"name": self.call(bucket, lambda share: share.get_share_properties()).name, "location": ""}
 
-    def has_content_of(self, entry: Entry, file: Path) -> bool:
+    def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         """A listing has no checksums."""
         return (entry.checksum or self.entry(entry.bucket, entry.key).checksum) == md5_of(file).hex()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from .downloads import Download, places_for
 from .location import Location
 from .parallel import Progress
-from .store import Entry
+from .store import ObjectInfo
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def cached(location: Location, cache: Path, progress: Progress | None = None) ->
         yield copy
 
 
-def _stamp(place: Path, entry: Entry) -> str:
+def _stamp(place: Path, entry: ObjectInfo) -> str:
     """Changes if either the object or the file does."""
     file = (place.stat().st_size, place.stat().st_mtime_ns) if place.exists() else None
     return f"{entry.version} {entry.checksum} {file}"

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from .errors import StorageError
 from .location import Location
-from .parallel import Crew, Progress, Transferred, summed
-from .store import CHUNK, Entry
+from .parallel import Progress, TransferPool, Transferred, summed
+from .store import CHUNK, ObjectInfo
 
 _ABOVE = "_parent"  # stands for ".." in an object's name
 _DRAFT = ".dtrain-{}.part"
@@ -36,7 +36,7 @@ def remove_drafts(folder: Path) -> None:
         draft.unlink()
 
 
-def places_for(location: Location, path: Path) -> dict[Path, Entry]:
+def places_for(location: Location, path: Path) -> dict[Path, ObjectInfo]:
     """Where each object goes, which is never outside `path`."""
     single = location.entry()
     tree = {} if single and single.size else location.entries()  # an empty object may mark a folder
@@ -44,7 +44,7 @@ def places_for(location: Location, path: Path) -> dict[Path, Entry]:
         return {path: single}
     if not tree:
         raise StorageError(f"There is nothing at {location}. Check the name.")
-    places: dict[Path, Entry] = {}
+    places: dict[Path, ObjectInfo] = {}
     for name, entry in tree.items():
         place = path.joinpath(*(_ABOVE if part == ".." else part for part in name.split("/")))
         _refuse_clash(entry, places.get(place))
@@ -55,17 +55,21 @@ def places_for(location: Location, path: Path) -> dict[Path, Entry]:
     return places
 
 
-def _refuse_clash(entry: Entry, other: Entry | None) -> None:
+def _refuse_clash(entry: ObjectInfo, other: ObjectInfo | None) -> None:
     if other:
         raise StorageError(f"The objects {other.key} and {entry.key} need the same path. Rename one.")
 
 
 class Download:
     def __init__(
-        self, location: Location, wanted: Mapping[Path, Entry], progress: Progress | None, overwrite: bool
+        self,
+        location: Location,
+        wanted: Mapping[Path, ObjectInfo],
+        progress: Progress | None,
+        overwrite: bool,
     ) -> None:
         self._location, self._wanted, self._overwrite = location, wanted, overwrite
-        self._crew = Crew(sum(entry.size for entry in wanted.values()), progress)
+        self._crew = TransferPool(sum(entry.size for entry in wanted.values()), progress)
         self._beside: dict[str, str] = {}
 
     def run(self) -> Transferred:
@@ -102,7 +106,7 @@ class Download:
         return taken, candidate
 
     @contextlib.contextmanager
-    def _fetched(self, entry: Entry, folder: Path) -> Iterator[Path]:
+    def _fetched(self, entry: ObjectInfo, folder: Path) -> Iterator[Path]:
         """The whole object, under a passing name."""
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / _DRAFT.format(uuid.uuid4().hex)

@@ -17,7 +17,7 @@ class NoBucket(StorageError):
     pass
 
 
-class Trouble(enum.Enum):
+class ErrorKind(enum.Enum):
     NO_CREDENTIALS = "There are no credentials for {uri}. {sign_in}"
     EXPIRED = "The credentials for {uri} have expired. {sign_in}"
     DENIED = "Access to {uri} was denied. {grant}"
@@ -28,4 +28,4 @@ class Trouble(enum.Enum):
 
     @property
     def lasting(self) -> bool:
-        return self not in (Trouble.EXPIRED, Trouble.CHANGED, Trouble.UNREACHABLE)
+        return self not in (ErrorKind.EXPIRED, ErrorKind.CHANGED, ErrorKind.UNREACHABLE)

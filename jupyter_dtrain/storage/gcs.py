@@ -17,14 +17,14 @@ import aiohttp
 import google.auth.exceptions
 import requests
 
-from .errors import Trouble
+from .errors import ErrorKind
 from .store import (
     CHUNK,
     CONNECT_SECONDS,
     SILENCE_SECONDS,
     Advance,
-    Entry,
-    Store,
+    ObjectInfo,
+    ObjectStore,
     as_callback,
     chunks_of,
     md5_of,
@@ -61,7 +61,7 @@ class _Replaced(Exception):
     pass
 
 
-class GoogleStore(Store):
+class GoogleStore(ObjectStore):
     advice: ClassVar = {
         "sign_in": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS.",
         "grant": "Your account needs roles/storage.objectUser on the bucket {bucket}.",
@@ -79,7 +79,7 @@ class GoogleStore(Store):
             self._fs = _FileSystem(token="anon", **options)
         self._known_buckets: set[str] = set()
 
-    def entries(self, bucket: str, prefix: str) -> Iterator[Entry]:
+    def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         token = None
         while True:
             with _needing_only_the_bucket():
@@ -88,7 +88,7 @@ class GoogleStore(Store):
             if not (token := page.get("nextPageToken")):
                 return
 
-    def entry(self, bucket: str, key: str) -> Entry:
+    def entry(self, bucket: str, key: str) -> ObjectInfo:
         with self._needing_an_object(bucket):
             return _entry(bucket, self._json("b/{}/o/{}", bucket, key))
 
@@ -96,7 +96,7 @@ class GoogleStore(Store):
         with self._needing_an_object(bucket):
             return self._media(bucket, key)
 
-    def read_part(self, entry: Entry, start: int, end: int) -> bytes:
+    def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
         headers = {"Range": f"bytes={start}-{end - 1}"}
         try:
             return self._media(entry.bucket, entry.key, generation=entry.version, headers=headers)
@@ -125,26 +125,26 @@ class GoogleStore(Store):
         with _needing_only_the_bucket():
             return self._json("b/{}", bucket)
 
-    def has_content_of(self, entry: Entry, file: Path) -> bool:
+    def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         kind, _, checksum = entry.checksum.partition(":")
         return base64.b64decode(checksum) == (md5_of(file) if kind == "md5Hash" else _crc32c_of(file))
 
-    def trouble_behind(self, error: Exception) -> Trouble | None:
+    def trouble_behind(self, error: Exception) -> ErrorKind | None:
         status = error.code if isinstance(error, retry.HttpError) else None
         if isinstance(error, _NoBucket):
-            return Trouble.NO_BUCKET
+            return ErrorKind.NO_BUCKET
         if isinstance(error, _Replaced):
-            return Trouble.CHANGED
+            return ErrorKind.CHANGED
         if status == 401 or str(error).startswith("Forbidden: "):
             if self._fs.credentials.token == "anon":
-                return Trouble.NO_CREDENTIALS
-            return Trouble.EXPIRED if status == 401 else Trouble.DENIED
+                return ErrorKind.NO_CREDENTIALS
+            return ErrorKind.EXPIRED if status == 401 else ErrorKind.DENIED
         if isinstance(error, _OUTAGES) or status in retry.errs:
-            return Trouble.UNREACHABLE
+            return ErrorKind.UNREACHABLE
         if isinstance(error.__cause__ or error, google.auth.exceptions.GoogleAuthError):
-            return Trouble.EXPIRED
+            return ErrorKind.EXPIRED
         if status or str(error).startswith(("Bad Request: ", "Bucket is requester pays")):
-            return Trouble.REJECTED
+            return ErrorKind.REJECTED
         return None
 
     def _json(self, path: str, *names: str, **query: str | None) -> dict[str, Any]:
@@ -181,9 +181,9 @@ def _upload_options(key: str) -> dict[str, str]:
     return {"consistency": "md5", "content_type": mimetypes.guess_type(key)[0] or "application/octet-stream"}
 
 
-def _entry(bucket: str, item: dict[str, Any]) -> Entry:
+def _entry(bucket: str, item: dict[str, Any]) -> ObjectInfo:
     kind = "md5Hash" if "md5Hash" in item else "crc32c"  # a composed object has no MD5
-    return Entry(
+    return ObjectInfo(
         bucket,
         item["name"],
         int(item["size"]),

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from . import schemes
-from .parallel import Crew
-from .store import Entry, Store
+from .parallel import TransferPool
+from .store import ObjectInfo, ObjectStore
 
 _SMALL_REQUESTS_AT_ONCE = 16
 
@@ -82,19 +82,19 @@ class Location:
         """The object of this name and all under it, if there are any."""
         with self.connected() as store:
 
-            def delete(entry: Entry) -> None:
+            def delete(entry: ObjectInfo) -> None:
                 with contextlib.suppress(FileNotFoundError):
                     store.delete(entry.bucket, entry.key)
 
             doomed = [*store.entries(self.bucket, self._prefix), *filter(None, [self.entry()])]
-            Crew().map(delete, doomed, _SMALL_REQUESTS_AT_ONCE)
+            TransferPool().map(delete, doomed, _SMALL_REQUESTS_AT_ONCE)
 
     def bucket_info(self) -> dict[str, Any]:
         """The store's own description, with at least `name` and `location`."""
         with self.connected() as store:
             return store.bucket_info(self.bucket)
 
-    def entry(self) -> Entry | None:
+    def entry(self) -> ObjectInfo | None:
         """The object of exactly this name."""
         if not self.key:
             return None
@@ -104,7 +104,7 @@ class Location:
             except FileNotFoundError:
                 return None
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, ObjectInfo]:
         """As `sizes`. The empty objects by which consoles and mounts mark folders are left out."""
         with self.connected() as store:
             found = {each.key[len(self._prefix) :]: each for each in store.entries(self.bucket, self._prefix)}
@@ -115,12 +115,12 @@ class Location:
             if not entry.key.endswith("/") and (entry.size or name not in folders)
         }
 
-    def has_content_of(self, file: Path, entry: Entry) -> bool:
+    def has_content_of(self, file: Path, entry: ObjectInfo) -> bool:
         with self.connected() as store:
             return file.stat().st_size == entry.size and store.has_content_of(entry, file)
 
     @contextlib.contextmanager
-    def connected(self) -> Iterator[Store]:
+    def connected(self) -> Iterator[ObjectStore]:
         """The store, whose errors in the block become a `StorageError` about this location."""
         store = schemes.store_of(self.uri)
         with store.explaining(self.uri, self.bucket):

@@ -16,9 +16,9 @@ from oci.exceptions import BaseRequestException, ServiceError
 from oci.object_storage import ObjectStorageClient
 
 from . import oci_login
-from .errors import Trouble
-from .parallel import Crew
-from .store import CHUNK, Advance, Entry, Store, chunks_of, md5_of
+from .errors import ErrorKind
+from .parallel import TransferPool
+from .store import CHUNK, Advance, ObjectInfo, ObjectStore, chunks_of, md5_of
 
 _MOST_PARTS = 10_000
 _SMALLEST_PART = 10 << 20
@@ -26,7 +26,7 @@ _PARTS_AT_ONCE = 4
 _OUR_CHECKSUM = "opc-meta-md5"  # since an object that came in parts has none of the whole
 
 
-class OciStore(Store):
+class OciStore(ObjectStore):
     advice: ClassVar = {
         "sign_in": "Run `oci session authenticate`, or set OCI_CLI_CONFIG_FILE and OCI_CLI_PROFILE.",
         "grant": "Check the credentials, and that a policy lets them manage objects in {bucket}.",
@@ -39,24 +39,24 @@ class OciStore(Store):
         self._identity = oci_login.connect()
         self._client = self._identity.client(ObjectStorageClient, os.environ.get(oci_login.ENDPOINT_VARIABLE))
 
-    def entries(self, bucket: str, prefix: str) -> Iterator[Entry]:
+    def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         wanted = {"fields": "name,size,etag,md5", **({"prefix": prefix} if prefix else {})}
         while True:
             page = self._call("list_objects", bucket, **wanted).data
             for item in page["objects"]:
-                yield Entry(bucket, item["name"], item["size"], item["etag"], item.get("md5") or "")
+                yield ObjectInfo(bucket, item["name"], item["size"], item["etag"], item.get("md5") or "")
             if not page.get("nextStartWith"):
                 return
             wanted["start"] = page["nextStartWith"]
 
-    def entry(self, bucket: str, key: str) -> Entry:
+    def entry(self, bucket: str, key: str) -> ObjectInfo:
         head = self._call("head_object", bucket, key).headers
-        return Entry(bucket, key, int(head["content-length"]), head["etag"], head.get("content-md5", ""))
+        return ObjectInfo(bucket, key, int(head["content-length"]), head["etag"], head.get("content-md5", ""))
 
     def read(self, bucket: str, key: str) -> bytes:
         return bytes(self._call("get_object", bucket, key).data.content)
 
-    def read_part(self, entry: Entry, start: int, end: int) -> bytes:
+    def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
         span = f"bytes={start}-{end - 1}"
         reply = self._call("get_object", entry.bucket, entry.key, range=span, if_match=entry.version)
         return bytes(reply.data.content)
@@ -80,7 +80,7 @@ class OciStore(Store):
             return {"partNum": number, "etag": reply.headers["etag"]}
 
         try:
-            parts = Crew().map(send, list(range(1, math.ceil(size / part_size) + 1)), _PARTS_AT_ONCE)
+            parts = TransferPool().map(send, list(range(1, math.ceil(size / part_size) + 1)), _PARTS_AT_ONCE)
             self._call("commit_multipart_upload", bucket, key, upload, {"partsToCommit": parts})
         except BaseException:
             with contextlib.suppress(ServiceError, OSError):  # parts are billed until then
@@ -93,21 +93,26 @@ class OciStore(Store):
     def bucket_info(self, bucket: str) -> dict[str, Any]:
         return {**self._call("get_bucket", bucket).data, "location": self._identity.region}
 
-    def has_content_of(self, entry: Entry, file: Path) -> bool:
+    def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         md5 = _encoded(md5_of(file))
         if entry.checksum and "-" not in entry.checksum:
             return entry.checksum == md5
         return bool(self._call("head_object", entry.bucket, entry.key).headers.get(_OUR_CHECKSUM) == md5)
 
-    def trouble_behind(self, error: Exception) -> Trouble | None:
+    def trouble_behind(self, error: Exception) -> ErrorKind | None:
         if not isinstance(error, ServiceError):
-            return Trouble.UNREACHABLE if isinstance(error, BaseRequestException) else None
+            return ErrorKind.UNREACHABLE if isinstance(error, BaseRequestException) else None
         if error.status == 401 and self._identity.auth != oci_login.CONFIG_FILE:
-            return Trouble.EXPIRED
+            return ErrorKind.EXPIRED
         if error.status in (408, 409, 429) or error.status >= 500:
-            return Trouble.UNREACHABLE
-        known = {401: Trouble.DENIED, 403: Trouble.DENIED, 404: Trouble.NO_BUCKET, 412: Trouble.CHANGED}
-        return known.get(error.status, Trouble.REJECTED)
+            return ErrorKind.UNREACHABLE
+        known = {
+            401: ErrorKind.DENIED,
+            403: ErrorKind.DENIED,
+            404: ErrorKind.NO_BUCKET,
+            412: ErrorKind.CHANGED,
+        }
+        return known.get(error.status, ErrorKind.REJECTED)
 
     @functools.cached_property
     def _own_namespace(self) -> str:

@@ -27,7 +27,7 @@ class _Stopped(Exception):
     """Unwinds a worker whose work is no longer wanted."""
 
 
-class Crew:
+class TransferPool:
     """Threads that work on one task. Progress is reported in the thread that made the crew."""
 
     def __init__(self, total: int = 0, progress: Progress | None = None) -> None:

@@ -16,36 +16,45 @@ import botocore.session
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
-from .errors import StorageError, Trouble
-from .store import CHUNK, CONNECT_SECONDS, SILENCE_SECONDS, Advance, Entry, Store, as_callback, md5_of
+from .errors import ErrorKind, StorageError
+from .store import (
+    CHUNK,
+    CONNECT_SECONDS,
+    SILENCE_SECONDS,
+    Advance,
+    ObjectInfo,
+    ObjectStore,
+    as_callback,
+    md5_of,
+)
 
 # The last is OpenShift's.
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT")
 _MOST_PARTS = 10_000
 _OUR_CHECKSUM = "md5"  # in an object's metadata, since the ETag of an encrypted one is no checksum
 _BY_CODE = {
-    "NoSuchBucket": Trouble.NO_BUCKET,
-    "ExpiredToken": Trouble.EXPIRED,
-    "TokenRefreshRequired": Trouble.EXPIRED,
-    "PreconditionFailed": Trouble.CHANGED,
-    "RequestTimeout": Trouble.UNREACHABLE,
+    "NoSuchBucket": ErrorKind.NO_BUCKET,
+    "ExpiredToken": ErrorKind.EXPIRED,
+    "TokenRefreshRequired": ErrorKind.EXPIRED,
+    "PreconditionFailed": ErrorKind.CHANGED,
+    "RequestTimeout": ErrorKind.UNREACHABLE,
 }
 _BY_CLASS = (
-    ((botocore.exceptions.NoCredentialsError,), Trouble.NO_CREDENTIALS),
+    ((botocore.exceptions.NoCredentialsError,), ErrorKind.NO_CREDENTIALS),
     (
         (
             botocore.exceptions.CredentialRetrievalError,
             botocore.exceptions.SSOError,
             botocore.exceptions.TokenRetrievalError,
         ),
-        Trouble.EXPIRED,
+        ErrorKind.EXPIRED,
     ),
-    ((botocore.exceptions.ParamValidationError,), Trouble.REJECTED),
-    ((botocore.exceptions.BotoCoreError, aiohttp.ClientError, asyncio.TimeoutError), Trouble.UNREACHABLE),
+    ((botocore.exceptions.ParamValidationError,), ErrorKind.REJECTED),
+    ((botocore.exceptions.BotoCoreError, aiohttp.ClientError, asyncio.TimeoutError), ErrorKind.UNREACHABLE),
 )
 
 
-class S3Store(Store):
+class S3Store(ObjectStore):
     advice: ClassVar = {
         "sign_in": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
         "grant": "Check the keys, and that they may list, read and write the bucket {bucket}.",
@@ -73,7 +82,7 @@ class S3Store(Store):
         )
         self._fs.retries = 1  # botocore's are enough, and the two would multiply
 
-    def entries(self, bucket: str, prefix: str) -> Iterator[Entry]:
+    def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         onward: dict[str, str] = {}
         while True:
             page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **onward)
@@ -83,14 +92,14 @@ class S3Store(Store):
                 return
             onward = {"ContinuationToken": page["NextContinuationToken"]}
 
-    def entry(self, bucket: str, key: str) -> Entry:
+    def entry(self, bucket: str, key: str) -> ObjectInfo:
         head = self._fs.call_s3("head_object", Bucket=bucket, Key=key)
         return _entry(bucket, key, head["ContentLength"], head["ETag"])
 
     def read(self, bucket: str, key: str) -> bytes:
         return self._get(Bucket=bucket, Key=key)
 
-    def read_part(self, entry: Entry, start: int, end: int) -> bytes:
+    def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
         span = f"bytes={start}-{end - 1}"
         return self._get(Bucket=entry.bucket, Key=entry.key, Range=span, IfMatch=entry.version)
 
@@ -114,7 +123,7 @@ class S3Store(Store):
         region = self._fs.call_s3("get_bucket_location", Bucket=bucket).get("LocationConstraint")
         return {"name": bucket, "location": region or "us-east-1"}
 
-    def has_content_of(self, entry: Entry, file: Path) -> bool:
+    def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         md5 = md5_of(file).hex()
         if entry.checksum == md5:
             return True
@@ -126,7 +135,7 @@ class S3Store(Store):
         part_size = self._fs.call_s3("head_object", **where, PartNumber=1)["ContentLength"]
         return entry.checksum == _multipart_etag(file, part_size or 1)
 
-    def trouble_behind(self, error: Exception) -> Trouble | None:
+    def trouble_behind(self, error: Exception) -> ErrorKind | None:
         if not isinstance(error.__cause__, botocore.exceptions.ClientError):
             return next((trouble for classes, trouble in _BY_CLASS if isinstance(error, classes)), None)
         reply = error.__cause__.response
@@ -134,10 +143,10 @@ class S3Store(Store):
         if trouble := _BY_CODE.get(reply["Error"].get("Code")):
             return trouble
         if status in (401, 403):
-            return Trouble.NO_CREDENTIALS if self._fs.anon else Trouble.DENIED
+            return ErrorKind.NO_CREDENTIALS if self._fs.anon else ErrorKind.DENIED
         if status in (408, 429) or status >= 500:
-            return Trouble.UNREACHABLE
-        return None if isinstance(error, FileNotFoundError) else Trouble.REJECTED
+            return ErrorKind.UNREACHABLE
+        return None if isinstance(error, FileNotFoundError) else ErrorKind.REJECTED
 
     def _get(self, **request: str) -> bytes:
         body = self._fs.call_s3("get_object", **request)["Body"]
@@ -154,8 +163,8 @@ def _endpoint() -> str | None:
     return f"https://{given}" if given and "://" not in given else given
 
 
-def _entry(bucket: str, key: str, size: int, etag: str) -> Entry:
-    return Entry(bucket, key, size, version=etag, checksum=etag.strip('"'))
+def _entry(bucket: str, key: str, size: int, etag: str) -> ObjectInfo:
+    return ObjectInfo(bucket, key, size, version=etag, checksum=etag.strip('"'))
 
 
 def _multipart_etag(file: Path, part_size: int) -> str:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from .errors import NoBucket, StorageError, Trouble
+from .errors import ErrorKind, NoBucket, StorageError
 
 CHUNK = 8 << 20  # the most that one request carries
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 20
@@ -23,7 +23,7 @@ Advance = Callable[[int], None]  # is told of each number of bytes that has been
 
 
 @dataclass(frozen=True)
-class Entry:
+class ObjectInfo:
     """An object, as it was when it was listed."""
 
     bucket: str
@@ -34,23 +34,23 @@ class Entry:
     seekable: bool = True
 
 
-class Store(ABC):
+class ObjectStore(ABC):
     """A missing object is a `FileNotFoundError`. Other errors are the driver's, until `explaining`."""
 
-    advice: ClassVar[dict[str, str]]  # for the blanks in `Trouble`
+    advice: ClassVar[dict[str, str]]  # for the blanks in `ErrorKind`
     stale = False  # a new connection may find better credentials
 
     @abstractmethod
-    def entries(self, bucket: str, prefix: str) -> Iterator[Entry]: ...
+    def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]: ...
 
     @abstractmethod
-    def entry(self, bucket: str, key: str) -> Entry: ...
+    def entry(self, bucket: str, key: str) -> ObjectInfo: ...
 
     @abstractmethod
     def read(self, bucket: str, key: str) -> bytes: ...
 
     @abstractmethod
-    def read_part(self, entry: Entry, start: int, end: int) -> bytes:
+    def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
         """Of that version of the object and no other."""
 
     @abstractmethod
@@ -67,11 +67,11 @@ class Store(ABC):
     def bucket_info(self, bucket: str) -> dict[str, Any]: ...
 
     @abstractmethod
-    def has_content_of(self, entry: Entry, file: Path) -> bool:
+    def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         """Whether a checksum proves it. Their sizes are known to be equal."""
 
     @abstractmethod
-    def trouble_behind(self, error: Exception) -> Trouble | None:
+    def trouble_behind(self, error: Exception) -> ErrorKind | None:
         """None for an error that is not the store's, such as a full disk."""
 
     @contextlib.contextmanager
@@ -81,11 +81,11 @@ class Store(ABC):
         except Exception as error:
             if (trouble := self.trouble_behind(error)) is None:
                 raise
-            if trouble in (Trouble.NO_CREDENTIALS, Trouble.EXPIRED, Trouble.DENIED):
+            if trouble in (ErrorKind.NO_CREDENTIALS, ErrorKind.EXPIRED, ErrorKind.DENIED):
                 self.stale = True
             advice = {blank: text.format(bucket=bucket) for blank, text in self.advice.items()}
             message = trouble.value.format(uri=uri, bucket=bucket, **advice)
-            if trouble is Trouble.NO_BUCKET:
+            if trouble is ErrorKind.NO_BUCKET:
                 raise NoBucket(message) from error
             message += f"\nThe driver says: {' '.join(str(error).split())[:400] or type(error).__name__}"
             raise StorageError(message, lasting=trouble.lasting) from error

@@ -8,22 +8,22 @@ from pathlib import Path
 
 from .errors import StorageError
 from .location import Location
-from .parallel import Crew, Progress, Transferred, summed
-from .store import Entry
+from .parallel import Progress, TransferPool, Transferred, summed
+from .store import ObjectInfo
 
 
 def upload(path: str | Path, location: Location, progress: Progress | None = None) -> Transferred:
     """A file becomes the object at `location`, and a folder's files go under it."""
     try:
         files = _pair(Path(path), location)
-        crew = Crew(sum(file.stat().st_size for file, _, _ in files), progress)
+        crew = TransferPool(sum(file.stat().st_size for file, _, _ in files), progress)
         return summed(crew.map(lambda each: _send(*each, crew), files))
     except OSError as error:
         problem = f"{error.filename or path} can't be read: {error.strerror or error}"
         raise StorageError(f"{problem}. Check the path.") from error
 
 
-def _pair(path: Path, location: Location) -> list[tuple[Path, Location, Entry | None]]:
+def _pair(path: Path, location: Location) -> list[tuple[Path, Location, ObjectInfo | None]]:
     """Each file, where it goes, and what is there now."""
     if not path.is_dir():
         if not location.key:
@@ -34,7 +34,7 @@ def _pair(path: Path, location: Location) -> list[tuple[Path, Location, Entry | 
     return [(file, location / name, present.get(name)) for name, file in files.items()]
 
 
-def _send(file: Path, target: Location, present: Entry | None, crew: Crew) -> int | None:
+def _send(file: Path, target: Location, present: ObjectInfo | None, crew: TransferPool) -> int | None:
     size = file.stat().st_size
     if present and target.has_content_of(file, present):
         crew.advance(size)

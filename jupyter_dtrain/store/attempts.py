@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..backends.base import RECORD, Request, Site, Status
+from ..backends.base import RECORD, AttemptPaths, Request, Status
 from ..runtime.protocol.launch import CHECKPOINTS, Launch
 from ..runtime.system.files import link_or_copy
 from ..snapshot import Attempt
@@ -37,7 +37,7 @@ class AttemptFolder:
     def __init__(self, job: JobFolder, number: int, path: Path | None = None) -> None:
         self.job, self.number = job, number
         self.path = path = path or (job.path / "attempts" / str(number) if number else job.path)
-        self.site = Site(
+        self.site = AttemptPaths(
             f"{job.id}-{number + 1}" if number else job.id,
             path / job.site.bundle.name,
             path / job.site.launch.name,

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..backends.base import RECORD, Site
+from ..backends.base import RECORD, AttemptPaths
 from ..errors import DTrainError
 from ..locks import Lock
 from ..runtime.protocol.launch import Launch
@@ -25,7 +25,7 @@ class Unreadable(DTrainError):
 class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.name
-        self.site = Site(
+        self.site = AttemptPaths(
             self.id,
             path / "bundle",
             path / "launch.json",

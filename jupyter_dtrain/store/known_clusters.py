@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from .job_folder import write_atomically
-from .store import Store
+from .store import JobStore
 
 
 @dataclass(frozen=True)
-class KnownPlace:
+class KnownEndpoint:
     backend: str
     backend_class: str
     options: dict[str, Any]  # without credentials
@@ -26,24 +26,24 @@ class KnownPlace:
         described = json.dumps([self.backend_class, self.options], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:12]
 
-    def remember(self, store: Store) -> None:
+    def remember(self, store: JobStore) -> None:
         with contextlib.suppress(OSError):  # the cluster matters more
             for folder in (store.home, _folder(store)):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(_folder(store) / f"{self.key}.json", json.dumps(vars(self), indent=2))
 
-    def forget(self, store: Store) -> None:
+    def forget(self, store: JobStore) -> None:
         with contextlib.suppress(OSError):
             (_folder(store) / f"{self.key}.json").unlink()
 
 
-def known_places(store: Store) -> list[KnownPlace]:
+def known_places(store: JobStore) -> list[KnownEndpoint]:
     found = []
     for path in sorted(_folder(store).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, TypeError):
-            found.append(KnownPlace(**json.loads(path.read_bytes())))
+            found.append(KnownEndpoint(**json.loads(path.read_bytes())))
     return found
 
 
-def _folder(store: Store) -> Path:
+def _folder(store: JobStore) -> Path:
     return store.home / "places"

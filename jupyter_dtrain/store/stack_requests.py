@@ -17,14 +17,14 @@ from ..typed_json import read_as
 from .job_folder import JobFolder, write_atomically
 
 if TYPE_CHECKING:
-    from ..client.job_handle import Handle
+    from ..client.job_handle import JobHandle
 
 _REQUESTS, _ANSWER = "stacks-wanted", "stacks.json"
 _PATIENCE = 60  # seconds; a follower gives up on a node sooner
 _PATIENCE_IF_PENDING = 2  # its follower may be busy with an upload
 
 
-def take_stacks(handle: Handle, tick: Callable[[float], object] | None = None) -> Stacks:
+def take_stacks(handle: JobHandle, tick: Callable[[float], object] | None = None) -> Stacks:
     """Those of now or, if the job has ended, the last. `tick` hears how long it has waited."""
     snapshot = handle.snapshot(figures=False)
     patience = _PATIENCE_IF_PENDING if snapshot.state == State.PENDING else _PATIENCE
@@ -42,7 +42,7 @@ def take_stacks(handle: Handle, tick: Callable[[float], object] | None = None) -
     raise Refused(f"Job {handle.id} has ended ({later.state}), and no stacks were taken while it ran.")
 
 
-def _ask(handle: Handle, patience: float, tick: Callable[[float], object] | None) -> Stacks | None:
+def _ask(handle: JobHandle, patience: float, tick: Callable[[float], object] | None) -> Stacks | None:
     request, start = handle.folder.path / _REQUESTS / os.urandom(8).hex(), time.monotonic()
     try:
         request.parent.mkdir(mode=0o700, exist_ok=True)

@@ -32,7 +32,7 @@ def is_id(text: str) -> bool:
     return bool(_ID.fullmatch(text))
 
 
-class Store:
+class JobStore:
     def __init__(self, home: Path | None = None) -> None:
         self.home = (home or _default_home()).expanduser().resolve()
         self.blobs = self.home / "blobs"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ..locks import Lock
 from .job_folder import JobFolder, Unreadable, write_atomically
-from .store import Store, is_id
+from .store import JobStore, is_id
 
 _RECORD = "sweep.json"
 
@@ -26,7 +26,7 @@ class SweepRecord:
 
 
 class SweepFolder:
-    def __init__(self, store: Store, sweep_id: str) -> None:
+    def __init__(self, store: JobStore, sweep_id: str) -> None:
         self.store, self.id = store, sweep_id
         self.path = store.home / "sweeps" / sweep_id
         self.scheduler_log = self.path / "scheduler.log"
@@ -36,7 +36,7 @@ class SweepFolder:
         """None also for a trial that was adopted from another machine, which has its queue there."""
         with contextlib.suppress(Unreadable):
             if trial := job.record.trial:
-                sweep = cls(Store(job.path.parents[1]), trial.sweep)
+                sweep = cls(JobStore(job.path.parents[1]), trial.sweep)
                 return sweep if sweep.exists else None
         return None
 
@@ -69,19 +69,19 @@ class SweepFolder:
         return (trial for trial in map(self.store.folder, self.record.trials) if trial.exists)
 
 
-def all_in(store: Store) -> list[SweepFolder]:
+def all_in(store: JobStore) -> list[SweepFolder]:
     """Those that still have a trial, newest first."""
     found = (sweep for sweep in _recorded(store) if any(sweep.trials()))
     return sorted(found, key=lambda sweep: -sweep.record.submitted_at)
 
 
-def remove_empty(store: Store) -> None:
+def remove_empty(store: JobStore) -> None:
     for sweep in _recorded(store):
         # The submit holds that lock until it has published the trials.
         if not sweep.scheduler_lock().held() and not any(sweep.trials()):
             shutil.rmtree(sweep.path, ignore_errors=True)
 
 
-def _recorded(store: Store) -> Iterator[SweepFolder]:
+def _recorded(store: JobStore) -> Iterator[SweepFolder]:
     sweeps = (SweepFolder(store, path.name) for path in store.home.glob("sweeps/*"))
     return (sweep for sweep in sweeps if sweep.exists)

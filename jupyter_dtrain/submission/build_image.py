@@ -19,17 +19,17 @@ from ..bundle.writer import Progress
 from ..errors import Refused
 from ..images import ImageError
 from ..runtime.protocol.launch import Launch
-from .config import Order
+from .config import JobConfig
 from .export import base_image, for_anywhere, write_runnable
 from .plan import Plan
 
 
-def for_an_image(order: Order) -> Order:
+def for_an_image(order: JobConfig) -> JobConfig:
     recipe(order)  # a mistake shows before anything is captured
     return dataclasses.replace(for_anywhere(order), notes=tuple(order.variables.notes))
 
 
-def recipe(order: Order) -> dict[str, str | None]:
+def recipe(order: JobConfig) -> dict[str, str | None]:
     repository, dockerfile, problems = order.spec.image_repo, order.spec.dockerfile, []
     if not repository:
         problems.append("Say where to push the image, as in --image-repo ghcr.io/team/trainer")

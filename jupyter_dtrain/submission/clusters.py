@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from .. import backends
 from ..backends import Cluster
-from ..backends.base import Request, Say
+from ..backends.base import ProgressFn, Request
 from ..client import backend_calls
 from ..errors import Refused
-from ..store.known_clusters import KnownPlace
-from ..store.store import Store
-from .config import Order, Place
+from ..store.known_clusters import KnownEndpoint
+from ..store.store import JobStore
+from .config import BackendConfig, JobConfig
 
 
-def require_keeper(place: Place) -> None:
+def require_keeper(place: BackendConfig) -> None:
     if not place.backend.keeps_clusters:
         keepers = [name for name, backend in backends.loadable().items() if backend.keeps_clusters]
         raise Refused(
@@ -20,16 +20,16 @@ def require_keeper(place: Place) -> None:
         )
 
 
-def known(place: Place) -> KnownPlace:
+def known(place: BackendConfig) -> KnownEndpoint:
     options = place.backend.place_of_clusters(place.options)
-    return KnownPlace(place.spec.backend, place.backend_class, options)
+    return KnownEndpoint(place.spec.backend, place.backend_class, options)
 
 
-def plan(order: Order, name: str) -> Request:
+def plan(order: JobConfig, name: str) -> Request:
     return order.backend.plan_cluster(name, order.spec, order.pools)
 
 
-def bring_up(store: Store, order: Order, name: str, *, wait: bool, say: Say) -> Cluster:
+def bring_up(store: JobStore, order: JobConfig, name: str, *, wait: bool, say: ProgressFn) -> Cluster:
     def tell(news: str) -> None:
         known(order).remember(store)  # at once, since an interrupt leaves the cluster coming up
         say(news)
@@ -42,15 +42,15 @@ def bring_up(store: Store, order: Order, name: str, *, wait: bool, say: Say) -> 
     return cluster
 
 
-def find(store: Store, place: KnownPlace, name: str | None = None) -> list[Cluster]:
+def find(store: JobStore, place: KnownEndpoint, name: str | None = None) -> list[Cluster]:
     found = ask(place, name)
     (place.remember if found else place.forget)(store)
     return found
 
 
-def ask(place: KnownPlace, name: str | None = None) -> list[Cluster]:
+def ask(place: KnownEndpoint, name: str | None = None) -> list[Cluster]:
     return list(backend_calls.call(place.backend_class, place.options, "clusters", name, python=place.python))
 
 
-def bring_down(place: KnownPlace, name: str, say: Say) -> None:
+def bring_down(place: KnownEndpoint, name: str, say: ProgressFn) -> None:
     backend_calls.call(place.backend_class, place.options, "cluster_down", name, say=say, python=place.python)

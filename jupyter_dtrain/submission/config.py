@@ -35,7 +35,7 @@ _LIMIT_VARIABLES = {
 
 
 @dataclass(frozen=True)
-class Place:
+class BackendConfig:
     """The settings, and the backend that they choose."""
 
     spec: JobSpec
@@ -48,7 +48,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Order(Place):
+class JobConfig(BackendConfig):
     arguments: tuple[str, ...]  # the program's own
     pools: tuple[Pool, ...]
     variables: Variables
@@ -64,9 +64,9 @@ def config_files() -> layers.ConfigFiles:
     return layers.ConfigFiles(Path(context.folder()), Path(jupyter_config_dir()))
 
 
-def make_place(
+def make_backend_config(
     flags: layers.Layer, config: Mapping[str, Any], namespace: Mapping[str, Any], problems: list[str]
-) -> Place:
+) -> BackendConfig:
     """Adds to `problems`, and raises them only if there is no backend to go on with."""
     try:
         resolved = layers.resolve(
@@ -84,7 +84,9 @@ def make_place(
     options = credentials.set_aside(backend_class, options)
     at_hand = credentials.at_hand(backend_class, options)
     chosen = backends.create(backend_class, options, at_hand)
-    return Place(spec, resolved.control, backend_class, chosen, options, tuple(foreign), resolved.warnings)
+    return BackendConfig(
+        spec, resolved.control, backend_class, chosen, options, tuple(foreign), resolved.warnings
+    )
 
 
 def _names_in(env_file: str) -> list[str]:
@@ -94,15 +96,15 @@ def _names_in(env_file: str) -> list[str]:
         return []
 
 
-def make_order(
+def make_config(
     flags: layers.Layer,
     arguments: Sequence[str],
     config: Mapping[str, Any],
     namespace: Mapping[str, Any],
     problems: list[str],
-) -> Order:
+) -> JobConfig:
     """Raises `Refused` with all that is wrong, the `problems` found so far included."""
-    place = make_place(flags, config, namespace, problems)
+    place = make_backend_config(flags, config, namespace, problems)
     spec, backend, notes = place.spec, place.backend, list[str]()
     pools = spec.resolved_pools()
     unhonoured = [*(f"--{spelled(key)}" for key in place.foreign), *_unhonoured(spec, pools, type(backend))]
@@ -131,7 +133,7 @@ def make_order(
     if len(spec.pull) > max(1, len(spec.pulled)):
         problems.append(f"--pull {','.join(spec.pull)}: give names, or all, or none, and not a mixture.")
     Refused.raise_for(map(Masker(variables.known_secrets(gathered).values()).mask, problems))
-    return Order(
+    return JobConfig(
         **vars(place),
         arguments=tuple(arguments),
         pools=pools,
@@ -143,7 +145,7 @@ def make_order(
     )
 
 
-def _sweep_notes(place: Place, flags: layers.Layer) -> Iterator[str]:
+def _sweep_notes(place: BackendConfig, flags: layers.Layer) -> Iterator[str]:
     control, pull = place.control, place.spec.pulled
     if control.sweep and pull:
         yield (
@@ -154,7 +156,7 @@ def _sweep_notes(place: Place, flags: layers.Layer) -> Iterator[str]:
         yield "--max-parallel has no effect without --sweep."
 
 
-def for_no_launch(order: Order, verb: str) -> Order:
+def for_no_launch(order: JobConfig, verb: str) -> JobConfig:
     """Without what only a launch could honour. The verb has no such flags, but a spec or a profile may."""
     given = {**vars(order.control), "retries": order.spec.retries}
     left_out = [f"--{name}" for name in ONLY_FOR_A_LAUNCH if given[name.replace("-", "_")]]

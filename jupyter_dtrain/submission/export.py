@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import images
-from ..backends import Backend, Brief, NodePython
-from ..backends.base import Request, Site
+from ..backends import Backend, NodePython, PlanInput
+from ..backends.base import AttemptPaths, Request
 from ..backends.local import LocalBackend, LocalOptions
 from ..bundle import archives, formats
 from ..bundle.writer import Progress
@@ -23,7 +23,7 @@ from ..runtime.protocol.launch import Launch
 from ..runtime.system.files import files_under
 from ..spec import JobSpec, Pool
 from . import data
-from .config import Order
+from .config import JobConfig
 from .plan import Plan
 
 _CONTENTS = ".dtrain-export.json"  # each file's hash, which tells ours from what the user has added or edited
@@ -37,11 +37,11 @@ class _Anywhere(LocalBackend):
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
         return NodePython(interpreter=super().python(spec, pools, framework).interpreter)
 
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         return {}
 
 
-def for_anywhere(order: Order) -> Order:
+def for_anywhere(order: JobConfig) -> JobConfig:
     backend = _Anywhere(LocalOptions(order.options.get("python")))
     problems: list[str] = []
     notes = list(order.notes)
@@ -61,7 +61,7 @@ def write_runnable(plan: Plan, bundle: Path, blobs: Path, progress: Progress | N
     return launch, digest
 
 
-def base_image(order: Order) -> str:
+def base_image(order: JobConfig) -> str:
     base = order.pools[0].image or images.DEFAULT_BASE
     if problem := images.problem_with(base):
         raise Refused(f"--image {base}: {problem}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import capture
-from ..backends.base import Brief, NodePython, Request, Site
+from ..backends.base import AttemptPaths, NodePython, PlanInput, Request
 from ..bundle import write_bundle
 from ..bundle.packages import write_packages
 from ..bundle.writer import Progress
@@ -22,10 +22,10 @@ from ..runtime.protocol.launch import ENGINES, Launch, Node, Packages
 from ..runtime.system.gpus import VISIBLE_VARIABLE
 from ..spec import Pool
 from ..store.record import Origin
-from ..store.store import Store, new_id
+from ..store.store import JobStore, new_id
 from ..wording import counted
 from . import frameworks
-from .config import Order
+from .config import JobConfig
 from .data import add_drivers, mark_outputs
 from .engine_packages import add_engine, check_launcher
 from .tpu_packages import add_tpu_builds
@@ -44,8 +44,8 @@ _OUTPUT_FOLDERS = {
 
 @dataclass(frozen=True)
 class Plan:
-    store: Store
-    order: Order
+    store: JobStore
+    order: JobConfig
     origin: Origin
     program: Program
     captured: capture.Captured
@@ -59,10 +59,10 @@ class Plan:
     resumed: Resumed | None = None
     round_trip: bool = False  # a kernel takes back what the job changes
 
-    def request_for(self, site: Site, launch: Launch) -> Request:
+    def request_for(self, site: AttemptPaths, launch: Launch) -> Request:
         """For the same job under another id: a later attempt, or another trial of a sweep."""
         order = self.order
-        return order.backend.plan(site, Brief(self.name, order.spec, order.pools, launch))
+        return order.backend.plan(site, PlanInput(self.name, order.spec, order.pools, launch))
 
     def receipt(self) -> list[str]:
         data = [
@@ -86,7 +86,7 @@ class Plan:
 
 
 def make_plan(
-    store: Store, program: Program, order: Order, origin: Origin, namespace: dict[str, Any]
+    store: JobStore, program: Program, order: JobConfig, origin: Origin, namespace: dict[str, Any]
 ) -> Plan:
     spec, variables = order.spec, order.variables
     resumed = _resumed(store, order, namespace)
@@ -171,7 +171,7 @@ def make_plan(
         optional_names=variables.optional,
     )
     name = spec.name or _default_name(program, origin)
-    brief = Brief(name, spec, order.pools, launch, order.control.dry_run)
+    brief = PlanInput(name, spec, order.pools, launch, order.control.dry_run)
     remarks = order.backend.remarks(brief)
     gpus = any(pool.accelerator and pool.accelerator.gpus for pool in order.pools)
     return Plan(
@@ -197,7 +197,7 @@ def make_plan(
     )
 
 
-def _resumed(store: Store, order: Order, namespace: dict[str, Any]) -> Resumed | None:
+def _resumed(store: JobStore, order: JobConfig, namespace: dict[str, Any]) -> Resumed | None:
     if order.control.resume is None:
         return None
     from ..client.job import Job
@@ -207,7 +207,7 @@ def _resumed(store: Store, order: Order, namespace: dict[str, Any]) -> Resumed |
     return resume.find(store, order, bound.id if isinstance(bound, Job) else order.control.resume)
 
 
-def _requirements(order: Order, modules: set[str], python: NodePython) -> Requirements:
+def _requirements(order: JobConfig, modules: set[str], python: NodePython) -> Requirements:
     requirements = order.requirements.copy()
     if not python.is_kernels and not order.spec.requirements:
         add_installed(requirements, modules, pins_only=python.is_users)
@@ -215,7 +215,7 @@ def _requirements(order: Order, modules: set[str], python: NodePython) -> Requir
     return requirements
 
 
-def _accelerators(order: Order, nodes: Sequence[Node]) -> tuple[str, ...]:
+def _accelerators(order: JobConfig, nodes: Sequence[Node]) -> tuple[str, ...]:
     """Returns the models that the job's nodes will have. A local job has whatever this machine has."""
     if any(VISIBLE_VARIABLE in node.env for node in nodes):
         return ()
@@ -233,7 +233,7 @@ def _engine_nodes(nodes: Sequence[Node], pools: Sequence[Pool]) -> tuple[Node, .
     )
 
 
-def _check_roles(order: Order, framework: str) -> None:
+def _check_roles(order: JobConfig, framework: str) -> None:
     if framework not in ("tensorflow", "none"):
         Refused.raise_for(
             f"--pool {pool.role}: {framework} has no such role. Leave it out, or give --framework tensorflow."

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..client import lookup, remote_jobs
-from ..client.job_handle import Handle
+from ..client.job_handle import JobHandle
 from ..errors import DTrainError, Refused
 from ..runtime.checkpoints.packing import entries_in
 from ..runtime.checkpoints.records import INDEX
 from ..runtime.checkpoints.restoring import restore
-from ..runtime.checkpoints.store import Store as Checkpoints
+from ..runtime.checkpoints.store import CheckpointStore as Checkpoints
 from ..runtime.protocol.launch import CHECKPOINTS
 from ..store.attempts import describe_checkpoint
 from ..store.job_folder import JobFolder
-from ..store.store import Store
-from .config import Order
+from ..store.store import JobStore
+from .config import JobConfig
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Resumed:
         return hashlib.sha256((bundle / CHECKPOINTS / INDEX).read_bytes()).hexdigest()
 
 
-def find(store: Store, order: Order, reference: str) -> Resumed:
+def find(store: JobStore, order: JobConfig, reference: str) -> Resumed:
     try:
         handle = _earlier_job(store, order, reference)
         ended = handle.snapshot(figures=False).state.finished
@@ -59,7 +59,7 @@ def find(store: Store, order: Order, reference: str) -> Resumed:
     return Resumed(job, describe_checkpoint(entries))
 
 
-def _earlier_job(store: Store, order: Order, reference: str) -> Handle:
+def _earlier_job(store: JobStore, order: JobConfig, reference: str) -> JobHandle:
     try:
         return lookup.find(store, reference)
     except lookup.NotFound as error:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from .. import capture
 from ..bundle.writer import Progress
 from ..client import lookup
-from ..client.job_handle import Handle
+from ..client.job_handle import JobHandle
 from ..client.sweep_handle import SweepHandle, title
 from ..follower.supervisor import start_follower
 from ..store import attempts, credentials
@@ -39,7 +39,7 @@ def submit(
     progress: Progress | None = None,
     say: Say = _unheard,
     warn: Say = _unheard,
-) -> Handle | SweepHandle:
+) -> JobHandle | SweepHandle:
     """With `attach`, an unchanged job or sweep that is alive is returned in place of a new one.
 
     An `owned` one is cancelled when this process ends, or calls `disown`. `say` tells of a rehearsal.
@@ -76,7 +76,7 @@ def submit(
         return handle
 
 
-def _has_same_data(plan: Plan, run: Handle | SweepHandle, warn: Say) -> bool:
+def _has_same_data(plan: Plan, run: JobHandle | SweepHandle, warn: Say) -> bool:
     changed = stored_data.has_changed(plan.order.spec, run.folder.path)
     if changed is None:
         warn("--data could not be listed from here, so a change in its store would go unnoticed.")
@@ -111,7 +111,7 @@ def _rehearsed(plan: Plan, draft: JobFolder, say: Say) -> Plan:
     )
 
 
-def _launch(plan: Plan, draft: JobFolder, record: Record) -> Handle | SweepHandle:
+def _launch(plan: Plan, draft: JobFolder, record: Record) -> JobHandle | SweepHandle:
     if plan.order.control.sweep:
         from .sweep import launch_sweep
 
@@ -127,12 +127,12 @@ def _launch(plan: Plan, draft: JobFolder, record: Record) -> Handle | SweepHandl
         with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
             start_follower(folder, follower_lock, plan.order.variables.secrets)
         on_error.pop_all()
-    return Handle(plan.store, folder, owner)
+    return JobHandle(plan.store, folder, owner)
 
 
-def _earlier_runs(plan: Plan) -> list[tuple[Record, Handle | SweepHandle]]:
+def _earlier_runs(plan: Plan) -> list[tuple[Record, JobHandle | SweepHandle]]:
     """The live jobs and sweeps of this notebook, and of this cell where the front end tells cells apart."""
-    found: dict[str, tuple[Record, Handle | SweepHandle]] = {}
+    found: dict[str, tuple[Record, JobHandle | SweepHandle]] = {}
     for folder in map(plan.store.folder, plan.store.ids()):
         with contextlib.suppress(Unreadable):
             if folder.finished or folder.record.origin != plan.origin or folder.cancel_requested_at:
@@ -140,14 +140,14 @@ def _earlier_runs(plan: Plan) -> list[tuple[Record, Handle | SweepHandle]]:
             record = folder.record
             if record.owned or (record.trial and record.trial.sweep in found):
                 continue
-            handle = Handle(plan.store, folder)
+            handle = JobHandle(plan.store, folder)
             if not handle.snapshot(figures=False).failure:
                 run = SweepHandle(sweep) if (sweep := SweepFolder.of(folder)) else handle
                 found[run.id] = record, run
     return sorted(found.values(), key=lambda pair: -pair[0].submitted_at)
 
 
-def _same_place(record: Record, run: Handle | SweepHandle, plan: Plan) -> bool:
+def _same_place(record: Record, run: JobHandle | SweepHandle, plan: Plan) -> bool:
     name = record.trial.name if record.trial else record.name
     return bool(plan.origin.cell_id) or name == plan.name or run.id in lookup.submitted_here
 

@@ -7,7 +7,7 @@ import re
 from ..backends.base import NodePython
 from ..capture.files.requirements import Requirements
 from ..errors import Refused
-from .config import Order
+from .config import JobConfig
 from .engine_packages import is_locked
 
 _TORCH_XLA = ((2, 8), (2, 9))  # its releases whose libtpu is on the package index; each needs that torch
@@ -19,7 +19,7 @@ _TENSORFLOW = (
 _TENSORFLOW_NAMES = {"tensorflow", "tensorflow-cpu", "tensorflow-macos"}
 
 
-def add_tpu_builds(requirements: Requirements, order: Order, framework: str, python: NodePython) -> None:
+def add_tpu_builds(requirements: Requirements, order: JobConfig, framework: str, python: NodePython) -> None:
     """Puts them in the place of the kernel's versions, unless the user has chosen the nodes' environment."""
     pool = order.pools[0]
     has_tpu = pool.accelerator and pool.accelerator.type.startswith("TPU")

@@ -11,15 +11,15 @@ from .. import context
 from ..client import lookup
 from ..client.interrupts import interruptible
 from ..client.job import Job
-from ..client.job_handle import Handle
+from ..client.job_handle import JobHandle
 from ..client.sweep import Sweep
 from ..client.sweep_handle import SweepHandle
 from ..errors import Refused
-from ..store.store import Store
+from ..store.store import JobStore
 from .output.screens import Screen, current_screen
 
 if TYPE_CHECKING:
-    from ..submission.config import Place
+    from ..submission.config import BackendConfig
     from .pulls import Pulls
 
 
@@ -28,17 +28,17 @@ class Session:
     pulls: Pulls | None = None  # a shell has no variables to pull into
     namespace: dict[str, Any] = field(default_factory=dict)
     screen: Screen = field(default_factory=current_screen)
-    store: Store = field(default_factory=Store)
-    place: Place | None = None
+    store: JobStore = field(default_factory=JobStore)
+    place: BackendConfig | None = None
 
     @property
     def command(self) -> str:
         return "%dtrain" if self.pulls else "dtrain"
 
-    def find(self, reference: Any = lookup.LAST) -> Handle:
+    def find(self, reference: Any = lookup.LAST) -> JobHandle:
         return lookup.one_job(self.find_any(reference))
 
-    def find_any(self, reference: Any = lookup.LAST) -> Handle | SweepHandle:
+    def find_any(self, reference: Any = lookup.LAST) -> JobHandle | SweepHandle:
         if isinstance(reference, Job | Sweep):
             reference = reference.id
         elif isinstance(reference, str) and isinstance(self.namespace.get(reference), Job | Sweep):
@@ -59,18 +59,18 @@ class Session:
     def look_also(self, flags: dict[str, Any], problems: list[str]) -> None:
         """At the jobs that other machines have submitted to the backend that these flags choose."""
         from ..spec.layers import Layer
-        from ..submission.config import make_place
+        from ..submission.config import make_backend_config
 
-        self.place = make_place(Layer(flags), context.config(), self.namespace, problems)
+        self.place = make_backend_config(Layer(flags), context.config(), self.namespace, problems)
         problems += [
             f"--{key} is not a flag of the {self.place.spec.backend} backend. Add --backend."
             for key in self.place.foreign
         ]
 
-    def find_one(self, words: list[Any]) -> Handle:
+    def find_one(self, words: list[Any]) -> JobHandle:
         return lookup.one_job(self.find_one_or_sweep(words))
 
-    def find_one_or_sweep(self, words: list[Any]) -> Handle | SweepHandle:
+    def find_one_or_sweep(self, words: list[Any]) -> JobHandle | SweepHandle:
         if len(words) > 1:
             raise Refused(f"Expected one job, but got {len(words)}: {', '.join(map(str, words))}.")
         return self.find_any(*words)
@@ -82,18 +82,18 @@ class Session:
         finally:
             self.screen.progress("")
 
-    def show(self, handle: Handle) -> None:
+    def show(self, handle: JobHandle) -> None:
         """Show the job's card, which is drawn again when its variables are bound."""
         refresh = self.screen.show(handle)
         if pending := self.pulls and self.pulls.pending_for(handle):
             pending.refresh_card = refresh
 
-    def wait(self, handle: Handle | SweepHandle, *, timeout: float | None = None) -> None:
+    def wait(self, handle: JobHandle | SweepHandle, *, timeout: float | None = None) -> None:
         """Watch the job to its end, take its changes, and raise unless it succeeded.
 
         An interrupt cancels an owned job.
         """
-        pending = self.pulls.pending_for(handle) if self.pulls and isinstance(handle, Handle) else None
+        pending = self.pulls.pending_for(handle) if self.pulls and isinstance(handle, JobHandle) else None
         with contextlib.ExitStack() as stack:
             stack.callback(handle.disown)
             stack.enter_context(interruptible(handle))

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from jupyter_dtrain import storage
-from jupyter_dtrain.backends import Site
+from jupyter_dtrain.backends import AttemptPaths
 from jupyter_dtrain.backends.staging import Staging, fetch_tree
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.runtime.output import uploader
@@ -17,7 +17,9 @@ from tests.support.jobs import until, write
 @pytest.fixture
 def stage(vertex, tmp_path):
     """Returns where a local source has been put."""
-    site = Site("job", *(tmp_path / name for name in ("bundle", "launch.json", "out", "private", "cache")))
+    site = AttemptPaths(
+        "job", *(tmp_path / name for name in ("bundle", "launch.json", "out", "private", "cache"))
+    )
     for name in ("bundle/manifest.json", "launch.json", "job.json"):
         write(tmp_path / name, "{}")
     staging = Staging(vertex.flags["staging"], site.id)
@@ -57,7 +59,7 @@ def test_half_a_download_never_becomes_an_artifact(google, project):
 @pytest.mark.parametrize("writable", [True, False], ids=["never caught up", "not writable"])
 def test_a_node_hears_of_a_stop_whatever_becomes_of_its_log(tmp_path, monkeypatch, writable):
     out, mount, real_write, hushed = tmp_path / "out", tmp_path / "mount", uploader._write, threading.Event()
-    events, node = EventWriter(out, 0), uploader.Mirror(out, mount, 0, interval=0.01)
+    events, node = EventWriter(out, 0), uploader.OutputUploader(out, mount, 0, interval=0.01)
 
     def slow_write(path, data):
         if path.suffix == ".jsonl" and not hushed.is_set():

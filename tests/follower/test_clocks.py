@@ -11,8 +11,8 @@ from jupyter_dtrain.backends import Status
 from jupyter_dtrain.follower.silence import SilenceWatch
 from jupyter_dtrain.follower.stopping import Stopper
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
-from jupyter_dtrain.status.attempt_state import Course
-from jupyter_dtrain.status.hang_detector import HangWatch
+from jupyter_dtrain.status.attempt_state import AttemptState
+from jupyter_dtrain.status.hang_detector import HangDetector
 from jupyter_dtrain.status.usage import Meter
 from jupyter_dtrain.store import heartbeat
 
@@ -25,8 +25,8 @@ class Attempt:
     def __init__(self, folder, nodes=1, remote=False):
         self.now, self.stops = 0.0, []
         self.launch = Launch("job", "none", (Node(),) * nodes, timeout=3600)
-        self.course, self.meter = Course(self.launch, lambda: self.now), Meter(self.launch)
-        self.hangs = HangWatch(self.launch)
+        self.course, self.meter = AttemptState(self.launch, lambda: self.now), Meter(self.launch)
+        self.hangs = HangDetector(self.launch)
         self.backend = SimpleNamespace(
             remote=remote,
             poll_seconds=5,

@@ -7,7 +7,7 @@ import pytest
 
 from jupyter_dtrain.runtime.protocol.launch import JOB_VARIABLE
 from jupyter_dtrain.runtime.system.reaper import sweep
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 from tests.browser import chromium
 from tests.lab.lab import PATIENCE, Lab
 from tests.lab.server import Server
@@ -44,7 +44,7 @@ def browser():
 def store(store, server, monkeypatch, tmp_path):
     """The server's, so that what a test submits shows in the page."""
     monkeypatch.setenv("DTRAIN_HOME", str(server.store))
-    shared = Store()
+    shared = JobStore()
     yield shared
     for job_id in shared.ids():
         if not shared.folder(job_id).finished:

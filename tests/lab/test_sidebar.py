@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from jupyter_dtrain.snapshot import State
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 from tests.support.jobs import Gate, submit
 from tests.support.server import add_finished_job
 
@@ -75,7 +75,7 @@ def sidebar(lab):
 
 def end_a_job(store, *details):
     """While the page polls. The server would give a half-written job a follower."""
-    store.publish(add_finished_job(Store(store.home / "aside"), time.time(), *details))
+    store.publish(add_finished_job(JobStore(store.home / "aside"), time.time(), *details))
 
 
 def amend(folder, **changes):

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 from tests.support.server import jupyter_server
 
 # Ends the server at once, so that no test can pass over it.
@@ -18,7 +18,7 @@ sys.addaudithook(lambda event, arguments: event == "pickle.find_class" and refus
 def _server(tmp_path_factory):
     root, home = tmp_path_factory.mktemp("root"), tmp_path_factory.mktemp("served") / "store"
     with jupyter_server(root, home, NO_UNPICKLING) as client:
-        client.root, client.store = root, Store(home)
+        client.root, client.store = root, JobStore(home)
         yield client
 
 

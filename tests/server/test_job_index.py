@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from jupyter_dtrain.errors import DTrainError
-from jupyter_dtrain.server.job_index import Catalog
+from jupyter_dtrain.server.job_index import JobIndex
 from jupyter_dtrain.server.jobs import Jobs, Query
 from jupyter_dtrain.snapshot import State
 from jupyter_dtrain.store.job_folder import JobFolder
@@ -19,19 +19,19 @@ def ids(catalog):
 
 def test_a_later_process_reads_only_the_jobs_that_are_new(store, monkeypatch):
     folders = [add_finished_job(store, number) for number in range(60)]
-    assert len(ids(Catalog(store))) == 60
+    assert len(ids(JobIndex(store))) == 60
     shutil.rmtree(folders.pop(3).path)
     folders.append(add_finished_job(store, 99))
     read, snapshot = [], JobFolder.snapshot
     monkeypatch.setattr(
         JobFolder, "snapshot", lambda self, **how: read.append(self.id) or snapshot(self, **how)
     )
-    assert ids(Catalog(store)) == [each.id for each in reversed(folders)]
+    assert ids(JobIndex(store)) == [each.id for each in reversed(folders)]
     assert read == [folders[-1].id]
 
 
 def test_two_changes_at_one_time_are_both_seen(store):
-    catalog, jobs = Catalog(store), add_finished_job(store, 1).path.parent
+    catalog, jobs = JobIndex(store), add_finished_job(store, 1).path.parent
     moment = jobs.stat().st_mtime_ns
     assert len(ids(catalog)) == 1
     add_finished_job(store, 2)
@@ -41,7 +41,7 @@ def test_two_changes_at_one_time_are_both_seen(store):
 
 @pytest.mark.parametrize("name", ["job.json", "launch.json"])
 def test_damage_to_a_live_job_is_seen_and_so_is_its_repair(store, name):
-    catalog, folder = Catalog(store), add_finished_job(store, 1, state=State.RUNNING)
+    catalog, folder = JobIndex(store), add_finished_job(store, 1, state=State.RUNNING)
     path = folder.path / name
     whole = path.read_text()
 
@@ -64,7 +64,7 @@ def test_damage_to_a_live_job_is_seen_and_so_is_its_repair(store, name):
 
 
 def test_an_ended_job_that_is_half_removed_is_damaged_and_not_started_again(store):
-    catalog, folder = Catalog(store), add_finished_job(store, 1)
+    catalog, folder = JobIndex(store), add_finished_job(store, 1)
     assert ids(catalog) == [folder.id]
     for name in ("finished", "state.json"):
         (folder.path / name).unlink()
@@ -77,7 +77,7 @@ def test_an_ended_job_that_is_half_removed_is_damaged_and_not_started_again(stor
 
 
 def test_a_store_that_could_not_be_listed_is_listed_again(store, monkeypatch):
-    catalog, folder = Catalog(store), add_finished_job(store, 1)
+    catalog, folder = JobIndex(store), add_finished_job(store, 1)
     os.utime(folder.path.parent, (1, 1))
 
     def refuse(path):
@@ -94,7 +94,7 @@ def test_a_store_that_could_not_be_listed_is_listed_again(store, monkeypatch):
 def test_a_damaged_catalog_is_made_again(store, content):
     folder = add_finished_job(store, 1)
     (store.home / "catalog.json").write_text(content)
-    assert ids(Catalog(store)) == [folder.id]
+    assert ids(JobIndex(store)) == [folder.id]
 
 
 @pytest.mark.parametrize(
@@ -113,5 +113,5 @@ def test_a_damaged_catalog_is_made_again(store, content):
 def test_a_value_of_the_wrong_kind_damages_only_its_job(store, name, change):
     good, bad = (add_finished_job(store, number) for number in (1, 2))
     (bad.path / name).write_text(json.dumps(json.loads((bad.path / name).read_text()) | change))
-    page = Jobs(Catalog(store), "/").page(Query())
+    page = Jobs(JobIndex(store), "/").page(Query())
     assert {job["id"]: job["state"] for job in page["jobs"]} == {good.id: "succeeded", bad.id: "damaged"}

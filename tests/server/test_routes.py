@@ -13,7 +13,7 @@ import jupyter_dtrain as dtrain
 from jupyter_dtrain.card import MIME_TYPE
 from jupyter_dtrain.server.routes import ROUTES
 from jupyter_dtrain.snapshot import State
-from jupyter_dtrain.store.known_clusters import KnownPlace
+from jupyter_dtrain.store.known_clusters import KnownEndpoint
 from tests.support.jobs import Gate, kill_follower, submit, until, write
 from tests.support.kernel import Kernel
 from tests.support.server import Client, add_finished_job
@@ -210,8 +210,8 @@ def keeper(api, tmp_path, monkeypatch):
 
 def test_clusters_are_asked_in_their_own_python_while_the_server_goes_on(api, keeper, tmp_path):
     python, gate = keeper
-    place = KnownPlace("keeper", "keeper:Keeper", {}, str(python))
-    for each in (place, KnownPlace("gone", "gone:Backend", {})):
+    place = KnownEndpoint("keeper", "keeper:Keeper", {}, str(python))
+    for each in (place, KnownEndpoint("gone", "gone:Backend", {})):
         each.remember(api.store)
     found = api.json("clusters")
     assert [(each["place"], each["name"], each["state"]) for each in found["clusters"]] == [
@@ -236,7 +236,7 @@ def test_a_silent_cluster_holds_up_no_deletion(api, tmp_path):
     wait = f"touch {asked}; until [ -e {gate} ]; do sleep 0.1; done"
     python = write(tmp_path / "python", f"#!/bin/sh\n{wait}\n")
     python.chmod(0o755)
-    KnownPlace("silent", "silent:Backend", {}, str(python)).remember(api.store)
+    KnownEndpoint("silent", "silent:Backend", {}, str(python)).remember(api.store)
     try:
         for _ in range(10):  # as views that ask, and move on
             with pytest.raises(requests.Timeout):

@@ -8,7 +8,7 @@ import jupyter_dtrain as dtrain
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec.layers import Layer
 from jupyter_dtrain.spec.opctl import JobFile
-from jupyter_dtrain.submission.config import make_order
+from jupyter_dtrain.submission.config import make_config
 from jupyter_dtrain.submission.programs import program_of_spec
 from tests.support.jobs import command, write
 from tests.support.notebooks import EXAMPLES, papermill
@@ -92,7 +92,7 @@ def edit(*changes):
 
 
 def order(**flags):
-    return make_order(Layer({"spec": "train.yaml", **flags}), (), {}, {}, [])
+    return make_config(Layer({"spec": "train.yaml", **flags}), (), {}, {}, [])
 
 
 def program(*arguments):

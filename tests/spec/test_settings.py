@@ -7,7 +7,7 @@ import pytest
 
 from jupyter_dtrain import DTrainError, JobSpec
 from jupyter_dtrain.spec.layers import Layer
-from jupyter_dtrain.submission.config import make_order, make_place
+from jupyter_dtrain.submission.config import make_backend_config, make_config
 from tests.support.jobs import write
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -23,12 +23,12 @@ SAVINGS = {
 
 
 def order(config=None, namespace=None, **flags):
-    return make_order(Layer(flags), (), config or {}, namespace or {}, [])
+    return make_config(Layer(flags), (), config or {}, namespace or {}, [])
 
 
 def resolved(config=None, **flags):
     problems = []
-    spec = make_place(Layer(flags), config or {}, {}, problems).spec
+    spec = make_backend_config(Layer(flags), config or {}, {}, problems).spec
     assert not problems
     return spec
 

@@ -8,7 +8,7 @@ import pytest
 from jupyter_dtrain.backends import Status
 from jupyter_dtrain.runtime.protocol.events import segment_path, write_divider
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
-from jupyter_dtrain.status.attempt_state import Course
+from jupyter_dtrain.status.attempt_state import AttemptState
 from jupyter_dtrain.status.log_pages import LogPages, read_cursor
 from jupyter_dtrain.status.log_reader import LogReader
 from jupyter_dtrain.status.metrics import Curves
@@ -90,7 +90,7 @@ def test_a_metric_that_only_the_last_of_many_ranks_prints_has_a_curve():
 
 
 def course_of(*failures, nodes=3):
-    course = Course(Launch("job", "none", (Node(),) * nodes))
+    course = AttemptState(Launch("job", "none", (Node(),) * nodes))
     for moment, failure in enumerate(failures):
         course.add({"kind": "failure", "time": moment, "node": 0, "summary": "", **failure})
     return course

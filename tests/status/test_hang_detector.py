@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.runtime.diagnostics.stacks.locations import Place
+from jupyter_dtrain.runtime.diagnostics.stacks.locations import StackLocation
 from jupyter_dtrain.runtime.protocol.launch import LAST_ASK, Launch, Node
 from jupyter_dtrain.status import hang_detector
 
-REDUCE = Place("all_reduce, cell 12 line 9", frames="…", awaits_peers=True)
-BARRIER = Place("barrier, cell 12 line 2", awaits_peers=True)
-LOAD = Place("load_batch, cell 5 line 3")
+REDUCE = StackLocation("all_reduce, cell 12 line 9", frames="…", awaits_peers=True)
+BARRIER = StackLocation("barrier, cell 12 line 2", awaits_peers=True)
+LOAD = StackLocation("load_batch, cell 5 line 3")
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def start(tmp_path, monkeypatch):
 class Job:
     def __init__(self, nodes, folder, skew):
         self.launch, self.folder, self.skew = Launch("job", "torch", (Node(),) * nodes), folder, skew
-        self.watch, self.now, self.asks, self.events = hang_detector.HangWatch(self.launch), 1e6, [], []
+        self.watch, self.now, self.asks, self.events = hang_detector.HangDetector(self.launch), 1e6, [], []
 
     def tell(self, node, kind, **fields):
         self.events.append({"time": self.now + self.skew, "attempt": 0, "node": node, "kind": kind, **fields})
@@ -89,7 +89,7 @@ def test_it_backs_off_whatever_the_nodes_clocks_say_and_across_followers(start, 
         if len(job.asks) > len(asked_after):
             asked_after.append(minute)
             shown = job.answer(REDUCE, LOAD)
-            job.watch = hang_detector.HangWatch(job.launch)
+            job.watch = hang_detector.HangDetector(job.launch)
             for event in job.events:
                 job.watch.add(event)
             assert job.wait(0) == shown
@@ -128,7 +128,9 @@ def test_the_stacks_of_a_timeout_outlast_the_ranks_and_later_asks(start, tmp_pat
 def test_a_thousand_places_stay_readable(start):
     job = start(1024)
     job.wait(300)
-    stacks = job.answer(*(REDUCE if rank % 10 else Place(f"cell 1 line {rank}") for rank in range(1024)))
+    stacks = job.answer(
+        *(REDUCE if rank % 10 else StackLocation(f"cell 1 line {rank}") for rank in range(1024))
+    )
     assert len(stacks.groups) == 9
     assert stacks.groups[0].who.endswith("… (921 in all)")
     assert stacks.groups[-1].where == "96 other places"

@@ -7,7 +7,7 @@ import pytest
 
 from jupyter_dtrain.client import lookup
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.runtime.agent.usage import Load
+from jupyter_dtrain.runtime.agent.usage import UsageSampler
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
 from jupyter_dtrain.runtime.system import machine
 from jupyter_dtrain.runtime.system.gpus import Gpus
@@ -73,7 +73,7 @@ def test_each_node_reports_its_own_processes_and_gpus(project, store, smi, monke
 def test_a_process_that_is_reaped_during_a_reading_counts_once(monkeypatch):
     child = subprocess.Popen([sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"])
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-    load = Load()
+    load = UsageSampler()
     before = load.read()["cpu_seconds"]
 
     def read_and_reap(pid, read=machine.process_status):

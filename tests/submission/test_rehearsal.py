@@ -12,7 +12,7 @@ import pytest
 from jupyter_dtrain import capture, context
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec.layers import Layer
-from jupyter_dtrain.submission.config import make_order
+from jupyter_dtrain.submission.config import make_config
 from jupyter_dtrain.submission.plan import make_plan
 from jupyter_dtrain.submission.rehearsal import rehearse, watch
 from jupyter_dtrain.submission.rehearsal.steps import Steps
@@ -44,7 +44,7 @@ def verdict(project, store, tmp_path_factory, monkeypatch):
 
     def run(code, **flags):
         script = write("train.py", IMPORTS + code)
-        order = make_order(Layer({"framework": "none", **flags}), (), {}, {}, [])
+        order = make_config(Layer({"framework": "none", **flags}), (), {}, {}, [])
         plan = make_plan(store, capture.Script(str(script)), order, context.origin(), {})
         folder = tmp_path_factory.mktemp("draft")
         (folder / "blobs").mkdir()

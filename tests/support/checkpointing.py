@@ -6,12 +6,12 @@ from collections import deque
 from functools import partial
 from types import SimpleNamespace
 
-from jupyter_dtrain.runtime.checkpoints.commit_protocol import Agreement
+from jupyter_dtrain.runtime.checkpoints.commit_protocol import CommitCoordinator
 from jupyter_dtrain.runtime.checkpoints.committer import Committer
-from jupyter_dtrain.runtime.checkpoints.exit_check import Endings
-from jupyter_dtrain.runtime.checkpoints.node_store import Shelf
+from jupyter_dtrain.runtime.checkpoints.exit_check import ExitCheck
+from jupyter_dtrain.runtime.checkpoints.node_store import NodeCheckpointStore
 from jupyter_dtrain.runtime.checkpoints.saves import Saves
-from jupyter_dtrain.runtime.checkpoints.store import Store
+from jupyter_dtrain.runtime.checkpoints.store import CheckpointStore
 
 
 class Node:
@@ -21,9 +21,11 @@ class Node:
         self.inbox, self.outbox = deque(), deque()
         ranks = range(number * procs, (number + 1) * procs)
         self.ranks = {rank: SimpleNamespace(pid=os.getpid(), returncode=None) for rank in ranks}
-        self.endings = Endings(self.ranks)
+        self.endings = ExitCheck(self.ranks)
         place = job.store / f"0-{number}"
-        shelf = Shelf(place, number, self.folder, job.root / "no-bundle", self.folder.with_name("copies"))
+        shelf = NodeCheckpointStore(
+            place, number, self.folder, job.root / "no-bundle", self.folder.with_name("copies")
+        )
         send = partial(_post, self.outbox)
         self.committer = Committer(shelf, Saves(ranks, world_size), self.endings, send, lambda: None, _fail)
 
@@ -45,7 +47,7 @@ class Job:
     def __init__(self, root, nodes=1, procs=1):
         self.root, self.store, self.procs = root, root / "store", procs
         self.nodes = [Node(self, number, procs, nodes * procs) for number in range(nodes)]
-        self.agreement = Agreement(range(nodes), self._send)
+        self.agreement = CommitCoordinator(range(nodes), self._send)
 
     def node_of(self, rank):
         return self.nodes[rank // self.procs]
@@ -96,7 +98,7 @@ class Job:
 
     def checkpoint(self):
         """Returns the texts that a retry would find, were all nodes to vanish now."""
-        newest = next(Store.at(self.store).checkpoints(), None)
+        newest = next(CheckpointStore.at(self.store).checkpoints(), None)
         return (
             {name: (self.store / path).read_text() for name, path in newest.sources.items()} if newest else {}
         )

@@ -16,7 +16,7 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.runtime.protocol.events import EventReader
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 
 COMMAND = [sys.executable, "-m", "jupyter_dtrain"]
 PATIENCE = 120
@@ -75,7 +75,9 @@ class Gate:
 
 
 def events(job, kind):
-    return [event for event in EventReader(Store().folder(job.id).site.out).read() if event["kind"] == kind]
+    return [
+        event for event in EventReader(JobStore().folder(job.id).site.out).read() if event["kind"] == kind
+    ]
 
 
 def agent_pid(job, node=0):
@@ -85,14 +87,14 @@ def agent_pid(job, node=0):
 
 
 def follower_pid(job_id):
-    heartbeat = Store().folder(job_id).heartbeat
+    heartbeat = JobStore().folder(job_id).heartbeat
     until(heartbeat.exists)
     return json.loads(heartbeat.read_text())["pid"]
 
 
 def kill_follower(job_id):
     os.kill(follower_pid(job_id), signal.SIGKILL)
-    until(lambda: not Store().folder(job_id).follower_lock().held())
+    until(lambda: not JobStore().folder(job_id).follower_lock().held())
 
 
 def processes_of(job):

@@ -8,22 +8,33 @@ from typing import TYPE_CHECKING, Any
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, Cluster, NodePython, Offer, Remarks, Request, Say, Site
-from ..batch.backend import MountedBackend, Sdk
+from ..base import (
+    AttemptPaths,
+    Backend,
+    Check,
+    Cluster,
+    MachineType,
+    NodePython,
+    PlanInput,
+    PlanNotes,
+    ProgressFn,
+    Request,
+)
+from ..batch.backend import BatchBackend, Sdk
 from .options import AzureOptions, Scope
 
 if TYPE_CHECKING:
     from .service import Service
 
 
-class AzureBackend(MountedBackend[AzureOptions, "Service"]):
+class AzureBackend(BatchBackend[AzureOptions, "Service"]):
     Options = AzureOptions
     sdk = Sdk("azure", "Microsoft", ("azure.ai.ml", "azure.identity"))
     honours = frozenset(Backend.OPTIONAL) - {"disk", "topology", "secret reference"}
     keeps_clusters = True
     brings_mpi = True
 
-    def catalogue(self, role: str) -> Sequence[Offer]:
+    def catalogue(self, role: str) -> Sequence[MachineType]:
         from . import sizes
 
         return list(sizes.offers())
@@ -48,18 +59,18 @@ class AzureBackend(MountedBackend[AzureOptions, "Service"]):
             return Source(request.origin_of(source), copied=not mount)
         return Source(super().place_data(path, source, mount).origin, copied=True)
 
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         from . import request
 
         return request.build(site.id, brief, self.options)
 
-    def remarks(self, brief: Brief) -> Remarks:
+    def remarks(self, brief: PlanInput) -> PlanNotes:
         from . import rules
 
         if not brief.dry_run:
             self.sdk.require()
             self.options.scope().require()
-        return Remarks(tuple(rules.notes(brief, self.options)), tuple(rules.warnings(brief)))
+        return PlanNotes(tuple(rules.notes(brief, self.options)), tuple(rules.warnings(brief)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from ..batch.doctor import failed
@@ -88,14 +99,16 @@ class AzureBackend(MountedBackend[AzureOptions, "Service"]):
         }
         return {key: value for key, value in place.items() if value}
 
-    def cluster_up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
+    def cluster_up(
+        self, request: Request, secrets: Mapping[str, str], wait: bool, say: ProgressFn
+    ) -> Cluster:
         return self.connect(request).clusters.up(request["compute"], wait, say)
 
     def clusters(self, name: str | None) -> list[Cluster]:
         clusters = self.connect().clusters
         return [clusters.one(name)] if name else clusters.all()
 
-    def cluster_down(self, name: str, say: Say) -> None:
+    def cluster_down(self, name: str, say: ProgressFn) -> None:
         self.connect().clusters.down(name, say)
 
     def new_service(self, request: Request | None) -> Service:

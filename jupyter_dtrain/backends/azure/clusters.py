@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from ...errors import DTrainError, Refused
-from ..base import Cluster, Say
+from ..base import Cluster, ProgressFn
 from . import errors as explain
 from . import sizes
 from .api import Api, ApiError, Resource
@@ -21,7 +21,7 @@ class Clusters:
     def __init__(self, api: Api, poll: float) -> None:
         self._api, self._poll = api, poll
 
-    def up(self, wanted: dict[str, Any], wait: bool, say: Say) -> Cluster:
+    def up(self, wanted: dict[str, Any], wait: bool, say: ProgressFn) -> Cluster:
         """One that is there already, with that size and priority, gets the new limits."""
         name = wanted["name"]
         if before := self._api.find("computes", name):
@@ -46,7 +46,7 @@ class Clusters:
         with self._api.sdk() as client:
             return _described(compute, tuple(map(_node_line, client.compute.list_nodes(name))))
 
-    def down(self, name: str, say: Say) -> None:
+    def down(self, name: str, say: ProgressFn) -> None:
         if not _is_ours(self._require(name)):
             raise Refused(
                 f"Cluster {name} was not made by jupyter-dtrain, so others may use it.\nTo remove it all the "

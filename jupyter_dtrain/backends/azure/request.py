@@ -13,7 +13,7 @@ from ...errors import Refused
 from ...images import JOB_FOLDER
 from ...spec import Pool
 from ...storage.azure_access import SERVICES, Container
-from ..base import Brief, Request
+from ..base import PlanInput, Request
 from ..batch import images, starting
 from ..batch.planning import present, write_interval
 from . import sizes
@@ -61,7 +61,7 @@ def uri_of(origin: str) -> str | None:
     return found and f"{found[1]}://{found[2]}"
 
 
-def build(job_id: str, brief: Brief, options: AzureOptions) -> Request:
+def build(job_id: str, brief: PlanInput, options: AzureOptions) -> Request:
     """The keys that start with an underscore are ours. Each path becomes a datastore's when it is sent."""
     spec, launch, pool = brief.spec, brief.launch, brief.pools[0]
     staging = spec.staging and in_full(spec.staging)
@@ -137,7 +137,7 @@ def build_cluster(name: str, pools: Sequence[Pool], options: AzureOptions) -> Re
     return {"workspace": options.scope().path, "compute": compute}
 
 
-def _stores(brief: Brief) -> dict[str, bool]:
+def _stores(brief: PlanInput) -> dict[str, bool]:
     """Each is mounted whole, so that no name in it has to pass through a shell. True if it may be written."""
     stores: dict[str, bool] = {}
     for source in brief.launch.data.values():

@@ -10,7 +10,7 @@ from ... import storage
 from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
-from ..base import Brief
+from ..base import PlanInput
 from ..batch import images
 from . import request, sizes
 from .options import AzureOptions
@@ -55,13 +55,13 @@ def problem_with_staging(uri: str) -> str | None:
     return None
 
 
-def notes(brief: Brief, options: AzureOptions) -> Iterator[str]:
+def notes(brief: PlanInput, options: AzureOptions) -> Iterator[str]:
     pool = brief.pools[0]
     if options.cluster and not (pool.machine or pool.accelerator or pool.procs):
         yield f"Each node of {options.cluster} runs one process. For one a GPU, add --machine or --procs."
 
 
-def warnings(brief: Brief) -> Iterator[str]:
+def warnings(brief: PlanInput) -> Iterator[str]:
     name = brief.pools[0].machine
     if name and not sizes.known(name):
         close = suggest(name.lower(), sizes.SIZES)

@@ -13,11 +13,11 @@ from typing import Any
 from ... import storage
 from ...errors import DTrainError, Refused
 from ...snapshot import State
-from ...storage.azure_access import Container, Lender
-from ..base import Request, Say, Site, Status
-from ..batch.attempt_notes import Memo
+from ...storage.azure_access import Container, SasProvider
+from ..base import AttemptPaths, ProgressFn, Request, Status
+from ..batch.attempt_notes import AttemptNotes
 from ..batch.planning import present
-from ..batch.service import MountedService, staged_record
+from ..batch.service import BatchService, staged_record
 from ..staging import Staging
 from . import errors, start
 from . import request as requests
@@ -42,16 +42,18 @@ _POLLS_FOR_NEWS = 12  # on why a job waits
 _MOST_JOBS, _LOG_END = 200, 16 << 10
 
 
-class Service(MountedService[Resource]):
+class Service(BatchService[Resource]):
     start = start
 
     def __init__(self, api: Api, poll: float) -> None:
         super().__init__()
         self.api, self.datastores, self.clusters = api, Datastores(api), Clusters(api, poll)
         self._poll, self._news, self._news_at = poll, "", time.monotonic()
-        Lender.borrow = self.datastores.borrow
+        SasProvider.borrow = self.datastores.borrow
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         """A refused job's uploads would be billed. What can't be removed now is left to `delete`."""
         try:
             super().submit(site, request, secrets, say)
@@ -74,7 +76,7 @@ class Service(MountedService[Resource]):
             self._identity_for(job, self._staging_uri(None, request))
 
     def create(
-        self, site: Site, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
+        self, site: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
         job, staging = copy.deepcopy(request["job"]), self._staging_uri(site, request)
         job["tags"][requests.STAGING_TAG] = staging
@@ -92,13 +94,15 @@ class Service(MountedService[Resource]):
                 if not (error.lasting and self._was_taken(site)):
                     raise
 
-    def find(self, site: Site) -> Resource | None:
+    def find(self, site: AttemptPaths) -> Resource | None:
         return self.api.find("jobs", requests.job_name(site.id)) if _memo(site).get("sent") else None
 
     def state_of(self, job: Resource) -> State:
         return _STATES.get(job["properties"].get("status"), State.PENDING)
 
-    def describe(self, site: Site, job: Resource, agents_spoke: bool, agents_explained: bool) -> Status:
+    def describe(
+        self, site: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
+    ) -> Status:
         state, said = self.state_of(job), job["properties"].get("status")
         activity = "" if agents_spoke else _ACTIVITIES.get(said, "")
         if activity and (news := self._latest_news(job)):
@@ -111,13 +115,13 @@ class Service(MountedService[Resource]):
             link=(job["properties"].get("services") or {}).get("Studio", {}).get("endpoint") or "",
         )
 
-    def stop(self, site: Site) -> None:
+    def stop(self, site: AttemptPaths) -> None:
         job = self.find(site)
         if job and job["properties"].get("status") != "CancelRequested" and not self.state_of(job).finished:
             with self.api.sdk() as client:
                 client.jobs.begin_cancel(job["name"], polling=False)
 
-    def remove(self, site: Site) -> None:
+    def remove(self, site: AttemptPaths) -> None:
         if job := self.find(site):
             with self.api.sdk() as client:
                 client.jobs.begin_delete(job["name"], polling=False)
@@ -125,7 +129,7 @@ class Service(MountedService[Resource]):
     def uri_of(self, origin: str) -> str | None:
         return requests.uri_of(origin)
 
-    def staging(self, site: Site, request: Request) -> Staging:
+    def staging(self, site: AttemptPaths, request: Request) -> Staging:
         return Staging(self._staging_uri(site, request), site.id)
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
@@ -150,7 +154,7 @@ class Service(MountedService[Resource]):
         with ThreadPoolExecutor(16) as pool:
             return list(filter(None, pool.map(described, jobs)))
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         super().adopt(site, request)
         _memo(site).remember(sent=True)
 
@@ -166,14 +170,14 @@ class Service(MountedService[Resource]):
             return identity
         return serverless_identity(self.api.workspace(), identity, keyless)
 
-    def _was_taken(self, site: Site) -> bool:
+    def _was_taken(self, site: AttemptPaths) -> bool:
         """A lookup that fails is never a refusal: the job may be running, and need its staging."""
         try:
             return bool(self.find(site))
         except ApiError as error:
             raise DTrainError(f"it is not known whether Azure has taken the job. {error}") from None
 
-    def _staging_uri(self, site: Site | None, request: Request) -> str:
+    def _staging_uri(self, site: AttemptPaths | None, request: Request) -> str:
         """The workspace's default may change while a job runs."""
         return request["_staging"] or (site and _memo(site).get("staging")) or self.datastores.default()
 
@@ -207,9 +211,9 @@ class Service(MountedService[Resource]):
         return self._news
 
 
-def _memo(site: Site) -> Memo:
+def _memo(site: AttemptPaths) -> AttemptNotes:
     """Whether the job may have been "sent", and the "staging" that it then had."""
-    return Memo(site.private / "azure.json")
+    return AttemptNotes(site.private / "azure.json")
 
 
 def _mounts(job: Mapping[str, Any]) -> list[dict[str, str]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ...spec import Pool
 from ...spec.accelerator import Accelerator
-from ..base import Offer
+from ..base import MachineType
 
 GIB = 1 << 30
 
@@ -64,9 +64,9 @@ def known(name: str | None) -> Size | None:
     return SIZES.get((name or "").lower())
 
 
-def offers() -> Iterator[Offer]:
+def offers() -> Iterator[MachineType]:
     for size in sorted(_SIZES, key=lambda size: size.cpus):
-        yield Offer(size.name, size.accelerator, str(size))
+        yield MachineType(size.name, size.accelerator, str(size))
 
 
 def fill_in(pool: Pool) -> Pool:

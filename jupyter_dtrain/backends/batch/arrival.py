@@ -10,14 +10,14 @@ from ...runtime.output.dir_sync import checksum_of
 from ...runtime.output.uploader import ENDED
 from ...runtime.protocol.events import Event, EventReader, EventWriter, origin_of, parse, streams_in
 from ...runtime.protocol.launch import Launch
-from ..base import Site
+from ..base import AttemptPaths
 from ..staging import Staging
 
 _OWN_INCARNATION = 999_999  # names the follower's stream, which no node's restart can reach
 _MOST_NAMED = 3
 
 
-def fetch_files(site: Site, staging: Staging, succeeded: bool) -> dict[int, list[str]]:
+def fetch_files(site: AttemptPaths, staging: Staging, succeeded: bool) -> dict[int, list[str]]:
     """Fetches the files of a job that has ended. Returns, by node, what is still to come.
 
     A node's last event lists its files. A node that was lost has none, and nothing of it is waited for.
@@ -34,7 +34,7 @@ def fetch_files(site: Site, staging: Staging, succeeded: bool) -> dict[int, list
     return {node: names for node, names in sorted(found.items()) if names}
 
 
-def was_reported(site: Site) -> bool:
+def was_reported(site: AttemptPaths) -> bool:
     return any(site.out.glob(f"events/{site.attempt}-*-{_OWN_INCARNATION}/*.jsonl"))
 
 
@@ -44,7 +44,9 @@ def describe(lacking: Mapping[int, list[str]]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)
 
 
-def report_lost(site: Site, staging: Staging, lacking: Mapping[int, list[str]], succeeded: bool) -> None:
+def report_lost(
+    site: AttemptPaths, staging: Staging, lacking: Mapping[int, list[str]], succeeded: bool
+) -> None:
     """Adds it to the job's events. A job that has lost some of its output has not succeeded."""
     node, summary = min(lacking), f"some output never reached {staging.out}: {describe(lacking)}"
     events = EventWriter(site.out, node, site.attempt, _OWN_INCARNATION)
@@ -61,7 +63,7 @@ def report_lost(site: Site, staging: Staging, lacking: Mapping[int, list[str]], 
     events.close()
 
 
-def _latest_streams(site: Site) -> dict[int, Path]:
+def _latest_streams(site: AttemptPaths) -> dict[int, Path]:
     names = [name for name in streams_in(site.out) if name.startswith(f"{site.attempt}-")]
     ordered = sorted(names, key=lambda name: int(name.rpartition("-")[2]))
     return {origin_of(name)["node"]: site.out / "events" / name for name in ordered}

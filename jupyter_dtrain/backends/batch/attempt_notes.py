@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Memo:
+class AttemptNotes:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._facts: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}

@@ -1,4 +1,4 @@
-"""A cloud's backend. What needs no SDK is done by its subclass, and the rest by a `MountedService`."""
+"""A cloud's backend. What needs no SDK is done by its subclass, and the rest by a `BatchService`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 from ...errors import Refused
 from ...spec import JobSpec
-from ..base import Backend, Check, Request, Say, Site, Status
+from ..base import AttemptPaths, Backend, Check, ProgressFn, Request, Status
 
 if TYPE_CHECKING:
-    from .service import MountedService
+    pass
 
 UNREADABLE = "_unreadable"  # in a discovered job's request: why its staging can't be read
 
@@ -24,7 +24,7 @@ class _Options(Protocol):
 
 
 OptionsT = TypeVar("OptionsT", bound=_Options)
-ServiceT = TypeVar("ServiceT", bound="MountedService[Any]")
+ServiceT = TypeVar("ServiceT", bound="BatchService[Any]")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Sdk:
             raise Refused(f"The {self.backend} backend needs {self.vendor}'s SDK. Install it: {self.install}")
 
 
-class MountedBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
+class BatchBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
     """Subclasses import lazily, for --help's sake. Until `site.private` exists, nothing has been sent."""
 
     sdk: ClassVar[Sdk]
@@ -78,32 +78,34 @@ class MountedBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
         service.poll_seconds = self.poll_seconds
         return service
 
-    def service(self, site: Site, request: Request) -> ServiceT:
+    def service(self, site: AttemptPaths, request: Request) -> ServiceT:
         if site.id not in self._services:
             self._services[site.id] = self.connect(request)
         return self._services[site.id]
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         self.service(site, request).submit(site, request, secrets, say)
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         return self.service(site, request).status(site, request) if site.private.exists() else None
 
-    def read(self, site: Site, request: Request) -> None:
+    def read(self, site: AttemptPaths, request: Request) -> None:
         if site.private.exists():
             self.service(site, request).read(site, request)
 
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         self.service(site, request).cancel(site, request, force)
 
-    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
         self.service(site, request).staging(site, request).ask_for_stacks(name)
 
-    def release(self, site: Site, request: Request) -> None:
+    def release(self, site: AttemptPaths, request: Request) -> None:
         if site.private.exists():
             self.service(site, request).release(site, request)
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         if site.private.exists():
             self.service(site, request).delete(site, request)
 
@@ -119,7 +121,7 @@ class MountedBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
         remove_secrets_of_ended(found)  # such a job may have neither a node nor a follower left to do so
         return found
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         if UNREADABLE in request:
             raise Refused(f"Job {site.job_id} can't be followed from here. {request[UNREADABLE]}")
         self.service(site, request).adopt(site, request)

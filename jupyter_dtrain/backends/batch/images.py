@@ -12,7 +12,7 @@ from typing import Any
 from ... import images
 from ...runtime.protocol.launch import Launch
 from ...spec import JobSpec
-from ..base import Say, Site
+from ..base import AttemptPaths, ProgressFn
 
 Login = Callable[[str], tuple[str, str] | None]  # for a registry's host, beyond Docker's own logins
 
@@ -60,7 +60,7 @@ def plan(spec: JobSpec, bases: Sequence[str], named: Iterable[str]) -> dict[str,
     }
 
 
-def provide(site: Site, wanted: dict[str, Any], say: Say, login: Login) -> dict[str, str]:
+def provide(site: AttemptPaths, wanted: dict[str, Any], say: ProgressFn, login: Login) -> dict[str, str]:
     """Carries out a `plan`. Returns the images that the request is to name, by what it names now."""
     found = {}
     for name, base in wanted["bases"].items():

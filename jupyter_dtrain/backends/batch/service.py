@@ -18,7 +18,7 @@ from ...errors import DTrainError, Refused
 from ...runtime.protocol.events import EventReader, is_symptom
 from ...runtime.protocol.launch import Launch
 from ...snapshot import State
-from ..base import RECORD, Request, Say, Site, Status, bare_record
+from ..base import RECORD, AttemptPaths, ProgressFn, Request, Status, bare_record
 from ..staging import Staging
 from . import arrival
 from . import images as packaging
@@ -38,7 +38,7 @@ _INTERRUPTION = re.compile(  # 137 and 143: a node was killed, or told to end
 )
 
 
-class MountedService(ABC, Generic[JobT]):
+class BatchService(ABC, Generic[JobT]):
     """One attempt. Its request has `_staging`, `_uploads` (local data) and `_image` (see `packaging`)."""
 
     start: ModuleType  # what a node runs
@@ -57,7 +57,7 @@ class MountedService(ABC, Generic[JobT]):
 
     @abstractmethod
     def create(
-        self, site: Site, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
+        self, site: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
         """Creates the job at most once, whatever replies are lost.
 
@@ -65,21 +65,21 @@ class MountedService(ABC, Generic[JobT]):
         """
 
     @abstractmethod
-    def find(self, site: Site) -> JobT | None:
+    def find(self, site: AttemptPaths) -> JobT | None:
         """None only if it is sure that there is none."""
 
     @abstractmethod
     def state_of(self, job: JobT) -> State: ...
 
     @abstractmethod
-    def describe(self, site: Site, job: JobT, agents_spoke: bool, agents_explained: bool) -> Status:
+    def describe(self, site: AttemptPaths, job: JobT, agents_spoke: bool, agents_explained: bool) -> Status:
         """A failure that the agents have explained needs no `error` from the platform."""
 
     @abstractmethod
-    def stop(self, site: Site) -> None: ...
+    def stop(self, site: AttemptPaths) -> None: ...
 
     @abstractmethod
-    def remove(self, site: Site) -> None:
+    def remove(self, site: AttemptPaths) -> None:
         """All that the platform has of the job, if anything."""
 
     @abstractmethod
@@ -95,10 +95,10 @@ class MountedService(ABC, Generic[JobT]):
     def registry_login(self, host: str) -> tuple[str, str] | None:
         return None
 
-    def put_start(self, site: Site, request: Request, small_part: list[tuple[str, Path]]) -> None:
+    def put_start(self, site: AttemptPaths, request: Request, small_part: list[tuple[str, Path]]) -> None:
         (self.staging(site, request).job / "start.py").write(script_of(self.start))
 
-    def fetch_files(self, site: Site, request: Request) -> None:
+    def fetch_files(self, site: AttemptPaths, request: Request) -> None:
         """Raises while some that the nodes have written may yet arrive."""
         staging, succeeded = self.staging(site, request), self._state == State.SUCCEEDED
         asked_at = time.monotonic()  # before the download, so that a long one does not use up the wait
@@ -110,7 +110,9 @@ class MountedService(ABC, Generic[JobT]):
 
     # The backend's methods
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         try:
             self.check_access(request)
             check_data(Launch.read(site.launch).data, self.uri_of)
@@ -124,7 +126,7 @@ class MountedService(ABC, Generic[JobT]):
         say("creating the job")
         self.create(site, request, variables, pushed)
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         if (job := self.find(site)) is None:
             return None
         self._state, explained, asked_to_stop = self.state_of(job), False, False
@@ -138,7 +140,7 @@ class MountedService(ABC, Generic[JobT]):
             status = replace(status, interrupted=_is_interruption(site, status.error))
         return status.cancelling() if asked_to_stop else status
 
-    def read(self, site: Site, request: Request) -> None:
+    def read(self, site: AttemptPaths, request: Request) -> None:
         if self._has_all:
             return
         with self._reading(site, request) as staging:
@@ -147,7 +149,7 @@ class MountedService(ABC, Generic[JobT]):
                 self.fetch_files(site, request)
                 self._has_all = True
 
-    def cancel(self, site: Site, request: Request, force: bool) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, force: bool) -> None:
         """Running agents are asked first, through the store, so that they save their files."""
         try:
             self.staging(site, request).request_stop()
@@ -156,7 +158,7 @@ class MountedService(ABC, Generic[JobT]):
         if force or self._state != State.RUNNING:
             self.stop(site)
 
-    def release(self, site: Site, request: Request) -> None:
+    def release(self, site: AttemptPaths, request: Request) -> None:
         """Removes the job's secrets, in case its nodes have not. What we may not remove is left."""
         try:
             self.staging(site, request).secrets.remove()
@@ -164,19 +166,19 @@ class MountedService(ABC, Generic[JobT]):
             if not getattr(error, "lasting", True):
                 raise
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         self.remove(site)
         self.staging(site, request).remove()
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         self.staging(site, request).fetch_job(site)
         site.private.mkdir(exist_ok=True)
 
-    def staging(self, site: Site, request: Request) -> Staging:
+    def staging(self, site: AttemptPaths, request: Request) -> Staging:
         return Staging(request["_staging"], site.id)
 
     @contextlib.contextmanager
-    def _reading(self, site: Site, request: Request) -> Iterator[Staging]:
+    def _reading(self, site: AttemptPaths, request: Request) -> Iterator[Staging]:
         """A job that has ended waits for a bucket that is denied or gone, unless it is cancelled."""
         try:
             yield self.staging(site, request)
@@ -209,20 +211,20 @@ def staged_record(
     return record | {"shape": "staging unreadable", "warnings": [why]}
 
 
-def nodes_heard(site: Site) -> set[str]:
+def nodes_heard(site: AttemptPaths) -> set[str]:
     """In this attempt."""
     return {
         first.parent.name.split("-")[1] for first in site.out.glob(f"events/{site.attempt}-*/000000.jsonl")
     }
 
 
-def _agents_know_why(site: Site) -> bool:
+def _agents_know_why(site: AttemptPaths) -> bool:
     """If so, there is no need to wait for the platform's own account."""
     ours = (each for each in EventReader(site.out).read() if each["attempt"] == site.attempt)
     return any(each["kind"] == "failure" and not is_symptom(each) for each in ours)
 
 
-def _is_interruption(site: Site, error: str) -> bool:
+def _is_interruption(site: AttemptPaths, error: str) -> bool:
     """Once all agents are up they explain any fault of the job's, so what they don't was a machine's."""
     all_were_up = len(nodes_heard(site)) == len(Launch.read(site.launch).nodes)
     return all_were_up or bool(_INTERRUPTION.search(error.partition("\n")[0]))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-from ..base import Brief
+from ..base import PlanInput
 from . import bootstrap, encryption
 
 TIMEOUT_MARGIN = 900  # seconds; the agents' own deadline comes first, which lets them save what they have
@@ -24,7 +24,7 @@ def script_of(start: ModuleType) -> bytes:
     return "\n\n".join([first, *(_OUR_IMPORTS.sub("", text) for text in rest)]).encode()
 
 
-def secret_variables(brief: Brief) -> dict[str, str]:
+def secret_variables(brief: PlanInput) -> dict[str, str]:
     """Returns the references into the platform's secret store. Values travel in staging: see `secrets`."""
     references = {name: brief.spec.secret.get(name) for name in brief.launch.secret_names}
     return {

@@ -8,7 +8,19 @@ from typing import TYPE_CHECKING, Any
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, Cluster, Layout, NodePython, Remarks, Request, Say, Site, Status
+from ..base import (
+    AttemptPaths,
+    Backend,
+    Check,
+    Cluster,
+    NodeLayout,
+    NodePython,
+    PlanInput,
+    PlanNotes,
+    ProgressFn,
+    Request,
+    Status,
+)
 from ..ray.options import SECONDS_TO_SAVE
 from ..ray.request import with_cores
 from .options import CodeFlareOptions
@@ -46,7 +58,7 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
         Refused.raise_for(cluster_config.problems_with_references(spec))
         return tuple(pools)
 
-    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+    def layout(self, pools: Sequence[Pool], framework: str) -> NodeLayout:
         return with_cores(super().layout(pools, framework), pools)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
@@ -60,40 +72,42 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
 
         return cluster.place_data(super().place_data(path, source, mount))
 
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         from . import plans
 
         return plans.for_job(site.id, brief, self.options)
 
-    def remarks(self, brief: Brief) -> Remarks:
+    def remarks(self, brief: PlanInput) -> PlanNotes:
         from . import plans
 
         if not brief.dry_run:
             plans.require_sdk()
         return plans.remarks(brief, self.options)
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         self._service(site, request).submit(secrets, say)
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         return self._service(site, request).status()
 
-    def read(self, site: Site, request: Request) -> None:
+    def read(self, site: AttemptPaths, request: Request) -> None:
         """`status` has done so."""
 
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         self._service(site, request).cancel(force)
 
-    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
         self._service(site, request).ask_for_stacks(name)
 
-    def release(self, site: Site, request: Request) -> None:
+    def release(self, site: AttemptPaths, request: Request) -> None:
         self._service(site, request).release()
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         self._service(site, request).delete()
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         self._service(site, request).adopt()
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
@@ -116,13 +130,15 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
 
         return plans.for_cluster(name, spec, pools, self.options)
 
-    def cluster_up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
+    def cluster_up(
+        self, request: Request, secrets: Mapping[str, str], wait: bool, say: ProgressFn
+    ) -> Cluster:
         return self._clusters().up(request, secrets, wait, say)
 
     def clusters(self, name: str | None) -> list[Cluster]:
         return self._clusters().find(name)
 
-    def cluster_down(self, name: str, say: Say) -> None:
+    def cluster_down(self, name: str, say: ProgressFn) -> None:
         self._clusters().down(name, say)
 
     def _api(self) -> Api:
@@ -139,7 +155,7 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
 
         return Clusters(api, self.options)
 
-    def _service(self, site: Site, request: Request) -> Service:
+    def _service(self, site: AttemptPaths, request: Request) -> Service:
         if site.id not in self._services:
             from .service import Service
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 
 from ...errors import DTrainError, Refused
-from ..base import Cluster, Request, Say
+from ..base import Cluster, ProgressFn, Request
 from . import addresses, diagnosis, manifests, preflight
 from .api import Api, Denied, Object, Unreachable, dig
 from .cluster_config import secret_of
@@ -39,7 +39,7 @@ class Clusters:
     def __init__(self, api: Api, options: CodeFlareOptions) -> None:
         self._api, self._options = api, options
 
-    def up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: Say) -> Cluster:
+    def up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: ProgressFn) -> Cluster:
         api, name, blueprint = self._api, request["name"], request["cluster"]
         if existing := api.get("rayclusters", name):
             self._require_same(existing, blueprint, secrets)
@@ -66,7 +66,7 @@ class Clusters:
             return [self._describe(preflight.require_cluster(self._api, name))]
         return [self._describe(each, in_full=False) for each in preflight.all_clusters(self._api)]
 
-    def down(self, name: str, say: Say) -> None:
+    def down(self, name: str, say: ProgressFn) -> None:
         api, cluster = self._api, preflight.require_cluster(self._api, name)
         if not _is_ours(cluster):
             raise Refused(
@@ -108,7 +108,7 @@ class Clusters:
         metadata = {"name": secret_of(name), "labels": {OURS: "cluster"}, "ownerReferences": [owner]}
         self._api.create("secrets", {"metadata": metadata, "stringData": dict(secrets)})
 
-    def _await(self, name: str, say: Say) -> Cluster:
+    def _await(self, name: str, say: ProgressFn) -> Cluster:
         api, options = self._api, self._options
         cluster = await_ready(api, options, lambda: preflight.require_cluster(api, name), say)
         try:

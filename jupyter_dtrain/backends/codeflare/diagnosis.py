@@ -14,7 +14,7 @@ _USUAL = ("ContainerCreating", "PodInitializing")
 
 
 @dataclass(frozen=True)
-class Hindrance:
+class NotReadyReason:
     text: str
     queued: bool = False  # so the time to start is not running yet
     hopeless: bool = False
@@ -58,21 +58,21 @@ def node_lines(api: Api, cluster: Object) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def admission(api: Api, owner: Object) -> Hindrance | None:
+def admission(api: Api, owner: Object) -> NotReadyReason | None:
     """Why Kueue holds a RayCluster or a RayJob back, if it does."""
     if not dig(owner, "spec.suspend"):
         return None
     if not (queue := (dig(owner, "metadata.labels") or {}).get(QUEUE)):
-        return Hindrance("suspended, and in no queue", queued=True)
+        return NotReadyReason("suspended, and in no queue", queued=True)
     said = ""
     for workload in api.visible("workloads", f"kueue.x-k8s.io/job-uid={dig(owner, 'metadata.uid')}"):
         quota = condition(workload.get("status"), "QuotaReserved")
         said = quota.get("message", "") if quota.get("status") == "False" else ""
     unknown = said.startswith("LocalQueue") and "doesn't exist" in said
-    return Hindrance(f"not admitted by the queue {queue}" + f": {said}" * bool(said), True, unknown)
+    return NotReadyReason(f"not admitted by the queue {queue}" + f": {said}" * bool(said), True, unknown)
 
 
-def hindrance(api: Api, cluster: Object) -> Hindrance:
+def hindrance(api: Api, cluster: Object) -> NotReadyReason:
     if held := admission(api, cluster):
         return held
     pods = _pods(api, cluster)
@@ -80,10 +80,12 @@ def hindrance(api: Api, cluster: Object) -> Hindrance:
         return max(troubles, key=lambda each: each.hopeless)
     failure = condition(cluster.get("status"), "ReplicaFailure")
     if failure.get("status") == "True":  # such as a namespace's quota
-        return Hindrance(f"its pods can't be made: {failure.get('message')}")
+        return NotReadyReason(f"its pods can't be made: {failure.get('message')}")
     if state_of(cluster) == "failed":
-        return Hindrance(dig(cluster, "status.reason") or "KubeRay calls it failed", hopeless=True)
-    return _latest_news(api, cluster, pods) or Hindrance("starting Ray" if pods else "waiting for its pods")
+        return NotReadyReason(dig(cluster, "status.reason") or "KubeRay calls it failed", hopeless=True)
+    return _latest_news(api, cluster, pods) or NotReadyReason(
+        "starting Ray" if pods else "waiting for its pods"
+    )
 
 
 def _pods(api: Api, cluster: Object) -> list[Object]:
@@ -96,26 +98,26 @@ def _gpus(group: Object) -> str:
     return f" × {counted(count, 'GPU')}" if count else ""
 
 
-def _trouble_of(pod: Object) -> Hindrance | None:
+def _trouble_of(pod: Object) -> NotReadyReason | None:
     status = pod.get("status") or {}
     scheduled = condition(status, "PodScheduled")
     if scheduled.get("reason") == "SchedulingGated":
-        return Hindrance("not admitted: its pods are held at a scheduling gate", queued=True)
+        return NotReadyReason("not admitted: its pods are held at a scheduling gate", queued=True)
     if scheduled.get("status") == "False":
-        return Hindrance(f"unschedulable: {scheduled.get('message')}")
+        return NotReadyReason(f"unschedulable: {scheduled.get('message')}")
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         reason, said = dig(container, "state.waiting.reason"), dig(container, "state.waiting.message")
         if reason in _PULLING:
             text = f"the image {container.get('image')} can't be pulled: {said or reason}"
-            return Hindrance(text, hopeless=reason in _HOPELESS)
+            return NotReadyReason(text, hopeless=reason in _HOPELESS)
         if dig(container, "lastState.terminated.reason") == "OOMKilled" and not container.get("ready"):
-            return Hindrance(f"{container.get('name')} ran out of memory; raise --memory")
+            return NotReadyReason(f"{container.get('name')} ran out of memory; raise --memory")
         if reason and reason not in _USUAL:
-            return Hindrance(f"{container.get('name')} can't start: {said or reason}")
+            return NotReadyReason(f"{container.get('name')} can't start: {said or reason}")
     return None
 
 
-def _latest_news(api: Api, cluster: Object, pods: list[Object]) -> Hindrance | None:
+def _latest_news(api: Api, cluster: Object, pods: list[Object]) -> NotReadyReason | None:
     """Only events tell of a slow pull, a volume that won't mount, or a spec that KubeRay won't take."""
     waiting = [pod for pod in pods if dig(pod, "status.phase") != "Running"]
     subjects = {dig(each, "metadata.uid") for each in (cluster, *waiting)}
@@ -123,4 +125,6 @@ def _latest_news(api: Api, cluster: Object, pods: list[Object]) -> Hindrance | N
     latest = max(events, key=lambda each: each.get("lastTimestamp") or "", default={})
     if latest.get("type") != "Warning" and latest.get("reason") != "Pulling":
         return None
-    return Hindrance(latest.get("message", ""), hopeless=latest["reason"].startswith("InvalidRayCluster"))
+    return NotReadyReason(
+        latest.get("message", ""), hopeless=latest["reason"].startswith("InvalidRayCluster")
+    )

@@ -9,27 +9,27 @@ from datetime import datetime
 from typing import Any
 
 from ...errors import Refused
-from ..base import RECORD, Request, Site, Status
+from ..base import RECORD, AttemptPaths, Request, Status
 from ..ray.jobs import warn
 from ..ray.request import PREFIX
 from . import diagnosis, manifests
 from .api import Api, Object, dig
 from .clusters import check_token_auth, create_once
-from .diagnosis import Hindrance
+from .diagnosis import NotReadyReason
 
 _PAPERS = "jupyter-dtrain/job"  # an annotation: enough for another machine to list the job, and to cancel it
 _MOST_PAPERS = 200_000  # Kubernetes allows 256 KiB
 _ENDED = ("Complete", "Failed", "ValidationFailed")
 
 
-class OwnCluster:
+class JobCluster:
     def __init__(self, api: Api, job_id: str) -> None:
         self._api, self._name = api, PREFIX + job_id
 
     def ray_job(self) -> Object | None:
         return self._api.get("rayjobs", self._name)
 
-    def describe(self, site: Site, request: Request) -> Object:
+    def describe(self, site: AttemptPaths, request: Request) -> Object:
         record = json.loads(site.launch.with_name(RECORD).read_bytes())
         papers = json.dumps({"record": {**record, "receipt": []}, "launch": site.launch.read_text()})
         return manifests.ray_job(
@@ -38,7 +38,7 @@ class OwnCluster:
             {_PAPERS: papers} if len(papers) < _MOST_PAPERS else {},
         )
 
-    def create(self, site: Site, manifest: Object, request: Request) -> None:
+    def create(self, site: AttemptPaths, manifest: Object, request: Request) -> None:
         made = create_once(self._api, "rayjobs", manifest)
         check_token_auth(request["own_cluster"], made["spec"]["rayClusterSpec"])
         if "preRunningDeadlineSeconds" not in made["spec"]:  # dropped as an unknown field
@@ -49,16 +49,16 @@ class OwnCluster:
                 f"If that is off, a cluster that never starts is kept for {hours:.1f} h.",
             )
 
-    def look(self) -> Object | Hindrance:
+    def look(self) -> Object | NotReadyReason:
         if not (job := self.ray_job()):
             raise Refused("Its cluster was removed while it was starting.")
         if has_ended(job):
-            return Hindrance(dig(job, "status.message") or "KubeRay has ended its RayJob", hopeless=True)
+            return NotReadyReason(dig(job, "status.message") or "KubeRay has ended its RayJob", hopeless=True)
         name = dig(job, "status.rayClusterName")
         return (
             diagnosis.admission(self._api, job)
             or (name and self._api.get("rayclusters", name))
-            or Hindrance("waiting for KubeRay to make its cluster")
+            or NotReadyReason("waiting for KubeRay to make its cluster")
         )
 
     def remove(self) -> None:

@@ -6,14 +6,14 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..base import Site
+from ..base import AttemptPaths
 from .api import Object
 
 _FILE = "kubernetes.json"
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class JobLocation:
     server: str
     namespace: str
     cluster: str = ""  # once the job may have been handed to it
@@ -22,15 +22,15 @@ class Whereabouts:
     released: bool = False
 
     @classmethod
-    def of(cls, site: Site) -> Whereabouts | None:
+    def of(cls, site: AttemptPaths) -> JobLocation | None:
         """None as long as nothing was made or sent."""
         path = site.private / _FILE
         return cls(**json.loads(path.read_bytes())) if path.exists() else None
 
-    def at(self, cluster: Object) -> Whereabouts:
+    def at(self, cluster: Object) -> JobLocation:
         return replace(self, cluster=cluster["metadata"]["name"], uid=cluster["metadata"]["uid"])
 
-    def note(self, site: Site, **changes: Any) -> None:
+    def note(self, site: AttemptPaths, **changes: Any) -> None:
         site.private.mkdir(parents=True, exist_ok=True)
         draft = site.private / f"{_FILE}.draft"
         draft.write_text(json.dumps(vars(self) | changes))

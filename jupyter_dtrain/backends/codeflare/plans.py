@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from ...errors import Refused
 from ...runtime.protocol.environment import looks_secret
 from ...spec import JobSpec, Pool
-from ..base import Brief, Remarks, Request
+from ..base import PlanInput, PlanNotes, Request
 from ..ray import request as ray_request
 from . import cluster_config
 from .options import CodeFlareOptions, cluster_name
@@ -29,7 +29,7 @@ def require_sdk() -> None:
         raise Refused(f"The codeflare backend needs codeflare-sdk. Install it: {INSTALL}")
 
 
-def for_job(job_id: str, brief: Brief, options: CodeFlareOptions) -> Request:
+def for_job(job_id: str, brief: PlanInput, options: CodeFlareOptions) -> Request:
     references = cluster_config.references(brief.spec)
     Refused.raise_for(_problems_of_job(brief.pools, options))
     if options.cluster:
@@ -70,9 +70,9 @@ def for_cluster(name: str, spec: JobSpec, pools: Sequence[Pool], options: CodeFl
     return {"name": name, "cluster": drawn | {"secrets": given | drawn["secrets"]}}
 
 
-def remarks(brief: Brief, options: CodeFlareOptions) -> Remarks:
+def remarks(brief: PlanInput, options: CodeFlareOptions) -> PlanNotes:
     if options.cluster:
-        return Remarks(notes=ray_request.notes_on_shape(brief))
+        return PlanNotes(notes=ray_request.notes_on_shape(brief))
     grace = _in_words(options.grace)
     fate = (
         f"once the output is saved to {brief.spec.staging}"
@@ -80,7 +80,7 @@ def remarks(brief: Brief, options: CodeFlareOptions) -> Remarks:
         else f"once the output is fetched, or {grace} after the job's end (--grace). "
         "What is not fetched by then is lost, unless you give --staging"
     )
-    return Remarks(notes=(f"The job gets a cluster of its own, which goes away {fate}.",))
+    return PlanNotes(notes=(f"The job gets a cluster of its own, which goes away {fate}.",))
 
 
 def _problems_of_job(pools: Sequence[Pool], options: CodeFlareOptions) -> Iterator[str]:

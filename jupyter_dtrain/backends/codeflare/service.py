@@ -7,15 +7,15 @@ import time
 from collections.abc import Mapping
 
 from ...errors import DTrainError, Refused
-from ..base import Request, Say, Site, Status
+from ..base import AttemptPaths, ProgressFn, Request, Status
 from ..ray.dashboard import DashboardError
 from ..ray.jobs import RayJobs, StagedJobs
 from . import diagnosis, job_cluster, preflight
 from .api import Api, Denied, Object, Unreachable, dig
 from .dashboard_access import reach
-from .diagnosis import Hindrance
-from .job_cluster import OwnCluster
-from .job_location import Whereabouts
+from .diagnosis import NotReadyReason
+from .job_cluster import JobCluster
+from .job_location import JobLocation
 from .options import CodeFlareOptions
 from .waiting import await_dashboard, await_ready
 
@@ -23,15 +23,15 @@ from .waiting import await_dashboard, await_ready
 class Service:
     """For one job."""
 
-    def __init__(self, options: CodeFlareOptions, site: Site, request: Request) -> None:
+    def __init__(self, options: CodeFlareOptions, site: AttemptPaths, request: Request) -> None:
         self._options, self._site, self._request = options, site, request
         self._has_own_cluster = "own_cluster" in request
         self._connected: RayJobs | None = None
 
-    def submit(self, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(self, secrets: Mapping[str, str], say: ProgressFn) -> None:
         try:
             api = self._api
-            here = Whereabouts(api.login.server, api.namespace)
+            here = JobLocation(api.login.server, api.namespace)
             cluster, more = (
                 self._own_cluster(here, say) if self._has_own_cluster else self._named_cluster(say)
             )
@@ -39,14 +39,14 @@ class Service:
             self._connected = RayJobs(await_dashboard(api, self._options, cluster, say, is_retry=is_retry))
         except (Unreachable, Denied) as error:
             may_pass = isinstance(error, Unreachable) or error.code == 401  # a token can expire in a queue
-            if may_pass and Whereabouts.of(self._site):  # something may have been made, so it is tried again
+            if may_pass and JobLocation.of(self._site):  # something may have been made, so it is tried again
                 raise Unreachable(str(error)) from None
             raise Refused(str(error)) from None
         here.at(cluster).note(self._site)
         self._connected.submit(self._site, self._request, {**secrets, **more}, say)
 
     def status(self) -> Status | None:
-        if not (where := Whereabouts.of(self._site)):
+        if not (where := JobLocation.of(self._site)):
             return None
         if not where.cluster:
             return self._status_before_sent(where) if where.adopted else None
@@ -59,7 +59,7 @@ class Service:
             raise
 
     def cancel(self, force: bool) -> None:
-        if not (where := Whereabouts.of(self._site)):
+        if not (where := JobLocation.of(self._site)):
             return
         if cluster := self._cluster(where):
             self._jobs(cluster).cancel(self._site, self._request, force=force)
@@ -67,11 +67,11 @@ class Service:
             self._own.remove()
 
     def ask_for_stacks(self, name: str) -> None:
-        if (where := Whereabouts.of(self._site)) and (cluster := self._cluster(where)):
+        if (where := JobLocation.of(self._site)) and (cluster := self._cluster(where)):
             self._jobs(cluster).ask_for_stacks(self._site, self._request, name)
 
     def release(self) -> None:
-        where = Whereabouts.of(self._site)
+        where = JobLocation.of(self._site)
         if self._has_own_cluster and where and not (where.adopted or where.released):
             if where.cluster:  # so that another machine that is attached also sees the end
                 time.sleep(2 * self._options.poll)
@@ -79,7 +79,7 @@ class Service:
             where.note(self._site, released=True)
 
     def delete(self) -> None:
-        if not (where := Whereabouts.of(self._site)):
+        if not (where := JobLocation.of(self._site)):
             return
         if not self._has_own_cluster and (cluster := self._cluster(where)):
             self._jobs(cluster).delete(self._site, self._request)
@@ -90,7 +90,7 @@ class Service:
 
     def adopt(self) -> None:
         api, site, request = self._api, self._site, self._request
-        here = Whereabouts(api.login.server, api.namespace, adopted=True)
+        here = JobLocation(api.login.server, api.namespace, adopted=True)
         ray_job = self._own.ray_job() if self._has_own_cluster else None
         name = dig(ray_job, "status.rayClusterName") or request.get("cluster")
         if (cluster := name and api.get("rayclusters", name)) and self._holds_the_job(cluster):
@@ -107,7 +107,7 @@ class Service:
 
     @functools.cached_property
     def _api(self) -> Api:
-        where = Whereabouts.of(self._site)
+        where = JobLocation.of(self._site)
         api = Api(self._options, where.namespace if where else None)
         if where and where.server != api.login.server:  # where the job's absence would mean nothing
             raise DTrainError(
@@ -117,11 +117,11 @@ class Service:
         return api
 
     @property
-    def _own(self) -> OwnCluster:
-        return OwnCluster(self._api, self._site.id)
+    def _own(self) -> JobCluster:
+        return JobCluster(self._api, self._site.id)
 
-    def _own_cluster(self, here: Whereabouts, say: Say) -> tuple[Object, dict[str, str]]:
-        if not (Whereabouts.of(self._site) and self._own.ray_job()):
+    def _own_cluster(self, here: JobLocation, say: ProgressFn) -> tuple[Object, dict[str, str]]:
+        if not (JobLocation.of(self._site) and self._own.ray_job()):
             preflight.check_new(self._api, "rayjobs", self._request["own_cluster"])
             say("describing its cluster")
             manifest = self._own.describe(self._site, self._request)
@@ -130,7 +130,7 @@ class Service:
             self._own.create(self._site, manifest, self._request)
         return await_ready(self._api, self._options, self._own.look, say), {}
 
-    def _named_cluster(self, say: Say) -> tuple[Object, dict[str, str]]:
+    def _named_cluster(self, say: ProgressFn) -> tuple[Object, dict[str, str]]:
         """With the values of the Secrets, since its pods can't be given them without altering it."""
         api, request = self._api, self._request
         look = functools.partial(preflight.require_cluster, api, request["cluster"])
@@ -138,7 +138,7 @@ class Service:
         secrets = {variable: api.secret(**at) for variable, at in request["secrets"].items()}
         return await_ready(api, self._options, look, say), secrets
 
-    def _cluster(self, where: Whereabouts) -> Object | None:
+    def _cluster(self, where: JobLocation) -> Object | None:
         found = self._api.get("rayclusters", where.cluster) if where.cluster else None
         is_there = found and found["metadata"]["uid"] == where.uid and not dig(found, "spec.suspend")
         return found if is_there else None
@@ -151,20 +151,20 @@ class Service:
         name = self._request["submission_id"]
         return diagnosis.state_of(cluster) == "ready" and bool(self._jobs(cluster).dashboard.job(name))
 
-    def _status_before_sent(self, where: Whereabouts) -> Status:
+    def _status_before_sent(self, where: JobLocation) -> Status:
         """Of another machine's job, which was adopted while it had no cluster."""
         if not (ray_job := self._own.ray_job()):
             return Status(over=True, cancelled=True)
         if job_cluster.has_ended(ray_job):
             return self._status_without_cluster(where)
-        if isinstance(found := self._own.look(), Hindrance):
+        if isinstance(found := self._own.look(), NotReadyReason):
             return Status(activity=found.text)
         if self._holds_the_job(found):
             self._jobs(found).adopt(self._site, self._request)
             where.at(found).note(self._site)
         return Status(activity="waiting for the machine that submitted it")
 
-    def _status_without_cluster(self, where: Whereabouts) -> Status:
+    def _status_without_cluster(self, where: JobLocation) -> Status:
         if saved := StagedJobs().status(self._site, self._request):
             return saved
         if self._has_own_cluster:

@@ -6,27 +6,27 @@ import time
 from collections.abc import Callable
 
 from ...errors import Refused
-from ..base import Say
+from ..base import ProgressFn
 from ..ray.dashboard import Dashboard
 from . import diagnosis
 from .api import Api, Object, Unreachable
 from .dashboard_access import OutOfReach, reach
-from .diagnosis import Hindrance
+from .diagnosis import NotReadyReason
 from .options import CodeFlareOptions
 
-Look = Callable[[], Object | Hindrance]  # the cluster, or why there is none yet
+Look = Callable[[], Object | NotReadyReason]  # the cluster, or why there is none yet
 
 _DASHBOARD_SECONDS = 120  # a new route answers 503 for a while
 
 
-def await_ready(api: Api, options: CodeFlareOptions, look: Look, say: Say) -> Object:
-    since, seen = time.monotonic(), Hindrance("nothing was heard of it")
+def await_ready(api: Api, options: CodeFlareOptions, look: Look, say: ProgressFn) -> Object:
+    since, seen = time.monotonic(), NotReadyReason("nothing was heard of it")
     while True:
         try:
             found = look()
-            if not isinstance(found, Hindrance) and diagnosis.state_of(found) == "ready":
+            if not isinstance(found, NotReadyReason) and diagnosis.state_of(found) == "ready":
                 return found
-            seen = found if isinstance(found, Hindrance) else diagnosis.hindrance(api, found)
+            seen = found if isinstance(found, NotReadyReason) else diagnosis.hindrance(api, found)
             say(seen.text)
         except Unreachable as error:
             say(f"lost contact: {str(error).splitlines()[0]}")
@@ -43,7 +43,7 @@ def await_ready(api: Api, options: CodeFlareOptions, look: Look, say: Say) -> Ob
 
 
 def await_dashboard(
-    api: Api, options: CodeFlareOptions, cluster: Object, say: Say, *, is_retry: bool = False
+    api: Api, options: CodeFlareOptions, cluster: Object, say: ProgressFn, *, is_retry: bool = False
 ) -> Dashboard:
     """A retry waits longer, since the head's pod may be what was lost."""
     seconds = options.start_timeout if is_retry else min(options.start_timeout, _DASHBOARD_SECONDS)

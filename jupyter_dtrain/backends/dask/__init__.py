@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, NodePython, Remarks, Request, Say, Site, Status
+from ..base import AttemptPaths, Backend, Check, NodePython, PlanInput, PlanNotes, ProgressFn, Request, Status
 from .options import DaskOptions
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class DaskBackend(Backend[DaskOptions]):
             raise Refused("Dask can't mount anything on its workers. Copy it with --data.")
         return found if self.options.private else place_data(found)
 
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         hosted, options, staging = brief.launch.hosted, self.options, brief.spec.staging
         pools = [pool for pool in brief.pools for _ in range(pool.replicas)]
         if hosted:  # --procs counts the engine's workers
@@ -81,38 +81,40 @@ class DaskBackend(Backend[DaskOptions]):
             "staging": staging and staging.rstrip("/") + _depot_of(site),
         }
 
-    def remarks(self, brief: Brief) -> Remarks:
+    def remarks(self, brief: PlanInput) -> PlanNotes:
         if not brief.dry_run:
             _require_sdk()
         if self.options.private:
-            return Remarks(("With no --address, the job gets a private Dask cluster on this machine.",))
+            return PlanNotes(("With no --address, the job gets a private Dask cluster on this machine.",))
         lends = brief.spec.staging or any(source.driver for source in brief.launch.data.values())
         carried = [*brief.launch.masked_names, *(["your credentials for the store"] if lends else [])]
         if carried and not self.options.cert and not (self.options.url or "").startswith("tls://"):
             warning = f"The link to the scheduler is not encrypted, and will carry {', '.join(carried)}."
-            return Remarks(warnings=(f"{warning} A tls:// address would protect that.",))
-        return Remarks()
+            return PlanNotes(warnings=(f"{warning} A tls:// address would protect that.",))
+        return PlanNotes()
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         self._cluster.submit(site, request, secrets, say)
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         return self._cluster.status(site, request)
 
-    def read(self, site: Site, request: Request) -> None:
+    def read(self, site: AttemptPaths, request: Request) -> None:
         """`status` has done that, since a parcel holds both."""
 
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         self._cluster.cancel(site, force)
 
-    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
         self._cluster.ask_for_stacks(site, name)
 
-    def release(self, site: Site, request: Request) -> None:
+    def release(self, site: AttemptPaths, request: Request) -> None:
         if self.options.private:
             self._cluster.delete(site)
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         from .staged import Staged
 
         self._cluster.delete(site)
@@ -128,7 +130,7 @@ class DaskBackend(Backend[DaskOptions]):
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         return [] if self.options.private else self._shared.discover(job_id)
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         if request["staging"] and not request["staging"].endswith(_depot_of(site)):  # `delete` empties it
             raise Refused(
                 f"Job {site.id} claims {request['staging']}, which no job's --staging could be. "
@@ -150,7 +152,7 @@ class DaskBackend(Backend[DaskOptions]):
         return SharedCluster(self.options)
 
 
-def _depot_of(site: Site) -> str:
+def _depot_of(site: AttemptPaths) -> str:
     """Below --staging."""
     return f"/dtrain/jobs/{site.id}/depot"
 

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import DTrainError, Refused
-from ...runtime.cluster.dask.rpc import Failed, Forbidden, Line
+from ...runtime.cluster.dask.rpc import Forbidden, RpcConnection, RpcError
 from .options import DaskOptions
 
 OLDEST = "2024.1"  # of Dask on the cluster
@@ -29,7 +29,7 @@ class Connection:
     def __init__(self, options: DaskOptions) -> None:
         self._options = options
         self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()
-        self._line: Line | None = None
+        self._line: RpcConnection | None = None
         self.address = options.url or str(options.scheduler_file)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -42,17 +42,17 @@ class Connection:
             except OSError:
                 self._line = None
                 raise DTrainError(f"The connection to the scheduler at {self.address} broke.") from None
-            except Failed as error:
+            except RpcError as error:
                 raise Refused(
                     f"The scheduler at {self.address} failed: {error}\nCheck its disk and log."
                 ) from None
 
-    async def _open(self) -> Line:
+    async def _open(self) -> RpcConnection:
         self.address, seconds = self._find_address(), self._options.connect_timeout
         arguments = {**self._security(), "timeout": seconds}
         try:
             return await asyncio.wait_for(
-                Line.open(self.address, arguments, "scheduler_service:Desk"), 3 * seconds
+                RpcConnection.open(self.address, arguments, "scheduler_service:SchedulerService"), 3 * seconds
             )
         except Exception as error:
             raise _explain(self.address, error) from None
@@ -96,7 +96,7 @@ def _explain(address: str, error: Exception) -> Refused:
             f"{scheduler} is set to run no client's code: {error}\nAsk its owner to allow pickles, "
             "and to take run_function out of distributed.scheduler.blocked-handlers."
         )
-    if isinstance(error, Failed):
+    if isinstance(error, RpcError):
         return Refused(f"{scheduler} can't run a job: {error}\nIt needs Dask {OLDEST} or later.")
     if isinstance(cause, ssl.SSLCertVerificationError):
         return Refused(

@@ -10,15 +10,17 @@ from dataclasses import replace
 
 from ...boot import command_for
 from ...locks import Lock
-from ...runtime.cluster.dask.job_folder import Depot
-from ..base import Request, Say, Site, Status
-from ..cluster import Mirror, agents_variables, pack_luggage
+from ...runtime.cluster.dask.job_folder import SchedulerJobFolder
+from ..base import AttemptPaths, ProgressFn, Request, Status
+from ..cluster import OutputDownloader, agents_variables, pack_luggage
 from ..host import inheritable_variables
 from .staged import Staged
 
 
 class PrivateCluster:
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         Staged(request).check()
         luggage, depot = pack_luggage(site), _depot(site)
         order = json.dumps([site.id, request, agents_variables(site, secrets, request["staging"])])
@@ -35,8 +37,8 @@ class PrivateCluster:
                 start_new_session=True,
             )
 
-    def status(self, site: Site, request: Request) -> Status | None:
-        depot, mirror = _depot(site), Mirror(site)
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
+        depot, mirror = _depot(site), OutputDownloader(site)
         if not depot.folder.exists():
             return mirror.status if mirror.begun else None
         alive = _lock(site).held()
@@ -53,21 +55,21 @@ class PrivateCluster:
         )
         return Status(over=True, error=error, interrupted=mirror.begun or not said)
 
-    def cancel(self, site: Site, force: bool) -> None:
+    def cancel(self, site: AttemptPaths, force: bool) -> None:
         with contextlib.suppress(FileNotFoundError):
             _depot(site).ask_to_stop(force)
 
-    def ask_for_stacks(self, site: Site, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             _depot(site).ask_for_stacks(name)
 
-    def delete(self, site: Site) -> None:
+    def delete(self, site: AttemptPaths) -> None:
         _depot(site).remove()
 
 
-def _depot(site: Site) -> Depot:
-    return Depot(site.private / "cluster")
+def _depot(site: AttemptPaths) -> SchedulerJobFolder:
+    return SchedulerJobFolder(site.private / "cluster")
 
 
-def _lock(site: Site) -> Lock:
+def _lock(site: AttemptPaths) -> Lock:
     return Lock(site.private / "cluster.lock")

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from ...runtime.cluster.dask.controller_host import see_through
-from ...runtime.cluster.dask.job_folder import Depot
+from ...runtime.cluster.dask.job_folder import SchedulerJobFolder
 from ...runtime.cluster.dask.worker_service import PRIVATE_VARIABLE
 from ...runtime.frameworks.engines.dask_nodes import ONE_THREAD, DaskProcess, write_identity
 from ...runtime.system.machine import usable_cores
@@ -29,7 +29,7 @@ _LOOPBACK = "127.0.0.1"
 
 def main(folder: str) -> None:
     job_id, order, env = json.load(sys.stdin)
-    depot, port = Depot(Path(folder)), ReservedPort()
+    depot, port = SchedulerJobFolder(Path(folder)), ReservedPort()
     identity = write_identity(depot.folder / "identity.pem", os.urandom(32).hex())
     cluster = DaskProcess(folder, _LOOPBACK, _LOOPBACK, port.number, identity=identity)
     os.environ.update(cluster.environment(), DASK_TEMPORARY_DIRECTORY=folder)
@@ -68,7 +68,7 @@ def _workers(
 async def _schedule(
     cluster: DaskProcess,
     workers: list[subprocess.Popen[bytes]],
-    depot: Depot,
+    depot: SchedulerJobFolder,
     job_id: str,
     order: Request,
     env: dict[str, str],

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ...spec.values import format_size
-from ..base import Request, Say, Site, Status
-from ..cluster import Mirror, agents_variables, pack_luggage, unpack_luggage
+from ..base import AttemptPaths, ProgressFn, Request, Status
+from ..cluster import OutputDownloader, agents_variables, pack_luggage, unpack_luggage
 from .connection import OLDEST, Connection, Unreachable
 from .options import DaskOptions
 from .staged import Staged
@@ -30,7 +30,9 @@ class SharedCluster:
         self._desk = Connection(options)
         self._refusal: Refused | None = None
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         if self._refusal:
             raise self._refusal
         facts, offer = self._desk.call("facts"), _offer(site)
@@ -56,8 +58,8 @@ class SharedCluster:
         offer.write_text(facts["id"])
         self._desk.call("start", site.id, request, env)
 
-    def status(self, site: Site, request: Request) -> Status | None:
-        mirror, errors = Mirror(site), [""]
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
+        mirror, errors = OutputDownloader(site), [""]
         patience = iter([_SECONDS_TO_LISTEN])
 
         def fetch(name: str) -> bytes | None:
@@ -77,7 +79,7 @@ class SharedCluster:
         return mirror.status
 
     def _without_scheduler(
-        self, site: Site, request: Request, mirror: Mirror, error: Exception
+        self, site: AttemptPaths, request: Request, mirror: OutputDownloader, error: Exception
     ) -> Status | None:
         offered = _offer(site).exists()
         if offered and (not mirror.catch_up(Staged(request).fetch) or mirror.status.over):
@@ -94,13 +96,13 @@ class SharedCluster:
             return None
         raise DTrainError(str(error).partition("\n")[0])
 
-    def cancel(self, site: Site, force: bool) -> None:
+    def cancel(self, site: AttemptPaths, force: bool) -> None:
         self._desk.call("stop", site.id, force)
 
-    def ask_for_stacks(self, site: Site, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, name: str) -> None:
         self._desk.call("ask", site.id, name)
 
-    def delete(self, site: Site) -> None:
+    def delete(self, site: AttemptPaths) -> None:
         if _offer(site).exists():
             with contextlib.suppress(Unreachable):  # clusters come and go, and the copy there expires anyway
                 self._desk.call("remove", site.id)
@@ -108,7 +110,7 @@ class SharedCluster:
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         return list(self._desk.call("jobs", job_id))
 
-    def adopt(self, site: Site) -> None:
+    def adopt(self, site: AttemptPaths) -> None:
         site.private.mkdir(exist_ok=True)
         with (luggage := site.private / "luggage").open("wb") as file:
             while part := self._desk.call("luggage", site.id, file.tell()):
@@ -118,7 +120,7 @@ class SharedCluster:
         _offer(site).touch()
 
 
-def _offer(site: Site) -> Path:
+def _offer(site: AttemptPaths) -> Path:
     """Names the scheduler that was asked to start the job, whether or not it heard."""
     return site.private / "offered"
 

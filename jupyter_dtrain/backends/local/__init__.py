@@ -20,7 +20,17 @@ from ...runtime.system.machine import usable_cores
 from ...spec import JobSpec, Pool
 from ...spec.flags import flag
 from ...wording import counted
-from ..base import Backend, Brief, Check, Layout, NodePython, Request, Say, Site, Status
+from ..base import (
+    AttemptPaths,
+    Backend,
+    Check,
+    NodeLayout,
+    NodePython,
+    PlanInput,
+    ProgressFn,
+    Request,
+    Status,
+)
 from ..host import inheritable_variables, visible_gpus
 from . import containers
 from .gpus import lay_out
@@ -51,10 +61,10 @@ class LocalBackend(Backend[LocalOptions]):
         super().__init__(options)
         self._agents: dict[int, subprocess.Popen[bytes]] = {}
 
-    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+    def layout(self, pools: Sequence[Pool], framework: str) -> NodeLayout:
         layout = lay_out(pools, framework, visible_gpus())
         if self.options.python and any(pool.image for pool in pools):
-            return Layout(layout.nodes, (*layout.notes, "Ignored --python: an image brings its own."))
+            return NodeLayout(layout.nodes, (*layout.notes, "Ignored --python: an image brings its own."))
         return layout
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
@@ -64,7 +74,7 @@ class LocalBackend(Backend[LocalOptions]):
             return NodePython(is_kernels=True)
         return NodePython(interpreter=self._python(), is_users=True)
 
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         launch = brief.launch
         if launch.world_size > MOST_RANKS:
             raise Refused(
@@ -95,7 +105,9 @@ class LocalBackend(Backend[LocalOptions]):
         except Refused as error:
             return [machine, Check("ranks' Python", "not usable", fix=str(error))]
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         if request["host"] != socket.gethostname():
             raise Refused(f"It was meant for {request['host']}, which never started it. Submit it again.")
         lent = credentials_to_lend(Launch.read(site.launch).data.values(), os.environ)
@@ -119,7 +131,7 @@ class LocalBackend(Backend[LocalOptions]):
             self.cancel(site, request, force=True)
             raise Refused(f"Its agents could not be started: {error}.") from None
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         if not site.private.exists():
             return None
         nodes = range(len(request["commands"]))
@@ -140,7 +152,7 @@ class LocalBackend(Backend[LocalOptions]):
             return None  # its follower died before any agent ran
         return Status(over=over, gone=gone)
 
-    def read(self, site: Site, request: Request) -> None:
+    def read(self, site: AttemptPaths, request: Request) -> None:
         """Only an agent that was killed leaves files where they were written, or a container."""
         left = [
             node for node in range(len(request["commands"])) if (site.private / str(node) / "work").exists()
@@ -158,7 +170,7 @@ class LocalBackend(Backend[LocalOptions]):
                 workspace = Workspace(site.bundle, site.private / str(node), data)
                 workspace.collect(site.out / "artifacts" / str(node))
 
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         if force:
             from ...runtime.system.reaper import sweep
 
@@ -171,11 +183,11 @@ class LocalBackend(Backend[LocalOptions]):
         else:
             (site.out / STOP_FILE).touch()
 
-    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
         (site.out / ASKS).mkdir(exist_ok=True)
         (site.out / ASKS / name).touch()
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         """All that it has is in the job's folder."""
 
     def _python(self) -> str:
@@ -187,7 +199,7 @@ class LocalBackend(Backend[LocalOptions]):
             raise Refused(f"--python {given}: no such program. Give an interpreter or a virtual environment.")
         return os.path.abspath(found)
 
-    def _start_agents(self, site: Site, commands: list[list[str]], env: Mapping[str, str]) -> None:
+    def _start_agents(self, site: AttemptPaths, commands: list[list[str]], env: Mapping[str, str]) -> None:
         if len(commands) == 1:
             self._start(site, 0, commands[0], env)
             return
@@ -199,7 +211,7 @@ class LocalBackend(Backend[LocalOptions]):
                 self._start(site, node, [*commands[node], *leader], env)
 
     def _start(
-        self, site: Site, node: int, command: list[str], env: Mapping[str, str], *inherited: int
+        self, site: AttemptPaths, node: int, command: list[str], env: Mapping[str, str], *inherited: int
     ) -> None:
         # The agent inherits the lock, so that any later follower can tell whether it lives.
         with Lock(site.private / f"{node}.lock") as lock, open(site.private / f"{node}.log", "wb") as log:
@@ -213,7 +225,7 @@ class LocalBackend(Backend[LocalOptions]):
                 start_new_session=True,
             )
 
-    def _last_words(self, site: Site, node: int) -> str:
+    def _last_words(self, site: AttemptPaths, node: int) -> str:
         said = ""
         with contextlib.suppress(OSError):
             said = (site.private / f"{node}.log").read_text(errors="replace")[-2000:].strip()
@@ -227,5 +239,5 @@ class LocalBackend(Backend[LocalOptions]):
         return f"ended without a word\n{said}" if said else "ended without a word; it may have been killed"
 
 
-def _has_started(site: Site) -> bool:
+def _has_started(site: AttemptPaths) -> bool:
     return (site.private / _STARTED).exists() or any(site.out.glob(f"events/{site.attempt}-*"))

@@ -18,14 +18,14 @@ import psutil
 
 from ...images import DEFAULT_BASE, ImageError
 from ...images.dockerfiles import Dockerfile
-from ...images.engines import Engine, NoEngine, find_engine
+from ...images.engines import ContainerEngine, NoEngine, find_engine
 from ...images.reference import Reference
 from ...locks import Lock
 from ...runtime.protocol.events import EventWriter
 from ...runtime.protocol.launch import STOP_FILE, Launch
 from ...runtime.setup.packages import CACHE_VARIABLE, cache_folder
 from ...storage import scheme_of
-from ..base import Request, Site
+from ..base import AttemptPaths, Request
 from ..host import visible_gpus
 from . import container_init, containers
 
@@ -36,8 +36,8 @@ _PASSED_ON = re.compile(
 _GPU_OPTIONS = {"docker": ["--gpus=all"], "podman": ["--device=nvidia.com/gpu=all"]}
 
 
-class Keeper:
-    def __init__(self, site: Site, request: Request, node: int) -> None:
+class ContainerRunner:
+    def __init__(self, site: AttemptPaths, request: Request, node: int) -> None:
         self._site, self._request, self._node = site, request, node
         self._image: str | None = request["images"][node]
         self._python, *self._arguments = request["commands"][node]
@@ -60,7 +60,7 @@ class Keeper:
         finally:
             containers.remove(self._site, self._node)
 
-    def _engine(self) -> Engine | None:
+    def _engine(self) -> ContainerEngine | None:
         if not self._image and not self._request["dockerfile"]:
             return None
         try:
@@ -69,7 +69,7 @@ class Keeper:
             self._warn(f"The job runs outside its container, since no container engine works here: {faults}.")
             return None
 
-    def _run_inside(self, engine: Engine) -> int:
+    def _run_inside(self, engine: ContainerEngine) -> int:
         # One node pulls or builds, and the others find it done.
         with Lock(self._site.private / "image.turn"), self._interruptible():
             image = self._provide_image(engine)
@@ -89,7 +89,7 @@ class Keeper:
             if name in launch.secret_names or name.startswith(of_stores) or _PASSED_ON.fullmatch(name)
         }
 
-    def _provide_image(self, engine: Engine) -> str:
+    def _provide_image(self, engine: ContainerEngine) -> str:
         """Returns its id."""
         if self._stopped():
             raise ImageError("The job was stopped.")
@@ -107,7 +107,7 @@ class Keeper:
             return image
         raise ImageError(f"{engine.name} has lost {name}. Submit the job again.")
 
-    def _container(self, engine: Engine, image: str, mounts: list[str]) -> list[str]:
+    def _container(self, engine: ContainerEngine, image: str, mounts: list[str]) -> list[str]:
         """The command that runs the starter in it."""
         name = f"dtrain-{self._site.id}-{self._node}"
         options = ["--network=host", f"--user={_user_inside(engine)}"]
@@ -183,7 +183,7 @@ class Keeper:
         self._events.write("warning", text=text)
 
 
-def _user_inside(engine: Engine) -> str:
+def _user_inside(engine: ContainerEngine) -> str:
     """The one whose files are the user's own outside. Only Docker's daemon doesn't map root to them."""
     if engine.name == "docker" and "rootless" not in (
         engine.ask("info", "--format={{.SecurityOptions}}") or ""
@@ -204,5 +204,5 @@ def main(node_folder: str) -> None:
     folder = Path(node_folder)
     job = json.loads(folder.with_name("job.json").read_bytes())
     name, attempt = job["site"].pop("id"), job["site"].pop("attempt")
-    site = Site(name, attempt=attempt, **{key: Path(value) for key, value in job["site"].items()})
-    sys.exit(Keeper(site, job["request"], int(folder.name)).run())
+    site = AttemptPaths(name, attempt=attempt, **{key: Path(value) for key, value in job["site"].items()})
+    sys.exit(ContainerRunner(site, job["request"], int(folder.name)).run())

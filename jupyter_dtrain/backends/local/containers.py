@@ -9,12 +9,12 @@ from contextlib import suppress
 
 from ...boot import command_for
 from ...errors import Refused
-from ..base import Brief, Check, Request, Site
+from ..base import AttemptPaths, Check, PlanInput, Request
 
 _REMOVAL_SECONDS = 120
 
 
-def plan(site: Site, brief: Brief) -> Request:
+def plan(site: AttemptPaths, brief: PlanInput) -> Request:
     """What the request gains: nothing for a job without an image."""
     images = [pool.image for pool in brief.pools for _ in range(pool.replicas)]
     dockerfile = brief.spec.dockerfile
@@ -38,7 +38,7 @@ def plan(site: Site, brief: Brief) -> Request:
     return {"images": images, "dockerfile": dockerfile and os.path.abspath(dockerfile), "mounts": mounts}
 
 
-def keepers(site: Site, request: Request) -> list[list[str]]:
+def keepers(site: AttemptPaths, request: Request) -> list[list[str]]:
     """The command of each node's."""
     (site.private / "job.json").write_text(json.dumps({"site": vars(site), "request": request}, default=str))
     return [
@@ -56,16 +56,16 @@ def diagnose() -> Check:
         return Check("containers", f"no engine works, so --image is ignored: {faults}")
 
 
-def note_removal(site: Site, node: int, command: list[str]) -> None:
+def note_removal(site: AttemptPaths, node: int, command: list[str]) -> None:
     """Kept on disk before the container is made, so that it goes even if its keeper is killed."""
     (site.private / f"{node}.container").write_text(json.dumps(command))
 
 
-def left_behind(site: Site) -> bool:
+def left_behind(site: AttemptPaths) -> bool:
     return any(site.private.glob("*.container"))
 
 
-def remove(site: Site, node: int | str = "*") -> None:
+def remove(site: AttemptPaths, node: int | str = "*") -> None:
     for note in site.private.glob(f"{node}.container"):
         with suppress(OSError, ValueError, subprocess.TimeoutExpired):
             subprocess.run(json.loads(note.read_bytes()), capture_output=True, timeout=_REMOVAL_SECONDS)

@@ -9,10 +9,10 @@ from ...runtime.system.gpus import VISIBLE_VARIABLE, is_slice
 from ...runtime.system.machine import usable_cores
 from ...spec import Pool
 from ...wording import counted
-from ..base import Layout
+from ..base import NodeLayout
 
 
-def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> Layout:
+def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> NodeLayout:
     gpus = [name for name in gpus if not is_slice(name)] or gpus  # one job can't use both kinds
     sliced = any(map(is_slice, gpus))
     nodes = [pool for pool in pools for _ in range(pool.replicas)]
@@ -65,7 +65,7 @@ def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> Layou
         )
         cores = max(1, usable_cores() // len(nodes))
         laid_out.append(Node(pool.role, ranks, cores, env, gpus=share if count else 0))
-    return Layout(tuple(laid_out), tuple(notes))
+    return NodeLayout(tuple(laid_out), tuple(notes))
 
 
 def _most_gpus(pool: Pool, framework: str, sliced: bool) -> int | None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, NodePython, Offer, Remarks, Request, Site
-from ..batch.backend import MountedBackend, Sdk
+from ..base import AttemptPaths, Backend, Check, MachineType, NodePython, PlanInput, PlanNotes, Request
+from ..batch.backend import BatchBackend, Sdk
 from ..batch.planning import fill_each
 from .options import URI, OciOptions
 
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from .service import Service
 
 
-class OciBackend(MountedBackend[OciOptions, "Service"]):
+class OciBackend(BatchBackend[OciOptions, "Service"]):
     Options = OciOptions
     sdk = Sdk("oci", "Oracle", ("oci",))
     honours = frozenset(Backend.OPTIONAL) - {"spot", "topology", "secret reference"}
 
-    def catalogue(self, role: str) -> Sequence[Offer]:
+    def catalogue(self, role: str) -> Sequence[MachineType]:
         from . import shapes
 
         return shapes.offers()
@@ -56,17 +56,17 @@ class OciBackend(MountedBackend[OciOptions, "Service"]):
             raise Refused("a mount needs the bucket's namespace. Write oci://BUCKET@NAMESPACE/PATH.")
         return Source(as_origin(source), copied=not mount)
 
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         from . import request
 
         return request.build(site.id, brief, self.options)
 
-    def remarks(self, brief: Brief) -> Remarks:
+    def remarks(self, brief: PlanInput) -> PlanNotes:
         from . import rules
 
         if not brief.dry_run:
             self.sdk.require()
-        return Remarks(warnings=tuple(rules.warnings(brief)))
+        return PlanNotes(warnings=tuple(rules.warnings(brief)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks

@@ -15,7 +15,7 @@ from typing import Any
 from ...errors import Refused
 from ...images import JOB_FOLDER
 from ...spec import Pool
-from ..base import Brief, Request
+from ..base import PlanInput, Request
 from ..batch import images as packaging
 from ..batch import starting
 from ..batch.planning import present, write_interval
@@ -38,7 +38,7 @@ _MOST_MOUNTS = 5
 _PORTS = range(20_000, 30_000)  # below those that Linux hands out
 
 
-def build(job_id: str, brief: Brief, options: OciOptions) -> Request:
+def build(job_id: str, brief: PlanInput, options: OciOptions) -> Request:
     """The keys that start with an underscore are ours, and are not sent."""
     spec, staging = brief.spec, (brief.spec.staging or "").rstrip("/")
     common = {
@@ -92,7 +92,7 @@ def groups(job: Mapping[str, Any]) -> list[Any]:
     return list(job.get("jobNodeConfigurationDetails", {}).get("jobNodeGroupConfigurationDetailsList", [job]))
 
 
-def _nodes(job_id: str, brief: Brief, options: OciOptions) -> dict[str, Any]:
+def _nodes(job_id: str, brief: PlanInput, options: OciOptions) -> dict[str, Any]:
     minutes = min(math.ceil(((brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN) / 60), LONGEST_MINUTES)
     limit, subnet = {"maximumRuntimeInMinutes": minutes}, present({"subnetId": options.subnet})
     if len(brief.launch.nodes) == 1:
@@ -137,7 +137,9 @@ def _machine(pool: Pool) -> dict[str, Any]:
     return machine
 
 
-def _program(job_id: str, pool: Pool, place: list[str], brief: Brief, options: OciOptions) -> dict[str, Any]:
+def _program(
+    job_id: str, pool: Pool, place: list[str], brief: PlanInput, options: OciOptions
+) -> dict[str, Any]:
     folder = f"{_MOUNTS}/dtrain/jobs/{job_id}"
     arguments = ["--job", folder, "--every", write_interval(options.poll), *place]
     arguments += ["--sync-every", f"{options.sync_every:g}", "--disk", _BLOCK_STORAGE]
@@ -190,7 +192,7 @@ def as_origin(uri: str) -> str:
     return STORES + uri.removeprefix("oci://")
 
 
-def _buckets(brief: Brief, options: OciOptions) -> dict[str, str]:
+def _buckets(brief: PlanInput, options: OciOptions) -> dict[str, str]:
     """Those that are mounted whole, each with its folder's name."""
     places = [*(each.origin for each in brief.launch.data.values()), as_origin(options.sync_to or "")]
     buckets = dict.fromkeys(found[1] for found in map(IN_STORE.match, places) if found)

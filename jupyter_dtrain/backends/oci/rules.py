@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ...spec import JobSpec, Pool
-from ..base import Brief
+from ..base import PlanInput
 from ..batch import images
 from . import shapes
 from .options import URI, OciOptions
@@ -57,7 +57,7 @@ def _environment(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> I
             yield f"OCI pulls only from its own registry, and {image} is not like {REPOSITORY}.{instead}"
 
 
-def warnings(brief: Brief) -> Iterator[str]:
+def warnings(brief: PlanInput) -> Iterator[str]:
     for name in dict.fromkeys(pool.machine or "" for pool in brief.pools):
         if name not in shapes.SHAPES:
             yield f"The shape {name} is not in our table, so OCI will judge it.{shapes.nearest(name)}"

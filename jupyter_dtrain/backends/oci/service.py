@@ -14,8 +14,8 @@ from typing import Any
 from ... import storage
 from ...errors import DTrainError, Refused
 from ...snapshot import State
-from ..base import Request, Site, Status
-from ..batch.service import MountedService, nodes_heard, staged_record
+from ..base import AttemptPaths, Request, Status
+from ..batch.service import BatchService, nodes_heard, staged_record
 from ..batch.starting import fault_in
 from . import errors, shapes, start
 from . import request as requests
@@ -29,7 +29,7 @@ _POLLS_FOR_CONFLICT = 24
 _RECENT, _MOST_SEARCHED = 100, 2000  # runs
 
 
-class Service(MountedService[Resource]):
+class Service(BatchService[Resource]):
     start = start
 
     def __init__(self, options: OciOptions, request: Request | None) -> None:
@@ -62,19 +62,21 @@ class Service(MountedService[Resource]):
                     raise Refused(f"--sync-to: {error}") from None
 
     def create(
-        self, site: Site, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
+        self, site: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
         with _refusing(), self._outwaiting_conflicts():
             job = requests.completed(request, self.compartment, variables, pushed)
             self._track(site).create(job, request["jobRun"])
 
-    def find(self, site: Site) -> Resource | None:
+    def find(self, site: AttemptPaths) -> Resource | None:
         return self._track(site).find()
 
     def state_of(self, job: Resource) -> State:
         return state_of(job)
 
-    def describe(self, site: Site, job: Resource, agents_spoke: bool, agents_explained: bool) -> Status:
+    def describe(
+        self, site: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
+    ) -> Status:
         state, said = state_of(job), " ".join((job.get("lifecycleDetails") or "").split())[:500]
         link = f"https://cloud.oracle.com/data-science/job-runs/{job['id']}?region={self.api.identity.region}"
         status = functools.partial(Status, link=link, details=details_of(self._request, site.id, job))
@@ -93,14 +95,14 @@ class Service(MountedService[Resource]):
         activity += f": {said}" if activity and said else ""
         return status(over=state.finished, activity=activity, cancelled=stopped)
 
-    def stop(self, site: Site) -> None:
+    def stop(self, site: AttemptPaths) -> None:
         if run := self._track(site).memo.get("run"):
             self._track(site).cancel(run)
 
-    def remove(self, site: Site) -> None:
+    def remove(self, site: AttemptPaths) -> None:
         self._track(site).delete()
 
-    def release(self, site: Site, request: Request) -> None:
+    def release(self, site: AttemptPaths, request: Request) -> None:
         """A job that never got a run leaves nothing. What can't be removed now is left to `delete`."""
         super().release(site, request)
         if self._track(site).memo.get("run"):
@@ -143,11 +145,11 @@ class Service(MountedService[Resource]):
         with ThreadPoolExecutor(8) as pool:
             return list(filter(None, pool.map(described, runs)))
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         super().adopt(site, request)
         self._track(site).memo.remember(**request["_known"])
 
-    def _track(self, site: Site) -> Tracker:
+    def _track(self, site: AttemptPaths) -> Tracker:
         self._tracker = self._tracker or Tracker(self.api, site)
         return self._tracker
 
@@ -174,7 +176,7 @@ class Service(MountedService[Resource]):
                 )
                 raise Refused(f"OCI has no shape {name} in {self.api.identity.region}.\n{others}")
 
-    def _fault_of_a_node(self, site: Site, run: Resource) -> str | None:
+    def _fault_of_a_node(self, site: AttemptPaths, run: Resource) -> str | None:
         """Why one started no agent. The run is then stopped, since the others would wait, and be billed."""
         memo, state = self._track(site).memo, state_of(run)
         nodes = sum(each.get("replicas", 1) for each in requests.groups(self._request["job"]))

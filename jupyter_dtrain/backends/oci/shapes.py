@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ...spec import Pool
 from ...spec.accelerator import Accelerator
-from ..base import Offer
+from ..base import MachineType
 
 GIB = 1 << 30
 DEFAULT = "VM.Standard.E4.Flex"
@@ -57,11 +57,11 @@ def nearest(name: str, among: Iterable[str] = SHAPES) -> str:
     return f" Did you mean {spellings[close[0]]}?" if close else ""
 
 
-def offers() -> list[Offer]:
+def offers() -> list[MachineType]:
     def size(shape: Shape) -> str:
         return f"{'up to ' * is_flexible(shape.name)}{shape.cores} OCPUs, {shape.memory} GiB"
 
-    return [Offer(shape.name, shape.accelerator, size(shape)) for shape in SHAPES.values()]
+    return [MachineType(shape.name, shape.accelerator, size(shape)) for shape in SHAPES.values()]
 
 
 def fill_in(pool: Pool) -> Pool:

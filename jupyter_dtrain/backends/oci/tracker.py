@@ -12,8 +12,8 @@ from datetime import datetime
 from typing import Any
 
 from ...snapshot import State
-from ..base import Site
-from ..batch.attempt_notes import Memo
+from ..base import AttemptPaths
+from ..batch.attempt_notes import AttemptNotes
 from ..batch.starting import script_of
 from . import start
 from .api import Api, ApiError, Resource
@@ -48,10 +48,10 @@ def id_of(resource: Resource) -> str | None:
 
 
 class Tracker:
-    def __init__(self, api: Api, site: Site) -> None:
+    def __init__(self, api: Api, site: AttemptPaths) -> None:
         self._api, self._site = api, site
         # "compartment" and "name" from just before the first create; "job" and "run" once they are known.
-        self.memo = Memo(site.private / "oci.json")
+        self.memo = AttemptNotes(site.private / "oci.json")
 
     def create(self, job: Mapping[str, Any], run: Mapping[str, Any]) -> None:
         """Safe to repeat. Each step is looked up, and has a retry token for what is not yet listed."""

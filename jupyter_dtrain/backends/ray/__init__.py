@@ -14,7 +14,18 @@ from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ...storage.hosts import is_loopback
-from ..base import Backend, Brief, Check, Layout, NodePython, Remarks, Request, Say, Site, Status
+from ..base import (
+    AttemptPaths,
+    Backend,
+    Check,
+    NodeLayout,
+    NodePython,
+    PlanInput,
+    PlanNotes,
+    ProgressFn,
+    Request,
+    Status,
+)
 from . import request as requests
 from .options import SECONDS_TO_SAVE, RayOptions
 
@@ -59,7 +70,7 @@ class RayBackend(Backend[RayOptions]):
         Refused.raise_for(problems)
         return tuple(pools)
 
-    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+    def layout(self, pools: Sequence[Pool], framework: str) -> NodeLayout:
         return requests.with_cores(super().layout(pools, framework), pools)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
@@ -73,7 +84,7 @@ class RayBackend(Backend[RayOptions]):
         here = super().place_data(path, source, mount)
         return place_data(here) if self.options.address else here
 
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         if self.options.address:
             return {
                 "address": self.options.address,
@@ -90,7 +101,7 @@ class RayBackend(Backend[RayOptions]):
         nodes = [{key: each[key] for key in each.keys() & {"CPU", "GPU"}} for each in request["nodes"]]
         return {"private_cluster": machines, **request, "nodes": nodes}
 
-    def remarks(self, brief: Brief) -> Remarks:
+    def remarks(self, brief: PlanInput) -> PlanNotes:
         address, notes, warnings = self.options.address, [], []
         if not address:
             notes.append("With no --address, the job gets a private Ray cluster on this machine.")
@@ -101,24 +112,26 @@ class RayBackend(Backend[RayOptions]):
         confidential = self.options.token or self.options.token_file or brief.launch.masked_names
         if address and address.startswith("http:") and confidential and not is_loopback(address):
             warnings.append(f"{address} is plain HTTP, so tokens and secrets go there unencrypted.")
-        return Remarks(tuple(notes), tuple(warnings))
+        return PlanNotes(tuple(notes), tuple(warnings))
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         self._jobs.submit(site, request, secrets, say)
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         return self._jobs.status(site, request)
 
-    def read(self, site: Site, request: Request) -> None:
+    def read(self, site: AttemptPaths, request: Request) -> None:
         """`status` has done so."""
 
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         self._jobs.cancel(site, request, force=force)
 
-    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
         self._jobs.ask_for_stacks(site, request, name)
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         self._jobs.delete(site, request)
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
@@ -131,7 +144,7 @@ class RayBackend(Backend[RayOptions]):
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         return self._cluster.discover(job_id) if self.options.address else []
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         self._cluster.adopt(site, request)
 
     @functools.cached_property

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...runtime.protocol.events import EventReader, EventWriter
 from ...runtime.protocol.launch import Launch, Node
-from ..base import Request, Site, Status, bare_record
+from ..base import AttemptPaths, Request, Status, bare_record
 from .dashboard import Dashboard, Job
 
 ENDED = {"SUCCEEDED": "succeeded", "FAILED": "failed", "STOPPED": "cancelled"}
@@ -24,7 +24,7 @@ def record_of(job: Job, backend: str, base: Request) -> dict[str, Any]:
     return record | {"framework": "ray", "shape": "a Ray job"}
 
 
-def adopt(site: Site) -> None:
+def adopt(site: AttemptPaths) -> None:
     site.bundle.mkdir(parents=True, exist_ok=True)
     site.launch.write_text(Launch(site.id, "ray", (Node(),), hosted=True).to_json())
 
@@ -43,7 +43,7 @@ def why_failed(job: Job) -> str:
 class Transcript:
     """Turns a job's log and state into the events that an agent would have written."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: AttemptPaths) -> None:
         events = list(EventReader(site.out).read())
         self._shown = sum(len(each["text"]) for each in events if each["kind"] == "log")
         self._states = {each["state"] for each in events if "state" in each}

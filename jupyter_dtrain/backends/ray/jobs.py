@@ -17,7 +17,7 @@ from ...runtime.cluster.ray.stack_requests import mailbox
 from ...runtime.protocol.events import EventWriter
 from ...storage import StorageError
 from .. import cluster
-from ..base import Request, Say, Site, Status
+from ..base import AttemptPaths, ProgressFn, Request, Status
 from . import external_jobs, upload
 from .dashboard import Dashboard, DashboardError, Job
 from .external_jobs import ENDED, STATES
@@ -41,7 +41,9 @@ class RayJobs:
         self._depots: dict[str, OnCluster] = {}
         self._transcripts: dict[str, external_jobs.Transcript] = {}
 
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         if not _offered(site).exists():
             self._check_cluster(site, request)
         luggage, staging = cluster.pack_luggage(site), request["staging"]
@@ -63,11 +65,11 @@ class RayJobs:
         finally:
             luggage.unlink()
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         if not _offered(site).exists():
             return None
         if not (job := self._job(request)):
-            return self._forgotten(site, request) if cluster.Mirror(site).begun else None
+            return self._forgotten(site, request) if cluster.OutputDownloader(site).begun else None
         if request.get("foreign"):
             if site.id not in self._transcripts:
                 self._transcripts[site.id] = external_jobs.Transcript(site)
@@ -76,17 +78,17 @@ class RayJobs:
             status = self._follow(site, request, job)
         return replace(status, link=self.dashboard.link(request["submission_id"]))
 
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         """The steward asks the agents to stop, and it or Ray ends them when their time is up."""
         if not request.get("foreign") or self._job(request):
             self.dashboard.stop(request["submission_id"])
 
-    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
         if request.get("foreign"):
             raise Refused("This Ray job was not submitted by jupyter-dtrain, so it has no agent to ask.")
         self.dashboard.upload(mailbox(site.id), name.encode())
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         StagedJobs().delete(site, request)
         name = request["submission_id"]
         if not (_offered(site).exists() and self._job(request)):
@@ -121,7 +123,7 @@ class RayJobs:
                 found.append({"record": record, "state": state, "started_at": started, "ended_at": ended})
         return found
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         site.private.mkdir(parents=True, exist_ok=True)
         _offered(site).touch()
         if request.get("foreign"):
@@ -137,7 +139,7 @@ class RayJobs:
             )
         _unpack(depot, site)
 
-    def _check_cluster(self, site: Site, request: Request) -> None:
+    def _check_cluster(self, site: AttemptPaths, request: Request) -> None:
         """Refuses a wrong address or an old Ray. A head that is starting or restarting is tried again."""
         try:
             self.dashboard.supported_version()
@@ -156,8 +158,8 @@ class RayJobs:
         job = self.dashboard.job(request["submission_id"])
         return job if job and request.get("_started") in (None, job["start_time"]) else None
 
-    def _follow(self, site: Site, request: Request, job: Job) -> Status:
-        mirror, ended = cluster.Mirror(site), job["status"] in ENDED
+    def _follow(self, site: AttemptPaths, request: Request, job: Job) -> Status:
+        mirror, ended = cluster.OutputDownloader(site), job["status"] in ENDED
         try:
             complete = not (depot := self._depot(site, job)) or mirror.catch_up(depot.fetch)
         except DashboardError:
@@ -176,11 +178,11 @@ class RayJobs:
             over=True, error=external_jobs.why_failed(job), interrupted=_steward_was_lost(site, job)
         )
 
-    def _forgotten(self, site: Site, request: Request) -> Status:
+    def _forgotten(self, site: AttemptPaths, request: Request) -> Status:
         error = f"the cluster at {self.dashboard.url} no longer knows the job\nIts head may have restarted."
         return StagedJobs().status(site, request) or Status(over=True, error=error, interrupted=True)
 
-    def _depot(self, site: Site, job: Job) -> OnCluster | None:
+    def _depot(self, site: AttemptPaths, job: Job) -> OnCluster | None:
         if site.id not in self._depots and job.get("driver_node_id"):
             self._depots[site.id] = OnCluster(self.dashboard, job["driver_node_id"], site.id)
         return self._depots.get(site.id)
@@ -203,32 +205,32 @@ class RayJobs:
 class StagedJobs:
     """The same for a job whose cluster is gone, from its --staging alone."""
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         """None if all that is there has been read, and the job's end is not among it."""
-        mirror = cluster.Mirror(site)
+        mirror = cluster.OutputDownloader(site)
         complete = not request.get("staging") or mirror.catch_up(Staged(request["staging"], site.id).fetch)
         return None if complete and not mirror.status.over else mirror.status
 
-    def holds(self, site: Site, request: Request) -> bool:
+    def holds(self, site: AttemptPaths, request: Request) -> bool:
         """Whether the job got as far as being sent."""
         return bool(request.get("staging")) and Staged(request["staging"], site.id).has_luggage()
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         _unpack(Staged(request["staging"], site.id), site)
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         if request.get("staging"):
             Staged(request["staging"], site.id).remove()
 
 
-def _offered(site: Site) -> Path:
+def _offered(site: AttemptPaths) -> Path:
     """Without this file the cluster can't have the job, and need not be asked."""
     return site.private / "offered"
 
 
-def _steward_was_lost(site: Site, job: Job) -> bool:
+def _steward_was_lost(site: AttemptPaths, job: Job) -> bool:
     """It had begun, or else its node or supervisor went before it could."""
-    return cluster.Mirror(site).begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
+    return cluster.OutputDownloader(site).begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
 
 
 def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
@@ -238,21 +240,21 @@ def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
     return None
 
 
-def _unpack(depot: OnCluster | Staged, site: Site) -> None:
+def _unpack(depot: OnCluster | Staged, site: AttemptPaths) -> None:
     site.private.mkdir(parents=True, exist_ok=True)
     depot.fetch_luggage(luggage := site.private / "luggage")
     cluster.unpack_luggage(luggage, site)
     luggage.unlink()
 
 
-def warn_if_unsaved(site: Site, job: Job) -> None:
+def warn_if_unsaved(site: AttemptPaths, job: Job) -> None:
     """The steward's last line says why. The depot was complete by then, so it is in no parcel."""
     if job.get("driver_exit_code") == UNSAVED and not (site.private / "unsaved").exists():
         warn(site, job["message"].strip().splitlines()[-1])
         (site.private / "unsaved").touch()
 
 
-def warn(site: Site, text: str) -> None:
+def warn(site: AttemptPaths, text: str) -> None:
     """Puts a warning on the job's card."""
     # As a later incarnation, so that the stream is never one that a parcel has yet to bring.
     events = EventWriter(site.out, 0, site.attempt, first_incarnation=1)

@@ -18,7 +18,7 @@ from ...runtime.system.machine import usable_cores
 from ...spec import Pool
 from ...wording import counted
 from .. import cluster
-from ..base import Request, Say, Site, Status
+from ..base import AttemptPaths, ProgressFn, Request, Status
 from ..host import visible_gpus
 from .request import needs_of
 
@@ -47,7 +47,9 @@ def machines_for(pools: Sequence[Pool]) -> list[dict[str, Any]]:
 
 
 class PrivateJobs:
-    def submit(self, site: Site, request: Request, secrets: Mapping[str, str], say: Say) -> None:
+    def submit(
+        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+    ) -> None:
         site.private.mkdir(exist_ok=True)
         # The keeper inherits the lock, so that any later follower can tell whether it lives.
         with _lock(site) as lock, open(site.private / "keeper.log", "wb") as log:
@@ -60,10 +62,10 @@ class PrivateJobs:
                 start_new_session=True,
             )
 
-    def status(self, site: Site, request: Request) -> Status | None:
+    def status(self, site: AttemptPaths, request: Request) -> Status | None:
         if not _lock(site).path.exists():
             return None
-        alive, mirror, depot = _lock(site).held(), cluster.Mirror(site), site.private / "depot"
+        alive, mirror, depot = _lock(site).held(), cluster.OutputDownloader(site), site.private / "depot"
         complete = mirror.catch_up(
             lambda name: (depot / name).read_bytes() if (depot / name).exists() else None
         )
@@ -80,18 +82,18 @@ class PrivateJobs:
         error = f"the private cluster failed: {said or 'its keeper was killed'}"
         return Status(over=True, error=error, interrupted=mirror.begun or not said)
 
-    def cancel(self, site: Site, request: Request, *, force: bool = False) -> None:
+    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         (site.private / "stop").touch()
 
-    def ask_for_stacks(self, site: Site, request: Request, name: str) -> None:
+    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
         (site.private / ASKS).mkdir(exist_ok=True)
         (site.private / ASKS / name).touch()
 
-    def delete(self, site: Site, request: Request) -> None:
+    def delete(self, site: AttemptPaths, request: Request) -> None:
         from .jobs import StagedJobs
 
         StagedJobs().delete(site, request)
 
 
-def _lock(site: Site) -> Lock:
+def _lock(site: AttemptPaths) -> Lock:
     return Lock(site.private / "keeper.lock")

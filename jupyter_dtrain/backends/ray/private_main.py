@@ -22,7 +22,7 @@ from ...runtime.frameworks.engines.ray_nodes import JOBS_API, RayNode
 from ...runtime.protocol.launch import ASKS
 from ...runtime.system import reaper
 from ...runtime.system.network import ReservedPort
-from ..base import Site
+from ..base import AttemptPaths
 from ..host import inheritable_variables
 from .dashboard import Dashboard, DashboardError
 from .external_jobs import ENDED, why_failed
@@ -57,12 +57,12 @@ def main() -> None:
         sys.exit(str(error))
 
 
-def _must_stop(site: Site) -> bool:
+def _must_stop(site: AttemptPaths) -> bool:
     return (site.private / "stop").exists() or not site.private.exists()
 
 
 @contextlib.contextmanager
-def _cluster(site: Site, machines: Sequence[dict[str, Any]]) -> Iterator[Dashboard]:
+def _cluster(site: AttemptPaths, machines: Sequence[dict[str, Any]]) -> Iterator[Dashboard]:
     folder = Path(tempfile.mkdtemp(prefix="dtrain-", dir="/tmp"))  # short, since it holds sockets
     token, (port, dashboard_port) = os.urandom(32).hex(), (ReservedPort(), ReservedPort())
     inherited = inheritable_variables(less=("RAY_",))
@@ -102,7 +102,7 @@ def _start(node: RayNode, env: dict[str, str]) -> subprocess.Popen[bytes]:
         )
 
 
-def _await(site: Site, started: Sequence[tuple[RayNode, subprocess.Popen[bytes]]]) -> None:
+def _await(site: AttemptPaths, started: Sequence[tuple[RayNode, subprocess.Popen[bytes]]]) -> None:
     while not all(node.ready.exists() for node, _ in started):
         if _must_stop(site):
             sys.exit()

@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import Refused
 from ...runtime.protocol.launch import Node
 from ...spec import Pool
-from ..base import Brief, Layout, Request
+from ..base import NodeLayout, PlanInput, Request
 from ..cluster import staging_problems
 
 PREFIX = "dtrain-"
@@ -18,7 +18,7 @@ PREFIX = "dtrain-"
 
 def build(
     job_id: str,
-    brief: Brief,
+    brief: PlanInput,
     start_timeout: float,
     *,
     off_head: bool = False,
@@ -42,7 +42,7 @@ def build(
     }
 
 
-def notes_on_shape(brief: Brief) -> tuple[str, ...]:
+def notes_on_shape(brief: PlanInput) -> tuple[str, ...]:
     """For a job on a cluster that was not made for it."""
     if brief.launch.hosted and needs_of(brief.pools) != [{}]:
         return ("The cell is a driver on the whole cluster, so its shape flags reserve nothing.",)
@@ -65,7 +65,7 @@ def _needs(pool: Pool) -> dict[str, Any]:
     return {key: amount for key, amount in needs.items() if amount}
 
 
-def with_cores(layout: Layout, pools: Sequence[Pool]) -> Layout:
+def with_cores(layout: NodeLayout, pools: Sequence[Pool]) -> NodeLayout:
     """Machines are shared, so a node's threads keep to the limit that --cpus gives."""
     limits = [
         math.ceil(pool.cpus.limit) if pool.cpus else None for pool in pools for _ in range(pool.replicas)

@@ -17,7 +17,7 @@ from ...bundle import archives
 from ...runtime import cluster
 from ...runtime.protocol.launch import Launch
 from ...spec.values import format_size
-from ..base import RECORD, Request, Say, Site
+from ..base import RECORD, AttemptPaths, ProgressFn, Request
 from .dashboard import Dashboard, DashboardError, Job
 from .options import SECONDS_TO_SAVE
 
@@ -30,7 +30,7 @@ _PYTHON = 'exec "$(command -v python || command -v python3)"'
 
 
 class Upload:
-    def __init__(self, dashboard: Dashboard, site: Site, say: Say) -> None:
+    def __init__(self, dashboard: Dashboard, site: AttemptPaths, say: ProgressFn) -> None:
         self._dashboard, self._site, self._say = dashboard, site, say
         self._sent: list[str] = []
 

@@ -8,8 +8,18 @@ from typing import TYPE_CHECKING
 from ...errors import Refused
 from ...runtime.protocol.launch import Node, Source
 from ...spec import JobSpec, Pool
-from ..base import Backend, Brief, Check, Layout, NodePython, Offer, Remarks, Request, Site
-from ..batch.backend import MountedBackend
+from ..base import (
+    AttemptPaths,
+    Backend,
+    Check,
+    MachineType,
+    NodeLayout,
+    NodePython,
+    PlanInput,
+    PlanNotes,
+    Request,
+)
+from ..batch.backend import BatchBackend
 from ..batch.planning import fill_each
 from .options import SDK, VertexOptions
 
@@ -17,13 +27,13 @@ if TYPE_CHECKING:
     from .service import Service
 
 
-class VertexBackend(MountedBackend[VertexOptions, "Service"]):
+class VertexBackend(BatchBackend[VertexOptions, "Service"]):
     Options = VertexOptions
     sdk = SDK
     honours = frozenset(Backend.OPTIONAL)
     roles = Backend.roles | {"reduction-server"}
 
-    def catalogue(self, role: str) -> Sequence[Offer]:
+    def catalogue(self, role: str) -> Sequence[MachineType]:
         from . import machines, tpus
 
         if role == "reduction-server":
@@ -40,13 +50,13 @@ class VertexBackend(MountedBackend[VertexOptions, "Service"]):
         Refused.raise_for([*problems, *rules.problems(spec, whole, self.options)])
         return tuple(filled)
 
-    def layout(self, pools: Sequence[Pool], framework: str) -> Layout:
+    def layout(self, pools: Sequence[Pool], framework: str) -> NodeLayout:
         from . import tpus
 
         if tpus.is_tpu(pools[0]):
             roles = ["primary", *["worker"] * (tpus.hosts(pools[0]) - 1)]
             env = {"PJRT_DEVICE": "TPU"} if framework == "torch" else {}
-            return Layout(tuple(Node(role, pools[0].procs or 1, env=env) for role in roles))
+            return NodeLayout(tuple(Node(role, pools[0].procs or 1, env=env) for role in roles))
         return super().layout([pool for pool in pools if pool.role != "reduction-server"], framework)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
@@ -64,31 +74,31 @@ class VertexBackend(MountedBackend[VertexOptions, "Service"]):
             return Source(MOUNT + source.removeprefix("gs://"), copied=not mount)
         return Source(super().place_data(path, source, mount).origin, copied=True)
 
-    def plan(self, site: Site, brief: Brief) -> Request:
+    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
         from . import request, tpus
 
         if tpus.is_tpu(brief.pools[0]):
             Refused.raise_for(tpus.problems(brief.pools[0], brief.launch.framework))
         return request.build(site.id, brief, self.options)
 
-    def remarks(self, brief: Brief) -> Remarks:
+    def remarks(self, brief: PlanInput) -> PlanNotes:
         from . import rules
 
         if not brief.dry_run:
             self.sdk.require()
-        return Remarks(warnings=tuple(rules.warnings(brief, self.options)))
+        return PlanNotes(warnings=tuple(rules.warnings(brief, self.options)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks
 
         return checks(self.connect().api, spec.staging)
 
-    def register(self, site: Site, request: Request, choices: Mapping[str, str]) -> str:
+    def register(self, site: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
         from .models import register
 
         return register(self.connect(request).api, site, request, choices)
 
-    def unregister(self, site: Site, request: Request) -> list[str]:
+    def unregister(self, site: AttemptPaths, request: Request) -> list[str]:
         from .models import unregister
 
         return unregister(self.connect(request).api, site)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ...spec import Pool
 from ...spec.accelerator import Accelerator
 from ...spec.values import suggest
-from ..base import Offer
+from ..base import MachineType
 
 GIB = 1 << 30
 DEFAULT = "n1-standard-4"
@@ -82,13 +82,13 @@ def _with_gpus() -> Iterator[Machine]:
 MACHINES = {machine.name: machine for machine in (*_n1(), *_with_gpus())}
 
 
-def offers() -> Iterator[Offer]:
+def offers() -> Iterator[MachineType]:
     for machine in sorted(MACHINES.values(), key=lambda machine: machine.cpus):
         size = f"{machine.cpus} cores, {machine.memory:g} GiB"
         if not machine.needs_gpus:
-            yield Offer(machine.name, None, size)
+            yield MachineType(machine.name, None, size)
         for kind, counts in machine.takes.items():
-            yield from (Offer(machine.name, Accelerator(kind, count), size) for count in counts)
+            yield from (MachineType(machine.name, Accelerator(kind, count), size) for count in counts)
 
 
 def is_known(name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ... import images, storage
 from ...errors import Refused
-from ..base import Request, Site
+from ..base import AttemptPaths, Request
 from ..staging import Staging
 from . import containers, errors
 from .api import Api, ApiError, Resource
@@ -21,12 +21,12 @@ _MODEL_FILES = {
 _HOW_TO_SAVE = "Save it in os.environ['AIP_MODEL_DIR'] or dtrain.output_dir()"
 
 
-def outputs_of(site: Site, request: Request) -> storage.Location:
+def outputs_of(site: AttemptPaths, request: Request) -> storage.Location:
     """Where AIP_MODEL_DIR and its like are."""
     return Staging(request["_staging"], site.job_id).job / "aip"
 
 
-def register(api: Api, site: Site, request: Request, choices: Mapping[str, str]) -> str:
+def register(api: Api, site: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
     """Returns the model's name. Doing it twice gives the same model."""
     folder, files = _model_folder(site, request, choices.get("path"))
     image = choices.get("serving_image") or _serving_image(files, api.region)
@@ -51,7 +51,7 @@ def register(api: Api, site: Site, request: Request, choices: Mapping[str, str])
         ) from None
 
 
-def unregister(api: Api, site: Site) -> list[str]:
+def unregister(api: Api, site: AttemptPaths) -> list[str]:
     names = [model["name"].partition("@")[0] for model in api.find_models(site.id)]
     for name in names:
         api.delete_model(name)
@@ -63,7 +63,9 @@ def _essence(model: Resource) -> tuple[str | None, ...]:
     return model.get("displayName"), model.get("artifactUri"), model.get("containerSpec", {}).get("imageUri")
 
 
-def _model_folder(site: Site, request: Request, path: str | None) -> tuple[storage.Location, list[str]]:
+def _model_folder(
+    site: AttemptPaths, request: Request, path: str | None
+) -> tuple[storage.Location, list[str]]:
     """Among the artifacts of the first node: where --path says, else where a model is seen to be."""
     artifacts = Staging(request["_staging"], site.id).out / "artifacts" / "0"
     roots = [outputs_of(site, request), artifacts / "output", artifacts / "work"]

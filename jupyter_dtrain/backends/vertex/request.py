@@ -12,7 +12,7 @@ from ...errors import Refused
 from ...images import JOB_FOLDER
 from ...spec import Pool
 from ...storage.hosts import is_loopback
-from ..base import Brief, Request
+from ..base import PlanInput, Request
 from ..batch import images as packaging
 from ..batch import starting
 from ..batch.bootstrap import SECRET_REFERENCE
@@ -36,11 +36,11 @@ _INSTALL_SDIST = (
 _SECRET = re.compile(r"(?:(projects/[\w.:-]+)/secrets/)?([\w-]{1,255})(?:(?:/versions/|:)([\w-]+))?")
 
 
-def image_of(pool: Pool, brief: Brief, options: VertexOptions) -> str:
+def image_of(pool: Pool, brief: PlanInput, options: VertexOptions) -> str:
     return containers.image_for(pool, brief.launch.framework, options.known_region())
 
 
-def build(job_id: str, brief: Brief, options: VertexOptions) -> Request:
+def build(job_id: str, brief: PlanInput, options: VertexOptions) -> Request:
     """The keys that start with an underscore are ours, and are not sent."""
     spec = brief.spec
     parent = f"projects/{options.known_project() or UNKNOWN_PROJECT}/locations/{options.known_region()}"
@@ -118,7 +118,9 @@ def _machines(pool: Pool) -> dict[str, Any]:
     return present({"machineSpec": machine, "replicaCount": str(pool.replicas), "diskSpec": disk})
 
 
-def _program(pool: Pool, brief: Brief, options: VertexOptions, package: str, folder: str) -> dict[str, Any]:
+def _program(
+    pool: Pool, brief: PlanInput, options: VertexOptions, package: str, folder: str
+) -> dict[str, Any]:
     image = image_of(pool, brief, options)
     if pool.role == "reduction-server":
         return {"containerSpec": {"imageUri": image}}
@@ -139,7 +141,7 @@ def _program(pool: Pool, brief: Brief, options: VertexOptions, package: str, fol
     return {"containerSpec": {"imageUri": image, "command": [*map(_literal, command)], **common}}
 
 
-def _hardware_arguments(pool: Pool, brief: Brief, options: VertexOptions) -> list[str]:
+def _hardware_arguments(pool: Pool, brief: PlanInput, options: VertexOptions) -> list[str]:
     """Returns the arguments that have start.py prepare a node for its TPU or its network."""
     if tpus.is_tpu(pool):
         is_chosen = pool.image or brief.spec.dockerfile or options.python
@@ -154,7 +156,7 @@ def _hardware_arguments(pool: Pool, brief: Brief, options: VertexOptions) -> lis
     return ["--nccl-script", _NCCL_SCRIPT] if pool.accelerator.type in machines.WITH_RDMA else []
 
 
-def _secrets(brief: Brief) -> list[dict[str, str]]:
+def _secrets(brief: PlanInput) -> list[dict[str, str]]:
     variables = [
         {"name": name, "value": _version(name, value) if name.startswith(SECRET_REFERENCE) else value}
         for name, value in starting.secret_variables(brief).items()
@@ -173,7 +175,7 @@ def _version(variable: str, reference: str) -> str:
     )
 
 
-def _scheduling(brief: Brief, options: VertexOptions) -> dict[str, Any]:
+def _scheduling(brief: PlanInput, options: VertexOptions) -> dict[str, Any]:
     timeout = math.ceil(brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN
     # This covers only Vertex's internal errors. It still restarts a job that lacks or loses machines.
     scheduling: dict[str, Any] = {"timeout": f"{timeout}s", "disableRetries": True}

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from ... import storage
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
-from ..base import Brief
+from ..base import PlanInput
 from ..batch import images
 from . import containers, machines, tpus
 from .options import SDK, VertexOptions
@@ -87,7 +87,7 @@ def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) ->
             yield "--flex-start allows a --timeout of 7d at most."
 
 
-def warnings(brief: Brief, options: VertexOptions) -> Iterator[str]:
+def warnings(brief: PlanInput, options: VertexOptions) -> Iterator[str]:
     pools, framework = brief.pools, brief.launch.framework
     chosen_images = [image_of(pool, brief, options) for pool in pools]
     for name in dict.fromkeys(pool.machine or "" for pool in pools):

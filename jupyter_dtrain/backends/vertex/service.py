@@ -12,8 +12,8 @@ from ... import storage
 from ...bundle import formats
 from ...errors import Refused
 from ...snapshot import State
-from ..base import Request, Site, Status
-from ..batch.service import MountedService, staged_record
+from ..base import AttemptPaths, Request, Status
+from ..batch.service import BatchService, staged_record
 from ..batch.starting import script_of
 from ..staging import fetch_tree
 from . import bucket, start
@@ -24,7 +24,7 @@ from .options import ID_LABEL, VertexOptions
 from .tracker import Tracker, moment, state_of
 
 
-class Service(MountedService[Resource]):
+class Service(BatchService[Resource]):
     start = start
 
     def __init__(self, options: VertexOptions, request: Request | None) -> None:
@@ -48,24 +48,26 @@ class Service(MountedService[Resource]):
             raise Refused(problem)
 
     def create(
-        self, site: Site, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
+        self, site: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
         self._track(site).create(requests.completed(request, self.api.project, variables, pushed))
 
-    def find(self, site: Site) -> Resource | None:
+    def find(self, site: AttemptPaths) -> Resource | None:
         return self._track(site).find()
 
     def state_of(self, job: Resource) -> State:
         return state_of(job)
 
-    def describe(self, site: Site, job: Resource, agents_spoke: bool, agents_explained: bool) -> Status:
+    def describe(
+        self, site: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
+    ) -> Status:
         return self._track(site).status(job, agents_spoke, agents_explained)
 
-    def stop(self, site: Site) -> None:
+    def stop(self, site: AttemptPaths) -> None:
         if name := self._track(site).name:
             self.api.cancel_job(name)
 
-    def remove(self, site: Site) -> None:
+    def remove(self, site: AttemptPaths) -> None:
         self._track(site).delete()
 
     def was_deleted(self, job: Resource) -> bool:
@@ -78,7 +80,7 @@ class Service(MountedService[Resource]):
         token = self.api.token() if f".{host}".endswith((".gcr.io", "-docker.pkg.dev")) else None
         return ("oauth2accesstoken", token) if token else None
 
-    def put_start(self, site: Site, request: Request, small_part: list[tuple[str, Path]]) -> None:
+    def put_start(self, site: AttemptPaths, request: Request, small_part: list[tuple[str, Path]]) -> None:
         if request["_package"] != "sdist":
             super().put_start(site, request, small_part)
             return
@@ -88,7 +90,7 @@ class Service(MountedService[Resource]):
             sdist = formats.write_sdist(members, requests.SDIST_MODULE, site.job_id, Path(folder))
             storage.upload(sdist, self.staging(site, request).job / f"{requests.SDIST_MODULE}.tar.gz")
 
-    def fetch_files(self, site: Site, request: Request) -> None:
+    def fetch_files(self, site: AttemptPaths, request: Request) -> None:
         super().fetch_files(site, request)
         fetch_tree(outputs_of(site, request), site.out / "artifacts" / "0" / "output")
 
@@ -109,10 +111,10 @@ class Service(MountedService[Resource]):
         with ThreadPoolExecutor(16) as pool:
             return list(filter(None, pool.map(described, jobs)))
 
-    def adopt(self, site: Site, request: Request) -> None:
+    def adopt(self, site: AttemptPaths, request: Request) -> None:
         super().adopt(site, request)
         self._track(site).memo.remember(name=request["_name"])
 
-    def _track(self, site: Site) -> Tracker:
+    def _track(self, site: AttemptPaths) -> Tracker:
         self._tracker = self._tracker or Tracker(self.api, site, self._poll)
         return self._tracker

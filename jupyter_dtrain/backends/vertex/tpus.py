@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ...spec import Pool
 from ...spec.accelerator import Accelerator
-from ..base import Offer
+from ..base import MachineType
 
 OLDER_MACHINE = "cloud-tpu"  # for v2 and v3, which are counted in cores and have no topology
 
@@ -36,11 +36,11 @@ def is_known(machine: str) -> bool:
     return machine in _SLICES or machine == OLDER_MACHINE
 
 
-def offers() -> Iterator[Offer]:
+def offers() -> Iterator[MachineType]:
     for generation in ("TPU-V2", "TPU-V3"):
-        yield from (Offer(OLDER_MACHINE, Accelerator(generation, cores)) for cores in (8, 32, 64, 128))
+        yield from (MachineType(OLDER_MACHINE, Accelerator(generation, cores)) for cores in (8, 32, 64, 128))
     for machine, (generation, topologies) in _SLICES.items():
-        yield from (Offer(machine, Accelerator(generation, _chips(each)), each) for each in topologies)
+        yield from (MachineType(machine, Accelerator(generation, _chips(each)), each) for each in topologies)
 
 
 def fill_in(pool: Pool) -> Pool:

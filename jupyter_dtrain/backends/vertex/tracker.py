@@ -11,8 +11,8 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ...snapshot import State
-from ..base import Site, Status
-from ..batch.attempt_notes import Memo
+from ..base import AttemptPaths, Status
+from ..batch.attempt_notes import AttemptNotes
 from . import errors
 from .api import Api, ApiError, Resource
 
@@ -47,10 +47,10 @@ def console_link(job: Resource, project: str) -> str:
 
 
 class Tracker:
-    def __init__(self, api: Api, site: Site, poll: float) -> None:
+    def __init__(self, api: Api, site: AttemptPaths, poll: float) -> None:
         self._api, self._site, self._poll = api, site, poll
         # Its "name" once that is known, and the times of the "creates" that may have taken effect.
-        self.memo = Memo(site.private / "vertex.json")
+        self.memo = AttemptNotes(site.private / "vertex.json")
         self._failed_at: float | None = None
         self._asked_at = time.monotonic()
         self._log_read_at, self._news = time.monotonic(), ""

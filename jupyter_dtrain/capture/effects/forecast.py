@@ -15,7 +15,7 @@ from ...runtime.changes.memory import memory_of
 from ...runtime.graph.parts import found_by_name, kinds_of, per_class
 from ...runtime.graph.source import FUNCTIONS, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, walk
-from ..entry_points import Entry
+from ..entry_points import EntryPoint
 from .aliases import Aliases, Objects, Scope, called_name, nodes_of, scopes_in
 from .changed_settings import tables_set
 from .output_folders import output_folders
@@ -62,7 +62,7 @@ class Effects:
     seeds: bool = False  # it seeds a random generator itself
 
 
-def effects_of(entry: Entry, shipped: Iterable[Any]) -> Effects:
+def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
     collector = entry.collector
     own, values = collector.own_modules.keys(), list(shipped)
     instances = defaultdict(list)
@@ -121,7 +121,7 @@ def effects_of(entry: Entry, shipped: Iterable[Any]) -> Effects:
     )
 
 
-def _scopes(entry: Entry) -> list[Scope]:
+def _scopes(entry: EntryPoint) -> list[Scope]:
     """Returns the code that may run: the program, the notebook's functions, and those that they name."""
     collector, namespace = entry.collector, entry.collector.namespace if entry.collector.live else {}
     tree = entry.body.tree if entry.body else parse(entry.script.read_bytes()) if entry.script else None

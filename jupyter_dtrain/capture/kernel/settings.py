@@ -48,7 +48,7 @@ _CSV_OPTIONS = [
 _PLAIN = (bool, int, float, str, type(None))
 
 
-class Settings:
+class KernelSettings:
     def __init__(
         self, history: History, namespace: Mapping[str, Any], is_carried: Callable[[str], bool]
     ) -> None:

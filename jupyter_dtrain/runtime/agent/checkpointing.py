@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoints.committer import Committer
 from ..checkpoints.evidence import Candidate
-from ..checkpoints.exit_check import Endings, Process
-from ..checkpoints.node_store import Shelf
+from ..checkpoints.exit_check import ExitCheck, Process
+from ..checkpoints.node_store import NodeCheckpointStore
 from ..checkpoints.saves import Saves
-from ..protocol.agent_args import Post
+from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import CHECKPOINTS, Launch
 from ..rank.safe_points import IN_USE, SOCKET
-from ..system.peer_connection import Link, Message
+from ..system.peer_connection import Message, PeerConnection
 from ..system.processes import in_background
-from .rank_channel_server import Inbox
+from .rank_channel_server import RankChannelServer
 
 if TYPE_CHECKING:
-    from ..output.uploader import Mirror
+    from ..output.uploader import OutputUploader
 
 _RECEIPTS = "receipts"  # in a guest's `out`, where its station notes each part that the steward has
 _QUICKEST, _SLOWEST = 0.01, 0.25  # seconds between two looks
@@ -40,12 +40,12 @@ class NodeCheckpoints:
     def __init__(
         self,
         launch: Launch,
-        post: Post,
+        post: AgentArgs,
         folder: Path,
         scratch: Path,
         ranks: Mapping[int, Process],
-        link: Link,
-        mirror: Mirror | None,
+        link: PeerConnection,
+        mirror: OutputUploader | None,
         events: EventWriter,
     ) -> None:
         """`folder` is `checkpoint_dir()`, and `scratch` holds the ranks' channel."""
@@ -53,14 +53,16 @@ class NodeCheckpoints:
         self._link, self._serves = link, launch.serves(post.node)
         self._workers = [node for node in range(len(launch.nodes)) if not launch.serves(node)]
         place, packed = post.out / CHECKPOINTS / f"{launch.attempt}-{post.node}", post.bundle / CHECKPOINTS
-        shelf = self._shelf = Shelf(place, post.node, folder, packed, post.folder / "candidates")
+        shelf = self._shelf = NodeCheckpointStore(
+            place, post.node, folder, packed, post.folder / "candidates"
+        )
         self._own = [
             name for name, each in shelf.inherited.items() if each.node % len(launch.nodes) == post.node
         ]
         saves = Saves(launch.ranks_of(post.node), launch.world_size, self._own)
         if launch.spawns_ranks:  # until they say how many they are
             saves.ranks, saves.world_size = range(2 * post.node, 2 * post.node + 2), 2 * len(launch.nodes)
-        self._endings = Endings(ranks)
+        self._endings = ExitCheck(ranks)
         self._committer = Committer(
             shelf,
             saves,
@@ -76,7 +78,7 @@ class NodeCheckpoints:
         self._heard = self._blocks_left = 0
         self._is_connected, self._is_stopping = True, False
         self._impatient: set[int] = set()  # ranks whose last wait for the others was in vain
-        self._inbox = Inbox(scratch / SOCKET, self._answer)
+        self._inbox = RankChannelServer(scratch / SOCKET, self._answer)
 
     # For the agent
 

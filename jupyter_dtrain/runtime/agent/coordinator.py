@@ -15,7 +15,7 @@ from typing import Any
 
 from ..checkpoints import commit_protocol
 from ..protocol.launch import Launch
-from ..system.peer_connection import Link, Message
+from ..system.peer_connection import Message, PeerConnection
 from ..system.processes import in_background
 from . import peer_probes
 
@@ -25,33 +25,33 @@ class Coordinator:
         self._launch, self._token = launch, token
         self._everyone = set(range(len(launch.nodes)))
         self._lock = threading.Lock()
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, PeerConnection] = {}
         self._peers: dict[int, Message] = {}
         self._joined: set[int] = set()  # the cluster of Ray or Dask
         self._vacated: set[int] = set()  # their ranks have ended
         self._done: set[int] = set()
         self._stopping = self._empty = False
-        self._agreement = commit_protocol.Agreement(self._everyone, self._send)
+        self._agreement = commit_protocol.CommitCoordinator(self._everyone, self._send)
         self._prober = peer_probes.Prober(self._send)
 
-    def own_link(self) -> Link:
+    def own_link(self) -> PeerConnection:
         """The connection for node 0's own agent."""
         ours, theirs = socket.socketpair()
-        in_background(self._serve, 0, Link(ours))
-        return Link(theirs)
+        in_background(self._serve, 0, PeerConnection(ours))
+        return PeerConnection(theirs)
 
     def listen(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
             while True:
-                in_background(self._admit, Link(listener.accept()[0]))
+                in_background(self._admit, PeerConnection(listener.accept()[0]))
 
-    def _admit(self, link: Link) -> None:
+    def _admit(self, link: PeerConnection) -> None:
         node = link.greet(self._token, 0)
         if node is not None and node in self._everyone:
             self._serve(node, link)
         link.close()
 
-    def _serve(self, node: int, link: Link) -> None:
+    def _serve(self, node: int, link: PeerConnection) -> None:
         with self._lock:
             if node in self._links:  # restarted by the platform; its ranks can't rejoin their group
                 link.send("stop")

@@ -8,46 +8,46 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import commit_protocol
-from ..frameworks.env import Peer, Seat
-from ..output.console import Echo
-from ..protocol.agent_args import Post
+from ..frameworks.env import Peer, RankInfo
+from ..output.console import ConsolePrinter
+from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import TOKEN_VARIABLE, Launch
 from ..protocol.masking import Masker
 from ..rank.result_saver import SECONDS_TO_BEGIN, SECONDS_TO_SAVE
-from ..setup.node_setup import Preparation, Unprepared
+from ..setup.node_setup import NodeSetup, SetupError
 from ..setup.workspace import Workspace
 from ..system.network import ReservedPort, interface_of
-from ..system.peer_connection import Link
+from ..system.peer_connection import PeerConnection
 from ..system.processes import Processes, in_background
 from . import peer_probes
 from .checkpointing import NodeCheckpoints
 from .coordinator import Coordinator
 from .monitor import Monitor
-from .rank_group import Ranks
-from .stop_control import Stopped, Vigil
+from .rank_group import RankGroup
+from .stop_control import StopController, Stopped
 
 if TYPE_CHECKING:
     from ..frameworks.engines.engine import Engine
     from ..frameworks.mpi.launchers import Launcher
     from ..frameworks.mpi.world import World
-    from ..output.uploader import Mirror
+    from ..output.uploader import OutputUploader
 
 _ENGINE_GRACE = 5  # seconds, at least, to pass on the last lines of its tasks
 _SECONDS_FOR_EVIDENCE = 2  # at most, that the last save is over, before the ranks are stopped
 
 
 class Agent:
-    def __init__(self, launch: Launch, post: Post) -> None:
+    def __init__(self, launch: Launch, post: AgentArgs) -> None:
         self._launch, self._post = launch, post
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.masked_names)
         self._mirror = _mirror_for(launch, post)
         incarnation = self._mirror.incarnation if self._mirror else 0
-        echo = Echo(post.node) if post.echo else None
+        echo = ConsolePrinter(post.node) if post.echo else None
         self._events = EventWriter(post.out, post.node, launch.attempt, incarnation, echo)
-        self._vigil = Vigil(launch, post, self._events)
-        self._link: Link | None = None
+        self._vigil = StopController(launch, post, self._events)
+        self._link: PeerConnection | None = None
         self._peers: list[Peer] = []
         self._engine: Engine | None = None
         self._world: World | None = None
@@ -89,7 +89,9 @@ class Agent:
         post = self._post
         workspace = Workspace(post.bundle, post.folder, self._launch.data)
         processes = Processes(self._events, self._masker, on_exit=self._vigil.wake)
-        ranks = Ranks(post.bundle, workspace, processes, self._events, self._masker, self._hear_of_failure)
+        ranks = RankGroup(
+            post.bundle, workspace, processes, self._events, self._masker, self._hear_of_failure
+        )
         monitor = Monitor(self._launch, post, workspace, ranks, processes, self._events, self._masker)
         port = ReservedPort()
         try:
@@ -100,7 +102,7 @@ class Agent:
                 self._mirror.keep_files_up(workspace.written)
             self._roll_call(link, port)
             procs = range(self._launch.nodes[post.node].procs)
-            seats = [Seat(self._launch, self._peers, post.node, local_rank) for local_rank in procs]
+            seats = [RankInfo(self._launch, self._peers, post.node, local_rank) for local_rank in procs]
             env = {**self._interface(), **prepared.env, **ranks.channel}
             if self._launch.forms_cluster:
                 env.update(self._form_cluster(link, processes, prepared, workspace, env))
@@ -153,7 +155,7 @@ class Agent:
 
     # Steps
 
-    def _join(self) -> Link:
+    def _join(self) -> PeerConnection:
         post = self._post
         if post.node == 0:
             coordinator = Coordinator(self._launch, self._token)
@@ -170,7 +172,7 @@ class Agent:
     def _connect(self) -> bool:
         assert self._post.leader
         try:
-            link = Link(socket.create_connection(self._post.leader, timeout=5))
+            link = PeerConnection(socket.create_connection(self._post.leader, timeout=5))
         except OSError:
             return False
         if link.greet(self._token, self._post.node) == 0:
@@ -179,30 +181,30 @@ class Agent:
             link.close()
         return self._link is not None
 
-    def _prepare(self, processes: Processes, workspace: Workspace) -> Preparation:
+    def _prepare(self, processes: Processes, workspace: Workspace) -> NodeSetup:
         def run(command: Sequence[str], env: Mapping[str, str]) -> int:
             process = processes.start(command, workspace.cwd, env)
             self._vigil.wait_unless_stopped(lambda: process.returncode is not None)
             return process.returncode
 
-        preparation = Preparation(self._launch, self._post, workspace, self._events, run)
+        preparation = NodeSetup(self._launch, self._post, workspace, self._events, run)
         try:
             preparation.carry_out()
-        except Unprepared as error:
+        except SetupError as error:
             self._vigil.fail(summary=self._masker.mask(error.args[0]), hint=error.args[1])
             raise Stopped from None
         return preparation
 
-    def _roll_call(self, link: Link, port: ReservedPort) -> None:
+    def _roll_call(self, link: PeerConnection, port: ReservedPort) -> None:
         self._events.write("node", state="ready")
         link.send("ready", address=link.own_address, port=port.number)
         self._vigil.wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
 
     def _form_cluster(
         self,
-        link: Link,
+        link: PeerConnection,
         processes: Processes,
-        prepared: Preparation,
+        prepared: NodeSetup,
         workspace: Workspace,
         env: dict[str, str],
     ) -> dict[str, str]:
@@ -224,7 +226,7 @@ class Agent:
         return variables
 
     def _form_world(
-        self, link: Link, processes: Processes, launcher: Launcher, env: dict[str, str]
+        self, link: PeerConnection, processes: Processes, launcher: Launcher, env: dict[str, str]
     ) -> dict[str, str]:
         """Returns, once MPI has a place for each of this node's ranks, their variables."""
         from ..frameworks.mpi.world import World
@@ -237,7 +239,7 @@ class Agent:
         self._vigil.wait_for_peers(world.has_all_tickets, problem)
         return env
 
-    def _leave_world(self, link: Link, world: World) -> None:
+    def _leave_world(self, link: PeerConnection, world: World) -> None:
         link.send("vacated")
         self._vigil.wait_unless_stopped(lambda: self._empty)  # other nodes' ranks may still need the daemon
         world.release()
@@ -255,7 +257,7 @@ class Agent:
         # Without the =, NCCL takes a prefix, so that eth1 would match eth10 too.
         return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}
 
-    def _stop(self, ranks: Ranks) -> None:
+    def _stop(self, ranks: RankGroup) -> None:
         if self._checkpoints:
             self._let_a_save_end(self._checkpoints, ranks)
         ranks.terminate()
@@ -268,7 +270,7 @@ class Agent:
             self._link.send("vacated")
             self._vigil.wait(lambda: self._empty or self._released, self._launch.limits.stop_grace)
 
-    def _let_results_be_saved(self, ranks: Ranks) -> None:
+    def _let_results_be_saved(self, ranks: RankGroup) -> None:
         if not ranks.is_saving() and ranks.ask_to_save():
             self._vigil.wait(lambda: ranks.is_saving() or ranks.all_ended(), SECONDS_TO_BEGIN)
         if ranks.is_saving():
@@ -276,7 +278,7 @@ class Agent:
             self._vigil.wait(lambda: not ranks.is_saving(), SECONDS_TO_SAVE)
             self._vigil.wait(ranks.all_ended, SECONDS_TO_BEGIN)
 
-    def _let_a_save_end(self, checkpoints: NodeCheckpoints, ranks: Ranks) -> None:
+    def _let_a_save_end(self, checkpoints: NodeCheckpoints, ranks: RankGroup) -> None:
         """Waits a little before SIGTERM, which would cut it short."""
         to_close = self._launch.limits.stop_grace / 4
         to_prove = min(_SECONDS_FOR_EVIDENCE, to_close)
@@ -286,7 +288,7 @@ class Agent:
 
     # News, from other threads
 
-    def _listen(self, link: Link) -> None:
+    def _listen(self, link: PeerConnection) -> None:
         for message in link.messages(self._launch.limits.heartbeat):
             if message["kind"] == "roster":
                 self._peers = [Peer(**peer) for peer in message["peers"]]
@@ -322,9 +324,9 @@ class Agent:
         self._vigil.fail(**failure)
 
 
-def _mirror_for(launch: Launch, post: Post) -> Mirror | None:
+def _mirror_for(launch: Launch, post: AgentArgs) -> OutputUploader | None:
     if post.mirror is None:
         return None
-    from ..output.uploader import Mirror
+    from ..output.uploader import OutputUploader
 
-    return Mirror(post.out, post.mirror, post.node, post.every, post.sync, launch.attempt)
+    return OutputUploader(post.out, post.mirror, post.node, post.every, post.sync, launch.attempt)

@@ -7,8 +7,8 @@ import os
 import threading
 import time
 
-from ..diagnostics.stacks.collector import Witnesses
-from ..protocol.agent_args import Post
+from ..diagnostics.stacks.collector import StackCollector
+from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import ASKS, LAST_ASK, Launch
 from ..protocol.masking import Masker
@@ -16,8 +16,8 @@ from ..setup.workspace import Workspace
 from ..system import machine
 from ..system.gpus import Gpus
 from ..system.processes import Processes, in_background
-from .rank_group import Ranks
-from .usage import Load
+from .rank_group import RankGroup
+from .usage import UsageSampler
 
 _POLL = 0.25  # seconds between two looks for a request
 _WAIT_FOR_PEERS = 1  # seconds for other nodes to take their last stacks, before our ranks end
@@ -27,9 +27,9 @@ class Monitor:
     def __init__(
         self,
         launch: Launch,
-        post: Post,
+        post: AgentArgs,
         workspace: Workspace,
-        ranks: Ranks,
+        ranks: RankGroup,
         processes: Processes,
         events: EventWriter,
         masker: Masker,
@@ -38,7 +38,7 @@ class Monitor:
         self._ranks, self._events, self._masker = ranks, events, masker
         node = launch.nodes[post.node]
         self._cores = node.cores or machine.usable_cores()
-        self._witnesses, self._load = Witnesses(processes.scratch), Load()
+        self._witnesses, self._load = StackCollector(processes.scratch), UsageSampler()
         self._gpus = Gpus({**os.environ, **workspace.shipped_env, **node.env, **launch.env})
         self._closed = threading.Event()
         self._lock = threading.RLock()  # so that nothing follows the last reading
@@ -74,10 +74,10 @@ class Monitor:
     def _take_stacks(self, ask: str) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
             sightings = self._witnesses.ask()  # first, since the imports take a moment
-            from ..diagnostics.stacks.locations import Places
+            from ..diagnostics.stacks.locations import StackFormatter
             from ..diagnostics.stacks.report import report
 
-            places = Places(self._post.bundle, self._root, self._masker)
+            places = StackFormatter(self._post.bundle, self._root, self._masker)
             said = report(self._launch, self._ranks.pids(), sightings, places)
             self._write("stacks", ask=ask, **said)
 

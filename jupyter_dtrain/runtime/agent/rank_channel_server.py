@@ -14,7 +14,7 @@ from ..protocol.rank_channel import LONGEST_REPORT
 from ..system.processes import in_background
 
 
-class Inbox:
+class RankChannelServer:
     def __init__(self, path: Path, handle: Callable[[dict[str, Any]], None]) -> None:
         self.path, self._handle = path, handle
         self._readers: list[threading.Thread] = []

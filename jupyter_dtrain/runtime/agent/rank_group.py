@@ -21,14 +21,14 @@ from ..rank.result_saver import LAST_CHANCE, STOPPING, SaverFiles
 from ..setup.workspace import Workspace
 from ..system import machine
 from ..system.processes import Processes, in_background, send_signal
-from .rank_channel_server import Inbox
+from .rank_channel_server import RankChannelServer
 
 MOST_NAMES = 200  # of the variables that an event lists
 ENDED_BY_MPI = "MPI ended the job, as it does when a rank aborts, or leaves without finalising"
 
 
 @dataclass(frozen=True)
-class Ticket:
+class MpiSlot:
     """What admits a rank to a group that a launcher has formed."""
 
     env: Mapping[str, str]
@@ -37,7 +37,7 @@ class Ticket:
     void: threading.Event  # the launcher has done with the rank, and takes it for dead
 
 
-class Ranks:
+class RankGroup:
     def __init__(
         self,
         bundle: Path,
@@ -49,11 +49,11 @@ class Ranks:
     ) -> None:
         self._bundle, self._workspace, self._processes = bundle, workspace, processes
         self._events, self._masker, self._on_failure = events, masker, on_failure
-        self._inbox = Inbox(processes.scratch / "channel", self._receive)
+        self._inbox = RankChannelServer(processes.scratch / "channel", self._receive)
         self.channel = {CHANNEL_VARIABLE: str(self._inbox.path)}  # for every process that may report
         self.started: dict[int, subprocess.Popen[bytes]] = {}  # by rank, those that have ended too
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._tickets: Mapping[int, Ticket] = {}
+        self._tickets: Mapping[int, MpiSlot] = {}
         self._expelled: set[int] = set()
         self._failed: set[int] = set()
         self._stopping = False
@@ -62,10 +62,10 @@ class Ranks:
     def start(
         self,
         python: str,
-        seats: Sequence[frameworks.Seat],
+        seats: Sequence[frameworks.RankInfo],
         env: Mapping[str, str],
         results: Path,
-        tickets: Mapping[int, Ticket],
+        tickets: Mapping[int, MpiSlot],
     ) -> None:
         self._tickets, self._results = tickets, results
         for seat in seats:
@@ -117,7 +117,7 @@ class Ranks:
     def close(self) -> None:
         self._inbox.close()
 
-    def _hold_to(self, ticket: Ticket, rank: int, process: subprocess.Popen[bytes]) -> None:
+    def _hold_to(self, ticket: MpiSlot, rank: int, process: subprocess.Popen[bytes]) -> None:
         """MPICH's abort returns to its caller, and counts on the launcher to end it."""
         for descriptor in ticket.descriptors:
             os.close(descriptor)

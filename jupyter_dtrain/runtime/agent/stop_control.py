@@ -16,8 +16,8 @@ from ..protocol.launch import STOP_FILE, Launch
 from ..system.processes import in_background
 
 if TYPE_CHECKING:
-    from ..protocol.agent_args import Post
-    from ..system.peer_connection import Link
+    from ..protocol.agent_args import AgentArgs
+    from ..system.peer_connection import PeerConnection
 
 _SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2  # seconds; a long wait takes less from the ranks' cores
 _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
@@ -32,14 +32,14 @@ class Stopped(Exception):
     """The job is ending, so the steps that are left are skipped."""
 
 
-class Helper(Protocol):
+class Sidecar(Protocol):
     """An engine's cluster, or MPI's launcher."""
 
     def failure(self) -> Mapping[str, Any] | None: ...
 
 
-class Vigil:
-    def __init__(self, launch: Launch, post: Post, events: EventWriter) -> None:
+class StopController:
+    def __init__(self, launch: Launch, post: AgentArgs, events: EventWriter) -> None:
         self._launch, self._post, self._events = launch, post, events
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a signal handler
         self._deadline = time.monotonic() + (launch.timeout or math.inf)
@@ -52,8 +52,8 @@ class Vigil:
         self._finished = threading.Event()
         self.succeeded = True
         self.overdue = False  # the job or a collective has timed out, so the ranks' stacks are wanted
-        self.helper: Helper | None = None
-        self.link: Link | None = None
+        self.helper: Sidecar | None = None
+        self.link: PeerConnection | None = None
 
     def catch_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

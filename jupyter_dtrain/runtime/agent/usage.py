@@ -10,7 +10,7 @@ from typing import Any
 from ..system import machine
 
 
-class Load:
+class UsageSampler:
     def __init__(self) -> None:
         self._ours: dict[int, machine.ProcessStatus] = {}
         self._judged: set[tuple[int, int]] = set()  # by id and inode, since ids are used again

@@ -17,7 +17,7 @@ TO_COORDINATOR = ("summary", "committed", "impatient", "left")
 TO_AGENT = ("begun", "commit", "verdict", "heard", "blocks", "excuse")
 
 
-class Agreement:
+class CommitCoordinator:
     def __init__(self, nodes: Iterable[int], send: Callable[..., object]) -> None:
         """`send` takes a node, a kind and its fields."""
         self._nodes, self._send = set(nodes), send  # without those whose ranks have run to their end

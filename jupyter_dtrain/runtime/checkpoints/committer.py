@@ -12,10 +12,10 @@ from typing import Any
 
 from ..system.peer_connection import Message
 from .evidence import BLOCKS, Candidate, Evidence
-from .exit_check import Endings
-from .node_store import Changed, Shelf
+from .exit_check import ExitCheck
+from .node_store import Changed, NodeCheckpointStore
 from .observer import Observer
-from .records import BEGUN, INHERITED, LAST, PRESENT, Part
+from .records import BEGUN, INHERITED, LAST, PRESENT, CheckpointPart
 from .saves import Saves
 from .scan import MOST_FILES
 
@@ -23,9 +23,9 @@ from .scan import MOST_FILES
 class Committer:
     def __init__(
         self,
-        shelf: Shelf,
+        shelf: NodeCheckpointStore,
         saves: Saves,
-        endings: Endings,
+        endings: ExitCheck,
         send: Callable[..., object],
         deliver: Callable[[], None],
         warn: Callable[[str], None],
@@ -178,7 +178,7 @@ class Committer:
                 f"Node {self._shelf.node} {problem}. A retry or --resume would find an older one, if any."
             )
 
-    def _leave_last_part(self, part: Part, candidate: Candidate, fellows: list[int]) -> None:
+    def _leave_last_part(self, part: CheckpointPart, candidate: Candidate, fellows: list[int]) -> None:
         if part.whole:
             saves, ending = self.evidence.saves, part.ending
             part = self._shelf.take(candidate.state, for_good=not self._shelf.folder.is_symlink())

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .file_events import FileEvent
-from .records import Part
+from .records import CheckpointPart
 from .saves import Save, Saves
 from .scan import State
 
@@ -31,7 +31,7 @@ class Candidate:
     state: State
     position: int  # as `Saves.position`
     is_copied: bool = False
-    part: Part | None = None  # once the copies have their digests
+    part: CheckpointPart | None = None  # once the copies have their digests
     steps: dict[int, dict[str, Span]] = field(default_factory=dict)  # by rank and counter
     spans: dict[str, Span] = field(default_factory=dict)  # that hold for all of the node's ranks
     has_shards: bool = False
@@ -80,7 +80,7 @@ class Evidence:
             self.current.has_shards = self.saves.has_shards()
             self._prune()
 
-    def note_copy(self, candidate: Candidate, part: Part) -> None:
+    def note_copy(self, candidate: Candidate, part: CheckpointPart) -> None:
         """Gives a candidate its contents, which may show that an earlier one's save was over."""
         candidate.part = part
         for earlier, save in self._in_doubt if candidate.position > self.saves.start else ():

@@ -22,7 +22,7 @@ class _AtSigterm(NamedTuple):
     running: set[int]
 
 
-class Endings:
+class ExitCheck:
     def __init__(self, ranks: Mapping[int, Process]) -> None:
         self._ranks = ranks
         self._raised: set[int] = set()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..system.files import copy_open_file, link_or_copy
 from .packing import entries_in
-from .records import FILES, Entries, Entry, Part, digest_of
+from .records import FILES, CheckpointPart, Entries, FileEntry, digest_of
 from .scan import Stamp, State, state_of
 
 
@@ -19,7 +19,7 @@ class Changed(Exception):
     """The folder is no longer as it was to be copied."""
 
 
-class Shelf:
+class NodeCheckpointStore:
     def __init__(self, path: Path, node: int, folder: Path, packed: Path, copies: Path) -> None:
         """`folder` has just been unpacked from `packed`. Contents wait in `copies`, on the node."""
         self.path, self.node, self.folder = path, node, folder
@@ -30,7 +30,7 @@ class Shelf:
             for name, stamp in self.first.items()
             if name in self.inherited and self.inherited[name].describes(folder / name)
         }
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, CheckpointPart] = {}
 
     @property
     def in_use(self) -> bool:
@@ -40,7 +40,9 @@ class Shelf:
         """Returns the names of the files that have changed since the start."""
         return [name for name, stamp in state.items() if self.first.get(name) != stamp]
 
-    def take(self, state: State, check: Callable[[], None] | None = None, *, for_good: bool = False) -> Part:
+    def take(
+        self, state: State, check: Callable[[], None] | None = None, *, for_good: bool = False
+    ) -> CheckpointPart:
         """Copies the contents that it lacks. `for_good`, nothing will write there again, so a link will do.
 
         `check` raises `Changed` if the copies are of no use.
@@ -58,7 +60,7 @@ class Shelf:
             check()
         for name, draft in drafts.items():
             stamp = state[name]
-            entry = Entry(digest_of(draft), *stamp[:2], stat.S_IMODE(stamp.mode), "", self.node)
+            entry = FileEntry(digest_of(draft), *stamp[:2], stat.S_IMODE(stamp.mode), "", self.node)
             if not (self._copies / entry.digest).exists():
                 draft.replace(self._copies / entry.digest)
             self._known[name, stamp] = entry
@@ -68,13 +70,13 @@ class Shelf:
         changed = {name: entries[name] for name in written}
         kept = {name: entries[name] for name in entries.keys() - written}
         deleted = sorted({*self.inherited, *self.first} - state.keys())
-        return Part(time.time(), changed, kept, deleted, [], bool(self.inherited or self.first))
+        return CheckpointPart(time.time(), changed, kept, deleted, [], bool(self.inherited or self.first))
 
-    def note(self, names: Iterable[str], ending: str = "") -> Part:
+    def note(self, names: Iterable[str], ending: str = "") -> CheckpointPart:
         """Returns a part that only says which names the node has written."""
-        return Part(time.time(), {}, {}, [], [], bool(self.inherited), ending, tuple(names))
+        return CheckpointPart(time.time(), {}, {}, [], [], bool(self.inherited), ending, tuple(names))
 
-    def put(self, name: str, part: Part) -> None:
+    def put(self, name: str, part: CheckpointPart) -> None:
         """Adds a part to the store, after its contents."""
         (self.path / FILES).mkdir(parents=True, exist_ok=True)
         for digest in _digests_of(part.entries):
@@ -94,7 +96,7 @@ class Shelf:
             del self._parts[name]
         _keep_only(self._parts.values(), self.path / FILES)
 
-    def keep_copies_of(self, parts: Iterable[Part]) -> None:
+    def keep_copies_of(self, parts: Iterable[CheckpointPart]) -> None:
         """Removes all other copies."""
         needed = _keep_only(parts, self._copies) | _digests_of(self.inherited)
         self._known = {
@@ -121,7 +123,7 @@ class Shelf:
             raise Changed from None
         return draft
 
-    def _link(self, name: str, stamp: Stamp) -> Entry:
+    def _link(self, name: str, stamp: Stamp) -> FileEntry:
         if (name, stamp) in self._known:
             return self._known[name, stamp]
         try:
@@ -130,14 +132,14 @@ class Shelf:
             raise Changed from None
         if target.is_relative_to(self.folder):  # the next node's folder is elsewhere
             target = Path(os.path.relpath(target, (self.folder / name).parent))
-        return Entry("", 0, stamp.mtime_ns, 0, str(target), self.node)
+        return FileEntry("", 0, stamp.mtime_ns, 0, str(target), self.node)
 
 
 def _digests_of(entries: Entries) -> set[str]:
     return {entry.digest for entry in entries.values()} - {""}
 
 
-def _keep_only(parts: Iterable[Part], folder: Path) -> set[str]:
+def _keep_only(parts: Iterable[CheckpointPart], folder: Path) -> set[str]:
     """Removes from a folder of contents those that no part has, and returns the digests of the others."""
     needed = {digest for part in parts for digest in _digests_of(part.entries)}
     for path in list(folder.glob("*")):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..system.files import copy_file
-from .records import FILES, Entries, Entry, read_index
+from .records import FILES, Entries, FileEntry, read_index
 
 
 def entries_in(packed: Path) -> Entries:
@@ -22,7 +22,7 @@ def unpack(packed: Path, folder: Path) -> None:
         place(entry, packed / FILES / entry.digest, folder / name, copy_file)
 
 
-def place(entry: Entry, content: Path, path: Path, copy: Callable[[Path, Path], None]) -> None:
+def place(entry: FileEntry, content: Path, path: Path, copy: Callable[[Path, Path], None]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if entry.link:
         path.symlink_to(entry.link)

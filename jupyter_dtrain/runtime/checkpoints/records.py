@@ -18,7 +18,7 @@ DIGEST = "[0-9a-f]{64}"
 _LATER_FIELDS = ("without", "saves")
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """A file, or with `link` a link."""
 
     digest: str
@@ -39,10 +39,10 @@ class Entry(NamedTuple):
             return False
 
 
-Entries = dict[str, Entry]  # by path within the folder
+Entries = dict[str, FileEntry]  # by path within the folder
 
 
-class Part(NamedTuple):
+class CheckpointPart(NamedTuple):
     """One node's folder at one moment, against what the node started with."""
 
     time: float
@@ -71,7 +71,7 @@ class Part(NamedTuple):
         return json.dumps({key: each for key, each in fields if each or key not in _LATER_FIELDS}).encode()
 
     @classmethod
-    def parse(cls, text: bytes) -> Part | None:
+    def parse(cls, text: bytes) -> CheckpointPart | None:
         """None for one that is cut short, or otherwise damaged."""
         try:
             part = cls(**json.loads(text))
@@ -89,10 +89,10 @@ class Part(NamedTuple):
             return None
 
 
-def read_index(packed: Path) -> Part | None:
+def read_index(packed: Path) -> CheckpointPart | None:
     """Of a checkpoint as a bundle holds it."""
     try:
-        return Part.parse((packed / INDEX).read_bytes())
+        return CheckpointPart.parse((packed / INDEX).read_bytes())
     except FileNotFoundError:
         return None
 
@@ -112,7 +112,7 @@ def folders_above(names: Iterable[str]) -> set[str]:
 
 
 def _entries(saved: dict[str, Any]) -> Entries:
-    entries = {name: Entry(*fields) for name, fields in saved.items()}
+    entries = {name: FileEntry(*fields) for name, fields in saved.items()}
     for name, entry in entries.items():
         if (
             [type(field) for field in entry] != [str, int, int, int, str, int]

@@ -10,8 +10,8 @@ from pathlib import Path
 from ..protocol.launch import CHECKPOINTS
 from ..system.files import files_under, link_or_copy
 from .packing import place
-from .records import FILES, INDEX, Entries, Part, digest_of, read_index
-from .store import Checkpoint, Store
+from .records import FILES, INDEX, CheckpointPart, Entries, digest_of, read_index
+from .store import Checkpoint, CheckpointStore
 
 _SUSPECT = ".incomplete"
 
@@ -24,13 +24,13 @@ def restore(out: Path, into: Path, started_with: Path | None = None) -> bool:
     """
     folder = out / CHECKPOINTS
     shutil.rmtree(into, ignore_errors=True)
-    store = Store.at(folder)
+    store = CheckpointStore.at(folder)
     for number, checkpoint in enumerate(store.checkpoints()):
         sources = {checkpoint.entries[name].digest: folder / at for name, at in checkpoint.sources.items()}
         if _intact(sources):
             if number == 0:
                 _remove_superseded(store, folder, spare=f"{checkpoint.attempt}-")
-            return _pack(Part(checkpoint.time, checkpoint.entries, {}, [], []), sources, into)
+            return _pack(CheckpointPart(checkpoint.time, checkpoint.entries, {}, [], []), sources, into)
     if started_with and (index := read_index(started_with)):
         digests = [entry.digest for entry in index.changed.values() if not entry.link]
         if _intact(sources := {digest: started_with / FILES / digest for digest in digests}):
@@ -41,7 +41,7 @@ def restore(out: Path, into: Path, started_with: Path | None = None) -> bool:
 def lay_out(out: Path, by_node: Path, tree: Path) -> None:
     """Before the nodes' files are merged into `tree`: the newest whole checkpoint gets the proper names."""
     folder = out / CHECKPOINTS
-    store = Store.at(folder)
+    store = CheckpointStore.at(folder)
     if checkpoint := next(store.checkpoints(), None):
         _place_all(checkpoint, folder, tree / CHECKPOINTS)
     _hand_back(store, checkpoint, folder, by_node)
@@ -51,11 +51,11 @@ def lay_out(out: Path, by_node: Path, tree: Path) -> None:
 def hand_back_uncommitted(out: Path, by_node: Path) -> None:
     """Puts among each node's files those that it stored in vain, and marks those that may be cut short."""
     folder = out / CHECKPOINTS
-    store = Store.at(folder)
+    store = CheckpointStore.at(folder)
     _hand_back(store, next(store.checkpoints(), None), folder, by_node)
 
 
-def _hand_back(store: Store, checkpoint: Checkpoint | None, folder: Path, by_node: Path) -> None:
+def _hand_back(store: CheckpointStore, checkpoint: Checkpoint | None, folder: Path, by_node: Path) -> None:
     last_parts = store.last_parts()
     committed = checkpoint.entries if checkpoint else {}
     for node, (_, own) in last_parts.items():
@@ -73,7 +73,7 @@ def _intact(sources: Mapping[str, Path]) -> bool:
     return all(path.is_file() and digest_of(path) == digest for digest, path in sources.items())
 
 
-def _pack(index: Part, sources: Mapping[str, Path], into: Path) -> bool:
+def _pack(index: CheckpointPart, sources: Mapping[str, Path], into: Path) -> bool:
     if not index.changed:
         return False
     (into / FILES).mkdir(parents=True)
@@ -98,7 +98,7 @@ def _mark_suspects(folder: Path, entries: Entries) -> None:
                 path.replace(path.with_name(path.name + _SUSPECT))
 
 
-def _remove_superseded(store: Store, folder: Path, spare: str = "/") -> None:
+def _remove_superseded(store: CheckpointStore, folder: Path, spare: str = "/") -> None:
     """`spare` is how the paths start that stay all the same."""
     for path in store.superseded():
         if not path.startswith(spare):

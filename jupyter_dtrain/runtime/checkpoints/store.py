@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .records import FILES, LAST, PART_PATH, Entries, Part, folders_above
+from .records import FILES, LAST, PART_PATH, CheckpointPart, Entries, folders_above
 from .scan import state_of
 
-Shelves = dict[int, dict[str, Part]]  # one attempt's parts, by node and file name
+Shelves = dict[int, dict[str, CheckpointPart]]  # one attempt's parts, by node and file name
 
 
 class Checkpoint(NamedTuple):
@@ -29,7 +29,7 @@ class Checkpoint(NamedTuple):
     sources: dict[str, str]  # where each file's content is in the store, by its name in the folder
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> None:
         """`sizes` lists all that is in it, by path. An agent may clear some away meanwhile."""
         self._sizes = sizes
@@ -37,13 +37,13 @@ class Store:
         self._part_paths: list[str] = []
         for path in sizes:
             with contextlib.suppress(FileNotFoundError):
-                if (found := PART_PATH.fullmatch(path)) and (part := Part.parse(read(path))):
+                if (found := PART_PATH.fullmatch(path)) and (part := CheckpointPart.parse(read(path))):
                     shelves = self._attempts.setdefault(int(found[1]), {})
                     shelves.setdefault(int(found[2]), {})[f"{found[3]}.json"] = part
                     self._part_paths.append(path)
 
     @classmethod
-    def at(cls, folder: Path) -> Store:
+    def at(cls, folder: Path) -> CheckpointStore:
         sizes = {
             path: stamp.size for path, stamp in state_of(folder, most=math.inf).items() if not stamp.is_link
         }
@@ -56,7 +56,7 @@ class Store:
                 if self._has_all_of(checkpoint := _combine(attempt, parts)):
                     yield checkpoint
 
-    def last_parts(self) -> dict[int, tuple[Part, Checkpoint]]:
+    def last_parts(self) -> dict[int, tuple[CheckpointPart, Checkpoint]]:
         """By node, of the latest attempt: its last part, and the files that it has left to the store."""
         attempt, found = max(self._attempts, default=0), {}
         for node, parts in self._attempts.get(attempt, {}).items():
@@ -80,7 +80,7 @@ class Store:
         return all(self._sizes.get(path) == entries[name].size for name, path in checkpoint.sources.items())
 
 
-def _generations(shelves: Shelves) -> Iterator[dict[int, Part]]:
+def _generations(shelves: Shelves) -> Iterator[dict[int, CheckpointPart]]:
     """A node whose ranks had finished took no part, and its last word stands."""
     retired = {node: parts[LAST] for node, parts in shelves.items() if LAST in parts and parts[LAST].whole}
     names = {name for parts in shelves.values() for name in parts if name[0].isdigit()}
@@ -91,7 +91,7 @@ def _generations(shelves: Shelves) -> Iterator[dict[int, Part]]:
             yield {**{node: retired[node] for node in retired.keys() - without}, **found}
 
 
-def _last_parts(shelves: Shelves) -> dict[int, Part]:
+def _last_parts(shelves: Shelves) -> dict[int, CheckpointPart]:
     """These were not agreed on, since any node may be gone by then. Empty unless they fit together."""
     whole = {node: parts[LAST] for node, parts in shelves.items() if LAST in parts and parts[LAST].whole}
     names = {
@@ -116,11 +116,11 @@ def _last_parts(shelves: Shelves) -> dict[int, Part]:
     for node in absent:
         deleted = sorted({name for part in shelves[node].values() for name in part.deleted})
         if whole and deleted:
-            whole[node] = Part(0, {}, {}, deleted, [])
+            whole[node] = CheckpointPart(0, {}, {}, deleted, [])
     return whole
 
 
-def _combine(attempt: int, parts: Mapping[int, Part]) -> Checkpoint:
+def _combine(attempt: int, parts: Mapping[int, CheckpointPart]) -> Checkpoint:
     """What any node has written beats what was there at the start, and the lower node beats the higher."""
     deleted = {name for part in parts.values() for name in part.deleted}
     layers = [(node, part.changed) for node, part in sorted(parts.items())]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..checkpoints.records import DIGEST, FILES
-from ..checkpoints.store import Store
+from ..checkpoints.store import CheckpointStore
 from ..protocol.launch import CHECKPOINTS
 from .batches import Slice
 
@@ -16,7 +16,7 @@ SEALED = re.compile(rf"{CHECKPOINTS}/\d+-\d+/(\w+\.json|{FILES}/{DIGEST})")
 CLEARED = -1  # as a slice's offset
 
 
-class Safe:
+class CheckpointCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -37,7 +37,7 @@ class Safe:
         store = self._folder / CHECKPOINTS
         slices: list[Slice] = []
         room = most_bytes
-        for name in Store.at(store).needed():
+        for name in CheckpointStore.at(store).needed():
             with open(store / name, "rb") as file:
                 while True:
                     offset, data = file.tell(), file.read(room)

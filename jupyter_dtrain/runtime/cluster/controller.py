@@ -18,7 +18,7 @@ from ..system.network import host_and_port
 from ..system.processes import in_background
 from . import batches
 from .batches import Slice, State
-from .checkpoint_cache import CLEARED, Safe
+from .checkpoint_cache import CLEARED, CheckpointCache
 
 _PART_BYTES = 16 << 20
 _QUICKEST, _SLOWEST = 0.02, 5  # seconds between two reports; the older the job, the longer
@@ -33,7 +33,7 @@ class Unsatisfiable(Exception):
     """The cluster will never have room. After its first line, advice."""
 
 
-class Crew(Protocol):
+class NodeProvider(Protocol):
     """The machines of one job, as an engine lends them."""
 
     def reserve(self) -> str:
@@ -51,14 +51,14 @@ class Crew(Protocol):
         """The name of the latest request for stacks, if there has been one. It does not block."""
 
 
-class Steward:
+class JobController:
     def __init__(
-        self, launch: Launch, luggage: Path, depot: Path, crew: Crew, env: Mapping[str, str]
+        self, launch: Launch, luggage: Path, depot: Path, crew: NodeProvider, env: Mapping[str, str]
     ) -> None:
         """`env` is for the agents, and holds the job's secrets."""
         self._launch, self._luggage, self._depot, self._crew = launch, luggage, depot, crew
         self._env = {**env, TOKEN_VARIABLE: os.urandom(32).hex()}
-        self._safe = Safe(depot)
+        self._safe = CheckpointCache(depot)
         self._suffix = os.urandom(4).hex()
         self._state, self._written = State(), 0
         self._last_written: State | None = None

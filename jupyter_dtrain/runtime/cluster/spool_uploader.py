@@ -18,7 +18,7 @@ from . import batches
 _TRIES = 10
 
 
-class Courier:
+class SpoolUploader:
     """A process of its own, since the store's driver may have to be installed first."""
 
     def __init__(self, bundle: Path, depot: Path, uri: str, env: Mapping[str, str]) -> None:
@@ -41,7 +41,7 @@ def main(bundle: Path, depot: Path, uri: str) -> None:
     try:
         _find_driver(bundle, storage.scheme_of(uri).driver)
         _copy(depot, storage.Location(uri))
-    except (storage.StorageError, packages.Failed) as error:
+    except (storage.StorageError, packages.InstallError) as error:
         sys.exit(" ".join(str(error).split()))
 
 

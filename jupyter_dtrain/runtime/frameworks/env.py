@@ -34,7 +34,7 @@ class Peer:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One process's place in the job."""
 
     launch: Launch
@@ -51,7 +51,7 @@ class Seat:
         return self.launch.nodes[self.node].procs
 
 
-def variables(seat: Seat) -> dict[str, str]:
+def variables(seat: RankInfo) -> dict[str, str]:
     values = {
         "DTRAIN_FRAMEWORK": seat.launch.framework,
         "DTRAIN_RANK": seat.rank,
@@ -65,13 +65,13 @@ def variables(seat: Seat) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
-def _none(seat: Seat) -> dict[str, object]:
+def _none(seat: RankInfo) -> dict[str, object]:
     if seat.launch.hide_rank_variables:
         return {}
     return {"RANK": seat.rank, "LOCAL_RANK": seat.local_rank, "WORLD_SIZE": seat.launch.world_size}
 
 
-def _torch(seat: Seat) -> dict[str, object]:
+def _torch(seat: RankInfo) -> dict[str, object]:
     launch = seat.launch
     of_node = {
         "MASTER_ADDR": seat.peers[0].address,
@@ -98,7 +98,7 @@ def _torch(seat: Seat) -> dict[str, object]:
     }
 
 
-def _tensorflow(seat: Seat) -> dict[str, object]:
+def _tensorflow(seat: RankInfo) -> dict[str, object]:
     tasks = [_TENSORFLOW_TASKS[node.role] for node in seat.launch.nodes]
     cluster: dict[str, list[str]] = {}
     for task, peer in zip(tasks, seat.peers):
@@ -108,7 +108,7 @@ def _tensorflow(seat: Seat) -> dict[str, object]:
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
 
 
-def _jax(seat: Seat) -> dict[str, object]:
+def _jax(seat: RankInfo) -> dict[str, object]:
     gpus = seat.launch.nodes[seat.node].gpus or seat.local_size
     each = max(1, gpus // seat.local_size)
     first = seat.local_rank * each % gpus
@@ -120,7 +120,7 @@ def _jax(seat: Seat) -> dict[str, object]:
     }
 
 
-def _driver(seat: Seat) -> dict[str, object]:
+def _driver(seat: RankInfo) -> dict[str, object]:
     return {"DTRAIN_HOSTED": int(seat.launch.hosted)}
 
 

@@ -16,7 +16,7 @@ _SIMPLE = (ModuleType, int, float, str, bytes, type(None))
 _MOST_INSPECTED = 300
 
 
-class Entry(NamedTuple):
+class NamedValue(NamedTuple):
     value: Any
     record: Record
     why: tuple[str, ...]  # the chain of readers, nearest first
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 class Survey:
     def __init__(self, sender: Sender) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, NamedValue] = {}
         self._sender, self.pickler = sender, Pickler(sender)
         self._is_one_stream = True
 
@@ -39,7 +39,7 @@ class Survey:
             if name in self.entries:
                 continue
             record = self._record(name, value)
-            self.entries[name] = Entry(value, record, why)
+            self.entries[name] = NamedValue(value, record, why)
             reads, self._sender.reads = self._sender.reads, []
             for read, reader in reversed(reads):
                 if read in namespace and follow(read) and not read.endswith("__"):

@@ -115,10 +115,10 @@ class Sender:
     def watch(self, value: Any) -> None:
         """Called for each string and each built-in container."""
 
-    def find_source(self, code: CodeType) -> source.Place | None:
+    def find_source(self, code: CodeType) -> source.SourceLocation | None:
         return source.find(as_written(code))
 
-    def send_source(self, place: source.Place, code: CodeType) -> tuple[str, str | None, int]:
+    def send_source(self, place: source.SourceLocation, code: CodeType) -> tuple[str, str | None, int]:
         """A file, its text unless the bundle has it, and the function's index among its places."""
         return code.co_filename, place.text, place.index_among(source.places_in(place.text))
 

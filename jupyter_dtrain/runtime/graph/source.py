@@ -23,7 +23,7 @@ LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _WRAPPER = "<wrapper>"
 
 
-class Place(NamedTuple):
+class SourceLocation(NamedTuple):
     """Where a function is written."""
 
     text: str
@@ -45,11 +45,11 @@ class Place(NamedTuple):
     def start(self) -> tuple[int, int]:
         return self.node.lineno, self.node.col_offset
 
-    def index_among(self, places: Iterable[Place]) -> int:
+    def index_among(self, places: Iterable[SourceLocation]) -> int:
         return sum(other.start < self.start for other in places)
 
 
-def find(code: CodeType, other_texts: Iterable[str] = ()) -> Place | None:
+def find(code: CodeType, other_texts: Iterable[str] = ()) -> SourceLocation | None:
     """The place that compiles to exactly this code. Names and line numbers alone can mislead."""
     for text in chain(["".join(linecache.getlines(code.co_filename))], other_texts):
         for place in (
@@ -62,14 +62,14 @@ def find(code: CodeType, other_texts: Iterable[str] = ()) -> Place | None:
 
 
 @lru_cache(maxsize=256)
-def places_in(text: str) -> tuple[Place, ...]:
+def places_in(text: str) -> tuple[SourceLocation, ...]:
     """Every function in the text, in an order that is the same on every Python."""
-    found: list[Place] = []
+    found: list[SourceLocation] = []
     pending: list[tuple[ast.AST, tuple[Any, ...]]] = [(parse(text), ())]
     while pending:
         node, enclosing = pending.pop()
         if isinstance(node, FUNCTIONS):
-            found.append(Place(text, node, enclosing))
+            found.append(SourceLocation(text, node, enclosing))
         inside = set(map(id, body_of(node) if isinstance(node, SCOPES) else ()))
         pending += [
             (child, (*enclosing, node) if id(child) in inside else enclosing)
@@ -96,7 +96,7 @@ def compile_quietly(source: Any, filename: str, flags: int = 0) -> Any:
 
 
 def compile_alone(
-    place: Place, filename: str, free: Sequence[str], flags: int, imported: Iterable[str] = ()
+    place: SourceLocation, filename: str, free: Sequence[str], flags: int, imported: Iterable[str] = ()
 ) -> CodeType:
     """Compile one function inside a made-up one, whose parameters stand for its free variables."""
     node, name = _bare(place.node), _name(place.node)
@@ -195,7 +195,7 @@ def _requalified(code: CodeType, old: str, new: str) -> CodeType:
     return code.replace(**changes)
 
 
-def _compiles_to(place: Place, code: CodeType) -> bool:
+def _compiles_to(place: SourceLocation, code: CodeType) -> bool:
     # `math.f()` compiles differently in a unit that imports `math`. That may be a statement or a cell.
     statements = parse(place.text).body
     own = [statement for statement in statements if statement.lineno <= place.node.lineno][-1:]

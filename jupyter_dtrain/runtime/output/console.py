@@ -6,12 +6,12 @@ import contextlib
 import sys
 
 from ..protocol.events import Event, source_of
-from ..system.line_buffer import Tagger
+from ..system.line_buffer import LineBuffer
 
 
-class Echo:
+class ConsolePrinter:
     def __init__(self, node: int) -> None:
-        self._node, self._tagger = node, Tagger()
+        self._node, self._tagger = node, LineBuffer()
 
     def __call__(self, event: Event) -> None:
         if text := _text_of(event):

@@ -11,7 +11,7 @@ from pathlib import Path
 Attempt = Callable[[Callable[[], object]], None]  # runs an action, and decides what its failure means
 
 
-class Copies:
+class DirSync:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._sent: dict[Path, tuple[int, int] | None] = {}  # size and time; None if it may be cut off

@@ -22,7 +22,7 @@ from ..protocol.events import segment_path
 from ..protocol.launch import ASKS, CHECKPOINTS, STOP_FILE
 from ..system.files import files_under
 from ..system.processes import in_background
-from .dir_sync import Attempt, Copies
+from .dir_sync import Attempt, DirSync
 
 STREAMS, ENDED = "streams", "ended"
 _LARGEST_PIECE = 2 << 20
@@ -30,18 +30,18 @@ _LONGEST_PAUSE = 5  # times the first; a long job would otherwise leave a great 
 _TRIES = 11  # in four minutes, which outlasts a mount's memory of a folder that was not there yet
 
 
-class Mirror:
+class OutputUploader:
     def __init__(
         self, out: Path, target: Path, node: int, interval: float, sync: Sync | None = None, attempt: int = 0
     ) -> None:
         self._out, self._target, self._node, self._interval = out, target, node, interval
         self._sync, self._syncing, self._synced_enough = sync, threading.Lock(), threading.Event()
-        self._artifacts = Copies(target / "artifacts" / str(node))
-        self._results = Copies(target / "results")
-        self._users_copy = Copies(sync.to / (f"node-{node}" if node else "")) if sync and sync.to else None
+        self._artifacts = DirSync(target / "artifacts" / str(node))
+        self._results = DirSync(target / "results")
+        self._users_copy = DirSync(sync.to / (f"node-{node}" if node else "")) if sync and sync.to else None
         self._shelf = Path(CHECKPOINTS, f"{attempt}-{node}")
-        self._sealed_files = Copies(target / self._shelf / FILES)
-        self._sealed_parts = Copies(target / self._shelf)
+        self._sealed_files = DirSync(target / self._shelf / FILES)
+        self._sealed_parts = DirSync(target / self._shelf)
         self.incarnation = sum(1 for _ in (target / STREAMS).glob(f"{attempt}-{node}-*"))
         self._stream = f"{attempt}-{node}-{self.incarnation}"
         self._lock = threading.Lock()
@@ -87,7 +87,7 @@ class Mirror:
         self._send_artifacts(_by_name(self._out / "artifacts" / str(self._node)), _persist)
 
     def sent_files(self) -> dict[str, list[int]]:
-        """Returns what `Copies.sent` does, for all that this node has in the store but its events."""
+        """Returns what `DirSync.sent` does, for all that this node has in the store but its events."""
         folders = (self._results, self._artifacts, self._sealed_files, self._sealed_parts)
         return {
             str(path.relative_to(self._target)): facts

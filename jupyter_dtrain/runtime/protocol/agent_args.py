@@ -16,7 +16,7 @@ class Sync:
 
 
 @dataclass(frozen=True)
-class Post:
+class AgentArgs:
     """Where one agent works. Everything else it learns from the launch file and its peers."""
 
     node: int

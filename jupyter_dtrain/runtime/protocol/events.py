@@ -45,7 +45,7 @@ STEPS = {
 DAMAGE: Event = {"time": 0, "kind": "log", "rank": None, "text": "[a part of this log is damaged on disk]\n"}
 
 
-class Ballast:
+class ReservedSpace:
     """Disk space set aside, so that a full disk can still be reported on that disk."""
 
     def __init__(self, path: Path) -> None:
@@ -122,7 +122,7 @@ class EventWriter:
                 self._stream.mkdir(parents=True)
                 break
         self.error: OSError | None = None
-        self._ballast = Ballast(self._stream / "ballast")
+        self._ballast = ReservedSpace(self._stream / "ballast")
         self._lock = threading.Lock()
         self._count = self._segment = self._size = 0
         self._opened_at = self.written_at = time.monotonic()

@@ -10,7 +10,7 @@ from typing import Any
 SWEPT = "swept.json"
 
 
-class Swept:
+class SweepValues:
     def __init__(self, bundle: Path) -> None:
         saved = json.loads((bundle / SWEPT).read_bytes()) if (bundle / SWEPT).exists() else []
         self.globals, self.keywords = (

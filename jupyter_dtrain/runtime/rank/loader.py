@@ -19,7 +19,7 @@ from ..changes.summary import Summary
 from ..graph import rebasing
 from ..graph.parts import Receiver
 from ..protocol import output_paths
-from ..protocol.sweep_values import Swept
+from ..protocol.sweep_values import SweepValues
 from ..system.import_hooks import import_if_possible, when_imported
 from . import hydra_paths, library_settings
 from .ipython_stub import Shell
@@ -37,7 +37,7 @@ class Loader:
         self._bundle, self._root, self._rank = bundle, root, rank
         self._manifest = json.loads((bundle / MANIFEST).read_text(encoding="utf-8"))
         self._program = self._manifest["program"]
-        self._swept = Swept(bundle)
+        self._swept = SweepValues(bundle)
         self._entry = sys.modules["__main__"]
         self._unbound: dict[str, Any] = {}
         self._recorder: Recorder | None = None

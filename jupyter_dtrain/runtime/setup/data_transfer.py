@@ -13,7 +13,7 @@ from pathlib import Path
 from ... import storage
 from ...errors import DTrainError
 from ...storage.cache import cached
-from ...storage.parallel import Crew
+from ...storage.parallel import TransferPool
 from ...storage.uploads import files_under
 from ..protocol.launch import Launch, Source
 from ..system.files import copy_file
@@ -59,7 +59,7 @@ def _copy(original: Path, target: Path, progress: storage.Progress) -> None:
     if original.is_dir():
         target.mkdir(parents=True)
         files = list(files_under(original))
-    crew = Crew(sum(Crew().map(os.path.getsize, files, width=16)), progress)
+    crew = TransferPool(sum(TransferPool().map(os.path.getsize, files, width=16)), progress)
     crew.map(copy, files, width=16)
 
 

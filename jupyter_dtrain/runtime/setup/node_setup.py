@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...wording import counted
-from ..protocol.agent_args import Post
+from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch, Source
 from ..protocol.output_paths import OUTPUT_VARIABLE
@@ -29,13 +29,13 @@ _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 _CHECK_CRASHED = "it crashed or hung in the attempt\nThe log may say why. Try another --image or machine."
 
 
-class Unprepared(Exception):
+class SetupError(Exception):
     """Its arguments are what went wrong, and a hint."""
 
 
-class Preparation:
+class NodeSetup:
     def __init__(
-        self, launch: Launch, post: Post, workspace: Workspace, events: EventWriter, run: Run
+        self, launch: Launch, post: AgentArgs, workspace: Workspace, events: EventWriter, run: Run
     ) -> None:
         self._launch, self._post, self._workspace = launch, post, workspace
         self._events, self._run = events, run
@@ -99,16 +99,16 @@ class Preparation:
         for path in paths:
             source, place = self._launch.data[path], self._workspace.place_of(path)
             if not source.driver and not os.path.exists(source.origin):
-                raise Unprepared(f"node {self._post.node} finds no {source}", "Check --data and --mount.")
+                raise SetupError(f"node {self._post.node} finds no {source}", "Check --data and --mount.")
             if not source.driver and place.exists() and place.samefile(source.origin):
                 continue
             if not (os.path.isabs(path) or self._workspace.holds(place)):
-                raise Unprepared(f"{path} is outside the job's folder", "Give --data a path inside it.")
+                raise SetupError(f"{path} is outside the job's folder", "Give --data a path inside it.")
             try:
                 data.link(place, self._copy(path, source) if source.copied else Path(source.origin))
             except OSError as error:
                 summary = f"node {self._post.node} can't put {source} at {path}: {error.strerror}"
-                raise Unprepared(summary, "Give --data a relative path that is not in use.") from None
+                raise SetupError(summary, "Give --data a relative path that is not in use.") from None
 
     def _copy(self, path: str, source: Source) -> Path:
         """The copy lies outside the job's folder, so that it is never taken for something the job wrote."""
@@ -120,14 +120,14 @@ class Preparation:
         arguments = (self._post.bundle / "lib", "data", self._post.launch, path, copy, complaint)
         if self._run([self.python, *map(str, arguments)], {**self._credentials, **self.env}):
             said = complaint.read_text(encoding="utf-8") if complaint.exists() else "The log says why."
-            raise Unprepared(f"{source} could not be copied to node {self._post.node}", said)
+            raise SetupError(f"{source} could not be copied to node {self._post.node}", said)
         return copy
 
     def _set_up(self, command: str) -> None:
         self._events.write("node", state="setting up")
         if code := self._run(["/bin/sh", "-c", command], self.env):
             summary = f"--setup failed on node {self._post.node}, code {code}: {command}"
-            raise Unprepared(summary, "What it printed is in the log.")
+            raise SetupError(summary, "What it printed is in the log.")
 
     def _provide_packages(self) -> None:
         self._events.write("node", state="installing")
@@ -139,7 +139,7 @@ class Preparation:
         said = json.loads(answer.read_bytes()) if answer.exists() else {"error": "the installer crashed"}
         if "error" in said:
             summary = f"the packages could not be installed on node {self._post.node}: {said['error']}"
-            raise Unprepared(summary, "The log has the rest. --pip and --requirements choose the packages.")
+            raise SetupError(summary, "The log has the rest. --pip and --requirements choose the packages.")
         for gap in said["gaps"]:
             self._events.write("warning", text=gap)
         self.python = said["python"]
@@ -162,7 +162,7 @@ class Preparation:
             said = complaint.read_text(encoding="utf-8") if complaint.exists() else _CHECK_CRASHED
             cause, _, fix = said.partition("\n")
             given = f"the {counted(count, 'GPU')} of node {self._post.node}"
-            raise Unprepared(f"{framework} can't use {given}: {cause}", fix)
+            raise SetupError(f"{framework} can't use {given}: {cause}", fix)
 
     def _find_launcher(self) -> None:
         from ..frameworks.mpi.launchers import NoLauncher, find_launcher
@@ -170,7 +170,7 @@ class Preparation:
         try:
             self.launcher = find_launcher(self.python, self.env)
         except NoLauncher as error:
-            raise Unprepared(f"on node {self._post.node}, {error.args[0]}", error.args[1]) from None
+            raise SetupError(f"on node {self._post.node}, {error.args[0]}", error.args[1]) from None
 
 
 def _with_folder_of(python: str, env: Mapping[str, str]) -> str:

@@ -42,7 +42,7 @@ _VERSIONS = (
 )
 
 
-class Failed(Exception):
+class InstallError(Exception):
     pass
 
 
@@ -53,7 +53,7 @@ def main(bundle: Path, launch: Path, answer: Path) -> int:
     try:
         # A driver is shown no GPU, but the tasks that share its environment may use any of the machine's.
         python, versions = provide(packages, bundle, {} if job.hosted else os.environ, gaps.extend)
-    except (Failed, OSError) as error:
+    except (InstallError, OSError) as error:
         print(f"The packages could not be installed: {error}")  # nothing reads the answer of an image's build
         answer.write_text(json.dumps({"error": str(error)}))
         return 1
@@ -124,7 +124,7 @@ def _check_torch(builds: Builds, versions: dict[str, str]) -> None:
     """Raises if pip has relaxed its way to another build, so that the environment is not cached."""
     tag = builds.pins.get("torch", "").partition("+")[2]
     if tag and not versions.get("torch", "").endswith(f"+{tag}"):
-        raise Failed(
+        raise InstallError(
             f"on these GPUs the packages need torch's {tag} build, which pip could not get from "
             f"{TORCH_INDEX}{tag}. Let the nodes reach that, or give a mirror of it in PIP_EXTRA_INDEX_URL"
         )
@@ -141,7 +141,9 @@ def _create(home: Path) -> None:
         not _has_pip()
         and subprocess.run([python, "-m", "ensurepip", "--default-pip"], check=False).returncode
     ):
-        raise Failed(f"{sys.executable} has no pip. Install it with --setup, or use an image that has it")
+        raise InstallError(
+            f"{sys.executable} has no pip. Install it with --setup, or use an image that has it"
+        )
 
 
 def _install(python: Path, bundle: Path, packages: Packages, builds: Builds, kept: dict[str, str]) -> None:
@@ -167,7 +169,7 @@ def _install(python: Path, bundle: Path, packages: Packages, builds: Builds, kep
             loosened = (blamed or (pins.keys() if "ResolutionImpossible" in said else set())) - relaxed
             if not loosened:
                 errors = [line[7:] for line in said.splitlines() if line.startswith("ERROR: ")]
-                raise Failed(f"pip says: {(errors or said.splitlines() or ['nothing'])[-1]}")
+                raise InstallError(f"pip says: {(errors or said.splitlines() or ['nothing'])[-1]}")
             print(f"Trying again with earlier versions allowed for {', '.join(sorted(loosened))}.")
             relaxed |= loosened
 

@@ -55,7 +55,7 @@ def pieces(pipe: int, masker: Masker) -> Iterator[str]:
         yield last
 
 
-class Tagger:
+class LineBuffer:
     """Weaves the pieces of many sources into one text in which each line names its source."""
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ _LONGEST_GREETING = 256
 _GREETING_SECONDS = 10
 
 
-class Link:
+class PeerConnection:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._lines = connection.makefile("rb")

@@ -13,13 +13,13 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from ...runtime.protocol.launch import ENGINES
 from ..plan import Plan
-from .scale_down import Stage, gets_gpus
+from .scale_down import ScaledJob, gets_gpus
 
 _MOST_LISTED = 5
 
 
 @dataclass(frozen=True)
-class Gap:
+class Limitation:
     what: str  # follows "Unchecked by the rehearsal:"
     signs: tuple[str, ...]  # patterns for the lines of an error's message
     certain: bool = True  # else it is named only if it explains a failure
@@ -67,7 +67,7 @@ _NO_NETWORK = (
 _PLATFORMS_VARIABLE = r"^KeyError: '(AIP_|CLOUD_ML_|CLUSTER_SPEC|OCI_|JOB_RUN_|AZUREML_|MLFLOW_|KUBERNETES_)"
 
 
-def gaps_of(plan: Plan, stage: Stage) -> list[Gap]:
+def gaps_of(plan: Plan, stage: ScaledJob) -> list[Limitation]:
     return [
         *_of_accelerators(plan, stage),
         *_of_data(stage),
@@ -78,32 +78,34 @@ def gaps_of(plan: Plan, stage: Stage) -> list[Gap]:
     ]
 
 
-def _of_accelerators(plan: Plan, stage: Stage) -> Iterator[Gap]:
+def _of_accelerators(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
     order = plan.order
     asks = gets_gpus(plan) or any(pool.accelerator and pool.accelerator.count for pool in order.pools)
     if stage.has_gpus:
-        yield Gap("the job's own GPUs, which differ from those here", _NO_GPU, certain=False)
+        yield Limitation("the job's own GPUs, which differ from those here", _NO_GPU, certain=False)
     elif asks:
-        yield Gap("all that needs a GPU or TPU, since this machine has none for each rank", _NO_GPU)
+        yield Limitation("all that needs a GPU or TPU, since this machine has none for each rank", _NO_GPU)
     elif plan.launch.hosted or order.options.get("cluster"):
-        yield Gap("any GPUs that the cluster has", _NO_GPU, certain=False)
+        yield Limitation("any GPUs that the cluster has", _NO_GPU, certain=False)
 
 
-def _of_data(stage: Stage) -> Iterator[Gap]:
+def _of_data(stage: ScaledJob) -> Iterator[Limitation]:
     for path, why in stage.absent_data.items():
         named = _mention(rf"(?<![\w.-]){re.escape(os.path.normpath(path))}(?![\w-]|\.\w)")
-        yield Gap(f"the data at {path}, which {why}", (named, *_NOTHING_READ))
+        yield Limitation(f"the data at {path}, which {why}", (named, *_NOTHING_READ))
 
 
-def _of_packages(plan: Plan, stage: Stage) -> Iterator[Gap]:
+def _of_packages(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
     asked = [line for line in plan.order.requirements.lines if not line.startswith("-")]
     fits = {line: _fits(line) if stage.python == sys.executable else None for line in asked}
     if absent := [line for line in asked if fits[line] is None]:
-        yield Gap(f"packages that only the nodes get ({_listed(absent)})", _NO_MODULE)
+        yield Limitation(f"packages that only the nodes get ({_listed(absent)})", _NO_MODULE)
     if unlike := [line for line in asked if fits[line] is False]:
-        yield Gap(f"versions that only the nodes get ({_listed(unlike)})", (*_NO_MODULE, *_OTHER_VERSION))
+        yield Limitation(
+            f"versions that only the nodes get ({_listed(unlike)})", (*_NO_MODULE, *_OTHER_VERSION)
+        )
     if any(re.search(r"\bpip3?\W+install\b", text) for text in plan.captured.cells.values()):
-        yield Gap("what the code installs with pip, which installs nothing here", _NO_MODULE)
+        yield Limitation("what the code installs with pip, which installs nothing here", _NO_MODULE)
 
 
 def _fits(line: str) -> bool | None:
@@ -123,36 +125,36 @@ def _listed(lines: list[str]) -> str:
     return ", ".join(names) + ", …" * (len(lines) > _MOST_LISTED)
 
 
-def _of_software(plan: Plan) -> Iterator[Gap]:
+def _of_software(plan: Plan) -> Iterator[Limitation]:
     order = plan.order
     if order.spec.setup:
-        yield Gap("--setup, which runs only on the nodes", (*_NO_MODULE, *_NO_FILE, *_NOTHING_READ))
+        yield Limitation("--setup, which runs only on the nodes", (*_NO_MODULE, *_NO_FILE, *_NOTHING_READ))
     python = order.backend.python(order.spec, order.pools, plan.launch.framework)
     signs = (*_NO_MODULE, *_OTHER_VERSION, *_NO_FILE, *_NO_VARIABLE)
     if order.spec.dockerfile or any(pool.image for pool in order.spec.resolved_pools()):
-        yield Gap("the job's image, since it ran in this machine's Python", signs)
+        yield Limitation("the job's image, since it ran in this machine's Python", signs)
     elif python.is_users and not python.interpreter:
-        yield Gap("the nodes' own Python, since it ran in this machine's", signs)
+        yield Limitation("the nodes' own Python, since it ran in this machine's", signs)
 
 
-def _of_secrets(plan: Plan) -> Iterator[Gap]:
+def _of_secrets(plan: Plan) -> Iterator[Limitation]:
     for name in plan.order.variables.references:
         signs = (rf"\b(?-i:{re.escape(name)})\b", "NoneType", *_NO_LOGIN)
-        yield Gap(f"the secret {name}, which only the nodes can read", signs)
+        yield Limitation(f"the secret {name}, which only the nodes can read", signs)
 
 
-def _of_this_machine(plan: Plan, stage: Stage) -> Iterator[Gap]:
+def _of_this_machine(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
     real, here = plan.launch, re.escape(str(stage.folder))
     if real.framework in ENGINES:
-        yield Gap("the real cluster's size", _OTHER_SIZE, certain=False)
+        yield Limitation("the real cluster's size", _OTHER_SIZE, certain=False)
     elif real.spawns_ranks or real.world_size > stage.launch.world_size:
-        yield Gap("the job's real number of ranks", _OTHER_SIZE, certain=False)
-    yield Gap("the memory and disk that the nodes have", _NO_MEMORY, certain=False)
-    yield Gap("the logins that the nodes have", _NO_LOGIN, certain=False)
-    yield Gap("what the nodes can reach over the network", _NO_NETWORK, certain=False)
+        yield Limitation("the job's real number of ranks", _OTHER_SIZE, certain=False)
+    yield Limitation("the memory and disk that the nodes have", _NO_MEMORY, certain=False)
+    yield Limitation("the logins that the nodes have", _NO_LOGIN, certain=False)
+    yield Limitation("what the nodes can reach over the network", _NO_NETWORK, certain=False)
     if plan.order.backend.remote:
         outside = rf"(No such file or directory|Permission denied): '(?!{here})/"
-        yield Gap("the nodes' own folders", (outside,), certain=False)
-        yield Gap("the variables that the platform sets", (_PLATFORMS_VARIABLE,), certain=False)
+        yield Limitation("the nodes' own folders", (outside,), certain=False)
+        yield Limitation("the variables that the platform sets", (_PLATFORMS_VARIABLE,), certain=False)
     else:
-        yield Gap("the files in your home folder", (f"{here}/home/",), certain=False)
+        yield Limitation("the files in your home folder", (f"{here}/home/",), certain=False)

@@ -17,7 +17,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RehearsalLimits:
     seconds: float
     most_data: int  # bytes of local --data that are copied
 

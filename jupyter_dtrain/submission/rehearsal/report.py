@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from ...backends.base import Remarks
+from ...backends.base import PlanNotes
 from ...errors import Refused
 from ...escapes import uncoloured
 from ...runtime.protocol.events import Event, hint_for, source_of
@@ -15,7 +15,7 @@ from ...wording import counted
 from ..plan import Plan
 from .limitations import gaps_of
 from .limits import TIME_VARIABLE
-from .scale_down import Stage
+from .scale_down import ScaledJob
 from .steps import ENOUGH
 from .watch import Outcome
 
@@ -26,11 +26,11 @@ _SOURCE_LINE = re.compile(r"^    (?![ ~^]*$)(.*)", re.MULTILINE)
 _MISSING_VARIABLE = re.compile(r"KeyError: '(\w+)'")
 
 
-def unchecked(*things: str) -> Remarks:
-    return Remarks(warnings=tuple(f"Unchecked by the rehearsal: {each.rstrip('.')}." for each in things))
+def unchecked(*things: str) -> PlanNotes:
+    return PlanNotes(warnings=tuple(f"Unchecked by the rehearsal: {each.rstrip('.')}." for each in things))
 
 
-def judge(plan: Plan, stage: Stage, outcome: Outcome) -> Remarks:
+def judge(plan: Plan, stage: ScaledJob, outcome: Outcome) -> PlanNotes:
     """Raises `Refused` for a failure that the nodes would have too."""
     gaps = gaps_of(plan, stage)
     certain = [gap.what for gap in gaps if gap.certain]
@@ -49,10 +49,10 @@ def judge(plan: Plan, stage: Stage, outcome: Outcome) -> Remarks:
     note = f"Rehearsed {_cast(plan, stage)}: it {feat} in {outcome.seconds:.1f} s, with no error."
     asked = plan.captured.manifest["pull"]
     problems = (f"In the rehearsal: {why}" for name, why in outcome.problems.items() if name in asked)
-    return Remarks((note,), (*unchecked(*certain).warnings, *problems))
+    return PlanNotes((note,), (*unchecked(*certain).warnings, *problems))
 
 
-def _cast(plan: Plan, stage: Stage) -> str:
+def _cast(plan: Plan, stage: ScaledJob) -> str:
     if plan.launch.framework in ENGINES:
         return f"on a small {plan.launch.framework.title()} cluster"
     here, real = stage.launch.world_size, plan.launch.world_size

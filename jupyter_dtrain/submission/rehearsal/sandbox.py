@@ -18,7 +18,7 @@ from ...runtime.system import reaper
 from ...store.store import new_id
 
 
-class Theatre:
+class Sandbox:
     def __init__(self) -> None:
         self.id = new_id()  # not the job's, by which code may name its outputs
         self.folder = Path(tempfile.mkdtemp(prefix="dtrain-")).resolve()

@@ -19,7 +19,7 @@ from ...runtime.system.machine import usable_cores
 from ...spec.values import format_size
 from ..plan import Plan
 from .limits import DATA_VARIABLE
-from .sandbox import Theatre
+from .sandbox import Sandbox
 
 _RANKS = 2
 _MOST_FILES = 100_000
@@ -42,12 +42,12 @@ _PRECAUTIONS = {
 }
 
 
-class Unstageable(Exception):
+class CannotRehearse(Exception):
     """Its argument says why the job must not run here at all."""
 
 
 @dataclass(frozen=True)
-class Stage:
+class ScaledJob:
     folder: Path
     python: str
     launch: Launch
@@ -56,7 +56,7 @@ class Stage:
     absent_data: dict[str, str]  # why, by path in the job
 
 
-def set_stage(plan: Plan, theatre: Theatre, most_data: int) -> Stage:
+def set_stage(plan: Plan, theatre: Sandbox, most_data: int) -> ScaledJob:
     real, order = plan.launch, plan.order
     nodes = _scale_down(real)
     gpus = visible_gpus() if gets_gpus(plan) else []
@@ -82,7 +82,7 @@ def set_stage(plan: Plan, theatre: Theatre, most_data: int) -> Stage:
     )
     python = order.backend.python(order.spec, order.pools, real.framework).interpreter or sys.executable
     env = {**_bare_environment(theatre.folder), **order.variables.secrets}
-    return Stage(theatre.folder, python, launch, env, any(shares), absent_data)
+    return ScaledJob(theatre.folder, python, launch, env, any(shares), absent_data)
 
 
 def gets_gpus(plan: Plan) -> bool:
@@ -129,14 +129,14 @@ def _bare_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _copy_data(plan: Plan, theatre: Theatre, most: int) -> tuple[dict[str, Source], dict[str, str]]:
+def _copy_data(plan: Plan, theatre: Sandbox, most: int) -> tuple[dict[str, Source], dict[str, str]]:
     """What the nodes get, and why the rest is absent. Never the original, which the code may write to."""
     origins = {**plan.order.spec.data, **plan.order.spec.mount}
     present, absent, room = {}, {}, most
     for number, path in enumerate(plan.launch.data):
         origin = origins[path]
         if os.path.isabs(path) and os.path.lexists(path):
-            raise Unstageable(f"its code could write to the real {path}. Give that data a relative path")
+            raise CannotRehearse(f"its code could write to the real {path}. Give that data a relative path")
         if "://" in origin:
             absent[path] = f"is only at {origin}"
         elif os.path.isabs(path):
@@ -166,7 +166,7 @@ def _entries(origin: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in (*folders, *files))
 
 
-def _copy(origin: str, theatre: Theatre, number: int) -> Path:
+def _copy(origin: str, theatre: Sandbox, number: int) -> Path:
     """Links are followed, since a write would go through one."""
     folder = theatre.folder / "data" / str(number)
     folder.mkdir(parents=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ...runtime.protocol.events import Event, EventReader, first_cause, source_of
 from ...status.log_tail import Tail
-from .sandbox import Theatre
-from .scale_down import Stage
+from .sandbox import Sandbox
+from .scale_down import ScaledJob
 from .steps import ENOUGH, Steps
 
 # In seconds.
@@ -60,7 +60,7 @@ class Outcome:
 
 
 def perform(
-    stage: Stage, bundle: Path, theatre: Theatre, limit: float, say: Callable[[str], object]
+    stage: ScaledJob, bundle: Path, theatre: Sandbox, limit: float, say: Callable[[str], object]
 ) -> Outcome:
     outcome, events, started = Outcome(), EventReader(theatre.out), time.monotonic()
     theatre.start_agents(stage.python, bundle, stage.launch, stage.env)
@@ -91,7 +91,7 @@ def perform(
         time.sleep(_TICK if caught_up else 0)
 
 
-def _read(events: EventReader, outcome: Outcome, theatre: Theatre) -> bool:
+def _read(events: EventReader, outcome: Outcome, theatre: Sandbox) -> bool:
     """Whether that was all that has arrived."""
     until = time.monotonic() + _BATCH
     for event in events.read():

@@ -9,13 +9,13 @@ import sys
 
 from ... import context
 from ...backends import Cluster
-from ...backends.base import Say
+from ...backends.base import ProgressFn
 from ...errors import Interrupted, Refused
 from ...spec.flags import convert_all
 from ...spec.layers import Layer
 from ...spec.values import suggest
 from ...submission import clusters
-from ...submission.config import Place, make_order, make_place
+from ...submission.config import BackendConfig, make_backend_config, make_config
 from ..dispatch import Command
 from ..output import dry_run, listing
 from ..parsing.grammar import CLUSTER_ACTIONS, CLUSTER_SHAPE, VERBS
@@ -60,7 +60,7 @@ def _action_and_name(session: Session, command: Command) -> tuple[str, str | Non
     return action, names[0] if names else None
 
 
-def _named(session: Session, place: Place, action: str, name: str | None) -> str:
+def _named(session: Session, place: BackendConfig, action: str, name: str | None) -> str:
     if found := name or place.options.get("cluster"):
         return str(found)
     raise Refused(f"Name the cluster, as in `{session.command} cluster {action} trainers`.")
@@ -68,8 +68,8 @@ def _named(session: Session, place: Place, action: str, name: str | None) -> str
 
 def _up(session: Session, command: Command, name: str | None, as_json: bool) -> None:
     flags, config = Layer(command.flags), context.config()
-    clusters.require_keeper(make_place(flags, config, session.namespace, list(command.problems)))
-    order = make_order(flags, (), config, session.namespace, command.problems)
+    clusters.require_keeper(make_backend_config(flags, config, session.namespace, list(command.problems)))
+    order = make_config(flags, (), config, session.namespace, command.problems)
     name = _named(session, order, "up", name)
     if order.control.dry_run:
         print(dry_run.describe_cluster(order.spec.backend, clusters.plan(order, name)))
@@ -85,7 +85,7 @@ def _up(session: Session, command: Command, name: str | None, as_json: bool) -> 
     _show(cluster, as_json)
 
 
-def _teller(name: str) -> Say:
+def _teller(name: str) -> ProgressFn:
     """A line for each new reason to wait, so that a log of the run has them too."""
 
     @functools.lru_cache(maxsize=1)

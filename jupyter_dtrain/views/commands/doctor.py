@@ -21,8 +21,8 @@ from ...errors import DTrainError, Refused
 from ...spec.layers import Layer
 from ...spec.values import format_size
 from ...store.job_folder import Unreadable
-from ...store.store import HOME_VARIABLE, Store
-from ...submission.config import config_files, make_place
+from ...store.store import HOME_VARIABLE, JobStore
+from ...submission.config import config_files, make_backend_config
 from ...wording import counted
 from .. import front_end
 from ..dispatch import Command
@@ -65,7 +65,7 @@ def _lab_extension() -> Check:
     return Check("JupyterLab", "no extension here; for the sidebar, install jupyter-dtrain where Lab runs")
 
 
-def _store(store: Store) -> Iterator[Check]:
+def _store(store: JobStore) -> Iterator[Check]:
     elsewhere = f"set {HOME_VARIABLE} to another folder."
     nearest = next(folder for folder in (store.home, *store.home.parents) if folder.exists())
     damaged: list[Unreadable] = []
@@ -88,7 +88,7 @@ def _store(store: Store) -> Iterator[Check]:
 def _settings_and_backend(session: Session, command: Command) -> Iterator[Check]:
     try:
         problems: list[str] = []
-        place = make_place(Layer(command.flags), context.config(), session.namespace, problems)
+        place = make_backend_config(Layer(command.flags), context.config(), session.namespace, problems)
         Refused.raise_for(problems)
     except Refused as error:
         yield Check("settings", "not usable", str(error))

@@ -14,7 +14,7 @@ from pathlib import Path
 from ... import context
 from ...client import lookup
 from ...client.interrupts import interruptible
-from ...client.job_handle import Handle
+from ...client.job_handle import JobHandle
 from ...client.sweep_handle import SweepHandle, title
 from ...errors import DTrainError, Refused
 from ...runtime.output import artifacts
@@ -99,7 +99,7 @@ def run_cancel(session: Session, command: Command) -> None:
     _tell_of_others(session, command, "cancel", lambda other: not other.finished)
 
 
-def _show_lost_contact(session: Session, handle: Handle | SweepHandle) -> None:
+def _show_lost_contact(session: Session, handle: JobHandle | SweepHandle) -> None:
     jobs = handle.snapshot().trials if isinstance(handle, SweepHandle) else [handle.snapshot(figures=False)]
     if lost := next((job for job in jobs if job.activity.startswith("lost contact")), None):
         session.screen.progress(f"Still trying to cancel job {lost.id}: {lost.activity.splitlines()[0]}")
@@ -131,7 +131,7 @@ def run_delete(session: Session, command: Command) -> None:
 
 
 def _tell_of_others(
-    session: Session, command: Command, verb: str, applies: Callable[[Handle | SweepHandle], bool]
+    session: Session, command: Command, verb: str, applies: Callable[[JobHandle | SweepHandle], bool]
 ) -> None:
     """Names the jobs that a verb has passed over, since a name stands only for the newest that has it."""
     for name in dict.fromkeys(word for word in command.words if isinstance(word, str)):
@@ -180,7 +180,7 @@ def _all_jobs(session: Session) -> list[Snapshot]:
     found = []
     for folder in session.store.newest_first(on_unreadable=report):
         try:
-            found.append(Handle(session.store, folder).snapshot(figures=False))
+            found.append(JobHandle(session.store, folder).snapshot(figures=False))
         except Unreadable as error:
             report(error)
     if session.place:
@@ -190,7 +190,7 @@ def _all_jobs(session: Session) -> list[Snapshot]:
     return sorted(found, key=lambda job: -job.submitted_at)
 
 
-def _named_jobs(session: Session, command: Command, verb: str) -> list[Handle | SweepHandle]:
+def _named_jobs(session: Session, command: Command, verb: str) -> list[JobHandle | SweepHandle]:
     _require_name(session, command, verb)
     return [session.find_any(word) for word in command.words] or [session.find_any()]
 
@@ -205,7 +205,7 @@ def _require_name(session: Session, command: Command, verb: str) -> None:
         )
 
 
-def _job_and_names(session: Session, command: Command) -> tuple[Handle, list[str]]:
+def _job_and_names(session: Session, command: Command) -> tuple[JobHandle, list[str]]:
     """The first word is a variable if the latest job has one like it, or if no job goes by it."""
     words = command.words
     first = str(words[0]).split(",")[0] if words else ""

@@ -18,7 +18,7 @@ from ...errors import Refused
 from ...spec.job import PULL_NONE
 from ...spec.layers import Layer
 from ...spec.values import format_size
-from ...submission.config import Order, make_order
+from ...submission.config import JobConfig, make_config
 from ...submission.plan import Plan, make_plan
 from ...submission.programs import program_from, program_of_spec
 from ...submission.submit import rehearse_only, submit
@@ -84,7 +84,7 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
 
 
 def plan_for(
-    session: Session, command: Command, adapt: Callable[[Order], Order] = lambda order: order
+    session: Session, command: Command, adapt: Callable[[JobConfig], JobConfig] = lambda order: order
 ) -> Plan:
     problems, program = command.problems, None
     if command.flags.get("as") and not session.pulls:
@@ -96,7 +96,7 @@ def plan_for(
     except Refused as error:
         problems += error.problems
         arguments = command.rest
-    order = make_order(Layer(command.flags), arguments, context.config(), session.namespace, problems)
+    order = make_config(Layer(command.flags), arguments, context.config(), session.namespace, problems)
     assert program
     if order.control.as_ in order.spec.pulled:
         raise Refused(f"--as and --pull both bind `{order.control.as_}`. Give --as another name.")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 
 from ... import context
-from ...client.job_handle import Handle
+from ...client.job_handle import JobHandle
 
 _MOST_IN_A_NOTEBOOK = 200_000  # characters at once; Jupyter's limit is a million a second
 
 
 class LogPrinter:
-    def __init__(self, handle: Handle, rank: int | None) -> None:
+    def __init__(self, handle: JobHandle, rank: int | None) -> None:
         self._job_id, self._reader = handle.id, handle.log_reader(rank)
 
     def print_news(self) -> None:

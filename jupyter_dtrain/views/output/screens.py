@@ -12,17 +12,17 @@ from ... import context
 from ...card import render_text
 from ...card.live import NotebookCard, TerminalCard
 from ...card.terminal import wants_colour
-from ...client.job_handle import Handle
+from ...client.job_handle import JobHandle
 from ...client.sweep_handle import SweepHandle, label, title
 
 Refresh = Callable[[], object]
 
 
 class Screen(Protocol):
-    def show(self, handle: Handle | SweepHandle) -> Refresh:
+    def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         """Show the job, and keep it up to date in the background where that can be done."""
 
-    def watching(self, handle: Handle | SweepHandle) -> contextlib.AbstractContextManager[Refresh]:
+    def watching(self, handle: JobHandle | SweepHandle) -> contextlib.AbstractContextManager[Refresh]:
         """Show the job during a wait. The traceback is left out, since the wait raises it."""
 
     def progress(self, text: str) -> None:
@@ -39,7 +39,7 @@ class NotebookScreen:
     def __init__(self) -> None:
         self._passing: Any = None  # the display of the progress line, while there is one
 
-    def show(self, handle: Handle | SweepHandle) -> Refresh:
+    def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         self.progress("")
         card = NotebookCard(_reader(handle, figures=True))
         if not card.refresh().state.finished:
@@ -47,7 +47,7 @@ class NotebookScreen:
         return card.redraw
 
     @contextlib.contextmanager
-    def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
+    def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
         self.progress("")
         card = NotebookCard(_reader(handle, figures=True))
         card.refresh(traceback=False)
@@ -70,13 +70,13 @@ class NotebookScreen:
 
 
 class TerminalScreen:
-    def show(self, handle: Handle | SweepHandle) -> Refresh:
+    def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         width = shutil.get_terminal_size().columns
         print(render_text(handle.snapshot(figures=False), colour=wants_colour(), width=width))
         return lambda: None
 
     @contextlib.contextmanager
-    def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
+    def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
         with contextlib.closing(TerminalCard(_reader(handle, figures=False), sys.stdout)) as card:
             try:
                 yield lambda: card.refresh(traceback=False)
@@ -88,12 +88,12 @@ class TerminalScreen:
 
 
 class PlainScreen:
-    def show(self, handle: Handle | SweepHandle) -> Refresh:
+    def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         print(render_text(handle.snapshot(figures=False)))
         return lambda: None
 
     @contextlib.contextmanager
-    def watching(self, handle: Handle | SweepHandle) -> Iterator[Refresh]:
+    def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
         """A job's log goes to standard output, whole; all else goes to standard error."""
         print_news = _trial_reporter(handle) if isinstance(handle, SweepHandle) else _log_copier(handle)
         print(title(handle), file=sys.stderr, flush=True)
@@ -107,12 +107,12 @@ class PlainScreen:
         """Nobody watches a pipe."""
 
 
-def _reader(handle: Handle | SweepHandle, *, figures: bool) -> Callable[[], Any]:
+def _reader(handle: JobHandle | SweepHandle, *, figures: bool) -> Callable[[], Any]:
     """Of a job's snapshot or a sweep's. A card draws either."""
     return lambda: handle.snapshot(figures=figures)
 
 
-def _log_copier(handle: Handle) -> Refresh:
+def _log_copier(handle: JobHandle) -> Refresh:
     log = handle.log_reader(tracebacks=False)
 
     def copy() -> None:

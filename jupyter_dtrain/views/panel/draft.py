@@ -12,7 +12,7 @@ from ...errors import DTrainError
 from ...spec import JobSpec, Pool, layers
 from ...spec.flags import Flag, flags_of
 from ...spec.pool import ROLES, Shape, written
-from ...submission.config import Place, config_files, make_place
+from ...submission.config import BackendConfig, config_files, make_backend_config
 
 Typed = str | bool
 Flags = dict[str, Typed | list[str]]  # by name, as the magic's line would give them
@@ -21,7 +21,7 @@ _SHAPE = flags_of(Shape).keys() - {"image"}  # a job's image reaches further tha
 
 
 class Draft:
-    inherited: Place  # the job as it would be with nothing typed
+    inherited: BackendConfig  # the job as it would be with nothing typed
 
     def __init__(self, namespace: dict[str, Any], backend: str = "", profile: str = "") -> None:
         self.namespace = namespace
@@ -50,11 +50,11 @@ class Draft:
             self.inherited = self._inherit(self._backend, self.profile)
         return (old.spec, old.control.profile) != (self.inherited.spec, self.inherited.control.profile)
 
-    def _inherit(self, backend: str, profile: str) -> Place:
+    def _inherit(self, backend: str, profile: str) -> BackendConfig:
         given = layers.Layer({"backend": backend or None, "profile": profile or None})
         if profile:
             config_files().profile(profile)
-        return make_place(given, context.config(), self.namespace, [])  # a review tells the problems
+        return make_backend_config(given, context.config(), self.namespace, [])  # a review tells the problems
 
     @property
     def backend(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 
-from ...backends import Offer
+from ...backends import MachineType
 from ...spec import Pool
 from ...spec.accelerator import Accelerator
 from ...spec.flags import flags_of
@@ -83,7 +83,7 @@ class Picker:
         machine = self._machine()  # which may come with its own
         return next((offer.accelerator for offer in self.offers if offer.machine == machine), None)
 
-    def _taking(self, accelerator: Accelerator | None) -> list[Offer]:
+    def _taking(self, accelerator: Accelerator | None) -> list[MachineType]:
         return [offer for offer in self.offers if offer.accelerator == accelerator]
 
     def _counts(self, kind: str) -> list[int]:

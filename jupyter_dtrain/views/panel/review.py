@@ -7,14 +7,14 @@ import shlex
 from dataclasses import dataclass, field
 
 from ... import context
-from ...backends import Brief
+from ...backends import PlanInput
 from ...capture import Cell
 from ...errors import DTrainError, Refused
 from ...runtime.protocol.environment import looks_secret
 from ...spec import Pool
 from ...spec.layers import Layer
-from ...store.store import Store
-from ...submission.config import Order, make_order
+from ...store.store import JobStore
+from ...submission.config import JobConfig, make_config
 from ...submission.plan import make_plan
 from ..output.dry_run import request_text
 from ..parsing.arguments import is_flag
@@ -40,7 +40,7 @@ def review(draft: Draft) -> Review:
     problems = [*draft.unwritable(), *_secrets_in(flags)]
     given = Layer({**flags, "dry-run": True})
     try:
-        return _plan(make_order(given, (), context.config(), draft.namespace, problems), flags)
+        return _plan(make_config(given, (), context.config(), draft.namespace, problems), flags)
     except Refused as error:
         return Review(tuple(error.problems))
     except DTrainError as error:
@@ -71,12 +71,12 @@ def _secrets_in(flags: Flags) -> list[str]:
     ]
 
 
-def _plan(order: Order, flags: Flags) -> Review:
+def _plan(order: JobConfig, flags: Flags) -> Review:
     serves = any(pool.role in ("parameter-server", "evaluator") for pool in order.pools)
     assumed = "" if order.spec.framework else "tensorflow" if serves else "torch"
     # What travels depends on the cell, and gathering it would be slow.
     spec = order.spec.replace(framework=assumed or order.spec.framework, pull=(), capture=(), include=())
-    plan = make_plan(Store(), Cell(""), dataclasses.replace(order, spec=spec), context.origin(), {})
+    plan = make_plan(JobStore(), Cell(""), dataclasses.replace(order, spec=spec), context.origin(), {})
     accelerators = [(pool.replicas, pool.accelerator) for pool in order.pools if pool.accelerator]
     gpus = sum(replicas * each.gpus for replicas, each in accelerators)
     chips = sum(replicas * each.count for replicas, each in accelerators) - gpus
@@ -86,7 +86,7 @@ def _plan(order: Order, flags: Flags) -> Review:
         **({"TPUs": chips} if chips else {"GPUs": gpus}),
         "World size": plan.launch.world_size,
     }
-    remarks = order.backend.remarks(Brief(plan.name, spec, order.pools, plan.launch, dry_run=True))
+    remarks = order.backend.remarks(PlanInput(plan.name, spec, order.pools, plan.launch, dry_run=True))
     return Review(
         line=line_for(flags),
         totals=totals,

@@ -72,9 +72,9 @@ def _values(flag: str, takes_variables: bool) -> Iterable[str]:
 
 
 def _jobs() -> Iterable[str]:
-    from ...store.store import Store
+    from ...store.store import JobStore
     from ...store.sweep_folder import all_in
 
-    jobs, sweeps = Store().newest_first(), all_in(Store())
+    jobs, sweeps = JobStore().newest_first(), all_in(JobStore())
     names = [*(each.record.name for each in sweeps), *(each.record.name for each in jobs)]
     return dict.fromkeys(["last", *(each.id for each in sweeps), *(each.id for each in jobs), *names])

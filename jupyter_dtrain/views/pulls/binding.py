@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...client.job_handle import Handle
+from ...client.job_handle import JobHandle
 from ...runtime.changes.applying import interrupts_deferred
 from ...runtime.changes.baseline import Token
 from ...runtime.changes.process import SETTINGS
@@ -43,7 +43,7 @@ class Bound:
     generators_left: list[str] = field(default_factory=list)
 
 
-def bind_copies(handle: Handle, namespace: dict[str, Any], wanted: Wanted) -> Bound:
+def bind_copies(handle: JobHandle, namespace: dict[str, Any], wanted: Wanted) -> Bound:
     """Binds new objects, for a kernel that lacks the ones that went out."""
     summary = handle.summary()
     if summary:
@@ -70,7 +70,7 @@ def bind_copies(handle: Handle, namespace: dict[str, Any], wanted: Wanted) -> Bo
 
 class Binding:
     def __init__(
-        self, handle: Handle, summary: Summary, originals: Originals, namespace: dict[str, Any]
+        self, handle: JobHandle, summary: Summary, originals: Originals, namespace: dict[str, Any]
     ) -> None:
         self._handle, self._summary, self._originals, self._namespace = handle, summary, originals, namespace
         self._saved = SavedChanges(handle.folder.results, handle.folder.site.bundle, summary)
@@ -207,7 +207,7 @@ class Binding:
         return found
 
 
-def _extend_import_path(handle: Handle, summary: Summary) -> None:
+def _extend_import_path(handle: JobHandle, summary: Summary) -> None:
     """Adds the folders that the cell did, so that what it imported from them loads here too."""
     home = handle.folder.record.origin.folder
     folders = (os.path.normpath(os.path.join(home, each)) for each in summary.import_path)

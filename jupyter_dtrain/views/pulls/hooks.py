@@ -17,7 +17,7 @@ from ...wording import listed
 
 if TYPE_CHECKING:
     from ...capture import Captured
-    from ...client.job_handle import Handle
+    from ...client.job_handle import JobHandle
     from .pending import Pending
     from .puller import Puller
     from .reach import Reach
@@ -66,7 +66,7 @@ class Pulls:
 
     # For the verbs
 
-    def expect(self, handle: Handle, captured: Captured) -> Pending | None:
+    def expect(self, handle: JobHandle, captured: Captured) -> Pending | None:
         """Takes the changes of a job that this cell has submitted, when it ends."""
         from ... import context
         from .originals import Originals
@@ -91,7 +91,7 @@ class Pulls:
         self._pending.append(pending)
         return pending
 
-    def adopt(self, handle: Handle) -> Pending | None:
+    def adopt(self, handle: JobHandle) -> Pending | None:
         """Expects those of a job's variables that this kernel lacks, unless it expects the job already."""
         from ...capture.effects.forecast import Effects
         from .pending import Pending
@@ -106,7 +106,7 @@ class Pulls:
             self._pending[-1].claim()
         return self.pending_for(handle)
 
-    def pending_for(self, handle: Handle) -> Pending | None:
+    def pending_for(self, handle: JobHandle) -> Pending | None:
         return next((each for each in self._pending if each.handle.id == handle.id), None)
 
     def finish(self, pending: Pending) -> None:
@@ -114,7 +114,7 @@ class Pulls:
         self._receive(pending, advice="")
         self._raise_once(pending)
 
-    def pull(self, handle: Handle, names: Sequence[str]) -> str:
+    def pull(self, handle: JobHandle, names: Sequence[str]) -> str:
         """Binds a job's variables now, whatever has become of the kernel's. Returns what to tell the user."""
         self._wait(handle, [f"`{name}`" for name in names] or ["its variables"])
         self._unhide()
@@ -245,7 +245,7 @@ class Pulls:
 
     # A cell that does
 
-    def _wait(self, handle: Handle, needs: list[str]) -> None:
+    def _wait(self, handle: JobHandle, needs: list[str]) -> None:
         from ...client.interrupts import interruptible
 
         if not handle.finished:

@@ -12,7 +12,7 @@ from ...capture.code.mentions import HERE
 from ...capture.effects.forecast import Effects
 from ...capture.effects.written_paths import names_a_file, overlap
 from ...capture.kernel.generators import GENERATORS
-from ...client.job_handle import Handle
+from ...client.job_handle import JobHandle
 from ...errors import DTrainError
 from ...runtime.changes.memory import Addresses, memory_of
 from ...runtime.graph.walking import CONTAINERS
@@ -27,7 +27,7 @@ from .reach import Reach
 class Pending:
     def __init__(
         self,
-        handle: Handle,
+        handle: JobHandle,
         namespace: dict[str, Any],
         effects: Effects,
         originals: Originals | None,

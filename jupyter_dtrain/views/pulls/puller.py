@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...capture.effects.written_paths import overlap
-from ...client.job_handle import Handle
+from ...client.job_handle import JobHandle
 from ...errors import DTrainError, Refused
 from ...follower.returned_files import Returned, return_files
 from ...runtime.changes.unavailable import Unavailable
@@ -25,7 +25,7 @@ _MOST_KEPT = 3  # jobs whose originals are held on to, for a later `pull`
 
 
 class _Kept(NamedTuple):
-    handle: Handle
+    handle: JobHandle
     originals: Originals
 
 
@@ -36,11 +36,11 @@ class Puller:
         self._holders: dict[str, set[str]] = {}  # the variables that each of those jobs changed in place
         self.guards = Guards(namespace)
 
-    def keep(self, handle: Handle, originals: Originals) -> None:
+    def keep(self, handle: JobHandle, originals: Originals) -> None:
         self._kept.pop(handle.id, None)
         self._kept = dict([*self._kept.items(), (handle.id, _Kept(handle, originals))][-_MOST_KEPT:])
 
-    def has_bound(self, handle: Handle) -> bool:
+    def has_bound(self, handle: JobHandle) -> bool:
         claim = read_claim(handle.folder)
         return bool(claim and claim.kernel == this_kernel() and (claim.bound or claim.superseded))
 
@@ -96,7 +96,7 @@ class Puller:
         pending.claim(bound=True, names=tuple(bound.names))
         return bound
 
-    def pull(self, handle: Handle, names: Sequence[str], originals: Originals | None) -> tuple[Bound, str]:
+    def pull(self, handle: JobHandle, names: Sequence[str], originals: Originals | None) -> tuple[Bound, str]:
         """Binds these variables of an ended job, or else all and its files. Returns what to tell the user."""
         kept = self._kept.get(handle.id)
         originals = originals or (kept.originals if kept else None)
@@ -131,7 +131,7 @@ class Puller:
         Refused.raise_for(bound.problems[name] for name in names if name in bound.problems)
         return bound, _account(handle, bound, files, in_place=bool(originals))
 
-    def _bind(self, handle: Handle, originals: Originals | None, wanted: Wanted) -> Bound:
+    def _bind(self, handle: JobHandle, originals: Originals | None, wanted: Wanted) -> Bound:
         summary = handle.summary()
         if not (summary and originals):
             if not handle.has_results and (originals or wanted.names):
@@ -143,7 +143,7 @@ class Puller:
         return bound
 
 
-def _changed_in_place(handle: Handle) -> set[str]:
+def _changed_in_place(handle: JobHandle) -> set[str]:
     try:
         summary = handle.summary()
     except DTrainError:  # a pull will say so
@@ -151,7 +151,7 @@ def _changed_in_place(handle: Handle) -> set[str]:
     return set(summary.variables_of(summary.groups)) if summary else set()
 
 
-def _account(handle: Handle, bound: Bound, files: Returned, in_place: bool) -> str:
+def _account(handle: JobHandle, bound: Bound, files: Returned, in_place: bool) -> str:
     parts = [listed(bound.names), counted(len(files.placed), "file") if files.placed else ""]
     state = handle.snapshot(figures=False).state
     when = {

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from jupyter_dtrain.backends import Site
+from jupyter_dtrain.backends import AttemptPaths
 from jupyter_dtrain.backends.azure import start
 from jupyter_dtrain.backends.batch import arrival
 from jupyter_dtrain.backends.batch.data_checks import check_data
@@ -17,7 +17,7 @@ from jupyter_dtrain.backends.batch.secrets import stage_secrets
 from jupyter_dtrain.backends.batch.starting import fault_in, script_of
 from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.runtime.output.uploader import Mirror
+from jupyter_dtrain.runtime.output.uploader import OutputUploader
 from jupyter_dtrain.runtime.protocol.agent_args import Sync
 from jupyter_dtrain.runtime.protocol.events import EventWriter
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node, Source
@@ -43,7 +43,9 @@ def test_secrets_of_any_kind_come_back_only_with_their_key():
 
 @pytest.fixture
 def site(tmp_path):
-    return Site("job", *(tmp_path / name for name in ("bundle", "launch.json", "out", "private", "cache")))
+    return AttemptPaths(
+        "job", *(tmp_path / name for name in ("bundle", "launch.json", "out", "private", "cache"))
+    )
 
 
 @pytest.fixture
@@ -140,7 +142,7 @@ def test_all_sources_that_name_nothing_are_refused_at_once(google):
 def test_a_nodes_last_event_tells_what_has_yet_to_arrive(site, staging, tmp_path):
     write(site.launch, Launch("job", "none", (Node(), Node("worker"))).to_json())
     out, mount = tmp_path / "node", tmp_path / "mount"
-    events, mirror = EventWriter(out, 0), Mirror(out, mount, 0, 1, Sync(60))
+    events, mirror = EventWriter(out, 0), OutputUploader(out, mount, 0, 1, Sync(60))
     for weights in ("epoch 1", "epoch 2"):
         os.utime(write(out / "artifacts/0/work/model", weights), (0, int(weights[-1])))
         mirror.send_files()

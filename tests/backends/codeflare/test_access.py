@@ -11,7 +11,7 @@ from jupyter_dtrain.backends.codeflare import addresses, login
 from jupyter_dtrain.backends.codeflare.api import Api
 from jupyter_dtrain.backends.codeflare.dashboard_access import reach
 from jupyter_dtrain.backends.codeflare.discovery import discover
-from jupyter_dtrain.backends.codeflare.job_cluster import OwnCluster
+from jupyter_dtrain.backends.codeflare.job_cluster import JobCluster
 from jupyter_dtrain.backends.codeflare.options import CodeFlareOptions
 from jupyter_dtrain.errors import DTrainError
 from tests.standins.kubernetes.operators import admitted
@@ -215,5 +215,5 @@ def test_a_cluster_that_kuberay_gave_up_on_is_not_said_to_have_expired(team, kub
     del kubernetes.operator.habits[team.name]
     ending = {"jobDeploymentStatus": "Failed", "jobStatus": "RUNNING", "message": "the head is gone"}
     team.create("rayjobs", "dtrain-a", spec={}, status=ending)
-    fate = OwnCluster(Api(options_of(team)), "a").fate({"lifetime": {"grace": 60}})
+    fate = JobCluster(Api(options_of(team)), "a").fate({"lifetime": {"grace": 60}})
     assert (fate.error, fate.interrupted) == ("KubeRay removed the job's cluster: the head is gone", True)

@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.backends.base import Site
+from jupyter_dtrain.backends.base import AttemptPaths
 from jupyter_dtrain.backends.cluster import unpack_luggage
 from jupyter_dtrain.backends.dask import DaskBackend, DaskOptions
 from jupyter_dtrain.backends.dask.shared import version_problem
@@ -72,7 +72,9 @@ def test_a_job_whose_bucket_does_not_exist_fails_and_can_be_deleted(project, mon
 
 @pytest.fixture
 def site(tmp_path):
-    return Site("abc", *(tmp_path / "job" / name for name in ("bundle", "launch.json", "o", "p", "c")))
+    return AttemptPaths(
+        "abc", *(tmp_path / "job" / name for name in ("bundle", "launch.json", "o", "p", "c"))
+    )
 
 
 def test_an_adopted_job_brings_only_its_bundle_and_launch_file(site, tmp_path):

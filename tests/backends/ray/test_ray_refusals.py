@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.backends import Site
+from jupyter_dtrain.backends import AttemptPaths
 from jupyter_dtrain.backends.ray import jobs
 from jupyter_dtrain.backends.ray.dashboard import Dashboard, DashboardError
 from jupyter_dtrain.errors import Refused
@@ -80,7 +80,9 @@ def test_a_retry_waits_for_a_head_that_is_restarting(tmp_path, monkeypatch):
     cluster = jobs.RayJobs(Dashboard(f"http://127.0.0.1:{unused.number}"))
     for clock[0], raised in [(5000, DashboardError), (5599, DashboardError), (5601, Refused)]:
         with pytest.raises(raised):
-            cluster.submit(Site("k3v9xq2m-2", *[tmp_path] * 5, attempt=1), {"_patience": 600}, {}, print)
+            cluster.submit(
+                AttemptPaths("k3v9xq2m-2", *[tmp_path] * 5, attempt=1), {"_patience": 600}, {}, print
+            )
 
 
 @pytest.mark.parametrize(

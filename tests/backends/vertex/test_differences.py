@@ -10,7 +10,7 @@ import pytest
 from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError, RefreshError
 
-from jupyter_dtrain.backends import Site
+from jupyter_dtrain.backends import AttemptPaths
 from jupyter_dtrain.backends.batch.bootstrap import make_shared_folder
 from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.backends.vertex import VertexBackend, api, errors, start, tracker
@@ -65,7 +65,7 @@ def test_a_create_that_is_slow_to_fail_is_still_looked_for(signed_in, tmp_path, 
         raise api.ApiError(code, "cut off")
 
     monkeypatch.setattr(client, "create_job", create_job)
-    job = tracker.Tracker(client, Site("k3v9xq2m", *[tmp_path] * 5), poll=5)
+    job = tracker.Tracker(client, AttemptPaths("k3v9xq2m", *[tmp_path] * 5), poll=5)
     with pytest.raises(api.ApiError):
         job.create({})
     with pytest.raises(DTrainError, match="Looking for the job"):
@@ -78,7 +78,7 @@ def test_a_slow_turn_does_not_use_up_the_wait_for_a_failures_reason(tmp_path, mo
     client = SimpleNamespace(
         project="mine", region="here", get_job=lambda _: failed, last_log_lines=lambda _: []
     )
-    job = tracker.Tracker(client, Site("k3v9xq2m", *[tmp_path] * 5), poll=5)
+    job = tracker.Tracker(client, AttemptPaths("k3v9xq2m", *[tmp_path] * 5), poll=5)
     job.memo.remember(name=failed["name"])
     over = []
     for _ in range(3):
@@ -126,7 +126,7 @@ def test_a_bucket_that_could_not_be_looked_at_is_explained_when_vertex_refuses_i
     pools = [pool | {"containerSpec": {"imageUri": "python:3.11"}}]
     spec = {"workerPoolSpecs": pools, "baseOutputDirectory": {"outputUriPrefix": "gs://far-away/out"}}
     with pytest.raises(Refused, match=r"buckets create gs://.* --location us-central1"):
-        tracker.Tracker(client, Site("k3v9xq2m", *[tmp_path] * 5), poll=5).create(
+        tracker.Tracker(client, AttemptPaths("k3v9xq2m", *[tmp_path] * 5), poll=5).create(
             {"displayName": "a", "jobSpec": spec}
         )
 

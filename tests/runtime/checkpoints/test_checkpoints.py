@@ -10,7 +10,7 @@ from jupyter_dtrain.runtime.checkpoints import store as parts
 from jupyter_dtrain.runtime.checkpoints.packing import unpack
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.system.files import files_under
-from jupyter_dtrain.store.store import Store
+from jupyter_dtrain.store.store import JobStore
 from tests.support.jobs import agent_pid, failure_of, submit, until
 
 HERE = "import shutil, signal; here = dtrain.checkpoint_dir()\n"
@@ -24,11 +24,11 @@ def run(*lines, **flags):
 
 
 def out_of(job):
-    return Store().folder(job.id).site.out
+    return JobStore().folder(job.id).site.out
 
 
 def committed(job):
-    newest = next(parts.Store.at(out_of(job) / "checkpoints").checkpoints(), None)
+    newest = next(parts.CheckpointStore.at(out_of(job) / "checkpoints").checkpoints(), None)
     return sorted(newest.entries) if newest else []
 
 
@@ -39,7 +39,7 @@ def texts(folder):
 @pytest.fixture
 def restored(tmp_path):
     def restored(job):
-        site = Store().folder(job.id).site
+        site = JobStore().folder(job.id).site
         restore(site.out, tmp_path / "packed", site.bundle / "checkpoints")
         unpack(tmp_path / "packed", tmp_path / job.id)
         return texts(tmp_path / job.id)
@@ -87,7 +87,7 @@ def test_a_job_that_only_saves_is_committed_in_bounded_space(restored):
     shelf, seen = out_of(job) / "checkpoints" / "0-0", set()
     until(lambda: seen.update(shelf.glob("[0-9]*.json")) or len(seen) > 4)
     os.kill(agent_pid(job), signal.SIGSTOP)
-    kept = [*(shelf / "files").iterdir(), *Store().folder(job.id).path.rglob("candidates/*")]
+    kept = [*(shelf / "files").iterdir(), *JobStore().folder(job.id).path.rglob("candidates/*")]
     os.kill(agent_pid(job), signal.SIGKILL)
     failure_of(job)
     assert len(kept) <= 10
@@ -272,7 +272,7 @@ def test_training_that_is_killed_twice_ends_with_the_same_weights(tmp_path):
     job = submit(TRAINING, str(tmp_path), nodes=2, retries=2)
     for attempt, step in enumerate((0, 3)):
         store = out_of(job) / "checkpoints"
-        until(lambda: any(each.attempt == attempt for each in parts.Store.at(store).checkpoints()))  # noqa: B023
+        until(lambda: any(each.attempt == attempt for each in parts.CheckpointStore.at(store).checkpoints()))  # noqa: B023
         (tmp_path / str(step)).touch()
     lines = job.wait().logs().splitlines()
     assert sorted(line[-1] for line in lines if "] from " in line) == list("003366")

@@ -5,10 +5,10 @@ import hashlib
 import pytest
 
 from jupyter_dtrain.runtime.checkpoints.packing import unpack
-from jupyter_dtrain.runtime.checkpoints.records import Entry, Part, read_index
+from jupyter_dtrain.runtime.checkpoints.records import CheckpointPart, FileEntry, read_index
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.cluster import node_ops
-from jupyter_dtrain.runtime.cluster.checkpoint_cache import Safe
+from jupyter_dtrain.runtime.cluster.checkpoint_cache import CheckpointCache
 from jupyter_dtrain.runtime.system.files import files_under
 
 
@@ -16,9 +16,11 @@ def seal(out, generation, content, name="last", nodes=(0,), link=None):
     shelf, digest = out / "checkpoints" / "0-0", hashlib.sha256(content).hexdigest()
     (shelf / "files").mkdir(parents=True, exist_ok=True)
     (shelf / "files" / digest).write_bytes(content)
-    links = {link: Entry("", 0, 0, 0, "..", 0)} if link else {}
-    entries = {**links, name: Entry(digest, len(content), 0, 0o644, "", 0)}
-    (shelf / f"{generation}.json").write_bytes(Part(generation, entries, {}, [], list(nodes)).to_json())
+    links = {link: FileEntry("", 0, 0, 0, "..", 0)} if link else {}
+    entries = {**links, name: FileEntry(digest, len(content), 0, 0o644, "", 0)}
+    (shelf / f"{generation}.json").write_bytes(
+        CheckpointPart(generation, entries, {}, [], list(nodes)).to_json()
+    )
     return shelf / "files" / digest
 
 
@@ -48,7 +50,7 @@ def test_a_generation_that_is_not_whole_is_passed_over(spoil, tmp_path):
 
 def test_a_steward_keeps_and_hands_over_only_what_is_current(tmp_path, monkeypatch):
     monkeypatch.setenv("DTRAIN_SCRATCH", str(tmp_path))
-    out, safe = tmp_path / "node" / "out", Safe(tmp_path / "depot")
+    out, safe = tmp_path / "node" / "out", CheckpointCache(tmp_path / "depot")
     old = seal(out, 1, b"old")
     (tmp_path / "node" / "lease").touch()
     slices, _ = node_ops.report("node", {})

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from jupyter_dtrain.runtime.output import dir_sync
-from jupyter_dtrain.runtime.output.uploader import Mirror
+from jupyter_dtrain.runtime.output.uploader import OutputUploader
 from jupyter_dtrain.runtime.protocol.agent_args import Sync
 from jupyter_dtrain.runtime.setup.workspace import Workspace
 from jupyter_dtrain.runtime.system.files import files_under
@@ -37,7 +37,7 @@ def test_files_follow_the_job_and_are_sent_once(tmp_path, monkeypatch):
     (users / "node-1" / "theirs").write_text("kept")
     workspace = Workspace(bundle, tmp_path / "node")
     workspace.create()
-    mirror = Mirror(out, staged, 1, 1, Sync(0.01, users))
+    mirror = OutputUploader(out, staged, 1, 1, Sync(0.01, users))
     mirror.keep_files_up(workspace.written)
 
     (workspace.output / "epoch-1").mkdir()

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.runtime.cluster.dask.worker_service import Post
+from jupyter_dtrain.runtime.cluster.dask.worker_service import WorkerService
 from jupyter_dtrain.runtime.diagnostics.gpu_hints import hint_for
 from jupyter_dtrain.runtime.frameworks import env, process_groups
 from jupyter_dtrain.runtime.graph.reducers.tensors import own_device
@@ -47,7 +47,7 @@ def test_gpus_and_mig_slices_are_listed(smi, monkeypatch, models, visible, names
     assert [gpu.name for gpu in found] == names
     assert [reading["id"] for reading in gpus.Gpus(os.environ).read()] == [gpu.uuid for gpu in found]
     if "-1," not in (visible or ""):
-        assert [uuid for uuid, _ in Post(None).gpus()] == [gpu.uuid for gpu in found]
+        assert [uuid for uuid, _ in WorkerService(None).gpus()] == [gpu.uuid for gpu in found]
 
 
 def test_an_exports_nodes_divide_the_machines_gpus(smi):
@@ -59,7 +59,7 @@ def test_an_exports_nodes_divide_the_machines_gpus(smi):
 @pytest.mark.parametrize(("procs", "count", "own"), [(2, 4, ["0,1", "2,3"]), (3, 2, ["0", "1", "0"])])
 def test_jaxs_ranks_divide_their_nodes_gpus(procs, count, own):
     launch = Launch("job", "jax", (Node(procs=procs, gpus=count),))
-    seats = [env.Seat(launch, [env.Peer("host", 1)], 0, rank) for rank in range(procs)]
+    seats = [env.RankInfo(launch, [env.Peer("host", 1)], 0, rank) for rank in range(procs)]
     assert [env.variables(seat)["DTRAIN_JAX_DEVICES"] for seat in seats] == own
 
 
@@ -145,7 +145,7 @@ def test_a_parent_that_may_fork_its_ranks_leaves_cuda_alone(monkeypatch, referen
     import torch
 
     launch = Launch("job", "torch", (Node(),), True, inference.may_fork_ranks(references))
-    for name, value in env.variables(env.Seat(launch, [env.Peer("h", 1)], 0, 0)).items():
+    for name, value in env.variables(env.RankInfo(launch, [env.Peer("h", 1)], 0, 0)).items():
         monkeypatch.setenv(name, value)
     calls = []
     for name, answer in {"is_available": True, "device_count": 1, "set_device": None}.items():

@@ -8,7 +8,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec import JobSpec, Pool
 from jupyter_dtrain.spec.layers import Layer
-from jupyter_dtrain.submission.config import make_order
+from jupyter_dtrain.submission.config import make_config
 from jupyter_dtrain.views.panel.offers import Picker
 from jupyter_dtrain.views.panel.review import review
 from jupyter_dtrain.views.parsing import arguments, cell_text, words
@@ -38,7 +38,7 @@ def order_of(line):
     assert body == "pass\n"
     given = arguments.parse(words.split(typed, {}, problems)[1:], VERBS["submit"].lookup, problems)
     assert not given.unknown and not given.positional
-    return make_order(Layer(given.flags), (), {}, {}, problems)
+    return make_config(Layer(given.flags), (), {}, {}, problems)
 
 
 def flags_in(draft):

@@ -16,10 +16,10 @@ from typing import Any
 
 from ...protocol.launch import Launch
 from ...system.processes import in_background
-from ..controller import Lost, Steward, Unsatisfiable
-from ..spool_uploader import Courier
+from ..controller import JobController, Lost, Unsatisfiable
+from ..spool_uploader import SpoolUploader
 from .controller_host import SIZE_BYTES, frame
-from .job_folder import Depot
+from .job_folder import SchedulerJobFolder
 
 _ERRORS = {"lost": Lost, "no room": Unsatisfiable, "error": RuntimeError}
 _NO_SCHEDULER = ("lost", "went down with the Dask scheduler")
@@ -63,8 +63,8 @@ class Scheduler:
         return pickle.loads(self._incoming.read(int.from_bytes(self._incoming.read(SIZE_BYTES), "big")))
 
 
-class DaskCrew:
-    def __init__(self, scheduler: Scheduler, depot: Depot) -> None:
+class DaskNodes:
+    def __init__(self, scheduler: Scheduler, depot: SchedulerJobFolder) -> None:
         self._scheduler, self._depot = scheduler, depot
 
     def reserve(self) -> str:
@@ -95,11 +95,11 @@ class DaskCrew:
 
 
 def main(folder: str) -> None:
-    depot, scheduler = Depot(Path(folder)), Scheduler(socket.socket(fileno=0))
+    depot, scheduler = SchedulerJobFolder(Path(folder)), Scheduler(socket.socket(fileno=0))
     env, staging = scheduler.greeting
-    courier = staging and Courier(depot.folder / "bundle", depot.parcels, staging, env)
+    courier = staging and SpoolUploader(depot.folder / "bundle", depot.parcels, staging, env)
     launch = Launch.read(depot.folder / "launch.json")
-    succeeded = Steward(launch, depot.luggage, depot.parcels, DaskCrew(scheduler, depot), env).run()
+    succeeded = JobController(launch, depot.luggage, depot.parcels, DaskNodes(scheduler, depot), env).run()
     depot.end("succeeded" if succeeded else "cancelled" if depot.stop.exists() else "failed")
     if problem := courier and courier.finish():
         print(f"its output could not be saved to --staging: {problem}", file=sys.stderr, flush=True)

@@ -14,8 +14,8 @@ import subprocess
 import sys
 from typing import Any
 
-from .job_folder import Depot
-from .reservation import Booking, Gone, NoRoom
+from .job_folder import SchedulerJobFolder
+from .reservation import Gone, NoRoom, Reservation
 
 SIZE_BYTES = 8  # before each message, which is a pickle
 _STEWARD = (
@@ -30,10 +30,10 @@ def frame(message: Any) -> bytes:
 
 
 async def see_through(
-    scheduler: Any, depot: Depot, job_id: str, order: dict[str, Any], env: dict[str, str]
+    scheduler: Any, depot: SchedulerJobFolder, job_id: str, order: dict[str, Any], env: dict[str, str]
 ) -> None:
     """Returns once the steward has ended, however that came about, and the cluster is rid of the job."""
-    booking = Booking(scheduler, job_id, order)
+    booking = Reservation(scheduler, job_id, order)
     try:
         with booking:
             code = await _run_steward(depot, booking, (env, order["staging"]))
@@ -46,7 +46,7 @@ async def see_through(
     depot.end("failed", f"the process that runs the job from the scheduler's machine {how}")
 
 
-async def _run_steward(depot: Depot, booking: Booking, greeting: Any) -> int:
+async def _run_steward(depot: SchedulerJobFolder, booking: Reservation, greeting: Any) -> int:
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     with contextlib.closing(writer):
@@ -72,7 +72,7 @@ async def _run_steward(depot: Depot, booking: Booking, greeting: Any) -> int:
 
 
 async def _serve(
-    booking: Booking, writer: asyncio.StreamWriter, number: int, method: str, arguments: tuple[Any, ...]
+    booking: Reservation, writer: asyncio.StreamWriter, number: int, method: str, arguments: tuple[Any, ...]
 ) -> None:
     try:
         kind, value = "", await getattr(booking, method)(*arguments)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Depot:
+class SchedulerJobFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.luggage, self.parcels = folder / "luggage", folder / "depot"

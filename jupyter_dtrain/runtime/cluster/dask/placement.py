@@ -17,20 +17,20 @@ class Worker:
         self.label = address if name == address else f"{name} at {address}"
 
 
-class Seat:
+class Placement:
     def __init__(self, worker: Worker, gpus: Sequence[str]) -> None:
         self.worker, self.gpus = worker, gpus
 
 
-def place(needs: Sequence[Need], workers: Sequence[Worker], taken: set[str]) -> list[Seat] | None:
+def place(needs: Sequence[Need], workers: Sequence[Worker], taken: set[str]) -> list[Placement] | None:
     """On distinct workers, spread over hosts. Of two workers that are as good, the earlier is chosen."""
-    seats: dict[int, Seat] = {}
+    seats: dict[int, Placement] = {}
     left, taken, crowd = list(workers), set(taken), Counter[str]()
     # The hardest to please go first.
     for node in sorted(range(len(needs)), key=lambda n: (needs[n]["type"] == "gpu", -needs[n]["gpus"])):
         need = needs[node]
         offers = [
-            Seat(worker, free[: need["gpus"]])
+            Placement(worker, free[: need["gpus"]])
             for worker in left
             if len(free := _free_gpus(worker, need["type"], taken)) >= need["gpus"]
         ]

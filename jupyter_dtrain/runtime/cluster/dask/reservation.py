@@ -12,10 +12,10 @@ import time
 from collections import Counter
 from typing import Any
 
-from .placement import Gpu, Seat, Worker, describe, place
-from .rpc import Forbidden, Line
+from .placement import Gpu, Placement, Worker, describe, place
+from .rpc import Forbidden, RpcConnection
 
-_POST = "worker_service:Post"
+_POST = "worker_service:WorkerService"
 _SECONDS_TO_GROW, _SECONDS_TO_ADAPT = 30, 15 * 60
 
 
@@ -27,12 +27,12 @@ class NoRoom(Exception):
     """After its first line, advice."""
 
 
-class Booking:
+class Reservation:
     def __init__(self, scheduler: Any, job_id: str, order: dict[str, Any]) -> None:
         self._scheduler, self._order, self.job_id = scheduler, order, job_id
-        self.seats: list[Seat] = []
+        self.seats: list[Placement] = []
         self.wanted = len(order["needs"])  # workers
-        self._lines: dict[str, Line] = {}
+        self._lines: dict[str, RpcConnection] = {}
         self._surveys: dict[str, asyncio.Future[list[Gpu]]] = {}
         self._short_since = math.inf
         self.adaptive = False
@@ -64,7 +64,7 @@ class Booking:
         holders = {gpu: each.job_id for each in self._all() for seat in each.seats for gpu in seat.gpus}
         hosted = self._order["hosted"]  # then the tasks are the scheduler's to place, and hold no GPU
         if seats := place(needs, workers, set() if hosted else set(holders)):
-            self.seats = [Seat(seats[0].worker, ())] if hosted else seats
+            self.seats = [Placement(seats[0].worker, ())] if hosted else seats
             return ""
         if place(needs, workers, set()):
             self._short_since = math.inf
@@ -123,7 +123,7 @@ class Booking:
         answers = [each._adaptive_target for each in self._all()] or [self._scheduler.adaptive_target]
         self._scheduler.handlers["adaptive_target"] = answers[0]
 
-    def _all(self) -> list[Booking]:
+    def _all(self) -> list[Reservation]:
         plugins = self._scheduler.plugins.values()
         return [each.dtrain_booking for each in plugins if hasattr(each, "dtrain_booking")]
 
@@ -157,9 +157,9 @@ async def survey(scheduler: Any, address: str) -> list[Gpu]:
     return []
 
 
-async def _open(scheduler: Any, address: str, *terms: Any) -> Line:
+async def _open(scheduler: Any, address: str, *terms: Any) -> RpcConnection:
     try:
-        return await Line.open(address, scheduler.connection_args, _POST, *terms, worker=True)
+        return await RpcConnection.open(address, scheduler.connection_args, _POST, *terms, worker=True)
     except Forbidden:
         raise NoRoom(
             f"the worker {address} is set to run no client's code\n"

@@ -27,7 +27,7 @@ _SECONDS_TO_PICK_UP = 60
 _SENT: Sources = {}  # filled in a copy that has itself arrived as text
 
 
-class Failed(Exception):
+class RpcError(Exception):
     """The call arrived, and raised an error there."""
 
 
@@ -50,14 +50,14 @@ LOAD = "(lambda own: exec(sources['rpc'], own) or own['module'](sources, name))(
 _OFFER = f"lambda sources, name, *more, dask_worker: {LOAD}.offer(dask_worker, sources, *more)"
 
 
-class Line:
+class RpcConnection:
     def __init__(self, comm: Any) -> None:
         self._comm, self._turn = comm, asyncio.Lock()
 
     @classmethod
     async def open(
         cls, address: str, connection: dict[str, Any], factory: str, *arguments: Any, worker: bool = False
-    ) -> Line:
+    ) -> RpcConnection:
         """`factory` is "module:Class". It is given the server, and then the arguments."""
         from distributed.comm import connect
 
@@ -71,7 +71,7 @@ class Line:
             reply = await comm.read()
             if not reply or reply["status"] != "OK":
                 said = reply["exception_text"] if reply else "it has no such operation"
-                raise (Forbidden if re.search("disallowed|pickle|no such op", said) else Failed)(said)
+                raise (Forbidden if re.search("disallowed|pickle|no such op", said) else RpcError)(said)
             await comm.write({"op": operation, "reply": False})
         except BaseException:
             comm.abort()
@@ -88,7 +88,7 @@ class Line:
                 self.cut()  # or the next call would get this one's answer
                 raise
         if problem:
-            raise Failed(problem)
+            raise RpcError(problem)
         return value
 
     def cut(self) -> None:

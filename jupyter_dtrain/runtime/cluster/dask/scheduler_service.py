@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from .controller_host import see_through
-from .job_folder import Depot
+from .job_folder import SchedulerJobFolder
 from .reservation import survey
 
 _PREFIX = "dtrain-job-"
 _PART_BYTES = 16 << 20
 
 
-class Desk:
+class SchedulerService:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         # Dask removes that folder when the scheduler closes, and clears up after one that was killed.
         self._home = Path(scheduler.local_directory)
-        self._draft = Depot(self._home / f"dtrain-draft-{os.urandom(8).hex()}")
+        self._draft = SchedulerJobFolder(self._home / f"dtrain-draft-{os.urandom(8).hex()}")
 
     async def facts(self, with_gpus: bool = False) -> dict[str, Any]:
         import distributed
@@ -58,7 +58,9 @@ class Desk:
             self._draft.folder.rename(depot.folder)
             self._scheduler.loop.add_callback(self._keep, depot, job_id, order, env)
 
-    async def _keep(self, depot: Depot, job_id: str, order: dict[str, Any], env: dict[str, str]) -> None:
+    async def _keep(
+        self, depot: SchedulerJobFolder, job_id: str, order: dict[str, Any], env: dict[str, str]
+    ) -> None:
         await see_through(self._scheduler, depot, job_id, order, env)
         loop = asyncio.get_running_loop()
         loop.call_later(order["keep"], loop.run_in_executor, None, depot.remove)
@@ -91,7 +93,11 @@ class Desk:
         found = []
         for folder in self._home.glob(f"{_PREFIX}*"):
             with contextlib.suppress(OSError):  # it is being removed
-                found += [Depot(folder).describe()] if job_id in (None, folder.name[len(_PREFIX) :]) else []
+                found += (
+                    [SchedulerJobFolder(folder).describe()]
+                    if job_id in (None, folder.name[len(_PREFIX) :])
+                    else []
+                )
         return found
 
     def luggage(self, job_id: str, offset: int) -> bytes:
@@ -102,5 +108,5 @@ class Desk:
     def hang_up(self) -> None:
         self._draft.remove()
 
-    def _depot(self, job_id: str) -> Depot:
-        return Depot(self._home / f"{_PREFIX}{job_id}")
+    def _depot(self, job_id: str) -> SchedulerJobFolder:
+        return SchedulerJobFolder(self._home / f"{_PREFIX}{job_id}")

@@ -19,7 +19,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 _LISTED = re.compile(r"GPU (\d+): (.*) \(UUID: (\S+)\)((?:\n +MIG .*)*)")
 
 
-class Post:
+class WorkerService:
     def __init__(self, worker: Any, procs: int = 1, gpus: Sequence[str] = (), hosted: bool = False) -> None:
         self._worker, self._procs, self._gpus, self._hosted = worker, procs, gpus, hosted
         self._stations: set[str] = set()

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...output.console import Echo
+from ...output.console import ConsolePrinter
 from ...protocol.launch import Launch
 from ...system.processes import in_background
 from .. import node_ops
-from ..controller import Crew, Steward, Unsatisfiable
+from ..controller import JobController, NodeProvider, Unsatisfiable
 from . import gcs
 from .entrypoint import UNSAVED
 from .stack_requests import Asks
@@ -38,21 +38,21 @@ def main(stop: threading.Event) -> int:
         stack.callback(os.truncate, luggage, order["kept"])
         courier = None
         if order["courier"]:
-            from ..spool_uploader import Courier
+            from ..spool_uploader import SpoolUploader
 
-            courier = Courier(home, depot, order["courier"], env)
+            courier = SpoolUploader(home, depot, order["courier"], env)
         asks = Asks(order["id"])
-        crew: Crew = _Here(stop, asks, order["_inherited"])
+        crew: NodeProvider = _Here(stop, asks, order["_inherited"])
         if launch.hosted:
             env = {**env, **stack.enter_context(gcs.offering(order["id"], luggage, env))}
         elif order["on_head"] and stack.enter_context(_alone_on_head(depots)):
             env = {"CUDA_VISIBLE_DEVICES": "", **env}
         else:
-            from .nodes import RayCrew
+            from .nodes import RayNodes
 
-            crew = RayCrew(order, stop, asks, is_retry=bool(launch.attempt))
+            crew = RayNodes(order, stop, asks, is_retry=bool(launch.attempt))
         in_background(asks.listen)
-        succeeded = Steward(launch, luggage, depot, _Echoing(crew), env).run()
+        succeeded = JobController(launch, luggage, depot, _Echoing(crew), env).run()
         if courier and (why := courier.finish()):
             print(f"\nThe output could not be saved to --staging: {why}", flush=True)
             return UNSAVED
@@ -117,15 +117,15 @@ class _Here:
 class _Echoing:
     """A crew whose reports are printed too, for whoever reads the job's log on Ray's dashboard."""
 
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: NodeProvider) -> None:
         self._crew = crew
         self.reserve, self.host = crew.reserve, crew.host
         self.told_to_stop, self.last_ask = crew.told_to_stop, crew.last_ask
-        self._echoes: dict[int, Echo] = {}
+        self._echoes: dict[int, ConsolePrinter] = {}
 
     def call(self, node: int, function: str, *arguments: Any) -> Any:
         answer = self._crew.call(node, function, *arguments)
         for path, _, _, data in answer[0] if function == "report" else ():
             for line in data.splitlines() if path.startswith("events/") else ():
-                self._echoes.setdefault(node, Echo(node))(json.loads(line))
+                self._echoes.setdefault(node, ConsolePrinter(node))(json.loads(line))
         return answer

@@ -58,7 +58,7 @@ def _attendant() -> Any:
     return ray.remote(DTrainNode)
 
 
-class RayCrew:
+class RayNodes:
     """Ray releases all of it when this process ends."""
 
     def __init__(self, order: dict[str, Any], stop: threading.Event, asks: Asks, is_retry: bool) -> None:

@@ -30,7 +30,7 @@ class Frame(NamedTuple):
 
 
 @dataclass
-class Sighting:
+class StackSample:
     threads: list[list[Frame]] = field(default_factory=list)  # the main one first; innermost calls last
     trouble: str = "does not answer"  # why there are none
     moving: bool = False
@@ -38,15 +38,15 @@ class Sighting:
     world_size: int = 0
 
 
-class Witnesses:
+class StackCollector:
     def __init__(self, scratch: Path) -> None:
         self._folder = scratch / FOLDER
         self._folder.mkdir()
 
-    def ask(self) -> dict[int, Sighting]:
+    def ask(self) -> dict[int, StackSample]:
         """By process id."""
         self.forget_the_dead()
-        sightings = {int(path.stem): Sighting() for path in self._folder.glob("*.json")}
+        sightings = {int(path.stem): StackSample() for path in self._folder.glob("*.json")}
         for thread in [in_background(self._observe, *each) for each in sightings.items()]:
             thread.join()
         return sightings
@@ -58,7 +58,7 @@ class Witnesses:
             except OSError:
                 path.unlink(missing_ok=True)
 
-    def _observe(self, pid: int, sighting: Sighting) -> None:
+    def _observe(self, pid: int, sighting: StackSample) -> None:
         path = self._folder / str(pid)
         with contextlib.suppress(OSError, ValueError):  # it has just ended
             if _is_suspended(pid):  # and must get no signal, which it would handle as all threads run again

@@ -31,14 +31,14 @@ _COLLECTIVE = re.compile(
 
 
 @dataclass(frozen=True)
-class Place:
+class StackLocation:
     where: str  # "all_reduce, cell 12 line 9"
     callers: tuple[str, ...] = ()  # the lines of the job's own code that led there, the nearest first
     frames: str = ""
     awaits_peers: bool = False
 
 
-class Places:
+class StackFormatter:
     def __init__(self, bundle: Path, root: Path, masker: Masker) -> None:
         self._label = functools.lru_cache(4096)(Describer(bundle, root, masker).label)
         self._masker = masker
@@ -48,19 +48,19 @@ class Places:
         files = {frame.file for thread in threads for frame in thread}
         return any(map(self._label, files)) and not any(file.endswith("/_utils/worker.py") for file in files)
 
-    def of(self, threads: Sequence[Sequence[Frame]]) -> Place:
+    def of(self, threads: Sequence[Sequence[Frame]]) -> StackLocation:
         """That of the first thread in the job's own code, or else of the main one."""
         chosen, *others = [each for each in threads if self._own(each)] or threads[:1]
         frames = self._shown(chosen)
         texts = dict.fromkeys(self._text(self._shown(each)) for each in (chosen, *others))
         text = _shorten("\nAnother thread:\n".join(texts))
         if not (own := self._own(frames)):
-            return Place(self._masker.mask(_outside_own_code(chosen, frames)), frames=text)
+            return StackLocation(self._masker.mask(_outside_own_code(chosen, frames)), frames=text)
         line, *callers = [f"{self._label(each.file)} line {each.line}" for each in reversed(own)]
         source = self._source(own[-1])
         called = [each.function for each in frames[len(frames) - frames[::-1].index(own[-1]) :]]
         name = _name_of_call(own[-1].function, source, called)
-        return Place(
+        return StackLocation(
             self._masker.mask(f"{name}, {line}" if name else line),
             tuple(map(self._masker.mask, list(dict.fromkeys(callers))[:8])),
             text,

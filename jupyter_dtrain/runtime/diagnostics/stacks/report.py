@@ -7,19 +7,19 @@ from dataclasses import asdict
 from typing import Any
 
 from ...protocol.launch import Launch
-from .collector import Sighting
-from .locations import Place, Places
+from .collector import StackSample
+from .locations import StackFormatter, StackLocation
 
 _MOST_WITH_FRAMES = 12  # groups
 
 
 def report(
-    launch: Launch, pids: Mapping[int, int], sightings: Mapping[int, Sighting], places: Places
+    launch: Launch, pids: Mapping[int, int], sightings: Mapping[int, StackSample], places: StackFormatter
 ) -> dict[str, Any]:
     """`pids` are those of the running ranks, by rank. A group's members are ranks, nodes or processes."""
     ranks = {pid: rank for rank, pid in pids.items()}
     groups: dict[object, dict[str, Any]] = {}
-    for pid, seen in {**{pid: Sighting(trouble="is starting up") for pid in ranks}, **sightings}.items():
+    for pid, seen in {**{pid: StackSample(trouble="is starting up") for pid in ranks}, **sightings}.items():
         if seen.rank is not None:
             noun, number = "rank", seen.rank
         elif pid in ranks:
@@ -28,7 +28,7 @@ def report(
             noun, number = "process", pid
         else:
             continue
-        place = places.of(seen.threads) if seen.threads else Place(seen.trouble)
+        place = places.of(seen.threads) if seen.threads else StackLocation(seen.trouble)
         empty = {**asdict(place), "noun": noun, "members": [], "moving": 0, "seen": bool(seen.threads)}
         group = groups.setdefault((noun, place.where, place.callers), empty)
         group["members"].append(number)

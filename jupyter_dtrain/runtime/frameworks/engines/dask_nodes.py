@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...system.network import host_and_port
-from .engine_process import Member
+from .engine_process import EngineProcess
 
 # As under Dask's nanny: a worker's threads already fill its cores.
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 @dataclass(frozen=True)
-class DaskProcess(Member):
+class DaskProcess(EngineProcess):
     """The system chooses every port but the scheduler's. A worker has no nanny, so it is never restarted."""
 
     is_scheduler: bool = False

@@ -18,7 +18,7 @@ from ...system import machine
 from ...system.processes import Processes
 from ..env import Peer
 from .engine_process import LEFT_ALONE
-from .node_resources import Part, Site, dask_share, ray_share
+from .node_resources import EngineNode, ProcessResources, dask_share, ray_share
 
 _SHARES = {"ray": ray_share, "dask": dask_share}
 _WAIT_FOR_CAUSE = 5  # seconds; a worker may miss the head before word comes of why that has gone
@@ -29,7 +29,7 @@ class Engine:
         self._launch, self._node, self._processes = launch, node, processes
         # Tasks can read this one, so it must not give away the agents'. A lone node may have no token.
         self.secret = hmac.new(token.encode() or os.urandom(32), b"engine", "sha256").hexdigest()
-        self._running: list[tuple[Part, subprocess.Popen[bytes]]] = []
+        self._running: list[tuple[ProcessResources, subprocess.Popen[bytes]]] = []
         self._left_alone_at = math.inf
         self._memory_kills = machine.out_of_memory_kills()
 
@@ -38,7 +38,7 @@ class Engine:
         node, folder = self._launch.nodes[self._node], self._processes.scratch / self._launch.framework
         folder.mkdir()
         cores, address = node.cores or machine.usable_cores(), peers[self._node].address
-        site = Site(self._node, address, peers[0], cores, node.workers, folder, self.secret, env)
+        site = EngineNode(self._node, address, peers[0], cores, node.workers, folder, self.secret, env)
         share = _SHARES[self._launch.framework](site)
         for part in share.parts:
             process = self._processes.start(
@@ -80,7 +80,7 @@ class Engine:
     def _ran_out_of_memory(self) -> bool:
         return machine.out_of_memory_kills() > self._memory_kills
 
-    def _hint(self, part: Part) -> str:
+    def _hint(self, part: ProcessResources) -> str:
         if self._ran_out_of_memory():
             return "The node ran out of memory. Use smaller tasks, fewer --procs or more --memory."
         if not part.member.ready.exists():

@@ -19,7 +19,7 @@ _START = (
 
 
 @dataclass(frozen=True)
-class Member:
+class EngineProcess:
     """One process of a cluster. All may be started at once, since each waits for the head.
 
     It runs until it is signalled, and exits by itself only if it has failed.

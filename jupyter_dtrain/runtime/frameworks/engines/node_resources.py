@@ -11,12 +11,12 @@ from ...protocol.output_paths import OUTPUT_VARIABLE
 from ...system.gpus import VISIBLE_VARIABLE, Gpus, named_in
 from ..env import Peer
 from .dask_nodes import ONE_THREAD, DaskProcess, write_identity
-from .engine_process import Member
+from .engine_process import EngineProcess
 from .ray_nodes import RayNode
 
 
 @dataclass(frozen=True)
-class Site:
+class EngineNode:
     node: int
     address: str
     head: Peer
@@ -28,19 +28,19 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Part:
+class ProcessResources:
     name: str
-    member: Member
+    member: EngineProcess
     env: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Share:
-    parts: list[Part]
+class NodeResources:
+    parts: list[ProcessResources]
     env: dict[str, str]  # for the parts and the driver
 
 
-def ray_share(site: Site) -> Share:
+def ray_share(site: EngineNode) -> NodeResources:
     node = RayNode(
         str(site.folder),
         site.address,
@@ -58,14 +58,14 @@ def ray_share(site: Site) -> Share:
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it answers a cancel with a stack dump
     }
     env = {name: site.env.get(name, value) for name, value in defaults.items()}
-    return Share([Part("Ray node", node)], {**env, **node.environment(site.secret)})
+    return NodeResources([ProcessResources("Ray node", node)], {**env, **node.environment(site.secret)})
 
 
-def dask_share(site: Site) -> Share:
+def dask_share(site: EngineNode) -> NodeResources:
     identity = write_identity(site.folder / "identity.pem", site.secret)
     where = (site.address, site.head.address, site.head.port)
     scheduler = DaskProcess(str(site.folder / "scheduler"), *where, is_scheduler=True, identity=identity)
-    parts = [Part("Dask scheduler", scheduler)] if site.node == 0 else []
+    parts = [ProcessResources("Dask scheduler", scheduler)] if site.node == 0 else []
     gpus = _gpus(site.env)
     count = site.workers or len(gpus) or _dask_processes(site.cores)
     threads = {name: site.env.get(name, value) for name, value in ONE_THREAD.items()}
@@ -80,10 +80,10 @@ def dask_share(site: Site) -> Share:
             resources={"GPU": len(own_gpus)} if gpus else {},
         )
         visible = {VISIBLE_VARIABLE: ",".join(own_gpus)} if gpus else {}
-        parts.append(Part(f"Dask worker {number}", worker, {**threads, **visible}))
+        parts.append(ProcessResources(f"Dask worker {number}", worker, {**threads, **visible}))
     host, _, port = scheduler.cluster_address.rpartition(":")
     as_on_oci = {"SCHEDULER_IP": host, "SCHEDULER_PORT": port, "OCI__SYNC_DIR": site.env[OUTPUT_VARIABLE]}
-    return Share(parts, {**scheduler.environment(), **as_on_oci})
+    return NodeResources(parts, {**scheduler.environment(), **as_on_oci})
 
 
 def _gpus(env: Mapping[str, str]) -> list[str]:

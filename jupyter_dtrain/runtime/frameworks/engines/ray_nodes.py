@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ...system.network import host_and_port
-from .engine_process import Member
+from .engine_process import EngineProcess
 
 JOBS_API = ("JobHead", "NodeHead", "StateHead")  # the dashboard's modules that jobs and /nodes need
 _PATIENCE = 600  # seconds; Ray's own waits run out on a busy machine
 
 
 @dataclass(frozen=True)
-class RayNode(Member):
+class RayNode(EngineProcess):
     """The system chooses every port but the two given. With a dashboard, `folder` may have 35 characters."""
 
     is_head: bool = False

@@ -26,7 +26,7 @@ class NoLauncher(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class LaunchContext:
     """One node, as its launcher needs to know it."""
 
     node: int
@@ -41,16 +41,16 @@ class Launcher(ABC):
     path: str
 
     @abstractmethod
-    def command(self, procs: Sequence[int], site: Site) -> list[str]:
+    def command(self, procs: Sequence[int], site: LaunchContext) -> list[str]:
         """For node 0, up to the program. `procs` counts each node's ranks."""
 
     @abstractmethod
-    def settings(self, site: Site, env: Mapping[str, str]) -> dict[str, str]:
+    def settings(self, site: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
         """Defaults for the variables of a node's daemon and ranks."""
 
 
 class OpenMpi(Launcher):
-    def command(self, procs: Sequence[int], site: Site) -> list[str]:
+    def command(self, procs: Sequence[int], site: LaunchContext) -> list[str]:
         return [
             *(self.path, "--allow-run-as-root", "--leave-session-attached"),
             *("--host", _hosts(procs), "-n", str(sum(procs)), "--map-by", "slot", "--bind-to", "none"),
@@ -59,7 +59,7 @@ class OpenMpi(Launcher):
             *("--wdir", "/"),
         ]
 
-    def settings(self, site: Site, env: Mapping[str, str]) -> dict[str, str]:
+    def settings(self, site: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
         # Shared memory is named by host and local rank, which nodes on one machine have in common.
         values = dict.fromkeys(("btl_vader_backing_directory", "btl_sm_backing_directory"), site.scratch)
         if site.crowded:
@@ -73,7 +73,7 @@ class OpenMpi(Launcher):
 
 
 class Hydra(Launcher):
-    def command(self, procs: Sequence[int], site: Site) -> list[str]:
+    def command(self, procs: Sequence[int], site: LaunchContext) -> list[str]:
         return [
             *(self.path, "-hosts", _hosts(procs), "-n", str(sum(procs)), "-localhost", site.address),
             *("-launcher", "rsh", "-launcher-exec", REMOTE_SHELL),
@@ -81,7 +81,7 @@ class Hydra(Launcher):
             *("-wdir", "/"),
         ]
 
-    def settings(self, site: Site, env: Mapping[str, str]) -> dict[str, str]:
+    def settings(self, site: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
         interface = {"FI_TCP_IFACE": site.interface, "FI_SOCKETS_IFACE": site.interface}
         values = {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": site.address, **interface}
         if not site.address.startswith("127.") and not os.path.exists("/dev/infiniband"):

@@ -16,16 +16,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...agent.rank_group import ENDED_BY_MPI, Ticket
-from ...protocol.agent_args import Post
+from ...agent.rank_group import ENDED_BY_MPI, MpiSlot
+from ...protocol.agent_args import AgentArgs
 from ...protocol.launch import Launch
 from ...system import machine
 from ...system.network import interface_of
-from ...system.peer_connection import Link
+from ...system.peer_connection import PeerConnection
 from ...system.processes import Processes, in_background
 from ..env import Peer
 from . import shim
-from .launchers import REMOTE_SHELL, Launcher, Site, node_of
+from .launchers import REMOTE_SHELL, LaunchContext, Launcher, node_of
 
 _SHIM_VARIABLE = "DTRAIN_SHIM"  # its command, which differs from node to node
 # Left by an MPI that the kernel has initialised, or by a scheduler whose allocation is not the job's nodes.
@@ -38,7 +38,7 @@ _OF_THE_SHIM = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
 
 class World:
     def __init__(
-        self, launch: Launch, post: Post, launcher: Launcher, processes: Processes, link: Link
+        self, launch: Launch, post: AgentArgs, launcher: Launcher, processes: Processes, link: PeerConnection
     ) -> None:
         self._launch, self._post, self._launcher, self._processes = launch, post, launcher, processes
         self._link = link
@@ -47,7 +47,7 @@ class World:
         self._settings: dict[str, str] = {}
         self._failure_told = False
         self._held: list[socket.socket] = []  # a launcher would take the end of a shim for a failure
-        self.tickets: dict[int, Ticket] = {}  # by rank
+        self.tickets: dict[int, MpiSlot] = {}  # by rank
         self._address = str(processes.scratch / "shims")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self._address)
@@ -102,11 +102,11 @@ class World:
         if self._process:
             self._processes.muted.add(self._process)
 
-    def _site(self, peers: Sequence[Peer]) -> Site:
+    def _site(self, peers: Sequence[Peer]) -> LaunchContext:
         address, scratch = peers[self._post.node].address, self._processes.scratch / "mpi"
         scratch.mkdir()
         here = sum(node.procs for node, peer in zip(self._launch.nodes, peers) if peer.address == address)
-        return Site(
+        return LaunchContext(
             self._post.node, address, interface_of(address), str(scratch), here > machine.usable_cores()
         )
 
@@ -141,7 +141,7 @@ class World:
         if descriptors:
             added[shim.LINE_VARIABLE] = str(descriptors[0])
         rank = int(added.get("OMPI_COMM_WORLD_RANK") or added["PMI_RANK"])
-        ticket = Ticket(added, descriptors, functools.partial(_release, connection), threading.Event())
+        ticket = MpiSlot(added, descriptors, functools.partial(_release, connection), threading.Event())
         self.tickets[rank] = ticket
         with contextlib.suppress(OSError):
             connection.recv(1)  # returns when the shim is gone

@@ -14,7 +14,7 @@ from jupyter_dtrain.backends.base import NodePython
 from jupyter_dtrain.capture import Options, Script, capture
 from jupyter_dtrain.capture.files.requirements import Requirements
 from jupyter_dtrain.runtime.frameworks.engines.certificate import key_and_certificate
-from jupyter_dtrain.runtime.frameworks.engines.node_resources import Site, dask_share, ray_share
+from jupyter_dtrain.runtime.frameworks.engines.node_resources import EngineNode, dask_share, ray_share
 from jupyter_dtrain.runtime.frameworks.engines.ray_output import TaskOutput
 from jupyter_dtrain.runtime.frameworks.env import Peer
 from jupyter_dtrain.submission.engine_packages import add_engine
@@ -56,7 +56,7 @@ def test_nodes_get_the_engine_or_the_job_is_refused(project, tmp_path, framework
 
 def site(folder, workers=None, cores=8, gpus="4,5"):
     env = {"DTRAIN_OUTPUT_DIR": "/output", "CUDA_VISIBLE_DEVICES": gpus}
-    return Site(1, "127.0.0.3", Peer("127.0.0.2", 9), cores, workers, folder, "the job's own", env)
+    return EngineNode(1, "127.0.0.3", Peer("127.0.0.2", 9), cores, workers, folder, "the job's own", env)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from ....frameworks.engines.dask_driver import adopt_cluster
 from ....protocol import rank_channel
 from ....rank import helpers
 from ....system.processes import in_background
-from ..rpc import Failed, Line
+from ..rpc import RpcConnection, RpcError
 from .scheduler_session import SCHEDULER
 from .task_environment import terms_of
 from .worker_plugin import ANNOTATION
@@ -56,11 +56,13 @@ class Relay:
         self._arrivals: dict[str, Path] = {}  # a folder for each worker's files
         address = os.environ["DASK_SCHEDULER_ADDRESS"]
         self._line = self._loop.run_until_complete(
-            Line.open(address, connection, "attached/scheduler_session:Lodging", terms["job_id"])
+            RpcConnection.open(
+                address, connection, "attached/scheduler_session:SchedulerSession", terms["job_id"]
+            )
         )
         try:
             self._call("move_in", terms)
-        except Failed as error:
+        except RpcError as error:
             raise DTrainError(str(error)) from None
         self._thread = in_background(self._listen)
 
@@ -78,7 +80,7 @@ class Relay:
             while self._hear(last=True):
                 continue
             self._call("hang_up")
-        except (OSError, Failed) as error:
+        except (OSError, RpcError) as error:
             rank_channel.report(
                 "warning", text=f"Some of the tasks' output was lost with the scheduler: {error}"
             )

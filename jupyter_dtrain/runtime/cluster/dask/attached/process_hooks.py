@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 
-class House:
+class ProcessHooks:
     """One for each process, while it has a tenant. It is found in `sys.meta_path`."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class House:
         self._replaced: list[tuple[Any, str, Any, Any]] = []  # an owner, a name, what was there and ours
 
     @classmethod
-    def here(cls) -> House:
+    def here(cls) -> ProcessHooks:
         found: Any = next((each for each in sys.meta_path if hasattr(each, "dtrain_tenants")), None)
         return found or cls()
 
@@ -80,7 +80,7 @@ class House:
 
 
 class _Stream:
-    def __init__(self, house: House, stream: Any) -> None:
+    def __init__(self, house: ProcessHooks, stream: Any) -> None:
         self._house, self._stream = house, stream
 
     def __getattr__(self, name: str) -> Any:
@@ -93,7 +93,7 @@ class _Stream:
 class _Report:
     """What `dtrain.log` calls."""
 
-    def __init__(self, house: House, report: Any) -> None:
+    def __init__(self, house: ProcessHooks, report: Any) -> None:
         self._house, self._report = house, report
 
     def __call__(self, kind: str, **fields: Any) -> None:
@@ -104,7 +104,7 @@ class _Report:
 class _Variables(MutableMapping[bytes, bytes]):
     """Behind `os.environ`. A job's variables and secrets are there for its own tasks, and for no others."""
 
-    def __init__(self, house: House, shared: dict[bytes, bytes]) -> None:
+    def __init__(self, house: ProcessHooks, shared: dict[bytes, bytes]) -> None:
         self._house, self._shared = house, shared
 
     def __getitem__(self, name: bytes) -> bytes:

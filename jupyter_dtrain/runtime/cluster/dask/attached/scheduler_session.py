@@ -11,23 +11,23 @@ import pickle
 from typing import Any
 
 from ..rpc import LOAD, Expression, sources_of
-from .process_hooks import House
-from .worker_plugin import News, Tenant
+from .process_hooks import ProcessHooks
+from .worker_plugin import JobPlugin, News
 
 SCHEDULER = "scheduler"
 _SECONDS_TO_ANSWER, _SECONDS_FOR_LAST_WORDS = 0.2, 60
 
 
-class Lodging:
+class SchedulerSession:
     def __init__(self, scheduler: Any, job_id: str) -> None:
         self._scheduler, self._name = scheduler, f"dtrain-{job_id}"
-        self._tenant: Tenant | None = None
+        self._tenant: JobPlugin | None = None
         self._asked: dict[str, asyncio.Future[list[News]]] = {}
 
     async def move_in(self, terms: dict[str, Any]) -> None:
-        tenant = self._tenant = Tenant(self._scheduler, terms)
+        tenant = self._tenant = JobPlugin(self._scheduler, terms)
         await tenant.move_in()  # the scheduler unpickles each graph
-        for other in House.here().dtrain_tenants:
+        for other in ProcessHooks.here().dtrain_tenants:
             for name, digest in other.modules.items():
                 if tenant.modules.get(name, digest) != digest:
                     raise RuntimeError(

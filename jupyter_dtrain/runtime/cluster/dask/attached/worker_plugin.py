@@ -16,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .process_hooks import House
+from .process_hooks import ProcessHooks
 
 News = tuple[str, Any]  # "text", "report", "gap" or "file", and its content
 
@@ -24,7 +24,7 @@ ANNOTATION = "dtrain-job"  # on each task of a job's
 _PART_BYTES = 16 << 20
 
 
-class Tenant:
+class JobPlugin:
     def __init__(self, server: Any, terms: dict[str, Any], worker: Any = None) -> None:
         self.job_id, self.worker, self._terms = terms["job_id"], worker, terms
         self.folder = Path(server.local_directory, f"dtrain-tenant-{self.job_id}")
@@ -48,10 +48,10 @@ class Tenant:
             os.chdir(self._terms["cwd"])
             if self.worker:
                 os.environ.update(self._terms["env"])
-        House.here().admit(self)
+        ProcessHooks.here().admit(self)
 
     async def move_out(self) -> None:
-        if self in (house := House.here()).dtrain_tenants:
+        if self in (house := ProcessHooks.here()).dtrain_tenants:
             house.see_off(self)
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
@@ -95,7 +95,7 @@ class Tenant:
             if (found := version_of(name)) != wanted and not self._terms["private"]:
                 self.note_gap(f"{f'{name} {found}' if found else f'no {name}'}, where the job has {wanted}")
         for name in self.modules.keys() & sys.modules.keys() - {"jupyter_dtrain"}:
-            if not any(name in each.imported for each in House.here().dtrain_tenants):
+            if not any(name in each.imported for each in ProcessHooks.here().dtrain_tenants):
                 self.note_gap(f"a module {name} imported already, which hides the job's own")
 
     def _parts_of_files(self) -> Iterator[News]:
@@ -121,7 +121,7 @@ def plugin(terms: dict[str, Any]) -> Any:
     operation, tenants = f"dtrain-{terms['job_id']}", []
 
     async def setup(worker: Any) -> None:
-        tenants.append(tenant := Tenant(worker, terms, worker))
+        tenants.append(tenant := JobPlugin(worker, terms, worker))
         worker.handlers[operation] = tenant.hand_over
         try:
             await tenant.move_in()

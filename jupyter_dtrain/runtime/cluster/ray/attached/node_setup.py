@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from .....errors import DTrainError
-from ....protocol.agent_args import Post
+from ....protocol.agent_args import AgentArgs
 from ....protocol.events import EventWriter
 from ....protocol.launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch
 from ....protocol.masking import Masker
 from ....protocol.output_paths import OUTPUT_VARIABLE
 from ....protocol.rank_channel import CHANNEL_VARIABLE
-from ....setup.node_setup import Preparation, Unprepared
+from ....setup.node_setup import NodeSetup, SetupError
 from ....setup.workspace import Workspace
 from ....system.processes import Processes
 from ... import node_ops
@@ -78,7 +78,7 @@ def outfit_here() -> None:
     folder = Path(sys.argv[1])
     node_ops._unpack(folder)
     launch = Launch.read(folder / "launch.json")
-    post = Post(0, folder / "bundle", folder / "launch.json", folder / "out", folder / "node")
+    post = AgentArgs(0, folder / "bundle", folder / "launch.json", folder / "out", folder / "node")
     said: list[str] = []
     events = EventWriter(post.out, 0, listener=lambda event: said.append(event.get("text", "")))
     processes = Processes(events, Masker(os.environ[name] for name in launch.masked_names), lambda: None)
@@ -87,10 +87,10 @@ def outfit_here() -> None:
     def run(command: Sequence[str], env: Mapping[str, str]) -> int:
         return processes.start(command, workspace.cwd, env).wait()
 
-    preparation = Preparation(launch, post, workspace, events, run)
+    preparation = NodeSetup(launch, post, workspace, events, run)
     try:
         preparation.carry_out()
-    except Unprepared as error:
+    except SetupError as error:
         processes.close()
         summary = error.args[0].replace(" on node 0", "")
         worker_bootstrap.announce(folder, {"error": f"{summary}\n{''.join(said)[-2000:]}".strip()})
