@@ -14,7 +14,7 @@ from tests.browser import chromium
 from tests.lab.lab import Lab
 from tests.lab.server import Server
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs" / "screenshots"
 PATIENCE = 180_000  # milliseconds
 
 SETUP = """\
