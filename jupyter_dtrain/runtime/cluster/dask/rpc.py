@@ -58,7 +58,7 @@ class RpcConnection:
     async def open(
         cls, address: str, connection: dict[str, Any], factory: str, *arguments: Any, worker: bool = False
     ) -> RpcConnection:
-        """`factory` is "module:Class". It is given the server, and then the arguments."""
+        """`factory` is written module:Class. It is given the server, and then the arguments."""
         from distributed.comm import connect
 
         comm = await connect(address, **connection)
