@@ -1,4 +1,4 @@
-/** The client of the server extension. docs/reference/rest-api.md describes each route. */
+/** Calls the server extension. docs/reference/rest-api.md describes each route. */
 
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
@@ -31,7 +31,7 @@ export interface Job {
 
 export type Counts = Partial<Record<State, number>>;
 
-/** What stands for a sweep's trials in a grouped list. */
+/** Represents all of a sweep's trials in a grouped list. */
 export interface SweepRow {
   id: string;
   name: string;
@@ -136,7 +136,7 @@ export interface Artifact {
 
 export interface Cluster {
   place: string;
-  /** What sets its place apart from others of its backend. */
+  /** The options that distinguish its endpoint from the backend's others. */
   where: string;
   backend: string;
   name: string;
@@ -152,7 +152,7 @@ export interface Clusters {
   problems: { place: string; backend: string; message: string }[];
 }
 
-/** Its message is fit to show. The status is 0 when the server gave no answer. */
+/** Carries a message for the user. The status is 0 when the server gave no answer. */
 export class ApiError extends Error {
   constructor(
     readonly status: number,
@@ -222,7 +222,7 @@ export class Api {
     return this.get(['jobs', id, 'artifacts'], query, signal);
   }
 
-  /** For a link, which can't send headers: JupyterHub wants the XSRF token even on a GET. */
+  /** Returns a URL with the XSRF token, since a link can't send headers and JupyterHub checks a GET too. */
   artifactUrl(id: string, path: string): string {
     const _xsrf = /(?:^|; )_xsrf=([^;]*)/.exec(document.cookie)?.[1];
     return this.url(['jobs', id, 'artifacts', ...path.split('/')], { _xsrf });
@@ -251,7 +251,7 @@ export class Api {
   }
 
   private url(path: string[], query: Query): string {
-    // Escaping leaves these as they are, and they would lead to another route.
+    // Escaping does not change an empty part, `.` or `..`, which would lead to another route.
     if (path.some(part => /^\.{0,2}$/.test(part))) {
       throw new ApiError(404, `There is no ${path.join('/')}.`);
     }
@@ -262,7 +262,7 @@ export class Api {
   }
 }
 
-/** Python spells a byte of a file's name that is not UTF-8 as half a character, which can't be encoded. */
+/** Escapes part of a path. Python sends a name's non-UTF-8 bytes as lone surrogates, so those are restored. */
 function escaped(part: string): string {
   return part.replace(/([\udc80-\udcff])|[^\udc80-\udcff]+/gu, (run, half?: string) =>
     half ? `%${(half.charCodeAt(0) - 0xdc00).toString(16)}` : encodeURIComponent(run),

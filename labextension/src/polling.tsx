@@ -1,4 +1,4 @@
-/** Keeping a view up to date, for only as long as someone can see it. */
+/** Keeps a view up to date, but only while someone can see it. */
 
 import { ReactWidget } from '@jupyterlab/ui-components';
 import type { Widget } from '@lumino/widgets';
@@ -6,14 +6,14 @@ import React, { createContext, useCallback, useContext, useEffect, useRef, useSt
 
 const LONGEST_BACK_OFF = 5000;
 
-const Seen = createContext(true);
+const Visible = createContext(true);
 
-/** A widget in whose content `usePolled` rests while the widget is hidden or off screen, or the page is. */
+/** Pauses `usePolled` in its content while the widget is hidden or off screen, or the page is hidden. */
 export abstract class View extends ReactWidget {
   protected abstract content(): React.ReactNode;
 
   protected render(): React.ReactElement {
-    return <Watched widget={this}>{this.content()}</Watched>;
+    return <VisibilityProvider widget={this}>{this.content()}</VisibilityProvider>;
   }
 
   protected onAfterShow(): void {
@@ -25,7 +25,7 @@ export abstract class View extends ReactWidget {
   }
 }
 
-function Watched({ widget, children }: React.PropsWithChildren<{ widget: Widget }>): React.ReactElement {
+function VisibilityProvider({ widget, children }: React.PropsWithChildren<{ widget: Widget }>): React.ReactElement {
   const { node } = widget;
   const [onScreen, setOnScreen] = useState(false);
   const [pageShown, setPageShown] = useState(!document.hidden);
@@ -39,16 +39,16 @@ function Watched({ widget, children }: React.PropsWithChildren<{ widget: Widget 
       document.removeEventListener('visibilitychange', notePage);
     };
   }, [node]);
-  return <Seen.Provider value={onScreen && pageShown && !isPutAway(widget)}>{children}</Seen.Provider>;
+  return <Visible.Provider value={onScreen && pageShown && !isHidden(widget)}>{children}</Visible.Provider>;
 }
 
-/** Lab has ways of hiding a tab in which it still counts as on screen. */
-function isPutAway(widget: Widget | null): boolean {
-  return widget !== null && (widget.isHidden || isPutAway(widget.parent));
+/** Returns whether the widget or a parent is hidden. Lab can hide a tab that still counts as on screen. */
+function isHidden(widget: Widget | null): boolean {
+  return widget !== null && (widget.isHidden || isHidden(widget.parent));
 }
 
-export function useSeen(): boolean {
-  return useContext(Seen);
+export function useVisible(): boolean {
+  return useContext(Visible);
 }
 
 export interface Polled<T> {
@@ -60,16 +60,16 @@ export interface Polled<T> {
 }
 
 /**
- * Call `load` again and again, one call at a time, and more slowly while it fails.
+ * Calls `load` repeatedly, one call at a time, and more slowly while it fails.
  *
  * @param load From `useCallback`. When it changes, the call under way is aborted and a new one made.
- * @param pause Milliseconds between calls. Null rests until a refresh, or until the view is seen anew.
+ * @param pause Milliseconds between calls. Null stops until a refresh, or until the view is shown again.
  */
 export function usePolled<T>(
   load: (signal: AbortSignal) => Promise<T>,
   pause: number | null | ((data: T) => number | null) = 1000,
 ): Polled<T> {
-  const seen = useSeen();
+  const visible = useVisible();
   const [outcome, setOutcome] = useState<{ data?: T; error?: Error }>({});
   const [round, setRound] = useState(0);
   const latestPause = useRef(pause);
@@ -78,7 +78,7 @@ export function usePolled<T>(
   });
 
   useEffect(() => {
-    if (!seen) {
+    if (!visible) {
       return;
     }
     const stop = new AbortController();
@@ -110,7 +110,7 @@ export function usePolled<T>(
       stop.abort();
       window.clearTimeout(timer);
     };
-  }, [load, seen, round]);
+  }, [load, visible, round]);
 
   return { ...outcome, refresh: useCallback(() => setRound(count => count + 1), []) };
 }

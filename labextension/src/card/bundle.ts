@@ -1,4 +1,4 @@
-/** A card as a notebook saves it. Anyone may have written the notebook, so nothing about it is assumed. */
+/** Reads a card that a notebook has saved. Anyone may have written the notebook, so every field is checked. */
 
 import type { ReadonlyPartialJSONObject } from '@lumino/coreutils';
 
@@ -12,7 +12,7 @@ export type Bundle = ReadonlyPartialJSONObject;
 export interface Card {
   bundle: Bundle;
   html: string;
-  /** Null if it is not one that a job could have. */
+  /** Null if the saved id is not a valid job id. */
   id: string | null;
   kind: Kind;
   live: boolean;

@@ -1,4 +1,4 @@
-/** The card's HTML, redrawn in place so that what the user has opened, selected or scrolled to stays. */
+/** Patches the card's HTML in place, so that what the user has opened, selected or scrolled to stays. */
 
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import React, { useLayoutEffect, useRef } from 'react';
@@ -24,7 +24,7 @@ export function Drawing({ html, sanitizer }: Props): React.ReactElement {
   return <div ref={ref} className="dtrain-card-drawing jp-RenderedHTMLCommon" onKeyDown={keepArrows} />;
 }
 
-/** They scroll a log that has the focus, where the notebook would move to another cell. */
+/** Lets the arrow keys scroll a focused log. The notebook would otherwise move to another cell. */
 function keepArrows(event: React.KeyboardEvent): void {
   if (event.key === 'ArrowUp' || event.key === 'ArrowDown') {
     event.stopPropagation();
@@ -72,7 +72,7 @@ function patch(node: Node, wanted: Node): boolean {
   return patchChildren(node, wanted);
 }
 
-/** The card's parts have no names, but each kind has a style of its own. */
+/** Returns a key for matching old and new nodes. They have no ids, but each kind has its own style. */
 function kindOf(node: Node): string {
   return (
     node.nodeName +

@@ -64,7 +64,7 @@ export function JobCard({ saved, save, api, commands, sanitizer }: Props): React
   );
 }
 
-/** An id is easily learned. A card that only names one must not draw that job's output into its notebook. */
+/** Fetches the card. The submit time must match too, or anyone with an id could copy a job's output. */
 async function fetchCard(
   api: Api,
   id: string,

@@ -1,4 +1,4 @@
-/** The commands through which the card, the sidebar and the job view meet. Each takes `{ id }`. */
+/** Names the commands that the card, the sidebar and the job view share. Each takes `{ id }`. */
 export const JobCommand = {
   open: 'dtrain:open-job',
   cancel: 'dtrain:cancel-job',
@@ -6,7 +6,7 @@ export const JobCommand = {
   showCell: 'dtrain:show-cell',
 } as const;
 
-/** The same for all the trials of a sweep. */
+/** The same commands for a whole sweep. */
 export const SweepCommand = {
   open: 'dtrain:open-sweep',
   cancel: 'dtrain:cancel-sweep',

@@ -1,10 +1,10 @@
-/** Times and numbers, worded as on the card. */
+/** Formats times and numbers in the same way as the card. */
 
 import type { Counts, Job, JobDetail, Sweep } from '../api';
 
 const UNITS = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
 
-/** A length of time in its two largest units, such as `42s`, `3m 07s` or `2d 4h`. */
+/** Formats a duration in its two largest units, such as `42s`, `3m 07s` or `2d 4h`. */
 export function formatDuration(seconds: number): string {
   if (seconds < 9.95) {
     return `${Math.max(0, seconds).toFixed(1)}s`;
@@ -21,7 +21,7 @@ export function formatDuration(seconds: number): string {
   return minutes ? `${minutes}m ${padded(whole % 60)}s` : `${whole}s`;
 }
 
-/** How long the job has run or, until it starts, waited. */
+/** Formats how long the job has run or, until it starts, how long it has waited. */
 export function formatElapsed(job: Job): string {
   const start = job.started_at ?? job.submitted_at;
   if (!start) {
@@ -31,7 +31,7 @@ export function formatElapsed(job: Job): string {
   return job.ended_at || seconds > 10 ? formatDuration(seconds) : `${Math.max(0, Math.floor(seconds))}s`;
 }
 
-/** When a live job will be stopped or, until a node is up, how long it may run. */
+/** Says when a live job will be stopped or, until a node is up, how long it may run. */
 export function formatTimeLimit({ timeout, deadline, ended_at }: JobDetail): string {
   if (ended_at || !timeout) {
     return '';
@@ -41,7 +41,7 @@ export function formatTimeLimit({ timeout, deadline, ended_at }: JobDetail): str
     : `may run for ${formatDuration(timeout)}`;
 }
 
-/** How long ago, in one unit, such as `just now` or `5m ago`. */
+/** Formats how long ago a time was, in one unit, such as `just now` or `5m ago`. */
 export function formatAge(moment: string | null): string {
   if (!moment) {
     return '';
@@ -68,13 +68,13 @@ export function counted(count: number, noun: string): string {
   return `${count.toLocaleString('en-US')} ${noun}${count === 1 ? '' : 's'}`;
 }
 
-/** Such as `1 failed, 3 succeeded`. */
+/** Formats counts by state, such as `1 failed, 3 succeeded`. */
 export function tally(counts: Counts): string {
   const states = Object.entries(counts).sort();
   return states.map(([state, count]) => `${count.toLocaleString('en-US')} ${state}`).join(', ');
 }
 
-/** A trial's values, such as `lr=0.01 width=64`. */
+/** Formats a trial's values, such as `lr=0.01 width=64`. */
 export function formatSwept({ trial }: Job): string {
   return Object.entries(trial?.values ?? {})
     .map(pair => pair.join('='))

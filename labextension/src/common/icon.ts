@@ -1,6 +1,6 @@
 import { LabIcon } from '@jupyterlab/ui-components';
 
-/** One cell, and its workers. The theme colours `jp-icon3`. */
+/** Shows one cell above its workers. The theme colours `jp-icon3`. */
 export const jobsIcon = new LabIcon({
   name: 'jupyter-dtrain:jobs',
   svgstr: `<svg xmlns="http://www.w3.org/2000/svg" width="16" viewBox="0 0 24 24">

@@ -4,7 +4,7 @@ interface Props {
   kind?: 'note' | 'warning' | 'error';
 }
 
-/** A plain sentence in a view, which a screen reader announces. */
+/** Shows a sentence in a view, which a screen reader announces. */
 export function Message({ kind = 'note', children }: React.PropsWithChildren<Props>): React.ReactElement {
   return (
     <div className="dtrain-message" data-kind={kind} role={kind === 'note' ? 'status' : 'alert'}>

@@ -15,7 +15,7 @@ export function isLive(state: string): boolean {
   return state === 'pending' || state === 'running';
 }
 
-/** The state of a job, a rank or a cluster, as a shape and a word. */
+/** Shows the state of a job, a rank or a cluster, as a shape and a word. */
 export function StateBadge({ state }: { state: string }): React.ReactElement {
   return (
     <span className="dtrain-state" data-state={state}>

@@ -4,7 +4,7 @@ import * as React from 'react';
 import type { Api, JobDetail } from '../api';
 import { formatSize, isLive } from '../common';
 import { Action, Empty, Problem } from './controls';
-import { Sheet, useRefreshOn, useTabPolled } from './tabs';
+import { ScrollPane, useRefreshOn, useTabPolled } from './tabs';
 
 const PAGE = 100;
 const LIVE_PAUSE = 3000;
@@ -41,7 +41,7 @@ export function Artifacts({ api, job }: { api: Api; job: JobDetail }): JSX.Eleme
         <Empty>{live ? 'No artifact has arrived yet.' : 'The job left no artifacts.'}</Empty>
       )}
       {data && total > 0 && (
-        <Sheet label="Artifacts">
+        <ScrollPane label="Artifacts">
           <table className="dtrain-job-table">
             <thead>
               <tr>
@@ -63,7 +63,7 @@ export function Artifacts({ api, job }: { api: Api; job: JobDetail }): JSX.Eleme
               ))}
             </tbody>
           </table>
-        </Sheet>
+        </ScrollPane>
       )}
     </>
   );

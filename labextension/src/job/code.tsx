@@ -5,7 +5,7 @@ import * as React from 'react';
 import type { Api, CodeFile } from '../api';
 import { Message } from '../common';
 import { Empty, Problem } from './controls';
-import { Sheet, useTabPolled } from './tabs';
+import { ScrollPane, useTabPolled } from './tabs';
 
 export type Languages = IEditorLanguageRegistry | null;
 
@@ -59,13 +59,13 @@ function Listing({ file, languages }: { file: CodeFile; languages: Languages }):
   }, [path, text, languages]);
   const numbers = text.split('\n').map((_, index) => index + 1);
   return (
-    <Sheet label="Submitted code">
+    <ScrollPane label="Submitted code">
       <div className="dtrain-job-listing">
         <pre className="dtrain-job-numbers" aria-hidden>
           {numbers.join('\n')}
         </pre>
         <pre ref={node} className="dtrain-job-source" />
       </div>
-    </Sheet>
+    </ScrollPane>
   );
 }

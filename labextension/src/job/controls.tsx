@@ -46,12 +46,12 @@ export function SearchBox({
   );
 }
 
-/** What the head of the view already says is wrong. */
-export const Told = React.createContext<Error | undefined>(undefined);
+/** The error that the page already shows at its top, so that tabs don't repeat it. */
+export const PageError = React.createContext<Error | undefined>(undefined);
 
 export function Problem({ error }: { error?: Error }): JSX.Element | null {
-  const told = React.useContext(Told);
-  return error && !told ? <Message kind="error">{error.message}</Message> : null;
+  const pageError = React.useContext(PageError);
+  return error && !pageError ? <Message kind="error">{error.message}</Message> : null;
 }
 
 export function Empty({ children }: React.PropsWithChildren): JSX.Element {

@@ -19,7 +19,7 @@ import { Action } from './controls';
 
 interface Props {
   id: string;
-  /** Absent while it can't be read. */
+  /** Absent while the job can't be read. */
   job?: JobDetail;
   damaged: boolean;
   run: (command: string, id?: string) => void;

@@ -1,4 +1,4 @@
-/** The job view: all there is to know about one job, or a sweep, in the main area. */
+/** Opens the page of one job or one sweep in the main area. */
 
 import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { MainAreaWidget, WidgetTracker } from '@jupyterlab/apputils';

@@ -3,7 +3,7 @@ import * as React from 'react';
 import type { JobDetail, NodeUsage } from '../api';
 import { formatNumber, formatSize, isLive, StateBadge } from '../common';
 import { Empty } from './controls';
-import { Sheet } from './tabs';
+import { ScrollPane } from './tabs';
 
 interface Reading {
   share: number;
@@ -27,7 +27,7 @@ export function Nodes({ job }: { job: JobDetail }): JSX.Element {
   const ranks = job.nodes.map((): JobDetail['ranks'] => []);
   job.ranks.forEach(rank => ranks[rank.node]?.push(rank));
   return (
-    <Sheet label="Nodes and ranks">
+    <ScrollPane label="Nodes and ranks">
       <table className="dtrain-job-table">
         {gauges.length > 0 && !isLive(job.state) && <caption>Mean loads, and the peaks of memory.</caption>}
         <thead>
@@ -65,7 +65,7 @@ export function Nodes({ job }: { job: JobDetail }): JSX.Element {
           ))}
         </tbody>
       </table>
-    </Sheet>
+    </ScrollPane>
   );
 }
 

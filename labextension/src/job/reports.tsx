@@ -1,4 +1,4 @@
-/** The tabs that only say what the job's own record holds. */
+/** Renders the tabs that need no request of their own: Error, Attempts and Receipt. */
 
 import * as React from 'react';
 
@@ -6,11 +6,11 @@ import type { JobDetail } from '../api';
 import { Message, StateBadge } from '../common';
 import { Empty } from './controls';
 import { Printed } from './log/line';
-import { Sheet } from './tabs';
+import { ScrollPane } from './tabs';
 
 export function Failure({ failure }: { failure: NonNullable<JobDetail['failure']> }): JSX.Element {
   return (
-    <Sheet label="Error">
+    <ScrollPane label="Error">
       <div className="dtrain-job-report">
         <h3>{failure.summary}</h3>
         {failure.traceback && (
@@ -20,14 +20,14 @@ export function Failure({ failure }: { failure: NonNullable<JobDetail['failure']
         )}
         {failure.hint && <Message>{failure.hint}</Message>}
       </div>
-    </Sheet>
+    </ScrollPane>
   );
 }
 
 export function Attempts({ job }: { job: JobDetail }): JSX.Element {
   const starts = ['', ...job.attempts.map(each => each.resumed_from || 'No checkpoint: began again')];
   return (
-    <Sheet label="Attempts">
+    <ScrollPane label="Attempts">
       <table className="dtrain-job-table">
         <thead>
           <tr>
@@ -52,7 +52,7 @@ export function Attempts({ job }: { job: JobDetail }): JSX.Element {
           })}
         </tbody>
       </table>
-    </Sheet>
+    </ScrollPane>
   );
 }
 
@@ -62,7 +62,7 @@ export function Receipt({ job }: { job: JobDetail }): JSX.Element {
     return <Empty>This job has no receipt.</Empty>;
   }
   return (
-    <Sheet label="Receipt">
+    <ScrollPane label="Receipt">
       <div className="dtrain-job-report">
         {summary && <h3>{summary}</h3>}
         {lines.length > 0 && <Printed text={lines.join('\n')} />}
@@ -72,6 +72,6 @@ export function Receipt({ job }: { job: JobDetail }): JSX.Element {
           <Message key={index}>{note}</Message>
         ))}
       </div>
-    </Sheet>
+    </ScrollPane>
   );
 }

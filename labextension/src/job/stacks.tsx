@@ -3,7 +3,7 @@ import * as React from 'react';
 import type { Api, JobDetail, Stacks } from '../api';
 import { Action, Empty, Problem } from './controls';
 import { Printed } from './log/line';
-import { Sheet } from './tabs';
+import { ScrollPane } from './tabs';
 
 export function RankStacks({ api, job }: { api: Api; job: JobDetail }): JSX.Element {
   const [{ taken, error, busy }, setAsked] = React.useState<{ taken?: Stacks; error?: Error; busy?: true }>(
@@ -29,7 +29,7 @@ export function RankStacks({ api, job }: { api: Api; job: JobDetail }): JSX.Elem
         </span>
       </div>
       <Problem error={error} />
-      <Sheet label="Stacks">
+      <ScrollPane label="Stacks">
         {stacks ? (
           <div className="dtrain-job-report">
             <h3>{stacks.headline}</h3>
@@ -46,7 +46,7 @@ export function RankStacks({ api, job }: { api: Api; job: JobDetail }): JSX.Elem
         ) : (
           <Empty>Stacks show where each rank is. Taking them leaves the job running.</Empty>
         )}
-      </Sheet>
+      </ScrollPane>
     </>
   );
 }

@@ -8,7 +8,7 @@ const LIVE_PAUSE = 1000;
 const ENDED_PAUSE = 2000; // it may yet be deleted
 const [GONE, DAMAGED] = [404, 409];
 
-/** The job or sweep that a page is about, kept up to date. */
+/** Polls the job or sweep that a page is about. */
 export function useSubject<T extends Pick<Job, 'name' | 'state'>>(
   id: string,
   load: (signal: AbortSignal) => Promise<T>,
@@ -18,7 +18,7 @@ export function useSubject<T extends Pick<Job, 'name' | 'state'>>(
   const name = data?.name || id;
   React.useEffect(() => onName(name), [name, onName]);
 
-  // What was last seen stays up while the server is away, but not once the server says that it is no more.
+  // Keep the last data while the server is unreachable, but not once it reports the job gone or damaged.
   const status = error instanceof ApiError ? error.status : 0;
   const damaged = status === DAMAGED;
   return { data: status === GONE || damaged ? undefined : data, error, refresh, damaged };

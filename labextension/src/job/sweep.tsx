@@ -1,4 +1,4 @@
-/** The page of a sweep: its trials' curves overlaid, and a table from which to choose them. */
+/** Renders a sweep's page: its trials' curves overlaid, and a table from which to choose them. */
 
 import { deleteIcon, stopIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
@@ -23,7 +23,7 @@ import { Swatch } from './curves/chart';
 import { byMetric, Charts, freePen, type Overlay, read } from './curves/overlays';
 import { PENS } from './curves/plot';
 import { useSubject } from './subject';
-import { Sheet, useRefreshOn } from './tabs';
+import { ScrollPane, useRefreshOn } from './tabs';
 import type { PageProps, Services } from './view';
 
 const CURVES_PAUSE = 2000;
@@ -113,7 +113,7 @@ function Comparison({ sweep, api, commands }: Services & { sweep: Sweep }): JSX.
   }
 
   return (
-    <Sheet label="Trials and their curves">
+    <ScrollPane label="Trials and their curves">
       <Charts charts={charts} />
       <table className="dtrain-job-table dtrain-sweep-table">
         <thead>
@@ -125,7 +125,7 @@ function Comparison({ sweep, api, commands }: Services & { sweep: Sweep }): JSX.
         </thead>
         <tbody>{trials.map(row)}</tbody>
       </table>
-    </Sheet>
+    </ScrollPane>
   );
 }
 

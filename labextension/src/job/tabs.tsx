@@ -10,28 +10,28 @@ export interface Tab {
 
 const Open = React.createContext(true);
 
-/** `usePolled` that also rests while another tab is in front. */
+/** Works like `usePolled`, but also pauses while another tab is in front. */
 export function useTabPolled<T>(...[load, pause]: Parameters<typeof usePolled<T>>): Polled<T> {
   const open = React.useContext(Open);
   return usePolled(open ? load : never, pause);
 }
 
-/** Ask again when something else that was learnt of the job suggests a new answer. */
-export function useRefreshOn(news: string, refresh: () => void): void {
-  const known = React.useRef(news);
+/** Calls `refresh` whenever `key` changes. */
+export function useRefreshOn(key: string, refresh: () => void): void {
+  const known = React.useRef(key);
   React.useEffect(() => {
-    if (news !== known.current) {
-      known.current = news;
+    if (key !== known.current) {
+      known.current = key;
       refresh();
     }
-  }, [news, refresh]);
+  }, [key, refresh]);
 }
 
 function never(): Promise<never> {
   return new Promise(() => undefined);
 }
 
-/** A tab is drawn when it is first opened, and then keeps its state. */
+/** Renders tabs. Each is mounted when it is first opened, and then keeps its state. */
 export function Tabs({ tabs, first }: { tabs: Tab[]; first: string }): JSX.Element {
   const id = React.useId();
   const [visited, setVisited] = React.useState([first]); // the latest comes first
@@ -86,8 +86,8 @@ export function Tabs({ tabs, first }: { tabs: Tab[]; first: string }): JSX.Eleme
   );
 }
 
-/** The part of a tab that scrolls, which the keyboard must be able to reach. */
-export function Sheet({ label, children }: React.PropsWithChildren<{ label: string }>): JSX.Element {
+/** Wraps the part of a tab that scrolls, and lets the keyboard focus it. */
+export function ScrollPane({ label, children }: React.PropsWithChildren<{ label: string }>): JSX.Element {
   return (
     <div className="dtrain-job-sheet" role="region" aria-label={label} tabIndex={0}>
       {children}

@@ -6,7 +6,7 @@ import { isLive, Message } from '../common';
 import { View } from '../polling';
 import { Artifacts } from './artifacts';
 import { Code, type Languages } from './code';
-import { Told } from './controls';
+import { PageError } from './controls';
 import { Curves } from './curves';
 import { Header } from './header';
 import { Log } from './log';
@@ -27,7 +27,7 @@ export interface PageProps extends Services {
   onName: (name: string) => void;
 }
 
-/** A page about one job or sweep, in a tab that takes its name. */
+/** Shows the page of one job or sweep, in a tab that takes its name. */
 export class PageView extends View {
   constructor(
     readonly subject: string,
@@ -55,7 +55,7 @@ export function JobPage({ id, onName, ...services }: PageProps): JSX.Element {
   const run = (command: string, target = id) =>
     void commands.execute(command, { id: target }).finally(refresh);
   return (
-    <Told.Provider value={error}>
+    <PageError.Provider value={error}>
       <Header id={id} job={job} damaged={damaged} run={run} />
       {error && <Message kind="error">{error.message}</Message>}
       {job && (
@@ -78,7 +78,7 @@ export function JobPage({ id, onName, ...services }: PageProps): JSX.Element {
           <Tabs tabs={tabsOf(job, services)} first={job.failure ? 'Error' : 'Log'} />
         </>
       )}
-    </Told.Provider>
+    </PageError.Provider>
   );
 }
 

@@ -9,7 +9,7 @@ interface ButtonProps {
   tabIndex?: number;
 }
 
-/** A disabled one keeps the focus, so that the keyboard is not stranded on the last page. */
+/** Renders an icon button. It keeps the focus when disabled, as Next does on the last page. */
 export function IconButton({ icon, label, onClick, disabled, tabIndex }: ButtonProps): React.ReactElement {
   return (
     <button
@@ -31,7 +31,7 @@ interface LinkProps {
   tabIndex?: number;
 }
 
-/** The address comes from a backend, so anything but a web page is left out. */
+/** Renders an icon link. The address comes from a backend, so only HTTP and HTTPS are allowed. */
 export function IconLink({ href, label, tabIndex }: LinkProps): React.ReactElement | null {
   if (!href || !/^https?:\/\//i.test(href)) {
     return null;

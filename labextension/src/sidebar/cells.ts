@@ -1,4 +1,4 @@
-/** From a job back to the cell that submitted it. */
+/** Navigates from a job to the cell that submitted it. */
 
 import type { JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { PageConfig, URLExt } from '@jupyterlab/coreutils';
@@ -10,7 +10,7 @@ import { nameOf } from './dialogs';
 
 const FRAGMENT = '#cell-id=';
 
-export const arrivalPlugin: JupyterFrontEndPlugin<void> = {
+export const cellLinksPlugin: JupyterFrontEndPlugin<void> = {
   id: 'jupyter-dtrain:cell-links',
   description: "Goes to the cell that a page's address names, which Notebook 7 does not do as it loads.",
   autoStart: true,
@@ -51,7 +51,7 @@ function isNotebook7(): boolean {
   return !!PageConfig.getOption('notebookPage');
 }
 
-/** Notebook 7 has one document to a page. */
+/** Opens the notebook in a new browser tab, since Notebook 7 has one document to a page. */
 function openInOwnTab(path: string, cellId: string | null): void {
   const url = URLExt.join(PageConfig.getBaseUrl(), 'notebooks', URLExt.encodeParts(path));
   window.open(cellId ? `${url}${FRAGMENT}${encodeURIComponent(cellId)}` : url, '_blank');

@@ -1,4 +1,4 @@
-/** The section of long-lived clusters. */
+/** Renders the sidebar's section of long-lived clusters. */
 
 import { stopIcon } from '@jupyterlab/ui-components';
 import React, { useCallback, useState } from 'react';

@@ -1,4 +1,4 @@
-/** What can be done to a job from anywhere. A caller gives only an id: all that is shown is the server's word. */
+/** Registers the job and sweep commands. A caller gives only an id; all text shown comes from the server. */
 
 import type { JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';

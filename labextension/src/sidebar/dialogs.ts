@@ -9,7 +9,7 @@ interface Question {
   no: string;
 }
 
-/** Enter, pressed once too often, says no. */
+/** Asks for confirmation. The default is no, so that a stray Enter does no harm. */
 export async function confirm({ title, body, yes, no }: Question): Promise<boolean> {
   const buttons = [Dialog.cancelButton({ label: no }), Dialog.warnButton({ label: yes })];
   const { button } = await showDialog({ title, body, buttons, defaultButton: 0 });
@@ -26,7 +26,7 @@ export async function chooseJob(title: string, jobs: Job[]): Promise<Job | undef
   return value === null ? undefined : jobs[items.indexOf(value)];
 }
 
-/** Names need not be unique, and a damaged job may have none. */
+/** Returns a job's name with its id, since names need not be unique and a damaged job may have none. */
 export function nameOf({ id, name }: Pick<Job, 'id' | 'name'>): string {
   return name && name !== id ? `${name} (${id})` : id;
 }

@@ -20,12 +20,12 @@ interface Props extends Pick<JobPage, 'counts' | 'backends'> {
 }
 
 export function Filters({ filter, counts, backends, onChange, onArrowDown }: Props): React.ReactElement {
-  // A choice stays in its list after its last job has gone, or it could not be seen to be undone.
+  // The chosen filter stays listed after its last job has gone, so that the user can see and clear it.
   const states = STATES.filter(state => counts[state] || state === filter.state).map(state => ({
     value: state,
     label: `${state[0].toUpperCase()}${state.slice(1)} (${(counts[state] ?? 0).toLocaleString('en-US')})`,
   }));
-  const places = [...new Set([...backends, filter.backend])].filter(Boolean);
+  const backendOptions = [...new Set([...backends, filter.backend])].filter(Boolean);
   return (
     <div className="dtrain-filters" role="search">
       <InputGroup
@@ -54,7 +54,7 @@ export function Filters({ filter, counts, backends, onChange, onArrowDown }: Pro
       />
       <HTMLSelect
         aria-label="Backend"
-        options={[{ value: '', label: 'All backends' }, ...places]}
+        options={[{ value: '', label: 'All backends' }, ...backendOptions]}
         value={filter.backend}
         onChange={event => onChange({ ...filter, backend: event.target.value })}
       />

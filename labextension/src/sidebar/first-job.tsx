@@ -12,7 +12,7 @@ for n in range(1, 100):
     dtrain.log(loss=1 / n)
 print(dtrain.rank())`;
 
-/** What an empty store shows. */
+/** Shows how to submit a first job, while the store is empty. */
 export function FirstJob(): React.ReactElement {
   return (
     <div className="dtrain-first-job">

@@ -1,6 +1,6 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 
-import { arrivalPlugin } from './cells';
+import { cellLinksPlugin } from './cells';
 import { commandsPlugin } from './commands';
 import { panelPlugin } from './panel';
 import { statusPlugin } from './status';
@@ -9,5 +9,5 @@ export const plugins: JupyterFrontEndPlugin<void>[] = [
   commandsPlugin,
   panelPlugin,
   statusPlugin,
-  arrivalPlugin,
+  cellLinksPlugin,
 ];

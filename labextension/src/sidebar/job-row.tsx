@@ -56,7 +56,7 @@ function Metric({ metrics }: Pick<Job, 'metrics'>): React.ReactElement | null {
   ) : null;
 }
 
-/** For the tooltip: what the row cuts short or leaves out. */
+/** Returns the tooltip, which has what the row cuts short or leaves out. */
 function describe(job: Job): string {
   const submitted = job.submitted_at && `Submitted ${new Date(job.submitted_at).toLocaleString()}`;
   const metrics = Object.entries(job.metrics).map(([name, value]) => `${name} ${formatNumber(value)}`);

@@ -1,4 +1,4 @@
-/** The rows of jobs and sweeps. Tab stops at one of them, and the arrows move among them. */
+/** Renders the rows of jobs and sweeps. Tab stops at one of them, and the arrows move among them. */
 
 import React, { useLayoutEffect, useRef, useState } from 'react';
 
@@ -7,7 +7,7 @@ import { JobRow } from './job-row';
 import type { Run } from './row';
 import { SweepGroup } from './sweep-row';
 
-/** Focus the row at that place under `parent`, or the nearest. */
+/** Focuses the row at that index under `parent`, or the nearest. */
 export function focusRow(parent: Element | null, index: number): void {
   const rows = parent?.querySelectorAll<HTMLElement>('.dtrain-row-summary') ?? [];
   rows[Math.min(Math.max(index, 0), rows.length - 1)]?.focus();
@@ -30,19 +30,19 @@ export function JobRows({ jobs, run, unfolded, onUnfold }: Props): React.ReactEl
   );
 
   // When the focused job is deleted or filtered out, the one that takes its place gets the focus.
-  const orphanedAt = useRef<number | null>(null);
+  const removedFocusIndex = useRef<number | null>(null);
   useLayoutEffect(() => {
-    if (orphanedAt.current !== null) {
-      focusRow(list.current, orphanedAt.current);
-      orphanedAt.current = null;
+    if (removedFocusIndex.current !== null) {
+      focusRow(list.current, removedFocusIndex.current);
+      removedFocusIndex.current = null;
     }
   });
 
   function move(event: React.KeyboardEvent): void {
-    const places = { ArrowUp: current - 1, ArrowDown: current + 1, Home: 0, End: jobs.length - 1 };
-    if (event.key in places) {
+    const targets = { ArrowUp: current - 1, ArrowDown: current + 1, Home: 0, End: jobs.length - 1 };
+    if (event.key in targets) {
       event.preventDefault();
-      focusRow(list.current, places[event.key as keyof typeof places]);
+      focusRow(list.current, targets[event.key as keyof typeof targets]);
     }
   }
 
@@ -52,7 +52,7 @@ export function JobRows({ jobs, run, unfolded, onUnfold }: Props): React.ReactEl
         const { id } = job;
         const shared = {
           run,
-          orphanedAt,
+          removedFocusIndex,
           tabIndex: index === current ? 0 : -1,
           onFocus: () => setCurrentId(id),
         };

@@ -1,4 +1,4 @@
-/** The section of jobs. The server searches, filters and pages, so its cost is that of one page. */
+/** Renders the sidebar's section of jobs. The server searches and pages, so only one page is loaded. */
 
 import React, { useCallback, useEffect, useRef, useState } from 'react';
 
@@ -58,7 +58,7 @@ export function Jobs({ api, run }: { api: Api; run: Run }): React.ReactElement {
   );
 }
 
-/** That page or, if deletions have emptied it, the last. With the trials of its unfolded sweeps. */
+/** Loads a page, or the last one if deletions have emptied it, with the trials of its unfolded sweeps. */
 async function loadPage(
   api: Api,
   { search, state, backend }: Filter,

@@ -28,7 +28,7 @@ class Section extends View {
     return this.element;
   }
 
-  /** Focus the first control, or the section itself until there is one. */
+  /** Focuses the first control, or the section itself until there is one. */
   focus(): void {
     const toControl = () => {
       const control = this.node.querySelector<HTMLElement>('input, a, button');

@@ -1,4 +1,4 @@
-/** What the rows of jobs and of sweeps have in common. */
+/** Renders the parts that the rows of jobs and of sweeps share. */
 
 import { deleteIcon, stopIcon } from '@jupyterlab/ui-components';
 import React, { useLayoutEffect, useRef } from 'react';
@@ -11,7 +11,7 @@ export type Run = (command: string, id: string) => void;
 
 export interface RowProps {
   run: Run;
-  orphanedAt: React.MutableRefObject<number | null>;
+  removedFocusIndex: React.MutableRefObject<number | null>;
   tabIndex: number;
   onFocus: () => void;
 }
@@ -26,16 +26,16 @@ interface Props extends RowProps, React.PropsWithChildren {
 }
 
 export function Row(props: Props): React.ReactElement {
-  const { of, noun, commands, run, orphanedAt, tabIndex, onFocus } = props;
+  const { of, noun, commands, run, removedFocusIndex, tabIndex, onFocus } = props;
   const row = useRef<HTMLLIElement>(null);
   useLayoutEffect(() => {
     const node = row.current!;
     return () => {
       if (node.contains(document.activeElement)) {
-        orphanedAt.current = [...node.parentElement!.children].indexOf(node);
+        removedFocusIndex.current = [...node.parentElement!.children].indexOf(node);
       }
     };
-  }, [orphanedAt]);
+  }, [removedFocusIndex]);
 
   const live = isLive(of.state);
   const end = () => run(live ? commands.cancel : commands.delete, of.id);

@@ -1,4 +1,4 @@
-/** The count in the status bar, and the notifications. One light poll serves both. */
+/** Shows the count of live jobs in the status bar, and notifies when one ends. One poll serves both. */
 
 import type { JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { Notification } from '@jupyterlab/apputils';
@@ -58,7 +58,7 @@ export const statusPlugin: JupyterFrontEndPlugin<void> = {
       standby: () => document.hidden,
       factory: async () => {
         try {
-          const { counts, ended } = await watcher.look();
+          const { counts, ended } = await watcher.poll();
           count.display(counts);
           announce(app, ended);
         } catch (error) {

@@ -8,7 +8,7 @@ import { IconButton } from './buttons';
 import { nameOf } from './dialogs';
 import { Row, type RowProps } from './row';
 
-/** So many are listed below an unfolded sweep. Its own view has them all. */
+/** The most trials to list below an unfolded sweep. The sweep's own page has them all. */
 export const MOST_TRIALS = 100;
 
 interface Props extends RowProps {

@@ -6,7 +6,7 @@ import { counted, formatNumber } from '../../common';
 import { Action } from '../controls';
 import { colourOf, createPlot, dashOf, keepFitting, markRestarts } from './plot';
 
-/** One job's curve of a metric. */
+/** Holds one job's curve of a metric. */
 export interface Trace {
   pen: number;
   label: string;
@@ -121,7 +121,7 @@ export function Chart({ name, traces }: { name: string; traces: Trace[] }): JSX.
   );
 }
 
-/** A trace's value nearest to a step, or else its latest. */
+/** Shows a trace's value nearest to a step, or else its latest. */
 function Reading({ trace, step }: { trace: Trace; step?: number }): JSX.Element {
   const { steps, values, restarts } = trace.curve;
   const index =
@@ -165,7 +165,7 @@ function aligned(traces: Trace[], logarithmic: boolean): uPlot.AlignedData {
   return uPlot.join(traces.map(({ curve }) => [curve.steps, curve.values.map(drawable)]));
 }
 
-/** The range widened about a point by `factor`, or null once it holds everything. */
+/** Returns the range scaled about a point by `factor`, or null once it holds everything. */
 function zoomed(range: Range, whole: Range, centre: number, factor: number): Range | null {
   const width = (range.max - range.min) * factor;
   if (!(width < whole.max - whole.min)) {

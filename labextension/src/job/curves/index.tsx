@@ -4,7 +4,7 @@ import * as React from 'react';
 import type { Api, Job, JobDetail } from '../../api';
 import { isLive, Message } from '../../common';
 import { Action, Empty, Problem, SearchBox } from '../controls';
-import { Sheet, useRefreshOn, useTabPolled } from '../tabs';
+import { ScrollPane, useRefreshOn, useTabPolled } from '../tabs';
 import { Swatch } from './chart';
 import { byMetric, Charts, freePen, type Overlay, read } from './overlays';
 import { PENS } from './plot';
@@ -68,7 +68,7 @@ export function Curves({ api, job }: { api: Api; job: JobDetail }): JSX.Element 
               </Message>
             ),
         )}
-      <Sheet label="Curves">
+      <ScrollPane label="Curves">
         {own.data?.complete && !charts.length && (
           <Empty>
             No metrics. Print a line such as <code>step 10 loss=0.25</code>, or call{' '}
@@ -76,7 +76,7 @@ export function Curves({ api, job }: { api: Api; job: JobDetail }): JSX.Element 
           </Empty>
         )}
         <Charts charts={charts} />
-      </Sheet>
+      </ScrollPane>
     </>
   );
 }
@@ -122,7 +122,7 @@ function Chooser({ api, taken, onChoose }: ChooserProps): JSX.Element {
   );
 }
 
-/** Runs of one cell often share a name. */
+/** Returns a job's name with its id, since runs of one cell often share a name. */
 function labelOf({ id, name }: Job): string {
   return name && !id.includes(name) ? `${name} (${id})` : id;
 }

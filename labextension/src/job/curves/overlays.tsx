@@ -1,4 +1,4 @@
-/** The curves of several jobs, as a chart for each metric. */
+/** Draws the curves of several jobs, with one chart for each metric. */
 
 import * as React from 'react';
 
@@ -20,7 +20,7 @@ interface Drawn {
   problem?: string;
 }
 
-/** One overlaid job that is gone must not take the others' curves with it. */
+/** Reads a job's curves. It never throws, so that one deleted job does not hide the others. */
 export async function read(api: Api, overlay: Overlay, signal: AbortSignal): Promise<Drawn> {
   try {
     const { curves, complete } = await api.curves(overlay.id, signal);
@@ -45,7 +45,7 @@ export function byMetric(jobs: Drawn[]): [string, Trace[]][] {
   return [...charts];
 }
 
-/** The first that none of them holds, or -1. */
+/** Returns the first pen that is not in use, or -1. */
 export function freePen(taken: { pen: number }[]): number {
   return Array.from({ length: PENS }).findIndex((_, pen) => taken.every(each => each.pen !== pen));
 }

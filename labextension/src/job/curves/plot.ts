@@ -1,13 +1,13 @@
-/** uPlot in Lab's colours. It draws only numbers: every name is React's to show, as text. */
+/** Sets up uPlot in Lab's colours. It is given only numbers; React shows all names, as text. */
 
 import uPlot from 'uplot';
 
 import { formatNumber } from '../../common';
 
-/** Each job has a dash as well as a colour. */
+/** Each job has a dash pattern as well as a colour. */
 const DASHES = [[], [8, 4], [2, 3], [10, 3, 2, 3], [4, 8], [10, 3, 2, 3, 2, 3]];
 
-/** So many pairs of a colour and a dash are told apart. */
+/** How many distinct pens there are. A pen is a colour and a dash pattern. */
 export const PENS = 2 * DASHES.length;
 
 const HEIGHT = 220;
@@ -20,7 +20,7 @@ export function dashOf(pen: number): number[] {
   return DASHES[(pen + 2 * Math.floor(pen / DASHES.length)) % DASHES.length];
 }
 
-/** An upright dotted line at each of these steps, in its pen's colour. */
+/** Draws a vertical dotted line at each of these steps, in its pen's colour. */
 export function markRestarts(plot: uPlot, pen: number, steps: number[]): void {
   const { ctx, bbox } = plot;
   ctx.save();
@@ -38,7 +38,7 @@ export function markRestarts(plot: uPlot, pen: number, steps: number[]): void {
   ctx.restore();
 }
 
-/** An empty plot with a series for each pen. */
+/** Creates an empty plot with a series for each pen. */
 export function createPlot(
   node: HTMLElement,
   pens: number[],
@@ -81,7 +81,7 @@ export function createPlot(
   return new uPlot(options, [[], ...pens.map(() => [])], node);
 }
 
-/** Keeps it as wide as its node and in the theme's colours, until the function that it returns is called. */
+/** Keeps the plot as wide as its node and in the theme's colours. Returns a function that stops this. */
 export function keepFitting(plot: uPlot, node: HTMLElement): () => void {
   const size = new ResizeObserver(
     () => node.clientWidth && plot.setSize({ width: node.clientWidth, height: HEIGHT }),

@@ -6,25 +6,25 @@ import { counted, isLive } from '../../common';
 import { Action, Empty, Problem, SearchBox } from '../controls';
 import { useRefreshOn, useTabPolled } from '../tabs';
 import { Rows } from './rows';
-import { type End, Stretch } from './stretch';
+import { type End, LogBuffer } from './buffer';
 
 const LIVE_PAUSE = 200;
-const ONE_FRAME = 20; // in which the rows are drawn, and say whether more are needed
+const ONE_FRAME = 20; // time for the rows to be drawn, which shows whether more are needed
 
 export function Log({ api, job }: { api: Api; job: JobDetail }): JSX.Element {
   const [rank, setRank] = React.useState<number>();
   const [search, setSearch] = React.useState('');
   const [, redraw] = React.useReducer((count: number) => count + 1, 0);
-  const stretch = React.useMemo(
-    () => new Stretch(cursor => api.logs(job.id, { ...cursor, rank, search: search || undefined })),
+  const buffer = React.useMemo(
+    () => new LogBuffer(cursor => api.logs(job.id, { ...cursor, rank, search: search || undefined })),
     [api, job.id, rank, search],
   );
   const live = isLive(job.state);
   const { error, refresh } = useTabPolled(
-    React.useCallback(() => stretch.advance(), [stretch]),
-    () => (stretch.isBehind ? ONE_FRAME : live ? LIVE_PAUSE : null),
+    React.useCallback(() => buffer.advance(), [buffer]),
+    () => (buffer.isBehind ? ONE_FRAME : live ? LIVE_PAUSE : null),
   );
-  const { isBehind, following, rows } = stretch;
+  const { isBehind, following, rows } = buffer;
   React.useEffect(() => {
     if (isBehind) {
       refresh();
@@ -34,12 +34,12 @@ export function Log({ api, job }: { api: Api; job: JobDetail }): JSX.Element {
   useRefreshOn(live ? '' : `${job.log_lines} ${following}`, refresh);
 
   const jump = (to: End) => {
-    stretch.jump(to);
+    buffer.jump(to);
     redraw();
   };
   const toggleFollowing = () => {
     if (following) {
-      stretch.following = false;
+      buffer.following = false;
       redraw();
     } else {
       jump('end');
@@ -82,7 +82,7 @@ export function Log({ api, job }: { api: Api; job: JobDetail }): JSX.Element {
       {!rows.length && !isBehind && <Empty>{nothing}</Empty>}
       <Rows
         key={`${rank} ${search}`}
-        stretch={stretch}
+        buffer={buffer}
         search={search}
         tagged={rank === undefined}
         onMove={redraw}

@@ -2,7 +2,7 @@ import * as React from 'react';
 
 import { cut, type Span, Terminal } from './terminal';
 
-/** One row of a terminal, with each `search` in it marked. */
+/** Shows one row of a terminal, with each match of `search` marked. */
 export function Line({ spans, search = '' }: { spans: readonly Span[]; search?: string }): JSX.Element {
   const parts: React.ReactNode[] = [];
   let done = 0;
@@ -18,7 +18,7 @@ export function Line({ spans, search = '' }: { spans: readonly Span[]; search?: 
   return <>{[...parts, styled(cut(spans, done, Infinity))]}</>;
 }
 
-/** A short text that may hold colours, whole. */
+/** Shows the whole of a short text that may hold terminal colours. */
 export function Printed({ text }: { text: string }): JSX.Element {
   const lines = React.useMemo(() => {
     const terminal = new Terminal();

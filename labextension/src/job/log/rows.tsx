@@ -1,37 +1,37 @@
-/** Only the rows in sight are in the page. The one at the top stays put while the stretch changes around it. */
+/** Renders only the visible rows of a log. The top row stays put while pages are added or dropped. */
 
 import * as React from 'react';
 
 import { Line } from './line';
-import { type End, indexAt, type Stretch } from './stretch';
+import { type End, indexAt, type LogBuffer } from './buffer';
 
 const ROW_HEIGHT = 18;
 const SPARE_ROWS = 40; // drawn beyond each edge
 const NEAR = 60 * ROW_HEIGHT;
 
 interface Props {
-  stretch: Stretch;
+  buffer: LogBuffer;
   search: string;
   /** Whether each row says which rank printed it. */
   tagged: boolean;
-  /** The reader has moved, or the room has changed. */
+  /** Called when the reader has scrolled, or the pane has been resized. */
   onMove: () => void;
   onJump: (to: End) => void;
 }
 
-export function Rows({ stretch, search, tagged, onMove, onJump }: Props): JSX.Element {
+export function Rows({ buffer, search, tagged, onMove, onJump }: Props): JSX.Element {
   const pane = React.useRef<HTMLDivElement>(null);
-  const [sight, setSight] = React.useState({ top: 0, height: 0 });
-  const drawn = React.useRef({ rows: stretch.rows, opened: stretch.opened, top: 0 });
-  const { rows, opened, following } = stretch;
+  const [viewport, setViewport] = React.useState({ top: 0, height: 0 });
+  const drawn = React.useRef({ rows: buffer.rows, opened: buffer.opened, top: 0 });
+  const { rows, opened, following } = buffer;
 
-  const look = React.useCallback(() => {
+  const measure = React.useCallback(() => {
     const { scrollTop: top, clientHeight: height, scrollHeight } = pane.current!;
     drawn.current.top = top;
-    stretch.near = { start: top < NEAR, end: scrollHeight - top - height < NEAR };
-    setSight({ top, height });
+    buffer.near = { start: top < NEAR, end: scrollHeight - top - height < NEAR };
+    setViewport({ top, height });
     onMove();
-  }, [stretch, onMove]);
+  }, [buffer, onMove]);
 
   React.useLayoutEffect(() => {
     const node = pane.current!;
@@ -55,38 +55,38 @@ export function Rows({ stretch, search, tagged, onMove, onJump }: Props): JSX.El
       }
     }
     drawn.current = { rows, opened, top: node.scrollTop };
-    look();
-  }, [rows, opened, following, sight.height, look]);
+    measure();
+  }, [rows, opened, following, viewport.height, measure]);
 
   React.useEffect(() => {
     const node = pane.current!;
     const observer = new ResizeObserver(() => {
       if (node.clientHeight) {
         // A browser may forget where a hidden pane was scrolled to.
-        node.scrollTop = stretch.following ? node.scrollHeight : drawn.current.top;
-        look();
+        node.scrollTop = buffer.following ? node.scrollHeight : drawn.current.top;
+        measure();
       } else {
-        setSight(sight => ({ ...sight, height: 0 }));
+        setViewport(viewport => ({ ...viewport, height: 0 }));
       }
     });
     observer.observe(node);
     return () => observer.disconnect();
-  }, [stretch, look]);
+  }, [buffer, measure]);
 
   const onScroll = () => {
     const { scrollTop, scrollHeight, clientHeight } = pane.current!;
     if (clientHeight && scrollTop !== drawn.current.top) {
       const atBottom = scrollHeight - scrollTop - clientHeight < 2;
-      stretch.heading = scrollTop < drawn.current.top && !atBottom ? 'start' : 'end';
-      stretch.following = atBottom && (stretch.following || !stretch.hasLater);
-      look();
+      buffer.heading = scrollTop < drawn.current.top && !atBottom ? 'start' : 'end';
+      buffer.following = atBottom && (buffer.following || !buffer.hasLater);
+      measure();
     }
   };
 
   // In a flood, the next lines would undo a scroll before its event came.
   const leaveTheEnd = () => {
-    stretch.heading = 'start';
-    stretch.following &&= !pane.current!.scrollTop && !stretch.hasEarlier;
+    buffer.heading = 'start';
+    buffer.following &&= !pane.current!.scrollTop && !buffer.hasEarlier;
     onMove();
   };
 
@@ -99,8 +99,8 @@ export function Rows({ stretch, search, tagged, onMove, onJump }: Props): JSX.El
     }
   };
 
-  const first = Math.max(0, Math.floor(sight.top / ROW_HEIGHT) - SPARE_ROWS);
-  const shown = rows.slice(first, first + Math.ceil(sight.height / ROW_HEIGHT) + 2 * SPARE_ROWS);
+  const first = Math.max(0, Math.floor(viewport.top / ROW_HEIGHT) - SPARE_ROWS);
+  const shown = rows.slice(first, first + Math.ceil(viewport.height / ROW_HEIGHT) + 2 * SPARE_ROWS);
   const tagWidth = tagged ? Math.max(0, ...shown.map(row => row.source.length)) + 2 : 0;
   return (
     <div
@@ -118,7 +118,7 @@ export function Rows({ stretch, search, tagged, onMove, onJump }: Props): JSX.El
         className="dtrain-log-rows"
         style={{
           height: rows.length * ROW_HEIGHT,
-          minWidth: `${stretch.widest + tagWidth}ch`,
+          minWidth: `${buffer.widest + tagWidth}ch`,
           lineHeight: `${ROW_HEIGHT}px`,
         }}
       >

@@ -1,4 +1,4 @@
-/** A terminal's colour codes as CSS that reads in a light theme and in a dark one. */
+/** Converts a terminal's colour codes to CSS that reads in a light theme and in a dark one. */
 
 import type { CSSProperties } from 'react';
 
@@ -20,8 +20,8 @@ const EFFECTS: Record<number, Style> = {
   49: { backgroundColor: undefined },
 };
 
-/** The style after `ESC [ parameters m`. */
-export function restyled(style: Style, parameters: string): Style {
+/** Returns the style after `ESC [ parameters m`. */
+export function applyStyleCodes(style: Style, parameters: string): Style {
   const codes = parameters.split(';').map(Number);
   while (codes.length) {
     const code = codes.shift()!;

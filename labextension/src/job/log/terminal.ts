@@ -1,6 +1,6 @@
-/** What several sources printed, as each one's own terminal would have left it. */
+/** Emulates a terminal for each source of a log, so that progress bars redraw in place. */
 
-import { PLAIN, restyled, type Style } from './styles';
+import { PLAIN, applyStyleCodes, type Style } from './styles';
 
 export interface Span {
   readonly text: string;
@@ -10,7 +10,7 @@ export interface Span {
 export interface Row {
   readonly source: string;
   readonly spans: readonly Span[];
-  /** Where in the text it ended, which finds it again once the same text is drawn anew. Infinity until then. */
+  /** Where in the text the row ended, which identifies it across redraws. Infinity while it is unfinished. */
   readonly at: number;
 }
 
@@ -23,7 +23,7 @@ const CONTROL =
   /\x1b\[([0-?]*)[ -/]*([@-~]?)|\x1b[\]PX^_][^\x07\x1b\n]*|\x1b[ -/]*[0-~]?|[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g;
 const HALF_AN_ESCAPE = /\x1b(\[[0-?]{0,40})?$/;
 
-/** Where one source is writing. */
+/** Tracks where one source is writing. */
 class Cursor {
   row: readonly Span[] = [];
   below: (readonly Span[])[] = [];
@@ -47,12 +47,12 @@ class Cursor {
 }
 
 export class Terminal {
-  /** In the order they ended. */
+  /** The finished rows, in the order they ended. */
   finished: Row[] = [];
   widest = 0;
   private readonly cursors = new Map<string, Cursor>();
 
-  /** The finished rows, then those that each source is still drawing. */
+  /** Returns the finished rows, then those that each source is still drawing. */
   rows(): Row[] {
     const unfinished = [...this.cursors.values()]
       .sort((a, b) => a.source.length - b.source.length || a.source.localeCompare(b.source))
@@ -73,7 +73,7 @@ export class Terminal {
     let done = 0;
     for (const found of text.matchAll(CONTROL)) {
       this.write(cursor, text.slice(done, found.index), start + done);
-      this.obey(cursor, found, start + found.index);
+      this.applyControl(cursor, found, start + found.index);
       done = found.index + found[0].length;
     }
     this.write(cursor, text.slice(done), start + done);
@@ -91,7 +91,7 @@ export class Terminal {
     }
   }
 
-  private obey(cursor: Cursor, [control, parameters, command]: RegExpMatchArray, at: number): void {
+  private applyControl(cursor: Cursor, [control, parameters, command]: RegExpMatchArray, at: number): void {
     const count = Math.min(Number(parameters) || 1, COLUMNS);
     switch (command ?? control) {
       case '\n':
@@ -121,7 +121,7 @@ export class Terminal {
       case 'A':
         return this.moveUp(cursor, count);
       case 'm':
-        cursor.style = restyled(cursor.style, parameters);
+        cursor.style = applyStyleCodes(cursor.style, parameters);
     }
   }
 
@@ -131,7 +131,7 @@ export class Terminal {
     cursor.column = 0;
   }
 
-  /** The source's last finished rows can be drawn over again. */
+  /** Moves the cursor up, which reopens the source's last finished rows. */
   private moveUp(cursor: Cursor, count: number): void {
     const floor = Math.max(0, this.finished.length - FURTHEST_UP);
     for (let index = this.finished.length - 1; index >= floor && count > 0; index--) {
@@ -144,7 +144,7 @@ export class Terminal {
   }
 }
 
-/** The part of a row between two columns. */
+/** Returns the part of a row between two columns. */
 export function cut(spans: readonly Span[], from: number, to: number): Span[] {
   const kept: Span[] = [];
   let column = 0;

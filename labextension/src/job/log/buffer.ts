@@ -1,31 +1,31 @@
-/** The part of a log that is in memory: a bounded run of the server's pages, which moves with the reader. */
+/** Holds the part of a log that is in memory: a bounded run of pages, which moves with the reader. */
 
 import type { LogPage } from '../../api';
 import { type Row, Terminal } from './terminal';
 
 const MOST_ROWS = 30_000;
 const MOST_CHARACTERS = 8_000_000; // a progress bar draws much text in few rows
-const ENOUGH_CHARACTERS = 1_000_000; // read unasked, to fill the view
+const ENOUGH_CHARACTERS = 1_000_000; // read without any scrolling, to fill the view
 const FEWEST_PAGES = 2;
 
 export type End = 'start' | 'end';
 type Read = (cursor: { before?: string; after?: string }) => Promise<LogPage>;
 
 interface Page extends LogPage {
-  /** Where it lies in the text, counted from the first page that was read. */
+  /** The page's position in the text, counted from the first page that was read. */
   start: number;
   end: number;
 }
 
-export class Stretch {
+export class LogBuffer {
   rows: readonly Row[] = [];
   /** Whether new lines are kept in view. */
   following = true;
-  /** The end that the reader moves towards. It grows only that way, or a full stretch would swing. */
+  /** The end that the reader moves towards. Loading only there keeps a full buffer from oscillating. */
   heading: End = 'end';
-  /** Which of its ends the reader can almost see. */
+  /** Which ends of the buffer the reader can almost see. */
   near = { start: false, end: false };
-  /** Where it last began anew. Rows from before that moment can't be found by their `at`. */
+  /** The end at which the buffer was last reset. Rows from before that can't be found by their `at`. */
   opened: { at: End } | null = null;
 
   private pages: Page[] = [];
@@ -148,7 +148,7 @@ export class Stretch {
   }
 }
 
-/** The index of the first row that ended at or after a place in the text. */
+/** Returns the index of the first row that ended at or after a position in the text. */
 export function indexAt(rows: readonly Row[], at: number): number {
   let [low, high] = [0, rows.length];
   while (low < high) {
