@@ -14,10 +14,10 @@ from typing import Any, Generic, TextIO, TypeVar
 
 from ..errors import DTrainError
 from ..snapshot import Snapshot, SweepSnapshot, Usage
+from .content.phrases import Shown
 from .mime import mime_bundle
-from .phrases import Shown
 from .render import render_text
-from .terminal import columns, wants_colour
+from .text.terminal import columns, wants_colour
 
 ShownT = TypeVar("ShownT", Snapshot, SweepSnapshot)
 

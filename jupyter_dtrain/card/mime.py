@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from ..snapshot import SweepSnapshot
-from .phrases import Shown
+from .content.phrases import Shown
 from .render import render_html, render_text
 
 MIME_TYPE = "application/vnd.dtrain.job+json"

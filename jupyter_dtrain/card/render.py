@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from ..escapes import uncoloured
 from ..snapshot import SweepSnapshot
-from . import terminal
-from .html import job_html
-from .phrases import Shown
-from .sweep_html import sweep_html
-from .sweep_text import sweep_lines
-from .text import job_lines
+from .content.phrases import Shown
+from .html.job import job_html
+from .html.sweep import sweep_html
+from .text import terminal
+from .text.job import job_lines
+from .text.sweep import sweep_lines
 
 
 def render_html(shown: Shown, *, traceback: bool = True) -> str:

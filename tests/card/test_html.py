@@ -6,7 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from jupyter_dtrain.card import ansi, chart, render_html
+from jupyter_dtrain.card import render_html
+from jupyter_dtrain.card.content import chart
+from jupyter_dtrain.card.html import ansi
 from jupyter_dtrain.snapshot import Curve, LogLine
 from tests.card.samples import FAILED, PENDING, PIXEL, RUNNING, SUCCEEDED, ranks, saying
 

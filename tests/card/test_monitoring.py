@@ -6,7 +6,8 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from jupyter_dtrain.card import chart, mime_bundle, render_html, render_text
+from jupyter_dtrain.card import mime_bundle, render_html, render_text
+from jupyter_dtrain.card.content import chart
 from jupyter_dtrain.snapshot import Snapshot, Stack
 from jupyter_dtrain.views.output.listing import as_json
 from tests.card.samples import RUNNING, STALLED, ranks, usage

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from jupyter_dtrain.card import MIME_TYPE, chart, mime_bundle, render_html, render_text, trials
-from jupyter_dtrain.card.terminal import columns
+from jupyter_dtrain.card import MIME_TYPE, mime_bundle, render_html, render_text
+from jupyter_dtrain.card.content import chart, trials
+from jupyter_dtrain.card.text.terminal import columns
 from jupyter_dtrain.snapshot import Curve, State, SweepSnapshot, overall_state
 from jupyter_dtrain.views.output import listing
 from tests.card.samples import FAILED, PENDING, RUNNING, SUCCEEDED, saying, sweep_of

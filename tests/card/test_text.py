@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from jupyter_dtrain.card import chart, format_duration, format_limit, render_html, render_text
-from jupyter_dtrain.card.terminal import columns
+from jupyter_dtrain.card import format_duration, format_limit, render_html, render_text
+from jupyter_dtrain.card.content import chart
+from jupyter_dtrain.card.text.terminal import columns
 from jupyter_dtrain.snapshot import Curve
 from jupyter_dtrain.spec.values import duration
 from jupyter_dtrain.status.log_tail import COLOUR

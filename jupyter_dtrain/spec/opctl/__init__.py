@@ -14,7 +14,7 @@ from ..job import JobSpec
 from ..pool import MOST_NODES
 from . import infrastructure
 from .document import Section, read_yaml
-from .workspace import Workspace
+from .project import Workspace
 
 _FRAMEWORKS = {"dask": "dask", "pytorch": "torch", "tensorflow": "tensorflow", "horovod": "mpi", "ray": "ray"}
 _WORKER_PROCESSES = re.compile(r"--n(?:workers|procs)[= ](\d+)")

@@ -9,7 +9,8 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from ...card import format_duration, phrases, trials
+from ...card import format_duration
+from ...card.content import phrases, trials
 from ...snapshot import Snapshot, Stacks, SweepSnapshot
 from ...wording import counted
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from ... import context
 from ...card import render_text
 from ...card.live import NotebookCard, TerminalCard
-from ...card.terminal import wants_colour
+from ...card.text.terminal import wants_colour
 from ...client.job_handle import JobHandle
 from ...client.sweep_handle import SweepHandle, label, title
 

@@ -7,10 +7,11 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from ..snapshot import Curve
-from .ansi import AMBER, BLUE, GREEN, GREY, RED
+from ...snapshot import Curve
 from .phrases import format_number
 
+# The card's colours are middle tones, which read on a light theme and on a dark one.
+RED, GREEN, AMBER, BLUE, GREY = "#e5484d", "#2e9e4f", "#c27c0e", "#2b87e3", "#868686"
 WIDTH, HEIGHT = 240, 96
 WIDE, TALL = 320, 160  # of several curves together
 _TOP = 7

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..snapshot import NodeUsage, Usage
+from ...snapshot import NodeUsage, Usage
 from .phrases import format_number
 
 FEW_NODES = 4  # more than this are summed up in one line

@@ -7,8 +7,8 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 
-from ..escapes import COLOUR, uncoloured
-from . import phrases
+from ...escapes import COLOUR, uncoloured
+from ..content import phrases
 
 BOLD, DIM, RED, GREEN, YELLOW, BLUE, RESET = (f"\x1b[{code}m" for code in (1, 2, 31, 32, 33, 34, 0))
 STATE_COLOURS = {"running": BLUE, "succeeded": GREEN, "failed": RED}

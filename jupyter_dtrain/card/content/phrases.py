@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from ..snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial
-from ..wording import counted, listed, ranges
+from ...snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial
+from ...wording import counted, listed, ranges
 
 Shown = Snapshot | SweepSnapshot
 

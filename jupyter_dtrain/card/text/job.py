@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..escapes import printable
-from ..snapshot import Curve, Snapshot, Stacks, Usage
-from ..wording import counted
-from . import chart, gauges, phrases, terminal
+from ...escapes import printable
+from ...snapshot import Curve, Snapshot, Stacks, Usage
+from ...wording import counted
+from ..content import chart, phrases, resources
+from . import terminal
 from .terminal import BLUE, BOLD, DIM, RED, STATE_COLOURS, YELLOW, clip, columns, paint, wrap
 
 _LOG_LINES = 15
@@ -62,10 +63,10 @@ def _stacks(stacks: Stacks, room: int) -> list[str]:
 
 
 def _usage(usage: Usage, room: int) -> list[str]:
-    hours = " · ".join(gauges.hours(usage))
-    if not 1 < len(usage.nodes) <= gauges.FEW_NODES:
-        return terminal.asides([gauges.summary(usage), hours], room)
-    heading, *rows = gauges.table(usage)
+    hours = " · ".join(resources.hours(usage))
+    if not 1 < len(usage.nodes) <= resources.FEW_NODES:
+        return terminal.asides([resources.summary(usage), hours], room)
+    heading, *rows = resources.table(usage)
     return terminal.table(heading, rows) + wrap(DIM, hours, room)
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from ..snapshot import Curve, Failure, Rank, Snapshot, Stack, Stacks, Usage
-from ..wording import counted
-from . import chart, gauges, markup, phrases
-from .ansi import AMBER, BLUE, GREY, RED, tint, to_html
-from .markup import (
+from ...snapshot import Curve, Failure, Rank, Snapshot, Stack, Stacks, Usage
+from ...wording import counted
+from ..content import chart, phrases, resources
+from ..content.chart import AMBER, BLUE, GREY, RED
+from . import elements
+from .ansi import tint, to_html
+from .elements import (
     FAINT,
     MUTED,
     PRE,
@@ -33,26 +35,26 @@ _LONGEST_STACK = 4000
 
 
 def job_html(snapshot: Snapshot, traceback: bool) -> str:
-    return markup.frame(
+    return elements.frame(
         snapshot.state,
         _header(snapshot),
         _failure(snapshot.failure, traceback) if snapshot.failure else "",
         _stacks(snapshot.stacks) if snapshot.stacks else "",
         _attempts(snapshot),
-        markup.alerts(snapshot.warnings, snapshot.usage.hints),
-        markup.notes(snapshot.notes),
+        elements.alerts(snapshot.warnings, snapshot.usage.hints),
+        elements.notes(snapshot.notes),
         _curves(snapshot.curves),
         _figures(snapshot.figures),
         _log(snapshot),
         _usage(snapshot.usage),
-        markup.footer(snapshot, phrases.outcome(snapshot), snapshot.receipt),
+        elements.footer(snapshot, phrases.outcome(snapshot), snapshot.receipt),
     )
 
 
 def _header(snapshot: Snapshot) -> str:
     limit = span(f"margin-left:auto;{MUTED}", escaped(phrases.time_limit(snapshot)))
     detail = div(f"{ROW};margin-top:6px", _ranks(snapshot.ranks), span("", escaped(snapshot.activity)), limit)
-    title = markup.title(snapshot, _link(snapshot.link))
+    title = elements.title(snapshot, _link(snapshot.link))
     return div("padding:8px 12px", title, detail, _squares(snapshot.ranks))
 
 
@@ -109,7 +111,7 @@ def _stack(stack: Stack) -> str:
     who = span("font-weight:600", escaped(stack.who))
     odd = span(f"color:{AMBER};font-weight:600", f" {phrases.ODD}" * stack.odd)
     frames = stack.frames if len(stack.frames) <= _LONGEST_STACK else f"…{stack.frames[-_LONGEST_STACK:]}"
-    return folded(f"{who}: {escaped(stack.where)}{odd}", markup.element("pre", PRE, to_html(frames)))
+    return folded(f"{who}: {escaped(stack.where)}{odd}", elements.element("pre", PRE, to_html(frames)))
 
 
 def _attempts(snapshot: Snapshot) -> str:
@@ -118,17 +120,17 @@ def _attempts(snapshot: Snapshot) -> str:
 
 
 def _usage(usage: Usage) -> str:
-    hours = span(f"margin-left:auto;{MUTED}", " · ".join(gauges.hours(usage)))
+    hours = span(f"margin-left:auto;{MUTED}", " · ".join(resources.hours(usage)))
     return div(f"{SECTION};{ROW};font-size:12px", div("min-width:0", _nodes(usage)), hours)
 
 
 def _nodes(usage: Usage) -> str:
-    summary = escaped(gauges.summary(usage))
+    summary = escaped(resources.summary(usage))
     if len(usage.nodes) < 2:
         return summary
-    heading, *rows = gauges.table(usage)
-    table = markup.table(heading, rows) + div(MUTED, gauges.left_out(usage))
-    return folded(summary, table) if len(usage.nodes) > gauges.FEW_NODES else table
+    heading, *rows = resources.table(usage)
+    table = elements.table(heading, rows) + div(MUTED, resources.left_out(usage))
+    return folded(summary, table) if len(usage.nodes) > resources.FEW_NODES else table
 
 
 def _curves(curves: Sequence[Curve]) -> str:
@@ -140,7 +142,7 @@ def _curves(curves: Sequence[Curve]) -> str:
 
 def _chart(curve: Curve) -> str:
     restarts = f", with {counted(len(curve.restarts), 'restart')}" if curve.restarts else ""
-    picture = markup.picture(chart.svg(curve), f"Curve of {curve.name}{restarts}", chart.HEIGHT)
+    picture = elements.picture(chart.svg(curve), f"Curve of {curve.name}{restarts}", chart.HEIGHT)
     return div(f"width:{chart.WIDTH}px", _latest(curve), picture)
 
 

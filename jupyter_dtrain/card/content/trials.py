@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..snapshot import Curve, Snapshot, State, SweepSnapshot, Usage
-from . import gauges, phrases
+from ...snapshot import Curve, Snapshot, State, SweepSnapshot, Usage
+from . import phrases, resources
 
 MOST_ROWS = 24
 _MOST_METRICS = 3
@@ -82,7 +82,7 @@ def notes(sweep: SweepSnapshot) -> list[str]:
 
 def hours(sweep: SweepSnapshot) -> list[str]:
     used = [job.usage for job in sweep.trials]
-    return gauges.hours(
+    return resources.hours(
         Usage((), sum(each.node_hours for each in used), sum(each.gpu_hours for each in used))
     )
 

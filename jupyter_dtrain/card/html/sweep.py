@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..snapshot import SweepSnapshot
-from . import chart, markup, phrases, trials
-from .ansi import RED
-from .markup import CODE, MUTED, SECTION, div, escaped, span
+from ...snapshot import SweepSnapshot
+from ..content import chart, phrases, trials
+from ..content.chart import RED
+from . import elements
+from .elements import CODE, MUTED, SECTION, div, escaped, span
 
 
 def sweep_html(sweep: SweepSnapshot) -> str:
@@ -15,16 +16,16 @@ def sweep_html(sweep: SweepSnapshot) -> str:
     tally = div(f"margin-top:6px;{MUTED}", trials.tally(job.state for job in sweep.trials))
     named = (escaped(phrases.shortened(name)) for name in (*table.names, *table.metrics))
     heading = ["Trial", "State", *named, "Time", "Job", ""]
-    rows = markup.table(heading, [_cells(index, row) for index, row in enumerate(table.rows)])
+    rows = elements.table(heading, [_cells(index, row) for index, row in enumerate(table.rows)])
     charts = (_chart(table, column) for column in range(len(table.metrics)))
-    return markup.frame(
+    return elements.frame(
         sweep.state,
-        div("padding:8px 12px", markup.title(sweep), tally),
-        markup.alerts(*trials.alerts(sweep)),
-        markup.notes(trials.notes(sweep)),
+        div("padding:8px 12px", elements.title(sweep), tally),
+        elements.alerts(*trials.alerts(sweep)),
+        elements.notes(trials.notes(sweep)),
         div(SECTION, rows, div(f"font-size:12px;{MUTED}", table.left_out)),
         div(f"{SECTION};display:flex;flex-wrap:wrap;gap:8px 24px", *charts),
-        markup.footer(sweep, trials.hours(sweep), sweep.trials[0].receipt if sweep.trials else ()),
+        elements.footer(sweep, trials.hours(sweep), sweep.trials[0].receipt if sweep.trials else ()),
     )
 
 
@@ -34,7 +35,7 @@ def _cells(index: int, row: trials.Row) -> list[str]:
     remark = f"min-width:160px;white-space:normal;{f'color:{RED}' if job.failure else MUTED}"
     return [
         f'<span style="{line}"></span>{row.number}',
-        f"{span(f'color:{markup.colour_of(job.state)}', phrases.mark(job.state))} {job.state}",
+        f"{span(f'color:{elements.colour_of(job.state)}', phrases.mark(job.state))} {job.state}",
         *map(escaped, row.values),
         *(span("font-weight:600", value) for value in row.latest),
         row.time,
@@ -52,5 +53,5 @@ def _chart(table: trials.Table, column: int) -> str:
     if not any(chart.is_drawable(curve) for _, curve in curves.values()):
         return ""
     name = phrases.shortened(table.metrics[column])
-    picture = markup.picture(chart.overlay(curves), f"Curves of {name}, one for each trial", chart.TALL)
+    picture = elements.picture(chart.overlay(curves), f"Curves of {name}, one for each trial", chart.TALL)
     return div(f"width:{chart.WIDE}px", div(MUTED, escaped(name)), picture)

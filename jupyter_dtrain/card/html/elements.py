@@ -11,9 +11,10 @@ import html
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..escapes import uncoloured
-from . import phrases
-from .ansi import AMBER, BLUE, GREEN, GREY, RED, tint
+from ...escapes import uncoloured
+from ..content import phrases
+from ..content.chart import AMBER, BLUE, GREEN, GREY, RED
+from .ansi import tint
 
 _MOST_ITEMS = 40
 _LONGEST_TEXT = 1000

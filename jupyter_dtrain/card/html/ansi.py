@@ -6,10 +6,10 @@ import html
 import itertools
 from collections.abc import Iterator
 
-from ..escapes import COLOUR, printable
+from ...escapes import COLOUR, printable
+from ..content.chart import AMBER, BLUE, GREEN, GREY, RED
 
-# Middle tones, which read on a light theme and on a dark one. Black and white become the theme's own text.
-RED, GREEN, AMBER, BLUE, GREY = "#e5484d", "#2e9e4f", "#c27c0e", "#2b87e3", "#868686"
+# Black and white become the theme's own text colour.
 _PALETTE = ("", RED, GREEN, AMBER, BLUE, "#b45fd6", "#179ba8", "", GREY)
 _BACKGROUND_ALPHA = 0.3  # a tint, so that the theme's text stays readable on it
 

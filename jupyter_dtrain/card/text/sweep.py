@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ..snapshot import State, SweepSnapshot
-from . import chart, phrases, terminal, trials
+from ...snapshot import State, SweepSnapshot
+from ..content import chart, phrases, trials
+from . import terminal
 from .terminal import BLUE, DIM, RED, STATE_COLOURS, paint, wrap
 
 _SPARKLINE_WIDTH = 12

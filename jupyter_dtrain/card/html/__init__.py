@@ -1,0 +1,1 @@
+"""Renders cards in HTML, for notebooks."""

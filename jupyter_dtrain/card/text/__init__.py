@@ -1,0 +1,1 @@
+"""Renders cards in text, for terminals and pipes."""
