@@ -14,7 +14,7 @@ from ..backends import Backend
 from ..capture.files.requirements import Requirements
 from ..errors import DTrainError, Refused
 from ..runtime.protocol.launch import Limits, Source
-from ..runtime.protocol.masking import Masker
+from ..runtime.system.log_masking import Masker
 from ..spec import Control, JobSpec, Pool, layers
 from ..spec.files import read_dotenv
 from ..spec.flags import convert_all, find, flags_of, spelled

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...runtime.rank.library_settings import generator_states
+from ...runtime.changes.library_settings import generator_states
 from ..code.history import History
 from .settings import Setting
 

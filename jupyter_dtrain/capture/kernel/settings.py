@@ -1,4 +1,4 @@
-"""What the kernel has set in its libraries, in the form that `runtime.rank.library_settings` restores."""
+"""What the kernel has set in its libraries, in the form that `runtime.changes.library_settings` restores."""
 
 from __future__ import annotations
 

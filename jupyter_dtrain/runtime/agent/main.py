@@ -13,10 +13,10 @@ from ..output.console import ConsolePrinter
 from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import TOKEN_VARIABLE, Launch
-from ..protocol.masking import Masker
 from ..rank.result_saver import SECONDS_TO_BEGIN, SECONDS_TO_SAVE
 from ..setup.node_setup import NodeSetup, SetupError
 from ..setup.workspace import Workspace
+from ..system.log_masking import Masker
 from ..system.network import ReservedPort, interface_of
 from ..system.peer_connection import PeerConnection
 from ..system.processes import Processes, in_background

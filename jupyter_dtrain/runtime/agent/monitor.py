@@ -11,10 +11,10 @@ from ..diagnostics.stacks.collector import StackCollector
 from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import ASKS, LAST_ASK, Launch
-from ..protocol.masking import Masker
 from ..setup.workspace import Workspace
 from ..system import machine
 from ..system.gpus import Gpus
+from ..system.log_masking import Masker
 from ..system.processes import Processes, in_background
 from .rank_group import RankGroup
 from .usage import UsageSampler

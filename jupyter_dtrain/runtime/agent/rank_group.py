@@ -15,11 +15,11 @@ from ..changes.summary import Summary
 from ..frameworks import env as frameworks
 from ..protocol.events import EventWriter
 from ..protocol.launch import FINISHED
-from ..protocol.masking import Masker
 from ..protocol.rank_channel import CHANNEL_VARIABLE
 from ..rank.result_saver import LAST_CHANCE, STOPPING, SaverFiles
 from ..setup.workspace import Workspace
 from ..system import machine
+from ..system.log_masking import Masker
 from ..system.processes import Processes, in_background, send_signal
 from .rank_channel_server import RankChannelServer
 

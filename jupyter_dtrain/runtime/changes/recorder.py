@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 from ..graph.parts import Invoke, Receiver, look_up
 from ..protocol.environment import looks_secret
 from ..protocol.launch import SECRETS_VARIABLE
-from ..rank.library_settings import generator_states
 from ..system.import_hooks import when_imported
+from .library_settings import generator_states
 from .process import SETTINGS, ProcessSettings
 from .summary import Summary
 

@@ -17,7 +17,7 @@ from ..graph.reducers.arrays import SHARDED
 from ..graph.reducers.gymnasium_envs import step_guard
 from ..graph.value_paths import Secrets, chain_to, path_to
 from ..graph.walking import is_code, is_constant, is_installed, walk
-from ..protocol.masking import Masker
+from ..system.log_masking import Masker
 from .baseline import Baseline, Changes, Update, pickles_itself
 from .holders import Holders
 from .sender import JobSender

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol.launch import ENGINES
-from ..protocol.masking import Masker
 from ..setup.workspace import ROOT
-from . import collectives
+from ..system.log_masking import Masker
+from . import error_patterns
 from .gpu_hints import hint_for
 
 OUR_FOLDER = str(Path(__file__).parents[2])
@@ -58,7 +58,7 @@ class Describer:
         cause = said.splitlines()[-1 if quotes_child else 0]
         places = self._places(text)
         out_of_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
-        echo = collectives.is_echo(said)
+        echo = error_patterns.is_echo(said)
         return {
             "summary": f"rank {rank} failed{_at(places[-1:])}: {_shorten(cause, _LONGEST_CAUSE)}",
             "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
@@ -70,7 +70,7 @@ class Describer:
             "echo": echo,
             "killed": bool(_CHILD_KILLED.search(said)),
             "probe": echo or not (out_of_memory or _is_own_error(error)),
-            **collectives.timeout_failure(rank, _at(places[-1:]), said),
+            **error_patterns.timeout_failure(rank, _at(places[-1:]), said),
         }
 
     def death(
@@ -152,9 +152,13 @@ def has_crashed_child(failure: dict[str, Any]) -> bool:
 
 def explained_by(output: str, failure: dict[str, Any], rank: int, place: str = "") -> dict[str, Any]:
     """Returns the failure, amended by the last output of a process that a native library has ended."""
-    lines = collectives.last_lines(output)
-    said, error = "\n".join(lines), collectives.uncaught_error(lines)
-    amended = {**failure, "echo": collectives.is_echo(said), **collectives.timeout_failure(rank, place, said)}
+    lines = error_patterns.last_lines(output)
+    said, error = "\n".join(lines), error_patterns.uncaught_error(lines)
+    amended = {
+        **failure,
+        "echo": error_patterns.is_echo(said),
+        **error_patterns.timeout_failure(rank, place, said),
+    }
     if error and not amended.get("timed_out"):
         amended["summary"] += f": {_shorten(error, _LONGEST_CAUSE)}"
     if error or amended["echo"]:

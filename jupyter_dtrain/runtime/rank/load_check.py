@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..diagnostics.failures import Describer
 from ..protocol.launch import Launch
-from ..protocol.masking import Masker
 from ..setup.workspace import Workspace
+from ..system.log_masking import Masker
 from .loader import Loader
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import CodeType, CoroutineType, ModuleType
 from typing import Any
 
+from ..changes import library_settings
 from ..changes.recorder import Recorder
 from ..changes.summary import Summary
 from ..graph import rebasing
@@ -21,7 +22,7 @@ from ..graph.parts import Receiver
 from ..protocol import output_paths
 from ..protocol.sweep_values import SweepValues
 from ..system.import_hooks import import_if_possible, when_imported
-from . import hydra_paths, library_settings
+from . import hydra_paths
 from .ipython_stub import Shell
 from .preload import preload
 

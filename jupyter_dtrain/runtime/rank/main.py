@@ -45,7 +45,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         if os.getpid() != process:
             raise
         from ..diagnostics.failures import Describer
-        from ..protocol.masking import Masker
+        from ..system.log_masking import Masker
 
         env.hush()
         if saver:

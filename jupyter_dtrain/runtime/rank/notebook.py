@@ -21,7 +21,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from ..protocol.launch import SECRETS_VARIABLE
-from ..protocol.masking import Masker
+from ..system.log_masking import Masker
 from .display import show_png
 from .helpers import output_dir
 

@@ -10,7 +10,7 @@ import select
 import time
 from collections.abc import Iterator
 
-from ..protocol.masking import Masker
+from .log_masking import Masker
 
 CHUNK_BYTES = 256 << 10
 _PATIENCE = 0.2  # how long the start of a line waits for its end; a progress bar never sends one

@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ..protocol.events import EventWriter
-from ..protocol.masking import Masker
 from . import reaper
 from .line_buffer import pieces
+from .log_masking import Masker
 
 _LONGEST_SCRATCH = 60  # it holds a Unix socket, whose whole path may have about 100 bytes
 _LAST_OUTPUT = 32 << 10  # characters; a C++ error is followed by its stack, often twice

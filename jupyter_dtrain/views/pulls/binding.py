@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...client.job_handle import JobHandle
+from ...runtime.changes import library_settings
 from ...runtime.changes.applying import interrupts_deferred
 from ...runtime.changes.baseline import Token
 from ...runtime.changes.process import SETTINGS
 from ...runtime.changes.saved import KernelReceiver, Loaded, SavedChanges, new_namespace
 from ...runtime.changes.summary import Summary
 from ...runtime.changes.unavailable import Unavailable
-from ...runtime.rank import library_settings
 from ...runtime.rank.loader import RETURNED
 from ...wording import listed
 from .originals import Conflicts, Originals

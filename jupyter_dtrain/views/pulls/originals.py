@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from ...capture import Captured
 from ...capture.effects.forecast import is_input
 from ...runtime.changes.baseline import Baseline, Token
+from ...runtime.changes.library_settings import generator_states
 from ...runtime.changes.process import ProcessSettings
 from ...runtime.changes.summary import Summary
 from ...runtime.graph.reducers.mapped_files import file_of
 from ...runtime.graph.walking import is_constant, walk
-from ...runtime.rank.library_settings import generator_states
 from ...runtime.rank.loader import VALUES
 
 

@@ -10,7 +10,7 @@ import pytest
 from jupyter_dtrain.runtime.agent.peer_probes import Prober
 from jupyter_dtrain.runtime.diagnostics.failures import Describer, explained_by
 from jupyter_dtrain.runtime.protocol.events import EventReader, first_cause
-from jupyter_dtrain.runtime.protocol.masking import Masker
+from jupyter_dtrain.runtime.system.log_masking import Masker
 from tests.support.jobs import Gate, agent_pid, failure_of, processes_of, submit, until
 
 pytestmark = pytest.mark.usefixtures("project")

@@ -9,8 +9,8 @@ import pytest
 from jupyter_dtrain.card import render_html
 from jupyter_dtrain.runtime.protocol import events as event_log
 from jupyter_dtrain.runtime.protocol.events import EventReader, EventWriter
-from jupyter_dtrain.runtime.protocol.masking import Masker
 from jupyter_dtrain.runtime.system.line_buffer import pieces
+from jupyter_dtrain.runtime.system.log_masking import Masker
 from tests.support.jobs import Gate, agent_pid, follower_pid, submit, until
 
 pytestmark = pytest.mark.usefixtures("project")

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from jupyter_dtrain.runtime.diagnostics.failures import Describer
-from jupyter_dtrain.runtime.protocol.masking import Masker
+from jupyter_dtrain.runtime.system.log_masking import Masker
 from tests.support.jobs import Gate, agent_pid, failure_of, processes_of, status, submit, until
 
 pytestmark = pytest.mark.usefixtures("project")

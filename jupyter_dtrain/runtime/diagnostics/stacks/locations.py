@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...protocol.masking import Masker
+from ...system.log_masking import Masker
 from ..failures import OUR_FOLDER, Describer
 from .collector import Frame
 

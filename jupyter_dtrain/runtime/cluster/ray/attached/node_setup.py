@@ -14,11 +14,11 @@ from .....errors import DTrainError
 from ....protocol.agent_args import AgentArgs
 from ....protocol.events import EventWriter
 from ....protocol.launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch
-from ....protocol.masking import Masker
 from ....protocol.output_paths import OUTPUT_VARIABLE
 from ....protocol.rank_channel import CHANNEL_VARIABLE
 from ....setup.node_setup import NodeSetup, SetupError
 from ....setup.workspace import Workspace
+from ....system.log_masking import Masker
 from ....system.processes import Processes
 from ... import node_ops
 from . import worker_bootstrap

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from ..changes.process import add_filter
 from ..system.import_hooks import when_imported
+from .process import add_filter
 
 
 def restore(settings: Iterable[tuple[str, str, Any]]) -> None:
