@@ -37,3 +37,14 @@ def listed(names: Iterable[str], form: str = "{}") -> str:
         if len(words) <= _MOST_NAMES
         else f"{', '.join(words[: _MOST_NAMES - 1])} and {len(words) - _MOST_NAMES + 1:,} more"
     )
+
+
+def last_line(text: str) -> str:
+    """Returns the last line that is not blank, which in a crashed process's output usually names the error."""
+    return "".join(text.strip().splitlines()[-1:])
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Returns the rows as plain text, in columns that are aligned on the left."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -8,7 +8,7 @@ from jupyter_dtrain.client import lookup
 from jupyter_dtrain.runtime.protocol.environment import looks_secret
 from jupyter_dtrain.runtime.protocol.launch import JOB_VARIABLE
 from jupyter_dtrain.runtime.system.machine import usable_cores
-from jupyter_dtrain.runtime.system.reaper import sweep
+from jupyter_dtrain.runtime.system.reaper import kill_marked
 from jupyter_dtrain.store.store import JobStore
 from tests.standins.registry import isolated_environment
 from tests.support.kernel import Kernel
@@ -112,7 +112,7 @@ def store(tmp_path_factory, monkeypatch, pytestconfig):
     for job_id in store.ids():
         if not store.folder(job_id).finished:
             store.folder(job_id).request_cancel()
-            sweep(f"{JOB_VARIABLE}={job_id}")
+            kill_marked(f"{JOB_VARIABLE}={job_id}")
 
 
 @pytest.fixture

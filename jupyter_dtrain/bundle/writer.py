@@ -22,7 +22,7 @@ from ..runtime.changes.saved import remember_definitions
 from ..runtime.changes.shipped import OBJECTS
 from ..runtime.graph.archive import INDEX, SMALL_VALUES
 from ..runtime.graph.sets import ORDERS
-from ..runtime.rank.loader import ENTROPY, MANIFEST, VALUES
+from ..runtime.protocol.manifest import ENTROPY, MANIFEST, VALUES
 from ..runtime.system.databases import copy_with_log, is_in_use
 from . import blobs as blob_store
 from . import library

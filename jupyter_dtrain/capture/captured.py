@@ -15,7 +15,7 @@ from ..errors import Refused
 from ..runtime.changes.shipped import Shipped
 from ..runtime.graph.archive import Layout
 from ..runtime.protocol import output_paths
-from ..runtime.rank.loader import VALUES
+from ..runtime.protocol.manifest import VALUES
 from . import validation
 from .collector import Collector
 from .effects.forecast import Effects, effects_of

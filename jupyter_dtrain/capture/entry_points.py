@@ -15,7 +15,7 @@ from typing import Any
 from ..errors import Refused
 from ..runtime.graph import source
 from ..runtime.protocol import output_paths
-from ..runtime.rank.loader import CALL, RETURNED
+from ..runtime.protocol.manifest import CALL, RETURNED
 from ..spec.values import suggest_name
 from .code.body import Body, describe_syntax_error
 from .code.flow import Flow, Read

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 from ..errors import DTrainError, JobFailed, WaitTimeout
 from ..follower.supervisor import FollowerSupervisor
 from ..locks import Lock
-from ..runtime.agent.stop_control import pause_after
 from ..runtime.changes.summary import FORMAT_1, SUMMARY, Summary
 from ..runtime.output import artifacts
 from ..runtime.protocol.launch import JOB_VARIABLE
-from ..runtime.rank.loader import MANIFEST
+from ..runtime.protocol.manifest import MANIFEST
+from ..runtime.system.polling import poll_interval
 from ..snapshot import Snapshot, State
 from ..spec.values import suggest_name
 from ..status.log_reader import LogReader
@@ -71,7 +71,7 @@ class JobHandle:
                 self._check_followed()
                 if tick:
                     tick()
-            time.sleep(pause_after(waited, 0.003, 0.25))  # ranks on this machine pay for each look
+            time.sleep(poll_interval(waited, 0.003, 0.25))  # ranks on this machine pay for each look
 
     def raise_unless_succeeded(self) -> None:
         snapshot = self.snapshot(figures=False)
@@ -194,12 +194,12 @@ class JobHandle:
 
     def _end_unseen(self) -> None:
         """A damaged job may still be running, and once it is deleted nobody could cancel it."""
-        from ..runtime.system.reaper import sweep
+        from ..runtime.system.reaper import kill_marked
 
         if not self.folder.finished:
             with contextlib.suppress(DTrainError, OSError):  # as far as its record and its backend allow
                 backend_calls.for_attempt(attempts.begun(self.folder)[-1], "cancel")
-        sweep(f"{JOB_VARIABLE}={self.id}")
+        kill_marked(f"{JOB_VARIABLE}={self.id}")
 
     def _check_followed(self) -> None:
         activity = self.snapshot(figures=False).activity

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from .. import backends
 from ..backends import Status
-from ..runtime.agent.stop_control import pause_after
+from ..runtime.system.polling import poll_interval
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AttemptFolder
 from .sending import AttemptSender, MissingSecret
@@ -122,7 +122,7 @@ class AttemptRunner:
             return min(_LONGEST_RETRY, usual * 2.0 ** min(self._failed_calls - 1, 6))
         if self.backend.remote and self.attempt.sent.exists():
             return usual
-        return pause_after(time.monotonic() - self._started, _QUICKEST_POLL, usual)
+        return poll_interval(time.monotonic() - self._started, _QUICKEST_POLL, usual)
 
 
 @contextlib.contextmanager

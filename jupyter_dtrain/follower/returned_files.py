@@ -15,11 +15,11 @@ from typing import NamedTuple
 from ..runtime.graph.rebasing import with_paths
 from ..runtime.output import artifacts
 from ..runtime.protocol.folder_notes import FileFacts
-from ..runtime.rank.loader import MANIFEST
+from ..runtime.protocol.manifest import read_manifest
 from ..runtime.setup.workspace import ABOVE
 from ..runtime.system import databases
-from ..runtime.system.files import copy_file, link_or_copy
-from ..store.job_folder import JobFolder, write_atomically
+from ..runtime.system.files import copy_file, link_or_copy, write_atomically
+from ..store.job_folder import JobFolder
 from ..wording import listed
 
 _OUTCOME = "returned.json"
@@ -102,9 +102,7 @@ class _ChangedMeanwhile(Exception):
 class _UsersFolder:
     def __init__(self, job: JobFolder, home: Path) -> None:
         self._job, self._home = job, home
-        self._shipped = (
-            job.site.bundle / "files" / json.loads((job.site.bundle / MANIFEST).read_bytes())["cwd"]
-        )
+        self._shipped = job.site.bundle / "files" / read_manifest(job.site.bundle)["cwd"]
         self._others: list[Returned] | None = None
         self.outcome = Returned.of(job)._replace(left={})
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..backends import Backend
 from ..runtime.protocol.events import past_timeout
-from ..runtime.rank.result_saver import SECONDS_TO_SAVE
+from ..runtime.protocol.rank_channel import SECONDS_TO_SAVE
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AttemptFolder
 from ..store.job_folder import JobFolder

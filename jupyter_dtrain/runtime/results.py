@@ -12,7 +12,7 @@ from .changes.saved import SavedChanges, kernels_definition, new_namespace
 from .changes.summary import FORMAT_1, Summary
 from .graph.archive import INDEX, Archive
 from .graph.parts import Receiver
-from .rank.loader import MANIFEST, VALUES
+from .protocol.manifest import VALUES, read_manifest
 
 _TOGETHER = "<all>"
 
@@ -31,7 +31,7 @@ def load_results(
     """
     if summary := Summary.read(folder):
         if names is None:
-            names = json.loads((bundle / MANIFEST).read_bytes())["pull"] or summary.changed
+            names = read_manifest(bundle)["pull"] or summary.changed
         values, _, problems = SavedChanges(folder, bundle, summary).copies(names, namespace)
         return Results({name: value for name, value in values.items() if name not in problems}, problems)
     if (folder / FORMAT_1).exists() and (folder / INDEX).exists():

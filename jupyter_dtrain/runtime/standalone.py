@@ -12,14 +12,15 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..wording import counted
 from .output import artifacts
 from .protocol.events import EventReader, first_cause
-from .protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch, Source
-from .system import gpus
+from .protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch, Node, Source
+from .system.gpus import VISIBLE_VARIABLE, Gpus
 
 
 def main(bundle: Path, interactive: bool) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def _adapted(launch: Launch, given: argparse.Namespace) -> Launch:
         from .system.machine import usable_cores
 
         nodes = tuple(dataclasses.replace(node, cores=max(1, usable_cores() // len(nodes))) for node in nodes)
-        nodes = gpus.divide(nodes, os.environ)
+        nodes = divide_gpus(nodes, os.environ)
     elif given.node not in range(len(nodes)):
         sys.exit(f"--node {given.node}: this job's nodes are 0 to {len(nodes) - 1}.")
     return dataclasses.replace(launch, nodes=nodes, packages=packages, data={**launch.data, **moved})
@@ -139,3 +140,17 @@ def _results(bundle: Path, scratch: Path) -> dict[str, Any]:
     for problem in results.problems.values():
         print(problem, file=sys.stderr)
     return results.values
+
+
+def divide_gpus(nodes: Sequence[Node], env: Mapping[str, str]) -> tuple[Node, ...]:
+    """Gives each of the nodes that share this machine the GPUs that it asked for, if it has them all."""
+    wanted = sum(node.gpus for node in nodes)
+    free = [gpu.name for gpu in Gpus(env).visible()] if wanted else []
+    if not 0 < wanted <= len(free):
+        return tuple(nodes)
+    return tuple(
+        dataclasses.replace(
+            node, env={**node.env, VISIBLE_VARIABLE: ",".join(free.pop(0) for _ in range(node.gpus))}
+        )
+        for node in nodes
+    )

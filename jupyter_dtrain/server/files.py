@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from ..client.job_handle import JobHandle
 from ..client.lookup import NotFound
 from ..runtime.output import artifacts
-from ..runtime.rank.loader import MANIFEST
+from ..runtime.protocol.manifest import MANIFEST
 from ..store.job_folder import JobFolder, Unreadable
 
 _MOST_FILES = 200

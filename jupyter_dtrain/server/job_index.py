@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from ..client.job_handle import JobHandle
 from ..errors import DTrainError
+from ..runtime.system.files import write_atomically
 from ..snapshot import Snapshot, State
-from ..store.job_folder import JobFolder, Unreadable, write_atomically
+from ..store.job_folder import JobFolder, Unreadable
 from ..store.store import JobStore
 
 DAMAGED = "damaged"

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..runtime.output.console import LineTagger
 from ..runtime.protocol.events import Event, EventReader, source_of
-from ..runtime.system.line_buffer import LineBuffer
 from .metric_parser import printed_metrics
 
 _LONGEST_METRIC_LINE = 2000
@@ -18,7 +18,7 @@ class LogReader:
 
     def __init__(self, out: Path, rank: int | None = None, *, tracebacks: bool = True) -> None:
         self._events, self._rank, self._tracebacks = EventReader(out), rank, tracebacks
-        self._tagger, self._mid_line = LineBuffer(), False
+        self._tagger, self._mid_line = LineTagger(), False
 
     def read(self) -> Iterator[str]:
         """The pieces that have arrived since the last call."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from ..runtime.protocol.events import Event, past_timeout, source_of
 from ..runtime.protocol.launch import Launch
-from ..runtime.rank.loader import RETURNED
+from ..runtime.protocol.manifest import RETURNED
 from ..snapshot import Attempt, Failure, Snapshot, State
 from ..store.record import Record
 from .attempt_state import AttemptState

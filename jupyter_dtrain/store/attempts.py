@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING
 
 from ..backends.base import RECORD, AttemptPaths, Request, Status
 from ..runtime.protocol.launch import CHECKPOINTS, Launch
-from ..runtime.system.files import link_or_copy
+from ..runtime.system.files import link_or_copy, write_atomically
 from ..snapshot import Attempt
 from ..spec.values import format_size
 from ..wording import counted
-from .job_folder import JobFolder, write_atomically
+from .job_folder import JobFolder
 from .record import Record
 
 if TYPE_CHECKING:

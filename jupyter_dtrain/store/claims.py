@@ -7,10 +7,11 @@ import dataclasses
 import json
 import os
 
+from ..runtime.system.files import write_atomically
 from ..snapshot import Claim
 from ..typed_json import read_as
 from .heartbeat import Identity
-from .job_folder import JobFolder, write_atomically
+from .job_folder import JobFolder
 
 _FILE = "claim.json"
 

@@ -12,8 +12,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..runtime.system.files import write_atomically
 from .clock import wall_clock_offset
-from .job_folder import JobFolder, write_atomically
+from .job_folder import JobFolder
 
 _INTERVAL = 5
 _STALE_AFTER = 60

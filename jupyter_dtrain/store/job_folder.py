@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from ..backends.base import RECORD, AttemptPaths
 from ..errors import DTrainError
 from ..locks import Lock
 from ..runtime.protocol.launch import Launch
+from ..runtime.system.files import write_atomically
 from ..snapshot import Snapshot
 from .record import FORMAT, Record
 
@@ -131,16 +131,3 @@ class JobFolder:
                 f"Job {self.id} is damaged: {path} can't be read ({cause}). Other jobs are not "
                 f"affected. Save what you need from that folder, then remove it: dtrain delete {self.id}"
             ) from None
-
-
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(
-            os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8"
-        ) as file:
-            file.write(text)
-        draft.replace(path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise

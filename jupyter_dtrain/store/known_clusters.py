@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .job_folder import write_atomically
+from ..runtime.system.files import write_atomically
 from .store import JobStore
 
 

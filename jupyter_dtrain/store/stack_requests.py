@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import DTrainError, Refused
+from ..runtime.system.files import write_atomically
 from ..snapshot import Snapshot, Stacks, State
 from ..typed_json import read_as
-from .job_folder import JobFolder, write_atomically
+from .job_folder import JobFolder
 
 if TYPE_CHECKING:
     from ..client.job_handle import JobHandle

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..errors import DTrainError, Refused
 from ..locks import Lock
-from ..runtime.setup.workspace import open_up
+from ..runtime.system.files import make_writable
 from .job_folder import JobFolder, Unreadable
 
 HOME_VARIABLE = "DTRAIN_HOME"
@@ -137,5 +137,5 @@ def _remove_tree(path: Path) -> None:
         path.unlink(missing_ok=True)
     shutil.rmtree(path, ignore_errors=True)
     if path.exists():
-        open_up(path)
+        make_writable(path)
         shutil.rmtree(path, ignore_errors=True)

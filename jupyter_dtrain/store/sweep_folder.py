@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..locks import Lock
-from .job_folder import JobFolder, Unreadable, write_atomically
+from ..runtime.system.files import write_atomically
+from .job_folder import JobFolder, Unreadable
 from .store import JobStore, is_id
 
 _RECORD = "sweep.json"

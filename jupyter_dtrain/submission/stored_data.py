@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ..boot import command_for
 from ..errors import DTrainError
+from ..runtime.system.files import write_atomically
 from ..spec import JobSpec
-from ..store.job_folder import write_atomically
 
 _LISTING = "data-listing"  # in the folder of a job or a sweep
 _SECONDS_TO_LIST = 30

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain.runtime.protocol.launch import JOB_VARIABLE
-from jupyter_dtrain.runtime.system.reaper import sweep
+from jupyter_dtrain.runtime.system.reaper import kill_marked
 from jupyter_dtrain.store.store import JobStore
 from tests.browser import chromium
 from tests.lab.lab import PATIENCE, Lab
@@ -49,7 +49,7 @@ def store(store, server, monkeypatch, tmp_path):
     for job_id in shared.ids():
         if not shared.folder(job_id).finished:
             shared.folder(job_id).request_cancel()
-            sweep(f"{JOB_VARIABLE}={job_id}")
+            kill_marked(f"{JOB_VARIABLE}={job_id}")
     # A follower that outlived its folder could make it anew, in the next test's store.
     until(lambda: not any(shared.folder(job_id).follower_lock().held() for job_id in shared.ids()))
     # At one stroke, so that the server never sees half a job.

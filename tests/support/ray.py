@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jupyter_dtrain.runtime.frameworks.engines.ray_nodes import JOBS_API, RayNode
 from jupyter_dtrain.runtime.system.network import ReservedPort
-from jupyter_dtrain.runtime.system.reaper import sweep
+from jupyter_dtrain.runtime.system.reaper import kill_marked
 
 _MARK = "TEST_RAY_NODE"
 _HERE = "127.0.0.1"
@@ -38,7 +38,7 @@ class Machine:
 
     def kill(self):
         """With all that runs on it, as when a machine is lost."""
-        sweep(f"{_MARK}={self.folder}", frozenset([self.process.pid]))
+        kill_marked(f"{_MARK}={self.folder}", frozenset([self.process.pid]))
         self.process.wait()
 
 

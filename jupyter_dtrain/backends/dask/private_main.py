@@ -21,7 +21,7 @@ from ...runtime.cluster.dask.worker_service import PRIVATE_VARIABLE
 from ...runtime.frameworks.engines.dask_nodes import ONE_THREAD, DaskProcess, write_identity
 from ...runtime.system.machine import usable_cores
 from ...runtime.system.network import ReservedPort
-from ...runtime.system.reaper import sweep
+from ...runtime.system.reaper import kill_marked
 from ..base import Request
 
 _LOOPBACK = "127.0.0.1"
@@ -62,7 +62,7 @@ def _workers(
         for worker in workers:
             worker.kill()
             worker.wait()
-        sweep(f"{PRIVATE_VARIABLE}={job_id}")  # whatever the tasks have started
+        kill_marked(f"{PRIVATE_VARIABLE}={job_id}")  # whatever the tasks have started
 
 
 async def _schedule(

@@ -172,9 +172,9 @@ class LocalBackend(Backend[LocalOptions]):
 
     def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
         if force:
-            from ...runtime.system.reaper import sweep
+            from ...runtime.system.reaper import kill_marked
 
-            sweep(
+            kill_marked(
                 f"{JOB_VARIABLE}={site.job_id}",
                 frozenset(agent.pid for agent in self._agents.values() if agent.poll() is None),
             )

@@ -18,7 +18,7 @@ from ..checkpoints.saves import Saves
 from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import CHECKPOINTS, Launch
-from ..rank.safe_points import IN_USE, SOCKET
+from ..protocol.rank_channel import CHECKPOINT_SOCKET, CHECKPOINTS_IN_USE
 from ..system.peer_connection import Message, PeerConnection
 from ..system.processes import in_background
 from .rank_channel_server import RankChannelServer
@@ -49,7 +49,7 @@ class NodeCheckpoints:
         events: EventWriter,
     ) -> None:
         """`folder` is `checkpoint_dir()`, and `scratch` holds the ranks' channel."""
-        self._post, self._mirror, self._in_use = post, mirror, scratch / IN_USE
+        self._post, self._mirror, self._in_use = post, mirror, scratch / CHECKPOINTS_IN_USE
         self._link, self._serves = link, launch.serves(post.node)
         self._workers = [node for node in range(len(launch.nodes)) if not launch.serves(node)]
         place, packed = post.out / CHECKPOINTS / f"{launch.attempt}-{post.node}", post.bundle / CHECKPOINTS
@@ -78,7 +78,7 @@ class NodeCheckpoints:
         self._heard = self._blocks_left = 0
         self._is_connected, self._is_stopping = True, False
         self._impatient: set[int] = set()  # ranks whose last wait for the others was in vain
-        self._inbox = RankChannelServer(scratch / SOCKET, self._answer)
+        self._inbox = RankChannelServer(scratch / CHECKPOINT_SOCKET, self._answer)
 
     # For the agent
 

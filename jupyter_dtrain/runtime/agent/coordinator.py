@@ -11,13 +11,13 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ..checkpoints import commit_protocol
 from ..protocol.launch import Launch
 from ..system.peer_connection import Message, PeerConnection
 from ..system.processes import in_background
-from . import peer_probes
 
 
 class Coordinator:
@@ -32,7 +32,7 @@ class Coordinator:
         self._done: set[int] = set()
         self._stopping = self._empty = False
         self._agreement = commit_protocol.CommitCoordinator(self._everyone, self._send)
-        self._prober = peer_probes.Prober(self._send)
+        self._prober = Prober(self._send)
 
     def own_link(self) -> PeerConnection:
         """The connection for node 0's own agent."""
@@ -84,7 +84,7 @@ class Coordinator:
             self._send(message["node"], "daemon", command=message["command"])
         elif message["kind"] in commit_protocol.TO_COORDINATOR:
             self._agreement.receive(node, message)
-        elif message["kind"] in peer_probes.TO_COORDINATOR:
+        elif message["kind"] in ("probe", "pong"):
             self._prober.receive(node, message["kind"], self._links.keys() - self._done)
         elif message["kind"] == "vacated":
             self._vacate(node)
@@ -124,3 +124,39 @@ class Coordinator:
         # Node 0 last: it may exit as soon as it hears, and this thread with it.
         for node in sorted(self._links, reverse=True):
             self._links[node].send(kind, **fields)
+
+
+class Prober:
+    """Pings the nodes on the coordinator's behalf. A node that gives no answer ends as a lost one."""
+
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+        self._askers: set[int] = set()  # of the pings that are out
+        self._next_askers: set[int] = set()  # their failures are newer than those pings
+        self._unanswered: set[int] = set()
+        self._loss: dict[str, object] = {}
+
+    def receive(self, node: int, kind: str, working: Collection[int]) -> None:
+        """Handles one message. `working` are the nodes that have connected and are not done."""
+        if kind == "probe":
+            self._next_askers.add(node)
+        else:
+            self._unanswered.discard(node)
+        self._advance(working)
+
+    def lose(self, node: int, fate: str) -> None:
+        self._loss = self._loss or {"lost": node, "fate": fate}
+        self._advance(())
+
+    def _advance(self, working: Collection[int]) -> None:
+        if self._loss:
+            for asker in self._askers | self._next_askers:
+                self._send(asker, "unanswered", **self._loss)
+            self._askers, self._next_askers = set(), set()
+        elif self._unanswered.isdisjoint(working):
+            for asker in self._askers:
+                self._send(asker, "answered")
+            self._askers, self._next_askers = self._next_askers, set()
+            self._unanswered = set(working) if self._askers else set()
+            for node in self._unanswered:
+                self._send(node, "ping")

@@ -13,14 +13,13 @@ from ..output.console import ConsolePrinter
 from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import TOKEN_VARIABLE, Launch
-from ..rank.result_saver import SECONDS_TO_BEGIN, SECONDS_TO_SAVE
+from ..protocol.rank_channel import SECONDS_TO_BEGIN, SECONDS_TO_SAVE
 from ..setup.node_setup import NodeSetup, SetupError
 from ..setup.workspace import Workspace
 from ..system.log_masking import Masker
 from ..system.network import ReservedPort, interface_of
 from ..system.peer_connection import PeerConnection
 from ..system.processes import Processes, in_background
-from . import peer_probes
 from .checkpointing import NodeCheckpoints
 from .coordinator import Coordinator
 from .monitor import Monitor
@@ -300,7 +299,7 @@ class Agent:
                 self._empty = True
             elif message["kind"] in commit_protocol.TO_AGENT and self._checkpoints:
                 self._checkpoints.hear(message)
-            elif message["kind"] in peer_probes.TO_AGENT:
+            elif message["kind"] in ("ping", "answered"):
                 self._vigil.hear(message["kind"])
             elif message["kind"] == "release":
                 break

@@ -74,11 +74,10 @@ class Monitor:
     def _take_stacks(self, ask: str) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
             sightings = self._witnesses.ask()  # first, since the imports take a moment
-            from ..diagnostics.stacks.locations import StackFormatter
-            from ..diagnostics.stacks.report import report
+            from ..diagnostics.stacks.locations import StackFormatter, group_by_location
 
             places = StackFormatter(self._post.bundle, self._root, self._masker)
-            said = report(self._launch, self._ranks.pids(), sightings, places)
+            said = group_by_location(self._launch, self._ranks.pids(), sightings, places)
             self._write("stacks", ask=ask, **said)
 
     def _take_readings(self) -> None:

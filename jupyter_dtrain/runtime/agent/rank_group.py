@@ -5,36 +5,25 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..changes.summary import Summary
 from ..frameworks import env as frameworks
 from ..protocol.events import EventWriter
 from ..protocol.launch import FINISHED
-from ..protocol.rank_channel import CHANNEL_VARIABLE
-from ..rank.result_saver import LAST_CHANCE, STOPPING, SaverFiles
+from ..protocol.rank_channel import CHANNEL_VARIABLE, LAST_CHANCE, STOPPING, SaverFiles
 from ..setup.workspace import Workspace
 from ..system import machine
 from ..system.log_masking import Masker
 from ..system.processes import Processes, in_background, send_signal
 from .rank_channel_server import RankChannelServer
 
+if TYPE_CHECKING:
+    from ..frameworks.mpi.world import MpiSlot
+
 MOST_NAMES = 200  # of the variables that an event lists
-ENDED_BY_MPI = "MPI ended the job, as it does when a rank aborts, or leaves without finalising"
-
-
-@dataclass(frozen=True)
-class MpiSlot:
-    """What admits a rank to a group that a launcher has formed."""
-
-    env: Mapping[str, str]
-    descriptors: Sequence[int]
-    hand_back: Callable[[], None]  # once the rank has succeeded
-    void: threading.Event  # the launcher has done with the rank, and takes it for dead
 
 
 class RankGroup:
@@ -139,7 +128,11 @@ class RankGroup:
         if self._stopping:
             return "stopped"
         if rank in self._expelled and code in (0, -signal.SIGTERM):  # Hydra itself may still exit with 0
-            self._on_failure(summary=ENDED_BY_MPI, hint="The log may say which.", echo=True, probe=True)
+            from ..frameworks.mpi.world import ENDED_BY_MPI
+
+            self._on_failure(
+                summary=ENDED_BY_MPI, hint="The log may say which.", probe=True, **{SECONDARY: True}
+            )
             return "stopped"
         dump = self._crash_dump(rank)
         crash = dump.read_text(errors="replace") if dump.exists() else ""

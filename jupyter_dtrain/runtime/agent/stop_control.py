@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ..protocol.events import EventWriter, past_timeout
 from ..protocol.launch import STOP_FILE, Launch
+from ..system.polling import poll_interval
 from ..system.processes import in_background
 
 if TYPE_CHECKING:
@@ -21,11 +22,6 @@ if TYPE_CHECKING:
 
 _SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2  # seconds; a long wait takes less from the ranks' cores
 _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
-
-
-def pause_after(waited: float, shortest: float, longest: float) -> float:
-    """Between two looks: a small share of the wait so far, so a short one is quick and a long one cheap."""
-    return min(longest, max(shortest, waited / 50))
 
 
 class Stopped(Exception):
@@ -95,7 +91,7 @@ class StopController:
             if (waited := time.monotonic() - start) >= seconds:
                 return False
             with contextlib.suppress(queue.Empty):
-                self._wakeups.get(timeout=pause_after(waited, _SHORTEST_TICK, _LONGEST_TICK))
+                self._wakeups.get(timeout=poll_interval(waited, _SHORTEST_TICK, _LONGEST_TICK))
         return True
 
     def wait_unless_stopped(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:

@@ -6,7 +6,6 @@ import builtins
 import copy
 import functools
 import importlib
-import json
 import os
 import sys
 import weakref
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 from ..graph.archive import INDEX, Archive, Stored, mapped
 from ..graph.reducers import tensors
 from ..graph.walking import is_code
-from ..rank.loader import MANIFEST, VALUES
+from ..protocol.manifest import VALUES, read_manifest
 from . import applying, modules
 from .baseline import Baseline, Token, Update
 from .loading import ForgivingReceiver, explain
@@ -47,7 +46,7 @@ def kernels_definition(bundle: Path, namespace: Mapping[str, Any], token: int, n
 
 @functools.lru_cache(maxsize=1)
 def _digest(bundle: Path) -> str:
-    return str(json.loads((bundle / MANIFEST).read_bytes())["digest"])
+    return str(read_manifest(bundle)["digest"])
 
 
 def new_namespace() -> dict[str, Any]:
@@ -159,7 +158,7 @@ class SavedChanges:
 @contextmanager
 def _shipped_modules_importable(bundle: Path) -> Iterator[None]:
     """Lets the bundle stand in for those of the user's modules that this process can't find."""
-    folders = [str(bundle / "files" / each) for each in json.loads((bundle / MANIFEST).read_bytes())["path"]]
+    folders = [str(bundle / "files" / each) for each in read_manifest(bundle)["path"]]
     writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     sys.path += folders
     try:
@@ -235,7 +234,7 @@ class _CopyReceiver(ForgivingReceiver):
 
     def file_to_copy(self, path: str) -> str:
         """Returns the file as it was shipped, if it was."""
-        cwd = json.loads((self.bundle / MANIFEST).read_bytes())["cwd"]
+        cwd = read_manifest(self.bundle)["cwd"]
         shipped = self.bundle / "files" / cwd / os.path.relpath(path, self.home)
         return str(shipped) if shipped.is_file() else path
 

@@ -31,6 +31,24 @@ _NOISE = re.compile(r"\s*($|frame #\d+|Exception raised from|terminate called|@ 
 _UNCAUGHT = re.compile(r"\s*what\(\):\s*")
 _LAST_LINES = 8
 
+_GPU_HINTS = {
+    r"No backend type associated with device type cpu|Tensors must be CUDA": (
+        "NCCL takes only tensors on a GPU. Move the model and the tensor to dtrain.device(), "
+        "or call init_process_group() with no backend and no device_id, which takes both kinds."
+    ),
+    r"Duplicate GPU detected": (
+        "NCCL needs a whole GPU for each rank. Use dtrain.device() in place of `cuda`, and no more --procs "
+        "than GPUs. Ranks that share a GPU, or have MIG slices, need init_process_group() with no backend."
+    ),
+    r"Cannot re-initialize CUDA in forked subprocess": (
+        "The code used a GPU before it forked. Move that use, and dtrain.device(), into the function "
+        "that is launched."
+    ),
+    r"no kernel image is available": (
+        "A package was not built for this GPU. Choose another build with --pip, or another --accelerator."
+    ),
+}
+
 
 def last_lines(output: str) -> list[str]:
     """Returns the lines with which a process explained its death, starting at its uncaught C++ error."""
@@ -61,3 +79,8 @@ def timeout_failure(rank: int, place: str, said: str) -> dict[str, Any]:
         "echo": True,
         "timed_out": True,
     }
+
+
+def gpu_hint(error: str) -> str:
+    """Returns the hint for an error's message, or nothing."""
+    return next((hint for pattern, hint in _GPU_HINTS.items() if re.search(pattern, error)), "")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import linecache
 import os
 import re
@@ -11,11 +10,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from ..protocol.launch import ENGINES
-from ..setup.workspace import ROOT
+from ..protocol.launch import ENGINES, ROOT
+from ..protocol.manifest import read_manifest
 from ..system.log_masking import Masker
 from . import error_patterns
-from .gpu_hints import hint_for
 
 OUR_FOLDER = str(Path(__file__).parents[2])
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
@@ -39,7 +37,7 @@ _LONGEST_TRACEBACK = 16_000
 
 class Describer:
     def __init__(self, bundle: Path, root: Path, masker: Masker) -> None:
-        manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
+        manifest = read_manifest(bundle)
         self._cells = {str(bundle / path): label for path, label in manifest["labels"].items()}
         self._root, self._cwd, self._masker = str(root) + os.sep, root / manifest["cwd"], masker
 
@@ -66,7 +64,7 @@ class Describer:
             if out_of_memory
             else _KERAS_HINT
             if _is_keras_3_on_workers(text)
-            else hint_for(said),
+            else error_patterns.gpu_hint(said),
             "echo": echo,
             "killed": bool(_CHILD_KILLED.search(said)),
             "probe": echo or not (out_of_memory or _is_own_error(error)),

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from pathlib import Path
-from typing import Any
 
 from ..protocol.launch import ENGINES, Launch
-from ..system.gpus import VISIBLE_VARIABLE, is_slice, named_in
 from ..system.network import host_and_port
 from . import process_groups
 
-_JAX_DEVICES = "DTRAIN_JAX_DEVICES"  # the rank's own, of the node's
+JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # the rank's own, of the node's
 _TENSORFLOW_TASKS = {
     "primary": "chief",
     "worker": "worker",
@@ -115,13 +110,13 @@ def _jax(seat: RankInfo) -> dict[str, object]:
     return {
         "JAX_COORDINATOR_ADDRESS": seat.peers[0],
         "LOCAL_WORLD_SIZE": seat.local_size,
-        _JAX_DEVICES: ",".join(map(str, range(first, first + each))),
+        JAX_DEVICES_VARIABLE: ",".join(map(str, range(first, first + each))),
         **_none(seat),
     }
 
 
 def _driver(seat: RankInfo) -> dict[str, object]:
-    return {"DTRAIN_HOSTED": int(seat.launch.hosted)}
+    return {"DTRAIN_ATTACHED": int(seat.launch.hosted)}
 
 
 _VARIABLES = {
@@ -132,51 +127,3 @@ _VARIABLES = {
     "mpi": _torch,  # beside the launcher's own; code often uses MPI and torch.distributed together
     **dict.fromkeys(ENGINES, _driver),
 }
-
-
-def initialise(bundle: Path, root: Path) -> None:
-    """In a rank, before any value is loaded."""
-    framework = os.environ["DTRAIN_FRAMEWORK"]
-    if framework not in ENGINES:
-        _take_one_slice()
-        process_groups.prepare()
-    if framework == "jax":
-        _initialise_jax()
-    elif framework == "mpi":
-        import_module(f"{__package__}.mpi.world_check").insist_on_one_world()
-    elif framework in ENGINES and os.environ["DTRAIN_HOSTED"] == "1":
-        import_module(f"jupyter_dtrain.runtime.cluster.{framework}.attached.driver").initialise(bundle, root)
-    elif framework in ENGINES:
-        import_module(f"{__package__}.engines.{framework}_driver").adopt_cluster()
-
-
-def hush() -> None:
-    """In a rank whose failure is reported, so that Ray doesn't repeat it for each result left unread."""
-    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
-
-
-def _take_one_slice() -> None:
-    """Shows this rank its own MIG slice, if the node has slices. CUDA would give every rank the first."""
-    names = named_in(os.environ) or []
-    if any(map(is_slice, names)):
-        os.environ[VISIBLE_VARIABLE] = names[int(os.environ["DTRAIN_LOCAL_RANK"]) % len(names)]
-        os.environ.update({_JAX_DEVICES: "0", process_groups.NO_NCCL_VARIABLE: "1"})
-
-
-def _initialise_jax() -> None:
-    import jax
-
-    def already_done(*args: Any, **kwargs: Any) -> None:
-        """The job has initialised jax.distributed."""
-
-    if "jax_enable_preemption_service" in jax.config.values:  # it would swallow SIGTERM
-        jax.config.update("jax_enable_preemption_service", False)
-    shares_node = int(os.environ["LOCAL_WORLD_SIZE"]) > 1
-    jax.distributed.initialize(
-        os.environ["JAX_COORDINATOR_ADDRESS"],
-        int(os.environ["DTRAIN_WORLD_SIZE"]),
-        int(os.environ["DTRAIN_RANK"]),
-        local_device_ids=list(map(int, os.environ[_JAX_DEVICES].split(","))) if shares_node else None,
-        cluster_detection_method="deactivate",  # detection may ask a cloud's metadata server
-    )
-    jax.distributed.initialize = already_done

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import Any
 
 from ..system.import_hooks import when_imported
@@ -34,3 +35,19 @@ def _add_gloo(c10d: Any) -> None:
             config.device_backend_map = {"cpu": gloo, **chosen, **shared}
 
     c10d.BackendConfig.__init__ = configure
+
+
+def spawned_group() -> Any:
+    """Returns `torch.distributed` if the code has spawned its own ranks and formed their group, else None.
+
+    Only that group then knows the number of each rank.
+    """
+    distributed = sys.modules.get("torch.distributed") if "DTRAIN_SPAWNS_RANKS" in os.environ else None
+    return distributed if distributed and distributed.is_initialized() else None
+
+
+def ranks_on_this_node(group: Any) -> range:
+    """Returns the ranks of a `spawned_group` that share this process's node."""
+    per_node = max(1, group.get_world_size() // int(os.environ["NNODES"]))
+    first = group.get_rank() - int(os.environ.get("LOCAL_RANK", group.get_rank() % per_node))
+    return range(first, first + per_node)

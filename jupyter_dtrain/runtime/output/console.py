@@ -6,12 +6,24 @@ import contextlib
 import sys
 
 from ..protocol.events import Event, source_of
-from ..system.line_buffer import LineBuffer
+
+
+class LineTagger:
+    """Weaves the pieces of many sources into one text in which each line names its source."""
+
+    def __init__(self) -> None:
+        self._mid_line: str | None = None  # the source whose line is unfinished
+
+    def tag(self, source: str, text: str) -> str:
+        tag = f"[{source}] "
+        start = {source: "", None: tag}.get(self._mid_line, "\n" + tag)
+        self._mid_line = None if text.endswith("\n") else source
+        return start + text[:-1].replace("\n", "\n" + tag) + text[-1:]
 
 
 class ConsolePrinter:
     def __init__(self, node: int) -> None:
-        self._node, self._tagger = node, LineBuffer()
+        self._node, self._tagger = node, LineTagger()
 
     def __call__(self, event: Event) -> None:
         if text := _text_of(event):

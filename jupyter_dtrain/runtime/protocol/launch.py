@@ -18,6 +18,7 @@ ASKS = "asks"  # in the output folder; each new name in it is a request for the 
 LAST_ASK = "timeout"  # the request that agents make of themselves, when the job has run out of time
 CHECKPOINTS = "checkpoints"  # in a bundle: what every node finds in `checkpoint_dir()`
 FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
+ROOT = "work/job/files"  # in a node's folder: the job's copy of the bundle's files
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
 # Left out while empty. The retry of a job from an earlier release runs that release's agent, without them.
 _LATER_FIELDS = {

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from .launch import CHECKPOINTS
 
@@ -13,6 +14,15 @@ OUTPUT_VARIABLE = "DTRAIN_OUTPUT_DIR"
 OUTPUT_NAME = "dtrain-output"  # of the folder, outside a job
 
 given: set[str] = set()  # each folder that `output_dir()` has returned in this process, outside a job
+
+
+def make_output_folder() -> Path:
+    """Creates and returns the folder of `output_dir()`. Outside a job, it also adds it to `given`."""
+    folder = Path(os.environ.get(OUTPUT_VARIABLE, OUTPUT_NAME)).absolute()
+    if OUTPUT_VARIABLE not in os.environ:
+        given.add(str(folder))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def given_in(texts: Iterable[str]) -> list[str]:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError
+from ..frameworks.process_groups import ranks_on_this_node, spawned_group
 from ..protocol import output_paths, rank_channel
 from ..protocol.launch import CHECKPOINTS
-from ..protocol.output_paths import OUTPUT_NAME, OUTPUT_VARIABLE
+from ..protocol.output_paths import OUTPUT_VARIABLE
 from . import safe_points
 
 _MOST_METRICS = 1000
@@ -21,21 +22,20 @@ _MOST_METRICS = 1000
 
 def rank() -> int:
     """This process's number in the whole job, from 0."""
-    group = own_group()
+    group = spawned_group()
     return int(group.get_rank() if group else os.environ.get("DTRAIN_RANK", 0))
 
 
 def world_size() -> int:
     """How many processes the job has."""
-    group = own_group()
+    group = spawned_group()
     return int(group.get_world_size() if group else os.environ.get("DTRAIN_WORLD_SIZE", 1))
 
 
 def local_rank() -> int:
     """This process's number on its node, from 0."""
-    if own_group():
-        per_node = max(1, world_size() // int(os.environ["NNODES"]))
-        return int(os.environ.get("LOCAL_RANK", rank() % per_node))
+    if group := spawned_group():
+        return rank() - ranks_on_this_node(group).start
     if "DTRAIN_SPAWNS_RANKS" in os.environ and "LOCAL_RANK" in os.environ:  # set by the code's own launcher
         return int(os.environ["LOCAL_RANK"])
     return int(os.environ.get("DTRAIN_LOCAL_RANK", 0))
@@ -97,17 +97,14 @@ def log(step: float | None = None, **metrics: Any) -> None:
 
 def output_dir() -> Path:
     """A folder whose files are kept as artifacts. Outside a job it is `dtrain-output`."""
-    folder = Path(os.environ.get(OUTPUT_VARIABLE, OUTPUT_NAME)).absolute()
-    if OUTPUT_VARIABLE not in os.environ:
-        output_paths.given.add(str(folder))
-    return _made(folder)
+    return output_paths.make_output_folder()
 
 
 def checkpoint_dir() -> Path:
     """The folder for checkpoints. A retry or `--resume` starts with its last whole save."""
     folder = output_dir() / CHECKPOINTS
     is_new = not folder.exists()
-    _made(folder)
+    folder.mkdir(exist_ok=True)
     if rank_channel.in_job():
         safe_points.start(folder)
         if is_new:
@@ -126,12 +123,6 @@ def checkpoint() -> Iterator[Path]:
         yield folder
 
 
-def own_group() -> Any:
-    """Where the code has spawned its own ranks, only their process group knows who is who."""
-    distributed = sys.modules.get("torch.distributed") if "DTRAIN_SPAWNS_RANKS" in os.environ else None
-    return distributed if distributed and distributed.is_initialized() else None
-
-
 def _number(name: str, value: Any) -> float:
     try:
         plain = value.item() if hasattr(value, "item") else value
@@ -143,8 +134,3 @@ def _number(name: str, value: Any) -> float:
         f"dtrain.log takes single numbers, but `{name}` is a {type(value).__name__}. "
         "Reduce it first, as with .mean(), or print it."
     )
-
-
-def _made(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder

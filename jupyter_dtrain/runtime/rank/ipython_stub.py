@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import builtins
+import functools
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from ...errors import DTrainError
+from ..system.import_hooks import when_imported
 
 LINE_MAGICS = ("time", "env", "set_env", "cd", "pwd", "matplotlib")
 EXPANSION = re.compile(r"\{\{|\}\}|\$\$|\{([^{}]+)\}|\$([A-Za-z_][\w.]*)(?=(?:[^']*'[^']*')*[^']*$)")
@@ -84,6 +88,20 @@ class Shell:
         self.at_end_of_cell.enter_context(self.timed())
 
 
+def install_notebook_builtins(bundle: Path) -> Shell:
+    """Provides what a notebook's code takes for granted: `display`, `get_ipython`, and Hydra's search path."""
+    shell = Shell()
+    vars(builtins).update(display=display, get_ipython=lambda: shell)
+    when_imported("hydra._internal.utils", functools.partial(_patch_hydra, os.getcwd(), bundle / "cells"))
+    return shell
+
+
+def display(*objects: object, **options: object) -> None:
+    from .display import display  # only a job that displays something pays for the import
+
+    display(*objects, **options)
+
+
 def _shell() -> str | None:
     return "/bin/bash" if os.path.exists("/bin/bash") else None
 
@@ -107,3 +125,15 @@ def _expand(line: str, frame: FrameType) -> str:
         return EXPANSION.sub(value, line)
     except Exception:
         return line
+
+
+def _patch_hydra(notebook_folder: str, cells: Path, utils: Any) -> None:
+    """Wraps that module. Hydra would start from the caller's file, which in a job is among the `cells`."""
+    original = utils.compute_search_path_dir
+
+    def compute_search_path_dir(calling_file: str | None, *args: Any, **options: Any) -> Any:
+        if calling_file and Path(calling_file).parent == cells:
+            calling_file = os.path.join(notebook_folder, "notebook.ipynb")
+        return original(calling_file, *args, **options)
+
+    utils.compute_search_path_dir = compute_search_path_dir

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import ast
+import atexit
 import builtins
 import functools
+import gc
+import io
 import json
 import linecache
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, CoroutineType, ModuleType
 from typing import Any
@@ -18,25 +22,21 @@ from ..changes import library_settings
 from ..changes.recorder import Recorder
 from ..changes.summary import Summary
 from ..graph import rebasing
-from ..graph.parts import Receiver
+from ..graph.parts import Receiver, collector_paused
 from ..protocol import output_paths
+from ..protocol.manifest import CALL, ENTROPY, RETURNED, VALUES, read_manifest
 from ..protocol.sweep_values import SweepValues
 from ..system.import_hooks import import_if_possible, when_imported
-from . import hydra_paths
-from .ipython_stub import Shell
-from .preload import preload
+from .ipython_stub import display, install_notebook_builtins
+from .multiprocessing_support import share_definitions
 
-MANIFEST = "manifest.json"
-ENTROPY = "entropy.json"  # the state of generators that the notebook never seeded
-VALUES = "values"
-CALL = "<call>"  # a name in angle brackets is loaded for its effect, and never bound
-RETURNED = "return"
+_WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 class Loader:
     def __init__(self, bundle: Path, root: Path, rank: int) -> None:
         self._bundle, self._root, self._rank = bundle, root, rank
-        self._manifest = json.loads((bundle / MANIFEST).read_text(encoding="utf-8"))
+        self._manifest = read_manifest(bundle)
         self._program = self._manifest["program"]
         self._swept = SweepValues(bundle)
         self._entry = sys.modules["__main__"]
@@ -51,7 +51,8 @@ class Loader:
         sys.argv = [output_paths.in_job(word, outputs) for word in self._manifest["argv"]]
         sys.argv += self._swept.arguments
         if self._program["kind"] in ("cell", "call"):
-            self._shell = furnish(self._bundle)
+            self._shell = install_notebook_builtins(self._bundle)
+            share_definitions(self._bundle)
         library_settings.restore(self._manifest["early_settings"])
         preload(self._manifest["preload"])
         self._main = sys.modules["__main__"] = ModuleType("__main__")
@@ -118,7 +119,7 @@ class Loader:
         with self._shell.at_end_of_cell:
             value = _evaluate(list(map(rebasing.rehomed, steps)), self.namespace)
             if value is not None and self._rank == 0:
-                _display(value)
+                display(value)
 
     def _run_call(self) -> None:
         if self._program["file"]:
@@ -138,9 +139,8 @@ class Loader:
 
     def _run_notebook(self) -> None:
         from . import notebook
-        from .multiprocessing_support import serve_children
 
-        when_imported("multiprocessing.spawn", functools.partial(serve_children, self._bundle))
+        share_definitions(self._bundle)
         document, *cells = (self._bundle / name for name in self._program["files"])
         notebook.run(document, cells, self._main, self._program["name"] if self._rank == 0 else None)
 
@@ -162,25 +162,6 @@ class Loader:
         exec(spec.loader.get_code(spec.name), self.namespace)
 
 
-def furnish(bundle: Path) -> Shell:
-    """Supply what code from a notebook takes for granted."""
-    from .multiprocessing_support import serve_children
-
-    shell = Shell()
-    vars(builtins).update(display=_display, get_ipython=lambda: shell)
-    when_imported("multiprocessing.spawn", functools.partial(serve_children, bundle))
-    when_imported(
-        hydra_paths.MODULE, functools.partial(hydra_paths.search_from, os.getcwd(), bundle / "cells")
-    )
-    return shell
-
-
-def _display(*objects: object, **options: object) -> None:
-    from .display import display
-
-    display(*objects, **options)
-
-
 def _evaluate(steps: list[CodeType], namespace: dict[str, Any]) -> Any:
     """Run the steps, in one event loop if any of them awaits, and return the last one's value."""
     coroutine_flag = 0x80
@@ -196,3 +177,21 @@ def _evaluate(steps: list[CodeType], namespace: dict[str, Any]) -> Any:
         return value
 
     return asyncio.run(in_turn())
+
+
+def preload(libraries: Sequence[str]) -> None:
+    """Before any object of the user's exists, since what is frozen is never collected."""
+    if libraries:
+        atexit.register(_save_open_files)  # first, so that it runs last
+        with collector_paused(), suppress(Exception):  # it fails again in the user's own line
+            for name in libraries:
+                __import__(name)
+            gc.freeze()
+
+
+def _save_open_files() -> None:
+    """A frozen object may hold the job's globals, and with them a file that was never closed."""
+    for file in [each for each in gc.get_objects() if type(each) in _WRITERS]:
+        with suppress(OSError, ValueError):  # it is closed
+            file.flush()
+            gc.unfreeze()  # so that a compressed one gets its ending too

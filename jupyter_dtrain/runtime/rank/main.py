@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 
 from ..diagnostics.stacks import server
-from ..frameworks import env
 from ..protocol import rank_channel
 from ..protocol.launch import CHECKPOINTS, FINISHED, SECRETS_VARIABLE
 from ..protocol.output_paths import OUTPUT_VARIABLE
-from . import line_buffering, safe_points
+from ..protocol.rank_channel import SaverFiles
+from . import framework_init, multiprocessing_support, safe_points
 from .loader import Loader
-from .result_saver import ResultSaver, SaverFiles
+from .result_saver import ResultSaver
 
 _SECONDS_TO_EXIT = 5  # after a failure; a framework's exit handler may wait for its peers for ever
 
@@ -25,13 +25,13 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     secrets = {name: os.environ[name] for name in os.environ[SECRETS_VARIABLE].split()}
     dump = os.open(crash_dump, os.O_WRONLY | os.O_CREAT, 0o600)
     faulthandler.enable(dump)
-    server.start()
-    line_buffering.start_in_children()
+    _start_stack_server()
+    multiprocessing_support.buffer_lines_in_children()
     saver = None
     try:
         loader = Loader(bundle, root, rank)
         loader.prepare()
-        env.initialise(bundle, root)
+        framework_init.initialise(bundle, root)
         loader.load(for_results=rank == 0)
         safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
         saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
@@ -47,7 +47,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         from ..diagnostics.failures import Describer
         from ..system.log_masking import Masker
 
-        env.hush()
+        os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # or Ray repeats the error for each unread result
         if saver:
             saver.announce()
         rank_channel.report(
@@ -72,3 +72,13 @@ def _run_code(loader: Loader) -> None:
         from .display import show_open_figures
 
         show_open_figures()
+
+
+def _start_stack_server() -> None:
+    """Starts it in this process, and in its descendants if those are the real ranks."""
+    if "DTRAIN_SPAWNS_RANKS" not in os.environ:
+        server.start()
+        return
+    startup = Path(__file__).parent / "startup"
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(startup), os.environ["PYTHONPATH"]])
+    server.start_with_children()

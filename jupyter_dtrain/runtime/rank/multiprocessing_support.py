@@ -2,37 +2,78 @@
 
 from __future__ import annotations
 
+import io
+import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 from ..graph import rebasing
 from ..graph.parts import Invoke, Receiver
+from ..system.import_hooks import when_imported
+from .ipython_stub import install_notebook_builtins
 
-# The child loads its preparation data before it has the parent's path, so it can't yet import this module.
-_BOOTSTRAP = f"import sys; sys.path[:] = path; import {__name__} as spawning; spawning.adopt(*snapshot)"
+# A child loads its preparation data before it has the parent's path, so it can't import this module until
+# these have run.
+_LOAD_DEFINITIONS = f"""
+import sys
+sys.path[:] = path
+from {__name__} import load_definitions
+load_definitions(*snapshot)
+"""
+_BUFFER_LINES = f"""
+import contextlib, sys
+sys.path[:] = path
+with contextlib.suppress(ImportError):  # the code has replaced its path
+    from {__name__} import buffer_lines, buffer_lines_in_children
+    buffer_lines()
+    buffer_lines_in_children()
+"""
 
 
-def serve_children(bundle: Path, spawn: Any) -> None:
-    """Wrap `multiprocessing.spawn`."""
-    original = spawn.get_preparation_data
+def share_definitions(bundle: Path) -> None:
+    """Sends the cell's definitions to spawned children, which would look for them in a main file."""
 
-    def get_preparation_data(name: str) -> dict[str, Any]:
-        data = {key: value for key, value in original(name).items() if not key.startswith("init_main_")}
+    def with_definitions(data: dict[str, Any]) -> dict[str, Any]:
         arguments = {"path": data["sys_path"], "snapshot": (str(bundle), rebasing.literals, *_snapshot())}
-        return {**data, "definitions": Invoke(exec, _BOOTSTRAP, arguments)}
+        kept = {key: value for key, value in data.items() if not key.startswith("init_main_")}
+        return {**kept, "definitions": Invoke(exec, _LOAD_DEFINITIONS, arguments)}
 
-    spawn.get_preparation_data = get_preparation_data
+    _amend_preparation_data(with_definitions)
 
 
-def adopt(bundle: str, literals: dict[str, str], index: bytes, packs: list[bytearray]) -> None:
+def buffer_lines_in_children() -> None:
+    """Makes this process's children write whole lines, as they would on a terminal.
+
+    A rank is unbuffered, so `print` writes each argument by itself. Its children share its pipe, and two that
+    printed at once would mix their words.
+    """
+    os.register_at_fork(before=_flush, after_in_child=buffer_lines)
+    _amend_preparation_data(
+        lambda data: {**data, "buffer_lines": Invoke(exec, _BUFFER_LINES, {"path": data["sys_path"]})}
+    )
+
+
+def _amend_preparation_data(amend: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Passes the data that `multiprocessing` sends to each spawned child through `amend`."""
+
+    def patch(spawn: Any) -> None:
+        original = spawn.get_preparation_data
+        spawn.get_preparation_data = lambda name: amend(original(name))
+
+    when_imported("multiprocessing.spawn", patch)
+
+
+def load_definitions(bundle: str, literals: dict[str, str], index: bytes, packs: list[bytearray]) -> None:
     """In the child."""
     from ..graph.archive import Archive
-    from .loader import furnish
 
     namespace = vars(sys.modules["__main__"])
-    furnish(Path(bundle))
+    install_notebook_builtins(Path(bundle))
+    share_definitions(Path(bundle))
     rebasing.literals.update(literals)
     for name, value in Archive(index, lambda file: packs[int(file)]).load(
         "main", Receiver(namespace, Path(bundle))
@@ -55,3 +96,23 @@ def _snapshot() -> tuple[bytes, list[bytearray]]:
     layout = Layout({"main": survey.dump()})
     packs = [bytearray().join(pack.chunks()) for pack in layout.packs]
     return layout.index([str(number) for number in range(len(packs))]), packs
+
+
+def buffer_lines() -> None:
+    for stream in _unbuffered_streams():
+        with suppress(OSError, ValueError):
+            stream.reconfigure(line_buffering=True, write_through=False)
+
+
+def _flush() -> None:
+    """Or both sides of a fork would write the start of a line."""
+    for stream in _unbuffered_streams():
+        with suppress(OSError, ValueError):
+            stream.flush()
+
+
+def _unbuffered_streams() -> Iterator[io.TextIOWrapper]:
+    """Those with no buffer beneath them, whose lock a fork could leave held."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if isinstance(stream, io.TextIOWrapper) and isinstance(stream.buffer, io.FileIO):
+            yield stream

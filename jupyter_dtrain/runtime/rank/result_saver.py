@@ -4,39 +4,30 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import gc
 import os
 import signal
+import stat
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any
 
-from . import open_files
-
-STOPPING, LAST_CHANCE = b"s", b"k"  # what the agent says with its SIGTERM, and before its SIGKILL
-SECONDS_TO_SAVE = 120  # that a job which is being stopped waits for a save that has begun
-SECONDS_TO_BEGIN = 0.5  # for the main thread, before a save goes ahead without it
+from ..graph.parts import kinds_of
+from ..protocol.rank_channel import LAST_CHANCE, SECONDS_TO_BEGIN, SaverFiles
 
 _INTERRUPT = signal.SIGVTALRM  # hardly anything else uses it
 
-
-class SaverFiles(NamedTuple):
-    """How the agent and the saver talk. The channel won't do, since a signal may interrupt a report."""
-
-    requests: Path  # a pipe from the agent
-    busy: Path  # exists during the save
-
-    @classmethod
-    def beside(cls, crash_dump: Path) -> SaverFiles:
-        return cls(crash_dump.with_suffix(".requests"), crash_dump.with_suffix(".saving"))
-
-    def ask(self, request: bytes) -> bool:
-        """Returns whether a saver is listening."""
-        try:
-            with open(os.open(self.requests, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
-                return bool(pipe.write(request))
-        except OSError:
-            return False
+# By package and class name. A writer comes before those that it may write into.
+_NEED_AN_ENDING = (  # their formats can't be read without what `close` writes
+    *("pyarrow.ParquetWriter", "tarfile.TarFile", "zipfile._ZipWriteFile", "zipfile.ZipFile"),
+    *("gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile"),
+)
+_WRITERS = (
+    *("logging.Handler", "torch.SummaryWriter", "h5py.File", "_io._TextIOBase"),
+    *_NEED_AN_ENDING,
+    "_io._IOBase",
+)
 
 
 class ResultSaver:
@@ -86,12 +77,12 @@ class ResultSaver:
 
     def _write_all(self) -> None:
         if self._is_cut_short:  # first, since the process may not live through the save
-            open_files.flush()
+            _flush_open_files()
         try:
             self._write()
         finally:
             if self._is_cut_short or self._must_stop:
-                open_files.flush(is_final=True)
+                _flush_open_files(is_final=True)
 
     def _on_sigterm(self, number: int, frame: object) -> None:
         if not self._handles_sigterm():  # the code's own handler has called the one that it replaced
@@ -132,3 +123,32 @@ def _end_by_sigterm() -> None:
 
     ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _flush_open_files(is_final: bool = False) -> None:
+    """Flushes every writer. If nothing more will be written, it also closes compressed files and archives."""
+    for kind, writer in _writers():
+        with suppress(Exception):  # it is closed, or was interrupted in the middle of a write
+            if kind in _NEED_AN_ENDING:
+                if is_final:
+                    writer.close()
+            elif not (kind.startswith("_io.") and _may_block(writer)):
+                writer.flush()
+
+
+def _may_block(file: Any) -> bool:
+    """Tells whether it leads to a pipe, a socket or a device, whose reader may have stopped."""
+    try:
+        return not stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    except OSError:  # it writes into another object, such as a zip file
+        return False
+
+
+def _writers() -> list[tuple[str, Any]]:
+    objects = gc.get_objects()
+    kinds = {}
+    for cls in {id(type(each)): type(each) for each in objects}.values():  # a class may be unhashable
+        if kind := next(filter(_WRITERS.__contains__, kinds_of(cls)), None):
+            kinds[id(cls)] = kind
+    found = [(kinds[id(type(each))], each) for each in objects if id(type(each)) in kinds]
+    return sorted(found, key=lambda pair: _WRITERS.index(pair[0]))

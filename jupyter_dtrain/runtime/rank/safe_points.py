@@ -19,11 +19,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from ..protocol.rank_channel import CHANNEL_VARIABLE
+from ..frameworks.process_groups import ranks_on_this_node, spawned_group
+from ..protocol.rank_channel import CHECKPOINT_SOCKET, CHECKPOINTS_IN_USE, beside_channel
 from ..system.import_hooks import when_imported
 from ..system.module_locations import is_local
-
-SOCKET, IN_USE = "checkpoints", "checkpoints-in-use"  # beside the channel. The second is an empty file.
 
 _SECONDS_FOR_A_STEP = 1  # that the agent has to answer
 _SHARE, _SAVED_UP, _LONGEST_GAP = 0.01, 0.5, 5  # steps take this share of a rank's time, beyond some seconds
@@ -66,12 +65,12 @@ class _Steps:
 
     def _send(self, counter: str, value: float, *, is_reported: bool) -> None:
         started = time.monotonic()
-        if started < self._paid_until or not (place := _place()):
+        if started < self._paid_until or not (identity := _identity()):
             return
-        if not (os.path.exists(self.folder) or _beside_channel(IN_USE).exists()):
+        if not (os.path.exists(self.folder) or beside_channel(CHECKPOINTS_IN_USE).exists()):
             return
         _ask(
-            {"kind": "step", "counter": counter, "value": value, "is_reported": is_reported, **place}
+            {"kind": "step", "counter": counter, "value": value, "is_reported": is_reported, **identity}
             | {"is_saving": bool(_background_work()), "deadline": started + _SECONDS_FOR_A_STEP},
             timeout=_SECONDS_FOR_A_STEP,
         )
@@ -108,17 +107,17 @@ def note_new_folder() -> None:
 @contextlib.contextmanager
 def block() -> Iterator[None]:
     """Tells the agent where a save begins and ends. A block inside another is a part of that one."""
-    if getattr(_thread, "is_in_block", False) or not (place := _place()):
+    if getattr(_thread, "is_in_block", False) or not (identity := _identity()):
         yield
         return
-    _ask({"kind": "enter", **place})
+    _ask({"kind": "enter", **identity})
     before, raised, _thread.is_in_block = _background_work(), True, True
     try:
         yield
         raised = False
     finally:
         _thread.is_in_block = False
-        _ask({"kind": "leave", "raised": raised, "is_saving": bool(_background_work() - before), **place})
+        _ask({"kind": "leave", "raised": raised, "is_saving": bool(_background_work() - before), **identity})
 
 
 def _watch_optimisers(torch: Any) -> None:
@@ -144,17 +143,17 @@ def _watch_batches(callbacks: Any) -> None:
         callbacks.CallbackList.on_train_batch_begin = counting
 
 
-def _place() -> dict[str, Any] | None:
-    """Returns which rank this process is, or None if it is none."""
-    if "DTRAIN_SPAWNS_RANKS" in os.environ:
-        from .helpers import local_rank, own_group, rank, world_size
-
-        if own_group():
-            first, size = rank() - local_rank(), max(1, world_size() // int(os.environ["NNODES"]))
-            return {"rank": rank(), "ranks": list(range(first, first + size)), "world_size": world_size()}
-        if os.getpid() == _steps.process:  # it has spawned none, for now
-            return {"rank": rank(), "ranks": [rank()], "world_size": world_size()}
-    return {"rank": int(os.environ["DTRAIN_RANK"])} if os.getpid() == _steps.process else None
+def _identity() -> dict[str, Any] | None:
+    """Returns the fields that tell the agent which rank this process is, or None if it is not a rank."""
+    if group := spawned_group():
+        ranks = list(ranks_on_this_node(group))
+        return {"rank": group.get_rank(), "ranks": ranks, "world_size": group.get_world_size()}
+    if os.getpid() != _steps.process:
+        return None
+    rank = int(os.environ["DTRAIN_RANK"])
+    if "DTRAIN_SPAWNS_RANKS" in os.environ:  # it has spawned none so far
+        return {"rank": rank, "ranks": [rank], "world_size": int(os.environ["DTRAIN_WORLD_SIZE"])}
+    return {"rank": rank}
 
 
 def _background_work() -> set[int]:
@@ -185,10 +184,6 @@ def _ask(request: dict[str, Any], timeout: float | None = None) -> None:
     """Each request has its own connection, so that a signal handler may interrupt one with another."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
-        connection.connect(str(_beside_channel(SOCKET)))
+        connection.connect(str(beside_channel(CHECKPOINT_SOCKET)))
         connection.sendall(json.dumps(request).encode() + b'\n{"kind": "flush"}\n')
         connection.recv(1)
-
-
-def _beside_channel(name: str) -> Path:
-    return Path(os.environ.get(CHANNEL_VARIABLE, "/channel")).with_name(name)

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import itertools
 import json
 import os
 import shutil
-import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ..checkpoints.packing import entries_in, unpack
 from ..graph.rebasing import with_paths
 from ..protocol.folder_notes import NOTES, FolderNotes
-from ..protocol.launch import CHECKPOINTS
+from ..protocol.launch import CHECKPOINTS, ROOT
+from ..protocol.manifest import read_manifest
 from ..protocol.output_paths import OUTPUT_NAME, leading_to
-from ..system.files import copy_file, files_under
-from .outside_files import changed_since, written_elsewhere
+from ..system.files import copy_file, files_under, make_writable
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
-ROOT = "work/job/files"  # within a node's folder
+
+_MOST_FILES = 1_000_000  # that are looked at, under one name
 
 
 class Workspace:
     def __init__(self, bundle: Path, folder: Path, data: Iterable[str] = ()) -> None:
-        manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
+        manifest = read_manifest(bundle)
         self._shipped = bundle / "files"
         self._sandbox = folder / "work"
         # Two levels down, so that a write to "../x" is kept too and can't hit the job's own records.
@@ -97,7 +99,7 @@ class Workspace:
         """
         left_out = {Path("output", CHECKPOINTS, name) for name in stored}
         for folder in (self._sandbox, self.output):
-            open_up(folder)
+            make_writable(folder)
         written = self.written()
         self._write_notes(into / NOTES, written.values())
         for name, path in self._written_elsewhere(elsewhere):
@@ -169,10 +171,26 @@ class Workspace:
         return self._shipped / path.relative_to(self.root)
 
 
-def open_up(tree: Path) -> None:
-    """A job may leave read-only folders, out of which nothing can be moved or removed."""
-    for parent, folders, _ in os.walk(tree):
-        for folder in (Path(parent, name) for name in folders):
-            with contextlib.suppress(OSError):
-                if not folder.is_symlink():
-                    folder.chmod(stat.S_IRWXU)
+def written_elsewhere(
+    patterns: Iterable[str], since: int, own: Path, home: Path
+) -> Iterator[tuple[Path, Path]]:
+    """Yields each one's name among the artifacts, and its path. `own` is the node's folder."""
+    for pattern in patterns:
+        parts = (f"{home}{pattern[1:]}" if pattern.startswith("~") else pattern).split("*")
+        for match in map(Path, glob.iglob("*".join(map(glob.escape, parts)))):
+            if not own.is_relative_to(match) and not home.is_relative_to(match):
+                for path in changed_since(match, since):
+                    is_at_home = pattern.startswith("~") and path.is_relative_to(home)
+                    yield (
+                        Path("_home", path.relative_to(home))
+                        if is_at_home
+                        else Path("_root", *path.parts[1:]),
+                        path,
+                    )
+
+
+def changed_since(place: Path, since: int) -> Iterator[Path]:
+    """Yields the files at or under `place` that were changed after that time, by their disk's clock."""
+    for path in itertools.islice(files_under(place), _MOST_FILES) if place.is_dir() else [place]:
+        if not path.is_symlink() and path.is_file() and path.stat().st_ctime_ns > since:
+            yield path

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -46,3 +48,32 @@ def files_under(folder: Path) -> Iterator[Path]:
         for path in (Path(parent, name) for name in (*names, *folders)):
             if path.is_symlink() or path.is_file():
                 yield path
+
+
+def make_writable(tree: Path) -> None:
+    """A job may leave read-only folders, out of which nothing can be moved or removed."""
+    for parent, folders, _ in os.walk(tree):
+        for folder in (Path(parent, name) for name in folders):
+            with contextlib.suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(stat.S_IRWXU)
+
+
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o600) -> None:
+    """Replaces the file in one step, so that no reader sees half of it. The umask applies to `mode`."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def log_tail(path: Path, characters: int = 2000) -> str:
+    """Returns the end of a process's log for an error message, or "" if there is no such file."""
+    try:
+        return path.read_text(errors="replace").strip()[-characters:]
+    except FileNotFoundError:
+        return ""

@@ -11,8 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..protocol.launch import Node
-
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 _LISTED = re.compile(r"^(?:GPU (\d+): (.*?)| +MIG (\S+) .*?)(?: \(UUID: ([^)]+)\))? *$", re.MULTILINE)
@@ -42,18 +40,6 @@ def named_in(env: Mapping[str, str]) -> list[str] | None:
     names = [name.strip() for name in env[VISIBLE_VARIABLE].split(",")]
     end = next((place for place, name in enumerate(names) if not name or name[0] == "-"), None)
     return names[:end]
-
-
-def divide(nodes: Sequence[Node], env: Mapping[str, str]) -> tuple[Node, ...]:
-    """Gives each of the nodes that share this machine the GPUs that it asked for, if it has them all."""
-    wanted = sum(node.gpus for node in nodes)
-    free = [gpu.name for gpu in Gpus(env).visible()] if wanted else []
-    if not 0 < wanted <= len(free):
-        return tuple(nodes)
-    return tuple(
-        replace(node, env={**node.env, VISIBLE_VARIABLE: ",".join(free.pop(0) for _ in range(node.gpus))})
-        for node in nodes
-    )
 
 
 class Gpus:

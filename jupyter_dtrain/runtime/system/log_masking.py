@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
+import fcntl
 import json
+import os
 import re
-from collections.abc import Iterable
+import select
+import time
+from collections.abc import Iterable, Iterator
 
 MASK = "***"
 _SHORTEST_LINE = 8  # of a secret with many; a shorter one, such as a lone brace, would mask everything
+
+CHUNK_BYTES = 256 << 10
+_PATIENCE = 0.2  # how long the start of a line waits for its end; a progress bar never sends one
+_GATHER = 0.01  # a pause between small reads, so that the cost is per chunk and not per line
+_F_SETPIPE_SZ = 1031
 
 
 class Masker:
@@ -40,3 +51,40 @@ def _forms(secret: str) -> Iterable[str]:
     """The ways in which a program is likely to print the secret."""
     yield from (secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1])
     yield from (line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE)
+
+
+def read_masked(pipe: int, masker: Masker) -> Iterator[str]:
+    with contextlib.suppress(OSError):  # Linux only
+        fcntl.fcntl(pipe, _F_SETPIPE_SZ, CHUNK_BYTES)
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    held, unfinished = "", ""  # a possible start of a secret; masked text with no line end yet
+    due = 0.0
+
+    while True:
+        # Before the read: if it was we who were late, the end of the line is waiting in the pipe.
+        looked_at = time.monotonic()
+        if poller.poll(max(0, due - looked_at) * 1000 if unfinished else None):
+            data = os.read(pipe, CHUNK_BYTES)
+            if not data:
+                break
+            text = held + decoder.decode(data)
+            safe = masker.safe_length(text)
+            held = text[safe:]
+            lines, newline, rest = masker.mask(text[:safe]).rpartition("\n")
+            if newline or not unfinished:
+                due = time.monotonic() + _PATIENCE
+            if newline:
+                yield unfinished + lines + newline
+                unfinished = ""
+            unfinished += rest
+            if len(data) < CHUNK_BYTES // 8:
+                time.sleep(_GATHER)
+        if unfinished and (len(unfinished) >= CHUNK_BYTES // 4 or looked_at >= due):
+            yield unfinished
+            unfinished = ""
+
+    last = unfinished + masker.mask(held + decoder.decode(b"", final=True))
+    if last:
+        yield last

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from ..protocol.events import EventWriter
 from . import reaper
-from .line_buffer import pieces
-from .log_masking import Masker
+from .log_masking import Masker, read_masked
 
 _LONGEST_SCRATCH = 60  # it holds a Unix socket, whose whole path may have about 100 bytes
 _LAST_OUTPUT = 32 << 10  # characters; a C++ error is followed by its stack, often twice
@@ -72,14 +71,14 @@ class Processes:
         assert self._reaper.stdin
         self._reaper.stdin.close()
         if self._reaper.wait() != 0:
-            reaper.sweep(f"{reaper.MARK_VARIABLE}={self._mark}")
+            reaper.kill_marked(f"{reaper.MARK_VARIABLE}={self._mark}")
         for pump in self._pumps.values():
             pump.join(timeout=5)  # a process that escaped the reaper may still hold the pipe
 
     def _pump(self, process: subprocess.Popen[bytes], rank: int | None) -> None:
         assert process.stdout
         with process.stdout:
-            for text in pieces(process.stdout.fileno(), self._masker):
+            for text in read_masked(process.stdout.fileno(), self._masker):
                 self._last_output[process] = (self._last_output.get(process, "") + text)[-_LAST_OUTPUT:]
                 if process not in self.muted:
                     self._events.write("log", rank=rank, text=text)

@@ -15,7 +15,7 @@ _SIGKILL = 9
 _GIVE_UP = 30  # seconds; a process stuck in the kernel can't be killed
 
 
-def sweep(mark: str, sessions: frozenset[int] = frozenset()) -> None:
+def kill_marked(mark: str, sessions: frozenset[int] = frozenset()) -> None:
     """Kill the processes of `sessions` and those with `mark` ("NAME=value") in their environment."""
     if not os.path.isdir("/proc/self"):
         for session in sessions:
@@ -61,7 +61,7 @@ def _watch(mark: str, scratch: str) -> None:
     sessions: set[int] = set()
     for line in sys.stdin:  # "+PID" when a session starts; "-PID" when it is empty and its number free again
         (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
-    sweep(mark, frozenset(sessions))
+    kill_marked(mark, frozenset(sessions))
     _remove(scratch)
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Self
 
 from ...runtime.protocol.launch import JOB_VARIABLE, Launch
-from ...runtime.setup.workspace import open_up
 from ...runtime.system import reaper
+from ...runtime.system.files import make_writable
 from ...store.store import new_id
 
 
@@ -41,7 +41,7 @@ class Sandbox:
         for agent in self._agents:
             agent.kill()
             agent.wait()
-        open_up(self.folder)  # the reaper gives up at a read-only folder
+        make_writable(self.folder)  # the reaper gives up at a read-only folder
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def start_agents(self, python: str, bundle: Path, launch: Launch, env: Mapping[str, str]) -> None:

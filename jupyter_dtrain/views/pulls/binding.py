@@ -18,7 +18,7 @@ from ...runtime.changes.process import SETTINGS
 from ...runtime.changes.saved import KernelReceiver, Loaded, SavedChanges, new_namespace
 from ...runtime.changes.summary import Summary
 from ...runtime.changes.unavailable import Unavailable
-from ...runtime.rank.loader import RETURNED
+from ...runtime.protocol.manifest import RETURNED
 from ...wording import listed
 from .originals import Conflicts, Originals
 

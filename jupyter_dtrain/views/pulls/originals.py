@@ -14,7 +14,7 @@ from ...runtime.changes.process import ProcessSettings
 from ...runtime.changes.summary import Summary
 from ...runtime.graph.reducers.mapped_files import file_of
 from ...runtime.graph.walking import is_constant, walk
-from ...runtime.rank.loader import VALUES
+from ...runtime.protocol.manifest import VALUES
 
 
 class Conflicts(NamedTuple):

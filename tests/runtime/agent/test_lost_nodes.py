@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jupyter_dtrain.runtime.agent.peer_probes import Prober
+from jupyter_dtrain.runtime.agent.coordinator import Prober
 from jupyter_dtrain.runtime.diagnostics.failures import Describer, explained_by
 from jupyter_dtrain.runtime.protocol.events import EventReader, first_cause
 from jupyter_dtrain.runtime.system.log_masking import Masker

@@ -7,10 +7,11 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.runtime.cluster.dask.worker_service import WorkerService
-from jupyter_dtrain.runtime.diagnostics.gpu_hints import hint_for
+from jupyter_dtrain.runtime.diagnostics.error_patterns import gpu_hint
 from jupyter_dtrain.runtime.frameworks import env, process_groups
 from jupyter_dtrain.runtime.graph.reducers.tensors import own_device
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node, Packages
+from jupyter_dtrain.runtime.standalone import divide_gpus
 from jupyter_dtrain.runtime.system import gpus
 from jupyter_dtrain.submission import frameworks as inference
 from tests.standins.nvidia_smi import NvidiaSmi
@@ -52,7 +53,7 @@ def test_gpus_and_mig_slices_are_listed(smi, monkeypatch, models, visible, names
 
 def test_an_exports_nodes_divide_the_machines_gpus(smi):
     smi.install(*["T4"] * 8)
-    nodes = gpus.divide([Node(gpus=2), Node(gpus=1), Node()], os.environ)
+    nodes = divide_gpus([Node(gpus=2), Node(gpus=1), Node()], os.environ)
     assert [node.env["CUDA_VISIBLE_DEVICES"] for node in nodes] == ["0,1", "2", ""]
 
 
@@ -134,7 +135,7 @@ def test_a_group_with_no_named_backend_takes_tensors_on_the_cpu_too(monkeypatch)
     process_groups.prepare()
     assert str(BackendConfig("undefined")) == "cpu:gloo,cuda:nccl"
     assert str(BackendConfig("nccl")) == "cuda:nccl"
-    assert "dtrain.device()" in hint_for("RuntimeError: No backend type associated with device type cpu")
+    assert "dtrain.device()" in gpu_hint("RuntimeError: No backend type associated with device type cpu")
 
 
 @pytest.mark.parametrize(

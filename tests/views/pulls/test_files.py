@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.runtime.setup.outside_files import written_elsewhere
+from jupyter_dtrain.runtime.setup.workspace import written_elsewhere
 from tests.support.jobs import Gate, command, write
 
 TREE = "{str(each): each.is_dir() or each.read_text() for each in Path().rglob('*')}"

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...protocol.rank_channel import STACKS_FOLDER
 from ...system import machine
 from ...system.processes import in_background
-from .server import FOLDER, SIGNAL
+from .server import SIGNAL
 
 _LOOKS, _BETWEEN_LOOKS = 8, 0.1  # to tell a rank that moves from one that stands still
 _PATIENCE = 2  # seconds, for the GIL and then for the dump
@@ -40,7 +41,7 @@ class StackSample:
 
 class StackCollector:
     def __init__(self, scratch: Path) -> None:
-        self._folder = scratch / FOLDER
+        self._folder = scratch / STACKS_FOLDER
         self._folder.mkdir()
 
     def ask(self) -> dict[int, StackSample]:

@@ -6,13 +6,15 @@ import functools
 import linecache
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+from ...protocol.launch import Launch
 from ...system.log_masking import Masker
 from ..failures import OUR_FOLDER, Describer
-from .collector import Frame
+from .collector import Frame, StackSample
 
 _LONGEST_TEXT, _LONGEST_LINE = 4000, 160
 _OUR_STEPS = {
@@ -28,6 +30,8 @@ _COLLECTIVE = re.compile(
     r"|\b(dist|distributed|comm|world)\.(reduce|gather|scatter|send|recv)\w*\(|\.backward\(",
     re.IGNORECASE,
 )
+
+_MOST_WITH_FRAMES = 12  # groups
 
 
 @dataclass(frozen=True)
@@ -120,3 +124,29 @@ def _shorten(text: str) -> str:
         return text
     half = _LONGEST_TEXT // 2 - 2
     return "\n…\n".join([text[:half].rpartition("\n")[0], text[-half:].partition("\n")[2]])
+
+
+def group_by_location(
+    launch: Launch, pids: Mapping[int, int], sightings: Mapping[int, StackSample], places: StackFormatter
+) -> dict[str, Any]:
+    """`pids` are those of the running ranks, by rank. A group's members are ranks, nodes or processes."""
+    ranks = {pid: rank for rank, pid in pids.items()}
+    groups: dict[object, dict[str, Any]] = {}
+    for pid, seen in {**{pid: StackSample(trouble="is starting up") for pid in ranks}, **sightings}.items():
+        if seen.rank is not None:
+            noun, number = "rank", seen.rank
+        elif pid in ranks:
+            noun, number = "node" if launch.spawns_ranks else "rank", ranks[pid]
+        elif launch.spawns_ranks and places.may_be_a_rank(seen.threads):
+            noun, number = "process", pid
+        else:
+            continue
+        place = places.of(seen.threads) if seen.threads else StackLocation(seen.trouble)
+        empty = {**asdict(place), "noun": noun, "members": [], "moving": 0, "seen": bool(seen.threads)}
+        group = groups.setdefault((noun, place.where, place.callers), empty)
+        group["members"].append(number)
+        group["moving"] += seen.moving
+    for group in list(groups.values())[_MOST_WITH_FRAMES:]:
+        group["frames"] = ""
+    world_size = max((seen.world_size for seen in sightings.values()), default=0)
+    return {"groups": list(groups.values()), "world_size": world_size}

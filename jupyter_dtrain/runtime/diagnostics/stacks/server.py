@@ -16,42 +16,29 @@ import queue
 import signal
 import socket
 import sys
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from ...protocol.rank_channel import CHANNEL_VARIABLE
+from ...protocol.rank_channel import STACKS_FOLDER, beside_channel
 
-FOLDER = "stacks"  # beside the channel. For each process: PID, a socket; PID.json, who it is; PID.dump
 SIGNAL = signal.SIGURG  # hardly anything uses it, and a process without a handler ignores it
 
 
-def start() -> None:
-    """In a rank."""
-    if "DTRAIN_SPAWNS_RANKS" not in os.environ:
-        _start()
-        return
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        [str(Path(__file__).parent / "startup"), os.environ["PYTHONPATH"]]
-    )
-    start_in_family()
-
-
-def start_in_family() -> None:
+def start_with_children() -> None:
     """In a process that may be a rank, or fork some."""
 
     def start_in_child() -> None:
         if not _place_in_group():  # what a rank forks is a helper, such as a DataLoader's
-            _start()
+            start()
 
-    _start()
+    start()
     os.register_at_fork(after_in_child=start_in_child)
 
 
-def _start() -> None:
+def start() -> None:
     # The job matters more than its stacks.
     with contextlib.suppress(OSError, RuntimeError):
-        path = Path(os.environ[CHANNEL_VARIABLE]).with_name(FOLDER) / str(os.getpid())
+        path = beside_channel(STACKS_FOLDER) / str(os.getpid())
         path.unlink(missing_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         listener.settimeout(None)

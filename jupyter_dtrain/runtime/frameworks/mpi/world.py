@@ -12,11 +12,11 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...agent.rank_group import ENDED_BY_MPI, MpiSlot
 from ...protocol.agent_args import AgentArgs
 from ...protocol.launch import Launch
 from ...system import machine
@@ -27,6 +27,8 @@ from ..env import Peer
 from . import shim
 from .launchers import REMOTE_SHELL, LaunchContext, Launcher, node_of
 
+ENDED_BY_MPI = "MPI ended the job, as it does when a rank aborts, or leaves without finalising"
+
 _SHIM_VARIABLE = "DTRAIN_SHIM"  # its command, which differs from node to node
 # Left by an MPI that the kernel has initialised, or by a scheduler whose allocation is not the job's nodes.
 _FOREIGN = re.compile(
@@ -34,6 +36,16 @@ _FOREIGN = re.compile(
     r"|SLURM_\w+|PBS_(JOBID|NODEFILE|ENVIRONMENT)|LSB_\w+|PE_HOSTFILE"
 )
 _OF_THE_SHIM = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
+
+
+@dataclass(frozen=True)
+class MpiSlot:
+    """Holds what the launcher gave one shim, with which the real rank joins MPI in the shim's place."""
+
+    env: Mapping[str, str]
+    descriptors: Sequence[int]
+    release: Callable[[], None]  # lets the shim exit with 0, once the rank has succeeded
+    revoked: threading.Event  # set when the shim is gone, so that the launcher takes the rank for dead
 
 
 class World:

@@ -10,7 +10,7 @@ from ....errors import DTrainError
 from ...system.import_hooks import when_imported
 
 
-def insist_on_one_world() -> None:
+def install() -> None:
     when_imported("mpi4py.MPI", _check_mpi4py)
     when_imported("horovod.common.basics", _check_horovod)
 

@@ -13,7 +13,7 @@ if __name__ == "sitecustomize":
         from jupyter_dtrain.runtime.diagnostics.stacks import server
         from jupyter_dtrain.runtime.frameworks import process_groups
 
-        server.start_in_family()
+        server.start_with_children()
         process_groups.prepare()
     if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
         sys.modules[__name__] = module_from_spec(hidden)

@@ -16,7 +16,7 @@ from typing import Any
 from .....errors import DTrainError
 from ....frameworks.engines.dask_driver import adopt_cluster
 from ....protocol import rank_channel
-from ....rank import helpers
+from ....protocol.output_paths import make_output_folder
 from ....system.processes import in_background
 from ..rpc import RpcConnection, RpcError
 from .scheduler_session import SCHEDULER
@@ -30,7 +30,7 @@ def initialise(bundle: Path, root: Path) -> None:
     import dask
     import distributed
 
-    os.environ.setdefault("OCI__SYNC_DIR", str(helpers.output_dir()))
+    os.environ.setdefault("OCI__SYNC_DIR", str(make_output_folder()))
     terms = terms_of(bundle)
     # Not `dask.annotate`, which holds only in one thread, and so not for joblib.
     annotations = dask.get_annotations
@@ -85,7 +85,7 @@ class Relay:
                 "warning", text=f"Some of the tasks' output was lost with the scheduler: {error}"
             )
         for number, folder in enumerate(self._arrivals.values()):
-            _merge(folder, helpers.output_dir(), f"worker{number}")
+            _merge(folder, make_output_folder(), f"worker{number}")
         rank_channel.flush()
 
     def _hear(self, last: bool) -> bool:
@@ -114,7 +114,7 @@ class Relay:
 
     def _store(self, origin: str, name: str, data: bytes) -> None:
         if origin not in self._arrivals:
-            self._arrivals[origin] = Path(tempfile.mkdtemp(dir=helpers.output_dir().parent))
+            self._arrivals[origin] = Path(tempfile.mkdtemp(dir=make_output_folder().parent))
         path = self._arrivals[origin] / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab") as file:

@@ -9,8 +9,7 @@ import pytest
 from jupyter_dtrain.card import render_html
 from jupyter_dtrain.runtime.protocol import events as event_log
 from jupyter_dtrain.runtime.protocol.events import EventReader, EventWriter
-from jupyter_dtrain.runtime.system.line_buffer import pieces
-from jupyter_dtrain.runtime.system.log_masking import Masker
+from jupyter_dtrain.runtime.system.log_masking import Masker, read_masked
 from tests.support.jobs import Gate, agent_pid, follower_pid, submit, until
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -69,7 +68,7 @@ def test_a_line_without_an_end_still_arrives(project):
 def test_an_agent_that_is_held_up_splits_no_line():
     read_end, write_end = os.pipe()
     with open(read_end), open(write_end, "wb", buffering=0) as rank:
-        arriving = pieces(read_end, Masker([]))
+        arriving = read_masked(read_end, Masker([]))
         rank.write(b"first\nsec")
         assert next(arriving) == "first\n"
         rank.write(b"ond\n")

@@ -1,0 +1,59 @@
+"""Initialises the job's framework inside a rank, before any of the kernel's values is loaded."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ..frameworks import process_groups
+from ..frameworks.env import JAX_DEVICES_VARIABLE
+from ..protocol.launch import ENGINES
+from ..system.gpus import VISIBLE_VARIABLE, is_slice, named_in
+
+_RUNTIME = __name__.rsplit(".", 2)[0]
+
+
+def initialise(bundle: Path, root: Path) -> None:
+    framework = os.environ["DTRAIN_FRAMEWORK"]
+    if framework not in ENGINES:
+        _take_one_slice()
+        process_groups.prepare()
+    if framework == "jax":
+        _initialise_jax()
+    elif framework == "mpi":
+        from ..frameworks.mpi import world_check
+
+        world_check.install()
+    elif framework in ENGINES and os.environ["DTRAIN_ATTACHED"] == "1":
+        import_module(f"{_RUNTIME}.cluster.{framework}.attached.driver").initialise(bundle, root)
+    elif framework in ENGINES:
+        import_module(f"{_RUNTIME}.frameworks.engines.{framework}_driver").adopt_cluster()
+
+
+def _take_one_slice() -> None:
+    """Shows this rank its own MIG slice, if the node has slices. CUDA would give every rank the first."""
+    names = named_in(os.environ) or []
+    if any(map(is_slice, names)):
+        os.environ[VISIBLE_VARIABLE] = names[int(os.environ["DTRAIN_LOCAL_RANK"]) % len(names)]
+        os.environ.update({JAX_DEVICES_VARIABLE: "0", process_groups.NO_NCCL_VARIABLE: "1"})
+
+
+def _initialise_jax() -> None:
+    import jax
+
+    def already_done(*args: Any, **kwargs: Any) -> None:
+        """The job has initialised jax.distributed."""
+
+    if "jax_enable_preemption_service" in jax.config.values:  # it would swallow SIGTERM
+        jax.config.update("jax_enable_preemption_service", False)
+    shares_node = int(os.environ["LOCAL_WORLD_SIZE"]) > 1
+    jax.distributed.initialize(
+        os.environ["JAX_COORDINATOR_ADDRESS"],
+        int(os.environ["DTRAIN_WORLD_SIZE"]),
+        int(os.environ["DTRAIN_RANK"]),
+        local_device_ids=list(map(int, os.environ[JAX_DEVICES_VARIABLE].split(","))) if shares_node else None,
+        cluster_detection_method="deactivate",  # detection may ask a cloud's metadata server
+    )
+    jax.distributed.initialize = already_done
