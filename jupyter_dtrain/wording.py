@@ -40,7 +40,7 @@ def listed(names: Iterable[str], form: str = "{}") -> str:
 
 
 def last_line(text: str) -> str:
-    """Returns the last line that is not blank, which in a crashed process's output usually names the error."""
+    """Returns the last line that is not blank, which in a crashed process's log usually names the error."""
     return "".join(text.strip().splitlines()[-1:])
 
 

@@ -61,7 +61,7 @@ def _run_agent(arguments: list[str]) -> int:
     given = parser.parse_args(arguments)
 
     host, _, port = (given.leader or "").rpartition(":")
-    post = AgentArgs(
+    args = AgentArgs(
         node=given.node,
         bundle=_BUNDLE,
         launch=given.launch.absolute(),
@@ -71,8 +71,8 @@ def _run_agent(arguments: list[str]) -> int:
         listener=None if given.listener is None else socket.socket(fileno=given.listener),
         mirror=given.mirror,
         every=given.every,
-        echo=given.echo,
+        print_log=given.echo,
         sync=Sync(given.sync_every, given.sync_to) if given.sync_every else None,
         guest=given.guest,
     )
-    return Agent(Launch.read(given.launch), post).run()
+    return Agent(Launch.read(given.launch), args).run()

@@ -10,7 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ..backends import Status
-from ..runtime.protocol.events import STEPS, Event, first_cause, hint_for, is_symptom, steady_time
+from ..runtime.protocol.events import (
+    STEPS,
+    Event,
+    first_cause,
+    hint_for,
+    is_secondary,
+    is_symptom,
+    steady_time,
+)
 from ..runtime.protocol.launch import Launch
 from ..snapshot import Rank
 
@@ -182,7 +190,7 @@ class AttemptState:
         ]
         cause = None if self.succeeded else first_cause(failures)
         losses = [each for each in failures if "lost" in each]
-        if cause and losses and ("lost" in cause or cause.get("echo")):
+        if cause and losses and ("lost" in cause or is_secondary(cause)):
             # Each side of a partition reports the other as lost. The cut-off node is the one that most miss.
             missed = Counter(each["lost"] for each in losses if not each.get("late"))
             return max(losses, key=lambda each: (missed[each["lost"]], each["lost"] != 0, -each["time"]))
@@ -212,7 +220,7 @@ class AttemptState:
         return ""
 
     def ranks(self, over: bool, cause: Event | None) -> tuple[Rank, ...]:
-        blameless = {each.get("rank") for each in self._failures if each.get("echo") or each.get("late")}
+        blameless = {each.get("rank") for each in self._failures if is_secondary(each) or each.get("late")}
         blameless.discard(cause and cause.get("rank"))
         found = []
         for rank, node in enumerate(self._seats):

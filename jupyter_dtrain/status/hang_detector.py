@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import Refused
-from ..runtime.protocol.events import Event, steady_time
+from ..runtime.protocol.events import Event, is_secondary, steady_time
 from ..runtime.protocol.launch import LAST_ASK, Launch
 from ..snapshot import Stacks
 from ..store import stack_requests
@@ -73,7 +73,7 @@ class HangDetector:
         elif kind == "failure":
             self._failing = True
             self._collective_timed_out |= bool(event.get("timed_out") and not event.get("late"))
-            if event.get("echo") and "rank" in event:
+            if is_secondary(event) and "rank" in event:
                 self._waiting_ranks.add(event["rank"])
         elif kind == "stacks":
             self._take_in(event)

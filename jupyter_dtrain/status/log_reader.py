@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.output.console import LineTagger
-from ..runtime.protocol.events import Event, EventReader, source_of
+from ..runtime.protocol.events import Event, EventReader, is_secondary, source_of
 from .metric_parser import printed_metrics
 
 _LONGEST_METRIC_LINE = 2000
@@ -36,7 +36,7 @@ def text_of(event: Event, rank: int | None, *, tracebacks: bool = True) -> str:
     """What an event adds to one rank's log, or to everyone's."""
     if event["kind"] == "attempt":
         return str(event["text"])
-    if event.get("echo") if rank is None else event.get("rank") != rank:
+    if is_secondary(event) if rank is None else event.get("rank") != rank:
         return ""
     if event["kind"] == "failure" and tracebacks:
         return f"{event.get('traceback') or event['summary']}\n"

@@ -28,7 +28,7 @@ from .env_vars import Variables
 _LIMIT_VARIABLES = {
     "stop_grace": "DTRAIN_STOP_GRACE",
     "heartbeat": "DTRAIN_HEARTBEAT_LIMIT",
-    "roll_call": "DTRAIN_ROLL_CALL_LIMIT",
+    "rendezvous": "DTRAIN_ROLL_CALL_LIMIT",
     "stall": "DTRAIN_STALL_LIMIT",
     "usage": "DTRAIN_USAGE_INTERVAL",
 }

@@ -148,7 +148,7 @@ def make_plan(
         nodes=nodes,
         spawns_ranks=spawns,
         forks_ranks=spawns and frameworks.may_fork_ranks(captured.references),
-        hosted=hosted,
+        attached=hosted,
         hide_rank_variables=framework == "none" and frameworks.uses_torch(captured.packages),
         env=variables.env,
         output_folders={name: folder for name, folder in _OUTPUT_FOLDERS.items() if name in captured.signs},
@@ -259,7 +259,7 @@ def _default_name(program: Program, origin: Origin) -> str:
 def _describe(launch: Launch) -> str:
     nodes = launch.nodes
     if launch.framework in ENGINES:
-        return "a driver on the cluster" if launch.hosted else counted(len(nodes), "node")
+        return "a driver on the cluster" if launch.attached else counted(len(nodes), "node")
     if all(node.role in ("primary", "worker") and node.procs == nodes[0].procs for node in nodes):
         return f"{counted(len(nodes), 'node')} × {counted(nodes[0].procs, 'proc')}"
     kinds = Counter((node.role, node.procs) for node in nodes)

@@ -21,25 +21,27 @@ class Node:
         self.inbox, self.outbox = deque(), deque()
         ranks = range(number * procs, (number + 1) * procs)
         self.ranks = {rank: SimpleNamespace(pid=os.getpid(), returncode=None) for rank in ranks}
-        self.endings = ExitCheck(self.ranks)
+        self.exit_check = ExitCheck(self.ranks)
         place = job.store / f"0-{number}"
-        shelf = NodeCheckpointStore(
+        store = NodeCheckpointStore(
             place, number, self.folder, job.root / "no-bundle", self.folder.with_name("copies")
         )
         send = partial(_post, self.outbox)
-        self.committer = Committer(shelf, Saves(ranks, world_size), self.endings, send, lambda: None, _fail)
+        self.committer = Committer(
+            store, Saves(ranks, world_size), self.exit_check, send, lambda: None, _fail
+        )
 
-    def look(self):
-        self.committer.take(self.committer.observer.look())
-        self.committer.sum_up()
+    def scan(self):
+        self.committer.take(self.committer.observer.scan())
+        self.committer.send_summary()
 
     def obey(self):
-        order = self.inbox.popleft()
-        if order["kind"] == "commit":
-            self.committer.commit(order)
-        elif order["kind"] == "verdict":
-            self.committer.conclude(order)
-        elif order["kind"] == "begun":
+        message = self.inbox.popleft()
+        if message["kind"] == "commit":
+            self.committer.commit(message)
+        elif message["kind"] == "verdict":
+            self.committer.apply_verdict(message)
+        elif message["kind"] == "begun":
             self.committer.note_begun([])
 
 
@@ -47,7 +49,7 @@ class Job:
     def __init__(self, root, nodes=1, procs=1):
         self.root, self.store, self.procs = root, root / "store", procs
         self.nodes = [Node(self, number, procs, nodes * procs) for number in range(nodes)]
-        self.agreement = CommitCoordinator(range(nodes), self._send)
+        self.commits = CommitCoordinator(range(nodes), self._send)
 
     def node_of(self, rank):
         return self.nodes[rank // self.procs]
@@ -73,14 +75,14 @@ class Job:
 
     def settle(self):
         for node in self.nodes:
-            node.look()
+            node.scan()
         while moves := self.moves():
             moves[0]()
 
     def sigterm(self, node):
         observer = node.committer.observer
-        observer.look(closely=True)
-        node.endings.note_sigterm(node.committer.evidence, is_writing=bool(observer.writing))
+        observer.scan(find_writers=True)
+        node.exit_check.note_sigterm(node.committer.evidence, is_writing=bool(observer.writing))
 
     def end(self, rank, code, summary=None):
         node = self.node_of(rank)
@@ -107,7 +109,7 @@ class Job:
         _post(self.nodes[node].inbox, kind, **fields)
 
     def _receive(self, number):
-        self.agreement.receive(number, self.nodes[number].outbox.popleft())
+        self.commits.receive(number, self.nodes[number].outbox.popleft())
 
 
 def _post(box, kind, **fields):

@@ -44,7 +44,7 @@ def for_job(job_id: str, brief: PlanInput, options: CodeFlareOptions) -> Request
     return ray_request.build(
         job_id, brief, options.start_timeout, inherited=references, patience=_JOINING
     ) | {
-        "nodes": [] if brief.launch.hosted else cluster_config.needs_of(brief.pools),
+        "nodes": [] if brief.launch.attached else cluster_config.needs_of(brief.pools),
         "own_cluster": cluster_config.draw(brief.spec, brief.pools, options, envs={}),
         "lifetime": {
             "start": options.start_timeout,

@@ -60,7 +60,7 @@ class DaskBackend(Backend[DaskOptions]):
         return found if self.options.private else place_data(found)
 
     def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
-        hosted, options, staging = brief.launch.hosted, self.options, brief.spec.staging
+        hosted, options, staging = brief.launch.attached, self.options, brief.spec.staging
         pools = [pool for pool in brief.pools for _ in range(pool.replicas)]
         if hosted:  # --procs counts the engine's workers
             needs = [_need(pool, 1) for pool in pools]

@@ -26,7 +26,7 @@ def record_of(job: Job, backend: str, base: Request) -> dict[str, Any]:
 
 def adopt(site: AttemptPaths) -> None:
     site.bundle.mkdir(parents=True, exist_ok=True)
-    site.launch.write_text(Launch(site.id, "ray", (Node(),), hosted=True).to_json())
+    site.launch.write_text(Launch(site.id, "ray", (Node(),), attached=True).to_json())
 
 
 def why_failed(job: Job) -> str:

@@ -34,7 +34,7 @@ def build(
         raise Refused(*problems)
     return {
         "submission_id": PREFIX + job_id,
-        "nodes": [] if brief.launch.hosted else needs_of(brief.pools),
+        "nodes": [] if brief.launch.attached else needs_of(brief.pools),
         "off_head": off_head,
         "staging": brief.spec.staging,
         "_inherited": list(inherited),
@@ -44,7 +44,7 @@ def build(
 
 def notes_on_shape(brief: PlanInput) -> tuple[str, ...]:
     """For a job on a cluster that was not made for it."""
-    if brief.launch.hosted and needs_of(brief.pools) != [{}]:
+    if brief.launch.attached and needs_of(brief.pools) != [{}]:
         return ("The cell is a driver on the whole cluster, so its shape flags reserve nothing.",)
     return ()
 

@@ -40,45 +40,45 @@ class NodeCheckpoints:
     def __init__(
         self,
         launch: Launch,
-        post: AgentArgs,
+        args: AgentArgs,
         folder: Path,
         scratch: Path,
         ranks: Mapping[int, Process],
-        link: PeerConnection,
-        mirror: OutputUploader | None,
+        coordinator: PeerConnection,
+        uploader: OutputUploader | None,
         events: EventWriter,
     ) -> None:
         """`folder` is `checkpoint_dir()`, and `scratch` holds the ranks' channel."""
-        self._post, self._mirror, self._in_use = post, mirror, scratch / CHECKPOINTS_IN_USE
-        self._link, self._serves = link, launch.serves(post.node)
+        self._args, self._uploader, self._in_use = args, uploader, scratch / CHECKPOINTS_IN_USE
+        self._coordinator, self._serves = coordinator, launch.serves(args.node)
         self._workers = [node for node in range(len(launch.nodes)) if not launch.serves(node)]
-        place, packed = post.out / CHECKPOINTS / f"{launch.attempt}-{post.node}", post.bundle / CHECKPOINTS
-        shelf = self._shelf = NodeCheckpointStore(
-            place, post.node, folder, packed, post.folder / "candidates"
+        place, packed = args.out / CHECKPOINTS / f"{launch.attempt}-{args.node}", args.bundle / CHECKPOINTS
+        store = self._store = NodeCheckpointStore(
+            place, args.node, folder, packed, args.folder / "candidates"
         )
         self._own = [
-            name for name, each in shelf.inherited.items() if each.node % len(launch.nodes) == post.node
+            name for name, each in store.inherited.items() if each.node % len(launch.nodes) == args.node
         ]
-        saves = Saves(launch.ranks_of(post.node), launch.world_size, self._own)
+        saves = Saves(launch.ranks_of(args.node), launch.world_size, self._own)
         if launch.spawns_ranks:  # until they say how many they are
-            saves.ranks, saves.world_size = range(2 * post.node, 2 * post.node + 2), 2 * len(launch.nodes)
-        self._endings = ExitCheck(ranks)
+            saves.ranks, saves.world_size = range(2 * args.node, 2 * args.node + 2), 2 * len(launch.nodes)
+        self._exit_check = ExitCheck(ranks)
         self._committer = Committer(
-            shelf,
+            store,
             saves,
-            self._endings,
-            link.send,
+            self._exit_check,
+            coordinator.send,
             self._deliver,
             lambda text: events.write("warning", text=text),
         )
         self._evidence, self._observer = self._committer.evidence, self._committer.observer
         self._changes = self._committer.lock  # notified whenever something that is waited for may have come
-        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._tried: Candidate | None = None  # the last of which a copy was tried
-        self._heard = self._blocks_left = 0
+        self._acknowledged = self._blocks_left = 0
         self._is_connected, self._is_stopping = True, False
-        self._impatient: set[int] = set()  # ranks whose last wait for the others was in vain
-        self._inbox = RankChannelServer(scratch / CHECKPOINT_SOCKET, self._answer)
+        self._gave_up: set[int] = set()  # ranks whose last wait for the others was in vain
+        self._server = RankChannelServer(scratch / CHECKPOINT_SOCKET, self._answer)
 
     # For the agent
 
@@ -86,8 +86,8 @@ class NodeCheckpoints:
         self._thread = in_background(self._run)
         in_background(self._collect_events)
 
-    def hear(self, order: Message) -> None:
-        self._orders.put(order)
+    def receive(self, message: Message) -> None:
+        self._messages.put(message)
 
     def disconnect(self) -> None:
         """Ends all waits for the coordinator."""
@@ -103,22 +103,22 @@ class NodeCheckpoints:
         with self._changes:
             self._is_stopping = True
             self._changes.notify_all()
-            current = self._observer.look(closely=self._shelf.folder.exists())
+            current = self._observer.scan(find_writers=self._store.folder.exists())
             is_settled = not patient or current is self._evidence.committed or bool(current.spans)
             return is_settled and not self._observer.writing and not self._evidence.is_in_block
 
     def note_sigterm(self) -> None:
         """Notes the folder just before the signal. Later writes are judged by how the ranks end."""
         with self._changes:
-            self._observer.look(closely=self._shelf.folder.exists())
-            self._endings.note_sigterm(self._evidence, is_writing=bool(self._observer.writing))
+            self._observer.scan(find_writers=self._store.folder.exists())
+            self._exit_check.note_sigterm(self._evidence, is_writing=bool(self._observer.writing))
 
     def finish(self, *, job_has_failed: bool) -> list[str]:
         """Commits what is left, once no process of the job is. Returns the names that the store holds."""
-        self._inbox.close()
-        if self._shelf.in_use or self._shelf.folder.exists():
+        self._server.close()
+        if self._store.in_use or self._store.folder.exists():
             self._await_commit()
-        self._orders.put({"kind": "end"})
+        self._messages.put({"kind": "end"})
         self._thread.join()
         if job_has_failed:
             return self._committer.finish(self._workers)
@@ -147,27 +147,27 @@ class NodeCheckpoints:
                 not self._blocks_left and evidence.current is evidence.committed and evidence.current.id > 0
             )
 
-        if self._wait(may_go_on, 0 if rank in self._impatient else _FOR_OTHER_RANKS):
-            self._impatient.discard(rank)
-        elif rank not in self._impatient:
-            self._impatient.add(rank)
-            self._link.send("impatient")
+        if self._wait(may_go_on, 0 if rank in self._gave_up else _FOR_OTHER_RANKS):
+            self._gave_up.discard(rank)
+        elif rank not in self._gave_up:
+            self._gave_up.add(rank)
+            self._coordinator.send("gave_up")
             self._wait(may_go_on, _SLOWEST)
 
     def _await_commit(self) -> None:
         """Returns once all has been committed that the evidence so far allows."""
-        order: Message = {"kind": "hurry"}
-        self._orders.put(order)
-        self._wait(lambda: "number" in order and self._heard >= order["number"])
+        message: Message = {"kind": "copy_now"}
+        self._messages.put(message)
+        self._wait(lambda: "number" in message and self._acknowledged >= message["number"])
 
     def _await_copy(self) -> None:
         current = self._evidence.current
         if not current.part and current is not self._tried:
             self._tried = current
-            self._orders.put(order := {"kind": "hurry"})
-            self._wait(lambda: "number" in order, _FOR_A_COPY)
+            self._messages.put(message := {"kind": "copy_now"})
+            self._wait(lambda: "number" in message, _FOR_A_COPY)
         else:
-            self._orders.put({"kind": "look"})
+            self._messages.put({"kind": "scan"})
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
         with self._changes:
@@ -177,34 +177,34 @@ class NodeCheckpoints:
 
     def _run(self) -> None:
         try:
-            self._keep_up()
+            self._loop()
         finally:  # or the ranks would wait for ever
             self.disconnect()
 
-    def _keep_up(self) -> None:
+    def _loop(self) -> None:
         committer, seen, pause = self._committer, self._evidence.current, 0.0
         seen_at = not_before = committed_at = time.monotonic()
         committed = seen
         committer.note_inherited(self._own)
-        while (orders := self._next_orders(pause))[-1:] != [{"kind": "end"}]:
+        while (messages := self._next_messages(pause))[-1:] != [{"kind": "end"}]:
             errors, cpu_time = committer.errors, time.thread_time()
-            for order in orders:
-                self._obey(order)
+            for message in messages:
+                self._handle_message(message)
             with self._changes:
-                current, now = self._observer.look(), time.monotonic()
+                current, now = self._observer.scan(), time.monotonic()
             cost = time.thread_time() - cpu_time
             if current is not seen:
                 seen, seen_at = current, now
-            hurried = [order for order in orders if order["kind"] == "hurry"]
+            hurried = [message for message in messages if message["kind"] == "copy_now"]
             is_due = now >= max(seen_at + _QUICKEST, not_before) or not current.id
             if not current.part and (hurried or is_due):
                 committer.take(current)
                 # A job that saves without end is copied for half of the time at most.
                 not_before = 2 * time.monotonic() - now + _AFTER_AN_ERROR * (committer.errors > errors)
-            committer.sum_up(even_if_same=bool(hurried))
+            committer.send_summary(even_if_same=bool(hurried))
             with self._changes:
-                for order in hurried:
-                    order["number"] = committer.summaries
+                for message in hurried:
+                    message["number"] = committer.summaries
                 self._changes.notify_all()
             if current is committed or committed is not self._evidence.committed:
                 committed, committed_at = self._evidence.committed, now
@@ -212,29 +212,29 @@ class NodeCheckpoints:
                 self._warn_of_delay()
             pause = max(_QUICKEST, min((now - seen_at) / 5, _SLOWEST), cost / _SHARE)
 
-    def _next_orders(self, pause: float) -> list[Message]:
-        orders: list[Message] = []
+    def _next_messages(self, pause: float) -> list[Message]:
+        messages: list[Message] = []
         with contextlib.suppress(queue.Empty):
-            while not orders or orders[-1]["kind"] != "end":
-                orders.append(self._orders.get(timeout=0 if orders else pause))
-        return orders
+            while not messages or messages[-1]["kind"] != "end":
+                messages.append(self._messages.get(timeout=0 if messages else pause))
+        return messages
 
-    def _obey(self, order: Message) -> None:
-        kind = order["kind"]
+    def _handle_message(self, message: Message) -> None:
+        kind = message["kind"]
         if kind == "commit":
-            self._committer.commit(order)
+            self._committer.commit(message)
         elif kind == "verdict":
-            self._committer.conclude(order)
+            self._committer.apply_verdict(message)
         elif kind == "begun" and not self._serves:
             with contextlib.suppress(OSError):  # the job has ended
                 self._in_use.touch()
             self._committer.note_begun([])
         with self._changes:
-            if kind == "heard":
-                self._heard = order["number"]
+            if kind == "ack":
+                self._acknowledged = message["number"]
             elif kind == "blocks":
-                self._blocks_left = order["left"]
-            elif kind == "excuse":
+                self._blocks_left = message["left"]
+            elif kind == "excuse_absent":
                 self._evidence.excuse_absent_ranks()
 
     def _warn_of_delay(self) -> None:
@@ -250,16 +250,16 @@ class NodeCheckpoints:
                 select.select([descriptor], [], [], 1)
             has_news = self._observer.collect()
             if has_news and was_quiet:
-                self._orders.put({"kind": "look"})
+                self._messages.put({"kind": "scan"})
             was_quiet = not has_news
             time.sleep(0.001)
 
     def _deliver(self) -> None:
         """Returns once the shelf's contents would outlive this node."""
-        if self._mirror:
-            self._mirror.send_checkpoints()
+        if self._uploader:
+            self._uploader.send_checkpoints()
         # Once the steward no longer comes for them, the keeper ends this agent.
-        while self._post.guest and not all(
-            (self._post.out / _RECEIPTS / part.name).exists() for part in self._shelf.path.glob("*.json")
+        while self._args.guest and not all(
+            (self._args.out / _RECEIPTS / part.name).exists() for part in self._store.path.glob("*.json")
         ):
             time.sleep(0.02)

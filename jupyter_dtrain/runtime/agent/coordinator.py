@@ -23,18 +23,18 @@ from ..system.processes import in_background
 class Coordinator:
     def __init__(self, launch: Launch, token: str) -> None:
         self._launch, self._token = launch, token
-        self._everyone = set(range(len(launch.nodes)))
+        self._all_nodes = set(range(len(launch.nodes)))
         self._lock = threading.Lock()
-        self._links: dict[int, PeerConnection] = {}
+        self._connections: dict[int, PeerConnection] = {}
         self._peers: dict[int, Message] = {}
         self._joined: set[int] = set()  # the cluster of Ray or Dask
-        self._vacated: set[int] = set()  # their ranks have ended
+        self._ranks_ended: set[int] = set()  # their ranks have ended
         self._done: set[int] = set()
-        self._stopping = self._empty = False
-        self._agreement = commit_protocol.CommitCoordinator(self._everyone, self._send)
+        self._stopping = self._all_ranks_ended = False
+        self._commits = commit_protocol.CommitCoordinator(self._all_nodes, self._send)
         self._prober = Prober(self._send)
 
-    def own_link(self) -> PeerConnection:
+    def local_connection(self) -> PeerConnection:
         """The connection for node 0's own agent."""
         ours, theirs = socket.socketpair()
         in_background(self._serve, 0, PeerConnection(ours))
@@ -43,51 +43,51 @@ class Coordinator:
     def listen(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
             while True:
-                in_background(self._admit, PeerConnection(listener.accept()[0]))
+                in_background(self._authenticate, PeerConnection(listener.accept()[0]))
 
-    def _admit(self, link: PeerConnection) -> None:
-        node = link.greet(self._token, 0)
-        if node is not None and node in self._everyone:
-            self._serve(node, link)
-        link.close()
+    def _authenticate(self, connection: PeerConnection) -> None:
+        node = connection.authenticate(self._token, 0)
+        if node is not None and node in self._all_nodes:
+            self._serve(node, connection)
+        connection.close()
 
-    def _serve(self, node: int, link: PeerConnection) -> None:
+    def _serve(self, node: int, connection: PeerConnection) -> None:
         with self._lock:
-            if node in self._links:  # restarted by the platform; its ranks can't rejoin their group
-                link.send("stop")
-                link.send("release")
+            if node in self._connections:  # restarted by the platform; its ranks can't rejoin their group
+                connection.send("stop")
+                connection.send("release")
                 return
-            self._links[node] = link
+            self._connections[node] = connection
             if self._stopping:
-                link.send("stop")
-        for message in link.messages(self._launch.limits.heartbeat):
+                connection.send("stop")
+        for message in connection.messages(self._launch.limits.heartbeat):
             with self._lock:
                 self._receive(node, message)
         with self._lock:
             if node not in self._done:
-                self._prober.lose(node, link.fate)
-                self._stop(lost=node, fate=link.fate)
+                self._prober.note_lost(node, connection.close_reason)
+                self._stop(lost=node, reason=connection.close_reason)
                 self._finish(node)
 
     def _receive(self, node: int, message: Message) -> None:
         if message["kind"] == "ready":
             self._peers[node] = {"address": message["address"], "port": message["port"]}
-            if self._peers.keys() == self._everyone:
-                if len(self._everyone) > 1:  # node 0 is to be found where its peers found it
-                    self._peers[0]["address"] = self._links[1].own_address
-                self._broadcast("roster", peers=[self._peers[index] for index in sorted(self._peers)])
+            if self._peers.keys() == self._all_nodes:
+                if len(self._all_nodes) > 1:  # node 0 is to be found where its peers found it
+                    self._peers[0]["address"] = self._connections[1].own_address
+                self._broadcast("peers", peers=[self._peers[index] for index in sorted(self._peers)])
         elif message["kind"] == "joined":
             self._joined.add(node)
-            if self._joined == self._everyone:
-                self._broadcast("assembled")
+            if self._joined == self._all_nodes:
+                self._broadcast("cluster_formed")
         elif message["kind"] == "daemon" and node == 0:
             self._send(message["node"], "daemon", command=message["command"])
         elif message["kind"] in commit_protocol.TO_COORDINATOR:
-            self._agreement.receive(node, message)
+            self._commits.receive(node, message)
         elif message["kind"] in ("probe", "pong"):
-            self._prober.receive(node, message["kind"], self._links.keys() - self._done)
-        elif message["kind"] == "vacated":
-            self._vacate(node)
+            self._prober.receive(node, message["kind"], self._connections.keys() - self._done)
+        elif message["kind"] == "ranks_ended":
+            self._note_ranks_ended(node)
         elif message["kind"] == "stop":
             self._stop(overdue=message["overdue"])
         elif message["kind"] == "dismiss":
@@ -100,30 +100,32 @@ class Coordinator:
             self._stopping = True
             self._broadcast("stop", **reason)
 
-    def _vacate(self, node: int) -> None:
-        self._vacated.add(node)
-        if not self._empty and self._vacated >= self._links.keys():
-            self._empty = self._links.keys() == self._everyone  # or a latecomer would never hear
-            self._broadcast("empty")
+    def _note_ranks_ended(self, node: int) -> None:
+        self._ranks_ended.add(node)
+        if not self._all_ranks_ended and self._ranks_ended >= self._connections.keys():
+            self._all_ranks_ended = (
+                self._connections.keys() == self._all_nodes
+            )  # or a latecomer would never hear
+            self._broadcast("all_ranks_ended")
 
     def _finish(self, node: int) -> None:
-        self._agreement.receive(node, {"kind": "left"})
-        self._vacate(node)
+        self._commits.receive(node, {"kind": "left"})
+        self._note_ranks_ended(node)
         self._done.add(node)
         # After a stop, nodes that never turned up are not waited for.
-        waited_for = (set(self._links) if self._stopping else self._everyone) - self._done
+        waited_for = (set(self._connections) if self._stopping else self._all_nodes) - self._done
         if not waited_for:
             self._broadcast("release")
         elif all(self._launch.serves(other) for other in waited_for):
             self._stop(dismissed=True)
 
     def _send(self, node: int, kind: str, **fields: Any) -> None:
-        self._links[node].send(kind, **fields)
+        self._connections[node].send(kind, **fields)
 
     def _broadcast(self, kind: str, **fields: Any) -> None:
         # Node 0 last: it may exit as soon as it hears, and this thread with it.
-        for node in sorted(self._links, reverse=True):
-            self._links[node].send(kind, **fields)
+        for node in sorted(self._connections, reverse=True):
+            self._connections[node].send(kind, **fields)
 
 
 class Prober:
@@ -144,8 +146,8 @@ class Prober:
             self._unanswered.discard(node)
         self._advance(working)
 
-    def lose(self, node: int, fate: str) -> None:
-        self._loss = self._loss or {"lost": node, "fate": fate}
+    def note_lost(self, node: int, reason: str) -> None:
+        self._loss = self._loss or {"lost": node, "reason": reason}
         self._advance(())
 
     def _advance(self, working: Collection[int]) -> None:

@@ -29,7 +29,7 @@ from .stop_control import StopController, Stopped
 if TYPE_CHECKING:
     from ..frameworks.engines.engine import Engine
     from ..frameworks.mpi.launchers import Launcher
-    from ..frameworks.mpi.world import World
+    from ..frameworks.mpi.world import MpiWorld
     from ..output.uploader import OutputUploader
 
 _ENGINE_GRACE = 5  # seconds, at least, to pass on the last lines of its tasks
@@ -37,173 +37,173 @@ _SECONDS_FOR_EVIDENCE = 2  # at most, that the last save is over, before the ran
 
 
 class Agent:
-    def __init__(self, launch: Launch, post: AgentArgs) -> None:
-        self._launch, self._post = launch, post
+    def __init__(self, launch: Launch, args: AgentArgs) -> None:
+        self._launch, self._args = launch, args
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.masked_names)
-        self._mirror = _mirror_for(launch, post)
-        incarnation = self._mirror.incarnation if self._mirror else 0
-        echo = ConsolePrinter(post.node) if post.echo else None
-        self._events = EventWriter(post.out, post.node, launch.attempt, incarnation, echo)
-        self._vigil = StopController(launch, post, self._events)
-        self._link: PeerConnection | None = None
+        self._uploader = _uploader_for(launch, args)
+        incarnation = self._uploader.incarnation if self._uploader else 0
+        console = ConsolePrinter(args.node) if args.print_log else None
+        self._events = EventWriter(args.out, args.node, launch.attempt, incarnation, console)
+        self._control = StopController(launch, args, self._events)
+        self._coordinator: PeerConnection | None = None
         self._peers: list[Peer] = []
         self._engine: Engine | None = None
-        self._world: World | None = None
+        self._world: MpiWorld | None = None
         self._checkpoints: NodeCheckpoints | None = None
         self._daemon: str | None = None  # the command with which mpiexec starts its own on this node
-        self._assembled = self._empty = self._released = False
+        self._cluster_formed = self._all_ranks_ended = self._released = False
 
     def run(self) -> int:
-        self._vigil.catch_signals()
-        if self._mirror:
-            if (status := self._mirror.earlier_status()) is not None:
+        self._control.catch_signals()
+        if self._uploader:
+            if (status := self._uploader.earlier_status()) is not None:
                 return status
-            self._mirror.start()
-            if self._mirror.incarnation:
+            self._uploader.start()
+            if self._uploader.incarnation:
                 self._events.write(
-                    "warning", text=f"The platform restarted node {self._post.node}, from the top."
+                    "warning", text=f"The platform restarted node {self._args.node}, from the top."
                 )
         self._events.write("node", state="up", host=socket.gethostname(), pid=os.getpid())
-        self._vigil.start_heartbeat()
+        self._control.start_heartbeat()
         try:
-            self._work()
+            self._run_job()
         except OSError as error:
-            self._vigil.fail_on(error)
-        self._vigil.finish()
-        self._vigil.check_disk()
-        status = 0 if self._vigil.succeeded else 1
-        sent = {"files": self._mirror.sent_files()} if self._mirror else {}
-        self._events.write("node", state="ended", succeeded=self._vigil.succeeded, **sent)
+            self._control.fail_on(error)
+        self._control.finish()
+        self._control.check_disk()
+        status = 0 if self._control.succeeded else 1
+        sent = {"files": self._uploader.sent_files()} if self._uploader else {}
+        self._events.write("node", state="ended", succeeded=self._control.succeeded, **sent)
         self._events.close()
         # Before the barrier, since a platform may end every node as soon as one has exited.
-        if self._mirror:
-            self._mirror.finish(None if self._vigil.may_restart else status)
-        if self._link:
-            self._link.send("done")
-            self._vigil.wait(lambda: self._released)
+        if self._uploader:
+            self._uploader.finish(None if self._control.may_restart else status)
+        if self._coordinator:
+            self._coordinator.send("done")
+            self._control.wait(lambda: self._released)
         return status
 
-    def _work(self) -> None:
-        post = self._post
-        workspace = Workspace(post.bundle, post.folder, self._launch.data)
-        processes = Processes(self._events, self._masker, on_exit=self._vigil.wake)
+    def _run_job(self) -> None:
+        args = self._args
+        workspace = Workspace(args.bundle, args.folder, self._launch.data)
+        processes = Processes(self._events, self._masker, on_exit=self._control.wake)
         ranks = RankGroup(
-            post.bundle, workspace, processes, self._events, self._masker, self._hear_of_failure
+            args.bundle, workspace, processes, self._events, self._masker, self._on_rank_failure
         )
-        monitor = Monitor(self._launch, post, workspace, ranks, processes, self._events, self._masker)
+        monitor = Monitor(self._launch, args, workspace, ranks, processes, self._events, self._masker)
         port = ReservedPort()
         try:
             monitor.start()
-            link = self._join()
-            prepared = self._prepare(processes, workspace)
-            if self._mirror:
-                self._mirror.keep_files_up(workspace.written)
-            self._roll_call(link, port)
-            procs = range(self._launch.nodes[post.node].procs)
-            seats = [RankInfo(self._launch, self._peers, post.node, local_rank) for local_rank in procs]
-            env = {**self._interface(), **prepared.env, **ranks.channel}
+            coordinator = self._connect_to_coordinator()
+            setup = self._set_up(processes, workspace)
+            if self._uploader:
+                self._uploader.keep_files_up(workspace.written)
+            self._rendezvous(coordinator, port)
+            procs = range(self._launch.nodes[args.node].procs)
+            infos = [RankInfo(self._launch, self._peers, args.node, local_rank) for local_rank in procs]
+            env = {**self._interface_variables(), **setup.env, **ranks.channel}
             if self._launch.forms_cluster:
-                env.update(self._form_cluster(link, processes, prepared, workspace, env))
-            if prepared.launcher:
-                env = self._form_world(link, processes, prepared.launcher, env)
-            tickets = self._world.tickets if self._world else {}
+                env.update(self._form_cluster(coordinator, processes, setup, workspace, env))
+            if setup.launcher:
+                env = self._form_world(coordinator, processes, setup.launcher, env)
+            slots = self._world.slots if self._world else {}
             self._checkpoints = NodeCheckpoints(
                 self._launch,
-                post,
+                args,
                 workspace.checkpoints,
                 processes.scratch,
                 ranks.started,
-                link,
-                self._mirror,
+                coordinator,
+                self._uploader,
                 self._events,
             )
             self._checkpoints.start()
             if self._released:  # before there was anyone to tell
                 self._checkpoints.disconnect()
             workspace.note_start(env)
-            ranks.start(prepared.python, seats, env, post.out / "results", tickets)
-            self._vigil.wait_unless_stopped(lambda: bool(seats) and ranks.all_ended())
+            ranks.start(setup.python, infos, env, args.out / "results", slots)
+            self._control.wait_unless_stopped(lambda: bool(infos) and ranks.all_ended())
             if self._world:
-                self._leave_world(link, self._world)
+                self._leave_world(coordinator, self._world)
             if self._engine:  # all nodes hear first, or they would take the head's going for a failure
-                link.send("dismiss")
-                self._vigil.wait_unless_stopped(lambda: False)
+                coordinator.send("dismiss")
+                self._control.wait_unless_stopped(lambda: False)
         except Stopped:
-            if self._link:  # first, so that all nodes act at once
-                self._link.send("stop", overdue=self._vigil.overdue)
-            if self._vigil.overdue:
+            if self._coordinator:  # first, so that all nodes act at once
+                self._coordinator.send("stop", overdue=self._control.overdue)
+            if self._control.overdue:
                 monitor.take_last_stacks()
-            self._stop(ranks)
+            self._stop_ranks(ranks)
         finally:
             monitor.close()
             self._stop_engine()
             processes.close()
             ranks.close()
             port.release()
-        if self._mirror:
-            self._mirror.stop_syncing()
-        has_failed = not self._vigil.succeeded
+        if self._uploader:
+            self._uploader.stop_syncing()
+        has_failed = not self._control.succeeded
         stored = self._checkpoints.finish(job_has_failed=has_failed) if self._checkpoints else []
         # A folder of the user's that is kept in step must get them too.
         workspace.collect(
-            post.out / "artifacts" / str(post.node), () if post.sync else stored, self._launch.elsewhere
+            args.out / "artifacts" / str(args.node), () if args.sync else stored, self._launch.elsewhere
         )
-        if self._mirror:
-            self._mirror.send_files()
+        if self._uploader:
+            self._uploader.send_files()
 
     # Steps
 
-    def _join(self) -> PeerConnection:
-        post = self._post
-        if post.node == 0:
-            coordinator = Coordinator(self._launch, self._token)
-            if post.leader:
-                in_background(coordinator.listen, post.listener or socket.create_server(("", post.leader[1])))
-            self._link = coordinator.own_link()
+    def _connect_to_coordinator(self) -> PeerConnection:
+        args = self._args
+        if args.node == 0:
+            server = Coordinator(self._launch, self._token)
+            if args.leader:
+                in_background(server.listen, args.listener or socket.create_server(("", args.leader[1])))
+            self._coordinator = server.local_connection()
         else:
-            self._vigil.wait_for_peers(self._connect, f"node {post.node} could not reach node 0")
-        assert self._link
-        self._vigil.link = self._link
-        in_background(self._listen, self._link)
-        return self._link
+            self._control.wait_for_peers(self._try_to_connect, f"node {args.node} could not reach node 0")
+        assert self._coordinator
+        self._control.coordinator = self._coordinator
+        in_background(self._listen, self._coordinator)
+        return self._coordinator
 
-    def _connect(self) -> bool:
-        assert self._post.leader
+    def _try_to_connect(self) -> bool:
+        assert self._args.leader
         try:
-            link = PeerConnection(socket.create_connection(self._post.leader, timeout=5))
+            coordinator = PeerConnection(socket.create_connection(self._args.leader, timeout=5))
         except OSError:
             return False
-        if link.greet(self._token, self._post.node) == 0:
-            self._link = link
+        if coordinator.authenticate(self._token, self._args.node) == 0:
+            self._coordinator = coordinator
         else:
-            link.close()
-        return self._link is not None
+            coordinator.close()
+        return self._coordinator is not None
 
-    def _prepare(self, processes: Processes, workspace: Workspace) -> NodeSetup:
+    def _set_up(self, processes: Processes, workspace: Workspace) -> NodeSetup:
         def run(command: Sequence[str], env: Mapping[str, str]) -> int:
             process = processes.start(command, workspace.cwd, env)
-            self._vigil.wait_unless_stopped(lambda: process.returncode is not None)
+            self._control.wait_unless_stopped(lambda: process.returncode is not None)
             return process.returncode
 
-        preparation = NodeSetup(self._launch, self._post, workspace, self._events, run)
+        setup = NodeSetup(self._launch, self._args, workspace, self._events, run)
         try:
-            preparation.carry_out()
+            setup.run()
         except SetupError as error:
-            self._vigil.fail(summary=self._masker.mask(error.args[0]), hint=error.args[1])
+            self._control.fail(summary=self._masker.mask(error.args[0]), hint=error.args[1])
             raise Stopped from None
-        return preparation
+        return setup
 
-    def _roll_call(self, link: PeerConnection, port: ReservedPort) -> None:
+    def _rendezvous(self, coordinator: PeerConnection, port: ReservedPort) -> None:
         self._events.write("node", state="ready")
-        link.send("ready", address=link.own_address, port=port.number)
-        self._vigil.wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
+        coordinator.send("ready", address=coordinator.own_address, port=port.number)
+        self._control.wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
 
     def _form_cluster(
         self,
-        link: PeerConnection,
+        coordinator: PeerConnection,
         processes: Processes,
-        prepared: NodeSetup,
+        setup: NodeSetup,
         workspace: Workspace,
         env: dict[str, str],
     ) -> dict[str, str]:
@@ -211,121 +211,125 @@ class Agent:
         from ..frameworks.engines.engine import Engine
 
         self._events.write("node", state="joining")
-        engine = self._engine = Engine(self._launch, self._post.node, self._token, processes)
-        self._vigil.helper = engine
+        engine = self._engine = Engine(self._launch, self._args.node, self._token, processes)
+        self._control.sidecar = engine
         self._masker.add(engine.secret)
-        variables = engine.start(prepared.python, self._peers, workspace.cwd, prepared.for_tasks(env))
-        self._vigil.wait_for_peers(engine.has_joined, f"node {self._post.node} could not join the cluster")
-        link.send("joined")
-        self._vigil.wait_for_peers(lambda: self._assembled, "not all nodes joined the cluster")
+        variables = engine.start(setup.python, self._peers, workspace.cwd, setup.worker_env(env))
+        self._control.wait_for_peers(engine.has_joined, f"node {self._args.node} could not join the cluster")
+        coordinator.send("joined")
+        self._control.wait_for_peers(lambda: self._cluster_formed, "not all nodes joined the cluster")
         head = variables.get("DASK_SCHEDULER_ADDRESS") or variables.get("RAY_ADDRESS")
         self._events.write(
-            "node", state="ready", scheduler=head, address=self._peers[self._post.node].address
+            "node", state="ready", scheduler=head, address=self._peers[self._args.node].address
         )
         return variables
 
     def _form_world(
-        self, link: PeerConnection, processes: Processes, launcher: Launcher, env: dict[str, str]
+        self, coordinator: PeerConnection, processes: Processes, launcher: Launcher, env: dict[str, str]
     ) -> dict[str, str]:
         """Returns, once MPI has a place for each of this node's ranks, their variables."""
-        from ..frameworks.mpi.world import World
+        from ..frameworks.mpi.world import MpiWorld
 
-        world = self._world = World(self._launch, self._post, launcher, processes, link)
-        self._vigil.helper = world
-        problem = f"mpiexec did not reach node {self._post.node}"
-        self._vigil.wait_for_peers(lambda: self._post.node == 0 or bool(self._daemon), problem)
+        world = self._world = MpiWorld(self._launch, self._args, launcher, processes, coordinator)
+        self._control.sidecar = world
+        problem = f"mpiexec did not reach node {self._args.node}"
+        self._control.wait_for_peers(lambda: self._args.node == 0 or bool(self._daemon), problem)
         env = world.start(self._peers, env, self._daemon)
-        self._vigil.wait_for_peers(world.has_all_tickets, problem)
+        self._control.wait_for_peers(world.has_all_slots, problem)
         return env
 
-    def _leave_world(self, link: PeerConnection, world: World) -> None:
-        link.send("vacated")
-        self._vigil.wait_unless_stopped(lambda: self._empty)  # other nodes' ranks may still need the daemon
+    def _leave_world(self, coordinator: PeerConnection, world: MpiWorld) -> None:
+        coordinator.send("ranks_ended")
+        self._control.wait_unless_stopped(
+            lambda: self._all_ranks_ended
+        )  # other nodes' ranks may still need the daemon
         world.release()
-        self._vigil.wait(world.has_ended, _ENGINE_GRACE)
+        self._control.wait(world.has_ended, _ENGINE_GRACE)
         if failure := world.failure():
-            self._vigil.fail(**failure)
+            self._control.fail(**failure)
 
     def _stop_engine(self) -> None:
         if self._engine:
             self._engine.terminate()
-            self._vigil.wait(self._engine.has_ended, max(self._launch.limits.stop_grace, _ENGINE_GRACE))
+            self._control.wait(self._engine.has_ended, max(self._launch.limits.stop_grace, _ENGINE_GRACE))
 
-    def _interface(self) -> dict[str, str]:
-        name = interface_of(self._peers[self._post.node].address)
+    def _interface_variables(self) -> dict[str, str]:
+        name = interface_of(self._peers[self._args.node].address)
         # Without the =, NCCL takes a prefix, so that eth1 would match eth10 too.
         return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}
 
-    def _stop(self, ranks: RankGroup) -> None:
+    def _stop_ranks(self, ranks: RankGroup) -> None:
         if self._checkpoints:
-            self._let_a_save_end(self._checkpoints, ranks)
+            self._wait_for_checkpoint(self._checkpoints, ranks)
         ranks.terminate()
-        if not self._vigil.wait(ranks.all_ended, self._launch.limits.stop_grace):
-            self._let_results_be_saved(ranks)
+        if not self._control.wait(ranks.all_ended, self._launch.limits.stop_grace):
+            self._wait_for_results(ranks)
             ranks.kill()
-            self._vigil.wait(ranks.all_ended, self._launch.limits.stop_grace)
-        if self._link and self._world:  # its end would cut short the grace of other nodes' ranks
+            self._control.wait(ranks.all_ended, self._launch.limits.stop_grace)
+        if self._coordinator and self._world:  # its end would cut short the grace of other nodes' ranks
             self._world.mute()
-            self._link.send("vacated")
-            self._vigil.wait(lambda: self._empty or self._released, self._launch.limits.stop_grace)
+            self._coordinator.send("ranks_ended")
+            self._control.wait(
+                lambda: self._all_ranks_ended or self._released, self._launch.limits.stop_grace
+            )
 
-    def _let_results_be_saved(self, ranks: RankGroup) -> None:
+    def _wait_for_results(self, ranks: RankGroup) -> None:
         if not ranks.is_saving() and ranks.ask_to_save():
-            self._vigil.wait(lambda: ranks.is_saving() or ranks.all_ended(), SECONDS_TO_BEGIN)
+            self._control.wait(lambda: ranks.is_saving() or ranks.all_ended(), SECONDS_TO_BEGIN)
         if ranks.is_saving():
             self._events.write("node", state="saving")
-            self._vigil.wait(lambda: not ranks.is_saving(), SECONDS_TO_SAVE)
-            self._vigil.wait(ranks.all_ended, SECONDS_TO_BEGIN)
+            self._control.wait(lambda: not ranks.is_saving(), SECONDS_TO_SAVE)
+            self._control.wait(ranks.all_ended, SECONDS_TO_BEGIN)
 
-    def _let_a_save_end(self, checkpoints: NodeCheckpoints, ranks: RankGroup) -> None:
+    def _wait_for_checkpoint(self, checkpoints: NodeCheckpoints, ranks: RankGroup) -> None:
         """Waits a little before SIGTERM, which would cut it short."""
         to_close = self._launch.limits.stop_grace / 4
         to_prove = min(_SECONDS_FOR_EVIDENCE, to_close)
-        self._vigil.wait(lambda: ranks.all_ended() or checkpoints.is_between_saves(patient=True), to_prove)
-        self._vigil.wait(lambda: ranks.all_ended() or checkpoints.is_between_saves(patient=False), to_close)
+        self._control.wait(lambda: ranks.all_ended() or checkpoints.is_between_saves(patient=True), to_prove)
+        self._control.wait(lambda: ranks.all_ended() or checkpoints.is_between_saves(patient=False), to_close)
         checkpoints.note_sigterm()
 
     # News, from other threads
 
-    def _listen(self, link: PeerConnection) -> None:
-        for message in link.messages(self._launch.limits.heartbeat):
-            if message["kind"] == "roster":
+    def _listen(self, coordinator: PeerConnection) -> None:
+        for message in coordinator.messages(self._launch.limits.heartbeat):
+            if message["kind"] == "peers":
                 self._peers = [Peer(**peer) for peer in message["peers"]]
-            elif message["kind"] == "assembled":
-                self._assembled = True
+            elif message["kind"] == "cluster_formed":
+                self._cluster_formed = True
             elif message["kind"] == "daemon":
                 self._daemon = message["command"]
-            elif message["kind"] == "empty":
-                self._empty = True
+            elif message["kind"] == "all_ranks_ended":
+                self._all_ranks_ended = True
             elif message["kind"] in commit_protocol.TO_AGENT and self._checkpoints:
-                self._checkpoints.hear(message)
+                self._checkpoints.receive(message)
             elif message["kind"] in ("ping", "answered"):
-                self._vigil.hear(message["kind"])
+                self._control.handle_probe(message["kind"])
             elif message["kind"] == "release":
                 break
             elif "lost" in message:
-                self._vigil.lose(message["lost"], message["fate"])
+                self._control.note_lost(message["lost"], message["reason"])
             elif message["kind"] == "stop":
-                self._vigil.overdue |= message.get("overdue", False)
-                self._vigil.halt(succeeded=message.get("dismissed", False))
-            self._vigil.wake()
+                self._control.overdue |= message.get("overdue", False)
+                self._control.stop(succeeded=message.get("dismissed", False))
+            self._control.wake()
         else:
             # Across a partition each side loses the other, and node 0's word counts for more.
-            self._vigil.lose(0, link.fate, echo=link.fell_silent)
+            self._control.note_lost(0, coordinator.close_reason, secondary=coordinator.fell_silent)
         self._released = True
         if self._checkpoints:
             self._checkpoints.disconnect()
-        self._vigil.wake()
+        self._control.wake()
 
-    def _hear_of_failure(self, **failure: Any) -> None:
+    def _on_rank_failure(self, **failure: Any) -> None:
         if self._checkpoints:
             self._checkpoints.note_failure(failure)
-        self._vigil.fail(**failure)
+        self._control.fail(**failure)
 
 
-def _mirror_for(launch: Launch, post: AgentArgs) -> OutputUploader | None:
-    if post.mirror is None:
+def _uploader_for(launch: Launch, args: AgentArgs) -> OutputUploader | None:
+    if args.mirror is None:
         return None
     from ..output.uploader import OutputUploader
 
-    return OutputUploader(post.out, post.mirror, post.node, post.every, post.sync, launch.attempt)
+    return OutputUploader(args.out, args.mirror, args.node, args.every, args.sync, launch.attempt)

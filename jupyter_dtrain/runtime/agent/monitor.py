@@ -27,18 +27,18 @@ class Monitor:
     def __init__(
         self,
         launch: Launch,
-        post: AgentArgs,
+        args: AgentArgs,
         workspace: Workspace,
         ranks: RankGroup,
         processes: Processes,
         events: EventWriter,
         masker: Masker,
     ) -> None:
-        self._launch, self._post, self._root = launch, post, workspace.root
+        self._launch, self._args, self._root = launch, args, workspace.root
         self._ranks, self._events, self._masker = ranks, events, masker
-        node = launch.nodes[post.node]
+        node = launch.nodes[args.node]
         self._cores = node.cores or machine.usable_cores()
-        self._witnesses, self._load = StackCollector(processes.scratch), UsageSampler()
+        self._collector, self._sampler = StackCollector(processes.scratch), UsageSampler()
         self._gpus = Gpus({**os.environ, **workspace.shipped_env, **node.env, **launch.env})
         self._closed = threading.Event()
         self._lock = threading.RLock()  # so that nothing follows the last reading
@@ -57,7 +57,9 @@ class Monitor:
     def close(self) -> None:
         with self._lock:
             with contextlib.suppress(OSError):
-                reading = self._load.read_last(search=self._launch.forms_cluster)  # only an engine still runs
+                reading = self._sampler.read_last(
+                    search=self._launch.forms_cluster
+                )  # only an engine still runs
                 self._write("usage", cores=self._cores, **reading, last=True)
             self._closed.set()
         self._gpus.close()
@@ -66,30 +68,30 @@ class Monitor:
         answered: set[str] = set()
         while not self._closed.wait(_POLL):
             with contextlib.suppress(OSError):
-                names = {name for name in os.listdir(self._post.out / ASKS) if not name.startswith(".")}
+                names = {name for name in os.listdir(self._args.out / ASKS) if not name.startswith(".")}
                 if new := names - answered:
                     answered |= new
                     self._take_stacks(max(new))
 
     def _take_stacks(self, ask: str) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
-            sightings = self._witnesses.ask()  # first, since the imports take a moment
+            samples = self._collector.collect()  # first, since the imports take a moment
             from ..diagnostics.stacks.locations import StackFormatter, group_by_location
 
-            places = StackFormatter(self._post.bundle, self._root, self._masker)
-            said = group_by_location(self._launch, self._ranks.pids(), sightings, places)
-            self._write("stacks", ask=ask, **said)
+            formatter = StackFormatter(self._args.bundle, self._root, self._masker)
+            fields = group_by_location(self._launch, self._ranks.pids(), samples, formatter)
+            self._write("stacks", ask=ask, **fields)
 
     def _take_readings(self) -> None:
         if gpus := self._gpus.read():  # at once, so that the hours of a short life count too
             self._write("usage", gpus=[{"id": gpu["id"]} for gpu in gpus])
         every = self._launch.limits.usage
-        pause = every * (1 + self._post.node / len(self._launch.nodes)) / 2  # nodes take turns
+        pause = every * (1 + self._args.node / len(self._launch.nodes)) / 2  # nodes take turns
         while not self._closed.wait(pause):
             pause, gpus = every, self._gpus.read()
             with self._lock, contextlib.suppress(OSError):
-                self._write("usage", cores=self._cores, **self._load.read(), gpus=gpus)
-                self._witnesses.forget_the_dead()
+                self._write("usage", cores=self._cores, **self._sampler.read(), gpus=gpus)
+                self._collector.remove_dead()
 
     def _write(self, kind: str, **fields: object) -> None:
         with self._lock:

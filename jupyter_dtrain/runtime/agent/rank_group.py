@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..changes.summary import Summary
-from ..frameworks import env as frameworks
-from ..protocol.events import EventWriter
+from ..frameworks.env import RankInfo, rank_variables
+from ..protocol.events import SECONDARY, EventWriter
 from ..protocol.launch import FINISHED
 from ..protocol.rank_channel import CHANNEL_VARIABLE, LAST_CHANCE, STOPPING, SaverFiles
 from ..setup.workspace import Workspace
@@ -38,12 +38,12 @@ class RankGroup:
     ) -> None:
         self._bundle, self._workspace, self._processes = bundle, workspace, processes
         self._events, self._masker, self._on_failure = events, masker, on_failure
-        self._inbox = RankChannelServer(processes.scratch / "channel", self._receive)
-        self.channel = {CHANNEL_VARIABLE: str(self._inbox.path)}  # for every process that may report
+        self._server = RankChannelServer(processes.scratch / "channel", self._receive)
+        self.channel = {CHANNEL_VARIABLE: str(self._server.path)}  # for every process that may report
         self.started: dict[int, subprocess.Popen[bytes]] = {}  # by rank, those that have ended too
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._tickets: Mapping[int, MpiSlot] = {}
-        self._expelled: set[int] = set()
+        self._slots: Mapping[int, MpiSlot] = {}
+        self._revoked: set[int] = set()
         self._failed: set[int] = set()
         self._stopping = False
         self._memory_kills = machine.out_of_memory_kills()
@@ -51,34 +51,34 @@ class RankGroup:
     def start(
         self,
         python: str,
-        seats: Sequence[frameworks.RankInfo],
+        infos: Sequence[RankInfo],
         env: Mapping[str, str],
         results: Path,
-        tickets: Mapping[int, MpiSlot],
+        slots: Mapping[int, MpiSlot],
     ) -> None:
-        self._tickets, self._results = tickets, results
-        for seat in seats:
-            paths = (self._bundle, self._workspace.root, results, self._crash_dump(seat.rank))
+        self._slots, self._results = slots, results
+        for info in infos:
+            paths = (self._bundle, self._workspace.root, results, self._crash_dump(info.rank))
             command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
-            ticket = tickets.get(seat.rank)
-            own = {**env, **(ticket.env if ticket else {}), **frameworks.variables(seat)}
-            process = self.started[seat.rank] = self._running[seat.rank] = self._processes.start(
-                command, self._workspace.cwd, own, seat.rank, ticket.descriptors if ticket else ()
+            slot = slots.get(info.rank)
+            own = {**env, **(slot.env if slot else {}), **rank_variables(info)}
+            process = self.started[info.rank] = self._running[info.rank] = self._processes.start(
+                command, self._workspace.cwd, own, info.rank, slot.descriptors if slot else ()
             )
-            if ticket:
-                in_background(self._hold_to, ticket, seat.rank, process)
-            self._events.write("rank", rank=seat.rank, state="running", pid=process.pid)
+            if slot:
+                in_background(self._stop_if_revoked, slot, info.rank, process)
+            self._events.write("rank", rank=info.rank, state="running", pid=process.pid)
 
     def all_ended(self) -> bool:
         for rank, process in list(self._running.items()):
             if process.returncode is not None:
                 del self._running[rank]
-                state = self._judge(rank, process.returncode)
+                state = self._final_state(rank, process.returncode)
                 if rank == 0:
                     self._report_results()
                 self._events.write("rank", rank=rank, state=state)
-                if state == "succeeded" and self._tickets:
-                    self._tickets[rank].hand_back()
+                if state == "succeeded" and self._slots:
+                    self._slots[rank].release()
         return not self._running
 
     def pids(self) -> dict[int, int]:
@@ -104,15 +104,15 @@ class RankGroup:
             send_signal(process, signal.SIGKILL)
 
     def close(self) -> None:
-        self._inbox.close()
+        self._server.close()
 
-    def _hold_to(self, ticket: MpiSlot, rank: int, process: subprocess.Popen[bytes]) -> None:
+    def _stop_if_revoked(self, slot: MpiSlot, rank: int, process: subprocess.Popen[bytes]) -> None:
         """MPICH's abort returns to its caller, and counts on the launcher to end it."""
-        for descriptor in ticket.descriptors:
+        for descriptor in slot.descriptors:
             os.close(descriptor)
-        ticket.void.wait()
+        slot.revoked.wait()
         if process.returncode is None and not self._stopping and rank not in self._failed:
-            self._expelled.add(rank)
+            self._revoked.add(rank)
             self._stop(rank, process)
 
     def _stop(self, rank: int, process: subprocess.Popen[bytes]) -> None:
@@ -122,12 +122,12 @@ class RankGroup:
     def _saver_of(self, rank: int) -> SaverFiles:
         return SaverFiles.beside(self._crash_dump(rank))
 
-    def _judge(self, rank: int, code: int) -> str:
+    def _final_state(self, rank: int, code: int) -> str:
         if rank in self._failed:
             return "failed"
         if self._stopping:
             return "stopped"
-        if rank in self._expelled and code in (0, -signal.SIGTERM):  # Hydra itself may still exit with 0
+        if rank in self._revoked and code in (0, -signal.SIGTERM):  # Hydra itself may still exit with 0
             from ..frameworks.mpi.world import ENDED_BY_MPI
 
             self._on_failure(
@@ -136,13 +136,13 @@ class RankGroup:
             return "stopped"
         dump = self._crash_dump(rank)
         crash = dump.read_text(errors="replace") if dump.exists() else ""
-        if code == 0 and self._tickets and not crash.startswith(FINISHED):  # MPICH's other ranks would hang
+        if code == 0 and self._slots and not crash.startswith(FINISHED):  # MPICH's other ranks would hang
             summary = f"rank {rank} exited before the end of its code, as by os._exit"
             self._on_failure(rank=rank, summary=summary, hint="Under MPI, end a rank with sys.exit.")
             return "failed"
         if code == 0:
             return "succeeded"
-        from ..diagnostics.failures import Describer, may_explain_itself
+        from ..diagnostics.failures import FailureDescriber, may_explain_itself
 
         if crash.startswith(FINISHED) and -code in (signal.SIGABRT, signal.SIGSEGV):
             # Gloo's threads now and then abort as Python exits, if the process group was left open.
@@ -150,11 +150,11 @@ class RankGroup:
             self._events.write("warning", text=f"Rank {rank} finished, and then crashed on exit ({name}).")
             return "succeeded"
         out_of_memory = machine.out_of_memory_kills() > self._memory_kills
-        describer = Describer(self._bundle, self._workspace.root, self._masker)
+        describer = FailureDescriber(self._bundle, self._workspace.root, self._masker)
         output = self._processes.last_output(self.started[rank]) if may_explain_itself(code) else ""
         failure = describer.death(rank, code, crash, out_of_memory, output)
-        if self._tickets and code > 0:  # this is how MPI ends a rank whose peer has gone
-            failure["echo"] = True
+        if self._slots and code > 0:  # this is how MPI ends a rank whose peer has gone
+            failure[SECONDARY] = True
         self._on_failure(rank=rank, **failure)
         return "failed"
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..protocol.events import EventWriter, past_timeout
+from ..protocol.events import SECONDARY, EventWriter, is_secondary, past_timeout
 from ..protocol.launch import STOP_FILE, Launch
 from ..system.polling import poll_interval
 from ..system.processes import in_background
@@ -35,8 +35,8 @@ class Sidecar(Protocol):
 
 
 class StopController:
-    def __init__(self, launch: Launch, post: AgentArgs, events: EventWriter) -> None:
-        self._launch, self._post, self._events = launch, post, events
+    def __init__(self, launch: Launch, args: AgentArgs, events: EventWriter) -> None:
+        self._launch, self._args, self._events = launch, args, events
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a signal handler
         self._deadline = time.monotonic() + (launch.timeout or math.inf)
         self._stop_at = math.inf
@@ -48,8 +48,8 @@ class StopController:
         self._finished = threading.Event()
         self.succeeded = True
         self.overdue = False  # the job or a collective has timed out, so the ranks' stacks are wanted
-        self.helper: Sidecar | None = None
-        self.link: PeerConnection | None = None
+        self.sidecar: Sidecar | None = None
+        self.coordinator: PeerConnection | None = None
 
     def catch_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -69,7 +69,7 @@ class StopController:
     def finish(self) -> None:
         """Returns once the cause of any failure is known. A silent peer is lost well within this wait."""
         self.wait(lambda: not self._unconfirmed, 3 * self._launch.limits.heartbeat)
-        if not self._post.guest:  # a steward listens until the agent exits
+        if not self._args.guest:  # a steward listens until the agent exits
             self._finished.set()
 
     @property
@@ -102,7 +102,7 @@ class StopController:
         return met
 
     def wait_for_peers(self, condition: Callable[[], bool], problem: str) -> None:
-        seconds = self._launch.limits.roll_call
+        seconds = self._launch.limits.rendezvous
         if not self.wait_unless_stopped(condition, seconds):
             self.fail(
                 summary=f"{problem} within {seconds:g} s", hint="Check that the nodes can reach each other."
@@ -112,18 +112,18 @@ class StopController:
     def _must_stop(self) -> bool:
         if self._stop_at > time.monotonic():
             self.check_disk()
-            if (self._post.out / STOP_FILE).exists():
-                self.halt()
+            if (self._args.out / STOP_FILE).exists():
+                self.stop()
             elif self._signal:
                 name = signal.Signals(self._signal).name
                 self.fail(
-                    summary=f"node {self._post.node} was stopped from outside the job, by {name}",
+                    summary=f"node {self._args.node} was stopped from outside the job, by {name}",
                     outside=True,
                 )
             elif time.monotonic() >= self._deadline:
                 self.overdue = True
                 self.fail(summary=past_timeout(self._launch.timeout), hint="Give it longer with --timeout.")
-            elif self.helper and (failure := self.helper.failure()):
+            elif self.sidecar and (failure := self.sidecar.failure()):
                 self.fail(probe=True, **failure)
         return self._stop_at <= time.monotonic()
 
@@ -132,7 +132,7 @@ class StopController:
     def wake(self) -> None:
         self._wakeups.put(None)
 
-    def halt(self, delay: float = 0, succeeded: bool = False) -> None:
+    def stop(self, delay: float = 0, succeeded: bool = False) -> None:
         self.succeeded &= succeeded
         self._stop_at = min(self._stop_at, time.monotonic() + delay)
         self.wake()
@@ -148,35 +148,38 @@ class StopController:
             if not failure["late"]:
                 self._first_failure = self._first_failure or failure
                 self.overdue |= bool(failure.get("timed_out"))
-            if probe and not failure["late"] and self.link and len(self._launch.nodes) > 1:
-                self._events.write("failure", **{**failure, "echo": True}, unconfirmed=True)
+            if probe and not failure["late"] and self.coordinator and len(self._launch.nodes) > 1:
+                self._events.write("failure", **{**failure, SECONDARY: True}, unconfirmed=True)
                 self._unconfirmed.append(failure)
                 if len(self._unconfirmed) == 1:
-                    self.link.send("probe")
+                    self.coordinator.send("probe")
             else:
                 self._events.write("failure", **failure)
-            has_peers = self._launch.world_size > 1 or self.helper
-            self.halt(delay=_WAIT_FOR_CAUSE if failure.get("echo") and has_peers else 0)
+            has_peers = self._launch.world_size > 1 or self.sidecar
+            self.stop(delay=_WAIT_FOR_CAUSE if is_secondary(failure) and has_peers else 0)
 
-    def hear(self, kind: str) -> None:
+    def handle_probe(self, kind: str) -> None:
         """Handles a message of `probes.TO_AGENT`."""
-        if kind == "ping" and self.link:
-            self.link.send("pong")
+        if kind == "ping" and self.coordinator:
+            self.coordinator.send("pong")
         elif kind == "answered":
             with self._lock:
                 for failure in self._unconfirmed:
                     self._events.write("failure", **failure)
                 self._unconfirmed = []
 
-    def lose(self, node: int, fate: str, echo: bool = False) -> None:
+    def note_lost(self, node: int, reason: str, secondary: bool = False) -> None:
         with self._lock:
             if node not in self._lost:
                 self._lost.add(node)
                 # A node that has not answered since a failure was lost before it, whenever that is noticed.
-                timing: dict[str, Any] = {"late": False} if self._unconfirmed else {}
-                self.fail(summary=f"node {node} was lost: its agent {fate}", lost=node, echo=echo, **timing)
+                marks: dict[str, Any] = {
+                    SECONDARY: secondary,
+                    **({"late": False} if self._unconfirmed else {}),
+                }
+                self.fail(summary=f"node {node} was lost: its agent {reason}", lost=node, **marks)
             self._unconfirmed = []
-            self.halt()  # no better cause will be heard
+            self.stop()  # no better cause will be heard
 
     def check_disk(self) -> None:
         if self._events.error and self.succeeded:
@@ -186,8 +189,8 @@ class StopController:
         self._events.close()
         here = "If the disk is full, free some space: dtrain delete --older-than 7d"
         remote = "Check that the job may write to --staging, or give its nodes more --disk."
-        hint = remote if self._post.mirror else here
-        self.fail(summary=f"node {self._post.node} could not go on: {error}", hint=hint)
+        hint = remote if self._args.mirror else here
+        self.fail(summary=f"node {self._args.node} could not go on: {error}", hint=hint)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signal = number

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable
 from ..system.peer_connection import Message
 from .evidence import BLOCKS, SAVES
 
-TO_COORDINATOR = ("summary", "committed", "impatient", "left")
-TO_AGENT = ("begun", "commit", "verdict", "heard", "blocks", "excuse")
+TO_COORDINATOR = ("summary", "committed", "gave_up", "left")
+TO_AGENT = ("begun", "commit", "verdict", "ack", "blocks", "excuse_absent")
 
 
 class CommitCoordinator:
@@ -36,12 +36,12 @@ class CommitCoordinator:
             self._summaries[node], self._unanswered[node] = message, message["number"]
             if message["is_writer"] and not self._has_begun:
                 self._has_begun = True
-                self._tell(self._summaries, "begun")
+                self._broadcast(self._summaries, "begun")
             elif self._has_begun and message["number"] == 1:
-                self._tell([node], "begun")
-        elif kind == "impatient":
+                self._broadcast([node], "begun")
+        elif kind == "gave_up":
             self._excuses_absent = True
-            self._tell(self._summaries, "excuse")
+            self._broadcast(self._summaries, "excuse_absent")
         elif kind == "left":
             self._gone.add(node)
             if message.get("retired"):
@@ -53,7 +53,7 @@ class CommitCoordinator:
         self._announce_blocks()
         if not self._awaited:  # so a node that hears knows that all that could be committed has been
             for each, number in self._unanswered.items():
-                self._tell([each], "heard", number=number)
+                self._broadcast([each], "ack", number=number)
             self._unanswered.clear()
 
     def _choose(self) -> dict[int, int] | None:
@@ -70,7 +70,7 @@ class CommitCoordinator:
             for candidate in self._summaries[node]["candidates"]
             for counter, span in candidate["spans"].items()
         }
-        choices = [each for point in points if (each := self._candidates_at(*point)) and self._is_news(each)]
+        choices = [each for point in points if (each := self._candidates_at(*point)) and self._is_newer(each)]
         return max(choices, key=lambda choice: sum(choice.values()), default=None)
 
     def _candidates_at(self, counter: str, value: float) -> dict[int, int] | None:
@@ -92,7 +92,7 @@ class CommitCoordinator:
                 return None
         return {node: found[node]["id"] for node in found if self._summaries[node]["is_writer"]}
 
-    def _is_news(self, choice: dict[int, int]) -> bool:
+    def _is_newer(self, choice: dict[int, int]) -> bool:
         gains = [id - self._committed.get(node, 0) for node, id in choice.items()]
         return min(gains) >= 0 and any(gains) and self._gone.isdisjoint({0, *choice} & self._nodes)
 
@@ -113,7 +113,7 @@ class CommitCoordinator:
             self._summaries[node]["candidates"] = []
         if not self._awaited:
             self._committed.update(self._pending if self._safe else {})
-            self._tell(self._pending, "verdict", generation=self._generation, safe=self._safe)
+            self._broadcast(self._pending, "verdict", generation=self._generation, safe=self._safe)
 
     def _announce_blocks(self) -> None:
         summaries = [self._summaries.get(node, {"has_ranks": True}) for node in self._nodes - self._gone]
@@ -121,8 +121,8 @@ class CommitCoordinator:
         left = min((each or 0 for each in counts if each is not None or not self._excuses_absent), default=0)
         if left > self._blocks_left:
             self._blocks_left = left
-            self._tell(self._summaries, "blocks", left=left)
+            self._broadcast(self._summaries, "blocks", left=left)
 
-    def _tell(self, nodes: Iterable[int], kind: str, **fields: object) -> None:
+    def _broadcast(self, nodes: Iterable[int], kind: str, **fields: object) -> None:
         for node in set(nodes) - self._gone:
             self._send(node, kind, **fields)

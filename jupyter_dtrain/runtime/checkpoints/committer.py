@@ -23,24 +23,24 @@ from .scan import MOST_FILES
 class Committer:
     def __init__(
         self,
-        shelf: NodeCheckpointStore,
+        store: NodeCheckpointStore,
         saves: Saves,
-        endings: ExitCheck,
+        exit_check: ExitCheck,
         send: Callable[..., object],
         deliver: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
         """`send` reaches the coordinator. `deliver` returns once the shelf would outlive this node."""
-        self._shelf, self._endings, self._send, self._deliver, self._warn = (
-            shelf,
-            endings,
+        self._store, self._exit_check, self._send, self._deliver, self._warn = (
+            store,
+            exit_check,
             send,
             deliver,
             warn,
         )
         self.lock = threading.Condition()  # guards the evidence and the observer
-        self.evidence = Evidence(saves, shelf.first, has_own_files=not saves.is_first)
-        self.observer = Observer(shelf.folder, self.evidence)
+        self.evidence = Evidence(saves, store.first, has_own_files=not saves.is_first)
+        self.observer = Observer(store.folder, self.evidence)
         self.summaries = 0  # the number that have been sent
         self.errors = 0
         self._summary: dict[str, Any] = {}
@@ -51,7 +51,7 @@ class Committer:
 
     def note_inherited(self, names: list[str]) -> None:
         if names:
-            self._leave_note(INHERITED, names)
+            self._put_note(INHERITED, names)
 
     def handle(self, request: Mapping[str, Any], now: Callable[[], float]) -> None:
         """Takes in a request from `reporting`, with a look at the folder while the rank waits."""
@@ -59,7 +59,7 @@ class Committer:
         with self.lock:
             if "ranks" in request:  # the code has spawned its own
                 evidence.saves.ranks, evidence.saves.world_size = request["ranks"], request["world_size"]
-            self.observer.look(closely=kind == "leave")
+            self.observer.scan(find_writers=kind == "leave")
             if kind == "enter":
                 evidence.enter_block(request["rank"])
             elif kind == "leave":
@@ -75,9 +75,11 @@ class Committer:
 
     def note_failure(self, failure: Mapping[str, Any]) -> None:
         with self.lock:
-            self.observer.look()
-            self._endings.note_failure(failure)
-            if self._endings.has_raised and len(self.evidence.saves.ranks) > 1:  # its shard may be cut short
+            self.observer.scan()
+            self._exit_check.note_failure(failure)
+            if (
+                self._exit_check.has_raised and len(self.evidence.saves.ranks) > 1
+            ):  # its shard may be cut short
                 self.evidence.can_count_saves = False
 
     def take(self, candidate: Candidate) -> None:
@@ -85,29 +87,29 @@ class Committer:
 
         def check(*, is_copied: bool = True) -> None:
             with self.lock:
-                if self.observer.look(closely=not is_copied and bool(candidate.state)) is not candidate:
+                if self.observer.scan(find_writers=not is_copied and bool(candidate.state)) is not candidate:
                     raise Changed
                 if BLOCKS not in candidate.spans and self.observer.writing:
                     raise Changed
-                if not candidate.spans and (self.evidence.is_open or not self._endings.sees_no_harm()):
+                if not candidate.spans and (self.evidence.is_open or not self._exit_check.no_rank_has_died()):
                     raise Changed
                 candidate.is_copied = is_copied
 
         if candidate.part or not self._fits(candidate):
             return
-        with self._reporting(), contextlib.suppress(Changed):
+        with self._errors_as_warnings(), contextlib.suppress(Changed):
             check(is_copied=False)
             try:
-                part = self._shelf.take(candidate.state, check)
+                part = self._store.take(candidate.state, check)
                 with self.lock:
                     self.evidence.note_copy(candidate, part)
             finally:
                 self._clear_copies()
 
-    def sum_up(self, *, even_if_same: bool = False) -> None:
+    def send_summary(self, *, even_if_same: bool = False) -> None:
         """Tells the coordinator what is new."""
         with self.lock:
-            summary, written = self.evidence.summary(), self._shelf.written(self.evidence.current.state)
+            summary, written = self.evidence.summary(), self._store.written(self.evidence.current.state)
         if written and not self._begun:
             self.note_begun(written)
         if even_if_same or summary != self._summary:
@@ -118,56 +120,56 @@ class Committer:
         """Leaves word of this node, so that should it vanish, the others' files are not taken for all."""
         if self._begun is None or (written and not self._begun):
             self._begun = written
-            self._leave_note(BEGUN if written else PRESENT, written)
+            self._put_note(BEGUN if written else PRESENT, written)
 
-    def commit(self, order: Message) -> None:
+    def commit(self, message: Message) -> None:
         with self.lock:
-            candidate = self._pending = self.evidence.find(order["candidate"])
+            candidate = self._pending = self.evidence.find(message["candidate"])
         whole = False
-        with self._reporting():
+        with self._errors_as_warnings():
             if candidate and candidate.part:
-                part = candidate.part._replace(nodes=order["nodes"], without=tuple(order["without"]))
-                self._shelf.put(f"{order['generation']}.json", part)
+                part = candidate.part._replace(nodes=message["nodes"], without=tuple(message["without"]))
+                self._store.put(f"{message['generation']}.json", part)
                 self._deliver()
                 whole = True
         self._send("committed", whole=whole)
 
-    def conclude(self, verdict: Message) -> None:
+    def apply_verdict(self, verdict: Message) -> None:
         if verdict["safe"] and self._pending:
             with self.lock:
                 self.evidence.note_commit(self._pending)
             self._generation = f"{verdict['generation']}.json"
         self._pending = None
-        with self._reporting():
-            self._shelf.clear_all_but(self._generation)
+        with self._errors_as_warnings():
+            self._store.clear_all_but(self._generation)
             self._clear_copies()
             self._deliver()
 
-    def finish(self, fellows: list[int], *, is_dismissed: bool = False) -> list[str]:
+    def finish(self, other_nodes: list[int], *, is_dismissed: bool = False) -> list[str]:
         """Leaves the node's last part, once no process of the job is left and no commit is under way.
 
         `fellows` are nodes that may have failed before they heard of any checkpoint, and so left no part.
         Returns the names of the files that the store holds as they are in the folder.
         """
-        shelf, evidence = self._shelf, self.evidence
+        store, evidence = self._store, self.evidence
         with self.lock:
-            candidate = self.observer.look(closely=bool(evidence.current.state))
+            candidate = self.observer.scan(find_writers=bool(evidence.current.state))
             self.observer.close()
-        written = shelf.written(candidate.state)
-        ending = self._endings.ending(evidence, is_dismissed) if self._fits(candidate) else "doubtful"
-        part, stored = shelf.note(written, ending), evidence.committed.state
+        written = store.written(candidate.state)
+        ending = self._exit_check.ending(evidence, is_dismissed) if self._fits(candidate) else "doubtful"
+        part, stored = store.note(written, ending), evidence.committed.state
         held = [name for name in written if stored.get(name) == candidate.state[name]]
-        if shelf.in_use or candidate.id or (candidate.state and ending == "finished"):
+        if store.in_use or candidate.id or (candidate.state and ending == "finished"):
             try:
-                self._leave_last_part(part, candidate, fellows)
+                self._put_last_part(part, candidate, other_nodes)
                 held = written if part.whole else held
             except (OSError, Changed) as error:
                 ending = "doubtful" if part.whole else ending
                 self._warn_of(error)
                 with contextlib.suppress(OSError):  # or its files would be taken for those of a killed node
-                    shelf.put(LAST, shelf.note(written, ending))
+                    store.put(LAST, store.note(written, ending))
                     self._deliver()
-        shelf.remove_copies()
+        store.remove_copies()
         self._send("left", retired=ending == "finished")
         return held
 
@@ -175,29 +177,29 @@ class Committer:
         if problem not in self._warned:
             self._warned.add(problem)
             self._warn(
-                f"Node {self._shelf.node} {problem}. A retry or --resume would find an older one, if any."
+                f"Node {self._store.node} {problem}. A retry or --resume would find an older one, if any."
             )
 
-    def _leave_last_part(self, part: CheckpointPart, candidate: Candidate, fellows: list[int]) -> None:
+    def _put_last_part(self, part: CheckpointPart, candidate: Candidate, other_nodes: list[int]) -> None:
         if part.whole:
             saves, ending = self.evidence.saves, part.ending
-            part = self._shelf.take(candidate.state, for_good=not self._shelf.folder.is_symlink())
+            part = self._store.take(candidate.state, is_final=not self._store.folder.is_symlink())
             # What one rank saves on SIGTERM stands by itself, since the others may be gone by then.
             needs_all = bool(candidate.id) and (ending == "finished" or saves.has_shards())
             part = part._replace(ending=ending, saves=saves.number)
             if needs_all:
-                part = part._replace(nodes=sorted({self._shelf.node, *fellows}))
-        self._shelf.put(LAST, part)
+                part = part._replace(nodes=sorted({self._store.node, *other_nodes}))
+        self._store.put(LAST, part)
         self._deliver()
 
     def _clear_copies(self) -> None:
         with self.lock:
             candidates = [*self.evidence.candidates(), *filter(None, [self._pending])]
-        self._shelf.keep_copies_of(each.part for each in candidates if each.part)
+        self._store.keep_copies_of(each.part for each in candidates if each.part)
 
-    def _leave_note(self, name: str, written: list[str]) -> None:
-        with self._reporting():
-            self._shelf.put(name, self._shelf.note(written))
+    def _put_note(self, name: str, written: list[str]) -> None:
+        with self._errors_as_warnings():
+            self._store.put(name, self._store.note(written))
             self._deliver()
 
     def _fits(self, candidate: Candidate) -> bool:
@@ -206,7 +208,7 @@ class Committer:
         return len(candidate.state) <= MOST_FILES
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _errors_as_warnings(self) -> Iterator[None]:
         """Turns an error into a warning, so that training goes on without its checkpoints."""
         try:
             yield

@@ -46,7 +46,7 @@ class ExitCheck:
         if running := {rank for rank, each in self._ranks.items() if each.returncode is None} - self._raised:
             self._at_sigterm = _AtSigterm(current.id, current is evidence.committed, is_writing, running)
 
-    def sees_no_harm(self) -> bool:
+    def no_rank_has_died(self) -> bool:
         """Tells whether no rank has died so far, which would close its half-written file like any other."""
         return not self._raised and all(
             not is_dying(process.pid) if process.returncode is None else self._has_left(rank)

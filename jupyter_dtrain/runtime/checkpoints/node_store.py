@@ -41,7 +41,7 @@ class NodeCheckpointStore:
         return [name for name, stamp in state.items() if self.first.get(name) != stamp]
 
     def take(
-        self, state: State, check: Callable[[], None] | None = None, *, for_good: bool = False
+        self, state: State, check: Callable[[], None] | None = None, *, is_final: bool = False
     ) -> CheckpointPart:
         """Copies the contents that it lacks. `for_good`, nothing will write there again, so a link will do.
 
@@ -51,7 +51,7 @@ class NodeCheckpointStore:
         wanted = {name: stamp for name, stamp in state.items() if name in written or not self.node}
         # All copies come before all digests, since the job may soon save again.
         drafts = {
-            name: self._copy(name, stamp, self._copies / f"{number}.draft", for_good)
+            name: self._copy(name, stamp, self._copies / f"{number}.draft", is_final)
             for number, (name, stamp) in enumerate(wanted.items())
             if not stamp.is_link and (name, stamp) not in self._known
         }
@@ -106,10 +106,10 @@ class NodeCheckpointStore:
     def remove_copies(self) -> None:
         shutil.rmtree(self._copies, ignore_errors=True)
 
-    def _copy(self, name: str, stamp: Stamp, draft: Path, for_good: bool) -> Path:
+    def _copy(self, name: str, stamp: Stamp, draft: Path, is_final: bool) -> Path:
         self._copies.mkdir(exist_ok=True)
         draft.unlink(missing_ok=True)
-        if for_good and os.lstat(self.folder / name).st_nlink == 1:
+        if is_final and os.lstat(self.folder / name).st_nlink == 1:
             link_or_copy(self.folder / name, draft)
             return draft
         try:

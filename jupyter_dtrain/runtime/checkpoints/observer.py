@@ -27,9 +27,9 @@ class Observer:
             self._unseen += self.events.read()
             return bool(self._unseen)
 
-    def look(self, *, closely: bool = False) -> Candidate:
+    def scan(self, *, find_writers: bool = False) -> Candidate:
         """Returns the folder's present state. Only a close look finds open files, which is slow."""
-        if closely:
+        if find_writers:
             writers = open_for_writing(self._folder)
             self._logs = {name for name, appends in writers.items() if appends}
             self.writing = sorted(writers.keys() - self._logs)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from .records import FILES, LAST, PART_PATH, CheckpointPart, Entries, folders_above
 from .scan import state_of
 
-Shelves = dict[int, dict[str, CheckpointPart]]  # one attempt's parts, by node and file name
+PartsByNode = dict[int, dict[str, CheckpointPart]]  # one attempt's parts, by node and file name
 
 
 class Checkpoint(NamedTuple):
@@ -33,13 +33,13 @@ class CheckpointStore:
     def __init__(self, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> None:
         """`sizes` lists all that is in it, by path. An agent may clear some away meanwhile."""
         self._sizes = sizes
-        self._attempts: dict[int, Shelves] = {}
+        self._attempts: dict[int, PartsByNode] = {}
         self._part_paths: list[str] = []
         for path in sizes:
             with contextlib.suppress(FileNotFoundError):
                 if (found := PART_PATH.fullmatch(path)) and (part := CheckpointPart.parse(read(path))):
-                    shelves = self._attempts.setdefault(int(found[1]), {})
-                    shelves.setdefault(int(found[2]), {})[f"{found[3]}.json"] = part
+                    by_node = self._attempts.setdefault(int(found[1]), {})
+                    by_node.setdefault(int(found[2]), {})[f"{found[3]}.json"] = part
                     self._part_paths.append(path)
 
     @classmethod
@@ -51,8 +51,8 @@ class CheckpointStore:
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         """Those of which every file has arrived, the newest first."""
-        for attempt, shelves in sorted(self._attempts.items(), reverse=True):
-            for parts in filter(None, [_last_parts(shelves), *_generations(shelves)]):
+        for attempt, by_node in sorted(self._attempts.items(), reverse=True):
+            for parts in filter(None, [_last_parts(by_node), *_generations(by_node)]):
                 if self._has_all_of(checkpoint := _combine(attempt, parts)):
                     yield checkpoint
 
@@ -80,25 +80,25 @@ class CheckpointStore:
         return all(self._sizes.get(path) == entries[name].size for name, path in checkpoint.sources.items())
 
 
-def _generations(shelves: Shelves) -> Iterator[dict[int, CheckpointPart]]:
+def _generations(by_node: PartsByNode) -> Iterator[dict[int, CheckpointPart]]:
     """A node whose ranks had finished took no part, and its last word stands."""
-    retired = {node: parts[LAST] for node, parts in shelves.items() if LAST in parts and parts[LAST].whole}
-    names = {name for parts in shelves.values() for name in parts if name[0].isdigit()}
+    retired = {node: parts[LAST] for node, parts in by_node.items() if LAST in parts and parts[LAST].whole}
+    names = {name for parts in by_node.values() for name in parts if name[0].isdigit()}
     for name in sorted(names, key=lambda name: int(name.partition(".")[0]), reverse=True):
-        found = {node: parts[name] for node, parts in shelves.items() if name in parts}
+        found = {node: parts[name] for node, parts in by_node.items() if name in parts}
         if all(set(part.nodes) == found.keys() for part in found.values()):
             without = {node for part in found.values() for node in part.without}
             yield {**{node: retired[node] for node in retired.keys() - without}, **found}
 
 
-def _last_parts(shelves: Shelves) -> dict[int, CheckpointPart]:
+def _last_parts(by_node: PartsByNode) -> dict[int, CheckpointPart]:
     """These were not agreed on, since any node may be gone by then. Empty unless they fit together."""
-    whole = {node: parts[LAST] for node, parts in shelves.items() if LAST in parts and parts[LAST].whole}
+    whole = {node: parts[LAST] for node, parts in by_node.items() if LAST in parts and parts[LAST].whole}
     names = {
         node: {name for part in parts.values() for name in (*part.changed, *part.unsealed)}
-        for node, parts in shelves.items()
+        for node, parts in by_node.items()
     }
-    absent = shelves.keys() - whole.keys()
+    absent = by_node.keys() - whole.keys()
     covered = {name for node in whole for name in names[node]}
     if any(names[node] - covered for node in absent):  # it had files of its own, which are now behind
         return {}
@@ -114,7 +114,7 @@ def _last_parts(shelves: Shelves) -> dict[int, CheckpointPart]:
     ):
         return {}  # one may have been a save behind the others
     for node in absent:
-        deleted = sorted({name for part in shelves[node].values() for name in part.deleted})
+        deleted = sorted({name for part in by_node[node].values() for name in part.deleted})
         if whole and deleted:
             whole[node] = CheckpointPart(0, {}, {}, deleted, [])
     return whole

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ..protocol.events import SECONDARY
+
 # What a rank says when the real trouble is that a peer has gone.
-_ECHO = re.compile(
+_LOST_PEER = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|Connection refused|Socket closed"
     r"|DistNetworkError|DistStoreError|remote process exited|NCCL communicator was aborted|ncclRemoteError"
     r"|UnavailableError|AbortedError|Collective ops is aborted|coordination service|Gloo \S+ failed"
@@ -62,8 +64,8 @@ def uncaught_error(lines: list[str]) -> str:
     return _UNCAUGHT.sub("", lines[0]) if lines and _UNCAUGHT.match(lines[0]) else ""
 
 
-def is_echo(said: str) -> bool:
-    return bool(_ECHO.search(said))
+def reports_lost_peer(said: str) -> bool:
+    return bool(_LOST_PEER.search(said))
 
 
 def timeout_failure(rank: int, place: str, said: str) -> dict[str, Any]:
@@ -76,7 +78,7 @@ def timeout_failure(rank: int, place: str, said: str) -> dict[str, Any]:
     return {
         "summary": f"rank {rank} timed out{after}, waiting for other ranks in a collective{which}{place}",
         "hint": _TIMEOUT_HINT,
-        "echo": True,
+        SECONDARY: True,
         "timed_out": True,
     }
 

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from ..protocol.events import SECONDARY
 from ..protocol.launch import ENGINES, ROOT
 from ..protocol.manifest import read_manifest
 from ..system.log_masking import Masker
@@ -35,7 +36,7 @@ _LONGEST_CAUSE = 300
 _LONGEST_TRACEBACK = 16_000
 
 
-class Describer:
+class FailureDescriber:
     def __init__(self, bundle: Path, root: Path, masker: Masker) -> None:
         manifest = read_manifest(bundle)
         self._cells = {str(bundle / path): label for path, label in manifest["labels"].items()}
@@ -56,7 +57,7 @@ class Describer:
         cause = said.splitlines()[-1 if quotes_child else 0]
         places = self._places(text)
         out_of_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
-        echo = error_patterns.is_echo(said)
+        secondary = error_patterns.reports_lost_peer(said)
         return {
             "summary": f"rank {rank} failed{_at(places[-1:])}: {_shorten(cause, _LONGEST_CAUSE)}",
             "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
@@ -65,9 +66,9 @@ class Describer:
             else _KERAS_HINT
             if _is_keras_3_on_workers(text)
             else error_patterns.gpu_hint(said),
-            "echo": echo,
+            SECONDARY: secondary,
             "killed": bool(_CHILD_KILLED.search(said)),
-            "probe": echo or not (out_of_memory or _is_own_error(error)),
+            "probe": secondary or not (out_of_memory or _is_own_error(error)),
             **error_patterns.timeout_failure(rank, _at(places[-1:]), said),
         }
 
@@ -154,12 +155,12 @@ def explained_by(output: str, failure: dict[str, Any], rank: int, place: str = "
     said, error = "\n".join(lines), error_patterns.uncaught_error(lines)
     amended = {
         **failure,
-        "echo": error_patterns.is_echo(said),
+        SECONDARY: error_patterns.reports_lost_peer(said),
         **error_patterns.timeout_failure(rank, place, said),
     }
     if error and not amended.get("timed_out"):
         amended["summary"] += f": {_shorten(error, _LONGEST_CAUSE)}"
-    if error or amended["echo"]:
+    if error or amended[SECONDARY]:
         parts = (failure.get("traceback"), f"Its last lines:\n{_shorten(said, _LONGEST_TRACEBACK)}")
         amended["traceback"] = "\n\n".join(filter(None, parts))
     return amended

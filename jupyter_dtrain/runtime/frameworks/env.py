@@ -46,45 +46,45 @@ class RankInfo:
         return self.launch.nodes[self.node].procs
 
 
-def variables(seat: RankInfo) -> dict[str, str]:
+def rank_variables(info: RankInfo) -> dict[str, str]:
     values = {
-        "DTRAIN_FRAMEWORK": seat.launch.framework,
-        "DTRAIN_RANK": seat.rank,
-        "DTRAIN_LOCAL_RANK": seat.local_rank,
-        "DTRAIN_WORLD_SIZE": seat.launch.world_size,
-        "DTRAIN_ROLE": seat.launch.nodes[seat.node].role,
-        **_VARIABLES[seat.launch.framework](seat),
+        "DTRAIN_FRAMEWORK": info.launch.framework,
+        "DTRAIN_RANK": info.rank,
+        "DTRAIN_LOCAL_RANK": info.local_rank,
+        "DTRAIN_WORLD_SIZE": info.launch.world_size,
+        "DTRAIN_ROLE": info.launch.nodes[info.node].role,
+        **_VARIABLES[info.launch.framework](info),
     }
-    if any(node.procs > node.gpus > 0 for node in seat.launch.nodes):
+    if any(node.procs > node.gpus > 0 for node in info.launch.nodes):
         values[process_groups.NO_NCCL_VARIABLE] = 1
     return {name: str(value) for name, value in values.items()}
 
 
-def _none(seat: RankInfo) -> dict[str, object]:
-    if seat.launch.hide_rank_variables:
+def _none(info: RankInfo) -> dict[str, object]:
+    if info.launch.hide_rank_variables:
         return {}
-    return {"RANK": seat.rank, "LOCAL_RANK": seat.local_rank, "WORLD_SIZE": seat.launch.world_size}
+    return {"RANK": info.rank, "LOCAL_RANK": info.local_rank, "WORLD_SIZE": info.launch.world_size}
 
 
-def _torch(seat: RankInfo) -> dict[str, object]:
-    launch = seat.launch
+def _torch(info: RankInfo) -> dict[str, object]:
+    launch = info.launch
     of_node = {
-        "MASTER_ADDR": seat.peers[0].address,
-        "MASTER_PORT": seat.peers[0].port,
-        "NODE_RANK": seat.node,
+        "MASTER_ADDR": info.peers[0].address,
+        "MASTER_PORT": info.peers[0].port,
+        "NODE_RANK": info.node,
         "NNODES": len(launch.nodes),
-        "GROUP_RANK": seat.node,
+        "GROUP_RANK": info.node,
         "GROUP_WORLD_SIZE": len(launch.nodes),
     }
     if launch.spawns_ranks:  # launchers take LOCAL_RANK as a sign that they have already run
         method = "fork" if launch.forks_ranks else "spawn"
-        return {**of_node, "RANK": seat.rank, "WORLD_SIZE": launch.world_size, "DTRAIN_SPAWNS_RANKS": method}
+        return {**of_node, "RANK": info.rank, "WORLD_SIZE": launch.world_size, "DTRAIN_SPAWNS_RANKS": method}
     return {
         **of_node,
-        **_none(seat),
-        "LOCAL_WORLD_SIZE": seat.local_size,
+        **_none(info),
+        "LOCAL_WORLD_SIZE": info.local_size,
         "ROLE_NAME": "default",
-        "ROLE_RANK": seat.rank,
+        "ROLE_RANK": info.rank,
         "ROLE_WORLD_SIZE": launch.world_size,
         "TORCHELASTIC_RUN_ID": launch.job_id,
         "TORCHELASTIC_RESTART_COUNT": 0,
@@ -93,30 +93,30 @@ def _torch(seat: RankInfo) -> dict[str, object]:
     }
 
 
-def _tensorflow(seat: RankInfo) -> dict[str, object]:
-    tasks = [_TENSORFLOW_TASKS[node.role] for node in seat.launch.nodes]
+def _tensorflow(info: RankInfo) -> dict[str, object]:
+    tasks = [_TENSORFLOW_TASKS[node.role] for node in info.launch.nodes]
     cluster: dict[str, list[str]] = {}
-    for task, peer in zip(tasks, seat.peers):
+    for task, peer in zip(tasks, info.peers):
         if task != "evaluator":  # it runs no server, and a coordinator would wait for one for ever
             cluster.setdefault(task, []).append(str(peer))
-    own = {"type": tasks[seat.node], "index": tasks[: seat.node].count(tasks[seat.node])}
+    own = {"type": tasks[info.node], "index": tasks[: info.node].count(tasks[info.node])}
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
 
 
-def _jax(seat: RankInfo) -> dict[str, object]:
-    gpus = seat.launch.nodes[seat.node].gpus or seat.local_size
-    each = max(1, gpus // seat.local_size)
-    first = seat.local_rank * each % gpus
+def _jax(info: RankInfo) -> dict[str, object]:
+    gpus = info.launch.nodes[info.node].gpus or info.local_size
+    each = max(1, gpus // info.local_size)
+    first = info.local_rank * each % gpus
     return {
-        "JAX_COORDINATOR_ADDRESS": seat.peers[0],
-        "LOCAL_WORLD_SIZE": seat.local_size,
+        "JAX_COORDINATOR_ADDRESS": info.peers[0],
+        "LOCAL_WORLD_SIZE": info.local_size,
         JAX_DEVICES_VARIABLE: ",".join(map(str, range(first, first + each))),
-        **_none(seat),
+        **_none(info),
     }
 
 
-def _driver(seat: RankInfo) -> dict[str, object]:
-    return {"DTRAIN_ATTACHED": int(seat.launch.hosted)}
+def _driver(info: RankInfo) -> dict[str, object]:
+    return {"DTRAIN_ATTACHED": int(info.launch.attached)}
 
 
 _VARIABLES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 
-from ..protocol.events import Event, source_of
+from ..protocol.events import Event, is_secondary, source_of
 
 
 class LineTagger:
@@ -37,7 +37,7 @@ def _text_of(event: Event) -> str:
     if event["kind"] == "metrics":
         step = {} if event["step"] is None else {"step": event["step"]}
         return " ".join(f"{name}={value:g}" for name, value in {**step, **event["values"]}.items()) + "\n"
-    if event["kind"] == "failure" and not event.get("echo"):
+    if event["kind"] == "failure" and not is_secondary(event):
         return f"{event.get('traceback') or event['summary']}\n"
     if event["kind"] == "warning":
         return f"{event['text']}\n"

@@ -28,6 +28,6 @@ class AgentArgs:
     listener: socket.socket | None = None  # for node 0, if the backend has opened it already
     mirror: Path | None = None  # a mounted store, to which `out` is copied
     every: float = 2  # seconds between two such copies
-    echo: bool = False  # print the log too, for a platform's console
+    print_log: bool = False  # print the log too, for a platform's console
     sync: Sync | None = None  # with `mirror`
     guest: bool = False  # a steward comes for what is in `out`

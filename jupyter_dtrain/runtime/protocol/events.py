@@ -25,8 +25,11 @@ Event = dict[str, Any]
 
 Cursors = dict[str, list[int]]  # by stream: a segment, an offset in it, and the number of the event there
 
+# The key that marks a failure as secondary: probably caused by another, as a broken connection is.
+SECONDARY = "echo"
+
 SEGMENT_BYTES = 16 << 20
-BALLAST_BYTES = 256 << 10
+RESERVED_BYTES = 256 << 10
 STREAM_NAME = r"(?:\d{1,9}-\d{1,9}|retry)-\d{1,9}"
 _SEGMENT = "{:06d}.jsonl"
 _READ_AHEAD = 8 << 20  # bytes, of all streams together
@@ -51,7 +54,7 @@ class ReservedSpace:
     def __init__(self, path: Path) -> None:
         self._path = path
         with contextlib.suppress(OSError):
-            path.write_bytes(os.urandom(BALLAST_BYTES))  # random, or a compressing disk would set none aside
+            path.write_bytes(os.urandom(RESERVED_BYTES))  # random, or a compressing disk would set none aside
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
@@ -122,7 +125,7 @@ class EventWriter:
                 self._stream.mkdir(parents=True)
                 break
         self.error: OSError | None = None
-        self._ballast = ReservedSpace(self._stream / "ballast")
+        self._reserved = ReservedSpace(self._stream / "ballast")
         self._lock = threading.Lock()
         self._count = self._segment = self._size = 0
         self._opened_at = self.written_at = time.monotonic()
@@ -140,10 +143,10 @@ class EventWriter:
                 self._append(json.dumps(event, separators=(",", ":")).encode() + b"\n")
             except OSError as error:
                 self.error = error
-                self._ballast.release()
+                self._reserved.release()
 
     def close(self) -> None:
-        self._ballast.release()
+        self._reserved.release()
 
     def _append(self, line: bytes) -> None:
         if self._size >= SEGMENT_BYTES:
@@ -234,22 +237,26 @@ def steady_time(event: Event) -> float:
     return float(event["uptime" if "uptime" in event else "time"])
 
 
+def is_secondary(failure: Event) -> bool:
+    return bool(failure.get(SECONDARY))
+
+
 def first_cause(failures: Iterable[Event]) -> Event | None:
     """The first real failure: not one that a peer's death, or the order to stop, brought about."""
     return min(
         failures,
-        key=lambda each: (each.get("late", False), each.get("echo", False), each["time"]),
+        key=lambda each: (each.get("late", False), is_secondary(each), each["time"]),
         default=None,
     )
 
 
 def is_symptom(failure: Event) -> bool:
     """Whether it only shows that something has ended a process, and not why."""
-    return "lost" in failure or any(failure.get(mark) for mark in ("echo", "late", "outside"))
+    return "lost" in failure or any(failure.get(mark) for mark in (SECONDARY, "late", "outside"))
 
 
 def hint_for(cause: Event, finished_ranks: Collection[int]) -> str:
-    if cause.get("echo") and finished_ranks:
+    if is_secondary(cause) and finished_ranks:
         early = min(finished_ranks)
         return f"Rank {early} had already finished. Every rank must take part in every collective."
     return str(cause.get("hint", ""))

@@ -21,10 +21,11 @@ FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended an
 ROOT = "work/job/files"  # in a node's folder: the job's copy of the bundle's files
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
 # Left out while empty. The retry of a job from an earlier release runs that release's agent, without them.
-_LATER_FIELDS = {
+_OMITTED_IF_EMPTY = {
     *("elsewhere", "forks_ranks", "gpus", "accelerators", "main_framework"),
     *("is_output", "unmasked_names", "optional_names"),
 }
+_STORED_KEYS = {"attached": "hosted", "rendezvous": "roll_call"}  # fields that have another name in the file
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Limits:
 
     stop_grace: float = 10  # between SIGTERM and SIGKILL
     heartbeat: float = 60  # of silence, before a peer counts as lost
-    roll_call: float = 1800  # for all nodes to turn up
+    rendezvous: float = 1800  # for all nodes to turn up
     stall: float = 300  # without progress, before the ranks' stacks are shown
     usage: float = 10  # between two readings of a node's load
 
@@ -102,7 +103,7 @@ class Launch:
     spawns_ranks: bool = False  # the code starts its own processes, so each node gets one
     forks_ranks: bool = False  # and may fork them, which a process that has started CUDA must not
     hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
-    hosted: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver
+    attached: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver
     env: dict[str, str] = field(default_factory=dict)
     output_folders: dict[str, str] = field(default_factory=dict)  # variables that name a folder of the output
     secret_names: tuple[str, ...] = ()
@@ -128,7 +129,7 @@ class Launch:
     @property
     def forms_cluster(self) -> bool:
         """Whether the nodes make a cluster of Ray or Dask among themselves."""
-        return self.framework in ENGINES and not self.hosted
+        return self.framework in ENGINES and not self.attached
 
     def ranks_of(self, node: int) -> range:
         first = sum(earlier.procs for earlier in self.nodes[:node])
@@ -141,10 +142,11 @@ class Launch:
         return not own.procs or (has_servers and own.role in ("parameter-server", "worker"))
 
     def to_json(self) -> str:
-        def in_use(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {name: value for name, value in fields if value or name not in _LATER_FIELDS}
+        def stored(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            kept = ((name, value) for name, value in fields if value or name not in _OMITTED_IF_EMPTY)
+            return {_STORED_KEYS.get(name, name): value for name, value in kept}
 
-        return json.dumps(asdict(self, dict_factory=in_use), indent=2) + "\n"
+        return json.dumps(asdict(self, dict_factory=stored), indent=2) + "\n"
 
     @classmethod
     def read(cls, path: Path) -> Launch:
@@ -152,9 +154,14 @@ class Launch:
         saved["nodes"] = tuple(Node(**node) for node in saved["nodes"])
         saved["data"] = {path: Source(**each) for path, each in saved["data"].items()}
         saved["limits"].pop("checkpoint", None)  # in the files of earlier releases
-        saved["limits"] = Limits(**saved["limits"])
+        saved["limits"] = Limits(**_with_field_names(saved["limits"]))
         saved["packages"] = Packages(**with_tuples(saved["packages"]))
-        return cls(**with_tuples(saved))
+        return cls(**with_tuples(_with_field_names(saved)))
+
+
+def _with_field_names(saved: dict[str, Any]) -> dict[str, Any]:
+    names = {key: name for name, key in _STORED_KEYS.items()}
+    return {names.get(key, key): value for key, value in saved.items()}
 
 
 def with_tuples(saved: dict[str, Any]) -> dict[str, Any]:

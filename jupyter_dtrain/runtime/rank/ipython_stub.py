@@ -89,7 +89,7 @@ class Shell:
 
 
 def install_notebook_builtins(bundle: Path) -> Shell:
-    """Provides what a notebook's code takes for granted: `display`, `get_ipython`, and Hydra's search path."""
+    """Provides what notebook code takes for granted: `display`, `get_ipython`, and Hydra's search path."""
     shell = Shell()
     vars(builtins).update(display=display, get_ipython=lambda: shell)
     when_imported("hydra._internal.utils", functools.partial(_patch_hydra, os.getcwd(), bundle / "cells"))

@@ -6,7 +6,7 @@ import json
 import os
 from pathlib import Path
 
-from ..diagnostics.failures import Describer
+from ..diagnostics.failures import FailureDescriber
 from ..protocol.launch import Launch
 from ..setup.workspace import Workspace
 from ..system.log_masking import Masker
@@ -24,6 +24,6 @@ def main(bundle: Path, launch_file: Path, scratch: Path) -> None:
         loader.load()
     except BaseException as error:
         masker = Masker(os.environ.get(name, "") for name in launch.masked_names)
-        verdict = Describer(bundle, workspace.root, masker).exception(0, error)
+        verdict = FailureDescriber(bundle, workspace.root, masker).exception(0, error)
     (scratch / "verdict.json").write_text(json.dumps(verdict))
     os._exit(0)  # no exit handler or thread of the user's may hold things up

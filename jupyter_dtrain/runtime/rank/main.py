@@ -44,14 +44,14 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     except BaseException as error:
         if os.getpid() != process:
             raise
-        from ..diagnostics.failures import Describer
+        from ..diagnostics.failures import FailureDescriber
         from ..system.log_masking import Masker
 
         os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # or Ray repeats the error for each unread result
         if saver:
             saver.announce()
         rank_channel.report(
-            "failure", **Describer(bundle, root, Masker(secrets.values())).exception(rank, error)
+            "failure", **FailureDescriber(bundle, root, Masker(secrets.values())).exception(rank, error)
         )
         rank_channel.flush()
         if saver:  # after the report, so that the other ranks are stopped meanwhile

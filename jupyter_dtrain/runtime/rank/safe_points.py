@@ -101,7 +101,7 @@ def note_report(names: Iterable[str], step: float) -> None:
 
 def note_new_folder() -> None:
     """Returns once the agent watches the folder, so that it misses no write."""
-    _ask({"kind": "look"}, timeout=_SECONDS_FOR_A_STEP)
+    _ask({"kind": "scan"}, timeout=_SECONDS_FOR_A_STEP)
 
 
 @contextlib.contextmanager

@@ -108,7 +108,7 @@ class Builds:
     warnings: list[str] = field(default_factory=list)
 
 
-class Chooser:
+class BuildChooser:
     def __init__(
         self, packages: Packages, hardware: Hardware, present: Mapping[str, str], kept: Mapping[str, str]
     ) -> None:

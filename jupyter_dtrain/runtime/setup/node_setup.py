@@ -35,9 +35,9 @@ class SetupError(Exception):
 
 class NodeSetup:
     def __init__(
-        self, launch: Launch, post: AgentArgs, workspace: Workspace, events: EventWriter, run: Run
+        self, launch: Launch, args: AgentArgs, workspace: Workspace, events: EventWriter, run: Run
     ) -> None:
-        self._launch, self._post, self._workspace = launch, post, workspace
+        self._launch, self._args, self._workspace = launch, args, workspace
         self._events, self._run = events, run
         self._credentials = data.take_lent_credentials()
         self.python = sys.executable
@@ -45,12 +45,12 @@ class NodeSetup:
         shipped = {
             name: value
             for name, value in workspace.shipped_env.items()
-            if not (launch.hosted and name in _KERNELS_CLUSTER)
+            if not (launch.attached and name in _KERNELS_CLUSTER)
         }
-        self._given = {**os.environ, **shipped, **launch.nodes[post.node].env, **launch.env}
+        self._given = {**os.environ, **shipped, **launch.nodes[args.node].env, **launch.env}
         self.env = self._environment()
 
-    def carry_out(self) -> None:
+    def run(self) -> None:
         self._workspace.create()
         for name, folder in self._launch.output_folders.items():
             if name not in self.env:
@@ -63,33 +63,33 @@ class NodeSetup:
             self._set_up(command)
         if self._launch.packages.pins or self._launch.packages.asked:
             self._provide_packages()
-        if count := self._launch.nodes[self._post.node].gpus:
+        if count := self._launch.nodes[self._args.node].gpus:
             self._prepare_gpus(count)
         self._provide_data(awaiting_driver)
         if self._launch.framework == "mpi":
             self._find_launcher()
 
-    def for_tasks(self, env: Mapping[str, str]) -> dict[str, str]:
+    def worker_env(self, env: Mapping[str, str]) -> dict[str, str]:
         """The variables of an engine's workers, which import the job's modules and share out the cores."""
         kept = {name: env[name] for name in env if name in self._given or name not in _THREAD_COUNTS}
         path = os.pathsep.join([*self._workspace.import_path, env["PYTHONPATH"]])
         return {**kept, "PYTHONPATH": path, "DTRAIN_FRAMEWORK": self._launch.framework}
 
     def _environment(self) -> dict[str, str]:
-        node = self._launch.nodes[self._post.node]
+        node = self._launch.nodes[self._args.node]
         threads = str(max(1, (node.cores or machine.usable_cores()) // max(1, node.procs)))
         defaults = {**dict.fromkeys(_THREAD_COUNTS, threads), "PYTHONUNBUFFERED": "1"}
         # One for all ranks, or a vocabulary that each numbers from a set would differ between them.
         defaults["PYTHONHASHSEED"] = str(int.from_bytes(self._launch.job_id.encode(), "big") % 0xFFFFFFFB)
         env = {**defaults, **self._given}
         env.update({name: os.environ[name] for name in self._launch.secret_names})
-        python_path = [str(self._post.bundle / "lib"), env.get("PYTHONPATH")]
+        python_path = [str(self._args.bundle / "lib"), env.get("PYTHONPATH")]
         return {
             "MPLBACKEND": "module://jupyter_dtrain.runtime.rank.matplotlib_backend",
             **env,
             "PATH": _with_folder_of(sys.executable, env),
             "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
-            "DTRAIN_NODE": str(self._post.node),
+            "DTRAIN_NODE": str(self._args.node),
             JOB_VARIABLE: self._launch.job_id,
             OUTPUT_VARIABLE: str(self._workspace.output),
             SECRETS_VARIABLE: " ".join(self._launch.masked_names),
@@ -99,7 +99,7 @@ class NodeSetup:
         for path in paths:
             source, place = self._launch.data[path], self._workspace.place_of(path)
             if not source.driver and not os.path.exists(source.origin):
-                raise SetupError(f"node {self._post.node} finds no {source}", "Check --data and --mount.")
+                raise SetupError(f"node {self._args.node} finds no {source}", "Check --data and --mount.")
             if not source.driver and place.exists() and place.samefile(source.origin):
                 continue
             if not (os.path.isabs(path) or self._workspace.holds(place)):
@@ -107,7 +107,7 @@ class NodeSetup:
             try:
                 data.link(place, self._copy(path, source) if source.copied else Path(source.origin))
             except OSError as error:
-                summary = f"node {self._post.node} can't put {source} at {path}: {error.strerror}"
+                summary = f"node {self._args.node} can't put {source} at {path}: {error.strerror}"
                 raise SetupError(summary, "Give --data a relative path that is not in use.") from None
 
     def _copy(self, path: str, source: Source) -> Path:
@@ -117,28 +117,28 @@ class NodeSetup:
         shutil.rmtree(folder, ignore_errors=True)  # left by an agent that was killed
         folder.mkdir(parents=True)
         copy, complaint = folder / "copy" / Path(path).name, folder / "complaint"
-        arguments = (self._post.bundle / "lib", "data", self._post.launch, path, copy, complaint)
+        arguments = (self._args.bundle / "lib", "data", self._args.launch, path, copy, complaint)
         if self._run([self.python, *map(str, arguments)], {**self._credentials, **self.env}):
             said = complaint.read_text(encoding="utf-8") if complaint.exists() else "The log says why."
-            raise SetupError(f"{source} could not be copied to node {self._post.node}", said)
+            raise SetupError(f"{source} could not be copied to node {self._args.node}", said)
         return copy
 
     def _set_up(self, command: str) -> None:
         self._events.write("node", state="setting up")
         if code := self._run(["/bin/sh", "-c", command], self.env):
-            summary = f"--setup failed on node {self._post.node}, code {code}: {command}"
+            summary = f"--setup failed on node {self._args.node}, code {code}: {command}"
             raise SetupError(summary, "What it printed is in the log.")
 
     def _provide_packages(self) -> None:
         self._events.write("node", state="installing")
-        answer = self._post.folder / "packages.json"
+        answer = self._args.folder / "packages.json"
         self._run(
-            [sys.executable, *map(str, (self._post.bundle / "lib", "packages", self._post.launch, answer))],
+            [sys.executable, *map(str, (self._args.bundle / "lib", "packages", self._args.launch, answer))],
             self.env,
         )
         said = json.loads(answer.read_bytes()) if answer.exists() else {"error": "the installer crashed"}
         if "error" in said:
-            summary = f"the packages could not be installed on node {self._post.node}: {said['error']}"
+            summary = f"the packages could not be installed on node {self._args.node}: {said['error']}"
             raise SetupError(summary, "The log has the rest. --pip and --requirements choose the packages.")
         for gap in said["gaps"]:
             self._events.write("warning", text=gap)
@@ -155,13 +155,13 @@ class NodeSetup:
         if not (count and (framework := self._launch.packages.main_framework)):
             return
         self._events.write("node", state="setting up")
-        complaint = self._post.folder / "gpus.txt"
+        complaint = self._args.folder / "gpus.txt"
         complaint.unlink(missing_ok=True)
         command = [self.python, "-m", f"{__package__}.gpu_check", framework, str(count), str(complaint)]
         if self._run(command, self.env) or complaint.exists():
             said = complaint.read_text(encoding="utf-8") if complaint.exists() else _CHECK_CRASHED
             cause, _, fix = said.partition("\n")
-            given = f"the {counted(count, 'GPU')} of node {self._post.node}"
+            given = f"the {counted(count, 'GPU')} of node {self._args.node}"
             raise SetupError(f"{framework} can't use {given}: {cause}", fix)
 
     def _find_launcher(self) -> None:
@@ -170,7 +170,7 @@ class NodeSetup:
         try:
             self.launcher = find_launcher(self.python, self.env)
         except NoLauncher as error:
-            raise SetupError(f"on node {self._post.node}, {error.args[0]}", error.args[1]) from None
+            raise SetupError(f"on node {self._args.node}, {error.args[0]}", error.args[1]) from None
 
 
 def _with_folder_of(python: str, env: Mapping[str, str]) -> str:

@@ -22,7 +22,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ..protocol.launch import SHIPPED_PACKAGES, Launch, Packages, canonical
-from .builds import TORCH_INDEX, Builds, Chooser, Hardware, name_in
+from .builds import TORCH_INDEX, BuildChooser, Builds, Hardware, name_in
 
 CACHE_VARIABLE = "DTRAIN_CACHE"
 
@@ -52,7 +52,7 @@ def main(bundle: Path, launch: Path, answer: Path) -> int:
     packages, gaps = job.packages, list[str]()
     try:
         # A driver is shown no GPU, but the tasks that share its environment may use any of the machine's.
-        python, versions = provide(packages, bundle, {} if job.hosted else os.environ, gaps.extend)
+        python, versions = provide(packages, bundle, {} if job.attached else os.environ, gaps.extend)
     except (InstallError, OSError) as error:
         print(f"The packages could not be installed: {error}")  # nothing reads the answer of an image's build
         answer.write_text(json.dumps({"error": str(error)}))
@@ -81,7 +81,7 @@ def provide(
         for name, version in (packages.pins.items() if packages.install_pins else ())
         if _version_in(present, name) != version and not _version_in(kept, name)
     }
-    choices = Chooser(packages, hardware, present, kept).choices(missing)
+    choices = BuildChooser(packages, hardware, present, kept).choices(missing)
     if not (choices[0].pins or choices[0].lines or packages.asked):
         return sys.executable, present
 

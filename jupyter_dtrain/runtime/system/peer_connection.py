@@ -25,7 +25,7 @@ class PeerConnection:
         self._connection = connection
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()
-        self.fate = "closed its connection"
+        self.close_reason = "closed its connection"
         self.fell_silent = False  # which, unlike a closed connection, may be this side's fault
 
     @property
@@ -34,7 +34,7 @@ class PeerConnection:
             return "127.0.0.1"
         return str(self._connection.getsockname()[0])
 
-    def greet(self, token: str, node: int) -> int | None:
+    def authenticate(self, token: str, node: int) -> int | None:
         """Prove to each other that both hold the token, without sending it. Returns the other's node."""
         import hmac  # loads OpenSSL, which a job with one node can do without
 
@@ -61,7 +61,7 @@ class PeerConnection:
             with self._sending:
                 self._connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
         except socket.timeout:  # half a line may have gone, and no later send should wait as long
-            self.fate = "took no more messages"
+            self.close_reason = "took no more messages"
             self.close()
             return False
         except OSError:
@@ -77,7 +77,7 @@ class PeerConnection:
                 yield json.loads(line)
         except socket.timeout:
             self.fell_silent = True
-            self.fate = f"was silent for {silence:g} s"
+            self.close_reason = f"was silent for {silence:g} s"
         except (OSError, ValueError):
             pass
         self.close()

@@ -85,7 +85,7 @@ def _of_accelerators(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
         yield Limitation("the job's own GPUs, which differ from those here", _NO_GPU, certain=False)
     elif asks:
         yield Limitation("all that needs a GPU or TPU, since this machine has none for each rank", _NO_GPU)
-    elif plan.launch.hosted or order.options.get("cluster"):
+    elif plan.launch.attached or order.options.get("cluster"):
         yield Limitation("any GPUs that the cluster has", _NO_GPU, certain=False)
 
 

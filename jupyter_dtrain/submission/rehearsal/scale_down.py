@@ -70,7 +70,7 @@ def set_stage(plan: Plan, theatre: Sandbox, most_data: int) -> ScaledJob:
             dataclasses.replace(node, cores=cores, env={_GPUS: share})
             for node, share in zip(nodes, shares, strict=True)
         ),
-        hosted=False,
+        attached=False,
         env={name: value for name, value in real.env.items() if name not in (_GPUS, *real.output_folders)},
         secret_names=tuple(order.variables.secrets),
         setup=(),

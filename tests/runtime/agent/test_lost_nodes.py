@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jupyter_dtrain.runtime.agent.coordinator import Prober
-from jupyter_dtrain.runtime.diagnostics.failures import Describer, explained_by
+from jupyter_dtrain.runtime.diagnostics.failures import FailureDescriber, explained_by
 from jupyter_dtrain.runtime.protocol.events import EventReader, first_cause
 from jupyter_dtrain.runtime.system.log_masking import Masker
 from tests.support.jobs import Gate, agent_pid, failure_of, processes_of, submit, until
@@ -105,7 +105,7 @@ def test_an_abort_is_judged_by_its_last_lines(output, echo, summary):
 
 def test_only_an_error_that_a_lost_peer_could_cause_waits_for_a_probe(tmp_path):
     (tmp_path / "manifest.json").write_text('{"labels": {}, "cwd": "."}')
-    describer = Describer(tmp_path, tmp_path, Masker([]))
+    describer = FailureDescriber(tmp_path, tmp_path, Masker([]))
     wrapped = ValueError("no reply")
     wrapped.__context__ = TimeoutError()
     errors = [ValueError("bad batch"), KeyError(1), RuntimeError("?"), EOFError(), wrapped]
@@ -119,7 +119,7 @@ def test_a_probe_is_answered_only_by_pongs_that_follow_it():
     prober, nodes = Prober(lambda node, kind, **fields: sent.append((node, kind))), {0, 1, 2}
     for node, kind in [(0, "probe"), (0, "pong"), (1, "pong"), (2, "probe"), (2, "pong"), (0, "pong")]:
         prober.receive(node, kind, nodes)
-    prober.lose(1, "was silent")
+    prober.note_lost(1, "was silent")
     prober.receive(0, "probe", {0, 2})
     assert [each for each in sent if each[1] != "ping"] == [
         (0, "answered"),

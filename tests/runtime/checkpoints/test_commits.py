@@ -137,7 +137,7 @@ def run_and_kill(program, job, dice):
         elif wish == BARRIER:
             waiting.add(rank)
         if dice.random() < attention:
-            job.node_of(rank).look()
+            job.node_of(rank).scan()
         while (moves := job.moves()) and dice.random() < 0.8:
             dice.choice(moves)()
         if dice.random() < 0.1:
@@ -151,7 +151,7 @@ def run_and_kill(program, job, dice):
         if dice.random() < 0.3:
             survivors.remove(job.node_of(victim))
     for node in survivors:
-        node.look()
+        node.scan()
         job.sigterm(node)
     for rank, loop in running.items():
         loop.close()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain.runtime.protocol.launch import Launch, Packages
-from jupyter_dtrain.runtime.setup.builds import TORCH_INDEX, Chooser, Hardware
+from jupyter_dtrain.runtime.setup.builds import TORCH_INDEX, BuildChooser, Hardware
 from tests.standins.nvidia_smi import NvidiaSmi
 from tests.support.jobs import command, write
 from tests.support.wheels import build_wheel, make_environment
@@ -24,7 +24,7 @@ def smi(tmp_path, monkeypatch):
 def best(hardware, pins, *asked, main="torch", present=None, kept=None):
     packages = Packages(pins, asked=asked, main_framework=main)
     missing = {name: version for name, version in pins.items() if name not in (present or {})}
-    return Chooser(packages, hardware, present or {}, kept or {}).choices(missing)[0]
+    return BuildChooser(packages, hardware, present or {}, kept or {}).choices(missing)[0]
 
 
 def gpu(capability, driver):

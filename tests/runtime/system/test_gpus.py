@@ -61,7 +61,7 @@ def test_an_exports_nodes_divide_the_machines_gpus(smi):
 def test_jaxs_ranks_divide_their_nodes_gpus(procs, count, own):
     launch = Launch("job", "jax", (Node(procs=procs, gpus=count),))
     seats = [env.RankInfo(launch, [env.Peer("host", 1)], 0, rank) for rank in range(procs)]
-    assert [env.variables(seat)["DTRAIN_JAX_DEVICES"] for seat in seats] == own
+    assert [env.rank_variables(seat)["DTRAIN_JAX_DEVICES"] for seat in seats] == own
 
 
 def test_a_launch_without_gpus_can_be_read_by_an_earlier_agent():
@@ -146,7 +146,7 @@ def test_a_parent_that_may_fork_its_ranks_leaves_cuda_alone(monkeypatch, referen
     import torch
 
     launch = Launch("job", "torch", (Node(),), True, inference.may_fork_ranks(references))
-    for name, value in env.variables(env.RankInfo(launch, [env.Peer("h", 1)], 0, 0)).items():
+    for name, value in env.rank_variables(env.RankInfo(launch, [env.Peer("h", 1)], 0, 0)).items():
         monkeypatch.setenv(name, value)
     calls = []
     for name, answer in {"is_available": True, "device_count": 1, "set_device": None}.items():

@@ -11,7 +11,7 @@ def test_agents_accept_only_peers_with_the_jobs_token(token, expected):
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         peer = PeerConnection(socket.create_connection(listener.getsockname()))
         leader = PeerConnection(listener.accept()[0])
-        seen_by_peer = pool.submit(peer.greet, token, 1)
-        assert (leader.greet("right", 0), seen_by_peer.result()) == expected
+        seen_by_peer = pool.submit(peer.authenticate, token, 1)
+        assert (leader.authenticate("right", 0), seen_by_peer.result()) == expected
     peer.close()
     leader.close()

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from jupyter_dtrain.runtime.diagnostics.failures import Describer
+from jupyter_dtrain.runtime.diagnostics.failures import FailureDescriber
 from jupyter_dtrain.runtime.system.log_masking import Masker
 from tests.support.jobs import Gate, agent_pid, failure_of, processes_of, status, submit, until
 
@@ -115,6 +115,6 @@ def test_a_crash_on_exit_does_not_cost_a_finished_job_its_results():
 
 def test_a_kill_that_the_system_counts_as_out_of_memory_is_named_so(store):
     bundle = store.folder(submit("sys.exit(0)").wait().id).site.bundle
-    death = Describer(bundle, bundle, Masker([])).death(3, -signal.SIGKILL, "", out_of_memory=True)
+    death = FailureDescriber(bundle, bundle, Masker([])).death(3, -signal.SIGKILL, "", out_of_memory=True)
     assert death["summary"] == "rank 3 ran out of memory and was killed by the system (SIGKILL)"
     assert "smaller batch" in death["hint"]

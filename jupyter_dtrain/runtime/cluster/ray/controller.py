@@ -43,7 +43,7 @@ def main(stop: threading.Event) -> int:
             courier = SpoolUploader(home, depot, order["courier"], env)
         asks = Asks(order["id"])
         crew: NodeProvider = _Here(stop, asks, order["_inherited"])
-        if launch.hosted:
+        if launch.attached:
             env = {**env, **stack.enter_context(gcs.offering(order["id"], luggage, env))}
         elif order["on_head"] and stack.enter_context(_alone_on_head(depots)):
             env = {"CUDA_VISIBLE_DEVICES": "", **env}

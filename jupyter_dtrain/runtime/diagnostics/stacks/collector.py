@@ -17,7 +17,7 @@ from ...system import machine
 from ...system.processes import in_background
 from .server import SIGNAL
 
-_LOOKS, _BETWEEN_LOOKS = 8, 0.1  # to tell a rank that moves from one that stands still
+_SAMPLES, _SAMPLE_SECONDS = 8, 0.1  # to tell a rank that moves from one that stands still
 _PATIENCE = 2  # seconds, for the GIL and then for the dump
 _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread) (0x\w+).*\n((?:  .*\n)*)", re.MULTILINE)
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -44,41 +44,41 @@ class StackCollector:
         self._folder = scratch / STACKS_FOLDER
         self._folder.mkdir()
 
-    def ask(self) -> dict[int, StackSample]:
+    def collect(self) -> dict[int, StackSample]:
         """By process id."""
-        self.forget_the_dead()
-        sightings = {int(path.stem): StackSample() for path in self._folder.glob("*.json")}
-        for thread in [in_background(self._observe, *each) for each in sightings.items()]:
+        self.remove_dead()
+        samples = {int(path.stem): StackSample() for path in self._folder.glob("*.json")}
+        for thread in [in_background(self._fill_in, *each) for each in samples.items()]:
             thread.join()
-        return sightings
+        return samples
 
-    def forget_the_dead(self) -> None:
+    def remove_dead(self) -> None:
         for path in self._folder.iterdir():
             try:
                 os.kill(int(path.stem), 0)
             except OSError:
                 path.unlink(missing_ok=True)
 
-    def _observe(self, pid: int, sighting: StackSample) -> None:
+    def _fill_in(self, pid: int, sample: StackSample) -> None:
         path = self._folder / str(pid)
         with contextlib.suppress(OSError, ValueError):  # it has just ended
             if _is_suspended(pid):  # and must get no signal, which it would handle as all threads run again
-                sighting.trouble = "is suspended, as by SIGSTOP or a debugger"
+                sample.trouble = "is suspended, as by SIGSTOP or a debugger"
                 return
             try:
-                first = _look(path)
+                first = _request_stacks(path)
             except ConnectionRefusedError:
-                sighting.trouble = "is exiting, or has become another program"
+                sample.trouble = "is exiting, or has become another program"
                 return
             except (socket.timeout, BlockingIOError):
-                sighting.threads = [] if _is_suspended(pid) else _force_dump(path)
+                sample.threads = [] if _is_suspended(pid) else _force_dump(path)
                 return
-            sighting.threads = [[Frame(*frame) for frame in thread] for thread in first["threads"]]
-            sighting.rank, sighting.world_size = first.get("rank"), first.get("world_size", 0)
-            for _ in range(_LOOKS - 1):
-                time.sleep(_BETWEEN_LOOKS)
-                if _look(path)["threads"][0] != first["threads"][0]:
-                    sighting.moving = True
+            sample.threads = [[Frame(*frame) for frame in thread] for thread in first["threads"]]
+            sample.rank, sample.world_size = first.get("rank"), first.get("world_size", 0)
+            for _ in range(_SAMPLES - 1):
+                time.sleep(_SAMPLE_SECONDS)
+                if _request_stacks(path)["threads"][0] != first["threads"][0]:
+                    sample.moving = True
                     return
 
 
@@ -87,11 +87,11 @@ def _is_suspended(pid: int) -> bool:
     return status is not None and status.state in "Tt"
 
 
-def _look(path: Path) -> Any:
-    with socket.socket(socket.AF_UNIX) as witness:
-        witness.settimeout(_PATIENCE)
-        witness.connect(str(path))
-        with witness.makefile("rb") as answer:
+def _request_stacks(path: Path) -> Any:
+    with socket.socket(socket.AF_UNIX) as server:
+        server.settimeout(_PATIENCE)
+        server.connect(str(path))
+        with server.makefile("rb") as answer:
             return json.loads(answer.readline())
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...protocol.launch import Launch
 from ...system.log_masking import Masker
-from ..failures import OUR_FOLDER, Describer
+from ..failures import OUR_FOLDER, FailureDescriber
 from .collector import Frame, StackSample
 
 _LONGEST_TEXT, _LONGEST_LINE = 4000, 160
@@ -44,7 +44,7 @@ class StackLocation:
 
 class StackFormatter:
     def __init__(self, bundle: Path, root: Path, masker: Masker) -> None:
-        self._label = functools.lru_cache(4096)(Describer(bundle, root, masker).label)
+        self._label = functools.lru_cache(4096)(FailureDescriber(bundle, root, masker).label)
         self._masker = masker
 
     def may_be_a_rank(self, threads: Sequence[Sequence[Frame]]) -> bool:
@@ -127,26 +127,26 @@ def _shorten(text: str) -> str:
 
 
 def group_by_location(
-    launch: Launch, pids: Mapping[int, int], sightings: Mapping[int, StackSample], places: StackFormatter
+    launch: Launch, pids: Mapping[int, int], samples: Mapping[int, StackSample], formatter: StackFormatter
 ) -> dict[str, Any]:
     """`pids` are those of the running ranks, by rank. A group's members are ranks, nodes or processes."""
     ranks = {pid: rank for rank, pid in pids.items()}
     groups: dict[object, dict[str, Any]] = {}
-    for pid, seen in {**{pid: StackSample(trouble="is starting up") for pid in ranks}, **sightings}.items():
-        if seen.rank is not None:
-            noun, number = "rank", seen.rank
+    for pid, sample in {**{pid: StackSample(trouble="is starting up") for pid in ranks}, **samples}.items():
+        if sample.rank is not None:
+            noun, number = "rank", sample.rank
         elif pid in ranks:
             noun, number = "node" if launch.spawns_ranks else "rank", ranks[pid]
-        elif launch.spawns_ranks and places.may_be_a_rank(seen.threads):
+        elif launch.spawns_ranks and formatter.may_be_a_rank(sample.threads):
             noun, number = "process", pid
         else:
             continue
-        place = places.of(seen.threads) if seen.threads else StackLocation(seen.trouble)
-        empty = {**asdict(place), "noun": noun, "members": [], "moving": 0, "seen": bool(seen.threads)}
-        group = groups.setdefault((noun, place.where, place.callers), empty)
+        location = formatter.of(sample.threads) if sample.threads else StackLocation(sample.trouble)
+        empty = {**asdict(location), "noun": noun, "members": [], "moving": 0, "seen": bool(sample.threads)}
+        group = groups.setdefault((noun, location.where, location.callers), empty)
         group["members"].append(number)
-        group["moving"] += seen.moving
+        group["moving"] += sample.moving
     for group in list(groups.values())[_MOST_WITH_FRAMES:]:
         group["frames"] = ""
-    world_size = max((seen.world_size for seen in sightings.values()), default=0)
+    world_size = max((sample.world_size for sample in samples.values()), default=0)
     return {"groups": list(groups.values()), "world_size": world_size}

@@ -41,16 +41,16 @@ class Launcher(ABC):
     path: str
 
     @abstractmethod
-    def command(self, procs: Sequence[int], site: LaunchContext) -> list[str]:
+    def command(self, procs: Sequence[int], context: LaunchContext) -> list[str]:
         """For node 0, up to the program. `procs` counts each node's ranks."""
 
     @abstractmethod
-    def settings(self, site: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
+    def settings(self, context: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
         """Defaults for the variables of a node's daemon and ranks."""
 
 
 class OpenMpi(Launcher):
-    def command(self, procs: Sequence[int], site: LaunchContext) -> list[str]:
+    def command(self, procs: Sequence[int], context: LaunchContext) -> list[str]:
         return [
             *(self.path, "--allow-run-as-root", "--leave-session-attached"),
             *("--host", _hosts(procs), "-n", str(sum(procs)), "--map-by", "slot", "--bind-to", "none"),
@@ -59,33 +59,33 @@ class OpenMpi(Launcher):
             *("--wdir", "/"),
         ]
 
-    def settings(self, site: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
+    def settings(self, context: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
         # Shared memory is named by host and local rank, which nodes on one machine have in common.
-        values = dict.fromkeys(("btl_vader_backing_directory", "btl_sm_backing_directory"), site.scratch)
-        if site.crowded:
+        values = dict.fromkeys(("btl_vader_backing_directory", "btl_sm_backing_directory"), context.scratch)
+        if context.crowded:
             values["mpi_yield_when_idle"] = "1"
         for layer in ("oob", "btl"):
-            if site.interface and f"OMPI_MCA_{layer}_tcp_if_exclude" not in env:
-                values[f"{layer}_tcp_if_include"] = site.interface
+            if context.interface and f"OMPI_MCA_{layer}_tcp_if_exclude" not in env:
+                values[f"{layer}_tcp_if_include"] = context.interface
         # Or a node on node 0's machine would take that one's ranks for its own.
-        own_name = {"PMIX_HOSTNAME": _host(site.node)} if site.node else {}
+        own_name = {"PMIX_HOSTNAME": _host(context.node)} if context.node else {}
         return {**{f"OMPI_MCA_{name}": value for name, value in values.items()}, **own_name}
 
 
 class Hydra(Launcher):
-    def command(self, procs: Sequence[int], site: LaunchContext) -> list[str]:
+    def command(self, procs: Sequence[int], context: LaunchContext) -> list[str]:
         return [
-            *(self.path, "-hosts", _hosts(procs), "-n", str(sum(procs)), "-localhost", site.address),
+            *(self.path, "-hosts", _hosts(procs), "-n", str(sum(procs)), "-localhost", context.address),
             *("-launcher", "rsh", "-launcher-exec", REMOTE_SHELL),
             "-genvnone",  # each node has its own variables, and secrets stay off the network
             *("-wdir", "/"),
         ]
 
-    def settings(self, site: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
-        interface = {"FI_TCP_IFACE": site.interface, "FI_SOCKETS_IFACE": site.interface}
-        values = {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": site.address, **interface}
-        if not site.address.startswith("127.") and not os.path.exists("/dev/infiniband"):
-            values["UCX_NET_DEVICES"] = site.interface  # it would try each, loopback and bridges too
+    def settings(self, context: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
+        interface = {"FI_TCP_IFACE": context.interface, "FI_SOCKETS_IFACE": context.interface}
+        values = {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": context.address, **interface}
+        if not context.address.startswith("127.") and not os.path.exists("/dev/infiniband"):
+            values["UCX_NET_DEVICES"] = context.interface  # it would try each, loopback and bridges too
         return {name: value for name, value in values.items() if value}
 
 

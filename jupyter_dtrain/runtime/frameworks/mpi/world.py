@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ...protocol.agent_args import AgentArgs
+from ...protocol.events import SECONDARY
 from ...protocol.launch import Launch
 from ...system import machine
 from ...system.network import interface_of
@@ -48,18 +49,23 @@ class MpiSlot:
     revoked: threading.Event  # set when the shim is gone, so that the launcher takes the rank for dead
 
 
-class World:
+class MpiWorld:
     def __init__(
-        self, launch: Launch, post: AgentArgs, launcher: Launcher, processes: Processes, link: PeerConnection
+        self,
+        launch: Launch,
+        args: AgentArgs,
+        launcher: Launcher,
+        processes: Processes,
+        coordinator: PeerConnection,
     ) -> None:
-        self._launch, self._post, self._launcher, self._processes = launch, post, launcher, processes
-        self._link = link
+        self._launch, self._args, self._launcher, self._processes = launch, args, launcher, processes
+        self._coordinator = coordinator
         self._process: subprocess.Popen[bytes] | None = None
         self._env: dict[str, str] = {}
         self._settings: dict[str, str] = {}
         self._failure_told = False
         self._held: list[socket.socket] = []  # a launcher would take the end of a shim for a failure
-        self.tickets: dict[int, MpiSlot] = {}  # by rank
+        self.slots: dict[int, MpiSlot] = {}  # by rank
         self._address = str(processes.scratch / "shims")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self._address)
@@ -67,39 +73,39 @@ class World:
 
     def start(self, peers: Sequence[Peer], env: Mapping[str, str], daemon: str | None) -> dict[str, str]:
         """Run the `daemon` that node 0 has asked for, or else `mpiexec`. Returns the ranks' variables."""
-        site = self._site(peers)
+        context = self._context(peers)
         env = {name: value for name, value in env.items() if not _FOREIGN.fullmatch(name)}
-        defaults = self._launcher.settings(site, env)
+        defaults = self._launcher.settings(context, env)
         self._settings = {name: env.get(name, value) for name, value in defaults.items()}
         call = shlex.join([sys.executable, "-I", "-S", shim.__file__, self._address])
         self._env = {
             **env,
             **self._settings,
             "PATH": os.pathsep.join([str(self._write_remote_shell(call)), env["PATH"]]),
-            "TMPDIR": site.scratch,
+            "TMPDIR": context.scratch,
             _SHIM_VARIABLE: f"exec {call} rank",
         }
         command = ["/bin/sh", "-c", daemon or f'eval "${_SHIM_VARIABLE}"']
         if not daemon:
-            command[:0] = self._launcher.command([node.procs for node in self._launch.nodes], site)
+            command[:0] = self._launcher.command([node.procs for node in self._launch.nodes], context)
         in_background(self._accept)
-        self._process = self._processes.start(command, Path(site.scratch), self._env)
+        self._process = self._processes.start(command, Path(context.scratch), self._env)
         return env
 
-    def has_all_tickets(self) -> bool:
-        return self.tickets.keys() == set(self._launch.ranks_of(self._post.node))
+    def has_all_slots(self) -> bool:
+        return self.slots.keys() == set(self._launch.ranks_of(self._args.node))
 
     def failure(self) -> dict[str, Any] | None:
         """Once. If ranks have run it is an echo, and only mpiexec's counts: its daemons end with it."""
         code = self._process.returncode if self._process else None
-        ran, node = self.has_all_tickets(), self._post.node
+        ran, node = self.has_all_slots(), self._args.node
         if code is None or self._failure_told or (ran and (code == 0 or node)):
             return None
         self._failure_told = True
         who = f"MPI's daemon on node {node}" if node else self._launcher.path
-        fate = f"{who} exited with code {code}"
-        summary = f"{ENDED_BY_MPI}: {fate}" if ran else fate
-        return {"summary": summary, "hint": "What it printed is in the log.", "echo": ran}
+        reason = f"{who} exited with code {code}"
+        summary = f"{ENDED_BY_MPI}: {reason}" if ran else reason
+        return {"summary": summary, "hint": "What it printed is in the log.", SECONDARY: ran}
 
     def release(self) -> None:
         """Once all ranks have succeeded. Hydra waits for its remote shells."""
@@ -114,17 +120,17 @@ class World:
         if self._process:
             self._processes.muted.add(self._process)
 
-    def _site(self, peers: Sequence[Peer]) -> LaunchContext:
-        address, scratch = peers[self._post.node].address, self._processes.scratch / "mpi"
+    def _context(self, peers: Sequence[Peer]) -> LaunchContext:
+        address, scratch = peers[self._args.node].address, self._processes.scratch / "mpi"
         scratch.mkdir()
         here = sum(node.procs for node, peer in zip(self._launch.nodes, peers) if peer.address == address)
         return LaunchContext(
-            self._post.node, address, interface_of(address), str(scratch), here > machine.usable_cores()
+            self._args.node, address, interface_of(address), str(scratch), here > machine.usable_cores()
         )
 
     def _write_remote_shell(self, call: str) -> Path:
         """Returns its folder."""
-        script = self._post.folder / "mpi" / REMOTE_SHELL
+        script = self._args.folder / "mpi" / REMOTE_SHELL
         script.parent.mkdir(exist_ok=True)
         script.write_text(f'#!/bin/sh\nexec {call} shell "$@"\n')
         script.chmod(0o700)
@@ -142,7 +148,7 @@ class World:
             said = json.loads(stream.readline())
         if said["role"] == "shell":
             host, *words = said["arguments"]
-            self._link.send("daemon", node=node_of(host), command=" ".join(words))
+            self._coordinator.send("daemon", node=node_of(host), command=" ".join(words))
             return
         added = {
             name: value
@@ -153,11 +159,11 @@ class World:
         if descriptors:
             added[shim.LINE_VARIABLE] = str(descriptors[0])
         rank = int(added.get("OMPI_COMM_WORLD_RANK") or added["PMI_RANK"])
-        ticket = MpiSlot(added, descriptors, functools.partial(_release, connection), threading.Event())
-        self.tickets[rank] = ticket
+        slot = MpiSlot(added, descriptors, functools.partial(_release, connection), threading.Event())
+        self.slots[rank] = slot
         with contextlib.suppress(OSError):
             connection.recv(1)  # returns when the shim is gone
-        ticket.void.set()
+        slot.revoked.set()
 
 
 def _release(connection: socket.socket) -> None:

@@ -89,7 +89,7 @@ def outfit_here() -> None:
 
     preparation = NodeSetup(launch, post, workspace, events, run)
     try:
-        preparation.carry_out()
+        preparation.run()
     except SetupError as error:
         processes.close()
         summary = error.args[0].replace(" on node 0", "")
