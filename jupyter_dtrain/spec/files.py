@@ -1,4 +1,4 @@
-"""Reads and edits the files that people type, however their editor saved them."""
+"""Reads and edits the settings files that users write. They must be UTF-8, with or without a BOM."""
 
 from __future__ import annotations
 
@@ -16,26 +16,26 @@ from ..errors import Refused
 if TYPE_CHECKING:
     from dotenv.parser import Binding
 
-LARGEST_FILE = 1 << 20
-_BOMS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_LARGEST_FILE = 1 << 20
+_SAVE_AS_UTF8 = "It may have been saved as UTF-16 or Latin-1. Save the file as UTF-8."
 
 
 def read_text(path: Path) -> str:
+    """Returns a small text file's content, with LF line ends. Raises `Refused` if it can't be read."""
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
+            data = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise Refused(f"{path} can't be read: {error.strerror}. Check the path.") from None
-    if len(data) > LARGEST_FILE:
+    if len(data) > _LARGEST_FILE:
         raise Refused(f"{path} is over 1 MiB, which is too large for settings. Check the path.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Refused(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise Refused(f"{path} is not a text file in UTF-8. Save it as UTF-8.")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Refused(f"{path}, line {line}: this is not UTF-8. {_SAVE_AS_UTF8}") from None
+    if "\0" in text:  # UTF-16 with no BOM decodes without an error
+        raise Refused(f"{path} is not UTF-8 text: it holds NUL bytes. {_SAVE_AS_UTF8}")
     return re.sub(r"\r+\n?", "\n", text)
 
 
@@ -63,7 +63,10 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def edit_toml(path: Path, edit: Callable[[MutableMapping[str, Any]], None]) -> None:
-    """Its comments, encoding and line ends stay. `edit` is called twice, and the file may be a new one."""
+    """Edits or creates a TOML file, and keeps its comments, BOM and line ends.
+
+    `edit` is applied to a plain copy too, to check that tomlkit wrote what was meant.
+    """
     import tomllib
 
     import tomlkit
@@ -86,27 +89,23 @@ def edit_toml(path: Path, edit: Callable[[MutableMapping[str, Any]], None]) -> N
             "Give each profile its own heading, [profiles.NAME]."
         )
     try:
-        _replace(path.resolve(), _encoded_like(path.read_bytes() if exists else b"", text))
+        before = path.read_bytes() if exists else b""
+        bom = codecs.BOM_UTF8 if before.startswith(codecs.BOM_UTF8) else b""
+        _replace(path.resolve(), bom + (text.replace("\n", "\r\n") if b"\r\n" in before else text).encode())
     except OSError as error:
         raise Refused(f"{path} can't be written: {error.strerror}. It is unchanged.") from None
 
 
-def _encoded_like(old: bytes, text: str) -> bytes:
-    bom = next((bom for bom in _BOMS if old.startswith(bom)), b"")
-    encoding = _BOMS.get(bom, "utf-8")
-    return bom + (text.replace("\n", "\r\n") if "\r\n" in old.decode(encoding) else text).encode(encoding)
-
-
 def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             if path.exists():
-                path.open("ab").close()  # a rename would pass over its being read-only
-                shutil.copymode(path, draft)
+                path.open("ab").close()  # fails if it is read-only, which a rename would ignore
+                shutil.copymode(path, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
