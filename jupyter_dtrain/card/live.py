@@ -1,4 +1,4 @@
-"""Cards that keep up with a job or a sweep: one output in a notebook, or the last lines of a terminal."""
+"""Keeps a card up to date, as one output in a notebook or as the last lines of a terminal."""
 
 from __future__ import annotations
 
@@ -15,16 +15,15 @@ from typing import Any, Generic, TextIO, TypeVar
 from ..errors import DTrainError
 from ..snapshot import Snapshot, SweepSnapshot, Usage
 from .content.phrases import Shown
-from .mime import mime_bundle
-from .render import render_text
+from .render import mime_bundle, render_text
 from .text.terminal import columns, wants_colour
 
 ShownT = TypeVar("ShownT", Snapshot, SweepSnapshot)
 
 _PAUSE = 0.25
 _BYTES_PER_SECOND = 1_000_000  # every update carries the whole card, figures included
-_SHARE_OF_A_CORE = 0.1  # a large sweep is slow to read and compare, and cells are running meanwhile
-_USUAL_SIZE = os.terminal_size((100, 24))
+_MAX_CPU_SHARE = 0.1  # a large sweep is slow to read and compare, and cells are running meanwhile
+_DEFAULT_SIZE = os.terminal_size((100, 24))
 
 
 class NotebookCard(Generic[ShownT]):
@@ -38,44 +37,44 @@ class NotebookCard(Generic[ShownT]):
         self._pause = _PAUSE
 
     def refresh(self, traceback: bool = True) -> ShownT:
-        """Display the card the first time, and from then on update it if there is news."""
+        """Displays the card the first time, and later updates it if it has changed. Returns the snapshot."""
         with self._lock:
             snapshot = self._read()
-            if self._shown is None or traceback != self._traceback or _is_news(snapshot, self._shown):
+            if self._shown is None or traceback != self._traceback or _needs_update(snapshot, self._shown):
                 self._traceback = traceback
                 self._show(snapshot)
             return snapshot
 
     def redraw(self) -> None:
-        """News or not, since papermill drops what the background sent while no cell ran."""
+        """Updates the card even if unchanged, since papermill drops updates sent while no cell ran."""
         with self._lock:
             self._show(self._read())
 
     def follow(self) -> None:
-        """Refresh in the background until the job has finished."""
+        """Refreshes the card in a background thread until the job has finished."""
         if self._shown is None:
             self.refresh()  # from this thread, so that it lands under this cell
         # In an empty context, because papermill drops updates that are sent in a finished cell's name.
         run = contextvars.Context().run
-        threading.Thread(target=run, args=(self._keep_up,), name="dtrain-card", daemon=True).start()
+        threading.Thread(target=run, args=(self._keep_fresh,), name="dtrain-card", daemon=True).start()
 
-    def _keep_up(self) -> None:
+    def _keep_fresh(self) -> None:
         cost = 0.0
         while self._shown and not self._shown.state.finished:
-            time.sleep(max(self._pause, cost / _SHARE_OF_A_CORE))
+            time.sleep(max(self._pause, cost / _MAX_CPU_SHARE))
             start = time.thread_time()
             with self._lock:
                 try:
                     self.refresh(self._traceback)
                 except (DTrainError, OSError) as error:
-                    self._show(_warned(self._shown, f"This card is no longer updated. {error}"))
+                    self._show(_with_warning(self._shown, f"This card is no longer updated. {error}"))
                     return
             cost = time.thread_time() - start
 
     def _show(self, snapshot: Shown) -> None:
-        from IPython.core.interactiveshell import InteractiveShell  # too slow for the dtrain command
+        from IPython.core.interactiveshell import InteractiveShell  # lazy: the CLI must not load it
 
-        # Kept, since %%capture in a later cell swaps the shell's own for one that would swallow updates.
+        # Keep the first publisher: %%capture in a later cell installs one that would swallow updates.
         self._publisher = self._publisher or InteractiveShell.instance().display_pub
         bundle = mime_bundle(snapshot, traceback=self._traceback)
         self._publisher.publish(bundle, transient={"display_id": self._display_id}, update=bool(self._shown))
@@ -83,22 +82,25 @@ class NotebookCard(Generic[ShownT]):
         self._pause = max(_PAUSE, len(bundle["text/html"]) / _BYTES_PER_SECOND)
 
 
-def _is_news(snapshot: Shown, shown: Shown) -> bool:
-    """Each update marks the notebook as unsaved, so clock and gauges count for less as the job ages."""
-    if _substance(snapshot) != _substance(shown):
+def _needs_update(snapshot: Shown, shown: Shown) -> bool:
+    """Returns whether the card has changed enough to send.
+
+    Each update marks the notebook as unsaved, so time and usage alone cause fewer as the job ages.
+    """
+    if _comparable(snapshot) != _comparable(shown):
         return True
     tick = min(max(2, (snapshot.as_of - snapshot.submitted_at) / 20), 60)
     return not snapshot.state.finished and snapshot.as_of - shown.as_of >= tick
 
 
-def _substance(shown: Shown) -> object:
+def _comparable(shown: Shown) -> object:
     if isinstance(shown, SweepSnapshot):
-        return [_substance(replace(trial, tail=(), log_lines=0)) for trial in shown.trials]
-    # Curves by repr, since a NaN never equals itself.
+        return [_comparable(replace(trial, tail=(), log_lines=0)) for trial in shown.trials]
+    # Compare curves by repr, since a NaN never equals itself.
     return replace(shown, as_of=0, curves=(), usage=Usage(hints=shown.usage.hints)), repr(shown.curves)
 
 
-def _warned(shown: Shown, warning: str) -> Shown:
+def _with_warning(shown: Shown, warning: str) -> Shown:
     def warn(job: Snapshot) -> Snapshot:
         return replace(job, warnings=(warning, *job.warnings))
 
@@ -108,7 +110,7 @@ def _warned(shown: Shown, warning: str) -> Shown:
 
 
 class TerminalCard(Generic[ShownT]):
-    """Redrawn in place. Where the cursor can't move, it is printed once for each stage."""
+    """Redraws a card in place. If the cursor can't move, it prints the card once for each stage."""
 
     def __init__(self, read: Callable[[], ShownT], stream: TextIO) -> None:
         self._read: Callable[[], ShownT] = read
@@ -126,12 +128,12 @@ class TerminalCard(Generic[ShownT]):
         return snapshot
 
     def close(self) -> None:
-        """Leave the card as it is, so that other output can follow it."""
+        """Leaves the card as it is, so that other output can follow it."""
         self._frame = ""
 
     def _redraw(self, snapshot: Shown, traceback: bool) -> None:
         width, height = self._size()
-        # The cursor can't go back to lines that have scrolled away. The last frame needs no going back.
+        # The cursor can't return to lines that have scrolled away, so only the final frame may be taller.
         limit = None if snapshot.state.finished else height - 1
         frame = render_text(snapshot, colour=wants_colour(), width=width, height=limit, traceback=traceback)
         if frame == self._frame:
@@ -148,8 +150,8 @@ class TerminalCard(Generic[ShownT]):
         try:
             size = os.get_terminal_size(self._stream.fileno())
         except OSError:
-            return _USUAL_SIZE
-        return size if size.columns and size.lines else _USUAL_SIZE
+            return _DEFAULT_SIZE
+        return size if size.columns and size.lines else _DEFAULT_SIZE
 
     def _write(self, text: str) -> None:
         encoding = self._stream.encoding or "utf-8"
@@ -158,7 +160,7 @@ class TerminalCard(Generic[ShownT]):
 
 
 def _stage(shown: Shown) -> object:
-    """A new attempt and a stall are worth printing, as a new state is."""
+    """Returns a value that changes with a new state, a new attempt or a stall."""
     if isinstance(shown, SweepSnapshot):
         return shown.state
     return shown.state, len(shown.attempts), bool(shown.stacks and shown.stacks.reason == "stalled")

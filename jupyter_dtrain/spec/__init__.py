@@ -1,4 +1,4 @@
-"""The description of a job. Flags, TOML keys, help and completion all derive from it."""
+"""Describes a job's settings. Flags, TOML keys, help and completion all derive from these classes."""
 
 from .job import Control, JobSpec
 from .pool import Pool

@@ -1,4 +1,4 @@
-"""Flags as dataclass fields: one declaration gives a flag its parser, its help, and its key in TOML."""
+"""Declares flags as dataclass fields. One declaration gives a flag its parser, help text and TOML key."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ class Flag:
     group: str = ""
     choices: tuple[str, ...] = ()  # offered by completion
     short: str = ""
-    path: bool = False  # in a TOML file, relative to that file
-    adds: bool = False  # to what weaker settings gave, rather than replacing it
+    path: bool = False  # a path, which in a TOML file is relative to that file
+    adds: bool = False  # adds to the value from weaker settings, instead of replacing it
     private: bool = False  # its value may be a secret, so errors never repeat it
-    credential: str = ""  # it is never stored; a process that was not given it reads this variable
+    credential: str = ""  # if set, the value is never stored; later processes read this variable instead
     field: str = ""
 
     @property
@@ -43,7 +43,7 @@ class Flag:
         return (dict if self.kind == "mapping" else tuple)(map(self.parse, items))
 
     def items(self, raw: Any) -> list[Any]:
-        """What was given, as if the flag had been repeated for each item."""
+        """Returns a raw value as a list of items, as if the flag had been repeated for each."""
         if self.kind == "mapping" and isinstance(raw, Mapping):
             return [item for item in raw.items() if item[1] is not None]
         if self.repeats and isinstance(raw, list | tuple | set):
@@ -52,7 +52,7 @@ class Flag:
 
 
 def flag(metavar: str, help: str, default: Any = None, *, name: str = "", **traits: Any) -> Any:
-    """Declare a dataclass field as a flag. With no metavar it is a switch."""
+    """Declares a dataclass field as a flag. With no metavar, it is a switch."""
     if not metavar:
         traits.update(kind="switch", parse=values.switch)
     declared = Flag(name, metavar, help, **traits)
@@ -62,6 +62,7 @@ def flag(metavar: str, help: str, default: Any = None, *, name: str = "", **trai
 
 
 def flags_of(*classes: Any) -> dict[str, Flag]:
+    """Returns the flags that these dataclasses declare, by flag name."""
     found = (
         dataclasses.replace(declared, name=declared.name or spelled(field.name), field=field.name)
         for cls in classes
@@ -72,12 +73,12 @@ def flags_of(*classes: Any) -> dict[str, Flag]:
 
 
 def spelled(key: str) -> str:
-    """A Python name, such as `env_file` or `as_`, as a flag's."""
+    """Converts a Python name, such as `env_file` or `as_`, to a flag's name."""
     return key.strip("_").replace("_", "-")
 
 
 def find(flags: Mapping[str, Flag], key: str) -> Flag | None:
-    """By its own name, or by its field's where that differs."""
+    """Looks a flag up by its name, or by its field's name where that differs."""
     name = spelled(key)
     return flags.get(name) or next((each for each in flags.values() if spelled(each.field) == name), None)
 
@@ -89,7 +90,7 @@ def convert_all(
     form: str = "--{}",
     where: str = "",
 ) -> dict[str, Any]:
-    """Parsed values by field name. What is unknown or wrong is added to `problems`; None is left out."""
+    """Returns parsed values by field name. It skips None, and adds what is invalid to `problems`."""
     converted = {}
     for key, raw in given.items():
         declared = find(flags, key)

@@ -1,4 +1,4 @@
-"""`--sweep NAME=V1,V2`: the names and values of a grid."""
+"""Parses `--sweep NAME=V1,V2` into the names and values of a grid."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TOKEN = re.compile(r"""(?<![\w.])(?:'[^']*'|"[^"]*")|[^,()\[\]{}'"]+|.""", re.D
 
 
 class Expanded(str):
-    """The word `NAME={expression}`. It is text to every other flag, and here keeps the value."""
+    """Holds the word `NAME={expression}`. Other flags see its text, and --sweep uses its `value`."""
 
     value: Any
 
@@ -32,19 +32,21 @@ class Expanded(str):
         return word
 
 
-class _Typed(str):
-    """A value whose type is still open."""
+class _Unparsed(str):
+    """Marks text from the command line whose type is not yet decided."""
 
 
 @dataclass(frozen=True)
 class Axis:
+    """Holds one swept name and its values."""
+
     name: str
     given: tuple[Any, ...]
 
     def values(self, example: Any = None) -> list[Any]:
-        """Typed values take after `example`, which the name has outside the sweep. Raises `ValueError`."""
-        values = [_read(each, example) if isinstance(each, _Typed) else each for each in self.given]
-        in_brackets = isinstance(self.given[0], _Typed) and len(values) == 1 and type(values[0]) is list
+        """Returns the values, parsing text to the type of `example`, the name's value outside the sweep."""
+        values = [_read(each, example) if isinstance(each, _Unparsed) else each for each in self.given]
+        in_brackets = isinstance(self.given[0], _Unparsed) and len(values) == 1 and type(values[0]) is list
         if in_brackets and not isinstance(example, list | tuple):
             values = list(_listed(values[0]))
         for index, value in enumerate(values):
@@ -56,7 +58,7 @@ class Axis:
 
 
 def axes(given: Any) -> tuple[Axis, ...]:
-    """From "NAME=V1,V2", or from a mapping of names to their values."""
+    """Parses "NAME=V1,V2", or a mapping of names to their values."""
     if isinstance(given, Mapping):
         return tuple(_axis(name, values) for name, values in given.items() if values is not None)
     if not isinstance(given, str) or "=" not in given:
@@ -79,7 +81,7 @@ def problems_with_size(lengths: Sequence[int]) -> Iterator[str]:
 
 def _axis(name: Any, values: Any) -> Axis:
     if isinstance(values, str):
-        values = map(_Typed, _split(values))
+        values = map(_Unparsed, _split(values))
     elif isinstance(values, Set):
         values = sorted(
             values, key=lambda value: (0, value) if type(value) in (int, float) else (1, repr(value))
@@ -99,7 +101,7 @@ def _listed(values: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _split(text: str) -> Iterator[str]:
-    """At the commas outside brackets and quotes."""
+    """Splits text at the commas that are outside brackets and quotes."""
     depth, value = 0, ""
     for token in itertools.chain((match[0] for match in _TOKEN.finditer(text)), ","):
         depth += (token in "([{") - (token in ")]}")
@@ -117,14 +119,14 @@ def _split(text: str) -> Iterator[str]:
 
 
 def _plain(value: Any) -> Any:
-    """A value that any Python can read back from its `repr`."""
-    if hasattr(value, "tolist") and not isinstance(value, type):  # of NumPy or torch
+    """Converts a value to one that any Python can read back from its `repr`, or raises `ValueError`."""
+    if hasattr(value, "tolist") and not isinstance(value, type):  # a NumPy or torch value
         value = value.tolist()
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if len(repr(value)) > _LONGEST_VALUE:
         raise ValueError(f"a value is over {_LONGEST_VALUE} characters long. Sweep a key, and look it up.")
     with contextlib.suppress(ValueError):
-        if type(value) in (float, _Typed) or _literal(repr(value)) == value:
+        if type(value) in (float, _Unparsed) or _literal(repr(value)) == value:
             return value
     raise ValueError(
         f"{value!r:.60} is not a number, text, None, or a list or dict of those. "

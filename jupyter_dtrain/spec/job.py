@@ -1,4 +1,4 @@
-"""What a job is (`JobSpec`), and how one submit of it behaves (`Control`)."""
+"""Declares the flags of `submit`: `JobSpec` describes the job, and `Control` how it is submitted."""
 
 from __future__ import annotations
 
@@ -161,16 +161,16 @@ class JobSpec(Shape):
         parse=values.whole_number(0, MOST_RETRIES),
         group="control",
     )
-    # The backend's own flags. Elsewhere they stand beside the others; `submit` checks them.
+    # The backend's own flags, which `submit` checks. On a command line or in TOML they are not nested.
     options: Mapping[str, Any] = flag("K=V", "", parse=_backend_option, kind="mapping", adds=True)
 
     @property
     def pulled(self) -> tuple[str, ...]:
-        """The variables that `pull` names."""
+        """The names of the variables in `pull`, without the keywords `all` and `none`."""
         return tuple(name for name in self.pull if name not in (PULL_ALL, PULL_NONE))
 
     def resolved_pools(self) -> tuple[Pool, ...]:
-        """Every pool that has nodes, in the order of their ranks: the shape flags, refined by `pools`."""
+        """Returns every pool that has nodes, in rank order, by applying `pools` on top of the shape flags."""
         shape = {name: value for name, value in self.given().items() if name in flags_of(Shape)}
         found: dict[str, dict[str, Any]] = {"primary": shape}
         if self.nodes > 1:
@@ -185,6 +185,8 @@ class JobSpec(Shape):
 
 @dataclass(frozen=True)
 class Control:
+    """Holds the flags that steer one submit, and are not part of the job's description."""
+
     profile: str | None = flag("NAME", "Use [profiles.NAME] of dtrain.toml.", group="where")
     spec: Any = flag(
         "VAR_OR_FILE",
@@ -226,7 +228,7 @@ class Control:
 
     @property
     def at_once(self) -> int:
-        """By default a sweep takes no more machines than its flags describe."""
+        """How many trials may run at once. With the default, a sweep uses no more machines than one job."""
         return self.max_parallel or 1
 
     def waits(self, by_default: bool) -> bool:

@@ -26,37 +26,41 @@ ONLY_FOR_A_LAUNCH = ("retries", "rehearse", "resume", "sweep", "max-parallel")
 
 @dataclass(frozen=True)
 class Layer:
+    """Holds the unparsed settings from one source, such as the command line or a profile."""
+
     values: Mapping[str, Any]
-    where: str = ""
-    form: str = "--{}"  # how a key is written there
-    folder: Path | None = None  # what its paths are relative to
-    warnings: Sequence[str] = ()  # of what its source has, and it leaves out
+    where: str = ""  # names the source at the start of an error message
+    form: str = "--{}"  # how a key is spelled in this source
+    folder: Path | None = None  # relative paths start here
+    warnings: Sequence[str] = ()  # about settings in the source that are ignored
 
 
 @dataclass(frozen=True)
 class Resolved:
+    """Holds the parsed and merged settings of all layers."""
+
     spec: JobSpec
     control: Control
-    ambient_options: frozenset[str]  # those of `spec.options` that only defaults gave
+    ambient_options: frozenset[str]  # keys of `spec.options` that only %config or [defaults] set
     warnings: tuple[str, ...]
 
 
 class LiveSpec(ABC):
-    """A spec that can change, so `--spec` asks for it at each submit."""
+    """Stands for a spec that can change, such as the panel's. `--spec` reads it again at each submit."""
 
     @abstractmethod
     def current(self) -> JobSpec:
-        """Raises `Refused` while it describes no valid job."""
+        """Returns the present spec. Raises `Refused` if it is not a valid job."""
 
 
 class ConfigFiles:
-    """The nearest dtrain.toml upward from a folder, and then the user's own."""
+    """Reads the nearest dtrain.toml at or above a folder, and then the user's own."""
 
     def __init__(self, folder: Path, user_folder: Path) -> None:
         nearest = next(
             (path for up in (folder, *folder.parents) if os.path.isfile(path := up / CONFIG_NAME)), None
         )
-        self.own = nearest or folder / CONFIG_NAME  # the project's, which may not exist yet
+        self.own = nearest or folder / CONFIG_NAME  # the project's file, which may not exist yet
         found = dict.fromkeys([nearest, user_folder / CONFIG_NAME])
         self.paths = [path for path in found if path and os.path.isfile(path)]
         self.defaults: list[Layer] = []
@@ -99,7 +103,7 @@ def resolve(
     problems: list[str],
     names_in: precedence.NamesIn = lambda env_file: (),
 ) -> Resolved:
-    """What is wrong is added to `problems` and left out, so that all of it can be reported together."""
+    """Merges all layers. Invalid settings are left out and added to `problems`, to be reported together."""
     ambient, chosen = _ambient(config, files), []
     loaders = {"spec": lambda spec: _spec_layer(spec, given, namespace, problems), "profile": files.profile}
     for key, load in loaders.items():
@@ -116,14 +120,14 @@ def resolve(
     backend = _pick("backend", [given, *chosen, *ambient])
 
     def convert(layer: Layer) -> dict[str, Any]:
-        # Finding the backends takes a while, so it is done only for a key that may be theirs.
+        # Finding the backends takes a while, so do it only if some key is not a common flag.
         plain = all(find(SUBMIT_FLAGS, key) for key in layer.values)
         return _convert(
             layer, SUBMIT_FLAGS if plain else {**backend_flags(backend), **SUBMIT_FLAGS}, problems
         )
 
-    deliberate = [convert(layer) for layer in (given, *chosen)]
-    merged = precedence.merge([*deliberate, *map(convert, ambient)], names_in, problems)
+    explicit = [convert(layer) for layer in (given, *chosen)]
+    merged = precedence.merge([*explicit, *map(convert, ambient)], names_in, problems)
     merged["sweep"] = sum(merged.get("sweep", ()), ())  # one --sweep may give several names
     control = Control(
         **{each.field: merged.pop(each.field) for each in flags_of(Control).values() if each.field in merged}
@@ -135,7 +139,7 @@ def resolve(
     return Resolved(
         JobSpec(**merged, options=options or None),
         control,
-        frozenset(options.keys() - {key for layer in deliberate for key in layer}),
+        frozenset(options.keys() - {key for layer in explicit for key in layer}),
         tuple(warning for layer in chosen for warning in layer.warnings),
     )
 
@@ -143,7 +147,7 @@ def resolve(
 def job_file(
     given: Layer, config: Mapping[str, Any], files: ConfigFiles, namespace: Mapping[str, Any]
 ) -> JobFile | None:
-    """The spec, if it is of the kind that names a program too."""
+    """Returns the opctl job file that --spec names, if any. Such a file also names the program to run."""
     spec = _pick("spec", [given, *_ambient(config, files)])
     return _job_file(namespace.get(spec, spec) if isinstance(spec, str) else spec, given)
 
@@ -164,6 +168,7 @@ def _job_file(value: Any, given: Layer) -> JobFile | None:
 
 
 def _ambient(config: Mapping[str, Any], files: ConfigFiles) -> list[Layer]:
+    """Returns the layers that apply without being asked for: %config and each [defaults] table."""
     return [Layer(config, "%config ", "DTrain.{}"), *files.defaults]
 
 
@@ -207,6 +212,7 @@ def _convert(layer: Layer, flags: Mapping[str, Flag], problems: list[str]) -> di
 
 
 def _anchor(paths: Any, folder: Path | None) -> Any:
+    """Resolves relative paths against `folder`. URIs stay as they are."""
     if isinstance(paths, Mapping):
         return {key: _anchor(path, folder) for key, path in paths.items()}
     if isinstance(paths, tuple):

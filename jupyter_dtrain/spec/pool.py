@@ -1,4 +1,4 @@
-"""Pools: groups of alike nodes with one role."""
+"""Defines a pool, which is a group of identical nodes with one role, and its text form."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _parse_role = values.one_of(
 
 @dataclass(frozen=True, init=False, repr=False)
 class Shape(Settings):
-    """What one node is like."""
+    """Describes one node: its machine, its resources and its image."""
 
     procs: int | None = flag(
         "N",
@@ -56,7 +56,7 @@ class Shape(Settings):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Pool(Shape):
-    """Alike nodes with one role, such as `Pool("worker", replicas=4, accelerator="A100:2")`."""
+    """Describes identical nodes with one role, such as `Pool("worker", replicas=4, accelerator="A100:2")`."""
 
     role: str = flag("ROLE", "What its nodes do.", "worker", parse=_parse_role, choices=ROLES)
     replicas: int = flag("N", "How many nodes.", 1, parse=values.whole_number(0, MOST_NODES))
@@ -74,24 +74,24 @@ class Pool(Shape):
 
 
 def pool(value: Any) -> Pool:
-    """From a `Pool`, a TOML table, or "ROLE:key=value,…"."""
+    """Parses a `Pool`, a TOML table, or "ROLE:key=value,…". Raises `ValueError`."""
     if isinstance(value, Pool):
         return value
     try:
-        return Pool(**(value if isinstance(value, Mapping) else keys_of(str(value))))
+        return Pool(**(value if isinstance(value, Mapping) else parse_keys(str(value))))
     except Refused as error:
         raise ValueError(str(error)) from None
 
 
-def keys_of(value: str) -> dict[str, Any]:
-    """Those of "ROLE:key=value,…", the role included, not yet parsed."""
+def parse_keys(value: str) -> dict[str, Any]:
+    """Splits "ROLE:key=value,…" into a mapping that includes the role. Values are not parsed."""
     role, _, keys = value.partition(":")
     pairs = (key.partition("=") for key in keys.split(",") if key.strip())
     return {"role": role, **{key.strip(): text.strip() if equals else True for key, equals, text in pairs}}
 
 
-def written(keys: Mapping[str, Any]) -> str:
-    """The reverse of `keys_of`."""
+def format_keys(keys: Mapping[str, Any]) -> str:
+    """Joins a mapping into "ROLE:key=value,…", which is the reverse of `parse_keys`."""
     rest = ",".join(
         key if value is True else f"{key}={'false' if value is False else value}"
         for key, value in keys.items()

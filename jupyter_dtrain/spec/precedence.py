@@ -1,4 +1,4 @@
-"""Lays stronger settings over weaker ones, also where two different flags say the same thing."""
+"""Merges stronger settings over weaker ones, including where two different flags set the same thing."""
 
 from __future__ import annotations
 
@@ -16,30 +16,30 @@ from .job import JobSpec
 from .pool import Pool, Shape
 
 Values = dict[str, Any]  # parsed, by field name
-NamesIn = Callable[[str], Iterable[str]]  # the variables that an env file sets
+NamesIn = Callable[[str], Iterable[str]]  # returns the names of the variables that an env file sets
 
-_ADDING = frozenset(each.field for each in flags_of(JobSpec).values() if each.adds)
+_ADDITIVE = frozenset(each.field for each in flags_of(JobSpec).values() if each.adds)
 _SHAPE = frozenset(each.field for each in flags_of(Shape).values())
-_TRAINING_ROLES = ("primary", "worker")  # those that --nodes counts and the shape flags describe
+_TRAINING_ROLES = ("primary", "worker")  # --nodes and the shape flags apply only to these
 _REQUIREMENT = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(\[[^\]]*\])?\s*([<>=!~@].*)?")
 
 
 def merge(strongest_first: Sequence[Mapping[str, Any]], names_in: NamesIn, problems: list[str]) -> Values:
-    """Returns one set of values. What no precedence can settle is added to `problems`."""
+    """Returns the merged values. Conflicts that precedence can't resolve are added to `problems`."""
     merged: Values = {}
     for layer in reversed(strongest_first):
         problems += _includes_excluded(merged.get("exclude", ()), layer.get("include", ()))
         merged = _without_overridden(merged, layer, names_in)
         for key, value in layer.items():
-            if key in _ADDING and key in merged:
+            if key in _ADDITIVE and key in merged:
                 value = {**merged[key], **value} if isinstance(value, Mapping) else (*merged[key], *value)
             merged[key] = value
-    problems += _accelerators_out_of_reach(strongest_first)
+    problems += _uncovered_accelerators(strongest_first)
     return merged
 
 
 def _without_overridden(weaker: Values, stronger: Mapping[str, Any], names_in: NamesIn) -> Values:
-    """Returns the weaker values, less what the stronger ones set by another flag."""
+    """Returns the weaker values, without those that the stronger ones set through a different flag."""
     kept = dict(weaker)
     if stronger.keys() & {"wait", "detach"}:
         kept = _without(kept, ("wait", "detach"))
@@ -69,10 +69,10 @@ def _without(values: Mapping[str, Any], keys: Iterable[str]) -> Values:
 
 
 def _has_own_base(dockerfile: str) -> bool:
-    """Returns whether it would ignore --image."""
+    """Returns whether the Dockerfile names its own base image, and so would ignore --image."""
     try:
         return not re.search(r"(?im)^\s*ARG\s+(?-i:BASE)\s*$", read_text(Path(dockerfile)))
-    except Refused:  # which the backend reports
+    except Refused:  # the backend reports an unreadable file
         return False
 
 
@@ -84,28 +84,34 @@ def _overridden_pool(pool: Pool, stronger: Mapping[str, Any]) -> Pool:
     if pool.role == "worker" and "nodes" in stronger:
         keys["replicas"] = stronger["nodes"] - 1
     if keys.get("replicas") == 0 and "nodes" not in stronger:
-        # A pool that is described anew is wanted.
+        # A pool that weaker settings removed comes back if stronger settings describe it.
         keys["replicas"] = int(any(other.role == pool.role for other in stronger.get("pools", ())))
     return Pool(**keys)
 
 
 def _overridden_requirement(line: str, stronger: Iterable[str]) -> str:
-    """Returns only its extras if either side asks for an exact version. Two ranges both hold."""
+    """Returns what remains of a weaker --pip line once the stronger lines apply.
 
-    def project(found: re.Match[str]) -> str:
-        return re.sub(r"[-_.]+", "-", found[1]).lower()
+    If either names an exact version of the package, only the weaker line's extras remain. Two ranges both
+    hold.
+    """
+    from packaging.utils import canonicalize_name
 
     if not (own := _REQUIREMENT.fullmatch(line)) or not own[3]:
         return line
     for other in filter(None, map(_REQUIREMENT.fullmatch, stronger)):
         versions = (own[3], other[3] or "")
-        if project(other) == project(own) and other[3] and any(v.startswith(("==", "@")) for v in versions):
+        same_package = canonicalize_name(other[1]) == canonicalize_name(own[1])
+        if same_package and other[3] and any(v.startswith(("==", "@")) for v in versions):
             return own[1] + own[2] if own[2] else ""
     return line
 
 
 def _includes_excluded(weaker_patterns: Sequence[str], includes: Iterable[str]) -> Iterator[str]:
-    """Names each path that a weaker --exclude would keep back. To drop the pattern could ship far more."""
+    """Yields a problem for each --include that a weaker --exclude matches.
+
+    Dropping the pattern instead could ship far more than was meant.
+    """
     for include in includes:
         path = Path(os.path.relpath(include))
         names = [*path.parts, str(path), *map(str, path.parents[:-1])]
@@ -117,8 +123,8 @@ def _includes_excluded(weaker_patterns: Sequence[str], includes: Iterable[str]) 
                 )
 
 
-def _accelerators_out_of_reach(strongest_first: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Names the pools whose weaker setting would still order accelerators that --accelerator does not."""
+def _uncovered_accelerators(strongest_first: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yields a problem for each pool that --accelerator does not cover but weaker settings give one."""
     strength = next((index for index, layer in enumerate(strongest_first) if "accelerator" in layer), None)
     if strength is None:
         return

@@ -1,4 +1,4 @@
-"""The base of `JobSpec` and `Pool`: frozen, validated, and aware of which fields were given."""
+"""Defines the base of `JobSpec` and `Pool`, which are frozen, validated, and know which fields were set."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Settings:
         object.__setattr__(self, "_given", tuple(name for name in vars(self) if name in converted))
 
     def given(self) -> dict[str, Any]:
-        """The fields that were set, even to their defaults. Only these override weaker settings."""
+        """Returns the fields that were set, even to their defaults. Only these override weaker settings."""
         return {name: getattr(self, name) for name in self._given}
 
     def replace(self, **changes: Any) -> Self:

@@ -1,6 +1,7 @@
-"""Parsers for the values of flags.
+"""Parses the values of flags.
 
-Each takes typed text, a Python or TOML value, or its own result. A `ValueError` says what would be right.
+Each parser accepts typed text, a Python or TOML value, or its own result. For anything else it raises a
+`ValueError` that says what is expected.
 """
 
 from __future__ import annotations
@@ -31,19 +32,19 @@ _SECONDS = {
 
 
 def suggest(word: str, known: Iterable[str], form: str = "{}") -> str:
-    """A sentence, with a leading space, that offers the closest known word; or nothing."""
-    return _offer(word.lower(), known, form, likeness=0.65)
+    """Returns " Did you mean X?" for the closest known word, or "" if none is close."""
+    return _did_you_mean(word.lower(), known, form, cutoff=0.65)
 
 
 def suggest_name(name: str, known: Iterable[str]) -> str:
-    """The same for a variable or a file, where case counts and private names are not offered."""
-    return _offer(name, (each for each in known if not each.startswith("_")), "`{}`", likeness=0.7)
+    """Works like `suggest`, for variables and files: case counts, and private names are not offered."""
+    return _did_you_mean(name, (each for each in known if not each.startswith("_")), "`{}`", cutoff=0.7)
 
 
-def _offer(word: str, known: Iterable[str], form: str, likeness: float) -> str:
+def _did_you_mean(word: str, known: Iterable[str], form: str, cutoff: float) -> str:
     import difflib
 
-    close = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=likeness)
+    close = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)
     return f" Did you mean {form.format(close[0])}?" if close else ""
 
 
@@ -87,7 +88,7 @@ def one_of(choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> 
 
 
 def duration(value: Any) -> float:
-    """Seconds."""
+    """Parses a duration, such as `90m`, `1h30m` or `1:30:00`, into seconds."""
     if found := _MINUTES_OR_MONTHS.search(str(value)):
         count = float(found[1])
         raise ValueError(
@@ -119,14 +120,14 @@ def positive_duration(value: Any) -> float:
 
 
 def age(value: Any) -> float:
-    """A duration where a bare number, taken as seconds, would reach far more than was meant."""
+    """Parses a duration that needs a unit. Read as seconds, `--older-than 30` would delete far too much."""
     if re.fullmatch(_NUMBER, str(value).strip()):
         raise ValueError(f"expected a duration with its unit, such as {value}d.")
     return duration(value)
 
 
 def size(value: Any) -> int:
-    """Bytes. Every unit is binary, so 16G, 16GB and 16GiB are the same."""
+    """Parses a size into bytes. Every unit is binary, so 16G, 16GB and 16GiB are the same."""
     found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])i?)?(b?)", str(value).strip().lower())
     if not found or not 1 <= (amount := float(found[1]) * 1024 ** " kmgtp".index(found[2] or " ")) < 1e20:
         raise ValueError("expected a size, such as 512M, 16G or 16GiB.")
@@ -134,7 +135,7 @@ def size(value: Any) -> int:
 
 
 def capacity(value: Any) -> int:
-    """A size of memory or disk, where a small bare number can only be a forgotten unit."""
+    """Parses a size of memory or disk. It refuses one below 1 MiB, which can only be a forgotten unit."""
     if (amount := size(value)) < 1 << 20:
         raise ValueError(f"expected a size with its unit, such as {amount}G.")
     return amount
@@ -195,12 +196,12 @@ def job_name(value: Any) -> str:
 
 
 def job_reference(value: Any) -> str:
-    """As typed, or a `Job`."""
+    """Returns a job's id or name as it was typed, or the id of a `Job`."""
     return text(getattr(value, "id", value))
 
 
 def assignment(value: Any) -> tuple[str, str]:
-    """A variable for the environment, from "K=V" or from an item of a mapping."""
+    """Parses an environment variable's name and value, from "K=V" or from an item of a mapping."""
     name, equals, content = (
         (value[0], "=", value[1]) if isinstance(value, tuple) else str(value).partition("=")
     )
@@ -210,7 +211,7 @@ def assignment(value: Any) -> tuple[str, str]:
 
 
 def secret(value: Any) -> tuple[str, str]:
-    """A variable's name and, unless it is empty, a reference into the backend's secret store."""
+    """Parses "NAME[=REF]" into a variable's name and a reference into the backend's secret store, or ""."""
     name, _, reference = (value[0], "=", value[1]) if isinstance(value, tuple) else str(value).partition("=")
     if not _ENVIRONMENT_NAME.fullmatch(str(name)):
         raise ValueError("expected the name of an environment variable, such as HF_TOKEN, and not its value.")
@@ -218,7 +219,7 @@ def secret(value: Any) -> tuple[str, str]:
 
 
 def placement(value: Any) -> tuple[str, str]:
-    """A path in the job and what goes there, from "PATH=SOURCE". A path alone stands for itself."""
+    """Parses "PATH=SOURCE" into a path in the job and its source. A path alone is its own source."""
     if not isinstance(value, tuple):
         path, equals, source = text(value).partition("=")
         value = (path, source if equals else path)

@@ -1,4 +1,4 @@
-"""A curve as a small picture: SVG for a notebook, block characters for a terminal."""
+"""Draws a metric's curve: as SVG for a notebook, or as block characters for a terminal."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .phrases import format_number
 # The card's colours are middle tones, which read on a light theme and on a dark one.
 RED, GREEN, AMBER, BLUE, GREY = "#e5484d", "#2e9e4f", "#c27c0e", "#2b87e3", "#868686"
 WIDTH, HEIGHT = 240, 96
-WIDE, TALL = 320, 160  # of several curves together
+WIDE, TALL = 320, 160  # the size of a chart with several curves
 _TOP = 7
 _COLOURS = (BLUE, AMBER, GREEN, "#a25ddc", "#0e9fb0", "#d6569b", "#8a9a1f", GREY)
 _DASHES = {"solid": "", "dashed": ' stroke-dasharray="5 4"', "dotted": ' stroke-dasharray="0.5 3"'}
@@ -28,12 +28,12 @@ def is_drawable(curve: Curve) -> bool:
 
 
 def pen(index: int) -> tuple[str, str]:
-    """A colour and a kind of line, as CSS names it. Neighbours differ in both, and 24 are all unlike."""
+    """Returns a curve's colour and CSS line style. Neighbours differ in both, and the first 24 are unique."""
     return _COLOURS[index % len(_COLOURS)], list(_DASHES)[index % len(_DASHES)]
 
 
 def svg(curve: Curve) -> str:
-    """Holds numbers only, never a name. A NaN or infinity breaks the line, and is marked in red."""
+    """Draws one curve, with no user text in the SVG. A NaN or infinity breaks the line, with a red mark."""
     axes = _Axes([curve], WIDTH, HEIGHT)
     gaps = "".join(
         f"M{axes.x(step):.1f} {_TOP}v6" for step, value in curve.points if not math.isfinite(value)
@@ -42,11 +42,11 @@ def svg(curve: Curve) -> str:
         f"M{axes.x(step):.1f} {_TOP}V{axes.bottom}" for step in curve.restarts[-_MOST_RESTARTS:]
     )
     marks = restarts and f'<path d="{restarts}" stroke="{AMBER}" stroke-width="1" stroke-dasharray="2 3"/>'
-    return axes.around(f'{marks}{axes.line(curve, 0)}<path d="{gaps}" stroke="{RED}"/>')
+    return axes.frame(f'{marks}{axes.line(curve, 0)}<path d="{gaps}" stroke="{RED}"/>')
 
 
 def overlay(curves: Mapping[int, tuple[int, Curve]]) -> str:
-    """By pen, a number and its curve. Numbers stand at the lines' ends, where they have room."""
+    """Draws several curves, given as (number, curve) by pen index. Numbers label the ends where they fit."""
     axes = _Axes([curve for _, curve in curves.values()], WIDE, TALL, margin=28, may_be_logarithmic=True)
     lines, labels, taken = "", "", list[tuple[float, float]]()
     for index, (number, curve) in curves.items():
@@ -55,7 +55,7 @@ def overlay(curves: Mapping[int, tuple[int, Curve]]) -> str:
         if all(abs(y - other_y) > 8 or abs(x - other_x) > 20 for other_x, other_y in taken):
             taken.append((x, y))
             labels += f'<text x="{x + 5:.0f}" y="{y + 3:.0f}" fill="{pen(index)[0]}">{number}</text>'
-    return axes.around(lines, labels)
+    return axes.frame(lines, labels)
 
 
 class _Axes:
@@ -106,7 +106,7 @@ class _Axes:
         dot = f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour}"/>'
         return f'<path d="{path}" stroke="{colour}"{_DASHES[kind]}/>{dot}'
 
-    def around(self, lines: str, labels: str = "") -> str:
+    def frame(self, lines: str, labels: str = "") -> str:
         (width, height), left, right = self._size, self._left, self._right
         grid = "".join(f"M{left} {y}.5H{right}" for y in (_TOP, self._middle, self.bottom))
         labels += "".join(_label(left - 6, y + 4, "end", value) for y, value in self._levels.items())
@@ -129,7 +129,7 @@ def _thinned(curve: Curve, most: int) -> Curve:
 
 
 def sparkline(curve: Curve, width: int) -> str:
-    """At most `width` characters. Each shows the value in its stretch that is furthest from their mean."""
+    """Draws at most `width` characters. Each shows the value that is furthest from its bucket's mean."""
     values = [value for _, value in curve.points]
     finite = [value for value in values if math.isfinite(value)]
     low, high, columns = min(finite), max(finite), min(width, len(values))

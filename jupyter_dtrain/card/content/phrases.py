@@ -1,4 +1,4 @@
-"""What the card says, whether it is drawn in HTML or in text."""
+"""Builds the phrases that the HTML card and the text card share."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def mark(state: str) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """A length of time in its two largest units, such as `42s`, `3m 07s` or `2d 4h`."""
+    """Formats a measured time in its two largest units, such as `42s`, `3m 07s` or `2d 4h`."""
     if seconds < 9.95:
         return f"{max(0.0, seconds):.1f}s"
     minutes, rest = divmod(round(seconds), 60)
@@ -40,7 +40,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_limit(seconds: float) -> str:
-    """A length of time that was set, exactly and as a flag takes it: `1d`, `1h 30m` or `0.5s`."""
+    """Formats a configured time exactly, as a flag takes it: `1d`, `1h 30m` or `0.5s`."""
     parts, rest = [], round(seconds, 3)
     for unit, size in (("d", _DAY), ("h", 3600), ("m", 60)):
         count, rest = divmod(rest, size)
@@ -58,22 +58,23 @@ def shortened(text: str, longest: int = _LONGEST_VALUE) -> str:
 
 
 def elapsed(snapshot: Shown) -> str:
-    """How long the job has run or, until it starts, waited."""
+    """Formats how long the job has run or, until it starts, how long it has waited."""
     seconds = (snapshot.ended_at or snapshot.as_of) - (snapshot.started_at or snapshot.submitted_at)
-    # A live clock is redrawn too seldom for tenths to be true.
+    # A live clock is redrawn too seldom to show tenths of a second.
     return format_duration(seconds) if snapshot.state.finished or seconds > 10 else f"{max(0, int(seconds))}s"
 
 
 def facts(shown: Shown) -> list[str]:
+    """Returns the short facts beside the title, such as the backend and the shape."""
     if isinstance(shown, SweepSnapshot):
         limit = f", {shown.max_parallel} at a time" * (0 < shown.max_parallel < len(shown.trials))
-        each = _setting(shown.trials[0]) if shown.trials else []
+        each = _backend_facts(shown.trials[0]) if shown.trials else []
         timeout = next((job.timeout for job in shown.trials if job.timeout), None)
         each += [f"--timeout {_as_flag(timeout)} each"] if timeout and not shown.finished else []
         return [f"sweep of {counted(len(shown.trials), 'trial')}{limit}", *each]
     trial = shown.trial
-    place = f"trial {trial.number} of sweep {trial.sweep}: {swept(trial)}" if trial else ""
-    return [fact for fact in (attempt(shown), *_setting(shown), place) if fact]
+    membership = f"trial {trial.number} of sweep {trial.sweep}: {swept(trial)}" if trial else ""
+    return [fact for fact in (attempt(shown), *_backend_facts(shown), membership) if fact]
 
 
 def time_limit(job: Snapshot) -> str:
@@ -88,15 +89,15 @@ def time_limit(job: Snapshot) -> str:
 
 
 def _as_flag(seconds: float) -> str:
-    return "24h" if seconds == _DAY else format_limit(seconds).replace(" ", "")  # as the help has the default
+    return "24h" if seconds == _DAY else format_limit(seconds).replace(" ", "")  # --help says 24h, not 1d
 
 
 def attempt(job: Snapshot) -> str:
-    """Nothing during the first, which is all that most jobs need."""
+    """Returns `attempt 2 of 3`, or "" during the first attempt."""
     return f"attempt {len(job.attempts) + 1} of {job.retries + 1}" if job.attempts else ""
 
 
-def _setting(job: Snapshot) -> list[str]:
+def _backend_facts(job: Snapshot) -> list[str]:
     framework = "" if job.framework == "none" else job.framework
     return [fact for fact in (job.backend, job.shape, framework) if fact]
 
@@ -108,16 +109,16 @@ def swept(trial: Trial) -> str:
 def earlier_attempts(snapshot: Snapshot) -> list[str]:
     lines = []
     for number, ended in enumerate(snapshot.attempts, 1):
-        sequel = f"Resumed from {ended.resumed_from}" if ended.resumed_from else "No checkpoint: began again"
+        restart = f"Resumed from {ended.resumed_from}" if ended.resumed_from else "No checkpoint: began again"
         lines.append(
-            f"↻ Attempt {number} ended at {_clock(ended.ended_at)}: {ended.cause.rstrip('.')}. {sequel}."
+            f"↻ Attempt {number} ended at {_clock(ended.ended_at)}: {ended.cause.rstrip('.')}. {restart}."
         )
     hidden = len(lines) - _MOST_ATTEMPTS
     return [f"… {counted(hidden, 'earlier attempt')}", *lines[hidden:]] if hidden > 0 else lines
 
 
 def stack_groups(stacks: Stacks) -> tuple[list[Stack], str]:
-    """Those to show, and a word on the rest. They are the commonest, and then the odd ones before others."""
+    """Returns the stacks to show (the commonest, then the odd ones first) and a line counting the rest."""
     groups = stacks.groups
     kept = sorted(range(len(groups)), key=lambda index: index > 0 and not groups[index].odd)[:_MOST_STACKS]
     rest = len(groups) - len(kept)
@@ -133,7 +134,7 @@ def _clock(moment: float) -> str:
 
 
 def rank_states(ranks: Sequence[Rank]) -> list[tuple[str, str]]:
-    """A phrase for each state, commonest first: `254 running`, then `2 failed (ranks 7, 12)`."""
+    """Returns each rank state with a phrase, commonest first: `254 running`, `2 failed (ranks 7, 12)`."""
     phrases: list[tuple[str, str]] = []
     for state, count in Counter(rank.state for rank in ranks).most_common():
         which = ranges(rank.rank for rank in ranks if rank.state == state)
@@ -165,17 +166,17 @@ def outcome(snapshot: Snapshot) -> list[str]:
 
 
 def _kept(job: Snapshot) -> list[str]:
-    """A job of format 1 has kept what it pulled, if it succeeded."""
+    """Returns the names of the saved variables. A format 1 job that succeeded saved those that it pulled."""
     return list(job.kept or (job.pull if job.state == State.SUCCEEDED else ()))
 
 
 def commands(shown: Shown) -> list[str]:
-    """What the user may want to type next."""
+    """Returns the commands that the user may want to type next."""
     live = not shown.state.finished
     if isinstance(shown, SweepSnapshot):
-        telling = sorted(shown.trials, key=lambda trial: trial.state != State.FAILED)[:1]
-        return [*(f"dtrain logs {trial.id}" for trial in telling), *[f"dtrain cancel {shown.id}"] * live]
+        example = sorted(shown.trials, key=lambda trial: trial.state != State.FAILED)[:1]
+        return [*(f"dtrain logs {trial.id}" for trial in example), *[f"dtrain cancel {shown.id}"] * live]
     useful = {"logs": True, "stacks": live and shown.stacks, "cancel": live, "download": shown.artifact_count}
-    # Also once they are bound, since the card outlasts the kernel.
+    # Offer `pull` even after the variables are bound, since a saved card outlasts the kernel.
     pull = [f"dtrain pull {shown.id}"] if not live and _kept(shown) else []
     return [*pull, *(f"dtrain {verb} {shown.id}" for verb, is_useful in useful.items() if is_useful)]

@@ -1,4 +1,4 @@
-"""What the card says of a job's usage, in a few lines however many nodes it has."""
+"""Summarises a job's CPU, memory and GPU usage in a few lines, however many nodes it has."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ def summary(usage: Usage) -> str:
 
 
 def table(usage: Usage) -> list[list[str]]:
-    """A heading, then a row for each node. Of many, those that are idlest and those that are fullest."""
+    """Returns a heading and a row for each node. Of many nodes, it keeps the idlest and the fullest."""
     idlest = sorted(usage.nodes, key=lambda node: (node.gpu_load is None, node.gpu_load, node.cpu))
     fullest = sorted(usage.nodes, key=_fullness, reverse=True)
-    in_turn = dict.fromkeys(node for pair in zip(idlest, fullest, strict=True) for node in pair)
-    readings = {node.node: _readings(node) for node in list(in_turn)[:_MOST_ROWS]}
+    alternating = dict.fromkeys(node for pair in zip(idlest, fullest, strict=True) for node in pair)
+    readings = {node.node: _readings(node) for node in list(alternating)[:_MOST_ROWS]}
     names = list(dict.fromkeys(name for each in readings.values() for name in each))
     rows = ([str(node), *(readings[node].get(name, "") for name in names)] for node in sorted(readings))
     return [["Node", *names], *rows]
@@ -52,15 +52,18 @@ def _hours(amount: float) -> str:
 
 
 def _readings(node: NodeUsage) -> dict[str, str]:
-    readings = {"CPU": f"{node.cpu:.1f} of {node.cores:g}", "Memory": _fill(node.memory, node.memory_limit)}
+    readings = {
+        "CPU": f"{node.cpu:.1f} of {node.cores:g}",
+        "Memory": _used(node.memory, node.memory_limit),
+    }
     if node.gpu_load is not None:
         readings["GPU"] = f"{node.gpus} × " * (node.gpus > 1) + f"{node.gpu_load:.0%}"
     if node.gpu_memory is not None:
-        readings["GPU memory"] = _fill(node.gpu_memory, node.gpu_memory_limit)
+        readings["GPU memory"] = _used(node.gpu_memory, node.gpu_memory_limit)
     return readings
 
 
-def _fill(used: int, limit: int | None) -> str:
+def _used(used: int, limit: int | None) -> str:
     if not limit:
         return _size(used)
     unit = _size(limit)[-4:]

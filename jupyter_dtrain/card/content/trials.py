@@ -1,4 +1,4 @@
-"""What a sweep's card says of its trials, in a bounded table however large the grid."""
+"""Builds the table of a sweep's trials, whose size is bounded however large the grid is."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MOST_ROWS = 24
 _MOST_METRICS = 3
 _MOST_ALERTS = 5
 _LONGEST_REMARK = 200
-_TELLING = (State.RUNNING, State.SUCCEEDED, State.FAILED)
+_PREFERRED = (State.RUNNING, State.SUCCEEDED, State.FAILED)
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Row:
     def remark(self) -> str:
         job = self.job
         stall = job.stacks.headline if job.stacks and job.stacks.reason == "stalled" else ""
-        said = job.failure.summary if job.failure else stall or job.activity or phrases.attempt(job)
-        return phrases.shortened(said, _LONGEST_REMARK)
+        text = job.failure.summary if job.failure else stall or job.activity or phrases.attempt(job)
+        return phrases.shortened(text, _LONGEST_REMARK)
 
 
 @dataclass(frozen=True)
 class Table:
-    names: list[str]  # the swept ones
+    names: list[str]  # of the swept variables
     metrics: list[str]
     rows: list[Row]
     left_out: str
@@ -53,7 +53,7 @@ def table(sweep: SweepSnapshot, most: int = MOST_ROWS) -> Table:
     metrics = [name for name, _ in reported.most_common(_MOST_METRICS)]
     rows = [_row(job, index, metrics) for index, job in enumerate(sweep.trials)]
     loss = next((index for index, name in enumerate(metrics) if "loss" in name.lower()), None)
-    ranked = _most_telling_first(rows, loss, most)
+    ranked = _most_useful_first(rows, loss, most)
     rest = tally(row.job.state for row in ranked[most:])
     first = sweep.trials[0].trial if sweep.trials else None
     return Table(
@@ -70,7 +70,7 @@ def tally(states: Iterable[str]) -> str:
 
 
 def alerts(sweep: SweepSnapshot) -> tuple[list[str], list[str]]:
-    """Warnings and hints. Trials come from one cell, so most of theirs are the same."""
+    """Returns the trials' distinct warnings and hints. Trials share one cell, so most are repeats."""
     warnings = dict.fromkeys(warning for job in sweep.trials for warning in job.warnings)
     hints = dict.fromkeys(hint for job in sweep.trials for hint in job.usage.hints)
     return list(warnings)[:_MOST_ALERTS], list(hints)[:_MOST_ALERTS]
@@ -93,17 +93,17 @@ def _row(job: Snapshot, index: int, metrics: Sequence[str]) -> Row:
     return Row(job, job.trial.number if job.trial else index, values, [curves.get(name) for name in metrics])
 
 
-def _most_telling_first(rows: Sequence[Row], loss: int | None, most: int) -> list[Row]:
-    """By state, and then by the lowest loss. Each telling state gets its share before any gets more."""
+def _most_useful_first(rows: Sequence[Row], loss: int | None, most: int) -> list[Row]:
+    """Sorts rows by state and then by lowest loss. Each preferred state first gets an equal share."""
 
     def score(row: Row) -> float:
         curve = row.curves[loss] if loss is not None and row.job.state.finished else None
         return math.inf if not curve or math.isnan(curve.points[-1][1]) else curve.points[-1][1]
 
-    groups = [sorted((row for row in rows if row.job.state == state), key=score) for state in _TELLING]
+    groups = [sorted((row for row in rows if row.job.state == state), key=score) for state in _PREFERRED]
     share = max(1, most // len(groups))
     return [
         *(row for group in groups for row in group[:share]),
         *(row for group in groups for row in group[share:]),
-        *(row for row in rows if row.job.state not in _TELLING),
+        *(row for row in rows if row.job.state not in _PREFERRED),
     ]

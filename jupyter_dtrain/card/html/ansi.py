@@ -1,4 +1,4 @@
-"""Terminal colours as HTML."""
+"""Converts terminal colours to HTML."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _CANCELS = {
 
 
 def to_html(text: str) -> str:
-    """Escape any text, keeping its colours."""
+    """Escapes any text for HTML, and keeps its colours."""
     first, *others = COLOUR.split(printable(text))
     pieces = [html.escape(first, quote=False)]
     style: dict[str, str] = {}
@@ -69,7 +69,7 @@ def _named(index: int) -> str:
 
 
 def _extended(codes: Iterator[int]) -> str:
-    """The colour after a 38 or 48: one of 256, or red, green and blue."""
+    """Reads the colour after code 38 or 48: one of 256, or red, green and blue."""
     match [*itertools.islice(codes, 3 if next(codes, None) == 2 else 1)]:
         case [index] if index < 16:
             return _named(index)
@@ -81,7 +81,7 @@ def _extended(codes: Iterator[int]) -> str:
 
 
 def _readable(*channels: int) -> str:
-    """The colour, moved towards a middle tone."""
+    """Moves a colour towards a middle tone, so that it reads on light and dark themes."""
     mean = sum(channels) // 3
     shift = min(max(mean, 110), 140) - mean
     return "#" + bytes(min(max(channel + shift, 30), 210) for channel in channels).hex()

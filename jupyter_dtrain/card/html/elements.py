@@ -1,7 +1,7 @@
-"""The pieces that cards are made of in HTML.
+"""Provides the building blocks of HTML cards.
 
-An untrusted notebook loses <style>, inline <svg> and CSS variables. So styles are inline, pictures are data
-URIs, and the theme shows through: text takes its colour, and surfaces are translucent.
+An untrusted notebook loses <style>, inline <svg> and CSS variables. So styles are inline and pictures are
+data URIs. To suit any theme, text inherits its colour and backgrounds are translucent.
 """
 
 from __future__ import annotations
@@ -60,13 +60,13 @@ def alerts(warnings: Sequence[str], hints: Sequence[str]) -> str:
     return div(f"{SECTION};background-color:{tint(AMBER, 0.1)}", *lines)
 
 
-def notes(said: Sequence[str]) -> str:
-    return div(SECTION, *(div(f"white-space:pre-wrap;{MUTED}", note) for note in escaped_items(said)))
+def notes(texts: Sequence[str]) -> str:
+    return div(SECTION, *(div(f"white-space:pre-wrap;{MUTED}", note) for note in escaped_items(texts)))
 
 
 def footer(shown: phrases.Shown, outcome: Sequence[str], receipt: Sequence[str]) -> str:
     typed = (element("code", CODE, f"%{escaped(command)}") for command in phrases.commands(shown))
-    # A saved notebook, or a reloaded page, goes on saying "Running".
+    # A saved notebook or a reloaded page still says "Running", so show when that was true.
     as_of = time.strftime("as of %b %d, %H:%M:%S %Z", time.localtime(shown.as_of))
     row = [
         span("", escaped(" · ".join(outcome))),
@@ -89,7 +89,7 @@ def folded(summary: str, details: str, style: str = "") -> str:
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Of markup. Front ends stripe, centre and align a table, each in its own way, so all is said here."""
+    """Builds a table from HTML cells. It sets every style, since each front end has its own for tables."""
     cell = "padding:1px 16px 1px 0;text-align:left;vertical-align:top"
     lines = [
         "".join(f'<th style="{cell};font-weight:400;{MUTED}">{each}</th>' for each in heading),
@@ -105,7 +105,7 @@ def picture(svg: str, description: str, height: int) -> str:
 
 
 def scrolled(markup: str, height: int) -> str:
-    """Preformatted text. A reversed column starts out scrolled to its end, with no script."""
+    """Wraps preformatted text in a pane that starts scrolled to its end, by CSS alone."""
     style = f"max-height:{height}px;overflow-y:auto;display:flex;flex-direction:column-reverse"
     return div(style, div("flex-shrink:0", element("pre", PRE, markup)))
 
@@ -121,7 +121,7 @@ def colour_of(state: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """The way in for all that users wrote or named, bar logs and tracebacks, which `to_html` escapes."""
+    """Escapes and shortens a user's text. All of it comes through here or, for logs, through `to_html`."""
     return html.escape(uncoloured(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"))
 
 
@@ -140,6 +140,6 @@ def span(style: str, *children: str) -> str:
 
 
 def element(tag: str, style: str, content: str) -> str:
-    """Nothing at all when it has no content, so that empty sections vanish."""
+    """Returns an element, or "" if it has no content, so that empty sections vanish."""
     attribute = style and f' style="{style}"'
     return content and f"<{tag}{attribute}>{content}</{tag}>"

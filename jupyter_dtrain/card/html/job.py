@@ -1,4 +1,4 @@
-"""A job's card in HTML."""
+"""Renders a job's card in HTML."""
 
 from __future__ import annotations
 
@@ -153,7 +153,7 @@ def _latest(curve: Curve) -> str:
 
 
 def _figures(figures: Sequence[str]) -> str:
-    style = "max-height:320px;background-color:white"  # a transparent figure expects white paper
+    style = "max-height:320px;background-color:white"  # a transparent figure assumes a white page
     images = (div("max-width:100%", image("png", png, "A figure from the job", style)) for png in figures)
     return div(f"{SECTION};{ROW}", *images)
 

@@ -1,4 +1,4 @@
-"""A sweep's card in HTML: a table of its trials, which is also the legend of their curves."""
+"""Renders a sweep's card in HTML. Its table of trials is also the legend of their curves."""
 
 from __future__ import annotations
 

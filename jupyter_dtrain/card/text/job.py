@@ -1,4 +1,4 @@
-"""A job's card in text, for a terminal and for front ends that show no HTML."""
+"""Renders a job's card in text, for a terminal and for front ends that show no HTML."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LONGEST_NAME = 28
 
 
 def job_lines(snapshot: Snapshot, room: int, height: int | None, *, log: bool, traceback: bool) -> list[str]:
-    """What comes below the title. To fit `height`, the least telling parts shrink first."""
+    """Returns the lines below the title. To fit `height`, the least useful sections shrink first."""
     status = _status(snapshot, room)
     messages = _messages(snapshot, room)
     curves = _curves(snapshot.curves, room)
@@ -57,15 +57,15 @@ def _stacks(stacks: Stacks, room: int) -> list[str]:
     groups, rest = phrases.stack_groups(stacks)
     lines = wrap(BOLD, f"{stacks.headline} ({phrases.taken(stacks)})", room)
     for group in groups:
-        said = f"{group.who}: {group.where}"
-        lines += wrap(YELLOW, f"{said} {phrases.ODD}", room) if group.odd else wrap("", said, room)
+        text = f"{group.who}: {group.where}"
+        lines += wrap(YELLOW, f"{text} {phrases.ODD}", room) if group.odd else wrap("", text, room)
     return lines + wrap(DIM, rest, room)
 
 
 def _usage(usage: Usage, room: int) -> list[str]:
     hours = " · ".join(resources.hours(usage))
     if not 1 < len(usage.nodes) <= resources.FEW_NODES:
-        return terminal.asides([resources.summary(usage), hours], room)
+        return terminal.dim_line([resources.summary(usage), hours], room)
     heading, *rows = resources.table(usage)
     return terminal.table(heading, rows) + wrap(DIM, hours, room)
 
@@ -103,5 +103,5 @@ def _footer(snapshot: Snapshot, room: int) -> list[str]:
     return [
         *wrap("", " · ".join(phrases.outcome(snapshot) + figures), room),
         *wrap("", snapshot.link, room),
-        *terminal.asides(phrases.commands(snapshot), room),
+        *terminal.dim_line(phrases.commands(snapshot), room),
     ]

@@ -1,4 +1,4 @@
-"""A sweep's card in text."""
+"""Renders a sweep's card in text."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _SPARKLINE_WIDTH = 12
 
 
 def sweep_lines(sweep: SweepSnapshot, room: int, height: int | None) -> list[str]:
-    """What comes below the title. To fit `height`, it shows fewer trials."""
+    """Returns the lines below the title. To fit `height`, it shows fewer trials."""
     for most in range(min(trials.MOST_ROWS, len(sweep.trials)), 1, -1):
         lines = _lines(sweep, room, most)
         if height is None or len(lines) <= height:
@@ -29,7 +29,7 @@ def _lines(sweep: SweepSnapshot, room: int, most: int) -> list[str]:
     ]
     for row, line in zip(table.rows, rows, strict=True):
         lines.append(line)
-        if row.job.state != State.PENDING:  # under a failure or a stall, where it has room to be read
+        if row.job.state != State.PENDING:  # a failure or a stall gets its own lines, to have room
             lines += (f"    {each}" for each in wrap(RED if row.job.failure else DIM, row.remark, room - 4))
     alerts = terminal.alerts(*trials.alerts(sweep), room)
     notes = [line for note in trials.notes(sweep) for line in wrap(DIM, note, room)]
@@ -38,7 +38,7 @@ def _lines(sweep: SweepSnapshot, room: int, most: int) -> list[str]:
         *wrap(DIM, table.left_out, room),
         *alerts,
         *notes,
-        *terminal.asides(phrases.commands(sweep), room),
+        *terminal.dim_line(phrases.commands(sweep), room),
     ]
 
 

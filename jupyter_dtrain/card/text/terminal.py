@@ -1,4 +1,4 @@
-"""The pieces that cards are made of in text."""
+"""Provides the building blocks of text cards: colours, wrapping, clipping and tables."""
 
 from __future__ import annotations
 
@@ -32,18 +32,18 @@ def title(shown: phrases.Shown) -> str:
 
 
 def alerts(warnings: Sequence[str], hints: Sequence[str], room: int) -> list[str]:
-    said = [*(f"Warning: {each}" for each in warnings), *(f"Hint: {each}" for each in hints)]
-    return [line for each in said for line in wrap(YELLOW, each, room)]
+    messages = [*(f"Warning: {each}" for each in warnings), *(f"Hint: {each}" for each in hints)]
+    return [line for each in messages for line in wrap(YELLOW, each, room)]
 
 
-def asides(each: Sequence[str], room: int) -> list[str]:
-    """On one line if they fit, and otherwise on one each."""
+def dim_line(each: Sequence[str], room: int) -> list[str]:
+    """Returns the phrases dimmed, on one line if they fit and otherwise on one line each."""
     together = " · ".join(filter(None, each))
     return [paint(DIM, line) for line in ([together] if len(together) <= room else each) if line]
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """Of cells that have been painted."""
+    """Aligns cells, which may be coloured, under a dimmed heading."""
     rows = [[paint(DIM, each) for each in heading], *rows]
     widths = [max(map(columns, column)) for column in zip(*rows, strict=True)]
     return [
@@ -55,12 +55,13 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def columns(line: str) -> int:
-    """How wide a line is in a terminal."""
+    """Returns a line's width in a terminal, where colours take no room and some characters take two."""
     plain = uncoloured(line)
     return len(plain) if plain.isascii() else sum(map(_character_columns, plain))
 
 
 def paint(colour: str, text: str) -> str:
+    """Returns text as one line in one colour, without any escapes of its own."""
     plain = uncoloured(text).replace("\n", " ").expandtabs()
     return colour + plain + RESET if colour and plain else plain
 
@@ -68,13 +69,13 @@ def paint(colour: str, text: str) -> str:
 def wrap(colour: str, text: str, room: int) -> list[str]:
     lines = []
     for paragraph in uncoloured(text).expandtabs().splitlines():
-        fits = room * len(paragraph) // max(1, columns(paragraph))  # fewer characters, when they are wide
+        fits = room * len(paragraph) // max(1, columns(paragraph))  # fewer characters fit if they are wide
         lines += textwrap.wrap(paragraph, max(1, fits), break_on_hyphens=False) or [""]
     return [paint(colour, line) for line in lines]
 
 
 def clip(line: str, width: int) -> str:
-    """Cut a line to a width, and end any colour that it leaves on."""
+    """Cuts a line to a width, and resets any colour that it leaves on."""
     if columns(line) > width:
         parts, room = COLOUR.split(line), width - 1
         for index in range(0, len(parts), 2):  # text and colours alternate

@@ -1,4 +1,4 @@
-"""The job files of Oracle's `ads opctl`, as flags and a program. See docs/how-to/opctl.md."""
+"""Translates a job file of Oracle's `ads opctl` into flags and a program. See docs/how-to/opctl.md."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from ..job import JobSpec
 from ..pool import MOST_NODES
 from . import infrastructure
 from .document import Section, read_yaml
-from .project import Workspace
+from .project import OpctlProject
 
 _FRAMEWORKS = {"dask": "dask", "pytorch": "torch", "tensorflow": "tensorflow", "horovod": "mpi", "ray": "ray"}
 _WORKER_PROCESSES = re.compile(r"--n(?:workers|procs)[= ](\d+)")
 
 
 class JobFile:
-    """`given` holds the flags, by field name, which outrank the file and so shape what it comes to."""
+    """Translates a job file. `given` holds the command's flags by field name, which override the file."""
 
     def __init__(self, path: Path, given: Mapping[str, Any]) -> None:
-        self._path, self._given, self._workspace = path, given, Workspace(path)
+        self._path, self._given, self._project = path, given, OpctlProject(path)
         self._problems: list[str] = []
-        self._remarks: list[str] = []
+        self._warnings: list[str] = []
         content = read_yaml(path)
         top = Section(content, "", self._problems)
         if not isinstance(content, dict) or (top.take("kind") or "").lower() != "distributed":
@@ -49,10 +49,10 @@ class JobFile:
         self._read_runtime(runtime.section("spec"))
         self._read_machines(machines.section("spec"))
         self.problems = [f"{path}: {each}" for each in self._problems]
-        self._remarks += top.unread()
+        self._warnings += top.unread()
 
     def program(self) -> tuple[Path, list[str]]:
-        """The script and its arguments."""
+        """Returns the script and its arguments."""
         Refused.raise_for(self.problems)
         if self._fetched:
             raise Refused(
@@ -64,12 +64,12 @@ class JobFile:
                 f"{self._path}: spec.runtime.spec.entryPoint is missing. Add it, or name the script on the "
                 "command line."
             )
-        return self._workspace.script(self._entry_point), self._arguments
+        return self._project.script(self._entry_point), self._arguments
 
     def settings(self, problems: list[str]) -> tuple[dict[str, Any], list[str]]:
-        """The flags, and a warning for all that they leave out."""
+        """Returns the file's settings as flags, and a warning for each setting that has no effect."""
         problems += self.problems
-        backend, remarks = self._given.get("backend", "oci"), list(self._remarks)
+        backend, warnings = self._given.get("backend", "oci"), list(self._warnings)
         work_dir = self._given.get("staging", self._work_dir)
         try:
             syncing = infrastructure.syncing({**self._env, **self._given.get("env", {})}, work_dir)
@@ -82,7 +82,7 @@ class JobFile:
         env = {"OCI__CLUSTER_TYPE": (self._kind or "").upper(), "OCI__WORKER_COUNT": self._worker_count()}
         servers = {"role": "parameter-server", "replicas": self._servers}
         if backend == "oci":
-            flags |= {**self._place, **self._shape, **syncing, "staging": self._work_dir}
+            flags |= {**self._location, **self._shape, **syncing, "staging": self._work_dir}
             flags["image"] = self._image_uri(problems)
             env |= {"OCI__WORK_DIR": work_dir} if work_dir else {}
             servers |= {key: self._given.get(key, value) for key, value in self._shape.items()}
@@ -93,23 +93,23 @@ class JobFile:
                     "for its namespace. Add one, or give --sync-to."
                 )
         else:
-            remarks += self._left_out(backend, bool(syncing))
+            warnings += self._left_out(backend, bool(syncing))
         flags |= {"env": env | self._env, "pool": [servers] if self._servers else None}
-        return flags, [f"{self._path.name}: {each}" for each in remarks]
+        return flags, [f"{self._path.name}: {each}" for each in warnings]
 
     def _read_cluster(self, cluster: Section) -> None:
         self._name = cluster.take("name", _title)
         self._work_dir = cluster.take("workDir")
         if cluster.take("ephemeral", values.switch) is False:
-            self._remarks.append(f"{cluster.name('ephemeral')} is false, but the cluster ends with its job.")
+            self._warnings.append(f"{cluster.name('ephemeral')} is false, but the cluster ends with its job.")
         main, worker, ps = roles = [cluster.section(key) for key in ("main", "worker", "ps")]
         if (_replicas(main) or 1) > 1:
-            self._remarks.append(f"{main.name('replicas')} has no effect: a job has one main node.")
+            self._warnings.append(f"{main.name('replicas')} has no effect: a job has one main node.")
         self._workers, self._servers = _replicas(worker), _replicas(ps)
 
         images = {part.name("image"): image for part in (cluster, *roles) if (image := part.take("image"))}
         self._image: str | None = next(iter(images.values()), None)
-        self._remarks += [
+        self._warnings += [
             f"{key} has no effect: as under opctl, one image runs every node."
             for key, image in images.items()
             if image != self._image
@@ -120,7 +120,7 @@ class JobFile:
         for config in configs:
             self._read_start_options(config)
         self._env = _variables(configs[0])
-        self._of_roles = [(config.name("env"), _variables(config)) for config in configs[1:]]
+        self._role_variables = [(config.name("env"), _variables(config)) for config in configs[1:]]
 
     def _read_start_options(self, config: Section) -> None:
         options = " ".join(config.take("startOptions", _words) or [])
@@ -128,7 +128,7 @@ class JobFile:
             self._procs, options = count[1], _WORKER_PROCESSES.sub("", options)
         if options.strip():
             names = [word.partition("=")[0] for word in options.split() if word.startswith("-")]
-            self._remarks.append(
+            self._warnings.append(
                 f"{config.name('startOptions')} has no effect: {' '.join(names) or options}."
             )
 
@@ -137,9 +137,9 @@ class JobFile:
         self._arguments = [word for key in ("args", "kwargs") for word in runtime.take(key, _words) or []]
         self._env |= _variables(runtime)
         shared: dict[str, str] = {}
-        for key, variables in self._of_roles:
+        for key, variables in self._role_variables:
             if variables:
-                self._remarks.append(f"{key} is set on every node, not only those: {', '.join(variables)}.")
+                self._warnings.append(f"{key} is set on every node, not only those: {', '.join(variables)}.")
             self._problems += [
                 f"{key} gives {name} a second value, but all nodes get the same variables. Keep one, "
                 "or choose with --env."
@@ -151,7 +151,7 @@ class JobFile:
     def _read_machines(self, machines: Section) -> None:
         display_name = machines.take("displayName", _title)
         self._name = self._name or display_name
-        self._place = infrastructure.place(machines)
+        self._location = infrastructure.location(machines)
         self._shape = infrastructure.shape(machines, self._given)
 
     def _worker_count(self) -> int:
@@ -162,7 +162,7 @@ class JobFile:
         if not self._image or self._given.keys() & {"image", "conda"}:
             return None
         try:
-            return self._workspace.image(self._image) if self._image.startswith("@") else self._image
+            return self._project.image(self._image) if self._image.startswith("@") else self._image
         except Refused as error:
             problems += error.problems
             return None
@@ -170,7 +170,7 @@ class JobFile:
     def _left_out(self, backend: str, syncs: bool) -> list[str]:
         image = self._image and "image" not in self._given
         written = {
-            "infrastructure": any({**self._place, **self._shape}.values()),
+            "infrastructure": any({**self._location, **self._shape}.values()),
             "workDir": self._work_dir,
             "SYNC_ARTIFACTS": syncs,
             f"image {self._image}": image,
@@ -188,12 +188,12 @@ def _data_science_job(value: Any) -> None:
 
 
 def _title(value: Any) -> str:
-    """OCI takes more as a name than we do."""
+    """Converts an OCI display name, which allows more characters, to a valid job name."""
     return values.job_name("".join(filter(str.isprintable, " ".join(values.text(value).split())))[:100])
 
 
 def _replicas(role: Section) -> int:
-    """A role that is written at all has one node, unless it says otherwise."""
+    """Returns a role's number of nodes. A role that appears without `replicas` has one."""
     count: int | None = role.take("replicas", values.whole_number(0, MOST_NODES - 1))
     return int(role.written) if count is None else count
 
@@ -214,7 +214,7 @@ def _scalar(value: Any) -> str:
 
 
 def _words(value: Any) -> list[str]:
-    """opctl joins a list into one line, so an item may hold several words."""
+    """Splits text or a list into words. opctl joins a list into one line, so an item may hold several."""
     items = value if isinstance(value, list) else [value]
     line = " ".join(_scalar(item) for item in items if item is not None)
     try:

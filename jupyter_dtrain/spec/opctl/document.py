@@ -1,4 +1,4 @@
-"""A YAML file as sections that remember which of their keys were asked for."""
+"""Reads a YAML file into sections that track which keys were read, so that the rest can be reported."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _MOST_CHARACTERS = 128 << 10
 
 
 def read_yaml(path: Path) -> Any:
-    """Numbers, dates and switches stay text, so that 1.10, 007 and `no` reach the job as they were typed."""
+    """Parses YAML. Numbers, dates and booleans stay text, so 1.10, 007 and `no` reach the job as typed."""
     text = read_text(path)
     if len(text) > _MOST_CHARACTERS:
         raise Refused(f"{path} is over 128 KiB, which is too large for a job file. Check the path.")
-    if pasted := re.search(r"^ *(-|(- +)?\w+:)?\xa0", text, re.MULTILINE):  # YAML takes it for a letter
+    if pasted := re.search(r"^ *(-|(- +)?\w+:)?\xa0", text, re.MULTILINE):  # YAML reads it as a letter
         line = text.count("\n", 0, pasted.start()) + 1
         raise Refused(f"{path}, line {line}: a no-break space, as from a web page. Type a plain one.")
     try:
@@ -37,7 +37,7 @@ def read_yaml(path: Path) -> Any:
         return builder.construct_document(documents[0]) if documents else None
     except RecursionError:
         raise Refused(f"{path} is nested too deeply to be a job file.") from None
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+    except yaml.MarkedYAMLError as error:  # its message quotes the line, which may hold a secret
         raise Refused(
             f"{path}, line {error.problem_mark.line + 1}: {error.problem}. Indent with spaces, and put "
             'a value that starts with a sign or holds a colon in straight quotes, as in image: "@image".'
@@ -48,11 +48,11 @@ def read_yaml(path: Path) -> Any:
 
 
 def _check(path: Path, documents: list[Any]) -> None:
-    """For what PyYAML lets pass: a repeated key, and aliases that multiply or hold themselves."""
-    waiting, met = list(documents), 0
+    """Refuses what PyYAML accepts: a repeated key, and aliases that expand hugely or contain themselves."""
+    waiting, size = list(documents), 0
     while waiting:
         node = waiting.pop()
-        if (met := met + len(node.value)) > _MOST_CHARACTERS:
+        if (size := size + len(node.value)) > _MOST_CHARACTERS:
             raise Refused(f"{path} is over 128 KiB once its aliases are written out. Check those.")
         if isinstance(node, yaml.ScalarNode):
             continue
@@ -70,7 +70,7 @@ def _check(path: Path, documents: list[Any]) -> None:
 
 
 class Section:
-    """A mapping. An empty key counts as absent, and one that is wrong is added to `problems`."""
+    """Wraps a YAML mapping. An empty key counts as absent, and an invalid one is added to `problems`."""
 
     def __init__(self, content: Any, name: str, problems: list[str]) -> None:
         if not isinstance(content, dict | None):
@@ -86,7 +86,7 @@ class Section:
         return f"{self._name}.{key}".removeprefix(".")
 
     def take(self, key: str, parse: Callable[[Any], Any] = values.text) -> Any:
-        """ADS takes `project_id` for `projectId`, so case and underscores don't count."""
+        """Returns a key's parsed value and marks it as read. As in ADS, `project_id` matches `projectId`."""
         self._asked.append(key)
         written = next((each for each in self._left if each.replace("_", "").lower() == key.lower()), None)
         try:
@@ -109,7 +109,7 @@ class Section:
         return value
 
     def unread(self) -> Iterator[str]:
-        """A sentence on each key, here or below, that nobody has taken."""
+        """Yields a warning for each key, in this section or below it, that was never read."""
         for key in self._left:
             yield f"{self.name(key)} is not supported, so it has no effect.{values.suggest(key, self._asked)}"
         for part in self._parts:

@@ -1,4 +1,4 @@
-"""The part of a job file that only OCI can act on, as flags."""
+"""Translates the OCI-only part of a job file, `spec.infrastructure`, into flags."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from .. import values
 from .document import Section
 
-_PLACE = {
+_LOCATION_KEYS = {
     "project": "projectId",
     "compartment": "compartmentId",
     "subnet": "subnetId",
@@ -18,13 +18,13 @@ _PLACE = {
 }
 
 
-def place(section: Section) -> dict[str, Any]:
-    found = {flag: section.take(key) for flag, key in _PLACE.items()}
+def location(section: Section) -> dict[str, Any]:
+    found = {flag: section.take(key) for flag, key in _LOCATION_KEYS.items()}
     return {**found, "tag": section.take("freeformTags", _tags), "mount": _mounts(section)}
 
 
 def shape(section: Section, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag that chooses another machine also sets aside the sizes that it can't take."""
+    """Returns the shape flags. If a flag chose another machine, the file's sizes apply only to a flex one."""
     details = section.section("shapeConfigDetails")
     found = {
         "machine": section.take("shapeName"),
@@ -38,7 +38,7 @@ def shape(section: Section, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def syncing(env: Mapping[str, str], work_dir: str | None) -> dict[str, Any]:
-    """As under opctl, WORKSPACE is a bucket in the work folder's namespace, and by default that folder."""
+    """Returns the flags for SYNC_ARTIFACTS. The target is the work folder, or the bucket WORKSPACE."""
     if not values.switch(env.get("SYNC_ARTIFACTS") or False):
         return {}
     target = work_dir

@@ -1,4 +1,4 @@
-"""What lies around a job file: opctl's config.ini, and the code that opctl would copy into its image."""
+"""Finds what a job file refers to: opctl's config.ini, and the code that opctl would copy into its image."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from ..files import read_text
 _CODE_IN_IMAGE = "/code/"
 
 
-class Workspace:
+class OpctlProject:
     def __init__(self, job_file: Path) -> None:
         self._file = job_file
         self._folders = list(dict.fromkeys([job_file.parent, Path().absolute()]))
         self._ini = next((path for up in self._folders if os.path.isfile(path := up / "config.ini")), None)
 
     def image(self, alias: str) -> str:
-        """Every name with an @ stands for the image that opctl built last."""
+        """Resolves an `@` alias. As in opctl, every alias means the image that was built last."""
         settings = self._settings()
         if settings.get("registry") and settings.get("tag"):
             return f"{settings['registry']}:{settings['tag']}"
@@ -47,7 +47,7 @@ class Workspace:
             allow_no_value=True, interpolation=None, inline_comment_prefixes=("#", ";")
         )
         try:
-            # Indented, a line would run on the one above it.
+            # Strip each line, or an indented one would continue the value above it.
             ini.read_file(map(str.strip, read_text(self._ini).split("\n")), self._ini.name)
         except configparser.Error as error:
             cause = error.message.partition("\n")[0].rstrip(".")

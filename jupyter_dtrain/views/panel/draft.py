@@ -11,7 +11,7 @@ from ... import backends, context
 from ...errors import DTrainError
 from ...spec import JobSpec, Pool, layers
 from ...spec.flags import Flag, flags_of
-from ...spec.pool import ROLES, Shape, written
+from ...spec.pool import ROLES, Shape, format_keys
 from ...submission.config import BackendConfig, config_files, make_backend_config
 
 Typed = str | bool
@@ -181,6 +181,6 @@ class Draft:
             found = {"nodes": str(int(count) + 1)} if count else {}
             found |= primary
             pools = {role: keys for role, keys in pools.items() if role not in ("primary", "worker")}
-        if rest := [written({"role": role, **keys}) for role, keys in pools.items() if keys]:
+        if rest := [format_keys({"role": role, **keys}) for role, keys in pools.items() if keys]:
             found["pool"] = rest
         return found

@@ -15,7 +15,7 @@ from ...spec import values
 from ...spec.files import edit_toml
 from ...spec.flags import Flag, find
 from ...spec.layers import CONFIG_NAME, SUBMIT_FLAGS, Layer
-from ...spec.pool import keys_of, pool, written
+from ...spec.pool import format_keys, parse_keys, pool
 from ...submission.config import config_files
 from .draft import Draft
 from .review import review
@@ -95,7 +95,7 @@ def _put(table: MutableMapping[str, Any], flags: Mapping[str, Flag], flag: Flag,
             table[key] = [table[key]]
         for item in raw:
             if flag.name == "pool":
-                _refine(table[key], keys_of(item))
+                _refine(table[key], parse_keys(item))
             elif item not in table[key]:
                 table[key].append(item)
 
@@ -103,10 +103,10 @@ def _put(table: MutableMapping[str, Any], flags: Mapping[str, Flag], flag: Flag,
 def _refine(pools: list[Any], keys: dict[str, Any]) -> None:
     same = [index for index, each in enumerate(pools) if pool(each).role == keys["role"]]
     if not same:
-        pools.append(keys if pools and isinstance(pools[0], Mapping) else written(keys))
+        pools.append(keys if pools and isinstance(pools[0], Mapping) else format_keys(keys))
         return
     old = pools[same[-1]]
-    merged = old if isinstance(old, MutableMapping) else keys_of(str(old))
+    merged = old if isinstance(old, MutableMapping) else parse_keys(str(old))
     merged.update({key: value for key, value in keys.items() if key != "role"})
     if merged is not old:
-        pools[same[-1]] = written(merged)
+        pools[same[-1]] = format_keys(merged)
