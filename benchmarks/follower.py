@@ -46,7 +46,7 @@ def record_job(nodes: int) -> JobFolder:
     )
     with store.draft(job_id) as draft:
         draft.create(record, Launch(job_id, "none", (Node(procs=RANKS // nodes),) * nodes))
-        draft.site.private.mkdir()
+        draft.paths.private.mkdir()
         return store.publish(draft)
 
 
@@ -54,9 +54,9 @@ class Agent:
     """Writes a step's events at once, or this process could not keep the pace for all of them."""
 
     def __init__(self, folder: JobFolder, node: int, stack: contextlib.ExitStack) -> None:
-        stream = folder.site.out / "events" / f"0-{node}-0"
+        stream = folder.paths.out / "events" / f"0-{node}-0"
         stream.mkdir(parents=True)
-        stack.enter_context(Lock(folder.site.private / f"{node}.lock"))
+        stack.enter_context(Lock(folder.paths.private / f"{node}.lock"))
         self._file = stack.enter_context(segment_path(stream, 0).open("ab", buffering=0))
         self._ranks, self._numbers = folder.launch.ranks_of(node), itertools.count()
         self.tell(kind="node", state="up")

@@ -26,7 +26,7 @@ def store_of(jobs: int) -> JobStore:
 
 def job_with_log(store: JobStore, size: int) -> str:
     folder = add_finished_job(store, 0)
-    writer = EventWriter(folder.site.out, 0)
+    writer = EventWriter(folder.paths.out, 0)
     for _ in range(size // len(CHUNK) + 1):
         writer.write("log", rank=0, text=CHUNK)
     return folder.id

@@ -1,12 +1,16 @@
-"""The seam between a job and the place where it runs. See docs/internals/writing-a-backend.md."""
+"""Defines the interface between a job and the place where it runs. See docs/internals/writing-a-backend.md.
+
+Every backend subclasses `Backend`. The `Supports…` protocols add features that only some platforms have.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from ..errors import Refused
 from ..runtime.protocol.launch import Launch, Node, Source
@@ -15,32 +19,38 @@ from ..spec.accelerator import Accelerator
 
 OptionsT = TypeVar("OptionsT")
 Request = dict[str, Any]  # the backend's own description of a job; keys with a leading _ are not shown
-ProgressFn = Callable[[str], object]  # shows what is going on, and raises once the job has been cancelled
+ProgressFn = Callable[[str], object]  # shows a line of progress, and raises once the job has been cancelled
 
 RECORD = "job.json"  # beside the launch file
+
+# The keys of a job's description that a backend may or may not support.
+OPTIONAL_FLAGS = frozenset(
+    {"machine", "accelerator", "cpus", "memory", "disk", "spot", "topology"}
+    | {"image", "image_repo", "dockerfile", "package", "staging", "secret reference"}
+)
 
 
 @dataclass(frozen=True)
 class AttemptPaths:
-    """A job as its backend knows it."""
+    """Holds the id and the local paths of one attempt. A backend treats each attempt as a separate job."""
 
     id: str
     bundle: Path
     launch: Path  # the file that each agent is given
-    out: Path  # where the agents' output must arrive
-    private: Path  # for the backend's own use
-    cache: Path  # the same, but shared by all jobs
-    attempt: int = 0  # each has its own id, bundle, launch file and private folder, and all share `out`
+    out: Path  # where the agents' output must arrive; shared by all attempts
+    private: Path  # for the backend's own notes on this attempt
+    cache: Path  # for the backend's own use, shared by all jobs
+    attempt: int = 0
 
     @property
     def job_id(self) -> str:
-        """The same for all attempts."""
+        """Returns the id that all attempts of the job share."""
         return self.id.rpartition("-")[0] if self.attempt else self.id
 
 
 @dataclass(frozen=True)
 class PlanInput:
-    """What a backend plans from."""
+    """Holds everything that a backend builds its request from."""
 
     name: str
     spec: JobSpec
@@ -51,126 +61,112 @@ class PlanInput:
 
 @dataclass(frozen=True)
 class PlanNotes:
+    """Holds what the user is told about a job that is accepted."""
+
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class NodeLayout:
+    """Holds a job's nodes, and notes for the user on how they were chosen."""
+
     nodes: tuple[Node, ...]
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class MachineType:
-    """A machine, with one of the accelerators that it takes, or with none."""
-
-    machine: str
-    accelerator: Accelerator | None = None
-    size: str = ""  # such as "4 cores, 15 GiB"
-
-
-@dataclass(frozen=True)
 class NodePython:
-    """What is known beforehand of the nodes' Python."""
+    """Describes what is known about the nodes' Python before the job starts."""
 
     version: tuple[int, int] | None = None
-    interpreter: str | None = None  # if it is on this machine
-    is_kernels: bool = False  # so it has the kernel's packages already
-    is_users: bool = False  # so its packages are compared with the kernel's, and stay as they are
+    interpreter: str | None = None  # its path, if it is on this machine
+    is_kernels: bool = False  # it is the kernel's, so it has the kernel's packages already
+    is_users: bool = False  # the user chose it, so its packages are compared with the kernel's, not replaced
     keep: tuple[str, ...] = ()  # distributions that the nodes themselves depend on
 
 
 @dataclass(frozen=True)
 class Status:
-    over: bool = False  # nothing of the job runs, or will
-    gone: Mapping[int, str] = field(default_factory=dict)  # nodes whose agent has exited, and how
-    activity: str = ""  # such as "queued"
-    error: str = ""  # a failure that no agent could report, such as a quota; after its first line, advice
-    cancelled: bool = False  # by anyone, such as in the vendor's console
-    link: str = ""  # to the job in that console
-    details: Mapping[str, str] = field(default_factory=dict)  # of its machines, for the verb `status`
-    interrupted: bool = False  # the `error` is a preemption or a machine's fault, so --retries tries again
+    """Describes an attempt as its backend sees it."""
 
-    def cancelling(self) -> Status:
-        return replace(self, cancelled=True)
+    finished: bool = False  # nothing of the attempt is running, or will run
+    exited_nodes: Mapping[int, str] = field(default_factory=dict)  # how each such node's agent ended
+    activity: str = ""  # for display only, such as "queued"
+    error: str = ""  # a failure that no agent could report, such as a quota; later lines are advice
+    cancelled: bool = False  # by anyone, including in the vendor's console
+    link: str = ""  # to the job in that console
+    details: Mapping[str, str] = field(default_factory=dict)  # about its machines, for the verb `status`
+    interrupted: bool = False  # the `error` is a preemption or a machine's fault, so --retries applies
+    awaits_submitter: bool = False  # only the machine that submitted the job can move it on
 
 
 @dataclass(frozen=True)
 class Check:
+    """Holds one line of `doctor`'s report."""
+
     subject: str
     finding: str
     fix: str = ""  # given only where something is wrong
 
 
 @dataclass(frozen=True)
+class MachineType:
+    """Describes a machine together with one accelerator that it can have, or with none."""
+
+    machine: str
+    accelerator: Accelerator | None = None
+    size: str = ""  # such as "4 cores, 15 GiB"
+
+
+class ClusterState(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    SUSPENDED = "suspended"
+    FAILED = "failed"
+    STOPPING = "stopping"
+
+
+@dataclass(frozen=True)
 class Cluster:
-    """A long-lived one."""
+    """Describes a long-lived cluster."""
 
     name: str
-    state: str  # starting, ready, suspended, failed or stopping
+    state: ClusterState
     shape: str = ""  # such as "head + 2 workers × 1 GPU"
     activity: str = ""  # why it is not ready
     link: str = ""  # to its dashboard
-    nodes: tuple[str, ...] = ()  # a line on each
+    nodes: tuple[str, ...] = ()  # one line for each
     ours: bool = True  # made by jupyter-dtrain
 
 
-def bare_record(
-    job_id: str, name: str, submitted_at: float, backend: str, request: Request
-) -> dict[str, Any]:
-    """For `discover`, where a job's own record is not to be had."""
-    known = {"id": job_id, "name": name, "submitted_at": submitted_at, "backend": backend, "request": request}
-    unknown = dict.fromkeys(("python", "backend_class", "framework", "shape"), "")
-    return {**known, **unknown, "origin": {"folder": ""}, "options": {}, "format": 1}
-
-
 class Backend(ABC, Generic[OptionsT]):
-    Options: ClassVar[type[Any]]  # a dataclass whose fields are declared with `spec.flags.flag`
-    honours: ClassVar[frozenset[str]] = frozenset()  # of `OPTIONAL`, the keys that it acts on
-    roles: ClassVar[frozenset[str]] = frozenset({"primary", "worker", "parameter-server", "evaluator"})
-    ignores_the_rest: ClassVar[bool] = False  # with a note, where any other backend refuses the job
-    default_timeout: ClassVar[float | None] = 24 * 3600
-    poll_seconds: ClassVar[float] = 5
-    remote: ClassVar[bool] = True  # so a bundle gets a trial load, and its SDK stays out of the kernel
-    stops_by_itself: ClassVar[bool] = False  # all nodes, once one of them has failed
-    seconds_to_save: ClassVar[float] = 5  # that a stopped node has for its files
-    engine: ClassVar[str | None] = None  # the framework whose cluster it is
-    audience: ClassVar[tuple[str, ...]] = ()  # the options that say which server gets a credential
-    brings_mpi: ClassVar[bool] = False  # in its default image
-    keeps_clusters: ClassVar[bool] = False  # so it has the methods of the verb `cluster`
+    """Starts one agent on each of a job's nodes, and brings their output back."""
 
-    OPTIONAL = (
-        "machine",
-        "accelerator",
-        "cpus",
-        "memory",
-        "disk",
-        "spot",
-        "image",
-        "topology",
-        "secret reference",
-        "package",
-        "image_repo",
-        "dockerfile",
-        "staging",
-    )
+    Options: ClassVar[type[Any]]  # a dataclass whose fields are declared with `spec.flags.flag`
+    supported_flags: ClassVar[frozenset[str]] = frozenset()  # those of `OPTIONAL_FLAGS` that it acts on
+    roles: ClassVar[frozenset[str]] = frozenset({"primary", "worker", "parameter-server", "evaluator"})
+    ignores_unsupported: ClassVar[bool] = False  # other flags and roles get a note, and not a refusal
+    default_timeout: ClassVar[float | None] = 24 * 3600
+    remote: ClassVar[bool] = True  # its bundles get a load check, and its SDK stays out of the kernel
+    stops_by_itself: ClassVar[bool] = False  # all nodes stop once one has failed, with no `cancel`
+    seconds_to_save: ClassVar[float] = 5  # how long a stopped node may take to send its files
+    engine: ClassVar[str | None] = None  # "ray" or "dask", if the backend is a cluster of that framework
+    audience: ClassVar[tuple[str, ...]] = ()  # the options that say which server a credential is for
+    brings_mpi: ClassVar[bool] = False  # its default image has an MPI launcher
+    poll_seconds: float = 5
 
     def __init__(self, options: OptionsT) -> None:
         self.options = options
 
-    # In the kernel: no side effect, no network and no SDK.
-
-    def catalogue(self, role: str) -> Sequence[MachineType]:
-        """What the panel lists for a pool, the smallest first. With no offers, it has free fields."""
-        return ()
+    # Planning runs in the kernel: no side effect, no network and no SDK.
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
-        """The pools with the backend's defaults. Raises `Refused` for all that the backend would refuse."""
+        """Returns the pools with the backend's defaults. Raises `Refused` with every problem it finds."""
         return tuple(pools)
 
     def layout(self, pools: Sequence[Pool], framework: str) -> NodeLayout:
-        """The nodes that these pools come to."""
+        """Turns the pools into nodes. By default a node runs one process for each GPU."""
         return NodeLayout(
             tuple(
                 Node(pool.role, pool.procs or gpus or 1, gpus=gpus)
@@ -181,97 +177,122 @@ class Backend(ABC, Generic[OptionsT]):
         )
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+        """Returns what is known about the Python that the nodes will run."""
         return NodePython()
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
-        """How a path of this machine, or a URI, gets to `path` on a node. Raises `Refused` if it can't."""
+        """Returns how `source`, a local path or a URI, reaches `path` on a node. May raise `Refused`."""
         if "://" not in source and not Path(source).exists():
             raise Refused(f"there is no {source} on this machine. Check the path.")
         return Source.here(source)
 
     @abstractmethod
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
-        """What `submit` will be given, and `--dry-run` prints. Raises `Refused` for a job that can't run."""
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
+        """Returns the request that `submit` will get and `--dry-run` prints. May raise `Refused`."""
 
-    def remarks(self, brief: PlanInput) -> PlanNotes:
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
+        """Returns notes and warnings about the job. May raise `Refused`."""
         return PlanNotes()
 
-    # In the follower. A `Refused` from `submit` fails the job. Any other error counts as lost contact,
-    # and the call is made again.
+    # These run in the follower. A `Refused` from `submit` fails the job. Any other error counts as lost
+    # contact, and the call is made again.
 
     @abstractmethod
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        """Start an agent on each node. Called only after `status` has returned None."""
+        """Starts an agent on each node. Called only after `status` has returned None."""
 
     @abstractmethod
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        """None if the backend has never heard of `site.id`."""
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        """Returns the attempt's status, or None if the backend has no job with the id `paths.id`."""
 
     @abstractmethod
-    def read(self, site: AttemptPaths, request: Request) -> None:
-        """Bring `site.out` up to date with what the agents have written."""
+    def read(self, paths: AttemptPaths, request: Request) -> None:
+        """Brings `paths.out` up to date with what the agents have written."""
 
     @abstractmethod
-    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        """Ask the agents to stop; with `force`, end them. May be called more than once."""
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        """Asks the agents to stop, or with `force` ends them. May be called more than once."""
 
-    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
-        """Make an empty file, `asks/<name>`, appear in each agent's output folder."""
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        """Makes the empty file `asks/<name>` appear in each agent's output folder."""
         raise Refused("This backend can't reach a running job's ranks.")
 
-    def release(self, site: AttemptPaths, request: Request) -> None:
-        """Tear down what was made for this job alone. Called once all is read, or after a refused `submit`.
+    def release(self, paths: AttemptPaths, request: Request) -> None:
+        """Tears down what was made for this attempt alone, once it is fully read or its `submit` is refused.
 
-        May be called more than once, and neither `status` nor `read` is called afterwards.
+        May be called more than once. Neither `status` nor `read` is called afterwards.
         """
 
-    # In a short-lived process.
+    # These run in a short-lived process.
 
     @abstractmethod
     def diagnose(self, spec: JobSpec) -> list[Check]:
-        """What `doctor` says."""
+        """Returns the checks that `doctor` prints."""
 
     @abstractmethod
-    def delete(self, site: AttemptPaths, request: Request) -> None:
-        """Remove what a finished job has left on the backend. May be called more than once."""
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        """Removes what a finished attempt has left on the backend. May be called more than once."""
+
+
+@runtime_checkable
+class SupportsCatalogue(Protocol):
+    """A backend that lists its machines, so that the panel can offer them in place of free fields."""
+
+    def catalogue(self, role: str) -> Sequence[MachineType]:
+        """Returns the machines for a pool of this role, the smallest first. Runs in the kernel."""
+
+
+@runtime_checkable
+class SupportsDiscovery(Protocol):
+    """A backend whose jobs can be listed and followed from other machines."""
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        """Recent jobs from any machine, or that one: each a `record`, `state`, `started_at`, `ended_at`."""
-        return []
+        """Returns recent attempts, or that one, each with `record`, `state`, `started_at` and `ended_at`."""
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        """Fetch the bundle and the launch file of a job that `discover` has found."""
-        raise NotImplementedError
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        """Fetches the bundle and the launch file of an attempt that `discover` has found."""
 
-    def register(self, site: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
-        """Put the job's model into the backend's registry, and return its name there."""
-        raise Refused(f"Job {site.id} ran on a backend with no model registry. `download` gets its files.")
 
-    def unregister(self, site: AttemptPaths, request: Request) -> list[str]:
-        """Remove the job's registered models, and return their names."""
-        return []
+@runtime_checkable
+class SupportsModels(Protocol):
+    """A backend with a model registry, for the verb `register`."""
 
-    # With `keeps_clusters`. The plan is made in the kernel, and the rest in a short-lived process.
+    def register_model(self, paths: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
+        """Puts the job's model into the registry, and returns its name there."""
+
+    def delete_models(self, paths: AttemptPaths, request: Request) -> list[str]:
+        """Removes the job's registered models, and returns their names."""
+
+
+@runtime_checkable
+class SupportsClusters(Protocol):
+    """A backend with long-lived clusters, for the verb `cluster`. The first two methods run in the kernel."""
 
     def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
-        """What `cluster_up` will be given, and `--dry-run` prints."""
-        raise NotImplementedError
+        """Returns the request that `cluster_up` will get and `--dry-run` prints."""
 
-    def place_of_clusters(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """From the options as `given`, those by which the sidebar finds the clusters from any folder."""
+    def cluster_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the options with which the sidebar finds the clusters again, from any folder."""
         return {key: value for key, value in given.items() if key != "cluster"}
 
     def cluster_up(
-        self, request: Request, secrets: Mapping[str, str], wait: bool, say: ProgressFn
+        self, request: Request, secrets: Mapping[str, str], wait: bool, progress: ProgressFn
     ) -> Cluster:
-        """With `wait`, it returns once the cluster is ready, and till then says why it is not."""
-        raise NotImplementedError
+        """Creates the cluster. With `wait`, reports why it is not ready until it is."""
 
     def clusters(self, name: str | None) -> list[Cluster]:
-        """All, or that one with its nodes. Raises `Refused` if there is none of that name."""
-        raise NotImplementedError
+        """Returns all clusters, or the named one with its nodes. Raises `Refused` for an unknown name."""
 
-    def cluster_down(self, name: str, say: ProgressFn) -> None:
-        raise NotImplementedError
+    def cluster_down(self, name: str, progress: ProgressFn) -> None:
+        """Removes the cluster."""
+
+
+def bare_record(
+    job_id: str, name: str, submitted_at: float, backend: str, request: Request
+) -> dict[str, Any]:
+    """Returns a minimal record for `discover`, for a job whose own record is not available."""
+    known = {"id": job_id, "name": name, "submitted_at": submitted_at, "backend": backend, "request": request}
+    unknown = dict.fromkeys(("python", "backend_class", "framework", "shape"), "")
+    return {**known, **unknown, "origin": {"folder": ""}, "options": {}, "format": 1}

@@ -43,18 +43,18 @@ def place_data(source: Source) -> Source:
     return Source(source.origin, copied=True, cached=source.cached)
 
 
-def pack_luggage(site: AttemptPaths) -> Path:
+def pack_luggage(paths: AttemptPaths) -> Path:
     """One archive of all that a node needs: bundle/, launch.json, job.json and data/."""
-    members = [(f"bundle/{name}", path) for name, path in archives.members(site.bundle)]
-    members += [(path.name, path) for path in (site.launch, site.launch.with_name(RECORD))]
-    site.private.mkdir(exist_ok=True)
-    with tarfile.open(site.private / "luggage", "w", dereference=True) as archive:
+    members = [(f"bundle/{name}", path) for name, path in archives.members(paths.bundle)]
+    members += [(path.name, path) for path in (paths.launch, paths.launch.with_name(RECORD))]
+    paths.private.mkdir(exist_ok=True)
+    with tarfile.open(paths.private / "luggage", "w", dereference=True) as archive:
         for name, path in members:
             archive.add(path, name, recursive=False)
-        for number, source in enumerate(Launch.read(site.launch).data.values()):
+        for number, source in enumerate(Launch.read(paths.launch).data.values()):
             if source.copied and not source.driver:
                 _add_data(archive, Path(source.origin), f"data/{number}")
-    return site.private / "luggage"
+    return paths.private / "luggage"
 
 
 def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
@@ -66,14 +66,14 @@ def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
         raise Refused(f"{error.filename} can't be read: {error.strerror}.\nCheck --data.") from None
 
 
-def unpack_luggage(luggage: Path, site: AttemptPaths) -> None:
+def unpack_luggage(luggage: Path, paths: AttemptPaths) -> None:
     """The bundle and the launch file, for a machine that adopts the job."""
     with tarfile.open(luggage) as archive:
         for member in archive:
             if _ADOPTED.fullmatch(member.name) and member.isdir():
-                (site.launch.parent / member.name).mkdir(parents=True, exist_ok=True)
+                (paths.launch.parent / member.name).mkdir(parents=True, exist_ok=True)
             elif _ADOPTED.fullmatch(member.name) and member.isfile():
-                with _open(site.launch.parent / member.name, member.mode) as file:
+                with _open(paths.launch.parent / member.name, member.mode) as file:
                     shutil.copyfileobj(cast(BinaryIO, archive.extractfile(member)), file)
 
 
@@ -84,18 +84,18 @@ def _open(path: Path, mode: int) -> BinaryIO:
 
 
 def agents_variables(
-    site: AttemptPaths, secrets: Mapping[str, str], staging: str | None = None
+    paths: AttemptPaths, secrets: Mapping[str, str], staging: str | None = None
 ) -> dict[str, str]:
     """The secrets, and what it takes to reach the job's stores. They must travel as secrets do."""
-    sources = [*Launch.read(site.launch).data.values(), *([Source(staging)] if staging else [])]
+    sources = [*Launch.read(paths.launch).data.values(), *([Source(staging)] if staging else [])]
     return {**credentials_to_lend(sources, os.environ, all_settings=True), **secrets}
 
 
 class OutputDownloader:
-    """Brings `site.out` up to date from a depot. A parcel can be applied twice, so a crash does no harm."""
+    """Brings `paths.out` up to date from a depot. A parcel can be applied twice, so a crash does no harm."""
 
-    def __init__(self, site: AttemptPaths) -> None:
-        self._site, self._file = site, site.private / "depot.json"
+    def __init__(self, paths: AttemptPaths) -> None:
+        self._paths, self._file = paths, paths.private / "depot.json"
         saved = json.loads(self._file.read_bytes() if self._file.exists() else "{}")
         self._next: int = saved.get("next", 0)
         self._state = batches.State(**saved.get("state", {}))
@@ -130,7 +130,7 @@ class OutputDownloader:
         state, slices = batches.unpack(parcel)
         for name, offset, mode, data in slices:
             if _OUTPUT.fullmatch(name) or SEALED.fullmatch(name):
-                with _open(self._site.out / name, mode) as file:
+                with _open(self._paths.out / name, mode) as file:
                     if not offset and not name.startswith("events/"):  # an earlier attempt's may be longer
                         file.truncate()
                     file.seek(offset)

@@ -62,25 +62,29 @@ class Staging:
 
     # To the store
 
-    def put(self, site: AttemptPaths, uploads: Iterable[str], say: ProgressFn) -> list[tuple[str, Path]]:
+    def put(
+        self, paths: AttemptPaths, uploads: Iterable[str], progress: ProgressFn
+    ) -> list[tuple[str, Path]]:
         """`uploads` are local files and folders. Returns the part of the bundle that is not in blobs/."""
-        blobs = {str(path.relative_to(site.bundle)): _blob_key(path) for path in _large_files(site.bundle)}
+        blobs = {str(path.relative_to(paths.bundle)): _blob_key(path) for path in _large_files(paths.bundle)}
         data = {source: _data_key(Path(source)) for source in uploads}
         # First, so that a `delete` elsewhere spares what this job is about to find there.
         self._uses.write(json.dumps({"blobs": blobs, "data": data}).encode())
-        site.private.mkdir(exist_ok=True)  # from here on, there is something to remove
+        paths.private.mkdir(exist_ok=True)  # from here on, there is something to remove
         for name, key in blobs.items():
             if not (self.shared / key).exists():
-                storage.upload(site.bundle / name, self.shared / key, _reporter("uploading", say))
+                storage.upload(paths.bundle / name, self.shared / key, _reporter("uploading", progress))
         for source, key in data.items():
-            storage.upload(Path(source), self.shared / key, _reporter(f"uploading {Path(source).name}", say))
+            storage.upload(
+                Path(source), self.shared / key, _reporter(f"uploading {Path(source).name}", progress)
+            )
 
-        rest = [(name, path) for name, path in archives.members(site.bundle) if name not in blobs]
-        with (site.private / _ARCHIVE).open("wb") as file, archives.compressed(file) as output:
+        rest = [(name, path) for name, path in archives.members(paths.bundle) if name not in blobs]
+        with (paths.private / _ARCHIVE).open("wb") as file, archives.compressed(file) as output:
             archives.write_tar(rest, output)
-        storage.upload(site.private / _ARCHIVE, self.job / _ARCHIVE, _reporter("uploading", say))
-        (site.private / _ARCHIVE).unlink()
-        for path in (site.launch, site.launch.with_name(RECORD)):
+        storage.upload(paths.private / _ARCHIVE, self.job / _ARCHIVE, _reporter("uploading", progress))
+        (paths.private / _ARCHIVE).unlink()
+        for path in (paths.launch, paths.launch.with_name(RECORD)):
             (self.job / path.name).write(path.read_bytes())
         return rest
 
@@ -106,14 +110,14 @@ class Staging:
             fetch_tree(self.out / name, out / name)
         self._fetch_checkpoints(out / CHECKPOINTS)
 
-    def fetch_job(self, site: AttemptPaths) -> None:
+    def fetch_job(self, paths: AttemptPaths) -> None:
         """What `put` has sent, for a machine that has none of it."""
-        site.launch.write_bytes((self.job / site.launch.name).read())
+        paths.launch.write_bytes((self.job / paths.launch.name).read())
         with tarfile.open(fileobj=io.BytesIO((self.job / _ARCHIVE).read())) as archive:
-            archive.extractall(site.bundle, filter="data")
+            archive.extractall(paths.bundle, filter="data")
         for name, key in json.loads(self._uses.read())["blobs"].items():
-            if (site.bundle / name).resolve().is_relative_to(site.bundle.resolve()):
-                storage.download(self.shared / key, site.bundle / name)
+            if (paths.bundle / name).resolve().is_relative_to(paths.bundle.resolve()):
+                storage.download(self.shared / key, paths.bundle / name)
 
     def remove(self) -> None:
         """The job's own, and what it alone used of the shared."""
@@ -187,5 +191,5 @@ def _read_if_there(location: storage.Location) -> bytes | None:
         return None
 
 
-def _reporter(doing: str, say: ProgressFn) -> storage.Progress:
-    return lambda done, total: say(f"{doing}: {format_size(done)} of {format_size(total)}")
+def _reporter(doing: str, progress: ProgressFn) -> storage.Progress:
+    return lambda done, total: progress(f"{doing}: {format_size(done)} of {format_size(total)}")

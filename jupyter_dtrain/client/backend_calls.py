@@ -34,7 +34,7 @@ _PATIENCE = dict.fromkeys(("diagnose", "discover", "clusters"), 300.0)
 def for_attempt(attempt: AttemptFolder, method: str, *arguments: Any) -> Any:
     record = attempt.job.record
     where = (record.backend_class, record.options)
-    return call(*where, method, attempt.site, attempt.request, *arguments, python=record.python)
+    return call(*where, method, attempt.paths, attempt.request, *arguments, python=record.python)
 
 
 def call(
@@ -42,19 +42,19 @@ def call(
     options: Mapping[str, Any],
     method: str,
     *arguments: Any,
-    say: ProgressFn | None = None,
+    progress: ProgressFn | None = None,
     python: str = "",
 ) -> Any:
-    """With `say`, the method is given one as its last argument. `python` is an interpreter with the SDK."""
+    """With `progress`, the method gets one as its last argument. `python` is one that has the SDK."""
     backend = (backend_class, options, credentials.at_hand(backend_class, options))
     if backends.is_here(backend_class) and not backends.load(backend_class).remote:
-        return getattr(backends.create(*backend), method)(*arguments, *filter(None, [say]))
+        return _invoke(backends.create(*backend), method, *arguments, *filter(None, [progress]))
     command = command_for(__name__, python=python if os.path.exists(python) else "")
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with _start(command, log) as helper, _in_time(helper, _PATIENCE.get(method)):
             assert helper.stdin and helper.stdout
             with contextlib.suppress(BrokenPipeError), contextlib.closing(helper.stdin):
-                pickle.dump((backend, method, arguments, bool(say)), helper.stdin)
+                pickle.dump((backend, method, arguments, bool(progress)), helper.stdin)
                 helper.stdin.flush()
                 while helper.stdout.peek(1).startswith(b"["):  # type: ignore[attr-defined]
                     kind, content = json.loads(helper.stdout.readline(), object_hook=_decode)
@@ -62,13 +62,18 @@ def call(
                         raise _ERRORS[kind](content)
                     if kind == "answer":
                         return content
-                    if say:
-                        say(content)
+                    if progress:
+                        progress(content)
                 if helper.stdout.read(1):
                     raise DTrainError(f"{command[0]} has an older jupyter-dtrain. Upgrade it there.")
         log.seek(0)
         last_words = "".join(log.read().strip().splitlines()[-1:]) or "it was killed"
     raise DTrainError(f"The backend could not {method.replace('_', ' ')}: {last_words}")
+
+
+def _invoke(backend: object, method: str, *arguments: Any) -> Any:
+    """Calls the method. Returns None if it belongs to an optional protocol that the backend lacks."""
+    return getattr(backend, method)(*arguments) if hasattr(backend, method) else None
 
 
 def _start(command: list[str], log: IO[str]) -> subprocess.Popen[bytes]:
@@ -120,8 +125,8 @@ def main() -> None:
         os.dup2(2, 1)  # SDKs print
         backend, method, arguments, talks = pickle.load(sys.stdin.buffer)
         threading.Thread(target=_end_with_caller, daemon=True).start()
-        say = [lambda text: _send(reply, "news", text)] if talks else []
+        progress = [lambda text: _send(reply, "news", text)] if talks else []
         try:
-            _send(reply, "answer", getattr(backends.create(*backend), method)(*arguments, *say))
+            _send(reply, "answer", _invoke(backends.create(*backend), method, *arguments, *progress))
         except DTrainError as error:
             _send(reply, "refused" if isinstance(error, Refused) else "error", str(error))

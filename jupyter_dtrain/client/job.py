@@ -60,7 +60,7 @@ class Job:
     def metrics(self) -> list[dict[str, Any]]:
         """Each report of metrics so far, logged or printed, with its `rank`, `step`, `time` and `attempt`."""
         self._handle.snapshot(figures=False)
-        return read_metrics(self._handle.folder.site.out)
+        return read_metrics(self._handle.folder.paths.out)
 
     @front_door
     def result(self, name: str | None = None) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import DTrainError, JobFailed, WaitTimeout
+from ..errors import DTrainError, JobFailed, Refused, WaitTimeout
 from ..follower.supervisor import FollowerSupervisor
 from ..locks import Lock
 from ..runtime.changes.summary import FORMAT_1, SUMMARY, Summary
@@ -93,7 +93,7 @@ class JobHandle:
     def output(self) -> Path:
         """The folder that its events are arriving in."""
         self._reviver.ensure_follower()
-        return self.folder.site.out
+        return self.folder.paths.out
 
     def log_reader(self, rank: int | None = None, *, tracebacks: bool = True) -> LogReader:
         ranks = self.folder.launch.world_size
@@ -106,7 +106,7 @@ class JobHandle:
         from ..runtime.results import load_results
 
         with self.reading_results():
-            return load_results(self.folder.results, self.folder.site.bundle, namespace, names)
+            return load_results(self.folder.results, self.folder.paths.bundle, namespace, names)
 
     @property
     def has_results(self) -> bool:
@@ -115,7 +115,7 @@ class JobHandle:
     @property
     def runs_notebook_code(self) -> bool:
         """Whether its program is a cell or a function, and not a file."""
-        with self.folder.reading(self.folder.site.bundle / MANIFEST) as path:
+        with self.folder.reading(self.folder.paths.bundle / MANIFEST) as path:
             return json.loads(path.read_bytes())["program"]["kind"] in ("cell", "call")
 
     def summary(self) -> Summary | None:
@@ -175,7 +175,12 @@ class JobHandle:
         if not self.finished:
             raise DTrainError(f"Job {self.id} has not ended. Wait for it first: dtrain wait {self.id}")
         self.raise_unless_succeeded()
-        return str(backend_calls.for_attempt(attempts.begun(self.folder)[-1], "register", choices))
+        name = backend_calls.for_attempt(attempts.begun(self.folder)[-1], "register_model", choices)
+        if name is None:
+            raise Refused(
+                f"Job {self.id} ran on a backend with no model registry. `download` gets its files."
+            )
+        return str(name)
 
     def delete(self, *, models: bool = False) -> list[str]:
         """Returns the registered models that went with it."""
@@ -184,7 +189,8 @@ class JobHandle:
             if not self.snapshot(figures=False).state.finished:
                 raise DTrainError(f"Job {self.id} has not ended. Cancel it first: dtrain cancel {self.id}")
             begun = attempts.begun(self.folder)
-            removed = backend_calls.for_attempt(begun[-1], "unregister") if models else []
+            if models:
+                removed = backend_calls.for_attempt(begun[-1], "delete_models") or []
             for attempt in begun:
                 backend_calls.for_attempt(attempt, "delete")
         except Unreadable:

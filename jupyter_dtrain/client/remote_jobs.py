@@ -75,11 +75,11 @@ def _fetch(place: BackendConfig, first: _Found, draft: JobFolder) -> None:
     """The earliest attempt that the backend still has. Its follower finds the later ones."""
     attempt, request = AttemptFolder(draft, first.attempt), first.record.request
     attempt.path.mkdir(parents=True, exist_ok=True)
-    backend_calls.call(place.backend_class, place.options, "adopt", attempt.site, request)
+    backend_calls.call(place.backend_class, place.options, "adopt", attempt.paths, request)
     draft.create(first.record, attempt.launch)
     if attempt.number:
         attempt.create(request, attempt.launch, first.unseen())
-        link_bundle(attempt.site.bundle, draft.site.bundle)
+        link_bundle(attempt.paths.bundle, draft.paths.bundle)
     attempt.sent.touch()
 
 
@@ -105,7 +105,7 @@ def _discover(store: JobStore, place: BackendConfig, job_id: str | None) -> list
 
 
 def _attempts(place: BackendConfig, job_id: str | None) -> Iterator[_Found]:
-    for found in backend_calls.call(place.backend_class, place.options, "discover", job_id):
+    for found in backend_calls.call(place.backend_class, place.options, "discover", job_id) or ():
         with contextlib.suppress(TypeError, KeyError, ValueError):  # of a newer format
             record = Record.from_json(found["record"])
             name, attempt = split_id(record.id)

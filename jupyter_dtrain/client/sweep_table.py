@@ -55,7 +55,7 @@ def table_of(store: JobStore, trials: tuple[Snapshot, ...]) -> Table:
 def last_metrics(store: JobStore, trial: Snapshot) -> dict[str, float]:
     """Returns the last value of every metric, from the events, since a snapshot has only a selection."""
     every = Curves(most=None, buckets=2)
-    for event in EventReader(store.folder(trial.id).site.out).read():
+    for event in EventReader(store.folder(trial.id).paths.out).read():
         every.add(event)
     return {curve.name: curve.points[-1][1] for curve in every.curves() if curve.points}
 

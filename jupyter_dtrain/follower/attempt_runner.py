@@ -33,7 +33,7 @@ class AttemptRunner:
         record = attempt.job.record
         self.backend = backends.create(record.backend_class, record.options, secrets)
         self._lacking = [name for name in record.credential_names if name not in secrets]
-        self._job = (attempt.site, attempt.request)
+        self._job = (attempt.paths, attempt.request)
         self._sender = AttemptSender(attempt, self.backend, secrets, progress.course, saver)
         self.stopper = Stopper(attempt, self.backend, progress)
         self._started = time.monotonic()
@@ -59,7 +59,7 @@ class AttemptRunner:
         if status and status.cancelled and self._is_a_cancel():
             request_cancel(self.attempt.job)
         if known or self.attempt.sent.exists():
-            if not (status and status.over):
+            if not (status and status.finished):
                 with _noting(errors):
                     self.stopper.stop_if_due(informed=self._informed)
             elif self.backend.remote and not self._failed_calls:  # else the card says what failed
@@ -87,7 +87,7 @@ class AttemptRunner:
         """Once all the events before it are folded in."""
         self._progress.course.add_status(status, forced=self.stopper.forced)
         self._informed = True
-        if not status.over:
+        if not status.finished:
             self.stopper.note_silence()
             with contextlib.suppress(Exception):  # it is asked again on the next turn
                 ask = functools.partial(self.backend.ask_for_stacks, *self._job)

@@ -14,15 +14,17 @@ from ..backends import AttemptPaths
 from ..snapshot import Failure
 
 
-def try_loading(site: AttemptPaths, secrets: Mapping[str, str], tick: Callable[[], object]) -> Failure | None:
+def try_loading(
+    paths: AttemptPaths, secrets: Mapping[str, str], tick: Callable[[], object]
+) -> Failure | None:
     """`tick` is called now and then, and may raise in order to end the trial."""
-    if not (site.bundle / "values").exists():
+    if not (paths.bundle / "values").exists():
         return None
     with (
         tempfile.TemporaryDirectory(prefix="dtrain-trial-") as scratch,
         open(Path(scratch, "log"), "w+b") as log,
     ):
-        command = [sys.executable, str(site.bundle / "lib"), "trial", str(site.launch), scratch]
+        command = [sys.executable, str(paths.bundle / "lib"), "trial", str(paths.launch), scratch]
         # The kernel has the GPUs.
         env = {**os.environ, **secrets, "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg"}
         with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as trial:

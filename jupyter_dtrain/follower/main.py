@@ -26,7 +26,7 @@ _TURN_PER_RANK = 0.001  # seconds; a turn costs something for each rank and node
 class Follower:
     def __init__(self, folder: JobFolder, secrets: Mapping[str, str]) -> None:
         self._folder, self._secrets = folder, secrets
-        self._events = EventReader(folder.site.out)
+        self._events = EventReader(folder.paths.out)
         self._backlog: Iterator[Event] = iter(())
         self._progress = SnapshotBuilder(folder.record, folder.launch)
         self._saver = StateWriter(folder, self._progress)
@@ -57,7 +57,7 @@ class Follower:
                 on_caught_up()
                 if status:
                     liaison.take_in(status)
-                if status and status.over and liaison.release(status):
+                if status and status.finished and liaison.release(status):
                     if not retry.move_on(liaison, progress, status):
                         saver.finish()
                         return False

@@ -13,6 +13,7 @@ import shutil
 import time
 
 from ..backends import Status
+from ..backends.base import SupportsDiscovery
 from ..runtime.output import artifacts
 from ..runtime.protocol.events import divider_path, write_divider
 from ..runtime.protocol.launch import ASKS, CHECKPOINTS, STOP_FILE
@@ -53,7 +54,7 @@ def move_on(liaison: AttemptRunner, progress: SnapshotBuilder, outcome: Status) 
 
 def mark_start(attempt: AttemptFolder) -> None:
     """Puts a line between a later attempt's log and those before it."""
-    out = attempt.site.out
+    out = attempt.paths.out
     if not divider_path(out, attempt.number).exists():
         last, count = attempt.earlier[-1], f"{attempt.number + 1} of {attempt.job.record.retries + 1}"
         resumed = f" · resumes from {last.resumed_from}" if last.resumed_from else ""
@@ -66,25 +67,27 @@ def _prepare_next(attempt: AttemptFolder, progress: SnapshotBuilder) -> None:
 
     job, following = attempt.job, attempt.next
     with following.draft() as draft:
-        link_bundle(job.site.bundle, draft.site.bundle)
-        restore(job.site.out, draft.site.bundle / CHECKPOINTS, attempt.site.bundle / CHECKPOINTS)
+        link_bundle(job.paths.bundle, draft.paths.bundle)
+        restore(job.paths.out, draft.paths.bundle / CHECKPOINTS, attempt.paths.bundle / CHECKPOINTS)
         timeout = job.launch.timeout and progress.seconds_left
         launch = dataclasses.replace(job.launch, attempt=following.number, timeout=timeout)
         draft.create(following.planned_request(), launch, (*attempt.earlier, _ending(progress, draft)))
         _clear_the_way(attempt)
     if attempt.number:
-        shutil.rmtree(attempt.site.bundle, ignore_errors=True)
+        shutil.rmtree(attempt.paths.bundle, ignore_errors=True)
 
 
 def _await_next(liaison: AttemptRunner, progress: SnapshotBuilder, outcome: Status) -> bool:
     """Only the machine that submitted a job launches its attempts. Any other looks for them."""
     attempt, following = liaison.attempt, liaison.attempt.next
+    backend = liaison.backend
+    assert isinstance(backend, SupportsDiscovery)  # that is how the job was adopted
     try:
         attempt.save_outcome(outcome)
-        for found in liaison.backend.discover(following.site.id):
-            if found["record"]["id"] == following.site.id:
+        for found in backend.discover(following.paths.id):
+            if found["record"]["id"] == following.paths.id:
                 with following.draft() as draft:
-                    liaison.backend.adopt(draft.site, request := found["record"]["request"])
+                    backend.adopt(draft.paths, request := found["record"]["request"])
                     draft.create(request, draft.launch, (*attempt.earlier, _ending(progress, draft)))
                     draft.sent.touch()
                     _clear_the_way(attempt)
@@ -109,7 +112,7 @@ def _ending(progress: SnapshotBuilder, following: AttemptFolder) -> Attempt:
 
     cause, ended_at = progress.course.cause(), progress.course.last_event_at or time.time()
     assert cause
-    if not (index := read_index(following.site.bundle / CHECKPOINTS)):
+    if not (index := read_index(following.paths.bundle / CHECKPOINTS)):
         return Attempt(ended_at, cause["summary"])
     age = max(0, ended_at - index.time)
     when = f"{age:.0f} s" if age < 120 else f"{age / 60:.0f} min"
@@ -120,7 +123,7 @@ def _clear_the_way(attempt: AttemptFolder) -> None:
     """Of all that an attempt has left in the shared `out`, only its events and checkpoints stay there."""
     from ..runtime.checkpoints.restoring import hand_back_uncommitted
 
-    job, out = attempt.job, attempt.site.out
+    job, out = attempt.job, attempt.paths.out
     (out / STOP_FILE).unlink(missing_ok=True)
     by_node = attempt.path / "left"  # away from the checkpoints, which a merge would lay out too
     if (out / "artifacts").exists():

@@ -102,7 +102,7 @@ class _ChangedMeanwhile(Exception):
 class _UsersFolder:
     def __init__(self, job: JobFolder, home: Path) -> None:
         self._job, self._home = job, home
-        self._shipped = job.site.bundle / "files" / read_manifest(job.site.bundle)["cwd"]
+        self._shipped = job.paths.bundle / "files" / read_manifest(job.paths.bundle)["cwd"]
         self._others: list[Returned] | None = None
         self.outcome = Returned.of(job)._replace(left={})
 
@@ -168,7 +168,7 @@ class _UsersFolder:
 
     def _has_changed(self, shown: str, path: Path) -> bool:
         shipped, changed_at = Path(os.path.normpath(self._shipped / shown)), databases.changed_at(path)
-        if shipped.is_relative_to(self._job.site.bundle / "files") and shipped.is_file():
+        if shipped.is_relative_to(self._job.paths.bundle / "files") and shipped.is_file():
             are_same = databases.are_equal if databases.is_database(shipped) else artifacts.are_same
             is_as_submitted = are_same(Path(os.path.realpath(path)), shipped)
         else:

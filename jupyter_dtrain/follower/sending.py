@@ -44,29 +44,31 @@ class AttemptSender:
     def _try(self) -> Status | None:
         record = self._folder.record
         if self._attempt.sent.exists():
-            return Status(over=True, error=f"the {record.backend} backend no longer knows the job")
+            return Status(finished=True, error=f"the {record.backend} backend no longer knows the job")
         try:
-            self._say("")
+            self._progress("")
             if lacking := [name for name in record.secret_names if name not in self._secrets]:
                 raise MissingSecret(", ".join(lacking))
             if self._needs_trial and not self._loads():
-                return Status(over=True)
+                return Status(finished=True)
             self._needs_trial = False
-            self._backend.submit(self._attempt.site, self._attempt.request, self._secrets, self._say)
+            self._backend.submit(self._attempt.paths, self._attempt.request, self._secrets, self._progress)
         except _Cancelled:
-            return Status(over=True)
+            return Status(finished=True)
         except Refused as error:
-            return Status(over=True, error=f"the job could not be launched. {error}")
+            return Status(finished=True, error=f"the job could not be launched. {error}")
         return None
 
     def _loads(self) -> bool:
         from .load_check import try_loading
 
-        if failure := try_loading(self._folder.site, self._secrets, lambda: self._say("checking the bundle")):
+        if failure := try_loading(
+            self._folder.paths, self._secrets, lambda: self._progress("checking the bundle")
+        ):
             self._course.fail(failure.summary, failure.hint, failure.traceback)
         return not failure
 
-    def _say(self, activity: str) -> None:
+    def _progress(self, activity: str) -> None:
         if cancel_requested(self._folder):
             raise _Cancelled
         if activity:

@@ -44,7 +44,7 @@ class StateWriter:
 
     def finish(self) -> None:
         self._ballast.release()
-        snapshot, by_node = self._snapshot(over=True), self._folder.site.out / "artifacts"
+        snapshot, by_node = self._snapshot(over=True), self._folder.paths.out / "artifacts"
         try:
             artifacts.merge(by_node, self._folder.artifacts, self._folder.written)
             snapshot = self._return_files(snapshot)

@@ -82,7 +82,7 @@ class Stopper:
     def _cancel(self, *, force: bool) -> None:
         with contextlib.suppress(OSError):
             self._attempt.stopped.touch()
-        self._backend.cancel(self._attempt.site, self._attempt.request, force=force)
+        self._backend.cancel(self._attempt.paths, self._attempt.request, force=force)
 
     def _overdue(self) -> bool:
         course, timeout = self._progress.course, self._attempt.launch.timeout or math.inf

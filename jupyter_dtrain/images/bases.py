@@ -33,8 +33,10 @@ WORKDIR /tmp
 
 
 class Bases:
-    def __init__(self, target: Repository, credentials: Credentials | None, say: Callable[[str], object]):
-        self._target, self._credentials, self._say = target, credentials, say
+    def __init__(
+        self, target: Repository, credentials: Credentials | None, progress: Callable[[str], object]
+    ):
+        self._target, self._credentials, self._progress = target, credentials, progress
 
     def from_dockerfile(self, path: Path, base: Reference) -> Reference:
         try:
@@ -48,14 +50,14 @@ class Bases:
     def with_packages(self, base: Reference, bundle: Path, packages: Packages) -> Reference:
         """The base as it is, where they can't be built in."""
         if any("${" in line for line in packages.asked):
-            self._say(f"{LEFT_TO_THE_NODE}, since they need a secret, which no image may hold.")
+            self._progress(f"{LEFT_TO_THE_NODE}, since they need a secret, which no image may hold.")
             return base
         with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
             recipe = _write_context(Path(folder), bundle, packages)
             try:
                 return self._provide(Dockerfile.read(recipe, base), "Installing the packages")
             except NoEngine as faults:
-                self._say(f"{LEFT_TO_THE_NODE}, since no container engine works here: {faults}.")
+                self._progress(f"{LEFT_TO_THE_NODE}, since no container engine works here: {faults}.")
                 return base
 
     def _provide(self, dockerfile: Dockerfile, activity: str) -> Reference:
@@ -64,8 +66,8 @@ class Bases:
                 dockerfile = replace(dockerfile, base=base.at(source.digest(base.version)))
         built = self._target.name.tagged(f"base-{dockerfile.digest()[:32]}")
         if not self._target.has_image(built.tag):
-            engine = find_engine(self._say)
-            self._say(f"{activity} with {engine.name}")
+            engine = find_engine(self._progress)
+            self._progress(f"{activity} with {engine.name}")
             with engine.logged_in(dockerfile.images(), self._credentials) as builder:
                 builder.build(dockerfile, str(built), PLATFORM)
             with engine.logged_in([built], self._credentials) as pusher:  # a token may not outlast a build

@@ -135,7 +135,7 @@ class Connection:
             answer = response.json()
             return str(answer.get("token") or answer["access_token"])
         except (ValueError, KeyError, AttributeError):
-            raise ImageError(f"{realm} gave no token. Try again later.", lasting=False) from None
+            raise ImageError(f"{realm} gave no token. Try again later.", permanent=False) from None
 
     def _error_for(self, response: requests.Response) -> ImageError:
         status, host, repository = response.status_code, self._image.host, self._image.repository
@@ -148,7 +148,7 @@ class Connection:
             )
         if status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
             return ImageError(
-                f"{host} can't serve {repository} now ({said}). Try again later.", lasting=False
+                f"{host} can't serve {repository} now ({said}). Try again later.", permanent=False
             )
         return ImageError(
             f"{host} refused a request for {repository} ({said}). "
@@ -166,7 +166,7 @@ def unreachable(host: str, error: BaseException) -> ImageError:
             "Set REQUESTS_CA_BUNDLE to a file with that of its authority."
         )
     return ImageError(
-        f"{host} can't be reached: {cause}. Check the name, the network and HTTPS_PROXY.", lasting=False
+        f"{host} can't be reached: {cause}. Check the name, the network and HTTPS_PROXY.", permanent=False
     )
 
 

@@ -40,7 +40,7 @@ class NoEngine(ImageError):
 class ContainerEngine:
     name: str
     env: dict[str, str] = field(default_factory=dict)
-    say: Callable[[str], object] = id  # told of each line that it prints
+    progress: Callable[[str], object] = id  # told of each line that it prints
 
     @property
     def isolation(self) -> list[str]:
@@ -117,19 +117,19 @@ class ContainerEngine:
         ) as process:
             for line in filter(None, map(str.rstrip, process.stdout or ())):
                 last.append(f"  {line}")
-                self.say(line)
+                self.progress(line)
         if process.returncode:
             raise ImageError("\n".join([f"{self.name} could not {purpose}. It ended with:", *last]))
 
 
-def find_engine(say: Callable[[str], object] = id) -> ContainerEngine:
+def find_engine(progress: Callable[[str], object] = id) -> ContainerEngine:
     chosen = os.environ.get(ENGINE_VARIABLE)
     if chosen and chosen not in ENGINES:
         raise NoEngine(f"{ENGINE_VARIABLE} is `{chosen}`, and not one of {', '.join(ENGINES)}")
     faults = []
     for name in [chosen] if chosen else ENGINES:
         if not (fault := _fault_of(name)):
-            return ContainerEngine(name, say=say)
+            return ContainerEngine(name, progress=progress)
         faults.append(f"{name} {fault}")
     raise NoEngine("; ".join(faults))
 

@@ -6,8 +6,8 @@ from ..errors import DTrainError
 
 
 class ImageError(DTrainError):
-    """It is `lasting` if trying again can't help, as after a denial. An outage is not."""
+    """It is `permanent` if trying again can't help, as after a denial. An outage is not."""
 
-    def __init__(self, message: str, *, lasting: bool = True) -> None:
+    def __init__(self, message: str, *, permanent: bool = True) -> None:
         super().__init__(message)
-        self.lasting = lasting
+        self.permanent = permanent

@@ -38,34 +38,34 @@ def publish(
     repository: str,
     dockerfile: str | Path | None = None,
     cache: Path,
-    say: Callable[[str], object] | None = None,
+    progress: Callable[[str], object] | None = None,
     credentials: Credentials | None = None,
 ) -> str:
     """Push an image that has the bundle in `JOB_FOLDER`, and return it as REPOSITORY@DIGEST.
 
-    `say` is told of each step, from any thread. `credentials` is asked before the user's own files.
+    `progress` is told of each step, from any thread. `credentials` is asked before the user's own files.
     """
-    say = say or (lambda text: None)
+    progress = progress or (lambda text: None)
     start, name = Reference.parse(base), Reference.parse(repository, repository=True)
     try:
         with closing(Repository(name, credentials, push=True)) as target:
-            bases = Bases(target, credentials, say)
+            bases = Bases(target, credentials, progress)
             if dockerfile:
                 start = bases.from_dockerfile(Path(dockerfile), start)
             if packages.asked or (dockerfile and packages.pins):
                 start = bases.with_packages(start, bundle, packages)
             with closing(Repository(start, credentials)) as source:
-                return str(_Push(source, target, say).run(bundle, cache))
+                return str(_Push(source, target, progress).run(bundle, cache))
     except OSError as error:
         raise ImageError(f"The image could not be made: {error}. Mend that, and try again.") from None
 
 
 class _Push:
-    def __init__(self, source: Repository, target: Repository, say: Callable[[str], object]) -> None:
-        self._source, self._target, self._say = source, target, say
+    def __init__(self, source: Repository, target: Repository, progress: Callable[[str], object]) -> None:
+        self._source, self._target, self._progress = source, target, progress
 
     def run(self, bundle: Path, cache: Path) -> Reference:
-        self._say(f"Pushing the image to {self._target.name.repository}")
+        self._progress(f"Pushing the image to {self._target.name.repository}")
         base = self._source.image(self._source.name.version)
         self._target.draw_on(self._source)
         inherited = {layer["digest"]: layer for layer in base.manifest["layers"]}
@@ -86,7 +86,7 @@ class _Push:
             return
         if place := self._target.mount(digest, self._source):
             if size >= _WORTH_SAYING:
-                self._say(f"Copying {format_size(size)} of {self._source.name.repository}, this once")
+                self._progress(f"Copying {format_size(size)} of {self._source.name.repository}, this once")
             self._target.copy(digest, size, self._source, place)
 
     def _add(self, part: LayerContent) -> Layer:
@@ -95,6 +95,6 @@ class _Push:
         with part.packed() as (layer, file):
             if not self._target.has_blob(layer.digest):
                 if layer.size >= _WORTH_SAYING:
-                    self._say(f"Uploading {format_size(layer.size)} of the job")
+                    self._progress(f"Uploading {format_size(layer.size)} of the job")
                 self._target.upload(layer.digest, layer.size, file)
         return layer

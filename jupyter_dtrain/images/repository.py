@@ -108,7 +108,7 @@ class Repository:
 
     def _verified(self, content: bytes, version: str) -> bytes:
         if ":" in version and digest_of(content) != version:  # a tag promises nothing
-            raise ImageError(f"{self.name.host} sent {version} damaged. Try again later.", lasting=False)
+            raise ImageError(f"{self.name.host} sent {version} damaged. Try again later.", permanent=False)
         return content
 
     def _wrong_platform(self, platforms: list[str]) -> ImageError:

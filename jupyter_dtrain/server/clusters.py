@@ -43,7 +43,7 @@ class Clusters:
         if not place:
             raise NotFound(f"This server knows of no cluster {name} there.")
         try:
-            clusters.bring_down(place, name, say=lambda news: None)
+            clusters.bring_down(place, name, progress=lambda news: None)
         finally:
             self._answers = {}  # a new one, so that a question under way leaves its answer in the old
 

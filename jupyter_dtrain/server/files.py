@@ -48,7 +48,7 @@ def list_artifacts(folder: JobFolder, offset: int, limit: int) -> dict[str, Any]
 
 def list_code(folder: JobFolder) -> dict[str, Any]:
     """A job that another tool has submitted has no files."""
-    bundle, files = folder.site.bundle, []
+    bundle, files = folder.paths.bundle, []
     if not (path := _file_within(bundle, MANIFEST)):
         return {"files": []}
     manifest = json.loads(path.read_bytes())

@@ -101,7 +101,7 @@ class AttemptState:
             for failure in symptoms:
                 failure["late"] = True
             self.fail(summary, hint, killed=status.interrupted or any(map(_is_interruption, symptoms)))
-        for node, how in status.gone.items():
+        for node, how in status.exited_nodes.items():
             if self._nodes.get(node) not in _ENDED:
                 if not forced:  # else its fate was sealed before
                     self._lose(node, how)

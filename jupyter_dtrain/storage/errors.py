@@ -8,9 +8,9 @@ from ..errors import DTrainError
 
 
 class StorageError(DTrainError):
-    def __init__(self, message: str, *, lasting: bool = True) -> None:
+    def __init__(self, message: str, *, permanent: bool = True) -> None:
         super().__init__(message)
-        self.lasting = lasting  # trying again can't help
+        self.permanent = permanent  # trying again can't help
 
 
 class NoBucket(StorageError):
@@ -27,5 +27,5 @@ class ErrorKind(enum.Enum):
     UNREACHABLE = "The store of {uri} can't be reached. Check the network and {endpoint}, and try again."
 
     @property
-    def lasting(self) -> bool:
+    def permanent(self) -> bool:
         return self not in (ErrorKind.EXPIRED, ErrorKind.CHANGED, ErrorKind.UNREACHABLE)

@@ -40,7 +40,7 @@ def _run(verb: str, location: Location, path: str, progress: Progress) -> Transf
                 return result
         log.seek(0)
         last_words = "".join(log.read().strip().splitlines()[-1:]) or "it was killed"
-    raise StorageError(f"The {verb} broke off: {last_words}. Run it again to go on.", lasting=False)
+    raise StorageError(f"The {verb} broke off: {last_words}. Run it again to go on.", permanent=False)
 
 
 def _follow(helper: subprocess.Popen[bytes], progress: Progress) -> Transferred | None:
@@ -48,7 +48,7 @@ def _follow(helper: subprocess.Popen[bytes], progress: Progress) -> Transferred 
     try:
         for message in map(json.loads, helper.stdout):
             if "error" in message:
-                raise StorageError(message["error"], lasting=message["lasting"])
+                raise StorageError(message["error"], permanent=message["permanent"])
             if "result" in message:
                 return Transferred(**message["result"])
             progress(*message["progress"])
@@ -80,7 +80,7 @@ def _serve(verb: str, location: Location, path: str, reply: Callable[..., None])
         else:
             reply(result=vars(download(location, _target(location, path), progress, overwrite=False)))
     except StorageError as error:
-        reply(error=str(error), lasting=error.lasting)
+        reply(error=str(error), permanent=error.permanent)
 
 
 def _target(location: Location, folder: str) -> Path:

@@ -66,9 +66,9 @@ class S3Store(ObjectStore):
         try:
             anonymous = botocore.session.Session().get_credentials() is None  # a public bucket needs none
         except botocore.exceptions.BotoCoreError as error:
-            lasting = not isinstance(error, botocore.exceptions.CredentialRetrievalError)
+            permanent = not isinstance(error, botocore.exceptions.CredentialRetrievalError)
             message = f"The credentials for S3 can't be used: {error}. {self.advice['sign_in']}"
-            raise StorageError(message, lasting=lasting) from error
+            raise StorageError(message, permanent=permanent) from error
         self._fs = S3FileSystem(
             anon=anonymous,
             endpoint_url=_endpoint(),

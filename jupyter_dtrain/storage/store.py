@@ -88,7 +88,7 @@ class ObjectStore(ABC):
             if trouble is ErrorKind.NO_BUCKET:
                 raise NoBucket(message) from error
             message += f"\nThe driver says: {' '.join(str(error).split())[:400] or type(error).__name__}"
-            raise StorageError(message, lasting=trouble.lasting) from error
+            raise StorageError(message, permanent=trouble.permanent) from error
 
 
 def chunks_of(file: Path, start: int = 0, size: int | None = None) -> Iterator[bytes]:

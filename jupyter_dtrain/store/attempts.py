@@ -37,13 +37,13 @@ class AttemptFolder:
     def __init__(self, job: JobFolder, number: int, path: Path | None = None) -> None:
         self.job, self.number = job, number
         self.path = path = path or (job.path / "attempts" / str(number) if number else job.path)
-        self.site = AttemptPaths(
+        self.paths = AttemptPaths(
             f"{job.id}-{number + 1}" if number else job.id,
-            path / job.site.bundle.name,
-            path / job.site.launch.name,
-            job.site.out,
-            path / job.site.private.name,
-            job.site.cache,
+            path / job.paths.bundle.name,
+            path / job.paths.launch.name,
+            job.paths.out,
+            path / job.paths.private.name,
+            job.paths.cache,
             number,
         )
         self.sent = path / job.sent.name
@@ -61,7 +61,7 @@ class AttemptFolder:
 
     @functools.cached_property
     def launch(self) -> Launch:
-        with self.job.reading(self.site.launch) as path:
+        with self.job.reading(self.paths.launch) as path:
             return Launch.read(path)
 
     @functools.cached_property
@@ -88,14 +88,17 @@ class AttemptFolder:
             shutil.rmtree(draft.path, ignore_errors=True)
 
     def create(self, request: Request, launch: Launch, earlier: tuple[Attempt, ...]) -> None:
-        record = dataclasses.replace(self.job.record, id=self.site.id, request=request)
-        write_atomically(self.site.launch, launch.to_json())
+        record = dataclasses.replace(self.job.record, id=self.paths.id, request=request)
+        write_atomically(self.paths.launch, launch.to_json())
         write_atomically(self.path / RECORD, record.to_json())
         write_atomically(self.path / _EARLIER, json.dumps(earlier, default=vars))
 
     def save_outcome(self, outcome: Status) -> None:
         if not self._outcome.exists():
-            write_atomically(self._outcome, json.dumps(dataclasses.asdict(outcome)))
+            fields = dataclasses.asdict(outcome)
+            del fields["awaits_submitter"]  # only an unfinished attempt does
+            fields |= {"over": fields.pop("finished"), "gone": fields.pop("exited_nodes")}
+            write_atomically(self._outcome, json.dumps(fields))
 
     @property
     def outcome(self) -> Status | None:
@@ -104,7 +107,8 @@ class AttemptFolder:
             saved = json.loads(self._outcome.read_bytes())
         except FileNotFoundError:
             return None
-        return Status(**{**saved, "gone": {int(node): how for node, how in saved["gone"].items()}})
+        exited = {int(node): how for node, how in saved.pop("gone").items()}
+        return Status(saved.pop("over"), exited, **saved)
 
     @property
     def outcome_saved_at(self) -> float:
@@ -127,7 +131,7 @@ def plan_retries(plan: Plan, draft: JobFolder) -> None:
     """Only the kernel can plan, so the requests of all later attempts are kept with the job."""
     job, launch = plan.store.folder(draft.id), plan.launch
     if requests := [
-        plan.request_for(AttemptFolder(job, number).site, dataclasses.replace(launch, attempt=number))
+        plan.request_for(AttemptFolder(job, number).paths, dataclasses.replace(launch, attempt=number))
         for number in range(1, launch.retries + 1)
     ]:
         write_atomically(draft.path / _REQUESTS, json.dumps(requests))

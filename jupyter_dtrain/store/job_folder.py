@@ -25,7 +25,7 @@ class Unreadable(DTrainError):
 class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.name
-        self.site = AttemptPaths(
+        self.paths = AttemptPaths(
             self.id,
             path / "bundle",
             path / "launch.json",
@@ -33,7 +33,7 @@ class JobFolder:
             path / "nodes",
             path.parents[1] / "cache",
         )
-        self.results = self.site.out / "results"
+        self.results = self.paths.out / "results"
         self.artifacts = path / "artifacts"
         self.written = path / "written.jsonl"  # which of the artifacts belong in the notebook's folder
         self.replaced = path / "replaced"  # the user's files whose place they took
@@ -50,7 +50,7 @@ class JobFolder:
     # Written once, by the submit
 
     def create(self, record: Record, launch: Launch) -> None:
-        write_atomically(self.site.launch, launch.to_json())
+        write_atomically(self.paths.launch, launch.to_json())
         write_atomically(self.path / RECORD, record.to_json())
 
     @property
@@ -67,7 +67,7 @@ class JobFolder:
 
     @functools.cached_property
     def launch(self) -> Launch:
-        with self.reading(self.site.launch) as path:
+        with self.reading(self.paths.launch) as path:
             return Launch.read(path)
 
     # Written by the follower alone

@@ -48,7 +48,7 @@ def recipe(order: JobConfig) -> dict[str, str | None]:
 def build(plan: Plan, progress: Progress | None, say: Callable[[str], object]) -> str:
     """Returns the image, by digest."""
     command = command_for(__name__)
-    outcome: dict[str, Any] = {"error": "The push ended without a word. Try again.", "lasting": False}
+    outcome: dict[str, Any] = {"error": "The push ended without a word. Try again.", "permanent": False}
     # Started first, so that it does its imports while the job is packed.
     with (
         plan.store.draft(plan.launch.job_id) as draft,
@@ -58,8 +58,8 @@ def build(plan: Plan, progress: Progress | None, say: Callable[[str], object]) -
     ):
         assert pusher.stdin and pusher.stdout
         try:
-            write_runnable(plan, draft.site.bundle, plan.store.blobs, progress)
-            places = [str(draft.site.bundle), str(plan.store.home / "images")]
+            write_runnable(plan, draft.paths.bundle, plan.store.blobs, progress)
+            places = [str(draft.paths.bundle), str(plan.store.home / "images")]
             with pusher.stdin:
                 json.dump([*places, recipe(plan.order)], pusher.stdin)
             for message in map(json.loads, pusher.stdout):
@@ -72,7 +72,7 @@ def build(plan: Plan, progress: Progress | None, say: Callable[[str], object]) -
                 os.killpg(pusher.pid, signal.SIGTERM)
             raise
     if "error" in outcome:
-        raise ImageError(outcome["error"], lasting=outcome["lasting"])
+        raise ImageError(outcome["error"], permanent=outcome["permanent"])
     return str(outcome["image"])
 
 
@@ -81,7 +81,7 @@ def main() -> None:
     try:
         _tell(image=_publish())
     except ImageError as error:
-        _tell(error=str(error), lasting=error.lasting)
+        _tell(error=str(error), permanent=error.permanent)
     except KeyboardInterrupt:
         pass
     os._exit(0)  # without waiting for uploads that are still under way
@@ -93,7 +93,7 @@ def _publish() -> str:
     folder, cache, options = json.load(sys.stdin)
     bundle = Path(folder)
     packages = Launch.read(bundle / "launch.json").packages
-    return publish(bundle, packages, cache=Path(cache), say=lambda text: _tell(say=text), **options)
+    return publish(bundle, packages, cache=Path(cache), progress=lambda text: _tell(say=text), **options)
 
 
 def _tell(**message: object) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import backends, context
 from ..backends import Backend
+from ..backends.base import OPTIONAL_FLAGS
 from ..capture.files.requirements import Requirements
 from ..errors import DTrainError, Refused
 from ..runtime.protocol.launch import Limits, Source
@@ -108,7 +109,7 @@ def make_config(
     spec, backend, notes = place.spec, place.backend, list[str]()
     pools = spec.resolved_pools()
     unhonoured = [*(f"--{spelled(key)}" for key in place.foreign), *_unhonoured(spec, pools, type(backend))]
-    if unhonoured and backend.ignores_the_rest:
+    if unhonoured and backend.ignores_unsupported:
         notes.append(f"The {spec.backend} backend ignored {', '.join(unhonoured)}.")
     else:
         problems += [f"The {spec.backend} backend can't honour {each}. Leave it out." for each in unhonoured]
@@ -117,7 +118,7 @@ def make_config(
     except Refused as error:
         problems += error.problems
 
-    gathered = variables.gather(spec, "secret reference" in backend.honours, problems)
+    gathered = variables.gather(spec, "secret reference" in backend.supported_flags, problems)
     requirements = _requirements(spec, problems)
     stored = {
         "An argument": arguments,
@@ -171,7 +172,7 @@ def for_no_launch(order: JobConfig, verb: str) -> JobConfig:
 
 
 def _unhonoured(spec: JobSpec, pools: Sequence[Pool], backend: type[Backend[Any]]) -> list[str]:
-    ignored = set(backend.OPTIONAL) - backend.honours
+    ignored = OPTIONAL_FLAGS - backend.supported_flags
     found = [f"--{spelled(key)}" for key, value in spec.given().items() if value and key in ignored]
     for pool in pools:
         if pool.role not in backend.roles:
@@ -179,7 +180,7 @@ def _unhonoured(spec: JobSpec, pools: Sequence[Pool], backend: type[Backend[Any]
             continue
         keys = [key for key, value in pool.given().items() if value and key in ignored - spec.given().keys()]
         found += [f"{key} in --pool {pool.role}" for key in keys]
-    if "secret reference" not in backend.honours:
+    if "secret reference" not in backend.supported_flags:
         found += [f"the reference in --secret {name}" for name, reference in spec.secret.items() if reference]
     return list(dict.fromkeys(found))
 

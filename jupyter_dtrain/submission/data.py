@@ -27,7 +27,7 @@ def gather(spec: JobSpec, backend: Backend[Any], problems: list[str], notes: lis
             except DTrainError as error:
                 problems.append(f"{flag} {path}: {error}")
                 continue
-            if backend.ignores_the_rest and os.path.isabs(path) and not _is_there(path, source):
+            if backend.ignores_unsupported and os.path.isabs(path) and not _is_there(path, source):
                 notes.append(
                     f"Ignored {flag} {path}: a job here can't make an absolute path, so it finds what "
                     "this machine has there. A relative path works on every backend."

@@ -37,7 +37,7 @@ class _Anywhere(LocalBackend):
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
         return NodePython(interpreter=super().python(spec, pools, framework).interpreter)
 
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
         return {}
 
 

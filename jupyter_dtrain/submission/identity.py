@@ -43,7 +43,7 @@ def fingerprint(plan: Plan, bundle_digest: str) -> str:
         "grid": order.control.sweep and plan.captured.grid.points,
         "bundle": bundle_digest,
         "launch": launch,
-        "request": unnamed.request_for(plan.store.folder(_ANY_ID).site, launch),
+        "request": unnamed.request_for(plan.store.folder(_ANY_ID).paths, launch),
         "unmasked": [
             order.variables.secrets[name] for name in order.variables.unmasked
         ],  # settings, not secrets

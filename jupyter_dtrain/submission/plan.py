@@ -59,10 +59,10 @@ class Plan:
     resumed: Resumed | None = None
     round_trip: bool = False  # a kernel takes back what the job changes
 
-    def request_for(self, site: AttemptPaths, launch: Launch) -> Request:
+    def request_for(self, paths: AttemptPaths, launch: Launch) -> Request:
         """For the same job under another id: a later attempt, or another trial of a sweep."""
         order = self.order
-        return order.backend.plan(site, PlanInput(self.name, order.spec, order.pools, launch))
+        return order.backend.plan(paths, PlanInput(self.name, order.spec, order.pools, launch))
 
     def receipt(self) -> list[str]:
         data = [
@@ -171,8 +171,8 @@ def make_plan(
         optional_names=variables.optional,
     )
     name = spec.name or _default_name(program, origin)
-    brief = PlanInput(name, spec, order.pools, launch, order.control.dry_run)
-    remarks = order.backend.remarks(brief)
+    plan_input = PlanInput(name, spec, order.pools, launch, order.control.dry_run)
+    plan_notes = order.backend.plan_notes(plan_input)
     gpus = any(pool.accelerator and pool.accelerator.gpus for pool in order.pools)
     return Plan(
         store=store,
@@ -184,13 +184,13 @@ def make_plan(
         name=name,
         shape=_describe(launch),
         launch=launch,
-        request=order.backend.plan(store.folder(launch.job_id).site, brief),
-        notes=(*notes, *remarks.notes),
+        request=order.backend.plan(store.folder(launch.job_id).paths, plan_input),
+        notes=(*notes, *plan_notes.notes),
         warnings=(
             *order.warnings,
             *captured.warnings,
             *requirements.warnings,
-            *remarks.warnings,
+            *plan_notes.warnings,
             *captured.check(launch.world_size, framework, gpus),
         ),
         resumed=resumed,

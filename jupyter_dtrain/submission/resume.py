@@ -27,8 +27,8 @@ class Resumed:
 
     def write(self, bundle: Path) -> str:
         """Returns the checkpoint's digest."""
-        site = self.job.site
-        if not restore(site.out, bundle / CHECKPOINTS, site.bundle / CHECKPOINTS):
+        paths = self.job.paths
+        if not restore(paths.out, bundle / CHECKPOINTS, paths.bundle / CHECKPOINTS):
             raise Refused(
                 f"--resume {self.job.id}: its checkpoint, in {self.job.path}, is damaged or gone. "
                 "Resume another job, or leave --resume out."
@@ -48,8 +48,8 @@ def find(store: JobStore, order: JobConfig, reference: str) -> Resumed:
             f"--resume {reference}: job {job.id} has not ended, so its checkpoints may still change. "
             f"Wait for it, or stop it: dtrain cancel {job.id}"
         )
-    newest = next(Checkpoints.at(job.site.out / CHECKPOINTS).checkpoints(), None)
-    entries = newest.entries if newest else entries_in(job.site.bundle / CHECKPOINTS)
+    newest = next(Checkpoints.at(job.paths.out / CHECKPOINTS).checkpoints(), None)
+    entries = newest.entries if newest else entries_in(job.paths.bundle / CHECKPOINTS)
     if not entries:
         raise Refused(
             f"--resume {reference}: job {job.id} left no complete checkpoint. "

@@ -94,9 +94,9 @@ def rehearse_only(plan: Plan, progress: Progress | None = None, say: Say = _unhe
 
 def _write_bundle(plan: Plan, draft: JobFolder, progress: Progress | None) -> str:
     """A sweep's is its first trial's."""
-    digest = plan.write_bundle(draft.site.bundle, plan.store.blobs, progress)
+    digest = plan.write_bundle(draft.paths.bundle, plan.store.blobs, progress)
     if plan.order.control.sweep:
-        plan.captured.grid.vary(draft.site.bundle, 0)
+        plan.captured.grid.vary(draft.paths.bundle, 0)
     return digest
 
 
@@ -105,9 +105,9 @@ def _rehearsed(plan: Plan, draft: JobFolder, say: Say) -> Plan:
         return plan
     from .rehearsal import rehearse
 
-    remarks = rehearse(plan, draft.site.bundle, say)
+    plan_notes = rehearse(plan, draft.paths.bundle, say)
     return dataclasses.replace(
-        plan, notes=(*plan.notes, *remarks.notes), warnings=(*plan.warnings, *remarks.warnings)
+        plan, notes=(*plan.notes, *plan_notes.notes), warnings=(*plan.warnings, *plan_notes.warnings)
     )
 
 

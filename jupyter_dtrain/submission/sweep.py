@@ -57,15 +57,15 @@ def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
 def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> JobFolder:
     grid, launch = plan.captured.grid, dataclasses.replace(plan.launch, job_id=new_id(), nodes=_nodes(plan))
     plan = dataclasses.replace(plan, name=f"{plan.name[:_LONGEST_STEM]}-{number}", launch=launch)
-    plan = dataclasses.replace(plan, request=plan.request_for(plan.store.folder(launch.job_id).site, launch))
+    plan = dataclasses.replace(plan, request=plan.request_for(plan.store.folder(launch.job_id).paths, launch))
     trial = JobFolder(draft.path / launch.job_id)
     trial.path.mkdir(mode=0o700)
     shutil.copytree(
-        draft.site.bundle,
-        trial.site.bundle,
+        draft.paths.bundle,
+        trial.paths.bundle,
         copy_function=lambda file, link: link_or_copy(Path(file), Path(link)),
     )
-    grid.vary(trial.site.bundle, number)
+    grid.vary(trial.paths.bundle, number)
     own = dataclasses.replace(
         record,
         id=trial.id,

@@ -17,15 +17,15 @@ from tests.support.jobs import until, write
 @pytest.fixture
 def stage(vertex, tmp_path):
     """Returns where a local source has been put."""
-    site = AttemptPaths(
+    paths = AttemptPaths(
         "job", *(tmp_path / name for name in ("bundle", "launch.json", "out", "private", "cache"))
     )
     for name in ("bundle/manifest.json", "launch.json", "job.json"):
         write(tmp_path / name, "{}")
-    staging = Staging(vertex.flags["staging"], site.id)
+    staging = Staging(vertex.flags["staging"], paths.id)
 
     def stage(source):
-        staging.put(site, [source], lambda activity: None)
+        staging.put(paths, [source], lambda activity: None)
         return staging.shared / json.loads((staging.shared / "uses/job").read())["data"][source]
 
     return stage

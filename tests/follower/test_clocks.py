@@ -37,7 +37,7 @@ class Attempt:
         record = SimpleNamespace(adopted=False, owned=False)
         self.job = SimpleNamespace(record=record, cancel_requested_at=None, path=folder)
         attempt = SimpleNamespace(
-            job=self.job, launch=self.launch, stopped=folder / "stopped", site=None, request=None
+            job=self.job, launch=self.launch, stopped=folder / "stopped", paths=None, request=None
         )
         self.stopper = Stopper(attempt, self.backend, self)
         for node in range(nodes):
@@ -122,11 +122,11 @@ def test_a_ranks_failure_stands_only_once_all_nodes_have_answered(tmp_path, sequ
     assert attempt.course.undecided and not attempt.stops
     if sequel == "answered":
         attempt.tell(0, "failure", **failure)
-        attempt.course.add_status(Status(gone={1: "was killed"}), forced=False)
+        attempt.course.add_status(Status(exited_nodes={1: "was killed"}), forced=False)
     elif sequel == "unanswered":
         attempt.tell(0, "failure", lost=1, summary="node 1 was lost")
     else:
-        attempt.course.add_status(Status(over=True, error="preempted", interrupted=True), forced=False)
+        attempt.course.add_status(Status(finished=True, error="preempted", interrupted=True), forced=False)
     assert attempt.course.interrupted == interrupted
 
 
@@ -142,5 +142,5 @@ def test_a_platform_does_not_shift_the_blame_to_the_node_that_reported_a_loss(tm
     attempt = Attempt(tmp_path, nodes=2)
     attempt.tell(0, "failure", lost=1, summary=f"node 1 was lost: its agent {fate}")
     attempt.tell(0, "node", state="ended")
-    attempt.course.add_status(Status(over=True, error=error), forced=False)
+    attempt.course.add_status(Status(finished=True, error=error), forced=False)
     assert attempt.course.cause()["summary"].startswith(summary)

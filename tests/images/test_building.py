@@ -79,7 +79,7 @@ def test_a_failed_build_quotes_the_engine(publish, base, buildah):
 )
 def test_packages_that_cant_be_built_in_are_left_to_the_node(publish, base, no_engine, asked, reason):
     said = []
-    assert publish(base, asked=(asked,), say=said.append) == publish(base)
+    assert publish(base, asked=(asked,), progress=said.append) == publish(base)
     assert "each time that the image starts" in said[0] and reason in said[0]
 
 

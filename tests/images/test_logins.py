@@ -59,7 +59,7 @@ def test_a_denial_says_whose_and_how_to_log_in(publish, base, private, password,
         log_in(private, password=password)
     with pytest.raises(ImageError, match=f"{who} push to .* docker login {private}") as caught:
         publish(base, repository=f"{private}/jobs/b")
-    assert caught.value.lasting and "wrong" not in str(caught.value)
+    assert caught.value.permanent and "wrong" not in str(caught.value)
 
 
 def test_tokens_are_had_anonymously_and_for_a_refresh_token(publish, base):

@@ -134,7 +134,7 @@ def test_a_base_in_another_registry_is_streamed_once(publish):
     said = []
     with registry() as other, front(other) as relay:
         base = through(relay, push_base(f"{other}/base", contents=os.urandom(2 << 20)))
-        assert valid(publish(base, say=said.append))
+        assert valid(publish(base, progress=said.append))
         publish(base)
         assert 2 << 20 < relay.downloaded < 3 << 20
     assert any("Copying 2" in line for line in said)
@@ -159,20 +159,20 @@ def test_a_redirect_to_another_host_carries_no_login(publish):
     assert {proof for _, _, proof in storage.requests} == {None}
 
 
-def test_a_missing_base_is_a_lasting_error(publish, repository):
+def test_a_missing_base_is_a_permanent_error(publish, repository):
     with pytest.raises(ImageError, match=f"There is no image {repository}:typo") as caught:
         publish(f"{repository}:typo")
-    assert caught.value.lasting
+    assert caught.value.permanent
 
 
 @pytest.mark.parametrize("status", [429, 503])
-def test_an_outage_is_not_lasting(publish, host, base, repository, status):
+def test_an_outage_is_not_permanent(publish, host, base, repository, status):
     with front(host, outage=status) as relay, pytest.raises(ImageError, match=rf"\({status}") as refused:
         publish(base, repository=through(relay, repository))
     with socket.socket() as closed, pytest.raises(ImageError, match="can't be reached") as gone:
         closed.bind(("127.0.0.1", 0))  # held, so that no other server gets the port
         images.pin(f"127.0.0.1:{closed.getsockname()[1]}/base")
-    assert not refused.value.lasting and not gone.value.lasting
+    assert not refused.value.permanent and not gone.value.permanent
 
 
 def test_a_blob_that_the_registry_is_still_storing_is_sent_again(publish, host, base, repository):

@@ -16,7 +16,7 @@ def test_an_answer_from_before_a_cluster_came_down_is_not_kept(store, monkeypatc
         return found
 
     monkeypatch.setattr(clusters, "ask", ask_while_it_comes_down)
-    monkeypatch.setattr(clusters, "bring_down", lambda place, name, say: up.remove(name))
+    monkeypatch.setattr(clusters, "bring_down", lambda place, name, progress: up.remove(name))
     assert len(served.describe()["clusters"]) == 1
     assert served.describe()["clusters"] == []
 

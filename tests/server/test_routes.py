@@ -121,7 +121,7 @@ def test_files_are_downloads_and_never_from_outside_the_job(api, tmp_path):
     path, folder = f"jobs/{job.id}", api.store.folder(job.id)
     (folder.artifacts / "leak").symlink_to(secret)
     (folder.artifacts / "door").symlink_to(secret.parent)
-    (folder.site.bundle / "files" / "leak.py").symlink_to(secret)
+    (folder.paths.bundle / "files" / "leak.py").symlink_to(secret)
     os.mkfifo(folder.artifacts / "pipe")
 
     assert api.json(path)["failure"]["summary"].endswith("ValueError: bad batch")
@@ -138,14 +138,14 @@ def test_files_are_downloads_and_never_from_outside_the_job(api, tmp_path):
     for name in ("%2E%2E", "..%2Fjobs", f"..%2Fjobs%2F{job.id}"):
         assert api.ask(f"jobs/{name}/code").status_code == 404, name
 
-    events, other = folder.site.out / "events", add_finished_job(api.store, 1)
-    (other.site.out / "events" / "0-1-0").mkdir(parents=True)
-    (other.site.out / "events" / "0-0-0").symlink_to(events / "0-0-0")
+    events, other = folder.paths.out / "events", add_finished_job(api.store, 1)
+    (other.paths.out / "events" / "0-1-0").mkdir(parents=True)
+    (other.paths.out / "events" / "0-0-0").symlink_to(events / "0-0-0")
     assert api.json(f"jobs/{other.id}/logs")["pieces"] == []
-    (other.site.out / "events/0-1-0/000000.jsonl").symlink_to(events / "0-0-0/000000.jsonl")
+    (other.paths.out / "events/0-1-0/000000.jsonl").symlink_to(events / "0-0-0/000000.jsonl")
     assert api.ask(f"jobs/{other.id}/logs").status_code == 409
-    shutil.rmtree(other.site.out)
-    other.site.out.symlink_to(folder.site.out)
+    shutil.rmtree(other.paths.out)
+    other.paths.out.symlink_to(folder.paths.out)
     assert api.ask(f"jobs/{other.id}/logs").status_code == 409
 
 
@@ -186,7 +186,7 @@ def keeper(api, tmp_path, monkeypatch):
         from jupyter_dtrain.errors import Refused
 
         class Keeper(LocalBackend):
-            remote = keeps_clusters = True
+            remote = True
 
             def clusters(self, name):
                 return [Cluster(each, "ready", nodes=("head",)) for each in os.listdir({f"{tmp_path}/up"!r})]

@@ -109,9 +109,9 @@ def test_only_the_first_real_failure_decides_on_a_retry():
     assert course_of({"echo": True}, {"lost": 1, "late": True}).interrupted
     assert not course_of({"rank": 0}, {"lost": 1}).interrupted
     for status, interrupted in [
-        (Status(over=True, error="preempted", interrupted=True), True),
-        (Status(over=True, error="no quota"), False),
-        (Status(over=True, gone={0: "ended without a word\nSyntaxError"}), False),
+        (Status(finished=True, error="preempted", interrupted=True), True),
+        (Status(finished=True, error="no quota"), False),
+        (Status(finished=True, exited_nodes={0: "ended without a word\nSyntaxError"}), False),
     ]:
         course = course_of()
         course.add_status(status, forced=False)
@@ -123,7 +123,7 @@ def test_the_backends_account_of_a_lost_node_beats_its_peers_in_either_order(bac
     course = course_of()
     report = {"kind": "failure", "time": 1, "node": 1, "lost": 0, "summary": "closed its connection"}
     news = [
-        lambda: course.add_status(Status(gone={0: "went down with its worker"}), forced=False),
+        lambda: course.add_status(Status(exited_nodes={0: "went down with its worker"}), forced=False),
         lambda: course.add(report),
     ]
     for arrive in news if backend_first else reversed(news):
@@ -133,7 +133,7 @@ def test_the_backends_account_of_a_lost_node_beats_its_peers_in_either_order(bac
 
 def test_a_platforms_own_error_does_not_hide_which_node_was_lost():
     course = course_of({"lost": 1, "summary": "node 1 was lost: its agent was silent for 60 s"})
-    course.add_status(Status(over=True, error="exit code 1\nSee the console."), forced=False)
+    course.add_status(Status(finished=True, error="exit code 1\nSee the console."), forced=False)
     assert course.cause()["summary"] == "exit code 1"
     assert course.cause()["hint"] == (
         "The other nodes report that node 1 was lost: its agent was silent for 60 s.\nSee the console."

@@ -136,7 +136,7 @@ def test_a_refusal_names_its_cause_and_no_secret(azure, service, scheme, place, 
             monkeypatch.setenv(f"AZURE_STORAGE_{name}", value)
         with pytest.raises(StorageError) as caught:
             place.write(b"1")
-        assert caught.value.lasting != ("have expired" in str(caught.value))  # those may be renewed
+        assert caught.value.permanent != ("have expired" in str(caught.value))  # those may be renewed
         assert not any(value[-20:] in str(caught.value) for value in variables.values())
         return str(caught.value)
 

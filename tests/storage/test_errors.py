@@ -35,7 +35,7 @@ def answer_with(monkeypatch):
 def error_of(call):
     with pytest.raises(StorageError) as raised:
         call()
-    return str(raised.value), raised.value.lasting
+    return str(raised.value), raised.value.permanent
 
 
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
@@ -43,8 +43,8 @@ def test_no_such_bucket(scheme):
     place = Location(f"{scheme}://absent/x")
     address = {"gs": "gs://absent --location REGION", "s3": "s3://absent"}[scheme]
     for call in (place.read, place.sizes, place.exists, place.bucket_info, lambda: place.write(b"1")):
-        said, lasting = error_of(call)
-        assert lasting
+        said, permanent = error_of(call)
+        assert permanent
         assert said.startswith("There is no bucket absent.") and said.endswith(address)
 
 
@@ -65,9 +65,9 @@ def test_a_refusal(answer_with, scheme, status, code, expected, lasts):
     place = Location(f"{scheme}://bucket/x")
     if scheme == "gs":
         schemes.store_of(place.uri)._fs.credentials.token = "as if signed in"
-    said, lasting = error_of(place.read)
+    said, permanent = error_of(place.read)
     assert expected in said
-    assert lasting == lasts
+    assert permanent == lasts
 
 
 def test_no_credentials(answer_with, monkeypatch, place):
@@ -75,8 +75,8 @@ def test_no_credentials(answer_with, monkeypatch, place):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     before = schemes.store_of(place.uri)
-    said, lasting = error_of(place.sizes)
-    assert lasting and said.startswith(f"There are no credentials for {place}.")
+    said, permanent = error_of(place.sizes)
+    assert permanent and said.startswith(f"There are no credentials for {place}.")
     assert schemes.store_of(place.uri) is not before  # so signing in takes effect
 
 
@@ -91,6 +91,6 @@ def test_a_store_that_is_down(monkeypatch, place, capfd):
         closed.bind(("127.0.0.1", 0))
         for name in ENDPOINTS:
             monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
-        said, lasting = error_of(place.sizes)
-    assert "can't be reached" in said and not lasting
+        said, permanent = error_of(place.sizes)
+    assert "can't be reached" in said and not permanent
     assert "Traceback" not in capfd.readouterr().err

@@ -101,8 +101,8 @@ def test_parts_of_two_versions_are_never_mixed(place):
 def test_no_such_bucket(oracle):
     place = Location(f"oci://absent@{oracle.namespace}/x")
     for call in (place.read, place.sizes, place.exists, place.bucket_info, lambda: place.write(b"1")):
-        said, lasting = error_of(call)
-        assert lasting and said.startswith("There is no bucket absent") and "oci os bucket create" in said
+        said, permanent = error_of(call)
+        assert permanent and said.startswith("There is no bucket absent") and "oci os bucket create" in said
 
 
 @pytest.mark.parametrize("kind", ["api_key", "security_token", "resource_principal"])

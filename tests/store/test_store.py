@@ -54,7 +54,7 @@ def test_a_damaged_job_is_named_and_harms_no_other(store, file, content):
 
 def test_damage_in_the_log_costs_only_that_part(store):
     job = submit("print('kept')").wait()
-    [segment] = store.folder(job.id).site.out.glob("events/*/*.jsonl")
+    [segment] = store.folder(job.id).paths.out.glob("events/*/*.jsonl")
     segment.write_bytes(b"\0\0garbage\n" + segment.read_bytes())
     assert job.logs() == "[node 0] [a part of this log is damaged on disk]\n[rank 0] kept\n"
 
@@ -162,6 +162,6 @@ def test_deleting_a_damaged_job_ends_its_processes(store):
     job = submit("print('up'); time.sleep(600)")
     until(job.logs)
     kill_follower(job.id)
-    store.folder(job.id).site.launch.write_text("{")
+    store.folder(job.id).paths.launch.write_text("{")
     command("delete", job.id)
     until(lambda: not processes_of(job))

@@ -38,7 +38,7 @@ def stores(servers, monkeypatch):
 @pytest.fixture
 def as_if_remote(monkeypatch):
     """A backend whose nodes see each source as a path, and may make absolute paths."""
-    monkeypatch.setattr(LocalBackend, "ignores_the_rest", False)
+    monkeypatch.setattr(LocalBackend, "ignores_unsupported", False)
     monkeypatch.setattr(LocalBackend, "place_data", lambda _, path, source, mount: Source(source, not mount))
 
 

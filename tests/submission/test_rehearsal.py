@@ -51,10 +51,10 @@ def verdict(project, store, tmp_path_factory, monkeypatch):
         plan.write_bundle(folder / "bundle", folder / "blobs", None)
         before = contents(folder)
         try:
-            remarks = rehearse(plan, folder / "bundle", lambda line: None)
+            plan_notes = rehearse(plan, folder / "bundle", lambda line: None)
         finally:
             assert contents(folder) == before
-        return "\n".join((*remarks.notes, *remarks.warnings))
+        return "\n".join((*plan_notes.notes, *plan_notes.warnings))
 
     return run
 

@@ -82,7 +82,7 @@ def test_a_cell_runs_its_grid_from_one_capture(kernel, project, store):
     assert repr(table).split()[:6] == ["id", "state", "lr", "width", "folder", "loss"]
     assert table._repr_html_().count("<tr>") == 5
 
-    first, *_, last = (each.site.bundle for each in folders(store, sweep.id))
+    first, *_, last = (each.paths.bundle for each in folders(store, sweep.id))
     files = [path.relative_to(first) for path in first.rglob("*") if path.is_file()]
     own = [str(path) for path in files if path.suffix != ".pyc" and not (first / path).samefile(last / path)]
     assert own == ["swept.json"]

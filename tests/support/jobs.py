@@ -76,7 +76,7 @@ class Gate:
 
 def events(job, kind):
     return [
-        event for event in EventReader(JobStore().folder(job.id).site.out).read() if event["kind"] == kind
+        event for event in EventReader(JobStore().folder(job.id).paths.out).read() if event["kind"] == kind
     ]
 
 

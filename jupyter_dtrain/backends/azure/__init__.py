@@ -9,8 +9,8 @@ from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import (
+    OPTIONAL_FLAGS,
     AttemptPaths,
-    Backend,
     Check,
     Cluster,
     MachineType,
@@ -19,6 +19,8 @@ from ..base import (
     PlanNotes,
     ProgressFn,
     Request,
+    SupportsCatalogue,
+    SupportsClusters,
 )
 from ..batch.backend import BatchBackend, Sdk
 from .options import AzureOptions, Scope
@@ -27,11 +29,10 @@ if TYPE_CHECKING:
     from .service import Service
 
 
-class AzureBackend(BatchBackend[AzureOptions, "Service"]):
+class AzureBackend(BatchBackend[AzureOptions, "Service"], SupportsCatalogue, SupportsClusters):
     Options = AzureOptions
     sdk = Sdk("azure", "Microsoft", ("azure.ai.ml", "azure.identity"))
-    honours = frozenset(Backend.OPTIONAL) - {"disk", "topology", "secret reference"}
-    keeps_clusters = True
+    supported_flags = OPTIONAL_FLAGS - {"disk", "topology", "secret reference"}
     brings_mpi = True
 
     def catalogue(self, role: str) -> Sequence[MachineType]:
@@ -59,18 +60,18 @@ class AzureBackend(BatchBackend[AzureOptions, "Service"]):
             return Source(request.origin_of(source), copied=not mount)
         return Source(super().place_data(path, source, mount).origin, copied=True)
 
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
         from . import request
 
-        return request.build(site.id, brief, self.options)
+        return request.build(paths.id, plan_input, self.options)
 
-    def remarks(self, brief: PlanInput) -> PlanNotes:
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
         from . import rules
 
-        if not brief.dry_run:
+        if not plan_input.dry_run:
             self.sdk.require()
             self.options.scope().require()
-        return PlanNotes(tuple(rules.notes(brief, self.options)), tuple(rules.warnings(brief)))
+        return PlanNotes(tuple(rules.notes(plan_input, self.options)), tuple(rules.warnings(plan_input)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from ..batch.doctor import failed
@@ -87,7 +88,7 @@ class AzureBackend(BatchBackend[AzureOptions, "Service"]):
 
         return request.build_cluster(name, pools, self.options)
 
-    def place_of_clusters(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def cluster_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         scope, options = self.options.scope().require(), self.options
         place = {
             "subscription": scope.subscription,
@@ -100,16 +101,16 @@ class AzureBackend(BatchBackend[AzureOptions, "Service"]):
         return {key: value for key, value in place.items() if value}
 
     def cluster_up(
-        self, request: Request, secrets: Mapping[str, str], wait: bool, say: ProgressFn
+        self, request: Request, secrets: Mapping[str, str], wait: bool, progress: ProgressFn
     ) -> Cluster:
-        return self.connect(request).clusters.up(request["compute"], wait, say)
+        return self.connect(request).clusters.up(request["compute"], wait, progress)
 
     def clusters(self, name: str | None) -> list[Cluster]:
         clusters = self.connect().clusters
         return [clusters.one(name)] if name else clusters.all()
 
-    def cluster_down(self, name: str, say: ProgressFn) -> None:
-        self.connect().clusters.down(name, say)
+    def cluster_down(self, name: str, progress: ProgressFn) -> None:
+        self.connect().clusters.down(name, progress)
 
     def new_service(self, request: Request | None) -> Service:
         from .api import Api

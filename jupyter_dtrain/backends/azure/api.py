@@ -44,7 +44,7 @@ class ApiError(DTrainError):
         self.status = status
 
     @property
-    def lasting(self) -> bool:
+    def permanent(self) -> bool:
         """Azure has said no, so nothing was done, and asking again can't help."""
         return self.status is not None and self.status < 499 and self.status not in (408, 429)
 
@@ -54,7 +54,7 @@ def refusing() -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        if error.lasting:
+        if error.permanent:
             raise Refused(str(error)) from None
         raise
 

@@ -7,30 +7,35 @@ import time
 from typing import Any
 
 from ...errors import DTrainError, Refused
-from ..base import Cluster, ProgressFn
+from ..base import Cluster, ClusterState, ProgressFn
 from . import errors as explain
 from . import sizes
 from .api import Api, ApiError, Resource
 from .options import checked_cluster
 from .request import OUR_CLUSTER, TIERS
 
-_STATES = {"Succeeded": "ready", "Deleting": "stopping", "Failed": "failed", "Canceled": "failed"}
+_STATES = {
+    "Succeeded": ClusterState.READY,
+    "Deleting": ClusterState.STOPPING,
+    "Failed": ClusterState.FAILED,
+    "Canceled": ClusterState.FAILED,
+}
 
 
 class Clusters:
     def __init__(self, api: Api, poll: float) -> None:
         self._api, self._poll = api, poll
 
-    def up(self, wanted: dict[str, Any], wait: bool, say: ProgressFn) -> Cluster:
+    def up(self, wanted: dict[str, Any], wait: bool, progress: ProgressFn) -> Cluster:
         """One that is there already, with that size and priority, gets the new limits."""
         name = wanted["name"]
         if before := self._api.find("computes", name):
             _require_alike(before, wanted)
-        say("changing its limits" if before else "creating it")
+        progress("changing its limits" if before else "creating it")
         try:
             creating = self._send(wanted)
             while wait and (hindrance := self._hindrance(name, creating)):
-                say(hindrance)
+                progress(hindrance)
                 time.sleep(self._poll)
         except DTrainError as error:
             raise Refused(str(error) + ("" if before else self._take_back(name))) from None
@@ -46,7 +51,7 @@ class Clusters:
         with self._api.sdk() as client:
             return _described(compute, tuple(map(_node_line, client.compute.list_nodes(name))))
 
-    def down(self, name: str, say: ProgressFn) -> None:
+    def down(self, name: str, progress: ProgressFn) -> None:
         if not _is_ours(self._require(name)):
             raise Refused(
                 f"Cluster {name} was not made by jupyter-dtrain, so others may use it.\nTo remove it all the "
@@ -56,7 +61,7 @@ class Clusters:
         with self._api.sdk() as client:
             deleting = client.compute.begin_delete(name)
             while self._api.find("computes", name):
-                say("releasing its nodes")
+                progress("releasing its nodes")
                 deleting.wait(0)  # raises if Azure has given up
                 time.sleep(self._poll)
 
@@ -90,13 +95,13 @@ class Clusters:
                 with self._api.sdk():
                     creating.wait(60)  # only the operation still knows why
         except ApiError as error:
-            if error.lasting:
+            if error.permanent:
                 raise
             return f"lost contact: {str(error).splitlines()[0]}"
         cluster = _described(compute or self._require(name))
-        if cluster.state not in ("starting", "ready"):
+        if cluster.state not in (ClusterState.STARTING, ClusterState.READY):
             raise Refused(explain.failure(cluster.activity or f"it is {cluster.state}", [], self._api.scope))
-        return cluster.activity if cluster.state == "starting" else ""
+        return cluster.activity if cluster.state == ClusterState.STARTING else ""
 
     def _take_back(self, name: str) -> str:
         with contextlib.suppress(DTrainError), self._api.sdk() as client:
@@ -123,7 +128,7 @@ def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
             f"There is a cluster {name} already, which was not made by jupyter-dtrain.\n"
             f"Use it as it is with `submit --cluster {name}`, or choose another name."
         )
-    if (cluster := _described(compute)).state == "stopping":
+    if (cluster := _described(compute)).state == ClusterState.STOPPING:
         raise Refused(f"An earlier cluster {name} is still stopping.\nTry again once it has gone.")
     if (_facts(compute)["vmSize"].lower(), TIERS[_is_spot(compute)]) != (
         wanted["size"].lower(),
@@ -136,20 +141,27 @@ def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
 
 
 def _described(compute: Resource, nodes: tuple[str, ...] = ()) -> Cluster:
-    facts, state = _facts(compute), _STATES.get(compute["properties"].get("provisioningState"), "starting")
+    facts, state = (
+        _facts(compute),
+        _STATES.get(compute["properties"].get("provisioningState"), ClusterState.STARTING),
+    )
     least, most = (facts.get("scaleSettings", {}).get(key, 0) for key in ("minNodeCount", "maxNodeCount"))
     errors = compute["properties"].get("provisioningErrors") or facts.get("errors") or ()
     activity = "; ".join(
         "{code}: {message}".format_map({"code": "", "message": ""} | each.get("error", each))
         for each in errors
     )
-    if state == "ready" and (up := facts.get("currentNodeCount") or 0) < least:
-        state, activity = ("failed", activity) if errors else ("starting", f"{up} of {least} nodes are up")
+    if state == ClusterState.READY and (up := facts.get("currentNodeCount") or 0) < least:
+        state, activity = (
+            (ClusterState.FAILED, activity)
+            if errors
+            else (ClusterState.STARTING, f"{up} of {least} nodes are up")
+        )
     size = known.name if (known := sizes.known(facts["vmSize"])) else facts["vmSize"]
     shape = (
         f"{least if least == most else f'{least} to {most}'} × {size}{', low priority' * _is_spot(compute)}"
     )
-    activity = activity or ("provisioning" if state == "starting" else "")
+    activity = activity or ("provisioning" if state == ClusterState.STARTING else "")
     return Cluster(compute["name"], state, shape, activity, nodes=nodes, ours=_is_ours(compute))
 
 

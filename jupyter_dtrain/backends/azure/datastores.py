@@ -67,7 +67,7 @@ class Datastores:
         except ApiError as error:
             if error.status in (403, 404):
                 return None
-            raise storage.StorageError(str(error), lasting=False) from None
+            raise storage.StorageError(str(error), permanent=False) from None
         if key := secret.get("key"):
             return {"account_name": container.account, "account_key": key}
         return secret.get("sasToken")

@@ -10,7 +10,7 @@ from ... import storage
 from ...errors import DTrainError
 from ...spec import JobSpec
 from ...storage.azure_access import Container
-from ..base import Check
+from ..base import Check, ClusterState
 from ..batch.doctor import failed, try_writing
 from . import request, rules
 from .api import ApiError
@@ -30,7 +30,11 @@ def checks(service: Service, spec: JobSpec, cluster: str | None) -> Iterator[Che
     try:
         if cluster:
             found = service.clusters.one(cluster)
-            fix = f"Run `cluster down {cluster}`, then `cluster up`." if found.state == "failed" else ""
+            fix = (
+                f"Run `cluster down {cluster}`, then `cluster up`."
+                if found.state == ClusterState.FAILED
+                else ""
+            )
             yield Check("cluster", f"{cluster}: {found.shape}, {found.state} {found.activity}".strip(), fix)
     except DTrainError as error:
         yield failed("cluster", str(error))

@@ -61,12 +61,12 @@ def uri_of(origin: str) -> str | None:
     return found and f"{found[1]}://{found[2]}"
 
 
-def build(job_id: str, brief: PlanInput, options: AzureOptions) -> Request:
+def build(job_id: str, plan_input: PlanInput, options: AzureOptions) -> Request:
     """The keys that start with an underscore are ours. Each path becomes a datastore's when it is sent."""
-    spec, launch, pool = brief.spec, brief.launch, brief.pools[0]
+    spec, launch, pool = plan_input.spec, plan_input.launch, plan_input.pools[0]
     staging = spec.staging and in_full(spec.staging)
-    image = image_of(brief.pools, launch.framework)
-    nodes = sum(each.replicas for each in brief.pools)
+    image = image_of(plan_input.pools, launch.framework)
+    nodes = sum(each.replicas for each in plan_input.pools)
     size = sizes.known(pool.machine)
 
     mounts: dict[str, dict[str, Any]] = {
@@ -77,7 +77,7 @@ def build(job_id: str, brief: PlanInput, options: AzureOptions) -> Request:
     command = [shlex.quote(options.python or "python3"), "-I", f"{folder}/start.py", "--job", folder]
     command += ["--every", write_interval(options.poll)]
     command += ["--bundle", JOB_FOLDER] if images.package_of(spec) == "image" else []
-    for number, (store, written) in enumerate(_stores(brief).items()):
+    for number, (store, written) in enumerate(_stores(plan_input).items()):
         kind, name = "outputs" if written else "inputs", f"store{number}"
         mounts[kind][name] = _folder(store, "rw_mount" if written else "ro_mount")
         command += ["--store", origin_of(store), "${{" + f"{kind}.{name}" + "}}"]
@@ -89,7 +89,7 @@ def build(job_id: str, brief: PlanInput, options: AzureOptions) -> Request:
     }
     job = {
         "name": job_name(job_id),
-        "display_name": brief.name,
+        "display_name": plan_input.name,
         "experiment_name": options.experiment,
         "tags": {ID_TAG: job_id},
         "command": " ".join(command),
@@ -137,10 +137,10 @@ def build_cluster(name: str, pools: Sequence[Pool], options: AzureOptions) -> Re
     return {"workspace": options.scope().path, "compute": compute}
 
 
-def _stores(brief: PlanInput) -> dict[str, bool]:
+def _stores(plan_input: PlanInput) -> dict[str, bool]:
     """Each is mounted whole, so that no name in it has to pass through a shell. True if it may be written."""
     stores: dict[str, bool] = {}
-    for source in brief.launch.data.values():
+    for source in plan_input.launch.data.values():
         if uri := uri_of(source.origin):
             store = str(Container.of(uri))
             stores[store] = stores.get(store, False) or not source.copied

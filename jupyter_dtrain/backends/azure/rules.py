@@ -55,14 +55,14 @@ def problem_with_staging(uri: str) -> str | None:
     return None
 
 
-def notes(brief: PlanInput, options: AzureOptions) -> Iterator[str]:
-    pool = brief.pools[0]
+def notes(plan_input: PlanInput, options: AzureOptions) -> Iterator[str]:
+    pool = plan_input.pools[0]
     if options.cluster and not (pool.machine or pool.accelerator or pool.procs):
         yield f"Each node of {options.cluster} runs one process. For one a GPU, add --machine or --procs."
 
 
-def warnings(brief: PlanInput) -> Iterator[str]:
-    name = brief.pools[0].machine
+def warnings(plan_input: PlanInput) -> Iterator[str]:
+    name = plan_input.pools[0].machine
     if name and not sizes.known(name):
         close = suggest(name.lower(), sizes.SIZES)
         yield f"The VM size {name} is not in our table, so Azure will judge it.{close}"

@@ -52,15 +52,15 @@ class Service(BatchService[Resource]):
         SasProvider.borrow = self.datastores.borrow
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
         """A refused job's uploads would be billed. What can't be removed now is left to `delete`."""
         try:
-            super().submit(site, request, secrets, say)
+            super().submit(paths, request, secrets, progress)
         except Refused:
-            if site.private.exists():
+            if paths.private.exists():
                 with contextlib.suppress(DTrainError):
-                    self.staging(site, request).remove()
+                    self.staging(paths, request).remove()
             raise
 
     def check_access(self, request: Request) -> None:
@@ -76,9 +76,9 @@ class Service(BatchService[Resource]):
             self._identity_for(job, self._staging_uri(None, request))
 
     def create(
-        self, site: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
+        self, paths: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
-        job, staging = copy.deepcopy(request["job"]), self._staging_uri(site, request)
+        job, staging = copy.deepcopy(request["job"]), self._staging_uri(paths, request)
         job["tags"][requests.STAGING_TAG] = staging
         job["environment"]["image"] = pushed.get(image := job["environment"]["image"], image)
         job["environment_variables"] |= variables
@@ -86,51 +86,51 @@ class Service(BatchService[Resource]):
             job |= present({"identity": self._identity_for(job, staging)})
             for mount in _mounts(job):
                 mount["path"] = self.datastores.path_of(_uri_of(mount, staging))
-            _memo(site).remember(sent=True, staging=staging)
+            _memo(paths).remember(sent=True, staging=staging)
             try:
                 self.api.create_job(job)
             except ApiError as error:
                 # The SDK sends again when a reply is lost, and Azure may then object that it has the job.
-                if not (error.lasting and self._was_taken(site)):
+                if not (error.permanent and self._was_taken(paths)):
                     raise
 
-    def find(self, site: AttemptPaths) -> Resource | None:
-        return self.api.find("jobs", requests.job_name(site.id)) if _memo(site).get("sent") else None
+    def find(self, paths: AttemptPaths) -> Resource | None:
+        return self.api.find("jobs", requests.job_name(paths.id)) if _memo(paths).get("sent") else None
 
     def state_of(self, job: Resource) -> State:
         return _STATES.get(job["properties"].get("status"), State.PENDING)
 
     def describe(
-        self, site: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
+        self, paths: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
     ) -> Status:
         state, said = self.state_of(job), job["properties"].get("status")
         activity = "" if agents_spoke else _ACTIVITIES.get(said, "")
         if activity and (news := self._latest_news(job)):
             activity += f": {news}"
         return Status(
-            over=state.finished,
+            finished=state.finished,
             activity=activity,
             error=self._explain(job) if state == State.FAILED and not agents_explained else "",
             cancelled=said in ("CancelRequested", "Canceled"),
             link=(job["properties"].get("services") or {}).get("Studio", {}).get("endpoint") or "",
         )
 
-    def stop(self, site: AttemptPaths) -> None:
-        job = self.find(site)
+    def stop(self, paths: AttemptPaths) -> None:
+        job = self.find(paths)
         if job and job["properties"].get("status") != "CancelRequested" and not self.state_of(job).finished:
             with self.api.sdk() as client:
                 client.jobs.begin_cancel(job["name"], polling=False)
 
-    def remove(self, site: AttemptPaths) -> None:
-        if job := self.find(site):
+    def remove(self, paths: AttemptPaths) -> None:
+        if job := self.find(paths):
             with self.api.sdk() as client:
                 client.jobs.begin_delete(job["name"], polling=False)
 
     def uri_of(self, origin: str) -> str | None:
         return requests.uri_of(origin)
 
-    def staging(self, site: AttemptPaths, request: Request) -> Staging:
-        return Staging(self._staging_uri(site, request), site.id)
+    def staging(self, paths: AttemptPaths, request: Request) -> Staging:
+        return Staging(self._staging_uri(paths, request), paths.id)
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         def described(job: Resource) -> dict[str, Any] | None:
@@ -154,9 +154,9 @@ class Service(BatchService[Resource]):
         with ThreadPoolExecutor(16) as pool:
             return list(filter(None, pool.map(described, jobs)))
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        super().adopt(site, request)
-        _memo(site).remember(sent=True)
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        super().adopt(paths, request)
+        _memo(paths).remember(sent=True)
 
     def _identity_for(self, job: Mapping[str, Any], staging: str) -> dict[str, str] | None:
         """Returns who the job opens its stores as. Raises `Refused` if its nodes could not be that."""
@@ -170,16 +170,16 @@ class Service(BatchService[Resource]):
             return identity
         return serverless_identity(self.api.workspace(), identity, keyless)
 
-    def _was_taken(self, site: AttemptPaths) -> bool:
+    def _was_taken(self, paths: AttemptPaths) -> bool:
         """A lookup that fails is never a refusal: the job may be running, and need its staging."""
         try:
-            return bool(self.find(site))
+            return bool(self.find(paths))
         except ApiError as error:
             raise DTrainError(f"it is not known whether Azure has taken the job. {error}") from None
 
-    def _staging_uri(self, site: AttemptPaths | None, request: Request) -> str:
+    def _staging_uri(self, paths: AttemptPaths | None, request: Request) -> str:
         """The workspace's default may change while a job runs."""
-        return request["_staging"] or (site and _memo(site).get("staging")) or self.datastores.default()
+        return request["_staging"] or (paths and _memo(paths).get("staging")) or self.datastores.default()
 
     def _explain(self, job: Resource) -> str:
         message, log = "", []
@@ -211,9 +211,9 @@ class Service(BatchService[Resource]):
         return self._news
 
 
-def _memo(site: AttemptPaths) -> AttemptNotes:
+def _memo(paths: AttemptPaths) -> AttemptNotes:
     """Whether the job may have been "sent", and the "staging" that it then had."""
-    return AttemptNotes(site.private / "azure.json")
+    return AttemptNotes(paths.private / "azure.json")
 
 
 def _mounts(job: Mapping[str, Any]) -> list[dict[str, str]]:

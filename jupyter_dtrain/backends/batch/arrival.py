@@ -17,25 +17,25 @@ _OWN_INCARNATION = 999_999  # names the follower's stream, which no node's resta
 _MOST_NAMED = 3
 
 
-def fetch_files(site: AttemptPaths, staging: Staging, succeeded: bool) -> dict[int, list[str]]:
+def fetch_files(paths: AttemptPaths, staging: Staging, succeeded: bool) -> dict[int, list[str]]:
     """Fetches the files of a job that has ended. Returns, by node, what is still to come.
 
     A node's last event lists its files. A node that was lost has none, and nothing of it is waited for.
     """
-    last = {node: _last_event(stream) for node, stream in _latest_streams(site).items()}
+    last = {node: _last_event(stream) for node, stream in _latest_streams(paths).items()}
     folders = {name.partition("/")[0] for event in filter(None, last.values()) for name in _files(event)}
     sizes = {f"{top}/{name}": size for top in folders for name, size in (staging.out / top).sizes().items()}
-    staging.fetch_files(site.out)  # after the listing, so that it gets all that is in that
-    silent = {node for node in range(len(Launch.read(site.launch).nodes)) if not last.get(node)}
+    staging.fetch_files(paths.out)  # after the listing, so that it gets all that is in that
+    silent = {node for node in range(len(Launch.read(paths.launch).nodes)) if not last.get(node)}
     if silent and not succeeded:
         silent &= {int(name) for name in (staging.out / ENDED).sizes() if name.isdecimal()}
-    found = {node: sorted(_missing(site.out, _files(event), sizes)) for node, event in last.items() if event}
+    found = {node: sorted(_missing(paths.out, _files(event), sizes)) for node, event in last.items() if event}
     found |= {node: ["the end of its log"] for node in silent}
     return {node: names for node, names in sorted(found.items()) if names}
 
 
-def was_reported(site: AttemptPaths) -> bool:
-    return any(site.out.glob(f"events/{site.attempt}-*-{_OWN_INCARNATION}/*.jsonl"))
+def was_reported(paths: AttemptPaths) -> bool:
+    return any(paths.out.glob(f"events/{paths.attempt}-*-{_OWN_INCARNATION}/*.jsonl"))
 
 
 def describe(lacking: Mapping[int, list[str]]) -> str:
@@ -45,17 +45,19 @@ def describe(lacking: Mapping[int, list[str]]) -> str:
 
 
 def report_lost(
-    site: AttemptPaths, staging: Staging, lacking: Mapping[int, list[str]], succeeded: bool
+    paths: AttemptPaths, staging: Staging, lacking: Mapping[int, list[str]], succeeded: bool
 ) -> None:
     """Adds it to the job's events. A job that has lost some of its output has not succeeded."""
     node, summary = min(lacking), f"some output never reached {staging.out}: {describe(lacking)}"
-    events = EventWriter(site.out, node, site.attempt, _OWN_INCARNATION)
+    events = EventWriter(paths.out, node, paths.attempt, _OWN_INCARNATION)
     if succeeded:
         hint = (
             "The code ran to its end, and `download` has the rest. Check that the bucket can be written to."
         )
         # Events are read in the order of their times, and the nodes' clocks may be ahead of ours.
-        now = max(time.time(), max((each["time"] for each in EventReader(site.out).read()), default=0) + 0.01)
+        now = max(
+            time.time(), max((each["time"] for each in EventReader(paths.out).read()), default=0) + 0.01
+        )
         events.write("failure", summary=summary, hint=hint, time=now)
         events.write("node", state="ended", succeeded=False, time=now)
     else:
@@ -63,10 +65,10 @@ def report_lost(
     events.close()
 
 
-def _latest_streams(site: AttemptPaths) -> dict[int, Path]:
-    names = [name for name in streams_in(site.out) if name.startswith(f"{site.attempt}-")]
+def _latest_streams(paths: AttemptPaths) -> dict[int, Path]:
+    names = [name for name in streams_in(paths.out) if name.startswith(f"{paths.attempt}-")]
     ordered = sorted(names, key=lambda name: int(name.rpartition("-")[2]))
-    return {origin_of(name)["node"]: site.out / "events" / name for name in ordered}
+    return {origin_of(name)["node"]: paths.out / "events" / name for name in ordered}
 
 
 def _last_event(stream: Path) -> Event | None:

@@ -13,7 +13,7 @@ from ...spec import JobSpec
 from ..base import AttemptPaths, Backend, Check, ProgressFn, Request, Status
 
 if TYPE_CHECKING:
-    pass
+    from .service import BatchService
 
 UNREADABLE = "_unreadable"  # in a discovered job's request: why its staging can't be read
 
@@ -50,7 +50,7 @@ class Sdk:
 
 
 class BatchBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
-    """Subclasses import lazily, for --help's sake. Until `site.private` exists, nothing has been sent."""
+    """Subclasses import lazily, for --help's sake. Until `paths.private` exists, nothing has been sent."""
 
     sdk: ClassVar[Sdk]
     stops_by_itself = True  # the agents see to that, and the job ends with its last node
@@ -78,36 +78,36 @@ class BatchBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
         service.poll_seconds = self.poll_seconds
         return service
 
-    def service(self, site: AttemptPaths, request: Request) -> ServiceT:
-        if site.id not in self._services:
-            self._services[site.id] = self.connect(request)
-        return self._services[site.id]
+    def service(self, paths: AttemptPaths, request: Request) -> ServiceT:
+        if paths.id not in self._services:
+            self._services[paths.id] = self.connect(request)
+        return self._services[paths.id]
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        self.service(site, request).submit(site, request, secrets, say)
+        self.service(paths, request).submit(paths, request, secrets, progress)
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        return self.service(site, request).status(site, request) if site.private.exists() else None
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        return self.service(paths, request).status(paths, request) if paths.private.exists() else None
 
-    def read(self, site: AttemptPaths, request: Request) -> None:
-        if site.private.exists():
-            self.service(site, request).read(site, request)
+    def read(self, paths: AttemptPaths, request: Request) -> None:
+        if paths.private.exists():
+            self.service(paths, request).read(paths, request)
 
-    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self.service(site, request).cancel(site, request, force)
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        self.service(paths, request).cancel(paths, request, force)
 
-    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
-        self.service(site, request).staging(site, request).ask_for_stacks(name)
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        self.service(paths, request).staging(paths, request).ask_for_stacks(name)
 
-    def release(self, site: AttemptPaths, request: Request) -> None:
-        if site.private.exists():
-            self.service(site, request).release(site, request)
+    def release(self, paths: AttemptPaths, request: Request) -> None:
+        if paths.private.exists():
+            self.service(paths, request).release(paths, request)
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
-        if site.private.exists():
-            self.service(site, request).delete(site, request)
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        if paths.private.exists():
+            self.service(paths, request).delete(paths, request)
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
         if not self.sdk.is_installed():
@@ -121,7 +121,7 @@ class BatchBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
         remove_secrets_of_ended(found)  # such a job may have neither a node nor a follower left to do so
         return found
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
         if UNREADABLE in request:
-            raise Refused(f"Job {site.job_id} can't be followed from here. {request[UNREADABLE]}")
-        self.service(site, request).adopt(site, request)
+            raise Refused(f"Job {paths.job_id} can't be followed from here. {request[UNREADABLE]}")
+        self.service(paths, request).adopt(paths, request)

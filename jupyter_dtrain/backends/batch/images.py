@@ -60,18 +60,20 @@ def plan(spec: JobSpec, bases: Sequence[str], named: Iterable[str]) -> dict[str,
     }
 
 
-def provide(site: AttemptPaths, wanted: dict[str, Any], say: ProgressFn, login: Login) -> dict[str, str]:
+def provide(
+    paths: AttemptPaths, wanted: dict[str, Any], progress: ProgressFn, login: Login
+) -> dict[str, str]:
     """Carries out a `plan`. Returns the images that the request is to name, by what it names now."""
     found = {}
     for name, base in wanted["bases"].items():
         found[name] = images.publish(
-            site.bundle,
-            Launch.read(site.launch).packages,
+            paths.bundle,
+            Launch.read(paths.launch).packages,
             base=base,
             repository=wanted["repository"],
             dockerfile=wanted["dockerfile"],
-            cache=site.cache / "images",
-            say=say,
+            cache=paths.cache / "images",
+            progress=progress,
             credentials=login,
         )
     for image in () if found else wanted["named"]:  # by digest, so that a late node gets the same

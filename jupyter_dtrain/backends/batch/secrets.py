@@ -17,12 +17,12 @@ from .bootstrap import SECRETS_KEY
 from .encryption import encrypt, new_key
 
 
-def stage_secrets(site: AttemptPaths, staging: Staging, secrets: Mapping[str, str]) -> dict[str, str]:
+def stage_secrets(paths: AttemptPaths, staging: Staging, secrets: Mapping[str, str]) -> dict[str, str]:
     """Puts them in staging, with a new token. Returns the variables with which a node reads them.
 
     A second call changes neither, since the platform may have the job from a submit whose reply was lost.
     """
-    memo = AttemptNotes(site.private / "secrets.json")
+    memo = AttemptNotes(paths.private / "secrets.json")
     if is_new := not memo.get("key"):
         memo.remember(key=new_key())
     if is_new or not staging.secrets.exists():

@@ -57,7 +57,7 @@ class BatchService(ABC, Generic[JobT]):
 
     @abstractmethod
     def create(
-        self, site: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
+        self, paths: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
         """Creates the job at most once, whatever replies are lost.
 
@@ -65,21 +65,21 @@ class BatchService(ABC, Generic[JobT]):
         """
 
     @abstractmethod
-    def find(self, site: AttemptPaths) -> JobT | None:
+    def find(self, paths: AttemptPaths) -> JobT | None:
         """None only if it is sure that there is none."""
 
     @abstractmethod
     def state_of(self, job: JobT) -> State: ...
 
     @abstractmethod
-    def describe(self, site: AttemptPaths, job: JobT, agents_spoke: bool, agents_explained: bool) -> Status:
+    def describe(self, paths: AttemptPaths, job: JobT, agents_spoke: bool, agents_explained: bool) -> Status:
         """A failure that the agents have explained needs no `error` from the platform."""
 
     @abstractmethod
-    def stop(self, site: AttemptPaths) -> None: ...
+    def stop(self, paths: AttemptPaths) -> None: ...
 
     @abstractmethod
-    def remove(self, site: AttemptPaths) -> None:
+    def remove(self, paths: AttemptPaths) -> None:
         """All that the platform has of the job, if anything."""
 
     @abstractmethod
@@ -95,100 +95,102 @@ class BatchService(ABC, Generic[JobT]):
     def registry_login(self, host: str) -> tuple[str, str] | None:
         return None
 
-    def put_start(self, site: AttemptPaths, request: Request, small_part: list[tuple[str, Path]]) -> None:
-        (self.staging(site, request).job / "start.py").write(script_of(self.start))
+    def put_start(self, paths: AttemptPaths, request: Request, small_part: list[tuple[str, Path]]) -> None:
+        (self.staging(paths, request).job / "start.py").write(script_of(self.start))
 
-    def fetch_files(self, site: AttemptPaths, request: Request) -> None:
+    def fetch_files(self, paths: AttemptPaths, request: Request) -> None:
         """Raises while some that the nodes have written may yet arrive."""
-        staging, succeeded = self.staging(site, request), self._state == State.SUCCEEDED
+        staging, succeeded = self.staging(paths, request), self._state == State.SUCCEEDED
         asked_at = time.monotonic()  # before the download, so that a long one does not use up the wait
-        if (lacking := arrival.fetch_files(site, staging, succeeded)) and not arrival.was_reported(site):
+        if (lacking := arrival.fetch_files(paths, staging, succeeded)) and not arrival.was_reported(paths):
             self._lacking_since = self._lacking_since or time.monotonic()
             if asked_at - self._lacking_since < _POLLS_FOR_FILES * self.poll_seconds:
                 raise DTrainError(f"the job has ended, but staging still lacks {arrival.describe(lacking)}")
-            arrival.report_lost(site, staging, lacking, succeeded)
+            arrival.report_lost(paths, staging, lacking, succeeded)
 
     # The backend's methods
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
         try:
             self.check_access(request)
-            check_data(Launch.read(site.launch).data, self.uri_of)
-            self.put_start(site, request, self.staging(site, request).put(site, request["_uploads"], say))
-            pushed = packaging.provide(site, request["_image"], say, self.registry_login)
-            variables = stage_secrets(site, self.staging(site, request), secrets)
+            check_data(Launch.read(paths.launch).data, self.uri_of)
+            self.put_start(
+                paths, request, self.staging(paths, request).put(paths, request["_uploads"], progress)
+            )
+            pushed = packaging.provide(paths, request["_image"], progress, self.registry_login)
+            variables = stage_secrets(paths, self.staging(paths, request), secrets)
         except (storage.StorageError, images.ImageError) as error:
-            if getattr(error, "lasting", True):
+            if getattr(error, "permanent", True):
                 raise Refused(str(error)) from None
             raise
-        say("creating the job")
-        self.create(site, request, variables, pushed)
+        progress("creating the job")
+        self.create(paths, request, variables, pushed)
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        if (job := self.find(site)) is None:
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        if (job := self.find(paths)) is None:
             return None
         self._state, explained, asked_to_stop = self.state_of(job), False, False
-        with self._reading(site, request) as staging:
+        with self._reading(paths, request) as staging:
             asked_to_stop = staging.stop_requested()  # from another machine, perhaps
             if self._state.finished:
-                staging.fetch_events(site.out)
-                explained = self._state == State.FAILED and _agents_know_why(site)
-        status = self.describe(site, job, bool(nodes_heard(site)), explained)
+                staging.fetch_events(paths.out)
+                explained = self._state == State.FAILED and _agents_know_why(paths)
+        status = self.describe(paths, job, bool(nodes_heard(paths)), explained)
         if status.error and self._state == State.FAILED and not self.was_deleted(job):
-            status = replace(status, interrupted=_is_interruption(site, status.error))
-        return status.cancelling() if asked_to_stop else status
+            status = replace(status, interrupted=_is_interruption(paths, status.error))
+        return replace(status, cancelled=True) if asked_to_stop else status
 
-    def read(self, site: AttemptPaths, request: Request) -> None:
+    def read(self, paths: AttemptPaths, request: Request) -> None:
         if self._has_all:
             return
-        with self._reading(site, request) as staging:
-            staging.fetch_events(site.out)
+        with self._reading(paths, request) as staging:
+            staging.fetch_events(paths.out)
             if self._state.finished:
-                self.fetch_files(site, request)
+                self.fetch_files(paths, request)
                 self._has_all = True
 
-    def cancel(self, site: AttemptPaths, request: Request, force: bool) -> None:
+    def cancel(self, paths: AttemptPaths, request: Request, force: bool) -> None:
         """Running agents are asked first, through the store, so that they save their files."""
         try:
-            self.staging(site, request).request_stop()
+            self.staging(paths, request).request_stop()
         except storage.StorageError as error:  # the machines are billed all the same
-            force, self._does_without_output = True, error.lasting
+            force, self._does_without_output = True, error.permanent
         if force or self._state != State.RUNNING:
-            self.stop(site)
+            self.stop(paths)
 
-    def release(self, site: AttemptPaths, request: Request) -> None:
+    def release(self, paths: AttemptPaths, request: Request) -> None:
         """Removes the job's secrets, in case its nodes have not. What we may not remove is left."""
         try:
-            self.staging(site, request).secrets.remove()
+            self.staging(paths, request).secrets.remove()
         except DTrainError as error:
-            if not getattr(error, "lasting", True):
+            if not getattr(error, "permanent", True):
                 raise
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
-        self.remove(site)
-        self.staging(site, request).remove()
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        self.remove(paths)
+        self.staging(paths, request).remove()
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        self.staging(site, request).fetch_job(site)
-        site.private.mkdir(exist_ok=True)
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        self.staging(paths, request).fetch_job(paths)
+        paths.private.mkdir(exist_ok=True)
 
-    def staging(self, site: AttemptPaths, request: Request) -> Staging:
-        return Staging(request["_staging"], site.id)
+    def staging(self, paths: AttemptPaths, request: Request) -> Staging:
+        return Staging(request["_staging"], paths.id)
 
     @contextlib.contextmanager
-    def _reading(self, site: AttemptPaths, request: Request) -> Iterator[Staging]:
+    def _reading(self, paths: AttemptPaths, request: Request) -> Iterator[Staging]:
         """A job that has ended waits for a bucket that is denied or gone, unless it is cancelled."""
         try:
-            yield self.staging(site, request)
+            yield self.staging(paths, request)
         except storage.StorageError as error:
-            if not (error.lasting and self._state.finished):
+            if not (error.permanent and self._state.finished):
                 raise
             if not self._does_without_output:
                 raise DTrainError(
                     f"the job has ended, but its output can't be fetched. {error}\n"
-                    f"If the bucket is lost to you, do without it: dtrain cancel {site.job_id}"
+                    f"If the bucket is lost to you, do without it: dtrain cancel {paths.job_id}"
                 ) from None
 
 
@@ -211,20 +213,20 @@ def staged_record(
     return record | {"shape": "staging unreadable", "warnings": [why]}
 
 
-def nodes_heard(site: AttemptPaths) -> set[str]:
+def nodes_heard(paths: AttemptPaths) -> set[str]:
     """In this attempt."""
     return {
-        first.parent.name.split("-")[1] for first in site.out.glob(f"events/{site.attempt}-*/000000.jsonl")
+        first.parent.name.split("-")[1] for first in paths.out.glob(f"events/{paths.attempt}-*/000000.jsonl")
     }
 
 
-def _agents_know_why(site: AttemptPaths) -> bool:
+def _agents_know_why(paths: AttemptPaths) -> bool:
     """If so, there is no need to wait for the platform's own account."""
-    ours = (each for each in EventReader(site.out).read() if each["attempt"] == site.attempt)
+    ours = (each for each in EventReader(paths.out).read() if each["attempt"] == paths.attempt)
     return any(each["kind"] == "failure" and not is_symptom(each) for each in ours)
 
 
-def _is_interruption(site: AttemptPaths, error: str) -> bool:
+def _is_interruption(paths: AttemptPaths, error: str) -> bool:
     """Once all agents are up they explain any fault of the job's, so what they don't was a machine's."""
-    all_were_up = len(nodes_heard(site)) == len(Launch.read(site.launch).nodes)
+    all_were_up = len(nodes_heard(paths)) == len(Launch.read(paths.launch).nodes)
     return all_were_up or bool(_INTERRUPTION.search(error.partition("\n")[0]))

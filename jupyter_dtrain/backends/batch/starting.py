@@ -24,9 +24,9 @@ def script_of(start: ModuleType) -> bytes:
     return "\n\n".join([first, *(_OUR_IMPORTS.sub("", text) for text in rest)]).encode()
 
 
-def secret_variables(brief: PlanInput) -> dict[str, str]:
+def secret_variables(plan_input: PlanInput) -> dict[str, str]:
     """Returns the references into the platform's secret store. Values travel in staging: see `secrets`."""
-    references = {name: brief.spec.secret.get(name) for name in brief.launch.secret_names}
+    references = {name: plan_input.spec.secret.get(name) for name in plan_input.launch.secret_names}
     return {
         bootstrap.SECRET_REFERENCE + name: reference for name, reference in references.items() if reference
     }

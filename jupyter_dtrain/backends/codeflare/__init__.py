@@ -20,6 +20,8 @@ from ..base import (
     ProgressFn,
     Request,
     Status,
+    SupportsClusters,
+    SupportsDiscovery,
 )
 from ..ray.options import SECONDS_TO_SAVE
 from ..ray.request import with_cores
@@ -31,16 +33,15 @@ if TYPE_CHECKING:
     from .service import Service
 
 
-class CodeFlareBackend(Backend[CodeFlareOptions]):
+class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDiscovery):
     """Imports are lazy, so that neither --help nor the kernel loads a client."""
 
     Options = CodeFlareOptions
-    honours = frozenset(
+    supported_flags = frozenset(
         {"machine", "accelerator", "cpus", "memory", "disk", "image", "secret reference", "staging"}
     )
     engine = "ray"
     audience = ("server",)
-    keeps_clusters = True
     stops_by_itself = True
     seconds_to_save = SECONDS_TO_SAVE
 
@@ -72,43 +73,43 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
 
         return cluster.place_data(super().place_data(path, source, mount))
 
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
         from . import plans
 
-        return plans.for_job(site.id, brief, self.options)
+        return plans.for_job(paths.id, plan_input, self.options)
 
-    def remarks(self, brief: PlanInput) -> PlanNotes:
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
         from . import plans
 
-        if not brief.dry_run:
+        if not plan_input.dry_run:
             plans.require_sdk()
-        return plans.remarks(brief, self.options)
+        return plans.plan_notes(plan_input, self.options)
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        self._service(site, request).submit(secrets, say)
+        self._service(paths, request).submit(secrets, progress)
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        return self._service(site, request).status()
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        return self._service(paths, request).status()
 
-    def read(self, site: AttemptPaths, request: Request) -> None:
+    def read(self, paths: AttemptPaths, request: Request) -> None:
         """`status` has done so."""
 
-    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._service(site, request).cancel(force)
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        self._service(paths, request).cancel(force)
 
-    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
-        self._service(site, request).ask_for_stacks(name)
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        self._service(paths, request).ask_for_stacks(name)
 
-    def release(self, site: AttemptPaths, request: Request) -> None:
-        self._service(site, request).release()
+    def release(self, paths: AttemptPaths, request: Request) -> None:
+        self._service(paths, request).release()
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
-        self._service(site, request).delete()
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        self._service(paths, request).delete()
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        self._service(site, request).adopt()
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        self._service(paths, request).adopt()
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         api = self._api()
@@ -131,15 +132,15 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
         return plans.for_cluster(name, spec, pools, self.options)
 
     def cluster_up(
-        self, request: Request, secrets: Mapping[str, str], wait: bool, say: ProgressFn
+        self, request: Request, secrets: Mapping[str, str], wait: bool, progress: ProgressFn
     ) -> Cluster:
-        return self._clusters().up(request, secrets, wait, say)
+        return self._clusters().up(request, secrets, wait, progress)
 
     def clusters(self, name: str | None) -> list[Cluster]:
         return self._clusters().find(name)
 
-    def cluster_down(self, name: str, say: ProgressFn) -> None:
-        self._clusters().down(name, say)
+    def cluster_down(self, name: str, progress: ProgressFn) -> None:
+        self._clusters().down(name, progress)
 
     def _api(self) -> Api:
         from . import plans
@@ -155,9 +156,9 @@ class CodeFlareBackend(Backend[CodeFlareOptions]):
 
         return Clusters(api, self.options)
 
-    def _service(self, site: AttemptPaths, request: Request) -> Service:
-        if site.id not in self._services:
+    def _service(self, paths: AttemptPaths, request: Request) -> Service:
+        if paths.id not in self._services:
             from .service import Service
 
-            self._services[site.id] = Service(self.options, site, request)
-        return self._services[site.id]
+            self._services[paths.id] = Service(self.options, paths, request)
+        return self._services[paths.id]

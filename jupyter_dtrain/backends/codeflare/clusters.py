@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 
 from ...errors import DTrainError, Refused
-from ..base import Cluster, ProgressFn, Request
+from ..base import Cluster, ClusterState, ProgressFn, Request
 from . import addresses, diagnosis, manifests, preflight
 from .api import Api, Denied, Object, Unreachable, dig
 from .cluster_config import secret_of
@@ -39,13 +39,13 @@ class Clusters:
     def __init__(self, api: Api, options: CodeFlareOptions) -> None:
         self._api, self._options = api, options
 
-    def up(self, request: Request, secrets: Mapping[str, str], wait: bool, say: ProgressFn) -> Cluster:
+    def up(self, request: Request, secrets: Mapping[str, str], wait: bool, progress: ProgressFn) -> Cluster:
         api, name, blueprint = self._api, request["name"], request["cluster"]
         if existing := api.get("rayclusters", name):
             self._require_same(existing, blueprint, secrets)
-            return self._await(name, say) if wait else self._describe(existing)
+            return self._await(name, progress) if wait else self._describe(existing)
         preflight.check_new(api, "rayclusters", blueprint, given=secrets)
-        say("describing it to Kubernetes")
+        progress("describing it to Kubernetes")
         manifest = manifests.ray_cluster(api, name, blueprint)
         try:
             cluster = create_once(api, "rayclusters", manifest)
@@ -57,7 +57,7 @@ class Clusters:
             check_token_auth(blueprint, cluster["spec"])
             if secrets:
                 self._keep_secrets(cluster, secrets)
-            return self._await(name, say) if wait else self._describe(cluster)
+            return self._await(name, progress) if wait else self._describe(cluster)
         except DTrainError as error:
             raise Refused(f"{error}\n{self._take_back(cluster)}") from None
 
@@ -66,7 +66,7 @@ class Clusters:
             return [self._describe(preflight.require_cluster(self._api, name))]
         return [self._describe(each, in_full=False) for each in preflight.all_clusters(self._api)]
 
-    def down(self, name: str, say: ProgressFn) -> None:
+    def down(self, name: str, progress: ProgressFn) -> None:
         api, cluster = self._api, preflight.require_cluster(self._api, name)
         if not _is_ours(cluster):
             raise Refused(
@@ -82,7 +82,7 @@ class Clusters:
                 raise DTrainError(
                     f"The cluster {name} is marked for removal, but is still held by {held_by}."
                 )
-            say(f"stopping, and waiting for {held_by}")
+            progress(f"stopping, and waiting for {held_by}")
             time.sleep(self._options.poll)
 
     def _require_same(self, cluster: Object, blueprint: Request, secrets: Mapping[str, str]) -> None:
@@ -92,7 +92,7 @@ class Clusters:
                 f"There is a cluster {name} already, which was not made by jupyter-dtrain.\n"
                 f"Use it as it is with `submit --cluster {name}`, or choose another name."
             )
-        if diagnosis.state_of(cluster) == "stopping":
+        if diagnosis.state_of(cluster) == ClusterState.STOPPING:
             raise Refused(f"An earlier cluster {name} is still stopping.\nTry again once it has gone.")
         same = (dig(cluster, "metadata.annotations") or {}).get(SHAPE) == manifests.shape_of(blueprint)
         if not same or any(self._api.secret(**blueprint["secrets"][key]) != secrets[key] for key in secrets):
@@ -108,11 +108,11 @@ class Clusters:
         metadata = {"name": secret_of(name), "labels": {OURS: "cluster"}, "ownerReferences": [owner]}
         self._api.create("secrets", {"metadata": metadata, "stringData": dict(secrets)})
 
-    def _await(self, name: str, say: ProgressFn) -> Cluster:
+    def _await(self, name: str, progress: ProgressFn) -> Cluster:
         api, options = self._api, self._options
-        cluster = await_ready(api, options, lambda: preflight.require_cluster(api, name), say)
+        cluster = await_ready(api, options, lambda: preflight.require_cluster(api, name), progress)
         try:
-            await_dashboard(api, options, cluster, say)
+            await_dashboard(api, options, cluster, progress)
         except NoAddress as error:  # a port can only be forwarded to a cluster that stays
             return dataclasses.replace(self._describe(cluster), activity=str(error))
         return self._describe(cluster)
@@ -130,7 +130,9 @@ class Clusters:
             name=cluster["metadata"]["name"],
             state=state,
             shape=diagnosis.outline(cluster),
-            activity="" if state in ("ready", "stopping") else diagnosis.hindrance(api, cluster).text,
+            activity=""
+            if state in (ClusterState.READY, ClusterState.STOPPING)
+            else diagnosis.hindrance(api, cluster).text,
             link=named or next(iter(addresses.published(api, cluster)), ""),
             nodes=diagnosis.node_lines(api, cluster) if in_full else (),
             ours=_is_ours(cluster),

@@ -18,9 +18,9 @@ _ASKS_FOR_LOGIN = (200, 302, 303, 307, 401, 403)  # an error with 200 is a login
 
 
 class OutOfReach(Refused):
-    def __init__(self, message: str, lasting: bool = True) -> None:
+    def __init__(self, message: str, permanent: bool = True) -> None:
         super().__init__(message)
-        self.lasting = lasting
+        self.permanent = permanent
 
 
 class NoAddress(OutOfReach):
@@ -58,7 +58,7 @@ def reach(api: Api, options: CodeFlareOptions, cluster: Object) -> Dashboard:
         failures.append(failure)
     if failures:
         message = f"The dashboard of the cluster {name} does not answer. {failures[0]}"
-        raise OutOfReach(message, all(each.lasting for each in failures))
+        raise OutOfReach(message, all(each.permanent for each in failures))
     service, port = addresses.head_service(cluster)
     raise NoAddress(
         f"No Route, HTTPRoute or Ingress leads to the dashboard of {name}, and services/proxy is forbidden."

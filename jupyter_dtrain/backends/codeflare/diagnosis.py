@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...wording import counted
+from ..base import ClusterState
 from .api import Api, Object, condition, dig
 from .manifests import QUEUE, container_of, groups_of
 
@@ -20,17 +21,17 @@ class NotReadyReason:
     hopeless: bool = False
 
 
-def state_of(cluster: Object) -> str:
+def state_of(cluster: Object) -> ClusterState:
     status = cluster.get("status") or {}
     if dig(cluster, "metadata.deletionTimestamp"):
-        return "stopping"
+        return ClusterState.STOPPING
     if dig(cluster, "spec.suspend") or status.get("state") == "suspended":
-        return "suspended"
+        return ClusterState.SUSPENDED
     if condition(status, "HeadPodReady").get("status") == "False":  # the other two never go back
-        return "starting"
+        return ClusterState.STARTING
     if status.get("state") == "ready" or condition(status, "RayClusterProvisioned").get("status") == "True":
-        return "ready"
-    return "failed" if status.get("state") == "failed" else "starting"
+        return ClusterState.READY
+    return ClusterState.FAILED if status.get("state") == "failed" else ClusterState.STARTING
 
 
 def outline(cluster: Object) -> str:
@@ -81,7 +82,7 @@ def hindrance(api: Api, cluster: Object) -> NotReadyReason:
     failure = condition(cluster.get("status"), "ReplicaFailure")
     if failure.get("status") == "True":  # such as a namespace's quota
         return NotReadyReason(f"its pods can't be made: {failure.get('message')}")
-    if state_of(cluster) == "failed":
+    if state_of(cluster) == ClusterState.FAILED:
         return NotReadyReason(dig(cluster, "status.reason") or "KubeRay calls it failed", hopeless=True)
     return _latest_news(api, cluster, pods) or NotReadyReason(
         "starting Ray" if pods else "waiting for its pods"

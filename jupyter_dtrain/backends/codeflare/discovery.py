@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...errors import DTrainError, Refused
+from ..base import ClusterState
 from ..ray.jobs import RayJobs
 from . import diagnosis, job_cluster, preflight
 from .api import Api, Object, dig
@@ -38,7 +39,7 @@ def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> Found:
         return ask(preflight.require_cluster(api, options.cluster))
     if options.dashboard:
         raise Refused("--dashboard is one cluster's. Add --cluster NAME.")
-    ready = [each for each in preflight.all_clusters(api) if diagnosis.state_of(each) == "ready"]
+    ready = [each for each in preflight.all_clusters(api) if diagnosis.state_of(each) == ClusterState.READY]
     with ThreadPoolExecutor(8) as pool:
         running = [each for found in pool.map(ask_if_open, ready) for each in found]
     others = [

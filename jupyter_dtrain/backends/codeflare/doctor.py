@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from ...errors import DTrainError
-from ..base import Check
+from ..base import Check, ClusterState
 from . import diagnosis, preflight
 from .api import Api
 from .dashboard_access import reach
@@ -56,7 +56,7 @@ def _permissions(api: Api) -> Iterator[Check]:
 
 def _cluster(api: Api, options: CodeFlareOptions, name: str) -> Check:
     cluster = preflight.require_cluster(api, name)
-    if (state := diagnosis.state_of(cluster)) != "ready":
+    if (state := diagnosis.state_of(cluster)) != ClusterState.READY:
         finding = f"{name} is {state}: {diagnosis.hindrance(api, cluster).text}"
         return Check("cluster", finding, f"dtrain cluster status {name} --backend codeflare")
     dashboard = reach(api, options, cluster)

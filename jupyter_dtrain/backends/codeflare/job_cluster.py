@@ -29,22 +29,22 @@ class JobCluster:
     def ray_job(self) -> Object | None:
         return self._api.get("rayjobs", self._name)
 
-    def describe(self, site: AttemptPaths, request: Request) -> Object:
-        record = json.loads(site.launch.with_name(RECORD).read_bytes())
-        papers = json.dumps({"record": {**record, "receipt": []}, "launch": site.launch.read_text()})
+    def describe(self, paths: AttemptPaths, request: Request) -> Object:
+        record = json.loads(paths.launch.with_name(RECORD).read_bytes())
+        papers = json.dumps({"record": {**record, "receipt": []}, "launch": paths.launch.read_text()})
         return manifests.ray_job(
             manifests.ray_cluster(self._api, self._name, request["own_cluster"]),
             {**request["lifetime"], "staged": bool(request["staging"])},
             {_PAPERS: papers} if len(papers) < _MOST_PAPERS else {},
         )
 
-    def create(self, site: AttemptPaths, manifest: Object, request: Request) -> None:
+    def create(self, paths: AttemptPaths, manifest: Object, request: Request) -> None:
         made = create_once(self._api, "rayjobs", manifest)
         check_token_auth(request["own_cluster"], made["spec"]["rayClusterSpec"])
         if "preRunningDeadlineSeconds" not in made["spec"]:  # dropped as an unknown field
             hours = made["spec"]["activeDeadlineSeconds"] / 3600
             warn(
-                site,
+                paths,
                 "KubeRay before 1.6 can't enforce --start-timeout, so only this machine does. "
                 f"If that is off, a cluster that never starts is kept for {hours:.1f} h.",
             )
@@ -67,7 +67,7 @@ class JobCluster:
 
     def fate(self, request: Request) -> Status:
         """Of a job whose cluster is gone, and whose output has not all arrived."""
-        job, ended = self.ray_job(), functools.partial(Status, over=True)
+        job, ended = self.ray_job(), functools.partial(Status, finished=True)
         if job and dig(job, "spec.suspend"):
             error = "Kueue took the job's cluster away, to make room for other work\nSubmit it again."
             return ended(error=error, interrupted=True)

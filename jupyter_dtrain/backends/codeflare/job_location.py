@@ -22,16 +22,16 @@ class JobLocation:
     released: bool = False
 
     @classmethod
-    def of(cls, site: AttemptPaths) -> JobLocation | None:
+    def of(cls, paths: AttemptPaths) -> JobLocation | None:
         """None as long as nothing was made or sent."""
-        path = site.private / _FILE
+        path = paths.private / _FILE
         return cls(**json.loads(path.read_bytes())) if path.exists() else None
 
     def at(self, cluster: Object) -> JobLocation:
         return replace(self, cluster=cluster["metadata"]["name"], uid=cluster["metadata"]["uid"])
 
-    def note(self, site: AttemptPaths, **changes: Any) -> None:
-        site.private.mkdir(parents=True, exist_ok=True)
-        draft = site.private / f"{_FILE}.draft"
+    def note(self, paths: AttemptPaths, **changes: Any) -> None:
+        paths.private.mkdir(parents=True, exist_ok=True)
+        draft = paths.private / f"{_FILE}.draft"
         draft.write_text(json.dumps(vars(self) | changes))
-        draft.replace(site.private / _FILE)
+        draft.replace(paths.private / _FILE)

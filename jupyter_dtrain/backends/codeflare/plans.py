@@ -29,23 +29,23 @@ def require_sdk() -> None:
         raise Refused(f"The codeflare backend needs codeflare-sdk. Install it: {INSTALL}")
 
 
-def for_job(job_id: str, brief: PlanInput, options: CodeFlareOptions) -> Request:
-    references = cluster_config.references(brief.spec)
-    Refused.raise_for(_problems_of_job(brief.pools, options))
+def for_job(job_id: str, plan_input: PlanInput, options: CodeFlareOptions) -> Request:
+    references = cluster_config.references(plan_input.spec)
+    Refused.raise_for(_problems_of_job(plan_input.pools, options))
     if options.cluster:
         return ray_request.build(
-            job_id, brief, options.start_timeout, off_head=options.spare_head, patience=_JOINING
+            job_id, plan_input, options.start_timeout, off_head=options.spare_head, patience=_JOINING
         ) | {
             "cluster": options.cluster,
             "secrets": references,
-            "_images": sorted({pool.image for pool in brief.pools if pool.image}),
+            "_images": sorted({pool.image for pool in plan_input.pools if pool.image}),
         }
-    deadline = options.start_timeout + _ARRIVAL + (brief.launch.timeout or 0) + _MARGIN + options.grace
+    deadline = options.start_timeout + _ARRIVAL + (plan_input.launch.timeout or 0) + _MARGIN + options.grace
     return ray_request.build(
-        job_id, brief, options.start_timeout, inherited=references, patience=_JOINING
+        job_id, plan_input, options.start_timeout, inherited=references, patience=_JOINING
     ) | {
-        "nodes": [] if brief.launch.attached else cluster_config.needs_of(brief.pools),
-        "own_cluster": cluster_config.draw(brief.spec, brief.pools, options, envs={}),
+        "nodes": [] if plan_input.launch.attached else cluster_config.needs_of(plan_input.pools),
+        "own_cluster": cluster_config.draw(plan_input.spec, plan_input.pools, options, envs={}),
         "lifetime": {
             "start": options.start_timeout,
             "arrival": _ARRIVAL,
@@ -70,13 +70,13 @@ def for_cluster(name: str, spec: JobSpec, pools: Sequence[Pool], options: CodeFl
     return {"name": name, "cluster": drawn | {"secrets": given | drawn["secrets"]}}
 
 
-def remarks(brief: PlanInput, options: CodeFlareOptions) -> PlanNotes:
+def plan_notes(plan_input: PlanInput, options: CodeFlareOptions) -> PlanNotes:
     if options.cluster:
-        return PlanNotes(notes=ray_request.notes_on_shape(brief))
+        return PlanNotes(notes=ray_request.notes_on_shape(plan_input))
     grace = _in_words(options.grace)
     fate = (
-        f"once the output is saved to {brief.spec.staging}"
-        if brief.spec.staging
+        f"once the output is saved to {plan_input.spec.staging}"
+        if plan_input.spec.staging
         else f"once the output is fetched, or {grace} after the job's end (--grace). "
         "What is not fetched by then is lost, unless you give --staging"
     )

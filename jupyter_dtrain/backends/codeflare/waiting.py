@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from ...errors import Refused
-from ..base import ProgressFn
+from ..base import ClusterState, ProgressFn
 from ..ray.dashboard import Dashboard
 from . import diagnosis
 from .api import Api, Object, Unreachable
@@ -19,17 +19,17 @@ Look = Callable[[], Object | NotReadyReason]  # the cluster, or why there is non
 _DASHBOARD_SECONDS = 120  # a new route answers 503 for a while
 
 
-def await_ready(api: Api, options: CodeFlareOptions, look: Look, say: ProgressFn) -> Object:
+def await_ready(api: Api, options: CodeFlareOptions, look: Look, progress: ProgressFn) -> Object:
     since, seen = time.monotonic(), NotReadyReason("nothing was heard of it")
     while True:
         try:
             found = look()
-            if not isinstance(found, NotReadyReason) and diagnosis.state_of(found) == "ready":
+            if not isinstance(found, NotReadyReason) and diagnosis.state_of(found) == ClusterState.READY:
                 return found
             seen = found if isinstance(found, NotReadyReason) else diagnosis.hindrance(api, found)
-            say(seen.text)
+            progress(seen.text)
         except Unreachable as error:
-            say(f"lost contact: {str(error).splitlines()[0]}")
+            progress(f"lost contact: {str(error).splitlines()[0]}")
         if seen.hopeless:
             raise Refused(f"The cluster can't start: {seen.text}")
         if seen.queued:
@@ -43,7 +43,7 @@ def await_ready(api: Api, options: CodeFlareOptions, look: Look, say: ProgressFn
 
 
 def await_dashboard(
-    api: Api, options: CodeFlareOptions, cluster: Object, say: ProgressFn, *, is_retry: bool = False
+    api: Api, options: CodeFlareOptions, cluster: Object, progress: ProgressFn, *, is_retry: bool = False
 ) -> Dashboard:
     """A retry waits longer, since the head's pod may be what was lost."""
     seconds = options.start_timeout if is_retry else min(options.start_timeout, _DASHBOARD_SECONDS)
@@ -52,7 +52,7 @@ def await_dashboard(
         try:
             return reach(api, options, cluster)
         except OutOfReach as error:
-            if error.lasting or time.monotonic() > limit:
+            if error.permanent or time.monotonic() > limit:
                 raise
-        say("waiting for its dashboard")
+        progress("waiting for its dashboard")
         time.sleep(options.poll)

@@ -11,7 +11,18 @@ from typing import TYPE_CHECKING, Any
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import AttemptPaths, Backend, Check, NodePython, PlanInput, PlanNotes, ProgressFn, Request, Status
+from ..base import (
+    AttemptPaths,
+    Backend,
+    Check,
+    NodePython,
+    PlanInput,
+    PlanNotes,
+    ProgressFn,
+    Request,
+    Status,
+    SupportsDiscovery,
+)
 from .options import DaskOptions
 
 if TYPE_CHECKING:
@@ -22,11 +33,11 @@ _INSTALL = 'pip install "jupyter-dtrain[dask]"'
 _MOST_PRIVATE_WORKERS = 64
 
 
-class DaskBackend(Backend[DaskOptions]):
+class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
     """Imports are lazy, for --help's sake."""
 
     Options = DaskOptions
-    honours = frozenset({"accelerator", "staging"})
+    supported_flags = frozenset({"accelerator", "staging"})
     engine = "dask"
     stops_by_itself = True
     seconds_to_save = 600
@@ -59,14 +70,16 @@ class DaskBackend(Backend[DaskOptions]):
             raise Refused("Dask can't mount anything on its workers. Copy it with --data.")
         return found if self.options.private else place_data(found)
 
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
-        hosted, options, staging = brief.launch.attached, self.options, brief.spec.staging
-        pools = [pool for pool in brief.pools for _ in range(pool.replicas)]
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
+        hosted, options, staging = plan_input.launch.attached, self.options, plan_input.spec.staging
+        pools = [pool for pool in plan_input.pools for _ in range(pool.replicas)]
         if hosted:  # --procs counts the engine's workers
             needs = [_need(pool, 1) for pool in pools]
             needs += [_need(Pool(), 1) for pool in pools for _ in range((pool.procs or 1) - 1)]
         else:
-            needs = [_need(pool, node.procs) for pool, node in zip(pools, brief.launch.nodes, strict=True)]
+            needs = [
+                _need(pool, node.procs) for pool, node in zip(pools, plan_input.launch.nodes, strict=True)
+            ]
         if options.private and len(needs) > _MOST_PRIVATE_WORKERS:
             raise Refused(
                 f"A private cluster has at most {_MOST_PRIVATE_WORKERS} workers, not {len(needs)}. "
@@ -78,46 +91,46 @@ class DaskBackend(Backend[DaskOptions]):
             "hosted": hosted,
             "patience": 0 if options.private else options.worker_wait,  # a private cluster never grows
             "keep": options.keep,
-            "staging": staging and staging.rstrip("/") + _depot_of(site),
+            "staging": staging and staging.rstrip("/") + _depot_of(paths),
         }
 
-    def remarks(self, brief: PlanInput) -> PlanNotes:
-        if not brief.dry_run:
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
+        if not plan_input.dry_run:
             _require_sdk()
         if self.options.private:
             return PlanNotes(("With no --address, the job gets a private Dask cluster on this machine.",))
-        lends = brief.spec.staging or any(source.driver for source in brief.launch.data.values())
-        carried = [*brief.launch.masked_names, *(["your credentials for the store"] if lends else [])]
+        lends = plan_input.spec.staging or any(source.driver for source in plan_input.launch.data.values())
+        carried = [*plan_input.launch.masked_names, *(["your credentials for the store"] if lends else [])]
         if carried and not self.options.cert and not (self.options.url or "").startswith("tls://"):
             warning = f"The link to the scheduler is not encrypted, and will carry {', '.join(carried)}."
             return PlanNotes(warnings=(f"{warning} A tls:// address would protect that.",))
         return PlanNotes()
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        self._cluster.submit(site, request, secrets, say)
+        self._cluster.submit(paths, request, secrets, progress)
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        return self._cluster.status(site, request)
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        return self._cluster.status(paths, request)
 
-    def read(self, site: AttemptPaths, request: Request) -> None:
+    def read(self, paths: AttemptPaths, request: Request) -> None:
         """`status` has done that, since a parcel holds both."""
 
-    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._cluster.cancel(site, force)
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        self._cluster.cancel(paths, force)
 
-    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
-        self._cluster.ask_for_stacks(site, name)
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        self._cluster.ask_for_stacks(paths, name)
 
-    def release(self, site: AttemptPaths, request: Request) -> None:
+    def release(self, paths: AttemptPaths, request: Request) -> None:
         if self.options.private:
-            self._cluster.delete(site)
+            self._cluster.delete(paths)
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
         from .staged import Staged
 
-        self._cluster.delete(site)
+        self._cluster.delete(paths)
         Staged(request).remove()
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
@@ -130,13 +143,13 @@ class DaskBackend(Backend[DaskOptions]):
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         return [] if self.options.private else self._shared.discover(job_id)
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        if request["staging"] and not request["staging"].endswith(_depot_of(site)):  # `delete` empties it
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        if request["staging"] and not request["staging"].endswith(_depot_of(paths)):  # `delete` empties it
             raise Refused(
-                f"Job {site.id} claims {request['staging']}, which no job's --staging could be. "
+                f"Job {paths.id} claims {request['staging']}, which no job's --staging could be. "
                 "Its record was altered, so it is not taken over."
             )
-        self._shared.adopt(site)
+        self._shared.adopt(paths)
 
     @property
     def _cluster(self) -> PrivateCluster | SharedCluster:
@@ -152,9 +165,9 @@ class DaskBackend(Backend[DaskOptions]):
         return SharedCluster(self.options)
 
 
-def _depot_of(site: AttemptPaths) -> str:
+def _depot_of(paths: AttemptPaths) -> str:
     """Below --staging."""
-    return f"/dtrain/jobs/{site.id}/depot"
+    return f"/dtrain/jobs/{paths.id}/depot"
 
 
 def _need(pool: Pool, procs: int) -> dict[str, Any]:

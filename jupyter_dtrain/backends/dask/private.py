@@ -19,12 +19,12 @@ from .staged import Staged
 
 class PrivateCluster:
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
         Staged(request).check()
-        luggage, depot = pack_luggage(site), _depot(site)
-        order = json.dumps([site.id, request, agents_variables(site, secrets, request["staging"])])
-        with _lock(site) as lock, open(site.private / "cluster.log", "wb") as log:
+        luggage, depot = pack_luggage(paths), _depot(paths)
+        order = json.dumps([paths.id, request, agents_variables(paths, secrets, request["staging"])])
+        with _lock(paths) as lock, open(paths.private / "cluster.log", "wb") as log:
             depot.folder.mkdir()
             luggage.rename(depot.luggage)
             subprocess.run(
@@ -37,39 +37,41 @@ class PrivateCluster:
                 start_new_session=True,
             )
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        depot, mirror = _depot(site), OutputDownloader(site)
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        depot, mirror = _depot(paths), OutputDownloader(paths)
         if not depot.folder.exists():
             return mirror.status if mirror.begun else None
-        alive = _lock(site).held()
+        alive = _lock(paths).held()
         if not mirror.catch_up(depot.parcel) or alive:
             # The job is not over until its cluster is gone.
             return (
-                replace(mirror.status, over=False) if mirror.begun else Status(activity="starting a cluster")
+                replace(mirror.status, finished=False)
+                if mirror.begun
+                else Status(activity="starting a cluster")
             )
-        if mirror.status.over:
+        if mirror.status.finished:
             return mirror.status
-        said = "".join((site.private / "cluster.log").read_text(errors="replace").strip().splitlines()[-1:])
+        said = "".join((paths.private / "cluster.log").read_text(errors="replace").strip().splitlines()[-1:])
         error = (
             depot.ending().get("error") or f"the job's private cluster went down: {said or 'it was killed'}"
         )
-        return Status(over=True, error=error, interrupted=mirror.begun or not said)
+        return Status(finished=True, error=error, interrupted=mirror.begun or not said)
 
-    def cancel(self, site: AttemptPaths, force: bool) -> None:
+    def cancel(self, paths: AttemptPaths, force: bool) -> None:
         with contextlib.suppress(FileNotFoundError):
-            _depot(site).ask_to_stop(force)
+            _depot(paths).ask_to_stop(force)
 
-    def ask_for_stacks(self, site: AttemptPaths, name: str) -> None:
+    def ask_for_stacks(self, paths: AttemptPaths, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            _depot(site).ask_for_stacks(name)
+            _depot(paths).ask_for_stacks(name)
 
-    def delete(self, site: AttemptPaths) -> None:
-        _depot(site).remove()
-
-
-def _depot(site: AttemptPaths) -> SchedulerJobFolder:
-    return SchedulerJobFolder(site.private / "cluster")
+    def delete(self, paths: AttemptPaths) -> None:
+        _depot(paths).remove()
 
 
-def _lock(site: AttemptPaths) -> Lock:
-    return Lock(site.private / "cluster.lock")
+def _depot(paths: AttemptPaths) -> SchedulerJobFolder:
+    return SchedulerJobFolder(paths.private / "cluster")
+
+
+def _lock(paths: AttemptPaths) -> Lock:
+    return Lock(paths.private / "cluster.lock")

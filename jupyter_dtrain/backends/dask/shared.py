@@ -31,11 +31,11 @@ class SharedCluster:
         self._refusal: Refused | None = None
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
         if self._refusal:
             raise self._refusal
-        facts, offer = self._desk.call("facts"), _offer(site)
+        facts, offer = self._desk.call("facts"), _offer(paths)
         if problem := version_problem(facts):
             raise Refused(problem)
         if offer.exists() and (
@@ -46,24 +46,24 @@ class SharedCluster:
                 "or --keep has run out.\nIt may have run, so it is not sent again. Submit it anew."
             )
         Staged(request).check()
-        luggage = pack_luggage(site)
+        luggage = pack_luggage(paths)
         size = luggage.stat().st_size
         with luggage.open("rb") as file:
             while part := file.read(_PART_BYTES):
                 offset = file.tell() - len(part)
-                say(f"sending the job: {format_size(offset)} of {format_size(size)}")
+                progress(f"sending the job: {format_size(offset)} of {format_size(size)}")
                 self._desk.call("receive", offset, part)
         luggage.unlink()
-        env = agents_variables(site, secrets, request["staging"])
+        env = agents_variables(paths, secrets, request["staging"])
         offer.write_text(facts["id"])
-        self._desk.call("start", site.id, request, env)
+        self._desk.call("start", paths.id, request, env)
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        mirror, errors = OutputDownloader(site), [""]
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        mirror, errors = OutputDownloader(paths), [""]
         patience = iter([_SECONDS_TO_LISTEN])
 
         def fetch(name: str) -> bytes | None:
-            known, parcel, error = self._desk.call("fetch", site.id, name, next(patience, 0))
+            known, parcel, error = self._desk.call("fetch", paths.id, name, next(patience, 0))
             if not known:
                 raise _Unknown
             errors.append(error)
@@ -72,57 +72,57 @@ class SharedCluster:
         try:
             complete = mirror.catch_up(fetch)
         except (_Unknown, DTrainError) as error:
-            return self._without_scheduler(site, request, mirror, error)
-        if complete and errors[-1] and not mirror.status.over:
+            return self._without_scheduler(paths, request, mirror, error)
+        if complete and errors[-1] and not mirror.status.finished:
             last_words = f"{errors[-1]}\nThe scheduler's log may say more."
-            return Status(over=True, error=last_words, interrupted=mirror.begun)
+            return Status(finished=True, error=last_words, interrupted=mirror.begun)
         return mirror.status
 
     def _without_scheduler(
-        self, site: AttemptPaths, request: Request, mirror: OutputDownloader, error: Exception
+        self, paths: AttemptPaths, request: Request, mirror: OutputDownloader, error: Exception
     ) -> Status | None:
-        offered = _offer(site).exists()
-        if offered and (not mirror.catch_up(Staged(request).fetch) or mirror.status.over):
+        offered = _offer(paths).exists()
+        if offered and (not mirror.catch_up(Staged(request).fetch) or mirror.status.finished):
             return mirror.status
         if isinstance(error, _Unknown):
             if not mirror.begun:
                 return None
             summary = f"the scheduler at {self._desk.address} no longer knows the job"
             advice = "It was restarted, or --keep ran out. See --staging."
-            restarted = _offer(site).read_text() != self._desk.call("facts")["id"]
-            return Status(over=True, error=f"{summary}\n{advice}", interrupted=restarted)
+            restarted = _offer(paths).read_text() != self._desk.call("facts")["id"]
+            return Status(finished=True, error=f"{summary}\n{advice}", interrupted=restarted)
         if isinstance(error, Refused) and not offered:  # so it can't be there, and `submit` is to say why
             self._refusal = error
             return None
         raise DTrainError(str(error).partition("\n")[0])
 
-    def cancel(self, site: AttemptPaths, force: bool) -> None:
-        self._desk.call("stop", site.id, force)
+    def cancel(self, paths: AttemptPaths, force: bool) -> None:
+        self._desk.call("stop", paths.id, force)
 
-    def ask_for_stacks(self, site: AttemptPaths, name: str) -> None:
-        self._desk.call("ask", site.id, name)
+    def ask_for_stacks(self, paths: AttemptPaths, name: str) -> None:
+        self._desk.call("ask", paths.id, name)
 
-    def delete(self, site: AttemptPaths) -> None:
-        if _offer(site).exists():
+    def delete(self, paths: AttemptPaths) -> None:
+        if _offer(paths).exists():
             with contextlib.suppress(Unreachable):  # clusters come and go, and the copy there expires anyway
-                self._desk.call("remove", site.id)
+                self._desk.call("remove", paths.id)
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         return list(self._desk.call("jobs", job_id))
 
-    def adopt(self, site: AttemptPaths) -> None:
-        site.private.mkdir(exist_ok=True)
-        with (luggage := site.private / "luggage").open("wb") as file:
-            while part := self._desk.call("luggage", site.id, file.tell()):
+    def adopt(self, paths: AttemptPaths) -> None:
+        paths.private.mkdir(exist_ok=True)
+        with (luggage := paths.private / "luggage").open("wb") as file:
+            while part := self._desk.call("luggage", paths.id, file.tell()):
                 file.write(part)
-        unpack_luggage(luggage, site)
+        unpack_luggage(luggage, paths)
         luggage.unlink()
-        _offer(site).touch()
+        _offer(paths).touch()
 
 
-def _offer(site: AttemptPaths) -> Path:
+def _offer(paths: AttemptPaths) -> Path:
     """Names the scheduler that was asked to start the job, whether or not it heard."""
-    return site.private / "offered"
+    return paths.private / "offered"
 
 
 def version_problem(facts: Mapping[str, Any]) -> str:

@@ -51,8 +51,8 @@ class LocalOptions:
 
 class LocalBackend(Backend[LocalOptions]):
     Options = LocalOptions
-    honours = frozenset({"accelerator", "image", "dockerfile"})
-    ignores_the_rest = True
+    supported_flags = frozenset({"accelerator", "image", "dockerfile"})
+    ignores_unsupported = True
     default_timeout = None
     poll_seconds = 0.2
     remote = False
@@ -74,8 +74,8 @@ class LocalBackend(Backend[LocalOptions]):
             return NodePython(is_kernels=True)
         return NodePython(interpreter=self._python(), is_users=True)
 
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
-        launch = brief.launch
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
+        launch = plan_input.launch
         if launch.world_size > MOST_RANKS:
             raise Refused(
                 f"{launch.world_size} ranks are too many for one machine, where the limit is {MOST_RANKS}. "
@@ -83,18 +83,18 @@ class LocalBackend(Backend[LocalOptions]):
             )
         agent = [
             self._python(),
-            str(site.bundle / "lib"),
+            str(paths.bundle / "lib"),
             "agent",
             "--launch",
-            str(site.launch),
+            str(paths.launch),
             "--out",
-            str(site.out),
+            str(paths.out),
         ]
         commands = [
-            [*agent, "--node", str(node), "--folder", str(site.private / str(node))]
+            [*agent, "--node", str(node), "--folder", str(paths.private / str(node))]
             for node in range(len(launch.nodes))
         ]
-        return {"host": socket.gethostname(), "commands": commands, **containers.plan(site, brief)}
+        return {"host": socket.gethostname(), "commands": commands, **containers.plan(paths, plan_input)}
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
         machine = Check(
@@ -106,88 +106,88 @@ class LocalBackend(Backend[LocalOptions]):
             return [machine, Check("ranks' Python", "not usable", fix=str(error))]
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
         if request["host"] != socket.gethostname():
             raise Refused(f"It was meant for {request['host']}, which never started it. Submit it again.")
-        lent = credentials_to_lend(Launch.read(site.launch).data.values(), os.environ)
+        lent = credentials_to_lend(Launch.read(paths.launch).data.values(), os.environ)
         env = {
             **inheritable_variables(),
             **lent,
             **secrets,
-            JOB_VARIABLE: site.job_id,
+            JOB_VARIABLE: paths.job_id,
             TOKEN_VARIABLE: os.urandom(32).hex(),
         }
         try:
-            site.private.mkdir(exist_ok=True)
-            site.out.mkdir(exist_ok=True)
+            paths.private.mkdir(exist_ok=True)
+            paths.out.mkdir(exist_ok=True)
             if "images" in request:
-                for node, command in enumerate(containers.keepers(site, request)):
-                    self._start(site, node, command, env)
+                for node, command in enumerate(containers.keepers(paths, request)):
+                    self._start(paths, node, command, env)
             else:
-                self._start_agents(site, request["commands"], env)
-            (site.private / _STARTED).touch()
+                self._start_agents(paths, request["commands"], env)
+            (paths.private / _STARTED).touch()
         except OSError as error:
-            self.cancel(site, request, force=True)
+            self.cancel(paths, request, force=True)
             raise Refused(f"Its agents could not be started: {error}.") from None
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        if not site.private.exists():
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        if not paths.private.exists():
             return None
         nodes = range(len(request["commands"]))
         if request["host"] != socket.gethostname():
-            stop = site.out / STOP_FILE
+            stop = paths.out / STOP_FILE
             if not stop.exists() or time.time() - stop.stat().st_mtime < _OTHER_HOST_PATIENCE:
                 raise DTrainError(
                     f"the job runs on {request['host']}, whose processes can't be seen from here"
                 )
-            return Status(over=True)
+            return Status(finished=True)
         gone = {
-            node: self._last_words(site, node)
+            node: self._last_words(paths, node)
             for node in nodes
-            if not Lock(site.private / f"{node}.lock").held()
+            if not Lock(paths.private / f"{node}.lock").held()
         }
         over = len(gone) == len(nodes)
-        if over and not _has_started(site):
+        if over and not _has_started(paths):
             return None  # its follower died before any agent ran
-        return Status(over=over, gone=gone)
+        return Status(finished=over, exited_nodes=gone)
 
-    def read(self, site: AttemptPaths, request: Request) -> None:
+    def read(self, paths: AttemptPaths, request: Request) -> None:
         """Only an agent that was killed leaves files where they were written, or a container."""
         left = [
-            node for node in range(len(request["commands"])) if (site.private / str(node) / "work").exists()
+            node for node in range(len(request["commands"])) if (paths.private / str(node) / "work").exists()
         ]
         if (
-            (left or ("images" in request and containers.left_behind(site)))
-            and not any(Lock(lock).held() for lock in site.private.glob("*.lock"))
+            (left or ("images" in request and containers.left_behind(paths)))
+            and not any(Lock(lock).held() for lock in paths.private.glob("*.lock"))
             and request["host"] == socket.gethostname()
         ):
             from ...runtime.setup.workspace import Workspace
 
-            self.cancel(site, request, force=True)
-            data = Launch.read(site.launch).data
+            self.cancel(paths, request, force=True)
+            data = Launch.read(paths.launch).data
             for node in left:
-                workspace = Workspace(site.bundle, site.private / str(node), data)
-                workspace.collect(site.out / "artifacts" / str(node))
+                workspace = Workspace(paths.bundle, paths.private / str(node), data)
+                workspace.collect(paths.out / "artifacts" / str(node))
 
-    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
         if force:
             from ...runtime.system.reaper import kill_marked
 
             kill_marked(
-                f"{JOB_VARIABLE}={site.job_id}",
+                f"{JOB_VARIABLE}={paths.job_id}",
                 frozenset(agent.pid for agent in self._agents.values() if agent.poll() is None),
             )
             if "images" in request:
-                containers.remove(site)
+                containers.remove(paths)
         else:
-            (site.out / STOP_FILE).touch()
+            (paths.out / STOP_FILE).touch()
 
-    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
-        (site.out / ASKS).mkdir(exist_ok=True)
-        (site.out / ASKS / name).touch()
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        (paths.out / ASKS).mkdir(exist_ok=True)
+        (paths.out / ASKS / name).touch()
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
         """All that it has is in the job's folder."""
 
     def _python(self) -> str:
@@ -199,22 +199,22 @@ class LocalBackend(Backend[LocalOptions]):
             raise Refused(f"--python {given}: no such program. Give an interpreter or a virtual environment.")
         return os.path.abspath(found)
 
-    def _start_agents(self, site: AttemptPaths, commands: list[list[str]], env: Mapping[str, str]) -> None:
+    def _start_agents(self, paths: AttemptPaths, commands: list[list[str]], env: Mapping[str, str]) -> None:
         if len(commands) == 1:
-            self._start(site, 0, commands[0], env)
+            self._start(paths, 0, commands[0], env)
             return
         # Opened here and handed to node 0, so that no other job can take the port in between.
         with socket.create_server(("127.0.0.1", 0), backlog=MOST_RANKS) as listener:
             leader, handed = ["--leader", f"127.0.0.1:{listener.getsockname()[1]}"], listener.fileno()
-            self._start(site, 0, [*commands[0], *leader, "--listener", str(handed)], env, handed)
+            self._start(paths, 0, [*commands[0], *leader, "--listener", str(handed)], env, handed)
             for node in range(1, len(commands)):
-                self._start(site, node, [*commands[node], *leader], env)
+                self._start(paths, node, [*commands[node], *leader], env)
 
     def _start(
-        self, site: AttemptPaths, node: int, command: list[str], env: Mapping[str, str], *inherited: int
+        self, paths: AttemptPaths, node: int, command: list[str], env: Mapping[str, str], *inherited: int
     ) -> None:
         # The agent inherits the lock, so that any later follower can tell whether it lives.
-        with Lock(site.private / f"{node}.lock") as lock, open(site.private / f"{node}.log", "wb") as log:
+        with Lock(paths.private / f"{node}.lock") as lock, open(paths.private / f"{node}.log", "wb") as log:
             self._agents[node] = subprocess.Popen(
                 command,
                 env=env,
@@ -225,10 +225,10 @@ class LocalBackend(Backend[LocalOptions]):
                 start_new_session=True,
             )
 
-    def _last_words(self, site: AttemptPaths, node: int) -> str:
+    def _last_words(self, paths: AttemptPaths, node: int) -> str:
         said = ""
         with contextlib.suppress(OSError):
-            said = (site.private / f"{node}.log").read_text(errors="replace")[-2000:].strip()
+            said = (paths.private / f"{node}.log").read_text(errors="replace")[-2000:].strip()
         code = 0
         with contextlib.suppress(KeyError, subprocess.TimeoutExpired):  # another follower's, or only unlocked
             code = self._agents[node].wait(timeout=1)
@@ -239,5 +239,5 @@ class LocalBackend(Backend[LocalOptions]):
         return f"ended without a word\n{said}" if said else "ended without a word; it may have been killed"
 
 
-def _has_started(site: AttemptPaths) -> bool:
-    return (site.private / _STARTED).exists() or any(site.out.glob(f"events/{site.attempt}-*"))
+def _has_started(paths: AttemptPaths) -> bool:
+    return (paths.private / _STARTED).exists() or any(paths.out.glob(f"events/{paths.attempt}-*"))

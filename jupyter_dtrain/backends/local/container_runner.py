@@ -37,12 +37,12 @@ _GPU_OPTIONS = {"docker": ["--gpus=all"], "podman": ["--device=nvidia.com/gpu=al
 
 
 class ContainerRunner:
-    def __init__(self, site: AttemptPaths, request: Request, node: int) -> None:
-        self._site, self._request, self._node = site, request, node
+    def __init__(self, paths: AttemptPaths, request: Request, node: int) -> None:
+        self._paths, self._request, self._node = paths, request, node
         self._image: str | None = request["images"][node]
         self._python, *self._arguments = request["commands"][node]
-        self._starter = str(site.private / f"{node}.starter.py")
-        self._events = EventWriter(site.out, node, site.attempt)
+        self._starter = str(paths.private / f"{node}.starter.py")
+        self._events = EventWriter(paths.out, node, paths.attempt)
         self._events.close()  # gives up the space that it sets aside, which is the agent's concern
 
     def run(self) -> int:
@@ -58,7 +58,7 @@ class ContainerRunner:
             self._events.write("node", state="ended", succeeded=False)
             return 1
         finally:
-            containers.remove(self._site, self._node)
+            containers.remove(self._paths, self._node)
 
     def _engine(self) -> ContainerEngine | None:
         if not self._image and not self._request["dockerfile"]:
@@ -71,7 +71,7 @@ class ContainerRunner:
 
     def _run_inside(self, engine: ContainerEngine) -> int:
         # One node pulls or builds, and the others find it done.
-        with Lock(self._site.private / "image.turn"), self._interruptible():
+        with Lock(self._paths.private / "image.turn"), self._interruptible():
             image = self._provide_image(engine)
         cache = cache_folder() / "containers" / image[:24]  # an environment fits only its own image
         cache.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ class ContainerRunner:
         return self._run_agent(command, env)
 
     def _variables(self) -> dict[str, str]:
-        launch = Launch.read(self._site.launch)
+        launch = Launch.read(self._paths.launch)
         stores = [scheme_of(source.origin) for source in launch.data.values() if source.driver]
         of_stores = tuple(prefix for store in stores for prefix in store.variables)
         return {
@@ -109,11 +109,11 @@ class ContainerRunner:
 
     def _container(self, engine: ContainerEngine, image: str, mounts: list[str]) -> list[str]:
         """The command that runs the starter in it."""
-        name = f"dtrain-{self._site.id}-{self._node}"
+        name = f"dtrain-{self._paths.id}-{self._node}"
         options = ["--network=host", f"--user={_user_inside(engine)}"]
         options += [f"--volume={path}:{path}" for path in dict.fromkeys(mounts)]
         if engine.name != "buildah":
-            containers.note_removal(self._site, self._node, [engine.name, "rm", "--force", name])
+            containers.note_removal(self._paths, self._node, [engine.name, "rm", "--force", name])
             options += _GPU_OPTIONS[engine.name] if visible_gpus() else []
             options += ["--rm", "--interactive", "--ipc=host", "--security-opt=label=disable"]
             return [
@@ -127,7 +127,7 @@ class ContainerRunner:
             ]
         if visible_gpus():
             self._warn("Buildah gives a container no GPUs. Docker and Podman do.")
-        containers.note_removal(self._site, self._node, ["buildah", "rm", name])
+        containers.note_removal(self._paths, self._node, ["buildah", "rm", name])
         engine.ask("from", "--pull-never", f"--name={name}", image)  # if this fails, so does the run
         options += [*engine.isolation, "--terminal=false"]
         return ["buildah", "run", *options, name, "--", "python3", self._starter]
@@ -139,8 +139,8 @@ class ContainerRunner:
             "arguments": self._arguments,
             "env": env,
             "leads": self._node == 0,
-            "leader_file": None if alone else str(self._site.private / "leader"),
-            "stop_file": str(self._site.out / STOP_FILE),
+            "leader_file": None if alone else str(self._paths.private / "leader"),
+            "stop_file": str(self._paths.out / STOP_FILE),
         }
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
             assert process.stdin and process.stdout
@@ -149,7 +149,7 @@ class ContainerRunner:
             started = container_init.STARTED in process.stdout
             code = process.wait()
         if not started:
-            said = (self._site.private / f"{self._node}.log").read_text(errors="replace")[-2000:].strip()
+            said = (self._paths.private / f"{self._node}.log").read_text(errors="replace")[-2000:].strip()
             raise ImageError(
                 f"{command[0]} could not start node {self._node}. "
                 f"An image needs python3, version 3.9 or newer, on its PATH.\n{said}"
@@ -177,7 +177,7 @@ class ContainerRunner:
             over.set()
 
     def _stopped(self) -> bool:
-        return (self._site.out / STOP_FILE).exists()
+        return (self._paths.out / STOP_FILE).exists()
 
     def _warn(self, text: str) -> None:
         self._events.write("warning", text=text)
@@ -204,5 +204,5 @@ def main(node_folder: str) -> None:
     folder = Path(node_folder)
     job = json.loads(folder.with_name("job.json").read_bytes())
     name, attempt = job["site"].pop("id"), job["site"].pop("attempt")
-    site = AttemptPaths(name, attempt=attempt, **{key: Path(value) for key, value in job["site"].items()})
-    sys.exit(ContainerRunner(site, job["request"], int(folder.name)).run())
+    paths = AttemptPaths(name, attempt=attempt, **{key: Path(value) for key, value in job["site"].items()})
+    sys.exit(ContainerRunner(paths, job["request"], int(folder.name)).run())

@@ -14,10 +14,10 @@ from ..base import AttemptPaths, Check, PlanInput, Request
 _REMOVAL_SECONDS = 120
 
 
-def plan(site: AttemptPaths, brief: PlanInput) -> Request:
+def plan(paths: AttemptPaths, plan_input: PlanInput) -> Request:
     """What the request gains: nothing for a job without an image."""
-    images = [pool.image for pool in brief.pools for _ in range(pool.replicas)]
-    dockerfile = brief.spec.dockerfile
+    images = [pool.image for pool in plan_input.pools for _ in range(pool.replicas)]
+    dockerfile = plan_input.spec.dockerfile
     if not dockerfile and not any(images):
         return {}
     from ...images import problem_with
@@ -26,8 +26,8 @@ def plan(site: AttemptPaths, brief: PlanInput) -> Request:
     if dockerfile and not os.path.isfile(dockerfile):
         problems.append(f"--dockerfile {dockerfile}: there is no such file. Check the path.")
     mounts = [
-        str(site.out.parent),
-        *(each.origin for each in brief.launch.data.values() if not each.driver),
+        str(paths.out.parent),
+        *(each.origin for each in plan_input.launch.data.values() if not each.driver),
     ]
     problems += [
         f"{path} can't be mounted in a container, since it has a colon. Rename it, or link to it."
@@ -38,11 +38,13 @@ def plan(site: AttemptPaths, brief: PlanInput) -> Request:
     return {"images": images, "dockerfile": dockerfile and os.path.abspath(dockerfile), "mounts": mounts}
 
 
-def keepers(site: AttemptPaths, request: Request) -> list[list[str]]:
+def keepers(paths: AttemptPaths, request: Request) -> list[list[str]]:
     """The command of each node's."""
-    (site.private / "job.json").write_text(json.dumps({"site": vars(site), "request": request}, default=str))
+    (paths.private / "job.json").write_text(
+        json.dumps({"site": vars(paths), "request": request}, default=str)
+    )
     return [
-        command_for(f"{__package__}.container_runner", site.private / str(node))
+        command_for(f"{__package__}.container_runner", paths.private / str(node))
         for node in range(len(request["images"]))
     ]
 
@@ -56,17 +58,17 @@ def diagnose() -> Check:
         return Check("containers", f"no engine works, so --image is ignored: {faults}")
 
 
-def note_removal(site: AttemptPaths, node: int, command: list[str]) -> None:
+def note_removal(paths: AttemptPaths, node: int, command: list[str]) -> None:
     """Kept on disk before the container is made, so that it goes even if its keeper is killed."""
-    (site.private / f"{node}.container").write_text(json.dumps(command))
+    (paths.private / f"{node}.container").write_text(json.dumps(command))
 
 
-def left_behind(site: AttemptPaths) -> bool:
-    return any(site.private.glob("*.container"))
+def left_behind(paths: AttemptPaths) -> bool:
+    return any(paths.private.glob("*.container"))
 
 
-def remove(site: AttemptPaths, node: int | str = "*") -> None:
-    for note in site.private.glob(f"{node}.container"):
+def remove(paths: AttemptPaths, node: int | str = "*") -> None:
+    for note in paths.private.glob(f"{node}.container"):
         with suppress(OSError, ValueError, subprocess.TimeoutExpired):
             subprocess.run(json.loads(note.read_bytes()), capture_output=True, timeout=_REMOVAL_SECONDS)
         note.unlink(missing_ok=True)

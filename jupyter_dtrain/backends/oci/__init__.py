@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import AttemptPaths, Backend, Check, MachineType, NodePython, PlanInput, PlanNotes, Request
+from ..base import (
+    OPTIONAL_FLAGS,
+    AttemptPaths,
+    Check,
+    MachineType,
+    NodePython,
+    PlanInput,
+    PlanNotes,
+    Request,
+    SupportsCatalogue,
+)
 from ..batch.backend import BatchBackend, Sdk
 from ..batch.planning import fill_each
 from .options import URI, OciOptions
@@ -18,10 +28,10 @@ if TYPE_CHECKING:
     from .service import Service
 
 
-class OciBackend(BatchBackend[OciOptions, "Service"]):
+class OciBackend(BatchBackend[OciOptions, "Service"], SupportsCatalogue):
     Options = OciOptions
     sdk = Sdk("oci", "Oracle", ("oci",))
-    honours = frozenset(Backend.OPTIONAL) - {"spot", "topology", "secret reference"}
+    supported_flags = OPTIONAL_FLAGS - {"spot", "topology", "secret reference"}
 
     def catalogue(self, role: str) -> Sequence[MachineType]:
         from . import shapes
@@ -56,17 +66,17 @@ class OciBackend(BatchBackend[OciOptions, "Service"]):
             raise Refused("a mount needs the bucket's namespace. Write oci://BUCKET@NAMESPACE/PATH.")
         return Source(as_origin(source), copied=not mount)
 
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
         from . import request
 
-        return request.build(site.id, brief, self.options)
+        return request.build(paths.id, plan_input, self.options)
 
-    def remarks(self, brief: PlanInput) -> PlanNotes:
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
         from . import rules
 
-        if not brief.dry_run:
+        if not plan_input.dry_run:
             self.sdk.require()
-        return PlanNotes(warnings=tuple(rules.warnings(brief)))
+        return PlanNotes(warnings=tuple(rules.warnings(plan_input)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks

@@ -38,17 +38,17 @@ _MOST_MOUNTS = 5
 _PORTS = range(20_000, 30_000)  # below those that Linux hands out
 
 
-def build(job_id: str, brief: PlanInput, options: OciOptions) -> Request:
+def build(job_id: str, plan_input: PlanInput, options: OciOptions) -> Request:
     """The keys that start with an underscore are ours, and are not sent."""
-    spec, staging = brief.spec, (brief.spec.staging or "").rstrip("/")
+    spec, staging = plan_input.spec, (plan_input.spec.staging or "").rstrip("/")
     common = {
         "projectId": options.known_project(),
         "compartmentId": options.compartment or UNKNOWN_COMPARTMENT,
-        "displayName": brief.name,
+        "displayName": plan_input.name,
         "freeformTags": {ID_TAG: job_id, STAGING_TAG: staging, **options.tag},
     }
     mounts = [_mount("dtrain", f"{staging}/dtrain/")]
-    mounts += [_mount(name, f"oci://{bucket}") for bucket, name in _buckets(brief, options).items()]
+    mounts += [_mount(name, f"oci://{bucket}") for bucket, name in _buckets(plan_input, options).items()]
     logging = {
         "enableLogging": True,
         "enableAutoLogCreation": not options.log,
@@ -56,20 +56,22 @@ def build(job_id: str, brief: PlanInput, options: OciOptions) -> Request:
     }
     job = {
         **common,
-        **_nodes(job_id, brief, options),
+        **_nodes(job_id, plan_input, options),
         "jobStorageMountConfigurationDetailsList": mounts,
         "jobLogConfigurationDetails": options.log_group and logging,
     }
-    origins = [each.origin for each in brief.launch.data.values()]
-    named = [pool.image for pool in brief.pools if pool.image]
+    origins = [each.origin for each in plan_input.launch.data.values()]
+    named = [pool.image for pool in plan_input.pools if pool.image]
     return {
         "job": present(job),
         "jobRun": {**common, "jobId": "<that job>"},
         "_staging": staging,
-        "_sync_to": options.sync_to and f"{options.sync_to.rstrip('/')}/{brief.launch.job_id}",
+        "_sync_to": options.sync_to and f"{options.sync_to.rstrip('/')}/{plan_input.launch.job_id}",
         "_uploads": [each for each in origins if "://" not in each and not IN_STORE.match(each)],
         "_login": options.login(),
-        "_image": packaging.plan(spec, [pool.image or packaging.PYTHON_IMAGE for pool in brief.pools], named),
+        "_image": packaging.plan(
+            spec, [pool.image or packaging.PYTHON_IMAGE for pool in plan_input.pools], named
+        ),
     }
 
 
@@ -92,27 +94,29 @@ def groups(job: Mapping[str, Any]) -> list[Any]:
     return list(job.get("jobNodeConfigurationDetails", {}).get("jobNodeGroupConfigurationDetailsList", [job]))
 
 
-def _nodes(job_id: str, brief: PlanInput, options: OciOptions) -> dict[str, Any]:
-    minutes = min(math.ceil(((brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN) / 60), LONGEST_MINUTES)
+def _nodes(job_id: str, plan_input: PlanInput, options: OciOptions) -> dict[str, Any]:
+    minutes = min(
+        math.ceil(((plan_input.launch.timeout or 0) + starting.TIMEOUT_MARGIN) / 60), LONGEST_MINUTES
+    )
     limit, subnet = {"maximumRuntimeInMinutes": minutes}, present({"subnetId": options.subnet})
-    if len(brief.launch.nodes) == 1:
-        job = _program(job_id, brief.pools[0], [], brief, options)
+    if len(plan_input.launch.nodes) == 1:
+        job = _program(job_id, plan_input.pools[0], [], plan_input, options)
         job["jobConfigurationDetails"] |= limit
         kind = {"jobInfrastructureType": "STANDALONE" if subnet else "ME_STANDALONE"}
-        return job | {"jobInfrastructureConfigurationDetails": kind | _machine(brief.pools[0]) | subnet}
+        return job | {"jobInfrastructureConfigurationDetails": kind | _machine(plan_input.pools[0]) | subnet}
 
     found, first = [], 0
     port = _PORTS[zlib.crc32(job_id.encode()) % len(_PORTS)]
-    for (machine, _), alike in itertools.groupby(brief.pools, lambda pool: (_machine(pool), pool.image)):
+    for (machine, _), alike in itertools.groupby(plan_input.pools, lambda pool: (_machine(pool), pool.image)):
         pools = list(alike)
         count = sum(pool.replicas for pool in pools)
         place = ["--port", str(port), "--ranks", str(first), str(first + count - 1)]
         found.append(
             {
-                "name": "nodes" if len(pools) == len(brief.pools) else pools[0].role,
+                "name": "nodes" if len(pools) == len(plan_input.pools) else pools[0].role,
                 "replicas": count,
                 "jobInfrastructureConfigurationDetails": {"jobInfrastructureType": "MULTI_NODE"} | machine,
-                **_program(job_id, pools[0], place, brief, options),
+                **_program(job_id, pools[0], place, plan_input, options),
             }
         )
         first += count
@@ -138,17 +142,17 @@ def _machine(pool: Pool) -> dict[str, Any]:
 
 
 def _program(
-    job_id: str, pool: Pool, place: list[str], brief: PlanInput, options: OciOptions
+    job_id: str, pool: Pool, place: list[str], plan_input: PlanInput, options: OciOptions
 ) -> dict[str, Any]:
     folder = f"{_MOUNTS}/dtrain/jobs/{job_id}"
     arguments = ["--job", folder, "--every", write_interval(options.poll), *place]
     arguments += ["--sync-every", f"{options.sync_every:g}", "--disk", _BLOCK_STORAGE]
     arguments += ["--needs-disk"] if pool.disk else []
     if options.sync_to:
-        arguments += ["--sync-to", f"{as_origin(options.sync_to).rstrip('/')}/{brief.launch.job_id}"]
-    for bucket, name in _buckets(brief, options).items():
+        arguments += ["--sync-to", f"{as_origin(options.sync_to).rstrip('/')}/{plan_input.launch.job_id}"]
+    for bucket, name in _buckets(plan_input, options).items():
         arguments += ["--store", bucket, f"{_MOUNTS}/{name}"]
-    baked = packaging.package_of(brief.spec) == "image"
+    baked = packaging.package_of(plan_input.spec) == "image"
     if not (baked or pool.image):
         arguments += ["--python", options.python] if options.python else []
         variables = {"JOB_RUN_ENTRYPOINT": f"{ARTIFACT}/start.py", **_conda(options.conda or DEFAULT_CONDA)}
@@ -158,7 +162,7 @@ def _program(
         "jobConfigurationDetails": {"jobType": "DEFAULT"},
         "jobEnvironmentConfigurationDetails": {
             "jobEnvironmentType": "OCIR_CONTAINER",
-            "image": packaging.planned(brief.spec, pool.image or packaging.PYTHON_IMAGE),
+            "image": packaging.planned(plan_input.spec, pool.image or packaging.PYTHON_IMAGE),
             "entrypoint": [options.python or "python3", "-I", f"{folder}/start.py"],
             "cmd": [*arguments, *["--bundle", JOB_FOLDER] * baked],
         },
@@ -192,9 +196,9 @@ def as_origin(uri: str) -> str:
     return STORES + uri.removeprefix("oci://")
 
 
-def _buckets(brief: PlanInput, options: OciOptions) -> dict[str, str]:
+def _buckets(plan_input: PlanInput, options: OciOptions) -> dict[str, str]:
     """Those that are mounted whole, each with its folder's name."""
-    places = [*(each.origin for each in brief.launch.data.values()), as_origin(options.sync_to or "")]
+    places = [*(each.origin for each in plan_input.launch.data.values()), as_origin(options.sync_to or "")]
     buckets = dict.fromkeys(found[1] for found in map(IN_STORE.match, places) if found)
     if len(buckets) >= _MOST_MOUNTS:
         raise Refused(

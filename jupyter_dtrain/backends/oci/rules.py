@@ -57,9 +57,12 @@ def _environment(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> I
             yield f"OCI pulls only from its own registry, and {image} is not like {REPOSITORY}.{instead}"
 
 
-def warnings(brief: PlanInput) -> Iterator[str]:
-    for name in dict.fromkeys(pool.machine or "" for pool in brief.pools):
+def warnings(plan_input: PlanInput) -> Iterator[str]:
+    for name in dict.fromkeys(pool.machine or "" for pool in plan_input.pools):
         if name not in shapes.SHAPES:
             yield f"The shape {name} is not in our table, so OCI will judge it.{shapes.nearest(name)}"
-    if brief.launch.framework == "torch" and len({bool(pool.accelerator) for pool in brief.pools}) > 1:
+    if (
+        plan_input.launch.framework == "torch"
+        and len({bool(pool.accelerator) for pool in plan_input.pools}) > 1
+    ):
         yield "Only some ranks have a GPU. All ranks train, at the slowest's pace, and NCCL can't join them."

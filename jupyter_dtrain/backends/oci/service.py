@@ -62,58 +62,60 @@ class Service(BatchService[Resource]):
                     raise Refused(f"--sync-to: {error}") from None
 
     def create(
-        self, site: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
+        self, paths: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
         with _refusing(), self._outwaiting_conflicts():
             job = requests.completed(request, self.compartment, variables, pushed)
-            self._track(site).create(job, request["jobRun"])
+            self._track(paths).create(job, request["jobRun"])
 
-    def find(self, site: AttemptPaths) -> Resource | None:
-        return self._track(site).find()
+    def find(self, paths: AttemptPaths) -> Resource | None:
+        return self._track(paths).find()
 
     def state_of(self, job: Resource) -> State:
         return state_of(job)
 
     def describe(
-        self, site: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
+        self, paths: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
     ) -> Status:
         state, said = state_of(job), " ".join((job.get("lifecycleDetails") or "").split())[:500]
         link = f"https://cloud.oracle.com/data-science/job-runs/{job['id']}?region={self.api.identity.region}"
-        status = functools.partial(Status, link=link, details=details_of(self._request, site.id, job))
-        if fault := self._fault_of_a_node(site, job):
-            return status(over=state.finished, error=fault)
+        status = functools.partial(Status, link=link, details=details_of(self._request, paths.id, job))
+        if fault := self._fault_of_a_node(paths, job):
+            return status(finished=state.finished, error=fault)
         if state == State.FAILED and not agents_explained:
             error = self._explain(job, said)
-            return status(over=bool(error), error=error, activity="" if error else "asking OCI why it failed")
+            return status(
+                finished=bool(error), error=error, activity="" if error else "asking OCI why it failed"
+            )
         stopped = job["lifecycleState"] in ("CANCELING", "CANCELED")
         if stopped and self._timed_out(job):
             error = "OCI stopped the job at its timeout\nGive it longer with --timeout."
-            return status(over=state.finished, error=error)
+            return status(finished=state.finished, error=error)
         activity = "needs attention" if job["lifecycleState"] == "NEEDS_ATTENTION" else ""
         if not (activity or agents_spoke or stopped or state.finished):
             activity = "provisioning" if state == State.PENDING else "starting"
         activity += f": {said}" if activity and said else ""
-        return status(over=state.finished, activity=activity, cancelled=stopped)
+        return status(finished=state.finished, activity=activity, cancelled=stopped)
 
-    def stop(self, site: AttemptPaths) -> None:
-        if run := self._track(site).memo.get("run"):
-            self._track(site).cancel(run)
+    def stop(self, paths: AttemptPaths) -> None:
+        if run := self._track(paths).memo.get("run"):
+            self._track(paths).cancel(run)
 
-    def remove(self, site: AttemptPaths) -> None:
-        self._track(site).delete()
+    def remove(self, paths: AttemptPaths) -> None:
+        self._track(paths).delete()
 
-    def release(self, site: AttemptPaths, request: Request) -> None:
+    def release(self, paths: AttemptPaths, request: Request) -> None:
         """A job that never got a run leaves nothing. What can't be removed now is left to `delete`."""
-        super().release(site, request)
-        if self._track(site).memo.get("run"):
+        super().release(paths, request)
+        if self._track(paths).memo.get("run"):
             return
         try:
-            self.delete(site, request)
+            self.delete(paths, request)
         except ApiError as error:
-            if self._track(site).memo.get("in_doubt") or not errors.refusal(error):
+            if self._track(paths).memo.get("in_doubt") or not errors.refusal(error):
                 raise
         except storage.StorageError as error:
-            if not error.lasting:
+            if not error.permanent:
                 raise
 
     def was_deleted(self, job: Resource) -> bool:
@@ -145,12 +147,12 @@ class Service(BatchService[Resource]):
         with ThreadPoolExecutor(8) as pool:
             return list(filter(None, pool.map(described, runs)))
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        super().adopt(site, request)
-        self._track(site).memo.remember(**request["_known"])
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        super().adopt(paths, request)
+        self._track(paths).memo.remember(**request["_known"])
 
-    def _track(self, site: AttemptPaths) -> Tracker:
-        self._tracker = self._tracker or Tracker(self.api, site)
+    def _track(self, paths: AttemptPaths) -> Tracker:
+        self._tracker = self._tracker or Tracker(self.api, paths)
         return self._tracker
 
     @contextlib.contextmanager
@@ -176,18 +178,18 @@ class Service(BatchService[Resource]):
                 )
                 raise Refused(f"OCI has no shape {name} in {self.api.identity.region}.\n{others}")
 
-    def _fault_of_a_node(self, site: AttemptPaths, run: Resource) -> str | None:
+    def _fault_of_a_node(self, paths: AttemptPaths, run: Resource) -> str | None:
         """Why one started no agent. The run is then stopped, since the others would wait, and be billed."""
-        memo, state = self._track(site).memo, state_of(run)
+        memo, state = self._track(paths).memo, state_of(run)
         nodes = sum(each.get("replicas", 1) for each in requests.groups(self._request["job"]))
-        heard = nodes_heard(site)
+        heard = nodes_heard(paths)
         if not memo.get("fault") and state in (State.RUNNING, State.FAILED) and len(heard) < nodes:
             with contextlib.suppress(FileNotFoundError, storage.StorageError):
-                last_words = (self.staging(site, self._request).job / start.LAST_WORDS).read()
+                last_words = (self.staging(paths, self._request).job / start.LAST_WORDS).read()
                 memo.remember(fault=fault_in([last_words.decode(errors="replace")]))
         fault: str | None = memo.get("fault")
         if fault and state == State.RUNNING:
-            self.stop(site)
+            self.stop(paths)
         return fault
 
     def _explain(self, run: Resource, said: str) -> str:

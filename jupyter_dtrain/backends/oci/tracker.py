@@ -48,16 +48,16 @@ def id_of(resource: Resource) -> str | None:
 
 
 class Tracker:
-    def __init__(self, api: Api, site: AttemptPaths) -> None:
-        self._api, self._site = api, site
+    def __init__(self, api: Api, paths: AttemptPaths) -> None:
+        self._api, self._paths = api, paths
         # "compartment" and "name" from just before the first create; "job" and "run" once they are known.
-        self.memo = AttemptNotes(site.private / "oci.json")
+        self.memo = AttemptNotes(paths.private / "oci.json")
 
     def create(self, job: Mapping[str, Any], run: Mapping[str, Any]) -> None:
         """Safe to repeat. Each step is looked up, and has a retry token for what is not yet listed."""
         found = next(iter(self._definitions()), None)
         self.memo.remember(compartment=job["compartmentId"], name=job["displayName"])
-        found = found or self._api.call("create_job", job, opc_retry_token=f"dtrain-job-{self._site.id}")
+        found = found or self._api.call("create_job", job, opc_retry_token=f"dtrain-job-{self._paths.id}")
         self.memo.remember(job=found["id"])
         has_image = "jobEnvironmentConfigurationDetails" in groups(job)[0]
         needs_artifact = not has_image or found["lifecycleState"] == "CREATING"
@@ -68,7 +68,7 @@ class Tracker:
         in_doubt = self.memo.get("in_doubt", False)
         self.memo.remember(in_doubt=True)  # whether there is a run
         try:
-            made = self._api.call("create_job_run", details, opc_retry_token=f"dtrain-run-{self._site.id}")
+            made = self._api.call("create_job_run", details, opc_retry_token=f"dtrain-run-{self._paths.id}")
         except ApiError as error:
             self.memo.remember(in_doubt=in_doubt or not refusal(error))
             raise
@@ -112,7 +112,7 @@ class Tracker:
         if not (compartment := self.memo.get("compartment")):
             return []
         alike = self._api.listed("list_jobs", compartment, display_name=self.memo.get("name"))
-        return [job for job in alike if id_of(job) == self._site.id]
+        return [job for job in alike if id_of(job) == self._paths.id]
 
     def _runs(self, job: str) -> list[Resource]:
         return list(self._api.listed("list_job_runs", self.memo.get("compartment"), job_id=job))

@@ -25,6 +25,7 @@ from ..base import (
     ProgressFn,
     Request,
     Status,
+    SupportsDiscovery,
 )
 from . import request as requests
 from .options import SECONDS_TO_SAVE, RayOptions
@@ -37,11 +38,11 @@ INSTALL = "pip install 'jupyter-dtrain[ray]'"
 _QUICKEST_POLL = 0.05
 
 
-class RayBackend(Backend[RayOptions]):
+class RayBackend(Backend[RayOptions], SupportsDiscovery):
     """What the kernel needs is done here, and the rest by `RayJobs` or `PrivateJobs`."""
 
     Options = RayOptions
-    honours = frozenset({"accelerator", "cpus", "memory", "staging"})
+    supported_flags = frozenset({"accelerator", "cpus", "memory", "staging"})
     engine = "ray"
     audience = ("address",)
     stops_by_itself = True
@@ -84,55 +85,55 @@ class RayBackend(Backend[RayOptions]):
         here = super().place_data(path, source, mount)
         return place_data(here) if self.options.address else here
 
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
         if self.options.address:
             return {
                 "address": self.options.address,
                 **requests.build(
-                    site.id, brief, self.options.start_timeout, off_head=self.options.spare_head
+                    paths.id, plan_input, self.options.start_timeout, off_head=self.options.spare_head
                 ),
             }
-        if not (brief.dry_run or find_spec("ray")):
+        if not (plan_input.dry_run or find_spec("ray")):
             raise Refused(f"A private cluster needs Ray: {INSTALL}\nOr name an existing one with --address.")
         from .private import machines_for
 
-        machines = machines_for(brief.pools)
-        request = requests.build(site.id, brief, self.options.start_timeout)
+        machines = machines_for(plan_input.pools)
+        request = requests.build(paths.id, plan_input, self.options.start_timeout)
         nodes = [{key: each[key] for key in each.keys() & {"CPU", "GPU"}} for each in request["nodes"]]
         return {"private_cluster": machines, **request, "nodes": nodes}
 
-    def remarks(self, brief: PlanInput) -> PlanNotes:
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
         address, notes, warnings = self.options.address, [], []
         if not address:
             notes.append("With no --address, the job gets a private Ray cluster on this machine.")
             if os.environ.get("RAY_ADDRESS"):
                 warnings.append("RAY_ADDRESS is set, but is not used. Name a cluster with --address.")
         else:
-            notes += requests.notes_on_shape(brief)
-        confidential = self.options.token or self.options.token_file or brief.launch.masked_names
+            notes += requests.notes_on_shape(plan_input)
+        confidential = self.options.token or self.options.token_file or plan_input.launch.masked_names
         if address and address.startswith("http:") and confidential and not is_loopback(address):
             warnings.append(f"{address} is plain HTTP, so tokens and secrets go there unencrypted.")
         return PlanNotes(tuple(notes), tuple(warnings))
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        self._jobs.submit(site, request, secrets, say)
+        self._jobs.submit(paths, request, secrets, progress)
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        return self._jobs.status(site, request)
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        return self._jobs.status(paths, request)
 
-    def read(self, site: AttemptPaths, request: Request) -> None:
+    def read(self, paths: AttemptPaths, request: Request) -> None:
         """`status` has done so."""
 
-    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._jobs.cancel(site, request, force=force)
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        self._jobs.cancel(paths, request, force=force)
 
-    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
-        self._jobs.ask_for_stacks(site, request, name)
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        self._jobs.ask_for_stacks(paths, request, name)
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
-        self._jobs.delete(site, request)
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        self._jobs.delete(paths, request)
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
         from . import doctor
@@ -144,8 +145,8 @@ class RayBackend(Backend[RayOptions]):
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         return self._cluster.discover(job_id) if self.options.address else []
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        self._cluster.adopt(site, request)
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        self._cluster.adopt(paths, request)
 
     @functools.cached_property
     def _jobs(self) -> RayJobs | PrivateJobs:

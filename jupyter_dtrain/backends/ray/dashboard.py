@@ -27,9 +27,9 @@ _OLDEST = (2, 49)  # for py_executable and label selectors
 class DashboardError(DTrainError):
     """After its first line, advice. `status` is HTTP's, or 0 if there was no answer."""
 
-    def __init__(self, message: str, status: int = 0, *, lasting: bool = False) -> None:
+    def __init__(self, message: str, status: int = 0, *, permanent: bool = False) -> None:
         super().__init__(message)
-        self.status, self.lasting = status, lasting  # lasting: asking again would not help
+        self.status, self.permanent = status, permanent  # permanent: asking again would not help
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Dashboard:
             raise DashboardError(
                 f"The cluster at {self.url} has Ray {version}, which is too old.\n"
                 f"Upgrade it, or its image, to Ray {_OLDEST[0]}.{_OLDEST[1]} or later.",
-                lasting=True,
+                permanent=True,
             )
         return version
 
@@ -150,7 +150,7 @@ class Dashboard:
                     f"{self.url} redirects to {place.scheme}://{place.hostname}{place.path}, which may be a "
                     f"login page. Nothing was sent there.\n{self._advice.token} {self._advice.address}",
                     response.status_code,
-                    lasting=True,
+                    permanent=True,
                 )
         if response.status_code == 200 and "html" not in response.headers.get("Content-Type", ""):
             return response
@@ -165,17 +165,17 @@ class Dashboard:
             return self._session.request(method, url, headers=headers, **settings, **details)
         except (requests.exceptions.InvalidHeader, UnicodeError):  # whose text would show the token
             message = f"The token has characters that no token has.\n{self._advice.token}"
-            raise DashboardError(message, lasting=True) from None
+            raise DashboardError(message, permanent=True) from None
         except OSError as error:
             raise self._unreachable(error) from None
 
     def _unreachable(self, error: OSError) -> DashboardError:
         if untrusted := re.search(r"certificate verify failed: (.*?)\.? \(_ssl", str(error)):
             message = f"The certificate of {self.url} is not trusted: {untrusted[1]}.\n{self._advice.ca}"
-            return DashboardError(message, lasting=True)
+            return DashboardError(message, permanent=True)
         if not isinstance(error, requests.RequestException) or "X509" in str(error):
             message = f"{self._verify} holds no certificate that can be read.\n{self._advice.ca}"
-            return DashboardError(message, lasting=True)
+            return DashboardError(message, permanent=True)
         known = re.search(r"\[Errno -?\d+\] ([\w ]+)|\[SSL: (\w+)\]|(timed out)", str(error))
         why = next(filter(None, known.groups())).lower() if known else "the connection broke"
         return DashboardError(f"{self.url} can't be reached: {why}.\n{self._advice.address}")
@@ -195,7 +195,7 @@ class Dashboard:
         else:
             said = "".join(response.text.strip().splitlines()[-1:])[:300]
             message = f"{self.url} answered HTTP {status}: {said}"
-        return DashboardError(message, status, lasting=status < 500 and status not in (408, 429))
+        return DashboardError(message, status, permanent=status < 500 and status not in (408, 429))
 
     def _stranger(self, response: requests.Response) -> DashboardError:
         status = response.status_code
@@ -204,7 +204,7 @@ class Dashboard:
         else:
             what, advice = f"HTTP {status}", self._advice.address
         message = f"{self.url} is not Ray's Jobs API: it answered with {what}.\n{advice}"
-        return DashboardError(message, status, lasting=True)
+        return DashboardError(message, status, permanent=True)
 
 
 def _job_path(name: str) -> str:

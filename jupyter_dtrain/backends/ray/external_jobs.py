@@ -24,9 +24,9 @@ def record_of(job: Job, backend: str, base: Request) -> dict[str, Any]:
     return record | {"framework": "ray", "shape": "a Ray job"}
 
 
-def adopt(site: AttemptPaths) -> None:
-    site.bundle.mkdir(parents=True, exist_ok=True)
-    site.launch.write_text(Launch(site.id, "ray", (Node(),), attached=True).to_json())
+def adopt(paths: AttemptPaths) -> None:
+    paths.bundle.mkdir(parents=True, exist_ok=True)
+    paths.launch.write_text(Launch(paths.id, "ray", (Node(),), attached=True).to_json())
 
 
 def why_failed(job: Job) -> str:
@@ -43,11 +43,11 @@ def why_failed(job: Job) -> str:
 class Transcript:
     """Turns a job's log and state into the events that an agent would have written."""
 
-    def __init__(self, site: AttemptPaths) -> None:
-        events = list(EventReader(site.out).read())
+    def __init__(self, paths: AttemptPaths) -> None:
+        events = list(EventReader(paths.out).read())
         self._shown = sum(len(each["text"]) for each in events if each["kind"] == "log")
         self._states = {each["state"] for each in events if "state" in each}
-        self._events = EventWriter(site.out, 0)
+        self._events = EventWriter(paths.out, 0)
         self._events.close()
 
     def catch_up(self, dashboard: Dashboard, job: Job) -> Status:
@@ -68,7 +68,7 @@ class Transcript:
             summary, _, details = why_failed(job).partition("\n")
             self._events.write("failure", time=now, rank=0, summary=summary, traceback=details)
         self._note("node", "ended", time=now, succeeded=state == "succeeded")
-        return Status(over=True, cancelled=state == "stopped")
+        return Status(finished=True, cancelled=state == "stopped")
 
     def _note(self, kind: str, state: str, **fields: Any) -> None:
         if state not in self._states:

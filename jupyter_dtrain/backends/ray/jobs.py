@@ -42,60 +42,60 @@ class RayJobs:
         self._transcripts: dict[str, external_jobs.Transcript] = {}
 
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        if not _offered(site).exists():
-            self._check_cluster(site, request)
-        luggage, staging = cluster.pack_luggage(site), request["staging"]
-        variables = cluster.agents_variables(site, secrets, staging)
-        staged = Staged(staging, site.id) if staging else None
-        order = {**request, "id": site.id, "courier": staged and staged.depot.uri}
+        if not _offered(paths).exists():
+            self._check_cluster(paths, request)
+        luggage, staging = cluster.pack_luggage(paths), request["staging"]
+        variables = cluster.agents_variables(paths, secrets, staging)
+        staged = Staged(staging, paths.id) if staging else None
+        order = {**request, "id": paths.id, "courier": staged and staged.depot.uri}
         try:
-            job = upload.Upload(self.dashboard, site, say).job(order, luggage, variables)
+            job = upload.Upload(self.dashboard, paths, progress).job(order, luggage, variables)
             if staged:
                 os.truncate(luggage, upload.size_without_data(luggage))
                 staged.put(luggage)
-            say("")  # the last chance to cancel for free
-            _offered(site).touch()
+            progress("")  # the last chance to cancel for free
+            _offered(paths).touch()
             self.dashboard.submit(job)
         except (DashboardError, StorageError) as error:
-            if error.lasting:
+            if error.permanent:
                 raise Refused(str(error)) from None
             raise
         finally:
             luggage.unlink()
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        if not _offered(site).exists():
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        if not _offered(paths).exists():
             return None
         if not (job := self._job(request)):
-            return self._forgotten(site, request) if cluster.OutputDownloader(site).begun else None
+            return self._forgotten(paths, request) if cluster.OutputDownloader(paths).begun else None
         if request.get("foreign"):
-            if site.id not in self._transcripts:
-                self._transcripts[site.id] = external_jobs.Transcript(site)
-            status = self._transcripts[site.id].catch_up(self.dashboard, job)
+            if paths.id not in self._transcripts:
+                self._transcripts[paths.id] = external_jobs.Transcript(paths)
+            status = self._transcripts[paths.id].catch_up(self.dashboard, job)
         else:
-            status = self._follow(site, request, job)
+            status = self._follow(paths, request, job)
         return replace(status, link=self.dashboard.link(request["submission_id"]))
 
-    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
         """The steward asks the agents to stop, and it or Ray ends them when their time is up."""
         if not request.get("foreign") or self._job(request):
             self.dashboard.stop(request["submission_id"])
 
-    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
         if request.get("foreign"):
             raise Refused("This Ray job was not submitted by jupyter-dtrain, so it has no agent to ask.")
-        self.dashboard.upload(mailbox(site.id), name.encode())
+        self.dashboard.upload(mailbox(paths.id), name.encode())
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
-        StagedJobs().delete(site, request)
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        StagedJobs().delete(paths, request)
         name = request["submission_id"]
-        if not (_offered(site).exists() and self._job(request)):
+        if not (_offered(paths).exists() and self._job(request)):
             return
         job = self._await_end(name)
         if not request.get("foreign"):
-            self.dashboard.submit(sweeper := upload.sweeper(self.dashboard, site.id))
+            self.dashboard.submit(sweeper := upload.sweeper(self.dashboard, paths.id))
             swept = self._await_end(sweeper["submission_id"])
             self._delete_ended(sweeper["submission_id"], swept)
             if swept["status"] != "SUCCEEDED":
@@ -123,30 +123,30 @@ class RayJobs:
                 found.append({"record": record, "state": state, "started_at": started, "ended_at": ended})
         return found
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        site.private.mkdir(parents=True, exist_ok=True)
-        _offered(site).touch()
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        paths.private.mkdir(parents=True, exist_ok=True)
+        _offered(paths).touch()
         if request.get("foreign"):
-            external_jobs.adopt(site)
+            external_jobs.adopt(paths)
             return
         while (job := self.dashboard.job(request["submission_id"])) and job["status"] not in ENDED:
-            if (depot := self._depot(site, job)) and depot.fetch("000000.parcel"):
+            if (depot := self._depot(paths, job)) and depot.fetch("000000.parcel"):
                 break
             time.sleep(0.2)  # the steward is about to put the luggage there
-        if not (job and (depot := self._depot(site, job))):
+        if not (job and (depot := self._depot(paths, job))):
             raise DTrainError(
-                f"Job {site.id} never started on {self.dashboard.url}, so nothing of it is there."
+                f"Job {paths.id} never started on {self.dashboard.url}, so nothing of it is there."
             )
-        _unpack(depot, site)
+        _unpack(depot, paths)
 
-    def _check_cluster(self, site: AttemptPaths, request: Request) -> None:
+    def _check_cluster(self, paths: AttemptPaths, request: Request) -> None:
         """Refuses a wrong address or an old Ray. A head that is starting or restarting is tried again."""
         try:
             self.dashboard.supported_version()
         except DashboardError as error:
-            waited = time.monotonic() - self._first_tried.setdefault(site.id, time.monotonic())
-            if site.attempt:  # the address is known to be right
-                may_pass = not error.lasting and waited < request["_patience"]
+            waited = time.monotonic() - self._first_tried.setdefault(paths.id, time.monotonic())
+            if paths.attempt:  # the address is known to be right
+                may_pass = not error.permanent and waited < request["_patience"]
             else:
                 may_pass = error.status in _NOT_READY and waited < _SECONDS_TO_START
             if may_pass:
@@ -158,34 +158,34 @@ class RayJobs:
         job = self.dashboard.job(request["submission_id"])
         return job if job and request.get("_started") in (None, job["start_time"]) else None
 
-    def _follow(self, site: AttemptPaths, request: Request, job: Job) -> Status:
-        mirror, ended = cluster.OutputDownloader(site), job["status"] in ENDED
+    def _follow(self, paths: AttemptPaths, request: Request, job: Job) -> Status:
+        mirror, ended = cluster.OutputDownloader(paths), job["status"] in ENDED
         try:
-            complete = not (depot := self._depot(site, job)) or mirror.catch_up(depot.fetch)
+            complete = not (depot := self._depot(paths, job)) or mirror.catch_up(depot.fetch)
         except DashboardError:
             if not ended or any(node["node_id"] == job["driver_node_id"] for node in self.dashboard.nodes()):
                 raise
-            complete = not request["staging"] or mirror.catch_up(Staged(request["staging"], site.id).fetch)
+            complete = not request["staging"] or mirror.catch_up(Staged(request["staging"], paths.id).fetch)
         status = mirror.status
-        if status.over and request["staging"] and not ended:
-            return replace(status, over=False, activity=f"saving to {request['staging']}")
-        warn_if_unsaved(site, job)
-        if status.over or not (ended and complete):
+        if status.finished and request["staging"] and not ended:
+            return replace(status, finished=False, activity=f"saving to {request['staging']}")
+        warn_if_unsaved(paths, job)
+        if status.finished or not (ended and complete):
             return status if mirror.begun else Status(activity="waiting for Ray to start it")
         if job["status"] == "STOPPED":
-            return Status(over=True, cancelled=True)
+            return Status(finished=True, cancelled=True)
         return Status(
-            over=True, error=external_jobs.why_failed(job), interrupted=_steward_was_lost(site, job)
+            finished=True, error=external_jobs.why_failed(job), interrupted=_steward_was_lost(paths, job)
         )
 
-    def _forgotten(self, site: AttemptPaths, request: Request) -> Status:
+    def _forgotten(self, paths: AttemptPaths, request: Request) -> Status:
         error = f"the cluster at {self.dashboard.url} no longer knows the job\nIts head may have restarted."
-        return StagedJobs().status(site, request) or Status(over=True, error=error, interrupted=True)
+        return StagedJobs().status(paths, request) or Status(finished=True, error=error, interrupted=True)
 
-    def _depot(self, site: AttemptPaths, job: Job) -> OnCluster | None:
-        if site.id not in self._depots and job.get("driver_node_id"):
-            self._depots[site.id] = OnCluster(self.dashboard, job["driver_node_id"], site.id)
-        return self._depots.get(site.id)
+    def _depot(self, paths: AttemptPaths, job: Job) -> OnCluster | None:
+        if paths.id not in self._depots and job.get("driver_node_id"):
+            self._depots[paths.id] = OnCluster(self.dashboard, job["driver_node_id"], paths.id)
+        return self._depots.get(paths.id)
 
     def _await_end(self, name: str) -> Job:
         limit = time.monotonic() + _SECONDS_TO_SWEEP
@@ -205,32 +205,32 @@ class RayJobs:
 class StagedJobs:
     """The same for a job whose cluster is gone, from its --staging alone."""
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
         """None if all that is there has been read, and the job's end is not among it."""
-        mirror = cluster.OutputDownloader(site)
-        complete = not request.get("staging") or mirror.catch_up(Staged(request["staging"], site.id).fetch)
-        return None if complete and not mirror.status.over else mirror.status
+        mirror = cluster.OutputDownloader(paths)
+        complete = not request.get("staging") or mirror.catch_up(Staged(request["staging"], paths.id).fetch)
+        return None if complete and not mirror.status.finished else mirror.status
 
-    def holds(self, site: AttemptPaths, request: Request) -> bool:
+    def holds(self, paths: AttemptPaths, request: Request) -> bool:
         """Whether the job got as far as being sent."""
-        return bool(request.get("staging")) and Staged(request["staging"], site.id).has_luggage()
+        return bool(request.get("staging")) and Staged(request["staging"], paths.id).has_luggage()
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        _unpack(Staged(request["staging"], site.id), site)
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        _unpack(Staged(request["staging"], paths.id), paths)
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
         if request.get("staging"):
-            Staged(request["staging"], site.id).remove()
+            Staged(request["staging"], paths.id).remove()
 
 
-def _offered(site: AttemptPaths) -> Path:
+def _offered(paths: AttemptPaths) -> Path:
     """Without this file the cluster can't have the job, and need not be asked."""
-    return site.private / "offered"
+    return paths.private / "offered"
 
 
-def _steward_was_lost(site: AttemptPaths, job: Job) -> bool:
+def _steward_was_lost(paths: AttemptPaths, job: Job) -> bool:
     """It had begun, or else its node or supervisor went before it could."""
-    return cluster.OutputDownloader(site).begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
+    return cluster.OutputDownloader(paths).begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
 
 
 def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
@@ -240,23 +240,23 @@ def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
     return None
 
 
-def _unpack(depot: OnCluster | Staged, site: AttemptPaths) -> None:
-    site.private.mkdir(parents=True, exist_ok=True)
-    depot.fetch_luggage(luggage := site.private / "luggage")
-    cluster.unpack_luggage(luggage, site)
+def _unpack(depot: OnCluster | Staged, paths: AttemptPaths) -> None:
+    paths.private.mkdir(parents=True, exist_ok=True)
+    depot.fetch_luggage(luggage := paths.private / "luggage")
+    cluster.unpack_luggage(luggage, paths)
     luggage.unlink()
 
 
-def warn_if_unsaved(site: AttemptPaths, job: Job) -> None:
+def warn_if_unsaved(paths: AttemptPaths, job: Job) -> None:
     """The steward's last line says why. The depot was complete by then, so it is in no parcel."""
-    if job.get("driver_exit_code") == UNSAVED and not (site.private / "unsaved").exists():
-        warn(site, job["message"].strip().splitlines()[-1])
-        (site.private / "unsaved").touch()
+    if job.get("driver_exit_code") == UNSAVED and not (paths.private / "unsaved").exists():
+        warn(paths, job["message"].strip().splitlines()[-1])
+        (paths.private / "unsaved").touch()
 
 
-def warn(site: AttemptPaths, text: str) -> None:
+def warn(paths: AttemptPaths, text: str) -> None:
     """Puts a warning on the job's card."""
     # As a later incarnation, so that the stream is never one that a parcel has yet to bring.
-    events = EventWriter(site.out, 0, site.attempt, first_incarnation=1)
+    events = EventWriter(paths.out, 0, paths.attempt, first_incarnation=1)
     events.write("warning", text=text)
     events.close()

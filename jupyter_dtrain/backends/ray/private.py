@@ -48,52 +48,52 @@ def machines_for(pools: Sequence[Pool]) -> list[dict[str, Any]]:
 
 class PrivateJobs:
     def submit(
-        self, site: AttemptPaths, request: Request, secrets: Mapping[str, str], say: ProgressFn
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        site.private.mkdir(exist_ok=True)
+        paths.private.mkdir(exist_ok=True)
         # The keeper inherits the lock, so that any later follower can tell whether it lives.
-        with _lock(site) as lock, open(site.private / "keeper.log", "wb") as log:
+        with _lock(paths) as lock, open(paths.private / "keeper.log", "wb") as log:
             subprocess.run(
                 command_for(f"{__package__}.private_main", detached=True),
-                input=pickle.dumps((site, request, dict(secrets))),
+                input=pickle.dumps((paths, request, dict(secrets))),
                 stdout=log,
                 stderr=log,
                 pass_fds=[lock.descriptor],
                 start_new_session=True,
             )
 
-    def status(self, site: AttemptPaths, request: Request) -> Status | None:
-        if not _lock(site).path.exists():
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        if not _lock(paths).path.exists():
             return None
-        alive, mirror, depot = _lock(site).held(), cluster.OutputDownloader(site), site.private / "depot"
+        alive, mirror, depot = _lock(paths).held(), cluster.OutputDownloader(paths), paths.private / "depot"
         complete = mirror.catch_up(
             lambda name: (depot / name).read_bytes() if (depot / name).exists() else None
         )
         if not mirror.begun and alive:
             return Status(activity="starting a private cluster")
         if alive or not complete:
-            return replace(mirror.status, over=False)
+            return replace(mirror.status, finished=False)
         shutil.rmtree(depot, ignore_errors=True)
-        if mirror.status.over:
+        if mirror.status.finished:
             return mirror.status
-        if (site.private / "stop").exists():
-            return Status(over=True, cancelled=True)
-        said = (site.private / "keeper.log").read_text(errors="replace").strip()[-2000:]
+        if (paths.private / "stop").exists():
+            return Status(finished=True, cancelled=True)
+        said = (paths.private / "keeper.log").read_text(errors="replace").strip()[-2000:]
         error = f"the private cluster failed: {said or 'its keeper was killed'}"
-        return Status(over=True, error=error, interrupted=mirror.begun or not said)
+        return Status(finished=True, error=error, interrupted=mirror.begun or not said)
 
-    def cancel(self, site: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        (site.private / "stop").touch()
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        (paths.private / "stop").touch()
 
-    def ask_for_stacks(self, site: AttemptPaths, request: Request, name: str) -> None:
-        (site.private / ASKS).mkdir(exist_ok=True)
-        (site.private / ASKS / name).touch()
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        (paths.private / ASKS).mkdir(exist_ok=True)
+        (paths.private / ASKS / name).touch()
 
-    def delete(self, site: AttemptPaths, request: Request) -> None:
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
         from .jobs import StagedJobs
 
-        StagedJobs().delete(site, request)
+        StagedJobs().delete(paths, request)
 
 
-def _lock(site: AttemptPaths) -> Lock:
-    return Lock(site.private / "keeper.lock")
+def _lock(paths: AttemptPaths) -> Lock:
+    return Lock(paths.private / "keeper.lock")

@@ -34,35 +34,35 @@ _TICK = 0.1
 
 
 def main() -> None:
-    site, request, secrets = pickle.load(sys.stdin.buffer)
+    paths, request, secrets = pickle.load(sys.stdin.buffer)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("its keeper was stopped"))
     name, asked = request["submission_id"], False
     try:
-        with _cluster(site, request["private_cluster"]) as dashboard:
-            request = {**request, "depot": str(site.private / "depot")}
+        with _cluster(paths, request["private_cluster"]) as dashboard:
+            request = {**request, "depot": str(paths.private / "depot")}
             jobs = RayJobs(dashboard)
-            jobs.submit(site, request, secrets, lambda _: _must_stop(site) and sys.exit())
-            while (job := dashboard.job(name)) and job["status"] not in ENDED and site.private.exists():
-                if not asked and (asked := _must_stop(site)):
+            jobs.submit(paths, request, secrets, lambda _: _must_stop(paths) and sys.exit())
+            while (job := dashboard.job(name)) and job["status"] not in ENDED and paths.private.exists():
+                if not asked and (asked := _must_stop(paths)):
                     dashboard.stop(name)
                 with contextlib.suppress(DashboardError):  # a request for stacks must never end the job
-                    for ask in sorted(site.private.glob(f"{ASKS}/*")):  # the last one counts
-                        jobs.ask_for_stacks(site, request, ask.name)
+                    for ask in sorted(paths.private.glob(f"{ASKS}/*")):  # the last one counts
+                        jobs.ask_for_stacks(paths, request, ask.name)
                         ask.unlink()
                 time.sleep(_TICK)
             if job:
-                warn_if_unsaved(site, job)
+                warn_if_unsaved(paths, job)
                 sys.exit(why_failed(job) if job["status"] == "FAILED" else None)
     except DTrainError as error:
         sys.exit(str(error))
 
 
-def _must_stop(site: AttemptPaths) -> bool:
-    return (site.private / "stop").exists() or not site.private.exists()
+def _must_stop(paths: AttemptPaths) -> bool:
+    return (paths.private / "stop").exists() or not paths.private.exists()
 
 
 @contextlib.contextmanager
-def _cluster(site: AttemptPaths, machines: Sequence[dict[str, Any]]) -> Iterator[Dashboard]:
+def _cluster(paths: AttemptPaths, machines: Sequence[dict[str, Any]]) -> Iterator[Dashboard]:
     folder = Path(tempfile.mkdtemp(prefix="dtrain-", dir="/tmp"))  # short, since it holds sockets
     token, (port, dashboard_port) = os.urandom(32).hex(), (ReservedPort(), ReservedPort())
     inherited = inheritable_variables(less=("RAY_",))
@@ -82,7 +82,7 @@ def _cluster(site: AttemptPaths, machines: Sequence[dict[str, Any]]) -> Iterator
             )
             own = {_MARK: str(folder), "CUDA_VISIBLE_DEVICES": ",".join(machine["gpus"])}
             started.append((node, _start(node, {**inherited, **node.environment(token), **own})))
-        _await(site, started)
+        _await(paths, started)
         yield Dashboard(
             f"http://{_HERE}:{dashboard_port.number}", lambda: {"Authorization": f"Bearer {token}"}
         )
@@ -102,9 +102,9 @@ def _start(node: RayNode, env: dict[str, str]) -> subprocess.Popen[bytes]:
         )
 
 
-def _await(site: AttemptPaths, started: Sequence[tuple[RayNode, subprocess.Popen[bytes]]]) -> None:
+def _await(paths: AttemptPaths, started: Sequence[tuple[RayNode, subprocess.Popen[bytes]]]) -> None:
     while not all(node.ready.exists() for node, _ in started):
-        if _must_stop(site):
+        if _must_stop(paths):
             sys.exit()
         for node, process in started:
             if process.poll() is not None:

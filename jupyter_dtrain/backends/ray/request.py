@@ -18,7 +18,7 @@ PREFIX = "dtrain-"
 
 def build(
     job_id: str,
-    brief: PlanInput,
+    plan_input: PlanInput,
     start_timeout: float,
     *,
     off_head: bool = False,
@@ -30,21 +30,21 @@ def build(
     `patience` is how many seconds the cluster may be too small for the job, as it is while nodes join.
     A later attempt has `start_timeout` instead: the job did fit, and a lost node may be replaced.
     """
-    if problems := staging_problems(brief.spec.staging):
+    if problems := staging_problems(plan_input.spec.staging):
         raise Refused(*problems)
     return {
         "submission_id": PREFIX + job_id,
-        "nodes": [] if brief.launch.attached else needs_of(brief.pools),
+        "nodes": [] if plan_input.launch.attached else needs_of(plan_input.pools),
         "off_head": off_head,
-        "staging": brief.spec.staging,
+        "staging": plan_input.spec.staging,
         "_inherited": list(inherited),
-        "_patience": start_timeout if brief.launch.attempt else patience,
+        "_patience": start_timeout if plan_input.launch.attempt else patience,
     }
 
 
-def notes_on_shape(brief: PlanInput) -> tuple[str, ...]:
+def notes_on_shape(plan_input: PlanInput) -> tuple[str, ...]:
     """For a job on a cluster that was not made for it."""
-    if brief.launch.attached and needs_of(brief.pools) != [{}]:
+    if plan_input.launch.attached and needs_of(plan_input.pools) != [{}]:
         return ("The cell is a driver on the whole cluster, so its shape flags reserve nothing.",)
     return ()
 

@@ -30,8 +30,8 @@ _PYTHON = 'exec "$(command -v python || command -v python3)"'
 
 
 class Upload:
-    def __init__(self, dashboard: Dashboard, site: AttemptPaths, say: ProgressFn) -> None:
-        self._dashboard, self._site, self._say = dashboard, site, say
+    def __init__(self, dashboard: Dashboard, paths: AttemptPaths, progress: ProgressFn) -> None:
+        self._dashboard, self._paths, self._progress = dashboard, paths, progress
         self._sent: list[str] = []
 
     def job(self, request: Request, luggage: Path, variables: Mapping[str, str]) -> Job:
@@ -47,7 +47,7 @@ class Upload:
             with contextlib.suppress(DashboardError):
                 for name in self._sent:
                     self._dashboard.expire(name)
-        patience = 2 * Launch.read(self._site.launch).limits.stop_grace + SECONDS_TO_SAVE
+        patience = 2 * Launch.read(self._paths.launch).limits.stop_grace + SECONDS_TO_SAVE
         return {
             "submission_id": request["submission_id"],
             "entrypoint": f"{_PYTHON} ray_start.py",
@@ -77,15 +77,17 @@ class Upload:
 
     def _send_in_parts(self, order: dict[str, Any], luggage: Path, size: int) -> str:
         """Returns the steward's working folder. Small luggage goes in it, and so needs no GCS client."""
-        files = [(f"lib/{name}", path) for name, path in archives.members(self._site.bundle / "lib")]
-        files.append(("launch.json", self._site.launch))
+        files = [(f"lib/{name}", path) for name, path in archives.members(self._paths.bundle / "lib")]
+        files.append(("launch.json", self._paths.launch))
         total, parts = luggage.stat().st_size, []
         if total <= min(size, _MOST_INLINE):
             files.append(("luggage", luggage))
         else:
             with luggage.open("rb") as file:
                 while part := file.read(size):
-                    self._say(f"uploading: {format_size(file.tell() - len(part))} of {format_size(total)}")
+                    self._progress(
+                        f"uploading: {format_size(file.tell() - len(part))} of {format_size(total)}"
+                    )
                     parts.append(self._send(part))
         contents = [(name, path.read_bytes()) for name, path in files if path.is_file()]
         return self._send(_zipped([*contents, *_script("ray_start.py", {**order, "parts": parts})]))
@@ -97,11 +99,11 @@ class Upload:
 
     def _new_name(self) -> str:
         """Each time, or the expiry of an earlier upload's package would take this one."""
-        return f"_ray_pkg_dtrain{self._site.id}{os.urandom(8).hex()}.zip"
+        return f"_ray_pkg_dtrain{self._paths.id}{os.urandom(8).hex()}.zip"
 
     def _record(self) -> str:
         """Ray puts a job's metadata into one environment variable, so it must be short."""
-        record = json.loads(self._site.launch.with_name(RECORD).read_bytes())
+        record = json.loads(self._paths.launch.with_name(RECORD).read_bytes())
         brief = {key: [line[:300] for line in record[key][:20]] for key in ("receipt", "notes", "warnings")}
         return json.dumps({**record, **brief, "request": _without_nodes(record["request"])})
 

@@ -9,6 +9,7 @@ from ...errors import Refused
 from ...runtime.protocol.launch import Node, Source
 from ...spec import JobSpec, Pool
 from ..base import (
+    OPTIONAL_FLAGS,
     AttemptPaths,
     Backend,
     Check,
@@ -18,6 +19,8 @@ from ..base import (
     PlanInput,
     PlanNotes,
     Request,
+    SupportsCatalogue,
+    SupportsModels,
 )
 from ..batch.backend import BatchBackend
 from ..batch.planning import fill_each
@@ -27,10 +30,10 @@ if TYPE_CHECKING:
     from .service import Service
 
 
-class VertexBackend(BatchBackend[VertexOptions, "Service"]):
+class VertexBackend(BatchBackend[VertexOptions, "Service"], SupportsCatalogue, SupportsModels):
     Options = VertexOptions
     sdk = SDK
-    honours = frozenset(Backend.OPTIONAL)
+    supported_flags = OPTIONAL_FLAGS
     roles = Backend.roles | {"reduction-server"}
 
     def catalogue(self, role: str) -> Sequence[MachineType]:
@@ -74,34 +77,34 @@ class VertexBackend(BatchBackend[VertexOptions, "Service"]):
             return Source(MOUNT + source.removeprefix("gs://"), copied=not mount)
         return Source(super().place_data(path, source, mount).origin, copied=True)
 
-    def plan(self, site: AttemptPaths, brief: PlanInput) -> Request:
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
         from . import request, tpus
 
-        if tpus.is_tpu(brief.pools[0]):
-            Refused.raise_for(tpus.problems(brief.pools[0], brief.launch.framework))
-        return request.build(site.id, brief, self.options)
+        if tpus.is_tpu(plan_input.pools[0]):
+            Refused.raise_for(tpus.problems(plan_input.pools[0], plan_input.launch.framework))
+        return request.build(paths.id, plan_input, self.options)
 
-    def remarks(self, brief: PlanInput) -> PlanNotes:
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
         from . import rules
 
-        if not brief.dry_run:
+        if not plan_input.dry_run:
             self.sdk.require()
-        return PlanNotes(warnings=tuple(rules.warnings(brief, self.options)))
+        return PlanNotes(warnings=tuple(rules.warnings(plan_input, self.options)))
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks
 
         return checks(self.connect().api, spec.staging)
 
-    def register(self, site: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
+    def register_model(self, paths: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
         from .models import register
 
-        return register(self.connect(request).api, site, request, choices)
+        return register(self.connect(request).api, paths, request, choices)
 
-    def unregister(self, site: AttemptPaths, request: Request) -> list[str]:
+    def delete_models(self, paths: AttemptPaths, request: Request) -> list[str]:
         from .models import unregister
 
-        return unregister(self.connect(request).api, site)
+        return unregister(self.connect(request).api, paths)
 
     def new_service(self, request: Request | None) -> Service:
         from .service import Service

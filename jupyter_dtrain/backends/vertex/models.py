@@ -21,14 +21,14 @@ _MODEL_FILES = {
 _HOW_TO_SAVE = "Save it in os.environ['AIP_MODEL_DIR'] or dtrain.output_dir()"
 
 
-def outputs_of(site: AttemptPaths, request: Request) -> storage.Location:
+def outputs_of(paths: AttemptPaths, request: Request) -> storage.Location:
     """Where AIP_MODEL_DIR and its like are."""
-    return Staging(request["_staging"], site.job_id).job / "aip"
+    return Staging(request["_staging"], paths.job_id).job / "aip"
 
 
-def register(api: Api, site: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
+def register(api: Api, paths: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
     """Returns the model's name. Doing it twice gives the same model."""
-    folder, files = _model_folder(site, request, choices.get("path"))
+    folder, files = _model_folder(paths, request, choices.get("path"))
     image = choices.get("serving_image") or _serving_image(files, api.region)
     if problem := images.problem_with(image):
         raise Refused(f"--serving-image {image}: {problem}")
@@ -51,8 +51,8 @@ def register(api: Api, site: AttemptPaths, request: Request, choices: Mapping[st
         ) from None
 
 
-def unregister(api: Api, site: AttemptPaths) -> list[str]:
-    names = [model["name"].partition("@")[0] for model in api.find_models(site.id)]
+def unregister(api: Api, paths: AttemptPaths) -> list[str]:
+    names = [model["name"].partition("@")[0] for model in api.find_models(paths.id)]
     for name in names:
         api.delete_model(name)
     return names
@@ -64,11 +64,11 @@ def _essence(model: Resource) -> tuple[str | None, ...]:
 
 
 def _model_folder(
-    site: AttemptPaths, request: Request, path: str | None
+    paths: AttemptPaths, request: Request, path: str | None
 ) -> tuple[storage.Location, list[str]]:
     """Among the artifacts of the first node: where --path says, else where a model is seen to be."""
-    artifacts = Staging(request["_staging"], site.id).out / "artifacts" / "0"
-    roots = [outputs_of(site, request), artifacts / "output", artifacts / "work"]
+    artifacts = Staging(request["_staging"], paths.id).out / "artifacts" / "0"
+    roots = [outputs_of(paths, request), artifacts / "output", artifacts / "work"]
     folders: dict[tuple[storage.Location, str], list[str]] = {}
     for root in roots:
         for name in root.sizes():

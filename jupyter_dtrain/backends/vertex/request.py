@@ -36,29 +36,31 @@ _INSTALL_SDIST = (
 _SECRET = re.compile(r"(?:(projects/[\w.:-]+)/secrets/)?([\w-]{1,255})(?:(?:/versions/|:)([\w-]+))?")
 
 
-def image_of(pool: Pool, brief: PlanInput, options: VertexOptions) -> str:
-    return containers.image_for(pool, brief.launch.framework, options.known_region())
+def image_of(pool: Pool, plan_input: PlanInput, options: VertexOptions) -> str:
+    return containers.image_for(pool, plan_input.launch.framework, options.known_region())
 
 
-def build(job_id: str, brief: PlanInput, options: VertexOptions) -> Request:
+def build(job_id: str, plan_input: PlanInput, options: VertexOptions) -> Request:
     """The keys that start with an underscore are ours, and are not sent."""
-    spec = brief.spec
+    spec = plan_input.spec
     parent = f"projects/{options.known_project() or UNKNOWN_PROJECT}/locations/{options.known_region()}"
     staging = (spec.staging or "").rstrip("/")
     package = packaging.package_of(spec)
     folder = f"{staging}/dtrain/jobs/{job_id}"
 
-    pools: list[dict[str, Any]] = [{} for _ in range(1 + max(_PLACES[pool.role] for pool in brief.pools))]
-    for pool in brief.pools:
-        pools[_PLACES[pool.role]] = _machines(pool) | _program(pool, brief, options, package, folder)
-    ours = [pool for pool in brief.pools if pool.role != "reduction-server"]
+    pools: list[dict[str, Any]] = [
+        {} for _ in range(1 + max(_PLACES[pool.role] for pool in plan_input.pools))
+    ]
+    for pool in plan_input.pools:
+        pools[_PLACES[pool.role]] = _machines(pool) | _program(pool, plan_input, options, package, folder)
+    ours = [pool for pool in plan_input.pools if pool.role != "reduction-server"]
     named = [pool.image for pool in ours if pool.image and not containers.is_prebuilt(pool.image)]
     tensorboard = options.tensorboard
     job_spec = {
         "workerPoolSpecs": pools,
-        "scheduling": _scheduling(brief, options),
+        "scheduling": _scheduling(plan_input, options),
         # The same for all attempts, as it is over Vertex's own restarts.
-        "baseOutputDirectory": {"outputUriPrefix": f"{staging}/dtrain/jobs/{brief.launch.job_id}/aip"},
+        "baseOutputDirectory": {"outputUriPrefix": f"{staging}/dtrain/jobs/{plan_input.launch.job_id}/aip"},
         "serviceAccount": options.service_account,
         "network": options.network,
         "tensorboard": f"{parent}/tensorboards/{tensorboard}"
@@ -66,7 +68,7 @@ def build(job_id: str, brief: PlanInput, options: VertexOptions) -> Request:
         else tensorboard,
     }
     job = {
-        "displayName": brief.name,
+        "displayName": plan_input.name,
         "labels": {ID_LABEL: job_id, **options.label},
         "jobSpec": present(job_spec),
         "encryptionSpec": options.encryption_key and {"kmsKeyName": options.encryption_key},
@@ -77,10 +79,12 @@ def build(job_id: str, brief: PlanInput, options: VertexOptions) -> Request:
         "_staging": staging,
         "_package": package,
         "_uploads": [
-            each.origin for each in brief.launch.data.values() if not re.match(r"\w+://|/gcs/", each.origin)
+            each.origin
+            for each in plan_input.launch.data.values()
+            if not re.match(r"\w+://|/gcs/", each.origin)
         ],
         "_credentials": options.key_file(),
-        "_image": packaging.plan(spec, [image_of(pool, brief, options) for pool in ours], named),
+        "_image": packaging.plan(spec, [image_of(pool, plan_input, options) for pool in ours], named),
     }
 
 
@@ -119,21 +123,21 @@ def _machines(pool: Pool) -> dict[str, Any]:
 
 
 def _program(
-    pool: Pool, brief: PlanInput, options: VertexOptions, package: str, folder: str
+    pool: Pool, plan_input: PlanInput, options: VertexOptions, package: str, folder: str
 ) -> dict[str, Any]:
-    image = image_of(pool, brief, options)
+    image = image_of(pool, plan_input, options)
     if pool.role == "reduction-server":
         return {"containerSpec": {"imageUri": image}}
     mounted = start.MOUNT + folder.removeprefix("gs://")
     arguments = ["--job", mounted, "--mount", start.MOUNT, "--every", write_interval(options.poll)]
-    arguments += _hardware_arguments(pool, brief, options)
+    arguments += _hardware_arguments(pool, plan_input, options)
     arguments += ["--secret-manager", options.endpoint or ""] if is_loopback(options.endpoint) else []
     arguments += ["--bundle", JOB_FOLDER] if package == "image" else []
-    common = present({"args": [*map(_literal, arguments)], "env": _secrets(brief)})
+    common = present({"args": [*map(_literal, arguments)], "env": _secrets(plan_input)})
     if package == "sdist" and containers.is_prebuilt(image):  # Vertex installs it only in those
         sdist = {"packageUris": [f"{folder}/{SDIST_MODULE}.tar.gz"], "pythonModule": f"{SDIST_MODULE}.start"}
         return {"pythonPackageSpec": {"executorImageUri": image, **sdist, **common}}
-    image = packaging.planned(brief.spec, image)
+    image = packaging.planned(plan_input.spec, image)
     python = options.python or "python3"
     command = [python, "-I", f"{mounted}/start.py"]
     if package == "sdist":
@@ -141,25 +145,25 @@ def _program(
     return {"containerSpec": {"imageUri": image, "command": [*map(_literal, command)], **common}}
 
 
-def _hardware_arguments(pool: Pool, brief: PlanInput, options: VertexOptions) -> list[str]:
+def _hardware_arguments(pool: Pool, plan_input: PlanInput, options: VertexOptions) -> list[str]:
     """Returns the arguments that have start.py prepare a node for its TPU or its network."""
     if tpus.is_tpu(pool):
-        is_chosen = pool.image or brief.spec.dockerfile or options.python
-        if brief.launch.framework != "tensorflow" or is_chosen:
+        is_chosen = pool.image or plan_input.spec.dockerfile or options.python
+        if plan_input.launch.framework != "tensorflow" or is_chosen:
             return ["--tpu"]
         return ["--tpu", "--libtpu", *["--pjrt"] * (tpus.generation_of(pool) == "TPU-V5E")]
     if not pool.accelerator:
         return []
     # NCCL loads one plug-in, so reducers rule RDMA out. Google's own training images have theirs already.
-    if any(each.role == "reduction-server" for each in brief.pools):
+    if any(each.role == "reduction-server" for each in plan_input.pools):
         return [] if containers.is_prebuilt(pool.image or "") else ["--reduction-server"]
     return ["--nccl-script", _NCCL_SCRIPT] if pool.accelerator.type in machines.WITH_RDMA else []
 
 
-def _secrets(brief: PlanInput) -> list[dict[str, str]]:
+def _secrets(plan_input: PlanInput) -> list[dict[str, str]]:
     variables = [
         {"name": name, "value": _version(name, value) if name.startswith(SECRET_REFERENCE) else value}
-        for name, value in starting.secret_variables(brief).items()
+        for name, value in starting.secret_variables(plan_input).items()
     ]
     if len(variables) > _MOST_VARIABLES:
         raise Refused(f"A Vertex job can have {_MOST_VARIABLES} secrets. Put several into one.")
@@ -175,8 +179,8 @@ def _version(variable: str, reference: str) -> str:
     )
 
 
-def _scheduling(brief: PlanInput, options: VertexOptions) -> dict[str, Any]:
-    timeout = math.ceil(brief.launch.timeout or 0) + starting.TIMEOUT_MARGIN
+def _scheduling(plan_input: PlanInput, options: VertexOptions) -> dict[str, Any]:
+    timeout = math.ceil(plan_input.launch.timeout or 0) + starting.TIMEOUT_MARGIN
     # This covers only Vertex's internal errors. It still restarts a job that lacks or loses machines.
     scheduling: dict[str, Any] = {"timeout": f"{timeout}s", "disableRetries": True}
     if options.flex_start:
@@ -186,7 +190,7 @@ def _scheduling(brief: PlanInput, options: VertexOptions) -> dict[str, Any]:
             "strategy": "FLEX_START",
             "maxWaitDuration": wait,
         }
-    elif any(pool.spot for pool in brief.pools):
+    elif any(pool.spot for pool in plan_input.pools):
         scheduling["strategy"] = "SPOT"
     return present(scheduling)
 

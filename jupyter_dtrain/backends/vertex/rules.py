@@ -87,9 +87,9 @@ def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) ->
             yield "--flex-start allows a --timeout of 7d at most."
 
 
-def warnings(brief: PlanInput, options: VertexOptions) -> Iterator[str]:
-    pools, framework = brief.pools, brief.launch.framework
-    chosen_images = [image_of(pool, brief, options) for pool in pools]
+def warnings(plan_input: PlanInput, options: VertexOptions) -> Iterator[str]:
+    pools, framework = plan_input.pools, plan_input.launch.framework
+    chosen_images = [image_of(pool, plan_input, options) for pool in pools]
     for name in dict.fromkeys(pool.machine or "" for pool in pools):
         if not (machines.is_known(name) or tpus.is_known(name)):
             close = suggest(name, machines.MACHINES)

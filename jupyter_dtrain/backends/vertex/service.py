@@ -48,27 +48,27 @@ class Service(BatchService[Resource]):
             raise Refused(problem)
 
     def create(
-        self, site: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
+        self, paths: AttemptPaths, request: Request, variables: Mapping[str, str], pushed: Mapping[str, str]
     ) -> None:
-        self._track(site).create(requests.completed(request, self.api.project, variables, pushed))
+        self._track(paths).create(requests.completed(request, self.api.project, variables, pushed))
 
-    def find(self, site: AttemptPaths) -> Resource | None:
-        return self._track(site).find()
+    def find(self, paths: AttemptPaths) -> Resource | None:
+        return self._track(paths).find()
 
     def state_of(self, job: Resource) -> State:
         return state_of(job)
 
     def describe(
-        self, site: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
+        self, paths: AttemptPaths, job: Resource, agents_spoke: bool, agents_explained: bool
     ) -> Status:
-        return self._track(site).status(job, agents_spoke, agents_explained)
+        return self._track(paths).status(job, agents_spoke, agents_explained)
 
-    def stop(self, site: AttemptPaths) -> None:
-        if name := self._track(site).name:
+    def stop(self, paths: AttemptPaths) -> None:
+        if name := self._track(paths).name:
             self.api.cancel_job(name)
 
-    def remove(self, site: AttemptPaths) -> None:
-        self._track(site).delete()
+    def remove(self, paths: AttemptPaths) -> None:
+        self._track(paths).delete()
 
     def was_deleted(self, job: Resource) -> bool:
         return "deleted" in job
@@ -80,19 +80,19 @@ class Service(BatchService[Resource]):
         token = self.api.token() if f".{host}".endswith((".gcr.io", "-docker.pkg.dev")) else None
         return ("oauth2accesstoken", token) if token else None
 
-    def put_start(self, site: AttemptPaths, request: Request, small_part: list[tuple[str, Path]]) -> None:
+    def put_start(self, paths: AttemptPaths, request: Request, small_part: list[tuple[str, Path]]) -> None:
         if request["_package"] != "sdist":
-            super().put_start(site, request, small_part)
+            super().put_start(paths, request, small_part)
             return
         with tempfile.TemporaryDirectory() as folder:
             (script := Path(folder, "start.py")).write_bytes(script_of(start))
             members = [*small_part, (script.name, script)]
-            sdist = formats.write_sdist(members, requests.SDIST_MODULE, site.job_id, Path(folder))
-            storage.upload(sdist, self.staging(site, request).job / f"{requests.SDIST_MODULE}.tar.gz")
+            sdist = formats.write_sdist(members, requests.SDIST_MODULE, paths.job_id, Path(folder))
+            storage.upload(sdist, self.staging(paths, request).job / f"{requests.SDIST_MODULE}.tar.gz")
 
-    def fetch_files(self, site: AttemptPaths, request: Request) -> None:
-        super().fetch_files(site, request)
-        fetch_tree(outputs_of(site, request), site.out / "artifacts" / "0" / "output")
+    def fetch_files(self, paths: AttemptPaths, request: Request) -> None:
+        super().fetch_files(paths, request)
+        fetch_tree(outputs_of(paths, request), paths.out / "artifacts" / "0" / "output")
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         def described(job: Resource) -> dict[str, Any] | None:
@@ -111,10 +111,10 @@ class Service(BatchService[Resource]):
         with ThreadPoolExecutor(16) as pool:
             return list(filter(None, pool.map(described, jobs)))
 
-    def adopt(self, site: AttemptPaths, request: Request) -> None:
-        super().adopt(site, request)
-        self._track(site).memo.remember(name=request["_name"])
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        super().adopt(paths, request)
+        self._track(paths).memo.remember(name=request["_name"])
 
-    def _track(self, site: AttemptPaths) -> Tracker:
-        self._tracker = self._tracker or Tracker(self.api, site, self._poll)
+    def _track(self, paths: AttemptPaths) -> Tracker:
+        self._tracker = self._tracker or Tracker(self.api, paths, self._poll)
         return self._tracker

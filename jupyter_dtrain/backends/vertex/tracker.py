@@ -47,10 +47,10 @@ def console_link(job: Resource, project: str) -> str:
 
 
 class Tracker:
-    def __init__(self, api: Api, site: AttemptPaths, poll: float) -> None:
-        self._api, self._site, self._poll = api, site, poll
+    def __init__(self, api: Api, paths: AttemptPaths, poll: float) -> None:
+        self._api, self._paths, self._poll = api, paths, poll
         # Its "name" once that is known, and the times of the "creates" that may have taken effect.
-        self.memo = AttemptNotes(site.private / "vertex.json")
+        self.memo = AttemptNotes(paths.private / "vertex.json")
         self._failed_at: float | None = None
         self._asked_at = time.monotonic()
         self._log_read_at, self._news = time.monotonic(), ""
@@ -77,7 +77,7 @@ class Tracker:
         creates = self.memo.get("creates", [])
         is_new = bool(creates) and time.time() - creates[-1] < _POLLS_TO_CONFIRM * self._poll
         if creates and (not self.name or len(creates) > 1):
-            self._settle_on_one(self._api.find_jobs(self._site.id))
+            self._settle_on_one(self._api.find_jobs(self._paths.id))
         if not self.name:
             if is_new:
                 raise DTrainError("Vertex's reply was lost. Looking for the job before it is sent again")
@@ -102,14 +102,14 @@ class Tracker:
         if state == State.FAILED and not agents_explained:
             error = self._explain(job)
             return Status(
-                over=bool(error),
+                finished=bool(error),
                 error=error,
                 link=link,
                 activity="" if error else "asking Vertex why it failed",
             )
         if state == State.CANCELLED and self._timed_out(job):
             return Status(
-                over=True,
+                finished=True,
                 link=link,
                 error="Vertex stopped the job at its timeout\nGive it longer with --timeout.",
             )
@@ -118,10 +118,10 @@ class Tracker:
             activity += f": {news}"
         stopped = state == State.CANCELLED or job.get("state") == "JOB_STATE_CANCELLING"
         cancelled = stopped and not self._timed_out(job)
-        return Status(over=state.finished, activity=activity, cancelled=cancelled, link=link)
+        return Status(finished=state.finished, activity=activity, cancelled=cancelled, link=link)
 
     def _listed(self) -> list[str]:
-        return [job["name"] for job in self._api.find_jobs(self._site.id)]
+        return [job["name"] for job in self._api.find_jobs(self._paths.id)]
 
     def _settle_on_one(self, found: list[Resource]) -> None:
         """Should a create that seemed lost turn up after all, the job still runs only once."""

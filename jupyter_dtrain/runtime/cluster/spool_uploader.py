@@ -69,6 +69,6 @@ def _persist(location: storage.Location, content: bytes) -> None:
             location.write(content)
             return
         except storage.StorageError as error:
-            if error.lasting or attempt == _TRIES - 1:
+            if error.permanent or attempt == _TRIES - 1:
                 raise
             time.sleep(2**attempt / 2)

@@ -35,7 +35,7 @@ def run_cluster(session: Session, command: Command) -> None:
     session.look_also(command.flags, command.problems)
     Refused.raise_for(command.problems)
     assert session.place
-    clusters.require_keeper(session.place)
+    clusters.require_clusters(session.place)
     place = clusters.known(session.place)
     if action == "list":
         _list(clusters.find(session.store, place), as_json)
@@ -68,7 +68,7 @@ def _named(session: Session, place: BackendConfig, action: str, name: str | None
 
 def _up(session: Session, command: Command, name: str | None, as_json: bool) -> None:
     flags, config = Layer(command.flags), context.config()
-    clusters.require_keeper(make_backend_config(flags, config, session.namespace, list(command.problems)))
+    clusters.require_clusters(make_backend_config(flags, config, session.namespace, list(command.problems)))
     order = make_config(flags, (), config, session.namespace, command.problems)
     name = _named(session, order, "up", name)
     if order.control.dry_run:
@@ -76,7 +76,7 @@ def _up(session: Session, command: Command, name: str | None, as_json: bool) -> 
         return
     try:
         waits = order.control.waits(by_default=True)
-        cluster = clusters.bring_up(session.store, order, name, wait=waits, say=_teller(name))
+        cluster = clusters.bring_up(session.store, order, name, wait=waits, progress=_teller(name))
     except KeyboardInterrupt:
         raise Interrupted(
             f"Cluster {name} may still come up. To remove it: {session.command} cluster down {name} "

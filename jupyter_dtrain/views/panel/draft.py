@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ... import backends, context
+from ...backends.base import OPTIONAL_FLAGS
 from ...errors import DTrainError
 from ...spec import JobSpec, Pool, layers
 from ...spec.flags import Flag, flags_of
@@ -75,7 +76,7 @@ class Draft:
         return self._honoured(each for each in flags_of(Pool).values() if each.name not in fixed)
 
     def _honoured(self, flags: Iterable[Flag]) -> list[Flag]:
-        ignored = set(self.inherited.backend.OPTIONAL) - self.inherited.backend.honours
+        ignored = OPTIONAL_FLAGS - self.inherited.backend.supported_flags
         return [each for each in flags if each.field not in ignored]
 
     # Their values. With a role, they are that pool's.

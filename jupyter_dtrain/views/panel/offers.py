@@ -6,6 +6,7 @@ import contextlib
 from dataclasses import dataclass
 
 from ...backends import MachineType
+from ...backends.base import SupportsCatalogue
 from ...spec import Pool
 from ...spec.accelerator import Accelerator
 from ...spec.flags import flags_of
@@ -29,7 +30,8 @@ class Picker:
 
     def __init__(self, draft: Draft, role: str) -> None:
         self._draft, self._role = draft, role
-        self.offers = draft.inherited.backend.catalogue(role)
+        backend = draft.inherited.backend
+        self.offers = backend.catalogue(role) if isinstance(backend, SupportsCatalogue) else ()
 
     def accelerators(self) -> Choice:
         kinds = {offer.accelerator.type if offer.accelerator else "" for offer in self.offers}

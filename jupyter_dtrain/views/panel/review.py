@@ -86,13 +86,13 @@ def _plan(order: JobConfig, flags: Flags) -> Review:
         **({"TPUs": chips} if chips else {"GPUs": gpus}),
         "World size": plan.launch.world_size,
     }
-    remarks = order.backend.remarks(PlanInput(plan.name, spec, order.pools, plan.launch, dry_run=True))
+    plan_notes = order.backend.plan_notes(PlanInput(plan.name, spec, order.pools, plan.launch, dry_run=True))
     return Review(
         line=line_for(flags),
         totals=totals,
         assumed_framework=assumed,
         pools=order.pools,
         notes=plan.notes,
-        warnings=remarks.warnings,
+        warnings=plan_notes.warnings,
         request=request_text(plan.request),
     )

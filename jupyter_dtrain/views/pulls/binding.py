@@ -54,7 +54,7 @@ def bind_copies(handle: JobHandle, namespace: dict[str, Any], wanted: Wanted) ->
     free = [name for name in names if name not in wanted.but]
     if summary and wanted.overwrites and not wanted.names:
         _extend_import_path(handle, summary)
-        saved = SavedChanges(handle.folder.results, handle.folder.site.bundle, summary)
+        saved = SavedChanges(handle.folder.results, handle.folder.paths.bundle, summary)
         with handle.reading_results():
             values, _, problems = saved.copies(free, namespace, as_globals=True)
         for name in summary.deleted:
@@ -73,7 +73,7 @@ class Binding:
         self, handle: JobHandle, summary: Summary, originals: Originals, namespace: dict[str, Any]
     ) -> None:
         self._handle, self._summary, self._originals, self._namespace = handle, summary, originals, namespace
-        self._saved = SavedChanges(handle.folder.results, handle.folder.site.bundle, summary)
+        self._saved = SavedChanges(handle.folder.results, handle.folder.paths.bundle, summary)
         self._bound = Bound()
         self._spared: set[Token] = set()
 
@@ -109,7 +109,7 @@ class Binding:
         summary, namespace = self._summary, self._namespace
         read = {name for each in summary.reads.values() for name in each} & namespace.keys()
         scope = new_namespace() | {name: namespace[name] for name in read} if is_narrow else namespace
-        receiver = KernelReceiver(scope, self._handle.folder.site.bundle, self._originals.baseline)
+        receiver = KernelReceiver(scope, self._handle.folder.paths.bundle, self._originals.baseline)
         receiver.home, receiver.changes_modules = self._handle.folder.record.origin.folder, not is_narrow
         before = {name: namespace.get(name, _ABSENT) for name in summary.assigned}
         try:

@@ -75,7 +75,7 @@ class Pulls:
         if (known := self.pending_for(handle)) and known.originals:
             return known
         self._forget(known)
-        record, originals = handle.folder.record, Originals(captured, handle.folder.site.bundle)
+        record, originals = handle.folder.record, Originals(captured, handle.folder.paths.bundle)
         self._puller.keep(handle, originals)
         if not (record.round_trip or record.pull):
             return None

@@ -80,7 +80,7 @@ def test_the_workspace_comes_from_the_nearest_config_that_is_one(dry_run, monkey
     monkeypatch.chdir("model")
     assert AzureOptions().scope() == Scope(SUBSCRIPTION, "lab", "speech")
     assert AzureOptions(workspace="other").scope() == Scope(SUBSCRIPTION, "lab", "other")
-    place = AzureBackend(AzureOptions(max_nodes=4)).place_of_clusters({"max_nodes": 4})
+    place = AzureBackend(AzureOptions(max_nodes=4)).cluster_options({"max_nodes": 4})
     assert place == {"subscription": SUBSCRIPTION, "resource_group": "lab", "workspace": "speech"}
     write("config.json", json.dumps(config | {"resource_group": "a/b"}))
     assert "config.json: resource_group: expected" in dry_run("submit ../train.py", "--backend azure")

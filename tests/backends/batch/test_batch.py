@@ -42,7 +42,7 @@ def test_secrets_of_any_kind_come_back_only_with_their_key():
 
 
 @pytest.fixture
-def site(tmp_path):
+def paths(tmp_path):
     return AttemptPaths(
         "job", *(tmp_path / name for name in ("bundle", "launch.json", "out", "private", "cache"))
     )
@@ -53,9 +53,9 @@ def staging(google):
     return Staging(f"gs://{google.bucket}", "job")
 
 
-def test_a_second_submit_keeps_the_key_and_the_token_that_the_platform_may_have(site, staging):
-    variables, content = stage_secrets(site, staging, {"HUB": "swordfish"}), staging.secrets.read()
-    assert (stage_secrets(site, staging, {"HUB": "swordfish"}), staging.secrets.read()) == (
+def test_a_second_submit_keeps_the_key_and_the_token_that_the_platform_may_have(paths, staging):
+    variables, content = stage_secrets(paths, staging, {"HUB": "swordfish"}), staging.secrets.read()
+    assert (stage_secrets(paths, staging, {"HUB": "swordfish"}), staging.secrets.read()) == (
         variables,
         content,
     )
@@ -139,8 +139,8 @@ def test_all_sources_that_name_nothing_are_refused_at_once(google):
     assert f"dtrain upload FILE gs://{google.bucket}/sets/image/" in cut_short
 
 
-def test_a_nodes_last_event_tells_what_has_yet_to_arrive(site, staging, tmp_path):
-    write(site.launch, Launch("job", "none", (Node(), Node("worker"))).to_json())
+def test_a_nodes_last_event_tells_what_has_yet_to_arrive(paths, staging, tmp_path):
+    write(paths.launch, Launch("job", "none", (Node(), Node("worker"))).to_json())
     out, mount = tmp_path / "node", tmp_path / "mount"
     events, mirror = EventWriter(out, 0), OutputUploader(out, mount, 0, 1, Sync(60))
     for weights in ("epoch 1", "epoch 2"):
@@ -152,8 +152,8 @@ def test_a_nodes_last_event_tells_what_has_yet_to_arrive(site, staging, tmp_path
     def lacking_after(uploads, succeeded=False):
         for name, content in uploads.items():
             (staging.out / name).write(content or (mount / name).read_bytes())
-        staging.fetch_events(site.out)
-        return arrival.fetch_files(site, staging, succeeded)
+        staging.fetch_events(paths.out)
+        return arrival.fetch_files(paths, staging, succeeded)
 
     model, log = "artifacts/0/work/model", ["the end of its log"]
     assert lacking_after({"streams/0-0-0": b"\n"}) == {}  # as if both nodes were lost
@@ -162,4 +162,4 @@ def test_a_nodes_last_event_tells_what_has_yet_to_arrive(site, staging, tmp_path
     assert lacking_after({"events/0-0-0/000000.jsonl": None}) == {0: [model]}
     assert lacking_after({model: b"epoch 1"}) == {0: [model]}
     assert lacking_after({model: None}) == {}
-    assert (site.out / model).read_text() == "epoch 2"
+    assert (paths.out / model).read_text() == "epoch 2"

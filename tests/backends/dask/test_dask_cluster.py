@@ -102,7 +102,7 @@ def forget_the_reply(job, store):
     """As if the user's machine had gone the moment that the job was sent."""
     kill_follower(job.id)
     folder = store.folder(job.id)
-    for note in (folder.sent, folder.site.private / "depot.json"):
+    for note in (folder.sent, folder.paths.private / "depot.json"):
         note.unlink(missing_ok=True)
 
 

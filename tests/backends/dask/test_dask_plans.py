@@ -71,13 +71,13 @@ def test_a_job_whose_bucket_does_not_exist_fails_and_can_be_deleted(project, mon
 
 
 @pytest.fixture
-def site(tmp_path):
+def paths(tmp_path):
     return AttemptPaths(
         "abc", *(tmp_path / "job" / name for name in ("bundle", "launch.json", "o", "p", "c"))
     )
 
 
-def test_an_adopted_job_brings_only_its_bundle_and_launch_file(site, tmp_path):
+def test_an_adopted_job_brings_only_its_bundle_and_launch_file(paths, tmp_path):
     script = write(tmp_path / "script", "true")
     script.chmod(0o755)
     (tmp_path / "link").symlink_to("../job.json")
@@ -85,15 +85,15 @@ def test_an_adopted_job_brings_only_its_bundle_and_launch_file(site, tmp_path):
         for name in ("launch.json", "bundle/files/run", "job.json", "bundle/../cancel", "data/0"):
             archive.add(script, name)
         archive.add(tmp_path / "link", "bundle/link")
-    unpack_luggage(tmp_path / "luggage", site)
-    run = site.bundle / "files" / "run"
-    assert set(site.launch.parent.rglob("*")) == {site.launch, site.bundle, run.parent, run}
+    unpack_luggage(tmp_path / "luggage", paths)
+    run = paths.bundle / "files" / "run"
+    assert set(paths.launch.parent.rglob("*")) == {paths.launch, paths.bundle, run.parent, run}
     assert (run.read_text(), run.stat().st_mode & 0o100) == ("true", 0o100)
 
 
-def test_a_job_whose_delete_would_empty_another_place_is_not_adopted(site):
+def test_a_job_whose_delete_would_empty_another_place_is_not_adopted(paths):
     with pytest.raises(dtrain.DTrainError, match="s3://bucket/models"):
-        DaskBackend(DaskOptions(address=ADDRESS)).adopt(site, {"staging": "s3://bucket/models"})
+        DaskBackend(DaskOptions(address=ADDRESS)).adopt(paths, {"staging": "s3://bucket/models"})
 
 
 def worker(name, host, *models):

@@ -198,10 +198,10 @@ def test_the_output_can_be_read_from_staging_alone(run, store, tmp_path, monkeyp
         job = run("print('kept')", staging="s3://bucket/runs").wait()
         request = {"staging": "s3://bucket/runs"}
         with type(store)(tmp_path / "elsewhere").draft(job.id) as draft:
-            assert StagedJobs().holds(draft.site, request)
-            StagedJobs().adopt(draft.site, request)
-            until(lambda: StagedJobs().status(draft.site, request).over)
-            assert "kept" in next(draft.site.out.glob("events/*/*.jsonl")).read_text()
+            assert StagedJobs().holds(draft.paths, request)
+            StagedJobs().adopt(draft.paths, request)
+            until(lambda: StagedJobs().status(draft.paths, request).finished)
+            assert "kept" in next(draft.paths.out.glob("events/*/*.jsonl")).read_text()
         job.delete()
         assert not storage.Location("s3://bucket/runs").sizes()
 

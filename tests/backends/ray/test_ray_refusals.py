@@ -48,7 +48,7 @@ def test_an_unreachable_address_fails_the_job(project):
 
 
 @pytest.mark.parametrize(
-    ("answer", "said", "lasting"),
+    ("answer", "said", "permanent"),
     [
         ((200, {"Content-Type": "text/html"}, b"<form>"), "login page", True),
         ((200, {}, b"{}"), "is not Ray's Jobs API", True),
@@ -57,12 +57,12 @@ def test_an_unreachable_address_fails_the_job(project):
         ((503, {}, b""), "no answer from Ray's dashboard", False),
     ],
 )
-def test_what_a_proxy_says_is_explained(answer, said, lasting):
+def test_what_a_proxy_says_is_explained(answer, said, permanent):
     with Ingress(0) as ingress:
         ingress.canned = answer
         with pytest.raises(DashboardError, match=said) as error:
             Dashboard(ingress.url).version()
-    assert error.value.lasting == lasting
+    assert error.value.permanent == permanent
 
 
 def test_an_old_ray_is_refused_before_anything_is_sent(project):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jupyter_dtrain.backends import Backend, Check, Cluster
+from jupyter_dtrain.backends.base import SupportsClusters
 from jupyter_dtrain.backends.local import LocalBackend, LocalOptions
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec.flags import flag
@@ -17,67 +18,66 @@ class RelayOptions:
     key: str | None = flag("KEY", "Opens a locked yard.", credential="RELAY_KEY", group="relay")
 
 
-class RelayBackend(Backend[RelayOptions]):
+class RelayBackend(Backend[RelayOptions], SupportsClusters):
     Options = RelayOptions
     poll_seconds = 0.05
     audience = ("yard",)
-    keeps_clusters = True
 
     def __init__(self, options):
         super().__init__(options)
         self._local = LocalBackend(LocalOptions())
 
-    def plan(self, site, brief):
-        return self._local.plan(self._far(site), brief)
+    def plan(self, paths, brief):
+        return self._local.plan(self._far(paths), brief)
 
-    def submit(self, site, request, secrets, say):
+    def submit(self, paths, request, secrets, progress):
         if self._fault("quota"):
             raise Refused("The yard is full.")
-        far = self._far(site)
-        shutil.copytree(site.bundle, far.bundle)
-        shutil.copy(site.launch, far.launch)
-        self._local.submit(far, request, secrets, say)
+        far = self._far(paths)
+        shutil.copytree(paths.bundle, far.bundle)
+        shutil.copy(paths.launch, far.launch)
+        self._local.submit(far, request, secrets, progress)
         if self._fault("lose-reply"):
             raise ConnectionError("the reply was lost")
 
-    def status(self, site, request):
+    def status(self, paths, request):
         if self._fault("unreachable"):
             raise ConnectionError("the yard does not answer")
         self._unlock()
-        return self._local.status(self._far(site), request)
+        return self._local.status(self._far(paths), request)
 
-    def read(self, site, request):
-        self._local.read(self._far(site), request)
-        for path in self._far(site).out.rglob("*"):
-            copy = site.out / path.relative_to(self._far(site).out)
+    def read(self, paths, request):
+        self._local.read(self._far(paths), request)
+        for path in self._far(paths).out.rglob("*"):
+            copy = paths.out / path.relative_to(self._far(paths).out)
             if path.is_file() and path.name != "ballast":
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, copy)
 
-    def cancel(self, site, request, *, force=False):
-        self._local.cancel(self._far(site), request, force=force)
+    def cancel(self, paths, request, *, force=False):
+        self._local.cancel(self._far(paths), request, force=force)
 
     def diagnose(self, spec):
         print("an SDK's chatter")
         there = Path(self.options.yard).is_dir()
         return [Check("yard", self.options.yard, fix="" if there else f"mkdir {self.options.yard}")]
 
-    def release(self, site, request):
-        shutil.rmtree(self._far(site).private, ignore_errors=True)
+    def release(self, paths, request):
+        shutil.rmtree(self._far(paths).private, ignore_errors=True)
         if self._fault("stuck"):
             raise ConnectionError("the machines are not yet back")
 
-    def delete(self, site, request):
+    def delete(self, paths, request):
         self._unlock()
-        shutil.rmtree(Path(self.options.yard, site.id), ignore_errors=True)
+        shutil.rmtree(Path(self.options.yard, paths.id), ignore_errors=True)
 
     def plan_cluster(self, name, spec, pools):
         return {"name": name, "shape": f"{sum(pool.replicas for pool in pools)} nodes"}
 
-    def cluster_up(self, request, secrets, wait, say):
+    def cluster_up(self, request, secrets, wait, progress):
         Path(self.options.yard, f"{request['name']}.cluster").write_text(request["shape"])
         for news in ("queued", "queued", "pulling the image") if wait else ():
-            say(news)
+            progress(news)
         return self.clusters(request["name"])[0]
 
     def clusters(self, name):
@@ -86,7 +86,7 @@ class RelayBackend(Backend[RelayOptions]):
             raise Refused(f"There is no cluster {name}.")
         return [Cluster(path.stem, "ready", path.read_text()) for path in found]
 
-    def cluster_down(self, name, say):
+    def cluster_down(self, name, progress):
         self.clusters(name)
         Path(self.options.yard, f"{name}.cluster").unlink()
 
@@ -94,10 +94,10 @@ class RelayBackend(Backend[RelayOptions]):
         if self._fault("locked") and self.options.key != Path(self.options.yard, "locked").read_text():
             raise Refused("The yard is locked.")
 
-    def _far(self, site):
-        paths = {key: path for key, path in vars(site).items() if isinstance(path, Path)}
-        far = {key: Path(self.options.yard, site.id, path.name) for key, path in paths.items()}
-        return dataclasses.replace(site, **far)
+    def _far(self, paths):
+        local = {key: path for key, path in vars(paths).items() if isinstance(path, Path)}
+        far = {key: Path(self.options.yard, paths.id, path.name) for key, path in local.items()}
+        return dataclasses.replace(paths, **far)
 
     def _fault(self, name):
         return Path(self.options.yard, name).exists()

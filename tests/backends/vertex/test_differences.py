@@ -84,7 +84,7 @@ def test_a_slow_turn_does_not_use_up_the_wait_for_a_failures_reason(tmp_path, mo
     for _ in range(3):
         found = job.find()
         clock[0] += 600
-        over.append(job.status(found, agents_spoke=False, agents_explained=False).over)
+        over.append(job.status(found, agents_spoke=False, agents_explained=False).finished)
     assert over == [False, False, True]
 
 

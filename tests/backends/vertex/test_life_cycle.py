@@ -345,7 +345,7 @@ def test_deleting_a_damaged_job_cancels_it_on_vertex(run, google, activity, stor
     job = run("pass")
     until(lambda: activity(job) == "queued")
     kill_follower(job.id)
-    store.folder(job.id).site.launch.write_text("")
+    store.folder(job.id).paths.launch.write_text("")
     dtrain.get_job(job.id).delete()
     until(lambda: state_on_vertex(google) == ["CANCELLED"])
 

@@ -135,11 +135,11 @@ def test_a_lone_node_that_was_stopped_from_outside_runs_again_when_restarted(
     store, tmp_path, first_life, lives
 ):
     job = submit(f"if os.environ.get('LIFE') == '0': {first_life}").wait()
-    site, mirror = store.folder(job.id).site, tmp_path / "bucket"
+    paths, mirror = store.folder(job.id).paths, tmp_path / "bucket"
     statuses = [
         subprocess.run(
             [
-                *(sys.executable, site.bundle / "lib", "agent", "--launch", site.launch, "--node", "0"),
+                *(sys.executable, paths.bundle / "lib", "agent", "--launch", paths.launch, "--node", "0"),
                 *(
                     "--out",
                     tmp_path / f"out-{life}",

@@ -24,7 +24,7 @@ def run(*lines, **flags):
 
 
 def out_of(job):
-    return JobStore().folder(job.id).site.out
+    return JobStore().folder(job.id).paths.out
 
 
 def committed(job):
@@ -39,8 +39,8 @@ def texts(folder):
 @pytest.fixture
 def restored(tmp_path):
     def restored(job):
-        site = JobStore().folder(job.id).site
-        restore(site.out, tmp_path / "packed", site.bundle / "checkpoints")
+        paths = JobStore().folder(job.id).paths
+        restore(paths.out, tmp_path / "packed", paths.bundle / "checkpoints")
         unpack(tmp_path / "packed", tmp_path / job.id)
         return texts(tmp_path / job.id)
 

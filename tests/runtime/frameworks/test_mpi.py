@@ -189,14 +189,14 @@ def test_nodes_on_separate_hosts(python, store, tmp_path):
         procs=2,
     )
     job.wait()
-    site, agents = store.folder(job.id).site, []
+    paths, agents = store.folder(job.id).paths, []
     # UCX knows a machine by its kernel, which these hosts share, so it would try shared memory.
     env = {**os.environ, TOKEN_VARIABLE: "token", "UCX_TLS": "tcp,self"}
     with Network() as network:
         hosts = [network.add_host(hidden=["/dev/shm"]) for _ in range(2)]
         for node, host in enumerate(hosts):
             named = ["unshare", "--uts", "sh", "-c", f'hostname host{node}; exec "$@"', "sh"]
-            agent = [python, site.bundle / "lib", "agent", f"--launch={site.launch}", f"--node={node}"]
+            agent = [python, paths.bundle / "lib", "agent", f"--launch={paths.launch}", f"--node={node}"]
             places = [f"--out={tmp_path}/out", f"--folder={tmp_path}/{node}"]
             command = [*host.prefix, *named, *agent, *places, f"--leader={hosts[0].address}:7000"]
             agents.append(subprocess.Popen(command, env=env))

@@ -114,7 +114,7 @@ def test_a_crash_on_exit_does_not_cost_a_finished_job_its_results():
 
 
 def test_a_kill_that_the_system_counts_as_out_of_memory_is_named_so(store):
-    bundle = store.folder(submit("sys.exit(0)").wait().id).site.bundle
+    bundle = store.folder(submit("sys.exit(0)").wait().id).paths.bundle
     death = FailureDescriber(bundle, bundle, Masker([])).death(3, -signal.SIGKILL, "", out_of_memory=True)
     assert death["summary"] == "rank 3 ran out of memory and was killed by the system (SIGKILL)"
     assert "smaller batch" in death["hint"]
