@@ -15,12 +15,13 @@ INTRODUCTION = """\
 <!-- Made by `make docs` from the flags' declarations. Edit those. -->
 # Flags
 
-The flags of `submit`, from "Where" on, are also keys of [`dtrain.toml`](commands.md#settings) and, but for
-`--as`, keywords of [`dtrain.submit`](python.md). One marked ↻ can be repeated. A flag that the chosen backend
-can't honour is an error, except on `local`, which takes any job and says what it ignored.
+The flags of `submit`, except for those under "What", are also keys of [`dtrain.toml`](settings.md). Apart
+from `--as`, they are also keywords of [`dtrain.submit`](python.md). A flag marked ↻ can be repeated. A flag
+that the chosen backend does not support is an error, except on `local`, which says that it ignored the flag.
 
-Sizes are binary, whatever their spelling: `16G`, `16GB` and `16GiB` are the same. Durations are written as
-`45s`, `90m`, `1h30m`, `30d` or `1:30:00`; a bare number is seconds."""
+Sizes are always binary, so `16G`, `16GB` and `16GiB` are the same. Write a duration as `45s`, `90m`, `1h30m`,
+`1:30:00`, `30d` or `2w`. A bare number means seconds. `6M` is refused, because it could mean minutes or
+months: write `6min` or `180d`."""
 
 
 def page() -> str:
@@ -28,7 +29,7 @@ def page() -> str:
     parts = [INTRODUCTION, "## `submit`"]
     for group, flags in grouped(submit.values()).items():
         parts += [f"### {group.capitalize()}", table(flags)]
-    parts.append("## Each backend's own")
+    parts.append("## Each backend's flags")
     for name in BACKENDS:
         options = backends.load(backends.reference_to(name)).Options
         parts += [f"### [`{name}`](../how-to/backends/{name}.md)", table(flags_of(options).values())]
@@ -46,7 +47,7 @@ def table(flags: Iterable[Flag]) -> str:
 
 
 def as_markdown(help: str) -> str:
-    """Flags, variables and whatever has brackets become code, unless they are already."""
+    """Returns a flag's help with backticks around the flags, variables and placeholders in it."""
     literal = r"--[a-z-]+|\S*[<\[$~*_]\S*[^\s.,;:]"
     return re.sub(rf"`[^`]*`|({literal})", lambda found: f"`{found[1]}`" if found[1] else found[0], help)
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from jupyter_dtrain.submission.config import _LIMIT_VARIABLES
 from jupyter_dtrain.views.parsing.grammar import VERBS
 from scripts import flags_page
+from tests.support.kernel import Kernel
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -49,6 +51,34 @@ def test_links_in_the_manual_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(f"{path}#{anchor}")
     assert broken == []
+
+
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs/README.md"
+    linked = {index.parent / path for path in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert set(ROOT.glob("docs/**/*.md")) - linked == {index}
+
+
+@pytest.mark.parametrize("backend", flags_page.BACKENDS)
+def test_the_pages_of_all_backends_share_one_outline(backend):
+    page = ROOT / f"docs/how-to/backends/{backend}.md"
+    assert re.findall(r"(?m)^## (.*)", page.read_text()) == [
+        "Setup and permissions",
+        "Machines",
+        "Software",
+        "Files and secrets",
+        "Failures",
+        "What has been tested",
+    ]
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_says(project):
+    text = (ROOT / "docs/tutorial/first-job.md").read_text()
+    [shown] = re.findall(r"(?s)```text\n(.*?)```", text)
+    with closing(Kernel(project, set_up="")) as kernel:
+        printed = [kernel.run(cell).stdout for cell in re.findall(r"(?s)```python\n(.*?)```", text)]
+    assert shown in printed
 
 
 @pytest.mark.slow
