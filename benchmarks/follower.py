@@ -16,11 +16,12 @@ import time
 import psutil
 
 from jupyter_dtrain.client.job_handle import JobHandle
+from jupyter_dtrain.context import Origin
 from jupyter_dtrain.locks import Lock
 from jupyter_dtrain.runtime.protocol.events import segment_path
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
 from jupyter_dtrain.store.job_folder import JobFolder
-from jupyter_dtrain.store.record import Origin, Record
+from jupyter_dtrain.store.record import Record
 from jupyter_dtrain.store.store import JobStore, new_id
 
 from .common import report, scratch

@@ -11,8 +11,8 @@ from . import context
 from .client import lookup
 from .client.job import Job
 from .client.job_handle import JobHandle
-from .client.sweep import Sweep, face_of
-from .client.sweep_handle import record_of
+from .client.sweep import Sweep, job_or_sweep
+from .client.sweep_handle import SweepHandle, record_of
 from .errors import Refused, front_door
 from .store.store import JobStore
 
@@ -53,19 +53,20 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
     except Refused as error:
         problems += error.problems
         arguments = []
-    order = make_config(given, arguments, context.config(), namespace, problems)
-    plan = make_plan(JobStore(), program, order, context.origin(), namespace)
-    if order.control.dry_run:
+    config = make_config(given, arguments, context.ipython_config(), namespace, problems)
+    plan = make_plan(JobStore(), program, config, context.origin(), namespace)
+    if config.control.dry_run:
         return describe(rehearse_only(plan))
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=3)
 
-    waits = order.control.waits(by_default=False)
+    waits = config.control.waits(by_default=False)
     handle = launch(plan, attach=False, owned=waits and context.headless())
     try:
         for warning in record_of(handle).warnings[len(plan.warnings) :]:  # a rehearsal's
             warnings.warn(warning, stacklevel=3)
-        return face_of(handle).wait() if waits else face_of(handle)
+        job = job_or_sweep(handle, _show_card)
+        return job.wait() if waits else job
     finally:
         handle.disown()
 
@@ -76,7 +77,8 @@ def get_job(ref: str = lookup.LAST) -> Job | Sweep:
 
     A sweep's id or name gives the `Sweep`, and so does the default if a sweep came last.
     """
-    return face_of(lookup.find_any(JobStore(), ref.id if isinstance(ref, Job | Sweep) else str(ref)))
+    handle = lookup.find_any(JobStore(), ref.id if isinstance(ref, Job | Sweep) else str(ref))
+    return job_or_sweep(handle, _show_card)
 
 
 @front_door
@@ -84,4 +86,10 @@ def list_jobs() -> list[Job]:
     """Every job in the store, newest first."""
     store = JobStore()
     folders = store.newest_first(on_unreadable=lambda error: warnings.warn(str(error), stacklevel=5))
-    return [Job(JobHandle(store, folder)) for folder in folders]
+    return [Job(JobHandle(store, folder), _show_card) for folder in folders]
+
+
+def _show_card(handle: JobHandle | SweepHandle) -> None:
+    from .views.output.screens import show_card
+
+    show_card(handle)

@@ -8,10 +8,19 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from .errors import Refused
-from .store.record import Origin
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a job was submitted from."""
+
+    folder: str
+    notebook: str = ""  # only a label: it is stale after a rename
+    cell_id: str = ""
 
 
 def shell() -> Any:
@@ -67,7 +76,7 @@ def origin() -> Origin:
     return Origin(folder(), str(notebook), cell_id())
 
 
-def config() -> dict[str, Any]:
+def ipython_config() -> dict[str, Any]:
     """What `%config DTrain.*` and IPython's configuration files have set."""
     return dict(shell().config.get("DTrain", {})) if shell() else {}
 

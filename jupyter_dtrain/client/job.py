@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ from .job_handle import JobHandle
 from .sweep_handle import SweepHandle
 
 _RETURN = "return"
+ShowCard = Callable[[JobHandle | SweepHandle], object]  # the views supply it, since they are a higher layer
 
 
 class Job:
     """A submitted job. It holds no state of its own, so any process may have one: see `dtrain.get_job`."""
 
-    def __init__(self, handle: JobHandle) -> None:
-        self._handle = handle
+    def __init__(self, handle: JobHandle, show_card: ShowCard) -> None:
+        self._handle, self._show_card = handle, show_card
 
     @property
     def id(self) -> str:
@@ -116,9 +118,7 @@ class Job:
             return f"<Job {self.id}: deleted or damaged>"
 
     def _ipython_display_(self) -> None:
-        from ..views.output.screens import current_screen
-
-        current_screen().show(self._handle)
+        self._show_card(self._handle)
 
 
 def wait_for(handle: JobHandle | SweepHandle, timeout: float | str | None) -> None:

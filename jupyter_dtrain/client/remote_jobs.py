@@ -10,15 +10,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..context import Origin
 from ..errors import WaitTimeout
 from ..snapshot import Attempt, Snapshot, State
 from ..spec.job import MOST_RETRIES
 from ..store.attempts import AWAITING_OWNER, AttemptFolder, link_bundle, split_id
 from ..store.job_folder import JobFolder
-from ..store.record import Origin, Record
+from ..store.record import Record
 from ..store.store import JobStore, is_id
-from ..submission.config import BackendConfig
 from . import backend_calls
+from .backend_config import BackendConfig
 from .job_handle import JobHandle
 
 _UNSEEN = "it was not seen from this machine"
@@ -37,7 +38,7 @@ class _Found(NamedTuple):
         return (Attempt(self.started_at or self.record.submitted_at, _UNSEEN),) * self.attempt
 
 
-def snapshots(store: JobStore, place: BackendConfig) -> list[Snapshot]:
+def snapshots(store: JobStore, config: BackendConfig) -> list[Snapshot]:
     """Only as much as the backend's own list tells."""
     return [
         dataclasses.replace(
@@ -48,22 +49,22 @@ def snapshots(store: JobStore, place: BackendConfig) -> list[Snapshot]:
             ended_at=last.ended_at,
             attempts=last.unseen(),
         )
-        for first, last in _discover(store, place, None)
+        for first, last in _discover(store, config, None)
     ]
 
 
-def adopt(store: JobStore, place: BackendConfig, reference: str | None) -> JobHandle | None:
+def adopt(store: JobStore, config: BackendConfig, reference: str | None) -> JobHandle | None:
     """The newest such job that the reference fits, once the store has caught up with it. None fits any."""
     fitting = [
         (first, last)
-        for first, last in _discover(store, place, reference if is_id(reference or "") else None)
+        for first, last in _discover(store, config, reference if is_id(reference or "") else None)
         if reference in (None, first.record.name) or (reference and first.record.id.startswith(reference))
     ]
     if not fitting:
         return None
     first, last = max(fitting, key=lambda pair: pair[0].record.submitted_at)
     with store.draft(first.record.id) as draft:
-        _fetch(place, first, draft)
+        _fetch(config, first, draft)
         handle = JobHandle(store, store.publish(draft))
     while not _has_caught_up(handle, last):
         with contextlib.suppress(WaitTimeout):
@@ -71,11 +72,11 @@ def adopt(store: JobStore, place: BackendConfig, reference: str | None) -> JobHa
     return handle
 
 
-def _fetch(place: BackendConfig, first: _Found, draft: JobFolder) -> None:
+def _fetch(config: BackendConfig, first: _Found, draft: JobFolder) -> None:
     """The earliest attempt that the backend still has. Its follower finds the later ones."""
     attempt, request = AttemptFolder(draft, first.attempt), first.record.request
     attempt.path.mkdir(parents=True, exist_ok=True)
-    backend_calls.call(place.backend_class, place.options, "adopt", attempt.paths, request)
+    backend_calls.call(config.backend_class, config.options, "adopt", attempt.paths, request)
     draft.create(first.record, attempt.launch)
     if attempt.number:
         attempt.create(request, attempt.launch, first.unseen())
@@ -93,19 +94,19 @@ def _has_caught_up(handle: JobHandle, last: _Found) -> bool:
     return snapshot.activity.startswith(("lost contact", AWAITING_OWNER))
 
 
-def _discover(store: JobStore, place: BackendConfig, job_id: str | None) -> list[tuple[_Found, _Found]]:
+def _discover(store: JobStore, config: BackendConfig, job_id: str | None) -> list[tuple[_Found, _Found]]:
     """The first and the last attempt of each job that the store lacks."""
-    found = list(_attempts(place, job_id))
+    found = list(_attempts(config, job_id))
     if job_id and (not found or found[0].record.retries):  # later attempts have ids of their own
-        found += _attempts(place, None)
+        found += _attempts(config, None)
     known, by_job = set(store.ids()), defaultdict[str, list[_Found]](list)
     for each in sorted(found, key=lambda each: each.attempt):
         by_job[each.record.id].append(each)
     return [(attempts[0], attempts[-1]) for name, attempts in by_job.items() if name not in known]
 
 
-def _attempts(place: BackendConfig, job_id: str | None) -> Iterator[_Found]:
-    for found in backend_calls.call(place.backend_class, place.options, "discover", job_id) or ():
+def _attempts(config: BackendConfig, job_id: str | None) -> Iterator[_Found]:
+    for found in backend_calls.call(config.backend_class, config.options, "discover", job_id) or ():
         with contextlib.suppress(TypeError, KeyError, ValueError):  # of a newer format
             record = Record.from_json(found["record"])
             name, attempt = split_id(record.id)
@@ -115,8 +116,8 @@ def _attempts(place: BackendConfig, job_id: str | None) -> Iterator[_Found]:
                     record,
                     id=name,
                     python=sys.executable,
-                    backend_class=place.backend_class,
-                    options=place.options,
+                    backend_class=config.backend_class,
+                    options=config.options,
                     origin=Origin(""),
                     owned=False,
                     round_trip=False,

@@ -11,7 +11,7 @@ from ..snapshot import State
 from ..spec.values import suggest
 from ..wording import listed
 from .interrupts import interruptible
-from .job import Job, wait_for
+from .job import Job, ShowCard, wait_for
 from .job_handle import JobHandle
 from .sweep_handle import SweepHandle
 from .sweep_table import last_metrics, table_of
@@ -20,8 +20,8 @@ from .sweep_table import last_metrics, table_of
 class Sweep(Sequence[Job]):
     """The jobs of one `--sweep`, in the grid's order. Any process may have one: see `dtrain.get_job`."""
 
-    def __init__(self, handle: SweepHandle) -> None:
-        self._handle = handle
+    def __init__(self, handle: SweepHandle, show_card: ShowCard) -> None:
+        self._handle, self._show_card = handle, show_card
 
     @property
     def id(self) -> str:
@@ -79,7 +79,7 @@ class Sweep(Sequence[Job]):
         return list(self)[index]
 
     def __iter__(self) -> Iterator[Job]:
-        return map(Job, self._handle.trials)
+        return (Job(trial, self._show_card) for trial in self._handle.trials)
 
     def __len__(self) -> int:
         return len(self._handle.trials)
@@ -97,10 +97,8 @@ class Sweep(Sequence[Job]):
             return f"<Sweep {self.id}: deleted or damaged>"
 
     def _ipython_display_(self) -> None:
-        from ..views.output.screens import current_screen
-
-        current_screen().show(self._handle)
+        self._show_card(self._handle)
 
 
-def face_of(handle: JobHandle | SweepHandle) -> Job | Sweep:
-    return Sweep(handle) if isinstance(handle, SweepHandle) else Job(handle)
+def job_or_sweep(handle: JobHandle | SweepHandle, show_card: ShowCard) -> Job | Sweep:
+    return Sweep(handle, show_card) if isinstance(handle, SweepHandle) else Job(handle, show_card)

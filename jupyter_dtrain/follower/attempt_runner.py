@@ -15,7 +15,7 @@ from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AttemptFolder
 from .sending import AttemptSender, MissingSecret
 from .state_writer import StateWriter
-from .stopping import Stopper, request_cancel
+from .stopping import Stopper
 
 _QUICKEST_POLL = 0.005
 _LONGEST_RETRY = 60
@@ -57,7 +57,7 @@ class AttemptRunner:
             with contextlib.suppress(OSError):
                 self.attempt.sent.touch()
         if status and status.cancelled and self._is_a_cancel():
-            request_cancel(self.attempt.job)
+            self.attempt.job.try_request_cancel()
         if known or self.attempt.sent.exists():
             if not (status and status.finished):
                 with _noting(errors):

@@ -21,7 +21,6 @@ from ..snapshot import Attempt
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AWAITING_OWNER, AttemptFolder, describe_checkpoint, link_bundle
 from .attempt_runner import AttemptRunner
-from .stopping import cancel_requested, request_cancel
 
 _SHORT_LIFE = 60  # seconds; after such an attempt the next one waits
 _LONGEST_BACKOFF = 30
@@ -37,9 +36,9 @@ def move_on(liaison: AttemptRunner, progress: SnapshotBuilder, outcome: Status) 
         is_due = progress.retry_is_due and cause is not None and cause["time"] < cancelled_at
         goes_on = is_due and _await_next(liaison, progress, outcome)
         if outcome.cancelled and not goes_on and not attempt.stopped.exists():  # put off until now
-            request_cancel(job)
+            job.try_request_cancel()
         return goes_on
-    if not progress.retry_is_due or cancel_requested(job):
+    if not progress.retry_is_due or job.check_cancelled():
         return False
     try:
         attempt.save_outcome(outcome)

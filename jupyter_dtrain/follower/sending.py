@@ -10,7 +10,6 @@ from ..errors import Refused
 from ..status.attempt_state import AttemptState
 from ..store.attempts import AttemptFolder
 from .state_writer import StateWriter
-from .stopping import cancel_requested
 
 
 class MissingSecret(BaseException):
@@ -69,7 +68,7 @@ class AttemptSender:
         return not failure
 
     def _progress(self, activity: str) -> None:
-        if cancel_requested(self._folder):
+        if self._folder.check_cancelled():
             raise _Cancelled
         if activity:
             self._saver.keep_up(activity)

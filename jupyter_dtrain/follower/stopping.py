@@ -5,28 +5,22 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ..backends import Backend
 from ..runtime.protocol.events import past_timeout
 from ..runtime.protocol.rank_channel import SECONDS_TO_SAVE
+from ..status.attempt_state import AttemptState
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AttemptFolder
-from ..store.job_folder import JobFolder
-from .silence import SilenceWatch
 
 _TIMEOUT_MARGIN = 60  # the agents keep the deadline; this is for agents that hang
 
 
-def request_cancel(folder: JobFolder) -> None:
-    with contextlib.suppress(OSError):
-        folder.request_cancel()
-
-
-def cancel_requested(folder: JobFolder) -> bool:
-    if folder.record.owned and not folder.owner_lock().held():
-        request_cancel(folder)
-    return folder.cancel_requested_at is not None
+# A remote node's events pass through a store that may stall, and its platform may be restarting it.
+_REMOTE_LIMITS = 10
+_POLLS_TO_ARRIVE = 3
 
 
 class Stopper:
@@ -57,7 +51,7 @@ class Stopper:
     def stop_if_due(self, *, informed: bool) -> None:
         """`informed` once the events so far are folded in. Till then, busy nodes look like absent ones."""
         attempt, backend, course = self._attempt, self._backend, self._progress.course
-        cancelled = cancel_requested(attempt.job)
+        cancelled = attempt.job.check_cancelled()
         failed = (self._overdue() or (course.doomed and not course.undecided)) and self._decides
         if not (cancelled or failed):
             self._stopping_since = math.inf  # the platform may have restarted a lone node
@@ -91,3 +85,35 @@ class Stopper:
         if overdue := (course.seconds_since_start or 0) > timeout + margin:
             course.fail(past_timeout(timeout))
         return overdue
+
+
+class SilenceWatch:
+    def __init__(
+        self, course: AttemptState, backend: Backend[Any], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._course, self._backend, self._clock = course, backend, clock
+        self._checked_at, self._watched = clock(), 0.0  # the latter counts only seconds spent in contact
+        self._heard: dict[int, tuple[int, float]] = {}  # by node: its count of events, and since when
+
+    @property
+    def limit(self) -> float:
+        """Returns the seconds of silence after which the nodes that are still at work count as lost."""
+        heartbeat = self._course.launch.limits.heartbeat
+        if not self._backend.remote:
+            return heartbeat
+        limits = 1 if self._course.peers_lost_the_rest else _REMOTE_LIMITS
+        return limits * heartbeat + _POLLS_TO_ARRIVE * self._backend.poll_seconds
+
+    def has_expired(self) -> bool:
+        """Counts the time since the last call. Call it only when all events have been fetched and folded."""
+        course, before, self._checked_at = self._course, self._checked_at, self._clock()
+        # A longer gap is the follower's own: it was out of contact, or suspended along with the agents.
+        longest_gap = max(2 * self._backend.poll_seconds, self.limit / 4)
+        self._watched += min(self._checked_at - before, longest_gap)
+        for node, count in course.events_by_node.items():
+            if node not in self._heard or self._heard[node][0] != count:
+                self._heard[node] = count, self._watched
+        last_heard = max(
+            (self._heard[node][1] for node in course.working if node in self._heard), default=math.inf
+        )
+        return course.expects_heartbeats and self._watched - last_heard > self.limit

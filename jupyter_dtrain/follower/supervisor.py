@@ -18,6 +18,8 @@ from ..locks import Lock
 from ..store import credentials, heartbeat
 from ..store.job_folder import JobFolder, Unreadable
 from ..store.record import Record
+from ..store.sweep_folder import SweepFolder
+from . import sweep_queue
 
 _MOST_STARTING = 4  # in one store; listing a hundred orphaned jobs must not start a hundred SDKs at once
 _CHECK_SECONDS = 0.5
@@ -61,6 +63,25 @@ def start_detached(
         )
 
 
+def start_scheduler(sweep: SweepFolder, trial: JobFolder, lock: Lock, secrets: Mapping[str, str]) -> None:
+    """`lock` is the scheduler's, already held. Any `trial` will do, for its interpreter and folder."""
+    start_detached(
+        trial.record, f"{__package__}.sweep_scheduler", [sweep.path], [lock], sweep.scheduler_log, secrets
+    )
+
+
+def ensure_scheduler(sweep: SweepFolder, secrets: Mapping[str, str]) -> list[str] | None:
+    """None if there is no need. Otherwise the secrets that are lacking, without which none is started."""
+    with contextlib.closing(sweep.scheduler_lock()) as lock:
+        readable = filter(SweepFolder.of, filter(sweep_queue.is_queued, sweep.trials()))
+        if not lock.acquire() or not (trial := next(readable, None)):
+            return None
+        names = (*trial.record.secret_names, *trial.record.credential_names)
+        if not (lacking := [name for name in names if name not in secrets]):
+            start_scheduler(sweep, trial, lock, secrets)
+        return lacking
+
+
 class FollowerSupervisor:
     def __init__(self, folder: JobFolder, secrets: Mapping[str, str] | None = None) -> None:
         """Without `secrets`, followers get those that the environment has, or else the job's .env file."""
@@ -99,15 +120,13 @@ class FollowerSupervisor:
                 return False
         except Unreadable:
             return False
-        from ..store.sweep_folder import SweepFolder
-        from . import sweep_queue, sweep_scheduler
 
         if not (sweep := SweepFolder.of(self._folder)):
             return False
         if (queued := sweep_queue.is_queued(self._folder)) and sweep_queue.end_if_cancelled(self._folder):
             return True
         last_words = _last_line(sweep.scheduler_log)
-        lacking = sweep_scheduler.revive(sweep, self._secrets())
+        lacking = ensure_scheduler(sweep, self._secrets())
         if queued and lacking is not None:
             self._starts.append(time.monotonic())
             self._last_words = last_words

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..snapshot import State
 from ..store.job_folder import JobFolder
-from .stopping import cancel_requested
 
 QUEUED = "queued, until an earlier trial ends"
 
@@ -24,7 +23,7 @@ def mark(trial: JobFolder, activity: str) -> None:
 
 def end_if_cancelled(trial: JobFolder) -> bool:
     """Nothing was sent, so there is nothing to stop and no need of a follower."""
-    if cancelled := cancel_requested(trial):
+    if cancelled := trial.check_cancelled():
         _update(trial, state=State.CANCELLED, ended_at=time.time())
     return cancelled
 

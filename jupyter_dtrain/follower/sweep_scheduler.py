@@ -16,32 +16,14 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..locks import Lock
 from ..store.job_folder import JobFolder, Unreadable
 from ..store.store import JobStore
 from ..store.sweep_folder import SweepFolder
 from . import sweep_queue
-from .supervisor import FollowerSupervisor, start_detached, start_follower
+from .supervisor import FollowerSupervisor, ensure_scheduler, start_follower
 
 _TURN_SECONDS = 0.1
 _STAND_BY_SECONDS = 0.5
-
-
-def start(sweep: SweepFolder, trial: JobFolder, lock: Lock, secrets: Mapping[str, str]) -> None:
-    """`lock` is the scheduler's, already held. Any `trial` will do, for its interpreter and folder."""
-    start_detached(trial.record, __name__, [sweep.path], [lock], sweep.scheduler_log, secrets)
-
-
-def revive(sweep: SweepFolder, secrets: Mapping[str, str]) -> list[str] | None:
-    """None if there is no need. Otherwise the secrets that are lacking, without which none is started."""
-    with contextlib.closing(sweep.scheduler_lock()) as lock:
-        readable = filter(SweepFolder.of, filter(sweep_queue.is_queued, sweep.trials()))
-        if not lock.acquire() or not (trial := next(readable, None)):
-            return None
-        names = (*trial.record.secret_names, *trial.record.credential_names)
-        if not (lacking := [name for name in names if name not in secrets]):
-            start(sweep, trial, lock, secrets)
-        return lacking
 
 
 def stand_by(trial: JobFolder, secrets: Mapping[str, str]) -> None:
@@ -52,7 +34,7 @@ def stand_by(trial: JobFolder, secrets: Mapping[str, str]) -> None:
 
     def check() -> None:
         with contextlib.suppress(OSError, Unreadable):
-            revive(sweep, secrets)
+            ensure_scheduler(sweep, secrets)
 
     def keep_checking() -> None:
         while True:

@@ -9,7 +9,7 @@ from typing import Any
 from ..backends import Cluster
 from ..client.lookup import NotFound
 from ..errors import DTrainError
-from ..store.known_clusters import KnownEndpoint, known_places
+from ..store.known_clusters import KnownEndpoint, known_endpoints
 from ..store.store import JobStore
 from ..submission import clusters
 
@@ -22,50 +22,52 @@ class Clusters:
         self._answers: dict[str, tuple[float, list[Cluster] | DTrainError]] = {}
 
     def describe(self) -> dict[str, Any]:
-        places = known_places(self._store)
+        endpoints = known_endpoints(self._store)
         with ThreadPoolExecutor(4) as pool:
-            answers = list(pool.map(self._ask, places))
+            answers = list(pool.map(self._ask, endpoints))
         found: dict[object, dict[str, Any]] = {}
         problems = []
-        for place, answer in zip(places, answers, strict=True):
-            where = {"place": place.key, "backend": place.backend}
+        for endpoint, answer in zip(endpoints, answers, strict=True):
+            where = {"place": endpoint.key, "backend": endpoint.backend}
             if isinstance(answer, DTrainError):
                 problems.append({**where, "message": str(answer)})
                 continue
             for cluster in answer:
                 # Two places may be two ways to write one. Only an address shows that two alike are the same.
-                identity = place.backend, cluster, cluster.link or place.key
-                found.setdefault(identity, {**where, "where": _set_apart(place, places), **vars(cluster)})
+                identity = endpoint.backend, cluster, cluster.link or endpoint.key
+                found.setdefault(
+                    identity, {**where, "where": _set_apart(endpoint, endpoints), **vars(cluster)}
+                )
         return {"clusters": list(found.values()), "problems": problems}
 
     def bring_down(self, key: str, name: str) -> None:
-        place = next((each for each in known_places(self._store) if each.key == key), None)
-        if not place:
+        endpoint = next((each for each in known_endpoints(self._store) if each.key == key), None)
+        if not endpoint:
             raise NotFound(f"This server knows of no cluster {name} there.")
         try:
-            clusters.bring_down(place, name, progress=lambda news: None)
+            clusters.bring_down(endpoint, name, progress=lambda news: None)
         finally:
             self._answers = {}  # a new one, so that a question under way leaves its answer in the old
 
-    def _ask(self, place: KnownEndpoint) -> list[Cluster] | DTrainError:
+    def _ask(self, endpoint: KnownEndpoint) -> list[Cluster] | DTrainError:
         answers = self._answers
-        kept = answers.get(place.key)
+        kept = answers.get(endpoint.key)
         if kept and time.monotonic() - kept[0] < _FRESH_SECONDS:
             return kept[1]
         answer: list[Cluster] | DTrainError
         try:
-            answer = clusters.ask(place)
+            answer = clusters.ask(endpoint)
         except DTrainError as error:
             answer = error
-        answers[place.key] = time.monotonic(), answer
+        answers[endpoint.key] = time.monotonic(), answer
         return answer
 
 
-def _set_apart(place: KnownEndpoint, places: list[KnownEndpoint]) -> str:
+def _set_apart(endpoint: KnownEndpoint, endpoints: list[KnownEndpoint]) -> str:
     """Those of its options in which another place of its backend differs, such as `namespace=team-a`."""
-    others = [each.options for each in places if each.backend == place.backend]
+    others = [each.options for each in endpoints if each.backend == endpoint.backend]
     return " ".join(
         f"{name}={value}"
-        for name, value in place.options.items()
+        for name, value in endpoint.options.items()
         if value and any(other.get(name) != value for other in others)
     )

@@ -9,10 +9,10 @@ from jupyter_server.auth.decorator import authorized
 from tornado.iostream import StreamClosedError
 from tornado.web import authenticated
 
+from ..client.stacks import take_stacks
 from ..snapshot import State
 from ..spec import values
 from ..status.log_pages import LogPages, Page, read_cursor
-from ..store.stack_requests import take_stacks
 from ..views.output.listing import stacks_as_json
 from . import files
 from .handler import RequestError, Route

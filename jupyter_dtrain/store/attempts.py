@@ -26,7 +26,6 @@ from .record import Record
 
 if TYPE_CHECKING:
     from ..runtime.checkpoints.records import Entries
-    from ..submission.plan import Plan
 
 AWAITING_OWNER = "waiting for the machine that submitted it"  # starts an activity
 _REQUESTS = "retries.json"
@@ -127,14 +126,9 @@ def split_id(site_id: str) -> tuple[str, int]:
     return job_id, max(0, int(count or 1) - 1)
 
 
-def plan_retries(plan: Plan, draft: JobFolder) -> None:
-    """Only the kernel can plan, so the requests of all later attempts are kept with the job."""
-    job, launch = plan.store.folder(draft.id), plan.launch
-    if requests := [
-        plan.request_for(AttemptFolder(job, number).paths, dataclasses.replace(launch, attempt=number))
-        for number in range(1, launch.retries + 1)
-    ]:
-        write_atomically(draft.path / _REQUESTS, json.dumps(requests))
+def save_planned_requests(job: JobFolder, requests: list[Request]) -> None:
+    if requests:
+        write_atomically(job.path / _REQUESTS, json.dumps(requests))
 
 
 def link_bundle(source: Path, target: Path) -> None:

@@ -112,6 +112,16 @@ class JobFolder:
         with contextlib.suppress(FileExistsError):
             (self.path / "cancel").touch(exist_ok=False)
 
+    def try_request_cancel(self) -> None:
+        with contextlib.suppress(OSError):
+            self.request_cancel()
+
+    def check_cancelled(self) -> bool:
+        """Returns whether the job must stop. If its owner has gone, this first requests the cancel."""
+        if self.record.owned and not self.owner_lock().held():
+            self.try_request_cancel()
+        return self.cancel_requested_at is not None
+
     @property
     def cancel_requested_at(self) -> float | None:
         try:

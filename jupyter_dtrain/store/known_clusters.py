@@ -37,7 +37,7 @@ class KnownEndpoint:
             (_folder(store) / f"{self.key}.json").unlink()
 
 
-def known_places(store: JobStore) -> list[KnownEndpoint]:
+def known_endpoints(store: JobStore) -> list[KnownEndpoint]:
     found = []
     for path in sorted(_folder(store).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, TypeError):

@@ -6,19 +6,11 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..context import Origin
 from ..runtime.protocol.launch import with_tuples
 from ..snapshot import Snapshot, State, Trial
 
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a job was submitted from."""
-
-    folder: str
-    notebook: str = ""  # only a label: it is stale after a rename
-    cell_id: str = ""
 
 
 @dataclass(frozen=True)

@@ -24,13 +24,13 @@ from .export import base_image, for_anywhere, write_runnable
 from .plan import Plan
 
 
-def for_an_image(order: JobConfig) -> JobConfig:
-    recipe(order)  # a mistake shows before anything is captured
-    return dataclasses.replace(for_anywhere(order), notes=tuple(order.variables.notes))
+def for_an_image(config: JobConfig) -> JobConfig:
+    recipe(config)  # a mistake shows before anything is captured
+    return dataclasses.replace(for_anywhere(config), notes=tuple(config.variables.notes))
 
 
-def recipe(order: JobConfig) -> dict[str, str | None]:
-    repository, dockerfile, problems = order.spec.image_repo, order.spec.dockerfile, []
+def recipe(config: JobConfig) -> dict[str, str | None]:
+    repository, dockerfile, problems = config.spec.image_repo, config.spec.dockerfile, []
     if not repository:
         problems.append("Say where to push the image, as in --image-repo ghcr.io/team/trainer")
     elif problem := images.problem_with(repository, repository=True):
@@ -38,7 +38,7 @@ def recipe(order: JobConfig) -> dict[str, str | None]:
     if dockerfile and not os.path.isfile(dockerfile):
         problems.append(f"--dockerfile {dockerfile}: there is no such file. Check the path.")
     try:
-        base = base_image(order)
+        base = base_image(config)
     except Refused as error:
         problems.append(str(error))
     Refused.raise_for(problems)
@@ -61,7 +61,7 @@ def build(plan: Plan, progress: Progress | None, say: Callable[[str], object]) -
             write_runnable(plan, draft.paths.bundle, plan.store.blobs, progress)
             places = [str(draft.paths.bundle), str(plan.store.home / "images")]
             with pusher.stdin:
-                json.dump([*places, recipe(plan.order)], pusher.stdin)
+                json.dump([*places, recipe(plan.config)], pusher.stdin)
             for message in map(json.loads, pusher.stdout):
                 if "say" in message:
                     say(message["say"])

@@ -6,22 +6,19 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from .. import backends, context
 from ..backends import Backend
 from ..backends.base import OPTIONAL_FLAGS
 from ..capture.files.requirements import Requirements
-from ..errors import DTrainError, Refused
+from ..client.backend_config import BackendConfig, make_backend_config
+from ..errors import Refused
 from ..runtime.protocol.launch import Limits, Source
 from ..runtime.system.log_masking import Masker
 from ..spec import Control, JobSpec, Pool, layers
-from ..spec.files import read_dotenv
-from ..spec.flags import convert_all, find, flags_of, spelled
+from ..spec.flags import spelled
 from ..spec.layers import ONLY_FOR_A_LAUNCH
 from ..spec.values import positive_duration
-from ..store import credentials
 from . import data
 from . import env_vars as variables
 from .env_vars import Variables
@@ -36,19 +33,6 @@ _LIMIT_VARIABLES = {
 
 
 @dataclass(frozen=True)
-class BackendConfig:
-    """The settings, and the backend that they choose."""
-
-    spec: JobSpec
-    control: Control
-    backend_class: str
-    backend: Backend[Any]
-    options: dict[str, Any]  # without credentials
-    foreign: tuple[str, ...]  # options that were given, but are another backend's
-    warnings: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class JobConfig(BackendConfig):
     arguments: tuple[str, ...]  # the program's own
     pools: tuple[Pool, ...]
@@ -59,56 +43,21 @@ class JobConfig(BackendConfig):
     notes: tuple[str, ...]
 
 
-def config_files() -> layers.ConfigFiles:
-    from jupyter_core.paths import jupyter_config_dir
-
-    return layers.ConfigFiles(Path(context.folder()), Path(jupyter_config_dir()))
-
-
-def make_backend_config(
-    flags: layers.Layer, config: Mapping[str, Any], namespace: Mapping[str, Any], problems: list[str]
-) -> BackendConfig:
-    """Adds to `problems`, and raises them only if there is no backend to go on with."""
-    try:
-        resolved = layers.resolve(
-            flags, config, config_files(), namespace, backends.all_flags, problems, _names_in
-        )
-        backend_class = backends.reference_to(resolved.spec.backend)
-        backend = backends.load(backend_class)
-    except DTrainError as error:
-        Refused.raise_for([*problems, str(error)])
-        raise
-    spec, own_flags = resolved.spec, flags_of(backend.Options)
-    given = {key: value for key, value in spec.options.items() if find(own_flags, key)}
-    foreign = [key for key in spec.options if key not in given and key not in resolved.ambient_options]
-    options = convert_all(own_flags, given, problems)
-    options = credentials.set_aside(backend_class, options)
-    at_hand = credentials.at_hand(backend_class, options)
-    chosen = backends.create(backend_class, options, at_hand)
-    return BackendConfig(
-        spec, resolved.control, backend_class, chosen, options, tuple(foreign), resolved.warnings
-    )
-
-
-def _names_in(env_file: str) -> list[str]:
-    try:
-        return [each.key for each in read_dotenv(Path(env_file)) if each.key]
-    except Refused:  # which is reported when its values are read
-        return []
-
-
 def make_config(
     flags: layers.Layer,
     arguments: Sequence[str],
-    config: Mapping[str, Any],
+    ipython_config: Mapping[str, Any],
     namespace: Mapping[str, Any],
     problems: list[str],
 ) -> JobConfig:
     """Raises `Refused` with all that is wrong, the `problems` found so far included."""
-    place = make_backend_config(flags, config, namespace, problems)
-    spec, backend, notes = place.spec, place.backend, list[str]()
+    backend_config = make_backend_config(flags, ipython_config, namespace, problems)
+    spec, backend, notes = backend_config.spec, backend_config.backend, list[str]()
     pools = spec.resolved_pools()
-    unhonoured = [*(f"--{spelled(key)}" for key in place.foreign), *_unhonoured(spec, pools, type(backend))]
+    unhonoured = [
+        *(f"--{spelled(key)}" for key in backend_config.foreign),
+        *_unhonoured(spec, pools, type(backend)),
+    ]
     if unhonoured and backend.ignores_unsupported:
         notes.append(f"The {spec.backend} backend ignored {', '.join(unhonoured)}.")
     else:
@@ -124,7 +73,7 @@ def make_config(
         "An argument": arguments,
         "A requirement": requirements.lines,
         "--secret": gathered.references.values(),
-        "--sweep": [str(value) for axis in place.control.sweep for value in axis.given],
+        "--sweep": [str(value) for axis in backend_config.control.sweep for value in axis.given],
     }
     variables.refuse_secrets_in(
         {where: " ".join(texts) for where, texts in stored.items()}, gathered, problems
@@ -135,19 +84,19 @@ def make_config(
         problems.append(f"--pull {','.join(spec.pull)}: give names, or all, or none, and not a mixture.")
     Refused.raise_for(map(Masker(variables.known_secrets(gathered).values()).mask, problems))
     return JobConfig(
-        **vars(place),
+        **vars(backend_config),
         arguments=tuple(arguments),
         pools=pools,
         variables=gathered,
         requirements=requirements,
         data=sources,
         limits=limits,
-        notes=(*notes, *gathered.notes, *_sweep_notes(place, flags)),
+        notes=(*notes, *gathered.notes, *_sweep_notes(backend_config, flags)),
     )
 
 
-def _sweep_notes(place: BackendConfig, flags: layers.Layer) -> Iterator[str]:
-    control, pull = place.control, place.spec.pulled
+def _sweep_notes(backend_config: BackendConfig, flags: layers.Layer) -> Iterator[str]:
+    control, pull = backend_config.control, backend_config.spec.pulled
     if control.sweep and pull:
         yield (
             "A sweep binds no pulled variable, since each trial has its own. "
@@ -157,17 +106,17 @@ def _sweep_notes(place: BackendConfig, flags: layers.Layer) -> Iterator[str]:
         yield "--max-parallel has no effect without --sweep."
 
 
-def for_no_launch(order: JobConfig, verb: str) -> JobConfig:
+def for_no_launch(config: JobConfig, verb: str) -> JobConfig:
     """Without what only a launch could honour. The verb has no such flags, but a spec or a profile may."""
-    given = {**vars(order.control), "retries": order.spec.retries}
+    given = {**vars(config.control), "retries": config.spec.retries}
     left_out = [f"--{name}" for name in ONLY_FOR_A_LAUNCH if given[name.replace("-", "_")]]
     if not left_out:
-        return order
+        return config
     return dataclasses.replace(
-        order,
-        spec=order.spec.replace(retries=None),
-        control=Control(dry_run=order.control.dry_run),
-        warnings=(*order.warnings, f"{verb} launches nothing, so it left out {', '.join(left_out)}."),
+        config,
+        spec=config.spec.replace(retries=None),
+        control=Control(dry_run=config.control.dry_run),
+        warnings=(*config.warnings, f"{verb} launches nothing, so it left out {', '.join(left_out)}."),
     )
 
 

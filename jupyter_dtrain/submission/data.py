@@ -9,12 +9,10 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..backends import Backend, NodePython
-from ..capture.files.requirements import Requirements
+from ..backends import Backend
 from ..errors import DTrainError, Refused
 from ..runtime.protocol.launch import Source
 from ..spec import JobSpec
-from .engine_packages import is_locked
 
 
 def gather(spec: JobSpec, backend: Backend[Any], problems: list[str], notes: list[str]) -> dict[str, Source]:
@@ -53,16 +51,6 @@ def mark_outputs(data: Mapping[str, Source], outputs: Container[str]) -> dict[st
         path: dataclasses.replace(source, is_output=True) if path in outputs and not source.copied else source
         for path, source in data.items()
     }
-
-
-def add_drivers(requirements: Requirements, data: Mapping[str, Source], python: NodePython) -> None:
-    """Of the stores that the nodes read by themselves."""
-    if is_locked(requirements):
-        return
-    drivers = {
-        each.driver for each in data.values() if each.driver and (each.lacks_driver or not python.is_kernels)
-    }
-    requirements.lines += sorted(drivers - requirements.names() - requirements.pins.keys())
 
 
 def _place(path: str, origin: str, mount: bool, backend: Backend[Any]) -> Source:

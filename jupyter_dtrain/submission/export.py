@@ -41,13 +41,13 @@ class _Anywhere(LocalBackend):
         return {}
 
 
-def for_anywhere(order: JobConfig) -> JobConfig:
-    backend = _Anywhere(LocalOptions(order.options.get("python")))
+def for_anywhere(config: JobConfig) -> JobConfig:
+    backend = _Anywhere(LocalOptions(config.options.get("python")))
     problems: list[str] = []
-    notes = list(order.notes)
-    sources = data.gather(order.spec, backend, problems, notes)
+    notes = list(config.notes)
+    sources = data.gather(config.spec, backend, problems, notes)
     Refused.raise_for(problems)
-    return dataclasses.replace(order, backend=backend, data=sources, notes=tuple(dict.fromkeys(notes)))
+    return dataclasses.replace(config, backend=backend, data=sources, notes=tuple(dict.fromkeys(notes)))
 
 
 def write_runnable(plan: Plan, bundle: Path, blobs: Path, progress: Progress | None) -> tuple[Launch, str]:
@@ -61,11 +61,11 @@ def write_runnable(plan: Plan, bundle: Path, blobs: Path, progress: Progress | N
     return launch, digest
 
 
-def base_image(order: JobConfig) -> str:
-    base = order.pools[0].image or images.DEFAULT_BASE
+def base_image(config: JobConfig) -> str:
+    base = config.pools[0].image or images.DEFAULT_BASE
     if problem := images.problem_with(base):
         raise Refused(f"--image {base}: {problem}")
-    if any(pool.image != order.pools[0].image for pool in order.pools):
+    if any(pool.image != config.pools[0].image for pool in config.pools):
         raise Refused("One image runs all the nodes, so the pools can't each have their own. Give --image.")
     return base
 
@@ -93,7 +93,7 @@ def _write(plan: Plan, scratch: Path, form: str, progress: Progress | None) -> t
         sdist = formats.write_sdist(archives.members(bundle), name, digest, wrapped)
         return wrapped, f"pip install {{}}/{sdist.name} && python -m {name}"
     if form == "docker":
-        formats.write_docker_context(bundle, launch, base_image(plan.order), wrapped)
+        formats.write_docker_context(bundle, launch, base_image(plan.config), wrapped)
         return wrapped, f"docker build --tag {name} {{}} && docker run {name}"
     return bundle, "python {}"
 

@@ -30,26 +30,26 @@ _MOST_BYTES_READ, _MOST_FILES_READ = 64 << 20, 2000
 
 def fingerprint(plan: Plan, bundle_digest: str) -> str:
     """Returns a digest of the bundle, all settings, the local files that they name, and the request."""
-    order = plan.order
+    config = plan.config
     launch = dataclasses.replace(plan.launch, job_id=_ANY_ID)
-    unnamed = dataclasses.replace(plan, name=order.spec.name or _ANY_ID)  # a default name counts cell runs
+    unnamed = dataclasses.replace(plan, name=config.spec.name or _ANY_ID)  # a default name counts cell runs
     outputs = {path for path, source in launch.data.items() if source.is_output}  # the job changes those
-    mounted_inputs = {path: origin for path, origin in order.spec.mount.items() if path not in outputs}
-    inputs = order.spec.replace(mount=mounted_inputs)
+    mounted_inputs = {path: origin for path, origin in config.spec.mount.items() if path not in outputs}
+    inputs = config.spec.replace(mount=mounted_inputs)
     parts = {
-        **_fields(order, _NOT_OF_THE_JOB),
-        "spec": _fields(order.spec, _WITH_SECRETS),
-        "control": _fields(order.control, (*_NOT_OF_THE_SUBMIT, "sweep")),
-        "grid": order.control.sweep and plan.captured.grid.points,
+        **_fields(config, _NOT_OF_THE_JOB),
+        "spec": _fields(config.spec, _WITH_SECRETS),
+        "control": _fields(config.control, (*_NOT_OF_THE_SUBMIT, "sweep")),
+        "grid": config.control.sweep and plan.captured.grid.points,
         "bundle": bundle_digest,
         "launch": launch,
         "request": unnamed.request_for(plan.store.folder(_ANY_ID).paths, launch),
         "unmasked": [
-            order.variables.secrets[name] for name in order.variables.unmasked
+            config.variables.secrets[name] for name in config.variables.unmasked
         ],  # settings, not secrets
         "round_trip": plan.round_trip,
         "files": [_digest_of(Path(path)) for path in _local_paths(inputs)],
-        "build_context": order.spec.dockerfile and _build_context(order.spec.dockerfile),
+        "build_context": config.spec.dockerfile and _build_context(config.spec.dockerfile),
     }
     return hashlib.sha256(json.dumps(parts, default=_as_json, sort_keys=True).encode()).hexdigest()
 

@@ -17,18 +17,18 @@ from ..bundle.writer import Progress
 from ..capture import Program
 from ..capture.files.requirements import Requirements, add_installed
 from ..capture.syntax_check import check_syntax
+from ..context import Origin
 from ..errors import Refused
 from ..runtime.protocol.launch import ENGINES, Launch, Node, Packages
 from ..runtime.system.gpus import VISIBLE_VARIABLE
 from ..spec import Pool
-from ..store.record import Origin
+from ..store.attempts import AttemptFolder
 from ..store.store import JobStore, new_id
 from ..wording import counted
 from . import frameworks
 from .config import JobConfig
-from .data import add_drivers, mark_outputs
-from .engine_packages import add_engine, check_launcher
-from .tpu_packages import add_tpu_builds
+from .data import mark_outputs
+from .packages import add_drivers, add_engine, add_tpu_builds, check_launcher
 
 if TYPE_CHECKING:
     from .resume import Resumed
@@ -45,7 +45,7 @@ _OUTPUT_FOLDERS = {
 @dataclass(frozen=True)
 class Plan:
     store: JobStore
-    order: JobConfig
+    config: JobConfig
     origin: Origin
     program: Program
     captured: capture.Captured
@@ -61,8 +61,16 @@ class Plan:
 
     def request_for(self, paths: AttemptPaths, launch: Launch) -> Request:
         """For the same job under another id: a later attempt, or another trial of a sweep."""
-        order = self.order
-        return order.backend.plan(paths, PlanInput(self.name, order.spec, order.pools, launch))
+        config = self.config
+        return config.backend.plan(paths, PlanInput(self.name, config.spec, config.pools, launch))
+
+    def retry_requests(self) -> list[Request]:
+        """Returns the requests of all later attempts. They are planned now, since a follower can't plan."""
+        job, launch = self.store.folder(self.launch.job_id), self.launch
+        return [
+            self.request_for(AttemptFolder(job, number).paths, dataclasses.replace(launch, attempt=number))
+            for number in range(1, launch.retries + 1)
+        ]
 
     def receipt(self) -> list[str]:
         data = [
@@ -86,55 +94,55 @@ class Plan:
 
 
 def make_plan(
-    store: JobStore, program: Program, order: JobConfig, origin: Origin, namespace: dict[str, Any]
+    store: JobStore, program: Program, config: JobConfig, origin: Origin, namespace: dict[str, Any]
 ) -> Plan:
-    spec, variables = order.spec, order.variables
-    resumed = _resumed(store, order, namespace)
+    spec, variables = config.spec, config.variables
+    resumed = _resumed(store, config, namespace)
     options = capture.Options(
         pull=spec.pulled,
-        args=order.arguments,
+        args=config.arguments,
         secrets=variables.secrets,
         capture=spec.capture,
         include=spec.include,
         exclude=spec.exclude,
         max_size=spec.max_size,
-        in_place=tuple(order.data),
-        sweep=order.control.sweep,
+        in_place=tuple(config.data),
+        sweep=config.control.sweep,
         given_variables=(*variables.env, *variables.references),
-        commands=(*spec.setup, *order.requirements.lines),
+        commands=(*spec.setup, *config.requirements.lines),
     )
     captured = capture.capture(program, options, namespace)
     variables = variables.with_passed(captured.passed)
-    order = dataclasses.replace(order, variables=variables)
+    config = dataclasses.replace(config, variables=variables)
 
     framework = spec.framework or frameworks.framework_of(captured.packages, captured.references)
     spawns = framework == "torch" and frameworks.spawns_ranks(captured.references)
-    _check_roles(order, framework)
-    python = order.backend.python(spec, order.pools, framework)
+    _check_roles(config, framework)
+    python = config.backend.python(spec, config.pools, framework)
     if python.version or python.interpreter:
         check_syntax(captured, python.version, python.interpreter)
     main_framework = frameworks.main_framework(framework, captured.packages)
-    requirements = _requirements(order, {*captured.packages, *filter(None, [main_framework])}, python)
-    hosted = framework == order.backend.engine
+    requirements = _requirements(config, {*captured.packages, *filter(None, [main_framework])}, python)
+    hosted = framework == config.backend.engine
     if not hosted:
         add_engine(requirements, framework, python)
-    add_tpu_builds(requirements, order, framework, python)
-    layout = order.backend.layout(order.pools, framework)
-    nodes, notes = layout.nodes, [*order.notes, *layout.notes]
+    add_tpu_builds(requirements, config, framework, python)
+    layout = config.backend.layout(config.pools, framework)
+    nodes, notes = layout.nodes, [*config.notes, *layout.notes]
     if resumed:
         notes.append(f"It starts from the checkpoint of job {resumed.job.id} ({resumed.contents}).")
     if framework == "mpi" and not (spec.setup or requirements.lines):  # either may bring a launcher
         check_launcher(python, variables.env)
-        is_chosen = python.is_users or spec.dockerfile or any(pool.image for pool in order.pools)
-        if order.backend.remote and not (is_chosen or order.backend.brings_mpi):
+        is_chosen = python.is_users or spec.dockerfile or any(pool.image for pool in config.pools)
+        if config.backend.remote and not (is_chosen or config.backend.brings_mpi):
             notes.append("The nodes need mpiexec, and may not have it. An --image or --setup can bring it.")
     if framework in ENGINES:
-        nodes = _engine_nodes([dataclasses.replace(nodes[0], gpus=0)] if hosted else nodes, order.pools)
+        nodes = _engine_nodes([dataclasses.replace(nodes[0], gpus=0)] if hosted else nodes, config.pools)
     if spawns or framework == "tensorflow":
         nodes = tuple(dataclasses.replace(node, procs=1) for node in nodes)
         if spawns:
             notes.append("The code starts its own ranks, so each node runs it once.")
-        elif any((pool.procs or 1) > 1 for pool in order.pools):
+        elif any((pool.procs or 1) > 1 for pool in config.pools):
             notes.append("TensorFlow takes one process a node, so --procs was ignored. Use --nodes.")
     if framework != "none" and (crowded := [node for node in nodes if node.procs > node.gpus > 0]):
         notes.append(
@@ -159,24 +167,24 @@ def make_plan(
             install_pins=not python.is_users,
             asked=tuple(requirements.lines),
             keep=python.keep,
-            accelerators=() if python.is_kernels else _accelerators(order, nodes),
+            accelerators=() if python.is_kernels else _accelerators(config, nodes),
             main_framework=main_framework,
         ),
-        data=mark_outputs(order.data, captured.effects.outputs),
-        elsewhere=captured.elsewhere(order.data) if order.backend.remote else (),
-        timeout=spec.timeout or order.backend.default_timeout,
-        limits=order.limits,
+        data=mark_outputs(config.data, captured.effects.outputs),
+        elsewhere=captured.elsewhere(config.data) if config.backend.remote else (),
+        timeout=spec.timeout or config.backend.default_timeout,
+        limits=config.limits,
         retries=spec.retries,
         unmasked_names=variables.unmasked,
         optional_names=variables.optional,
     )
     name = spec.name or _default_name(program, origin)
-    plan_input = PlanInput(name, spec, order.pools, launch, order.control.dry_run)
-    plan_notes = order.backend.plan_notes(plan_input)
-    gpus = any(pool.accelerator and pool.accelerator.gpus for pool in order.pools)
+    plan_input = PlanInput(name, spec, config.pools, launch, config.control.dry_run)
+    plan_notes = config.backend.plan_notes(plan_input)
+    gpus = any(pool.accelerator and pool.accelerator.gpus for pool in config.pools)
     return Plan(
         store=store,
-        order=order,
+        config=config,
         origin=origin,
         program=program,
         captured=captured,
@@ -184,10 +192,10 @@ def make_plan(
         name=name,
         shape=_describe(launch),
         launch=launch,
-        request=order.backend.plan(store.folder(launch.job_id).paths, plan_input),
+        request=config.backend.plan(store.folder(launch.job_id).paths, plan_input),
         notes=(*notes, *plan_notes.notes),
         warnings=(
-            *order.warnings,
+            *config.warnings,
             *captured.warnings,
             *requirements.warnings,
             *plan_notes.warnings,
@@ -197,29 +205,29 @@ def make_plan(
     )
 
 
-def _resumed(store: JobStore, order: JobConfig, namespace: dict[str, Any]) -> Resumed | None:
-    if order.control.resume is None:
+def _resumed(store: JobStore, config: JobConfig, namespace: dict[str, Any]) -> Resumed | None:
+    if config.control.resume is None:
         return None
     from ..client.job import Job
     from . import resume
 
-    bound = namespace.get(order.control.resume)
-    return resume.find(store, order, bound.id if isinstance(bound, Job) else order.control.resume)
+    bound = namespace.get(config.control.resume)
+    return resume.find(store, config, bound.id if isinstance(bound, Job) else config.control.resume)
 
 
-def _requirements(order: JobConfig, modules: set[str], python: NodePython) -> Requirements:
-    requirements = order.requirements.copy()
-    if not python.is_kernels and not order.spec.requirements:
+def _requirements(config: JobConfig, modules: set[str], python: NodePython) -> Requirements:
+    requirements = config.requirements.copy()
+    if not python.is_kernels and not config.spec.requirements:
         add_installed(requirements, modules, pins_only=python.is_users)
-    add_drivers(requirements, order.data, python)
+    add_drivers(requirements, config.data, python)
     return requirements
 
 
-def _accelerators(order: JobConfig, nodes: Sequence[Node]) -> tuple[str, ...]:
+def _accelerators(config: JobConfig, nodes: Sequence[Node]) -> tuple[str, ...]:
     """Returns the models that the job's nodes will have. A local job has whatever this machine has."""
     if any(VISIBLE_VARIABLE in node.env for node in nodes):
         return ()
-    asked = [pool.accelerator for pool in order.pools if pool.accelerator and pool.accelerator.count]
+    asked = [pool.accelerator for pool in config.pools if pool.accelerator and pool.accelerator.count]
     has_gpus = any(node.gpus for node in nodes)
     return tuple(sorted({each.type for each in asked if has_gpus or not each.gpus}))
 
@@ -233,11 +241,11 @@ def _engine_nodes(nodes: Sequence[Node], pools: Sequence[Pool]) -> tuple[Node, .
     )
 
 
-def _check_roles(order: JobConfig, framework: str) -> None:
+def _check_roles(config: JobConfig, framework: str) -> None:
     if framework not in ("tensorflow", "none"):
         Refused.raise_for(
             f"--pool {pool.role}: {framework} has no such role. Leave it out, or give --framework tensorflow."
-            for pool in order.pools
+            for pool in config.pools
             if pool.role in ("parameter-server", "evaluator")
         )
 

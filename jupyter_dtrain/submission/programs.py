@@ -9,10 +9,10 @@ from typing import Any
 
 from .. import capture, context
 from ..capture import Program
+from ..client.backend_config import config_files
 from ..errors import Refused
 from ..spec import layers
 from ..spec.values import suggest
-from .config import config_files
 
 
 def program_from(
@@ -41,7 +41,7 @@ def program_of_spec(
     flags: layers.Layer, arguments: Sequence[Any], parameters: Mapping[str, Any], namespace: Mapping[str, Any]
 ) -> tuple[Program, list[str]] | None:
     """The entry point of an opctl file, if --spec is one. Any `arguments` replace the file's."""
-    file = layers.job_file(flags, context.config(), config_files(), namespace)
+    file = layers.job_file(flags, context.ipython_config(), config_files(), namespace)
     if not file:
         return None
     script, its_arguments = file.program()

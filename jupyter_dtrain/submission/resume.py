@@ -36,9 +36,9 @@ class Resumed:
         return hashlib.sha256((bundle / CHECKPOINTS / INDEX).read_bytes()).hexdigest()
 
 
-def find(store: JobStore, order: JobConfig, reference: str) -> Resumed:
+def find(store: JobStore, config: JobConfig, reference: str) -> Resumed:
     try:
-        handle = _earlier_job(store, order, reference)
+        handle = _earlier_job(store, config, reference)
         ended = handle.snapshot(figures=False).state.finished
     except DTrainError as error:
         raise Refused(f"--resume {reference}: {error}") from None
@@ -59,13 +59,13 @@ def find(store: JobStore, order: JobConfig, reference: str) -> Resumed:
     return Resumed(job, describe_checkpoint(entries))
 
 
-def _earlier_job(store: JobStore, order: JobConfig, reference: str) -> JobHandle:
+def _earlier_job(store: JobStore, config: JobConfig, reference: str) -> JobHandle:
     try:
         return lookup.find(store, reference)
     except lookup.NotFound as error:
         if reference == lookup.LAST:
             raise
-        if order.backend.remote and (adopted := remote_jobs.adopt(store, order, reference)):
+        if config.backend.remote and (adopted := remote_jobs.adopt(store, config, reference)):
             return adopted
         raise DTrainError(
             f"{error} If another machine sent it to another backend, fetch it first: "

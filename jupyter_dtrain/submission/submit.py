@@ -50,7 +50,7 @@ def submit(
         # Nothing attaches to an owned job, so its data need not be looked at.
         fingerprint = identity.fingerprint(plan, bundle_digest) if attach or not owned else ""
         earlier = _earlier_runs(plan)
-        secrets = hash(frozenset(plan.order.variables.secrets.items()))
+        secrets = hash(frozenset(plan.config.variables.secrets.items()))
         for record, run in earlier:
             if (
                 attach
@@ -72,12 +72,12 @@ def submit(
         lookup.submitted_here.append(handle.id)
         _secrets_given[handle.id] = secrets
         if not owned:
-            stored_data.record_listing(plan.order.spec, handle.folder.path)
+            stored_data.record_listing(plan.config.spec, handle.folder.path)
         return handle
 
 
 def _has_same_data(plan: Plan, run: JobHandle | SweepHandle, warn: Say) -> bool:
-    changed = stored_data.has_changed(plan.order.spec, run.folder.path)
+    changed = stored_data.has_changed(plan.config.spec, run.folder.path)
     if changed is None:
         warn("--data could not be listed from here, so a change in its store would go unnoticed.")
     return not changed
@@ -85,7 +85,7 @@ def _has_same_data(plan: Plan, run: JobHandle | SweepHandle, warn: Say) -> bool:
 
 def rehearse_only(plan: Plan, progress: Progress | None = None, say: Say = _unheard) -> Plan:
     """For a dry run: the plan, with what a rehearsal has found if one was asked for."""
-    if not plan.order.control.rehearse:
+    if not plan.config.control.rehearse:
         return plan
     with plan.store.draft(plan.launch.job_id) as draft:
         _write_bundle(plan, draft, progress)
@@ -95,13 +95,13 @@ def rehearse_only(plan: Plan, progress: Progress | None = None, say: Say = _unhe
 def _write_bundle(plan: Plan, draft: JobFolder, progress: Progress | None) -> str:
     """A sweep's is its first trial's."""
     digest = plan.write_bundle(draft.paths.bundle, plan.store.blobs, progress)
-    if plan.order.control.sweep:
+    if plan.config.control.sweep:
         plan.captured.grid.vary(draft.paths.bundle, 0)
     return digest
 
 
 def _rehearsed(plan: Plan, draft: JobFolder, say: Say) -> Plan:
-    if not plan.order.control.rehearse:
+    if not plan.config.control.rehearse:
         return plan
     from .rehearsal import rehearse
 
@@ -112,12 +112,12 @@ def _rehearsed(plan: Plan, draft: JobFolder, say: Say) -> Plan:
 
 
 def _launch(plan: Plan, draft: JobFolder, record: Record) -> JobHandle | SweepHandle:
-    if plan.order.control.sweep:
+    if plan.config.control.sweep:
         from .sweep import launch_sweep
 
         return launch_sweep(plan, draft, record)
     draft.create(record, plan.launch)
-    attempts.plan_retries(plan, draft)
+    attempts.save_planned_requests(draft, plan.retry_requests())
     owner = draft.owner_lock()
     # Both are held before anyone can see the job.
     with draft.follower_lock() as follower_lock, contextlib.ExitStack() as on_error:
@@ -125,7 +125,7 @@ def _launch(plan: Plan, draft: JobFolder, record: Record) -> JobHandle | SweepHa
             on_error.enter_context(owner)
         folder = plan.store.publish(draft)
         with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
-            start_follower(folder, follower_lock, plan.order.variables.secrets)
+            start_follower(folder, follower_lock, plan.config.variables.secrets)
         on_error.pop_all()
     return JobHandle(plan.store, folder, owner)
 
@@ -153,28 +153,28 @@ def _same_place(record: Record, run: JobHandle | SweepHandle, plan: Plan) -> boo
 
 
 def _record(plan: Plan, fingerprint: str, owned: bool, notes: list[str]) -> Record:
-    order = plan.order
+    config = plan.config
     return Record(
         id=plan.launch.job_id,
         name=plan.name,
         submitted_at=time.time(),
         origin=plan.origin,
         python=sys.executable,
-        backend=order.spec.backend,
-        backend_class=order.backend_class,
-        options=order.options,
+        backend=config.spec.backend,
+        backend_class=config.backend_class,
+        options=config.options,
         request=plan.request,
         framework=plan.launch.framework,
         shape=plan.shape,
         fingerprint=fingerprint,
         owned=owned,
         returns=isinstance(plan.program, capture.Call),
-        secret_names=tuple(order.variables.secrets),
-        credential_names=tuple(credentials.at_hand(order.backend_class, order.options)),
-        pull=order.spec.pulled,
+        secret_names=tuple(config.variables.secrets),
+        credential_names=tuple(credentials.at_hand(config.backend_class, config.options)),
+        pull=config.spec.pulled,
         round_trip=plan.round_trip,
         notes=(*plan.notes, *notes),
         warnings=plan.warnings,
-        retries=order.spec.retries,
+        retries=config.spec.retries,
         receipt=(plan.captured.receipt.summary(), *plan.receipt()),
     )

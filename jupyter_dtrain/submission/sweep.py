@@ -8,8 +8,8 @@ import shutil
 from pathlib import Path
 
 from ..client.sweep_handle import SweepHandle
-from ..follower import sweep_queue, sweep_scheduler
-from ..follower.stopping import request_cancel
+from ..follower import sweep_queue
+from ..follower.supervisor import start_scheduler
 from ..runtime.protocol.launch import Node
 from ..runtime.system.files import link_or_copy
 from ..runtime.system.machine import usable_cores
@@ -32,7 +32,7 @@ def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
     sweep = SweepFolder(store, record.id)
     for folder in (sweep.path.parent, sweep.path):
         folder.mkdir(mode=0o700, exist_ok=True)
-    owner, max_parallel = sweep.owner_lock(), plan.order.control.at_once
+    owner, max_parallel = sweep.owner_lock(), plan.config.control.at_once
     # Both are held before anyone can see a trial.
     with sweep.scheduler_lock() as lock, contextlib.ExitStack() as on_error:
         if record.owned:
@@ -47,10 +47,10 @@ def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
             if number >= max_parallel:
                 sweep_queue.mark(trial, sweep_queue.QUEUED)
             trials.append(store.publish(trial))
-            on_error.callback(request_cancel, trials[-1])  # half a grid is not what was asked for
+            on_error.callback(trials[-1].try_request_cancel)  # half a grid is not what was asked for
         on_error.pop_all()
         with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
-            sweep_scheduler.start(sweep, trials[0], lock, plan.order.variables.secrets)
+            start_scheduler(sweep, trials[0], lock, plan.config.variables.secrets)
     return SweepHandle(sweep, owner)
 
 
@@ -75,14 +75,14 @@ def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> J
         trial=Trial(record.id, record.name, number, len(grid.points), grid.written(number)),
     )
     trial.create(own, launch)
-    attempts.plan_retries(plan, trial)
+    attempts.save_planned_requests(trial, plan.retry_requests())
     return trial
 
 
 def _nodes(plan: Plan) -> tuple[Node, ...]:
     """Trials on this machine share out its cores, or their threads would spin against each other."""
-    together = min(plan.order.control.at_once, len(plan.captured.grid.points))
-    if plan.order.spec.backend != "local":
+    together = min(plan.config.control.at_once, len(plan.captured.grid.points))
+    if plan.config.spec.backend != "local":
         return plan.launch.nodes
     return tuple(
         dataclasses.replace(node, cores=max(1, (node.cores or usable_cores()) // together))

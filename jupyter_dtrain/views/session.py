@@ -19,7 +19,7 @@ from ..store.store import JobStore
 from .output.screens import Screen, current_screen
 
 if TYPE_CHECKING:
-    from ..submission.config import BackendConfig
+    from ..client.backend_config import BackendConfig
     from .pulls import Pulls
 
 
@@ -29,7 +29,7 @@ class Session:
     namespace: dict[str, Any] = field(default_factory=dict)
     screen: Screen = field(default_factory=current_screen)
     store: JobStore = field(default_factory=JobStore)
-    place: BackendConfig | None = None
+    backend_config: BackendConfig | None = None
 
     @property
     def command(self) -> str:
@@ -46,25 +46,27 @@ class Session:
         try:
             return lookup.find_any(self.store, str(reference))
         except lookup.NotFound:
-            if not self.place:
+            if not self.backend_config:
                 raise
             from ..client import remote_jobs
 
             if adopted := remote_jobs.adopt(
-                self.store, self.place, None if reference == lookup.LAST else str(reference)
+                self.store, self.backend_config, None if reference == lookup.LAST else str(reference)
             ):
                 return adopted
             raise
 
     def look_also(self, flags: dict[str, Any], problems: list[str]) -> None:
         """At the jobs that other machines have submitted to the backend that these flags choose."""
+        from ..client.backend_config import make_backend_config
         from ..spec.layers import Layer
-        from ..submission.config import make_backend_config
 
-        self.place = make_backend_config(Layer(flags), context.config(), self.namespace, problems)
+        self.backend_config = make_backend_config(
+            Layer(flags), context.ipython_config(), self.namespace, problems
+        )
         problems += [
-            f"--{key} is not a flag of the {self.place.spec.backend} backend. Add --backend."
-            for key in self.place.foreign
+            f"--{key} is not a flag of the {self.backend_config.spec.backend} backend. Add --backend."
+            for key in self.backend_config.foreign
         ]
 
     def find_one(self, words: list[Any]) -> JobHandle:

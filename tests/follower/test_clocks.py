@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from jupyter_dtrain.backends import Status
-from jupyter_dtrain.follower.silence import SilenceWatch
-from jupyter_dtrain.follower.stopping import Stopper
+from jupyter_dtrain.follower.stopping import SilenceWatch, Stopper
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
 from jupyter_dtrain.status.attempt_state import AttemptState
 from jupyter_dtrain.status.hang_detector import HangDetector
@@ -34,8 +33,8 @@ class Attempt:
             stops_by_itself=False,
             cancel=lambda *_, force: self.stops.append(force),
         )
-        record = SimpleNamespace(adopted=False, owned=False)
-        self.job = SimpleNamespace(record=record, cancel_requested_at=None, path=folder)
+        record = SimpleNamespace(adopted=False)
+        self.job = SimpleNamespace(record=record, check_cancelled=lambda: False, path=folder)
         attempt = SimpleNamespace(
             job=self.job, launch=self.launch, stopped=folder / "stopped", paths=None, request=None
         )

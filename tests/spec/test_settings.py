@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain import DTrainError, JobSpec
+from jupyter_dtrain.client.backend_config import make_backend_config
 from jupyter_dtrain.spec.layers import Layer
-from jupyter_dtrain.submission.config import make_backend_config, make_config
+from jupyter_dtrain.submission.config import make_config
 from tests.support.jobs import write
 
 pytestmark = pytest.mark.usefixtures("project")

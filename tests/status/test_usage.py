@@ -6,13 +6,13 @@ import sys
 import pytest
 
 from jupyter_dtrain.client import lookup
+from jupyter_dtrain.client.stacks import take_stacks
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.runtime.agent.usage import UsageSampler
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
 from jupyter_dtrain.runtime.system import machine
 from jupyter_dtrain.runtime.system.gpus import Gpus
 from jupyter_dtrain.status.usage import Meter
-from jupyter_dtrain.store.stack_requests import take_stacks
 from tests.standins.nvidia_smi import NvidiaSmi
 from tests.support.jobs import Gate, events, submit, until
 

@@ -12,7 +12,7 @@ from jupyter_dtrain.backends.local import LocalBackend
 from jupyter_dtrain.capture.files.requirements import Requirements
 from jupyter_dtrain.runtime.protocol.launch import Source
 from jupyter_dtrain.storage import Location
-from jupyter_dtrain.submission.data import add_drivers
+from jupyter_dtrain.submission.packages import add_drivers
 from tests.standins.gcs import gcs_server
 from tests.standins.s3 import SECRET, s3_server
 from tests.support.jobs import command, events, failure_of, submit, write

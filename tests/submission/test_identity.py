@@ -5,10 +5,10 @@ import os
 import pytest
 
 from jupyter_dtrain import capture
+from jupyter_dtrain.context import Origin
 from jupyter_dtrain.spec import JobSpec
 from jupyter_dtrain.spec.layers import Layer
 from jupyter_dtrain.storage import Location
-from jupyter_dtrain.store.record import Origin
 from jupyter_dtrain.submission import identity, stored_data
 from jupyter_dtrain.submission.config import make_config
 from jupyter_dtrain.submission.plan import make_plan

@@ -15,7 +15,7 @@ from jupyter_dtrain.spec.layers import Layer
 from jupyter_dtrain.submission.config import make_config
 from jupyter_dtrain.submission.plan import make_plan
 from jupyter_dtrain.submission.rehearsal import rehearse, watch
-from jupyter_dtrain.submission.rehearsal.steps import Steps
+from jupyter_dtrain.submission.rehearsal.watch import Steps
 from tests.support.jobs import command, require, status, submit, until, write
 
 VERTEX = {"backend": "vertex", "project": "some-project", "region": "us-central1", "staging": "gs://bucket/x"}

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import requests
 
+from jupyter_dtrain.context import Origin
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
 from jupyter_dtrain.runtime.system.network import ReservedPort
 from jupyter_dtrain.snapshot import Curve, LogLine, State
-from jupyter_dtrain.store.record import Origin, Record
+from jupyter_dtrain.store.record import Record
 from jupyter_dtrain.store.store import new_id
 from tests.support.jobs import until
 

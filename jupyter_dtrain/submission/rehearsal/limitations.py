@@ -79,13 +79,13 @@ def gaps_of(plan: Plan, stage: ScaledJob) -> list[Limitation]:
 
 
 def _of_accelerators(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
-    order = plan.order
-    asks = gets_gpus(plan) or any(pool.accelerator and pool.accelerator.count for pool in order.pools)
+    config = plan.config
+    asks = gets_gpus(plan) or any(pool.accelerator and pool.accelerator.count for pool in config.pools)
     if stage.has_gpus:
         yield Limitation("the job's own GPUs, which differ from those here", _NO_GPU, certain=False)
     elif asks:
         yield Limitation("all that needs a GPU or TPU, since this machine has none for each rank", _NO_GPU)
-    elif plan.launch.attached or order.options.get("cluster"):
+    elif plan.launch.attached or config.options.get("cluster"):
         yield Limitation("any GPUs that the cluster has", _NO_GPU, certain=False)
 
 
@@ -96,7 +96,7 @@ def _of_data(stage: ScaledJob) -> Iterator[Limitation]:
 
 
 def _of_packages(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
-    asked = [line for line in plan.order.requirements.lines if not line.startswith("-")]
+    asked = [line for line in plan.config.requirements.lines if not line.startswith("-")]
     fits = {line: _fits(line) if stage.python == sys.executable else None for line in asked}
     if absent := [line for line in asked if fits[line] is None]:
         yield Limitation(f"packages that only the nodes get ({_listed(absent)})", _NO_MODULE)
@@ -126,19 +126,19 @@ def _listed(lines: list[str]) -> str:
 
 
 def _of_software(plan: Plan) -> Iterator[Limitation]:
-    order = plan.order
-    if order.spec.setup:
+    config = plan.config
+    if config.spec.setup:
         yield Limitation("--setup, which runs only on the nodes", (*_NO_MODULE, *_NO_FILE, *_NOTHING_READ))
-    python = order.backend.python(order.spec, order.pools, plan.launch.framework)
+    python = config.backend.python(config.spec, config.pools, plan.launch.framework)
     signs = (*_NO_MODULE, *_OTHER_VERSION, *_NO_FILE, *_NO_VARIABLE)
-    if order.spec.dockerfile or any(pool.image for pool in order.spec.resolved_pools()):
+    if config.spec.dockerfile or any(pool.image for pool in config.spec.resolved_pools()):
         yield Limitation("the job's image, since it ran in this machine's Python", signs)
     elif python.is_users and not python.interpreter:
         yield Limitation("the nodes' own Python, since it ran in this machine's", signs)
 
 
 def _of_secrets(plan: Plan) -> Iterator[Limitation]:
-    for name in plan.order.variables.references:
+    for name in plan.config.variables.references:
         signs = (rf"\b(?-i:{re.escape(name)})\b", "NoneType", *_NO_LOGIN)
         yield Limitation(f"the secret {name}, which only the nodes can read", signs)
 
@@ -152,7 +152,7 @@ def _of_this_machine(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
     yield Limitation("the memory and disk that the nodes have", _NO_MEMORY, certain=False)
     yield Limitation("the logins that the nodes have", _NO_LOGIN, certain=False)
     yield Limitation("what the nodes can reach over the network", _NO_NETWORK, certain=False)
-    if plan.order.backend.remote:
+    if plan.config.backend.remote:
         outside = rf"(No such file or directory|Permission denied): '(?!{here})/"
         yield Limitation("the nodes' own folders", (outside,), certain=False)
         yield Limitation("the variables that the platform sets", (_PLATFORMS_VARIABLE,), certain=False)

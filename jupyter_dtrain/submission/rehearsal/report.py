@@ -16,8 +16,7 @@ from ..plan import Plan
 from .limitations import gaps_of
 from .limits import TIME_VARIABLE
 from .scale_down import ScaledJob
-from .steps import ENOUGH
-from .watch import Outcome
+from .watch import ENOUGH, Outcome
 
 _LINES_SHOWN = 10
 _TYPO = re.compile(r"(Name|UnboundLocal|Syntax|Indentation|Tab)Error\b")  # whatever this machine lacks

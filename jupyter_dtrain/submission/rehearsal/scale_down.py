@@ -57,7 +57,7 @@ class ScaledJob:
 
 
 def set_stage(plan: Plan, theatre: Sandbox, most_data: int) -> ScaledJob:
-    real, order = plan.launch, plan.order
+    real, config = plan.launch, plan.config
     nodes = _scale_down(real)
     gpus = visible_gpus() if gets_gpus(plan) else []
     shares = _share_out(gpus, nodes)
@@ -72,7 +72,7 @@ def set_stage(plan: Plan, theatre: Sandbox, most_data: int) -> ScaledJob:
         ),
         attached=False,
         env={name: value for name, value in real.env.items() if name not in (_GPUS, *real.output_folders)},
-        secret_names=tuple(order.variables.secrets),
+        secret_names=tuple(config.variables.secrets),
         setup=(),
         packages=Packages(),
         data=data,
@@ -80,13 +80,13 @@ def set_stage(plan: Plan, theatre: Sandbox, most_data: int) -> ScaledJob:
         limits=dataclasses.replace(real.limits, stop_grace=_STOP_GRACE),
         retries=0,
     )
-    python = order.backend.python(order.spec, order.pools, real.framework).interpreter or sys.executable
-    env = {**_bare_environment(theatre.folder), **order.variables.secrets}
+    python = config.backend.python(config.spec, config.pools, real.framework).interpreter or sys.executable
+    env = {**_bare_environment(theatre.folder), **config.variables.secrets}
     return ScaledJob(theatre.folder, python, launch, env, any(shares), absent_data)
 
 
 def gets_gpus(plan: Plan) -> bool:
-    asked = any(pool.accelerator and pool.accelerator.gpus for pool in plan.order.pools)
+    asked = any(pool.accelerator and pool.accelerator.gpus for pool in plan.config.pools)
     return asked or any(node.env.get(_GPUS) for node in plan.launch.nodes)
 
 
@@ -131,7 +131,7 @@ def _bare_environment(folder: Path) -> dict[str, str]:
 
 def _copy_data(plan: Plan, theatre: Sandbox, most: int) -> tuple[dict[str, Source], dict[str, str]]:
     """What the nodes get, and why the rest is absent. Never the original, which the code may write to."""
-    origins = {**plan.order.spec.data, **plan.order.spec.mount}
+    origins = {**plan.config.spec.data, **plan.config.spec.mount}
     present, absent, room = {}, {}, most
     for number, path in enumerate(plan.launch.data):
         origin = origins[path]

@@ -17,9 +17,9 @@ def run_build(session: Session, command: Command) -> None:
     if command.cell:  # or the image would differ each time that the cell is run
         command.cell = dataclasses.replace(command.cell, number=None)
     command.flags["backend"] = "local"  # which takes any job, so a submit becomes a build by its verb alone
-    plan = plan_for(session, command, adapt=lambda order: for_an_image(for_no_launch(order, "build")))
-    if plan.order.control.dry_run:
-        print(dry_run.describe(dataclasses.replace(plan, request=recipe(plan.order))))
+    plan = plan_for(session, command, adapt=lambda config: for_an_image(for_no_launch(config, "build")))
+    if plan.config.control.dry_run:
+        print(dry_run.describe(dataclasses.replace(plan, request=recipe(plan.config))))
         return
 
     def say(text: str) -> None:

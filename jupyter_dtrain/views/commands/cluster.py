@@ -10,12 +10,13 @@ import sys
 from ... import context
 from ...backends import Cluster
 from ...backends.base import ProgressFn
+from ...client.backend_config import BackendConfig, make_backend_config
 from ...errors import Interrupted, Refused
 from ...spec.flags import convert_all
 from ...spec.layers import Layer
 from ...spec.values import suggest
 from ...submission import clusters
-from ...submission.config import BackendConfig, make_backend_config, make_config
+from ...submission.config import make_config
 from ..dispatch import Command
 from ..output import dry_run, listing
 from ..parsing.grammar import CLUSTER_ACTIONS, CLUSTER_SHAPE, VERBS
@@ -34,16 +35,17 @@ def run_cluster(session: Session, command: Command) -> None:
     ]
     session.look_also(command.flags, command.problems)
     Refused.raise_for(command.problems)
-    assert session.place
-    clusters.require_clusters(session.place)
-    place = clusters.known(session.place)
+    config = session.backend_config
+    assert config
+    clusters.require_clusters(config)
+    endpoint = clusters.endpoint_of(config)
     if action == "list":
-        _list(clusters.find(session.store, place), as_json)
+        _list(clusters.find(session.store, endpoint), as_json)
     elif action == "status":
-        _show(clusters.find(session.store, place, _named(session, session.place, action, name))[0], as_json)
+        _show(clusters.find(session.store, endpoint, _named(session, config, action, name))[0], as_json)
     else:
-        name = _named(session, session.place, action, name)
-        clusters.bring_down(place, name, _teller(name))
+        name = _named(session, config, action, name)
+        clusters.bring_down(endpoint, name, _teller(name))
         print(f"Cluster {name} is down.")
 
 
@@ -60,27 +62,29 @@ def _action_and_name(session: Session, command: Command) -> tuple[str, str | Non
     return action, names[0] if names else None
 
 
-def _named(session: Session, place: BackendConfig, action: str, name: str | None) -> str:
-    if found := name or place.options.get("cluster"):
+def _named(session: Session, config: BackendConfig, action: str, name: str | None) -> str:
+    if found := name or config.options.get("cluster"):
         return str(found)
     raise Refused(f"Name the cluster, as in `{session.command} cluster {action} trainers`.")
 
 
 def _up(session: Session, command: Command, name: str | None, as_json: bool) -> None:
-    flags, config = Layer(command.flags), context.config()
-    clusters.require_clusters(make_backend_config(flags, config, session.namespace, list(command.problems)))
-    order = make_config(flags, (), config, session.namespace, command.problems)
-    name = _named(session, order, "up", name)
-    if order.control.dry_run:
-        print(dry_run.describe_cluster(order.spec.backend, clusters.plan(order, name)))
+    flags, ipython_config = Layer(command.flags), context.ipython_config()
+    clusters.require_clusters(
+        make_backend_config(flags, ipython_config, session.namespace, list(command.problems))
+    )
+    config = make_config(flags, (), ipython_config, session.namespace, command.problems)
+    name = _named(session, config, "up", name)
+    if config.control.dry_run:
+        print(dry_run.describe_cluster(config.spec.backend, clusters.plan(config, name)))
         return
     try:
-        waits = order.control.waits(by_default=True)
-        cluster = clusters.bring_up(session.store, order, name, wait=waits, progress=_teller(name))
+        waits = config.control.waits(by_default=True)
+        cluster = clusters.bring_up(session.store, config, name, wait=waits, progress=_teller(name))
     except KeyboardInterrupt:
         raise Interrupted(
             f"Cluster {name} may still come up. To remove it: {session.command} cluster down {name} "
-            f"--backend {order.spec.backend}"
+            f"--backend {config.spec.backend}"
         ) from None
     _show(cluster, as_json)
 

@@ -17,12 +17,12 @@ from jupyter_core.paths import jupyter_path
 from ... import __version__, backends, context
 from ...backends import Check
 from ...client import backend_calls
+from ...client.backend_config import config_files, make_backend_config
 from ...errors import DTrainError, Refused
 from ...spec.layers import Layer
 from ...spec.values import format_size
 from ...store.job_folder import Unreadable
 from ...store.store import HOME_VARIABLE, JobStore
-from ...submission.config import config_files, make_backend_config
 from ...wording import counted
 from .. import front_end
 from ..dispatch import Command
@@ -88,7 +88,9 @@ def _store(store: JobStore) -> Iterator[Check]:
 def _settings_and_backend(session: Session, command: Command) -> Iterator[Check]:
     try:
         problems: list[str] = []
-        place = make_backend_config(Layer(command.flags), context.config(), session.namespace, problems)
+        config = make_backend_config(
+            Layer(command.flags), context.ipython_config(), session.namespace, problems
+        )
         Refused.raise_for(problems)
     except Refused as error:
         yield Check("settings", "not usable", str(error))
@@ -98,5 +100,5 @@ def _settings_and_backend(session: Session, command: Command) -> Iterator[Check]
     yield Check(
         "settings", (", ".join(map(str, files.paths)) or "no dtrain.toml, so the defaults hold") + profiles
     )
-    for check in backend_calls.call(place.backend_class, place.options, "diagnose", place.spec):
-        yield Check(f"{place.spec.backend}: {check.subject}", check.finding, check.fix)
+    for check in backend_calls.call(config.backend_class, config.options, "diagnose", config.spec):
+        yield Check(f"{config.spec.backend}: {check.subject}", check.finding, check.fix)

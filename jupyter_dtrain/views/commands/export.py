@@ -31,8 +31,8 @@ def run_export(session: Session, command: Command) -> None:
         command.cell = dataclasses.replace(command.cell, number=None)
     # Any job may be exported, just as any may run here. So a submit becomes an export by changing its verb.
     command.flags["backend"] = "local"
-    plan = plan_for(session, command, adapt=lambda order: for_anywhere(for_no_launch(order, "export")))
-    if plan.order.control.dry_run:
+    plan = plan_for(session, command, adapt=lambda config: for_anywhere(for_no_launch(config, "export")))
+    if plan.config.control.dry_run:
         print(dry_run.describe(plan))
         return
     how_to_run = export(plan, folder, form, reporter(session.screen))

@@ -183,10 +183,10 @@ def _all_jobs(session: Session) -> list[Snapshot]:
             found.append(JobHandle(session.store, folder).snapshot(figures=False))
         except Unreadable as error:
             report(error)
-    if session.place:
+    if session.backend_config:
         from ...client import remote_jobs
 
-        found += remote_jobs.snapshots(session.store, session.place)
+        found += remote_jobs.snapshots(session.store, session.backend_config)
     return sorted(found, key=lambda job: -job.submitted_at)
 
 

@@ -7,8 +7,8 @@ import textwrap
 from datetime import datetime
 
 from ...client.interrupts import interruptible
+from ...client.stacks import take_stacks
 from ...snapshot import Stacks
-from ...store.stack_requests import take_stacks
 from ..dispatch import Command
 from ..output.listing import stacks_as_json
 from ..session import Session

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ... import capture, context
 from ...capture import Program
 from ...client.job import Job
-from ...client.sweep import Sweep, face_of
+from ...client.sweep import Sweep, job_or_sweep
 from ...client.sweep_handle import SweepHandle, record_of, title
 from ...errors import Refused
 from ...spec.job import PULL_NONE
@@ -24,7 +24,7 @@ from ...submission.programs import program_from, program_of_spec
 from ...submission.submit import rehearse_only, submit
 from ..dispatch import Command
 from ..output import dry_run
-from ..output.screens import Screen
+from ..output.screens import Screen, show_card
 from ..parsing.arguments import plain
 from ..parsing.words import Word
 from ..session import Session
@@ -34,10 +34,10 @@ _PROGRESS_SECONDS = 0.25
 
 def run_submit(session: Session, command: Command) -> Job | Sweep | None:
     plan = plan_for(session, command)
-    control = plan.order.control
+    control = plan.config.control
     if session.pulls and isinstance(plan.program, capture.Cell | capture.Call):
         plan = dataclasses.replace(
-            plan, round_trip=not control.sweep and PULL_NONE not in plan.order.spec.pull
+            plan, round_trip=not control.sweep and PULL_NONE not in plan.config.spec.pull
         )
     progress, say = reporter(session.screen), session.screen.progress
     if control.dry_run:
@@ -59,7 +59,7 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
             file=sys.stderr,
         )
     if control.as_:
-        session.namespace[control.as_] = face_of(handle)
+        session.namespace[control.as_] = job_or_sweep(handle, show_card)
 
     if not session.pulls:
         if waits:
@@ -74,17 +74,17 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
             session.wait(handle)
         else:
             session.screen.show(handle)
-        return Sweep(handle)
+        return Sweep(handle, show_card)
     session.pulls.expect(handle, plan.captured)
     if waits:
         session.wait(handle)
     else:
         session.show(handle)
-    return Job(handle)
+    return Job(handle, show_card)
 
 
 def plan_for(
-    session: Session, command: Command, adapt: Callable[[JobConfig], JobConfig] = lambda order: order
+    session: Session, command: Command, adapt: Callable[[JobConfig], JobConfig] = lambda config: config
 ) -> Plan:
     problems, program = command.problems, None
     if command.flags.get("as") and not session.pulls:
@@ -96,11 +96,13 @@ def plan_for(
     except Refused as error:
         problems += error.problems
         arguments = command.rest
-    order = make_config(Layer(command.flags), arguments, context.config(), session.namespace, problems)
+    config = make_config(
+        Layer(command.flags), arguments, context.ipython_config(), session.namespace, problems
+    )
     assert program
-    if order.control.as_ in order.spec.pulled:
-        raise Refused(f"--as and --pull both bind `{order.control.as_}`. Give --as another name.")
-    return make_plan(session.store, program, adapt(order), context.origin(), session.namespace)
+    if config.control.as_ in config.spec.pulled:
+        raise Refused(f"--as and --pull both bind `{config.control.as_}`. Give --as another name.")
+    return make_plan(session.store, program, adapt(config), context.origin(), session.namespace)
 
 
 def _program(session: Session, command: Command) -> tuple[Program, list[str]]:

@@ -12,14 +12,14 @@ from ...submission.plan import Plan
 
 
 def describe(plan: Plan) -> str:
-    launch, spec, grid = plan.launch, plan.order.spec, plan.captured.grid
+    launch, spec, grid = plan.launch, plan.config.spec, plan.captured.grid
     facts = {
         "name": plan.name,
         "backend": spec.backend,
         "framework": launch.framework + ("" if spec.framework else " (inferred)"),
         "shape": plan.shape,
         "timeout": launch.timeout and format_limit(launch.timeout),
-        "arguments": " ".join(plan.order.arguments),
+        "arguments": " ".join(plan.config.arguments),
         "setup": "; ".join(launch.setup),
         "variables": " ".join(f"{name}={value}" for name, value in launch.env.items()),
         "secrets": ", ".join(launch.masked_names),
@@ -27,7 +27,7 @@ def describe(plan: Plan) -> str:
     }
     sections = {
         "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
-        f"Trials, {plan.order.control.at_once} at a time": [
+        f"Trials, {plan.config.control.at_once} at a time": [
             f"{number:<4}" + ", ".join(map("=".join, grid.written(number)))
             for number in range(len(grid.points))
         ],

@@ -35,6 +35,10 @@ def current_screen() -> Screen:
     return TerminalScreen() if sys.stdout.isatty() else PlainScreen()
 
 
+def show_card(handle: JobHandle | SweepHandle) -> None:
+    current_screen().show(handle)
+
+
 class NotebookScreen:
     def __init__(self) -> None:
         self._passing: Any = None  # the display of the progress line, while there is one

@@ -9,11 +9,11 @@ from typing import Any
 
 from ... import backends, context
 from ...backends.base import OPTIONAL_FLAGS
+from ...client.backend_config import BackendConfig, config_files, make_backend_config
 from ...errors import DTrainError
 from ...spec import JobSpec, Pool, layers
 from ...spec.flags import Flag, flags_of
 from ...spec.pool import ROLES, Shape, format_keys
-from ...submission.config import BackendConfig, config_files, make_backend_config
 
 Typed = str | bool
 Flags = dict[str, Typed | list[str]]  # by name, as the magic's line would give them
@@ -55,7 +55,8 @@ class Draft:
         given = layers.Layer({"backend": backend or None, "profile": profile or None})
         if profile:
             config_files().profile(profile)
-        return make_backend_config(given, context.config(), self.namespace, [])  # a review tells the problems
+        # A review reports the problems.
+        return make_backend_config(given, context.ipython_config(), self.namespace, [])
 
     @property
     def backend(self) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 import ipywidgets as widgets
 
 from ... import backends
+from ...client.backend_config import config_files
 from ...errors import DTrainError, Refused
 from ...spec import JobSpec
 from ...spec.flags import Flag, flags_of
 from ...spec.layers import LiveSpec
-from ...submission.config import config_files
 from . import markup
 from .draft import Draft
 from .fields import Field, Fold, Menu, box, button, close, labelled

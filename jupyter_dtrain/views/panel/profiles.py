@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import backends, context
+from ...client.backend_config import config_files
 from ...errors import Refused
 from ...runtime.protocol.environment import looks_secret
 from ...spec import values
@@ -16,7 +17,6 @@ from ...spec.files import edit_toml
 from ...spec.flags import Flag, find
 from ...spec.layers import CONFIG_NAME, SUBMIT_FLAGS, Layer
 from ...spec.pool import format_keys, parse_keys, pool
-from ...submission.config import config_files
 from .draft import Draft
 from .review import review
 

@@ -40,7 +40,7 @@ def review(draft: Draft) -> Review:
     problems = [*draft.unwritable(), *_secrets_in(flags)]
     given = Layer({**flags, "dry-run": True})
     try:
-        return _plan(make_config(given, (), context.config(), draft.namespace, problems), flags)
+        return _plan(make_config(given, (), context.ipython_config(), draft.namespace, problems), flags)
     except Refused as error:
         return Review(tuple(error.problems))
     except DTrainError as error:
@@ -71,27 +71,29 @@ def _secrets_in(flags: Flags) -> list[str]:
     ]
 
 
-def _plan(order: JobConfig, flags: Flags) -> Review:
-    serves = any(pool.role in ("parameter-server", "evaluator") for pool in order.pools)
-    assumed = "" if order.spec.framework else "tensorflow" if serves else "torch"
+def _plan(config: JobConfig, flags: Flags) -> Review:
+    serves = any(pool.role in ("parameter-server", "evaluator") for pool in config.pools)
+    assumed = "" if config.spec.framework else "tensorflow" if serves else "torch"
     # What travels depends on the cell, and gathering it would be slow.
-    spec = order.spec.replace(framework=assumed or order.spec.framework, pull=(), capture=(), include=())
-    plan = make_plan(JobStore(), Cell(""), dataclasses.replace(order, spec=spec), context.origin(), {})
-    accelerators = [(pool.replicas, pool.accelerator) for pool in order.pools if pool.accelerator]
+    spec = config.spec.replace(framework=assumed or config.spec.framework, pull=(), capture=(), include=())
+    plan = make_plan(JobStore(), Cell(""), dataclasses.replace(config, spec=spec), context.origin(), {})
+    accelerators = [(pool.replicas, pool.accelerator) for pool in config.pools if pool.accelerator]
     gpus = sum(replicas * each.gpus for replicas, each in accelerators)
     chips = sum(replicas * each.count for replicas, each in accelerators) - gpus
     totals = {
         # A TPU slice is one replica on many hosts, and a reducer is a machine without an agent.
-        "Nodes": max(len(plan.launch.nodes), sum(pool.replicas for pool in order.pools)),
+        "Nodes": max(len(plan.launch.nodes), sum(pool.replicas for pool in config.pools)),
         **({"TPUs": chips} if chips else {"GPUs": gpus}),
         "World size": plan.launch.world_size,
     }
-    plan_notes = order.backend.plan_notes(PlanInput(plan.name, spec, order.pools, plan.launch, dry_run=True))
+    plan_notes = config.backend.plan_notes(
+        PlanInput(plan.name, spec, config.pools, plan.launch, dry_run=True)
+    )
     return Review(
         line=line_for(flags),
         totals=totals,
         assumed_framework=assumed,
-        pools=order.pools,
+        pools=config.pools,
         notes=plan.notes,
         warnings=plan_notes.warnings,
         request=request_text(plan.request),

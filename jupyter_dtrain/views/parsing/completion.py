@@ -61,7 +61,7 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
 def _values(flag: str, takes_variables: bool) -> Iterable[str]:
     from ... import backends
     from ... import context as surroundings
-    from ...submission.config import config_files
+    from ...client.backend_config import config_files
 
     if takes_variables:
         hidden = surroundings.shell().user_ns_hidden

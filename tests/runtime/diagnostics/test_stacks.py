@@ -8,8 +8,8 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.client import lookup
+from jupyter_dtrain.client.stacks import take_stacks
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.store.stack_requests import take_stacks
 from tests.support.jobs import Gate, command, events, failure_of, kill_follower, submit, until
 
 

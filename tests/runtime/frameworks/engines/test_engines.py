@@ -17,8 +17,8 @@ from jupyter_dtrain.runtime.frameworks.engines.certificate import key_and_certif
 from jupyter_dtrain.runtime.frameworks.engines.node_resources import EngineNode, dask_share, ray_share
 from jupyter_dtrain.runtime.frameworks.engines.ray_output import TaskOutput
 from jupyter_dtrain.runtime.frameworks.env import Peer
-from jupyter_dtrain.submission.engine_packages import add_engine
 from jupyter_dtrain.submission.frameworks import framework_of
+from jupyter_dtrain.submission.packages import add_engine
 from tests.support.jobs import submit, write
 
 

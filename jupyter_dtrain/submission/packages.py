@@ -1,14 +1,22 @@
-"""Chooses the builds of torch and TensorFlow that can drive a TPU. Both lag behind the usual releases."""
+"""Sees to it that nodes which are to form a cluster of Ray or Dask have that engine, and MPI a launcher."""
 
 from __future__ import annotations
 
+import os
 import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
 
 from ..backends.base import NodePython
-from ..capture.files.requirements import Requirements
+from ..capture.files.requirements import Requirements, add_installed
 from ..errors import Refused
+from ..runtime.protocol.launch import Source
 from .config import JobConfig
-from .engine_packages import is_locked
+
+_PACKAGES = {"ray": "ray", "dask": "distributed"}
+_HAS_PACKAGE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
 _TORCH_XLA = ((2, 8), (2, 9))  # its releases whose libtpu is on the package index; each needs that torch
 # The build that Google's training manual names. A node fetches the libtpu that goes with it.
@@ -19,11 +27,52 @@ _TENSORFLOW = (
 _TENSORFLOW_NAMES = {"tensorflow", "tensorflow-cpu", "tensorflow-macos"}
 
 
-def add_tpu_builds(requirements: Requirements, order: JobConfig, framework: str, python: NodePython) -> None:
+def add_engine(requirements: Requirements, framework: str, python: NodePython) -> None:
+    """Also where the code never imports it, or --requirements leaves it out."""
+    package = _PACKAGES.get(framework)
+    if package is None or package in {*requirements.names(), *python.keep}:
+        return
+    if python.is_kernels or python.is_users:
+        if not requirements.lines and _lacks(python, package):  # what is asked for may bring it along
+            where = python.interpreter or "this Python"
+            raise Refused(
+                f"--framework {framework} needs the package {package}, which {where} lacks. "
+                f"Install it there, or add --pip {package}."
+            )
+    elif find_spec(package):
+        if package not in requirements.pins and not is_locked(requirements):
+            add_installed(requirements, {package})
+    elif not is_locked(requirements):
+        requirements.lines.append(package)
+
+
+def check_launcher(python: NodePython, env: Mapping[str, str]) -> None:
+    """Only for a Python of this machine. Elsewhere each node checks for itself."""
+    from ..runtime.frameworks.mpi.launchers import NoLauncher, find_launcher
+
+    if python.is_kernels or python.interpreter:
+        try:
+            find_launcher(python.interpreter or sys.executable, {**os.environ, **env})
+        except NoLauncher as error:
+            raise Refused(". ".join(error.args)) from None
+
+
+def is_locked(requirements: Requirements) -> bool:
+    """Then pip takes no line without a hash."""
+    return any("--hash" in line for line in requirements.lines)
+
+
+def _lacks(python: NodePython, package: str) -> bool:
+    if python.interpreter:
+        return subprocess.run([python.interpreter, "-c", _HAS_PACKAGE, package]).returncode != 0
+    return python.is_kernels and not find_spec(package)
+
+
+def add_tpu_builds(requirements: Requirements, config: JobConfig, framework: str, python: NodePython) -> None:
     """Puts them in the place of the kernel's versions, unless the user has chosen the nodes' environment."""
-    pool = order.pools[0]
+    pool = config.pools[0]
     has_tpu = pool.accelerator and pool.accelerator.type.startswith("TPU")
-    is_chosen = pool.image or order.spec.dockerfile or python.is_users or python.is_kernels
+    is_chosen = pool.image or config.spec.dockerfile or python.is_users or python.is_kernels
     if not has_tpu or is_chosen or is_locked(requirements):
         return
     if framework == "torch" and "torch-xla" not in requirements.names():
@@ -68,3 +117,13 @@ def _replace(
                 f"The job has {name} {version}, the build for TPUs, where the kernel has {kernels}."
             )
     requirements.lines += [*lines, *(name for name in dependents if requirements.pins.pop(name, None))]
+
+
+def add_drivers(requirements: Requirements, data: Mapping[str, Source], python: NodePython) -> None:
+    """Of the stores that the nodes read by themselves."""
+    if is_locked(requirements):
+        return
+    drivers = {
+        each.driver for each in data.values() if each.driver and (each.lacks_driver or not python.is_kernels)
+    }
+    requirements.lines += sorted(drivers - requirements.names() - requirements.pins.keys())
