@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 _MOST_RANGES = 6
 _MOST_NAMES = 8
@@ -44,7 +44,8 @@ def last_line(text: str) -> str:
     return "".join(text.strip().splitlines()[-1:])
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Returns the rows as plain text, in columns that are aligned on the left."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def table(rows: Sequence[Sequence[str]], width: Callable[[str], int] = len) -> str:
+    """Returns the rows as text, in columns that are aligned on the left. `width` measures a cell."""
+    widths = [max(map(width, column)) for column in zip(*rows)]
+    padded = ((cell + " " * (most - width(cell)) for cell, most in zip(row, widths)) for row in rows)
+    return "\n".join("  ".join(row).rstrip() for row in padded)

@@ -1,4 +1,4 @@
-"""A captured program as a folder that any node can run: deterministic, with large values stored once."""
+"""Writes a captured program as a bundle: a deterministic folder that any node can run."""
 
 from .writer import FORMAT, write_bundle
 

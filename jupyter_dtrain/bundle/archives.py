@@ -1,4 +1,4 @@
-"""Folders as tar archives that depend on nothing but their files' names, contents and executable bits."""
+"""Writes reproducible tar archives, which depend only on their files' names, contents and executable bits."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _TIME = 946_684_800  # 2000; a wheel can't hold a date before 1980
 
 
 def members(folder: Path) -> list[tuple[str, Path]]:
-    """All that is in the folder, by its path there."""
+    """Returns everything in a folder but `__pycache__`, as pairs of a relative name and a path."""
     paths = (
         path for path in sorted(folder.rglob("*")) if "__pycache__" not in path.relative_to(folder).parts
     )
@@ -21,14 +21,14 @@ def members(folder: Path) -> list[tuple[str, Path]]:
 
 
 def entries(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
-    """The folder and all that is in it, by name in the archive."""
+    """Yields a folder and everything in it, as pairs of a name under `prefix` and a path."""
     yield prefix, folder
     for path in sorted(folder.rglob("*")):
         yield f"{prefix}/{path.relative_to(folder)}", path
 
 
 def write_tar(members: Iterable[tuple[str, Path]], output: IO[bytes] | gzip.GzipFile) -> None:
-    """Everything is readable by any user, since a container may run as any."""
+    """Writes an archive in which any user can read every file, because a container may run as any user."""
     with tarfile.open(fileobj=output, mode="w|", format=tarfile.PAX_FORMAT, bufsize=1 << 20) as archive:
         for name, path in members:
             entry = tarfile.TarInfo(name)
@@ -43,5 +43,5 @@ def write_tar(members: Iterable[tuple[str, Path]], output: IO[bytes] | gzip.Gzip
 
 
 def compressed(output: IO[bytes]) -> gzip.GzipFile:
-    """Lightly: most of a job's bytes are weights, which no level shrinks."""
+    """Wraps a stream in fast gzip. Most of a job's bytes are weights, which no higher level shrinks."""
     return gzip.GzipFile(filename="", mode="wb", fileobj=output, compresslevel=1, mtime=0)

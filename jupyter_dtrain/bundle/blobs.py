@@ -1,4 +1,4 @@
-"""Large values, stored once under the hash of their content and hard-linked into each bundle."""
+"""Stores each large value once, under the hash of its content, and hard-links it into bundles."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from pathlib import Path
 from ..runtime.graph.archive import Pack
 from ..runtime.system.files import copy_file
 
-Advance = Callable[[float], None]  # told of each few bytes that are done
+Advance = Callable[[float], None]  # called with each number of bytes that is done
 
 
 def store(pack: Pack, folder: Path, blobs: Path, advance: Advance) -> str:
-    """Put the pack into a bundle's folder, and return its name. What `blobs` has is only linked."""
+    """Writes a pack into a bundle's folder, or links it if `blobs` has it already. Returns its file name."""
     digest = hashlib.sha256()
     for chunk in pack.chunks():
         digest.update(chunk)
@@ -25,7 +25,7 @@ def store(pack: Pack, folder: Path, blobs: Path, advance: Advance) -> str:
     if target.exists() or _reuse(blob, target, pack.size):
         advance(pack.size / 2)
         return name
-    # The bundle's copy comes first, so that the blob never has a single link, which would mark it as unused.
+    # Write the bundle's copy first. A blob with only one link counts as unused, and may be deleted.
     with target.open("wb") as file:
         for chunk in pack.chunks():
             file.write(chunk)

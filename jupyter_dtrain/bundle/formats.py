@@ -1,4 +1,4 @@
-"""A bundle in the forms that run by themselves: a folder, an sdist and a Docker build context."""
+"""Turns a bundle into the forms that run by themselves: a folder, an sdist and a Docker build context."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ def make_runnable(bundle: Path, launch: Launch, requirements: Sequence[str], **f
 
 
 def module_name(job_name: str) -> str:
-    """With a suffix, so that it can't hide a module of the job's own, such as `train`."""
+    """Returns a package name for a job. Its suffix keeps it from hiding a job's module, such as `train`."""
     words = re.findall(r"[a-z0-9]+", job_name.lower())
     name = "_".join([*words, "job"])
     return name if name.isidentifier() else f"job_{name}"
 
 
 def write_sdist(members: Iterable[tuple[str, Path]], name: str, digest: str, into: Path) -> Path:
-    """`members` are the bundle's, by their paths in it. They are installed as the package NAME."""
+    """Writes an sdist that installs a bundle's `members` as the package `name`. Returns its path."""
     version = f"0+h{digest[:12]}"
     path = into / f"{name}-{version}.tar.gz"
     with (
@@ -52,14 +52,14 @@ def write_sdist(members: Iterable[tuple[str, Path]], name: str, digest: str, int
 
 
 def write_docker_context(bundle: Path, launch: Launch, base: str, into: Path) -> None:
-    """Moves the bundle into the context."""
+    """Writes a Docker build context, and moves the bundle into it."""
     write_environment(bundle, launch, into / "environment")
     _fill("Dockerfile", into / "Dockerfile", base=base)
     bundle.rename(into / "job")
 
 
 def write_environment(bundle: Path, launch: Launch, into: Path) -> None:
-    """All that installing a job's packages takes, and nothing that changes with its code."""
+    """Copies what installing a job's packages needs, and nothing that changes with the job's code."""
     for name in ("lib", SHIPPED_PACKAGES):
         if (bundle / name).exists():
             shutil.copytree(bundle / name, into / name, ignore=shutil.ignore_patterns("__pycache__"))

@@ -1,4 +1,4 @@
-"""The part of jupyter-dtrain that ships in every bundle."""
+"""Collects the part of jupyter-dtrain that ships in every bundle, under `lib/`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent.parent
 _MODULES = ("__init__.py", "boot.py", "errors.py", "wording.py")
 _MAIN = b"from jupyter_dtrain.runtime.entry import main\n\nmain()\n"
-_SELDOM_USED = {"storage", "engines", "cluster"}  # their jobs take seconds to start in any case
+_SELDOM_USED = {"storage", "engines", "cluster"}  # not compiled: jobs that use them start slowly anyway
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
 
 
 @cache
 def sources() -> dict[str, bytes]:
-    """Contents by path in the bundle."""
+    """Returns the source files' contents, by their paths in the bundle."""
     parts = (file for part in ("runtime", "storage") for file in (_PACKAGE / part).rglob("*.py"))
     files = [*(_PACKAGE / name for name in _MODULES), *sorted(parts)]
     return {"lib/__main__.py": _MAIN} | {
@@ -27,12 +27,12 @@ def sources() -> dict[str, bytes]:
 
 @cache
 def caches() -> dict[str, bytes]:
-    """Bytecode for this Python, so that no agent or rank compiles the runtime. Other Pythons ignore it."""
+    """Returns bytecode by path, so that no agent or rank compiles the runtime. Other Pythons ignore it."""
     found = {}
     for name, text in sources().items():
         original = _PACKAGE.parent / name.removeprefix("lib/")
         if name != "lib/__main__.py" and _SELDOM_USED.isdisjoint(Path(name).parts):
-            # The installation's own cache spares the compiling, unless the file has changed since.
+            # Reuse the installation's bytecode, unless the file has changed since `sources` read it.
             unchanged = original.exists() and original.read_bytes() == text
             code = (
                 SourceFileLoader(name, str(original)).get_code(name)

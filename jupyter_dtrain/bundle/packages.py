@@ -1,4 +1,4 @@
-"""Puts into a bundle the packages that no index has: local wheels and folders, and installed copies."""
+"""Adds packages that no index has to a bundle: local wheels, local folders and installed copies."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ if TYPE_CHECKING:
     from ..capture.files.requirements import Requirements
 
 _NOT_SOURCE = {"__pycache__", "build", "dist", "node_modules"}
-_INSTALLERS_OWN = {"RECORD", "INSTALLER", "REQUESTED", "direct_url.json"}
+_INSTALLER_FILES = {"RECORD", "INSTALLER", "REQUESTED", "direct_url.json"}
 _LARGEST_FOLDER = 512 << 20
 
 
 def write_packages(requirements: Requirements, bundle: Path) -> str:
-    """Returns a digest of what was written."""
+    """Copies the shipped packages into the bundle, and returns a digest of them."""
     digest = hashlib.sha256()
-    for place, source in requirements.shipped.items():
-        target = bundle / place
+    for name, source in requirements.shipped.items():
+        target = bundle / name
         target.parent.mkdir(parents=True)
         if not isinstance(source, Path):
             _repack(source, target)
@@ -44,7 +44,7 @@ def _copy_folder(source: Path, target: Path) -> None:
     size = 0
 
     def left_out(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if _is_clutter(Path(folder, name), at_top=Path(folder) == source)]
+        return [name for name in names if _is_left_out(Path(folder, name), at_top=Path(folder) == source)]
 
     def copy(original: str, duplicate: str) -> None:
         nonlocal size
@@ -57,7 +57,7 @@ def _copy_folder(source: Path, target: Path) -> None:
     shutil.copytree(source, target, ignore=left_out, copy_function=copy, ignore_dangling_symlinks=True)
 
 
-def _is_clutter(path: Path, at_top: bool) -> bool:
+def _is_left_out(path: Path, at_top: bool) -> bool:
     generated = path.name in _NOT_SOURCE if at_top else path.name == "__pycache__"
     is_environment = (path / "pyvenv.cfg").exists()
     return (
@@ -70,13 +70,14 @@ def _is_clutter(path: Path, at_top: bool) -> bool:
 
 
 def _repack(distribution: Distribution, wheel: Path) -> None:
+    """Rebuilds a wheel from an installed distribution's files."""
     import zipfile
 
     contents = {
         str(file): Path(file.locate()).read_bytes()
         for file in sorted(distribution.files or ())
         if file.parts[0] != ".." and file.suffix != ".pyc" and os.path.isfile(file.locate())
-        if not (file.parent.suffix == ".dist-info" and file.name in _INSTALLERS_OWN)
+        if not (file.parent.suffix == ".dist-info" and file.name in _INSTALLER_FILES)
     }
     at_top = (name for name in contents if name.count("/") == 1)  # a vendored package may have its own
     record = next(name for name in at_top if name.endswith(".dist-info/WHEEL")).replace("/WHEEL", "/RECORD")

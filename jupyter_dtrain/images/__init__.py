@@ -1,6 +1,6 @@
-"""Container images, made straight in a registry. See docs/how-to/images.md.
+"""Builds container images directly in a registry. See docs/how-to/images.md.
 
-This is cheap to import: what needs the network is loaded when it is first used.
+This package is cheap to import: `pin` and `publish`, which need `requests`, load on first use.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .errors import ImageError
+from .manifests import JOB_FOLDER
 from .reference import problem_with
 
 if TYPE_CHECKING:
     from .publishing import pin, publish
 
-JOB_FOLDER = "/opt/dtrain/job"  # where an image has its bundle
 DEFAULT_BASE = "python:{}.{}-slim".format(*sys.version_info)
 
 __all__ = ["DEFAULT_BASE", "JOB_FOLDER", "ImageError", "pin", "problem_with", "publish"]

@@ -1,4 +1,4 @@
-"""Base images that take a container engine to build. The registry keeps each under the hash of its recipe."""
+"""Builds base images with a container engine, and caches each in the registry by its Dockerfile's hash."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ WORKDIR /tmp
 """
 
 
-class Bases:
+class BaseBuilder:
     def __init__(
         self, target: Repository, credentials: Credentials | None, progress: Callable[[str], object]
     ):
@@ -40,7 +40,7 @@ class Bases:
 
     def from_dockerfile(self, path: Path, base: Reference) -> Reference:
         try:
-            return self._provide(Dockerfile.read(path, base), f"Building {path.name}")
+            return self._build_once(Dockerfile.read(path, base), f"Building {path.name}")
         except NoEngine as faults:
             raise ImageError(
                 f"--dockerfile needs Docker, Podman or Buildah, and none works here: {faults}. "
@@ -48,20 +48,21 @@ class Bases:
             ) from None
 
     def with_packages(self, base: Reference, bundle: Path, packages: Packages) -> Reference:
-        """The base as it is, where they can't be built in."""
+        """Returns `base` with the job's packages installed, or unchanged if they can't be built in."""
         if any("${" in line for line in packages.asked):
             self._progress(f"{LEFT_TO_THE_NODE}, since they need a secret, which no image may hold.")
             return base
         with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
             recipe = _write_context(Path(folder), bundle, packages)
             try:
-                return self._provide(Dockerfile.read(recipe, base), "Installing the packages")
+                return self._build_once(Dockerfile.read(recipe, base), "Installing the packages")
             except NoEngine as faults:
                 self._progress(f"{LEFT_TO_THE_NODE}, since no container engine works here: {faults}.")
                 return base
 
-    def _provide(self, dockerfile: Dockerfile, activity: str) -> Reference:
-        if base := dockerfile.base:  # by digest, so that a tag that has moved makes another recipe
+    def _build_once(self, dockerfile: Dockerfile, activity: str) -> Reference:
+        """Returns the image that a Dockerfile gives, and builds and pushes it if the registry lacks it."""
+        if base := dockerfile.base:  # pin the base, so that a tag that has moved causes a new build
             with closing(Repository(base, self._credentials)) as source:
                 dockerfile = replace(dockerfile, base=base.at(source.digest(base.version)))
         built = self._target.name.tagged(f"base-{dockerfile.digest()[:32]}")
@@ -70,7 +71,7 @@ class Bases:
             self._progress(f"{activity} with {engine.name}")
             with engine.logged_in(dockerfile.images(), self._credentials) as builder:
                 builder.build(dockerfile, str(built), PLATFORM)
-            with engine.logged_in([built], self._credentials) as pusher:  # a token may not outlast a build
+            with engine.logged_in([built], self._credentials) as pusher:  # the token may have expired
                 pusher.push(built)
         return built
 
@@ -78,7 +79,7 @@ class Bases:
 def _write_context(folder: Path, bundle: Path, packages: Packages) -> Path:
     top = folder / "dtrain"
     write_environment(bundle, Launch("", "none", (), packages=packages), top / "environment")
-    # The base's own user installs them, whoever that is.
+    # The base image's user, who may be anyone, must be able to read these and write the cache.
     for path in (top, *top.rglob("*")):
         path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
     (top / "cache").mkdir()

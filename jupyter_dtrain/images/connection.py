@@ -1,4 +1,4 @@
-"""HTTP to one repository of a registry: its challenges, tokens, redirects and errors."""
+"""Sends HTTP requests to a registry's repository, and handles its logins, tokens, redirects and errors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .reference import DOCKER_HUB, Reference
 
 Body = Callable[[], Any]  # called for each attempt, since a stream can be sent only once
 
-_TIMEOUT = (15, 300)  # to connect, and of silence: a registry may take minutes to commit a large layer
+_TIMEOUT = (15, 300)  # to connect, and to read: a registry may take minutes to commit a large layer
 _MOST_REDIRECTS = 8
 _PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^\s,]*))')
 
@@ -39,7 +39,7 @@ class Connection:
         self._session.close()
 
     def also_pull(self, path: str) -> None:
-        """Mounting a layer takes a token that can read the repository that has it."""
+        """Adds read access to another repository to the token's scope, which mounting a layer needs."""
         if path != self._image.path and (scope := f"repository:{path}:pull") not in self._scopes:
             self._scopes.append(scope)
             self._authorization = ""
@@ -54,7 +54,7 @@ class Connection:
         tolerate: Collection[int] = (),
         stream: bool = False,
     ) -> requests.Response:
-        """`target` is a URL, or relative to the repository. Raises for a status that is not tolerated."""
+        """Requests a URL, or a path in the repository. Raises for an error status not in `tolerate`."""
 
         def attempt() -> requests.Response:
             return self._follow(method, urljoin(self._root, target), headers or {}, body, stream)
@@ -66,8 +66,8 @@ class Connection:
             response = attempt()
         if response.status_code == HTTPStatus.UNAUTHORIZED and self._is_registry(response.url):
             with self._renewing:
-                if self._authorization == offered:  # or another thread has just done it
-                    self._answer(response.headers.get("WWW-Authenticate", ""))
+                if self._authorization == offered:  # otherwise another thread has just renewed it
+                    self._authenticate(response.headers.get("WWW-Authenticate", ""))
             response = attempt()
         if not response.ok and response.status_code not in tolerate:
             raise self._error_for(response)
@@ -78,8 +78,8 @@ class Connection:
     ) -> requests.Response:
         for _ in range(_MOST_REDIRECTS):
             # Layers are often kept with a storage service, which must not see the login.
-            proof = {"Authorization": self._authorization} if self._is_registry(url) else {}
-            sent = {name: value for name, value in {**headers, **proof}.items() if value}
+            authorization = {"Authorization": self._authorization} if self._is_registry(url) else {}
+            sent = {name: value for name, value in {**headers, **authorization}.items() if value}
             response = self._send(method, url, headers=sent, data=body and body(), stream=stream)
             if not response.is_redirect:
                 return response
@@ -89,13 +89,13 @@ class Connection:
 
     def _send(self, method: str, url: str, **options: Any) -> requests.Response:
         address = urlsplit(url)
-        nearby = is_loopback(address.netloc)
-        if address.scheme != "https" and not (nearby and is_loopback(self._image.host)):
+        local = is_loopback(address.netloc)
+        if address.scheme != "https" and not (local and is_loopback(self._image.host)):
             raise ImageError(
                 f"{self._image.host} points to {address.scheme}://{address.netloc}, which is not encrypted. "
                 "Have the registry give HTTPS addresses."
             )
-        direct = {"no_proxy": address.hostname or "", "http": "", "https": "", "all": ""} if nearby else None
+        direct = {"no_proxy": address.hostname or "", "http": "", "https": "", "all": ""} if local else None
         try:
             return self._session.request(
                 method, url, allow_redirects=False, timeout=_TIMEOUT, proxies=direct, **options
@@ -107,12 +107,12 @@ class Connection:
         return _origin(url) == _origin(self._root)
 
     def _wants_tls(self, response: requests.Response) -> bool:
-        """Whether a registry on loopback has turned plain HTTP away."""
+        """Returns whether a loopback registry has rejected plain HTTP."""
         refused = response.status_code == HTTPStatus.BAD_REQUEST and self._root.startswith("http:")
         return refused and "HTTPS" in response.text
 
-    def _answer(self, challenge: str) -> None:
-        self._login = find_login(self._image, self._credentials)  # anew, since cloud tokens expire
+    def _authenticate(self, challenge: str) -> None:
+        self._login = find_login(self._image, self._credentials)  # each time, since cloud tokens expire
         given = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(challenge)}
         if challenge.lower().startswith("bearer") and "realm" in given:
             self._authorization = f"Bearer {self._token(given['realm'], given.get('service'))}"
@@ -139,26 +139,26 @@ class Connection:
 
     def _error_for(self, response: requests.Response) -> ImageError:
         status, host, repository = response.status_code, self._image.host, self._image.repository
-        said = _reason(response)
+        reason = _reason(response)
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             who = f"the login from {self._login.origin}" if self._login else "anyone without a login"
             return ImageError(
-                f"{host} does not let {who} {'push to' if self._push else 'pull'} {repository} ({said}). "
+                f"{host} does not let {who} {'push to' if self._push else 'pull'} {repository} ({reason}). "
                 f"Check the name, and log in with an account that may: docker login {host}"
             )
         if status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
             return ImageError(
-                f"{host} can't serve {repository} now ({said}). Try again later.", permanent=False
+                f"{host} can't serve {repository} now ({reason}). Try again later.", permanent=False
             )
         return ImageError(
-            f"{host} refused a request for {repository} ({said}). "
+            f"{host} refused a request for {repository} ({reason}). "
             "Check that the repository exists, and that it takes container images."
         )
 
 
 def unreachable(host: str, error: BaseException) -> ImageError:
     cause = error
-    while deeper := cause.__cause__ or cause.__context__:  # the outer ones quote URLs, which may be signed
+    while deeper := cause.__cause__ or cause.__context__:  # outer errors quote URLs, which may be signed
         cause = deeper
     if "CERTIFICATE_VERIFY_FAILED" in str(cause):
         return ImageError(

@@ -1,4 +1,4 @@
-"""What a Dockerfile's build depends on, so that its image can be named after its content."""
+"""Works out what a Dockerfile's build depends on, so that its image can be named by content."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..spec.precedence import TAKES_BASE
 from .errors import ImageError
 from .layers import fingerprint
 from .reference import Reference, problem_with
@@ -21,11 +22,11 @@ _EVERYTHING = "."
 
 @dataclass(frozen=True)
 class Dockerfile:
-    """Its build context is the folder that it is in."""
+    """Holds a Dockerfile. Its build context is the folder that contains it."""
 
     path: Path
     text: str
-    base: Reference | None  # for an `ARG BASE` that has no default
+    base: Reference | None  # the value for `ARG BASE`, if the file has that with no default
 
     @classmethod
     def read(cls, path: Path, base: Reference | None) -> Dockerfile:
@@ -33,11 +34,10 @@ class Dockerfile:
             text = path.read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
             raise ImageError(f"--dockerfile {path}: {error.strerror}. Check the path.") from None
-        takes_base = re.search(r"(?im)^\s*ARG\s+(?-i:BASE)\s*$", text)
-        return cls(path.absolute(), text, base if takes_base else None)
+        return cls(path.absolute(), text, base if TAKES_BASE.search(text) else None)
 
     def images(self) -> list[Reference]:
-        """Those that it starts or copies from."""
+        """Returns the images that the build starts from or copies from."""
         stages = {"scratch", *re.findall(r"(?im)^\s*FROM\s.*\sAS\s+(\S+)", self.text)}
         names = re.findall(r"(?im)(?:^\s*FROM\s+(?:--\S+\s+)*|--from=)(\S+)", self.text)
         named = [
@@ -46,7 +46,7 @@ class Dockerfile:
         return [*map(Reference.parse, named), *([self.base] if self.base else [])]
 
     def digest(self) -> str:
-        """Covers the files that it copies, and not the notebook that happens to lie beside it."""
+        """Hashes the Dockerfile and the files that it copies, but no others, such as the notebook."""
         ignored = self._ignore_patterns()
         files = {
             name: os.readlink(path) if (path := self.path.parent / name).is_symlink() else fingerprint(path)
@@ -80,7 +80,7 @@ class Dockerfile:
         return [os.path.normpath(line.strip()).lstrip("/") for line in lines if line.strip()]
 
     def _walk(self, name: str, ignored: list[str]) -> Iterator[str]:
-        """Where a pattern is in doubt the file counts, which costs at most a needless build."""
+        """Yields a path and all below it, less what is surely ignored. Doubt costs only a needless build."""
         same_depth = (pattern for pattern in ignored if pattern.count("/") == name.count("/"))
         has_exceptions = any(pattern.startswith("!") for pattern in ignored)
         if name != "." and not has_exceptions and any(fnmatch.fnmatchcase(name, each) for each in same_depth):

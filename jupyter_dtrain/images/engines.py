@@ -1,4 +1,4 @@
-"""Docker, Podman and Buildah: which of them works here, and how each pulls, builds and pushes."""
+"""Finds a working container engine (Docker, Podman or Buildah), and pulls, builds and pushes with it."""
 
 from __future__ import annotations
 
@@ -33,23 +33,23 @@ _LINES_QUOTED = 12
 
 
 class NoEngine(ImageError):
-    """Its message says what is wrong with each."""
+    """Raised when no container engine works. The message says what is wrong with each."""
 
 
 @dataclass(frozen=True)
 class ContainerEngine:
     name: str
     env: dict[str, str] = field(default_factory=dict)
-    progress: Callable[[str], object] = id  # told of each line that it prints
+    progress: Callable[[str], object] = id  # called with each line that the engine prints
 
     @property
     def isolation(self) -> list[str]:
-        """Buildah is the last resort, so it takes the kind that works even inside another container."""
+        """Buildah's isolation flag. As the last resort, it defaults to chroot, which works in a container."""
         chosen = os.environ.get("BUILDAH_ISOLATION") or "chroot"
         return [f"--isolation={chosen}"] if self.name == "buildah" else []
 
     def id_of(self, image: str) -> str | None:
-        """None unless it is on this machine."""
+        """Returns an image's id, or None if the image is not on this machine."""
         key = "FromImageID" if self.name == "buildah" else "Id"
         found = self.ask("inspect", "--type=image", f"--format={{{{.{key}}}}}", image)
         return found and found.removeprefix("sha256:")
@@ -59,10 +59,10 @@ class ContainerEngine:
 
     def build(self, dockerfile: Dockerfile, tag: str, platform: str | None = None) -> None:
         options = [f"--platform={platform}"] if platform else []
-        # Pulled first, since the build's own flag would drop TLS for every registry.
+        # Pull these first, because --tls-verify=false on the build would apply to every registry.
         for image in filter(self._plain_http, dockerfile.images()):
             self.pull(image, *options)
-        if self.name == "docker":  # the others pass them on unasked. By name, as one may hold a password.
+        if self.name == "docker":  # the others do this themselves. Names only: a value may hold a password.
             options += [f"--build-arg={name}" for name in _PROXY_VARIABLES if name in os.environ]
         if dockerfile.base:
             options.append(f"--build-arg=BASE={dockerfile.base}")
@@ -73,7 +73,7 @@ class ContainerEngine:
         self._run(f"push {image}", "push", *self._plain_http(image), str(image))
 
     def ask(self, *arguments: str) -> str | None:
-        """What a quick command prints, or None if it fails."""
+        """Runs a quick engine command and returns its output, or None if it fails."""
         done = subprocess.run(
             [self.name, *arguments], stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | self.env
         )
@@ -81,14 +81,14 @@ class ContainerEngine:
 
     @contextlib.contextmanager
     def logged_in(self, images: Iterable[Reference], credentials: Credentials | None) -> Iterator[Self]:
-        """With the logins that we would use ourselves. The user's own files stay as they are."""
+        """Yields an engine that has our logins for these images, without changing the user's files."""
         logins = {image.host: login for image in images if (login := find_login(image, credentials))}
         if not logins:
             yield self
             return
         own = docker_folder()
         settings = read_settings(own / "config.json")
-        settings.pop("credsStore", None)  # it would outrank the file
+        settings.pop("credsStore", None)  # it would override the logins in the file
         helpers = settings.get("credHelpers") or {}
         settings["credHelpers"] = {host: helper for host, helper in helpers.items() if host not in logins}
         entries = {server_name(host): login.as_entry() for host, login in logins.items()}
@@ -102,7 +102,7 @@ class ContainerEngine:
             yield replace(self, env={"DOCKER_CONFIG": folder, "REGISTRY_AUTH_FILE": str(file)})
 
     def _plain_http(self, image: Reference) -> list[str]:
-        """Docker allows it on loopback unasked."""
+        """Returns the flag that allows plain HTTP to a loopback registry. Docker needs none."""
         return ["--tls-verify=false"] if self.name != "docker" and is_loopback(image.host) else []
 
     def _run(self, purpose: str, *arguments: str) -> None:
@@ -143,5 +143,5 @@ def _fault_of(name: str) -> str | None:
         )
     except (OSError, subprocess.TimeoutExpired):
         return "does not answer"
-    said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-    return f"says `{said[:200]}`" if done.returncode else None
+    first_line = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+    return f"says `{first_line[:200]}`" if done.returncode else None

@@ -1,4 +1,4 @@
-"""What can go wrong with an image."""
+"""Defines the error that all image operations raise."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from ..errors import DTrainError
 
 
 class ImageError(DTrainError):
-    """It is `permanent` if trying again can't help, as after a denial. An outage is not."""
+    """Raised when an image can't be read, built or pushed. If `permanent`, trying again can't help."""
 
     def __init__(self, message: str, *, permanent: bool = True) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Splits a bundle into layers by what changes together, packs them, and remembers what each came to."""
+"""Splits a bundle into image layers by what changes together, packs them, and caches their digests."""
 
 from __future__ import annotations
 
@@ -19,51 +19,51 @@ from typing import IO, cast
 
 from ..bundle import archives
 from ..runtime.protocol.launch import SHIPPED_PACKAGES
-from . import JOB_FOLDER
-from .manifests import Layer
+from .manifests import JOB_FOLDER, PackedLayer
 
 _LARGE = 1 << 20
-# For large files. An image can have about 125 layers, and a framework's base takes half of them.
+# Layers for large files. An image can have about 125 layers, and a framework's base takes half of them.
 _OWN_LAYERS, _SHARED_LAYERS = 16, 8
 _NAMED_BY_CONTENT = re.compile(r"values/[0-9a-f]{32}\.bin")
-_WORTH_REMEMBERING = 16 << 10
+_MIN_BYTES_TO_CACHE = 16 << 10
 _SAMPLE = 64 << 10
 
 
 class LayerContent:
-    """The files and folders of a bundle that share a layer."""
+    """Holds the files and folders of a bundle that go into one layer."""
 
     def __init__(self, bundle: Path, names: list[str], cache: Path) -> None:
         self._bundle, self._names, self._cache = bundle, sorted(names), cache / "layers"
 
-    def remembered(self) -> Layer | None:
+    def cached(self) -> PackedLayer | None:
+        """Returns the layer's digests if the same content was packed before."""
         try:
-            return Layer(**json.loads(self._memory.read_bytes()))
+            return PackedLayer(**json.loads(self._cache_file.read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
 
     @contextlib.contextmanager
-    def packed(self) -> Iterator[tuple[Layer, IO[bytes]]]:
+    def packed(self) -> Iterator[tuple[PackedLayer, IO[bytes]]]:
         self._cache.mkdir(parents=True, exist_ok=True)
         with tempfile.SpooledTemporaryFile(_LARGE, dir=str(self._cache)) as file:  # /tmp may be in memory
-            outer = _Hashing(file)
+            outer = _HashingWriter(file)
             with gzip.GzipFile("", "wb", self._compression(), cast("IO[bytes]", outer), mtime=0) as zipped:
-                inner = _Hashing(zipped)
+                inner = _HashingWriter(zipped)
                 archives.write_tar(self._members(), cast("IO[bytes]", inner))
-            layer = Layer(outer.digest(), file.tell(), inner.digest())
-            if layer.size >= _WORTH_REMEMBERING:
-                self._memory.write_text(json.dumps(dataclasses.asdict(layer)))
+            layer = PackedLayer(outer.digest(), file.tell(), inner.digest())
+            if layer.size >= _MIN_BYTES_TO_CACHE:
+                self._cache_file.write_text(json.dumps(dataclasses.asdict(layer)))
             yield layer, file
 
     def _members(self) -> Iterator[tuple[str, Path]]:
-        """/opt itself is left as the base has it."""
+        """Yields the layer's archive entries. /opt is not among them, so it stays as the base has it."""
         top = JOB_FOLDER.lstrip("/")
         yield os.path.dirname(top), self._bundle
         for path in sorted({each for name in map(Path, self._names) for each in (name, *name.parents)}):
             yield str(top / path), self._bundle / path
 
     def _compression(self) -> int:
-        """None for weights, where it takes longer than sending the few bytes that it saves."""
+        """Chooses the gzip level. It is 0 for weights, where compressing costs more time than it saves."""
         largest = max((self._bundle / name for name in self._names), key=os.path.getsize)
         size = largest.stat().st_size
         if size < _LARGE or largest.is_dir():
@@ -73,7 +73,7 @@ class LayerContent:
         return 1 if len(zlib.compress(sample, 1)) < 0.75 * len(sample) else 0
 
     @cached_property
-    def _memory(self) -> Path:
+    def _cache_file(self) -> Path:
         described = [
             name if _NAMED_BY_CONTENT.fullmatch(name) else (name, fingerprint(self._bundle / name))
             for name in self._names
@@ -81,7 +81,7 @@ class LayerContent:
         return self._cache / hashlib.sha256(json.dumps([JOB_FOLDER, described]).encode()).hexdigest()
 
 
-class _Hashing:
+class _HashingWriter:
     def __init__(self, output: IO[bytes] | gzip.GzipFile) -> None:
         self._output, self._hash = output, hashlib.sha256()
 
@@ -94,7 +94,7 @@ class _Hashing:
 
 
 def split(bundle: Path, cache: Path) -> list[LayerContent]:
-    """What changes least comes first, since a node keeps only the layers below the first that differs."""
+    """Returns the layers, most stable first. A node reuses only those below the first that changed."""
     sizes = {str(path.relative_to(bundle)): path.stat().st_size for path in bundle.rglob("*")}
     large = sorted((name for name in sizes if sizes[name] >= _LARGE), key=lambda name: (-sizes[name], name))
     shared, small = defaultdict(list), defaultdict(list)
@@ -108,7 +108,7 @@ def split(bundle: Path, cache: Path) -> list[LayerContent]:
 
 
 def fingerprint(path: Path) -> str:
-    """Of all that a layer keeps of a file or folder, but its name."""
+    """Returns a file's executable bit and content hash, which is all that a layer keeps but its name."""
     if not path.is_file():
         return ""
     with path.open("rb") as file:
@@ -118,5 +118,5 @@ def fingerprint(path: Path) -> str:
 def _volatility(name: str) -> int:
     top = name.partition("/")[0]
     kind = "modules" if top == "files" and name.endswith(".py") else top
-    steadiest_first = ("lib", SHIPPED_PACKAGES, "files", "values", "modules")
-    return steadiest_first.index(kind) if kind in steadiest_first else len(steadiest_first)
+    most_stable_first = ("lib", SHIPPED_PACKAGES, "files", "values", "modules")
+    return most_stable_first.index(kind) if kind in most_stable_first else len(most_stable_first)

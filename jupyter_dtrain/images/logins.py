@@ -1,4 +1,4 @@
-"""Finds the user's login for a registry where Docker and Podman keep it: in files, or with a helper."""
+"""Finds the user's login for a registry where Docker and Podman keep it: in files, or in a helper program."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 from .errors import ImageError
 from .reference import DOCKER_HUB, Reference, registry_named
 
-Credentials = Callable[[str], tuple[str, str] | None]  # for a host, a user name and a password
+Credentials = Callable[[str], tuple[str, str] | None]  # returns a host's user name and password
 
 _TOKEN_USER = "<token>"  # how a helper says that its secret is a refresh token
 _HELPER_SECONDS = 60
@@ -24,7 +24,7 @@ _HELPER_SECONDS = 60
 class Login:
     user: str
     secret: str = field(repr=False)
-    origin: str  # for messages
+    origin: str  # where it was found, for messages
 
     @property
     def is_refresh_token(self) -> bool:
@@ -34,7 +34,7 @@ class Login:
         return base64.b64encode(f"{self.user}:{self.secret}".encode()).decode()
 
     def as_entry(self) -> dict[str, str]:
-        """As it would stand in a credential file."""
+        """Returns the login as an entry of a credential file's `auths`."""
         return {"identitytoken": self.secret} if self.is_refresh_token else {"auth": self.encoded()}
 
 
@@ -55,7 +55,7 @@ def docker_folder() -> Path:
 
 
 def server_name(host: str) -> str:
-    """What Docker files a host's login under."""
+    """Returns the key under which Docker stores a host's login."""
     return "https://index.docker.io/v1/" if host == DOCKER_HUB else host
 
 
@@ -106,7 +106,7 @@ def _covers(name: str, image: Reference) -> bool:
 
 
 def _ask_helper(program: str, host: str) -> Login | None:
-    """None if it has no login or can't be run, since a public image needs none."""
+    """Asks a credential helper for a login. Any failure gives None, since a public image needs none."""
     try:
         done = subprocess.run(
             [program, "get"], input=server_name(host).encode(), capture_output=True, timeout=_HELPER_SECONDS

@@ -1,4 +1,4 @@
-"""An image as a registry describes it: a manifest, which names a configuration and layers."""
+"""Models an image as a registry stores it: a manifest, which names a configuration and layers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 Json = dict[str, Any]
 
 PLATFORM = "linux/amd64"
+JOB_FOLDER = "/opt/dtrain/job"  # where an image has its bundle
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 INDEXES = (
@@ -24,7 +25,7 @@ _LAYER_TYPES = {
 
 
 @dataclass(frozen=True)
-class Layer:
+class PackedLayer:
     digest: str
     size: int
     diff_id: str  # the digest before compression
@@ -35,8 +36,8 @@ class Image:
     manifest: Json
     config: Json
 
-    def extended(self, layers: Sequence[Layer], settings: Mapping[str, Any]) -> Image:
-        """With more layers, and other settings such as Entrypoint. No date is added, so it is repeatable."""
+    def extended(self, layers: Sequence[PackedLayer], settings: Mapping[str, Any]) -> Image:
+        """Returns this image with more layers and settings. It adds no date, so the digest is repeatable."""
         diff_ids = [*self.config["rootfs"]["diff_ids"], *(layer.diff_id for layer in layers)]
         config = self.config | {
             "rootfs": {"type": "layers", "diff_ids": diff_ids},
@@ -62,7 +63,7 @@ class Image:
 
 
 def platform_of(described: Mapping[str, Any]) -> str:
-    """Of a configuration, or of the `platform` in an index."""
+    """Returns `os/architecture` from an image's configuration, or from a `platform` in an index."""
     return f"{described.get('os')}/{described.get('architecture')}"
 
 

@@ -1,4 +1,4 @@
-"""Appends a bundle to a base image, in the registry: no daemon is needed, and the base is not pulled."""
+"""Appends a bundle to a base image inside the registry. It needs no daemon, and does not pull the base."""
 
 from __future__ import annotations
 
@@ -9,22 +9,21 @@ from pathlib import Path
 
 from ..runtime.protocol.launch import Packages
 from ..spec.values import format_size
-from . import JOB_FOLDER
-from .bases import Bases
+from .bases import BaseBuilder
 from .errors import ImageError
 from .layers import LayerContent, split
 from .logins import Credentials
-from .manifests import Json, Layer
+from .manifests import JOB_FOLDER, Json, PackedLayer
 from .reference import Reference
 from .repository import Repository
 
-_AT_ONCE = 8
-_WORTH_SAYING = 1 << 20
-_RUNS_THE_JOB = {"Entrypoint": ["python3", JOB_FOLDER], "Cmd": None, "WorkingDir": "/tmp"}
+_THREADS = 8
+_MIN_BYTES_TO_REPORT = 1 << 20
+_ENTRYPOINT_SETTINGS = {"Entrypoint": ["python3", JOB_FOLDER], "Cmd": None, "WorkingDir": "/tmp"}
 
 
 def pin(reference: str, *, credentials: Credentials | None = None) -> str:
-    """The same image by digest, which can't come to mean another as a tag can."""
+    """Returns an image's name by digest. Unlike a tag, that always means the same image."""
     image = Reference.parse(reference)
     with closing(Repository(image, credentials)) as repository:
         return str(image.at(image.digest or repository.digest(image.version)))
@@ -41,15 +40,15 @@ def publish(
     progress: Callable[[str], object] | None = None,
     credentials: Credentials | None = None,
 ) -> str:
-    """Push an image that has the bundle in `JOB_FOLDER`, and return it as REPOSITORY@DIGEST.
+    """Pushes an image that has the bundle in `JOB_FOLDER`, and returns it as REPOSITORY@DIGEST.
 
-    `progress` is told of each step, from any thread. `credentials` is asked before the user's own files.
+    `say` is called for each step, from any thread. `credentials` is tried before the user's own logins.
     """
     progress = progress or (lambda text: None)
     start, name = Reference.parse(base), Reference.parse(repository, repository=True)
     try:
         with closing(Repository(name, credentials, push=True)) as target:
-            bases = Bases(target, credentials, progress)
+            bases = BaseBuilder(target, credentials, progress)
             if dockerfile:
                 start = bases.from_dockerfile(Path(dockerfile), start)
             if packages.asked or (dockerfile and packages.pins):
@@ -67,9 +66,9 @@ class _Push:
     def run(self, bundle: Path, cache: Path) -> Reference:
         self._progress(f"Pushing the image to {self._target.name.repository}")
         base = self._source.image(self._source.name.version)
-        self._target.draw_on(self._source)
+        self._target.allow_mounts_from(self._source)
         inherited = {layer["digest"]: layer for layer in base.manifest["layers"]}
-        threads = ThreadPoolExecutor(_AT_ONCE)
+        threads = ThreadPoolExecutor(_THREADS)
         try:
             copies = [threads.submit(self._inherit, layer) for layer in inherited.values()]
             layers = list(threads.map(self._add, split(bundle, cache)))
@@ -77,24 +76,25 @@ class _Push:
                 copy.result()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-        settings = _RUNS_THE_JOB if (bundle / "__main__.py").exists() else {}
+        settings = _ENTRYPOINT_SETTINGS if (bundle / "__main__.py").exists() else {}
         return self._target.put(base.extended(layers, settings), "job-")
 
     def _inherit(self, layer: Json) -> None:
+        """Makes sure that the target repository has one of the base image's layers."""
         digest, size = layer["digest"], layer["size"]
-        if layer.get("urls") or self._target.has_blob(digest):  # with URLs, it is kept outside any registry
+        if layer.get("urls") or self._target.has_blob(digest):  # a layer with URLs is in no registry
             return
-        if place := self._target.mount(digest, self._source):
-            if size >= _WORTH_SAYING:
+        if upload_url := self._target.mount(digest, self._source):
+            if size >= _MIN_BYTES_TO_REPORT:
                 self._progress(f"Copying {format_size(size)} of {self._source.name.repository}, this once")
-            self._target.copy(digest, size, self._source, place)
+            self._target.copy(digest, size, self._source, upload_url)
 
-    def _add(self, part: LayerContent) -> Layer:
-        if (known := part.remembered()) and self._target.has_blob(known.digest):
+    def _add(self, part: LayerContent) -> PackedLayer:
+        if (known := part.cached()) and self._target.has_blob(known.digest):
             return known
         with part.packed() as (layer, file):
             if not self._target.has_blob(layer.digest):
-                if layer.size >= _WORTH_SAYING:
+                if layer.size >= _MIN_BYTES_TO_REPORT:
                     self._progress(f"Uploading {format_size(layer.size)} of the job")
                 self._target.upload(layer.digest, layer.size, file)
         return layer

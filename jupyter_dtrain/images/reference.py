@@ -1,4 +1,4 @@
-"""The names of images: [HOST/]PATH[:TAG][@DIGEST]."""
+"""Parses and checks image names: [HOST/]PATH[:TAG][@DIGEST]."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Reference:
 
 
 def problem_with(reference: str, *, repository: bool = False) -> str | None:
-    """What is wrong with its syntax, to follow the name in a message. A `repository` has no version."""
+    """Returns what is wrong with an image's name, or None. A `repository` may have no tag or digest."""
     if "://" in reference:
         return f"an image's name has no scheme. Write {reference.partition('://')[2]}"
     parsed = _split(reference)
@@ -73,7 +73,7 @@ def problem_with(reference: str, *, repository: bool = False) -> str | None:
 
 
 def registry_named(text: str) -> str:
-    """The host in any spelling that a credential file may have, such as https://index.docker.io/v1/."""
+    """Normalises a registry's host from a credential file, which may have https://index.docker.io/v1/."""
     host = text.rpartition("://")[2].partition("/")[0].lower()
     return DOCKER_HUB if host in _HUB_ALIASES else host
 

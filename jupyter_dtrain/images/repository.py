@@ -1,4 +1,4 @@
-"""One repository of a registry, in the terms of the distribution protocol."""
+"""Reads and writes one repository of a registry, by the OCI distribution protocol."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class _Stream:
-    """Chunks whose size is known, so that they are sent with a Content-Length."""
+    """Wraps chunks of a known total size, so that `requests` sends them with a Content-Length."""
 
     chunks: Iterator[bytes]
     size: int
@@ -61,14 +61,18 @@ class Repository:
         return self._has(f"manifests/{version}")
 
     def has_blob(self, digest: str) -> bool:
-        """Docker's registry answers 500 while it stores that very blob, and a second upload is harmless."""
+        """Returns whether the repository has a blob.
+
+        Docker's registry answers 500 while it is storing that blob. That counts as absent, since a second
+        upload is harmless.
+        """
         return self._has(f"blobs/{digest}", HTTPStatus.INTERNAL_SERVER_ERROR)
 
     def digest(self, version: str) -> str:
         return digest_of(self._manifest(version))
 
     def image(self, version: str) -> Image:
-        """From an index, the one for our platform."""
+        """Fetches an image's manifest and configuration. From an index, it takes the one for `PLATFORM`."""
         try:
             manifest = self._manifest_for_platform(version)
             digest = manifest["config"]["digest"]
@@ -107,7 +111,7 @@ class Repository:
         return self._verified(response.content, version)
 
     def _verified(self, content: bytes, version: str) -> bytes:
-        if ":" in version and digest_of(content) != version:  # a tag promises nothing
+        if ":" in version and digest_of(content) != version:  # only a digest can be checked, not a tag
             raise ImageError(f"{self.name.host} sent {version} damaged. Try again later.", permanent=False)
         return content
 
@@ -124,22 +128,22 @@ class Repository:
 
     # Writing
 
-    def draw_on(self, source: Repository) -> None:
-        """Prepares for `mount`."""
+    def allow_mounts_from(self, source: Repository) -> None:
+        """Asks that the next token may also read `source`, which `mount` needs."""
         if source.name.host == self.name.host:
             self._connection.also_pull(source.name.path)
 
     def mount(self, digest: str, source: Repository) -> str | None:
-        """Links to another repository's blob. Where that can't be, it returns a place to upload it to."""
+        """Links to another repository's blob and returns None, or else returns a URL to upload it to."""
         if source.name.host == self.name.host:
             query = urlencode({"mount": digest, "from": source.name.path})
             response = self._connection.request("POST", f"blobs/uploads/?{query}", tolerate=range(400, 406))
             if response.ok:
-                return None if response.status_code == HTTPStatus.CREATED else self._place_in(response)
+                return None if response.status_code == HTTPStatus.CREATED else self._upload_url_in(response)
         return self._start_upload()
 
-    def copy(self, digest: str, size: int, source: Repository, place: str) -> None:
-        self._upload(place, digest, lambda: _Stream(source._download(digest), size))
+    def copy(self, digest: str, size: int, source: Repository, upload_url: str) -> None:
+        self._upload(upload_url, digest, lambda: _Stream(source._download(digest), size))
 
     def upload(self, digest: str, size: int, file: IO[bytes]) -> None:
         def from_the_start() -> _Stream:
@@ -149,7 +153,7 @@ class Repository:
         self._upload(self._start_upload(), digest, from_the_start)
 
     def put(self, image: Image, tag_prefix: str) -> Reference:
-        """Its layers must be there. It gets a tag, since registries clear untagged images away."""
+        """Pushes an image whose layers are uploaded. It is tagged, as registries delete untagged images."""
         config, manifest = encode(image.config), encode(image.manifest)
         self._upload(self._start_upload(), digest_of(config), lambda: config)
         digest = digest_of(manifest)
@@ -159,14 +163,14 @@ class Repository:
         return self.name.at(digest)
 
     def _start_upload(self) -> str:
-        return self._place_in(self._connection.request("POST", "blobs/uploads/"))
+        return self._upload_url_in(self._connection.request("POST", "blobs/uploads/"))
 
-    def _place_in(self, response: requests.Response) -> str:
+    def _upload_url_in(self, response: requests.Response) -> str:
         if "Location" not in response.headers:
             raise ImageError(f"{self.name.host} does not answer as a registry does. Check its address.")
         return urljoin(str(response.url), str(response.headers["Location"]))
 
-    def _upload(self, place: str, digest: str, body: Body) -> None:
-        """In one piece, which is the only way that every registry takes."""
-        url = f"{place}{'&' if '?' in place else '?'}{urlencode({'digest': digest})}"
+    def _upload(self, upload_url: str, digest: str, body: Body) -> None:
+        """Uploads a blob in one request, which is the only way that every registry accepts."""
+        url = f"{upload_url}{'&' if '?' in upload_url else '?'}{urlencode({'digest': digest})}"
         self._connection.request("PUT", url, headers={"Content-Type": "application/octet-stream"}, body=body)

@@ -18,6 +18,7 @@ from .pool import Pool, Shape
 Values = dict[str, Any]  # parsed, by field name
 NamesIn = Callable[[str], Iterable[str]]  # returns the names of the variables that an env file sets
 
+TAKES_BASE = re.compile(r"(?im)^\s*ARG\s+(?-i:BASE)\s*$")  # a Dockerfile with this line builds on --image
 _ADDITIVE = frozenset(each.field for each in flags_of(JobSpec).values() if each.adds)
 _SHAPE = frozenset(each.field for each in flags_of(Shape).values())
 _TRAINING_ROLES = ("primary", "worker")  # --nodes and the shape flags apply only to these
@@ -71,7 +72,7 @@ def _without(values: Mapping[str, Any], keys: Iterable[str]) -> Values:
 def _has_own_base(dockerfile: str) -> bool:
     """Returns whether the Dockerfile names its own base image, and so would ignore --image."""
     try:
-        return not re.search(r"(?im)^\s*ARG\s+(?-i:BASE)\s*$", read_text(Path(dockerfile)))
+        return not TAKES_BASE.search(read_text(Path(dockerfile)))
     except Refused:  # the backend reports an unreadable file
         return False
 

@@ -1,4 +1,4 @@
-"""Object stores. A store's driver is imported on first use, which is never in the kernel."""
+"""Reads and writes object stores. A store's driver is imported on first use, and never in the kernel."""
 
 from .downloads import download
 from .errors import NoBucket, StorageError

@@ -1,4 +1,4 @@
-"""What Azure's blob containers and file shares have in common: credentials, their renewal, and errors."""
+"""Holds what Azure's blob containers and file shares share: credentials, their renewal, and errors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from azure.core import exceptions
 
 from .azure_access import Container, SasProvider
-from .errors import ErrorKind, NoBucket
+from .errors import ErrorKind, NoBucket, Replaced
 from .hosts import is_loopback
 from .store import CONNECT_SECONDS, SILENCE_SECONDS, ObjectStore
 
@@ -21,7 +21,7 @@ logging.getLogger("azure").addHandler(logging.NullHandler())  # else it prints e
 
 T = TypeVar("T")
 
-_PATIENCE = {  # by default the first retry comes after 15 s
+_CLIENT_SETTINGS = {  # by default the first retry comes after 15 s
     "connection_timeout": CONNECT_SECONDS,
     "read_timeout": SILENCE_SECONDS,
     "retry_total": 2,
@@ -32,38 +32,39 @@ _PATIENCE = {  # by default the first retry comes after 15 s
 _MISSING = ("BlobNotFound", "ResourceNotFound", "ParentNotFound")
 
 
-class Replaced(Exception):
-    pass
-
-
 class Anonymous(Exception):
-    pass
+    """Raised when a request needs credentials and there are none."""
 
 
 class AzureStore(ObjectStore):
     scheme: ClassVar[str]
+    advice: ClassVar = {
+        "sign_in": "Run `az login`, or set AZURE_STORAGE_KEY or AZURE_STORAGE_ACCOUNT with "
+        "AZURE_STORAGE_SAS_TOKEN.",
+        "endpoint": "the storage account's name",
+    }
 
     def __init__(self) -> None:
         self._clients: dict[Container, Any] = {}
-        self._borrowed: set[Container] = set()
+        self._from_provider: set[Container] = set()
         self._connecting = threading.Lock()
 
     @abstractmethod
     def client_for(self, container: Container, credential: Any, **settings: Any) -> Any: ...
 
     def call(self, bucket: str, request: Callable[[Any], T]) -> T:
-        """`request` is given the container's client. It is made again if a borrowed signature has expired."""
+        """Calls `request` with the container's client, and again if a provider's signature has expired."""
         container = Container.of(f"{self.scheme}://{bucket}")
         client = self._client(container)
         try:
-            return _asking(container, client, request)
+            return _send(container, client, request)
         except exceptions.HttpResponseError as error:
-            if error.status_code not in (401, 403) or container not in self._borrowed:
+            if error.status_code not in (401, 403) or container not in self._from_provider:
                 raise
-        return _asking(container, self._client(container, expired=client), request)
+        return _send(container, self._client(container, expired=client), request)
 
     def listed(self, bucket: str, listing: Callable[[Any], Any]) -> Iterator[Any]:
-        """Each page is a `call`, since a signature may expire between two."""
+        """Yields a listing's items. Each page is a separate `call`, since a signature may expire midway."""
 
         def page(client: Any) -> tuple[list[Any], str | None]:
             pages = listing(client).by_page(token)
@@ -76,7 +77,7 @@ class AzureStore(ObjectStore):
             if not token:
                 return
 
-    def trouble_behind(self, error: Exception) -> ErrorKind | None:
+    def classify(self, error: Exception) -> ErrorKind | None:
         status = getattr(error, "status_code", None)
         if isinstance(error, Anonymous):
             return ErrorKind.NO_CREDENTIALS
@@ -98,7 +99,7 @@ class AzureStore(ObjectStore):
         with self._connecting:
             if self._clients.get(container) in (None, expired):  # else another thread has renewed it
                 self._clients[container] = self.client_for(
-                    container, self._credential(container), **_PATIENCE
+                    container, self._credential(container), **_CLIENT_SETTINGS
                 )
             return self._clients[container]
 
@@ -107,15 +108,15 @@ class AzureStore(ObjectStore):
             return {"account_name": container.account, "account_key": key}
         if signature := container.signature():
             return signature
-        if borrowed := SasProvider.borrow and SasProvider.borrow(container):
-            self._borrowed.add(container)
-            return borrowed
+        if provided := SasProvider.borrow and SasProvider.borrow(container):
+            self._from_provider.add(container)
+            return provided
         emulated = not container.endpoint.startswith("https:") or is_loopback(container.endpoint)
         return None if emulated else self._identity
 
     @functools.cached_property
     def _identity(self) -> Any:
-        """None if nobody is signed in. A public container can be read all the same."""
+        """The signed-in Azure identity, or None. A public container can be read without one."""
         try:
             from azure.identity import DefaultAzureCredential
 
@@ -126,11 +127,11 @@ class AzureStore(ObjectStore):
         return credential
 
 
-def _asking(container: Container, client: Any, request: Callable[[Any], T]) -> T:
+def _send(container: Container, client: Any, request: Callable[[Any], T]) -> T:
     try:
         return request(client)
     except exceptions.HttpResponseError as error:
-        # Else its text would end in the request's id and the whole XML of the reply.
+        # Drop the request's id and the reply's whole XML from the message.
         error.args, error.response = (re.sub(r"\n(RequestId|Time):.*", "", error.message),), None
         code = getattr(error, "error_code", None)
         if code in ("ContainerNotFound", "ShareNotFound"):

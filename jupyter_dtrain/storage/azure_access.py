@@ -1,4 +1,4 @@
-"""Where an Azure storage account is, and what opens it. Nothing here needs the network or a driver."""
+"""Finds an Azure storage account's endpoint and credentials, without a network or a driver."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NATIONAL_SUFFIXES = {  # by the values of AZUREML_CURRENT_CLOUD
 
 @dataclass(frozen=True)
 class Container:
-    """A blob container or a file share."""
+    """Names a blob container or a file share."""
 
     scheme: str
     name: str
@@ -62,7 +62,7 @@ class Container:
     @property
     def endpoint(self) -> str:
         service, own = SERVICES[self.scheme], self._own_settings()
-        # The same name may be a stranger's in another cloud, and would be sent our signature.
+        # In another Azure cloud, the same account name may belong to a stranger, who would get our token.
         suffix = _NATIONAL_SUFFIXES.get(_variable("AZUREML_CURRENT_CLOUD"), "core.windows.net")
         usual = f"https://{{account}}.{service}.{own.get('endpointsuffix', suffix)}"
         given = os.environ.get(f"AZURE_STORAGE_{service.upper()}_ENDPOINT") or own.get(f"{service}endpoint")
@@ -78,13 +78,13 @@ class Container:
         return key
 
     def signature(self) -> str | None:
-        """Unlike a key it is itself sent, so it is used only where it is known whose it is."""
+        """Returns the SAS token. Unlike a key it is sent as it is, so its account must be known."""
         own = self._own_settings()
-        is_placed = _own_account() or own.get(f"{SERVICES[self.scheme]}endpoint")
-        return own.get("sharedaccesssignature") if is_placed else None
+        has_account = _own_account() or own.get(f"{SERVICES[self.scheme]}endpoint")
+        return own.get("sharedaccesssignature") if has_account else None
 
     def _own_settings(self) -> dict[str, str]:
-        """Those that are meant for one account are never sent to another."""
+        """Returns the environment's credentials and endpoints, unless they are for another account."""
         if _own_account() not in ("", self.account):
             return {}
         variables = {
@@ -95,9 +95,9 @@ class Container:
 
 
 class SasProvider:
-    """A process that can get short-lived credentials, as from a workspace, says here how."""
+    """Lets a process supply short-lived credentials, such as those from an Azure ML workspace."""
 
-    borrow: Callable[[Container], Any] | None = None  # gives a credential as the drivers take it, or None
+    borrow: Callable[[Container], Any] | None = None  # returns a credential for the driver, or None
 
 
 def _own_account() -> str:

@@ -1,4 +1,4 @@
-"""Azure's blob containers, through azure-storage-blob."""
+"""Implements the store for Azure blob containers, with azure-storage-blob."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from azure.core import MatchConditions
 from azure.core.exceptions import ResourceExistsError
 from azure.storage.blob import BlobBlock, ContainerClient, ContentSettings
 
-from .azure import AzureStore, Replaced
+from .azure import AzureStore
 from .azure_access import Container
+from .errors import Replaced
 from .store import CHUNK, Advance, ObjectInfo, md5_of
 
 _MOST_BLOCKS = 50_000
@@ -21,11 +22,8 @@ _MOST_BLOCKS = 50_000
 
 class BlobStore(AzureStore):
     scheme = "az"
-    advice: ClassVar = {
-        "sign_in": "Run `az login`, or set AZURE_STORAGE_KEY or AZURE_STORAGE_ACCOUNT with "
-        "AZURE_STORAGE_SAS_TOKEN.",
-        "grant": "Check the key or signature, or get the role Storage Blob Data Contributor on {bucket}.",
-        "endpoint": "the storage account's name",
+    advice: ClassVar = AzureStore.advice | {
+        "grant": "Check the key or signature, or get the role Storage Blob Data Contributor on {bucket}."
     }
 
     def client_for(self, container: Container, credential: Any, **settings: Any) -> Any:
@@ -33,7 +31,7 @@ class BlobStore(AzureStore):
 
     def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         for blob in self.listed(bucket, lambda client: client.list_blobs(prefix or None, ["metadata"])):
-            # As mounts and Data Lake mark one.
+            # Mounts and Data Lake mark a folder with this metadata.
             is_folder = (blob.metadata or {}).get("hdi_isfolder") == "true"
             yield _entry(bucket, blob.name + "/" * is_folder, blob)
 
@@ -78,13 +76,13 @@ class BlobStore(AzureStore):
         except FileNotFoundError:
             if not key.endswith("/"):
                 raise
-            self.delete(bucket, key[:-1])  # a folder's mark, as `entries` names it
+            self.delete(bucket, key[:-1])  # a folder marker, to whose name `entries` added the slash
         except ResourceExistsError as error:
-            if getattr(error, "error_code", None) != "DirectoryIsNotEmpty":  # its files go at the same time
+            if getattr(error, "error_code", None) != "DirectoryIsNotEmpty":  # its files are being deleted too
                 raise
 
     def bucket_info(self, bucket: str) -> dict[str, Any]:
-        """Only the management API knows an account's region."""
+        """Leaves the location empty, because only the management API knows an account's region."""
         return {
             "name": self.call(bucket, lambda client: client.get_container_properties()).name,
             "location": "",

@@ -1,4 +1,4 @@
-"""Azure's file shares, through azure-storage-file-share. They have real folders, which are made as needed."""
+"""Implements the store for Azure file shares. Unlike buckets they have real folders, which it creates."""
 
 from __future__ import annotations
 
@@ -14,21 +14,19 @@ from typing import IO, Any, ClassVar
 from azure.core.exceptions import AzureError, ResourceExistsError
 from azure.storage.fileshare import ContentSettings, ShareClient
 
-from .azure import Anonymous, AzureStore, Replaced
+from .azure import Anonymous, AzureStore
 from .azure_access import Container
+from .errors import Replaced
 from .store import Advance, ObjectInfo, md5_of
 
 _RANGE = 4 << 20  # the most that one request may write
-_DRAFT = re.compile(r"\.dtrain-[0-9a-f]{16}\.part")
+_PARTIAL = re.compile(r"\.dtrain-[0-9a-f]{16}\.part")
 
 
 class ShareStore(AzureStore):
     scheme = "azfile"
-    advice: ClassVar = {
-        "sign_in": "Run `az login`, or set AZURE_STORAGE_KEY or AZURE_STORAGE_ACCOUNT with "
-        "AZURE_STORAGE_SAS_TOKEN.",
-        "grant": "Check the key or signature, or get Storage File Data Privileged Contributor on {bucket}.",
-        "endpoint": "the storage account's name",
+    advice: ClassVar = AzureStore.advice | {
+        "grant": "Check the key or signature, or get Storage File Data Privileged Contributor on {bucket}."
     }
 
     def client_for(self, container: Container, credential: Any, **settings: Any) -> Any:
@@ -52,7 +50,7 @@ class ShareStore(AzureStore):
             key = f"{folder}/{item.name}" if folder else item.name
             if item.is_directory:
                 yield from self.entries(bucket, f"{key}/")
-            elif not _DRAFT.fullmatch(item.name):
+            elif not _PARTIAL.fullmatch(item.name):
                 yield ObjectInfo(bucket, key, item.size, version=(item.etag or "").strip('"'))
 
     def entry(self, bucket: str, key: str) -> ObjectInfo:
@@ -84,11 +82,11 @@ class ShareStore(AzureStore):
         self.call(bucket, lambda share: share.get_file_client(key).delete_file())
 
     def bucket_info(self, bucket: str) -> dict[str, Any]:
-        """Only the management API knows an account's region."""
+        """Leaves the location empty, because only the management API knows an account's region."""
         return {"name": self.call(bucket, lambda share: share.get_share_properties()).name, "location": ""}
 
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
-        """A listing has no checksums."""
+        """Fetches the checksum if `entry` came from a listing, which has none."""
         return (entry.checksum or self.entry(entry.bucket, entry.key).checksum) == md5_of(file).hex()
 
     def _get(self, bucket: str, key: str, **part: int) -> tuple[bytes, str]:
@@ -101,13 +99,13 @@ class ShareStore(AzureStore):
     def _send(
         self, bucket: str, key: str, stream: IO[bytes], size: int, checksum: bytes, advance: Advance
     ) -> None:
-        """A file has its full size from the start, so it is filled under another name."""
+        """Uploads under a temporary name and renames, since a new file has its full size from the start."""
         folder = key.rpartition("/")[0]
-        draft = f"{folder}/.dtrain-{os.urandom(8).hex()}.part".lstrip("/")
+        partial = f"{folder}/.dtrain-{os.urandom(8).hex()}.part".lstrip("/")
 
         def ask(method: str, *arguments: Any, **keywords: Any) -> None:
             self.call(
-                bucket, lambda share: getattr(share.get_file_client(draft), method)(*arguments, **keywords)
+                bucket, lambda share: getattr(share.get_file_client(partial), method)(*arguments, **keywords)
             )
 
         settings = ContentSettings(content_md5=bytearray(checksum))

@@ -1,4 +1,4 @@
-"""This machine's copies of what is in a store, which its jobs and their nodes share."""
+"""Keeps local copies of a store's objects, which all jobs and nodes on this machine share."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from .downloads import Download, places_for
+from .downloads import Download, targets_for
 from .location import Location
 from .parallel import Progress
 from .store import ObjectInfo
@@ -18,33 +18,31 @@ from .store import ObjectInfo
 
 @contextlib.contextmanager
 def cached(location: Location, cache: Path, progress: Progress | None = None) -> Iterator[Path]:
-    """An exact copy, which is brought up to date first, and which nobody changes during the block."""
+    """Updates the local copy of a location and yields its path. It is locked during the block."""
     home = cache / hashlib.sha256(location.uri.encode()).hexdigest()[:24]
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    copy, ledger = home / "files" / "copy", home / "ledger.json"
+    copy, index = home / "files" / "copy", home / "ledger.json"
     with open(home / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        wanted = places_for(location, copy)
+        wanted = targets_for(location, copy)
         _remove_all_but(wanted, copy.parent)
-        known = _read(ledger)  # spares reading every file for its checksum
-        stale = {
-            place: each for place, each in wanted.items() if known.get(str(place)) != _stamp(place, each)
-        }
+        known = _read(index)  # avoids reading every file for its checksum
+        stale = {path: each for path, each in wanted.items() if known.get(str(path)) != _stamp(path, each)}
         if stale:
             Download(location, stale, progress, overwrite=True).run()
-            ledger.write_text(json.dumps({str(place): _stamp(place, each) for place, each in wanted.items()}))
+            index.write_text(json.dumps({str(path): _stamp(path, each) for path, each in wanted.items()}))
         yield copy
 
 
-def _stamp(place: Path, entry: ObjectInfo) -> str:
-    """Changes if either the object or the file does."""
-    file = (place.stat().st_size, place.stat().st_mtime_ns) if place.exists() else None
+def _stamp(path: Path, entry: ObjectInfo) -> str:
+    """Returns a string that changes when either the object or its local file does."""
+    file = (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
     return f"{entry.version} {entry.checksum} {file}"
 
 
-def _read(ledger: Path) -> dict[str, str]:
+def _read(index: Path) -> dict[str, str]:
     try:
-        return dict(json.loads(ledger.read_bytes()))
+        return dict(json.loads(index.read_bytes()))
     except (OSError, ValueError):
         return {}
 

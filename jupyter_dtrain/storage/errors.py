@@ -1,4 +1,4 @@
-"""What can go wrong with a store, in the same words whichever driver met it."""
+"""Defines the storage errors, which read the same for every driver."""
 
 from __future__ import annotations
 
@@ -14,10 +14,16 @@ class StorageError(DTrainError):
 
 
 class NoBucket(StorageError):
-    pass
+    """Raised when the bucket, container or share does not exist."""
+
+
+class Replaced(Exception):
+    """Raised inside a store when an object is replaced or deleted while it is being read."""
 
 
 class ErrorKind(enum.Enum):
+    """Classifies a driver's error. Each value is the message, which `ObjectStore.advice` fills in."""
+
     NO_CREDENTIALS = "There are no credentials for {uri}. {sign_in}"
     EXPIRED = "The credentials for {uri} have expired. {sign_in}"
     DENIED = "Access to {uri} was denied. {grant}"

@@ -1,4 +1,4 @@
-"""Google Cloud Storage, through gcsfs."""
+"""Implements the store for Google Cloud Storage, with gcsfs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ import aiohttp
 import google.auth.exceptions
 import requests
 
-from .errors import ErrorKind
+from .errors import ErrorKind, Replaced
 from .store import (
     CHUNK,
     CONNECT_SECONDS,
@@ -30,7 +30,7 @@ from .store import (
     md5_of,
 )
 
-# Read on import. The experimental file system adds gRPC clients, which ignore STORAGE_EMULATOR_HOST.
+# gcsfs reads this on import. Its experimental file system has gRPC clients that ignore STORAGE_EMULATOR_HOST.
 os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
 
 from gcsfs import retry
@@ -49,16 +49,14 @@ _OUTAGES = (
 
 class _FileSystem(GCSFileSystem):  # type: ignore[misc]
     cachable = False
-    # The driver's six tries take over half a minute, and it has no setting for them.
-    _request = retry.retry_request(retries=3)(inspect.unwrap(GCSFileSystem._request))
+    # gcsfs tries six times, for over half a minute, and has no setting for that. pyproject.toml bounds the
+    # version for this private method, but a node may have any, and without the method it keeps the six.
+    if hasattr(GCSFileSystem, "_request") and hasattr(retry, "retry_request"):
+        _request = retry.retry_request(retries=3)(inspect.unwrap(GCSFileSystem._request))
 
 
 class _NoBucket(Exception):
-    pass
-
-
-class _Replaced(Exception):
-    pass
+    """Raised for a 404 that can only mean a missing bucket."""
 
 
 class GoogleStore(ObjectStore):
@@ -82,18 +80,18 @@ class GoogleStore(ObjectStore):
     def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         token = None
         while True:
-            with _needing_only_the_bucket():
+            with _no_bucket_on_404():
                 page = self._json("b/{}/o", bucket, prefix=prefix or None, pageToken=token)
             yield from (_entry(bucket, item) for item in page.get("items", ()))
             if not (token := page.get("nextPageToken")):
                 return
 
     def entry(self, bucket: str, key: str) -> ObjectInfo:
-        with self._needing_an_object(bucket):
+        with self._checking_bucket_on_404(bucket):
             return _entry(bucket, self._json("b/{}/o/{}", bucket, key))
 
     def read(self, bucket: str, key: str) -> bytes:
-        with self._needing_an_object(bucket):
+        with self._checking_bucket_on_404(bucket):
             return self._media(bucket, key)
 
     def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
@@ -101,12 +99,12 @@ class GoogleStore(ObjectStore):
         try:
             return self._media(entry.bucket, entry.key, generation=entry.version, headers=headers)
         except FileNotFoundError:
-            raise _Replaced(f"generation {entry.version} is gone") from None
+            raise Replaced(f"generation {entry.version} is gone") from None
 
     def write(self, bucket: str, key: str, content: bytes) -> None:
         # Below `chunksize` the driver sends a MIME message, where a final CR runs into the boundary.
         chunksize = min(len(content), CHUNK) if content.endswith(b"\r") else CHUNK
-        with _needing_only_the_bucket():
+        with _no_bucket_on_404():
             self._fs.pipe_file(f"{bucket}/{key}", content, chunksize=chunksize, **_upload_options(key))
 
     def put(self, bucket: str, key: str, file: Path, advance: Advance) -> None:
@@ -115,25 +113,25 @@ class GoogleStore(ObjectStore):
             advance(size)
             return
         options = {**_upload_options(key), "chunksize": CHUNK, "callback": as_callback(advance)}
-        with _needing_only_the_bucket():
+        with _no_bucket_on_404():
             self._fs.put_file(str(file), f"{bucket}/{key}", **options)
 
     def delete(self, bucket: str, key: str) -> None:
         self._fs.call("DELETE", "b/{}/o/{}", bucket, key)
 
     def bucket_info(self, bucket: str) -> dict[str, Any]:
-        with _needing_only_the_bucket():
+        with _no_bucket_on_404():
             return self._json("b/{}", bucket)
 
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         kind, _, checksum = entry.checksum.partition(":")
         return base64.b64decode(checksum) == (md5_of(file) if kind == "md5Hash" else _crc32c_of(file))
 
-    def trouble_behind(self, error: Exception) -> ErrorKind | None:
+    def classify(self, error: Exception) -> ErrorKind | None:
         status = error.code if isinstance(error, retry.HttpError) else None
         if isinstance(error, _NoBucket):
             return ErrorKind.NO_BUCKET
-        if isinstance(error, _Replaced):
+        if isinstance(error, Replaced):
             return ErrorKind.CHANGED
         if status == 401 or str(error).startswith("Forbidden: "):
             if self._fs.credentials.token == "anon":
@@ -155,20 +153,20 @@ class GoogleStore(ObjectStore):
         return bytes(content)
 
     @contextlib.contextmanager
-    def _needing_an_object(self, bucket: str) -> Iterator[None]:
-        """The driver reports a missing bucket as a missing object, so the bucket is looked for, once."""
+    def _checking_bucket_on_404(self, bucket: str) -> Iterator[None]:
+        """Checks once that the bucket exists, since gcsfs reports a missing bucket as a missing object."""
         try:
             yield
         except FileNotFoundError:
             if bucket not in self._known_buckets:
-                with _needing_only_the_bucket():
+                with _no_bucket_on_404():
                     self._json("b/{}/o", bucket, maxResults="1")
                 self._known_buckets.add(bucket)
             raise
 
 
 @contextlib.contextmanager
-def _needing_only_the_bucket() -> Iterator[None]:
+def _no_bucket_on_404() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 
 def is_loopback(address: str | None) -> bool:
-    """Of a URL, or of HOST[:PORT]."""
+    """Returns whether a URL, or HOST[:PORT], names this machine's loopback interface."""
     try:
         host = urlsplit(address if address and "://" in address else f"//{address or ''}").hostname
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback

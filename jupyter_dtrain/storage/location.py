@@ -1,4 +1,4 @@
-"""A place in an object store: an object, or all the objects under a name."""
+"""Defines `Location`, through which all other code uses an object store."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _SMALL_REQUESTS_AT_ONCE = 16
 
 
 class Location:
-    """Making and joining these needs no driver. Every call asks the store, and may raise `StorageError`."""
+    """Names an object, or all the objects under a prefix.
+
+    Creating and joining locations needs no driver. Each method asks the store, and may raise `StorageError`.
+    """
 
     def __init__(self, uri: str) -> None:
         scheme, self.bucket, key = schemes.split(uri)
@@ -42,12 +45,12 @@ class Location:
         return self.uri.rpartition("/")[2]
 
     def read(self) -> bytes:
-        """Raises `FileNotFoundError` if there is no such object."""
+        """Returns the object's content. Raises `FileNotFoundError` if there is no such object."""
         with self.connected() as store:
             try:
                 return store.read(self.bucket, self.key)
             except FileNotFoundError as error:
-                if store.trouble_behind(error):
+                if store.classify(error):
                     raise
                 raise FileNotFoundError(f"There is no {self}.") from None
 
@@ -56,46 +59,46 @@ class Location:
             store.write(self.bucket, self.key, content)
 
     def exists(self) -> bool:
-        """Whether there is an object of this name, or any under it."""
+        """Returns whether there is an object of this name, or any under it."""
         if self.entry():
             return True
         with self.connected() as store:
             return any(store.entries(self.bucket, self._prefix)) or not self.key
 
     def has_files(self) -> bool:
-        """Tells whether more is here than the empty objects by which consoles and mounts mark folders."""
+        """Returns whether anything is here besides folder markers, which are empty objects."""
         with self.connected() as store:
             if any(entry.size for entry in store.entries(self.bucket, self._prefix)):
                 return True
         return bool(self.entries() or self.entry())
 
     def is_object(self) -> bool:
-        """An empty one with others under its name is no object, but a folder's mark."""
+        """Returns whether this is one object. An empty object with others under it is a folder marker."""
         entry = self.entry()
         return bool(entry and (entry.size or not self.entries()))
 
     def sizes(self) -> dict[str, int]:
-        """Of the objects under this name, at any depth, by their names from here on."""
+        """Returns the sizes of the objects under this name, at any depth, by relative name."""
         return {name: entry.size for name, entry in self.entries().items()}
 
     def remove(self) -> None:
-        """The object of this name and all under it, if there are any."""
+        """Deletes the object of this name and all under it, if there are any."""
         with self.connected() as store:
 
             def delete(entry: ObjectInfo) -> None:
                 with contextlib.suppress(FileNotFoundError):
                     store.delete(entry.bucket, entry.key)
 
-            doomed = [*store.entries(self.bucket, self._prefix), *filter(None, [self.entry()])]
-            TransferPool().map(delete, doomed, _SMALL_REQUESTS_AT_ONCE)
+            objects = [*store.entries(self.bucket, self._prefix), *filter(None, [self.entry()])]
+            TransferPool().map(delete, objects, _SMALL_REQUESTS_AT_ONCE)
 
     def bucket_info(self) -> dict[str, Any]:
-        """The store's own description, with at least `name` and `location`."""
+        """Returns the store's description of the bucket, which has at least `name` and `location`."""
         with self.connected() as store:
             return store.bucket_info(self.bucket)
 
     def entry(self) -> ObjectInfo | None:
-        """The object of exactly this name."""
+        """Returns the details of the object with exactly this name, or None."""
         if not self.key:
             return None
         with self.connected() as store:
@@ -105,7 +108,7 @@ class Location:
                 return None
 
     def entries(self) -> dict[str, ObjectInfo]:
-        """As `sizes`. The empty objects by which consoles and mounts mark folders are left out."""
+        """Returns the objects under this name, by relative name, without folder markers."""
         with self.connected() as store:
             found = {each.key[len(self._prefix) :]: each for each in store.entries(self.bucket, self._prefix)}
         folders = {name.rpartition("/")[0] for name in found}
@@ -121,9 +124,9 @@ class Location:
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[ObjectStore]:
-        """The store, whose errors in the block become a `StorageError` about this location."""
+        """Yields the store, and turns its errors in the block into a `StorageError` about this location."""
         store = schemes.store_of(self.uri)
-        with store.explaining(self.uri, self.bucket):
+        with store.translating_errors(self.uri, self.bucket):
             yield store
 
     @property

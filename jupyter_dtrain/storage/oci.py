@@ -1,4 +1,4 @@
-"""OCI Object Storage, through Oracle's SDK. A bucket is written BUCKET@NAMESPACE."""
+"""Implements the store for OCI Object Storage, with Oracle's SDK. A bucket is written BUCKET@NAMESPACE."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .store import CHUNK, Advance, ObjectInfo, ObjectStore, chunks_of, md5_of
 _MOST_PARTS = 10_000
 _SMALLEST_PART = 10 << 20
 _PARTS_AT_ONCE = 4
-_OUR_CHECKSUM = "opc-meta-md5"  # since an object that came in parts has none of the whole
+_OUR_CHECKSUM = "opc-meta-md5"  # OCI keeps no checksum of the whole for a multipart upload
 
 
 class OciStore(ObjectStore):
@@ -83,7 +83,7 @@ class OciStore(ObjectStore):
             parts = TransferPool().map(send, list(range(1, math.ceil(size / part_size) + 1)), _PARTS_AT_ONCE)
             self._call("commit_multipart_upload", bucket, key, upload, {"partsToCommit": parts})
         except BaseException:
-            with contextlib.suppress(ServiceError, OSError):  # parts are billed until then
+            with contextlib.suppress(ServiceError, OSError):  # parts are billed until the upload is aborted
                 self._call("abort_multipart_upload", bucket, key, upload)
             raise
 
@@ -99,7 +99,7 @@ class OciStore(ObjectStore):
             return entry.checksum == md5
         return bool(self._call("head_object", entry.bucket, entry.key).headers.get(_OUR_CHECKSUM) == md5)
 
-    def trouble_behind(self, error: Exception) -> ErrorKind | None:
+    def classify(self, error: Exception) -> ErrorKind | None:
         if not isinstance(error, ServiceError):
             return ErrorKind.UNREACHABLE if isinstance(error, BaseRequestException) else None
         if error.status == 401 and self._identity.auth != oci_login.CONFIG_FILE:

@@ -1,4 +1,4 @@
-"""Who we are to Oracle's services, by the variables of its own command. Only `connect` imports the SDK."""
+"""Finds the user's OCI credentials, by the same variables as the `oci` command. It imports the SDK lazily."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ class Identity:
     who: str
     config: dict[str, Any]
     signer: Any
-    sign_in: str  # what to do if Oracle does not accept it
+    sign_in: str  # advice for when Oracle rejects these credentials
 
     @property
     def region(self) -> str:
         return str(self.config["region"])
 
     def client(self, kind: Any, endpoint: str | None, silence: float = SILENCE_SECONDS) -> Any:
-        """Its replies are plain JSON, and it gives up within seconds, where the SDK would take minutes."""
+        """Creates an SDK client that replies in plain JSON and fails in seconds, not the default minutes."""
         import oci
 
         retries = oci.retry.RetryStrategyBuilder(
@@ -71,7 +71,7 @@ def settings_in(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def connect() -> Identity:
-    """Reads the files anew, so it finds a refreshed token. Raises `StorageError`."""
+    """Loads the credentials again at each call, so that it finds a refreshed token. Raises `StorageError`."""
     import oci
 
     settings = settings_in(os.environ)
@@ -89,11 +89,11 @@ def connect() -> Identity:
     except (oci.exceptions.ClientError, OSError, ValueError, KeyError, configparser.Error) as error:
         if auth == RESOURCE_PRINCIPAL:
             raise StorageError(
-                f"There are no resource-principal credentials here: {_told(error)}.\nOnly OCI's own notebook "
-                "sessions and jobs have them. Elsewhere use --auth config-file."
+                f"There are no resource-principal credentials here: {_cause(error)}.\nOnly OCI's own "
+                "notebook sessions and jobs have them. Elsewhere use --auth config-file."
             ) from None
         raise StorageError(
-            f"The OCI credentials in {file}, profile {profile}, can't be used: {_told(error)}.\n"
+            f"The OCI credentials in {file}, profile {profile}, can't be used: {_cause(error)}.\n"
             "Make them with `oci setup config` or `oci session authenticate`."
         ) from None
 
@@ -124,10 +124,10 @@ def _from_profile(file: str, profile: str, auth: str | None, region: str | None)
     return Identity(CONFIG_FILE, who, config, oci.signer.Signer.from_config(config), advice)
 
 
-def _told(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"it has no {error.args[0]}"
-    if isinstance(error, configparser.Error):  # its text would quote a line, which may hold a pass phrase
+    if isinstance(error, configparser.Error):  # its message would quote a line, which may hold a pass phrase
         return "it is not a well-formed config file"
     if isinstance(faults := getattr(error, "errors", None), dict):
         return ", ".join(f"{key} is {fault}" for key, fault in faults.items())

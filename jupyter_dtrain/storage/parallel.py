@@ -1,4 +1,4 @@
-"""Many requests at once, with their progress, and a quick stop at the first error or an interrupt."""
+"""Runs many requests in threads, reports their progress, and stops them at the first error or interrupt."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Progress = Callable[[int, int], object]  # bytes done, skipped ones included, and bytes in all
+Progress = Callable[[int, int], object]  # called with the bytes done or skipped, and the total
 
 _TICK_SECONDS = 0.2
 
@@ -19,16 +19,16 @@ _TICK_SECONDS = 0.2
 class Transferred:
     copied: int  # files
     skipped: int  # files that were there already
-    bytes: int  # in those that were copied
-    beside: dict[str, str] = field(default_factory=dict)  # paths that were taken, and those used instead
+    bytes: int  # in the files that were copied
+    beside: dict[str, str] = field(default_factory=dict)  # maps each taken path to the one used instead
 
 
 class _Stopped(Exception):
-    """Unwinds a worker whose work is no longer wanted."""
+    """Raised in a worker to stop it, once another has failed."""
 
 
 class TransferPool:
-    """Threads that work on one task. Progress is reported in the thread that made the crew."""
+    """Runs one transfer in threads. Progress is reported in the thread that created the pool."""
 
     def __init__(self, total: int = 0, progress: Progress | None = None) -> None:
         self._done, self._total, self._progress = 0, total, progress
@@ -37,28 +37,28 @@ class TransferPool:
         self._failures: list[BaseException] = []
 
     def advance(self, size: int) -> None:
-        """Count bytes as done. This is also where a worker is stopped."""
+        """Counts bytes as done. Raises `_Stopped` in the calling worker if another has failed."""
         with self._lock:
             self._done += size
         if self._failures:
             raise _Stopped
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item], width: int = 8) -> list[Result]:
-        """Results are in the order of the items. A worker may call this too."""
+        """Returns the result of `work` for each item, in order. A worker may call this too."""
         results: list[Any] = [None] * len(items)
-        turns = iter(range(len(items)))  # shared, as a future for each of a million files would be heavy
+        indexes = iter(range(len(items)))  # shared: a future for each of a million files would be heavy
 
         def serve() -> None:
             try:
-                for turn in turns:
+                for index in indexes:
                     self.advance(0)
-                    results[turn] = work(items[turn])
+                    results[index] = work(items[index])
             except Exception as error:
                 self._failures.append(error)
 
-        with ThreadPoolExecutor(width) as pool:
+        with ThreadPoolExecutor(width) as threads:
             try:
-                workers = [pool.submit(serve) for _ in items[:width]]
+                workers = [threads.submit(serve) for _ in items[:width]]
                 while wait(workers, _TICK_SECONDS).not_done:
                     self._report()
             except BaseException as error:
@@ -75,6 +75,6 @@ class TransferPool:
 
 
 def summed(copied_sizes: Sequence[int | None]) -> Transferred:
-    """None stands for a file that was skipped."""
+    """Totals a transfer from each file's size, where None stands for a file that was skipped."""
     sizes = [size for size in copied_sizes if size is not None]
     return Transferred(len(sizes), len(copied_sizes) - len(sizes), sum(sizes))

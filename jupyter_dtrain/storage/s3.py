@@ -1,4 +1,4 @@
-"""S3 and the stores that speak its protocol, through s3fs."""
+"""Implements the store for S3 and compatible services, with s3fs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .store import (
     md5_of,
 )
 
-# The last is OpenShift's.
+# OpenShift sets the last of these.
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT")
 _MOST_PARTS = 10_000
 _OUR_CHECKSUM = "md5"  # in an object's metadata, since the ETag of an encrypted one is no checksum
@@ -80,17 +80,17 @@ class S3Store(ObjectStore):
                 "max_pool_connections": 32,
             },
         )
-        self._fs.retries = 1  # botocore's are enough, and the two would multiply
+        self._fs.retries = 1  # botocore's retries are enough, and the two would multiply
 
     def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
-        onward: dict[str, str] = {}
+        next_page: dict[str, str] = {}
         while True:
-            page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **onward)
+            page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **next_page)
             for item in page.get("Contents", ()):
                 yield _entry(bucket, item["Key"], item["Size"], item["ETag"])
             if not page.get("IsTruncated"):
                 return
-            onward = {"ContinuationToken": page["NextContinuationToken"]}
+            next_page = {"ContinuationToken": page["NextContinuationToken"]}
 
     def entry(self, bucket: str, key: str) -> ObjectInfo:
         head = self._fs.call_s3("head_object", Bucket=bucket, Key=key)
@@ -135,13 +135,13 @@ class S3Store(ObjectStore):
         part_size = self._fs.call_s3("head_object", **where, PartNumber=1)["ContentLength"]
         return entry.checksum == _multipart_etag(file, part_size or 1)
 
-    def trouble_behind(self, error: Exception) -> ErrorKind | None:
+    def classify(self, error: Exception) -> ErrorKind | None:
         if not isinstance(error.__cause__, botocore.exceptions.ClientError):
-            return next((trouble for classes, trouble in _BY_CLASS if isinstance(error, classes)), None)
+            return next((kind for classes, kind in _BY_CLASS if isinstance(error, classes)), None)
         reply = error.__cause__.response
         status = reply["ResponseMetadata"]["HTTPStatusCode"]
-        if trouble := _BY_CODE.get(reply["Error"].get("Code")):
-            return trouble
+        if kind := _BY_CODE.get(reply["Error"].get("Code")):
+            return kind
         if status in (401, 403):
             return ErrorKind.NO_CREDENTIALS if self._fs.anon else ErrorKind.DENIED
         if status in (408, 429) or status >= 500:

@@ -1,4 +1,4 @@
-"""The kinds of store, and what can be said of a URI with no network and no driver."""
+"""Lists the kinds of object store, checks URIs without a network or a driver, and opens the stores."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BUCKET = re.compile(r"\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
 class Scheme:
     store: str  # "module.Class" in this package
     driver: str  # the package that it needs, as pip names it
-    variables: tuple[str, ...]  # how the names of those that configure the driver start
+    variables: tuple[str, ...]  # prefixes of the environment variables that configure the driver
 
 
 SCHEMES = {
@@ -46,12 +46,12 @@ def is_uri(text: str) -> bool:
 def is_installed(driver: str) -> bool:
     try:
         return importlib.util.find_spec(_IMPORTED_AS.get(driver, driver)) is not None
-    except ModuleNotFoundError:  # not even the package above it
+    except ModuleNotFoundError:  # its parent package is missing too
         return False
 
 
 def problem_with(uri: str) -> str | None:
-    """Why this Python can't use the URI, with the fix."""
+    """Returns why this Python can't use the URI, with the fix, or None."""
     try:
         driver = scheme_of(uri).driver
     except StorageError as error:
@@ -62,7 +62,7 @@ def problem_with(uri: str) -> str | None:
 
 
 def split(uri: str) -> tuple[str, str, str]:
-    """Scheme, bucket and key. Unlike in a URL, `?`, `#` and `%` are part of the name."""
+    """Returns a URI's scheme, bucket and key. Unlike in a URL, `?`, `#` and `%` are part of the key."""
     known = " or ".join(f"{name}://BUCKET/PATH" for name in SCHEMES)
     if not (match := _URI.fullmatch(uri)):
         raise StorageError(f"{uri} is not in an object store. Write {known}.")
@@ -81,7 +81,7 @@ def scheme_of(uri: str) -> Scheme:
 
 
 def store_of(uri: str) -> ObjectStore:
-    """One connection for each kind of store, for as long as its variables stay the same."""
+    """Returns the store for a URI. One connection for each scheme is reused until its variables change."""
     scheme = scheme_of(uri)
     settings = {name: value for name, value in os.environ.items() if name.startswith(scheme.variables)}
     with _connecting:

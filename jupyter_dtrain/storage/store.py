@@ -1,7 +1,7 @@
-"""What each kind of store provides.
+"""Defines the interface that each kind of object store implements.
 
-Keys are literal and nothing is cached. fsspec's `find`, `get` and `rm` give neither, so the stores send
-those requests themselves, through their driver's connection.
+Keys must be taken literally, and nothing may be cached. fsspec's `find`, `get` and `rm` break both rules, so
+the stores send those requests themselves, through their driver's connection.
 """
 
 from __future__ import annotations
@@ -19,25 +19,25 @@ from .errors import ErrorKind, NoBucket, StorageError
 CHUNK = 8 << 20  # the most that one request carries
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 20
 
-Advance = Callable[[int], None]  # is told of each number of bytes that has been moved
+Advance = Callable[[int], None]  # called with each number of bytes that has been transferred
 
 
 @dataclass(frozen=True)
 class ObjectInfo:
-    """An object, as it was when it was listed."""
+    """Describes an object as it was when it was listed."""
 
     bucket: str
     key: str
     size: int
     version: str
-    checksum: str = ""  # in the store's own terms
+    checksum: str = ""  # the format depends on the store
     seekable: bool = True
 
 
 class ObjectStore(ABC):
-    """A missing object is a `FileNotFoundError`. Other errors are the driver's, until `explaining`."""
+    """Wraps a driver. A missing object raises `FileNotFoundError`, and other errors are the driver's own."""
 
-    advice: ClassVar[dict[str, str]]  # for the blanks in `ErrorKind`
+    advice: ClassVar[dict[str, str]]  # fills the placeholders in `ErrorKind`'s messages
     stale = False  # a new connection may find better credentials
 
     @abstractmethod
@@ -51,14 +51,14 @@ class ObjectStore(ABC):
 
     @abstractmethod
     def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
-        """Of that version of the object and no other."""
+        """Returns a byte range of exactly this version of the object."""
 
     @abstractmethod
     def write(self, bucket: str, key: str, content: bytes) -> None: ...
 
     @abstractmethod
     def put(self, bucket: str, key: str, file: Path, advance: Advance) -> None:
-        """The object appears whole or not at all."""
+        """Uploads a file. The object appears whole or not at all."""
 
     @abstractmethod
     def delete(self, bucket: str, key: str) -> None: ...
@@ -68,27 +68,28 @@ class ObjectStore(ABC):
 
     @abstractmethod
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
-        """Whether a checksum proves it. Their sizes are known to be equal."""
+        """Returns whether a checksum proves the object equal to a file of the same size."""
 
     @abstractmethod
-    def trouble_behind(self, error: Exception) -> ErrorKind | None:
-        """None for an error that is not the store's, such as a full disk."""
+    def classify(self, error: Exception) -> ErrorKind | None:
+        """Returns the kind of a driver's error, or None for another error, such as a full disk."""
 
     @contextlib.contextmanager
-    def explaining(self, uri: str, bucket: str) -> Iterator[None]:
+    def translating_errors(self, uri: str, bucket: str) -> Iterator[None]:
+        """Turns a driver's error in the block into a `StorageError` that gives advice."""
         try:
             yield
         except Exception as error:
-            if (trouble := self.trouble_behind(error)) is None:
+            if (kind := self.classify(error)) is None:
                 raise
-            if trouble in (ErrorKind.NO_CREDENTIALS, ErrorKind.EXPIRED, ErrorKind.DENIED):
+            if kind in (ErrorKind.NO_CREDENTIALS, ErrorKind.EXPIRED, ErrorKind.DENIED):
                 self.stale = True
             advice = {blank: text.format(bucket=bucket) for blank, text in self.advice.items()}
-            message = trouble.value.format(uri=uri, bucket=bucket, **advice)
-            if trouble is ErrorKind.NO_BUCKET:
+            message = kind.value.format(uri=uri, bucket=bucket, **advice)
+            if kind is ErrorKind.NO_BUCKET:
                 raise NoBucket(message) from error
             message += f"\nThe driver says: {' '.join(str(error).split())[:400] or type(error).__name__}"
-            raise StorageError(message, permanent=trouble.permanent) from error
+            raise StorageError(message, permanent=kind.permanent) from error
 
 
 def chunks_of(file: Path, start: int = 0, size: int | None = None) -> Iterator[bytes]:
@@ -108,13 +109,14 @@ def md5_of(file: Path, start: int = 0, size: int | None = None) -> bytes:
 
 
 def as_callback(advance: Advance) -> Any:
+    """Adapts `advance` to an fsspec callback, which reports running totals."""
     from fsspec.callbacks import Callback
 
-    told = 0
+    reported = 0
 
-    def tell(size: int, value: int) -> None:
-        nonlocal told
-        advance(value - told)
-        told = value
+    def report(size: int, value: int) -> None:
+        nonlocal reported
+        advance(value - reported)
+        reported = value
 
-    return Callback(hooks={"advance": tell})
+    return Callback(hooks={"advance": report})

@@ -1,4 +1,4 @@
-"""Copies a file or a tree to a store."""
+"""Uploads a file or a folder to an object store."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from .store import ObjectInfo
 
 
 def upload(path: str | Path, location: Location, progress: Progress | None = None) -> Transferred:
-    """A file becomes the object at `location`, and a folder's files go under it."""
+    """Copies a file to the object at `location`, or a folder's files to objects under it."""
     try:
         files = _pair(Path(path), location)
-        crew = TransferPool(sum(file.stat().st_size for file, _, _ in files), progress)
-        return summed(crew.map(lambda each: _send(*each, crew), files))
+        pool = TransferPool(sum(file.stat().st_size for file, _, _ in files), progress)
+        return summed(pool.map(lambda each: _send(*each, pool), files))
     except OSError as error:
         problem = f"{error.filename or path} can't be read: {error.strerror or error}"
         raise StorageError(f"{problem}. Check the path.") from error
 
 
 def _pair(path: Path, location: Location) -> list[tuple[Path, Location, ObjectInfo | None]]:
-    """Each file, where it goes, and what is there now."""
+    """Returns each file with its destination, and the object that is there now, if any."""
     if not path.is_dir():
         if not location.key:
             raise StorageError(f"{location} is a bucket. Name the object, as in {location / path.name}.")
@@ -34,25 +34,25 @@ def _pair(path: Path, location: Location) -> list[tuple[Path, Location, ObjectIn
     return [(file, location / name, present.get(name)) for name, file in files.items()]
 
 
-def _send(file: Path, target: Location, present: ObjectInfo | None, crew: TransferPool) -> int | None:
+def _send(file: Path, target: Location, present: ObjectInfo | None, pool: TransferPool) -> int | None:
     size = file.stat().st_size
     if present and target.has_content_of(file, present):
-        crew.advance(size)
+        pool.advance(size)
         return None
     with target.connected() as store:
-        store.put(target.bucket, target.key, file, crew.advance)
+        store.put(target.bucket, target.key, file, pool.advance)
     return size
 
 
 def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed."""
+    """Yields the files in a folder at any depth, following links."""
     real = folder.resolve()
     if real in above:  # a link back to a folder that is being walked
         return
     for path in sorted(folder.iterdir()):
         if path.is_dir():
             yield from files_under(path, above | {real})
-        elif path.is_file() or not path.exists():  # a broken link is reported; a socket is no data
+        elif path.is_file() or not path.exists():  # a broken link fails later; a socket is skipped
             yield path
 
 

@@ -1,6 +1,8 @@
 """Each failure says its cause and its fix, and whether trying again can help."""
 
 import socket
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -94,3 +96,8 @@ def test_a_store_that_is_down(monkeypatch, place, capfd):
         said, permanent = error_of(place.sizes)
     assert "can't be reached" in said and not permanent
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_the_google_store_loads_with_a_gcsfs_that_lacks_its_private_method():
+    code = "import gcsfs.core; del gcsfs.core.GCSFileSystem._request; import jupyter_dtrain.storage.gcs"
+    subprocess.run([sys.executable, "-c", code], check=True)

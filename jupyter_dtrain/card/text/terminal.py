@@ -7,6 +7,7 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 
+from ... import wording
 from ...escapes import COLOUR, uncoloured
 from ..content import phrases
 
@@ -44,14 +45,7 @@ def dim_line(each: Sequence[str], room: int) -> list[str]:
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Aligns cells, which may be coloured, under a dimmed heading."""
-    rows = [[paint(DIM, each) for each in heading], *rows]
-    widths = [max(map(columns, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell + " " * (width - columns(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+    return wording.table([[paint(DIM, each) for each in heading], *rows], columns).split("\n")
 
 
 def columns(line: str) -> int:
