@@ -1,14 +1,15 @@
-"""Node 0's second job: it takes the roll call, spreads the word to stop, and holds the final barrier.
+"""Runs on node 0: holds the start barrier, relays the order to stop, and holds the final barrier.
 
-agent → coordinator    ready(address, port), joined, daemon(node, command), stop, vacated, dismiss, done
-coordinator → agent    roster(peers), assembled, daemon(command), stop(lost, fate | dismissed), empty, release
+agent → coordinator    ready(address, port), joined, daemon(node, command), ranks_ended, stop(overdue),
+                       dismiss, done, probe, pong
+coordinator → agent    peers(peers), cluster_formed, daemon(command), all_ranks_ended, release, ping,
+                       stop(overdue | dismissed | lost, reason), answered, unanswered(lost, reason)
 
-It also leads the `checkpoints.agreement` and the `probes`.
+It also carries the messages of `checkpoints/commit_protocol.py`.
 """
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import threading
 from collections.abc import Callable, Collection
@@ -17,7 +18,7 @@ from typing import Any
 from ..checkpoints import commit_protocol
 from ..protocol.launch import Launch
 from ..system.peer_connection import Message, PeerConnection
-from ..system.processes import in_background
+from ..system.processes import accept_forever, in_background
 
 
 class Coordinator:
@@ -27,25 +28,24 @@ class Coordinator:
         self._lock = threading.Lock()
         self._connections: dict[int, PeerConnection] = {}
         self._peers: dict[int, Message] = {}
-        self._joined: set[int] = set()  # the cluster of Ray or Dask
-        self._ranks_ended: set[int] = set()  # their ranks have ended
+        self._joined: set[int] = set()  # nodes that have joined the Ray or Dask cluster
+        self._ranks_ended: set[int] = set()
         self._done: set[int] = set()
         self._stopping = self._all_ranks_ended = False
         self._commits = commit_protocol.CommitCoordinator(self._all_nodes, self._send)
         self._prober = Prober(self._send)
 
     def local_connection(self) -> PeerConnection:
-        """The connection for node 0's own agent."""
+        """Returns the connection for node 0's own agent."""
         ours, theirs = socket.socketpair()
         in_background(self._serve, 0, PeerConnection(ours))
         return PeerConnection(theirs)
 
     def listen(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                in_background(self._authenticate, PeerConnection(listener.accept()[0]))
+        accept_forever(listener, self._authenticate)
 
-    def _authenticate(self, connection: PeerConnection) -> None:
+    def _authenticate(self, accepted: socket.socket) -> None:
+        connection = PeerConnection(accepted)
         node = connection.authenticate(self._token, 0)
         if node is not None and node in self._all_nodes:
             self._serve(node, connection)
@@ -73,7 +73,7 @@ class Coordinator:
         if message["kind"] == "ready":
             self._peers[node] = {"address": message["address"], "port": message["port"]}
             if self._peers.keys() == self._all_nodes:
-                if len(self._all_nodes) > 1:  # node 0 is to be found where its peers found it
+                if len(self._all_nodes) > 1:  # use the address at which node 0's peers reached it
                     self._peers[0]["address"] = self._connections[1].own_address
                 self._broadcast("peers", peers=[self._peers[index] for index in sorted(self._peers)])
         elif message["kind"] == "joined":
@@ -103,16 +103,14 @@ class Coordinator:
     def _note_ranks_ended(self, node: int) -> None:
         self._ranks_ended.add(node)
         if not self._all_ranks_ended and self._ranks_ended >= self._connections.keys():
-            self._all_ranks_ended = (
-                self._connections.keys() == self._all_nodes
-            )  # or a latecomer would never hear
+            self._all_ranks_ended = self._connections.keys() == self._all_nodes  # or else tell a late one too
             self._broadcast("all_ranks_ended")
 
     def _finish(self, node: int) -> None:
         self._commits.receive(node, {"kind": "left"})
         self._note_ranks_ended(node)
         self._done.add(node)
-        # After a stop, nodes that never turned up are not waited for.
+        # After a stop, don't wait for nodes that never connected.
         waited_for = (set(self._connections) if self._stopping else self._all_nodes) - self._done
         if not waited_for:
             self._broadcast("release")
@@ -123,18 +121,21 @@ class Coordinator:
         self._connections[node].send(kind, **fields)
 
     def _broadcast(self, kind: str, **fields: Any) -> None:
-        # Node 0 last: it may exit as soon as it hears, and this thread with it.
+        # Tell node 0 last, since it may exit at once and end this thread.
         for node in sorted(self._connections, reverse=True):
             self._connections[node].send(kind, **fields)
 
 
 class Prober:
-    """Pings the nodes on the coordinator's behalf. A node that gives no answer ends as a lost one."""
+    """Finds out whether all nodes still answer after a failure, since a lost peer can cause any error.
+
+    It pings every node for the nodes that ask. One that never answers is lost at the heartbeat limit.
+    """
 
     def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
-        self._askers: set[int] = set()  # of the pings that are out
-        self._next_askers: set[int] = set()  # their failures are newer than those pings
+        self._askers: set[int] = set()  # nodes that wait for the present round of pings
+        self._next_askers: set[int] = set()  # nodes whose failures are newer than that round
         self._unanswered: set[int] = set()
         self._loss: dict[str, object] = {}
 

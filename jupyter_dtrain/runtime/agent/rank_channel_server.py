@@ -1,4 +1,4 @@
-"""The agent's end of the channel."""
+"""Receives the ranks' reports on a Unix socket. `protocol/rank_channel.py` is the other end."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class RankChannelServer:
         in_background(self._accept)
 
     def close(self) -> None:
-        """Handle the last reports of processes that have ended."""
+        """Handles the last reports of the processes that have ended, and closes the socket."""
         for reader in self._readers:
             reader.join(timeout=5)
         self._listener.close()

@@ -1,4 +1,4 @@
-"""A node's ranks, as their agent sees them: started together, watched, and stopped together."""
+"""Starts, watches and stops a node's ranks together, and decides how each one ended."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .rank_channel_server import RankChannelServer
 if TYPE_CHECKING:
     from ..frameworks.mpi.world import MpiSlot
 
-MOST_NAMES = 200  # of the variables that an event lists
+MOST_NAMES = 200  # variables that a results event lists
 
 
 class RankGroup:
@@ -39,8 +39,9 @@ class RankGroup:
         self._bundle, self._workspace, self._processes = bundle, workspace, processes
         self._events, self._masker, self._on_failure = events, masker, on_failure
         self._server = RankChannelServer(processes.scratch / "channel", self._receive)
-        self.channel = {CHANNEL_VARIABLE: str(self._server.path)}  # for every process that may report
-        self.started: dict[int, subprocess.Popen[bytes]] = {}  # by rank, those that have ended too
+        # The variable for every process that may report.
+        self.channel = {CHANNEL_VARIABLE: str(self._server.path)}
+        self.started: dict[int, subprocess.Popen[bytes]] = {}  # by rank, including those that have ended
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._slots: Mapping[int, MpiSlot] = {}
         self._revoked: set[int] = set()
@@ -82,18 +83,18 @@ class RankGroup:
         return not self._running
 
     def pids(self) -> dict[int, int]:
-        """Of those that are running, by rank. From any thread."""
+        """Returns the pid of each running rank. Safe to call from any thread."""
         return {rank: each.pid for rank, each in self.started.copy().items() if each.returncode is None}
 
     def terminate(self) -> None:
-        self.all_ended()  # whoever is dead already did not die of this
+        self.all_ended()  # so that a rank that is already dead does not count as stopped
         self._stopping = True
         for rank, process in self._running.items():
-            if rank not in self._failed:  # that one is exiting, and may still have files to flush
+            if rank not in self._failed:  # a failed rank is exiting, and may still have files to flush
                 self._stop(rank, process)
 
     def ask_to_save(self) -> bool:
-        """Gives each rank a last chance to save its work. Returns whether any is there to take it."""
+        """Gives each rank a last chance to save its results. Returns whether any rank was listening."""
         return sum(self._saver_of(rank).ask(LAST_CHANCE) for rank in self._running) > 0
 
     def is_saving(self) -> bool:
@@ -107,7 +108,7 @@ class RankGroup:
         self._server.close()
 
     def _stop_if_revoked(self, slot: MpiSlot, rank: int, process: subprocess.Popen[bytes]) -> None:
-        """MPICH's abort returns to its caller, and counts on the launcher to end it."""
+        """Stops a rank whose slot is revoked. MPICH's abort returns, and leaves that to the launcher."""
         for descriptor in slot.descriptors:
             os.close(descriptor)
         slot.revoked.wait()
@@ -145,7 +146,7 @@ class RankGroup:
         from ..diagnostics.failures import FailureDescriber, may_explain_itself
 
         if crash.startswith(FINISHED) and -code in (signal.SIGABRT, signal.SIGSEGV):
-            # Gloo's threads now and then abort as Python exits, if the process group was left open.
+            # Gloo's threads sometimes abort as Python exits, if the process group was left open.
             name = signal.Signals(-code).name
             self._events.write("warning", text=f"Rank {rank} finished, and then crashed on exit ({name}).")
             return "succeeded"

@@ -1,1 +1,1 @@
-"""The last whole save in `checkpoint_dir()`: committed on the nodes, and put together by the follower."""
+"""Finds and keeps the last whole save in `checkpoint_dir()`. Agents commit it; the follower restores it."""

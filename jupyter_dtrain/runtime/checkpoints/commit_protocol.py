@@ -1,8 +1,8 @@
-"""The coordinator's part: it finds one candidate of each node that belong to the same save, and commits them.
+"""Runs in the coordinator: picks one candidate from each node, all of the same save, and commits them.
 
-agent → coordinator    summary(number, …), committed(whole), impatient, left(retired)
+agent → coordinator    summary(number, …), committed(whole), gave_up, left(retired)
 coordinator → agent    begun, commit(generation, candidate, nodes, without), verdict(generation, safe),
-                       heard(number), blocks(left), excuse
+                       ack(number), blocks(left), excuse_absent
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ TO_AGENT = ("begun", "commit", "verdict", "ack", "blocks", "excuse_absent")
 
 class CommitCoordinator:
     def __init__(self, nodes: Iterable[int], send: Callable[..., object]) -> None:
-        """`send` takes a node, a kind and its fields."""
-        self._nodes, self._send = set(nodes), send  # without those whose ranks have run to their end
+        """`send` takes a node, the kind of a message, and its fields."""
+        self._nodes, self._send = set(nodes), send  # a node leaves this set once its ranks finish
         self._gone: set[int] = set()
         self._summaries: dict[int, Message] = {}
         self._unanswered: dict[int, int] = {}  # the number of each node's latest summary
         self._committed: dict[int, int] = {}  # the id of each node's candidate
-        self._pending: dict[int, int] = {}  # the same, until the verdict
+        self._pending: dict[int, int] = {}  # the same for the commit in progress, until its verdict
         self._awaited: set[int] = set()
         self._generation, self._safe, self._blocks_left = 0, True, 0
         self._has_begun = self._excuses_absent = False
@@ -51,13 +51,13 @@ class CommitCoordinator:
         if not self._awaited and (choice := self._choose()):
             self._commit(choice)
         self._announce_blocks()
-        if not self._awaited:  # so a node that hears knows that all that could be committed has been
+        if not self._awaited:  # so an ack means that all that could be committed has been
             for each, number in self._unanswered.items():
                 self._broadcast([each], "ack", number=number)
             self._unanswered.clear()
 
     def _choose(self) -> dict[int, int] | None:
-        """Returns the ids of the newest candidates that fit together, by node, unless they are committed."""
+        """Returns, by node, the ids of the newest candidates that fit together, or None if none are new."""
         if not self._nodes <= self._summaries.keys() or not any(
             candidate["id"] > self._committed.get(node, 0)
             for node in self._nodes
@@ -74,7 +74,7 @@ class CommitCoordinator:
         return max(choices, key=lambda choice: sum(choice.values()), default=None)
 
     def _candidates_at(self, counter: str, value: float) -> dict[int, int] | None:
-        """Returns, for each node that writes, its candidate as the counter passed that value."""
+        """Returns each writing node's candidate at that value of the counter, or None if a node lacks one."""
         found: dict[int, Message] = {}
         for node in self._nodes:
             for candidate in self._summaries[node]["candidates"]:
@@ -82,11 +82,11 @@ class CommitCoordinator:
                 if first <= value < last:
                     found[node] = candidate
         has_shards = any(candidate["has_shards"] for candidate in found.values())
-        # A node that has never written is taken to have nothing to save, once the others save again.
+        # A node that has never written is assumed to have nothing to save once the others save again.
         excused = not has_shards and (counter == SAVES or (counter == BLOCKS and self._excuses_absent))
         for node, summary in self._summaries.items():
             if node not in self._nodes:
-                if summary["has_saved_twice"] or (has_shards and summary["is_writer"]):  # of a later save
+                if summary["has_saved_twice"] or (has_shards and summary["is_writer"]):  # a later save's
                     return None
             elif node not in found and (summary["is_writer"] or (summary["has_ranks"] and not excused)):
                 return None
@@ -97,9 +97,9 @@ class CommitCoordinator:
         return min(gains) >= 0 and any(gains) and self._gone.isdisjoint({0, *choice} & self._nodes)
 
     def _commit(self, choice: dict[int, int]) -> None:
-        if 0 in self._nodes:  # it lists what no node has changed
+        if 0 in self._nodes:  # node 0's part lists the files that no node has changed
             choice.setdefault(0, 0)
-        # By the clock, so that a node which the platform restarts goes on from where it was.
+        # Numbered by the clock, so that the numbers still rise after the platform restarts the node.
         self._generation = max(self._generation + 1, time.time_ns() // 1_000_000)
         self._pending, self._awaited, self._safe = choice, set(choice), True
         members = {"nodes": sorted(choice), "without": sorted(self._nodes - choice.keys())}

@@ -1,6 +1,6 @@
-"""A node's part in checkpoints: it copies candidates, sums up the evidence, and commits as it is told.
+"""Copies a node's candidates, sends its evidence to the coordinator, and commits what that chooses.
 
-It has no thread and no clock of its own: `node.py` drives it.
+It has no thread or clock of its own: `agent/checkpointing.py` drives it.
 """
 
 from __future__ import annotations
@@ -30,23 +30,19 @@ class Committer:
         deliver: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
-        """`send` reaches the coordinator. `deliver` returns once the shelf would outlive this node."""
-        self._store, self._exit_check, self._send, self._deliver, self._warn = (
-            store,
-            exit_check,
-            send,
-            deliver,
-            warn,
-        )
+        """`send` messages the coordinator. `deliver` returns once the store would outlive this node."""
+        self._store, self._exit_check = store, exit_check
+        self._send, self._deliver, self._warn = send, deliver, warn
         self.lock = threading.Condition()  # guards the evidence and the observer
         self.evidence = Evidence(saves, store.first, has_own_files=not saves.is_first)
         self.observer = Observer(store.folder, self.evidence)
         self.summaries = 0  # the number that have been sent
         self.errors = 0
         self._summary: dict[str, Any] = {}
-        self._generation = ""  # the newest that is safe
-        self._pending: Candidate | None = None  # until the verdict
-        self._begun: list[str] | None = None  # as its note says
+        self._generation = ""  # the file name of the newest one that is safe on all nodes
+        self._pending: Candidate | None = None  # the candidate being committed, until the verdict
+        # The names in the node's `present` or `begun` note, once written.
+        self._begun: list[str] | None = None
         self._warned: set[str] = set()
 
     def note_inherited(self, names: list[str]) -> None:
@@ -54,36 +50,30 @@ class Committer:
             self._put_note(INHERITED, names)
 
     def handle(self, request: Mapping[str, Any], now: Callable[[], float]) -> None:
-        """Takes in a request from `reporting`, with a look at the folder while the rank waits."""
-        kind, evidence = request["kind"], self.evidence
+        """Handles a request from `rank/safe_points.py`, and scans the folder while the rank waits."""
+        kind, rank, evidence = request["kind"], request.get("rank", 0), self.evidence
         with self.lock:
-            if "ranks" in request:  # the code has spawned its own
+            if "ranks" in request:  # the code has spawned its own ranks
                 evidence.saves.ranks, evidence.saves.world_size = request["ranks"], request["world_size"]
             self.observer.scan(find_writers=kind == "leave")
             if kind == "enter":
-                evidence.enter_block(request["rank"])
+                evidence.enter_block(rank)
             elif kind == "leave":
-                evidence.leave_block(
-                    request["rank"], raised=request["raised"], is_saving=request["is_saving"]
-                )
+                evidence.leave_block(rank, raised=request["raised"], is_saving=request["is_saving"])
             elif kind == "step" and request["is_saving"]:
-                evidence.note_background_save(request["rank"])
-            elif kind == "step" and now() < request["deadline"]:  # else the rank has gone on
-                evidence.note_step(
-                    request["rank"], request["counter"], request["value"], is_reported=request["is_reported"]
-                )
+                evidence.note_background_save(rank)
+            elif kind == "step" and now() < request["deadline"]:  # or else the rank has moved on
+                evidence.note_step(rank, request["counter"], request["value"], request["is_reported"])
 
     def note_failure(self, failure: Mapping[str, Any]) -> None:
         with self.lock:
             self.observer.scan()
             self._exit_check.note_failure(failure)
-            if (
-                self._exit_check.has_raised and len(self.evidence.saves.ranks) > 1
-            ):  # its shard may be cut short
+            if self._exit_check.has_raised and len(self.evidence.saves.ranks) > 1:  # a shard may be cut short
                 self.evidence.can_count_saves = False
 
     def take(self, candidate: Candidate) -> None:
-        """Copies the folder, if it is still in that state and no file can be half-written."""
+        """Copies the folder, if it is still in the candidate's state and no file can be half-written."""
 
         def check(*, is_copied: bool = True) -> None:
             with self.lock:
@@ -107,7 +97,7 @@ class Committer:
                 self._clear_copies()
 
     def send_summary(self, *, even_if_same: bool = False) -> None:
-        """Tells the coordinator what is new."""
+        """Sends the evidence to the coordinator, if it has changed."""
         with self.lock:
             summary, written = self.evidence.summary(), self._store.written(self.evidence.current.state)
         if written and not self._begun:
@@ -117,7 +107,7 @@ class Committer:
             self._send("summary", number=self.summaries, **summary)
 
     def note_begun(self, written: list[str]) -> None:
-        """Leaves word of this node, so that should it vanish, the others' files are not taken for all."""
+        """Records this node in the store, so that if it vanishes, the other nodes' files don't seem whole."""
         if self._begun is None or (written and not self._begun):
             self._begun = written
             self._put_note(BEGUN if written else PRESENT, written)
@@ -146,10 +136,10 @@ class Committer:
             self._deliver()
 
     def finish(self, other_nodes: list[int], *, is_dismissed: bool = False) -> list[str]:
-        """Leaves the node's last part, once no process of the job is left and no commit is under way.
+        """Stores the node's last part, once all processes have ended and no commit is in progress.
 
-        `fellows` are nodes that may have failed before they heard of any checkpoint, and so left no part.
-        Returns the names of the files that the store holds as they are in the folder.
+        `other_nodes` may have failed before they learnt of any checkpoint, and so have left no part. Returns
+        the names of the files that the store holds exactly as they are in the folder.
         """
         store, evidence = self._store, self.evidence
         with self.lock:
@@ -166,7 +156,7 @@ class Committer:
             except (OSError, Changed) as error:
                 ending = "doubtful" if part.whole else ending
                 self._warn_of(error)
-                with contextlib.suppress(OSError):  # or its files would be taken for those of a killed node
+                with contextlib.suppress(OSError):  # or else it would look like a killed node
                     store.put(LAST, store.note(written, ending))
                     self._deliver()
         store.remove_copies()
@@ -184,7 +174,7 @@ class Committer:
         if part.whole:
             saves, ending = self.evidence.saves, part.ending
             part = self._store.take(candidate.state, is_final=not self._store.folder.is_symlink())
-            # What one rank saves on SIGTERM stands by itself, since the others may be gone by then.
+            # What one rank saves on SIGTERM counts alone, since the others may be gone by then.
             needs_all = bool(candidate.id) and (ending == "finished" or saves.has_shards())
             part = part._replace(ending=ending, saves=saves.number)
             if needs_all:

@@ -1,8 +1,9 @@
-"""What one node knows about whether each state of its folder lay between two saves.
+"""Tracks, for each state of a node's checkpoint folder, the evidence that it lay between two saves.
 
-Evidence is a *span*: two values of a counter, between which the folder stayed the same. Counters are the
-steps of an optimiser or of `dtrain.log`, and the numbers of saves and of `dtrain.checkpoint()` blocks. A
-checkpoint is one candidate from each node, such that the spans of one counter overlap.
+Each state is a *candidate*. Evidence is a *span*: two values of a counter between which the folder did not
+change. The counters are the steps of an optimiser or of `dtrain.log`, and the numbers of saves and of
+`dtrain.checkpoint()` blocks. A checkpoint is one candidate from each node, whose spans of one counter
+overlap.
 """
 
 from __future__ import annotations
@@ -16,24 +17,24 @@ from .records import CheckpointPart
 from .saves import Save, Saves
 from .scan import State
 
-SAVES, BLOCKS = "saves", "blocks"  # counters
+SAVES, BLOCKS = "saves", "blocks"  # the names of two counters
 Span = tuple[float, float]
 
-_MOST_COUNTERS = 32  # of a rank
-_MOST_PROVEN, _MOST_UNPROVEN = 3, 16  # of earlier candidates. The unproven ones share their files.
+_MOST_COUNTERS = 32  # kept for each rank
+_MOST_PROVEN, _MOST_UNPROVEN = 3, 16  # earlier candidates that are kept; unproven ones share their files
 
 
 @dataclass(eq=False)
 class Candidate:
-    """A state of the folder."""
+    """Describes one state of the folder, which may become the node's part of a checkpoint."""
 
     id: int
     state: State
-    position: int  # as `Saves.position`
+    position: int  # the value of `Saves.position` in this state
     is_copied: bool = False
-    part: CheckpointPart | None = None  # once the copies have their digests
+    part: CheckpointPart | None = None  # set once the copies have their digests
     steps: dict[int, dict[str, Span]] = field(default_factory=dict)  # by rank and counter
-    spans: dict[str, Span] = field(default_factory=dict)  # that hold for all of the node's ranks
+    spans: dict[str, Span] = field(default_factory=dict)  # those that hold for all of the node's ranks
     has_shards: bool = False
 
 
@@ -46,18 +47,18 @@ class Evidence:
         self._in_doubt: list[tuple[Candidate, Save]] = []  # see `Save.awaited`
         self._has_own_files = has_own_files
         self.blocks: dict[int, int] = {}  # how many each rank has entered
-        self.blocks_left = 0  # by all ranks
-        self._last_left: Candidate | None = None  # as a rank last left a block
+        self.blocks_left = 0  # how many all of the node's ranks have left
+        self._last_left: Candidate | None = None  # the candidate when a rank last left a block
         self._excuses_absent = False
         self._inside: set[int] = set()
-        self._raised: set[int] = set()  # in their last block
-        self._still_saving: set[int] = set()  # as they left it
+        self._raised: set[int] = set()  # ranks that raised in their last block
+        self._still_saving: set[int] = set()  # ranks that left it with a background save running
         self._step: float | None = None
         self.can_count_saves = True  # until a write may have been missed, or cut short
 
     @property
     def is_open(self) -> bool:
-        """Tells whether the code itself has said that its save is unfinished."""
+        """Tells whether a rank is inside a `dtrain.checkpoint()` block, or has raised in its last one."""
         return bool(self._inside or self._raised)
 
     @property
@@ -65,7 +66,7 @@ class Evidence:
         return bool(self._inside)
 
     def observe(self, events: Iterable[FileEvent], state: State, logs: Collection[str] = ()) -> None:
-        """Takes in the folder's state after these events. It lacks the `logs`, which are still open."""
+        """Records the folder's state after these events. `state` leaves out the `logs`, which stay open."""
         for save in self.saves.add(events, self._step):
             self._in_doubt = []
             for each in (*self._earlier, self.current) if save.is_whole and self.can_count_saves else ():
@@ -81,7 +82,7 @@ class Evidence:
             self._prune()
 
     def note_copy(self, candidate: Candidate, part: CheckpointPart) -> None:
-        """Gives a candidate its contents, which may show that an earlier one's save was over."""
+        """Records a candidate's contents, which may prove that an earlier candidate's save was whole."""
         candidate.part = part
         for earlier, save in self._in_doubt if candidate.position > self.saves.start else ():
             old, new = earlier.part.entries if earlier.part else {}, part.entries
@@ -92,8 +93,8 @@ class Evidence:
             ):
                 earlier.spans[SAVES] = _point(save.number)
 
-    def note_step(self, rank: int, counter: str, value: float, *, is_reported: bool = False) -> None:
-        """Notes a rank's step. The folder must have been observed while the rank was at it."""
+    def note_step(self, rank: int, counter: str, value: float, is_reported: bool = False) -> None:
+        """Records a rank's step. The folder must have been scanned while the rank waited at that step."""
         if is_reported:
             self._step = value if self._step is None else max(self._step, value)
         if self.is_open:
@@ -110,7 +111,7 @@ class Evidence:
                 self.current.spans[counter] = span
 
     def note_background_save(self, rank: int) -> None:
-        """Forgets a rank's steps, since they prove nothing while a thread or a child of it may be saving."""
+        """Forgets a rank's steps, which prove nothing while one of its threads or children may be saving."""
         self.current.steps.pop(rank, None)
 
     def enter_block(self, rank: int) -> None:
@@ -118,14 +119,14 @@ class Evidence:
         self._inside.add(rank)
 
     def leave_block(self, rank: int, *, raised: bool = False, is_saving: bool = False) -> None:
-        """Notes the end of a block. `is_saving` if it has left a thread or a child at work."""
+        """Records the end of a block. `is_saving` means that a thread or child that it started still runs."""
         self._inside.discard(rank)
         (self._raised.add if raised else self._raised.discard)(rank)
         (self._still_saving.add if is_saving else self._still_saving.discard)(rank)
         self._note_block(self.current)
 
     def excuse_absent_ranks(self) -> None:
-        """Stops waiting for ranks that have never entered a block, unless they seem to owe a shard."""
+        """Stops waiting for ranks that have never entered a block, unless a shard of theirs seems missing."""
         self._excuses_absent = True
         if self._last_left is self.current:
             self._note_block(self.current)
@@ -148,7 +149,7 @@ class Evidence:
         return next((each for each in self.candidates() if each.id == id), None)
 
     def candidates(self) -> list[Candidate]:
-        """Returns those that have been copied and may yet be committed, the oldest first."""
+        """Returns the candidates that have been copied and may still be committed, the oldest first."""
         found = {each.id: each for each in (self.committed, *self._earlier, self.current)}
         return [each for each in found.values() if each.part and each.id >= self.committed.id]
 

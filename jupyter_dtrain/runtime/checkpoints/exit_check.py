@@ -1,4 +1,4 @@
-"""Judges whether the way in which a node's ranks have ended leaves its folder whole."""
+"""Decides, from how a node's ranks ended, whether its checkpoint folder holds a whole save."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Process(Protocol):
 
 
 class _AtSigterm(NamedTuple):
-    candidate: int  # its id
+    candidate: int  # the id of the current candidate
     is_committed: bool
     is_writing: bool
     running: set[int]
@@ -26,7 +26,7 @@ class ExitCheck:
     def __init__(self, ranks: Mapping[int, Process]) -> None:
         self._ranks = ranks
         self._raised: set[int] = set()
-        self._exited: set[int] = set()  # by sys.exit after our SIGTERM, with whatever code
+        self._exited: set[int] = set()  # ranks that called sys.exit after our SIGTERM, with any code
         self._at_sigterm: _AtSigterm | None = None
 
     @property
@@ -36,30 +36,29 @@ class ExitCheck:
     def note_failure(self, failure: Mapping[str, Any]) -> None:
         if (rank := failure.get("rank")) is not None:
             was_signalled = self._at_sigterm and rank in self._at_sigterm.running
-            (self._exited if was_signalled and ": SystemExit" in failure["summary"] else self._raised).add(
-                rank
-            )
+            has_exited = was_signalled and ": SystemExit" in failure["summary"]
+            (self._exited if has_exited else self._raised).add(rank)
 
     def note_sigterm(self, evidence: Evidence, *, is_writing: bool) -> None:
-        """Notes how things stand just before the ranks that still run are sent SIGTERM."""
+        """Records the state of the folder just before the running ranks are sent SIGTERM."""
         current = evidence.current
         if running := {rank for rank, each in self._ranks.items() if each.returncode is None} - self._raised:
             self._at_sigterm = _AtSigterm(current.id, current is evidence.committed, is_writing, running)
 
     def no_rank_has_died(self) -> bool:
-        """Tells whether no rank has died so far, which would close its half-written file like any other."""
+        """Tells whether no rank has died. A death closes a half-written file just like a finished one."""
         return not self._raised and all(
-            not is_dying(process.pid) if process.returncode is None else self._has_left(rank)
+            not is_dying(process.pid) if process.returncode is None else self._has_exited(rank)
             for rank, process in list(self._ranks.items())
         )
 
     def ending(self, evidence: Evidence, is_dismissed: bool) -> str:
-        """Returns `Part.ending`. `is_dismissed` if the node served others, which have run to their end."""
+        """Returns `CheckpointPart.ending`. `is_dismissed` means that the node served ranks that are done."""
         at_sigterm = self._at_sigterm
         if is_dismissed and not (at_sigterm and at_sigterm.is_writing):
             return "finished"
-        cut_off = {rank for rank in self._ranks if not self._has_left(rank)}
-        # One may have crashed on its way out, which is no failure.
+        cut_off = {rank for rank in self._ranks if not self._has_exited(rank)}
+        # A rank may have crashed while exiting, which is not a failure.
         if not (at_sigterm or self._raised or evidence.is_open or self._was_killed(cut_off)):
             return "finished"
         if evidence.current is evidence.committed and evidence.committed.id:
@@ -80,7 +79,7 @@ class ExitCheck:
         return "torn" if by_us and not is_unchanged else "doubtful"
 
     def _has_saved(self, evidence: Evidence, by_us: set[int]) -> bool:
-        """Tells whether the ranks that left by their own will on SIGTERM did so after a whole save."""
+        """Tells whether the ranks that exited by themselves on SIGTERM first made a whole save."""
         saves, at_sigterm = evidence.saves, self._at_sigterm
         if not at_sigterm or by_us == at_sigterm.running or (by_us and saves.has_shards()):
             return False
@@ -90,8 +89,8 @@ class ExitCheck:
     def _was_killed(self, ranks: set[int]) -> bool:
         return any(-self._code(rank) not in (signal.SIGABRT, signal.SIGSEGV) for rank in ranks)
 
-    def _has_left(self, rank: int) -> bool:
-        """Tells whether it ended by its own will."""
+    def _has_exited(self, rank: int) -> bool:
+        """Tells whether the rank exited by its own choice."""
         return rank not in self._raised and (self._code(rank) == 0 or rank in self._exited)
 
     def _code(self, rank: int) -> int:

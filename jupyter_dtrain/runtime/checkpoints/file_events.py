@@ -1,4 +1,4 @@
-"""Lists the writes, renames and closes in a folder, in their order. Needs Linux, for its inotify."""
+"""Reports the writes, renames and closes in a folder, in order. Uses inotify, and so needs Linux."""
 
 from __future__ import annotations
 
@@ -18,24 +18,24 @@ _HEADER = struct.Struct("iIII")
 
 
 class FileEvent(NamedTuple):
-    # create (an empty file), write (once for each time that it is opened), close, rename, or find: one of
-    # several writes that were made, in whatever order, before their new folder was watched
+    # One of create (an empty file), write (once each time that the file is opened), close, rename and find. A
+    # find is one of several writes that were made, in unknown order, before their new folder was watched.
     kind: str
     name: str
-    old_name: str = ""  # of a renamed file or folder
+    old_name: str = ""  # set for a rename
 
 
 class FileEvents:
     def __init__(self, folder: Path) -> None:
-        """The folder need not exist yet, but its parent must. Its present files count as no event."""
+        """The folder need not exist yet, but its parent must. Files that are already in it give no events."""
         import ctypes
 
         self._folder, self._libc = folder, ctypes.CDLL(None)
-        self._prefixes: dict[int, str] = {}  # of the watched folders, by their watches
-        self._moved: dict[int, str] = {}  # old names, by the number that both halves of a rename have
+        self._prefixes: dict[int, str] = {}  # the path of each watched folder, by its watch
+        self._moved: dict[int, str] = {}  # old names, by the cookie that pairs the halves of a rename
         self._known: set[str] = set()
         self._in_writing: set[str] = set()
-        self._found: set[str] = set()  # by listing a new folder, and so perhaps before their own events
+        self._found: set[str] = set()  # seen in a new folder's listing, perhaps before their own events
         self._events: list[FileEvent] = []
         start = getattr(self._libc, "inotify_init1", None)
         self.descriptor: int = start(os.O_NONBLOCK | os.O_CLOEXEC) if start else -1
@@ -46,7 +46,7 @@ class FileEvents:
             self._events.clear()
 
     def read(self) -> list[FileEvent]:
-        """Returns all that has happened since the last call."""
+        """Returns the events since the last call."""
         while self.descriptor >= 0:
             try:
                 data, offset = os.read(self.descriptor, 1 << 16), 0

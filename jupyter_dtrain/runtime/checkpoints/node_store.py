@@ -1,4 +1,4 @@
-"""One node's folder in the store, and the copies of candidates that may get there."""
+"""Manages one node's folder in the checkpoint store, and the node's private copies of candidates."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..system.files import copy_open_file, link_or_copy
+from ..system.files import copy_open_file, link_or_copy, write_atomically
 from .packing import entries_in
 from .records import FILES, CheckpointPart, Entries, FileEntry, digest_of
 from .scan import Stamp, State, state_of
 
 
 class Changed(Exception):
-    """The folder is no longer as it was to be copied."""
+    """Raised when the folder has changed from the state that was to be copied."""
 
 
 class NodeCheckpointStore:
     def __init__(self, path: Path, node: int, folder: Path, packed: Path, copies: Path) -> None:
-        """`folder` has just been unpacked from `packed`. Contents wait in `copies`, on the node."""
+        """`folder` has just been unpacked from `packed`. `copies` holds contents until they are committed."""
         self.path, self.node, self.folder = path, node, folder
         self._packed, self._copies = packed, copies
         self.inherited, self.first = entries_in(packed), state_of(folder)
@@ -43,13 +43,14 @@ class NodeCheckpointStore:
     def take(
         self, state: State, check: Callable[[], None] | None = None, *, is_final: bool = False
     ) -> CheckpointPart:
-        """Copies the contents that it lacks. `for_good`, nothing will write there again, so a link will do.
+        """Copies the files of `state` that have no copy yet, and returns the part that lists them.
 
-        `check` raises `Changed` if the copies are of no use.
+        `check` is called after the copying, and raises `Changed` if the copies are useless. If `is_final`,
+        nothing will write to the folder again, so hard links are enough.
         """
         written = set(self.written(state))
         wanted = {name: stamp for name, stamp in state.items() if name in written or not self.node}
-        # All copies come before all digests, since the job may soon save again.
+        # Copy everything before computing any digest, since the job may soon save again.
         drafts = {
             name: self._copy(name, stamp, self._copies / f"{number}.draft", is_final)
             for number, (name, stamp) in enumerate(wanted.items())
@@ -73,11 +74,11 @@ class NodeCheckpointStore:
         return CheckpointPart(time.time(), changed, kept, deleted, [], bool(self.inherited or self.first))
 
     def note(self, names: Iterable[str], ending: str = "") -> CheckpointPart:
-        """Returns a part that only says which names the node has written."""
+        """Returns a part without contents, which only names the files that the node has written."""
         return CheckpointPart(time.time(), {}, {}, [], [], bool(self.inherited), ending, tuple(names))
 
     def put(self, name: str, part: CheckpointPart) -> None:
-        """Adds a part to the store, after its contents."""
+        """Writes a part to the store, after the contents that it lists."""
         (self.path / FILES).mkdir(parents=True, exist_ok=True)
         for digest in _digests_of(part.entries):
             if not (self.path / FILES / digest).exists():
@@ -85,19 +86,18 @@ class NodeCheckpointStore:
                 (self.path / "file.draft").unlink(missing_ok=True)
                 link_or_copy(folder / digest, self.path / "file.draft")
                 (self.path / "file.draft").replace(self.path / FILES / digest)
-        (self.path / "part.draft").write_bytes(part.to_json())
-        (self.path / "part.draft").replace(self.path / name)
+        write_atomically(self.path / name, part.to_json(), mode=0o666)
         self._parts[name] = part
 
     def clear_all_but(self, generation: str) -> None:
-        """Removes the other generations from the store."""
+        """Removes every other generation from the store."""
         for name in [name for name in self._parts if name[0].isdigit() and name != generation]:
             (self.path / name).unlink(missing_ok=True)
             del self._parts[name]
         _keep_only(self._parts.values(), self.path / FILES)
 
     def keep_copies_of(self, parts: Iterable[CheckpointPart]) -> None:
-        """Removes all other copies."""
+        """Removes the private copies that none of these parts needs."""
         needed = _keep_only(parts, self._copies) | _digests_of(self.inherited)
         self._known = {
             key: entry for key, entry in self._known.items() if entry.link or entry.digest in needed
@@ -117,7 +117,7 @@ class NodeCheckpointStore:
                 if Stamp.of(os.fstat(file.fileno())) != stamp:
                     raise Changed
                 copy_open_file(file, draft)
-                if Stamp.of(os.fstat(file.fileno()))[:2] != stamp[:2]:  # it may have been replaced, though
+                if Stamp.of(os.fstat(file.fileno()))[:2] != stamp[:2]:  # a rename over it does no harm
                     raise Changed
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise Changed from None
@@ -130,7 +130,7 @@ class NodeCheckpointStore:
             target = (self.folder / name).readlink()
         except OSError:
             raise Changed from None
-        if target.is_relative_to(self.folder):  # the next node's folder is elsewhere
+        if target.is_relative_to(self.folder):  # the next attempt's folder has another path
             target = Path(os.path.relpath(target, (self.folder / name).parent))
         return FileEntry("", 0, stamp.mtime_ns, 0, str(target), self.node)
 
@@ -140,7 +140,7 @@ def _digests_of(entries: Entries) -> set[str]:
 
 
 def _keep_only(parts: Iterable[CheckpointPart], folder: Path) -> set[str]:
-    """Removes from a folder of contents those that no part has, and returns the digests of the others."""
+    """Removes from `folder` the contents that no part lists, and returns the digests that the parts list."""
     needed = {digest for part in parts for digest in _digests_of(part.entries)}
     for path in list(folder.glob("*")):
         if path.name not in needed:

@@ -1,4 +1,4 @@
-"""What is written down about checkpoints. It may come from a bucket or a cluster, so all is checked."""
+"""Defines the stored records of checkpoints. They may come from a bucket, so reading checks them."""
 
 from __future__ import annotations
 
@@ -8,28 +8,27 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-FILES = "files"  # contents, by digest
-INDEX = "index.json"  # of a checkpoint in a bundle
-# A node's parts that have no number:
+FILES = "files"  # the folder of contents, each named by its digest
+INDEX = "index.json"  # lists the files of a checkpoint in a bundle
+# The names of a node's parts that belong to no generation:
 INHERITED, PRESENT, BEGUN, LAST = "inherited.json", "present.json", "begun.json", "last.json"
 PART_PATH = re.compile(r"(\d+)-(\d+)/(\d+|inherited|present|begun|last)\.json")  # within `out/checkpoints`
 DIGEST = "[0-9a-f]{64}"
-# Left out while empty. The retry of a job from an earlier release runs that release's agent, without them.
-_LATER_FIELDS = ("without", "saves")
+_OMITTED_IF_EMPTY = ("without", "saves")  # a retry may run an earlier release's agent, which lacks these
 
 
 class FileEntry(NamedTuple):
-    """A file, or with `link` a link."""
+    """Describes a file of a checkpoint, or a symbolic link if `link` is set."""
 
     digest: str
     size: int
     mtime_ns: int
     mode: int
     link: str
-    node: int  # that wrote it
+    node: int  # the node that wrote it
 
     def describes(self, path: Path) -> bool:
-        """Going by size and time."""
+        """Tells whether the file at `path` is this one, judging by its size and time."""
         try:
             if path.is_symlink():
                 return str(path.readlink()) == self.link
@@ -43,20 +42,21 @@ Entries = dict[str, FileEntry]  # by path within the folder
 
 
 class CheckpointPart(NamedTuple):
-    """One node's folder at one moment, against what the node started with."""
+    """Describes one node's checkpoint folder at one moment, relative to what the node started with."""
 
     time: float
     changed: Entries
-    kept: Entries  # only node 0 lists these
+    kept: Entries  # unchanged files, which only node 0 lists
     deleted: list[str]
-    nodes: list[int]  # of a generation: all that have a part in it. Of a last part: those that must too.
+    nodes: list[int]  # in a generation: all that have a part in it; in a last part: all that must have one
     resumed: bool = False  # the node started with a checkpoint
-    # Of a last part. finished: its ranks ran to their end. stopped: they saved, and left early. paused: they
-    # were ended after a commit. doubtful: a save may have been under way. torn: a file may be cut short.
+    # In a last part, how the ranks ended. finished: they ran to their end. stopped: they saved and exited
+    # early. paused: they were stopped after a commit. doubtful: a save may have been in progress. torn: a
+    # file may be cut short.
     ending: str = ""
-    unsealed: tuple[str, ...] = ()  # names that the node has written, of which this part keeps nothing
-    without: tuple[int, ...] = ()  # of a generation: the nodes that had written nothing by then
-    saves: int = 0  # of a last part: how many the node has made in this attempt
+    unsealed: tuple[str, ...] = ()  # files that the node wrote, but that this part does not keep
+    without: tuple[int, ...] = ()  # in a generation: the nodes that had written nothing by then
+    saves: int = 0  # in a last part: the number of saves that the node made in this attempt
 
     @property
     def whole(self) -> bool:
@@ -67,12 +67,12 @@ class CheckpointPart(NamedTuple):
         return {**self.kept, **self.changed}
 
     def to_json(self) -> bytes:
-        fields = self._asdict().items()
-        return json.dumps({key: each for key, each in fields if each or key not in _LATER_FIELDS}).encode()
+        fields = {key: each for key, each in self._asdict().items() if each or key not in _OMITTED_IF_EMPTY}
+        return json.dumps(fields).encode()
 
     @classmethod
     def parse(cls, text: bytes) -> CheckpointPart | None:
-        """None for one that is cut short, or otherwise damaged."""
+        """Returns the part, or None if the text is cut short or otherwise damaged."""
         try:
             part = cls(**json.loads(text))
             return part._replace(
@@ -90,7 +90,7 @@ class CheckpointPart(NamedTuple):
 
 
 def read_index(packed: Path) -> CheckpointPart | None:
-    """Of a checkpoint as a bundle holds it."""
+    """Returns the index of the checkpoint that is packed in a bundle, or None if there is none."""
     try:
         return CheckpointPart.parse((packed / INDEX).read_bytes())
     except FileNotFoundError:
@@ -98,7 +98,7 @@ def read_index(packed: Path) -> CheckpointPart | None:
 
 
 def digest_of(path: Path) -> str:
-    import hashlib  # loads OpenSSL, which a job without checkpoints can do without
+    import hashlib  # loads OpenSSL, which a job without checkpoints does not need
 
     digest = hashlib.sha256()
     with open(path, "rb") as file:

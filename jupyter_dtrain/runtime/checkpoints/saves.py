@@ -1,7 +1,7 @@
-"""Divides a node's writes into saves. The next save has begun when a file is written a second time.
+"""Divides a node's file writes into saves. The next save has begun when a file is written a second time.
 
-Files are compared by their *roles*: their names without the number of the save, so that `epoch-3/model.pt`
-is `epoch-2/model.pt` written again. Wherever the writes can be read in two ways, no save counts as whole.
+Files are compared by *role*: the name without the number of the save, so that `epoch-3/model.pt` is
+`epoch-2/model.pt` written again. If the writes can be divided in two ways, no save counts as whole.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ _COUNTS_TRAINING = re.compile(r"((?<![a-z])(?:epoch|step|iter|iteration|round|up
 _COUNTS_SAVES_OR_RANKS = re.compile(r"((?:checkpoint|ckpt)[-_=. ]?|^(?=\d+(?:[/.]|$)))(\d+)", re.I)
 _METRIC = re.compile(r"\d+\.\d+")
 _NUMBER = re.compile(r"\d+")
-_DRAFT_FOLDER = re.compile(r"(?<=#)\.([\w-]+-)?tmp(-\d+)?(?=/)")  # is renamed once its save is over
+_DRAFT_FOLDER = re.compile(r"(?<=#)\.([\w-]+-)?tmp(-\d+)?(?=/)")  # renamed once its save is over
 _RANDOM = re.compile(r"[0-9a-f]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}")  # a digest or a UUID
 _NO_RANK = re.compile(r"(?<![a-z])v(ersion)?[-_]?\d+|\.(h|hdf|bz|lz|mp)\d\b", re.I)
 
 
 class Save(NamedTuple):
-    """One after which another has begun."""
+    """Describes a save that is over, since the next one has begun."""
 
     number: int
     end: int  # the `Saves.position` after its last event
     names: frozenset[str]
     is_whole: bool
-    awaited: str  # if there is doubt: a file whose content must change before any new file appears
+    awaited: str  # if in doubt: the save was whole if this file's content changes before a new file appears
 
 
 @dataclass
@@ -38,44 +38,44 @@ class _Write:
     name: str
     role: str
     start: int  # the position before its first event
-    step: float | None  # the latest that had been reported
+    step: float | None  # the latest step that had been reported
     is_in_order: bool
     precedes_reports: bool = False  # steps were reported before the next write
 
     @property
     def numbered_folder(self) -> str:
-        """Returns the outermost folder above it that has the number of a save, if there is one."""
+        """Returns the file's outermost folder whose name has the number of a save, or ""."""
         folders, roles = self.name.split("/")[:-1], self.role.split("/")
         depth = next((at + 1 for at, each in enumerate(folders) if each != roles[at]), 0)
         return "".join(f"{each}/" for each in folders[:depth])
 
     @property
     def is_random(self) -> bool:
-        """Tells whether it has a name that never recurs, in a save's own folder, as Orbax's data has."""
+        """Tells whether the file has a name that never recurs, in a save's own folder, as Orbax's data do."""
         return bool(_RANDOM.search(self.name.rpartition("/")[2]) and self.numbered_folder)
 
 
 class Saves:
     def __init__(self, ranks: Collection[int], world_size: int, inherited: Iterable[str] = ()) -> None:
-        """`ranks` are this node's, and `inherited` the names that were its own in the job's checkpoint."""
+        """`ranks` are this node's. `inherited` names its files in the checkpoint that it started with."""
         self.ranks, self.world_size = ranks, world_size
         self.position = 0  # the number of events so far
         self.start = 0  # the position at which the present save began
         self._count = 0
         self._is_regular = True  # each save has been whole, and has begun with the same file
-        self._numbered: set[str] = set()  # how names begin in which the number of the save comes next
-        self._created: dict[str, int] = {}  # the start of each file that is still empty
-        self._writes: list[_Write] = []  # of the present save
+        self._numbered: set[str] = set()  # prefixes of names that are followed by the save's number
+        self._created: dict[str, int] = {}  # the position at which each still empty file was created
+        self._writes: list[_Write] = []  # those of the present save
         self._names = set(inherited)
-        self._last_save = dict.fromkeys(map(self._role_of, self._names), 0)  # by role
+        self._last_save = dict.fromkeys(map(self._role_of, self._names), 0)  # the last save with each role
         self._previous = set(self._last_save)  # the roles of the last save
-        self._order: dict[str, int] = {}  # of the roles, as they were first written
+        self._order: dict[str, int] = {}  # each role's place in the order of first writes
         self._times: Counter[str] = Counter()  # the number of earlier saves that had each role
-        self._pauses: set[str] = set()  # roles after which each save so far has reported steps, and gone on
+        self._pauses: set[str] = set()  # roles after which every save so far reported steps and then went on
 
     def add(self, events: Iterable[FileEvent], step: float | None = None) -> list[Save]:
-        """Returns the saves that these events have put an end to."""
-        has_news = False
+        """Records the events, and returns the saves that they show to be over."""
+        has_writes = False
         for kind, name, old_name in events:
             if kind == "create":
                 self._created[name] = self.position
@@ -87,22 +87,22 @@ class Saves:
             elif kind == "rename":
                 self._rename(old_name, name)
             self.position += 1
-            has_news |= kind not in ("create", "close")
-        return list(iter(self._end_a_save, None)) if has_news else []
+            has_writes |= kind not in ("create", "close")
+        return list(iter(self._end_a_save, None)) if has_writes else []
 
     def note_reports(self) -> bool:
-        """Notes that steps were reported since the last write. Returns whether that shows the save is over.
+        """Records that steps were reported since the last write. Returns whether that ends the save.
 
-        It does not if the earlier saves all went on after such steps, as when the code evaluates in between.
+        It does not if every earlier save went on after such steps, as when the code evaluates in between.
         """
         if self._writes:
             self._writes[-1].precedes_reports = True
         return not self._writes or self._writes[-1].role not in self._pauses
 
     def lacks_nothing(self, *, began_whole: bool) -> bool:
-        """Tells whether the present save has the files that those before it lead one to expect.
+        """Tells whether the present save has all the files that the earlier saves suggest it should.
 
-        If it `began_whole`, from a committed state, only the files that every save has had are expected.
+        If it `began_whole`, that is from a committed state, it needs only the files that every save has had.
         """
         now = _roles_of(self._writes)
         regular = {role for role, times in self._times.items() if times >= self._count > 1}
@@ -110,12 +110,12 @@ class Saves:
         return expected <= now and self._has_all_shards(now)
 
     def has_shards(self) -> bool:
-        """Tells whether a file of the present save is named after a rank, so that others may owe theirs."""
+        """Tells whether a file of the present save is named after a rank, so that others may be missing."""
         return any(self._is_shard(write.role) for write in self._writes)
 
     @property
     def number(self) -> int:
-        """Returns that of the present save, from 1."""
+        """Returns the number of the present save, from 1."""
         return self._count + 1
 
     @property
@@ -133,7 +133,8 @@ class Saves:
         following = next(each for each in self._writes if not each.is_random)
         is_whole, self._previous = self._is_whole(roles), roles
         is_whole &= sum(each.name == following.name for each in writes) < 2
-        is_whole &= len(self.ranks) < 2 or not any(each.is_random for each in writes)  # one may be missing
+        # A rank's may be missing.
+        is_whole &= len(self.ranks) < 2 or not any(each.is_random for each in writes)
         if self.is_first and following.name in names and not self._is_shard(following.role):
             # What came before the repeated file was either written once for all, or began an unfinished save.
             lead = [each.name for each in writes].index(following.name)
@@ -152,21 +153,19 @@ class Saves:
         return save
 
     def _awaited(self, writes: list[_Write], following: _Write) -> str:
-        """Returns `Save.awaited`, since one of several ranks may write again before another has done."""
+        """Returns `Save.awaited`. One rank may start its next save before another has finished."""
         if len(self.ranks) < 2:
             return ""
-        if self._is_shard(
-            following.role
-        ):  # the first rank may have more files, of which nothing is known yet
-            fellows = [each for each in writes if _shape_of([each.role]) == _shape_of([following.role])]
-            first = min(fellows, key=lambda each: (len(each.role), each.role))
+        if self._is_shard(following.role):  # the first rank may have more files that are not known yet
+            shards = [each for each in writes if _shape_of([each.role]) == _shape_of([following.role])]
+            first = min(shards, key=lambda each: (len(each.role), each.role))
             return first.name if self.is_first and first.role != following.role else ""
         # It may be a second rank's copy of the same file.
         is_in_doubt = self._times[following.role] + 1 < len(self.ranks) or not self._is_regular
         return following.name if is_in_doubt and any(each.name == following.name for each in writes) else ""
 
     def _length_of_first_save(self) -> int | None:
-        """Returns how many writes come before the next save, if that has begun."""
+        """Returns how many pending writes come before the next save, or None if that has not begun."""
         names: dict[str, list[str]] = {}  # by role
         first = last = len(self._order)
         for length, write in enumerate(self._writes):
@@ -175,10 +174,10 @@ class Saves:
             place, earlier = self._order.get(write.role, last), names.setdefault(write.role, [])
             if write.role != write.name:  # it has a number
                 is_next = write.name not in earlier
-            else:  # A lone rank begins each save with the same file, unless it has stopped writing that.
+            else:  # a lone rank begins each save with the same file, unless it has stopped writing that one
                 is_next = len(self.ranks) > 1 or place == first or len(earlier) > 1
             if earlier and is_next:
-                for before in reversed(self._writes[:length]):  # it may have begun with random names
+                for before in reversed(self._writes[:length]):  # the next may have begun with random names
                     if not before.is_random or before.numbered_folder != write.numbered_folder:
                         break
                     length -= 1
@@ -188,7 +187,7 @@ class Saves:
         return None
 
     def _is_whole(self, now: set[str]) -> bool:
-        """Tells a save from a part of one, which a file that is written more often can make look like one."""
+        """Tells whether these roles make a whole save. A file that is written more often can split one up."""
         if len(self.ranks) > 1:
             # Ranks that all write the same files may each write the first before any writes the second.
             since = self.number - len(self.ranks)
@@ -209,7 +208,7 @@ class Saves:
         return self.world_size > 1 and any(number in self.ranks for number in numbers)
 
     def _rename(self, old: str, new: str) -> None:
-        """What is written under one name and then given another counts as written under that one."""
+        """Counts a file that is written under one name and then renamed as written under the new name."""
         latest = next((each for each in reversed(self._writes) if each.name == old), None)
         for write in self._writes:
             if write is latest or write.name.startswith(f"{old}/"):
@@ -227,7 +226,7 @@ class Saves:
         return next((_without(role, at) for at in _numbers(role) if _key(role, at) in self._numbered), role)
 
     def _learn_numbering(self, write: _Write) -> None:
-        """Takes the number in `model-3.pt` for a save's, and not a part's, if it rose with the step."""
+        """Takes the number in `model-3.pt` as a save's, and not a shard's, if it rose with the step."""
         if write.step is None or write.name in self._names:
             return
         for at in _numbers(write.role):
@@ -262,5 +261,5 @@ def _without(role: str, number: re.Match[str]) -> str:
 
 
 def _key(role: str, number: re.Match[str]) -> str:
-    """Returns what precedes a number, which all files of a numbered folder share."""
+    """Returns the text before a number, which all files of a numbered folder share."""
     return role[: number.start()]

@@ -1,4 +1,4 @@
-"""What can be seen of `checkpoint_dir()` from outside: its files, and who is writing to them."""
+"""Inspects `checkpoint_dir()` from outside the ranks: lists its files, and finds those being written."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 CAN_SEE_WRITERS = os.path.isdir("/proc/self/fdinfo")
 MOST_FILES = 100_000
-_EXITING = 4  # among a process's flags
+_EXITING = 4  # PF_EXITING, among a process's flags
 
 
 class Stamp(NamedTuple):
-    """Changes whenever the file does."""
+    """Holds the facts of `stat` that change whenever the file does."""
 
     size: int
     mtime_ns: int
@@ -35,7 +35,7 @@ State = dict[str, Stamp]  # files and links, by path within the folder
 
 
 def state_of(folder: Path, most: float = MOST_FILES) -> State:
-    """It stops counting past `most` files."""
+    """Returns the stamp of each file and link in the folder. Stops once it has more than `most`."""
     state: State = {}
     below = [""]
     while below:
@@ -54,7 +54,7 @@ def state_of(folder: Path, most: float = MOST_FILES) -> State:
 
 
 def open_for_writing(folder: Path) -> dict[str, bool]:
-    """The names that some process has open, and whether it only appends, as to a log."""
+    """Returns the files that any process has open for writing, each with whether it is only appended to."""
     prefix = f"{os.path.realpath(folder)}/"
     found: dict[str, bool] = {}
     for pid in process_ids():
@@ -74,7 +74,7 @@ def process_ids() -> list[str]:
 
 
 def is_dying(pid: int) -> bool:
-    """A killed process closes its files a good while before its parent hears of it."""
+    """Tells whether the process is exiting. It closes its files well before its parent learns of that."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:

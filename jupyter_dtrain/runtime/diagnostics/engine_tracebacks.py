@@ -1,4 +1,4 @@
-"""Joins a driver's traceback and its task's into one, as if the task had been an ordinary call."""
+"""Joins the traceback of a Ray or Dask task to its driver's, as if the task had been an ordinary call."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _ENGINES_OWN = re.compile(r"-packages/(ray|dask|distributed|tornado|tblib)/|^pyt
 
 
 def report_of(error: BaseException) -> TracebackException:
-    """Dask re-raises a task's exception with its frames. Ray wraps it, and has the frames only as text."""
+    """Returns the joined traceback. Dask re-raises with the task's frames, but Ray has them only as text."""
     report = TracebackException.from_exception(error)
     text, cause = "", error
     while inner := _wrapped_by(cause):

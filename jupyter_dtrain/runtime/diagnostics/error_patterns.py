@@ -1,4 +1,4 @@
-"""Recognises, in an exception or a dead rank's last output, trouble between ranks rather than in one."""
+"""Recognises known errors by their text: a lost peer, a collective's timeout, and misuse of a GPU."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from ..protocol.events import SECONDARY
 
-# What a rank says when the real trouble is that a peer has gone.
+# What a rank reports when the real cause is that a peer has gone.
 _LOST_PEER = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|Connection refused|Socket closed"
     r"|DistNetworkError|DistStoreError|remote process exited|NCCL communicator was aborted|ncclRemoteError"
@@ -53,26 +53,26 @@ _GPU_HINTS = {
 
 
 def last_lines(output: str) -> list[str]:
-    """Returns the lines with which a process explained its death, starting at its uncaught C++ error."""
+    """Returns the lines in which a process explained its death, from its uncaught C++ error if it had one."""
     lines = [line for line in output.splitlines() if not _NOISE.match(line)]
     uncaught = [index for index, line in enumerate(lines[-4 * _LAST_LINES :]) if _UNCAUGHT.match(line)]
     return lines[-4 * _LAST_LINES :][uncaught[-1] :] if uncaught else lines[-_LAST_LINES:]
 
 
 def uncaught_error(lines: list[str]) -> str:
-    """Returns the message of the C++ error among `last_lines`, if there is one."""
+    """Returns the message of the C++ error that starts `last_lines`, or ""."""
     return _UNCAUGHT.sub("", lines[0]) if lines and _UNCAUGHT.match(lines[0]) else ""
 
 
-def reports_lost_peer(said: str) -> bool:
-    return bool(_LOST_PEER.search(said))
+def reports_lost_peer(text: str) -> bool:
+    return bool(_LOST_PEER.search(text))
 
 
-def timeout_failure(rank: int, place: str, said: str) -> dict[str, Any]:
-    """Returns the fields that describe a collective's timeout, or none if `said` tells of no such thing."""
-    if not _TIMEOUT.search(said):
+def timeout_failure(rank: int, place: str, text: str) -> dict[str, Any]:
+    """Returns the fields of a failure if `text` reports a collective's timeout, and otherwise none."""
+    if not _TIMEOUT.search(text):
         return {}
-    operation, limit = _OPERATION.search(said), _MILLISECONDS.search(said)
+    operation, limit = _OPERATION.search(text), _MILLISECONDS.search(text)
     after = f" after {int(limit[1]) / 1000:g} s" if limit else ""
     which = f" ({operation[1].lower()})" if operation else ""
     return {
@@ -84,5 +84,5 @@ def timeout_failure(rank: int, place: str, said: str) -> dict[str, Any]:
 
 
 def gpu_hint(error: str) -> str:
-    """Returns the hint for an error's message, or nothing."""
+    """Returns the hint for an error that only a machine with GPUs gives, or ""."""
     return next((hint for pattern, hint in _GPU_HINTS.items() if re.search(pattern, error)), "")

@@ -1,4 +1,4 @@
-"""Describes an exception or a dead process in the notebook's terms: cells and lines, without our frames."""
+"""Describes an exception or a dead process in the notebook's terms: by cell and line, without our frames."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from . import error_patterns
 
 OUR_FOLDER = str(Path(__file__).parents[2])
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
-# Any other signal comes of the process's own doing, such as a segfault, and would come again.
+# Any other signal, such as a segfault, is the process's own fault and would recur in a retry.
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _CHILD_KILLED = re.compile(rf"ProcessExitedException: .* with signal ({'|'.join(_FROM_OUTSIDE)})")
 _CHILD_CRASHED = re.compile(r"ProcessExitedException: .* with (signal SIGABRT|exit code)")
-# No library reports a lost peer as one of these. Any other error may come of one, whatever its words.
+# No library reports a lost peer as one of these. Any other error may be due to one, whatever its text.
 _OWN_ERRORS = (
     *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, MemoryError, NameError),
     *(SyntaxError, TypeError, ValueError, FileNotFoundError, NotImplementedError, RecursionError),
@@ -43,6 +43,7 @@ class FailureDescriber:
         self._root, self._cwd, self._masker = str(root) + os.sep, root / manifest["cwd"], masker
 
     def exception(self, rank: int, error: BaseException) -> dict[str, Any]:
+        """Returns the fields of the failure event for an exception in a rank."""
         if os.environ.get("DTRAIN_FRAMEWORK") in ENGINES:
             from .engine_tracebacks import report_of
 
@@ -50,26 +51,23 @@ class FailureDescriber:
         else:
             report = traceback.TracebackException.from_exception(error)
         self._drop_our_frames(report)
-        # The text, not the frames: torch's spawn and DataLoader quote their child's traceback in the message.
+        # Work on the text, since torch's spawn and DataLoader quote their child's traceback in the message.
         text = self._masker.mask("".join(report.format()).rstrip())
-        said = self._masker.mask("".join(report.format_exception_only()).strip())
-        quotes_child = "Traceback (most recent call last)" in said or isinstance(error, SyntaxError)
-        cause = said.splitlines()[-1 if quotes_child else 0]
+        message = self._masker.mask("".join(report.format_exception_only()).strip())
+        quotes_child = "Traceback (most recent call last)" in message or isinstance(error, SyntaxError)
+        cause = message.splitlines()[-1 if quotes_child else 0]
         places = self._places(text)
         out_of_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
-        secondary = error_patterns.reports_lost_peer(said)
+        secondary = error_patterns.reports_lost_peer(message)
+        hint = _KERAS_HINT if _is_keras_3_on_workers(text) else error_patterns.gpu_hint(message)
         return {
             "summary": f"rank {rank} failed{_at(places[-1:])}: {_shorten(cause, _LONGEST_CAUSE)}",
             "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
-            "hint": _MEMORY_HINT
-            if out_of_memory
-            else _KERAS_HINT
-            if _is_keras_3_on_workers(text)
-            else error_patterns.gpu_hint(said),
+            "hint": _MEMORY_HINT if out_of_memory else hint,
             SECONDARY: secondary,
-            "killed": bool(_CHILD_KILLED.search(said)),
+            "killed": bool(_CHILD_KILLED.search(message)),
             "probe": secondary or not (out_of_memory or _is_own_error(error)),
-            **error_patterns.timeout_failure(rank, _at(places[-1:]), said),
+            **error_patterns.timeout_failure(rank, _at(places[-1:]), message),
         }
 
     def death(
@@ -119,6 +117,7 @@ class FailureDescriber:
                 self._drop_our_frames(other)
 
     def label(self, file: str) -> str | None:
+        """Returns the user's name for a file, such as `cell 3`, or None if it is not the job's."""
         if file in self._cells:
             return str(self._cells[file])
         _, is_shipped, within = file.rpartition(f"/{ROOT}/")  # a task may have run on another node
@@ -140,34 +139,31 @@ class FailureDescriber:
 
 
 def may_explain_itself(code: int) -> bool:
-    """Returns whether a process with this exit status chose to end, and so may have printed why."""
+    """Tells whether a process with this exit status chose to end, and so may have printed why."""
     return code > 0 or code == -signal.SIGABRT
 
 
 def has_crashed_child(failure: dict[str, Any]) -> bool:
-    """Returns whether a rank only reports that a process of its own ended, whose last output says why."""
+    """Tells whether a failure only says that a rank's child ended, so that the cause is in its output."""
     return bool(_CHILD_CRASHED.search(failure.get("traceback", "")))
 
 
 def explained_by(output: str, failure: dict[str, Any], rank: int, place: str = "") -> dict[str, Any]:
-    """Returns the failure, amended by the last output of a process that a native library has ended."""
+    """Returns the failure with details from the last output of a process that a native library ended."""
     lines = error_patterns.last_lines(output)
-    said, error = "\n".join(lines), error_patterns.uncaught_error(lines)
-    amended = {
-        **failure,
-        SECONDARY: error_patterns.reports_lost_peer(said),
-        **error_patterns.timeout_failure(rank, place, said),
-    }
+    message, error = "\n".join(lines), error_patterns.uncaught_error(lines)
+    timeout = error_patterns.timeout_failure(rank, place, message)
+    amended = {**failure, SECONDARY: error_patterns.reports_lost_peer(message), **timeout}
     if error and not amended.get("timed_out"):
         amended["summary"] += f": {_shorten(error, _LONGEST_CAUSE)}"
     if error or amended[SECONDARY]:
-        parts = (failure.get("traceback"), f"Its last lines:\n{_shorten(said, _LONGEST_TRACEBACK)}")
+        parts = (failure.get("traceback"), f"Its last lines:\n{_shorten(message, _LONGEST_TRACEBACK)}")
         amended["traceback"] = "\n\n".join(filter(None, parts))
     return amended
 
 
 def _is_own_error(error: BaseException) -> bool:
-    """Returns whether it, and each error that led to it, is plainly a fault of the code."""
+    """Tells whether the error, and each one that led to it, is plainly a fault of the code."""
     chain = [error]
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
         chain.append(earlier)
@@ -180,7 +176,7 @@ def _is_keras_3_on_workers(traceback_text: str) -> bool:
 
 
 def killed_from_outside(code: int) -> bool:
-    """By a process's exit status. If so, `--retries` tries again."""
+    """Tells whether an exit status shows a signal from outside. If so, `--retries` tries again."""
     return any(-code == signal.Signals[name] for name in _FROM_OUTSIDE)
 
 

@@ -1,4 +1,4 @@
-"""What each framework needs in order to find its peers."""
+"""Builds the environment variables by which each framework's ranks find each other."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..protocol.launch import ENGINES, Launch
 from ..system.network import host_and_port
 from . import process_groups
 
-JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # the rank's own, of the node's
+JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # which of the node's devices are this rank's
 _TENSORFLOW_TASKS = {
     "primary": "chief",
     "worker": "worker",
@@ -30,7 +30,7 @@ class Peer:
 
 @dataclass(frozen=True)
 class RankInfo:
-    """One process's place in the job."""
+    """Describes one rank's position in the job."""
 
     launch: Launch
     peers: Sequence[Peer]

@@ -1,7 +1,4 @@
-"""Makes torch's default process group take tensors on the CPU too, on a machine with GPUs.
-
-Since 2.6 a group with no named backend gets only NCCL there, so code that works on a CPU machine fails.
-"""
+"""Adapts torch's default process group, and finds the ranks in a group that the code formed itself."""
 
 from __future__ import annotations
 
@@ -16,7 +13,11 @@ NO_NCCL_VARIABLE = "DTRAIN_NO_NCCL"  # set where ranks share a GPU or have MIG s
 
 
 def prepare() -> None:
-    """Arranges that for when torch is imported."""
+    """Makes the default group take CPU tensors too, once torch is imported.
+
+    Since torch 2.6, a group with no named backend gets only NCCL on a machine with GPUs, so code that works
+    on a CPU machine would fail there.
+    """
     when_imported("torch.distributed.distributed_c10d", _add_gloo)
 
 

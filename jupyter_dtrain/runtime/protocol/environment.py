@@ -1,4 +1,4 @@
-"""Which environment variables must not travel between the kernel and a job."""
+"""Classifies environment variables, to decide which must not travel between the kernel and a job."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import stat
 
 from .secret_shapes import find_secret, kind_by_label, looks_random
 
-# By whole words, so that TOKENIZERS_PARALLELISM and MAX_TOKENS pass.
+# Matches whole words, so that TOKENIZERS_PARALLELISM and MAX_TOKENS are not secrets.
 _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|SECRETS?|PASSPHRASE|APIKEY|CREDENTIALS?|CONNECTION_STRING)(_|$)"
     r"|(API|ACCESS|PRIVATE)_KEY|_(KEY|PAT|PASS|PWD)$|PASSW(OR)?D"
@@ -30,7 +30,7 @@ _KERNELS_OWN = re.compile(
     r"(JPY|PYDEVD|DEBUGPY|VSCODE)_\w+|KERNEL_(ID|LAUNCH_TIMEOUT)|MPLBACKEND|(GIT_)?PAGER|TERM"
     r"|CLICOLOR(_FORCE)?|FORCE_COLOR|DTRAIN_(HOME|STOP_GRACE|USAGE_INTERVAL|REHEARSAL_DATA)"
     r"|DTRAIN_(HEARTBEAT|ROLL_CALL|STALL|REHEARSAL)_LIMIT"
-    r"|WANDB_SERVICE|(CLEARML|TRAINS)_PROC_MASTER_ID"  # by these, a library takes a process for its own child
+    r"|WANDB_SERVICE|(CLEARML|TRAINS)_PROC_MASTER_ID"  # these make a process look like a library's child
 )
 _DESCRIBES_THIS_MACHINE = re.compile(
     r"PATH|(LD_LIBRARY_|PYTHON)PATH|LD_PRELOAD|HOME|TMPDIR|(CUDA|HIP)_VISIBLE_DEVICES"
@@ -53,7 +53,7 @@ def looks_secret(name: str, value: str) -> bool:
 
 
 def hides_a_secret(name: str, value: str) -> bool:
-    """Judges an entry of a .env file, where any generated string is a secret unless it is called an id."""
+    """Tells whether an entry of a .env file is secret. There, any random string is, unless named as an id."""
     return looks_secret(name, value) or (looks_random(value) and not _NAMES_AN_ID.search(name.upper()))
 
 
@@ -70,7 +70,7 @@ def is_plainly_secret(name: str, value: str) -> bool:
 
 
 def is_network_setting(name: str) -> bool:
-    """Tells whether a job needs the variable to reach what the kernel reaches, password and all."""
+    """Tells whether a job needs the variable, password included, to reach the hosts that the kernel does."""
     return bool(_NETWORK_SETTING.fullmatch(name))
 
 
@@ -79,7 +79,7 @@ def loopback_ports(value: str) -> set[int]:
 
 
 def points_to_process(name: str, value: str, pid: int) -> bool:
-    """Tells whether the variable holds a socket's path, or this pid as such or beside a local port."""
+    """Tells whether the variable holds a socket's path, or this pid by name or beside a local port."""
     if str(pid) in re.findall(r"\d+", value) and (name.upper().endswith("PID") or loopback_ports(value)):
         return True
     try:
@@ -89,7 +89,7 @@ def points_to_process(name: str, value: str, pid: int) -> bool:
 
 
 def belongs_to_kernel(name: str) -> bool:
-    """Whether Jupyter, a library or we set this variable for the kernel's own use."""
+    """Tells whether Jupyter, a library or jupyter-dtrain sets this variable for the kernel's own use."""
     return bool(_KERNELS_OWN.fullmatch(name))
 
 

@@ -1,8 +1,8 @@
-"""The event log: all that an agent has to say, as JSON lines in numbered segments.
+"""Writes and reads the event log, which holds all that an agent reports, as JSON lines in numbered segments.
 
-Each life of an agent writes one stream, `events/<attempt>-<node>-<incarnation>/`. Bytes once written
-never change, so a copy of the folder can be brought up to date, and read from a cursor, any number of times.
-Before the streams of each later attempt comes `events/retry-<attempt>/`, with the follower's dividing line.
+Each run of an agent writes one stream, `events/<attempt>-<node>-<incarnation>/`. Written bytes never change,
+so a copy of the folder can be updated, and read from a cursor, any number of times. The follower writes a
+dividing line in `events/retry-<attempt>/`, which comes before the streams of that attempt.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ SEGMENT_BYTES = 16 << 20
 RESERVED_BYTES = 256 << 10
 STREAM_NAME = r"(?:\d{1,9}-\d{1,9}|retry)-\d{1,9}"
 _SEGMENT = "{:06d}.jsonl"
-_READ_AHEAD = 8 << 20  # bytes, of all streams together
+_READ_AHEAD = 8 << 20  # bytes, for all streams together
 _SMALLEST_BLOCK = 4 << 10
 _decode = json.JSONDecoder().raw_decode  # `json.loads` costs more for each of many short lines
 
@@ -49,7 +49,7 @@ DAMAGE: Event = {"time": 0, "kind": "log", "rank": None, "text": "[a part of thi
 
 
 class ReservedSpace:
-    """Disk space set aside, so that a full disk can still be reported on that disk."""
+    """Sets disk space aside, so that a full disk can still be reported on that disk."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -78,7 +78,7 @@ def write_divider(out: Path, attempt: int, text: str) -> None:
 
 
 def origin_of(stream: str) -> dict[str, int]:
-    """What a reader adds to each of its events."""
+    """Returns the "attempt" and "node" that a reader adds to each event of this stream."""
     first, second = stream.split("-")[:2]
     if first == "retry":
         return {"attempt": int(second), "node": 0}
@@ -86,7 +86,7 @@ def origin_of(stream: str) -> dict[str, int]:
 
 
 def phases_in(out: Path) -> list[list[str]]:
-    """The streams, in groups that follow one another whatever the nodes' clocks say."""
+    """Returns the streams in groups that follow one another, whatever the nodes' clocks say."""
 
     def phase(stream: str) -> tuple[int, bool]:
         return origin_of(stream)["attempt"], not stream.startswith("retry")
@@ -156,14 +156,14 @@ class EventWriter:
             with open(path, "ab") as file:
                 file.write(line)
         except OSError:
-            os.truncate(path, self._size)  # readers never take half a line, so this takes nothing back
+            os.truncate(path, self._size)  # safe, since readers never consume half a line
             raise
         self._size += len(line)
         self._count += 1
 
 
 class EventReader:
-    """Yields each event once, by attempt and then by time. Each `read` goes on from the last."""
+    """Yields each event once, ordered by attempt and then by time. Each `read` continues from the last."""
 
     def __init__(self, out: Path, cursors: Cursors | None = None) -> None:
         self._out = out
@@ -197,9 +197,9 @@ class EventReader:
 
 
 def _lines_from(stream: str, segment: int, offset: int, block: int) -> Iterator[tuple[bytes, int, int]]:
-    """Whole lines, each with the place where it ends. No file stays open, since there may be thousands."""
+    """Yields whole lines with their segment and end offset. No file stays open: there may be thousands."""
     while True:
-        # Asked first: once there is a next segment, this one is complete.
+        # Check this first: once there is a next segment, this one is complete.
         complete = os.access(f"{stream}/{_SEGMENT.format(segment + 1)}", os.F_OK)
         try:
             descriptor = os.open(f"{stream}/{_SEGMENT.format(segment)}", os.O_RDONLY | os.O_NOFOLLOW)
@@ -233,7 +233,7 @@ def parse(line: bytes) -> Event | None:
 
 
 def steady_time(event: Event) -> float:
-    """Returns a time for measuring durations within one stream. Older agents wrote only the wall clock's."""
+    """Returns a time for measuring durations in one stream. An earlier release's events have no uptime."""
     return float(event["uptime" if "uptime" in event else "time"])
 
 
@@ -242,7 +242,7 @@ def is_secondary(failure: Event) -> bool:
 
 
 def first_cause(failures: Iterable[Event]) -> Event | None:
-    """The first real failure: not one that a peer's death, or the order to stop, brought about."""
+    """Returns the earliest failure, preferring one that neither a lost peer nor the order to stop caused."""
     return min(
         failures,
         key=lambda each: (each.get("late", False), is_secondary(each), each["time"]),
@@ -251,7 +251,7 @@ def first_cause(failures: Iterable[Event]) -> Event | None:
 
 
 def is_symptom(failure: Event) -> bool:
-    """Whether it only shows that something has ended a process, and not why."""
+    """Tells whether the failure only shows that something ended a process, and not why."""
     return "lost" in failure or any(failure.get(mark) for mark in (SECONDARY, "late", "outside"))
 
 
@@ -263,7 +263,7 @@ def hint_for(cause: Event, finished_ranks: Collection[int]) -> str:
 
 
 def past_timeout(seconds: float | None) -> str:
-    """The summary of that failure, by which the follower also knows it."""
+    """Returns the summary of a timeout's failure, by which the follower also recognises it."""
     return f"the job ran past its timeout of {seconds or 0:g} s"
 
 

@@ -1,4 +1,4 @@
-"""Describes what a job's code did to its working folder, beyond what copies of its files show."""
+"""Describes what a job's code did to its working folder, beyond what the copies of its files show."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
-NOTES = "notes/folder.json"  # among what a node hands over
+NOTES = "notes/folder.json"  # within a node's artifacts
 _TEXT = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".csv", ".tsv", ".txt", ".py")
 _LARGEST_TEXT = 16 << 20
 
@@ -22,12 +22,12 @@ class FileFacts(NamedTuple):
 
 class FolderNotes:
     def __init__(self, folder: Path, cwd: Path) -> None:
-        """Looks at the folder as it is before the code runs."""
+        """Lists the folder as it is before the code runs."""
         self._folder, self._cwd = folder, os.path.realpath(cwd)
         self._before = _entries(folder)
 
     def describe(self, written: Set[Path], name_of: Callable[[Path], str]) -> dict[str, Any]:
-        """`written` are the files that differ from the bundle's, some of which may be the work of --setup."""
+        """Returns the notes. `written` are the files that differ from the bundle's, even by --setup."""
         before, now = self._before, _entries(self._folder)
         holding = {path.parent for path in now}
         made = (path for path in now.keys() - before.keys() if stat.S_ISDIR(now[path].st_mode))

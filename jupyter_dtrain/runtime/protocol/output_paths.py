@@ -1,4 +1,4 @@
-"""Paths that `output_dir()` gave outside a job, which lead to the job's own folder once they are in one."""
+"""Redirects paths that `output_dir()` returned in the kernel to the job's own output folder, inside a job."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from .launch import CHECKPOINTS
 
 OUTPUT_VARIABLE = "DTRAIN_OUTPUT_DIR"
-OUTPUT_NAME = "dtrain-output"  # of the folder, outside a job
+OUTPUT_NAME = "dtrain-output"  # the folder's name outside a job
 
 given: set[str] = set()  # each folder that `output_dir()` has returned in this process, outside a job
 
@@ -26,31 +26,31 @@ def make_output_folder() -> Path:
 
 
 def given_in(texts: Iterable[str]) -> list[str]:
-    """Returns the given folders that occur in any of these strings."""
+    """Returns those folders in `given` that occur in any of these strings."""
     texts = [text for text in texts if OUTPUT_NAME in text]
     return sorted(folder for folder in given if any(folder in text for text in texts))
 
 
 def is_named(paths: Iterable[str]) -> bool:
-    """Tells whether any of these relative paths leads into the one that was given in the working folder."""
+    """Tells whether any of these relative paths leads into the output folder of the working folder."""
     return os.path.abspath(OUTPUT_NAME) in given and any(
         path.removeprefix("./").partition("/")[0] == OUTPUT_NAME for path in paths
     )
 
 
 def leading_to(output: str, text: str, folders: Iterable[str]) -> str:
-    """Returns a string in which those folders are replaced by `output`."""
+    """Returns the text with each of the folders replaced by `output`."""
     choices = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
     return re.sub(rf"(?:{choices})(?![\w-])", lambda _: output, text) if choices else text
 
 
 def as_relative(text: str) -> str:
-    """Returns a string in which the folder that was given in the working folder is named from there."""
+    """Returns the text with the working folder's output folder written as a relative path."""
     return leading_to(OUTPUT_NAME, text, given & {os.path.abspath(OUTPUT_NAME)})
 
 
 def pack(text: str, folders: list[str]) -> bytes:
-    """Returns a string and its folders in a form in which the pickler finds no path."""
+    """Encodes a string and its folders as bytes, so that the pickler does not treat it as a path again."""
     return json.dumps([text, folders]).encode()
 
 
@@ -59,7 +59,7 @@ def unpack(packed: bytes) -> str:
 
 
 def in_job(text: str, folders: Iterable[str]) -> str:
-    """Returns the string, which in a job leads to that job's folder instead of those."""
+    """Returns the text with the folders replaced by the job's output folder, or unchanged outside a job."""
     if not (output := os.environ.get(OUTPUT_VARIABLE)):
         return text
     text, checkpoints = leading_to(output, text, folders), os.path.join(output, CHECKPOINTS)

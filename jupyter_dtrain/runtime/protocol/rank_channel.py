@@ -1,4 +1,4 @@
-"""How a rank and its children report metrics, figures and failures to their agent: a Unix socket."""
+"""Defines how a rank and its children talk to their agent: mainly reports, sent over a Unix socket."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ CHECKPOINT_SOCKET = "checkpoints"
 CHECKPOINTS_IN_USE = "checkpoints-in-use"  # an empty file, made once any node has written a checkpoint
 STACKS_FOLDER = "stacks"  # for each process: PID (a socket), PID.json (its threads' ids) and PID.dump
 
-STOPPING, LAST_CHANCE = b"s", b"k"  # what the agent says with its SIGTERM, and before its SIGKILL
-SECONDS_TO_SAVE = 120  # that a job which is being stopped waits for a save that has begun
-SECONDS_TO_BEGIN = 0.5  # for the main thread, before a save goes ahead without it
+STOPPING, LAST_CHANCE = b"s", b"k"  # the agent's requests: with its SIGTERM, and before its SIGKILL
+SECONDS_TO_SAVE = 120  # how long a stopping job waits for a save that has begun
+SECONDS_TO_BEGIN = 0.5  # how long the main thread gets to begin a save, before another thread does
 
 _connections: dict[int, tuple[socket.socket, threading.Lock]] = {}  # by process: a fork needs its own
 
 
 class SaverFiles(NamedTuple):
-    """How the agent and the saver talk. The channel won't do, since a signal may interrupt a report."""
+    """Names the files by which the agent and a rank's `ResultSaver` talk. A signal may interrupt a report."""
 
     requests: Path  # a pipe from the agent
     busy: Path  # exists during the save
@@ -35,7 +35,7 @@ class SaverFiles(NamedTuple):
         return cls(crash_dump.with_suffix(".requests"), crash_dump.with_suffix(".saving"))
 
     def ask(self, request: bytes) -> bool:
-        """Returns whether a saver is listening."""
+        """Sends a request, and returns whether a saver is listening."""
         try:
             with open(os.open(self.requests, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
                 return bool(pipe.write(request))
@@ -48,7 +48,7 @@ def beside_channel(name: str) -> Path:
 
 
 def in_job() -> bool:
-    """Whether there is an agent to hear. A task of Ray's or Dask's may be on a machine that has none."""
+    """Tells whether there is an agent to report to. A Ray or Dask task may be on a machine that has none."""
     return os.path.exists(os.environ.get(CHANNEL_VARIABLE, ""))
 
 
@@ -61,7 +61,7 @@ def report(kind: str, **fields: Any) -> None:
 
 
 def flush() -> None:
-    """Return once the agent has handled all that this process has reported."""
+    """Returns once the agent has handled all that this process has reported."""
     report("flush")
     _connection()[0].recv(1)
 

@@ -1,4 +1,4 @@
-"""Recognises a secret by its own shape, or by its shape together with the name that it is kept under."""
+"""Recognises a secret by its format alone, or by its format together with the name that it is kept under."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ISSUED = re.compile(
     r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}"
     r")"
 )
-# Each kind has words of which its text holds one, since few texts are worth the search.
+# Each entry is a kind, a substring that is checked first for speed, and the pattern.
 _IN_CONTEXT = (
     ("a private key", "PRIVATE KEY", r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?:\s|\\n)+(?P<it>[\w+/]{20,})"),
     ("an access token", "Bearer ", r"Bearer (?=[A-Za-z_.-]*\d)(?P<it>[\w+/=.~-]{20,})"),
@@ -67,7 +67,7 @@ _CHANGE_OF_CLASS = re.compile(r"(?=[a-z][A-Z0-9]|[A-Z]\d|\d[A-Za-z])")
 
 
 def find_secret(text: str) -> tuple[str, str] | None:
-    """Returns the kind and the value of a secret that shows by its shape, anywhere in the text."""
+    """Returns the kind and value of a secret that its format gives away, anywhere in the text, or None."""
     for match in _ISSUED.finditer(text):
         if not _PLACEHOLDER.search(match[0]):
             return "an access token", match[0]
@@ -87,7 +87,7 @@ def names_a_secret(label: str) -> bool:
 
 
 def kind_by_label(label: str, value: str) -> str | None:
-    """Returns the kind of secret that a value is, if its name and its shape agree that it is one."""
+    """Returns the kind of secret that a value is, if both its name and its format suggest one."""
     if not _PASSWORD.fullmatch(value[:128]):
         return None
     name = "_".join(_WORDS.findall(label)).lower()
@@ -103,13 +103,13 @@ def kind_by_label(label: str, value: str) -> str | None:
         return None
     if _NAMES_A_PASSWORD.search(name):
         return "a password"
-    # Any other key may be a cache's or a table's, and those are hashes and words.
+    # Any other key may be a cache's or a table's, which are hashes and words, so it must look random.
     is_secret = _OPAQUE.fullmatch(value) if _NAMES_A_SECRET.search(name) else looks_random(value)
     return "an access token" if is_secret else None
 
 
 def looks_random(value: str) -> bool:
-    """Tells a generated key from words, paths and hexadecimal hashes."""
+    """Tells whether the value looks like a generated key, and not like words, a path or a hex digest."""
     if not _OPAQUE.fullmatch(value) or value.count("/") * 10 > len(value):
         return False
     return any(

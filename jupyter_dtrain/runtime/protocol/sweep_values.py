@@ -1,4 +1,4 @@
-"""The one file in which the bundles of a sweep's trials differ: this trial's values, and where each goes."""
+"""Reads a trial's parameter values from the one file in which the bundles of a sweep's trials differ."""
 
 from __future__ import annotations
 

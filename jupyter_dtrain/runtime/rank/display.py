@@ -1,4 +1,4 @@
-"""`display` for code that has left the notebook: figures and images go to the card, the rest to the log."""
+"""Implements `display` in a job: figures and images go to the card, and the rest to the log."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def show_figure(figure: Any) -> None:
 
 
 def show_open_figures() -> None:
-    """Show and close pyplot's figures, as a notebook does at `plt.show()` and at the end of a cell."""
+    """Shows and closes pyplot's figures, as a notebook does at `plt.show()` and at the end of a cell."""
     pyplot = sys.modules.get("matplotlib.pyplot")
     if pyplot:
         for number in pyplot.get_fignums():

@@ -1,4 +1,4 @@
-"""What training code may ask of its job. Outside a job the answers are those of rank 0 of 1."""
+"""Implements what training code calls, such as `dtrain.rank()`. Outside a job, this is rank 0 of 1."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ _MOST_METRICS = 1000
 
 
 def rank() -> int:
-    """This process's number in the whole job, from 0."""
+    """Returns this process's number in the whole job, from 0."""
     group = spawned_group()
     return int(group.get_rank() if group else os.environ.get("DTRAIN_RANK", 0))
 
 
 def world_size() -> int:
-    """How many processes the job has."""
+    """Returns the number of ranks in the job."""
     group = spawned_group()
     return int(group.get_world_size() if group else os.environ.get("DTRAIN_WORLD_SIZE", 1))
 
 
 def local_rank() -> int:
-    """This process's number on its node, from 0."""
+    """Returns this process's number on its node, from 0."""
     if group := spawned_group():
         return rank() - ranks_on_this_node(group).start
     if "DTRAIN_SPAWNS_RANKS" in os.environ and "LOCAL_RANK" in os.environ:  # set by the code's own launcher
@@ -42,12 +42,12 @@ def local_rank() -> int:
 
 
 def is_primary() -> bool:
-    """Whether this is rank 0, whose variables come back."""
+    """Tells whether this is rank 0, whose variables come back to the notebook."""
     return rank() == 0
 
 
 def device() -> Any:
-    """This process's accelerator, else the CPU, in the framework's own terms.
+    """Returns this process's accelerator, or else the CPU, in the framework's own form.
 
     Under torch it is a `torch.device`, and also becomes the current CUDA device.
     """
@@ -78,7 +78,7 @@ def device() -> Any:
 
 
 def log(step: float | None = None, **metrics: Any) -> None:
-    """Record numbers, which the card draws as curves. Outside a job they are printed."""
+    """Records numbers, which the card draws as curves. Outside a job they are printed."""
     if len(metrics) > _MOST_METRICS:
         raise DTrainError(f"dtrain.log takes at most {_MOST_METRICS} metrics a call, not {len(metrics)}.")
     if isinstance(step, dict):
@@ -96,12 +96,12 @@ def log(step: float | None = None, **metrics: Any) -> None:
 
 
 def output_dir() -> Path:
-    """A folder whose files are kept as artifacts. Outside a job it is `dtrain-output`."""
+    """Returns a folder whose files are kept as artifacts. Outside a job it is `dtrain-output`."""
     return output_paths.make_output_folder()
 
 
 def checkpoint_dir() -> Path:
-    """The folder for checkpoints. A retry or `--resume` starts with its last whole save."""
+    """Returns the folder for checkpoints. A retry or `--resume` starts with its last whole save."""
     folder = output_dir() / CHECKPOINTS
     is_new = not folder.exists()
     folder.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""What `get_ipython()` gives in a job: the part of IPython that `!` lines and the simplest magics call."""
+"""Stands in for IPython in a job: `display`, and a `get_ipython()` that runs `!` lines and simple magics."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ EXPANSION = re.compile(r"\{\{|\}\}|\$\$|\{([^{}]+)\}|\$([A-Za-z_][\w.]*)(?=(?:[^
 
 
 class Lines(list[str]):
-    """What `lines = !command` gives, in place of IPython's SList."""
+    """Holds the result of `lines = !command`, in place of IPython's SList."""
 
     @property
     def n(self) -> str:
@@ -43,7 +43,7 @@ class Shell:
         caller = sys._getframe(1)
         sys.stdout.flush()
         caller.f_globals["_exit_code"] = subprocess.call(
-            _expand(command, caller), shell=True, executable=_shell()
+            _expand(command, caller), shell=True, executable=_bash()
         )
 
     def getoutput(self, command: str) -> Lines:
@@ -51,7 +51,7 @@ class Shell:
 
         command = _expand(command, sys._getframe(1))
         done = subprocess.run(
-            command, shell=True, executable=_shell(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, shell=True, executable=_bash(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         return Lines(done.stdout.decode(errors="replace").splitlines())
 
@@ -102,7 +102,7 @@ def display(*objects: object, **options: object) -> None:
     display(*objects, **options)
 
 
-def _shell() -> str | None:
+def _bash() -> str | None:
     return "/bin/bash" if os.path.exists("/bin/bash") else None
 
 
@@ -115,7 +115,7 @@ def _evaluate(code: str, frame: FrameType) -> Any:
 
 
 def _expand(line: str, frame: FrameType) -> str:
-    """Fill in `{expression}` and `$name`. As in IPython, one failure leaves the whole line to the shell."""
+    """Fills in `{expression}` and `$name`. As in IPython, any failure leaves the whole line unchanged."""
 
     def value(found: re.Match[str]) -> str:
         expression = found[1] or found[2]
@@ -128,7 +128,7 @@ def _expand(line: str, frame: FrameType) -> str:
 
 
 def _patch_hydra(notebook_folder: str, cells: Path, utils: Any) -> None:
-    """Wraps that module. Hydra would start from the caller's file, which in a job is among the `cells`."""
+    """Makes Hydra look for a cell's `config_path` in the notebook's folder, not beside the cell's file."""
     original = utils.compute_search_path_dir
 
     def compute_search_path_dir(calling_file: str | None, *args: Any, **options: Any) -> Any:

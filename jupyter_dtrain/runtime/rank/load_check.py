@@ -1,4 +1,4 @@
-"""Loads a bundle as a rank would, and runs nothing. Many faults dump cleanly, and break only on loading."""
+"""Loads a bundle as a rank would, but runs no code. Many values pickle cleanly and fail only on loading."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .loader import Loader
 
 
 def main(bundle: Path, launch_file: Path, scratch: Path) -> None:
-    """Writes `verdict.json`: an empty object, or the failure."""
+    """Writes `verdict.json` in `scratch`: an empty object, or the failure."""
     launch, workspace, verdict = Launch.read(launch_file), Workspace(bundle, scratch), {}
     workspace.create()
     os.environ.update({**workspace.shipped_env, **launch.env})
@@ -26,4 +26,4 @@ def main(bundle: Path, launch_file: Path, scratch: Path) -> None:
         masker = Masker(os.environ.get(name, "") for name in launch.masked_names)
         verdict = FailureDescriber(bundle, workspace.root, masker).exception(0, error)
     (scratch / "verdict.json").write_text(json.dumps(verdict))
-    os._exit(0)  # no exit handler or thread of the user's may hold things up
+    os._exit(0)  # so that no exit handler or thread of the user's can delay the check

@@ -1,4 +1,4 @@
-"""One rank: load the bundle, run the user's code, and tell the agent how it went."""
+"""Runs one rank: loads the bundle, runs the user's code, saves the results and reports any failure."""
 
 from __future__ import annotations
 
@@ -50,9 +50,8 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # or Ray repeats the error for each unread result
         if saver:
             saver.announce()
-        rank_channel.report(
-            "failure", **FailureDescriber(bundle, root, Masker(secrets.values())).exception(rank, error)
-        )
+        describer = FailureDescriber(bundle, root, Masker(secrets.values()))
+        rank_channel.report("failure", **describer.exception(rank, error))
         rank_channel.flush()
         if saver:  # after the report, so that the other ranks are stopped meanwhile
             saver.try_to_save()
@@ -75,7 +74,7 @@ def _run_code(loader: Loader) -> None:
 
 
 def _start_stack_server() -> None:
-    """Starts it in this process, and in its descendants if those are the real ranks."""
+    """Starts the stack server in this process, and in its descendants if those are the real ranks."""
     if "DTRAIN_SPAWNS_RANKS" not in os.environ:
         server.start()
         return

@@ -1,4 +1,4 @@
-"""A Matplotlib backend that sends each shown figure to the card."""
+"""Defines a Matplotlib backend that sends each shown figure to the card."""
 
 from __future__ import annotations
 

@@ -25,11 +25,11 @@ from ..system.log_masking import Masker
 from .display import show_png
 from .helpers import output_dir
 
-_MOST_TEXT = 1 << 20  # of one cell's printing, in the saved copy; the log has all of it
+_MOST_TEXT = 1 << 20  # characters of one cell's output in the saved copy; the log has all of it
 
 
 def run(notebook: Path, files: Sequence[Path], main: ModuleType, name: str | None) -> None:
-    """`files` hold the code cells, so that tracebacks name them. A copy is kept under `name`."""
+    """Runs the code cells from `files`, so that tracebacks name them. Saves the executed copy as `name`."""
     document = json.loads(notebook.read_bytes())
     masker = Masker(os.environ[each] for each in os.environ[SECRETS_VARIABLE].split())
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
@@ -74,21 +74,22 @@ _cell = _RunningCell()
 
 class _Shell(InteractiveShell):
     def showtraceback(self, *args: Any, **kwargs: Any) -> None:
-        """The agent reports it."""
+        """Shows nothing, since the agent reports the error."""
 
     showsyntaxerror = showindentationerror = showtraceback
 
     def enable_gui(self, gui: Any = None) -> None:
-        """For %matplotlib. There is no screen, and figures go to the card."""
+        """Lets %matplotlib pass. There is no screen, and figures go to the card."""
 
     def init_ipython_dir(self, ipython_dir: Any) -> None:
-        self._profile = tempfile.TemporaryDirectory()  # not the user's own, whose settings are for a person
+        # Not the user's, whose settings are for interactive use.
+        self._profile = tempfile.TemporaryDirectory()
         self.ipython_dir = self._profile.name
 
 
 class _Compiler(CachingCompiler):
     def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
-        file, _cell.file = _cell.file, None  # a cell that this one runs has no file
+        file, _cell.file = _cell.file, None  # a nested `run_cell` has no file
         return str(file or super().get_code_name(raw_code, transformed_code, number))
 
     def format_code_name(self, name: str) -> None:
@@ -97,13 +98,13 @@ class _Compiler(CachingCompiler):
 
 class _ResultRecorder(DisplayHook):
     def write_output_prompt(self) -> None:
-        """No prompt."""
+        """Writes no `Out[n]` prompt."""
 
     def write_format_data(self, format_dict: Any, md_dict: Any = None) -> None:
         _record("execute_result", format_dict, md_dict, execution_count=self.prompt_count)
 
     def start_displayhook(self) -> None:
-        """No blank line."""
+        """Writes no blank line."""
 
     finish_displayhook = start_displayhook
 

@@ -1,6 +1,6 @@
-"""A rank's part: it tells its agent of the moments at which it is between two saves.
+"""Runs in a rank: tells the agent of each moment at which the rank is between two checkpoint saves.
 
-It waits for each answer, so that the agent sees the folder as it is at that moment.
+The rank waits for each answer, so that the agent sees the folder as it is at that moment.
 """
 
 from __future__ import annotations
@@ -24,21 +24,22 @@ from ..protocol.rank_channel import CHECKPOINT_SOCKET, CHECKPOINTS_IN_USE, besid
 from ..system.import_hooks import when_imported
 from ..system.module_locations import is_local
 
-_SECONDS_FOR_A_STEP = 1  # that the agent has to answer
-_SHARE, _SAVED_UP, _LONGEST_GAP = 0.01, 0.5, 5  # steps take this share of a rank's time, beyond some seconds
+_SECONDS_FOR_A_STEP = 1  # how long the agent has to answer
+# Reporting steps takes at most this share of a rank's time, after a burst. Some step is reported every gap.
+_SHARE, _BURST_SECONDS, _LONGEST_GAP = 0.01, 0.5, 5
 _MOST_COUNTERS = 100
 _SAVING_MODULES = ("checkpoint", "serialization", "saving")  # parts of the names of libraries' modules
 _KERAS_CALLBACKS = ("keras.src.callbacks", "tf_keras.src.callbacks")
 
 
-class _Steps:
+class _StepReporter:
     def __init__(self) -> None:
-        self.process: int | None = None  # of the rank. What it forks does not speak for it.
+        self.process: int | None = None  # the rank's pid; its forks don't report steps
         self.folder = ""
         self._optimisers: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         self._optimiser_count = self._batches = 0
-        self._reports: dict[str, tuple[int, float]] = {}  # the restarts and the last step, by metrics' names
-        self._paid_until = 0.0
+        self._reports: dict[str, tuple[int, float]] = {}  # by set of metrics: restarts and last step
+        self._quiet_until = 0.0
 
     def count_optimiser(self, optimiser: Any, *_: object) -> None:
         if sys.modules["torch"].compiler.is_compiling():
@@ -56,7 +57,7 @@ class _Steps:
         self._send("keras", self._batches, is_reported=False)
 
     def count_report(self, names: Iterable[str], step: float) -> None:
-        """Each set of metrics has a counter, since one may go by epochs and another by batches."""
+        """Reports a step of `dtrain.log`. Each set of metrics has its own counter, as units may differ."""
         key = str(hash(tuple(sorted(names))))  # all ranks have one hash seed
         if key in self._reports or len(self._reports) < _MOST_COUNTERS:
             restarts, last = self._reports.get(key, (0, step))
@@ -65,7 +66,7 @@ class _Steps:
 
     def _send(self, counter: str, value: float, *, is_reported: bool) -> None:
         started = time.monotonic()
-        if started < self._paid_until or not (identity := _identity()):
+        if started < self._quiet_until or not (identity := _identity()):
             return
         if not (os.path.exists(self.folder) or beside_channel(CHECKPOINTS_IN_USE).exists()):
             return
@@ -75,16 +76,16 @@ class _Steps:
             timeout=_SECONDS_FOR_A_STEP,
         )
         now = time.monotonic()
-        owed = max(self._paid_until, started - _SAVED_UP / _SHARE) + (now - started) / _SHARE
-        self._paid_until = min(owed, now + _LONGEST_GAP)
+        until = max(self._quiet_until, started - _BURST_SECONDS / _SHARE) + (now - started) / _SHARE
+        self._quiet_until = min(until, now + _LONGEST_GAP)
 
 
-_steps = _Steps()
+_steps = _StepReporter()
 _thread = threading.local()
 
 
 def start(folder: Path, *, is_rank: bool = False) -> None:
-    """Has this process report its optimisers' steps, if it is a rank or may become one."""
+    """Makes this process report its training steps, if it is a rank or may become one."""
     if is_rank:
         _steps.process = os.getpid()
     if not _steps.folder and (is_rank or "DTRAIN_SPAWNS_RANKS" in os.environ):
@@ -106,7 +107,7 @@ def note_new_folder() -> None:
 
 @contextlib.contextmanager
 def block() -> Iterator[None]:
-    """Tells the agent where a save begins and ends. A block inside another is a part of that one."""
+    """Tells the agent where a save begins and ends. A nested block counts as part of the outer one."""
     if getattr(_thread, "is_in_block", False) or not (identity := _identity()):
         yield
         return
@@ -121,7 +122,7 @@ def block() -> Iterator[None]:
 
 
 def _watch_optimisers(torch: Any) -> None:
-    with contextlib.suppress(AttributeError, KeyError):  # it is too old to have these
+    with contextlib.suppress(AttributeError, KeyError):  # an old torch lacks these
         if torch.compiler.is_compiling:
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_after_step)
 
@@ -181,7 +182,7 @@ def _may_be_saving(frame: FrameType | None) -> bool:
 
 
 def _ask(request: dict[str, Any], timeout: float | None = None) -> None:
-    """Each request has its own connection, so that a signal handler may interrupt one with another."""
+    """Sends a request and waits. Each has its own connection, so that a signal handler may send one too."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         connection.connect(str(beside_channel(CHECKPOINT_SOCKET)))

@@ -48,13 +48,13 @@ _CAPABILITIES = {
 @dataclass(frozen=True)
 class Hardware:
     nvidia: bool = False
-    driver: int | None = None  # None: unknown, as when an image is built
+    driver: int | None = None  # None if unknown, as when an image is built
     capabilities: frozenset[int] = frozenset()  # such as 75 for 7.5
     tpu: bool = False
 
     @classmethod
     def find(cls, models: tuple[str, ...], env: Mapping[str, str]) -> Hardware:
-        """Returns what a process with `env` sees. Where it sees no GPU, the job's `models` count."""
+        """Returns the hardware that a process with `env` sees. If it sees no GPU, `models` decide."""
         gpus = Gpus(env)
         if visible := gpus.visible():
             return cls(True, gpus.driver(), frozenset(gpus.capabilities(visible)))
@@ -79,7 +79,7 @@ class _TorchBuild:
     capabilities: range
 
     def suits(self, hardware: Hardware) -> bool:
-        if not self.tag and self.cuda < 13 and platform.machine() != "x86_64":  # there it is for CPUs
+        if not self.tag and self.cuda < 13 and platform.machine() != "x86_64":  # there it has no CUDA
             return False
         has_driver = hardware.driver is None or hardware.driver >= _OLDEST_DRIVERS[self.cuda]
         return has_driver and all(each in self.capabilities for each in hardware.capabilities)
@@ -99,7 +99,7 @@ _TORCH_BUILDS = (
 
 @dataclass
 class Builds:
-    """What pip is told, beside the lines that were asked for."""
+    """Holds what pip is given in addition to the lines that the user asked for."""
 
     pins: dict[str, str]  # a version may have a suffix, such as +cu126
     relaxed: set[str] = field(default_factory=set)  # pins that may take an earlier version
@@ -112,7 +112,7 @@ class BuildChooser:
     def __init__(
         self, packages: Packages, hardware: Hardware, present: Mapping[str, str], kept: Mapping[str, str]
     ) -> None:
-        """`present` is what the node has, and `kept` what of that stays as it is."""
+        """`present` has the node's packages, and `kept` those of them that must stay as they are."""
         self._hardware, self._present, self._main = hardware, present, packages.main_framework
         self._asked = {name_in(line): line for line in packages.asked}
         pins = packages.pins if packages.install_pins else {}
@@ -141,7 +141,7 @@ class BuildChooser:
         ] or [self._with_others(Builds(dict(missing)), 12)]
 
     def _chooses_torch(self) -> bool:
-        """Returns whether torch is to be installed, and no line says which build."""
+        """Tells whether torch is to be installed, and no requested line names its build."""
         has_index = any(TORCH_INDEX in line for line in self._asked.values())
         names_build = re.search(r"[+@]|===", self._asked.get("torch", ""))
         is_shipped = any(re.search(r"/torch-\d", line) for line in self._asked.values())
@@ -155,7 +155,7 @@ class BuildChooser:
         if exact := [each for each in suitable if each.first <= release <= each.last]:
             # More drivers run CUDA 12.
             return exact if self._hardware.driver else sorted(exact, key=lambda each: each.cuda != 12)
-        if "torch" in self._asked and release != _NEWEST:  # that holds as it is
+        if "torch" in self._asked and release != _NEWEST:  # a requested version is never changed
             return []
         earlier = [each for each in suitable if each.tag and each.last < release]
         return sorted(earlier, key=lambda each: each.last)[-1:]

@@ -1,4 +1,4 @@
-"""What --data and --mount need on a node: credentials for the copy alone, and a link into the job."""
+"""Provides what --data and --mount need on a node: credentials for the copy alone, and a link in the job."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from pathlib import Path
 from ..protocol.environment import looks_secret
 from ..protocol.launch import Source
 
-_LENT = "DTRAIN_LENT_"  # before the name of a credential that is for copying data, and for nothing else
+_LENT = "DTRAIN_LENT_"  # prefixes a credential that is only for copying data
 
 
 def credentials_to_lend(
     sources: Iterable[Source], env: Mapping[str, str], *, all_settings: bool = False
 ) -> dict[str, str]:
-    """What a backend adds to its agents' environment, so that they can read the stores that `env` can.
+    """Returns the variables with which a backend's agents can read the stores that `env` can read.
 
     Agents that inherit nothing need `all_settings`, such as the store's endpoint, and not only its secrets.
     """
@@ -28,22 +28,22 @@ def credentials_to_lend(
         _LENT + name: value
         for name, value in env.items()
         if name.startswith(prefixes)
-        and (looks_secret(name, value) or (all_settings and not _is_here(name, value)))
+        and (looks_secret(name, value) or (all_settings and not _is_machine_specific(name, value)))
     }
 
 
-def _is_here(name: str, value: str) -> bool:
-    """Whether it stands for something that only this machine has."""
+def _is_machine_specific(name: str, value: str) -> bool:
+    """Tells whether the variable names a profile or a path, which only this machine has."""
     return name.endswith("_PROFILE") or value.startswith(("/", "~"))
 
 
 def take_lent_credentials() -> dict[str, str]:
-    """Out of this process's environment, so that neither --setup nor a rank inherits them."""
+    """Removes and returns the lent credentials, so that neither --setup nor a rank inherits them."""
     return {name[len(_LENT) :]: os.environ.pop(name) for name in list(os.environ) if name.startswith(_LENT)}
 
 
 def link(place: Path, target: Path) -> None:
-    """Only an empty folder or a broken link gives way."""
+    """Makes `place` a link to `target`. It replaces only an empty folder or a broken link."""
     place.parent.mkdir(parents=True, exist_ok=True)
     if place.is_symlink():
         if not place.exists():

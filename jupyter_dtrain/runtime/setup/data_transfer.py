@@ -1,6 +1,6 @@
-"""Copies one source of a job's data on to a node.
+"""Copies one source of a job's data to a node.
 
-The agent runs this in a process of its own, with the job's packages, and logs what it prints.
+The agent runs this in a separate process, with the job's packages, and logs what it prints.
 """
 
 from __future__ import annotations
@@ -22,13 +22,13 @@ from .packages import cache_folder
 _REPORT_SECONDS = 10
 
 
-def main(launch: Path, path: str, target: Path, complaint: Path) -> int:
-    """Makes `target`, or else writes to `complaint` what went wrong."""
-    source, report = Launch.read(launch).data[path], _Report(path)
+def main(launch: Path, path: str, target: Path, error_file: Path) -> int:
+    """Copies the data for `path` to `target`. On failure, writes the reason to `error_file`."""
+    source, report = Launch.read(launch).data[path], _ProgressPrinter(path)
     try:
         _transfer(source, target, report)
     except (DTrainError, OSError) as error:
-        complaint.write_text(str(error), encoding="utf-8")
+        error_file.write_text(str(error), encoding="utf-8")
         return 1
     report.finish()
     return 0
@@ -46,21 +46,21 @@ def _transfer(source: Source, target: Path, progress: storage.Progress) -> None:
 
 
 def _copy(original: Path, target: Path, progress: storage.Progress) -> None:
-    """In parallel, since each file of a mounted bucket takes a request."""
+    """Copies a file or folder, in parallel, since each file of a mounted bucket takes a request."""
 
     def copy(file: Path) -> None:
         place = target / file.relative_to(original)
         place.parent.mkdir(parents=True, exist_ok=True)
         copy_file(file, place)
         place.chmod(place.stat().st_mode | stat.S_IWUSR)
-        crew.advance(place.stat().st_size)
+        pool.advance(place.stat().st_size)
 
     files = [original]
     if original.is_dir():
         target.mkdir(parents=True)
         files = list(files_under(original))
-    crew = TransferPool(sum(TransferPool().map(os.path.getsize, files, width=16)), progress)
-    crew.map(copy, files, width=16)
+    pool = TransferPool(sum(TransferPool().map(os.path.getsize, files, width=16)), progress)
+    pool.map(copy, files, width=16)
 
 
 def _cache() -> Path | None:
@@ -72,8 +72,8 @@ def _cache() -> Path | None:
     return cache if os.access(cache, os.W_OK) else None
 
 
-class _Report:
-    """A line now and then, and so none for a quick copy."""
+class _ProgressPrinter:
+    """Prints a line of progress every few seconds, and so none for a quick copy."""
 
     def __init__(self, path: str) -> None:
         self._path = path

@@ -1,7 +1,7 @@
 """Checks that a framework can compute on the GPUs that a node was given.
 
-The agent runs this in a process of its own. In a rank it would start CUDA before the code could fork, or
-could configure its framework.
+The agent runs this in a separate process. In a rank it would start CUDA before the code could fork or
+configure its framework.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pathlib import Path
 from ..system.gpus import Gpus
 from .builds import TORCH_INDEX
 
-_PATIENCE = 600  # seconds; a framework may first compile its kernels for a GPU that is newer than it
+_TIMEOUT = 600  # seconds; a framework may first compile its kernels for a GPU that is newer than it
 _NO_GPU = (
     "nvidia-smi shows no GPU there. A container needs them passed in, as by `docker run --gpus all`, and "
     "a machine needs NVIDIA's driver. To run on the CPU, give --accelerator none."
@@ -34,10 +34,10 @@ _FIXES = {
 }
 
 
-def main(framework: str, count: int, complaint: Path) -> None:
-    """Writes to `complaint` the cause and, on a second line, the fix, unless `count` GPUs work."""
-    signal.alarm(_PATIENCE)
-    # Each would otherwise take nearly all of a GPU's memory, some of which the kernel may hold.
+def main(framework: str, count: int, error_file: Path) -> None:
+    """Writes the cause and, on a second line, the fix to `error_file`, unless `count` GPUs work."""
+    signal.alarm(_TIMEOUT)
+    # JAX and TensorFlow would otherwise take nearly all GPU memory, some of which the kernel may hold.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
     if not find_spec(framework):  # the code may not need it after all, or may install it itself
         return
@@ -49,8 +49,8 @@ def main(framework: str, count: int, complaint: Path) -> None:
             cause = f"{type(error).__name__}: {error}"
     if cause:
         reasons = [cause, *(str(each.message) for each in warned if "CUDA" in str(each.message))]
-        said = ". ".join(reason.strip().partition("\n")[0].rstrip(".")[:300] for reason in reasons[:2])
-        complaint.write_text(f"{said}\n{_fix(framework)}", encoding="utf-8")
+        summary = ". ".join(reason.strip().partition("\n")[0].rstrip(".")[:300] for reason in reasons[:2])
+        error_file.write_text(f"{summary}\n{_fix(framework)}", encoding="utf-8")
 
 
 def _fix(framework: str) -> str:

@@ -1,4 +1,4 @@
-"""What a node does before its ranks start: folder, variables, data, --setup and packages."""
+"""Sets up a node before its ranks start: working folder, variables, data, --setup, packages and GPUs."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from .workspace import Workspace
 if TYPE_CHECKING:
     from ..frameworks.mpi.launchers import Launcher
 
-Run = Callable[[Sequence[str], Mapping[str, str]], int]  # a command, to its end, with its output logged
+Run = Callable[[Sequence[str], Mapping[str, str]], int]  # runs and logs a command; returns its code
 _KERNELS_CLUSTER = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_MODE", "DASK_SCHEDULER_ADDRESS")
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 _CHECK_CRASHED = "it crashed or hung in the attempt\nThe log may say why. Try another --image or machine."
 
 
 class SetupError(Exception):
-    """Its arguments are what went wrong, and a hint."""
+    """Raised when a node can't be set up. Its arguments are the problem and a hint."""
 
 
 class NodeSetup:
@@ -41,7 +41,7 @@ class NodeSetup:
         self._events, self._run = events, run
         self._credentials = data.take_lent_credentials()
         self.python = sys.executable
-        self.launcher: Launcher | None = None  # MPI's
+        self.launcher: Launcher | None = None  # set only under MPI
         shipped = {
             name: value
             for name, value in workspace.shipped_env.items()
@@ -70,7 +70,7 @@ class NodeSetup:
             self._find_launcher()
 
     def worker_env(self, env: Mapping[str, str]) -> dict[str, str]:
-        """The variables of an engine's workers, which import the job's modules and share out the cores."""
+        """Returns the variables of an engine's workers, which import the job's modules and share cores."""
         kept = {name: env[name] for name in env if name in self._given or name not in _THREAD_COUNTS}
         path = os.pathsep.join([*self._workspace.import_path, env["PYTHONPATH"]])
         return {**kept, "PYTHONPATH": path, "DTRAIN_FRAMEWORK": self._launch.framework}
@@ -79,7 +79,7 @@ class NodeSetup:
         node = self._launch.nodes[self._args.node]
         threads = str(max(1, (node.cores or machine.usable_cores()) // max(1, node.procs)))
         defaults = {**dict.fromkeys(_THREAD_COUNTS, threads), "PYTHONUNBUFFERED": "1"}
-        # One for all ranks, or a vocabulary that each numbers from a set would differ between them.
+        # All ranks get one seed, or a vocabulary that each numbers from a set would differ between them.
         defaults["PYTHONHASHSEED"] = str(int.from_bytes(self._launch.job_id.encode(), "big") % 0xFFFFFFFB)
         env = {**defaults, **self._given}
         env.update({name: os.environ[name] for name in self._launch.secret_names})
@@ -111,16 +111,16 @@ class NodeSetup:
                 raise SetupError(summary, "Give --data a relative path that is not in use.") from None
 
     def _copy(self, path: str, source: Source) -> Path:
-        """The copy lies outside the job's folder, so that it is never taken for something the job wrote."""
+        """Copies a source to outside the job's folder, so that it is never mistaken for the job's output."""
         self._events.write("node", state="copying")
         folder = self._workspace.copies / str(list(self._launch.data).index(path))
         shutil.rmtree(folder, ignore_errors=True)  # left by an agent that was killed
         folder.mkdir(parents=True)
-        copy, complaint = folder / "copy" / Path(path).name, folder / "complaint"
-        arguments = (self._args.bundle / "lib", "data", self._args.launch, path, copy, complaint)
+        copy, error_file = folder / "copy" / Path(path).name, folder / "error.txt"
+        arguments = (self._args.bundle / "lib", "data", self._args.launch, path, copy, error_file)
         if self._run([self.python, *map(str, arguments)], {**self._credentials, **self.env}):
-            said = complaint.read_text(encoding="utf-8") if complaint.exists() else "The log says why."
-            raise SetupError(f"{source} could not be copied to node {self._args.node}", said)
+            hint = error_file.read_text(encoding="utf-8") if error_file.exists() else "The log says why."
+            raise SetupError(f"{source} could not be copied to node {self._args.node}", hint)
         return copy
 
     def _set_up(self, command: str) -> None:
@@ -131,18 +131,17 @@ class NodeSetup:
 
     def _provide_packages(self) -> None:
         self._events.write("node", state="installing")
-        answer = self._args.folder / "packages.json"
-        self._run(
-            [sys.executable, *map(str, (self._args.bundle / "lib", "packages", self._args.launch, answer))],
-            self.env,
-        )
-        said = json.loads(answer.read_bytes()) if answer.exists() else {"error": "the installer crashed"}
-        if "error" in said:
-            summary = f"the packages could not be installed on node {self._args.node}: {said['error']}"
+        answer_file = self._args.folder / "packages.json"
+        arguments = (self._args.bundle / "lib", "packages", self._args.launch, answer_file)
+        self._run([sys.executable, *map(str, arguments)], self.env)
+        crashed = {"error": "the installer crashed"}
+        answer = json.loads(answer_file.read_bytes()) if answer_file.exists() else crashed
+        if "error" in answer:
+            summary = f"the packages could not be installed on node {self._args.node}: {answer['error']}"
             raise SetupError(summary, "The log has the rest. --pip and --requirements choose the packages.")
-        for gap in said["gaps"]:
+        for gap in answer["gaps"]:
             self._events.write("warning", text=gap)
-        self.python = said["python"]
+        self.python = answer["python"]
         self.env["PATH"] = _with_folder_of(self.python, self.env)
 
     def _prepare_gpus(self, count: int) -> None:
@@ -155,12 +154,12 @@ class NodeSetup:
         if not (count and (framework := self._launch.packages.main_framework)):
             return
         self._events.write("node", state="setting up")
-        complaint = self._args.folder / "gpus.txt"
-        complaint.unlink(missing_ok=True)
-        command = [self.python, "-m", f"{__package__}.gpu_check", framework, str(count), str(complaint)]
-        if self._run(command, self.env) or complaint.exists():
-            said = complaint.read_text(encoding="utf-8") if complaint.exists() else _CHECK_CRASHED
-            cause, _, fix = said.partition("\n")
+        error_file = self._args.folder / "gpus.txt"
+        error_file.unlink(missing_ok=True)
+        command = [self.python, "-m", f"{__package__}.gpu_check", framework, str(count), str(error_file)]
+        if self._run(command, self.env) or error_file.exists():
+            answer = error_file.read_text(encoding="utf-8") if error_file.exists() else _CHECK_CRASHED
+            cause, _, fix = answer.partition("\n")
             given = f"the {counted(count, 'GPU')} of node {self._args.node}"
             raise SetupError(f"{framework} can't use {given}: {cause}", fix)
 
@@ -174,6 +173,6 @@ class NodeSetup:
 
 
 def _with_folder_of(python: str, env: Mapping[str, str]) -> str:
-    """So that `python` and `pip`, in --setup and in a shell command, are those of the ranks."""
+    """Returns PATH with the folder of `python` first, so that shell commands get the ranks' Python."""
     folders = [os.path.dirname(python), *env.get("PATH", os.defpath).split(os.pathsep)]
     return os.pathsep.join(dict.fromkeys(folders))

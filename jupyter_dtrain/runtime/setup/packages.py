@@ -1,6 +1,6 @@
-"""Gives a job its packages: an environment on top of the node's own, built once and cached by content.
+"""Installs a job's packages in an environment on top of the node's own, which is cached by its content.
 
-The agent runs this in a process of its own, and logs what it prints.
+The agent runs this in a separate process, and logs what it prints.
 """
 
 from __future__ import annotations
@@ -19,9 +19,11 @@ import tempfile
 import venv
 from collections.abc import Callable, Mapping
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..protocol.launch import SHIPPED_PACKAGES, Launch, Packages, canonical
+from ..system.files import write_atomically
 from .builds import TORCH_INDEX, BuildChooser, Builds, Hardware, name_in
 
 CACHE_VARIABLE = "DTRAIN_CACHE"
@@ -43,18 +45,18 @@ _VERSIONS = (
 
 
 class InstallError(Exception):
-    pass
+    """Raised when the packages can't be installed."""
 
 
 def main(bundle: Path, launch: Path, answer: Path) -> int:
-    """Writes to `answer` the ranks' interpreter, and each gap between their packages and the kernel's."""
+    """Writes to `answer` the ranks' interpreter, and how its packages differ from the kernel's."""
     job = Launch.read(launch)
     packages, gaps = job.packages, list[str]()
     try:
-        # A driver is shown no GPU, but the tasks that share its environment may use any of the machine's.
+        # An attached driver sees no GPU, but tasks that share its environment may use any of the machine's.
         python, versions = provide(packages, bundle, {} if job.attached else os.environ, gaps.extend)
     except (InstallError, OSError) as error:
-        print(f"The packages could not be installed: {error}")  # nothing reads the answer of an image's build
+        print(f"The packages could not be installed: {error}")  # an image's build shows only this
         answer.write_text(json.dumps({"error": str(error)}))
         return 1
     gaps += [
@@ -90,7 +92,7 @@ def provide(
         (_digest(json.dumps([key, each.pins, each.lines], sort_keys=True), bundle / SHIPPED_PACKAGES), each)
         for each in choices
     ]
-    # An image was built before its driver was known, so what it has may suit without being the best.
+    # An image was built before its driver was known, so accept a built option even if it is not the best.
     digest, builds = next((each for each in options if _is_built(each[0])), options[0])
     warn(builds.warnings)
     home = _home(digest)
@@ -104,8 +106,7 @@ def provide(
                 _install(python, bundle, packages, builds, kept)
                 listed = subprocess.run([python, "-I", "-c", _VERSIONS], capture_output=True).stdout
                 _check_torch(builds, _by_name(json.loads(listed or b"[]")))
-                versions.with_suffix("").write_bytes(listed or b"[]")
-                versions.with_suffix("").replace(versions)
+                write_atomically(versions, listed or b"[]", mode=0o666)
     return str(python), _by_name(json.loads(versions.read_bytes()))
 
 
@@ -115,13 +116,13 @@ def _kept(packages: Packages, present: dict[str, str], hardware: Hardware) -> di
     frameworks = set(_FRAMEWORKS if accelerated else ())
     if hardware.nvidia:
         frameworks -= {name for name, version in present.items() if version.endswith("+cpu")}
-        if "torch" in map(name_in, packages.asked):  # they must be of its build
+        if "torch" in map(name_in, packages.asked):  # these must match the build of torch
             frameworks -= {"torchvision", "torchaudio"}
     return {name: present[name] for name in present.keys() & {*packages.keep, *frameworks}}
 
 
 def _check_torch(builds: Builds, versions: dict[str, str]) -> None:
-    """Raises if pip has relaxed its way to another build, so that the environment is not cached."""
+    """Raises if pip has fallen back to another build of torch, so that the environment is not cached."""
     tag = builds.pins.get("torch", "").partition("+")[2]
     if tag and not versions.get("torch", "").endswith(f"+{tag}"):
         raise InstallError(
@@ -137,17 +138,14 @@ def _create(home: Path) -> None:
     lines = [f"import site; site.addsitedir({folder!r})\n" for folder in _own_site_folders()]
     (packages / "zz-node.pth").write_text("".join(lines), encoding="utf-8")
     python = home / "bin" / "python"
-    if (
-        not _has_pip()
-        and subprocess.run([python, "-m", "ensurepip", "--default-pip"], check=False).returncode
-    ):
+    if not find_spec("pip") and subprocess.call([python, "-m", "ensurepip", "--default-pip"]):
         raise InstallError(
             f"{sys.executable} has no pip. Install it with --setup, or use an image that has it"
         )
 
 
 def _install(python: Path, bundle: Path, packages: Packages, builds: Builds, kept: dict[str, str]) -> None:
-    """A pin that this Python can't take is relaxed to the newest version below it that it can."""
+    """Runs pip. A pin that this Python can't satisfy is relaxed to the newest earlier version that it can."""
     named, pins, relaxed = set(map(name_in, packages.asked)), builds.pins, set(builds.relaxed)
     with tempfile.TemporaryDirectory() as scratch:
         if (bundle / SHIPPED_PACKAGES).is_dir():  # a copy, since pip builds a source folder in place
@@ -162,38 +160,32 @@ def _install(python: Path, bundle: Path, packages: Packages, builds: Builds, kep
             lines += [*packages.asked, *builds.lines]  # last, since a --index-url forgets the extra ones
             Path(scratch, "wanted.txt").write_text("\n".join(lines), encoding="utf-8")
             hashed = any("--hash" in line for line in packages.asked)  # then pip takes no unhashed constraint
-            said = _pip(python, ["-r", "wanted.txt", *([] if hashed else ["-c", "kept.txt"])], scratch)
-            if said is None:
+            output = _pip(python, ["-r", "wanted.txt", *([] if hashed else ["-c", "kept.txt"])], scratch)
+            if output is None:
                 return
-            blamed = {canonical("".join(names)) for names in _UNAVAILABLE.findall(said)} & pins.keys()
-            loosened = (blamed or (pins.keys() if "ResolutionImpossible" in said else set())) - relaxed
+            blamed = {canonical("".join(names)) for names in _UNAVAILABLE.findall(output)} & pins.keys()
+            loosened = (blamed or (pins.keys() if "ResolutionImpossible" in output else set())) - relaxed
             if not loosened:
-                errors = [line[7:] for line in said.splitlines() if line.startswith("ERROR: ")]
-                raise InstallError(f"pip says: {(errors or said.splitlines() or ['nothing'])[-1]}")
+                errors = [line[7:] for line in output.splitlines() if line.startswith("ERROR: ")]
+                raise InstallError(f"pip says: {(errors or output.splitlines() or ['nothing'])[-1]}")
             print(f"Trying again with earlier versions allowed for {', '.join(sorted(loosened))}.")
             relaxed |= loosened
 
 
 def _pip(python: Path, arguments: list[str], folder: str) -> str | None:
-    """What pip said, if it failed."""
+    """Runs `pip install`. Returns its output if it failed, and otherwise None."""
     quiet = ["--disable-pip-version-check", "--no-input", "--no-warn-script-location", "--progress-bar=off"]
     env = {**os.environ, "PIP_USER": "0", "PIP_ROOT_USER_ACTION": "ignore"}
     command = [str(python), "-m", "pip", "install", *quiet, *arguments]
-    said = []
+    output = []
     with subprocess.Popen(
         command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as pip:
         for line in pip.stdout or ():
-            said.append(line.decode(errors="replace"))
+            output.append(line.decode(errors="replace"))
             if not line.startswith(b"Requirement already satisfied"):
-                print(said[-1], end="")
-    return "".join(said) if pip.returncode else None
-
-
-def _has_pip() -> bool:
-    from importlib.util import find_spec
-
-    return find_spec("pip") is not None
+                print(output[-1], end="")
+    return "".join(output) if pip.returncode else None
 
 
 def _own_site_folders() -> list[str]:
@@ -202,12 +194,12 @@ def _own_site_folders() -> list[str]:
 
 
 def _by_name(versions: list[tuple[str, str]]) -> dict[str, str]:
-    """Of two with one name, the first on the path is the one that is imported."""
+    """Returns versions by canonical name. Of two with one name, the first on the path is the one imported."""
     return {canonical(name): version for name, version in reversed(versions) if name}
 
 
 def _version_in(versions: dict[str, str], name: str) -> str | None:
-    """Without a suffix such as +cpu, and whichever build of TensorFlow it is."""
+    """Returns a package's version without a suffix such as +cpu. All builds of TensorFlow count as one."""
     family = _OTHER_NAMES.get(name, name)
     found = (version for each, version in versions.items() if _OTHER_NAMES.get(each, each) == family)
     return next((version.partition("+")[0] for version in found), None)

@@ -1,6 +1,6 @@
-"""Copies and compares SQLite files that are in use, part of whose content is in a log beside them.
+"""Copies and compares SQLite files that are in use, and so have part of their content in a log beside them.
 
-Such a file is only ever opened through SQLite: closing it any other way drops this process's locks on it.
+Such a file is only ever opened through SQLite, since closing it any other way drops this process's locks.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .files import copy_file
 LOGS = ("-wal", "-journal")
 _HEADER = b"SQLite format 3\0"
 _LOG_STARTS = (b"\x37\x7f\x06", b"\xd9\xd5\x05", b"\0\0\0", b"")
-_COUNTERS = (slice(24, 28), slice(40, 44), slice(92, 100))  # in the header; a backup sets them anew
+_COUNTERS = (slice(24, 28), slice(40, 44), slice(92, 100))  # header bytes that a backup resets
 _SECONDS_TO_WAIT = 5
 _BUSY, _LOCKED = 5, 6
 
@@ -37,7 +37,7 @@ def is_in_use(path: Path) -> bool:
 
 
 def is_companion(path: Path) -> bool:
-    """Tells whether this is the log or the index of a database in use, which a copy of that needs no more."""
+    """Tells whether this is the log or index of a database in use. A copy of the database doesn't need it."""
     name, _, ending = str(path).rpartition("-")
     return f"-{ending}" in (*LOGS, "-shm") and os.path.isfile(name) and is_in_use(Path(name))
 
@@ -53,12 +53,12 @@ def size_with_log(path: Path) -> int:
 
 
 def copy_with_log(source: Path, target: Path) -> None:
-    """Copies any file, and of a database in use all that is committed."""
+    """Copies any file. The copy of a database in use includes all that has been committed to its log."""
     back_up(source, target) if is_in_use(source) else copy_file(source, target)
 
 
 def back_up(source: Path, target: Path) -> None:
-    """Gives `target` the content of `source`. Connections that are open on `target` see it."""
+    """Replaces the content of `target` with that of `source`. Open connections to `target` see it."""
 
     def give_up_if_locked(status: int, *pages: int) -> None:
         if status in (_BUSY, _LOCKED):  # Python would try for ever
@@ -70,7 +70,7 @@ def back_up(source: Path, target: Path) -> None:
 
 
 def text_in(path: Path, most: int) -> bytes:
-    """Returns about so many bytes from the start of a dump of the database."""
+    """Returns about the first `most` bytes of the values in the database's tables."""
     text = bytearray()
     with _connected(path, "rw") as connection:
         connection.text_factory = lambda data: data.decode(errors="replace")
@@ -93,13 +93,13 @@ def is_database(path: Path) -> bool:
 
 
 def are_equal(one: Path, other: Path) -> bool:
-    """Tells whether two databases have the same pages, wherever each keeps them."""
+    """Tells whether two databases have the same pages, whether those are in the file or in its log."""
     return all(first == second for first, second in zip_longest(_content(one), _content(other)))
 
 
 @contextmanager
 def joined(database: Path, logs: dict[str, Path]) -> Iterator[Path]:
-    """Yields a copy of the database that has taken in these logs, which are by their endings."""
+    """Yields a temporary copy of the database with these logs applied. `logs` is keyed by their suffixes."""
     with tempfile.TemporaryDirectory() as folder:
         for ending, file in {"": database, **logs}.items():
             copy_file(file, copy := Path(folder, f"parts{ending}"))

@@ -1,4 +1,4 @@
-"""Copying and listing files."""
+"""Copies, lists and writes files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _FICLONE = 0x40049409
 
 
 def copy_file(source: str | Path, target: str | Path) -> None:
-    """Copy with times and mode, by reflink where the disk can."""
+    """Copies a file with its times and mode, by reflink where the disk supports that."""
     try:
         with open(source, "rb") as original, open(target, "wb") as copy:
             fcntl.ioctl(copy, _FICLONE, original.fileno())
@@ -25,7 +25,7 @@ def copy_file(source: str | Path, target: str | Path) -> None:
 
 
 def copy_open_file(original: BinaryIO, target: Path) -> None:
-    """Only its content, whatever becomes of its name meanwhile."""
+    """Copies the content of an open file, even if it is renamed or deleted meanwhile."""
     with open(target, "wb") as copy:
         try:
             fcntl.ioctl(copy, _FICLONE, original.fileno())
@@ -34,7 +34,7 @@ def copy_open_file(original: BinaryIO, target: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """For a file that nobody will change."""
+    """Makes a hard link if possible, and otherwise a copy. Use it only for a file that nobody will change."""
     try:
         os.link(source, target)
     except OSError:
@@ -42,7 +42,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """Files and links, such as `latest -> epoch-9`. Links are never followed."""
+    """Yields the files and links under a folder, such as `latest -> epoch-9`. It never follows a link."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name != "__pycache__"]
         for path in (Path(parent, name) for name in (*names, *folders)):
@@ -51,7 +51,7 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def make_writable(tree: Path) -> None:
-    """A job may leave read-only folders, out of which nothing can be moved or removed."""
+    """Makes all folders in the tree writable. A job may leave read-only ones, which can't be emptied."""
     for parent, folders, _ in os.walk(tree):
         for folder in (Path(parent, name) for name in folders):
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Lists a node's GPUs and reads their load. It asks nvidia-smi, as a driver in trouble hangs its caller."""
+"""Lists a node's GPUs and reads their load, through nvidia-smi, since a faulty driver hangs its caller."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 _LISTED = re.compile(r"^(?:GPU (\d+): (.*?)| +MIG (\S+) .*?)(?: \(UUID: ([^)]+)\))? *$", re.MULTILINE)
 _CSV = "--format=csv,noheader,nounits"
-_PATIENCE = 30  # seconds; without persistence mode, each call first has to wake every GPU
+_TIMEOUT = 30  # seconds; without persistence mode, each call first has to wake every GPU
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """A whole GPU, or a MIG slice of one."""
+    """Describes a whole GPU, or a MIG slice of one."""
 
     name: str  # as CUDA_VISIBLE_DEVICES takes it
     uuid: str
     model: str
-    index: str  # of the whole GPU
+    index: str  # the whole GPU's
     whole_uuid: str
 
 
@@ -43,7 +43,7 @@ def named_in(env: Mapping[str, str]) -> list[str] | None:
 
 
 class Gpus:
-    """Answers for the GPUs that a process with the variables `env` may use."""
+    """Queries the GPUs that a process with the variables `env` may use."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._names = named_in(env)
@@ -51,16 +51,16 @@ class Gpus:
         self._process: subprocess.Popen[str] | None = None
 
     def visible(self) -> list[Gpu]:
-        """Returns them in the order of CUDA_VISIBLE_DEVICES. A GPU that is divided counts as its slices."""
+        """Returns the GPUs in the order of CUDA_VISIBLE_DEVICES. A divided GPU counts as its slices."""
         present: list[Gpu] = []
-        for index, model, profile, uuid in _LISTED.findall(self._ask("-L")):
+        for index, model, profile, uuid in _LISTED.findall(self._query("-L")):
             if index:
                 whole = Gpu(index, uuid, model, index, uuid)
                 present.append(whole)
             else:
                 present = [gpu for gpu in present if gpu != whole]
                 present.append(replace(whole, name=uuid, uuid=uuid, model=f"{whole.model} MIG {profile}"))
-        if any(is_slice(gpu.uuid) for gpu in present):  # CUDA then numbers them otherwise than nvidia-smi
+        if any(is_slice(gpu.uuid) for gpu in present):  # CUDA and nvidia-smi then number them differently
             present = [replace(gpu, name=gpu.uuid) for gpu in present]
         if self._names is None:
             return present
@@ -73,27 +73,29 @@ class Gpus:
 
     def driver(self) -> int | None:
         """Returns the driver's branch, such as 580."""
-        found = re.match(r"\d+", self._ask("--query-gpu=driver_version", _CSV))
+        found = re.match(r"\d+", self._query("--query-gpu=driver_version", _CSV))
         return int(found[0]) if found else None
 
     def capabilities(self, gpus: Sequence[Gpu]) -> set[int]:
-        """Returns their compute capabilities, such as 75 for 7.5. An old driver tells none."""
-        rows = re.findall(r"(\S+), (\d+)\.(\d)", self._ask("--query-gpu=uuid,compute_cap", _CSV))
+        """Returns the GPUs' compute capabilities, such as 75 for 7.5. An old driver reports none."""
+        rows = re.findall(r"(\S+), (\d+)\.(\d)", self._query("--query-gpu=uuid,compute_cap", _CSV))
         own = {gpu.whole_uuid for gpu in gpus}
         return {int(major + minor) for uuid, major, minor in rows if uuid in own}
 
     def read(self) -> list[dict[str, Any]]:
-        """For each its id, its load from 0 to 1, and its memory and limit in bytes. A figure may be None."""
+        """Returns each GPU's id, load from 0 to 1, and memory and limit in bytes. A figure may be None."""
         if not self._own:
             return []
-        said = self._ask("--query-gpu=uuid,utilization.gpu,memory.used,memory.total", _CSV)
-        rows = {row[0]: row[1:] for row in (line.split(", ") for line in said.splitlines()) if len(row) == 4}
+        output = self._query("--query-gpu=uuid,utilization.gpu,memory.used,memory.total", _CSV)
+        rows = {
+            row[0]: row[1:] for row in (line.split(", ") for line in output.splitlines()) if len(row) == 4
+        }
         return [
             {
                 "id": gpu.uuid,
-                "load": _figure(load, 0.01),
-                "memory": _figure(used, 1 << 20),
-                "limit": _figure(total, 1 << 20),
+                "load": _scaled(load, 0.01),
+                "memory": _scaled(used, 1 << 20),
+                "limit": _scaled(total, 1 << 20),
             }
             for gpu in self._own
             if gpu.whole_uuid in rows
@@ -109,21 +111,21 @@ class Gpus:
     def _own(self) -> list[Gpu]:
         return self.visible()
 
-    def _ask(self, *arguments: str) -> str:
+    def _query(self, *arguments: str) -> str:
         program = self._program
-        if not program or (self._process and self._process.poll() is None):  # even SIGKILL has not ended it
+        if not program or (self._process and self._process.poll() is None):  # stuck, despite SIGKILL
             return ""
         with contextlib.suppress(OSError, ValueError):
             process = self._process = subprocess.Popen(
                 [program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
             )
             try:
-                return process.communicate(timeout=_PATIENCE)[0]
+                return process.communicate(timeout=_TIMEOUT)[0]
             except subprocess.TimeoutExpired:
                 process.kill()
         return ""
 
 
-def _figure(text: str, unit: float) -> float | None:
-    """Some GPUs say [N/A]."""
+def _scaled(text: str, unit: float) -> float | None:
+    """Returns the number times `unit`, or None for the [N/A] that some GPUs report."""
     return int(text) * unit if text.isdecimal() else None

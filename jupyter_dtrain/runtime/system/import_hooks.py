@@ -1,4 +1,4 @@
-"""Acts on a library once it is imported, so that a job never imports one only to configure it."""
+"""Runs an action when a library is imported, so that a job never imports one only to configure it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeps the values of secrets out of everything that a job reports."""
+"""Masks secrets in a job's log lines and reports, before the agent writes any of them to its event log."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ import time
 from collections.abc import Iterable, Iterator
 
 MASK = "***"
-_SHORTEST_LINE = 8  # of a secret with many; a shorter one, such as a lone brace, would mask everything
+_SHORTEST_LINE = 8  # of a multi-line secret; a shorter line, such as a lone brace, would mask too much
 
 CHUNK_BYTES = 256 << 10
-_PATIENCE = 0.2  # how long the start of a line waits for its end; a progress bar never sends one
-_GATHER = 0.01  # a pause between small reads, so that the cost is per chunk and not per line
+_PARTIAL_LINE_SECONDS = 0.2  # seconds that a partial line waits for its end; a progress bar never sends one
+_GATHER_SECONDS = 0.01  # seconds between small reads, so that the cost is per chunk and not per line
 _F_SETPIPE_SZ = 1031
 
 
 class Masker:
+    """Replaces the values of secrets in a text with `***`."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         self._forms: list[str] = []
         self.add(*secrets)
@@ -35,7 +37,7 @@ class Masker:
         return self._pattern.sub(MASK, text) if self._pattern else text
 
     def safe_length(self, text: str) -> int:
-        """How much of a stream's text can be masked now, since no text to come could make a secret of it."""
+        """Returns how much of a stream's text can be masked now. The rest may be a secret's start."""
         if not self._pattern:
             return len(text)
         starts = range(max(0, len(text) - len(self._forms[0]) + 1), len(text))
@@ -48,12 +50,13 @@ class Masker:
 
 
 def _forms(secret: str) -> Iterable[str]:
-    """The ways in which a program is likely to print the secret."""
+    """Yields the forms in which a program is likely to print the secret."""
     yield from (secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1])
     yield from (line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE)
 
 
 def read_masked(pipe: int, masker: Masker) -> Iterator[str]:
+    """Yields a process's output until the pipe closes: masked, bounded, and in whole lines where possible."""
     with contextlib.suppress(OSError):  # Linux only
         fcntl.fcntl(pipe, _F_SETPIPE_SZ, CHUNK_BYTES)
     poller = select.poll()
@@ -63,9 +66,9 @@ def read_masked(pipe: int, masker: Masker) -> Iterator[str]:
     due = 0.0
 
     while True:
-        # Before the read: if it was we who were late, the end of the line is waiting in the pipe.
-        looked_at = time.monotonic()
-        if poller.poll(max(0, due - looked_at) * 1000 if unfinished else None):
+        # Take the time before the read: if we were the late ones, the end of the line is in the pipe.
+        polled_at = time.monotonic()
+        if poller.poll(max(0, due - polled_at) * 1000 if unfinished else None):
             data = os.read(pipe, CHUNK_BYTES)
             if not data:
                 break
@@ -74,14 +77,14 @@ def read_masked(pipe: int, masker: Masker) -> Iterator[str]:
             held = text[safe:]
             lines, newline, rest = masker.mask(text[:safe]).rpartition("\n")
             if newline or not unfinished:
-                due = time.monotonic() + _PATIENCE
+                due = time.monotonic() + _PARTIAL_LINE_SECONDS
             if newline:
                 yield unfinished + lines + newline
                 unfinished = ""
             unfinished += rest
             if len(data) < CHUNK_BYTES // 8:
-                time.sleep(_GATHER)
-        if unfinished and (len(unfinished) >= CHUNK_BYTES // 4 or looked_at >= due):
+                time.sleep(_GATHER_SECONDS)
+        if unfinished and (len(unfinished) >= CHUNK_BYTES // 4 or polled_at >= due):
             yield unfinished
             unfinished = ""
 

@@ -1,4 +1,4 @@
-"""Facts about the machine, as far as this process's container may use it."""
+"""Reads the cores and memory that this process's container may use, and the status of a process."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def usable_cores() -> int:
 
 
 def out_of_memory_kills() -> int:
-    """A count that rises when the system kills a process for lack of memory."""
+    """Returns a count that rises whenever the system kills a process for lack of memory."""
     for counters in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
         with contextlib.suppress(OSError):
             if found := re.search(r"^oom_kill (\d+)", Path(counters).read_text(), re.MULTILINE):
@@ -35,7 +35,7 @@ def out_of_memory_kills() -> int:
 
 
 def memory() -> tuple[int, int]:
-    """The limit in bytes, and how much of it is in use, by anyone, and can't be reclaimed."""
+    """Returns the limit in bytes, and how much of it is in use by any process and can't be reclaimed."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     found = [(total, total)]
     with contextlib.suppress(OSError):
@@ -46,10 +46,10 @@ def memory() -> tuple[int, int]:
 
 
 def _memory_of_cgroups(membership: str, mount: Path) -> Iterator[tuple[int, int]]:
-    """Of this process's cgroup and those above it, under either version, where they have a limit."""
+    """Yields the limit and use of this process's cgroup and of each above it, for either cgroup version."""
     for controller, path in re.findall(r"^\d+:(memory|):/(.*)", membership, re.MULTILINE):
         limit, usage, prefix = _MEMORY_FILES[controller]
-        for group in (Path(path), *Path(path).parents):  # a container has its own at the top
+        for group in (Path(path), *Path(path).parents):  # a container sees its own at the top
             folder = mount / controller / group
             with contextlib.suppress(OSError, ValueError):
                 cache = sum(_counter(folder / "memory.stat", prefix + name) for name in _PAGE_CACHE)
@@ -65,12 +65,12 @@ class ProcessStatus(NamedTuple):
     state: str
     parent: int
     session: int
-    cpu_seconds: float  # with those of the children that it has waited for
+    cpu_seconds: float  # including those of the children that it has waited for
     memory: int  # resident, in bytes
 
 
 def process_status(pid: int) -> ProcessStatus | None:
-    """None if the process is gone, or there is no /proc."""
+    """Returns the status from /proc, or None if the process is gone or there is no /proc."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             fields = file.read(4096).rpartition(b")")[2].split()

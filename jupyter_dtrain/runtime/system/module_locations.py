@@ -1,4 +1,4 @@
-"""Tells the user's own modules, which travel, from installed ones, which the nodes install."""
+"""Distinguishes the user's own modules, which go in the bundle, from installed ones, which nodes install."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ports and interfaces."""
+"""Opens and reserves ports, and finds network interfaces."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ _SIOCGIFADDR = 0x8915
 
 
 class ReservedPort:
-    """A port that a framework can listen on later, and that nobody else is handed meanwhile.
+    """Holds a port that a framework can listen on later, and that no other socket is given meanwhile.
 
-    Linux never picks a bound port for another socket, yet lets a server bind it as long as the holder
-    doesn't listen. Elsewhere the port can only be found and let go.
+    Linux never picks a bound port for another socket, yet lets a server bind it as long as the holder doesn't
+    listen. On other systems the port is only found, and released at once.
     """
 
     def __init__(self) -> None:
@@ -28,6 +28,13 @@ class ReservedPort:
 
     def release(self) -> None:
         self._holder.close()
+
+
+def listen_on_all_addresses(port: int) -> socket.socket:
+    """Returns a listener for both IPv4 and IPv6, or for IPv4 alone on a machine without IPv6."""
+    with contextlib.suppress(OSError, ValueError):
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
 
 
 def interface_of(address: str) -> str | None:

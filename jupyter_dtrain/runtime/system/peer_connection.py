@@ -1,4 +1,4 @@
-"""A connection between two agents: JSON lines, with proof of the job's token and a heartbeat."""
+"""Connects two agents: messages are JSON lines, with a heartbeat, after both have proved the job's token."""
 
 from __future__ import annotations
 
@@ -26,17 +26,18 @@ class PeerConnection:
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()
         self.close_reason = "closed its connection"
-        self.fell_silent = False  # which, unlike a closed connection, may be this side's fault
+        self.fell_silent = False  # unlike a closed connection, silence may be this side's fault
 
     @property
     def own_address(self) -> str:
         if self._connection.family == socket.AF_UNIX:
             return "127.0.0.1"
-        return str(self._connection.getsockname()[0])
+        # A listener for both families shows an IPv4 address in IPv6's form.
+        return str(self._connection.getsockname()[0]).removeprefix("::ffff:")
 
     def authenticate(self, token: str, node: int) -> int | None:
-        """Prove to each other that both hold the token, without sending it. Returns the other's node."""
-        import hmac  # loads OpenSSL, which a job with one node can do without
+        """Proves that both sides hold the token, without sending it. Returns the peer's node, or None."""
+        import hmac  # loads OpenSSL, which a job with one node does not need
 
         def proof(challenge: object, prover: object) -> str:
             return hmac.new(token.encode(), f"{challenge}/{prover}".encode(), "sha256").hexdigest()
@@ -49,7 +50,7 @@ class PeerConnection:
             theirs = json.loads(self._lines.readline(_LONGEST_GREETING))["challenge"]
             self.send("proof", node=node, proof=proof(theirs, node))
             reply = json.loads(self._lines.readline(_LONGEST_GREETING))
-            # A peer that claims our own number could merely be echoing our proof.
+            # A peer that claims our own number could be replaying our proof.
             if reply["node"] != node and hmac.compare_digest(reply["proof"], proof(challenge, reply["node"])):
                 return int(reply["node"]) if isinstance(reply["node"], int) else None
         except (OSError, ValueError, KeyError, TypeError):
@@ -60,7 +61,7 @@ class PeerConnection:
         try:
             with self._sending:
                 self._connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
-        except socket.timeout:  # half a line may have gone, and no later send should wait as long
+        except socket.timeout:  # half a line may have been sent, and no later send should wait as long
             self.close_reason = "took no more messages"
             self.close()
             return False
@@ -69,7 +70,7 @@ class PeerConnection:
         return True
 
     def messages(self, silence: float) -> Iterator[Message]:
-        """Yields until the peer is gone, or silent for that long. `fate` then says which."""
+        """Yields messages until the peer is gone or silent for that many seconds, and sets `close_reason`."""
         self._connection.settimeout(silence)
         in_background(self._beat, silence / 6)
         try:

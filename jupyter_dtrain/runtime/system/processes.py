@@ -1,9 +1,10 @@
-"""The processes that an agent starts: each in a session of its own, logged, and known to the reaper."""
+"""Starts an agent's child processes: each in its own session, logged, and known to the reaper."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from ..protocol.events import EventWriter
 from . import reaper
 from .log_masking import Masker, read_masked
 
-_LONGEST_SCRATCH = 60  # it holds a Unix socket, whose whole path may have about 100 bytes
+_LONGEST_SCRATCH = 60  # characters; it holds Unix sockets, whose paths are limited to about 100 bytes
 _LAST_OUTPUT = 32 << 10  # characters; a C++ error is followed by its stack, often twice
 _SECONDS_TO_DRAIN = 1  # another process may keep the pipe open
 
@@ -24,9 +25,9 @@ class Processes:
     def __init__(self, events: EventWriter, masker: Masker, on_exit: Callable[[], None]) -> None:
         self._events, self._masker, self._on_exit = events, masker, on_exit
         self._mark = os.urandom(8).hex()
-        self._pumps: dict[subprocess.Popen[bytes], threading.Thread] = {}
+        self._readers: dict[subprocess.Popen[bytes], threading.Thread] = {}
         self._last_output: dict[subprocess.Popen[bytes], str] = {}
-        self.muted: set[subprocess.Popen[bytes]] = set()  # whose output is no longer logged
+        self.muted: set[subprocess.Popen[bytes]] = set()  # those whose output is no longer logged
         short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH
         self.scratch = Path(tempfile.mkdtemp(prefix="dtrain-", dir=None if short else "/tmp"))
         mark = f"{reaper.MARK_VARIABLE}={self._mark}"
@@ -57,25 +58,25 @@ class Processes:
             start_new_session=True,
         )
         self._tell_reaper(f"+{process.pid}")
-        self._pumps[process] = in_background(self._pump, process, rank)
-        in_background(self._await, process)
+        self._readers[process] = in_background(self._log_output, process, rank)
+        in_background(self._wait_for, process)
         return process
 
     def last_output(self, process: subprocess.Popen[bytes]) -> str:
-        """Returns the end of what it has printed, masked."""
-        self._pumps[process].join(timeout=_SECONDS_TO_DRAIN)
+        """Returns the end of what the process has printed, masked."""
+        self._readers[process].join(timeout=_SECONDS_TO_DRAIN)
         return self._last_output.get(process, "")
 
     def close(self) -> None:
-        """Kill whatever is left, and log its last output."""
+        """Kills the processes that are left, and logs their last output."""
         assert self._reaper.stdin
         self._reaper.stdin.close()
         if self._reaper.wait() != 0:
             reaper.kill_marked(f"{reaper.MARK_VARIABLE}={self._mark}")
-        for pump in self._pumps.values():
-            pump.join(timeout=5)  # a process that escaped the reaper may still hold the pipe
+        for reader in self._readers.values():
+            reader.join(timeout=5)  # a process that escaped the reaper may still hold the pipe
 
-    def _pump(self, process: subprocess.Popen[bytes], rank: int | None) -> None:
+    def _log_output(self, process: subprocess.Popen[bytes], rank: int | None) -> None:
         assert process.stdout
         with process.stdout:
             for text in read_masked(process.stdout.fileno(), self._masker):
@@ -83,7 +84,7 @@ class Processes:
                 if process not in self.muted:
                     self._events.write("log", rank=rank, text=text)
 
-    def _await(self, process: subprocess.Popen[bytes]) -> None:
+    def _wait_for(self, process: subprocess.Popen[bytes]) -> None:
         process.wait()
         if not send_signal(process, 0):
             self._tell_reaper(f"-{process.pid}")
@@ -96,7 +97,7 @@ class Processes:
 
 
 def send_signal(process: subprocess.Popen[bytes], number: int) -> bool:
-    """Signal the process and its children. False if none of them is left."""
+    """Signals the process's group. Returns False if no process of the group is left."""
     try:
         os.killpg(process.pid, number)
     except OSError:
@@ -108,3 +109,10 @@ def in_background(function: Callable[..., object], *args: object) -> threading.T
     thread = threading.Thread(target=function, args=args, daemon=True)
     thread.start()
     return thread
+
+
+def accept_forever(listener: socket.socket, serve: Callable[[socket.socket], object]) -> None:
+    """Serves each connection in its own thread, until the listener fails."""
+    with contextlib.suppress(OSError):
+        while True:
+            in_background(serve, listener.accept()[0])

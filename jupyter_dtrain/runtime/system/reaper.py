@@ -1,7 +1,7 @@
-"""Makes sure that no process of a job outlives its agent, even one killed with SIGKILL.
+"""Makes sure that no process of a job outlives its agent, even if the agent is killed with SIGKILL.
 
-The reaper is this file run as a script. It waits on a pipe that only the agent holds open, then kills
-the sessions that it was told of, every process that carries the agent's mark, and their descendants.
+The reaper is this file, run as a script. It reads a pipe that only the agent holds open. When that closes, it
+kills the sessions that it was told of, every process that has the agent's mark, and their descendants.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ _GIVE_UP = 30  # seconds; a process stuck in the kernel can't be killed
 
 
 def kill_marked(mark: str, sessions: frozenset[int] = frozenset()) -> None:
-    """Kill the processes of `sessions` and those with `mark` ("NAME=value") in their environment."""
+    """Kills the processes in `sessions` or with the variable `mark` ("NAME=value"), and their descendants."""
     if not os.path.isdir("/proc/self"):
         for session in sessions:
             _kill(-session)
         return
     deadline = time.monotonic() + _GIVE_UP
-    while (doomed := _find(mark.encode(), sessions)) and time.monotonic() < deadline:
-        for pid in doomed:
+    while (pids := _find(mark.encode(), sessions)) and time.monotonic() < deadline:
+        for pid in pids:
             _kill(pid)
         time.sleep(0.005)
 

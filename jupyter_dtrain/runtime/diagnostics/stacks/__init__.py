@@ -1,1 +1,1 @@
-"""Where a node's ranks are: a witness in each says so, and the agent asks them all and words the answers."""
+"""Takes the ranks' stacks. A thread in each rank serves them, and the agent collects and formats them."""

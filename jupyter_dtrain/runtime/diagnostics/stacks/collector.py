@@ -1,4 +1,4 @@
-"""The agent's side of the witnesses: it asks them all at once, and waits for none of them for long."""
+"""Runs in the agent: asks all of the node's stack servers at once, and waits only briefly for each."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from ...system import machine
 from ...system.processes import in_background
 from .server import SIGNAL
 
-_SAMPLES, _SAMPLE_SECONDS = 8, 0.1  # to tell a rank that moves from one that stands still
-_PATIENCE = 2  # seconds, for the GIL and then for the dump
+_SAMPLES, _SAMPLE_SECONDS = 8, 0.1  # several samples tell a moving rank from a stuck one
+_TIMEOUT = 2  # seconds to wait for the GIL, and again for the dump
 _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread) (0x\w+).*\n((?:  .*\n)*)", re.MULTILINE)
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
@@ -33,9 +33,9 @@ class Frame(NamedTuple):
 @dataclass
 class StackSample:
     threads: list[list[Frame]] = field(default_factory=list)  # the main one first; innermost calls last
-    trouble: str = "does not answer"  # why there are none
+    problem: str = "does not answer"  # why there are no threads
     moving: bool = False
-    rank: int | None = None  # in a process group of the code's own
+    rank: int | None = None  # its rank in a process group that the code formed itself
     world_size: int = 0
 
 
@@ -45,7 +45,7 @@ class StackCollector:
         self._folder.mkdir()
 
     def collect(self) -> dict[int, StackSample]:
-        """By process id."""
+        """Returns a sample of each process that has a stack server, by pid."""
         self.remove_dead()
         samples = {int(path.stem): StackSample() for path in self._folder.glob("*.json")}
         for thread in [in_background(self._fill_in, *each) for each in samples.items()]:
@@ -62,13 +62,13 @@ class StackCollector:
     def _fill_in(self, pid: int, sample: StackSample) -> None:
         path = self._folder / str(pid)
         with contextlib.suppress(OSError, ValueError):  # it has just ended
-            if _is_suspended(pid):  # and must get no signal, which it would handle as all threads run again
-                sample.trouble = "is suspended, as by SIGSTOP or a debugger"
+            if _is_suspended(pid):  # a signal would be handled just as all its threads run again
+                sample.problem = "is suspended, as by SIGSTOP or a debugger"
                 return
             try:
                 first = _request_stacks(path)
             except ConnectionRefusedError:
-                sample.trouble = "is exiting, or has become another program"
+                sample.problem = "is exiting, or has become another program"
                 return
             except (socket.timeout, BlockingIOError):
                 sample.threads = [] if _is_suspended(pid) else _force_dump(path)
@@ -89,24 +89,25 @@ def _is_suspended(pid: int) -> bool:
 
 def _request_stacks(path: Path) -> Any:
     with socket.socket(socket.AF_UNIX) as server:
-        server.settimeout(_PATIENCE)
+        server.settimeout(_TIMEOUT)
         server.connect(str(path))
         with server.makefile("rb") as answer:
             return json.loads(answer.readline())
 
 
 def _force_dump(path: Path) -> list[list[Frame]]:
-    who, dump = json.loads(path.with_suffix(".json").read_bytes()), path.with_suffix(".dump")
+    """Has faulthandler dump the stacks of a process whose GIL is held, and returns them."""
+    ids, dump = json.loads(path.with_suffix(".json").read_bytes()), path.with_suffix(".dump")
     os.truncate(dump, 0)
-    os.kill(who["receiver"], SIGNAL)
-    text, deadline = "", time.monotonic() + _PATIENCE
+    os.kill(ids["receiver"], SIGNAL)
+    text, deadline = "", time.monotonic() + _TIMEOUT
     while time.monotonic() < deadline:  # nothing marks a dump's end, but the main thread comes last
         time.sleep(0.1)
         before, text = text, dump.read_text(errors="replace")
-        if text == before and f"{who['main']:x}" in text:
+        if text == before and f"{ids['main']:x}" in text:
             break
     threads = {int(ident, 16): _parse(frames) for ident, frames in _DUMPED_THREAD.findall(text)}
-    return [threads.pop(who["main"], []), *threads.values()] if threads else []
+    return [threads.pop(ids["main"], []), *threads.values()] if threads else []
 
 
 def _parse(dumped: str) -> list[Frame]:

@@ -1,4 +1,4 @@
-"""Words a stack in the notebook's terms: cells and lines, without our frames."""
+"""Formats stacks by cell and line, without our frames, and groups the ranks that are at the same location."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OUR_STEPS = {
     **dict.fromkeys(("prepare", "initialise", "load"), "starting up"),
     "save_results": "saving the results",
 }
-_PLUMBING = re.compile(r"[_<].*|.*wrap.*|inner.*|decorate.*")
+_WRAPPER_NAME = re.compile(r"[_<].*|.*wrap.*|inner.*|decorate.*")
 _CALL = re.compile(r"(\w+)\(")
 # Calls that return only once the other ranks have made them too.
 _COLLECTIVE = re.compile(
@@ -31,7 +31,7 @@ _COLLECTIVE = re.compile(
     re.IGNORECASE,
 )
 
-_MOST_WITH_FRAMES = 12  # groups
+_MOST_WITH_FRAMES = 12  # groups that keep their frames
 
 
 @dataclass(frozen=True)
@@ -48,18 +48,18 @@ class StackFormatter:
         self._masker = masker
 
     def may_be_a_rank(self, threads: Sequence[Sequence[Frame]]) -> bool:
-        """Of a child process: whether it runs the job's code, and not as a DataLoader's worker."""
+        """Tells whether a child process runs the job's code, and is not a DataLoader's worker."""
         files = {frame.file for thread in threads for frame in thread}
         return any(map(self._label, files)) and not any(file.endswith("/_utils/worker.py") for file in files)
 
     def of(self, threads: Sequence[Sequence[Frame]]) -> StackLocation:
-        """That of the first thread in the job's own code, or else of the main one."""
+        """Returns the location of the first thread that is in the job's own code, or else of the main one."""
         chosen, *others = [each for each in threads if self._own(each)] or threads[:1]
         frames = self._shown(chosen)
         texts = dict.fromkeys(self._text(self._shown(each)) for each in (chosen, *others))
         text = _shorten("\nAnother thread:\n".join(texts))
         if not (own := self._own(frames)):
-            return StackLocation(self._masker.mask(_outside_own_code(chosen, frames)), frames=text)
+            return StackLocation(self._masker.mask(_describe_outside_job_code(chosen, frames)), frames=text)
         line, *callers = [f"{self._label(each.file)} line {each.line}" for each in reversed(own)]
         source = self._source(own[-1])
         called = [each.function for each in frames[len(frames) - frames[::-1].index(own[-1]) :]]
@@ -76,7 +76,7 @@ class StackFormatter:
 
     def _shown(self, frames: Sequence[Frame]) -> list[Frame]:
         start = next((index for index, frame in enumerate(frames) if self._label(frame.file)), 0)
-        return [frame for frame in frames[start:] if not _is_plumbing(frame.file)]
+        return [frame for frame in frames[start:] if not _is_internal(frame.file)]
 
     def _source(self, frame: Frame) -> str:
         return self._masker.mask(linecache.getline(frame.file, frame.line).strip())[:_LONGEST_LINE]
@@ -93,15 +93,15 @@ class StackFormatter:
         return "\n".join(lines)
 
 
-def _is_plumbing(file: str) -> bool:
+def _is_internal(file: str) -> bool:
     return file.startswith((OUR_FOLDER, "<frozen ")) or file.endswith(("/lib/__main__.py", "/runpy.py"))
 
 
 def _name_of_call(function: str, source: str, called: Sequence[str]) -> str:
-    """What the job's innermost line has called in a library, or else the function that the line is in."""
+    """Returns the library function that the job's innermost line called, or else the line's own function."""
     written = _CALL.findall(source)
     names = [name for name in called if name in written] or [
-        name for name in called if not _PLUMBING.fullmatch(name)
+        name for name in called if not _WRAPPER_NAME.fullmatch(name)
     ]
     if names:
         return names[0]
@@ -110,7 +110,7 @@ def _name_of_call(function: str, source: str, called: Sequence[str]) -> str:
     return written[0] if len(written) == 1 else ""
 
 
-def _outside_own_code(all_frames: Sequence[Frame], shown: Sequence[Frame]) -> str:
+def _describe_outside_job_code(all_frames: Sequence[Frame], shown: Sequence[Frame]) -> str:
     for frame in all_frames:
         if frame.file.startswith(OUR_FOLDER) and frame.function in _OUR_STEPS:
             return _OUR_STEPS[frame.function]
@@ -129,10 +129,10 @@ def _shorten(text: str) -> str:
 def group_by_location(
     launch: Launch, pids: Mapping[int, int], samples: Mapping[int, StackSample], formatter: StackFormatter
 ) -> dict[str, Any]:
-    """`pids` are those of the running ranks, by rank. A group's members are ranks, nodes or processes."""
+    """Returns the fields of a node's `stacks` event. `pids` has the pid of each running rank."""
     ranks = {pid: rank for rank, pid in pids.items()}
     groups: dict[object, dict[str, Any]] = {}
-    for pid, sample in {**{pid: StackSample(trouble="is starting up") for pid in ranks}, **samples}.items():
+    for pid, sample in {**{pid: StackSample(problem="is starting up") for pid in ranks}, **samples}.items():
         if sample.rank is not None:
             noun, number = "rank", sample.rank
         elif pid in ranks:
@@ -141,7 +141,7 @@ def group_by_location(
             noun, number = "process", pid
         else:
             continue
-        location = formatter.of(sample.threads) if sample.threads else StackLocation(sample.trouble)
+        location = formatter.of(sample.threads) if sample.threads else StackLocation(sample.problem)
         empty = {**asdict(location), "noun": noun, "members": [], "moving": 0, "seen": bool(sample.threads)}
         group = groups.setdefault((noun, location.where, location.callers), empty)
         group["members"].append(number)

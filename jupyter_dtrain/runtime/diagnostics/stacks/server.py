@@ -1,8 +1,8 @@
-"""A thread in a rank that sleeps until the agent connects, and then says where the other threads are.
+"""Runs in each rank: a thread that sleeps until the agent connects, and then sends the other threads' stacks.
 
-It can't run while native code holds the GIL. But then no Python code runs, which is just when faulthandler
-can safely read all stacks from a signal handler. The signal goes to this thread, so that no system call of
-the user's is cut short.
+The thread can't run while native code holds the GIL. But no Python code runs then either, so faulthandler can
+safely read all stacks from a signal handler. The signal goes to this thread, so that it interrupts no system
+call of the user's.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ SIGNAL = signal.SIGURG  # hardly anything uses it, and a process without a handl
 
 
 def start_with_children() -> None:
-    """In a process that may be a rank, or fork some."""
+    """Starts the server in this process, and in each child that it forks before it becomes a rank."""
 
     def start_in_child() -> None:
-        if not _place_in_group():  # what a rank forks is a helper, such as a DataLoader's
+        if not _rank_in_group():  # what a rank forks is a helper, such as a DataLoader's
             start()
 
     start()
@@ -47,25 +47,25 @@ def start() -> None:
         dump = os.open(path.with_suffix(".dump"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(SIGNAL, dump)
         started: queue.SimpleQueue[int] = queue.SimpleQueue()
-        # Unknown to `threading`, so that code which counts or joins its threads never meets it.
+        # Bypass `threading`, so that code which counts or joins its threads never sees this one.
         _thread.start_new_thread(_serve, (listener, _thread.get_ident(), started))
         receiver = started.get()
         path.with_suffix(".json").write_text(json.dumps({"main": _thread.get_ident(), "receiver": receiver}))
 
 
 def _serve(listener: socket.socket, main: int, started: queue.SimpleQueue[int]) -> None:
-    # Linux hands a signal for a thread's own id to that thread.
+    # Linux delivers a signal that is sent to a thread's own id to that thread.
     started.put(_thread.get_native_id() if sys.platform == "linux" else os.getpid())
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {SIGNAL})
     with contextlib.suppress(OSError):  # the code has closed our socket
         while True:
             with listener.accept()[0] as agent, contextlib.suppress(OSError):
-                answer = {"threads": _threads(main), **_place_in_group()}
+                answer = {"threads": _threads(main), **_rank_in_group()}
                 agent.sendall(json.dumps(answer).encode() + b"\n")
 
 
 def _threads(main: int) -> list[list[tuple[str, int, str]]]:
-    """The main one first."""
+    """Returns the frames of every other thread, the main one first."""
     innermost = sys._current_frames()
     del innermost[_thread.get_ident()]
     return [_frames(innermost.pop(main, None)), *map(_frames, innermost.values())]
@@ -79,8 +79,8 @@ def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
     return frames[::-1]
 
 
-def _place_in_group() -> dict[str, Any]:
-    """Where the code has spawned its own ranks, only their process group knows who is who."""
+def _rank_in_group() -> dict[str, Any]:
+    """Returns this process's rank and world size, if the code has spawned ranks and formed their group."""
     if "DTRAIN_SPAWNS_RANKS" in os.environ:
         with contextlib.suppress(Exception):  # there is no group, or torch is only half imported
             distributed = sys.modules["torch.distributed"]

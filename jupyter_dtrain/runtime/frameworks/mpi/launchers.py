@@ -1,4 +1,4 @@
-"""Finds a Python's `mpiexec`, and speaks its dialect: Open MPI's, or that of MPICH's Hydra."""
+"""Finds a Python's `mpiexec`, and builds the command and settings for Open MPI or for MPICH's Hydra."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _INSTALL = (
 
 
 class NoLauncher(Exception):
-    """Its arguments are what is wrong, and a hint."""
+    """Raised when there is no usable `mpiexec`. Its arguments are the problem and a hint."""
 
 
 @dataclass(frozen=True)
 class LaunchContext:
-    """One node, as its launcher needs to know it."""
+    """Holds what a launcher needs to know of one node."""
 
     node: int
     address: str
@@ -42,11 +42,11 @@ class Launcher(ABC):
 
     @abstractmethod
     def command(self, procs: Sequence[int], context: LaunchContext) -> list[str]:
-        """For node 0, up to the program. `procs` counts each node's ranks."""
+        """Returns node 0's command, without the program to run. `procs` has each node's number of ranks."""
 
     @abstractmethod
     def settings(self, context: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
-        """Defaults for the variables of a node's daemon and ranks."""
+        """Returns the default variables of a node's daemon and ranks."""
 
 
 class OpenMpi(Launcher):
@@ -60,14 +60,14 @@ class OpenMpi(Launcher):
         ]
 
     def settings(self, context: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
-        # Shared memory is named by host and local rank, which nodes on one machine have in common.
+        # Shared memory is named by host and local rank, which would clash between nodes on one machine.
         values = dict.fromkeys(("btl_vader_backing_directory", "btl_sm_backing_directory"), context.scratch)
         if context.crowded:
             values["mpi_yield_when_idle"] = "1"
         for layer in ("oob", "btl"):
             if context.interface and f"OMPI_MCA_{layer}_tcp_if_exclude" not in env:
                 values[f"{layer}_tcp_if_include"] = context.interface
-        # Or a node on node 0's machine would take that one's ranks for its own.
+        # Without a name of its own, a node on node 0's machine would take node 0's ranks for its own.
         own_name = {"PMIX_HOSTNAME": _host(context.node)} if context.node else {}
         return {**{f"OMPI_MCA_{name}": value for name, value in values.items()}, **own_name}
 
@@ -85,29 +85,29 @@ class Hydra(Launcher):
         interface = {"FI_TCP_IFACE": context.interface, "FI_SOCKETS_IFACE": context.interface}
         values = {"MPIR_CVAR_CH3_INTERFACE_HOSTNAME": context.address, **interface}
         if not context.address.startswith("127.") and not os.path.exists("/dev/infiniband"):
-            values["UCX_NET_DEVICES"] = context.interface  # it would try each, loopback and bridges too
+            values["UCX_NET_DEVICES"] = context.interface  # UCX would try loopback and bridges too
         return {name: value for name, value in values.items() if value}
 
 
 def find_launcher(python: str, env: Mapping[str, str]) -> Launcher:
-    """The one beside the interpreter comes first, since a rank can join only its own library's."""
+    """Returns the launcher, preferring the one beside `python`, as a rank can join only its own library's."""
     folders = os.pathsep.join([os.path.dirname(python), env.get("PATH", os.defpath)])
     names = [env[LAUNCHER_VARIABLE]] if env.get(LAUNCHER_VARIABLE) else ["mpiexec", "mpirun"]
     path = next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
     if not path:
         raise NoLauncher(f"MPI needs {names[0]}, which is neither beside {python} nor on PATH", _INSTALL)
     try:
-        asked = subprocess.run(
+        result = subprocess.run(
             [path, "--version"], env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise NoLauncher(f"{path} does not run: {error}", _INSTALL) from None
-    said = (asked.stdout + asked.stderr).decode(errors="replace").strip()
-    if re.search("Open ?(MPI|RTE)", said):
+    output = (result.stdout + result.stderr).decode(errors="replace").strip()
+    if re.search("Open ?(MPI|RTE)", output):
         return OpenMpi(path)
-    if "HYDRA" in said:
+    if "HYDRA" in output:
         return Hydra(path)
-    version = said.partition("\n")[0]
+    version = output.partition("\n")[0]
     raise NoLauncher(f"{path} is neither Open MPI's nor MPICH's: its --version says {version!r}", _INSTALL)
 
 
@@ -116,7 +116,7 @@ def node_of(host: str) -> int:
 
 
 def _host(node: int) -> str:
-    """Other nodes go by aliases that nothing dials. They may share an address, and a name is looked up."""
+    """Returns an alias that nothing connects to. Nodes may share an address, and a name needs DNS."""
     return str(_FIRST_ALIAS + node) if node else "localhost"
 
 

@@ -1,4 +1,4 @@
-"""What `mpiexec` runs in place of a rank, and in place of ssh. It is a script, and only tells the agent."""
+"""Runs as a script under `mpiexec`, in place of a rank or of ssh, and passes its input to the agent."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ import os
 import socket
 import sys
 
-LINE_VARIABLE = "PMI_FD"  # a descriptor: MPICH's line from a rank to its launcher
+PMI_FD_VARIABLE = "PMI_FD"  # the descriptor of MPICH's connection from a rank to its launcher
 
 
 def main(address: str, role: str, *arguments: str) -> int:
     with socket.socket(socket.AF_UNIX) as agent:
         agent.connect(address)
-        line = os.environ.get(LINE_VARIABLE)
-        socket.send_fds(agent, [b"\n"], [int(line)] if line else [])
-        said = {"role": role, "arguments": arguments, "env": dict(os.environ)}
-        agent.sendall(json.dumps(said).encode() + b"\n")
-        return 0 if agent.recv(1) else 1  # the answer means success
+        descriptor = os.environ.get(PMI_FD_VARIABLE)
+        socket.send_fds(agent, [b"\n"], [int(descriptor)] if descriptor else [])
+        request = {"role": role, "arguments": arguments, "env": dict(os.environ)}
+        agent.sendall(json.dumps(request).encode() + b"\n")
+        return 0 if agent.recv(1) else 1  # any answer means success
 
 
 if __name__ == "__main__":

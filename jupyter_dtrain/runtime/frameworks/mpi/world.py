@@ -1,4 +1,4 @@
-"""A node's part in an MPI job, as its agent sees it: `mpiexec` or its daemon, and the shims."""
+"""Runs in the agent: starts `mpiexec` or the node's MPI daemon, and takes the ranks' slots from shims."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ from ...protocol.launch import Launch
 from ...system import machine
 from ...system.network import interface_of
 from ...system.peer_connection import PeerConnection
-from ...system.processes import Processes, in_background
+from ...system.processes import Processes, accept_forever, in_background
 from ..env import Peer
 from . import shim
 from .launchers import REMOTE_SHELL, LaunchContext, Launcher, node_of
 
 ENDED_BY_MPI = "MPI ended the job, as it does when a rank aborts, or leaves without finalising"
 
-_SHIM_VARIABLE = "DTRAIN_SHIM"  # its command, which differs from node to node
-# Left by an MPI that the kernel has initialised, or by a scheduler whose allocation is not the job's nodes.
+_SHIM_VARIABLE = "DTRAIN_SHIM"  # the shim's command, which differs from node to node
+# Variables left by an MPI that the kernel initialised, or by a scheduler whose allocation is not the job's.
 _FOREIGN = re.compile(
     r"PMI_\w+|PMIX_(?!MCA_)\w+|OMPI_(COMM_WORLD|APP_CTX|MCA_(ess|pmix|orte_(ess|hnp|launch|precondition)))\w*"
     r"|SLURM_\w+|PBS_(JOBID|NODEFILE|ENVIRONMENT)|LSB_\w+|PE_HOSTFILE"
 )
-_OF_THE_SHIM = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
+_SHIMS_OWN = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,9 @@ class MpiWorld:
         self._process: subprocess.Popen[bytes] | None = None
         self._env: dict[str, str] = {}
         self._settings: dict[str, str] = {}
-        self._failure_told = False
-        self._held: list[socket.socket] = []  # a launcher would take the end of a shim for a failure
+        self._failure_reported = False
+        # The shims' connections; a shim's exit would look like a failure.
+        self._held: list[socket.socket] = []
         self.slots: dict[int, MpiSlot] = {}  # by rank
         self._address = str(processes.scratch / "shims")
         self._listener = socket.socket(socket.AF_UNIX)
@@ -72,7 +73,7 @@ class MpiWorld:
         self._listener.listen(socket.SOMAXCONN)
 
     def start(self, peers: Sequence[Peer], env: Mapping[str, str], daemon: str | None) -> dict[str, str]:
-        """Run the `daemon` that node 0 has asked for, or else `mpiexec`. Returns the ranks' variables."""
+        """Starts the `daemon` command that node 0 sent, or else `mpiexec`. Returns the ranks' variables."""
         context = self._context(peers)
         env = {name: value for name, value in env.items() if not _FOREIGN.fullmatch(name)}
         defaults = self._launcher.settings(context, env)
@@ -88,7 +89,7 @@ class MpiWorld:
         command = ["/bin/sh", "-c", daemon or f'eval "${_SHIM_VARIABLE}"']
         if not daemon:
             command[:0] = self._launcher.command([node.procs for node in self._launch.nodes], context)
-        in_background(self._accept)
+        in_background(accept_forever, self._listener, self._serve)
         self._process = self._processes.start(command, Path(context.scratch), self._env)
         return env
 
@@ -96,19 +97,23 @@ class MpiWorld:
         return self.slots.keys() == set(self._launch.ranks_of(self._args.node))
 
     def failure(self) -> dict[str, Any] | None:
-        """Once. If ranks have run it is an echo, and only mpiexec's counts: its daemons end with it."""
+        """Returns the launcher's failure, only once.
+
+        After ranks have run, it is secondary, and only `mpiexec` itself counts, since its daemons end with
+        it.
+        """
         code = self._process.returncode if self._process else None
         ran, node = self.has_all_slots(), self._args.node
-        if code is None or self._failure_told or (ran and (code == 0 or node)):
+        if code is None or self._failure_reported or (ran and (code == 0 or node)):
             return None
-        self._failure_told = True
+        self._failure_reported = True
         who = f"MPI's daemon on node {node}" if node else self._launcher.path
         reason = f"{who} exited with code {code}"
         summary = f"{ENDED_BY_MPI}: {reason}" if ran else reason
         return {"summary": summary, "hint": "What it printed is in the log.", SECONDARY: ran}
 
     def release(self) -> None:
-        """Once all ranks have succeeded. Hydra waits for its remote shells."""
+        """Lets all shims exit, once all ranks have succeeded. Hydra waits for its remote shells."""
         for connection in self._held:
             _release(connection)
 
@@ -116,7 +121,7 @@ class MpiWorld:
         return not self._process or self._process.returncode is not None
 
     def mute(self) -> None:
-        """Before it is killed with the rest of a stopped job, of which it would complain at length."""
+        """Stops logging the launcher, which complains at length when it is killed with a stopped job."""
         if self._process:
             self._processes.muted.add(self._process)
 
@@ -124,40 +129,34 @@ class MpiWorld:
         address, scratch = peers[self._args.node].address, self._processes.scratch / "mpi"
         scratch.mkdir()
         here = sum(node.procs for node, peer in zip(self._launch.nodes, peers) if peer.address == address)
-        return LaunchContext(
-            self._args.node, address, interface_of(address), str(scratch), here > machine.usable_cores()
-        )
+        crowded = here > machine.usable_cores()
+        return LaunchContext(self._args.node, address, interface_of(address), str(scratch), crowded)
 
     def _write_remote_shell(self, call: str) -> Path:
-        """Returns its folder."""
+        """Writes the script that stands in for ssh, and returns its folder."""
         script = self._args.folder / "mpi" / REMOTE_SHELL
         script.parent.mkdir(exist_ok=True)
         script.write_text(f'#!/bin/sh\nexec {call} shell "$@"\n')
         script.chmod(0o700)
         return script.parent
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                in_background(self._serve, self._listener.accept()[0])
-
     def _serve(self, connection: socket.socket) -> None:
         self._held.append(connection)
         descriptors = socket.recv_fds(connection, 1, 1)[1]
         with connection.makefile("rb") as stream:
-            said = json.loads(stream.readline())
-        if said["role"] == "shell":
-            host, *words = said["arguments"]
+            request = json.loads(stream.readline())
+        if request["role"] == "shell":
+            host, *words = request["arguments"]
             self._coordinator.send("daemon", node=node_of(host), command=" ".join(words))
             return
         added = {
             name: value
-            for name, value in said["env"].items()
-            if self._env.get(name) != value and name not in _OF_THE_SHIM
+            for name, value in request["env"].items()
+            if self._env.get(name) != value and name not in _SHIMS_OWN
         }
-        added.update(self._settings)  # Open MPI has put node 0's in their place
+        added.update(self._settings)  # Open MPI has replaced these with node 0's
         if descriptors:
-            added[shim.LINE_VARIABLE] = str(descriptors[0])
+            added[shim.PMI_FD_VARIABLE] = str(descriptors[0])
         rank = int(added.get("OMPI_COMM_WORLD_RANK") or added["PMI_RANK"])
         slot = MpiSlot(added, descriptors, functools.partial(_release, connection), threading.Event())
         self.slots[rank] = slot

@@ -1,4 +1,4 @@
-"""In a rank: an MPI library under another's launcher makes each rank a world of its own, and says nothing."""
+"""Runs in a rank: detects an MPI library under the wrong launcher, which silently makes each rank a world."""
 
 from __future__ import annotations
 

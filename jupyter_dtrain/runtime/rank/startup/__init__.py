@@ -1,1 +1,1 @@
-"""This folder is on the PYTHONPATH of code that starts its own ranks."""
+"""Holds a `sitecustomize` that is put on the PYTHONPATH of code that starts its own ranks."""
