@@ -1,9 +1,12 @@
-"""The command line of our own helper processes."""
+"""Builds the command lines of our own helper processes, and starts detached processes."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 
@@ -20,3 +23,33 @@ def command_for(module: str, *arguments: object, python: str = "", detached: boo
         f"import os, sys; {fork}sys.path.append(sys.argv[1]); from {module} import main; main(*sys.argv[2:])"
     )
     return [python, "-P", "-c", code, *map(str, (home, *arguments))]
+
+
+def start_detached(
+    command: Sequence[str],
+    log: Path,
+    *,
+    env: Mapping[str, str] | None = None,
+    input: bytes | None = None,
+    pass_fds: Sequence[int] = (),
+    cwd: Path | str | None = None,
+) -> subprocess.Popen[bytes]:
+    """Starts a process in its own session, so that no interrupt of ours reaches it. It appends to `log`.
+
+    Send secrets as `input`, since other users can read a command line.
+    """
+    with open(log, "ab") as output:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL if input is None else subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=env,
+            pass_fds=pass_fds,
+            cwd=cwd,
+            start_new_session=True,
+        )
+    if process.stdin and input is not None:
+        with contextlib.suppress(BrokenPipeError), process.stdin:  # it has failed, and its log says why
+            process.stdin.write(input)
+    return process

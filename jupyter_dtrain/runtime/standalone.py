@@ -8,7 +8,6 @@ import dataclasses
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from typing import Any
 
 from ..wording import counted
 from .output import artifacts
+from .protocol.agent_command import agent_command, connected_on_loopback
 from .protocol.events import EventReader, first_cause
 from .protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch, Node, Source
 from .system.gpus import VISIBLE_VARIABLE, Gpus
@@ -98,20 +98,22 @@ def _adapted(launch: Launch, given: argparse.Namespace) -> Launch:
 def _run_agents(bundle: Path, scratch: Path, launch: Launch, given: argparse.Namespace) -> bool:
     # No bytecode is written, so that the folder stays as it was exported.
     env = {TOKEN_VARIABLE: os.urandom(32).hex(), **os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
-    agents = []
 
     def stop(*_: object) -> None:
         (scratch / STOP_FILE).touch()
 
     previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        leader = given.leader or f"127.0.0.1:{listener.getsockname()[1]}"
-        for node in range(len(launch.nodes)) if given.node is None else [given.node]:
-            inherited = [listener.fileno()] if node == 0 and not given.leader else []
-            places = ["--launch", scratch / "launch.json", "--out", scratch, "--folder", scratch / str(node)]
-            peers = ["--node", node, "--leader", leader, *(f"--listener={each}" for each in inherited)]
-            command = [sys.executable, bundle / "lib", "agent", "--echo", *places, *peers]
-            agents.append(subprocess.Popen(list(map(str, command)), env=env, pass_fds=inherited))
+    flags = ["--echo", *(["--leader", given.leader] if given.leader else [])]
+    commands = [
+        agent_command(
+            sys.executable, bundle, scratch / "launch.json", scratch, scratch / str(node), node, *flags
+        )
+        for node in (range(len(launch.nodes)) if given.node is None else [given.node])
+    ]
+    starts = (
+        [(command, list[int]()) for command in commands] if given.leader else connected_on_loopback(commands)
+    )
+    agents = [subprocess.Popen(command, env=env, pass_fds=inherited) for command, inherited in starts]
 
     while None in (codes := [agent.poll() for agent in agents]):
         if any(codes):

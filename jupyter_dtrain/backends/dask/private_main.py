@@ -18,7 +18,8 @@ from typing import IO
 from ...runtime.cluster.dask.controller_host import see_through
 from ...runtime.cluster.dask.job_folder import SchedulerJobFolder
 from ...runtime.cluster.dask.worker_service import PRIVATE_VARIABLE
-from ...runtime.frameworks.engines.dask_nodes import ONE_THREAD, DaskProcess, write_identity
+from ...runtime.frameworks.engines.dask_nodes import ONE_THREAD, DaskProcess
+from ...runtime.frameworks.engines.tls_identity import write_identity
 from ...runtime.system.machine import usable_cores
 from ...runtime.system.network import ReservedPort
 from ...runtime.system.reaper import kill_marked

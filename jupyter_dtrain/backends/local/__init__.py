@@ -12,10 +12,13 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ...boot import start_detached
 from ...errors import DTrainError, Refused
 from ...locks import Lock
+from ...runtime.protocol.agent_command import agent_command, connected_on_loopback
 from ...runtime.protocol.launch import ASKS, JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ...runtime.setup.data import credentials_to_lend
+from ...runtime.system.files import log_tail
 from ...runtime.system.machine import usable_cores
 from ...spec import JobSpec, Pool
 from ...spec.flags import flag
@@ -81,17 +84,9 @@ class LocalBackend(Backend[LocalOptions]):
                 f"{launch.world_size} ranks are too many for one machine, where the limit is {MOST_RANKS}. "
                 "Lower --nodes or --procs."
             )
-        agent = [
-            self._python(),
-            str(paths.bundle / "lib"),
-            "agent",
-            "--launch",
-            str(paths.launch),
-            "--out",
-            str(paths.out),
-        ]
+        python = self._python()
         commands = [
-            [*agent, "--node", str(node), "--folder", str(paths.private / str(node))]
+            agent_command(python, paths.bundle, paths.launch, paths.out, paths.private / str(node), node)
             for node in range(len(launch.nodes))
         ]
         return {"host": socket.gethostname(), "commands": commands, **containers.plan(paths, plan_input)}
@@ -125,7 +120,8 @@ class LocalBackend(Backend[LocalOptions]):
                 for node, command in enumerate(containers.keepers(paths, request)):
                     self._start(paths, node, command, env)
             else:
-                self._start_agents(paths, request["commands"], env)
+                for node, (command, inherited) in enumerate(connected_on_loopback(request["commands"])):
+                    self._start(paths, node, command, env, *inherited)
             (paths.private / _STARTED).touch()
         except OSError as error:
             self.cancel(paths, request, force=True)
@@ -199,36 +195,16 @@ class LocalBackend(Backend[LocalOptions]):
             raise Refused(f"--python {given}: no such program. Give an interpreter or a virtual environment.")
         return os.path.abspath(found)
 
-    def _start_agents(self, paths: AttemptPaths, commands: list[list[str]], env: Mapping[str, str]) -> None:
-        if len(commands) == 1:
-            self._start(paths, 0, commands[0], env)
-            return
-        # Opened here and handed to node 0, so that no other job can take the port in between.
-        with socket.create_server(("127.0.0.1", 0), backlog=MOST_RANKS) as listener:
-            leader, handed = ["--leader", f"127.0.0.1:{listener.getsockname()[1]}"], listener.fileno()
-            self._start(paths, 0, [*commands[0], *leader, "--listener", str(handed)], env, handed)
-            for node in range(1, len(commands)):
-                self._start(paths, node, [*commands[node], *leader], env)
-
     def _start(
         self, paths: AttemptPaths, node: int, command: list[str], env: Mapping[str, str], *inherited: int
     ) -> None:
-        # The agent inherits the lock, so that any later follower can tell whether it lives.
-        with Lock(paths.private / f"{node}.lock") as lock, open(paths.private / f"{node}.log", "wb") as log:
-            self._agents[node] = subprocess.Popen(
-                command,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[lock.descriptor, *inherited],
-                start_new_session=True,
-            )
+        # The agent inherits the lock, so that any later follower can tell whether it is alive.
+        with Lock(paths.private / f"{node}.lock") as lock:
+            log, descriptors = paths.private / f"{node}.log", [lock.descriptor, *inherited]
+            self._agents[node] = start_detached(command, log, env=env, pass_fds=descriptors)
 
     def _last_words(self, paths: AttemptPaths, node: int) -> str:
-        said = ""
-        with contextlib.suppress(OSError):
-            said = (paths.private / f"{node}.log").read_text(errors="replace")[-2000:].strip()
+        said = log_tail(paths.private / f"{node}.log")
         code = 0
         with contextlib.suppress(KeyError, subprocess.TimeoutExpired):  # another follower's, or only unlocked
             code = self._agents[node].wait(timeout=1)

@@ -12,7 +12,7 @@ from ..frameworks.env import Peer, RankInfo
 from ..output.console import ConsolePrinter
 from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
-from ..protocol.launch import TOKEN_VARIABLE, Launch
+from ..protocol.launch import IDENTITY_VARIABLE, TOKEN_VARIABLE, Launch
 from ..protocol.rank_channel import SECONDS_TO_BEGIN, SECONDS_TO_SAVE
 from ..setup.node_setup import NodeSetup, SetupError
 from ..setup.workspace import Workspace
@@ -40,6 +40,7 @@ class Agent:
     def __init__(self, launch: Launch, args: AgentArgs) -> None:
         self._launch, self._args = launch, args
         self._token = os.environ.pop(TOKEN_VARIABLE, "")
+        self._identity = os.environ.pop(IDENTITY_VARIABLE, "")
         self._masker = Masker(os.environ.get(name, "") for name in launch.masked_names)
         self._uploader = _uploader_for(launch, args)
         incarnation = self._uploader.incarnation if self._uploader else 0
@@ -211,7 +212,7 @@ class Agent:
         from ..frameworks.engines.engine import Engine
 
         self._events.write("node", state="joining")
-        engine = self._engine = Engine(self._launch, self._args.node, self._token, processes)
+        engine = self._engine = Engine(self._launch, self._args.node, self._token, self._identity, processes)
         self._control.sidecar = engine
         self._masker.add(engine.secret)
         variables = engine.start(setup.python, self._peers, workspace.cwd, setup.worker_env(env))

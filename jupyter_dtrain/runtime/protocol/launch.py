@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 TOKEN_VARIABLE = "DTRAIN_TOKEN"
+IDENTITY_VARIABLE = "DTRAIN_DASK_IDENTITY"  # the TLS key and certificate of the job's own Dask cluster
 JOB_VARIABLE = "DTRAIN_JOB_ID"
 SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
 ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank

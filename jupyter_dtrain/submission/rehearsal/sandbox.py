@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+from ...boot import start_detached
+from ...runtime.frameworks.engines.tls_identity import identity_variables
+from ...runtime.protocol.agent_command import agent_command, connected_on_loopback
 from ...runtime.protocol.launch import JOB_VARIABLE, Launch
 from ...runtime.system import reaper
 from ...runtime.system.files import make_writable
@@ -47,27 +49,14 @@ class Sandbox:
     def start_agents(self, python: str, bundle: Path, launch: Launch, env: Mapping[str, str]) -> None:
         launch_file = self.folder / "launch.json"
         launch_file.write_text(launch.to_json(), encoding="utf-8")
-        agent = [python, bundle.absolute() / "lib", "agent", "--launch", launch_file, "--out", self.out]
-        with (
-            socket.create_server(("127.0.0.1", 0)) as listener,
-            open(self.folder / "agents.log", "ab") as log,
-        ):
-            leader = f"--leader=127.0.0.1:{listener.getsockname()[1]}"
-            for node in range(len(launch.nodes)):
-                handed = [listener.fileno()] if node == 0 else []
-                own = [f"--node={node}", f"--folder={self.folder / str(node)}"]
-                process = subprocess.Popen(
-                    [*map(str, agent), leader, *own, *(f"--listener={each}" for each in handed)],
-                    cwd=self.folder,
-                    env={**env, JOB_VARIABLE: self.id},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=handed,
-                    start_new_session=True,
-                )
-                self._agents.append(process)
-                self.doom(process.pid)
+        commands = [
+            agent_command(python, bundle.absolute(), launch_file, self.out, self.folder / str(node), node)
+            for node in range(len(launch.nodes))
+        ]
+        log, env = self.folder / "agents.log", {**env, JOB_VARIABLE: self.id, **identity_variables(launch)}
+        for command, inherited in connected_on_loopback(commands):
+            self._agents.append(start_detached(command, log, env=env, pass_fds=inherited, cwd=self.folder))
+            self.doom(self._agents[-1].pid)
 
     def doom(self, session: int) -> None:
         """Its processes go too, whatever they have made of their environment."""

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from jupyter_dtrain import storage
-from jupyter_dtrain.runtime.frameworks.engines.dask_nodes import write_identity
+from jupyter_dtrain.runtime.frameworks.engines.tls_identity import write_identity
 from jupyter_dtrain.runtime.system.network import ReservedPort
 from tests.standins.s3 import BUCKET, s3_server
 from tests.support.dask import DaskCluster

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ...system.network import host_and_port
 from .engine_process import EngineProcess
 
+SECRET_VARIABLE = "DTRAIN_DASK_SECRET"  # if set, the process derives its identity file from this
 # As under Dask's nanny: a worker's threads already fill its cores.
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
@@ -18,7 +17,7 @@ class DaskProcess(EngineProcess):
     """The system chooses every port but the scheduler's. A worker has no nanny, so it is never restarted."""
 
     is_scheduler: bool = False
-    identity: str | None = None  # a file from `write_identity`; None: plain TCP, open to anyone
+    identity: str | None = None  # a PEM file with a key and certificate; None: plain TCP, open to anyone
     name: str | None = None
     threads: int = 1
     resources: dict[str, float] = field(default_factory=dict)
@@ -46,12 +45,3 @@ class DaskProcess(EngineProcess):
             env["DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION"] = "True"
             env["DASK_DISTRIBUTED__COMM__DEFAULT_SCHEME"] = "tls"
         return env
-
-
-def write_identity(path: Path, secret: str) -> str:
-    """One file that serves as authority, certificate and key. Only those who know the secret can make it."""
-    from .certificate import key_and_certificate
-
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        file.write(key_and_certificate(secret))
-    return str(path)

@@ -13,13 +13,16 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .dask_driver import silence_echoes
-from .dask_nodes import DaskProcess
-from .engine_process import LEFT_ALONE
+from .dask_nodes import SECRET_VARIABLE, DaskProcess
+from .engine_process import LOST_HEAD
+from .tls_identity import write_identity
 
 
 def main(description: str) -> None:
     process = DaskProcess(**json.loads(description))
     Path(process.folder).mkdir(parents=True, exist_ok=True)
+    if process.identity and (secret := os.environ.pop(SECRET_VARIABLE, "")):
+        write_identity(Path(process.identity), secret)
     sys.stdout, sys.stderr = _WholeLines(sys.stdout), _WholeLines(sys.stderr)
     signal.signal(signal.SIGTERM, lambda number, frame: _exit(0))
     asyncio.run(_serve(process))
@@ -63,7 +66,7 @@ async def _serve(process: DaskProcess) -> None:
     async with server:
         process.ready.touch()
         await server.finished()
-        _exit(1 if process.is_scheduler else LEFT_ALONE)
+        _exit(1 if process.is_scheduler else LOST_HEAD)
 
 
 class _WholeLines:

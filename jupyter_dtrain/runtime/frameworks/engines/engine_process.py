@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
 
-LEFT_ALONE = 75  # the exit status of a member that ended only because the head had gone
+LOST_HEAD = 75  # the exit status of a process that ended only because the head had gone
 _HOME = Path(__file__).absolute().parents[4]
 # Nothing is imported from the working folder. Python 3.9 has no -P to say so.
 _START = (

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.runtime.frameworks.engines.dask_nodes import write_identity
+from jupyter_dtrain.runtime.frameworks.engines.tls_identity import write_identity
 from tests.support.jobs import Gate, command, failure_of, processes_of, status, submit, until, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]

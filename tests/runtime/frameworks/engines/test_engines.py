@@ -13,9 +13,9 @@ import jupyter_dtrain as dtrain
 from jupyter_dtrain.backends.base import NodePython
 from jupyter_dtrain.capture import Options, Script, capture
 from jupyter_dtrain.capture.files.requirements import Requirements
-from jupyter_dtrain.runtime.frameworks.engines.certificate import key_and_certificate
-from jupyter_dtrain.runtime.frameworks.engines.node_resources import EngineNode, dask_share, ray_share
+from jupyter_dtrain.runtime.frameworks.engines.node_resources import EngineNode, dask_resources, ray_resources
 from jupyter_dtrain.runtime.frameworks.engines.ray_output import TaskOutput
+from jupyter_dtrain.runtime.frameworks.engines.tls_identity import key_and_certificate
 from jupyter_dtrain.runtime.frameworks.env import Peer
 from jupyter_dtrain.submission.frameworks import framework_of
 from jupyter_dtrain.submission.packages import add_engine
@@ -54,9 +54,11 @@ def test_nodes_get_the_engine_or_the_job_is_refused(project, tmp_path, framework
         submit("pass", framework=framework, python=str(tmp_path / "bare/bin/python"))
 
 
-def site(folder, workers=None, cores=8, gpus="4,5"):
+def engine_node(folder, workers=None, cores=8, gpus="4,5"):
     env = {"DTRAIN_OUTPUT_DIR": "/output", "CUDA_VISIBLE_DEVICES": gpus}
-    return EngineNode(1, "127.0.0.3", Peer("127.0.0.2", 9), cores, workers, folder, "the job's own", env)
+    return EngineNode(
+        1, "127.0.0.3", Peer("127.0.0.2", 9), cores, workers, folder, "the job's own", env, "a key"
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,16 +72,16 @@ def site(folder, workers=None, cores=8, gpus="4,5"):
     ],
 )
 def test_dask_workers_share_the_nodes_cores_and_gpus(tmp_path, shape, workers):
-    parts = dask_share(site(tmp_path, **shape)).parts
-    assert [(part.member.threads, part.env.get("CUDA_VISIBLE_DEVICES")) for part in parts] == workers
+    processes = dask_resources(engine_node(tmp_path, **shape)).processes
+    assert [(each.process.threads, each.env.get("CUDA_VISIBLE_DEVICES")) for each in processes] == workers
     assert (tmp_path / "identity.pem").stat().st_mode & 0o077 == 0
 
 
 def test_a_ray_node_offers_them_all_and_keeps_its_token_off_the_command_line(tmp_path):
-    share = ray_share(site(tmp_path))
-    (node,) = (part.member for part in share.parts)
+    resources = ray_resources(engine_node(tmp_path))
+    (node,) = (each.process for each in resources.processes)
     assert (node.cpus, node.gpus, node.is_head) == (8, 2, False)
-    assert share.env["RAY_AUTH_TOKEN"] not in " ".join(node.command("python"))
+    assert resources.env["RAY_AUTH_TOKEN"] not in " ".join(node.command("python"))
 
 
 @pytest.mark.parametrize("secret", ["", "one", "another"])
