@@ -1,4 +1,7 @@
-"""Backends start a job's agents somewhere. Each is found through the entry-point group of this name."""
+"""Finds and loads backends, through the entry-point group that has this package's name.
+
+A backend starts a job's agents on some machines. `base` defines its interface.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,7 @@ _LOCAL = f"{__name__}.local:LocalBackend"
 
 
 def reference_to(name: str) -> str:
-    """The "module:class" of a backend."""
+    """Returns the "module:class" of the backend that --backend names."""
     if name == "local":  # reading every distribution's entry points would double the time to a first rank
         return _LOCAL
     if name not in (known := installed()):
@@ -61,7 +64,7 @@ def load(reference: str) -> type[Backend[Any]]:
 
 
 def is_here(reference: str) -> bool:
-    """The Jupyter server's environment may lack a backend that a kernel's has."""
+    """Tells whether this Python can load the backend. The Jupyter server's may lack one that a kernel has."""
     try:
         return bool(load(reference))
     except DTrainError:
@@ -69,7 +72,7 @@ def is_here(reference: str) -> bool:
 
 
 def create(reference: str, options: Mapping[str, Any], credentials: Mapping[str, str]) -> Backend[Any]:
-    """`credentials` are by the names of their variables."""
+    """Returns a backend with its options parsed. `credentials` are keyed by their variables' names."""
     backend, problems = load(reference), list[str]()
     flags = flags_of(backend.Options)
     given = {
@@ -88,7 +91,7 @@ def installed() -> dict[str, str]:
 
 
 def loadable() -> dict[str, type[Backend[Any]]]:
-    """By name. One that doesn't load is reported when it is chosen."""
+    """Returns the installed backends that load, by name. A broken one is reported when it is chosen."""
     found = {}
     for name, reference in installed().items():
         with contextlib.suppress(DTrainError):
@@ -97,7 +100,10 @@ def loadable() -> dict[str, type[Backend[Any]]]:
 
 
 def all_flags(chosen: str | None = None) -> dict[str, Flag]:
-    """A name that several backends have is the `chosen` one's. If that has none, any value passes."""
+    """Returns the flags of all backends.
+
+    A flag that several have is parsed as the `chosen` backend's, or accepts any value if that one lacks it.
+    """
     by_backend = {name: flags_of(backend.Options) for name, backend in loadable().items()}
     found: dict[str, Flag] = {}
     for key, each in (item for flags in by_backend.values() for item in flags.items()):

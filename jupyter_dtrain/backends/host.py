@@ -1,4 +1,4 @@
-"""What several backends need to know of the user's own machine."""
+"""Tells backends about the user's own machine: its paths, variables and GPUs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from ..spec import values
 
 
 def local_file(value: Any) -> str:
-    """The parser of a flag that names one. A follower may start in another folder."""
+    """Parses a flag that names a local file into an absolute path. A follower may start in another folder."""
     return os.path.abspath(os.path.expanduser(values.text(value)))
 
 
 def inheritable_variables(*, less: tuple[str, ...] = ()) -> dict[str, str]:
-    """For a job's processes on this machine. `less` are prefixes of further names to leave out."""
+    """Returns the variables that a job's local processes inherit. `less` are prefixes to leave out."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -26,5 +26,5 @@ def inheritable_variables(*, less: tuple[str, ...] = ()) -> dict[str, str]:
 
 
 def visible_gpus() -> list[str]:
-    """Returns them as CUDA_VISIBLE_DEVICES names them. Asking a framework would take seconds."""
+    """Returns the GPUs as CUDA_VISIBLE_DEVICES names them. Asking a framework would take seconds."""
     return [gpu.name for gpu in Gpus(os.environ).visible()]

@@ -76,7 +76,7 @@ def _stand_in(tmp_path_factory):
 @pytest.fixture
 def google(_stand_in, project, index, preload, monkeypatch):
     """The stand-in for Vertex AI and Cloud Storage."""
-    preload("jupyter_dtrain.backends.vertex.service", "jupyter_dtrain.storage.gcs", "google.cloud.logging_v2")
+    preload("jupyter_dtrain.backends.vertex.client", "jupyter_dtrain.storage.gcs", "google.cloud.logging_v2")
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", _stand_in.storage_endpoint)
     _stand_in.faults.api_quota = 10**6  # these tests poll far more often than a job would
     yield _stand_in

@@ -31,7 +31,7 @@ def azure_key(azure, monkeypatch):
 
 @pytest.fixture
 def on_azure(azure, project, index, preload):
-    preload("jupyter_dtrain.backends.azure.service", "azure.ai.ml", "azure.identity")
+    preload("jupyter_dtrain.backends.azure.client", "azure.ai.ml", "azure.identity")
     return Harness(
         {
             "backend": "azure",

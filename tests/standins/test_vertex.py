@@ -193,7 +193,7 @@ def test_a_withdrawn_image_cannot_be_pulled(vertex, client):
 
 def test_only_a_named_account_reaches_secret_manager(vertex, client):
     vertex.secrets[name := f"projects/{vertex.project}/secrets/key/versions/1"] = "kept"
-    code = "from jupyter_dtrain.backends.vertex import start; start._read_secret(*sys.argv[1:])"
+    code = "from jupyter_dtrain.backends.vertex import bootstrap; bootstrap._read_secret(*sys.argv[1:])"
     reader = pool(code, vertex.endpoint, name)
     create(client, reader)
     assert outcome(vertex) == "FAILED"

@@ -10,7 +10,6 @@ from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import (
     OPTIONAL_FLAGS,
-    AttemptPaths,
     Check,
     Cluster,
     MachineType,
@@ -23,27 +22,30 @@ from ..base import (
     SupportsClusters,
 )
 from ..batch.backend import BatchBackend, Sdk
-from .options import AzureOptions, Scope
+from .options import AzureOptions
 
 if TYPE_CHECKING:
-    from .service import Service
+    from .client import AzureClient
 
 
-class AzureBackend(BatchBackend[AzureOptions, "Service"], SupportsCatalogue, SupportsClusters):
+class AzureBackend(BatchBackend[AzureOptions], SupportsCatalogue, SupportsClusters):
+    name = "azure"
     Options = AzureOptions
-    sdk = Sdk("azure", "Microsoft", ("azure.ai.ml", "azure.identity"))
+    sdk = Sdk(
+        "Microsoft", "azure-ai-ml", ("azure.ai.ml", "azure.identity"), 'pip install "jupyter-dtrain[azure]"'
+    )
     supported_flags = OPTIONAL_FLAGS - {"disk", "topology", "secret reference"}
     brings_mpi = True
 
     def catalogue(self, role: str) -> Sequence[MachineType]:
-        from . import sizes
+        from . import machines
 
-        return list(sizes.offers())
+        return list(machines.catalogue())
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
         from . import rules
 
-        return rules.filled(spec, pools, self.options)
+        return rules.fill_in(spec, pools, self.options)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
         from ..batch.images import python_of
@@ -56,20 +58,25 @@ class AzureBackend(BatchBackend[AzureOptions, "Service"], SupportsCatalogue, Sup
     def place_data(self, path: str, source: str, mount: bool) -> Source:
         from . import request
 
-        if request.is_ours(source):
+        if request.is_azure_uri(source):
             return Source(request.origin_of(source), copied=not mount)
-        return Source(super().place_data(path, source, mount).origin, copied=True)
+        return super().place_data(path, source, mount)
 
-    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
+    def uri_of(self, origin: str) -> str | None:
+        from .request import uri_of
+
+        return uri_of(origin)
+
+    def render(self, attempt_id: str, plan_input: PlanInput) -> Request:
         from . import request
 
-        return request.build(paths.id, plan_input, self.options)
+        return request.render(attempt_id, plan_input, self.options)
 
     def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
         from . import rules
 
+        super().plan_notes(plan_input)
         if not plan_input.dry_run:
-            self.sdk.require()
             self.options.scope().require()
         return PlanNotes(tuple(rules.notes(plan_input, self.options)), tuple(rules.warnings(plan_input)))
 
@@ -78,19 +85,19 @@ class AzureBackend(BatchBackend[AzureOptions, "Service"], SupportsCatalogue, Sup
         from . import doctor
 
         try:
-            service = self.connect()
+            client = self.connect(None)
         except Refused as error:
             return [failed("workspace", str(error))]
-        return doctor.checks(service, spec, self.options.cluster)
+        return doctor.checks(client, spec, self.options.cluster)
 
     def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
         from . import request
 
-        return request.build_cluster(name, pools, self.options)
+        return request.render_cluster(name, pools, self.options)
 
     def cluster_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         scope, options = self.options.scope().require(), self.options
-        place = {
+        found = {
             "subscription": scope.subscription,
             "resource_group": scope.group,
             "workspace": scope.workspace,
@@ -98,7 +105,7 @@ class AzureBackend(BatchBackend[AzureOptions, "Service"], SupportsCatalogue, Sup
             "token_file": options.token_file,
             "poll": given.get("poll"),
         }
-        return {key: value for key, value in place.items() if value}
+        return {key: value for key, value in found.items() if value}
 
     def cluster_up(
         self, request: Request, secrets: Mapping[str, str], wait: bool, progress: ProgressFn
@@ -106,16 +113,14 @@ class AzureBackend(BatchBackend[AzureOptions, "Service"], SupportsCatalogue, Sup
         return self.connect(request).clusters.up(request["compute"], wait, progress)
 
     def clusters(self, name: str | None) -> list[Cluster]:
-        clusters = self.connect().clusters
+        clusters = self.connect(None).clusters
         return [clusters.one(name)] if name else clusters.all()
 
     def cluster_down(self, name: str, progress: ProgressFn) -> None:
-        self.connect().clusters.down(name, progress)
+        self.connect(None).clusters.down(name, progress)
 
-    def new_service(self, request: Request | None) -> Service:
-        from .api import Api
-        from .service import Service
+    def connect(self, request: Request | None) -> AzureClient:
+        self.require_sdk()  # the verb `cluster` comes here directly
+        from .client import AzureClient
 
-        scope = Scope.at(request["workspace"]) if request else self.options.scope()
-        token_file = (request or {}).get("_token_file") or self.options.token_file
-        return Service(Api(scope, self.options.endpoint, token_file), self.options.poll)
+        return AzureClient(self.options, request)

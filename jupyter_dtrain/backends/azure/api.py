@@ -1,4 +1,4 @@
-"""The calls to Azure. azure.ai.ml takes seconds to import, so it is loaded only when a call needs it."""
+"""Wraps Azure's SDKs. azure.ai.ml takes seconds to import, so it is loaded only when a call needs it."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from azure.core.pipeline import policies
 from azure.core.rest import HttpRequest
 from azure.mgmt.core import ARMPipelineClient
 
-from ...errors import DTrainError, Refused
+from ...errors import Refused
 from ...storage.hosts import is_loopback
+from ..batch.client import ApiError
 from . import errors
 from .entities import command_job, outside_git
 from .options import Scope
@@ -33,30 +34,9 @@ _CLOUDS = {  # by the values of AZUREML_CURRENT_CLOUD
     "AzureUSGovernment": "https://management.usgovcloudapi.net",
 }
 _VERSION, _SECRETS_VERSION = "2024-10-01", "2024-10-01-preview"
-_PATIENCE = {"retry_total": 2, "connection_timeout": 10, "read_timeout": 60}
+_TIMEOUTS = {"retry_total": 2, "connection_timeout": 10, "read_timeout": 60}
 
 logging.getLogger("azure").addHandler(logging.NullHandler())
-
-
-class ApiError(DTrainError):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-    @property
-    def permanent(self) -> bool:
-        """Azure has said no, so nothing was done, and asking again can't help."""
-        return self.status is not None and self.status < 499 and self.status not in (408, 429)
-
-
-@contextlib.contextmanager
-def refusing() -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.permanent:
-            raise Refused(str(error)) from None
-        raise
 
 
 class _TokenFile:
@@ -64,7 +44,7 @@ class _TokenFile:
         self._path = Path(path)
 
     def get_token(self, *scopes: str, **request: Any) -> AccessToken:
-        """It counts as expired at once, so that a renewed file is seen."""
+        """Returns the file's token as one that has just expired, so that the file is read for each call."""
         try:
             (token,) = self._path.read_text(encoding="ascii").split()
         except (OSError, ValueError):
@@ -75,7 +55,7 @@ class _TokenFile:
 
 
 class Api:
-    """Changes go through the SDK. Its entities drop much of what Azure says, so most reads are plain GETs."""
+    """Calls one workspace. Changes use the SDK. Most reads are plain GETs, since its entities drop much."""
 
     def __init__(self, scope: Scope, endpoint: str | None, token_file: str | None) -> None:
         if is_loopback(endpoint) and not token_file:
@@ -91,13 +71,13 @@ class Api:
         return self._get(self.scope.path)
 
     def find(self, kind: str, name: str) -> Resource | None:
-        """One of the workspace's jobs, computes or datastores."""
+        """Returns one of the workspace's jobs, computes or datastores, or None."""
         try:
             return self._get(f"{self.scope.path}/{kind}/{name}")
         except ApiError as error:
             if error.status != 404:
                 raise
-        self.workspace()  # or else it is the workspace that is missing, or a proxy that spoke
+        self.workspace()  # raises if the 404 was for the workspace, or came from a proxy
         return None
 
     def all(self, kind: str, most: int | None = None, **query: str) -> list[Resource]:
@@ -108,7 +88,7 @@ class Api:
         return [each["name"] for each in self._pages(path, {"api-version": "2023-05-01"})]
 
     def secret_of(self, datastore: str) -> Resource:
-        """In place of an account's key, Azure gives a signature that lasts an hour."""
+        """Returns a datastore's secret. In place of an account's key, that is a signature for an hour."""
         url = f"{self._address}{self.scope.path}/datastores/{datastore}/listSecrets"
         wanted = {"expirableSecret": True, "expireAfterHours": 1}
         return self._send(HttpRequest("POST", url, params={"api-version": _SECRETS_VERSION}, json=wanted))
@@ -118,16 +98,16 @@ class Api:
             client.jobs.create_or_update(command_job(job))
 
     def run_details(self, name: str) -> Resource:
-        """Why a job waits or has failed. The SDK has no public call for it."""
+        """Returns the details that say why a job waits or has failed. The SDK has no public call for them."""
         with self.sdk() as client:
             return dict(client.jobs._runs_operations.get_run_details(name).as_dict())
 
     @contextlib.contextmanager
     def sdk(self) -> Iterator[Any]:
-        """An `MLClient`, whose errors in the block become ours."""
+        """Yields an `MLClient`, and turns its errors in the block into `ApiError`."""
         from azure.ai.ml.exceptions import MlException
 
-        with self._explaining():
+        with self._translating_errors():
             try:
                 yield self._ml_client
             except MlException as error:
@@ -146,7 +126,7 @@ class Api:
         return self._send(request)
 
     def _send(self, request: HttpRequest) -> Resource:
-        with self._explaining():
+        with self._translating_errors():
             reply = self._arm_client.send_request(request)
             reply.raise_for_status()
             return dict(reply.json())
@@ -159,7 +139,7 @@ class Api:
             url = page.get("nextLink")
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except exceptions.AzureError as error:
@@ -194,7 +174,7 @@ class Api:
     def _arm_client(self) -> Any:
         signing = policies.BearerTokenCredentialPolicy(self._credential, f"{self._address}/.default")
         steps = [policies.UserAgentPolicy("jupyter-dtrain"), policies.RetryPolicy(retry_total=2), signing]
-        return ARMPipelineClient(self._address, policies=steps, **_PATIENCE)
+        return ARMPipelineClient(self._address, policies=steps, **_TIMEOUTS)
 
     @functools.cached_property
     def _ml_client(self) -> Any:

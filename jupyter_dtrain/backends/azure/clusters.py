@@ -1,4 +1,4 @@
-"""Compute clusters, which grow for a job and shrink when they are idle."""
+"""Manages compute clusters, which grow for a job and shrink when they are idle."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ..base import Cluster, ClusterState, ProgressFn
-from . import errors as explain
-from . import sizes
-from .api import Api, ApiError, Resource
+from ..batch.client import ApiError
+from . import errors, machines
+from .api import Api, Resource
 from .options import checked_cluster
 from .request import OUR_CLUSTER, TIERS
 
@@ -22,34 +22,34 @@ _STATES = {
 }
 
 
-class Clusters:
+class ComputeClusters:
     def __init__(self, api: Api, poll: float) -> None:
         self._api, self._poll = api, poll
 
     def up(self, wanted: dict[str, Any], wait: bool, progress: ProgressFn) -> Cluster:
-        """One that is there already, with that size and priority, gets the new limits."""
+        """Creates the cluster. If one of that name, size and priority exists, it gets the new limits."""
         name = wanted["name"]
         if before := self._api.find("computes", name):
             _require_alike(before, wanted)
         progress("changing its limits" if before else "creating it")
         try:
             creating = self._send(wanted)
-            while wait and (hindrance := self._hindrance(name, creating)):
-                progress(hindrance)
+            while wait and (reason := self._why_not_ready(name, creating)):
+                progress(reason)
                 time.sleep(self._poll)
         except DTrainError as error:
-            raise Refused(str(error) + ("" if before else self._take_back(name))) from None
+            raise Refused(str(error) + ("" if before else self._roll_back(name))) from None
         return self.one(name)
 
     def all(self) -> list[Cluster]:
-        return [_described(each) for each in self._api.all("computes") if _is_cluster(each)]
+        return [_describe(each) for each in self._api.all("computes") if _is_cluster(each)]
 
     def one(self, name: str) -> Cluster:
         compute = self._require(name)
         if compute["properties"].get("provisioningState") != "Succeeded":
-            return _described(compute)
+            return _describe(compute)
         with self._api.sdk() as client:
-            return _described(compute, tuple(map(_node_line, client.compute.list_nodes(name))))
+            return _describe(compute, tuple(map(_node_line, client.compute.list_nodes(name))))
 
     def down(self, name: str, progress: ProgressFn) -> None:
         if not _is_ours(self._require(name)):
@@ -66,9 +66,9 @@ class Clusters:
                 time.sleep(self._poll)
 
     def check(self, name: str, nodes: int, size: str | None, spot: bool) -> None:
-        """Azure would queue for ever, or use other machines than those that were asked for."""
+        """Raises `Refused` if the job does not fit. Azure would queue it for ever, or use other machines."""
         compute = self._require(name)
-        cluster, facts = _described(compute), _facts(compute)
+        cluster, facts = _describe(compute), _facts(compute)
         if compute["properties"].get("provisioningState") in ("Deleting", "Failed", "Canceled"):
             raise Refused(f"Cluster {name} is {cluster.state}. {cluster.activity}\nChoose another --cluster.")
         if (
@@ -88,8 +88,8 @@ class Clusters:
         with self._api.sdk() as client:
             return client.compute.begin_create_or_update(AmlCompute(**wanted))
 
-    def _hindrance(self, name: str, creating: Any) -> str:
-        """Why the cluster is not ready yet. Raises if it never will be."""
+    def _why_not_ready(self, name: str, creating: Any) -> str:
+        """Returns why the cluster is not ready yet, or "" if it is. Raises if it never will be."""
         try:
             if not (compute := self._api.find("computes", name)):
                 with self._api.sdk():
@@ -98,12 +98,13 @@ class Clusters:
             if error.permanent:
                 raise
             return f"lost contact: {str(error).splitlines()[0]}"
-        cluster = _described(compute or self._require(name))
+        cluster = _describe(compute or self._require(name))
         if cluster.state not in (ClusterState.STARTING, ClusterState.READY):
-            raise Refused(explain.failure(cluster.activity or f"it is {cluster.state}", [], self._api.scope))
+            raise Refused(errors.failure(cluster.activity or f"it is {cluster.state}", [], self._api.scope))
         return cluster.activity if cluster.state == ClusterState.STARTING else ""
 
-    def _take_back(self, name: str) -> str:
+    def _roll_back(self, name: str) -> str:
+        """Removes a cluster that failed to come up, and returns a line that says so."""
         with contextlib.suppress(DTrainError), self._api.sdk() as client:
             if not self._api.find("computes", name):
                 return ""
@@ -128,7 +129,7 @@ def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
             f"There is a cluster {name} already, which was not made by jupyter-dtrain.\n"
             f"Use it as it is with `submit --cluster {name}`, or choose another name."
         )
-    if (cluster := _described(compute)).state == ClusterState.STOPPING:
+    if (cluster := _describe(compute)).state == ClusterState.STOPPING:
         raise Refused(f"An earlier cluster {name} is still stopping.\nTry again once it has gone.")
     if (_facts(compute)["vmSize"].lower(), TIERS[_is_spot(compute)]) != (
         wanted["size"].lower(),
@@ -140,7 +141,7 @@ def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
         )
 
 
-def _described(compute: Resource, nodes: tuple[str, ...] = ()) -> Cluster:
+def _describe(compute: Resource, nodes: tuple[str, ...] = ()) -> Cluster:
     facts, state = (
         _facts(compute),
         _STATES.get(compute["properties"].get("provisioningState"), ClusterState.STARTING),
@@ -157,7 +158,7 @@ def _described(compute: Resource, nodes: tuple[str, ...] = ()) -> Cluster:
             if errors
             else (ClusterState.STARTING, f"{up} of {least} nodes are up")
         )
-    size = known.name if (known := sizes.known(facts["vmSize"])) else facts["vmSize"]
+    size = known.name if (known := machines.known(facts["vmSize"])) else facts["vmSize"]
     shape = (
         f"{least if least == most else f'{least} to {most}'} × {size}{', low priority' * _is_spot(compute)}"
     )
@@ -166,7 +167,7 @@ def _described(compute: Resource, nodes: tuple[str, ...] = ()) -> Cluster:
 
 
 def _node_line(node: Any) -> str:
-    """The SDK has these under the names of the REST API, or under Python's, by its version."""
+    """Describes a node. Depending on its version, the SDK has the REST API's names or Python's."""
     facts = {name.replace("_", "").lower(): value for name, value in vars(node).items() if value}
     return "  ".join(
         str(facts[key]) for key in ("nodeid", "nodestate", "privateipaddress", "runid") if key in facts

@@ -1,4 +1,4 @@
-"""A workspace mounts a container or a share only as a datastore, and lends signatures for those it has."""
+"""Finds and adds datastores. A job can mount a container or a share only through one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 from ... import storage
 from ...errors import Refused
 from ...storage.azure_access import Container
-from .api import Api, ApiError, Resource
+from ..batch.client import ApiError
+from .api import Api, Resource
 
 _KINDS = {
     "AzureBlob": ("az", "containerName"),
@@ -32,7 +33,7 @@ class Datastores:
         )
 
     def uri_of(self, path: str) -> str | None:
-        """From azureml://…datastores/NAME/paths/…"""
+        """Returns the URI behind a path such as azureml://…/datastores/NAME/paths/…."""
         name, key = (
             found.groups("")
             if (found := re.search(r"/datastores/([^/]+)(?:/paths)?(/.*)?", path))
@@ -44,7 +45,7 @@ class Datastores:
         )
 
     def path_of(self, uri: str) -> str:
-        """For a job to mount. A container that has no datastore gets one."""
+        """Returns the azureml:// path by which a job mounts the URI. Adds a datastore if it needs one."""
         container, key = Container.of(uri), storage.Location(uri).key
         name = found["name"] if (found := self.find(container)) else self._register(container)
         return f"azureml://datastores/{name}/paths/{key}{'/' * bool(key)}"
@@ -59,7 +60,7 @@ class Datastores:
         return not (found and _has_secret(found))
 
     def borrow(self, container: Container) -> Any:
-        """A signature for an hour, if the workspace has a secret for the container that we may use."""
+        """Returns an hour's signature, if the workspace has a secret for the container that we may use."""
         try:
             if not ((found := self.find(container)) and _has_secret(found)):
                 return None
@@ -82,7 +83,7 @@ class Datastores:
         return None
 
     def _register(self, container: Container) -> str:
-        """A blob container's holds no secret, so that it opens nothing to the workspace's other users."""
+        """Adds a datastore. A blob container's gets no secret, so other users gain no access by it."""
         from azure.ai.ml import entities
 
         if problem := self.problem_with(container):

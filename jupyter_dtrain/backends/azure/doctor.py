@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from importlib.metadata import version
 
 from ... import storage
 from ...errors import DTrainError
 from ...spec import JobSpec
 from ...storage.azure_access import Container
 from ..base import Check, ClusterState
+from ..batch.client import ApiError
 from ..batch.doctor import failed, try_writing
 from . import request, rules
-from .api import ApiError
-from .service import Service
+from .client import AzureClient
 
 
-def checks(service: Service, spec: JobSpec, cluster: str | None) -> Iterator[Check]:
-    scope = service.api.scope
-    yield Check("SDK", f"azure-ai-ml {version('azure-ai-ml')}")
+def checks(client: AzureClient, spec: JobSpec, cluster: str | None) -> Iterator[Check]:
+    scope = client.api.scope
     try:
-        region = service.api.workspace()["location"]
+        region = client.api.workspace()["location"]
     except ApiError as error:
         yield failed("credentials" if error.status == 401 else "workspace", str(error))
         return
@@ -29,7 +27,7 @@ def checks(service: Service, spec: JobSpec, cluster: str | None) -> Iterator[Che
     yield Check("workspace", f"{scope.workspace} in {scope.group}, {region}")
     try:
         if cluster:
-            found = service.clusters.one(cluster)
+            found = client.clusters.one(cluster)
             fix = (
                 f"Run `cluster down {cluster}`, then `cluster up`."
                 if found.state == ClusterState.FAILED
@@ -41,39 +39,39 @@ def checks(service: Service, spec: JobSpec, cluster: str | None) -> Iterator[Che
     if spec.staging and (problem := rules.problem_with_staging(spec.staging)):
         yield Check("staging", f"{spec.staging} can't be used", problem)
     else:
-        yield _store("staging", spec.staging, service, region)
-    for uri in dict.fromkeys(filter(request.is_ours, [*spec.data.values(), *spec.mount.values()])):
-        yield _store("data", uri, service, region)
+        yield _store("staging", spec.staging, client, region)
+    for uri in dict.fromkeys(filter(request.is_azure_uri, [*spec.data.values(), *spec.mount.values()])):
+        yield _store("data", uri, client, region)
 
 
-def _store(subject: str, uri: str | None, service: Service, region: str) -> Check:
+def _store(subject: str, uri: str | None, client: AzureClient, region: str) -> Check:
     try:
-        location = storage.Location(request.in_full(uri or service.datastores.default()))
+        location = storage.Location(request.in_full(uri or client.datastores.default()))
         container = Container.of(location.uri)
     except DTrainError as error:
         return failed(subject, str(error))
     try:
         if subject == "staging":
-            try_writing(location)
+            try_writing(location.uri)
         elif not location.exists():
             return Check(subject, f"there is nothing at {location}", f"dtrain upload PATH {location}")
     except storage.StorageError as error:
         answered = isinstance(error, storage.NoBucket)  # so it exists, if only in another subscription
-        missing = None if answered else _missing_account(subject, container, service, region)
+        missing = None if answered else _missing_account(subject, container, client, region)
         return missing or Check(subject, f"{location} can't be used", str(error))
-    if problem := service.datastores.problem_with(container):
+    if problem := client.datastores.problem_with(container):
         return failed(subject, problem)
     return Check(subject, f"{location} can be {'written' if subject == 'staging' else 'read'}")
 
 
-def _missing_account(subject: str, container: Container, service: Service, region: str) -> Check | None:
-    """An account that does not exist has no address, which looks like a network fault."""
+def _missing_account(subject: str, container: Container, client: AzureClient, region: str) -> Check | None:
+    """Checks whether the account exists. A missing one has no address, which looks like a network fault."""
     with contextlib.suppress(ApiError):
-        if container.account not in service.api.storage_accounts():
+        if container.account not in client.api.storage_accounts():
             return Check(
                 subject,
                 f"there is no storage account {container.account} in this subscription",
-                f"az storage account create --name {container.account} {service.api.scope.group_flags} "
+                f"az storage account create --name {container.account} {client.api.scope.group_flags} "
                 f"--location {region} --sku Standard_LRS\n{container.create_command}",
             )
     return None

@@ -1,4 +1,4 @@
-"""A planned job as the SDK takes it, with nothing added from the working folder."""
+"""Turns a planned job into the SDK's objects, with nothing added from the working folder."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def outside_git() -> Iterator[None]:
-    """The SDK asks git for the working folder's remote, branch and commit, and adds them to the job."""
+    """Hides the working folder's repository. The SDK would add its remote, branch and commit to the job."""
     before = os.environ.get("GIT_DIR")
     os.environ["GIT_DIR"] = os.devnull
     try:

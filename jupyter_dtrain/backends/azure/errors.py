@@ -1,11 +1,11 @@
-"""Azure's errors, explained. A first line says what happened, and the rest what to do about it."""
+"""Explains Azure's errors. A message's first line says what happened, and the rest what to do."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
-from ..batch.starting import fault_in
+from ..batch.bootstrap import fault_in
 from .options import Scope
 
 SIGN_IN = (
@@ -15,7 +15,7 @@ _MOST_LINES = 12
 
 
 def refusal(status: int, code: str, message: str, scope: Scope) -> str:
-    said = f"Azure says: {_brief(message)}"
+    said = f"Azure says: {_shortened(message)}"
     workspace = f"az ml workspace create --name {scope.workspace} {scope.group_flags}"
     if status == 401:
         return f"Azure did not accept the credentials. {said}\n{SIGN_IN}"
@@ -43,8 +43,8 @@ def refusal(status: int, code: str, message: str, scope: Scope) -> str:
 
 
 def failure(message: str, log: Sequence[str], scope: Scope) -> str:
-    """`log` is the end of what a node printed."""
-    said = f"Azure says: {_brief(message) or 'it failed, and no more'}"
+    """Explains a failed job. `log` holds the last lines that its nodes printed."""
+    said = f"Azure says: {_shortened(message) or 'it failed, and no more'}"
     if found := fault_in(log) or _about_capacity(message, said, scope):
         return found
     end = "\n".join(["The end of its log:", *log[-_MOST_LINES:]]) if log else ""
@@ -74,5 +74,5 @@ def _about_capacity(text: str, said: str, scope: Scope) -> str | None:
     return None
 
 
-def _brief(message: str) -> str:
+def _shortened(message: str) -> str:
     return " ".join(message.split())[:500]

@@ -11,7 +11,10 @@ from .api import Resource
 def serverless_identity(
     workspace: Resource, asked: Mapping[str, str] | None, keyless: str | None
 ) -> dict[str, str] | None:
-    """`asked` is from --identity, and `keyless` a store whose datastore has no secret. Raises `Refused`."""
+    """Returns the identity to send. Raises `Refused` if the workspace has none that fits.
+
+    `asked` is from --identity, and `keyless` is a store whose datastore has no secret.
+    """
     if "identity" not in workspace:  # Azure will judge
         return dict(asked) if asked else None
     assigned = workspace["identity"].get("userAssignedIdentities") or {}

@@ -1,4 +1,4 @@
-"""Azure's own flags, and the workspace that they or a config.json name. Nothing here needs the network."""
+"""Declares Azure's flags, and finds the workspace that they or a config.json name. It needs no network."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ...errors import Refused
 from ...spec import values
 from ...spec.flags import flag
 from ...spec.pool import MOST_NODES
+from ..batch.options import poll_flag
 from ..host import local_file
 
 _GUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
@@ -53,7 +54,7 @@ def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
 
 @dataclass(frozen=True)
 class Scope:
-    """A workspace. What is not known is in angle brackets, which only a dry run accepts."""
+    """Names a workspace. An unknown part is in angle brackets, which only a dry run accepts."""
 
     subscription: str
     group: str
@@ -73,7 +74,7 @@ class Scope:
 
     @property
     def group_flags(self) -> str:
-        """For the `az` command."""
+        """Returns the flags that select the resource group in an `az` command."""
         group = f"'{self.group}'" if "(" in self.group or ")" in self.group else self.group
         return f"--resource-group {group} --subscription {self.subscription}"
 
@@ -138,9 +139,7 @@ class AzureOptions:
     endpoint: str | None = _option(
         "URL", "An emulator's address, in place of the management API's.", parse=_endpoint
     )
-    poll: float = _option(
-        "DURATION", "How often the job is asked after. Default: 5s.", 5, parse=values.positive_duration
-    )
+    poll: float = poll_flag("azure")
 
     def scope(self) -> Scope:
         given = (self.subscription, self.resource_group, self.workspace)
@@ -164,7 +163,7 @@ class AzureOptions:
 
 
 def _read_config(file: Path) -> dict[str, str] | None:
-    """None for any other file of that name, such as a model's."""
+    """Reads a workspace's config.json. Returns None for any other file of that name, such as a model's."""
     content = None
     with contextlib.suppress(OSError, ValueError):
         content = json.loads(file.read_bytes())

@@ -1,4 +1,4 @@
-"""The command job or the cluster that Azure is sent, with the keys of its YAML schemas."""
+"""Renders the command job or the cluster that Azure is sent, with the keys of its YAML schemas."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from ...images import JOB_FOLDER
 from ...spec import Pool
 from ...storage.azure_access import SERVICES, Container
 from ..base import PlanInput, Request
-from ..batch import images, starting
-from ..batch.planning import present, write_interval
-from . import sizes
+from ..batch import images
+from ..batch.options import ID_TAG
+from ..batch.planning import present, time_limit, write_interval
+from . import machines
 from .options import AzureOptions, checked_cluster
 
-ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"
 DEFAULT_STORE = "<the workspace's store>"
 OUR_CLUSTER = {"made-by": "jupyter-dtrain"}  # its tags
 TIERS = {False: "dedicated", True: "low_priority"}  # by --spot
@@ -32,9 +32,9 @@ _MPI_IMAGES = {  # by whether there are GPUs
 _MOUNT_SETTINGS = {"DATASET_MOUNT_ATTRIBUTE_CACHE_TTL": "5000"}
 
 
-def job_name(job_id: str) -> str:
-    """It is we who name a job, so sending one again can't make a second."""
-    return f"dtrain-{job_id}"
+def job_name(attempt_id: str) -> str:
+    """Returns the job's name on Azure. It is fixed, so sending a job again can't make a second one."""
+    return f"dtrain-{attempt_id}"
 
 
 def image_of(pools: Sequence[Pool], framework: str) -> str:
@@ -42,17 +42,17 @@ def image_of(pools: Sequence[Pool], framework: str) -> str:
     return pools[0].image or (_MPI_IMAGES[gpus] if framework == "mpi" else images.PYTHON_IMAGE)
 
 
-def is_ours(uri: str) -> bool:
+def is_azure_uri(uri: str) -> bool:
     return uri.partition("://")[0] in SERVICES and storage.is_uri(uri)
 
 
 def in_full(uri: str) -> str:
-    """With its account, which may have come from this process's variables."""
+    """Returns the URI with its account, which may have come from this process's variables."""
     return f"{Container.of(uri)}/{storage.Location(uri).key}".rstrip("/")
 
 
 def origin_of(uri: str) -> str:
-    """As a path, which tells an agent that it needs no driver. `start` turns it into the mount's."""
+    """Returns the URI as a path, so that the agent needs no driver. The bootstrap maps it to the mount."""
     return "/" + in_full(uri).replace("://", "/", 1)
 
 
@@ -61,19 +61,19 @@ def uri_of(origin: str) -> str | None:
     return found and f"{found[1]}://{found[2]}"
 
 
-def build(job_id: str, plan_input: PlanInput, options: AzureOptions) -> Request:
-    """The keys that start with an underscore are ours. Each path becomes a datastore's when it is sent."""
+def render(attempt_id: str, plan_input: PlanInput, options: AzureOptions) -> Request:
+    """Returns the request. Keys with a leading underscore are ours. Paths become datastores' in `create`."""
     spec, launch, pool = plan_input.spec, plan_input.launch, plan_input.pools[0]
     staging = spec.staging and in_full(spec.staging)
     image = image_of(plan_input.pools, launch.framework)
     nodes = sum(each.replicas for each in plan_input.pools)
-    size = sizes.known(pool.machine)
+    size = machines.known(pool.machine)
 
     mounts: dict[str, dict[str, Any]] = {
         "inputs": {},
         "outputs": {"staging": _folder(f"{staging or DEFAULT_STORE}/dtrain", "rw_mount")},
     }
-    folder = "${{outputs.staging}}/jobs/" + job_id
+    folder = "${{outputs.staging}}/jobs/" + attempt_id
     command = [shlex.quote(options.python or "python3"), "-I", f"{folder}/start.py", "--job", folder]
     command += ["--every", write_interval(options.poll)]
     command += ["--bundle", JOB_FOLDER] if images.package_of(spec) == "image" else []
@@ -88,10 +88,10 @@ def build(job_id: str, plan_input: PlanInput, options: AzureOptions) -> Request:
         "shm_size": f"{size.memory // 2 if size else 8}g",  # data loaders outgrow Azure's 2g
     }
     job = {
-        "name": job_name(job_id),
+        "name": job_name(attempt_id),
         "display_name": plan_input.name,
         "experiment_name": options.experiment,
-        "tags": {ID_TAG: job_id},
+        "tags": {ID_TAG: attempt_id},
         "command": " ".join(command),
         "environment": {"image": images.planned(spec, image)},
         "environment_variables": dict(_MOUNT_SETTINGS),
@@ -101,24 +101,21 @@ def build(job_id: str, plan_input: PlanInput, options: AzureOptions) -> Request:
         "distribution": nodes > 1 and {"type": "pytorch", "process_count_per_instance": 1},
         "queue_settings": pool.spot and not options.cluster and {"job_tier": "spot"},
         "identity": _identity(options.identity),
-        "limits": {"timeout": math.ceil(launch.timeout or 0) + starting.TIMEOUT_MARGIN},
+        "limits": {"timeout": time_limit(plan_input)},
     }
     return {
         "workspace": options.scope().path,
         "job": present(job),
         "_staging": staging,
-        "_uploads": [
-            each.origin for each in launch.data.values() if not (each.driver or uri_of(each.origin))
-        ],
         "_token_file": options.token_file,
         "_expects": {"size": pool.machine, "spot": pool.spot},  # of a named cluster
         "_image": images.plan(spec, [image], [image] if pool.image else []),
     }
 
 
-def build_cluster(name: str, pools: Sequence[Pool], options: AzureOptions) -> Request:
+def render_cluster(name: str, pools: Sequence[Pool], options: AzureOptions) -> Request:
     try:
-        pool = sizes.fill_in(pools[0])
+        pool = machines.fill_in(pools[0])
     except ValueError as error:
         raise Refused(f"On Azure: {error}") from None
     most = options.max_nodes or max(options.min_nodes, sum(each.replicas for each in pools))
@@ -138,7 +135,10 @@ def build_cluster(name: str, pools: Sequence[Pool], options: AzureOptions) -> Re
 
 
 def _stores(plan_input: PlanInput) -> dict[str, bool]:
-    """Each is mounted whole, so that no name in it has to pass through a shell. True if it may be written."""
+    """Returns the containers and shares to mount, each with whether it may be written.
+
+    Each is mounted whole, so that no name in it has to pass through a shell.
+    """
     stores: dict[str, bool] = {}
     for source in plan_input.launch.data.values():
         if uri := uri_of(source.origin):

@@ -1,4 +1,4 @@
-"""What Azure would refuse, said at once; and what it would take, although it may not do what was meant."""
+"""Refuses at once what Azure would refuse later, and warns of what it would accept but do badly."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import PlanInput
 from ..batch import images
-from . import request, sizes
+from . import machines, request
 from .options import AzureOptions
 
 
-def filled(spec: JobSpec, pools: Sequence[Pool], options: AzureOptions) -> tuple[Pool, ...]:
+def fill_in(spec: JobSpec, pools: Sequence[Pool], options: AzureOptions) -> tuple[Pool, ...]:
     found, problems = [], list(_problems(spec, pools, options))
     for pool in pools:
         try:
-            found.append(pool if options.cluster and not pool.machine else sizes.fill_in(pool))
+            found.append(pool if options.cluster and not pool.machine else machines.fill_in(pool))
         except ValueError as error:
             problems.append(f"On Azure: {error}")
     if len({((pool.machine or "").lower(), pool.image, pool.spot) for pool in found}) > 1:
@@ -63,6 +63,6 @@ def notes(plan_input: PlanInput, options: AzureOptions) -> Iterator[str]:
 
 def warnings(plan_input: PlanInput) -> Iterator[str]:
     name = plan_input.pools[0].machine
-    if name and not sizes.known(name):
-        close = suggest(name.lower(), sizes.SIZES)
+    if name and not machines.known(name):
+        close = suggest(name.lower(), machines.SIZES)
         yield f"The VM size {name} is not in our table, so Azure will judge it.{close}"

@@ -1,1 +1,5 @@
-"""What the clouds share: a platform starts one process on each node, and mounts the staging store there."""
+"""The base of backends whose platform starts one command on N machines that all mount the staging store.
+
+A backend subclasses `backend.BatchBackend` to plan a request, and `client.BatchClient` to call its platform.
+`attempt` and `create_once` run in the follower. `bootstrap` and `encryption` also run on the nodes.
+"""

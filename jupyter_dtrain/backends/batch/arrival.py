@@ -1,4 +1,4 @@
-"""Tells whether all that a job's nodes wrote has arrived. A mount may upload a file after its node ends."""
+"""Checks that all that a job's nodes wrote has reached staging. A mount may upload after its node ends."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _MOST_NAMED = 3
 
 
 def fetch_files(paths: AttemptPaths, staging: Staging, succeeded: bool) -> dict[int, list[str]]:
-    """Fetches the files of a job that has ended. Returns, by node, what is still to come.
+    """Fetches the files of a finished job, and returns, by node, the names of those that are still missing.
 
-    A node's last event lists its files. A node that was lost has none, and nothing of it is waited for.
+    A node's last event lists its files. A node that was lost has no such event, so nothing of it is awaited.
     """
     last = {node: _last_event(stream) for node, stream in _latest_streams(paths).items()}
     folders = {name.partition("/")[0] for event in filter(None, last.values()) for name in _files(event)}
@@ -35,20 +35,21 @@ def fetch_files(paths: AttemptPaths, staging: Staging, succeeded: bool) -> dict[
 
 
 def was_reported(paths: AttemptPaths) -> bool:
+    """Tells whether `report_lost` has been called for this attempt, by any follower."""
     return any(paths.out.glob(f"events/{paths.attempt}-*-{_OWN_INCARNATION}/*.jsonl"))
 
 
-def describe(lacking: Mapping[int, list[str]]) -> str:
-    names = [f"{name} (node {node})" for node, names in lacking.items() for name in names]
+def describe(missing: Mapping[int, list[str]]) -> str:
+    names = [f"{name} (node {node})" for node, names in missing.items() for name in names]
     more = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)
 
 
 def report_lost(
-    paths: AttemptPaths, staging: Staging, lacking: Mapping[int, list[str]], succeeded: bool
+    paths: AttemptPaths, staging: Staging, missing: Mapping[int, list[str]], succeeded: bool
 ) -> None:
-    """Adds it to the job's events. A job that has lost some of its output has not succeeded."""
-    node, summary = min(lacking), f"some output never reached {staging.out}: {describe(lacking)}"
+    """Records the missing files in the job's events. A job that has lost output has not succeeded."""
+    node, summary = min(missing), f"some output never reached {staging.out}: {describe(missing)}"
     events = EventWriter(paths.out, node, paths.attempt, _OWN_INCARNATION)
     if succeeded:
         hint = (

@@ -1,4 +1,4 @@
-"""A cloud's backend. What needs no SDK is done by its subclass, and the rest by a `BatchService`."""
+"""Defines `BatchBackend`. Every `--help` imports it, so it imports the rest of this package lazily."""
 
 from __future__ import annotations
 
@@ -6,122 +6,167 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...errors import Refused
+from ...runtime.protocol.launch import Source
 from ...spec import JobSpec
-from ..base import AttemptPaths, Backend, Check, ProgressFn, Request, Status
+from ..base import (
+    AttemptPaths,
+    Backend,
+    Check,
+    OptionsT,
+    PlanInput,
+    PlanNotes,
+    ProgressFn,
+    Request,
+    Status,
+    SupportsDiscovery,
+)
 
 if TYPE_CHECKING:
-    from .service import BatchService
-
-UNREADABLE = "_unreadable"  # in a discovered job's request: why its staging can't be read
-
-
-class _Options(Protocol):
-    @property
-    def poll(self) -> float: ...
-
-
-OptionsT = TypeVar("OptionsT", bound=_Options)
-ServiceT = TypeVar("ServiceT", bound="BatchService[Any]")
+    from .attempt import BatchAttempt
+    from .client import BatchClient
 
 
 @dataclass(frozen=True)
 class Sdk:
-    backend: str
-    vendor: str
-    modules: tuple[str, ...]
+    """Describes the vendor's SDK that a backend needs."""
 
-    @property
-    def install(self) -> str:
-        return f'pip install "jupyter-dtrain[{self.backend}]"'
+    vendor: str
+    distribution: str  # whose version `doctor` shows
+    modules: tuple[str, ...]
+    install_command: str
 
     def is_installed(self) -> bool:
-        """Found without importing it, since `google.cloud` and `azure.ai` are only namespaces."""
+        """Tells whether all its modules are there, without importing them."""
         try:
             return all(map(find_spec, self.modules))
-        except ImportError:
+        except ImportError:  # not even the namespace above one, such as `google.cloud`
             return False
 
-    def require(self) -> None:
-        if not self.is_installed():
-            raise Refused(f"The {self.backend} backend needs {self.vendor}'s SDK. Install it: {self.install}")
 
+class BatchBackend(Backend[OptionsT], SupportsDiscovery):
+    """Runs jobs on a platform that starts one command on N machines. A subclass adds `render` and `connect`.
 
-class BatchBackend(Backend[OptionsT], Generic[OptionsT, ServiceT]):
-    """Subclasses import lazily, for --help's sake. Until `paths.private` exists, nothing has been sent."""
+    Nothing of an attempt has left this machine until its private folder exists.
+    """
 
-    sdk: ClassVar[Sdk]
-    stops_by_itself = True  # the agents see to that, and the job ends with its last node
+    name: ClassVar[str]  # as --backend gives it
+    sdk: ClassVar[Sdk | None] = None
+    supported_flags = frozenset({"staging"})
+    stops_by_itself = True  # the agents stop each other, and the job ends with its last node
     seconds_to_save = 600
 
     def __init__(self, options: OptionsT) -> None:
         super().__init__(options)
-        self._services: dict[str, ServiceT] = {}
+        self.poll_seconds = getattr(options, "poll", self.poll_seconds)
+        self._attempts: dict[AttemptPaths, BatchAttempt] = {}
 
-    @property
-    def poll_seconds(self) -> float:  # type: ignore[override]
-        return self.options.poll
-
-    @abstractmethod
-    def new_service(self, request: Request | None) -> ServiceT:
-        """For a request, in the place that it was planned for, whatever this process's settings say."""
+    # What a subclass supplies
 
     @abstractmethod
+    def render(self, attempt_id: str, plan_input: PlanInput) -> Request:
+        """Returns the platform's own request, with no side effect. Each node must run the staged `start.py`.
+
+        The key `_staging` overrides --staging, and `_image` is a result of `images.plan`.
+        """
+
+    @abstractmethod
+    def connect(self, request: Request | None) -> BatchClient:
+        """Returns a client. For a request, it must reach the place that the request was planned for."""
+
     def checks(self, spec: JobSpec) -> Iterable[Check]:
-        """What `doctor` says once the SDK is there."""
+        """Returns what `doctor` checks once the SDK is known to be installed."""
+        from .doctor import check_staging
 
-    def connect(self, request: Request | None = None) -> ServiceT:
-        self.sdk.require()
-        service = self.new_service(request)
-        service.poll_seconds = self.poll_seconds
-        return service
+        return [check_staging(spec.staging)]
 
-    def service(self, paths: AttemptPaths, request: Request) -> ServiceT:
-        if paths.id not in self._services:
-            self._services[paths.id] = self.connect(request)
-        return self._services[paths.id]
+    def uri_of(self, origin: str) -> str | None:
+        """Returns the URI behind an origin from `place_data`, if that is in a store which nodes mount."""
+        return None
+
+    # Planning
+
+    def place_data(self, path: str, source: str, mount: bool) -> Source:
+        return Source(super().place_data(path, source, mount).origin, copied=True)
+
+    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
+        origins = [source.origin for source in plan_input.launch.data.values()]
+        return {
+            "_staging": (plan_input.spec.staging or "").rstrip("/"),
+            "_uploads": [each for each in origins if "://" not in each and not self.uri_of(each)],
+            **self.render(paths.id, plan_input),
+        }
+
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
+        if not plan_input.dry_run:
+            self.require_sdk()
+        return PlanNotes()
+
+    def require_sdk(self) -> None:
+        if (sdk := self.sdk) and not sdk.is_installed():
+            raise Refused(
+                f"The {self.name} backend needs {sdk.vendor}'s SDK. Install it: {sdk.install_command}"
+            )
+
+    # An attempt's life
 
     def submit(
         self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        self.service(paths, request).submit(paths, request, secrets, progress)
+        self._attempt(paths, request).submit(secrets, self.uri_of, progress)
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        return self.service(paths, request).status(paths, request) if paths.private.exists() else None
+        return self._attempt(paths, request).status() if paths.private.exists() else None
 
     def read(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():
-            self.service(paths, request).read(paths, request)
+            self._attempt(paths, request).read()
 
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self.service(paths, request).cancel(paths, request, force)
+        self._attempt(paths, request).cancel(force)
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        self.service(paths, request).staging(paths, request).ask_for_stacks(name)
+        self._attempt(paths, request).staging.ask_for_stacks(name)
 
     def release(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():
-            self.service(paths, request).release(paths, request)
+            self._attempt(paths, request).release()
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():
-            self.service(paths, request).delete(paths, request)
+            self._attempt(paths, request).delete()
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
-        if not self.sdk.is_installed():
-            return [Check("SDK", "not installed", self.sdk.install)]
-        return list(self.checks(spec))
+        from importlib.metadata import version
+
+        if not (sdk := self.sdk):
+            return list(self.checks(spec))
+        if not sdk.is_installed():
+            return [Check("SDK", "not installed", sdk.install_command)]
+        return [Check("SDK", f"{sdk.distribution} {version(sdk.distribution)}"), *self.checks(spec)]
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        from .secrets import remove_secrets_of_ended
+        from .discovery import discover
 
-        found = self.connect().discover(job_id)
-        remove_secrets_of_ended(found)  # such a job may have neither a node nor a follower left to do so
-        return found
+        self.require_sdk()
+        return discover(self.connect(None), self.name, job_id)
 
     def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        from .discovery import UNREADABLE
+
         if UNREADABLE in request:
             raise Refused(f"Job {paths.job_id} can't be followed from here. {request[UNREADABLE]}")
-        self.service(paths, request).adopt(paths, request)
+        self._attempt(paths, request).adopt()
+
+    def _attempt(self, paths: AttemptPaths, request: Request) -> BatchAttempt:
+        if paths not in self._attempts:
+            from .attempt import BatchAttempt
+            from .client import AttemptContext, AttemptNotes
+
+            self.require_sdk()
+            notes = AttemptNotes(paths.private / f"{self.name}.json")
+            context = AttemptContext(paths, request, notes, self.poll_seconds)
+            self._attempts[paths] = BatchAttempt(self.connect(request), context)
+        return self._attempts[paths]

@@ -1,11 +1,13 @@
-"""What a node runs first, on any cloud: it fetches the bundle from mounted staging, and starts the agent.
+"""Runs first on every node: fetches the bundle from mounted staging, and starts the agent.
 
-It becomes part of each backend's `start.py`, which runs before any of our code is there: standard library
-only, Python 3.9 and up.
+It is sent as text, and runs before any bundle is there. So it needs only Python 3.9's standard library and
+`encryption`. A module with a subclass may import only from this one. The command line must stay compatible,
+since a job's later attempts were planned by the release that submitted it.
 """
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import os
@@ -15,97 +17,171 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from .encryption import decrypt
 
-SECRETS_KEY, SECRET_REFERENCE = "DTRAIN_KEY", "DTRAIN_REFERENCE_OF_"
-FAULT = "dtrain: "  # starts a line in the platform's log that explains why no agent came up
+SECRETS_KEY = "DTRAIN_KEY"  # the variable with the key to the secrets in staging
+FAULT_FILE = "fault"  # in the job's folder in staging, for a platform that keeps no log
 
-# A platform's count machines, and would mislead a library that takes them for processes.
+_FAULT_PREFIX = "dtrain: "  # starts the line that explains why a node started no agent
+# A platform's values count machines, and would mislead a library that takes them for processes.
 _MISLEADING = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG")
-_WAIT_FOR_CANCEL = 60
+_SECONDS_FOR_CANCEL = 60
+_SCRIPT = """\
+import sys, types
+
+for name, source in {sources!r}.items():
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__, module.__package__ = __file__, name.rpartition(".")[0]
+    exec(compile(source, name, "exec"), vars(module))
+sys.exit(module.{name}({index!r}, {leader!r}).main())
+"""
 
 
-def run_node(
-    job: Path,
-    every: str,
-    place: Callable[[list[dict[str, Any]]], tuple[int, str]],
-    mounted: Callable[[str], str],
-    environment: Callable[[], dict[str, str]],
-    bundle: Path | None = None,
-    more: Sequence[str] = (),
-    setup: Sequence[str] = (),
-) -> int:
-    """Returns the exit status. `job` is the job's folder in staging, and `bundle` one that the image has.
+class NodeFault(Exception):
+    """Raised when a node can't start its agent. The first sentence is the cause, and the rest is advice."""
 
-    `place` finds, among the launch file's nodes, this one's number and node 0's HOST:PORT. `mounted` turns
-    the origin of some data into a path here. `every` is the seconds between two writes of events.
-    `more` are further arguments for the agent, and `setup` commands to run before those of --setup.
+
+class Bootstrap:
+    """Starts a node's agent. A platform whose nodes need more than this subclasses it.
+
+    `index` is the node's number and `leader` is node 0's HOST:PORT, each as a template of the node's
+    environment variables, such as "{NODE_RANK}". `{port}` stands for the argument --port.
     """
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # process 1 would otherwise ignore it
-    with tempfile.TemporaryDirectory(prefix="dtrain-") as folder, removing_secrets_on_fault(job):
-        scratch, shared = Path(folder), job.parent.parent
+
+    store_prefix = ""  # comes before the name of a --store in the origins of data
+
+    def __init__(self, index: str = "", leader: str = "") -> None:
+        self._index, self._leader = index, leader
+        self.args = argparse.Namespace()
+
+    def as_script(self) -> bytes:
+        """Returns `start.py`, which holds this bootstrap's modules unchanged, and runs it."""
+        modules = [sys.modules[name] for name in (decrypt.__module__, __name__, type(self).__module__)]
+        sources = {each.__name__: Path(str(each.__file__)).read_text(encoding="utf-8") for each in modules}
+        name = type(self).__name__
+        return _SCRIPT.format(sources=sources, name=name, index=self._index, leader=self._leader).encode()
+
+    # What a subclass may override
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        """Declares further arguments, which then are in `self.args`."""
+
+    def prepare_machine(self) -> None:
+        """Runs before anything is read from staging or written to the node's disk."""
+
+    def locate(self, nodes: list[dict[str, Any]]) -> tuple[int, str]:
+        """Returns this node's index among the launch file's `nodes`, and node 0's HOST:PORT."""
+        values = {**os.environ, "port": self.args.port}
+        return int(self._index.format_map(values)), self._leader.format_map(values)
+
+    def mounted(self, origin: str) -> str:
+        """Returns where this node sees the origin of some data."""
+        for name, mount in self.args.store:
+            if f"{origin}/".startswith(f"{self.store_prefix}{name}/"):
+                return str(mount + origin.removeprefix(self.store_prefix + name))
+        return origin
+
+    def environment(self) -> dict[str, str]:
+        """Returns the agent's variables, to which the secrets from staging are then added."""
+        return {name: value for name, value in os.environ.items() if name not in (*_MISLEADING, SECRETS_KEY)}
+
+    def setup_commands(self) -> list[str]:
+        """Returns shell commands to run before those of --setup."""
+        return []
+
+    # The same on every platform
+
+    def main(self) -> int:
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--job", type=Path, required=True, help="the job's folder in mounted staging")
+        parser.add_argument("--every", required=True, help="seconds between two writes of events")
+        parser.add_argument("--sync-every", help="seconds between two writes of files; default: at the end")
+        parser.add_argument("--sync-to", help="a second place for the files")
+        parser.add_argument("--bundle", type=Path, help="where the image has the bundle")
+        parser.add_argument("--store", nargs=2, action="append", default=[], help="its name, and its mount")
+        parser.add_argument("--port", type=int, help="where node 0 listens")
+        self.add_arguments(parser)
+        job = parser.parse_args(namespace=self.args).job
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # process 1 would otherwise ignore it
+        try:
+            self.prepare_machine()
+            with tempfile.TemporaryDirectory(prefix="dtrain-") as scratch:
+                status, cancelled = self._run(job, Path(scratch))
+        except Exception as error:
+            _remove_secrets(job)  # this ends the job
+            if not isinstance(error, NodeFault):
+                raise
+            with contextlib.suppress(OSError):
+                (job / FAULT_FILE).write_text(f"{_FAULT_PREFIX}{error}", encoding="utf-8")
+            sys.exit(f"{_FAULT_PREFIX}{error}")
+        if status and cancelled:
+            time.sleep(_SECONDS_FOR_CANCEL)  # so that the platform's console says "cancelled", not "failed"
+        return status if status >= 0 else 128 - status
+
+    def _run(self, job: Path, scratch: Path) -> tuple[int, bool]:
+        """Returns the agent's exit status, and whether it was asked to stop."""
         try:
             launch = json.loads((job / "launch.json").read_bytes())
-            node, leader = place(launch["nodes"]) if len(launch["nodes"]) > 1 else (0, "")
-            if (earlier := _earlier_status(job, node)) != 0 and _needs_new_attempt(job, launch, node):
-                sys.exit(
-                    f"{FAULT}the platform restarted node {node}. That takes a new attempt: see --retries."
+            node, leader = self.locate(launch["nodes"]) if len(launch["nodes"]) > 1 else (0, "")
+            if (earlier := _final_status(job, node)) != 0 and _needs_new_attempt(job, launch, node):
+                raise NodeFault(
+                    f"the platform restarted node {node}. That takes a new attempt: see --retries."
                 )
             if earlier is not None or (secrets := _read_secrets(job)) is None:
-                return 1 if earlier is None else earlier
-            uses = json.loads((shared / "uses" / job.name).read_bytes())
-            blobs = {name: shared / key for name, key in uses["blobs"].items()}
-            bundle = bundle or _fetch_bundle(job, blobs, scratch / "bundle")
-            for path, source in launch["data"].items():
-                uploaded = uses["data"].get(source["origin"])
-                source["origin"] = str(shared / uploaded) if uploaded else mounted(source["origin"])
-                _check_source(path, source)
-            env = {**environment(), **secrets}
-            launch["setup"] = [*setup, *launch["setup"]]
-            (scratch / "launch.json").write_text(json.dumps(launch))
+                return 1 if earlier is None else earlier, False
+            bundle = self._fetch_job(job, launch, scratch)
+            env = {**self.environment(), **secrets}
         except OSError as error:
-            sys.exit(f"{FAULT}a node could not use staging: {error}")
-        places = ["--launch", scratch / "launch.json", "--out", scratch / "out", "--folder", scratch / "node"]
-        mirror = ["--mirror", job / "out", "--every", every, "--echo", *more]
-        peers = ["--node", node, *(["--leader", leader] if leader else [])]
-        status = _run_agent([sys.executable, bundle / "lib", "agent", *places, *mirror, *peers], env)
+            raise NodeFault(f"a node could not use staging: {error}") from None
+        options = {
+            "--launch": scratch / "launch.json",
+            "--out": scratch / "out",
+            "--folder": scratch / "node",
+            "--mirror": job / "out",
+            "--every": self.args.every,
+            "--sync-every": self.args.sync_every,
+            "--sync-to": self.args.sync_to and self.mounted(self.args.sync_to),
+            "--node": str(node),
+            "--leader": leader,
+        }
+        words = [str(word) for pair in options.items() if pair[1] for word in pair]
+        status = _run_agent([sys.executable, str(bundle / "lib"), "agent", *words, "--echo"], env)
         cancelled = os.path.exists(job / "out" / "stop")
-        if cancelled or _earlier_status(job, node) is not None or _needs_new_attempt(job, launch, node):
-            _remove_secrets(job)  # else the platform may start this node again
-    if status and cancelled:
-        time.sleep(_WAIT_FOR_CANCEL)  # so that the platform's console says "cancelled", and not "failed"
-    return status if status >= 0 else 128 - status
+        if cancelled or _final_status(job, node) is not None or _needs_new_attempt(job, launch, node):
+            _remove_secrets(job)  # otherwise the platform may start this node again, and it needs them
+        return status, cancelled
+
+    def _fetch_job(self, job: Path, launch: dict[str, Any], scratch: Path) -> Path:
+        """Writes this node's launch file, with data at its paths here. Returns the folder of the bundle."""
+        shared = job.parent.parent
+        uses = json.loads((shared / "uses" / job.name).read_bytes())
+        blobs = {name: shared / key for name, key in uses["blobs"].items()}
+        bundle: Path = self.args.bundle or _fetch_bundle(job, blobs, scratch / "bundle")
+        for path, source in launch["data"].items():
+            uploaded = uses["data"].get(source["origin"])
+            source["origin"] = str(shared / uploaded) if uploaded else self.mounted(source["origin"])
+            _check_source(path, source)
+        launch["setup"] = [*self.setup_commands(), *launch["setup"]]
+        (scratch / "launch.json").write_text(json.dumps(launch))
+        return bundle
 
 
-@contextlib.contextmanager
-def removing_secrets_on_fault(job: Path) -> Iterator[None]:
-    """Removes the job's secrets from staging if the block fails, since that ends the job."""
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, SystemExit) or isinstance(error.code, str):  # so not at a SIGTERM
-            _remove_secrets(job)
-        raise
-
-
-def variables(read_secret: Callable[[str], str] | None = None) -> dict[str, str]:
-    """Returns this process's, with the secrets that the platform's own store has."""
-    env = {}
-    for name, value in os.environ.items():
-        if name.startswith(SECRET_REFERENCE) and read_secret:
-            env[name[len(SECRET_REFERENCE) :]] = read_secret(value)
-        elif name not in (*_MISLEADING, SECRETS_KEY):
-            env.setdefault(name, value)
-    return env
+def fault_in(log: Iterable[str]) -> str | None:
+    """Returns the last `NodeFault` in a node's log, with its advice on a second line."""
+    faults = [line for text in log for line in text.splitlines() if line.startswith(_FAULT_PREFIX)]
+    if not faults:
+        return None
+    cause, _, advice = faults[-1].removeprefix(_FAULT_PREFIX).partition(". ")
+    return f"{cause}\n{advice or 'Check that the account that the job runs as may use the bucket.'}"
 
 
 def make_shared_folder(path: str, tries: int = 45) -> None:
-    """Another node may get there first, and the mount may then deny for a minute that the folder exists."""
+    """Makes a folder in a mount, which may deny for a minute that another node has just made it."""
     try:
         os.makedirs(path, exist_ok=True)
     except (FileExistsError, FileNotFoundError):
@@ -120,40 +196,43 @@ def _secrets_file(job: Path) -> Path:
 
 
 def _read_secrets(job: Path) -> dict[str, str] | None:
-    """Returns None if they are gone. That is no `FAULT`, which would hide the one that ended the job."""
+    """Returns None if the secrets are gone. A `NodeFault` would hide the fault that ended the job."""
     try:
         values = decrypt(_secrets_file(job).read_bytes(), os.environ.get(SECRETS_KEY, ""))
     except FileNotFoundError:
         print("The job has ended already, and its secrets are gone from staging.", file=sys.stderr)
         return None
     except ValueError:
-        sys.exit(f"{FAULT}the job's {SECRETS_KEY} does not fit its secrets in staging. Submit it again.")
+        raise NodeFault(
+            f"the job's {SECRETS_KEY} does not fit its secrets in staging. Submit it again."
+        ) from None
     return {name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in values.items()}
 
 
 def _remove_secrets(job: Path) -> None:
-    with contextlib.suppress(OSError):  # another node has, or the follower will
+    with contextlib.suppress(OSError):  # another node has removed them, or the follower will
         _secrets_file(job).unlink()
 
 
 def _check_source(path: str, source: dict[str, Any]) -> None:
-    """Ends the node if it has no data there. The submit may not have been allowed to look."""
+    """Raises `NodeFault` if the data is missing. The submitting machine may not have been allowed to look."""
     origin = source["origin"]
     if source["copied"]:
         if os.path.isdir(origin) and not any(files for _, _, files in os.walk(origin)):
-            sys.exit(f"{FAULT}there is nothing at {origin} for {path}. Check --data.")
+            raise NodeFault(f"there is nothing at {origin} for {path}. Check --data.")
     elif not os.path.exists(origin):
         advice = "Check --mount, and that the account that the job runs as may use it."
         if not source.get("is_output"):
-            sys.exit(f"{FAULT}there is nothing at {origin} for {path}. {advice}")
+            raise NodeFault(f"there is nothing at {origin} for {path}. {advice}")
         try:
             make_shared_folder(origin)
         except OSError as error:
-            sys.exit(f"{FAULT}no folder can be made at {origin} for {path}: {error.strerror}. {advice}")
+            cause = f"no folder can be made at {origin} for {path}: {error.strerror}"
+            raise NodeFault(f"{cause}. {advice}") from None
 
 
-def _earlier_status(job: Path, node: int) -> int | None:
-    """Returns how the node's agent has ended for good, if it has."""
+def _final_status(job: Path, node: int) -> int | None:
+    """Returns the exit status of the node's agent, if it has ended for good."""
     with contextlib.suppress(OSError, ValueError):
         return int((job / "out" / "ended" / str(node)).read_bytes())
     return None
@@ -162,15 +241,15 @@ def _earlier_status(job: Path, node: int) -> int | None:
 def _needs_new_attempt(job: Path, launch: dict[str, Any], node: int) -> bool:
     """Tells whether the node has run, and may not again. Not every platform can be told not to restart it.
 
-    Only a lone node without --retries may begin anew: others have lost their peers, or a later checkpoint.
+    Only a lone node without --retries may start again: others have lost their peers, or a later checkpoint.
     """
-    may_begin_anew = len(launch["nodes"]) == 1 and not launch.get("retries")
-    return not may_begin_anew and any((job / "out" / "streams").glob(f"{launch['attempt']}-{node}-*"))
+    may_start_again = len(launch["nodes"]) == 1 and not launch.get("retries")
+    return not may_start_again and any((job / "out" / "streams").glob(f"{launch['attempt']}-{node}-*"))
 
 
 def _fetch_bundle(job: Path, blobs: dict[str, Path], bundle: Path) -> Path:
     installed = Path(__file__).parent
-    if (installed / "manifest.json").exists():  # as a package
+    if (installed / "manifest.json").exists():  # the platform has installed it as a package
         shutil.copytree(installed, bundle, ignore=shutil.ignore_patterns("__pycache__"))
     else:
         safely: Any = {"filter": "data"} if sys.version_info >= (3, 12) else {}
@@ -185,9 +264,10 @@ def _fetch_bundle(job: Path, blobs: dict[str, Path], bundle: Path) -> Path:
     return bundle
 
 
-def _run_agent(command: list[Any], env: dict[str, str]) -> int:
-    agent = subprocess.Popen([str(word) for word in command], env=env)
-    asked_to_end = signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
+def _run_agent(command: list[str], env: dict[str, str]) -> int:
+    """Runs the agent, and passes the platform's SIGTERM on to it so that the ranks can save."""
+    agent = subprocess.Popen(command, env=env)
+    earlier_handler = signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
     status = agent.wait()
-    signal.signal(signal.SIGTERM, asked_to_end)
+    signal.signal(signal.SIGTERM, earlier_handler)
     return status

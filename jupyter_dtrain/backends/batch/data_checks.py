@@ -15,32 +15,32 @@ _MOST_LISTED = 2000  # objects, in the search for a name that may have been mean
 
 
 def check_data(data: Mapping[str, Source], uri_of: Callable[[str], str | None]) -> None:
-    """`uri_of` gives the place in a store that an origin stands for, if any."""
-    places = ((path, source, uri_of(source.origin)) for path, source in data.items())
-    problems = (_problem(path, source, storage.Location(uri)) for path, source, uri in places if uri)
+    """Raises `Refused` for every source that is missing. `uri_of` is `BatchBackend.uri_of`."""
+    located = ((path, source, uri_of(source.origin)) for path, source in data.items())
+    problems = (_problem(path, source, storage.Location(uri)) for path, source, uri in located if uri)
     Refused.raise_for(filter(None, problems))
 
 
-def _problem(path: str, source: Source, place: storage.Location) -> str | None:
-    missing = f"There is nothing at {place} for {path}."
+def _problem(path: str, source: Source, location: storage.Location) -> str | None:
+    missing = f"There is nothing at {location} for {path}."
     try:
-        if (place.has_files() if source.copied else place.exists()) or source.is_output:
+        if (location.has_files() if source.copied else location.exists()) or source.is_output:
             return None
     except storage.NoBucket as error:
         return f"{missing}\n{error}"
     except storage.StorageError:  # the job's account may be allowed what we are not, and its nodes check too
         return None
-    close = suggest_name(place.name, _neighbours(place))
+    close = suggest_name(location.name, _similar_names(location))
     if source.copied:
         return f"{missing}\nCheck --data.{close}"
-    new = f"If it is a new folder for output, put any file there first: dtrain upload FILE {place}/"
+    new = f"If it is a new folder for output, put any file there first: dtrain upload FILE {location}/"
     return f"{missing}\nCheck --mount.{close} {new}"
 
 
-def _neighbours(place: storage.Location) -> set[str]:
+def _similar_names(location: storage.Location) -> set[str]:
     """Returns the other names in its folder that start with the same letter."""
-    folder = place.key.removesuffix(place.name)
-    with contextlib.suppress(storage.StorageError), place.connected() as store:
-        listed = itertools.islice(store.entries(place.bucket, folder + place.name[0]), _MOST_LISTED)
-        return {entry.key.removeprefix(folder).partition("/")[0] for entry in listed} - {place.name}
+    folder = location.key.removesuffix(location.name)
+    with contextlib.suppress(storage.StorageError), location.connected() as store:
+        listed = itertools.islice(store.entries(location.bucket, folder + location.name[0]), _MOST_LISTED)
+        return {entry.key.removeprefix(folder).partition("/")[0] for entry in listed} - {location.name}
     return set()

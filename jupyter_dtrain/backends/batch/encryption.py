@@ -1,6 +1,6 @@
-"""Encrypts a job's secrets for staging. Nodes run this too, so it has only the standard library.
+"""Encrypts a job's secrets for staging. Nodes run this too, so it needs only the standard library.
 
-That has no cipher, so the pad is SHAKE-256 of the key and a nonce. Its first bytes are the key of an HMAC.
+That has no cipher, so the keystream is SHAKE-256 of the key and a nonce. Its first bytes key an HMAC.
 """
 
 from __future__ import annotations
@@ -21,19 +21,21 @@ def new_key() -> str:
 
 def encrypt(values: Mapping[str, str], key: str) -> bytes:
     nonce, plain = os.urandom(_BYTES), json.dumps(values).encode()
-    signing_key, hidden = _apply_pad(key, nonce, plain + b" " * (-(len(plain) + 2 * _BYTES) % _BLOCK))
-    return nonce + hmac.digest(signing_key, hidden, "sha256") + hidden
+    signing_key, ciphertext = _apply_keystream(
+        key, nonce, plain + b" " * (-(len(plain) + 2 * _BYTES) % _BLOCK)
+    )
+    return nonce + hmac.digest(signing_key, ciphertext, "sha256") + ciphertext
 
 
 def decrypt(content: bytes, key: str) -> dict[str, str]:
-    """Raises `ValueError` for another key, or for content that has been altered."""
-    nonce, signature, hidden = content[:_BYTES], content[_BYTES : 2 * _BYTES], content[2 * _BYTES :]
-    signing_key, plain = _apply_pad(key, nonce, hidden)
-    if not hmac.compare_digest(signature, hmac.digest(signing_key, hidden, "sha256")):
+    """Returns the values. Raises `ValueError` for a wrong key, or for content that has been altered."""
+    nonce, signature, ciphertext = content[:_BYTES], content[_BYTES : 2 * _BYTES], content[2 * _BYTES :]
+    signing_key, plain = _apply_keystream(key, nonce, ciphertext)
+    if not hmac.compare_digest(signature, hmac.digest(signing_key, ciphertext, "sha256")):
         raise ValueError("the key does not fit")
     return dict(json.loads(plain))
 
 
-def _apply_pad(key: str, nonce: bytes, data: bytes) -> tuple[bytes, bytes]:
-    pad = hashlib.shake_256(bytes.fromhex(key) + nonce).digest(_BYTES + len(data))
-    return pad[:_BYTES], bytes(byte ^ pad[place] for place, byte in enumerate(data, _BYTES))
+def _apply_keystream(key: str, nonce: bytes, data: bytes) -> tuple[bytes, bytes]:
+    stream = hashlib.shake_256(bytes.fromhex(key) + nonce).digest(_BYTES + len(data))
+    return stream[:_BYTES], bytes(byte ^ stream[place] for place, byte in enumerate(data, _BYTES))

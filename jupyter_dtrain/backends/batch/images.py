@@ -1,4 +1,4 @@
-"""The images that nodes run in: those that were named, pinned, or ones with the job baked in."""
+"""Chooses, builds and pins the images that nodes run in."""
 
 from __future__ import annotations
 
@@ -21,16 +21,18 @@ PYTHON_IMAGE = "python:{}.{}".format(*sys.version_info)
 
 
 def python_of(image: str) -> tuple[int, int] | None:
+    """Returns the Python version of an official `python` image, and None for any other."""
     found = re.match(r"(?:docker\.io/)?(?:library/)?python:3\.(\d+)", image)
     return (3, int(found[1])) if found else None
 
 
 def package_of(spec: JobSpec) -> str:
+    """Returns how the job travels: as a "bundle", an "sdist" or an "image"."""
     return spec.package or ("image" if spec.dockerfile else "bundle")
 
 
 def problems(spec: JobSpec, named: Iterable[str], repository: str) -> Iterator[str]:
-    """`repository` is how one is written on this cloud."""
+    """Yields what is wrong with the flags for images. `repository` is an example name on this platform."""
     for image in set(named):
         if problem := images.problem_with(image):
             yield f"--image: {problem}"
@@ -46,12 +48,12 @@ def problems(spec: JobSpec, named: Iterable[str], repository: str) -> Iterator[s
 
 
 def planned(spec: JobSpec, base: str) -> str:
-    """What a plan names. A baked image's digest is known only once it has been pushed."""
+    """Returns the image's name in a request. For one that is still to be built, that is a placeholder."""
     return f"{spec.image_repo}@<the job, on {base}>" if package_of(spec) == "image" else base
 
 
 def plan(spec: JobSpec, bases: Sequence[str], named: Iterable[str]) -> dict[str, Any]:
-    """For the request's `_image`. Of the `bases`, the `named` are the user's own."""
+    """Returns a request's `_image`. `bases` are the nodes' images, and `named` those that the user chose."""
     return {
         "repository": spec.image_repo,
         "dockerfile": spec.dockerfile and os.path.abspath(spec.dockerfile),
@@ -61,9 +63,11 @@ def plan(spec: JobSpec, bases: Sequence[str], named: Iterable[str]) -> dict[str,
 
 
 def provide(
-    paths: AttemptPaths, wanted: dict[str, Any], progress: ProgressFn, login: Login
+    paths: AttemptPaths, wanted: dict[str, Any] | None, progress: ProgressFn, login: Login
 ) -> dict[str, str]:
-    """Carries out a `plan`. Returns the images that the request is to name, by what it names now."""
+    """Builds or pins the images of a `plan`, and returns each by its name in the request."""
+    if not wanted:
+        return {}
     found = {}
     for name, base in wanted["bases"].items():
         found[name] = images.publish(

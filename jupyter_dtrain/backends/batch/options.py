@@ -1,4 +1,4 @@
-"""What the clouds' flags share."""
+"""Holds the flags and the parsers that batch backends share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...spec import values
+from ...spec.flags import flag
 from ...storage.hosts import is_loopback
+
+ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"  # by which a job is found on its platform
+
+
+def poll_flag(group: str) -> Any:
+    """Declares --poll. A `BatchBackend` uses an option of that name as its `poll_seconds`."""
+    help = "How often the job is asked after. Default: 5s."
+    return flag("DURATION", help, 5, parse=values.positive_duration, group=group)
 
 
 def api_address(value: Any) -> str:

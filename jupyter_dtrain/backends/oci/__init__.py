@@ -11,7 +11,6 @@ from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import (
     OPTIONAL_FLAGS,
-    AttemptPaths,
     Check,
     MachineType,
     NodePython,
@@ -21,29 +20,27 @@ from ..base import (
     SupportsCatalogue,
 )
 from ..batch.backend import BatchBackend, Sdk
-from ..batch.planning import fill_each
 from .options import URI, OciOptions
 
 if TYPE_CHECKING:
-    from .service import Service
+    from .client import OciClient
 
 
-class OciBackend(BatchBackend[OciOptions, "Service"], SupportsCatalogue):
+class OciBackend(BatchBackend[OciOptions], SupportsCatalogue):
+    name = "oci"
     Options = OciOptions
-    sdk = Sdk("oci", "Oracle", ("oci",))
+    sdk = Sdk("Oracle", "oci", ("oci",), 'pip install "jupyter-dtrain[oci]"')
     supported_flags = OPTIONAL_FLAGS - {"spot", "topology", "secret reference"}
 
     def catalogue(self, role: str) -> Sequence[MachineType]:
-        from . import shapes
+        from . import machines
 
-        return shapes.offers()
+        return machines.catalogue()
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
-        from . import rules, shapes
+        from . import rules
 
-        filled, problems = fill_each(spec, pools, shapes.fill_in, "OCI")
-        Refused.raise_for([*problems, *rules.problems(spec, pools, self.options)])
-        return tuple(filled)
+        return rules.fill_in(spec, pools, self.options)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
         from ..batch import images
@@ -58,32 +55,36 @@ class OciBackend(BatchBackend[OciOptions, "Service"], SupportsCatalogue):
         return NodePython(version=(3, int(found[1])) if found else None)
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
-        from .request import as_origin
+        from .request import origin_of
 
         if not source.startswith("oci://"):
-            return Source(super().place_data(path, source, mount).origin, copied=True)
+            return super().place_data(path, source, mount)
         if not URI.fullmatch(source):
             raise Refused("a mount needs the bucket's namespace. Write oci://BUCKET@NAMESPACE/PATH.")
-        return Source(as_origin(source), copied=not mount)
+        return Source(origin_of(source), copied=not mount)
 
-    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
+    def uri_of(self, origin: str) -> str | None:
+        from .request import uri_of
+
+        return uri_of(origin)
+
+    def render(self, attempt_id: str, plan_input: PlanInput) -> Request:
         from . import request
 
-        return request.build(paths.id, plan_input, self.options)
+        return request.render(attempt_id, plan_input, self.options)
 
     def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
         from . import rules
 
-        if not plan_input.dry_run:
-            self.sdk.require()
+        super().plan_notes(plan_input)
         return PlanNotes(warnings=tuple(rules.warnings(plan_input)))
+
+    def connect(self, request: Request | None) -> OciClient:
+        from .client import OciClient
+
+        return OciClient(self.options, request)
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks
 
-        return checks(self.connect(), self.options, spec.staging)
-
-    def new_service(self, request: Request | None) -> Service:
-        from .service import Service
-
-        return Service(self.options, request)
+        return checks(self.connect(None), self.options, spec.staging)

@@ -1,4 +1,4 @@
-"""The calls to Data Science and Logging, in plain JSON, with one kind of error."""
+"""Wraps Oracle's SDK for Data Science and Logging. Replies are plain JSON, and errors are `ApiError`."""
 
 from __future__ import annotations
 
@@ -10,20 +10,14 @@ from typing import Any
 
 import oci
 
-from ...errors import DTrainError
 from ...storage import oci_login
+from ..batch.client import ApiError
 
 Resource = dict[str, Any]
 
-_SILENCE_SECONDS = 60
+_READ_TIMEOUT = 60
 _LOG_WINDOW = timedelta(days=13)  # a search may span 14
 _LOG_LINES = 200
-
-
-class ApiError(DTrainError):
-    def __init__(self, message: str, status: int | None = None, code: str = "") -> None:
-        super().__init__(message)
-        self.status, self.code = status, code  # no status: no reply
 
 
 class Api:
@@ -42,11 +36,11 @@ class Api:
         return oci_login.connect()
 
     def call(self, method: str, *arguments: Any, **more: Any) -> Any:
-        """A method of the SDK's `DataScienceClient`."""
+        """Calls a method of the SDK's `DataScienceClient`, and returns the reply's body."""
         return self._send(oci.data_science.DataScienceClient, method, *arguments, **more).data
 
     def try_call(self, method: str, *arguments: Any, **more: Any) -> bool:
-        """False where there is no such thing."""
+        """Makes a `call`, and returns False if OCI has no such resource."""
         try:
             self.call(method, *arguments, **more)
         except ApiError as error:
@@ -64,7 +58,7 @@ class Api:
             filters["page"] = reply.next_page
 
     def last_log_lines(self, run: Resource) -> list[str]:
-        """Those that have arrived, by the time of writing."""
+        """Returns the last lines that have reached the run's log, in the order in which they were written."""
         log, now = run["logDetails"], datetime.now(UTC)
         scope = f"{run['compartmentId']}/{log['logGroupId']}/{log['logId']}"
         start = max(datetime.fromisoformat(run["timeAccepted"]) - timedelta(minutes=1), now - _LOG_WINDOW)
@@ -80,7 +74,7 @@ class Api:
 
     def _send(self, kind: Any, method: str, *arguments: Any, **more: Any) -> Any:
         if kind not in self._clients:
-            self._clients[kind] = self.identity.client(kind, self._endpoint, _SILENCE_SECONDS)
+            self._clients[kind] = self.identity.client(kind, self._endpoint, _READ_TIMEOUT)
         try:
             return getattr(self._clients[kind], method)(*arguments, **more)
         except oci.exceptions.ServiceError as error:

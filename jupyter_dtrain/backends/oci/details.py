@@ -1,4 +1,4 @@
-"""What `status` says of a job's cluster. The agents add its addresses."""
+"""Describes a job's machines for the verb `status`. The agents add their addresses."""
 
 from __future__ import annotations
 

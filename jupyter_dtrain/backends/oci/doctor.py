@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from importlib.metadata import version
 
 from ... import storage
 from ..base import Check
-from ..batch.doctor import check_bucket, failed
+from ..batch.client import ApiError
+from ..batch.doctor import check_staging, failed
 from . import errors
-from .api import ApiError
+from .client import OciClient
 from .options import URI, OciOptions
-from .service import Service
 
 
-def checks(service: Service, options: OciOptions, staging: str | None) -> Iterator[Check]:
-    yield Check("SDK", f"oci {version('oci')}")
+def checks(client: OciClient, options: OciOptions, staging: str | None) -> Iterator[Check]:
     try:
-        identity = service.api.identity
+        identity = client.api.identity
     except storage.StorageError as error:
         yield failed("credentials", str(error))
         return
     try:
-        project = list(_project(service, options))
+        project = list(_project(client, options))
     except ApiError as error:
         if error.status == 401:
             yield failed("credentials", str(error))
@@ -34,18 +32,18 @@ def checks(service: Service, options: OciOptions, staging: str | None) -> Iterat
     yield _bucket(staging, options.compartment or "OCID")
 
 
-def _project(service: Service, options: OciOptions) -> Iterator[Check]:
+def _project(client: OciClient, options: OciOptions) -> Iterator[Check]:
     if not (project := options.known_project()):
         create = f"oci data-science project create --compartment-id {options.compartment or 'OCID'}"
         yield Check("project", "none is set", f"{create}\nThen add --project OCID, or put it in dtrain.toml.")
         return
-    yield Check("project", service.api.call("get_project", project).get("displayName") or project)
+    yield Check("project", client.api.call("get_project", project).get("displayName") or project)
     try:
-        service.api.call("list_job_runs", service.compartment, limit=1)
-        shapes = {each["name"] for each in service.api.listed("list_job_shapes", service.compartment)}
+        client.api.call("list_job_runs", client.compartment, limit=1)
+        shapes = {each["name"] for each in client.api.listed("list_job_shapes", client.compartment)}
     except ApiError as error:
         policies = [
-            f"allow group GROUP to manage {kind} in compartment id {service.compartment}"
+            f"allow group GROUP to manage {kind} in compartment id {client.compartment}"
             for kind in ("data-science-jobs", "data-science-job-runs")
         ]
         yield Check("jobs", f"can't be listed: {error}", "\n".join(["Add these policies:", *policies]))
@@ -61,4 +59,4 @@ def _bucket(staging: str | None, compartment: str) -> Check:
             f"oci os bucket create --compartment-id {compartment} --name dtrain\n"
             "Then add --staging oci://dtrain@NAMESPACE, or put it in dtrain.toml.",
         )
-    return check_bucket(staging)
+    return check_staging(staging, "bucket")

@@ -1,11 +1,11 @@
-"""OCI's errors, explained. A first line says what happened, and the rest what to do about it."""
+"""Explains OCI's errors. A message's first line says what happened, and the rest what to do."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
-from .api import ApiError
+from ..batch.client import ApiError
 
 _QUOTA = re.compile(r"(limit|quota)s? ?(\w+ )?exceeded|service limits?|exceed\w* .*quota", re.IGNORECASE)
 _MORE_QUOTA = (
@@ -16,7 +16,7 @@ _MOST_LINES = 12
 
 
 def refusal(error: ApiError) -> str | None:
-    """None where trying again may help."""
+    """Explains an error from the API. Returns None if trying again may help."""
     if error.status and error.status < 500 and error.code in ("LimitExceeded", "QuotaExceeded"):
         return f"The job needs more quota. OCI says: {error}\n{_MORE_QUOTA}"
     if error.status == 401:
@@ -34,7 +34,7 @@ def refusal(error: ApiError) -> str | None:
 
 
 def without_log(details: str) -> str | None:
-    """A failed run, if its own `lifecycleDetails` are enough."""
+    """Explains a failed run, if its `lifecycleDetails` are enough for that."""
     if _QUOTA.search(details):
         return f"the job needs more quota. OCI says: {details}\n{_MORE_QUOTA}"
     if "capacity" in details.lower():
@@ -46,7 +46,7 @@ def without_log(details: str) -> str | None:
 
 
 def failure(details: str, log: Sequence[str] | None) -> str:
-    """`log` is None for a job that has none."""
+    """Explains a failed run from its details and its log. `log` is None if the job keeps none."""
     text = "\n".join([details, *(log or ())]).lower()
     if "mount" in text or "can't open file" in text:
         advice = "Check that a policy lets job runs manage the objects of each bucket that the job names."

@@ -1,4 +1,4 @@
-"""OCI's own flags, with the defaults of Oracle's tools. Nothing here needs the network."""
+"""Declares OCI's flags, and finds the defaults of Oracle's own tools. Nothing here needs the network."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from typing import Any
 from ...spec import values
 from ...spec.flags import flag
 from ...storage.oci_login import AUTHS, CONFIG_FILE, SESSION_TOKEN, settings_in
-from ..batch.options import api_address
+from ..batch.options import ID_TAG, STAGING_TAG, api_address, poll_flag
 from ..host import local_file
 
-ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"
 URI = re.compile(r"oci://(?P<bucket>\w[\w.-]*)@(?P<namespace>\w[\w.-]*)(?:/(?P<key>.*))?", re.ASCII | re.S)
 
 
@@ -91,15 +90,13 @@ class OciOptions:
     endpoint: str | None = _option(
         "URL", "One address for all of OCI's services, such as an emulator's.", parse=api_address
     )
-    poll: float = _option(
-        "DURATION", "How often the job is asked after. Default: 5s.", 5, parse=values.positive_duration
-    )
+    poll: float = poll_flag("oci")
 
     def known_project(self) -> str | None:
         return self.project or os.environ.get("PROJECT_OCID")
 
     def login(self) -> dict[str, str]:
-        """Where the credentials are, in the terms of `storage.oci_login`. It holds no secret."""
+        """Returns where the credentials are, as `storage.oci_login` takes it. The result holds no secret."""
         given = {
             "auth": self.auth,
             "file": self.oci_config,

@@ -1,4 +1,4 @@
-"""The job and the run that OCI is sent, as the JSON of its REST API."""
+"""Renders the job definition and the run that OCI is sent, as the JSON of its REST API."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import math
 import re
 import shlex
 import sys
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,12 +15,12 @@ from ...errors import Refused
 from ...images import JOB_FOLDER
 from ...spec import Pool
 from ..base import PlanInput, Request
-from ..batch import images as packaging
-from ..batch import starting
-from ..batch.planning import present, write_interval
-from . import shapes
-from .options import ID_TAG, STAGING_TAG, URI, OciOptions
-from .start import IN_STORE, STORES
+from ..batch import images
+from ..batch.options import ID_TAG, STAGING_TAG
+from ..batch.planning import GIB, leader_port, present, time_limit, write_interval
+from . import machines
+from .bootstrap import STORES
+from .options import URI, OciOptions
 
 UNKNOWN_COMPARTMENT = "<the project's compartment>"
 ARTIFACT = "dtrain_job"  # OCI wants an archive to be named after the one folder that it holds
@@ -35,17 +34,17 @@ _USUAL_DISK = 100
 _BLOCK_STORAGE = "/home/datascience"
 _MOUNTS = "/mnt"
 _MOST_MOUNTS = 5
-_PORTS = range(20_000, 30_000)  # below those that Linux hands out
+_IN_STORE = re.compile(rf"{STORES}([^/]+@[^/]+)")
 
 
-def build(job_id: str, plan_input: PlanInput, options: OciOptions) -> Request:
-    """The keys that start with an underscore are ours, and are not sent."""
+def render(attempt_id: str, plan_input: PlanInput, options: OciOptions) -> Request:
+    """Returns the request. Keys that start with an underscore are ours, and are not sent."""
     spec, staging = plan_input.spec, (plan_input.spec.staging or "").rstrip("/")
     common = {
         "projectId": options.known_project(),
         "compartmentId": options.compartment or UNKNOWN_COMPARTMENT,
         "displayName": plan_input.name,
-        "freeformTags": {ID_TAG: job_id, STAGING_TAG: staging, **options.tag},
+        "freeformTags": {ID_TAG: attempt_id, STAGING_TAG: staging, **options.tag},
     }
     mounts = [_mount("dtrain", f"{staging}/dtrain/")]
     mounts += [_mount(name, f"oci://{bucket}") for bucket, name in _buckets(plan_input, options).items()]
@@ -56,67 +55,60 @@ def build(job_id: str, plan_input: PlanInput, options: OciOptions) -> Request:
     }
     job = {
         **common,
-        **_nodes(job_id, plan_input, options),
+        **_nodes(attempt_id, plan_input, options),
         "jobStorageMountConfigurationDetailsList": mounts,
         "jobLogConfigurationDetails": options.log_group and logging,
     }
-    origins = [each.origin for each in plan_input.launch.data.values()]
     named = [pool.image for pool in plan_input.pools if pool.image]
     return {
         "job": present(job),
         "jobRun": {**common, "jobId": "<that job>"},
-        "_staging": staging,
         "_sync_to": options.sync_to and f"{options.sync_to.rstrip('/')}/{plan_input.launch.job_id}",
-        "_uploads": [each for each in origins if "://" not in each and not IN_STORE.match(each)],
         "_login": options.login(),
-        "_image": packaging.plan(
-            spec, [pool.image or packaging.PYTHON_IMAGE for pool in plan_input.pools], named
-        ),
+        "_image": images.plan(spec, [pool.image or images.PYTHON_IMAGE for pool in plan_input.pools], named),
     }
 
 
 def completed(
-    request: Request, compartment: str, variables: Mapping[str, str], images: Mapping[str, str]
+    request: Request, compartment: str, variables: Mapping[str, str], pinned: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The job with what a plan must not or cannot hold. `images` are by their placeholders."""
+    """Returns the job with what a plan can't hold: the compartment, the secrets' key and pinned images."""
     job: dict[str, Any] = copy.deepcopy(request["job"]) | {"compartmentId": compartment}
     for group in groups(job):
         settings = group["jobConfigurationDetails"]
         settings["environmentVariables"] = {**settings.get("environmentVariables", {}), **variables}
         container = group.get("jobEnvironmentConfigurationDetails", {})
-        if pinned := images.get(container.get("image", "")):
-            container |= _pinned(container["image"], pinned)
+        if image := pinned.get(container.get("image", "")):
+            container |= _pinned(container["image"], image)
     return job
 
 
 def groups(job: Mapping[str, Any]) -> list[Any]:
-    """A job of one node has the fields of a group itself."""
+    """Returns the job's node groups. A job of one node has the fields of a group itself."""
     return list(job.get("jobNodeConfigurationDetails", {}).get("jobNodeGroupConfigurationDetailsList", [job]))
 
 
-def _nodes(job_id: str, plan_input: PlanInput, options: OciOptions) -> dict[str, Any]:
-    minutes = min(
-        math.ceil(((plan_input.launch.timeout or 0) + starting.TIMEOUT_MARGIN) / 60), LONGEST_MINUTES
-    )
+def _nodes(attempt_id: str, plan_input: PlanInput, options: OciOptions) -> dict[str, Any]:
+    minutes = min(math.ceil(time_limit(plan_input) / 60), LONGEST_MINUTES)
     limit, subnet = {"maximumRuntimeInMinutes": minutes}, present({"subnetId": options.subnet})
     if len(plan_input.launch.nodes) == 1:
-        job = _program(job_id, plan_input.pools[0], [], plan_input, options)
+        job = _program(attempt_id, plan_input.pools[0], [], plan_input, options)
         job["jobConfigurationDetails"] |= limit
         kind = {"jobInfrastructureType": "STANDALONE" if subnet else "ME_STANDALONE"}
         return job | {"jobInfrastructureConfigurationDetails": kind | _machine(plan_input.pools[0]) | subnet}
 
     found, first = [], 0
-    port = _PORTS[zlib.crc32(job_id.encode()) % len(_PORTS)]
+    port = leader_port(attempt_id)
     for (machine, _), alike in itertools.groupby(plan_input.pools, lambda pool: (_machine(pool), pool.image)):
         pools = list(alike)
         count = sum(pool.replicas for pool in pools)
-        place = ["--port", str(port), "--ranks", str(first), str(first + count - 1)]
+        position = ["--port", str(port), "--ranks", str(first), str(first + count - 1)]
         found.append(
             {
                 "name": "nodes" if len(pools) == len(plan_input.pools) else pools[0].role,
                 "replicas": count,
                 "jobInfrastructureConfigurationDetails": {"jobInfrastructureType": "MULTI_NODE"} | machine,
-                **_program(job_id, pools[0], place, plan_input, options),
+                **_program(attempt_id, pools[0], position, plan_input, options),
             }
         )
         first += count
@@ -133,26 +125,26 @@ def _nodes(job_id: str, plan_input: PlanInput, options: OciOptions) -> dict[str,
 
 
 def _machine(pool: Pool) -> dict[str, Any]:
-    disk = math.ceil(pool.disk / shapes.GIB) if pool.disk else _USUAL_DISK
+    disk = math.ceil(pool.disk / GIB) if pool.disk else _USUAL_DISK
     machine: dict[str, Any] = {"shapeName": pool.machine, "blockStorageSizeInGBs": disk}
-    if shapes.is_flexible(pool.machine or ""):
-        cores, memory = shapes.flexible_size(pool)
+    if machines.is_flexible(pool.machine or ""):
+        cores, memory = machines.flexible_size(pool)
         machine["jobShapeConfigDetails"] = {"ocpus": cores, "memoryInGBs": memory}
     return machine
 
 
 def _program(
-    job_id: str, pool: Pool, place: list[str], plan_input: PlanInput, options: OciOptions
+    attempt_id: str, pool: Pool, position: list[str], plan_input: PlanInput, options: OciOptions
 ) -> dict[str, Any]:
-    folder = f"{_MOUNTS}/dtrain/jobs/{job_id}"
-    arguments = ["--job", folder, "--every", write_interval(options.poll), *place]
+    folder = f"{_MOUNTS}/dtrain/jobs/{attempt_id}"
+    arguments = ["--job", folder, "--every", write_interval(options.poll), *position]
     arguments += ["--sync-every", f"{options.sync_every:g}", "--disk", _BLOCK_STORAGE]
     arguments += ["--needs-disk"] if pool.disk else []
     if options.sync_to:
-        arguments += ["--sync-to", f"{as_origin(options.sync_to).rstrip('/')}/{plan_input.launch.job_id}"]
+        arguments += ["--sync-to", f"{origin_of(options.sync_to).rstrip('/')}/{plan_input.launch.job_id}"]
     for bucket, name in _buckets(plan_input, options).items():
         arguments += ["--store", bucket, f"{_MOUNTS}/{name}"]
-    baked = packaging.package_of(plan_input.spec) == "image"
+    baked = images.package_of(plan_input.spec) == "image"
     if not (baked or pool.image):
         arguments += ["--python", options.python] if options.python else []
         variables = {"JOB_RUN_ENTRYPOINT": f"{ARTIFACT}/start.py", **_conda(options.conda or DEFAULT_CONDA)}
@@ -162,7 +154,7 @@ def _program(
         "jobConfigurationDetails": {"jobType": "DEFAULT"},
         "jobEnvironmentConfigurationDetails": {
             "jobEnvironmentType": "OCIR_CONTAINER",
-            "image": packaging.planned(plan_input.spec, pool.image or packaging.PYTHON_IMAGE),
+            "image": images.planned(plan_input.spec, pool.image or images.PYTHON_IMAGE),
             "entrypoint": [options.python or "python3", "-I", f"{folder}/start.py"],
             "cmd": [*arguments, *["--bundle", JOB_FOLDER] * baked],
         },
@@ -181,7 +173,7 @@ def _conda(environment: str) -> dict[str, str]:
 
 
 def _pinned(planned: str, pinned: str) -> dict[str, str]:
-    """OCI wants an image by its tag, and the digest beside that."""
+    """Returns the fields for a pinned image. OCI wants its tag, and the digest separately."""
     repository, _, digest = pinned.partition("@")
     named = planned.partition("@")[0]
     tag = f"job-{digest.removeprefix('sha256:')[:16]}" if "@<" in planned else "latest"  # as `images` tags it
@@ -191,15 +183,19 @@ def _pinned(planned: str, pinned: str) -> dict[str, str]:
     }
 
 
-def as_origin(uri: str) -> str:
-    """As a path, so that no node takes it for something to download."""
+def origin_of(uri: str) -> str:
+    """Returns the URI as a path, so that the agent does not take it for something to download."""
     return STORES + uri.removeprefix("oci://")
 
 
+def uri_of(origin: str) -> str | None:
+    return f"oci://{origin.removeprefix(STORES)}" if _IN_STORE.match(origin) else None
+
+
 def _buckets(plan_input: PlanInput, options: OciOptions) -> dict[str, str]:
-    """Those that are mounted whole, each with its folder's name."""
-    places = [*(each.origin for each in plan_input.launch.data.values()), as_origin(options.sync_to or "")]
-    buckets = dict.fromkeys(found[1] for found in map(IN_STORE.match, places) if found)
+    """Returns the buckets that are mounted whole, each with the name of its folder."""
+    places = [*(each.origin for each in plan_input.launch.data.values()), origin_of(options.sync_to or "")]
+    buckets = dict.fromkeys(found[1] for found in map(_IN_STORE.match, places) if found)
     if len(buckets) >= _MOST_MOUNTS:
         raise Refused(
             f"--data, --mount and --sync-to name {len(buckets)} buckets, and beside staging a job can mount "

@@ -1,14 +1,16 @@
-"""What OCI would refuse, said at once; and what it would take, although it may not do what was meant."""
+"""Refuses at once what OCI would refuse later, and warns of what it would accept but do badly."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
 
+from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ..base import PlanInput
 from ..batch import images
-from . import shapes
+from ..batch.planning import GIB, fill_each, warn_of_mixed_gpus
+from . import machines
 from .options import URI, OciOptions
 from .request import LONGEST_MINUTES
 
@@ -18,7 +20,13 @@ _SMALLEST_DISK, _LARGEST_DISK = 50, 10_240
 _MOST_TAGS, _LONGEST_TAG = 8, 256  # two more are ours
 
 
-def problems(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Iterator[str]:
+def fill_in(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> tuple[Pool, ...]:
+    filled, problems = fill_each(spec, pools, machines.fill_in, "OCI")
+    Refused.raise_for([*problems, *_problems(spec, pools, options)])
+    return tuple(filled)
+
+
+def _problems(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Iterator[str]:
     if not options.known_project():
         yield "OCI needs a Data Science project. Add --project OCID, or put that in dtrain.toml."
     if not spec.staging:
@@ -36,7 +44,7 @@ def problems(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Itera
         yield f"--tag: a job can have {_MOST_TAGS} of them."
     if (spec.timeout or 0) > LONGEST_MINUTES * 60:
         yield "--timeout: OCI runs a job for 30d at most."
-    if any(pool.disk and not _SMALLEST_DISK <= pool.disk / shapes.GIB <= _LARGEST_DISK for pool in pools):
+    if any(pool.disk and not _SMALLEST_DISK <= pool.disk / GIB <= _LARGEST_DISK for pool in pools):
         yield f"--disk: block storage has from {_SMALLEST_DISK}G to 10T."
     yield from _environment(spec, pools, options)
 
@@ -59,10 +67,6 @@ def _environment(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> I
 
 def warnings(plan_input: PlanInput) -> Iterator[str]:
     for name in dict.fromkeys(pool.machine or "" for pool in plan_input.pools):
-        if name not in shapes.SHAPES:
-            yield f"The shape {name} is not in our table, so OCI will judge it.{shapes.nearest(name)}"
-    if (
-        plan_input.launch.framework == "torch"
-        and len({bool(pool.accelerator) for pool in plan_input.pools}) > 1
-    ):
-        yield "Only some ranks have a GPU. All ranks train, at the slowest's pace, and NCCL can't join them."
+        if name not in machines.SHAPES:
+            yield f"The shape {name} is not in our table, so OCI will judge it.{machines.nearest(name)}"
+    yield from warn_of_mixed_gpus(plan_input.launch.framework, plan_input.pools)

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ...errors import Refused
 from ...runtime.protocol.launch import Node, Source
 from ...spec import JobSpec, Pool
 from ..base import (
     OPTIONAL_FLAGS,
     AttemptPaths,
-    Backend,
     Check,
     MachineType,
     NodeLayout,
@@ -23,35 +21,30 @@ from ..base import (
     SupportsModels,
 )
 from ..batch.backend import BatchBackend
-from ..batch.planning import fill_each
 from .options import SDK, VertexOptions
 
 if TYPE_CHECKING:
-    from .service import Service
+    from .client import VertexClient
 
 
-class VertexBackend(BatchBackend[VertexOptions, "Service"], SupportsCatalogue, SupportsModels):
+class VertexBackend(BatchBackend[VertexOptions], SupportsCatalogue, SupportsModels):
+    name = "vertex"
     Options = VertexOptions
     sdk = SDK
     supported_flags = OPTIONAL_FLAGS
-    roles = Backend.roles | {"reduction-server"}
+    roles = BatchBackend.roles | {"reduction-server"}
 
     def catalogue(self, role: str) -> Sequence[MachineType]:
         from . import machines, tpus
 
         if role == "reduction-server":
-            return [offer for offer in machines.offers() if not offer.accelerator]
-        return [*machines.offers(), *(tpus.offers() if role == "primary" else ())]
+            return [each for each in machines.catalogue() if not each.accelerator]
+        return [*machines.catalogue(), *(tpus.catalogue() if role == "primary" else ())]
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
-        from . import machines, rules, tpus
+        from . import rules
 
-        filled, problems = fill_each(
-            spec, pools, lambda pool: (tpus if tpus.is_tpu(pool) else machines).fill_in(pool), "Vertex"
-        )
-        whole = filled if len(filled) == len(pools) else pools
-        Refused.raise_for([*problems, *rules.problems(spec, whole, self.options)])
-        return tuple(filled)
+        return rules.fill_in(spec, pools, self.options)
 
     def layout(self, pools: Sequence[Pool], framework: str) -> NodeLayout:
         from . import tpus
@@ -71,42 +64,46 @@ class VertexBackend(BatchBackend[VertexOptions, "Service"], SupportsCatalogue, S
         return NodePython(version=min(filter(None, map(python_of, images)), default=None))
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
-        from .start import MOUNT
+        from .bootstrap import MOUNT
 
         if source.startswith("gs://"):
             return Source(MOUNT + source.removeprefix("gs://"), copied=not mount)
-        return Source(super().place_data(path, source, mount).origin, copied=True)
+        return super().place_data(path, source, mount)
 
-    def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
-        from . import request, tpus
+    def uri_of(self, origin: str) -> str | None:
+        from .bootstrap import MOUNT
 
-        if tpus.is_tpu(plan_input.pools[0]):
-            Refused.raise_for(tpus.problems(plan_input.pools[0], plan_input.launch.framework))
-        return request.build(paths.id, plan_input, self.options)
+        return f"gs://{origin.removeprefix(MOUNT)}" if origin.startswith(MOUNT) else None
+
+    def render(self, attempt_id: str, plan_input: PlanInput) -> Request:
+        from . import request
+
+        return request.render(attempt_id, plan_input, self.options)
 
     def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
         from . import rules
 
-        if not plan_input.dry_run:
-            self.sdk.require()
+        super().plan_notes(plan_input)
         return PlanNotes(warnings=tuple(rules.warnings(plan_input, self.options)))
+
+    def connect(self, request: Request | None) -> VertexClient:
+        from .client import VertexClient
+
+        return VertexClient(self.options, request)
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks
 
-        return checks(self.connect().api, spec.staging)
+        return checks(self.connect(None).api, spec.staging)
 
     def register_model(self, paths: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
-        from .models import register
+        self.require_sdk()
+        from . import models
 
-        return register(self.connect(request).api, paths, request, choices)
+        return models.register(self.connect(request).api, paths, request, choices)
 
     def delete_models(self, paths: AttemptPaths, request: Request) -> list[str]:
-        from .models import unregister
+        self.require_sdk()
+        from . import models
 
-        return unregister(self.connect(request).api, paths)
-
-    def new_service(self, request: Request | None) -> Service:
-        from .service import Service
-
-        return Service(self.options, request)
+        return models.delete(self.connect(request).api, paths.id)

@@ -1,4 +1,4 @@
-"""Google's SDK, over REST. Only the follower and short-lived helpers import this module.
+"""Wraps Google's SDK, over REST. Only the follower and short-lived processes import this module.
 
 Jobs and models go in and out as the API's own JSON, and every error comes out as an `ApiError`.
 """
@@ -21,7 +21,9 @@ from google.protobuf import json_format
 
 from ...errors import DTrainError, Refused
 from ...storage.hosts import is_loopback
-from .options import CREDENTIALS_VARIABLE, ID_LABEL
+from ..batch.client import ApiError
+from ..batch.options import ID_TAG
+from .options import CREDENTIALS_VARIABLE
 
 Resource = dict[str, Any]
 
@@ -30,16 +32,8 @@ _MOST_PAGES = 3  # the first may be empty
 _LOG_IN = "Log in with: gcloud auth application-default login"
 
 
-class ApiError(DTrainError):
-    """`code` is the HTTP status, or None where there was no reply, so that the call may have taken effect."""
-
-    def __init__(self, code: int | None, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-
 class NoCredentials(DTrainError):
-    pass
+    """Raised when no credentials or no project are configured on this machine."""
 
 
 class Api:
@@ -73,7 +67,7 @@ class Api:
         return f"projects/{self.project}/locations/{self.region}"
 
     def account(self) -> str:
-        """Who we are, once the credentials have been seen to work."""
+        """Checks that the credentials work, and returns whose they are."""
         if self.token() is None:
             return "none, for an emulator"
         return str(getattr(self._identity[0], "service_account_email", "a user's own"))
@@ -98,9 +92,9 @@ class Api:
         with self._calling():
             return _plain(self._jobs.get_custom_job(name=name, timeout=_TIMEOUT))
 
-    def find_jobs(self, job_id: str | None = None, most: int = 100) -> list[Resource]:
-        """Those with this id of ours, or with any."""
-        wanted = f"labels.{ID_LABEL}={job_id}" if job_id else f"labels.{ID_LABEL}:*"
+    def find_jobs(self, attempt_id: str | None = None, most: int = 100) -> list[Resource]:
+        """Returns the jobs that are labelled with this attempt's id, or with any id of ours."""
+        wanted = f"labels.{ID_TAG}={attempt_id}" if attempt_id else f"labels.{ID_TAG}:*"
         with self._calling():
             pages = self._jobs.list_custom_jobs(
                 {"parent": self.parent, "filter": wanted, "page_size": 100}, timeout=_TIMEOUT
@@ -116,14 +110,14 @@ class Api:
             self._jobs.delete_custom_job(name=name, timeout=_TIMEOUT)
 
     def last_log_lines(self, job: Resource, *, service_only: bool = False) -> list[tuple[str, str]]:
-        """Task and text, oldest first. It is one page, since a whole project may make only 60 a minute."""
+        """Returns (task, text) pairs, oldest first, from one page: a project may read 60 a minute."""
         from google.cloud import logging_v2
 
         options = {"api_endpoint": self._endpoint} if is_loopback(self._endpoint) else None
         client = logging_v2.Client(
             project=self.project, credentials=self._identity[0], _use_grpc=False, client_options=options
         )
-        terms = ['resource.type="ml_job"', f'resource.labels.job_id="{job["name"].rpartition("/")[2]}"']
+        terms = ['resource.type="ml_job"', f'resource.labels.attempt_id="{job["name"].rpartition("/")[2]}"']
         terms += [
             f'timestamp>="{job["createTime"]}"',
             *['resource.labels.task_name="service"'] * service_only,
@@ -148,14 +142,14 @@ class Api:
     # Models
 
     def upload_model(self, model: Mapping[str, Any]) -> str:
-        order = {"parent": self.parent, "model": _parse(aiplatform_v1.Model, model)}
+        call = {"parent": self.parent, "model": _parse(aiplatform_v1.Model, model)}
         with self._calling():
-            done = self._models.upload_model(order, timeout=_TIMEOUT).result(timeout=1800)
+            done = self._models.upload_model(call, timeout=_TIMEOUT).result(timeout=1800)
         return f"{done.model}@{done.model_version_id}"
 
-    def find_models(self, job_id: str) -> list[Resource]:
+    def find_models(self, attempt_id: str) -> list[Resource]:
         with self._calling():
-            wanted = {"parent": self.parent, "filter": f"labels.{ID_LABEL}={job_id}"}
+            wanted = {"parent": self.parent, "filter": f"labels.{ID_TAG}={attempt_id}"}
             return [_plain(model) for model in self._models.list_models(wanted, timeout=_TIMEOUT)]
 
     def delete_model(self, name: str) -> None:
@@ -178,14 +172,15 @@ class Api:
 
     @contextlib.contextmanager
     def _calling(self, *, harmless: tuple[int, ...] = ()) -> Iterator[None]:
+        """Translates the SDK's errors in the block, and suppresses those with a `harmless` status."""
         try:
             with _translated():
                 yield
         except ApiError as error:
-            if error.code in (401, 403):  # the user may log in again, which replaces the credentials' file
+            if error.status in (401, 403):  # the user may log in again, which replaces the credentials' file
                 for cached in ("_identity", "_jobs", "_models"):
                     vars(self).pop(cached, None)
-            if error.code not in harmless:
+            if error.status not in harmless:
                 raise
 
 
@@ -200,13 +195,12 @@ def _translated() -> Iterator[None]:
             if error.message.startswith(("GET ", "POST ", "DELETE "))
             else error.message
         )
-        raise ApiError(
-            int(error.code or 500), message + (f" {_LOG_IN}" if error.code == 401 else "")
-        ) from None
+        advice = f" {_LOG_IN}" if error.code == 401 else ""
+        raise ApiError(message + advice, int(error.code or 500)) from None
     except (OSError, google.auth.exceptions.TransportError) as error:
-        raise ApiError(None, f"Vertex did not answer ({type(error).__name__})") from None
+        raise ApiError(f"Vertex did not answer ({type(error).__name__})") from None
     except google.auth.exceptions.GoogleAuthError as error:
-        raise ApiError(401, f"the credentials could not be renewed ({str(error)[:200]}). {_LOG_IN}") from None
+        raise ApiError(f"the credentials could not be renewed ({str(error)[:200]}). {_LOG_IN}", 401) from None
 
 
 def _parse(kind: Any, fields: Mapping[str, Any]) -> Any:

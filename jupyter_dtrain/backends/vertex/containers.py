@@ -1,4 +1,4 @@
-"""Which image a pool runs in, unless the user has named one."""
+"""Chooses the image of each pool, and knows Google's prebuilt images."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NEWEST_PYTHON_ON_TPUS = {"torch": (3, 13), "tensorflow": (3, 10)}  # that their
 
 
 def registry(region: str) -> str:
-    """Google keeps its images in three places, and not in every region."""
+    """Returns the registry nearest to the region. Google keeps its images in only three."""
     continent = {"europe": "europe", "me": "europe", "africa": "europe", "asia": "asia", "australia": "asia"}
     return f"{continent.get(region.partition('-')[0], 'us')}-docker.pkg.dev"
 

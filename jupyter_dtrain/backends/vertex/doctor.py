@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from importlib.metadata import version
 
 from ... import storage
 from ...errors import DTrainError
 from ..base import Check
-from ..batch.doctor import check_bucket, failed
+from ..batch.client import ApiError
+from ..batch.doctor import check_staging, failed
 from . import bucket, errors
-from .api import Api, ApiError
+from .api import Api
 
 
 def checks(api: Api, staging: str | None) -> Iterator[Check]:
-    yield Check("SDK", f"google-cloud-aiplatform {version('google-cloud-aiplatform')}")
     try:
         yield Check("credentials", api.account())
         yield Check("project", api.project)
@@ -29,14 +28,16 @@ def _service(api: Api) -> Iterator[Check]:
     try:
         api.find_jobs(most=1)
     except ApiError as error:
-        if error.code in (400, 404, 501) or (error.code is None and "ConnectionError" in str(error)):
+        if error.status in (400, 404, 501) or (error.status is None and "ConnectionError" in str(error)):
             yield Check(
                 "region",
                 f"{api.region}: {error}",
                 "Check the network, and choose a --region such as us-central1.",
             )
         else:
-            advice = errors.refusal(error.code, str(error), api.project, api.region) or f"{error}\nTry again."
+            advice = (
+                errors.refusal(error.status, str(error), api.project, api.region) or f"{error}\nTry again."
+            )
             yield failed("API", advice)
         return
     yield Check("API", "enabled")
@@ -49,4 +50,4 @@ def _bucket(api: Api, staging: str | None) -> Check:
         return Check("bucket", "none is set", f"{advice}, or put that in dtrain.toml.")
     if problem := bucket.problem_with(staging, api.project, api.region):
         return failed("bucket", problem)
-    return check_bucket(staging)
+    return check_staging(staging, "bucket")

@@ -1,11 +1,11 @@
-"""Vertex's errors, explained. A first line says what happened, and the rest what to do about it."""
+"""Explains Vertex's errors. A message's first line says what happened, and the rest what to do."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
-from ..batch.starting import fault_in
+from ..batch.bootstrap import fault_in
 from . import bucket
 
 _EXIT = re.compile(r"replica (workerpool\d-\d+) exited with a non-zero status of (\d+)")
@@ -13,41 +13,41 @@ _QUOTA_METRIC = re.compile(r"aiplatform\.googleapis\.com/\w+")
 _MOST_LINES = 12
 
 
-def refusal(code: int | None, message: str, project: str, region: str) -> str | None:
-    """None where trying again may help."""
+def refusal(status: int | None, message: str, project: str, region: str) -> str | None:
+    """Explains an error from the API. Returns None if trying again may help."""
     message = " ".join(message.split())
-    if code == 429 and (
+    if status == 429 and (
         metrics := [name for name in _QUOTA_METRIC.findall(message) if "requests" not in name]
     ):
         return _quota(metrics, project, region)
-    if code == 403 and (
+    if status == 403 and (
         "SERVICE_DISABLED" in message or "has not been used" in message or "is disabled" in message
     ):
         enable = f"gcloud services enable aiplatform.googleapis.com --project {project}"
         return f"Vertex AI is not enabled in {project}.\n{enable}"
-    if code == 403 and "billing" in message.lower():
+    if status == 403 and "billing" in message.lower():
         link = f"https://console.cloud.google.com/billing/linkedaccount?project={project}"
         return f"Vertex says: {message}\nGive the project a billing account: {link}"
-    if code in (400, 403) and re.search(r"act ?as", message, re.IGNORECASE):
+    if status in (400, 403) and re.search(r"act ?as", message, re.IGNORECASE):
         return (
             f"Vertex says: {message}\nYou need roles/iam.serviceAccountUser on that account: "
             "gcloud iam service-accounts add-iam-policy-binding ACCOUNT --member user:YOU "
             "--role roles/iam.serviceAccountUser"
         )
-    if code == 403:
+    if status == 403:
         return (
             f"Vertex says: {message}\nCheck --project, and that you have the role: gcloud projects "
             f"add-iam-policy-binding {project} --member user:YOU --role roles/aiplatform.user"
         )
-    if code == 400 and "same regional location" in message:
+    if status == 400 and "same regional location" in message:
         return f"Vertex says: {message}\nThe bucket must be in {region}. {bucket.advice(project, region)}."
-    if code in (400, 404):
+    if status in (400, 404):
         return f"Vertex says: {message}\nCheck --project and --region. --dry-run prints the request."
     return None
 
 
 def failure(message: str, log: Sequence[tuple[str, str]], project: str, region: str) -> str:
-    """`log` is the end of the platform's own, by task."""
+    """Explains a failed job. `log` holds the last (task, text) pairs of Vertex's own log."""
     if metrics := _QUOTA_METRIC.findall(message):
         return _quota(metrics, project, region)
     if "Resources are insufficient" in message or "STOCKOUT" in message:
@@ -88,6 +88,7 @@ def _sentence(message: str) -> str:
 
 
 def needs_log(message: str) -> bool:
+    """Tells whether the message alone is too little to explain the failure."""
     return not re.search(
         r"aiplatform\.googleapis\.com/custom|Resources are insufficient|ran out of memory", message
     )

@@ -1,4 +1,4 @@
-"""Vertex's machines and the accelerators that each takes. The table ages, so an unknown one only warns."""
+"""Lists Vertex's machines and their accelerators. The table ages, so an unknown machine only warns."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ...spec import Pool
 from ...spec.accelerator import Accelerator
 from ...spec.values import suggest
 from ..base import MachineType
+from ..batch.planning import is_large_enough
 
-GIB = 1 << 30
 DEFAULT = "n1-standard-4"
 REDUCER = "n1-highcpu-16"
 ANY_GPU = "L4"
@@ -82,7 +82,7 @@ def _with_gpus() -> Iterator[Machine]:
 MACHINES = {machine.name: machine for machine in (*_n1(), *_with_gpus())}
 
 
-def offers() -> Iterator[MachineType]:
+def catalogue() -> Iterator[MachineType]:
     for machine in sorted(MACHINES.values(), key=lambda machine: machine.cpus):
         size = f"{machine.cpus} cores, {machine.memory:g} GiB"
         if not machine.needs_gpus:
@@ -96,7 +96,7 @@ def is_known(name: str) -> bool:
 
 
 def bandwidth(pool: Pool) -> int | None:
-    """Returns the most that one of its machines can have, in Gbit/s."""
+    """Returns the highest bandwidth of one of the pool's machines in Gbit/s, if that is known."""
     name = pool.machine or ""
     if found := _CPU_ONLY.fullmatch(name):
         return min(16 if found[1] == "e2" else 32, 2 * int(found[3]))
@@ -113,7 +113,7 @@ def boot_disk_type(name: str) -> str | None:
 
 
 def fill_in(pool: Pool) -> Pool:
-    """The pool with both its machine and its accelerator named. A `ValueError` offers valid ones."""
+    """Returns the pool with its machine and accelerator named. A `ValueError` suggests valid ones."""
     accelerator = pool.accelerator if pool.accelerator and pool.accelerator.count else None
     machine = MACHINES.get(pool.machine or "")
     if accelerator and accelerator.type == "gpu":
@@ -139,7 +139,7 @@ def _smallest(pool: Pool, accelerator: Accelerator | None) -> Machine:
     if not fitting:
         assert accelerator
         raise ValueError(f"no machine has {accelerator}. {_nearest(accelerator, None)}")
-    large_enough = [machine for machine in fitting if _is_large_enough(machine, pool)]
+    large_enough = [machine for machine in fitting if is_large_enough(machine.cpus, machine.memory, pool)]
     if not large_enough:
         largest = max(fitting, key=lambda machine: machine.memory)
         raise ValueError(
@@ -164,7 +164,7 @@ def _check(pool: Pool, machine: Machine | None, accelerator: Accelerator | None)
         )
         others = _nearest(accelerator, machine) if accelerator else f"Without GPUs, use {DEFAULT}."
         raise ValueError(f"{name} can't have {accelerator or 'no GPU'}. It takes {options}. {others}")
-    if machine and not _is_large_enough(machine, pool):
+    if machine and not is_large_enough(machine.cpus, machine.memory, pool):
         raise ValueError(
             f"{name} has {machine.cpus} cores and {machine.memory:g}G, which is less than --cpus or --memory "
             "asks. Leave out --machine, and one that fits is picked."
@@ -177,11 +177,6 @@ def _takes(machine: Machine, accelerator: Accelerator | None) -> bool:
         if accelerator
         else not machine.needs_gpus
     )
-
-
-def _is_large_enough(machine: Machine, pool: Pool) -> bool:
-    cpus, memory = (need.request if need else 0 for need in (pool.cpus, pool.memory))
-    return machine.cpus >= cpus and machine.memory * GIB >= memory
 
 
 def _nearest(accelerator: Accelerator, to: Machine | None) -> str:

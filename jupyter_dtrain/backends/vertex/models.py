@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from ... import images, storage
 from ...errors import Refused
 from ..base import AttemptPaths, Request
+from ..batch.client import ApiError
+from ..batch.options import ID_TAG
 from ..staging import Staging
 from . import containers, errors
-from .api import Api, ApiError, Resource
-from .options import ID_LABEL
+from .api import Api, Resource
 
 # What Google's prebuilt serving images look for.
 _MODEL_FILES = {
@@ -21,13 +22,13 @@ _MODEL_FILES = {
 _HOW_TO_SAVE = "Save it in os.environ['AIP_MODEL_DIR'] or dtrain.output_dir()"
 
 
-def outputs_of(paths: AttemptPaths, request: Request) -> storage.Location:
-    """Where AIP_MODEL_DIR and its like are."""
+def output_folder(paths: AttemptPaths, request: Request) -> storage.Location:
+    """Returns the folder that holds AIP_MODEL_DIR and Vertex's other output folders."""
     return Staging(request["_staging"], paths.job_id).job / "aip"
 
 
 def register(api: Api, paths: AttemptPaths, request: Request, choices: Mapping[str, str]) -> str:
-    """Returns the model's name. Doing it twice gives the same model."""
+    """Registers the job's model, and returns its name. A second call returns the same model."""
     folder, files = _model_folder(paths, request, choices.get("path"))
     image = choices.get("serving_image") or _serving_image(files, api.region)
     if problem := images.problem_with(image):
@@ -41,34 +42,34 @@ def register(api: Api, paths: AttemptPaths, request: Request, choices: Mapping[s
         **{key: job[key] for key in job.keys() & {"encryptionSpec"}},
     }
     try:
-        for earlier in api.find_models(job["labels"][ID_LABEL]):
-            if _essence(earlier) == _essence(model):
+        for earlier in api.find_models(job["labels"][ID_TAG]):
+            if _identity(earlier) == _identity(model):
                 return f"{earlier['name'].partition('@')[0]}@{earlier.get('versionId', 1)}"
         return api.upload_model(model)
     except ApiError as error:
         raise Refused(
-            errors.refusal(error.code, str(error), api.project, api.region) or f"{error}. Try again."
+            errors.refusal(error.status, str(error), api.project, api.region) or f"{error}. Try again."
         ) from None
 
 
-def unregister(api: Api, paths: AttemptPaths) -> list[str]:
-    names = [model["name"].partition("@")[0] for model in api.find_models(paths.id)]
+def delete(api: Api, attempt_id: str) -> list[str]:
+    names = [model["name"].partition("@")[0] for model in api.find_models(attempt_id)]
     for name in names:
         api.delete_model(name)
     return names
 
 
-def _essence(model: Resource) -> tuple[str | None, ...]:
-    """Without what Vertex fills in, such as the container's routes."""
+def _identity(model: Resource) -> tuple[str | None, ...]:
+    """Returns the fields that identify a model, without those that Vertex fills in."""
     return model.get("displayName"), model.get("artifactUri"), model.get("containerSpec", {}).get("imageUri")
 
 
 def _model_folder(
     paths: AttemptPaths, request: Request, path: str | None
 ) -> tuple[storage.Location, list[str]]:
-    """Among the artifacts of the first node: where --path says, else where a model is seen to be."""
+    """Returns the model's folder among node 0's files, and the names in it. `path` is from --path."""
     artifacts = Staging(request["_staging"], paths.id).out / "artifacts" / "0"
-    roots = [outputs_of(paths, request), artifacts / "output", artifacts / "work"]
+    roots = [output_folder(paths, request), artifacts / "output", artifacts / "work"]
     folders: dict[tuple[storage.Location, str], list[str]] = {}
     for root in roots:
         for name in root.sizes():

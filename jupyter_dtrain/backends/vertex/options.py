@@ -1,4 +1,4 @@
-"""Vertex's own flags, with the defaults of Google's tools. Nothing here needs the network."""
+"""Declares Vertex's flags, and finds the defaults of Google's own tools. Nothing here needs the network."""
 
 from __future__ import annotations
 
@@ -15,11 +15,16 @@ from typing import Any
 from ...spec import values
 from ...spec.flags import flag
 from ..batch.backend import Sdk
-from ..batch.options import api_address
+from ..batch.options import ID_TAG, api_address, poll_flag
 
-SDK = Sdk("vertex", "Google", ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs"))
+SDK = Sdk(
+    "Google",
+    "google-cloud-aiplatform",
+    ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs"),
+    'pip install "jupyter-dtrain[vertex]"',
+)
 CREDENTIALS_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
-ID_LABEL = "dtrain-id"
+ID_LABEL = ID_TAG
 _USUAL_REGION = "us-central1"
 
 
@@ -40,8 +45,8 @@ def _label(item: Any) -> tuple[str, str]:
         raise ValueError(
             "expected KEY=VALUE, each up to 63 lowercase letters, digits, _ and -, with a letter first."
         )
-    if key == ID_LABEL:
-        raise ValueError(f"{ID_LABEL} is how the job is found again. Choose another key.")
+    if key == ID_TAG:
+        raise ValueError(f"{ID_TAG} is how the job is found again. Choose another key.")
     return key, value
 
 
@@ -93,12 +98,10 @@ class VertexOptions:
     endpoint: str | None = _option(
         "URL", "Another address for the API, such as a private one.", parse=api_address
     )
-    poll: float = _option(
-        "DURATION", "How often the job is asked after. Default: 5s.", 5, parse=values.positive_duration
-    )
+    poll: float = poll_flag("vertex")
 
     def known_project(self) -> str | None:
-        """None leaves it to the credentials, which may have to ask the machine's metadata server."""
+        """Returns the configured project. None leaves it to the credentials, which may need the network."""
         from_file = [_key_file(self.key_file()).get("project_id")] if self.key_file() else []
         variables = _variables("GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
         return _first_valid(_project, [self.project, *variables, *from_file, _gcloud("core", "project")])
@@ -133,7 +136,7 @@ def _key_file(path: str | None) -> dict[str, Any]:
 
 
 def _gcloud(section: str, key: str) -> str | None:
-    """Read from its files, since running gcloud takes a second."""
+    """Returns one of gcloud's settings. It reads the files, since running gcloud takes a second."""
     home = Path(os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud"))
     name, settings = (
         os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME"),

@@ -1,4 +1,4 @@
-"""The CustomJob that Vertex is sent, as the JSON of its REST API."""
+"""Renders the CustomJob that Vertex is sent, as the JSON of its REST API."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from ...images import JOB_FOLDER
 from ...spec import Pool
 from ...storage.hosts import is_loopback
 from ..base import PlanInput, Request
-from ..batch import images as packaging
-from ..batch import starting
-from ..batch.bootstrap import SECRET_REFERENCE
-from ..batch.planning import present, write_interval
-from . import containers, machines, start, tpus
-from .options import ID_LABEL, VertexOptions
+from ..batch import images
+from ..batch.options import ID_TAG
+from ..batch.planning import GIB, present, time_limit, write_interval
+from . import containers, machines, tpus
+from .bootstrap import MOUNT, SECRET_REFERENCE
+from .options import VertexOptions
 
 UNKNOWN_PROJECT = "<the credentials' project>"
 SDIST_MODULE = "dtrain_job"
 LONGEST_FLEX = 7 * 24 * 3600
 
-_PLACES = {"primary": 0, "worker": 1, "parameter-server": 2, "reduction-server": 2, "evaluator": 3}
+_POOL_NUMBERS = {"primary": 0, "worker": 1, "parameter-server": 2, "reduction-server": 2, "evaluator": 3}
 _MOST_VARIABLES = 99  # of Vertex's 100, since one is the key to the secrets in staging
 _USUAL_DISK = 100  # GB
 _NCCL_SCRIPT = "/usr/local/gib/scripts/set_nccl_env.sh"
@@ -40,19 +40,22 @@ def image_of(pool: Pool, plan_input: PlanInput, options: VertexOptions) -> str:
     return containers.image_for(pool, plan_input.launch.framework, options.known_region())
 
 
-def build(job_id: str, plan_input: PlanInput, options: VertexOptions) -> Request:
-    """The keys that start with an underscore are ours, and are not sent."""
+def render(attempt_id: str, plan_input: PlanInput, options: VertexOptions) -> Request:
+    """Returns the request. Keys that start with an underscore are ours, and are not sent."""
     spec = plan_input.spec
+    if tpus.is_tpu(plan_input.pools[0]):
+        Refused.raise_for(tpus.problems(plan_input.pools[0], plan_input.launch.framework))
     parent = f"projects/{options.known_project() or UNKNOWN_PROJECT}/locations/{options.known_region()}"
     staging = (spec.staging or "").rstrip("/")
-    package = packaging.package_of(spec)
-    folder = f"{staging}/dtrain/jobs/{job_id}"
+    package = images.package_of(spec)
+    folder = f"{staging}/dtrain/jobs/{attempt_id}"
 
-    pools: list[dict[str, Any]] = [
-        {} for _ in range(1 + max(_PLACES[pool.role] for pool in plan_input.pools))
-    ]
+    last = max(_POOL_NUMBERS[pool.role] for pool in plan_input.pools)
+    pools: list[dict[str, Any]] = [{} for _ in range(last + 1)]
     for pool in plan_input.pools:
-        pools[_PLACES[pool.role]] = _machines(pool) | _program(pool, plan_input, options, package, folder)
+        pools[_POOL_NUMBERS[pool.role]] = _machines(pool) | _program(
+            pool, plan_input, options, package, folder
+        )
     ours = [pool for pool in plan_input.pools if pool.role != "reduction-server"]
     named = [pool.image for pool in ours if pool.image and not containers.is_prebuilt(pool.image)]
     tensorboard = options.tensorboard
@@ -69,35 +72,29 @@ def build(job_id: str, plan_input: PlanInput, options: VertexOptions) -> Request
     }
     job = {
         "displayName": plan_input.name,
-        "labels": {ID_LABEL: job_id, **options.label},
+        "labels": {ID_TAG: attempt_id, **options.label},
         "jobSpec": present(job_spec),
         "encryptionSpec": options.encryption_key and {"kmsKeyName": options.encryption_key},
     }
     return {
         "parent": parent,
         "customJob": present(job),
-        "_staging": staging,
         "_package": package,
-        "_uploads": [
-            each.origin
-            for each in plan_input.launch.data.values()
-            if not re.match(r"\w+://|/gcs/", each.origin)
-        ],
         "_credentials": options.key_file(),
-        "_image": packaging.plan(spec, [image_of(pool, plan_input, options) for pool in ours], named),
+        "_image": images.plan(spec, [image_of(pool, plan_input, options) for pool in ours], named),
     }
 
 
 def completed(
-    request: Request, project: str, variables: Mapping[str, str], images: Mapping[str, str]
+    request: Request, project: str, variables: Mapping[str, str], pinned: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The CustomJob with what a plan must not or cannot hold. `images` are by their placeholders."""
+    """Returns the CustomJob with what a plan can't hold: the project, the secrets' key and pinned images."""
     job: dict[str, Any] = copy.deepcopy(request["customJob"])
     if "tensorboard" in job["jobSpec"]:
         job["jobSpec"]["tensorboard"] = job["jobSpec"]["tensorboard"].replace(UNKNOWN_PROJECT, project)
-    for program in programs(job):
-        if program.get("imageUri") in images:
-            program["imageUri"] = images[program["imageUri"]]
+    for program in _programs(job):
+        if program.get("imageUri") in pinned:
+            program["imageUri"] = pinned[program["imageUri"]]
         if "args" in program:  # a reducer runs nothing of ours
             planned = {each["name"]: each["value"] for each in program.get("env", ())}
             env = [{"name": name, "value": value} for name, value in {**planned, **variables}.items()]
@@ -105,7 +102,7 @@ def completed(
     return job
 
 
-def programs(job: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _programs(job: Mapping[str, Any]) -> list[dict[str, Any]]:
     pools = job["jobSpec"]["workerPoolSpecs"]
     return [pool.get("containerSpec") or pool["pythonPackageSpec"] for pool in pools if pool]
 
@@ -117,7 +114,7 @@ def _machines(pool: Pool) -> dict[str, Any]:
     elif pool.accelerator and pool.accelerator.type in machines.API_NAMES:
         machine["acceleratorType"] = machines.API_NAMES[pool.accelerator.type]
         machine["acceleratorCount"] = pool.accelerator.count
-    kind, size = machines.boot_disk_type(pool.machine or ""), math.ceil((pool.disk or 0) / machines.GIB)
+    kind, size = machines.boot_disk_type(pool.machine or ""), math.ceil((pool.disk or 0) / GIB)
     disk = (kind or size) and present({"bootDiskType": kind, "bootDiskSizeGb": size or _USUAL_DISK})
     return present({"machineSpec": machine, "replicaCount": str(pool.replicas), "diskSpec": disk})
 
@@ -128,8 +125,8 @@ def _program(
     image = image_of(pool, plan_input, options)
     if pool.role == "reduction-server":
         return {"containerSpec": {"imageUri": image}}
-    mounted = start.MOUNT + folder.removeprefix("gs://")
-    arguments = ["--job", mounted, "--mount", start.MOUNT, "--every", write_interval(options.poll)]
+    mounted = MOUNT + folder.removeprefix("gs://")
+    arguments = ["--job", mounted, "--mount", MOUNT, "--every", write_interval(options.poll)]
     arguments += _hardware_arguments(pool, plan_input, options)
     arguments += ["--secret-manager", options.endpoint or ""] if is_loopback(options.endpoint) else []
     arguments += ["--bundle", JOB_FOLDER] if package == "image" else []
@@ -137,7 +134,7 @@ def _program(
     if package == "sdist" and containers.is_prebuilt(image):  # Vertex installs it only in those
         sdist = {"packageUris": [f"{folder}/{SDIST_MODULE}.tar.gz"], "pythonModule": f"{SDIST_MODULE}.start"}
         return {"pythonPackageSpec": {"executorImageUri": image, **sdist, **common}}
-    image = packaging.planned(plan_input.spec, image)
+    image = images.planned(plan_input.spec, image)
     python = options.python or "python3"
     command = [python, "-I", f"{mounted}/start.py"]
     if package == "sdist":
@@ -161,26 +158,28 @@ def _hardware_arguments(pool: Pool, plan_input: PlanInput, options: VertexOption
 
 
 def _secrets(plan_input: PlanInput) -> list[dict[str, str]]:
+    references = {name: plan_input.spec.secret.get(name) for name in plan_input.launch.secret_names}
     variables = [
-        {"name": name, "value": _version(name, value) if name.startswith(SECRET_REFERENCE) else value}
-        for name, value in starting.secret_variables(plan_input).items()
+        {"name": SECRET_REFERENCE + name, "value": _secret_version(name, reference)}
+        for name, reference in references.items()
+        if reference
     ]
     if len(variables) > _MOST_VARIABLES:
         raise Refused(f"A Vertex job can have {_MOST_VARIABLES} secrets. Put several into one.")
     return variables
 
 
-def _version(variable: str, reference: str) -> str:
+def _secret_version(name: str, reference: str) -> str:
     if found := _SECRET.fullmatch(reference):
         return f"{found[1] or 'projects/-'}/secrets/{found[2]}/versions/{found[3] or 'latest'}"
     raise Refused(
-        f"--secret {variable.removeprefix(SECRET_REFERENCE)}=…: after = comes a secret's name in Secret "
+        f"--secret {name}=…: after = comes a secret's name in Secret "
         "Manager, and not its value. Write NAME, NAME:VERSION or projects/P/secrets/NAME."
     )
 
 
 def _scheduling(plan_input: PlanInput, options: VertexOptions) -> dict[str, Any]:
-    timeout = math.ceil(plan_input.launch.timeout or 0) + starting.TIMEOUT_MARGIN
+    timeout = time_limit(plan_input)
     # This covers only Vertex's internal errors. It still restarts a job that lacks or loses machines.
     scheduling: dict[str, Any] = {"timeout": f"{timeout}s", "disableRetries": True}
     if options.flex_start:
@@ -196,4 +195,5 @@ def _scheduling(plan_input: PlanInput, options: VertexOptions) -> dict[str, Any]
 
 
 def _literal(text: str) -> str:
+    """Escapes $(NAME), which Vertex would replace with a variable's value."""
     return text.replace("$(", "$$(")

@@ -1,4 +1,4 @@
-"""What Vertex would refuse, said at once; and what it would take, although it may not do what was meant."""
+"""Refuses at once what Vertex would refuse later, and warns of what it would accept but do badly."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ... import storage
+from ...errors import Refused
 from ...spec import JobSpec, Pool
 from ...spec.values import suggest
 from ..base import PlanInput
 from ..batch import images
+from ..batch.planning import GIB, fill_each, warn_of_mixed_gpus
 from . import containers, machines, tpus
 from .options import SDK, VertexOptions
 from .request import LONGEST_FLEX, image_of
@@ -19,7 +21,15 @@ _FLEX_GPUS = ("L4", "A100", "H100", "H200", "B200")
 _SMALLEST_DISK, _LARGEST_DISK = 100, 64_000
 
 
-def problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
+def fill_in(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> tuple[Pool, ...]:
+    filled, problems = fill_each(
+        spec, pools, lambda pool: (tpus if tpus.is_tpu(pool) else machines).fill_in(pool), "Vertex"
+    )
+    Refused.raise_for([*problems, *_problems(spec, pools if problems else filled, options)])
+    return tuple(filled)
+
+
+def _problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
     yield from _staging(spec)
     yield from _packaging(spec, pools)
     yield from _scheduling(spec, pools, options)
@@ -28,7 +38,7 @@ def problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> It
     for pool in pools:
         if pool.role == "reduction-server" and pool.accelerator:
             yield "--pool reduction-server: reducers take no accelerator. Leave it out."
-        if pool.disk and not _SMALLEST_DISK <= pool.disk / machines.GIB <= _LARGEST_DISK:
+        if pool.disk and not _SMALLEST_DISK <= pool.disk / GIB <= _LARGEST_DISK:
             yield f"--disk: a boot disk has from {_SMALLEST_DISK}G to {_LARGEST_DISK}G."
     if {"parameter-server", "reduction-server"} <= {pool.role for pool in pools}:
         yield "Parameter servers and Reduction Server share one place in a Vertex job. Choose one."
@@ -107,8 +117,7 @@ def warnings(plan_input: PlanInput, options: VertexOptions) -> Iterator[str]:
     if "GB200" in accelerators:
         yield "Vertex gives GB200 only from a reservation, which no flag names, so it may refuse the job."
     trainers = [pool for pool in pools if pool.role in ("primary", "worker")]
-    if framework == "torch" and len({bool(pool.accelerator) for pool in trainers}) > 1:
-        yield "Only some ranks have a GPU. All ranks train, at the slowest's pace, and NCCL can't join them."
+    yield from warn_of_mixed_gpus(framework, trainers)
     for reducers in (pool for pool in pools if pool.role == "reduction-server"):
         yield from _reduction(reducers, trainers, framework)
 

@@ -1,4 +1,4 @@
-"""TPU slices. Vertex takes one as a single replica, however many hosts it spans."""
+"""Lists TPU slices, and chooses one for a pool. Vertex takes a slice of any size as a single replica."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SLICES = {
     "tpu7x-standard-4t": ("TPU-7X", _CUBES),
 }
 _WITHOUT_TENSORFLOW = ("TPU-V6E", "TPU-7X")
-_SAME = {"TPU": "TPU-V5E", "TPU-V5LITE": "TPU-V5E", "TPU-V7X": "TPU-7X", "TPU-V7": "TPU-7X"}
+_ALIASES = {"TPU": "TPU-V5E", "TPU-V5LITE": "TPU-V5E", "TPU-V7X": "TPU-7X", "TPU-V7": "TPU-7X"}
 
 
 def is_tpu(pool: Pool) -> bool:
@@ -36,7 +36,7 @@ def is_known(machine: str) -> bool:
     return machine in _SLICES or machine == OLDER_MACHINE
 
 
-def offers() -> Iterator[MachineType]:
+def catalogue() -> Iterator[MachineType]:
     for generation in ("TPU-V2", "TPU-V3"):
         yield from (MachineType(OLDER_MACHINE, Accelerator(generation, cores)) for cores in (8, 32, 64, 128))
     for machine, (generation, topologies) in _SLICES.items():
@@ -44,11 +44,11 @@ def offers() -> Iterator[MachineType]:
 
 
 def fill_in(pool: Pool) -> Pool:
-    """The pool with its machine, accelerator and topology all named."""
+    """Returns the pool with its machine, accelerator and topology all named. Raises `ValueError`."""
     asked = pool.accelerator
-    generation = asked and _SAME.get(asked.type, asked.type)
+    generation = asked and _ALIASES.get(asked.type, asked.type)
     if generation in ("TPU-V2", "TPU-V3") or pool.machine == OLDER_MACHINE:
-        return _older(pool)
+        return _fill_in_v2_or_v3(pool)
     if pool.machine and pool.machine not in _SLICES and re.match(r"ct\d|tpu\d", pool.machine):
         return pool
     slices = [
@@ -108,7 +108,7 @@ def problems(pool: Pool, framework: str) -> Iterator[str]:
         )
 
 
-def _older(pool: Pool) -> Pool:
+def _fill_in_v2_or_v3(pool: Pool) -> Pool:
     asked = pool.accelerator
     if not asked or asked.type not in ("TPU-V2", "TPU-V3") or pool.machine not in (None, OLDER_MACHINE):
         raise ValueError(f"{OLDER_MACHINE} goes with tpu-v2 or tpu-v3, and they with no other machine.")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_dtrain.backends.azure import AzureBackend, errors, start
+from jupyter_dtrain.backends.azure import AzureBackend, bootstrap, errors
 from jupyter_dtrain.backends.azure.identities import serverless_identity
 from jupyter_dtrain.backends.azure.options import AzureOptions, Scope
 from jupyter_dtrain.errors import Refused
@@ -187,11 +187,12 @@ def test_nodes_with_infiniband_install_its_library_or_say_that_they_use_tcp(proj
         write("bin/apt-get", f'#!/bin/sh\necho "$@" >&2; exit {apt_status}\n').chmod(0o755)
         options = {"env": {"PATH": str(project / "bin")}, "stderr": subprocess.STDOUT, "text": True}
         return "".join(
-            subprocess.check_output(each, shell=True, **options) for each in start._infiniband_setup()
+            subprocess.check_output(each, shell=True, **options)
+            for each in bootstrap.AzureBootstrap().setup_commands()
         )
 
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(start, "_INFINIBAND", "devices")
+    monkeypatch.setattr(bootstrap, "_INFINIBAND", "devices")
     monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
     assert printed(0) == ""
     os.mkdir("devices")
@@ -202,9 +203,10 @@ def test_nodes_with_infiniband_install_its_library_or_say_that_they_use_tcp(proj
 
 
 def test_a_node_finds_data_in_the_mount_of_its_own_store():
-    stores = {"/az/sets@acct": "/mnt/0", "/az/sets@acct2": "/mnt/1"}
+    node = bootstrap.AzureBootstrap()
+    node.args.store = [("/az/sets@acct", "/mnt/0"), ("/az/sets@acct2", "/mnt/1")]
     origins = ["/az/sets@acct2/a b/c", "/az/sets@acct", "s3://sets/a"]
-    assert [start._mounted(origin, stores) for origin in origins] == ["/mnt/1/a b/c", "/mnt/0", "s3://sets/a"]
+    assert [node.mounted(origin) for origin in origins] == ["/mnt/1/a b/c", "/mnt/0", "s3://sets/a"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the clouds share, with no platform: secrets in staging, checks of data, and the arrival of files."""
+"""Tests the parts of a batch backend that need no platform: secrets, data checks and arriving files."""
 
 import json
 import os
@@ -9,12 +9,11 @@ import sys
 import pytest
 
 from jupyter_dtrain.backends import AttemptPaths
-from jupyter_dtrain.backends.azure import start
 from jupyter_dtrain.backends.batch import arrival
+from jupyter_dtrain.backends.batch.bootstrap import Bootstrap, fault_in
 from jupyter_dtrain.backends.batch.data_checks import check_data
 from jupyter_dtrain.backends.batch.encryption import decrypt, encrypt, new_key
 from jupyter_dtrain.backends.batch.secrets import stage_secrets
-from jupyter_dtrain.backends.batch.starting import fault_in, script_of
 from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.runtime.output.uploader import OutputUploader
@@ -68,7 +67,7 @@ class MountedJob:
     def __init__(self, root):
         self.root, self.job, self.secrets, self.key = root, root / "jobs/a", root / "secrets/a", new_key()
         write(root / "uses/a", json.dumps({"blobs": {}, "data": {}}))
-        write(root / "start.py", script_of(start).decode())
+        write(root / "start.py", Bootstrap().as_script().decode())
         write(self.secrets, "").write_bytes(encrypt({"HUB": "swordfish"}, self.key))
 
     def run(self, agent="print(os.environ['HUB'])", retries=0, data=()):

@@ -14,6 +14,7 @@ from jupyter_dtrain.backends.oci import OciBackend, OciOptions
 from jupyter_dtrain.backends.oci.request import DEFAULT_CONDA
 from jupyter_dtrain.spec import Pool
 from jupyter_dtrain.views.cli import main
+from tests.backends.batch.attempts import context_in
 from tests.support.jobs import write
 from tests.support.plans import assert_golden, request_in
 
@@ -165,44 +166,47 @@ def test_an_unknown_shape_is_left_to_oci_with_a_hint(dry_run):
 
 
 def test_all_that_the_panel_offers_is_taken():
-    from jupyter_dtrain.backends.oci import shapes
+    from jupyter_dtrain.backends.oci import machines
 
     for offer in OciBackend(OciOptions()).catalogue("worker"):
-        assert shapes.fill_in(Pool(machine=offer.machine)).accelerator == offer.accelerator
+        assert machines.fill_in(Pool(machine=offer.machine)).accelerator == offer.accelerator
 
 
-def test_a_slow_search_does_not_use_up_the_wait_for_the_log(monkeypatch):
-    from jupyter_dtrain.backends.oci import service
+def test_a_slow_search_does_not_use_up_the_wait_for_the_log(tmp_path, monkeypatch):
+    from jupyter_dtrain.backends.batch import attempt
+    from jupyter_dtrain.backends.oci import client
 
     def last_log_lines(run):
         clock[0] += 600
         return logs.pop(0)
 
-    clock, logs = [1.0], [[], ["last words"]]
-    monkeypatch.setattr(service, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(service, "Api", lambda *_: SimpleNamespace(last_log_lines=last_log_lines))
-    oracle, run = (
-        service.Service(OciOptions(), None),
-        {"lifecycleState": "FAILED", "logDetails": {"logId": "a"}},
-    )
-    assert oracle._explain(run, "It failed.") == ""
-    assert oracle._explain(run, "It failed.").endswith("last words")
+    clock, logs = [1.0], [[], ["the last line"]]
+    run = {"id": "run", "lifecycleState": "FAILED", "logDetails": {"logId": "a"}}
+    monkeypatch.setattr(attempt, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(client, "Api", lambda *_: SimpleNamespace(last_log_lines=last_log_lines))
+    oracle = client.OciClient(OciOptions(), None)
+    monkeypatch.setattr(oracle, "get", lambda *_: client._describe(run))
+    job = attempt.BatchAttempt(oracle, context_in(tmp_path, run="run"))
+    assert job.status().error == ""
+    assert job.status().error.endswith("the last line")
 
 
 def test_another_machines_job_cannot_choose_the_store(monkeypatch):
-    from jupyter_dtrain.backends.oci import service
+    from jupyter_dtrain.backends.batch import discovery
+    from jupyter_dtrain.backends.oci import client
 
     def run(job_id, staging):
         tags = {"dtrain-id": job_id, "dtrain-staging": staging}
         return {"id": "run", "jobId": "job", "compartmentId": "ours", "freeformTags": tags}
 
-    def staged_record(staging, job_id, *known):
-        opened.append(staging)
-        return {"id": job_id, "request": {"_staging": "s3://theirs"}}
+    def staged_record(job, backend):
+        opened.append(job.staging)
+        return {"id": job.attempt_id, "request": {"_staging": "s3://theirs"}}
 
-    opened, runs = [], [run("a", "s3://theirs"), run("b", "oci://runs@acme")]
-    monkeypatch.setattr(service, "staged_record", staged_record)
-    monkeypatch.setattr(service, "Api", lambda *_: SimpleNamespace(listed=lambda *_, **order: runs))
-    (found,) = service.Service(OciOptions(compartment="ours"), None).discover(None)
-    assert opened == ["oci://runs@acme"]
+    opened, listed, runs = [], [], [run("a", "s3://theirs"), run("b", "oci://runs@acme")]
+    monkeypatch.setattr(discovery, "_staged_record", staged_record)
+    monkeypatch.setattr(discovery.Staging, "jobs_with_secrets", lambda root: listed.append(root) or set())
+    monkeypatch.setattr(client, "Api", lambda *_: SimpleNamespace(listed=lambda *_, **order: runs))
+    (found,) = OciBackend(OciOptions(compartment="ours")).discover(None)
+    assert opened == listed == ["oci://runs@acme"]
     assert found["record"]["request"]["_staging"] == "oci://runs@acme"

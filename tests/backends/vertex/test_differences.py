@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,13 +11,17 @@ import pytest
 from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError, RefreshError
 
-from jupyter_dtrain.backends import AttemptPaths
+from jupyter_dtrain.backends.batch import attempt
 from jupyter_dtrain.backends.batch.bootstrap import make_shared_folder
+from jupyter_dtrain.backends.batch.client import ApiError, Submission
+from jupyter_dtrain.backends.batch.create_once import JobCreator
 from jupyter_dtrain.backends.staging import Staging
-from jupyter_dtrain.backends.vertex import VertexBackend, api, errors, start, tracker
+from jupyter_dtrain.backends.vertex import VertexBackend, api, bootstrap, errors
+from jupyter_dtrain.backends.vertex.client import VertexClient
 from jupyter_dtrain.backends.vertex.options import VertexOptions
 from jupyter_dtrain.errors import DTrainError, Refused
 from jupyter_dtrain.runtime.protocol.events import segment_path
+from tests.backends.batch.attempts import context_in
 
 
 class Login(Credentials):
@@ -45,6 +50,12 @@ def signed_in(google, monkeypatch):
     return api.Api(None, google.region, google.endpoint, None), logins
 
 
+def client_with(stand_in_api):
+    client = VertexClient(VertexOptions(project="mine"), None)
+    client.api = stand_in_api
+    return client
+
+
 def test_logging_in_again_reaches_a_follower_that_is_running(signed_in):
     client, logins = signed_in
     for works in (False, True):
@@ -58,34 +69,31 @@ def test_logging_in_again_reaches_a_follower_that_is_running(signed_in):
 def test_a_create_that_is_slow_to_fail_is_still_looked_for(signed_in, tmp_path, monkeypatch, code):
     client, logins = signed_in
     logins.append(True)
-    now = tracker.time.time
+    now = time.time
 
     def create_job(job):
-        monkeypatch.setattr(tracker.time, "time", lambda: now() + 600)
-        raise api.ApiError(code, "cut off")
+        monkeypatch.setattr(time, "time", lambda: now() + 600)
+        raise ApiError("cut off", code)
 
     monkeypatch.setattr(client, "create_job", create_job)
-    job = tracker.Tracker(client, AttemptPaths("k3v9xq2m", *[tmp_path] * 5), poll=5)
-    with pytest.raises(api.ApiError):
-        job.create({})
+    job = JobCreator(
+        client_with(client), context_in(tmp_path, {"customJob": {"jobSpec": {"workerPoolSpecs": []}}})
+    )
+    with pytest.raises(ApiError):
+        job.create(Submission({}))
     with pytest.raises(DTrainError, match="Looking for the job"):
         job.find()
 
 
 def test_a_slow_turn_does_not_use_up_the_wait_for_a_failures_reason(tmp_path, monkeypatch):
     clock, failed = [1.0], {"name": "locations/here/customJobs/1", "state": "JOB_STATE_FAILED"}
-    monkeypatch.setattr(tracker, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(attempt, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     client = SimpleNamespace(
         project="mine", region="here", get_job=lambda _: failed, last_log_lines=lambda _: []
     )
-    job = tracker.Tracker(client, AttemptPaths("k3v9xq2m", *[tmp_path] * 5), poll=5)
-    job.memo.remember(name=failed["name"])
-    over = []
-    for _ in range(3):
-        found = job.find()
-        clock[0] += 600
-        over.append(job.status(found, agents_spoke=False, agents_explained=False).finished)
-    assert over == [False, False, True]
+    job = attempt.BatchAttempt(client_with(client), context_in(tmp_path, name=failed["name"]))
+    monkeypatch.setattr(Staging, "fetch_events", lambda *_: clock.append(clock.pop() + 600))
+    assert [job.status().finished for _ in range(3)] == [False, False, True]
 
 
 def test_a_piece_of_the_log_that_shows_early_is_fetched_once_it_is_whole(vertex, tmp_path):
@@ -126,9 +134,8 @@ def test_a_bucket_that_could_not_be_looked_at_is_explained_when_vertex_refuses_i
     pools = [pool | {"containerSpec": {"imageUri": "python:3.11"}}]
     spec = {"workerPoolSpecs": pools, "baseOutputDirectory": {"outputUriPrefix": "gs://far-away/out"}}
     with pytest.raises(Refused, match=r"buckets create gs://.* --location us-central1"):
-        tracker.Tracker(client, AttemptPaths("k3v9xq2m", *[tmp_path] * 5), poll=5).create(
-            {"displayName": "a", "jobSpec": spec}
-        )
+        context = context_in(tmp_path, {"customJob": {"displayName": "a", "jobSpec": spec}})
+        client_with(client).create(context, Submission({}))
 
 
 def test_a_project_without_billing_is_not_told_to_get_a_role():
@@ -139,18 +146,18 @@ def test_a_project_without_billing_is_not_told_to_get_a_role():
 @pytest.mark.parametrize(
     "pools", [[f"workerpool{place}" for place in range(4)], ["chief", "worker", "ps", "evaluator"]]
 )
-def test_a_node_finds_its_place_under_either_naming(monkeypatch, pools):
+def test_a_node_finds_its_index_under_either_naming(monkeypatch, pools):
     nodes = [{"role": role} for role in ("primary", "worker", "worker", "parameter-server", "evaluator")]
     for node, (pool, index) in enumerate([(0, 0), (1, 0), (1, 1), (2, 0), (3, 0)]):
         spec = {"cluster": {pools[0]: ["first:2222"]}, "task": {"type": pools[pool], "index": index}}
         monkeypatch.setenv("CLUSTER_SPEC", json.dumps(spec))
-        assert start._place(nodes) == (node, "first:2222")
+        assert bootstrap._locate_in_pools(nodes) == (node, "first:2222")
 
 
 def test_a_node_outwaits_a_mount_that_remembers_a_folder_as_missing(tmp_path, monkeypatch):
     answers = [False, False, True]
     with monkeypatch.context() as mount:
-        mount.setattr(start.time, "sleep", lambda seconds: None)
+        mount.setattr(time, "sleep", lambda seconds: None)
         mount.setattr(os.path, "isdir", lambda path: answers.pop(0))
         make_shared_folder(str(tmp_path))
     assert answers == []

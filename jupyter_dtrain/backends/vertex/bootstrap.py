@@ -1,4 +1,4 @@
-"""What a Vertex replica runs, as one file with `mounted.node`: standard library only, Python 3.9 and up."""
+"""Adds what only Vertex's nodes need to the bootstrap. It runs there: standard library only, Python 3.9."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.error
@@ -18,14 +17,16 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from ..batch.bootstrap import FAULT, make_shared_folder, run_node, variables
+from ..batch.bootstrap import Bootstrap, NodeFault, make_shared_folder
+
+MOUNT = "/gcs/"
+SECRET_REFERENCE = "DTRAIN_REFERENCE_OF_"  # the prefix of variables that name a secret in Secret Manager
 
 _OUTPUT_FOLDERS = ("AIP_MODEL_DIR", "AIP_CHECKPOINT_DIR", "AIP_TENSORBOARD_LOG_DIR")
-MOUNT = "/gcs/"
 _LIBTPU = "/lib/libtpu.so"  # TensorFlow looks nowhere else
 _LIBTPU_SOURCE = "https://storage.googleapis.com/cloud-tpu-tpuvm-artifacts/libtpu/1.9.0/libtpu.so"
 _PLUGIN = "google-reduction-server"
-# TLS vouches for it. Its signing key would come from the same host, and so prove no more.
+# TLS authenticates the source. Its signing key would come from the same host, and so prove no more.
 _PLUGIN_SOURCE = "deb [trusted=yes] https://packages.cloud.google.com/apt google-fast-socket main\n"
 _DRIVERS = "/usr/local/nvidia"
 _TPU_PORT = 2222
@@ -37,38 +38,45 @@ _POOLS = {  # as documented, and by TensorFlow's names, which Google's own SDK a
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--job", type=Path, required=True, help="the job's folder in the mounted bucket")
-    parser.add_argument("--mount", required=True, help="where buckets are mounted")
-    parser.add_argument("--every", required=True, help="seconds between two writes of events")
-    parser.add_argument("--bundle", type=Path, help="where the image has the bundle")
-    parser.add_argument("--tpu", action="store_true")
-    parser.add_argument("--libtpu", action="store_true", help="fetch the one for TensorFlow 2.15")
-    parser.add_argument("--pjrt", action="store_true", help="have TensorFlow load that as a plug-in")
-    parser.add_argument("--reduction-server", action="store_true", help="install its plug-in for NCCL")
-    parser.add_argument("--nccl-script", type=Path, help="sets NCCL's variables for RDMA")
-    parser.add_argument("--secret-manager", default="https://secretmanager.googleapis.com")
-    given = parser.parse_args()
-    return run_node(
-        given.job,
-        given.every,
-        _place_in_slice if given.tpu else _place,
-        lambda origin: _mounted(origin, given.mount),
-        lambda: _environment(given),
-        given.bundle,
-    )
+class VertexBootstrap(Bootstrap):
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--mount", required=True, help="where buckets are mounted")
+        parser.add_argument("--tpu", action="store_true")
+        parser.add_argument("--libtpu", action="store_true", help="fetch the one for TensorFlow 2.15")
+        parser.add_argument("--pjrt", action="store_true", help="have TensorFlow load that as a plug-in")
+        parser.add_argument("--reduction-server", action="store_true", help="install its plug-in for NCCL")
+        parser.add_argument("--nccl-script", type=Path, help="sets NCCL's variables for RDMA")
+        parser.add_argument("--secret-manager", default="https://secretmanager.googleapis.com")
+
+    def locate(self, nodes: list[dict[str, Any]]) -> tuple[int, str]:
+        return _locate_in_slice() if self.args.tpu else _locate_in_pools(nodes)
+
+    def mounted(self, origin: str) -> str:
+        return re.sub(f"^(gs://|{MOUNT})", lambda _: os.path.join(self.args.mount, ""), origin)
+
+    def environment(self) -> dict[str, str]:
+        _prepare_hardware(self.args)  # first, since it sets variables
+        env = super().environment()
+        for name in [name for name in env if name.startswith(SECRET_REFERENCE)]:
+            env[name.removeprefix(SECRET_REFERENCE)] = _read_secret(self.args.secret_manager, env.pop(name))
+        for name in env.keys() & _OUTPUT_FOLDERS:  # torch.save does not understand gs://
+            env[name] = self.mounted(env[name])
+            make_shared_folder(env[name])
+        if os.path.isdir(_DRIVERS):  # an image that was not made for GPUs does not look there
+            for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")):
+                env[name] = os.pathsep.join(filter(None, [env.get(name), f"{_DRIVERS}/{folder}"]))
+        return env
 
 
-def _prepare_hardware(given: argparse.Namespace) -> None:
-    if given.libtpu:
+def _prepare_hardware(args: argparse.Namespace) -> None:
+    if args.libtpu:
         _fetch_libtpu()
-    if given.pjrt:
+    if args.pjrt:
         os.environ.update(NEXT_PLUGGABLE_DEVICE_USE_C_API="true", TF_PLUGGABLE_DEVICE_LIBRARY_PATH=_LIBTPU)
-    if given.reduction_server:
+    if args.reduction_server:
         _install_plugin()
-    if given.nccl_script and given.nccl_script.exists():
-        _source_nccl_script(given.nccl_script)
+    if args.nccl_script and args.nccl_script.exists():
+        _source_nccl_script(args.nccl_script)
 
 
 def _fetch_libtpu() -> None:
@@ -76,14 +84,14 @@ def _fetch_libtpu() -> None:
         with urllib.request.urlopen(_LIBTPU_SOURCE, timeout=60) as reply, open(_LIBTPU, "wb") as file:
             shutil.copyfileobj(reply, file)
     except OSError as error:
-        sys.exit(
-            f"{FAULT}TensorFlow's libtpu could not be fetched: {error}. "
+        raise NodeFault(
+            f"TensorFlow's libtpu could not be fetched: {error}. "
             "Give an --image that has TensorFlow's build for TPUs, and its libtpu."
-        )
+        ) from None
 
 
 def _install_plugin() -> None:
-    """Installs what makes NCCL use the reducers, which would otherwise be billed and stay idle."""
+    """Installs the plug-in that makes NCCL use the reducers, which would otherwise be billed and idle."""
     if shutil.which("dpkg-query"):
         status = subprocess.run(["dpkg-query", "-W", "-f=${Status}", _PLUGIN], capture_output=True).stdout
         if status.endswith(b" installed"):
@@ -104,19 +112,19 @@ def _install_plugin() -> None:
         except OSError as error:
             failure = error.strerror
     if failure:
-        sys.exit(
-            f"{FAULT}{_PLUGIN} could not be installed (apt-get: {failure}). That takes root and a way to "
+        raise NodeFault(
+            f"{_PLUGIN} could not be installed (apt-get: {failure}). That takes root and a way to "
             "Google's apt repository. Give an --image that has the package, or leave out the reducers."
         )
 
 
 def _source_nccl_script(script: Path) -> None:
-    """Takes its variables into this process's, where --env still outranks them."""
+    """Copies the script's variables into this process's environment. --env still overrides them."""
     done = subprocess.run(
         [shutil.which("bash") or "sh", "-c", '. "$0" >&2; env -0', script], stdout=subprocess.PIPE
     )
     if done.returncode:
-        sys.exit(f"{FAULT}{script} failed with code {done.returncode}. Vertex's console has what it printed.")
+        raise NodeFault(f"{script} failed with code {done.returncode}. Vertex's console has what it printed.")
     for line in filter(None, done.stdout.split(b"\0")):
         name, _, value = line.partition(b"=")
         os.environb[name] = value
@@ -124,36 +132,20 @@ def _source_nccl_script(script: Path) -> None:
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
 
 
-def _place(nodes: list[dict[str, Any]]) -> tuple[int, str]:
-    """Nodes are numbered through the pools in order. Reducers are in the third, but are not nodes of ours."""
+def _locate_in_pools(nodes: list[dict[str, Any]]) -> tuple[int, str]:
+    """Numbers the nodes through the pools in order. Reducers are in the third pool, but run no agent."""
     spec = json.loads(os.environ.get("CLUSTER_SPEC") or "{}")
     first = [spec["task"]["type"] in _POOLS[node["role"]] for node in nodes].index(True)
     primary = next(name for name in _POOLS["primary"] if name in spec["cluster"])
     return first + spec["task"]["index"], spec["cluster"][primary][0]
 
 
-def _place_in_slice(nodes: list[dict[str, Any]]) -> tuple[int, str]:
+def _locate_in_slice() -> tuple[int, str]:
     number = os.environ.get("TPU_WORKER_ID") or _metadata("instance/attributes/agent-worker-number")
     names = os.environ.get("TPU_WORKER_HOSTNAMES") or _metadata(
         "instance/attributes/worker-network-endpoints"
     )
     return int(number), f"{names.split(',')[0].rpartition(':')[2]}:{_TPU_PORT}"
-
-
-def _mounted(place: str, mount: str) -> str:
-    return re.sub(f"^(gs://|{MOUNT})", lambda _: os.path.join(mount, ""), place)
-
-
-def _environment(given: argparse.Namespace) -> dict[str, str]:
-    _prepare_hardware(given)
-    env = variables(lambda version: _read_secret(given.secret_manager, version))
-    for name in env.keys() & _OUTPUT_FOLDERS:  # torch.save does not understand gs://
-        env[name] = _mounted(env[name], given.mount)
-        make_shared_folder(env[name])
-    if os.path.isdir(_DRIVERS):  # an image that was not made for GPUs does not look there
-        for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")):
-            env[name] = os.pathsep.join(filter(None, [env.get(name), f"{_DRIVERS}/{folder}"]))
-    return env
 
 
 def _read_secret(service: str, version: str) -> str:
@@ -162,10 +154,10 @@ def _read_secret(service: str, version: str) -> str:
         token = json.loads(_metadata("instance/service-accounts/default/token"))["access_token"]
         reply = _get(f"{service}/v1/{version}:access", {"Authorization": f"Bearer {token}"})
     except OSError as error:
-        sys.exit(
-            f"{FAULT}the secret {version} could not be read: {error}. Check its name, and that the job's "
+        raise NodeFault(
+            f"the secret {version} could not be read: {error}. Check its name, and that the job's "
             "--service-account has roles/secretmanager.secretAccessor."
-        )
+        ) from None
     return os.fsdecode(base64.b64decode(json.loads(reply)["payload"]["data"]))
 
 
@@ -186,7 +178,3 @@ def _get(url: str, headers: dict[str, str], tries: int = 5) -> str:
             raise
     time.sleep(2)
     return _get(url, headers, tries - 1)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

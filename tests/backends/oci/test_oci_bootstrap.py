@@ -1,4 +1,4 @@
-"""The one file that a node runs, when it can't start its agent."""
+"""Tests the script that an OCI node runs, when it can't start its agent."""
 
 import json
 import os
@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from jupyter_dtrain.backends.batch.starting import fault_in, script_of
-from jupyter_dtrain.backends.oci import start
+from jupyter_dtrain.backends.batch.bootstrap import FAULT_FILE, fault_in
+from jupyter_dtrain.backends.oci.client import OciClient
 
 
 @pytest.mark.parametrize(
@@ -19,8 +19,8 @@ from jupyter_dtrain.backends.oci import start
         ("", ["--python", sys.executable], "OCI gave a node the rank none"),
     ],
 )
-def test_it_leaves_its_last_words_in_staging(tmp_path, rank, more, said):
-    (tmp_path / "start.py").write_bytes(script_of(start))
+def test_it_leaves_the_reason_in_staging(tmp_path, rank, more, said):
+    (tmp_path / "start.py").write_bytes(OciClient.bootstrap.as_script())
     (tmp_path / "launch.json").write_text(json.dumps({"nodes": [{}] * 3}))
     words = ["--job", tmp_path, "--every", "1", "--sync-every", "1", "--ranks", "1", "2", *more]
     done = subprocess.run(
@@ -30,5 +30,5 @@ def test_it_leaves_its_last_words_in_staging(tmp_path, rank, more, said):
         text=True,
     )
     assert done.returncode == 1
-    assert fault_in([(tmp_path / start.LAST_WORDS).read_text()]).startswith(said)
+    assert fault_in([(tmp_path / FAULT_FILE).read_text()]).startswith(said)
     assert fault_in([done.stderr]).startswith(said)

@@ -1,0 +1,171 @@
+"""Defines `BatchClient`, the calls that a backend makes to its platform, and the data that they exchange."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ...errors import DTrainError
+from ...runtime.system.files import write_atomically
+from ...snapshot import State
+from ..base import AttemptPaths, Request
+from .bootstrap import Bootstrap
+
+
+class ApiError(DTrainError):
+    """Raised when a call to a platform fails. `status` is the HTTP status, or None if no reply came."""
+
+    def __init__(self, message: str, status: int | None = None, code: str = "") -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+    @property
+    def declined(self) -> bool:
+        """Tells whether the call certainly had no effect. 408 and 499 mean that it was cut off."""
+        return self.status is not None and self.status < 499 and self.status != 408
+
+    @property
+    def permanent(self) -> bool:
+        """Tells whether making the call again can't help."""
+        return self.declined and self.status != 429
+
+
+class AttemptNotes:
+    """Keeps facts about an attempt in a JSON file, so that they outlive a follower that is killed."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._facts: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._facts.get(name, default)
+
+    def remember(self, **facts: Any) -> None:
+        self._facts |= facts
+        self._file.parent.mkdir(exist_ok=True)
+        write_atomically(self._file, json.dumps(self._facts))
+
+
+@dataclass(frozen=True)
+class AttemptContext:
+    """Holds what a client is told about the attempt that a call concerns."""
+
+    paths: AttemptPaths
+    request: Request
+    notes: AttemptNotes  # the keys "creates", "fault" and `BatchClient.name_note` are taken
+    poll_seconds: float = 5
+
+    @property
+    def id(self) -> str:
+        return self.paths.id
+
+
+@dataclass(frozen=True)
+class Submission:
+    """Holds what a job needs beyond its planned request, and is known only once it is staged."""
+
+    variables: Mapping[str, str]  # for each node's environment; they hold the key to the job's secrets
+    images: Mapping[str, str] = field(default_factory=dict)  # each pinned image, by its name in the request
+    start_script: bytes = b""  # the staged `start.py`, for a platform that takes it some other way
+    small_files: Sequence[tuple[str, Path]] = ()  # the bundle without its large files, likewise
+
+
+@dataclass(frozen=True)
+class PlatformJob:
+    """Describes a job as its platform reports it."""
+
+    name: str  # the platform's own id
+    state: State
+    activity: str = ""  # what it waits for, such as "queued"; shown until an agent is heard
+    needs_attention: bool = False  # so the activity is shown after that too
+    stopping: bool = False  # the platform is cancelling it, or has done so
+    deleted: bool = False
+    link: str = ""
+    details: Mapping[str, str] = field(default_factory=dict)
+    created_at: float | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    time_limit: float | None = None  # seconds, where the platform reports a timeout as a cancel
+    raw: Any = None  # the platform's reply, for the client's own use
+
+    # `list_jobs` must give these, and a job that lacks the first two is not listed.
+    attempt_id: str = ""
+    staging: str = ""  # others may have written it, so the client accepts only its platform's own stores
+    display_name: str = ""
+    notes: Mapping[str, Any] = field(default_factory=dict)  # what `prepare` noted where it was submitted
+
+
+class BatchClient(ABC):
+    """Makes the calls to one platform. It runs in the follower or a short-lived process, never in the kernel.
+
+    A `Refused` from `check_access`, `prepare` or `create` fails the job. After any other error the call is
+    made again.
+    """
+
+    platform: ClassVar[str]  # its name in messages
+    bootstrap: ClassVar[Bootstrap]  # how a node learns its index and the leader's address
+    ignores_repeats: ClassVar[bool] = False  # a second `create` of one attempt can't make a second job
+    has_startup_log: ClassVar[bool] = False  # it ends a job whose node can't start, and keeps what that said
+    keeps_unused_uploads: ClassVar[bool] = False  # of a job that never ran, for the next submit to find
+    name_note: ClassVar[str] = "name"  # the key of the job's name in an attempt's notes
+
+    @abstractmethod
+    def create(self, attempt: AttemptContext, submission: Submission) -> str:
+        """Creates the job so that `find` can find it by `attempt.id`. Returns the platform's name for it."""
+
+    @abstractmethod
+    def find(self, attempt: AttemptContext) -> Sequence[PlatformJob]:
+        """Returns the jobs that were created for the attempt. A new one may be missing for 24 polls."""
+
+    @abstractmethod
+    def cancel(self, name: str) -> None:
+        """Ends the job's nodes. It is no error if they have ended already."""
+
+    @abstractmethod
+    def delete(self, attempt: AttemptContext, names: Sequence[str]) -> None:
+        """Removes those jobs, and whatever `prepare` made. It is no error if they are gone already."""
+
+    def list_jobs(self, attempt_id: str | None) -> Sequence[PlatformJob]:
+        """Returns the job with that id if there is one, and otherwise the recent jobs of all machines."""
+        return ()
+
+    # The rest have defaults that suit a simple platform.
+
+    def get(self, attempt: AttemptContext, name: str) -> PlatformJob:
+        """Returns the job of that name. Raises an `ApiError` with the status 404 if there is none."""
+        for job in self.find(attempt):
+            if job.name == name:
+                return job
+        raise ApiError(f"{self.platform} does not show the job {name}", 404)
+
+    def check_access(self, attempt: AttemptContext) -> None:  # noqa: B027
+        """Raises `Refused` for what would fail later, such as missing credentials, before a long upload."""
+
+    def prepare(self, attempt: AttemptContext, submission: Submission) -> None:  # noqa: B027
+        """Takes the steps before `create` that start no machine. It must be safe to repeat."""
+
+    def explain_failure(self, attempt: AttemptContext, job: PlatformJob, may_wait: bool) -> str:
+        """Returns why a job failed, with advice after the first line. With `may_wait`, "" asks for time."""
+        return f"{self.platform} says that the job failed"
+
+    def waiting_reason(self, job: PlatformJob) -> str:
+        """Returns the platform's latest message on why the job waits. Called once a minute at most."""
+        return ""
+
+    def download_outputs(self, attempt: AttemptContext) -> None:  # noqa: B027
+        """Fetches what a finished job wrote to the platform's own output folders."""
+
+    def staging_root(self, attempt: AttemptContext) -> str:
+        return str(attempt.request["_staging"])
+
+    def registry_login(self, host: str) -> tuple[str, str] | None:
+        """Returns a user and a password for an image registry of the platform's own."""
+        return None
+
+    def connection_keys(self) -> Request:
+        """Returns the keys by which `connect` makes this client. They replace a discovered request's own."""
+        return {}
