@@ -7,6 +7,8 @@ from typing import Any
 
 from ..backends import Backend, Status
 from ..errors import Refused
+from ..runtime.frameworks.engines.tls_identity import identity_variables
+from ..runtime.protocol.launch import Launch
 from ..status.attempt_state import AttemptState
 from ..store.attempts import AttemptFolder
 from .state_writer import StateWriter
@@ -51,7 +53,9 @@ class AttemptSender:
             if self._needs_trial and not self._loads():
                 return Status(finished=True)
             self._needs_trial = False
-            self._backend.submit(self._attempt.paths, self._attempt.request, self._secrets, self._progress)
+            paths = self._attempt.paths
+            secrets = {**self._secrets, **identity_variables(Launch.read(paths.launch))}
+            self._backend.submit(paths, self._attempt.request, secrets, self._progress)
         except _Cancelled:
             return Status(finished=True)
         except Refused as error:

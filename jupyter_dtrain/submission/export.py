@@ -18,12 +18,14 @@ from ..backends.base import AttemptPaths, Request
 from ..backends.local import LocalBackend, LocalOptions
 from ..bundle import archives, formats
 from ..bundle.writer import Progress
+from ..capture.files.requirements import add_installed
 from ..errors import Refused
 from ..runtime.protocol.launch import Launch
 from ..runtime.system.files import files_under
 from ..spec import JobSpec, Pool
 from . import data
 from .config import JobConfig
+from .packages import is_locked
 from .plan import Plan
 
 _CONTENTS = ".dtrain-export.json"  # each file's hash, which tells ours from what the user has added or edited
@@ -52,6 +54,7 @@ def for_anywhere(config: JobConfig) -> JobConfig:
 
 def write_runnable(plan: Plan, bundle: Path, blobs: Path, progress: Progress | None) -> tuple[Launch, str]:
     """Writes a bundle that `python` can run, and returns its launch and its digest."""
+    plan = _with_cryptography(plan)
     launch = dataclasses.replace(plan.launch, job_id="export")
     digest = plan.write_bundle(bundle, blobs, progress, portable=True)
     receipt = "\n".join(plan.receipt())
@@ -59,6 +62,17 @@ def write_runnable(plan: Plan, bundle: Path, blobs: Path, progress: Progress | N
         bundle, launch, plan.requirements.listed(), name=plan.name, shape=plan.shape, receipt=receipt
     )
     return launch, digest
+
+
+def _with_cryptography(plan: Plan) -> Plan:
+    """Adds the package that makes a Dask cluster's TLS key on the nodes, since an export holds no secret."""
+    if plan.launch.framework != "dask" or is_locked(plan.requirements):
+        return plan
+    requirements = plan.requirements.copy()
+    add_installed(requirements, {"cryptography"}, pins_only=True)
+    packages = dataclasses.replace(plan.launch.packages, pins=requirements.pins)
+    launch = dataclasses.replace(plan.launch, packages=packages)
+    return dataclasses.replace(plan, requirements=requirements, launch=launch)
 
 
 def base_image(config: JobConfig) -> str:

@@ -140,6 +140,26 @@ def test_only_the_job_is_admitted_and_a_dead_worker_ends_it(project, tmp_path):
     assert not Path(identity).parents[1].exists()
 
 
+def test_nodes_get_their_key_as_a_secret_and_need_no_cryptography(store, tmp_path):
+    (tmp_path / "blocked").mkdir()
+    (tmp_path / "blocked/cryptography.py").write_text("raise ImportError('this node lacks it')")
+    job = submit(
+        """
+        from distributed import Client
+        def variables():
+            return [name for name in os.environ if name.startswith("DTRAIN_DASK")]
+        assert not variables() and not any(Client().run(variables).values())
+        print(open(os.environ["DASK_DISTRIBUTED__COMM__TLS__CA_FILE"]).read().splitlines()[1][::-1])
+        """,
+        nodes=2,
+        procs=1,
+        env={"PYTHONPATH": str(tmp_path / "blocked")},
+    )
+    key = job.wait().logs(0).strip()[::-1].encode()
+    assert len(key) == 64
+    assert [path for path in filter(Path.is_file, store.home.rglob("*")) if key in path.read_bytes()] == []
+
+
 def test_an_exported_script_that_makes_no_client(project):
     write(
         "count.py",
@@ -150,5 +170,7 @@ def test_an_exported_script_that_makes_no_client(project):
         """,
     )
     command("export", "exported", "count.py", "--nodes", "2", "--procs", "1")
+    assert "cryptography==" in Path("exported/requirements.txt").read_text()
+    assert "cryptography" in json.loads(Path("exported/launch.json").read_text())["packages"]["pins"]
     done = subprocess.run([sys.executable, "exported", "--no-install"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "[rank 0] tls://127.0.0.1\n[rank 0] True\n"), done.stderr
