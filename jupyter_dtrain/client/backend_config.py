@@ -53,8 +53,8 @@ def make_backend_config(
     foreign = [key for key in spec.options if key not in given and key not in resolved.ambient_options]
     options = convert_all(own_flags, given, problems)
     options = credentials.set_aside(backend_class, options)
-    at_hand = credentials.at_hand(backend_class, options)
-    chosen = backends.create(backend_class, options, at_hand)
+    secrets = credentials.available(backend_class, options)
+    chosen = backends.create(backend_class, options, secrets)
     return BackendConfig(
         spec, resolved.control, backend_class, chosen, options, tuple(foreign), resolved.warnings
     )

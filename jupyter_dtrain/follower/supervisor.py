@@ -49,7 +49,7 @@ def start_detached(
     from ..capture.env_vars.kernel_process import variables_for_another_process
 
     python = record.python if os.path.exists(record.python) else sys.executable
-    secrets = {**credentials.at_hand(record.backend_class, record.options), **secrets}
+    secrets = {**credentials.available(record.backend_class, record.options), **secrets}
     with open(log, "wb") as output:
         subprocess.run(
             command_for(module, *arguments, python=python, detached=True),
@@ -142,7 +142,7 @@ class FollowerSupervisor:
 
             offered = entries_at(Path(record.origin.folder)) | offered
         here = {name: offered[name] for name in record.secret_names if name in offered}
-        return {**credentials.at_hand(record.backend_class, record.options), **here, **(self._given or {})}
+        return {**credentials.available(record.backend_class, record.options), **here, **(self._given or {})}
 
     def _start(self, lock: Lock) -> None:
         self._last_words = _last_line(self._folder.follower_log) or self._last_words

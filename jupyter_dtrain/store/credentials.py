@@ -19,7 +19,7 @@ def set_aside(backend_class: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in variables}
 
 
-def at_hand(backend_class: str, options: Mapping[str, Any]) -> dict[str, str]:
+def available(backend_class: str, options: Mapping[str, Any]) -> dict[str, str]:
     """By the names of their variables: what was given for this server, else what the environment has."""
     if not backends.is_here(backend_class):
         return {}

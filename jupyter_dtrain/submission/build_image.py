@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
 import os
-import signal
-import subprocess
-import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .. import images
-from ..boot import command_for
+from ..backends.base import ProgressFn
 from ..bundle.writer import Progress
+from ..client.helper_process import HelperProcess, serve
 from ..errors import Refused
 from ..images import ImageError
 from ..runtime.protocol.launch import Launch
@@ -45,56 +40,22 @@ def recipe(config: JobConfig) -> dict[str, str | None]:
     return {"base": base, "repository": repository, "dockerfile": dockerfile}
 
 
-def build(plan: Plan, progress: Progress | None, say: Callable[[str], object]) -> str:
-    """Returns the image, by digest."""
-    command = command_for(__name__)
-    outcome: dict[str, Any] = {"error": "The push ended without a word. Try again.", "permanent": False}
-    # Started first, so that it does its imports while the job is packed.
-    with (
-        plan.store.draft(plan.launch.job_id) as draft,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
-        ) as pusher,
-    ):
-        assert pusher.stdin and pusher.stdout
-        try:
-            write_runnable(plan, draft.paths.bundle, plan.store.blobs, progress)
-            places = [str(draft.paths.bundle), str(plan.store.home / "images")]
-            with pusher.stdin:
-                json.dump([*places, recipe(plan.config)], pusher.stdin)
-            for message in map(json.loads, pusher.stdout):
-                if "say" in message:
-                    say(message["say"])
-                else:
-                    outcome = message
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.killpg(pusher.pid, signal.SIGTERM)
-            raise
-    if "error" in outcome:
-        raise ImageError(outcome["error"], permanent=outcome["permanent"])
-    return str(outcome["image"])
+def build(plan: Plan, progress: Progress | None, show: ProgressFn) -> str:
+    """Builds and pushes the image, and returns its reference by digest."""
+    # The helper starts first, so that it does its imports while the job is packed.
+    with plan.store.draft(plan.launch.job_id) as draft, HelperProcess(__name__) as helper:
+        write_runnable(plan, draft.paths.bundle, plan.store.blobs, progress)
+        arguments = (draft.paths.bundle, plan.store.home / "images", recipe(plan.config))
+        on_crash = "The push broke off: {}. Try again."
+        return str(helper.call(*arguments, on_crash=on_crash, progress=show, error_type=ImageError))
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
-    try:
-        _tell(image=_publish())
-    except ImageError as error:
-        _tell(error=str(error), permanent=error.permanent)
-    except KeyboardInterrupt:
-        pass
-    os._exit(0)  # without waiting for uploads that are still under way
-
-
-def _publish() -> str:
     from ..images import publish
 
-    folder, cache, options = json.load(sys.stdin)
-    bundle = Path(folder)
-    packages = Launch.read(bundle / "launch.json").packages
-    return publish(bundle, packages, cache=Path(cache), progress=lambda text: _tell(say=text), **options)
+    def push(bundle: Path, cache: Path, options: dict[str, Any], show: ProgressFn) -> str:
+        return publish(
+            bundle, Launch.read(bundle / "launch.json").packages, cache=cache, progress=show, **options
+        )
 
-
-def _tell(**message: object) -> None:
-    print(f"{json.dumps(message)}\n", end="", flush=True)  # in one piece, since threads call this
+    serve(push)

@@ -1,6 +1,6 @@
-"""Tells whether a job's --data has changed in its object store since the submit.
+"""Detects whether a job's --data has changed in its object store since the job was submitted.
 
-A helper process does the listing, since a store's driver stays out of the kernel and a submit does not wait.
+Other processes list the store, because its driver stays out of the kernel and a submit must not wait for it.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ import contextlib
 import hashlib
 import signal
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..boot import command_for
+from ..client.helper_process import HelperProcess, serve
 from ..errors import DTrainError
 from ..runtime.system.files import write_atomically
 from ..spec import JobSpec
@@ -21,7 +23,7 @@ _SECONDS_TO_LIST = 30
 
 
 def record_listing(spec: JobSpec, folder: Path) -> None:
-    """Starts a process that saves a digest of the data's listing into the folder."""
+    """Starts a detached process that saves a digest of the data's listing into the folder."""
     if uris := _uris(spec):
         command, null = command_for(__name__, folder / _LISTING, *uris, detached=True), subprocess.DEVNULL
         with contextlib.suppress(OSError):
@@ -29,31 +31,32 @@ def record_listing(spec: JobSpec, folder: Path) -> None:
 
 
 def has_changed(spec: JobSpec, folder: Path) -> bool | None:
-    """Returns None if that is unknown, as when only the job's account may list the data."""
+    """Compares the listing with the saved one. Returns None if either is unavailable, as without access."""
     if not (uris := _uris(spec)):
         return False
-    listing = subprocess.run(command_for(__name__, "", *uris), stdin=subprocess.DEVNULL, capture_output=True)
-    now = listing.stdout.decode(errors="replace").rpartition("\n")[2]  # a driver may print too
-    if listing.returncode or not now or not (folder / _LISTING).exists():
-        return None
-    return now != (folder / _LISTING).read_text()
+    with contextlib.suppress(DTrainError, FileNotFoundError), HelperProcess(__name__) as helper:
+        return bool(helper.call(uris, on_crash="") != (folder / _LISTING).read_text())
+    return None
 
 
 def _uris(spec: JobSpec) -> list[str]:
-    """Returns those of --data. A mounted store shows the running job its changes, and takes its writes."""
+    """Returns the URIs of --data. Mounts are left out: a running job sees their changes, and makes some."""
     return sorted(origin for origin in spec.data.values() if "://" in origin)
 
 
-def main(target: str, *uris: str) -> None:
-    """Writes the digest to `target`, or prints it if that is empty."""
+def _digest(uris: Iterable[str]) -> str:
     from ..storage import Location
 
-    signal.alarm(_SECONDS_TO_LIST)
     digest = hashlib.sha256()
-    with contextlib.suppress(DTrainError, OSError):
-        for place in map(Location, uris):
-            digest.update(ascii((place.entry(), sorted(place.entries().items()))).encode())
-        if target:
-            write_atomically(Path(target), digest.hexdigest())
-        else:
-            print(f"\n{digest.hexdigest()}", end="")
+    for location in map(Location, uris):
+        digest.update(ascii((location.entry(), sorted(location.entries().items()))).encode())
+    return digest.hexdigest()
+
+
+def main(target: str = "", *uris: str) -> None:
+    """Writes the digest of `uris` to `target`. With no arguments, serves the digest as a helper process."""
+    signal.alarm(_SECONDS_TO_LIST)
+    if target:
+        write_atomically(Path(target), _digest(uris))
+    else:
+        serve(lambda uris, progress: _digest(uris))

@@ -170,7 +170,7 @@ def _record(plan: Plan, fingerprint: str, owned: bool, notes: list[str]) -> Reco
         owned=owned,
         returns=isinstance(plan.program, capture.Call),
         secret_names=tuple(config.variables.secrets),
-        credential_names=tuple(credentials.at_hand(config.backend_class, config.options)),
+        credential_names=tuple(credentials.available(config.backend_class, config.options)),
         pull=config.spec.pulled,
         round_trip=plan.round_trip,
         notes=(*plan.notes, *notes),

@@ -1,14 +1,12 @@
 """`upload` and `download URI`."""
 
-import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from jupyter_dtrain.storage import Location, helper
+from jupyter_dtrain.storage import Location
 from tests.support.jobs import command, write
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -49,18 +47,6 @@ def test_an_interrupt_ends_the_helper(start_kernel, monkeypatch):
             kernel.read_until(lambda: cell.done)
     assert "Stopped. Run it again" in cell.error
     assert process.children() == []
-
-
-def test_a_helper_that_hangs_after_an_interrupt_is_killed_and_reaped(monkeypatch):
-    def interrupt(done, total):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(helper, "_SECONDS_TO_TIDY", 0)
-    hanging = ["sh", "-c", """echo '{"progress": [0, 1]}'; exec sleep 600"""]
-    with subprocess.Popen(hanging, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        with pytest.raises(KeyboardInterrupt):
-            helper._follow(process, interrupt)
-        assert process.returncode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize(

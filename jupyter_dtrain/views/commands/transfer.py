@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ... import storage
+from ...client import transfers
 from ...errors import Interrupted, Refused
 from ...spec.values import format_size
 from ...storage import Location, Progress, Transferred
-from ...storage.helper import download_apart, upload_apart
 from ...wording import counted
 from ..dispatch import Command
 from ..session import Session
@@ -30,7 +30,7 @@ def run_upload(session: Session, command: Command) -> None:
     if not path.is_dir() and (uri.endswith("/") or not location.key):
         location /= path.name
     with _reporting(session, "Uploading") as progress:
-        done = upload_apart(path, location, progress)
+        done = transfers.upload(path, location, progress)
     print(_summary(done, "Uploaded", f"to {location}"))
 
 
@@ -41,7 +41,7 @@ def download(session: Session, command: Command) -> None:
     location = Location(uri)
     folder = Path(command.flags["to"]).expanduser() if "to" in command.flags else None
     with _reporting(session, "Downloading") as progress:
-        done = download_apart(location, folder, progress)
+        done = transfers.download(location, folder, progress)
     for taken, used in done.beside.items():
         print(f"{taken} is taken, so the store's file is {used}.")
     print(_summary(done, "Downloaded", f"to {folder or location.name}"))
