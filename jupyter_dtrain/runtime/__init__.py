@@ -1,1 +1,1 @@
-"""What runs on the nodes. Ships in every bundle: standard library only, Python 3.9 and up."""
+"""Holds all that runs on the nodes. It ships in every bundle: standard library only, Python 3.9 and up."""

@@ -1,10 +1,9 @@
-"""`python DIR`: runs an exported job, with nothing of jupyter-dtrain but what is in the folder."""
+"""Runs an exported job for `python DIR`, using only the copy of the runtime that is in the folder."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import os
 import shutil
 import signal
@@ -12,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,15 @@ from .protocol.agent_command import agent_command, connected_on_loopback
 from .protocol.events import EventReader, first_cause
 from .protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch, Node, Source
 from .system.gpus import VISIBLE_VARIABLE, Gpus
+from .system.machine import usable_cores
 
 
 def main(bundle: Path, interactive: bool) -> dict[str, Any]:
-    """Exits unless the job succeeds. If `interactive`, it returns the variables that the job pulls."""
-    given = _arguments()
-    launch = _adapted(Launch.read(bundle / "launch.json"), given)
-    launch = _with_variables_at_hand(launch)
-    if given.node is not None and not (given.leader and os.environ.get(TOKEN_VARIABLE)):
+    """Runs the job, and exits unless it succeeds. If `interactive`, returns the variables that it pulls."""
+    args = _arguments()
+    launch = _with_options(Launch.read(bundle / "launch.json"), args)
+    launch = _check_variables(launch)
+    if args.node is not None and not (args.leader and os.environ.get(TOKEN_VARIABLE)):
         sys.exit(
             f"With --node, give --leader too, and set {TOKEN_VARIABLE} to the same secret on every node."
         )
@@ -36,8 +37,8 @@ def main(bundle: Path, interactive: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
         scratch = Path(folder)
         (scratch / "launch.json").write_text(launch.to_json(), encoding="utf-8")
-        succeeded = _run_agents(bundle, scratch, launch, given)
-        _keep_artifacts(scratch, given.output)
+        succeeded = _run_agents(bundle, scratch, launch, args)
+        _keep_artifacts(scratch, args.output)
         if not succeeded:
             cause = first_cause(each for each in EventReader(scratch).read() if each["kind"] == "failure")
             sys.exit(
@@ -60,42 +61,38 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _with_variables_at_hand(launch: Launch) -> Launch:
-    """Returns the launch without the optional variables that are not set. Exits if another is not."""
-    lacking = [name for name in launch.secret_names if name not in os.environ]
-    if required := [name for name in lacking if name not in launch.optional_names]:
+def _check_variables(launch: Launch) -> Launch:
+    """Returns the launch without the optional variables that are unset. Exits if a required one is unset."""
+    missing = [name for name in launch.secret_names if name not in os.environ]
+    if required := [name for name in missing if name not in launch.optional_names]:
         sys.exit(
             f"This job needs {', '.join(required)}. Set that in the environment: an export holds no secret, "
             "and no value from a .env file."
         )
-    if lacking:
+    if missing:
         print(
-            f"The notebook had {', '.join(lacking)}, which this job may read. "
+            f"The notebook had {', '.join(missing)}, which this job may read. "
             "For the same result, set that in the environment.",
             file=sys.stderr,
         )
-    return dataclasses.replace(
-        launch, secret_names=tuple(name for name in launch.secret_names if name not in lacking)
-    )
+    return replace(launch, secret_names=tuple(name for name in launch.secret_names if name not in missing))
 
 
-def _adapted(launch: Launch, given: argparse.Namespace) -> Launch:
-    moved = {path: Source.here(origin or path) for path, _, origin in (d.partition("=") for d in given.data)}
+def _with_options(launch: Launch, args: argparse.Namespace) -> Launch:
+    moved = {path: Source.here(origin or path) for path, _, origin in (d.partition("=") for d in args.data)}
     packages = launch.packages
-    if given.no_install:
-        packages = dataclasses.replace(packages, install_pins=False, asked=())
+    if args.no_install:
+        packages = replace(packages, install_pins=False, asked=())
     nodes = launch.nodes
-    if given.node is None:
-        from .system.machine import usable_cores
-
-        nodes = tuple(dataclasses.replace(node, cores=max(1, usable_cores() // len(nodes))) for node in nodes)
-        nodes = divide_gpus(nodes, os.environ)
-    elif given.node not in range(len(nodes)):
-        sys.exit(f"--node {given.node}: this job's nodes are 0 to {len(nodes) - 1}.")
-    return dataclasses.replace(launch, nodes=nodes, packages=packages, data={**launch.data, **moved})
+    if args.node is None:
+        cores = max(1, usable_cores() // len(nodes))
+        nodes = divide_gpus([replace(node, cores=cores) for node in nodes], os.environ)
+    elif args.node not in range(len(nodes)):
+        sys.exit(f"--node {args.node}: this job's nodes are 0 to {len(nodes) - 1}.")
+    return replace(launch, nodes=nodes, packages=packages, data={**launch.data, **moved})
 
 
-def _run_agents(bundle: Path, scratch: Path, launch: Launch, given: argparse.Namespace) -> bool:
+def _run_agents(bundle: Path, scratch: Path, launch: Launch, args: argparse.Namespace) -> bool:
     # No bytecode is written, so that the folder stays as it was exported.
     env = {TOKEN_VARIABLE: os.urandom(32).hex(), **os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -103,15 +100,15 @@ def _run_agents(bundle: Path, scratch: Path, launch: Launch, given: argparse.Nam
         (scratch / STOP_FILE).touch()
 
     previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    flags = ["--echo", *(["--leader", given.leader] if given.leader else [])]
+    flags = ["--echo", *(["--leader", args.leader] if args.leader else [])]
     commands = [
         agent_command(
             sys.executable, bundle, scratch / "launch.json", scratch, scratch / str(node), node, *flags
         )
-        for node in (range(len(launch.nodes)) if given.node is None else [given.node])
+        for node in (range(len(launch.nodes)) if args.node is None else [args.node])
     ]
     starts = (
-        [(command, list[int]()) for command in commands] if given.leader else connected_on_loopback(commands)
+        [(command, list[int]()) for command in commands] if args.leader else connected_on_loopback(commands)
     )
     agents = [subprocess.Popen(command, env=env, pass_fds=inherited) for command, inherited in starts]
 
@@ -145,14 +142,12 @@ def _results(bundle: Path, scratch: Path) -> dict[str, Any]:
 
 
 def divide_gpus(nodes: Sequence[Node], env: Mapping[str, str]) -> tuple[Node, ...]:
-    """Gives each of the nodes that share this machine the GPUs that it asked for, if it has them all."""
+    """Gives each node on this machine its own GPUs, if the machine has enough for all of them."""
     wanted = sum(node.gpus for node in nodes)
     free = [gpu.name for gpu in Gpus(env).visible()] if wanted else []
     if not 0 < wanted <= len(free):
         return tuple(nodes)
     return tuple(
-        dataclasses.replace(
-            node, env={**node.env, VISIBLE_VARIABLE: ",".join(free.pop(0) for _ in range(node.gpus))}
-        )
+        replace(node, env={**node.env, VISIBLE_VARIABLE: ",".join(free.pop(0) for _ in range(node.gpus))})
         for node in nodes
     )

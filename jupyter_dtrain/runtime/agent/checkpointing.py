@@ -1,4 +1,4 @@
-"""Runs a node's `Committer` beside its ranks: the threads, and all that waits."""
+"""Drives a node's `Committer` while the ranks run. All threads and waits for checkpoints are here."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ from ..protocol.launch import CHECKPOINTS, Launch
 from ..protocol.rank_channel import CHECKPOINT_SOCKET, CHECKPOINTS_IN_USE
 from ..system.peer_connection import Message, PeerConnection
 from ..system.processes import in_background
-from .rank_channel_server import RankChannelServer
+from .rank_group import RankChannelServer
 
 if TYPE_CHECKING:
     from ..output.uploader import OutputUploader
 
 _RECEIPTS = "receipts"  # in a guest's `out`, where its station notes each part that the steward has
-_QUICKEST, _SLOWEST = 0.01, 0.25  # seconds between two looks
-_SHARE = 0.05  # of a core, at most, for looking
+_QUICKEST, _SLOWEST = 0.01, 0.25  # seconds between two scans
+_SHARE = 0.05  # the most of a core that scanning may take
 # Seconds:
-_FOR_A_COPY = 0.1  # that a step waits, lest the next save spoil it
-_FOR_OTHER_RANKS = 10  # that a rank waits, before a block, for them to leave the last
+_FOR_A_COPY = 0.1  # how long a step waits for a copy, so that the next save doesn't spoil it
+_FOR_OTHER_RANKS = 10  # how long a rank waits at a block for the others to leave the previous one
 _AFTER_AN_ERROR = 30
-_PATIENCE = 600  # with changes that are not committed, before the user is told
+_UNTIL_WARNING = 600  # how long changes may stay uncommitted before the user is warned
 
 
 class NodeCheckpoints:
@@ -48,7 +48,7 @@ class NodeCheckpoints:
         uploader: OutputUploader | None,
         events: EventWriter,
     ) -> None:
-        """`folder` is `checkpoint_dir()`, and `scratch` holds the ranks' channel."""
+        """`folder` is `checkpoint_dir()`, and `scratch` is the folder of the ranks' channel."""
         self._args, self._uploader, self._in_use = args, uploader, scratch / CHECKPOINTS_IN_USE
         self._coordinator, self._serves = coordinator, launch.serves(args.node)
         self._workers = [node for node in range(len(launch.nodes)) if not launch.serves(node)]
@@ -72,12 +72,12 @@ class NodeCheckpoints:
             lambda text: events.write("warning", text=text),
         )
         self._evidence, self._observer = self._committer.evidence, self._committer.observer
-        self._changes = self._committer.lock  # notified whenever something that is waited for may have come
+        self._changes = self._committer.lock  # notified whenever a wait's condition may have changed
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._tried: Candidate | None = None  # the last of which a copy was tried
+        self._tried: Candidate | None = None  # the last candidate that a step asked to have copied
         self._acknowledged = self._blocks_left = 0
         self._is_connected, self._is_stopping = True, False
-        self._gave_up: set[int] = set()  # ranks whose last wait for the others was in vain
+        self._gave_up: set[int] = set()  # ranks whose last wait for the others timed out
         self._server = RankChannelServer(scratch / CHECKPOINT_SOCKET, self._answer)
 
     # For the agent
@@ -99,7 +99,7 @@ class NodeCheckpoints:
         self._committer.note_failure(failure)
 
     def is_between_saves(self, *, patient: bool) -> bool:
-        """Tells whether SIGTERM would cut no save short. Unless `patient`, closed files are proof enough."""
+        """Tells whether SIGTERM would cut no save short. Unless `patient`, having no open file is enough."""
         with self._changes:
             self._is_stopping = True
             self._changes.notify_all()
@@ -108,13 +108,13 @@ class NodeCheckpoints:
             return is_settled and not self._observer.writing and not self._evidence.is_in_block
 
     def note_sigterm(self) -> None:
-        """Notes the folder just before the signal. Later writes are judged by how the ranks end."""
+        """Records the folder just before SIGTERM. Later writes are judged by how the ranks end."""
         with self._changes:
             self._observer.scan(find_writers=self._store.folder.exists())
             self._exit_check.note_sigterm(self._evidence, is_writing=bool(self._observer.writing))
 
     def finish(self, *, job_has_failed: bool) -> list[str]:
-        """Commits what is left, once no process of the job is. Returns the names that the store holds."""
+        """Commits what is left, once all processes have ended. Returns the names of the stored files."""
         self._server.close()
         if self._store.in_use or self._store.folder.exists():
             self._await_commit()
@@ -136,13 +136,13 @@ class NodeCheckpoints:
             self._await_copy()
 
     def _await_other_ranks(self, rank: int) -> None:
-        """Holds a rank back that would overwrite its part of a save that others have yet to end."""
+        """Holds back a rank that would overwrite its part of a save that other ranks are still writing."""
 
         def may_go_on() -> bool:
             evidence = self._evidence
             if self._is_stopping or self._blocks_left >= evidence.blocks.get(rank, 0):
                 return True
-            # The others may use no blocks, and have shown by their steps that they owe nothing.
+            # The others may use no blocks at all. Then their steps have shown that they are not saving.
             return (
                 not self._blocks_left and evidence.current is evidence.committed and evidence.current.id > 0
             )
@@ -155,7 +155,7 @@ class NodeCheckpoints:
             self._wait(may_go_on, _SLOWEST)
 
     def _await_commit(self) -> None:
-        """Returns once all has been committed that the evidence so far allows."""
+        """Waits until everything that the evidence so far allows has been committed."""
         message: Message = {"kind": "copy_now"}
         self._messages.put(message)
         self._wait(lambda: "number" in message and self._acknowledged >= message["number"])
@@ -199,7 +199,7 @@ class NodeCheckpoints:
             is_due = now >= max(seen_at + _QUICKEST, not_before) or not current.id
             if not current.part and (hurried or is_due):
                 committer.take(current)
-                # A job that saves without end is copied for half of the time at most.
+                # If a job saves continuously, copy for at most half of the time.
                 not_before = 2 * time.monotonic() - now + _AFTER_AN_ERROR * (committer.errors > errors)
             committer.send_summary(even_if_same=bool(hurried))
             with self._changes:
@@ -208,7 +208,7 @@ class NodeCheckpoints:
                 self._changes.notify_all()
             if current is committed or committed is not self._evidence.committed:
                 committed, committed_at = self._evidence.committed, now
-            elif now - committed_at > _PATIENCE:
+            elif now - committed_at > _UNTIL_WARNING:
                 self._warn_of_delay()
             pause = max(_QUICKEST, min((now - seen_at) / 5, _SLOWEST), cost / _SHARE)
 
@@ -241,17 +241,17 @@ class NodeCheckpoints:
         why = "".join(f"{name} stays open" for name in self._observer.writing[:1]) or (
             "nothing shows that its save is over. Save inside `with dtrain.checkpoint():` on every rank"
         )
-        self._committer.warn_once(f"has committed no checkpoint for {_PATIENCE // 60} min: {why}")
+        self._committer.warn_once(f"has committed no checkpoint for {_UNTIL_WARNING // 60} min: {why}")
 
     def _collect_events(self) -> None:
         events, was_quiet = self._observer.events, True
         while (descriptor := events.descriptor) >= 0:
             with contextlib.suppress(OSError, ValueError):  # it has just been closed
                 select.select([descriptor], [], [], 1)
-            has_news = self._observer.collect()
-            if has_news and was_quiet:
+            has_events = self._observer.collect()
+            if has_events and was_quiet:
                 self._messages.put({"kind": "scan"})
-            was_quiet = not has_news
+            was_quiet = not has_events
             time.sleep(0.001)
 
     def _deliver(self) -> None:

@@ -1,4 +1,4 @@
-"""The node agent. A backend starts one on each machine; from there on every job runs the same way."""
+"""Runs one node's part of a job. A backend starts an agent on each node; the rest is the same everywhere."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..protocol.rank_channel import SECONDS_TO_BEGIN, SECONDS_TO_SAVE
 from ..setup.node_setup import NodeSetup, SetupError
 from ..setup.workspace import Workspace
 from ..system.log_masking import Masker
-from ..system.network import ReservedPort, interface_of
+from ..system.network import ReservedPort, interface_of, listen_on_all_addresses
 from ..system.peer_connection import PeerConnection
 from ..system.processes import Processes, in_background
 from .checkpointing import NodeCheckpoints
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from ..frameworks.mpi.world import MpiWorld
     from ..output.uploader import OutputUploader
 
-_ENGINE_GRACE = 5  # seconds, at least, to pass on the last lines of its tasks
-_SECONDS_FOR_EVIDENCE = 2  # at most, that the last save is over, before the ranks are stopped
+_ENGINE_GRACE = 5  # the least seconds that an engine gets to pass on its tasks' last lines
+_SECONDS_FOR_EVIDENCE = 2  # the longest wait, before SIGTERM, for proof that the last save is over
 
 
 class Agent:
@@ -52,7 +52,7 @@ class Agent:
         self._engine: Engine | None = None
         self._world: MpiWorld | None = None
         self._checkpoints: NodeCheckpoints | None = None
-        self._daemon: str | None = None  # the command with which mpiexec starts its own on this node
+        self._daemon: str | None = None  # the command of MPI's daemon for this node
         self._cluster_formed = self._all_ranks_ended = self._released = False
 
     def run(self) -> int:
@@ -62,9 +62,8 @@ class Agent:
                 return status
             self._uploader.start()
             if self._uploader.incarnation:
-                self._events.write(
-                    "warning", text=f"The platform restarted node {self._args.node}, from the top."
-                )
+                text = f"The platform restarted node {self._args.node}, from the top."
+                self._events.write("warning", text=text)
         self._events.write("node", state="up", host=socket.gethostname(), pid=os.getpid())
         self._control.start_heartbeat()
         try:
@@ -77,7 +76,7 @@ class Agent:
         sent = {"files": self._uploader.sent_files()} if self._uploader else {}
         self._events.write("node", state="ended", succeeded=self._control.succeeded, **sent)
         self._events.close()
-        # Before the barrier, since a platform may end every node as soon as one has exited.
+        # Upload before the barrier, since a platform may end every node as soon as one has exited.
         if self._uploader:
             self._uploader.finish(None if self._control.may_restart else status)
         if self._coordinator:
@@ -89,14 +88,12 @@ class Agent:
         args = self._args
         workspace = Workspace(args.bundle, args.folder, self._launch.data)
         processes = Processes(self._events, self._masker, on_exit=self._control.wake)
-        ranks = RankGroup(
-            args.bundle, workspace, processes, self._events, self._masker, self._on_rank_failure
-        )
+        ranks = RankGroup(args.bundle, workspace, processes, self._events, self._masker, self._on_failure)
         monitor = Monitor(self._launch, args, workspace, ranks, processes, self._events, self._masker)
         port = ReservedPort()
         try:
             monitor.start()
-            coordinator = self._connect_to_coordinator()
+            coordinator = self._connect()
             setup = self._set_up(processes, workspace)
             if self._uploader:
                 self._uploader.keep_files_up(workspace.written)
@@ -120,14 +117,14 @@ class Agent:
                 self._events,
             )
             self._checkpoints.start()
-            if self._released:  # before there was anyone to tell
+            if self._released:  # the connection ended before `_checkpoints` was set
                 self._checkpoints.disconnect()
             workspace.note_start(env)
             ranks.start(setup.python, infos, env, args.out / "results", slots)
             self._control.wait_unless_stopped(lambda: bool(infos) and ranks.all_ended())
             if self._world:
                 self._leave_world(coordinator, self._world)
-            if self._engine:  # all nodes hear first, or they would take the head's going for a failure
+            if self._engine:  # tell all nodes first, or the head's exit would look like a failure
                 coordinator.send("dismiss")
                 self._control.wait_unless_stopped(lambda: False)
         except Stopped:
@@ -146,7 +143,7 @@ class Agent:
             self._uploader.stop_syncing()
         has_failed = not self._control.succeeded
         stored = self._checkpoints.finish(job_has_failed=has_failed) if self._checkpoints else []
-        # A folder of the user's that is kept in step must get them too.
+        # With sync, the user's folder must get the stored checkpoints too.
         workspace.collect(
             args.out / "artifacts" / str(args.node), () if args.sync else stored, self._launch.elsewhere
         )
@@ -155,12 +152,12 @@ class Agent:
 
     # Steps
 
-    def _connect_to_coordinator(self) -> PeerConnection:
+    def _connect(self) -> PeerConnection:
         args = self._args
         if args.node == 0:
             server = Coordinator(self._launch, self._token)
             if args.leader:
-                in_background(server.listen, args.listener or socket.create_server(("", args.leader[1])))
+                in_background(server.listen, args.listener or listen_on_all_addresses(args.leader[1]))
             self._coordinator = server.local_connection()
         else:
             self._control.wait_for_peers(self._try_to_connect, f"node {args.node} could not reach node 0")
@@ -208,7 +205,7 @@ class Agent:
         workspace: Workspace,
         env: dict[str, str],
     ) -> dict[str, str]:
-        """Returns, once every node has joined, the variables for the driver."""
+        """Starts this node's share of the Ray or Dask cluster, and returns the driver's variables."""
         from ..frameworks.engines.engine import Engine
 
         self._events.write("node", state="joining")
@@ -220,15 +217,14 @@ class Agent:
         coordinator.send("joined")
         self._control.wait_for_peers(lambda: self._cluster_formed, "not all nodes joined the cluster")
         head = variables.get("DASK_SCHEDULER_ADDRESS") or variables.get("RAY_ADDRESS")
-        self._events.write(
-            "node", state="ready", scheduler=head, address=self._peers[self._args.node].address
-        )
+        address = self._peers[self._args.node].address
+        self._events.write("node", state="ready", scheduler=head, address=address)
         return variables
 
     def _form_world(
         self, coordinator: PeerConnection, processes: Processes, launcher: Launcher, env: dict[str, str]
     ) -> dict[str, str]:
-        """Returns, once MPI has a place for each of this node's ranks, their variables."""
+        """Starts MPI's launcher or daemon. Returns the ranks' variables once each rank has its slot."""
         from ..frameworks.mpi.world import MpiWorld
 
         world = self._world = MpiWorld(self._launch, self._args, launcher, processes, coordinator)
@@ -241,9 +237,7 @@ class Agent:
 
     def _leave_world(self, coordinator: PeerConnection, world: MpiWorld) -> None:
         coordinator.send("ranks_ended")
-        self._control.wait_unless_stopped(
-            lambda: self._all_ranks_ended
-        )  # other nodes' ranks may still need the daemon
+        self._control.wait_unless_stopped(lambda: self._all_ranks_ended)  # they may still need the daemon
         world.release()
         self._control.wait(world.has_ended, _ENGINE_GRACE)
         if failure := world.failure():
@@ -260,19 +254,18 @@ class Agent:
         return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}
 
     def _stop_ranks(self, ranks: RankGroup) -> None:
+        grace = self._launch.limits.stop_grace
         if self._checkpoints:
             self._wait_for_checkpoint(self._checkpoints, ranks)
         ranks.terminate()
-        if not self._control.wait(ranks.all_ended, self._launch.limits.stop_grace):
+        if not self._control.wait(ranks.all_ended, grace):
             self._wait_for_results(ranks)
             ranks.kill()
-            self._control.wait(ranks.all_ended, self._launch.limits.stop_grace)
-        if self._coordinator and self._world:  # its end would cut short the grace of other nodes' ranks
+            self._control.wait(ranks.all_ended, grace)
+        if self._coordinator and self._world:  # MPI's exit would cut short the grace of other nodes' ranks
             self._world.mute()
             self._coordinator.send("ranks_ended")
-            self._control.wait(
-                lambda: self._all_ranks_ended or self._released, self._launch.limits.stop_grace
-            )
+            self._control.wait(lambda: self._all_ranks_ended or self._released, grace)
 
     def _wait_for_results(self, ranks: RankGroup) -> None:
         if not ranks.is_saving() and ranks.ask_to_save():
@@ -283,14 +276,14 @@ class Agent:
             self._control.wait(ranks.all_ended, SECONDS_TO_BEGIN)
 
     def _wait_for_checkpoint(self, checkpoints: NodeCheckpoints, ranks: RankGroup) -> None:
-        """Waits a little before SIGTERM, which would cut it short."""
+        """Waits briefly for a save in progress, which SIGTERM would cut short."""
         to_close = self._launch.limits.stop_grace / 4
         to_prove = min(_SECONDS_FOR_EVIDENCE, to_close)
         self._control.wait(lambda: ranks.all_ended() or checkpoints.is_between_saves(patient=True), to_prove)
         self._control.wait(lambda: ranks.all_ended() or checkpoints.is_between_saves(patient=False), to_close)
         checkpoints.note_sigterm()
 
-    # News, from other threads
+    # Called from other threads
 
     def _listen(self, coordinator: PeerConnection) -> None:
         for message in coordinator.messages(self._launch.limits.heartbeat):
@@ -315,14 +308,14 @@ class Agent:
                 self._control.stop(succeeded=message.get("dismissed", False))
             self._control.wake()
         else:
-            # Across a partition each side loses the other, and node 0's word counts for more.
+            # In a network partition each side loses the other, and node 0's report counts as the cause.
             self._control.note_lost(0, coordinator.close_reason, secondary=coordinator.fell_silent)
         self._released = True
         if self._checkpoints:
             self._checkpoints.disconnect()
         self._control.wake()
 
-    def _on_rank_failure(self, **failure: Any) -> None:
+    def _on_failure(self, **failure: Any) -> None:
         if self._checkpoints:
             self._checkpoints.note_failure(failure)
         self._control.fail(**failure)

@@ -1,4 +1,4 @@
-"""What an agent sees of its node while the job runs: the load, and on request the ranks' stacks."""
+"""Reports a node's resource use while the job runs, and the ranks' stacks when those are requested."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..system.processes import Processes, in_background
 from .rank_group import RankGroup
 from .usage import UsageSampler
 
-_POLL = 0.25  # seconds between two looks for a request
+_POLL = 0.25  # seconds between checks for a request
 _WAIT_FOR_PEERS = 1  # seconds for other nodes to take their last stacks, before our ranks end
 
 
@@ -41,14 +41,14 @@ class Monitor:
         self._collector, self._sampler = StackCollector(processes.scratch), UsageSampler()
         self._gpus = Gpus({**os.environ, **workspace.shipped_env, **node.env, **launch.env})
         self._closed = threading.Event()
-        self._lock = threading.RLock()  # so that nothing follows the last reading
+        self._lock = threading.RLock()  # so that no event follows the last reading
 
     def start(self) -> None:
         in_background(self._answer_requests)
         in_background(self._take_readings)
 
     def take_last_stacks(self) -> None:
-        """The job has run out of time, and its ranks are about to be stopped."""
+        """Takes the stacks of a job that has timed out, just before its ranks are stopped."""
         peers_done = time.monotonic() + _WAIT_FOR_PEERS
         self._take_stacks(LAST_ASK)
         if len(self._launch.nodes) > 1:
@@ -57,9 +57,7 @@ class Monitor:
     def close(self) -> None:
         with self._lock:
             with contextlib.suppress(OSError):
-                reading = self._sampler.read_last(
-                    search=self._launch.forms_cluster
-                )  # only an engine still runs
+                reading = self._sampler.read_last(search=self._launch.forms_cluster)  # all else has ended
                 self._write("usage", cores=self._cores, **reading, last=True)
             self._closed.set()
         self._gpus.close()
@@ -83,7 +81,7 @@ class Monitor:
             self._write("stacks", ask=ask, **fields)
 
     def _take_readings(self) -> None:
-        if gpus := self._gpus.read():  # at once, so that the hours of a short life count too
+        if gpus := self._gpus.read():  # at once, so that even a short job's GPU hours are counted
             self._write("usage", gpus=[{"id": gpu["id"]} for gpu in gpus])
         every = self._launch.limits.usage
         pause = every * (1 + self._args.node / len(self._launch.nodes)) / 2  # nodes take turns

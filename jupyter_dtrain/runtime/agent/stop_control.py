@@ -1,4 +1,4 @@
-"""How an agent waits, and when it stops: on a failure, a signal, the timeout, or word from outside."""
+"""Decides when an agent stops: on a failure, a signal, the timeout or a request. All its waits are here."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ if TYPE_CHECKING:
     from ..protocol.agent_args import AgentArgs
     from ..system.peer_connection import PeerConnection
 
-_SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2  # seconds; a long wait takes less from the ranks' cores
+# seconds; a long wait polls slowly, to leave the cores to the ranks.
+_SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2
 _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
 
 
 class Stopped(Exception):
-    """The job is ending, so the steps that are left are skipped."""
+    """Raised when the job is ending, so that the agent skips its remaining steps."""
 
 
 class Sidecar(Protocol):
-    """An engine's cluster, or MPI's launcher."""
+    """Describes a process beside the ranks whose failure ends the job: an engine, or MPI's launcher."""
 
     def failure(self) -> Mapping[str, Any] | None: ...
 
@@ -41,7 +42,7 @@ class StopController:
         self._deadline = time.monotonic() + (launch.timeout or math.inf)
         self._stop_at = math.inf
         self._signal: int | None = None
-        self._lock = threading.RLock()  # over the next three
+        self._lock = threading.RLock()  # guards the next three
         self._unconfirmed: list[dict[str, Any]] = []  # failures that await the answer to a probe
         self._lost: set[int] = set()
         self._first_failure: Mapping[str, Any] = {}
@@ -67,16 +68,16 @@ class StopController:
         in_background(beat)
 
     def finish(self) -> None:
-        """Returns once the cause of any failure is known. A silent peer is lost well within this wait."""
+        """Waits until the cause of any failure is known. A silent peer is lost well before the limit."""
         self.wait(lambda: not self._unconfirmed, 3 * self._launch.limits.heartbeat)
         if not self._args.guest:  # a steward listens until the agent exits
             self._finished.set()
 
     @property
     def may_restart(self) -> bool:
-        """Whether the platform has stopped a lone node that has no --retries to start it again.
+        """Tells whether the platform may run this node again: it was stopped from outside, with no --retries.
 
-        One of several could not rejoin its peers.
+        Only a lone node may, since one of several could not rejoin its peers.
         """
         interrupted = self._first_failure.get("outside") or self._first_failure.get("killed")
         return (
@@ -127,7 +128,7 @@ class StopController:
                 self.fail(probe=True, **failure)
         return self._stop_at <= time.monotonic()
 
-    # News, from any thread
+    # Called from any thread
 
     def wake(self) -> None:
         self._wakeups.put(None)
@@ -140,8 +141,8 @@ class StopController:
     def fail(self, probe: bool = False, **failure: Any) -> None:
         """Reports a failure and stops the job.
 
-        With `probe`, it may come of a lost peer. It is then written as an echo, and again as it is once all
-        nodes have answered.
+        With `probe`, a lost peer may be the real cause. The failure is then written as secondary, and again
+        as it is once all nodes have answered.
         """
         with self._lock:
             failure = {"time": time.time(), "late": self._stop_at <= time.monotonic(), **failure}
@@ -159,7 +160,7 @@ class StopController:
             self.stop(delay=_WAIT_FOR_CAUSE if is_secondary(failure) and has_peers else 0)
 
     def handle_probe(self, kind: str) -> None:
-        """Handles a message of `probes.TO_AGENT`."""
+        """Answers a ping, or confirms the failures that waited for all nodes to answer."""
         if kind == "ping" and self.coordinator:
             self.coordinator.send("pong")
         elif kind == "answered":
@@ -173,13 +174,11 @@ class StopController:
             if node not in self._lost:
                 self._lost.add(node)
                 # A node that has not answered since a failure was lost before it, whenever that is noticed.
-                marks: dict[str, Any] = {
-                    SECONDARY: secondary,
-                    **({"late": False} if self._unconfirmed else {}),
-                }
+                marks: dict[str, Any] = {"late": False} if self._unconfirmed else {}
+                marks[SECONDARY] = secondary
                 self.fail(summary=f"node {node} was lost: its agent {reason}", lost=node, **marks)
             self._unconfirmed = []
-            self.stop()  # no better cause will be heard
+            self.stop()  # without delay, since no better cause will arrive
 
     def check_disk(self) -> None:
         if self._events.error and self.succeeded:

@@ -8,6 +8,8 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
+from ..system.machine import process_status
+
 CAN_SEE_WRITERS = os.path.isdir("/proc/self/fdinfo")
 MOST_FILES = 100_000
 _EXITING = 4  # PF_EXITING, among a process's flags
@@ -75,8 +77,5 @@ def process_ids() -> list[str]:
 
 def is_dying(pid: int) -> bool:
     """Tells whether the process is exiting. It closes its files well before its parent learns of that."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return CAN_SEE_WRITERS
-    return fields[0] in (b"Z", b"X") or bool(int(fields[6]) & _EXITING)
+    status = process_status(pid)
+    return (status.state in "ZX" or bool(status.flags & _EXITING)) if status else CAN_SEE_WRITERS

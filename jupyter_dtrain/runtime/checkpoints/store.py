@@ -1,10 +1,10 @@
-"""All nodes' parts, as they have arrived somewhere, and the checkpoints that can be made of them.
+"""Reads the parts that all nodes have stored, and puts whole checkpoints together from them.
 
 <attempt>-<node>/files/<digest>     contents, written once
-<attempt>-<node>/<number>.json      the node's part of a commit, or generation, written after its files
+<attempt>-<node>/<number>.json      the node's part of one commit (a *generation*), written after its files
 <attempt>-<node>/last.json          its folder when its ranks had ended
 <attempt>-<node>/inherited.json     the names that were its own in the checkpoint that it started with
-<attempt>-<node>/present.json       that it was there when any node first wrote
+<attempt>-<node>/present.json       a note that it was running when any node first wrote
 <attempt>-<node>/begun.json         the first names that it wrote
 """
 
@@ -31,7 +31,7 @@ class Checkpoint(NamedTuple):
 
 class CheckpointStore:
     def __init__(self, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> None:
-        """`sizes` lists all that is in it, by path. An agent may clear some away meanwhile."""
+        """`sizes` lists all files in the store, by path. An agent may remove some while they are read."""
         self._sizes = sizes
         self._attempts: dict[int, PartsByNode] = {}
         self._part_paths: list[str] = []
@@ -50,14 +50,14 @@ class CheckpointStore:
         return cls(sizes, lambda path: (folder / path).read_bytes())
 
     def checkpoints(self) -> Iterator[Checkpoint]:
-        """Those of which every file has arrived, the newest first."""
+        """Yields the checkpoints of which every file has arrived, the newest first."""
         for attempt, by_node in sorted(self._attempts.items(), reverse=True):
             for parts in filter(None, [_last_parts(by_node), *_generations(by_node)]):
                 if self._has_all_of(checkpoint := _combine(attempt, parts)):
                     yield checkpoint
 
     def last_parts(self) -> dict[int, tuple[CheckpointPart, Checkpoint]]:
-        """By node, of the latest attempt: its last part, and the files that it has left to the store."""
+        """Returns each node's last part in the latest attempt, with the files that it left in the store."""
         attempt, found = max(self._attempts, default=0), {}
         for node, parts in self._attempts.get(attempt, {}).items():
             if LAST in parts:
@@ -67,7 +67,7 @@ class CheckpointStore:
         return found
 
     def needed(self) -> list[str]:
-        """The paths that still matter once the attempt is over, with each part after all files."""
+        """Returns the paths that still matter once the attempt is over: the contents, and then the parts."""
         newest = next(self.checkpoints(), None)
         wanted = [*filter(None, [newest]), *(own for _, own in self.last_parts().values())]
         return [*sorted({path for each in wanted for path in each.sources.values()}), *self._part_paths]
@@ -81,7 +81,7 @@ class CheckpointStore:
 
 
 def _generations(by_node: PartsByNode) -> Iterator[dict[int, CheckpointPart]]:
-    """A node whose ranks had finished took no part, and its last word stands."""
+    """Yields the parts of each complete generation, newest first. A finished node gives its last part."""
     retired = {node: parts[LAST] for node, parts in by_node.items() if LAST in parts and parts[LAST].whole}
     names = {name for parts in by_node.values() for name in parts if name[0].isdigit()}
     for name in sorted(names, key=lambda name: int(name.partition(".")[0]), reverse=True):
@@ -92,7 +92,7 @@ def _generations(by_node: PartsByNode) -> Iterator[dict[int, CheckpointPart]]:
 
 
 def _last_parts(by_node: PartsByNode) -> dict[int, CheckpointPart]:
-    """These were not agreed on, since any node may be gone by then. Empty unless they fit together."""
+    """Returns the nodes' last parts if they fit together. No commit checked that, as nodes may be gone."""
     whole = {node: parts[LAST] for node, parts in by_node.items() if LAST in parts and parts[LAST].whole}
     names = {
         node: {name for part in parts.values() for name in (*part.changed, *part.unsealed)}
@@ -100,7 +100,7 @@ def _last_parts(by_node: PartsByNode) -> dict[int, CheckpointPart]:
     }
     absent = by_node.keys() - whole.keys()
     covered = {name for node in whole for name in names[node]}
-    if any(names[node] - covered for node in absent):  # it had files of its own, which are now behind
+    if any(names[node] - covered for node in absent):  # it had files of its own, which are now out of date
         return {}
     if any(part.nodes and (absent or not whole.keys() >= {*part.nodes}) for part in whole.values()):
         return {}  # a node that did not end cleanly may have had files to come
@@ -121,7 +121,7 @@ def _last_parts(by_node: PartsByNode) -> dict[int, CheckpointPart]:
 
 
 def _combine(attempt: int, parts: Mapping[int, CheckpointPart]) -> Checkpoint:
-    """What any node has written beats what was there at the start, and the lower node beats the higher."""
+    """Merges the parts. A written file wins over an unchanged one, and a lower node over a higher one."""
     deleted = {name for part in parts.values() for name in part.deleted}
     layers = [(node, part.changed) for node, part in sorted(parts.items())]
     for node, part in parts.items():

@@ -6,8 +6,8 @@ import linecache
 import os
 import re
 import signal
-import traceback
 from pathlib import Path
+from traceback import FrameSummary, TracebackException
 from typing import Any
 
 from ..protocol.events import SECONDARY
@@ -35,6 +35,10 @@ _KERAS_HINT = (
 _LONGEST_CAUSE = 300
 _LONGEST_TRACEBACK = 16_000
 
+_HEADING = "Traceback (most recent call last)"
+_RAY_FRAME = re.compile(r'^  File "([^"]+)", line (\d+), in (\S+)\n(?:    (.*))?', re.MULTILINE)
+_ENGINES_OWN = re.compile(r"-packages/(ray|dask|distributed|tornado|tblib)/|^python/ray/")
+
 
 class FailureDescriber:
     def __init__(self, bundle: Path, root: Path, masker: Masker) -> None:
@@ -44,17 +48,13 @@ class FailureDescriber:
 
     def exception(self, rank: int, error: BaseException) -> dict[str, Any]:
         """Returns the fields of the failure event for an exception in a rank."""
-        if os.environ.get("DTRAIN_FRAMEWORK") in ENGINES:
-            from .engine_tracebacks import report_of
-
-            report = report_of(error)
-        else:
-            report = traceback.TracebackException.from_exception(error)
+        is_driver = os.environ.get("DTRAIN_FRAMEWORK") in ENGINES
+        report = _engine_traceback(error) if is_driver else TracebackException.from_exception(error)
         self._drop_our_frames(report)
         # Work on the text, since torch's spawn and DataLoader quote their child's traceback in the message.
         text = self._masker.mask("".join(report.format()).rstrip())
         message = self._masker.mask("".join(report.format_exception_only()).strip())
-        quotes_child = "Traceback (most recent call last)" in message or isinstance(error, SyntaxError)
+        quotes_child = _HEADING in message or isinstance(error, SyntaxError)
         cause = message.splitlines()[-1 if quotes_child else 0]
         places = self._places(text)
         out_of_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
@@ -106,7 +106,7 @@ class FailureDescriber:
         ]
         return "\n".join(["Stack at the crash (most recent call last):", *lines]) if lines else ""
 
-    def _drop_our_frames(self, report: traceback.TracebackException) -> None:
+    def _drop_our_frames(self, report: TracebackException) -> None:
         frames = [frame for frame in report.stack if not frame.filename.startswith(OUR_FOLDER)]
         start = next((index for index, frame in enumerate(frames) if self.label(frame.filename)), 0)
         report.stack[:] = [
@@ -193,3 +193,34 @@ def _at(places: list[str]) -> str:
 
 def _shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"
+
+
+def _engine_traceback(error: BaseException) -> TracebackException:
+    """Joins the traceback of a Ray or Dask task to its driver's, as if the task had been an ordinary call.
+
+    Dask re-raises a task's exception with its frames. Ray wraps it, and has the frames only as text.
+    """
+    report = TracebackException.from_exception(error)
+    text, cause = "", error
+    while inner := _wrapped_by(cause):
+        text, cause = vars(cause).get("traceback_str") or text or str(cause), inner
+    if cause is not error:
+        frames = [*report.stack, *_frames_in_ray_text(text)]
+        report = TracebackException(type(cause), cause, None)
+        report.__cause__ = report.__context__ = None
+        report.stack[:] = frames
+    report.stack[:] = [frame for frame in report.stack if not _ENGINES_OWN.search(frame.filename)]
+    return report
+
+
+def _wrapped_by(error: BaseException) -> BaseException | None:
+    if not any(kind.__module__.startswith("ray.") for kind in type(error).__mro__):
+        return None
+    of_training = list(vars(error).get("worker_failures", {}).values())
+    candidates = (vars(error).get("cause"), vars(error).get("_base_exc"), *of_training)
+    return next((each for each in candidates if isinstance(each, BaseException)), None)
+
+
+def _frames_in_ray_text(text: str) -> list[FrameSummary]:
+    found = _RAY_FRAME.findall(text.rpartition(_HEADING)[2])
+    return [FrameSummary(file, int(number), name, line=line or None) for file, number, name, line in found]

@@ -1,1 +1,1 @@
-"""Defines the formats that both the nodes and the submitting machine read."""
+"""Defines the formats and rules that the agents, the ranks and the submitting machine share."""

@@ -1,1 +1,1 @@
-"""Wraps the operating system: files, processes, sockets and GPUs."""
+"""Wraps the operating system: files, processes and their masked output, sockets and GPUs."""

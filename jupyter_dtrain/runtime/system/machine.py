@@ -65,6 +65,7 @@ class ProcessStatus(NamedTuple):
     state: str
     parent: int
     session: int
+    flags: int
     cpu_seconds: float  # including those of the children that it has waited for
     memory: int  # resident, in bytes
 
@@ -76,6 +77,8 @@ def process_status(pid: int) -> ProcessStatus | None:
             fields = file.read(4096).rpartition(b")")[2].split()
         seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
         memory = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
-        return ProcessStatus(fields[0].decode(), int(fields[1]), int(fields[3]), seconds, memory)
+        return ProcessStatus(
+            fields[0].decode(), int(fields[1]), int(fields[3]), int(fields[6]), seconds, memory
+        )
     except (OSError, IndexError):
         return None

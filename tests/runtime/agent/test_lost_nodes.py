@@ -45,7 +45,7 @@ def abort_with(output):
         (2, 0, "raise RuntimeError('in words that no library has used yet')"),
         (1, 0, "pass"),
     ],
-    ids=["watchdog and echo", "node 0", "alone"],
+    ids=["watchdog and secondary", "node 0", "alone"],
 )
 def test_a_frozen_node_is_blamed_and_retried(store, project, monkeypatch, nodes, frozen, failure):
     """The limit is longer than the others take to stop, so the rank's news comes first."""
@@ -82,7 +82,7 @@ def test_a_collectives_timeout_among_live_nodes_is_not_retried_and_shows_the_lat
 
 
 @pytest.mark.parametrize(
-    ("output", "echo", "summary"),
+    ("output", "secondary", "summary"),
     [
         (watchdog("NCCL error: remote process exited or there was a network error"), True, "remote process"),
         (watchdog("CUDA error: an illegal memory access was encountered"), False, "illegal memory access"),
@@ -97,9 +97,9 @@ def test_a_collectives_timeout_among_live_nodes_is_not_retried_and_shows_the_lat
     ],
     ids=["dead peer", "own error", "old warning", "no error", "jax", "no what()"],
 )
-def test_an_abort_is_judged_by_its_last_lines(output, echo, summary):
+def test_an_abort_is_judged_by_its_last_lines(output, secondary, summary):
     failure = explained_by(output, {"summary": "aborted"}, 0)
-    assert failure["echo"] == echo and summary in failure["summary"]
+    assert failure["echo"] == secondary and summary in failure["summary"]
     assert "frame #" not in failure.get("traceback", "")
 
 
@@ -135,7 +135,7 @@ def test_a_lone_node_that_was_stopped_from_outside_runs_again_when_restarted(
     store, tmp_path, first_life, lives
 ):
     job = submit(f"if os.environ.get('LIFE') == '0': {first_life}").wait()
-    paths, mirror = store.folder(job.id).paths, tmp_path / "bucket"
+    paths, staged = store.folder(job.id).paths, tmp_path / "bucket"
     statuses = [
         subprocess.run(
             [
@@ -146,14 +146,14 @@ def test_a_lone_node_that_was_stopped_from_outside_runs_again_when_restarted(
                     "--folder",
                     tmp_path / f"node-{life}",
                     "--mirror",
-                    mirror,
+                    staged,
                 ),
             ],
             env={**os.environ, "LIFE": str(life)},
         ).returncode
         for life in range(2)
     ]
-    events = list(EventReader(mirror).read())
+    events = list(EventReader(staged).read())
     assert first_cause(each for each in events if each["kind"] == "failure")
     assert sum(each.get("state") == "up" for each in events) == lives
     assert statuses == [1, 0 if lives == 2 else 1]

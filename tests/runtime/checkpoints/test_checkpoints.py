@@ -84,10 +84,10 @@ def test_a_job_that_only_saves_is_committed_in_bounded_space(restored):
         "    for name in ('model', 'optim'): (here / name).write_text(f'{step:9}' * 999)",
         "    time.sleep(0.1)",
     )
-    shelf, seen = out_of(job) / "checkpoints" / "0-0", set()
-    until(lambda: seen.update(shelf.glob("[0-9]*.json")) or len(seen) > 4)
+    node_store, seen = out_of(job) / "checkpoints" / "0-0", set()
+    until(lambda: seen.update(node_store.glob("[0-9]*.json")) or len(seen) > 4)
     os.kill(agent_pid(job), signal.SIGSTOP)
-    kept = [*(shelf / "files").iterdir(), *JobStore().folder(job.id).path.rglob("candidates/*")]
+    kept = [*(node_store / "files").iterdir(), *JobStore().folder(job.id).path.rglob("candidates/*")]
     os.kill(agent_pid(job), signal.SIGKILL)
     failure_of(job)
     assert len(kept) <= 10
@@ -198,7 +198,7 @@ def test_a_handler_that_only_exits_gets_no_half_of_a_save_committed(save, monkey
     assert restored(job) == {"last": "whole"}
 
 
-def test_a_shard_is_not_committed_without_its_fellow(monkeypatch, restored):
+def test_a_shard_is_not_committed_without_the_others(monkeypatch, restored):
     monkeypatch.setenv("DTRAIN_STOP_GRACE", "60")
     job = run(
         "mine = here / str(dtrain.rank())",

@@ -145,11 +145,11 @@ def run_and_kill(program, job, dice):
 
     survivors, has_failed = list(job.nodes), bool(running)
     if running:
-        victim = dice.choice(sorted(running))
-        running.pop(victim).close()
-        job.end(victim, *dice.choice([(-9, "killed"), (1, "OSError"), (1, "failed: SystemExit: 1")]))
+        killed = dice.choice(sorted(running))
+        running.pop(killed).close()
+        job.end(killed, *dice.choice([(-9, "killed"), (1, "OSError"), (1, "failed: SystemExit: 1")]))
         if dice.random() < 0.3:
-            survivors.remove(job.node_of(victim))
+            survivors.remove(job.node_of(killed))
     for node in survivors:
         node.scan()
         job.sigterm(node)

@@ -19,14 +19,17 @@ def test_torch_on_two_nodes_of_two_procs():
         mine = torch.tensor([int(os.environ[name]) for name in names] + [dtrain.rank(), dtrain.local_rank()])
         everyone = [torch.zeros_like(mine) for _ in range(dtrain.world_size())]
         dist.all_gather(everyone, mine)
-        seats, device = [each.tolist() for each in everyone], str(dtrain.device())
+        ranks, device = [each.tolist() for each in everyone], str(dtrain.device())
         """,
         nodes=2,
         procs=2,
         accelerator="none",
-        pull="seats,device",
+        pull="ranks,device",
     )
-    assert job.result() == {"seats": [[r, r % 2, r // 2, 4, 2, r, r % 2] for r in range(4)], "device": "cpu"}
+    assert job.result() == {
+        "ranks": [[r, r % 2, r // 2, 4, 2, r, r % 2] for r in range(4)],
+        "device": "cpu",
+    }
     assert status(job)["framework"] == "torch"
 
 

@@ -60,8 +60,8 @@ def test_an_exports_nodes_divide_the_machines_gpus(smi):
 @pytest.mark.parametrize(("procs", "count", "own"), [(2, 4, ["0,1", "2,3"]), (3, 2, ["0", "1", "0"])])
 def test_jaxs_ranks_divide_their_nodes_gpus(procs, count, own):
     launch = Launch("job", "jax", (Node(procs=procs, gpus=count),))
-    seats = [env.RankInfo(launch, [env.Peer("host", 1)], 0, rank) for rank in range(procs)]
-    assert [env.rank_variables(seat)["DTRAIN_JAX_DEVICES"] for seat in seats] == own
+    infos = [env.RankInfo(launch, [env.Peer("host", 1)], 0, rank) for rank in range(procs)]
+    assert [env.rank_variables(info)["DTRAIN_JAX_DEVICES"] for info in infos] == own
 
 
 def test_a_launch_without_gpus_can_be_read_by_an_earlier_agent():
