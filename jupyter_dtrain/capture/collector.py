@@ -16,10 +16,12 @@ from typing import Any
 from ..runtime.graph import patches, source
 from ..runtime.graph.load_order import Survey
 from ..runtime.graph.parts import Early, Invoke, full_name, importable, look_up
+from .code.expressions import variables_in
 from .code.history import History
 from .code.mentions import WORD, Mentions, mentions_in
 from .files.dotenv_files import entries_near
 from .files.modules import LocalModule, Modules, loaded_local_modules
+from .files.named_modules import modules_named
 from .files.selection import Files
 from .findings import Findings
 from .kernel.environment import secrets_in_kernel
@@ -29,11 +31,19 @@ from .kernel.module_state import ModuleState
 from .programs import Options
 from .seen import Seen
 from .sender import KernelSender
-from .string_names import StringNames
 
 _IPYTHONS_OWN = {"In", "Out", "_ih", "_oh", "_dh", "exit", "quit", "get_ipython"}
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".joblib", ".npy", ".bin", ".sav")
 _START_OF_PICKLE = 1 << 22
+_IMPORT_BY_NAME = {
+    *("importlib.import_module", "importlib.util.find_spec", "pydoc.locate", "pkgutil.resolve_name"),
+    "runpy.run_module",
+}
+_RUN_FILES = {
+    "importlib.util.spec_from_file_location",
+    "importlib.machinery.SourceFileLoader",
+    "runpy.run_path",
+}
 
 
 class Collector:
@@ -64,7 +74,7 @@ class Collector:
         self.library_changes: LibraryChanges | None = None
         self._words: dict[str, None] = {}  # strings in the notebook's code
         self._seen = Seen()
-        self._string_names = StringNames(self)
+        self._seen_names = Seen()
         self._states: dict[str, ModuleState] = {}
         if live:
             own = {module.__name__: module for module in loaded_local_modules()}
@@ -129,12 +139,12 @@ class Collector:
             # Another process has a path and modules of its own, but adds to the same files.
             other, file = copy.copy(self), Path(os.path.abspath(word))
             other.modules = Modules([file.parent if is_script else self.files.cwd])
-            other.own_modules, other._states = {}, {}
+            other.own_modules, other._states, other._seen_names = {}, {}, Seen()
             if is_script:
                 other.add_file_of_code(file)
             elif all(map(str.isidentifier, word.split("."))) and other.modules.locate(word.split(".")[0]):
                 other.add_import(f"{word}.__main__", why)
-            StringNames(other).follow_modules()
+            other._follow_module_names()
             self.modules.packages |= other.modules.packages
             self.scripts += [*[file] * is_script, *other.own_modules.values()]
 
@@ -248,7 +258,27 @@ class Collector:
         if self.looks_up_names:
             for name in self._names_in(texts):
                 self.add_guess(name, "named in a string")
-        self._string_names.follow(texts)
+        if self.live:
+            texts += [*self.files.names, *self.files.formulas]
+            for name in variables_in(texts, self._packages(), self.signs, self.namespace):
+                self.add_guess(name, "named in a string")
+        self._follow_module_names()
+
+    def _follow_module_names(self) -> None:
+        """Adds the modules that only strings name, in code, values, arguments or configuration files."""
+        imports_any = not _IMPORT_BY_NAME.isdisjoint(self.references)
+        instantiates = imports_any or "hydra" in self._packages()
+        for text, why in list(self.files.names.items()):
+            may_be_module = imports_any or not text.isidentifier()
+            if may_be_module and self._seen_names.is_new((text, imports_any, instantiates)):
+                for module in modules_named(text, self.modules, instantiates):
+                    self.add_import(module, f"{text} ← {why}")
+        for file in list(self.files.sizes) if _RUN_FILES & self.references else ():
+            if file.suffix == ".py" and self._seen_names.is_new(file):
+                self.add_file_of_code(file)
+
+    def _packages(self) -> set[str]:
+        return {name.partition(".")[0] for name in self.references} | self.modules.packages
 
     def _names_in(self, texts: Iterable[str]) -> Iterable[str]:
         for text in texts:

@@ -27,8 +27,8 @@ from ..runtime.graph.parts import (
 from ..runtime.graph.rebasing import home_in
 from ..runtime.graph.reducers import standard
 from ..runtime.graph.reducers.generated import annotations_of
-from ..runtime.graph.reducers.table import REDUCERS, Reducer, refuse
-from ..runtime.graph.sender import Sender
+from ..runtime.graph.reducers.table import refuse
+from ..runtime.graph.sender import Reducer, Sender
 from ..runtime.graph.urls import split_url
 from ..runtime.protocol import output_paths
 from ..runtime.rank.display import display
@@ -78,7 +78,6 @@ def _reduce_module(sender: Sender, module: ModuleType) -> Reduction:
 
 class KernelSender(Sender):
     reducers: ClassVar[dict[str, Reducer]] = {
-        **REDUCERS,
         "IPython.SList": lambda sender, lines: (Lines, (list(lines),)),
         "IPython.InteractiveShell": refuse("the kernel itself", "Call get_ipython() inside the cell."),
         "builtins.module": _reduce_module,
@@ -119,7 +118,7 @@ class KernelSender(Sender):
             self.fixed.add(id(value))
         self.replace(value, _Reference(reference, module))
 
-    def reduce(self, value: Any) -> Reduction:
+    def intercept(self, value: Any) -> Reduction:
         cls = type(value)
         if cls is _Reference:
             self.note_module(value.module)
@@ -136,7 +135,7 @@ class KernelSender(Sender):
             self.watched.setdefault(id(value), (value, self.holder))
         elif cls is FunctionType or cls is type:
             _refuse_ours(value, f"dtrain.{value.__name__}")
-        return super().reduce(value)
+        return NotImplemented
 
     def note_function(self, function: FunctionType) -> None:
         super().note_function(function)

@@ -18,8 +18,8 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from ...runtime.changes.fingerprints import fingerprint
 from ...runtime.graph import patches, source
+from ...runtime.graph.fingerprints import fingerprint
 from ...runtime.graph.parts import RECEIVER, Invoke, full_name, look_up
 from ...runtime.graph.reducers.classes import HEAP_TYPE
 

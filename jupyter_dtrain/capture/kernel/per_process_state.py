@@ -8,8 +8,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...runtime.graph import gymnasium_envs
 from ...runtime.graph.parts import kinds_of
-from ...runtime.graph.reducers import gymnasium_envs
 from ...runtime.graph.value_paths import path_of
 from ..code.history import History
 from ..code.mentions import dotted_name

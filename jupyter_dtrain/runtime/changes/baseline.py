@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, Union
 
+from ..graph import gymnasium_envs
 from ..graph.archive import Stored
+from ..graph.fingerprints import Fingerprint, fingerprint
 from ..graph.parts import collector_paused, kinds_of, per_class
-from ..graph.reducers import gymnasium_envs
 from ..graph.reducers.table import REDUCERS
 from ..graph.walking import SCALARS, is_code, is_constant
 from . import members, modules, native
-from .fingerprints import Fingerprint, fingerprint
 from .members import Edits, Members
 from .memory import Memory, memory_of
 
@@ -193,7 +193,7 @@ def _can_change(cls: type) -> bool:
     kinds = kinds_of(cls)
     if cls in (tuple, frozenset) or _UNCHANGING.intersection(kinds):
         return False
-    special = next((kind for kind in kinds if kind in REDUCERS), None)
+    special = next((kind for kind in kinds if kind in REDUCERS or kind in _COMPARABLE), None)
     return special is None or special in _COMPARABLE or native.access_for(cls) is not None
 
 

@@ -11,7 +11,6 @@ from typing import Any, Generic, TypeVar
 
 from ..graph.archive import Stored
 from ..graph.memory import CHUNK, Extent, strided_span
-from ..graph.parts import kinds_of, per_class
 from ..graph.reducers import arrays, tensors
 
 T = TypeVar("T")
@@ -19,18 +18,10 @@ T = TypeVar("T")
 
 def memory_of(value: Any) -> Memory | None:
     """Returns None for anything but a plain array of numbers or text, or a plain tensor."""
-    kind = _kind(type(value))
+    kind = arrays.memory_kind(type(value))
     if kind == "numpy.ndarray":
         return ArrayMemory(value) if value.nbytes and not value.dtype.hasobject else None
     return TensorMemory(value) if kind and tensors.is_plain(value) else None
-
-
-@per_class
-def _kind(cls: type) -> str | None:
-    kinds = kinds_of(cls)
-    if "numpy.ndarray" in kinds and arrays.has_plain_elements(cls):
-        return "numpy.ndarray"
-    return "torch.Tensor" if "torch.Tensor" in kinds and not hasattr(cls, "materialize") else None
 
 
 class Memory:
@@ -64,9 +55,9 @@ class Memory:
     def owner(self) -> object:
         """Returns the object that the memory belongs to, which is the same for all its views."""
         owner = self.value
-        while _kind(type(owner)) == "numpy.ndarray" and owner.base is not None:
+        while arrays.memory_kind(type(owner)) == "numpy.ndarray" and owner.base is not None:
             owner = owner.base
-        return owner.untyped_storage() if _kind(type(owner)) == "torch.Tensor" else owner
+        return owner.untyped_storage() if arrays.memory_kind(type(owner)) == "torch.Tensor" else owner
 
     def address(self) -> tuple[int, int]:
         """Returns where it starts and ends on its device."""
@@ -136,7 +127,7 @@ class ArrayMemory(Memory):
 class TensorMemory(Memory):
     def __init__(self, tensor: Any) -> None:
         super().__init__(tensor)
-        self.view, self.device = _plain(tensor), str(tensor.device)
+        self.view, self.device = tensors.detached(tensor), str(tensor.device)
 
     def has_changed(self) -> bool:
         return (self.has_moved() or tensors.is_plain(self.view)) and super().has_changed()
@@ -150,7 +141,7 @@ class TensorMemory(Memory):
         """A tensor that has moved gives its present elements, in the layout that it had."""
         if not self.has_moved():
             return tensors.extent_of(self.view)
-        moved, view = _plain(self.value), self.view
+        moved, view = tensors.detached(self.value), self.view
         if moved.stride() != view.stride() and not tensors.extent_of(view).compact:
             moved = moved.new_empty_strided(view.shape, view.stride()).copy_(moved)
         return tensors.extent_of(moved)
@@ -177,7 +168,7 @@ class TensorMemory(Memory):
     def new_layout(self) -> Any:
         if self.has_moved():
             return self.value.device
-        return None if _layout(self.value) == _layout(self.view) else _plain(self.value)
+        return None if _layout(self.value) == _layout(self.view) else tensors.detached(self.value)
 
     def set_layout(self, layout: Any) -> None:
         """A move to another device is left until the elements have been overwritten."""
@@ -223,10 +214,6 @@ def _farthest_so_far(stretches: list[Any]) -> Iterator[Any]:
         if farthest is None or farthest[0] != stretch[0] or farthest[2] < stretch[2]:
             farthest = stretch
         yield farthest
-
-
-def _plain(tensor: Any) -> Any:
-    return tensor.detach().as_subclass(sys.modules["torch"].Tensor)
 
 
 def _layout(tensor: Any) -> tuple[Any, ...]:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from ..graph.fingerprints import fingerprint
 from ..graph.parts import kinds_of
 from ..graph.walking import belongs_to_process, is_code, is_constant
 from . import members
-from .fingerprints import fingerprint
 
 _MOST_OBJECTS = 20_000  # of one module; what lies deeper comes back as a copy
 

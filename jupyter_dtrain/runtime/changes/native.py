@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..graph import gymnasium_envs
 from ..graph.parts import kinds_of, per_class
-from ..graph.reducers import compiled, gymnasium_envs, keras_objects
+from ..graph.reducers import compiled, keras_objects
 from ..graph.reducers.attributes import dropped_attributes, put_attributes
 
 

@@ -11,8 +11,7 @@ from ...errors import DTrainError
 from ..graph.parts import RECEIVER, Invoke, Reduction, itself
 from ..graph.parts import Receiver as BaseReceiver
 from ..graph.reducers import arrays, mapped_files, tensors
-from ..graph.reducers.table import REDUCERS, Reducer
-from ..graph.sender import Sender
+from ..graph.sender import Reducer, Sender
 from .baseline import Baseline, Token
 from .memory import Addresses, Memory, TensorMemory, memory_of
 from .shipped import Shipped
@@ -61,7 +60,6 @@ def _reduce_figure(sender: Sender, figure: Any) -> Reduction:
 
 class JobSender(Sender):
     reducers: ClassVar[dict[str, Reducer]] = {
-        **REDUCERS,
         "numpy.ndarray": _reduce_array,
         "torch.Tensor": _reduce_tensor,
         "torch.device": _reduce_device,

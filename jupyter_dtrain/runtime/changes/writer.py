@@ -10,11 +10,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..graph.archive import Layout
+from ..graph.gymnasium_envs import step_guard
 from ..graph.load_order import turn_to_load
 from ..graph.parts import Invoke, kinds_of
 from ..graph.pickler import Pickler, Record
 from ..graph.reducers.arrays import SHARDED
-from ..graph.reducers.gymnasium_envs import step_guard
 from ..graph.value_paths import Secrets, chain_to, path_to
 from ..graph.walking import is_code, is_constant, is_installed, walk
 from ..system.log_masking import Masker

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
@@ -166,6 +166,16 @@ def full_name(kind: type) -> str:
 def kinds_of(cls: type) -> list[str]:
     """Returns the names under which a class may be listed, most specific first: `torch.Tensor`, say."""
     return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
+
+
+def is_kind(cls: type, kinds: Container[str]) -> bool:
+    """Returns whether the class or one of its bases has one of these names, as `kinds_of` spells them."""
+    return any(kind in kinds for kind in kinds_of(cls))
+
+
+def find_by_kind(table: Mapping[str, T], cls: type) -> T | None:
+    """Returns the table's entry for the class, or else for its nearest base that has one."""
+    return next(filter(None, map(table.get, kinds_of(cls))), None)
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:

@@ -6,22 +6,41 @@ import enum
 import pickle
 import sys
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from ..protocol.output_paths import OUTPUT_NAME
+from . import gymnasium_envs
 from .memory import Extent
-from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, collector_paused, itself, then
+from .parts import (
+    RECEIVER,
+    Invoke,
+    Receiver,
+    Reduction,
+    Unsendable,
+    collector_paused,
+    find_by_kind,
+    importable,
+    itself,
+    look_up,
+    then,
+)
 from .rebasing import NOWHERE
+from .reducers.instances import reduce_instance
+from .reducers.libraries import sentinel_name
+from .reducers.table import REDUCERS
 from .sender import Sender
 from .sets import SETS
+from .walking import SCALARS
 
+_REDUCERS = {**REDUCERS, **dict.fromkeys(gymnasium_envs.KINDS, gymnasium_envs.reduce_environment)}
 _DEEPEST = 10_000  # levels of recursion that the C stack is sure to hold
 _LONG = 1000
 _WATCHED = {str, dict, list, tuple, *SETS}
-_SCALARS = {int, float, bool, str, bytes, type(None)}
 _MOST_FAULTS = 5  # of one value
 
 
@@ -64,7 +83,9 @@ class Pickler(pickle.Pickler):
         if type(value) is Extent:
             return itself, (self._output.placeholder(value),)
         try:
-            reduction = self._sender.reduce(value)
+            reduction = self._sender.intercept(value)
+            if reduction is NotImplemented:
+                reduction = _reduce(self._sender, value)
             self._sender.sets.note_state(value, reduction)
             return reduction
         except RecursionError:
@@ -107,12 +128,39 @@ class _Output:
         self.record.extents.append(self._placeholders.pop(buffer) if is_ours else Extent.of(buffer.raw()))
 
 
+def _reduce(sender: Sender, value: Any) -> Reduction:
+    """Returns a value's reduction: by the reducer for its class, as an ordinary instance, or by its name."""
+    cls = type(value)
+    if cls not in sender.reducer_by_class:
+        sender.reducer_by_class[cls] = find_by_kind(ChainMap(sender.reducers, _REDUCERS), cls)
+    reducer = sender.reducer_by_class[cls]
+    reduction = reducer(sender, value) if reducer else NotImplemented
+    if reduction is not NotImplemented:
+        return reduction
+    if name := sentinel_name(value):
+        sender.note_module(cls.__module__)
+        sender.fixed.add(id(value))
+        return look_up, (cls.__module__, name)
+    if not issubclass(cls, (type, FunctionType)):
+        reduction = reduce_instance(value)
+        if not isinstance(reduction, str):
+            return reduction
+    # What is left travels by name, so the receiver must be able to import it.
+    module = getattr(value, "__module__", None)
+    if module is not None and not importable(module):
+        raise Unsendable(
+            f"a {cls.__name__} that only this process knows by name", "Create it inside the cell."
+        )
+    sender.note_module(module or cls.__module__)
+    return reduction
+
+
 def _stand_in_for(container: Any, home: str) -> object:
     cls = type(container)
     if cls is tuple or not container:
         return None
     if cls is list:  # sparing the call for each item makes a long list ten times quicker
-        is_flat = len(container) >= _LONG and set(map(type, container)) <= _SCALARS
+        is_flat = len(container) >= _LONG and set(map(type, container)) <= SCALARS
         flat = is_flat and pickle.dumps(container, 5)
         has_paths = flat and home != NOWHERE and home.encode("utf-8", "surrogatepass") in flat
         return Invoke(pickle.loads, flat) if flat and not has_paths else None
@@ -121,7 +169,7 @@ def _stand_in_for(container: Any, home: str) -> object:
         # Their order depends on the process's hash seed.
         items = sorted(container, key=repr) if set(map(type, container)) != {str} else sorted(container)
         return Invoke(frozenset, items) if cls is frozenset else _Refilled(set, items)
-    if key not in _SCALARS and cls is not frozenset and hasattr(key.__hash__, "__code__"):
+    if key not in SCALARS and cls is not frozenset and hasattr(key.__hash__, "__code__"):
         return _Refilled(cls, list(container.items() if cls is dict else container))
     return None
 

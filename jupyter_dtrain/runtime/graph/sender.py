@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import ast
 import linecache
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
 from . import source
 from .memory import Extent
-from .parts import RECEIVER, Invoke, Reduction, Unsendable, importable, kinds_of, look_up
+from .parts import RECEIVER, Invoke, Reduction
 from .rebasing import NOWHERE, as_written, at_home, rest_of
-from .reducers import standard
-from .reducers.instances import reduce_instance
-from .reducers.libraries import sentinel_name
-from .reducers.table import REDUCERS, Reducer
 from .sets import SetSender
 from .urls import split_url
+
+Reducer = Callable[[Any, Any], Reduction]  # takes the sender and the value
 
 
 class Sender:
     """Sends code with its text. The kernel's and the job's senders each refine this one."""
 
-    reducers: ClassVar[dict[str, Reducer]] = REDUCERS
+    reducers: ClassVar[dict[str, Reducer]] = {}  # added to the common table, or replacing its entries
 
     def __init__(self, namespace: dict[str, Any], home: str = NOWHERE) -> None:
         self.namespace, self.home = namespace, home
@@ -39,8 +38,8 @@ class Sender:
         self.by_statement: dict[type, int] = {}  # the classes that travel as their statement, numbered
         self.future_flags = 0
         self.sets = SetSender()
-        self._reducer_by_class: dict[type, Reducer | None] = {}
-        for value, stand_in in standard.singletons():
+        self.reducer_by_class: dict[type, Reducer | None] = {}  # the pickler's cache
+        for value, stand_in in _singletons():
             self.replace(value, stand_in)
         self.fixed = set(self.stand_ins)  # the ids of what belongs to a library, or to the process
 
@@ -73,30 +72,9 @@ class Sender:
             self.extents[key] = make()
         return self.extents[key]
 
-    def reduce(self, value: Any) -> Reduction:
-        cls = type(value)
-        if cls not in self._reducer_by_class:
-            self._reducer_by_class[cls] = next(filter(None, map(self.reducers.get, kinds_of(cls))), None)
-        reducer = self._reducer_by_class[cls]
-        reduction = reducer(self, value) if reducer else NotImplemented
-        if reduction is not NotImplemented:
-            return reduction
-        if name := sentinel_name(value):
-            self.note_module(cls.__module__)
-            self.fixed.add(id(value))
-            return look_up, (cls.__module__, name)
-        if not issubclass(cls, (type, FunctionType)):
-            reduction = reduce_instance(value)
-            if not isinstance(reduction, str):
-                return reduction
-        # It travels by name.
-        module = getattr(value, "__module__", None)
-        if module is not None and not importable(module):
-            raise Unsendable(
-                f"a {cls.__name__} that only this process knows by name", "Create it inside the cell."
-            )
-        self.note_module(module or cls.__module__)
-        return reduction
+    def intercept(self, value: Any) -> Reduction:
+        """Sees each object before its reducer does, and may return a reduction to use instead."""
+        return NotImplemented
 
     def note_function(self, function: FunctionType) -> None:
         reader = function.__qualname__.replace(".<locals>", "") + "()"
@@ -156,3 +134,25 @@ class Sender:
         name = definition.__qualname__.partition(".")[0]
         if self.namespace.get(name) is definition:
             self.reads.append((name, ""))
+
+
+def _singletons() -> list[tuple[Any, Invoke]]:
+    """Objects of which each process has its own. A library tells them from a copy by identity."""
+    paths = {
+        "sys": ("stdin", "stdout", "stderr", "argv", "path", "modules"),
+        "os": ("environ",),
+        "random": ("_inst",),
+        "dataclasses": ("MISSING",),
+        "argparse": ("SUPPRESS",),
+        "math": ("nan",),
+        "numpy": ("nan",),
+        "numpy.random.mtrand": ("_rand",),
+        "torch": ("default_generator",),
+        "matplotlib": ("rcParams",),
+    }
+    return [
+        (vars(sys.modules[module])[name], Invoke(getattr, sys.modules[module], name))
+        for module, names in paths.items()
+        for name in names
+        if getattr(sys.modules.get(module), "__dict__", {}).get(name) is not None
+    ]

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..memory import CHUNK, Extent, strided_span
 from ..origins import is_users
-from ..parts import Reduction, Unsendable, look_up, per_class, then
+from ..parts import Reduction, Unsendable, kinds_of, look_up, per_class, then
+from ..sender import Sender
 from . import mapped_files
 from .attributes import put_attributes
 from .instances import is_better_as_attributes
-
-if TYPE_CHECKING:
-    from ..sender import Sender
 
 SHARDED = "sharded over the ranks, so no rank has all of it"
 _OF_A_MAPPING = ("_mmap", "filename", "offset", "mode")  # attributes of a memmap
@@ -96,3 +94,12 @@ def _ndarray(
 
 def _jax_array(array: Any) -> Any:
     return look_up("jax", "device_put")(array)
+
+
+@per_class
+def memory_kind(cls: type) -> str | None:
+    """Returns "numpy.ndarray" or "torch.Tensor" if instances of the class may have plain memory."""
+    kinds = kinds_of(cls)
+    if "numpy.ndarray" in kinds and has_plain_elements(cls):
+        return "numpy.ndarray"
+    return "torch.Tensor" if "torch.Tensor" in kinds and not hasattr(cls, "materialize") else None

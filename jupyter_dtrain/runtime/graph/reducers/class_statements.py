@@ -8,13 +8,11 @@ import re
 from abc import ABCMeta
 from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import rebasing, source
 from ..parts import RECEIVER, Receiver, Reduction, Unsendable, bound, fills_definition, then
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from ..sender import Sender
 
 _BASE = "__base_{}__"
 _PLAIN = (bool, int, float, str, type(None), list, dict, set)

@@ -11,9 +11,7 @@ import enum
 import re
 import types
 import typing
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..parts import (
     RECEIVER,
@@ -27,11 +25,10 @@ from ..parts import (
     look_up,
     then,
 )
+from ..sender import Sender
 from . import generated, libraries
 from .class_statements import reduce_by_statement
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from .skeletons import library_metaclass, new_class
 
 HEAP_TYPE = 1 << 9
 _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
@@ -87,42 +84,11 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
     return then(_define, recipe, _finish, (list(vars(cls)), stages))
 
 
-def new_class(meta: type, name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> Any:
-    """A skeleton. The notebook's metaclasses and subclass hooks have already run, so they are bypassed."""
-    library: Any = _library_metaclass(meta)
-    inherited = [base for direct in bases for base in direct.__mro__[:-1]]
-    try:
-        with without_subclass_hooks([base for base in inherited if not found_by_name(base)]):
-            cls = library.__new__(meta, name, bases, dict(seed))
-            library.__init__(cls, name, bases, dict(seed))
-            return cls
-    except Exception:  # a library's hook that insists on keywords or attributes, which arrive later
-        with without_subclass_hooks(inherited):
-            return (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(meta, name, bases, seed)
-
-
-@contextmanager
-def without_subclass_hooks(classes: list[type]) -> Iterator[None]:
-    hooks = {cls: vars(cls)["__init_subclass__"] for cls in classes if "__init_subclass__" in vars(cls)}
-    hooks = {cls: hook for cls, hook in hooks.items() if isinstance(hook, classmethod)}
-    for cls in hooks:
-        type.__delattr__(cls, "__init_subclass__")
-    try:
-        yield
-    finally:
-        for cls, hook in hooks.items():
-            type.__setattr__(cls, "__init_subclass__", hook)
-
-
 def is_machinery(cls: type, name: str, value: Any) -> bool:
     if isinstance(value, (types.MemberDescriptorType, types.GetSetDescriptorType)):
         return value.__objclass__ is cls
     from_typing = name in ("__init__", "__subclasshook__") and generated.written_in(value, "typing")
     return bool(_MACHINERY.fullmatch(name)) or from_typing
-
-
-def _library_metaclass(meta: type) -> type:
-    return next(base for base in meta.__mro__ if issubclass(base, type) and found_by_name(base))
 
 
 def _abstract_state(cls: type) -> Invoke | None:
@@ -156,7 +122,7 @@ def _adopt(
 
 @fills_definition
 def _set_attributes(cls: type, attributes: dict[str, Any]) -> None:
-    assign: Any = _library_metaclass(type(cls)).__setattr__
+    assign: Any = library_metaclass(type(cls)).__setattr__
     for name, value in attributes.items():
         assign(cls, name, value)
 

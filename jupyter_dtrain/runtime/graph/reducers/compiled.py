@@ -7,16 +7,14 @@ import io
 import sys
 from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import source
 from ..parts import RECEIVER, Receiver, Reduction, add_attributes, bound, closure_of, look_up, then
+from ..sender import Sender
 from . import tensors
 from .class_statements import reduce_by_statement
 from .instances import reduce_instance
-
-if TYPE_CHECKING:
-    from ..sender import Sender
 
 _INNER_COMPILER = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # the second up to torch 2.8
 

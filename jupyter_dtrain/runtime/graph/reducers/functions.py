@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import rebasing, source
 from ..parts import (
@@ -25,10 +25,8 @@ from ..parts import (
     look_up,
     then,
 )
+from ..sender import Sender
 from . import compiled, mocks
-
-if TYPE_CHECKING:
-    from ..sender import Sender
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # scopes of their own only before Python 3.12

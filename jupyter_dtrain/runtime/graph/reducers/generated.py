@@ -8,12 +8,11 @@ import sys
 import typing
 from contextlib import suppress
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..parts import Invoke, fills_definition, found_by_name, kinds_of, look_up
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from ..sender import Sender
+from .skeletons import new_class, without_subclass_hooks
 
 _MEMBER_MACHINERY = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "metadata")
@@ -125,8 +124,6 @@ def _data_of(member: Any) -> tuple[Any, ...]:
 
 
 def _new_enum(meta: Any, name: str, bases: tuple[type, ...], members: list[Any], boundary: str | None) -> Any:
-    from .classes import without_subclass_hooks
-
     remaining = iter(members)
 
     def new(cls: Any, *args: object) -> Any:
@@ -163,8 +160,6 @@ def _new_named_tuple(name: str, fields: tuple[str, ...], defaults: tuple[Any, ..
 
 def _new_pytree_node(meta: Any, name: str, bases: Any, seed: dict[str, Any], marks: dict[str, Any]) -> Any:
     """Flax's subclass hook tells JAX the fields, once and for all, so the skeleton must have them."""
-    from .classes import new_class
-
     field = look_up("dataclasses", "field")
     fields = {each: field(metadata=metadata, kw_only=True) for each, metadata in marks.items()}
     return new_class(meta, name, bases, {**seed, **fields, "__annotations__": dict.fromkeys(marks, object)})

@@ -6,12 +6,10 @@ import io
 import re
 import sys
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..parts import Reduction, Unsendable, look_up, then
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from ..sender import Sender
 
 _SET_BY_FIT = ("history", "stop_training")
 _PLAIN = (bool, int, float, str)

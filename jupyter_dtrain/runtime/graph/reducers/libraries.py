@@ -5,18 +5,11 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...system.module_locations import is_local
 from ..parts import Invoke, Reduction, closure_of, fills_definition, importable, look_up, per_class
-
-if TYPE_CHECKING:
-    from ..sender import Sender
-
-
-def reduce_mapped_table(sender: Sender, table: Any) -> Reduction:
-    """A Hugging Face dataset's own pickle holds only the path of its cache file."""
-    return look_up("datasets.table", "InMemoryTable"), (table.table,)
+from ..sender import Sender
 
 
 def reduce_text_column(sender: Sender, column: Any) -> Reduction:
@@ -35,37 +28,6 @@ def reduce_frame(sender: Sender, frame: Any) -> Reduction:
     if copies_on_write and any(block.refs.has_reference() for block in frame._mgr.blocks):
         return frame.copy().__reduce_ex__(5)
     return NotImplemented
-
-
-def reduce_shared_state(sender: Sender, state: Any) -> Reduction:
-    """Accelerate keeps its set-up in its classes, and each instance is only a view of that.
-
-    A set-up for one process travels. One for a job's process group is made afresh by the receiver.
-    """
-    sender.note_module("accelerate")
-    process = vars(sys.modules["accelerate"].PartialState)["_shared_state"]
-    if getattr(process.get("distributed_type"), "value", "NO") == "NO":
-        return _shared_state, (type(state), dict(process), dict(vars(state)))
-    return _own_state, (type(state), process["_cpu"], vars(state).get("_mixed_precision"))
-
-
-def _shared_state(cls: Any, process: dict[str, Any], own: dict[str, Any]) -> Any:
-    for shared, sent in (
-        (look_up("accelerate", "PartialState._shared_state"), process),
-        (cls._shared_state, own),
-    ):
-        if not shared:
-            shared.update(sent)
-    state = object.__new__(cls)
-    state.__dict__ = cls._shared_state
-    return state
-
-
-def _own_state(cls: Any, cpu: bool, precision: str | None) -> Any:
-    if not cls._shared_state:
-        options = {"mixed_precision": precision} if precision else {}
-        cls() if cls.__name__ == "GradientState" else cls(cpu=cpu, **options)
-    return _shared_state(cls, {}, {})
 
 
 def reduce_remote_function(sender: Sender, remote: Any) -> Reduction:

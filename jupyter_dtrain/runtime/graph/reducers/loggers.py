@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..parts import RECEIVER, Receiver, Reduction, importable, look_up, then
 from ..rebasing import rest_of
-
-if TYPE_CHECKING:
-    from ..sender import Sender
-
+from ..sender import Sender
 
 _OF_A_QUEUE = ("_queue", "_confirmation", "_thread", "_multiprocessing")
 

@@ -6,15 +6,13 @@ import mmap
 import os
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..memory import CHUNK
 from ..parts import RECEIVER, Receiver, Reduction, look_up
 from ..rebasing import NOWHERE
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from ..sender import Sender
 
 _SMALL_FILE = 1 << 20
 _COMPARED = 4096

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..parts import Reduction, add_attributes, then
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from ..sender import Sender
 
 
 def reduce_call(sender: Sender, call: Any) -> Reduction:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..parts import Reduction, look_up
+from ..sender import Sender
 from . import functions
-
-if TYPE_CHECKING:
-    from ..sender import Sender
 
 
 def reduce_function(sender: Sender, function: FunctionType) -> Reduction:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import rebasing, source
 from ..parts import (
@@ -19,10 +19,8 @@ from ..parts import (
     look_up,
     then,
 )
+from ..sender import Sender
 from .class_statements import reduce_by_statement
-
-if TYPE_CHECKING:
-    from ..sender import Sender
 
 _EVENTS = "sqlalchemy.event.registry"
 

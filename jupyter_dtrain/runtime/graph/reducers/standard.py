@@ -6,16 +6,13 @@ import functools
 import gc
 import operator
 import pathlib
-import sys
 import types
 import typing
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..parts import Invoke, Reduction, Unsendable, found_by_name, importable, look_up
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from ..parts import Reduction, Unsendable, found_by_name, importable, look_up
+from ..sender import Sender
 
 
 def reduce_module(sender: Sender, module: types.ModuleType) -> Reduction:
@@ -117,28 +114,6 @@ def reduce_forward_reference(sender: Sender, reference: Any) -> Reduction:
 
 def reduce_union(sender: Sender, union: Any) -> Reduction:
     return _union, (union.__args__,)
-
-
-def singletons() -> list[tuple[Any, Invoke]]:
-    """Objects of which each process has its own. A library tells them from a copy by identity."""
-    paths = {
-        "sys": ("stdin", "stdout", "stderr", "argv", "path", "modules"),
-        "os": ("environ",),
-        "random": ("_inst",),
-        "dataclasses": ("MISSING",),
-        "argparse": ("SUPPRESS",),
-        "math": ("nan",),
-        "numpy": ("nan",),
-        "numpy.random.mtrand": ("_rand",),
-        "torch": ("default_generator",),
-        "matplotlib": ("rcParams",),
-    }
-    return [
-        (vars(sys.modules[module])[name], Invoke(getattr, sys.modules[module], name))
-        for module, names in paths.items()
-        for name in names
-        if getattr(sys.modules.get(module), "__dict__", {}).get(name) is not None
-    ]
 
 
 def _path(kind: str, text: str) -> Any:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from ..parts import Reduction, Unsendable
+from ..sender import Reducer
 from . import (
     arrays,
     classes,
     closed_files,
     compiled,
     functions,
+    huggingface,
     keras_objects,
     libraries,
     loggers,
@@ -21,13 +20,8 @@ from . import (
     standard,
     tensors,
     traced,
-    trainers,
 )
 from .attributes import with_dropped_attributes
-from .gymnasium_envs import KINDS as EZPICKLES
-from .gymnasium_envs import reduce_environment
-
-Reducer = Callable[[Any, Any], Reduction]
 
 _MAKE_IT_THERE = "Create it inside the cell, so that each rank has its own."
 _WEAK_PROXIES = (  # the last two up to Python 3.10
@@ -79,15 +73,14 @@ REDUCERS: dict[str, Reducer] = {
     "types.UnionType": standard.reduce_union,
     "numpy.ndarray": arrays.reduce_ndarray,
     "jaxlib.ArrayImpl": arrays.reduce_jax_array,
-    "datasets.MemoryMappedTable": libraries.reduce_mapped_table,
+    "datasets.MemoryMappedTable": huggingface.reduce_mapped_table,
     "pandas.NDFrame": _keeping_attributes(libraries.reduce_frame),
-    **_all(reduce_environment, *EZPICKLES),
     "pandas.ArrowStringArray": libraries.reduce_text_column,
     **_all(
-        trainers.reduce_shared_state,
+        huggingface.reduce_shared_state,
         *("accelerate.PartialState", "accelerate.AcceleratorState", "accelerate.GradientState"),
     ),
-    "transformers.NotebookProgressCallback": trainers.reduce_notebook_progress,
+    "transformers.NotebookProgressCallback": huggingface.reduce_notebook_progress,
     "ray.RemoteFunction": libraries.reduce_remote_function,
     "ray.ActorClass": libraries.reduce_actor_class,
     **_all(

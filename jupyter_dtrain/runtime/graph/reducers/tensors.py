@@ -6,14 +6,12 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..memory import CHUNK, Extent, strided_span
 from ..parts import Reduction, look_up, then
+from ..sender import Sender
 from .instances import reduce_instance
-
-if TYPE_CHECKING:
-    from ..sender import Sender
 
 _SMALL_STORAGE = 1 << 16
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -214,3 +212,8 @@ def _restore_optimizer(optimizer: Any, saved: tuple[dict[str, Any], bool]) -> No
 
 def _generator(device_type: str, state: Any) -> Any:
     return sys.modules["torch"].Generator(device_type).set_state(state)
+
+
+def detached(tensor: Any) -> Any:
+    """Returns a view of the tensor that has no gradient, and is not of a subclass."""
+    return tensor.detach().as_subclass(sys.modules["torch"].Tensor)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..parts import RECEIVER, Invoke, Receiver, Reduction, bound, look_up, then
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from ..sender import Sender
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+import sys
 import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ..graph.parts import kinds_of
-from ..graph.reducers.table import REDUCERS
-from ..graph.walking import SCALARS, is_code
-from .memory import memory_of
+from .memory import Extent
+from .parts import is_kind
+from .reducers import arrays, tensors
+from .reducers.table import REDUCERS
+from .walking import SCALARS, is_code
 
 _BY_IDENTITY = (staticmethod, classmethod, property)
 
@@ -52,14 +54,22 @@ class _Fingerprinter(pickle.Pickler):
         return id(value) if self._is_known(id(value)) or is_code(value) or cls in _BY_IDENTITY else None
 
     def reducer_override(self, value: Any) -> Any:
-        if memory := memory_of(value):  # torch's own pickle holds the address
-            for chunk in memory.content().chunks():
+        if extent := _extent_of(value):  # torch's own pickle holds the address
+            for chunk in (extent.compact or extent).chunks():
                 self.hash.update(chunk)
             return int, (f"{value.dtype} {tuple(value.shape)}",)
         try:
             reduction = NotImplemented if value is int else value.__reduce_ex__(5)
         except Exception:
             self.has_handle = True
-            self.has_native_state |= REDUCERS.keys().isdisjoint(kinds_of(type(value)))
+            self.has_native_state |= not is_kind(type(value), REDUCERS)
             return int, (id(value),)
         return (int, (id(value),)) if isinstance(reduction, str) else reduction
+
+
+def _extent_of(value: Any) -> Extent | None:
+    kind = arrays.memory_kind(type(value))
+    if kind == "numpy.ndarray" and value.nbytes and not value.dtype.hasobject:
+        return arrays.extent_of(value.view(sys.modules["numpy"].ndarray))
+    is_tensor = kind == "torch.Tensor" and tensors.is_plain(value)
+    return tensors.extent_of(tensors.detached(value)) if is_tensor else None

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ....errors import DTrainError
-from ..parts import Reduction, add_attributes, kinds_of, then
-from .instances import reduce_attributes
-
-if TYPE_CHECKING:
-    from ..sender import Sender
+from ...errors import DTrainError
+from .fingerprints import fingerprint
+from .parts import Reduction, add_attributes, kinds_of, then
+from .reducers.instances import reduce_attributes
+from .sender import Sender
 
 KINDS = ("gymnasium.EzPickle", "gym.EzPickle")
 _HANDLES = {"_thread.lock", "_thread.RLock", "_io._IOBase"}
@@ -46,8 +45,6 @@ def loses_episode(env: Any) -> bool:
 
 def _left_behind(env: Any) -> dict[str, bool]:
     """Returns the attributes that can't travel, and whether each is more than a lock or a file."""
-    from ...changes.fingerprints import fingerprint  # which needs the table that this module is listed in
-
     return {
         name: is_simulator
         for name, member in vars(env).items()

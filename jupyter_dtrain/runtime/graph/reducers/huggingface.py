@@ -1,0 +1,68 @@
+"""The parts of Hugging Face's `Trainer` and `Accelerator` that belong to the process that made them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from ..parts import Invoke, Reduction, look_up
+from ..sender import Sender
+
+# `TrainingArguments` sets these for the `Trainer` that is made from it, perhaps a cell later.
+_TRAINER_VARIABLES = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
+_ACCUMULATION = ("plugin_kwargs", "sync_gradients")  # of a `GradientState`
+
+
+def reduce_shared_state(sender: Sender, state: Any) -> Reduction:
+    """Reduces one of Accelerate's state objects, each of which is only a view of data kept in its class.
+
+    A set-up for one process is copied. One for a job's process group is made afresh by the receiver.
+    """
+    sender.note_module("accelerate")
+    process = vars(sys.modules["accelerate"].PartialState)["_shared_state"]
+    if getattr(process.get("distributed_type"), "value", "NO") == "NO":
+        make = Invoke(_shared_state, type(state), dict(process), dict(vars(state)))
+    else:
+        make = Invoke(_own_state, type(state), process["_cpu"], vars(state).get("_mixed_precision"))
+    variables = {name: os.environ[name] for name in _TRAINER_VARIABLES if name in os.environ}
+    accumulation = {name: vars(state)[name] for name in _ACCUMULATION if name in vars(state)}
+    return _set_up, (make, variables, accumulation)
+
+
+def reduce_notebook_progress(sender: Sender, callback: Any) -> Reduction:
+    """Sends the progress bar of a terminal. A notebook's needs IPython, and shows nothing in a log."""
+    sender.note_module("transformers")
+    return look_up("transformers", "ProgressCallback"), ()
+
+
+def _set_up(state: Any, variables: dict[str, str], accumulation: dict[str, Any]) -> Any:
+    # As a new Accelerator does. A prepared loader that was loaded first has put the defaults there.
+    vars(state).update(accumulation)
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+    return state
+
+
+def reduce_mapped_table(sender: Sender, table: Any) -> Reduction:
+    """A Hugging Face dataset's own pickle holds only the path of its cache file."""
+    return look_up("datasets.table", "InMemoryTable"), (table.table,)
+
+
+def _shared_state(cls: Any, process: dict[str, Any], own: dict[str, Any]) -> Any:
+    for shared, sent in (
+        (look_up("accelerate", "PartialState._shared_state"), process),
+        (cls._shared_state, own),
+    ):
+        if not shared:
+            shared.update(sent)
+    state = object.__new__(cls)
+    state.__dict__ = cls._shared_state
+    return state
+
+
+def _own_state(cls: Any, cpu: bool, precision: str | None) -> Any:
+    if not cls._shared_state:
+        options = {"mixed_precision": precision} if precision else {}
+        cls() if cls.__name__ == "GradientState" else cls(cpu=cpu, **options)
+    return _shared_state(cls, {}, {})
