@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -14,6 +15,7 @@ from typing import Any
 from ..errors import Refused
 from ..runtime.changes.shipped import Shipped
 from ..runtime.graph.archive import Layout
+from ..runtime.graph.introspection import module_vars
 from ..runtime.protocol import output_paths
 from ..runtime.protocol.manifest import VALUES
 from . import validation
@@ -27,7 +29,6 @@ from .findings import PassedVariable
 from .kernel import per_process_state
 from .kernel.generators import GENERATORS, Generator, generators
 from .kernel.settings import KernelSettings, Setting
-from .preloads import preloads
 from .programs import Options, Program
 from .receipt import Receipt
 from .sweeps.grid import Grid
@@ -128,7 +129,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             "outputs_in_argv": output_paths.given_in(process["argv"]),
             "cwd": in_bundle(files.cwd),
             "path": list(map(in_bundle, path)),
-            "preload": preloads(entry),
+            "preload": _preloads(entry),
             "modules": list(collector.loaded),
             "submodules": _submodules(collector, references) if collector.live else [],
             "labels": {file: label for file, (_, label) in code.items()},
@@ -212,8 +213,36 @@ def _submodules(collector: Collector, references: frozenset[str]) -> list[str]:
 
 def _is_attribute(module: str) -> bool:
     parent, _, name = module.rpartition(".")
-    return getattr(sys.modules.get(parent), "__dict__", {}).get(name) is sys.modules[module]
+    return module_vars(parent).get(name) is sys.modules[module]
 
 
 def _prefixes(dotted: str) -> Iterator[str]:
     return accumulate(dotted.split("."), lambda start, part: f"{start}.{part}")
+
+
+def _preloads(entry: EntryPoint) -> list[str]:
+    """Returns the libraries that a rank may import first, which is quicker, without changing behaviour."""
+    packages = entry.collector.modules.packages
+    if "torch" not in packages or "tensorflow" in packages:  # those two mind which of them comes first
+        return []
+    if entry.collector.live and "torch" in sys.modules:
+        return ["torch"]
+    return ["torch"] if entry.tree and _first_library(entry.tree) == "torch" else []
+
+
+def _first_library(tree: ast.Module) -> str | None:
+    """Unless some other statement comes before its import."""
+    for statement in tree.body:
+        match statement:
+            case ast.Import(aliases):
+                names = [alias.name for alias in aliases]
+            case ast.ImportFrom(str(module), _, 0):
+                names = [module]
+            case ast.Expr(ast.Constant()):
+                continue
+            case _:
+                return None
+        for top in (name.partition(".")[0] for name in names):
+            if top not in sys.stdlib_module_names:
+                return top
+    return None

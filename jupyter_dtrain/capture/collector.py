@@ -14,8 +14,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ..runtime.graph import patches, source
+from ..runtime.graph.introspection import full_name, importable
 from ..runtime.graph.load_order import Survey
-from ..runtime.graph.parts import Early, Invoke, full_name, importable, look_up
+from ..runtime.graph.parts import Early, Invoke, look_up
+from .code.ast_helpers import string_constants
 from .code.expressions import variables_in
 from .code.history import History
 from .code.mentions import WORD, Mentions, mentions_in
@@ -109,7 +111,7 @@ class Collector:
         """`place` has `{}` where the line goes."""
         self.trees.append((tree, self.files.cwd))
         mentions = mentions_in(tree, self._meanings, value_of=self.namespace.get)
-        for text in _strings_in(tree):
+        for text in string_constants(tree):
             self.files.rehome(text)
         self._add_mentions(mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))
@@ -126,7 +128,7 @@ class Collector:
         tree = source.parse(file.read_bytes())
         self.trees.append((tree, file.parent))
         self.code_files.add(file)
-        for text in _strings_in(tree):
+        for text in string_constants(tree):
             self.files.rehome(text, inside=file)
         self._add_mentions(mentions_in(tree, package=package), name + ", line {}", file.parent)
 
@@ -319,12 +321,6 @@ class Collector:
         if self._seen.is_new(("options", len(self.modules.packages))):
             for name, patch, value in changed_options(self.modules.packages, self.history.loggers):
                 self._add_patch(name, patch, value, "set in the kernel")
-
-
-def _strings_in(tree: ast.AST) -> list[str]:
-    return [
-        node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and type(node.value) is str
-    ]
 
 
 def _has_identity(value: object) -> bool:

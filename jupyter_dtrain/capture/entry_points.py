@@ -37,10 +37,17 @@ class EntryPoint:
     body: Body | None = None
     script: Path | None = None
     texts: list[tuple[str, str, str]] = field(default_factory=list)  # more for `cells/`: path, text and label
-    path: list[Path] = field(default_factory=list)  # folders that Python itself would put first
+    path: list[Path] = field(default_factory=lambda: [Path.cwd()])  # what Python puts first on sys.path
     grid: Grid = field(default_factory=Grid)
     assigned: set[str] = field(default_factory=set)  # the variables that a cell may assign
     deleted: set[str] = field(default_factory=set)
+
+    @property
+    def tree(self) -> ast.Module | None:
+        """Returns the syntax tree of a cell or a script, and None for any other program."""
+        if self.body:
+            return self.body.tree
+        return source.parse(self.script.read_bytes()) if self.script else None
 
 
 def follow(program: Program, options: Options, namespace: dict[str, Any]) -> EntryPoint:
@@ -93,27 +100,16 @@ def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> EntryPoint
     flags = collector.history.future_flags & __future__.annotations.compiler_flag
     description = {"kind": "cell", "file": CELL_FILE, "flags": flags, "shows_value": body.shows_value}
     grid = binding.of_cell(body, flow, collector, options) if options.sweep else Grid()
-    deleted = set(_deleted_in(body.tree))
-    return EntryPoint(
-        collector,
-        description,
-        "cell.py",
-        list(options.pull),
-        body=body,
-        path=[Path.cwd()],
-        grid=grid,
-        assigned=flow.assigned,
-        deleted=deleted,
-    )
+    entry = EntryPoint(collector, description, "cell.py", list(options.pull), body=body, grid=grid)
+    entry.assigned, entry.deleted = flow.assigned, set(_deleted_in(body.tree))
+    return entry
 
 
 def _deleted_in(tree: ast.AST) -> Iterator[str]:
-    for node in ast.iter_child_nodes(tree):
+    for node in source.nodes_in_scope(tree):
         match node:
             case ast.Name(name, ast.Del()) | ast.ExceptHandler(name=str(name)):
                 yield name
-        if not isinstance(node, source.SCOPES):
-            yield from _deleted_in(node)
 
 
 def _call(call: Call, options: Options, namespace: dict[str, Any]) -> EntryPoint:
@@ -134,7 +130,7 @@ def _call(call: Call, options: Options, namespace: dict[str, Any]) -> EntryPoint
     name = getattr(call.function, "__name__", type(call.function).__name__)
     grid = binding.of_call(call, collector, options) if options.sweep else Grid()
     pull = list(dict.fromkeys([RETURNED, *options.pull]))
-    return EntryPoint(collector, description, name, pull, path=[Path.cwd()], grid=grid)
+    return EntryPoint(collector, description, name, pull, grid=grid)
 
 
 def _script(script: Script, options: Options, namespace: dict[str, Any]) -> EntryPoint:
@@ -179,9 +175,7 @@ def _module(module: Module, options: Options, namespace: dict[str, Any]) -> Entr
             collector.findings.warnings.append(
                 f"-m {name}: there is no {top} here. The nodes need it, as by --pip."
             )
-    return EntryPoint(
-        collector, {"kind": "module", "name": name}, name, list(options.pull), path=[Path.cwd()], grid=grid
-    )
+    return EntryPoint(collector, {"kind": "module", "name": name}, name, list(options.pull), grid=grid)
 
 
 def _notebook(notebook: Notebook, options: Options) -> EntryPoint:
@@ -207,22 +201,15 @@ def _notebook(notebook: Notebook, options: Options) -> EntryPoint:
         _report_unbound(options.pull, flow.assigned, path.name, collector)
     description = {"kind": "notebook", "name": path.name, "files": [file for file, _, _ in prepared.texts]}
     grid = binding.of_notebook(prepared, path.name, collector, options) if options.sweep else Grid()
-    return EntryPoint(
-        collector,
-        description,
-        path.name,
-        list(options.pull),
-        texts=prepared.texts,
-        path=[Path.cwd()],
-        grid=grid,
-    )
+    return EntryPoint(collector, description, path.name, list(options.pull), texts=prepared.texts, grid=grid)
 
 
 def _add_main_file(path: Path, package: str, collector: Collector, options: Options) -> Grid:
     label = collector.files.shown(path)
     try:
-        tree = source.compile_quietly(path.read_bytes(), label, ast.PyCF_ONLY_AST)
-        source.compile_quietly(tree, label)
+        text = path.read_bytes()
+        tree = source.parse(text)
+        source.compile_quietly(tree if tree.body else text, label)  # `parse` hides a syntax error
     except SyntaxError as error:
         raise Refused(describe_syntax_error(error, label, (error.text or "").rstrip("\n"))) from None
     except (OSError, ValueError) as error:

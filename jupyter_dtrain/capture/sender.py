@@ -13,17 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..runtime.frameworks.engines.dask_driver import reconnect
 from ..runtime.graph import patches, source
-from ..runtime.graph.parts import (
-    RECEIVER,
-    Invoke,
-    Reduction,
-    Unsendable,
-    add_attributes,
-    importable,
-    kinds_of,
-    module_part,
-    then,
-)
+from ..runtime.graph.introspection import importable, is_kind
+from ..runtime.graph.parts import RECEIVER, Invoke, Reduction, Unsendable, add_attributes, module_part, then
 from ..runtime.graph.rebasing import home_in
 from ..runtime.graph.reducers import standard
 from ..runtime.graph.reducers.generated import annotations_of
@@ -129,7 +120,7 @@ class KernelSender(Sender):
         if cls not in self.classes:
             _refuse_ours(cls, f"a dtrain {cls.__name__}")
             self.classes.add(cls)
-            if not WATCHED_KINDS.isdisjoint(kinds_of(cls)):
+            if is_kind(cls, WATCHED_KINDS):
                 self._watched_classes.add(cls)
         if cls in self._watched_classes:
             self.watched.setdefault(id(value), (value, self.holder))

@@ -19,7 +19,7 @@ from pathlib import Path
 
 bundle, root, results = map(Path, sys.argv[1:4])
 sys.path[0] = str(bundle / "lib")
-from jupyter_dtrain.runtime.loader import Loader
+from jupyter_dtrain.runtime.rank.loader import Loader
 
 loader = Loader(bundle, root, int(os.environ["DTRAIN_RANK"]))
 secrets = json.loads(sys.argv[4])

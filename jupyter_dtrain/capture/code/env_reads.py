@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ...runtime.graph.source import parse
-from .mentions import commands_in, dotted_callee, dotted_name, may_use_any_file
+from .ast_helpers import dotted_callee, dotted_name
+from .mentions import commands_in, may_use_any_file
 from .paths import text_of
 
 # As in a shell's `$NAME` and `${NAME}`, and OmegaConf's `${oc.env:NAME}`.

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
-from ...runtime.graph.parts import kinds_of
+from ...runtime.graph.introspection import is_kind
 
 _READ_FORMULAS = {"statsmodels", "linearmodels", "bambi", "pyfixest", "lifelines", "glum", "formulae"}
 _READ_EXPRESSIONS = {"patsy", "formulaic", "numexpr", "cProfile", "profile"}
@@ -42,7 +42,7 @@ def variables_in(
     for text in texts if has_formula or packages & _READ_EXPRESSIONS else ():
         code = _QUOTED.sub("", text)
         if text.isidentifier():
-            yield from [text] if _COLUMNS.intersection(kinds_of(type(namespace.get(text)))) else []
+            yield from [text] if is_kind(type(namespace.get(text)), _COLUMNS) else []
         elif _is_expression(code):
             yield from _VARIABLE.findall(code)
 

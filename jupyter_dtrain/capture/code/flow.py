@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ...runtime.graph import source
+from ...runtime.graph.introspection import module_vars
+from .ast_helpers import called_name
 
 _EXITS = ("exit", "quit", "_exit")
 
@@ -151,12 +152,12 @@ class Flow:
 
     def _visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            self._bind(alias.asname or alias.name.partition(".")[0])
+            self._bind(source.bound_name(alias))
 
     def _visit_ImportFrom(self, node: ast.ImportFrom) -> None:
-        names = [alias.asname or alias.name for alias in node.names]
+        names = list(map(source.bound_name, node.names))
         if names == ["*"]:
-            exported = getattr(sys.modules.get(node.module or ""), "__dict__", {})
+            exported = module_vars(node.module or "")
             names = list(exported.get("__all__", (name for name in exported if not name.startswith("_"))))
             self.imports_unknown_names |= not exported
         self.bound = self.bound.union(names)
@@ -273,4 +274,4 @@ class Flow:
 
     def _visit_Call(self, node: ast.Call) -> None:
         self._children(node)
-        self._may_have_exited |= getattr(node.func, "attr", getattr(node.func, "id", "")) in _EXITS
+        self._may_have_exited |= called_name(node) in _EXITS

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import glob
 import re
-import sys
 import weakref
 from bisect import insort
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -18,26 +17,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ...runtime.graph.source import SCOPES, parse
-from .mentions import dotted_name
+from ...runtime.graph.introspection import module_vars
+from ...runtime.graph.source import SCOPES, bound_name, parse
+from .ast_helpers import arguments_of, dotted_name, stored_names, unpacked
 
 _SETS_UP_LOGGER = re.compile(
     r"""\b(?:getLogger|basicConfig|dictConfig|logging\.disable)\((?:['"]([\w.-]+))?"""
 )
 _REGISTERS = re.compile(r"\w*register\w*|add_\w+|store")
 _ADDS_TO_REGISTRY = ("register", "store")  # as methods of a library's object, such as Hydra's ConfigStore
-_CHANGES_TABLE = (
-    "append",
-    "extend",
-    "insert",
-    "add",
-    "update",
-    "setdefault",
-    "remove",
-    "discard",
-    "pop",
-    "clear",
-)
+_CHANGES_TABLE = re.compile("append|extend|insert|add|update|setdefault|remove|discard|pop|clear")
 _LONGEST_WORD = 200
 _MOST_IN_LOOP = 200
 ANY_ATTRIBUTE = "*"  # in a store, for a name that the code computes
@@ -167,7 +156,7 @@ class History:
                 library = str(type(namespace[owner]).__module__)
             if not library:
                 continue
-            for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+            for argument in arguments_of(call):
                 for pattern in self._patterns(argument, namespace):
                     yield library.partition(".")[0], pattern
                     if library.startswith("hydra."):
@@ -192,7 +181,7 @@ class History:
     def origin(self, name: str, namespace: Mapping[str, Any]) -> tuple[str, str] | None:
         """The module and attribute that a name was imported from, if it still is that object."""
         module, attribute = self.origins.get(name, ("", ""))
-        offered = getattr(sys.modules.get(module), "__dict__", {})
+        offered = module_vars(module)
         return (
             (module, attribute)
             if name in namespace and offered.get(attribute, self) is namespace[name]
@@ -271,7 +260,7 @@ class History:
             written = getattr(call.args[1], "value", None)
             attribute = written if type(written) is str else ANY_ATTRIBUTE
             self._note_store(f"{holder}.{attribute}", is_deletion=function == "delattr")
-        elif isinstance(call.func, ast.Attribute) and call.func.attr in _CHANGES_TABLE:
+        elif isinstance(call.func, ast.Attribute) and _CHANGES_TABLE.fullmatch(call.func.attr):
             self._read_store(ast.Subscript(call.func.value, ast.Name("")), None, cell, False)
         if getattr(call.func, "attr", "") in ("run_line_magic", "run_cell_magic") and self._shell:
             words = [getattr(argument, "value", None) for argument in call.args]
@@ -289,7 +278,7 @@ class History:
                 self.packages[module.partition(".")[0]] = None
             case ast.ImportFrom(module=str(module), names=aliases, level=0):
                 self.packages[module.partition(".")[0]] = None
-                self.origins.update({alias.asname or alias.name: (module, alias.name) for alias in aliases})
+                self.origins.update({bound_name(alias): (module, alias.name) for alias in aliases})
                 # Such as sklearn.experimental's, which are imported for their effect.
                 switches = (alias.name for alias in aliases if alias.name.startswith("enable_"))
                 self.submodules.update(f"{module}.{name}" for name in switches)
@@ -313,11 +302,9 @@ class History:
                 bound = [(name, value)]
             case ast.For() | ast.While() | ast.Assign() | ast.AugAssign():
                 parts = list(ast.walk(node))
-                at += (
-                    sum(isinstance(part, ast.stmt) for part in parts) - 1
-                )  # a loop's last round is at its end
-                stored = (part.id for part in parts if type(part) is ast.Name and type(part.ctx) is ast.Store)
-                bound = [(name, node) for name in stored]
+                # A loop's last assignment happens at its end.
+                at += sum(isinstance(part, ast.stmt) for part in parts) - 1
+                bound = [(name, node) for name in stored_names(parts)]
             case _:
                 bound = []
         for name, expression in bound:
@@ -325,11 +312,8 @@ class History:
 
     def _read_store(self, target: ast.expr, value: ast.expr | None, cell: int, at_top: bool) -> None:
         if isinstance(target, ast.Tuple | ast.List):
-            values = getattr(value, "elts", ())
-            for index, part in enumerate(target.elts):
-                self._read_store(
-                    part, values[index] if len(values) == len(target.elts) else value, cell, at_top
-                )
+            for part, its_value in unpacked(target, value):
+                self._read_store(part, its_value, cell, at_top)
         elif isinstance(target, ast.Name):
             if at_top and value:
                 self.assignments[target.id] = Statement(value, cell)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ...runtime.rank.ipython_stub import EXPANSION
+from .ast_helpers import dotted_callee, dotted_name
 from .import_folders import import_folders
 from .paths import names_for_paths, text_of, with_wildcards
 
@@ -36,19 +37,6 @@ class Mentions:
     listed: dict[str | None, int] = field(default_factory=dict)  # folders, by `_folder_name`, with the line
     commands: dict[str, int] = field(default_factory=dict)  # with the line
     looks_up_names: bool = False
-
-
-def dotted_name(node: ast.AST) -> str | None:
-    parts = []
-    while isinstance(node, ast.Attribute):
-        parts.append(node.attr)
-        node = node.value
-    return ".".join([node.id, *reversed(parts)]) if isinstance(node, ast.Name) else None
-
-
-def dotted_callee(call: ast.Call) -> str:
-    """Returns `a.b.f` for `a.b.f()`, and only `f` for `a().f()`."""
-    return dotted_name(call.func) or getattr(call.func, "attr", "")
 
 
 def mentions_in(

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from .ast_helpers import string_constants
 from .expressions import variables_in
 
 _LOOK_UP_NAMES = ("eval", "exec", "globals", "locals", "vars")
@@ -24,9 +25,9 @@ def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
         return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     names = {read.name for read in reads}
     if names & {*_LOOK_UP_NAMES, "get_ipython"}:
-        texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+        texts = string_constants(tree)
         pattern = r"(?:\{|\$)(\w+)" if names.isdisjoint(_LOOK_UP_NAMES) else r"\w+"
-        names.update(word for text in texts if isinstance(text, str) for word in re.findall(pattern, text))
+        names.update(word for text in texts for word in re.findall(pattern, text))
     for node in ast.walk(tree):
         match node:
             case ast.Attribute(ast.Name("__main__"), name):

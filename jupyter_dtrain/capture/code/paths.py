@@ -7,18 +7,10 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
+from .ast_helpers import simple_assignments
+
 _FIELD = re.compile(r"\{[^{}]*\}|%[-#0-9.]*[sdif]")
-_JOINS = (
-    "join",
-    "Path",
-    "PurePath",
-    "str",
-    "fspath",
-    "abspath",
-    "realpath",
-    "normpath",
-    "expanduser",
-)
+_JOINS = ("join", "Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath", "expanduser")
 _THIS_FILE = "<file>"
 _LONGEST = 4096
 _DEEPEST = 20
@@ -35,11 +27,9 @@ def text_of(node: ast.AST, known: Mapping[str, str] | None = None, guess: Guess 
 def names_for_paths(tree: ast.AST) -> dict[str, str]:
     """A module's constants that start from `__file__`, such as `ROOT = Path(__file__).parents[1]`."""
     known: dict[str, str] = {}
-    for statement in tree.body if isinstance(tree, ast.Module) else ():
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                if (text := _text(value, _by_name(known), 0)) and text.startswith(_THIS_FILE):
-                    known[name] = text
+    for name, value in simple_assignments(tree.body if isinstance(tree, ast.Module) else ()):
+        if (text := _text(value, _by_name(known), 0)) and text.startswith(_THIS_FILE):
+            known[name] = text
     return known
 
 

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from .ast_helpers import arguments_of, declared_global, local_names, names_in, root_of, unpacked
+
 _KEEPS_WHAT_IT_GETS = re.compile(
     r"append(left)?|extend|insert|setdefault|compile|(set|add|update|assign|register|load)(_\w+)?"
 )
@@ -78,33 +80,9 @@ def changes_in(code: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> I
         yield Change(owners.get(change.holder, change.holder), given, change.sure)
 
 
-def root_of(node: ast.AST) -> str | None:
-    """The `a` of `a.b[0].c()`."""
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call | ast.Starred):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def names_in(trees: Iterable[ast.AST]) -> set[str]:
-    """Those that are read."""
-    names = (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.Name))
-    return {each.id for each in names if isinstance(each.ctx, ast.Load)}
-
-
-def local_names(node: ast.AST) -> frozenset[str]:
-    nodes = list(ast.walk(node))
-    stored = (each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
-    parameters = (each.arg for each in nodes if isinstance(each, ast.arg))
-    return frozenset((*stored, *parameters)).difference(_declared_global(node))
-
-
 def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[Binding]:
-    if isinstance(target, ast.Tuple | ast.List):
-        parts = getattr(value, "elts", ())
-        for index, each in enumerate(target.elts):
-            yield from _unpacked(each, parts[index] if len(parts) == len(target.elts) else value)
-    else:
-        yield Binding(target.value if isinstance(target, ast.Starred) else target, value, _owner_of(value))
+    for name, part in unpacked(target, value):
+        yield Binding(name.value if isinstance(name, ast.Starred) else name, part, _owner_of(part))
 
 
 def _owner_of(node: ast.AST) -> str | None:
@@ -116,7 +94,7 @@ def _owner_of(node: ast.AST) -> str | None:
 
 
 def _by_unseen(call: ast.Call) -> Iterator[Change]:
-    given = [*call.args, *(each.value for each in call.keywords)]
+    given = arguments_of(call)
     match call.func:
         case ast.Name("setattr") if given:
             yield Change(root_of(given[0]), given[1:])
@@ -149,8 +127,4 @@ def _through(function: ast.FunctionDef, call: ast.Call, changes: Iterable[Change
 
     for holder, given, sure in changes:
         yield Change(holder and _owner_of(outside(holder)), list(map(outside, sorted(names_in(given)))), sure)
-    yield from (Change(name, [call]) for name in _declared_global(function))
-
-
-def _declared_global(function: ast.AST) -> list[str]:
-    return [name for each in ast.walk(function) if isinstance(each, ast.Global) for name in each.names]
+    yield from (Change(name, [call]) for name in declared_global(function))

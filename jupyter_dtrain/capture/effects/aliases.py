@@ -16,9 +16,10 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ...runtime.changes.memory import memory_of
-from ...runtime.graph.parts import kinds_of
-from ...runtime.graph.source import FUNCTIONS
+from ...runtime.graph.introspection import kinds_of, module_vars
+from ...runtime.graph.source import FUNCTIONS, bound_name
 from ...runtime.graph.walking import is_constant
+from ..code.ast_helpers import arguments_of, called_name, local_names, unpacked
 from ..code.paths import text_of
 
 Objects = dict[int, Any]  # by id
@@ -51,11 +52,7 @@ class Scope(NamedTuple):
 def scopes_in(node: Any, namespace: Mapping[str, Any], owner: str = "") -> Iterator[Scope]:
     """Yields a scope for each outermost function, and for the node itself if it is one."""
     if isinstance(node, FUNCTIONS):
-        nodes = list(ast.walk(node))
-        stored = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-        declared = {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
-        parameters = {each.arg for each in nodes if isinstance(each, ast.arg)}
-        yield Scope(node, namespace, frozenset((stored | parameters) - declared), owner)
+        yield Scope(node, namespace, local_names(node), owner)
         return
     for child in ast.iter_child_nodes(node):
         yield from scopes_in(child, namespace, node.name if isinstance(node, ast.ClassDef) else "")
@@ -69,10 +66,6 @@ def nodes_of(scope: Scope) -> Iterator[ast.AST]:
         pending += (
             inner if isinstance(scope.node, FUNCTIONS) else (n for n in inner if not isinstance(n, FUNCTIONS))
         )
-
-
-def called_name(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
 
 
 class Aliases:
@@ -165,29 +158,26 @@ class Aliases:
                 for parameter, default in zip(reversed(parameters), reversed(defaults), strict=False):
                     self._bind(scope.key(parameter.arg), self.objects(default, scope))
             case ast.ImportFrom(str(module), names) if module in self._own_modules:
-                offered = getattr(sys.modules.get(module), "__dict__", {})
+                offered = module_vars(module)
                 for alias in names:
-                    self._bind(scope.key(alias.asname or alias.name), _by_id([offered.get(alias.name)]))
+                    self._bind(scope.key(bound_name(alias)), _by_id([offered.get(alias.name)]))
             case ast.Import(names):
                 for alias in names:
                     module = alias.name if alias.asname else alias.name.partition(".")[0]
-                    self._bind(scope.key(alias.asname or module), _by_id([sys.modules.get(module)]))
+                    self._bind(scope.key(bound_name(alias)), _by_id([sys.modules.get(module)]))
             case ast.Call():
                 for function, home in self._callees(node, scope):
                     self._pass_arguments(node, scope, function, home)
 
-    def _assign(self, target: ast.AST | None, value: ast.AST | None, scope: Scope) -> None:
-        match target:
-            case ast.Name(name):
-                self._bind(scope.key(name), self.objects(value, scope))
-            case ast.Attribute(_, name):  # whichever object's it is
-                self._bind(name, self.objects(value, scope))
-            case ast.Starred(inner):
-                self._assign(inner, value, scope)
-            case ast.Tuple(parts) | ast.List(parts):
-                values = getattr(value, "elts", ())
-                for index, part in enumerate(parts):
-                    self._assign(part, values[index] if len(values) == len(parts) else value, scope)
+    def _assign(self, targets: ast.AST | None, values: ast.AST | None, scope: Scope) -> None:
+        for target, value in unpacked(targets, values):
+            match target:
+                case ast.Name(name):
+                    self._bind(scope.key(name), self.objects(value, scope))
+                case ast.Attribute(_, name):  # by the attribute's name alone, whichever object has it
+                    self._bind(name, self.objects(value, scope))
+                case ast.Starred(inner):
+                    self._assign(inner, value, scope)
 
     def _bind(self, key: object, objects: Objects) -> None:
         known = self._bound[key]
@@ -225,7 +215,7 @@ class Aliases:
             for key, each in self._bound[home.node].items()
         }
         if called_name(call) in _PASS_THROUGH:
-            parts = [getattr(call.func, "value", None), *call.args, *(each.value for each in call.keywords)]
+            parts = [getattr(call.func, "value", None), *arguments_of(call)]
             found |= {
                 key: each for key, each in self.all_of(parts, scope).items() if type(each) is not ModuleType
             }

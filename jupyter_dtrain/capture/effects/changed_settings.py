@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..code.mentions import dotted_callee, dotted_name
+from ..code.ast_helpers import dotted_callee, dotted_name
 
 
 class _Sign(NamedTuple):

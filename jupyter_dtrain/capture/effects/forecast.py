@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...runtime.changes.memory import memory_of
-from ...runtime.graph.parts import found_by_name, kinds_of, per_class
-from ...runtime.graph.source import FUNCTIONS, parse
+from ...runtime.graph.introspection import found_by_name, is_kind, kinds_of, module_vars, per_class
+from ...runtime.graph.source import FUNCTIONS, bound_name, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, walk
+from ..code.ast_helpers import called_name
 from ..entry_points import EntryPoint
-from .aliases import Aliases, Objects, Scope, called_name, nodes_of, scopes_in
+from .aliases import Aliases, Objects, Scope, nodes_of, scopes_in
 from .changed_settings import tables_set
 from .output_folders import output_folders
 from .written_paths import log_files, mapped_files, paths_in_settings, paths_read, paths_written
@@ -124,8 +125,7 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
 def _scopes(entry: EntryPoint) -> list[Scope]:
     """Returns the code that may run: the program, the notebook's functions, and those that they name."""
     collector, namespace = entry.collector, entry.collector.namespace if entry.collector.live else {}
-    tree = entry.body.tree if entry.body else parse(entry.script.read_bytes()) if entry.script else None
-    scopes = [Scope(tree, namespace), *scopes_in(tree, namespace)] if tree else []
+    scopes = [Scope(entry.tree, namespace), *scopes_in(entry.tree, namespace)] if entry.tree else []
     for script in (parse(file.read_bytes()) for file in collector.scripts):
         variables = {"__name__": "__main__"}
         scopes += [Scope(script, variables), *scopes_in(script, variables)]
@@ -138,7 +138,7 @@ def _scopes(entry: EntryPoint) -> list[Scope]:
             scopes_in(place.node, namespace, owner.name if owner else "")
         )
     for name, file in collector.own_modules.items():
-        unused += scopes_in(parse(file.read_bytes()), getattr(sys.modules.get(name), "__dict__", {}))
+        unused += scopes_in(parse(file.read_bytes()), module_vars(name))
     named = {
         getattr(value, "__name__", "")
         for value in map(collector.value_of, collector.survey.entries)
@@ -190,7 +190,7 @@ def _changed_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[Any]
             yield receiver
     if _FUNCTIONS.fullmatch(name) or (says_so and not receivers):
         yield from aliases.all_of(call.args[: 2 if name[0].isupper() else 1], scope).values()
-    inputs = getattr(getattr(sys.modules.get("numpy"), "__dict__", {}).get(name), "nin", len(call.args))
+    inputs = getattr(module_vars("numpy").get(name), "nin", len(call.args))
     yield from aliases.all_of([keywords.get("out"), *call.args[inputs:]], scope).values()
 
 
@@ -209,12 +209,12 @@ def _is_state(value: object) -> bool:
 
 @per_class
 def _is_input_class(cls: type) -> bool:
-    return not _INPUTS.isdisjoint(kinds_of(cls))
+    return is_kind(cls, _INPUTS)
 
 
 @per_class
 def _is_generator(cls: type) -> bool:
-    return not _GENERATORS.isdisjoint(kinds_of(cls))
+    return is_kind(cls, _GENERATORS)
 
 
 def _changes_by_use(value: Any, own: Container[str]) -> bool:
@@ -229,7 +229,7 @@ def _changes_by_use(value: Any, own: Container[str]) -> bool:
 @per_class
 def _stateful_homes(cls: type) -> list[str]:
     """Returns the modules of those of its bases that may change an object of their own accord."""
-    if not _DATA_KINDS.isdisjoint(kinds_of(cls)):
+    if is_kind(cls, _DATA_KINDS):
         return []
     foreign = (base for base in cls.__mro__ if str(base.__module__).partition(".")[0] not in _DATA_PACKAGES)
     return [base.__module__ for base in foreign if found_by_name(base)]
@@ -239,14 +239,11 @@ def _only_imported(cell: ast.Module, written: Container[str]) -> dict[str, list[
     """Returns the statements that bind each name that nothing but an import at the top level binds."""
     imports = defaultdict(list)
     for statement in cell.body:
-        if isinstance(statement, ast.Import):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
             for alias in statement.names:
-                imports[alias.asname or alias.name.partition(".")[0]].append(ast.unparse(ast.Import([alias])))
-        elif isinstance(statement, ast.ImportFrom):
-            for alias in statement.names:
-                imports[alias.asname or alias.name].append(
-                    ast.unparse(ast.ImportFrom(statement.module, [alias], 0))
-                )
+                module = getattr(statement, "module", "")
+                alone = ast.Import([alias]) if module == "" else ast.ImportFrom(module, [alias], 0)
+                imports[bound_name(alias)].append(ast.unparse(alone))
     nodes = list(nodes_of(Scope(cell, {})))
     stored = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     stored |= {

@@ -6,7 +6,8 @@ import ast
 import os
 from collections.abc import Iterable, Iterator
 
-from .aliases import Aliases, Scope, called_name
+from ..code.ast_helpers import arguments_of, called_name
+from .aliases import Aliases, Scope
 from .written_paths import written_by
 
 _READS_NO_DATA = {
@@ -38,7 +39,7 @@ def _given_to(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[str]:
     """Yields the paths that a library's function gets, and so may read."""
     if (name := called_name(call)) in _READS_NO_DATA or aliases.defines(name):
         return
-    parts = [*call.args, *(each.value for each in call.keywords)]
+    parts = arguments_of(call)
     if isinstance(call.func, ast.Attribute) and name not in ("write", "close"):
         parts.append(call.func.value)
     for part in parts:

@@ -16,9 +16,10 @@ from ...runtime.changes import members
 from ...runtime.graph.reducers.mapped_files import file_of
 from ...runtime.graph.urls import is_database_url, split_url
 from ...runtime.graph.walking import CONTAINERS
-from ..code.mentions import HERE, commands_in, dotted_callee, dotted_name, may_use_any_file
+from ..code.ast_helpers import arguments_of, called_name, dotted_callee, dotted_name
+from ..code.mentions import HERE, commands_in, may_use_any_file
 from ..code.paths import with_wildcards
-from .aliases import Aliases, Scope, called_name
+from .aliases import Aliases, Scope
 
 _WRITES_ARGUMENT = re.compile(
     r"(\w*_)?(save|dump|export)\w*|im(write|save)|to_(csv|json|parquet|pickle|excel|feather|hdf|html|file|disk|netcdf)"
@@ -157,7 +158,7 @@ def written_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[str]:
 
 
 def _opened_to_write(call: ast.Call, aliases: Aliases, scope: Scope) -> ast.expr | None:
-    arguments = [*call.args, *(each.value for each in call.keywords)]
+    arguments = arguments_of(call)
     for index, argument in enumerate(arguments):
         if any(map(_WRITE_MODE.fullmatch, aliases.texts(argument, scope))):
             return arguments[0] if index else getattr(call.func, "value", None)  # as in `path.open("w")`

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...errors import Refused
 from ...runtime.graph.source import parse
 from ...spec.files import read_dotenv
-from ..code.mentions import dotted_callee
+from ..code.ast_helpers import called_name, dotted_callee
 from ..code.paths import names_for_paths, text_of
 
 _DEFAULT = ".env"
@@ -29,7 +29,7 @@ def loads_in(tree: ast.AST, folder: Path) -> Iterator[Load]:
     """Yields the calls in some code. `folder` is that of the code's file."""
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         keywords = {each.arg: each.value for each in call.keywords}
-        if dotted_callee(call).rpartition(".")[2] == "load_dotenv":
+        if called_name(call) == "load_dotenv":
             path = call.args[0] if call.args else keywords.get("dotenv_path")
             if isinstance(path, ast.Call) and dotted_callee(path).endswith("find_dotenv"):
                 path = path.args[0] if path.args else None

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from ...runtime.graph.parts import importable
+from ...runtime.graph.introspection import importable
 from ...runtime.system.module_locations import OUR_PACKAGE, is_local
 
 _installed: set[str] = set()  # there are thousands, so each is judged once

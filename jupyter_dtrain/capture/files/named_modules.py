@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...runtime.graph.source import FUNCTIONS, parse
+from ...runtime.graph.source import bound_name, nodes_in_scope, parse
 from .modules import Modules
 
 
@@ -48,16 +48,13 @@ def _is_module(path: Path) -> bool:
 
 
 def _defines(file: Path, name: str) -> bool:
-    pending: list[ast.AST] = [parse(file.read_bytes())]
-    for node in pending:
+    for node in nodes_in_scope(parse(file.read_bytes())):
         match node:
-            case ast.ImportFrom(names=aliases):
-                if any((alias.asname or alias.name) in (name, "*") for alias in aliases):
-                    return True
+            case ast.ImportFrom(names=aliases) if {name, "*"} & set(map(bound_name, aliases)):
+                return True
             case ast.Name(found, ast.Store()) | ast.FunctionDef(found) | ast.ClassDef(found):
                 if found in (name, "__getattr__"):
                     return True
-        pending += () if isinstance(node, (*FUNCTIONS, ast.ClassDef)) else ast.iter_child_nodes(node)
     return False
 
 

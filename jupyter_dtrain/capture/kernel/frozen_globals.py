@@ -11,7 +11,8 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from ...runtime.graph import source
-from ...runtime.graph.parts import Unsendable, kinds_of, per_class
+from ...runtime.graph.introspection import find_by_kind, per_class
+from ...runtime.graph.parts import Unsendable
 from ...runtime.graph.walking import SCALARS, walk
 from ..code.history import History
 
@@ -126,7 +127,7 @@ def _lost(name: str, holder: str, what: str) -> Unsendable:
 
 @per_class
 def _trace_counter(cls: type) -> str | None:
-    return next(filter(None, map(_TRACE_COUNTERS.get, kinds_of(cls))), None)
+    return find_by_kind(_TRACE_COUNTERS, cls)
 
 
 def _is_options(value: Any) -> bool:

@@ -12,7 +12,8 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ...runtime.graph import patches, source
-from ...runtime.graph.parts import RECEIVER, Early, Invoke, found_by_name, importable, look_up
+from ...runtime.graph.introspection import found_by_name, importable
+from ...runtime.graph.parts import RECEIVER, Early, Invoke, look_up
 from ...runtime.graph.walking import SCALARS
 from ..code.history import ANY_ATTRIBUTE, History
 from ..seen import Seen

@@ -13,7 +13,8 @@ from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
-from ...runtime.graph.parts import found_by_name, look_up, per_class
+from ...runtime.graph.introspection import found_by_name, per_class
+from ...runtime.graph.parts import look_up
 from ...runtime.graph.patches import Step
 from ...runtime.graph.walking import SCALARS, belongs_to_process
 from ...runtime.system.module_locations import OUR_PACKAGE

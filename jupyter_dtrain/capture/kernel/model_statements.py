@@ -10,8 +10,8 @@ from inspect import getattr_static
 from typing import Any
 
 from ...runtime.graph import source
-from ...runtime.graph.parts import kinds_of
-from ..code.mentions import dotted_name
+from ...runtime.graph.introspection import kinds_of
+from ..code.ast_helpers import dotted_name
 
 
 def additions_to(

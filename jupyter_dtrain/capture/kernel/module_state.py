@@ -20,8 +20,10 @@ from typing import Any, NamedTuple
 
 from ...runtime.graph import patches, source
 from ...runtime.graph.fingerprints import fingerprint
-from ...runtime.graph.parts import RECEIVER, Invoke, full_name, look_up
+from ...runtime.graph.introspection import full_name
+from ...runtime.graph.parts import RECEIVER, Invoke, look_up
 from ...runtime.graph.reducers.classes import HEAP_TYPE
+from ..code.ast_helpers import literals_in, stored_names
 
 Key = tuple[str, str]  # the class that holds an attribute, or "" for the module; and the attribute's name
 
@@ -161,7 +163,7 @@ def _read_source(text: bytes) -> _Source:
     aliases = (node for node in ast.walk(tree) if isinstance(node, ast.alias))
     return _Source(
         functions=frozenset(_all_code(code)),
-        literals=_literals_in(tree),
+        literals=dict(_literals_in(tree)),
         imported={("", alias.asname or alias.name) for alias in aliases},
         declared_global={("", name) for name in source.global_names(code).written},
     )
@@ -210,31 +212,15 @@ def _mutable_parts(value: Any, reference: Invoke) -> Iterator[tuple[object, Invo
             yield part, Invoke(get, reference, key)
 
 
-def _literals_in(tree: ast.Module) -> dict[Key, object]:
-    """The attributes that the source assigns just once, and to a literal."""
-    found: dict[Key, object] = {}
-    scopes: dict[str, Any] = {"": tree} | {
-        node.name: node for node in tree.body if type(node) is ast.ClassDef
-    }
+def _literals_in(tree: ast.Module) -> Iterator[tuple[Key, object]]:
+    """Yields the attributes that the source assigns exactly once, and to a literal."""
+    classes = {node.name: node for node in tree.body if type(node) is ast.ClassDef}
+    scopes: dict[str, Any] = {"": tree, **classes}
     for holder, scope in scopes.items():
-        stores = list(_stores(scope))
-        for node in scope.body:
-            match node:
-                case (
-                    ast.Assign(targets=[ast.Name(id=name)], value=value)
-                    | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
-                ) if stores.count(name) == 1:
-                    with suppress(ValueError, TypeError):
-                        found[holder, name] = ast.literal_eval(value)
-    return found
-
-
-def _stores(scope: ast.AST) -> Iterator[str]:
-    for node in ast.iter_child_nodes(scope):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.id
-        elif not isinstance(node, source.SCOPES):
-            yield from _stores(node)
+        stores = stored_names(source.nodes_in_scope(scope))
+        yield from (
+            ((holder, name), value) for name, value in literals_in(scope.body) if stores.count(name) == 1
+        )
 
 
 def _all_code(code: CodeType) -> Iterator[CodeType]:

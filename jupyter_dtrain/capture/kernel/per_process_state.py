@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...runtime.graph import gymnasium_envs
-from ...runtime.graph.parts import kinds_of
+from ...runtime.graph.introspection import is_kind, kinds_of
 from ...runtime.graph.value_paths import path_of
+from ..code.ast_helpers import dotted_name
 from ..code.history import History
-from ..code.mentions import dotted_name
 from ..findings import Findings
 
 _KNOWS_ITS_PROCESS = {  # and whether it has also chosen its device
@@ -57,7 +57,7 @@ def suspect_objects(
     """The outermost one in each variable: a Trainer's own Accelerator is not worth a second message."""
     holders = set()
     for value, holder in watched:
-        if holder in values and holder not in holders and _OF_ONE_PROCESS.intersection(kinds_of(type(value))):
+        if holder in values and holder not in holders and is_kind(type(value), _OF_ONE_PROCESS):
             holders.add(holder)
             path, kinds = path_of(holder.strip("<>"), values[holder], value), kinds_of(type(value))
             kind = next(kind for kind in kinds if kind in _OF_ONE_PROCESS)

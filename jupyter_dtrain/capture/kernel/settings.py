@@ -36,15 +36,7 @@ _TORCH = {  # the setter's name: its getter's, and the value that a new process 
     "set_anomaly_enabled": ("is_anomaly_enabled", False),
 }
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
-_CSV_OPTIONS = [
-    "delimiter",
-    "doublequote",
-    "escapechar",
-    "lineterminator",
-    "quotechar",
-    "quoting",
-    "skipinitialspace",
-]
+_CSV_OPTIONS = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace"
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -104,7 +96,7 @@ class KernelSettings:
             yield _call("csv", "field_size_limit", sys.modules["csv"].field_size_limit())
         if self._called("csv.register_dialect"):
             for name in (csv := sys.modules["csv"]).list_dialects():
-                options = {option: getattr(csv.get_dialect(name), option) for option in _CSV_OPTIONS}
+                options = {option: getattr(csv.get_dialect(name), option) for option in _CSV_OPTIONS.split()}
                 yield _call("csv", "register_dialect", name, **options)
         if self._called("multiprocessing.set_start_method", "torch.multiprocessing.set_start_method"):
             method = sys.modules["multiprocessing"].get_start_method(allow_none=True)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ...runtime.graph import source
 from ...spec.values import suggest_name
+from ..code.ast_helpers import literals_in, names_in
 from ..code.flow import Flow
 from ..code.names import names_read
-from ..code.statements import names_in
 from ..collector import Collector
 from ..programs import Call, Options
 from .checks import check_captured, report_stale, stale_values
@@ -98,7 +97,7 @@ def of_file(tree: ast.Module | None, label: str, collector: Collector, options: 
 def of_notebook(prepared: Prepared, label: str, collector: Collector, options: Options) -> Grid:
     earlier = [node for _, tree in prepared.before for node in tree.body]
     later = ast.Module(prepared.tree.body[len(earlier) + len(prepared.parameters) :], [])
-    flow, examples = Flow(later), dict(_literals(earlier))
+    flow, examples = Flow(later), dict(literals_in(earlier))
     read = {each.name for each in flow.reads}
     # Functions from before the parameters read them when they are called.
     functions = [each for node in earlier for each in ast.walk(node) if isinstance(each, source.FUNCTIONS)]
@@ -162,11 +161,3 @@ def _runs(call: Call, code: Any) -> bool:
 
 def _parameter_names(function: Any) -> list[str]:
     return [each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)] if function else []
-
-
-def _literals(statements: Iterable[ast.stmt]) -> Iterator[tuple[str, Any]]:
-    for node in statements:
-        match node:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                with suppress(ValueError, TypeError):
-                    yield name, ast.literal_eval(value)

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from ...runtime.graph import source
-from ..code.statements import changes_in, names_in, root_of
+from ..code.ast_helpers import names_in, root_of
+from ..code.statements import changes_in
 from ..collector import Collector
 from .dependencies import Baked, Bakes
 

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from ...runtime.graph.source import FUNCTIONS, body_of
-from ..code.statements import Change, bindings_by, changes_by, local_names
+from ...runtime.graph.source import FUNCTIONS, body_of, bound_name
+from ..code.ast_helpers import local_names
+from ..code.statements import Change, bindings_by, changes_by
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -55,7 +56,7 @@ class Bakes:
                 self._bind(node.name, baked and baked._replace(is_default=True))
                 self._definitions[node.name] = node
             case ast.Import(aliases) | ast.ImportFrom(_, aliases):
-                for name in (alias.asname or alias.name.partition(".")[0] for alias in aliases):
+                for name in map(bound_name, aliases):
                     self._bind(name, None)
                     self._modules.add(name)
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Union
 from ..graph import gymnasium_envs
 from ..graph.archive import Stored
 from ..graph.fingerprints import Fingerprint, fingerprint
-from ..graph.parts import collector_paused, kinds_of, per_class
+from ..graph.introspection import kinds_of, per_class
+from ..graph.parts import collector_paused
 from ..graph.reducers.table import REDUCERS
 from ..graph.walking import SCALARS, is_code, is_constant
 from . import members, modules, native

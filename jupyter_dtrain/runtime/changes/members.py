@@ -9,13 +9,16 @@ from contextlib import suppress
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from ..graph.parts import kinds_of, per_class
+from ..graph.introspection import container_base, kinds_of, per_class
 from ..graph.reducers.classes import HEAP_TYPE, is_machinery
 from ..graph.reducers.tensors import HOOKS
 from ..graph.sets import SETS
 
 _ABSENT: Any = object()
-_ITEM_HOLDERS: tuple[Any, ...] = (OrderedDict, dict, list, set, deque)
+_TRANSPARENT = (  # native classes that hide no mutable state from `read`
+    *(object, type, FunctionType, CellType, ModuleType, tuple, frozenset, str, bytes, int, float),
+    *(OrderedDict, defaultdict, dict, list, set, deque),
+)
 _EQUAL_IS_SAME = (int, str, bytes)
 _FIELDS: dict[str, tuple[str, ...]] = {
     "builtins.function": ("__defaults__", "__kwdefaults__", "__doc__", "__name__", "__qualname__"),
@@ -89,25 +92,9 @@ def edited(before: Members, edits: Edits) -> Members:
 
 @per_class
 def has_only_members(cls: type) -> bool:
-    """Whether its instances keep nothing in native code, beside what `read` finds."""
-    native: Any = next(base for base in cls.__mro__ if _is_native(base))
-    plain = (
-        object,
-        type,
-        FunctionType,
-        CellType,
-        ModuleType,
-        defaultdict,
-        tuple,
-        frozenset,
-        str,
-        bytes,
-        int,
-        float,
-    )
-    return (
-        native in (*plain, *_ITEM_HOLDERS) or native.__module__ == "types" or issubclass(cls, BaseException)
-    )
+    """Returns whether `read` sees the whole state of an instance, with none hidden in native code."""
+    native = next(base for base in cls.__mro__ if _is_native(base))
+    return native in _TRANSPARENT or native.__module__ == "types" or issubclass(cls, BaseException)
 
 
 def _is_native(cls: type) -> bool:
@@ -158,12 +145,8 @@ def _dict_of(value: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else _NOTHING
 
 
-def _item_holder(value: object) -> Any:
-    return next((kind for kind in _ITEM_HOLDERS if issubclass(type(value), kind)), None)
-
-
 def _read_items(value: Any) -> Any:
-    kind = _item_holder(value)
+    kind = container_base(value)
     if kind is None:
         return None
     if issubclass(kind, dict):
@@ -183,7 +166,7 @@ def _write_attributes(value: Any, now: dict[str, Any], attributes: dict[str, Any
 
 
 def _write_items(value: Any, items: Any) -> None:
-    kind = _item_holder(value)
+    kind = container_base(value)
     if kind is set:  # emptying it would change the order of the items that stay
         for item in set.difference(value, items):
             set.remove(value, item)

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ..graph.fingerprints import fingerprint
-from ..graph.parts import kinds_of
+from ..graph.introspection import is_kind
 from ..graph.walking import belongs_to_process, is_code, is_constant
 from . import members
 
@@ -49,7 +49,7 @@ def _belongs(value: Any, module: str) -> bool:
     if is_code(value):
         return not isinstance(value, ModuleType) and value.__module__ == module
     cls = type(value)
-    if cls.__module__ in ("builtins", "collections", "types", module) or _HOLD_WEIGHTS & {*kinds_of(cls)}:
+    if cls.__module__ in ("builtins", "collections", "types", module) or is_kind(cls, _HOLD_WEIGHTS):
         return True
     return not fingerprint(value).has_handle  # the inside of a client or a console is that process's own
 

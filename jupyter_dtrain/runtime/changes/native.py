@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..graph import gymnasium_envs
-from ..graph.parts import kinds_of, per_class
+from ..graph.introspection import find_by_kind, per_class
 from ..graph.reducers import compiled, keras_objects
 from ..graph.reducers.attributes import dropped_attributes, put_attributes
 
@@ -26,7 +26,7 @@ class _WithAttributes(NamedTuple):
 @per_class
 def access_for(cls: type) -> Access | None:
     """Returns the way into a class whose `__setstate__` is missing, or is not meant for a live object."""
-    return next(filter(None, map(_ACCESS.get, kinds_of(cls))), None)
+    return find_by_kind(_ACCESS, cls)
 
 
 def split(value: Any) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..graph.introspection import module_vars
 from ..graph.parts import Invoke, Receiver, look_up
 from ..protocol.environment import looks_secret
 from ..protocol.launch import SECRETS_VARIABLE
@@ -146,7 +147,7 @@ def _imported_objects(imports: Iterable[ast.AST], values: Iterable[Any]) -> Iter
     wanted = {id(value) for value in values if not (is_constant(value) or is_code(value))}
     for node in imports:
         if isinstance(node, ast.ImportFrom) and node.module:
-            offered = getattr(sys.modules.get(node.module), "__dict__", {})
+            offered = module_vars(node.module)
             names = [each.name for each in node.names]
             for name in list(offered) if names == ["*"] else names:
                 if id(offered.get(name)) in wanted:

@@ -11,8 +11,9 @@ from typing import Any
 
 from ..graph.archive import Layout
 from ..graph.gymnasium_envs import step_guard
+from ..graph.introspection import kinds_of
 from ..graph.load_order import turn_to_load
-from ..graph.parts import Invoke, kinds_of
+from ..graph.parts import Invoke
 from ..graph.pickler import Pickler, Record
 from ..graph.reducers.arrays import SHARDED
 from ..graph.value_paths import Secrets, chain_to, path_to

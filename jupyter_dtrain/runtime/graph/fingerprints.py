@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from .introspection import is_kind
 from .memory import Extent
-from .parts import is_kind
 from .reducers import arrays, tensors
 from .reducers.table import REDUCERS
 from .walking import SCALARS, is_code
@@ -62,7 +62,7 @@ class _Fingerprinter(pickle.Pickler):
             reduction = NotImplemented if value is int else value.__reduce_ex__(5)
         except Exception:
             self.has_handle = True
-            self.has_native_state |= not is_kind(type(value), REDUCERS)
+            self.has_native_state |= not is_kind(type(value), REDUCERS.keys())
             return int, (id(value),)
         return (int, (id(value),)) if isinstance(reduction, str) else reduction
 

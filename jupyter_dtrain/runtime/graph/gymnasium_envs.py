@@ -7,11 +7,12 @@ from typing import Any
 
 from ...errors import DTrainError
 from .fingerprints import fingerprint
-from .parts import Reduction, add_attributes, kinds_of, then
+from .introspection import is_kind
+from .parts import Reduction, add_attributes, then
 from .reducers.instances import reduce_attributes
 from .sender import Sender
 
-KINDS = ("gymnasium.EzPickle", "gym.EzPickle")
+KINDS = {"gymnasium.EzPickle", "gym.EzPickle"}
 _HANDLES = {"_thread.lock", "_thread.RLock", "_io._IOBase"}
 
 
@@ -35,7 +36,7 @@ def step_guard(value: Any) -> dict[str, Any]:
 
 
 def is_environment(value: object) -> bool:
-    return any(kind in KINDS for kind in kinds_of(type(value)))
+    return is_kind(type(value), KINDS)
 
 
 def loses_episode(env: Any) -> bool:
@@ -49,7 +50,7 @@ def _left_behind(env: Any) -> dict[str, bool]:
         name: is_simulator
         for name, member in vars(env).items()
         if (is_simulator := fingerprint(member, id(env).__eq__).has_native_state)
-        or _HANDLES.intersection(kinds_of(type(member)))
+        or is_kind(type(member), _HANDLES)
     }
 
 

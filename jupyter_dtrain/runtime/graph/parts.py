@@ -5,16 +5,13 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 Reduction = Any  # what `__reduce__` returns, or NotImplemented to leave the object to its own
 
-T = TypeVar("T")
 Stage = TypeVar("Stage", bound="Callable[..., Any]")
 
 RECEIVER: Any = object()  # as an argument in a reduction, it arrives as the `Receiver`
@@ -32,7 +29,12 @@ class Invoke:
     """Arrives as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self.call = function, args
+        self.call: Reduction = function, args
+
+    def then(self, fill: Callable[[Any, Any], object], state: Any) -> Invoke:
+        """Adds a second step, as the function `then` does, and returns this call."""
+        self.call = then(self.call[0], self.call[1], fill, state)
+        return self
 
     def __reduce__(self) -> Reduction:
         return self.call
@@ -90,6 +92,10 @@ def add_attributes(value: Any, attributes: Mapping[str, Any]) -> None:
     vars(value).update(attributes)
 
 
+def new_instance(cls: Any) -> Any:
+    return cls.__new__(cls)
+
+
 def itself(value: Any) -> Any:
     return value
 
@@ -100,29 +106,6 @@ def look_up(module: str, path: str = "") -> Any:
     for name in filter(None, path.split(".")):
         found = getattr(found, name)
     return found
-
-
-def importable(name: object) -> ModuleType | None:
-    """The loaded module of this name, if another process could import it too."""
-    if not isinstance(name, str) or name not in sys.modules:
-        return None
-    top = name.partition(".")[0]
-    about = getattr(sys.modules.get(top), "__dict__", {})
-    named_after_file = (about.get("__file__") or "").rpartition("/")[2].partition(".")[0] == top
-    built_in = getattr(about.get("__spec__"), "origin", None) in ("built-in", "frozen")
-    return (
-        sys.modules[name]
-        if top != "__main__" and ("__path__" in about or named_after_file or built_in)
-        else None
-    )
-
-
-def found_by_name(definition: Any) -> bool:
-    """Whether importing its module and following its name leads to this very class or function."""
-    found: Any = importable(getattr(definition, "__module__", None))
-    for name in definition.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is definition
 
 
 @contextmanager
@@ -148,44 +131,3 @@ def bound(namespace: dict[str, Any], values: Mapping[str, Any], *also: str) -> I
         for name in {*values, *also} - before.keys():
             namespace.pop(name, None)
         namespace.update(before)
-
-
-def closure_of(function: Any) -> dict[str, Any]:
-    """Returns a function's free variables, but for those that have no value yet."""
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):
-            found[name] = cell.cell_contents
-    return found
-
-
-def full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def kinds_of(cls: type) -> list[str]:
-    """Returns the names under which a class may be listed, most specific first: `torch.Tensor`, say."""
-    return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
-
-
-def is_kind(cls: type, kinds: Container[str]) -> bool:
-    """Returns whether the class or one of its bases has one of these names, as `kinds_of` spells them."""
-    return any(kind in kinds for kind in kinds_of(cls))
-
-
-def find_by_kind(table: Mapping[str, T], cls: type) -> T | None:
-    """Returns the table's entry for the class, or else for its nearest base that has one."""
-    return next(filter(None, map(table.get, kinds_of(cls))), None)
-
-
-def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    """Remembers the answer for each class, without keeping the class alive."""
-    answers: WeakKeyDictionary[type, T] = WeakKeyDictionary()
-
-    def answer(cls: type) -> T:
-        try:
-            return answers[cls]
-        except KeyError:
-            return answers.setdefault(cls, function(cls))
-
-    return answer

@@ -15,20 +15,9 @@ from typing import Any
 
 from ..protocol.output_paths import OUTPUT_NAME
 from . import gymnasium_envs
+from .introspection import find_by_kind, importable
 from .memory import Extent
-from .parts import (
-    RECEIVER,
-    Invoke,
-    Receiver,
-    Reduction,
-    Unsendable,
-    collector_paused,
-    find_by_kind,
-    importable,
-    itself,
-    look_up,
-    then,
-)
+from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, collector_paused, itself, look_up
 from .rebasing import NOWHERE
 from .reducers.instances import reduce_instance
 from .reducers.libraries import sentinel_name
@@ -168,23 +157,14 @@ def _stand_in_for(container: Any, home: str) -> object:
     if cls is not dict and all(isinstance(item, (str, bytes, enum.Enum, tuple)) for item in container):
         # Their order depends on the process's hash seed.
         items = sorted(container, key=repr) if set(map(type, container)) != {str} else sorted(container)
-        return Invoke(frozenset, items) if cls is frozenset else _Refilled(set, items)
+        return Invoke(frozenset, items) if cls is frozenset else Invoke(set).then(_refill, (RECEIVER, items))
     if key not in SCALARS and cls is not frozenset and hasattr(key.__hash__, "__code__"):
-        return _Refilled(cls, list(container.items() if cls is dict else container))
+        return Invoke(cls).then(_refill, (RECEIVER, list(container.items() if cls is dict else container)))
     return None
 
 
-class _Refilled:
-    """A set or dict that can wait for its keys: in a cycle, one may still lack what it hashes."""
-
-    def __init__(self, cls: type, items: list[Any]) -> None:
-        self._cls, self._items = cls, items
-
-    def __reduce__(self) -> Reduction:
-        return then(self._cls, (), _refill, (RECEIVER, self._items))
-
-
 def _refill(container: Any, state: tuple[Receiver, list[Any]]) -> None:
+    """Fills a set or dict, later if need be: in a cycle, a key may still lack what it hashes."""
     receiver, items = state
     try:
         container.update(items)

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
 from . import source
+from .introspection import module_vars
 from .memory import Extent
 from .parts import RECEIVER, Invoke, Reduction
 from .rebasing import NOWHERE, as_written, at_home, rest_of
@@ -154,5 +155,5 @@ def _singletons() -> list[tuple[Any, Invoke]]:
         (vars(sys.modules[module])[name], Invoke(getattr, sys.modules[module], name))
         for module, names in paths.items()
         for name in names
-        if getattr(sys.modules.get(module), "__dict__", {}).get(name) is not None
+        if module_vars(module).get(name) is not None
     ]

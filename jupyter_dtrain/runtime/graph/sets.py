@@ -11,8 +11,8 @@ from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
-from .origins import is_from_package
-from .parts import RECEIVER, Invoke, Receiver, Reduction, per_class, then
+from .introspection import is_from_package, per_class
+from .parts import RECEIVER, Invoke, Receiver, Reduction
 
 ORDERS = "values/set-orders.json"  # in the bundle
 
@@ -126,17 +126,9 @@ class SetSender:
             places = {id(item): place for place, item in enumerate(fixed)}
             self.orders.append([places[id(item)] for item in items])
             items = Invoke(_reordered, RECEIVER, fixed, len(self.orders) - 1)
-        return Invoke(_new, OrderedFrozenSet, items) if issubclass(cls, frozenset) else _Filled(items)
-
-
-class _Filled:
-    """Arrives as a set in two steps, so that its items may lead back to it."""
-
-    def __init__(self, items: object) -> None:
-        self._items = items
-
-    def __reduce__(self) -> Reduction:
-        return then(OrderedSet, (), _fill_when_hashable, (RECEIVER, self._items))
+        if issubclass(cls, frozenset):
+            return Invoke(_new, OrderedFrozenSet, items)
+        return Invoke(OrderedSet).then(_fill_when_hashable, (RECEIVER, items))
 
 
 def _new(cls: Any, items: list[Any]) -> Any:

@@ -132,6 +132,19 @@ def body_of(scope: FunctionNode | ast.ClassDef) -> list[ast.AST]:
     return [scope.body] if isinstance(scope, ast.Lambda) else [*scope.body]
 
 
+def nodes_in_scope(scope: ast.AST) -> Iterator[ast.AST]:
+    """Yields the nodes under this one in order, without those inside its functions and classes."""
+    for node in ast.iter_child_nodes(scope):
+        yield node
+        if not isinstance(node, SCOPES):
+            yield from nodes_in_scope(node)
+
+
+def bound_name(alias: ast.alias) -> str:
+    """Returns the variable that an import binds: `a` for `import a.b`."""
+    return alias.asname or alias.name.partition(".")[0]
+
+
 def inner_code(code: CodeType) -> Iterator[CodeType]:
     return (constant for constant in code.co_consts if isinstance(constant, CodeType))
 
@@ -209,12 +222,9 @@ def _compiles_to(place: SourceLocation, code: CodeType) -> bool:
         return False
 
 
-def _imported(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, ast.alias) and node.name != "*":
-            yield node.asname or node.name.partition(".")[0]
-        elif not isinstance(node, SCOPES):
-            yield from _imported(ast.iter_child_nodes(node))
+def _imported(statements: list[ast.stmt]) -> list[str]:
+    nodes = nodes_in_scope(ast.Module(statements, []))
+    return [bound_name(node) for node in nodes if isinstance(node, ast.alias) and node.name != "*"]
 
 
 def _essence(value: Any, located: bool = True) -> Any:

@@ -11,7 +11,7 @@ from itertools import islice
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from .parts import found_by_name
+from .introspection import closure_of, found_by_name
 from .pickler import Record
 
 _MOST_OBJECTS = 300_000
@@ -75,9 +75,7 @@ def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
         if issubclass(cls, kind):
             yield from ((f"[{index}]", item) for index, item in enumerate(kind.__iter__(value)))
     if cls is FunctionType:
-        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-            with suppress(ValueError):
-                yield f".<closure>.{variable}", cell.cell_contents
+        yield from ((f".<closure>.{variable}", item) for variable, item in closure_of(value).items())
     special = {
         FunctionType: ("__defaults__", "__kwdefaults__"),
         MethodType: ("__self__", "__func__"),

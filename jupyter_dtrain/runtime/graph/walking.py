@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
-from .parts import found_by_name, kinds_of, per_class
+from .introspection import find_by_kind, found_by_name, is_kind, per_class
 from .sets import SETS
 
 SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
@@ -19,12 +19,8 @@ CONTAINERS = frozenset({dict, list, tuple, *SETS})
 # Their objects never change, so a copy is as good as the original.
 _CONSTANT_PACKAGES = {"datetime", "decimal", "fractions", "uuid", "re", "pyarrow", "typing", "pathlib"}
 _CONSTANT_KINDS = {
-    "builtins.range",
-    "numpy.generic",
-    "numpy.dtype",
-    "torch.dtype",
-    "torch.device",
-    "torch.Size",
+    *("builtins.range", "numpy.generic", "numpy.dtype"),
+    *("torch.dtype", "torch.device", "torch.Size"),
 }
 # Their objects belong to the process, and lead to all of it.
 _PROCESS_PACKAGES = {"IPython", "ipykernel", "comm", "zmq", "tornado", "asyncio", "logging", "jupyter_dtrain"}
@@ -90,7 +86,7 @@ def _package(cls: type) -> str:
 
 @per_class
 def _is_constant_class(cls: type) -> bool:
-    return _package(cls) in _CONSTANT_PACKAGES or not _CONSTANT_KINDS.isdisjoint(kinds_of(cls))
+    return _package(cls) in _CONSTANT_PACKAGES or is_kind(cls, _CONSTANT_KINDS)
 
 
 @per_class
@@ -99,7 +95,7 @@ def _parts_by_class(cls: type) -> Parts | None:
         return None
     if issubclass(cls, _LEAVES) or belongs_to_process(cls):
         return lambda value: [type(value)]
-    return next(filter(None, map(_PARTS.get, kinds_of(cls))), gc.get_referents)
+    return find_by_kind(_PARTS, cls) or gc.get_referents
 
 
 def _of_function(function: FunctionType) -> Iterable[Any]:

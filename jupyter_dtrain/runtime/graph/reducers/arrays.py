@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ..introspection import is_users, kinds_of, per_class
 from ..memory import CHUNK, Extent, strided_span
-from ..origins import is_users
-from ..parts import Reduction, Unsendable, kinds_of, look_up, per_class, then
+from ..parts import Reduction, Unsendable, look_up, then
 from ..sender import Sender
 from . import mapped_files
 from .attributes import put_attributes

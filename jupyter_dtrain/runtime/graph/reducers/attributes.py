@@ -9,8 +9,8 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
-from ..origins import is_users
-from ..parts import Reduction, kinds_of, per_class
+from ..introspection import is_kind, is_users, per_class
+from ..parts import Reduction
 from ..walking import CONTAINERS, walk
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
@@ -84,7 +84,7 @@ def _users_slots(cls: type) -> list[str]:
 
 def _is_data(value: object) -> bool:
     parts = walk([value], enters=lambda part: type(part) in CONTAINERS).values()
-    return all(type(part) in CONTAINERS or _DATA_KINDS.intersection(kinds_of(type(part))) for part in parts)
+    return all(type(part) in CONTAINERS or is_kind(type(part), _DATA_KINDS) for part in parts)
 
 
 def _is_users_name(cls: type, name: object) -> bool:

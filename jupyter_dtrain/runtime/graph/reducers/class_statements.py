@@ -6,7 +6,7 @@ import ast
 import linecache
 import re
 from abc import ABCMeta
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -65,7 +65,7 @@ def reduce_by_statement(
 def _statement_of(cls: type, texts: Iterable[str]) -> tuple[str, ast.ClassDef]:
     """Returns the latest statement that fits the class."""
     for text in (text for text in texts if cls.__qualname__ in text):
-        for node in reversed(list(_classes_in(source.parse(text)))):
+        for node in reversed(_classes_in(source.parse(text))):
             if node.name == cls.__qualname__ and all(hasattr(cls, name) for name in _attributes_in(node)):
                 return text, node
     raise Unsendable(
@@ -74,12 +74,8 @@ def _statement_of(cls: type, texts: Iterable[str]) -> tuple[str, ast.ClassDef]:
     )
 
 
-def _classes_in(tree: ast.AST) -> Iterator[ast.ClassDef]:
-    for node in ast.iter_child_nodes(tree):
-        if isinstance(node, ast.ClassDef):
-            yield node
-        elif not isinstance(node, source.SCOPES):
-            yield from _classes_in(node)
+def _classes_in(tree: ast.AST) -> list[ast.ClassDef]:
+    return [node for node in source.nodes_in_scope(tree) if isinstance(node, ast.ClassDef)]
 
 
 def _attributes_in(node: ast.ClassDef) -> list[str]:

@@ -13,18 +13,8 @@ import types
 import typing
 from typing import Any
 
-from ..parts import (
-    RECEIVER,
-    Invoke,
-    Receiver,
-    Reduction,
-    Unsendable,
-    fills_definition,
-    found_by_name,
-    importable,
-    look_up,
-    then,
-)
+from ..introspection import found_by_name, importable
+from ..parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
 from ..sender import Sender
 from . import generated, libraries
 from .class_statements import reduce_by_statement

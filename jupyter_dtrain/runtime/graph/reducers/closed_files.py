@@ -7,7 +7,7 @@ import io
 import os
 from typing import Any
 
-from ..parts import Invoke, Reduction, Unsendable
+from ..parts import Invoke, Reduction, Unsendable, new_instance
 
 _IN_MEMORY = (io.BytesIO, io.StringIO)
 _BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
@@ -17,7 +17,11 @@ _CODECS = ("compress", "_compressor", "_buffer")  # that a compressed file still
 def reduce_file(sender: object, file: Any) -> Reduction:
     cls = type(file)
     if cls.__module__ in ("gzip", "bz2", "lzma") and file.closed:
-        return _bare, (cls,), {name: None if name in _CODECS else each for name, each in vars(file).items()}
+        return (
+            new_instance,
+            (cls,),
+            {name: None if name in _CODECS else each for name, each in vars(file).items()},
+        )
     if cls in _IN_MEMORY and file.closed:
         return _closed_in_memory, (cls,)
     if cls in _IN_MEMORY or not cls.__module__.startswith("_io"):
@@ -35,7 +39,7 @@ def reduce_file(sender: object, file: Any) -> Reduction:
 def reduce_zip_file(sender: object, archive: Any) -> Reduction:
     if archive.fp is not None:
         raise Unsendable("an open zip file", "Open it inside the cell.")
-    return _bare, (type(archive),), {**vars(archive), "_lock": Invoke(_new_lock)}
+    return new_instance, (type(archive),), {**vars(archive), "_lock": Invoke(_new_lock)}
 
 
 def _closed(name: Any, mode: str, is_buffered: bool, text: Any, attributes: dict[str, Any]) -> Any:
@@ -52,10 +56,6 @@ def _closed(name: Any, mode: str, is_buffered: bool, text: Any, attributes: dict
 def _closed_in_memory(cls: Any) -> Any:
     with cls() as file:
         return file
-
-
-def _bare(cls: Any) -> Any:
-    return cls.__new__(cls)
 
 
 def _new_lock() -> object:

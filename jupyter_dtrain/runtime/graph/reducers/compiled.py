@@ -10,7 +10,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import source
-from ..parts import RECEIVER, Receiver, Reduction, add_attributes, bound, closure_of, look_up, then
+from ..introspection import closure_of
+from ..parts import RECEIVER, Receiver, Reduction, add_attributes, bound, look_up, then
 from ..sender import Sender
 from . import tensors
 from .class_statements import reduce_by_statement

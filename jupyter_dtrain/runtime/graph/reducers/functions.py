@@ -13,18 +13,8 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from .. import rebasing, source
-from ..parts import (
-    RECEIVER,
-    Invoke,
-    Receiver,
-    Reduction,
-    Unsendable,
-    fills_definition,
-    found_by_name,
-    importable,
-    look_up,
-    then,
-)
+from ..introspection import found_by_name, importable
+from ..parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
 from ..sender import Sender
 from . import compiled, mocks
 

@@ -10,7 +10,8 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from ..parts import Invoke, fills_definition, found_by_name, kinds_of, look_up
+from ..introspection import found_by_name, kinds_of
+from ..parts import Invoke, fills_definition, look_up
 from ..sender import Sender
 from .skeletons import new_class, without_subclass_hooks
 

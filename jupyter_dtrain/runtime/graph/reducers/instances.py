@@ -11,7 +11,8 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from types import FunctionType
 from typing import Any
 
-from ..parts import Reduction, found_by_name, kinds_of, per_class, then
+from ..introspection import container_base, found_by_name, is_kind, per_class
+from ..parts import Reduction, then
 from .attributes import with_dropped_attributes
 
 _CALL_THE_CLASS = [kind.__reduce__ for kind in (BaseException, OrderedDict, defaultdict, Counter, set)]
@@ -37,7 +38,7 @@ def reduce_attributes(value: Any) -> Reduction:
 def is_better_as_attributes(cls: type) -> bool:
     hooks = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__"))
     is_patsys = any(str(getattr(hook, "__module__", "")).startswith("patsy.") for hook in hooks)
-    return is_patsys or not _BETTER_AS_ATTRIBUTES.isdisjoint(kinds_of(cls))
+    return is_patsys or is_kind(cls, _BETTER_AS_ATTRIBUTES)
 
 
 def _reduction(value: Any) -> Reduction:
@@ -60,7 +61,7 @@ def _reduction(value: Any) -> Reduction:
     if cls.__reduce__ is not object.__reduce__ or _restores_itself(cls):
         return reduction
     _, args, state, *_ = reduction
-    hooks_items = _container(value) and any(_is_python(getattr(cls, name, None)) for name in _ADD_ITEMS)
+    hooks_items = container_base(value) and any(_is_python(getattr(cls, name, None)) for name in _ADD_ITEMS)
     is_at_risk = (hasattr(cls, "__getattr__") or state is value or hooks_items) and not _is_python(
         cls.__new__
     )
@@ -84,13 +85,8 @@ def _restores_itself(cls: type) -> bool:
     return hasattr(cls, "__getnewargs_ex__") or restore not in (None, BaseException.__setstate__)
 
 
-def _container(value: object) -> Any:
-    kinds = OrderedDict, dict, list, set, deque
-    return next((kind for kind in kinds if issubclass(type(value), kind)), None)
-
-
 def _items(value: object) -> list[Any] | None:
-    kind = _container(value)
+    kind = container_base(value)
     return kind and list(kind.items(value) if issubclass(kind, dict) else kind.__iter__(value))
 
 
@@ -110,7 +106,7 @@ def _restore(instance: Any, state: tuple[Any, dict[str, Any], list[Any] | None])
         object.__setattr__(instance, "__dict__", attributes)
     for name, value in slots.items():
         object.__setattr__(instance, name, value)
-    kind = _container(instance) if items else None
+    kind = container_base(instance) if items else None
     if kind in (list, set, deque):
         (kind.update if kind is set else kind.extend)(instance, items or ())
     elif kind:

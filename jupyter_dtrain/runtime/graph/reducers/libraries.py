@@ -8,7 +8,8 @@ from types import FunctionType
 from typing import Any
 
 from ...system.module_locations import is_local
-from ..parts import Invoke, Reduction, closure_of, fills_definition, importable, look_up, per_class
+from ..introspection import closure_of, importable, per_class
+from ..parts import Invoke, Reduction, fills_definition, look_up
 from ..sender import Sender
 
 

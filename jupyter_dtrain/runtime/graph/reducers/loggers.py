@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..parts import RECEIVER, Receiver, Reduction, importable, look_up, then
+from ..introspection import importable
+from ..parts import RECEIVER, Receiver, Reduction, look_up, then
 from ..rebasing import rest_of
 from ..sender import Sender
 

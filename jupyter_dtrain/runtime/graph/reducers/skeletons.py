@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..parts import found_by_name
+from ..introspection import found_by_name
 
 
 def new_class(meta: type, name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> Any:

@@ -7,18 +7,8 @@ import sys
 from typing import Any
 
 from .. import rebasing, source
-from ..parts import (
-    RECEIVER,
-    Receiver,
-    Reduction,
-    Unsendable,
-    bound,
-    closure_of,
-    fills_definition,
-    found_by_name,
-    look_up,
-    then,
-)
+from ..introspection import closure_of, found_by_name
+from ..parts import RECEIVER, Receiver, Reduction, Unsendable, bound, fills_definition, look_up, then
 from ..sender import Sender
 from .class_statements import reduce_by_statement
 

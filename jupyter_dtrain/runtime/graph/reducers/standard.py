@@ -11,7 +11,8 @@ import typing
 import weakref
 from typing import Any
 
-from ..parts import Reduction, Unsendable, found_by_name, importable, look_up
+from ..introspection import found_by_name, importable
+from ..parts import Reduction, Unsendable, look_up
 from ..sender import Sender
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ..parts import RECEIVER, Invoke, Receiver, Reduction, bound, look_up, then
+from ..parts import RECEIVER, Invoke, Receiver, Reduction, bound, look_up, new_instance, then
 from ..sender import Sender
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -18,7 +18,7 @@ def reduce_jax_function(sender: Sender, function: Any) -> Reduction:
     keys = look_up("jax._src.interpreters.partial_eval", "trace_to_jaxpr").cache_keys() if read else ()
     calls = [key[2][0].map(_describe).unflatten() for key in keys if key[0]() is function._fun]
     state = function.__getstate__(), vars(function), (RECEIVER, "trace", calls, read)
-    return then(_blank, (type(function),), _restore_and_trace, state)
+    return then(new_instance, (type(function),), _restore_and_trace, state)
 
 
 def reduce_tensorflow_function(sender: Sender, function: Any) -> Reduction:
@@ -35,10 +35,6 @@ def reduce_tensorflow_function(sender: Sender, function: Any) -> Reduction:
     calls = [trace.structured_input_signature for trace in traces] if read else []
     state = RECEIVER, "get_concrete_function", calls, read
     return then(_tensorflow_function, (function.python_function, options), _trace, state)
-
-
-def _blank(cls: Any) -> Any:
-    return cls.__new__(cls)
 
 
 def _restore_and_trace(function: Any, state: tuple[Any, dict[str, Any], Any]) -> None:
