@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import Refused
-from ..runtime.changes.saved import remember_definitions
+from ..runtime.changes.reader import remember_definitions
 from ..runtime.changes.shipped import OBJECTS
 from ..runtime.graph.archive import INDEX, SMALL_VALUES
 from ..runtime.graph.sets import ORDERS

@@ -18,5 +18,5 @@ __all__ = ["Call", "Captured", "Cell", "Module", "Notebook", "Options", "Program
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "captured" if name in ("Captured", "capture") else "programs"
-    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    module = "captured" if name in ("Captured", "capture") else "programs"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import Refused
 from ..runtime.changes.shipped import Shipped
-from ..runtime.graph.archive import Layout
+from ..runtime.graph.archive import ArchiveLayout
 from ..runtime.graph.introspection import module_vars
 from ..runtime.protocol import output_paths
 from ..runtime.protocol.manifest import VALUES
@@ -49,7 +49,7 @@ class Captured:
 
     manifest: Mapping[str, Any]
     cells: Mapping[str, str]  # text by path in the bundle
-    values: Layout | None
+    values: ArchiveLayout | None
     definitions: tuple[Any, ...]  # by token
     originals: Mapping[int, Any]  # every object in the values, by token
     shipped: Shipped | None
@@ -68,9 +68,9 @@ class Captured:
     def elsewhere(self, data: Iterable[str]) -> tuple[str, ...]:
         """Returns the paths outside the job's folder, and outside its `data`, that the code may write."""
         outside = (path for path in self.effects.paths if path.startswith(("/", "~/")))
-        homes = (*data, *self.manifest["literals"], *_NEVER_KEPT)
+        locations = (*data, *self.manifest["literals"], *_NEVER_KEPT)
         return tuple(
-            sorted(path for path in outside if not path.startswith(homes) and not names_credentials(path))
+            sorted(path for path in outside if not path.startswith(locations) and not names_credentials(path))
         )
 
     def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
@@ -97,7 +97,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     process, random = _process_state(entry, options, names)
     validation.screen_files(collector)
 
-    values = Layout({VALUES: collector.survey.dump(names)}) if names else None
+    values = ArchiveLayout({VALUES: collector.values.dump(names)}) if names else None
     receipt = Receipt.of(collector, values.sizes if values else {}, process)
     if receipt.size > options.max_size:
         findings.problems.append(receipt.excess(options.max_size))
@@ -124,7 +124,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             "own_modules": sorted(collector.own_modules) if collector.live else [],
             "literals": files.literals,
             "with_literals": sorted(map(in_bundle, files.with_literals & files.sizes.keys())),
-            "names_output": output_paths.is_named([*files.named, *collector.sender.rehomed.values()]),
+            "names_output": output_paths.is_named([*files.named, *collector.sender.rebased.values()]),
             "outputs_in_env": output_paths.given_in(process["env"].values()),
             "outputs_in_argv": output_paths.given_in(process["argv"]),
             "cwd": in_bundle(files.cwd),
@@ -205,7 +205,7 @@ def _import_path(entry: EntryPoint) -> list[Path]:
 
 def _submodules(collector: Collector, references: frozenset[str]) -> list[str]:
     """Those that the code reaches through their parent, which a fresh import of the parent may not load."""
-    in_use = {*collector.modules.packages, *collector.modules.homes}
+    in_use = {*collector.modules.packages, *collector.modules.locations}
     reached = {name for name in references if "." in name and name.rpartition(".")[2] in collector.signs}
     names = (reached | collector.history.submodules) & sys.modules.keys()
     return sorted(name for name in names if name.partition(".")[0] in in_use and _is_attribute(name))

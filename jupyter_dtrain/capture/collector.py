@@ -15,8 +15,8 @@ from typing import Any
 
 from ..runtime.graph import patches, source
 from ..runtime.graph.introspection import full_name, importable
-from ..runtime.graph.load_order import Survey
-from ..runtime.graph.parts import Early, Invoke, look_up
+from ..runtime.graph.load_order import ValueSet
+from ..runtime.graph.reduction import Early, Invoke, look_up
 from .code.ast_helpers import string_constants
 from .code.expressions import variables_in
 from .code.history import History
@@ -25,7 +25,7 @@ from .files.dotenv_files import entries_near
 from .files.modules import LocalModule, Modules, loaded_local_modules
 from .files.named_modules import modules_named
 from .files.selection import Files
-from .findings import Findings
+from .findings import Findings, Patch
 from .kernel.environment import secrets_in_kernel
 from .kernel.library_changes import LibraryChanges
 from .kernel.library_options import changed_options
@@ -60,7 +60,7 @@ class Collector:
         self.trees: list[tuple[ast.AST, Path]] = []  # all the code that travels, each with its file's folder
         self.modules, self.files = Modules(search_first), Files(options, self.secrets, self.findings, live)
         self.sender = KernelSender(namespace, self.history, self.files.is_excluded)
-        self.survey = Survey(self.sender)
+        self.values = ValueSet(self.sender)
         self.references: set[str] = set()
         self.signs: set[str] = set()  # attributes and strings in the code
         self.listed: dict[str, str] = {}  # where the code lists each folder, by the name it has for it
@@ -99,11 +99,11 @@ class Collector:
             self.add_value(name, self.namespace[name], why, skip)
 
     def add_value(self, name: str, value: object, why: str, skip: Container[str] = ()) -> None:
-        self.survey.add(name, value, (why,), lambda read: self.has(read) and read not in skip)
+        self.values.add(name, value, (why,), lambda read: self.has(read) and read not in skip)
 
     def add_guess(self, name: str, why: str) -> None:
         self.guessed.add(name)
-        if self.has(name) and name not in self.survey.entries:
+        if self.has(name) and name not in self.values.entries:
             self.optional[name] = True
             self.add_name(name, why)
 
@@ -112,7 +112,7 @@ class Collector:
         self.trees.append((tree, self.files.cwd))
         mentions = mentions_in(tree, self._meanings, value_of=self.namespace.get)
         for text in string_constants(tree):
-            self.files.rehome(text)
+            self.files.rebase(text)
         self._add_mentions(mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))
         self.listed |= {name: place.format(line) for name, line in mentions.listed.items() if name}
@@ -129,7 +129,7 @@ class Collector:
         self.trees.append((tree, file.parent))
         self.code_files.add(file)
         for text in string_constants(tree):
-            self.files.rehome(text, inside=file)
+            self.files.rebase(text, inside=file)
         self._add_mentions(mentions_in(tree, package=package), name + ", line {}", file.parent)
 
     def add_command(self, words: Sequence[str], why: str) -> None:
@@ -153,14 +153,14 @@ class Collector:
     def add_import(self, dotted: str, why: str) -> None:
         for module in list(self.modules.add(dotted)):
             self._add_local_module(module, why)
-        for home in self.modules.homes.get(dotted.partition(".")[0], ()):
-            if self._seen.is_new(home):
-                self.files.add_code(home, why)
+        for location in self.modules.locations.get(dotted.partition(".")[0], ()):
+            if self._seen.is_new(location):
+                self.files.add_code(location, why)
 
     def settle(self) -> None:
         """Follow every lead, until none is new."""
         progress = None
-        while progress != (progress := (len(self.survey.entries), len(self._seen))):
+        while progress != (progress := (len(self.values.entries), len(self._seen))):
             for node, name in list(self.sender.code.items()):
                 if self._seen.is_new(node):
                     self.add_notebook_code(node, name)
@@ -177,16 +177,16 @@ class Collector:
 
     def import_after_early_patches(self) -> None:
         """Moves the imports of `loaded` behind the patches that they may depend on."""
-        if self.loaded and any(type(entry.value) is Early for entry in self.survey.entries.values()):
+        if self.loaded and any(type(entry.value) is Early for entry in self.values.entries.values()):
             self.add_value("<imports>", Early(patches.import_all, list(self.loaded)), "after the patches")
             self.loaded = {}
 
     def value_of(self, name: str) -> object:
         """As the user knows it: for a patch, the value that it carries."""
-        return self.patched.get(name, self.survey.entries[name].value)
+        return self.patched.get(name, self.values.entries[name].value)
 
     def why(self, name: str) -> str:
-        entry = self.survey.entries.get(name)
+        entry = self.values.entries.get(name)
         return " ← ".join((name.strip("<>"), *entry.why)) if entry else name
 
     def _refer_to_imported_objects(self, own: Iterable[ModuleType], stores: Container[str]) -> None:
@@ -240,22 +240,21 @@ class Collector:
                 f"{self.files.shown(module.file)} was edited after the kernel imported it, and the job gets "
                 f"the file as it is now. To run the same code here: importlib.reload({module.name})."
             )
-        for change in state.changes:
-            self._add_patch(
-                change.name, change.patch, change.value, "changed since its import", change.certain
-            )
+        for patch in state.changes:
+            self._add_patch(patch)
 
-    def _add_patch(self, name: str, patch: object, value: object, why: str, certain: bool = True) -> None:
-        self.patched[f"<{name}>"], self.optional[f"<{name}>"] = value, certain
-        self.add_value(f"<{name}>", patch, why)
+    def _add_patch(self, patch: Patch) -> None:
+        name = f"<{patch.name}>"
+        self.patched[name], self.optional[name] = patch.value, patch.certain
+        self.add_value(name, patch.call, patch.why)
 
     def _follow_values(self) -> None:
-        for name, entry in self.survey.entries.items():
+        for name, entry in self.values.entries.items():
             if type(entry.value) is str:
                 self.sender.texts.setdefault(entry.value, name)
         reasons = {holder: self.why(holder) for holder in set(self.sender.texts.values())}
         for text, holder in self.sender.texts.items():
-            self.files.mention(self.sender.rehomed.get(text, text), reasons[holder])
+            self.files.mention(self.sender.rebased.get(text, text), reasons[holder])
         texts = [*self._words, *self.sender.texts]
         if self.looks_up_names:
             for name in self._names_in(texts):
@@ -312,15 +311,15 @@ class Collector:
             self.modules.packages, self.own_modules, self.sender.tokens, self.signs
         ):
             self.sender.patches.update([id(patch.value)] * changes.has_taken_its_name(patch.value))
-            self._add_patch(*patch)
+            self._add_patch(patch)
         for package in changes.imports:
             self.add_import(package, "its import changes another library")
             self.loaded.update(dict.fromkeys(self.history.imports_from(package)))
 
     def _follow_options(self) -> None:
         if self._seen.is_new(("options", len(self.modules.packages))):
-            for name, patch, value in changed_options(self.modules.packages, self.history.loggers):
-                self._add_patch(name, patch, value, "set in the kernel")
+            for patch in changed_options(self.modules.packages, self.history.loggers):
+                self._add_patch(patch)
 
 
 def _has_identity(value: object) -> bool:

@@ -95,7 +95,7 @@ def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> EntryPoint
     )
     if not (collector.looks_up_names or flow.imports_unknown_names):
         _report_undefined(reads, flow, body, collector)
-        known = {*flow.assigned, *collector.sender.written, *collector.survey.entries, *collector.swept}
+        known = {*flow.assigned, *collector.sender.written, *collector.values.entries, *collector.swept}
         _report_unbound(options.pull, known, "the cell", collector)
     flags = collector.history.future_flags & __future__.annotations.compiler_flag
     description = {"kind": "cell", "file": CELL_FILE, "flags": flags, "shows_value": body.shows_value}
@@ -163,7 +163,7 @@ def _module(module: Module, options: Options, namespace: dict[str, Any]) -> Entr
     if main and main.stem != "__init__":
         package = name if main.stem == "__main__" else name.rpartition(".")[0]
         grid = _add_main_file(main, package, collector, options)
-    elif top in collector.modules.homes:
+    elif top in collector.modules.locations:
         raise Refused(
             f"-m {name}: there is no such module in {top}, nor a package of that name with a __main__.py."
         )

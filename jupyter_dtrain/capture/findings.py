@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,16 @@ class PassedVariable:
     is_secret: bool
     is_required: bool  # the job's own code reads it by name
     why: str
+
+
+class Patch(NamedTuple):
+    """Describes one change to a module or a library, which the job repeats as it loads."""
+
+    name: str
+    call: object  # makes the change when it is unpickled
+    value: object  # what the change stores, for messages
+    why: str
+    certain: bool = True  # if not, it may not matter, and is dropped silently if it can't travel
 
 
 @dataclass

@@ -36,7 +36,7 @@ class Receipt:
 
     @classmethod
     def of(cls, collector: Collector, sizes: Mapping[str, int], process: Mapping[str, Any]) -> Receipt:
-        items = [_item(name, size, collector.survey.entries[name]) for name, size in sizes.items()]
+        items = [_item(name, size, collector.values.entries[name]) for name, size in sizes.items()]
         for group in collector.files.groups:
             kind = "module" if group.is_code else "file"
             items.append(Item(kind, group.name, group.size, group.why, group.files))

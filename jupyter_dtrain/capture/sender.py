@@ -14,11 +14,19 @@ from typing import Any, ClassVar, NamedTuple
 from ..runtime.frameworks.engines.dask_driver import reconnect
 from ..runtime.graph import patches, source
 from ..runtime.graph.introspection import importable, is_kind
-from ..runtime.graph.parts import RECEIVER, Invoke, Reduction, Unsendable, add_attributes, module_part, then
-from ..runtime.graph.rebasing import home_in
+from ..runtime.graph.rebasing import rebasable
 from ..runtime.graph.reducers import standard
 from ..runtime.graph.reducers.generated import annotations_of
 from ..runtime.graph.reducers.table import refuse
+from ..runtime.graph.reduction import (
+    RECEIVER,
+    Invoke,
+    Reduction,
+    Unsendable,
+    add_attributes,
+    module_part,
+    then,
+)
 from ..runtime.graph.sender import Reducer, Sender
 from ..runtime.graph.urls import split_url
 from ..runtime.protocol import output_paths
@@ -79,10 +87,10 @@ class KernelSender(Sender):
 
     def __init__(self, namespace: dict[str, Any], history: History, stays: Callable[[Path], bool]) -> None:
         """`stays` tells the paths that the user has kept out of the job."""
-        super().__init__(namespace, home_in(os.getcwd()))
+        super().__init__(namespace, rebasable(os.getcwd()))
         self._history, self._stays = history, stays
         self.sets.orders = []
-        self.rehomed: dict[str, str] = {}  # absolute paths, as seen from the working folder
+        self.rebased: dict[str, str] = {}  # absolute paths, as seen from the working folder
         self.definitions: dict[tuple[str, int, int], Definition] = {}
         self.tokens: dict[int, tuple[int, Any]] = {}
         self.functions: dict[CodeType, source.SourceLocation] = {}
@@ -144,19 +152,19 @@ class KernelSender(Sender):
     def note_path(self, text: str) -> None:
         self.texts.setdefault(text, self.holder)
 
-    def rehome(self, text: str) -> object:
+    def rebase(self, text: str) -> object:
         before, path, _ = split_url(text)
         stand_in = (
-            super().rehome(text) if path.startswith(self.home) and not self._stays(Path(path)) else None
+            super().rebase(text) if path.startswith(self.workdir) and not self._stays(Path(path)) else None
         )
         if stand_in:
             self.note_path(text)
-            self.rehomed[text] = before + path[len(self.home) :].lstrip("/")
+            self.rebased[text] = before + path[len(self.workdir) :].lstrip("/")
         return stand_in
 
-    def rehome_output(self, text: str) -> object:
+    def rebase_output(self, text: str) -> object:
         folders = output_paths.given_in([text])
-        if not folders or self.rehomed.get(text, "").startswith(output_paths.OUTPUT_NAME):
+        if not folders or self.rebased.get(text, "").startswith(output_paths.OUTPUT_NAME):
             return None
         return self.replace(text, Invoke(output_paths.unpack, output_paths.pack(text, folders)))
 

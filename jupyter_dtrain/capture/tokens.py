@@ -5,28 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..runtime.changes.memory import memory_of
+from ..runtime.changes.in_place.tensors import memory_of
 from ..runtime.changes.shipped import Shipped
-from ..runtime.graph.archive import Layout
-from ..runtime.graph.parts import Invoke
+from ..runtime.graph.archive import ArchiveLayout
+from ..runtime.graph.reduction import Invoke
 from ..runtime.graph.walking import CONTAINERS, walk
 from .collector import Collector
 
 
 def list_originals(
-    collector: Collector, names: Iterable[str], layout: Layout
+    collector: Collector, names: Iterable[str], layout: ArchiveLayout
 ) -> tuple[dict[int, Any], Shipped]:
     """A token is the object's place in the pickle's memo, which is the same on loading."""
     sender = collector.sender
     pickled = {
         id(sender.originals.get(key, value)): token
-        for key, (token, value) in collector.survey.pickler.memo.copy().items()
+        for key, (token, value) in collector.values.pickler.memo.copy().items()
     }
     roots = [
         *(
             each
             for name in names
-            for each in (collector.survey.entries[name].value, collector.value_of(name))
+            for each in (collector.values.entries[name].value, collector.value_of(name))
         ),
         *(definition for _, definition in sender.tokens.values()),
         *(sender.originals[id(call)] for call in sender.shared.values()),

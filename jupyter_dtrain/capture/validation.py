@@ -91,7 +91,7 @@ def _read(file: Path) -> tuple[Path, str]:
 def screen_values(collector: Collector) -> list[str]:
     """The names that can travel. Any other is a reason to refuse, unless the job may do without it."""
     names, findings = [], collector.findings
-    for name in collector.survey.entries:
+    for name in collector.values.entries:
         faults, shown = list(_faults(name, collector)), name.strip("<>")
         reason = f" ({collector.why(name)})" if name in collector.namespace else ""
         if not faults:
@@ -107,7 +107,7 @@ def screen_values(collector: Collector) -> list[str]:
 
 def warn_of_differences(names: Iterable[str], collector: Collector, settings: KernelSettings) -> None:
     findings = collector.findings
-    if collector.looks_up_names and not collector.survey.entries:
+    if collector.looks_up_names and not collector.values.entries:
         findings.warnings.append("The code looks variables up by name, unseen. Name them with --capture.")
     for call, cell in settings.left_behind(collector.modules.packages):
         what = f"{call}()" + (f" in cell {cell}" if cell else "")
@@ -116,7 +116,7 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Ke
             f"{what} set up the kernel only. If the job needs it, repeat it in this cell."
         )
     for name in names:
-        if doubt := _doubt(collector.survey.entries[name].value):
+        if doubt := _doubt(collector.values.entries[name].value):
             findings.warnings.append(f"`{name}` {doubt}")
 
 
@@ -125,7 +125,7 @@ def warn_of_listings(collector: Collector) -> None:
 
     def is_here(path: object) -> bool:
         is_path = isinstance(path, str | PurePath) and path != ""
-        return is_path and os.path.normpath(str(path)) in (HERE, collector.sender.home)
+        return is_path and os.path.normpath(str(path)) in (HERE, collector.sender.workdir)
 
     for name, why in collector.listed.items():
         # Behind an attribute or a parameter may be any string that travels.
@@ -138,7 +138,7 @@ def warn_of_listings(collector: Collector) -> None:
 
 
 def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
-    entry = collector.survey.entries[name]
+    entry = collector.values.entries[name]
     value, shown = collector.value_of(name), name.strip("<>")
     for culprit, fault in entry.record.faults:
         yield f"`{path_of(shown, value, culprit)}` is {fault.what}", fault.fix
@@ -149,7 +149,7 @@ def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
     for kind, text, path in secret_search.in_value(shown, value):
         # An object may leave it out of its pickle. A shared string is in the first record that has it.
         suspect = Secrets({kind: text})
-        if any(suspect.name_in(each.record) for each in (entry, *collector.survey.entries.values())):
+        if any(suspect.name_in(each.record) for each in (entry, *collector.values.entries.values())):
             yield f"`{path}` looks secret, like {kind}", _FIX
             return
 

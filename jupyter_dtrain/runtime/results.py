@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .changes.loading import explain
-from .changes.saved import SavedChanges, kernels_definition, new_namespace
+from .changes.reader import SavedChanges, kernels_definition, new_namespace
 from .changes.summary import FORMAT_1, Summary
+from .changes.tolerant_loading import explain
 from .graph.archive import INDEX, Archive
-from .graph.parts import Receiver
+from .graph.reduction import Receiver
 from .protocol.manifest import VALUES, read_manifest
 
 _TOGETHER = "<all>"

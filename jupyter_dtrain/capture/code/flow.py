@@ -41,8 +41,8 @@ class Flow:
         merged: dict[str, Read] = {}
         for read in self.reads:
             first = merged.setdefault(read.name, read)
-            sure = read if read.certain and not first.certain else first
-            merged[read.name] = sure._replace(
+            chosen = read if read.certain and not first.certain else first
+            merged[read.name] = chosen._replace(
                 bound=first.bound & read.bound, exposed=first.exposed or read.exposed
             )
         reads = list(merged.values())

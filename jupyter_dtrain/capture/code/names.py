@@ -62,11 +62,11 @@ def _named_in_strings(tree: ast.Module, names: set[str], namespace: Mapping[str,
     texts = [
         each for each in (*values, *(getattr(node, "value", None) for node in nodes)) if type(each) is str
     ]
-    homes = [each.__name__ if type(each) is ModuleType else _home_of(each) for each in values]
-    homes += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    homes += [node.name for node in nodes if isinstance(node, ast.alias)]
+    locations = [each.__name__ if type(each) is ModuleType else _home_of(each) for each in values]
+    locations += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    locations += [node.name for node in nodes if isinstance(node, ast.alias)]
     methods = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    return set(variables_in(texts, {home.partition(".")[0] for home in homes}, methods, namespace))
+    return set(variables_in(texts, {home.partition(".")[0] for home in locations}, methods, namespace))
 
 
 def _home_of(value: Any) -> str:

@@ -21,19 +21,19 @@ _ONLY_LOOKS = re.compile(
 _DEEPEST_CALL = 3
 
 
-class Change(NamedTuple):
+class Mutation(NamedTuple):
     holder: str | None  # the variable that the changed object is, or is a part of
     given: list[Any]  # the expressions that go into it
-    sure: bool = True  # otherwise it was only handed to code that can't be seen
+    certain: bool = True  # otherwise it was only handed to code that can't be seen
 
 
-class Binding(NamedTuple):
+class Assignment(NamedTuple):
     target: ast.expr
     value: ast.expr
     owner: str | None  # the variable that the value is a part of, if it is no new object
 
 
-def bindings_by(statement: ast.AST) -> Iterator[Binding]:
+def assignments_by(statement: ast.AST) -> Iterator[Assignment]:
     match statement:
         case ast.Assign(targets, value):
             for target in targets:
@@ -47,42 +47,42 @@ def bindings_by(statement: ast.AST) -> Iterator[Binding]:
                 yield from _unpacked(item.optional_vars, item.context_expr) if item.optional_vars else ()
 
 
-def changes_by(statement: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Change]:
+def mutations_by(statement: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Mutation]:
     """Without the statements inside it. Calls are followed into the notebook's `functions`."""
-    for target, value, _ in bindings_by(statement):
+    for target, value, _ in assignments_by(statement):
         if not isinstance(target, ast.Name):
-            yield Change(root_of(target), [value])
+            yield Mutation(root_of(target), [value])
     if isinstance(statement, ast.AugAssign) and not isinstance(statement.target, ast.Name):
-        yield Change(root_of(statement.target), [statement.value])
+        yield Mutation(root_of(statement.target), [statement.value])
     if isinstance(call := getattr(statement, "value", None), ast.Call):
         function = functions.get(getattr(call.func, "id", ""))
         if isinstance(function, ast.FunctionDef) and depth < _DEEPEST_CALL:
-            yield from _through(function, call, changes_in(function, functions, depth + 1))
+            yield from _through(function, call, mutations_in(function, functions, depth + 1))
         elif isinstance(statement, ast.Expr):  # its value is thrown away, so it is made for its effect
             yield from _by_unseen(call)
 
 
-def changes_in(code: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Change]:
+def mutations_in(code: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Mutation]:
     """Whatever the order of its statements. Each is traced back through the code's own variables."""
     statements = [node for node in ast.walk(code) if isinstance(node, ast.stmt)]
     owners: dict[str | None, str] = {}
     sources: dict[str, list[ast.expr]] = defaultdict(list)
-    for target, value, owner in (each for node in statements for each in bindings_by(node)):
+    for target, value, owner in (each for node in statements for each in assignments_by(node)):
         if isinstance(target, ast.Name):
             sources[target.id].append(value)
             owners |= {target.id: owners.get(owner, owner)} if owner else {}
-    for change in (each for node in statements for each in changes_by(node, functions, depth)):
+    for change in (each for node in statements for each in mutations_by(node, functions, depth)):
         given, seen = list(change.given), set[str]()
         for node in given:
             new = names_in([node]) - seen
             given += [value for name in new for value in sources[name]]
             seen |= new
-        yield Change(owners.get(change.holder, change.holder), given, change.sure)
+        yield Mutation(owners.get(change.holder, change.holder), given, change.certain)
 
 
-def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[Binding]:
+def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[Assignment]:
     for name, part in unpacked(target, value):
-        yield Binding(name.value if isinstance(name, ast.Starred) else name, part, _owner_of(part))
+        yield Assignment(name.value if isinstance(name, ast.Starred) else name, part, _owner_of(part))
 
 
 def _owner_of(node: ast.AST) -> str | None:
@@ -93,24 +93,24 @@ def _owner_of(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-def _by_unseen(call: ast.Call) -> Iterator[Change]:
+def _by_unseen(call: ast.Call) -> Iterator[Mutation]:
     given = arguments_of(call)
     match call.func:
         case ast.Name("setattr") if given:
-            yield Change(root_of(given[0]), given[1:])
+            yield Mutation(root_of(given[0]), given[1:])
         case ast.Name(name) if hasattr(builtins, name) or _ONLY_LOOKS.fullmatch(name):
             pass
         case ast.Attribute(_, method) if _ONLY_LOOKS.fullmatch(method):
             pass
         case ast.Attribute(owner, method) if _KEEPS_WHAT_IT_GETS.fullmatch(method):
-            yield Change(root_of(owner), given)
+            yield Mutation(root_of(owner), given)
         case function:
             if isinstance(function, ast.Attribute):
-                yield Change(root_of(function), given, sure=False)
-            yield from (Change(_owner_of(each), given, sure=False) for each in given)
+                yield Mutation(root_of(function), given, certain=False)
+            yield from (Mutation(_owner_of(each), given, certain=False) for each in given)
 
 
-def _through(function: ast.FunctionDef, call: ast.Call, changes: Iterable[Change]) -> Iterator[Change]:
+def _through(function: ast.FunctionDef, call: ast.Call, changes: Iterable[Mutation]) -> Iterator[Mutation]:
     """A function's changes, in the terms of its caller."""
     parameters, local = function.args, local_names(function)
     positional = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
@@ -125,6 +125,8 @@ def _through(function: ast.FunctionDef, call: ast.Call, changes: Iterable[Change
     def outside(name: str) -> ast.expr:
         return arguments.get(name, ast.Constant(None)) if name in local else ast.Name(name, ast.Load())
 
-    for holder, given, sure in changes:
-        yield Change(holder and _owner_of(outside(holder)), list(map(outside, sorted(names_in(given)))), sure)
-    yield from (Change(name, [call]) for name in declared_global(function))
+    for holder, given, certain in changes:
+        yield Mutation(
+            holder and _owner_of(outside(holder)), list(map(outside, sorted(names_in(given)))), certain
+        )
+    yield from (Mutation(name, [call]) for name in declared_global(function))

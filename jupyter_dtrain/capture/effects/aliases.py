@@ -15,7 +15,7 @@ from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from ...runtime.changes.memory import memory_of
+from ...runtime.changes.in_place.tensors import memory_of
 from ...runtime.graph.introspection import kinds_of, module_vars
 from ...runtime.graph.source import FUNCTIONS, bound_name
 from ...runtime.graph.walking import is_constant
@@ -37,7 +37,7 @@ _MOST_ITEMS = 1000  # of a container that is searched for an attribute
 _MOST_TEXTS = 16  # of one variable
 
 
-class Scope(NamedTuple):
+class CodeScope(NamedTuple):
     """A cell, a script, or a function together with those inside it."""
 
     node: Any
@@ -49,16 +49,16 @@ class Scope(NamedTuple):
         return id(self.node if name in self.local else self.namespace), name
 
 
-def scopes_in(node: Any, namespace: Mapping[str, Any], owner: str = "") -> Iterator[Scope]:
+def scopes_in(node: Any, namespace: Mapping[str, Any], owner: str = "") -> Iterator[CodeScope]:
     """Yields a scope for each outermost function, and for the node itself if it is one."""
     if isinstance(node, FUNCTIONS):
-        yield Scope(node, namespace, local_names(node), owner)
+        yield CodeScope(node, namespace, local_names(node), owner)
         return
     for child in ast.iter_child_nodes(node):
         yield from scopes_in(child, namespace, node.name if isinstance(node, ast.ClassDef) else "")
 
 
-def nodes_of(scope: Scope) -> Iterator[ast.AST]:
+def nodes_of(scope: CodeScope) -> Iterator[ast.AST]:
     pending = [scope.node]
     while pending:
         yield (node := pending.pop())
@@ -70,13 +70,13 @@ def nodes_of(scope: Scope) -> Iterator[ast.AST]:
 
 class Aliases:
     def __init__(
-        self, scopes: Iterable[Scope], instances: Mapping[str, list[Any]], own_modules: Container[str]
+        self, scopes: Iterable[CodeScope], instances: Mapping[str, list[Any]], own_modules: Container[str]
     ) -> None:
         """`instances` are those that travel, by the name of each of their classes."""
         self.nodes = [(node, scope) for scope in scopes for node in nodes_of(scope)]
         self._own_modules = own_modules
         self._bound: defaultdict[object, Objects] = defaultdict(dict)
-        self._functions: defaultdict[str, list[tuple[Any, Scope]]] = defaultdict(list)
+        self._functions: defaultdict[str, list[tuple[Any, CodeScope]]] = defaultdict(list)
         for node, scope in self.nodes:
             if isinstance(node, FUNCTIONS):
                 self._define(node, scope, instances)
@@ -87,7 +87,7 @@ class Aliases:
             if known == sum(map(len, self._bound.values())):
                 break
 
-    def objects(self, node: ast.AST | None, scope: Scope) -> Objects:
+    def objects(self, node: ast.AST | None, scope: CodeScope) -> Objects:
         match node:
             case ast.Name(name):
                 is_global = name not in scope.local and name in scope.namespace
@@ -120,17 +120,17 @@ class Aliases:
                 return self._built_texts(node, scope)
         return {}
 
-    def all_of(self, nodes: Iterable[ast.AST | None], scope: Scope) -> Objects:
+    def all_of(self, nodes: Iterable[ast.AST | None], scope: CodeScope) -> Objects:
         return {key: value for node in nodes for key, value in self.objects(node, scope).items()}
 
-    def texts(self, node: ast.AST | None, scope: Scope) -> list[str]:
+    def texts(self, node: ast.AST | None, scope: CodeScope) -> list[str]:
         """Returns the strings and paths that it may be, with `*` for each unknown part."""
         return [str(each) for each in self.objects(node, scope).values() if _is_text(each)][:_MOST_TEXTS]
 
     def defines(self, function: str) -> bool:
         return function in self._functions
 
-    def _define(self, node: Any, scope: Scope, instances: Mapping[str, list[Any]]) -> None:
+    def _define(self, node: Any, scope: CodeScope, instances: Mapping[str, list[Any]]) -> None:
         name, arguments = getattr(node, "name", "<lambda>"), node.args
         self._functions[name].append((node, scope))
         if scope.owner and node is scope.node and arguments.args:
@@ -139,7 +139,7 @@ class Aliases:
             else:
                 self._bind(scope.key(arguments.args[0].arg), _by_id(instances.get(scope.owner, ())))
 
-    def _follow(self, node: ast.AST, scope: Scope) -> None:
+    def _follow(self, node: ast.AST, scope: CodeScope) -> None:
         match node:
             case ast.Assign(targets, value):
                 for target in targets:
@@ -166,10 +166,10 @@ class Aliases:
                     module = alias.name if alias.asname else alias.name.partition(".")[0]
                     self._bind(scope.key(bound_name(alias)), _by_id([sys.modules.get(module)]))
             case ast.Call():
-                for function, home in self._callees(node, scope):
-                    self._pass_arguments(node, scope, function, home)
+                for function, inner in self._callees(node, scope):
+                    self._pass_arguments(node, scope, function, inner)
 
-    def _assign(self, targets: ast.AST | None, values: ast.AST | None, scope: Scope) -> None:
+    def _assign(self, targets: ast.AST | None, values: ast.AST | None, scope: CodeScope) -> None:
         for target, value in unpacked(targets, values):
             match target:
                 case ast.Name(name):
@@ -186,16 +186,16 @@ class Aliases:
             {number: each for number, each in objects.items() if not (has_enough and _is_text(each))}
         )
 
-    def _callees(self, call: ast.Call, scope: Scope) -> list[tuple[Any, Scope]]:
+    def _callees(self, call: ast.Call, scope: CodeScope) -> list[tuple[Any, CodeScope]]:
         names = {called_name(call)}
         for callee in self.objects(call.func, scope).values() if isinstance(call.func, ast.Name) else ():
             is_function = type(callee) in (FunctionType, MethodType)
             names.update([callee.__name__] if is_function else ["__call__", "<lambda>"] * callable(callee))
         return [each for name in names for each in self._functions.get(name, ())]
 
-    def _pass_arguments(self, call: ast.Call, scope: Scope, function: Any, home: Scope) -> None:
+    def _pass_arguments(self, call: ast.Call, scope: CodeScope, function: Any, inner: CodeScope) -> None:
         names = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
-        names = names[1:] if home.owner and names[:1] in (["self"], ["cls"]) else names
+        names = names[1:] if inner.owner and names[:1] in (["self"], ["cls"]) else names
         rest = [each.arg for each in (function.args.vararg, function.args.kwarg) if each]
         for index, argument in enumerate(call.args):
             for name in (
@@ -203,16 +203,16 @@ class Aliases:
                 if isinstance(argument, ast.Starred)
                 else names[index : index + 1] or rest
             ):
-                self._bind(home.key(name), self.objects(argument, scope))
+                self._bind(inner.key(name), self.objects(argument, scope))
         for keyword in call.keywords:
-            for name in [keyword.arg] if keyword.arg in home.local else rest:
-                self._bind(home.key(name or ""), self.objects(keyword.value, scope))
+            for name in [keyword.arg] if keyword.arg in inner.local else rest:
+                self._bind(inner.key(name or ""), self.objects(keyword.value, scope))
 
-    def _returned(self, call: ast.Call, scope: Scope) -> Objects:
+    def _returned(self, call: ast.Call, scope: CodeScope) -> Objects:
         found = {
             key: each
-            for _, home in self._callees(call, scope)
-            for key, each in self._bound[home.node].items()
+            for _, inner in self._callees(call, scope)
+            for key, each in self._bound[inner.node].items()
         }
         if called_name(call) in _PASS_THROUGH:
             parts = [getattr(call.func, "value", None), *arguments_of(call)]
@@ -221,7 +221,7 @@ class Aliases:
             }
         return found
 
-    def _built_texts(self, node: ast.AST, scope: Scope) -> Objects:
+    def _built_texts(self, node: ast.AST, scope: CodeScope) -> Objects:
         choices: dict[ast.AST, list[str]] = {}
 
         def choose(part: ast.AST, turn: int) -> str | None:

@@ -1,4 +1,4 @@
-"""Foresees which settings of its process a job may change, by their tables in `runtime.changes.process`."""
+"""Predicts which tables of `runtime.changes.process_settings` a job's code may change."""
 
 from __future__ import annotations
 

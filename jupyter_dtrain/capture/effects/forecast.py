@@ -11,13 +11,13 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...runtime.changes.memory import memory_of
+from ...runtime.changes.in_place.tensors import memory_of
 from ...runtime.graph.introspection import found_by_name, is_kind, kinds_of, module_vars, per_class
 from ...runtime.graph.source import FUNCTIONS, bound_name, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, walk
 from ..code.ast_helpers import called_name
 from ..entry_points import EntryPoint
-from .aliases import Aliases, Objects, Scope, nodes_of, scopes_in
+from .aliases import Aliases, CodeScope, Objects, nodes_of, scopes_in
 from .changed_settings import tables_set
 from .output_folders import output_folders
 from .written_paths import log_files, mapped_files, paths_in_settings, paths_read, paths_written
@@ -74,7 +74,7 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
     cells = [cell for function in functions for cell in function.__closure__ or ()]
     aliases = Aliases(_scopes(entry), instances, own)
     objects = walk(_targets(aliases, own, cells), own, enters=lambda value: type(value) in CONTAINERS)
-    variables = [collector.value_of(name) for name in collector.survey.entries]
+    variables = [collector.value_of(name) for name in collector.values.entries]
     stateful = [each for each in walk(variables, enters=_is_no_input).values() if _changes_by_use(each, own)]
     own_values = (
         each for each in values if type(each) not in CONTAINERS and id(each) not in collector.sender.fixed
@@ -122,14 +122,14 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
     )
 
 
-def _scopes(entry: EntryPoint) -> list[Scope]:
+def _scopes(entry: EntryPoint) -> list[CodeScope]:
     """Returns the code that may run: the program, the notebook's functions, and those that they name."""
     collector, namespace = entry.collector, entry.collector.namespace if entry.collector.live else {}
-    scopes = [Scope(entry.tree, namespace), *scopes_in(entry.tree, namespace)] if entry.tree else []
+    scopes = [CodeScope(entry.tree, namespace), *scopes_in(entry.tree, namespace)] if entry.tree else []
     for script in (parse(file.read_bytes()) for file in collector.scripts):
         variables = {"__name__": "__main__"}
-        scopes += [Scope(script, variables), *scopes_in(script, variables)]
-    unused: list[Scope] = []
+        scopes += [CodeScope(script, variables), *scopes_in(script, variables)]
+    unused: list[CodeScope] = []
     for place in collector.sender.functions.values():
         owner: Any = next((each for each in place.enclosing[-1:] if isinstance(each, ast.ClassDef)), None)
         # A library may call any method of a callback, but only the special ones of a dataset.
@@ -141,7 +141,7 @@ def _scopes(entry: EntryPoint) -> list[Scope]:
         unused += scopes_in(parse(file.read_bytes()), module_vars(name))
     named = {
         getattr(value, "__name__", "")
-        for value in map(collector.value_of, collector.survey.entries)
+        for value in map(collector.value_of, collector.values.entries)
         if is_code(value)
     }
     newly_used = scopes
@@ -177,7 +177,7 @@ def _targets(aliases: Aliases, own: Container[str], cells: list[Any]) -> Iterato
                 yield from _changed_by(node, aliases, scope)
 
 
-def _changed_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[Any]:
+def _changed_by(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[Any]:
     name, keywords = called_name(call), {each.arg: each.value for each in call.keywords}
     receivers = [
         each
@@ -244,7 +244,7 @@ def _only_imported(cell: ast.Module, written: Container[str]) -> dict[str, list[
                 module = getattr(statement, "module", "")
                 alone = ast.Import([alias]) if module == "" else ast.ImportFrom(module, [alias], 0)
                 imports[bound_name(alias)].append(ast.unparse(alone))
-    nodes = list(nodes_of(Scope(cell, {})))
+    nodes = list(nodes_of(CodeScope(cell, {})))
     stored = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     stored |= {
         getattr(node, "name", "") for node in ast.walk(cell) if isinstance(node, (*FUNCTIONS, ast.ClassDef))

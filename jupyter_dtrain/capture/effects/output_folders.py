@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from ..code.ast_helpers import arguments_of, called_name
-from .aliases import Aliases, Scope
+from .aliases import Aliases, CodeScope
 from .written_paths import written_by
 
 _READS_NO_DATA = {
@@ -35,7 +35,7 @@ def output_folders(aliases: Aliases, folders: Iterable[str | os.PathLike[str]]) 
     return frozenset(os.fspath(each) for each in folders if is_output(os.path.abspath(each)))
 
 
-def _given_to(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[str]:
+def _given_to(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[str]:
     """Yields the paths that a library's function gets, and so may read."""
     if (name := called_name(call)) in _READS_NO_DATA or aliases.defines(name):
         return

@@ -12,14 +12,14 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
 
-from ...runtime.changes import members
+from ...runtime.changes.in_place import members
 from ...runtime.graph.reducers.mapped_files import file_of
 from ...runtime.graph.urls import is_database_url, split_url
 from ...runtime.graph.walking import CONTAINERS
 from ..code.ast_helpers import arguments_of, called_name, dotted_callee, dotted_name
 from ..code.mentions import HERE, commands_in, may_use_any_file
 from ..code.paths import with_wildcards
-from .aliases import Aliases, Scope
+from .aliases import Aliases, CodeScope
 
 _WRITES_ARGUMENT = re.compile(
     r"(\w*_)?(save|dump|export)\w*|im(write|save)|to_(csv|json|parquet|pickle|excel|feather|hdf|html|file|disk|netcdf)"
@@ -108,12 +108,12 @@ def log_files() -> Iterator[str]:
     return (os.path.relpath(each.baseFilename) for each in handlers if hasattr(each, "baseFilename"))
 
 
-def overlap(written: str, named: str, home: str) -> bool:
-    """Whether two paths, which may have wildcards and may be relative to `home`, can lead to one file."""
+def overlap(written: str, named: str, workdir: str) -> bool:
+    """Whether two paths, which may have wildcards and may be relative to `workdir`, can lead to one file."""
     if not _is_telling(named):
         return False
     one, other = (
-        os.path.relpath(os.path.join(home, os.path.expanduser(split_url(each)[1])), home).split("/")
+        os.path.relpath(os.path.join(workdir, os.path.expanduser(split_url(each)[1])), workdir).split("/")
         for each in (written, named)
     )
     # A path whose folder is unknown has only its last part.
@@ -133,7 +133,7 @@ def _is_telling(text: str) -> bool:
     return len(text) < 1024 and "\n" not in text and "\0" not in text and bool(re.search(r"\w", text))
 
 
-def written_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[str]:
+def written_by(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[str]:
     name, receiver = called_name(call), getattr(call.func, "value", None)
     keywords = {each.arg or "": each.value for each in call.keywords}
     places: list[Any] = [value for key, value in keywords.items() if _OUTPUT_SETTING.fullmatch(key)]
@@ -157,7 +157,7 @@ def written_by(call: ast.Call, aliases: Aliases, scope: Scope) -> Iterator[str]:
             yield from (f"{text}.{extension}" for extension in ("npy", "npz", "png"))
 
 
-def _opened_to_write(call: ast.Call, aliases: Aliases, scope: Scope) -> ast.expr | None:
+def _opened_to_write(call: ast.Call, aliases: Aliases, scope: CodeScope) -> ast.expr | None:
     arguments = arguments_of(call)
     for index, argument in enumerate(arguments):
         if any(map(_WRITE_MODE.fullmatch, aliases.texts(argument, scope))):
@@ -165,7 +165,7 @@ def _opened_to_write(call: ast.Call, aliases: Aliases, scope: Scope) -> ast.expr
     return None
 
 
-def _surely_written(call: ast.Call, aliases: Aliases, scope: Scope) -> ast.expr | None:
+def _surely_written(call: ast.Call, aliases: Aliases, scope: CodeScope) -> ast.expr | None:
     """Returns the expression for the file, if this is a library's call that writes one."""
     name = dotted_callee(call)
     if called_name(call) in _OPENS:

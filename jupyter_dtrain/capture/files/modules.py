@@ -45,7 +45,7 @@ def loaded_local_modules() -> Iterator[ModuleType]:
 class Modules:
     def __init__(self, search_first: Sequence[Path] = ()) -> None:
         self.packages: set[str] = set()  # installed, or not to be found here at all
-        self.homes: dict[str, list[Path]] = {}  # the file or folders of each local top-level name
+        self.locations: dict[str, list[Path]] = {}  # the file or folders of each local top-level name
         self.provided: Container[str] = ()  # names that the notebook put into `sys.modules` itself
         self._search_first = [str(folder) for folder in search_first]
         self._seen: set[str] = set()
@@ -55,12 +55,12 @@ class Modules:
         parts = dotted.split(".")
         if parts[0] in (OUR_PACKAGE, "__main__", "__future__", "") or parts[0] in self.provided:
             return
-        if parts[0] not in self.homes and parts[0] not in self.packages:
+        if parts[0] not in self.locations and parts[0] not in self.packages:
             if places := self.locate(parts[0]):
-                self.homes[parts[0]] = places
+                self.locations[parts[0]] = places
             else:
                 self.packages.add(parts[0])
-        for length in range(1, len(parts) + 1) if parts[0] in self.homes else ():
+        for length in range(1, len(parts) + 1) if parts[0] in self.locations else ():
             name = ".".join(parts[:length])
             if name not in self._seen:
                 self._seen.add(name)
@@ -72,7 +72,8 @@ class Modules:
 
     def file_of(self, name: str) -> Path | None:
         """The source of a local module whose import has been noted."""
-        return next(self._files_of(name.split(".")), None) if name.partition(".")[0] in self.homes else None
+        parts = name.split(".")
+        return next(self._files_of(parts), None) if parts[0] in self.locations else None
 
     def locate(self, top: str) -> list[Path]:
         """Where a top-level module is, if it is the user's own. Nothing is imported."""
@@ -91,13 +92,13 @@ class Modules:
     def path(self) -> list[Path]:
         """The folders that must be on the job's path, in the kernel's order."""
         order = [*self._search_first, *map(os.path.abspath, sys.path)]
-        roots = sorted({str(home.parent) for homes in self.homes.values() for home in homes})
+        roots = sorted({str(place.parent) for locations in self.locations.values() for place in locations})
         return [Path(root) for root in sorted(roots, key=lambda root: (*order, root).index(root))]
 
     def _files_of(self, parts: list[str]) -> Iterator[Path]:
-        for home in self.homes[parts[0]]:
-            base = home.joinpath(*parts[1:])
+        for place in self.locations[parts[0]]:
+            base = place.joinpath(*parts[1:])
             candidates = (
-                [base / "__init__.py", base.with_name(base.name + ".py")] if home.is_dir() else [base]
+                [base / "__init__.py", base.with_name(base.name + ".py")] if place.is_dir() else [base]
             )
             yield from [file for file in candidates if file.suffix == ".py" and file.is_file()][:1]

@@ -18,17 +18,17 @@ def modules_named(text: str, modules: Modules, instantiates: bool) -> Iterator[s
     top, *rest = dotted.split(".")
     if not top.isidentifier() or top == "__main__":
         return
-    homes = modules.locate(top)
+    locations = modules.locate(top)
     is_definition = bool(rest) and (len(rest) > 1 or rest[-1][:1].isupper())
-    if not homes and instantiates and is_definition and _is_installed(top):
+    if not locations and instantiates and is_definition and _is_installed(top):
         yield top
-    for home in homes:
+    for location in locations:
         if "*" not in dotted:
-            yield from _module_in(home, [top], rest, is_module=bool(colon and attribute) or not rest)
+            yield from _module_in(location, [top], rest, is_module=bool(colon and attribute) or not rest)
         elif instantiates:  # as from f"models.{name}"
             for length in range(1, len(rest) + 1):
-                for file in sorted(home.glob("/".join(rest[:length]).replace("**", "*") + ".py")):
-                    yield ".".join([top, *file.relative_to(home).with_suffix("").parts])
+                for file in sorted(location.glob("/".join(rest[:length]).replace("**", "*") + ".py")):
+                    yield ".".join([top, *file.relative_to(location).with_suffix("").parts])
 
 
 def _module_in(place: Path, name: list[str], rest: list[str], is_module: bool) -> Iterator[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ...runtime.graph.rebasing import home_in, rest_of
+from ...runtime.graph.rebasing import path_under, rebasable
 from ...runtime.graph.urls import split_url
 from ...runtime.graph.value_paths import Secrets
 from ...runtime.system import databases
@@ -42,7 +42,7 @@ _MOST_NAMED = 2000
 _MOST_NAMES = 5000
 
 
-class Group(NamedTuple):
+class FileGroup(NamedTuple):
     """The files that one mention brought along."""
 
     name: str
@@ -53,12 +53,12 @@ class Group(NamedTuple):
 
 
 class Files:
-    def __init__(self, options: Options, secrets: Secrets, findings: Findings, rehomes: bool) -> None:
-        """With `rehomes`, absolute paths into the notebook's folder lead into the job's."""
+    def __init__(self, options: Options, secrets: Secrets, findings: Findings, rebases: bool) -> None:
+        """With `rebases`, absolute paths into the notebook's folder lead into the job's."""
         self.cwd = Path.cwd()
         self.sizes: dict[Path, int] = {}
         self.folders: set[Path] = set()  # that must exist, even if empty
-        self.groups: list[Group] = []
+        self.groups: list[FileGroup] = []
         self.credentials: set[Path] = set()  # that travel because --include names them
         self.named: set[str] = set()  # every string that may be a path, whatever it names
         self.names: dict[str, str] = {}  # those that may name a module or something in it, and why
@@ -66,7 +66,7 @@ class Files:
         self.literals: dict[str, str] = {}  # absolute paths, each with what follows the working folder
         self.with_literals: set[Path] = set()  # the files in which some of those are written
         self.in_place = options.in_place  # as --data and --mount name them
-        self._rehomes = rehomes
+        self._rebases = rebases
         self._options, self._secrets, self._findings = options, secrets, findings
         self._in_place = [self._absolute(path) for path in options.in_place]
         self._tried: set[tuple[Path, str]] = set()
@@ -82,15 +82,15 @@ class Files:
             )
         self._add(os.fspath(given), matches, "--include", asked=True)
 
-    def add_code(self, home: Path, why: str) -> None:
+    def add_code(self, location: Path, why: str) -> None:
         """A script, a module or a whole package. Of a folder without `__init__.py`, only the code."""
-        is_package = not home.is_dir() or (home / "__init__.py").exists()
+        is_package = not location.is_dir() or (location / "__init__.py").exists()
         files = [
             file
-            for file in self._walk(home)
+            for file in self._walk(location)
             if file.suffix == ".py" or (is_package and file.suffix != ".ipynb")
         ]
-        self._add(self.shown(home) + "/" * home.is_dir(), files, why, is_code=True)
+        self._add(self.shown(location) + "/" * location.is_dir(), files, why, is_code=True)
 
     def mention(self, text: str, why: str, base: Path | None = None) -> None:
         """Ship what a string names, if it names anything."""
@@ -127,12 +127,12 @@ class Files:
         if is_elsewhere and os.path.isdir(path.parent) and not self._is_left_out(path.parent):
             self.folders.add(path.parent)  # the job may write there
 
-    def rehome(self, literal: str, inside: Path | None = None) -> None:
+    def rebase(self, literal: str, inside: Path | None = None) -> None:
         """Has an absolute path into the notebook's folder, written in code or a file, lead into the job's."""
         literal = split_url(literal)[1]
-        if self._rehomes and literal.startswith(("/", "~/")) and "\0" not in literal:
+        if self._rebases and literal.startswith(("/", "~/")) and "\0" not in literal:
             path = os.path.expanduser(literal)
-            rest = rest_of(path, home_in(str(self.cwd)))
+            rest = path_under(path, rebasable(str(self.cwd)))
             if rest is not None and not self._is_left_out(Path(path)):
                 self.literals[literal] = rest
                 self.with_literals.update(filter(None, [inside]))
@@ -174,7 +174,7 @@ class Files:
                     )
                     return
         if sizes:
-            self.groups.append(Group(name, sum(sizes.values()), len(sizes), why, is_code))
+            self.groups.append(FileGroup(name, sum(sizes.values()), len(sizes), why, is_code))
         for file in config_files.worth_reading(sizes):
             self._follow_configuration(file, f"{self.shown(file)} ← {why}")
 
@@ -187,7 +187,7 @@ class Files:
         found = config_files.strings_in(file.read_text("utf-8-sig", "replace"), str(self.cwd))
         self.formulas += found.formulas
         for word in found.paths:
-            self.rehome(word, inside=file)
+            self.rebase(word, inside=file)
             self.mention(word, why)
         for word in found.words:
             self._note_name(word, why)
@@ -262,7 +262,7 @@ class Files:
 
     def _warn_if_absolute(self, text: str, why: str) -> None:
         path = self._absolute(os.path.expanduser(text))
-        inside = rest_of(str(path), home_in(str(self._project))) is not None
+        inside = path_under(str(path), rebasable(str(self._project))) is not None
         if (
             inside
             and len(self._tried) < _MOST_FILES

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ...runtime.graph import source
 from ...runtime.graph.introspection import find_by_kind, per_class
-from ...runtime.graph.parts import Unsendable
+from ...runtime.graph.reduction import Unsendable
 from ...runtime.graph.walking import SCALARS, walk
 from ..code.history import History
 

@@ -9,27 +9,20 @@ from collections.abc import Collection, Container, Iterator, Mapping, Set
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...runtime.graph import patches, source
 from ...runtime.graph.introspection import found_by_name, importable
-from ...runtime.graph.parts import RECEIVER, Early, Invoke, look_up
+from ...runtime.graph.reduction import RECEIVER, Early, Invoke, look_up
 from ...runtime.graph.walking import SCALARS
 from ..code.history import ANY_ATTRIBUTE, History
+from ..findings import Patch
 from ..seen import Seen
 from .library_state import LibraryState, Slot
 from .settings import NO_LOSS, REGISTERS
 
 _SETTER = re.compile(r"(set|use|enable|disable)_\w+")
 _OF_THE_PROCESS = ("sys.", "os.environ")
-
-
-class Patch(NamedTuple):
-    name: str
-    call: Invoke
-    value: object
-    why: str
-    certain: bool = True  # otherwise it only may matter, and can be left behind in silence
 
 
 class LibraryChanges:
@@ -78,8 +71,8 @@ class LibraryChanges:
     def is_replaced(self, value: Any) -> bool:
         """Whether a library's class or built-in function has lost its name to a patch."""
         module, name = getattr(value, "__module__", None), value.__qualname__
-        home = importable(module)
-        if home is None or (now := vars(home).get(name, value)) is value:
+        origin = importable(module)
+        if origin is None or (now := vars(origin).get(name, value)) is value:
             return False
         return f"{module}.{name}" in self.stores or self._state.wraps_a_definition(now)
 

@@ -14,8 +14,8 @@ from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleTyp
 from typing import Any, NamedTuple
 
 from ...runtime.graph.introspection import found_by_name, per_class
-from ...runtime.graph.parts import look_up
-from ...runtime.graph.patches import Step
+from ...runtime.graph.patches import PathStep
+from ...runtime.graph.reduction import look_up
 from ...runtime.graph.walking import SCALARS, belongs_to_process
 from ...runtime.system.module_locations import OUR_PACKAGE
 
@@ -44,7 +44,7 @@ class Slot(NamedTuple):
     """A place in a library, and what is there now."""
 
     module: str
-    path: tuple[Step, ...]
+    path: tuple[PathStep, ...]
     holder: object
     value: object
     author: str  # the module whose function or class it holds, or "" for a slot that was found by its key
@@ -93,7 +93,7 @@ class LibraryState:
     def _search(self, package: str) -> Iterator[Slot]:
         """Searches breadth first, so that a registry is found under its shortest name."""
         names = {_dict_of(module)["__name__"]: module for module in self._modules[package]}
-        pending: deque[tuple[str, tuple[Step, ...], Any]] = deque(
+        pending: deque[tuple[str, tuple[PathStep, ...], Any]] = deque(
             (name, (), names[name]) for name in sorted(names, key=_publicity) if not _NOT_SEARCHED.match(name)
         )
         while pending:
@@ -103,15 +103,15 @@ class LibraryState:
                 if kind == "attribute" and (cls in SCALARS or _is_bare_function(value, self._authors)):
                     continue  # as most are
                 if kind == "item" and self._is_named(package, holder, key):
-                    yield Slot(module, (*path, Step(kind, key)), holder, value, "")
+                    yield Slot(module, (*path, PathStep(kind, key)), holder, value, "")
                 elif author := (type(key) not in SCALARS and self._author_of(key)) or (
                     cls not in SCALARS and self._author_in(value, kind)
                 ):
-                    yield Slot(module, (*path, Step(kind, key)), holder, value, author)
+                    yield Slot(module, (*path, PathStep(kind, key)), holder, value, author)
                 elif cls not in SCALARS and self._leads_on(value, module, path, kind, key):
                     self._seen.add(id(value))
                     self._cleared.add(id(value))
-                    step = Step(kind, key, cls if cls in _TABLES else None)
+                    step = PathStep(kind, key, cls if cls in _TABLES else None)
                     pending.append((module, (*path, step), value))
 
     def dispatchers_in(self, module: ModuleType) -> Iterator[Slot]:
@@ -121,14 +121,14 @@ class LibraryState:
             if _is_dispatcher(function) and function.__module__ == name:
                 for cls, value in function.registry.items():
                     if getattr(value, "__module__", None) != name:
-                        path = Step("attribute", attribute), Step("dispatch", cls)
+                        path = PathStep("attribute", attribute), PathStep("dispatch", cls)
                         yield Slot(name, path, function, value, "")
 
     def wraps_a_definition(self, value: object) -> bool:
         self._cleared = set()
         return bool(self._author_of(value) or self._author_inside(value))
 
-    def _leads_on(self, value: Any, module: str, path: tuple[Step, ...], kind: str, key: object) -> bool:
+    def _leads_on(self, value: Any, module: str, path: tuple[PathStep, ...], kind: str, key: object) -> bool:
         cls = type(value)
         if id(value) in self._seen or len(path) >= _LONGEST_PATH or kind not in ("attribute", "item"):
             return False
@@ -255,7 +255,7 @@ def _publicity(module: str) -> tuple[bool, int, str]:
     return "._" in module, module.count("."), module
 
 
-def _shown(step: Step) -> str:
+def _shown(step: PathStep) -> str:
     key = step.key.__name__ if isinstance(step.key, type) else f"{step.key!r:.60}"
     return {
         "attribute": f".{step.key}",

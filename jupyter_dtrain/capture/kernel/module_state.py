@@ -21,9 +21,10 @@ from typing import Any, NamedTuple
 from ...runtime.graph import patches, source
 from ...runtime.graph.fingerprints import fingerprint
 from ...runtime.graph.introspection import full_name
-from ...runtime.graph.parts import RECEIVER, Invoke, look_up
 from ...runtime.graph.reducers.classes import HEAP_TYPE
+from ...runtime.graph.reduction import RECEIVER, Invoke, look_up
 from ..code.ast_helpers import literals_in, stored_names
+from ..findings import Patch
 
 Key = tuple[str, str]  # the class that holds an attribute, or "" for the module; and the attribute's name
 
@@ -40,13 +41,6 @@ class _Import(NamedTuple):
     attributes: dict[Key, tuple[object, bytes | None]]  # with fingerprints
 
 
-class Change(NamedTuple):
-    name: str
-    patch: Invoke
-    value: object
-    certain: bool  # otherwise it only may have changed, and can be left behind if it can't travel
-
-
 _imports: weakref.WeakKeyDictionary[ModuleType, _Import] = weakref.WeakKeyDictionary()
 
 
@@ -61,7 +55,7 @@ class ModuleState:
         """`assigned` has the dotted names that cells stored to, in case the import was not seen."""
         self._module, self._assigned, self._name = module, assigned, module.__name__
         self._text = Path(module.__file__ or "").read_bytes()
-        self.changes: list[Change] = []
+        self.changes: list[Patch] = []
         self.owned: list[tuple[object, Invoke]] = []  # objects that the job must find in the module, not copy
         now, seen = _attributes(module), _imports.get(module)
         for key, value in now.items():
@@ -128,7 +122,8 @@ class ModuleState:
 
     def _change(self, key: Key, patch: Any, *value: object, certain: bool = True) -> None:
         call = Invoke(patch, RECEIVER, self._name, *key, *value)
-        self.changes.append(Change(self._dotted(key), call, value[0] if value else None, certain))
+        stored = value[0] if value else None
+        self.changes.append(Patch(self._dotted(key), call, stored, "changed since its import", certain))
 
     def _own(self, key: Key, value: object, limit: int) -> None:
         pending = deque([(value, Invoke(look_up, self._name, ".".join(filter(None, key))))])
@@ -218,9 +213,9 @@ def _literals_in(tree: ast.Module) -> Iterator[tuple[Key, object]]:
     scopes: dict[str, Any] = {"": tree, **classes}
     for holder, scope in scopes.items():
         stores = stored_names(source.nodes_in_scope(scope))
-        yield from (
-            ((holder, name), value) for name, value in literals_in(scope.body) if stores.count(name) == 1
-        )
+        for name, value in literals_in(scope.body):
+            if stores.count(name) == 1:
+                yield (holder, name), value
 
 
 def _all_code(code: CodeType) -> Iterator[CodeType]:

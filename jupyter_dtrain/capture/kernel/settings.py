@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ...runtime.changes.process import filter_arguments
+from ...runtime.changes.process_settings import filter_arguments
 from ..code.history import History
 
 Setting = tuple[str, str, Any]  # library, kind, plain data

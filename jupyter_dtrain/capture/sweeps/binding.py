@@ -16,7 +16,7 @@ from ..code.names import names_read
 from ..collector import Collector
 from ..programs import Call, Options
 from .checks import check_captured, report_stale, stale_values
-from .dependencies import Bakes
+from .dependencies import DependencyTracker
 from .grid import GLOBAL, KEYWORD, PARAMETER, Grid
 
 if TYPE_CHECKING:
@@ -103,12 +103,12 @@ def of_notebook(prepared: Prepared, label: str, collector: Collector, options: O
     functions = [each for node in earlier for each in ast.walk(node) if isinstance(each, source.FUNCTIONS)]
     maybe_read = {*(word.strip("${}") for word in prepared.words), *names_in(functions)}
     for name in (axis.name for axis in options.sweep):
-        bakes = Bakes(name, examples)
+        tracker = DependencyTracker(name, examples)
         for cell, tree in prepared.before:
-            bakes.read(tree.body, cell)
-        stale = {each: baked for each, baked in bakes.values.items() if each in read}
+            tracker.read(tree.body, cell)
+        stale = {each: origin for each, origin in tracker.values.items() if each in read}
         report_stale(name, stale, later, set(), "a cell below the parameters", collector)
-        if name in read or name in options.capture or any(baked.sure for baked in stale.values()):
+        if name in read or name in options.capture or any(origin.certain for origin in stale.values()):
             continue
         if name in flow.assigned:
             collector.findings.problems.append(
@@ -138,7 +138,7 @@ def _overwritten(name: str, tree: ast.Module) -> str:
 def _refuse_unread(name: str, where: str, read: Iterable[str], collector: Collector) -> None:
     stale = stale_values(name, collector, ())
     report_stale(name, stale, None, set(), "this cell" if where == "the cell" else where, collector)
-    if any(baked.sure for baked in stale.values()):  # the likelier mistake, and the one to mend
+    if any(origin.certain for origin in stale.values()):  # the likelier mistake, and the one to mend
         return
     fix = (
         suggest_name(name, read)

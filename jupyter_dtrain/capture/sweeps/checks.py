@@ -9,42 +9,52 @@ from typing import Any
 
 from ...runtime.graph import source
 from ..code.ast_helpers import names_in, root_of
-from ..code.statements import changes_in
+from ..code.statements import mutations_in
 from ..collector import Collector
-from .dependencies import Baked, Bakes
+from .dependencies import Dependency, DependencyTracker
 
 _MOST_NAMED = 5
 
 
-def stale_values(name: str, collector: Collector, passed: Sequence[Any]) -> dict[str, Baked]:
+def stale_values(name: str, collector: Collector, passed: Sequence[Any]) -> dict[str, Dependency]:
     """Of the variables that travel, and those whose values are `passed` to a function."""
-    bakes, namespace = Bakes(name, collector.namespace), collector.namespace
+    tracker, namespace = DependencyTracker(name, collector.namespace), collector.namespace
     for text, cell in collector.history.texts.items():
         with suppress(RecursionError):
-            bakes.read(source.parse(text).body, f"cell {cell}" if cell else "")
+            tracker.read(source.parse(text).body, f"cell {cell}" if cell else "")
     # Equal small numbers are one object, so they can't be told apart.
     identities = {id(value) for value in passed if not isinstance(value, int | str | None)}
     return {
-        each: baked
-        for each, baked in bakes.values.items()
-        if each in collector.survey.entries or (each in namespace and id(namespace[each]) in identities)
+        each: origin
+        for each, origin in tracker.values.items()
+        if each in collector.values.entries or (each in namespace and id(namespace[each]) in identities)
     }
 
 
 def check_captured(
-    name: str, collector: Collector, code: Any, assigned: set[str], home: str, passed: Sequence[Any] = ()
+    name: str,
+    collector: Collector,
+    code: Any,
+    assigned: set[str],
+    move_to: str,
+    passed: Sequence[Any] = (),
 ) -> None:
     stale = stale_values(name, collector, passed)
     if name not in collector.swept:  # a keyword, which takes the place of its own default
         stale = {
-            each: baked for each, baked in stale.items() if collector.namespace.get(each) is not passed[0]
+            each: origin for each, origin in stale.items() if collector.namespace.get(each) is not passed[0]
         }
     unsure = {each for each in stale if each in collector.optional and each in assigned}
-    report_stale(name, stale, code, {*unsure, *collector.sender.written}, home, collector)
+    report_stale(name, stale, code, {*unsure, *collector.sender.written}, move_to, collector)
 
 
 def report_stale(
-    name: str, stale: dict[str, Baked], code: Any, maybe_remade: set[str], home: str, collector: Collector
+    name: str,
+    stale: dict[str, Dependency],
+    code: Any,
+    maybe_remade: set[str],
+    move_to: str,
+    collector: Collector,
 ) -> None:
     if not stale:
         return
@@ -52,15 +62,15 @@ def report_stale(
     nodes = [node for tree in trees for node in ast.walk(tree)]
     remade = {*maybe_remade, *_updated_with(name, trees, nodes)}
     warnings, problems = [], []
-    for value, baked in stale.items():
-        if baked.is_default and _is_always_given(value, name, nodes):
+    for value, origin in stale.items():
+        if origin.is_default and _is_always_given(value, name, nodes):
             continue
-        how = f"through `{baked.through}`" if baked.through else "as a default" * baked.is_default
-        verb = "was made from" if baked.sure else "may have been changed by"
-        made = f"`{value}` {verb} `{name}` in {baked.place}{how and ', '}{how}"
-        lines = f"the lines that make `{baked.through}` and `{value}`" if baked.through else "that line"
-        fix = f"Move {'that definition' if baked.is_default else lines} into {home}."
-        if not baked.sure:
+        how = f"through `{origin.through}`" if origin.through else "as a default" * origin.is_default
+        verb = "was made from" if origin.certain else "may have been changed by"
+        made = f"`{value}` {verb} `{name}` in {origin.place}{how and ', '}{how}"
+        lines = f"the lines that make `{origin.through}` and `{value}`" if origin.through else "that line"
+        fix = f"Move {'that definition' if origin.is_default else lines} into {move_to}."
+        if not origin.certain:
             warnings.append(f"--sweep {name}: {made}. If so, it is the same in every trial. {fix}")
         elif value in remade:
             warnings.append(f"--sweep {name}: {made}. Unless the job sets that anew, the old value remains.")
@@ -81,8 +91,8 @@ def _is_always_given(function: str, name: str, nodes: Sequence[ast.AST]) -> bool
 def _updated_with(name: str, trees: Sequence[ast.AST], nodes: Sequence[ast.AST]) -> Iterator[str | None]:
     """The variables that the code puts the swept value into, as by `group["lr"] = lr`."""
     functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
-    changes = (change for tree in trees for change in changes_in(tree, functions))
-    yield from (each.holder for each in changes if each.sure and name in names_in(each.given))
+    changes = (change for tree in trees for change in mutations_in(tree, functions))
+    yield from (each.holder for each in changes if each.certain and name in names_in(each.given))
     for node in nodes:  # these may return the changed value
         match node:
             case ast.Call(ast.Attribute(owner, method)) if method.startswith(("set", "update", "assign")):

@@ -9,26 +9,26 @@ from typing import Any, NamedTuple
 
 from ...runtime.graph.source import FUNCTIONS, body_of, bound_name
 from ..code.ast_helpers import local_names
-from ..code.statements import Change, bindings_by, changes_by
+from ..code.statements import Mutation, assignments_by, mutations_by
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _UNCHANGING = (int, float, str, bytes, range, FunctionType, type)
 
 
-class Baked(NamedTuple):
+class Dependency(NamedTuple):
     place: str  # "cell 3, line 2"
     through: str = ""  # the variable in between, if there is one
     is_default: bool = False  # it is a function or class, whose definition read the name
-    sure: bool = True
+    certain: bool = True
 
 
-class Bakes:
+class DependencyTracker:
     """Follows one name through statements, in the order in which they ran."""
 
     def __init__(self, name: str, namespace: Mapping[str, Any]) -> None:
         self.name, self._namespace = name, namespace
-        self.values: dict[str, Baked] = {}
+        self.values: dict[str, Dependency] = {}
         self._definitions: dict[str, Any] = {}
         self._modules: set[str] = set()
         self._owners: dict[str | None, str] = {}  # of variables that hold a part of another
@@ -41,19 +41,19 @@ class Bakes:
                 self.read((each for each in ast.iter_child_nodes(node) if isinstance(each, inner)), cell)
 
     def _statement(self, node: ast.AST, place: str) -> None:
-        for change in changes_by(node, self._definitions):
+        for change in mutations_by(node, self._definitions):
             for holder in {change.holder, self._owners.get(change.holder)}:
                 self._alter(change._replace(holder=holder), place)
-        for target, value, owner in bindings_by(node):
+        for target, value, owner in assignments_by(node):
             if isinstance(target, ast.Name):
                 self._assign(target.id, value, place)
                 self._owners |= {target.id: self._owners.get(owner, owner)} if owner else {}
         match node:
             case ast.AugAssign(ast.Name(name), _, value):
-                self._alter(Change(name, [value]), place)
+                self._alter(Mutation(name, [value]), place)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                baked = self._source([node], place)
-                self._bind(node.name, baked and baked._replace(is_default=True))
+                origin = self._source([node], place)
+                self._bind(node.name, origin and origin._replace(is_default=True))
                 self._definitions[node.name] = node
             case ast.Import(aliases) | ast.ImportFrom(_, aliases):
                 for name in map(bound_name, aliases):
@@ -61,36 +61,40 @@ class Bakes:
                     self._modules.add(name)
 
     def _assign(self, name: str, value: ast.expr, place: str) -> None:
-        baked = self._source([value], place)
+        origin = self._source([value], place)
         # `model = model.to(device)` did not make it.
-        self._bind(name, self.values[name] if baked and baked.through == name else baked)
+        self._bind(name, self.values[name] if origin and origin.through == name else origin)
         if isinstance(value, ast.Lambda):
             self._definitions[name] = value
 
-    def _alter(self, change: Change, place: str) -> None:
-        name, baked = change.holder, self._source(change.given, place)
-        if not name or not baked or name == self.name or name in self._modules:
+    def _alter(self, change: Mutation, place: str) -> None:
+        name, origin = change.holder, self._source(change.given, place)
+        if not name or not origin or name == self.name or name in self._modules:
             return
-        sure = change.sure and baked.sure
-        if not sure and isinstance(self._namespace.get(name), _UNCHANGING):
+        certain = change.certain and origin.certain
+        if not certain and isinstance(self._namespace.get(name), _UNCHANGING):
             return
-        if name not in self.values or (sure and not self.values[name].sure):
-            self.values[name] = baked._replace(sure=sure)
+        if name not in self.values or (certain and not self.values[name].certain):
+            self.values[name] = origin._replace(certain=certain)
 
-    def _bind(self, name: str, baked: Baked | None) -> None:
+    def _bind(self, name: str, origin: Dependency | None) -> None:
         self._definitions.pop(name, None)
         self._modules.discard(name)
         self._owners = {part: owner for part, owner in self._owners.items() if name not in (part, owner)}
         self.values.pop(name, None)
-        if baked and name != self.name:
-            self.values[name] = baked
+        if origin and name != self.name:
+            self.values[name] = origin
 
-    def _source(self, nodes: Iterable[ast.AST], place: str) -> Baked | None:
+    def _source(self, nodes: Iterable[ast.AST], place: str) -> Dependency | None:
         names = [name for node in nodes for name in self._reads(node, frozenset(), set())]
         if self.name in names:
-            return Baked(place)
-        found = (Baked(place, name, sure=self.values[name].sure) for name in names if name in self.values)
-        return max(found, key=lambda baked: baked.sure, default=None)
+            return Dependency(place)
+        found = (
+            Dependency(place, name, certain=self.values[name].certain)
+            for name in names
+            if name in self.values
+        )
+        return max(found, key=lambda origin: origin.certain, default=None)
 
     def _reads(self, node: Any, local: frozenset[str], called: set[str]) -> Iterator[str]:
         """The globals that are read at once. A function's are read only when it is called."""

@@ -8,15 +8,16 @@ from types import FunctionType
 from typing import Any, NamedTuple, Union
 
 from ..graph import gymnasium_envs
-from ..graph.archive import Stored
+from ..graph.archive import FileSpan
 from ..graph.fingerprints import Fingerprint, fingerprint
 from ..graph.introspection import kinds_of, per_class
-from ..graph.parts import collector_paused
 from ..graph.reducers.table import REDUCERS
+from ..graph.reduction import gc_paused
 from ..graph.walking import SCALARS, is_code, is_constant
-from . import members, modules, native
-from .members import Edits, Members
-from .memory import Memory, memory_of
+from . import module_objects
+from .in_place import members, native_state
+from .in_place.members import Edits, Members
+from .in_place.tensors import Memory, memory_of
 
 Token = Union[int, str]  # an object's place in the memo of the bundle's pickle, or its path in a module
 
@@ -64,9 +65,9 @@ class Baseline:
         self._places: dict[int, int] = {}  # of modules' objects in `tokens`, by id
         self._known: dict[Token, int] = {}  # how many tokens there were at an object's first digest
 
-    def take(self, stored: Mapping[Token, Stored]) -> None:
+    def take(self, stored: Mapping[Token, FileSpan]) -> None:
         """Notes the present state of every object. `stored` has the elements that are on disk."""
-        with collector_paused():
+        with gc_paused():
             for token in self.tokens.values():
                 self._note(token, stored.get(token))
 
@@ -74,7 +75,7 @@ class Baseline:
         """Adds the objects in one of the user's modules, and returns the tokens of those that are new."""
         self.modules.add(name)
         new: list[Token] = []
-        for path, value in modules.objects_in(name):
+        for path, value in module_objects.objects_in(name):
             self.objects.setdefault(path, value)
             if self.tokens.setdefault(id(value), path) == path:
                 self._places.setdefault(id(value), len(self.tokens) - 1)
@@ -91,7 +92,7 @@ class Baseline:
         wanted = list(self.tokens.values() if tokens is None else tokens)
         changes, states = Changes([], [], []), {}
         for token in filter(self._native.__contains__, wanted):
-            recipe, state = native.split(self.objects[token])
+            recipe, state = native_state.split(self.objects[token])
             if self._fingerprint(token, recipe).digest != self._native[token][0]:
                 changes.replaced.append(token)
             elif self._fingerprint(token, state).digest != self._native[token][1]:
@@ -100,7 +101,7 @@ class Baseline:
         for token in filter(self._loose.__contains__, wanted):
             loose = self._loose[token]
             altered.update(id(each) for each, was in loose if self._fingerprint(token, each).digest != was)
-        with collector_paused():
+        with gc_paused():
             for token in wanted:
                 if token in states:
                     changes.updates.append(Update(token, state=states[token]))
@@ -119,7 +120,7 @@ class Baseline:
         """Returns the first of an object's tokens, under which its state is kept."""
         return self.tokens[id(self.objects[token])]
 
-    def _note(self, token: Token, stored: Stored | None) -> None:
+    def _note(self, token: Token, stored: FileSpan | None) -> None:
         value = self.objects[token]
         cls = type(value)
         if token in self.fixed or not _can_change(cls):
@@ -127,7 +128,7 @@ class Baseline:
         if memory := memory_of(value):
             memory.note_content(stored)
             self.memories[token] = memory
-        elif native.access_for(cls):
+        elif native_state.access_for(cls):
             self._note_native(token)
             return
         found = self._members[token] = members.read(value)
@@ -140,7 +141,7 @@ class Baseline:
             self._note_native(token)
 
     def _note_native(self, token: Token) -> None:
-        recipe, state = (self._fingerprint(token, part) for part in native.split(self.objects[token]))
+        recipe, state = (self._fingerprint(token, part) for part in native_state.split(self.objects[token]))
         self._native[token] = recipe.digest, state.digest
 
     def _compare(self, token: Token, altered: set[int], changes: Changes) -> None:
@@ -195,7 +196,7 @@ def _can_change(cls: type) -> bool:
     if cls in (tuple, frozenset) or _UNCHANGING.intersection(kinds):
         return False
     special = next((kind for kind in kinds if kind in REDUCERS or kind in _COMPARABLE), None)
-    return special is None or special in _COMPARABLE or native.access_for(cls) is not None
+    return special is None or special in _COMPARABLE or native_state.access_for(cls) is not None
 
 
 _UNCHANGING = {"enum.Enum", "builtins.builtin_function_or_method", "jupyter_dtrain.Unavailable"}

@@ -9,7 +9,7 @@ from typing import Any
 from ..graph.source import global_names
 from ..graph.walking import CONTAINERS, is_code, walk
 from .baseline import Baseline, Token
-from .memory import memory_of
+from .in_place.tensors import memory_of
 from .sender import JobSender
 
 _DETACHED = "<detached>"  # holds the changed objects that no variable holds any more

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ..system.import_hooks import when_imported
-from .process import add_filter
+from .process_settings import add_filter
 
 
 def restore(settings: Iterable[tuple[str, str, Any]]) -> None:

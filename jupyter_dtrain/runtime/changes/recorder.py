@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..graph.introspection import module_vars
-from ..graph.parts import Invoke, Receiver, look_up
+from ..graph.reduction import Invoke, Receiver, look_up
 from ..protocol.environment import looks_secret
 from ..protocol.launch import SECRETS_VARIABLE
 from ..system.import_hooks import when_imported
 from .library_settings import generator_states
-from .process import SETTINGS, ProcessSettings
+from .process_settings import SETTINGS, ProcessSettings
 from .summary import Summary
 
 if TYPE_CHECKING:
@@ -61,10 +61,10 @@ class Recorder:
         assigned = {name: value for name, value in now.items() if name not in had or had[name] is not value}
         if settings := self._settings.changes():
             assigned[SETTINGS] = settings
-            if "folder" in settings and os.getcwd().startswith(os.path.dirname(self._receiver.home)):
+            if "folder" in settings and os.getcwd().startswith(os.path.dirname(self._receiver.workdir)):
                 # Only a path that starts with the job's folder arrives as one from the notebook's.
                 settings["folder"]["path"] = (
-                    f"{self._receiver.home}/{os.path.relpath('.', self._receiver.home)}"
+                    f"{self._receiver.workdir}/{os.path.relpath('.', self._receiver.workdir)}"
                 )
         folder.mkdir(parents=True, exist_ok=True)
         summary = self._save_values(folder, assigned, secrets) if assigned or self._baseline else Summary()
@@ -82,14 +82,14 @@ class Recorder:
 
     def _with_libraries(self, summary: Summary) -> Summary:
         """Adds what the code did to the state of Python and its libraries."""
-        home = self._receiver.home
+        workdir = self._receiver.workdir
         modules = (alias.name for node in self.imports if type(node) is ast.Import for alias in node.names)
-        added = (os.path.normpath(os.path.join(home, each)) for each in sys.path if each not in self._path)
-        nearby = (each for each in added if each.startswith(os.path.dirname(home)))
+        added = (os.path.normpath(os.path.join(workdir, each)) for each in sys.path if each not in self._path)
+        nearby = (each for each in added if each.startswith(os.path.dirname(workdir)))
         handle = getattr(sys.modules.get("torch.utils.hooks"), "RemovableHandle", None)
         return summary._replace(
             submodules=[name for name in modules if "." in name and name in sys.modules],
-            import_path=[os.path.relpath(each, home) for each in nearby],
+            import_path=[os.path.relpath(each, workdir) for each in nearby],
             generators=[each for each in generator_states() if each not in self._generators],
             hook_id=handle.next_id - 1 if handle else -1,
         )

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from ...errors import DTrainError
-from ..graph.parts import RECEIVER, Invoke, Reduction, itself
-from ..graph.parts import Receiver as BaseReceiver
 from ..graph.reducers import arrays, mapped_files, tensors
+from ..graph.reduction import RECEIVER, Invoke, Reduction, itself
+from ..graph.reduction import Receiver as BaseReceiver
 from ..graph.sender import Reducer, Sender
 from .baseline import Baseline, Token
-from .memory import Addresses, Memory, TensorMemory, memory_of
+from .in_place.tensors import Addresses, Memory, TensorMemory, memory_of
 from .shipped import Shipped
 
 
@@ -72,7 +72,7 @@ class JobSender(Sender):
         self, receiver: BaseReceiver, baseline: Baseline, shipped: Shipped, gone: Iterable[Token]
     ) -> None:
         """The objects that are `gone` travel whole, as if they were new."""
-        super().__init__(receiver.namespace, receiver.home)
+        super().__init__(receiver.namespace, receiver.workdir)
         self.stand_ins.update({key: (..., token) for key, token in baseline.tokens.items()})
         for token in gone:
             del self.stand_ins[id(baseline.objects[token])]

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..graph.archive import INDEX, Stored
+from ..graph.archive import INDEX, FileSpan
 from ..graph.memory import Extent
 
 OBJECTS = "objects.json"  # beside the bundle's values
@@ -31,10 +31,10 @@ class Shipped(NamedTuple):
             cls(**json.loads((values / OBJECTS).read_bytes())) if values.is_dir() else cls([], [], [], [], [])
         )
 
-    def elements(self, values: Path) -> dict[Any, Stored]:
+    def elements(self, values: Path) -> dict[Any, FileSpan]:
         files = json.loads((values / INDEX).read_bytes())["files"] if self.stored else []
         return {
-            token: Stored(values / files[file], offset, size) for token, file, offset, size in self.stored
+            token: FileSpan(values / files[file], offset, size) for token, file, offset, size in self.stored
         }
 
 
@@ -42,14 +42,14 @@ class ShippedBytes:
     """Finds bytes in the bundle by their content, so that they need not travel back."""
 
     def __init__(self, values: Path) -> None:
-        self._by_size: dict[int, set[Stored]] = {}
-        self._heads: dict[Stored, bytearray] = {}
+        self._by_size: dict[int, set[FileSpan]] = {}
+        self._heads: dict[FileSpan, bytearray] = {}
         index = json.loads((values / INDEX).read_bytes()) if values.is_dir() else {"streams": {}}
         for record in (record for stream in index["streams"].values() for record in stream):
             for file, offset, size, _ in (*record["pickle"], *record["buffers"]):
                 if size >= _WORTH_FINDING:
                     self._by_size.setdefault(size, set()).add(
-                        Stored(values / index["files"][file], offset, size)
+                        FileSpan(values / index["files"][file], offset, size)
                     )
 
     def find(self, extent: Extent) -> tuple[str, int] | None:

@@ -12,7 +12,7 @@ FORMAT = 2
 FORMAT_1 = "problems.json"  # what results of that format have instead
 
 
-class Group(NamedTuple):
+class ChangeGroup(NamedTuple):
     """The changed objects that the same variables hold. They are updated together."""
 
     holders: Sequence[str]  # a name in angle brackets is a module, or stands for no variable at all
@@ -25,7 +25,7 @@ class Group(NamedTuple):
 
 class Summary(NamedTuple):
     assigned: Mapping[str, str] = {}  # with each one's stream
-    groups: Mapping[str, Group] = {}
+    groups: Mapping[str, ChangeGroup] = {}
     sharing: Sequence[Sequence[str]] = ()
     reads: Mapping[str, Sequence[str]] = {}  # the globals that each stream's new functions read
     problems: Mapping[str, str] = {}  # by variable
@@ -71,4 +71,6 @@ class Summary(NamedTuple):
         saved = json.loads((folder / SUMMARY).read_bytes())
         if saved.pop("format") > FORMAT:
             raise ValueError("a newer jupyter-dtrain wrote them")
-        return cls(**{**saved, "groups": {key: Group(*group) for key, group in saved["groups"].items()}})
+        return cls(
+            **{**saved, "groups": {key: ChangeGroup(*group) for key, group in saved["groups"].items()}}
+        )

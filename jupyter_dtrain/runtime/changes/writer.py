@@ -9,13 +9,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..graph.archive import Layout
+from ..graph.archive import ArchiveLayout
 from ..graph.gymnasium_envs import step_guard
 from ..graph.introspection import kinds_of
-from ..graph.load_order import turn_to_load
-from ..graph.parts import Invoke
-from ..graph.pickler import Pickler, Record
+from ..graph.load_order import load_priority
+from ..graph.pickler import PickledValue, Pickler
 from ..graph.reducers.arrays import SHARDED
+from ..graph.reduction import Invoke
 from ..graph.value_paths import Secrets, chain_to, path_to
 from ..graph.walking import is_code, is_constant, is_installed, walk
 from ..system.log_masking import Masker
@@ -23,7 +23,7 @@ from .baseline import Baseline, Changes, Update, pickles_itself
 from .holders import Holders
 from .sender import JobSender
 from .shipped import ShippedBytes
-from .summary import Group, Summary
+from .summary import ChangeGroup, Summary
 from .unavailable import Unavailable
 
 _ABSENT = object()
@@ -47,7 +47,7 @@ class ChangeWriter:
         self._max_size, self._asked, self._masker = max_size, asked, Masker(secrets.values())
         self._rounds: Counter[str] = Counter()
         self._given_up: set[str] = set()
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, ChangeGroup] = {}
         self._problems: dict[str, str] = {}
 
     def write(
@@ -65,14 +65,14 @@ class ChangeWriter:
         stream_of, reads = holders.streams()
 
         streams: dict[str, dict[str, Any]] = {}
-        for name in sorted(assigned, key=lambda name: turn_to_load(assigned[name])):
+        for name in sorted(assigned, key=lambda name: load_priority(assigned[name])):
             streams.setdefault(stream_of[name], {})[name] = assigned[name]
         for key, updates in self._group(changes, holders, stream_of).items():
             streams.setdefault(self._groups[key].stream, {})[key] = updates
         records = {stream: self._dump(items) for stream, items in streams.items()}
         self._spread_losses()
         records.update({key: [self._elements(key)] for key, group in self._groups.items() if not group.lost})
-        Layout(records, ShippedBytes(values).find).write(folder)
+        ArchiveLayout(records, ShippedBytes(values).find).write(folder)
         return Summary(
             assigned={name: stream_of[name] for name in assigned},
             groups=self._groups,
@@ -93,7 +93,7 @@ class ChangeWriter:
             names = holders.of(token)
             if names not in keys:
                 key = keys[names] = f"<{len(keys)}>"
-                self._groups[key], payloads[key] = Group(names, stream_of[names[0]], [], [], []), []
+                self._groups[key], payloads[key] = ChangeGroup(names, stream_of[names[0]], [], [], []), []
             group = self._groups[keys[names]]
             (group.replaced if token in replaced else group.tokens).append(token)
             if token in overwritten:
@@ -122,19 +122,19 @@ class ChangeWriter:
         attributes = attributes._replace(changed=[*changed, *guard.items()], removed=removed)
         return update._replace(edits=(fields, attributes, items))
 
-    def _dump(self, items: dict[str, Any]) -> list[Record]:
+    def _dump(self, items: dict[str, Any]) -> list[PickledValue]:
         while True:
             pickler, records = Pickler(self._sender), []
             for name in items:
                 record = pickler.record(name, items[name])
-                if self._is_sound(record, items):
+                if self._check_record(record, items):
                     records.append(record)
                 else:  # its half-dumped objects would pass for sound in the next value
                     pickler = Pickler(self._sender)
             if len(records) == len(items):
                 return records
 
-    def _is_sound(self, record: Record, items: dict[str, Any]) -> bool:
+    def _check_record(self, record: PickledValue, items: dict[str, Any]) -> bool:
         """If it is not, some or all of its value is left out of the next try."""
         name = record.name
         if name in self._given_up:
@@ -206,8 +206,8 @@ class ChangeWriter:
             if lost.keys() >= set(group.holders):
                 self._lose(key, lost[group.holders[0]])
 
-    def _elements(self, key: str) -> Record:
-        record, group = Record(key), self._groups[key]
+    def _elements(self, key: str) -> PickledValue:
+        record, group = PickledValue(key), self._groups[key]
         record.extents = [self._baseline.memories[token].content() for token in group.overwritten]
         if secret := self._secrets.name_in(record):
             self._lose(key, f"`{self._shown(key)}` holds the secret {secret}, so it did not come back.")

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .memory import Extent, regions
 from .moved import MOVED_MODULES
-from .parts import Receiver, collector_paused
+from .reduction import Receiver, gc_paused
 
 if TYPE_CHECKING:
-    from .pickler import Record
+    from .pickler import PickledValue
 
 INDEX = "index.json"
 SMALL_VALUES = "small.bin"
@@ -28,7 +28,7 @@ _WORTH_MAPPING = 1 << 16
 _COMPARED = 1 << 18  # at a time, so that it stays in the processor's cache
 
 
-class Stored(NamedTuple):
+class FileSpan(NamedTuple):
     """A run of bytes in a file."""
 
     path: Path
@@ -87,12 +87,12 @@ class Pack:
             yield from extent.chunks()
 
 
-class Layout:
+class ArchiveLayout:
     """Where each byte of some streams goes. The first pack holds all the small values."""
 
     def __init__(
         self,
-        streams: Mapping[str, Sequence[Record]],
+        streams: Mapping[str, Sequence[PickledValue]],
         find_copy: Callable[[Extent], tuple[str, int] | None] = lambda extent: None,
     ) -> None:
         """`find_copy` gives the file and offset of bytes that the receiver has already."""
@@ -126,7 +126,7 @@ class Layout:
                 file.writelines(pack.chunks())
         (folder / INDEX).write_bytes(self.index(files))
 
-    def _describe(self, record: Record) -> dict[str, Any]:
+    def _describe(self, record: PickledValue) -> dict[str, Any]:
         pieces = [Extent.of(piece) for piece in record.pickled]
         contents = [self._regions[extent].content for extent in record.extents]
         self.sizes[record.name] = self._place(pieces) + self._place(contents)
@@ -181,7 +181,7 @@ class Archive:
         unpickler = self.unpickler = (kind or Unpickler)(io.BufferedReader(_Joined(pieces)), buffers=buffers)
         unpickler.receiver = receiver
         for record in records:
-            with collector_paused():
+            with gc_paused():
                 value = unpickler.load()
             while receiver.postponed:
                 receiver.postponed.pop(0)()

@@ -8,8 +8,8 @@ from typing import Any
 from ...errors import DTrainError
 from .fingerprints import fingerprint
 from .introspection import is_kind
-from .parts import Reduction, add_attributes, then
 from .reducers.instances import reduce_attributes
+from .reduction import Reduction, add_attributes, then
 from .sender import Sender
 
 KINDS = {"gymnasium.EzPickle", "gym.EzPickle"}

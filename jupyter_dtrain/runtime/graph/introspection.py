@@ -87,9 +87,7 @@ def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
 
 def container_base(value: object) -> Any:
     """Returns the built-in mutable container that the value's class derives from, or None."""
-    return next(
-        (kind for kind in (OrderedDict, dict, list, set, deque) if issubclass(type(value), kind)), None
-    )
+    return next((kind for kind in _MUTABLE_CONTAINERS if issubclass(type(value), kind)), None)
 
 
 @per_class

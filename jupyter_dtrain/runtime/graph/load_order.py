@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from .parts import Early
-from .pickler import Pickler, Record
+from .pickler import PickledValue, Pickler
 from .reducers.class_statements import is_built_by_library
+from .reduction import Early
 from .sender import Sender
 from .value_paths import chain_to, reachable
 
@@ -18,11 +18,11 @@ _MOST_INSPECTED = 300
 
 class NamedValue(NamedTuple):
     value: Any
-    record: Record
+    record: PickledValue
     why: tuple[str, ...]  # the chain of readers, nearest first
 
 
-class Survey:
+class ValueSet:
     def __init__(self, sender: Sender) -> None:
         self.entries: dict[str, NamedValue] = {}
         self._sender, self.pickler = sender, Pickler(sender)
@@ -46,13 +46,13 @@ class Survey:
                     chain = (reader,) if reader == f"{name}()" else (reader, name) if reader else (name,)
                     pending.append((read, namespace[read], (*chain, *why)))
 
-    def sound(self) -> list[str]:
+    def picklable_names(self) -> list[str]:
         return [name for name, entry in self.entries.items() if not entry.record.faults]
 
-    def dump(self, names: Iterable[str] | None = None) -> list[Record]:
+    def dump(self, names: Iterable[str] | None = None) -> list[PickledValue]:
         """The sound values as one stream. Loading an instance may run its code, so instances come last."""
-        wanted = set(self.sound() if names is None else names)
-        order = sorted((name for name in self.entries if name in wanted), key=self._turn)
+        wanted = set(self.picklable_names() if names is None else names)
+        order = sorted((name for name in self.entries if name in wanted), key=self._priority)
         if order == list(self.entries) and self._is_one_stream:
             return [entry.record for entry in self.entries.values()]
         self.pickler = Pickler(self._sender)
@@ -60,7 +60,7 @@ class Survey:
         self._sender.reads.clear()
         return records
 
-    def _record(self, name: str, value: object) -> Record:
+    def _record(self, name: str, value: object) -> PickledValue:
         """Tries again if the fault is in what a library put into a class, whose statement then travels."""
         while (record := self.pickler.record(name, value)).faults:
             # Its half-dumped objects would pass for sound in the next value.
@@ -80,13 +80,13 @@ class Survey:
             if is_own and is_built_by_library(self._sender, holder, step[1:]):
                 yield holder
 
-    def _turn(self, name: str) -> tuple[int, int]:
+    def _priority(self, name: str) -> tuple[int, int]:
         value, _, why = self.entries[name]
-        turn = turn_to_load(value)
+        turn = load_priority(value)
         return turn, -len(why) if turn else 0
 
 
-def turn_to_load(value: object) -> int:
+def load_priority(value: object) -> int:
     """Ranks a value by how much of the others its loading may need."""
     if type(value) is Early:
         return -1

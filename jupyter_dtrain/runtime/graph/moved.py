@@ -5,6 +5,8 @@ from __future__ import annotations
 _REDUCERS = "arrays classes functions generated instances keras_objects libraries loggers standard tensors"
 _MOVES = {
     **{f"graph.{name}": f"graph.reducers.{name}" for name in _REDUCERS.split()},
+    "graph.parts": "graph.reduction",
+    "engines.dask_driver": "frameworks.engines.dask_driver",
     "graph.homes": "graph.rebasing",
     # A user's variable may hold one of these modules' functions, such as `dtrain.log` or `display`.
     "helpers": "rank.helpers",

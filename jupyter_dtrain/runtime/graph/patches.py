@@ -7,12 +7,12 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 from ..system.import_hooks import import_if_possible
-from .parts import Receiver, look_up
+from .reduction import Receiver, look_up
 
 _originals: dict[tuple[int, str], Any] = {}  # what patches replaced, by the holder's id and the name
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """One step from an object to something that it holds."""
 
     kind: str  # "attribute", "item", "member" of a list or set, "dispatch" on a class, or virtual "subclass"
@@ -55,7 +55,7 @@ def call(receiver: Receiver, module: str, path: str, args: tuple[Any, ...], keyw
         look_up(module, path)(*args, **keywords)
 
 
-def put(receiver: Receiver, shown: str, module: str, path: list[Step], value: object) -> None:
+def put(receiver: Receiver, shown: str, module: str, path: list[PathStep], value: object) -> None:
     """Puts a value into the attribute, entry or list that the path leads to from a library's module."""
     if not receiver.changes_modules:
         return
@@ -102,7 +102,7 @@ def _note_original(holder: object, name: str) -> None:
         _originals.setdefault((id(holder), name), vars(holder)[name])
 
 
-def _follow(holder: Any, step: Step) -> Any:
+def _follow(holder: Any, step: PathStep) -> Any:
     """Takes one step. A table that the library makes at its first use is made here."""
     if step.kind == "item":
         if step.table and not dict.__contains__(holder, step.key):

@@ -17,11 +17,11 @@ from ..protocol.output_paths import OUTPUT_NAME
 from . import gymnasium_envs
 from .introspection import find_by_kind, importable
 from .memory import Extent
-from .parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, collector_paused, itself, look_up
-from .rebasing import NOWHERE
+from .rebasing import NO_WORKDIR
 from .reducers.instances import reduce_instance
 from .reducers.libraries import sentinel_name
 from .reducers.table import REDUCERS
+from .reduction import RECEIVER, Invoke, Receiver, Reduction, Unsendable, gc_paused, itself, look_up
 from .sender import Sender
 from .sets import SETS
 from .walking import SCALARS
@@ -33,7 +33,7 @@ _WATCHED = {str, dict, list, tuple, *SETS}
 _MOST_FAULTS = 5  # of one value
 
 
-class Record:
+class PickledValue:
     """One named value in a stream."""
 
     def __init__(self, name: str) -> None:
@@ -49,15 +49,15 @@ class Record:
 
 class Pickler(pickle.Pickler):
     def __init__(self, sender: Sender) -> None:
-        self._sender, self._stand_ins, self._home = sender, sender.stand_ins, sender.home
+        self._sender, self._stand_ins, self._workdir = sender, sender.stand_ins, sender.workdir
         self._output = _Output()
         super().__init__(self._output, protocol=5, buffer_callback=self._output.set_aside)
 
-    def record(self, name: str, value: object) -> Record:
-        record = self._output.record = Record(name)
+    def record(self, name: str, value: object) -> PickledValue:
+        record = self._output.record = PickledValue(name)
         self._sender.holder = name
         try:
-            with _safe_recursion(), collector_paused(), warnings.catch_warnings():
+            with _safe_recursion(), gc_paused(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self.dump(value)
         except RecursionError:
@@ -93,15 +93,15 @@ class Pickler(pickle.Pickler):
             return ... if value is RECEIVER else None
         self._sender.watch(value)
         if type(value) is str:
-            stand_in = self._sender.rehome(value) if self._home in value else None
-            return (self._sender.rehome_output(value) or stand_in) if OUTPUT_NAME in value else stand_in
-        stand_in = self._sender.sets.stand_in(value) or _stand_in_for(value, self._home)
+            stand_in = self._sender.rebase(value) if self._workdir in value else None
+            return (self._sender.rebase_output(value) or stand_in) if OUTPUT_NAME in value else stand_in
+        stand_in = self._sender.sets.stand_in(value) or _stand_in_for(value, self._workdir)
         return stand_in and self._sender.replace(value, stand_in)
 
 
 class _Output:
     def __init__(self) -> None:
-        self.record = Record("")
+        self.record = PickledValue("")
         self._placeholders: dict[pickle.PickleBuffer, Extent] = {}
 
     def write(self, data: Any) -> None:
@@ -144,14 +144,14 @@ def _reduce(sender: Sender, value: Any) -> Reduction:
     return reduction
 
 
-def _stand_in_for(container: Any, home: str) -> object:
+def _stand_in_for(container: Any, workdir: str) -> object:
     cls = type(container)
     if cls is tuple or not container:
         return None
     if cls is list:  # sparing the call for each item makes a long list ten times quicker
         is_flat = len(container) >= _LONG and set(map(type, container)) <= SCALARS
         flat = is_flat and pickle.dumps(container, 5)
-        has_paths = flat and home != NOWHERE and home.encode("utf-8", "surrogatepass") in flat
+        has_paths = flat and workdir != NO_WORKDIR and workdir.encode("utf-8", "surrogatepass") in flat
         return Invoke(pickle.loads, flat) if flat and not has_paths else None
     key = type(next(iter(container)))
     if cls is not dict and all(isinstance(item, (str, bytes, enum.Enum, tuple)) for item in container):

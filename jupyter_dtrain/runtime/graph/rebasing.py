@@ -9,30 +9,30 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
-from .parts import Receiver
+from .reduction import Receiver
 from .urls import split_url
 
-NOWHERE = "\0"  # the home of a sender whose paths stay as they are
+NO_WORKDIR = "\0"  # the home of a sender whose paths stay as they are
 
 literals: dict[str, str] = {}  # such paths that are written out in the code, and where each leads here
 
 
-def home_in(folder: str) -> str:
-    return NOWHERE if folder == os.path.dirname(folder) else folder
+def rebasable(folder: str) -> str:
+    return NO_WORKDIR if folder == os.path.dirname(folder) else folder
 
 
-def rest_of(text: str, home: str) -> str | None:
-    """What follows `home` in a path. Caches and environments belong to the machine, wherever they are."""
-    rest = text[len(home) :]
-    if not text.startswith(home) or rest[:1] not in ("", "/") or "\n" in rest:
+def path_under(text: str, workdir: str) -> str | None:
+    """What follows `workdir` in a path. Caches and environments belong to the machine, wherever they are."""
+    rest = text[len(workdir) :]
+    if not text.startswith(workdir) or rest[:1] not in ("", "/") or "\n" in rest:
         return None
     is_hidden = any(part.startswith(".") and part not in (".", "..") for part in rest.split("/")[:-1])
-    is_installed = sys.prefix.startswith(home + "/") and text.startswith(sys.prefix + "/")
+    is_installed = sys.prefix.startswith(workdir + "/") and text.startswith(sys.prefix + "/")
     return None if is_hidden or is_installed else rest
 
 
 def at_home(receiver: Receiver, rest: str, before: str = "") -> str:
-    return before + receiver.home + rest
+    return before + receiver.workdir + rest
 
 
 def with_paths(content: bytes, places: Mapping[str, str]) -> bytes:
@@ -43,7 +43,7 @@ def with_paths(content: bytes, places: Mapping[str, str]) -> bytes:
     return re.sub(pattern, lambda found: new[found[1]], content)
 
 
-def rehomed(code: CodeType) -> CodeType:
+def rebased(code: CodeType) -> CodeType:
     return _with_strings(code, literals) if literals else code
 
 

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 from . import source
 from .introspection import module_vars
 from .memory import Extent
-from .parts import RECEIVER, Invoke, Reduction
-from .rebasing import NOWHERE, as_written, at_home, rest_of
+from .rebasing import NO_WORKDIR, as_written, at_home, path_under
+from .reduction import RECEIVER, Invoke, Reduction
 from .sets import SetSender
 from .urls import split_url
 
@@ -25,8 +25,8 @@ class Sender:
 
     reducers: ClassVar[dict[str, Reducer]] = {}  # added to the common table, or replacing its entries
 
-    def __init__(self, namespace: dict[str, Any], home: str = NOWHERE) -> None:
-        self.namespace, self.home = namespace, home
+    def __init__(self, namespace: dict[str, Any], workdir: str = NO_WORKDIR) -> None:
+        self.namespace, self.workdir = namespace, workdir
         self.holder = ""  # the name of the value that is being dumped
         self.modules: dict[str, str] = {}  # that the receiver will import, and the first holder to need each
         self.reads: list[tuple[str, str]] = []  # globals that the code met so far needs, and who needs each
@@ -55,17 +55,17 @@ class Sender:
         self.originals[id(call)] = original
         return call
 
-    def rehome(self, text: str) -> object:
-        """Returns the stand-in for a path or a URL that leads into `home`, if it needs one."""
+    def rebase(self, text: str) -> object:
+        """Returns the stand-in for a path or a URL that leads into `workdir`, if it needs one."""
         before, path, after = split_url(text)
-        rest = rest_of(path, self.home)
+        rest = path_under(path, self.workdir)
         return None if rest is None else self.replace(text, Invoke(at_home, RECEIVER, rest + after, before))
 
-    def rehome_output(self, text: str) -> object:
-        """Returns the stand-in for a string that holds a path from `output_dir()`, if `rehome` won't do."""
+    def rebase_output(self, text: str) -> object:
+        """Returns the stand-in for a string that holds a path from `output_dir()`, if `rebase` won't do."""
 
     def names_a_file(self, text: str) -> bool:
-        return rest_of(text, self.home) is not None
+        return path_under(text, self.workdir) is not None
 
     def memory(self, key: Hashable, make: Callable[[], Extent]) -> Extent:
         """An extent, which arrives as a writable buffer."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .introspection import is_from_package, per_class
-from .parts import RECEIVER, Invoke, Receiver, Reduction
+from .reduction import RECEIVER, Invoke, Receiver, Reduction
 
 ORDERS = "values/set-orders.json"  # in the bundle
 

@@ -12,7 +12,7 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from .introspection import closure_of, found_by_name
-from .pickler import Record
+from .pickler import PickledValue
 
 _MOST_OBJECTS = 300_000
 _MOST_PARTS = 100
@@ -121,18 +121,18 @@ class Secrets:
     def in_bytes(self, data: Any) -> str | None:
         return next((name for form, name in self._names.items() if re.search(re.escape(form), data)), None)
 
-    def in_record(self, record: Record, shown: str, value: object) -> tuple[str, str] | None:
+    def in_record(self, record: PickledValue, shown: str, value: object) -> tuple[str, str] | None:
         """The name of a secret that the record holds, and the path to it."""
         name = self.name_in(record)
         return (name, path_to(shown, value, self.is_in)) if name else None
 
-    def name_in(self, record: Record) -> str | None:
+    def name_in(self, record: PickledValue) -> str | None:
         return next(filter(None, map(self.in_bytes, self._pieces(record))), None) if self else None
 
     def is_in(self, value: object) -> bool:
         return type(value) is str and self.in_text(value) is not None
 
-    def _pieces(self, record: Record) -> Iterator[Any]:
+    def _pieces(self, record: PickledValue) -> Iterator[Any]:
         yield from record.pickled
         for extent in record.extents:
             tail = b""

@@ -22,7 +22,7 @@ from ..changes import library_settings
 from ..changes.recorder import Recorder
 from ..changes.summary import Summary
 from ..graph import rebasing
-from ..graph.parts import Receiver, collector_paused
+from ..graph.reduction import Receiver, gc_paused
 from ..protocol import output_paths
 from ..protocol.manifest import CALL, ENTROPY, RETURNED, VALUES, read_manifest
 from ..protocol.sweep_values import SweepValues
@@ -60,7 +60,7 @@ class Loader:
         self.namespace["__builtins__"] = builtins
         self.namespace.update(self._swept.globals)
         self._receiver = Receiver(self.namespace, self._bundle)
-        self._receiver.home = os.getcwd()
+        self._receiver.workdir = os.getcwd()
         rebasing.literals.update(
             {text: os.getcwd() + rest for text, rest in self._manifest["literals"].items()}
         )
@@ -117,7 +117,7 @@ class Loader:
         if shows_value and isinstance(last, ast.Expr):
             steps.append(compile(ast.Expression(last.value), str(path), "eval", flags, dont_inherit=True))
         with self._shell.at_end_of_cell:
-            value = _evaluate(list(map(rebasing.rehomed, steps)), self.namespace)
+            value = _evaluate(list(map(rebasing.rebased, steps)), self.namespace)
             if value is not None and self._rank == 0:
                 display(value)
 
@@ -183,7 +183,7 @@ def preload(libraries: Sequence[str]) -> None:
     """Before any object of the user's exists, since what is frozen is never collected."""
     if libraries:
         atexit.register(_save_open_files)  # first, so that it runs last
-        with collector_paused(), suppress(Exception):  # it fails again in the user's own line
+        with gc_paused(), suppress(Exception):  # it fails again in the user's own line
             for name in libraries:
                 __import__(name)
             gc.freeze()

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 from ..graph import rebasing
-from ..graph.parts import Invoke, Receiver
+from ..graph.reduction import Invoke, Receiver
 from ..system.import_hooks import when_imported
 from .ipython_stub import install_notebook_builtins
 
@@ -83,17 +83,17 @@ def load_definitions(bundle: str, literals: dict[str, str], index: bytes, packs:
 
 def _snapshot() -> tuple[bytes, list[bytearray]]:
     """The current functions and classes, and those of the globals they read that can be sent."""
-    from ..graph.archive import Layout
-    from ..graph.load_order import Survey
+    from ..graph.archive import ArchiveLayout
+    from ..graph.load_order import ValueSet
     from ..graph.sender import Sender
 
     namespace = vars(sys.modules["__main__"])
-    survey = Survey(Sender(namespace))
+    values = ValueSet(Sender(namespace))
     for name, value in list(namespace.items()):
         is_definition = isinstance(value, (type, FunctionType)) or hasattr(type(value), "cache_info")
         if is_definition and value.__module__ == "__main__":
-            survey.add(name, value)
-    layout = Layout({"main": survey.dump()})
+            values.add(name, value)
+    layout = ArchiveLayout({"main": values.dump()})
     packs = [bytearray().join(pack.chunks()) for pack in layout.packs]
     return layout.index([str(number) for number in range(len(packs))]), packs
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ..graph.parts import kinds_of
+from ..graph.introspection import kinds_of
 from ..protocol.rank_channel import LAST_CHANCE, SECONDS_TO_BEGIN, SaverFiles
 
 _INTERRUPT = signal.SIGVTALRM  # hardly anything else uses it

@@ -12,10 +12,10 @@ from typing import Any
 
 from ...client.job_handle import JobHandle
 from ...runtime.changes import library_settings
-from ...runtime.changes.applying import interrupts_deferred
+from ...runtime.changes.apply import interrupts_deferred
 from ...runtime.changes.baseline import Token
-from ...runtime.changes.process import SETTINGS
-from ...runtime.changes.saved import KernelReceiver, Loaded, SavedChanges, new_namespace
+from ...runtime.changes.process_settings import SETTINGS
+from ...runtime.changes.reader import KernelReceiver, Loaded, SavedChanges, new_namespace
 from ...runtime.changes.summary import Summary
 from ...runtime.changes.unavailable import Unavailable
 from ...runtime.protocol.manifest import RETURNED
@@ -110,7 +110,7 @@ class Binding:
         read = {name for each in summary.reads.values() for name in each} & namespace.keys()
         scope = new_namespace() | {name: namespace[name] for name in read} if is_narrow else namespace
         receiver = KernelReceiver(scope, self._handle.folder.paths.bundle, self._originals.baseline)
-        receiver.home, receiver.changes_modules = self._handle.folder.record.origin.folder, not is_narrow
+        receiver.workdir, receiver.changes_modules = self._handle.folder.record.origin.folder, not is_narrow
         before = {name: namespace.get(name, _ABSENT) for name in summary.assigned}
         try:
             return self._saved.load(names, groups, receiver)

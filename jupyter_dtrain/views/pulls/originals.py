@@ -10,7 +10,7 @@ from ...capture import Captured
 from ...capture.effects.forecast import is_input
 from ...runtime.changes.baseline import Baseline, Token
 from ...runtime.changes.library_settings import generator_states
-from ...runtime.changes.process import ProcessSettings
+from ...runtime.changes.process_settings import ProcessSettings
 from ...runtime.changes.summary import Summary
 from ...runtime.graph.reducers.mapped_files import file_of
 from ...runtime.graph.walking import is_constant, walk

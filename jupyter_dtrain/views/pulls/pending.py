@@ -14,7 +14,7 @@ from ...capture.effects.written_paths import names_a_file, overlap
 from ...capture.kernel.generators import GENERATORS
 from ...client.job_handle import JobHandle
 from ...errors import DTrainError
-from ...runtime.changes.memory import Addresses, memory_of
+from ...runtime.changes.in_place.tensors import Addresses, memory_of
 from ...runtime.graph.walking import CONTAINERS
 from ...snapshot import Claim
 from ...store.claims import this_kernel, write_claim

@@ -7,9 +7,9 @@ import re
 import sys
 from collections.abc import Collection
 
-from ...capture.code.mentions import dotted_name
+from ...capture.code.ast_helpers import dotted_name
 from ...capture.kernel.generators import GENERATORS
-from ...runtime.graph.parts import kinds_of
+from ...runtime.graph.introspection import kinds_of
 from .reach import Reach
 
 _DRAWS = re.compile(

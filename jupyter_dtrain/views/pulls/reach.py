@@ -16,8 +16,8 @@ from typing import Any
 from ...capture.code.mentions import HERE, Mentions, may_use_any_file, mentions_in
 from ...capture.effects.written_paths import names_a_file
 from ...capture.files.modules import Modules, loaded_local_modules
-from ...runtime.changes import members
-from ...runtime.changes.memory import Addresses, memory_of
+from ...runtime.changes.in_place import members
+from ...runtime.changes.in_place.tensors import Addresses, memory_of
 from ...runtime.graph.source import global_names, inner_code, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, is_constant, is_installed, walk
 from ...runtime.system.module_locations import is_local
@@ -101,7 +101,7 @@ class Reach:
         return found
 
     def depends_on(self, table: str) -> bool:
-        """Whether its results may depend on one of the tables in `runtime.changes.process`."""
+        """Whether its results may depend on one of the tables in `runtime.changes.process_settings`."""
         words = {*self._mentions.attributes, *self.names, *self._words}
         words.update(name for code in self.functions for name in code.co_names)
         if table == "folder":

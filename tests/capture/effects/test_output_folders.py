@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from jupyter_dtrain.capture.effects.aliases import Aliases, Scope, scopes_in
+from jupyter_dtrain.capture.effects.aliases import Aliases, CodeScope, scopes_in
 from jupyter_dtrain.capture.effects.output_folders import output_folders
 
 
@@ -26,5 +26,5 @@ from jupyter_dtrain.capture.effects.output_folders import output_folders
 )
 def test_only_a_folder_that_is_written_and_not_read_is_for_output(project, code, is_output):
     tree, namespace = ast.parse(code), {"FOLDER": "out"}
-    aliases = Aliases([Scope(tree, namespace), *scopes_in(tree, namespace)], {}, ())
+    aliases = Aliases([CodeScope(tree, namespace), *scopes_in(tree, namespace)], {}, ())
     assert output_folders(aliases, ["out"]) == ({"out"} if is_output else set())

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.runtime.changes import applying
+from jupyter_dtrain.runtime.changes import apply
 from jupyter_dtrain.runtime.changes.baseline import Baseline
 from tests.support.jobs import write
 
@@ -100,9 +100,9 @@ def test_an_update_that_fails_half_way_is_undone():
     theirs[0].append(2), theirs[1].clear(), theirs[2].extend(b"c")
     updates = sorted(job.changes().updates)
     with memoryview(ours[2]), pytest.raises(BufferError):
-        applying.apply(kernel, updates, {})
+        apply.apply_updates(kernel, updates, {})
     assert ours == {0: [1], 1: {"a": 1}, 2: b"ab"}
-    applying.apply(kernel, updates, {})
+    apply.apply_updates(kernel, updates, {})
     assert ours == theirs
 
 

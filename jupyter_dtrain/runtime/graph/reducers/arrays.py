@@ -8,7 +8,7 @@ from typing import Any
 
 from ..introspection import is_users, kinds_of, per_class
 from ..memory import CHUNK, Extent, strided_span
-from ..parts import Reduction, Unsendable, look_up, then
+from ..reduction import Reduction, Unsendable, look_up, then
 from ..sender import Sender
 from . import mapped_files
 from .attributes import put_attributes

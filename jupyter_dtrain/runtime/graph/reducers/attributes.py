@@ -10,7 +10,7 @@ from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
 from ..introspection import is_kind, is_users, per_class
-from ..parts import Reduction
+from ..reduction import Reduction
 from ..walking import CONTAINERS, walk
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")

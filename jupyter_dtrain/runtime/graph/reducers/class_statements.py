@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from .. import rebasing, source
-from ..parts import RECEIVER, Receiver, Reduction, Unsendable, bound, fills_definition, then
+from ..reduction import RECEIVER, Receiver, Reduction, Unsendable, bound, fills_definition, then
 from ..sender import Sender
 
 _BASE = "__base_{}__"
@@ -132,7 +132,7 @@ def _run_statement(
         node.bases = [ast.Name(base, ast.Load()) for base in read if base.startswith(_BASE[:-4])]
         statement = ast.fix_missing_locations(ast.Module([node], []))
         with bound(receiver.namespace, read, name):
-            exec(rebasing.rehomed(source.compile_quietly(statement, str(path), flags)), receiver.namespace)
+            exec(rebasing.rebased(source.compile_quietly(statement, str(path), flags)), receiver.namespace)
             receiver.redefined[key] = receiver.namespace[name]
     if token is not None:
         receiver.definitions[token] = receiver.redefined[key]

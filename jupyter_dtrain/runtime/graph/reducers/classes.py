@@ -14,7 +14,7 @@ import typing
 from typing import Any
 
 from ..introspection import found_by_name, importable
-from ..parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
+from ..reduction import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
 from ..sender import Sender
 from . import generated, libraries
 from .class_statements import reduce_by_statement
@@ -38,12 +38,12 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
         return look_up, ("pathlib", cls.__name__)
     if found_by_name(cls) or cls in (type(None), type(...), type(NotImplemented)):
         return NotImplemented
-    home = importable(cls.__module__)
-    if not cls.__flags__ & HEAP_TYPE or (home and _UNNAMED.get(cls)):
+    origin = importable(cls.__module__)
+    if not cls.__flags__ & HEAP_TYPE or (origin and _UNNAMED.get(cls)):
         if cls in _UNNAMED:
             return look_up, ("types", _UNNAMED[cls])
         raise Unsendable(f"a built-in class ({cls.__qualname__}) that can't be imported")
-    alias = next((name for name, value in vars(home).items() if value is cls), None) if home else None
+    alias = next((name for name, value in vars(origin).items() if value is cls), None) if origin else None
     if alias and "<locals>" not in cls.__qualname__:
         return look_up, (cls.__module__, alias)
 

@@ -7,7 +7,7 @@ import io
 import os
 from typing import Any
 
-from ..parts import Invoke, Reduction, Unsendable, new_instance
+from ..reduction import Invoke, Reduction, Unsendable, new_instance
 
 _IN_MEMORY = (io.BytesIO, io.StringIO)
 _BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import source
 from ..introspection import closure_of
-from ..parts import RECEIVER, Receiver, Reduction, add_attributes, bound, look_up, then
+from ..reduction import RECEIVER, Receiver, Reduction, add_attributes, bound, look_up, then
 from ..sender import Sender
 from . import tensors
 from .class_statements import reduce_by_statement

@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import rebasing, source
 from ..introspection import found_by_name, importable
-from ..parts import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
+from ..reduction import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
 from ..sender import Sender
 from . import compiled, mocks
 
@@ -34,11 +34,11 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
     if mocks.is_autospecced(function):
         return mocks.reduce_autospecced(sender, function)
 
-    home = importable(scope.get("__name__"))
-    address = _address_in(home.__name__, code) if home and vars(home) is scope else None
+    origin = importable(scope.get("__name__"))
+    address = _address_in(origin.__name__, code) if origin and vars(origin) is scope else None
     private_globals = {}
     if address:
-        recipe, new_scope = Invoke(_library_code, *address, code.co_freevars), Invoke(vars, home)
+        recipe, new_scope = Invoke(_library_code, *address, code.co_freevars), Invoke(vars, origin)
     elif scope is sender.namespace:
         recipe, new_scope = _recipe(sender, function), Invoke(getattr, RECEIVER, "namespace")
         sender.note_function(function)
@@ -110,7 +110,7 @@ def _compile(
     places = source.places_in(text)
     if not places:
         source.compile_quietly(text, str(path))  # raises this Python's objection to the syntax
-    return rebasing.rehomed(source.compile_alone(places[index], str(path), free, flags))
+    return rebasing.rebased(source.compile_alone(places[index], str(path), free, flags))
 
 
 def _address_in(module: str, code: CodeType) -> tuple[str, str, int] | None:

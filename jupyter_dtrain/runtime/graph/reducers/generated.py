@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from ..introspection import found_by_name, kinds_of
-from ..parts import Invoke, fills_definition, look_up
+from ..reduction import Invoke, fills_definition, look_up
 from ..sender import Sender
 from .skeletons import new_class, without_subclass_hooks
 

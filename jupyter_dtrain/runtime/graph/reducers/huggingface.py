@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from ..parts import Invoke, Reduction, look_up
+from ..reduction import Invoke, Reduction, look_up
 from ..sender import Sender
 
 # `TrainingArguments` sets these for the `Trainer` that is made from it, perhaps a cell later.

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 from ..introspection import container_base, found_by_name, is_kind, per_class
-from ..parts import Reduction, then
+from ..reduction import Reduction, then
 from .attributes import with_dropped_attributes
 
 _CALL_THE_CLASS = [kind.__reduce__ for kind in (BaseException, OrderedDict, defaultdict, Counter, set)]

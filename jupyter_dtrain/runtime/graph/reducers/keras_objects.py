@@ -8,7 +8,7 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from ..parts import Reduction, Unsendable, look_up, then
+from ..reduction import Reduction, Unsendable, look_up, then
 from ..sender import Sender
 
 _SET_BY_FIT = ("history", "stop_training")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...system.module_locations import is_local
 from ..introspection import closure_of, importable, per_class
-from ..parts import Invoke, Reduction, fills_definition, look_up
+from ..reduction import Invoke, Reduction, fills_definition, look_up
 from ..sender import Sender
 
 
@@ -56,12 +56,16 @@ def sentinel_name(value: object) -> str | None:
 
 @per_class
 def _sentinels(cls: type) -> dict[int, str]:
-    home = importable(cls.__module__)
-    if home is None or is_local(cls.__module__, vars(home).get("__file__") or "") or not cls.__dictoffset__:
+    module = importable(cls.__module__)
+    if (
+        module is None
+        or is_local(cls.__module__, vars(module).get("__file__") or "")
+        or not cls.__dictoffset__
+    ):
         return {}
     if issubclass(cls, (type, dict, list, set, FunctionType)) or cls.__reduce__ is not object.__reduce__:
         return {}
-    found = {name: value for name, value in list(vars(home).items()) if type(value) is cls}
+    found = {name: value for name, value in list(vars(module).items()) if type(value) is cls}
     return {id(it): name for name, it in found.items() if not object.__getattribute__(it, "__dict__")}
 
 

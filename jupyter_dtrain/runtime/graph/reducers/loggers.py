@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from ..introspection import importable
-from ..parts import RECEIVER, Receiver, Reduction, look_up, then
-from ..rebasing import rest_of
+from ..rebasing import path_under
+from ..reduction import RECEIVER, Receiver, Reduction, look_up, then
 from ..sender import Sender
 
 _OF_A_QUEUE = ("_queue", "_confirmation", "_thread", "_multiprocessing")
@@ -38,7 +38,7 @@ def _is_the_users(handler: Any, sender: Sender) -> bool:
     """A library installs its own handlers again as it loads."""
     module = type(handler).__module__
     if module.startswith("logging") and hasattr(handler, "baseFilename"):
-        return rest_of(handler.baseFilename, sender.home) is not None
+        return path_under(handler.baseFilename, sender.workdir) is not None
     return module == "__main__" or (module == "logging" and hasattr(handler, "stream"))
 
 

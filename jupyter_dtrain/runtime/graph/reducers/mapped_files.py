@@ -10,8 +10,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..memory import CHUNK
-from ..parts import RECEIVER, Receiver, Reduction, look_up
-from ..rebasing import NOWHERE
+from ..rebasing import NO_WORKDIR
+from ..reduction import RECEIVER, Receiver, Reduction, look_up
 from ..sender import Sender
 
 _SMALL_FILE = 1 << 20
@@ -30,13 +30,15 @@ def file_of(array: Any) -> str | None:
 def reduce_as_file(sender: Sender, array: Any) -> Reduction:
     """Returns NotImplemented for an array whose file does not travel, or is not worth it."""
     whole = _whole(array)
-    if whole is None or not array.nbytes or sender.home == NOWHERE or not _is_current(whole):
+    if whole is None or not array.nbytes or sender.workdir == NO_WORKDIR or not _is_current(whole):
         return NotImplemented
     if whole.mode == "r" and os.path.getsize(whole.filename) > max(_SMALL_FILE, 2 * array.nbytes):
         return NotImplemented
-    relative = os.path.relpath(whole.filename, sender.home)
-    is_near = not relative.startswith("../../") and os.path.commonpath([whole.filename, sender.home]) != "/"
-    if not (is_near and (path := sender.rehome(f"{sender.home}/{relative}"))):
+    relative = os.path.relpath(whole.filename, sender.workdir)
+    is_near = (
+        not relative.startswith("../../") and os.path.commonpath([whole.filename, sender.workdir]) != "/"
+    )
+    if not (is_near and (path := sender.rebase(f"{sender.workdir}/{relative}"))):
         return NotImplemented
     sender.note_module("numpy")
     mapping = path, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes

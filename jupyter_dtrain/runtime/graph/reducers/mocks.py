@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
-from ..parts import Reduction, add_attributes, then
+from ..reduction import Reduction, add_attributes, then
 from ..sender import Sender
 
 

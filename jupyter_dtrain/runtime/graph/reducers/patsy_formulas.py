@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
-from ..parts import Reduction, look_up
+from ..reduction import Reduction, look_up
 from ..sender import Sender
 from . import functions
 

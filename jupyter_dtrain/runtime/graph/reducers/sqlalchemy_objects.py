@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import rebasing, source
 from ..introspection import closure_of, found_by_name
-from ..parts import RECEIVER, Receiver, Reduction, Unsendable, bound, fills_definition, look_up, then
+from ..reduction import RECEIVER, Receiver, Reduction, Unsendable, bound, fills_definition, look_up, then
 from ..sender import Sender
 from .class_statements import reduce_by_statement
 
@@ -112,7 +112,7 @@ def _complete(cls: type, sent: tuple[Receiver, Any, object, list[tuple[str, dict
             receiver.redefined[key] = cls
             code = source.compile_quietly(path.read_text(encoding="utf-8"), str(path))
             with bound(receiver.namespace, read, *code.co_names):
-                exec(rebasing.rehomed(code), receiver.namespace)
+                exec(rebasing.rebased(code), receiver.namespace)
 
 
 def _table_in(base: Any, table: Any) -> Any:

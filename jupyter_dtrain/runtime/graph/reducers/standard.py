@@ -12,7 +12,7 @@ import weakref
 from typing import Any
 
 from ..introspection import found_by_name, importable
-from ..parts import Reduction, Unsendable, look_up
+from ..reduction import Reduction, Unsendable, look_up
 from ..sender import Sender
 
 

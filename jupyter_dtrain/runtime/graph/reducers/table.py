@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..parts import Reduction, Unsendable
+from ..reduction import Reduction, Unsendable
 from ..sender import Reducer
 from . import (
     arrays,

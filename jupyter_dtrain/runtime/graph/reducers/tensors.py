@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..memory import CHUNK, Extent, strided_span
-from ..parts import Reduction, look_up, then
+from ..reduction import Reduction, look_up, then
 from ..sender import Sender
 from .instances import reduce_instance
 

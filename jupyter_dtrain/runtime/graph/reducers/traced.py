@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ..parts import RECEIVER, Invoke, Receiver, Reduction, bound, look_up, new_instance, then
+from ..reduction import RECEIVER, Invoke, Receiver, Reduction, bound, look_up, new_instance, then
 from ..sender import Sender
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

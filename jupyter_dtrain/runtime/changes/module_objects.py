@@ -11,7 +11,7 @@ from typing import Any
 from ..graph.fingerprints import fingerprint
 from ..graph.introspection import is_kind
 from ..graph.walking import belongs_to_process, is_code, is_constant
-from . import members
+from .in_place import members
 
 _MOST_OBJECTS = 20_000  # of one module; what lies deeper comes back as a copy
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..graph import gymnasium_envs
-from ..graph.introspection import find_by_kind, per_class
-from ..graph.reducers import compiled, keras_objects
-from ..graph.reducers.attributes import dropped_attributes, put_attributes
+from ...graph import gymnasium_envs
+from ...graph.introspection import find_by_kind, per_class
+from ...graph.reducers import compiled, keras_objects
+from ...graph.reducers.attributes import dropped_attributes, put_attributes
 
 
 class Access(NamedTuple):

@@ -14,15 +14,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..graph.archive import INDEX, Archive, Stored, mapped
+from ..graph.archive import INDEX, Archive, FileSpan, mapped
 from ..graph.reducers import tensors
 from ..graph.walking import is_code
 from ..protocol.manifest import VALUES, read_manifest
-from . import applying, modules
+from . import module_objects
+from .apply import apply_updates
 from .baseline import Baseline, Token, Update
-from .loading import ForgivingReceiver, explain
+from .in_place.tensors import move_new_tensors
 from .shipped import Shipped
 from .summary import Summary
+from .tolerant_loading import TolerantReceiver, explain
 from .unavailable import Unavailable
 
 _definitions: dict[str, list[weakref.ref[Any]]] = {}  # that this process shipped, by the bundle's digest
@@ -63,7 +65,7 @@ class SavedChanges:
     def __init__(self, folder: Path, bundle: Path, summary: Summary) -> None:
         self.summary, self._folder, self._bundle = summary, folder, bundle
 
-    def load(self, names: Iterable[str], groups: Iterable[str], receiver: ForgivingReceiver) -> Loaded:
+    def load(self, names: Iterable[str], groups: Iterable[str], receiver: TolerantReceiver) -> Loaded:
         """Changes no object of the baseline. The receiver's namespace gets the variables as they load."""
         summary, loaded = self.summary, Loaded({}, {}, {})
         streams = [summary.assigned[name] for name in names if name in summary.assigned]
@@ -92,13 +94,13 @@ class SavedChanges:
         for key in updates:
             spans = self._archive.streams[key][0]["buffers"]
             for token, (file, offset, size, _) in zip(self.summary.groups[key].overwritten, spans):
-                elements[token] = Stored(self._path(self._archive.files[file]), offset, size)
-        applying.apply(
+                elements[token] = FileSpan(self._path(self._archive.files[file]), offset, size)
+        apply_updates(
             baseline,
             [update for group in updates.values() for update in group if update.token not in untouched],
             {token: stored for token, stored in elements.items() if token not in untouched},
         )
-        applying.gather_on_device(values, baseline)
+        move_new_tensors(values, baseline.tokens)
         if updates and self.summary.hook_id >= 0 and baseline.memories:
             tensors.reserve_hook_ids(self.summary.hook_id)
 
@@ -168,7 +170,7 @@ def _shipped_modules_importable(bundle: Path) -> Iterator[None]:
         sys.dont_write_bytecode = writes_none
 
 
-def _missing(tokens: Iterable[Token], receiver: ForgivingReceiver) -> Exception | None:
+def _missing(tokens: Iterable[Token], receiver: TolerantReceiver) -> Exception | None:
     try:
         errors = (receiver.broken.get(id(receiver.look_up(token))) for token in tokens)
         return next((each[1] for each in errors if each), None)
@@ -176,7 +178,7 @@ def _missing(tokens: Iterable[Token], receiver: ForgivingReceiver) -> Exception 
         return error
 
 
-class KernelReceiver(ForgivingReceiver):
+class KernelReceiver(TolerantReceiver):
     """Resolves tokens to the kernel's own objects."""
 
     def __init__(self, namespace: dict[str, Any], bundle: Path, baseline: Baseline) -> None:
@@ -184,13 +186,13 @@ class KernelReceiver(ForgivingReceiver):
         self.baseline = baseline
 
     def look_up(self, token: Token) -> Any:
-        if isinstance(token, str) and (name := modules.module_of(token)) not in self.baseline.modules:
+        if isinstance(token, str) and (name := module_objects.module_of(token)) not in self.baseline.modules:
             importlib.import_module(name)  # the cell was the first to import it
             self.baseline.add_module(name)
         return self.baseline.objects[token]
 
 
-class _CopyReceiver(ForgivingReceiver):
+class _CopyReceiver(TolerantReceiver):
     """Resolves tokens to a new copy of what was shipped, and changes nothing of the kernel's."""
 
     def __init__(self, bundle: Path, user_namespace: Mapping[str, Any], bound: Iterable[int]) -> None:
@@ -218,8 +220,8 @@ class _CopyReceiver(ForgivingReceiver):
         self.load_shipped()
         if isinstance(token, str) and token not in self.baseline.objects:
             if token not in self._in_modules:
-                name = importlib.import_module(modules.module_of(token)).__name__
-                self._in_modules.update(modules.objects_in(name))
+                name = importlib.import_module(module_objects.module_of(token)).__name__
+                self._in_modules.update(module_objects.objects_in(name))
             self._add(token, self.own_part(self._in_modules[token]))
         return self.baseline.objects[token]
 
@@ -235,7 +237,7 @@ class _CopyReceiver(ForgivingReceiver):
     def file_to_copy(self, path: str) -> str:
         """Returns the file as it was shipped, if it was."""
         cwd = read_manifest(self.bundle)["cwd"]
-        shipped = self.bundle / "files" / cwd / os.path.relpath(path, self.home)
+        shipped = self.bundle / "files" / cwd / os.path.relpath(path, self.workdir)
         return str(shipped) if shipped.is_file() else path
 
     def own_part(self, part: Any) -> Any:

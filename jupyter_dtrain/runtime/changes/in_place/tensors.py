@@ -6,12 +6,12 @@ import bisect
 import ctypes
 import hashlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from ..graph.archive import Stored
-from ..graph.memory import CHUNK, Extent, strided_span
-from ..graph.reducers import arrays, tensors
+from ...graph.archive import FileSpan
+from ...graph.memory import CHUNK, Extent, strided_span
+from ...graph.reducers import arrays, tensors
 
 T = TypeVar("T")
 
@@ -32,10 +32,10 @@ class Memory:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._stored: Stored | None = None
+        self._stored: FileSpan | None = None
         self._digest = b""
 
-    def note_content(self, stored: Stored | None) -> None:
+    def note_content(self, stored: FileSpan | None) -> None:
         """Where a file holds the present content, that spares hashing it."""
         self._stored = stored
         self._digest = b"" if stored else _digest(self.content())
@@ -67,7 +67,7 @@ class Memory:
         """Returns a flat array or tensor of bytes that shares this memory."""
         raise NotImplementedError
 
-    def overwrite(self, stored: Stored) -> None:
+    def overwrite(self, stored: FileSpan) -> None:
         raise NotImplementedError
 
     def new_layout(self) -> Any:
@@ -78,7 +78,7 @@ class Memory:
         """None stands for the one that it had."""
         raise NotImplementedError
 
-    def _read_into_memory(self, stored: Stored) -> None:
+    def _read_into_memory(self, stored: FileSpan) -> None:
         start, end = self.address()
         stored.read_into((ctypes.c_char * (end - start)).from_address(start))
 
@@ -91,7 +91,7 @@ class ArrayMemory(Memory):
     def has_changed(self) -> bool:
         return self.view.flags.writeable and super().has_changed()
 
-    def note_content(self, stored: Stored | None) -> None:
+    def note_content(self, stored: FileSpan | None) -> None:
         if self.view.flags.writeable:
             super().note_content(stored)
 
@@ -108,7 +108,7 @@ class ArrayMemory(Memory):
         buffer.owner = self.view
         return sys.modules["numpy"].frombuffer(buffer, "uint8")
 
-    def overwrite(self, stored: Stored) -> None:
+    def overwrite(self, stored: FileSpan) -> None:
         if self.extent().compact:
             elements = sys.modules["numpy"].frombuffer(stored.read(), self.view.dtype)
             self.view[...] = elements.reshape(self.view.shape)
@@ -152,7 +152,7 @@ class TensorMemory(Memory):
     def bytes_at(self, offset: int, size: int) -> Any:
         return tensors.bytes_of(self.view)[offset : offset + size]
 
-    def overwrite(self, stored: Stored) -> None:
+    def overwrite(self, stored: FileSpan) -> None:
         torch = sys.modules["torch"]
         with torch.inference_mode(self.view.is_inference()):
             if tensors.extent_of(self.view).compact:
@@ -179,6 +179,31 @@ class TensorMemory(Memory):
         if _layout(self.value) != _layout(data):
             self.value.grad = None  # it may not fit, and is set again with the other members
             self.value.data = data
+
+
+def move_new_tensors(values: Iterable[Any], known: Container[int]) -> None:
+    """Moves the new tensors in these modules and optimisers to the device of the ones that they had."""
+    if not (torch := sys.modules.get("torch")):
+        return
+    for value in values:
+        if issubclass(type(value), torch.nn.Module):
+            devices = {each.device for each in value.parameters() if id(each) in known}
+            tensors = (*value.parameters(), *value.buffers())
+            for tensor in tensors if len(devices) == 1 else ():
+                if id(tensor) not in known:
+                    move(tensor, *devices)
+        elif issubclass(type(value), torch.optim.Optimizer):
+            for parameter, state in vars(value).get("state", {}).items():
+                for tensor in state.values() if torch.is_tensor(parameter) else ():
+                    # A step's number may stay on the CPU.
+                    if torch.is_tensor(tensor) and (tensor.dim() or not tensor.is_cpu):
+                        move(tensor, parameter.device)
+
+
+def move(tensor: Any, device: Any) -> None:
+    if tensor.device != device:
+        gradient, tensor.grad, tensor.data = tensor.grad, None, tensor.data.to(device)
+        tensor.grad = None if gradient is None else gradient.to(device)
 
 
 class Addresses(Generic[T]):

@@ -9,10 +9,10 @@ from contextlib import suppress
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from ..graph.introspection import container_base, kinds_of, per_class
-from ..graph.reducers.classes import HEAP_TYPE, is_machinery
-from ..graph.reducers.tensors import HOOKS
-from ..graph.sets import SETS
+from ...graph.introspection import container_base, kinds_of, per_class
+from ...graph.reducers.classes import HEAP_TYPE, is_machinery
+from ...graph.reducers.tensors import HOOKS
+from ...graph.sets import SETS
 
 _ABSENT: Any = object()
 _TRANSPARENT = (  # native classes that hide no mutable state from `read`

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..graph.archive import Archive, StandIns
-from ..graph.parts import Receiver
+from ..graph.reduction import Receiver
 from ..graph.walking import walk
 
 # How many items each instruction that runs foreign code takes from the stack. Each puts one back.
@@ -19,7 +19,7 @@ _OPERANDS = {
 _ADD_ITEMS = (pickle.APPEND, pickle.APPENDS, pickle.SETITEM, pickle.SETITEMS, pickle.ADDITEMS)
 
 
-class ForgivingReceiver(Receiver):
+class TolerantReceiver(Receiver):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.changes_modules = False
@@ -34,7 +34,7 @@ class ForgivingReceiver(Receiver):
             raise
         except Exception:  # again, with the slow unpickler that can go on
             self.postponed = []
-            return self._load(archive, stream, _ForgivingUnpickler)
+            return self._load(archive, stream, _TolerantUnpickler)
 
     def error_in(self, value: object) -> Exception | None:
         """Returns why the value did not load whole, if it did not."""
@@ -56,7 +56,7 @@ def explain(name: str, error: Exception) -> str:
 
 
 class _Borrowing(StandIns):
-    receiver: ForgivingReceiver
+    receiver: TolerantReceiver
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -73,7 +73,7 @@ class _Missing:
     """Takes the place of an object that failed to load."""
 
 
-def _forgiving_items(opcode: bytes) -> Callable[[Any], None]:
+def _tolerant_of_items(opcode: bytes) -> Callable[[Any], None]:
     def step(self: Any) -> None:
         try:
             pickle._Unpickler.dispatch[opcode[0]](self)
@@ -83,7 +83,7 @@ def _forgiving_items(opcode: bytes) -> Callable[[Any], None]:
     return step
 
 
-def _forgiving(opcode: bytes) -> Callable[[Any], None]:
+def _tolerant(opcode: bytes) -> Callable[[Any], None]:
     def step(self: Any) -> None:
         depth, broken = len(self.stack) - _OPERANDS[opcode], self.receiver.broken
         operands = self.stack[depth:]
@@ -107,9 +107,9 @@ def _spread(operands: list[Any]) -> Iterator[Any]:
         yield from operand if type(operand) is tuple else (operand,)
 
 
-class _ForgivingUnpickler(_Borrowing, pickle._Unpickler):
+class _TolerantUnpickler(_Borrowing, pickle._Unpickler):
     dispatch = {  # noqa: RUF012
         **pickle._Unpickler.dispatch,
-        **{opcode[0]: _forgiving(opcode) for opcode in _OPERANDS},
-        **{opcode[0]: _forgiving_items(opcode) for opcode in _ADD_ITEMS},
+        **{opcode[0]: _tolerant(opcode) for opcode in _OPERANDS},
+        **{opcode[0]: _tolerant_of_items(opcode) for opcode in _ADD_ITEMS},
     }

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-from ..graph.archive import Stored
-from . import members, native
+from ..graph.archive import FileSpan
 from .baseline import Baseline, Token, Update
-from .memory import memory_of
+from .in_place import members, native_state
+from .in_place.tensors import memory_of, move
 
 
-def apply(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, Stored]) -> None:
+def apply_updates(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, FileSpan]) -> None:
     """Makes each object what the job made of its baseline. After an error, all are as they were."""
     # A file that has come back has what all ranks wrote, and these elements only what rank 0 saw of that.
     returned = {
@@ -46,45 +44,20 @@ def apply(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token
         for update in updates:
             tensor = baseline.objects[update.token]
             if type(update.layout).__name__ == "device" and update.layout.type != tensor.device.type:
-                _move(tensor, update.layout)
+                move(tensor, update.layout)
 
 
 def _update(baseline: Baseline, update: Update, undo: contextlib.ExitStack) -> None:
     value = baseline.objects[update.token]
     if update.state is not None:
-        undo.callback(native.put, value, native.split(value)[1])
-        native.put(value, update.state)
+        undo.callback(native_state.put, value, native_state.split(value)[1])
+        native_state.put(value, update.state)
         return
     before = baseline.members_of(update.token)
     wanted = members.edited(before, update.edits) if update.edits else before
     if wanted.fields.get("grad") is not None and baseline.memory_of(update.token):
         wanted = wanted._replace(fields={**wanted.fields, "grad": wanted.fields["grad"].to(value.device)})
     members.write(value, wanted)
-
-
-def gather_on_device(values: Iterable[Any], baseline: Baseline) -> None:
-    """Moves the new tensors in these modules and optimisers to the device of the ones that they had."""
-    if not (torch := sys.modules.get("torch")):
-        return
-    for value in values:
-        if issubclass(type(value), torch.nn.Module):
-            devices = {each.device for each in value.parameters() if id(each) in baseline.tokens}
-            tensors = (*value.parameters(), *value.buffers())
-            for tensor in tensors if len(devices) == 1 else ():
-                if id(tensor) not in baseline.tokens:
-                    _move(tensor, *devices)
-        elif issubclass(type(value), torch.optim.Optimizer):
-            for parameter, state in vars(value).get("state", {}).items():
-                for tensor in state.values() if torch.is_tensor(parameter) else ():
-                    # A step's number may stay on the CPU.
-                    if torch.is_tensor(tensor) and (tensor.dim() or not tensor.is_cpu):
-                        _move(tensor, parameter.device)
-
-
-def _move(tensor: Any, device: Any) -> None:
-    if tensor.device != device:
-        gradient, tensor.grad, tensor.data = tensor.grad, None, tensor.data.to(device)
-        tensor.grad = None if gradient is None else gradient.to(device)
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ class Receiver:
     def __init__(self, namespace: dict[str, Any], bundle: Path) -> None:
         self.namespace = namespace  # the globals of the notebook's functions
         self.bundle = bundle
-        self.home = os.getcwd()  # where paths into the sender's working folder now lead
+        self.workdir = os.getcwd()  # where paths into the sender's working folder now lead
         self.definitions: dict[int, Any] = {}  # rebuilt classes and functions, by the sender's token
         self.postponed: list[Callable[[], object]] = []  # until the current value is whole
         self.changes_modules = True
@@ -109,7 +109,7 @@ def look_up(module: str, path: str = "") -> Any:
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Dumping and loading make many live objects, which the collector would scan again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
