@@ -1,4 +1,4 @@
-"""Installs `.[all]` into a fresh environment, and checks that each SDK is a current one, and imports."""
+"""Installs `.[all]` into a fresh environment, and checks that every SDK resolves and imports."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         python = f"{folder}/bin/python"
-        # From a copy, since a build writes into its source. The extras' lower bounds say what is current.
+        # Install from a copy, since a build writes into its source. Lower bounds keep old SDKs out.
         subprocess.run(["git", "clone", "--quiet", ROOT, f"{folder}/source"], check=True)
         pip = [python, "-m", "pip", "--disable-pip-version-check"]
         subprocess.run([*pip, "install", "--quiet", "--upgrade", "pip"], check=True)

@@ -14,8 +14,8 @@ from tests.browser import chromium
 from tests.lab.lab import Lab
 from tests.lab.server import Server
 
-DOCS = Path(__file__).parents[1] / "docs" / "screenshots"
-PATIENCE = 180_000  # milliseconds
+FOLDER = Path(__file__).parents[1] / "docs" / "screenshots"
+TIMEOUT = 180_000  # milliseconds
 
 SETUP = """\
 %load_ext jupyter_dtrain
@@ -117,17 +117,17 @@ def take_panel(lab: Lab) -> None:
     panel.get_by_role("button", name="Add pool").click()
     panel.get_by_label("worker Nodes").fill("3")
     expect(panel.locator("dd")).to_have_text(["4", "8", "8"])
-    panel.screenshot(path=DOCS / "panel.png")
+    panel.screenshot(path=FOLDER / "panel.png")
 
 
 def take(lab: Lab, name: str) -> None:
     lab.page.mouse.move(0, 0)
     lab.page.wait_for_timeout(1000)  # for transitions
-    lab.page.screenshot(path=DOCS / f"{name}.png", style=".Toastify { display: none }")
+    lab.page.screenshot(path=FOLDER / f"{name}.png", style=".Toastify { display: none }")
 
 
 if __name__ == "__main__":
-    expect.set_options(timeout=PATIENCE)
+    expect.set_options(timeout=TIMEOUT)
     with running_lab() as lab:
         take_notebook(lab)
         take_job_view(lab)

@@ -10,7 +10,7 @@ _NAMES = ("chromium", "chromium-browser", "google-chrome")
 
 @contextlib.contextmanager
 def chromium():
-    """A headless browser. Skips the test where there is none."""
+    """Yields a headless browser, or skips the test if there is none."""
     executable = next(filter(None, map(shutil.which, _NAMES)), None)
     if executable is None:
         pytest.skip("needs Chromium: sudo apt-get install chromium")

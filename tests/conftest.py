@@ -63,7 +63,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    """A group's clusters end with the group. Idle, they would take a core from all the later tests."""
+    """Tears down an xdist group's clusters after its last test, since even idle they would use a core."""
     group = item.get_closest_marker("xdist_group")
     in_groups = hasattr(item.config, "workerinput")  # without xdist, the groups' tests take turns
     if in_groups and group and nextitem and nextitem.get_closest_marker("xdist_group") != group:
@@ -94,7 +94,7 @@ def _fail_if_skipped(report):
 
 @pytest.fixture(autouse=True)
 def store(tmp_path_factory, monkeypatch, pytestconfig):
-    """Each test has its own store and settings, and no job of it outlives it."""
+    """Gives each test its own job store and settings, and kills the test's jobs afterwards."""
     home = tmp_path_factory.mktemp("home")
     for name in ("DTRAIN_HOME", "DTRAIN_CACHE", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(home / name.lower()))
@@ -117,7 +117,7 @@ def store(tmp_path_factory, monkeypatch, pytestconfig):
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """The user's folder, and the working one."""
+    """Returns the user's folder, which is also the working folder."""
     folder = tmp_path / "project"
     folder.mkdir()
     monkeypatch.chdir(folder)
@@ -126,7 +126,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def index(tmp_path, monkeypatch):
-    """The only place where pip finds packages."""
+    """Returns an empty folder, and makes it the only place where pip finds packages."""
     (tmp_path / "index").mkdir()
     for name, value in {"NO_INDEX": "1", "FIND_LINKS": tmp_path / "index", "CONFIG_FILE": os.devnull}.items():
         monkeypatch.setenv(f"PIP_{name}", str(value))

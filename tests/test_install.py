@@ -1,4 +1,4 @@
-"""The package as users get it, used outside the checkout."""
+"""Tests the package as users get it: built, installed and run outside the checkout."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 import hatch_build
-from tests.support.installing import CHECKOUT, copy_checkout, install, lend_node_modules, run
+from tests.support.installing import CHECKOUT, copy_checkout, install, link_node_modules, run
 from tests.support.jobs import write
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def without_node(tmp_path):
-    """An environment with nothing but Git on its PATH."""
+    """Returns environment variables whose PATH has nothing but Git."""
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "git").symlink_to(shutil.which("git"))
     return os.environ | {"PATH": str(tmp_path / "bin")}
@@ -41,7 +41,7 @@ def check_that_a_cell_runs(environment, start_kernel):
     assert run(environment / "bin" / "dtrain", "submit", write("train.py", "print('hi')")) == "[rank 0] hi\n"
 
 
-def said_on_loading_twice(python, **variables):
+def output_of_loading_twice(python, **variables):
     code = "shell = __import__('IPython').InteractiveShell.instance()"
     code += "; shell.run_line_magic('reload_ext', 'jupyter_dtrain')" * 2
     outside = {name: value for name, value in os.environ.items() if name != "JPY_SESSION_NAME"}
@@ -51,7 +51,7 @@ def said_on_loading_twice(python, **variables):
 def test_a_wheel_from_the_sdist_has_the_extension_and_needs_no_node(
     source, tmp_path, start_kernel, without_node
 ):
-    lend_node_modules(source)
+    link_node_modules(source)
     run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir", tmp_path / "dist", source)
     shutil.rmtree(source)
     [sdist] = tmp_path.glob("dist/*.tar.gz")
@@ -72,7 +72,7 @@ def test_a_wheel_from_the_sdist_has_the_extension_and_needs_no_node(
     enabled = json.loads((environment / SERVER_CONFIG).read_text())["ServerApp"]["jpserver_extensions"]
     assert enabled == {"jupyter_dtrain": True}
     check_that_a_cell_runs(environment, start_kernel)
-    assert said_on_loading_twice(python, JPY_SESSION_NAME="train.ipynb") == ""
+    assert output_of_loading_twice(python, JPY_SESSION_NAME="train.ipynb") == ""
     assert f"the extension is in {environment / EXTENSION}" in run(environment / "bin" / "dtrain", "doctor")
 
 
@@ -88,8 +88,8 @@ def test_a_git_url_without_node_gives_the_magics_and_says_what_is_missing(
     check_that_a_cell_runs(environment, start_kernel)
 
     missing = "extension was not built: Node.js and npm are not on the PATH"
-    assert said_on_loading_twice(python, JPY_SESSION_NAME="train.ipynb").count(missing) == 1
-    assert said_on_loading_twice(python) == ""
+    assert output_of_loading_twice(python, JPY_SESSION_NAME="train.ipynb").count(missing) == 1
+    assert output_of_loading_twice(python) == ""
     doctor = subprocess.run([environment / "bin" / "dtrain", "doctor"], capture_output=True, text=True)
     assert doctor.returncode == 1 and missing in doctor.stdout
 

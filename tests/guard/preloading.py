@@ -1,4 +1,4 @@
-"""Runs followers and errands as forks of a Python that has already imported their SDK, which takes seconds.
+"""Runs followers and backend calls as forks of a server that has already imported their slow SDK.
 
 The process that the product starts sends its command, environment, folder and open files to the server, whose
 fork does the work. The first process stays until that ends, so a search by command line still finds it.
@@ -13,7 +13,7 @@ import signal
 import socket
 import sys
 
-_MOST_FILES = 64
+_MAX_FILES = 64
 
 
 def hand_over(address):
@@ -53,9 +53,9 @@ def serve(descriptor, *modules):
 def _take_over(client):
     """Gives this process the client's files, folder and environment, and returns the client's command."""
     with client, client.makefile("rb") as stream:
-        _, received, _, _ = socket.recv_fds(client, 1, _MOST_FILES)
+        _, received, _, _ = socket.recv_fds(client, 1, _MAX_FILES)
         numbers, command, folder, environment = marshal.loads(stream.read())
-        # Above all of the client's numbers, so that no dup2 replaces one. The connection stays open there.
+        # Move them above the client's numbers, so that no dup2 overwrites one. The connection stays open.
         _, *copies = (
             fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, max(numbers) + 1) for each in (client, *received)
         )
@@ -73,5 +73,5 @@ def _take_over(client):
 def _is_inherited(descriptor):
     try:
         return os.get_inheritable(descriptor)
-    except OSError:  # that of the listing itself
+    except OSError:  # the descriptor that listed /dev/fd is closed by now
         return False

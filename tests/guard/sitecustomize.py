@@ -23,10 +23,10 @@ def _refuse_other_hosts(event, arguments):
 
 sys.addaudithook(_refuse_other_hosts)
 
-# jsonschema does without it. It compiles a grammar on import: two seconds in every Ray worker.
+# jsonschema works without this module, whose import would cost every Ray worker two seconds.
 sys.modules["rfc3987_syntax"] = None
 
-# An import of an SDK or a framework spends a fifth of its time in collections that find nothing.
+# Importing an SDK or a framework spends a fifth of its time in garbage collections that free nothing.
 gc.set_threshold(50_000)
 
 if _address := os.environ.get("TESTS_PRELOADED_PYTHON"):

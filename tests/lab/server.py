@@ -10,7 +10,7 @@ from pathlib import Path
 import requests
 
 from jupyter_dtrain.runtime.system.network import ReservedPort
-from tests.support.installing import copy_checkout, install, lend_built_extension, lend_node_modules, run
+from tests.support.installing import copy_built_extension, copy_checkout, install, link_node_modules, run
 from tests.support.jobs import until
 
 SETTINGS = {
@@ -97,8 +97,8 @@ class Server:
 
 def _install_wheel(folder):
     source = copy_checkout(folder / "source")
-    if not lend_built_extension(source):
-        lend_node_modules(source)
+    if not copy_built_extension(source):
+        link_node_modules(source)
     environment = os.environ | {"DTRAIN_REQUIRE_SIDEBAR": "1"}
     run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", cwd=source, env=environment)
     [wheel] = source.glob("dist/*.whl")

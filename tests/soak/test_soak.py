@@ -1,7 +1,7 @@
-"""Jobs on three backends, while kernels, followers, agents and ranks are killed and the APIs are cut.
+"""Jobs on three backends, while kernels, followers, agents and ranks are killed and the APIs fail.
 
-SOAK_JOBS sets how many, and SOAK_SEED the seed. That fixes the jobs, their faults and the delays, though not
-what each process has got to by then. With neither, this is the short form.
+SOAK_JOBS sets the number of jobs. SOAK_SEED fixes the jobs, their faults and the delays, but not how far each
+process has got when a fault hits. With neither variable, this is a short run of ten jobs.
 """
 
 import contextlib
@@ -20,18 +20,18 @@ import pytest
 from jupyter_dtrain.backends.vertex.options import ID_LABEL
 from tests.backends.conftest import _stand_in, google, vertex  # noqa: F401 (fixtures)
 from tests.harnesses.ray import TOKEN
-from tests.soak import checks, notes, victims
-from tests.soak.ordeal import Desk, Ordeal, Services
+from tests.soak import checks, ground_truth, processes
+from tests.soak.job_driver import ApiFaults, JobDriver, UserKernel
 from tests.soak.scenarios import KINDS, scenarios
 
 JOBS = int(os.environ.get("SOAK_JOBS") or 10)
 SEED = int(os.environ.get("SOAK_SEED") or (random.randrange(10**6) if os.environ.get("SOAK_JOBS") else 1))
-AT_ONCE = 4
-SECONDS_TO_CLEAR_UP = 60
+CONCURRENCY = 4
+CLEANUP_SECONDS = 60
 
 
-class Backends:
-    """What the stand-in and the cluster know, asked past all cuts."""
+class BackendInspector:
+    """Asks the Vertex stand-in and the Ray cluster directly, so that no injected outage applies."""
 
     def __init__(self, cloud, cluster):
         self._cloud, self._cluster = cloud, cluster
@@ -43,9 +43,9 @@ class Backends:
 
     def lines(self, job):
         pieces = [name for name in self._cloud.objects() if job.id in name and name.endswith(".jsonl")]
-        return notes.lines_in("".join(self._cloud.get(name).decode() for name in pieces))
+        return ground_truth.lines_in("".join(self._cloud.get(name).decode() for name in pieces))
 
-    def at_work(self):
+    def active(self):
         return [
             *(each for each in self._cloud.jobs if "endTime" not in each),
             *(each for each in self._cluster.dashboard.jobs() if each["status"] in ("PENDING", "RUNNING")),
@@ -69,61 +69,68 @@ def test_every_job_ends_in_its_true_state(request, on_ray, ray_ingress, shared_r
     flags = {"local": {}, "ray": on_ray.flags, "vertex": request.getfixturevalue("vertex").flags}
     cloud = request.getfixturevalue("google")
     cloud.faults.create_quota = cloud.faults.log_quota = 10**6
-    services, backends = Services(ray_ingress, cloud), Backends(cloud, shared_ray)
-    others = backends.at_work()  # the cluster is shared with other tests
-    ordeals = [Ordeal(each, flags[each.backend], tmp_path, store, services) for each in scenarios(SEED, JOBS)]
+    api_faults, backends = ApiFaults(ray_ingress, cloud), BackendInspector(cloud, shared_ray)
+    others = backends.active()  # the cluster is shared with other tests
+    drivers = [
+        JobDriver(each, flags[each.backend], tmp_path, store, api_faults) for each in scenarios(SEED, JOBS)
+    ]
     waiting, problems, started = queue.SimpleQueue(), [], time.monotonic()
-    for ordeal in (*ordeals, *[None] * AT_ONCE):
-        waiting.put(ordeal)
+    for driver in (*drivers, *[None] * CONCURRENCY):
+        waiting.put(driver)
     print(f"\nSoak: {JOBS} jobs, SOAK_SEED={SEED}")
 
     @contextlib.contextmanager
-    def noting(ordeal):
+    def recording_problems(driver):
         try:
             yield
         except Exception:
-            where = ordeal.job and store.folder(ordeal.job.id).path
-            problems.append(f"{ordeal.scenario}\n{where}, {ordeal.struck}\n{traceback.format_exc(limit=-2)}")
+            where = driver.job and store.folder(driver.job.id).path
+            problems.append(
+                f"{driver.scenario}\n{where}, {driver.injected}\n{traceback.format_exc(limit=-2)}"
+            )
 
     def work():
-        with contextlib.closing(Desk(project)) as own, contextlib.closing(Desk(project, True)) as headless:
-            for ordeal in iter(waiting.get, None):
-                with noting(ordeal):
-                    ordeal.run(headless if ordeal.scenario.fate == "abandon" else own)
+        with (
+            contextlib.closing(UserKernel(project)) as own,
+            contextlib.closing(UserKernel(project, True)) as headless,
+        ):
+            for driver in iter(waiting.get, None):
+                with recording_problems(driver):
+                    driver.run(headless if driver.scenario.ending == "abandon" else own)
                     print(
-                        f"  {ordeal.name} on {ordeal.scenario.backend}: {ordeal.job.state}",
-                        dict(ordeal.struck),
+                        f"  {driver.name} on {driver.scenario.backend}: {driver.job.state}",
+                        dict(driver.injected),
                     )
 
-    with ThreadPoolExecutor(AT_ONCE) as users:
-        for user in [users.submit(work) for _ in range(AT_ONCE)]:
+    with ThreadPoolExecutor(CONCURRENCY) as users:
+        for user in [users.submit(work) for _ in range(CONCURRENCY)]:
             user.result()
 
-    recorded = [ordeal for ordeal in ordeals if ordeal.job]
+    recorded = [driver for driver in drivers if driver.job]
 
     def left():
-        processes = victims.naming(str(tmp_path / "soak-"), *(ordeal.job.id for ordeal in recorded))
-        return [*processes, *(each for each in backends.at_work() if each not in others)]
+        running = processes.mentioning(str(tmp_path / "soak-"), *(driver.job.id for driver in recorded))
+        return [*running, *(each for each in backends.active() if each not in others)]
 
-    deadline = time.monotonic() + SECONDS_TO_CLEAR_UP
+    deadline = time.monotonic() + CLEANUP_SECONDS
     while (leftovers := left()) and time.monotonic() < deadline:
         time.sleep(0.5)
     problems += [f"left behind: {each}" for each in leftovers]
 
-    # Only now, so that a second launch or a late line has had time to show.
+    # The checks come last, so that a second launch or a late line has had time to appear.
     states = Counter()
-    for ordeal in recorded:
-        with noting(ordeal):
-            snapshot = store.folder(ordeal.job.id).snapshot()
+    for driver in recorded:
+        with recording_problems(driver):
+            snapshot = store.folder(driver.job.id).snapshot()
             states.update([str(snapshot.state), *["retried"] * len(snapshot.attempts)])
             assert snapshot.state.finished, f"it never ended: {snapshot.activity}"
-            checks.check_state(ordeal, snapshot)
-            checks.check_launches(ordeal, snapshot, backends.launches(ordeal.job))
-            checks.check_log(ordeal, snapshot, backends.lines(ordeal.job))
+            checks.check_state(driver, snapshot)
+            checks.check_launches(driver, snapshot, backends.launches(driver.job))
+            checks.check_log(driver, snapshot, backends.lines(driver.job))
 
-    struck = sum((ordeal.struck for ordeal in ordeals), Counter())
+    injected = sum((driver.injected for driver in drivers), Counter())
     print(f"Soak: {JOBS} jobs in {time.monotonic() - started:.0f} s, SOAK_SEED={SEED}: {dict(states)}")
-    print("Faults:", ", ".join(f"{kind} {struck[kind]}" for kind in KINDS))
-    problems += [f"no fault of the kind `{kind}` has struck" for kind in KINDS if not struck[kind]]
+    print("Faults:", ", ".join(f"{kind} {injected[kind]}" for kind in KINDS))
+    problems += [f"no fault of the kind `{kind}` was injected" for kind in KINDS if not injected[kind]]
     if problems:
         pytest.fail("\n\n".join([f"With SOAK_SEED={SEED} SOAK_JOBS={JOBS}:", *problems]), pytrace=False)

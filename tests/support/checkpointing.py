@@ -1,4 +1,4 @@
-"""A job's checkpoints in one process: real folders, committers and coordinator, and no thread or clock."""
+"""Simulates a job's checkpoints in one process, with the real committers but no threads or clock."""
 
 import json
 import os
@@ -26,7 +26,7 @@ class Node:
         store = NodeCheckpointStore(
             place, number, self.folder, job.root / "no-bundle", self.folder.with_name("copies")
         )
-        send = partial(_post, self.outbox)
+        send = partial(_enqueue, self.outbox)
         self.committer = Committer(
             store, Saves(ranks, world_size), self.exit_check, send, lambda: None, _fail
         )
@@ -99,20 +99,20 @@ class Job:
             node.committer.observer.close()
 
     def checkpoint(self):
-        """Returns the texts that a retry would find, were all nodes to vanish now."""
+        """Returns the files that a retry would find if all nodes vanished now, as text by name."""
         newest = next(CheckpointStore.at(self.store).checkpoints(), None)
         return (
             {name: (self.store / path).read_text() for name, path in newest.sources.items()} if newest else {}
         )
 
     def _send(self, node, kind, **fields):
-        _post(self.nodes[node].inbox, kind, **fields)
+        _enqueue(self.nodes[node].inbox, kind, **fields)
 
     def _receive(self, number):
         self.commits.receive(number, self.nodes[number].outbox.popleft())
 
 
-def _post(box, kind, **fields):
+def _enqueue(box, kind, **fields):
     box.append(json.loads(json.dumps({"kind": kind, **fields})))
 
 

@@ -1,4 +1,4 @@
-"""A real Dask cluster, each member a process of its own."""
+"""A real Dask cluster, with the scheduler and each worker in a process of its own."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _QUIET = {  # an idle member would sample itself fifty times a second
 
 
 class DaskCluster:
-    """`prefix` goes before a member's command, and `host` is the address at which the others reach it."""
+    """Starts a scheduler. `prefix` goes before its command, and workers reach it at `host`."""
 
     def __init__(self, folder, *, tls=True, host="127.0.0.1", prefix=(), env=None):
         self.folder, self._host, self._env = Path(folder), host, env or {}
@@ -40,7 +40,7 @@ class DaskCluster:
         return [word for name, value in self.flags.items() for word in (f"--{name}", value)]
 
     def add_worker(self, name, *, host="127.0.0.1", prefix=(), env=None, threads=1, stock=False):
-        """A `stock` one is Dask's own command, which `wait` does not wait for."""
+        """Starts a worker. With `stock` it is Dask's own command, which `wait` does not wait for."""
         self._start(name, host, prefix, env or {}, stock=stock, threads=threads)
         return self
 

@@ -1,4 +1,4 @@
-"""Listing a folder that others are changing."""
+"""Lists a folder while other processes change it."""
 
 import fnmatch
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def paths_under(folder, pattern="*"):
-    """As `rglob`, which raises when a folder is removed while it looks."""
+    """Works like `rglob`, but does not raise if a folder is removed during the walk."""
     return [
         Path(parent, name)
         for parent, folders, files in os.walk(folder)

@@ -1,4 +1,4 @@
-"""Several hosts on one machine: namespaces on a switch of their own, from which no route leads out."""
+"""Simulates several hosts with network namespaces, on a private switch that has no route out."""
 
 import contextlib
 import os
@@ -18,12 +18,12 @@ _AS_ROOT = os.geteuid() == 0
 
 @dataclass
 class Host:
-    pid: int  # of its first process, with which all others end
+    pid: int  # of its first process; killing that ends all the others
     address: str = ""
 
     @property
     def prefix(self):
-        """Before a command, runs it on this host."""
+        """Returns the words to put before a command so that it runs on this host."""
         user = [] if _AS_ROOT else ["--user", "--preserve-credentials"]
         enter = ["nsenter", f"--target={self.pid}", *user, "--net", "--mount", "--pid"]
         return [*enter, "--", "env", f"TESTS_OWN_NETWORK={NETWORK} ::ffff:{NETWORK}"]
@@ -45,7 +45,7 @@ class Network(contextlib.ExitStack):
         self._switch.shell("ip link add name switch type bridge; ip link set switch up")
 
     def add_host(self, hidden=()):
-        """It finds empty folders of its own in place of those that are `hidden`."""
+        """Adds a host, which sees empty private folders in place of those in `hidden`."""
         host, number = self._start(self._switch.prefix, []), len(self._hosts) + 1
         host.address = f"{NETWORK}{number}"
         self._hosts.append(host)

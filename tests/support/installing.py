@@ -1,4 +1,4 @@
-"""The package as users get it: built from a copy of the checkout, and installed outside it."""
+"""Builds the package from a copy of the checkout and installs it elsewhere, as a user would."""
 
 import importlib.metadata
 import shutil
@@ -22,7 +22,7 @@ def run(*command, **options):
 
 
 def copy_checkout(source):
-    """Its files, changes included."""
+    """Copies the checkout's files to `source`, including uncommitted changes."""
     git = require("git", "apt-get install git")
     for name in run(git, "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).splitlines():
         if (CHECKOUT / name).is_file():
@@ -31,8 +31,8 @@ def copy_checkout(source):
     return source
 
 
-def lend_node_modules(source):
-    """Since tests have no network."""
+def link_node_modules(source):
+    """Links the checkout's node_modules into `source`, since tests have no network for `npm ci`."""
     if problem := hatch_build.node_problem():
         pytest.skip(f"The JupyterLab extension can't be built: {problem}")
     if not hatch_build.has_current_packages(CHECKOUT):
@@ -40,7 +40,7 @@ def lend_node_modules(source):
     (source / "node_modules").symlink_to(CHECKOUT / "node_modules")
 
 
-def lend_built_extension(source):
+def copy_built_extension(source):
     """Copies the checkout's build of the JupyterLab extension if it is current. Returns whether it is."""
     built = CHECKOUT / hatch_build.BUILT
     inputs = [*CHECKOUT.glob("package*.json"), *CHECKOUT.glob("labextension/*.json")]
@@ -55,10 +55,10 @@ def lend_built_extension(source):
 
 
 def install(requirement, environment, *flags, **options):
-    """Into a new environment, whose Python is returned."""
+    """Installs the requirement into a new environment, and returns that environment's Python."""
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     [packages] = environment.glob("lib/*/site-packages")
-    # The dependencies are borrowed. The checkout is not among them.
+    # The dependencies come from the tests' own environment. Its editable install is not picked up.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     python = environment / "bin" / "python"
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile"]

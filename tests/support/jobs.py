@@ -29,7 +29,7 @@ def write(path, text):
 
 
 def submit(code, *arguments, **flags):
-    """Run the code as a script. It finds `dtrain` and a few modules imported, on a line of their own."""
+    """Submits the code as a script, after a first line that imports `os`, `sys`, `time` and `dtrain`."""
     imports = "import os, sys, time, jupyter_dtrain as dtrain\n"
     return dtrain.submit(write("train.py", imports + textwrap.dedent(code).lstrip("\n")), *arguments, **flags)
 
@@ -98,7 +98,7 @@ def kill_follower(job_id):
 
 
 def processes_of(job):
-    """The command lines of all that names the job, in its environment or its arguments."""
+    """Returns the command lines of the processes that have the job's id in their environment or arguments."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):

@@ -51,11 +51,11 @@ class Kernel:
         self._manager.start_kernel(cwd=str(folder))
         self._client = self._manager.client()
         self._client.start_channels()
-        until(self._is_heard)
+        until(self._is_ready)
         self.run(set_up)
 
-    def _is_heard(self):
-        """Returns whether its output arrives yet. `wait_for_ready` would go on to wait for silence."""
+    def _is_ready(self):
+        """Returns whether output arrives yet. `wait_for_ready` would also wait for silence, which is slow."""
         assert self._manager.is_alive(), "the kernel died as it started"
         self._client.kernel_info()
         try:
@@ -64,7 +64,7 @@ class Kernel:
             return False
 
     def start(self, code, cell_id=None, verbatim=False):
-        """Send a cell, and return its output, which fills as messages are read."""
+        """Sends a cell, and returns its output, which fills as messages are read."""
         code = code if verbatim else textwrap.dedent(code).strip("\n")
         content = {"code": code, "silent": False, "store_history": True}
         content |= {"allow_stdin": not self._headless, "stop_on_error": False}

@@ -1,4 +1,4 @@
-"""Dry runs on the clouds, and their golden requests, which `UPDATE_GOLDEN=1 pytest` rewrites."""
+"""Compares the clouds' dry runs with stored requests. `UPDATE_GOLDEN=1 pytest` rewrites those."""
 
 import json
 import os
@@ -10,7 +10,7 @@ def request_in(printed):
 
 
 def assert_golden(file, request, job_id=None):
-    """But for what differs from run to run: the job's id, its port, and the kernel's Python."""
+    """Compares the request with the file, ignoring the job's id, its port and the Python version."""
     text = json.dumps(request, indent=2).replace(job_id or "JOB", "JOB") + "\n"
     text = re.sub(r"python:3\.\d+", "python:3.X", re.sub(r"(--port\W+)2\d{4}", r"\1PORT", text))
     if os.environ.get("UPDATE_GOLDEN"):

@@ -37,13 +37,13 @@ class Machine:
         return self
 
     def kill(self):
-        """With all that runs on it, as when a machine is lost."""
+        """Kills the node and everything that runs on it, as when a machine is lost."""
         kill_marked(f"{_MARK}={self.folder}", frozenset([self.process.pid]))
         self.process.wait()
 
 
 class RayCluster:
-    """Use from any thread. Options are `RayNode`'s, such as cpus, gpus and resources, and `env`."""
+    """Starts nodes from any thread. A node takes `env`, and `RayNode`'s options such as cpus and gpus."""
 
     def __init__(self, token=None, env=None, dashboard_port=None):
         self.token, self.machines = token, []
@@ -54,7 +54,7 @@ class RayCluster:
         self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, since it holds sockets
 
     def start_head(self, **options):
-        """Returns at once, as `start_worker` does. Nodes may start together."""
+        """Starts the head. Like `start_worker` it returns at once, so nodes can start together."""
         return self._start(
             is_head=True, dashboard_port=self.dashboard_port, dashboard_modules=JOBS_API, **options
         )
@@ -68,7 +68,7 @@ class RayCluster:
         return self
 
     def environment(self):
-        """For a driver."""
+        """Returns the variables that a driver needs to connect."""
         return self.machines[0].node.environment(self.token)
 
     def stop(self):
@@ -112,7 +112,7 @@ class RayCluster:
 
 @contextlib.contextmanager
 def ray_cluster(head, *workers, **settings):
-    """`head` and each worker are dicts of options."""
+    """Yields a running cluster. `head` and each worker are dicts of node options."""
     cluster = RayCluster(**settings)
     try:
         cluster.start_head(**head)

@@ -9,7 +9,7 @@ SETTINGS = ("DTRAIN_HOME", "DTRAIN_CACHE", "DTRAIN_STOP_GRACE", "JUPYTER_CONFIG_
 
 
 def with_magics(notebook):
-    """A notebook's process has the environment that the first test had."""
+    """Loads the extension, after replacing the settings that the process inherited from an earlier test."""
     settings = {name: os.environ[name] for name in SETTINGS}
     notebook.value(f"__import__('os').environ.update({settings!r})")
     notebook.run("%load_ext jupyter_dtrain\nimport jupyter_dtrain as dtrain")
@@ -43,7 +43,7 @@ class Twins:
         self.submitting.run(f"%%dtrain submit {flags}\n{body}")
 
     def agree_on(self, *expressions):
-        """Returns the last one's value."""
+        """Asserts that each expression has the same value in both notebooks, and returns the last value."""
         for expression in expressions:
             expected = self.plain.value(expression)
             found = self.submitting.value(expression)

@@ -1,4 +1,4 @@
-"""Tiny packages, and a folder that stands in for an index."""
+"""Builds tiny wheels and virtual environments for tests of package installation."""
 
 import subprocess
 import sys
@@ -25,7 +25,7 @@ def build_wheel(folder, name, version, *, code="", requires=(), extras=None, pyt
 
 
 def make_environment(folder, *installed, borrowing=False):
-    """Returns its interpreter. A `borrowing` one sees the tests' own packages too."""
+    """Makes an environment and returns its Python. With `borrowing`, it also sees the tests' packages."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     python = folder / "bin" / "python"
     if installed:

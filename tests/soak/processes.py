@@ -1,4 +1,4 @@
-"""Finds the processes of one job. Each proves by its own arguments or variables that it is the soak's."""
+"""Finds one job's processes by their arguments or variables, so that no other process is killed."""
 
 import contextlib
 import json
@@ -32,14 +32,14 @@ def agents(notes):
     return _matching(serves)
 
 
-def naming(*words):
-    """All that have one of the words in their arguments, variables or working folder."""
+def mentioning(*words):
+    """Returns the processes that have one of the words in their arguments, variables or working folder."""
 
-    def names_one(process):
+    def mentions_one(process):
         text = " ".join([*process.cmdline(), *process.environ().values(), process.cwd()])
         return any(word in text for word in words)
 
-    return _matching(names_one)
+    return _matching(mentions_one)
 
 
 def _matching(condition):

@@ -1,4 +1,4 @@
-"""The soak's program, and the ground truth that it leaves on disk, past all of jupyter-dtrain."""
+"""The soak's training program, and the notes that it writes to disk without going through jupyter-dtrain."""
 
 import re
 from dataclasses import dataclass
@@ -24,17 +24,17 @@ _LINE = re.compile(r"<([0-9a-f]{8}) (\d+)>")
 
 @dataclass(frozen=True)
 class Run:
-    """One process of one rank."""
+    """Describes what one process of one rank did."""
 
     name: str
     rank: int
     pid: int
-    lines: int  # of which it may have been killed before printing the last
+    lines: int  # it may have been killed before printing the last one
     ending: str  # raised or done, if it got that far
 
 
 def runs_in(folder):
-    """Oldest first."""
+    """Returns the runs that left notes in the folder, oldest first."""
     found = []
     for path in sorted(folder.glob("run-*")):
         *_, rank, pid, name = path.name.split("-")
@@ -44,11 +44,11 @@ def runs_in(folder):
     return found
 
 
-def tell_to_end(folder, fate):
-    (folder / fate).touch()
-    (folder / "end").symlink_to(fate)
+def tell_to_end(folder, ending):
+    (folder / ending).touch()
+    (folder / "end").symlink_to(ending)
 
 
 def lines_in(text):
-    """Each as the name of its run, and its number there."""
+    """Returns each of the program's lines in the text, as its run's name and its line number."""
     return [(run, int(number)) for run, number in _LINE.findall(text)]

@@ -1,4 +1,4 @@
-"""Takes one job through its scenario, and keeps a record of what was really done to it."""
+"""Drives one job through its scenario, and records which faults were really injected."""
 
 import contextlib
 import random
@@ -10,15 +10,15 @@ from collections import Counter
 import psutil
 
 import jupyter_dtrain as dtrain
-from tests.soak import notes, victims
+from tests.soak import ground_truth, processes
 from tests.support.jobs import until
 from tests.support.kernel import Kernel
 
-PATIENCE = 240  # seconds for any one thing to happen, with several jobs on a busy machine
+TIMEOUT = 240  # seconds for any one thing to happen, with several jobs on a busy machine
 
 
-class Desk:
-    """A user's kernel, which is replaced once it has been killed."""
+class UserKernel:
+    """Holds a user's kernel, and starts a new one after it has been killed."""
 
     def __init__(self, project, headless=False):
         self._project, self._headless, self._kernel = project, headless, None
@@ -38,8 +38,8 @@ class Desk:
         self._kernel = None
 
 
-class Services:
-    """The ways to cut what lies between a follower and its backend."""
+class ApiFaults:
+    """Makes a backend's API or storage fail, or lose a reply."""
 
     def __init__(self, ingress, google):
         self._switches = {
@@ -49,55 +49,55 @@ class Services:
             "vertex storage": (google.faults, "storage_outage", 503),
             "vertex reply": (google.faults, "lose_create_replies", 1),
         }
-        self._turns = {kind: threading.Lock() for kind in self._switches}
+        self._locks = {kind: threading.Lock() for kind in self._switches}
 
-    def cut(self, kind, seconds):
+    def cause_outage(self, kind, seconds):
         owner, name, value = self._switches[kind]
-        with self._turns[kind]:
+        with self._locks[kind]:
             setattr(owner, name, value)
             time.sleep(seconds)
             setattr(owner, name, None)
 
     def lose_a_reply(self, kind):
-        """To the next submit, of whichever job."""
+        """Drops the reply to the next submit, whichever job makes it."""
         setattr(*self._switches[kind])
 
-    def has_lost_it(self, kind):
+    def reply_was_lost(self, kind):
         return not getattr(*self._switches[kind][:2])
 
 
-class Ordeal:
-    def __init__(self, scenario, flags, folder, store, services):
+class JobDriver:
+    def __init__(self, scenario, flags, folder, store, api_faults):
         self.scenario, self.name = scenario, f"soak-{scenario.number}"
         self.notes = folder / self.name
         self.job = None
-        self.struck = Counter()
+        self.injected = Counter()
         self.cancelled = False
-        self.seen = []  # each time, the lines that were in the store
-        self._flags, self._store, self._services = flags, store, services
-        self._dice = random.Random(repr(scenario))
+        self.seen = []  # the log lines that each poll found in the store
+        self._flags, self._store, self._api_faults = flags, store, api_faults
+        self._random = random.Random(repr(scenario))
 
-    def run(self, desk):
+    def run(self, user):
         scenario = self.scenario
         self.notes.mkdir()
         replies = {fault.kind for fault in scenario.faults if fault.kind.endswith("reply")}
         faults = [fault for fault in scenario.faults if fault.kind not in replies]
         for kind in replies:
-            self._services.lose_a_reply(kind)
+            self._api_faults.lose_a_reply(kind)
         if faults and faults[0].kind == "kernel":
-            self._submit_and_die(desk, faults.pop(0).delay / 5)
-        self.job = self.job or self._submit(desk)
+            self._submit_and_kill_kernel(user, faults.pop(0).delay / 5)
+        self.job = self.job or self._submit(user)
 
         for fault in faults:
             if not fault.late:
-                self._strike(fault, desk)
+                self._inject(fault, user)
         time.sleep(scenario.ends_after)
-        self._end(desk)
+        self._end(user)
         for fault in faults:
             if fault.late:
-                self._strike(fault, desk)
-        until(self._look, PATIENCE)
-        self.struck.update(kind for kind in replies if self._services.has_lost_it(kind))
+                self._inject(fault, user)
+        until(self._poll, TIMEOUT)
+        self.injected.update(kind for kind in replies if self._api_faults.reply_was_lost(kind))
 
     def _cell(self):
         scenario = self.scenario
@@ -111,20 +111,20 @@ class Ordeal:
             "env": f"SOAK_NOTES={self.notes}",
         }
         words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-        return f"%%dtrain submit {shlex.join(words)}{notes.PROGRAM}"
+        return f"%%dtrain submit {shlex.join(words)}{ground_truth.PROGRAM}"
 
-    def _submit(self, desk):
-        output, waits = desk.kernel.start(self._cell(), self.name), self.scenario.fate == "abandon"
-        desk.kernel.read_until(lambda: output.done or (waits and self._recorded()), PATIENCE)
+    def _submit(self, user):
+        output, waits = user.kernel.start(self._cell(), self.name), self.scenario.ending == "abandon"
+        user.kernel.read_until(lambda: output.done or (waits and self._recorded()), TIMEOUT)
         assert not output.error, output.error
         return self._recorded()
 
-    def _submit_and_die(self, desk, delay):
-        """The job is then recorded or it is not. If not, it is submitted again, and must run only once."""
-        desk.kernel.start(self._cell(), cell_id=self.name)
+    def _submit_and_kill_kernel(self, user, delay):
+        """Kills the kernel during a submit. If the job was not recorded, `run` submits it again."""
+        user.kernel.start(self._cell(), cell_id=self.name)
         time.sleep(delay)
-        desk.kill()
-        self.struck["kernel"] += 1
+        user.kill()
+        self.injected["kernel"] += 1
         self.job = self._recorded()
 
     def _recorded(self):
@@ -132,48 +132,48 @@ class Ordeal:
         assert len(ids) <= 1, f"it was recorded twice: {ids}"
         return dtrain.get_job(ids[0]) if ids else None
 
-    def _end(self, desk):
-        fate = self.scenario.fate
-        self.cancelled = fate in ("cancel", "abandon")
-        if fate == "abandon":
-            desk.kill()
-            self.struck["kernel"] += 1
-        elif fate == "cancel":
+    def _end(self, user):
+        ending = self.scenario.ending
+        self.cancelled = ending in ("cancel", "abandon")
+        if ending == "abandon":
+            user.kill()
+            self.injected["kernel"] += 1
+        elif ending == "cancel":
             self._store.folder(self.job.id).request_cancel()  # `Job.cancel` would wait
         else:
-            notes.tell_to_end(self.notes, fate)
+            ground_truth.tell_to_end(self.notes, ending)
 
-    def _look(self):
-        """As any reader does, which also replaces a dead follower. Returns whether the job has ended."""
+    def _poll(self):
+        """Returns whether the job has ended. Like any reader, this replaces a dead follower."""
         ended = self.job.state.finished
-        lines = notes.lines_in(self.job.logs())
+        lines = ground_truth.lines_in(self.job.logs())
         if not self.seen or lines != self.seen[-1]:
             self.seen.append(lines)
         time.sleep(0 if ended else 0.2)
         return ended
 
-    def _strike(self, fault, desk):
+    def _inject(self, fault, user):
         find = {
-            "follower": lambda: victims.followers(self._store.folder(self.job.id).path),
-            "agent": lambda: victims.agents(self.notes),
-            "rank": lambda: victims.ranks(self.notes),
+            "follower": lambda: processes.followers(self._store.folder(self.job.id).path),
+            "agent": lambda: processes.agents(self.notes),
+            "rank": lambda: processes.ranks(self.notes),
         }.get(fault.kind)
         if find and not fault.late:
-            until(lambda: find() or self._look(), PATIENCE)
+            until(lambda: find() or self._poll(), TIMEOUT)
         time.sleep(fault.delay)
-        if self._look():
+        if self._poll():
             return
         if find:
             if not self._kill_one(find()):
                 return
         elif fault.kind == "kernel":
-            desk.kill()
+            user.kill()
         else:
-            self._services.cut(fault.kind, fault.seconds)
-        self.struck[fault.kind] += 1
+            self._api_faults.cause_outage(fault.kind, fault.seconds)
+        self.injected[fault.kind] += 1
 
-    def _kill_one(self, processes):
+    def _kill_one(self, candidates):
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            self._dice.choice(processes).kill()
+            self._random.choice(candidates).kill()
             return True
         return False
