@@ -9,7 +9,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_MODULES = ("__init__.py", "boot.py", "errors.py", "wording.py")
+_MODULES = ("__init__.py", "errors.py", "wording.py")
 _MAIN = b"from jupyter_dtrain.runtime.entry import main\n\nmain()\n"
 _SELDOM_USED = {"storage", "engines", "cluster"}  # not compiled: jobs that use them start slowly anyway
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")

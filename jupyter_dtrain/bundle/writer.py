@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from ..capture import Captured
 
 FORMAT = 1
-Progress = Callable[[int, int], object]  # bytes done, and in all
+Progress = Callable[[int, int], object]  # called with the bytes done and the total
 
-_WORTH_SHOWING = 1 << 20
+_MIN_BYTES_FOR_PROGRESS = 1 << 20
 
 
 def write_bundle(
@@ -45,13 +45,13 @@ def write_bundle(
     compiled: bool = True,
     entropy: bool = True,
 ) -> str:
-    """Write a new folder, and return a digest of what decides the job's behaviour.
+    """Writes a bundle into a new folder, and returns a digest of what decides the job's behaviour.
 
     The digest leaves out cell numbers, unseeded generators and the order of sets. Without `compiled` and
     `entropy`, the same notebook gives the same folder, byte for byte apart from that order.
     """
     large = captured.values.packs[1:] if captured.values else []
-    advance = _meter(progress, sum(pack.size for pack in large) + sum(map(_size, captured.files.values())))
+    advance = _counter(progress, sum(pack.size for pack in large) + sum(map(_size, captured.files.values())))
     contents = {name: text.encode() for name, text in captured.cells.items()}
     if captured.values:
         (folder / VALUES).mkdir(parents=True)
@@ -79,7 +79,7 @@ def write_bundle(
 def _size(file: Path) -> int:
     try:
         return file.stat().st_size
-    except FileNotFoundError:  # it is refused when its turn comes
+    except FileNotFoundError:  # `_copy_files` reports it
         return 0
 
 
@@ -110,20 +110,20 @@ def _write(folder: Path, contents: Mapping[str, bytes]) -> None:
             file.write(data)
 
 
-def _meter(progress: Progress | None, total: int) -> blob_store.Advance:
+def _counter(progress: Progress | None, total: int) -> blob_store.Advance:
     done = 0.0
 
     def advance(amount: float) -> None:
         nonlocal done
         done += amount
-        if progress and amount and total >= _WORTH_SHOWING:
+        if progress and amount and total >= _MIN_BYTES_FOR_PROGRESS:
             progress(min(int(done), total), total)
 
     return advance
 
 
 def _as_json(value: object) -> bytes:
-    """One top-level item a line: readable, yet compact where it holds a generator's state."""
+    """Encodes JSON with one top-level item a line, which stays readable beside a generator's long state."""
     if not isinstance(value, dict):
         return json.dumps(value, sort_keys=True).encode()
     lines = (f"  {json.dumps(key)}: {json.dumps(item, sort_keys=True)}" for key, item in value.items())

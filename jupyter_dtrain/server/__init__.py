@@ -1,4 +1,4 @@
-"""The Jupyter server extension: a REST API over the job store. See docs/reference/rest-api.md."""
+"""Runs in the Jupyter server, and serves a REST API over the job store. See docs/reference/rest-api.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The clusters of every place that the store remembers. Asking starts an SDK, so answers are kept a while."""
+"""Lists the clusters at every endpoint that the store knows. Asking starts an SDK, so answers are cached."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..submission import clusters
 _FRESH_SECONDS = 20
 
 
-class Clusters:
+class ClusterService:
     def __init__(self, store: JobStore) -> None:
         self._store = store
         self._answers: dict[str, tuple[float, list[Cluster] | DTrainError]] = {}
@@ -33,10 +33,11 @@ class Clusters:
                 problems.append({**where, "message": str(answer)})
                 continue
             for cluster in answer:
-                # Two places may be two ways to write one. Only an address shows that two alike are the same.
+                # Two endpoints may lead to one cluster. Only a link shows that equal clusters are the same.
                 identity = endpoint.backend, cluster, cluster.link or endpoint.key
                 found.setdefault(
-                    identity, {**where, "where": _set_apart(endpoint, endpoints), **vars(cluster)}
+                    identity,
+                    {**where, "where": _differing_options(endpoint, endpoints), **vars(cluster)},
                 )
         return {"clusters": list(found.values()), "problems": problems}
 
@@ -47,7 +48,7 @@ class Clusters:
         try:
             clusters.bring_down(endpoint, name, progress=lambda news: None)
         finally:
-            self._answers = {}  # a new one, so that a question under way leaves its answer in the old
+            self._answers = {}  # a new dict, so that a request in flight writes its stale answer to the old
 
     def _ask(self, endpoint: KnownEndpoint) -> list[Cluster] | DTrainError:
         answers = self._answers
@@ -63,8 +64,8 @@ class Clusters:
         return answer
 
 
-def _set_apart(endpoint: KnownEndpoint, endpoints: list[KnownEndpoint]) -> str:
-    """Those of its options in which another place of its backend differs, such as `namespace=team-a`."""
+def _differing_options(endpoint: KnownEndpoint, endpoints: list[KnownEndpoint]) -> str:
+    """Returns the options that differ from the backend's other endpoints, such as `namespace=team-a`."""
     others = [each.options for each in endpoints if each.backend == endpoint.backend]
     return " ".join(
         f"{name}={value}"

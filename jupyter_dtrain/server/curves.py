@@ -1,4 +1,4 @@
-"""Curves in more detail than a card's. Each request folds in only the events that are new."""
+"""Serves metric curves in more detail than a card's. Each request reads only the events that are new."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _SECONDS_A_REQUEST = 0.5
 
 class CurveCache:
     def __init__(self) -> None:
-        self._of = functools.lru_cache(_JOBS_KEPT)(_Folded)
+        self._reader_for = functools.lru_cache(_JOBS_KEPT)(_CurveReader)
 
     def read(self, out: Path) -> dict[str, Any]:
-        return self._of(out).read()
+        return self._reader_for(out).read()
 
 
-class _Folded:
+class _CurveReader:
     def __init__(self, out: Path) -> None:
         self._events, self._curves = EventReader(out), Curves(_MOST_CURVES, _BUCKETS)
         self._lock = threading.Lock()
@@ -46,6 +46,7 @@ class _Folded:
         return {"curves": curves, "complete": complete}
 
     def _catch_up(self) -> bool:
+        """Reads new events for a limited time. Returns whether it reached the end."""
         limit = time.monotonic() + _SECONDS_A_REQUEST
         for event in self._events.read():
             self._curves.add(event)

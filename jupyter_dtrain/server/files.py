@@ -1,4 +1,4 @@
-"""A job's files. Its own code made the links among them, so none is followed out."""
+"""Serves a job's files. The job's code may have made links among them, so none is followed outside."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LONGEST_FILE = 200_000
 
 
 def output_of(handle: JobHandle) -> Path:
-    """The readers of events follow no link below this."""
+    """Returns the job's output folder, unless it or its log is a link. Event readers check the rest."""
     out = handle.output()
     if out.is_symlink() or (out / "events").is_symlink():
         raise Unreadable(f"Job {handle.id} is damaged: its log has been replaced by a link.")
@@ -47,7 +47,7 @@ def list_artifacts(folder: JobFolder, offset: int, limit: int) -> dict[str, Any]
 
 
 def list_code(folder: JobFolder) -> dict[str, Any]:
-    """A job that another tool has submitted has no files."""
+    """Returns the job's source files, its program first. A job from another tool has none."""
     bundle, files = folder.paths.bundle, []
     if not (path := _file_within(bundle, MANIFEST)):
         return {"files": []}
@@ -65,6 +65,7 @@ def list_code(folder: JobFolder) -> dict[str, Any]:
 
 
 def _file_within(tree: Path, name: str) -> Path | None:
+    """Returns the real path of a file, or None if it is missing or a link leads out of `tree`."""
     with contextlib.suppress(OSError, ValueError):  # as for a name with a NUL
         path = Path(os.path.realpath(tree / name))
         if path.is_relative_to(tree.parent.resolve() / tree.name) and path.is_file():

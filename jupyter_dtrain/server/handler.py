@@ -1,4 +1,4 @@
-"""The base of every route: authentication, threads, parameters and errors."""
+"""Defines the base class of every route, which handles authentication, threads, parameters and errors."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
+from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
@@ -19,7 +20,7 @@ T = TypeVar("T")
 
 
 class RequestError(web.HTTPError):
-    """Its text is for the user. Tornado would take a percent sign in it for a format."""
+    """Carries a message for the user. Tornado's own would treat a percent sign in it as a format."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(status)
@@ -28,6 +29,11 @@ class RequestError(web.HTTPError):
 
 class Route(APIHandler):
     auth_resource = "dtrain"
+
+    def __init_subclass__(cls) -> None:
+        """Requires authentication and authorisation for every HTTP method, so that no route can forget it."""
+        for name in vars(cls).keys() & map(str.lower, cls.SUPPORTED_METHODS):
+            setattr(cls, name, web.authenticated(authorized(vars(cls)[name])))
 
     def initialize(self, services: Services) -> None:
         self.services = services
@@ -41,10 +47,10 @@ class Route(APIHandler):
         return None
 
     async def call(self, work: Callable[[], T], threads: Executor | None = None) -> T:
-        """Off the event loop."""
+        """Runs blocking work in a thread, and turns its errors into HTTP errors."""
         try:
             return await asyncio.get_running_loop().run_in_executor(
-                threads or self.services.for_the_disk, work
+                threads or self.services.store_threads, work
             )
         except NotFound as error:
             raise RequestError(404, str(error)) from None
@@ -57,10 +63,12 @@ class Route(APIHandler):
             ) from None
 
     async def answer(self, work: Callable[[], object], threads: Executor | None = None) -> None:
+        """Runs the work in a thread, and answers with its result as JSON."""
         body = await self.call(lambda: json.dumps(work(), allow_nan=False), threads)
-        self.finish(body)  # not awaited, since a view that has moved on hangs up
+        self.finish(body)  # not awaited, since the client may have closed the connection
 
     async def act(self, work: Callable[[], object], threads: Executor | None = None) -> None:
+        """Runs the work in a thread, and answers 204."""
         await self.call(work, threads)
         self.set_status(204)
         self.finish()

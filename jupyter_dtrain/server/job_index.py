@@ -1,4 +1,4 @@
-"""What lists are sorted and filtered by, kept so that a page of jobs is quick in a store of any size."""
+"""Caches the fields that job lists sort and filter by, so that a page is quick in a store of any size."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from ..store.job_folder import JobFolder, Unreadable
 from ..store.store import JobStore
 
 DAMAGED = "damaged"
-_SETTLED = frozenset(state.value for state in State if state.finished)
-_WORTH_SAVING = 50  # jobs that a new process would otherwise have to read
-_COARSEST_CLOCK = 2  # seconds; a folder may change twice within that, and show one time for both
+_FINISHED = frozenset(state.value for state in State if state.finished)
+_SAVE_AFTER = 50  # newly finished jobs, which a new server would otherwise have to read
+_COARSEST_CLOCK = 2  # seconds; two changes to a folder within this may get the same mtime
 
 
 class IndexEntry(NamedTuple):
@@ -28,7 +28,7 @@ class IndexEntry(NamedTuple):
     backend: str
     notebook: str
     state: str
-    sweep: str = ""  # the rest is for a trial
+    sweep: str = ""  # this field and those below are set only for a trial
     sweep_name: str = ""
     number: int = 0
     values: str = ""  # such as "lr=0.01 width=64"
@@ -49,7 +49,7 @@ def _entry(folder: JobFolder, state: str) -> IndexEntry:
 
 
 class _EndedFolder(JobFolder):
-    """Of a job that was seen to end. Half removed, it would pass for a new one, and be given a follower."""
+    """Marks a job that was seen to end. Half deleted, it would look new, and be given a follower."""
 
     @property
     def finished(self) -> bool:
@@ -57,14 +57,14 @@ class _EndedFolder(JobFolder):
 
 
 class JobIndex:
-    """Only a cache, for any thread. The jobs' folders stay the truth, whatever version writes them."""
+    """Indexes the store, for use from any thread. It is only a cache: the job folders are the truth."""
 
     def __init__(self, store: JobStore) -> None:
         self._store, self._file = store, store.home / "catalog.json"
         self._lock = threading.RLock()
         self._entries: dict[str, IndexEntry] | None = None
         self._sorted: list[IndexEntry] | None = None
-        self._unsettled: dict[
+        self._unfinished: dict[
             str, JobHandle
         ] = {}  # kept, since a handle knows how often a follower has failed
         self._listed_as_of: float | None = None
@@ -72,20 +72,20 @@ class JobIndex:
 
     def newest_first(self) -> list[IndexEntry]:
         with self._lock:
-            for job_id in {*self._unsettled, *self._new_ids()}:
+            for job_id in {*self._unfinished, *self._new_ids()}:
                 with contextlib.suppress(DTrainError):
                     self.snapshot(job_id)
-            if self._unsaved >= _WORTH_SAVING:
+            if self._unsaved >= _SAVE_AFTER:
                 self._save()
             if self._sorted is None:
                 self._sorted = sorted(self._known.values(), reverse=True)
             return self._sorted
 
     def handle(self, job_id: str) -> JobHandle:
-        """A handle reads the submit's files once, so one that is kept would miss damage to them."""
-        entry = (self._entries or {}).get(job_id)  # without the lock, or a log would wait for a list
-        folder, kept = self._store.folder(job_id), self._unsettled.get(job_id)
-        if (entry and entry.state in _SETTLED) or (kept and isinstance(kept.folder, _EndedFolder)):
+        """Returns a job's handle. It reuses one only if the record is unchanged, so that damage is seen."""
+        entry = (self._entries or {}).get(job_id)  # no lock, or a log request would wait for a list
+        folder, kept = self._store.folder(job_id), self._unfinished.get(job_id)
+        if (entry and entry.state in _FINISHED) or (kept and isinstance(kept.folder, _EndedFolder)):
             return JobHandle(self._store, _EndedFolder(folder.path))
         with contextlib.suppress(DTrainError):
             if kept and (kept.folder.record, kept.folder.launch) == (folder.record, folder.launch):
@@ -93,7 +93,7 @@ class JobIndex:
         return JobHandle(self._store, folder)
 
     def snapshot(self, job_id: str, *, figures: bool = False) -> Snapshot:
-        """Read afresh, and noted."""
+        """Reads a job's snapshot from its folder, and updates the index with it."""
         handle = self.handle(job_id)
         try:
             job = handle.snapshot(figures=figures)
@@ -110,7 +110,7 @@ class JobIndex:
             self._entries = {}
             with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
                 rows = [IndexEntry(*row) for row in json.loads(self._file.read_bytes())]
-                self._entries = {row.id: row for row in sorted(rows) if row.state in _SETTLED}
+                self._entries = {row.id: row for row in sorted(rows) if row.state in _FINISHED}
         return self._entries
 
     def _new_ids(self) -> set[str]:
@@ -128,11 +128,11 @@ class JobIndex:
         with self._lock:
             if entry != self._known.get(entry.id):
                 self._known[entry.id], self._sorted = entry, None
-                self._unsaved += entry.state in _SETTLED
-            if entry.state in _SETTLED:
-                self._unsettled.pop(entry.id, None)
+                self._unsaved += entry.state in _FINISHED
+            if entry.state in _FINISHED:
+                self._unfinished.pop(entry.id, None)
             else:
-                self._unsettled[entry.id] = handle
+                self._unfinished[entry.id] = handle
 
     def _note_damage(self, handle: JobHandle) -> None:
         with self._lock:
@@ -147,12 +147,12 @@ class JobIndex:
             self._note(entry._replace(state=DAMAGED), handle)
 
     def _forget(self, job_id: str) -> None:
-        self._unsettled.pop(job_id, None)
+        self._unfinished.pop(job_id, None)
         if self._known.pop(job_id, None):
             self._sorted = None
 
     def _save(self) -> None:
         self._unsaved = 0
         with contextlib.suppress(OSError):
-            settled = sorted(each for each in self._known.values() if each.state in _SETTLED)
+            settled = sorted(each for each in self._known.values() if each.state in _FINISHED)
             write_atomically(self._file, json.dumps(settled))

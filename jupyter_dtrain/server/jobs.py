@@ -1,4 +1,4 @@
-"""Jobs as the API describes them."""
+"""Finds, filters and describes jobs for the REST API."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from ..card import mime_bundle
+from ..card.public_json import as_json, iso_time
 from ..client.job_handle import JobHandle
 from ..client.lookup import NotFound
 from ..errors import DTrainError
 from ..snapshot import Snapshot, State, overall_state
 from ..store.store import is_id
-from ..views.output.listing import as_json, moment
 from .job_index import DAMAGED, IndexEntry, JobIndex
 
 
@@ -26,12 +26,12 @@ class Query:
     search: str = ""
     states: Collection[str] = ()
     backend: str = ""
-    sweep: str = ""  # only its trials, in the grid's order
+    sweep: str = ""  # if set, list only this sweep's trials, in the grid's order
     grouped: bool = False  # a sweep's trials take one row
     offset: int = 0
     limit: int = 50
 
-    def narrow(self, entries: list[IndexEntry]) -> list[IndexEntry]:
+    def apply(self, entries: list[IndexEntry]) -> list[IndexEntry]:
         if self.sweep:
             entries = sorted((each for each in entries if each.sweep == self.sweep), key=attrgetter("number"))
         if self.states:
@@ -39,28 +39,28 @@ class Query:
         if self.backend:
             entries = [each for each in entries if each.backend == self.backend]
         for word in self.search.casefold().split():
-            entries = [each for each in entries if word in _searched(each)]
+            entries = [each for each in entries if word in _search_text(each)]
         return entries
 
 
-class Jobs:
-    def __init__(self, catalog: JobIndex, root: str) -> None:
-        self._catalog, self._root = catalog, root
+class JobService:
+    def __init__(self, index: JobIndex, root: str) -> None:
+        self._index, self._root = index, root
 
     def find(self, job_id: str) -> JobHandle:
-        handle = self._catalog.handle(job_id) if is_id(job_id) else None
+        handle = self._index.handle(job_id) if is_id(job_id) else None
         if not handle or not handle.folder.path.is_dir():
             raise NotFound(f"There is no job {job_id} on this server. It may have been deleted.")
         return handle
 
     def page(self, query: Query) -> dict[str, Any]:
-        every = self._catalog.newest_first()
-        matching = query.narrow(every)
+        every = self._index.newest_first()
+        matching = query.apply(every)
         rows = _one_for_each_sweep(matching) if query.grouped else matching
-        trials, passed = _by_sweep(every), _by_sweep(matching)
+        trials, matching_trials = _by_sweep(every), _by_sweep(matching)
         return {
             "jobs": [
-                _sweep_row(trials[each.sweep], len(passed[each.sweep]))
+                _sweep_row(trials[each.sweep], len(matching_trials[each.sweep]))
                 if query.grouped and each.sweep
                 else self._summary(each)
                 for each in rows[query.offset : query.offset + query.limit]
@@ -72,7 +72,7 @@ class Jobs:
         }
 
     def detail(self, job_id: str) -> dict[str, Any]:
-        folder, job = self.find(job_id).folder, self._catalog.snapshot(job_id)
+        folder, job = self.find(job_id).folder, self._index.snapshot(job_id)
         nodes = enumerate(folder.launch.nodes)
         return {
             **as_json(job, detailed=True),
@@ -83,17 +83,17 @@ class Jobs:
         }
 
     def card(self, job_id: str) -> dict[str, Any]:
-        return mime_bundle(self._catalog.snapshot(self.find(job_id).id, figures=True), for_lab=True)
+        return mime_bundle(self._index.snapshot(self.find(job_id).id, figures=True), for_lab=True)
 
     def _summary(self, entry: IndexEntry) -> dict[str, Any]:
         try:
-            return as_json(self._catalog.snapshot(entry.id)) | self._origin(entry.id)
+            return as_json(self._index.snapshot(entry.id)) | self._origin(entry.id)
         except DTrainError as error:
             blank = Snapshot(entry.id, entry.name, State.FAILED, entry.backend, "", "", entry.submitted_at, 0)
             return as_json(blank) | {"state": DAMAGED, "error": str(error), "notebook": None, "cell_id": ""}
 
     def _origin(self, job_id: str) -> dict[str, Any]:
-        origin = self._catalog.handle(job_id).folder.record.origin
+        origin = self._index.handle(job_id).folder.record.origin
         notebook = Path(os.path.normpath(os.path.join(origin.folder, origin.notebook)))
         is_served = origin.notebook and notebook.is_relative_to(self._root) and os.path.isfile(notebook)
         return {
@@ -102,7 +102,7 @@ class Jobs:
         }
 
 
-def _searched(entry: IndexEntry) -> str:
+def _search_text(entry: IndexEntry) -> str:
     notebook = entry.notebook.rpartition("/")[2]
     return f"{entry.id} {entry.name} {entry.backend} {notebook} {entry.sweep} {entry.values}".casefold()
 
@@ -119,14 +119,14 @@ def _by_sweep(entries: list[IndexEntry]) -> dict[str, list[IndexEntry]]:
 
 
 def _sweep_row(trials: list[IndexEntry], matching: int) -> dict[str, Any]:
-    """From the catalog alone, so that a folded sweep costs no reading."""
+    """Describes a sweep from the index alone, so that a collapsed sweep reads no job folder."""
     counts = Counter(each.state for each in trials)
     return {
         "id": trials[0].sweep,
         "name": trials[0].sweep_name,
         "state": overall_state(counts),
         "backend": trials[0].backend,
-        "submitted_at": moment(trials[0].submitted_at),
+        "submitted_at": iso_time(trials[0].submitted_at),
         "counts": counts,
         "matching": matching,
     }

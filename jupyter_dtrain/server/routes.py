@@ -1,19 +1,17 @@
-"""The routes, each a few lines: parse, call, answer."""
+"""Defines the REST routes. Each parses its parameters, calls a service in a thread, and answers."""
 
 from __future__ import annotations
 
 import os
 from urllib.parse import quote
 
-from jupyter_server.auth.decorator import authorized
 from tornado.iostream import StreamClosedError
-from tornado.web import authenticated
 
+from ..card.public_json import stacks_as_json
 from ..client.stacks import take_stacks
 from ..snapshot import State
 from ..spec import values
 from ..status.log_pages import LogPages, Page, read_cursor
-from ..views.output.listing import stacks_as_json
 from . import files
 from .handler import RequestError, Route
 from .job_index import DAMAGED
@@ -35,8 +33,6 @@ def _search(text: str) -> str:
 
 
 class JobList(Route):
-    @authenticated
-    @authorized
     async def get(self) -> None:
         query = Query(
             search=self.parameter("search", _search, ""),
@@ -51,42 +47,32 @@ class JobList(Route):
 
 
 class OneJob(Route):
-    @authenticated
-    @authorized
     async def get(self, job_id: str) -> None:
         await self.answer(lambda: self.services.jobs.detail(job_id))
 
-    @authenticated
-    @authorized
     async def delete(self, job_id: str) -> None:
-        await self.act(lambda: self.services.jobs.find(job_id).delete(), self.services.for_backends)
+        await self.act(lambda: self.services.jobs.find(job_id).delete(), self.services.backend_threads)
 
 
 class Cancel(Route):
-    @authenticated
-    @authorized
     async def post(self, job_id: str) -> None:
         await self.act(lambda: self.services.jobs.find(job_id).request_cancel())
 
 
 class Card(Route):
-    @authenticated
-    @authorized
     async def get(self, job_id: str) -> None:
         await self.answer(lambda: self.services.jobs.card(job_id))
 
 
 class TakeStacks(Route):
-    @authenticated
-    @authorized
     async def post(self, job_id: str) -> None:
         jobs = self.services.jobs
-        await self.answer(lambda: stacks_as_json(take_stacks(jobs.find(job_id))), self.services.for_backends)
+        await self.answer(
+            lambda: stacks_as_json(take_stacks(jobs.find(job_id))), self.services.backend_threads
+        )
 
 
 class Logs(Route):
-    @authenticated
-    @authorized
     async def get(self, job_id: str) -> None:
         rank, search = self.parameter("rank", _ANY_COUNT, None), self.parameter("search", _search, "")
         before, after = (self.parameter(name, read_cursor, None) for name in ("before", "after"))
@@ -103,23 +89,17 @@ class Logs(Route):
 
 
 class JobCurves(Route):
-    @authenticated
-    @authorized
     async def get(self, job_id: str) -> None:
         jobs, curves = self.services.jobs, self.services.curves
         await self.answer(lambda: curves.read(files.output_of(jobs.find(job_id))))
 
 
 class Code(Route):
-    @authenticated
-    @authorized
     async def get(self, job_id: str) -> None:
         await self.answer(lambda: files.list_code(self.services.jobs.find(job_id).folder))
 
 
 class ArtifactList(Route):
-    @authenticated
-    @authorized
     async def get(self, job_id: str) -> None:
         offset = self.parameter("offset", _ANY_COUNT, 0)
         limit = self.parameter("limit", values.whole_number(0, 5000), 1000)
@@ -130,8 +110,6 @@ class Artifact(Route):
     def decode_argument(self, value: bytes, name: str | None = None) -> str:
         return os.fsdecode(value)  # a file's name need not be UTF-8
 
-    @authenticated
-    @authorized
     async def get(self, job_id: str, name: str) -> None:
         with await self.call(
             lambda: files.open_artifact(self.services.jobs.find(job_id).folder, name)
@@ -152,43 +130,31 @@ class Artifact(Route):
 
 
 class OneSweep(Route):
-    @authenticated
-    @authorized
     async def get(self, sweep_id: str) -> None:
         await self.answer(lambda: self.services.sweeps.detail(sweep_id))
 
-    @authenticated
-    @authorized
     async def delete(self, sweep_id: str) -> None:
-        await self.act(lambda: self.services.sweeps.find(sweep_id).delete(), self.services.for_backends)
+        await self.act(lambda: self.services.sweeps.find(sweep_id).delete(), self.services.backend_threads)
 
 
 class CancelSweep(Route):
-    @authenticated
-    @authorized
     async def post(self, sweep_id: str) -> None:
         await self.act(lambda: self.services.sweeps.find(sweep_id).request_cancel())
 
 
 class SweepCard(Route):
-    @authenticated
-    @authorized
     async def get(self, sweep_id: str) -> None:
         await self.answer(lambda: self.services.sweeps.card(sweep_id))
 
 
 class ClusterList(Route):
-    @authenticated
-    @authorized
     async def get(self) -> None:
-        await self.answer(self.services.clusters.describe, self.services.for_asking_clusters)
+        await self.answer(self.services.clusters.describe, self.services.cluster_thread)
 
 
 class OneCluster(Route):
-    @authenticated
-    @authorized
     async def delete(self, place: str, name: str) -> None:
-        await self.act(lambda: self.services.clusters.bring_down(place, name), self.services.for_backends)
+        await self.act(lambda: self.services.clusters.bring_down(place, name), self.services.backend_threads)
 
 
 _JOB, _SWEEP = "jobs/([^/]+)", "sweeps/([^/]+)"

@@ -1,23 +1,23 @@
-"""What the routes share. All of it blocks, so they call it on these threads."""
+"""Holds the services that the routes share, and the threads in which their blocking calls run."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
 from ..store.store import JobStore
-from .clusters import Clusters
+from .clusters import ClusterService
 from .curves import CurveCache
 from .job_index import JobIndex
-from .jobs import Jobs
-from .sweeps import Sweeps
+from .jobs import JobService
+from .sweeps import SweepService
 
 
 class Services:
     def __init__(self, store: JobStore, root: str) -> None:
-        catalog = JobIndex(store)
-        self.jobs, self.sweeps = Jobs(catalog, root), Sweeps(store, catalog)
-        self.curves, self.clusters = CurveCache(), Clusters(store)
-        self.for_the_disk = ThreadPoolExecutor(8, "dtrain-store")
-        self.for_backends = ThreadPoolExecutor(8, "dtrain-backends")  # apart, since those may take minutes
-        # One, so that pages share an answer, and a silent cluster can't hold every thread.
-        self.for_asking_clusters = ThreadPoolExecutor(1, "dtrain-clusters")
+        index = JobIndex(store)
+        self.jobs, self.sweeps = JobService(index, root), SweepService(store, index)
+        self.curves, self.clusters = CurveCache(), ClusterService(store)
+        self.store_threads = ThreadPoolExecutor(8, "dtrain-store")
+        self.backend_threads = ThreadPoolExecutor(8, "dtrain-backends")  # these calls may take minutes
+        # One thread, so that browser tabs share an answer, and a silent cluster can't block the other pools.
+        self.cluster_thread = ThreadPoolExecutor(1, "dtrain-clusters")

@@ -1,1 +1,1 @@
-"""The front doors: magics and the command. They parse, call and render."""
+"""Implements the magics, the `dtrain` command and the panel. Each parses input, calls down, and renders."""

@@ -1,4 +1,4 @@
-"""The `dtrain` command."""
+"""Implements the `dtrain` command, and maps errors to its exit status."""
 
 from __future__ import annotations
 

@@ -1,10 +1,9 @@
-"""From words to a verb's function."""
+"""Parses a command's words, and calls the function that implements its verb."""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Refused
@@ -29,17 +28,7 @@ _MODULES = {  # the other verbs are in `commands.jobs`
     "submit": "commands.submit",
     "upload": "commands.transfer",
 }
-_CHECK_THEIR_OWN_FLAGS = {"build", "cluster", "doctor", "export", "panel", "submit"}  # against settings too
-
-
-@dataclass
-class Command:
-    words: list[Any]
-    flags: dict[str, Any]
-    rest: list[str] = field(default_factory=list)  # after "--"
-    cell: Cell | None = None
-    problems: list[str] = field(default_factory=list)  # found so far, to be reported with any others
-    dropped: bool = False  # whether an expansion gave nothing, and so may have taken a word with it
+_CHECK_THEIR_OWN_FLAGS = {"build", "cluster", "doctor", "export", "panel", "submit"}  # with the settings
 
 
 def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell | None = None) -> Any:
@@ -61,8 +50,9 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
         return None
 
     verb = VERBS[name]
-    given = arguments.parse(words[1:], verb.lookup, problems)
-    for typed in given.unknown:
+    command = arguments.parse(words[1:], verb.lookup, problems)
+    command.cell = cell
+    for typed in command.unknown:
         close = suggest(typed.lstrip("-–—"), verb.all_flags(), "--{}")
         if verb.takes_program and VERBS["submit"].lookup(typed):
             close = f" It is for submit, and {name} launches nothing. Leave it out."
@@ -72,17 +62,18 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
         )
     if cell and not verb.takes_program:
         problems.append(f"{name} takes no cell. Write it with one percent sign: %dtrain {name}")
-    if (given.rest and not verb.takes_program) or (given.positional and not verb.words):
-        problems.append(f"{name} has no use for `{(given.rest or given.positional)[0]}`.")
+    if (command.rest and not verb.takes_program) or (command.words and not verb.words):
+        problems.append(f"{name} has no use for `{(command.rest or command.words)[0]}`.")
 
-    command = Command(given.positional, given.flags, given.rest, cell, problems, given.dropped)
     if name not in _CHECK_THEIR_OWN_FLAGS:
         where = {
-            key: given.flags.pop(key) for key in list(given.flags) if key in WHERE or key not in verb.flags
+            key: command.flags.pop(key)
+            for key in list(command.flags)
+            if key in WHERE or key not in verb.flags
         }
-        command.flags = convert_all(verb.flags, given.flags, problems)
+        command.flags = convert_all(verb.flags, command.flags, problems)
         if where:
-            session.look_also(where, problems)
+            session.include_remote_jobs(where, problems)
         Refused.raise_for(problems)
     module = importlib.import_module(f"{__package__}.{_MODULES.get(name, 'commands.jobs')}")
     return getattr(module, f"run_{name}")(session, command)

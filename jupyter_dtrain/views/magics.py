@@ -1,4 +1,4 @@
-"""`%dtrain` and `%%dtrain`. Loading them imports little; the rest waits for the first use."""
+"""Defines `%dtrain` and `%%dtrain`. Loading them imports little; the rest is imported on first use."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from IPython.core.magic import (
 
 from ..capture import hooks
 from ..errors import Refused, front_door
-from . import front_end
+from . import lab_extension
 from .parsing import cell_text
 from .parsing.completion import complete
 from .pulls import Pulls
@@ -30,9 +30,9 @@ class DTrainMagics(Magics):
         self.defaults: Any = None
 
     def declare_defaults(self, cell: Any) -> None:
-        """Only `%config` needs the traits, and declaring them would be half of what loading costs."""
+        """Declares the `%config` traits once a cell mentions them. Doing so on load would double its time."""
         if self.defaults is None and "config" in cell.raw_cell:
-            from .config import DTrain
+            from .config_traits import DTrain
 
             shell: Any = self.shell
             self.defaults = DTrain()
@@ -67,14 +67,14 @@ class DTrainMagics(Magics):
         typed = words.split(line, {**shell.user_ns, **(local_ns or {})}, problems)
         with interrupts_raised_at_once():
             job = dispatch.run(Session(self.pulls, shell.user_ns), typed, problems, program)
-        # The card is on show already, so only `job = %dtrain submit …` is given the job.
+        # The card is displayed already, so return the job only for `job = %dtrain submit …`.
         return job if cell is None and cell_text.assigns_magic(self.pulls.cell_text) else None
 
     @no_var_expand
     @line_magic("%dtrain")  # type: ignore[arg-type]
     @front_door
     def misplaced(self, line: str) -> None:
-        """Below a line of code, IPython takes `%%dtrain` for a line magic of this name."""
+        """Refuses `%%dtrain` below a line of code, where IPython reads it as a line magic of this name."""
         raise Refused(
             "%%dtrain must come first in its cell, with only comments above it. Split the cell at that line."
         )
@@ -89,16 +89,16 @@ def load(shell: Any) -> None:
     shell.Completer.custom_matchers.append(complete)
     magics.pulls.install()
     hooks.install(shell)
-    _say_what_is_missing(shell)
+    _warn_if_extension_is_unbuilt(shell)
 
 
-def _say_what_is_missing(shell: Any) -> None:
-    """Once, and only in a kernel that a Jupyter server started."""
+def _warn_if_extension_is_unbuilt(shell: Any) -> None:
+    """Warns once, and only in a kernel that a Jupyter server started."""
     if "JPY_SESSION_NAME" not in os.environ or shell.meta.get("dtrain_told"):
         return
     shell.meta["dtrain_told"] = True
-    if reason := front_end.why_unbuilt():
-        print(f"The magics work, but the JupyterLab extension was not built: {reason}\n{front_end.REMEDY}")
+    if reason := lab_extension.why_unbuilt():
+        print(f"The magics work, but the JupyterLab extension was not built: {reason}\n{lab_extension.FIX}")
 
 
 def unload(shell: Any) -> None:

@@ -1,9 +1,10 @@
-"""Where a verb runs: a notebook, IPython in a terminal, or a shell."""
+"""Holds what a verb needs from where it runs: the kernel's variables, the screen and the job store."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from ..client.job_handle import JobHandle
 from ..client.sweep import Sweep
 from ..client.sweep_handle import SweepHandle
 from ..errors import Refused
+from ..spec.values import format_size
 from ..store.store import JobStore
 from .output.screens import Screen, current_screen
 
@@ -22,10 +24,12 @@ if TYPE_CHECKING:
     from ..client.backend_config import BackendConfig
     from .pulls import Pulls
 
+_PROGRESS_SECONDS = 0.25
+
 
 @dataclass
 class Session:
-    pulls: Pulls | None = None  # a shell has no variables to pull into
+    pulls: Pulls | None = None  # None in a shell, which has no variables to pull into
     namespace: dict[str, Any] = field(default_factory=dict)
     screen: Screen = field(default_factory=current_screen)
     store: JobStore = field(default_factory=JobStore)
@@ -56,8 +60,8 @@ class Session:
                 return adopted
             raise
 
-    def look_also(self, flags: dict[str, Any], problems: list[str]) -> None:
-        """At the jobs that other machines have submitted to the backend that these flags choose."""
+    def include_remote_jobs(self, flags: dict[str, Any], problems: list[str]) -> None:
+        """Makes lookups also find the jobs that other machines submitted to the backend in `flags`."""
         from ..client.backend_config import make_backend_config
         from ..spec.layers import Layer
 
@@ -84,16 +88,28 @@ class Session:
         finally:
             self.screen.progress("")
 
-    def show(self, handle: JobHandle) -> None:
-        """Show the job's card, which is drawn again when its variables are bound."""
+    def byte_progress(self, activity: str, *, show_end: bool = False) -> Callable[[int, int], None]:
+        """Returns a callback that shows the bytes done and the total, a few times a second at most."""
+        shown_at = time.monotonic()
+
+        def report(done: int, total: int) -> None:
+            nonlocal shown_at
+            if (show_end and done == total) or time.monotonic() - shown_at >= _PROGRESS_SECONDS:
+                self.screen.progress(f"{activity}: {format_size(done)} of {format_size(total)}")
+                shown_at = time.monotonic()
+
+        return report
+
+    def show(self, handle: JobHandle | SweepHandle) -> None:
+        """Shows the job's card, which is drawn again when its variables are bound."""
         refresh = self.screen.show(handle)
-        if pending := self.pulls and self.pulls.pending_for(handle):
+        if pending := self.pulls and isinstance(handle, JobHandle) and self.pulls.pending_for(handle):
             pending.refresh_card = refresh
 
     def wait(self, handle: JobHandle | SweepHandle, *, timeout: float | None = None) -> None:
-        """Watch the job to its end, take its changes, and raise unless it succeeded.
+        """Watches the job to its end, applies its changes, and raises unless it succeeded.
 
-        An interrupt cancels an owned job.
+        An interrupt cancels the job if this process owns it.
         """
         pending = self.pulls.pending_for(handle) if self.pulls and isinstance(handle, JobHandle) else None
         with contextlib.ExitStack() as stack:

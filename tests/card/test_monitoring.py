@@ -8,8 +8,8 @@ import pytest
 
 from jupyter_dtrain.card import mime_bundle, render_html, render_text
 from jupyter_dtrain.card.content import chart
+from jupyter_dtrain.card.public_json import as_json
 from jupyter_dtrain.snapshot import Snapshot, Stack
-from jupyter_dtrain.views.output.listing import as_json
 from tests.card.samples import RUNNING, STALLED, ranks, usage
 
 BOTH = pytest.mark.parametrize("draw", [render_text, lambda job: re.sub("<.*?>", "", render_html(job))])

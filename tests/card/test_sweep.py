@@ -80,7 +80,7 @@ def test_it_fits_a_terminal(width, height):
 
 
 def test_a_list_puts_trials_in_order_below_their_sweep():
-    _, job, sweep, *below = listing.table([RUNNING, *reversed(MIXED.trials)]).splitlines()
+    _, job, sweep, *below = listing.job_table([RUNNING, *reversed(MIXED.trials)]).splitlines()
     assert job.startswith(RUNNING.id)
     assert re.match(r"sweepabc +digits +running +local +4 trials", sweep)
     assert [line.split()[1:4] for line in below[:2]] == [

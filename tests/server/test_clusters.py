@@ -1,12 +1,12 @@
 from jupyter_dtrain.backends import Cluster
-from jupyter_dtrain.server.clusters import Clusters
+from jupyter_dtrain.server.clusters import ClusterService
 from jupyter_dtrain.store.known_clusters import KnownEndpoint
 from jupyter_dtrain.submission import clusters
 from tests.support.jobs import write
 
 
 def test_an_answer_from_before_a_cluster_came_down_is_not_kept(store, monkeypatch):
-    place, served, up = KnownEndpoint("keeper", "keeper:Keeper", {}), Clusters(store), ["trainers"]
+    place, served, up = KnownEndpoint("keeper", "keeper:Keeper", {}), ClusterService(store), ["trainers"]
     place.remember(store)
 
     def ask_while_it_comes_down(place):
@@ -24,7 +24,7 @@ def test_an_answer_from_before_a_cluster_came_down_is_not_kept(store, monkeypatc
 def test_a_python_that_cannot_be_run_is_a_problem_of_its_place_alone(store, tmp_path):
     python = write(tmp_path / "python", "")
     KnownEndpoint("keeper", "keeper:Keeper", {}, str(python)).remember(store)
-    [problem] = Clusters(store).describe()["problems"]
+    [problem] = ClusterService(store).describe()["problems"]
     assert problem["message"] == f"The backend's Python, {python}, can't be run: Permission denied."
 
 
@@ -33,6 +33,6 @@ def test_alike_clusters_are_one_only_if_they_have_one_address(store, monkeypatch
         KnownEndpoint("keeper", "keeper:Keeper", {"region": "north", "namespace": namespace}).remember(store)
     alike = [Cluster("twins", "ready"), Cluster("shared", "ready", link="https://shared.example")]
     monkeypatch.setattr(clusters, "ask", lambda place: alike)
-    found = Clusters(store).describe()["clusters"]
+    found = ClusterService(store).describe()["clusters"]
     assert sorted(each["name"] for each in found) == ["shared", "twins", "twins"]
     assert {each["where"] for each in found} == {"namespace=a", "namespace=b"}

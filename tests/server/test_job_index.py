@@ -7,14 +7,14 @@ import pytest
 
 from jupyter_dtrain.errors import DTrainError
 from jupyter_dtrain.server.job_index import JobIndex
-from jupyter_dtrain.server.jobs import Jobs, Query
+from jupyter_dtrain.server.jobs import JobService, Query
 from jupyter_dtrain.snapshot import State
 from jupyter_dtrain.store.job_folder import JobFolder
 from tests.support.server import add_finished_job
 
 
-def ids(catalog):
-    return [entry.id for entry in catalog.newest_first()]
+def ids(index):
+    return [entry.id for entry in index.newest_first()]
 
 
 def test_a_later_process_reads_only_the_jobs_that_are_new(store, monkeypatch):
@@ -31,29 +31,29 @@ def test_a_later_process_reads_only_the_jobs_that_are_new(store, monkeypatch):
 
 
 def test_two_changes_at_one_time_are_both_seen(store):
-    catalog, jobs = JobIndex(store), add_finished_job(store, 1).path.parent
+    index, jobs = JobIndex(store), add_finished_job(store, 1).path.parent
     moment = jobs.stat().st_mtime_ns
-    assert len(ids(catalog)) == 1
+    assert len(ids(index)) == 1
     add_finished_job(store, 2)
     os.utime(jobs, ns=(moment, moment))
-    assert len(ids(catalog)) == 2
+    assert len(ids(index)) == 2
 
 
 @pytest.mark.parametrize("name", ["job.json", "launch.json"])
 def test_damage_to_a_live_job_is_seen_and_so_is_its_repair(store, name):
-    catalog, folder = JobIndex(store), add_finished_job(store, 1, state=State.RUNNING)
+    index, folder = JobIndex(store), add_finished_job(store, 1, state=State.RUNNING)
     path = folder.path / name
     whole = path.read_text()
 
     def state():
-        [entry] = catalog.newest_first()
+        [entry] = index.newest_first()
         return entry.state
 
     with contextlib.closing(folder.follower_lock()) as lock:
         assert lock.acquire()
         assert state() == "running"
-        kept = catalog.handle(folder.id)
-        assert catalog.handle(folder.id) is kept
+        kept = index.handle(folder.id)
+        assert index.handle(folder.id) is kept
         path.write_text("{")
         assert state() == "damaged"
         path.write_text(whole)
@@ -64,20 +64,20 @@ def test_damage_to_a_live_job_is_seen_and_so_is_its_repair(store, name):
 
 
 def test_an_ended_job_that_is_half_removed_is_damaged_and_not_started_again(store):
-    catalog, folder = JobIndex(store), add_finished_job(store, 1)
-    assert ids(catalog) == [folder.id]
+    index, folder = JobIndex(store), add_finished_job(store, 1)
+    assert ids(index) == [folder.id]
     for name in ("finished", "state.json"):
         (folder.path / name).unlink()
     with pytest.raises(DTrainError, match="is damaged"):
-        catalog.snapshot(folder.id)
-    assert [entry.state for entry in catalog.newest_first()] == ["damaged"]
+        index.snapshot(folder.id)
+    assert [entry.state for entry in index.newest_first()] == ["damaged"]
     assert not folder.follower_log.exists()
-    catalog.handle(folder.id).delete()
-    assert ids(catalog) == []
+    index.handle(folder.id).delete()
+    assert ids(index) == []
 
 
 def test_a_store_that_could_not_be_listed_is_listed_again(store, monkeypatch):
-    catalog, folder = JobIndex(store), add_finished_job(store, 1)
+    index, folder = JobIndex(store), add_finished_job(store, 1)
     os.utime(folder.path.parent, (1, 1))
 
     def refuse(path):
@@ -86,8 +86,8 @@ def test_a_store_that_could_not_be_listed_is_listed_again(store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "listdir", refuse)
         with pytest.raises(DTrainError, match="can't be used"):
-            ids(catalog)
-    assert ids(catalog) == [folder.id]
+            ids(index)
+    assert ids(index) == [folder.id]
 
 
 @pytest.mark.parametrize("content", ["", "7", "[[1]]", '{"a": 1}'])
@@ -113,5 +113,5 @@ def test_a_damaged_catalog_is_made_again(store, content):
 def test_a_value_of_the_wrong_kind_damages_only_its_job(store, name, change):
     good, bad = (add_finished_job(store, number) for number in (1, 2))
     (bad.path / name).write_text(json.dumps(json.loads((bad.path / name).read_text()) | change))
-    page = Jobs(JobIndex(store), "/").page(Query())
+    page = JobService(JobIndex(store), "/").page(Query())
     assert {job["id"]: job["state"] for job in page["jobs"]} == {good.id: "succeeded", bad.id: "damaged"}

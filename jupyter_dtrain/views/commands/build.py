@@ -1,4 +1,4 @@
-"""The verb `build`."""
+"""Implements `build`, which pushes the job as a container image."""
 
 from __future__ import annotations
 
@@ -6,18 +6,14 @@ import dataclasses
 import sys
 
 from ...submission.build_image import build, for_an_image, recipe
-from ...submission.config import for_no_launch
-from ..dispatch import Command
 from ..output import dry_run
+from ..parsing.arguments import Command
 from ..session import Session
-from .submit import plan_for, reporter
+from .submit import plan_without_launch
 
 
 def run_build(session: Session, command: Command) -> None:
-    if command.cell:  # or the image would differ each time that the cell is run
-        command.cell = dataclasses.replace(command.cell, number=None)
-    command.flags["backend"] = "local"  # which takes any job, so a submit becomes a build by its verb alone
-    plan = plan_for(session, command, adapt=lambda config: for_an_image(for_no_launch(config, "build")))
+    plan = plan_without_launch(session, command, "build", for_an_image)
     if plan.config.control.dry_run:
         print(dry_run.describe(dataclasses.replace(plan, request=recipe(plan.config))))
         return
@@ -28,4 +24,4 @@ def run_build(session: Session, command: Command) -> None:
 
     for warning in plan.warnings:
         say(warning)
-    print(build(plan, reporter(session.screen), say))
+    print(build(plan, session.byte_progress("Packing the job"), say))

@@ -1,4 +1,4 @@
-"""The verb `cluster`."""
+"""Implements `cluster up`, `list`, `status` and `down`."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from ...spec.layers import Layer
 from ...spec.values import suggest
 from ...submission import clusters
 from ...submission.config import make_config
-from ..dispatch import Command
-from ..output import dry_run, listing
+from ...wording import table
+from ..output import dry_run
+from ..parsing.arguments import Command
 from ..parsing.grammar import CLUSTER_ACTIONS, CLUSTER_SHAPE, VERBS
 from ..session import Session
 
@@ -33,7 +34,7 @@ def run_cluster(session: Session, command: Command) -> None:
     command.problems += [
         f"--{key} is only for `cluster up`." for key in command.flags if key in CLUSTER_SHAPE
     ]
-    session.look_also(command.flags, command.problems)
+    session.include_remote_jobs(command.flags, command.problems)
     Refused.raise_for(command.problems)
     config = session.backend_config
     assert config
@@ -45,7 +46,7 @@ def run_cluster(session: Session, command: Command) -> None:
         _show(clusters.find(session.store, endpoint, _named(session, config, action, name))[0], as_json)
     else:
         name = _named(session, config, action, name)
-        clusters.bring_down(endpoint, name, _teller(name))
+        clusters.bring_down(endpoint, name, _progress_printer(name))
         print(f"Cluster {name} is down.")
 
 
@@ -80,7 +81,7 @@ def _up(session: Session, command: Command, name: str | None, as_json: bool) -> 
         return
     try:
         waits = config.control.waits(by_default=True)
-        cluster = clusters.bring_up(session.store, config, name, wait=waits, progress=_teller(name))
+        cluster = clusters.bring_up(session.store, config, name, wait=waits, progress=_progress_printer(name))
     except KeyboardInterrupt:
         raise Interrupted(
             f"Cluster {name} may still come up. To remove it: {session.command} cluster down {name} "
@@ -89,15 +90,15 @@ def _up(session: Session, command: Command, name: str | None, as_json: bool) -> 
     _show(cluster, as_json)
 
 
-def _teller(name: str) -> ProgressFn:
-    """A line for each new reason to wait, so that a log of the run has them too."""
+def _progress_printer(name: str) -> ProgressFn:
+    """Returns a callback that prints each new message on its own line, so that a log keeps them all."""
 
     @functools.lru_cache(maxsize=1)
-    def tell(news: str) -> None:
-        if news:
-            print(f"Cluster {name}: {news}", file=sys.stderr, flush=True)
+    def report(message: str) -> None:
+        if message:
+            print(f"Cluster {name}: {message}", file=sys.stderr, flush=True)
 
-    return tell
+    return report
 
 
 def _list(found: list[Cluster], as_json: bool) -> None:
@@ -105,7 +106,7 @@ def _list(found: list[Cluster], as_json: bool) -> None:
         print(json.dumps(list(map(dataclasses.asdict, found)), indent=2))
     elif found:
         rows = [(each.name, each.state, each.shape, each.activity or each.link) for each in found]
-        print(listing.columns([("NAME", "STATE", "SHAPE", ""), *rows]))
+        print(table([("NAME", "STATE", "SHAPE", ""), *rows]))
     else:
         print("There are no clusters.")
 

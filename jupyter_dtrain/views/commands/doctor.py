@@ -1,4 +1,4 @@
-"""The verb `doctor`."""
+"""Implements `doctor`, which checks the installation, the job store, the settings and the backend."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from ...spec.values import format_size
 from ...store.job_folder import Unreadable
 from ...store.store import HOME_VARIABLE, JobStore
 from ...wording import counted
-from .. import front_end
-from ..dispatch import Command
+from .. import lab_extension
+from ..parsing.arguments import Command
 from ..session import Session
 
 _LOW_DISK = 1 << 30
@@ -55,9 +55,9 @@ def _installation() -> Iterator[Check]:
 
 
 def _lab_extension() -> Check:
-    if reason := front_end.why_unbuilt():
+    if reason := lab_extension.why_unbuilt():
         if importlib.util.find_spec("jupyterlab"):
-            return Check("JupyterLab", f"the extension was not built: {reason}", front_end.REMEDY)
+            return Check("JupyterLab", f"the extension was not built: {reason}", lab_extension.FIX)
         return Check("JupyterLab", f"not installed here, and the extension was not built: {reason}")
     for folder in map(Path, jupyter_path("labextensions", "jupyter-dtrain")):
         if folder.is_dir():

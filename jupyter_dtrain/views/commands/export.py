@@ -1,20 +1,18 @@
-"""The verb `export`."""
+"""Implements `export`, which writes the job in a form that runs without jupyter-dtrain."""
 
 from __future__ import annotations
 
-import dataclasses
 import shlex
 import sys
 from pathlib import Path
 
 from ...errors import Refused
-from ...submission.config import for_no_launch
 from ...submission.export import export, for_anywhere
-from ..dispatch import Command
 from ..output import dry_run
+from ..parsing.arguments import Command
 from ..parsing.grammar import VERBS
 from ..session import Session
-from .submit import plan_for, reporter
+from .submit import plan_without_launch
 
 
 def run_export(session: Session, command: Command) -> None:
@@ -27,15 +25,11 @@ def run_export(session: Session, command: Command) -> None:
         form = VERBS["export"].flags["format"].parse(form)
     except ValueError as error:
         command.problems.append(f"--format {form}: {error}")
-    if command.cell:  # or the export would differ each time that the cell is run
-        command.cell = dataclasses.replace(command.cell, number=None)
-    # Any job may be exported, just as any may run here. So a submit becomes an export by changing its verb.
-    command.flags["backend"] = "local"
-    plan = plan_for(session, command, adapt=lambda config: for_anywhere(for_no_launch(config, "export")))
+    plan = plan_without_launch(session, command, "export", for_anywhere)
     if plan.config.control.dry_run:
         print(dry_run.describe(plan))
         return
-    how_to_run = export(plan, folder, form, reporter(session.screen))
+    how_to_run = export(plan, folder, form, session.byte_progress("Packing the job"))
     session.screen.progress("")
     for warning in plan.warnings:
         print(warning, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The verbs that work on recorded jobs."""
+"""Implements the verbs that act on recorded jobs, such as `list`, `logs`, `cancel` and `pull`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ... import context
+from ...card.public_json import as_json, sweep_as_json
 from ...client import lookup
 from ...client.interrupts import interruptible
 from ...client.job_handle import JobHandle
@@ -22,34 +23,34 @@ from ...snapshot import Snapshot, State
 from ...store.job_folder import Unreadable
 from ...store.store import is_id
 from ...store.sweep_folder import remove_empty
-from ...wording import counted, listed
-from ..dispatch import Command
-from ..output import listing
+from ...wording import counted, listed, table
+from ..output.listing import job_table
 from ..output.log_printer import LogPrinter
+from ..parsing.arguments import Command
 from ..session import Session
 
 
 def run_list(session: Session, command: Command) -> None:
     snapshots = _all_jobs(session)
     if command.flags.get("json"):
-        print(json.dumps([listing.as_json(snapshot) for snapshot in snapshots], indent=2))
+        print(json.dumps([as_json(snapshot) for snapshot in snapshots], indent=2))
     else:
-        print(listing.table(snapshots) if snapshots else "There are no jobs yet.")
+        print(job_table(snapshots) if snapshots else "There are no jobs yet.")
 
 
 def run_status(session: Session, command: Command) -> None:
     handle = session.find_one_or_sweep(command.words)
     if isinstance(handle, SweepHandle):
         if command.flags.get("json"):
-            print(json.dumps(listing.sweep_as_json(handle.snapshot()), indent=2))
+            print(json.dumps(sweep_as_json(handle.snapshot()), indent=2))
         else:
             session.screen.show(handle)
     elif command.flags.get("json"):
-        print(json.dumps(listing.as_json(handle.snapshot(figures=False), detailed=True), indent=2))
+        print(json.dumps(as_json(handle.snapshot(figures=False), detailed=True), indent=2))
     else:
         session.screen.show(handle)
         if details := handle.snapshot(figures=False).details:
-            print(listing.columns(details))
+            print(table(details))
 
 
 def run_logs(session: Session, command: Command) -> None:
@@ -57,8 +58,8 @@ def run_logs(session: Session, command: Command) -> None:
     printer = LogPrinter(handle, command.flags.get("rank"))
     if command.flags.get("follow"):
         with interruptible(handle):
-            handle.await_end(tick=printer.print_news)
-    printer.print_news()
+            handle.await_end(tick=printer.print_new)
+    printer.print_new()
 
 
 def run_attach(session: Session, command: Command) -> None:
@@ -69,7 +70,7 @@ def run_attach(session: Session, command: Command) -> None:
     if isinstance(handle, SweepHandle) or not session.pulls:
         session.wait(handle)
         return
-    # What the kernel holds under those names may be later work; `pull` is there to replace it.
+    # The kernel's own values may be later work, so only an explicit `pull` replaces them.
     pending = session.pulls.adopt(handle)
     record = handle.folder.record
     if not (pending and pending.originals):
@@ -87,7 +88,7 @@ def run_wait(session: Session, command: Command) -> None:
 
 
 def run_cancel(session: Session, command: Command) -> None:
-    # All are asked before any is waited for, since each may take minutes.
+    # Request every cancel before waiting for any, since each may take minutes.
     asked = [(handle, handle.request_cancel()) for handle in _named_jobs(session, command, "cancel")]
     for handle, alive in asked:
         with interruptible(handle):
@@ -96,7 +97,7 @@ def run_cancel(session: Session, command: Command) -> None:
         state = handle.snapshot(figures=False).state
         stopped = alive and (state == State.CANCELLED or isinstance(handle, SweepHandle))
         print(f"{title(handle)} is cancelled." if stopped else f"{title(handle)} had already ended: {state}.")
-    _tell_of_others(session, command, "cancel", lambda other: not other.finished)
+    _mention_older_jobs(session, command, "cancel", lambda other: not other.finished)
 
 
 def _show_lost_contact(session: Session, handle: JobHandle | SweepHandle) -> None:
@@ -107,18 +108,18 @@ def _show_lost_contact(session: Session, handle: JobHandle | SweepHandle) -> Non
 
 def run_delete(session: Session, command: Command) -> None:
     if (age := command.flags.get("age")) is None:
-        doomed = _named_jobs(session, command, "delete")
+        handles = _named_jobs(session, command, "delete")
     elif command.words:
         raise Refused("Name jobs or give --older-than, not both.")
     else:
         limit = time.time() - age
-        doomed = [
+        handles = [
             session.find(job.id) for job in _all_jobs(session) if job.ended_at and job.ended_at <= limit
         ]
-        if not doomed:
+        if not handles:
             print("No job ended that long ago.")
     problems = []
-    for handle in doomed:
+    for handle in handles:
         try:
             for model in handle.delete(models=command.flags.get("model", False)):
                 print(f"Deleted the model {model}.")
@@ -127,13 +128,13 @@ def run_delete(session: Session, command: Command) -> None:
             problems.append(str(error))
     remove_empty(session.store)
     Refused.raise_for(problems)
-    _tell_of_others(session, command, "delete", lambda other: True)
+    _mention_older_jobs(session, command, "delete", lambda other: True)
 
 
-def _tell_of_others(
+def _mention_older_jobs(
     session: Session, command: Command, verb: str, applies: Callable[[JobHandle | SweepHandle], bool]
 ) -> None:
-    """Names the jobs that a verb has passed over, since a name stands only for the newest that has it."""
+    """Lists the older jobs that a verb skipped, since a name stands only for the newest job with it."""
     for name in dict.fromkeys(word for word in command.words if isinstance(word, str)):
         if left := [other.id for other in lookup.all_named(session.store, name) if applies(other)]:
             again = f"{session.command} {verb} {' '.join(left)}"
@@ -206,7 +207,7 @@ def _require_name(session: Session, command: Command, verb: str) -> None:
 
 
 def _job_and_names(session: Session, command: Command) -> tuple[JobHandle, list[str]]:
-    """The first word is a variable if the latest job has one like it, or if no job goes by it."""
+    """Splits `pull`'s words. The first is a variable if the latest job has it, or no job has that name."""
     words = command.words
     first = str(words[0]).split(",")[0] if words else ""
     with contextlib.suppress(DTrainError):

@@ -1,4 +1,4 @@
-"""The verb `stacks`."""
+"""Implements `stacks`, which shows where each rank is."""
 
 from __future__ import annotations
 
@@ -6,31 +6,31 @@ import json
 import textwrap
 from datetime import datetime
 
+from ...card.public_json import stacks_as_json
 from ...client.interrupts import interruptible
 from ...client.stacks import take_stacks
 from ...snapshot import Stacks
-from ..dispatch import Command
-from ..output.listing import stacks_as_json
+from ..parsing.arguments import Command
 from ..session import Session
 
-_MOST_LINES = 20  # of groups, without --full
-_SAY_SO_AFTER = 4  # seconds
+_MOST_LINES = 20  # the most groups to show without --full
+_PROGRESS_AFTER = 4  # seconds
 
 
 def run_stacks(session: Session, command: Command) -> None:
-    handle, said = session.find_one(command.words), False
+    handle, showed_progress = session.find_one(command.words), False
 
     def tick(waited: float) -> None:
-        nonlocal said
-        if waited > _SAY_SO_AFTER and not said and not command.flags.get("json"):
+        nonlocal showed_progress
+        if waited > _PROGRESS_AFTER and not showed_progress and not command.flags.get("json"):
             session.screen.progress("Waiting for the nodes to answer…")
-            said = True
+            showed_progress = True
 
     try:
         with interruptible(handle):
             stacks = take_stacks(handle, tick)
     finally:
-        if said:
+        if showed_progress:
             session.screen.progress("")
     if command.flags.get("json"):
         print(json.dumps({"id": handle.id, **stacks_as_json(stacks)}, indent=2))

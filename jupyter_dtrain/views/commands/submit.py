@@ -1,4 +1,4 @@
-"""The verb `submit`."""
+"""Implements `submit`, and the planning that `export` and `build` share with it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import sys
-import time
 from collections.abc import Callable
 
 from ... import capture, context
@@ -17,29 +16,25 @@ from ...client.sweep_handle import SweepHandle, record_of, title
 from ...errors import Refused
 from ...spec.job import PULL_NONE
 from ...spec.layers import Layer
-from ...spec.values import format_size
-from ...submission.config import JobConfig, make_config
+from ...submission.config import JobConfig, for_no_launch, make_config
 from ...submission.plan import Plan, make_plan
 from ...submission.programs import program_from, program_of_spec
 from ...submission.submit import rehearse_only, submit
-from ..dispatch import Command
 from ..output import dry_run
-from ..output.screens import Screen, show_card
-from ..parsing.arguments import plain
+from ..output.screens import show_card
+from ..parsing.arguments import Command, plain
 from ..parsing.words import Word
 from ..session import Session
 
-_PROGRESS_SECONDS = 0.25
-
 
 def run_submit(session: Session, command: Command) -> Job | Sweep | None:
-    plan = plan_for(session, command)
+    plan = _plan(session, command)
     control = plan.config.control
     if session.pulls and isinstance(plan.program, capture.Cell | capture.Call):
         plan = dataclasses.replace(
             plan, round_trip=not control.sweep and PULL_NONE not in plan.config.spec.pull
         )
-    progress, say = reporter(session.screen), session.screen.progress
+    progress, say = session.byte_progress("Packing the job"), session.screen.progress
     if control.dry_run:
         with session.showing_progress():
             plan = rehearse_only(plan, progress, say)
@@ -48,7 +43,7 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
 
     headless = context.headless()
     waits = control.waits(by_default=not context.shows_background_updates())
-    # A command in a pipeline is headless too, yet typing it twice is not a wish for two jobs.
+    # A headless run gets a job of its own. A detached shell command does not: it may be a repeat.
     attach = not control.new and not (headless and (waits or context.in_kernel()))
     warn = functools.partial(print, file=sys.stderr)
     with session.showing_progress():
@@ -61,29 +56,30 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
     if control.as_:
         session.namespace[control.as_] = job_or_sweep(handle, show_card)
 
-    if not session.pulls:
-        if waits:
-            session.wait(handle)
-        else:
-            for remark in (*record_of(handle).notes, *record_of(handle).warnings):
-                print(remark, file=sys.stderr)
-            print(handle.id)
-        return None
-    if isinstance(handle, SweepHandle):  # which has no one value to pull
-        if waits:
-            session.wait(handle)
-        else:
-            session.screen.show(handle)
-        return Sweep(handle, show_card)
-    session.pulls.expect(handle, plan.captured)
+    if session.pulls and not isinstance(handle, SweepHandle):  # a sweep has no single result to pull
+        session.pulls.expect(handle, plan.captured)
     if waits:
         session.wait(handle)
-    else:
+    elif session.pulls:
         session.show(handle)
-    return Job(handle, show_card)
+    else:
+        for remark in (*record_of(handle).notes, *record_of(handle).warnings):
+            print(remark, file=sys.stderr)
+        print(handle.id)
+    return job_or_sweep(handle, show_card) if session.pulls else None
 
 
-def plan_for(
+def plan_without_launch(
+    session: Session, command: Command, verb: str, adapt: Callable[[JobConfig], JobConfig]
+) -> Plan:
+    """Plans a job for `export` or `build`."""
+    if command.cell:  # without its number, or the result would differ each time that the cell is run
+        command.cell = dataclasses.replace(command.cell, number=None)
+    command.flags["backend"] = "local"  # it accepts any job, so any submit works with only its verb changed
+    return _plan(session, command, lambda config: adapt(for_no_launch(config, verb)))
+
+
+def _plan(
     session: Session, command: Command, adapt: Callable[[JobConfig], JobConfig] = lambda config: config
 ) -> Plan:
     problems, program = command.problems, None
@@ -108,7 +104,7 @@ def plan_for(
 def _program(session: Session, command: Command) -> tuple[Program, list[str]]:
     module, words = command.flags.pop("module", None), command.words
     parameters = {
-        name: _as_papermill_reads(word) for name, word in command.flags.pop("parameter", {}).items()
+        name: _parse_like_papermill(word) for name, word in command.flags.pop("parameter", {}).items()
     }
     parameters |= {name: str(plain(word)) for name, word in command.flags.pop("raw-parameter", {}).items()}
     if parameters and (command.cell or module):
@@ -132,22 +128,10 @@ def _program(session: Session, command: Command) -> tuple[Program, list[str]]:
     return program_from(function if callable(function) else words[0], command.rest, parameters)
 
 
-def _as_papermill_reads(word: Word) -> object:
+def _parse_like_papermill(word: Word) -> object:
     if not isinstance(word, str):
         return word.value
     for number in (int, float):
         with contextlib.suppress(ValueError):
             return number(word)
     return {"True": True, "False": False, "None": None}.get(word, word)
-
-
-def reporter(screen: Screen) -> Callable[[int, int], None]:
-    shown_at = time.monotonic()
-
-    def report(done: int, total: int) -> None:
-        nonlocal shown_at
-        if time.monotonic() - shown_at >= _PROGRESS_SECONDS:
-            screen.progress(f"Packing the job: {format_size(done)} of {format_size(total)}")
-            shown_at = time.monotonic()
-
-    return report

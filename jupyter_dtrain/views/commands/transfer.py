@@ -1,9 +1,8 @@
-"""The verbs that copy to and from an object store."""
+"""Implements `upload`, and `download` from an object store."""
 
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,10 +12,8 @@ from ...errors import Interrupted, Refused
 from ...spec.values import format_size
 from ...storage import Location, Progress, Transferred
 from ...wording import counted
-from ..dispatch import Command
+from ..parsing.arguments import Command
 from ..session import Session
-
-_PROGRESS_SECONDS = 0.5
 
 
 def run_upload(session: Session, command: Command) -> None:
@@ -49,16 +46,8 @@ def download(session: Session, command: Command) -> None:
 
 @contextlib.contextmanager
 def _reporting(session: Session, activity: str) -> Iterator[Progress]:
-    shown_at = time.monotonic()
-
-    def report(done: int, total: int) -> None:
-        nonlocal shown_at
-        if done == total or time.monotonic() - shown_at >= _PROGRESS_SECONDS:
-            session.screen.progress(f"{activity}: {format_size(done)} of {format_size(total)}")
-            shown_at = time.monotonic()
-
     try:
-        yield report
+        yield session.byte_progress(activity, show_end=True)
     except KeyboardInterrupt:
         raise Interrupted("Stopped. Run it again to go on: whole files are not copied twice.") from None
     finally:

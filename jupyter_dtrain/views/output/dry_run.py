@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""Formats a job's plan as the text that --dry-run prints."""
 
 from __future__ import annotations
 

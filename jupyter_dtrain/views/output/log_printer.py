@@ -1,4 +1,4 @@
-"""Prints a job's log. In a notebook only so much at a time, since the server drops a flood of output."""
+"""Prints a job's log. In a notebook it limits each batch, because the server drops a flood of output."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ _MOST_IN_A_NOTEBOOK = 200_000  # characters at once; Jupyter's limit is a millio
 
 
 class LogPrinter:
-    def __init__(self, handle: JobHandle, rank: int | None) -> None:
-        self._job_id, self._reader = handle.id, handle.log_reader(rank)
+    def __init__(self, handle: JobHandle, rank: int | None = None, *, tracebacks: bool = True) -> None:
+        self._job_id, self._reader = handle.id, handle.log_reader(rank, tracebacks=tracebacks)
 
-    def print_news(self) -> None:
+    def print_new(self) -> None:
         if context.in_kernel():
-            sys.stdout.write(self._end_of_news())
+            sys.stdout.write(self._tail_of_new())
         else:
             sys.stdout.writelines(self._reader.read())
         sys.stdout.flush()
 
-    def _end_of_news(self) -> str:
+    def _tail_of_new(self) -> str:
         kept, dropped = "", 0
         for piece in self._reader.read():
             kept += piece

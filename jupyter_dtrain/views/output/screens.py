@@ -1,4 +1,4 @@
-"""Three ways to show a job: a card in a notebook, a live view in a terminal, plain lines for a pipe."""
+"""Shows a job in one of three ways: a card in a notebook, a live view in a terminal, or lines for a pipe."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ from ...card.live import NotebookCard, TerminalCard
 from ...card.text.terminal import wants_colour
 from ...client.job_handle import JobHandle
 from ...client.sweep_handle import SweepHandle, label, title
+from .log_printer import LogPrinter
 
 Refresh = Callable[[], object]
 
 
 class Screen(Protocol):
     def show(self, handle: JobHandle | SweepHandle) -> Refresh:
-        """Show the job, and keep it up to date in the background where that can be done."""
+        """Shows the job, and keeps it up to date in the background where possible."""
 
     def watching(self, handle: JobHandle | SweepHandle) -> contextlib.AbstractContextManager[Refresh]:
-        """Show the job during a wait. The traceback is left out, since the wait raises it."""
+        """Shows the job during a wait. The traceback is left out, since the wait raises it."""
 
     def progress(self, text: str) -> None:
-        """Show a passing line in place of the last one. An empty one clears it."""
+        """Shows a temporary line in place of the last one. An empty text clears it."""
 
 
 def current_screen() -> Screen:
@@ -41,7 +42,7 @@ def show_card(handle: JobHandle | SweepHandle) -> None:
 
 class NotebookScreen:
     def __init__(self) -> None:
-        self._passing: Any = None  # the display of the progress line, while there is one
+        self._progress_display: Any = None
 
     def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         self.progress("")
@@ -62,15 +63,15 @@ class NotebookScreen:
                 card.follow()
 
     def progress(self, text: str) -> None:
-        """By updates, since clearing the cell would take what else it has printed."""
+        """Updates one display, since clearing the cell would remove its other output too."""
         from IPython.display import display
 
-        if self._passing:
-            self._passing.update({"text/plain": text}, raw=True)
+        if self._progress_display:
+            self._progress_display.update({"text/plain": text}, raw=True)
         elif text:
-            self._passing = display({"text/plain": text}, raw=True, display_id=True)
+            self._progress_display = display({"text/plain": text}, raw=True, display_id=True)
         if not text:
-            self._passing = None
+            self._progress_display = None
 
 
 class TerminalScreen:
@@ -98,36 +99,29 @@ class PlainScreen:
 
     @contextlib.contextmanager
     def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
-        """A job's log goes to standard output, whole; all else goes to standard error."""
-        print_news = _trial_reporter(handle) if isinstance(handle, SweepHandle) else _log_copier(handle)
+        """Copies a job's whole log to standard output, and writes all else to standard error."""
+        if isinstance(handle, SweepHandle):
+            print_new = _trial_reporter(handle)
+        else:
+            print_new = LogPrinter(handle, tracebacks=False).print_new
         print(title(handle), file=sys.stderr, flush=True)
         try:
-            yield print_news
+            yield print_new
         finally:
-            print_news()
+            print_new()
             print(render_text(handle.snapshot(figures=False), log=False, traceback=False), file=sys.stderr)
 
     def progress(self, text: str) -> None:
-        """Nobody watches a pipe."""
+        """Does nothing, since nobody watches a pipe."""
 
 
 def _reader(handle: JobHandle | SweepHandle, *, figures: bool) -> Callable[[], Any]:
-    """Of a job's snapshot or a sweep's. A card draws either."""
+    """Returns a function that reads the job's or the sweep's snapshot."""
     return lambda: handle.snapshot(figures=figures)
 
 
-def _log_copier(handle: JobHandle) -> Refresh:
-    log = handle.log_reader(tracebacks=False)
-
-    def copy() -> None:
-        sys.stdout.writelines(log.read())
-        sys.stdout.flush()
-
-    return copy
-
-
 def _trial_reporter(sweep: SweepHandle) -> Refresh:
-    """A line as each trial ends. Their logs, mixed, would be of no use."""
+    """Returns a function that prints a line for each newly ended trial. Their mixed logs would not help."""
     reported: set[str] = set()
 
     def report() -> None:

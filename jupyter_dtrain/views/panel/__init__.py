@@ -1,6 +1,6 @@
-"""The verb `panel`.
+"""Implements `panel`, a form for choosing a backend, pools and accelerators.
 
-The model needs no widgets: `draft`, `offers`, `review` and `profiles`. `form`, `pools` and `fields` show it.
+`draft`, `machine_picker`, `review` and `profiles` are the model. The other modules are its widgets.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from ... import context
 from ...errors import Refused
 from ...spec.flags import convert_all
-from ..dispatch import Command
+from ..parsing.arguments import Command
 from ..parsing.grammar import VERBS
 from ..session import Session
 

@@ -1,4 +1,4 @@
-"""What has been chosen in the panel. Like flags, it lies over a profile and the defaults."""
+"""Holds what has been chosen in the panel. Like flags, those choices override a profile and the defaults."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ...spec.pool import ROLES, Shape, format_keys
 Typed = str | bool
 Flags = dict[str, Typed | list[str]]  # by name, as the magic's line would give them
 
-_SHAPE = flags_of(Shape).keys() - {"image"}  # a job's image reaches further than its primary and workers
+_SHAPE = flags_of(Shape).keys() - {"image"}  # --image applies to more than the primary and workers
 
 
 class Draft:
@@ -29,7 +29,7 @@ class Draft:
         self.choose_profile(profile, backend)
 
     def choose_profile(self, profile: str, backend: str = "") -> None:
-        """Starts afresh, so that the profile shows as it is."""
+        """Discards all choices, so that the profile shows as it is."""
         self.inherited = self._inherit(backend, profile)
         self.profile, self._backend = profile, backend
         self._settings: dict[str, Typed] = {}
@@ -38,16 +38,16 @@ class Draft:
         self._wanted: dict[str, bool] = {}  # the roles that were added or removed
 
     def choose_backend(self, backend: str) -> None:
-        """What it can't honour is set aside, and returns with a backend that can."""
+        """Switches backend. Flags that it does not support are hidden, and return with one that does."""
         self.inherited = self._inherit(backend, self.profile)
         self._backend = backend
         for keys in self._pools.values():
             keys.pop("machine", None)
 
-    def follow_settings(self) -> bool:
-        """Whether they have changed, as by `%config` or an edit to dtrain.toml."""
+    def reload_settings(self) -> bool:
+        """Reloads the settings. Returns whether they changed, as by `%config` or an edit to dtrain.toml."""
         old = self.inherited
-        with contextlib.suppress(DTrainError):  # which a review tells
+        with contextlib.suppress(DTrainError):  # the review reports it
             self.inherited = self._inherit(self._backend, self.profile)
         return (old.spec, old.control.profile) != (self.inherited.spec, self.inherited.control.profile)
 
@@ -65,28 +65,28 @@ class Draft:
     # The fields
 
     def option_fields(self) -> list[Flag]:
-        """A credential has none, since a notebook can save what is in its widgets."""
+        """Returns the backend's flags but its credentials, since a notebook can save its widgets' values."""
         return [each for each in flags_of(self.inherited.backend.Options).values() if not each.credential]
 
     def job_fields(self) -> list[Flag]:
         elsewhere = {"backend", "nodes", "pool", "options", *_SHAPE}
-        return self._honoured(each for each in flags_of(JobSpec).values() if each.name not in elsewhere)
+        return self._supported(each for each in flags_of(JobSpec).values() if each.name not in elsewhere)
 
     def pool_fields(self, role: str) -> list[Flag]:
         fixed = ("role", "replicas") if role == "primary" else ("role",)
-        return self._honoured(each for each in flags_of(Pool).values() if each.name not in fixed)
+        return self._supported(each for each in flags_of(Pool).values() if each.name not in fixed)
 
-    def _honoured(self, flags: Iterable[Flag]) -> list[Flag]:
+    def _supported(self, flags: Iterable[Flag]) -> list[Flag]:
         ignored = OPTIONAL_FLAGS - self.inherited.backend.supported_flags
         return [each for each in flags if each.field not in ignored]
 
-    # Their values. With a role, they are that pool's.
+    # The fields' values. With a role, they are that pool's.
 
     def typed(self, flag: Flag, role: str = "") -> Typed | None:
         return self._holder(flag, role).get(flag.name)
 
-    def beneath(self, flag: Flag, role: str = "") -> Any:
-        """The parsed value that holds while nothing is typed."""
+    def fallback(self, flag: Flag, role: str = "") -> Any:
+        """Returns the parsed value that applies while nothing is typed."""
         if role:
             return getattr(self._inherited_pool(role), flag.field)
         is_option = flag in self.option_fields()
@@ -94,7 +94,7 @@ class Draft:
 
     def set(self, flag: Flag, value: Typed, role: str = "") -> None:
         value = value.strip() if isinstance(value, str) else value
-        if value == "" or (isinstance(value, bool) and value == bool(self.beneath(flag, role))):
+        if value == "" or (isinstance(value, bool) and value == bool(self.fallback(flag, role))):
             self._holder(flag, role).pop(flag.name, None)
         else:
             self._holder(flag, role)[flag.name] = value
@@ -114,7 +114,7 @@ class Draft:
         return [role for role in ROLES if role in self.inherited.backend.roles and role not in self.roles()]
 
     def add_pool(self, role: str) -> None:
-        """Workers start out like the primary."""
+        """Adds a pool. New workers start with the primary's settings."""
         self._pools[role] = dict(self._pools.get("primary", {})) if role == "worker" else {}
         self._wanted[role] = True
 
@@ -130,7 +130,7 @@ class Draft:
             spec = spec.replace(pools=(*spec.pools, Pool(role, 1)))
         return next(each for each in spec.resolved_pools() if each.role == role)
 
-    # What it all comes to
+    # The result, as flags
 
     def flags(self) -> Flags:
         found: Flags = {"backend": self._backend, "profile": self.profile}
@@ -142,7 +142,7 @@ class Draft:
         return found
 
     def unwritable(self) -> Iterator[str]:
-        """A field can hold what a line can't."""
+        """Yields a problem for each value that a field accepts but a magic's line can't express."""
         for role, keys in self._pool_keys().items():
             for key in (key for key, value in keys.items() if "," in str(value)):
                 yield f"--pool {role}: {key} can't hold a comma."
@@ -173,7 +173,7 @@ class Draft:
         return found
 
     def _shape(self) -> Flags:
-        """As shape flags where the primary and the workers are alike, and otherwise as --pool."""
+        """Returns the pools as shape flags if the primary and the workers are alike, or else as --pool."""
         pools, found = self._pool_keys(), Flags()
         primary, workers = pools.get("primary", {}), dict(pools.get("worker", {}))
         count = str(workers.pop("replicas", ""))

@@ -1,4 +1,4 @@
-"""A widget for any flag, and the few other parts that the form is made of."""
+"""Builds the widget for any flag, and the form's other small parts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...card import format_limit
 from ...spec.flags import Flag
 from ...spec.values import Range, format_size
 from .draft import Draft
-from .offers import Choice
+from .machine_picker import Choice
 
 Changed = Callable[[], None]
 
@@ -34,13 +34,13 @@ def button(label: str, action: Changed) -> Any:
 
 
 def labelled(label: str, role: str = "") -> dict[str, Any]:
-    """The role is for a screen reader, which would otherwise meet several fields of one name."""
+    """Returns a widget's label settings. The hidden role lets a screen reader tell pools' fields apart."""
     unseen = f'<span class="dtrain-panel-unseen">{escape(role)} </span>' if role else ""
     return {"description": unseen + escape(label), "description_allow_html": True}
 
 
 def close(widget: Any) -> None:
-    """With all its parts, which would otherwise live as long as the kernel."""
+    """Closes a widget and all its parts, which would otherwise live as long as the kernel."""
     for part in (*getattr(widget, "children", ()), *filter(None, [getattr(widget, "style", None)])):
         close(part)
     if hasattr(widget, "layout"):
@@ -49,7 +49,7 @@ def close(widget: Any) -> None:
 
 
 class Menu:
-    """A dropdown that reports only what the user picks."""
+    """Wraps a dropdown, and reports only the changes that the user makes."""
 
     def __init__(self, label: str, picked: Callable[[str], None], role: str = "") -> None:
         self.widget = widgets.Dropdown(**labelled(label, role))
@@ -73,13 +73,13 @@ class Menu:
 
 
 class Field:
-    """It is empty until something is typed, and meanwhile shows what the settings give."""
+    """Edits one flag. Until something is typed, it shows the inherited value as a placeholder."""
 
     def __init__(self, draft: Draft, flag: Flag, changed: Changed, role: str = "", label: str = "") -> None:
         self._flag, self._role = flag, role
-        self.input = _input(flag, draft.typed(flag, role), draft.beneath(flag, role), role, label)
+        self.input = _input(flag, draft.typed(flag, role), draft.fallback(flag, role), role, label)
         self._hint = widgets.HTML()
-        # A list shows its choices by itself.
+        # A dropdown shows its choices, so only the default remains of its help.
         is_list = isinstance(self.input, widgets.Dropdown)
         self._help = "".join(flag.help.partition("Default:")[1:]) if is_list else flag.help
         self.widget = box("field", self.input, self._hint)
@@ -99,7 +99,7 @@ class Field:
 
 
 class Fold:
-    """Made when it is first opened. Not an `Accordion`, which the keyboard can't open."""
+    """Hides content, and builds it when first opened. An `Accordion` can't be opened by keyboard."""
 
     def __init__(self, title: str, make: Callable[[], Sequence[Any]], *, opened: bool = False) -> None:
         self._title, self._make = title, make
@@ -118,12 +118,12 @@ class Fold:
         self._button.icon = "caret-down" if opened else "caret-right"
 
 
-def _input(flag: Flag, typed: Any, beneath: Any, role: str, label: str) -> Any:
+def _input(flag: Flag, typed: Any, fallback: Any, role: str, label: str) -> Any:
     named = labelled(label or f"--{flag.name}", role)
     if flag.kind == "switch":
-        return widgets.Checkbox(bool(beneath if typed is None else typed), indent=False, **named)
-    shown = _shown(flag, beneath)
-    if flag.choices and not role:  # a pool's are only suggestions
+        return widgets.Checkbox(bool(fallback if typed is None else typed), indent=False, **named)
+    shown = _shown(flag, fallback)
+    if flag.choices and not role:  # the choices of a pool's flags are only suggestions
         options = [
             (f"Default: {shown}" if shown else "Default", ""),
             *((each, each) for each in flag.choices),
@@ -139,7 +139,7 @@ def _input(flag: Flag, typed: Any, beneath: Any, role: str, label: str) -> Any:
 def _shown(flag: Flag, value: Any) -> str:
     if value is None:
         return ""
-    if isinstance(value, Mapping | tuple):  # of a mapping only the keys, as its values may be secret
+    if isinstance(value, Mapping | tuple):  # only a mapping's keys: its values may be secret
         return ", ".join(map(str, value))
     if flag.private:
         return "As in the settings"

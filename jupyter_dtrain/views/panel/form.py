@@ -1,4 +1,4 @@
-"""The whole panel. It is also the live spec that `--as` binds."""
+"""Assembles the panel's widgets into one form, which is also the live spec that `--as` binds."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ...spec.layers import LiveSpec
 from . import markup
 from .draft import Draft
 from .fields import Field, Fold, Menu, box, button, close, labelled
-from .offers import Choice
+from .machine_picker import Choice
 from .pools import PoolCard
 from .profiles import save_profile
 from .review import Review, review
@@ -38,18 +38,18 @@ class Form(LiveSpec):
         self._role = Menu("Role", lambda role: None)
         self._add = button("Add pool", self._add_pool)
         self._name = widgets.Text(self._draft.profile, placeholder="NAME", **labelled("Save as profile"))
-        self._verdict, self._request, self._trouble, self._saved = (widgets.HTML() for _ in range(4))
+        self._summary, self._request, self._error, self._saved = (widgets.HTML() for _ in range(4))
         self._top, self._pools, self._settings = box("grid"), box("stack"), box("stack")
         self._choosers = box("field", self._backend.widget), box("field", self._profile.widget)
         self.widget = box(
             "stack",
             widgets.HTML(markup.style()).add_class("dtrain-panel-unseen"),
             self._top,
-            self._trouble,
+            self._error,
             self._pools,
             box("row", self._role.widget, self._add),
             self._settings,
-            box("verdict", self._verdict, Fold("the request", lambda: [self._request]).widget),
+            box("verdict", self._summary, Fold("the request", lambda: [self._request]).widget),
             box("row", self._name, button("Save", self._save)),
             self._saved,
         ).add_class("dtrain-panel")
@@ -65,22 +65,22 @@ class Form(LiveSpec):
         return f"<live spec: {review(self._draft).line or 'not valid yet'}>"
 
     def refresh(self) -> None:
-        if self._draft.follow_settings():
+        if self._draft.reload_settings():
             self._rebuild()
             return
         self._review = review(self._draft)
-        self._verdict.value = markup.verdict(self._review, self.start.get("name"))
+        self._summary.value = markup.summary(self._review, self.start.get("name"))
         self._request.value = markup.request(self._review)
-        self._trouble.value = self._saved.value = ""
+        self._error.value = self._saved.value = ""
         for card in self._cards.values():
             card.show(self._review)
         for field in self._fields:
             field.show_problems(self._review.problems)
         self._backend.show(Choice({name: name for name in backends.installed()}, self._draft.backend))
-        usual = not self._draft.profile and self._draft.inherited.control.profile
+        default = not self._draft.profile and self._draft.inherited.control.profile
         self._profile.show(
             Choice(
-                {"": f"Default: {usual}" if usual else "None"} | {name: name for name in _profiles()},
+                {"": f"Default: {default}" if default else "None"} | {name: name for name in _profiles()},
                 self._draft.profile,
             )
         )
@@ -91,14 +91,14 @@ class Form(LiveSpec):
             choose(name)
         except DTrainError as error:
             self.refresh()
-            self._trouble.value = markup.message(str(error), wrong=True)
+            self._error.value = markup.message(str(error), wrong=True)
             return
         if self._draft.profile != profile:
             self._name.value = self._draft.profile
         self._rebuild()
 
     def _rebuild(self) -> None:
-        """All but the two lists on top, one of which has the focus."""
+        """Rebuilds everything but the two dropdowns on top, one of which has the focus."""
         draft, old = self._draft, (*self._top.children[2:], *self._pools.children, *self._settings.children)
         self._cards, self._fields = {}, []
         front = [each for each in draft.job_fields() if each.name in _IN_FRONT]
@@ -108,15 +108,15 @@ class Form(LiveSpec):
             Fold(f"the {draft.backend} backend's settings", self._option_widgets, opened=opened[0]),
             Fold("the job's other settings", lambda: self._widgets(rest), opened=opened[1]),
         ]
-        self._top.children = (*self._choosers, *self._widgets(front, plainly=True))
+        self._top.children = (*self._choosers, *self._widgets(front, plain_label=True))
         self._settings.children = [fold.widget for fold in self._folds]
         self._show_pools()
         for widget in old:
             close(widget)
 
-    def _widgets(self, flags: Iterable[Flag], *, plainly: bool = False) -> list[Any]:
+    def _widgets(self, flags: Iterable[Flag], *, plain_label: bool = False) -> list[Any]:
         fields = [
-            Field(self._draft, each, self.refresh, label=each.name.title() if plainly else "")
+            Field(self._draft, each, self.refresh, label=each.name.title() if plain_label else "")
             for each in flags
         ]
         for field in fields:
@@ -169,5 +169,5 @@ class Form(LiveSpec):
 def _profiles() -> list[str]:
     try:
         return list(config_files().profiles)
-    except Refused:  # which the review tells
+    except Refused:  # the review reports it
         return []

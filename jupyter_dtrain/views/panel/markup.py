@@ -1,4 +1,4 @@
-"""A review as HTML. A widget's HTML is not sanitised, so every text is escaped here."""
+"""Renders a review as HTML. A widget's HTML is not sanitised, so every text is escaped here."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def style() -> str:
     return f'<style onload="{_KEEP_KEYS}">{(files(__package__) / "panel.css").read_text()}</style>'
 
 
-def verdict(review: Review, variable: str | None) -> str:
+def summary(review: Review, variable: str | None) -> str:
     if review.problems:
         return f'<div role="alert">{_list("dtrain-panel-wrong", "✕", review.problems)}</div>'
     totals = "".join(f"<div><dt>{name}</dt><dd>{total:,}</dd></div>" for name, total in review.totals.items())

@@ -1,4 +1,4 @@
-"""The widgets of one pool."""
+"""Builds the widgets for one pool."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import ipywidgets as widgets
 
 from .draft import Draft
 from .fields import Changed, Field, Fold, Menu, box, button, heading
-from .offers import Picker
+from .machine_picker import MachinePicker
 from .review import Review
 
 _IN_FRONT = ("replicas", "accelerator", "machine", "procs")
@@ -20,7 +20,7 @@ _LABELS = {"replicas": "Nodes", "procs": "Processes", "cpus": "Cores"}
 class PoolCard:
     def __init__(self, draft: Draft, role: str, changed: Changed, remove: Changed) -> None:
         self._role, self._changed = role, changed
-        self._picker = Picker(draft, role)
+        self._picker = MachinePicker(draft, role)
         self._menus: list[tuple[Menu, Callable[[], Any]]] = []
         flags = {each.name: each for each in draft.pool_fields(role)}
 

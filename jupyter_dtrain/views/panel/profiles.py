@@ -1,4 +1,4 @@
-"""Saves a draft as a profile: the one that it lies over, with what has been typed."""
+"""Saves a draft to dtrain.toml as a profile: the profile that it started from, plus what was typed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .review import review
 
 
 def save_profile(draft: Draft, name: str) -> str:
-    """The draft then lies over the saved profile. Returns what was done, as a sentence or two."""
+    """Saves the draft, and restarts it from the saved profile. Returns a message for the user."""
     if not (name := name.strip()) or not name.isprintable() or len(name) > 100:
         raise Refused("Give the profile a name, on one line, of at most 100 characters.")
     if review(draft).problems:
@@ -68,7 +68,7 @@ def _copy(base: Layer, flags: Mapping[str, Flag], folder: Path, left_out: list[s
 
 
 def _moved(flag: Flag, raw: Any, old: Path, new: Path) -> Any:
-    """Paths in a file are relative to that file."""
+    """Rewrites a flag's relative paths for a settings file in the folder `new` instead of `old`."""
 
     def move(path: str) -> str:
         stays = "://" in path or path.startswith(("/", "~"))
@@ -82,7 +82,7 @@ def _moved(flag: Flag, raw: Any, old: Path, new: Path) -> Any:
 
 
 def _put(table: MutableMapping[str, Any], flags: Mapping[str, Flag], flag: Flag, raw: Any) -> None:
-    """What is there is changed in place, so that its comments stay with it."""
+    """Sets a flag in a TOML table. An existing value is edited in place, so that it keeps its comments."""
     key = next((key for key in table if find(flags, key) == flag), flag.name)
     if key not in table or not flag.adds:
         value = int(raw) if flag.metavar == "N" and str(raw).isdecimal() else raw

@@ -1,4 +1,4 @@
-"""What a draft comes to. It is the dry run of an empty cell, so the panel has no rules of its own."""
+"""Checks and summarises a draft by a dry run of an empty cell, so that the panel has no rules of its own."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from .draft import Draft, Flags
 
 @dataclass(frozen=True)
 class Review:
-    """With problems it has nothing else, as a mistyped flag may hold a secret."""
+    """Holds a draft's summary. If there are problems it is otherwise empty: a typo may expose a secret."""
 
     problems: tuple[str, ...] = ()
     line: str = ""
     totals: dict[str, int] = field(default_factory=dict)
-    assumed_framework: str = ""  # where it is left to be inferred from a cell that is not yet written
+    assumed_framework: str = ""  # set if the real one will be inferred from the cell
     pools: tuple[Pool, ...] = ()  # as the backend fills them in
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -45,7 +45,7 @@ def review(draft: Draft) -> Review:
         return Review(tuple(error.problems))
     except DTrainError as error:
         return Review((str(error),))
-    except Exception as error:  # out of a widget's callback it would reach nobody
+    except Exception as error:  # raised from a widget's callback, it would be lost
         return Review((f"The {draft.backend} backend can't plan this job: {type(error).__name__}: {error}",))
 
 

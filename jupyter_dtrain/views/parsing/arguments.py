@@ -1,4 +1,4 @@
-"""Sorts words into flags, positional words and the program's own arguments. It goes on after a mistake."""
+"""Sorts words into flags, positional words and the program's arguments. It collects all mistakes."""
 
 from __future__ import annotations
 
@@ -6,44 +6,51 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...spec.flags import Flag
 from ...spec.grid import Expanded
 from .words import Joined, Value, Word
+
+if TYPE_CHECKING:
+    from ...capture import Cell
 
 _FLAG = re.compile(r"[-–—]-?[A-Za-z][\w-]*(=.*)?|--", re.DOTALL)  # chat programs turn -- into a dash
 _BOOLEAN = ("true", "false")
 
 
 @dataclass
-class Arguments:
-    flags: dict[str, Any] = field(default_factory=dict)  # not yet converted; a list for one that repeats
-    positional: list[Any] = field(default_factory=list)
+class Command:
+    """Holds what was typed after a verb."""
+
+    problems: list[str]  # those command so far, to be reported together with later ones
+    dropped: bool  # whether an expansion gave None or an empty list, so that a word may be missing
+    words: list[Any] = field(default_factory=list)  # the positional ones
+    flags: dict[str, Any] = field(default_factory=dict)  # a list for a flag that repeats
     rest: list[str] = field(default_factory=list)  # after "--"
     unknown: list[str] = field(default_factory=list)  # flags, as typed
-    dropped: bool = False  # whether an expansion gave None or an empty list
+    cell: Cell | None = None
 
 
-def parse(words: Sequence[Word], lookup: Callable[[str], Flag | None], problems: list[str]) -> Arguments:
-    found = Arguments(dropped=any(map(_is_nothing, words)))
+def parse(words: Sequence[Word], lookup: Callable[[str], Flag | None], problems: list[str]) -> Command:
+    command = Command(problems, dropped=any(map(_is_nothing, words)))
     queue = deque(words)
     while queue:
         word = queue.popleft()
         if word == "--":
-            found.rest = _program_arguments(queue)
+            command.rest = _program_arguments(queue)
             break
         if isinstance(word, Value) and isinstance(word.value, list | tuple):
             queue.extendleft(Value(item) for item in reversed(word.value))
         elif isinstance(word, Value) and isinstance(word.value, str) and _FLAG.fullmatch(word.value):
             queue.appendleft(word.value)
         elif isinstance(word, Value):
-            found.positional += [] if word.value is None else [word.value]
+            command.words += [] if word.value is None else [word.value]
         elif is_flag(word):
-            _take_flag(word, queue, lookup, found, problems)
+            _take_flag(word, queue, lookup, command)
         else:
-            found.positional.append(word)
-    return found
+            command.words.append(word)
+    return command
 
 
 def by_name_or_letter(flags: Mapping[str, Flag], typed: str) -> Flag | None:
@@ -53,11 +60,7 @@ def by_name_or_letter(flags: Mapping[str, Flag], typed: str) -> Flag | None:
 
 
 def _take_flag(
-    word: str | Joined,
-    queue: deque[Word],
-    lookup: Callable[[str], Flag | None],
-    found: Arguments,
-    problems: list[str],
+    word: str | Joined, queue: deque[Word], lookup: Callable[[str], Flag | None], command: Command
 ) -> None:
     typed, equals, value = (word.flag, "=", word.value) if isinstance(word, Joined) else word.partition("=")
     if isinstance(word, Expanded):
@@ -65,33 +68,33 @@ def _take_flag(
     flag = lookup(typed)
     follows = not equals and bool(queue) and not is_flag(queue[0])
     if flag is None:
-        if follows:  # its value, which would otherwise be reported too
+        if follows:  # skip its value, which would otherwise be reported too
             queue.popleft()
-        found.unknown.append(typed)
+        command.unknown.append(typed)
         return
     if flag.kind == "pairs":
         pair: list[Any] = [value] if equals else []
         pair += [queue.popleft() for _ in range(min(2 - len(pair), len(queue)))]
         if len(pair) < 2 or not str(plain(pair[0])).isidentifier():
-            problems.append(f"{typed} needs a variable's name and its value, as in {typed} lr 0.1.")
+            command.problems.append(f"{typed} needs a variable's name and its value, as in {typed} lr 0.1.")
         else:
-            found.flags.setdefault(flag.name, {})[plain(pair[0])] = pair[1]  # as a word: typed, or expanded
+            command.flags.setdefault(flag.name, {})[plain(pair[0])] = pair[1]  # keeps `Value` apart from text
         return
     if flag.kind == "switch" and not equals:
         value = plain(queue.popleft()) if follows and _is_boolean(queue[0]) else True
     elif follows:
         value = plain(queue.popleft())
     elif not equals:
-        problems.append(f"{typed} needs a value, as in {typed} {flag.metavar}.")
+        command.problems.append(f"{typed} needs a value, as in {typed} {flag.metavar}.")
         return
     if value is None:
         return
     if not flag.repeats:
-        found.flags[flag.name] = value
+        command.flags[flag.name] = value
         return
-    found.flags.setdefault(flag.name, []).append(value)
+    command.flags.setdefault(flag.name, []).append(value)
     while flag.kind == "names" and queue and isinstance(queue[0], str) and re.fullmatch(r"[\w,]+", queue[0]):
-        found.flags[flag.name].append(queue.popleft())
+        command.flags[flag.name].append(queue.popleft())
 
 
 def is_flag(word: Word) -> bool:

@@ -1,4 +1,4 @@
-"""Mends the ways of writing a `%%dtrain` cell that IPython alone would reject or misread."""
+"""Rewrites the forms of a `%%dtrain` cell that IPython alone would reject or misread."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _NO_BODY = "#\n"  # not a blank line, which in a terminal would end the cell bef
 
 
 def tidy(lines: list[str]) -> list[str]:
-    """Allow comments above the magic, a continued line and an empty body. Lines keep their numbers."""
+    """Allows comments above the magic, a continued line and an empty body. Lines keep their numbers."""
     start = next((index for index, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), None)
     if start is None or not _MAGIC.match(lines[start]):
         return lines
@@ -35,7 +35,7 @@ def has_body(cell: str) -> bool:
 
 
 def first_line_of_body(raw: str) -> int:
-    """IPython has dropped any blank lines at the top, but the user still sees and counts them."""
+    """Returns the body's line number, counting the leading blank lines that IPython drops."""
     return 2 + raw[: len(raw) - len(raw.lstrip())].count("\n")
 
 

@@ -1,4 +1,4 @@
-"""Tab completion on a magic's line: verbs, flags, their usual values, variables and jobs."""
+"""Completes a magic's line: verbs, flags, their usual values, variables and jobs."""
 
 from __future__ import annotations
 

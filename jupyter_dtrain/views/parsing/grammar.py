@@ -1,4 +1,4 @@
-"""The one grammar of the magics and the command: each verb, its words and its flags."""
+"""Declares each verb with its words and flags. The magics and the command share this grammar."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ WHERE = {name: SUBMIT_FLAGS[name] for name in ("backend", "profile", "staging")}
 
 
 def _on_jobs(words: str, summary: str, flags: Mapping[str, Flag] | None = None) -> Verb:
-    """Given a backend, it also sees the jobs that other machines have submitted there."""
+    """Declares a verb that acts on jobs. With --backend, it also sees other machines' jobs there."""
     return Verb(words, summary, {**(flags or {}), **WHERE}, backend_flags=True)
 
 

@@ -1,4 +1,4 @@
-"""`--help`, derived from the grammar."""
+"""Builds the `--help` text from the grammar."""
 
 from __future__ import annotations
 

@@ -21,14 +21,14 @@ _KEEP_AS_TEXT = "To pass it as text, put it in single quotes."
 
 @dataclass(frozen=True)
 class Value:
-    """A word that was one expansion and nothing else, so that its value keeps its type."""
+    """Holds a word that was a single expansion, so that its value keeps its type."""
 
     value: Any
 
 
 @dataclass(frozen=True)
 class Joined:
-    """A word of the form `--flag={expression}`."""
+    """Holds a word of the form `--flag={expression}`."""
 
     flag: str
     value: Any
@@ -96,7 +96,7 @@ class _Scanner:
             self._problems.append(f"A quote ({quote}) is never closed. Add the closing one.")
 
     def _braces(self) -> Value:
-        """Take text up to the first closing brace at which it is an expression."""
+        """Evaluates the text up to the first closing brace that makes it a valid expression."""
         start = self._at
         for closing in re.finditer("}", self._line[start:]):
             expression = self._line[start + 1 : start + closing.start()].strip()

@@ -1,4 +1,4 @@
-"""Brings jobs' changes into the kernel. `%load_ext` imports this package, so all but the hooks load later."""
+"""Brings jobs' changes into the kernel. `%load_ext` imports this, so everything but `hooks` loads lazily."""
 
 from .hooks import Pulls
 

@@ -1,4 +1,4 @@
-"""Brings an ended job's variables into the kernel: in place where it has the objects that went out."""
+"""Binds an ended job's variables in the kernel, updating in place the objects that the kernel still has."""
 
 from __future__ import annotations
 
@@ -26,32 +26,32 @@ _ABSENT = object()
 
 
 @dataclass(frozen=True)
-class Wanted:
-    names: tuple[str, ...] = ()  # none stands for all
-    but: Container[str] = ()  # variables that are not to be bound
-    but_generators: Container[str] = ()
-    overwrites: bool = False  # what the user has changed meanwhile
+class BindRequest:
+    names: tuple[str, ...] = ()  # empty means all
+    skip: Container[str] = ()  # variables that are not to be bound
+    skip_generators: Container[str] = ()
+    overwrites: bool = False  # whether to replace what the user has changed meanwhile
 
 
 @dataclass
-class Bound:
+class BindResult:
     names: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)  # variables whose objects the user has changed meanwhile
-    rebound: list[str] = field(default_factory=list)  # the ones of `Wanted.but` that the job has a value for
+    rebound: list[str] = field(default_factory=list)  # skipped variables for which the job has a value
     problems: dict[str, str] = field(default_factory=dict)  # by variable
     stale: list[tuple[list[Any], str]] = field(default_factory=list)  # objects that are out of date, and why
     generators_left: list[str] = field(default_factory=list)
 
 
-def bind_copies(handle: JobHandle, namespace: dict[str, Any], wanted: Wanted) -> Bound:
-    """Binds new objects, for a kernel that lacks the ones that went out."""
+def bind_copies(handle: JobHandle, namespace: dict[str, Any], wanted: BindRequest) -> BindResult:
+    """Binds new objects, for a kernel that no longer has the ones that went into the job."""
     summary = handle.summary()
     if summary:
         names = summary.with_sharers(wanted.names) if wanted.names else summary.changed
     else:
         names = list(wanted.names or handle.folder.record.pull)
     names = [name for name in names if name != RETURNED]
-    free = [name for name in names if name not in wanted.but]
+    free = [name for name in names if name not in wanted.skip]
     if summary and wanted.overwrites and not wanted.names:
         _extend_import_path(handle, summary)
         saved = SavedChanges(handle.folder.results, handle.folder.paths.bundle, summary)
@@ -65,24 +65,26 @@ def bind_copies(handle: JobHandle, namespace: dict[str, Any], wanted: Wanted) ->
     namespace.update({name: values[name] for name in arrived})
     problems |= {name: problems.get(name) or handle.why_lacking(name) for name in free if name not in values}
     arrived = [name for name in arrived if name not in problems]
-    return Bound(arrived, rebound=[name for name in names if name not in free], problems=problems)
+    return BindResult(arrived, rebound=[name for name in names if name not in free], problems=problems)
 
 
 class Binding:
+    """Applies one job's changes to the kernel's own objects, and binds its variables."""
+
     def __init__(
         self, handle: JobHandle, summary: Summary, originals: Originals, namespace: dict[str, Any]
     ) -> None:
         self._handle, self._summary, self._originals, self._namespace = handle, summary, originals, namespace
         self._saved = SavedChanges(handle.folder.results, handle.folder.paths.bundle, summary)
-        self._bound = Bound()
+        self._bound = BindResult()
         self._spared: set[Token] = set()
 
-    def bind(self, wanted: Wanted) -> Bound:
+    def bind(self, wanted: BindRequest) -> BindResult:
         summary, bound, imported = self._summary, self._bound, set(sys.modules)
         names = summary.with_sharers(wanted.names) if wanted.names else [*summary.changed, *summary.deleted]
         groups = summary.groups_of(names) if wanted.names else list(summary.groups)
         conflicts = Conflicts([], set()) if wanted.overwrites else self._originals.conflicts(summary, groups)
-        left, self._spared = self._with_their_variables(conflicts.groups), conflicts.minor
+        left, self._spared = self._linked_groups(conflicts.groups), conflicts.minor
         bound.left = sorted(summary.variables_of(left & set(groups)))
         names = [name for name in names if name not in {*bound.left, RETURNED}]
         groups = [key for key in groups if key not in left]
@@ -105,7 +107,7 @@ class Binding:
         return bound
 
     def _load(self, names: list[str], groups: list[str], is_narrow: bool) -> Loaded:
-        """If only some variables are bound, the cell's functions get the job's values as globals."""
+        """Loads the job's values. If `is_narrow`, its functions get their own globals, not the kernel's."""
         summary, namespace = self._summary, self._namespace
         read = {name for each in summary.reads.values() for name in each} & namespace.keys()
         scope = new_namespace() | {name: namespace[name] for name in read} if is_narrow else namespace
@@ -119,7 +121,7 @@ class Binding:
                 namespace.pop(name, None) if value is _ABSENT else namespace.update({name: value})
 
     def _apply(self, groups: list[str], loaded: Loaded) -> dict[str, str]:
-        """Updates each variable whole or not at all. Returns why, for each one that was not."""
+        """Updates each variable in place, whole or not at all. Returns the reason for each that was not."""
         summary, baseline = self._summary, self._originals.baseline
         lost = {key: why for key in groups if (why := summary.groups[key].lost or loaded.problems.get(key))}
         failed = {name: why for key, why in lost.items() for name in summary.groups[key].holders}
@@ -128,7 +130,7 @@ class Binding:
                 lost.setdefault(key, failed[summary.groups[key].holders[0]])
         remaining = set(groups) - lost.keys()
         while remaining:
-            together = self._with_their_variables([min(remaining)]) & remaining
+            together = self._linked_groups([min(remaining)]) & remaining
             remaining -= together
             holders = summary.variables_of(sorted(together))
             values = [
@@ -157,11 +159,11 @@ class Binding:
                 self._bound.stale.append((objects, why))
         return failed
 
-    def _bind(self, name: str, loaded: Loaded, failed: dict[str, str], wanted: Wanted) -> None:
+    def _bind(self, name: str, loaded: Loaded, failed: dict[str, str], wanted: BindRequest) -> None:
         summary, bound, namespace = self._summary, self._bound, self._namespace
         if name in failed:
             bound.problems.setdefault(name, failed[name])
-        if name in wanted.but:
+        if name in wanted.skip:
             bound.rebound.append(name)
             return
         if name in summary.deleted:
@@ -176,8 +178,8 @@ class Binding:
         if name in namespace and name not in failed and type(namespace[name]) is not Unavailable:
             bound.names.append(name)
 
-    def _catch_up_libraries(self, imported: Container[str], wanted: Wanted) -> None:
-        """Imports the submodules that the cell did, and has the generators go on from where it left them."""
+    def _catch_up_libraries(self, imported: Container[str], wanted: BindRequest) -> None:
+        """Imports the submodules that the job did, and continues its random generators' sequences."""
         for name in self._summary.submodules:
             with contextlib.suppress(Exception):  # only the nodes have it
                 importlib.import_module(name)
@@ -186,7 +188,7 @@ class Binding:
             before = self._originals.generators.get(library)
             if (
                 library not in sys.modules
-                or library in wanted.but_generators
+                or library in wanted.skip_generators
                 or (before and before[2] == value)
             ):
                 continue
@@ -195,8 +197,8 @@ class Binding:
             else:
                 self._bound.generators_left.append(library)
 
-    def _with_their_variables(self, groups: Iterable[str]) -> set[str]:
-        """Returns these groups, and all that a chain of variables links them to."""
+    def _linked_groups(self, groups: Iterable[str]) -> set[str]:
+        """Returns these groups, and all others that are linked to them through shared variables."""
         found, known = set(groups), 0
         while known != (known := len(found)):
             found.update(
@@ -208,7 +210,7 @@ class Binding:
 
 
 def _extend_import_path(handle: JobHandle, summary: Summary) -> None:
-    """Adds the folders that the cell did, so that what it imported from them loads here too."""
+    """Adds the folders that the job added to `sys.path`, so that what it imported loads here too."""
     home = handle.folder.record.origin.folder
     folders = (os.path.normpath(os.path.join(home, each)) for each in summary.import_path)
     sys.path += [each for each in folders if os.path.isdir(each) and each not in sys.path]

@@ -1,4 +1,4 @@
-"""Keeps a cell from silently using what a job's changes did not reach."""
+"""Stops a cell from silently using an object or file that a job changed but that was not updated here."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...capture.files.modules import loaded_local_modules
 from ...errors import DTrainError
 from ...runtime.changes.unavailable import Unavailable
 from ...runtime.graph.walking import walk
-from .reach import Reach
+from .reach import CellReach
 
 
 class _Stale(NamedTuple):
@@ -22,12 +22,12 @@ class _Stale(NamedTuple):
     why: str
 
 
-class Guards:
+class StaleGuards:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._namespace = namespace
         self._stale: list[_Stale] = []
-        self._holders: dict[str, int] = {}  # of stale objects, with the id of each one's value
-        self._files: dict[tuple[str, str], str] = {}  # that were left alone, by folder and name, with why
+        self._holders: dict[str, int] = {}  # the variables that reach stale objects, with their values' ids
+        self._files: dict[tuple[str, str], str] = {}  # why each file was not replaced, by folder and name
 
     def __bool__(self) -> bool:
         return bool(self._stale or self._files)
@@ -41,7 +41,7 @@ class Guards:
         self._files |= {(home, name): why for name, why in left.items()}
 
     def lift(self, objects: Iterable[int]) -> None:
-        """For objects that are about to be updated after all."""
+        """Removes the guards on objects that are about to be updated after all."""
         ids = set(objects)
         self._stale = [each for each in self._stale if ids.isdisjoint(each.objects)]
 
@@ -49,7 +49,8 @@ class Guards:
         if any(id(self._namespace.get(name)) != key for name, key in self._holders.items()):
             self._forget_unreachable()
 
-    def concern(self, reach: Reach) -> bool:
+    def applies_to(self, reach: CellReach) -> bool:
+        """Returns whether `check` would warn or raise for this cell. One that only deletes is let through."""
         if all(
             isinstance(each, ast.Delete) and all(type(it) is ast.Name for it in each.targets)
             for each in reach.code.body
@@ -57,7 +58,8 @@ class Guards:
             return False
         return bool(self._files_named(reach)) or any(reach.holders_of(each.objects) for each in self._stale)
 
-    def check(self, reach: Reach) -> None:
+    def check(self, reach: CellReach) -> None:
+        """Warns once of each stale file that the cell names, and raises if it reaches a stale object."""
         for key in self._files_named(reach):
             print(self._files.pop(key), file=sys.stderr)
         for each in self._stale:
@@ -66,7 +68,7 @@ class Guards:
                     f"`{holders[0]}` is out of date. {each.why}\nTo go on, assign `{holders[0]}` anew."
                 )
 
-    def _files_named(self, reach: Reach) -> list[tuple[str, str]]:
+    def _files_named(self, reach: CellReach) -> list[tuple[str, str]]:
         return [
             (home, name)
             for home, name in self._files
@@ -88,7 +90,7 @@ def unavailable_read(tree: ast.Module, namespace: Mapping[str, Any]) -> str | No
         node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
     )
     suspects = {name for name in names if type(namespace.get(name)) is Unavailable}
-    with contextlib.suppress(SyntaxError, RecursionError):  # the compiler will have its say
+    with contextlib.suppress(SyntaxError, RecursionError):  # the compiler reports it
         reads = Flow(tree).first_reads() if suspects else ()
         return next((read.name for read in reads if read.certain and read.name in suspects), None)
     return None

@@ -18,12 +18,12 @@ from ...wording import listed
 if TYPE_CHECKING:
     from ...capture import Captured
     from ...client.job_handle import JobHandle
-    from .pending import Pending
+    from .pending import PendingJob
     from .puller import Puller
-    from .reach import Reach
+    from .reach import CellReach
 
 _PULLS = "get_ipython().magics_manager.registry['DTrainMagics'].pulls"
-_SETTLE, _WAIT_FOR_ALL = f"{_PULLS}.settle()", f"{_PULLS}.wait_for_all()"
+_WAIT_FOR_NEEDED, _WAIT_FOR_ALL = f"{_PULLS}.wait_for_needed()", f"{_PULLS}.wait_for_all()"
 _KEPT = "Its variables and files are kept as they then were. To bring them: %dtrain pull {}"
 _RUN_AGAIN = "This cell needs what did not come back. To go on regardless, run it again."
 
@@ -31,11 +31,11 @@ _RUN_AGAIN = "This cell needs what did not come back. To go on regardless, run i
 class Pulls:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._pending: list[Pending] = []
-        self._depth = 0  # of running cells; %%capture and %run run one inside another
+        self._pending: list[PendingJob] = []
+        self._depth = 0  # how many cells are running; %%capture and %run nest them
         self._cell_key: str | None = None
-        self._from_earlier_runs: list[Pending] = []  # of this cell
-        self._tree: ast.Module | None = None  # of the cell that is running, once it has been looked at
+        self._from_earlier_runs: list[PendingJob] = []  # jobs that earlier runs of this cell submitted
+        self._tree: ast.Module | None = None  # the running cell's, once `visit` has seen it
         self._hidden: dict[str, Any] = {}
         self._has_submitted = False
         self.cell_text = ""
@@ -66,11 +66,11 @@ class Pulls:
 
     # For the verbs
 
-    def expect(self, handle: JobHandle, captured: Captured) -> Pending | None:
-        """Takes the changes of a job that this cell has submitted, when it ends."""
+    def expect(self, handle: JobHandle, captured: Captured) -> PendingJob | None:
+        """Registers a job that this cell has submitted, so that its changes are applied when it ends."""
         from ... import context
         from .originals import Originals
-        from .pending import Pending
+        from .pending import PendingJob
 
         if (known := self.pending_for(handle)) and known.originals:
             return known
@@ -79,7 +79,7 @@ class Pulls:
         self._puller.keep(handle, originals)
         if not (record.round_trip or record.pull):
             return None
-        pending = Pending(handle, self._shell.user_ns, captured.effects, originals, captured.seeded)
+        pending = PendingJob(handle, self._shell.user_ns, captured.effects, originals, captured.seeded)
         pending.cell = None if context.in_kernel() and context.headless() else self._cell_key
         pending.claim()
         for earlier in list(self._pending):
@@ -91,10 +91,10 @@ class Pulls:
         self._pending.append(pending)
         return pending
 
-    def adopt(self, handle: JobHandle) -> Pending | None:
-        """Expects those of a job's variables that this kernel lacks, unless it expects the job already."""
+    def adopt(self, handle: JobHandle) -> PendingJob | None:
+        """Registers a job from another kernel, unless it is known. Only missing variables will be bound."""
         from ...capture.effects.forecast import Effects
-        from .pending import Pending
+        from .pending import PendingJob
 
         record = handle.folder.record
         if (
@@ -102,47 +102,47 @@ class Pulls:
             and (record.round_trip or record.pull)
             and not self._puller.has_bound(handle)
         ):
-            self._pending.append(Pending(handle, self._shell.user_ns, Effects(), None))
+            self._pending.append(PendingJob(handle, self._shell.user_ns, Effects(), None))
             self._pending[-1].claim()
         return self.pending_for(handle)
 
-    def pending_for(self, handle: JobHandle) -> Pending | None:
+    def pending_for(self, handle: JobHandle) -> PendingJob | None:
         return next((each for each in self._pending if each.handle.id == handle.id), None)
 
-    def finish(self, pending: Pending) -> None:
-        """Takes an ended job's changes at once, so that an error is raised here and not in a later cell."""
+    def finish(self, pending: PendingJob) -> None:
+        """Applies an ended job's changes now, so that an error is raised here and not in a later cell."""
         self._receive(pending, advice="")
         self._raise_once(pending)
 
     def pull(self, handle: JobHandle, names: Sequence[str]) -> str:
-        """Binds a job's variables now, whatever has become of the kernel's. Returns what to tell the user."""
+        """Binds a job's variables now, replacing the kernel's. Returns the message for the user."""
         self._wait(handle, [f"`{name}`" for name in names] or ["its variables"])
         self._unhide()
         pending = self.pending_for(handle)
         if pending and names and not pending.error and handle.snapshot(figures=False).state == "succeeded":
             self._receive(pending)
         self._forget(pending)
-        bound, account = self._puller.pull(handle, names, pending.originals if pending else None)
+        bound, message = self._puller.pull(handle, names, pending.originals if pending else None)
         for other in self._pending:
             other.note_assigned(bound.names)
         if pending:
             pending.refresh_card()
-        return account
+        return message
 
-    def settle(self) -> None:
-        """Waits for the jobs that the running cell needs, and takes their changes."""
+    def wait_for_needed(self) -> None:
+        """Waits for the jobs that the running cell needs, and applies their changes."""
         from ...runtime.changes.unavailable import refuse
         from .guards import unavailable_read
-        from .reach import Reach
+        from .reach import CellReach
 
         tree, namespace = self._tree, self._shell.user_ns
         assert tree
         for pending in self._awaited():
-            pending.import_for(Reach(tree, self._shell))
-        while needed := self._needed(reach := Reach(tree, self._shell)):
+            pending.import_for(CellReach(tree, self._shell))
+        while needed := self._needed(reach := CellReach(tree, self._shell)):
             pending, needs = needed
             if not pending.error:
-                with contextlib.suppress(DTrainError):  # met again below
+                with contextlib.suppress(DTrainError):  # `_receive` meets the same error
                     self._wait(pending.handle, needs)
                 self._receive(pending)
             if pending.error and pending.needed_for(reach):
@@ -160,30 +160,31 @@ class Pulls:
     # For IPython
 
     def visit(self, tree: Any) -> Any:
+        """Inserts a call at the top of a cell that may have to wait. IPython calls this for each cell."""
         if not self._has_submitted or self._tree is not None or not isinstance(tree, ast.Module):
             return tree
         self._tree = ast.Module(list(tree.body), [])
         try:
-            call = _SETTLE if self._must_settle(self._tree) else ""
+            call = _WAIT_FOR_NEEDED if self._may_have_to_wait(self._tree) else ""
         except Exception:  # IPython would unregister us for good; waiting is the safe guess
             call = _WAIT_FOR_ALL
         tree.body[_after_future_imports(tree) : 0] = ast.parse(call).body
         return tree
 
-    def _must_settle(self, tree: ast.Module) -> bool:
+    def _may_have_to_wait(self, tree: ast.Module) -> bool:
         from .guards import unavailable_read
-        from .reach import Reach
+        from .reach import CellReach
 
         guards = self._puller.guards
         if unavailable_read(tree, self._shell.user_ns):
             return True
         if not (self._pending or guards):
             return False
-        reach = Reach(tree, self._shell)
+        reach = CellReach(tree, self._shell)
         if (
             any(each.has_imports_for(reach) for each in self._awaited())
             or self._needed(reach)
-            or guards.concern(reach)
+            or guards.applies_to(reach)
         ):
             return True
         self._let_run(reach)
@@ -211,22 +212,22 @@ class Pulls:
         if self._has_submitted:
             self._puller.tidy()
 
-    # A cell that does not wait
+    # For a cell that does not wait
 
-    def _awaited(self) -> list[Pending]:
-        """Returns the jobs that the running cell may have to wait for, which its own earlier run is not."""
+    def _awaited(self) -> list[PendingJob]:
+        """Returns the jobs that the running cell may wait for. A resubmit skips its own earlier run."""
         from .reads import submits
 
         own = self._from_earlier_runs if self._tree and submits(self._tree) else []
         return [each for each in self._pending if each not in own]
 
-    def _needed(self, reach: Reach) -> tuple[Pending, list[str]] | None:
-        """Returns the latest job that the cell needs, and what for. Its values may spare an earlier one."""
+    def _needed(self, reach: CellReach) -> tuple[PendingJob, list[str]] | None:
+        """Returns the latest job that the cell needs, and why. Its values may replace an earlier job's."""
         needs = ((each, each.needed_for(reach)) for each in reversed(self._awaited()))
         return next((pair for pair in needs if pair[1]), None)
 
-    def _let_run(self, reach: Reach) -> None:
-        """Hides the variables that the cell may assign, since `i = 0` again would leave no trace."""
+    def _let_run(self, reach: CellReach) -> None:
+        """Hides the variables that the cell may assign, or a repeated `i = 0` could not be detected."""
         from ...capture.code.names import names_assigned
 
         assert self._tree
@@ -243,7 +244,7 @@ class Pulls:
             pending.note_assigned(hidden.keys() & namespace.keys())
         namespace.update({name: value for name, value in hidden.items() if name not in namespace})
 
-    # A cell that does
+    # For a cell that waits
 
     def _wait(self, handle: JobHandle, needs: list[str]) -> None:
         from ...client.interrupts import interruptible
@@ -256,7 +257,7 @@ class Pulls:
                 )
                 handle.await_end()
 
-    def _receive(self, pending: Pending, advice: str = _RUN_AGAIN) -> None:
+    def _receive(self, pending: PendingJob, advice: str = _RUN_AGAIN) -> None:
         if pending.error:
             return
         handle = pending.handle
@@ -285,12 +286,12 @@ class Pulls:
         else:
             self._forget(pending)
 
-    def _raise_once(self, pending: Pending) -> None:
+    def _raise_once(self, pending: PendingJob) -> None:
         self._forget(pending)
         if pending.error:
             raise pending.error
 
-    def _forget(self, pending: Pending | None) -> None:
+    def _forget(self, pending: PendingJob | None) -> None:
         self._pending = [each for each in self._pending if each is not pending]
 
 

@@ -1,4 +1,4 @@
-"""The kernel's objects as they went into a job, kept so that its changes can be applied to them."""
+"""Keeps the kernel's objects that went into a job, so that the job's changes can be applied to them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ...runtime.protocol.manifest import VALUES
 
 class Conflicts(NamedTuple):
     groups: list[str]
-    minor: set[Token]  # objects that are left as they are, without holding back their variables
+    minor: set[Token]  # changed inputs, which are skipped without blocking their variables
 
 
 class Originals:
@@ -48,10 +48,10 @@ class Originals:
         return set(map(self.baseline.own_token, known))
 
     def conflicts(self, summary: Summary, groups: Collection[str]) -> Conflicts:
-        """Finds what the job has changed that belongs to a variable which was changed in the kernel too."""
+        """Finds the groups that the job changed and whose variables the kernel has changed too."""
         if not groups:
             return Conflicts([], set())
-        # Using a dataset or a tokenizer may change it, which must not cost its holder the job's work.
+        # Merely using a dataset or a tokenizer may change it. That must not block the job's other changes.
         inputs = walk(each for each in self.baseline.objects.values() if is_input(each))
         minor = {
             self.baseline.tokens[key] for key in inputs.keys() & self.baseline.tokens.keys() - self._foreseen
@@ -67,13 +67,13 @@ class Originals:
         return Conflicts(list(serious), changed & minor)
 
     def note_bound(self, namespace: Mapping[str, Any], names: Collection[str]) -> None:
-        """The job's own rebinding of a variable is no sign that the user has let go of its objects."""
+        """Records variables that a pull rebound, so that they don't count as dropped by the user."""
         self._in_use = {
             name: namespace.get(name) if name in names else value for name, value in self._in_use.items()
         }
 
     def are_still_in_use(self, namespace: Mapping[str, Any], holders: Collection[str]) -> bool:
-        """Whether the user still has them. `holders` are the variables that the job changed in place."""
+        """Returns whether the kernel still has the objects. The job changed `holders` in place."""
         return all(
             namespace.get(name) is value or (name not in holders and namespace.get(name) is not None)
             for name, value in self._in_use.items()

@@ -1,4 +1,4 @@
-"""Takes a job's changes into the kernel when it has ended, and tells the user what was left out."""
+"""Applies an ended job's changes to the kernel, and tells the user what was left out."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from ...runtime.changes.unavailable import Unavailable
 from ...snapshot import Claim, State
 from ...store.claims import read_claim, this_kernel, write_claim
 from ...wording import counted, listed
-from .binding import Binding, Bound, Wanted, bind_copies
-from .guards import Guards
+from .binding import Binding, BindRequest, BindResult, bind_copies
+from .guards import StaleGuards
 from .originals import Originals
-from .pending import Pending
+from .pending import PendingJob
 
-_MOST_KEPT = 3  # jobs whose originals are held on to, for a later `pull`
+_MOST_KEPT = 3  # jobs whose originals are kept for a later `pull`
 
 
 class _Kept(NamedTuple):
@@ -34,7 +34,7 @@ class Puller:
         self._namespace = namespace
         self._kept: dict[str, _Kept] = {}
         self._holders: dict[str, set[str]] = {}  # the variables that each of those jobs changed in place
-        self.guards = Guards(namespace)
+        self.guards = StaleGuards(namespace)
 
     def keep(self, handle: JobHandle, originals: Originals) -> None:
         self._kept.pop(handle.id, None)
@@ -45,7 +45,7 @@ class Puller:
         return bool(claim and claim.kernel == this_kernel() and (claim.bound or claim.superseded))
 
     def tidy(self) -> None:
-        """Lets go of objects that the user has let go of, so that their memory is freed."""
+        """Releases the originals that the user has dropped, so that their memory is freed."""
         for job_id, (handle, originals) in list(self._kept.items()):
             if job_id not in self._holders and handle.folder.finished:
                 self._holders[job_id] = _changed_in_place(handle)
@@ -54,11 +54,11 @@ class Puller:
         self._holders = {job_id: names for job_id, names in self._holders.items() if job_id in self._kept}
         self.guards.tidy()
 
-    def receive(self, pending: Pending) -> Bound:
-        """Binds what a job that has succeeded was expected to bring."""
+    def receive(self, pending: PendingJob) -> BindResult:
+        """Binds the variables that were expected from a job that has succeeded."""
         handle, record = pending.handle, pending.handle.folder.record
         taken = {name for name in handle.variables() if pending.is_rebound(name)}
-        bound = self._bind(handle, pending.originals, Wanted(pending.asked, taken, pending.reseeded))
+        bound = self._bind(handle, pending.originals, BindRequest(pending.asked, taken, pending.reseeded))
         files = Returned.of(handle.folder)
         self.guards.add_files(record.origin.folder, files.left)
         pull = f"%dtrain pull {handle.id}"
@@ -96,8 +96,10 @@ class Puller:
         pending.claim(bound=True, names=tuple(bound.names))
         return bound
 
-    def pull(self, handle: JobHandle, names: Sequence[str], originals: Originals | None) -> tuple[Bound, str]:
-        """Binds these variables of an ended job, or else all and its files. Returns what to tell the user."""
+    def pull(
+        self, handle: JobHandle, names: Sequence[str], originals: Originals | None
+    ) -> tuple[BindResult, str]:
+        """Binds the named variables of an ended job, or else all and its files. Also returns a message."""
         kept = self._kept.get(handle.id)
         originals = originals or (kept.originals if kept else None)
         has = handle.variables()
@@ -105,7 +107,7 @@ class Puller:
         Refused.raise_for(handle.why_lacking(name) for name in names if name not in has)
         if originals:
             self.guards.lift(originals.baseline.tokens)
-        bound = self._bind(handle, originals, Wanted(tuple(names), overwrites=True))
+        bound = self._bind(handle, originals, BindRequest(tuple(names), overwrites=True))
         record = handle.folder.record
         wants_files = not names and not record.trial and handle.runs_notebook_code
         files = (
@@ -129,9 +131,9 @@ class Puller:
             handle.folder, Claim(kernel, True, tuple(dict.fromkeys((*before, *bound.names))), earlier.notes)
         )
         Refused.raise_for(bound.problems[name] for name in names if name in bound.problems)
-        return bound, _account(handle, bound, files, in_place=bool(originals))
+        return bound, _describe_pull(handle, bound, files, in_place=bool(originals))
 
-    def _bind(self, handle: JobHandle, originals: Originals | None, wanted: Wanted) -> Bound:
+    def _bind(self, handle: JobHandle, originals: Originals | None, wanted: BindRequest) -> BindResult:
         summary = handle.summary()
         if not (summary and originals):
             if not handle.has_results and (originals or wanted.names):
@@ -146,12 +148,12 @@ class Puller:
 def _changed_in_place(handle: JobHandle) -> set[str]:
     try:
         summary = handle.summary()
-    except DTrainError:  # a pull will say so
+    except DTrainError:  # a pull reports it
         return set()
     return set(summary.variables_of(summary.groups)) if summary else set()
 
 
-def _account(handle: JobHandle, bound: Bound, files: Returned, in_place: bool) -> str:
+def _describe_pull(handle: JobHandle, bound: BindResult, files: Returned, in_place: bool) -> str:
     parts = [listed(bound.names), counted(len(files.placed), "file") if files.placed else ""]
     state = handle.snapshot(figures=False).state
     when = {
@@ -168,6 +170,6 @@ def _names(names: Sequence[str]) -> str:
     return listed(names, "`{}`")
 
 
-def _tell(pending: Pending, text: str) -> None:
+def _tell(pending: PendingJob, text: str) -> None:
     print(text, file=sys.stderr)
     pending.claim(text)

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from ...capture.code.ast_helpers import dotted_name
 from ...capture.kernel.generators import GENERATORS
 from ...runtime.graph.introspection import kinds_of
-from .reach import Reach
+from .reach import CellReach
 
 _DRAWS = re.compile(
     r"\w*(rand|shuffle|permutation|rng_state)\w*|(re?)?sample|choices?|integers|[gs]et_?state|dropout\w*"
@@ -30,7 +30,7 @@ _SEEDS = {
 _SEEDS_ALL = re.compile(r"(.*\.)?(set_(random_)?seeds?|seed_(everything|all))")
 
 
-def seeded_by(reach: Reach) -> set[str]:
+def seeded_by(reach: CellReach) -> set[str]:
     """Returns the libraries whose generators the cell is certain to seed."""
     calls = (each.value for each in reach.code.body if isinstance(each, ast.Expr))
     names = [dotted_name(call.func) or "" for call in calls if isinstance(call, ast.Call)]
@@ -39,7 +39,7 @@ def seeded_by(reach: Reach) -> set[str]:
     return {library for library, pattern in _SEEDS.items() if any(map(pattern.fullmatch, names))}
 
 
-def draws_from(reach: Reach, libraries: Collection[str]) -> bool:
+def draws_from(reach: CellReach, libraries: Collection[str]) -> bool:
     if not libraries:
         return False
     nodes = list(ast.walk(reach.code))
@@ -50,7 +50,7 @@ def draws_from(reach: Reach, libraries: Collection[str]) -> bool:
     makes_a_module = any(isinstance(each, type) and "torch.Module" in kinds_of(each) for each in classes)
     words = {getattr(each, "attr", getattr(each, "id", "")) for each in calls}
     may_iterate = words - {"len", "print"} or any(isinstance(node, _ITERATIONS) for node in nodes)
-    # An instance leads to its constructor too, which has run already.
+    # An instance's constructor is reachable but has run already, so it counts only if the cell calls it.
     functions = (
         code
         for code in reach.functions

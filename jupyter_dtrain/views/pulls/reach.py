@@ -1,4 +1,4 @@
-"""What a cell that is about to run can reach: variables, objects and files."""
+"""Works out which variables, objects and files a cell can reach, before it runs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MOST_STRINGS = 200  # of one object
 _DEEPEST = 4
 
 
-class Reach:
+class CellReach:
     def __init__(self, tree: ast.Module, shell: Any) -> None:
         self.namespace: dict[str, Any] = shell.user_ns
         self.code, self._words = as_python(tree, shell), shell_words(tree)
@@ -45,7 +45,7 @@ class Reach:
 
     @cached_property
     def _by_name(self) -> dict[str, dict[int, Any]]:
-        """The objects that each variable leads to, through its functions' globals too."""
+        """The objects that each variable leads to, by id, including through its functions' globals."""
         imported = self._mentions.imports
         roots = {name: self.namespace[name] for name in self.names if name in self.namespace}
         roots |= {
@@ -101,7 +101,7 @@ class Reach:
         return found
 
     def depends_on(self, table: str) -> bool:
-        """Whether its results may depend on one of the tables in `runtime.changes.process_settings`."""
+        """Returns whether the cell may depend on one of the settings tables of `runtime.changes.process`."""
         words = {*self._mentions.attributes, *self.names, *self._words}
         words.update(name for code in self.functions for name in code.co_names)
         if table == "folder":
@@ -139,7 +139,7 @@ class Reach:
 
     @cached_property
     def functions(self) -> list[CodeType]:
-        """The code of the user's functions that it can reach."""
+        """The code of the user's functions that the cell can reach."""
         found = [
             each.__code__ for each in self._objects if type(each) is FunctionType and self._is_the_users(each)
         ]
@@ -160,7 +160,7 @@ class Reach:
         return [parts[key] for key in keys] if 0 < uses == len(keys) else [value]
 
     def _parts(self, value: Any) -> Mapping[Any, Any]:
-        """Returns the items or attributes of something small, such as settings."""
+        """Returns the items or attributes of a small value, such as a settings object."""
         cls = type(value)
         if is_constant(value) or is_installed(value, self._own_modules):
             return {}
@@ -182,7 +182,7 @@ class Reach:
         )
 
     def _globals_of(self, function: FunctionType) -> Iterator[Any]:
-        """The notebook's own are among `names` already, unless the cell assigns them first."""
+        """Yields the globals that a local module's function reads. The notebook's own are in `names`."""
         scope = function.__globals__
         if scope is not self.namespace and self._is_the_users(function):
             read = global_names(function.__code__).read

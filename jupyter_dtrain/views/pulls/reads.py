@@ -1,4 +1,4 @@
-"""Which of the notebook's variables a cell may read, the code and expansions inside its magics included."""
+"""Finds the notebook variables that a cell may read, including in its magics' code and expansions."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 
 def names_mentioned(tree: ast.Module, shell: Any) -> set[str]:
+    """Returns the names of all the variables that the cell may read."""
     mentioned: set[str] = set()
     for name, line, _ in _magics(tree):
         texts = _EXPANSION.findall(line)
         if name in _RUN_THEIR_TEXT | _NAME_VARIABLES:
             texts.append(line)
         mentioned.update(_NAME.findall(" ".join(texts)))
-        with contextlib.suppress(ValueError):  # the magic will say so
+        with contextlib.suppress(ValueError):  # the magic reports it
             mentioned |= _shipped_by_name(shlex.split(line)) if name == "dtrain" else set()
     mentioned.update(mentions_in(ast.Module(_without_magics(tree), [])).names_in_texts)  # `@name` in a query
     for inner in _inner_code(tree, shell):
@@ -42,19 +43,19 @@ def names_mentioned(tree: ast.Module, shell: Any) -> set[str]:
 
 
 def as_python(tree: ast.Module, shell: Any) -> ast.Module:
-    """Returns the code that the cell may run now, that inside its magics included."""
+    """Returns the code that the cell may run now, including the code inside its magics."""
     inner = (statement for each in _inner_code(tree, shell) for statement in as_python(each, shell).body)
     return ast.fix_missing_locations(ast.Module([*_without_magics(tree), *inner], []))
 
 
 def shell_words(tree: ast.Module) -> set[str]:
-    """Returns the words of its shell commands and of its magics' lines, some of which may be files."""
+    """Returns the words of the cell's shell commands and magic lines, some of which may be files."""
     texts = (f"{name} {line} {body * (name in _SHELLS)}" for name, line, body in _magics(tree))
     return {word for text in texts for word in SHELL_WORD.findall(_EXPANSION.sub("*", text))}
 
 
 def magic_commands(tree: ast.Module) -> list[str]:
-    """Returns what it runs with %run, %%bash and their like."""
+    """Returns the commands that the cell runs with %run, %%bash and similar magics."""
     return [
         body if name in _SHELLS else f"python {line}"
         for name, line, body in _magics(tree)
@@ -64,7 +65,7 @@ def magic_commands(tree: ast.Module) -> list[str]:
 
 def _inner_code(tree: ast.Module, shell: Any) -> Iterator[ast.Module]:
     for name, line, body in _magics(tree):
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError, OSError):  # the magic will say so
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError, OSError):  # the magic reports it
             if name in _RUN_THEIR_TEXT or name == "dtrain":
                 yield ast.parse(shell.transform_cell(body or line * (name == "time")))
             elif name == "run" and "-i" in line.split():  # the script shares the notebook's variables
@@ -87,12 +88,12 @@ def submits(tree: ast.Module) -> bool:
 
 
 def _shipped_by_name(words: list[str]) -> set[str]:
-    """The function that a verb is to run, and the variables of --capture."""
+    """Returns the variables that a `%dtrain` line names: the function to run, and those of --capture."""
     verb = VERBS.get(words[0]) if words else None
     if not verb or not verb.takes_program:
         return set()
     given = arguments.parse(words[1:], verb.lookup, problems=[])
-    return {*given.positional, *re.findall(r"\w+", " ".join(given.flags.get("capture", [])))}
+    return {*given.words, *re.findall(r"\w+", " ".join(given.flags.get("capture", [])))}
 
 
 def _only_defines(statement: ast.stmt) -> bool:
@@ -108,14 +109,14 @@ def _calls(tree: ast.AST) -> bool:
 
 
 class _WithoutMagics(ast.NodeTransformer):
-    """The shell leads to every variable, but a magic does not read them all."""
+    """Replaces `get_ipython`, which would count as reading every variable although a magic does not."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.copy_location(ast.Name("print", node.ctx), node) if node.id == "get_ipython" else node
 
 
 def _magics(tree: ast.Module) -> Iterator[tuple[str, str, str]]:
-    """Name, line and body of each magic and shell command, as IPython has rewritten them."""
+    """Yields the name, line and body of each magic and shell command, from IPython's rewritten code."""
     for node in ast.walk(tree):
         match node:
             case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), values):

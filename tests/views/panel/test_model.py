@@ -9,7 +9,7 @@ from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec import JobSpec, Pool
 from jupyter_dtrain.spec.layers import Layer
 from jupyter_dtrain.submission.config import make_config
-from jupyter_dtrain.views.panel.offers import Picker
+from jupyter_dtrain.views.panel.machine_picker import MachinePicker
 from jupyter_dtrain.views.panel.review import review
 from jupyter_dtrain.views.parsing import arguments, cell_text, words
 from jupyter_dtrain.views.parsing.grammar import VERBS
@@ -37,7 +37,7 @@ def order_of(line):
     [(_, typed, body)], problems = calls, []
     assert body == "pass\n"
     given = arguments.parse(words.split(typed, {}, problems)[1:], VERBS["submit"].lookup, problems)
-    assert not given.unknown and not given.positional
+    assert not given.unknown and not given.words
     return make_config(Layer(given.flags), (), {}, {}, problems)
 
 
@@ -113,7 +113,7 @@ def test_vertex_takes_every_offer_as_it_is(vertex):
 
 
 def test_each_list_narrows_the_next(vertex):
-    picker = Picker(vertex, "primary")
+    picker = MachinePicker(vertex, "primary")
     picker.pick_accelerator("T4")
     assert list(picker.counts().options) == ["1", "2", "4"]
     assert "n1-standard-64" not in picker.machines().options
@@ -132,11 +132,11 @@ def test_each_list_narrows_the_next(vertex):
 
 
 def test_totals_warnings_and_the_request_follow_the_pools(vertex, store):
-    Picker(vertex, "primary").pick_accelerator("A100")
-    Picker(vertex, "primary").pick_count("2")
+    MachinePicker(vertex, "primary").pick_accelerator("A100")
+    MachinePicker(vertex, "primary").pick_count("2")
     vertex.add_pool("worker")
     vertex.add_pool("reduction-server")
-    assert list(Picker(vertex, "reduction-server").accelerators().options) == [""]
+    assert list(MachinePicker(vertex, "reduction-server").accelerators().options) == [""]
     found = review(vertex.type("worker", replicas="2").type(pull="model"))
     assert found.totals == {"Nodes": 4, "GPUs": 6, "World size": 6}
     assert any("too little bandwidth" in warning for warning in found.warnings)
@@ -149,7 +149,7 @@ def test_totals_warnings_and_the_request_follow_the_pools(vertex, store):
 def test_a_profile_shows_through_and_can_be_overridden(draft, project):
     (project / "dtrain.toml").write_text(WIDE)
     job = draft(profile="wide")
-    picker = Picker(job, "worker")
+    picker = MachinePicker(job, "worker")
     assert (job.backend, job.roles(), flags_in(job)) == ("vertex", ["primary", "worker"], "--profile wide")
     assert (picker.accelerators().chosen, picker.counts().chosen) == ("A100", "2")
     for kind in [*picker.accelerators().options, ""]:
@@ -174,7 +174,7 @@ def test_a_backend_from_another_package_gets_its_fields(draft, relay, yard):
     job = draft(backend="relay")
     assert [each.name for each in job.option_fields()] == ["yard"]
     assert [each.name for each in job.pool_fields("worker")] == ["procs", "replicas"]
-    assert not Picker(job, "primary").offers
+    assert not MachinePicker(job, "primary").offers
     assert review(job).problems[0].startswith("The relay backend can't plan this job: TypeError")
     assert flags_in(job.type(yard=str(yard))) == f"--backend relay --yard {yard}"
     assert str(yard) in review(job).request

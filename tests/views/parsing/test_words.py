@@ -36,7 +36,7 @@ def parse(line):
 )
 def test_expansion(line, flags):
     found, problems = parse(line)
-    assert (found.flags, found.positional, problems) == (flags, [], [])
+    assert (found.flags, found.words, problems) == (flags, [], [])
 
 
 def test_the_programs_own_arguments():
@@ -73,7 +73,7 @@ def test_a_continued_line_and_comments_above_keep_the_bodys_line_numbers():
 def test_a_comment_in_a_continued_line_hides_no_later_flag(middle):
     cell = f"%%dtrain submit --name 'a #1' \\\n{middle}\n  --dry-run\nbody\n"
     found, problems = parse(cell_text.tidy(cell.splitlines(keepends=True))[0].removeprefix("%%dtrain submit"))
-    assert (found.flags, found.positional, problems) == (
+    assert (found.flags, found.words, problems) == (
         {"name": "a #1", "procs": "2", "dry-run": True},
         [],
         [],

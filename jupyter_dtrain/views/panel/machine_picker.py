@@ -1,4 +1,4 @@
-"""A pool's accelerator, count and machine, as three lists in which every choice is a valid one."""
+"""Offers a pool's accelerator, count and machine as three lists in which every choice is valid."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ class Choice:
         self.options.setdefault(self.chosen, self.chosen)
 
 
-class Picker:
-    """The accelerator narrows the counts, and both narrow the machines."""
+class MachinePicker:
+    """Chooses among a backend's machine types. The accelerator narrows the counts, and both the machines."""
 
     def __init__(self, draft: Draft, role: str) -> None:
         self._draft, self._role = draft, role
@@ -45,11 +45,11 @@ class Picker:
         return Choice({str(count): str(count) for count in self._counts(chosen.type)}, str(chosen.count))
 
     def machines(self) -> Choice:
-        # A flag can replace the machine that the settings name, but can't take it back.
-        automatic = {} if self._draft.beneath(MACHINE, self._role) else {"": "Automatic"}
+        # A flag can replace the machine that the settings name, but can't unset it.
+        automatic = {} if self._draft.fallback(MACHINE, self._role) else {"": "Automatic"}
         fitting = {
             offer.machine: f"{offer.machine} ({offer.size})" if offer.size else offer.machine
-            for offer in self._taking(self._accelerator())
+            for offer in self._machines_with(self._accelerator())
         }
         return Choice(automatic | fitting, self._machine())
 
@@ -62,30 +62,30 @@ class Picker:
         self._pick(Accelerator(self.accelerators().chosen, int(count)))
 
     def pick_machine(self, machine: str) -> None:
-        same = machine == self._draft.beneath(MACHINE, self._role)
+        same = machine == self._draft.fallback(MACHINE, self._role)
         self._draft.set(MACHINE, "" if same else machine, self._role)
 
     def _pick(self, accelerator: Accelerator | None) -> None:
-        same = accelerator == _real(self._draft.beneath(ACCELERATOR, self._role))
+        same = accelerator == _unless_none(self._draft.fallback(ACCELERATOR, self._role))
         self._draft.set(ACCELERATOR, "" if same else str(accelerator or "none"), self._role)
-        fitting = [offer.machine for offer in self._taking(accelerator)]
+        fitting = [offer.machine for offer in self._machines_with(accelerator)]
         if fitting and self._machine() not in ("", *fitting):
-            beneath = self._draft.beneath(MACHINE, self._role) or ""
-            self.pick_machine(beneath if beneath in ("", *fitting) else fitting[0])
+            fallback = self._draft.fallback(MACHINE, self._role) or ""
+            self.pick_machine(fallback if fallback in ("", *fitting) else fitting[0])
 
     def _machine(self) -> str:
-        return str(self._draft.typed(MACHINE, self._role) or self._draft.beneath(MACHINE, self._role) or "")
+        return str(self._draft.typed(MACHINE, self._role) or self._draft.fallback(MACHINE, self._role) or "")
 
     def _accelerator(self) -> Accelerator | None:
-        given = self._draft.beneath(ACCELERATOR, self._role)
+        given = self._draft.fallback(ACCELERATOR, self._role)
         with contextlib.suppress(ValueError):  # typed for another backend; the review says what is wrong
             given = ACCELERATOR.convert(self._draft.typed(ACCELERATOR, self._role) or "")
         if given:
-            return _real(given)
-        machine = self._machine()  # which may come with its own
+            return _unless_none(given)
+        machine = self._machine()  # a machine type may imply its accelerator
         return next((offer.accelerator for offer in self.offers if offer.machine == machine), None)
 
-    def _taking(self, accelerator: Accelerator | None) -> list[MachineType]:
+    def _machines_with(self, accelerator: Accelerator | None) -> list[MachineType]:
         return [offer for offer in self.offers if offer.accelerator == accelerator]
 
     def _counts(self, kind: str) -> list[int]:
@@ -93,5 +93,5 @@ class Picker:
         return sorted({each.count for each in offered if each and each.type == kind})
 
 
-def _real(accelerator: Accelerator | None) -> Accelerator | None:
+def _unless_none(accelerator: Accelerator | None) -> Accelerator | None:
     return accelerator if accelerator and accelerator.count else None

@@ -1,4 +1,4 @@
-"""`%config DTrain.nodes = 2`: a trait for each flag of submit. Values are checked at the submit."""
+"""Declares a trait for each flag of submit, as in `%config DTrain.nodes = 2`. A submit checks the values."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class DTrain(Configurable):
     vars().update(_traits(SUBMIT_FLAGS.values()))
 
     def update_config(self, config: Config) -> None:
-        # Finding the backends takes a while, so it is done only for a name that may be theirs.
+        # Finding the backends takes a while, so do it only if some name is not a common flag.
         if config.get("DTrain", {}).keys() - self.trait_names():
             from ..backends import all_flags
 
