@@ -8,7 +8,7 @@ from tests.harnesses import Harness
 from tests.support.folders import paths_under
 from tests.support.jobs import command
 
-_SDK = ("jupyter_dtrain.backends.codeflare.service", "codeflare_sdk")
+_SDK = ("jupyter_dtrain.backends.codeflare.client", "codeflare_sdk")
 
 
 def words(flags):

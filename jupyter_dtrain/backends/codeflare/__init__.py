@@ -1,8 +1,9 @@
-"""Runs a job on Ray under Kubernetes or OpenShift: on a running cluster, or on one of its own."""
+"""The backend `codeflare`: runs a job on Ray under Kubernetes, on a running cluster or one of its own."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
@@ -26,15 +27,18 @@ from ..base import (
 from ..ray.options import SECONDS_TO_SAVE
 from ..ray.request import with_cores
 from .options import CodeFlareOptions
+from .request import DEFAULT_PYTHON, cluster_request, job_request, notes_for, reference_problems
 
 if TYPE_CHECKING:
     from .api import Api
+    from .client import CodeFlareClient
     from .clusters import Clusters
-    from .service import Service
+
+_INSTALL = "pip install 'jupyter-dtrain[codeflare]'"
 
 
 class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDiscovery):
-    """Imports are lazy, so that neither --help nor the kernel loads a client."""
+    """Imports the Kubernetes client lazily, so that neither --help nor the kernel loads it."""
 
     Options = CodeFlareOptions
     supported_flags = frozenset(
@@ -47,24 +51,17 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
 
     def __init__(self, options: CodeFlareOptions) -> None:
         super().__init__(options)
-        self._services: dict[str, Service] = {}
-
-    @property
-    def poll_seconds(self) -> float:  # type: ignore[override]
-        return self.options.poll
+        self._clients: dict[str, CodeFlareClient] = {}
+        self.poll_seconds = options.poll
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
-        from . import cluster_config
-
-        Refused.raise_for(cluster_config.problems_with_references(spec))
+        Refused.raise_for(reference_problems(spec))
         return tuple(pools)
 
     def layout(self, pools: Sequence[Pool], framework: str) -> NodeLayout:
         return with_cores(super().layout(pools, framework), pools)
 
     def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
-        from .cluster_config import DEFAULT_PYTHON
-
         is_known = not self.options.cluster and not all(pool.image for pool in pools)
         return NodePython(version=DEFAULT_PYTHON if is_known else None, keep=("ray",))
 
@@ -74,62 +71,54 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
         return cluster.place_data(super().place_data(path, source, mount))
 
     def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
-        from . import plans
-
-        return plans.for_job(paths.id, plan_input, self.options)
+        return job_request(paths.id, plan_input, self.options)
 
     def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
-        from . import plans
-
         if not plan_input.dry_run:
-            plans.require_sdk()
-        return plans.plan_notes(plan_input, self.options)
+            _require_sdk()
+        return notes_for(plan_input, self.options)
 
     def submit(
         self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        self._service(paths, request).submit(secrets, progress)
+        self._client(paths, request).submit(secrets, progress)
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        return self._service(paths, request).status()
+        return self._client(paths, request).status()
 
     def read(self, paths: AttemptPaths, request: Request) -> None:
-        """`status` has done so."""
+        """Does nothing, since `status` has fetched the output."""
 
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._service(paths, request).cancel(force)
+        self._client(paths, request).cancel(force)
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        self._service(paths, request).ask_for_stacks(name)
+        self._client(paths, request).ask_for_stacks(name)
 
     def release(self, paths: AttemptPaths, request: Request) -> None:
-        self._service(paths, request).release()
+        self._client(paths, request).release()
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
-        self._service(paths, request).delete()
+        self._client(paths, request).delete()
 
     def adopt(self, paths: AttemptPaths, request: Request) -> None:
-        self._service(paths, request).adopt()
+        self._client(paths, request).adopt()
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         api = self._api()
-        from .discovery import discover
+        from .client import discover
 
         return discover(api, self.options, job_id)
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
-        from . import plans
-
-        if plans.lacks_sdk():
-            return [Check("SDK", "not installed", plans.INSTALL)]
+        if _lacks_sdk():
+            return [Check("SDK", "not installed", _INSTALL)]
         from .doctor import checks
 
         return list(checks(self.options))
 
     def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
-        from . import plans
-
-        return plans.for_cluster(name, spec, pools, self.options)
+        return cluster_request(name, spec, pools, self.options)
 
     def cluster_up(
         self, request: Request, secrets: Mapping[str, str], wait: bool, progress: ProgressFn
@@ -143,9 +132,7 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
         self._clusters().down(name, progress)
 
     def _api(self) -> Api:
-        from . import plans
-
-        plans.require_sdk()
+        _require_sdk()
         from .api import Api
 
         return Api(self.options)
@@ -156,9 +143,18 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
 
         return Clusters(api, self.options)
 
-    def _service(self, paths: AttemptPaths, request: Request) -> Service:
-        if paths.id not in self._services:
-            from .service import Service
+    def _client(self, paths: AttemptPaths, request: Request) -> CodeFlareClient:
+        if paths.id not in self._clients:
+            from .client import CodeFlareClient
 
-            self._services[paths.id] = Service(self.options, paths, request)
-        return self._services[paths.id]
+            self._clients[paths.id] = CodeFlareClient(self.options, paths, request)
+        return self._clients[paths.id]
+
+
+def _lacks_sdk() -> bool:
+    return not (find_spec("codeflare_sdk") and find_spec("kubernetes"))
+
+
+def _require_sdk() -> None:
+    if _lacks_sdk():
+        raise Refused(f"The codeflare backend needs codeflare-sdk. Install it: {_INSTALL}")

@@ -1,4 +1,7 @@
-"""Where a cluster's dashboard is published. An address counts only if it leads to that cluster's head."""
+"""Finds the HTTPRoutes, Routes and Ingresses that publish a cluster's dashboard.
+
+An address counts only if it leads to that cluster's head, since code and tokens are sent to it.
+"""
 
 from __future__ import annotations
 
@@ -9,51 +12,52 @@ from collections.abc import Hashable, Iterator
 from .api import Api, Denied, Object, condition, dig
 from .manifests import groups_of
 
-Doors = set[tuple[str, str]]  # services and their ports, by name and by number
-Claims = list[tuple[Hashable, str]]  # hosts, and the paths on them that lead elsewhere
+ServicePorts = set[tuple[str, str]]  # pairs of a service and a port's name or number
+Routes = list[tuple[Hashable, str]]  # hosts, and the paths on them that lead elsewhere
 
 _PLATFORM_NAMESPACES = ("redhat-ods-applications", "opendatahub")  # where OpenShift AI keeps HTTPRoutes
-_DASHBOARD_PORT_NAMES = re.compile("dashboard|proxy|https")  # a login proxy may stand before it
+_DASHBOARD_PORT_NAMES = re.compile("dashboard|proxy|https")  # a login proxy may be in front of it
 
 
 def head_service(cluster: Object) -> tuple[str, str]:
-    """Its name, and the dashboard's port."""
+    """Returns the name of the head's service, and the dashboard's port."""
     head = groups_of(cluster)[0]
     name = dig(head, "headService.metadata.name") or f"{dig(cluster, 'metadata.name')}-head-svc"
     return name, str(dig(head, "rayStartParams.dashboard-port") or 8265)
 
 
 def published(api: Api, cluster: Object) -> list[str]:
-    doors = _doors(api, cluster)
-    return [*_http_routes(api, doors), *_routes(api, doors), *_ingresses(api, doors)]
+    """Returns the dashboard's published URLs."""
+    ports = _dashboard_ports(api, cluster)
+    return [*_http_routes(api, ports), *_routes(api, ports), *_ingresses(api, ports)]
 
 
-def _doors(api: Api, cluster: Object) -> Doors:
+def _dashboard_ports(api: Api, cluster: Object) -> ServicePorts:
     name, number = head_service(cluster)
-    doors = {(name, number), (name, "dashboard")}
+    ports = {(name, number), (name, "dashboard")}
     head = {"ray.io/cluster": dig(cluster, "metadata.name"), "ray.io/node-type": "head"}
     for service in api.visible("services"):
         if head.items() <= (dig(service, "spec.selector") or {}).items():
-            doors |= {
+            ports |= {
                 (service["metadata"]["name"], str(port.get(key)))
                 for port in dig(service, "spec.ports") or ()
                 if _DASHBOARD_PORT_NAMES.search(port.get("name", ""))
                 for key in ("name", "port", "targetPort")
             }
-    return doors
+    return ports
 
 
-def _is_caught(host: Hashable, prefix: str, others: Claims) -> bool:
-    """Hosts are shared, and the longest path wins. So another's may catch what is meant for ours."""
+def _is_shadowed(host: Hashable, prefix: str, others: Routes) -> bool:
+    """Tells whether another route on the same host would take our requests. The longest path wins."""
     ours = f"{prefix}/api"
     return any(
-        at == host and len(rival) >= len(prefix) and (ours.startswith(rival) or rival.startswith(ours))
-        for at, rival in others
+        at == host and len(other) >= len(prefix) and (ours.startswith(other) or other.startswith(ours))
+        for at, other in others
     )
 
 
-def _http_routes(api: Api, doors: Doors) -> Iterator[str]:
-    ours, others = list[tuple[Object, tuple[str, str], Hashable, str]](), Claims()
+def _http_routes(api: Api, ports: ServicePorts) -> Iterator[str]:
+    ours, others = list[tuple[Object, tuple[str, str], Hashable, str]](), Routes()
     for namespace in (api.namespace, *_PLATFORM_NAMESPACES):
         for route in api.visible("httproutes", namespace=namespace):
             gateways = [
@@ -68,16 +72,17 @@ def _http_routes(api: Api, doors: Doors) -> Iterator[str]:
                     (each.get("namespace", namespace), each.get("name"), str(each.get("port")))
                     for each in rule.get("backendRefs", ())
                 }
-                if targets - {(api.namespace, *door) for door in doors}:
+                if targets - {(api.namespace, *target) for target in ports}:
                     others += [(host, path) for path in paths]
                 elif targets:
                     ours.append((route, gateways[0], host, paths[0]))
     for route, gateway, at, prefix in ours:
-        if not _is_caught(at, prefix, others):
+        if not _is_shadowed(at, prefix, others):
             yield from (origin + prefix for origin in _origins(api, route, *gateway))
 
 
 def _origins(api: Api, route: Object, namespace: str, gateway_name: str) -> list[str]:
+    """Returns the scheme, host and port of an HTTPRoute's gateway, in a list that is empty if unknown."""
     gateway = exposure = None
     with contextlib.suppress(Denied):
         gateway = api.get("gateways", gateway_name, namespace)
@@ -95,26 +100,26 @@ def _origins(api: Api, route: Object, namespace: str, gateway_name: str) -> list
     return [f"{scheme}://{host}{port}" for host in hosts if host and "*" not in host][:1]
 
 
-def _routes(api: Api, doors: Doors) -> list[str]:
-    ours, others = list[tuple[str, str, str]](), Claims()
+def _routes(api: Api, ports: ServicePorts) -> list[str]:
+    ours, others = list[tuple[str, str, str]](), Routes()
     for route in api.visible("routes"):
         spec = route.get("spec") or {}
-        door, prefix = (
+        target, prefix = (
             (dig(spec, "to.name"), str(dig(spec, "port.targetPort"))),
             spec.get("path", "").rstrip("/"),
         )
         for router in dig(route, "status.ingress") or ():
-            if condition(router, "Admitted").get("status") != "True":  # so its host is another's
+            if condition(router, "Admitted").get("status") != "True":  # another Route may own its host
                 continue
-            if door in doors and not spec.get("alternateBackends"):
+            if target in ports and not spec.get("alternateBackends"):
                 ours.append(("https" if spec.get("tls") else "http", router["host"], prefix))
             else:
                 others.append((router["host"], prefix))
     return _urls_of(ours, others)
 
 
-def _ingresses(api: Api, doors: Doors) -> list[str]:
-    ours, others = list[tuple[str, str, str]](), Claims()
+def _ingresses(api: Api, ports: ServicePorts) -> list[str]:
+    ours, others = list[tuple[str, str, str]](), Routes()
     for ingress in api.visible("ingresses"):
         secured = {host for each in dig(ingress, "spec.tls") or () for host in each.get("hosts", ())}
         balancer: Object = next(iter(dig(ingress, "status.loadBalancer.ingress") or ()), {})
@@ -122,16 +127,18 @@ def _ingresses(api: Api, doors: Doors) -> list[str]:
             host = rule.get("host") or balancer.get("hostname") or balancer.get("ip") or ""
             for path in dig(rule, "http.paths") or () if host and "*" not in host else ():
                 service = dig(path, "backend.service") or {}
-                door = (service.get("name"), str(dig(service, "port.name") or dig(service, "port.number")))
+                target = (service.get("name"), str(dig(service, "port.name") or dig(service, "port.number")))
                 prefix = path.get("path", "").partition("(")[0].rstrip("/")  # KubeRay's is /NAME/(.*)
-                if door in doors:
+                if target in ports:
                     ours.append(("https" if host in secured else "http", host, prefix))
                 else:
                     others.append((host, prefix))
     return _urls_of(ours, others)
 
 
-def _urls_of(ours: list[tuple[str, str, str]], others: Claims) -> list[str]:
+def _urls_of(ours: list[tuple[str, str, str]], others: Routes) -> list[str]:
     return [
-        f"{scheme}://{host}{prefix}" for scheme, host, prefix in ours if not _is_caught(host, prefix, others)
+        f"{scheme}://{host}{prefix}"
+        for scheme, host, prefix in ours
+        if not _is_shadowed(host, prefix, others)
     ]

@@ -1,4 +1,4 @@
-"""The few calls to Kubernetes that are needed, on plain objects, with errors that name their cause."""
+"""Calls the Kubernetes API with plain dictionaries, and explains its errors."""
 
 from __future__ import annotations
 
@@ -29,17 +29,19 @@ _VERSIONS = {
 
 
 class Unreachable(DTrainError):
-    """No clear answer came, so a write may or may not have been made."""
+    """Raised when no clear answer came, so a write may or may not have been made."""
 
 
 class Denied(Refused):
+    """Raised when Kubernetes refuses a call."""
+
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
         self.code = code
 
 
 def dig(found: Any, path: str) -> Any:
-    """The value at a dotted path, or None. Most of an object's status is absent at first."""
+    """Returns the value at a dotted path, or None. Most of an object's status is absent at first."""
     for key in path.split("."):
         found = found.get(key) if isinstance(found, dict) else None
     return found
@@ -50,7 +52,7 @@ def condition(holder: Object | None, kind: str) -> Object:
 
 
 class Api:
-    """Resources are named by their plurals, and are the login's namespace's unless another is given."""
+    """Calls one Kubernetes server. Resources are named by their plurals, as in "rayclusters"."""
 
     def __init__(self, options: CodeFlareOptions, namespace: str | None = None) -> None:
         self._options = options
@@ -62,12 +64,12 @@ class Api:
         return self._find("GET", plural, f"/{quote(name, safe='')}", namespace)
 
     def all(self, plural: str, labels: str = "", namespace: str = "") -> list[Object] | None:
-        """None if the server has no such kind of object."""
+        """Lists the objects of a kind, or returns None if the server has no such kind."""
         found = self._find("GET", plural, f"?{urlencode({'labelSelector': labels})}", namespace)
         return None if found is None else found.get("items") or []
 
     def visible(self, plural: str, labels: str = "", namespace: str = "") -> list[Object]:
-        """For what is only good to know: none, where the user may not look."""
+        """Lists the objects of a kind, or returns none if the user may not list them."""
         try:
             return self.all(plural, labels, namespace) or []
         except Denied as denied:
@@ -79,11 +81,12 @@ class Api:
         return self.call("POST", self._paths(plural)[0], body)
 
     def delete(self, plural: str, found: Object) -> None:
-        """That very object with all that it owns, and never a later one of its name."""
+        """Deletes that object and all that it owns, but never a later object of the same name."""
         body = {"preconditions": {"uid": dig(found, "metadata.uid")}, "propagationPolicy": "Background"}
         self._find("DELETE", plural, f"/{dig(found, 'metadata.name')}", body=body)
 
     def may(self, verb: str, resource: str) -> bool:
+        """Tells whether the user has this permission in the namespace."""
         plural, _, part = resource.partition("/")
         group = _VERSIONS.get(plural, ("",))[0].partition("/")[0]
         asked = {"verb": verb, "group": group, "resource": plural, "subresource": part}
@@ -92,6 +95,7 @@ class Api:
         return bool(dig(answer, "status.allowed"))
 
     def secret(self, name: str, key: str) -> str:
+        """Returns the value of one key of a Secret."""
         if not (found := self.get("secrets", name)):
             raise Refused(
                 f"There is no Secret {name} in the namespace {self.namespace}.\n"
@@ -106,7 +110,7 @@ class Api:
 
     def call(self, method: str, path: str, body: Object | None = None) -> Object:
         code, answer = self._exchange(method, path, body)
-        if code == 401:  # the user may have logged in anew since
+        if code == 401:  # the user may have logged in again meanwhile
             fresh = log_in(self._options)
             if fresh.server == self.login.server:
                 self.login, self._pool = fresh, RESTClientObject(fresh.configuration).pool_manager
@@ -144,13 +148,13 @@ class Api:
                 retries=False,
             )
         except urllib3.exceptions.HTTPError as error:
-            raise Unreachable(self._explain_silence(error)) from None
+            raise Unreachable(self._explain_no_answer(error)) from None
         try:
             return reply.status, dict(json.loads(reply.data))
         except (ValueError, TypeError):
             return reply.status, {}
 
-    def _explain_silence(self, error: Exception) -> str:
+    def _explain_no_answer(self, error: Exception) -> str:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return (
                 f"The certificate of the Kubernetes API at {self.login.server} is not trusted.\n"

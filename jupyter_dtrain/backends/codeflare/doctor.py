@@ -1,4 +1,4 @@
-"""Checks the login, the namespace, the permissions, the queue and the named cluster. It makes nothing."""
+"""Checks the login, the namespace, the permissions, the queue and the named cluster. It creates nothing."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from ...errors import DTrainError
 from ..base import Check, ClusterState
 from . import diagnosis, preflight
 from .api import Api
-from .dashboard_access import reach
+from .dashboard import find_dashboard
 from .options import CodeFlareOptions
 
 _NEEDED = {
     "clusters": [(verb, "rayclusters") for verb in ("get", "list", "create", "delete")],
     "jobs' own clusters": [(verb, "rayjobs") for verb in ("get", "list", "create", "delete")],
 }
-_WELCOME = {
+_OPTIONAL = {
     "reasons to wait": [("list", kind) for kind in ("pods", "events", "workloads")],
     "published dashboards": [("list", kind) for kind in ("services", "routes", "httproutes", "ingresses")],
     "other dashboards": [(verb, "services/proxy") for verb in ("get", "create", "update", "delete")],
@@ -29,7 +29,7 @@ def checks(options: CodeFlareOptions) -> Iterator[Check]:
     subject = "login"
     try:
         api = Api(options)
-        api.may("list", "rayclusters")  # which anyone may ask who is logged in
+        api.may("list", "rayclusters")  # tests the login, since any user may ask this
         yield Check(subject, f"{api.login.source}, at {api.login.server}")
         yield from _permissions(api)
         subject = "namespace"
@@ -43,12 +43,12 @@ def checks(options: CodeFlareOptions) -> Iterator[Check]:
             yield _cluster(api, options, options.cluster)
     except DTrainError as error:
         finding, _, fix = str(error).partition("\n")
-        yield Check(subject, finding, fix or "Mend that, and try again.")
+        yield Check(subject, finding, fix or "Fix that, and try again.")
 
 
 def _permissions(api: Api) -> Iterator[Check]:
     fix = f"Ask the administrator of {api.namespace} for the role in the manual's page on codeflare."
-    for subject, wanted in (_NEEDED | _WELCOME).items():
+    for subject, wanted in (_NEEDED | _OPTIONAL).items():
         lacking = ", ".join(f"{verb} {what}" for verb, what in wanted if not api.may(verb, what))
         finding = f"you may not {lacking}" if lacking else "allowed"
         yield Check(subject, finding, fix if lacking and subject in _NEEDED else "")
@@ -57,7 +57,7 @@ def _permissions(api: Api) -> Iterator[Check]:
 def _cluster(api: Api, options: CodeFlareOptions, name: str) -> Check:
     cluster = preflight.require_cluster(api, name)
     if (state := diagnosis.state_of(cluster)) != ClusterState.READY:
-        finding = f"{name} is {state}: {diagnosis.hindrance(api, cluster).text}"
+        finding = f"{name} is {state}: {diagnosis.why_not_ready(api, cluster).text}"
         return Check("cluster", finding, f"dtrain cluster status {name} --backend codeflare")
-    dashboard = reach(api, options, cluster)
+    dashboard = find_dashboard(api, options, cluster)
     return Check("cluster", f"{name}, with Ray {dashboard.supported_version()} at {dashboard.url}")

@@ -1,4 +1,4 @@
-"""A job's own cluster: a RayJob, which has the name of the job's submission, and what it brings up."""
+"""Manages a job's own cluster, which KubeRay creates for a RayJob that is named after the job."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ from .api import Api, Object, dig
 from .clusters import check_token_auth, create_once
 from .diagnosis import NotReadyReason
 
-_PAPERS = "jupyter-dtrain/job"  # an annotation: enough for another machine to list the job, and to cancel it
-_MOST_PAPERS = 200_000  # Kubernetes allows 256 KiB
+_JOB_ANNOTATION = (
+    "jupyter-dtrain/job"  # an annotation: enough for another machine to list the job, and to cancel it
+)
+_MAX_ANNOTATION = 200_000  # Kubernetes allows 256 KiB
 _ENDED = ("Complete", "Failed", "ValidationFailed")
 
 
@@ -29,13 +31,13 @@ class JobCluster:
     def ray_job(self) -> Object | None:
         return self._api.get("rayjobs", self._name)
 
-    def describe(self, paths: AttemptPaths, request: Request) -> Object:
+    def manifest(self, paths: AttemptPaths, request: Request) -> Object:
         record = json.loads(paths.launch.with_name(RECORD).read_bytes())
-        papers = json.dumps({"record": {**record, "receipt": []}, "launch": paths.launch.read_text()})
+        stored = json.dumps({"record": {**record, "receipt": []}, "launch": paths.launch.read_text()})
         return manifests.ray_job(
             manifests.ray_cluster(self._api, self._name, request["own_cluster"]),
             {**request["lifetime"], "staged": bool(request["staging"])},
-            {_PAPERS: papers} if len(papers) < _MOST_PAPERS else {},
+            {_JOB_ANNOTATION: stored} if len(stored) < _MAX_ANNOTATION else {},
         )
 
     def create(self, paths: AttemptPaths, manifest: Object, request: Request) -> None:
@@ -49,14 +51,17 @@ class JobCluster:
                 f"If that is off, a cluster that never starts is kept for {hours:.1f} h.",
             )
 
-    def look(self) -> Object | NotReadyReason:
+    def fetch(self) -> Object | NotReadyReason:
+        """Returns the RayCluster, or why there is none yet."""
         if not (job := self.ray_job()):
             raise Refused("Its cluster was removed while it was starting.")
         if has_ended(job):
-            return NotReadyReason(dig(job, "status.message") or "KubeRay has ended its RayJob", hopeless=True)
+            return NotReadyReason(
+                dig(job, "status.message") or "KubeRay has ended its RayJob", permanent=True
+            )
         name = dig(job, "status.rayClusterName")
         return (
-            diagnosis.admission(self._api, job)
+            diagnosis.why_not_admitted(self._api, job)
             or (name and self._api.get("rayclusters", name))
             or NotReadyReason("waiting for KubeRay to make its cluster")
         )
@@ -65,8 +70,8 @@ class JobCluster:
         if job := self.ray_job():
             self._api.delete("rayjobs", job)
 
-    def fate(self, request: Request) -> Status:
-        """Of a job whose cluster is gone, and whose output has not all arrived."""
+    def final_status(self, request: Request) -> Status:
+        """Returns the status of a job whose cluster has gone before all of its output arrived."""
         job, ended = self.ray_job(), functools.partial(Status, finished=True)
         if job and dig(job, "spec.suspend"):
             error = "Kueue took the job's cluster away, to make room for other work\nSubmit it again."
@@ -74,13 +79,16 @@ class JobCluster:
         if dig(job, "status.reason") == "DeadlineExceeded":
             error = "the job's cluster reached its deadline, and was removed\nGive it longer with --timeout."
             return ended(error=error)
-        if not (job and has_ended(job)):  # whoever removes the RayJob itself means to end the job
+        if not (job and has_ended(job)):  # deleting the RayJob is deliberate, so it is not retried
             error = "the job's cluster was removed before its output had been fetched"
             return ended(error=error, interrupted=bool(job))
-        if (verdict := dig(job, "status.jobStatus")) not in ("SUCCEEDED", "FAILED"):  # so no grace has passed
+        if (status := dig(job, "status.jobStatus")) not in (
+            "SUCCEEDED",
+            "FAILED",
+        ):  # its entrypoint did not end
             said = dig(job, "status.message") or "it gave no reason"
             return ended(error=f"KubeRay removed the job's cluster: {said}", interrupted=True)
-        outcome = "succeeded" if verdict == "SUCCEEDED" else "ended"
+        outcome = "succeeded" if status == "SUCCEEDED" else "ended"
         return ended(
             error=f"the job {outcome}, but its output expired with its cluster before it was fetched\n"
             f"It was kept for {request['lifetime']['grace']:g} s. Give a longer --grace, or give --staging."
@@ -91,18 +99,19 @@ def has_ended(job: Object) -> bool:
     return dig(job, "status.jobDeploymentStatus") in _ENDED
 
 
-def papers_of(job: Object | None) -> dict[str, Any]:
+def stored_job(job: Object | None) -> dict[str, Any]:
+    """Returns the record and the launch file that a RayJob's annotation holds, or {} if it has none."""
     with contextlib.suppress(KeyError, ValueError, TypeError):
-        papers = json.loads(dig(job, "metadata.annotations")[_PAPERS])
-        if PREFIX + papers["record"]["id"] == dig(job, "metadata.name"):
-            return dict(papers)
+        stored = json.loads(dig(job, "metadata.annotations")[_JOB_ANNOTATION])
+        if PREFIX + stored["record"]["id"] == dig(job, "metadata.name"):
+            return dict(stored)
     return {}
 
 
 def listing_of(job: Object) -> dict[str, Any]:
-    """For `discover`, where no dashboard tells more."""
+    """Returns a RayJob's entry for `discover`, which is used where no dashboard lists the job."""
     succeeded = dig(job, "status.jobStatus") == "SUCCEEDED"
     state = ("succeeded" if succeeded else "failed") if has_ended(job) else "pending"
     times = (dig(job, f"status.{key}") if has_ended(job) else None for key in ("startTime", "endTime"))
     started, ended = (each and datetime.fromisoformat(each).timestamp() for each in times)
-    return {"record": papers_of(job)["record"], "state": state, "started_at": started, "ended_at": ended}
+    return {"record": stored_job(job)["record"], "state": state, "started_at": started, "ended_at": ended}

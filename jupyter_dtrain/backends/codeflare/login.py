@@ -1,4 +1,4 @@
-"""Who we are to Kubernetes: by server and token, by a kubeconfig, or as the pod's own account."""
+"""Logs in to Kubernetes by a server and token, by a kubeconfig, or as the pod's service account."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ from .options import CodeFlareOptions
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _WORKBENCH_CA = Path("/etc/pki/tls/custom-certs/ca-bundle.crt")  # where OpenShift AI puts the site's own
 _INSIDE = "KUBERNETES_SERVICE_HOST"  # set in every pod
-_WAYS = "Log in with `oc login`, or give --kubeconfig FILE, or --server URL with --token or --token-file."
+_ADVICE = "Log in with `oc login`, or give --kubeconfig FILE, or --server URL with --token or --token-file."
 
 
 @dataclass(frozen=True)
 class Login:
-    configuration: Any  # the client's
-    source: str  # for messages
+    configuration: Any  # of the Kubernetes client
+    source: str  # where the login came from, for messages
     namespace: str
-    ca: str | None  # for a dashboard. The API's own is in `configuration`.
+    ca: str | None  # for dashboards; the API's is in `configuration`
 
     @property
     def server(self) -> str:
@@ -36,12 +36,12 @@ class Login:
 
     @property
     def is_from_inside(self) -> bool:
-        """Whether this is a pod of that very Kubernetes cluster."""
+        """Tells whether this process runs in a pod of the Kubernetes cluster that it is logged in to."""
         own = (os.environ.get(_INSIDE), "kubernetes.default.svc")
         return _INSIDE in os.environ and urlsplit(self.server).hostname in own
 
     def headers(self) -> dict[str, str]:
-        # Releases of the client differ in where they keep it. Asking also renews one that is due.
+        # Releases of the client differ in where they keep the token. Asking also renews an expired one.
         found = map(self.configuration.get_api_key_with_prefix, ("BearerToken", "authorization"))
         scheme, _, credential = (next(filter(None, found), None) or "").strip().partition(" ")
         return {"Authorization": f"{scheme.capitalize()} {credential}"} if credential else {}
@@ -49,7 +49,7 @@ class Login:
 
 def log_in(options: CodeFlareOptions) -> Login:
     configuration = Configuration()
-    source, namespace = _way(options)(options, configuration)
+    source, namespace = _login_method(options)(options, configuration)
     ca = options.ca or os.environ.get("CF_SDK_CA_CERT_PATH")
     if ca:
         _check_certificates(ca)
@@ -60,8 +60,11 @@ def log_in(options: CodeFlareOptions) -> Login:
     return Login(configuration, source, options.namespace or namespace or "default", ca)
 
 
-def _way(options: CodeFlareOptions) -> Callable[[CodeFlareOptions, Any], tuple[str, str]]:
-    """A user's own `oc login` comes before the pod's account, as it does for kubectl."""
+def _login_method(options: CodeFlareOptions) -> Callable[[CodeFlareOptions, Any], tuple[str, str]]:
+    """Chooses how to log in. As with kubectl, the user's own `oc login` comes before the pod's account.
+
+    Each method fills in the client's configuration, and returns the login's source and namespace.
+    """
     if options.server:
         return _by_token
     if options.token_file or (options.token and options.token != os.environ.get("DTRAIN_KUBE_TOKEN")):
@@ -70,7 +73,7 @@ def _way(options: CodeFlareOptions) -> Callable[[CodeFlareOptions, Any], tuple[s
         return _by_kubeconfig
     if _INSIDE in os.environ:
         return _as_the_pod
-    raise Refused(f"There is no Kubernetes login on this machine.\n{_WAYS}")
+    raise Refused(f"There is no Kubernetes login on this machine.\n{_ADVICE}")
 
 
 def _by_token(options: CodeFlareOptions, configuration: Any) -> tuple[str, str]:
@@ -90,7 +93,7 @@ def _by_token(options: CodeFlareOptions, configuration: Any) -> tuple[str, str]:
 
 def _by_kubeconfig(options: CodeFlareOptions, configuration: Any) -> tuple[str, str]:
     if not (files := os.pathsep.join(_kubeconfigs(options))):
-        raise Refused(f"There is no kubeconfig at {options.kubeconfig or 'the usual places'}.\n{_WAYS}")
+        raise Refused(f"There is no kubeconfig at {options.kubeconfig or 'the usual places'}.\n{_ADVICE}")
     try:
         contexts = kube_config.KubeConfigMerger(files).config
         loader = kube_config.KubeConfigLoader(contexts, options.context, config_base_path=None)
@@ -113,7 +116,7 @@ def _as_the_pod(options: CodeFlareOptions, configuration: Any) -> tuple[str, str
         loader = incluster_config.InClusterConfigLoader(str(ACCOUNT / "token"), str(ACCOUNT / "ca.crt"))
         loader.load_and_set(configuration)
     except (kube_config.ConfigException, OSError) as error:
-        raise Refused(f"This pod's service account can't be used: {error}\n{_WAYS}") from None
+        raise Refused(f"This pod's service account can't be used: {error}\n{_ADVICE}") from None
     namespace = ""
     with contextlib.suppress(OSError):
         namespace = (ACCOUNT / "namespace").read_text().strip()

@@ -1,4 +1,4 @@
-"""The objects that are sent to Kubernetes. Only this imports the SDK, which takes seconds."""
+"""Builds the RayCluster and RayJob manifests. Only this module imports the SDK, which takes seconds."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from typing import Any
 from ...errors import Refused
 from ..base import Request
 from .api import Api, Object, dig
-from .cluster_config import DEFAULT_PYTHON, resource_of
+from .request import DEFAULT_PYTHON, resource_of
 
-OURS = "jupyter-dtrain/made"  # a label, whose value is "cluster" or "job"
-SHAPE = "jupyter-dtrain/shape"
-QUEUE = "kueue.x-k8s.io/queue-name"
+MADE_BY = "jupyter-dtrain/made"  # a label, whose value is "cluster" or "job"
+CONFIG_DIGEST = "jupyter-dtrain/shape"  # an annotation, by which `cluster up` recognises the same settings
+QUEUE = "kueue.x-k8s.io/queue-name"  # a label
 
 _LONGEST_DEADLINE = 2**31 - 1
 
 
-def shape_of(blueprint: Request) -> str:
-    return hashlib.sha256(json.dumps(blueprint, sort_keys=True).encode()).hexdigest()[:32]
+def digest_of(config: Request) -> str:
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def groups_of(cluster: Object) -> list[Object]:
@@ -30,16 +30,16 @@ def groups_of(cluster: Object) -> list[Object]:
 
 
 def container_of(group: Object) -> Object:
-    """The one that runs Ray."""
+    """Returns the group's container that runs Ray."""
     return next(iter(dig(group, "template.spec.containers") or ()), {})
 
 
-def ray_cluster(api: Api, name: str, blueprint: Request) -> Object:
-    """Built by the SDK, but not applied by it: it would reshape a cluster of that name, and hide errors."""
-    cluster = _build(api, name, blueprint["configuration"])
+def ray_cluster(api: Api, name: str, config: Request) -> Object:
+    """Returns a RayCluster. The SDK only builds it: applying would alter a namesake, and hide errors."""
+    cluster = _build(api, name, config["configuration"])
     del cluster["spec"]["workerGroupSpecs"][0]  # the SDK's own first group, which has no replicas
-    secrets = [{"name": key, "valueFrom": {"secretKeyRef": at}} for key, at in blueprint["secrets"].items()]
-    for group, extras in zip(groups_of(cluster), blueprint["groups"], strict=True):
+    secrets = [{"name": key, "valueFrom": {"secretKeyRef": at}} for key, at in config["secrets"].items()]
+    for group, extras in zip(groups_of(cluster), config["groups"], strict=True):
         group["template"]["spec"].update(extras["pod"])
         # Quoted twice, since KubeRay puts it on a shell's command line.
         group["rayStartParams"]["resources"] = json.dumps(json.dumps({resource_of(extras["role"]): 1}))
@@ -47,17 +47,17 @@ def ray_cluster(api: Api, name: str, blueprint: Request) -> Object:
         container["env"] = [*container.get("env", ()), *secrets]
         if disk := extras["disk"]:
             container["resources"]["requests"]["ephemeral-storage"] = disk
-    if blueprint["token_auth"]:
+    if config["token_auth"]:
         cluster["spec"]["authOptions"] = {"mode": "token"}
     metadata = cluster["metadata"]
-    metadata["labels"] |= {OURS: "cluster"} | ({QUEUE: blueprint["queue"]} if blueprint["queue"] else {})
-    metadata["annotations"] = {**metadata.get("annotations", {}), SHAPE: shape_of(blueprint)}
+    metadata["labels"] |= {MADE_BY: "cluster"} | ({QUEUE: config["queue"]} if config["queue"] else {})
+    metadata["annotations"] = {**metadata.get("annotations", {}), CONFIG_DIGEST: digest_of(config)}
     return cluster
 
 
 def ray_job(cluster: Object, lifetime: Request, annotations: dict[str, str]) -> Object:
-    """The operator removes a RayJob's cluster when its entrypoint ends, with no help from this machine."""
-    watchman = Path(__file__).with_name("rayjob_entrypoint.py").read_text()
+    """Returns a RayJob for the cluster. KubeRay removes that when the entrypoint ends, without our help."""
+    entrypoint = Path(__file__).with_name("rayjob_entrypoint.py").read_text()
     name, labels = cluster["metadata"]["name"], cluster["metadata"]["labels"]
     arguments = [name, lifetime["arrival"], lifetime["grace"], int(lifetime["staged"])]
     return {
@@ -65,12 +65,12 @@ def ray_job(cluster: Object, lifetime: Request, annotations: dict[str, str]) -> 
         "kind": "RayJob",
         "metadata": {
             "name": name,
-            "labels": {OURS: "job"} | ({QUEUE: labels[QUEUE]} if QUEUE in labels else {}),
+            "labels": {MADE_BY: "job"} | ({QUEUE: labels[QUEUE]} if QUEUE in labels else {}),
             "annotations": annotations,
         },
         "spec": {
             "rayClusterSpec": cluster["spec"],
-            "entrypoint": shlex.join(["python", "-c", watchman, *map(str, arguments)]),
+            "entrypoint": shlex.join(["python", "-c", entrypoint, *map(str, arguments)]),
             "submissionMode": "HTTPMode",  # which needs no further pod
             "shutdownAfterJobFinishes": True,
             "preRunningDeadlineSeconds": _deadline(lifetime["start"]),

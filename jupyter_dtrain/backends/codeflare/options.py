@@ -1,4 +1,4 @@
-"""The backend's own flags. Nothing here needs the network."""
+"""Declares the flags of the backend `codeflare`."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def is_label_value(text: str) -> bool:
 
 
 def is_private(url: str) -> bool:
-    """Whether a login can be sent there without others reading it."""
+    """Tells whether a login can be sent to the URL without others reading it."""
     return urlsplit(url).scheme == "https" or is_loopback(url)
 
 

@@ -1,4 +1,4 @@
-"""What is checked before anything is made, so that a mistake leaves nothing behind."""
+"""Checks names and permissions before anything is created, so that a mistake leaves nothing behind."""
 
 from __future__ import annotations
 
@@ -44,11 +44,11 @@ def require_cluster(api: Api, name: str) -> Object:
 
 
 def check_queue(api: Api, name: str) -> None:
-    """The SDK drops a queue that it can't find, and the cluster then runs outside any quota."""
+    """Refuses an unknown queue. The SDK would drop it, and the cluster would run outside any quota."""
     try:
         queues = api.all("localqueues")
     except Denied as denied:
-        if denied.code == 403:  # then Kueue's answer to the workload tells
+        if denied.code == 403:  # Kueue will report a wrong name on the workload instead
             return
         raise
     if queues is None:
@@ -60,26 +60,29 @@ def check_queue(api: Api, name: str) -> None:
         )
 
 
-def check_new(api: Api, plural: str, blueprint: Request, given: Collection[str] = ()) -> None:
-    """`given` are the secrets whose values are at hand, and in no Secret yet."""
+def check_new(api: Api, plural: str, config: Request, given: Collection[str] = ()) -> None:
+    """Refuses a new cluster that can't work. `given` names the secrets that are not in a Secret yet."""
     all_clusters(api)
     needed = [(verb, plural) for verb in ("create", "get", "delete")] + [("get", "rayclusters")]
-    needed += [("get", "secrets")] * blueprint["token_auth"] + [("create", "secrets")] * bool(given)
+    needed += [("get", "secrets")] * config["token_auth"] + [("create", "secrets")] * bool(given)
     if lacking := [f"{verb} {what}" for verb, what in dict.fromkeys(needed) if not api.may(verb, what)]:
         raise Refused(
             f"Kubernetes forbids you to {' and to '.join(lacking)} in the namespace {api.namespace}.\n"
             "Ask its administrator for that, or use a running cluster with `submit --cluster`."
         )
-    if blueprint["queue"]:
-        check_queue(api, blueprint["queue"])
-    references = [at for variable, at in blueprint["secrets"].items() if variable not in given]
+    if config["queue"]:
+        check_queue(api, config["queue"])
+    references = [at for variable, at in config["secrets"].items() if variable not in given]
     if references and api.may("get", "secrets"):
         for reference in references:
             api.secret(**reference)
 
 
 def check_as_asked(cluster: Object, images: list[str], options: CodeFlareOptions) -> None:
-    """A profile may serve both `cluster up` and `submit`. What it names is fine if the cluster has it."""
+    """Refuses flags that a running cluster does not match.
+
+    Flags that it does match are allowed, since one profile may serve both `cluster up` and `submit`.
+    """
     name = cluster["metadata"]["name"]
     present = {container_of(group).get("image") for group in groups_of(cluster)}
     wrong = [f"--image {image}" for image in images if {image} != present]

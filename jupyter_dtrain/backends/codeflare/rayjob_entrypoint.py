@@ -1,4 +1,4 @@
-"""The entrypoint of a job's own cluster, which is removed when this ends. Sent as text; Python 3.9."""
+"""Waits for the job on its own cluster, which KubeRay removes when this ends. Sent as text; Python 3.9."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ SAVED = (0, 1)  # the exit codes of a job whose output has reached its staging
 
 
 def watch(client: Any, name: str, arrival: float, grace: float, staged: bool) -> bool:
-    """Whether the job succeeded, which the RayJob then remembers."""
+    """Waits for the job's end and the grace period. Returns whether it succeeded, which the RayJob keeps."""
     seen_at = time.monotonic()
     while time.monotonic() - seen_at < arrival:
         try:

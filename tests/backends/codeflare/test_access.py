@@ -9,8 +9,8 @@ from urllib3.util import connection
 
 from jupyter_dtrain.backends.codeflare import addresses, login
 from jupyter_dtrain.backends.codeflare.api import Api
-from jupyter_dtrain.backends.codeflare.dashboard_access import reach
-from jupyter_dtrain.backends.codeflare.discovery import discover
+from jupyter_dtrain.backends.codeflare.client import discover
+from jupyter_dtrain.backends.codeflare.dashboard import find_dashboard
 from jupyter_dtrain.backends.codeflare.job_cluster import JobCluster
 from jupyter_dtrain.backends.codeflare.options import CodeFlareOptions
 from jupyter_dtrain.errors import DTrainError
@@ -133,7 +133,8 @@ def test_only_what_leads_to_the_clusters_dashboard_counts(cluster, team, recorde
     route(team, "claimed", "mine-head-svc", recorder.host, verdict="False")
     ingress(team, "serve", "mine-head-svc", "/serve", port=8000)
     assert published() == []
-    assert "/services/mine-head-svc:8265/proxy" in reach(Api(options_of(team)), options_of(team), cluster).url
+    dashboard = find_dashboard(Api(options_of(team)), options_of(team), cluster)
+    assert "/services/mine-head-svc:8265/proxy" in dashboard.url
     assert recorder.calls == []
 
     selector = {"ray.io/cluster": "mine", "ray.io/node-type": "head"}
@@ -148,7 +149,7 @@ def test_only_what_leads_to_the_clusters_dashboard_counts(cluster, team, recorde
 
 def test_nothing_is_sent_to_another_ingress(cluster, team, monkeypatch):
     def ask():
-        reach(Api(options_of(team)), options_of(team), cluster).jobs()
+        find_dashboard(Api(options_of(team)), options_of(team), cluster).jobs()
         return [call.path for call in controller.calls]
 
     def connect(address, *arguments, usual=connection.create_connection, **options):
@@ -195,7 +196,7 @@ def test_an_http_route_gives_its_gateways_host_and_its_own_path(cluster, team):
 
 def test_a_dashboard_that_asks_for_no_login_gets_none(cluster, team, recorder):
     options = options_of(team, dashboard=recorder.url)
-    assert reach(Api(options), options, cluster).jobs() == []
+    assert find_dashboard(Api(options), options, cluster).jobs() == []
     assert [call.headers.get("authorization") for call in recorder.calls] == [None, None]
 
 
@@ -203,10 +204,10 @@ def test_a_dashboard_out_of_reach_says_why(cluster, team, recorder):
     team.grant("bob", without=[("create", "services/proxy")])
     options = options_of(team, kubeconfig=str(team.kubeconfig("bob")), ca=None)
     with pytest.raises(DTrainError, match="port-forward service/mine-head-svc 8265"):
-        reach(Api(options), options, cluster)
+        find_dashboard(Api(options), options, cluster)
     route(team, "mine", "mine-head-svc", recorder.host)
     with pytest.raises(DTrainError, match=r"(?s)dashboard of the cluster mine .* not trusted.*--ca"):
-        reach(Api(options), options, cluster)
+        find_dashboard(Api(options), options, cluster)
     with pytest.raises(DTrainError, match="not trusted"):  # and not an empty list
         discover(Api(options), options, None)
 
@@ -215,5 +216,5 @@ def test_a_cluster_that_kuberay_gave_up_on_is_not_said_to_have_expired(team, kub
     del kubernetes.operator.habits[team.name]
     ending = {"jobDeploymentStatus": "Failed", "jobStatus": "RUNNING", "message": "the head is gone"}
     team.create("rayjobs", "dtrain-a", spec={}, status=ending)
-    fate = JobCluster(Api(options_of(team)), "a").fate({"lifetime": {"grace": 60}})
-    assert (fate.error, fate.interrupted) == ("KubeRay removed the job's cluster: the head is gone", True)
+    status = JobCluster(Api(options_of(team)), "a").final_status({"lifetime": {"grace": 60}})
+    assert (status.error, status.interrupted) == ("KubeRay removed the job's cluster: the head is gone", True)

@@ -1,10 +1,12 @@
-"""Finds a working way to a cluster's dashboard, with no more credentials than it asks for."""
+"""Connects to a cluster's Ray dashboard, sending no more credentials than it asks for."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 
 from ...errors import Refused
+from ..base import ProgressFn
 from ..ray.dashboard import Advice, Dashboard, DashboardError
 from . import addresses
 from .api import Api, Object, dig
@@ -15,20 +17,23 @@ _ADVICE = Advice(
     address="Check the network, or name another address with --dashboard.",
 )
 _ASKS_FOR_LOGIN = (200, 302, 303, 307, 401, 403)  # an error with 200 is a login page
+_DASHBOARD_SECONDS = 120  # a new route answers 503 for a while
 
 
-class OutOfReach(Refused):
+class DashboardUnreachable(Refused):
+    """Raised when the dashboard answers at none of its addresses."""
+
     def __init__(self, message: str, permanent: bool = True) -> None:
         super().__init__(message)
         self.permanent = permanent
 
 
-class NoAddress(OutOfReach):
-    pass
+class NoAddress(DashboardUnreachable):
+    """Raised when the dashboard has no address that this machine could try."""
 
 
 class _ThroughApi(Dashboard):
-    """By the API server's proxy for the head's service, which needs nothing to be published."""
+    """Reaches the dashboard through the API server's proxy, which needs no published address."""
 
     def __init__(self, api: Api, service: str, headers: Callable[[], dict[str, str]]) -> None:
         settings = api.login.configuration
@@ -44,10 +49,11 @@ class _ThroughApi(Dashboard):
         return ""  # a browser could not log in there
 
 
-def reach(api: Api, options: CodeFlareOptions, cluster: Object) -> Dashboard:
+def find_dashboard(api: Api, options: CodeFlareOptions, cluster: Object) -> Dashboard:
+    """Returns the dashboard at the first of its addresses that answers."""
     name, failures = cluster["metadata"]["name"], list[DashboardError]()
-    for ways in _ways(api, options, cluster):
-        for dashboard in ways:
+    for dashboards in _candidates(api, options, cluster):
+        for dashboard in dashboards:
             try:
                 dashboard.version()
                 return dashboard
@@ -58,7 +64,7 @@ def reach(api: Api, options: CodeFlareOptions, cluster: Object) -> Dashboard:
         failures.append(failure)
     if failures:
         message = f"The dashboard of the cluster {name} does not answer. {failures[0]}"
-        raise OutOfReach(message, all(each.permanent for each in failures))
+        raise DashboardUnreachable(message, all(each.permanent for each in failures))
     service, port = addresses.head_service(cluster)
     raise NoAddress(
         f"No Route, HTTPRoute or Ingress leads to the dashboard of {name}, and services/proxy is forbidden."
@@ -67,18 +73,37 @@ def reach(api: Api, options: CodeFlareOptions, cluster: Object) -> Dashboard:
     )
 
 
+def await_dashboard(
+    api: Api, options: CodeFlareOptions, cluster: Object, progress: ProgressFn, is_retry: bool = False
+) -> Dashboard:
+    """Waits until the dashboard answers. A retry waits longer, since the head's pod may have been lost."""
+    seconds = options.start_timeout if is_retry else min(options.start_timeout, _DASHBOARD_SECONDS)
+    limit = time.monotonic() + seconds
+    while True:
+        try:
+            return find_dashboard(api, options, cluster)
+        except DashboardUnreachable as error:
+            if error.permanent or time.monotonic() > limit:
+                raise
+        progress("waiting for its dashboard")
+        time.sleep(options.poll)
+
+
 def named_address(options: CodeFlareOptions, cluster: Object) -> str | None:
+    """Returns --dashboard, unless it is meant for another cluster."""
     return options.dashboard if options.cluster in (None, cluster["metadata"]["name"]) else None
 
 
-def _ways(api: Api, options: CodeFlareOptions, cluster: Object) -> Iterator[list[Dashboard]]:
-    """For each address, first without the user's login, and then with it where that is safe."""
+def _candidates(api: Api, options: CodeFlareOptions, cluster: Object) -> Iterator[list[Dashboard]]:
+    """Yields the clients to try for each address: without the user's login, then with it if that is safe."""
     ray_headers = _ray_headers(api, cluster)
-    is_ticket = dig(cluster, "spec.authOptions.enableK8sTokenAuth")  # Ray itself checks the user's login
+    ray_checks_login = dig(cluster, "spec.authOptions.enableK8sTokenAuth")
 
     def with_login() -> dict[str, str]:
         login = api.login.headers()
-        return ray_headers | login | {f"X-Ray-{key}": value for key, value in login.items() if is_ticket}
+        return (
+            ray_headers | login | {f"X-Ray-{key}": value for key, value in login.items() if ray_checks_login}
+        )
 
     def at(url: str) -> list[Dashboard]:
         logins = [ray_headers.copy, with_login] if is_private(url) else [ray_headers.copy]
@@ -90,7 +115,7 @@ def _ways(api: Api, options: CodeFlareOptions, cluster: Object) -> Iterator[list
     published = addresses.published(api, cluster)
     yield from map(at, filter(is_private, published))
     service, port = addresses.head_service(cluster)
-    if api.login.is_from_inside:  # else that name is another Kubernetes cluster's
+    if api.login.is_from_inside:  # from outside, this name would lead to another Kubernetes cluster
         yield at(f"http://{service}.{api.namespace}.svc:{port}")
     if api.may("create", "services/proxy"):
         yield [_ThroughApi(api, f"{service}:{port}", with_login)]
@@ -98,7 +123,7 @@ def _ways(api: Api, options: CodeFlareOptions, cluster: Object) -> Iterator[list
 
 
 def _ray_headers(api: Api, cluster: Object) -> dict[str, str]:
-    """For KubeRay's token mode. Under Ray's own header, since a proxy in between consumes the usual one."""
+    """Returns the token of KubeRay's token mode in Ray's own header, since a proxy consumes the usual one."""
     auth = dig(cluster, "spec.authOptions") or {}
     if auth.get("mode") != "token" or auth.get("enableK8sTokenAuth"):
         return {}
