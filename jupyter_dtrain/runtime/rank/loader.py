@@ -38,35 +38,33 @@ class Loader:
         self._bundle, self._root, self._rank = bundle, root, rank
         self._manifest = read_manifest(bundle)
         self._program = self._manifest["program"]
-        self._swept = SweepValues(bundle)
-        self._entry = sys.modules["__main__"]
+        self._sweep_values = SweepValues(bundle)
+        self._entry = sys.modules["__main__"]  # kept alive, since `prepare` replaces it
         self._unbound: dict[str, Any] = {}
         self._recorder: Recorder | None = None
 
     def prepare(self) -> None:
-        """Set the folder, path and arguments, import the framework, and then make `__main__`."""
+        """Sets the folder, path and arguments, imports the framework, and then creates `__main__`."""
         os.chdir(self._root / self._manifest["cwd"])
         sys.path[:0] = [os.path.normpath(self._root / entry) for entry in self._manifest["path"]]
         outputs = self._manifest["outputs_in_argv"]
         sys.argv = [output_paths.in_job(word, outputs) for word in self._manifest["argv"]]
-        sys.argv += self._swept.arguments
+        sys.argv += self._sweep_values.arguments
         if self._program["kind"] in ("cell", "call"):
             self._shell = install_notebook_builtins(self._bundle)
             share_definitions(self._bundle)
         library_settings.restore(self._manifest["early_settings"])
-        preload(self._manifest["preload"])
+        _preload(self._manifest["preload"])
         self._main = sys.modules["__main__"] = ModuleType("__main__")
         self.namespace = vars(self._main)
         self.namespace["__builtins__"] = builtins
-        self.namespace.update(self._swept.globals)
+        self.namespace.update(self._sweep_values.globals)
         self._receiver = Receiver(self.namespace, self._bundle)
-        self._receiver.workdir = os.getcwd()
-        rebasing.literals.update(
-            {text: os.getcwd() + rest for text, rest in self._manifest["literals"].items()}
-        )
+        cwd = self._receiver.workdir = os.getcwd()
+        rebasing.literals.update({text: cwd + rest for text, rest in self._manifest["literals"].items()})
 
     def load(self, for_results: bool = True) -> None:
-        """Binds the kernel's values. `for_results` notes their state too, so that changes can be saved."""
+        """Binds the kernel's values. `for_results` also records their state, to find changes later."""
         for name in self._manifest["submodules"]:
             when_imported(name.partition(".")[0], functools.partial(import_if_possible, name))
         for name in self._manifest["modules"]:
@@ -101,21 +99,19 @@ class Loader:
 
     def _run_cell(self) -> None:
         path = self._bundle / self._program["file"]
-        text = path.read_text(encoding="utf-8")
         linecache.getlines(str(path))  # so that a class's statement can be found when results are saved
-        tree = ast.parse(text, str(path))
+        tree = ast.parse(path.read_text(encoding="utf-8"), str(path))
         if self._recorder:
             self._recorder.imports = [
                 each for each in ast.walk(tree) if isinstance(each, (ast.Import, ast.ImportFrom))
             ]
         last = tree.body[-1] if tree.body else None
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._program["flags"]
-        shows_value = isinstance(last, ast.Expr) and self._program["shows_value"]
-        if shows_value:
+        parts: dict[str, Any] = {"exec": tree}
+        if isinstance(last, ast.Expr) and self._program["shows_value"]:
             tree.body.pop()
-        steps: list[CodeType] = [compile(tree, str(path), "exec", flags, dont_inherit=True)]
-        if shows_value and isinstance(last, ast.Expr):
-            steps.append(compile(ast.Expression(last.value), str(path), "eval", flags, dont_inherit=True))
+            parts["eval"] = ast.Expression(last.value)
+        steps = [compile(part, str(path), mode, flags, dont_inherit=True) for mode, part in parts.items()]
         with self._shell.at_end_of_cell:
             value = _evaluate(list(map(rebasing.rebased, steps)), self.namespace)
             if value is not None and self._rank == 0:
@@ -125,7 +121,7 @@ class Loader:
         if self._program["file"]:
             self.namespace["__file__"] = os.path.abspath(self._program["file"])
         function, args = self._unbound[CALL]
-        value = function(*args, **self._swept.keywords)
+        value = function(*args, **self._sweep_values.keywords)
         if isinstance(value, CoroutineType):
             import asyncio
 
@@ -163,7 +159,7 @@ class Loader:
 
 
 def _evaluate(steps: list[CodeType], namespace: dict[str, Any]) -> Any:
-    """Run the steps, in one event loop if any of them awaits, and return the last one's value."""
+    """Runs the steps, in one event loop if any of them awaits, and returns the last one's value."""
     coroutine_flag = 0x80
     if not any(step.co_flags & coroutine_flag for step in steps):
         return [eval(step, namespace) for step in steps][-1]
@@ -179,19 +175,24 @@ def _evaluate(steps: list[CodeType], namespace: dict[str, Any]) -> Any:
     return asyncio.run(in_turn())
 
 
-def preload(libraries: Sequence[str]) -> None:
-    """Before any object of the user's exists, since what is frozen is never collected."""
+def _preload(libraries: Sequence[str]) -> None:
+    """Imports the framework and hides its objects from the garbage collector.
+
+    torch makes a million objects that live as long as the process. Scanning them during the import and at
+    exit takes a third of a short job's time. This must run before any object of the user's exists, since
+    frozen objects are never collected.
+    """
     if libraries:
-        atexit.register(_save_open_files)  # first, so that it runs last
+        atexit.register(_flush_at_exit)  # first, so that it runs last
         with gc_paused(), suppress(Exception):  # it fails again in the user's own line
             for name in libraries:
                 __import__(name)
             gc.freeze()
 
 
-def _save_open_files() -> None:
-    """A frozen object may hold the job's globals, and with them a file that was never closed."""
+def _flush_at_exit() -> None:
+    """Flushes files that were never closed, since a frozen object may keep the job's globals alive."""
     for file in [each for each in gc.get_objects() if type(each) in _WRITERS]:
         with suppress(OSError, ValueError):  # it is closed
             file.flush()
-            gc.unfreeze()  # so that a compressed one gets its ending too
+            gc.unfreeze()  # so that a compressed file is collected, and writes its trailer

@@ -1,4 +1,4 @@
-"""Gives spawned children the cell's definitions. They would look in a main file, and a cell has none."""
+"""Prepares a rank's `multiprocessing` children: sends them the cell's definitions, and buffers lines."""
 
 from __future__ import annotations
 
@@ -68,21 +68,20 @@ def _amend_preparation_data(amend: Callable[[dict[str, Any]], dict[str, Any]]) -
 
 
 def load_definitions(bundle: str, literals: dict[str, str], index: bytes, packs: list[bytearray]) -> None:
-    """In the child."""
+    """Runs in a spawned child: loads the parent's `_snapshot` into `__main__`."""
     from ..graph.archive import Archive
 
     namespace = vars(sys.modules["__main__"])
     install_notebook_builtins(Path(bundle))
     share_definitions(Path(bundle))
     rebasing.literals.update(literals)
-    for name, value in Archive(index, lambda file: packs[int(file)]).load(
-        "main", Receiver(namespace, Path(bundle))
-    ):
+    archive = Archive(index, lambda file: packs[int(file)])
+    for name, value in archive.load("main", Receiver(namespace, Path(bundle))):
         namespace[name] = value
 
 
 def _snapshot() -> tuple[bytes, list[bytearray]]:
-    """The current functions and classes, and those of the globals they read that can be sent."""
+    """Returns an archive of `__main__`'s functions and classes, with those of their globals that pickle."""
     from ..graph.archive import ArchiveLayout
     from ..graph.load_order import ValueSet
     from ..graph.sender import Sender
@@ -105,14 +104,14 @@ def buffer_lines() -> None:
 
 
 def _flush() -> None:
-    """Or both sides of a fork would write the start of a line."""
+    """Flushes before a fork, or else both processes would write the same partial line."""
     for stream in _unbuffered_streams():
         with suppress(OSError, ValueError):
             stream.flush()
 
 
 def _unbuffered_streams() -> Iterator[io.TextIOWrapper]:
-    """Those with no buffer beneath them, whose lock a fork could leave held."""
+    """Yields the standard streams that have no buffer below them, whose lock a fork could leave held."""
     for stream in (sys.__stdout__, sys.__stderr__):
         if isinstance(stream, io.TextIOWrapper) and isinstance(stream.buffer, io.FileIO):
             yield stream

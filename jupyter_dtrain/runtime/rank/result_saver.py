@@ -1,9 +1,8 @@
-"""Saves a rank's work once, however its code ends: normally, by an exception, or on being stopped."""
+"""Saves a rank's results once, however its code ends: normally, by an exception, or by being stopped."""
 
 from __future__ import annotations
 
 import _thread
-import contextlib
 import gc
 import os
 import signal
@@ -19,13 +18,13 @@ from ..protocol.rank_channel import LAST_CHANCE, SECONDS_TO_BEGIN, SaverFiles
 _INTERRUPT = signal.SIGVTALRM  # hardly anything else uses it
 
 # By package and class name. A writer comes before those that it may write into.
-_NEED_AN_ENDING = (  # their formats can't be read without what `close` writes
+_NEED_A_TRAILER = (  # their files can't be read without the trailer that `close` writes
     *("pyarrow.ParquetWriter", "tarfile.TarFile", "zipfile._ZipWriteFile", "zipfile.ZipFile"),
     *("gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile"),
 )
 _WRITERS = (
     *("logging.Handler", "torch.SummaryWriter", "h5py.File", "_io._TextIOBase"),
-    *_NEED_AN_ENDING,
+    *_NEED_A_TRAILER,
     "_io._IOBase",
 )
 
@@ -34,9 +33,9 @@ class ResultSaver:
     def __init__(self, write: Callable[[], object], files: SaverFiles) -> None:
         self._write, self._files, self._process = write, files, os.getpid()
         self._lock = _thread.RLock()  # a handler may interrupt its holder
-        self._saver: int | None = None  # the thread that has begun
+        self._saver: int | None = None  # the thread that has begun the save
         self._must_stop = False
-        self._is_cut_short = False  # so Python's own exit may never flush the open files
+        self._is_cut_short = False  # then Python's own exit may never flush the open files
 
     def watch_for_stop(self) -> None:
         os.mkfifo(self._files.requests)
@@ -47,8 +46,8 @@ class ResultSaver:
         _thread.start_new_thread(self._listen, (requests,))
 
     def announce(self) -> None:
-        """Has the agent wait for a save that is about to begin."""
-        with contextlib.suppress(OSError):
+        """Tells the agent to wait for a save that is about to begin."""
+        with suppress(OSError):
             if self._saver is None:
                 self._files.busy.touch()
 
@@ -66,13 +65,13 @@ class ResultSaver:
                 self._files.requests.unlink(missing_ok=True)
         if self._must_stop:
             _end_by_sigterm()
-        with contextlib.suppress(ValueError):  # not in the main thread
+        with suppress(ValueError):  # not in the main thread
             self._restore_sigterm()
 
     def try_to_save(self) -> None:
-        """The job has failed or is being stopped, and that is the news that must get through."""
+        """Saves after a failure or a stop. Errors are dropped, so that they can't hide that cause."""
         self._is_cut_short = True
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             self.save()
 
     def _write_all(self) -> None:
@@ -88,21 +87,22 @@ class ResultSaver:
         if not self._handles_sigterm():  # the code's own handler has called the one that it replaced
             return
         self._must_stop = True
-        if not (self._saver == _thread.get_ident() and self._files.busy.exists()):  # else it ends after that
+        # If this interrupts the save itself, `save` ends the process once it is done.
+        if not (self._saver == _thread.get_ident() and self._files.busy.exists()):
             self.try_to_save()
             _end_by_sigterm()
 
     def _listen(self, requests: int) -> None:
-        """Saves in the main thread's stead, while that waits in native code and so runs no handler."""
+        """Saves from this thread if the main one is held in native code, and so runs no signal handler."""
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
-        with contextlib.suppress(OSError):  # the code has closed our pipe
+        with suppress(OSError):  # the code has closed our pipe
             while request := os.read(requests, 1):
                 if request == LAST_CHANCE:
                     self.announce()
                     os.kill(self._process, _INTERRUPT)
                 elif self._handles_sigterm():
                     self._must_stop = True
-                else:  # the code's own handler has the grace period to end it
+                else:  # leave the grace period to the code's own handler
                     continue
                 time.sleep(SECONDS_TO_BEGIN)
                 self.try_to_save()
@@ -126,10 +126,13 @@ def _end_by_sigterm() -> None:
 
 
 def _flush_open_files(is_final: bool = False) -> None:
-    """Flushes every writer. If nothing more will be written, it also closes compressed files and archives."""
+    """Flushes every open writer, since a signal ends the process without unwinding.
+
+    If `is_final`, nothing more will be written, so it also closes compressed files and archives.
+    """
     for kind, writer in _writers():
         with suppress(Exception):  # it is closed, or was interrupted in the middle of a write
-            if kind in _NEED_AN_ENDING:
+            if kind in _NEED_A_TRAILER:
                 if is_final:
                     writer.close()
             elif not (kind.startswith("_io.") and _may_block(writer)):
@@ -137,7 +140,7 @@ def _flush_open_files(is_final: bool = False) -> None:
 
 
 def _may_block(file: Any) -> bool:
-    """Tells whether it leads to a pipe, a socket or a device, whose reader may have stopped."""
+    """Tells whether the file is a pipe, a socket or a device, whose reader may have stopped."""
     try:
         return not stat.S_ISREG(os.fstat(file.fileno()).st_mode)
     except OSError:  # it writes into another object, such as a zip file

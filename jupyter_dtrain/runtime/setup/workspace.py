@@ -1,4 +1,4 @@
-"""The folder that a node's ranks run in, and the gathering of what they wrote there."""
+"""Creates the folder that a node's ranks run in, and collects the files that they wrote."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..system.files import copy_file, files_under, make_writable
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
 
-_MOST_FILES = 1_000_000  # that are looked at, under one name
+_MOST_FILES = 1_000_000  # the most files that are checked under one path
 
 
 class Workspace:
@@ -35,7 +35,7 @@ class Workspace:
         self.import_path = [os.path.normpath(self.root / entry) for entry in manifest["path"]]
         # A wheel or an object store keeps no empty folder.
         self._folders = [self.root / name for name in manifest["folders"]]
-        # Where the kernel had it, if the job has paths into that. Its files then go back to the kernel's.
+        # If the job has paths into the kernel's output folder, its own is in the same place, and comes back.
         self._output_returns = manifest.get("names_output", False)
         self.output = self.cwd / OUTPUT_NAME if self._output_returns else folder / "output"
         self.shipped_env: dict[str, str] = {
@@ -45,7 +45,7 @@ class Workspace:
         self.checkpoints, self._packed = self.output / CHECKPOINTS, bundle / CHECKPOINTS
         if any(str(self.checkpoints) in value for value in self.shipped_env.values()):
             self._folders.append(self.checkpoints)
-        self.copies = folder / "data"  # of what --data names
+        self.copies = folder / "data"  # the folder for copies of --data
         self._data_links = {self.place_of(path) for path in data}
         self._folder = folder
         self._literals = {text: f"{self.cwd}{rest}" for text, rest in manifest.get("literals", {}).items()}
@@ -63,7 +63,7 @@ class Workspace:
         if self._shipped.is_dir():
             shutil.copytree(self._shipped, self.root, copy_function=copy_file, dirs_exist_ok=True)
         for path in self._with_literals:
-            content = self._rehomed(path)
+            content = self._rebased(path)
             path.unlink()  # it may be read-only
             path.write_bytes(content)
             shutil.copymode(self._original(path), path)
@@ -74,14 +74,14 @@ class Workspace:
             folder.mkdir(parents=True, exist_ok=True)
 
     def note_start(self, env: Mapping[str, str]) -> None:
-        """Marks the moment from which a change to a file is the code's doing."""
+        """Marks the moment after which any change to a file counts as the code's."""
         self._home = Path(env.get("HOME") or os.path.expanduser("~"))
         self._notes = FolderNotes(self._sandbox, self.cwd)
         (self._folder / "started").touch()
         self._started_at = (self._folder / "started").stat().st_ctime_ns
 
     def written(self) -> dict[Path, Path]:
-        """New and changed files, by the names that `collect` gives them."""
+        """Returns the new and changed files, by the names that `collect` gives them."""
         in_output = set(files_under(self.output))
         found = {"output" / self._name_of(path): path for path in in_output if not self._as_shipped(path)}
         for name, entry in entries_in(self._packed).items():
@@ -93,9 +93,9 @@ class Workspace:
         return found
 
     def collect(self, into: Path, stored: Iterable[str] = (), elsewhere: Iterable[str] = ()) -> None:
-        """Move new and changed files to `into`, under `output`, `work` and `elsewhere`, and clear up.
+        """Moves new and changed files to `into`, under `output`, `work` and `elsewhere`, and cleans up.
 
-        The checkpoints that are `stored` travel by themselves.
+        It leaves out the checkpoint files named in `stored`, which the checkpoint store already has.
         """
         left_out = {Path("output", CHECKPOINTS, name) for name in stored}
         for folder in (self._sandbox, self.output):
@@ -137,7 +137,7 @@ class Workspace:
             yield from written_elsewhere(patterns, self._started_at, self._folder, self._home)
 
     def _name_of(self, path: Path) -> Path:
-        """Among the artifacts."""
+        """Returns the path's name among the artifacts."""
         if path.is_relative_to(self.output):
             return path.relative_to(self.output)
         return self._name_in_cwd(path)
@@ -148,7 +148,7 @@ class Workspace:
         )
 
     def _make_relative(self, link: Path) -> None:
-        """`output_dir()` is absolute, so `latest -> output_dir() / "epoch-9"` would dangle once moved."""
+        """Makes a link into the job's folders relative, so that it does not dangle once it is moved."""
         if link.is_symlink() and (
             self.holds(target := link.readlink()) or target.is_relative_to(self.output)
         ):
@@ -161,10 +161,10 @@ class Workspace:
         except (ValueError, OSError):
             return False
         if path in self._with_literals and path.is_file():
-            return path.read_bytes() == self._rehomed(path)
+            return path.read_bytes() == self._rebased(path)
         return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
 
-    def _rehomed(self, path: Path) -> bytes:
+    def _rebased(self, path: Path) -> bytes:
         return with_paths(self._original(path).read_bytes(), self._literals)
 
     def _original(self, path: Path) -> Path:
@@ -174,19 +174,15 @@ class Workspace:
 def written_elsewhere(
     patterns: Iterable[str], since: int, own: Path, home: Path
 ) -> Iterator[tuple[Path, Path]]:
-    """Yields each one's name among the artifacts, and its path. `own` is the node's folder."""
+    """Yields the artifact name and the path of each file that the job wrote outside `own`, its folder."""
     for pattern in patterns:
         parts = (f"{home}{pattern[1:]}" if pattern.startswith("~") else pattern).split("*")
         for match in map(Path, glob.iglob("*".join(map(glob.escape, parts)))):
             if not own.is_relative_to(match) and not home.is_relative_to(match):
                 for path in changed_since(match, since):
                     is_at_home = pattern.startswith("~") and path.is_relative_to(home)
-                    yield (
-                        Path("_home", path.relative_to(home))
-                        if is_at_home
-                        else Path("_root", *path.parts[1:]),
-                        path,
-                    )
+                    base, top = ("_home", home) if is_at_home else ("_root", Path(path.parts[0]))
+                    yield base / path.relative_to(top), path
 
 
 def changed_since(place: Path, since: int) -> Iterator[Path]:
