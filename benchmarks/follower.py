@@ -10,6 +10,7 @@ import json
 import os
 import resource
 import socket
+import subprocess
 import sys
 import time
 
@@ -88,7 +89,7 @@ def measure(nodes: int) -> bool:
         while handle.snapshot().state != "running":
             time.sleep(0.1)
         follower = next(each for each in psutil.process_iter(["cmdline"]) if _follows(each, folder))
-        follower.rlimit(resource.RLIMIT_NOFILE, (256, 256))  # as on macOS
+        subprocess.run(["prlimit", f"--pid={follower.pid}", "--nofile=256"], check=True)  # as on macOS
         start, used = time.monotonic(), sum(follower.cpu_times()[:2])
         for step in range(steps):
             time.sleep(max(0, start + step / LINES_A_SECOND - time.monotonic()))

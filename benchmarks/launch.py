@@ -37,6 +37,8 @@ for step in range(2100):
     if step % 20 == 0:
         print(f"step {step} loss={loss.item():.4f}")
 print(f"steps a second {2000 / (time.perf_counter() - start)}")
+del model, optimiser, loss  # or Gloo's threads outlive the group, and may abort Python's exit
+dist.barrier()
 dist.destroy_process_group()
 """
 

@@ -46,6 +46,8 @@ TRAINING = """
 )
 def test_running_jobs_are_followed_retried_cancelled_and_deleted(backend, release, project):
     gate, flags = backend.gate(project), backend.flags
+    if flags.get("backend") == "oci":
+        flags["conda"] = "generalml_p311_cpu_x86_64_v3"  # Oracle has withdrawn the release's default
     script = write("train.py", TRAINING.format(gate=gate.code))
     retried = release.submit(script, "--detach", retries=1, pull="score", **flags)
     endless = release.submit(

@@ -61,7 +61,8 @@ TRAINING = """
     kept = {
         "config": Config(0.1, Phase.TEST), "report": Report([Row(2), Row(3)]), "grid": grid, "row": grid[1],
         "double": lambda x: 2 * x, "logger": logging.getLogger("old"), "pattern": re.compile("a+"),
-        "counts": collections.defaultdict(lambda: 7), "here": pathlib.Path("notes.txt").absolute(), "log": log,
+        "counts": collections.defaultdict(lambda: 7), "here": pathlib.Path("notes.txt").absolute(),
+        "log": log,
     }
 """
 
@@ -112,7 +113,7 @@ def test_a_sweep_goes_on_with_the_trials_that_were_queued(release, project, stor
     kill_processes_of_the_release(store)
     gate.open()
     sweep = dtrain.get_job(sweep_id).wait()
-    assert [(row["rate"], row["score"]) for row in sweep.results()] == [(1, 10), (2, 20), (3, 30)]
+    assert [(row["rate"], row["score"]) for row in sweep.table()] == [(1, 10), (2, 20), (3, 30)]
 
 
 def kill_processes_of_the_release(store):
