@@ -1,6 +1,9 @@
 """Gives each backend a harness. To put a new one under the contract, add its fixture to `HARNESSES`."""
 
+import contextlib
 import os
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,10 @@ from jupyter_dtrain import backends
 from tests.harnesses import Harness
 from tests.standins.registry import isolated_environment, push_base, registry
 from tests.standins.vertex import Vertex
+from tests.support.folders import paths_under
+from tests.support.jobs import write
+
+GUIDE = Path(__file__).parents[2] / "docs/internals/writing-a-backend.md"
 
 
 def _harness(name):
@@ -19,7 +26,7 @@ def _harness(name):
 
 
 CLOUDS = ["vertex", "oci", "azure"]
-HARNESSES = ["local", "relay", *CLOUDS, "ray", "dask"]
+HARNESSES = ["local", "faulty", "example", *CLOUDS, "ray", "dask"]
 
 
 def pytest_generate_tests(metafunc):
@@ -46,25 +53,56 @@ def local():
 
 
 @pytest.fixture
-def yard(tmp_path):
-    (tmp_path / "yard").mkdir()
-    return tmp_path / "yard"
+def remote(tmp_path):
+    (tmp_path / "remote").mkdir()
+    return tmp_path / "remote"
 
 
-@pytest.fixture
-def relay(project, yard, monkeypatch):
-    package = Path(__file__).parent / "relay"
+@contextlib.contextmanager
+def _installed(package, monkeypatch):
+    """Makes the backend in that folder known here, and to the processes that start from here."""
     monkeypatch.syspath_prepend(package)
     monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
     backends.installed.cache_clear()
-    yield Harness(
-        {"backend": "relay", "yard": str(yard)},
-        lose_next_reply=(yard / "lose-reply").touch,
-        leftovers=lambda job_id: list(yard.glob(job_id)),
-        shared=False,
-        has_stacks=False,
-    )
+    yield
     backends.installed.cache_clear()
+
+
+@pytest.fixture
+def faulty(project, remote, monkeypatch):
+    with _installed(Path(__file__).parent / "faulty", monkeypatch):
+        yield Harness(
+            {"backend": "faulty", "remote": str(remote)},
+            lose_next_reply=(remote / "lose-reply").touch,
+            leftovers=lambda job_id: list(remote.glob(job_id)),
+            shared=False,
+            has_stacks=False,
+        )
+
+
+@pytest.fixture
+def example(project, remote, tmp_path, monkeypatch):
+    """Installs the guide's example backend, from the code and the entry point on the page."""
+
+    def block(language):
+        return re.search(f"(?s)```{language}\n(.*?)```", GUIDE.read_text())[1]
+
+    def leftovers(job_id):
+        staged = [str(path) for path in paths_under(remote / "staging") if path.is_file()]
+        return [*(name for name in staged if job_id in name), *remote.glob(f"queue/{job_id}")]
+
+    [(group, entries)] = tomllib.loads(block("toml"))["project"]["entry-points"].items()
+    [(name, reference)] = entries.items()
+    package = write(tmp_path / f"example/{reference.partition(':')[0]}.py", block("python")).parent
+    write(package / "example-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: example\nVersion: 1\n")
+    write(package / "example-1.dist-info/entry_points.txt", f"[{group}]\n{name} = {reference}\n")
+    with _installed(package, monkeypatch):
+        yield Harness(
+            {"backend": name, "queue": str(remote / "queue"), "staging": str(remote / "staging")},
+            lose_next_reply=lambda: None,
+            leftovers=leftovers,
+            read_object=lambda name: Path(name).read_bytes(),
+        )
 
 
 @pytest.fixture(scope="session")

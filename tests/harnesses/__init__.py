@@ -37,5 +37,5 @@ class Harness:
 
     @property
     def where(self):
-        """The flags that say where the jobs are, and not what they are like."""
+        """Returns the flags that say where the jobs are, without those that describe a job."""
         return [key for key in self.flags if not find(SUBMIT_FLAGS, key) or key in WHERE]

@@ -1,4 +1,4 @@
-"""The real Azure SDKs, against the stand-in."""
+"""Runs the `azure` backend with the real SDKs, against the stand-in."""
 
 import pytest
 
@@ -15,7 +15,7 @@ def azure_server(tmp_path_factory):
 
 @pytest.fixture
 def azure(azure_server, monkeypatch):
-    """The stand-in. Its stores take the workspace's signatures, since no key is set."""
+    """Yields the stand-in. Its stores take the workspace's signatures, since no key is set."""
     for name, value in azure_server.variables.items():
         monkeypatch.setenv(name, value)
     yield azure_server
@@ -24,7 +24,7 @@ def azure(azure_server, monkeypatch):
 
 @pytest.fixture
 def azure_key(azure, monkeypatch):
-    """For containers and shares that the workspace knows nothing of."""
+    """Sets the account's key, for containers and shares that the workspace does not know."""
     for name, value in azure.key_variables.items():
         monkeypatch.setenv(name, value)
 

@@ -12,7 +12,7 @@ from tests.support.folders import paths_under
 
 @pytest.fixture(scope="session")
 def dask_cluster(tmp_path_factory):
-    """The stand-in for nvidia-smi gives worker a an A100 and worker b a T4."""
+    """Yields the cluster. The stand-in for nvidia-smi gives worker a an A100, and worker b a T4."""
     folder = tmp_path_factory.mktemp("dask")
     NvidiaSmi(folder / "bin").install("A100", "T4")
     env = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
@@ -25,7 +25,7 @@ def dask_cluster(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def dask_client(dask_cluster):
-    """Someone else's."""
+    """Yields a client of the cluster that belongs to no job."""
     with dask_cluster.client() as client:
         yield client
 

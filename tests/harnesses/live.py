@@ -1,4 +1,4 @@
-"""A real service, on the account of whoever runs `make test-live`. Nothing else passes --live."""
+"""Runs a backend on a real service and a real account. Only `make test-live` passes --live."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ _SECONDS_TO_PROVISION = 1800
 
 
 class Pause:
-    """In place of a `Gate`, whose file a real node can't see."""
+    """Replaces a `Gate`, whose file a real node can't see."""
 
     code = "time.sleep(180)"
 

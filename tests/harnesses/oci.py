@@ -1,4 +1,4 @@
-"""The `oci` backend on the stand-in."""
+"""Runs the `oci` backend with the real SDK, against the stand-in."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Spares the followers and errands of a test the import of their SDK. See tests/guard/preloading.py."""
+"""Spares a test's followers and backend calls the import of their SDK. See tests/guard/preloading.py."""
 
 import os
 import socket

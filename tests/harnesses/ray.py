@@ -42,7 +42,7 @@ class Ingress(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def handle_error(self, request, client_address):
-        """Clients hang up, as when a test kills a follower."""
+        """Ignores clients that disconnect, as when a test kills a follower."""
 
     def __exit__(self, *exception):
         self.shutdown()

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jupyter_dtrain.backends.vertex.options import ID_LABEL
+from jupyter_dtrain.backends.batch.options import ID_TAG
 from tests.backends.conftest import _stand_in, google, vertex  # noqa: F401 (fixtures)
 from tests.harnesses.ray import TOKEN
 from tests.soak import checks, ground_truth, processes
@@ -37,7 +37,7 @@ class BackendInspector:
         self._cloud, self._cluster = cloud, cluster
 
     def launches(self, job):
-        given = [each["labels"][ID_LABEL] for each in self._cloud.jobs]
+        given = [each["labels"][ID_TAG] for each in self._cloud.jobs]
         given += [each["submission_id"] or "" for each in self._cluster.dashboard.jobs()]
         return [each for each in given if job.id in each]
 

@@ -17,7 +17,7 @@ MODELS = {  # the name that it prints, and the compute capability
 
 class NvidiaSmi:
     def __init__(self, folder, monkeypatch=None):
-        """With `monkeypatch`, it goes on the PATH."""
+        """Writes the program. With `monkeypatch`, it also goes on the PATH."""
         folder.mkdir()
         self._state = folder / "gpus.json"
         program = folder / "nvidia-smi"

@@ -63,7 +63,7 @@ def registry(auth=None):
 
 
 def isolated_environment(folder):
-    """Variables that keep clients and engines away from the user's own logins, images and Docker daemon."""
+    """Returns variables that keep clients and engines from the user's logins, images and Docker daemon."""
     storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/graph"\nrunroot = "{folder}/run"\n'
     (folder / "storage.conf").write_text(storage)
     (folder / "auth.json").write_text("{}")
@@ -80,7 +80,7 @@ def isolated_environment(folder):
 
 
 def log_in(*hosts, password=PASSWORD):
-    """As `docker login` does."""
+    """Saves a login to the registry, as `docker login` does."""
     entry = {"auth": base64.b64encode(f"{USER}:{password}".encode()).decode()}
     write_docker_config(auths=dict.fromkeys(hosts, entry))
 
@@ -99,7 +99,7 @@ def crane(*arguments, text=True):
 
 
 def push_base(image, *, oci=False, platform="linux/amd64", contents=b"base"):
-    """An image of one small file, which can't be run. Returns `image`."""
+    """Pushes an image of one small file, which can't be run. Returns `image`."""
     with tempfile.NamedTemporaryFile(suffix=".tar") as file:
         with tarfile.open(file.name, "w") as layer:
             _add_text(layer, "base.txt", contents)
@@ -107,7 +107,7 @@ def push_base(image, *, oci=False, platform="linux/amd64", contents=b"base"):
 
 
 def push_python_base(image):
-    """An image with this Python's standard library and a shell. Returns `image`."""
+    """Pushes an image with this Python's standard library and a shell. Returns `image`."""
     with tempfile.NamedTemporaryFile(suffix=".tar") as file:
         with tarfile.open(file.name, "w", dereference=True) as layer:
             for name, path in _python_files().items():
@@ -121,7 +121,7 @@ def push_python_base(image):
 
 
 def files_of(image):
-    """By path, each file's tar entry and contents, as crane unpacks them."""
+    """Returns each file's tar entry and contents by its path, as crane unpacks them."""
     with tarfile.open(fileobj=io.BytesIO(crane("export", image, "-", text=False))) as archive:
         return {each.name: (each, each.isfile() and archive.extractfile(each).read()) for each in archive}
 
@@ -216,7 +216,7 @@ def _push(layer, image, oci, platform):
 
 @functools.cache
 def _python_files():
-    """By path in the image. The interpreter finds its library from where it is itself."""
+    """Lists Python's files by their paths in the image. The interpreter finds its library beside itself."""
     library = Path(sysconfig.get_path("stdlib"))
     files = {"/usr/local/bin/python3": os.path.realpath(sys.executable), "/bin/sh": "/bin/sh"}
     for parent, folders, names in os.walk(library):

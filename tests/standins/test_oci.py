@@ -1,4 +1,4 @@
-"""The stand-in for OCI refuses what the documentation says that OCI refuses. Else it would prove little."""
+"""Tests that the stand-in refuses what OCI's documentation says is refused, or it would prove little."""
 
 import io
 import zipfile

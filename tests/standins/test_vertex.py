@@ -50,7 +50,7 @@ def client(vertex):
 
 
 def pool(code="pass", *args, replicas=1, env=(), image="python:3.11", **machine):
-    """The code finds the mounted bucket in `bucket`."""
+    """Returns a worker pool that runs the code, with the mounted bucket in its variable `bucket`."""
     code = f"import json, os, pathlib, sys, time\nbucket = pathlib.Path(os.environ['BUCKET'])\n{code}"
     variables = {"BUCKET": f"/gcs/{Vertex.bucket}", **dict(env)}
     return {

@@ -117,7 +117,7 @@ class Api:
         client = logging_v2.Client(
             project=self.project, credentials=self._identity[0], _use_grpc=False, client_options=options
         )
-        terms = ['resource.type="ml_job"', f'resource.labels.attempt_id="{job["name"].rpartition("/")[2]}"']
+        terms = ['resource.type="ml_job"', f'resource.labels.job_id="{job["name"].rpartition("/")[2]}"']
         terms += [
             f'timestamp>="{job["createTime"]}"',
             *['resource.labels.task_name="service"'] * service_only,

@@ -24,7 +24,6 @@ SDK = Sdk(
     'pip install "jupyter-dtrain[vertex]"',
 )
 CREDENTIALS_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
-ID_LABEL = ID_TAG
 _USUAL_REGION = "us-central1"
 
 

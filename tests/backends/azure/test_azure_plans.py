@@ -221,7 +221,7 @@ def test_a_node_finds_data_in_the_mount_of_its_own_store():
         ("ScriptExecution.StreamAccess.Authentication", [], "a store could not be mounted"),
         ("Failed to pull Docker image my/own", [], "Check --image"),
         ("", ["dtrain: a node could not use staging: denied"], "a node could not use staging: denied\nCheck"),
-        ("It broke", ["last words"], "Azure says: It broke\nThe end of its log:\nlast words"),
+        ("It broke", ["the last line"], "Azure says: It broke\nThe end of its log:\nthe last line"),
     ],
 )
 def test_a_failed_start_is_explained(message, log, said):

@@ -444,7 +444,7 @@ def test_another_machine_lists_attaches_and_cancels(run, where, project, start_k
     first.run("class Model:\n    def score(self): return self.weight * 2")
     body = f"{gate.code}\nmodel = Model(); model.weight = 21"
     first.run(f"%%dtrain submit {' '.join(where)} --name far --pull model\n{body}")
-    doomed = run("time.sleep(600)")
+    endless = run("time.sleep(600)")
     until(lambda: [job.state for job in dtrain.list_jobs()] == ["running", "running"])
 
     with monkeypatch.context() as elsewhere:
@@ -454,10 +454,10 @@ def test_another_machine_lists_attaches_and_cancels(run, where, project, start_k
         assert [(job["name"], job["state"]) for job in listed] == [("train", "running"), ("far", "running")]
         second = start_kernel()
         second.run(f"%dtrain attach far {' '.join(where)}")
-        command("cancel", doomed.id, *where)
+        command("cancel", endless.id, *where)
         gate.open()
         assert second.value("model.score()") == 42
-    until(lambda: doomed.state == "cancelled")
+    until(lambda: endless.state == "cancelled")
 
 
 def test_another_machine_is_told_why_an_ended_job_does_not_arrive(run, google, where, monkeypatch, tmp_path):

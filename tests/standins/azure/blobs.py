@@ -83,7 +83,7 @@ class Blobs(Service):
         return Reply(201, headers=stamps(stat))
 
     def _digest(self, path, stat):
-        """What was written through a mount has none."""
+        """Returns the blob's digest. One that was written through a mount has none."""
         md5 = self._md5.get((path, etag(stat)))
         return {"Content-MD5": md5} if md5 else {}
 

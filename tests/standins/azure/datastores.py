@@ -12,7 +12,7 @@ class Datastores:
         self._services, self.all = {"AzureBlob": blobs, "AzureFile": shares}, {}
 
     def register(self, name, account, container=None, share=None):
-        """As the workspace does for its own: with the account's key."""
+        """Adds a datastore with the account's key, as a workspace does for its own stores."""
         kind, place = ("AzureBlob", "containerName") if container else ("AzureFile", "fileShareName")
         self._services[kind].make(account, container or share)
         secrets = {"secretsType": "AccountKey", "key": self._services[kind].keys[account]}

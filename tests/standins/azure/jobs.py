@@ -1,4 +1,4 @@
-"""The rules for a command job, and what the workspace tells of one."""
+"""Checks a command job against Azure's rules, and reports on it as a workspace does."""
 
 import datetime
 import re

@@ -1,4 +1,4 @@
-"""HTTPS on loopback, with a certificate made for the occasion."""
+"""Serves HTTPS on loopback, with a newly made certificate."""
 
 import datetime
 import ipaddress
@@ -72,7 +72,7 @@ def certify(folder):
 
 
 class Listener(ThreadingHTTPServer):
-    """`answer(call)` returns a Reply, or None to hang up without one."""
+    """Serves requests. `answer(call)` returns a Reply, or None to close the connection without one."""
 
     request_queue_size = 128
 

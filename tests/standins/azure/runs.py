@@ -19,7 +19,7 @@ GRACE = 3
 
 
 class Run:
-    """`mounts` has a folder and a path in it for each ("inputs", NAME) and ("outputs", NAME)."""
+    """Runs one job. `mounts` has a folder and a path in it for each ("inputs" or "outputs", NAME)."""
 
     def __init__(self, name, properties, image, mounts, root, artifacts, obstacle, released):
         self.name, self.properties, self.artifacts = name, properties, artifacts

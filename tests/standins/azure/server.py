@@ -1,4 +1,4 @@
-"""The three listeners, and what a test may set and see."""
+"""Starts the stand-in's three servers, and offers what a test may set and see."""
 
 import base64
 import os
@@ -42,7 +42,7 @@ class Azure:
 
     @property
     def variables(self):
-        """They point at the stores, and give no right to them."""
+        """Returns the variables that point a process at the stores, without any right to them."""
         return {
             "REQUESTS_CA_BUNDLE": str(self.certificate),
             "AZURE_STORAGE_BLOB_ENDPOINT": f"{self.blob_endpoint}/{{account}}",
@@ -54,7 +54,7 @@ class Azure:
         return {"AZURE_STORAGE_ACCOUNT": self.account, "AZURE_STORAGE_KEY": self.keys[self.account]}
 
     def container(self, name):
-        """Makes it if need be, and returns its folder."""
+        """Makes the container if it is missing, and returns its folder."""
         return self.blobs.make(self.account, name)
 
     def share(self, name):

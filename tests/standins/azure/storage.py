@@ -56,7 +56,7 @@ def byte_range(call):
 
 
 class Service:
-    """A subclass names its `kind` and its `unit`, and has `serve(call, folder, name)`."""
+    """Serves containers or shares. A subclass has `kind`, `unit` and `serve(call, folder, name)`."""
 
     def __init__(self, root, keys, entra):
         self.root, self.keys, self.entra = root, keys, entra
@@ -68,7 +68,7 @@ class Service:
         return self.root / account / name
 
     def sign(self, account, name, permissions="racwdl", seconds=3600):
-        """A shared access signature for one container or share."""
+        """Returns a shared access signature for one container or share."""
         expiry = datetime.datetime.fromtimestamp(time.time() + self._ahead + seconds, datetime.UTC)
         fields = {"sv": "2025-01-05", "sr": self.unit[0].lower(), "sp": permissions, "se": f"{expiry:%FT%TZ}"}
         return urlencode({**fields, "sig": self._signature(account, name, fields)})

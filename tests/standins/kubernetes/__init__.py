@@ -37,7 +37,7 @@ class Tenancy(Namespace):
         }
 
     def grant(self, user, without=()):
-        """The manual's role, less some pairs of a verb and a resource."""
+        """Gives a user the manual's role, without some pairs of a verb and a resource."""
         rules = [
             {"apiGroups": rule["apiGroups"], "resources": [resource], "verbs": [verb]}
             for rule in rules_of_the_manual()
@@ -65,7 +65,7 @@ class Tenancy(Namespace):
         return path
 
     def clusters(self):
-        """All that holds machines, or will."""
+        """Returns all objects that hold machines, or will."""
         return [*self.names("rayjobs"), *self.names("rayclusters")]
 
     def clear(self):

@@ -40,7 +40,7 @@ class Rejected(Exception):
 
 
 class Namespace:
-    """The administrator's hand in one namespace, or with "" outside them all."""
+    """Calls the API as the administrator, in one namespace or, with "", outside them all."""
 
     def __init__(self, plane, name):
         self._plane, self.name = plane, name

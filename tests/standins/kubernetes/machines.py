@@ -1,4 +1,4 @@
-"""What runs in a cluster's pods: real Ray nodes, sized as the RayCluster says."""
+"""Runs a cluster's pods as real Ray nodes, sized as the RayCluster says."""
 
 import base64
 import json
@@ -10,13 +10,13 @@ from tests.support.ray import RayCluster
 
 
 def groups_of(cluster):
-    """Each with the number of its pods."""
+    """Returns the cluster's groups, each with the number of its pods."""
     spec = cluster["spec"]
     return [(spec["headGroupSpec"], 1), *((each, each["replicas"]) for each in spec["workerGroupSpecs"])]
 
 
 def variables_of(container, namespace):
-    """As the kubelet makes them. Raises `LookupError` while a Secret is missing."""
+    """Returns a pod's variables as the kubelet makes them. Raises `LookupError` if a Secret is missing."""
     variables = {}
     for each in container.get("env", ()):
         if reference := each.get("valueFrom", {}).get("secretKeyRef"):
@@ -33,8 +33,8 @@ class _Ray(RayCluster):
         self._env = image  # and nothing of the test that happens to be running
 
 
-class Yard:
-    """Starting Ray is slow. So the nodes of a deleted cluster are kept for the next of the same shape."""
+class NodeCache:
+    """Keeps a deleted cluster's nodes for the next of the same shape, since starting Ray is slow."""
 
     def __init__(self):
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from jupyter_dtrain.backends.ray.dashboard import Dashboard
 
 from .control_plane import Namespace, Rejected
-from .machines import Yard, groups_of, variables_of
+from .machines import NodeCache, groups_of, variables_of
 from .proxies import empty_dashboard, relay_to
 
 QUEUE = "kueue.x-k8s.io/queue-name"
@@ -21,7 +21,7 @@ GPUS_A_NODE = 4
 
 @dataclass
 class Habits:
-    """Of one namespace. A test may change them at any time."""
+    """Holds how the operators behave in one namespace. A test may change that at any time."""
 
     runs_ray: bool = False  # else a dashboard only says its version
     publishes: bool = True  # a Route for each cluster, as OpenShift AI does
@@ -32,14 +32,14 @@ class Operator:
     def __init__(self, plane, gateways, dashboards):
         self._plane, self._gateways, self._dashboards = plane, gateways, dashboards
         self.habits, self.rays, self.faults = {}, {}, []  # by namespace; by namespace and cluster
-        self._yard, self._stopping = Yard(), threading.Event()
+        self._nodes, self._stopping = NodeCache(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def stop(self):
         self._stopping.set()
         self._thread.join()
-        self._yard.close()
+        self._nodes.close()
 
     def dashboard(self, namespace, cluster):
         ray = self.rays[namespace, cluster]
@@ -79,7 +79,7 @@ class Operator:
                     while dashboard.job(job["submission_id"])["status"] in ("PENDING", "RUNNING"):
                         time.sleep(0.1)
                     dashboard.delete(job["submission_id"])
-            self._yard.take_back(self.rays.pop(key))
+            self._nodes.take_back(self.rays.pop(key))
 
     def _admit(self, namespace, owner):
         metadata, plural = owner["metadata"], f"{owner['kind'].lower()}s"
@@ -137,7 +137,7 @@ class Operator:
             return
         answer = empty_dashboard
         if habits.runs_ray:
-            self.rays[namespace.name, name] = ray = self._yard.lend(cluster, namespace)
+            self.rays[namespace.name, name] = ray = self._nodes.lend(cluster, namespace)
             answer = relay_to(ray.url)
             if ray.token:
                 namespace.create("secrets", name, owner=cluster, stringData={"auth_token": ray.token})
@@ -151,12 +151,12 @@ class Operator:
 
 
 def admitted(host, verdict="True"):
-    """A Route's status."""
+    """Returns the status of a Route that has been admitted."""
     return {"ingress": [{"host": host, "conditions": [{"type": "Admitted", "status": verdict}]}]}
 
 
 def _run_pods(namespace, cluster):
-    """Whether all of them run. The pods are real objects, so the API server checks their specs."""
+    """Starts the pods, and tells whether all run. They are real objects, so the API server checks them."""
     name, present, phases = cluster["metadata"]["name"], namespace.names("pods"), []
     for group, count in groups_of(cluster):
         spec = group["template"]["spec"]

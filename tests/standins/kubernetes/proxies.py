@@ -1,4 +1,4 @@
-"""Small servers on loopback: what stands between a user and a dashboard or the API."""
+"""Stands in for the proxies between a user and a dashboard or the API, on loopback."""
 
 import contextlib
 import http.client
@@ -22,7 +22,10 @@ class Call:
 
 
 class Server:
-    """`answer` gives a status and a body, or None to hang up. With a control plane, it speaks its TLS."""
+    """Serves requests, with a control plane's TLS if it is given one.
+
+    `answer` returns a status and a body, or None to close the connection.
+    """
 
     def __init__(self, answer, plane=None):
         self.calls = calls = []
@@ -49,7 +52,7 @@ class Server:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self._server.handle_error = lambda *arguments: None  # clients hang up, and distrust certificates
+        self._server.handle_error = lambda *arguments: None  # clients disconnect, and distrust certificates
         if plane:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(plane.certificate, plane.key)
@@ -66,7 +69,7 @@ class Server:
 
 
 def empty_dashboard(call):
-    """For tests that are not about jobs, and so need no Ray."""
+    """Answers as a dashboard with no jobs, for tests that need no Ray."""
     known = {"/api/version": {"version": "4", "ray_version": "2.58.0"}, "/api/jobs/": []}
     found = next((answer for path, answer in known.items() if call.path.endswith(path)), None)
     return (404, b"") if found is None else (200, json.dumps(found).encode())

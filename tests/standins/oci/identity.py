@@ -34,7 +34,7 @@ class Identity:
         self.config_file.write_text(self._profiles())
 
     def resource_principal(self):
-        """The variables of a notebook session or a job run. This version asks no metadata service."""
+        """Returns the variables of a notebook session or a job run, which need no metadata service."""
         return {
             "OCI_RESOURCE_PRINCIPAL_VERSION": "2.2",
             "OCI_RESOURCE_PRINCIPAL_RPST": self._token("resource_principal", 86400),
@@ -43,7 +43,7 @@ class Identity:
         }
 
     def check(self, method, target, headers, body, signs_body):
-        """Returns the kind of credentials."""
+        """Checks the request's signature, and returns the kind of its credentials."""
         try:
             fields = dict(re.findall(r'(\w+)="([^"]*)"', headers["authorization"] or ""))
             kind, expiry = self._signers[fields["keyId"]]

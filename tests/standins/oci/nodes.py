@@ -1,4 +1,4 @@
-"""From a node group's configuration to the command and environment of one node, on this host."""
+"""Turns a node group's configuration into the command and environment of one node, on this host."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _PUBLISHED = ("CONDA_ENV_NAMESPACE", "CONDA_ENV_BUCKET", "CONDA_ENV_OBJECT_NAME"
 
 
 def prepare(job, group, root, objects, platform):
-    """`root` stands for the node's `/`. `platform` has OCI's variables, and those that a stand-in needs."""
+    """Returns the node's container. `root` stands for its `/`, and `platform` has OCI's variables."""
     for name in (HOME, "tmp"):
         (root / name).mkdir(parents=True)
     moved = "|".join(map(re.escape, [HOME, KEPT, *_mount(job.body, root, objects)]))

@@ -40,7 +40,7 @@ def invalid(message):
 
 
 def not_found():
-    """OCI does not say which."""
+    """Returns OCI's error for a resource that is missing or forbidden. It does not say which."""
     return ApiError(404, "NotAuthorizedOrNotFound", "Authorization failed or requested resource not found.")
 
 
@@ -77,7 +77,7 @@ def timestamp(seconds=None):
 
 
 def page_of(items, query, most=5):
-    """A page may be shorter than was asked for. These are, so a client that reads only one is found out."""
+    """Returns a page that is shorter than was asked for, so that a client which reads only one fails."""
     start = int(query.get("page", 0))
     end = start + min(int(query.get("limit", most)), most)
     return Reply(items[start:end], {"opc-next-page": end} if end < len(items) else {})

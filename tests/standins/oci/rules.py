@@ -1,4 +1,4 @@
-"""What Data Science refuses in a job and in its artifact."""
+"""Refuses what Data Science refuses in a job and in its artifact."""
 
 import io
 import re
@@ -38,7 +38,7 @@ def fields(details, required, optional=""):
 
 
 def groups_of(job):
-    """A job in the form for one machine counts as one group."""
+    """Returns the job's node groups. A job in the form for one machine counts as one group."""
     nodes = job.get("jobNodeConfigurationDetails")
     return nodes["jobNodeGroupConfigurationDetailsList"] if nodes else [{**job, "name": "default"}]
 
@@ -151,7 +151,7 @@ def _check_mounts(mounts, objects):
 
 
 def archive_stem(name):
-    """None for an artifact that is a single file."""
+    """Returns an archive's name without its suffix, and None for an artifact that is a single file."""
     return match[1] if (match := re.fullmatch(r"(.+?)\.(zip|tar\.gz|tgz|tar)", name)) else None
 
 

@@ -49,7 +49,7 @@ class Run:
         self._thread.join()
 
     def lose_node(self, rank):
-        """It is blamed, even if a peer that has missed it is seen to exit first."""
+        """Kills a node. It is blamed for the failure, even if a peer is seen to exit first."""
         self._lost = self._replicas[rank]
         self._lost.kill()
 
@@ -102,7 +102,7 @@ class Run:
         return False
 
     def _node_lists(self):
-        """Cut off, then without node 0, then whole but not in order."""
+        """Gives the node list in stages: cut off, then without node 0, then whole but out of order."""
         nodes = [{"Rank": rank, "IPAddress": f"127.0.0.{rank + 1}"} for rank in range(len(self.nodes))][::-1]
         return [json.dumps(nodes)[:20], json.dumps(nodes[:-1]), json.dumps(nodes)]
 

@@ -158,7 +158,7 @@ class DataScience:
         return Reply(status=204)
 
     def _once(self, call, create):
-        """A retry token stands for one request, and for as long as what that made is there."""
+        """Applies a retry token, which stands for one request for as long as its result exists."""
         token, body = call.headers.get("opc-retry-token"), call.json()
         if token is not None and not 1 <= len(token) <= 64:
             raise invalid("opc-retry-token size must be between 1 and 64")
@@ -179,7 +179,7 @@ def _found(resources, ocid, deleted_too=False):
 
 
 def _listed(resources, query):
-    """Summaries, newest first. What was deleted stays in the list."""
+    """Returns summaries, newest first. What was deleted stays in the list."""
     check_ocid(query.get("compartmentId"), "compartmentId", COMPARTMENT)
     filters = {"id", "projectId", "jobId", "displayName", "lifecycleState", "createdBy"} & set(query)
     summaries = [

@@ -52,7 +52,7 @@ class Oci:
 
     @property
     def jobs(self):
-        """Those not deleted, oldest first."""
+        """Returns the jobs that are not deleted, oldest first."""
         return [job.resource() for job in list(self.science.jobs.values()) if job.state != "DELETED"]
 
     @property
@@ -69,7 +69,7 @@ class Oci:
         return self.storage.read(self.namespace, self.bucket, name).decode()
 
     def answer(self, method, target, headers, body):
-        """None if the reply is to be lost."""
+        """Returns the reply to a request, or None if it is to be lost."""
         path, _, query = target.partition("?")
         service, operation, names = self._route(method, path)
         signs_body = method in ("POST", "PUT") and operation not in _UNSIGNED_BODIES

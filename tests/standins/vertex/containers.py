@@ -1,4 +1,4 @@
-"""From a worker pool's spec to the commands and environment of one replica, on this host."""
+"""Turns a worker pool's spec into the commands and environment of one replica, on this host."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .images import KEPT, pull
-from .system import GIB, furnish
+from .system import GIB, install_programs
 
 # What keeps a test's processes on this machine and out of the user's folders.
 PASSED_THROUGH = ("PYTHONPATH", "PIP_", "DTRAIN_CACHE", "NO_GCE_CHECK", "AWS_EC2_METADATA_", "HF_HUB_")
@@ -26,7 +26,7 @@ def host_variables():
 
 
 def expand(text, variables):
-    """As Kubernetes does: $$ is one dollar, and a reference to an unknown name stays as it is."""
+    """Expands $(NAME) as Kubernetes does: $$ is one dollar, and an unknown name stays as it is."""
     return re.sub(
         r"\$\$|\$\(([^)]*)\)",
         lambda match: "$" if match[0] == "$$" else variables.get(match[1], match[0]),
@@ -35,12 +35,12 @@ def expand(text, variables):
 
 
 def prepare(pool, root, storage, platform, host, online):
-    """`platform` holds Vertex AI's variables, and `host` those that only a stand-in needs."""
+    """Returns a replica's container. `platform` has Vertex's variables, and `host` the stand-in's own."""
     for name in ("home", "tmp"):
         (root / name).mkdir(parents=True)
     task = pool.get("containerSpec") or pool["pythonPackageSpec"]
     image = pull(task.get("imageUri") or task["executorImageUri"], root)
-    system = furnish(root, pool["machineSpec"]["machineType"], online)
+    system = install_programs(root, pool["machineSpec"]["machineType"], online)
 
     def relocate(text):
         text = re.sub(r"(?<![\w./~-])/gcs/", lambda _: f"{storage.mount}/", text)

@@ -19,7 +19,7 @@ TIMES = {"timestamp", "receiveTimestamp", "createTime"}
 
 
 def compile_filter(text, fields):
-    """A test for resources in JSON form. `fields` is a pattern of the names that may be compared."""
+    """Returns a predicate for resources as JSON. `fields` matches the names that may be compared."""
     parser = _Parser(text, fields)
     test = parser.all_of(parser.comparison)
     if parser.tokens:

@@ -17,7 +17,7 @@ FIELDS = r"display_name|state|create_time|labels\..+"
 
 class Jobs:
     def __init__(self, folder, faults, logs, storage, endpoints):
-        """`endpoints` holds the variables that lead a replica to the stand-in."""
+        """`endpoints` holds the variables that point a replica at the stand-in."""
         self.folder, self.faults, self.logs, self.storage = folder, faults, logs, storage
         self.endpoints, self.by_id = endpoints, {}
         self._limit = RateLimit(SERVICE, "Job or LRO submission requests")

@@ -42,14 +42,14 @@ def is_tpu(machine):
 
 
 def is_tpu_pod(machine):
-    """Whether the slice spans several VMs."""
+    """Tells whether the slice spans several VMs."""
     if machine["machineType"] == "cloud-tpu":
         return machine["acceleratorCount"] > 8
     return machine["machineType"].endswith("-4t") and machine["tpuTopology"] not in ("2x2", "2x2x1")
 
 
 def machine_problem(machine):
-    """One sentence on what is wrong with a machine spec, or None."""
+    """Returns one sentence on what is wrong with a machine spec, or None."""
     name, topology = machine["machineType"], machine.get("tpuTopology")
     kind, count = machine.get("acceleratorType"), machine.get("acceleratorCount", 0)
     allowed = _accelerators(name)

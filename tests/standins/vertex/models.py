@@ -58,7 +58,7 @@ class Models:
         raise ApiError("NOT_FOUND", "The Model does not exist.")
 
     def list(self, query):
-        """Only default versions are listed, so the labels of later ones aren't found here."""
+        """Lists only default versions, so the labels of later ones aren't found here."""
         wanted = compile_filter(query.get("filter", ""), r"display_?[nN]ame|labels\..+")
         found = [each for each in self.versions if "default" in each["versionAliases"] and wanted(each)]
         return page_of("models", found, query)

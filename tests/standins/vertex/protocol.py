@@ -38,7 +38,7 @@ class ApiError(Exception):
 
 
 class LostReply(Exception):
-    """The call took effect, and the connection is to be dropped."""
+    """Raised when a call has taken effect, and its connection is to be dropped."""
 
 
 def detail(kind, **fields):
@@ -65,7 +65,7 @@ def check_region(region):
 
 
 def canonical(body, message_type):
-    """The body with enums by name and defaults dropped. The SDK's own schema refuses unknown fields."""
+    """Returns the body with enums by name and no defaults. The SDK's own schema refuses unknown fields."""
     try:
         return json_format.MessageToDict(json_format.ParseDict(body, message_type.pb()()))
     except json_format.ParseError as error:
@@ -86,7 +86,7 @@ def timestamp(nanoseconds=None):
 
 
 def comparable_time(text):
-    """An RFC 3339 time in the form of `timestamp`, which sorts as text."""
+    """Returns an RFC 3339 time in the form of `timestamp`, which sorts as text."""
     match = re.fullmatch(r"(\d{4}-\d\d-\d\d)(?:(T\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:?\d\d))?", text)
     if not match:
         raise ApiError("INVALID_ARGUMENT", f"Invalid timestamp: {text}")
@@ -104,7 +104,7 @@ def page_token(request, position):
 
 
 def page_position(request):
-    """Where the last page ended, if there was one. A token only goes with the filter that it came from."""
+    """Returns where the last page ended, if there was one. A token is valid only for its own filter."""
     if not request.get("pageToken"):
         return None
     try:
@@ -117,7 +117,7 @@ def page_position(request):
 
 
 def page_of(field, resources, query):
-    """Newest first, in pages small enough that a client which ignores the token is found out."""
+    """Returns a page, newest first, so small that a client which ignores the token fails."""
     size, before = min(int(query.get("pageSize", 0)) or 10, 100), page_position(query)
     left = [each for each in resources if not before or each["createTime"] < before]
     left.sort(key=lambda each: each["createTime"], reverse=True)

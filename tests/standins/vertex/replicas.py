@@ -16,7 +16,7 @@ MARK = "STAND_IN_CONTAINER"
 
 
 class Replica:
-    """`prepare()` returns its Container, and `log(text, severity)` takes its output."""
+    """Runs one container. `prepare()` returns it, and `log(text, severity)` takes its output."""
 
     def __init__(self, prepare, log):
         self.up, self.status, self.reason = False, None, "Error"
@@ -27,7 +27,7 @@ class Replica:
         self._thread.start()
 
     def terminate(self):
-        """As in a container, only the first process is told."""
+        """Sends SIGTERM to the first process only, as a container's runtime does."""
         with self._lock:
             self._stopped = True
             if self._process:
@@ -92,7 +92,7 @@ class Replica:
                     self.last_errors.append(text[:200])
 
     def _kill_all(self):
-        """Nothing outlives a container, not even in a session of its own."""
+        """Kills all the container's processes, even those in a session of their own."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         for pid in psutil.pids():

@@ -1,4 +1,4 @@
-"""From an HTTP request to the service that answers it."""
+"""Routes an HTTP request to the service that answers it."""
 
 import json
 import re
@@ -20,7 +20,7 @@ REGIONAL = re.compile(r"/(?:v1|ui(?=.*/operations/))/projects/([^/]+)/locations/
 
 
 class Services:
-    """All that a reset forgets."""
+    """Holds the services, which a reset replaces."""
 
     def __init__(self, folder, storage, endpoints):
         self.faults, self.secrets, self.models = Faults(), Secrets(), Models(storage)

@@ -55,12 +55,12 @@ class Vertex:
 
     @property
     def jobs(self):
-        """Those not deleted, oldest first, as the API shows them now."""
+        """Returns the jobs that are not deleted, oldest first, as the API shows them now."""
         return [job.resource() for job in list(self._services.jobs.by_id.values())]
 
     @property
     def models(self):
-        """One for each version."""
+        """Returns one model for each version."""
         return self._services.models.versions
 
     @property
@@ -69,15 +69,15 @@ class Vertex:
 
     @property
     def log_calls(self):
-        """The `time.time()` of each entries:list, refused ones too."""
+        """Returns the `time.time()` of each entries:list, including refused ones."""
         return self._services.logs.calls
 
     def restart(self, task_name, sigterm=False):
-        """Maintenance. Returns once the replica is dead; it then starts again unless it is held."""
+        """Restarts a replica as maintenance does. Returns once it is dead; it starts again unless held."""
         self._services.jobs.newest_with(task_name).restart(task_name, sigterm)
 
     def preempt(self, task_name):
-        """Spot machines are taken back: each replica gets SIGTERM, and all start again, six times at most."""
+        """Takes spot machines back: each replica gets SIGTERM, and all start again, six times at most."""
         self._services.jobs.newest_with(task_name).preempt(task_name)
 
     def out_of_memory(self, task_name):

@@ -23,8 +23,8 @@ if "install" in words:
 _DPKG_QUERY = '#!/bin/sh\ntest -e "${0%/*}/installed" && printf "install ok installed"\n'
 
 
-def furnish(root, machine_type, online):
-    """Writes them under `root`, and returns the folder of programs."""
+def install_programs(root, machine_type, online):
+    """Writes the programs and the script under `root`, and returns the folder of programs."""
     (programs := root / "bin").mkdir()
     for name, text in {"apt-get": f"#!{sys.executable} -I\n{_APT}", "dpkg-query": _DPKG_QUERY}.items():
         (programs / name).write_text(text)

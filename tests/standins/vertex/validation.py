@@ -31,7 +31,7 @@ REQUIRED = "Required field is not set."
 
 
 def check_job(job, exists):
-    """`exists` tells whether a gs:// URI names an object."""
+    """Checks a job against the rules. `exists` tells whether a gs:// URI names an object."""
     spec = job.get("jobSpec", {})
     pools = spec.get("workerPoolSpecs", [])
     refuse([*naming_problems(job), *_spec_problems(spec), *_layout_problems(pools)])
@@ -70,7 +70,7 @@ def is_reducer(pool):
 
 
 def naming_problems(resource):
-    """Rules that jobs and models share."""
+    """Checks the rules for names and labels that jobs and models share."""
     if not resource.get("displayName"):
         yield "display_name", REQUIRED
     elif len(resource["displayName"]) > 128:

@@ -1,7 +1,7 @@
 import pytest
 
 from jupyter_dtrain.views.panel.draft import Draft
-from tests.backends.conftest import relay, yard  # noqa: F401
+from tests.backends.conftest import faulty, remote  # noqa: F401
 
 
 class Typist(Draft):

@@ -34,7 +34,7 @@ def open_all(form):
             part.click()
 
 
-def test_every_backend_shows_its_options_but_no_credential(project, relay):
+def test_every_backend_shows_its_options_but_no_credential(project, faulty):
     form = Form({}, {})
     for name, backend in backends.loadable().items():
         find(form, "Backend").value = name
@@ -42,8 +42,8 @@ def test_every_backend_shows_its_options_but_no_credential(project, relay):
         labels = {getattr(part, "description", "") for part in parts(form.widget)}
         for flag in backends.flags_of(backend.Options).values():
             assert (f"--{flag.name}" in labels) == (not flag.credential)
-    find(form, "Backend").value = "relay"
-    assert "Set $RELAY_KEY" in html_of(form)
+    find(form, "Backend").value = "faulty"
+    assert "Set $FAULTY_KEY" in html_of(form)
 
 
 def test_what_users_write_stays_text(project):

@@ -170,11 +170,11 @@ def test_what_a_backend_cannot_honour_is_set_aside_and_returns(vertex):
     assert "--accelerator T4 --spot --region europe-west4" in flags_in(vertex.type(staging="gs://bucket"))
 
 
-def test_a_backend_from_another_package_gets_its_fields(draft, relay, yard):
-    job = draft(backend="relay")
-    assert [each.name for each in job.option_fields()] == ["yard"]
+def test_a_backend_from_another_package_gets_its_fields(draft, faulty, remote):
+    job = draft(backend="faulty")
+    assert [each.name for each in job.option_fields()] == ["remote"]
     assert [each.name for each in job.pool_fields("worker")] == ["procs", "replicas"]
     assert not MachinePicker(job, "primary").offers
-    assert review(job).problems[0].startswith("The relay backend can't plan this job: TypeError")
-    assert flags_in(job.type(yard=str(yard))) == f"--backend relay --yard {yard}"
-    assert str(yard) in review(job).request
+    assert review(job).problems[0].startswith("The faulty backend can't plan this job: TypeError")
+    assert flags_in(job.type(remote=str(remote))) == f"--backend faulty --remote {remote}"
+    assert str(remote) in review(job).request
