@@ -19,7 +19,7 @@ from . import diagnosis, job_cluster, preflight
 from .api import Api, Denied, Object, Unreachable, dig
 from .dashboard import await_dashboard, find_dashboard
 from .diagnosis import NotReadyReason, await_ready
-from .job_cluster import JobCluster
+from .job_cluster import RayJobCluster
 from .manifests import MADE_BY
 from .options import CodeFlareOptions
 
@@ -150,8 +150,8 @@ class CodeFlareClient:
         return api
 
     @property
-    def _job_cluster(self) -> JobCluster:
-        return JobCluster(self._api, self._paths.id)
+    def _job_cluster(self) -> RayJobCluster:
+        return RayJobCluster(self._api, self._paths.id)
 
     def _start_own_cluster(self, here: JobLocation, progress: ProgressFn) -> Object:
         if not (JobLocation.load(self._paths) and self._job_cluster.ray_job()):

@@ -24,7 +24,7 @@ _MAX_ANNOTATION = 200_000  # Kubernetes allows 256 KiB
 _ENDED = ("Complete", "Failed", "ValidationFailed")
 
 
-class JobCluster:
+class RayJobCluster:
     def __init__(self, api: Api, job_id: str) -> None:
         self._api, self._name = api, PREFIX + job_id
 

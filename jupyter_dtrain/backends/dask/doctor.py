@@ -1,4 +1,4 @@
-"""Checks the way to the scheduler, and that it and its workers will take a job. It changes nothing."""
+"""Checks that the scheduler can be reached, and that it and its workers will take a job, for `doctor`."""
 
 from __future__ import annotations
 
@@ -24,29 +24,31 @@ def checks(options: DaskOptions) -> Iterator[Check]:
         yield from _cluster(Connection(options))
 
 
-def _cluster(desk: Connection) -> Iterator[Check]:
+def _cluster(connection: Connection) -> Iterator[Check]:
     try:
-        facts = desk.call("facts", True)
+        facts = connection.call("facts", True)
     except DTrainError as error:
-        yield _fault("scheduler", str(error))
+        yield _failed("scheduler", str(error))
         return
-    yield Check("scheduler", f"{desk.address}, with Dask {facts['distributed']} on Python {facts['python']}")
-    encrypted = desk.address.startswith("tls://")
+    yield Check(
+        "scheduler", f"{connection.address}, with Dask {facts['distributed']} on Python {facts['python']}"
+    )
+    encrypted = connection.address.startswith("tls://")
     yield Check(
         "TLS", "on" if encrypted else "off: whoever reaches the scheduler can read and change its jobs"
     )
     if problem := version_problem(facts):
-        yield _fault("versions", problem)
+        yield _failed("versions", problem)
     if facts["problems"]:
-        yield _fault("workers", facts["problems"][0])
+        yield _failed("workers", facts["problems"][0])
     elif facts["workers"]:
-        models = Counter(sorted(facts["gpus"].values()))  # or their order would be that of the workers' ports
+        models = Counter(sorted(facts["gpus"].values()))  # unsorted, they would follow the workers' ports
         gpus = "".join(f", {count} × {model}" for model, count in models.items())
         yield Check("workers", f"{len(facts['workers'])} on {counted(facts['hosts'], 'host')}{gpus}")
     else:
         yield Check("workers", "none now, so a job will wait for some")
 
 
-def _fault(subject: str, message: str) -> Check:
+def _failed(subject: str, message: str) -> Check:
     finding, _, fix = message.partition("\n")
     return Check(subject, finding, fix or "Try again.")

@@ -1,4 +1,4 @@
-"""Dask's own flags. Nothing here needs Dask."""
+"""Declares the flags of the backend `dask`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from ...spec import values
 from ...spec.flags import flag
 
-_USUAL_PORT = 8786
+_DEFAULT_PORT = 8786
 
 
 def _address(value: Any) -> str:
@@ -19,11 +19,11 @@ def _address(value: Any) -> str:
     scheme, _, place = text.rpartition("://")
     if scheme.startswith("http"):
         raise ValueError(
-            f"that is a dashboard. Give the scheduler's address, such as tcp://HOST:{_USUAL_PORT}."
+            f"that is a dashboard. Give the scheduler's address, such as tcp://HOST:{_DEFAULT_PORT}."
         )
     try:
         url = urlsplit(f"//{place.rstrip('/')}")
-        port = url.port or _USUAL_PORT
+        port = url.port or _DEFAULT_PORT
         valid = scheme in ("", "tcp", "tls") and url.hostname and not (url.username or url.path or url.query)
     except ValueError:
         valid = False
@@ -74,7 +74,7 @@ class DaskOptions:
 
     @property
     def url(self) -> str | None:
-        """The address with its scheme, which is tls where none is written and a certificate is given."""
+        """Returns the address with a scheme. If none is written, that is tls when a certificate is given."""
         if not self.address or "://" in self.address:
             return self.address
         return f"{'tls' if self.ca or self.cert else 'tcp'}://{self.address}"

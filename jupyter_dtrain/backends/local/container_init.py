@@ -1,6 +1,6 @@
-"""The first process of a node's container. It starts the agent, and ends it if the keeper dies.
+"""Runs as a container's first process: starts the agent, and kills it if the container runner dies.
 
-It is run as a script by the image's Python, so it may use only the standard library of Python 3.9.
+The image's Python runs this as a script, so it may use only the standard library of Python 3.9.
 """
 
 from __future__ import annotations
@@ -19,27 +19,27 @@ STARTED = b"started\n"
 
 
 def main() -> int:
-    order = json.loads(sys.stdin.buffer.readline())
+    settings = json.loads(sys.stdin.buffer.readline())
     os.write(1, STARTED)
-    env = {**os.environ, **order["env"]}
+    env = {**os.environ, **settings["env"]}
     if not os.access(os.path.expanduser("~"), os.W_OK):
         env["HOME"] = env.get("DTRAIN_CACHE", "/tmp")
 
-    command, handed = [sys.executable, *order["arguments"]], []
-    if order["leader_file"]:
-        leader = Path(order["leader_file"])
-        if order["leads"]:
-            handed = [_listen(leader)]
-            command += ["--listener", str(handed[0])]
+    command, inherited = [sys.executable, *settings["arguments"]], []
+    if settings["leader_file"]:
+        leader = Path(settings["leader_file"])
+        if settings["leads"]:
+            inherited = [_listen(leader)]
+            command += ["--listener", str(inherited[0])]
         while not leader.exists():
-            if os.path.exists(order["stop_file"]):
+            if os.path.exists(settings["stop_file"]):
                 return 1
             time.sleep(0.05)
         command += ["--leader", leader.read_text()]
-    agent = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2, pass_fds=handed)
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))  # such as `docker stop`'s
-    threading.Thread(target=_end_with_keeper, args=[agent], daemon=True).start()
-    for descriptor in handed:
+    agent = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2, pass_fds=inherited)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))  # as from `docker stop`
+    threading.Thread(target=_end_with_runner, args=[agent], daemon=True).start()
+    for descriptor in inherited:
         os.close(descriptor)
     while (ended := os.wait())[0] != agent.pid:  # as process 1, it inherits every orphan
         pass
@@ -47,7 +47,7 @@ def main() -> int:
 
 
 def _listen(leader: Path) -> int:
-    """A socket can't be handed into a container, so node 0 opens it here and says where it is."""
+    """Opens node 0's socket, which can't be passed into a container, and writes its address to `leader`."""
     listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
     draft = leader.with_suffix(".draft")
     draft.write_text(f"127.0.0.1:{listener.getsockname()[1]}")
@@ -55,8 +55,8 @@ def _listen(leader: Path) -> int:
     return listener.detach()
 
 
-def _end_with_keeper(agent: subprocess.Popen[bytes]) -> None:
-    os.read(0, 1)  # the keeper says no more, so this returns only when its pipe closes
+def _end_with_runner(agent: subprocess.Popen[bytes]) -> None:
+    os.read(0, 1)  # the runner writes nothing more, so this returns only when its pipe closes
     os.kill(agent.pid, signal.SIGKILL)
 
 

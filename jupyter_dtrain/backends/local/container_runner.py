@@ -1,4 +1,4 @@
-"""A node's keeper: gets its image, runs its agent in a container, and removes that afterwards."""
+"""Runs one node's agent in a container: gets the image, starts the container, and removes it afterwards."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import getpass
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -24,12 +25,13 @@ from ...locks import Lock
 from ...runtime.protocol.events import EventWriter
 from ...runtime.protocol.launch import STOP_FILE, Launch
 from ...runtime.setup.packages import CACHE_VARIABLE, cache_folder
+from ...runtime.system.files import log_tail
 from ...storage import scheme_of
 from ..base import AttemptPaths, Request
 from ..host import visible_gpus
 from . import container_init, containers
 
-# All else is the image's own, as it would be on a remote node.
+# Only these variables enter the container. The rest are the image's own, as on a remote node.
 _PASSED_ON = re.compile(
     r"DTRAIN_\w+|CUDA_VISIBLE_DEVICES|(?i:(HTTPS?|ALL|NO)_PROXY)|PIP_((EXTRA_)?INDEX_URL|TRUSTED_HOST)"
 )
@@ -41,16 +43,16 @@ class ContainerRunner:
         self._paths, self._request, self._node = paths, request, node
         self._image: str | None = request["images"][node]
         self._python, *self._arguments = request["commands"][node]
-        self._starter = str(paths.private / f"{node}.starter.py")
+        self._init_script = str(paths.private / f"{node}.init.py")
         self._events = EventWriter(paths.out, node, paths.attempt)
-        self._events.close()  # gives up the space that it sets aside, which is the agent's concern
+        self._events.close()  # frees its reserved disk space, since the agent reserves its own
 
     def run(self) -> int:
-        shutil.copyfile(container_init.__file__, self._starter)
+        shutil.copyfile(container_init.__file__, self._init_script)
         try:
             if engine := self._engine():
                 return self._run_inside(engine)
-            return self._run_agent([self._python, self._starter], {})
+            return self._run_agent([self._python, self._init_script], {})
         except ImageError as error:
             if not self._stopped():
                 summary, _, details = str(error).partition("\n")
@@ -65,18 +67,18 @@ class ContainerRunner:
             return None
         try:
             return find_engine(lambda line: self._events.write("log", rank=None, text=f"{line}\n"))
-        except NoEngine as faults:
-            self._warn(f"The job runs outside its container, since no container engine works here: {faults}.")
+        except NoEngine as error:
+            self._warn(f"The job runs outside its container, since no container engine works here: {error}.")
             return None
 
     def _run_inside(self, engine: ContainerEngine) -> int:
         # One node pulls or builds, and the others find it done.
         with Lock(self._paths.private / "image.turn"), self._interruptible():
-            image = self._provide_image(engine)
+            image = self._pull_or_build(engine)
         cache = cache_folder() / "containers" / image[:24]  # an environment fits only its own image
         cache.mkdir(parents=True, exist_ok=True)
         env = {**self._variables(), CACHE_VARIABLE: str(cache), "USER": _user_name()}
-        command = self._container(engine, image, [*self._request["mounts"], str(cache)])
+        command = self._container_command(engine, image, [*self._request["mounts"], str(cache)])
         return self._run_agent(command, env)
 
     def _variables(self) -> dict[str, str]:
@@ -89,8 +91,8 @@ class ContainerRunner:
             if name in launch.secret_names or name.startswith(of_stores) or _PASSED_ON.fullmatch(name)
         }
 
-    def _provide_image(self, engine: ContainerEngine) -> str:
-        """Returns its id."""
+    def _pull_or_build(self, engine: ContainerEngine) -> str:
+        """Makes sure that the engine has the node's image, and returns the image's id."""
         if self._stopped():
             raise ImageError("The job was stopped.")
         name = self._image or DEFAULT_BASE
@@ -107,13 +109,13 @@ class ContainerRunner:
             return image
         raise ImageError(f"{engine.name} has lost {name}. Submit the job again.")
 
-    def _container(self, engine: ContainerEngine, image: str, mounts: list[str]) -> list[str]:
-        """The command that runs the starter in it."""
+    def _container_command(self, engine: ContainerEngine, image: str, mounts: list[str]) -> list[str]:
+        """Returns the command that runs `container_init` in a new container."""
         name = f"dtrain-{self._paths.id}-{self._node}"
         options = ["--network=host", f"--user={_user_inside(engine)}"]
         options += [f"--volume={path}:{path}" for path in dict.fromkeys(mounts)]
         if engine.name != "buildah":
-            containers.note_removal(self._paths, self._node, [engine.name, "rm", "--force", name])
+            containers.record_removal(self._paths, self._node, [engine.name, "rm", "--force", name])
             options += _GPU_OPTIONS[engine.name] if visible_gpus() else []
             options += ["--rm", "--interactive", "--ipc=host", "--security-opt=label=disable"]
             return [
@@ -123,19 +125,19 @@ class ContainerRunner:
                 *options,
                 "--entrypoint=python3",
                 image,
-                self._starter,
+                self._init_script,
             ]
         if visible_gpus():
             self._warn("Buildah gives a container no GPUs. Docker and Podman do.")
-        containers.note_removal(self._paths, self._node, ["buildah", "rm", name])
+        containers.record_removal(self._paths, self._node, ["buildah", "rm", name])
         engine.ask("from", "--pull-never", f"--name={name}", image)  # if this fails, so does the run
         options += [*engine.isolation, "--terminal=false"]
-        return ["buildah", "run", *options, name, "--", "python3", self._starter]
+        return ["buildah", "run", *options, name, "--", "python3", self._init_script]
 
     def _run_agent(self, command: list[str], env: dict[str, str]) -> int:
-        """The variables go by pipe, so that neither a command line nor the engine's records show a secret."""
+        """Runs the command. Variables go by pipe, so that no command line or engine record shows a secret."""
         alone = len(self._request["commands"]) == 1
-        order = {
+        settings = {
             "arguments": self._arguments,
             "env": env,
             "leads": self._node == 0,
@@ -145,36 +147,36 @@ class ContainerRunner:
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
             assert process.stdin and process.stdout
             with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(json.dumps(order).encode() + b"\n")
+                process.stdin.write(json.dumps(settings).encode() + b"\n")
             started = container_init.STARTED in process.stdout
             code = process.wait()
         if not started:
-            said = (self._paths.private / f"{self._node}.log").read_text(errors="replace")[-2000:].strip()
+            log = log_tail(self._paths.private / f"{self._node}.log")
             raise ImageError(
                 f"{command[0]} could not start node {self._node}. "
-                f"An image needs python3, version 3.9 or newer, on its PATH.\n{said}"
+                f"An image needs python3, version 3.9 or newer, on its PATH.\n{log}"
             )
         return code
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
-        """A cancel ends the engine's work from the inside out, which lets it clear up after itself."""
-        over = threading.Event()
+        """Lets a cancel stop a pull or a build. Killing the innermost process lets the engine clean up."""
+        done = threading.Event()
 
         def watch() -> None:
-            clearing_up: set[psutil.Process] = set()
-            while not over.wait(0.5):
+            cleaning_up: set[psutil.Process] = set()
+            while not done.wait(0.5):
                 with contextlib.suppress(psutil.Error):
                     running = psutil.Process().children(recursive=True) if self._stopped() else []
-                    for innermost in {each for each in running if not each.children()} - clearing_up:
-                        clearing_up.update(each for each in innermost.parents() if each.ppid() == os.getpid())
+                    for innermost in {each for each in running if not each.children()} - cleaning_up:
+                        cleaning_up.update(each for each in innermost.parents() if each.ppid() == os.getpid())
                         innermost.kill()
 
         threading.Thread(target=watch, daemon=True).start()
         try:
             yield
         finally:
-            over.set()
+            done.set()
 
     def _stopped(self) -> bool:
         return (self._paths.out / STOP_FILE).exists()
@@ -184,7 +186,7 @@ class ContainerRunner:
 
 
 def _user_inside(engine: ContainerEngine) -> str:
-    """The one whose files are the user's own outside. Only Docker's daemon doesn't map root to them."""
+    """Returns the container's user whose files belong to our user outside. Only rootful Docker needs ours."""
     if engine.name == "docker" and "rootless" not in (
         engine.ask("info", "--format={{.SecurityOptions}}") or ""
     ):
@@ -193,16 +195,13 @@ def _user_inside(engine: ContainerEngine) -> str:
 
 
 def _user_name() -> str:
-    """Libraries ask for it, and the image's /etc/passwd may not have it."""
+    """Returns the value for $USER. Libraries ask for the name, and the image's /etc/passwd may lack it."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):
         return "user"
 
 
-def main(node_folder: str) -> None:
-    folder = Path(node_folder)
-    job = json.loads(folder.with_name("job.json").read_bytes())
-    name, attempt = job["site"].pop("id"), job["site"].pop("attempt")
-    paths = AttemptPaths(name, attempt=attempt, **{key: Path(value) for key, value in job["site"].items()})
-    sys.exit(ContainerRunner(paths, job["request"], int(folder.name)).run())
+def main(job_file: str, node: str) -> None:
+    paths, request = pickle.loads(Path(job_file).read_bytes())
+    sys.exit(ContainerRunner(paths, request, int(node)).run())

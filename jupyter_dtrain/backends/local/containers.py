@@ -1,9 +1,10 @@
-"""The backend's side of --image. Each node gets a keeper: a process that runs its agent in a container."""
+"""Plans and cleans up a local job with --image. Each node gets a `container_runner` process."""
 
 from __future__ import annotations
 
 import json
 import os
+import pickle
 import subprocess
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ _REMOVAL_SECONDS = 120
 
 
 def plan(paths: AttemptPaths, plan_input: PlanInput) -> Request:
-    """What the request gains: nothing for a job without an image."""
+    """Returns the request's keys for containers, or none for a job without an image."""
     images = [pool.image for pool in plan_input.pools for _ in range(pool.replicas)]
     dockerfile = plan_input.spec.dockerfile
     if not dockerfile and not any(images):
@@ -39,12 +40,11 @@ def plan(paths: AttemptPaths, plan_input: PlanInput) -> Request:
 
 
 def keepers(paths: AttemptPaths, request: Request) -> list[list[str]]:
-    """The command of each node's."""
-    (paths.private / "job.json").write_text(
-        json.dumps({"site": vars(paths), "request": request}, default=str)
-    )
+    """Returns the command of each node's container runner."""
+    job_file = paths.private / "job.pickle"
+    job_file.write_bytes(pickle.dumps((paths, request)))
     return [
-        command_for(f"{__package__}.container_runner", paths.private / str(node))
+        command_for(f"{__package__}.container_runner", job_file, node)
         for node in range(len(request["images"]))
     ]
 
@@ -54,12 +54,12 @@ def diagnose() -> Check:
 
     try:
         return Check("containers", f"--image runs under {find_engine().name}")
-    except NoEngine as faults:  # no fix, since few jobs need one
-        return Check("containers", f"no engine works, so --image is ignored: {faults}")
+    except NoEngine as error:  # no fix, since few jobs need one
+        return Check("containers", f"no engine works, so --image is ignored: {error}")
 
 
-def note_removal(paths: AttemptPaths, node: int, command: list[str]) -> None:
-    """Kept on disk before the container is made, so that it goes even if its keeper is killed."""
+def record_removal(paths: AttemptPaths, node: int, command: list[str]) -> None:
+    """Saves the command that removes a container before that is made, in case its runner is killed."""
     (paths.private / f"{node}.container").write_text(json.dumps(command))
 
 
@@ -68,7 +68,7 @@ def left_behind(paths: AttemptPaths) -> bool:
 
 
 def remove(paths: AttemptPaths, node: int | str = "*") -> None:
-    for note in paths.private.glob(f"{node}.container"):
+    for record in paths.private.glob(f"{node}.container"):
         with suppress(OSError, ValueError, subprocess.TimeoutExpired):
-            subprocess.run(json.loads(note.read_bytes()), capture_output=True, timeout=_REMOVAL_SECONDS)
-        note.unlink(missing_ok=True)
+            subprocess.run(json.loads(record.read_bytes()), capture_output=True, timeout=_REMOVAL_SECONDS)
+        record.unlink(missing_ok=True)

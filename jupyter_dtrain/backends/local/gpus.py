@@ -13,6 +13,7 @@ from ..base import NodeLayout
 
 
 def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> NodeLayout:
+    """Returns the nodes with their GPUs, ranks and cores, and notes on what had to be ignored."""
     gpus = [name for name in gpus if not is_slice(name)] or gpus  # one job can't use both kinds
     sliced = any(map(is_slice, gpus))
     nodes = [pool for pool in pools for _ in range(pool.replicas)]

@@ -1,4 +1,4 @@
-"""What `doctor` says of a Ray cluster."""
+"""Checks a Ray cluster's dashboard, nodes and log folder, for `doctor`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The flags of the backend `ray`."""
+"""Declares the flags of the backend `ray`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...spec import values
 from ...spec.flags import flag
 from ..host import local_file
 
-SECONDS_TO_SAVE = 660  # a minute more than the steward gives a stopped node
+SECONDS_TO_SAVE = 660  # a minute more than the controller gives a stopped node
 
 
 def address(value: Any) -> str:
@@ -28,7 +28,7 @@ def address(value: Any) -> str:
     return f"{url.scheme}://{url.netloc}{port}{url.path.rstrip('/')}"
 
 
-@dataclass(frozen=True, repr=False)  # which would show the token
+@dataclass(frozen=True, repr=False)  # a repr would show the token
 class RayOptions:
     address: str | None = flag(
         "URL",

@@ -11,7 +11,7 @@ from jupyter_dtrain.backends.codeflare import addresses, login
 from jupyter_dtrain.backends.codeflare.api import Api
 from jupyter_dtrain.backends.codeflare.client import discover
 from jupyter_dtrain.backends.codeflare.dashboard import find_dashboard
-from jupyter_dtrain.backends.codeflare.job_cluster import JobCluster
+from jupyter_dtrain.backends.codeflare.job_cluster import RayJobCluster
 from jupyter_dtrain.backends.codeflare.options import CodeFlareOptions
 from jupyter_dtrain.errors import DTrainError
 from tests.standins.kubernetes.operators import admitted
@@ -216,5 +216,5 @@ def test_a_cluster_that_kuberay_gave_up_on_is_not_said_to_have_expired(team, kub
     del kubernetes.operator.habits[team.name]
     ending = {"jobDeploymentStatus": "Failed", "jobStatus": "RUNNING", "message": "the head is gone"}
     team.create("rayjobs", "dtrain-a", spec={}, status=ending)
-    status = JobCluster(Api(options_of(team)), "a").final_status({"lifetime": {"grace": 60}})
+    status = RayJobCluster(Api(options_of(team)), "a").final_status({"lifetime": {"grace": 60}})
     assert (status.error, status.interrupted) == ("KubeRay removed the job's cluster: the head is gone", True)

@@ -1,4 +1,4 @@
-"""Makes `Client()` and `LocalCluster()` mean the cluster that is there, which Dask's configuration names."""
+"""Makes `Client()` and `LocalCluster()` use the job's cluster, which Dask's configuration names."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-_USUAL_PORT = 8786
+_DEFAULT_PORT = 8786
 _clients: list[Any] = []  # Dask holds its default client only weakly
 
 
 def adopt_cluster() -> None:
-    """Also connects a default client, which serves collections and joblib in code that makes none."""
+    """Patches Dask, and connects a default client for collections and joblib in code that makes none."""
     import distributed
 
     _wrap_client(distributed.Client)
@@ -25,7 +25,7 @@ def adopt_cluster() -> None:
 
 
 def reconnect() -> Any:
-    """What a `Client` of the kernel's becomes. A trial load has no cluster, and gets None."""
+    """Returns a client that replaces one of the kernel's, or None in a load check, which has no cluster."""
     if os.environ.get("DTRAIN_FRAMEWORK") != "dask":
         return None
     import distributed
@@ -39,7 +39,7 @@ class JobCluster:
     dashboard_link = ""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        _say_ignored("LocalCluster", options)
+        _warn_ignored("LocalCluster", options)
 
     @property
     def scheduler_address(self) -> str:
@@ -50,10 +50,10 @@ class JobCluster:
     def get_client(self) -> Any:
         return reconnect()
 
-    def _leave_as_it_is(self, *args: Any, **options: Any) -> None:
-        """The job's shape decides the cluster's."""
+    def _do_nothing(self, *args: Any, **options: Any) -> None:
+        """Ignores the call, since the job's flags decide the cluster's size and lifetime."""
 
-    scale = adapt = wait_for_workers = close = __exit__ = _leave_as_it_is
+    scale = adapt = wait_for_workers = close = __exit__ = _do_nothing
 
     def __enter__(self) -> JobCluster:
         return self
@@ -65,25 +65,25 @@ def _wrap_client(client_class: Any) -> None:
 
     @functools.wraps(original)
     def __init__(self: Any, address: Any = None, *args: Any, **options: Any) -> None:
-        usual = f"{os.environ.get('SCHEDULER_IP')}:{_USUAL_PORT}"
+        usual = f"{os.environ.get('SCHEDULER_IP')}:{_DEFAULT_PORT}"
         if isinstance(address, JobCluster) or address == usual:
             address = None
         if address is None and not options.get("scheduler_file"):
-            _say_ignored("Client", [name for name in options if name not in own_options])
+            _warn_ignored("Client", [name for name in options if name not in own_options])
             options = {name: value for name, value in options.items() if name in own_options}
         original(self, address, *args, **options)
 
     client_class.__init__ = __init__
-    client_class.shutdown = client_class.close  # the cluster is not the code's to end
-    silence_echoes(client_class)
+    client_class.shutdown = client_class.close  # the job's code must not end the cluster
+    drop_forwarded_output(client_class)
 
 
-def silence_echoes(client_class: Any) -> None:
-    """Each client would repeat `distributed.print` and `warn`, whoever's task it was. Ours are in the log."""
+def drop_forwarded_output(client_class: Any) -> None:
+    """Stops clients from repeating every task's `distributed.print` and `warn`. The log has ours already."""
     for topic in ("print", "warn"):
         client_class._default_event_handlers.pop(topic, None)
 
 
-def _say_ignored(call: str, options: Iterable[str]) -> None:
+def _warn_ignored(call: str, options: Iterable[str]) -> None:
     if names := ", ".join(options):
         print(f"{call}() uses the job's cluster, and so ignores {names}.", file=sys.stderr)

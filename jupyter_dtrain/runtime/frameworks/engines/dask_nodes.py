@@ -1,4 +1,4 @@
-"""The command and the variables of a Dask scheduler or worker. `dask_process` is what the command runs."""
+"""Builds the command and the variables of a Dask scheduler or worker. The command runs `dask_process`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_
 
 @dataclass(frozen=True)
 class DaskProcess(EngineProcess):
-    """The system chooses every port but the scheduler's. A worker has no nanny, so it is never restarted."""
+    """Describes a scheduler or a worker. A worker has no nanny, so it is never restarted."""
 
     is_scheduler: bool = False
     identity: str | None = None  # a PEM file with a key and certificate; None: plain TCP, open to anyone
@@ -33,7 +33,7 @@ class DaskProcess(EngineProcess):
         return f"{self.protocol}://{host_and_port(self.head, self.port)}"
 
     def environment(self) -> dict[str, str]:
-        """To be added to the variables of the process, and of a client beside it."""
+        """Returns the variables that the process needs, as does a client on the same machine."""
         env = {"DASK_SCHEDULER_ADDRESS": self.cluster_address}
         if self.identity:
             files = [

@@ -1,4 +1,4 @@
-"""Runs a Dask scheduler or one worker, with no web pages, which TLS would not guard."""
+"""Runs a Dask scheduler or one worker. It serves no web pages, since TLS would not protect them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any, TextIO
 
-from .dask_driver import silence_echoes
+from .dask_driver import drop_forwarded_output
 from .dask_nodes import SECRET_VARIABLE, DaskProcess
 from .engine_process import LOST_HEAD
 from .tls_identity import write_identity
@@ -29,7 +29,7 @@ def main(description: str) -> None:
 
 
 def _exit(status: int) -> None:
-    """Without waiting for the threads of tasks."""
+    """Flushes the output and exits, without waiting for the threads of tasks."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, _WholeLines):
             stream.end_lines()
@@ -42,9 +42,9 @@ async def _serve(process: DaskProcess) -> None:
 
     dask.config.set({"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []})
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    # A task's exception is the driver's to report, or to handle.
+    # The driver reports or handles a task's exception.
     logging.getLogger("distributed.worker").addFilter(lambda record: "Compute Failed" not in str(record.msg))
-    silence_echoes(distributed.Client)  # tasks make clients too
+    drop_forwarded_output(distributed.Client)  # tasks make clients too
     common: dict[str, Any] = {
         "host": process.address,
         "protocol": process.protocol,
@@ -70,7 +70,7 @@ async def _serve(process: DaskProcess) -> None:
 
 
 class _WholeLines:
-    """`print` writes its words one by one, so the lines of two threads would run into each other."""
+    """Buffers each thread's output by line, since `print` writes word by word and threads would mix."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

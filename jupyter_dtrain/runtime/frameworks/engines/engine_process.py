@@ -1,4 +1,4 @@
-"""What the processes of both engines have in common."""
+"""Defines what the processes of Ray and Dask clusters have in common."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar
 
 LOST_HEAD = 75  # the exit status of a process that ended only because the head had gone
-_HOME = Path(__file__).absolute().parents[4]
+_IMPORT_ROOT = Path(__file__).absolute().parents[4]
 # Nothing is imported from the working folder. Python 3.9 has no -P to say so.
 _START = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
@@ -20,25 +20,25 @@ _START = (
 
 @dataclass(frozen=True)
 class EngineProcess:
-    """One process of a cluster. All may be started at once, since each waits for the head.
+    """Describes one process of a cluster. All may start at once, since each waits for the head.
 
     It runs until it is signalled, and exits by itself only if it has failed.
     """
 
-    folder: str  # its own, and the starter's to remove
-    address: str  # of its machine, as the others reach that
-    head: str  # the address of the head's, or scheduler's, machine
+    folder: str  # its own, which whoever starts it must remove
+    address: str  # at which the other processes reach its machine
+    head: str  # the address of Ray's head or Dask's scheduler
     port: int  # of the head
 
-    module: ClassVar[str]
+    module: ClassVar[str]  # whose `main` runs it
 
     @property
     def ready(self) -> Path:
-        """A file that appears once it has joined the cluster."""
+        """Returns the file that appears once the process has joined the cluster."""
         return Path(self.folder, "ready")
 
     def command(self, python: str) -> list[str]:
-        return [python, "-c", _START.format(self.module), str(_HOME), json.dumps(asdict(self))]
+        return [python, "-c", _START.format(self.module), str(_IMPORT_ROOT), json.dumps(asdict(self))]
 
 
 def wait_for_port(host: str, port: int) -> None:

@@ -1,4 +1,4 @@
-"""Makes `ray.init` join the cluster that is there, whatever it says about one that it would start."""
+"""Makes `ray.init` join the job's cluster, and ignore arguments that describe a new one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FOR_A_NEW_CLUSTER = {
 
 
 def adopt_cluster() -> None:
-    """RAY_ADDRESS names it. Code that never calls `ray.init` is served too, since Ray then calls it."""
+    """Patches `ray.init`, which Ray itself calls if the code does not. RAY_ADDRESS names the cluster."""
     when_imported("ray", _wrap_init)
 
 

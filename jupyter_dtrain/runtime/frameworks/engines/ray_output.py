@@ -1,6 +1,6 @@
-"""Copies what a node's tasks and actors print, from the files that Ray gives them, to our own output.
+"""Copies what a node's tasks and actors print from Ray's log files to this process's output.
 
-Ray's way, through the driver, drops the last lines, and repeats the rest if nodes share a machine.
+Ray's own forwarding, through the driver, drops the last lines, and repeats the rest if nodes share a machine.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class TaskOutput:
 
     def relay(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._logs = self._logs.resolve()  # each worker that starts removes the link, and makes it anew
+            self._logs = self._logs.resolve()  # each worker that starts removes the link and recreates it
             self._open_new_files()
         for log in self._open:
             log.relay()

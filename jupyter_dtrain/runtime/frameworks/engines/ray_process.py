@@ -23,7 +23,7 @@ from .ray_output import TaskOutput
 
 _TICK = 0.1
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
-_LAST_WORDS = 2000  # characters of a dead process's log
+_LOG_CHARACTERS = 2000  # that are shown of a dead process's log
 
 
 def main(description: str) -> None:
@@ -32,7 +32,7 @@ def main(description: str) -> None:
     children = _Children(node)
     signal.signal(signal.SIGTERM, children.stop)
     watcher = in_background(children.watch)
-    # Told these ports, the raylet doesn't wait for its agents to name them, a wait that is short and fixed.
+    # Without these ports the raylet waits for its agents to report them, with a short and fixed timeout.
     names = ("runtime_env_agent_port", *(_AGENT_PORTS if _has_dashboard_agent(node) else ()))
     reserved = {name: ReservedPort() for name in names}
     ports = {name: port.number for name, port in reserved.items()}
@@ -41,11 +41,11 @@ def main(description: str) -> None:
         wait_for_port(node.address, ports["dashboard_agent_listen_port"])
     node.ready.touch()
     watcher.join()
-    os._exit(1)  # it ends the process by itself, unless it has crashed
+    os._exit(1)  # the watcher exits the process itself, so it must have crashed
 
 
 class _Children:
-    """The processes that Ray starts. If one ends, so does the node."""
+    """Watches the processes that Ray starts, and ends the node if one of them ends."""
 
     def __init__(self, node: RayNode) -> None:
         self._logs = Path(node.folder, "session_latest", "logs")
@@ -65,8 +65,8 @@ class _Children:
         if self._output:
             self._output.finish()
         for kind, code in dead.items():
-            said = "".join(path.read_text(errors="replace") for path in self._logs.glob(f"{kind}*.err"))
-            print(f"Ray's {kind} ended with code {code}.\n{said[:_LAST_WORDS]}".rstrip(), flush=True)
+            log = "".join(path.read_text(errors="replace") for path in self._logs.glob(f"{kind}*.err"))
+            print(f"Ray's {kind} ended with code {code}.\n{log[:_LOG_CHARACTERS]}".rstrip(), flush=True)
         for process in list(self.by_kind.values()):
             process.kill()
         os._exit(1 if dead else 0)
@@ -86,7 +86,7 @@ def _start(node: RayNode, ports: dict[str, int], children: _Children) -> None:
         if kind == "raylet":
             command = _raylet(command, ports.get("dashboard_agent_listen_port"))
         elif kind == "dashboard":
-            options["env_updates"] = {**(options.get("env_updates") or {}), "HOME": _home_of_no_cloud(node)}
+            options["env_updates"] = {**(options.get("env_updates") or {}), "HOME": _dashboard_home(node)}
             if node.dashboard_modules:
                 command = [*command, f"--modules-to-load={','.join(node.dashboard_modules)}"]
         started = start_process(command, kind, *args, **options)
@@ -128,7 +128,10 @@ def _has_dashboard_agent(node: RayNode) -> bool:
 
 
 def _raylet(command: list[str], agent_port: int | None) -> list[str]:
-    """The dashboard's agent is slow to start and serves metrics to anyone, so it runs only if needed."""
+    """Adjusts the raylet's command to run the dashboard's agent only if it is needed.
+
+    That agent is slow to start, and serves metrics to anyone.
+    """
     if agent_port:
         return [*command, f"--dashboard_agent_listen_port={agent_port}"]
     # The raylet insists on a command, and holds its input open for as long as it lives.
@@ -136,8 +139,8 @@ def _raylet(command: list[str], agent_port: int | None) -> list[str]:
     return [*command, f"--dashboard_agent_command={idle}", *(f"--{port}=-1" for port in _AGENT_PORTS)]
 
 
-def _home_of_no_cloud(node: RayNode) -> str:
-    """The dashboard asks no metadata server if this file tells it where it is."""
+def _dashboard_home(node: RayNode) -> str:
+    """Returns a home folder with a file that keeps the dashboard from asking any metadata server."""
     Path(node.folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return node.folder
 

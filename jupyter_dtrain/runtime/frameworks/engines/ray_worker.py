@@ -1,4 +1,4 @@
-"""Each of Ray's worker processes imports this as it starts."""
+"""Lets Ray Train work without a dashboard. Each of Ray's worker processes imports this as it starts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ...system.import_hooks import when_imported
 
 
 def _do_without_dashboard(train: Any) -> None:
-    """Ray Train asks the dashboard whether its controller lives, and prints a traceback if there is none."""
+    """Replaces Train's check on its controller, which would ask the dashboard and print a traceback."""
 
     def is_actor_alive(actor_id: str, timeout: float) -> bool:
         from ray._private.state import state
