@@ -1,4 +1,4 @@
-"""Bakes a job into an image, and pushes it from a process of its own, which an interrupt can end."""
+"""Builds a job into a container image, and pushes it from a helper process that an interrupt can end."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .plan import Plan
 
 
 def for_an_image(config: JobConfig) -> JobConfig:
-    recipe(config)  # a mistake shows before anything is captured
+    recipe(config)  # reports mistakes before anything is captured
     return dataclasses.replace(for_anywhere(config), notes=tuple(config.variables.notes))
 
 

@@ -1,4 +1,4 @@
-"""Long-lived clusters, on the backends that keep them."""
+"""Creates, lists and removes long-lived clusters, on the backends that have them."""
 
 from __future__ import annotations
 
@@ -33,19 +33,20 @@ def plan(config: JobConfig, name: str) -> Request:
 
 
 def bring_up(store: JobStore, config: JobConfig, name: str, *, wait: bool, progress: ProgressFn) -> Cluster:
-    def tell(news: str) -> None:
+    def report(text: str) -> None:
         endpoint_of(config).remember(store)  # at once, since an interrupt leaves the cluster coming up
-        progress(news)
+        progress(text)
 
     arguments = (plan(config, name), config.variables.secrets, wait)
     cluster: Cluster = backend_calls.call(
-        config.backend_class, config.options, "cluster_up", *arguments, progress=tell
+        config.backend_class, config.options, "cluster_up", *arguments, progress=report
     )
     endpoint_of(config).remember(store)
     return cluster
 
 
 def find(store: JobStore, endpoint: KnownEndpoint, name: str | None = None) -> list[Cluster]:
+    """Lists the clusters, and remembers the endpoint for the sidebar only if it has some."""
     found = ask(endpoint, name)
     (endpoint.remember if found else endpoint.forget)(store)
     return found

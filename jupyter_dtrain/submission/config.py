@@ -1,4 +1,4 @@
-"""Turns flags and settings into an order: all of a job but its code, checked against its backend."""
+"""Resolves flags and settings into a `JobConfig`, and checks them against the chosen backend."""
 
 from __future__ import annotations
 
@@ -19,8 +19,7 @@ from ..spec import Control, JobSpec, Pool, layers
 from ..spec.flags import spelled
 from ..spec.layers import ONLY_FOR_A_LAUNCH
 from ..spec.values import positive_duration
-from . import data
-from . import env_vars as variables
+from . import data, env_vars
 from .env_vars import Variables
 
 _LIMIT_VARIABLES = {
@@ -34,10 +33,12 @@ _LIMIT_VARIABLES = {
 
 @dataclass(frozen=True)
 class JobConfig(BackendConfig):
-    arguments: tuple[str, ...]  # the program's own
+    """Holds everything about a job except its code."""
+
+    arguments: tuple[str, ...]  # the program's command line
     pools: tuple[Pool, ...]
     variables: Variables
-    requirements: Requirements  # those that were asked for
+    requirements: Requirements  # from --pip and --requirements
     data: dict[str, Source]
     limits: Limits
     notes: tuple[str, ...]
@@ -50,53 +51,53 @@ def make_config(
     namespace: Mapping[str, Any],
     problems: list[str],
 ) -> JobConfig:
-    """Raises `Refused` with all that is wrong, the `problems` found so far included."""
-    backend_config = make_backend_config(flags, ipython_config, namespace, problems)
-    spec, backend, notes = backend_config.spec, backend_config.backend, list[str]()
+    """Returns the job's config. Raises `Refused` with every problem, including those in `problems`."""
+    base = make_backend_config(flags, ipython_config, namespace, problems)
+    spec, backend, notes = base.spec, base.backend, list[str]()
     pools = spec.resolved_pools()
-    unhonoured = [
-        *(f"--{spelled(key)}" for key in backend_config.foreign),
-        *_unhonoured(spec, pools, type(backend)),
+    unsupported = [
+        *(f"--{spelled(key)}" for key in base.foreign),
+        *_unsupported(spec, pools, type(backend)),
     ]
-    if unhonoured and backend.ignores_unsupported:
-        notes.append(f"The {spec.backend} backend ignored {', '.join(unhonoured)}.")
+    if unsupported and backend.ignores_unsupported:
+        notes.append(f"The {spec.backend} backend ignored {', '.join(unsupported)}.")
     else:
-        problems += [f"The {spec.backend} backend can't honour {each}. Leave it out." for each in unhonoured]
+        problems += [f"The {spec.backend} backend can't honour {each}. Leave it out." for each in unsupported]
     try:
         pools = backend.fill_in(spec, [pool for pool in pools if pool.role in backend.roles])
     except Refused as error:
         problems += error.problems
 
-    gathered = variables.gather(spec, "secret reference" in backend.supported_flags, problems)
+    variables = env_vars.gather(spec, "secret reference" in backend.supported_flags, problems)
     requirements = _requirements(spec, problems)
     stored = {
         "An argument": arguments,
         "A requirement": requirements.lines,
-        "--secret": gathered.references.values(),
-        "--sweep": [str(value) for axis in backend_config.control.sweep for value in axis.given],
+        "--secret": variables.references.values(),
+        "--sweep": [str(value) for axis in base.control.sweep for value in axis.given],
     }
-    variables.refuse_secrets_in(
-        {where: " ".join(texts) for where, texts in stored.items()}, gathered, problems
+    env_vars.refuse_secrets_in(
+        {where: " ".join(texts) for where, texts in stored.items()}, variables, problems
     )
     sources, limits = data.gather(spec, backend, problems, notes), _limits(problems)
-    # A misplaced word is quoted back, and a notebook saves its errors.
     if len(spec.pull) > max(1, len(spec.pulled)):
         problems.append(f"--pull {','.join(spec.pull)}: give names, or all, or none, and not a mixture.")
-    Refused.raise_for(map(Masker(variables.known_secrets(gathered).values()).mask, problems))
+    # Errors quote the user's words, which may hold a secret, and a notebook saves its errors.
+    Refused.raise_for(map(Masker(env_vars.known_secrets(variables).values()).mask, problems))
     return JobConfig(
-        **vars(backend_config),
+        **vars(base),
         arguments=tuple(arguments),
         pools=pools,
-        variables=gathered,
+        variables=variables,
         requirements=requirements,
         data=sources,
         limits=limits,
-        notes=(*notes, *gathered.notes, *_sweep_notes(backend_config, flags)),
+        notes=(*notes, *variables.notes, *_sweep_notes(base, flags)),
     )
 
 
-def _sweep_notes(backend_config: BackendConfig, flags: layers.Layer) -> Iterator[str]:
-    control, pull = backend_config.control, backend_config.spec.pulled
+def _sweep_notes(base: BackendConfig, flags: layers.Layer) -> Iterator[str]:
+    control, pull = base.control, base.spec.pulled
     if control.sweep and pull:
         yield (
             "A sweep binds no pulled variable, since each trial has its own. "
@@ -107,7 +108,7 @@ def _sweep_notes(backend_config: BackendConfig, flags: layers.Layer) -> Iterator
 
 
 def for_no_launch(config: JobConfig, verb: str) -> JobConfig:
-    """Without what only a launch could honour. The verb has no such flags, but a spec or a profile may."""
+    """Drops the settings that only a launch uses. `verb` has no such flags, but a spec or profile may."""
     given = {**vars(config.control), "retries": config.spec.retries}
     left_out = [f"--{name}" for name in ONLY_FOR_A_LAUNCH if given[name.replace("-", "_")]]
     if not left_out:
@@ -120,7 +121,7 @@ def for_no_launch(config: JobConfig, verb: str) -> JobConfig:
     )
 
 
-def _unhonoured(spec: JobSpec, pools: Sequence[Pool], backend: type[Backend[Any]]) -> list[str]:
+def _unsupported(spec: JobSpec, pools: Sequence[Pool], backend: type[Backend[Any]]) -> list[str]:
     ignored = OPTIONAL_FLAGS - backend.supported_flags
     found = [f"--{spelled(key)}" for key, value in spec.given().items() if value and key in ignored]
     for pool in pools:

@@ -1,4 +1,4 @@
-"""--data and --mount: checks them, and asks the backend how each source reaches a node."""
+"""Checks --data and --mount, and asks the backend how each source reaches a node."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from ..spec import JobSpec
 
 
 def gather(spec: JobSpec, backend: Backend[Any], problems: list[str], notes: list[str]) -> dict[str, Source]:
-    """By path in the job."""
+    """Returns the sources by their path in the job, and adds to `problems` and `notes`."""
     found = {}
-    for flag, places in (("--data", spec.data), ("--mount", spec.mount)):
-        for path, origin in places.items():
+    for flag, origins in (("--data", spec.data), ("--mount", spec.mount)):
+        for path, origin in origins.items():
             try:
-                source = _place(path, origin, flag == "--mount", backend)
+                source = _source(path, origin, flag == "--mount", backend)
             except DTrainError as error:
                 problems.append(f"{flag} {path}: {error}")
                 continue
-            if backend.ignores_unsupported and os.path.isabs(path) and not _is_there(path, source):
+            if backend.ignores_unsupported and os.path.isabs(path) and not _is_in_place(path, source):
                 notes.append(
                     f"Ignored {flag} {path}: a job here can't make an absolute path, so it finds what "
                     "this machine has there. A relative path works on every backend."
@@ -46,14 +46,14 @@ def gather(spec: JobSpec, backend: Backend[Any], problems: list[str], notes: lis
 
 
 def mark_outputs(data: Mapping[str, Source], outputs: Container[str]) -> dict[str, Source]:
-    """Returns the data, in which the mounts at the paths of `outputs` need not exist yet."""
+    """Marks the mounts whose paths the job writes to, since those need not exist yet."""
     return {
         path: dataclasses.replace(source, is_output=True) if path in outputs and not source.copied else source
         for path, source in data.items()
     }
 
 
-def _place(path: str, origin: str, mount: bool, backend: Backend[Any]) -> Source:
+def _source(path: str, origin: str, mount: bool, backend: Backend[Any]) -> Source:
     if path.startswith("../" * 3):
         raise Refused("that is outside the job's folder. Give a path inside it.")
     if "://" in origin:
@@ -63,5 +63,5 @@ def _place(path: str, origin: str, mount: bool, backend: Backend[Any]) -> Source
     return backend.place_data(path, origin, mount)
 
 
-def _is_there(path: str, source: Source) -> bool:
+def _is_in_place(path: str, source: Source) -> bool:
     return not source.copied and os.path.realpath(path) == os.path.realpath(source.origin)

@@ -1,4 +1,4 @@
-"""A job's environment variables, from --env, --env-file and --secret, with the secrets set apart."""
+"""Collects a job's environment variables from --env, --env-file and --secret, and separates the secrets."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..spec.files import read_dotenv
 from ..spec.flags import spelled
 from ..spec.values import assignment
 
-_SHORTEST_TELLING_SECRET = 6  # a shorter one turns up in other text by chance
+_SHORTEST_SEARCHED_SECRET = 6  # a shorter one occurs in other text by chance
 _LONGEST_PLAIN_WORD = 16
 _LONGEST_VALUE = 120_000  # Linux starts no process with a longer one
 
@@ -28,8 +28,8 @@ class Variables:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     references: dict[str, str] = field(default_factory=dict)  # into the backend's secret store
     notes: list[str] = field(default_factory=list)
-    unmasked: tuple[str, ...] = ()  # of `secrets`: never stored, but not known to be secret
-    optional: tuple[str, ...] = ()  # of `secrets`: an export runs without them
+    unmasked: tuple[str, ...] = ()  # names in `secrets` that are not stored, but may appear in logs
+    optional: tuple[str, ...] = ()  # names in `secrets` without which an export still runs
     refused: dict[str, str] = field(default_factory=dict, repr=False)  # secrets that were found in flags
 
     def with_passed(self, passed: Iterable[PassedVariable]) -> Variables:
@@ -87,24 +87,24 @@ def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variab
 
 
 def _is_a_value(name: str) -> bool:
-    """As after `--secret $HF_TOKEN` or `--secret {token}`, when an error must not repeat it."""
+    """Returns whether the name looks like a secret itself, as in `--secret $HF_TOKEN`. No error quotes it."""
     is_random = len(name) >= _LONGEST_PLAIN_WORD and not name.isupper()
     return is_random or name in os.environ.values()
 
 
 def refuse_secrets_in(texts: dict[str, str], variables: Variables, problems: list[str]) -> None:
-    """`texts`, by their place, will be stored with the job."""
+    """Adds a problem for each of the `texts` that holds a secret, since they are stored with the job."""
     known = {name: value for name, value in known_secrets(variables).items() if name not in variables.refused}
-    for place, text in texts.items():
+    for where, text in texts.items():
         if name := next((name for name, value in known.items() if value in text), None):
             problems.append(
-                f"{place} holds the value of the secret {name}, which would be stored with the job. "
+                f"{where} holds the value of the secret {name}, which would be stored with the job. "
                 f"Pass --secret {name}, and read that variable in the job."
             )
         elif found := in_text(text):
-            variables.refused[place] = found.value
+            variables.refused[where] = found.value
             problems.append(
-                f"{place} holds {found.kind}, which would be stored with the job. "
+                f"{where} holds {found.kind}, which would be stored with the job. "
                 "Put it in an environment variable, pass --secret NAME, and read that variable in the job."
             )
 
@@ -112,7 +112,7 @@ def refuse_secrets_in(texts: dict[str, str], variables: Variables, problems: lis
 def known_secrets(variables: Variables) -> dict[str, str]:
     here = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
     known = here | variables.secrets | variables.refused
-    return {name: value for name, value in known.items() if len(value) >= _SHORTEST_TELLING_SECRET}
+    return {name: value for name, value in known.items() if len(value) >= _SHORTEST_SEARCHED_SECRET}
 
 
 def _texts(value: object) -> str:

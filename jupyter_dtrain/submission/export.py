@@ -1,4 +1,4 @@
-"""Writes a job to a folder. An earlier export there is replaced; nothing else of the user's is touched."""
+"""Exports a job to a folder. An earlier export there is replaced, and the user's other files are kept."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ from .config import JobConfig
 from .packages import is_locked
 from .plan import Plan
 
-_CONTENTS = ".dtrain-export.json"  # each file's hash, which tells ours from what the user has added or edited
+_CONTENTS = ".dtrain-export.json"  # lists our files' hashes, so that the user's edits are noticed
 
 
-class _Anywhere(LocalBackend):
-    """An export's machine is unknown, so nothing of this one may shape the plan."""
+class _ExportBackend(LocalBackend):
+    """Plans like `local`, but ignores this machine's cores and GPUs, since an export runs elsewhere."""
 
     layout = Backend.layout
 
@@ -44,7 +44,7 @@ class _Anywhere(LocalBackend):
 
 
 def for_anywhere(config: JobConfig) -> JobConfig:
-    backend = _Anywhere(LocalOptions(config.options.get("python")))
+    backend = _ExportBackend(LocalOptions(config.options.get("python")))
     problems: list[str] = []
     notes = list(config.notes)
     sources = data.gather(config.spec, backend, problems, notes)
@@ -85,7 +85,7 @@ def base_image(config: JobConfig) -> str:
 
 
 def export(plan: Plan, folder: Path, form: str, progress: Progress | None = None) -> str:
-    """Returns the command that runs what was written."""
+    """Writes the export, and returns the command that runs it, with `{}` in place of the folder."""
     try:
         earlier = _earlier_export(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -113,7 +113,7 @@ def _write(plan: Plan, scratch: Path, form: str, progress: Progress | None) -> t
 
 
 def _earlier_export(folder: Path) -> list[str]:
-    """Its files. Raises if one of them has been edited."""
+    """Returns the files of an earlier export in the folder. Raises `Refused` if one has been edited."""
     try:
         hashes: dict[str, Any] = dict(json.loads((folder / _CONTENTS).read_bytes())["files"])
     except (OSError, ValueError, TypeError, KeyError):

@@ -1,4 +1,4 @@
-"""Reads off the captured code which framework a job needs, and whether it starts its own ranks."""
+"""Infers from the captured code which framework a job needs, and whether it starts its own ranks."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _COLLECTIVES = {
 }
 _ON_MPI = {"mpi4py", "horovod"}
 _USUALLY_ON_TORCH = {"transformers", "diffusers", "peft", "trl", "timm", "deepspeed", "sentence_transformers"}
-_GROUP_FORMERS = {"init_process_group", "init_device_mesh", "MultiWorkerMirroredStrategy"}
+_CREATE_GROUP = {"init_process_group", "init_device_mesh", "MultiWorkerMirroredStrategy"}
 _LAUNCHERS = {"spawn", "start_processes", "notebook_launcher", "elastic_launch", "launch_agent"}
 
 
@@ -51,21 +51,21 @@ def framework_of(packages: Set[str], references: Set[str]) -> str:
 
 
 def _computes_with_dask(packages: Set[str], references: Set[str]) -> bool:
-    """Unless it only loads data for ranks that form a group of their own, which one driver could not."""
+    """Returns whether Dask runs the job, and does not just load data for ranks that form their own group."""
     if packages & {"distributed", "dask_ml"} or "dask.distributed" in references:
         return True
-    forms_group = packages & _ON_MPI or _GROUP_FORMERS & {name.rpartition(".")[2] for name in references}
+    forms_group = packages & _ON_MPI or _CREATE_GROUP & {name.rpartition(".")[2] for name in references}
     return "dask" in packages and not forms_group
 
 
 def main_framework(framework: str, packages: Set[str]) -> str:
-    """Returns which of torch, JAX and TensorFlow computes on the job's accelerators, or nothing."""
+    """Returns which of torch, JAX and TensorFlow computes on the job's accelerators, or ""."""
     if "keras" in packages and (backend := os.environ.get("KERAS_BACKEND")) in ("torch", "jax"):
         return backend  # TensorFlow may still load its data
     if packages & _PACKAGES.get(framework, set()):
         return framework
-    beneath = framework_of(packages - {"ray", "dask", "distributed", "dask_ml", *_ON_MPI}, set())
-    return beneath if beneath in _PACKAGES else ""
+    underlying = framework_of(packages - {"ray", "dask", "distributed", "dask_ml", *_ON_MPI}, set())
+    return underlying if underlying in _PACKAGES else ""
 
 
 def uses_torch(packages: Set[str]) -> bool:
@@ -73,7 +73,7 @@ def uses_torch(packages: Set[str]) -> bool:
 
 
 def may_fork_ranks(references: Set[str]) -> bool:
-    """Returns whether code that starts its own ranks has any other way to than torch's `spawn`."""
+    """Returns whether code that starts its own ranks may do so other than by torch's `spawn`."""
     names = {reference.rpartition(".")[2] for reference in references}
     return "spawn" not in names or bool(names & _LAUNCHERS - {"spawn"})
 

@@ -1,4 +1,4 @@
-"""Sees to it that nodes which are to form a cluster of Ray or Dask have that engine, and MPI a launcher."""
+"""Chooses the packages that a job's nodes install: the user's, storage drivers, engines and TPU builds."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from ..errors import Refused
 from ..runtime.protocol.launch import Source
 from .config import JobConfig
 
-_PACKAGES = {"ray": "ray", "dask": "distributed"}
+_ENGINE_PACKAGES = {"ray": "ray", "dask": "distributed"}
 _HAS_PACKAGE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
-_TORCH_XLA = ((2, 8), (2, 9))  # its releases whose libtpu is on the package index; each needs that torch
+_TORCH_XLA = ((2, 8), (2, 9))  # the releases whose libtpu is on PyPI; each needs the same torch
 # The build that Google's training manual names. A node fetches the libtpu that goes with it.
 _TENSORFLOW = (
     "tensorflow @ https://storage.googleapis.com/cloud-tpu-tpuvm-artifacts/tensorflow/tf-2.15.0/"
@@ -27,9 +27,23 @@ _TENSORFLOW = (
 _TENSORFLOW_NAMES = {"tensorflow", "tensorflow-cpu", "tensorflow-macos"}
 
 
+def choose_requirements(
+    config: JobConfig, modules: set[str], framework: str, python: NodePython
+) -> Requirements:
+    """Returns the packages that were asked for, with those that the `modules`, data and framework need."""
+    requirements = config.requirements.copy()
+    if not python.is_kernels and not config.spec.requirements:
+        add_installed(requirements, modules, pins_only=python.is_users)
+    add_drivers(requirements, config.data, python)
+    if framework != config.backend.engine:  # the backend's own cluster has its engine already
+        add_engine(requirements, framework, python)
+    add_tpu_builds(requirements, config, framework, python)
+    return requirements
+
+
 def add_engine(requirements: Requirements, framework: str, python: NodePython) -> None:
-    """Also where the code never imports it, or --requirements leaves it out."""
-    package = _PACKAGES.get(framework)
+    """Adds Ray or Dask, even if the code never imports it or --requirements leaves it out."""
+    package = _ENGINE_PACKAGES.get(framework)
     if package is None or package in {*requirements.names(), *python.keep}:
         return
     if python.is_kernels or python.is_users:
@@ -47,7 +61,7 @@ def add_engine(requirements: Requirements, framework: str, python: NodePython) -
 
 
 def check_launcher(python: NodePython, env: Mapping[str, str]) -> None:
-    """Only for a Python of this machine. Elsewhere each node checks for itself."""
+    """Raises `Refused` if a Python on this machine has no MPI launcher. Remote nodes check themselves."""
     from ..runtime.frameworks.mpi.launchers import NoLauncher, find_launcher
 
     if python.is_kernels or python.interpreter:
@@ -58,7 +72,7 @@ def check_launcher(python: NodePython, env: Mapping[str, str]) -> None:
 
 
 def is_locked(requirements: Requirements) -> bool:
-    """Then pip takes no line without a hash."""
+    """Returns whether the requirements have hashes, in which case pip accepts no line without one."""
     return any("--hash" in line for line in requirements.lines)
 
 
@@ -69,7 +83,10 @@ def _lacks(python: NodePython, package: str) -> bool:
 
 
 def add_tpu_builds(requirements: Requirements, config: JobConfig, framework: str, python: NodePython) -> None:
-    """Puts them in the place of the kernel's versions, unless the user has chosen the nodes' environment."""
+    """Replaces the kernel's torch or TensorFlow with the build for TPUs, which lags behind it.
+
+    An environment that the user has chosen, such as an image, is left as it is.
+    """
     pool = config.pools[0]
     has_tpu = pool.accelerator and pool.accelerator.type.startswith("TPU")
     is_chosen = pool.image or config.spec.dockerfile or python.is_users or python.is_kernels
@@ -89,7 +106,7 @@ def add_tpu_builds(requirements: Requirements, config: JobConfig, framework: str
 
 
 def _torch_xla_for(requirements: Requirements) -> tuple[int, int]:
-    """Returns the release that is nearest to the kernel's torch, among those that --pip allows."""
+    """Returns the torch_xla release nearest to the kernel's torch, among those that --pip allows."""
     from packaging.specifiers import SpecifierSet
 
     found = (re.match(r"torch\s*([<>=!~][^;#]*)", line, re.IGNORECASE) for line in requirements.lines)
@@ -103,8 +120,8 @@ def _torch_xla_for(requirements: Requirements) -> tuple[int, int]:
             f"On a TPU, torch needs the torch_xla of its own version, which is {known}, and the job asks for "
             f"torch{asked}. Allow one of those, or name the pair with --pip 'torch_xla[tpu]==VERSION'."
         )
-    kernels = tuple(map(int, re.findall(r"\d+", requirements.pins.get("torch", ""))[:2])) or allowed[-1]
-    return max((each for each in allowed if each <= kernels), default=allowed[0])
+    in_kernel = tuple(map(int, re.findall(r"\d+", requirements.pins.get("torch", ""))[:2])) or allowed[-1]
+    return max((each for each in allowed if each <= in_kernel), default=allowed[0])
 
 
 def _replace(
@@ -112,15 +129,15 @@ def _replace(
 ) -> None:
     """Swaps the pins of `names` for `lines`, and leaves the versions of the `dependents` to pip."""
     for name in sorted(names & requirements.pins.keys()):
-        if not (kernels := requirements.pins.pop(name)).startswith(f"{version}."):
+        if not (in_kernel := requirements.pins.pop(name)).startswith(f"{version}."):
             requirements.warnings.append(
-                f"The job has {name} {version}, the build for TPUs, where the kernel has {kernels}."
+                f"The job has {name} {version}, the build for TPUs, where the kernel has {in_kernel}."
             )
     requirements.lines += [*lines, *(name for name in dependents if requirements.pins.pop(name, None))]
 
 
 def add_drivers(requirements: Requirements, data: Mapping[str, Source], python: NodePython) -> None:
-    """Of the stores that the nodes read by themselves."""
+    """Adds the drivers of the object stores from which the nodes read --data."""
     if is_locked(requirements):
         return
     drivers = {

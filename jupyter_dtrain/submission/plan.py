@@ -1,4 +1,4 @@
-"""Captures a program and lays its job out. Nothing is written or launched, so this is also the dry run."""
+"""Captures a program and plans its job. Nothing is written or launched, so this is also the dry run."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import capture
-from ..backends.base import AttemptPaths, NodePython, PlanInput, Request
+from ..backends.base import AttemptPaths, PlanInput, Request
 from ..bundle import write_bundle
 from ..bundle.packages import write_packages
 from ..bundle.writer import Progress
 from ..capture import Program
-from ..capture.files.requirements import Requirements, add_installed
+from ..capture.files.requirements import Requirements
 from ..capture.syntax_check import check_syntax
 from ..context import Origin
 from ..errors import Refused
@@ -28,7 +28,7 @@ from ..wording import counted
 from . import frameworks
 from .config import JobConfig
 from .data import mark_outputs
-from .packages import add_drivers, add_engine, add_tpu_builds, check_launcher
+from .packages import check_launcher, choose_requirements
 
 if TYPE_CHECKING:
     from .resume import Resumed
@@ -44,6 +44,8 @@ _OUTPUT_FOLDERS = {
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds everything that is needed to record and launch a job."""
+
     store: JobStore
     config: JobConfig
     origin: Origin
@@ -60,7 +62,7 @@ class Plan:
     round_trip: bool = False  # a kernel takes back what the job changes
 
     def request_for(self, paths: AttemptPaths, launch: Launch) -> Request:
-        """For the same job under another id: a later attempt, or another trial of a sweep."""
+        """Returns the backend's request for this job under another id: a later attempt, or a trial."""
         config = self.config
         return config.backend.plan(paths, PlanInput(self.name, config.spec, config.pools, launch))
 
@@ -85,7 +87,7 @@ class Plan:
     def write_bundle(
         self, folder: Path, blobs: Path, progress: Progress | None, *, portable: bool = False
     ) -> str:
-        """Returns its digest. A `portable` one is the same from any kernel with these values."""
+        """Writes the bundle and returns its digest. A `portable` one doesn't depend on the kernel."""
         digest = write_bundle(
             self.captured, folder, blobs, progress, compiled=not portable, entropy=not portable
         )
@@ -122,11 +124,9 @@ def make_plan(
     if python.version or python.interpreter:
         check_syntax(captured, python.version, python.interpreter)
     main_framework = frameworks.main_framework(framework, captured.packages)
-    requirements = _requirements(config, {*captured.packages, *filter(None, [main_framework])}, python)
-    hosted = framework == config.backend.engine
-    if not hosted:
-        add_engine(requirements, framework, python)
-    add_tpu_builds(requirements, config, framework, python)
+    modules = {*captured.packages, *filter(None, [main_framework])}
+    requirements = choose_requirements(config, modules, framework, python)
+    attached = framework == config.backend.engine
     layout = config.backend.layout(config.pools, framework)
     nodes, notes = layout.nodes, [*config.notes, *layout.notes]
     if resumed:
@@ -137,16 +137,16 @@ def make_plan(
         if config.backend.remote and not (is_chosen or config.backend.brings_mpi):
             notes.append("The nodes need mpiexec, and may not have it. An --image or --setup can bring it.")
     if framework in ENGINES:
-        nodes = _engine_nodes([dataclasses.replace(nodes[0], gpus=0)] if hosted else nodes, config.pools)
+        nodes = _engine_nodes([dataclasses.replace(nodes[0], gpus=0)] if attached else nodes, config.pools)
     if spawns or framework == "tensorflow":
         nodes = tuple(dataclasses.replace(node, procs=1) for node in nodes)
         if spawns:
             notes.append("The code starts its own ranks, so each node runs it once.")
         elif any((pool.procs or 1) > 1 for pool in config.pools):
             notes.append("TensorFlow takes one process a node, so --procs was ignored. Use --nodes.")
-    if framework != "none" and (crowded := [node for node in nodes if node.procs > node.gpus > 0]):
+    if framework != "none" and (sharing := [node for node in nodes if node.procs > node.gpus > 0]):
         notes.append(
-            f"{crowded[0].procs} ranks share {counted(crowded[0].gpus, 'GPU')}, which NCCL refuses. "
+            f"{sharing[0].procs} ranks share {counted(sharing[0].gpus, 'GPU')}, which NCCL refuses. "
             "Under torch, init_process_group() with no backend then uses Gloo, which is slower."
         )
 
@@ -156,7 +156,7 @@ def make_plan(
         nodes=nodes,
         spawns_ranks=spawns,
         forks_ranks=spawns and frameworks.may_fork_ranks(captured.references),
-        attached=hosted,
+        attached=attached,
         hide_rank_variables=framework == "none" and frameworks.uses_torch(captured.packages),
         env=variables.env,
         output_folders={name: folder for name, folder in _OUTPUT_FOLDERS.items() if name in captured.signs},
@@ -190,7 +190,7 @@ def make_plan(
         captured=captured,
         requirements=requirements,
         name=name,
-        shape=_describe(launch),
+        shape=_shape(launch),
         launch=launch,
         request=config.backend.plan(store.folder(launch.job_id).paths, plan_input),
         notes=(*notes, *plan_notes.notes),
@@ -215,16 +215,8 @@ def _resumed(store: JobStore, config: JobConfig, namespace: dict[str, Any]) -> R
     return resume.find(store, config, bound.id if isinstance(bound, Job) else config.control.resume)
 
 
-def _requirements(config: JobConfig, modules: set[str], python: NodePython) -> Requirements:
-    requirements = config.requirements.copy()
-    if not python.is_kernels and not config.spec.requirements:
-        add_installed(requirements, modules, pins_only=python.is_users)
-    add_drivers(requirements, config.data, python)
-    return requirements
-
-
 def _accelerators(config: JobConfig, nodes: Sequence[Node]) -> tuple[str, ...]:
-    """Returns the models that the job's nodes will have. A local job has whatever this machine has."""
+    """Returns the accelerator types of the job's nodes, or none if it uses this machine's GPUs."""
     if any(VISIBLE_VARIABLE in node.env for node in nodes):
         return ()
     asked = [pool.accelerator for pool in config.pools if pool.accelerator and pool.accelerator.count]
@@ -233,7 +225,7 @@ def _accelerators(config: JobConfig, nodes: Sequence[Node]) -> tuple[str, ...]:
 
 
 def _engine_nodes(nodes: Sequence[Node], pools: Sequence[Pool]) -> tuple[Node, ...]:
-    """The driver is the only rank, and --procs counts the engine's workers."""
+    """Returns the nodes of a Ray or Dask job: the driver is the only rank, and --procs counts workers."""
     asked = {pool.role: pool.procs for pool in pools}
     return tuple(
         dataclasses.replace(node, procs=int(number == 0), workers=asked.get(node.role))
@@ -264,7 +256,7 @@ def _default_name(program: Program, origin: Origin) -> str:
     return name[-100:]
 
 
-def _describe(launch: Launch) -> str:
+def _shape(launch: Launch) -> str:
     nodes = launch.nodes
     if launch.framework in ENGINES:
         return "a driver on the cluster" if launch.attached else counted(len(nodes), "node")

@@ -1,4 +1,4 @@
-"""What a job runs, from what a user has named: a function, a file, or a spec that names one."""
+"""Turns what the user has named (a function, a file, or a spec that names one) into a program."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..spec.values import suggest
 def program_from(
     target: Any, arguments: Sequence[Any], parameters: Mapping[str, Any]
 ) -> tuple[Program, list[str]]:
-    """The program, and its command line: a function takes its arguments as they are, and has none."""
+    """Returns the program and its command line. A function gets its arguments as values instead."""
     is_notebook = isinstance(target, str | os.PathLike) and os.fspath(target).lower().endswith(".ipynb")
     if parameters and not is_notebook:
         raise Refused("Only a notebook file has parameters. Other programs take arguments.")
@@ -40,7 +40,7 @@ def program_from(
 def program_of_spec(
     flags: layers.Layer, arguments: Sequence[Any], parameters: Mapping[str, Any], namespace: Mapping[str, Any]
 ) -> tuple[Program, list[str]] | None:
-    """The entry point of an opctl file, if --spec is one. Any `arguments` replace the file's."""
+    """Returns the entry point of the opctl file in --spec, if any. `arguments` replace the file's own."""
     file = layers.job_file(flags, context.ipython_config(), config_files(), namespace)
     if not file:
         return None

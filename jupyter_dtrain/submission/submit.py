@@ -6,9 +6,9 @@ import contextlib
 import dataclasses
 import sys
 import time
-from collections.abc import Callable
 
 from .. import capture
+from ..backends.base import ProgressFn
 from ..bundle.writer import Progress
 from ..client import lookup
 from ..client.job_handle import JobHandle
@@ -18,17 +18,16 @@ from ..store import attempts, credentials
 from ..store.job_folder import JobFolder, Unreadable
 from ..store.record import Record
 from ..store.sweep_folder import SweepFolder
-from . import identity, stored_data
+from . import stored_data
+from .fingerprint import fingerprint_of
 from .plan import Plan
 
-Say = Callable[[str], object]
-
-# By job. Not in the fingerprint, since even a hash must stay off the disk.
+# A hash of each job's secrets. It is not in the fingerprint, since even a hash must stay off the disk.
 _secrets_given: dict[str, int] = {}
 
 
-def _unheard(text: str) -> None:
-    """The Python API shows nothing by itself."""
+def _ignore(text: str) -> None:
+    """Shows nothing, which is the default of the Python API."""
 
 
 def submit(
@@ -37,19 +36,20 @@ def submit(
     attach: bool,
     owned: bool,
     progress: Progress | None = None,
-    say: Say = _unheard,
-    warn: Say = _unheard,
+    show: ProgressFn = _ignore,
+    warn: ProgressFn = _ignore,
 ) -> JobHandle | SweepHandle:
-    """With `attach`, an unchanged job or sweep that is alive is returned in place of a new one.
+    """Launches the plan. With `attach`, returns an identical job or sweep instead if one is running.
 
-    An `owned` one is cancelled when this process ends, or calls `disown`. `say` tells of a rehearsal.
+    An `owned` job is cancelled when this process ends or calls `disown`. `progress` gets the bytes that have
+    been packed, and `show` a rehearsal's progress.
     """
     store = plan.store
     with store.draft(plan.launch.job_id) as draft:
         bundle_digest = _write_bundle(plan, draft, progress)
         # Nothing attaches to an owned job, so its data need not be looked at.
-        fingerprint = identity.fingerprint(plan, bundle_digest) if attach or not owned else ""
-        earlier = _earlier_runs(plan)
+        fingerprint = fingerprint_of(plan, bundle_digest) if attach or not owned else ""
+        earlier = _running_here(plan)
         secrets = hash(frozenset(plan.config.variables.secrets.items()))
         for record, run in earlier:
             if (
@@ -61,11 +61,11 @@ def submit(
                 lookup.submitted_here.append(run.id)
                 return run
 
-        plan = _rehearsed(plan, draft, say)
+        plan = _rehearsed(plan, draft, show)
         notes = [
             f"{title(run)}, an earlier run of this, is still running. To stop it: %dtrain cancel {run.id}"
             for record, run in earlier
-            if _same_place(record, run, plan)
+            if _is_earlier_run(record, run, plan)
         ]
         record = _record(plan, fingerprint, owned, notes[:3])
         handle = _launch(plan, draft, record)
@@ -76,36 +76,36 @@ def submit(
         return handle
 
 
-def _has_same_data(plan: Plan, run: JobHandle | SweepHandle, warn: Say) -> bool:
+def _has_same_data(plan: Plan, run: JobHandle | SweepHandle, warn: ProgressFn) -> bool:
     changed = stored_data.has_changed(plan.config.spec, run.folder.path)
     if changed is None:
         warn("--data could not be listed from here, so a change in its store would go unnoticed.")
     return not changed
 
 
-def rehearse_only(plan: Plan, progress: Progress | None = None, say: Say = _unheard) -> Plan:
-    """For a dry run: the plan, with what a rehearsal has found if one was asked for."""
+def rehearse_only(plan: Plan, progress: Progress | None = None, show: ProgressFn = _ignore) -> Plan:
+    """Runs the rehearsal of a dry run, if one was asked for, and returns the plan with its findings."""
     if not plan.config.control.rehearse:
         return plan
     with plan.store.draft(plan.launch.job_id) as draft:
         _write_bundle(plan, draft, progress)
-        return _rehearsed(plan, draft, say)
+        return _rehearsed(plan, draft, show)
 
 
 def _write_bundle(plan: Plan, draft: JobFolder, progress: Progress | None) -> str:
-    """A sweep's is its first trial's."""
+    """Writes the bundle and returns its digest. For a sweep, it holds the first trial's values."""
     digest = plan.write_bundle(draft.paths.bundle, plan.store.blobs, progress)
     if plan.config.control.sweep:
         plan.captured.grid.vary(draft.paths.bundle, 0)
     return digest
 
 
-def _rehearsed(plan: Plan, draft: JobFolder, say: Say) -> Plan:
+def _rehearsed(plan: Plan, draft: JobFolder, show: ProgressFn) -> Plan:
     if not plan.config.control.rehearse:
         return plan
     from .rehearsal import rehearse
 
-    plan_notes = rehearse(plan, draft.paths.bundle, say)
+    plan_notes = rehearse(plan, draft.paths.bundle, show)
     return dataclasses.replace(
         plan, notes=(*plan.notes, *plan_notes.notes), warnings=(*plan.warnings, *plan_notes.warnings)
     )
@@ -119,7 +119,7 @@ def _launch(plan: Plan, draft: JobFolder, record: Record) -> JobHandle | SweepHa
     draft.create(record, plan.launch)
     attempts.save_planned_requests(draft, plan.retry_requests())
     owner = draft.owner_lock()
-    # Both are held before anyone can see the job.
+    # Both locks are held before anyone can see the job.
     with draft.follower_lock() as follower_lock, contextlib.ExitStack() as on_error:
         if record.owned:
             on_error.enter_context(owner)
@@ -130,8 +130,8 @@ def _launch(plan: Plan, draft: JobFolder, record: Record) -> JobHandle | SweepHa
     return JobHandle(plan.store, folder, owner)
 
 
-def _earlier_runs(plan: Plan) -> list[tuple[Record, JobHandle | SweepHandle]]:
-    """The live jobs and sweeps of this notebook, and of this cell where the front end tells cells apart."""
+def _running_here(plan: Plan) -> list[tuple[Record, JobHandle | SweepHandle]]:
+    """Returns the running jobs and sweeps that came from this notebook, and this cell if known."""
     found: dict[str, tuple[Record, JobHandle | SweepHandle]] = {}
     for folder in map(plan.store.folder, plan.store.ids()):
         with contextlib.suppress(Unreadable):
@@ -147,7 +147,7 @@ def _earlier_runs(plan: Plan) -> list[tuple[Record, JobHandle | SweepHandle]]:
     return sorted(found.values(), key=lambda pair: -pair[0].submitted_at)
 
 
-def _same_place(record: Record, run: JobHandle | SweepHandle, plan: Plan) -> bool:
+def _is_earlier_run(record: Record, run: JobHandle | SweepHandle, plan: Plan) -> bool:
     name = record.trial.name if record.trial else record.name
     return bool(plan.origin.cell_id) or name == plan.name or run.id in lookup.submitted_here
 

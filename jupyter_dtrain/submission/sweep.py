@@ -1,4 +1,4 @@
-"""Makes a job of each point of the grid, from one bundle, and starts their scheduler."""
+"""Records one job for each point of a sweep's grid, from one bundle, and starts their scheduler."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from ..store.store import new_id
 from ..store.sweep_folder import SweepFolder, SweepRecord, remove_empty
 from .plan import Plan
 
-_LONGEST_STEM = 96  # with the trial's number, it is still a job's name
+_LONGEST_STEM = 96  # leaves room for the trial's number within the longest name of a job
 
 
 def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
-    """The sweep takes the id, name and bundle that were drafted as for one job."""
+    """Launches the trials. The sweep takes its id, name and bundle from the job in `draft`."""
     store, grid = plan.store, plan.captured.grid
     drafts = [_draft_trial(plan, draft, record, number) for number in range(len(grid.points))]
     remove_empty(store)
@@ -33,7 +33,7 @@ def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
     for folder in (sweep.path.parent, sweep.path):
         folder.mkdir(mode=0o700, exist_ok=True)
     owner, max_parallel = sweep.owner_lock(), plan.config.control.at_once
-    # Both are held before anyone can see a trial.
+    # Both locks are held before anyone can see a trial.
     with sweep.scheduler_lock() as lock, contextlib.ExitStack() as on_error:
         if record.owned:
             on_error.enter_context(owner)
@@ -80,7 +80,7 @@ def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> J
 
 
 def _nodes(plan: Plan) -> tuple[Node, ...]:
-    """Trials on this machine share out its cores, or their threads would spin against each other."""
+    """Returns a trial's nodes. Local trials divide the cores, or their threads would compete for them."""
     together = min(plan.config.control.at_once, len(plan.captured.grid.points))
     if plan.config.spec.backend != "local":
         return plan.launch.nodes

@@ -15,7 +15,7 @@ from jupyter_dtrain.spec.layers import Layer
 from jupyter_dtrain.submission.config import make_config
 from jupyter_dtrain.submission.plan import make_plan
 from jupyter_dtrain.submission.rehearsal import rehearse, watch
-from jupyter_dtrain.submission.rehearsal.watch import Steps
+from jupyter_dtrain.submission.rehearsal.watch import StepCounter
 from tests.support.jobs import command, require, status, submit, until, write
 
 VERTEX = {"backend": "vertex", "project": "some-project", "region": "us-central1", "staging": "gs://bucket/x"}
@@ -213,7 +213,7 @@ def test_each_role_is_cast(verdict):
     ],
 )
 def test_what_counts_as_a_step(pieces, steps):
-    counter = Steps()
+    counter = StepCounter()
     for text in pieces:
         counter.add({"kind": "log", "rank": 0, "text": text})
     assert counter.made.get("rank 0") == steps

@@ -1,4 +1,4 @@
-"""What the nodes have and a rehearsal lacks, and how the failures read that each lack brings about."""
+"""Lists what the real nodes have and a rehearsal lacks, and recognizes the errors that each lack causes."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ _MOST_LISTED = 5
 
 @dataclass(frozen=True)
 class Limitation:
+    """Describes one thing that a rehearsal can't check."""
+
     what: str  # follows "Unchecked by the rehearsal:"
-    signs: tuple[str, ...]  # patterns for the lines of an error's message
-    certain: bool = True  # else it is named only if it explains a failure
+    patterns: tuple[str, ...]  # match the lines of the errors that it causes
+    certain: bool = True  # otherwise it is reported only if it explains a failure
 
     def explains(self, evidence: str) -> bool:
-        return any(re.search(sign, evidence, re.IGNORECASE | re.MULTILINE) for sign in self.signs)
+        return any(re.search(pattern, evidence, re.IGNORECASE | re.MULTILINE) for pattern in self.patterns)
 
 
 def _mention(pattern: str) -> str:
-    """Not in the errors that quote a misspelt name, as for `torch.cuda.is_availble`."""
+    """Matches the pattern, except in errors that quote a misspelt name such as `torch.cuda.is_availble`."""
     return rf"^(?!(Attribute|Key|Type)Error).*({pattern})"
 
 
@@ -67,21 +69,21 @@ _NO_NETWORK = (
 _PLATFORMS_VARIABLE = r"^KeyError: '(AIP_|CLOUD_ML_|CLUSTER_SPEC|OCI_|JOB_RUN_|AZUREML_|MLFLOW_|KUBERNETES_)"
 
 
-def gaps_of(plan: Plan, stage: ScaledJob) -> list[Limitation]:
+def limitations_of(plan: Plan, scaled: ScaledJob) -> list[Limitation]:
     return [
-        *_of_accelerators(plan, stage),
-        *_of_data(stage),
-        *_of_packages(plan, stage),
-        *_of_software(plan),
-        *_of_secrets(plan),
-        *_of_this_machine(plan, stage),
+        *_for_accelerators(plan, scaled),
+        *_for_data(scaled),
+        *_for_packages(plan, scaled),
+        *_for_software(plan),
+        *_for_secrets(plan),
+        *_for_this_machine(plan, scaled),
     ]
 
 
-def _of_accelerators(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
+def _for_accelerators(plan: Plan, scaled: ScaledJob) -> Iterator[Limitation]:
     config = plan.config
     asks = gets_gpus(plan) or any(pool.accelerator and pool.accelerator.count for pool in config.pools)
-    if stage.has_gpus:
+    if scaled.has_gpus:
         yield Limitation("the job's own GPUs, which differ from those here", _NO_GPU, certain=False)
     elif asks:
         yield Limitation("all that needs a GPU or TPU, since this machine has none for each rank", _NO_GPU)
@@ -89,27 +91,27 @@ def _of_accelerators(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
         yield Limitation("any GPUs that the cluster has", _NO_GPU, certain=False)
 
 
-def _of_data(stage: ScaledJob) -> Iterator[Limitation]:
-    for path, why in stage.absent_data.items():
+def _for_data(scaled: ScaledJob) -> Iterator[Limitation]:
+    for path, why in scaled.absent_data.items():
         named = _mention(rf"(?<![\w.-]){re.escape(os.path.normpath(path))}(?![\w-]|\.\w)")
         yield Limitation(f"the data at {path}, which {why}", (named, *_NOTHING_READ))
 
 
-def _of_packages(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
+def _for_packages(plan: Plan, scaled: ScaledJob) -> Iterator[Limitation]:
     asked = [line for line in plan.config.requirements.lines if not line.startswith("-")]
-    fits = {line: _fits(line) if stage.python == sys.executable else None for line in asked}
-    if absent := [line for line in asked if fits[line] is None]:
+    satisfied = {line: _is_satisfied(line) if scaled.python == sys.executable else None for line in asked}
+    if absent := [line for line in asked if satisfied[line] is None]:
         yield Limitation(f"packages that only the nodes get ({_listed(absent)})", _NO_MODULE)
-    if unlike := [line for line in asked if fits[line] is False]:
+    if mismatched := [line for line in asked if satisfied[line] is False]:
         yield Limitation(
-            f"versions that only the nodes get ({_listed(unlike)})", (*_NO_MODULE, *_OTHER_VERSION)
+            f"versions that only the nodes get ({_listed(mismatched)})", (*_NO_MODULE, *_OTHER_VERSION)
         )
     if any(re.search(r"\bpip3?\W+install\b", text) for text in plan.captured.cells.values()):
         yield Limitation("what the code installs with pip, which installs nothing here", _NO_MODULE)
 
 
-def _fits(line: str) -> bool | None:
-    """Whether this Python has the version that is asked for. None if it has none, or there is no telling."""
+def _is_satisfied(line: str) -> bool | None:
+    """Returns whether this Python has the required version, or None if it has none or can't tell."""
     try:
         wanted = Requirement(line.partition(" --")[0])
         version = metadata.version(wanted.name)
@@ -125,29 +127,29 @@ def _listed(lines: list[str]) -> str:
     return ", ".join(names) + ", …" * (len(lines) > _MOST_LISTED)
 
 
-def _of_software(plan: Plan) -> Iterator[Limitation]:
+def _for_software(plan: Plan) -> Iterator[Limitation]:
     config = plan.config
     if config.spec.setup:
         yield Limitation("--setup, which runs only on the nodes", (*_NO_MODULE, *_NO_FILE, *_NOTHING_READ))
     python = config.backend.python(config.spec, config.pools, plan.launch.framework)
-    signs = (*_NO_MODULE, *_OTHER_VERSION, *_NO_FILE, *_NO_VARIABLE)
+    patterns = (*_NO_MODULE, *_OTHER_VERSION, *_NO_FILE, *_NO_VARIABLE)
     if config.spec.dockerfile or any(pool.image for pool in config.spec.resolved_pools()):
-        yield Limitation("the job's image, since it ran in this machine's Python", signs)
+        yield Limitation("the job's image, since it ran in this machine's Python", patterns)
     elif python.is_users and not python.interpreter:
-        yield Limitation("the nodes' own Python, since it ran in this machine's", signs)
+        yield Limitation("the nodes' own Python, since it ran in this machine's", patterns)
 
 
-def _of_secrets(plan: Plan) -> Iterator[Limitation]:
+def _for_secrets(plan: Plan) -> Iterator[Limitation]:
     for name in plan.config.variables.references:
-        signs = (rf"\b(?-i:{re.escape(name)})\b", "NoneType", *_NO_LOGIN)
-        yield Limitation(f"the secret {name}, which only the nodes can read", signs)
+        patterns = (rf"\b(?-i:{re.escape(name)})\b", "NoneType", *_NO_LOGIN)
+        yield Limitation(f"the secret {name}, which only the nodes can read", patterns)
 
 
-def _of_this_machine(plan: Plan, stage: ScaledJob) -> Iterator[Limitation]:
-    real, here = plan.launch, re.escape(str(stage.folder))
+def _for_this_machine(plan: Plan, scaled: ScaledJob) -> Iterator[Limitation]:
+    real, here = plan.launch, re.escape(str(scaled.folder))
     if real.framework in ENGINES:
         yield Limitation("the real cluster's size", _OTHER_SIZE, certain=False)
-    elif real.spawns_ranks or real.world_size > stage.launch.world_size:
+    elif real.spawns_ranks or real.world_size > scaled.launch.world_size:
         yield Limitation("the job's real number of ranks", _OTHER_SIZE, certain=False)
     yield Limitation("the memory and disk that the nodes have", _NO_MEMORY, certain=False)
     yield Limitation("the logins that the nodes have", _NO_LOGIN, certain=False)

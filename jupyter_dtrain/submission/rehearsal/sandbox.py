@@ -1,4 +1,4 @@
-"""A rehearsal's folder and processes, which go when it ends, even if the kernel is killed."""
+"""Owns a rehearsal's folder and processes. A reaper removes them, even if the kernel is killed."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from ...runtime.frameworks.engines.tls_identity import identity_variables
 from ...runtime.protocol.agent_command import agent_command, connected_on_loopback
 from ...runtime.protocol.launch import JOB_VARIABLE, Launch
 from ...runtime.system import reaper
-from ...runtime.system.files import make_writable
+from ...runtime.system.files import log_tail, make_writable
 from ...store.store import new_id
+from ...wording import last_line
 
 
 class Sandbox:
     def __init__(self) -> None:
-        self.id = new_id()  # not the job's, by which code may name its outputs
+        self.id = new_id()  # not the real job's id, after which code may name its outputs
         self.folder = Path(tempfile.mkdtemp(prefix="dtrain-")).resolve()
         self.out = self.folder / "out"
         self._agents: list[subprocess.Popen[bytes]] = []
@@ -38,7 +39,7 @@ class Sandbox:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """With no grace, since nothing that the ranks might save is wanted."""
+        """Kills everything at once, since nothing that the ranks might save is wanted."""
         self._reaper.communicate()
         for agent in self._agents:
             agent.kill()
@@ -56,10 +57,10 @@ class Sandbox:
         log, env = self.folder / "agents.log", {**env, JOB_VARIABLE: self.id, **identity_variables(launch)}
         for command, inherited in connected_on_loopback(commands):
             self._agents.append(start_detached(command, log, env=env, pass_fds=inherited, cwd=self.folder))
-            self.doom(self._agents[-1].pid)
+            self.kill_on_exit(self._agents[-1].pid)
 
-    def doom(self, session: int) -> None:
-        """Its processes go too, whatever they have made of their environment."""
+    def kill_on_exit(self, session: int) -> None:
+        """Has the reaper kill this session too, even if its processes clear their environment."""
         assert self._reaper.stdin
         with contextlib.suppress(BrokenPipeError):
             self._reaper.stdin.write(f"+{session}\n".encode())
@@ -67,6 +68,6 @@ class Sandbox:
     def exit_codes(self) -> list[int | None]:
         return [agent.poll() for agent in self._agents]
 
-    def last_words(self) -> str:
-        """Of an agent that has crashed."""
-        return (self.folder / "agents.log").read_text(errors="replace").strip().rpartition("\n")[2]
+    def last_error(self) -> str:
+        """Returns the last line of the agents' log, which says why one has crashed."""
+        return last_line(log_tail(self.folder / "agents.log"))

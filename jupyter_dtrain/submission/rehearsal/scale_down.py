@@ -15,25 +15,25 @@ from pathlib import Path
 from ...backends.host import visible_gpus
 from ...runtime.protocol.launch import ENGINES, TOKEN_VARIABLE, Launch, Node, Packages, Source
 from ...runtime.system.files import copy_file
+from ...runtime.system.gpus import VISIBLE_VARIABLE
 from ...runtime.system.machine import usable_cores
 from ...spec.values import format_size
 from ..plan import Plan
-from .limits import DATA_VARIABLE
 from .sandbox import Sandbox
 
+DATA_VARIABLE = "DTRAIN_REHEARSAL_DATA"  # limits the bytes of local --data that are copied
 _RANKS = 2
 _MOST_FILES = 100_000
 _STOP_GRACE = 1  # seconds, after a failure
-_GPUS = "CUDA_VISIBLE_DEVICES"
-# How a process finds this machine's programs, libraries and network. None says anything of the job.
+# Variables that locate this machine's programs, libraries and network. None configures the job.
 _NEEDED = re.compile(
     r"PATH|(DY)?LD_LIBRARY_PATH|PYTHON(PATH|HOME|NOUSERSITE)|CUDA_HOME|LANG|LC_\w+|TZ|USER|LOGNAME"
     r"|(?i:(HTTPS?|ALL|NO)_PROXY)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|HF_HUB_OFFLINE"
 )
-_PRECAUTIONS = {
+_SAFEGUARDS = {
     "DTRAIN_REHEARSAL": "1",
-    "PYTHONDONTWRITEBYTECODE": "1",  # into the bundle
-    # A cloud's machine would lend its own identity.
+    "PYTHONDONTWRITEBYTECODE": "1",  # which would land in the bundle
+    # On a cloud VM, SDKs would otherwise sign in with the VM's identity.
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
     # A `!pip install` is meant for the nodes.
@@ -43,7 +43,7 @@ _PRECAUTIONS = {
 
 
 class CannotRehearse(Exception):
-    """Its argument says why the job must not run here at all."""
+    """Raised when the job must not run on this machine at all. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -51,27 +51,31 @@ class ScaledJob:
     folder: Path
     python: str
     launch: Launch
-    env: dict[str, str] = dataclasses.field(repr=False)  # the agents'
+    env: dict[str, str] = dataclasses.field(repr=False)  # for the agents
     has_gpus: bool
-    absent_data: dict[str, str]  # why, by path in the job
+    absent_data: dict[str, str]  # the reason, by path in the job
 
 
-def set_stage(plan: Plan, theatre: Sandbox, most_data: int) -> ScaledJob:
+def scale_job(plan: Plan, sandbox: Sandbox, most_data: int) -> ScaledJob:
     real, config = plan.launch, plan.config
-    nodes = _scale_down(real)
+    nodes = _fewer_nodes(real)
     gpus = visible_gpus() if gets_gpus(plan) else []
-    shares = _share_out(gpus, nodes)
+    assigned = _assign_gpus(gpus, nodes)
     cores = max(1, usable_cores() // len(nodes))
-    data, absent_data = _copy_data(plan, theatre, most_data)
+    data, absent_data = _copy_data(plan, sandbox, most_data)
     launch = dataclasses.replace(
         real,
-        job_id=theatre.id,
+        job_id=sandbox.id,
         nodes=tuple(
-            dataclasses.replace(node, cores=cores, env={_GPUS: share})
-            for node, share in zip(nodes, shares, strict=True)
+            dataclasses.replace(node, cores=cores, env={VISIBLE_VARIABLE: own})
+            for node, own in zip(nodes, assigned, strict=True)
         ),
         attached=False,
-        env={name: value for name, value in real.env.items() if name not in (_GPUS, *real.output_folders)},
+        env={
+            name: value
+            for name, value in real.env.items()
+            if name not in (VISIBLE_VARIABLE, *real.output_folders)
+        },
         secret_names=tuple(config.variables.secrets),
         setup=(),
         packages=Packages(),
@@ -81,17 +85,17 @@ def set_stage(plan: Plan, theatre: Sandbox, most_data: int) -> ScaledJob:
         retries=0,
     )
     python = config.backend.python(config.spec, config.pools, real.framework).interpreter or sys.executable
-    env = {**_bare_environment(theatre.folder), **config.variables.secrets}
-    return ScaledJob(theatre.folder, python, launch, env, any(shares), absent_data)
+    env = {**_bare_environment(sandbox.folder), **config.variables.secrets}
+    return ScaledJob(sandbox.folder, python, launch, env, any(assigned), absent_data)
 
 
 def gets_gpus(plan: Plan) -> bool:
     asked = any(pool.accelerator and pool.accelerator.gpus for pool in plan.config.pools)
-    return asked or any(node.env.get(_GPUS) for node in plan.launch.nodes)
+    return asked or any(node.env.get(VISIBLE_VARIABLE) for node in plan.launch.nodes)
 
 
-def _scale_down(launch: Launch) -> list[Node]:
-    """Two ranks, on two nodes if the job has several, and more only so that each role has one."""
+def _fewer_nodes(launch: Launch) -> list[Node]:
+    """Returns nodes with two ranks in all, on two nodes if the job has several, and one of each role."""
     nodes = launch.nodes
     roles = [node.role for node in nodes]
     kept = [nodes[number] for number in sorted({*range(len(nodes))[:_RANKS], *map(roles.index, roles)})]
@@ -101,8 +105,8 @@ def _scale_down(launch: Launch) -> list[Node]:
     return [dataclasses.replace(node, procs=min(node.procs, most)) for node in kept]
 
 
-def _share_out(gpus: Sequence[str], nodes: Sequence[Node]) -> list[str]:
-    """Each rank gets a GPU of its own, or none does: NCCL refuses two on one."""
+def _assign_gpus(gpus: Sequence[str], nodes: Sequence[Node]) -> list[str]:
+    """Returns each node's GPUs. Every rank gets its own or none does, since NCCL refuses to share one."""
     counts = [node.procs or 1 for node in nodes]
     if len(gpus) < sum(counts):
         return [""] * len(nodes)
@@ -111,7 +115,7 @@ def _share_out(gpus: Sequence[str], nodes: Sequence[Node]) -> list[str]:
 
 
 def _bare_environment(folder: Path) -> dict[str, str]:
-    """Its home is empty, as a node's is, and so holds no login. Only downloaded models are shared."""
+    """Returns an environment with an empty home and no logins, as on a node. Model caches are shared."""
     home, temporary = folder / "home", folder / "tmp"
     home.mkdir()
     temporary.mkdir()
@@ -119,7 +123,7 @@ def _bare_environment(folder: Path) -> dict[str, str]:
     hub = os.path.join(os.environ.get("HF_HOME") or os.path.join(cache, "huggingface"), "hub")
     return {
         **{name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name)},
-        **_PRECAUTIONS,
+        **_SAFEGUARDS,
         "HOME": str(home),
         "TMPDIR": str(temporary),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -129,8 +133,8 @@ def _bare_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _copy_data(plan: Plan, theatre: Sandbox, most: int) -> tuple[dict[str, Source], dict[str, str]]:
-    """What the nodes get, and why the rest is absent. Never the original, which the code may write to."""
+def _copy_data(plan: Plan, sandbox: Sandbox, most: int) -> tuple[dict[str, Source], dict[str, str]]:
+    """Copies local data, since the code may write to it. Returns the copies, and why the rest is absent."""
     origins = {**plan.config.spec.data, **plan.config.spec.mount}
     present, absent, room = {}, {}, most
     for number, path in enumerate(plan.launch.data):
@@ -147,7 +151,7 @@ def _copy_data(plan: Plan, theatre: Sandbox, most: int) -> tuple[dict[str, Sourc
             )
         else:
             room -= size
-            present[path] = Source(str(_copy(origin, theatre, number)))
+            present[path] = Source(str(_copy(origin, sandbox, number)))
     return present, absent
 
 
@@ -166,13 +170,13 @@ def _entries(origin: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in (*folders, *files))
 
 
-def _copy(origin: str, theatre: Sandbox, number: int) -> Path:
-    """Links are followed, since a write would go through one."""
-    folder = theatre.folder / "data" / str(number)
+def _copy(origin: str, sandbox: Sandbox, number: int) -> Path:
+    """Copies a file or a folder. Links are followed, or a write would reach the original through one."""
+    folder = sandbox.folder / "data" / str(number)
     folder.mkdir(parents=True)
     copy = folder / os.path.basename(os.path.abspath(origin))
     if os.path.isdir(origin):
-        own = shutil.ignore_patterns(theatre.folder.name)  # the data may be the folder of temporary files
+        own = shutil.ignore_patterns(sandbox.folder.name)  # the data may be the folder of temporary files
         shutil.copytree(origin, copy, copy_function=_copy_if_plain, ignore=own)
     else:
         _copy_if_plain(origin, str(copy))

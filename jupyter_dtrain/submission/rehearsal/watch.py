@@ -1,4 +1,4 @@
-"""Watches a rehearsal until it has made a few steps, ends, fails, or runs out of time."""
+"""Runs a rehearsal until it has made a few steps, ends, fails, or runs out of time."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import math
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...backends.base import ProgressFn
 from ...escapes import uncoloured
 from ...runtime.protocol.events import Event, EventReader, first_cause, source_of
 from ...status.log_tail import Tail
@@ -19,25 +19,25 @@ from .scale_down import ScaledJob
 
 # In seconds.
 _TICK = 0.05
-_BATCH = 0.2  # of reading, so that a flood of output never delays the end
-_AFTER_STEPS = 0.5  # for a failure that is on its way
+_BATCH = 0.2  # spent on events at a time, so that a flood of output never delays the end
+_AFTER_STEPS = 0.5  # of waiting for a failure that is about to be reported
 _FOR_SILENT_RANKS = 3  # which may only have been slower to start
-_FOR_THE_CAUSE = 10  # of a failure; the first to be reported may be an echo
+_FOR_THE_CAUSE = 10  # the first failure to be reported may be secondary
 
-ENOUGH = 3
-_MOST_LINES = 200  # of one piece of output
-_MOST_KINDS = 10_000  # of one source's
+ENOUGH_STEPS = 3
+_MOST_LINES = 200  # read from one chunk of output
+_MOST_KINDS = 10_000  # of line, counted for each source
 _ALL_BUT_LETTERS = re.compile(r"[\W\d_]+")
 # These repeat before training has begun.
-_PRELUDE = re.compile(
+_STARTUP_LINE = re.compile(
     r"warn|deprecat|download|fetching|loading|generating|extracting|retry|waiting|^\W*(map|filter)\b"
     r"|\d ?[kmg]?i?B/s|\.(cc|cpp):\d+\]",
     re.IGNORECASE,
 )
 
 
-class Steps:
-    """A step is one more report of a kind: the same metrics, or the same line but for its numbers."""
+class StepCounter:
+    """Counts each repeated report as a step: the same metrics, or the same line with other numbers."""
 
     def __init__(self) -> None:
         self._kinds: defaultdict[str, Counter[object]] = defaultdict(Counter)
@@ -45,7 +45,7 @@ class Steps:
 
     def add(self, event: Event) -> None:
         if event["kind"] == "metrics":
-            self._count(source_of(event), tuple(event["values"]), telling=True)
+            self._count(source_of(event), tuple(event["values"]), is_metrics=True)
         elif event["kind"] == "log":
             self._read(source_of(event), event["text"])
 
@@ -55,26 +55,26 @@ class Steps:
             line = uncoloured(raw[:LONGEST_LINE]).strip()
             kind = _ALL_BUT_LETTERS.sub("", line)
             # A printed table or model repeats its lines too, but all at once.
-            if any(printed_metrics(line)) or (line and kind not in seen and not _PRELUDE.search(line)):
-                self._count(source, kind, telling=False)
+            if any(printed_metrics(line)) or (line and kind not in seen and not _STARTUP_LINE.search(line)):
+                self._count(source, kind, is_metrics=False)
                 seen.add(kind)
 
-    def _count(self, source: str, kind: object, *, telling: bool) -> None:
-        """Unless it is `telling`, a report that comes only once may be a mere greeting."""
+    def _count(self, source: str, kind: object, *, is_metrics: bool) -> None:
+        """Counts one report. A printed line counts only once it repeats, since it may be a banner."""
         kinds = self._kinds[source]
         if kind in kinds or len(kinds) < _MOST_KINDS:
             kinds[kind] += 1
-            if telling or kinds[kind] > 1:
+            if is_metrics or kinds[kind] > 1:
                 self.made[source] = max(self.made.get(source, 0), kinds[kind])
 
 
 @dataclass
-class Outcome:
-    steps: Steps = field(default_factory=Steps)
+class RehearsalOutcome:
+    steps: StepCounter = field(default_factory=StepCounter)
     tail: Tail = field(default_factory=Tail)
     failures: list[Event] = field(default_factory=list)
     finished: dict[str, int] = field(default_factory=dict)  # the ranks that ran to their end, by source
-    problems: dict[str, str] = field(default_factory=dict)  # with the variables that it saved
+    problems: dict[str, str] = field(default_factory=dict)  # by variable that could not be saved
     complete: bool = False  # the whole job ran to its end
     seconds: float = 0
 
@@ -95,29 +95,31 @@ class Outcome:
         return first_cause(self.failures)
 
     @property
-    def laggards(self) -> list[str]:
-        """The ranks that report, and have yet to make their steps."""
-        behind = (source for source, made in self.steps.made.items() if made < ENOUGH)
+    def lagging_ranks(self) -> list[str]:
+        """Returns the ranks that report progress, but have not yet made enough steps."""
+        behind = (source for source, made in self.steps.made.items() if made < ENOUGH_STEPS)
         return sorted(each for each in behind if each.startswith("rank") and each not in self.finished)
 
     @property
     def progressed(self) -> bool:
-        return max(self.steps.made.values(), default=0) >= ENOUGH and not self.laggards
+        return max(self.steps.made.values(), default=0) >= ENOUGH_STEPS and not self.lagging_ranks
 
 
-def perform(
-    stage: ScaledJob, bundle: Path, theatre: Sandbox, limit: float, say: Callable[[str], object]
-) -> Outcome:
-    outcome, events, started = Outcome(), EventReader(theatre.out), time.monotonic()
-    theatre.start_agents(stage.python, bundle, stage.launch, stage.env)
+def run(
+    scaled: ScaledJob, bundle: Path, sandbox: Sandbox, limit: float, show: ProgressFn
+) -> RehearsalOutcome:
+    outcome, events, started = RehearsalOutcome(), EventReader(sandbox.out), time.monotonic()
+    sandbox.start_agents(scaled.python, bundle, scaled.launch, scaled.env)
     failed_at = progressed_at = math.inf
     while True:
-        codes = theatre.exit_codes()  # before the reading, so that an agent's last events are not missed
-        caught_up = _read(events, outcome, theatre)
+        codes = (
+            sandbox.exit_codes()
+        )  # before the events are read, so that an agent's last events are not missed
+        caught_up = _read(events, outcome, sandbox)
         before, now = outcome.seconds, time.monotonic() - started
         outcome.seconds = now
         if caught_up and any(codes) and not outcome.failures:
-            summary = f"an agent has ended without a report. {theatre.last_words()}".strip()
+            summary = f"an agent has ended without a report. {sandbox.last_error()}".strip()
             outcome.failures.append({"time": time.time(), "summary": summary})
         if caught_up and None not in codes:
             outcome.complete = not outcome.failures
@@ -127,23 +129,23 @@ def perform(
             end = failed_at + _FOR_THE_CAUSE
         else:
             progressed_at = min(progressed_at, now) if outcome.progressed else math.inf
-            all_heard = len({*outcome.steps.made, *outcome.finished}) >= stage.launch.world_size
+            all_heard = len({*outcome.steps.made, *outcome.finished}) >= scaled.launch.world_size
             end = min(limit, progressed_at + (_AFTER_STEPS if all_heard else _FOR_SILENT_RANKS))
         if now >= end:
             return outcome
         if int(now) > int(before):
-            made = min(ENOUGH, min(outcome.steps.made.values(), default=0))
-            say(f"Rehearsing: {made} of {ENOUGH} steps, {now:.0f} s of at most {limit:g}")
+            made = min(ENOUGH_STEPS, min(outcome.steps.made.values(), default=0))
+            show(f"Rehearsing: {made} of {ENOUGH_STEPS} steps, {now:.0f} s of at most {limit:g}")
         time.sleep(_TICK if caught_up else 0)
 
 
-def _read(events: EventReader, outcome: Outcome, theatre: Sandbox) -> bool:
-    """Whether that was all that has arrived."""
+def _read(events: EventReader, outcome: RehearsalOutcome, sandbox: Sandbox) -> bool:
+    """Reads a batch of events into the outcome. Returns whether that was all that had arrived."""
     until = time.monotonic() + _BATCH
     for event in events.read():
         outcome.add(event)
         if event["kind"] == "rank" and "pid" in event:
-            theatre.doom(event["pid"])
+            sandbox.kill_on_exit(event["pid"])
         if time.monotonic() > until:
             return False
     return True

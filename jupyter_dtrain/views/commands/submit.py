@@ -47,7 +47,7 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
     attach = not control.new and not (headless and (waits or context.in_kernel()))
     warn = functools.partial(print, file=sys.stderr)
     with session.showing_progress():
-        handle = submit(plan, attach=attach, owned=waits and headless, progress=progress, say=say, warn=warn)
+        handle = submit(plan, attach=attach, owned=waits and headless, progress=progress, show=say, warn=warn)
     if handle.id != plan.launch.job_id:
         print(
             f"Nothing has changed, so this attaches to {title(handle).lower()}. --new launches another.",

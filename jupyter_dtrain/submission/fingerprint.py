@@ -1,4 +1,4 @@
-"""Decides whether two submits are the same job. Everything counts unless it is named here."""
+"""Decides whether two submits are the same job. Every setting counts unless it is excluded here."""
 
 from __future__ import annotations
 
@@ -19,34 +19,32 @@ from .plan import Plan
 
 _ANY_ID = "aaaaaaaa"
 # Of an `Order`. The backend is its class and options, and the rest only talks to the user.
-_NOT_OF_THE_JOB = ("backend", "notes", "warnings")
-# Of a `Control`: how this submit behaves, and where settings and a checkpoint came from.
-_NOT_OF_THE_SUBMIT = ("profile", "spec", "as_", "wait", "detach", "dry_run", "rehearse", "new", "resume")
-# These may hold secrets, of which even a hash must stay off the disk. The order has them without.
+_IGNORED_CONFIG = ("backend", "notes", "warnings")
+# These say how this submit behaves, or where its settings and checkpoint came from.
+_IGNORED_CONTROL = ("profile", "spec", "as_", "wait", "detach", "dry_run", "rehearse", "new", "resume")
+# These may hold secrets, of which even a hash must stay off the disk. The config has the rest.
 _WITH_SECRETS = ("env", "env_file", "options")
 _IN_THE_BUNDLE = ("include",)
 _MOST_BYTES_READ, _MOST_FILES_READ = 64 << 20, 2000
 
 
-def fingerprint(plan: Plan, bundle_digest: str) -> str:
+def fingerprint_of(plan: Plan, bundle_digest: str) -> str:
     """Returns a digest of the bundle, all settings, the local files that they name, and the request."""
-    config = plan.config
+    config, variables = plan.config, plan.config.variables
     launch = dataclasses.replace(plan.launch, job_id=_ANY_ID)
     unnamed = dataclasses.replace(plan, name=config.spec.name or _ANY_ID)  # a default name counts cell runs
     outputs = {path for path, source in launch.data.items() if source.is_output}  # the job changes those
     mounted_inputs = {path: origin for path, origin in config.spec.mount.items() if path not in outputs}
     inputs = config.spec.replace(mount=mounted_inputs)
     parts = {
-        **_fields(config, _NOT_OF_THE_JOB),
+        **_fields(config, _IGNORED_CONFIG),
         "spec": _fields(config.spec, _WITH_SECRETS),
-        "control": _fields(config.control, (*_NOT_OF_THE_SUBMIT, "sweep")),
+        "control": _fields(config.control, (*_IGNORED_CONTROL, "sweep")),
         "grid": config.control.sweep and plan.captured.grid.points,
         "bundle": bundle_digest,
         "launch": launch,
         "request": unnamed.request_for(plan.store.folder(_ANY_ID).paths, launch),
-        "unmasked": [
-            config.variables.secrets[name] for name in config.variables.unmasked
-        ],  # settings, not secrets
+        "unmasked": [variables.secrets[name] for name in variables.unmasked],  # settings, not secrets
         "round_trip": plan.round_trip,
         "files": [_digest_of(Path(path)) for path in _local_paths(inputs)],
         "build_context": config.spec.dockerfile and _build_context(config.spec.dockerfile),
@@ -55,7 +53,7 @@ def fingerprint(plan: Plan, bundle_digest: str) -> str:
 
 
 def _fields(instance: Any, left_out: Iterable[str] = ()) -> dict[str, Any]:
-    """Returns a dataclass's fields, but for those that it hides, as it does secrets."""
+    """Returns a dataclass's fields, except those that its repr hides, such as secrets."""
     names = {field.name for field in dataclasses.fields(instance) if field.repr} - set(left_out)
     return {name: getattr(instance, name) for name in names}
 
@@ -83,24 +81,28 @@ def _build_context(dockerfile: str) -> str:
 
 
 def _digest_of(top: Path) -> str:
-    """Digests a file or a folder. The first files go by content, so a cell may write the same data again."""
+    """Digests a file or a folder.
+
+    Up to a limit, files count by content, so that a cell may write the same data again. The rest count by
+    size and time.
+    """
     digest, bytes_left, files_left = hashlib.sha256(), _MOST_BYTES_READ, _MOST_FILES_READ
-    for path, facts in _files(str(top), frozenset()):
-        version: object = facts.st_size, facts.st_mtime_ns, facts.st_ino
-        if files_left and facts.st_size <= bytes_left:
-            bytes_left, files_left = bytes_left - facts.st_size, files_left - 1
+    for path, info in _files(str(top), frozenset()):
+        version: object = info.st_size, info.st_mtime_ns, info.st_ino
+        if files_left and info.st_size <= bytes_left:
+            bytes_left, files_left = bytes_left - info.st_size, files_left - 1
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 version = hashlib.file_digest(file, "sha256").hexdigest()
         digest.update(ascii((path, version)).encode())
     return digest.hexdigest()
 
 
-def _files(path: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields the plain files in order, through links. What can't be read here may be a node's path."""
+def _files(path: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields the regular files in order, following links. An unreadable path may be a node's, and is skipped."""
     with contextlib.suppress(OSError):
-        facts = os.stat(path)
-        if stat.S_ISREG(facts.st_mode):
-            yield path, facts
-        elif stat.S_ISDIR(facts.st_mode) and (folder := (facts.st_dev, facts.st_ino)) not in above:
+        info = os.stat(path)
+        if stat.S_ISREG(info.st_mode):
+            yield path, info
+        elif stat.S_ISDIR(info.st_mode) and (folder := (info.st_dev, info.st_ino)) not in ancestors:
             for name in sorted(os.listdir(path)):
-                yield from _files(os.path.join(path, name), above | {folder})
+                yield from _files(os.path.join(path, name), ancestors | {folder})

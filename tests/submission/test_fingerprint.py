@@ -9,8 +9,9 @@ from jupyter_dtrain.context import Origin
 from jupyter_dtrain.spec import JobSpec
 from jupyter_dtrain.spec.layers import Layer
 from jupyter_dtrain.storage import Location
-from jupyter_dtrain.submission import identity, stored_data
+from jupyter_dtrain.submission import stored_data
 from jupyter_dtrain.submission.config import make_config
+from jupyter_dtrain.submission.fingerprint import fingerprint_of
 from jupyter_dtrain.submission.plan import make_plan
 from tests.standins.s3 import BUCKET, s3_server
 from tests.support.jobs import until, write
@@ -28,9 +29,9 @@ IMAGE = {
 @pytest.fixture
 def fingerprint(store, project):
     def fingerprint(**flags):
-        order = make_config(Layer({**flags, "dry_run": True}), (), {}, {}, [])
-        plan = make_plan(store, capture.Script(write("train.py", "pass")), order, Origin(str(project)), {})
-        return identity.fingerprint(plan, "the bundle's digest")
+        config = make_config(Layer({**flags, "dry_run": True}), (), {}, {}, [])
+        plan = make_plan(store, capture.Script(write("train.py", "pass")), config, Origin(str(project)), {})
+        return fingerprint_of(plan, "the bundle's digest")
 
     return fingerprint
 
