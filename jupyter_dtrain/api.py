@@ -1,4 +1,4 @@
-"""The Python API. It takes the same flags as the magics, and shows nothing by itself."""
+"""Implements the Python API, which takes the same flags as the magics and shows nothing by itself."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .client.job import Job
 from .client.job_handle import JobHandle
 from .client.sweep import Sweep, job_or_sweep
 from .client.sweep_handle import SweepHandle, record_of
-from .errors import Refused, front_door
+from .errors import Refused, public_api
 from .store.store import JobStore
 
 Target = Callable[..., Any] | str | os.PathLike[str]
@@ -25,9 +25,9 @@ def submit(target: Target | None = None, /, *args: Any, dry_run: Literal[True], 
 def submit(target: Target | None = None, /, *args: Any, sweep: Mapping[str, Any], **flags: Any) -> Sweep: ...
 @overload
 def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job: ...
-@front_door
+@public_api
 def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | Sweep | str:
-    """Run a function with `args`, or a script with them as its command line, on every rank of a new job.
+    """Runs a function with `args`, or a script with them as its command line, on each rank of a new job.
 
     The keywords are the flags of `%%dtrain submit`, as in `nodes=2, env={"SEED": 1}`. It returns once the
     job is recorded, unless `wait=True`. A notebook file takes `parameters={…}`. With
@@ -63,7 +63,7 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
     waits = config.control.waits(by_default=False)
     handle = launch(plan, attach=False, owned=waits and context.headless())
     try:
-        for warning in record_of(handle).warnings[len(plan.warnings) :]:  # a rehearsal's
+        for warning in record_of(handle).warnings[len(plan.warnings) :]:  # those that a rehearsal added
             warnings.warn(warning, stacklevel=3)
         job = job_or_sweep(handle, _show_card)
         return job.wait() if waits else job
@@ -71,9 +71,9 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
         handle.disown()
 
 
-@front_door
+@public_api
 def get_job(ref: str = lookup.LAST) -> Job | Sweep:
-    """By id, name or unique prefix. By default this process's latest job, else this folder's.
+    """Returns the job with this id, name or unique prefix: by default this process's or folder's latest.
 
     A sweep's id or name gives the `Sweep`, and so does the default if a sweep came last.
     """
@@ -81,9 +81,9 @@ def get_job(ref: str = lookup.LAST) -> Job | Sweep:
     return job_or_sweep(handle, _show_card)
 
 
-@front_door
+@public_api
 def list_jobs() -> list[Job]:
-    """Every job in the store, newest first."""
+    """Returns every job in the store, newest first."""
     store = JobStore()
     folders = store.newest_first(on_unreadable=lambda error: warnings.warn(str(error), stacklevel=5))
     return [Job(JobHandle(store, folder), _show_card) for folder in folders]

@@ -11,9 +11,9 @@ from pathlib import Path
 
 
 def command_for(module: str, *arguments: object, python: str = "", detached: bool = False) -> list[str]:
-    """It calls the module's `main` with the arguments, and imports nothing from the working folder.
+    """Returns a command that calls the module's `main`, and imports nothing from the working folder.
 
-    A `detached` one forks first, so that whatever ends the kernel's process tree passes it by.
+    A `detached` command forks first, so that it survives when the kernel's process tree is killed.
     """
     python = python or sys.executable
     # The kernel may have found this package by a path of its own. Another Python has its own copy.

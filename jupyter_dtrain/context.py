@@ -1,4 +1,4 @@
-"""What can be told of the process that submits: a kernel, IPython in a terminal, or a plain script."""
+"""Detects where this process runs: in a kernel, in IPython in a terminal, or as a plain script."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .errors import Refused
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a job was submitted from."""
+    """Describes where a job was submitted from."""
 
     folder: str
     notebook: str = ""  # only a label: it is stale after a rename
@@ -28,7 +28,7 @@ def shell() -> Any:
 
 
 def namespace() -> dict[str, Any]:
-    """The notebook's variables, or those of the main script."""
+    """Returns the notebook's variables, or those of the main script."""
     found: dict[str, Any] = shell().user_ns if shell() else vars(sys.modules["__main__"])
     return found
 
@@ -38,7 +38,7 @@ def in_kernel() -> bool:
 
 
 def headless() -> bool:
-    """Whether nobody is there to see a job that goes on in the background, as under papermill."""
+    """Returns whether nobody could see a job that continues in the background, as under papermill."""
     if in_kernel():
         return not _request().get("content", {}).get("allow_stdin", True)
     return not (sys.stdin and sys.stdin.isatty())
@@ -50,11 +50,11 @@ def shows_background_updates() -> bool:
 
 @contextlib.contextmanager
 def interrupts_raised_at_once() -> Iterator[None]:
-    """In a cell with `await`, the kernel leaves an interrupt to its event loop, which our waits hold up."""
+    """Makes SIGINT raise directly. In a cell with `await` it goes to the event loop, which a wait blocks."""
     with contextlib.ExitStack() as stack:
         if in_kernel() and threading.current_thread() is threading.main_thread():
-            kernels_own = signal.signal(signal.SIGINT, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGINT, kernels_own)
+            previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGINT, previous)
         yield
 
 
@@ -77,7 +77,7 @@ def origin() -> Origin:
 
 
 def ipython_config() -> dict[str, Any]:
-    """What `%config DTrain.*` and IPython's configuration files have set."""
+    """Returns what `%config DTrain.*` and IPython's configuration files have set."""
     return dict(shell().config.get("DTrain", {})) if shell() else {}
 
 

@@ -1,4 +1,4 @@
-"""Our errors. Each says what happened, where, and what to type next. Ships in every bundle."""
+"""Defines our errors. Each says what happened, where, and what to type next. Ships in every bundle."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class DTrainError(Exception):
 
 
 class Refused(DTrainError):
-    """Something is wrong with what was asked, so nothing was launched."""
+    """Raised when something is wrong with what the user asked for, so that nothing was launched."""
 
     def __init__(self, message: str, problems: Iterable[str] = ()) -> None:
         super().__init__(message)
@@ -30,7 +30,7 @@ class Refused(DTrainError):
 
     @classmethod
     def raise_for(cls, problems: Iterable[str]) -> None:
-        """Raise one error that lists all the problems, if there are any."""
+        """Raises one error that lists all the problems, if there are any."""
         found = list(dict.fromkeys(problems))
         if len(found) == 1:
             raise cls(found[0]) from None
@@ -40,22 +40,22 @@ class Refused(DTrainError):
 
 
 class JobFailed(DTrainError):
-    """A job that was waited for has failed or was cancelled."""
+    """Raised when a job that was waited for has failed or was cancelled."""
 
 
 class WaitTimeout(DTrainError, TimeoutError):
-    """A wait ran out of time. The job goes on."""
+    """Raised when a wait runs out of time. The job keeps running."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """An interrupt, with a word on what has become of the job in place of a traceback."""
+    """Raised for an interrupt. IPython shows its message about the job in place of a traceback."""
 
     def _render_traceback_(self) -> list[str]:
         return [f"\x1b[31mKeyboardInterrupt\x1b[0m: {self}".removesuffix(": ")]
 
 
-def front_door(function: Function) -> Function:
-    """For what users call: the traceback of our own errors, and of an interrupt, ends at their line."""
+def public_api(function: Function) -> Function:
+    """Decorates a public function, so that the traceback of our errors and interrupts ends at the caller."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

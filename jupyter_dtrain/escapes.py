@@ -1,4 +1,4 @@
-"""Terminal escapes in users' text: colours may stay, and nothing else does."""
+"""Removes terminal escapes from users' text, with or without its colours."""
 
 import re
 
@@ -12,7 +12,7 @@ _UNPRINTABLE = re.compile(
 
 
 def printable(text: str) -> str:
-    """Drop every escape and control character but colours, tabs and line ends."""
+    """Drops every escape and control character except colours, tabs and line ends."""
     return _UNPRINTABLE.sub(lambda found: found[0] if COLOUR.fullmatch(found[0]) else "", text)
 
 

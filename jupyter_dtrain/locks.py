@@ -1,4 +1,4 @@
-"""File locks. The system releases one when its last holder dies, so they also tell who is alive."""
+"""Provides file locks. The system releases one when its last holder dies, so a lock also shows liveness."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Self
 
 
 class Lock:
-    """A child that inherits `descriptor` holds the lock too, and goes on holding it after `close`."""
+    """Locks one file. A child that inherits `descriptor` holds the lock too, even after `close` here."""
 
     def __init__(self, path: Path, *, shared: bool = False) -> None:
         self.path = path
@@ -26,7 +26,7 @@ class Lock:
             self.descriptor = -1
 
     def held(self) -> bool:
-        """Whether anyone holds it, other than shared."""
+        """Returns whether any process holds the lock exclusively."""
         with (
             contextlib.suppress(FileNotFoundError),
             contextlib.closing(Lock(self.path, shared=True)) as probe,

@@ -13,14 +13,14 @@ T = TypeVar("T")
 
 
 def read_as(kind: Callable[..., T], saved: Any) -> T:
-    """Raises `TypeError`, `ValueError` or `KeyError` for what is not of that kind."""
+    """Returns the `kind` that `saved` describes. Raises `TypeError`, `ValueError` or `KeyError` otherwise."""
     value: T = _reader(kind)(saved)
     return value
 
 
 @functools.cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
-    """A function that makes a value of this type from its JSON."""
+    """Returns a function that makes a value of this type from its JSON."""
     if isinstance(kind, type) and issubclass(kind, Enum):
         return kind
     if is_dataclass(kind) and isinstance(kind, type):

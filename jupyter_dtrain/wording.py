@@ -1,4 +1,4 @@
-"""Phrases that every part's messages share. Ships in every bundle."""
+"""Formats the phrases that messages share. Ships in every bundle."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ _MOST_NAMES = 8
 
 
 def counted(count: float, noun: str) -> str:
-    """Such as `1 node` or `1,024 ranks`."""
+    """Returns a phrase such as `1 node` or `1,024 ranks`."""
     return f"{count:,.12g} {noun}{'' if count == 1 else 's'}"
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """Such as `0–6, 9`."""
+    """Returns the numbers as ranges, such as `0–6, 9`."""
     groups = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in group] for _, group in groups]
     spans = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
@@ -23,14 +23,14 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def numbered(noun: str, numbers: Sequence[int]) -> str:
-    """Such as `rank 7` or `nodes 0–3, 5`. A list that is cut short says how long it is."""
+    """Returns a phrase such as `rank 7` or `nodes 0–3, 5`. A list that is cut short gives its length."""
     plural, listed = noun + ("es" if noun.endswith("s") else "s"), ranges(numbers)
     count = f" ({len(numbers):,} in all)" if listed.endswith("…") else ""
     return f"{noun if len(numbers) == 1 else plural} {listed}{count}"
 
 
 def listed(names: Iterable[str], form: str = "{}") -> str:
-    """Returns the first few, such as `model, optimizer, loss and 9 more`."""
+    """Returns the first few names, such as `model, optimizer, loss and 9 more`."""
     words = [form.format(name) for name in names]
     return (
         ", ".join(words)

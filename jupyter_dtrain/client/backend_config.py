@@ -18,7 +18,7 @@ from ..store import credentials
 
 @dataclass(frozen=True)
 class BackendConfig:
-    """The settings, and the backend that they choose."""
+    """Holds the resolved settings, and the backend that they choose."""
 
     spec: JobSpec
     control: Control
@@ -38,7 +38,7 @@ def config_files() -> layers.ConfigFiles:
 def make_backend_config(
     flags: layers.Layer, ipython_config: Mapping[str, Any], namespace: Mapping[str, Any], problems: list[str]
 ) -> BackendConfig:
-    """Adds to `problems`, and raises them only if there is no backend to go on with."""
+    """Resolves the settings and adds to `problems`. Raises them only if no backend can be chosen."""
     try:
         resolved = layers.resolve(
             flags, ipython_config, config_files(), namespace, backends.all_flags, problems, _names_in
@@ -48,10 +48,10 @@ def make_backend_config(
     except DTrainError as error:
         Refused.raise_for([*problems, str(error)])
         raise
-    spec, own_flags = resolved.spec, flags_of(backend.Options)
-    given = {key: value for key, value in spec.options.items() if find(own_flags, key)}
+    spec, backend_flags = resolved.spec, flags_of(backend.Options)
+    given = {key: value for key, value in spec.options.items() if find(backend_flags, key)}
     foreign = [key for key in spec.options if key not in given and key not in resolved.ambient_options]
-    options = convert_all(own_flags, given, problems)
+    options = convert_all(backend_flags, given, problems)
     options = credentials.set_aside(backend_class, options)
     secrets = credentials.available(backend_class, options)
     chosen = backends.create(backend_class, options, secrets)
@@ -63,5 +63,5 @@ def make_backend_config(
 def _names_in(env_file: str) -> list[str]:
     try:
         return [each.key for each in read_dotenv(Path(env_file)) if each.key]
-    except Refused:  # which is reported when its values are read
+    except Refused:  # reported later, when the file's values are read
         return []

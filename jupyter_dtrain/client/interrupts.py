@@ -1,4 +1,4 @@
-"""An interrupt during a wait says what has become of the job, in place of a traceback."""
+"""Turns an interrupt during a wait into a message that says whether the job is still running."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def interruptible(handle: JobHandle | SweepHandle) -> Iterator[None]:
             yield
     except KeyboardInterrupt:
         jobs = handle.trials if isinstance(handle, SweepHandle) else [handle]
-        unasked = [job for job in jobs if not job.folder.cancel_requested_at]
-        if handle.owned or (unasked != jobs and all(job.folder.finished for job in unasked)):
+        not_cancelled = [job for job in jobs if not job.folder.cancel_requested_at]
+        if handle.owned or (not_cancelled != jobs and all(job.folder.finished for job in not_cancelled)):
             raise Interrupted(f"{title(handle)} was cancelled.") from None
         command = "%dtrain" if context.shell() else "dtrain"
         raise Interrupted(f"{title(handle)} goes on. To stop it: {command} cancel {handle.id}") from None

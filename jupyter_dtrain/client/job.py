@@ -1,4 +1,4 @@
-"""`Job`, the public face of a job."""
+"""Defines `Job`, which represents a job in the Python API."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import context
-from ..errors import DTrainError, front_door
+from ..errors import DTrainError, public_api
 from ..runtime.output import artifacts
 from ..snapshot import State
 from ..spec.values import duration
@@ -23,7 +23,7 @@ ShowCard = Callable[[JobHandle | SweepHandle], object]  # the views supply it, s
 
 
 class Job:
-    """A submitted job. It holds no state of its own, so any process may have one: see `dtrain.get_job`."""
+    """Represents a submitted job. Its state is in the store, so any process can `dtrain.get_job` it."""
 
     def __init__(self, handle: JobHandle, show_card: ShowCard) -> None:
         self._handle, self._show_card = handle, show_card
@@ -38,71 +38,71 @@ class Job:
 
     @property
     def state(self) -> State:
-        """Equal to "pending", "running", "succeeded", "failed" or "cancelled"."""
+        """The job's state, equal to "pending", "running", "succeeded", "failed" or "cancelled"."""
         return self._handle.snapshot(figures=False).state
 
     @property
     def error(self) -> str | None:
-        """Why the job failed, with the traceback; otherwise None."""
+        """The reason why the job failed, with its traceback, or None if it has not failed."""
         failure = self._handle.snapshot(figures=False).failure
         return str(failure) if failure else None
 
-    @front_door
+    @public_api
     def wait(self, timeout: float | str | None = None) -> Job:
-        """Wait for the end. Raises `JobFailed` unless it succeeded, or `TimeoutError` after `timeout`."""
+        """Waits for the job. Raises `JobFailed` unless it succeeded, or `TimeoutError` after `timeout`."""
         wait_for(self._handle, timeout)
         return self
 
-    @front_door
+    @public_api
     def logs(self, rank: int | None = None) -> str:
-        """The whole log so far, each line tagged with its rank; or one rank's, as it was printed."""
+        """Returns the log so far, with each line tagged by rank; or one rank's log, as it was printed."""
         return "".join(self._handle.log_reader(rank).read())
 
-    @front_door
+    @public_api
     def metrics(self) -> list[dict[str, Any]]:
-        """Each report of metrics so far, logged or printed, with its `rank`, `step`, `time` and `attempt`."""
+        """Returns each logged or printed report so far, with its `rank`, `step`, `time` and `attempt`."""
         self._handle.snapshot(figures=False)
         return read_metrics(self._handle.folder.paths.out)
 
-    @front_door
+    @public_api
     def result(self, name: str | None = None) -> Any:
-        """Wait, then load a separate copy of one of rank 0's variables. Nothing in the kernel is changed.
+        """Waits, then returns a copy of one of rank 0's variables. Nothing in the kernel is changed.
 
-        With no name: a function's value, else those that `pull` named, else all that the job changed.
+        With no name, returns a function's value, else the variables in `pull`, else all that the job changed.
         """
         record = self._handle.folder.record
         self.wait()
         name = name or (_RETURN if record.returns else None)
         wanted = record.pull if name is None else (name,)
         values, problems = self._handle.results(context.namespace(), wanted or None)
-        if lost := [each for each in wanted if each not in values]:
-            whys = (problems.get(each) or self._handle.why_lacking(each) for each in lost)
-            raise DTrainError("\n".join(dict.fromkeys(whys)))
+        if missing := [each for each in wanted if each not in values]:
+            reasons = (problems.get(each) or self._handle.why_lacking(each) for each in missing)
+            raise DTrainError("\n".join(dict.fromkeys(reasons)))
         return values if name is None else values[name]
 
-    @front_door
+    @public_api
     def artifacts(self) -> list[str]:
-        """The relative paths of the files that the job wrote. Empty until it has ended."""
+        """Returns the relative paths of the files that the job wrote, or none until it has ended."""
         ended = self._handle.snapshot(figures=False).state.finished
         return artifacts.names(self._handle.folder.artifacts) if ended else []
 
-    @front_door
+    @public_api
     def download(self, to: str | os.PathLike[str]) -> Path:
-        """Copy the artifacts into the folder `to`, and return it. A different file there is moved aside."""
+        """Copies the artifacts into the folder `to`, and returns it. A differing file is moved aside."""
         folder = Path(to).expanduser()
         for sentence in artifacts.describe(self._handle.download(folder), folder):
             warnings.warn(sentence, stacklevel=3)
         return folder
 
-    @front_door
+    @public_api
     def cancel(self) -> None:
-        """Stop the job, and return once it has stopped. Does nothing to one that has ended."""
+        """Stops the job, and returns once it has stopped. Does nothing if it has already ended."""
         with interruptible(self._handle):
             self._handle.cancel()
 
-    @front_door
+    @public_api
     def delete(self) -> None:
-        """Remove a job that has ended, with its logs, results and artifacts."""
+        """Removes a job that has ended, with its logs, results and artifacts."""
         self._handle.delete()
 
     def __eq__(self, other: object) -> bool:

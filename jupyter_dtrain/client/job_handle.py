@@ -1,4 +1,4 @@
-"""All that can be done with a recorded job, from any process. `Job` and the verbs are thin layers over it."""
+"""Implements every operation on a recorded job, from any process. `Job` and the verbs are built on it."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class JobHandle:
         return self.folder.finished
 
     def await_end(self, timeout: float | None = None, tick: Callable[[], object] | None = None) -> None:
-        """Return once the job has ended, in whatever way. `tick` is called a few times a second till then."""
+        """Waits until the job has ended in any state, and calls `tick` a few times a second meanwhile."""
         start, ticked = time.monotonic(), -math.inf
         while not self.finished:
             waited = time.monotonic() - start
@@ -71,7 +71,7 @@ class JobHandle:
                 self._check_followed()
                 if tick:
                     tick()
-            time.sleep(poll_interval(waited, 0.003, 0.25))  # ranks on this machine pay for each look
+            time.sleep(poll_interval(waited, 0.003, 0.25))  # each poll takes CPU time from local ranks
 
     def raise_unless_succeeded(self) -> None:
         snapshot = self.snapshot(figures=False)
@@ -82,16 +82,16 @@ class JobHandle:
 
     @property
     def owned(self) -> bool:
-        """Whether the job ends with this process's wait."""
+        """Whether the job is cancelled when this process stops waiting for it."""
         return self._owner is not None and self._owner.descriptor >= 0
 
     def disown(self) -> None:
-        """End a headless wait. If the job is still alive, its follower cancels it."""
+        """Ends a headless wait. If the job is still running, its follower cancels it."""
         if self._owner:
             self._owner.close()
 
     def output(self) -> Path:
-        """The folder that its events are arriving in."""
+        """Returns the folder in which the job's events arrive, and makes sure that it has a follower."""
         self._reviver.ensure_follower()
         return self.folder.paths.out
 
@@ -114,17 +114,17 @@ class JobHandle:
 
     @property
     def runs_notebook_code(self) -> bool:
-        """Whether its program is a cell or a function, and not a file."""
+        """Whether the job runs a cell or a function, and not a file."""
         with self.folder.reading(self.folder.paths.bundle / MANIFEST) as path:
             return json.loads(path.read_bytes())["program"]["kind"] in ("cell", "call")
 
     def summary(self) -> Summary | None:
-        """Returns the list of what the job changed, unless it saved none, or its results have format 1."""
+        """Returns what the job changed, or None if it saved no results or they have format 1."""
         with self.reading_results():
             return Summary.read(self.folder.results)
 
     def variables(self) -> list[str]:
-        """Returns the names that an ended job has a value for, or a reason why it has none."""
+        """Returns the names for which an ended job has either a value or a reason why it has none."""
         summary = self.summary()
         return list(
             {*summary.changed, *summary.unchanged, *summary.deleted, *summary.problems}
@@ -156,7 +156,7 @@ class JobHandle:
         return artifacts.download(self.folder.artifacts, to.expanduser(), self.id)
 
     def request_cancel(self) -> bool:
-        """False if the job has ended already."""
+        """Asks the follower to stop the job. Returns False if it has already ended."""
         if self.snapshot(figures=False).state.finished:
             return False
         try:
@@ -183,7 +183,7 @@ class JobHandle:
         return str(name)
 
     def delete(self, *, models: bool = False) -> list[str]:
-        """Returns the registered models that went with it."""
+        """Deletes an ended job here and on its backend. Returns the registered models that were deleted."""
         removed: list[str] = []
         try:
             if not self.snapshot(figures=False).state.finished:
@@ -194,12 +194,12 @@ class JobHandle:
             for attempt in begun:
                 backend_calls.for_attempt(attempt, "delete")
         except Unreadable:
-            self._end_unseen()
+            self._stop_damaged()
         self.store.remove(self.folder)
         return removed
 
-    def _end_unseen(self) -> None:
-        """A damaged job may still be running, and once it is deleted nobody could cancel it."""
+    def _stop_damaged(self) -> None:
+        """Stops a damaged job, which may still be running and can't be cancelled once it is deleted."""
         from ..runtime.system.reaper import kill_marked
 
         if not self.folder.finished:
@@ -208,6 +208,7 @@ class JobHandle:
         kill_marked(f"{JOB_VARIABLE}={self.id}")
 
     def _check_followed(self) -> None:
+        """Raises if no follower stays alive, since a wait would then never end."""
         activity = self.snapshot(figures=False).activity
         if not self._reviver.trouble:
             return

@@ -1,4 +1,4 @@
-"""Jobs from other machines. One that is named is adopted into this store, and is then like any other."""
+"""Lists jobs that other machines submitted, and adopts one into this store when the user names it."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from .job_handle import JobHandle
 _UNSEEN = "it was not seen from this machine"
 
 
-class _Found(NamedTuple):
-    """One attempt of a job, as the backend lists it."""
+class _Listed(NamedTuple):
+    """Describes one attempt of a job, as the backend lists it."""
 
     record: Record  # the job's, but with the attempt's request
     attempt: int
@@ -34,12 +34,12 @@ class _Found(NamedTuple):
     started_at: float | None
     ended_at: float | None
 
-    def unseen(self) -> tuple[Attempt, ...]:
+    def earlier(self) -> tuple[Attempt, ...]:
         return (Attempt(self.started_at or self.record.submitted_at, _UNSEEN),) * self.attempt
 
 
 def snapshots(store: JobStore, config: BackendConfig) -> list[Snapshot]:
-    """Only as much as the backend's own list tells."""
+    """Returns a snapshot of each job that the store lacks, with only what the backend's list tells."""
     return [
         dataclasses.replace(
             first.record.first_snapshot(),
@@ -47,22 +47,22 @@ def snapshots(store: JobStore, config: BackendConfig) -> list[Snapshot]:
             as_of=time.time(),
             started_at=first.started_at,
             ended_at=last.ended_at,
-            attempts=last.unseen(),
+            attempts=last.earlier(),
         )
         for first, last in _discover(store, config, None)
     ]
 
 
 def adopt(store: JobStore, config: BackendConfig, reference: str | None) -> JobHandle | None:
-    """The newest such job that the reference fits, once the store has caught up with it. None fits any."""
-    fitting = [
+    """Adopts the newest job that matches `reference`, or the newest of all, and waits for its state."""
+    matching = [
         (first, last)
         for first, last in _discover(store, config, reference if is_id(reference or "") else None)
         if reference in (None, first.record.name) or (reference and first.record.id.startswith(reference))
     ]
-    if not fitting:
+    if not matching:
         return None
-    first, last = max(fitting, key=lambda pair: pair[0].record.submitted_at)
+    first, last = max(matching, key=lambda pair: pair[0].record.submitted_at)
     with store.draft(first.record.id) as draft:
         _fetch(config, first, draft)
         handle = JobHandle(store, store.publish(draft))
@@ -72,42 +72,42 @@ def adopt(store: JobStore, config: BackendConfig, reference: str | None) -> JobH
     return handle
 
 
-def _fetch(config: BackendConfig, first: _Found, draft: JobFolder) -> None:
-    """The earliest attempt that the backend still has. Its follower finds the later ones."""
+def _fetch(config: BackendConfig, first: _Listed, draft: JobFolder) -> None:
+    """Fetches the earliest attempt that the backend still has. The follower finds the later ones."""
     attempt, request = AttemptFolder(draft, first.attempt), first.record.request
     attempt.path.mkdir(parents=True, exist_ok=True)
     backend_calls.call(config.backend_class, config.options, "adopt", attempt.paths, request)
     draft.create(first.record, attempt.launch)
     if attempt.number:
-        attempt.create(request, attempt.launch, first.unseen())
+        attempt.create(request, attempt.launch, first.earlier())
         link_bundle(attempt.paths.bundle, draft.paths.bundle)
     attempt.sent.touch()
 
 
-def _has_caught_up(handle: JobHandle, last: _Found) -> bool:
-    """Or has found that it can't for now, which the job's state then explains."""
+def _has_caught_up(handle: JobHandle, last: _Listed) -> bool:
+    """Returns whether the follower has caught up with the job, or has reported why it can't."""
     if handle.finished:
         return True
     snapshot = handle.folder.snapshot(figures=False)
-    if handle.folder.mirrored and len(snapshot.attempts) >= last.attempt and not last.state.finished:
+    if handle.folder.has_state and len(snapshot.attempts) >= last.attempt and not last.state.finished:
         return True
     return snapshot.activity.startswith(("lost contact", AWAITING_OWNER))
 
 
-def _discover(store: JobStore, config: BackendConfig, job_id: str | None) -> list[tuple[_Found, _Found]]:
-    """The first and the last attempt of each job that the store lacks."""
+def _discover(store: JobStore, config: BackendConfig, job_id: str | None) -> list[tuple[_Listed, _Listed]]:
+    """Returns the first and the last attempt of each job that the store lacks."""
     found = list(_attempts(config, job_id))
     if job_id and (not found or found[0].record.retries):  # later attempts have ids of their own
         found += _attempts(config, None)
-    known, by_job = set(store.ids()), defaultdict[str, list[_Found]](list)
+    known, by_job = set(store.ids()), defaultdict[str, list[_Listed]](list)
     for each in sorted(found, key=lambda each: each.attempt):
         by_job[each.record.id].append(each)
     return [(attempts[0], attempts[-1]) for name, attempts in by_job.items() if name not in known]
 
 
-def _attempts(config: BackendConfig, job_id: str | None) -> Iterator[_Found]:
+def _attempts(config: BackendConfig, job_id: str | None) -> Iterator[_Listed]:
     for found in backend_calls.call(config.backend_class, config.options, "discover", job_id) or ():
-        with contextlib.suppress(TypeError, KeyError, ValueError):  # of a newer format
+        with contextlib.suppress(TypeError, KeyError, ValueError):  # a record in a newer format
             record = Record.from_json(found["record"])
             name, attempt = split_id(record.id)
             if is_id(name) and attempt <= MOST_RETRIES:
@@ -123,4 +123,4 @@ def _attempts(config: BackendConfig, job_id: str | None) -> Iterator[_Found]:
                     round_trip=False,
                     adopted=True,
                 )
-                yield _Found(record, attempt, State(found["state"]), found["started_at"], found["ended_at"])
+                yield _Listed(record, attempt, State(found["state"]), found["started_at"], found["ended_at"])

@@ -10,15 +10,15 @@ from ..snapshot import Snapshot, Stacks, State
 from ..store import stack_requests
 from .job_handle import JobHandle
 
-_PATIENCE = 60  # seconds; a follower gives up on a node sooner
-_PATIENCE_IF_PENDING = 2  # its follower may be busy with an upload
+_TIMEOUT = 60  # seconds; a follower gives up on a node sooner
+_TIMEOUT_IF_PENDING = 2  # its follower may be busy with an upload
 
 
 def take_stacks(handle: JobHandle, tick: Callable[[float], object] | None = None) -> Stacks:
-    """Those of now or, if the job has ended, the last. `tick` hears how long it has waited."""
+    """Returns the current stacks, or the last ones of an ended job. `tick` gets the seconds waited."""
     snapshot = handle.snapshot(figures=False)
-    patience = _PATIENCE_IF_PENDING if snapshot.state == State.PENDING else _PATIENCE
-    answer = None if snapshot.state.finished else _ask(handle, patience, tick)
+    timeout = _TIMEOUT_IF_PENDING if snapshot.state == State.PENDING else _TIMEOUT
+    answer = None if snapshot.state.finished else _ask(handle, timeout, tick)
     later = handle.snapshot(figures=False)
     if later.state == State.PENDING:
         raise _still_pending(later, answer)
@@ -26,13 +26,13 @@ def take_stacks(handle: JobHandle, tick: Callable[[float], object] | None = None
         return answer
     if not later.state.finished:
         activity = later.activity or "it is running"
-        raise DTrainError(f"Job {handle.id} gave no stacks within {patience} s ({activity}). Try again.")
+        raise DTrainError(f"Job {handle.id} gave no stacks within {timeout} s ({activity}). Try again.")
     if kept := later.stacks or stack_requests.last_answer(handle.folder):
         return kept
     raise Refused(f"Job {handle.id} has ended ({later.state}), and no stacks were taken while it ran.")
 
 
-def _ask(handle: JobHandle, patience: float, tick: Callable[[float], object] | None) -> Stacks | None:
+def _ask(handle: JobHandle, timeout: float, tick: Callable[[float], object] | None) -> Stacks | None:
     start = time.monotonic()
     try:
         request = stack_requests.create(handle.folder)
@@ -40,7 +40,7 @@ def _ask(handle: JobHandle, patience: float, tick: Callable[[float], object] | N
         raise DTrainError(f"Job {handle.id} can't be asked for its stacks: {error}.") from None
     try:
         while request.exists():
-            if handle.finished or (waited := time.monotonic() - start) > patience:
+            if handle.finished or (waited := time.monotonic() - start) > timeout:
                 return None
             if tick:
                 tick(waited)

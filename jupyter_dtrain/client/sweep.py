@@ -1,4 +1,4 @@
-"""`Sweep`, the public face of a sweep."""
+"""Defines `Sweep`, which represents a sweep in the Python API."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
-from ..errors import DTrainError, front_door
+from ..errors import DTrainError, public_api
 from ..snapshot import State
 from ..spec.values import suggest
 from ..wording import listed
@@ -18,7 +18,7 @@ from .sweep_table import last_metrics, table_of
 
 
 class Sweep(Sequence[Job]):
-    """The jobs of one `--sweep`, in the grid's order. Any process may have one: see `dtrain.get_job`."""
+    """Holds the jobs of one `--sweep`, in the grid's order. Any process can `dtrain.get_job` it."""
 
     def __init__(self, handle: SweepHandle, show_card: ShowCard) -> None:
         self._handle, self._show_card = handle, show_card
@@ -31,26 +31,26 @@ class Sweep(Sequence[Job]):
     def name(self) -> str:
         return self._handle.name
 
-    @front_door
+    @public_api
     def wait(self, timeout: float | str | None = None) -> Sweep:
-        """Wait for every trial. Then raises `JobFailed` unless all succeeded; or `TimeoutError`."""
+        """Waits for all trials. Raises `JobFailed` unless all succeeded, or `TimeoutError` at `timeout`."""
         wait_for(self._handle, timeout)
         return self
 
-    @front_door
+    @public_api
     def cancel(self) -> None:
-        """Stop the running trials, drop the queued ones, and return once all have ended."""
+        """Stops the running trials, drops the queued ones, and returns once all have ended."""
         with interruptible(self._handle):
             self._handle.cancel()
 
-    @front_door
+    @public_api
     def table(self) -> list[dict[str, Any]]:
-        """A row for each trial so far: `id`, `state`, the swept values, and each metric's last value."""
+        """Returns a row for each trial: `id`, `state`, the swept values, and each metric's last value."""
         return table_of(self._handle.folder.store, self._handle.snapshot().trials)
 
-    @front_door
+    @public_api
     def best(self, metric: str, mode: str = "min") -> Job:
-        """Wait for every trial. Of those that succeeded, the one whose `metric` ended lowest, or highest."""
+        """Waits for all trials. Returns the successful one whose last `metric` is lowest, or highest."""
         if mode not in ("min", "max"):
             raise DTrainError(f'mode={mode!r}: expected "min" or "max".')
         with interruptible(self._handle):

@@ -1,4 +1,4 @@
-"""All that can be done with a recorded sweep. It waits and is shown as a job's `JobHandle` is."""
+"""Implements every operation on a recorded sweep, with the same methods as `JobHandle` where they apply."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class SweepHandle:
 
     @property
     def trials(self) -> list[JobHandle]:
-        """In the grid's order, without those that were deleted."""
+        """Returns the trials in the grid's order, without those that were deleted."""
         return [trial for trial in self._trials if trial.folder.exists]
 
     def snapshot(self, *, figures: bool = False) -> SweepSnapshot:
-        """A sweep's card has no figures. A damaged trial is left out."""
+        """Returns the readable trials' snapshots. `figures` is ignored, since a sweep's card has none."""
         found = []
         for trial in self.trials:
             with contextlib.suppress(Unreadable):
@@ -46,7 +46,7 @@ class SweepHandle:
         return self.snapshot().finished
 
     def await_end(self, timeout: float | None = None, tick: Callable[[], object] | None = None) -> None:
-        """Return once every trial has ended, in whatever way. `tick` is called a few times a second."""
+        """Waits until every trial has ended in any state, and calls `tick` a few times a second."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         for trial in self.trials:
             left = None if timeout is None else max(0, deadline - time.monotonic())
@@ -78,7 +78,7 @@ class SweepHandle:
 
     @property
     def owned(self) -> bool:
-        """Whether the sweep ends with this process's wait."""
+        """Whether the sweep is cancelled when this process stops waiting for it."""
         return self._owner is not None and self._owner.descriptor >= 0
 
     def disown(self) -> None:
@@ -86,7 +86,7 @@ class SweepHandle:
             self._owner.close()
 
     def request_cancel(self) -> bool:
-        """False if it has ended already. The last trial is asked first, so that none moves up and starts."""
+        """Cancels the trials from last to first, so that none starts. Returns False if all have ended."""
         alive = [trial for trial in self.trials if not trial.folder.finished]
         for trial in reversed(alive):
             try:
@@ -97,7 +97,7 @@ class SweepHandle:
                     f"Sweep {self.id} can't be asked to stop: {error}. Mend that and try again."
                 ) from None
         for trial in alive:
-            _ = trial.finished  # which finds each a follower to act on it
+            _ = trial.finished  # starts a follower, if there is none to act on the request
         return bool(alive)
 
     def cancel(self) -> None:
@@ -105,7 +105,7 @@ class SweepHandle:
         self.await_end()
 
     def delete(self, *, models: bool = False) -> list[str]:
-        """Returns the registered models that went with it."""
+        """Deletes an ended sweep's trials. Returns the registered models that were deleted."""
         with contextlib.suppress(Unreadable):
             if not self.finished:
                 raise DTrainError(f"Sweep {self.id} has not ended. Cancel it first: dtrain cancel {self.id}")
@@ -121,7 +121,7 @@ class SweepHandle:
 
 
 def record_of(handle: JobHandle | SweepHandle) -> Record:
-    """For a sweep, what its trials' records have in common."""
+    """Returns a job's record, or for a sweep that of its first trial."""
     return (handle.trials[0] if isinstance(handle, SweepHandle) else handle).folder.record
 
 

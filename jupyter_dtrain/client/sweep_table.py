@@ -1,4 +1,4 @@
-"""A sweep's results: a row for each trial."""
+"""Builds the table of a sweep's results, with a row for each trial."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from ..runtime.protocol.sweep_values import value_from
 from ..snapshot import Snapshot
 from ..status.metrics import Curves
 from ..store.store import JobStore
+from ..wording import table
 
 
 class Table(list[dict[str, Any]]):
-    """A list of dictionaries, which `pandas.DataFrame` takes as it is, and which displays as a table."""
+    """Holds rows as dictionaries, which `pandas.DataFrame` accepts, and displays them as a table."""
 
     def __repr__(self) -> str:
-        lines = self._cells()
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        return table(self._cells())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
@@ -37,10 +36,10 @@ class Table(list[dict[str, Any]]):
 
 
 def table_of(store: JobStore, trials: tuple[Snapshot, ...]) -> Table:
-    """Of two columns with one name, the later gets an underscore. A missing metric is None."""
+    """Returns the table. A repeated column name gets an underscore, and a missing metric is None."""
     metrics = [last_metrics(store, trial) for trial in trials]
     names = list(dict.fromkeys(name for each in metrics for name in each))
-    table = Table()
+    rows = Table()
     for trial, last in zip(trials, metrics, strict=True):
         swept = [(name, value_from(value)) for name, value in trial.trial.values] if trial.trial else []
         row: dict[str, Any] = {"id": trial.id, "state": str(trial.state)}
@@ -48,8 +47,8 @@ def table_of(store: JobStore, trials: tuple[Snapshot, ...]) -> Table:
             while name in row:
                 name += "_"
             row[name] = value
-        table.append(row)
-    return table
+        rows.append(row)
+    return rows
 
 
 def last_metrics(store: JobStore, trial: Snapshot) -> dict[str, float]:

@@ -12,7 +12,7 @@ from ..runtime.protocol.events import Event, is_secondary, steady_time
 from ..runtime.protocol.launch import LAST_ASK, Launch
 from ..snapshot import Stacks
 from ..store import stack_requests
-from ..store.clock import wall_clock_steps
+from ..store.heartbeat import wall_clock_offset
 from ..store.job_folder import JobFolder
 from .stack_dump import StackDump
 
@@ -40,7 +40,7 @@ class HangDetector:
             self._last_progress_at = 0.0  # by the nodes' wall clocks
             self._waiting_ranks: set[int] = set()  # that have failed while they waited for others
             self._collective_timed_out = False
-            self._steps = wall_clock_steps()
+            self._clock_offset = wall_clock_offset()
             self._latest: StackDump | None = None
             self._before: StackDump | None = None  # shown until the latest is over
             self._lags.clear()
@@ -112,8 +112,8 @@ class HangDetector:
 
     def _now(self) -> float:
         """Returns the wall clock's time, and moves the times that are kept along with any step of it."""
-        if abs(step := wall_clock_steps() - self._steps) > 1:
-            self._steps += step
+        if abs(step := round(wall_clock_offset() - self._clock_offset)) > 1:
+            self._clock_offset += step
             self._lags = {node: lag + step for node, lag in self._lags.items()}
             for each in filter(None, (self._latest, self._before)):
                 each.at += step

@@ -1,7 +1,7 @@
-"""A job's attempts on disk. To its backend each is a job of its own.
+"""Stores a job's attempts. A backend sees each one as a separate job.
 
-The first lives in the job's folder itself. Each later one has `attempts/<number>/`, which is made whole and
-then moved into place: from that moment it is the job's present attempt.
+The first attempt lives in the job's folder itself. A later one is built in a draft and then renamed to
+`attempts/<number>/`, which makes it the job's current attempt.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class AttemptFolder:
             number,
         )
         self.sent = path / job.sent.name
-        self.stopped = path / "stopped"  # by its follower, so the backend's "cancelled" is no news
+        self.stopped = path / "stopped"  # exists if a follower, and not a user, cancelled the attempt
         self._outcome = path / "outcome.json"
 
     @property
@@ -65,7 +65,7 @@ class AttemptFolder:
 
     @functools.cached_property
     def earlier(self) -> tuple[Attempt, ...]:
-        """How each of the attempts before this one ended."""
+        """Returns how each of the attempts before this one ended."""
         with self.job.reading(self.path / _EARLIER) as path:
             return tuple(Attempt(**each) for each in json.loads(path.read_bytes())) if self.number else ()
 
@@ -75,7 +75,7 @@ class AttemptFolder:
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[AttemptFolder]:
-        """An empty folder that becomes this one, unless the block is left by an error."""
+        """Yields an empty folder that becomes this attempt's, unless the block raises."""
         draft = AttemptFolder(self.job, self.number, self.path.with_name("draft"))
         shutil.rmtree(draft.path, ignore_errors=True)
         draft.path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -95,13 +95,13 @@ class AttemptFolder:
     def save_outcome(self, outcome: Status) -> None:
         if not self._outcome.exists():
             fields = dataclasses.asdict(outcome)
-            del fields["awaits_submitter"]  # only an unfinished attempt does
+            del fields["awaits_submitter"]  # never true of a finished attempt
             fields |= {"over": fields.pop("finished"), "gone": fields.pop("exited_nodes")}
             write_atomically(self._outcome, json.dumps(fields))
 
     @property
     def outcome(self) -> Status | None:
-        """The backend's last word, once it is no longer asked."""
+        """Returns the backend's final status if it has been saved. The backend is then not asked again."""
         try:
             saved = json.loads(self._outcome.read_bytes())
         except FileNotFoundError:
@@ -115,14 +115,14 @@ class AttemptFolder:
 
 
 def begun(job: JobFolder) -> list[AttemptFolder]:
-    """The last is the present one."""
+    """Returns the job's attempts so far. The last is the current one."""
     numbers = [int(path.name) for path in job.path.glob("attempts/*") if path.name.isdecimal()]
     return [AttemptFolder(job, number) for number in (0, *sorted(numbers))]
 
 
-def split_id(site_id: str) -> tuple[str, int]:
-    """The job and the attempt that a backend knows by this id. Raises `ValueError` if it is no such id."""
-    job_id, _, count = site_id.partition("-")
+def split_id(attempt_id: str) -> tuple[str, int]:
+    """Returns the job id and attempt number in an attempt's id. Raises `ValueError` for any other id."""
+    job_id, _, count = attempt_id.partition("-")
     return job_id, max(0, int(count or 1) - 1)
 
 
@@ -132,7 +132,7 @@ def save_planned_requests(job: JobFolder, requests: list[Request]) -> None:
 
 
 def link_bundle(source: Path, target: Path) -> None:
-    """A bundle's files never change, so attempts share them. Each has its own checkpoint."""
+    """Copies a bundle as hard links, since its files never change. Its checkpoint is left out."""
     shutil.copytree(
         source,
         target,

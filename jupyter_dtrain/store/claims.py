@@ -1,4 +1,4 @@
-"""A kernel's note in a job's folder: that it expects the job's variables, or has bound them."""
+"""Records in a job's folder that a kernel is waiting for the job's variables, or has bound them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 from ..runtime.system.files import write_atomically
 from ..snapshot import Claim
 from ..typed_json import read_as
-from .heartbeat import Identity
+from .heartbeat import ProcessIdentity
 from .job_folder import JobFolder
 
 _FILE = "claim.json"
@@ -21,24 +21,24 @@ def this_kernel() -> str:
 
 
 def write_claim(job: JobFolder, claim: Claim) -> None:
-    with contextlib.suppress(OSError):  # only the card is the poorer
-        saved = {"process": vars(Identity.of(os.getpid())), "claim": vars(claim)}
+    with contextlib.suppress(OSError):  # only the card shows a claim
+        saved = {"process": vars(ProcessIdentity.of(os.getpid())), "claim": vars(claim)}
         write_atomically(job.path / _FILE, json.dumps(saved))
 
 
 def read_claim(job: JobFolder) -> Claim | None:
-    """A kernel that has ended expects nothing and holds nothing, so only its notes are returned."""
+    """Returns the job's claim. If its kernel has ended, only the claim's notes remain."""
     try:
         saved = json.loads((job.path / _FILE).read_bytes())
-        process, claim = Identity(**saved["process"]), read_as(Claim, saved["claim"])
+        process, claim = ProcessIdentity(**saved["process"]), read_as(Claim, saved["claim"])
     except (OSError, ValueError, TypeError, KeyError):
         return None
-    is_alive = process == Identity.of(process.pid) and _exists(process.pid)
+    is_alive = process == ProcessIdentity.of(process.pid) and _exists(process.pid)
     return claim if is_alive else dataclasses.replace(claim, kernel="", names=())
 
 
 def _exists(pid: int) -> bool:
-    """Without `/proc`, an identity has no start time to tell by."""
+    """Returns whether the pid is in use. Without `/proc`, an identity can't tell that its process ended."""
     try:
         os.kill(pid, 0)
     except OSError:

@@ -1,4 +1,4 @@
-"""Options such as --token. They are never stored: this process remembers them, and hands them on by pipe."""
+"""Keeps options such as --token out of the store. This process remembers them, and passes them on by pipe."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ _given: dict[tuple[str, str], str] = {}  # by variable, and by the server that i
 
 
 def set_aside(backend_class: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the other options."""
+    """Remembers the credentials among the options, and returns the other options."""
     variables, audience = _variables(backend_class), _audience(backend_class, options)
     _given.update({(variables[key], audience): options[key] for key in variables.keys() & options.keys()})
     return {key: value for key, value in options.items() if key not in variables}
 
 
 def available(backend_class: str, options: Mapping[str, Any]) -> dict[str, str]:
-    """By the names of their variables: what was given for this server, else what the environment has."""
+    """Returns the backend's credentials by variable: those given for this server, else the environment's."""
     if not backends.is_here(backend_class):
         return {}
     audience = _audience(backend_class, options)

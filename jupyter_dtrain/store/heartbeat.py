@@ -1,4 +1,4 @@
-"""A follower's sign of life. Its lock alone won't do: hosts may share a home but not their locks."""
+"""Records that a follower is alive. Its lock is not enough, since hosts may share a home but not locks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.system.files import write_atomically
-from .clock import wall_clock_offset
 from .job_folder import JobFolder
 
 _INTERVAL = 5
@@ -21,8 +20,8 @@ _STALE_AFTER = 60
 
 
 @dataclass(frozen=True)
-class Identity:
-    """Names one process for good, although pids are used again."""
+class ProcessIdentity:
+    """Identifies one process uniquely, although pids are reused."""
 
     host: str
     boot: str
@@ -30,13 +29,18 @@ class Identity:
     started: str
 
     @classmethod
-    def of(cls, pid: int) -> Identity:
+    def of(cls, pid: int) -> ProcessIdentity:
         fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
         return cls(os.uname().nodename, _read("/proc/sys/kernel/random/boot_id"), pid, "".join(fields[19:20]))
 
 
+def wall_clock_offset() -> float:
+    """Returns a value that is equal in all processes of a machine, and changes when its clock is stepped."""
+    return time.time() - time.monotonic()
+
+
 def start(folder: JobFolder) -> None:
-    identity, recorded = vars(Identity.of(os.getpid())), math.inf
+    identity, recorded = vars(ProcessIdentity.of(os.getpid())), math.inf
 
     def beat() -> None:
         nonlocal recorded
@@ -44,7 +48,7 @@ def start(folder: JobFolder) -> None:
             if abs((offset := wall_clock_offset()) - recorded) > 1:
                 write_atomically(folder.heartbeat, json.dumps({**identity, "clock_offset": offset}))
                 recorded = offset
-        with contextlib.suppress(OSError):  # which works on a full disk too
+        with contextlib.suppress(OSError):  # unlike a write, this works on a full disk
             os.utime(folder.heartbeat)
 
     def keep_beating() -> None:
@@ -62,20 +66,20 @@ def beats_elsewhere(folder: JobFolder) -> bool:
 
 
 def end_if_frozen(folder: JobFolder) -> None:
-    """Kill a follower that holds the lock but has stopped beating, so that another can take over."""
+    """Kills a follower that holds the lock but has stopped beating, so that another can take over."""
     identity, fresh = _last_beat(folder)
-    if not fresh and identity and identity.started and identity == Identity.of(identity.pid):
+    if not fresh and identity and identity.started and identity == ProcessIdentity.of(identity.pid):
         with contextlib.suppress(OSError):
             os.kill(identity.pid, signal.SIGKILL)
 
 
-def _last_beat(folder: JobFolder) -> tuple[Identity | None, bool]:
+def _last_beat(folder: JobFolder) -> tuple[ProcessIdentity | None, bool]:
     try:
         with folder.heartbeat.open("rb") as file:
             age, saved = time.time() - os.fstat(file.fileno()).st_mtime, json.load(file)
-        offset, identity = saved.pop("clock_offset", None), Identity(**saved)
+        offset, identity = saved.pop("clock_offset", None), ProcessIdentity(**saved)
         if offset is not None and identity.host == os.uname().nodename:
-            age -= wall_clock_offset() - offset  # a step of the clock since that beat is no silence
+            age -= wall_clock_offset() - offset  # a step of the clock, as after a sleep, doesn't count
         return identity, age < _STALE_AFTER
     except (OSError, ValueError, TypeError, AttributeError):
         return None, False

@@ -1,4 +1,4 @@
-"""One job's folder: the only state that kernels, shells and the follower share. See docs/architecture.md."""
+"""Reads and writes the files in one job's folder. docs/architecture.md lists them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .record import FORMAT, Record
 
 
 class Unreadable(DTrainError):
-    """A job's folder is damaged, gone, or of a newer format."""
+    """Raised when a job's folder is damaged, deleted, or in a newer format."""
 
 
 class JobFolder:
@@ -36,8 +36,8 @@ class JobFolder:
         self.results = self.paths.out / "results"
         self.artifacts = path / "artifacts"
         self.written = path / "written.jsonl"  # which of the artifacts belong in the notebook's folder
-        self.replaced = path / "replaced"  # the user's files whose place they took
-        self.sent = path / "sent"  # the backend has confirmed that it knows the job
+        self.replaced = path / "replaced"  # copies of the user's files that those artifacts replaced
+        self.sent = path / "sent"  # exists once the backend has confirmed that it has the job
         self.heartbeat = path / "follower.json"
         self.follower_log = path / "follower.log"
 
@@ -80,7 +80,7 @@ class JobFolder:
             write_atomically(self.path / "finished", snapshot.state)
 
     def save_figures(self, figures: tuple[str, ...]) -> None:
-        """Apart from the rest, since they are large and seldom change."""
+        """Saves the figures separately from the snapshot, since they are large and seldom change."""
         write_atomically(self.path / "figures.json", json.dumps(figures))
 
     @property
@@ -88,14 +88,14 @@ class JobFolder:
         return (self.path / "finished").exists()
 
     @property
-    def mirrored(self) -> bool:
-        """Whether a follower has saved any state yet."""
+    def has_state(self) -> bool:
+        """Whether a follower has saved a snapshot yet."""
         return (self.path / "state.json").exists()
 
     def snapshot(self, *, figures: bool = True) -> Snapshot:
         first, finished = self.record.first_snapshot(), self.finished
         if not finished:
-            first = dataclasses.replace(first, timeout=self.launch.timeout)  # no follower goes on without it
+            first = dataclasses.replace(first, timeout=self.launch.timeout)  # raises if that file is damaged
         with self.reading(self.path / "state.json") as path:
             if not finished and self.path.exists() and not path.exists():
                 return first
@@ -131,6 +131,7 @@ class JobFolder:
 
     @contextlib.contextmanager
     def reading(self, path: Path) -> Iterator[Path]:
+        """Turns any error in reading or parsing `path` into `Unreadable`."""
         try:
             yield path
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

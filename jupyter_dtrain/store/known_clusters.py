@@ -1,4 +1,4 @@
-"""The places where clusters have been seen, so that a view with no flags to go by can ask them again."""
+"""Remembers the endpoints at which clusters have been seen, so that the sidebar needs no flags."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class KnownEndpoint:
     backend: str
     backend_class: str
     options: dict[str, Any]  # without credentials
-    python: str = sys.executable  # which has the SDK
+    python: str = sys.executable  # an interpreter that has the backend's SDK
 
     @property
     def key(self) -> str:
@@ -27,7 +27,7 @@ class KnownEndpoint:
         return hashlib.sha256(described.encode()).hexdigest()[:12]
 
     def remember(self, store: JobStore) -> None:
-        with contextlib.suppress(OSError):  # the cluster matters more
+        with contextlib.suppress(OSError):  # a cluster command must not fail over this
             for folder in (store.home, _folder(store)):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(_folder(store) / f"{self.key}.json", json.dumps(vars(self), indent=2))

@@ -1,4 +1,4 @@
-"""What is known of a job when it is submitted. It never changes, and is all that a new follower needs."""
+"""Defines a job's record, which is written at the submit, never changes, and is all that a follower needs."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ class Record:
     framework: str
     shape: str
     fingerprint: str = ""  # equal for an unchanged cell with unchanged values and flags
-    owned: bool = False  # by a headless wait, whose end cancels the job
+    owned: bool = False  # a headless wait owns the job, which is cancelled when that wait ends
     returns: bool = False  # it runs a function, whose value is its result
-    secret_names: tuple[str, ...] = ()  # those whose values the follower must be given
-    credential_names: tuple[str, ...] = ()  # the same, but for the backend and not for the nodes
+    secret_names: tuple[str, ...] = ()  # the variables that the follower must be given for the nodes
+    credential_names: tuple[str, ...] = ()  # the variables that the follower must be given for the backend
     pull: tuple[str, ...] = ()
-    round_trip: bool = False  # its files come back, and its variables: those in `pull`, or else all
+    round_trip: bool = False  # its files and variables come back to the notebook; `pull` limits the variables
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     receipt: tuple[str, ...] = ()
     retries: int = 0
-    adopted: bool = False  # another machine submitted it, and alone launches its attempts
+    adopted: bool = False  # another machine submitted it, and only that one launches its attempts
     trial: Trial | None = None
     format: int = FORMAT
 

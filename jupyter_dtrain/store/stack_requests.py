@@ -1,4 +1,4 @@
-"""How anyone gets a job's stacks from its follower: a request file, which goes once the answer is written."""
+"""Passes requests for stacks to a job's follower. Each is a file, removed once the answer is written."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The job store: a folder for each job, and the large values that jobs share."""
+"""Manages the job store's root: a folder for each job, drafts, and the large values that jobs share."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ID = re.compile(r"[a-z][a-z0-9]{7}")
 
 
 def new_id() -> str:
-    """Valid as a name on every backend, and never a number. `random` would advance the kernel's generator."""
+    """Returns an id that every backend accepts as a name. It avoids `random`, whose state is the user's."""
     first, *others = os.urandom(8)
     alphabet = _LETTERS + "23456789"
     return _LETTERS[first % len(_LETTERS)] + "".join(alphabet[byte % len(alphabet)] for byte in others)
@@ -48,10 +48,10 @@ class JobStore:
         except FileNotFoundError:
             return []
         except OSError as error:
-            raise DTrainError(self._trouble(error)) from None
+            raise DTrainError(self._explain(error)) from None
 
     def changed_at(self) -> float:
-        """When a job was last added or removed."""
+        """Returns when a job was last added or removed."""
         try:
             return self._jobs.stat().st_mtime
         except OSError:
@@ -69,7 +69,7 @@ class JobStore:
 
     @contextlib.contextmanager
     def draft(self, job_id: str) -> Iterator[JobFolder]:
-        """A folder that no reader sees until `publish`, and that leaves nothing behind without it."""
+        """Yields a job folder that no reader sees until `publish`. It is removed unless it is published."""
         draft = JobFolder(self._drafts / job_id)
         try:
             for folder in (self.home, self._jobs, self._drafts, self.blobs):
@@ -78,7 +78,7 @@ class JobStore:
                 draft.path.mkdir(mode=0o700)
                 yield draft
         except OSError as error:
-            raise Refused(f"The job was not launched. {self._trouble(error)}") from None
+            raise Refused(f"The job was not launched. {self._explain(error)}") from None
         finally:
             if os.path.exists(draft.path):
                 _remove_tree(draft.path)
@@ -90,19 +90,19 @@ class JobStore:
         return folder
 
     def remove(self, folder: JobFolder) -> None:
-        # Moved first, so that nobody finds half a job. Within one folder, which a full disk allows too.
-        doomed = folder.path.with_name(f"{folder.id}.deleted")
+        # Renamed first, so that nobody finds half a job. A rename within one folder works on a full disk.
+        deleted = folder.path.with_name(f"{folder.id}.deleted")
         try:
             with contextlib.suppress(FileNotFoundError):
-                folder.path.rename(doomed)
+                folder.path.rename(deleted)
         except OSError as error:
-            raise DTrainError(f"Job {folder.id} can't be deleted. {self._trouble(error)}") from None
+            raise DTrainError(f"Job {folder.id} can't be deleted. {self._explain(error)}") from None
         self._tidy(wait=True)
 
     def _tidy(self, *, wait: bool) -> None:
-        """Remove deleted jobs, the drafts of killed submits, and the large values that no job links to."""
-        for doomed in self._jobs.glob("*.deleted"):
-            _remove_tree(doomed)
+        """Removes deleted jobs, the drafts of killed submits, and the large values that no job links to."""
+        for deleted in self._jobs.glob("*.deleted"):
+            _remove_tree(deleted)
         lock = self._blob_lock(shared=False)
         with contextlib.suppress(OSError), contextlib.closing(lock):
             if lock.acquire(wait=wait):
@@ -115,7 +115,7 @@ class JobStore:
     def _blob_lock(self, *, shared: bool) -> Lock:
         return Lock(self.home / "blobs.lock", shared=shared)
 
-    def _trouble(self, error: OSError) -> str:
+    def _explain(self, error: OSError) -> str:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return (
                 f"The disk of the job store, {self.home}, is full. Free some space, as with "

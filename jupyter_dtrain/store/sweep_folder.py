@@ -1,4 +1,4 @@
-"""A sweep's own folder, beside its trials': which they are, and how many may run at once."""
+"""Stores a sweep's own folder, which lists its trials and says how many may run at once."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class SweepFolder:
 
     @classmethod
     def of(cls, job: JobFolder) -> SweepFolder | None:
-        """None also for a trial that was adopted from another machine, which has its queue there."""
+        """Returns the job's sweep, if it has one here. An adopted trial's is on another machine."""
         with contextlib.suppress(Unreadable):
             if trial := job.record.trial:
                 sweep = cls(JobStore(job.path.parents[1]), trial.sweep)
@@ -45,7 +45,7 @@ class SweepFolder:
         return Lock(self.path / "scheduler.lock")
 
     def owner_lock(self) -> Lock:
-        """Each trial's own is a link to it."""
+        """Returns the lock of a headless wait. Each trial's owner lock is a link to it."""
         return Lock(self.path / "owner.lock")
 
     def create(self, record: SweepRecord) -> None:
@@ -66,12 +66,12 @@ class SweepFolder:
             return False
 
     def trials(self) -> Iterator[JobFolder]:
-        """Those that have not been deleted."""
+        """Yields the trials that have not been deleted."""
         return (trial for trial in map(self.store.folder, self.record.trials) if trial.exists)
 
 
 def all_in(store: JobStore) -> list[SweepFolder]:
-    """Those that still have a trial, newest first."""
+    """Returns the store's sweeps that still have a trial, newest first."""
     found = (sweep for sweep in _recorded(store) if any(sweep.trials()))
     return sorted(found, key=lambda sweep: -sweep.record.submitted_at)
 

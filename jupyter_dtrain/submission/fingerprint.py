@@ -18,7 +18,7 @@ from ..spec.flags import flags_of
 from .plan import Plan
 
 _ANY_ID = "aaaaaaaa"
-# Of an `Order`. The backend is its class and options, and the rest only talks to the user.
+# The backend counts by its class and options. Notes and warnings are only shown to the user.
 _IGNORED_CONFIG = ("backend", "notes", "warnings")
 # These say how this submit behaves, or where its settings and checkpoint came from.
 _IGNORED_CONTROL = ("profile", "spec", "as_", "wait", "detach", "dry_run", "rehearse", "new", "resume")
@@ -98,7 +98,7 @@ def _digest_of(top: Path) -> str:
 
 
 def _files(path: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields the regular files in order, following links. An unreadable path may be a node's, and is skipped."""
+    """Yields regular files in order, following links. An unreadable path may be a node's, and is skipped."""
     with contextlib.suppress(OSError):
         info = os.stat(path)
         if stat.S_ISREG(info.st_mode):

@@ -15,7 +15,7 @@ from IPython.core.magic import (
 )
 
 from ..capture import hooks
-from ..errors import Refused, front_door
+from ..errors import Refused, public_api
 from . import lab_extension
 from .parsing import cell_text
 from .parsing.completion import complete
@@ -42,7 +42,7 @@ class DTrainMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
-    @front_door
+    @public_api
     def dtrain(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
         """Run a cell on many workers, and manage such jobs.
 
@@ -72,7 +72,7 @@ class DTrainMagics(Magics):
 
     @no_var_expand
     @line_magic("%dtrain")  # type: ignore[arg-type]
-    @front_door
+    @public_api
     def misplaced(self, line: str) -> None:
         """Refuses `%%dtrain` below a line of code, where IPython reads it as a line magic of this name."""
         raise Refused(

@@ -63,6 +63,7 @@ def scale_job(plan: Plan, sandbox: Sandbox, most_data: int) -> ScaledJob:
     assigned = _assign_gpus(gpus, nodes)
     cores = max(1, usable_cores() // len(nodes))
     data, absent_data = _copy_data(plan, sandbox, most_data)
+    left_out = (VISIBLE_VARIABLE, *real.output_folders)
     launch = dataclasses.replace(
         real,
         job_id=sandbox.id,
@@ -71,11 +72,7 @@ def scale_job(plan: Plan, sandbox: Sandbox, most_data: int) -> ScaledJob:
             for node, own in zip(nodes, assigned, strict=True)
         ),
         attached=False,
-        env={
-            name: value
-            for name, value in real.env.items()
-            if name not in (VISIBLE_VARIABLE, *real.output_folders)
-        },
+        env={name: value for name, value in real.env.items() if name not in left_out},
         secret_names=tuple(config.variables.secrets),
         setup=(),
         packages=Packages(),

@@ -112,9 +112,7 @@ def run(
     sandbox.start_agents(scaled.python, bundle, scaled.launch, scaled.env)
     failed_at = progressed_at = math.inf
     while True:
-        codes = (
-            sandbox.exit_codes()
-        )  # before the events are read, so that an agent's last events are not missed
+        codes = sandbox.exit_codes()  # read first, so that an agent's last events are not missed
         caught_up = _read(events, outcome, sandbox)
         before, now = outcome.seconds, time.monotonic() - started
         outcome.seconds = now
