@@ -13,7 +13,7 @@ import requests
 
 from ..storage.hosts import is_loopback
 from .errors import ImageError
-from .logins import Credentials, Login, find_login
+from .logins import Credentials, RegistryLogin, find_login
 from .reference import DOCKER_HUB, Reference
 
 Body = Callable[[], Any]  # called for each attempt, since a stream can be sent only once
@@ -23,11 +23,11 @@ _MOST_REDIRECTS = 8
 _PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^\s,]*))')
 
 
-class Connection:
+class RegistryConnection:
     def __init__(self, image: Reference, credentials: Credentials | None, *, push: bool) -> None:
         self._image, self._credentials, self._push = image, credentials, push
         self._scopes = [f"repository:{image.path}:{'pull,push' if push else 'pull'}"]
-        self._login: Login | None = None
+        self._login: RegistryLogin | None = None
         self._authorization = ""
         self._renewing = threading.Lock()
         self._session = requests.Session()

@@ -21,7 +21,7 @@ _HELPER_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Login:
+class RegistryLogin:
     user: str
     secret: str = field(repr=False)
     origin: str  # where it was found, for messages
@@ -38,9 +38,9 @@ class Login:
         return {"identitytoken": self.secret} if self.is_refresh_token else {"auth": self.encoded()}
 
 
-def find_login(image: Reference, credentials: Credentials | None = None) -> Login | None:
+def find_login(image: Reference, credentials: Credentials | None = None) -> RegistryLogin | None:
     if given := credentials and credentials(image.host):
-        return Login(*given, origin="the backend's account")
+        return RegistryLogin(*given, origin="the backend's account")
     for file in _files():
         try:
             if login := _login_in(file, image):
@@ -80,7 +80,7 @@ def _files() -> list[Path]:
     ]
 
 
-def _login_in(file: Path, image: Reference) -> Login | None:
+def _login_in(file: Path, image: Reference) -> RegistryLogin | None:
     settings = read_settings(file)
     helpers = {registry_named(name): helper for name, helper in (settings.get("credHelpers") or {}).items()}
     helper = helpers.get(image.host, settings.get("credsStore"))
@@ -92,9 +92,9 @@ def _login_in(file: Path, image: Reference) -> Login | None:
         entry = entries[name]
         user, _, password = base64.b64decode(entry.get("auth", "")).decode().partition(":")
         if token := entry.get("identitytoken"):
-            return Login(_TOKEN_USER, token, str(file))
+            return RegistryLogin(_TOKEN_USER, token, str(file))
         if password := password or entry.get("password"):
-            return Login(user or entry.get("username", ""), password, str(file))
+            return RegistryLogin(user or entry.get("username", ""), password, str(file))
     return None
 
 
@@ -105,17 +105,17 @@ def _covers(name: str, image: Reference) -> bool:
     )
 
 
-def _ask_helper(program: str, host: str) -> Login | None:
+def _ask_helper(program: str, host: str) -> RegistryLogin | None:
     """Asks a credential helper for a login. Any failure gives None, since a public image needs none."""
     try:
         done = subprocess.run(
             [program, "get"], input=server_name(host).encode(), capture_output=True, timeout=_HELPER_SECONDS
         )
         answer = json.loads(done.stdout)
-        return Login(answer["Username"], answer["Secret"], program) if answer["Secret"] else None
+        return RegistryLogin(answer["Username"], answer["Secret"], program) if answer["Secret"] else None
     except (OSError, subprocess.TimeoutExpired, ValueError, TypeError, KeyError):
         return None
 
 
 def _damaged(file: Path) -> ImageError:
-    return ImageError(f"{file} is not a valid credential file. Mend it, or remove it and log in again.")
+    return ImageError(f"{file} is not a valid credential file. Fix it, or remove it and log in again.")

@@ -56,7 +56,7 @@ def publish(
             with closing(Repository(start, credentials)) as source:
                 return str(_Push(source, target, progress).run(bundle, cache))
     except OSError as error:
-        raise ImageError(f"The image could not be made: {error}. Mend that, and try again.") from None
+        raise ImageError(f"The image could not be made: {error}. Fix that, and try again.") from None
 
 
 class _Push:

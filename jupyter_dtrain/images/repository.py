@@ -12,7 +12,7 @@ from urllib.parse import urlencode, urljoin
 
 import requests
 
-from .connection import Body, Connection, unreachable
+from .connection import Body, RegistryConnection, unreachable
 from .errors import ImageError
 from .logins import Credentials
 from .manifests import (
@@ -34,7 +34,7 @@ _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Stream:
+class _SizedChunks:
     """Wraps chunks of a known total size, so that `requests` sends them with a Content-Length."""
 
     chunks: Iterator[bytes]
@@ -50,7 +50,7 @@ class _Stream:
 class Repository:
     def __init__(self, name: Reference, credentials: Credentials | None, *, push: bool = False) -> None:
         self.name = name
-        self._connection = Connection(name, credentials, push=push)
+        self._connection = RegistryConnection(name, credentials, push=push)
 
     def close(self) -> None:
         self._connection.close()
@@ -143,12 +143,12 @@ class Repository:
         return self._start_upload()
 
     def copy(self, digest: str, size: int, source: Repository, upload_url: str) -> None:
-        self._upload(upload_url, digest, lambda: _Stream(source._download(digest), size))
+        self._upload(upload_url, digest, lambda: _SizedChunks(source._download(digest), size))
 
     def upload(self, digest: str, size: int, file: IO[bytes]) -> None:
-        def from_the_start() -> _Stream:
+        def from_the_start() -> _SizedChunks:
             file.seek(0)
-            return _Stream(iter(lambda: file.read(_CHUNK), b""), size)
+            return _SizedChunks(iter(lambda: file.read(_CHUNK), b""), size)
 
         self._upload(self._start_upload(), digest, from_the_start)
 

@@ -46,22 +46,22 @@ class JobList(Route):
         await self.answer(lambda: self.services.jobs.page(query))
 
 
-class OneJob(Route):
-    async def get(self, job_id: str) -> None:
-        await self.answer(lambda: self.services.jobs.detail(job_id))
+class JobOrSweep(Route):
+    async def get(self, kind: str, key: str) -> None:
+        await self.answer(lambda: self.services.of(kind).detail(key))
 
-    async def delete(self, job_id: str) -> None:
-        await self.act(lambda: self.services.jobs.find(job_id).delete(), self.services.backend_threads)
+    async def delete(self, kind: str, key: str) -> None:
+        await self.act(lambda: self.services.of(kind).find(key).delete(), self.services.backend_threads)
 
 
 class Cancel(Route):
-    async def post(self, job_id: str) -> None:
-        await self.act(lambda: self.services.jobs.find(job_id).request_cancel())
+    async def post(self, kind: str, key: str) -> None:
+        await self.act(lambda: self.services.of(kind).find(key).request_cancel())
 
 
 class Card(Route):
-    async def get(self, job_id: str) -> None:
-        await self.answer(lambda: self.services.jobs.card(job_id))
+    async def get(self, kind: str, key: str) -> None:
+        await self.answer(lambda: self.services.of(kind).card(key))
 
 
 class TakeStacks(Route):
@@ -129,24 +129,6 @@ class Artifact(Route):
         self.finish(set_content_type="application/octet-stream")
 
 
-class OneSweep(Route):
-    async def get(self, sweep_id: str) -> None:
-        await self.answer(lambda: self.services.sweeps.detail(sweep_id))
-
-    async def delete(self, sweep_id: str) -> None:
-        await self.act(lambda: self.services.sweeps.find(sweep_id).delete(), self.services.backend_threads)
-
-
-class CancelSweep(Route):
-    async def post(self, sweep_id: str) -> None:
-        await self.act(lambda: self.services.sweeps.find(sweep_id).request_cancel())
-
-
-class SweepCard(Route):
-    async def get(self, sweep_id: str) -> None:
-        await self.answer(lambda: self.services.sweeps.card(sweep_id))
-
-
 class ClusterList(Route):
     async def get(self) -> None:
         await self.answer(self.services.clusters.describe, self.services.cluster_thread)
@@ -157,21 +139,18 @@ class OneCluster(Route):
         await self.act(lambda: self.services.clusters.bring_down(place, name), self.services.backend_threads)
 
 
-_JOB, _SWEEP = "jobs/([^/]+)", "sweeps/([^/]+)"
+_JOB, _JOB_OR_SWEEP = "jobs/([^/]+)", "(jobs|sweeps)/([^/]+)"
 ROUTES = {
     "jobs": JobList,
-    _JOB: OneJob,
-    f"{_JOB}/cancel": Cancel,
-    f"{_JOB}/card": Card,
+    _JOB_OR_SWEEP: JobOrSweep,
+    f"{_JOB_OR_SWEEP}/cancel": Cancel,
+    f"{_JOB_OR_SWEEP}/card": Card,
     f"{_JOB}/stacks": TakeStacks,
     f"{_JOB}/logs": Logs,
     f"{_JOB}/curves": JobCurves,
     f"{_JOB}/code": Code,
     f"{_JOB}/artifacts": ArtifactList,
     f"{_JOB}/artifacts/(.+)": Artifact,
-    _SWEEP: OneSweep,
-    f"{_SWEEP}/cancel": CancelSweep,
-    f"{_SWEEP}/card": SweepCard,
     "clusters": ClusterList,
     "clusters/([^/]+)/([^/]+)": OneCluster,
 }

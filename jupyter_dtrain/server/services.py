@@ -21,3 +21,6 @@ class Services:
         self.backend_threads = ThreadPoolExecutor(8, "dtrain-backends")  # these calls may take minutes
         # One thread, so that browser tabs share an answer, and a silent cluster can't block the other pools.
         self.cluster_thread = ThreadPoolExecutor(1, "dtrain-clusters")
+
+    def of(self, kind: str) -> JobService | SweepService:
+        return self.sweeps if kind == "sweeps" else self.jobs

@@ -26,7 +26,7 @@ PULL_ALL, PULL_NONE = "all", "none"
 
 @dataclass(frozen=True, init=False, repr=False)
 class JobSpec(Shape):
-    """A validated description of a job. It takes the flags of `submit` as keywords.
+    """Describes and validates a job. It takes the flags of `submit` as keywords.
 
     >>> JobSpec(nodes=2, accelerator="A100:2", env={"SEED": 1}, timeout="2h")
     """
@@ -166,7 +166,7 @@ class JobSpec(Shape):
 
     @property
     def pulled(self) -> tuple[str, ...]:
-        """The names of the variables in `pull`, without the keywords `all` and `none`."""
+        """Returns the names of the variables in `pull`, without the keywords `all` and `none`."""
         return tuple(name for name in self.pull if name not in (PULL_ALL, PULL_NONE))
 
     def resolved_pools(self) -> tuple[Pool, ...]:
@@ -228,7 +228,7 @@ class Control:
 
     @property
     def at_once(self) -> int:
-        """How many trials may run at once. With the default, a sweep uses no more machines than one job."""
+        """Returns how many trials may run at once. By default a sweep uses no more machines than one job."""
         return self.max_parallel or 1
 
     def waits(self, by_default: bool) -> bool:

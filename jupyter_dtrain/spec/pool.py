@@ -10,8 +10,7 @@ from ..errors import Refused
 from . import values
 from .accelerator import COMMON, Accelerator
 from .accelerator import accelerator as parse_accelerator
-from .flags import flag
-from .settings import Settings
+from .flags import Settings, flag
 from .values import Range
 
 ROLES = ("primary", "worker", "parameter-server", "reduction-server", "evaluator")

@@ -116,7 +116,7 @@ class AzureStore(ObjectStore):
 
     @functools.cached_property
     def _identity(self) -> Any:
-        """The signed-in Azure identity, or None. A public container can be read without one."""
+        """Returns the signed-in Azure identity, or None. A public container can be read without one."""
         try:
             from azure.identity import DefaultAzureCredential
 

@@ -32,7 +32,7 @@ ENDPOINT_VARIABLE = "OCI_OBJECT_STORAGE_ENDPOINT"
 
 
 @dataclass(frozen=True)
-class Identity:
+class OciIdentity:
     auth: str
     who: str
     config: dict[str, Any]
@@ -70,7 +70,7 @@ def settings_in(env: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
-def connect() -> Identity:
+def connect() -> OciIdentity:
     """Loads the credentials again at each call, so that it finds a refreshed token. Raises `StorageError`."""
     import oci
 
@@ -98,16 +98,16 @@ def connect() -> Identity:
         ) from None
 
 
-def _as_resource(region: str | None) -> Identity:
+def _as_resource(region: str | None) -> OciIdentity:
     import oci
 
     signer = oci.auth.signers.get_resource_principals_signer()
     config = {"region": region or signer.region}
     advice = "Check that this resource is in a dynamic group that has the policies."
-    return Identity(RESOURCE_PRINCIPAL, "this resource", config, signer, advice)
+    return OciIdentity(RESOURCE_PRINCIPAL, "this resource", config, signer, advice)
 
 
-def _from_profile(file: str, profile: str, auth: str | None, region: str | None) -> Identity:
+def _from_profile(file: str, profile: str, auth: str | None, region: str | None) -> OciIdentity:
     import oci
 
     config = oci.config.from_file(file, profile)
@@ -118,10 +118,10 @@ def _from_profile(file: str, profile: str, auth: str | None, region: str | None)
             key = oci.signer.load_private_key_from_file(config["key_file"], config.get("pass_phrase"))
             signer = oci.auth.signers.SecurityTokenSigner(token.read().strip(), key)
         advice = f"The session token may have expired: oci session authenticate --profile-name {profile}"
-        return Identity(SESSION_TOKEN, who, config, signer, advice)
+        return OciIdentity(SESSION_TOKEN, who, config, signer, advice)
     oci.config.validate_config(config)
     advice = f"Check the user, tenancy, fingerprint and key in {who}, and this machine's clock."
-    return Identity(CONFIG_FILE, who, config, oci.signer.Signer.from_config(config), advice)
+    return OciIdentity(CONFIG_FILE, who, config, oci.signer.Signer.from_config(config), advice)
 
 
 def _cause(error: Exception) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-FIX = "For the sidebar, the job view and the card's buttons, mend that and install jupyter-dtrain again."
+FIX = "For the sidebar, the job view and the card's buttons, fix that and install jupyter-dtrain again."
 
 _REASON_FILE = Path(__file__).parents[1] / "labextension" / "unbuilt.txt"  # written by hatch_build.py
 

@@ -25,7 +25,10 @@ export abstract class View extends ReactWidget {
   }
 }
 
-function VisibilityProvider({ widget, children }: React.PropsWithChildren<{ widget: Widget }>): React.ReactElement {
+function VisibilityProvider({
+  widget,
+  children,
+}: React.PropsWithChildren<{ widget: Widget }>): React.ReactElement {
   const { node } = widget;
   const [onScreen, setOnScreen] = useState(false);
   const [pageShown, setPageShown] = useState(!document.hidden);

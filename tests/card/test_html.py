@@ -36,7 +36,7 @@ def test_a_pending_card_has_no_empty_sections():
         "Will return model to kernel 42",
     ],
 )
-def test_a_running_card_says(phrase):
+def test_a_running_card_shows_its_facts(phrase):
     assert phrase in words(RUNNING)
 
 

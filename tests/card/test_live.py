@@ -63,7 +63,7 @@ def test_the_clock_alone_updates_it_seldom(sent):
     assert [message.text.split()[3] for message in sent] == ["3m", "4m"]
 
 
-def test_a_nan_is_not_news(sent):
+def test_a_nan_causes_no_update(sent):
     card = NotebookCard(lambda: replace(RUNNING, curves=(Curve("loss", ((0, math.inf - math.inf),)),)))
     card.refresh()
     card.refresh()
@@ -78,7 +78,7 @@ def test_the_latest_choice_about_the_traceback_holds(sent):
     assert ["check(batch)" in message.text for message in sent] == [False, False, True]
 
 
-def test_a_job_that_cannot_be_read_ends_the_following_with_a_word(sent):
+def test_a_job_that_cannot_be_read_stops_the_updates_with_a_warning(sent):
     follow_to_the_end(NotebookCard(reading(RUNNING, DTrainError("Job k3v9x2 was deleted."))))
     assert "This card is no longer updated. Job k3v9x2 was deleted." in sent[-1].text
 

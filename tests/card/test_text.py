@@ -49,7 +49,7 @@ def test_colour_adds_colours_and_nothing_else():
     assert COLOUR.sub("", coloured) == render_text(FAILED)
 
 
-def test_what_users_wrote_cannot_command_the_terminal():
+def test_what_users_wrote_cannot_control_the_terminal():
     text = render_text(saying("\x1b[2J\x1b]0;title\x07\r\x1b[8m"), colour=True)
     assert COLOUR.sub("", text).replace("\n", "").isprintable()
     assert all("\x1b" not in line.rpartition("\x1b[0m")[2] for line in text.split("\n"))

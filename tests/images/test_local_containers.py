@@ -100,14 +100,14 @@ def test_a_cancel_after_the_follower_was_killed_leaves_nothing(python_base, buil
 
 
 @pytest.mark.slow
-def test_a_killed_keeper_leaves_nothing(python_base, buildah):
+def test_a_killed_container_runner_leaves_nothing(python_base, buildah):
     job = running_job(python_base)
-    [keeper] = [
+    [runner] = [
         each
         for each in psutil.process_iter(["cmdline"])
         if all(word in " ".join(each.info["cmdline"] or ()) for word in (job.id, "local.container_runner"))
     ]
-    keeper.kill()
+    runner.kill()
     assert "node 0 was lost" in failure_of(job)
     assert_nothing_is_left(job, buildah)
 

@@ -102,7 +102,7 @@ def test_a_large_file_that_changes_is_sent_again_whatever_its_date(publish, base
         assert files_of(publish(base))[f"{JOB}/files/data"][1] == contents
 
 
-def test_a_remembered_layer_is_sent_to_a_repository_that_lacks_it(publish, base, bundle, repository):
+def test_a_cached_layer_is_sent_to_a_repository_that_lacks_it(publish, base, bundle, repository):
     add_value(bundle, 2 << 20)
     publish(base)
     assert valid(publish(base, repository=f"{repository}-other"))

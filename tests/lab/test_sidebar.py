@@ -196,23 +196,23 @@ def test_jobs_are_counted_cancelled_and_announced(sidebar, lab, store, project):
     page, gate = lab.page, Gate(project)
     add_finished_job(store, time.time(), "before-the-page")
     slow = submit(f"dtrain.log(loss=0.3125)\n{gate.code}\n1 / 0", name="slow")
-    doomed = submit("time.sleep(600)", name="doomed")
+    unwanted = submit("time.sleep(600)", name="unwanted")
     lab.open()
     expect(sidebar.count).to_have_text("2 running")
     sidebar.count.press("Enter")
     expect(sidebar.row(slow)).to_contain_text(re.compile("Running.*loss 0.3125"))
 
     sidebar.photograph("running")
-    sidebar.row(doomed).get_by_role("button", name="Cancel job").click()
-    sidebar.answer(f"Cancel doomed ({doomed.id}) on local?", "Keep Running")
-    lab.command("dtrain:delete-job", id=doomed.id, wait=False)
+    sidebar.row(unwanted).get_by_role("button", name="Cancel job").click()
+    sidebar.answer(f"Cancel unwanted ({unwanted.id}) on local?", "Keep Running")
+    lab.command("dtrain:delete-job", id=unwanted.id, wait=False)
     sidebar.answer("Cancel it first", "OK")
-    assert not store.folder(doomed.id).cancel_requested_at
+    assert not store.folder(unwanted.id).cancel_requested_at
     lab.choose_in_palette("Cancel Job…")
-    sidebar.dialog.get_by_role("combobox").select_option(f"doomed ({doomed.id}), running")
+    sidebar.dialog.get_by_role("combobox").select_option(f"unwanted ({unwanted.id}), running")
     sidebar.answer("Cancel Job", "OK")
     sidebar.answer("Its ranks will stop", "Cancel Job")
-    lab.until(lambda: sidebar.notifications() == ["Job doomed was cancelled."])
+    lab.until(lambda: sidebar.notifications() == ["Job unwanted was cancelled."])
     expect(sidebar.count).to_have_text("1 running")
 
     # Between two polls, and then more than one poll asks for. They bury the slow job.
@@ -239,7 +239,7 @@ def test_jobs_are_counted_cancelled_and_announced(sidebar, lab, store, project):
     expect(page.locator(".lm-DockPanel .lm-TabBar-tab.lm-mod-current")).to_contain_text("slow")
 
 
-def test_clusters_and_trouble_are_shown_plainly(sidebar, lab, store):
+def test_clusters_and_errors_are_shown_plainly(sidebar, lab, store):
     page = lab.page
     ready = {"place": "p1", "backend": "codeflare", "name": "trainers", "state": "ready", "ours": True}
     ready |= {"shape": "head + 2 workers × 1 GPU", "activity": "", "link": "https://ray.test/"}

@@ -6,7 +6,7 @@ from tests.support.jobs import write
 
 
 def test_an_answer_from_before_a_cluster_came_down_is_not_kept(store, monkeypatch):
-    place, served, up = KnownEndpoint("keeper", "keeper:Keeper", {}), ClusterService(store), ["trainers"]
+    place, served, up = KnownEndpoint("other", "other:Backend", {}), ClusterService(store), ["trainers"]
     place.remember(store)
 
     def ask_while_it_comes_down(place):
@@ -21,16 +21,16 @@ def test_an_answer_from_before_a_cluster_came_down_is_not_kept(store, monkeypatc
     assert served.describe()["clusters"] == []
 
 
-def test_a_python_that_cannot_be_run_is_a_problem_of_its_place_alone(store, tmp_path):
+def test_a_python_that_cannot_be_run_is_a_problem_of_its_endpoint_alone(store, tmp_path):
     python = write(tmp_path / "python", "")
-    KnownEndpoint("keeper", "keeper:Keeper", {}, str(python)).remember(store)
+    KnownEndpoint("other", "other:Backend", {}, str(python)).remember(store)
     [problem] = ClusterService(store).describe()["problems"]
     assert problem["message"] == f"The backend's Python, {python}, can't be run: Permission denied."
 
 
 def test_alike_clusters_are_one_only_if_they_have_one_address(store, monkeypatch):
     for namespace in ("a", "b"):
-        KnownEndpoint("keeper", "keeper:Keeper", {"region": "north", "namespace": namespace}).remember(store)
+        KnownEndpoint("other", "other:Backend", {"region": "north", "namespace": namespace}).remember(store)
     alike = [Cluster("twins", "ready"), Cluster("shared", "ready", link="https://shared.example")]
     monkeypatch.setattr(clusters, "ask", lambda place: alike)
     found = ClusterService(store).describe()["clusters"]

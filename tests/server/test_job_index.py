@@ -91,7 +91,7 @@ def test_a_store_that_could_not_be_listed_is_listed_again(store, monkeypatch):
 
 
 @pytest.mark.parametrize("content", ["", "7", "[[1]]", '{"a": 1}'])
-def test_a_damaged_catalog_is_made_again(store, content):
+def test_a_damaged_index_is_rebuilt(store, content):
     folder = add_finished_job(store, 1)
     (store.home / "catalog.json").write_text(content)
     assert ids(JobIndex(store)) == [folder.id]

@@ -1,5 +1,6 @@
 """The REST API, on a real server under a base URL."""
 
+import itertools
 import os
 import re
 import shutil
@@ -28,11 +29,12 @@ def names(page):
 @pytest.mark.parametrize("pattern", ROUTES)
 def test_every_route_needs_authentication(api, pattern):
     folder = add_finished_job(api.store, 1)
-    path, stranger = re.sub(r"\(.*?\)", folder.id, pattern), Client(api.url, "wrong")
+    patterns = {pattern.replace("(jobs|sweeps)", kind) for kind in ("jobs", "sweeps")}
+    paths, stranger = [re.sub(r"\(.*?\)", folder.id, each) for each in patterns], Client(api.url, "wrong")
     stranger.cookies["_xsrf"] = stranger.headers["X-XSRFToken"] = "00"  # or that check would answer first
     methods = {"get", "head", "post", "put", "patch", "delete"} & vars(ROUTES[pattern]).keys()
     assert methods
-    for method in methods:
+    for path, method in itertools.product(paths, methods):
         assert stranger.ask(path, method.upper()).status_code == 403
     assert folder.exists
 
@@ -174,18 +176,18 @@ def test_a_damaged_job_says_so_and_recovers(api):
 
 
 @pytest.fixture
-def keeper(api, tmp_path, monkeypatch):
+def file_clusters(api, tmp_path, monkeypatch):
     """A backend that keeps clusters as files, and that only the kernel's Python has."""
     gate = Gate(tmp_path / "any")
     write(
-        tmp_path / "keeper.py",
+        tmp_path / "file_clusters.py",
         f"""
         import os
         from jupyter_dtrain.backends import Cluster
         from jupyter_dtrain.backends.local import LocalBackend
         from jupyter_dtrain.errors import Refused
 
-        class Keeper(LocalBackend):
+        class FileClusters(LocalBackend):
             remote = True
 
             def clusters(self, name):
@@ -208,9 +210,9 @@ def keeper(api, tmp_path, monkeypatch):
     return python, gate
 
 
-def test_clusters_are_asked_in_their_own_python_while_the_server_goes_on(api, keeper, tmp_path):
-    python, gate = keeper
-    place = KnownEndpoint("keeper", "keeper:Keeper", {}, str(python))
+def test_clusters_are_asked_in_their_own_python_while_the_server_goes_on(api, file_clusters, tmp_path):
+    python, gate = file_clusters
+    place = KnownEndpoint("file_clusters", "file_clusters:FileClusters", {}, str(python))
     for each in (place, KnownEndpoint("gone", "gone:Backend", {})):
         each.remember(api.store)
     found = api.json("clusters")

@@ -19,7 +19,7 @@ def add_trial(store, number, state):
     return folder
 
 
-def test_a_sweep_takes_one_row_which_searches_and_filters_see_through(api):
+def test_a_sweep_is_one_row_that_matches_when_one_of_its_trials_does(api):
     for moment, name in ((1, "before"), (9, "after")):
         add_finished_job(api.store, moment, name)
     trials = [

@@ -170,7 +170,7 @@ def test_mistakes(place):
         download(place, write("file", ""))
 
 
-def test_the_cache_follows_the_store_and_fetches_only_news(place, project, driver, monkeypatch):
+def test_the_cache_follows_the_store_and_fetches_only_what_changed(place, project, driver, monkeypatch):
     fetched, read = [], driver.read
     monkeypatch.setattr(driver, "read", lambda bucket, key: fetched.append(key[-1]) or read(bucket, key))
 

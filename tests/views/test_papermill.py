@@ -27,7 +27,7 @@ def test_the_quickstart_trains_a_good_model():
     assert dtrain.get_job().logs().count("[rank 1]") > 0
 
 
-def test_a_passing_line_goes_and_leaves_what_else_the_cell_printed():
+def test_a_progress_line_goes_and_leaves_what_else_the_cell_printed():
     write("train.py", "pass")
     write_notebook("print('before')\n%dtrain submit train.py --rehearse --dry-run")
     code, outputs = papermill()

@@ -32,7 +32,7 @@ class Api:
         self._clients: dict[Any, Any] = {}
 
     @functools.cached_property
-    def identity(self) -> oci_login.Identity:
+    def identity(self) -> oci_login.OciIdentity:
         return oci_login.connect()
 
     def call(self, method: str, *arguments: Any, **more: Any) -> Any:

@@ -41,14 +41,14 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class TrialTable:
     names: list[str]  # of the swept variables
     metrics: list[str]
     rows: list[Row]
     left_out: str
 
 
-def table(sweep: SweepSnapshot, most: int = MOST_ROWS) -> Table:
+def table(sweep: SweepSnapshot, most: int = MOST_ROWS) -> TrialTable:
     reported = Counter(curve.name for job in sweep.trials for curve in job.curves if curve.points)
     metrics = [name for name, _ in reported.most_common(_MOST_METRICS)]
     rows = [_row(job, index, metrics) for index, job in enumerate(sweep.trials)]
@@ -56,7 +56,7 @@ def table(sweep: SweepSnapshot, most: int = MOST_ROWS) -> Table:
     ranked = _most_useful_first(rows, loss, most)
     rest = tally(row.job.state for row in ranked[most:])
     first = sweep.trials[0].trial if sweep.trials else None
-    return Table(
+    return TrialTable(
         [name for name, _ in first.values] if first else [],
         metrics,
         sorted(ranked[:most], key=lambda row: row.number),

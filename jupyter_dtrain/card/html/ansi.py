@@ -42,7 +42,7 @@ def to_html(text: str) -> str:
 
 
 def tint(colour: str, alpha: float) -> str:
-    """`#rrggbb` made translucent, in the one spelling that JupyterLab's sanitiser keeps."""
+    """Makes `#rrggbb` translucent, in the one spelling that JupyterLab's sanitiser keeps."""
     red, green, blue = bytes.fromhex(colour[1:])
     return f"rgba({red},{green},{blue},{alpha})"
 

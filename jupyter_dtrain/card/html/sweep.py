@@ -44,7 +44,7 @@ def _cells(index: int, row: trials.Row) -> list[str]:
     ]
 
 
-def _chart(table: trials.Table, column: int) -> str:
+def _chart(table: trials.TrialTable, column: int) -> str:
     curves = {
         index: (row.number, curve)
         for index, row in enumerate(table.rows)

@@ -23,7 +23,7 @@ from ...spec.layers import Layer
 from ...spec.values import format_size
 from ...store.job_folder import Unreadable
 from ...store.store import HOME_VARIABLE, JobStore
-from ...wording import counted
+from ...wording import counted, table
 from .. import lab_extension
 from ..parsing.arguments import Command
 from ..session import Session
@@ -34,13 +34,13 @@ _LOW_DISK = 1 << 30
 def run_doctor(session: Session, command: Command) -> None:
     Refused.raise_for(command.problems)
     checks = [*_installation(), *_store(session.store), *_settings_and_backend(session, command)]
-    width = max(len(check.subject) for check in checks)
+    rows = []
     for check in checks:
-        print(f"{'✗' if check.fix else '✓'} {check.subject:<{width}}  {check.finding}")
-        for line in check.fix.splitlines():
-            print(f"  {'':<{width}}  {line}")
+        rows.append((f"{'✗' if check.fix else '✓'} {check.subject}", check.finding))
+        rows += [("", line) for line in check.fix.splitlines()]
+    print(table(rows))
     if faults := list(dict.fromkeys(check.subject for check in checks if check.fix)):
-        raise DTrainError(f"These need mending, as said above: {', '.join(faults)}.")
+        raise DTrainError(f"These need fixing, as said above: {', '.join(faults)}.")
 
 
 def _installation() -> Iterator[Check]:
@@ -73,7 +73,7 @@ def _store(store: JobStore) -> Iterator[Check]:
         tempfile.TemporaryFile(dir=nearest).close()
         count, free = len(store.newest_first(damaged.append)), shutil.disk_usage(nearest).free
     except (OSError, DTrainError) as error:
-        yield Check("job store", f"{store.home} can't be written: {error}", f"Mend that, or {elsewhere}")
+        yield Check("job store", f"{store.home} can't be written: {error}", f"Fix that, or {elsewhere}")
         return
     fix = (
         f"Free some space, as with `dtrain delete --older-than 7d`, or {elsewhere}"

@@ -153,7 +153,7 @@ class Draft:
                 yield f"--{name}: expected one line."
 
     def spec(self) -> JobSpec:
-        """The profile and what is typed. The defaults are left to the submit, where they are weakest."""
+        """Returns the profile with what was typed. It omits the defaults, so they stay the weakest layer."""
         files = copy.copy(config_files())
         files.defaults = []
         given = layers.Layer({**self.flags(), "backend": self.backend})

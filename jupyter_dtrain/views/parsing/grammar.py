@@ -188,7 +188,7 @@ VERBS = {
     ),
     "doctor": Verb(
         "",
-        "Check what is installed and configured, and say how to mend what is not.",
+        "Check what is installed and configured, and say how to fix what is not.",
         WHERE | {name: SUBMIT_FLAGS[name] for name in ("data", "mount")},
         backend_flags=True,
     ),

@@ -33,7 +33,7 @@ class PendingJob:
         originals: Originals | None,
         generators: Iterable[str] = (),
     ) -> None:
-        """With no `originals`, binds only what the kernel lacks. `generators` are the seeded libraries."""
+        """Binds only what the kernel lacks if there are no `originals`. `generators` are the seeded ones."""
         self.handle, self.originals, self._namespace = handle, originals, namespace
         self.asked = handle.folder.record.pull  # empty means all
         self.names = {*effects.names, *self.asked}

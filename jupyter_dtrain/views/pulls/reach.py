@@ -45,7 +45,7 @@ class CellReach:
 
     @cached_property
     def _by_name(self) -> dict[str, dict[int, Any]]:
-        """The objects that each variable leads to, by id, including through its functions' globals."""
+        """Maps each variable to the objects that it leads to, by id, also through functions' globals."""
         imported = self._mentions.imports
         roots = {name: self.namespace[name] for name in self.names if name in self.namespace}
         roots |= {
@@ -83,7 +83,7 @@ class CellReach:
 
     @cached_property
     def paths(self) -> set[str]:
-        """The strings that may name files, with `*` for each unknown part. `HERE` stands for any file."""
+        """Returns the strings that may name files, with `*` for unknown parts. `HERE` means any file."""
         mentions = self._mentions
         found = {*mentions.paths, *self._words, *self._paths_of_new_modules()}
         if HERE in mentions.listed or "ls" in self._words or self._runs_a_program:
@@ -139,7 +139,7 @@ class CellReach:
 
     @cached_property
     def functions(self) -> list[CodeType]:
-        """The code of the user's functions that the cell can reach."""
+        """Returns the code of the user's functions that the cell can reach."""
         found = [
             each.__code__ for each in self._objects if type(each) is FunctionType and self._is_the_users(each)
         ]

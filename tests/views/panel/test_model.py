@@ -101,7 +101,7 @@ def test_what_a_line_cannot_or_must_not_hold_is_a_problem(draft):
     assert "HF_TOKEN looks like a secret" in str(found) and "hunter2" not in str(found)
 
 
-def test_vertex_takes_every_offer_as_it_is(vertex):
+def test_vertex_takes_every_listed_machine_as_it_is(vertex):
     backend, spec = vertex.inherited.backend, JobSpec(staging="gs://bucket")
     for role in backend.roles:
         assert backend.catalogue(role)
@@ -161,7 +161,7 @@ def test_a_profile_shows_through_and_can_be_overridden(draft, project):
     assert (job.spec().nodes, job.spec().machine) == (1, "a2-highgpu-2g")
 
 
-def test_what_a_backend_cannot_honour_is_set_aside_and_returns(vertex):
+def test_what_a_backend_does_not_support_is_hidden_and_comes_back(vertex):
     vertex.type(region="europe-west4").type("primary", spot=True, accelerator="T4", machine="n1-standard-8")
     vertex.choose_backend("dask")
     assert [each.name for each in vertex.pool_fields("primary")] == ["procs", "accelerator"]

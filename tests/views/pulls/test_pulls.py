@@ -178,7 +178,7 @@ def test_wrappers_come_back_as_their_module(kernel):
     assert kernel.value("(type(model) is Net, type(other) is Net, model.bias.item())") == (True, True, 7)
 
 
-def test_a_name_that_a_later_cell_reuses_keeps_that_cells_value_without_a_word(kernel, gate, train):
+def test_a_name_that_a_later_cell_reuses_keeps_that_cells_value_silently(kernel, gate, train):
     kernel.run("i = 2")
     train("import json\nfor i in range(10): model += '.'")
     assert kernel.run("for i in range(3): print(json.dumps(i))").stderr == ""
