@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -101,15 +102,10 @@ def _run_agents(bundle: Path, scratch: Path, launch: Launch, args: argparse.Name
 
     previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     flags = ["--echo", *(["--leader", args.leader] if args.leader else [])]
-    commands = [
-        agent_command(
-            sys.executable, bundle, scratch / "launch.json", scratch, scratch / str(node), node, *flags
-        )
-        for node in (range(len(launch.nodes)) if args.node is None else [args.node])
-    ]
-    starts = (
-        [(command, list[int]()) for command in commands] if args.leader else connected_on_loopback(commands)
-    )
+    build = functools.partial(agent_command, sys.executable, bundle, scratch / "launch.json", scratch)
+    nodes = range(len(launch.nodes)) if args.node is None else [args.node]
+    commands = [build(scratch / str(node), node, *flags) for node in nodes]
+    starts = [(each, list[int]()) for each in commands] if args.leader else connected_on_loopback(commands)
     agents = [subprocess.Popen(command, env=env, pass_fds=inherited) for command, inherited in starts]
 
     while None in (codes := [agent.poll() for agent in agents]):

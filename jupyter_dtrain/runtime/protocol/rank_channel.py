@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import socket
 import threading
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 
 CHANNEL_VARIABLE = "DTRAIN_CHANNEL"
 LONGEST_REPORT = 1 << 20
+
+DUMP_SIGNAL = signal.SIGURG  # asks for a stack dump; little else uses it, and by default it is ignored
 
 # Names in the folder of the channel's socket:
 CHECKPOINT_SOCKET = "checkpoints"

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ...errors import DTrainError
 from ..frameworks import process_groups
 from ..frameworks.env import JAX_DEVICES_VARIABLE
 from ..protocol.launch import ENGINES
 from ..system.gpus import VISIBLE_VARIABLE, is_slice, named_in
+from ..system.import_hooks import when_imported
 
 _RUNTIME = __name__.rsplit(".", 2)[0]
 
@@ -23,9 +26,8 @@ def initialise(bundle: Path, root: Path) -> None:
     if framework == "jax":
         _initialise_jax()
     elif framework == "mpi":
-        from ..frameworks.mpi import world_check
-
-        world_check.install()
+        when_imported("mpi4py.MPI", _check_mpi4py)
+        when_imported("horovod.common.basics", _check_horovod)
     elif framework in ENGINES and os.environ["DTRAIN_ATTACHED"] == "1":
         import_module(f"{_RUNTIME}.cluster.{framework}.attached.driver").initialise(bundle, root)
     elif framework in ENGINES:
@@ -57,3 +59,30 @@ def _initialise_jax() -> None:
         cluster_detection_method="deactivate",  # detection may ask a cloud's metadata server
     )
     jax.distributed.initialize = already_done
+
+
+def _check_mpi4py(mpi: Any) -> None:
+    if mpi.Is_initialized():
+        _check_mpi_world("mpi4py", mpi.COMM_WORLD.Get_size())
+
+
+def _check_horovod(basics: Any) -> None:
+    original = basics.HorovodBasics.init
+
+    @functools.wraps(original)
+    def init(self: Any, comm: Any = None, *args: Any, **kwargs: Any) -> None:
+        original(self, comm, *args, **kwargs)
+        if comm is None:  # else the code has chosen some of the ranks
+            _check_mpi_world("Horovod", self.size())
+
+    basics.HorovodBasics.init = init
+
+
+def _check_mpi_world(library: str, size: int) -> None:
+    """Raises if an MPI library is under the wrong launcher, which silently makes each rank its own world."""
+    expected = int(os.environ["DTRAIN_WORLD_SIZE"])
+    if size != expected:
+        raise DTrainError(
+            f"{library} sees {size} of the job's {expected} ranks, so it was not built for the MPI that "
+            "started them. Name its own launcher with --env DTRAIN_MPIEXEC=PATH."
+        )

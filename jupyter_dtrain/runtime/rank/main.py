@@ -8,12 +8,11 @@ import signal
 import sys
 from pathlib import Path
 
-from ..diagnostics.stacks import server
 from ..protocol import rank_channel
 from ..protocol.launch import CHECKPOINTS, FINISHED, SECRETS_VARIABLE
 from ..protocol.output_paths import OUTPUT_VARIABLE
 from ..protocol.rank_channel import SaverFiles
-from . import framework_init, multiprocessing_support, safe_points
+from . import framework_init, multiprocessing_support, safe_points, stack_server
 from .loader import Loader
 from .result_saver import ResultSaver
 
@@ -25,7 +24,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     secrets = {name: os.environ[name] for name in os.environ[SECRETS_VARIABLE].split()}
     dump = os.open(crash_dump, os.O_WRONLY | os.O_CREAT, 0o600)
     faulthandler.enable(dump)
-    _start_stack_server()
+    stack_server.start()
     multiprocessing_support.buffer_lines_in_children()
     saver = None
     try:
@@ -71,13 +70,3 @@ def _run_code(loader: Loader) -> None:
         from .display import show_open_figures
 
         show_open_figures()
-
-
-def _start_stack_server() -> None:
-    """Starts the stack server in this process, and in its descendants if those are the real ranks."""
-    if "DTRAIN_SPAWNS_RANKS" not in os.environ:
-        server.start()
-        return
-    startup = Path(__file__).parent / "startup"
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(startup), os.environ["PYTHONPATH"]])
-    server.start_with_children()

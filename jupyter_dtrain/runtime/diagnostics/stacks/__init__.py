@@ -1,1 +1,1 @@
-"""Takes the ranks' stacks. A thread in each rank serves them, and the agent collects and formats them."""
+"""Collects the ranks' stacks from their `rank/stack_server.py`, and formats them. Runs in the agent."""

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...protocol.rank_channel import STACKS_FOLDER
+from ...protocol.rank_channel import DUMP_SIGNAL, STACKS_FOLDER
 from ...system import machine
 from ...system.processes import in_background
-from .server import SIGNAL
 
 _SAMPLES, _SAMPLE_SECONDS = 8, 0.1  # several samples tell a moving rank from a stuck one
 _TIMEOUT = 2  # seconds to wait for the GIL, and again for the dump
@@ -99,7 +98,7 @@ def _force_dump(path: Path) -> list[list[Frame]]:
     """Has faulthandler dump the stacks of a process whose GIL is held, and returns them."""
     ids, dump = json.loads(path.with_suffix(".json").read_bytes()), path.with_suffix(".dump")
     os.truncate(dump, 0)
-    os.kill(ids["receiver"], SIGNAL)
+    os.kill(ids["receiver"], DUMP_SIGNAL)
     text, deadline = "", time.monotonic() + _TIMEOUT
     while time.monotonic() < deadline:  # nothing marks a dump's end, but the main thread comes last
         time.sleep(0.1)

@@ -10,10 +10,10 @@ if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     # The code may have given this Python other paths, or be outside the job.
     with contextlib.suppress(Exception):
-        from jupyter_dtrain.runtime.diagnostics.stacks import server
         from jupyter_dtrain.runtime.frameworks import process_groups
+        from jupyter_dtrain.runtime.rank import stack_server
 
-        server.start_with_children()
+        stack_server.start_with_children()
         process_groups.prepare()
     if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
         sys.modules[__name__] = module_from_spec(hidden)

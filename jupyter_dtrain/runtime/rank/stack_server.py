@@ -16,12 +16,21 @@ import queue
 import signal
 import socket
 import sys
+from pathlib import Path
 from types import FrameType
-from typing import Any
 
-from ...protocol.rank_channel import STACKS_FOLDER, beside_channel
+from ..frameworks.process_groups import spawned_group
+from ..protocol.rank_channel import DUMP_SIGNAL, STACKS_FOLDER, beside_channel
 
-SIGNAL = signal.SIGURG  # hardly anything uses it, and a process without a handler ignores it
+
+def start() -> None:
+    """Starts the server in this rank, and in its descendants if those are the real ranks."""
+    if "DTRAIN_SPAWNS_RANKS" not in os.environ:
+        _start()
+        return
+    startup = Path(__file__).parent / "startup"
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(startup), os.environ["PYTHONPATH"]])
+    start_with_children()
 
 
 def start_with_children() -> None:
@@ -29,13 +38,13 @@ def start_with_children() -> None:
 
     def start_in_child() -> None:
         if not _rank_in_group():  # what a rank forks is a helper, such as a DataLoader's
-            start()
+            _start()
 
-    start()
+    _start()
     os.register_at_fork(after_in_child=start_in_child)
 
 
-def start() -> None:
+def _start() -> None:
     # The job matters more than its stacks.
     with contextlib.suppress(OSError, RuntimeError):
         path = beside_channel(STACKS_FOLDER) / str(os.getpid())
@@ -45,7 +54,7 @@ def start() -> None:
         listener.bind(str(path))
         listener.listen()
         dump = os.open(path.with_suffix(".dump"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        faulthandler.register(SIGNAL, dump)
+        faulthandler.register(DUMP_SIGNAL, dump)
         started: queue.SimpleQueue[int] = queue.SimpleQueue()
         # Bypass `threading`, so that code which counts or joins its threads never sees this one.
         _thread.start_new_thread(_serve, (listener, _thread.get_ident(), started))
@@ -56,7 +65,7 @@ def start() -> None:
 def _serve(listener: socket.socket, main: int, started: queue.SimpleQueue[int]) -> None:
     # Linux delivers a signal that is sent to a thread's own id to that thread.
     started.put(_thread.get_native_id() if sys.platform == "linux" else os.getpid())
-    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {SIGNAL})
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {DUMP_SIGNAL})
     with contextlib.suppress(OSError):  # the code has closed our socket
         while True:
             with listener.accept()[0] as agent, contextlib.suppress(OSError):
@@ -79,10 +88,9 @@ def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
     return frames[::-1]
 
 
-def _rank_in_group() -> dict[str, Any]:
+def _rank_in_group() -> dict[str, int]:
     """Returns this process's rank and world size, if the code has spawned ranks and formed their group."""
-    if "DTRAIN_SPAWNS_RANKS" in os.environ:
-        with contextlib.suppress(Exception):  # there is no group, or torch is only half imported
-            distributed = sys.modules["torch.distributed"]
-            return {"rank": distributed.get_rank(), "world_size": distributed.get_world_size()}
+    with contextlib.suppress(Exception):  # torch is only half imported
+        if group := spawned_group():
+            return {"rank": group.get_rank(), "world_size": group.get_world_size()}
     return {}
