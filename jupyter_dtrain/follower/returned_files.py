@@ -1,4 +1,4 @@
-"""Puts what a cell wrote into the notebook's folder. No file of the user's is lost on the way."""
+"""Copies the files that a job wrote into the notebook's folder. Files that they replace are backed up."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ _OUTCOME = "returned.json"
 
 
 class Returned(NamedTuple):
-    """Paths are relative to the notebook's folder."""
+    """Describes what was done to the notebook's folder. Paths are relative to that folder."""
 
-    placed: dict[str, int]  # with the time at which each was, by its disk's clock
-    replaced: list[str]  # or removed; the earlier files are in the job's `replaced` folder
-    left: dict[str, str]  # each with a sentence that says why
+    placed: dict[str, int]  # with each one's time of change, by its disk's clock
+    replaced: list[str]  # or removed; copies of the earlier files are in the job's `replaced` folder
+    left: dict[str, str]  # files that were not changed, each with the reason
 
     def notes(self, job: JobFolder) -> list[str]:
         return [f"The earlier {listed(self.replaced)} can be found in {job.replaced}."] * bool(self.replaced)
@@ -44,7 +44,7 @@ class Returned(NamedTuple):
 
 
 def return_files(job: JobFolder, home: Path) -> Returned:
-    """Does in `home` what the job did in its own folder. Safe to repeat."""
+    """Repeats in `home` the changes that the job made in its own folder. Safe to call again."""
     written = artifacts.read_listing(job.written)
     if not any(written):
         return Returned({}, [], {})
@@ -69,7 +69,7 @@ def return_files(job: JobFolder, home: Path) -> Returned:
 
 
 def _take_logs(sources: dict[str, Path], folder: _UsersFolder) -> dict[str, dict[str, Path]]:
-    """Removes the logs of the databases that the job left open, and returns them by database and ending."""
+    """Takes the write-ahead logs and journals out of `sources`, and returns them by database and suffix."""
     found: dict[str, dict[str, Path]] = {}
     for log, ending in itertools.product(list(sources), databases.LOGS):
         name = log.removesuffix(ending)
@@ -85,7 +85,7 @@ def _take_logs(sources: dict[str, Path], folder: _UsersFolder) -> dict[str, dict
 
 @contextlib.contextmanager
 def _rehomed(source: Path, facts: FileFacts | None, home: Path) -> Iterator[Path]:
-    """Yields the file, or a copy whose paths into the job's folder lead into the notebook's."""
+    """Yields the file, or a copy in which paths into the job's folder point into the notebook's."""
     if not (facts and facts.home):
         yield source
         return
@@ -127,7 +127,7 @@ class _UsersFolder:
         return Path(os.path.normpath(self._shipped / _relative(name)))
 
     def place(self, name: str, path: Path, source: Path, facts: FileFacts | None) -> None:
-        # A link of the user's leads to where the cell would have written.
+        # Follow the user's links, as the cell would have done.
         target = path if source.is_symlink() else Path(os.path.realpath(path))
         if databases.is_database(target) and databases.is_database(source):
             if not databases.are_equal(target, source):
@@ -142,7 +142,7 @@ class _UsersFolder:
                 self._keep(name, target, copy_file if in_place else link_or_copy)
             (_overwrite if in_place else artifacts.copy_whole)(source, target)
             if facts and mode and not source.is_symlink():  # an object store keeps neither
-                with contextlib.suppress(PermissionError):  # it is another user's
+                with contextlib.suppress(PermissionError):  # the file is another user's
                     target.chmod(mode)
                     os.utime(target, ns=(facts.time, facts.time))
         self.outcome.placed[_relative(name)] = databases.changed_at(target)
@@ -176,7 +176,7 @@ class _UsersFolder:
         return not is_as_submitted and all(each.placed.get(shown) != changed_at for each in self._earlier())
 
     def _earlier(self) -> list[Returned]:
-        """Returns what earlier jobs have put here, which a later one may replace."""
+        """Returns the files that earlier jobs have put here, which a later job may replace."""
         if self._others is None:
             jobs = (JobFolder(path.parent) for path in self._job.path.parent.glob(f"*/{_OUTCOME}"))
             self._others = [Returned.of(job) for job in jobs if self._is_earlier(job)]

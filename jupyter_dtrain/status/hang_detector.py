@@ -1,4 +1,4 @@
-"""Notices a job that makes no progress, asks for its ranks' stacks, and knows which of them to show."""
+"""Detects a job that makes no progress, asks for its ranks' stacks, and chooses which dump to show."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .stack_dump import StackDump
 
 _PROGRESS = frozenset({"log", "metrics", "figure", "rank"})
 _SHOWN_FOR = 60  # seconds, of stacks that a user has asked for
-_LAST_WORDS = 60  # seconds of output that are no progress, but a hung job's end
+_FINAL_OUTPUT = 60  # seconds of output that count as the end of a hung job, and not as progress
 _LONGEST_BACK_OFF = 3600
 _MOST_IN_ANSWER = 1024  # groups
 
@@ -27,11 +27,11 @@ class HangDetector:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._attempt = launch, -1
         self._lags: dict[int, float] = {}  # by node: the least by which its steady time trails ours
-        self._served: list[Path] = []  # the requests that the latest round will answer
+        self._served: list[Path] = []  # the requests that the latest dump will answer
         self.begin(0)
 
     def begin(self, attempt: int) -> None:
-        """Nothing of an earlier attempt holds for a later one."""
+        """Forgets all that was known of earlier attempts."""
         if attempt > self._attempt:
             self._attempt, self._failing = attempt, False
             self._nodes: dict[int, str] = {}
@@ -42,12 +42,12 @@ class HangDetector:
             self._collective_timed_out = False
             self._clock_offset = wall_clock_offset()
             self._latest: StackDump | None = None
-            self._before: StackDump | None = None  # shown until the latest is over
+            self._before: StackDump | None = None  # shown until the latest is complete
             self._lags.clear()
             self._served.clear()
 
     def add(self, event: Event) -> None:
-        """Every event of the job, those of earlier attempts too."""
+        """Takes in an event of any attempt."""
         attempt, at, kind, node = event["attempt"], event["time"], event["kind"], event["node"]
         if attempt > self._attempt:
             self.begin(attempt)
@@ -69,22 +69,22 @@ class HangDetector:
         elif kind == "node":
             self._nodes[node] = "succeeded" if event.get("succeeded") else event["state"]
             if event["state"] == "ended" and self._latest:
-                self._latest.excuse(node, self._ranks)
+                self._latest.stop_awaiting(node, self._ranks)
         elif kind == "failure":
             self._failing = True
             self._collective_timed_out |= bool(event.get("timed_out") and not event.get("late"))
             if is_secondary(event) and "rank" in event:
                 self._waiting_ranks.add(event["rank"])
         elif kind == "stacks":
-            self._take_in(event)
+            self._add_answer(event)
 
     def ask_if_due(self, folder: JobFolder, ask: Callable[[str], None]) -> None:
-        """Called on each turn of a follower that is in contact and has caught up, while the job runs."""
+        """Answers users' requests, and asks for stacks if needed. Call it once all events are added."""
         now = self._now()
         if latest := self._latest:
-            if not latest.is_over(now):
+            if not latest.is_complete(now):
                 return
-            is_last = latest.reason == "timeout"  # the job keeps it, so it answers all who ask
+            is_last = latest.reason == "timeout"  # no dump follows it, so it answers every request
             if served := stack_requests.waiting(folder) if is_last else self._served:
                 stack_requests.answer(folder, served, latest.stacks(_MOST_IN_ANSWER))
                 self._served = []
@@ -104,14 +104,14 @@ class HangDetector:
 
     def stacks(self, *, over: bool) -> Stacks | None:
         latest, now = self._latest, self._now()
-        if latest and (latest.reason == "timeout" or latest.is_over(now)):
+        if latest and (latest.reason == "timeout" or latest.is_complete(now)):
             shown: StackDump | None = latest
         else:
             shown = self._before
-        return shown.on_card() if shown and self._holds(shown, now, over=over) else None
+        return shown.on_card() if shown and self._is_relevant(shown, now, over=over) else None
 
     def _now(self) -> float:
-        """Returns the wall clock's time, and moves the times that are kept along with any step of it."""
+        """Returns the wall clock's time, and shifts the saved times if that clock has been stepped."""
         if abs(step := round(wall_clock_offset() - self._clock_offset)) > 1:
             self._clock_offset += step
             self._lags = {node: lag + step for node, lag in self._lags.items()}
@@ -119,7 +119,7 @@ class HangDetector:
                 each.at += step
         return time.time()
 
-    def _holds(self, shown: StackDump, now: float, *, over: bool) -> bool:
+    def _is_relevant(self, shown: StackDump, now: float, *, over: bool) -> bool:
         if over and set(self._nodes.values()) == {"succeeded"}:
             return False
         if shown.reason == "asked":
@@ -127,9 +127,9 @@ class HangDetector:
         if shown.reason == "timeout" or shown.resumed_at == math.inf:
             return True
         went_on_for = self._last_progress_at - shown.resumed_at
-        return over and went_on_for < min(_LAST_WORDS, self._launch.limits.stall)
+        return over and went_on_for < min(_FINAL_OUTPUT, self._launch.limits.stall)
 
-    def _take_in(self, event: Event) -> None:
+    def _add_answer(self, event: Event) -> None:
         latest = self._latest
         if latest and latest.reason == "timeout":
             if event["ask"] != LAST_ASK:
@@ -151,12 +151,12 @@ class HangDetector:
         return new
 
     def _stall(self) -> StackDump | None:
-        """The latest round, if it was taken in a stall that still lasts."""
+        """Returns the latest dump, if it was taken in a stall that still lasts."""
         latest = self._latest
         return latest if latest and latest.reason == "stalled" and latest.resumed_at == math.inf else None
 
     def _quiet(self, now: float) -> float:
-        """For how long the ranks have shown no progress. A node's clock need not agree with ours."""
+        """Returns the seconds since any rank showed progress. The nodes' clocks may differ from ours."""
         if self._failing or "running" not in self._ranks.values():
             return 0
         if stall := self._stall():
@@ -165,5 +165,5 @@ class HangDetector:
 
     def _is_due(self, quiet: float, now: float) -> bool:
         stall = self._stall()
-        rested = not stall or now - stall.at >= min(stall.quiet, _LONGEST_BACK_OFF)
-        return quiet >= self._launch.limits.stall and rested
+        backed_off = not stall or now - stall.at >= min(stall.quiet, _LONGEST_BACK_OFF)
+        return quiet >= self._launch.limits.stall and backed_off

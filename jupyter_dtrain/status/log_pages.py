@@ -1,4 +1,4 @@
-"""A job's log a page at a time, in either direction, at a cost that does not grow with the log."""
+"""Reads a job's log one page at a time, in either direction, at a cost that does not grow with the log."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ from ..runtime.protocol.events import (
 from .log_reader import text_of
 
 _PAGE_CHARACTERS = 256 << 10
-_SECONDS_A_PAGE = 0.5
+_SECONDS_PER_PAGE = 0.5
 _BLOCK_BYTES = 32 << 10
 _MOST_SEGMENTS = 10**6
-_PLACE = re.compile(rf"({STREAM_NAME})\.(\d{{1,6}})\.(\d{{1,15}})\.(\d{{1,15}})", re.ASCII)
+_POSITION = re.compile(rf"({STREAM_NAME})\.(\d{{1,6}})\.(\d{{1,15}})\.(\d{{1,15}})", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Page:
     pieces: list[dict[str, str]]  # each a source and its text, oldest first
     before: str | None  # None at the start of the log
     after: str
-    more: bool  # after it
+    more: bool  # the log goes on after this page
 
 
 class LogPages:
@@ -57,8 +57,8 @@ class LogPages:
         reader = EventReader(self._out, cursor)
         events = reader.read()
         pieces, _ = self._fill(events)
-        end = spell(reader.cursors)
-        return Page(pieces, spell(cursor) or None, end, more=next(events, None) is not None)
+        end = _format_cursor(reader.cursors)
+        return Page(pieces, _format_cursor(cursor) or None, end, more=next(events, None) is not None)
 
     def _ending_at(self, end: Cursors, more: bool) -> Page:
         start = dict(end)
@@ -66,18 +66,18 @@ class LogPages:
         def events() -> Iterator[Event]:
             for names in reversed(phases_in(self._out)):
                 streams = [_events_before(self._out, name, *end[name]) for name in names if name in end]
-                for event, name, place in heapq.merge(
+                for event, name, position in heapq.merge(
                     *streams, key=lambda each: each[0]["time"], reverse=True
                 ):
-                    start[name] = place
+                    start[name] = position
                     yield event
 
         pieces, is_whole = self._fill(events())
-        return Page(pieces[::-1], None if is_whole else spell(start), spell(end), more)
+        return Page(pieces[::-1], None if is_whole else _format_cursor(start), _format_cursor(end), more)
 
     def _fill(self, events: Iterator[Event]) -> tuple[list[dict[str, str]], bool]:
-        """Also whether the events ran out before the page was full."""
-        pieces, room, limit = [], _PAGE_CHARACTERS, time.monotonic() + _SECONDS_A_PAGE
+        """Returns a page's pieces, and whether the events ran out before the page was full."""
+        pieces, room, limit = [], _PAGE_CHARACTERS, time.monotonic() + _SECONDS_PER_PAGE
         for event in events:
             if text := self._matching(text_of(event, self._rank)):
                 pieces.append({"source": source_of(event), "text": text})
@@ -93,15 +93,15 @@ class LogPages:
         return "".join(f"{line}\n" for line in lines if self._search in line.casefold())
 
 
-def spell(cursor: Cursors) -> str:
-    return "_".join(".".join(map(str, (name, *place))) for name, place in cursor.items())
+def _format_cursor(cursor: Cursors) -> str:
+    return "_".join(".".join(map(str, (name, *position))) for name, position in cursor.items())
 
 
 def read_cursor(text: str) -> Cursors:
-    places = [_PLACE.fullmatch(part) for part in text.split("_") if text]
-    if not all(places):
+    positions = [_POSITION.fullmatch(part) for part in text.split("_") if text]
+    if not all(positions):
         raise ValueError("expected a cursor as an earlier page gave it.")
-    return {found[1]: list(map(int, found.groups()[1:])) for found in places if found}
+    return {found[1]: list(map(int, found.groups()[1:])) for found in positions if found}
 
 
 def _end_of(stream: Path) -> list[int]:
@@ -117,22 +117,22 @@ def _end_of(stream: Path) -> list[int]:
 def _events_before(
     out: Path, name: str, segment: int, offset: int, number: int
 ) -> Iterator[tuple[Event, str, list[int]]]:
-    """Latest first, each with the place where it starts."""
+    """Yields a stream's events backwards, each with the stream's name and the position where it starts."""
     origin, moment = origin_of(name), math.inf
-    for line, *place in _lines_before(out / "events" / name, segment, offset):
+    for line, *position in _lines_before(out / "events" / name, segment, offset):
         event = parse(line) or {**DAMAGE, "time": moment}
         if event.get("n", -1) < number:  # else it is a repeat
             number, moment = event.get("n", number), event["time"]
-            yield {**event, **origin}, name, [*place, number]
+            yield {**event, **origin}, name, [*position, number]
 
 
 def _lines_before(stream: Path, segment: int, offset: float) -> Iterator[tuple[bytes, int, int]]:
-    """Whole lines, latest first, each with its segment and its offset there."""
+    """Yields whole lines backwards, each with its segment and its offset there."""
     while segment >= 0 and segment_path(stream, segment).is_file():
         start, held = int(min(offset, segment_path(stream, segment).stat().st_size)), b""
         while start:
             size = min(start, max(_BLOCK_BYTES, len(held)))
-            with open_segment(stream, segment) as file:  # only briefly, since there may be thousands
+            with open_segment(stream, segment) as file:  # briefly: there may be thousands of streams
                 start = file.seek(start - size)
                 held = file.read(size) + held
             end = held.rfind(b"\n") + 1

@@ -14,14 +14,14 @@ _LONGEST_METRIC_LINE = 2000
 
 
 class LogReader:
-    """One rank's output as it was printed, or everyone's with a tag on each line."""
+    """Reads one rank's output as it was printed, or the output of all with a tag on each line."""
 
     def __init__(self, out: Path, rank: int | None = None, *, tracebacks: bool = True) -> None:
         self._events, self._rank, self._tracebacks = EventReader(out), rank, tracebacks
         self._tagger, self._mid_line = LineTagger(), False
 
     def read(self) -> Iterator[str]:
-        """The pieces that have arrived since the last call."""
+        """Yields the pieces of text that have arrived since the last call."""
         for event in self._events.read():
             if text := text_of(event, self._rank, tracebacks=self._tracebacks):
                 if self._rank is None:
@@ -33,7 +33,7 @@ class LogReader:
 
 
 def text_of(event: Event, rank: int | None, *, tracebacks: bool = True) -> str:
-    """What an event adds to one rank's log, or to everyone's."""
+    """Returns the text that an event adds to one rank's log, or with no `rank` to the whole log."""
     if event["kind"] == "attempt":
         return str(event["text"])
     if is_secondary(event) if rank is None else event.get("rank") != rank:
@@ -44,7 +44,7 @@ def text_of(event: Event, rank: int | None, *, tracebacks: bool = True) -> str:
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
-    """A row for each call of `dtrain.log`, and for each printed line with metrics that are not logged too."""
+    """Returns a row for each `dtrain.log` call, and for each printed line whose metrics aren't logged."""
     rows: list[tuple[Event, float | None, dict[str, float]]] = []
     unfinished: dict[int, str] = {}
     for event in EventReader(out).read():

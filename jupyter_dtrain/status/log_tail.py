@@ -1,4 +1,4 @@
-"""The end of a job's log as a terminal would have left it: a few short lines, with progress bars redrawn."""
+"""Keeps the end of a job's log as a terminal would show it: a few short lines, with progress bars redrawn."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..snapshot import LogLine
 MOST_LINES = 200
 LONGEST_LINE = 300
 _MOST_UNFINISHED = 16  # or the progress bars of a large job would crowd out all else
-_LONGEST_RAW = 2000  # a line with its escapes still in
+_LONGEST_RAW = 2000  # characters of a line, with its escapes
 _MOST_COLOURS = 4  # in force at once: bold, underline, foreground, background
 
 _RESET = re.compile(r"\x1b\[0*[;m]")
@@ -19,8 +19,8 @@ _MOVE = re.compile(r"(\x08*+\r|\x08++|\x1b\[\d{0,3}[AF]|\x1b\[[01]?G|\x1b\[2K)")
 _HALF_AN_ESCAPE = re.compile(r"\x1b(\[[0-?]{0,40})?\Z")
 
 
-class Tail:
-    """Finished lines in the order they ended, then the lines that each source is still drawing."""
+class LogTail:
+    """Holds the finished lines in the order they ended, then the lines that each source is still drawing."""
 
     def __init__(self) -> None:
         self._finished: deque[tuple[str, str]] = deque(maxlen=MOST_LINES)  # source, raw text
@@ -29,12 +29,12 @@ class Tail:
 
     @property
     def count(self) -> int:
-        """Lines in the whole log."""
+        """Returns the number of lines in the whole log."""
         return self._finished_count + len(self._unfinished())
 
     def feed(self, source: str, text: str) -> None:
         cursor = self._cursors[source]
-        if text[-1:] == "\n" and cursor.is_at_rest() and (line := text[:-1]).isprintable():
+        if text[-1:] == "\n" and cursor.is_idle() and (line := text[:-1]).isprintable():
             self._finished.append((source, line[:_LONGEST_RAW]))  # by far the commonest: one plain line
             self._finished_count += 1
             return
@@ -53,7 +53,7 @@ class Tail:
             self._draw(source, rest.removesuffix(cursor.held))
 
     def divide(self, source: str, text: str) -> None:
-        """Ends every unfinished line, and adds one of its own."""
+        """Ends every unfinished line, and adds the line that separates two attempts."""
         unfinished = self._unfinished()
         self._finished += unfinished[:_MOST_UNFINISHED]
         self._finished_count += len(unfinished)
@@ -62,7 +62,7 @@ class Tail:
 
     def lines(self) -> tuple[LogLine, ...]:
         rows = [*self._finished, *self._unfinished()[:_MOST_UNFINISHED]]
-        return tuple(LogLine(source, _tidy(raw)) for source, raw in rows[-MOST_LINES:])
+        return tuple(LogLine(source, _shortened(raw)) for source, raw in rows[-MOST_LINES:])
 
     def _unfinished(self) -> list[tuple[str, str]]:
         drawing = (source for source, cursor in self._cursors.items() if any(cursor.rows))
@@ -89,7 +89,7 @@ class Tail:
             cursor.write(text)
 
     def _reopen(self, source: str, how_many: int) -> None:
-        """Move the cursor up: the source's last finished lines can be drawn over again."""
+        """Moves the cursor up, so that the source can draw over its last finished lines."""
         cursor = self._cursors[source]
         cursor.redrawing = True
         for index in reversed(range(len(self._finished))):
@@ -103,7 +103,7 @@ class Tail:
 
 
 class _Cursor:
-    """Where one source is writing."""
+    """Tracks where one source is writing."""
 
     def __init__(self) -> None:
         self.rows = [""]  # the cursor's own row, then those below it
@@ -111,7 +111,7 @@ class _Cursor:
         self.held = ""  # an escape whose end is in the next chunk
         self._colours: list[str] = []  # in force since the last reset
 
-    def is_at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         return self.rows == [""] and not self.held and not self._colours
 
     def write(self, text: str) -> None:
@@ -130,7 +130,7 @@ class _Cursor:
         return row
 
 
-def _tidy(raw: str) -> str:
+def _shortened(raw: str) -> str:
     parts, room = COLOUR.split(printable(raw).expandtabs().rstrip()), LONGEST_LINE
     for index in range(0, len(parts), 2):  # text and colours alternate
         if len(parts[index]) > room:

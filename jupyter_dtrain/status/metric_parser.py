@@ -43,7 +43,7 @@ _NOISE = re.compile(
 
 
 def printed_metrics(text: str) -> Iterator[tuple[float | None, dict[str, float]]]:
-    """For each line that reports metrics: its step, if it names one, and its values by lower-case name."""
+    """Yields, for each line that reports metrics, its step (or None) and its values by lower-case name."""
     for raw in text.splitlines():
         if len(raw.strip("\b")) > LONGEST_LINE:
             continue
@@ -58,12 +58,12 @@ def printed_metrics(text: str) -> Iterator[tuple[float | None, dict[str, float]]
 
 
 def is_familiar(name: str) -> bool:
-    """Whether a name is one that training commonly reports, such as `val_loss` or `top1/acc`."""
+    """Returns whether training commonly reports this name, as it does `val_loss` or `top1/acc`."""
     return bool(_FAMILIAR.search(name.lower()))
 
 
 def _is_metric(name: str, sign: str, value: str) -> bool:
-    """Any two of three make a metric: a familiar name, a `=` or `:`, and a value that is no integer."""
+    """Returns whether two of these hold: a familiar name, a `=` or `:`, and a value that is no integer."""
     familiar = is_familiar(name)
     if familiar:  # Lightning reports `loss_step` and `loss_epoch`
         name = name.removesuffix("_step").removesuffix("_epoch")

@@ -15,9 +15,9 @@ from ..snapshot import Attempt, Failure, Snapshot, State
 from ..store.record import Record
 from .attempt_state import AttemptState
 from .hang_detector import HangDetector
-from .log_tail import Tail
+from .log_tail import LogTail
 from .metrics import Curves
-from .usage import Meter
+from .usage import UsageMeter
 
 _FIGURES_KEPT = 4
 _MOST_WARNINGS = 100
@@ -29,8 +29,8 @@ _FARTHEST_DEADLINE = 1e10  # seconds from now; a snapshot can't hold a date much
 class SnapshotBuilder:
     def __init__(self, record: Record, launch: Launch) -> None:
         self._first, self._launch = record.first_snapshot(), launch
-        self._tail, self._curves = Tail(), Curves()
-        self.hangs, self._meter = HangDetector(launch), Meter(launch)
+        self._tail, self._curves = LogTail(), Curves()
+        self.hangs, self._meter = HangDetector(launch), UsageMeter(launch)
         self.course, self._earlier = AttemptState(launch), tuple[Attempt, ...]()
         self._kept: tuple[str, ...] = ()
         self._problems: list[str] = []  # with the variables that were asked for

@@ -1,4 +1,4 @@
-"""One request for stacks, and the nodes' answers to it."""
+"""Collects the nodes' answers to one request for stacks, and summarizes them."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from collections.abc import Mapping, Sequence
 from ..runtime.protocol.events import STEPS, Event
 from ..runtime.protocol.launch import Launch
 from ..snapshot import Stacks
-from .stack_groups import Group, Picture, as_stacks, judge, name_the_odd
+from .stack_groups import StackGroup, StackGroups, as_stacks, describe_outliers, find_outliers
 
 _MOST_ON_CARD = 8  # groups
-_LEAST_PATIENCE, _MOST_PATIENCE = 8, 30  # seconds for a node to answer; between them, its heartbeat limit
+_SHORTEST_WAIT, _LONGEST_WAIT = 8, 30  # seconds for a node to answer; between them, its heartbeat limit
 _ENDINGS = {"succeeded": "has finished", "failed": "has failed", "stopped": "was stopped"}
 
 
 class StackDump:
     def __init__(self, launch: Launch, at: float, attempt: int, quiet: float, *, last: bool = False) -> None:
-        """`quiet` is how long the job had shown no progress. The `last` is taken at a timeout."""
+        """Takes the seconds without progress as `quiet`. The `last` dump is taken at a timeout."""
         self._launch, self.at, self.attempt, self.quiet = launch, at, attempt, quiet
         self.reason = "timeout" if last else "stalled" if quiet >= launch.limits.stall else "asked"
-        # It comes back with each answer, and tells a new follower all that the one who asked knew.
+        # Each answer repeats the name, from which a new follower can rebuild the request.
         self.name = f"{round(at * 1000)}-{attempt}-{round(quiet * 1000)}"
         self.gave_up: set[int] = set()  # the ranks that a collective's timeout has ended
         self._noun = "node" if launch.spawns_ranks else "rank"  # for the processes that agents start
-        self.refusal = ""  # the backend's
+        self.refusal = ""  # why the backend can't ask for stacks
         self.resumed_at = math.inf  # when progress came back, by the clock of its events
-        self._picture, self._answered, self._world_size = Picture(), set[int](), 0
+        self._groups, self._answered, self._world_size = StackGroups(), set[int](), 0
         self._nodes: Mapping[int, str] = {}
         self._ranks: dict[int, str] = {}
         self._awaited: set[int] = set()
@@ -40,7 +40,7 @@ class StackDump:
         return cls(launch, int(found[1]) / 1000, int(found[2]), int(found[3]) / 1000) if found else None
 
     def begin(self, nodes: Mapping[int, str], ranks: Mapping[int, str]) -> None:
-        """With their states, which explain those who have no stack."""
+        """Notes the states of the nodes and ranks, which later explain why some have no stack."""
         self._nodes, self._ranks = dict(nodes), dict(ranks)
         self._awaited = {
             node
@@ -54,55 +54,58 @@ class StackDump:
             self._ranks.update({rank: ranks[rank] for rank in self._launch.ranks_of(node) if rank in ranks})
             self._world_size = max(self._world_size, event["world_size"])
             for group in event["groups"]:
-                ended = self.gave_up if group["noun"] == self._noun else ()  # and only show how they exit
+                ended = self.gave_up if group["noun"] == self._noun else ()  # their stacks only show the exit
                 if members := [each for each in group["members"] if each not in ended]:
-                    self._picture.add(**{**group, "members": members})
+                    self._groups.add(**{**group, "members": members})
             self._on_card = None
 
-    def excuse(self, node: int, ranks: Mapping[int, str]) -> None:
-        """Its agent has ended."""
+    def stop_awaiting(self, node: int, ranks: Mapping[int, str]) -> None:
+        """Stops waiting for the answer of a node whose agent has ended."""
         if node in self._awaited:
             self.add({"node": node, "groups": [], "world_size": 0}, ranks)
 
-    def is_over(self, now: float) -> bool:
-        patience = min(_MOST_PATIENCE, max(_LEAST_PATIENCE, self._launch.limits.heartbeat))
-        return bool(self.refusal) or self._awaited <= self._answered or now - self.at > patience
+    def is_complete(self, now: float) -> bool:
+        wait = min(_LONGEST_WAIT, max(_SHORTEST_WAIT, self._launch.limits.heartbeat))
+        return bool(self.refusal) or self._awaited <= self._answered or now - self.at > wait
 
     def on_card(self) -> Stacks:
         self._on_card = self._on_card or self.stacks(_MOST_ON_CARD)
         return self._on_card
 
     def stacks(self, most: int) -> Stacks:
-        groups = [] if self.refusal else self._with_absentees()
-        bystanders = {
+        groups = [] if self.refusal else self._with_missing_ranks()
+        unrelated = {
             rank
             for node, described in enumerate(self._launch.nodes)
             if described.role == "evaluator" or self._launch.serves(node)
             for rank in self._launch.ranks_of(node)
         }
-        peers, odd = judge(groups, bystanders)
+        peers, odd = find_outliers(groups, unrelated)
         return Stacks(self.at, self.reason, self._headline(peers, odd), as_stacks(groups, odd, most))
 
-    def _with_absentees(self) -> list[Group]:
-        picture, noun = copy.deepcopy(self._picture), self._noun
+    def _with_missing_ranks(self) -> list[StackGroup]:
+        groups, noun = copy.deepcopy(self._groups), self._noun
         if self.gave_up:
             where = "gave up waiting in a collective"
-            picture.add(noun=noun, where=where, members=self.gave_up, seen=True, awaits_peers=True)
-        present = picture.members(noun)
+            groups.add(noun=noun, where=where, members=self.gave_up, seen=True, awaits_peers=True)
+        present = groups.members(noun)
         for node in range(len(self._launch.nodes)):
             for rank in set(self._launch.ranks_of(node)) - present:
                 state = self._ranks.get(rank, "pending")
                 # A node's own process may be one of the ranks that it has started.
                 if not (self._launch.spawns_ranks and state == "running" and node in self._answered):
-                    picture.add(
-                        noun=noun, where=self._absence(node, state), members=[rank], ended=state in _ENDINGS
+                    groups.add(
+                        noun=noun,
+                        where=self._why_missing(node, state),
+                        members=[rank],
+                        ended=state in _ENDINGS,
                     )
-        gone = set(range(self._world_size)) - picture.members("rank")
-        if gone and self._awaited <= self._answered and not picture.members("process"):
-            picture.add(noun="rank", where="has exited, or does not answer", members=gone, ended=True)
-        return picture.groups()
+        gone = set(range(self._world_size)) - groups.members("rank")
+        if gone and self._awaited <= self._answered and not groups.members("process"):
+            groups.add(noun="rank", where="has exited, or does not answer", members=gone, ended=True)
+        return groups.groups()
 
-    def _absence(self, node: int, state: str) -> str:
+    def _why_missing(self, node: int, state: str) -> str:
         if state == "running":
             return "is exiting" if node in self._answered else "is on a node that does not answer"
         if state in _ENDINGS:
@@ -111,24 +114,24 @@ class StackDump:
             return f"has not started, since its node is {STEPS[step]}"
         return "waits for the other nodes" if step == "ready" else "has not started"
 
-    def _headline(self, peers: Sequence[Group], odd: Sequence[Group]) -> str:
-        # A quiet job may be a sound one, so only an odd rank that stands still makes it "no progress".
-        lacking = "output" if all(group.at_work for group in odd) else "progress"
+    def _headline(self, peers: Sequence[StackGroup], odd: Sequence[StackGroup]) -> str:
+        # A quiet job may be healthy, so it is "no progress" only if an outlier stands still.
+        lacking = "output" if all(group.is_working for group in odd) else "progress"
         opening = {
             "asked": "",
             "timeout": "A collective timed out." if self.gave_up else "The job ran out of time.",
             "stalled": f"No {lacking} for {_duration(self.quiet)}.",
         }[self.reason]
-        finding = self.refusal or (name_the_odd(odd) if odd else self._overview(peers))
+        finding = self.refusal or (describe_outliers(odd) if odd else self._overview(peers))
         return f"{opening} {finding}".strip()
 
-    def _overview(self, peers: Sequence[Group]) -> str:
+    def _overview(self, peers: Sequence[StackGroup]) -> str:
         seen = [group for group in peers if group.seen]
         several = sum(len(group.members) for group in peers) > 1
         if not seen:
             return "No rank shows a stack."
-        if any(group.at_work for group in seen):
-            some = "The" if all(group.at_work for group in seen) else "Some"
+        if any(group.is_working for group in seen):
+            some = "The" if all(group.is_working for group in seen) else "Some"
             return f"{some} ranks are at work." if several else "Its rank is at work."
         if len(peers) > 1:
             return "The ranks are in different places, and none stands out."

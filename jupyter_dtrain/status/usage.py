@@ -1,4 +1,4 @@
-"""Folds the nodes' readings into what a job has used."""
+"""Sums the nodes' readings into a job's usage, with hints about idle GPUs and memory near its limit."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ _GPU_MEMORY = (
 
 
 @dataclass
-class Symptoms:
-    """Of one node."""
+class _Bottlenecks:
+    """Tracks whether one node is short of memory, or leaves its GPUs idle."""
 
     idle_hint: str = ""
     short_of_memory: bool = False
@@ -61,86 +61,86 @@ class Symptoms:
             self.idle_hint = _STARVED if busy_cores >= _FULL_CPU * reading["cores"] else _WAITING
 
 
-def hints(launch: Launch, nodes: Mapping[NodeUsage, Symptoms], *, over: bool) -> tuple[str, ...]:
-    """Each names all the nodes for which it holds."""
+def _hints(launch: Launch, nodes: Mapping[NodeUsage, _Bottlenecks], *, over: bool) -> tuple[str, ...]:
+    """Returns the hints that apply, each of which names all the nodes that it applies to."""
     found: dict[str, list[int]] = {}
     held = sum(node.memory for node in nodes)
-    for node, symptoms in nodes.items():
-        short = symptoms.was_short_of_memory if over else symptoms.short_of_memory
+    for node, bottlenecks in nodes.items():
+        short = bottlenecks.was_short_of_memory if over else bottlenecks.short_of_memory
         full_gpu = node.gpu_memory_limit and (node.gpu_memory or 0) >= _FULL_GPU * node.gpu_memory_limit
-        holding = {
+        applies = {
             # On a shared machine it may be others who fill it.
             _MEMORY: short and 2 * held >= node.memory_limit,
-            _GPU_MEMORY: full_gpu and launch.framework != "tensorflow",  # that takes it all at its start
-            symptoms.idle_hint: symptoms.idle_hint,
+            _GPU_MEMORY: full_gpu and launch.framework != "tensorflow",  # which reserves all of it at once
+            bottlenecks.idle_hint: bottlenecks.idle_hint,
         }
-        for hint in filter(holding.get, holding):
+        for hint in filter(applies.get, applies):
             found.setdefault(hint, []).append(node.node)
     return tuple(
         hint.format(numbered("node", each), "came" if over else "is") for hint, each in found.items()
     )
 
 
-class Meter:
+class UsageMeter:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._lives: dict[tuple[int, int], _Life] = {}  # by attempt and node
-        self._started: set[int] = set()  # the attempts whose ranks have
+        self._runs: dict[tuple[int, int], _NodeRun] = {}  # by attempt and node
+        self._started: set[int] = set()  # the attempts whose ranks have started
         self._shown = Usage()
-        self._unshown: set[int] = set()  # nodes with a reading since
+        self._updated: set[int] = set()  # nodes with a reading that is newer than `_shown`
         self._due = False
 
     def add(self, event: Event) -> None:
-        """Every event of the job, those of earlier attempts too."""
+        """Takes in an event of any attempt."""
         key, kind = (event["attempt"], event["node"]), event["kind"]
         if kind == "node" and event["state"] == "up":
-            self._lives.setdefault(key, _Life(event["node"])).begin(event)
-        if not (life := self._lives.get(key)):
+            self._runs.setdefault(key, _NodeRun(event["node"])).begin(event)
+        if not (run := self._runs.get(key)):
             return
-        life.hear(event)
+        run.advance(event)
         if kind == "rank":
             self._started.add(event["attempt"])
         elif kind == "usage":
-            life.add(event, ranks_run=event["attempt"] in self._started)
-            # Once for each round of readings, however many nodes there are, and even if one is silent.
-            self._due |= life.node in self._unshown
-            self._unshown.add(life.node)
-            self._due |= len(self._unshown) == len(self._launch.nodes)
+            run.add(event, ranks_run=event["attempt"] in self._started)
+            # Update once for each round of readings, however many nodes there are, and even if one is silent.
+            self._due |= run.node in self._updated
+            self._updated.add(run.node)
+            self._due |= len(self._updated) == len(self._launch.nodes)
 
     def usage(self, *, over: bool) -> Usage:
         if over:
             return self._sum_up(over=True)
         if self._due:
-            self._shown, self._unshown, self._due = self._sum_up(over=False), set(), False
+            self._shown, self._updated, self._due = self._sum_up(over=False), set(), False
         return self._shown
 
     def _sum_up(self, *, over: bool) -> Usage:
-        nodes: dict[int, tuple[NodeUsage, Symptoms]] = {}
+        nodes: dict[int, tuple[NodeUsage, _Bottlenecks]] = {}
         gpu_hours: dict[tuple[int, str], float] = {}  # nodes on one machine may share a GPU
-        for (attempt, node), life in sorted(self._lives.items()):
-            if figures := life.overall() if over else life.lately:
-                nodes[node] = figures, life.symptoms
-            for gpu in life.gpus:
-                gpu_hours[attempt, gpu] = max(life.hours, gpu_hours.get((attempt, gpu), 0))
+        for (attempt, node), run in sorted(self._runs.items()):
+            if usage := run.overall() if over else run.latest:
+                nodes[node] = usage, run.bottlenecks
+            for gpu in run.gpus:
+                gpu_hours[attempt, gpu] = max(run.hours, gpu_hours.get((attempt, gpu), 0))
         in_order = dict(nodes[node] for node in sorted(nodes))
         return Usage(
             nodes=tuple(in_order),
-            node_hours=sum(life.hours for life in self._lives.values()),
+            node_hours=sum(run.hours for run in self._runs.values()),
             gpu_hours=sum(gpu_hours.values()),
-            hints=hints(self._launch, in_order, over=over),
+            hints=_hints(self._launch, in_order, over=over),
         )
 
 
-class _Life:
-    """Of one node in one attempt. One that is lost counts until it was last heard from."""
+class _NodeRun:
+    """Sums the readings of one node in one attempt. A lost node counts until its last event."""
 
     def __init__(self, node: int) -> None:
         self.node = node
         self._origin = 0.0  # in its events' steady time
-        self._read_at = self._heard_at = 0.0  # in seconds since then
+        self._read_at = self._last_event_at = 0.0  # in seconds since then
         self.gpus: set[str] = set()
-        self.lately: NodeUsage | None = None
-        self.symptoms = Symptoms()
+        self.latest: NodeUsage | None = None
+        self.bottlenecks = _Bottlenecks()
         self._counter = self._cpu_seconds = 0.0
         self._peak_memory = 0
         self._peak_gpu: tuple[int, int] | None = None  # memory and its limit
@@ -148,23 +148,23 @@ class _Life:
 
     @property
     def hours(self) -> float:
-        return self._heard_at / 3600
+        return self._last_event_at / 3600
 
     def begin(self, event: Event) -> None:
-        """Starts counting, or goes on after a restart."""
-        self._origin = steady_time(event) - self._heard_at
+        """Starts counting, or continues after a restart."""
+        self._origin = steady_time(event) - self._last_event_at
 
-    def hear(self, event: Event) -> None:
-        self._heard_at = max(self._heard_at, steady_time(event) - self._origin)
+    def advance(self, event: Event) -> None:
+        self._last_event_at = max(self._last_event_at, steady_time(event) - self._origin)
 
     def add(self, reading: Event, *, ranks_run: bool) -> None:
         gpus = reading.get("gpus", ())
         self.gpus.update(gpu["id"] for gpu in gpus)
         if "cpu_seconds" not in reading:  # only a count of GPUs, or a machine without /proc
             return
-        counter, seconds = reading["cpu_seconds"], max(0.01, self._heard_at - self._read_at)
+        counter, seconds = reading["cpu_seconds"], max(0.01, self._last_event_at - self._read_at)
         spent = counter - self._counter if counter >= self._counter else counter  # the agent was restarted
-        self._counter, self._read_at = counter, self._heard_at
+        self._counter, self._read_at = counter, self._last_event_at
         self._cpu_seconds += spent
         self._peak_memory = max(self._peak_memory, reading["memory"])
         loads = [gpu["load"] for gpu in gpus if gpu["load"] is not None]
@@ -174,12 +174,12 @@ class _Life:
         memories = [
             (gpu["memory"], gpu["limit"]) for gpu in gpus if gpu["limit"] and gpu["memory"] is not None
         ]
-        fullest = max(memories, key=_share, default=None)
-        self._peak_gpu = max(filter(None, (self._peak_gpu, fullest)), key=_share, default=None)
-        if reading.get("last") and self.lately:  # it covers only a moment, in which the ranks were gone
+        fullest = max(memories, key=_fullness, default=None)
+        self._peak_gpu = max(filter(None, (self._peak_gpu, fullest)), key=_fullness, default=None)
+        if reading.get("last") and self.latest:  # it covers only a moment, in which the ranks were gone
             return
-        self.symptoms.note(reading, spent / seconds, ranks_run=ranks_run)
-        self.lately = NodeUsage(
+        self.bottlenecks.note(reading, spent / seconds, ranks_run=ranks_run)
+        self.latest = NodeUsage(
             self.node,
             round(spent / seconds, 2),
             reading["cores"],
@@ -192,8 +192,8 @@ class _Life:
 
     def overall(self) -> NodeUsage | None:
         gpu_memory, gpu_memory_limit = self._peak_gpu or (None, None)
-        return self.lately and replace(
-            self.lately,
+        return self.latest and replace(
+            self.latest,
             cpu=round(self._cpu_seconds / max(0.01, self._read_at), 2),
             memory=self._peak_memory,
             gpu_load=round(self._gpu_load_sum / self._gpu_readings, 2) if self._gpu_readings else None,
@@ -202,5 +202,5 @@ class _Life:
         )
 
 
-def _share(memory: tuple[int, int]) -> float:
+def _fullness(memory: tuple[int, int]) -> float:
     return memory[0] / memory[1]

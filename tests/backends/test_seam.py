@@ -139,8 +139,7 @@ def test_defaults_for_another_backend_pass_in_silence(faulty):
 def test_its_options_are_in_help_and_its_checks_in_doctor(faulty, remote):
     assert "Where the faulty backend keeps its jobs." in command("submit", "--help").stdout
     assert (
-        f"✓ faulty: remote  {remote}"
-        in command("doctor", "--backend", "faulty", "--remote", remote).stdout
+        f"✓ faulty: remote  {remote}" in command("doctor", "--backend", "faulty", "--remote", remote).stdout
     )
     broken = command("doctor", "--backend", "faulty", "--remote", "gone", check=False)
     assert broken.returncode == 1

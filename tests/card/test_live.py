@@ -13,7 +13,7 @@ from jupyter_dtrain.card import render_text
 from jupyter_dtrain.card.live import NotebookCard, TerminalCard
 from jupyter_dtrain.errors import DTrainError
 from jupyter_dtrain.snapshot import Curve
-from jupyter_dtrain.status.log_tail import Tail
+from jupyter_dtrain.status.log_tail import LogTail
 from jupyter_dtrain.views.output.screens import NotebookScreen, TerminalScreen
 from tests.card.samples import FAILED, PENDING, RUNNING, SUCCEEDED
 
@@ -115,7 +115,7 @@ class Terminal(io.StringIO):
         return 1
 
     def screen(self):
-        tail = Tail()
+        tail = LogTail()
         tail.feed("", self.getvalue())
         return "\n".join(line.text for line in tail.lines())
 

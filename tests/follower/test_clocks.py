@@ -12,7 +12,7 @@ from jupyter_dtrain.follower.stopping import SilenceWatch, Stopper
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
 from jupyter_dtrain.status.attempt_state import AttemptState
 from jupyter_dtrain.status.hang_detector import HangDetector
-from jupyter_dtrain.status.usage import Meter
+from jupyter_dtrain.status.usage import UsageMeter
 from jupyter_dtrain.store import heartbeat
 
 DAY = 86_400
@@ -24,7 +24,7 @@ class Attempt:
     def __init__(self, folder, nodes=1, remote=False):
         self.now, self.stops = 0.0, []
         self.launch = Launch("job", "none", (Node(),) * nodes, timeout=3600)
-        self.course, self.meter = AttemptState(self.launch, lambda: self.now), Meter(self.launch)
+        self.course, self.meter = AttemptState(self.launch, lambda: self.now), UsageMeter(self.launch)
         self.hangs = HangDetector(self.launch)
         self.backend = SimpleNamespace(
             remote=remote,

@@ -5,11 +5,11 @@ import pytest
 from tqdm import tqdm
 
 from jupyter_dtrain.snapshot import LogLine
-from jupyter_dtrain.status.log_tail import LONGEST_LINE, MOST_LINES, Tail
+from jupyter_dtrain.status.log_tail import LONGEST_LINE, MOST_LINES, LogTail
 
 
 def shown(*chunks):
-    tail = Tail()
+    tail = LogTail()
     for chunk in chunks:
         tail.feed("rank 0", chunk)
     return [line.text for line in tail.lines()]
@@ -54,7 +54,7 @@ def test_nested_tqdm_bars_take_a_line_each():
 
 
 def test_each_source_keeps_its_own_bar_below_the_finished_lines():
-    tail = Tail()
+    tail = LogTail()
     for percent in range(300):
         tail.feed("rank 10", f"\r{percent}")
         tail.feed("rank 2", f"\r{percent}")
@@ -68,7 +68,7 @@ def test_each_source_keeps_its_own_bar_below_the_finished_lines():
 
 
 def test_a_source_moves_up_over_its_own_lines_only():
-    tail = Tail()
+    tail = LogTail()
     tail.feed("rank 0", "old\n")
     tail.feed("rank 1", "other\n")
     tail.feed("rank 0", "\x1b[Anew\n")
@@ -77,7 +77,7 @@ def test_a_source_moves_up_over_its_own_lines_only():
 
 
 def test_the_bars_of_many_ranks_leave_room_for_the_log():
-    tail = Tail()
+    tail = LogTail()
     tail.feed("rank 0", "news\n")
     for rank in range(256):
         tail.feed(f"rank {rank}", "\r50%")
@@ -85,7 +85,7 @@ def test_the_bars_of_many_ranks_leave_room_for_the_log():
 
 
 def test_a_million_lines_are_counted_and_the_last_kept():
-    tail = Tail()
+    tail = LogTail()
     for start in range(0, 1_000_000, 50_000):
         tail.feed("rank 0", "\n".join(map(str, range(start, start + 50_000))) + "\n")
     assert tail.count == 1_000_000
@@ -93,7 +93,7 @@ def test_a_million_lines_are_counted_and_the_last_kept():
 
 
 def test_a_huge_line_is_cut_and_not_held():
-    tail, piece = Tail(), "x" * 1_000_000
+    tail, piece = LogTail(), "x" * 1_000_000
     tracemalloc.start()
     for _ in range(50):
         tail.feed("rank 0", piece)

@@ -12,7 +12,7 @@ from jupyter_dtrain.runtime.agent.usage import UsageSampler
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node
 from jupyter_dtrain.runtime.system import machine
 from jupyter_dtrain.runtime.system.gpus import Gpus
-from jupyter_dtrain.status.usage import Meter
+from jupyter_dtrain.status.usage import UsageMeter
 from tests.standins.nvidia_smi import NvidiaSmi
 from tests.support.jobs import Gate, events, submit, until
 
@@ -137,7 +137,7 @@ def test_a_cgroup_above_may_limit_memory_and_its_cache_is_free(tmp_path, members
 
 class Readings:
     def __init__(self, nodes):
-        self.meter, self.time, self.attempt = Meter(Launch("job", "torch", (Node(),) * nodes)), 0, 0
+        self.meter, self.time, self.attempt = UsageMeter(Launch("job", "torch", (Node(),) * nodes)), 0, 0
 
     def tell(self, node, kind, **fields):
         self.meter.add({"time": self.time, "attempt": self.attempt, "node": node, "kind": kind, **fields})

@@ -12,7 +12,7 @@ from pathlib import Path
 from ...backends.base import ProgressFn
 from ...escapes import uncoloured
 from ...runtime.protocol.events import Event, EventReader, first_cause, source_of
-from ...status.log_tail import Tail
+from ...status.log_tail import LogTail
 from ...status.metric_parser import LONGEST_LINE, printed_metrics
 from .sandbox import Sandbox
 from .scale_down import ScaledJob
@@ -71,7 +71,7 @@ class StepCounter:
 @dataclass
 class RehearsalOutcome:
     steps: StepCounter = field(default_factory=StepCounter)
-    tail: Tail = field(default_factory=Tail)
+    tail: LogTail = field(default_factory=LogTail)
     failures: list[Event] = field(default_factory=list)
     finished: dict[str, int] = field(default_factory=dict)  # the ranks that ran to their end, by source
     problems: dict[str, str] = field(default_factory=dict)  # by variable that could not be saved
