@@ -16,7 +16,7 @@ def writers(tmp_path, monkeypatch):
     monkeypatch.setattr(events, "SEGMENT_BYTES", 5000)
     monkeypatch.setattr(log_pages, "_BLOCK_BYTES", 100)
     monkeypatch.setattr(log_pages, "_PAGE_CHARACTERS", 1000)
-    monkeypatch.setattr(log_pages, "_SECONDS_A_PAGE", math.inf)
+    monkeypatch.setattr(log_pages, "_SECONDS_PER_PAGE", math.inf)
     found = [EventWriter(tmp_path, node) for node in (0, 1)]
     for number, line in enumerate(LINES):
         found[number % 2].write("log", rank=number % 2, text=line)
