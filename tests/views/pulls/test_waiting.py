@@ -81,7 +81,7 @@ class Waiting:
 
     def __init__(self, shell, body):
         from jupyter_dtrain import capture
-        from jupyter_dtrain.views.pulls.pending import Pending
+        from jupyter_dtrain.views.pulls.pending import PendingJob
 
         captured = capture.capture(capture.Cell(body), capture.Options(), shell.user_ns)
         record = SimpleNamespace(
@@ -90,16 +90,18 @@ class Waiting:
         handle = SimpleNamespace(folder=SimpleNamespace(record=record))
         self._shell, self._pending = (
             shell,
-            Pending(handle, shell.user_ns, captured.effects, True, captured.seeded),
+            PendingJob(handle, shell.user_ns, captured.effects, True, captured.seeded),
         )
 
     def among(self, cells):
-        from jupyter_dtrain.views.pulls.reach import Reach
+        from jupyter_dtrain.views.pulls.reach import CellReach
 
         trees = {cell: ast.parse(self._shell.transform_cell(cell)) for cell in cells}
         for tree in trees.values():
-            self._pending.import_for(Reach(tree, self._shell))
-        return [cell for cell, tree in trees.items() if self._pending.needed_for(Reach(tree, self._shell))]
+            self._pending.import_for(CellReach(tree, self._shell))
+        return [
+            cell for cell, tree in trees.items() if self._pending.needed_for(CellReach(tree, self._shell))
+        ]
 
 
 def waiting(notebook, body, cells):
