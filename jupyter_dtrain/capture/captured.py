@@ -34,7 +34,7 @@ from .receipt import Receipt
 from .sweeps.grid import Grid
 from .tokens import list_originals
 
-_NEVER_KEPT = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Vertex's buckets and caches
+_NEVER_RETURNED = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Vertex's buckets and caches
 
 
 @dataclass(frozen=True)
@@ -61,24 +61,23 @@ class Captured:
     files: Mapping[str, Path]  # by path under `files/`
     folders: tuple[str, ...]
 
-    suspects: tuple[per_process_state.Suspect, ...]
+    per_process_values: tuple[per_process_state.PerProcessValue, ...]
     signs: frozenset[str]
     grid: Grid
 
     def elsewhere(self, data: Iterable[str]) -> tuple[str, ...]:
         """Returns the paths outside the job's folder, and outside its `data`, that the code may write."""
         outside = (path for path in self.effects.paths if path.startswith(("/", "~/")))
-        locations = (*data, *self.manifest["literals"], *_NEVER_KEPT)
-        return tuple(
-            sorted(path for path in outside if not path.startswith(locations) and not names_credentials(path))
-        )
+        locations = (*data, *self.manifest["literals"], *_NEVER_RETURNED)
+        kept = (path for path in outside if not path.startswith(locations) and not names_credentials(path))
+        return tuple(sorted(kept))
 
     def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
         """Refuse state that would make a job of this shape wrong. Returns warnings for what only may."""
-        findings = per_process_state.judge(self.suspects, world_size, framework, gpus)
+        findings = per_process_state.evaluate(self.per_process_values, world_size, framework, gpus)
         Refused.raise_for(findings.problems)
         if framework == "torch" and world_size > 1:
-            findings.warnings += per_process_state.missing_cooperation(
+            findings.warnings += per_process_state.distribution_warnings(
                 self.references | self.signs, world_size
             )
         return tuple(findings.warnings)
@@ -90,17 +89,17 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     collector, code = entry.collector, _code(entry)
     collector.import_after_early_patches()
     findings, history, files = collector.findings, collector.history, collector.files
-    validation.screen_code(code.values(), collector)
-    names = validation.screen_values(collector)
+    validation.check_code(code.values(), collector)
+    names = validation.check_values(collector)
     if not options.include:
         validation.warn_of_listings(collector)
     process, random = _process_state(entry, options, names)
-    validation.screen_files(collector)
+    validation.check_files(collector)
 
     values = ArchiveLayout({VALUES: collector.values.dump(names)}) if names else None
     receipt = Receipt.of(collector, values.sizes if values else {}, process)
     if receipt.size > options.max_size:
-        findings.problems.append(receipt.excess(options.max_size))
+        findings.problems.append(receipt.size_refusal(options.max_size))
     Refused.raise_for(findings.problems)
 
     originals, shipped = list_originals(collector, names, values) if values else ({}, None)
@@ -147,10 +146,10 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         set_orders=collector.sender.sets.orders,
         files={in_bundle(file): file for file in sorted(files.sizes)},
         folders=tuple(sorted(map(in_bundle, {files.cwd, *files.folders}))),
-        suspects=(
-            *per_process_state.suspect_objects(collector.sender.watched.values(), needed, history),
+        per_process_values=(
+            *per_process_state.per_process_objects(collector.sender.watched.values(), needed, history),
             *per_process_state.lost_episodes(collector.sender.watched.values(), needed, collector.signs),
-            *per_process_state.suspect_variables(needed, history, collector.namespace),
+            *per_process_state.per_process_variables(needed, history, collector.namespace),
         ),
         signs=frozenset(collector.signs),
         grid=entry.grid,
@@ -159,9 +158,8 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
 
 def _named_by_strings(references: Set[str], signs: Set[str]) -> list[str]:
     """joblib imports Dask by itself, given that word."""
-    chooses_backend = any(
-        name.endswith((".parallel_backend", ".parallel_config", ".Parallel")) for name in references
-    )
+    choosers = (".parallel_backend", ".parallel_config", ".Parallel")
+    chooses_backend = any(name.endswith(choosers) for name in references)
     return ["distributed"] if chooses_backend and "dask" in signs else []
 
 
@@ -178,12 +176,8 @@ def _process_state(
     """Returns its part of the manifest, and the state of the random generators."""
     collector, history = entry.collector, entry.collector.history
     env = choose_variables(collector, options)
-    state: dict[str, Any] = {
-        "argv": [entry.name, *options.args],
-        "env": env,
-        "early_settings": [],
-        "settings": [],
-    }
+    argv = [entry.name, *options.args]
+    state: dict[str, Any] = {"argv": argv, "env": env, "early_settings": [], "settings": []}
     if not collector.library_changes:
         return state, []
 
@@ -191,7 +185,7 @@ def _process_state(
     random = list(generators(history, collector.namespace))
     validation.warn_of_differences(names, collector, settings)
     arguments = options.args or settings.arguments()
-    validation.screen_arguments(settings.arguments(), collector)
+    validation.check_arguments(settings.arguments(), collector)
     late = [*settings.late(), *open_runs(collector), *(each.setting for each in random if each.seeded)]
     state |= {"argv": [entry.name, *arguments], "early_settings": settings.early(), "settings": late}
     return state, random

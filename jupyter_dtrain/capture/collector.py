@@ -34,9 +34,9 @@ from .programs import Options
 from .seen import Seen
 from .sender import KernelSender
 
-_IPYTHONS_OWN = {"In", "Out", "_ih", "_oh", "_dh", "exit", "quit", "get_ipython"}
-_PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".joblib", ".npy", ".bin", ".sav")
-_START_OF_PICKLE = 1 << 22
+_IPYTHON_NAMES = {"In", "Out", "_ih", "_oh", "_dh", "exit", "quit", "get_ipython"}
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".joblib", ".npy", ".bin", ".sav")
+_MAX_PICKLE_READ = 1 << 22
 _IMPORT_BY_NAME = {
     *("importlib.import_module", "importlib.util.find_spec", "pydoc.locate", "pkgutil.resolve_name"),
     "runpy.run_module",
@@ -80,9 +80,8 @@ class Collector:
         self._states: dict[str, ModuleState] = {}
         if live:
             own = {module.__name__: module for module in loaded_local_modules()}
-            changes = self.library_changes = LibraryChanges(
-                self.history, namespace, own, self.findings.problems
-            )
+            changes = LibraryChanges(self.history, namespace, own, self.findings.problems)
+            self.library_changes = changes
             self.sender.is_replaced, self.modules.provided = changes.is_replaced, changes.module_entries
             self._refer_to_imported_objects(own.values(), changes.stores)
 
@@ -90,7 +89,7 @@ class Collector:
         """Whether this is one of the user's variables, and the job is to get it from the kernel."""
         if name in self.swept:
             return False
-        if name not in self.namespace or name in _IPYTHONS_OWN or name[:2] == name[-2:] == "__":
+        if name not in self.namespace or name in _IPYTHON_NAMES or name[:2] == name[-2:] == "__":
             return False
         return name != "open" or getattr(self.namespace[name], "__wrapped__", None) is not open
 
@@ -110,7 +109,7 @@ class Collector:
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
         """`place` has `{}` where the line goes."""
         self.trees.append((tree, self.files.cwd))
-        mentions = mentions_in(tree, self._meanings, value_of=self.namespace.get)
+        mentions = mentions_in(tree, self._library_names, value_of=self.namespace.get)
         for text in string_constants(tree):
             self.files.rebase(text)
         self._add_mentions(mentions, place)
@@ -157,7 +156,7 @@ class Collector:
             if self._seen.is_new(location):
                 self.files.add_code(location, why)
 
-    def settle(self) -> None:
+    def follow_all(self) -> None:
         """Follow every lead, until none is new."""
         progress = None
         while progress != (progress := (len(self.values.entries), len(self._seen))):
@@ -204,7 +203,7 @@ class Collector:
             if origin and from_library and _has_identity(value) and id(value) not in self.sender.stand_ins:
                 self.sender.refer(value, Invoke(look_up, *origin), origin[0], is_users=False)
 
-    def _meanings(self, name: str) -> list[str]:
+    def _library_names(self, name: str) -> list[str]:
         value = self.namespace.get(name)
         if issubclass(type(value), ModuleType):
             return [value.__name__]  # type: ignore[union-attr]
@@ -290,10 +289,10 @@ class Collector:
     def _follow_pickles(self) -> None:
         """A checkpoint may name a class that no code mentions."""
         for file in list(self.files.sizes) if self.live else ():
-            if file.suffix in _PICKLES and self._seen.is_new(file):
+            if file.suffix in _PICKLE_SUFFIXES and self._seen.is_new(file):
                 with file.open("rb") as opened:
                     start = opened.read(1024)
-                    start += opened.read(_START_OF_PICKLE) if b"NUMPY" not in start or b"|O" in start else b""
+                    start += opened.read(_MAX_PICKLE_READ) if b"NUMPY" not in start or b"|O" in start else b""
                 for name, value in list(self.namespace.items()) if b"__main__" in start else ():
                     is_ours = issubclass(type(value), type | FunctionType) and value.__module__ == "__main__"
                     if is_ours and name.encode() in start:
@@ -307,9 +306,8 @@ class Collector:
                 self.add_value(f"<subclasses of {base.__name__}>", subclasses, "__subclasses__")
 
     def _follow_library_changes(self, changes: LibraryChanges) -> None:
-        for patch in changes.new_patches(
-            self.modules.packages, self.own_modules, self.sender.tokens, self.signs
-        ):
+        packages, definitions = self.modules.packages, self.sender.tokens
+        for patch in changes.new_patches(packages, self.own_modules, definitions, self.signs):
             self.sender.patches.update([id(patch.value)] * changes.has_taken_its_name(patch.value))
             self._add_patch(patch)
         for package in changes.imports:

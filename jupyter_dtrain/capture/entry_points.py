@@ -52,7 +52,7 @@ class EntryPoint:
 
 def follow(program: Program, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     entry = _start(program, options, namespace)
-    entry.collector.settle()  # what its arguments and a sweep's values name
+    entry.collector.follow_all()  # what its arguments and a sweep's values name
     return entry
 
 
@@ -81,18 +81,16 @@ def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> EntryPoint
             collector.add_name(name, "--pull", flow.bound)
     collector.add_notebook_code(body.tree, "line {}")
     _add_named(collector, options)
-    collector.settle()
+    collector.follow_all()
     # The kernel's functions may call the cell's, at any time after their def.
     while called := sorted(flow.deferred.keys() & collector.sender.wanted):
         for read in (read for name in called for read in flow.deferred.pop(name)):
             if read.name not in read.bound:
                 collector.add_name(read.name, f"line {read.line}", read.bound)
-        collector.settle()
+        collector.follow_all()
 
     surely_read = {read.name for read in reads if read.certain}
-    collector.optional.update(
-        {name: True for name in flow.assigned - surely_read if name not in options.capture}
-    )
+    collector.optional.update(dict.fromkeys(flow.assigned - surely_read - set(options.capture), True))
     if not (collector.looks_up_names or flow.imports_unknown_names):
         _report_undefined(reads, flow, body, collector)
         known = {*flow.assigned, *collector.sender.written, *collector.values.entries, *collector.swept}
@@ -121,7 +119,7 @@ def _call(call: Call, options: Options, namespace: dict[str, Any]) -> EntryPoint
     for name in options.pull:
         collector.add_name(name, "--pull")
     _add_named(collector, options)
-    collector.settle()
+    collector.follow_all()
     if not collector.looks_up_names:
         known = {RETURNED, *collector.sender.written, *collector.swept, *filter(collector.has, options.pull)}
         _report_unbound(options.pull, known, "the function", collector)
@@ -141,15 +139,8 @@ def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entr
     collector = Collector(options, namespace, live=False, search_first=[path.parent])
     collector.files.add_code(path, "the script")
     grid = _add_main_file(path, "", collector, options)
-    return EntryPoint(
-        collector,
-        {"kind": "script"},
-        path.name,
-        list(options.pull),
-        script=path,
-        path=[path.parent],
-        grid=grid,
-    )
+    description, pull = {"kind": "script"}, list(options.pull)
+    return EntryPoint(collector, description, path.name, pull, script=path, path=[path.parent], grid=grid)
 
 
 def _module(module: Module, options: Options, namespace: dict[str, Any]) -> EntryPoint:
@@ -246,13 +237,8 @@ def _add_arguments(collector: Collector, options: Options) -> None:
 def _report_undefined(reads: Iterable[Read], flow: Flow, body: Body, collector: Collector) -> None:
     for read in reads:
         name = read.name
-        if (
-            collector.has(name)
-            or name in _SUPPLIED
-            or name in collector.swept
-            or hasattr(builtins, name)
-            or name in collector.sender.written
-        ):
+        is_supplied = name in _SUPPLIED or name in collector.swept or hasattr(builtins, name)
+        if is_supplied or collector.has(name) or name in collector.sender.written:
             continue
         if read.certain or (read.exposed and name not in flow.assigned):
             near = suggest_name(name, [*collector.namespace, *(flow.assigned - {name}), *vars(builtins)])

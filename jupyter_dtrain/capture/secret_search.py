@@ -28,23 +28,23 @@ _IN_MAGIC = re.compile(
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # keeps every position
 _STEP = re.compile(r"[\w-]+(?=['\"]?\]?$)")
 _HOLDERS = {"_val", "_value", "value", "_secret_value", "default", "__dict__", "_content"}  # not names
-_MOST_OBJECTS = 20_000
-_MOST_PARTS = 2000
+_MAX_OBJECTS = 20_000
+_MAX_PARTS = 2000
 _MANY_ROWS = 20
-_LONGEST_TEXT = 20_000
-_LONGEST_LINE = 300
+_MAX_TEXT_LENGTH = 20_000
+_MAX_LINE_LENGTH = 300
 
 
-class Found(NamedTuple):
+class FoundSecret(NamedTuple):
     kind: str  # such as "a webhook"
     value: str
     place: str  # a line's number, or the path within a value
 
 
-def in_text(text: str, is_python: bool = False) -> Found | None:
+def in_text(text: str, is_python: bool = False) -> FoundSecret | None:
     """Returns the first secret in code, a configuration file or a command line."""
     found = find_secret(text) or next(_labelled(text, is_python), None)
-    return found and Found(*found, str(text.count("\n", 0, text.index(found[1])) + 1))
+    return found and FoundSecret(*found, str(text.count("\n", 0, text.index(found[1])) + 1))
 
 
 def is_table(text: str) -> bool:
@@ -56,7 +56,7 @@ def is_table(text: str) -> bool:
     return not any(in_value("", document))
 
 
-def in_value(name: str, root: object) -> Iterator[Found]:
+def in_value(name: str, root: object) -> Iterator[FoundSecret]:
     """Yields the secrets among a value's strings.
 
     A long sequence is data, whose sentences and URLs may have any shape. Its first items are searched, and
@@ -66,13 +66,13 @@ def in_value(name: str, root: object) -> Iterator[Found]:
     seen = {id(root): root}
     while pending:
         value, path, label, is_data = pending.popleft()
-        if type(value) is bytes and len(value) <= _LONGEST_TEXT and value.isascii():
+        if type(value) is bytes and len(value) <= _MAX_TEXT_LENGTH and value.isascii():
             value = value.decode()
         if issubclass(type(value), str):
             if found := _in_string(label, str.__str__(value), is_data):
-                yield Found(*found, path)
+                yield FoundSecret(*found, path)
             continue
-        parts = list(islice(parts_of(value), _MOST_PARTS)) if len(seen) < _MOST_OBJECTS else []
+        parts = list(islice(parts_of(value), _MAX_PARTS)) if len(seen) < _MAX_OBJECTS else []
         if _are_rows(parts):
             parts, is_data = parts[: 5 * _MANY_ROWS], True
         before: object = None
@@ -82,16 +82,15 @@ def in_value(name: str, root: object) -> Iterator[Found]:
                 if is_text or id(part) not in seen:
                     seen[id(part)] = part
                     is_flag = type(before) is str and before.startswith("--") and step[1].isdigit()
-                    pending.append(
-                        (part, path + step, str(before) if is_flag else _label(step, label), is_data)
-                    )
+                    its_label = str(before) if is_flag else _label(step, label)
+                    pending.append((part, path + step, its_label, is_data))
             before = part
 
 
 def _are_rows(parts: list[tuple[str, Any]]) -> bool:
     """Tells a column or a table from a list of arguments, which may be as long."""
     if len(parts) <= _MANY_ROWS or parts[0][0] != "[0]":
-        return len(parts) == _MOST_PARTS
+        return len(parts) == _MAX_PARTS
     return not any(type(part) is str and re.fullmatch(r"--[\w-]+(=.*)?", part) for _, part in parts)
 
 
@@ -103,7 +102,7 @@ def _label(step: str, outer: str) -> str:
 
 
 def _in_string(label: str, text: str, is_data: bool) -> tuple[str, str] | None:
-    if not 6 <= len(text) <= _LONGEST_TEXT:
+    if not 6 <= len(text) <= _MAX_TEXT_LENGTH:
         return None
     kind = "an access token" if is_issued_token(text) else kind_by_label(label, text)
     if is_data:
@@ -131,4 +130,4 @@ def _labelled(text: str, is_python: bool) -> Iterator[tuple[str, str]]:
 
 
 def _line_before(text: str, place: int) -> str:
-    return text[max(0, place - _LONGEST_LINE) : place].rpartition("\n")[2]
+    return text[max(0, place - _MAX_LINE_LENGTH) : place].rpartition("\n")[2]

@@ -40,9 +40,9 @@ from .kernel.model_statements import additions_to
 from .kernel.per_process_state import WATCHED_KINDS
 
 _SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
-_OF_AN_IMPORT = ("__builtins__", "__spec__", "__loader__", "__cached__")
-_MOST_WORDS = 20_000
-_SMALL = 200  # a container whose plain words may name a folder or a variable
+_IMPORT_ATTRIBUTES = ("__builtins__", "__spec__", "__loader__", "__cached__")
+_MAX_WORDS = 20_000
+_SMALL_CONTAINER = 200  # a container whose plain words may name a folder or a variable
 
 
 class Definition(NamedTuple):
@@ -71,7 +71,7 @@ def _reduce_module(sender: Sender, module: ModuleType) -> Reduction:
     if is_imported or about is sender.namespace or module.__name__ == "__main__":
         return standard.reduce_module(sender, module)
     sender.once(about, vars, module)
-    own = {name: value for name, value in about.items() if name not in _OF_AN_IMPORT}
+    own = {name: value for name, value in about.items() if name not in _IMPORT_ATTRIBUTES}
     return then(ModuleType, (module.__name__,), add_attributes, own)
 
 
@@ -85,10 +85,12 @@ class KernelSender(Sender):
         "ipywidgets.Widget": refuse("a widget", "Copy its value into a plain variable, and use that."),
     }
 
-    def __init__(self, namespace: dict[str, Any], history: History, stays: Callable[[Path], bool]) -> None:
-        """`stays` tells the paths that the user has kept out of the job."""
+    def __init__(
+        self, namespace: dict[str, Any], history: History, is_excluded: Callable[[Path], bool]
+    ) -> None:
+        """`is_excluded` tells the paths that the user has kept out of the job."""
         super().__init__(namespace, rebasable(os.getcwd()))
-        self._history, self._stays = history, stays
+        self._history, self._is_excluded = history, is_excluded
         self.sets.orders = []
         self.rebased: dict[str, str] = {}  # absolute paths, as seen from the working folder
         self.definitions: dict[tuple[str, int, int], Definition] = {}
@@ -154,9 +156,8 @@ class KernelSender(Sender):
 
     def rebase(self, text: str) -> object:
         before, path, _ = split_url(text)
-        stand_in = (
-            super().rebase(text) if path.startswith(self.workdir) and not self._stays(Path(path)) else None
-        )
+        travels = path.startswith(self.workdir) and not self._is_excluded(Path(path))
+        stand_in = super().rebase(text) if travels else None
         if stand_in:
             self.note_path(text)
             self.rebased[text] = before + path[len(self.workdir) :].lstrip("/")
@@ -178,8 +179,8 @@ class KernelSender(Sender):
         if cls is str:
             if _may_be_path(value):
                 self.texts.setdefault(value, self.holder)
-        elif len(value) <= _SMALL:
-            if len(self.texts) < _MOST_WORDS and not self._names_an_import(value):
+        elif len(value) <= _SMALL_CONTAINER:
+            if len(self.texts) < _MAX_WORDS and not self._names_an_import(value):
                 self._note_texts(value.values() if cls is dict else value)
         elif cls is list and type(value[0]) is str and _may_be_path(value[0]):
             self._note_texts(value)
@@ -231,27 +232,22 @@ class KernelSender(Sender):
     def _definition(self, text: str, node: Any, filename: str) -> Definition:
         key = text, node.lineno, node.col_offset
         if key not in self.definitions:
-            file = f"cells/{self._unused(getattr(node, 'name', 'lambda'))}.py"
-            self.definitions[key] = Definition(
-                file, _cut_out(text, node), self._history.label(filename, text)
-            )
+            file = f"cells/{self._unused_file_name(getattr(node, 'name', 'lambda'))}.py"
+            label = self._history.label(filename, text)
+            self.definitions[key] = Definition(file, _cut_out(text, node), label)
         return self.definitions[key]
 
     def _names_an_import(self, items: Any) -> bool:
         """Such are the arguments by which a module, or something of it, is looked up on the node."""
-        return (
-            type(items) is tuple
-            and len(items) in (1, 2)
-            and type(items[0]) is str
-            and items[0] in self.modules
-        )
+        is_short_tuple = type(items) is tuple and len(items) in (1, 2)
+        return is_short_tuple and type(items[0]) is str and items[0] in self.modules
 
     def _note_texts(self, items: Iterable[object]) -> None:
         for item in items:
             if type(item) is str and len(item) < 1024:
                 self.texts.setdefault(item, self.holder)
 
-    def _unused(self, name: str) -> str:
+    def _unused_file_name(self, name: str) -> str:
         """Whatever the case, since some disks ignore it."""
         name = name.encode("ascii", "replace").decode().replace("?", "_")
         count = self._file_names[name.lower()] = self._file_names.get(name.lower(), 0) + 1

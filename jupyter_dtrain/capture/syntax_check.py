@@ -16,7 +16,7 @@ from ..runtime.graph.source import compile_quietly
 if TYPE_CHECKING:
     from .captured import Captured
 
-OLDEST = (3, 9)
+OLDEST_PYTHON = (3, 9)
 Fault = tuple[str, int, str]  # label, line, cause
 
 _PARSE = """
@@ -35,12 +35,12 @@ def check_syntax(captured: Captured, version: tuple[int, int] | None, interprete
     """An interpreter judges for itself. Given only a version, this Python judges as well as it can."""
     sources = dict(_sources(captured))
     if interpreter:
-        version, faults = _ask(interpreter, sources)
+        version, faults = _check_with(interpreter, sources)
     else:
         assert version
         faults = [fault for label, text in sources.items() for fault in _faults(label, text, version)]
     python = "Python " + ".".join(map(str, version))
-    if version < OLDEST:
+    if version < OLDEST_PYTHON:
         raise Refused(f"The nodes have {python}, and a job needs 3.9 or newer. Choose another for them.")
     Refused.raise_for(
         f"{label}, line {line}: the nodes' {python} can't read this ({cause}). Rewrite it, or give them a "
@@ -70,11 +70,11 @@ def _sources(captured: Captured) -> Iterator[tuple[str, str]]:
         yield label, text
 
 
-def _ask(interpreter: str, sources: Mapping[str, str]) -> tuple[tuple[int, int], list[Fault]]:
+def _check_with(interpreter: str, sources: Mapping[str, str]) -> tuple[tuple[int, int], list[Fault]]:
     try:
         command = [interpreter, "-I", "-W", "ignore", "-c", _PARSE]
-        said = subprocess.run(command, input=json.dumps(sources).encode(), capture_output=True, timeout=60)
-        (major, minor), faults = json.loads(said.stdout)
+        reply = subprocess.run(command, input=json.dumps(sources).encode(), capture_output=True, timeout=60)
+        (major, minor), faults = json.loads(reply.stdout)
     except (OSError, ValueError, TypeError, subprocess.TimeoutExpired):
         raise Refused(f"{interpreter} does not work as Python 3. Give another to --python.") from None
     return (major, minor), faults

@@ -18,28 +18,21 @@ def list_originals(
 ) -> tuple[dict[int, Any], Shipped]:
     """A token is the object's place in the pickle's memo, which is the same on loading."""
     sender = collector.sender
-    pickled = {
-        id(sender.originals.get(key, value)): token
-        for key, (token, value) in collector.values.pickler.memo.copy().items()
-    }
+    memo = collector.values.pickler.memo.copy()
+    pickled = {id(sender.originals.get(key, value)): token for key, (token, value) in memo.items()}
     roots = [
-        *(
-            each
-            for name in names
-            for each in (collector.values.entries[name].value, collector.value_of(name))
-        ),
-        *(definition for _, definition in sender.tokens.values()),
-        *(sender.originals[id(call)] for call in sender.shared.values()),
+        each for name in names for each in (collector.values.entries[name].value, collector.value_of(name))
     ]
+    roots += [definition for _, definition in sender.tokens.values()]
+    roots += [sender.originals[id(call)] for call in sender.shared.values()]
 
     def travels_inside(value: object) -> bool:
         return (id(value) in pickled or type(value) in CONTAINERS) and id(value) not in sender.fixed
 
     held = {key: each for key, each in walk(roots, enters=travels_inside).items() if type(each) is not Invoke}
     objects = dict(sorted((pickled[key], value) for key, value in held.items() if key in pickled))
-    shipped = Shipped(
-        list(objects), sorted(pickled[key] for key in sender.fixed & held.keys() & pickled.keys()), [], [], []
-    )
+    fixed = sorted(pickled[key] for key in sender.fixed & held.keys() & pickled.keys())
+    shipped = Shipped(list(objects), fixed, [], [], [])
     by_address = {(extent.address, extent.size): extent for extent in sender.extents.values()}
     for token, value in objects.items():
         if type(value) in CONTAINERS or not (memory := memory_of(value)):

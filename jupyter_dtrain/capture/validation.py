@@ -16,13 +16,13 @@ from .files import config_files
 from .kernel.settings import KernelSettings
 
 _SETTINGS = (*config_files.SUFFIXES, ".properties", ".sh")
-_LARGEST_SETTINGS = 256 << 10  # a larger file is data
-_LARGEST_NOTE = 1 << 10  # a text file that may hold just a token, or a few variables
-_MOST_SETTINGS = 200  # in one folder; more are a dataset's annotations
+_MAX_SETTINGS_SIZE = 256 << 10  # a larger file is data
+_MAX_NOTE_SIZE = 1 << 10  # a text file that may hold just a token, or a few variables
+_MAX_SETTINGS_FILES = 200  # in one folder; more are a dataset's annotations
 _FIX = "Put it in an environment variable, read that from os.environ inside the job, and add --secret NAME."
 
 
-def screen_code(texts: Iterable[tuple[str, str]], collector: Collector) -> None:
+def check_code(texts: Iterable[tuple[str, str]], collector: Collector) -> None:
     """`texts` are pairs of source and label."""
     for text, label in texts:
         if secret := collector.secrets.in_text(text):
@@ -38,7 +38,7 @@ def screen_code(texts: Iterable[tuple[str, str]], collector: Collector) -> None:
             )
 
 
-def screen_arguments(words: Iterable[str], collector: Collector) -> None:
+def check_arguments(words: Iterable[str], collector: Collector) -> None:
     """Refuses a secret among the words that the notebook put into `sys.argv`."""
     line = " ".join(words)
     if secret := collector.secrets.in_text(line):
@@ -49,7 +49,7 @@ def screen_arguments(words: Iterable[str], collector: Collector) -> None:
         )
 
 
-def screen_files(collector: Collector) -> None:
+def check_files(collector: Collector) -> None:
     """Refuses the modules and configuration files that hold a secret. An unused module stays behind."""
     files = collector.files
     code = (_read(file) for file in files.sizes if file.suffix == ".py")
@@ -75,10 +75,12 @@ def texts_of_settings(sizes: Mapping[Path, int]) -> Iterator[tuple[Path, str]]:
     """Yields the configuration files, shell scripts and short notes among these, each with its text."""
     by_folder: dict[tuple[Path, str], list[Path]] = {}
     for file, size in sizes.items():
-        is_note = file.suffix in ("", ".txt") and size <= _LARGEST_NOTE
-        if is_note or (file.suffix.lower() in _SETTINGS and size <= _LARGEST_SETTINGS):
+        is_note = file.suffix in ("", ".txt") and size <= _MAX_NOTE_SIZE
+        if is_note or (file.suffix.lower() in _SETTINGS and size <= _MAX_SETTINGS_SIZE):
             by_folder.setdefault((file.parent, file.suffix), []).append(file)
-    yield from (_read(file) for files in by_folder.values() if len(files) <= _MOST_SETTINGS for file in files)
+    yield from (
+        _read(file) for files in by_folder.values() if len(files) <= _MAX_SETTINGS_FILES for file in files
+    )
 
 
 def _read(file: Path) -> tuple[Path, str]:
@@ -88,7 +90,7 @@ def _read(file: Path) -> tuple[Path, str]:
     return file, ""
 
 
-def screen_values(collector: Collector) -> list[str]:
+def check_values(collector: Collector) -> list[str]:
     """The names that can travel. Any other is a reason to refuse, unless the job may do without it."""
     names, findings = [], collector.findings
     for name in collector.values.entries:
@@ -116,8 +118,8 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Ke
             f"{what} set up the kernel only. If the job needs it, repeat it in this cell."
         )
     for name in names:
-        if doubt := _doubt(collector.values.entries[name].value):
-            findings.warnings.append(f"`{name}` {doubt}")
+        if caveat := _caveat(collector.values.entries[name].value):
+            findings.warnings.append(f"`{name}` {caveat}")
 
 
 def warn_of_listings(collector: Collector) -> None:
@@ -148,19 +150,16 @@ def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
         return
     for kind, text, path in secret_search.in_value(shown, value):
         # An object may leave it out of its pickle. A shared string is in the first record that has it.
-        suspect = Secrets({kind: text})
-        if any(suspect.name_in(each.record) for each in (entry, *collector.values.entries.values())):
+        secrets = Secrets({kind: text})
+        if any(secrets.name_in(each.record) for each in (entry, *collector.values.entries.values())):
             yield f"`{path}` looks secret, like {kind}", _FIX
             return
 
 
-def _doubt(value: Any) -> str | None:
+def _caveat(value: Any) -> str | None:
     cls = type(value)
-    if (
-        cls.__name__ == "_lru_cache_wrapper"
-        and value.__module__ == "__main__"
-        and value.cache_info().currsize
-    ):
+    is_cached_function = cls.__name__ == "_lru_cache_wrapper" and value.__module__ == "__main__"
+    if is_cached_function and value.cache_info().currsize:
         return "travels without its cache, so the job will compute those results again."
     if cls.__module__ == "torch" and getattr(value, "grad_fn", None) is not None:
         return (

@@ -14,7 +14,7 @@ from .graph.archive import INDEX, Archive
 from .graph.reduction import Receiver
 from .protocol.manifest import VALUES, read_manifest
 
-_TOGETHER = "<all>"
+_ALL_STREAM = "<all>"
 
 
 class Results(NamedTuple):
@@ -35,18 +35,18 @@ def load_results(
         values, _, problems = SavedChanges(folder, bundle, summary).copies(names, namespace)
         return Results({name: value for name, value in values.items() if name not in problems}, problems)
     if (folder / FORMAT_1).exists() and (folder / INDEX).exists():
-        return _load_format_1(folder, _WholeValues(namespace, bundle))
+        return _load_format_1(folder, _Format1Receiver(namespace, bundle))
     return Results({}, {})
 
 
-def _load_format_1(folder: Path, receiver: _WholeValues) -> Results:
+def _load_format_1(folder: Path, receiver: _Format1Receiver) -> Results:
     """These hold each variable whole: all in one stream, and each in one of its own."""
     problems = json.loads((folder / FORMAT_1).read_text(encoding="utf-8"))
     archive = Archive.open(folder, borrow=False)
-    names = [name for name in archive.streams if name != _TOGETHER]
-    if _TOGETHER in archive.streams:
+    names = [name for name in archive.streams if name != _ALL_STREAM]
+    if _ALL_STREAM in archive.streams:
         try:
-            loaded = receiver.load(archive, _TOGETHER)
+            loaded = receiver.load(archive, _ALL_STREAM)
             return Results({name: loaded[name] for name in names}, problems)
         except Exception:  # one by one, to find out which
             archive = Archive.open(folder, borrow=False)
@@ -59,7 +59,7 @@ def _load_format_1(folder: Path, receiver: _WholeValues) -> Results:
     return Results(values, problems)
 
 
-class _WholeValues(Receiver):
+class _Format1Receiver(Receiver):
     """Code that the job defined gets globals of its own, so that it reads the job's values, not ours."""
 
     def __init__(self, user_namespace: Mapping[str, Any], bundle: Path) -> None:
@@ -73,7 +73,7 @@ class _WholeValues(Receiver):
         return self.namespace
 
 
-def _original(receiver: _WholeValues, token: int, name: str | None) -> Any:
+def _original(receiver: _Format1Receiver, token: int, name: str | None) -> Any:
     """Results of format 1 call this for each class and function that came from the kernel."""
     if (own := kernels_definition(receiver.bundle, receiver.user_namespace, token, name)) is not None:
         return own

@@ -55,9 +55,8 @@ def describe_syntax_error(error: SyntaxError, label: str, line: str) -> str:
     indent = len(line) - len(line.lstrip())
     caret = " " * max(0, min((error.offset or 1) - 1, len(line)) - indent) + "^"
     place = label.capitalize() if label.startswith("cell ") or label == "cell" else label
-    return (
-        f"{place}, line {error.lineno}: {type(error).__name__}: {error.msg}\n    {line.strip()}\n    {caret}"
-    )
+    heading = f"{place}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    return f"{heading}\n    {line.strip()}\n    {caret}"
 
 
 def _without_margin(source: str) -> str:
@@ -88,9 +87,8 @@ def _rewrite_magic(lines: list[str], index: int) -> str | None:
         python = f"{target}get_ipython().run_line_magic({name!r}, {line!r})"
     else:
         lines[index] = f"{indent}pass"
-        return f"{escape}{name} needs IPython, which a job doesn't have. " + _ADVICE.get(
-            name, "Use it in another cell."
-        )
+        advice = _ADVICE.get(name, "Use it in another cell.")
+        return f"{escape}{name} needs IPython, which a job doesn't have. {advice}"
     lines[index] = indent + python
     return None
 

@@ -45,12 +45,8 @@ class Reads:
 
     def add_code(self, tree: ast.AST) -> None:
         nodes = list(ast.walk(tree))
-        aliases = {
-            alias.asname: alias.name
-            for node in nodes
-            if isinstance(node, ast.ImportFrom) and node.module == "os"
-            for alias in node.names
-        }
+        from_os = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "os")
+        aliases = {alias.asname: alias.name for node in from_os for alias in node.names}
 
         def is_named(node: ast.AST, name: str) -> bool:
             last = getattr(node, "attr", None) or getattr(node, "id", "")

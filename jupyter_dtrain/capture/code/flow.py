@@ -42,9 +42,8 @@ class Flow:
         for read in self.reads:
             first = merged.setdefault(read.name, read)
             chosen = read if read.certain and not first.certain else first
-            merged[read.name] = chosen._replace(
-                bound=first.bound & read.bound, exposed=first.exposed or read.exposed
-            )
+            bound, exposed = first.bound & read.bound, first.exposed or read.exposed
+            merged[read.name] = chosen._replace(bound=bound, exposed=exposed)
         reads = list(merged.values())
         for index in reversed(range(len(reads) - 1)):
             reads[index] = reads[index]._replace(bound=reads[index].bound & reads[index + 1].bound)
@@ -114,12 +113,10 @@ class Flow:
         code = source.compile_quietly(ast.Module([statement], []), "<cell>")
         found = [source.global_names(inner) for inner in source.inner_code(code)]
         self.assigned.update(name for names in found for name in names.written)
-        lines = {
-            each.id: each.lineno for each in reversed(list(ast.walk(node))) if isinstance(each, ast.Name)
-        }
-        return [
-            Read(name, lines.get(name, node.lineno), self.bound) for names in found for name in names.read
-        ]
+        uses = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+        lines = {each.id: each.lineno for each in reversed(uses)}
+        read = (name for names in found for name in names.read)
+        return [Read(name, lines.get(name, node.lineno), self.bound) for name in read]
 
     def _define(self, node: Any) -> None:
         self._bind(node.name)
@@ -248,9 +245,7 @@ class Flow:
 
     def _visit_Try(self, node: Any) -> None:
         before = self.bound
-        handlers = [
-            [handler.type, ast.Name(handler.name, ast.Store()), *handler.body] for handler in node.handlers
-        ]
+        handlers = [[each.type, ast.Name(each.name, ast.Store()), *each.body] for each in node.handlers]
         self._one_of([*node.body, *node.orelse], *handlers, guarded=bool(handlers))
         after, self.bound = self.bound, before
         self._block(node.finalbody)

@@ -27,8 +27,8 @@ _SETS_UP_LOGGER = re.compile(
 _REGISTERS = re.compile(r"\w*register\w*|add_\w+|store")
 _ADDS_TO_REGISTRY = ("register", "store")  # as methods of a library's object, such as Hydra's ConfigStore
 _CHANGES_TABLE = re.compile("append|extend|insert|add|update|setdefault|remove|discard|pop|clear")
-_LONGEST_WORD = 200
-_MOST_IN_LOOP = 200
+_MAX_WORD_LENGTH = 200
+_MAX_LOOP_ITEMS = 200
 ANY_ATTRIBUTE = "*"  # in a store, for a name that the code computes
 _RUNS_PYTHON = ("time", "timeit", "capture", "prun")
 
@@ -106,11 +106,8 @@ class History:
         number = self.texts.get(text.rstrip("\n")) or self.texts.get(text)
         if number:
             return f"cell {number}"
-        return (
-            Path(filename).name
-            if Path(filename).is_file() and "ipykernel" not in filename
-            else "an earlier cell"
-        )
+        is_users_file = Path(filename).is_file() and "ipykernel" not in filename
+        return Path(filename).name if is_users_file else "an earlier cell"
 
     def resolve(self, dotted: str, namespace: Mapping[str, Any]) -> str | None:
         """A name as its library knows it: `np.random.seed` is `numpy.random.seed`."""
@@ -123,10 +120,9 @@ class History:
 
     def imported_among(self, names: Iterable[str], namespace: Mapping[str, Any]) -> list[str]:
         """A quick first sieve, since a long session has thousands."""
+        origins = self.origins
         return [
-            name
-            for name in names
-            if name in self.origins or issubclass(type(namespace.get(name)), ModuleType)
+            name for name in names if name in origins or issubclass(type(namespace.get(name)), ModuleType)
         ]
 
     def module_stores(self, namespace: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
@@ -182,20 +178,16 @@ class History:
         """The module and attribute that a name was imported from, if it still is that object."""
         module, attribute = self.origins.get(name, ("", ""))
         offered = module_vars(module)
-        return (
-            (module, attribute)
-            if name in namespace and offered.get(attribute, self) is namespace[name]
-            else None
-        )
+        is_unchanged = name in namespace and offered.get(attribute, self) is namespace[name]
+        return (module, attribute) if is_unchanged else None
 
     def _patterns(self, argument: ast.expr, namespace: Mapping[str, Any]) -> list[str]:
         match argument:
             case ast.Constant(str(text)):
                 return [glob.escape(text)]
             case ast.JoinedStr(parts) if any(isinstance(part, ast.Constant) for part in parts):
-                return [
-                    "".join(glob.escape(str(it.value)) if type(it) is ast.Constant else "*" for it in parts)
-                ]
+                pieces = (glob.escape(str(it.value)) if type(it) is ast.Constant else "*" for it in parts)
+                return ["".join(pieces)]
             case ast.Name(name):
                 return [glob.escape(text) for text in self._texts_of(name, namespace)]
             case ast.Call(args=args, keywords=keywords):  # an object that has its name, such as a colormap
@@ -213,7 +205,7 @@ class History:
             loops = (node for _, node in self.bindings.get(name, ()) if isinstance(node, ast.For))
             for part in (part for loop in loops for part in ast.walk(loop.iter)):
                 items = namespace.get(part.id) if isinstance(part, ast.Name) else [getattr(part, "value", 0)]
-                if isinstance(items, dict | list | tuple | set) and len(items) <= _MOST_IN_LOOP:
+                if isinstance(items, dict | list | tuple | set) and len(items) <= _MAX_LOOP_ITEMS:
                     found += items
         return [text for text in found if type(text) is str]
 
@@ -235,7 +227,7 @@ class History:
                     self.uses.setdefault(node.id, []).append(self.statements)
             elif isinstance(node, ast.Constant | ast.keyword):
                 word = node.arg if isinstance(node, ast.keyword) else node.value
-                self.words.update([word] if type(word) is str and len(word) < _LONGEST_WORD else ())
+                self.words.update([word] if type(word) is str and len(word) < _MAX_WORD_LENGTH else ())
             elif isinstance(node, ast.stmt):
                 self.statements += 1
                 self._read_statement(node, cell, at_top)
@@ -252,11 +244,8 @@ class History:
         function = name.rpartition(".")[2]
         if _REGISTERS.fullmatch(function):
             self.registrations.append(call)
-        if (
-            function in ("setattr", "delattr")
-            and len(call.args) > 1
-            and (holder := dotted_name(call.args[0]))
-        ):
+        names_attribute = function in ("setattr", "delattr") and len(call.args) > 1
+        if names_attribute and (holder := dotted_name(call.args[0])):
             written = getattr(call.args[1], "value", None)
             attribute = written if type(written) is str else ANY_ATTRIBUTE
             self._note_store(f"{holder}.{attribute}", is_deletion=function == "delattr")

@@ -11,7 +11,14 @@ from .paths import folder_of
 
 _SYS_PATH = re.compile(r"((os\.)?_?sys\.)?path")
 _FINDS_ROOT = re.compile(r"(py)?rootutils\.set(up)?_root|autoroot\w*")
-_LIKELY = [".", "src", "..", "../src", "../..", "../../src"]  # for a folder that is known only when it runs
+_LIKELY_FOLDERS = [
+    ".",
+    "src",
+    "..",
+    "../src",
+    "../..",
+    "../../src",
+]  # for a folder that is known only when it runs
 
 
 def import_folders(
@@ -19,7 +26,7 @@ def import_folders(
 ) -> Iterator[str]:
     """Yields them as seen from the code's file or the working folder. `value_of` gives a global's value."""
     if any(map(_FINDS_ROOT.match, references)):
-        yield from _LIKELY
+        yield from _LIKELY_FOLDERS
     if not any(name.startswith(("sys.path", "os.sys.path", "site.addsitedir")) for name in references):
         return
     assigned: dict[str, list[ast.expr]] = {}
@@ -38,7 +45,7 @@ def import_folders(
         choices = meanings(added.id) or [added] if isinstance(added, ast.Name) else [added]
         for choice in choices:
             folder = folder_of(choice, lambda name: next(iter(meanings(name)), None))
-            yield from [folder] if folder and "*" not in folder else _LIKELY
+            yield from [folder] if folder and "*" not in folder else _LIKELY_FOLDERS
 
 
 def _added_by(node: ast.AST) -> Iterator[ast.expr]:

@@ -15,11 +15,12 @@ from .paths import names_for_paths, text_of, with_wildcards
 WORD = re.compile(r"[^\W\d]\w*")
 SHELL_WORD = re.compile(r"[^\s'\"=;|<>]+")
 HERE = "."
+_MAY_BE_TEXT = (ast.Constant, ast.JoinedStr, ast.BinOp, ast.Call)
 _MEANS_HERE = re.compile(r"'\./?'|os\.getcwd\(\)|(pathlib\.)?Path(\.cwd\(\)|\(('\./?')?\))")
 _RUNS_COMMAND = re.compile(
     r"(.*\.)?(system|getoutput|check_call|check_output|Popen)|(subprocess|sp)\.(run|call)"
 )
-_USES_ONLY_WHAT_IT_NAMES = re.compile(
+_SIMPLE_COMMANDS = re.compile(
     r"ls|cat|echo|head|tail|wc|du|df|pwd|free|date|hostname|nproc|sleep|which|grep|cp|mv|rm|mkdir|touch"
     r"|pip|nvidia-smi|nvcc|lscpu|uname|env"
 )
@@ -61,9 +62,7 @@ def mentions_in(
                 _read_call(node, found, package)
             case ast.Subscript(ast.Attribute(attr="modules"), ast.Name(id="__name__")):
                 found.looks_up_names = True
-        if isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp | ast.Call) and (
-            text := text_of(node, known)
-        ):
+        if isinstance(node, _MAY_BE_TEXT) and (text := text_of(node, known)):
             found.texts.append(text)
             if id(node) not in labels:
                 found.paths.setdefault(text, node.lineno)
@@ -81,7 +80,7 @@ def commands_in(call: ast.Call) -> list[str]:
 
 def may_use_any_file(command: str) -> bool:
     programs = re.findall(r"(?:^|[;|\n]|&&)\s*([^\s;|&#]+)", command)
-    return not all(map(_USES_ONLY_WHAT_IT_NAMES.fullmatch, programs))
+    return not all(map(_SIMPLE_COMMANDS.fullmatch, programs))
 
 
 def _imports(nodes: list[ast.AST], package: str) -> Iterator[tuple[str, str, str]]:

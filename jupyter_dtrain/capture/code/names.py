@@ -12,7 +12,7 @@ from .ast_helpers import string_constants
 from .expressions import variables_in
 
 _LOOK_UP_NAMES = ("eval", "exec", "globals", "locals", "vars")
-_MOST_OBJECTS = 1000  # of one variable
+_MAX_OBJECTS = 1000  # of one variable
 
 
 def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
@@ -34,10 +34,8 @@ def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
                 names.add(name)
     names |= _named_in_strings(tree, names, namespace)
     bound = {read.name: read.bound for read in reads}
-    pending = [
-        (name, bound.get(name, frozenset()))
-        for name in sorted(names, key=lambda name: -len(bound.get(name, ())))
-    ]
+    in_order = sorted(names, key=lambda name: -len(bound.get(name, ())))
+    pending = [(name, bound.get(name, frozenset())) for name in in_order]
     while pending:
         name, assigned = pending.pop()
         found = _read_by(namespace.get(name), namespace) - assigned - names
@@ -59,9 +57,7 @@ def names_assigned(tree: ast.Module) -> set[str]:
 def _named_in_strings(tree: ast.Module, names: set[str], namespace: Mapping[str, Any]) -> set[str]:
     """Returns the names in the formulas and queries that the cell has, or that its variables hold."""
     nodes, values = list(ast.walk(tree)), [namespace.get(name) for name in names]
-    texts = [
-        each for each in (*values, *(getattr(node, "value", None) for node in nodes)) if type(each) is str
-    ]
+    texts = [*(each for each in values if type(each) is str), *string_constants(tree)]
     locations = [each.__name__ if type(each) is ModuleType else _home_of(each) for each in values]
     locations += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     locations += [node.name for node in nodes if isinstance(node, ast.alias)]
@@ -78,10 +74,6 @@ def _read_by(value: object, namespace: Mapping[str, Any]) -> set[str]:
     from ...runtime.graph.source import global_names
     from ...runtime.graph.value_paths import reachable
 
-    functions = (part for part in reachable(value, _MOST_OBJECTS) if type(part) is FunctionType)
-    return {
-        name
-        for each in functions
-        if each.__globals__ is namespace
-        for name in global_names(each.__code__).read
-    }
+    functions = (part for part in reachable(value, _MAX_OBJECTS) if type(part) is FunctionType)
+    own = (each for each in functions if each.__globals__ is namespace)
+    return {name for each in own for name in global_names(each.__code__).read}

@@ -17,7 +17,7 @@ from .body import describe_syntax_error
 from .flow import Flow
 
 NOTEBOOK_FILE = "cells/notebook.ipynb"
-_LARGEST = 256 << 20
+_MAX_SIZE = 256 << 20
 _INJECTED = "injected-parameters"
 _RUN_THEIR_BODY = ("time", "capture", "prun")
 # Every rank runs the whole notebook, so a cell that would have submitted a job simply runs.
@@ -28,7 +28,7 @@ _OUR_MAGICS = re.compile(
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedNotebook:
     texts: list[tuple[str, str, str]]  # path in the bundle, text and label: the notebook, then each code cell
     tree: ast.Module
     words: list[str]  # of its magics and shell commands, which may name files
@@ -45,7 +45,7 @@ class Prepared:
         return {NOTEBOOK_FILE: _as_json(document), self.texts[1 + index][0]: source}
 
 
-def prepare(path: Path, parameters: Mapping[str, Any]) -> Prepared:
+def prepare(path: Path, parameters: Mapping[str, Any]) -> PreparedNotebook:
     document, warnings = _read(path), list[str]()
     cells = document["cells"]
     if parameters:
@@ -67,17 +67,15 @@ def prepare(path: Path, parameters: Mapping[str, Any]) -> Prepared:
             for tree in _trees(source):
                 statements += tree.body
                 before += [] if injected else [(label, tree)]
-                words += [
-                    word for call in _shell_calls(tree) for word in re.split(r"""[\s'"=]+""", " ".join(call))
-                ]
+                for call in _shell_calls(tree):
+                    words += re.split(r"""[\s'"=]+""", " ".join(call))
         except SyntaxError as error:
             if "raises-exception" not in _tags(cell):
-                problems.append(
-                    f"{path.name}: {describe_syntax_error(error, label, (error.text or '').rstrip())}"
-                )
+                line = (error.text or "").rstrip()
+                problems.append(f"{path.name}: {describe_syntax_error(error, label, line)}")
     Refused.raise_for(problems)
     whole = (NOTEBOOK_FILE, _as_json(document), path.name)
-    return Prepared([whole, *texts], ast.Module(statements, []), words, warnings, parameters, before)
+    return PreparedNotebook([whole, *texts], ast.Module(statements, []), words, warnings, parameters, before)
 
 
 def _as_json(document: Any) -> str:
@@ -88,7 +86,7 @@ def _read(path: Path) -> Any:
     import nbformat
 
     try:
-        if os.path.getsize(path) > _LARGEST:
+        if os.path.getsize(path) > _MAX_SIZE:
             raise Refused(f"{path} is over 256 MiB. Clear its outputs, and save it again.")
         document = nbformat.convert(nbformat.reader.reads(path.read_text(encoding="utf-8-sig")), 4)
         language = document.metadata.get("kernelspec", {}).get("language") or "python"

@@ -12,8 +12,8 @@ from .ast_helpers import simple_assignments
 _FIELD = re.compile(r"\{[^{}]*\}|%[-#0-9.]*[sdif]")
 _JOINS = ("join", "Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath", "expanduser")
 _THIS_FILE = "<file>"
-_LONGEST = 4096
-_DEEPEST = 20
+_MAX_LENGTH = 4096
+_MAX_DEPTH = 20
 
 Guess = Callable[[ast.AST], str | None]  # what a variable, an attribute or an item holds
 
@@ -38,7 +38,7 @@ def folder_of(node: ast.expr, meaning: Callable[[str], ast.expr | None]) -> str 
     followed: list[str] = []
 
     def guess(part: ast.AST) -> str | None:
-        if not isinstance(part, ast.Name) or len(followed) > _DEEPEST:
+        if not isinstance(part, ast.Name) or len(followed) > _MAX_DEPTH:
             return "*"
         followed.append(part.id)
         return _text(value, guess, 0) if (value := meaning(part.id)) else "*"
@@ -57,13 +57,13 @@ def _by_name(known: Mapping[str, str]) -> Guess:
 
 def _text(node: ast.AST, guess: Guess, depth: int) -> str | None:
     def joined(separator: str, *parts: ast.expr) -> str | None:
-        texts = [_text(part, guess, depth + 1) for part in parts] if depth < _DEEPEST else []
+        texts = [_text(part, guess, depth + 1) for part in parts] if depth < _MAX_DEPTH else []
         while separator and texts and texts[0] is None:  # an unknown folder is most often the current one
             del texts[0]
         return separator.join(text or "*" for text in texts) if any(texts) else None
 
     match node:
-        case ast.Constant(value=str(text)) if len(text) < _LONGEST:
+        case ast.Constant(value=str(text)) if len(text) < _MAX_LENGTH:
             return with_wildcards(text)
         case ast.Name(id="__file__"):
             return _THIS_FILE
@@ -93,7 +93,7 @@ def _text(node: ast.AST, guess: Guess, depth: int) -> str | None:
             ast.Attribute(attr="dirname") | ast.Name("dirname"), [path]
         ):
             return joined("/", path, ast.Constant(".."))
-        case ast.Subscript(ast.Attribute(path, "parents"), ast.Constant(int(levels))) if levels < _DEEPEST:
+        case ast.Subscript(ast.Attribute(path, "parents"), ast.Constant(int(levels))) if levels < _MAX_DEPTH:
             return joined("/", path, *[ast.Constant("..")] * (levels + 1))
         case ast.Call(ast.Attribute(ast.Call() | ast.Attribute() | ast.Name() as path, "joinpath"), parts):
             return joined("/", path, *parts)

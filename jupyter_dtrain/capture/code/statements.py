@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from .ast_helpers import arguments_of, declared_global, local_names, names_in, root_of, unpacked
 
-_KEEPS_WHAT_IT_GETS = re.compile(
+_STORES_ARGUMENTS = re.compile(
     r"append(left)?|extend|insert|setdefault|compile|(set|add|update|assign|register|load)(_\w+)?"
 )
-_ONLY_LOOKS = re.compile(
+_READ_ONLY_CALLS = re.compile(
     r"(p?print|display|info|debug|warn|warning|error|log|write|save|savefig|dump|get|head|describe|summary"
     r"|plot|scatter|hist|imshow|show|predict|evaluate|score|assert)(_\w+)?|to_(csv|json|parquet|pickle)"
 )
-_DEEPEST_CALL = 3
+_MAX_CALL_DEPTH = 3
 
 
 class Mutation(NamedTuple):
@@ -56,10 +56,10 @@ def mutations_by(statement: ast.AST, functions: Mapping[str, Any], depth: int = 
         yield Mutation(root_of(statement.target), [statement.value])
     if isinstance(call := getattr(statement, "value", None), ast.Call):
         function = functions.get(getattr(call.func, "id", ""))
-        if isinstance(function, ast.FunctionDef) and depth < _DEEPEST_CALL:
-            yield from _through(function, call, mutations_in(function, functions, depth + 1))
+        if isinstance(function, ast.FunctionDef) and depth < _MAX_CALL_DEPTH:
+            yield from _as_seen_by_caller(function, call, mutations_in(function, functions, depth + 1))
         elif isinstance(statement, ast.Expr):  # its value is thrown away, so it is made for its effect
-            yield from _by_unseen(call)
+            yield from _by_unknown_call(call)
 
 
 def mutations_in(code: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Mutation]:
@@ -93,16 +93,16 @@ def _owner_of(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-def _by_unseen(call: ast.Call) -> Iterator[Mutation]:
+def _by_unknown_call(call: ast.Call) -> Iterator[Mutation]:
     given = arguments_of(call)
     match call.func:
         case ast.Name("setattr") if given:
             yield Mutation(root_of(given[0]), given[1:])
-        case ast.Name(name) if hasattr(builtins, name) or _ONLY_LOOKS.fullmatch(name):
+        case ast.Name(name) if hasattr(builtins, name) or _READ_ONLY_CALLS.fullmatch(name):
             pass
-        case ast.Attribute(_, method) if _ONLY_LOOKS.fullmatch(method):
+        case ast.Attribute(_, method) if _READ_ONLY_CALLS.fullmatch(method):
             pass
-        case ast.Attribute(owner, method) if _KEEPS_WHAT_IT_GETS.fullmatch(method):
+        case ast.Attribute(owner, method) if _STORES_ARGUMENTS.fullmatch(method):
             yield Mutation(root_of(owner), given)
         case function:
             if isinstance(function, ast.Attribute):
@@ -110,7 +110,9 @@ def _by_unseen(call: ast.Call) -> Iterator[Mutation]:
             yield from (Mutation(_owner_of(each), given, certain=False) for each in given)
 
 
-def _through(function: ast.FunctionDef, call: ast.Call, changes: Iterable[Mutation]) -> Iterator[Mutation]:
+def _as_seen_by_caller(
+    function: ast.FunctionDef, call: ast.Call, changes: Iterable[Mutation]
+) -> Iterator[Mutation]:
     """A function's changes, in the terms of its caller."""
     parameters, local = function.args, local_names(function)
     positional = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
@@ -126,7 +128,6 @@ def _through(function: ast.FunctionDef, call: ast.Call, changes: Iterable[Mutati
         return arguments.get(name, ast.Constant(None)) if name in local else ast.Name(name, ast.Load())
 
     for holder, given, certain in changes:
-        yield Mutation(
-            holder and _owner_of(outside(holder)), list(map(outside, sorted(names_in(given)))), certain
-        )
+        values = list(map(outside, sorted(names_in(given))))
+        yield Mutation(holder and _owner_of(outside(holder)), values, certain)
     yield from (Mutation(name, [call]) for name in declared_global(function))

@@ -32,9 +32,9 @@ _PASS_THROUGH = {
     *("values", "zip", "enumerate", "iter", "next", "reversed", "sorted", "list", "tuple", "dict"),
     *("getattr", "vars", "tqdm", "min", "max", "chain", "islice", "SimpleNamespace", "deque", "partial"),
 }
-_MOST_ROUNDS = 8
-_MOST_ITEMS = 1000  # of a container that is searched for an attribute
-_MOST_TEXTS = 16  # of one variable
+_MAX_ROUNDS = 8
+_MAX_ITEMS = 1000  # of a container that is searched for an attribute
+_MAX_TEXTS = 16  # of one variable
 
 
 class CodeScope(NamedTuple):
@@ -63,9 +63,8 @@ def nodes_of(scope: CodeScope) -> Iterator[ast.AST]:
     while pending:
         yield (node := pending.pop())
         inner = ast.iter_child_nodes(node)
-        pending += (
-            inner if isinstance(scope.node, FUNCTIONS) else (n for n in inner if not isinstance(n, FUNCTIONS))
-        )
+        is_function = isinstance(scope.node, FUNCTIONS)
+        pending += inner if is_function else (each for each in inner if not isinstance(each, FUNCTIONS))
 
 
 class Aliases:
@@ -80,7 +79,7 @@ class Aliases:
         for node, scope in self.nodes:
             if isinstance(node, FUNCTIONS):
                 self._define(node, scope, instances)
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             known = sum(map(len, self._bound.values()))
             for node, scope in self.nodes:
                 self._follow(node, scope)
@@ -94,9 +93,8 @@ class Aliases:
                 return self._bound[scope.key(name)] | _by_id([scope.namespace[name]] if is_global else [])
             case ast.Attribute(value, name):
                 owners = self.objects(value, scope).values()
-                return self._bound[name] | _by_id(
-                    part for each in owners for part in self._attribute(each, name)
-                )
+                held = (part for each in owners for part in self._attribute(each, name))
+                return self._bound[name] | _by_id(held)
             case ast.Subscript(value, ast.Constant(key)):
                 owners = self.objects(value, scope).values()
                 return _by_id(each.get(key, each) if type(each) is dict else each for each in owners)
@@ -125,7 +123,7 @@ class Aliases:
 
     def texts(self, node: ast.AST | None, scope: CodeScope) -> list[str]:
         """Returns the strings and paths that it may be, with `*` for each unknown part."""
-        return [str(each) for each in self.objects(node, scope).values() if _is_text(each)][:_MOST_TEXTS]
+        return [str(each) for each in self.objects(node, scope).values() if _is_text(each)][:_MAX_TEXTS]
 
     def defines(self, function: str) -> bool:
         return function in self._functions
@@ -181,10 +179,8 @@ class Aliases:
 
     def _bind(self, key: object, objects: Objects) -> None:
         known = self._bound[key]
-        has_enough = sum(map(_is_text, known.values())) >= _MOST_TEXTS
-        known.update(
-            {number: each for number, each in objects.items() if not (has_enough and _is_text(each))}
-        )
+        has_enough = sum(map(_is_text, known.values())) >= _MAX_TEXTS
+        known.update({key: each for key, each in objects.items() if not (has_enough and _is_text(each))})
 
     def _callees(self, call: ast.Call, scope: CodeScope) -> list[tuple[Any, CodeScope]]:
         names = {called_name(call)}
@@ -198,27 +194,21 @@ class Aliases:
         names = names[1:] if inner.owner and names[:1] in (["self"], ["cls"]) else names
         rest = [each.arg for each in (function.args.vararg, function.args.kwarg) if each]
         for index, argument in enumerate(call.args):
-            for name in (
-                names[index:] + rest
-                if isinstance(argument, ast.Starred)
-                else names[index : index + 1] or rest
-            ):
+            is_starred = isinstance(argument, ast.Starred)
+            for name in names[index:] + rest if is_starred else names[index : index + 1] or rest:
                 self._bind(inner.key(name), self.objects(argument, scope))
         for keyword in call.keywords:
             for name in [keyword.arg] if keyword.arg in inner.local else rest:
                 self._bind(inner.key(name or ""), self.objects(keyword.value, scope))
 
     def _returned(self, call: ast.Call, scope: CodeScope) -> Objects:
-        found = {
-            key: each
-            for _, inner in self._callees(call, scope)
-            for key, each in self._bound[inner.node].items()
-        }
+        found: Objects = {}
+        for _, inner in self._callees(call, scope):
+            found |= self._bound[inner.node]
         if called_name(call) in _PASS_THROUGH:
             parts = [getattr(call.func, "value", None), *arguments_of(call)]
-            found |= {
-                key: each for key, each in self.all_of(parts, scope).items() if type(each) is not ModuleType
-            }
+            passed = self.all_of(parts, scope)
+            found |= {key: each for key, each in passed.items() if type(each) is not ModuleType}
         return found
 
     def _built_texts(self, node: ast.AST, scope: CodeScope) -> Objects:
@@ -239,11 +229,10 @@ class Aliases:
         if issubclass(cls, ModuleType):
             yield vars(owner).get(name) if owner.__name__ in self._own_modules else None
         elif cls in (list, tuple, dict):
-            items = list(owner.values() if cls is dict else owner) if len(owner) <= _MOST_ITEMS else None
+            items = list(owner.values() if cls is dict else owner) if len(owner) <= _MAX_ITEMS else None
             flat = (each for each in items or () if type(each) not in (list, tuple, dict))
-            yield from (
-                [owner] if items is None else (part for each in flat for part in self._attribute(each, name))
-            )
+            held = (part for each in flat for part in self._attribute(each, name))
+            yield from [owner] if items is None else held
         elif memory_of(owner) or "pandas.NDFrame" in kinds_of(cls):  # such as `data`, `T` or `loc`
             yield owner
         elif not is_constant(owner):

@@ -13,14 +13,20 @@ from typing import Any
 
 from ...runtime.changes.in_place.tensors import memory_of
 from ...runtime.graph.introspection import found_by_name, is_kind, kinds_of, module_vars, per_class
-from ...runtime.graph.source import FUNCTIONS, bound_name, parse
+from ...runtime.graph.source import SCOPES, bound_name, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, walk
 from ..code.ast_helpers import called_name
 from ..entry_points import EntryPoint
 from .aliases import Aliases, CodeScope, Objects, nodes_of, scopes_in
 from .changed_settings import tables_set
-from .output_folders import output_folders
-from .written_paths import log_files, mapped_files, paths_in_settings, paths_read, paths_written
+from .written_paths import (
+    log_files,
+    mapped_files,
+    output_folders,
+    paths_in_settings,
+    paths_read,
+    paths_written,
+)
 
 _ARRAY_METHODS = {"sort", "fill", "resize", "put", "partition", "setflags", "backward"}
 _METHODS = {
@@ -64,23 +70,21 @@ class Effects:
 
 
 def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
-    collector = entry.collector
+    collector, sender, files = entry.collector, entry.collector.sender, entry.collector.files
     own, values = collector.own_modules.keys(), list(shipped)
     instances = defaultdict(list)
     for value in (*values, *walk(map(sys.modules.get, own), own).values()):
         for base in type(value).__mro__ if type(value) not in CONTAINERS else ():
             instances[base.__name__].append(value)
-    functions = (each for each in instances["function"] if each.__code__ in collector.sender.functions)
+    functions = (each for each in instances["function"] if each.__code__ in sender.functions)
     cells = [cell for function in functions for cell in function.__closure__ or ()]
     aliases = Aliases(_scopes(entry), instances, own)
     objects = walk(_targets(aliases, own, cells), own, enters=lambda value: type(value) in CONTAINERS)
     variables = [collector.value_of(name) for name in collector.values.entries]
-    stateful = [each for each in walk(variables, enters=_is_no_input).values() if _changes_by_use(each, own)]
-    own_values = (
-        each for each in values if type(each) not in CONTAINERS and id(each) not in collector.sender.fixed
-    )
+    stateful = [each for each in walk(variables, enters=_is_not_input).values() if _changes_by_use(each, own)]
+    own_values = (each for each in values if type(each) not in CONTAINERS and id(each) not in sender.fixed)
     stateful += [each for each in own_values if _is_generator(type(each))]  # inside a dataset too
-    stateful_parts = walk(stateful, enters=lambda value: _is_no_input(value) and not is_code(value))
+    stateful_parts = walk(stateful, enters=lambda value: _is_not_input(value) and not is_code(value))
     objects |= {key: each for key, each in stateful_parts.items() if _is_state(each)}
     # What a closure holds has no name that the code could be followed by.
     objects |= {id(each): each for each in gc.get_referents(*cells) if type(each) in (list, dict, set)}
@@ -88,34 +92,20 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
     objects |= {id(each): each for each in variables if type(each) in (list, dict, set) and not each}
 
     cell = entry.body.tree if entry.body else ast.Module([], [])
+    paths = {*paths_written(aliases, files.named), *mapped_files(objects.values())}
+    paths.update(paths_in_settings(stateful_parts.values()))
+    if any("logging.FileHandler" in kinds_of(cls) for cls in sender.classes):
+        paths.update(log_files())
+    named = ((text, holder) for text, holder in sender.texts.items() if text in files.named)
+    in_datasets = (text for text, holder in named if is_input(collector.namespace.get(holder)))
     return Effects(
-        names=frozenset({*entry.assigned, *entry.deleted, *collector.sender.written}),
-        imports=_only_imported(cell, collector.sender.written),
+        names=frozenset({*entry.assigned, *entry.deleted, *sender.written}),
+        imports=_only_imported(cell, sender.written),
         temporaries=frozenset(_temporaries(cell)),
         objects=objects,
-        paths=frozenset(
-            {
-                *paths_written(aliases, collector.files.named),
-                *mapped_files(objects.values()),
-                *paths_in_settings(stateful_parts.values()),
-                *(
-                    log_files()
-                    if any("logging.FileHandler" in kinds_of(cls) for cls in collector.sender.classes)
-                    else ()
-                ),
-            }
-        ),
-        inputs=frozenset(
-            {
-                *paths_read(aliases),
-                *(
-                    text
-                    for text, holder in collector.sender.texts.items()
-                    if text in collector.files.named and is_input(collector.namespace.get(holder))
-                ),
-            }
-        ),
-        outputs=output_folders(aliases, collector.files.in_place),
+        paths=frozenset(paths),
+        inputs=frozenset({*paths_read(aliases), *in_datasets}),
+        outputs=output_folders(aliases, files.in_place),
         settings=tables_set(node for node, _ in aliases.nodes),
         has_unknown_names=collector.looks_up_names,
         seeds=any(isinstance(node, ast.Call) and "seed" in called_name(node) for node, _ in aliases.nodes),
@@ -134,16 +124,12 @@ def _scopes(entry: EntryPoint) -> list[CodeScope]:
         owner: Any = next((each for each in place.enclosing[-1:] if isinstance(each, ast.ClassDef)), None)
         # A library may call any method of a callback, but only the special ones of a dataset.
         is_dataset = owner and any(getattr(each, "name", "") == "__getitem__" for each in owner.body)
-        (unused if is_dataset else scopes).extend(
-            scopes_in(place.node, namespace, owner.name if owner else "")
-        )
+        inner = scopes_in(place.node, namespace, owner.name if owner else "")
+        (unused if is_dataset else scopes).extend(inner)
     for name, file in collector.own_modules.items():
         unused += scopes_in(parse(file.read_bytes()), module_vars(name))
-    named = {
-        getattr(value, "__name__", "")
-        for value in map(collector.value_of, collector.values.entries)
-        if is_code(value)
-    }
+    values = map(collector.value_of, collector.values.entries)
+    named = {getattr(value, "__name__", "") for value in values if is_code(value)}
     newly_used = scopes
     while newly_used:
         named.update(_word(node) for scope in newly_used for node in nodes_of(scope))
@@ -179,16 +165,13 @@ def _targets(aliases: Aliases, own: Container[str], cells: list[Any]) -> Iterato
 
 def _changed_by(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[Any]:
     name, keywords = called_name(call), {each.arg: each.value for each in call.keywords}
-    receivers = [
-        each
-        for each in aliases.objects(getattr(call.func, "value", None), scope).values()
-        if not is_code(each)
-    ]
-    says_so = "inplace" in keywords or "copy" in keywords or (name[-1:] == "_" and name[-2:] != "__")
+    owners = aliases.objects(getattr(call.func, "value", None), scope)
+    receivers = [each for each in owners.values() if not is_code(each)]
+    is_in_place = "inplace" in keywords or "copy" in keywords or (name[-1:] == "_" and name[-2:] != "__")
     for receiver in receivers:
-        if says_so or name in (_ARRAY_METHODS if memory_of(receiver) else _METHODS):
+        if is_in_place or name in (_ARRAY_METHODS if memory_of(receiver) else _METHODS):
             yield receiver
-    if _FUNCTIONS.fullmatch(name) or (says_so and not receivers):
+    if _FUNCTIONS.fullmatch(name) or (is_in_place and not receivers):
         yield from aliases.all_of(call.args[: 2 if name[0].isupper() else 1], scope).values()
     inputs = getattr(module_vars("numpy").get(name), "nin", len(call.args))
     yield from aliases.all_of([keywords.get("out"), *call.args[inputs:]], scope).values()
@@ -199,12 +182,12 @@ def is_input(value: object) -> bool:
     return type(value) not in CONTAINERS and _is_input_class(type(value))
 
 
-def _is_no_input(value: object) -> bool:
+def _is_not_input(value: object) -> bool:
     return not is_input(value)
 
 
 def _is_state(value: object) -> bool:
-    return _is_no_input(value) and not is_code(value) and type(value) not in (tuple, frozenset)
+    return _is_not_input(value) and not is_code(value) and type(value) not in (tuple, frozenset)
 
 
 @per_class
@@ -223,11 +206,11 @@ def _changes_by_use(value: Any, own: Container[str]) -> bool:
         return False
     if "torch.Tensor" in kinds_of(cls):
         return bool(value.requires_grad)
-    return hasattr(cls, "__next__") or any(module not in own for module in _stateful_homes(cls))
+    return hasattr(cls, "__next__") or any(module not in own for module in _stateful_modules(cls))
 
 
 @per_class
-def _stateful_homes(cls: type) -> list[str]:
+def _stateful_modules(cls: type) -> list[str]:
     """Returns the modules of those of its bases that may change an object of their own accord."""
     if is_kind(cls, _DATA_KINDS):
         return []
@@ -246,9 +229,7 @@ def _only_imported(cell: ast.Module, written: Container[str]) -> dict[str, list[
                 imports[bound_name(alias)].append(ast.unparse(alone))
     nodes = list(nodes_of(CodeScope(cell, {})))
     stored = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    stored |= {
-        getattr(node, "name", "") for node in ast.walk(cell) if isinstance(node, (*FUNCTIONS, ast.ClassDef))
-    }
+    stored |= {getattr(node, "name", "") for node in ast.walk(cell) if isinstance(node, SCOPES)}
     return {name: lines for name, lines in imports.items() if name not in stored and name not in written}
 
 

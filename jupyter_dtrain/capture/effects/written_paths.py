@@ -43,6 +43,11 @@ _OUTPUT_SETTING = re.compile(
     r"_?((out|output|save|log|logging|ckpt|checkpoint|default_root)_?(dir|path|file)"
     r"|dirpath|filepath|baseFilename)"
 )
+_READS_NO_DATA = {
+    *("join", "joinpath", "Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath", "resolve"),
+    *("absolute", "expanduser", "with_suffix", "with_name", "dirname", "basename", "format", "print", "info"),
+    *("exists", "isfile", "is_file", "isdir", "is_dir", "mkdir", "makedirs"),
+}
 _FILE_NAME = re.compile(r"[^\s:]*[\w*]\.[A-Za-z]\w{0,11}")
 _FORMATS = re.compile(
     r".*\.(pt|pth|ckpt|bin|safetensors|h5|keras|onnx|pkl|joblib|np[yz]|csv|jsonl?|txt|log|png|pdf|db)"
@@ -58,11 +63,10 @@ def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
     elsewhere = set(_names_for_other_places(aliases))
     for node, scope in aliases.nodes:
         if isinstance(node, ast.Call):
-            yield from filter(_is_telling, written_by(node, aliases, scope))
+            yield from filter(_is_specific, _written_by(node, aliases, scope))
             place = _surely_written(node, aliases, scope)
-            if place and not (
-                any(map(_is_telling, aliases.texts(place, scope))) or _is_elsewhere(place, elsewhere)
-            ):
+            is_named = place and any(map(_is_specific, aliases.texts(place, scope)))
+            if place and not is_named and not _is_elsewhere(place, elsewhere):
                 yield HERE
             if any(map(may_use_any_file, commands_in(node))):
                 yield HERE
@@ -71,7 +75,7 @@ def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
     missing = (
         text for text in named if text[0] != "/" and _FORMATS.fullmatch(text) and _FILE_NAME.fullmatch(text)
     )
-    yield from (text for text in missing if _is_telling(text) and not next(glob.iglob(text), None))
+    yield from (text for text in missing if _is_specific(text) and not next(glob.iglob(text), None))
 
 
 def paths_read(aliases: Aliases) -> Iterator[str]:
@@ -84,7 +88,7 @@ def paths_read(aliases: Aliases) -> Iterator[str]:
 def names_a_file(text: str) -> bool:
     """Tells whether a string is more likely a path than a word."""
     text = split_url(text)[1]
-    return _is_telling(text) and bool(
+    return _is_specific(text) and bool(
         os.path.lexists(text) or (_FILE_NAME.fullmatch(text) and (_FORMATS.fullmatch(text) or "/" in text))
     )
 
@@ -95,7 +99,7 @@ def paths_in_settings(objects: Iterable[Any]) -> Iterator[str]:
         for name, value in attributes.items():
             is_path = issubclass(type(value), str | PurePath)  # `isinstance` would follow a weak proxy
             if is_path and type(name) is str and _OUTPUT_SETTING.fullmatch(name):
-                yield from filter(_is_telling, [with_wildcards(str(value))])
+                yield from filter(_is_specific, [with_wildcards(str(value))])
 
 
 def mapped_files(objects: Iterable[Any]) -> Iterator[str]:
@@ -110,7 +114,7 @@ def log_files() -> Iterator[str]:
 
 def overlap(written: str, named: str, workdir: str) -> bool:
     """Whether two paths, which may have wildcards and may be relative to `workdir`, can lead to one file."""
-    if not _is_telling(named):
+    if not _is_specific(named):
         return False
     one, other = (
         os.path.relpath(os.path.join(workdir, os.path.expanduser(split_url(each)[1])), workdir).split("/")
@@ -129,17 +133,15 @@ def _may_be_equal(one: str, other: str) -> bool:
     return fnmatchcase(one, other) or fnmatchcase(other, one)
 
 
-def _is_telling(text: str) -> bool:
+def _is_specific(text: str) -> bool:
     return len(text) < 1024 and "\n" not in text and "\0" not in text and bool(re.search(r"\w", text))
 
 
-def written_by(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[str]:
+def _written_by(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[str]:
     name, receiver = called_name(call), getattr(call.func, "value", None)
     keywords = {each.arg or "": each.value for each in call.keywords}
     places: list[Any] = [value for key, value in keywords.items() if _OUTPUT_SETTING.fullmatch(key)]
-    arguments = [
-        each for each in (*call.args, *keywords.values()) if not isinstance(each, ast.Dict | ast.List)
-    ]
+    arguments = [each for each in arguments_of(call) if not isinstance(each, ast.Dict | ast.List)]
     if name in _OPENS:
         places.append(_opened_to_write(call, aliases, scope))
     elif commands_in(call):
@@ -191,3 +193,36 @@ def _names_for_other_places(aliases: Aliases) -> Iterator[str]:
 def _is_elsewhere(place: ast.expr, names: Container[str]) -> bool:
     parts = (dotted_name(each) or "" for each in ast.walk(place))
     return any(each in names or _NOT_IN_THE_FOLDER.search(each) for each in parts)
+
+
+def output_folders(aliases: Aliases, folders: Iterable[str | os.PathLike[str]]) -> frozenset[str]:
+    """Returns those that the code writes into, and from which it reads only the files that it writes."""
+    if not (folders := list(folders)):
+        return frozenset()
+    written: set[str] = set()
+    used: set[str] = set()
+    for node, scope in aliases.nodes:
+        if isinstance(node, ast.Call):
+            written.update(own := set(map(os.path.abspath, _written_by(node, aliases, scope))))
+            used.update(set(map(os.path.abspath, _given_to(node, aliases, scope))) - own)
+
+    def is_output(folder: str) -> bool:
+        own_files = _within(folder, written) - {folder}
+        return bool(_within(folder, written)) and _within(folder, used) <= own_files
+
+    return frozenset(os.fspath(each) for each in folders if is_output(os.path.abspath(each)))
+
+
+def _given_to(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[str]:
+    """Yields the paths that a library's function gets, and so may read."""
+    if (name := called_name(call)) in _READS_NO_DATA or aliases.defines(name):
+        return
+    parts = arguments_of(call)
+    if isinstance(call.func, ast.Attribute) and name not in ("write", "close"):
+        parts.append(call.func.value)
+    for part in parts:
+        yield from (text for text in aliases.texts(part, scope) if "\0" not in text)
+
+
+def _within(folder: str, paths: Iterable[str]) -> set[str]:
+    return {path for path in paths if path == folder or path.startswith(f"{folder}/")}

@@ -35,6 +35,8 @@ def is_served_by_kernel(value: str) -> bool:
 
 def variables_for_another_process() -> dict[str, str]:
     """Returns what a process that outlives the kernel may inherit."""
-    suspects = {name for name, value in os.environ.items() if leads_to_kernel(name, value)}
-    own = suspects and suspects & changed_variables()  # the shell's, such as SSH_AUTH_SOCK, outlive it too
+    candidates = {name for name, value in os.environ.items() if leads_to_kernel(name, value)}
+    own = (
+        candidates and candidates & changed_variables()
+    )  # the shell's, such as SSH_AUTH_SOCK, outlive it too
     return {name: value for name, value in os.environ.items() if name not in own}

@@ -40,7 +40,7 @@ _PREFIXES = {
 }
 _READ_ANY = {"dynaconf", "environs", "decouple", "configargparse"}  # they offer the whole environment
 _BINARY = re.compile(r"\.(so(\.\d+)*|dylib)$")
-_LARGEST_BINARY = 48 << 20
+_MAX_BINARY_SIZE = 48 << 20
 
 
 class _Library(NamedTuple):
@@ -132,17 +132,16 @@ def _named_in(file: str, names: Set[str]) -> Iterator[str]:
                 word = os.fsencode(name)
                 # A single word, such as "DEBUG", has many other uses.
                 context = b"" if "_" in name else rb"(?:env|environ|get)\s*[(\[]\s*"
-                is_quoted = word in source and re.search(
-                    rb"%b[\"']%b[\"']" % (context, re.escape(word)), source
-                )
+                quoted = rb"%b[\"']%b[\"']" % (context, re.escape(word))
+                is_quoted = word in source and re.search(quoted, source)
                 if is_quoted or word.startswith(prefixes):
                     yield name
-    elif _BINARY.search(file) and os.path.getsize(file) <= _LARGEST_BINARY:
+    elif _BINARY.search(file) and os.path.getsize(file) <= _MAX_BINARY_SIZE:
         code = Path(file).read_bytes()
         if b"getenv" in code:
             # Rust ends no string with a zero, but a single word would turn up by chance without one.
-            telling = {name: name if "_" in name else f"\0{name}\0" for name in names if len(name) >= 6}
-            yield from (name for name, text in telling.items() if os.fsencode(text) in code)
+            needles = {name: name if "_" in name else f"\0{name}\0" for name in names if len(name) >= 6}
+            yield from (name for name, text in needles.items() if os.fsencode(text) in code)
 
 
 def _computed_prefixes(source: bytes) -> tuple[bytes, ...]:

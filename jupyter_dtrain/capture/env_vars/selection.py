@@ -32,19 +32,19 @@ from .kernel_process import is_served_by_kernel, leads_to_kernel
 from .library_variables import read_by_libraries
 
 # A library sets these for the kernel's own process group or cluster, and the job has another.
-_KERNELS_GROUP = re.compile(
+_CLUSTER_VARIABLES = re.compile(
     r"((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TF_CONFIG"
     r"|RAY_(ADDRESS|API_SERVER_ADDRESS|AUTH_MODE)|DASK_SCHEDULER_ADDRESS"
 )
-_SHORTEST_PATTERN = 3  # characters of a computed name that must be known, for it to count as named
+_MIN_PATTERN_LENGTH = 3  # characters of a computed name that must be known, for it to count as named
 
 
 def choose_variables(collector: Collector, options: Options) -> dict[str, str]:
     """Returns those that cells set by name, for the bundle. The others go into the findings."""
-    return _Choice(collector, options).make()
+    return _Selection(collector, options).select()
 
 
-class _Choice:
+class _Selection:
     def __init__(self, collector: Collector, options: Options) -> None:
         self._collector, self._options, self._findings = collector, options, collector.findings
         self._cells = list(collector.history.texts)
@@ -56,13 +56,13 @@ class _Choice:
         self._values = dict(os.environ)
         self._load_the_jobs_files()
 
-    def make(self) -> dict[str, str]:
+    def select(self) -> dict[str, str]:
         by_cell, others = self._candidates()
         reads = self._reads() if by_cell or others else Reads()
         named = {name for name in by_cell | others if self._is_named(name, reads)}
         by_cell = {name for name in by_cell if name in named or not belongs_to_kernel(name)}
         others = {name for name in others - named if self._is_from_file(name) or not set_by_library(name)}
-        reasons = dict.fromkeys(self._read_unseen(others, reads), "the job may read it")
+        reasons = dict.fromkeys(self._read_indirectly(others, reads), "the job may read it")
         reasons |= dict.fromkeys(by_cell, "set in a cell") | dict.fromkeys(named, "the code reads it")
         if unread := sorted(filter(self._is_from_file, others - reasons.keys())):
             self._findings.held_back.append(f"${', $'.join(unread)} (not read by the job)")
@@ -78,9 +78,8 @@ class _Choice:
                 stored[name] = value
             else:
                 is_required = name in named and name not in reads.own and _is_surely_read(name, reads)
-                self._findings.passed.append(
-                    PassedVariable(name, value, is_secret, is_required, reasons[name])
-                )
+                passed = PassedVariable(name, value, is_secret, is_required, reasons[name])
+                self._findings.passed.append(passed)
             if not is_secret:
                 self._collector.files.mention(value, f"${name}")
             if is_served_by_kernel(value):
@@ -106,7 +105,9 @@ class _Choice:
         if "pydantic_settings" in collector.modules.packages:
             loads += dotenv_files.loads_named_by([*collector.signs, *collector.sender.texts])
         for file, overrides in loads:
-            entries = {} if file in collector.files.sizes else dotenv_files.entries_of(file)
+            if file in collector.files.sizes:
+                continue
+            entries = dotenv_files.entries_of(file, self._findings.problems)
             self._in_files |= entries.items()
             self._values = self._values | entries if overrides else entries | self._values
         has_file = any(file.name.startswith(".env") for file in collector.files.sizes)
@@ -119,10 +120,9 @@ class _Choice:
         return (name, self._values[name]) in self._in_files
 
     def _is_secret(self, name: str, by_cell: bool) -> bool:
-        value, judge = self._values[name], looks_secret if by_cell else hides_a_secret
-        return bool(
-            judge(name, value) or self._set_by_cells.get(name) or self._collector.secrets.in_text(value)
-        )
+        value, test = self._values[name], looks_secret if by_cell else hides_a_secret
+        was_prompted = self._set_by_cells.get(name)
+        return bool(test(name, value) or was_prompted or self._collector.secrets.in_text(value))
 
     def _is_set_by_cell(self, name: str) -> bool:
         """`setdefault` and `os.environ[name] = config[name]` name a variable, but its value is the file's."""
@@ -135,7 +135,7 @@ class _Choice:
         if belongs_to_kernel(name):
             return True
         is_users = self._is_from_file(name) and not name.startswith(("RAY_", "DASK_"))
-        return not is_users and bool(_KERNELS_GROUP.fullmatch(name) or leads_to_kernel(name, value))
+        return not is_users and bool(_CLUSTER_VARIABLES.fullmatch(name) or leads_to_kernel(name, value))
 
     def _reads(self) -> Reads:
         collector, reads = self._collector, Reads()
@@ -152,7 +152,7 @@ class _Choice:
         return reads
 
     def _is_named(self, name: str, reads: Reads) -> bool:
-        patterns = (each for each in reads.patterns if len(each.replace("*", "")) >= _SHORTEST_PATTERN)
+        patterns = (each for each in reads.patterns if len(each.replace("*", "")) >= _MIN_PATTERN_LENGTH)
         fields = reads.fields if "pydantic_settings" in self._collector.modules.packages else ()
         return (
             name in reads.names
@@ -161,15 +161,11 @@ class _Choice:
             or any(_is_fields_name(name, each, reads) for each in fields)
         )
 
-    def _read_unseen(self, names: set[str], reads: Reads) -> Iterator[str]:
+    def _read_indirectly(self, names: set[str], reads: Reads) -> Iterator[str]:
         """Yields the variables that libraries, other programs or names that can't be worked out may read."""
         stores = [scheme for key, scheme in SCHEMES.items() if _has_uri(key, reads)]
         prefixes = tuple(prefix for scheme in stores for prefix in scheme.variables)
-        found = {
-            name
-            for name in names
-            if name.startswith(prefixes) or any(fnmatchcase(name, pattern) for pattern in reads.patterns)
-        }
+        found = {name for name in names if name.startswith(prefixes) or _fits_pattern(name, reads)}
         yield from found
         installer = {"pip"} if self._options.commands else set()
         yield from read_by_libraries(names - found, self._collector.modules.packages | installer)
@@ -188,7 +184,11 @@ class _Choice:
 
 def _is_surely_read(name: str, reads: Reads) -> bool:
     """A string that equals a variable's name may be chance, unless the code also computes names."""
-    return name in reads.names or any(fnmatchcase(name, pattern) for pattern in reads.patterns)
+    return name in reads.names or _fits_pattern(name, reads)
+
+
+def _fits_pattern(name: str, reads: Reads) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in reads.patterns)
 
 
 def _is_fields_name(name: str, field: str, reads: Reads) -> bool:

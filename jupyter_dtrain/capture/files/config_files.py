@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ...runtime.graph import urls
 
 SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
-_LARGEST = 1 << 20
-_MOST_FILES = 500  # more in one folder are data
+_MAX_SIZE = 1 << 20
+_MAX_FILES = 500  # more in one folder are data
 
 _BARE_VALUE = re.compile(r"""[:=,\[-]\s*["']?([\w-]+)["']?[ \t]*(?=[,\]}#\r\n]|$)""")
 _ENTRY_POINT = re.compile(r"(?<![\w./])[\w.]+:[^\W\d][\w.-]*")
@@ -19,30 +19,30 @@ _DEFAULTS = re.compile(r"^defaults:.*\n((?:[ \t#-].*\n?|\n)*)", re.MULTILINE)
 _FORMULA = re.compile(r"""[:=]\s*["']?([^"'\n]*~[^"'\n]*)""")
 
 
-class Strings(NamedTuple):
+class ConfigStrings(NamedTuple):
     paths: list[str]  # and dotted names
     words: list[str]
     included: list[str]  # other configuration files or their folders, as seen from this one's
     formulas: list[str]
 
 
-def worth_reading(sizes: Mapping[Path, int]) -> list[Path]:
+def files_to_read(sizes: Mapping[Path, int]) -> list[Path]:
     """Returns the configuration files that one mention brought. JSON in a folder is more often data."""
     found = [
         file
         for file, size in sizes.items()
-        if file.suffix in SUFFIXES and size < _LARGEST
+        if file.suffix in SUFFIXES and size < _MAX_SIZE
         if len(sizes) == 1
         or file.suffix != ".json"
         or re.search("conf|cfg", f"{file.parent.name}/{file.name}")
     ]
-    return found if len(found) <= _MOST_FILES else []
+    return found if len(found) <= _MAX_FILES else []
 
 
-def strings_in(text: str, cwd: str) -> Strings:
+def strings_in(text: str, cwd: str) -> ConfigStrings:
     paths = re.findall(rf"{re.escape(cwd)}[\w./*-]*|[\w.*~-]*[./][\w./*-]*", urls.IN_TEXT.sub("", text))
     defaults = re.findall(r"[\w-][\w/-]*", " ".join(_DEFAULTS.findall(text)))  # Hydra's list of other files
-    return Strings(
+    return ConfigStrings(
         paths=[*urls.IN_TEXT.findall(text), *paths, *_ENTRY_POINT.findall(text)],
         words=sorted(set(_BARE_VALUE.findall(text))),
         included=[

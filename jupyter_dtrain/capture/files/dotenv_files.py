@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,14 +17,14 @@ from ..code.paths import names_for_paths, text_of
 _DEFAULT = ".env"
 
 
-class Load(NamedTuple):
+class DotenvLoad(NamedTuple):
     """One call of `load_dotenv`, or of `%dotenv`."""
 
     file: Path | None
     overrides: bool
 
 
-def loads_in(tree: ast.AST, folder: Path) -> Iterator[Load]:
+def loads_in(tree: ast.AST, folder: Path) -> Iterator[DotenvLoad]:
     """Yields the calls in some code. `folder` is that of the code's file."""
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         keywords = {each.arg: each.value for each in call.keywords}
@@ -35,20 +34,17 @@ def loads_in(tree: ast.AST, folder: Path) -> Iterator[Load]:
                 path = path.args[0] if path.args else None
             name = text_of(path, names_for_paths(tree)) if path else None
             overrides = getattr(keywords.get("override"), "value", False) is True
-            yield Load(_find(name or _DEFAULT, folder), overrides)
+            yield DotenvLoad(_find(name or _DEFAULT, folder), overrides)
         elif len(call.args) == 2 and getattr(call.args[0], "value", None) == "dotenv":
             words = str(getattr(call.args[1], "value", "")).split()
-            yield Load(
-                _find(next((word for word in words if word[0] != "-"), _DEFAULT), folder), "-o" in words
-            )
+            name = next((word for word in words if word[0] != "-"), _DEFAULT)
+            yield DotenvLoad(_find(name, folder), "-o" in words)
 
 
-def loads_named_by(texts: Iterable[str]) -> list[Load]:
+def loads_named_by(texts: Iterable[str]) -> list[DotenvLoad]:
     """Returns a load for each string that names such a file, as a settings class's `env_file` does."""
-    names = {
-        text for text in texts if text.endswith(_DEFAULT) or f"/{text}".rpartition("/")[2].startswith(".env.")
-    }
-    return [Load(_find(name, Path.cwd()), False) for name in sorted(names)]
+    names = {text for text in texts if text.endswith(_DEFAULT) or text.rpartition("/")[2].startswith(".env.")}
+    return [DotenvLoad(_find(name, Path.cwd()), False) for name in sorted(names)]
 
 
 def entries_near(texts: Iterable[str]) -> set[tuple[str, str]]:
@@ -65,16 +61,19 @@ def entries_at(folder: Path) -> dict[str, str]:
     return entries_of(next(filter(os.path.isfile, files), None))
 
 
-def entries_of(file: Path | None) -> dict[str, str]:
-    """Returns what `load_dotenv` would set; nothing for a file that it could not read either."""
+def entries_of(file: Path | None, problems: list[str] | None = None) -> dict[str, str]:
+    """Returns what `load_dotenv` would set. A file that can't be read gives nothing, and adds a problem."""
     if file is None:
         return {}
     from dotenv.main import resolve_variables
 
-    with suppress(Refused):
+    try:
         pairs = [(each.key, each.value) for each in read_dotenv(file) if each.key]
-        return {name: value for name, value in resolve_variables(pairs, True).items() if value is not None}
-    return {}
+    except Refused as error:
+        if problems is not None and str(error) not in problems:
+            problems.append(str(error))
+        return {}
+    return {name: value for name, value in resolve_variables(pairs, True).items() if value is not None}
 
 
 def _find(name: str, folder: Path) -> Path | None:

@@ -31,12 +31,8 @@ def loaded_local_modules() -> Iterator[ModuleType]:
         module = sys.modules.get(name)
         about = vars(module) if type(module) is ModuleType else {}
         file = about.get("__file__") or ""
-        if (
-            file.endswith(".py")
-            and about.get("__name__") == name
-            and is_local(name, file)
-            and importable(name)
-        ):
+        is_source = file.endswith(".py") and about.get("__name__") == name
+        if is_source and is_local(name, file) and importable(name):
             yield module  # type: ignore[misc]
         else:
             _installed.add(name)
@@ -99,6 +95,6 @@ class Modules:
         for place in self.locations[parts[0]]:
             base = place.joinpath(*parts[1:])
             candidates = (
-                [base / "__init__.py", base.with_name(base.name + ".py")] if place.is_dir() else [base]
+                [base / "__init__.py", base.with_name(f"{base.name}.py")] if place.is_dir() else [base]
             )
             yield from [file for file in candidates if file.suffix == ".py" and file.is_file()][:1]

@@ -17,7 +17,7 @@ _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _URL = re.compile(r"[\w+]+://")
 _PASSWORD = re.compile(r"https?://(?![^/@\s]*\$\{)[^/@\s]*:[^/@\s]+@|https?://(?!\$\{)[\w-]{20,}@")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
-_MOST_FILES = 100
+_MAX_FILES = 100
 
 
 def read_asked(pip: Sequence[str], file: str | None, problems: list[str]) -> Requirements:
@@ -40,8 +40,8 @@ class _Reader:
             return
         self._files.add(os.path.realpath(path))
         try:
-            if len(self._files) > _MOST_FILES:
-                raise Refused(f"over {_MOST_FILES} files include one another. Put the requirements in fewer.")
+            if len(self._files) > _MAX_FILES:
+                raise Refused(f"over {_MAX_FILES} files include one another. Put the requirements in fewer.")
             text = read_text(path)
         except Refused as error:
             self._problems.append(f"{where}: {error}")

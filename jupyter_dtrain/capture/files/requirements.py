@@ -32,7 +32,7 @@ _COMPANIONS = {
     "tensorflow": ("keras", "tf-keras"),
     "tensorflow-cpu": ("keras", "tf-keras"),
 }
-_LARGEST_REPACKED = 256 << 20
+_MAX_REPACKED_SIZE = 256 << 20
 
 
 @dataclass
@@ -51,9 +51,7 @@ class Requirements:
 
     def names(self) -> set[str]:
         """Of the distributions that `lines` name."""
-        stems = (
-            re.sub(r"-\d.*", "", line.rpartition("/")[2]) if line[0] == "." else line for line in self.lines
-        )
+        stems = (re.sub(r"-\d.*", "", it.rpartition("/")[2]) if it[0] == "." else it for it in self.lines)
         return {canonical(re.split(r"[^\w.-]", stem)[0]) for stem in stems}
 
     def ship(self, source: Path | metadata.Distribution, name: str) -> str:
@@ -71,11 +69,8 @@ def add_installed(requirements: Requirements, modules: Set[str], *, pins_only: b
             continue
         # A conda package's URL is a build folder.
         from_conda = (distribution.read_text("INSTALLER") or "").strip() == "conda"
-        line = (
-            None
-            if pins_only or from_conda or not origin
-            else _line_for(requirements, name, distribution, origin)
-        )
+        needs_line = origin and not (pins_only or from_conda)
+        line = _line_for(requirements, name, distribution, origin) if needs_line else None
         if line:
             requirements.lines.append(line)
         else:
@@ -87,10 +82,10 @@ def _providers(modules: Set[str]) -> Iterator[metadata.Distribution]:
 
     wanted = {name for name in modules - sys.stdlib_module_names if name != "jupyter_dtrain"}
     for name in sorted(wanted):  # most are named after their module, and then no search is needed
-        namesake = _installed(name)
-        if namesake and _provides(namesake, {name}) and not _is_namespace(name):
+        same_name = _installed(name)
+        if same_name and _provides(same_name, {name}) and not _is_namespace(name):
             wanted.remove(name)
-            yield namesake
+            yield same_name
     if wanted:
         yield from (each for each in metadata.distributions() if _provides(each, wanted))
 
@@ -148,7 +143,7 @@ def _line_for(
         return f"{name} @ {place}{within}"
     # A node has neither this disk nor the user's SSH key, so the installed files travel.
     tags = re.findall(r"^Tag: (\S+)-(\S+)-(\S+)", distribution.read_text("WHEEL") or "", re.MULTILINE)
-    if not tags or sum(file.size or 0 for file in distribution.files or ()) > _LARGEST_REPACKED:
+    if not tags or sum(file.size or 0 for file in distribution.files or ()) > _MAX_REPACKED_SIZE:
         requirements.warnings.append(
             f"{name} came from {url.path}, but the nodes look for it on their index."
         )

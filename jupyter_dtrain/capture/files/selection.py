@@ -34,12 +34,12 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{2
 _MEDIA = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".wav", ".flac", ".mp3", ".mp4", ".npy", ".npz")
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[\w*]+)*(:[\w./-]+)?")
 _NUMBERED_FILE = re.compile(r"\w*\d\d\w*\.([a-z0-9]{2,4}|JPE?G|PNG)")  # of which a dataset has thousands
-_CLUTTER = ("__pycache__", "node_modules", "dtrain-output")
-_PROJECT_MARKS = {".git", "pyproject.toml", "setup.py", "requirements.txt"}
-_MOST_READ = 1 << 20  # of a file, to look for secrets or for more paths
-_MOST_FILES = 200_000
-_MOST_NAMED = 2000
-_MOST_NAMES = 5000
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules", "dtrain-output")
+_PROJECT_FILES = {".git", "pyproject.toml", "setup.py", "requirements.txt"}
+_MAX_READ = 1 << 20  # of a file, to look for secrets or for more paths
+_MAX_FILES = 200_000
+_MAX_PATH_STRINGS = 2000
+_MAX_DOTTED_NAMES = 5000
 
 
 class FileGroup(NamedTuple):
@@ -85,11 +85,8 @@ class Files:
     def add_code(self, location: Path, why: str) -> None:
         """A script, a module or a whole package. Of a folder without `__init__.py`, only the code."""
         is_package = not location.is_dir() or (location / "__init__.py").exists()
-        files = [
-            file
-            for file in self._walk(location)
-            if file.suffix == ".py" or (is_package and file.suffix != ".ipynb")
-        ]
+        walked = self._walk(location)
+        files = [file for file in walked if file.suffix == ".py" or (is_package and file.suffix != ".ipynb")]
         self._add(self.shown(location) + "/" * location.is_dir(), files, why, is_code=True)
 
     def mention(self, text: str, why: str, base: Path | None = None) -> None:
@@ -97,7 +94,7 @@ class Files:
         base = base or self.cwd
         if not text or len(text) > 1024 or "\n" in text or "\0" in text or (base, text) in self._tried:
             return
-        if len(self.named) < _MOST_NAMED:
+        if len(self.named) < _MAX_PATH_STRINGS:
             self.named.add(text)
         self._note_name(text, why)
         if (path_in_url := split_url(text)[1]) != text:
@@ -167,20 +164,20 @@ class Files:
                 if file not in self.sizes and self._may_travel(file, asked and file == path):
                     sizes[file] = self.sizes[file] = databases.size_with_log(file)
                     self._total += sizes[file]
-                if len(self.sizes) > _MOST_FILES:
+                if len(self.sizes) > _MAX_FILES:
                     self._findings.problems.append(
-                        f"{name} has more than {_MOST_FILES:,} files ({why}). "
+                        f"{name} has more than {_MAX_FILES:,} files ({why}). "
                         "Give it to the nodes with --data or --mount, or leave it out with --exclude."
                     )
                     return
         if sizes:
             self.groups.append(FileGroup(name, sum(sizes.values()), len(sizes), why, is_code))
-        for file in config_files.worth_reading(sizes):
+        for file in config_files.files_to_read(sizes):
             self._follow_configuration(file, f"{self.shown(file)} ← {why}")
 
     def _note_name(self, text: str, why: str) -> None:
-        is_crowded = len(self.names) >= _MOST_NAMES and (text.isidentifier() or text[-5:].islower())
-        if not is_crowded and _DOTTED_NAME.fullmatch(text) and not _NUMBERED_FILE.fullmatch(text):
+        is_full = len(self.names) >= _MAX_DOTTED_NAMES and (text.isidentifier() or text[-5:].islower())
+        if not is_full and _DOTTED_NAME.fullmatch(text) and not _NUMBERED_FILE.fullmatch(text):
             self.names.setdefault(text, why)
 
     def _follow_configuration(self, file: Path, why: str) -> None:
@@ -203,14 +200,11 @@ class Files:
             yield path
             return
         real = os.path.realpath(path)
-        if (
-            real in above
-            or (path / "pyvenv.cfg").exists()
-            or real == os.path.realpath(os.environ.get("DTRAIN_HOME", "/"))
-        ):
+        store = os.path.realpath(os.environ.get("DTRAIN_HOME", "/"))
+        if real in above or real == store or (path / "pyvenv.cfg").exists():
             return
         names = sorted(
-            name for name in self._listing(path) if not name.startswith(".") and name not in _CLUTTER
+            name for name in self._listing(path) if name[0] != "." and name not in _SKIPPED_FOLDERS
         )
         if not names:
             self.folders.add(path)
@@ -241,11 +235,9 @@ class Files:
             )
         elif secret or (is_credentials and not asked):
             self._findings.held_back.append(f"{name} (credentials)")
-            how = (
-                f"Pass it with --secret {secret}."
-                if secret
-                else f"Use --secret, or ship it with --include {name}."
-            )
+            how = f"Use --secret, or ship it with --include {name}."
+            if secret:
+                how = f"Pass it with --secret {secret}."
             self._findings.warnings.append(
                 f"{name} stays behind, because it seems to hold credentials. {how}"
             )
@@ -258,17 +250,13 @@ class Files:
     def _project(self) -> Path:
         """The notebook's folder, or the one above if that has the marks of a project."""
         above = self.cwd.parent
-        return above if above != Path.home() and self._listing(above) & _PROJECT_MARKS else self.cwd
+        return above if above != Path.home() and self._listing(above) & _PROJECT_FILES else self.cwd
 
     def _warn_if_absolute(self, text: str, why: str) -> None:
         path = self._absolute(os.path.expanduser(text))
         inside = path_under(str(path), rebasable(str(self._project))) is not None
-        if (
-            inside
-            and len(self._tried) < _MOST_FILES
-            and (self.cwd, "/") not in self._tried
-            and not self._is_left_out(path)
-        ):
+        may_warn = len(self._tried) < _MAX_FILES and (self.cwd, "/") not in self._tried
+        if inside and may_warn and not self._is_left_out(path):
             self._tried.add((self.cwd, "/"))  # once is enough for a list of thousands
             self._findings.warnings.append(
                 f"{text} ({why}) is an absolute path into the notebook's project. Other machines lack it, "
@@ -293,9 +281,9 @@ def names_credentials(path: str) -> bool:
 
 def _start_of(file: Path) -> bytes:
     if databases.is_in_use(file):
-        return databases.text_in(file, _MOST_READ)
+        return databases.text_in(file, _MAX_READ)
     with file.open("rb") as opened:
-        return b"" if file.suffix.lower() in _MEDIA else opened.read(_MOST_READ)
+        return b"" if file.suffix.lower() in _MEDIA else opened.read(_MAX_READ)
 
 
 def _is_pattern(text: str) -> bool:

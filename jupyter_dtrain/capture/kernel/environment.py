@@ -12,7 +12,7 @@ from ...runtime.protocol.environment import hides_a_secret, looks_secret
 from ..code.env_reads import asks_for_a_secret, variables_set_in
 from ..code.history import History
 
-_SHORTEST_GUESS = 8
+_MIN_GUESSED_LENGTH = 8
 
 
 def secrets_in_kernel(
@@ -34,9 +34,8 @@ def secrets_in_kernel(
         typed = namespace.get(name)
         if type(typed) is str and typed not in guessed.values() and asks_for_a_secret(statement.node):
             guessed.setdefault(name.upper(), typed)
-    return Secrets(
-        {name: value for name, value in guessed.items() if len(value) >= _SHORTEST_GUESS} | dict(named)
-    )
+    long_enough = {name: value for name, value in guessed.items() if len(value) >= _MIN_GUESSED_LENGTH}
+    return Secrets(long_enough | dict(named))
 
 
 def changed_variables() -> set[str]:

@@ -20,7 +20,7 @@ _TRACE_COUNTERS = {
     "jaxlib.PjitFunction": "_cache_size",
     "tensorflow.PolymorphicFunction": "experimental_get_tracing_count",
 }
-_MOST_OPTIONS = 200
+_MAX_OPTIONS = 200
 
 
 class _Tracing(NamedTuple):
@@ -58,12 +58,8 @@ def globals_when_traced(traced: object, history: History, namespace: Mapping[str
     read, tracings = _globals_behind([traced], namespace) - set(names), _tracings.get(traced, [])
     read |= {name for each in tracings for name in each.values}
     rebound = {name for name in read if name in history.bindings and history.bindings[name][-1][0] > defined}
-    rebound |= {
-        name
-        for each in tracings
-        for name, value in each.values.items()
-        if not _is_equal(value, namespace.get(name))
-    }
+    for each in tracings:
+        rebound |= {name for name, value in each.values.items() if not _is_equal(value, namespace.get(name))}
     if not rebound:
         return {}
     callers = (name for name, value in namespace.items() if _calls(value, names, namespace))
@@ -131,7 +127,7 @@ def _trace_counter(cls: type) -> str | None:
 
 
 def _is_options(value: Any) -> bool:
-    return type(value) is dict and len(value) <= _MOST_OPTIONS and set(map(type, value.values())) <= SCALARS
+    return type(value) is dict and len(value) <= _MAX_OPTIONS and set(map(type, value.values())) <= SCALARS
 
 
 def _as_it_is_now(value: Any) -> Any:
@@ -173,6 +169,5 @@ def _calls(value: object, names: list[str], namespace: Mapping[str, Any]) -> boo
 
 def _is_same(one: Any, other: Any) -> bool:
     """Whether two assignments are one, as when its cell ran twice."""
-    return one is other or (
-        not isinstance(other, ast.For | ast.While | ast.AugAssign) and ast.dump(one) == ast.dump(other)
-    )
+    accumulates = isinstance(other, ast.For | ast.While | ast.AugAssign)
+    return one is other or (not accumulates and ast.dump(one) == ast.dump(other))

@@ -18,11 +18,11 @@ from ...runtime.graph.walking import SCALARS
 from ..code.history import ANY_ATTRIBUTE, History
 from ..findings import Patch
 from ..seen import Seen
-from .library_state import LibraryState, Slot
-from .settings import NO_LOSS, REGISTERS
+from .library_state import LibrarySlot, LibraryState
+from .settings import CARRIED_CALLS, REGISTERS
 
 _SETTER = re.compile(r"(set|use|enable|disable)_\w+")
-_OF_THE_PROCESS = ("sys.", "os.environ")
+_PROCESS_STATE = ("sys.", "os.environ")
 
 
 class LibraryChanges:
@@ -41,15 +41,15 @@ class LibraryChanges:
         self._imported = {name for each, _ in self._scripts for name in each.packages} - self._own_packages
         self._keys = [key for each, scope in self._scripts for key in each.registered_keys(scope)]
         unused = {name for name in history.unused_imports() if _is_installed(name, self._own_packages)}
-        self._plug_ins = (
-            {name for name in sys.modules if name.partition(".")[0] in unused} if unused else set()
-        )
+        self._plug_ins = {
+            name for name in (sys.modules if unused else ()) if name.partition(".")[0] in unused
+        }
         self._patched_keys = {(id(it.in_dict), key) for it in _mocks("in_dict") for key in it.values}
         called = list(_functions_called(history, namespace))
         self._called = {function.__globals__.get("__name__", "") for _, function in called} - own.keys()
         self._state = LibraryState({self._notebook, *own}, self._is_named)
         self._used: set[str] = set()  # by the job, and so searched
-        self._waiting: list[Slot] = []  # entries for classes that do not travel so far
+        self._waiting: list[LibrarySlot] = []  # entries for classes that do not travel so far
         self._early: set[str | None] = set()  # stores that a later import may depend on
         self._seen = Seen()
         set_globals = dict(_globals_set(called))
@@ -89,16 +89,18 @@ class LibraryChanges:
         self._search(packages)
         imported = {*packages, *(name.partition(".")[0] for name in shipped)} - sys.stdlib_module_names
         self._early = self._history.stores_before(imported, self._namespace)
-        yield from self._stored(self.stores, self._history, "assigned in a cell")
+        yield from self._patches_for_stores(self.stores, self._history, "assigned in a cell")
         for (history, scope), name in zip(self._scripts[1:], self._own, strict=True):
             if name not in shipped:  # or its import repeats them
-                yield from self._stored(history.module_stores(scope), history, f"assigned in {name}")
+                yield from self._patches_for_stores(
+                    history.module_stores(scope), history, f"assigned in {name}"
+                )
             elif self._seen.is_new(("dispatchers", name)):
                 self._waiting += self._state.dispatchers_in(self._own[name])
         slots, self._waiting = self._waiting, []
         for slot in slots:
             if all(id(cls) in travelling for cls in self._notebook_classes_in(slot.key)):
-                yield from self._held(slot, signs)
+                yield from self._patches_for_slot(slot, signs)
             else:
                 self._waiting.append(slot)
         yield from self._operators(signs)
@@ -120,11 +122,17 @@ class LibraryChanges:
             imports = self._state.imports_of(package)
             pending += sorted(imports & self._imported)
             others = self._called if package in sys.stdlib_module_names else self._called | self._plug_ins
-            guests = {name for name in others if name.partition(".")[0] not in imports | {package}}
-            if guests or self._own or self._keys or self._patched_keys or self._history.has_definitions:
-                self._waiting += self._state.slots_in(package, guests)
+            other_authors = {name for name in others if name.partition(".")[0] not in imports | {package}}
+            if (
+                other_authors
+                or self._own
+                or self._keys
+                or self._patched_keys
+                or self._history.has_definitions
+            ):
+                self._waiting += self._state.slots_in(package, other_authors)
 
-    def _held(self, slot: Slot, signs: Container[str]) -> Iterator[Patch]:
+    def _patches_for_slot(self, slot: LibrarySlot, signs: Container[str]) -> Iterator[Patch]:
         package = slot.author.partition(".")[0]
         if slot.author in self._plug_ins:
             self.imports[package] = None
@@ -142,12 +150,14 @@ class LibraryChanges:
             certain = slot.author == "" or slot.key in signs or (is_patch and slot.author == self._notebook)
             yield Patch(slot.shown, call, value, "held by the library", certain)
 
-    def _stored(self, stores: Mapping[str, tuple[Any, ...]], history: History, why: str) -> Iterator[Patch]:
+    def _patches_for_stores(
+        self, stores: Mapping[str, tuple[Any, ...]], history: History, why: str
+    ) -> Iterator[Patch]:
         """Such as `torch.backends.cudnn.benchmark = True`, with the value that the attribute has now."""
         for dotted, keys in stores.items():
             package = dotted.partition(".")[0]
             is_used = package in self._used and package not in self._own_packages
-            if is_used and not dotted.startswith(_OF_THE_PROCESS) and self._seen.is_new(dotted):
+            if is_used and not dotted.startswith(_PROCESS_STATE) and self._seen.is_new(dotted):
                 with suppress(Exception):  # the line may never have run
                     found = list(self._patches_for(dotted, keys, history, why))
                     self._changed |= {package} if found else set()
@@ -181,9 +191,8 @@ class LibraryChanges:
             if is_own and value.__code__.co_name == name:  # never replaced, or put back
                 continue
             kind = Early if dotted in self._early else Invoke
-            yield Patch(
-                f"{parent}.{name}", kind(patches.rebind, RECEIVER, module, holder, name, value), value, why
-            )
+            call = kind(patches.rebind, RECEIVER, module, holder, name, value)
+            yield Patch(f"{parent}.{name}", call, value, why)
 
     def _operators(self, signs: Container[str]) -> Iterator[Patch]:
         """torch's custom operators, which code can call as `torch.ops.space.name`."""
@@ -196,12 +205,8 @@ class LibraryChanges:
         for name in sorted(set(declared) - set(defined)):
             space, _, operator = name.partition("::")
             is_the_notebooks = not self._history.words.isdisjoint((name, space))
-            if (
-                is_the_notebooks
-                and space in signs
-                and operator in signs
-                and self._seen.is_new(("operator", name))
-            ):
+            is_called = space in signs and operator in signs
+            if is_the_notebooks and is_called and self._seen.is_new(("operator", name)):
                 self._problems.append(
                     f"The operator {name} was made with torch.library.define, and only torch's dispatcher "
                     "holds its code. Make it with @torch.library.custom_op, or inside this cell."
@@ -240,7 +245,7 @@ def _globals_set(called: list[tuple[str, FunctionType]]) -> Iterator[tuple[str, 
     """Yields the plain globals that a library's setter assigns, each with the call's name."""
     for call, function in called:
         scope, written = function.__globals__, source.global_names(function.__code__).written
-        is_setter = _SETTER.fullmatch(function.__name__) and not NO_LOSS.fullmatch(call)
+        is_setter = _SETTER.fullmatch(function.__name__) and not CARRIED_CALLS.fullmatch(call)
         if is_setter and all(type(scope.get(name)) in SCALARS for name in written):
             yield from ((f"{scope['__name__']}.{name}", call) for name in written)
 

@@ -27,20 +27,20 @@ _NOT_SEARCHED = re.compile(
     r"|torch\.(_library|library|_ops|_inductor|_functorch|_export|fx|jit|_jit_internal|_dynamo(?!\.backends)))"
     r"(\.|$)"
 )
-_HOLDS_WHAT_IT_HAS_SEEN = re.compile(r"(?i)cache|memo(?!ry)|history|stack|instances|seen|^_+$")
-_PYTHONS_OWN = frozenset(
+_CACHE_NAME = re.compile(r"(?i)cache|memo(?!ry)|history|stack|instances|seen|^_+$")
+_PYTHON_INTERNALS = frozenset(
     {"__builtins__", "__spec__", "__loader__", "__annotations__", "_abc_impl", "__all__", "__path__"}
 )
 _TABLES = (dict, OrderedDict, list, set)
 _WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
-_LONGEST_PATH = 5  # steps from a module to a registry's entry
-_DEEPEST_WRAPPER = 6  # references from an entry to what it wraps
-_MOST_IN_WRAPPER = 200
-_MOST_IN_TABLE = 20_000
+_MAX_PATH_STEPS = 5  # steps from a module to a registry's entry
+_MAX_WRAPPER_DEPTH = 6  # references from an entry to what it wraps
+_MAX_IN_WRAPPER = 200
+_MAX_IN_TABLE = 20_000
 _dict_of_class = vars(type)["__dict__"].__get__  # whatever its metaclass does
 
 
-class Slot(NamedTuple):
+class LibrarySlot(NamedTuple):
     """A place in a library, and what is there now."""
 
     module: str
@@ -82,19 +82,21 @@ class LibraryState:
                     names.add(_dict_of(value).get("__name__"))
         return {name.partition(".")[0] for name in names if type(name) is str}
 
-    def slots_in(self, package: str, guests: Set[str]) -> list[Slot]:
-        """`guests` are modules of other libraries, whose definitions are sought in this one too."""
-        self._authors, self._cleared = self._users | guests, set()
+    def slots_in(self, package: str, other_authors: Set[str]) -> list[LibrarySlot]:
+        """`other_authors` are modules of other libraries, whose definitions are sought in this one too."""
+        self._authors, self._cleared = self._users | other_authors, set()
         try:
             return list(self._search(package))
         finally:
             self._authors = self._users
 
-    def _search(self, package: str) -> Iterator[Slot]:
+    def _search(self, package: str) -> Iterator[LibrarySlot]:
         """Searches breadth first, so that a registry is found under its shortest name."""
         names = {_dict_of(module)["__name__"]: module for module in self._modules[package]}
         pending: deque[tuple[str, tuple[PathStep, ...], Any]] = deque(
-            (name, (), names[name]) for name in sorted(names, key=_publicity) if not _NOT_SEARCHED.match(name)
+            (name, (), names[name])
+            for name in sorted(names, key=_search_order)
+            if not _NOT_SEARCHED.match(name)
         )
         while pending:
             module, path, holder = pending.popleft()
@@ -103,18 +105,18 @@ class LibraryState:
                 if kind == "attribute" and (cls in SCALARS or _is_bare_function(value, self._authors)):
                     continue  # as most are
                 if kind == "item" and self._is_named(package, holder, key):
-                    yield Slot(module, (*path, PathStep(kind, key)), holder, value, "")
+                    yield LibrarySlot(module, (*path, PathStep(kind, key)), holder, value, "")
                 elif author := (type(key) not in SCALARS and self._author_of(key)) or (
                     cls not in SCALARS and self._author_in(value, kind)
                 ):
-                    yield Slot(module, (*path, PathStep(kind, key)), holder, value, author)
-                elif cls not in SCALARS and self._leads_on(value, module, path, kind, key):
+                    yield LibrarySlot(module, (*path, PathStep(kind, key)), holder, value, author)
+                elif cls not in SCALARS and self._should_enter(value, module, path, kind, key):
                     self._seen.add(id(value))
                     self._cleared.add(id(value))
                     step = PathStep(kind, key, cls if cls in _TABLES else None)
                     pending.append((module, (*path, step), value))
 
-    def dispatchers_in(self, module: ModuleType) -> Iterator[Slot]:
+    def dispatchers_in(self, module: ModuleType) -> Iterator[LibrarySlot]:
         """Yields what was registered with the `singledispatch` functions of one of the user's modules."""
         name = module.__name__
         for attribute, function in list(vars(module).items()):
@@ -122,15 +124,17 @@ class LibraryState:
                 for cls, value in function.registry.items():
                     if getattr(value, "__module__", None) != name:
                         path = PathStep("attribute", attribute), PathStep("dispatch", cls)
-                        yield Slot(name, path, function, value, "")
+                        yield LibrarySlot(name, path, function, value, "")
 
     def wraps_a_definition(self, value: object) -> bool:
         self._cleared = set()
         return bool(self._author_of(value) or self._author_inside(value))
 
-    def _leads_on(self, value: Any, module: str, path: tuple[PathStep, ...], kind: str, key: object) -> bool:
+    def _should_enter(
+        self, value: Any, module: str, path: tuple[PathStep, ...], kind: str, key: object
+    ) -> bool:
         cls = type(value)
-        if id(value) in self._seen or len(path) >= _LONGEST_PATH or kind not in ("attribute", "item"):
+        if id(value) in self._seen or len(path) >= _MAX_PATH_STEPS or kind not in ("attribute", "item"):
             return False
         if cls is FunctionType:
             return _is_dispatcher(value)
@@ -138,7 +142,7 @@ class LibraryState:
             return not path and vars(value).get("__module__") == module
         if not (issubclass(cls, (dict, list, set)) or (kind == "attribute" and _is_registry_class(cls))):
             return False
-        return type(key) is str and key not in _PYTHONS_OWN and not _HOLDS_WHAT_IT_HAS_SEEN.search(key)
+        return type(key) is str and key not in _PYTHON_INTERNALS and not _CACHE_NAME.search(key)
 
     def _author_in(self, value: Any, kind: str) -> str:
         """Returns whose definition a slot holds, itself or in a wrapper that was made for it."""
@@ -155,9 +159,9 @@ class LibraryState:
     def _author_inside(self, wrapper: object) -> str:
         """Wrappers share most of their parts, so one that has led to nothing is not followed again."""
         layer, met, authors = [wrapper], {id(wrapper)}, self._authors
-        for _ in range(_DEEPEST_WRAPPER):
+        for _ in range(_MAX_WRAPPER_DEPTH):
             parts, layer = [part for each in layer for part in _parts_by_class(type(each))(each)], []
-            if len(met) + len(parts) > _MOST_IN_WRAPPER:
+            if len(met) + len(parts) > _MAX_IN_WRAPPER:
                 break
             for part in parts:
                 cls = type(part)
@@ -189,10 +193,10 @@ def _contents(holder: Any) -> Iterator[tuple[str, Any, Any]]:
     if cls is FunctionType:
         yield from (("dispatch", key, value) for key, value in list(holder.registry.items()))
         return
-    if issubclass(cls, dict) and dict.__len__(holder) <= _MOST_IN_TABLE:
+    if issubclass(cls, dict) and dict.__len__(holder) <= _MAX_IN_TABLE:
         yield from (("item", *each) for each in list(dict.items(holder)))
     for kind in (list, set):
-        if issubclass(cls, kind) and kind.__len__(holder) <= _MOST_IN_TABLE:
+        if issubclass(cls, kind) and kind.__len__(holder) <= _MAX_IN_TABLE:
             yield from (("member", *each) for each in enumerate(list(kind.__iter__(holder))))
     if cls not in _TABLES:
         own = list(_dict_of(holder).items())
@@ -209,9 +213,7 @@ def _parts_by_class(cls: type) -> Callable[[Any], Iterable[Any]]:
     if cls.__name__ == "_lru_cache_wrapper":  # not its entries
         return lambda value: (value.__wrapped__,)
     if cls is dict:  # not a module's globals
-        return lambda table: (
-            () if "__builtins__" in table or len(table) > _MOST_IN_WRAPPER else table.values()
-        )
+        return lambda it: () if "__builtins__" in it or len(it) > _MAX_IN_WRAPPER else it.values()
     return _of_function if cls is FunctionType else _of_class if issubclass(cls, type) else gc.get_referents
 
 
@@ -228,9 +230,8 @@ def _of_class(cls: type) -> Iterable[Any]:
 def _is_registry_class(cls: type) -> bool:
     """Whether an instance that a library keeps may be its own, and have registries as attributes."""
     is_process = belongs_to_process(cls) or _NOT_SEARCHED.match(str(cls.__module__))
-    is_passive = cls.__module__ in ("builtins", "functools", "typing") or issubclass(
-        cls, (ModuleType, *_WEAK)
-    )
+    is_standard = cls.__module__ in ("builtins", "functools", "typing")
+    is_passive = is_standard or issubclass(cls, (ModuleType, *_WEAK))
     return bool(cls.__dictoffset__) and not (is_process or is_passive)
 
 
@@ -251,14 +252,12 @@ def _dict_of(value: Any) -> Any:
     return {}
 
 
-def _publicity(module: str) -> tuple[bool, int, str]:
+def _search_order(module: str) -> tuple[bool, int, str]:
     return "._" in module, module.count("."), module
 
 
 def _shown(step: PathStep) -> str:
     key = step.key.__name__ if isinstance(step.key, type) else f"{step.key!r:.60}"
-    return {
-        "attribute": f".{step.key}",
-        "dispatch": f".register({key})",
-        "subclass": f".register({key})",
-    }.get(step.kind, f"[{key}]")
+    if step.kind in ("dispatch", "subclass"):
+        return f".register({key})"
+    return f".{step.key}" if step.kind == "attribute" else f"[{key}]"

@@ -30,9 +30,9 @@ Key = tuple[str, str]  # the class that holds an attribute, or "" for the module
 
 _CODE = (FunctionType, type, ModuleType, staticmethod, classmethod, property)
 _CONSTANT = (int, float, complex, str, bytes, tuple, frozenset, type(None), enum.Enum, Path, logging.Logger)
-_BAKED = ("device", "dtype")  # a module works these out for the machine that imports it
+_MACHINE_SPECIFIC = ("device", "dtype")  # a module works these out for the machine that imports it
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
-_MOST_PARTS = 500  # of one attribute, that keep their identity when the notebook holds them too
+_MAX_PARTS = 500  # of one attribute, that keep their identity when the notebook holds them too
 _UNKNOWN: Any = object()
 
 
@@ -85,7 +85,7 @@ class ModuleState:
                 self._change(key, patches.rebind, value)
         elif _is_mutable(value):
             if _fingerprint(value) == digest:
-                self._own(key, value, _MOST_PARTS)
+                self._note_owned(key, value, _MAX_PARTS)
             else:
                 self._mutated(key, value, certain=True)
 
@@ -101,7 +101,7 @@ class ModuleState:
                 self._mutated(key, value, certain=False)
         elif type(literal) is type(value) and repr(literal) == repr(value):
             if _is_mutable(value):
-                self._own(key, value, _MOST_PARTS)
+                self._note_owned(key, value, _MAX_PARTS)
         elif type(literal) is type(value) and _is_mutable(value):
             self._mutated(key, value, certain=True)
         else:
@@ -117,7 +117,7 @@ class ModuleState:
         else:
             self._change(key, patches.rebind, value, certain=certain)
             return
-        self._own(key, value, 1)
+        self._note_owned(key, value, 1)
         self._change(key, patches.refill, contents, certain=certain)
 
     def _change(self, key: Key, patch: Any, *value: object, certain: bool = True) -> None:
@@ -125,7 +125,7 @@ class ModuleState:
         stored = value[0] if value else None
         self.changes.append(Patch(self._dotted(key), call, stored, "changed since its import", certain))
 
-    def _own(self, key: Key, value: object, limit: int) -> None:
+    def _note_owned(self, key: Key, value: object, limit: int) -> None:
         pending = deque([(value, Invoke(look_up, self._name, ".".join(filter(None, key))))])
         for _ in range(limit):
             if not pending:
@@ -178,11 +178,8 @@ def _attributes(module: ModuleType) -> dict[Key, object]:
 
 def _is_mutable(value: object) -> bool:
     cls = type(value)
-    if (
-        issubclass(cls, (*_CODE, *_CONSTANT, BuiltinFunctionType))
-        or hasattr(cls, "__get__")
-        or cls.__name__ in _BAKED
-    ):
+    is_constant = issubclass(cls, (*_CODE, *_CONSTANT, BuiltinFunctionType))
+    if is_constant or hasattr(cls, "__get__") or cls.__name__ in _MACHINE_SPECIFIC:
         return False
     return cls is SimpleNamespace or cls.__module__ not in ("typing", "re", "__future__", "types")
 
@@ -197,7 +194,7 @@ def _is_plain_instance(value: object) -> bool:
 
 def _mutable_parts(value: Any, reference: Invoke) -> Iterator[tuple[object, Invoke]]:
     items: Iterable[tuple[Any, object]]
-    if type(value) in (dict, list) and len(value) <= _MOST_PARTS:
+    if type(value) in (dict, list) and len(value) <= _MAX_PARTS:
         items = value.items() if type(value) is dict else enumerate(value)
     else:
         items = vars(value).items() if _is_plain_instance(value) else ()

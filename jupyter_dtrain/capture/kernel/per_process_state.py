@@ -15,7 +15,7 @@ from ..code.ast_helpers import dotted_name
 from ..code.history import History
 from ..findings import Findings
 
-_KNOWS_ITS_PROCESS = {  # and whether it has also chosen its device
+_BOUND_TO_PROCESS = {  # and whether it has also chosen its device
     **dict.fromkeys(["transformers.Trainer", "transformers.TrainingArguments"], True),
     **dict.fromkeys(["accelerate.Accelerator", "accelerate.PartialState"], True),
     **dict.fromkeys(["lightning.Trainer", "pytorch_lightning.Trainer", "lightning.Fabric"], True),
@@ -23,8 +23,8 @@ _KNOWS_ITS_PROCESS = {  # and whether it has also chosen its device
 }
 _NEEDS_STRATEGY = {"keras.Model", "tf_keras.Model", "keras.BaseOptimizer", "tensorflow.Variable"}
 _DASK_CLIENT = "distributed.Client"
-_OF_ONE_PROCESS = {*_KNOWS_ITS_PROCESS, *_NEEDS_STRATEGY, _DASK_CLIENT}
-WATCHED_KINDS = {*_OF_ONE_PROCESS, *gymnasium_envs.KINDS}
+_PER_PROCESS_KINDS = {*_BOUND_TO_PROCESS, *_NEEDS_STRATEGY, _DASK_CLIENT}
+WATCHED_KINDS = {*_PER_PROCESS_KINDS, *gymnasium_envs.KINDS}
 
 _ASKS_FOR_RANK = re.compile(
     r"jupyter_dtrain\.(rank|local_rank|world_size|is_primary)|torch\.distributed\.get_(rank|world_size)"
@@ -33,13 +33,19 @@ _ASKS_FOR_RANK = re.compile(
 )
 _READS_ENVIRONMENT = re.compile(r"(os\.)?(environ|getenv)")
 _ASKS_FOR_DEVICE = re.compile(r"jupyter_dtrain\.device|torch\..*(is_available|device_count)")
-_DOES_BOTH = r"(accelerate|deepspeed|\w*lightning|ignite|composer|horovod)\b|(\w*transformers|trl)\..*Trainer"
-_FORMS_GROUP = re.compile(rf"{_DOES_BOTH}|torch\.distributed\..*init_(process_group|device_mesh|rpc)")
-_SHARDS = re.compile(rf"{_DOES_BOTH}|.*(Distributed\w*Sampler|split_(dataset_)?by_node|shard|[rR]ank$|RANK$)")
+_HIGH_LEVEL_LIBRARIES = (
+    r"(accelerate|deepspeed|\w*lightning|ignite|composer|horovod)\b|(\w*transformers|trl)\..*Trainer"
+)
+_FORMS_GROUP = re.compile(
+    rf"{_HIGH_LEVEL_LIBRARIES}|torch\.distributed\..*init_(process_group|device_mesh|rpc)"
+)
+_SHARDS = re.compile(
+    rf"{_HIGH_LEVEL_LIBRARIES}|.*(Distributed\w*Sampler|split_(dataset_)?by_node|shard|[rR]ank$|RANK$)"
+)
 
 
 @dataclass(frozen=True)
-class Suspect:
+class PerProcessValue:
     path: str
     what: str
     origin: str  # "the line that makes it", or more exactly
@@ -51,76 +57,78 @@ class Suspect:
     certain: bool = True
 
 
-def suspect_objects(
+def per_process_objects(
     watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], history: History
-) -> Iterator[Suspect]:
+) -> Iterator[PerProcessValue]:
     """The outermost one in each variable: a Trainer's own Accelerator is not worth a second message."""
     holders = set()
     for value, holder in watched:
-        if holder in values and holder not in holders and is_kind(type(value), _OF_ONE_PROCESS):
+        if holder in values and holder not in holders and is_kind(type(value), _PER_PROCESS_KINDS):
             holders.add(holder)
             path, kinds = path_of(holder.strip("<>"), values[holder], value), kinds_of(type(value))
-            kind = next(kind for kind in kinds if kind in _OF_ONE_PROCESS)
+            kind = next(kind for kind in kinds if kind in _PER_PROCESS_KINDS)
             name, origin = type(value).__name__, _origin(holder, history)
             if kind == _DASK_CLIENT:
                 what = "a Dask client, which is reconnected only under --framework dask"
-                yield Suspect(path, what, origin, unless_framework="dask")
+                yield PerProcessValue(path, what, origin, unless_framework="dask")
             elif kind in _NEEDS_STRATEGY:
                 what = f"a {name} made outside the strategy's scope, so its variables would not be shared"
-                yield Suspect(path, what, origin, for_many=True, framework="tensorflow")
+                yield PerProcessValue(path, what, origin, for_many=True, framework="tensorflow")
             else:
                 article = "an" if name[0] in "AEIOU" else "a"
                 what = f"{article} {name} that was set up for the kernel's one process"
-                yield Suspect(
-                    path, what, origin, for_many=True, for_gpus=_KNOWS_ITS_PROCESS[kind] and _on_cpu(value)
-                )
+                chose_cpu = _BOUND_TO_PROCESS[kind] and _on_cpu(value)
+                yield PerProcessValue(path, what, origin, for_many=True, for_gpus=chose_cpu)
 
 
 def lost_episodes(
     watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], signs: Container[str]
-) -> Iterator[Suspect]:
+) -> Iterator[PerProcessValue]:
     """Yields the environments that the code steps without a reset, though their episodes can't travel."""
     for env, holder in watched if "step" in signs and "reset" not in signs else ():
         if gymnasium_envs.is_environment(env) and holder in values and gymnasium_envs.loses_episode(env):
             what = "in the middle of an episode, which its simulator can't take to another process"
-            yield Suspect(path_of(holder.strip("<>"), values[holder], env), what, "its reset()", for_any=True)
+            yield PerProcessValue(
+                path_of(holder.strip("<>"), values[holder], env), what, "its reset()", for_any=True
+            )
 
 
-def suspect_variables(
+def per_process_variables(
     values: Mapping[str, Any], history: History, namespace: Mapping[str, Any]
-) -> Iterator[Suspect]:
+) -> Iterator[PerProcessValue]:
     for name, value in values.items():
-        questions, origin = _asked_for(name, history, namespace, set()), _origin(name, history)
-        asked = next(filter(_ASKS_FOR_RANK.fullmatch, sorted(questions)), None)
+        sources, origin = _sources_of(name, history, namespace, set()), _origin(name, history)
+        asked = next(filter(_ASKS_FOR_RANK.fullmatch, sorted(sources)), None)
         if asked:
             what = f"worked out from the kernel's {asked.removeprefix('jupyter_')}, as for rank 0 of 1"
-            yield Suspect(name, what, origin, for_many=True)
-        is_device = kinds_of(type(value))[0] == "torch.device" or (
-            type(value) is str and "dev" in name.lower()
-        )
+            yield PerProcessValue(name, what, origin, for_many=True)
+        may_name_device = type(value) is str and "dev" in name.lower()
+        is_device = may_name_device or kinds_of(type(value))[0] == "torch.device"
         device = str(value) if is_device else ""
         if device == "cpu":
             what = "the kernel's CPU, so the GPUs would stay idle"
-            detected = any(map(_ASKS_FOR_DEVICE.fullmatch, questions))
-            yield Suspect(name, what, origin, for_gpus=True, certain=detected)
+            detected = any(map(_ASKS_FOR_DEVICE.fullmatch, sources))
+            yield PerProcessValue(name, what, origin, for_gpus=True, certain=detected)
         elif device.startswith("cuda"):
             what = f"{device}, which may be the same GPU for every rank"
-            yield Suspect(name, what, origin, for_many=True, certain=False)
+            yield PerProcessValue(name, what, origin, for_many=True, certain=False)
 
 
-def judge(suspects: Iterable[Suspect], world_size: int, framework: str | None, gpus: bool) -> Findings:
+def evaluate(
+    per_process_values: Iterable[PerProcessValue], world_size: int, framework: str | None, gpus: bool
+) -> Findings:
     findings = Findings()
-    for suspect in suspects:
-        applies = (suspect.for_many and world_size > 1) or (suspect.for_gpus and gpus)
-        applies = applies or suspect.for_any or suspect.unless_framework not in (None, framework)
-        if applies and suspect.framework in (None, framework):
-            scope = ", inside `with strategy.scope():`" if suspect.framework else ""
-            message = f"`{suspect.path}` is {suspect.what}. Move {suspect.origin} into this cell{scope}."
-            (findings.problems if suspect.certain else findings.warnings).append(message)
+    for value in per_process_values:
+        applies = (value.for_many and world_size > 1) or (value.for_gpus and gpus)
+        applies = applies or value.for_any or value.unless_framework not in (None, framework)
+        if applies and value.framework in (None, framework):
+            scope = ", inside `with strategy.scope():`" if value.framework else ""
+            message = f"`{value.path}` is {value.what}. Move {value.origin} into this cell{scope}."
+            (findings.problems if value.certain else findings.warnings).append(message)
     return findings
 
 
-def missing_cooperation(signs: Iterable[str], world_size: int) -> Iterator[str]:
+def distribution_warnings(signs: Iterable[str], world_size: int) -> Iterator[str]:
     """Warnings for torch ranks that may each do the same work. `signs` are the code's names and strings."""
     signs = list(signs)
     if not any(map(_FORMS_GROUP.match, signs)):
@@ -135,7 +143,7 @@ def missing_cooperation(signs: Iterable[str], world_size: int) -> Iterator[str]:
         )
 
 
-def _asked_for(name: str, history: History, namespace: Mapping[str, Any], seen: set[str]) -> set[str]:
+def _sources_of(name: str, history: History, namespace: Mapping[str, Any], seen: set[str]) -> set[str]:
     """The library calls and environment variables that the name's value was worked out from."""
     if name in seen or name not in history.assignments or len(seen) > 50:
         return set()
@@ -151,10 +159,10 @@ def _asked_for(name: str, history: History, namespace: Mapping[str, Any], seen: 
         if isinstance(node, ast.Call | ast.Subscript) and _READS_ENVIRONMENT.match(ast.unparse(node)):
             found.update(str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
         elif isinstance(node, ast.Name):
-            found |= _asked_for(node.id, history, namespace, seen)
+            found |= _sources_of(node.id, history, namespace, seen)
         elif not isinstance(node, ast.Lambda):  # that asks when it is called
             pending += ast.iter_child_nodes(node)
-    return {question for question in found if question}
+    return {each for each in found if each}
 
 
 def _origin(name: str, history: History) -> str:

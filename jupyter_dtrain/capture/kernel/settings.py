@@ -19,7 +19,7 @@ _LOOKS_LIKE_SET_UP = re.compile(r"(set|use|enable|disable|configure|init)(_\w+|[
 REGISTERS = re.compile(
     r"register(_\w+|[a-z]*)|update|append|extend|insert|add_\w*(constructor|representer|resolver|globals)"
 )
-NO_LOSS = re.compile(
+CARRIED_CALLS = re.compile(
     r"(random|numpy|torch|tensorflow|keras|transformers|accelerate|\w*lightning)\..*seed.*"
     r"|(numpy|torch)\.(.*\.)?(seterr|set_printoptions|set_default_dtype|set_num_threads|set_(rng_)?state"
     r"|set_float32_matmul_precision|use_deterministic_algorithms|set_grad_enabled|set_detect_anomaly)"
@@ -72,7 +72,7 @@ class KernelSettings:
         for name, statement in self._calls:
             library, function = name.partition(".")[0], name.rpartition(".")[2]
             is_set_up = REGISTERS.fullmatch(function) or _LOOKS_LIKE_SET_UP.fullmatch(function)
-            is_lost = not (NO_LOSS.fullmatch(name) or self._is_carried(name))
+            is_lost = not (CARRIED_CALLS.fullmatch(name) or self._is_carried(name))
             if statement.at_top and is_set_up and library in packages and is_lost:
                 yield name, statement.cell
 
@@ -141,6 +141,5 @@ def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _describe_context(context: Any) -> dict[str, Any]:
     traps = sorted(signal.__name__ for signal, trapped in context.traps.items() if trapped)
-    return {
-        name: getattr(context, name) for name in ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
-    } | {"traps": traps}
+    names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+    return {name: getattr(context, name) for name in names} | {"traps": traps}

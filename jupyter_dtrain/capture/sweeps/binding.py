@@ -21,7 +21,7 @@ from .grid import GLOBAL, KEYWORD, PARAMETER, Grid
 
 if TYPE_CHECKING:
     from ..code.body import Body
-    from ..code.notebooks import Prepared
+    from ..code.notebooks import PreparedNotebook
 
 _SAME = "so every trial would be the same"
 
@@ -94,7 +94,7 @@ def of_file(tree: ast.Module | None, label: str, collector: Collector, options: 
     return _grid(options, ways, {}, collector)
 
 
-def of_notebook(prepared: Prepared, label: str, collector: Collector, options: Options) -> Grid:
+def of_notebook(prepared: PreparedNotebook, label: str, collector: Collector, options: Options) -> Grid:
     earlier = [node for _, tree in prepared.before for node in tree.body]
     later = ast.Module(prepared.tree.body[len(earlier) + len(prepared.parameters) :], [])
     flow, examples = Flow(later), dict(literals_in(earlier))
@@ -140,10 +140,8 @@ def _refuse_unread(name: str, where: str, read: Iterable[str], collector: Collec
     report_stale(name, stale, None, set(), "this cell" if where == "the cell" else where, collector)
     if any(origin.certain for origin in stale.values()):  # the likelier mistake, and the one to mend
         return
-    fix = (
-        suggest_name(name, read)
-        or f" Use it there. If it is read in a way that doesn't show, add --capture {name}."
-    )
+    hint = f" Use it there. If it is read in a way that doesn't show, add --capture {name}."
+    fix = suggest_name(name, read) or hint
     collector.findings.problems.append(f"--sweep {name}: {where} never reads `{name}`, {_SAME}.{fix}")
 
 

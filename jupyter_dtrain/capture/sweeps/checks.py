@@ -13,7 +13,7 @@ from ..code.statements import mutations_in
 from ..collector import Collector
 from .dependencies import Dependency, DependencyTracker
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def stale_values(name: str, collector: Collector, passed: Sequence[Any]) -> dict[str, Dependency]:
@@ -41,9 +41,7 @@ def check_captured(
 ) -> None:
     stale = stale_values(name, collector, passed)
     if name not in collector.swept:  # a keyword, which takes the place of its own default
-        stale = {
-            each: origin for each, origin in stale.items() if collector.namespace.get(each) is not passed[0]
-        }
+        stale = {each: it for each, it in stale.items() if collector.namespace.get(each) is not passed[0]}
     unsure = {each for each in stale if each in collector.optional and each in assigned}
     report_stale(name, stale, code, {*unsure, *collector.sender.written}, move_to, collector)
 
@@ -52,7 +50,7 @@ def report_stale(
     name: str,
     stale: dict[str, Dependency],
     code: Any,
-    maybe_remade: set[str],
+    maybe_rebuilt: set[str],
     move_to: str,
     collector: Collector,
 ) -> None:
@@ -60,7 +58,7 @@ def report_stale(
         return
     trees = [code, *(place.node for place in collector.sender.functions.values())] if code else []
     nodes = [node for tree in trees for node in ast.walk(tree)]
-    remade = {*maybe_remade, *_updated_with(name, trees, nodes)}
+    rebuilt = {*maybe_rebuilt, *_updated_with(name, trees, nodes)}
     warnings, problems = [], []
     for value, origin in stale.items():
         if origin.is_default and _is_always_given(value, name, nodes):
@@ -72,19 +70,17 @@ def report_stale(
         fix = f"Move {'that definition' if origin.is_default else lines} into {move_to}."
         if not origin.certain:
             warnings.append(f"--sweep {name}: {made}. If so, it is the same in every trial. {fix}")
-        elif value in remade:
+        elif value in rebuilt:
             warnings.append(f"--sweep {name}: {made}. Unless the job sets that anew, the old value remains.")
         else:
             problems.append(f"--sweep {name}: {made}, so it would be the same in every trial. {fix}")
-    collector.findings.warnings += warnings[:_MOST_NAMED]
-    collector.findings.problems += problems[:_MOST_NAMED]
+    collector.findings.warnings += warnings[:_MAX_NAMED]
+    collector.findings.problems += problems[:_MAX_NAMED]
 
 
 def _is_always_given(function: str, name: str, nodes: Sequence[ast.AST]) -> bool:
     """Whether each call passes the swept value, so that the default doesn't count."""
-    calls = [
-        each for each in nodes if isinstance(each, ast.Call) and getattr(each.func, "id", "") == function
-    ]
+    calls = [it for it in nodes if isinstance(it, ast.Call) and getattr(it.func, "id", "") == function]
     return bool(calls) and all(name in names_in([*call.args, *call.keywords]) for call in calls)
 
 

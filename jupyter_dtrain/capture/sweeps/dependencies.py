@@ -13,7 +13,7 @@ from ..code.statements import Mutation, assignments_by, mutations_by
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_UNCHANGING = (int, float, str, bytes, range, FunctionType, type)
+_IMMUTABLE_TYPES = (int, float, str, bytes, range, FunctionType, type)
 
 
 class Dependency(NamedTuple):
@@ -72,7 +72,7 @@ class DependencyTracker:
         if not name or not origin or name == self.name or name in self._modules:
             return
         certain = change.certain and origin.certain
-        if not certain and isinstance(self._namespace.get(name), _UNCHANGING):
+        if not certain and isinstance(self._namespace.get(name), _IMMUTABLE_TYPES):
             return
         if name not in self.values or (certain and not self.values[name].certain):
             self.values[name] = origin._replace(certain=certain)
@@ -89,11 +89,8 @@ class DependencyTracker:
         names = [name for node in nodes for name in self._reads(node, frozenset(), set())]
         if self.name in names:
             return Dependency(place)
-        found = (
-            Dependency(place, name, certain=self.values[name].certain)
-            for name in names
-            if name in self.values
-        )
+        derived = (name for name in names if name in self.values)
+        found = (Dependency(place, name, certain=self.values[name].certain) for name in derived)
         return max(found, key=lambda origin: origin.certain, default=None)
 
     def _reads(self, node: Any, local: frozenset[str], called: set[str]) -> Iterator[str]:

@@ -16,9 +16,8 @@ from .in_place.tensors import memory_of, move
 def apply_updates(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, FileSpan]) -> None:
     """Makes each object what the job made of its baseline. After an error, all are as they were."""
     # A file that has come back has what all ranks wrote, and these elements only what rank 0 saw of that.
-    returned = {
-        token for token in baseline.in_files & elements.keys() if baseline.memories[token].has_changed()
-    }
+    in_files = baseline.in_files & elements.keys()
+    returned = {token for token in in_files if baseline.memories[token].has_changed()}
     memories = [(baseline.memory_of(token), elements[token]) for token in elements if token not in returned]
     for memory, stored in memories:  # first, since elements can't be put back
         if not (memory and memory_of(memory.view)) or memory.content().size != stored.size:

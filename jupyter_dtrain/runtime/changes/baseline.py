@@ -60,7 +60,7 @@ class Baseline:
         self._members: dict[Token, Members] = {}
         self._native: dict[Token, tuple[bytes, bytes]] = {}
         # Members without a token, such as what `__setstate__` made. A change inside one makes it a new one.
-        self._loose: dict[Token, list[tuple[object, bytes]]] = {}
+        self._untracked: dict[Token, list[tuple[object, bytes]]] = {}
         # A digest must be taken the same way each time, though a later import gives more objects a token.
         self._places: dict[int, int] = {}  # of modules' objects in `tokens`, by id
         self._known: dict[Token, int] = {}  # how many tokens there were at an object's first digest
@@ -98,9 +98,11 @@ class Baseline:
             elif self._fingerprint(token, state).digest != self._native[token][1]:
                 states[token] = state
         altered = {id(self.objects[token]) for token in changes.replaced}
-        for token in filter(self._loose.__contains__, wanted):
-            loose = self._loose[token]
-            altered.update(id(each) for each, was in loose if self._fingerprint(token, each).digest != was)
+        for token in filter(self._untracked.__contains__, wanted):
+            untracked = self._untracked[token]
+            altered.update(
+                id(each) for each, was in untracked if self._fingerprint(token, each).digest != was
+            )
         with gc_paused():
             for token in wanted:
                 if token in states:
@@ -132,11 +134,13 @@ class Baseline:
             self._note_native(token)
             return
         found = self._members[token] = members.read(value)
-        loose = [each for each in found.values() if type(each) not in SCALARS and self._is_loose(each)]
-        prints = [self._fingerprint(token, each) for each in loose]
-        if loose:
-            self._loose[token] = [(each, mark.digest) for each, mark in zip(loose, prints)]
-        hides_state = any(mark.has_native_state for mark in prints) and pickles_itself(cls)
+        untracked = [
+            each for each in found.values() if type(each) not in SCALARS and self._is_untracked(each)
+        ]
+        marks = [self._fingerprint(token, each) for each in untracked]
+        if untracked:
+            self._untracked[token] = [(each, mark.digest) for each, mark in zip(untracked, marks)]
+        hides_state = any(mark.has_native_state for mark in marks) and pickles_itself(cls)
         if not memory and (hides_state or not members.has_only_members(cls)):
             self._note_native(token)
 
@@ -156,7 +160,7 @@ class Baseline:
         if memory and token not in self.in_files and memory.has_changed():
             changes.overwritten.append(token)
 
-    def _is_loose(self, value: object) -> bool:
+    def _is_untracked(self, value: object) -> bool:
         return id(value) not in self.tokens and not is_code(value) and not is_constant(value)
 
     def _fingerprint(self, token: Token, part: object) -> Fingerprint:
@@ -168,9 +172,7 @@ def _without_copied_methods(before: Members, now: Members) -> Members:
     """Undoes what cloudpickle does to a class when one of its instances returns from a worker."""
     old = before.attributes
     copies = {name for name, member in now.attributes.items() if _is_copy(old.get(name), member)}
-    generated = (
-        {name for name in old if name.startswith("__") and not is_code(old[name])} if copies else set()
-    )
+    generated = {name for name in old if copies and name.startswith("__") and not is_code(old[name])}
     restored = {name: old[name] for name in (copies | generated) & now.attributes.keys()}
     return now._replace(attributes={**now.attributes, **restored})
 
@@ -180,9 +182,8 @@ def _is_copy(old: Any, new: Any) -> bool:
         return False
     if type(old) in (staticmethod, classmethod, property):
         return _is_copy(*(each.fget if type(each) is property else each.__func__ for each in (old, new)))
-    return (
-        type(old) is FunctionType and old.__code__ == new.__code__ and old.__globals__ is not new.__globals__
-    )
+    has_same_code = type(old) is FunctionType and old.__code__ == new.__code__
+    return has_same_code and old.__globals__ is not new.__globals__
 
 
 def pickles_itself(cls: type) -> bool:
@@ -193,10 +194,10 @@ def pickles_itself(cls: type) -> bool:
 @per_class
 def _can_change(cls: type) -> bool:
     kinds = kinds_of(cls)
-    if cls in (tuple, frozenset) or _UNCHANGING.intersection(kinds):
+    if cls in (tuple, frozenset) or _IMMUTABLE_KINDS.intersection(kinds):
         return False
     special = next((kind for kind in kinds if kind in REDUCERS or kind in _COMPARABLE), None)
     return special is None or special in _COMPARABLE or native_state.access_for(cls) is not None
 
 
-_UNCHANGING = {"enum.Enum", "builtins.builtin_function_or_method", "jupyter_dtrain.Unavailable"}
+_IMMUTABLE_KINDS = {"enum.Enum", "builtins.builtin_function_or_method", "jupyter_dtrain.Unavailable"}

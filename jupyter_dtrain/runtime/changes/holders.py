@@ -31,8 +31,8 @@ class Holders:
         self._objects: dict[int, Any] = {}
         for name, values in roots.items():
             self._add(name, values)
-        loose = (baseline.objects[token] for token in changed)
-        self._add(_DETACHED, [value for value in loose if id(value) not in self._masks])
+        changed_objects = (baseline.objects[token] for token in changed)
+        self._add(_DETACHED, [value for value in changed_objects if id(value) not in self._masks])
 
     def of(self, token: Token) -> tuple[str, ...]:
         return self._named(self._masks.get(id(self._baseline.objects[token]), 0)) or (_DETACHED,)
@@ -72,9 +72,8 @@ class Holders:
         found, bit = walk(values, self._baseline.modules), 1 << len(self._names)
         self._names.append(name)
         new = (found[key] for key in found.keys() - self._baseline.tokens.keys())
-        for memory in [
-            memory for each in new if type(each) not in CONTAINERS and (memory := memory_of(each))
-        ]:
+        memories = [memory_of(each) for each in new if type(each) not in CONTAINERS]
+        for memory in filter(None, memories):
             place = self._sender.place_in_kernel(memory.value)
             base = self._baseline.objects[place[0]] if place else memory.owner()
             found[id(base)] = base

@@ -13,14 +13,14 @@ from ..graph.introspection import is_kind
 from ..graph.walking import belongs_to_process, is_code, is_constant
 from .in_place import members
 
-_MOST_OBJECTS = 20_000  # of one module; what lies deeper comes back as a copy
+_MAX_OBJECTS = 20_000  # of one module; what lies deeper comes back as a copy
 
 
 def objects_in(name: str) -> Iterator[tuple[str, Any]]:
     """Yields the module and what it holds, each with its path as its token."""
     pending: deque[tuple[str, Any]] = deque([(f"{name}:", sys.modules[name])])
     seen: set[int] = set()
-    while pending and len(seen) < _MOST_OBJECTS:
+    while pending and len(seen) < _MAX_OBJECTS:
         path, value = pending.popleft()
         yield path, value
         if id(value) not in seen and not belongs_to_process(type(value)):
@@ -49,9 +49,9 @@ def _belongs(value: Any, module: str) -> bool:
     if is_code(value):
         return not isinstance(value, ModuleType) and value.__module__ == module
     cls = type(value)
-    if cls.__module__ in ("builtins", "collections", "types", module) or is_kind(cls, _HOLD_WEIGHTS):
+    if cls.__module__ in ("builtins", "collections", "types", module) or is_kind(cls, _WEIGHT_KINDS):
         return True
     return not fingerprint(value).has_handle  # the inside of a client or a console is that process's own
 
 
-_HOLD_WEIGHTS = {"torch.Module", "torch.Tensor", "numpy.ndarray"}
+_WEIGHT_KINDS = {"torch.Module", "torch.Tensor", "numpy.ndarray"}

@@ -20,7 +20,7 @@ from ..system.import_hooks import when_imported
 from ..system.module_locations import is_local
 
 SETTINGS = "<settings>"  # among a job's results
-_CHOSEN_BY_THE_FRONT_END = ("backend", "backend_fallback", "interactive")
+_FRONT_END_OPTIONS = ("backend", "backend_fallback", "interactive")
 
 Values = dict[str, Any]
 
@@ -75,7 +75,7 @@ def pandas_options(pandas: Any) -> Values:
 
 def matplotlib_options(options: Any) -> Values:
     items = dict.items(options)  # indexing would choose a backend
-    return {name: value for name, value in items if name not in _CHOSEN_BY_THE_FRONT_END}
+    return {name: value for name, value in items if name not in _FRONT_END_OPTIONS}
 
 
 def _environment(_: object) -> Values:

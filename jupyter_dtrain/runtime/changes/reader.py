@@ -40,10 +40,9 @@ def kernels_definition(bundle: Path, namespace: Mapping[str, Any], token: int, n
     shipped = _definitions.get(_digest(bundle))
     if shipped and (found := shipped[token]()) is not None:
         return found
-    namesake = namespace.get(name or "")
-    return (
-        namesake if name and is_code(namesake) and getattr(namesake, "__qualname__", None) == name else None
-    )
+    same_name = namespace.get(name or "")
+    has_that_name = name and is_code(same_name) and getattr(same_name, "__qualname__", None) == name
+    return same_name if has_that_name else None
 
 
 @functools.lru_cache(maxsize=1)
@@ -129,16 +128,10 @@ class SavedChanges:
             )
             user_namespace.update({name: shipped[name] for name in wanted})
         loaded = self.load(needed, groups, receiver)
-        found = {
-            name: receiver.namespace[name]
-            for name in names
-            if name in (*summary.assigned, *summary.unchanged)
-        }
-        self.apply(
-            receiver.baseline,
-            {key: loaded.updates[key] for key in groups if key in loaded.updates},
-            found.values(),
-        )
+        available = {*summary.assigned, *summary.unchanged}
+        found = {name: receiver.namespace[name] for name in names if name in available}
+        updates = {key: loaded.updates[key] for key in groups if key in loaded.updates}
+        self.apply(receiver.baseline, updates, found.values())
         problems = {name: why for name, why in summary.problems.items() if name in names}
         for name, value in found.items():
             failed = (loaded.problems.get(key) for key in (name, *summary.groups_of([name])))
@@ -149,9 +142,8 @@ class SavedChanges:
 
     @functools.cached_property
     def _archive(self) -> Archive:
-        return Archive(
-            (self._folder / INDEX).read_bytes(), lambda name: mapped(self._path(name)), borrow=False
-        )
+        index = (self._folder / INDEX).read_bytes()
+        return Archive(index, lambda name: mapped(self._path(name)), borrow=False)
 
     def _path(self, name: str) -> Path:
         return (self._bundle if "/" in name else self._folder) / name
@@ -228,9 +220,8 @@ class _CopyReceiver(TolerantReceiver):
     def own_definition(self, token: int | None, name: str) -> Any:
         if token is None:
             return None
-        found = kernels_definition(
-            self.bundle, self._user_namespace, token, name if token in self._bound else None
-        )
+        bound_name = name if token in self._bound else None
+        found = kernels_definition(self.bundle, self._user_namespace, token, bound_name)
         self.borrowed.add(id(found))
         return found
 

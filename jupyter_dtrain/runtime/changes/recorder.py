@@ -23,8 +23,8 @@ from .summary import Summary
 if TYPE_CHECKING:
     from .baseline import Baseline
 
-_NOT_THE_USERS = re.compile(r"__\w+__")
-_IPYTHONS = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
+_HIDDEN_IN_SCRIPT = re.compile(r"__\w+__")
+_HIDDEN_IN_NOTEBOOK = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
 
 
 class Recorder:
@@ -34,7 +34,7 @@ class Recorder:
         self._receiver, self._manifest, self._values = receiver, manifest, values
         self._namespace = receiver.namespace
         self._before: dict[str, Any] = {}
-        self._marks: dict[str, object] = {}
+        self._placeholders: dict[str, object] = {}
         self._baseline: Baseline | None = None
         self._generators: list[Any] = []
         self._path: list[str] = []
@@ -52,25 +52,24 @@ class Recorder:
             self._baseline = self._take_baseline(memo)
         for name in self._manifest["may_delete"]:  # so that `x = 1; del x` shows, though `x` never travelled
             if name not in self._namespace:
-                self._marks[name] = self._namespace[name] = _left_behind(name)
+                self._placeholders[name] = self._namespace[name] = _placeholder(name)
 
     def save(self, folder: Path, secrets: Mapping[str, str]) -> Summary:
-        hidden = _IPYTHONS if self._manifest["program"]["kind"] == "notebook" else _NOT_THE_USERS
+        hidden = _HIDDEN_IN_NOTEBOOK if self._manifest["program"]["kind"] == "notebook" else _HIDDEN_IN_SCRIPT
         now = {name: value for name, value in list(self._namespace.items()) if not hidden.fullmatch(name)}
-        had = {**self._marks, **self._before}
+        had = {**self._placeholders, **self._before}
         assigned = {name: value for name, value in now.items() if name not in had or had[name] is not value}
         if settings := self._settings.changes():
             assigned[SETTINGS] = settings
             if "folder" in settings and os.getcwd().startswith(os.path.dirname(self._receiver.workdir)):
                 # Only a path that starts with the job's folder arrives as one from the notebook's.
-                settings["folder"]["path"] = (
-                    f"{self._receiver.workdir}/{os.path.relpath('.', self._receiver.workdir)}"
-                )
+                workdir = self._receiver.workdir
+                settings["folder"]["path"] = f"{workdir}/{os.path.relpath('.', workdir)}"
         folder.mkdir(parents=True, exist_ok=True)
         summary = self._save_values(folder, assigned, secrets) if assigned or self._baseline else Summary()
         unchanged = [name for name in self._before if name in now and name not in summary.assigned]
-        lacking = set(self._manifest["pull"]).difference(assigned, unchanged)
-        undefined = {name: f"`{name}` was not defined on rank 0 when the job ended." for name in lacking}
+        missing = set(self._manifest["pull"]).difference(assigned, unchanged)
+        undefined = {name: f"`{name}` was not defined on rank 0 when the job ended." for name in missing}
         summary = self._with_libraries(summary)._replace(
             problems={**summary.problems, **undefined},
             deleted=[name for name in had if name not in now],
@@ -124,9 +123,8 @@ class Recorder:
         # Not only the job's own secrets: nobody has named the variables that may hold the node's.
         known = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
         known.pop(SECRETS_VARIABLE, None)
-        writer = ChangeWriter(
-            sender, baseline, {**known, **secrets}, self._manifest["max_size"], self._manifest["pull"]
-        )
+        max_size, asked = self._manifest["max_size"], self._manifest["pull"]
+        writer = ChangeWriter(sender, baseline, {**known, **secrets}, max_size, asked)
         return writer.write(folder, self._values, self._before, assigned, changes)
 
 
@@ -134,7 +132,7 @@ def _take_module(baseline: Baseline, name: str, module: object) -> None:
     baseline.take_module(name)
 
 
-def _left_behind(name: str) -> object:
+def _placeholder(name: str) -> object:
     from .unavailable import Unavailable
 
     return Unavailable(f"`{name}` stayed in the kernel. Name it with --capture.")

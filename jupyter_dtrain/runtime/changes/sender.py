@@ -91,11 +91,8 @@ class JobSender(Sender):
 
 
 def _as_moved(memory: Memory, token: Token) -> tuple[Memory, Token] | None:
-    if (
-        isinstance(memory, TensorMemory)
-        and memory.has_moved()
-        and memory.value.stride() == memory.view.stride()
-    ):
+    has_moved = isinstance(memory, TensorMemory) and memory.has_moved()
+    if has_moved and memory.value.stride() == memory.view.stride():
         return TensorMemory(memory.value), token
     return None
 
@@ -127,11 +124,11 @@ def _without_graph(data: Any) -> Any:
     """Returns a computed tensor whose `backward` says that its graph is gone. A leaf's would do nothing."""
     torch = sys.modules["torch"]
     with torch.enable_grad():
-        return _left_behind().apply(torch.empty(0, requires_grad=True), [data])
+        return _graphless_function().apply(torch.empty(0, requires_grad=True), [data])
 
 
 @functools.cache
-def _left_behind() -> Any:
+def _graphless_function() -> Any:
     def backward(context: object, *gradients: object) -> None:
         raise DTrainError("This tensor's autograd graph stayed in the job. Compute the tensor again here.")
 

@@ -11,8 +11,8 @@ from ..graph.memory import Extent
 
 OBJECTS = "objects.json"  # beside the bundle's values
 
-_HEAD = 4096
-_WORTH_FINDING = 1 << 14
+_HEAD_SIZE = 4096
+_MIN_MATCH_SIZE = 1 << 14
 
 
 class Shipped(NamedTuple):
@@ -27,15 +27,13 @@ class Shipped(NamedTuple):
 
     @classmethod
     def read(cls, values: Path) -> Shipped:
-        return (
-            cls(**json.loads((values / OBJECTS).read_bytes())) if values.is_dir() else cls([], [], [], [], [])
-        )
+        if not values.is_dir():
+            return cls([], [], [], [], [])
+        return cls(**json.loads((values / OBJECTS).read_bytes()))
 
     def elements(self, values: Path) -> dict[Any, FileSpan]:
         files = json.loads((values / INDEX).read_bytes())["files"] if self.stored else []
-        return {
-            token: FileSpan(values / files[file], offset, size) for token, file, offset, size in self.stored
-        }
+        return {token: FileSpan(values / files[file], *span) for token, file, *span in self.stored}
 
 
 class ShippedBytes:
@@ -47,18 +45,17 @@ class ShippedBytes:
         index = json.loads((values / INDEX).read_bytes()) if values.is_dir() else {"streams": {}}
         for record in (record for stream in index["streams"].values() for record in stream):
             for file, offset, size, _ in (*record["pickle"], *record["buffers"]):
-                if size >= _WORTH_FINDING:
-                    self._by_size.setdefault(size, set()).add(
-                        FileSpan(values / index["files"][file], offset, size)
-                    )
+                if size >= _MIN_MATCH_SIZE:
+                    span = FileSpan(values / index["files"][file], offset, size)
+                    self._by_size.setdefault(size, set()).add(span)
 
     def find(self, extent: Extent) -> tuple[str, int] | None:
         """Returns the file's path from the bundle, and the offset."""
         candidates = self._by_size.get(extent.size, ())
-        head = bytes(next(filter(len, extent.chunks()))[:_HEAD]) if candidates else b""
+        head = bytes(next(filter(len, extent.chunks()))[:_HEAD_SIZE]) if candidates else b""
         for stored in candidates:
             if stored not in self._heads:
-                self._heads[stored] = stored.read(0, _HEAD)
-            if self._heads[stored].startswith(head) and stored.holds(extent):
+                self._heads[stored] = stored.read(0, _HEAD_SIZE)
+            if self._heads[stored].startswith(head) and stored.matches(extent):
                 return f"{stored.path.parent.name}/{stored.path.name}", stored.offset
         return None

@@ -49,9 +49,8 @@ class Summary(NamedTuple):
 
     def with_sharers(self, names: Collection[str]) -> list[str]:
         """Returns these variables, and the changed ones that share an object with any of them."""
-        sharers = {
-            name for shared in self.sharing if any(each in names for each in shared) for name in shared
-        }
+        touched = (shared for shared in self.sharing if any(each in names for each in shared))
+        sharers = {name for shared in touched for name in shared}
         return list(dict.fromkeys((*names, *(name for name in self.changed if name in sharers))))
 
     def groups_of(self, names: Iterable[str]) -> list[str]:
@@ -71,6 +70,5 @@ class Summary(NamedTuple):
         saved = json.loads((folder / SUMMARY).read_bytes())
         if saved.pop("format") > FORMAT:
             raise ValueError("a newer jupyter-dtrain wrote them")
-        return cls(
-            **{**saved, "groups": {key: ChangeGroup(*group) for key, group in saved["groups"].items()}}
-        )
+        groups = {key: ChangeGroup(*group) for key, group in saved["groups"].items()}
+        return cls(**{**saved, "groups": groups})

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..graph.archive import Archive, StandIns
+from ..graph.archive import Archive, UnpicklerHooks
 from ..graph.reduction import Receiver
 from ..graph.walking import walk
 
@@ -55,7 +55,7 @@ def explain(name: str, error: Exception) -> str:
     return f"`{name}` can't be loaded in this process ({type(error).__name__}: {error}).{fix}"
 
 
-class _Borrowing(StandIns):
+class _SkipsBorrowed(UnpicklerHooks):
     receiver: TolerantReceiver
 
     def find_class(self, module: str, name: str) -> Any:
@@ -65,7 +65,7 @@ class _Borrowing(StandIns):
         return lambda target, *rest: None if id(target) in self.receiver.borrowed else found(target, *rest)
 
 
-class _Unpickler(_Borrowing, pickle.Unpickler):
+class _Unpickler(_SkipsBorrowed, pickle.Unpickler):
     pass
 
 
@@ -87,7 +87,7 @@ def _tolerant(opcode: bytes) -> Callable[[Any], None]:
     def step(self: Any) -> None:
         depth, broken = len(self.stack) - _OPERANDS[opcode], self.receiver.broken
         operands = self.stack[depth:]
-        causes = (broken[id(each)][1] for each in _spread(operands) if id(each) in broken)
+        causes = (broken[id(each)][1] for each in _flattened(operands) if id(each) in broken)
         try:
             if cause := next(causes, None):
                 raise cause
@@ -102,12 +102,12 @@ def _tolerant(opcode: bytes) -> Callable[[Any], None]:
     return step
 
 
-def _spread(operands: list[Any]) -> Iterator[Any]:
+def _flattened(operands: list[Any]) -> Iterator[Any]:
     for operand in operands:
         yield from operand if type(operand) is tuple else (operand,)
 
 
-class _TolerantUnpickler(_Borrowing, pickle._Unpickler):
+class _TolerantUnpickler(_SkipsBorrowed, pickle._Unpickler):
     dispatch = {  # noqa: RUF012
         **pickle._Unpickler.dispatch,
         **{opcode[0]: _tolerant(opcode) for opcode in _OPERANDS},

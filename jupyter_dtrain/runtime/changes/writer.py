@@ -27,10 +27,10 @@ from .summary import ChangeGroup, Summary
 from .unavailable import Unavailable
 
 _ABSENT = object()
-_MOST_ROUNDS = 10  # of leaving out parts of one value, before all of it is
+_MAX_ROUNDS = 10  # of leaving out parts of one value, before all of it is
 _FIX = "Use it inside the cell, or make it again here."
 
-_Culprit = tuple[Callable[[Any], bool], str, str]  # a test for it, what is wrong with it, and the fix
+_BadPart = tuple[Callable[[Any], bool], str, str]  # a test for it, what is wrong with it, and the fix
 
 
 class ChangeWriter:
@@ -46,7 +46,7 @@ class ChangeWriter:
         self._sender, self._baseline, self._secrets = sender, baseline, Secrets(secrets)
         self._max_size, self._asked, self._masker = max_size, asked, Masker(secrets.values())
         self._rounds: Counter[str] = Counter()
-        self._given_up: set[str] = set()
+        self._dropped: set[str] = set()
         self._groups: dict[str, ChangeGroup] = {}
         self._problems: dict[str, str] = {}
 
@@ -70,7 +70,7 @@ class ChangeWriter:
         for key, updates in self._group(changes, holders, stream_of).items():
             streams.setdefault(self._groups[key].stream, {})[key] = updates
         records = {stream: self._dump(items) for stream, items in streams.items()}
-        self._spread_losses()
+        self._drop_related_groups()
         records.update({key: [self._elements(key)] for key, group in self._groups.items() if not group.lost})
         ArchiveLayout(records, ShippedBytes(values).find).write(folder)
         return Summary(
@@ -137,80 +137,81 @@ class ChangeWriter:
     def _check_record(self, record: PickledValue, items: dict[str, Any]) -> bool:
         """If it is not, some or all of its value is left out of the next try."""
         name = record.name
-        if name in self._given_up:
+        if name in self._dropped:
             return True
-        culprits = [(_is(culprit), fault) for culprit, fault in record.faults]
-        if not culprits and (secret := self._secrets.name_in(record)):
+        bad_parts = [(_is(bad_part), fault) for bad_part, fault in record.faults]
+        if not bad_parts and (secret := self._secrets.name_in(record)):
             fix = f'Read os.environ["{secret}"] here instead.'
             self._leave_out(name, items, [(self._secrets.is_in, f"holds the secret {secret}", fix)])
             return False
-        for culprit, fault in record.faults:
+        for bad_part, fault in record.faults:
             if fault.what == SHARDED:
-                self._lose_parts_of(culprit, f"`{self._shown(name)}` is {SHARDED}. {fault.fix}")
-        if culprits:
-            found = [(test, f"is {it.what}", it.fix if it.what == SHARDED else _FIX) for test, it in culprits]
+                self._drop_groups_in(bad_part, f"`{self._shown(name)}` is {SHARDED}. {fault.fix}")
+        if bad_parts:
+            found = [
+                (test, f"is {it.what}", it.fix if it.what == SHARDED else _FIX) for test, it in bad_parts
+            ]
             self._leave_out(name, items, found)
             return False
         if record.size > self._max_size and not any(each in self._asked for each in self._holders(name)):
             size = f"`{self._shown(name)}` gained {record.size:,} bytes in the job, which is over --max-size"
-            self._give_up(name, items, f"{size}, so it did not come back. Raise that and submit again.")
+            self._drop_value(name, items, f"{size}, so it did not come back. Raise that and submit again.")
             return False
         return True
 
-    def _leave_out(self, name: str, items: dict[str, Any], culprits: list[_Culprit]) -> None:
+    def _leave_out(self, name: str, items: dict[str, Any], bad_parts: list[_BadPart]) -> None:
         """Puts a stand-in in the place of each culprit, or of the library's object that it is a part of."""
         self._rounds[name] += 1
         shown, value = self._shown(name), items[name]
-        chains = [
-            [part for _, part in chain_to(value, test, self._sender.stand_ins)] for test, _, _ in culprits
-        ]
-        for chain, (test, what, fix) in zip(chains, culprits):
+        known = self._sender.stand_ins
+        chains = [[part for _, part in chain_to(value, test, known)] for test, _, _ in bad_parts]
+        for chain, (test, what, fix) in zip(chains, bad_parts):
             path = path_to(shown, self._sender.namespace.get(shown), test)
             why = self._masker.mask(f"`{path}` {what}, so it did not come back. {fix}")
             closed = (part for part in chain if not _can_lose_a_part(part, self._baseline.modules))
             whole = next(closed, chain[-1] if chain else value)
             is_native = any(type(part) is Update and part.edits is None for part in chain)
             is_vital = name in self._groups and (is_native or SHARDED in what)
-            if whole is value or is_vital or self._rounds[name] > _MOST_ROUNDS:
-                self._give_up(name, items, why)
+            if whole is value or is_vital or self._rounds[name] > _MAX_ROUNDS:
+                self._drop_value(name, items, why)
                 return
             self._sender.replace(whole, Invoke(Unavailable, why))
             if name in self._asked:
                 self._problems.setdefault(name, why)
 
-    def _give_up(self, name: str, items: dict[str, Any], why: str) -> None:
-        self._given_up.add(name)
+    def _drop_value(self, name: str, items: dict[str, Any], why: str) -> None:
+        self._dropped.add(name)
         if name in self._groups:
             items[name] = []
-            self._lose(name, why)
+            self._drop_group(name, why)
             return
         if not is_constant(items[name]):  # so that its other holders do without it too
             self._sender.replace(items[name], Invoke(Unavailable, why))
         items[name], self._problems[name] = Unavailable(why), why
 
-    def _lose(self, key: str, why: str) -> None:
+    def _drop_group(self, key: str, why: str) -> None:
         self._groups[key] = self._groups[key]._replace(lost=self._groups[key].lost or why)
 
-    def _lose_parts_of(self, sharded: Any, why: str) -> None:
+    def _drop_groups_in(self, sharded: Any, why: str) -> None:
         """A sharded module has taken apart the one that it was made from."""
         parts = walk([sharded]) if "torch.Module" in kinds_of(type(sharded)) else {}
         for key, group in self._groups.items():
             if any(id(self._baseline.objects[token]) in parts for token in group.tokens):
-                self._lose(key, why)
+                self._drop_group(key, why)
 
-    def _spread_losses(self) -> None:
+    def _drop_related_groups(self) -> None:
         """A variable comes back whole or not at all, apart from what it shares with one that does."""
         lost = {name: group.lost for group in self._groups.values() if group.lost for name in group.holders}
         self._problems.update({name: why for name, why in lost.items() if name not in self._problems})
         for key, group in self._groups.items():
             if lost.keys() >= set(group.holders):
-                self._lose(key, lost[group.holders[0]])
+                self._drop_group(key, lost[group.holders[0]])
 
     def _elements(self, key: str) -> PickledValue:
         record, group = PickledValue(key), self._groups[key]
         record.extents = [self._baseline.memories[token].content() for token in group.overwritten]
         if secret := self._secrets.name_in(record):
-            self._lose(key, f"`{self._shown(key)}` holds the secret {secret}, so it did not come back.")
+            self._drop_group(key, f"`{self._shown(key)}` holds the secret {secret}, so it did not come back.")
             record.extents = []
         return record
 
@@ -221,8 +222,8 @@ class ChangeWriter:
         return next(iter(self._holders(name))).strip("<>")
 
 
-def _is(culprit: object) -> Callable[[Any], bool]:
-    return lambda value: value is culprit
+def _is(bad_part: object) -> Callable[[Any], bool]:
+    return lambda value: value is bad_part
 
 
 def _can_lose_a_part(value: Any, own_modules: Container[str]) -> bool:

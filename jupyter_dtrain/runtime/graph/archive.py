@@ -22,10 +22,10 @@ SMALL_VALUES = "small.bin"
 Span = Sequence[int]  # file, offset, size, and whether other spans overlap it
 
 _ALIGNMENT = 64
-_OWN_FILE = 1 << 24  # for one array, so that it is stored once whatever changes around it
-_WORTH_SHARING = 1 << 20  # for the rest of one value
-_WORTH_MAPPING = 1 << 16
-_COMPARED = 1 << 18  # at a time, so that it stays in the processor's cache
+_MIN_OWN_FILE = 1 << 24  # for one array, so that it is stored once whatever changes around it
+_MIN_VALUE_FILE = 1 << 20  # for the rest of one value
+_MIN_MAPPED = 1 << 16
+_COMPARE_CHUNK = 1 << 18  # at a time, so that it stays in the processor's cache
 
 
 class FileSpan(NamedTuple):
@@ -49,18 +49,18 @@ class FileSpan(NamedTuple):
             file.seek(self.offset + start)
             file.readinto(buffer)
 
-    def holds(self, extent: Extent) -> bool:
+    def matches(self, extent: Extent) -> bool:
         """Whether these are the extent's bytes. It stops at the first that differ."""
         if extent.size != self.size:
             return False
         with open(self.path, "rb", buffering=0) as file:
             file.seek(self.offset)
             pieces = (
-                memoryview(chunk)[start : start + _COMPARED]
+                memoryview(chunk)[start : start + _COMPARE_CHUNK]
                 for chunk in extent.chunks()
-                for start in range(0, len(chunk), _COMPARED)
+                for start in range(0, len(chunk), _COMPARE_CHUNK)
             )
-            buffer = bytearray(min(_COMPARED, self.size))
+            buffer = bytearray(min(_COMPARE_CHUNK, self.size))
             for piece in pieces:
                 buffer = buffer if len(buffer) == len(piece) else bytearray(len(piece))
                 if file.readinto(buffer) != len(piece) or buffer != piece:
@@ -103,9 +103,7 @@ class ArchiveLayout:
         self._placed: dict[Extent, tuple[int, int]] = {}
         records = [record for stream in streams.values() for record in stream]
         self._regions = regions(extent for record in records for extent in record.extents)
-        self._streams = {
-            key: [self._describe(record) for record in stream] for key, stream in streams.items()
-        }
+        self._streams = {key: list(map(self._describe, stream)) for key, stream in streams.items()}
 
     def index(self, files: Sequence[str]) -> bytes:
         described = {"files": [*files, *reversed(self._others)], "streams": self._streams}
@@ -136,11 +134,8 @@ class ArchiveLayout:
             file, offset = self._placed[region.content]
             size = extent.size if region.shared else region.content.size
             buffers.append([file, offset + region.offsets[extent], size, int(region.shared)])
-        return {
-            "name": record.name,
-            "pickle": [[*self._placed[p], p.size, 0] for p in pieces],
-            "buffers": buffers,
-        }
+        spans = [[*self._placed[piece], piece.size, 0] for piece in pieces]
+        return {"name": record.name, "pickle": spans, "buffers": buffers}
 
     def _place(self, extents: list[Extent]) -> int:
         for extent in extents:
@@ -148,10 +143,10 @@ class ArchiveLayout:
                 self._others += [copy[0]] * (copy[0] not in self._others)
                 self._placed[extent] = -1 - self._others.index(copy[0]), copy[1]
         new = [extent for extent in dict.fromkeys(extents) if extent not in self._placed]
-        rest = sum(extent.size for extent in new if extent.size < _OWN_FILE)
-        common = self._new_pack() if rest >= _WORTH_SHARING else 0
+        rest = sum(extent.size for extent in new if extent.size < _MIN_OWN_FILE)
+        common = self._new_pack() if rest >= _MIN_VALUE_FILE else 0
         for extent in new:
-            file = self._new_pack() if extent.size >= _OWN_FILE else common
+            file = self._new_pack() if extent.size >= _MIN_OWN_FILE else common
             self._placed[extent] = file, self.packs[file].add(extent)
         return sum(extent.size for extent in new)
 
@@ -178,7 +173,9 @@ class Archive:
         records = self.streams[stream]
         pieces = (self._view(span) for record in records for span in record["pickle"])
         buffers = (self._buffer(span) for record in records for span in record["buffers"])
-        unpickler = self.unpickler = (kind or Unpickler)(io.BufferedReader(_Joined(pieces)), buffers=buffers)
+        unpickler = self.unpickler = (kind or Unpickler)(
+            io.BufferedReader(_JoinedReader(pieces)), buffers=buffers
+        )
         unpickler.receiver = receiver
         for record in records:
             with gc_paused():
@@ -195,7 +192,7 @@ class Archive:
 
     def _buffer(self, span: Span) -> Any:
         view, (file, offset, size, overlaps) = self._view(span), span
-        if self._borrow and (overlaps or size >= _WORTH_MAPPING):
+        if self._borrow and (overlaps or size >= _MIN_MAPPED):
             return view
         if not overlaps:
             return bytearray(view)
@@ -210,7 +207,7 @@ def mapped(path: Path) -> Any:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if file.peek(1) else bytearray()
 
 
-class StandIns:
+class UnpicklerHooks:
     """Makes an unpickler understand what `Pickler.persistent_id` wrote."""
 
     receiver: Receiver
@@ -224,11 +221,11 @@ class StandIns:
         return super().find_class(MOVED_MODULES.get(module, module), name)  # type: ignore[misc]
 
 
-class Unpickler(StandIns, pickle.Unpickler):
+class Unpickler(UnpicklerHooks, pickle.Unpickler):
     pass
 
 
-class _Joined(io.RawIOBase):
+class _JoinedReader(io.RawIOBase):
     def __init__(self, pieces: Iterator[memoryview]) -> None:
         self._pieces, self._rest = pieces, memoryview(b"")
 

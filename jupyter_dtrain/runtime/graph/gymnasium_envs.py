@@ -20,12 +20,11 @@ def reduce_environment(sender: Sender, env: Any) -> Reduction:
     """Sends all its attributes. Those that can't travel, such as a simulator, come from its constructor."""
     if type(env).__getstate__.__qualname__ != "EzPickle.__getstate__":
         return NotImplemented
-    if not (left := _left_behind(env)):
+    if not (left := _unpicklable_attributes(env)):
         return reduce_attributes(env)
     attributes = {name: member for name, member in vars(env).items() if name not in left}
-    return then(
-        _constructed, (type(env), env.__getstate__()), add_attributes, {**attributes, **step_guard(env)}
-    )
+    attributes.update(step_guard(env))
+    return then(_constructed, (type(env), env.__getstate__()), add_attributes, attributes)
 
 
 def step_guard(value: Any) -> dict[str, Any]:
@@ -41,10 +40,10 @@ def is_environment(value: object) -> bool:
 
 def loses_episode(env: Any) -> bool:
     """Tells whether it has been reset, and keeps some of that episode in a simulator that can't travel."""
-    return vars(env).get("_np_random") is not None and any(_left_behind(env).values())
+    return vars(env).get("_np_random") is not None and any(_unpicklable_attributes(env).values())
 
 
-def _left_behind(env: Any) -> dict[str, bool]:
+def _unpicklable_attributes(env: Any) -> dict[str, bool]:
     """Returns the attributes that can't travel, and whether each is more than a lock or a file."""
     return {
         name: is_simulator

@@ -29,11 +29,8 @@ def importable(name: object) -> ModuleType | None:
     about = module_vars(top)
     named_after_file = (about.get("__file__") or "").rpartition("/")[2].partition(".")[0] == top
     built_in = getattr(about.get("__spec__"), "origin", None) in ("built-in", "frozen")
-    return (
-        sys.modules[name]
-        if top != "__main__" and ("__path__" in about or named_after_file or built_in)
-        else None
-    )
+    can_import = top != "__main__" and ("__path__" in about or named_after_file or built_in)
+    return sys.modules[name] if can_import else None
 
 
 def found_by_name(definition: Any) -> bool:

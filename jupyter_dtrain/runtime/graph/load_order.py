@@ -13,7 +13,7 @@ from .sender import Sender
 from .value_paths import chain_to, reachable
 
 _SIMPLE = (ModuleType, int, float, str, bytes, type(None))
-_MOST_INSPECTED = 300
+_MAX_INSPECTED = 300
 
 
 class NamedValue(NamedTuple):
@@ -92,7 +92,7 @@ def load_priority(value: object) -> int:
         return -1
     if issubclass(type(value), _SIMPLE):
         return 0
-    if any(map(_is_notebook_instance, reachable(value, _MOST_INSPECTED))):
+    if any(map(_is_notebook_instance, reachable(value, _MAX_INSPECTED))):
         return 3
     return 1 if issubclass(type(value), (FunctionType, type)) else 2
 

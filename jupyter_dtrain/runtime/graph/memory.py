@@ -24,9 +24,8 @@ class Extent:
     @classmethod
     def of(cls, data: Any) -> Extent:
         view = memoryview(data)
-        extent = cls(
-            data, view.nbytes, chunks=lambda: (view[at : at + CHUNK] for at in range(0, len(view), CHUNK))
-        )
+        starts = range(0, len(view), CHUNK)
+        extent = cls(data, view.nbytes, chunks=lambda: (view[at : at + CHUNK] for at in starts))
         extent.may_hold_text = True
         return extent
 

@@ -27,10 +27,10 @@ from .sets import SETS
 from .walking import SCALARS
 
 _REDUCERS = {**REDUCERS, **dict.fromkeys(gymnasium_envs.KINDS, gymnasium_envs.reduce_environment)}
-_DEEPEST = 10_000  # levels of recursion that the C stack is sure to hold
-_LONG = 1000
+_MAX_RECURSION = 10_000  # levels of recursion that the C stack is sure to hold
+_LONG_LIST = 1000
 _WATCHED = {str, dict, list, tuple, *SETS}
-_MOST_FAULTS = 5  # of one value
+_MAX_FAULTS = 5  # of one value
 
 
 class PickledValue:
@@ -51,7 +51,7 @@ class Pickler(pickle.Pickler):
     def __init__(self, sender: Sender) -> None:
         self._sender, self._stand_ins, self._workdir = sender, sender.stand_ins, sender.workdir
         self._output = _Output()
-        super().__init__(self._output, protocol=5, buffer_callback=self._output.set_aside)
+        super().__init__(self._output, protocol=5, buffer_callback=self._output.add_buffer)
 
     def record(self, name: str, value: object) -> PickledValue:
         record = self._output.record = PickledValue(name)
@@ -61,9 +61,8 @@ class Pickler(pickle.Pickler):
                 warnings.simplefilter("ignore")
                 self.dump(value)
         except RecursionError:
-            record.faults.append(
-                (value, Unsendable("nested too deeply", "Flatten it, or build it inside the cell."))
-            )
+            fault = Unsendable("nested too deeply", "Flatten it, or build it inside the cell.")
+            record.faults.append((value, fault))
         except Exception as error:
             record.faults.append((value, _unpicklable(value, error)))
         return record
@@ -81,7 +80,7 @@ class Pickler(pickle.Pickler):
             raise
         except Exception as error:  # carry on, so that all faults are reported at once
             faults = self._output.record.faults
-            if len(faults) < _MOST_FAULTS:
+            if len(faults) < _MAX_FAULTS:
                 faults.append((value, error if isinstance(error, Unsendable) else _unpicklable(value, error)))
             return tuple, ()
 
@@ -112,7 +111,7 @@ class _Output:
         self._placeholders[buffer] = extent
         return buffer
 
-    def set_aside(self, buffer: pickle.PickleBuffer) -> None:
+    def add_buffer(self, buffer: pickle.PickleBuffer) -> None:
         is_ours = buffer in self._placeholders
         self.record.extents.append(self._placeholders.pop(buffer) if is_ours else Extent.of(buffer.raw()))
 
@@ -149,7 +148,7 @@ def _stand_in_for(container: Any, workdir: str) -> object:
     if cls is tuple or not container:
         return None
     if cls is list:  # sparing the call for each item makes a long list ten times quicker
-        is_flat = len(container) >= _LONG and set(map(type, container)) <= SCALARS
+        is_flat = len(container) >= _LONG_LIST and set(map(type, container)) <= SCALARS
         flat = is_flat and pickle.dumps(container, 5)
         has_paths = flat and workdir != NO_WORKDIR and workdir.encode("utf-8", "surrogatepass") in flat
         return Invoke(pickle.loads, flat) if flat and not has_paths else None
@@ -175,16 +174,15 @@ def _refill(container: Any, state: tuple[Receiver, list[Any]]) -> None:
 
 def _unpicklable(value: object, error: Exception) -> Unsendable:
     reason = str(error).partition("\n")[0][:200] or type(error).__name__
-    return Unsendable(
-        f"a {type(value).__name__} that can't be pickled ({reason})", "Create it inside the cell."
-    )
+    what = f"a {type(value).__name__} that can't be pickled ({reason})"
+    return Unsendable(what, "Create it inside the cell.")
 
 
 @contextmanager
 def _safe_recursion() -> Iterator[None]:
     """Deep enough for long chains of objects, yet an error where a higher limit would mean a crash."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(_DEEPEST)
+    sys.setrecursionlimit(_MAX_RECURSION)
     try:
         yield
     finally:

@@ -29,7 +29,7 @@ class _EqualToPlain(type):
         return hash(cls._plain)
 
 
-class _InOrder:
+class _OrderedMixin:
     """Iterates over the items that it arrived with, in their order, and then over any newer ones."""
 
     __slots__ = ()
@@ -69,7 +69,7 @@ class _InOrder:
     __copy__ = copy
 
 
-class OrderedSet(_InOrder, set[Any], metaclass=_EqualToPlain):
+class OrderedSet(_OrderedMixin, set[Any], metaclass=_EqualToPlain):
     __slots__ = ("_order",)
     _plain = set
 
@@ -81,7 +81,7 @@ class OrderedSet(_InOrder, set[Any], metaclass=_EqualToPlain):
         return set.pop(self)
 
 
-class OrderedFrozenSet(_InOrder, frozenset[Any], metaclass=_EqualToPlain):
+class OrderedFrozenSet(_OrderedMixin, frozenset[Any], metaclass=_EqualToPlain):
     __slots__ = ("_order",)
     _plain = frozenset
 
@@ -112,16 +112,15 @@ class SetSender:
         cls = type(value)
         if cls not in SETS:
             return None
-        is_plain = not issubclass(cls, _InOrder)
+        is_plain = not issubclass(cls, _OrderedMixin)
         if is_plain and (len(value) < 2 or id(value) in self._of_libraries):
             return None
         items: Any = list(value)
         kinds = set(map(type, items))
         if is_plain and kinds <= {int, bool} and list(set(items)) == items:
             return None
-        if self.orders is not None and all(
-            issubclass(each, (str, bytes, enum.Enum, tuple)) for each in kinds
-        ):
+        is_hash_dependent = all(issubclass(each, (str, bytes, enum.Enum, tuple)) for each in kinds)
+        if self.orders is not None and is_hash_dependent:
             fixed = sorted(items) if kinds == {str} else sorted(items, key=repr)
             places = {id(item): place for place, item in enumerate(fixed)}
             self.orders.append([places[id(item)] for item in items])

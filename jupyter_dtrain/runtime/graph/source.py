@@ -36,9 +36,7 @@ class SourceLocation(NamedTuple):
 
     @property
     def qualified_name(self) -> str:
-        outer = (
-            _name(node) + ("." if isinstance(node, ast.ClassDef) else ".<locals>.") for node in self.enclosing
-        )
+        outer = (_name(it) + ("." if isinstance(it, ast.ClassDef) else ".<locals>.") for it in self.enclosing)
         return "".join(outer) + _name(self.node)
 
     @property
@@ -52,11 +50,10 @@ class SourceLocation(NamedTuple):
 def find(code: CodeType, other_texts: Iterable[str] = ()) -> SourceLocation | None:
     """The place that compiles to exactly this code. Names and line numbers alone can mislead."""
     for text in chain(["".join(linecache.getlines(code.co_filename))], other_texts):
-        for place in (
-            places_in(text) if code.co_name.strip("<>") in unicodedata.normalize("NFKC", text) else ()
-        ):
-            is_namesake = (_name(place.node), first_line(place.node)) == (code.co_name, code.co_firstlineno)
-            if is_namesake and _compiles_to(place, code):
+        has_name = code.co_name.strip("<>") in unicodedata.normalize("NFKC", text)
+        for place in places_in(text) if has_name else ():
+            has_same_name = (_name(place.node), first_line(place.node)) == (code.co_name, code.co_firstlineno)
+            if has_same_name and _compiles_to(place, code):
                 return place
     return None
 
@@ -99,7 +96,7 @@ def compile_alone(
     place: SourceLocation, filename: str, free: Sequence[str], flags: int, imported: Iterable[str] = ()
 ) -> CodeType:
     """Compile one function inside a made-up one, whose parameters stand for its free variables."""
-    node, name = _bare(place.node), _name(place.node)
+    node, name = _without_defaults(place.node), _name(place.node)
     module = ast.parse("def wrapper(): pass")
     wrapper: Any = module.body[0]
     wrapper.name, wrapper.args.args = _WRAPPER, [ast.arg(variable) for variable in free]
@@ -118,9 +115,9 @@ def compile_alone(
     return _requalified(code, getattr(code, "co_qualname", name), place.qualified_name)
 
 
-def does_the_same(one: CodeType, other: CodeType) -> bool:
+def is_same_code(one: CodeType, other: CodeType) -> bool:
     """Wherever in its file each is."""
-    return bool(_essence(one, located=False) == _essence(other, located=False))
+    return bool(_comparable(one, located=False) == _comparable(other, located=False))
 
 
 def first_line(node: Any) -> int:
@@ -179,7 +176,7 @@ def _name(node: ast.AST) -> str:
     return getattr(node, "name", "<lambda>")
 
 
-def _bare(original: FunctionNode) -> FunctionNode:
+def _without_defaults(original: FunctionNode) -> FunctionNode:
     """Without the parts that ran when it was defined. Their results travel as values."""
     node: Any = copy.copy(original)
     arguments = node.args = copy.deepcopy(node.args)
@@ -189,9 +186,7 @@ def _bare(original: FunctionNode) -> FunctionNode:
             argument.annotation = None
     if not isinstance(node, ast.Lambda):
         node.returns, node.type_params = None, []
-        node.decorator_list = [
-            ast.copy_location(ast.Name("_", ast.Load()), old) for old in node.decorator_list
-        ]
+        node.decorator_list = [ast.copy_location(ast.Name("_", ast.Load()), it) for it in node.decorator_list]
     return node  # type: ignore[no-any-return]
 
 
@@ -212,10 +207,10 @@ def _compiles_to(place: SourceLocation, code: CodeType) -> bool:
     # `math.f()` compiles differently in a unit that imports `math`. That may be a statement or a cell.
     statements = parse(place.text).body
     own = [statement for statement in statements if statement.lineno <= place.node.lineno][-1:]
-    wanted, flags = _essence(code), code.co_flags & LAZY_ANNOTATIONS
+    wanted, flags = _comparable(code), code.co_flags & LAZY_ANNOTATIONS
     try:
         return any(
-            _essence(compile_alone(place, "", code.co_freevars, flags, _imported(unit))) == wanted
+            _comparable(compile_alone(place, "", code.co_freevars, flags, _imported(unit))) == wanted
             for unit in ([], own, statements)
         )
     except SyntaxError:  # a namesake that needs other free variables
@@ -227,16 +222,13 @@ def _imported(statements: list[ast.stmt]) -> list[str]:
     return [bound_name(node) for node in nodes if isinstance(node, ast.alias) and node.name != "*"]
 
 
-def _essence(value: Any, located: bool = True) -> Any:
+def _comparable(value: Any, located: bool = True) -> Any:
     if isinstance(value, CodeType):
         # Instructions that set up a frame have no columns, and their line is not the function's own.
-        spans = (
-            [span for span in value.co_positions() if span[3]]
-            if located and hasattr(value, "co_positions")
-            else None
-        )
+        positions = value.co_positions() if located and hasattr(value, "co_positions") else ()
+        spans = [span for span in positions if span[3]]
         names = value.co_names, value.co_varnames, value.co_freevars
-        return value.co_code, names, spans, [_essence(constant, located) for constant in value.co_consts]
+        return value.co_code, names, spans, [_comparable(constant, located) for constant in value.co_consts]
     if isinstance(value, str):
         return value.rpartition("<locals>")[2]
     return value if isinstance(value, frozenset) else repr(value)

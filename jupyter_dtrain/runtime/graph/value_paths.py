@@ -14,41 +14,41 @@ from typing import Any
 from .introspection import closure_of, found_by_name
 from .pickler import PickledValue
 
-_MOST_OBJECTS = 300_000
-_MOST_PARTS = 100
-_ATOMS = (int, float, bool, str, bytes, type(None))
-_LONGEST_PATH = 200
-_SHORTEST_SECRET = 6  # anything shorter turns up by chance
+_MAX_OBJECTS = 300_000
+_MAX_PARTS = 100
+_SCALARS = (int, float, bool, str, bytes, type(None))
+_MAX_PATH_LENGTH = 200
+_MIN_SECRET_LENGTH = 6  # anything shorter turns up by chance
 
 
 def chain_to(
-    root: object, is_culprit: Callable[[Any], bool], skip: Container[int] = ()
+    root: object, is_target: Callable[[Any], bool], skip: Container[int] = ()
 ) -> list[tuple[str, Any]]:
     """Returns the steps and objects on the shortest way to a culprit, or nothing if none can be seen."""
     pending: deque[tuple[str, Any, Any, int]] = deque([("", root, None, 0)])
     seen = {id(root): root}
-    while pending and len(seen) < _MOST_OBJECTS:
+    while pending and len(seen) < _MAX_OBJECTS:
         link = pending.popleft()
-        if is_culprit(link[1]):
+        if is_target(link[1]):
             chain = []
             while link:
                 chain.append(link[:2])
                 link = link[2]
             return chain[::-1]
-        for step, part in parts_of(link[1]) if link[3] < _LONGEST_PATH else ():
+        for step, part in parts_of(link[1]) if link[3] < _MAX_PATH_LENGTH else ():
             if id(part) not in seen and id(part) not in skip:
                 seen[id(part)] = part
                 pending.append((step, part, link, link[3] + len(step)))
     return []
 
 
-def path_to(name: str, root: object, is_culprit: Callable[[Any], bool]) -> str:
+def path_to(name: str, root: object, is_target: Callable[[Any], bool]) -> str:
     """The shortest path to a culprit, or just the name if none can be seen."""
-    return name + "".join(step for step, _ in chain_to(root, is_culprit))
+    return name + "".join(step for step, _ in chain_to(root, is_target))
 
 
-def path_of(name: str, root: object, culprit: object) -> str:
-    return path_to(name, root, lambda value: value is culprit)
+def path_of(name: str, root: object, target: object) -> str:
+    return path_to(name, root, lambda value: value is target)
 
 
 def reachable(root: object, limit: int) -> Iterator[Any]:
@@ -56,8 +56,8 @@ def reachable(root: object, limit: int) -> Iterator[Any]:
     found, seen = [root], {id(root)}
     for value in found:
         yield value
-        for _, part in islice(parts_of(value), _MOST_PARTS) if len(found) < limit else ():
-            if type(part) not in _ATOMS and id(part) not in seen:
+        for _, part in islice(parts_of(value), _MAX_PARTS) if len(found) < limit else ():
+            if type(part) not in _SCALARS and id(part) not in seen:
                 seen.add(id(part))
                 found.append(part)
 
@@ -102,9 +102,8 @@ class Secrets:
     """Looks for the values of secrets in what is about to be written."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
-        self._values = {
-            name: value.strip() for name, value in secrets.items() if len(value.strip()) >= _SHORTEST_SECRET
-        }
+        stripped = {name: value.strip() for name, value in secrets.items()}
+        self._values = {name: value for name, value in stripped.items() if len(value) >= _MIN_SECRET_LENGTH}
         self._names = {
             value.encode(encoding, "surrogatepass"): name
             for name, value in self._values.items()

@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from jupyter_dtrain.capture.effects.aliases import Aliases, CodeScope, scopes_in
-from jupyter_dtrain.capture.effects.output_folders import output_folders
+from jupyter_dtrain.capture.effects.written_paths import output_folders
 
 
 @pytest.mark.parametrize(

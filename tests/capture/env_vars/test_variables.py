@@ -29,6 +29,15 @@ def passed(job):
     return {each.name for each in job.passed}
 
 
+def test_a_dotenv_file_that_is_not_utf8_is_refused_only_if_the_job_loads_it(notebook):
+    (notebook.folder / ".env").write_text("EPOCHS=3\n", encoding="utf-16")
+    notebook.run("import os\nfrom dotenv import load_dotenv")
+    assert notebook.answer("answer = 1") == 1
+    refusal = notebook.refusal("load_dotenv(encoding='utf-16')\nprint(os.getenv('EPOCHS'))")
+    assert ".env" in refusal
+    assert "Save the file as UTF-8" in refusal
+
+
 def test_a_variable_from_a_file_travels_only_if_the_job_may_read_it(loaded):
     loaded.write(
         {

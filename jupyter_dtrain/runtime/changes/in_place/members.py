@@ -10,7 +10,7 @@ from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from ...graph.introspection import container_base, kinds_of, per_class
-from ...graph.reducers.classes import HEAP_TYPE, is_machinery
+from ...graph.reducers.classes import HEAP_TYPE, is_internal
 from ...graph.reducers.tensors import HOOKS
 from ...graph.sets import SETS
 
@@ -118,9 +118,7 @@ def _read_fields(value: Any) -> dict[str, Any]:
     cls = type(value)
     fields: dict[str, Any] = {} if isinstance(value, type) else {"__class__": cls}
     names = _fields_of(cls)
-    if "grad" in names and not getattr(
-        value, "is_leaf", True
-    ):  # its place in the autograd graph stays behind
+    if "grad" in names and not getattr(value, "is_leaf", True):  # the autograd graph does not travel
         return fields
     for name in names:
         with suppress(AttributeError, ValueError):  # an empty slot or cell
@@ -131,7 +129,7 @@ def _read_fields(value: Any) -> dict[str, Any]:
 def _read_attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, type):
         own = vars(value).items()
-        return {name: member for name, member in own if not is_machinery(value, name, member)}
+        return {name: member for name, member in own if not is_internal(value, name, member)}
     if isinstance(value, ModuleType):
         return {name: member for name, member in vars(value).items() if not name.startswith("__")}
     return dict(_dict_of(value))
@@ -156,13 +154,12 @@ def _read_items(value: Any) -> Any:
 
 def _write_attributes(value: Any, now: dict[str, Any], attributes: dict[str, Any]) -> None:
     is_class = isinstance(value, type)
+    store: Any = type.__setattr__ if is_class else dict.__setitem__
     for name in now.keys() - attributes.keys():
         type.__delattr__(value, name) if is_class else dict.pop(_dict_of(value), name)
     for name, member in attributes.items():
         if now.get(name, _ABSENT) is not member:
-            type.__setattr__(value, name, member) if is_class else dict.__setitem__(
-                _dict_of(value), name, member
-            )
+            store(value if is_class else _dict_of(value), name, member)
 
 
 def _write_items(value: Any, items: Any) -> None:
@@ -198,11 +195,9 @@ def _compare_dicts(before: Any, now: Any, altered: Container[int], ordered: bool
     removed = [key for key in before if key not in now]
     kept = (key for key in before if key in now)
     in_order = not ordered or all(_is_same(old, new, ()) for old, new in zip(kept, now))
-    return (
-        Edit(changed, removed, None if in_order else list(now))
-        if changed or removed or not in_order
-        else None
-    )
+    if in_order and not changed and not removed:
+        return None
+    return Edit(changed, removed, None if in_order else list(now))
 
 
 def _compare_lists(before: list[Any], now: list[Any], altered: Container[int]) -> Edit | None:

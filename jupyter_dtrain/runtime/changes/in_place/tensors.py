@@ -42,7 +42,7 @@ class Memory:
 
     def has_changed(self) -> bool:
         content = self.content()
-        return not self._stored.holds(content) if self._stored else _digest(content) != self._digest
+        return not self._stored.matches(content) if self._stored else _digest(content) != self._digest
 
     def content(self) -> Extent:
         """Returns the bytes as they lie in memory or, if they have gaps, the elements in order."""
@@ -210,11 +210,10 @@ class Addresses(Generic[T]):
     """Finds which of many stretches of memory another one lies in, or overlaps."""
 
     def __init__(self, labelled: Iterable[tuple[Memory, T]]) -> None:
-        stretches = sorted(
-            ((each.device, *each.address(), label) for each, label in labelled), key=lambda row: row[:2]
-        )
-        self._starts = [stretch[:2] for stretch in stretches]
-        self._farthest = list(_farthest_so_far(stretches))
+        ranges = [(each.device, *each.address(), label) for each, label in labelled]
+        ranges.sort(key=lambda row: row[:2])
+        self._starts = [span[:2] for span in ranges]
+        self._farthest = list(_farthest_so_far(ranges))
 
     def holder_of(self, memory: Memory) -> tuple[T, int] | None:
         """Returns the label of a stretch that holds all of the memory, and the offset in it."""
@@ -233,11 +232,11 @@ class Addresses(Generic[T]):
         return found if found and found[0] == device and found[2] >= end else None
 
 
-def _farthest_so_far(stretches: list[Any]) -> Iterator[Any]:
+def _farthest_so_far(ranges: list[Any]) -> Iterator[Any]:
     farthest = None
-    for stretch in stretches:
-        if farthest is None or farthest[0] != stretch[0] or farthest[2] < stretch[2]:
-            farthest = stretch
+    for span in ranges:
+        if farthest is None or farthest[0] != span[0] or farthest[2] < span[2]:
+            farthest = span
         yield farthest
 
 

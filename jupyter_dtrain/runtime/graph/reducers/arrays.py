@@ -12,10 +12,10 @@ from ..reduction import Reduction, Unsendable, look_up, then
 from ..sender import Sender
 from . import mapped_files
 from .attributes import put_attributes
-from .instances import is_better_as_attributes
+from .instances import is_sent_as_attributes
 
 SHARDED = "sharded over the ranks, so no rank has all of it"
-_OF_A_MAPPING = ("_mmap", "filename", "offset", "mode")  # attributes of a memmap
+_MEMMAP_ATTRIBUTES = ("_mmap", "filename", "offset", "mode")  # attributes of a memmap
 
 
 def reduce_ndarray(sender: Sender, array: Any) -> Reduction:
@@ -27,7 +27,7 @@ def reduce_ndarray(sender: Sender, array: Any) -> Reduction:
 
 def reduce_elements(sender: Sender, array: Any) -> Reduction:
     """Returns a reduction that holds the elements, whether or not a file does too."""
-    if not array.nbytes and not is_better_as_attributes(type(array)):
+    if not array.nbytes and not is_sent_as_attributes(type(array)):
         return NotImplemented
     sender.note_module("numpy")
     memory = sender.memory(id(array), lambda: extent_of(array)) if array.nbytes else bytearray()
@@ -44,11 +44,11 @@ def has_plain_elements(cls: type) -> bool:
     keeps_pickle = all(getattr(cls, name) is getattr(plain, name) for name in hooks)
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
     is_known = is_users(cls) or cls.__module__.partition(".")[0] == "numpy"
-    return (keeps_pickle and is_known and not has_slots) or is_better_as_attributes(cls)
+    return (keeps_pickle and is_known and not has_slots) or is_sent_as_attributes(cls)
 
 
 def with_attributes(array: Any, reduction: Reduction) -> Reduction:
-    skipped = _OF_A_MAPPING if isinstance(array, sys.modules["numpy"].memmap) else ()
+    skipped = _MEMMAP_ATTRIBUTES if isinstance(array, sys.modules["numpy"].memmap) else ()
     own = {name: each for name, each in getattr(array, "__dict__", {}).items() if name not in skipped}
     return then(reduction[0], reduction[1], put_attributes, own) if own else reduction
 

@@ -71,9 +71,9 @@ def _restore(value: Any, saved: tuple[Any, Any, dict[str, Any]]) -> None:
 @per_class
 def _inherits_pickle(cls: type) -> bool:
     """Tells whether its instances can have attributes, and a library decides what their pickles keep."""
-    deciders = [base for base in cls.__mro__[:-1] if not vars(base).keys().isdisjoint(_HOOKS)]
+    owners = [base for base in cls.__mro__[:-1] if not vars(base).keys().isdisjoint(_HOOKS)]
     has_attributes = bool(cls.__dictoffset__ or _users_slots(cls)) and not issubclass(cls, (enum.Enum, type))
-    return has_attributes and bool(deciders) and not any(map(is_users, deciders))
+    return has_attributes and bool(owners) and not any(map(is_users, owners))
 
 
 @per_class
@@ -88,22 +88,22 @@ def _is_data(value: object) -> bool:
 
 
 def _is_users_name(cls: type, name: object) -> bool:
-    answers = _answers_for(cls)
-    if name not in answers:
-        answers[name] = (
+    cache = _name_cache(cls)
+    if name not in cache:
+        cache[name] = (
             type(name) is str
             and not any(_manages(base, name) for base in cls.__mro__ if not is_users(base))
-            and (name[:1] != "_" or any(_names(base, name) for base in filter(is_users, cls.__mro__)))
+            and (name[:1] != "_" or any(_mentions(base, name) for base in filter(is_users, cls.__mro__)))
         )
-    return answers[name]
+    return cache[name]
 
 
 @per_class
-def _answers_for(cls: type) -> dict[object, bool]:
+def _name_cache(cls: type) -> dict[object, bool]:
     return {}
 
 
-def _names(cls: type, name: str) -> bool:
+def _mentions(cls: type, name: str) -> bool:
     return name in vars(cls) or any(name in (*code.co_names, *code.co_consts) for code in _methods(cls))
 
 

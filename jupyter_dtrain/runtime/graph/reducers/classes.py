@@ -23,7 +23,7 @@ from .skeletons import library_metaclass, new_class
 HEAP_TYPE = 1 << 9
 _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
 # What Python, abc and typing put into a class. It differs by version, so the receiver makes its own.
-_MACHINERY = re.compile(
+_INTERNAL_NAMES = re.compile(
     r"__(dict|weakref|slotnames|static_attributes|firstlineno|annotations|annotate_func|annotations_cache)__"
     r"|_abc_impl|__abstractmethods__|__parameters__|_is_protocol|__protocol_attrs__|__\w*proto_members\w*__"
 )
@@ -51,13 +51,12 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
         return reduce_by_statement(sender, cls)
 
     sender.note_class(cls)
-    own = {name: value for name, value in vars(cls).items() if not is_machinery(cls, name, value)}
+    own = {name: value for name, value in vars(cls).items() if not is_internal(cls, name, value)}
     seed = {name: own.pop(name) for name in _SKELETON if name in own}
     if annotations := generated.annotations_of(cls):
         own["__annotations__"] = annotations
-    skeleton = generated.skeleton_of(cls, seed, own) or Invoke(
-        new_class, type(cls), cls.__name__, cls.__bases__, seed
-    )
+    special = generated.skeleton_of(cls, seed, own)
+    skeleton = special or Invoke(new_class, type(cls), cls.__name__, cls.__bases__, seed)
     regenerate = generated.take_dataclass(sender, cls, own)
     written = (name for name, value in own.items() if not generated.wraps_generated(value))
     methods = {name: own.pop(name) for name in list(written) if isinstance(own[name], _METHODS)}
@@ -74,11 +73,11 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
     return then(_define, recipe, _finish, (list(vars(cls)), stages))
 
 
-def is_machinery(cls: type, name: str, value: Any) -> bool:
+def is_internal(cls: type, name: str, value: Any) -> bool:
     if isinstance(value, (types.MemberDescriptorType, types.GetSetDescriptorType)):
         return value.__objclass__ is cls
     from_typing = name in ("__init__", "__subclasshook__") and generated.written_in(value, "typing")
-    return bool(_MACHINERY.fullmatch(name)) or from_typing
+    return bool(_INTERNAL_NAMES.fullmatch(name)) or from_typing
 
 
 def _abstract_state(cls: type) -> Invoke | None:

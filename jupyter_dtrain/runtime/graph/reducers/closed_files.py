@@ -17,11 +17,8 @@ _CODECS = ("compress", "_compressor", "_buffer")  # that a compressed file still
 def reduce_file(sender: object, file: Any) -> Reduction:
     cls = type(file)
     if cls.__module__ in ("gzip", "bz2", "lzma") and file.closed:
-        return (
-            new_instance,
-            (cls,),
-            {name: None if name in _CODECS else each for name, each in vars(file).items()},
-        )
+        state = {name: None if name in _CODECS else each for name, each in vars(file).items()}
+        return new_instance, (cls,), state
     if cls in _IN_MEMORY and file.closed:
         return _closed_in_memory, (cls,)
     if cls in _IN_MEMORY or not cls.__module__.startswith("_io"):

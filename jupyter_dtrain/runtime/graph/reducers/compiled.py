@@ -54,10 +54,8 @@ def _options(context: Any) -> Options | None:
     if type(context).__name__ == "DisableContext":
         return None
     *layers, backend = _layers(context.callback)
-    options = {
-        "dynamic": context._dynamic,
-        "fullgraph": bool(getattr(context, "fullgraph", getattr(layers[1], "_one_graph", False))),
-    }
+    fullgraph = getattr(context, "fullgraph", getattr(layers[1], "_one_graph", False))
+    options = {"dynamic": context._dynamic, "fullgraph": bool(fullgraph)}
     if limit := next(filter(None, (vars(layer).get("_recompile_limit") for layer in layers)), None):
         options["recompile_limit"] = limit
     if "Inductor" in type(backend).__name__:
@@ -65,14 +63,10 @@ def _options(context: Any) -> Options | None:
     if type(backend).__name__ != "_TorchCompileWrapper":
         return {**options, "backend": backend}
     registry = sys.modules["torch._dynamo.backends.registry"]
-    is_built_in = backend.compiler_name in registry._BACKENDS and str(
-        getattr(backend.compiler_fn, "__module__", "")
-    ).startswith("torch.")
-    return {
-        **options,
-        **backend.kwargs,
-        "backend": backend.compiler_name if is_built_in else backend.compiler_fn,
-    }
+    is_torchs = str(getattr(backend.compiler_fn, "__module__", "")).startswith("torch.")
+    is_built_in = is_torchs and backend.compiler_name in registry._BACKENDS
+    chosen = backend.compiler_name if is_built_in else backend.compiler_fn
+    return {**options, **backend.kwargs, "backend": chosen}
 
 
 def _layers(compiler: Any) -> Iterator[Any]:

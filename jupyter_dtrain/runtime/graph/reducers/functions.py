@@ -16,7 +16,7 @@ from .. import rebasing, source
 from ..introspection import found_by_name, importable
 from ..reduction import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
 from ..sender import Sender
-from . import compiled, mocks
+from . import compiled, standard
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # scopes of their own only before Python 3.12
@@ -31,8 +31,8 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
         return then(functools.singledispatch, (registry[object],), _register, registry)
     if compiled.is_compiled(function):
         return compiled.reduce_compiled_function(sender, function)
-    if mocks.is_autospecced(function):
-        return mocks.reduce_autospecced(sender, function)
+    if standard.is_autospecced(function):
+        return standard.reduce_autospecced(sender, function)
 
     origin = importable(scope.get("__name__"))
     address = _address_in(origin.__name__, code) if origin and vars(origin) is scope else None
@@ -94,9 +94,8 @@ def _recipe(sender: Sender, function: FunctionType) -> Invoke:
             "Define it with def or lambda in a cell, or make it inside this cell.",
         )
     file, text, index = sender.send_source(place, code)
-    return Invoke(
-        _compile, RECEIVER, file, text, index, code.co_freevars, code.co_flags & source.LAZY_ANNOTATIONS
-    )
+    flags = code.co_flags & source.LAZY_ANNOTATIONS
+    return Invoke(_compile, RECEIVER, file, text, index, code.co_freevars, flags)
 
 
 def _compile(
@@ -122,7 +121,7 @@ def _address_in(module: str, code: CodeType) -> tuple[str, str, int] | None:
         if (candidate.co_name, candidate.co_freevars) == (code.co_name, code.co_freevars)
     ]
     exact = [entry for entry in named if entry[2] == code]
-    moved = [entry for entry in named if source.does_the_same(entry[2], code)]
+    moved = [entry for entry in named if source.is_same_code(entry[2], code)]
     return next(((module, path, index) for path, index, _ in exact or moved), None)
 
 
@@ -148,9 +147,8 @@ def _code_by_path(module: str) -> dict[str, list[CodeType]]:
     spec: Any = sys.modules[module].__spec__
     found: dict[str, list[CodeType]] = {}
     with suppress(AttributeError, ImportError, OSError, SyntaxError):  # no Python code to be had
-        for path, code in sorted(
-            walk(spec.loader.get_code(spec.name), ()), key=lambda pair: pair[1].co_firstlineno
-        ):
+        everything = walk(spec.loader.get_code(spec.name), ())
+        for path, code in sorted(everything, key=lambda pair: pair[1].co_firstlineno):
             found.setdefault(path, []).append(code)
     return found
 

@@ -15,7 +15,7 @@ from ..reduction import Invoke, fills_definition, look_up
 from ..sender import Sender
 from .skeletons import new_class, without_subclass_hooks
 
-_MEMBER_MACHINERY = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_")
+_MEMBER_INTERNALS = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "metadata")
 _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 
@@ -23,7 +23,7 @@ _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 def skeleton_of(cls: Any, seed: dict[str, Any], own: dict[str, Any]) -> Invoke | None:
     """Returns the skeleton of a class that needs a special one. What comes with it leaves `own`."""
     if isinstance(cls, enum.EnumMeta):
-        _drop(own, lambda name, value: name in cls.__members__ or _is_enum_machinery(name, value))
+        _drop(own, lambda name, value: name in cls.__members__ or _is_enum_internal(name, value))
         boundary = getattr(vars(cls).get("_boundary_"), "value", None)
         by_name: Any = cls.__members__
         members = [(name, member._value_, _data_of(member)) for name, member in by_name.items()]
@@ -46,7 +46,7 @@ def state_of(cls: Any) -> Invoke | None:
         return None
     members: Any = cls.__members__
     state = {
-        name: {key: value for key, value in vars(member).items() if key not in _MEMBER_MACHINERY}
+        name: {key: value for key, value in vars(member).items() if key not in _MEMBER_INTERNALS}
         for name, member in members.items()
     }
     return Invoke(_fill_members, cls, state)
@@ -59,9 +59,7 @@ def take_dataclass(sender: Sender, cls: Any, own: dict[str, Any]) -> Invoke | No
     missing, parameters = sys.modules["dataclasses"].MISSING, own.pop("__dataclass_params__")
     fields = []
     for field in own.pop("__dataclass_fields__").values():
-        options = {
-            name: getattr(field, name) for name in _FIELD_OPTIONS if getattr(field, name) is not missing
-        }
+        options = {name: it for name in _FIELD_OPTIONS if (it := getattr(field, name)) is not missing}
         options["metadata"] = dict(options["metadata"])
         if getattr(field, "kw_only", None) is True:
             options["kw_only"] = True
@@ -110,7 +108,7 @@ def _drop(own: dict[str, Any], is_generated: Any) -> list[str]:
     return names
 
 
-def _is_enum_machinery(name: str, value: Any) -> bool:
+def _is_enum_internal(name: str, value: Any) -> bool:
     if name in ("__new__", "__new_member__") or written_in(value, "enum"):
         return True
     is_sunder = name[0] == name[-1] == "_" and not name.startswith("__")
@@ -137,15 +135,14 @@ def _new_enum(meta: Any, name: str, bases: tuple[type, ...], members: list[Any],
     body["__new__"], body["__init__"] = new, lambda *args: None
     for member, value, _ in members:
         body[member] = value
-    options: dict[str, Any] = (
-        {"boundary": enum.FlagBoundary(boundary)} if boundary and hasattr(enum, "FlagBoundary") else {}
-    )
-    with without_subclass_hooks(
-        [base for direct in bases for base in direct.__mro__ if not found_by_name(base)]
-    ):
+    options: dict[str, Any] = {}
+    if boundary and hasattr(enum, "FlagBoundary"):
+        options["boundary"] = enum.FlagBoundary(boundary)
+    notebooks_bases = [base for direct in bases for base in direct.__mro__ if not found_by_name(base)]
+    with without_subclass_hooks(notebooks_bases):
         cls = enum.EnumMeta.__new__(meta, name, bases, body, **options)
-    for scaffold in {"__init__", "__new_member__"} & set(vars(cls)):
-        type.__delattr__(cls, scaffold)
+    for temporary in {"__init__", "__new_member__"} & set(vars(cls)):
+        type.__delattr__(cls, temporary)
     return cls
 
 

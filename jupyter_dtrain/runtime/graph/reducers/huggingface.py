@@ -50,10 +50,8 @@ def reduce_mapped_table(sender: Sender, table: Any) -> Reduction:
 
 
 def _shared_state(cls: Any, process: dict[str, Any], own: dict[str, Any]) -> Any:
-    for shared, sent in (
-        (look_up("accelerate", "PartialState._shared_state"), process),
-        (cls._shared_state, own),
-    ):
+    of_process = look_up("accelerate", "PartialState._shared_state")
+    for shared, sent in ((of_process, process), (cls._shared_state, own)):
         if not shared:
             shared.update(sent)
     state = object.__new__(cls)

@@ -19,12 +19,12 @@ _CALL_THE_CLASS = [kind.__reduce__ for kind in (BaseException, OrderedDict, defa
 _ADD_ITEMS = ("append", "extend", "__setitem__")
 _BUILT_IN_SLOTS = {BaseException: "args", defaultdict: "default_factory"}
 # Their own pickles refuse, or evaluate a formula again as they load. Their attributes travel well.
-_BETTER_AS_ATTRIBUTES = {"statsmodels.ModelData", "accelerate.ConvertOutputsToFp32"}
+_SENT_AS_ATTRIBUTES = {"statsmodels.ModelData", "accelerate.ConvertOutputsToFp32"}
 
 
 def reduce_instance(value: Any) -> Reduction:
     """Returns the object's own reduction, or a safer one where its class has left the matter to Python."""
-    if is_better_as_attributes(type(value)):
+    if is_sent_as_attributes(type(value)):
         return reduce_attributes(value)
     return with_dropped_attributes(value, _reduction(value))
 
@@ -35,10 +35,10 @@ def reduce_attributes(value: Any) -> Reduction:
 
 
 @per_class
-def is_better_as_attributes(cls: type) -> bool:
+def is_sent_as_attributes(cls: type) -> bool:
     hooks = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__"))
     is_patsys = any(str(getattr(hook, "__module__", "")).startswith("patsy.") for hook in hooks)
-    return is_patsys or is_kind(cls, _BETTER_AS_ATTRIBUTES)
+    return is_patsys or is_kind(cls, _SENT_AS_ATTRIBUTES)
 
 
 def _reduction(value: Any) -> Reduction:
@@ -62,9 +62,8 @@ def _reduction(value: Any) -> Reduction:
         return reduction
     _, args, state, *_ = reduction
     hooks_items = container_base(value) and any(_is_python(getattr(cls, name, None)) for name in _ADD_ITEMS)
-    is_at_risk = (hasattr(cls, "__getattr__") or state is value or hooks_items) and not _is_python(
-        cls.__new__
-    )
+    has_hooks = hasattr(cls, "__getattr__") or state is value or hooks_items
+    is_at_risk = has_hooks and not _is_python(cls.__new__)
     if not is_at_risk and found_by_name(cls):
         return reduction
     attributes, slots = state if isinstance(state, tuple) else (state, {})

@@ -29,7 +29,7 @@ def reduce_saveable(sender: Sender, saveable: Any) -> Reduction:
     custom = _custom_objects(sender, saveable, members["config.json"])
     state = (
         list(getattr(saveable, "_trainable_variables", ())) if _is_optimizer(saveable) else [],
-        [each.numpy() for each in _unsaved(saveable)],
+        [each.numpy() for each in _unsaved_variables(saveable)],
         list(map(_attributes, _layers(saveable))),
     )
     return then(_load, (custom, load, members), _restore, state)
@@ -78,7 +78,7 @@ def put_state(saveable: Any, state: dict[str, Any]) -> None:
 
 
 def _variables(saveable: Any) -> list[Any]:
-    return [*getattr(saveable, "weights", ()), *_unsaved(saveable)]
+    return [*getattr(saveable, "weights", ()), *_unsaved_variables(saveable)]
 
 
 def _assign(variables: list[Any], values: list[Any]) -> None:
@@ -121,7 +121,7 @@ def _layers(saveable: Any) -> list[Any]:
     return list(saveable._flatten_layers()) if is_layer else [saveable]
 
 
-def _unsaved(saveable: Any) -> list[Any]:
+def _unsaved_variables(saveable: Any) -> list[Any]:
     """The state of a lone optimiser or metric, or how far each dropout's generator has come."""
     if not isinstance(saveable, sys.modules["keras"].Layer):
         return list(getattr(saveable, "variables", ()))
@@ -179,7 +179,7 @@ def _restore(saveable: Any, state: tuple[list[Any], ...]) -> None:
     optimized, values, attributes = state
     if optimized and not saveable.built:
         saveable.build(optimized)
-    for variable, value in zip(_unsaved(saveable), values):
+    for variable, value in zip(_unsaved_variables(saveable), values):
         variable.assign(value)
     for layer, plain in zip(_layers(saveable), attributes):
         vars(layer).update(plain)

@@ -57,11 +57,8 @@ def sentinel_name(value: object) -> str | None:
 @per_class
 def _sentinels(cls: type) -> dict[int, str]:
     module = importable(cls.__module__)
-    if (
-        module is None
-        or is_local(cls.__module__, vars(module).get("__file__") or "")
-        or not cls.__dictoffset__
-    ):
+    is_library = module and not is_local(cls.__module__, vars(module).get("__file__") or "")
+    if not (is_library and cls.__dictoffset__):
         return {}
     if issubclass(cls, (type, dict, list, set, FunctionType)) or cls.__reduce__ is not object.__reduce__:
         return {}

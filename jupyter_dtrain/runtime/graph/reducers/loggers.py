@@ -10,7 +10,7 @@ from ..rebasing import path_under
 from ..reduction import RECEIVER, Receiver, Reduction, look_up, then
 from ..sender import Sender
 
-_OF_A_QUEUE = ("_queue", "_confirmation", "_thread", "_multiprocessing")
+_QUEUE_ATTRIBUTES = ("_queue", "_confirmation", "_thread", "_multiprocessing")
 
 
 def reduce_logger(sender: Sender, logger: Any) -> Reduction:
@@ -86,7 +86,7 @@ def reduce_loguru_core(sender: Sender, core: Any) -> Reduction:
 def reduce_loguru_handler(sender: Sender, handler: Any) -> Reduction:
     """A handler with a queue and a thread arrives as one that writes at once."""
     state = {
-        name: None if name.startswith(_OF_A_QUEUE) else it for name, it in handler.__getstate__().items()
+        key: None if key.startswith(_QUEUE_ATTRIBUTES) else it for key, it in handler.__getstate__().items()
     }
     return object.__new__, (type(handler),), {**state, "_sink": handler._sink, "_enqueue": False}
 

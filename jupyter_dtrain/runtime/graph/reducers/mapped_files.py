@@ -15,7 +15,7 @@ from ..reduction import RECEIVER, Receiver, Reduction, look_up
 from ..sender import Sender
 
 _SMALL_FILE = 1 << 20
-_COMPARED = 4096
+_COMPARED_BYTES = 4096
 
 # One mapping serves all its views, since each holds a file descriptor.
 _mapped: WeakKeyDictionary[Receiver, dict[Any, Any]] = WeakKeyDictionary()
@@ -23,13 +23,13 @@ _mapped: WeakKeyDictionary[Receiver, dict[Any, Any]] = WeakKeyDictionary()
 
 def file_of(array: Any) -> str | None:
     """Returns the file that a write to this array would change."""
-    whole = _whole(array)
+    whole = _base_memmap(array)
     return os.fspath(whole.filename) if whole is not None and whole.mode != "r" else None
 
 
 def reduce_as_file(sender: Sender, array: Any) -> Reduction:
     """Returns NotImplemented for an array whose file does not travel, or is not worth it."""
-    whole = _whole(array)
+    whole = _base_memmap(array)
     if whole is None or not array.nbytes or sender.workdir == NO_WORKDIR or not _is_current(whole):
         return NotImplemented
     if whole.mode == "r" and os.path.getsize(whole.filename) > max(_SMALL_FILE, 2 * array.nbytes):
@@ -61,7 +61,7 @@ def mapped_if_equal(view: tuple[Any, ...], copy: Any) -> Any:
     return copy
 
 
-def _whole(array: Any) -> Any:
+def _base_memmap(array: Any) -> Any:
     """Returns the `memmap` that this array is or views, unless its writes are private."""
     numpy = sys.modules.get("numpy")
     if not (numpy and issubclass(type(array), numpy.ndarray)):
@@ -80,7 +80,7 @@ def _is_current(whole: Any) -> bool:
             size = os.fstat(file.fileno()).st_size
             if not whole.offset + whole.nbytes <= size == whole.base.size():
                 return False
-            return bool(file.read(min(_COMPARED, len(whole.base))) == whole.base[:_COMPARED])
+            return bool(file.read(min(_COMPARED_BYTES, len(whole.base))) == whole.base[:_COMPARED_BYTES])
     except (OSError, ValueError):
         return False
 

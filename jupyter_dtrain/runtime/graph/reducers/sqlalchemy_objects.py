@@ -76,10 +76,8 @@ def _models_and_tables(base: Any) -> list[Any]:
 def _model_of(table: Any, base: Any) -> Any:
     """Returns the class whose statement made the table."""
     models = (mapper.class_ for mapper in base.registry.mappers)
-    return next(
-        (each for each in models if vars(each).get("__table__") is table and hasattr(each, "__tablename__")),
-        None,
-    )
+    owners = (each for each in models if vars(each).get("__table__") is table)
+    return next((each for each in owners if hasattr(each, "__tablename__")), None)
 
 
 def _base_of(metadata: Any) -> Any:

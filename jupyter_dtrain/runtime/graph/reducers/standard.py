@@ -9,10 +9,11 @@ import pathlib
 import types
 import typing
 import weakref
+from types import FunctionType
 from typing import Any
 
 from ..introspection import found_by_name, importable
-from ..reduction import Reduction, Unsendable, look_up
+from ..reduction import Reduction, Unsendable, add_attributes, look_up, then
 from ..sender import Sender
 
 
@@ -49,11 +50,9 @@ def reduce_dispatching_method(sender: Sender, method: Any) -> Reduction:
 
 def reduce_context_manager(sender: Sender, manager: Any) -> Reduction:
     """One that has not been entered, as when it decorates a function, still knows how it was made."""
-    return (
-        (type(manager), (manager.func, manager.args, manager.kwds))
-        if "func" in vars(manager)
-        else NotImplemented
-    )
+    if "func" not in vars(manager):
+        return NotImplemented
+    return type(manager), (manager.func, manager.args, manager.kwds)
 
 
 def reduce_mapping_proxy(sender: Sender, proxy: Any) -> Reduction:
@@ -87,9 +86,7 @@ def reduce_struct(sender: Sender, packer: Any) -> Reduction:
 def reduce_type_variable(sender: Sender, variable: Any) -> Reduction:
     if getattr(importable(variable.__module__), variable.__name__, None) is variable:
         return NotImplemented
-    options = {
-        name: getattr(variable, f"__{name}__", None) for name in ("bound", "covariant", "contravariant")
-    }
+    options = {key: getattr(variable, f"__{key}__", None) for key in ("bound", "covariant", "contravariant")}
     kind: Any = type(variable)
     make = functools.partial(kind, **{name: value for name, value in options.items() if value})
     return make, (variable.__name__, *getattr(variable, "__constraints__", ()))
@@ -103,10 +100,7 @@ def reduce_type_alias(sender: Sender, alias: Any) -> Reduction:
     if importable(alias.__module__):
         return NotImplemented
     kind: Any = type(alias)
-    return functools.partial(kind, type_params=alias.__type_params__), (
-        alias.__name__,
-        alias.__value__,
-    )
+    return functools.partial(kind, type_params=alias.__type_params__), (alias.__name__, alias.__value__)
 
 
 def reduce_forward_reference(sender: Sender, reference: Any) -> Reduction:
@@ -127,3 +121,29 @@ def _weak(target: object) -> Any:
 
 def _union(members: tuple[Any, ...]) -> Any:
     return functools.reduce(operator.or_, members) if hasattr(types, "UnionType") else typing.Union[members]
+
+
+def reduce_mock_call(sender: Sender, call: Any) -> Reduction:
+    """Sends the record of a call. A half-made one would recurse in its `__getattr__`."""
+    return then(_mock_call, (type(call), tuple(call)), add_attributes, vars(call))
+
+
+def is_autospecced(function: FunctionType) -> bool:
+    return "_checksig_" in function.__globals__ and "mock" in vars(function)
+
+
+def reduce_autospecced(sender: Sender, function: FunctionType) -> Reduction:
+    """Sends what `autospec=True` made. It has no source, and only calls its mock."""
+    return then(_caller_of_mock, (function.__name__,), add_attributes, vars(function))
+
+
+def _mock_call(cls: Any, parts: tuple[Any, ...]) -> Any:
+    return tuple.__new__(cls, parts)
+
+
+def _caller_of_mock(name: str) -> Any:
+    def call(*args: Any, **keywords: Any) -> Any:
+        return vars(call)["mock"](*args, **keywords)
+
+    call.__name__ = call.__qualname__ = name
+    return call

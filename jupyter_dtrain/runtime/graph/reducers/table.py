@@ -14,7 +14,6 @@ from . import (
     keras_objects,
     libraries,
     loggers,
-    mocks,
     patsy_formulas,
     sqlalchemy_objects,
     standard,
@@ -23,14 +22,14 @@ from . import (
 )
 from .attributes import with_dropped_attributes
 
-_MAKE_IT_THERE = "Create it inside the cell, so that each rank has its own."
+_DEFAULT_FIX = "Create it inside the cell, so that each rank has its own."
 _WEAK_PROXIES = (  # the last two up to Python 3.10
     *("weakref.ProxyType", "weakref.CallableProxyType"),
     *("builtins.weakproxy", "builtins.weakcallableproxy"),
 )
 
 
-def refuse(what: str, fix: str = _MAKE_IT_THERE) -> Reducer:
+def refuse(what: str, fix: str = _DEFAULT_FIX) -> Reducer:
     def reducer(sender: object, value: object) -> Reduction:
         raise Unsendable(what, fix)
 
@@ -141,7 +140,7 @@ REDUCERS: dict[str, Reducer] = {
     "numba.JitClassType": compiled.reduce_jit_class,
     "numba.Dispatcher": compiled.reduce_dispatcher,
     "numba.UfuncBase": compiled.reduce_ufunc,
-    "unittest._Call": mocks.reduce_call,
+    "unittest._Call": standard.reduce_mock_call,
     "loguru.Core": loggers.reduce_loguru_core,
     "loguru.Handler": loggers.reduce_loguru_handler,
     "loguru.FileSink": loggers.reduce_loguru_file,

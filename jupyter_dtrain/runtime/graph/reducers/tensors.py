@@ -84,9 +84,8 @@ def is_plain(tensor: Any) -> bool:
     if is_special or not tensor.numel():
         return False
     # FSDP frees a tensor's storage and keeps its shape.
-    return bool(
-        tensor.storage_offset() * tensor.element_size() + span_of(tensor) <= tensor.untyped_storage().nbytes()
-    )
+    end = tensor.storage_offset() * tensor.element_size() + span_of(tensor)
+    return bool(end <= tensor.untyped_storage().nbytes())
 
 
 def span_of(tensor: Any) -> int:
@@ -118,8 +117,8 @@ def _is_small_view(tensor: Any) -> bool:
     """Whether it is a slice that is not worth its whole storage. Overlaps survive, as between arrays."""
     if type(tensor) is not sys.modules["torch"].Tensor or not tensor.is_cpu or vars(tensor):
         return False
-    worth = max(_SMALL_STORAGE, 2 * tensor.numel() * tensor.element_size())
-    return is_plain(tensor) and bool(tensor.untyped_storage().nbytes() > worth)
+    threshold = max(_SMALL_STORAGE, 2 * tensor.numel() * tensor.element_size())
+    return is_plain(tensor) and bool(tensor.untyped_storage().nbytes() > threshold)
 
 
 def _as_bytes(storage: Any) -> Any:
@@ -168,11 +167,8 @@ def _view(
     memory: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
 ) -> Any:
     flat = sys.modules["torch"].frombuffer(memory, dtype=dtype)
-    view = (
-        flat.as_strided(shape, strides)
-        if len(flat) == strided_span(shape, strides, 1)[1]
-        else flat.view(shape)
-    )
+    keeps_strides = len(flat) == strided_span(shape, strides, 1)[1]
+    view = flat.as_strided(shape, strides) if keeps_strides else flat.view(shape)
     return view.detach().requires_grad_(requires_grad)
 
 
@@ -184,9 +180,7 @@ def _restore_autograd(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 
 def _last_hook_id(attributes: dict[str, Any]) -> int:
-    tables = (
-        table for name, table in attributes.items() if name.endswith("hooks") and isinstance(table, dict)
-    )
+    tables = (it for name, it in attributes.items() if name.endswith("hooks") and isinstance(it, dict))
     return max((key for table in tables for key in table if isinstance(key, int)), default=-1)
 
 
