@@ -1,6 +1,6 @@
-"""From a live namespace to all that a job needs: code as source, values, modules, files and settings.
+"""Works out, in the kernel, all that a job needs: code as source, values, modules, files and settings.
 
-`%load_ext` imports this package, so it stays lazy.
+`captured.capture` is the entry. `%load_ext` imports this package, so its imports are lazy.
 """
 
 from __future__ import annotations

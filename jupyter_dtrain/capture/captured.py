@@ -1,4 +1,4 @@
-"""`capture`: everything that a program needs, checked and ready to be written as a bundle."""
+"""Defines `capture`, which collects and checks all that a program needs, ready to be written as a bundle."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _NEVER_RETURNED = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Verte
 
 @dataclass(frozen=True)
 class Captured:
-    """Large values are not copied, so write the bundle before the kernel runs anything else."""
+    """Holds all that travels. Large values are not copied, so write the bundle before another cell runs."""
 
     packages: frozenset[str]  # top-level import names, apart from the user's own modules
     references: frozenset[str]  # dotted library names that the code and values use, with their prefixes
@@ -53,16 +53,16 @@ class Captured:
     definitions: tuple[Any, ...]  # by token
     originals: Mapping[int, Any]  # every object in the values, by token
     shipped: Shipped | None
-    variables: Mapping[str, Any]  # those that travel
+    variables: Mapping[str, Any]  # the kernel's variables that travel
     effects: Effects
     seeded: tuple[str, ...]  # the libraries whose global generators the notebook or the cell seeds
-    entropy: tuple[Setting, ...]
+    entropy: tuple[Setting, ...]  # the state of the generators that were never seeded
     set_orders: list[list[int]] | None
     files: Mapping[str, Path]  # by path under `files/`
     folders: tuple[str, ...]
 
     per_process_values: tuple[per_process_state.PerProcessValue, ...]
-    signs: frozenset[str]
+    signs: frozenset[str]  # the attribute names and strings in the code
     grid: Grid
 
     def elsewhere(self, data: Iterable[str]) -> tuple[str, ...]:
@@ -73,7 +73,7 @@ class Captured:
         return tuple(sorted(kept))
 
     def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
-        """Refuse state that would make a job of this shape wrong. Returns warnings for what only may."""
+        """Refuses values that would make a job of this shape wrong, and warns of those that may."""
         findings = per_process_state.evaluate(self.per_process_values, world_size, framework, gpus)
         Refused.raise_for(findings.problems)
         if framework == "torch" and world_size > 1:
@@ -84,7 +84,7 @@ class Captured:
 
 
 def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Captured:
-    """Raises `Refused` with every problem that can be seen before launch. The kernel is left as it was."""
+    """Captures a program without changing the kernel. Raises `Refused` with every problem found."""
     entry = follow(program, options, namespace)
     collector, code = entry.collector, _code(entry)
     collector.import_after_early_patches()
@@ -157,14 +157,14 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
 
 
 def _named_by_strings(references: Set[str], signs: Set[str]) -> list[str]:
-    """joblib imports Dask by itself, given that word."""
+    """Returns the packages that a string makes a library import: joblib imports Dask, given "dask"."""
     choosers = (".parallel_backend", ".parallel_config", ".Parallel")
     chooses_backend = any(name.endswith(choosers) for name in references)
     return ["distributed"] if chooses_backend and "dask" in signs else []
 
 
 def _code(entry: EntryPoint) -> dict[str, tuple[str, str]]:
-    """Text and label, by path in the bundle."""
+    """Returns the text and label of each code file, by its path in the bundle."""
     code = {each.file: (each.text, each.label) for each in entry.collector.sender.definitions.values()}
     code |= {file: (text, label) for file, text, label in entry.texts}
     return code | ({CELL_FILE: (entry.body.text, entry.body.label)} if entry.body else {})
@@ -173,7 +173,7 @@ def _code(entry: EntryPoint) -> dict[str, tuple[str, str]]:
 def _process_state(
     entry: EntryPoint, options: Options, names: list[str]
 ) -> tuple[dict[str, Any], list[Generator]]:
-    """Returns its part of the manifest, and the state of the random generators."""
+    """Returns the manifest's arguments, variables and settings, and the random generators' state."""
     collector, history = entry.collector, entry.collector.history
     env = choose_variables(collector, options)
     argv = [entry.name, *options.args]
@@ -192,13 +192,13 @@ def _process_state(
 
 
 def _import_path(entry: EntryPoint) -> list[Path]:
-    """A script's folder comes first. The working folder keeps the place that it has in the kernel."""
+    """Returns the job's `sys.path`: a script's folder first, and the rest in the kernel's order."""
     first = entry.path if entry.script else []
     return list(dict.fromkeys([*first, *entry.collector.modules.path(), *entry.path]))
 
 
 def _submodules(collector: Collector, references: frozenset[str]) -> list[str]:
-    """Those that the code reaches through their parent, which a fresh import of the parent may not load."""
+    """Returns the submodules that the code reaches through a parent whose import may not load them."""
     in_use = {*collector.modules.packages, *collector.modules.locations}
     reached = {name for name in references if "." in name and name.rpartition(".")[2] in collector.signs}
     names = (reached | collector.history.submodules) & sys.modules.keys()
@@ -217,7 +217,7 @@ def _prefixes(dotted: str) -> Iterator[str]:
 def _preloads(entry: EntryPoint) -> list[str]:
     """Returns the libraries that a rank may import first, which is quicker, without changing behaviour."""
     packages = entry.collector.modules.packages
-    if "torch" not in packages or "tensorflow" in packages:  # those two mind which of them comes first
+    if "torch" not in packages or "tensorflow" in packages:  # for these two, the order of import matters
         return []
     if entry.collector.live and "torch" in sys.modules:
         return ["torch"]
@@ -225,7 +225,7 @@ def _preloads(entry: EntryPoint) -> list[str]:
 
 
 def _first_library(tree: ast.Module) -> str | None:
-    """Unless some other statement comes before its import."""
+    """Returns the first third-party package that is imported, unless another statement comes before."""
     for statement in tree.body:
         match statement:
             case ast.Import(aliases):

@@ -49,10 +49,12 @@ _RUN_FILES = {
 
 
 class Collector:
+    """Holds all that has been found so far, and follows each find to what it needs in turn."""
+
     def __init__(
         self, options: Options, namespace: dict[str, Any], live: bool, search_first: Sequence[Path] = ()
     ) -> None:
-        """Without `live`, as for a script, the kernel's modules and their state play no part."""
+        """Without `live`, as for a script, the kernel's modules and their state are ignored."""
         self.namespace, self.live = namespace, live
         self.findings, self.history = Findings(), History.of(namespace)
         self.dotenv_entries = entries_near(self.history.texts)
@@ -62,17 +64,17 @@ class Collector:
         self.sender = KernelSender(namespace, self.history, self.files.is_excluded)
         self.values = ValueSet(self.sender)
         self.references: set[str] = set()
-        self.signs: set[str] = set()  # attributes and strings in the code
-        self.listed: dict[str, str] = {}  # where the code lists each folder, by the name it has for it
-        self.own_modules: dict[str, Path] = {}  # the local ones that travel, with their files
-        self.code_files: set[Path] = set()  # that the job runs or imports, unlike the rest of their packages
-        self.scripts: list[Path] = []  # that the code runs as commands, and their modules
+        self.signs: set[str] = set()  # the attribute names and strings in the code
+        self.listed: dict[str, str] = {}  # where the code lists each folder, by its name in the code
+        self.own_modules: dict[str, Path] = {}  # the local modules that travel, with their files
+        self.code_files: set[Path] = set()  # the files that the job runs or imports, not whole packages
+        self.scripts: list[Path] = []  # the scripts that the code runs as commands, and their modules
         self.loaded: dict[str, None] = {}  # local modules that the job must import before it starts
-        self.optional: dict[str, bool] = {}  # values that the job may do without, and whether that is news
+        self.optional: dict[str, bool] = {}  # values that may be dropped, and whether to warn if so
         self.patched: dict[str, object] = {}  # the value that each patch carries
         self.looks_up_names = False
         self.guessed: set[str] = set()  # names that strings may stand for
-        self.swept = [axis.name for axis in options.sweep]  # globals that each trial brings itself
+        self.swept = [axis.name for axis in options.sweep]  # globals that each trial sets itself
         self.library_changes: LibraryChanges | None = None
         self._words: dict[str, None] = {}  # strings in the notebook's code
         self._seen = Seen()
@@ -86,7 +88,7 @@ class Collector:
             self._refer_to_imported_objects(own.values(), changes.stores)
 
     def has(self, name: str) -> bool:
-        """Whether this is one of the user's variables, and the job is to get it from the kernel."""
+        """Returns whether this is one of the user's variables that the job gets from the kernel."""
         if name in self.swept:
             return False
         if name not in self.namespace or name in _IPYTHON_NAMES or name[:2] == name[-2:] == "__":
@@ -101,13 +103,14 @@ class Collector:
         self.values.add(name, value, (why,), lambda read: self.has(read) and read not in skip)
 
     def add_guess(self, name: str, why: str) -> None:
+        """Adds a variable that the code may need. If it can't travel, that is only a warning."""
         self.guessed.add(name)
         if self.has(name) and name not in self.values.entries:
             self.optional[name] = True
             self.add_name(name, why)
 
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
-        """`place` has `{}` where the line goes."""
+        """Adds what notebook code mentions. `place` is for messages, with `{}` for the line."""
         self.trees.append((tree, self.files.cwd))
         mentions = mentions_in(tree, self._library_names, value_of=self.namespace.get)
         for text in string_constants(tree):
@@ -137,7 +140,7 @@ class Collector:
             is_script = word.endswith(".py") and os.path.isfile(word)
             if not (is_script or before == "-m") or not self._seen.is_new(("command", word)):
                 continue
-            # Another process has a path and modules of its own, but adds to the same files.
+            # The command's process has its own path and modules, but its files join the same bundle.
             other, file = copy.copy(self), Path(os.path.abspath(word))
             other.modules = Modules([file.parent if is_script else self.files.cwd])
             other.own_modules, other._states, other._seen_names = {}, {}, Seen()
@@ -157,7 +160,7 @@ class Collector:
                 self.files.add_code(location, why)
 
     def follow_all(self) -> None:
-        """Follow every lead, until none is new."""
+        """Follows what has been found to what it needs, until nothing new turns up."""
         progress = None
         while progress != (progress := (len(self.values.entries), len(self._seen))):
             for node, name in list(self.sender.code.items()):
@@ -175,13 +178,13 @@ class Collector:
         self.references.update(full_name(cls) for cls in self.sender.classes if importable(cls.__module__))
 
     def import_after_early_patches(self) -> None:
-        """Moves the imports of `loaded` behind the patches that they may depend on."""
+        """Moves the imports of `loaded` after the patches that they may depend on."""
         if self.loaded and any(type(entry.value) is Early for entry in self.values.entries.values()):
             self.add_value("<imports>", Early(patches.import_all, list(self.loaded)), "after the patches")
             self.loaded = {}
 
     def value_of(self, name: str) -> object:
-        """As the user knows it: for a patch, the value that it carries."""
+        """Returns a collected value as the user knows it: for a patch, the value that it stores."""
         return self.patched.get(name, self.values.entries[name].value)
 
     def why(self, name: str) -> str:
@@ -189,7 +192,7 @@ class Collector:
         return " ← ".join((name.strip("<>"), *entry.why)) if entry else name
 
     def _refer_to_imported_objects(self, own: Iterable[ModuleType], stores: Container[str]) -> None:
-        """What belongs to a module must stay that module's own object, not become a copy of it."""
+        """Sends objects that belong to a module as references, so that they aren't copied."""
         for module in own:
             with suppress(OSError):
                 self._states[module.__name__] = ModuleState(module, stores)
@@ -287,7 +290,7 @@ class Collector:
                 yield from sorted(name for name in matching(self.namespace, text) if not name.startswith("_"))
 
     def _follow_pickles(self) -> None:
-        """A checkpoint may name a class that no code mentions."""
+        """Adds the notebook's classes that shipped pickle files name, which no code may mention."""
         for file in list(self.files.sizes) if self.live else ():
             if file.suffix in _PICKLE_SUFFIXES and self._seen.is_new(file):
                 with file.open("rb") as opened:
@@ -299,7 +302,7 @@ class Collector:
                         self.add_guess(name, self.files.shown(file))
 
     def _follow_subclasses(self) -> None:
-        """Nothing else leads to a class that the code finds with `__subclasses__`."""
+        """Adds the classes that the code may find only through `__subclasses__`."""
         for _, base in list(self.sender.tokens.values()) if "__subclasses__" in self.signs else ():
             if isinstance(base, type) and self._seen.is_new(base):
                 subclasses: list[type] = type.__subclasses__(base)
@@ -321,6 +324,6 @@ class Collector:
 
 
 def _has_identity(value: object) -> bool:
-    """Whether a copy would not do. Classes and functions travel by name anyway."""
+    """Returns whether a copy would not do. Classes and functions travel by name anyway."""
     is_built_in = type(value).__module__ == "builtins"
     return type(value) in (dict, list, set, object) if is_built_in else not issubclass(type(value), type)

@@ -1,4 +1,4 @@
-"""Where each kind of program starts: what it reads, what it may bind, and how a rank runs it."""
+"""Starts the capture of each kind of program: what it reads, what it may assign, and how a rank runs it."""
 
 from __future__ import annotations
 import __future__
@@ -30,9 +30,11 @@ _SUPPLIED = {"display", "get_ipython", "exit", "quit", "_exit_code", "__builtins
 
 @dataclass
 class EntryPoint:
+    """Describes a program that has been followed to all that it needs."""
+
     collector: Collector
-    description: dict[str, Any]  # for the loader
-    name: str  # what sys.argv[0] is
+    description: dict[str, Any]  # tells a rank's loader how to run it
+    name: str  # for sys.argv[0]
     pull: list[str]
     body: Body | None = None
     script: Path | None = None
@@ -52,7 +54,7 @@ class EntryPoint:
 
 def follow(program: Program, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     entry = _start(program, options, namespace)
-    entry.collector.follow_all()  # what its arguments and a sweep's values name
+    entry.collector.follow_all()  # again, for what its arguments and a sweep's values name
     return entry
 
 

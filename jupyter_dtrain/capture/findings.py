@@ -1,4 +1,4 @@
-"""What capture has to tell the user."""
+"""Defines what capture finds besides values and files: problems, warnings, patches and passed variables."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class PassedVariable:
-    """An environment variable that reaches the job as a secret does, and so is never stored."""
+    """Describes an environment variable that reaches the job as a secret does, and is never stored."""
 
     name: str
     value: str = field(repr=False)

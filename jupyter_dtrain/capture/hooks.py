@@ -1,4 +1,4 @@
-"""Hooks that make capture quicker and more exact. It also works without them, for cells that ran before."""
+"""Installs kernel hooks that make capture quicker and more exact. Capture also works without them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def uninstall(shell: Any) -> None:
 
 
 def _read_history(result: Any) -> None:
-    """A cell at a time, so that no submit has to read a long session."""
+    """Reads each cell as it finishes, so that a submit never has to read a long session."""
     from IPython.core.getipython import get_ipython
 
     from .code.history import History
@@ -36,7 +36,7 @@ def _read_history(result: Any) -> None:
 
 
 class _LocalFinder:
-    """Python's own finder, except that the user's modules are fingerprinted as soon as they have run."""
+    """Finds modules as Python does, but fingerprints the user's own as soon as they are imported."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:

@@ -1,4 +1,4 @@
-"""What can be submitted, and the options that decide what travels with it."""
+"""Defines the kinds of program that can be submitted, and the options that decide what travels with one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..spec.grid import Axis
 @dataclass(frozen=True)
 class Cell:
     source: str  # without the magic's line
-    first_line: int = 1  # of the source, in the cell as the user sees it
+    first_line: int = 1  # the source's line number in the cell, as the user sees it
     number: int | None = None  # the execution count
 
 
@@ -53,5 +53,5 @@ class Options:
     max_size: int = 2 * 2**30
     in_place: Sequence[str | os.PathLike[str]] = ()  # paths that reach the nodes another way
     sweep: Sequence[Axis] = ()
-    given_variables: Sequence[str] = ()  # the names that flags give the job another way
-    commands: Sequence[str] = ()  # that the nodes run or install first, and which may read variables
+    given_variables: Sequence[str] = ()  # environment variables that flags already give the job
+    commands: Sequence[str] = ()  # what the nodes run or install first, which may read variables

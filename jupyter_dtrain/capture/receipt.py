@@ -1,4 +1,4 @@
-"""What travels, how large each item is and why, and what was held back."""
+"""Builds the receipt, which lists what travels, how large each item is and why, and what was held back."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..runtime.graph.load_order import NamedValue
 from ..spec.values import format_size
 from .collector import Collector
 
-_MAX_LINES = 30  # of one kind
+_MAX_LINES = 30  # for one kind of item
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Receipt:
         return sum(item.size for item in self.items)
 
     def size_refusal(self, limit: int) -> str:
-        """The reason to refuse so much."""
+        """Returns the message that refuses a bundle over `limit`, with its largest items."""
         largest = sorted(self.items, key=lambda item: -item.size)[:5]
         listed = "".join(f"\n  {item.line()}" for item in largest if item.size * 100 >= self.size)
         return (

@@ -1,4 +1,4 @@
-"""Searches code, configuration and values for secrets that no variable of the environment has named."""
+"""Searches code, configuration and values for secrets by their shape or label, without knowing them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..runtime.graph.value_paths import parts_of
 from ..runtime.protocol.secret_shapes import find_secret, is_issued_token, kind_by_label, names_a_secret
 
-# The end of a telling name and its value, as Python, YAML, JSON, TOML, INI and a command line write them.
+# The end of a secret's name, and its value, as Python, YAML, JSON, TOML, INI and a command line write them.
 _LABELLED = re.compile(
     r"(?P<end>token|secret|key|pass(?:wo?r?d|phrase)?|pwd|auth(?:orization)?|credentials?|pat|webhook(?:_url)?)"
     r"""(?:["']?\]?(?:[ \t]*:[ \t]*str)?[ \t]*[:=]\s*(?:[>|]-?\s+)?"""
@@ -27,7 +27,7 @@ _IN_MAGIC = re.compile(
 )
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # keeps every position
 _STEP = re.compile(r"[\w-]+(?=['\"]?\]?$)")
-_HOLDERS = {"_val", "_value", "value", "_secret_value", "default", "__dict__", "_content"}  # not names
+_HOLDERS = {"_val", "_value", "value", "_secret_value", "default", "__dict__", "_content"}  # never labels
 _MAX_OBJECTS = 20_000
 _MAX_PARTS = 2000
 _MANY_ROWS = 20
@@ -48,7 +48,7 @@ def in_text(text: str, is_python: bool = False) -> FoundSecret | None:
 
 
 def is_table(text: str) -> bool:
-    """Tells whether a JSON file is data in which `in_value` finds nothing, and not settings."""
+    """Returns whether a JSON file is data in which `in_value` finds nothing, and not settings."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):  # as with one record a line
@@ -78,7 +78,7 @@ def in_value(name: str, root: object) -> Iterator[FoundSecret]:
         before: object = None
         for step, part in parts:
             if type(part) not in (int, float, bool, type(None)) and step != ".keys()":
-                is_text = issubclass(type(part), str)  # an equal string may have a telling name elsewhere
+                is_text = issubclass(type(part), str)  # the same string may have a secret's label elsewhere
                 if is_text or id(part) not in seen:
                     seen[id(part)] = part
                     is_flag = type(before) is str and before.startswith("--") and step[1].isdigit()
@@ -88,7 +88,7 @@ def in_value(name: str, root: object) -> Iterator[FoundSecret]:
 
 
 def _are_rows(parts: list[tuple[str, Any]]) -> bool:
-    """Tells a column or a table from a list of arguments, which may be as long."""
+    """Returns whether these are the rows of a column or table, and not a long list of arguments."""
     if len(parts) <= _MANY_ROWS or parts[0][0] != "[0]":
         return len(parts) == _MAX_PARTS
     return not any(type(part) is str and re.fullmatch(r"--[\w-]+(=.*)?", part) for _, part in parts)

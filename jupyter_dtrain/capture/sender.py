@@ -1,4 +1,4 @@
-"""The kernel's side of the graph: code goes into files of the bundle, and all that is met is noted."""
+"""Defines the kernel's `Sender`, which puts code into the bundle's files and records what it pickles."""
 
 from __future__ import annotations
 
@@ -42,11 +42,11 @@ from .kernel.per_process_state import WATCHED_KINDS
 _SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
 _IMPORT_ATTRIBUTES = ("__builtins__", "__spec__", "__loader__", "__cached__")
 _MAX_WORDS = 20_000
-_SMALL_CONTAINER = 200  # a container whose plain words may name a folder or a variable
+_SMALL_CONTAINER = 200  # in one up to this size, a plain word may name a folder or a variable
 
 
 class Definition(NamedTuple):
-    """The text of one outermost def, class or lambda, at the lines that it had in its cell."""
+    """Holds the text of one outermost def, class or lambda, at the lines that it had in its cell."""
 
     file: str
     text: str
@@ -64,7 +64,7 @@ def _reduce_client(sender: Sender, client: object) -> Reduction:
 
 
 def _reduce_module(sender: Sender, module: ModuleType) -> Reduction:
-    """One that no import would give, as when a cell made it, travels with its contents."""
+    """Sends a module by name or, if no import would give it (a cell made it), with its contents."""
     about = vars(module)
     is_loaded = about.get("__spec__") or "__file__" in about or type(module) is not ModuleType
     is_imported = is_loaded and importable(module.__name__.partition(".")[0])
@@ -88,11 +88,11 @@ class KernelSender(Sender):
     def __init__(
         self, namespace: dict[str, Any], history: History, is_excluded: Callable[[Path], bool]
     ) -> None:
-        """`is_excluded` tells the paths that the user has kept out of the job."""
+        """`is_excluded` tests for the paths that the user has kept out of the job."""
         super().__init__(namespace, rebasable(os.getcwd()))
         self._history, self._is_excluded = history, is_excluded
         self.sets.orders = []
-        self.rebased: dict[str, str] = {}  # absolute paths, as seen from the working folder
+        self.rebased: dict[str, str] = {}  # each absolute path, relative to the working folder
         self.definitions: dict[tuple[str, int, int], Definition] = {}
         self.tokens: dict[int, tuple[int, Any]] = {}
         self.functions: dict[CodeType, source.SourceLocation] = {}
@@ -103,7 +103,7 @@ class KernelSender(Sender):
         self.written: set[str] = set()
         self.texts: dict[str, str] = {}  # strings that may be paths or names, with their holders
         self.classes: set[type] = set()
-        self.watched: dict[int, tuple[Any, str]] = {}  # what `checks` may object to, with its holder
+        self.watched: dict[int, tuple[Any, str]] = {}  # for `per_process_state`, each with its holder
         self._watched_classes: set[type] = set()
         self._file_names = {"cell": 1}
         self._places: dict[CodeType, source.SourceLocation | None] = {}
@@ -112,7 +112,7 @@ class KernelSender(Sender):
                 self.replace(sys.modules[module].display, display)
 
     def refer(self, value: object, reference: Invoke, module: str, *, is_users: bool) -> None:
-        """Send a reference into a module in place of the value."""
+        """Sends a reference into a module in place of the value."""
         if is_users:
             reference = Invoke(module_part, RECEIVER, reference)
         else:
@@ -145,7 +145,7 @@ class KernelSender(Sender):
         self.written.update(names.written)
 
     def note_class(self, cls: type) -> None:
-        """What its annotations name in strings, for libraries that resolve them late."""
+        """Adds the types that the class's string annotations name, which libraries resolve late."""
         super().note_class(cls)
         for annotation in annotations_of(cls).values():
             words = WORD.findall(annotation) if isinstance(annotation, str) else ()
@@ -238,7 +238,7 @@ class KernelSender(Sender):
         return self.definitions[key]
 
     def _names_an_import(self, items: Any) -> bool:
-        """Such are the arguments by which a module, or something of it, is looked up on the node."""
+        """Returns whether these are the arguments of a `look_up`, whose strings are not paths."""
         is_short_tuple = type(items) is tuple and len(items) in (1, 2)
         return is_short_tuple and type(items[0]) is str and items[0] in self.modules
 
@@ -248,14 +248,14 @@ class KernelSender(Sender):
                 self.texts.setdefault(item, self.holder)
 
     def _unused_file_name(self, name: str) -> str:
-        """Whatever the case, since some disks ignore it."""
+        """Returns a new file name that differs in more than case, which some disks ignore."""
         name = name.encode("ascii", "replace").decode().replace("?", "_")
         count = self._file_names[name.lower()] = self._file_names.get(name.lower(), 0) + 1
         return name if count == 1 else f"{name}-{count}"
 
 
 def _may_be_path(text: str) -> bool:
-    """A quick look, since a dataset may have millions of sentences."""
+    """Returns whether the text may be a path. It must be quick: a dataset has millions of strings."""
     return len(text) < 1024 and ("." in text[-12:-1] or ("/" in text and text.count(" ") < 3))
 
 
@@ -265,7 +265,7 @@ def _within(place: source.SourceLocation, node: Any) -> bool:
 
 
 def _cut_out(text: str, node: Any) -> str:
-    """Only this definition, so that nothing else in its cell travels. Columns count UTF-8 bytes."""
+    """Returns only this definition's text, so nothing else in its cell travels. Columns count bytes."""
     first = source.first_line(node)
     lines = text.encode().split(b"\n")[first - 1 : node.end_lineno]
     padding = [b""] * (first - 1)

@@ -32,7 +32,7 @@ print(json.dumps([sys.version_info[:2], faults]))
 
 
 def check_syntax(captured: Captured, version: tuple[int, int] | None, interpreter: str | None) -> None:
-    """An interpreter judges for itself. Given only a version, this Python judges as well as it can."""
+    """Checks the code with the `interpreter`, or else approximates the `version` with this Python."""
     sources = dict(_sources(captured))
     if interpreter:
         version, faults = _check_with(interpreter, sources)
@@ -65,7 +65,7 @@ def _sources(captured: Captured) -> Iterator[tuple[str, str]]:
         seen.add(label)
         try:
             compile_quietly(text, label, ast.PyCF_ONLY_AST)
-        except (SyntaxError, ValueError):  # not for any Python, so nothing that ran here has imported it
+        except (SyntaxError, ValueError):  # invalid here too, so nothing that ran has imported it
             continue
         yield label, text
 
@@ -90,7 +90,7 @@ def _faults(label: str, text: str, version: tuple[int, int]) -> Iterator[Fault]:
 
 
 def _new_f_strings(text: str) -> Iterator[int]:
-    """`feature_version` lets these pass: a field with its string's own quote, a backslash or a line end."""
+    """Yields the lines of f-strings that need Python 3.12, which `feature_version` lets pass."""
     quotes: list[str] = []
     for token in tokenize.generate_tokens(io.StringIO(text).readline):
         kind = tokenize.tok_name[token.type]

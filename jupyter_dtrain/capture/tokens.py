@@ -16,7 +16,7 @@ from .collector import Collector
 def list_originals(
     collector: Collector, names: Iterable[str], layout: ArchiveLayout
 ) -> tuple[dict[int, Any], Shipped]:
-    """A token is the object's place in the pickle's memo, which is the same on loading."""
+    """Returns the objects by token: the index in the pickle's memo, which is the same on loading."""
     sender = collector.sender
     memo = collector.values.pickler.memo.copy()
     pickled = {id(sender.originals.get(key, value)): token for key, (token, value) in memo.items()}

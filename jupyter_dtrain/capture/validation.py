@@ -1,4 +1,4 @@
-"""Looks over what was collected, for what can't travel, must not, or would behave differently in the job."""
+"""Checks what was collected for things that can't travel, must not, or would behave differently in a job."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FIX = "Put it in an environment variable, read that from os.environ inside the 
 
 
 def check_code(texts: Iterable[tuple[str, str]], collector: Collector) -> None:
-    """`texts` are pairs of source and label."""
+    """Refuses code that holds a secret. `texts` are pairs of source and label."""
     for text, label in texts:
         if secret := collector.secrets.in_text(text):
             lines = enumerate(text.split("\n"), start=1)
@@ -84,14 +84,14 @@ def texts_of_settings(sizes: Mapping[Path, int]) -> Iterator[tuple[Path, str]]:
 
 
 def _read(file: Path) -> tuple[Path, str]:
-    """Without zeros, so that the ASCII in a UTF-16 file shows."""
+    """Returns a file with its text. NUL bytes are removed, so that ASCII in a UTF-16 file shows."""
     with suppress(OSError):  # writing the bundle reports that
         return file, file.read_bytes().replace(b"\0", b"").decode(errors="replace")
     return file, ""
 
 
 def check_values(collector: Collector) -> list[str]:
-    """The names that can travel. Any other is a reason to refuse, unless the job may do without it."""
+    """Returns the names that can travel. Any other is a problem, unless the job may do without it."""
     names, findings = [], collector.findings
     for name in collector.values.entries:
         faults, shown = list(_faults(name, collector)), name.strip("<>")
@@ -123,14 +123,14 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Ke
 
 
 def warn_of_listings(collector: Collector) -> None:
-    """Any other folder travels whole, by being named."""
+    """Warns if the code may list the notebook's folder. Any other folder that it names travels whole."""
 
     def is_here(path: object) -> bool:
         is_path = isinstance(path, str | PurePath) and path != ""
         return is_path and os.path.normpath(str(path)) in (HERE, collector.sender.workdir)
 
     for name, why in collector.listed.items():
-        # Behind an attribute or a parameter may be any string that travels.
+        # An attribute or a parameter may hold any string that travels.
         candidates = [collector.namespace[name]] if collector.has(name) else collector.sender.texts
         if name == HERE or any(map(is_here, candidates)):
             collector.findings.warnings.append(

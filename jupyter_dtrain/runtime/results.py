@@ -40,7 +40,7 @@ def load_results(
 
 
 def _load_format_1(folder: Path, receiver: _Format1Receiver) -> Results:
-    """These hold each variable whole: all in one stream, and each in one of its own."""
+    """Loads results of format 1, which hold whole variables: all in one stream, and each in its own."""
     problems = json.loads((folder / FORMAT_1).read_text(encoding="utf-8"))
     archive = Archive.open(folder, borrow=False)
     names = [name for name in archive.streams if name != _ALL_STREAM]
@@ -48,7 +48,7 @@ def _load_format_1(folder: Path, receiver: _Format1Receiver) -> Results:
         try:
             loaded = receiver.load(archive, _ALL_STREAM)
             return Results({name: loaded[name] for name in names}, problems)
-        except Exception:  # one by one, to find out which
+        except Exception:  # load them one by one, to find out which fails
             archive = Archive.open(folder, borrow=False)
     values = {}
     for name in names:
@@ -60,7 +60,7 @@ def _load_format_1(folder: Path, receiver: _Format1Receiver) -> Results:
 
 
 class _Format1Receiver(Receiver):
-    """Code that the job defined gets globals of its own, so that it reads the job's values, not ours."""
+    """Gives the job's code globals of its own, so that it reads the job's values, not the kernel's."""
 
     def __init__(self, user_namespace: Mapping[str, Any], bundle: Path) -> None:
         super().__init__({}, bundle)
@@ -74,7 +74,7 @@ class _Format1Receiver(Receiver):
 
 
 def _original(receiver: _Format1Receiver, token: int, name: str | None) -> Any:
-    """Results of format 1 call this for each class and function that came from the kernel."""
+    """Returns a class or function that came from the kernel. Results of format 1 call it by this name."""
     if (own := kernels_definition(receiver.bundle, receiver.user_namespace, token, name)) is not None:
         return own
     if not receiver.definitions:

@@ -26,14 +26,14 @@ def called_name(call: ast.Call) -> str:
 
 
 def root_of(node: ast.AST) -> str | None:
-    """The `a` of `a.b[0].c()`."""
+    """Returns the `a` of `a.b[0].c()`."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call | ast.Starred):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else None
 
 
 def names_in(trees: Iterable[ast.AST]) -> set[str]:
-    """Those that are read."""
+    """Returns the variables that the trees read."""
     names = (each for tree in trees for each in ast.walk(tree) if isinstance(each, ast.Name))
     return {each.id for each in names if isinstance(each.ctx, ast.Load)}
 

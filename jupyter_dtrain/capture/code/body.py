@@ -24,7 +24,7 @@ class Body:
     text: str  # its lines have the numbers that the user sees
     tree: ast.Module
     label: str
-    shows_value: bool  # of a last expression
+    shows_value: bool  # whether the value of a final expression is displayed
 
     @classmethod
     def of(cls, cell: Cell) -> Body:
@@ -60,14 +60,14 @@ def describe_syntax_error(error: SyntaxError, label: str, line: str) -> str:
 
 
 def _without_margin(source: str) -> str:
-    """IPython lets a whole cell be indented."""
+    """Removes a whole cell's indentation, which IPython allows."""
     code = [line for line in source.split("\n") if line.strip() and not line.lstrip().startswith("#")]
     margin = code[0][: len(code[0]) - len(code[0].lstrip(" \t"))] if code else ""
     return re.sub(f"(?m)^{margin}", "", source) if margin else source
 
 
 def _rewrite_magic(lines: list[str], index: int) -> str | None:
-    """Replace IPython syntax by a call to the job's stand-in shell, or say why that can't be done."""
+    """Replaces IPython syntax by a call to the job's stub of IPython. Returns why not, if it can't."""
     command = lines[index]
     for following in range(index + 1, len(lines)):
         if not command.endswith("\\"):

@@ -23,12 +23,12 @@ _READS, _SETS = ("get", "pop", "setdefault", "__getitem__"), ("update", "clear",
 
 @dataclass
 class Reads:
-    """What some code shows of the variables that it reads."""
+    """Collects the evidence in some code of which environment variables it reads."""
 
     names: set[str] = field(default_factory=set)
-    patterns: set[str] = field(default_factory=set)  # of computed names; `*` stands for an unknown part
+    patterns: set[str] = field(default_factory=set)  # computed names; `*` stands for an unknown part
     words: set[str] = field(default_factory=set)  # strings, which a helper or a library may take as names
-    fields: set[str] = field(default_factory=set)  # of classes, which pydantic-settings takes as names
+    fields: set[str] = field(default_factory=set)  # classes' fields, which pydantic-settings takes as names
     own: set[str] = field(default_factory=set)  # variables that the code sets itself
 
     def add_text(self, text: str) -> None:
@@ -113,7 +113,7 @@ def _set_among(nodes: list[ast.AST]) -> dict[str, bool]:
 
 
 def asks_for_a_secret(expression: ast.AST) -> bool:
-    """Tells whether the expression takes its value from a password prompt or a secret store."""
+    """Returns whether the expression takes its value from a password prompt or a secret store."""
     match expression:
         case ast.BoolOp(values=choices):
             return any(map(asks_for_a_secret, choices))
@@ -157,7 +157,7 @@ def _is_environment(node: ast.AST) -> bool:
 
 
 def _may_read_any(command: str) -> bool:
-    """A Python script's own code is searched, but another program's can't be."""
+    """Returns whether a command may read any variable. Only a Python script's code can be searched."""
     if _RUNS_PYTHON.fullmatch(command) and (".py" in command or " -m " in command):
         return False
     return may_use_any_file(command) or bool(re.search(r"\benv\b", command))

@@ -23,6 +23,8 @@ class Read(NamedTuple):
 
 
 class Flow:
+    """Holds the globals that a cell reads and assigns, found by visiting its statements in order."""
+
     def __init__(self, tree: ast.Module) -> None:
         self.reads: list[Read] = []
         self.bound: frozenset[str] = frozenset()  # certainly assigned, so far
@@ -37,7 +39,7 @@ class Flow:
             self._use(name, set())
 
     def first_reads(self) -> list[Read]:
-        """One read for each name. Its `bound` holds for later reads too, which may share code with it."""
+        """Returns one read for each name. Its `bound` holds for later reads too, which may share code."""
         merged: dict[str, Read] = {}
         for read in self.reads:
             first = merged.setdefault(read.name, read)
@@ -85,7 +87,7 @@ class Flow:
 
     @contextmanager
     def _maybe(self, guarded: bool = False) -> Iterator[None]:
-        """For code that may not run, or not to its end."""
+        """Wraps the visit of code that may not run, or not to its end."""
         before = self.bound, self._certain, self._exposed
         self._certain, self._exposed = False, self._exposed and not guarded
         yield
@@ -108,7 +110,7 @@ class Flow:
         self._local = outer
 
     def _inner_reads(self, node: Any) -> list[Read]:
-        """What the code inside a function or class reads, whenever it runs."""
+        """Returns the globals that the code inside a function or class reads, whenever it runs."""
         statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node
         code = source.compile_quietly(ast.Module([statement], []), "<cell>")
         found = [source.global_names(inner) for inner in source.inner_code(code)]

@@ -1,4 +1,4 @@
-"""What the cells that have run say about the kernel. They only point at things; values are read live."""
+"""Indexes the cells that have run. The index only says where to look; values are always read live."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _ADDS_TO_REGISTRY = ("register", "store")  # as methods of a library's object, s
 _CHANGES_TABLE = re.compile("append|extend|insert|add|update|setdefault|remove|discard|pop|clear")
 _MAX_WORD_LENGTH = 200
 _MAX_LOOP_ITEMS = 200
-ANY_ATTRIBUTE = "*"  # in a store, for a name that the code computes
+ANY_ATTRIBUTE = "*"  # in `stores`, for an attribute name that the code computes
 _RUNS_PYTHON = ("time", "timeit", "capture", "prun")
 
 _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
@@ -42,6 +42,8 @@ class Statement(NamedTuple):
 
 
 class History:
+    """Holds what the cells have imported, assigned and called. Each cell is read once."""
+
     def __init__(self, shell: Any = None) -> None:
         self._shell = None if shell is None else weakref.proxy(shell)
         self._cells_read = 0
@@ -55,7 +57,7 @@ class History:
         self.deletions: set[str] = set()  # the stores that are `del a.b.c`
         self.registrations: list[ast.Call] = []  # calls such as `gym.register("Walk-v0", …)`
         self.packages: dict[str, None] = {}  # all that are imported, by top-level name, in order
-        self._imports_before: dict[str, int] = {}  # how many of those came before each store
+        self._imports_before: dict[str, int] = {}  # how many packages came before each store
         self.words: set[str] = set()  # short strings and keywords, which may name attributes or modules
         self.edits_modules = False  # whether `sys.modules` is mentioned
         # Outside functions, by the number of the statement: what gave each name a value, and what read it.
@@ -63,11 +65,11 @@ class History:
         self.uses: dict[str, list[int]] = {}
         self.has_definitions = False
         self.statements = 0
-        self.noted = 0  # how many of those had run when traced functions were last looked for
+        self.noted = 0  # `statements` when traced functions were last looked for
         self._plain_imports: set[str] = set()
         self._names: set[str] = set()
         self.seeders: set[str] = set()  # calls with "seed" in their name, wherever they are
-        self.loggers: set[str] = set()  # that a cell asks for by name, or "" for any other use of logging
+        self.loggers: set[str] = set()  # those that a cell names, or "" for any other use of logging
 
     @classmethod
     def of(cls, namespace: Mapping[str, Any]) -> History:
@@ -102,7 +104,7 @@ class History:
         return int(self._shell.compile.flags) if self._shell else 0
 
     def label(self, filename: str, text: str) -> str:
-        """How a traceback should name the place that this code came from."""
+        """Returns the name that a traceback should give the place that this code came from."""
         number = self.texts.get(text.rstrip("\n")) or self.texts.get(text)
         if number:
             return f"cell {number}"
@@ -110,7 +112,7 @@ class History:
         return Path(filename).name if is_users_file else "an earlier cell"
 
     def resolve(self, dotted: str, namespace: Mapping[str, Any]) -> str | None:
-        """A name as its library knows it: `np.random.seed` is `numpy.random.seed`."""
+        """Returns a name as its library knows it: `np.random.seed` is `numpy.random.seed`."""
         root, dot, rest = dotted.partition(".")
         value = namespace.get(root)
         if issubclass(type(value), ModuleType):
@@ -119,14 +121,14 @@ class History:
         return origin and f"{'.'.join(origin)}{dot}{rest}"
 
     def imported_among(self, names: Iterable[str], namespace: Mapping[str, Any]) -> list[str]:
-        """A quick first sieve, since a long session has thousands."""
+        """Returns the names that came from an import: a quick filter for a long session's thousands."""
         origins = self.origins
         return [
             name for name in names if name in origins or issubclass(type(namespace.get(name)), ModuleType)
         ]
 
     def module_stores(self, namespace: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
-        """The stores into modules, under their libraries' names."""
+        """Returns the assignments into modules, under their libraries' names."""
         return {
             library + name.removeprefix(root): keys
             for root in self.imported_among(self.stores, namespace)
@@ -175,7 +177,7 @@ class History:
         return self._plain_imports - self._names
 
     def origin(self, name: str, namespace: Mapping[str, Any]) -> tuple[str, str] | None:
-        """The module and attribute that a name was imported from, if it still is that object."""
+        """Returns the module and attribute that a name was imported from, if it still is that object."""
         module, attribute = self.origins.get(name, ("", ""))
         offered = module_vars(module)
         is_unchanged = name in namespace and offered.get(attribute, self) is namespace[name]

@@ -18,13 +18,13 @@ _LIKELY_FOLDERS = [
     "../src",
     "../..",
     "../../src",
-]  # for a folder that is known only when it runs
+]  # if it is known only at run time
 
 
 def import_folders(
     nodes: list[ast.AST], references: set[str], value_of: Callable[[str], object]
 ) -> Iterator[str]:
-    """Yields them as seen from the code's file or the working folder. `value_of` gives a global's value."""
+    """Yields the folders, relative to the code's file or the working folder. `value_of` reads a global."""
     if any(map(_FINDS_ROOT.match, references)):
         yield from _LIKELY_FOLDERS
     if not any(name.startswith(("sys.path", "os.sys.path", "site.addsitedir")) for name in references):

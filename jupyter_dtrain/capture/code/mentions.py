@@ -1,4 +1,4 @@
-"""What the code that travels mentions: imports, library names, paths, and words that may be names."""
+"""Finds what code mentions: imports, library names, paths, and words that may be variables' names."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _SIMPLE_COMMANDS = re.compile(
 @dataclass
 class Mentions:
     imports: list[str] = field(default_factory=list)  # absolute; `from a import b` gives `a.b`
-    import_folders: list[str] = field(default_factory=list)  # that it adds to sys.path
+    import_folders: list[str] = field(default_factory=list)  # the folders that it adds to sys.path
     references: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     paths: dict[str, int] = field(default_factory=dict)  # with the line; `*` stands for an unknown part
@@ -84,7 +84,7 @@ def may_use_any_file(command: str) -> bool:
 
 
 def _imports(nodes: list[ast.AST], package: str) -> Iterator[tuple[str, str, str]]:
-    """The name that each import binds, what the name stands for, and what is imported."""
+    """Yields for each import the name that it binds, what that stands for, and what is imported."""
     for node in nodes:
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -111,7 +111,7 @@ def _references(
 
 
 def _labels(node: ast.AST) -> list[ast.expr]:
-    """The node's strings that are keys, prose or fragments, however much they look like a folder's name."""
+    """Returns the node's strings that are keys, prose or fragments, and so are not taken for paths."""
     match node:
         case ast.Subscript(slice=text) | ast.Expr(value=ast.Constant() as text):
             return [text]
@@ -125,7 +125,7 @@ def _labels(node: ast.AST) -> list[ast.expr]:
 
 
 def _folder_name(folder: ast.expr) -> str | None:
-    """`HERE` for the working folder, or the variable that names the folder."""
+    """Returns `HERE` for the working folder, or the variable that names the folder."""
     return HERE if _MEANS_HERE.fullmatch(ast.unparse(folder)) else dotted_name(folder)
 
 

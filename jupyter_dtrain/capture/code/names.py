@@ -1,4 +1,4 @@
-"""Which globals a cell may read or assign. Quick, for it runs before every cell while a pull is pending."""
+"""Finds the globals that a cell may read or assign. It runs before each cell while a pull is pending."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from .ast_helpers import string_constants
 from .expressions import variables_in
 
 _LOOK_UP_NAMES = ("eval", "exec", "globals", "locals", "vars")
-_MAX_OBJECTS = 1000  # of one variable
+_MAX_OBJECTS = 1000  # searched in one variable
 
 
 def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
-    """The globals that running `tree` may read before assigning them, also through the notebook's code."""
+    """Returns the globals that `tree` may read before assigning them, also through the notebook's code."""
     from .flow import Flow
 
     try:
         reads = Flow(tree).first_reads()
-    except (SyntaxError, RecursionError):  # the compiler will have its say
+    except (SyntaxError, RecursionError):  # running the cell will report it
         return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     names = {read.name for read in reads}
     if names & {*_LOOK_UP_NAMES, "get_ipython"}:
@@ -45,7 +45,7 @@ def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
 
 
 def names_assigned(tree: ast.Module) -> set[str]:
-    """The globals that running `tree` may assign."""
+    """Returns the globals that running `tree` may assign."""
     from .flow import Flow
 
     try:

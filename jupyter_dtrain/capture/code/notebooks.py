@@ -1,4 +1,4 @@
-"""A notebook file as a program: parameters injected as papermill does, and cells read as one script."""
+"""Prepares a notebook file as a program: injects parameters as papermill does, and reads all its cells."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ _OUR_MAGICS = re.compile(
 class PreparedNotebook:
     texts: list[tuple[str, str, str]]  # path in the bundle, text and label: the notebook, then each code cell
     tree: ast.Module
-    words: list[str]  # of its magics and shell commands, which may name files
+    words: list[str]  # the words of its magics and shell commands, which may name files
     warnings: list[str]
     parameters: Mapping[str, Any]
     before: list[tuple[str, ast.Module]]  # the code above the injected cell, with its cell's label
 
     def with_parameters(self, changed: Mapping[str, Any]) -> dict[str, str]:
-        """The files that differ if the injected cell has these values, by path in the bundle."""
+        """Returns the files that differ if the injected cell has these values, by path in the bundle."""
         document = json.loads(self.texts[0][1])
         code = [cell for cell in document["cells"] if cell["cell_type"] == "code"]
         index = next(index for index, cell in enumerate(code) if _INJECTED in _tags(cell))
@@ -107,7 +107,7 @@ def _read(path: Path) -> Any:
 
 
 def _inject(cells: list[Any], parameters: Mapping[str, Any], minor_version: int) -> Iterator[str]:
-    """In place of an earlier injected cell, else after the one tagged `parameters`, else at the top."""
+    """Puts the parameters in place of an injected cell, after the `parameters` cell, or at the top."""
     injected = {"cell_type": "code", "metadata": {"tags": [_INJECTED]}, "source": _assignments(parameters)}
     if minor_version >= 5:
         injected["id"] = _INJECTED
@@ -150,7 +150,7 @@ def _literal(name: str, value: Any) -> str:
 
 
 def _trees(source: str) -> Iterator[ast.Module]:
-    """The cell as Python, and then the code that its magics run."""
+    """Yields the cell as Python, and then the code that its magics run."""
     from IPython.core.inputtransformer2 import TransformerManager
 
     try:

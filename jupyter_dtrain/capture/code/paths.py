@@ -1,4 +1,4 @@
-"""The string or path that an expression builds, as far as it can be seen without running it."""
+"""Works out the string or path that an expression builds, as far as it shows without running it."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ Guess = Callable[[ast.AST], str | None]  # what a variable, an attribute or an i
 
 
 def text_of(node: ast.AST, known: Mapping[str, str] | None = None, guess: Guess | None = None) -> str | None:
-    """With `*` for each unknown part. A path from `__file__` is relative to that file's folder."""
+    """Returns the text, with `*` for each unknown part. A path from `__file__` is relative to its folder."""
     text = _text(node, guess or _by_name(known or {}), 0)
     return os.path.normpath(text) if text and text.startswith(_THIS_FILE) else text
 
 
 def names_for_paths(tree: ast.AST) -> dict[str, str]:
-    """A module's constants that start from `__file__`, such as `ROOT = Path(__file__).parents[1]`."""
+    """Returns a module's constants that start from `__file__`, such as `ROOT = Path(__file__).parent`."""
     known: dict[str, str] = {}
     for name, value in simple_assignments(tree.body if isinstance(tree, ast.Module) else ()):
         if (text := _text(value, _by_name(known), 0)) and text.startswith(_THIS_FILE):

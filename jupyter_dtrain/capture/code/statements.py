@@ -1,4 +1,4 @@
-"""What a statement does to variables: which it binds, and which values it changes in place."""
+"""Works out what a statement does to variables: which it assigns, and which values it changes in place."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _MAX_CALL_DEPTH = 3
 class Mutation(NamedTuple):
     holder: str | None  # the variable that the changed object is, or is a part of
     given: list[Any]  # the expressions that go into it
-    certain: bool = True  # otherwise it was only handed to code that can't be seen
+    certain: bool = True  # if not, it was only passed to code that can't be seen
 
 
 class Assignment(NamedTuple):
     target: ast.expr
     value: ast.expr
-    owner: str | None  # the variable that the value is a part of, if it is no new object
+    owner: str | None  # the variable that the value is a part of, unless it is a new object
 
 
 def assignments_by(statement: ast.AST) -> Iterator[Assignment]:
@@ -48,7 +48,7 @@ def assignments_by(statement: ast.AST) -> Iterator[Assignment]:
 
 
 def mutations_by(statement: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Mutation]:
-    """Without the statements inside it. Calls are followed into the notebook's `functions`."""
+    """Yields a statement's own mutations, not its inner statements'. It follows calls into `functions`."""
     for target, value, _ in assignments_by(statement):
         if not isinstance(target, ast.Name):
             yield Mutation(root_of(target), [value])
@@ -63,7 +63,7 @@ def mutations_by(statement: ast.AST, functions: Mapping[str, Any], depth: int = 
 
 
 def mutations_in(code: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Mutation]:
-    """Whatever the order of its statements. Each is traced back through the code's own variables."""
+    """Yields all mutations in the code, in any order, each traced back through its local variables."""
     statements = [node for node in ast.walk(code) if isinstance(node, ast.stmt)]
     owners: dict[str | None, str] = {}
     sources: dict[str, list[ast.expr]] = defaultdict(list)
@@ -86,7 +86,7 @@ def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[Assignment]:
 
 
 def _owner_of(node: ast.AST) -> str | None:
-    """The `a` of `a.b[0]`. A call or a slice may give a copy."""
+    """Returns the `a` of `a.b[0]`, but None for a call or a slice, which may give a copy."""
     match node:
         case ast.Attribute(whole) | ast.Subscript(whole, ast.Constant()):
             return _owner_of(whole)
@@ -113,7 +113,7 @@ def _by_unknown_call(call: ast.Call) -> Iterator[Mutation]:
 def _as_seen_by_caller(
     function: ast.FunctionDef, call: ast.Call, changes: Iterable[Mutation]
 ) -> Iterator[Mutation]:
-    """A function's changes, in the terms of its caller."""
+    """Translates a function's mutations from its parameters to the caller's arguments."""
     parameters, local = function.args, local_names(function)
     positional = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
     arguments = dict(zip(positional, call.args, strict=False))

@@ -33,12 +33,12 @@ _PASS_THROUGH = {
     *("getattr", "vars", "tqdm", "min", "max", "chain", "islice", "SimpleNamespace", "deque", "partial"),
 }
 _MAX_ROUNDS = 8
-_MAX_ITEMS = 1000  # of a container that is searched for an attribute
-_MAX_TEXTS = 16  # of one variable
+_MAX_ITEMS = 1000  # in a container that is searched for an attribute
+_MAX_TEXTS = 16  # for one variable
 
 
 class CodeScope(NamedTuple):
-    """A cell, a script, or a function together with those inside it."""
+    """Describes a cell, a script, or a function together with the functions inside it."""
 
     node: Any
     namespace: Mapping[str, Any]
@@ -71,7 +71,7 @@ class Aliases:
     def __init__(
         self, scopes: Iterable[CodeScope], instances: Mapping[str, list[Any]], own_modules: Container[str]
     ) -> None:
-        """`instances` are those that travel, by the name of each of their classes."""
+        """`instances` are the objects that travel, under the name of each of their classes."""
         self.nodes = [(node, scope) for scope in scopes for node in nodes_of(scope)]
         self._own_modules = own_modules
         self._bound: defaultdict[object, Objects] = defaultdict(dict)
@@ -122,7 +122,7 @@ class Aliases:
         return {key: value for node in nodes for key, value in self.objects(node, scope).items()}
 
     def texts(self, node: ast.AST | None, scope: CodeScope) -> list[str]:
-        """Returns the strings and paths that it may be, with `*` for each unknown part."""
+        """Returns the strings and paths that an expression may be, with `*` for each unknown part."""
         return [str(each) for each in self.objects(node, scope).values() if _is_text(each)][:_MAX_TEXTS]
 
     def defines(self, function: str) -> bool:

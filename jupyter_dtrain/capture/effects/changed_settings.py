@@ -12,8 +12,8 @@ from ..code.ast_helpers import dotted_callee, dotted_name
 
 class _Pattern(NamedTuple):
     table: str
-    pattern: str  # of what the code calls or assigns
-    is_visible: bool = True  # in the results of a later cell
+    pattern: str  # matches what the code calls or assigns
+    is_visible: bool = True  # whether it can change the results of a later cell
 
 
 _PATTERNS = (

@@ -1,4 +1,4 @@
-"""Foresees which variables, objects and files a job may change, so that only a cell that needs them waits."""
+"""Predicts which variables, objects and files a job may change, so that only a cell that needs them waits."""
 
 from __future__ import annotations
 
@@ -57,14 +57,16 @@ _GENERATORS = {"numpy.Generator", "numpy.RandomState", "torch.Generator", "rando
 
 @dataclass(frozen=True)
 class Effects:
-    names: frozenset[str] = frozenset()  # that it may assign or delete
+    """Describes what a job may change."""
+
+    names: frozenset[str] = frozenset()  # variables that it may assign or delete
     imports: Mapping[str, list[str]] = field(default_factory=dict)  # of those, the ones that it only imports
-    temporaries: frozenset[str] = frozenset()  # and the ones that a loop or a `with` binds
-    objects: Objects = field(default_factory=dict)  # that it may change in place
-    paths: frozenset[str] = frozenset()  # that it may write, with `*` for each unknown part; or `HERE`
-    inputs: frozenset[str] = frozenset()  # paths that it reads, which a write to an unknown one won't hit
-    outputs: frozenset[str] = frozenset()  # of the paths of --data and --mount, those that it only writes to
-    settings: Mapping[str, bool] = field(default_factory=dict)  # tables that it may set, and if that shows
+    temporaries: frozenset[str] = frozenset()  # of those, the ones that a loop or `with` binds
+    objects: Objects = field(default_factory=dict)  # objects that it may change in place
+    paths: frozenset[str] = frozenset()  # paths that it may write, with `*` for unknown parts; or `HERE`
+    inputs: frozenset[str] = frozenset()  # paths that it reads, assumed safe from writes to unknown paths
+    outputs: frozenset[str] = frozenset()  # the paths of --data and --mount that it only writes to
+    settings: Mapping[str, bool] = field(default_factory=dict)  # the result of `tables_set`
     has_unknown_names: bool = False  # it may assign variables that its code does not name
     seeds: bool = False  # it seeds a random generator itself
 
@@ -86,9 +88,9 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
     stateful += [each for each in own_values if _is_generator(type(each))]  # inside a dataset too
     stateful_parts = walk(stateful, enters=lambda value: _is_not_input(value) and not is_code(value))
     objects |= {key: each for key, each in stateful_parts.items() if _is_state(each)}
-    # What a closure holds has no name that the code could be followed by.
+    # A closure's containers have no global name to follow, so assume that they change.
     objects |= {id(each): each for each in gc.get_referents(*cells) if type(each) in (list, dict, set)}
-    # An empty one is there to be filled, perhaps by a library.
+    # An empty container is there to be filled, perhaps by a library.
     objects |= {id(each): each for each in variables if type(each) in (list, dict, set) and not each}
 
     cell = entry.body.tree if entry.body else ast.Module([], [])
@@ -146,7 +148,7 @@ def _word(node: ast.AST) -> str:
 
 
 def _targets(aliases: Aliases, own: Container[str], cells: list[Any]) -> Iterator[Any]:
-    """Yields the objects that the code changes in so many words."""
+    """Yields the objects that the code changes explicitly, by an assignment or a mutating call."""
     for node, scope in aliases.nodes:
         match node:
             case ast.Subscript(value, ctx=ast.Store() | ast.Del()) | ast.Attribute(
@@ -178,7 +180,7 @@ def _changed_by(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[
 
 
 def is_input(value: object) -> bool:
-    """Whether it is a dataset, a loader or a tokenizer, which a cell may use while a job does."""
+    """Returns whether this is a dataset, a loader or a tokenizer, which a cell may use while a job does."""
     return type(value) not in CONTAINERS and _is_input_class(type(value))
 
 
@@ -211,7 +213,7 @@ def _changes_by_use(value: Any, own: Container[str]) -> bool:
 
 @per_class
 def _stateful_modules(cls: type) -> list[str]:
-    """Returns the modules of those of its bases that may change an object of their own accord."""
+    """Returns the modules of those of the class's bases that may change an object whenever it is used."""
     if is_kind(cls, _DATA_KINDS):
         return []
     foreign = (base for base in cls.__mro__ if str(base.__module__).partition(".")[0] not in _DATA_PACKAGES)
@@ -219,7 +221,7 @@ def _stateful_modules(cls: type) -> list[str]:
 
 
 def _only_imported(cell: ast.Module, written: Container[str]) -> dict[str, list[str]]:
-    """Returns the statements that bind each name that nothing but an import at the top level binds."""
+    """Returns the names that only top-level imports bind, each with those import statements."""
     imports = defaultdict(list)
     for statement in cell.body:
         if isinstance(statement, ast.Import | ast.ImportFrom):

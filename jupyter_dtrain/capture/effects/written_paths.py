@@ -1,4 +1,4 @@
-"""Foresees the paths that a job may write, and tells whether a later cell names one."""
+"""Predicts the paths that a job may write, and tells whether a later cell names one of them."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ _DATA_FILE = re.compile(r".*\.(csv|tsv|parquet|feather|xlsx?|jsonl|npy|npz|jpe?g
 
 
 def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
-    """Yields those that the code writes to, and those of its `named` files that don't exist yet.
+    """Yields the paths that the code writes to, and those of its `named` files that don't exist yet.
 
     `HERE` stands for a file whose name the code does not show.
     """
@@ -86,7 +86,7 @@ def paths_read(aliases: Aliases) -> Iterator[str]:
 
 
 def names_a_file(text: str) -> bool:
-    """Tells whether a string is more likely a path than a word."""
+    """Returns whether a string is more likely a path than a word."""
     text = split_url(text)[1]
     return _is_specific(text) and bool(
         os.path.lexists(text) or (_FILE_NAME.fullmatch(text) and (_FORMATS.fullmatch(text) or "/" in text))
@@ -113,7 +113,7 @@ def log_files() -> Iterator[str]:
 
 
 def overlap(written: str, named: str, workdir: str) -> bool:
-    """Whether two paths, which may have wildcards and may be relative to `workdir`, can lead to one file."""
+    """Returns whether two paths, which may have wildcards or be relative to `workdir`, can be one file."""
     if not _is_specific(named):
         return False
     one, other = (
@@ -196,7 +196,7 @@ def _is_elsewhere(place: ast.expr, names: Container[str]) -> bool:
 
 
 def output_folders(aliases: Aliases, folders: Iterable[str | os.PathLike[str]]) -> frozenset[str]:
-    """Returns those that the code writes into, and from which it reads only the files that it writes."""
+    """Returns the mounts that are for output, and so need not exist: the code reads only what it writes."""
     if not (folders := list(folders)):
         return frozenset()
     written: set[str] = set()

@@ -10,7 +10,7 @@ from ..kernel.environment import changed_variables
 
 
 def leads_to_kernel(name: str, value: str) -> bool:
-    """Tells whether a library would use the variable to attach a job to this process or its helpers.
+    """Returns whether a library would use the variable to attach a job to this process or its helpers.
 
     A URL is not such a variable: it names a server that the user chose, and the job needs the same one.
     """
@@ -20,7 +20,7 @@ def leads_to_kernel(name: str, value: str) -> bool:
 
 
 def is_served_by_kernel(value: str) -> bool:
-    """Tells whether the text has a local address on which this process, or one that it started, listens."""
+    """Returns whether the text has a local address on which this process, or a child of it, listens."""
     if not (ports := loopback_ports(value)):
         return False
     import psutil
@@ -34,7 +34,7 @@ def is_served_by_kernel(value: str) -> bool:
 
 
 def variables_for_another_process() -> dict[str, str]:
-    """Returns what a process that outlives the kernel may inherit."""
+    """Returns the environment variables that a process that outlives the kernel may inherit."""
     candidates = {name for name, value in os.environ.items() if leads_to_kernel(name, value)}
     own = (
         candidates and candidates & changed_variables()

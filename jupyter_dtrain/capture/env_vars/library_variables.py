@@ -38,7 +38,7 @@ _PREFIXES = {
     "pytorch-lightning": ("PL_",),
     "botocore": ("AWS_",),
 }
-_READ_ANY = {"dynaconf", "environs", "decouple", "configargparse"}  # they offer the whole environment
+_READ_ANY = {"dynaconf", "environs", "decouple", "configargparse"}  # these expose the whole environment
 _BINARY = re.compile(r"\.(so(\.\d+)*|dylib)$")
 _MAX_BINARY_SIZE = 48 << 20
 
@@ -49,7 +49,7 @@ class _Library(NamedTuple):
     version: str = ""
 
 
-_found: dict[_Library, dict[str, bool]] = {}  # by variable, since a search can take a second
+_found: dict[_Library, dict[str, bool]] = {}  # cached by variable, since a search can take a second
 
 
 def read_by_libraries(names: Set[str], packages: Set[str]) -> set[str]:
@@ -139,7 +139,7 @@ def _named_in(file: str, names: Set[str]) -> Iterator[str]:
     elif _BINARY.search(file) and os.path.getsize(file) <= _MAX_BINARY_SIZE:
         code = Path(file).read_bytes()
         if b"getenv" in code:
-            # Rust ends no string with a zero, but a single word would turn up by chance without one.
+            # Rust's strings end in no NUL. A single word still needs one, or it would match by chance.
             needles = {name: name if "_" in name else f"\0{name}\0" for name in names if len(name) >= 6}
             yield from (name for name, text in needles.items() if os.fsencode(text) in code)
 

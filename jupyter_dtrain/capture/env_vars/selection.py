@@ -36,11 +36,11 @@ _CLUSTER_VARIABLES = re.compile(
     r"((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TF_CONFIG"
     r"|RAY_(ADDRESS|API_SERVER_ADDRESS|AUTH_MODE)|DASK_SCHEDULER_ADDRESS"
 )
-_MIN_PATTERN_LENGTH = 3  # characters of a computed name that must be known, for it to count as named
+_MIN_PATTERN_LENGTH = 3  # known characters that a computed name needs, to count as named
 
 
 def choose_variables(collector: Collector, options: Options) -> dict[str, str]:
-    """Returns those that cells set by name, for the bundle. The others go into the findings."""
+    """Returns the variables that cells set by name, for the bundle. The others go into the findings."""
     return _Selection(collector, options).select()
 
 
@@ -89,7 +89,7 @@ class _Selection:
         return stored
 
     def _candidates(self) -> tuple[set[str], set[str]]:
-        """Returns the variables that cells set by name, and the others that the notebook came to have."""
+        """Returns the variables that cells set by name, and the others that the kernel has gained."""
         names = {*changed_variables(), *filter(self._is_from_file, self._values), *self._set_by_cells}
         names = (names & self._values.keys()) - {*self._options.secrets, *self._options.given_variables}
         for name in sorted(filter(belongs_to_machine, names)):
@@ -99,7 +99,7 @@ class _Selection:
         return by_cell, {name for name in names - by_cell if not self._is_kernels(name)}
 
     def _load_the_jobs_files(self) -> None:
-        """A .env file stays behind, so the job gets what loading it would have set."""
+        """Adds what the job's own `load_dotenv` calls would set, since a .env file stays behind."""
         collector = self._collector
         loads = [load for tree, folder in collector.trees for load in dotenv_files.loads_in(tree, folder)]
         if "pydantic_settings" in collector.modules.packages:
@@ -125,7 +125,7 @@ class _Selection:
         return bool(test(name, value) or was_prompted or self._collector.secrets.in_text(value))
 
     def _is_set_by_cell(self, name: str) -> bool:
-        """`setdefault` and `os.environ[name] = config[name]` name a variable, but its value is the file's."""
+        """Returns whether a cell set the variable, other than by copying its value from a .env file."""
         value = self._values[name]
         is_copied = self._is_from_file(name) and not any(value in text for text in self._cells)
         return name in self._set_by_cells and not is_copied
@@ -183,7 +183,7 @@ class _Selection:
 
 
 def _is_surely_read(name: str, reads: Reads) -> bool:
-    """A string that equals a variable's name may be chance, unless the code also computes names."""
+    """Returns whether the code looks the name up. A string that only equals it may be chance."""
     return name in reads.names or _fits_pattern(name, reads)
 
 
@@ -192,7 +192,7 @@ def _fits_pattern(name: str, reads: Reads) -> bool:
 
 
 def _is_fields_name(name: str, field: str, reads: Reads) -> bool:
-    """Tells whether pydantic-settings may fill the field from it, given any prefix that the code spells."""
+    """Returns whether pydantic-settings may fill the field from this variable, with a prefix in the code."""
     outermost = name.lower().partition("__")[0]
     prefix = outermost.removesuffix(field.lower())
     return prefix != outermost and (not prefix or not reads.words.isdisjoint((prefix, prefix.upper())))

@@ -1,4 +1,4 @@
-"""Carries what MLflow and Weights & Biases keep outside the notebook's variables."""
+"""Captures what MLflow and Weights & Biases keep outside the notebook's variables."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from ...runtime.graph import urls
 
 SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
 _MAX_SIZE = 1 << 20
-_MAX_FILES = 500  # more in one folder are data
+_MAX_FILES = 500  # a folder with more is taken for data
 
 _BARE_VALUE = re.compile(r"""[:=,\[-]\s*["']?([\w-]+)["']?[ \t]*(?=[,\]}#\r\n]|$)""")
 _ENTRY_POINT = re.compile(r"(?<![\w./])[\w.]+:[^\W\d][\w.-]*")
@@ -27,7 +27,7 @@ class ConfigStrings(NamedTuple):
 
 
 def files_to_read(sizes: Mapping[Path, int]) -> list[Path]:
-    """Returns the configuration files that one mention brought. JSON in a folder is more often data."""
+    """Returns the configuration files among those of one mention. JSON in a folder is more often data."""
     found = [
         file
         for file, size in sizes.items()

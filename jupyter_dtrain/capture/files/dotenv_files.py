@@ -18,14 +18,14 @@ _DEFAULT = ".env"
 
 
 class DotenvLoad(NamedTuple):
-    """One call of `load_dotenv`, or of `%dotenv`."""
+    """Describes one call of `load_dotenv`, or of `%dotenv`."""
 
     file: Path | None
     overrides: bool
 
 
 def loads_in(tree: ast.AST, folder: Path) -> Iterator[DotenvLoad]:
-    """Yields the calls in some code. `folder` is that of the code's file."""
+    """Yields the loads in some code. `folder` is that of the code's file."""
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         keywords = {each.arg: each.value for each in call.keywords}
         if called_name(call) == "load_dotenv":

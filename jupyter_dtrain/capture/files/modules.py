@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...runtime.graph.introspection import importable
 from ...runtime.system.module_locations import OUR_PACKAGE, is_local
 
-_installed: set[str] = set()  # there are thousands, so each is judged once
+_installed: set[str] = set()  # cached, since thousands of modules may be loaded
 
 
 class LocalModule(NamedTuple):
@@ -47,7 +47,7 @@ class Modules:
         self._seen: set[str] = set()
 
     def add(self, dotted: str) -> Iterator[LocalModule]:
-        """Note an import, and yield the local modules on its way that are new."""
+        """Records an import, and yields the local modules along its dotted name that are new."""
         parts = dotted.split(".")
         if parts[0] in (OUR_PACKAGE, "__main__", "__future__", "") or parts[0] in self.provided:
             return
@@ -63,16 +63,16 @@ class Modules:
                 yield from (LocalModule(name, file) for file in self._files_of(parts[:length]))
 
     def search_also(self, folders: Iterable[Path]) -> None:
-        """For folders that the code itself adds to its path."""
+        """Adds folders that the code itself puts on its path."""
         self._search_first += map(os.path.normpath, folders)
 
     def file_of(self, name: str) -> Path | None:
-        """The source of a local module whose import has been noted."""
+        """Returns the source file of a local module whose import has been recorded."""
         parts = name.split(".")
         return next(self._files_of(parts), None) if parts[0] in self.locations else None
 
     def locate(self, top: str) -> list[Path]:
-        """Where a top-level module is, if it is the user's own. Nothing is imported."""
+        """Returns a top-level module's file or folders, if it is the user's own. Nothing is imported."""
         spec = PathFinder.find_spec(top, self._search_first)
         if not (spec and spec.origin) and top in sys.modules:
             about = getattr(sys.modules[top], "__dict__", {})
@@ -86,7 +86,7 @@ class Modules:
         return [Path(os.path.abspath(place)) for place in places if place and is_local(top, place)]
 
     def path(self) -> list[Path]:
-        """The folders that must be on the job's path, in the kernel's order."""
+        """Returns the folders that must be on the job's path, in the kernel's order."""
         order = [*self._search_first, *map(os.path.abspath, sys.path)]
         roots = sorted({str(place.parent) for locations in self.locations.values() for place in locations})
         return [Path(root) for root in sorted(roots, key=lambda root: (*order, root).index(root))]

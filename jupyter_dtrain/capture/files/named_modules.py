@@ -1,4 +1,4 @@
-"""Follows the variables and modules that only strings name, in code, values, arguments and configuration."""
+"""Finds the modules that only a string names, as in a Hydra target or a call of `import_module`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def modules_named(text: str, modules: Modules, instantiates: bool) -> Iterator[s
 
 
 def _module_in(place: Path, name: list[str], rest: list[str], is_module: bool) -> Iterator[str]:
-    """Yields the module if the whole name leads somewhere, which `model.pt` beside `model.py` does not."""
+    """Yields the module if the whole dotted name exists in it, unlike `model.pt` beside `model.py`."""
     inner = [place / rest[0], place / f"{rest[0]}.py"] if rest else []
     if found := next((each for each in inner if _is_module(each)), None):
         yield from _module_in(found, [*name, rest[0]], rest[1:], is_module=True)

@@ -1,4 +1,4 @@
-"""Reads --pip and --requirements into lines that hold on any node: local paths in them are shipped."""
+"""Reads --pip and --requirements into lines that work on any node, by shipping the local paths in them."""
 
 from __future__ import annotations
 

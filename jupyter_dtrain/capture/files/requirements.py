@@ -1,4 +1,4 @@
-"""The packages that a job needs: the kernel's versions of what it imports, and those asked for."""
+"""Works out the packages that a job needs: the kernel's versions of what it imports, and those asked for."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Requirements:
         return [*(f"{name}=={version}" for name, version in self.pins.items()), *self.lines]
 
     def names(self) -> set[str]:
-        """Of the distributions that `lines` name."""
+        """Returns the names of the distributions in `lines`."""
         stems = (re.sub(r"-\d.*", "", it.rpartition("/")[2]) if it[0] == "." else it for it in self.lines)
         return {canonical(re.split(r"[^\w.-]", stem)[0]) for stem in stems}
 
@@ -61,7 +61,7 @@ class Requirements:
 
 
 def add_installed(requirements: Requirements, modules: Set[str], *, pins_only: bool = False) -> None:
-    """Add the distributions behind these top-level modules, except those that were asked for by name."""
+    """Adds the distributions behind these top-level modules, except those that were asked for by name."""
     asked = requirements.names()
     for name, distribution in sorted(_with_companions(_providers(modules)).items()):
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
@@ -91,7 +91,7 @@ def _providers(modules: Set[str]) -> Iterator[metadata.Distribution]:
 
 
 def _provides(distribution: metadata.Distribution, modules: Set[str]) -> bool:
-    """A namespace package, such as `google`, has many providers. Only those that are loaded count."""
+    """Returns whether it has one of the modules. In a namespace such as `google`, only loaded ones count."""
     record = "\n" + (distribution.read_text("RECORD") or "")
     declared = (distribution.read_text("top_level.txt") or "").split()
     for name in modules:
@@ -133,7 +133,7 @@ def _installed(name: str) -> metadata.Distribution | None:
 def _line_for(
     requirements: Requirements, name: str, distribution: metadata.Distribution, origin: Mapping[str, object]
 ) -> str | None:
-    """For a package that came from git, a URL or this disk, where an index would give another or none."""
+    """Returns the requirement for a package from git, a URL or this disk, which an index may lack."""
     url = urlsplit(str(origin["url"]))
     if url.scheme in ("http", "https", "git"):
         public = urlunsplit(url._replace(netloc=url.netloc.rpartition("@")[2], query=""))

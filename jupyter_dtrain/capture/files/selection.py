@@ -1,4 +1,4 @@
-"""The files that travel: local modules, what --include names, and what code or values seem to name."""
+"""Chooses the files that travel: local modules, --include's paths, and those that code or values name."""
 
 from __future__ import annotations
 
@@ -33,17 +33,17 @@ _CREDENTIALS = re.compile(
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{20}")
 _MEDIA = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".wav", ".flac", ".mp3", ".mp4", ".npy", ".npz")
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[\w*]+)*(:[\w./-]+)?")
-_NUMBERED_FILE = re.compile(r"\w*\d\d\w*\.([a-z0-9]{2,4}|JPE?G|PNG)")  # of which a dataset has thousands
+_NUMBERED_FILE = re.compile(r"\w*\d\d\w*\.([a-z0-9]{2,4}|JPE?G|PNG)")  # a dataset has thousands
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "dtrain-output")
 _PROJECT_FILES = {".git", "pyproject.toml", "setup.py", "requirements.txt"}
-_MAX_READ = 1 << 20  # of a file, to look for secrets or for more paths
+_MAX_READ = 1 << 20  # bytes of a file that are searched for secrets
 _MAX_FILES = 200_000
 _MAX_PATH_STRINGS = 2000
 _MAX_DOTTED_NAMES = 5000
 
 
 class FileGroup(NamedTuple):
-    """The files that one mention brought along."""
+    """Describes the files that one mention added."""
 
     name: str
     size: int
@@ -54,15 +54,15 @@ class FileGroup(NamedTuple):
 
 class Files:
     def __init__(self, options: Options, secrets: Secrets, findings: Findings, rebases: bool) -> None:
-        """With `rebases`, absolute paths into the notebook's folder lead into the job's."""
+        """With `rebases`, absolute paths into the notebook's folder are redirected into the job's."""
         self.cwd = Path.cwd()
         self.sizes: dict[Path, int] = {}
-        self.folders: set[Path] = set()  # that must exist, even if empty
+        self.folders: set[Path] = set()  # folders that must exist in the job, even if empty
         self.groups: list[FileGroup] = []
-        self.credentials: set[Path] = set()  # that travel because --include names them
+        self.credentials: set[Path] = set()  # credential files that travel because --include names them
         self.named: set[str] = set()  # every string that may be a path, whatever it names
-        self.names: dict[str, str] = {}  # those that may name a module or something in it, and why
-        self.formulas: list[str] = []  # in configuration files
+        self.names: dict[str, str] = {}  # strings that may name a module or its attribute, and why
+        self.formulas: list[str] = []  # found in configuration files
         self.literals: dict[str, str] = {}  # absolute paths, each with what follows the working folder
         self.with_literals: set[Path] = set()  # the files in which some of those are written
         self.in_place = options.in_place  # as --data and --mount name them
@@ -83,14 +83,14 @@ class Files:
         self._add(os.fspath(given), matches, "--include", asked=True)
 
     def add_code(self, location: Path, why: str) -> None:
-        """A script, a module or a whole package. Of a folder without `__init__.py`, only the code."""
+        """Adds a script, a module or a whole package; from a folder without `__init__.py`, only code."""
         is_package = not location.is_dir() or (location / "__init__.py").exists()
         walked = self._walk(location)
         files = [file for file in walked if file.suffix == ".py" or (is_package and file.suffix != ".ipynb")]
         self._add(self.shown(location) + "/" * location.is_dir(), files, why, is_code=True)
 
     def mention(self, text: str, why: str, base: Path | None = None) -> None:
-        """Ship what a string names, if it names anything."""
+        """Adds the files that a string names, if it names any."""
         base = base or self.cwd
         if not text or len(text) > 1024 or "\n" in text or "\0" in text or (base, text) in self._tried:
             return
@@ -111,7 +111,7 @@ class Files:
             self.mention(text[2:], why, base)
         is_inside = text.partition("/")[0] in self._listing(base)
         if f"{text}.dir" in self._listing(base) or (is_inside and os.path.isfile(base / f"{text}.dir")):
-            for suffix in (".dir", ".dat", ".pag"):  # a shelf is named without them
+            for suffix in (".dir", ".dat", ".pag"):  # `shelve` names its files without these
                 self.mention(text + suffix, why, base)
         if not is_inside and not _is_pattern(text):
             return
@@ -125,7 +125,7 @@ class Files:
             self.folders.add(path.parent)  # the job may write there
 
     def rebase(self, literal: str, inside: Path | None = None) -> None:
-        """Has an absolute path into the notebook's folder, written in code or a file, lead into the job's."""
+        """Records an absolute path into the notebook's folder, so that it is redirected in the job."""
         literal = split_url(literal)[1]
         if self._rebases and literal.startswith(("/", "~/")) and "\0" not in literal:
             path = os.path.expanduser(literal)
@@ -248,7 +248,7 @@ class Files:
 
     @cached_property
     def _project(self) -> Path:
-        """The notebook's folder, or the one above if that has the marks of a project."""
+        """Returns the notebook's folder, or its parent if that looks like a project's root."""
         above = self.cwd.parent
         return above if above != Path.home() and self._listing(above) & _PROJECT_FILES else self.cwd
 
@@ -287,5 +287,5 @@ def _start_of(file: Path) -> bytes:
 
 
 def _is_pattern(text: str) -> bool:
-    """Such as `*.csv` or `*/labels`, but not a sentence with a question mark."""
+    """Returns whether the text is a glob such as `*.csv` or `*/labels`, and not a sentence."""
     return "*" in text and " " not in text and bool(re.search(r"\.\w+$|/\w", text))

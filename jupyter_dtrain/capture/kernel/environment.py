@@ -1,4 +1,4 @@
-"""Tells which secrets the kernel holds, and which environment variables changed since it began."""
+"""Finds the secrets that the kernel holds, and the environment variables that changed since it began."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def changed_variables() -> set[str]:
 
 @cache
 def _at_start() -> dict[str, str]:
-    """From the system, which remembers it however late we were loaded. Empty if it won't say."""
+    """Returns the environment that the process started with, or {} if the system won't give it."""
     import psutil
 
     try:

@@ -24,12 +24,12 @@ _MAX_OPTIONS = 200
 
 
 class _Tracing(NamedTuple):
-    """A cell in which a function was traced."""
+    """Describes a cell in which a function was traced."""
 
-    start: int  # the cell has the statements after this one
+    start: int  # the number of the last statement before the cell
     end: int
     traces: int  # how many the function had after it
-    values: dict[str, Any]  # of the globals that it reads, after the cell
+    values: dict[str, Any]  # the globals that it reads, as they were after the cell
 
 
 _tracings: weakref.WeakKeyDictionary[Any, list[_Tracing]] = weakref.WeakKeyDictionary()
@@ -74,9 +74,9 @@ def globals_when_traced(traced: object, history: History, namespace: Mapping[str
         try:
             seen = [_value_at(at, name, tracing, history, namespace) for at, tracing in moments]
         except ValueError:
-            raise _lost(name, names[0], "a compiled function") from None
+            raise _value_lost(name, names[0], "a compiled function") from None
         if not all(_is_equal(each, seen[0]) for each in seen):
-            raise _lost(name, names[0], "a compiled function")
+            raise _value_lost(name, names[0], "a compiled function")
         if seen and not _is_equal(seen[0], namespace.get(name)):
             frozen[name] = seen[0]
     return {**{name: namespace[name] for name in sorted(read & namespace.keys())}, **frozen} if frozen else {}
@@ -92,7 +92,7 @@ def globals_when_defined(
         try:
             values[name] = _value_at(defined[-1], name, None, history, namespace)
         except ValueError:
-            raise _lost(name, cls, "a class") from None
+            raise _value_lost(name, cls, "a class") from None
     return values
 
 
@@ -114,7 +114,7 @@ def _value_at(
     return ast.literal_eval(seen)
 
 
-def _lost(name: str, holder: str, what: str) -> Unsendable:
+def _value_lost(name: str, holder: str, what: str) -> Unsendable:
     return Unsendable(
         f"{what} that has an earlier value of `{name}` built in, which is now lost",
         f"Run the cell that defines `{holder}` again.",
@@ -168,6 +168,6 @@ def _calls(value: object, names: list[str], namespace: Mapping[str, Any]) -> boo
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """Whether two assignments are one, as when its cell ran twice."""
+    """Returns whether two assignments are the same, as when their cell ran twice."""
     accumulates = isinstance(other, ast.For | ast.While | ast.AugAssign)
     return one is other or (not accumulates and ast.dump(one) == ast.dump(other))

@@ -1,4 +1,4 @@
-"""The state of the global random generators, and whether the notebook seeded each."""
+"""Reads the state of the global random generators, and works out whether the notebook seeded each."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def generators(history: History, namespace: Mapping[str, Any]) -> Iterator[Gener
 
     for setting in generator_states():
         if setting[0] == "random":
-            # Its state bears no mark of seeding, so the calls must tell, helpers such as set_seed too.
+            # Its state does not show seeding, so look for the calls, including helpers such as set_seed.
             by_helper = libraries.difference(_SEED_ONLY_THEIR_OWN) or "keras.utils" in " ".join(seeders)
             seeded = "random" in libraries or bool(by_helper)
         elif setting[0] == "torch":  # an unseeded one starts from a far larger random number

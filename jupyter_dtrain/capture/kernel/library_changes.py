@@ -33,7 +33,7 @@ class LibraryChanges:
         own: Mapping[str, ModuleType],
         problems: list[str],
     ) -> None:
-        """`own` has the user's loaded modules, which may have changed libraries as the notebook may."""
+        """`own` has the user's loaded modules, which may have changed libraries too."""
         self._history, self._namespace, self._own, self._problems = history, namespace, own, problems
         self._notebook = str(namespace.get("__name__", "__main__"))
         self._scripts = [(history, namespace), *((History.of_module(it), vars(it)) for it in own.values())]
@@ -48,7 +48,7 @@ class LibraryChanges:
         called = list(_functions_called(history, namespace))
         self._called = {function.__globals__.get("__name__", "") for _, function in called} - own.keys()
         self._state = LibraryState({self._notebook, *own}, self._is_named)
-        self._used: set[str] = set()  # by the job, and so searched
+        self._used: set[str] = set()  # the packages that the job uses, which have been searched
         self._waiting: list[LibrarySlot] = []  # entries for classes that do not travel so far
         self._early: set[str | None] = set()  # stores that a later import may depend on
         self._seen = Seen()
@@ -64,12 +64,12 @@ class LibraryChanges:
         self.imports: dict[str, None] = {}  # libraries that the job must import for their effect
 
     def carries(self, call: str) -> bool:
-        """Whether the effect of a set-up call, such as `gymnasium.register`, is among the patches."""
+        """Returns whether the patches include the effect of a call such as `gymnasium.register`."""
         library, function = call.partition(".")[0], call.rpartition(".")[2]
         return call in self._setters or (library in self._changed and bool(REGISTERS.fullmatch(function)))
 
     def is_replaced(self, value: Any) -> bool:
-        """Whether a library's class or built-in function has lost its name to a patch."""
+        """Returns whether a patch has replaced this library class or built-in function."""
         module, name = getattr(value, "__module__", None), value.__qualname__
         origin = importable(module)
         if origin is None or (now := vars(origin).get(name, value)) is value:
@@ -77,7 +77,7 @@ class LibraryChanges:
         return f"{module}.{name}" in self.stores or self._state.wraps_a_definition(now)
 
     def has_taken_its_name(self, value: object) -> bool:
-        """Whether a wrapper of the user's function goes by the name of the library's that it replaced."""
+        """Returns whether a wrapper of the user's function has the name of the one that it replaced."""
         if type(value) is not FunctionType or value.__module__ in self._own:
             return False
         return found_by_name(value) and self._state.wraps_a_definition(value)
@@ -85,13 +85,13 @@ class LibraryChanges:
     def new_patches(
         self, packages: Set[str], shipped: Collection[str], travelling: Container[int], signs: Container[str]
     ) -> Iterator[Patch]:
-        """Takes what the job has so far: packages, own modules, definitions by id, and its code's words."""
+        """Yields the further patches for the job's packages, modules, definitions (by id) and words."""
         self._search(packages)
         imported = {*packages, *(name.partition(".")[0] for name in shipped)} - sys.stdlib_module_names
         self._early = self._history.stores_before(imported, self._namespace)
         yield from self._patches_for_stores(self.stores, self._history, "assigned in a cell")
         for (history, scope), name in zip(self._scripts[1:], self._own, strict=True):
-            if name not in shipped:  # or its import repeats them
+            if name not in shipped:  # a shipped module's import repeats them
                 yield from self._patches_for_stores(
                     history.module_stores(scope), history, f"assigned in {name}"
                 )
@@ -141,9 +141,9 @@ class LibraryChanges:
         is_named = isinstance(value, FunctionType | type) and found_by_name(value)
         is_patch = last.kind == "attribute" and isinstance(slot.holder, type | ModuleType)
         if slot.author in self._called and (is_named or not is_patch):
-            return  # not what the call made, as `tqdm.pandas()` makes methods, but what an import did
+            return  # an import put it there, not a set-up call such as `tqdm.pandas()`
         if slot.author in self._own and last.kind == "member" and not is_named:
-            return  # its import adds it, and it could not be told from that one
+            return  # the module's import adds it again, and a copy would be a duplicate
         if self._seen.is_new((id(slot.holder), last.key if last.kind != "member" else id(value))):
             self._changed |= {slot.module.partition(".")[0], package}
             call = Invoke(patches.put, RECEIVER, slot.shown, slot.module, list(slot.path), value)
@@ -153,7 +153,7 @@ class LibraryChanges:
     def _patches_for_stores(
         self, stores: Mapping[str, tuple[Any, ...]], history: History, why: str
     ) -> Iterator[Patch]:
-        """Such as `torch.backends.cudnn.benchmark = True`, with the value that the attribute has now."""
+        """Yields patches for lines such as `cudnn.benchmark = True`, with the present values."""
         for dotted, keys in stores.items():
             package = dotted.partition(".")[0]
             is_used = package in self._used and package not in self._own_packages
@@ -174,7 +174,7 @@ class LibraryChanges:
                 return
             for key in (key for key in keys if key is not ... and self._seen.is_new((id(table), key))):
                 is_stored = isinstance(table, dict) and dict.__contains__(table, key)
-                value = dict.__getitem__(table, key) if is_stored else table[key]  # which may build one
+                value = dict.__getitem__(table, key) if is_stored else table[key]  # indexing may create it
                 call = Invoke(patches.set_item, RECEIVER, module, path, key, value)
                 yield Patch(f"{module}.{path}[{key!r}]", call, value, why)
             return
@@ -195,7 +195,7 @@ class LibraryChanges:
             yield Patch(f"{parent}.{name}", call, value, why)
 
     def _operators(self, signs: Container[str]) -> Iterator[Patch]:
-        """torch's custom operators, which code can call as `torch.ops.space.name`."""
+        """Yields patches for torch's custom operators that the code calls as `torch.ops.space.name`."""
         defined = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
         for name, operator in list(defined.items()) if "ops" in signs else ():
             is_the_users = self._state.wraps_a_definition(operator._init_fn)
@@ -225,7 +225,7 @@ class LibraryChanges:
 
 
 def _module_entries(history: History) -> Iterator[tuple[str, object]]:
-    """Yields the aliases and stand-ins in `sys.modules`. Any import may need one, and so may a pickle."""
+    """Yields the aliases and stubs that cells put into `sys.modules`. Any import or pickle may need one."""
     for name in sorted(history.words & sys.modules.keys() - {"__main__"}) if history.edits_modules else ():
         module = sys.modules[name]
         about = vars(module) if issubclass(type(module), ModuleType) else {}
@@ -255,7 +255,7 @@ def _is_installed(package: str, own: Container[str]) -> bool:
 
 
 def _split(dotted: str) -> tuple[str, str]:
-    """Splits a name into its module, which its package may not import by itself, and the path in that."""
+    """Splits a dotted name into its deepest loaded module and the path within that."""
     module, *path = dotted.split(".")
     while path and (inner := sys.modules.get(f"{module}.{path[0]}")) and look_up(module, path[0]) is inner:
         module += f".{path.pop(0)}"

@@ -1,4 +1,4 @@
-"""Options that libraries keep in tables of their own, and the loggers that the notebook set up."""
+"""Finds the options that libraries keep in their own tables, and the loggers that the notebook set up."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WHY = "set in the kernel"
 
 
 def changed_options(packages: Container[str], loggers: Iterable[str]) -> Iterator[Patch]:
-    """Read from the libraries, so it does not matter which call changed them."""
+    """Yields a patch for each changed option. They are read live, whichever call changed them."""
     readers = {"pandas": _pandas, "matplotlib": _matplotlib, "sklearn": _sklearn, "hydra": _hydra}
     for library, read in readers.items():
         is_used = library in packages or (library == "matplotlib" and "seaborn" in packages)
@@ -48,13 +48,13 @@ def _sklearn(sklearn: Any) -> Iterator[Patch]:
 
 
 def _hydra(hydra: Any) -> Iterator[Patch]:
-    """Yields the `initialize` that is still in force."""
+    """Yields a patch that repeats the Hydra `initialize` that is still in force."""
     current = getattr(sys.modules.get("hydra.core.global_hydra"), "GlobalHydra", None)
     if not (current and current().is_initialized()):
         return
     searched = current().config_loader().get_search_path().get_path()
     place = next((each.path for each in searched if each.provider == "main"), None)
-    # Only these versions behave by it.
+    # Only these versions use `version_base`.
     is_versioned = hydra.__version__.startswith(("1.2", "1.3"))
     base = {"version_base": str(hydra.version.getbase())} if is_versioned else {}
     way = "initialize_config_module" if str(place).startswith("pkg://") else "initialize_config_dir"

@@ -41,7 +41,7 @@ _dict_of_class = vars(type)["__dict__"].__get__  # whatever its metaclass does
 
 
 class LibrarySlot(NamedTuple):
-    """A place in a library, and what is there now."""
+    """Describes a place in a library, and what is stored there now."""
 
     module: str
     path: tuple[PathStep, ...]
@@ -60,7 +60,7 @@ class LibrarySlot(NamedTuple):
 
 class LibraryState:
     def __init__(self, authors: Set[str], is_named: Callable[[str, object, object], bool]) -> None:
-        """Seeks the definitions of `authors`, and entries for which `is_named(package, table, key)`."""
+        """Looks for the definitions of the modules `authors`, and for keys that `is_named` accepts."""
         self._users = self._authors = authors
         self._is_named = is_named
         self._seen: set[int] = set()  # the tables and classes that have been searched
@@ -83,7 +83,7 @@ class LibraryState:
         return {name.partition(".")[0] for name in names if type(name) is str}
 
     def slots_in(self, package: str, other_authors: Set[str]) -> list[LibrarySlot]:
-        """`other_authors` are modules of other libraries, whose definitions are sought in this one too."""
+        """Returns a package's slots that hold a definition by the user or by `other_authors`."""
         self._authors, self._cleared = self._users | other_authors, set()
         try:
             return list(self._search(package))
@@ -103,7 +103,7 @@ class LibraryState:
             for kind, key, value in _contents(holder):
                 cls = type(value)
                 if kind == "attribute" and (cls in SCALARS or _is_bare_function(value, self._authors)):
-                    continue  # as most are
+                    continue  # the common case, so it is tested first
                 if kind == "item" and self._is_named(package, holder, key):
                     yield LibrarySlot(module, (*path, PathStep(kind, key)), holder, value, "")
                 elif author := (type(key) not in SCALARS and self._author_of(key)) or (
@@ -145,7 +145,7 @@ class LibraryState:
         return type(key) is str and key not in _PYTHON_INTERNALS and not _CACHE_NAME.search(key)
 
     def _author_in(self, value: Any, kind: str) -> str:
-        """Returns whose definition a slot holds, itself or in a wrapper that was made for it."""
+        """Returns the module whose definition a slot holds, directly or in a wrapper, or ""."""
         if author := self._author_of(value):
             return author
         cls = type(value)
@@ -157,7 +157,7 @@ class LibraryState:
         return self._author_inside(value) if is_wrapper else ""
 
     def _author_inside(self, wrapper: object) -> str:
-        """Wrappers share most of their parts, so one that has led to nothing is not followed again."""
+        """Searches a wrapper for a definition. Parts that led to nothing are not searched again."""
         layer, met, authors = [wrapper], {id(wrapper)}, self._authors
         for _ in range(_MAX_WRAPPER_DEPTH):
             parts, layer = [part for each in layer for part in _parts_by_class(type(each))(each)], []
@@ -228,7 +228,7 @@ def _of_class(cls: type) -> Iterable[Any]:
 
 @per_class
 def _is_registry_class(cls: type) -> bool:
-    """Whether an instance that a library keeps may be its own, and have registries as attributes."""
+    """Returns whether a library's instance of this class may have registries as attributes."""
     is_process = belongs_to_process(cls) or _NOT_SEARCHED.match(str(cls.__module__))
     is_standard = cls.__module__ in ("builtins", "functools", "typing")
     is_passive = is_standard or issubclass(cls, (ModuleType, *_WEAK))

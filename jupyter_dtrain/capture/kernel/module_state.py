@@ -1,4 +1,4 @@
-"""What has changed in the user's own modules since their import. A fresh import would reset it."""
+"""Finds what has changed in the user's own modules since their import, which a fresh import would reset."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ Key = tuple[str, str]  # the class that holds an attribute, or "" for the module
 
 _CODE = (FunctionType, type, ModuleType, staticmethod, classmethod, property)
 _CONSTANT = (int, float, complex, str, bytes, tuple, frozenset, type(None), enum.Enum, Path, logging.Logger)
-_MACHINE_SPECIFIC = ("device", "dtype")  # a module works these out for the machine that imports it
+_MACHINE_SPECIFIC = ("device", "dtype")  # a module computes these for the machine that imports it
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
-_MAX_PARTS = 500  # of one attribute, that keep their identity when the notebook holds them too
+_MAX_PARTS = 500  # objects in one attribute that keep their identity if the notebook holds them too
 _UNKNOWN: Any = object()
 
 
@@ -52,7 +52,7 @@ def remember_as_imported(module: ModuleType) -> None:
 
 class ModuleState:
     def __init__(self, module: ModuleType, assigned: Container[str]) -> None:
-        """`assigned` has the dotted names that cells stored to, in case the import was not seen."""
+        """`assigned` has the dotted names that cells assigned, in case the import was not seen."""
         self._module, self._assigned, self._name = module, assigned, module.__name__
         self._text = Path(module.__file__ or "").read_bytes()
         self.changes: list[Patch] = []
@@ -67,7 +67,7 @@ class ModuleState:
             self._change(key, patches.unbind)
 
     def was_edited(self) -> bool:
-        """Whether the file is no longer what the kernel runs."""
+        """Returns whether the file differs from the code that the kernel runs."""
         if self._module in _imports:
             return _imports[self._module].text != self._text
         if type(getattr(self._module.__spec__, "loader", None)) is not SourceFileLoader:
@@ -140,7 +140,7 @@ class ModuleState:
 
 
 class _Source(NamedTuple):
-    """What a module's text says about its state just after an import."""
+    """Holds what a module's text shows of its state just after an import."""
 
     functions: frozenset[CodeType]
     literals: dict[Key, object]
@@ -185,7 +185,7 @@ def _is_mutable(value: object) -> bool:
 
 
 def _is_plain_instance(value: object) -> bool:
-    """Whether its `__dict__` is all that there is to it."""
+    """Returns whether the object's `__dict__` is its whole state."""
     cls = type(value)
     pickles_itself = any(getattr(cls, name) is not getattr(object, name) for name in _PICKLING)
     has_more = hasattr(cls, "__slots__") or not all(base.__flags__ & HEAP_TYPE for base in cls.__mro__[:-1])

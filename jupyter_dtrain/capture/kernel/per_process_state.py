@@ -1,4 +1,4 @@
-"""State made for one process: values that travel well, and would still make a job of many ranks wrong."""
+"""Finds values made for the kernel's one process, which would make a job of many ranks wrong."""
 
 from __future__ import annotations
 
@@ -46,9 +46,11 @@ _SHARDS = re.compile(
 
 @dataclass(frozen=True)
 class PerProcessValue:
+    """Describes one such value, and the kinds of job that it would make wrong."""
+
     path: str
     what: str
-    origin: str  # "the line that makes it", or more exactly
+    origin: str  # what the user should move into the cell, such as "the line that makes it"
     for_many: bool = False  # wrong in a job of several ranks
     for_gpus: bool = False  # wrong on nodes with GPUs
     for_any: bool = False  # wrong in every job
@@ -60,7 +62,7 @@ class PerProcessValue:
 def per_process_objects(
     watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], history: History
 ) -> Iterator[PerProcessValue]:
-    """The outermost one in each variable: a Trainer's own Accelerator is not worth a second message."""
+    """Yields the outermost such object in each variable, so a Trainer's Accelerator is not reported too."""
     holders = set()
     for value, holder in watched:
         if holder in values and holder not in holders and is_kind(type(value), _PER_PROCESS_KINDS):
@@ -129,7 +131,7 @@ def evaluate(
 
 
 def distribution_warnings(signs: Iterable[str], world_size: int) -> Iterator[str]:
-    """Warnings for torch ranks that may each do the same work. `signs` are the code's names and strings."""
+    """Yields warnings if torch ranks may all do the same work. `signs` are the code's names and strings."""
     signs = list(signs)
     if not any(map(_FORMS_GROUP.match, signs)):
         yield (
@@ -144,7 +146,7 @@ def distribution_warnings(signs: Iterable[str], world_size: int) -> Iterator[str
 
 
 def _sources_of(name: str, history: History, namespace: Mapping[str, Any], seen: set[str]) -> set[str]:
-    """The library calls and environment variables that the name's value was worked out from."""
+    """Returns the library calls and environment variables that the name's value was computed from."""
     if name in seen or name not in history.assignments or len(seen) > 50:
         return set()
     seen.add(name)
@@ -160,7 +162,7 @@ def _sources_of(name: str, history: History, namespace: Mapping[str, Any], seen:
             found.update(str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
         elif isinstance(node, ast.Name):
             found |= _sources_of(node.id, history, namespace, seen)
-        elif not isinstance(node, ast.Lambda):  # that asks when it is called
+        elif not isinstance(node, ast.Lambda):  # a lambda's body runs later, in the job
             pending += ast.iter_child_nodes(node)
     return {each for each in found if each}
 

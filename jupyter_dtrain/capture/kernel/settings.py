@@ -1,4 +1,4 @@
-"""What the kernel has set in its libraries, in the form that `runtime.changes.library_settings` restores."""
+"""Reads the kernel's library settings as plain data, for `runtime.changes.library_settings` to restore."""
 
 from __future__ import annotations
 
@@ -44,12 +44,12 @@ class KernelSettings:
     def __init__(
         self, history: History, namespace: Mapping[str, Any], is_carried: Callable[[str], bool]
     ) -> None:
-        """`is_carried` tells the set-up calls whose effect travels as a patch."""
+        """`is_carried` tests for the set-up calls whose effect travels as a patch."""
         self._history, self._namespace, self._is_carried = history, namespace, is_carried
         self._calls = history.library_calls(namespace)
 
     def early(self) -> list[Setting]:
-        """Those that change how values load."""
+        """Returns the settings that change how values load, and so are restored before them."""
         return [
             _call("jax", "config.update", option, sys.modules["jax"].config.values[option])
             for option in self._subjects("jax.config.update")
@@ -60,7 +60,7 @@ class KernelSettings:
         return [*self._standard_library(), *self._numpy(), *self._torch()]
 
     def arguments(self) -> list[str]:
-        """What the notebook has put into `sys.argv`, as people do to feed argparse."""
+        """Returns what the notebook has put into `sys.argv`, as people do to feed argparse."""
         changed = {*self._history.stores.get("sys", ()), *(name for name, _ in self._calls)}
         if not any(name.startswith("sys.argv") for name in changed):
             return []
@@ -68,7 +68,7 @@ class KernelSettings:
         return [str(word) for word in sys.argv[1:] if word not in launched]
 
     def left_behind(self, packages: Container[str]) -> Iterator[tuple[str, int]]:
-        """Calls that seem to have set up a library that the job uses, in a way that can't be read back."""
+        """Yields the calls that seem to set up a library of the job's, whose effect can't be read."""
         for name, statement in self._calls:
             library, function = name.partition(".")[0], name.rpartition(".")[2]
             is_set_up = REGISTERS.fullmatch(function) or _LOOKS_LIKE_SET_UP.fullmatch(function)

@@ -1,4 +1,4 @@
-"""How each kind of program takes a swept name. One that would not change the trials is refused."""
+"""Decides how each kind of program takes a swept name, and refuses one that would not change the trials."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def of_cell(body: Body, flow: Flow, collector: Collector, options: Options) -> G
 
 
 def keywords_of(call: Call, names: Iterable[str]) -> dict[str, inspect.Parameter]:
-    """The swept names that are the function's parameters. Any other is a global."""
+    """Returns the swept names that are the function's parameters. Any other is a global."""
     try:
         parameters = inspect.signature(call.function).parameters
     except (TypeError, ValueError):
@@ -74,7 +74,7 @@ def of_call(call: Call, collector: Collector, options: Options) -> Grid:
 
 
 def of_file(tree: ast.Module | None, label: str, collector: Collector, options: Options) -> Grid:
-    """A script gets an option that it declares, or else a global that it reads and never sets."""
+    """Binds each name to an option that the script declares, or a global that it reads and never sets."""
     flow, ways = Flow(tree or ast.Module([], [])), {}
     for name in (axis.name for axis in options.sweep):
         spellings = (f"--{name}", f"--{name.replace('_', '-')}")
@@ -138,7 +138,7 @@ def _overwritten(name: str, tree: ast.Module) -> str:
 def _refuse_unread(name: str, where: str, read: Iterable[str], collector: Collector) -> None:
     stale = stale_values(name, collector, ())
     report_stale(name, stale, None, set(), "this cell" if where == "the cell" else where, collector)
-    if any(origin.certain for origin in stale.values()):  # the likelier mistake, and the one to mend
+    if any(origin.certain for origin in stale.values()):  # already reported, and the likelier mistake
         return
     hint = f" Use it there. If it is read in a way that doesn't show, add --capture {name}."
     fix = suggest_name(name, read) or hint

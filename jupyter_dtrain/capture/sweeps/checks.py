@@ -1,4 +1,4 @@
-"""Objects to a value that travels with a sweep although it was made from a swept name."""
+"""Refuses a value that was computed from a swept name, and so would be the same in every trial."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_NAMED = 5
 
 
 def stale_values(name: str, collector: Collector, passed: Sequence[Any]) -> dict[str, Dependency]:
-    """Of the variables that travel, and those whose values are `passed` to a function."""
+    """Returns the variables computed from `name` that travel, or whose values are `passed` to a function."""
     tracker, namespace = DependencyTracker(name, collector.namespace), collector.namespace
     for text, cell in collector.history.texts.items():
         with suppress(RecursionError):
@@ -79,13 +79,13 @@ def report_stale(
 
 
 def _is_always_given(function: str, name: str, nodes: Sequence[ast.AST]) -> bool:
-    """Whether each call passes the swept value, so that the default doesn't count."""
+    """Returns whether each call passes the swept value, so that the default is never used."""
     calls = [it for it in nodes if isinstance(it, ast.Call) and getattr(it.func, "id", "") == function]
     return bool(calls) and all(name in names_in([*call.args, *call.keywords]) for call in calls)
 
 
 def _updated_with(name: str, trees: Sequence[ast.AST], nodes: Sequence[ast.AST]) -> Iterator[str | None]:
-    """The variables that the code puts the swept value into, as by `group["lr"] = lr`."""
+    """Yields the variables that the code puts the swept value into, as by `group["lr"] = lr`."""
     functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
     changes = (change for tree in trees for change in mutations_in(tree, functions))
     yield from (each.holder for each in changes if each.certain and name in names_in(each.given))

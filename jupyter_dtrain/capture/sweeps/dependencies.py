@@ -1,4 +1,4 @@
-"""Which values were made from a name by code that has already run, and so would not follow a sweep of it."""
+"""Finds the values that earlier cells computed from a name, and that a sweep of it would not change."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _IMMUTABLE_TYPES = (int, float, str, bytes, range, FunctionType, type)
 
 
 class Dependency(NamedTuple):
+    """Describes where and how a value was computed from the swept name."""
+
     place: str  # "cell 3, line 2"
     through: str = ""  # the variable in between, if there is one
     is_default: bool = False  # it is a function or class, whose definition read the name
@@ -31,7 +33,7 @@ class DependencyTracker:
         self.values: dict[str, Dependency] = {}
         self._definitions: dict[str, Any] = {}
         self._modules: set[str] = set()
-        self._owners: dict[str | None, str] = {}  # of variables that hold a part of another
+        self._owners: dict[str | None, str] = {}  # for each variable that is a part of another, that other
 
     def read(self, statements: Iterable[ast.AST], cell: str) -> None:
         for node in statements:
@@ -62,7 +64,7 @@ class DependencyTracker:
 
     def _assign(self, name: str, value: ast.expr, place: str) -> None:
         origin = self._source([value], place)
-        # `model = model.to(device)` did not make it.
+        # `model = model.to(device)` keeps the place where `model` was first made.
         self._bind(name, self.values[name] if origin and origin.through == name else origin)
         if isinstance(value, ast.Lambda):
             self._definitions[name] = value
@@ -94,7 +96,7 @@ class DependencyTracker:
         return max(found, key=lambda origin: origin.certain, default=None)
 
     def _reads(self, node: Any, local: frozenset[str], called: set[str]) -> Iterator[str]:
-        """The globals that are read at once. A function's are read only when it is called."""
+        """Yields the globals that are read at once. A function's are read only when it is called."""
         children: Iterable[ast.AST | None] = ast.iter_child_nodes(node)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in local:
             yield node.id
@@ -112,7 +114,7 @@ class DependencyTracker:
             yield from self._reads(child, local, called)
 
     def _run_by(self, name: str, called: set[str]) -> Iterator[Any]:
-        """The function, or the class's constructors with the methods that they call."""
+        """Yields what calling a name runs: a function, or a class's constructors and their callees."""
         definition = None if name in called else self._definitions.get(name)
         called.add(name)
         if isinstance(definition, ast.ClassDef):

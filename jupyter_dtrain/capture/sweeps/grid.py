@@ -1,4 +1,4 @@
-"""A sweep's grid as the bundle carries it: each trial's values, and how they reach the program."""
+"""Defines a sweep's grid as the bundle carries it: each trial's values, and how they reach the program."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Point = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Grid:
-    """Without a sweep, it has no points."""
+    """Holds each trial's values. Without a sweep, it has no points."""
 
     points: Sequence[Point] = ()  # the last name varies fastest
     ways: Mapping[str, str] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Grid:
 
     @classmethod
     def of(cls, axes: Sequence[Axis], ways: Mapping[str, str], examples: Mapping[str, Any]) -> Grid:
-        """`examples` are the values that the names have outside the sweep."""
+        """Builds the grid. `examples` are the values that the names have outside the sweep."""
         values, problems = {}, []
         for axis in axes:
             try:
@@ -44,7 +44,7 @@ class Grid:
         return tuple((name, repr(value)) for name, value in self.points[number].items())
 
     def vary(self, bundle: Path, number: int) -> None:
-        """Make the bundle this trial's. Files are replaced, never rewritten, since others link to them."""
+        """Writes one trial's values into a bundle. Files are replaced, since other trials link to them."""
         swept = [
             {"name": name, "value": value, "as": self.ways[name], "is_path": name in self.paths}
             for name, value in self.written(number)

@@ -1,4 +1,4 @@
-"""Updates objects in place, all of them or none."""
+"""Applies a job's updates to the baseline's objects, all of them or none. `in_place` does the writing."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from .in_place.tensors import memory_of, move
 
 
 def apply_updates(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, FileSpan]) -> None:
-    """Makes each object what the job made of its baseline. After an error, all are as they were."""
-    # A file that has come back has what all ranks wrote, and these elements only what rank 0 saw of that.
+    """Sets each object to its baseline plus the job's changes. After an error, all are as they were."""
+    # Skip arrays whose mapped file came back: it has all ranks' writes, and `elements` only rank 0's view.
     in_files = baseline.in_files & elements.keys()
     returned = {token for token in in_files if baseline.memories[token].has_changed()}
     memories = [(baseline.memory_of(token), elements[token]) for token in elements if token not in returned]
-    for memory, stored in memories:  # first, since elements can't be put back
+    for memory, stored in memories:  # check first, since overwriting can't be undone
         if not (memory and memory_of(memory.view)) or memory.content().size != stored.size:
             raise ValueError("an array has another size here than in the job")
         stored.check()
     with interrupts_deferred(), contextlib.ExitStack() as undo:
-        # Those whose elements are all that the job changed go back to the baseline too.
+        # Where the job changed only the elements, the members are reset to the baseline too.
         everything = [*map(Update, elements.keys() - {each.token for each in updates}), *updates]
         for update in everything:
             if update.state is None:
@@ -61,7 +61,7 @@ def _update(baseline: Baseline, update: Update, undo: contextlib.ExitStack) -> N
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """Raises an interrupt only at the end of the block."""
+    """Defers a keyboard interrupt until the end of the block."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""The state of the objects that travelled, as it was when they did."""
+"""Records the state of the objects that travelled, and later finds how each has changed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .in_place.tensors import Memory, memory_of
 
 Token = Union[int, str]  # an object's place in the memo of the bundle's pickle, or its path in a module
 
-# The other kinds that have a reducer are made afresh on each side, so their members do not correspond.
+# Other kinds that have a reducer are rebuilt on each side, so their members do not correspond.
 _COMPARABLE = {
     *("builtins.function", "builtins.type", "builtins.module", "_io._IOBase"),
     *("numpy.ndarray", "torch.Tensor", "torch.Module", "torch.Optimizer"),
@@ -30,7 +30,7 @@ _COMPARABLE = {
 
 
 class Update(NamedTuple):
-    """How one object has changed, apart from its elements."""
+    """Describes how one object has changed, apart from its elements."""
 
     token: Token
     edits: Edits | None = None
@@ -49,6 +49,8 @@ class Changes(NamedTuple):
 
 
 class Baseline:
+    """Holds objects by token, with a record of their state at one moment."""
+
     def __init__(self, objects: Mapping[Any, Any], fixed: Iterable[Token] = ()) -> None:
         """`fixed` objects belong to a library or to the process. They are referred to, and never updated."""
         self.objects: dict[Token, Any] = dict(objects)
@@ -59,14 +61,14 @@ class Baseline:
         self.in_files: set[Token] = set()  # arrays whose elements change when their file comes back
         self._members: dict[Token, Members] = {}
         self._native: dict[Token, tuple[bytes, bytes]] = {}
-        # Members without a token, such as what `__setstate__` made. A change inside one makes it a new one.
+        # Members without a token, such as what `__setstate__` made. One that changes inside counts as new.
         self._untracked: dict[Token, list[tuple[object, bytes]]] = {}
-        # A digest must be taken the same way each time, though a later import gives more objects a token.
-        self._places: dict[int, int] = {}  # of modules' objects in `tokens`, by id
+        # A later import gives more objects a token. These two keep that from changing an object's digest.
+        self._places: dict[int, int] = {}  # the position in `tokens` of each module's objects, by id
         self._known: dict[Token, int] = {}  # how many tokens there were at an object's first digest
 
     def take(self, stored: Mapping[Token, FileSpan]) -> None:
-        """Notes the present state of every object. `stored` has the elements that are on disk."""
+        """Records the present state of every object. `stored` has the elements that are on disk."""
         with gc_paused():
             for token in self.tokens.values():
                 self._note(token, stored.get(token))
@@ -88,7 +90,7 @@ class Baseline:
                 self._note(token, None)
 
     def changes(self, tokens: Iterable[Token] | None = None) -> Changes:
-        """Compares these objects, or all, with their present state."""
+        """Compares the recorded state of these objects, or of all, with their present state."""
         wanted = list(self.tokens.values() if tokens is None else tokens)
         changes, states = Changes([], [], []), {}
         for token in filter(self._native.__contains__, wanted):
@@ -112,7 +114,7 @@ class Baseline:
         return changes
 
     def members_of(self, token: Token) -> Members:
-        """Returns them as they were taken, or else as they are."""
+        """Returns an object's recorded members, or its present ones if none were recorded."""
         return self._members.get(self.own_token(token)) or members.read(self.objects[token])
 
     def memory_of(self, token: Token) -> Memory | None:

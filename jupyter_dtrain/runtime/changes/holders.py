@@ -12,11 +12,11 @@ from .baseline import Baseline, Token
 from .in_place.tensors import memory_of
 from .sender import JobSender
 
-_DETACHED = "<detached>"  # holds the changed objects that no variable holds any more
+_DETACHED = "<detached>"  # stands for the changed objects that no variable holds any more
 
 
 class Holders:
-    """Sets of variables are kept as the bits of an integer, since there is one for each object."""
+    """Maps objects to the variables that hold them. Each set of variables is a bit mask, to save memory."""
 
     def __init__(
         self,

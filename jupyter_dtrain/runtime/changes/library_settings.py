@@ -1,4 +1,4 @@
-"""Restores what the kernel had set in its libraries. `capture.kernel.settings` reads it as plain data."""
+"""Restores the library settings and random generators that `capture.kernel` recorded as plain data."""
 
 from __future__ import annotations
 

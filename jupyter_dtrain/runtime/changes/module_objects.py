@@ -1,4 +1,4 @@
-"""Names the objects in the user's own modules, which each side has from its own import."""
+"""Gives tokens to the objects in the user's own modules, which each side gets from its own import."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..graph.introspection import is_kind
 from ..graph.walking import belongs_to_process, is_code, is_constant
 from .in_place import members
 
-_MAX_OBJECTS = 20_000  # of one module; what lies deeper comes back as a copy
+_MAX_OBJECTS = 20_000  # in one module; any further ones come back as copies
 
 
 def objects_in(name: str) -> Iterator[tuple[str, Any]]:
@@ -51,7 +51,7 @@ def _belongs(value: Any, module: str) -> bool:
     cls = type(value)
     if cls.__module__ in ("builtins", "collections", "types", module) or is_kind(cls, _WEIGHT_KINDS):
         return True
-    return not fingerprint(value).has_handle  # the inside of a client or a console is that process's own
+    return not fingerprint(value).has_handle  # a client's or console's internals belong to its process
 
 
 _WEIGHT_KINDS = {"torch.Module", "torch.Tensor", "numpy.ndarray"}

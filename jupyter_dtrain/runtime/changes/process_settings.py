@@ -19,13 +19,15 @@ from ..protocol.environment import (
 from ..system.import_hooks import when_imported
 from ..system.module_locations import is_local
 
-SETTINGS = "<settings>"  # among a job's results
+SETTINGS = "<settings>"  # their name among a job's results
 _FRONT_END_OPTIONS = ("backend", "backend_fallback", "interactive")
 
 Values = dict[str, Any]
 
 
 class _Table(NamedTuple):
+    """Describes how to read and write one library's settings."""
+
     library: str
     read: Callable[[Any], Values]
     write: Callable[[Any, str, Any], object]  # the value is None for a key that is gone
@@ -33,7 +35,7 @@ class _Table(NamedTuple):
 
 class ProcessSettings:
     def __init__(self, tables: Iterable[str]) -> None:
-        """Notes these tables as they are now, or as their library's import leaves them."""
+        """Records these tables now, or as soon as their library has been imported."""
         self._before: dict[str, dict[str, str]] = {}
         for name in tables:
             when_imported(_TABLES[name].library, functools.partial(self._note, name))
@@ -47,7 +49,7 @@ class ProcessSettings:
         return {name: values for name, values in found.items() if values}
 
     def apply(self, changes: Mapping[str, Values], overwrites: bool) -> None:
-        """Leaves alone what was changed in this process too, unless it `overwrites`."""
+        """Applies a job's changes. Settings changed here too are kept, unless `overwrites`."""
         own = {} if overwrites else self.changes()
         for name, values in changes.items():
             for key in (key for key in values if key not in own.get(name, ())):
@@ -129,7 +131,7 @@ def _set_in_torch(torch: Any, key: str, value: Any) -> None:
 
 
 def filter_arguments(warnings: Any) -> list[list[Any]]:
-    """Returns what `filterwarnings` was given for each filter of a built-in category, which is by name."""
+    """Returns the arguments of `filterwarnings` for each filter of a built-in category, as plain data."""
     known = (each for each in warnings.filters if each[2].__module__ == "builtins")
     return [
         ["" if part is None else getattr(part, "pattern", getattr(part, "__name__", part)) for part in each]
@@ -143,7 +145,7 @@ def add_filter(warnings: Any, arguments: list[Any]) -> None:
 
 
 def _loggers(logging: Any) -> Values:
-    """Leaves out a library's loggers, which it sets up as it loads."""
+    """Returns the settings of the user's loggers. A library sets up its own when it is imported."""
     named = logging.root.manager.loggerDict.items()
     own = [each for name, each in named if not _is_library(name.partition(".")[0])]
     return {

@@ -1,4 +1,4 @@
-"""Loads a job's changes on top of a baseline: the kernel's own objects, or a copy of what was shipped."""
+"""Loads a job's saved changes, and applies them to the kernel's objects or to a copy of what was shipped."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ from .summary import Summary
 from .tolerant_loading import TolerantReceiver, explain
 from .unavailable import Unavailable
 
-_definitions: dict[str, list[weakref.ref[Any]]] = {}  # that this process shipped, by the bundle's digest
+_definitions: dict[
+    str, list[weakref.ref[Any]]
+] = {}  # those that this process shipped, by the bundle's digest
 
 
 def remember_definitions(digest: str, definitions: Iterable[Any]) -> None:
@@ -36,7 +38,7 @@ def remember_definitions(digest: str, definitions: Iterable[Any]) -> None:
 
 
 def kernels_definition(bundle: Path, namespace: Mapping[str, Any], token: int, name: str | None) -> Any:
-    """Returns the very object that was shipped; in a new kernel its namesake, if it has one."""
+    """Returns the very class or function that was shipped, or in a new kernel the one of its name."""
     shipped = _definitions.get(_digest(bundle))
     if shipped and (found := shipped[token]()) is not None:
         return found
@@ -65,7 +67,7 @@ class SavedChanges:
         self.summary, self._folder, self._bundle = summary, folder, bundle
 
     def load(self, names: Iterable[str], groups: Iterable[str], receiver: TolerantReceiver) -> Loaded:
-        """Changes no object of the baseline. The receiver's namespace gets the variables as they load."""
+        """Loads these variables and groups into the receiver's namespace. No baseline object changes."""
         summary, loaded = self.summary, Loaded({}, {}, {})
         streams = [summary.assigned[name] for name in names if name in summary.assigned]
         streams += [summary.groups[key].stream for key in groups if not summary.groups[key].lost]
@@ -151,7 +153,7 @@ class SavedChanges:
 
 @contextmanager
 def _shipped_modules_importable(bundle: Path) -> Iterator[None]:
-    """Lets the bundle stand in for those of the user's modules that this process can't find."""
+    """Lets the bundle supply those of the user's modules that this process can't find."""
     folders = [str(bundle / "files" / each) for each in read_manifest(bundle)["path"]]
     writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     sys.path += folders

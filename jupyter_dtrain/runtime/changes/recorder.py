@@ -1,4 +1,4 @@
-"""Notes rank 0's state before its code runs, and saves what has changed afterwards."""
+"""Records rank 0's state before its code runs, and saves what has changed afterwards."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _HIDDEN_IN_NOTEBOOK = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|
 
 
 class Recorder:
-    """Imports little until there is something to compare, since a short job is mostly start-up."""
+    """Records and saves changes. Its imports are lazy, since a short job is mostly start-up."""
 
     def __init__(self, receiver: Receiver, manifest: Mapping[str, Any], values: Path) -> None:
         self._receiver, self._manifest, self._values = receiver, manifest, values
@@ -43,7 +43,7 @@ class Recorder:
         self.imports: list[ast.Import | ast.ImportFrom] = []  # the cell's
 
     def start(self, loaded: Mapping[str, Any], memo: Mapping[int, Any]) -> None:
-        """`loaded` has the variables that came from the kernel, and `memo` all the objects in them."""
+        """Takes the baseline. `loaded` has the kernel's variables, and `memo` all the objects in them."""
         self._before = dict(loaded)
         definitions = self._receiver.definitions.items()
         self._bound = [token for token, each in definitions if loaded.get(each.__qualname__) is each]
@@ -62,7 +62,7 @@ class Recorder:
         if settings := self._settings.changes():
             assigned[SETTINGS] = settings
             if "folder" in settings and os.getcwd().startswith(os.path.dirname(self._receiver.workdir)):
-                # Only a path that starts with the job's folder arrives as one from the notebook's.
+                # Only a path that starts with the job's folder is rebased onto the notebook's.
                 workdir = self._receiver.workdir
                 settings["folder"]["path"] = f"{workdir}/{os.path.relpath('.', workdir)}"
         folder.mkdir(parents=True, exist_ok=True)
@@ -120,7 +120,7 @@ class Recorder:
         for module, name, value in _imported_objects(self.imports, assigned.values()):
             if id(value) not in sender.stand_ins:
                 sender.replace(value, Invoke(look_up, module, name))
-        # Not only the job's own secrets: nobody has named the variables that may hold the node's.
+        # The node's environment may hold secrets too, which no flag has named.
         known = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
         known.pop(SECRETS_VARIABLE, None)
         max_size, asked = self._manifest["max_size"], self._manifest["pull"]

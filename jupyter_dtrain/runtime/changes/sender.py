@@ -1,4 +1,4 @@
-"""The job's side of the graph: what the kernel has already travels as a token."""
+"""Defines the job's `Sender`, which sends a token for each object that the kernel already has."""
 
 from __future__ import annotations
 
@@ -48,12 +48,12 @@ def _reduce_tensor(sender: JobSender, tensor: Any) -> Reduction:
 
 
 def _reduce_device(sender: Sender, device: Any) -> Reduction:
-    """A GPU that the cell chose may not exist in the kernel."""
+    """Sends only a device's type, since the GPU that the cell chose may not exist in the kernel."""
     return NotImplemented if device.type in ("cpu", "meta") else (_device, (device.type,))
 
 
 def _reduce_figure(sender: Sender, figure: Any) -> Reduction:
-    """Otherwise pyplot would show it under whichever cell runs next."""
+    """Detaches a figure from pyplot, which would otherwise show it under whichever cell runs next."""
     make, args, state, *rest = figure.__reduce_ex__(5)
     return make, args, {**state, "_restore_to_pylab": False}, *rest
 
@@ -71,7 +71,7 @@ class JobSender(Sender):
     def __init__(
         self, receiver: BaseReceiver, baseline: Baseline, shipped: Shipped, gone: Iterable[Token]
     ) -> None:
-        """The objects that are `gone` travel whole, as if they were new."""
+        """Replaces the baseline's objects by tokens, except those in `gone`, which travel whole."""
         super().__init__(receiver.namespace, receiver.workdir)
         self.stand_ins.update({key: (..., token) for key, token in baseline.tokens.items()})
         for token in gone:
@@ -121,7 +121,7 @@ def _device(kind: str) -> Any:
 
 
 def _without_graph(data: Any) -> Any:
-    """Returns a computed tensor whose `backward` says that its graph is gone. A leaf's would do nothing."""
+    """Returns a tensor whose `backward` raises, since its graph is gone. A leaf's would do nothing."""
     torch = sys.modules["torch"]
     with torch.enable_grad():
         return _graphless_function().apply(torch.empty(0, requires_grad=True), [data])

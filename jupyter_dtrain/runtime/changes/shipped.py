@@ -1,4 +1,4 @@
-"""The bundle's list of the objects that travelled, by which a job and its kernel agree on tokens."""
+"""Lists the objects that travelled in a bundle, so that a job and its kernel agree on their tokens."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _MIN_MATCH_SIZE = 1 << 14
 
 
 class Shipped(NamedTuple):
-    tokens: list[int]  # not what pickling made on the way, such as the copy that a `__getstate__` returns
-    fixed: list[int]
+    tokens: list[int]  # without temporary objects, such as the copy that a `__getstate__` returns
+    fixed: list[int]  # objects that belong to a library or the process, and are never updated
     stored: list[tuple[int, int, int, int]]  # token, file, offset and size of the elements that have no gaps
     compacted: list[int]  # arrays and tensors that have other strides in the job
     accelerated: list[int]  # tensors that are not on the kernel's CPU

@@ -1,4 +1,4 @@
-"""The list of what a job changed, which lies beside the values in its results."""
+"""Defines `changes.json`, which lists what a job changed and lies beside the values in its results."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 SUMMARY = "changes.json"
 FORMAT = 2
-FORMAT_1 = "problems.json"  # what results of that format have instead
+FORMAT_1 = "problems.json"  # results of format 1 have this file instead
 
 
 class ChangeGroup(NamedTuple):
-    """The changed objects that the same variables hold. They are updated together."""
+    """Holds the changed objects that the same variables hold. They are updated together."""
 
     holders: Sequence[str]  # a name in angle brackets is a module, or stands for no variable at all
     stream: str
@@ -24,22 +24,22 @@ class ChangeGroup(NamedTuple):
 
 
 class Summary(NamedTuple):
-    assigned: Mapping[str, str] = {}  # with each one's stream
+    assigned: Mapping[str, str] = {}  # each assigned variable's stream
     groups: Mapping[str, ChangeGroup] = {}
     sharing: Sequence[Sequence[str]] = ()
     reads: Mapping[str, Sequence[str]] = {}  # the globals that each stream's new functions read
     problems: Mapping[str, str] = {}  # by variable
     deleted: Sequence[str] = ()
     unchanged: Sequence[str] = ()
-    submodules: Sequence[str] = ()  # that the cell imported, as `import a.b` does
+    submodules: Sequence[str] = ()  # those that the cell imported with `import a.b`
     import_path: Sequence[str] = ()  # the folders that it added to `sys.path`, from the working folder
     generators: Sequence[Any] = ()
-    hook_id: int = -1  # the highest that torch has given out
-    bound: Sequence[int] = ()  # the tokens of the definitions that had their own names
+    hook_id: int = -1  # the highest hook id that torch has given out
+    bound: Sequence[int] = ()  # the tokens of the definitions bound under their own names
 
     @property
     def changed(self) -> list[str]:
-        """The variables that were assigned, or hold something that was changed."""
+        """Returns the variables that were assigned, or hold something that was changed."""
         names = dict.fromkeys((*self.variables_of(self.groups), *self.assigned))
         return [name for name in names if name not in self.deleted and not name.startswith("<")]
 
@@ -58,7 +58,7 @@ class Summary(NamedTuple):
         return [key for key, group in self.groups.items() if not wanted.isdisjoint(group.holders)]
 
     def write(self, folder: Path) -> None:
-        """Comes last and at once, since its presence says that the results are whole."""
+        """Writes the file atomically. Call it last, since its presence means the results are whole."""
         draft = folder / f"{SUMMARY}.part"
         draft.write_text(json.dumps({"format": FORMAT, **self._asdict()}), encoding="utf-8")
         draft.replace(folder / SUMMARY)

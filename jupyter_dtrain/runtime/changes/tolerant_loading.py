@@ -1,4 +1,4 @@
-"""Loads a stream so that a value that fails, as for a missing library, does not cost the others."""
+"""Loads a stream so that one value's failure, as for a missing library, does not lose the others."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..graph.archive import Archive, UnpicklerHooks
 from ..graph.reduction import Receiver
 from ..graph.walking import walk
 
-# How many items each instruction that runs foreign code takes from the stack. Each puts one back.
+# How many stack items each pickle opcode that can run other code pops. Each pushes one.
 _OPERANDS = {
     **dict.fromkeys([pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL, pickle.BUILD], 2),
     pickle.NEWOBJ_EX: 3,
@@ -20,6 +20,8 @@ _ADD_ITEMS = (pickle.APPEND, pickle.APPENDS, pickle.SETITEM, pickle.SETITEMS, pi
 
 
 class TolerantReceiver(Receiver):
+    """Loads values without changing this process's modules, and records the objects that fail."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.changes_modules = False
@@ -32,12 +34,12 @@ class TolerantReceiver(Receiver):
             return self._load(archive, stream, _Unpickler)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise
-        except Exception:  # again, with the slow unpickler that can go on
+        except Exception:  # retry with the slow unpickler, which continues after an error
             self.postponed = []
             return self._load(archive, stream, _TolerantUnpickler)
 
     def error_in(self, value: object) -> Exception | None:
-        """Returns why the value did not load whole, if it did not."""
+        """Returns the error that kept part of the value from loading, or None."""
         parts = walk([value]) if self.broken else {}
         return next((error for key, (_, error) in self.broken.items() if key in parts), None)
 
@@ -56,6 +58,8 @@ def explain(name: str, error: Exception) -> str:
 
 
 class _SkipsBorrowed(UnpicklerHooks):
+    """Skips the steps that would overwrite a class or function that the receiver already had."""
+
     receiver: TolerantReceiver
 
     def find_class(self, module: str, name: str) -> Any:
@@ -95,7 +99,7 @@ def _tolerant(opcode: bytes) -> Callable[[Any], None]:
         except Exception as error:
             self.stack[depth:] = [operands[0] if opcode == pickle.BUILD else _Missing()]
             broken[id(self.stack[-1])] = self.stack[-1], error
-            # A call may have been there to fill in the object below it.
+            # The failed call may have been meant to fill in the object below it, which is then broken too.
             if opcode == pickle.REDUCE and depth and self.stack[depth - 1] is (*operands[1], None)[0]:
                 broken[id(operands[1][0])] = operands[1][0], error
 

@@ -1,4 +1,4 @@
-"""The value that stands in for one that could not come back."""
+"""Defines the placeholder for a value that could not come back from a job."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor"
 
 
 class Unavailable:
-    """Raises an error that says why, on any use."""
+    """Raises an error on any use, which says why the real value is missing."""
 
     def __init__(self, why: str) -> None:
         self._why = why

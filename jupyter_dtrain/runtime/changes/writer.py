@@ -1,4 +1,4 @@
-"""Writes what rank 0's code has changed. What can't travel is left out, and costs nothing else."""
+"""Writes what rank 0's code has changed. What can't travel is left out, without losing the rest."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from .summary import ChangeGroup, Summary
 from .unavailable import Unavailable
 
 _ABSENT = object()
-_MAX_ROUNDS = 10  # of leaving out parts of one value, before all of it is
+_MAX_ROUNDS = 10  # of leaving out parts of one value, before the whole value is dropped
 _FIX = "Use it inside the cell, or make it again here."
 
 _BadPart = tuple[Callable[[Any], bool], str, str]  # a test for it, what is wrong with it, and the fix
@@ -58,7 +58,7 @@ class ChangeWriter:
         assigned: Mapping[str, Any],
         changes: Changes,
     ) -> Summary:
-        """`before` has the variables that the job was given, and `values` is the bundle's folder of them."""
+        """Writes the changes. `before` has the job's initial variables, stored in the folder `values`."""
         roots = {name: [before.get(name), assigned.get(name)] for name in (*before, *assigned)}
         roots.update({f"<{name}>": [sys.modules.get(name)] for name in sorted(self._baseline.modules)})
         holders = Holders(roots, self._baseline, changes.tokens, self._sender)
@@ -129,13 +129,13 @@ class ChangeWriter:
                 record = pickler.record(name, items[name])
                 if self._check_record(record, items):
                     records.append(record)
-                else:  # its half-dumped objects would pass for sound in the next value
+                else:  # or the next value would refer to the half-pickled objects
                     pickler = Pickler(self._sender)
             if len(records) == len(items):
                 return records
 
     def _check_record(self, record: PickledValue, items: dict[str, Any]) -> bool:
-        """If it is not, some or all of its value is left out of the next try."""
+        """Returns whether the record can be written. If not, trims or drops its value for the retry."""
         name = record.name
         if name in self._dropped:
             return True
@@ -160,7 +160,7 @@ class ChangeWriter:
         return True
 
     def _leave_out(self, name: str, items: dict[str, Any], bad_parts: list[_BadPart]) -> None:
-        """Puts a stand-in in the place of each culprit, or of the library's object that it is a part of."""
+        """Puts an `Unavailable` in place of each bad part, or of the library object that holds it."""
         self._rounds[name] += 1
         shown, value = self._shown(name), items[name]
         known = self._sender.stand_ins
@@ -185,7 +185,7 @@ class ChangeWriter:
             items[name] = []
             self._drop_group(name, why)
             return
-        if not is_constant(items[name]):  # so that its other holders do without it too
+        if not is_constant(items[name]):  # so that its other holders get the placeholder too
             self._sender.replace(items[name], Invoke(Unavailable, why))
         items[name], self._problems[name] = Unavailable(why), why
 
@@ -193,14 +193,14 @@ class ChangeWriter:
         self._groups[key] = self._groups[key]._replace(lost=self._groups[key].lost or why)
 
     def _drop_groups_in(self, sharded: Any, why: str) -> None:
-        """A sharded module has taken apart the one that it was made from."""
+        """Drops the updates inside a sharded module, since sharding took the original apart."""
         parts = walk([sharded]) if "torch.Module" in kinds_of(type(sharded)) else {}
         for key, group in self._groups.items():
             if any(id(self._baseline.objects[token]) in parts for token in group.tokens):
                 self._drop_group(key, why)
 
     def _drop_related_groups(self) -> None:
-        """A variable comes back whole or not at all, apart from what it shares with one that does."""
+        """Drops all groups of a variable that lost one, except those that a whole variable shares."""
         lost = {name: group.lost for group in self._groups.values() if group.lost for name in group.holders}
         self._problems.update({name: why for name, why in lost.items() if name not in self._problems})
         for key, group in self._groups.items():
@@ -227,7 +227,7 @@ def _is(bad_part: object) -> Callable[[Any], bool]:
 
 
 def _can_lose_a_part(value: Any, own_modules: Container[str]) -> bool:
-    """A library's object may go wrong with one, as when it closes a file on its way out."""
+    """Returns whether a part may be replaced. A library's object may break, as when it closes a file."""
     cls = type(value)
     if issubclass(cls, (dict, list, tuple, deque, SimpleNamespace)) or "torch.Module" in kinds_of(cls):
         return True
@@ -235,7 +235,7 @@ def _can_lose_a_part(value: Any, own_modules: Container[str]) -> bool:
 
 
 def _pickled_attributes(value: Any) -> Mapping[str, Any] | None:
-    """Returns those that a class keeps in its own pickle, or None if it leaves the matter to Python."""
+    """Returns the attributes that a class's own pickle keeps, or None if it uses Python's default."""
     if is_code(value) or not pickles_itself(type(value)):
         return None
     try:

@@ -1,4 +1,4 @@
-"""Lays streams out in files, and loads them again. Large values get files of their own."""
+"""Writes pickle streams to files, and loads them again. Large values get files of their own."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ SMALL_VALUES = "small.bin"
 Span = Sequence[int]  # file, offset, size, and whether other spans overlap it
 
 _ALIGNMENT = 64
-_MIN_OWN_FILE = 1 << 24  # for one array, so that it is stored once whatever changes around it
-_MIN_VALUE_FILE = 1 << 20  # for the rest of one value
+_MIN_OWN_FILE = 1 << 24  # a larger array gets a file, which later bundles can share
+_MIN_VALUE_FILE = 1 << 20  # likewise for the remaining bytes of one value
 _MIN_MAPPED = 1 << 16
-_COMPARE_CHUNK = 1 << 18  # at a time, so that it stays in the processor's cache
+_COMPARE_CHUNK = 1 << 18  # small enough to stay in the processor's cache
 
 
 class FileSpan(NamedTuple):
-    """A run of bytes in a file."""
+    """Describes a range of bytes in a file."""
 
     path: Path
     offset: int
@@ -50,7 +50,7 @@ class FileSpan(NamedTuple):
             file.readinto(buffer)
 
     def matches(self, extent: Extent) -> bool:
-        """Whether these are the extent's bytes. It stops at the first that differ."""
+        """Returns whether the range holds the extent's bytes. It stops at the first difference."""
         if extent.size != self.size:
             return False
         with open(self.path, "rb", buffering=0) as file:
@@ -69,7 +69,7 @@ class FileSpan(NamedTuple):
 
 
 class Pack:
-    """The contents of one file."""
+    """Holds the extents that make up one file."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -88,18 +88,18 @@ class Pack:
 
 
 class ArchiveLayout:
-    """Where each byte of some streams goes. The first pack holds all the small values."""
+    """Decides the file and offset of each byte of some streams. Small values share the first pack."""
 
     def __init__(
         self,
         streams: Mapping[str, Sequence[PickledValue]],
         find_copy: Callable[[Extent], tuple[str, int] | None] = lambda extent: None,
     ) -> None:
-        """`find_copy` gives the file and offset of bytes that the receiver has already."""
+        """`find_copy` returns the file and offset of bytes that the receiver already has."""
         self.packs = [Pack()]
         self._find_copy = find_copy
-        self._others: list[str] = []  # such files; they are numbered backwards, from -1
-        self.sizes: dict[str, int] = {}  # by name; shared memory counts towards the first
+        self._others: list[str] = []  # the files that `find_copy` named, numbered from -1 down
+        self.sizes: dict[str, int] = {}  # by value's name; shared memory counts for the first
         self._placed: dict[Extent, tuple[int, int]] = {}
         records = [record for stream in streams.values() for record in stream]
         self._regions = regions(extent for record in records for extent in record.extents)
@@ -110,7 +110,7 @@ class ArchiveLayout:
         return json.dumps(described, separators=(",", ":")).encode()
 
     def place_of(self, extent: Extent) -> tuple[int, int] | None:
-        """Returns its file and offset, unless it was left out or only its elements were written."""
+        """Returns an extent's file and offset, or None if it was left out or written compacted."""
         region = self._regions.get(extent)
         if region is None or region.content is extent.compact:
             return None
@@ -156,8 +156,10 @@ class ArchiveLayout:
 
 
 class Archive:
+    """Loads the streams that an `ArchiveLayout` wrote."""
+
     def __init__(self, index: bytes, contents: Callable[[str], Any], borrow: bool = True) -> None:
-        """With `borrow`, large arrays stay in the buffers that `contents` gives for each file."""
+        """`contents` returns a file's bytes. With `borrow`, large arrays use them without a copy."""
         described = json.loads(index)
         self.streams: dict[str, list[dict[str, Any]]] = described["streams"]
         self.files, self._contents, self._borrow = described["files"], contents, borrow
@@ -208,7 +210,7 @@ def mapped(path: Path) -> Any:
 
 
 class UnpicklerHooks:
-    """Makes an unpickler understand what `Pickler.persistent_id` wrote."""
+    """Resolves what `Pickler.persistent_id` wrote, and the modules that have moved."""
 
     receiver: Receiver
 
@@ -226,6 +228,8 @@ class Unpickler(UnpicklerHooks, pickle.Unpickler):
 
 
 class _JoinedReader(io.RawIOBase):
+    """Reads several buffers as one file."""
+
     def __init__(self, pieces: Iterator[memoryview]) -> None:
         self._pieces, self._rest = pieces, memoryview(b"")
 

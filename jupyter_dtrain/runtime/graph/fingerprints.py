@@ -1,4 +1,4 @@
-"""Digests that tell whether a value has changed within one process."""
+"""Computes digests that show whether a value has changed within one process."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _BY_IDENTITY = (staticmethod, classmethod, property)
 
 class Fingerprint(NamedTuple):
     digest: bytes
-    has_handle: bool  # such as a lock or a file
-    has_native_state: bool  # behind a pointer, where only its owner's own pickle can see it
+    has_handle: bool  # it holds something that can't be pickled, such as a lock or a file
+    has_native_state: bool  # it holds an unpicklable object of a kind that has no reducer
 
 
 def fingerprint(value: object, is_known: Callable[[int], bool] = lambda key: False) -> Fingerprint:
-    """Code counts by identity, as do objects whose id `is_known`, and whatever can't be pickled."""
+    """Digests a value. Code, unpicklable objects and those whose id `is_known` count by identity."""
     pickler = _Fingerprinter(is_known)
     try:
         with warnings.catch_warnings():
@@ -46,7 +46,7 @@ class _Fingerprinter(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> object:
         cls = type(value)
-        if cls is str:  # by content, since pickle notes which strings are one object
+        if cls is str:  # by content, since pickle also records which strings are one object
             self.hash.update(value.encode("utf-8", "surrogatepass"))
             return len(value)
         if cls in SCALARS or value is int:

@@ -1,4 +1,4 @@
-"""Gymnasium's environments whose own pickle, `EzPickle`, keeps only the arguments of their constructor."""
+"""Reduces the Gymnasium environments whose own pickle, `EzPickle`, keeps only the constructor's arguments."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _HANDLES = {"_thread.lock", "_thread.RLock", "_io._IOBase"}
 
 
 def reduce_environment(sender: Sender, env: Any) -> Reduction:
-    """Sends all its attributes. Those that can't travel, such as a simulator, come from its constructor."""
+    """Sends all attributes. The constructor remakes those that can't travel, such as a simulator."""
     if type(env).__getstate__.__qualname__ != "EzPickle.__getstate__":
         return NotImplemented
     if not (left := _unpicklable_attributes(env)):
@@ -28,7 +28,7 @@ def reduce_environment(sender: Sender, env: Any) -> Reduction:
 
 
 def step_guard(value: Any) -> dict[str, Any]:
-    """Returns attributes that refuse a step until a reset, for an environment whose episode stays here."""
+    """Returns attributes that make `step` raise until `reset`, if the episode can't travel."""
     if not (is_environment(value) and loses_episode(value)):
         return {}
     return {"step": partial(_refuse_step, type(value).__name__), "reset": partial(_reset, value)}
@@ -39,12 +39,12 @@ def is_environment(value: object) -> bool:
 
 
 def loses_episode(env: Any) -> bool:
-    """Tells whether it has been reset, and keeps some of that episode in a simulator that can't travel."""
+    """Returns whether it has been reset, and keeps part of the episode in a simulator that can't travel."""
     return vars(env).get("_np_random") is not None and any(_unpicklable_attributes(env).values())
 
 
 def _unpicklable_attributes(env: Any) -> dict[str, bool]:
-    """Returns the attributes that can't travel, and whether each is more than a lock or a file."""
+    """Returns the attributes that can't travel: True for a simulator, False for a lock or a file."""
     return {
         name: is_simulator
         for name, member in vars(env).items()

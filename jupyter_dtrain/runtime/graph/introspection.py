@@ -22,7 +22,7 @@ def module_vars(name: str) -> dict[str, Any]:
 
 
 def importable(name: object) -> ModuleType | None:
-    """The loaded module of this name, if another process could import it too."""
+    """Returns the loaded module of this name, if another process could import it too."""
     if not isinstance(name, str) or name not in sys.modules:
         return None
     top = name.partition(".")[0]
@@ -34,7 +34,7 @@ def importable(name: object) -> ModuleType | None:
 
 
 def found_by_name(definition: Any) -> bool:
-    """Whether importing its module and following its name leads to this very class or function."""
+    """Returns whether importing its module and following its name gives this very class or function."""
     found: Any = importable(getattr(definition, "__module__", None))
     for name in definition.__qualname__.split("."):
         found = getattr(found, name, None)
@@ -42,7 +42,7 @@ def found_by_name(definition: Any) -> bool:
 
 
 def closure_of(function: Any) -> dict[str, Any]:
-    """Returns a function's free variables, but for those that have no value yet."""
+    """Returns a function's free variables, except those that have no value yet."""
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with suppress(ValueError):
@@ -55,7 +55,7 @@ def full_name(kind: type) -> str:
 
 
 def kinds_of(cls: type) -> list[str]:
-    """Returns the names under which a class may be listed, most specific first: `torch.Tensor`, say."""
+    """Returns `package.Class` for the class and each base, nearest first. Tables of kinds use these names."""
     return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
 
 
@@ -70,7 +70,7 @@ def find_by_kind(table: Mapping[str, T], cls: type) -> T | None:
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    """Remembers the answer for each class, without keeping the class alive."""
+    """Caches a function's result for each class, without keeping the class alive."""
     answers: WeakKeyDictionary[type, T] = WeakKeyDictionary()
 
     def answer(cls: type) -> T:
@@ -89,7 +89,7 @@ def container_base(value: object) -> Any:
 
 @per_class
 def is_users(cls: type) -> bool:
-    """Tells whether it was defined in a cell or in one of the user's modules."""
+    """Returns whether the class was defined in a cell or in one of the user's modules."""
     if cls.__module__ == "__main__":
         return True
     file = _file_of(cls)
@@ -98,7 +98,7 @@ def is_users(cls: type) -> bool:
 
 @per_class
 def is_from_package(cls: type) -> bool:
-    """Tells whether it belongs to an installed package, and not to the user or to Python."""
+    """Returns whether the class belongs to an installed package, and not to the user or to Python."""
     return bool(importable(cls.__module__)) and "-packages/" in _file_of(cls)
 
 

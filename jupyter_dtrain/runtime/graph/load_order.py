@@ -1,4 +1,4 @@
-"""Follows values to the globals that their code reads, then dumps them all in an order that loads."""
+"""Follows values to the globals that their code reads, then pickles them all in an order that loads."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class NamedValue(NamedTuple):
 
 
 class ValueSet:
+    """Collects named values together with the globals that they need."""
+
     def __init__(self, sender: Sender) -> None:
         self.entries: dict[str, NamedValue] = {}
         self._sender, self.pickler = sender, Pickler(sender)
@@ -31,7 +33,7 @@ class ValueSet:
     def add(
         self, name: str, value: object, why: tuple[str, ...] = (), follow: Callable[[str], bool] = bool
     ) -> None:
-        """Add a value and the globals that it needs, where `follow` agrees."""
+        """Adds a value, and each global that it needs for which `follow` is true."""
         namespace = self._sender.namespace
         pending = [(name, value, why)]
         while pending:
@@ -50,7 +52,7 @@ class ValueSet:
         return [name for name, entry in self.entries.items() if not entry.record.faults]
 
     def dump(self, names: Iterable[str] | None = None) -> list[PickledValue]:
-        """The sound values as one stream. Loading an instance may run its code, so instances come last."""
+        """Pickles the values as one stream. Instances come last, since loading one may run its code."""
         wanted = set(self.picklable_names() if names is None else names)
         order = sorted((name for name in self.entries if name in wanted), key=self._priority)
         if order == list(self.entries) and self._is_one_stream:
@@ -61,9 +63,9 @@ class ValueSet:
         return records
 
     def _record(self, name: str, value: object) -> PickledValue:
-        """Tries again if the fault is in what a library put into a class, whose statement then travels."""
+        """Pickles a value. If a library-built class is at fault, retries with the class's statement."""
         while (record := self.pickler.record(name, value)).faults:
-            # Its half-dumped objects would pass for sound in the next value.
+            # Start a new pickler, or the next value would refer to the half-pickled objects.
             self.pickler, self._is_one_stream = Pickler(self._sender), False
             known = self._sender.by_statement
             built = (cls for culprit, _ in record.faults for cls in self._built_classes(value, culprit))
@@ -87,7 +89,7 @@ class ValueSet:
 
 
 def load_priority(value: object) -> int:
-    """Ranks a value by how much of the others its loading may need."""
+    """Returns a sort key that puts a value after those that loading it may need."""
     if type(value) is Early:
         return -1
     if issubclass(type(value), _SIMPLE):

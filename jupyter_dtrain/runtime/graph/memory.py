@@ -1,4 +1,4 @@
-"""The memory of arrays, which travels beside the pickle stream and is never copied on the way."""
+"""Describes the memory of arrays, which travels beside the pickle stream without being copied."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 CHUNK = 1 << 23
-Chunks = Callable[[], Iterable[Any]]  # bytes-like pieces; can be called again
+Chunks = Callable[[], Iterable[Any]]  # returns bytes-like pieces, each time that it is called
 
 
 class Extent:
-    """A run of bytes that some value needs."""
+    """Describes a range of bytes that a value needs."""
 
     def __init__(
         self, owner: object, size: int, *, address: int | None = None, chunks: Chunks | None = None
     ) -> None:
         self.owner, self.size = owner, size  # the owner keeps the memory alive
-        self.address = address  # where it lies in this process, so that overlaps can be found
+        self.address = address  # in this process, for finding overlaps
         self.chunks: Chunks = chunks or (lambda: _chunks_at(address or 0, size))
-        self.compact: Extent | None = None  # a strided view's own elements: enough, if it overlaps nothing
+        self.compact: Extent | None = None  # a strided view's elements, sent if it overlaps nothing
         self.may_hold_text = False
 
     @classmethod
@@ -31,7 +31,7 @@ class Extent:
 
 
 class Region:
-    """Extents that overlap, and so must share their memory on the other side too."""
+    """Groups extents that overlap, and so must share their memory on the receiving side too."""
 
     def __init__(self, members: list[Extent]) -> None:
         first = members[0]
@@ -57,7 +57,7 @@ def regions(extents: Iterable[Extent]) -> dict[Extent, Region]:
 
 
 def strided_span(shape: Iterable[int], strides: Iterable[int], item_size: int) -> tuple[int, int]:
-    """How far before its first element a strided view starts, and how many bytes it reaches over."""
+    """Returns how many bytes before its first element a strided view starts, and how many it spans."""
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides)]
     return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + item_size
 

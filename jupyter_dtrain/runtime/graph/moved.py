@@ -1,4 +1,4 @@
-"""Maps the modules that pickles of format version 1 name to where their functions are now."""
+"""Maps the modules that stored pickles of format 1 name to where their functions are now."""
 
 from __future__ import annotations
 

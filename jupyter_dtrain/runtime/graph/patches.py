@@ -1,4 +1,7 @@
-"""Repeats, in a fresh import, the changes that the notebook made to a module or to one of its classes."""
+"""Repeats, on a fresh import, the changes that the notebook made to a module or to one of its classes.
+
+The stream calls these functions as it loads. Stored pickles name them, so their names and arguments stay.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ _originals: dict[tuple[int, str], Any] = {}  # what patches replaced, by the hol
 
 
 class PathStep(NamedTuple):
-    """One step from an object to something that it holds."""
+    """Describes one step from an object to something that it holds."""
 
     kind: str  # "attribute", "item", "member" of a list or set, "dispatch" on a class, or virtual "subclass"
     key: Any = None
@@ -21,6 +24,7 @@ class PathStep(NamedTuple):
 
 
 def rebind(receiver: Receiver, module: str, holder: str, name: str, value: object) -> None:
+    """Assigns an attribute as a cell's statement did, so that properties and `__setattr__` hooks run."""
     if receiver.changes_modules:
         _note_original(look_up(module, holder), name)
         setattr(look_up(module, holder), name, value)
@@ -37,7 +41,7 @@ def unbind(receiver: Receiver, module: str, holder: str, name: str) -> None:
 
 
 def refill(receiver: Receiver, module: str, holder: str, name: str, contents: Any) -> None:
-    """In place, since the module's functions and objects may hold the same container."""
+    """Replaces a container's contents in place, since other objects in the module may hold it too."""
     original = getattr(look_up(module, holder), name)
     target = receiver.own_part(original)
     if target is original and not receiver.changes_modules:
@@ -56,7 +60,7 @@ def call(receiver: Receiver, module: str, path: str, args: tuple[Any, ...], keyw
 
 
 def put(receiver: Receiver, shown: str, module: str, path: list[PathStep], value: object) -> None:
-    """Puts a value into the attribute, entry or list that the path leads to from a library's module."""
+    """Stores a value at the path in a library where it was found, bypassing the holder's setter hooks."""
     if not receiver.changes_modules:
         return
     *way, last = path
@@ -103,7 +107,7 @@ def _note_original(holder: object, name: str) -> None:
 
 
 def _follow(holder: Any, step: PathStep) -> Any:
-    """Takes one step. A table that the library makes at its first use is made here."""
+    """Follows one step, and creates a table that the library would create only at its first use."""
     if step.kind == "item":
         if step.table and not dict.__contains__(holder, step.key):
             holder[step.key] = step.table()

@@ -1,4 +1,4 @@
-"""Dumps named values into one stream, in which they share their objects."""
+"""Pickles named values into one stream, so that they keep sharing their objects."""
 
 from __future__ import annotations
 
@@ -27,20 +27,20 @@ from .sets import SETS
 from .walking import SCALARS
 
 _REDUCERS = {**REDUCERS, **dict.fromkeys(gymnasium_envs.KINDS, gymnasium_envs.reduce_environment)}
-_MAX_RECURSION = 10_000  # levels of recursion that the C stack is sure to hold
+_MAX_RECURSION = 10_000  # the C stack is sure to hold this many levels
 _LONG_LIST = 1000
 _WATCHED = {str, dict, list, tuple, *SETS}
-_MAX_FAULTS = 5  # of one value
+_MAX_FAULTS = 5  # reported for one value
 
 
 class PickledValue:
-    """One named value in a stream."""
+    """Holds the bytes and array memory of one named value in a stream."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.pickled: list[Any] = []  # bytes-like pieces; a large bytes value is among them as itself
+        self.pickled: list[Any] = []  # bytes-like pieces; a large bytes value is not copied
         self.extents: list[Extent] = []
-        self.faults: list[tuple[object, Unsendable]] = []  # with any of these, the stream is good for nothing
+        self.faults: list[tuple[object, Unsendable]] = []  # if there are any, the stream can't be loaded
 
     @property
     def size(self) -> int:
@@ -54,6 +54,7 @@ class Pickler(pickle.Pickler):
         super().__init__(self._output, protocol=5, buffer_callback=self._output.add_buffer)
 
     def record(self, name: str, value: object) -> PickledValue:
+        """Pickles one more value. What can't be pickled is listed in its `faults`, and raises nothing."""
         record = self._output.record = PickledValue(name)
         self._sender.holder = name
         try:
@@ -144,17 +145,18 @@ def _reduce(sender: Sender, value: Any) -> Reduction:
 
 
 def _stand_in_for(container: Any, workdir: str) -> object:
+    """Returns a replacement for a container that pickle would write slowly or unreliably, or None."""
     cls = type(container)
     if cls is tuple or not container:
         return None
-    if cls is list:  # sparing the call for each item makes a long list ten times quicker
+    if cls is list:  # without a call for each item, a long list pickles ten times faster
         is_flat = len(container) >= _LONG_LIST and set(map(type, container)) <= SCALARS
         flat = is_flat and pickle.dumps(container, 5)
         has_paths = flat and workdir != NO_WORKDIR and workdir.encode("utf-8", "surrogatepass") in flat
         return Invoke(pickle.loads, flat) if flat and not has_paths else None
     key = type(next(iter(container)))
     if cls is not dict and all(isinstance(item, (str, bytes, enum.Enum, tuple)) for item in container):
-        # Their order depends on the process's hash seed.
+        # Sorted, since a set's order depends on the process's hash seed.
         items = sorted(container, key=repr) if set(map(type, container)) != {str} else sorted(container)
         return Invoke(frozenset, items) if cls is frozenset else Invoke(set).then(_refill, (RECEIVER, items))
     if key not in SCALARS and cls is not frozenset and hasattr(key.__hash__, "__code__"):
@@ -180,7 +182,7 @@ def _unpicklable(value: object, error: Exception) -> Unsendable:
 
 @contextmanager
 def _safe_recursion() -> Iterator[None]:
-    """Deep enough for long chains of objects, yet an error where a higher limit would mean a crash."""
+    """Sets a recursion limit that allows long chains of objects, but can't overflow the C stack."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(_MAX_RECURSION)
     try:

@@ -1,4 +1,4 @@
-"""Absolute paths into the sender's working folder, which arrive as paths into the receiver's."""
+"""Rewrites absolute paths into the sender's working folder as paths into the receiver's."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from typing import Any
 from .reduction import Receiver
 from .urls import split_url
 
-NO_WORKDIR = "\0"  # the home of a sender whose paths stay as they are
+NO_WORKDIR = "\0"  # as a sender's `workdir`, leaves all paths unchanged
 
-literals: dict[str, str] = {}  # such paths that are written out in the code, and where each leads here
+literals: dict[str, str] = {}  # the paths that are written in the code, each with its replacement here
 
 
 def rebasable(folder: str) -> str:
+    """Returns the folder, or `NO_WORKDIR` for the root, which contains every absolute path."""
     return NO_WORKDIR if folder == os.path.dirname(folder) else folder
 
 
 def path_under(text: str, workdir: str) -> str | None:
-    """What follows `workdir` in a path. Caches and environments belong to the machine, wherever they are."""
+    """Returns what follows `workdir` in a path, or None. Caches and environments are never rebased."""
     rest = text[len(workdir) :]
     if not text.startswith(workdir) or rest[:1] not in ("", "/") or "\n" in rest:
         return None
@@ -32,11 +33,12 @@ def path_under(text: str, workdir: str) -> str | None:
 
 
 def at_home(receiver: Receiver, rest: str, before: str = "") -> str:
+    """Returns a path under the receiver's working folder. Stored pickles call it by this name."""
     return before + receiver.workdir + rest
 
 
 def with_paths(content: bytes, places: Mapping[str, str]) -> bytes:
-    """Returns a file's content with each of these paths, and those under it, leading to its new place."""
+    """Returns a file's content with each of these paths, and those under it, replaced by its new place."""
     new = {os.fsencode(old): os.fsencode(place) for old, place in places.items()}
     choices = b"|".join(map(re.escape, sorted(new, key=len, reverse=True)))
     pattern = rb"(?:(?<![\w./-])|(?<=://)|(?<=:///))(%b)(?:(?<=/)|(?![\w.-]))" % choices
@@ -44,10 +46,12 @@ def with_paths(content: bytes, places: Mapping[str, str]) -> bytes:
 
 
 def rebased(code: CodeType) -> CodeType:
+    """Returns the code with the paths in its string constants replaced according to `literals`."""
     return _with_strings(code, literals) if literals else code
 
 
 def as_written(code: CodeType) -> CodeType:
+    """Undoes `rebased`, so that the code matches its source again."""
     written = {here: there for there, here in literals.items()}
     return _with_strings(code, written) if literals else code
 

@@ -1,4 +1,4 @@
-"""The small pieces that every reducer is built from."""
+"""Defines the building blocks of every reducer: deferred calls, the `Receiver` and `Unsendable`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-Reduction = Any  # what `__reduce__` returns, or NotImplemented to leave the object to its own
+Reduction = Any  # what `__reduce__` returns, or NotImplemented for the object's own pickle
 
 Stage = TypeVar("Stage", bound="Callable[..., Any]")
 
@@ -18,7 +18,7 @@ RECEIVER: Any = object()  # as an argument in a reduction, it arrives as the `Re
 
 
 class Unsendable(Exception):
-    """A value can't leave its process. `what` completes "`x` is …", and `fix` is a sentence."""
+    """Raised when a value can't leave its process. `what` completes "`x` is …"; `fix` is a sentence."""
 
     def __init__(self, what: str, fix: str = "") -> None:
         super().__init__(what)
@@ -26,7 +26,7 @@ class Unsendable(Exception):
 
 
 class Invoke:
-    """Arrives as the result of a call."""
+    """Pickles as a call, so that it loads as the call's result."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self.call: Reduction = function, args
@@ -41,38 +41,38 @@ class Invoke:
 
 
 class Early(Invoke):
-    """A call that is made before any other value loads, since an import may depend on it."""
+    """Marks a call that must run before any other value loads, since an import may depend on it."""
 
 
 class Receiver:
-    """The side that loads a graph."""
+    """Holds the state of the side that loads a graph. Subclasses refine how references resolve."""
 
     def __init__(self, namespace: dict[str, Any], bundle: Path) -> None:
         self.namespace = namespace  # the globals of the notebook's functions
         self.bundle = bundle
         self.workdir = os.getcwd()  # where paths into the sender's working folder now lead
         self.definitions: dict[int, Any] = {}  # rebuilt classes and functions, by the sender's token
-        self.postponed: list[Callable[[], object]] = []  # until the current value is whole
+        self.postponed: list[Callable[[], object]] = []  # run once the current value has loaded
         self.changes_modules = True
         self.redefined: dict[object, type] = {}  # the classes whose statements have run here
 
     def look_up(self, token: int | str) -> Any:
-        """Returns an object that this side had before the other did."""
+        """Returns the object that a token names, which this side already has."""
         raise KeyError(token)
 
     def own_definition(self, token: int | None, name: str) -> Any:
-        """Returns a class or function that this side has already, in place of the one that is sent."""
+        """Returns this side's own class or function to use instead of the one sent, or None."""
 
     def file_to_copy(self, path: str) -> str | None:
         """Returns the file that a mapped array is to be a private copy of, or None to map `path` itself."""
 
     def own_part(self, part: Any) -> Any:
-        """Returns what to use for an object that belongs to one of the user's modules."""
+        """Returns the object to use in place of one that belongs to a module of the user's."""
         return part
 
 
 def fills_definition(stage: Stage) -> Stage:
-    """Marks a step that fills in its first argument, and so is skipped for an `own_definition`."""
+    """Marks a step that fills in its first argument, and so must be skipped for an `own_definition`."""
     vars(stage)["fills_definition"] = True
     return stage
 
@@ -84,7 +84,7 @@ def module_part(receiver: Receiver, part: Any) -> Any:
 def then(
     make: Callable[..., Any], args: tuple[Any, ...], fill: Callable[[Any, Any], object], state: Any
 ) -> Reduction:
-    """Rebuild in two steps, so that `state` may lead back to the object."""
+    """Returns a reduction that calls `make` and then `fill`, so that `state` may refer to the object."""
     return make, args, state, None, None, fill
 
 
@@ -110,7 +110,7 @@ def look_up(module: str, path: str = "") -> Any:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Dumping and loading make many live objects, which the collector would scan again and again."""
+    """Pauses the garbage collector, which would repeatedly scan the many objects that pickling creates."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -122,7 +122,7 @@ def gc_paused() -> Iterator[None]:
 
 @contextmanager
 def bound(namespace: dict[str, Any], values: Mapping[str, Any], *also: str) -> Iterator[None]:
-    """Binds globals for the length of the block. The names in `also` get their old values back too."""
+    """Binds globals for the duration of the block. The names in `also` are restored afterwards too."""
     before = {name: namespace[name] for name in (*values, *also) if name in namespace}
     namespace.update(values)
     try:

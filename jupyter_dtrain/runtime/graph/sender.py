@@ -1,4 +1,4 @@
-"""The side that dumps a graph: how each object is reduced, and what was learnt on the way."""
+"""Defines the sending side of a graph: what reducers may ask of it, and what they record in it."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ Reducer = Callable[[Any, Any], Reduction]  # takes the sender and the value
 
 
 class Sender:
-    """Sends code with its text. The kernel's and the job's senders each refine this one."""
+    """Sends code together with its text. `KernelSender` and `JobSender` refine it."""
 
     reducers: ClassVar[dict[str, Reducer]] = {}  # added to the common table, or replacing its entries
 
     def __init__(self, namespace: dict[str, Any], workdir: str = NO_WORKDIR) -> None:
         self.namespace, self.workdir = namespace, workdir
-        self.holder = ""  # the name of the value that is being dumped
-        self.modules: dict[str, str] = {}  # that the receiver will import, and the first holder to need each
-        self.reads: list[tuple[str, str]] = []  # globals that the code met so far needs, and who needs each
+        self.holder = ""  # the name of the value that is being pickled
+        self.modules: dict[str, str] = {}  # those that the receiver will import, each with its first holder
+        self.reads: list[tuple[str, str]] = []  # globals that the pickled code reads, each with its reader
         self.stand_ins: dict[int, object] = {}  # what travels in place of the object with this id
-        self.owners: dict[int, object] = {}  # of parts that can travel only inside one whole
-        self.originals: dict[int, object] = {}  # by the id of the stand-in; this also keeps their ids taken
+        self.owners: dict[int, object] = {}  # the one object that each part can travel in, by the part's id
+        self.originals: dict[int, object] = {}  # by the stand-in's id; holding them stops ids being reused
         self.shared: dict[int, Invoke] = {}  # cells and globals, by id
         self.extents: dict[Hashable, Extent] = {}
         self.patches: set[int] = set()  # the ids of functions that have taken the name of a library's own
@@ -45,12 +45,13 @@ class Sender:
         self.fixed = set(self.stand_ins)  # the ids of what belongs to a library, or to the process
 
     def replace(self, value: object, stand_in: object) -> object:
+        """Sends the stand-in wherever the value occurs, and returns the stand-in."""
         self.originals[id(stand_in)] = value
         self.stand_ins[id(value)] = stand_in
         return stand_in
 
     def once(self, original: object, function: Callable[..., Any], *args: object) -> Invoke:
-        """A call that is made once for each original, so that what was shared stays shared."""
+        """Returns the same call each time for one original, so that shared objects stay shared."""
         call = self.shared.setdefault(id(original), Invoke(function, *args))
         self.originals[id(call)] = original
         return call
@@ -62,13 +63,13 @@ class Sender:
         return None if rest is None else self.replace(text, Invoke(at_home, RECEIVER, rest + after, before))
 
     def rebase_output(self, text: str) -> object:
-        """Returns the stand-in for a string that holds a path from `output_dir()`, if `rebase` won't do."""
+        """Returns the stand-in for a string with a path from `output_dir()` that `rebase` misses."""
 
     def names_a_file(self, text: str) -> bool:
         return path_under(text, self.workdir) is not None
 
     def memory(self, key: Hashable, make: Callable[[], Extent]) -> Extent:
-        """An extent, which arrives as a writable buffer."""
+        """Returns the extent for this key, made on first use. It loads as a writable buffer."""
         if key not in self.extents:
             self.extents[key] = make()
         return self.extents[key]
@@ -89,20 +90,20 @@ class Sender:
         self.modules.setdefault(name, self.holder)
 
     def note_path(self, text: str) -> None:
-        """Called for each `Path`."""
+        """Sees the text of each `Path` that is pickled."""
 
     def watch(self, value: Any) -> None:
-        """Called for each string and each built-in container."""
+        """Sees each string and each built-in container that is pickled."""
 
     def find_source(self, code: CodeType) -> source.SourceLocation | None:
         return source.find(as_written(code))
 
     def send_source(self, place: source.SourceLocation, code: CodeType) -> tuple[str, str | None, int]:
-        """A file, its text unless the bundle has it, and the function's index among its places."""
+        """Returns a function's file, the text unless the bundle has it, and its index in the file."""
         return code.co_filename, place.text, place.index_among(source.places_in(place.text))
 
     def was_assigned(self, cls: type, attribute: str) -> bool:
-        """Whether code outside the class's statement assigns the attribute."""
+        """Returns whether code outside the class's statement assigns the attribute."""
         return any(f"{cls.__name__}.{attribute} =" in text for text in self.source_texts())
 
     def globals_when_traced(self, function: object) -> dict[str, Any]:
@@ -127,18 +128,18 @@ class Sender:
         return []
 
     def token(self, definition: object) -> int | None:
-        """The number by which the receiver can refer to this class or function, if it may need to."""
+        """Returns the number by which the receiver can refer to this class or function, if any."""
         return None
 
     def _keep_name(self, definition: Any) -> None:
-        """The user's own pickles, and spawned children, look definitions up by name."""
+        """Binds a definition under its name too, where users' pickles and spawned children look."""
         name = definition.__qualname__.partition(".")[0]
         if self.namespace.get(name) is definition:
             self.reads.append((name, ""))
 
 
 def _singletons() -> list[tuple[Any, Invoke]]:
-    """Objects of which each process has its own. A library tells them from a copy by identity."""
+    """Returns the objects that exist once in each process and are compared by identity, with lookups."""
     paths = {
         "sys": ("stdin", "stdout", "stderr", "argv", "path", "modules"),
         "os": ("environ",),

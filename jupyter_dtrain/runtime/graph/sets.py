@@ -1,4 +1,4 @@
-"""Sets that keep their order on the way to another process, where strings have other hashes."""
+"""Keeps the iteration order of sets in another process, where strings have other hashes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ ORDERS = "values/set-orders.json"  # in the bundle
 
 
 class _EqualToPlain(type):
-    """Makes a class equal to the built-in one, for `type(x) == set` and for tables by type, as in PyYAML."""
+    """Makes a class equal to the built-in one, for `type(x) == set` and for type tables such as PyYAML's."""
 
     _plain: type
 
@@ -30,7 +30,7 @@ class _EqualToPlain(type):
 
 
 class _OrderedMixin:
-    """Iterates over the items that it arrived with, in their order, and then over any newer ones."""
+    """Iterates over the items that the set arrived with, in their order, and then over newer ones."""
 
     __slots__ = ()
     _plain: Any
@@ -87,7 +87,7 @@ class OrderedFrozenSet(_OrderedMixin, frozenset[Any], metaclass=_EqualToPlain):
 
 
 OrderedSet.__name__, OrderedFrozenSet.__name__ = "set", "frozenset"  # as messages and listings show them
-SETS = (set, frozenset)  # which the two above are equal to
+SETS = (set, frozenset)  # the two ordered classes compare equal to these
 
 
 class SetSender:
@@ -99,7 +99,7 @@ class SetSender:
         self._of_libraries: dict[int, Any] = {}
 
     def note_state(self, value: object, reduction: Reduction) -> None:
-        """Notes the sets that are a library's own attributes. They stay plain, as native code may insist."""
+        """Records the sets that are a library's attributes. They stay plain for its native code."""
         if type(reduction) is not tuple or len(reduction) < 3 or not _has_library_base(type(value)):
             return
         state = reduction[2][0] if type(reduction[2]) is tuple and reduction[2] else reduction[2]
@@ -108,7 +108,7 @@ class SetSender:
                 self._of_libraries[id(member)] = member
 
     def stand_in(self, value: Any) -> object:
-        """Returns None for what needs none: anything but a set, or a set whose order is safe."""
+        """Returns an ordered replacement for a set, or None for other values and stable orders."""
         cls = type(value)
         if cls not in SETS:
             return None

@@ -24,7 +24,7 @@ _WRAPPER = "<wrapper>"
 
 
 class SourceLocation(NamedTuple):
-    """Where a function is written."""
+    """Describes where a function is written."""
 
     text: str
     node: FunctionNode
@@ -48,7 +48,7 @@ class SourceLocation(NamedTuple):
 
 
 def find(code: CodeType, other_texts: Iterable[str] = ()) -> SourceLocation | None:
-    """The place that compiles to exactly this code. Names and line numbers alone can mislead."""
+    """Returns the source that compiles to exactly this code. Names and line numbers alone can mislead."""
     for text in chain(["".join(linecache.getlines(code.co_filename))], other_texts):
         has_name = code.co_name.strip("<>") in unicodedata.normalize("NFKC", text)
         for place in places_in(text) if has_name else ():
@@ -60,7 +60,7 @@ def find(code: CodeType, other_texts: Iterable[str] = ()) -> SourceLocation | No
 
 @lru_cache(maxsize=256)
 def places_in(text: str) -> tuple[SourceLocation, ...]:
-    """Every function in the text, in an order that is the same on every Python."""
+    """Returns every function in the text, in an order that is the same on every Python."""
     found: list[SourceLocation] = []
     pending: list[tuple[ast.AST, tuple[Any, ...]]] = [(parse(text), ())]
     while pending:
@@ -77,7 +77,7 @@ def places_in(text: str) -> tuple[SourceLocation, ...]:
 
 @lru_cache(maxsize=256)
 def parse(text: str | bytes) -> ast.Module:
-    """The text's tree, which callers share; an empty one if it is not Python."""
+    """Returns the text's tree, or an empty one if it is not Python. It is cached, so don't change it."""
     try:
         tree: ast.Module = compile_quietly(text, "<cell>", ast.PyCF_ONLY_AST)
     except (SyntaxError, ValueError, RecursionError):
@@ -86,7 +86,7 @@ def parse(text: str | bytes) -> ast.Module:
 
 
 def compile_quietly(source: Any, filename: str, flags: int = 0) -> Any:
-    """Compile without repeating the warnings that the user saw when the code first ran."""
+    """Compiles without repeating the warnings that the user saw when the code first ran."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return compile(source, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -95,7 +95,7 @@ def compile_quietly(source: Any, filename: str, flags: int = 0) -> Any:
 def compile_alone(
     place: SourceLocation, filename: str, free: Sequence[str], flags: int, imported: Iterable[str] = ()
 ) -> CodeType:
-    """Compile one function inside a made-up one, whose parameters stand for its free variables."""
+    """Compiles one function inside a made-up one, whose parameters stand for its free variables."""
     node, name = _without_defaults(place.node), _name(place.node)
     module = ast.parse("def wrapper(): pass")
     wrapper: Any = module.body[0]
@@ -116,7 +116,7 @@ def compile_alone(
 
 
 def is_same_code(one: CodeType, other: CodeType) -> bool:
-    """Wherever in its file each is."""
+    """Returns whether two code objects are equal apart from their positions in the file."""
     return bool(_comparable(one, located=False) == _comparable(other, located=False))
 
 
@@ -125,7 +125,7 @@ def first_line(node: Any) -> int:
 
 
 def body_of(scope: FunctionNode | ast.ClassDef) -> list[ast.AST]:
-    """Without its defaults and decorators, which run outside it."""
+    """Returns a function's or class's body, without the defaults and decorators that run outside it."""
     return [scope.body] if isinstance(scope, ast.Lambda) else [*scope.body]
 
 
@@ -153,7 +153,7 @@ class GlobalNames(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> GlobalNames:
-    """The globals that this code and the code inside it use. Bytecode has the scopes right."""
+    """Returns the globals that this code and the code inside it use. Bytecode has the scopes right."""
     read, written = [], []
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
@@ -177,7 +177,7 @@ def _name(node: ast.AST) -> str:
 
 
 def _without_defaults(original: FunctionNode) -> FunctionNode:
-    """Without the parts that ran when it was defined. Their results travel as values."""
+    """Returns a copy without defaults, annotations and decorators, whose results travel as values."""
     node: Any = copy.copy(original)
     arguments = node.args = copy.deepcopy(node.args)
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
@@ -213,7 +213,7 @@ def _compiles_to(place: SourceLocation, code: CodeType) -> bool:
             _comparable(compile_alone(place, "", code.co_freevars, flags, _imported(unit))) == wanted
             for unit in ([], own, statements)
         )
-    except SyntaxError:  # a namesake that needs other free variables
+    except SyntaxError:  # a function of the same name that needs other free variables
         return False
 
 

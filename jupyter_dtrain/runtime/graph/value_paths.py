@@ -1,4 +1,4 @@
-"""Says where in a value the trouble lies: `trainer.sinks['live'][0]`."""
+"""Finds the path to an object or a secret inside a value, such as `trainer.sinks['live'][0]`."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _MAX_OBJECTS = 300_000
 _MAX_PARTS = 100
 _SCALARS = (int, float, bool, str, bytes, type(None))
 _MAX_PATH_LENGTH = 200
-_MIN_SECRET_LENGTH = 6  # anything shorter turns up by chance
+_MIN_SECRET_LENGTH = 6  # a shorter text would match by chance
 
 
 def chain_to(
     root: object, is_target: Callable[[Any], bool], skip: Container[int] = ()
 ) -> list[tuple[str, Any]]:
-    """Returns the steps and objects on the shortest way to a culprit, or nothing if none can be seen."""
+    """Returns the steps and objects on the shortest path to a target, or [] if none is found."""
     pending: deque[tuple[str, Any, Any, int]] = deque([("", root, None, 0)])
     seen = {id(root): root}
     while pending and len(seen) < _MAX_OBJECTS:
@@ -43,7 +43,7 @@ def chain_to(
 
 
 def path_to(name: str, root: object, is_target: Callable[[Any], bool]) -> str:
-    """The shortest path to a culprit, or just the name if none can be seen."""
+    """Returns the shortest path to a target, or only the name if none is found."""
     return name + "".join(step for step, _ in chain_to(root, is_target))
 
 
@@ -52,7 +52,7 @@ def path_of(name: str, root: object, target: object) -> str:
 
 
 def reachable(root: object, limit: int) -> Iterator[Any]:
-    """The objects nearest to the root, itself included."""
+    """Yields the root and the objects nearest to it, up to about `limit` of them."""
     found, seen = [root], {id(root)}
     for value in found:
         yield value
@@ -63,7 +63,7 @@ def reachable(root: object, limit: int) -> Iterator[Any]:
 
 
 def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
-    """What a value holds, without running any of its code."""
+    """Yields each object that a value holds, with the step to it, without running the value's code."""
     cls = type(value)
     if issubclass(cls, ModuleType) or (issubclass(cls, (type, FunctionType)) and found_by_name(value)):
         return
@@ -99,7 +99,7 @@ def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Secrets:
-    """Looks for the values of secrets in what is about to be written."""
+    """Searches text, bytes and pickled values for the values of known secrets."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
         stripped = {name: value.strip() for name, value in secrets.items()}
@@ -107,7 +107,7 @@ class Secrets:
         self._names = {
             value.encode(encoding, "surrogatepass"): name
             for name, value in self._values.items()
-            for encoding in ("utf-8", "utf-32-le")  # the second is NumPy's
+            for encoding in ("utf-8", "utf-32-le")  # NumPy stores text as UTF-32
         }
         self._overlap = max(map(len, self._names), default=0)
 
@@ -121,7 +121,7 @@ class Secrets:
         return next((name for form, name in self._names.items() if re.search(re.escape(form), data)), None)
 
     def in_record(self, record: PickledValue, shown: str, value: object) -> tuple[str, str] | None:
-        """The name of a secret that the record holds, and the path to it."""
+        """Returns the name of a secret in a pickled value and the path to it, or None."""
         name = self.name_in(record)
         return (name, path_to(shown, value, self.is_in)) if name else None
 

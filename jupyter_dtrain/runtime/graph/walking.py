@@ -68,7 +68,7 @@ def is_code(value: object) -> bool:
 
 
 def is_installed(value: Any, own_modules: Container[str] = ()) -> bool:
-    """Whether this is a library's module, or one of its classes or functions."""
+    """Returns whether this is a library's module, or one of its classes or functions."""
     if issubclass(type(value), ModuleType):
         return vars(value).get("__name__") not in own_modules
     if type(value) is BuiltinFunctionType:
@@ -103,7 +103,7 @@ def _of_function(function: FunctionType) -> Iterable[Any]:
 
 
 def _of_class(cls: type) -> Iterable[Any]:
-    """Leaves out Python's own records, such as a dataclass's fields."""
+    """Returns a class's bases and attributes, without Python's own records such as a dataclass's fields."""
     own = (each for name, each in vars(cls).items() if is_code(each) or not name.startswith(("__", "_abc_")))
     return (type(cls), *cls.__bases__, *own)
 
@@ -118,12 +118,12 @@ def _of_array(array: Any) -> Iterable[Any]:
 
 
 def _of_tensor(tensor: Any) -> Iterable[Any]:
-    # The collector does not see a gradient.
+    # `gc.get_referents` omits the gradient.
     return (*gc.get_referents(tensor), tensor.grad if tensor.is_leaf else None)
 
 
 def _of_frame(frame: Any) -> Iterable[Any]:
-    """Returns only the objects in its cells. Its arrays are pandas' own, which copies them on write."""
+    """Returns the objects in a frame's cells, but not its arrays, which pandas copies on write."""
     arrays = (block.values for block in getattr(frame._mgr, "blocks", ()))
     return [item for array in arrays if hasattr(array, "flat") for item in _of_array(array)]
 

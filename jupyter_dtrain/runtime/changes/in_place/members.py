@@ -1,4 +1,4 @@
-"""Reads, compares and writes an object's members: its fields, attributes and items."""
+"""Reads, compares and overwrites an object's members: its fields, attributes and items."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Members(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """How a dict or a list differs from an earlier one."""
+    """Describes how a dict or a list differs from an earlier one."""
 
     changed: list[tuple[Any, Any]]  # by key or index
     removed: Any  # a dict's keys, or the index at which a list is cut
@@ -77,7 +77,7 @@ def write(value: Any, members: Members) -> None:
 
 
 def compare(before: Members, now: Members, altered: Container[int]) -> Edits | None:
-    """Returns None if they are the same. A member whose id is in `altered` counts as a new one."""
+    """Returns the edits from `before` to `now`, or None. A member whose id is in `altered` counts as new."""
     fields, attributes, items = (
         _compare_dicts(before.fields, now.fields, altered, ordered=False),
         _compare_dicts(before.attributes, now.attributes, altered, ordered=False),
@@ -169,7 +169,7 @@ def _write_items(value: Any, items: Any) -> None:
             set.remove(value, item)
     else:
         kind.clear(value)
-    if kind is OrderedDict:  # whose `update` calls a subclass's `__setitem__`
+    if kind is OrderedDict:  # its `update` would call a subclass's `__setitem__`
         for key, item in items.items():
             kind.__setitem__(value, key, item)
     else:

@@ -1,4 +1,4 @@
-"""Reads and writes the state of objects that keep it in native code, where no member shows it."""
+"""Reads and overwrites the state that objects keep in native code, where no member shows it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...graph.reducers.attributes import dropped_attributes, put_attributes
 class Access(NamedTuple):
     get: Callable[[Any], Any]
     put: Callable[[Any, Any], object]
-    lacks_attributes: bool = False  # those that the user gave the object
+    lacks_attributes: bool = False  # the state omits the attributes that the user gave the object
 
 
 class _WithAttributes(NamedTuple):
@@ -25,12 +25,12 @@ class _WithAttributes(NamedTuple):
 
 @per_class
 def access_for(cls: type) -> Access | None:
-    """Returns the way into a class whose `__setstate__` is missing, or is not meant for a live object."""
+    """Returns the accessors for a class whose `__setstate__` is missing, or unfit for a live object."""
     return find_by_kind(_ACCESS, cls)
 
 
 def split(value: Any) -> tuple[Any, Any]:
-    """Returns what makes the object, which can't be changed in place, and its state, which can."""
+    """Returns how the object is constructed, which can't be changed in place, and its state, which can."""
     if access := access_for(type(value)):
         state = access.get(value)
         return None, _with_attributes(value, state) if access.lacks_attributes else state
@@ -72,7 +72,7 @@ def _put_elements(array: Any, state: Any) -> None:
 
 
 def _put_frame(frame: Any, state: Any) -> None:
-    """Does what pandas itself does for `inplace=True`."""
+    """Replaces a frame's contents as pandas itself does for `inplace=True`."""
     frame._update_inplace(state)
     frame.attrs = state.attrs
     for name in frame._metadata:

@@ -1,4 +1,4 @@
-"""Tells whether the elements of an array or a tensor have changed, and overwrites them in place."""
+"""Updates a tensor or a NumPy array in place, and detects whether its elements have changed."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def memory_of(value: Any) -> Memory | None:
 
 
 class Memory:
-    """The memory that a value had when this was made, whatever the value is given later."""
+    """Refers to the memory that an array or tensor has now, even if it is given other memory later."""
 
     view: Any
     device: str
@@ -36,7 +36,7 @@ class Memory:
         self._digest = b""
 
     def note_content(self, stored: FileSpan | None) -> None:
-        """Where a file holds the present content, that spares hashing it."""
+        """Records the content for `has_changed`: as the file that holds it, or else as a digest."""
         self._stored = stored
         self._digest = b"" if stored else _digest(self.content())
 
@@ -60,7 +60,7 @@ class Memory:
         return owner.untyped_storage() if arrays.memory_kind(type(owner)) == "torch.Tensor" else owner
 
     def address(self) -> tuple[int, int]:
-        """Returns where it starts and ends on its device."""
+        """Returns the memory's start and end addresses on its device."""
         raise NotImplementedError
 
     def bytes_at(self, offset: int, size: int) -> Any:
@@ -68,6 +68,7 @@ class Memory:
         raise NotImplementedError
 
     def overwrite(self, stored: FileSpan) -> None:
+        """Overwrites the elements in place with the stored ones."""
         raise NotImplementedError
 
     def new_layout(self) -> Any:
@@ -75,7 +76,7 @@ class Memory:
         raise NotImplementedError
 
     def set_layout(self, layout: Any) -> None:
-        """None stands for the one that it had."""
+        """Applies a result of `new_layout`, or restores the original layout if it is None."""
         raise NotImplementedError
 
     def _read_into_memory(self, stored: FileSpan) -> None:
@@ -133,12 +134,12 @@ class TensorMemory(Memory):
         return (self.has_moved() or tensors.is_plain(self.view)) and super().has_changed()
 
     def has_moved(self) -> bool:
-        """Whether the tensor is now on another device, and otherwise as it was."""
+        """Returns whether the tensor is now on another device, with the same shape and type."""
         value, view = self.value, self.view
         return bool(value.device != view.device and (value.shape, value.dtype) == (view.shape, view.dtype))
 
     def extent(self) -> Extent:
-        """A tensor that has moved gives its present elements, in the layout that it had."""
+        """Returns the tensor's bytes. After a move, they are its present elements in its old layout."""
         if not self.has_moved():
             return tensors.extent_of(self.view)
         moved, view = tensors.detached(self.value), self.view
@@ -171,7 +172,7 @@ class TensorMemory(Memory):
         return None if _layout(self.value) == _layout(self.view) else tensors.detached(self.value)
 
     def set_layout(self, layout: Any) -> None:
-        """A move to another device is left until the elements have been overwritten."""
+        """Sets the shape, type and storage. A move to another device waits until after `overwrite`."""
         torch = sys.modules["torch"]
         data = layout if torch.is_tensor(layout) else self.view
         if data.is_cpu and not self.view.is_cpu:  # as from a job that had no GPU
@@ -182,7 +183,7 @@ class TensorMemory(Memory):
 
 
 def move_new_tensors(values: Iterable[Any], known: Container[int]) -> None:
-    """Moves the new tensors in these modules and optimisers to the device of the ones that they had."""
+    """Moves the new tensors in these modules and optimisers to the device of their `known` ones."""
     if not (torch := sys.modules.get("torch")):
         return
     for value in values:
@@ -195,7 +196,7 @@ def move_new_tensors(values: Iterable[Any], known: Container[int]) -> None:
         elif issubclass(type(value), torch.optim.Optimizer):
             for parameter, state in vars(value).get("state", {}).items():
                 for tensor in state.values() if torch.is_tensor(parameter) else ():
-                    # A step's number may stay on the CPU.
+                    # An optimiser's step counter may stay on the CPU.
                     if torch.is_tensor(tensor) and (tensor.dim() or not tensor.is_cpu):
                         move(tensor, parameter.device)
 
@@ -207,7 +208,7 @@ def move(tensor: Any, device: Any) -> None:
 
 
 class Addresses(Generic[T]):
-    """Finds which of many stretches of memory another one lies in, or overlaps."""
+    """Finds which of many ranges of memory another one lies in, or overlaps."""
 
     def __init__(self, labelled: Iterable[tuple[Memory, T]]) -> None:
         ranges = [(each.device, *each.address(), label) for each, label in labelled]
@@ -216,7 +217,7 @@ class Addresses(Generic[T]):
         self._farthest = list(_farthest_so_far(ranges))
 
     def holder_of(self, memory: Memory) -> tuple[T, int] | None:
-        """Returns the label of a stretch that holds all of the memory, and the offset in it."""
+        """Returns the label of a range that contains all of the memory, and the offset in it."""
         start, end = memory.address()
         found = self._reaching(memory.device, start, end)
         return found and (found[3], start - found[1])

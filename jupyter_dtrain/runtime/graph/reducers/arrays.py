@@ -1,4 +1,4 @@
-"""NumPy and JAX arrays."""
+"""Reduces NumPy and JAX arrays."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .attributes import put_attributes
 from .instances import is_sent_as_attributes
 
 SHARDED = "sharded over the ranks, so no rank has all of it"
-_MEMMAP_ATTRIBUTES = ("_mmap", "filename", "offset", "mode")  # attributes of a memmap
+_MEMMAP_ATTRIBUTES = ("_mmap", "filename", "offset", "mode")
 
 
 def reduce_ndarray(sender: Sender, array: Any) -> Reduction:
@@ -26,7 +26,7 @@ def reduce_ndarray(sender: Sender, array: Any) -> Reduction:
 
 
 def reduce_elements(sender: Sender, array: Any) -> Reduction:
-    """Returns a reduction that holds the elements, whether or not a file does too."""
+    """Returns a reduction that holds the elements, even if the array maps a file."""
     if not array.nbytes and not is_sent_as_attributes(type(array)):
         return NotImplemented
     sender.note_module("numpy")
@@ -38,7 +38,7 @@ def reduce_elements(sender: Sender, array: Any) -> Reduction:
 
 @per_class
 def has_plain_elements(cls: type) -> bool:
-    """Tells whether an array of this class is only its elements and its attributes."""
+    """Returns whether an array of this class consists only of its elements and its attributes."""
     plain = sys.modules["numpy"].ndarray
     hooks = ("__reduce_ex__", "__reduce__", "__setstate__")
     keeps_pickle = all(getattr(cls, name) is getattr(plain, name) for name in hooks)

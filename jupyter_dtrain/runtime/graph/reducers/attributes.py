@@ -1,4 +1,4 @@
-"""Carries the attributes that the user gave an object, where its library's pickle would drop them."""
+"""Sends the attributes that the user gave an object, where its library's pickle would drop them."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def dropped_attributes(value: Any, state: Any = None) -> dict[str, Any]:
 
 
 def put_attributes(value: Any, attributes: dict[str, Any]) -> None:
-    """Sets them without running the hooks of the object's class."""
+    """Sets attributes without running the hooks of the object's class."""
     for name, member in attributes.items():
         if name in _users_slots(type(value)):
             object.__setattr__(value, name, member)
@@ -63,14 +63,14 @@ def _restore(value: Any, saved: tuple[Any, Any, dict[str, Any]]) -> None:
         vars(value).update(attributes or {})
         for name, member in slots.items():
             setattr(value, name, member)
-    if not is_users(type(value)):  # what its own pickle has made again may be tied to its other parts
+    if not is_users(type(value)):  # keep what its own pickle rebuilt: other parts may refer to it
         dropped = {name: dropped[name] for name in dropped if name not in getattr(value, "__dict__", ())}
     put_attributes(value, dropped)
 
 
 @per_class
 def _inherits_pickle(cls: type) -> bool:
-    """Tells whether its instances can have attributes, and a library decides what their pickles keep."""
+    """Returns whether instances can have attributes, and a library decides what their pickles keep."""
     owners = [base for base in cls.__mro__[:-1] if not vars(base).keys().isdisjoint(_HOOKS)]
     has_attributes = bool(cls.__dictoffset__ or _users_slots(cls)) and not issubclass(cls, (enum.Enum, type))
     return has_attributes and bool(owners) and not any(map(is_users, owners))
@@ -108,7 +108,7 @@ def _mentions(cls: type, name: str) -> bool:
 
 
 def _manages(cls: type, name: str) -> bool:
-    """Tells whether the attribute is the class's own affair, which its pickle may leave out on purpose."""
+    """Returns whether the class itself manages the attribute, and so may omit it from a pickle on purpose."""
     if hasattr(type(vars(cls).get(name)), "__get__"):  # such as a cached property
         return True
     for code in _methods(cls):

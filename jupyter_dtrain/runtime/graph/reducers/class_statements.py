@@ -1,4 +1,4 @@
-"""Classes that only their library can build, such as SQLAlchemy's. Their statement runs again, alone."""
+"""Sends a class that only its library can build, such as SQLAlchemy's, by running its statement again."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PLAIN = (bool, int, float, str, type(None), list, dict, set)
 
 
 def is_built_by_library(sender: Sender, cls: type, attribute: str) -> bool:
-    """Whether a library's metaclass, hook or decorator gave the notebook's class this attribute."""
+    """Returns whether a library's metaclass, hook or decorator gave the notebook's class this attribute."""
     try:
         _, node = _statement_of(cls, sender.source_texts())
     except Unsendable:
@@ -33,7 +33,10 @@ def is_built_by_library(sender: Sender, cls: type, attribute: str) -> bool:
 def reduce_by_statement(
     sender: Sender, cls: type, related: Iterable[object] = (), written: type | None = None
 ) -> Reduction:
-    """`related` objects load after it. `written` is the statement's own class, if a decorator replaced it."""
+    """Reduces a class to its statement, followed by the `related` objects.
+
+    `written` is the class that the statement defined, if a decorator replaced it.
+    """
     written = written or cls
     text, node = _statement_of(written, sender.source_texts())
     file, sent_text = sender.send_class(text, node)
@@ -63,7 +66,7 @@ def reduce_by_statement(
 
 
 def _statement_of(cls: type, texts: Iterable[str]) -> tuple[str, ast.ClassDef]:
-    """Returns the latest statement that fits the class."""
+    """Returns the latest class statement that matches the class, with its cell's text."""
     for text in (text for text in texts if cls.__qualname__ in text):
         for node in reversed(_classes_in(source.parse(text))):
             if node.name == cls.__qualname__ and all(hasattr(cls, name) for name in _attributes_in(node)):
@@ -141,6 +144,6 @@ def _run_statement(
 
 @fills_definition
 def _attach(cls: type, state: tuple[dict[str, Any], object]) -> None:
-    """Sets what may have been assigned since the statement ran."""
+    """Sets the attributes that may have been assigned since the statement ran."""
     for name, value in state[0].items():
         setattr(cls, name, value)

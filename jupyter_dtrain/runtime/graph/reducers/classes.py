@@ -1,4 +1,4 @@
-"""Classes that can't be imported by name, rebuilt from their live attributes. No class body runs again.
+"""Rebuilds classes that can't be imported by name from their live attributes. No class body runs again.
 
 There are three stages, because an attribute may hold an instance, which needs its methods in order to load:
 an empty skeleton, then the methods, then the data.
@@ -34,7 +34,7 @@ _UNNAMED = {value: name for name, value in vars(types).items() if isinstance(val
 def reduce_class(sender: Sender, cls: type) -> Reduction:
     if cls is enum.EnumMeta:  # its own name, EnumType, is unknown before Python 3.11
         return look_up, ("enum", "EnumMeta")
-    if cls.__module__ == "pathlib._local":  # as only Python 3.13 has it
+    if cls.__module__ == "pathlib._local":  # only Python 3.13 has that module
         return look_up, ("pathlib", cls.__name__)
     if found_by_name(cls) or cls in (type(None), type(...), type(NotImplemented)):
         return NotImplemented
@@ -74,6 +74,7 @@ def reduce_class(sender: Sender, cls: type) -> Reduction:
 
 
 def is_internal(cls: type, name: str, value: Any) -> bool:
+    """Returns whether Python, `abc` or `typing` put this attribute into the class."""
     if isinstance(value, (types.MemberDescriptorType, types.GetSetDescriptorType)):
         return value.__objclass__ is cls
     from_typing = name in ("__init__", "__subclasshook__") and generated.written_in(value, "typing")
@@ -118,7 +119,7 @@ def _set_attributes(cls: type, attributes: dict[str, Any]) -> None:
 
 @fills_definition
 def _finish(cls: Any, state: tuple[list[str], object]) -> None:
-    """The stages ran as they were loaded. What is left is to put the attributes in their order."""
+    """Restores the order of a class's attributes. The stages in `state` have already run as they loaded."""
     if vars(cls).get("_is_protocol") and "__protocol_attrs__" in vars(cls):
         type(cls).__init__(cls, cls.__name__, cls.__bases__, {})
         if vars(cls).get("_is_runtime_protocol"):

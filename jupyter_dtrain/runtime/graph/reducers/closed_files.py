@@ -1,4 +1,4 @@
-"""A closed file travels as a closed file of the same name and mode. An open one can't travel."""
+"""Sends a closed file as a closed file of the same name and mode, and refuses an open one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..reduction import Invoke, Reduction, Unsendable, new_instance
 
 _IN_MEMORY = (io.BytesIO, io.StringIO)
 _BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
-_CODECS = ("compress", "_compressor", "_buffer")  # that a compressed file still holds once it is closed
+_CODECS = ("compress", "_compressor", "_buffer")  # a compressed file keeps these after closing
 
 
 def reduce_file(sender: object, file: Any) -> Reduction:

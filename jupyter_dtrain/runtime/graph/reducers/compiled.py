@@ -1,4 +1,4 @@
-"""Functions and modules that a compiler wrapped. They are compiled again, from what the compiler saw."""
+"""Reduces functions and modules that a compiler wrapped. They are compiled again from the same inputs."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def _compile_in_place(module: Any, sent: tuple[Any, Options]) -> None:
 
 
 def reduce_script_function(sender: Sender, function: Any) -> Reduction:
-    """Sends the source, unless it calls functions, which may have been defined anew since it was compiled."""
+    """Sends the source, or the compiled form if it calls functions, which may have been redefined since."""
     sender.note_module("torch")
     original = vars(function).get("_torchdynamo_inline")
     read = source.globals_of(original) if type(original) is FunctionType else None
@@ -102,7 +102,7 @@ def reduce_script_function(sender: Sender, function: Any) -> Reduction:
 
 
 def reduce_script_module(sender: Sender, module: Any) -> Reduction:
-    """Sends its tensors beside it too, so that an optimiser still points at them."""
+    """Sends a TorchScript module with its tensors beside it, so that an optimiser still refers to them."""
     sender.note_module("torch")
     saved = io.BytesIO()
     sys.modules["torch"].jit.save(module, saved)
@@ -135,7 +135,7 @@ def _script(function: FunctionType, read: Mapping[str, Any]) -> Any:
 
 def _load_function(saved: bytes, name: str, has_defaults: bool) -> Any:
     method = _load_module(saved, {}).forward
-    if has_defaults:  # a graph has none
+    if has_defaults:  # a graph can't hold default values
         return method
     graph = method.inlined_graph.copy()
     graph.eraseInput(0)
@@ -194,7 +194,7 @@ def _register_on_operator(operator: Any, calls: list[tuple[str, tuple[Any, ...],
 
 
 def reduce_dispatcher(sender: Sender, dispatcher: Any) -> Reduction:
-    """Each signature keeps the globals that Numba froze into it. A new one sees their present values."""
+    """Sends each signature with the globals that Numba froze into it. New ones see the present values."""
     function = dispatcher.py_func
     if function.__globals__ is not sender.namespace:
         return NotImplemented
@@ -210,7 +210,7 @@ def reduce_dispatcher(sender: Sender, dispatcher: Any) -> Reduction:
 
 
 def reduce_ufunc(sender: Sender, ufunc: Any) -> Reduction:
-    """Does the same for `vectorize` and `guvectorize`, whose pickles compile before any global is there."""
+    """Reduces `vectorize` and `guvectorize` likewise. Their own pickles compile before globals exist."""
     if ufunc._dispatcher.py_func.__globals__ is not sender.namespace:
         return NotImplemented
     sender.note_module("numba")
@@ -220,7 +220,7 @@ def reduce_ufunc(sender: Sender, ufunc: Any) -> Reduction:
 
 
 def reduce_jit_class(sender: Sender, cls: type) -> Reduction:
-    """The decorator gives a subclass of what the statement defined."""
+    """Sends a `jitclass` as its statement. The decorator returns a subclass of the class written there."""
     sender.note_module("numba")
     return reduce_by_statement(sender, cls, written=cls.__bases__[0])
 

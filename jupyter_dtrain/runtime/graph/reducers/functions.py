@@ -1,4 +1,4 @@
-"""Functions that can't be imported by name: the notebook's, and those that a library's decorator made."""
+"""Reduces functions that can't be imported by name: the notebook's, and those that a decorator made."""
 
 from __future__ import annotations
 
@@ -56,9 +56,9 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
         with suppress(ValueError):  # empty
             contents[name] = cell.cell_contents
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
-    with suppress(NameError):  # lazy annotations may name what never came to exist
+    with suppress(NameError):  # lazy annotations may name something that was never defined
         attributes["__annotations__"] = function.__annotations__
-    # One that holds state must come back with the job's state, so it can't be swapped for the kernel's own.
+    # A function with state gets no token: it must come back with the job's state, not as the kernel's own.
     token = None if cells or vars(function) else sender.token(function)
     state = attributes, vars(function), contents, private_globals
     return then(_new_function, (RECEIVER, token, recipe, new_scope, cells), _fill_function, state)
@@ -104,16 +104,16 @@ def _compile(
     path = receiver.bundle / file
     if text is None:
         text = path.read_text(encoding="utf-8")
-    # Without a time, the entry outlives the file: tracebacks and later submits still find the source.
+    # Without an mtime, the entry outlives the file: tracebacks and later submits still find the source.
     linecache.cache[str(path)] = len(text), None, [line + "\n" for line in text.split("\n")], str(path)
     places = source.places_in(text)
     if not places:
-        source.compile_quietly(text, str(path))  # raises this Python's objection to the syntax
+        source.compile_quietly(text, str(path))  # raises this Python's SyntaxError
     return rebasing.rebased(source.compile_alone(places[index], str(path), free, flags))
 
 
 def _address_in(module: str, code: CodeType) -> tuple[str, str, int] | None:
-    """The path of names that leads to the code in its module, and its index among those with that path."""
+    """Returns the module, the path of names to the code in it, and its index among those with that path."""
     named = [
         (path, index, candidate)
         for path, candidates in _code_by_path(module).items()
@@ -146,7 +146,7 @@ def _code_by_path(module: str) -> dict[str, list[CodeType]]:
 
     spec: Any = sys.modules[module].__spec__
     found: dict[str, list[CodeType]] = {}
-    with suppress(AttributeError, ImportError, OSError, SyntaxError):  # no Python code to be had
+    with suppress(AttributeError, ImportError, OSError, SyntaxError):  # the module has no Python code
         everything = walk(spec.loader.get_code(spec.name), ())
         for path, code in sorted(everything, key=lambda pair: pair[1].co_firstlineno):
             found.setdefault(path, []).append(code)

@@ -1,4 +1,4 @@
-"""Classes with methods that the standard library generated. Having no source, those are generated again."""
+"""Handles enums, dataclasses and other classes whose generated methods have no source, by generating them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 
 
 def skeleton_of(cls: Any, seed: dict[str, Any], own: dict[str, Any]) -> Invoke | None:
-    """Returns the skeleton of a class that needs a special one. What comes with it leaves `own`."""
+    """Returns the call that creates a special kind of class, and removes what it generates from `own`."""
     if isinstance(cls, enum.EnumMeta):
         _drop(own, lambda name, value: name in cls.__members__ or _is_enum_internal(name, value))
         boundary = getattr(vars(cls).get("_boundary_"), "value", None)
@@ -41,7 +41,7 @@ def skeleton_of(cls: Any, seed: dict[str, Any], own: dict[str, Any]) -> Invoke |
 
 
 def state_of(cls: Any) -> Invoke | None:
-    """The attributes of an enum's members."""
+    """Returns the call that restores the attributes of an enum's members."""
     if not isinstance(cls, enum.EnumMeta):
         return None
     members: Any = cls.__members__
@@ -53,7 +53,7 @@ def state_of(cls: Any) -> Invoke | None:
 
 
 def take_dataclass(sender: Sender, cls: Any, own: dict[str, Any]) -> Invoke | None:
-    """Take what `dataclass` generated out of `own`, and return the call that generates it again."""
+    """Removes what `dataclass` generated from `own`, and returns the call that generates it again."""
     if "__dataclass_params__" not in own or "__dataclass_fields__" not in own:
         return None
     missing, parameters = sys.modules["dataclasses"].MISSING, own.pop("__dataclass_params__")
@@ -65,7 +65,7 @@ def take_dataclass(sender: Sender, cls: Any, own: dict[str, Any]) -> Invoke | No
             options["kw_only"] = True
         fields.append((field.name, field._field_type.name, field.type, options))
     methods = _drop(own, lambda name, value: _has_no_file(value) or written_in(value, "dataclasses"))
-    for name, wrapper in own.items():  # as Flax puts round `__init__`. It is set after this call
+    for name, wrapper in own.items():  # such as Flax's around `__init__`; it is set after this call
         if inner := wraps_generated(wrapper):
             sender.replace(inner, Invoke(getattr, cls, name))
             methods.append(name)
@@ -117,7 +117,7 @@ def _is_enum_internal(name: str, value: Any) -> bool:
 
 
 def _data_of(member: Any) -> tuple[Any, ...]:
-    """What makes the member as an instance of its mixed-in type, such as int or str."""
+    """Returns the arguments that create an enum's member as an instance of its mixed-in type, such as int."""
     kind = member._member_type_
     return tuple(kind.__getnewargs__(member)) if hasattr(kind, "__getnewargs__") else ()
 
@@ -157,7 +157,7 @@ def _new_named_tuple(name: str, fields: tuple[str, ...], defaults: tuple[Any, ..
 
 
 def _new_pytree_node(meta: Any, name: str, bases: Any, seed: dict[str, Any], marks: dict[str, Any]) -> Any:
-    """Flax's subclass hook tells JAX the fields, once and for all, so the skeleton must have them."""
+    """Creates a Flax node that already has its fields, since Flax's hook tells JAX of them only once."""
     field = look_up("dataclasses", "field")
     fields = {each: field(metadata=metadata, kw_only=True) for each, metadata in marks.items()}
     return new_class(meta, name, bases, {**seed, **fields, "__annotations__": dict.fromkeys(marks, object)})
@@ -170,7 +170,7 @@ def _new_typed_dict(name: str) -> Any:
 
 @fills_definition
 def _regenerate_dataclass(cls: Any, fields: list[Any], settings: dict[str, bool], methods: list[str]) -> None:
-    """Decorate a twin and take its methods. Decorating the class would disturb its slots and defaults."""
+    """Decorates a twin and takes its methods. Decorating the class would disturb its slots and defaults."""
     import dataclasses
 
     # By kind, not by annotation: the string "ClassVar[int]" means nothing without the notebook's imports.

@@ -1,4 +1,4 @@
-"""The parts of Hugging Face's `Trainer` and `Accelerator` that belong to the process that made them."""
+"""Reduces Hugging Face's datasets, and the parts of `Trainer` and `Accelerator` that belong to a process."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ def reduce_shared_state(sender: Sender, state: Any) -> Reduction:
 
 
 def reduce_notebook_progress(sender: Sender, callback: Any) -> Reduction:
-    """Sends the progress bar of a terminal. A notebook's needs IPython, and shows nothing in a log."""
+    """Sends a terminal's progress bar instead. A notebook's needs IPython, and shows nothing in a log."""
     sender.note_module("transformers")
     return look_up("transformers", "ProgressCallback"), ()
 
 
 def _set_up(state: Any, variables: dict[str, str], accumulation: dict[str, Any]) -> Any:
-    # As a new Accelerator does. A prepared loader that was loaded first has put the defaults there.
+    # Overwrite these as a new Accelerator would: a prepared loader that loaded earlier set the defaults.
     vars(state).update(accumulation)
     for name, value in variables.items():
         os.environ.setdefault(name, value)
@@ -45,7 +45,7 @@ def _set_up(state: Any, variables: dict[str, str], accumulation: dict[str, Any])
 
 
 def reduce_mapped_table(sender: Sender, table: Any) -> Reduction:
-    """A Hugging Face dataset's own pickle holds only the path of its cache file."""
+    """Sends a dataset's rows. Its own pickle holds only the path of its cache file."""
     return look_up("datasets.table", "InMemoryTable"), (table.table,)
 
 

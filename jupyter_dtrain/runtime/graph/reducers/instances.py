@@ -1,7 +1,7 @@
-"""Ordinary instances, restored without running the hooks that their classes define for everyday use.
+"""Restores ordinary instances without running the hooks that their classes define for everyday use.
 
-Pickle's defaults call `__new__`, `__getattr__`, `__setitem__` and even `__init__` on a half-made object,
-with arguments that the class may not expect, and they copy a `__dict__` that others share.
+Pickle's defaults call `__new__`, `__getattr__`, `__setitem__` and even `__init__` on a half-made object, with
+arguments that the class may not expect, and they copy a `__dict__` that others share.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ from .attributes import with_dropped_attributes
 _CALL_THE_CLASS = [kind.__reduce__ for kind in (BaseException, OrderedDict, defaultdict, Counter, set)]
 _ADD_ITEMS = ("append", "extend", "__setitem__")
 _BUILT_IN_SLOTS = {BaseException: "args", defaultdict: "default_factory"}
-# Their own pickles refuse, or evaluate a formula again as they load. Their attributes travel well.
+# Their own pickles, like all of Patsy's, raise or evaluate a formula again as they load.
 _SENT_AS_ATTRIBUTES = {"statsmodels.ModelData", "accelerate.ConvertOutputsToFp32"}
 
 
 def reduce_instance(value: Any) -> Reduction:
-    """Returns the object's own reduction, or a safer one where its class has left the matter to Python."""
+    """Returns the object's own reduction, or a safer one if its class relies on Python's default."""
     if is_sent_as_attributes(type(value)):
         return reduce_attributes(value)
     return with_dropped_attributes(value, _reduction(value))
 
 
 def reduce_attributes(value: Any) -> Reduction:
-    """Returns a reduction that takes no notice of the object's own."""
+    """Returns a reduction of the object's attributes and items, ignoring its own pickle."""
     return then(_bare, (type(value),), _restore, (vars(value), {}, _items(value)))
 
 

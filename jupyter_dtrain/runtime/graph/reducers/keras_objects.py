@@ -1,4 +1,4 @@
-"""Keras pickles each object as an archive of its own, which loses aliases, custom classes and some state."""
+"""Reduces Keras objects, whose own pickles are separate archives that lose aliases and custom classes."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def state_of(saveable: Any) -> dict[str, Any]:
 
 
 def put_state(saveable: Any, state: dict[str, Any]) -> None:
-    """Does to the object what `state_of` found to have been done to its copy."""
+    """Updates the object in place to the state that `state_of` read from its copy."""
     if _is_optimizer(saveable) and len(saveable.variables) != len(state["values"]):
         return  # its model builds it, and then sets it
     if state["build"] and not saveable.built:
@@ -94,7 +94,7 @@ def _settings(config: Any) -> str:
 
 
 def _within_model(sender: Sender, part: Any) -> Reduction:
-    """A layer, optimiser or weight of one of the notebook's models travels as that model's."""
+    """Returns a reference into one of the notebook's models, for a layer, optimiser or weight of it."""
     model = sys.modules["keras"].Model
     candidates = [(each, _parts(each)) for each in sender.namespace.values() if issubclass(type(each), model)]
     for owner, parts in sorted(candidates, key=lambda candidate: -len(candidate[1])):
@@ -122,7 +122,7 @@ def _layers(saveable: Any) -> list[Any]:
 
 
 def _unsaved_variables(saveable: Any) -> list[Any]:
-    """The state of a lone optimiser or metric, or how far each dropout's generator has come."""
+    """Returns what an archive omits: a lone optimiser's or metric's variables, or dropout's seeds."""
     if not isinstance(saveable, sys.modules["keras"].Layer):
         return list(getattr(saveable, "variables", ()))
     return [each.state for layer in _layers(saveable) for each in getattr(layer, "_seed_generators", ())]
@@ -144,7 +144,7 @@ def _is_optimizer(saveable: Any) -> bool:
 
 
 def _members(archive: io.BytesIO) -> dict[str, bytes]:
-    """Without the time of saving, which would make every submit look changed."""
+    """Returns an archive's files without the time of saving, which would make every submit look changed."""
     import zipfile
 
     with zipfile.ZipFile(archive) as opened:

@@ -1,4 +1,4 @@
-"""Libraries whose own pickles rely on something that only this process has: a registry, or a cache file."""
+"""Reduces objects of pandas, Ray and JAX whose own pickles rely on this process, and library sentinels."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..sender import Sender
 
 
 def reduce_text_column(sender: Sender, column: Any) -> Reduction:
-    """A pandas column of paths travels as a list, in which they are seen like any others."""
+    """Sends a pandas column of paths as a list, so that they are found and rebased like other strings."""
     first = column[0] if len(column) else None
     if isinstance(first, str) and sender.names_a_file(first):
         return look_up("pandas", "array"), (list(column), column.dtype)
@@ -22,7 +22,7 @@ def reduce_text_column(sender: Sender, column: Any) -> Reduction:
 
 
 def reduce_frame(sender: Sender, frame: Any) -> Reduction:
-    """A frame that shares columns travels as a copy, since pandas would not know to copy them on write."""
+    """Sends a copy of a frame that shares columns, since pandas would not know to copy them on write."""
     pandas = sys.modules["pandas"]
     major = int(pandas.__version__.split(".")[0])
     copies_on_write = major > 2 or (major == 2 and pandas.options.mode.copy_on_write is True)
@@ -32,7 +32,7 @@ def reduce_frame(sender: Sender, frame: Any) -> Reduction:
 
 
 def reduce_remote_function(sender: Sender, remote: Any) -> Reduction:
-    """Ray's wrappers remember the cluster that they have met, so the decorator is applied afresh."""
+    """Applies `ray.remote` afresh, since Ray's wrappers remember the cluster that they last used."""
     sender.note_module("ray")
     return _remote, (remote._function, dict(remote._default_options))
 
@@ -48,7 +48,7 @@ def _remote(definition: Any, options: dict[str, Any]) -> Any:
 
 
 def sentinel_name(value: object) -> str | None:
-    """Returns the name of a library's object that has no state, and that it tells from a copy by identity."""
+    """Returns the name of a library's stateless object that it compares by identity, or None."""
     sentinels = _sentinels(type(value))
     name = sentinels and sentinels.get(id(value))
     return name if name and vars(sys.modules[type(value).__module__]).get(name) is value else None
@@ -67,7 +67,7 @@ def _sentinels(cls: type) -> dict[int, str]:
 
 
 def registration_of(cls: type) -> Invoke | None:
-    """What a class decorator told JAX."""
+    """Returns the call that registers the class with JAX as a pytree, if it is registered here."""
     entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
     if entry is None:
         return None
@@ -82,5 +82,5 @@ def registration_of(cls: type) -> Invoke | None:
 
 @fills_definition
 def _register_pytree(cls: type, flatten: Any, unflatten: Any, how: str = "register_pytree_node") -> None:
-    with suppress(ValueError):  # a base class has done it
+    with suppress(ValueError):  # a base class has already registered it
         look_up("jax", f"tree_util.{how}")(cls, flatten, unflatten)

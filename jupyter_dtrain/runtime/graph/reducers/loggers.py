@@ -1,4 +1,4 @@
-"""Loggers with their levels and handlers. Pickle alone sends only the name."""
+"""Reduces loggers with their levels and handlers. Pickle alone sends only the name."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def reduce_logger(sender: Sender, logger: Any) -> Reduction:
 
 
 def reduce_handler(sender: Sender, handler: Any) -> Reduction:
-    """A file is opened again at the first record, for appending, since ranks share it."""
+    """Sends a handler. Its file is reopened at the first record, for appending, since ranks share it."""
     state = {name: value for name, value in vars(handler).items() if name not in ("lock", "flush")}
     if "baseFilename" in state:
         state.update(stream=None, mode="a")
@@ -35,7 +35,7 @@ def reduce_handler(sender: Sender, handler: Any) -> Reduction:
 
 
 def _is_the_users(handler: Any, sender: Sender) -> bool:
-    """A library installs its own handlers again as it loads."""
+    """Returns whether the user added the handler. A library adds its own again when it is imported."""
     module = type(handler).__module__
     if module.startswith("logging") and hasattr(handler, "baseFilename"):
         return path_under(handler.baseFilename, sender.workdir) is not None
@@ -63,7 +63,7 @@ def _configure(logger: Any, sent: tuple[Receiver, tuple[Any, ...]]) -> None:
 
 
 def add_handlers(logger: Any, handlers: list[Any]) -> None:
-    """Adds those that write where none of the logger's own does."""
+    """Adds the handlers whose destination none of the logger's own already writes to."""
     present = set(map(_destination, logger.handlers))
     logger.handlers += [handler for handler in handlers if _destination(handler) not in present]
 
@@ -84,7 +84,7 @@ def reduce_loguru_core(sender: Sender, core: Any) -> Reduction:
 
 
 def reduce_loguru_handler(sender: Sender, handler: Any) -> Reduction:
-    """A handler with a queue and a thread arrives as one that writes at once."""
+    """Sends a handler without its queue and thread, so that it writes at once."""
     state = {
         key: None if key.startswith(_QUEUE_ATTRIBUTES) else it for key, it in handler.__getstate__().items()
     }
@@ -92,7 +92,7 @@ def reduce_loguru_handler(sender: Sender, handler: Any) -> Reduction:
 
 
 def reduce_loguru_file(sender: Sender, sink: Any) -> Reduction:
-    """The file is opened again at the first record, for appending, since ranks share it."""
+    """Sends a file sink. It is reopened at the first record, for appending, since ranks share it."""
     state = {**vars(sink), "_file": None, "_file_path": None}
     if sink._file_path:
         state["_kwargs"] = {**sink._kwargs, "mode": "a"}

@@ -1,4 +1,4 @@
-"""NumPy arrays that map a file. They travel as that file, so that writes reach it on the other side too."""
+"""Sends a NumPy array that maps a file as that file, so that writes reach it on the other side too."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def file_of(array: Any) -> str | None:
 
 
 def reduce_as_file(sender: Sender, array: Any) -> Reduction:
-    """Returns NotImplemented for an array whose file does not travel, or is not worth it."""
+    """Returns a reference to the mapped file, or NotImplemented if it does not travel or is too large."""
     whole = _base_memmap(array)
     if whole is None or not array.nbytes or sender.workdir == NO_WORKDIR or not _is_current(whole):
         return NotImplemented
@@ -73,7 +73,7 @@ def _base_memmap(array: Any) -> Any:
 
 
 def _is_current(whole: Any) -> bool:
-    """Tells whether its file is still there, and has not been replaced by another of that name."""
+    """Returns whether the mapped file still exists, and has not been replaced by another of that name."""
     try:
         with open(whole.filename, "rb") as file:
             file.seek(whole.offset - whole.offset % mmap.ALLOCATIONGRANULARITY)

@@ -1,4 +1,4 @@
-"""Patsy's stateful transforms, such as `center` and `bs`, which a fitted formula holds."""
+"""Reduces Patsy's stateful transforms, such as `center` and `bs`, which a fitted formula holds."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from . import functions
 
 
 def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
-    """Makes a transform again from its class, whose name and members it has taken. Others travel as usual."""
+    """Rebuilds a transform from the class whose name it has taken. Other functions travel as usual."""
     if cls := vars(function).get("__patsy_stateful_transform__"):
         return _transform, (cls,)
     return functions.reduce_function(sender, function)

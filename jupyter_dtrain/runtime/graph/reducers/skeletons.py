@@ -11,7 +11,7 @@ from ..introspection import found_by_name
 
 
 def new_class(meta: type, name: str, bases: tuple[type, ...], seed: dict[str, Any]) -> Any:
-    """A skeleton. The notebook's metaclasses and subclass hooks have already run, so they are bypassed."""
+    """Creates an empty class. The notebook's metaclasses and hooks have already run, and are bypassed."""
     library: Any = library_metaclass(meta)
     inherited = [base for direct in bases for base in direct.__mro__[:-1]]
     try:
@@ -19,7 +19,7 @@ def new_class(meta: type, name: str, bases: tuple[type, ...], seed: dict[str, An
             cls = library.__new__(meta, name, bases, dict(seed))
             library.__init__(cls, name, bases, dict(seed))
             return cls
-    except Exception:  # a library's hook that insists on keywords or attributes, which arrive later
+    except Exception:  # a library's hook requires keywords or attributes, which arrive later
         with without_subclass_hooks(inherited):
             return (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(meta, name, bases, seed)
 

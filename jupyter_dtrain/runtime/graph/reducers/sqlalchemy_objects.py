@@ -1,4 +1,4 @@
-"""SQLAlchemy's engines, and its mapped classes and tables, which belong to one registry in the process."""
+"""Reduces SQLAlchemy's engines, and its mapped classes and tables, which share one registry in a process."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _EVENTS = "sqlalchemy.event.registry"
 
 
 def reduce_mapped_class(sender: Sender, cls: Any) -> Reduction:
-    """A base brings all its models and tables, since they name each other in strings."""
+    """Sends a model or a base. A base brings all its models and tables, which name each other in strings."""
     if found_by_name(cls):
         return NotImplemented
     sender.note_module("sqlalchemy")
@@ -47,7 +47,7 @@ def reduce_table(sender: Sender, table: Any) -> Reduction:
 
 
 def reduce_engine(sender: Sender, engine: Any) -> Reduction:
-    """An engine for an SQLite file connects again, to the job's copy."""
+    """Sends an SQLite file's engine, which reconnects to the job's copy, and refuses any other."""
     path, made_with = engine.url.database or "", closure_of(engine.pool._creator)
     has_listeners = any(key[0] == id(engine) for key in list(look_up(_EVENTS, "_key_to_collection")))
     if engine.driver != "pysqlite" or not os.path.isfile(path) or has_listeners or "cparams" not in made_with:

@@ -1,4 +1,4 @@
-"""Standard-library objects that pickle refuses, gets wrong, or writes in a form for one Python only."""
+"""Reduces standard-library objects that pickle refuses, gets wrong, or writes for one Python version only."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def reduce_dispatching_method(sender: Sender, method: Any) -> Reduction:
 
 
 def reduce_context_manager(sender: Sender, manager: Any) -> Reduction:
-    """One that has not been entered, as when it decorates a function, still knows how it was made."""
+    """Sends one that has not been entered, as when it decorates a function, by its arguments."""
     if "func" not in vars(manager):
         return NotImplemented
     return type(manager), (manager.func, manager.args, manager.kwds)
@@ -68,11 +68,11 @@ def reduce_weak_reference(sender: Sender, reference: Any) -> Reduction:
 
 
 def reduce_weak_proxy(sender: Sender, proxy: Any) -> Reduction:
-    """A proxy passes every look-up on, so a method of its object leads to that object."""
+    """Sends a proxy's target, which is found through a bound method, since a proxy forwards lookups."""
     try:
         return weakref.proxy, (proxy.__sizeof__.__self__,)
     except ReferenceError:
-        return weakref.proxy, (set(),)  # which is gone once it has loaded
+        return weakref.proxy, (set(),)  # the set is freed after loading, so the proxy is dead
 
 
 def reduce_weak_mapping(sender: Sender, mapping: Any) -> Reduction:
@@ -124,7 +124,7 @@ def _union(members: tuple[Any, ...]) -> Any:
 
 
 def reduce_mock_call(sender: Sender, call: Any) -> Reduction:
-    """Sends the record of a call. A half-made one would recurse in its `__getattr__`."""
+    """Sends a mock's record of a call. A half-made one would recurse in its `__getattr__`."""
     return then(_mock_call, (type(call), tuple(call)), add_attributes, vars(call))
 
 
@@ -133,7 +133,7 @@ def is_autospecced(function: FunctionType) -> bool:
 
 
 def reduce_autospecced(sender: Sender, function: FunctionType) -> Reduction:
-    """Sends what `autospec=True` made. It has no source, and only calls its mock."""
+    """Sends a function that `autospec=True` made. It has no source, and only calls its mock."""
     return then(_caller_of_mock, (function.__name__,), add_attributes, vars(function))
 
 

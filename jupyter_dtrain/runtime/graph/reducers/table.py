@@ -1,4 +1,4 @@
-"""Which kinds of object get special treatment. They go by name, so that no library need be imported."""
+"""Maps each kind of object to its reducer. Kinds are listed by name, so that no library is imported."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _WEAK_PROXIES = (  # the last two up to Python 3.10
 
 
 def refuse(what: str, fix: str = _DEFAULT_FIX) -> Reducer:
+    """Returns a reducer that raises `Unsendable`."""
+
     def reducer(sender: object, value: object) -> Reduction:
         raise Unsendable(what, fix)
 

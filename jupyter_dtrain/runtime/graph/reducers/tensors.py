@@ -1,4 +1,4 @@
-"""Torch's tensors and optimisers, with what its own pickles lose: shared storage, gradients and hooks."""
+"""Reduces torch's tensors and optimisers with what its own pickles lose: shared storage, gradients, hooks."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def reduce_module(sender: Sender, module: Any) -> Reduction:
 
 
 def reduce_optimizer(sender: Sender, optimizer: Any) -> Reduction:
-    """Its own pickle drops hooks, and the attributes of a subclass."""
+    """Sends an optimiser with its hooks and a subclass's attributes, which its own pickle drops."""
     if type(optimizer).__getstate__ is not sys.modules["torch"].optim.Optimizer.__getstate__:
         return NotImplemented
     state = dict(vars(optimizer))
@@ -75,7 +75,7 @@ def reduce_generator(sender: Sender, generator: Any) -> Reduction:
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether it has elements, and they lie in memory as its strides say."""
+    """Returns whether the tensor has elements, and they lie in memory as its strides say."""
     torch = sys.modules["torch"]
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper or tensor.layout != torch.strided or tensor.is_meta or tensor.device.type == "xla":
@@ -89,13 +89,13 @@ def is_plain(tensor: Any) -> bool:
 
 
 def span_of(tensor: Any) -> int:
-    """Returns the number of bytes from its first element to the end of its last."""
+    """Returns the number of bytes from the tensor's first element to the end of its last."""
     item = tensor.element_size()
     return strided_span(tensor.shape, [stride * item for stride in tensor.stride()], item)[1]
 
 
 def bytes_of(tensor: Any) -> Any:
-    """Returns that span as a flat tensor."""
+    """Returns the bytes that `span_of` counts, as a flat tensor that shares them."""
     start = tensor.storage_offset() * tensor.element_size()
     return _as_bytes(tensor.untyped_storage())[start : start + span_of(tensor)]
 
@@ -114,7 +114,7 @@ def extent_of(tensor: Any) -> Extent:
 
 
 def _is_small_view(tensor: Any) -> bool:
-    """Whether it is a slice that is not worth its whole storage. Overlaps survive, as between arrays."""
+    """Returns whether the tensor is a slice much smaller than its storage, and so is sent without it."""
     if type(tensor) is not sys.modules["torch"].Tensor or not tensor.is_cpu or vars(tensor):
         return False
     threshold = max(_SMALL_STORAGE, 2 * tensor.numel() * tensor.element_size())
@@ -185,7 +185,7 @@ def _last_hook_id(attributes: dict[str, Any]) -> int:
 
 
 def reserve_hook_ids(last: int) -> None:
-    """Each process numbers its hooks from 0, and a new hook silently replaces one with its number."""
+    """Makes new hooks get higher ids than `last`. A reused id would silently replace a loaded hook."""
     handle = look_up("torch.utils.hooks", "RemovableHandle")
     handle.next_id = max(handle.next_id, last + 1)
 
@@ -199,7 +199,7 @@ def _restore_optimizer(optimizer: Any, saved: tuple[dict[str, Any], bool]) -> No
     state, scheduled = saved
     optimizer.__setstate__(state)
     reserve_hook_ids(_last_hook_id(state))
-    if scheduled:  # without its mark, the scheduler warns that `step` was overridden
+    if scheduled:  # without these flags, the scheduler warns that `step` was overridden
         optimizer.step = functools.partial(type(optimizer).step, optimizer)
         optimizer.step._wrapped_by_lr_sched = optimizer._opt_called = True
 

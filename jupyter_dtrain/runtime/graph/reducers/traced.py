@@ -1,4 +1,4 @@
-"""Functions that JAX or TensorFlow traces. A trace keeps the values that the globals had at the time."""
+"""Reduces functions that JAX or TensorFlow traces. A trace keeps the values that globals had at the time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def reduce_jax_function(sender: Sender, function: Any) -> Reduction:
-    """Keeps its attributes too, which its own pickle drops, and which `lower` needs."""
+    """Sends a jitted function with its attributes, which its own pickle drops and `lower` needs."""
     read = sender.globals_when_traced(function) if function._cache_size() else {}
     keys = look_up("jax._src.interpreters.partial_eval", "trace_to_jaxpr").cache_keys() if read else ()
     calls = [key[2][0].map(_describe).unflatten() for key in keys if key[0]() is function._fun]
