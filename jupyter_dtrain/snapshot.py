@@ -117,10 +117,6 @@ class Trial:
     of: int
     values: tuple[tuple[str, str], ...]  # the swept names, and this job's values as Python writes them
 
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Trial:
-        return read_as(cls, saved)
-
 
 @dataclass(frozen=True)
 class Claim:

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 from .. import context
 from ..errors import DTrainError, public_api
@@ -20,17 +20,50 @@ from .sweep_handle import SweepHandle
 
 _RETURN = "return"
 ShowCard = Callable[[JobHandle | SweepHandle], object]  # the views supply it, since they are a higher layer
+HandleT = TypeVar("HandleT", JobHandle, SweepHandle)
 
 
-class Job:
-    """Represents a submitted job. Its state is in the store, so any process can `dtrain.get_job` it."""
+class Submitted(Generic[HandleT]):
+    """Implements what `Job` and `Sweep` have in common."""
 
-    def __init__(self, handle: JobHandle, show_card: ShowCard) -> None:
-        self._handle, self._show_card = handle, show_card
+    def __init__(self, handle: HandleT, show_card: ShowCard) -> None:
+        self._handle: HandleT = handle
+        self._show_card = show_card
 
     @property
     def id(self) -> str:
         return self._handle.id
+
+    @public_api
+    def wait(self, timeout: float | str | None = None) -> Self:
+        """Waits for the job or all trials. Raises `JobFailed` unless all succeeded, or `TimeoutError`."""
+        try:
+            seconds = None if timeout is None else duration(timeout)
+        except ValueError as error:
+            raise DTrainError(f"timeout={timeout!r}: {error}") from None
+        with interruptible(self._handle):
+            self._handle.await_end(seconds)
+        self._handle.raise_unless_succeeded()
+        return self
+
+    @public_api
+    def cancel(self) -> None:
+        """Stops the job or all trials, and returns once they have ended."""
+        with interruptible(self._handle):
+            self._handle.cancel()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Submitted) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def _ipython_display_(self) -> None:
+        self._show_card(self._handle)
+
+
+class Job(Submitted[JobHandle]):
+    """Represents a submitted job. Its state is in the store, so any process can `dtrain.get_job` it."""
 
     @property
     def name(self) -> str:
@@ -46,12 +79,6 @@ class Job:
         """The reason why the job failed, with its traceback, or None if it has not failed."""
         failure = self._handle.snapshot(figures=False).failure
         return str(failure) if failure else None
-
-    @public_api
-    def wait(self, timeout: float | str | None = None) -> Job:
-        """Waits for the job. Raises `JobFailed` unless it succeeded, or `TimeoutError` after `timeout`."""
-        wait_for(self._handle, timeout)
-        return self
 
     @public_api
     def logs(self, rank: int | None = None) -> str:
@@ -95,37 +122,12 @@ class Job:
         return folder
 
     @public_api
-    def cancel(self) -> None:
-        """Stops the job, and returns once it has stopped. Does nothing if it has already ended."""
-        with interruptible(self._handle):
-            self._handle.cancel()
-
-    @public_api
     def delete(self) -> None:
         """Removes a job that has ended, with its logs, results and artifacts."""
         self._handle.delete()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Job) and other.id == self.id
-
-    def __hash__(self) -> int:
-        return hash(self.id)
 
     def __repr__(self) -> str:
         try:
             return f"<Job {self.id} {self.name!r}: {self.state}>"
         except DTrainError:
             return f"<Job {self.id}: deleted or damaged>"
-
-    def _ipython_display_(self) -> None:
-        self._show_card(self._handle)
-
-
-def wait_for(handle: JobHandle | SweepHandle, timeout: float | str | None) -> None:
-    try:
-        seconds = None if timeout is None else duration(timeout)
-    except ValueError as error:
-        raise DTrainError(f"timeout={timeout!r}: {error}") from None
-    with interruptible(handle):
-        handle.await_end(seconds)
-    handle.raise_unless_succeeded()

@@ -11,37 +11,18 @@ from ..snapshot import State
 from ..spec.values import suggest
 from ..wording import listed
 from .interrupts import interruptible
-from .job import Job, ShowCard, wait_for
+from .job import Job, ShowCard, Submitted
 from .job_handle import JobHandle
 from .sweep_handle import SweepHandle
 from .sweep_table import last_metrics, table_of
 
 
-class Sweep(Sequence[Job]):
+class Sweep(Submitted[SweepHandle], Sequence[Job]):
     """Holds the jobs of one `--sweep`, in the grid's order. Any process can `dtrain.get_job` it."""
-
-    def __init__(self, handle: SweepHandle, show_card: ShowCard) -> None:
-        self._handle, self._show_card = handle, show_card
-
-    @property
-    def id(self) -> str:
-        return self._handle.id
 
     @property
     def name(self) -> str:
         return self._handle.name
-
-    @public_api
-    def wait(self, timeout: float | str | None = None) -> Sweep:
-        """Waits for all trials. Raises `JobFailed` unless all succeeded, or `TimeoutError` at `timeout`."""
-        wait_for(self._handle, timeout)
-        return self
-
-    @public_api
-    def cancel(self) -> None:
-        """Stops the running trials, drops the queued ones, and returns once all have ended."""
-        with interruptible(self._handle):
-            self._handle.cancel()
 
     @public_api
     def table(self) -> list[dict[str, Any]]:
@@ -84,20 +65,11 @@ class Sweep(Sequence[Job]):
     def __len__(self) -> int:
         return len(self._handle.trials)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sweep) and other.id == self.id
-
-    def __hash__(self) -> int:
-        return hash(self.id)
-
     def __repr__(self) -> str:
         try:
             return f"<Sweep {self.id} {self.name!r} of {len(self)}: {self._handle.snapshot().state}>"
         except DTrainError:
             return f"<Sweep {self.id}: deleted or damaged>"
-
-    def _ipython_display_(self) -> None:
-        self._show_card(self._handle)
 
 
 def job_or_sweep(handle: JobHandle | SweepHandle, show_card: ShowCard) -> Job | Sweep:

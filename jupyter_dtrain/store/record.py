@@ -9,6 +9,7 @@ from typing import Any
 from ..context import Origin
 from ..runtime.protocol.launch import with_tuples
 from ..snapshot import Snapshot, State, Trial
+from ..typed_json import read_as
 
 FORMAT = 1
 
@@ -45,7 +46,7 @@ class Record:
     def from_json(cls, saved: dict[str, Any]) -> Record:
         if saved["format"] > FORMAT:
             raise ValueError("a newer format")
-        trial = saved.get("trial") and Trial.from_json(saved["trial"])
+        trial = saved.get("trial") and read_as(Trial, saved["trial"])
         return cls(**{**with_tuples(saved), "origin": Origin(**saved["origin"]), "trial": trial})
 
     def to_json(self) -> str:

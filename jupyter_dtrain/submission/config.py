@@ -55,10 +55,7 @@ def make_config(
     base = make_backend_config(flags, ipython_config, namespace, problems)
     spec, backend, notes = base.spec, base.backend, list[str]()
     pools = spec.resolved_pools()
-    unsupported = [
-        *(f"--{spelled(key)}" for key in base.foreign),
-        *_unsupported(spec, pools, type(backend)),
-    ]
+    unsupported = [*(f"--{spelled(key)}" for key in base.foreign), *_unsupported(spec, pools, type(backend))]
     if unsupported and backend.ignores_unsupported:
         notes.append(f"The {spec.backend} backend ignored {', '.join(unsupported)}.")
     else:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import signal
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..boot import command_for
+from ..boot import command_for, start_detached
 from ..client.helper_process import HelperProcess, serve
 from ..errors import DTrainError
 from ..runtime.system.files import write_atomically
@@ -25,9 +25,9 @@ _SECONDS_TO_LIST = 30
 def record_listing(spec: JobSpec, folder: Path) -> None:
     """Starts a detached process that saves a digest of the data's listing into the folder."""
     if uris := _uris(spec):
-        command, null = command_for(__name__, folder / _LISTING, *uris, detached=True), subprocess.DEVNULL
+        command = command_for(__name__, folder / _LISTING, *uris, detached=True)
         with contextlib.suppress(OSError):
-            subprocess.run(command, stdin=null, stdout=null, stderr=null, start_new_session=True)
+            start_detached(command, Path(os.devnull)).wait()
 
 
 def has_changed(spec: JobSpec, folder: Path) -> bool | None:
