@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..capture.files.selection import names_credentials
+from ..capture.files.selection import looks_like_credentials
 from ..errors import Refused
 from ..runtime.system.files import copy_file, files_under
 
@@ -65,7 +65,7 @@ def _is_left_out(path: Path, at_top: bool) -> bool:
         or is_environment
         or path.name[0] == "."
         or path.suffix == ".egg-info"
-        or names_credentials(path.name)
+        or looks_like_credentials(path.name)
     )
 
 

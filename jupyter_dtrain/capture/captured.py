@@ -24,7 +24,7 @@ from .effects.forecast import Effects, effects_of
 from .entry_points import CELL_FILE, EntryPoint, follow
 from .env_vars.selection import choose_variables
 from .env_vars.trackers import open_runs
-from .files.selection import names_credentials
+from .files.selection import looks_like_credentials
 from .findings import PassedVariable
 from .kernel import per_process_state
 from .kernel.generators import GENERATORS, Generator, generators
@@ -62,15 +62,15 @@ class Captured:
     folders: tuple[str, ...]
 
     per_process_values: tuple[per_process_state.PerProcessValue, ...]
-    signs: frozenset[str]  # the attribute names and strings in the code
+    words_in_code: frozenset[str]  # attribute names and strings
     grid: Grid
 
-    def elsewhere(self, data: Iterable[str]) -> tuple[str, ...]:
+    def paths_written_outside(self, data: Iterable[str]) -> tuple[str, ...]:
         """Returns the paths outside the job's folder, and outside its `data`, that the code may write."""
         outside = (path for path in self.effects.paths if path.startswith(("/", "~/")))
-        locations = (*data, *self.manifest["literals"], *_NEVER_RETURNED)
-        kept = (path for path in outside if not path.startswith(locations) and not names_credentials(path))
-        return tuple(sorted(kept))
+        excluded = (*data, *self.manifest["literals"], *_NEVER_RETURNED)
+        kept = (path for path in outside if not path.startswith(excluded))
+        return tuple(sorted(path for path in kept if not looks_like_credentials(path)))
 
     def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
         """Refuses values that would make a job of this shape wrong, and warns of those that may."""
@@ -78,7 +78,7 @@ class Captured:
         Refused.raise_for(findings.problems)
         if framework == "torch" and world_size > 1:
             findings.warnings += per_process_state.distribution_warnings(
-                self.references | self.signs, world_size
+                self.references | self.words_in_code, world_size
             )
         return tuple(findings.warnings)
 
@@ -108,8 +108,9 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     in_bundle = partial(os.path.relpath, start=root)
     references = frozenset(prefix for name in collector.references for prefix in _prefixes(name))
     needed = {name: collector.value_of(name) for name in names if name not in collector.optional}
+    watched, words = collector.sender.watched.values(), collector.words_in_code
     return Captured(
-        packages=frozenset({*collector.modules.packages, *_named_by_strings(references, collector.signs)}),
+        packages=frozenset({*collector.modules.packages, *_named_by_strings(references, words)}),
         references=references,
         warnings=tuple(dict.fromkeys(findings.warnings)),
         receipt=receipt,
@@ -147,20 +148,20 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         files={in_bundle(file): file for file in sorted(files.sizes)},
         folders=tuple(sorted(map(in_bundle, {files.cwd, *files.folders}))),
         per_process_values=(
-            *per_process_state.per_process_objects(collector.sender.watched.values(), needed, history),
-            *per_process_state.lost_episodes(collector.sender.watched.values(), needed, collector.signs),
+            *per_process_state.per_process_objects(watched, needed, history),
+            *per_process_state.lost_episodes(watched, needed, words),
             *per_process_state.per_process_variables(needed, history, collector.namespace),
         ),
-        signs=frozenset(collector.signs),
+        words_in_code=frozenset(words),
         grid=entry.grid,
     )
 
 
-def _named_by_strings(references: Set[str], signs: Set[str]) -> list[str]:
+def _named_by_strings(references: Set[str], words_in_code: Set[str]) -> list[str]:
     """Returns the packages that a string makes a library import: joblib imports Dask, given "dask"."""
     choosers = (".parallel_backend", ".parallel_config", ".Parallel")
     chooses_backend = any(name.endswith(choosers) for name in references)
-    return ["distributed"] if chooses_backend and "dask" in signs else []
+    return ["distributed"] if chooses_backend and "dask" in words_in_code else []
 
 
 def _code(entry: EntryPoint) -> dict[str, tuple[str, str]]:
@@ -200,7 +201,8 @@ def _import_path(entry: EntryPoint) -> list[Path]:
 def _submodules(collector: Collector, references: frozenset[str]) -> list[str]:
     """Returns the submodules that the code reaches through a parent whose import may not load them."""
     in_use = {*collector.modules.packages, *collector.modules.locations}
-    reached = {name for name in references if "." in name and name.rpartition(".")[2] in collector.signs}
+    submodules = (name for name in references if "." in name)
+    reached = {name for name in submodules if name.rpartition(".")[2] in collector.words_in_code}
     names = (reached | collector.history.submodules) & sys.modules.keys()
     return sorted(name for name in names if name.partition(".")[0] in in_use and _is_attribute(name))
 

@@ -64,7 +64,7 @@ class Collector:
         self.sender = KernelSender(namespace, self.history, self.files.is_excluded)
         self.values = ValueSet(self.sender)
         self.references: set[str] = set()
-        self.signs: set[str] = set()  # the attribute names and strings in the code
+        self.words_in_code: set[str] = set()  # attribute names and strings
         self.listed: dict[str, str] = {}  # where the code lists each folder, by its name in the code
         self.own_modules: dict[str, Path] = {}  # the local modules that travel, with their files
         self.code_files: set[Path] = set()  # the files that the job runs or imports, not whole packages
@@ -218,7 +218,7 @@ class Collector:
 
     def _add_mentions(self, mentions: Mentions, place: str, folder: Path | None = None) -> None:
         self.references |= mentions.references
-        self.signs.update(mentions.attributes, mentions.texts)
+        self.words_in_code.update(mentions.attributes, mentions.texts)
         for text in mentions.import_folders:
             self.modules.search_also([base / text for base in (folder, self.files.cwd) if base])
         for module in mentions.imports:
@@ -263,7 +263,7 @@ class Collector:
                 self.add_guess(name, "named in a string")
         if self.live:
             texts += [*self.files.names, *self.files.formulas]
-            for name in variables_in(texts, self._packages(), self.signs, self.namespace):
+            for name in variables_in(texts, self._packages(), self.words_in_code, self.namespace):
                 self.add_guess(name, "named in a string")
         self._follow_module_names()
 
@@ -303,14 +303,14 @@ class Collector:
 
     def _follow_subclasses(self) -> None:
         """Adds the classes that the code may find only through `__subclasses__`."""
-        for _, base in list(self.sender.tokens.values()) if "__subclasses__" in self.signs else ():
+        for _, base in list(self.sender.tokens.values()) if "__subclasses__" in self.words_in_code else ():
             if isinstance(base, type) and self._seen.is_new(base):
                 subclasses: list[type] = type.__subclasses__(base)
                 self.add_value(f"<subclasses of {base.__name__}>", subclasses, "__subclasses__")
 
     def _follow_library_changes(self, changes: LibraryChanges) -> None:
         packages, definitions = self.modules.packages, self.sender.tokens
-        for patch in changes.new_patches(packages, self.own_modules, definitions, self.signs):
+        for patch in changes.new_patches(packages, self.own_modules, definitions, self.words_in_code):
             self.sender.patches.update([id(patch.value)] * changes.has_taken_its_name(patch.value))
             self._add_patch(patch)
         for package in changes.imports:

@@ -51,7 +51,7 @@ def is_table(text: str) -> bool:
     """Returns whether a JSON file is data in which `in_value` finds nothing, and not settings."""
     try:
         document = json.loads(text)
-    except (ValueError, RecursionError):  # as with one record a line
+    except (ValueError, RecursionError):  # JSON Lines, for example
         return text.count("}\n{") > _MANY_ROWS
     return not any(in_value("", document))
 

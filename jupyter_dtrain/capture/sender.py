@@ -76,6 +76,8 @@ def _reduce_module(sender: Sender, module: ModuleType) -> Reduction:
 
 
 class KernelSender(Sender):
+    """Sends the kernel's values to a job, and records the code, modules and strings that they use."""
+
     reducers: ClassVar[dict[str, Reducer]] = {
         "IPython.SList": lambda sender, lines: (Lines, (list(lines),)),
         "IPython.InteractiveShell": refuse("the kernel itself", "Call get_ipython() inside the cell."),
@@ -98,7 +100,7 @@ class KernelSender(Sender):
         self.functions: dict[CodeType, source.SourceLocation] = {}
         self.code: dict[ast.AST, str] = {}  # the functions and class statements that travel, with their names
         self.future_flags = history.future_flags & source.LAZY_ANNOTATIONS
-        self.is_replaced: Callable[[Any], bool] = lambda definition: False  # by a patch, in its library
+        self.is_replaced: Callable[[Any], bool] = lambda definition: False  # set by `LibraryChanges`
         self.wanted: set[str] = set()  # every global that shipped code reads, defined or not
         self.written: set[str] = set()
         self.texts: dict[str, str] = {}  # strings that may be paths or names, with their holders

@@ -149,7 +149,7 @@ def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
         yield f"`{path}` holds the secret {secret}", _fix(secret)
         return
     for kind, text, path in secret_search.in_value(shown, value):
-        # An object may leave it out of its pickle. A shared string is in the first record that has it.
+        # It counts only if it was pickled. A shared string may be in an earlier value's record.
         secrets = Secrets({kind: text})
         if any(secrets.name_in(each.record) for each in (entry, *collector.values.entries.values())):
             yield f"`{path}` looks secret, like {kind}", _FIX

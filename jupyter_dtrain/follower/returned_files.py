@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..runtime.graph.rebasing import with_paths
+from ..runtime.graph.rebasing import replace_paths
 from ..runtime.output import artifacts
 from ..runtime.protocol.folder_notes import FileFacts
 from ..runtime.protocol.manifest import read_manifest
@@ -91,7 +91,7 @@ def _rehomed(source: Path, facts: FileFacts | None, home: Path) -> Iterator[Path
         return
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, source.name)
-        copy.write_bytes(with_paths(source.read_bytes(), {facts.home: str(home)}))
+        copy.write_bytes(replace_paths(source.read_bytes(), {facts.home: str(home)}))
         yield copy
 
 

@@ -159,7 +159,9 @@ def make_plan(
         attached=attached,
         hide_rank_variables=framework == "none" and frameworks.uses_torch(captured.packages),
         env=variables.env,
-        output_folders={name: folder for name, folder in _OUTPUT_FOLDERS.items() if name in captured.signs},
+        output_folders={
+            name: folder for name, folder in _OUTPUT_FOLDERS.items() if name in captured.words_in_code
+        },
         secret_names=(*variables.secrets, *variables.references),
         setup=spec.setup,
         packages=Packages(
@@ -171,7 +173,7 @@ def make_plan(
             main_framework=main_framework,
         ),
         data=mark_outputs(config.data, captured.effects.outputs),
-        elsewhere=captured.elsewhere(config.data) if config.backend.remote else (),
+        elsewhere=captured.paths_written_outside(config.data) if config.backend.remote else (),
         timeout=spec.timeout or config.backend.default_timeout,
         limits=config.limits,
         retries=spec.retries,

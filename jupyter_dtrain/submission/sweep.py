@@ -72,7 +72,7 @@ def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> J
         name=plan.name,
         request=plan.request,
         submitted_at=record.submitted_at + number * TRIALS_APART,
-        trial=Trial(record.id, record.name, number, len(grid.points), grid.written(number)),
+        trial=Trial(record.id, record.name, number, len(grid.points), grid.values_as_text(number)),
     )
     trial.create(own, launch)
     attempts.save_planned_requests(trial, plan.retry_requests())

@@ -163,7 +163,7 @@ def test_a_progress_bar_and_the_kernels_history_are_refused_in_plain_words(noteb
 
 
 @pytest.mark.slow
-def test_keras_objects_pack_alike_twice_and_are_refused_if_they_would_part(notebook):
+def test_keras_objects_pack_alike_twice_and_are_refused_if_they_share_weights(notebook):
     notebook.run(
         "import keras, tensorflow as tf\nshared, rows = keras.layers.Dense(2), tf.data.Dataset.range(3)",
         "one, two = (keras.Sequential([keras.Input((2,)), shared, keras.layers.Dense(n)]) for n in (1, 2))",

@@ -8,8 +8,8 @@ import pytest
 
 from jupyter_dtrain.capture.code.expressions import variables_in
 from jupyter_dtrain.capture.code.names import names_read
-from jupyter_dtrain.capture.effects.written_paths import overlap
-from jupyter_dtrain.runtime.graph.rebasing import with_paths
+from jupyter_dtrain.capture.effects.written_paths import may_overlap
+from jupyter_dtrain.runtime.graph.rebasing import replace_paths
 from jupyter_dtrain.runtime.graph.urls import split_url
 
 
@@ -51,7 +51,7 @@ def test_a_later_cell_reads_the_names_in_its_formula():
 def test_the_path_in_a_url(url, path):
     assert split_url(url)[1] == path
     assert "".join(split_url(url)) == url
-    assert overlap(path, url, "/notebooks")
+    assert may_overlap(path, url, "/notebooks")
 
 
 def test_urls_in_code_values_and_configuration_lead_to_the_jobs_files(notebook):
@@ -70,7 +70,7 @@ answer = [open(url[10:].partition('?')[0]).read() for url in urls]
     job = notebook.pack("open('settings.yaml')")
     assert job.contents("files").keys() == {"settings.yaml", "near.db"}
     places = {path: f"/job{rest}" for path, rest in job.manifest["literals"].items()}
-    assert with_paths(text.encode(), places) == b"far: sqlite:////job/near.db"
+    assert replace_paths(text.encode(), places) == b"far: sqlite:////job/near.db"
 
 
 def test_dotted_names_bring_their_modules_and_classes(notebook):

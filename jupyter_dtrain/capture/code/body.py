@@ -21,6 +21,8 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Body:
+    """Holds a cell as plain Python, with its magics rewritten."""
+
     text: str  # its lines have the numbers that the user sees
     tree: ast.Module
     label: str

@@ -15,6 +15,8 @@ _EXITS = ("exit", "quit", "_exit")
 
 
 class Read(NamedTuple):
+    """Describes one read of a global that the cell may not have assigned yet."""
+
     name: str
     line: int
     bound: frozenset[str]  # what the cell has certainly assigned by then
@@ -33,7 +35,7 @@ class Flow:
         self.imports_unknown_names = False
         self._certain = self._exposed = True
         self._may_have_exited = False
-        self._local: set[str] | None = None  # inside a comprehension or a class body
+        self._local: set[str] | None = None  # the local names, while inside a comprehension or class
         self._block(tree.body)
         for name in self.deferred:
             self._use(name, set())

@@ -47,20 +47,21 @@ class History:
     def __init__(self, shell: Any = None) -> None:
         self._shell = None if shell is None else weakref.proxy(shell)
         self._cells_read = 0
-        self.texts: dict[str, int] = {}  # with each one's latest cell; code inside magics counts as a text
-        self.submodules: set[str] = set()  # `import a.b` binds only `a`
-        self.origins: dict[str, tuple[str, str]] = {}  # `from module import attribute as name`
+        self.texts: dict[str, int] = {}  # each cell's text, or code inside a magic, with its latest number
+        self.submodules: set[str] = set()  # from `import a.b`, which binds only `a`
+        self.origins: dict[str, tuple[str, str]] = {}  # the module and attribute of each imported name
         self.assignments: dict[str, Statement] = {}  # the expression that each name was last given
-        # `a.b.c = …` by `a` and then by the whole; `a.b[key] = …` under "a.b[]", with the keys or `...`
+        # Assignments into objects: `a.b.c = …` is at ["a"]["a.b.c"], and `a.b[key] = …` is at
+        # ["a"]["a.b[]"], with the keys that were written, or `...` for a computed one.
         self.stores: dict[str, dict[str, tuple[Any, ...]]] = {}
-        self.calls: dict[str, dict[str, Statement]] = {}  # likewise for calls whose value was thrown away
+        self.calls: dict[str, dict[str, Statement]] = {}  # calls whose value was unused, by root name
         self.deletions: set[str] = set()  # the stores that are `del a.b.c`
         self.registrations: list[ast.Call] = []  # calls such as `gym.register("Walk-v0", …)`
         self.packages: dict[str, None] = {}  # all that are imported, by top-level name, in order
         self._imports_before: dict[str, int] = {}  # how many packages came before each store
         self.words: set[str] = set()  # short strings and keywords, which may name attributes or modules
         self.edits_modules = False  # whether `sys.modules` is mentioned
-        # Outside functions, by the number of the statement: what gave each name a value, and what read it.
+        # The numbers of the top-level statements that assigned each name (with the value), and that read it.
         self.bindings: dict[str, list[tuple[int, ast.AST]]] = {}
         self.uses: dict[str, list[int]] = {}
         self.has_definitions = False
@@ -140,7 +141,7 @@ class History:
         return {self.resolve(name, namespace) for name in self.deletions}
 
     def stores_before(self, packages: Container[str], namespace: Mapping[str, Any]) -> set[str | None]:
-        """Returns the stores that came before the first import of one of these packages."""
+        """Returns the assignments that came before the first import of one of these packages."""
         last = max((index for index, name in enumerate(self.packages) if name in packages), default=-1)
         early = (name for name, count in self._imports_before.items() if count <= last)
         return {self.resolve(name, namespace) for name in early}
@@ -270,7 +271,7 @@ class History:
             case ast.ImportFrom(module=str(module), names=aliases, level=0):
                 self.packages[module.partition(".")[0]] = None
                 self.origins.update({bound_name(alias): (module, alias.name) for alias in aliases})
-                # Such as sklearn.experimental's, which are imported for their effect.
+                # Modules such as sklearn.experimental's `enable_*` are imported only for their effect.
                 switches = (alias.name for alias in aliases if alias.name.startswith("enable_"))
                 self.submodules.update(f"{module}.{name}" for name in switches)
             case ast.Expr(value=ast.Call() as call) if name := dotted_name(call.func):

@@ -28,6 +28,8 @@ _SIMPLE_COMMANDS = re.compile(
 
 @dataclass
 class Mentions:
+    """Holds what one piece of code mentions."""
+
     imports: list[str] = field(default_factory=list)  # absolute; `from a import b` gives `a.b`
     import_folders: list[str] = field(default_factory=list)  # the folders that it adds to sys.path
     references: set[str] = field(default_factory=set)
@@ -46,7 +48,7 @@ def mentions_in(
     package: str = "",
     value_of: Callable[[str], object] = lambda name: None,
 ) -> Mentions:
-    """Reads code in `package`. For a global, `resolve` gives its library names and `value_of` its value."""
+    """Returns what code in `package` mentions. `resolve` and `value_of` look up the kernel's globals."""
     nodes = list(ast.walk(tree))
     imports = list(_imports(nodes, package))
     found = Mentions(imports=[module for _, _, module in imports])
@@ -134,7 +136,9 @@ def _read_call(call: ast.Call, found: Mentions, package: str) -> None:
     for command in commands_in(call):
         found.commands[command] = call.lineno
         found.paths |= dict.fromkeys(SHELL_WORD.findall(command), call.lineno)
-    for name in (text_of(each.value) for each in call.keywords if each.arg == "config_name"):  # Hydra's
+    for name in (
+        text_of(each.value) for each in call.keywords if each.arg == "config_name"
+    ):  # as Hydra takes it
         found.paths |= {f"{name}.yaml": call.lineno} if name else {}
     match call:
         case ast.Call(ast.Name(id="globals" | "eval" | "exec")) | ast.Call(

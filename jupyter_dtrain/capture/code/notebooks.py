@@ -120,7 +120,7 @@ def _inject(cells: list[Any], parameters: Mapping[str, Any], minor_version: int)
     else:
         try:
             known = {name for tree in _trees(cells[defaults]["source"]) for name in Flow(tree).assigned}
-        except SyntaxError:  # reported with the other cells'
+        except SyntaxError:  # it is reported later, with those of the other cells
             known = set(parameters)
         if unknown := [name for name in parameters if name not in known]:
             yield f"The parameters cell has no {', '.join(unknown)}. It has: {', '.join(sorted(known))}."

@@ -34,7 +34,7 @@ def names_for_paths(tree: ast.AST) -> dict[str, str]:
 
 
 def folder_of(node: ast.expr, meaning: Callable[[str], ast.expr | None]) -> str | None:
-    """Returns what `text_of` does, where `meaning` gives the expression that a variable was assigned."""
+    """Returns the folder that an expression builds. `meaning` gives the expression assigned to a variable."""
     followed: list[str] = []
 
     def guess(part: ast.AST) -> str | None:

@@ -22,6 +22,8 @@ _MAX_CALL_DEPTH = 3
 
 
 class Mutation(NamedTuple):
+    """Describes a change that a statement makes to an object in place."""
+
     holder: str | None  # the variable that the changed object is, or is a part of
     given: list[Any]  # the expressions that go into it
     certain: bool = True  # if not, it was only passed to code that can't be seen

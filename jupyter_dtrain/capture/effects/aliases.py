@@ -68,6 +68,8 @@ def nodes_of(scope: CodeScope) -> Iterator[ast.AST]:
 
 
 class Aliases:
+    """Follows assignments and calls, to tell which objects an expression may evaluate to."""
+
     def __init__(
         self, scopes: Iterable[CodeScope], instances: Mapping[str, list[Any]], own_modules: Container[str]
     ) -> None:

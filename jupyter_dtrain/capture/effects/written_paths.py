@@ -85,7 +85,7 @@ def paths_read(aliases: Aliases) -> Iterator[str]:
             yield from filter(_DATA_FILE.fullmatch, aliases.texts(node.args[0], scope))
 
 
-def names_a_file(text: str) -> bool:
+def looks_like_path(text: str) -> bool:
     """Returns whether a string is more likely a path than a word."""
     text = split_url(text)[1]
     return _is_specific(text) and bool(
@@ -112,7 +112,7 @@ def log_files() -> Iterator[str]:
     return (os.path.relpath(each.baseFilename) for each in handlers if hasattr(each, "baseFilename"))
 
 
-def overlap(written: str, named: str, workdir: str) -> bool:
+def may_overlap(written: str, named: str, workdir: str) -> bool:
     """Returns whether two paths, which may have wildcards or be relative to `workdir`, can be one file."""
     if not _is_specific(named):
         return False
@@ -155,7 +155,7 @@ def _written_by(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[
     for text in texts:
         if name not in ("makedirs", "mkdir") or not os.path.isdir(text):
             yield text
-        if name.startswith("save") and not os.path.splitext(text)[1]:  # NumPy and Matplotlib add one
+        if name.startswith("save") and not os.path.splitext(text)[1]:  # libraries add an extension
             yield from (f"{text}.{extension}" for extension in ("npy", "npz", "png"))
 
 

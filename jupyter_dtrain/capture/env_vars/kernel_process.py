@@ -38,5 +38,5 @@ def variables_for_another_process() -> dict[str, str]:
     candidates = {name for name, value in os.environ.items() if leads_to_kernel(name, value)}
     own = (
         candidates and candidates & changed_variables()
-    )  # the shell's, such as SSH_AUTH_SOCK, outlive it too
+    )  # inherited ones, such as SSH_AUTH_SOCK, outlive the kernel
     return {name: value for name, value in os.environ.items() if name not in own}

@@ -20,12 +20,12 @@ _READ_BY_STANDARD_MODULES = {
     "urllib": re.compile(r"\w+_proxy", re.IGNORECASE),
     "tempfile": re.compile("TE?MP"),
 }
-# The installer, and native runtimes that a node may have in a build that the kernel lacks.
+# Read by the installer, or by native runtimes that a node's build of a package may have.
 _READ_BESIDE_ANY_PACKAGE = re.compile(
     r"(G?OMP|MKL|OPENBLAS|BLIS|VECLIB|DNNL|ONEDNN|NCCL|GLOO|UCX|FI|OMPI|MPICH|I_MPI|CUDA|CUBLAS|CUDNN"
     r"|NVIDIA|HIP|HSA|ROCM|MIOPEN|PIP|UV)_\w+|(?i:(HTTPS?|ALL|NO)_PROXY)"
 )
-# For computed names, and those in a binary too large to search. A library's own name is a prefix too.
+# These catch computed names, and those in a binary too large to search. A library's name is a prefix too.
 _PREFIXES = {
     "torch": ("PYTORCH_", "TORCH", "ATEN_", "C10_", "TP_", "TRITON_"),
     "tensorflow": ("TF_", "XLA_", "TPU_", "GRPC_"),

@@ -48,7 +48,7 @@ class _Selection:
     def __init__(self, collector: Collector, options: Options) -> None:
         self._collector, self._options, self._findings = collector, options, collector.findings
         self._cells = list(collector.history.texts)
-        # Each with whether its value was asked for as a secret.
+        # Maps each variable to whether a cell took its value from a password prompt or a secret store.
         self._set_by_cells = {
             name: asks for text in self._cells for name, asks in variables_set_in(text).items()
         }
@@ -103,7 +103,7 @@ class _Selection:
         collector = self._collector
         loads = [load for tree, folder in collector.trees for load in dotenv_files.loads_in(tree, folder)]
         if "pydantic_settings" in collector.modules.packages:
-            loads += dotenv_files.loads_named_by([*collector.signs, *collector.sender.texts])
+            loads += dotenv_files.loads_named_by([*collector.words_in_code, *collector.sender.texts])
         for file, overrides in loads:
             if file in collector.files.sizes:
                 continue

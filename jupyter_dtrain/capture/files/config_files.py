@@ -20,7 +20,7 @@ _FORMULA = re.compile(r"""[:=]\s*["']?([^"'\n]*~[^"'\n]*)""")
 
 
 class ConfigStrings(NamedTuple):
-    paths: list[str]  # and dotted names
+    paths: list[str]  # including dotted names
     words: list[str]
     included: list[str]  # other configuration files or their folders, as seen from this one's
     formulas: list[str]

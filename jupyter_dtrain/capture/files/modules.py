@@ -39,6 +39,8 @@ def loaded_local_modules() -> Iterator[ModuleType]:
 
 
 class Modules:
+    """Records the job's imports, and finds the files of those that are the user's own."""
+
     def __init__(self, search_first: Sequence[Path] = ()) -> None:
         self.packages: set[str] = set()  # installed, or not to be found here at all
         self.locations: dict[str, list[Path]] = {}  # the file or folders of each local top-level name

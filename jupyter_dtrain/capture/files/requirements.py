@@ -16,7 +16,7 @@ from ...runtime.protocol.launch import SHIPPED_PACKAGES, canonical
 if TYPE_CHECKING:  # slow to import, and the usual local job needs none of this
     from importlib import metadata
 
-# What a package loads only when it is used, so that no import in the job's code shows it.
+# Packages that another loads only when it is used, so that no import in the job's code shows them.
 _COMPANIONS = {
     "transformers": ("torch", "accelerate", "tokenizers", "safetensors", "sentencepiece", "huggingface-hub"),
     "datasets": ("pyarrow", "huggingface-hub"),
@@ -37,6 +37,8 @@ _MAX_REPACKED_SIZE = 256 << 20
 
 @dataclass
 class Requirements:
+    """Holds the packages that the nodes must install."""
+
     pins: dict[str, str] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)  # as in a requirements file
     # By their path in the bundle: files and folders to copy, and installed packages to pack as wheels.

@@ -53,6 +53,8 @@ class FileGroup(NamedTuple):
 
 
 class Files:
+    """Collects the files that travel, with their sizes and the reason for each."""
+
     def __init__(self, options: Options, secrets: Secrets, findings: Findings, rebases: bool) -> None:
         """With `rebases`, absolute paths into the notebook's folder are redirected into the job's."""
         self.cwd = Path.cwd()
@@ -118,7 +120,7 @@ class Files:
         self._tried.add((base, text))
         path = self._absolute(base / text)
         matches = [path] if os.path.exists(path) else self._matches(text, base)
-        matches += [log for match in matches[:1] if os.path.isfile(log := Path(f"{match}.wal"))]  # DuckDB's
+        matches += [log for match in matches[:1] if os.path.isfile(log := Path(f"{match}.wal"))]  # DuckDB log
         self._add(text, [match for match in matches if not self.cwd.is_relative_to(match)], why)
         is_elsewhere = not self.cwd.is_relative_to(path.parent)
         if is_elsewhere and os.path.isdir(path.parent) and not self._is_left_out(path.parent):
@@ -226,8 +228,8 @@ class Files:
             )
             return False
         secret = self._secrets.in_bytes(start)
-        is_configuration = file.suffix in config_files.SUFFIXES and not names_credentials(name)
-        is_credentials = names_credentials(name) or _PRIVATE_KEY.search(start)
+        is_configuration = file.suffix in config_files.SUFFIXES and not looks_like_credentials(name)
+        is_credentials = looks_like_credentials(name) or _PRIVATE_KEY.search(start)
         if secret and (asked or is_configuration or file.suffix == ".py"):
             self._findings.problems.append(
                 f"{name} holds the value of the secret {secret}. "
@@ -275,7 +277,7 @@ class Files:
         return Path(os.path.normpath(self.cwd / path))
 
 
-def names_credentials(path: str) -> bool:
+def looks_like_credentials(path: str) -> bool:
     return bool(_CREDENTIALS.search(path))
 
 

@@ -10,7 +10,7 @@ from ...runtime.changes.library_settings import generator_states
 from ..code.history import History
 from .settings import Setting
 
-GENERATORS: tuple[str, ...] = ("random", "numpy.random", "torch")  # whose state travels both ways
+GENERATORS: tuple[str, ...] = ("random", "numpy.random", "torch")  # their state travels both ways
 _SEED_ONLY_THEIR_OWN = ("random", "numpy", "torch", "tensorflow", "jax")
 
 

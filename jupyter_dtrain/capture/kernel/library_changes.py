@@ -49,7 +49,7 @@ class LibraryChanges:
         self._called = {function.__globals__.get("__name__", "") for _, function in called} - own.keys()
         self._state = LibraryState({self._notebook, *own}, self._is_named)
         self._used: set[str] = set()  # the packages that the job uses, which have been searched
-        self._waiting: list[LibrarySlot] = []  # entries for classes that do not travel so far
+        self._waiting: list[LibrarySlot] = []  # slots whose key is a class that does not travel yet
         self._early: set[str | None] = set()  # stores that a later import may depend on
         self._seen = Seen()
         set_globals = dict(_globals_set(called))
@@ -83,7 +83,7 @@ class LibraryChanges:
         return found_by_name(value) and self._state.wraps_a_definition(value)
 
     def new_patches(
-        self, packages: Set[str], shipped: Collection[str], travelling: Container[int], signs: Container[str]
+        self, packages: Set[str], shipped: Collection[str], travelling: Container[int], words: Container[str]
     ) -> Iterator[Patch]:
         """Yields the further patches for the job's packages, modules, definitions (by id) and words."""
         self._search(packages)
@@ -100,10 +100,10 @@ class LibraryChanges:
         slots, self._waiting = self._waiting, []
         for slot in slots:
             if all(id(cls) in travelling for cls in self._notebook_classes_in(slot.key)):
-                yield from self._patches_for_slot(slot, signs)
+                yield from self._patches_for_slot(slot, words)
             else:
                 self._waiting.append(slot)
-        yield from self._operators(signs)
+        yield from self._operators(words)
         for name, module in self.module_entries.items():
             if self._seen.is_new(("module", name)):
                 call = Early(patches.put_module, RECEIVER, name, module)
@@ -132,7 +132,7 @@ class LibraryChanges:
             ):
                 self._waiting += self._state.slots_in(package, other_authors)
 
-    def _patches_for_slot(self, slot: LibrarySlot, signs: Container[str]) -> Iterator[Patch]:
+    def _patches_for_slot(self, slot: LibrarySlot, words: Container[str]) -> Iterator[Patch]:
         package = slot.author.partition(".")[0]
         if slot.author in self._plug_ins:
             self.imports[package] = None
@@ -147,7 +147,7 @@ class LibraryChanges:
         if self._seen.is_new((id(slot.holder), last.key if last.kind != "member" else id(value))):
             self._changed |= {slot.module.partition(".")[0], package}
             call = Invoke(patches.put, RECEIVER, slot.shown, slot.module, list(slot.path), value)
-            certain = slot.author == "" or slot.key in signs or (is_patch and slot.author == self._notebook)
+            certain = slot.author == "" or slot.key in words or (is_patch and slot.author == self._notebook)
             yield Patch(slot.shown, call, value, "held by the library", certain)
 
     def _patches_for_stores(
@@ -194,18 +194,18 @@ class LibraryChanges:
             call = kind(patches.rebind, RECEIVER, module, holder, name, value)
             yield Patch(f"{parent}.{name}", call, value, why)
 
-    def _operators(self, signs: Container[str]) -> Iterator[Patch]:
+    def _operators(self, words: Container[str]) -> Iterator[Patch]:
         """Yields patches for torch's custom operators that the code calls as `torch.ops.space.name`."""
         defined = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
-        for name, operator in list(defined.items()) if "ops" in signs else ():
+        for name, operator in list(defined.items()) if "ops" in words else ():
             is_the_users = self._state.wraps_a_definition(operator._init_fn)
-            if is_the_users and operator._name in signs and self._seen.is_new(("operator", name)):
+            if is_the_users and operator._name in words and self._seen.is_new(("operator", name)):
                 yield Patch(f"operator {name}", Invoke(id, operator), operator, "called through torch.ops")
-        declared = getattr(sys.modules.get("torch.library"), "_defs", ()) if "ops" in signs else ()
+        declared = getattr(sys.modules.get("torch.library"), "_defs", ()) if "ops" in words else ()
         for name in sorted(set(declared) - set(defined)):
             space, _, operator = name.partition("::")
             is_the_notebooks = not self._history.words.isdisjoint((name, space))
-            is_called = space in signs and operator in signs
+            is_called = space in words and operator in words
             if is_the_notebooks and is_called and self._seen.is_new(("operator", name)):
                 self._problems.append(
                     f"The operator {name} was made with torch.library.define, and only torch's dispatcher "

@@ -19,7 +19,7 @@ from ...runtime.graph.reduction import look_up
 from ...runtime.graph.walking import SCALARS, belongs_to_process
 from ...runtime.system.module_locations import OUR_PACKAGE
 
-# What these hold describes this process, or travels in another way.
+# These modules' state describes this process, or travels in another way.
 _NOT_SEARCHED = re.compile(
     rf"({OUR_PACKAGE}|IPython|ipykernel|ipywidgets|traitlets|sys|typing|threading|weakref|asyncio|multiprocessing"
     r"|concurrent|logging|loguru|linecache|importlib|unittest|_?pytest|numba|sqlalchemy|ray\._private|distributed"
@@ -37,7 +37,7 @@ _MAX_PATH_STEPS = 5  # steps from a module to a registry's entry
 _MAX_WRAPPER_DEPTH = 6  # references from an entry to what it wraps
 _MAX_IN_WRAPPER = 200
 _MAX_IN_TABLE = 20_000
-_dict_of_class = vars(type)["__dict__"].__get__  # whatever its metaclass does
+_dict_of_class = vars(type)["__dict__"].__get__  # bypasses the metaclass
 
 
 class LibrarySlot(NamedTuple):
@@ -210,9 +210,9 @@ def _contents(holder: Any) -> Iterator[tuple[str, Any, Any]]:
 def _parts_by_class(cls: type) -> Callable[[Any], Iterable[Any]]:
     if issubclass(cls, (ModuleType, BuiltinFunctionType, *_WEAK)) or belongs_to_process(cls):
         return lambda value: ()
-    if cls.__name__ == "_lru_cache_wrapper":  # not its entries
+    if cls.__name__ == "_lru_cache_wrapper":  # skip the cached entries
         return lambda value: (value.__wrapped__,)
-    if cls is dict:  # not a module's globals
+    if cls is dict:  # skip a module's globals
         return lambda it: () if "__builtins__" in it or len(it) > _MAX_IN_WRAPPER else it.values()
     return _of_function if cls is FunctionType else _of_class if issubclass(cls, type) else gc.get_referents
 

@@ -24,7 +24,7 @@ def additions_to(
     settled, defined = set(), set()
     for text, node in _statements(texts):
         if isinstance(node, ast.ClassDef):
-            defined.add(node.name)  # what comes before it was done to an older class
+            defined.add(node.name)  # earlier statements applied to an older class of this name
         elif isinstance(node, ast.Assign):
             name = dotted_name(node.targets[0]) or ""
             root = name.partition(".")[0]

@@ -51,12 +51,14 @@ def remember_as_imported(module: ModuleType) -> None:
 
 
 class ModuleState:
+    """Compares one of the user's modules with a fresh import, and holds the patches between them."""
+
     def __init__(self, module: ModuleType, assigned: Container[str]) -> None:
         """`assigned` has the dotted names that cells assigned, in case the import was not seen."""
         self._module, self._assigned, self._name = module, assigned, module.__name__
         self._text = Path(module.__file__ or "").read_bytes()
         self.changes: list[Patch] = []
-        self.owned: list[tuple[object, Invoke]] = []  # objects that the job must find in the module, not copy
+        self.owned: list[tuple[object, Invoke]] = []  # objects that travel as references into the module
         now, seen = _attributes(module), _imports.get(module)
         for key, value in now.items():
             if seen:

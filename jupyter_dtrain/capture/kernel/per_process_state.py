@@ -15,7 +15,7 @@ from ..code.ast_helpers import dotted_name
 from ..code.history import History
 from ..findings import Findings
 
-_BOUND_TO_PROCESS = {  # and whether it has also chosen its device
+_BOUND_TO_PROCESS = {  # each with whether it has also chosen its device
     **dict.fromkeys(["transformers.Trainer", "transformers.TrainingArguments"], True),
     **dict.fromkeys(["accelerate.Accelerator", "accelerate.PartialState"], True),
     **dict.fromkeys(["lightning.Trainer", "pytorch_lightning.Trainer", "lightning.Fabric"], True),
@@ -55,7 +55,7 @@ class PerProcessValue:
     for_gpus: bool = False  # wrong on nodes with GPUs
     for_any: bool = False  # wrong in every job
     framework: str | None = None
-    unless_framework: str | None = None  # wrong under any other
+    unless_framework: str | None = None  # wrong under any other framework
     certain: bool = True
 
 
@@ -84,10 +84,10 @@ def per_process_objects(
 
 
 def lost_episodes(
-    watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], signs: Container[str]
+    watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], words: Container[str]
 ) -> Iterator[PerProcessValue]:
     """Yields the environments that the code steps without a reset, though their episodes can't travel."""
-    for env, holder in watched if "step" in signs and "reset" not in signs else ():
+    for env, holder in watched if "step" in words and "reset" not in words else ():
         if gymnasium_envs.is_environment(env) and holder in values and gymnasium_envs.loses_episode(env):
             what = "in the middle of an episode, which its simulator can't take to another process"
             yield PerProcessValue(
@@ -130,15 +130,15 @@ def evaluate(
     return findings
 
 
-def distribution_warnings(signs: Iterable[str], world_size: int) -> Iterator[str]:
-    """Yields warnings if torch ranks may all do the same work. `signs` are the code's names and strings."""
-    signs = list(signs)
-    if not any(map(_FORMS_GROUP.match, signs)):
+def distribution_warnings(words: Iterable[str], world_size: int) -> Iterator[str]:
+    """Yields warnings if torch ranks may all do the same work. `words` are the code's names and strings."""
+    words = list(words)
+    if not any(map(_FORMS_GROUP.match, words)):
         yield (
             f"The code shows no sign of a process group, so the {world_size} ranks may each train alone. "
             "Call torch.distributed.init_process_group() and wrap the model in DistributedDataParallel."
         )
-    if not any(map(_SHARDS.match, signs)):
+    if not any(map(_SHARDS.match, words)):
         yield (
             f"The code shows no sign of sharding, so the {world_size} ranks may all see the same data. "
             "Give the DataLoader a DistributedSampler, or slice the data by dtrain.rank()."
@@ -156,7 +156,7 @@ def _sources_of(name: str, history: History, namespace: Mapping[str, Any], seen:
         node = pending.pop()
         if isinstance(node, ast.Call):
             found.add(history.resolve(dotted_name(node.func) or "", namespace))
-        if isinstance(node, ast.Attribute) and node.attr in ("Get_rank", "Get_size"):  # a communicator's
+        if isinstance(node, ast.Attribute) and node.attr in ("Get_rank", "Get_size"):  # from mpi4py
             found.add(node.attr)
         if isinstance(node, ast.Call | ast.Subscript) and _READS_ENVIRONMENT.match(ast.unparse(node)):
             found.update(str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))

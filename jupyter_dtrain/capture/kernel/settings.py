@@ -119,7 +119,7 @@ class KernelSettings:
         if torch.get_default_dtype() != torch.float32:
             yield "torch", "default dtype", str(torch.get_default_dtype()).removeprefix("torch.")
         for setter, (getter, fresh) in _TORCH.items():
-            with suppress(RuntimeError):  # the matmul precision, once it has been set for each backend
+            with suppress(RuntimeError):  # the matmul precision can't be read once it is set per backend
                 if (value := getattr(torch, getter)()) != fresh:
                     lenient = (
                         "deterministic" in setter and torch.is_deterministic_algorithms_warn_only_enabled()

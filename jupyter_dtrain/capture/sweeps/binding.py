@@ -78,10 +78,10 @@ def of_file(tree: ast.Module | None, label: str, collector: Collector, options: 
     flow, ways = Flow(tree or ast.Module([], [])), {}
     for name in (axis.name for axis in options.sweep):
         spellings = (f"--{name}", f"--{name.replace('_', '-')}")
-        ways[name] = next((each for each in spellings if each in collector.signs), spellings[0])
+        ways[name] = next((each for each in spellings if each in collector.words_in_code), spellings[0])
         if any(argument.partition("=")[0] in spellings for argument in options.args):
             collector.findings.problems.append(f"--sweep {name}: it is also given after --. Leave that out.")
-        elif tree is None or ways[name] in collector.signs or name in options.capture:
+        elif tree is None or ways[name] in collector.words_in_code or name in options.capture:
             continue
         elif any(read.name == name for read in flow.reads):
             ways[name] = GLOBAL

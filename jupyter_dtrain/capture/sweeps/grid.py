@@ -40,14 +40,14 @@ class Grid:
         paths = frozenset(name for name in values if isinstance(examples.get(name), PurePath))
         return cls(points if values else (), ways, paths)
 
-    def written(self, number: int) -> tuple[tuple[str, str], ...]:
+    def values_as_text(self, number: int) -> tuple[tuple[str, str], ...]:
         return tuple((name, repr(value)) for name, value in self.points[number].items())
 
     def vary(self, bundle: Path, number: int) -> None:
         """Writes one trial's values into a bundle. Files are replaced, since other trials link to them."""
         swept = [
             {"name": name, "value": value, "as": self.ways[name], "is_path": name in self.paths}
-            for name, value in self.written(number)
+            for name, value in self.values_as_text(number)
         ]
         files = {SWEPT: json.dumps(swept, indent=2) + "\n", **self.rewritten(self.points[number])}
         for name, text in files.items():

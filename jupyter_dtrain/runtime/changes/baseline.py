@@ -35,7 +35,7 @@ class Update(NamedTuple):
     token: Token
     edits: Edits | None = None
     layout: Any = None
-    state: Any = None  # for `native.put`
+    state: Any = None  # for `native_state.put`
 
 
 class Changes(NamedTuple):

@@ -33,7 +33,7 @@ _definitions: dict[
 
 
 def remember_definitions(digest: str, definitions: Iterable[Any]) -> None:
-    """Notes the classes and functions that went into a bundle, in the order of their tokens."""
+    """Records the classes and functions that went into a bundle, in the order of their tokens."""
     _definitions[digest] = [weakref.ref(definition) for definition in definitions]
 
 
@@ -63,6 +63,8 @@ class Loaded(NamedTuple):
 
 
 class SavedChanges:
+    """Reads the changes in a job's folder of results."""
+
     def __init__(self, folder: Path, bundle: Path, summary: Summary) -> None:
         self.summary, self._folder, self._bundle = summary, folder, bundle
 
@@ -234,7 +236,7 @@ class _CopyReceiver(TolerantReceiver):
         return str(shipped) if shipped.is_file() else path
 
     def own_part(self, part: Any) -> Any:
-        with suppress(Exception):  # it holds a lock, say
+        with suppress(Exception):  # it can't be copied, as when it holds a lock
             if not is_code(part) and type(part) is not object:
                 return copy.deepcopy(part, self._copied)
         self.borrowed.add(id(part))

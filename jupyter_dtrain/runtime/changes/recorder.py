@@ -40,7 +40,7 @@ class Recorder:
         self._path: list[str] = []
         self._bound: list[int] = []
         self._settings = ProcessSettings(manifest["may_set"])
-        self.imports: list[ast.Import | ast.ImportFrom] = []  # the cell's
+        self.imports: list[ast.Import | ast.ImportFrom] = []  # the import statements in the cell
 
     def start(self, loaded: Mapping[str, Any], memo: Mapping[int, Any]) -> None:
         """Takes the baseline. `loaded` has the kernel's variables, and `memo` all the objects in them."""

@@ -29,7 +29,7 @@ def _reduce_array(sender: JobSender, array: Any) -> Reduction:
         return NotImplemented
     if (as_file := mapped_files.reduce_as_file(sender, array)) is not NotImplemented:
         make, args, *_ = arrays.reduce_elements(sender, array)
-        copy = Invoke(make, *args)  # since its file may stay with the job
+        copy = Invoke(make, *args)  # a fallback, since the file may not come back
         return arrays.with_attributes(array, (mapped_files.mapped_if_equal, (as_file[1], copy)))
     place = type(array) is sys.modules["numpy"].ndarray and sender.place_in_kernel(array)
     if not place or place[0] in sender.accelerated:

@@ -16,6 +16,8 @@ _MIN_MATCH_SIZE = 1 << 14
 
 
 class Shipped(NamedTuple):
+    """Describes the objects in a bundle's values, each by its token."""
+
     tokens: list[int]  # without temporary objects, such as the copy that a `__getstate__` returns
     fixed: list[int]  # objects that belong to a library or the process, and are never updated
     stored: list[tuple[int, int, int, int]]  # token, file, offset and size of the elements that have no gaps
@@ -50,7 +52,7 @@ class ShippedBytes:
                     self._by_size.setdefault(size, set()).add(span)
 
     def find(self, extent: Extent) -> tuple[str, int] | None:
-        """Returns the file's path from the bundle, and the offset."""
+        """Returns the file, relative to the bundle, and the offset that hold the extent's bytes."""
         candidates = self._by_size.get(extent.size, ())
         head = bytes(next(filter(len, extent.chunks()))[:_HEAD_SIZE]) if candidates else b""
         for stored in candidates:

@@ -24,6 +24,8 @@ class ChangeGroup(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """Lists what a job assigned, changed and deleted."""
+
     assigned: Mapping[str, str] = {}  # each assigned variable's stream
     groups: Mapping[str, ChangeGroup] = {}
     sharing: Sequence[Sequence[str]] = ()

@@ -48,6 +48,8 @@ class PickledValue:
 
 
 class Pickler(pickle.Pickler):
+    """Pickles values with the reducers, and sets the memory of arrays aside."""
+
     def __init__(self, sender: Sender) -> None:
         self._sender, self._stand_ins, self._workdir = sender, sender.stand_ins, sender.workdir
         self._output = _Output()

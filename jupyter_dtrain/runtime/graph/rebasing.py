@@ -37,7 +37,7 @@ def at_home(receiver: Receiver, rest: str, before: str = "") -> str:
     return before + receiver.workdir + rest
 
 
-def with_paths(content: bytes, places: Mapping[str, str]) -> bytes:
+def replace_paths(content: bytes, places: Mapping[str, str]) -> bytes:
     """Returns a file's content with each of these paths, and those under it, replaced by its new place."""
     new = {os.fsencode(old): os.fsencode(place) for old, place in places.items()}
     choices = b"|".join(map(re.escape, sorted(new, key=len, reverse=True)))

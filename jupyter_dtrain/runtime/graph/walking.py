@@ -16,13 +16,13 @@ from .sets import SETS
 SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 CONTAINERS = frozenset({dict, list, tuple, *SETS})
 
-# Their objects never change, so a copy is as good as the original.
+# These packages' objects never change, so a copy is as good as the original.
 _CONSTANT_PACKAGES = {"datetime", "decimal", "fractions", "uuid", "re", "pyarrow", "typing", "pathlib"}
 _CONSTANT_KINDS = {
     *("builtins.range", "numpy.generic", "numpy.dtype"),
     *("torch.dtype", "torch.device", "torch.Size"),
 }
-# Their objects belong to the process, and lead to all of it.
+# These packages' objects belong to the process, and following them would reach all of it.
 _PROCESS_PACKAGES = {"IPython", "ipykernel", "comm", "zmq", "tornado", "asyncio", "logging", "jupyter_dtrain"}
 _LEAVES = (enum.Enum, CodeType, FrameType, TracebackType)
 

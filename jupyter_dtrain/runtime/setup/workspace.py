@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ..checkpoints.packing import entries_in, unpack
-from ..graph.rebasing import with_paths
+from ..graph.rebasing import replace_paths
 from ..protocol.folder_notes import NOTES, FolderNotes
 from ..protocol.launch import CHECKPOINTS, ROOT
 from ..protocol.manifest import read_manifest
@@ -165,7 +165,7 @@ class Workspace:
         return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
 
     def _rebased(self, path: Path) -> bytes:
-        return with_paths(self._original(path).read_bytes(), self._literals)
+        return replace_paths(self._original(path).read_bytes(), self._literals)
 
     def _original(self, path: Path) -> Path:
         return self._shipped / path.relative_to(self.root)

@@ -28,7 +28,7 @@ def describe(plan: Plan) -> str:
     sections = {
         "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
         f"Trials, {plan.config.control.at_once} at a time": [
-            f"{number:<4}" + ", ".join(map("=".join, grid.written(number)))
+            f"{number:<4}" + ", ".join(map("=".join, grid.values_as_text(number)))
             for number in range(len(grid.points))
         ],
         "What travels": plan.receipt(),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...capture.code.flow import Flow
-from ...capture.effects.written_paths import overlap
+from ...capture.effects.written_paths import may_overlap
 from ...capture.files.modules import loaded_local_modules
 from ...errors import DTrainError
 from ...runtime.changes.unavailable import Unavailable
@@ -72,7 +72,7 @@ class StaleGuards:
         return [
             (home, name)
             for home, name in self._files
-            if any(overlap(name, path, home) for path in reach.paths)
+            if any(may_overlap(name, path, home) for path in reach.paths)
         ]
 
     def _forget_unreachable(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...capture.code.mentions import HERE
 from ...capture.effects.forecast import Effects
-from ...capture.effects.written_paths import names_a_file, overlap
+from ...capture.effects.written_paths import looks_like_path, may_overlap
 from ...capture.kernel.generators import GENERATORS
 from ...client.job_handle import JobHandle
 from ...errors import DTrainError
@@ -127,11 +127,13 @@ class PendingJob:
             return []
 
         def are_among(path: str, others: Iterable[str]) -> bool:
-            return any(overlap(path, other, record.origin.folder) for other in others)
+            return any(may_overlap(path, other, record.origin.folder) for other in others)
 
         files = [path for path in self.paths - {HERE} if HERE in reach.paths or are_among(path, reach.paths)]
         if HERE in self.paths and not files:
-            named = (path for path in reach.paths if names_a_file(path) and not are_among(path, self._inputs))
+            named = (
+                path for path in reach.paths if looks_like_path(path) and not are_among(path, self._inputs)
+            )
             return ["its files"] * (HERE in reach.paths or any(named))
         return sorted(files)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...capture.effects.written_paths import overlap
+from ...capture.effects.written_paths import may_overlap
 from ...client.job_handle import JobHandle
 from ...errors import DTrainError, Refused
 from ...follower.returned_files import Returned, return_files
@@ -85,7 +85,7 @@ class Puller:
         too_early += [
             name
             for name in files.placed
-            if any(overlap(name, path, record.origin.folder) for path in pending.paths_named)
+            if any(may_overlap(name, path, record.origin.folder) for path in pending.paths_named)
         ]
         if too_early:
             _tell(

@@ -14,7 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ...capture.code.mentions import HERE, Mentions, may_use_any_file, mentions_in
-from ...capture.effects.written_paths import names_a_file
+from ...capture.effects.written_paths import looks_like_path
 from ...capture.files.modules import Modules, loaded_local_modules
 from ...runtime.changes.in_place import members
 from ...runtime.changes.in_place.tensors import Addresses, memory_of
@@ -106,7 +106,7 @@ class CellReach:
         words.update(name for code in self.functions for name in code.co_names)
         if table == "folder":
             here = {"getcwd", "cwd", "pwd", "abspath", "resolve", "absolute", "open", HERE}
-            return bool(here & (words | self.paths)) or any(map(names_a_file, self.paths))
+            return bool(here & (words | self.paths)) or any(map(looks_like_path, self.paths))
         if table == "environment":
             return bool({"environ", "getenv", "env", "expandvars"} & words or self._mentions.commands)
         values = (self.namespace.get(name) for name in self.names)

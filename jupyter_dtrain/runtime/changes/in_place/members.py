@@ -30,6 +30,8 @@ _FIELDS: dict[str, tuple[str, ...]] = {
 
 
 class Members(NamedTuple):
+    """Holds a shallow copy of what an object contains."""
+
     fields: dict[str, Any]  # what descriptors hold: slots, the class, a tensor's gradient
     attributes: dict[str, Any]
     items: Any  # a dict, a list or None; a set's items are the keys of a dict

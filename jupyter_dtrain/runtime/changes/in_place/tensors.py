@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def memory_of(value: Any) -> Memory | None:
-    """Returns None for anything but a plain array of numbers or text, or a plain tensor."""
+    """Returns the `Memory` of a plain tensor or array of numbers or text, and None for anything else."""
     kind = arrays.memory_kind(type(value))
     if kind == "numpy.ndarray":
         return ArrayMemory(value) if value.nbytes and not value.dtype.hasobject else None
@@ -126,6 +126,8 @@ class ArrayMemory(Memory):
 
 
 class TensorMemory(Memory):
+    """Compares and overwrites a torch tensor's elements, on any device."""
+
     def __init__(self, tensor: Any) -> None:
         super().__init__(tensor)
         self.view, self.device = tensors.detached(tensor), str(tensor.device)

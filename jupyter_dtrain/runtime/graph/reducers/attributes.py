@@ -33,7 +33,7 @@ def dropped_attributes(value: Any, state: Any = None) -> dict[str, Any]:
         return {}
     found = dict(object.__getattribute__(value, "__dict__")) if cls.__dictoffset__ else {}
     for name in _users_slots(cls):
-        with suppress(AttributeError):  # it is empty
+        with suppress(AttributeError):  # the slot is empty
             found[name] = object.__getattribute__(value, name)
     for part in state if type(state) is tuple else (state,):
         for name in found.keys() & part.keys() if type(part) is dict else ():

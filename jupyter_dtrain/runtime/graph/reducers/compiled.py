@@ -17,7 +17,7 @@ from . import tensors
 from .class_statements import reduce_by_statement
 from .instances import reduce_instance
 
-_INNER_COMPILER = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # the second up to torch 2.8
+_INNER_COMPILER = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # the latter until torch 2.8
 
 Options = dict[str, Any]
 

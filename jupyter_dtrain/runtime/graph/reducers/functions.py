@@ -49,11 +49,11 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
     cells: dict[str, object] = {}
     contents = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        if id(cell) in sender.stand_ins:  # the receiver has it
+        if id(cell) in sender.stand_ins:  # the receiver already has this cell
             cells[name] = cell
             continue
         cells[name] = sender.once(cell, _new_cell)
-        with suppress(ValueError):  # empty
+        with suppress(ValueError):  # the cell is empty
             contents[name] = cell.cell_contents
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     with suppress(NameError):  # lazy annotations may name something that was never defined

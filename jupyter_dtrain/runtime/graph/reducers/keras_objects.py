@@ -59,7 +59,7 @@ def state_of(saveable: Any) -> dict[str, Any]:
 def put_state(saveable: Any, state: dict[str, Any]) -> None:
     """Updates the object in place to the state that `state_of` read from its copy."""
     if _is_optimizer(saveable) and len(saveable.variables) != len(state["values"]):
-        return  # its model builds it, and then sets it
+        return  # an unbuilt optimiser is built and set along with its model
     if state["build"] and not saveable.built:
         saveable.build_from_config(state["build"])
     for layer, trainable in zip(_layers(saveable), state["trainable"]):

@@ -51,7 +51,7 @@ def mapped_if_equal(view: tuple[Any, ...], copy: Any) -> Any:
     """Returns the view that `reduce_as_file` described if this side's file has the same elements."""
     path, _, offset, size = view[1]
     with suppress(OSError, ValueError):  # the file has not come back
-        if os.path.getsize(path) >= offset + size:  # NumPy would lengthen it
+        if os.path.getsize(path) >= offset + size:  # NumPy would extend a shorter file
             mapped = _view(*view)
             one, other = (sys.modules["numpy"].atleast_1d(each) for each in (mapped, copy))
             rows = max(1, CHUNK * len(one) // one.nbytes)

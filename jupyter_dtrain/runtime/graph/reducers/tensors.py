@@ -51,7 +51,7 @@ def reduce_storage(sender: Sender, storage: Any) -> Reduction:
 
 def reduce_module(sender: Sender, module: Any) -> Reduction:
     last = _last_hook_id(vars(module))
-    if "parametrizations" in vars(module).get("_modules", ()):  # torch refuses, as their classes have no name
+    if "parametrizations" in vars(module).get("_modules", ()):  # torch won't pickle its generated class
         return _new_module, (last, object.__new__, type(module)), vars(module)
     if last < 0:
         return NotImplemented
