@@ -135,9 +135,9 @@ def _unsupported(spec: JobSpec, pools: Sequence[Pool], backend: type[Backend[Any
 def _requirements(spec: JobSpec, problems: list[str]) -> Requirements:
     if not spec.pip and not spec.requirements:
         return Requirements()
-    from ..capture.files.requirement_files import read_asked
+    from ..capture.files.requirement_files import read_requirements
 
-    return read_asked(spec.pip, spec.requirements, problems)
+    return read_requirements(spec.pip, spec.requirements, problems)
 
 
 def _limits(problems: list[str]) -> Limits:

@@ -96,7 +96,7 @@ def _write_bundle(plan: Plan, draft: JobFolder, progress: Progress | None) -> st
     """Writes the bundle and returns its digest. For a sweep, it holds the first trial's values."""
     digest = plan.write_bundle(draft.paths.bundle, plan.store.blobs, progress)
     if plan.config.control.sweep:
-        plan.captured.grid.vary(draft.paths.bundle, 0)
+        plan.captured.grid.write_trial(draft.paths.bundle, 0)
     return digest
 
 

@@ -65,7 +65,7 @@ def _draft_trial(plan: Plan, draft: JobFolder, record: Record, number: int) -> J
         trial.paths.bundle,
         copy_function=lambda file, link: link_or_copy(Path(file), Path(link)),
     )
-    grid.vary(trial.paths.bundle, number)
+    grid.write_trial(trial.paths.bundle, number)
     own = dataclasses.replace(
         record,
         id=trial.id,

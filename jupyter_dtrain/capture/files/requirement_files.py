@@ -20,7 +20,7 @@ _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _MAX_FILES = 100
 
 
-def read_asked(pip: Sequence[str], file: str | None, problems: list[str]) -> Requirements:
+def read_requirements(pip: Sequence[str], file: str | None, problems: list[str]) -> Requirements:
     found = Requirements()
     reader = _Reader(found, problems)
     if file:

@@ -43,7 +43,7 @@ class Grid:
     def values_as_text(self, number: int) -> tuple[tuple[str, str], ...]:
         return tuple((name, repr(value)) for name, value in self.points[number].items())
 
-    def vary(self, bundle: Path, number: int) -> None:
+    def write_trial(self, bundle: Path, number: int) -> None:
         """Writes one trial's values into a bundle. Files are replaced, since other trials link to them."""
         swept = [
             {"name": name, "value": value, "as": self.ways[name], "is_path": name in self.paths}

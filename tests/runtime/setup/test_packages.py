@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import jupyter_dtrain as dtrain
-from jupyter_dtrain.capture.files.requirement_files import read_asked
+from jupyter_dtrain.capture.files.requirement_files import read_requirements
 from jupyter_dtrain.capture.files.requirements import Requirements, add_installed
 from tests.support.jobs import command, failure_of, status, submit, write
 from tests.support.wheels import build_wheel, make_environment
@@ -64,7 +64,7 @@ def test_requirements_files_as_people_write_them():
     text = "# all\nnumpy >= 2  # why\n\n-r more/base.txt\nx==1 \\\n  --hash=sha256:0\n--pre\ny; os_name=='nt'"
     Path("requirements.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     problems = []
-    assert read_asked(["z[a]"], "requirements.txt", problems).lines == [
+    assert read_requirements(["z[a]"], "requirements.txt", problems).lines == [
         "numpy >= 2",
         "six",
         "./packages/0/lib[fast]",
