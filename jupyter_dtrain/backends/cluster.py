@@ -1,35 +1,27 @@
-"""The follower's side of a job that is a guest on an engine's cluster. See `runtime.cluster`."""
+"""The follower's side of a job on a Ray or Dask cluster. `runtime.cluster` is the other side."""
 
 from __future__ import annotations
 
 import json
 import os
-import re
 import shutil
 import tarfile
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import BinaryIO, cast
 
 from .. import storage
 from ..bundle import archives
 from ..errors import Refused
-from ..runtime.cluster import batches
-from ..runtime.cluster.checkpoint_cache import SEALED
+from ..runtime.cluster.status import ARCHIVE, STATUS, ControllerStatus
+from ..runtime.output.store import OutputStore, PathStore, is_safe_name
 from ..runtime.protocol.launch import Launch, Source
 from ..runtime.setup.data import credentials_to_lend
 from ..storage.uploads import files_under
-from .base import RECORD, AttemptPaths, Status
+from . import migration
+from .base import RECORD, AttemptPaths, Request, Status
+from .downloader import OutputDownloader
+from .staging import Staging
 
-Fetch = Callable[[str], bytes | None]  # a parcel by its name; None if it is not there yet
-
-# The cluster names these paths, and others may write there.
-_BELOW = r"(/(?!\.\.?(/|$))[^/\0]+)+"
-_OUTPUT = re.compile(rf"(events/\d+-\d+-\d+|results|artifacts/\d+){_BELOW}")
-_ADOPTED = re.compile(rf"launch\.json|bundle{_BELOW}")
-_MOST_AT_ONCE = 8
 _SECONDS_A_TURN = 5  # so that a backlog never delays a cancel for long
 
 
@@ -39,22 +31,39 @@ def staging_problems(staging: str | None) -> list[str]:
 
 
 def place_data(source: Source) -> Source:
-    """What is on this machine travels in the luggage, and the nodes read a store by themselves."""
+    """Marks the data as copied: local files travel in the archive, and nodes download the rest."""
     return Source(source.origin, copied=True, cached=source.cached)
 
 
-def pack_luggage(paths: AttemptPaths) -> Path:
-    """One archive of all that a node needs: bundle/, launch.json, job.json and data/."""
-    members = [(f"bundle/{name}", path) for name, path in archives.members(paths.bundle)]
-    members += [(path.name, path) for path in (paths.launch, paths.launch.with_name(RECORD))]
+def agents_variables(
+    paths: AttemptPaths, secrets: Mapping[str, str], staging: str | None = None
+) -> dict[str, str]:
+    """Returns the secrets, and the settings that reach the job's buckets. All must travel as secrets do."""
+    sources = [*Launch.read(paths.launch).data.values(), *([Source(staging)] if staging else [])]
+    return {**credentials_to_lend(sources, os.environ, all_settings=True), **secrets}
+
+
+def controller_request(
+    paths: AttemptPaths, request: Request, staging: Staging | None, references: Mapping[str, str]
+) -> Request:
+    """Adds what every controller needs. `references` are the bundle's files that the archive leaves out."""
+    return {**request, "id": paths.id, "bucket": staging and str(staging.shared), "references": references}
+
+
+def pack_archive(paths: AttemptPaths, references: Collection[str] = ()) -> Path:
+    """Writes one archive of all that a node needs, but for the bundle's files that go by reference."""
+    migration.upgrade_runtime(paths)
+    bundle = [(name, path) for name, path in archives.members(paths.bundle) if name not in references]
     paths.private.mkdir(exist_ok=True)
-    with tarfile.open(paths.private / "luggage", "w", dereference=True) as archive:
-        for name, path in members:
-            archive.add(path, name, recursive=False)
+    with tarfile.open(paths.private / ARCHIVE, "w", dereference=True) as archive:
+        for name, path in bundle:
+            archive.add(path, f"bundle/{name}", recursive=False)
+        for path in (paths.launch, paths.launch.with_name(RECORD)):
+            archive.add(path, path.name)
         for number, source in enumerate(Launch.read(paths.launch).data.values()):
             if source.copied and not source.driver:
                 _add_data(archive, Path(source.origin), f"data/{number}")
-    return paths.private / "luggage"
+    return paths.private / ARCHIVE
 
 
 def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
@@ -66,77 +75,71 @@ def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
         raise Refused(f"{error.filename} can't be read: {error.strerror}.\nCheck --data.") from None
 
 
-def unpack_luggage(luggage: Path, paths: AttemptPaths) -> None:
-    """The bundle and the launch file, for a machine that adopts the job."""
-    with tarfile.open(luggage) as archive:
+def has_begun(head: OutputStore) -> bool:
+    """Tells whether the controller has written its status. By then the archive on the head is complete."""
+    return (head / STATUS).read_if_present() is not None or migration.has_output(head)
+
+
+def fetch_job(store: OutputStore, paths: AttemptPaths) -> None:
+    """Fetches the bundle and the launch file from the job's archive, for a machine that adopts the job."""
+    file = paths.launch.with_name(ARCHIVE)
+    (store / (migration.ARCHIVE if (store / migration.ARCHIVE).exists() else ARCHIVE)).download(file)
+    with tarfile.open(file) as archive:
         for member in archive:
-            if _ADOPTED.fullmatch(member.name) and member.isdir():
-                (paths.launch.parent / member.name).mkdir(parents=True, exist_ok=True)
-            elif _ADOPTED.fullmatch(member.name) and member.isfile():
-                with _open(paths.launch.parent / member.name, member.mode) as file:
-                    shutil.copyfileobj(cast(BinaryIO, archive.extractfile(member)), file)
+            if is_safe_name(member.name) and (member.name == "launch.json" or member.name[:7] == "bundle/"):
+                path = paths.launch.parent / member.name
+                (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+                if member.isfile() and (content := archive.extractfile(member)):
+                    with path.open("wb") as copy:
+                        shutil.copyfileobj(content, copy)
+                    path.chmod(member.mode & 0o755 | 0o600)
+    file.unlink()
 
 
-def _open(path: Path, mode: int) -> BinaryIO:
-    """For writing, with what it holds already."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return open(os.open(path, os.O_WRONLY | os.O_CREAT, mode & 0o777 | 0o600), "wb")
-
-
-def agents_variables(
-    paths: AttemptPaths, secrets: Mapping[str, str], staging: str | None = None
-) -> dict[str, str]:
-    """The secrets, and what it takes to reach the job's stores. They must travel as secrets do."""
-    sources = [*Launch.read(paths.launch).data.values(), *([Source(staging)] if staging else [])]
-    return {**credentials_to_lend(sources, os.environ, all_settings=True), **secrets}
-
-
-class OutputDownloader:
-    """Brings `paths.out` up to date from a depot. A parcel can be applied twice, so a crash does no harm."""
+class ClusterOutput:
+    """Downloads a job's output together with its controller's status, which never gets ahead of it."""
 
     def __init__(self, paths: AttemptPaths) -> None:
-        self._paths, self._file = paths, paths.private / "depot.json"
-        saved = json.loads(self._file.read_bytes() if self._file.exists() else "{}")
-        self._next: int = saved.get("next", 0)
-        self._state = batches.State(**saved.get("state", {}))
+        self._paths, self._saved = paths, PathStore(paths.private / STATUS)
 
     @property
     def begun(self) -> bool:
-        return self._next > 0
+        """Whether anything of the job has arrived."""
+        return bool(self._saved_status()) or any(self._paths.out.glob(f"events/{self._paths.attempt}-*-0"))
 
     @property
     def status(self) -> Status:
-        """As of the last parcel that has arrived."""
-        state = self._state
-        gone = {int(node): how or "never started" for node, how in state.gone.items()}
-        stopped_early = state.cancelled or state.error  # which says more than its nodes could
-        return Status(state.over, {} if stopped_early else gone, state.activity, state.error, state.cancelled)
+        saved = self._saved_status() or ControllerStatus()
+        exited = {int(node): how or "never started" for node, how in saved.exited.items()}
+        if saved.cancelled or saved.error:  # which says more than its nodes could
+            exited = {}
+        return Status(saved.finished, exited, saved.activity, saved.error, saved.cancelled)
 
-    def catch_up(self, fetch: Fetch) -> bool:
-        """Whether nothing more was there to fetch."""
-        batch, limit = 1, time.monotonic() + _SECONDS_A_TURN
-        with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            while not self._state.over:
-                if time.monotonic() > limit:
-                    return False
-                for parcel in pool.map(fetch, map(batches.name_of, range(self._next, self._next + batch))):
-                    if parcel is None:
-                        return True
-                    self._apply(parcel)
-                batch = min(_MOST_AT_ONCE, 2 * batch)
+    def update(self, store: OutputStore, *, controller_is_gone: bool = False) -> bool:
+        """Fetches what is new. Returns False if there is more than one turn could fetch.
+
+        Files are fetched once nothing more will come, which a controller that is gone can't announce.
+        """
+        if self.status.finished:
+            return True
+        if migration.is_format_1(self._paths):
+            return migration.fetch_output(store, self._paths, _SECONDS_A_TURN)
+        status, downloader = (store / STATUS).read_if_present(), OutputDownloader(store, self._paths.out)
+        if not downloader.fetch_events(_SECONDS_A_TURN):
+            return False
+        if controller_is_gone or (status and ControllerStatus(**json.loads(status)).finished):
+            downloader.fetch_files()
+        if status and status != self._saved.read_if_present():
+            self._saved.write(status)
         return True
 
-    def _apply(self, parcel: bytes) -> None:
-        state, slices = batches.unpack(parcel)
-        for name, offset, mode, data in slices:
-            if _OUTPUT.fullmatch(name) or SEALED.fullmatch(name):
-                with _open(self._paths.out / name, mode) as file:
-                    if not offset and not name.startswith("events/"):  # an earlier attempt's may be longer
-                        file.truncate()
-                    file.seek(offset)
-                    file.write(data)
-        self._file.parent.mkdir(exist_ok=True)
-        draft = self._file.with_suffix(".draft")
-        draft.write_text(json.dumps({"next": self._next + 1, "state": vars(state)}))
-        draft.replace(self._file)
-        self._next, self._state = self._next + 1, state
+    def update_from_staging(self, staging: Staging | None, *, controller_is_gone: bool) -> bool:
+        """Does what `update` does, from the copy in --staging, if the job has one."""
+        if not staging:
+            return True
+        store = staging.job if migration.is_format_1(self._paths) else staging.out
+        return self.update(store, controller_is_gone=controller_is_gone)
+
+    def _saved_status(self) -> ControllerStatus | None:
+        saved = self._saved.read_if_present()
+        return ControllerStatus(**json.loads(saved)) if saved else migration.saved_status(self._paths)

@@ -1,10 +1,12 @@
-"""A job's place in an object store, for every backend whose nodes can reach one.
+"""A job's place in --staging, which is a bucket or a folder that the nodes can reach.
 
 STAGING/dtrain/blobs/<hash>    large files, shared by jobs
 STAGING/dtrain/data/<hash>/    local folders that --data names
-STAGING/dtrain/uses/<id>       what a job needs of those two
+STAGING/dtrain/uses/<id>       what a job needs of those two, and of other jobs' checkpoints
 STAGING/dtrain/secrets/<id>    encrypted, until the job ends
-STAGING/dtrain/jobs/<id>/      the record, the rest of the bundle, and out/ as the uploader writes it
+STAGING/dtrain/jobs/<id>/      the record, the rest of the bundle, and out/, which is the job's store
+
+A key is a path below STAGING/dtrain. What a job's `uses` names stays until that job is deleted too.
 """
 
 from __future__ import annotations
@@ -15,29 +17,169 @@ import io
 import json
 import re
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .. import storage
 from ..bundle import archives
 from ..errors import Refused
-from ..runtime.checkpoints.store import CheckpointStore
-from ..runtime.output.uploader import STREAMS
-from ..runtime.protocol.events import segment_path
-from ..runtime.protocol.launch import ASKS, CHECKPOINTS, STOP_FILE
+from ..runtime.checkpoints.records import FILES
+from ..runtime.checkpoints.restoring import origins_of
+from ..runtime.output.bucket import BucketStore
+from ..runtime.output.store import OutputStore, PathStore
+from ..runtime.protocol.launch import CHECKPOINTS, STOP_FILE
 from ..spec.values import format_size
-from ..storage.downloads import Download, remove_drafts
 from ..storage.uploads import files_under
+from . import commands
 from .base import RECORD, AttemptPaths, ProgressFn
+from .downloader import OutputDownloader
 
 _LARGE = 1 << 20
 _ARCHIVE = "bundle.tar.gz"
-_MOST_AT_ONCE = 64  # pieces of one stream
+_CHECKPOINT_KEY = rf"jobs/[\w-]+/out/{CHECKPOINTS}/\d+-\d+/{FILES}/[0-9a-f]{{64}}"
+_SHARED_KEY = re.compile(rf"(blobs|data)/[0-9a-f]{{32}}|{_CHECKPOINT_KEY}$")
+
+
+def checkpoint_references(paths: AttemptPaths) -> dict[str, str]:
+    """Returns, by name in the bundle, the key at which an earlier attempt stored each checkpoint file."""
+    job_id, origins = origins_of(paths.bundle / CHECKPOINTS)
+    references = {}
+    for digest, origin in origins.items():
+        attempt = int(origin.partition("-")[0])
+        key = f"jobs/{job_id}{f'-{attempt + 1}' * bool(attempt)}/out/{CHECKPOINTS}/{origin}"
+        if re.fullmatch(_CHECKPOINT_KEY, key):
+            references[f"{CHECKPOINTS}/{FILES}/{digest}"] = key
+    return references
+
+
+class Staging:
+    def __init__(self, root: str, attempt_id: str) -> None:
+        """`root` is the value of --staging: a bucket's URI, or an absolute path."""
+        self._id = attempt_id
+        self.shared = _open(root)
+        self.job = self.shared / "jobs" / attempt_id
+        self.out = self.job / "out"
+        self.secrets = self.shared / "secrets" / attempt_id
+        self._uses = self.shared / "uses" / attempt_id
+
+    @staticmethod
+    def jobs_with_secrets(root: str) -> set[str]:
+        return set((_open(root) / "secrets").sizes())
+
+    # To the store
+
+    def put(
+        self, paths: AttemptPaths, uploads: Iterable[str], progress: ProgressFn
+    ) -> list[tuple[str, Path]]:
+        """Stages the job, and the local data in `uploads`. Returns the bundle's files that are in no blob."""
+        data = {source: _data_key(Path(source)) for source in uploads}
+        references = self.reference_checkpoint(paths) if checkpoint_references(paths) else {}
+        members = [(name, path) for name, path in archives.members(paths.bundle) if name not in references]
+        blobs = {name: _blob_key(path) for name, path in members if _is_large(path)}
+        self._declare_uses(paths, {**blobs, **references}, data)
+        for name, key in blobs.items():
+            if not (self.shared / key).exists():
+                (self.shared / key).upload(paths.bundle / name, _reporter("uploading", progress))
+        for source, key in data.items():
+            (self.shared / key).upload(Path(source), _reporter(f"uploading {Path(source).name}", progress))
+
+        rest = [(name, path) for name, path in members if name not in blobs]
+        with (paths.private / _ARCHIVE).open("wb") as file, archives.compressed(file) as output:
+            archives.write_tar(rest, output)
+        (self.job / _ARCHIVE).upload(paths.private / _ARCHIVE, _reporter("uploading", progress))
+        (paths.private / _ARCHIVE).unlink()
+        for path in (paths.launch, paths.launch.with_name(RECORD)):
+            (self.job / path.name).write(path.read_bytes())
+        return rest
+
+    def reference_checkpoint(self, paths: AttemptPaths) -> dict[str, str]:
+        """Keeps the checkpoint's files that are here already from being deleted, and returns their keys."""
+        wanted = checkpoint_references(paths)
+        self._declare_uses(paths, wanted, {})
+        folders = {key.rpartition("/")[0] for key in wanted.values()}
+        sizes = {
+            f"{top}/{name}": size for top in folders for name, size in (self.shared / top).sizes().items()
+        }
+        return {
+            name: key
+            for name, key in wanted.items()
+            if sizes.get(key) == (paths.bundle / name).stat().st_size
+        }
+
+    def _declare_uses(self, paths: AttemptPaths, blobs: Mapping[str, str], data: Mapping[str, str]) -> None:
+        """Call it before looking for those keys, so that a `delete` elsewhere spares what is then found."""
+        self._uses.write(json.dumps({"blobs": blobs, "data": data}).encode())
+        paths.private.mkdir(exist_ok=True)  # from here on, there is something to remove
+
+    def request_stop(self) -> None:
+        commands.request_stop(self.out)
+
+    def ask_for_stacks(self, paths: AttemptPaths, name: str) -> None:
+        commands.request_stacks(self.out, paths, name)
+
+    # From the store
+
+    def stop_requested(self) -> bool:
+        return (self.out / STOP_FILE).exists()
+
+    def fetch_events(self, out: Path) -> None:
+        OutputDownloader(self.out, out).fetch_events()
+
+    def fetch_files(self, out: Path) -> None:
+        OutputDownloader(self.out, out).fetch_files()
+
+    def fetch_job(self, paths: AttemptPaths) -> None:
+        """Fetches the bundle and the launch file that `put` has staged, for a machine that adopts the job."""
+        paths.launch.write_bytes((self.job / paths.launch.name).read())
+        with tarfile.open(fileobj=io.BytesIO((self.job / _ARCHIVE).read())) as archive:
+            archive.extractall(paths.bundle, filter="data")
+        for name, key in json.loads(self._uses.read())["blobs"].items():
+            if (paths.bundle / name).resolve().is_relative_to(paths.bundle.resolve()):
+                (self.shared / key).download(paths.bundle / name)
+
+    def remove(self) -> None:
+        """Removes what the job has here, and what it alone still used. What other jobs use stays."""
+        with contextlib.suppress(storage.NoBucket):
+            self.secrets.remove()
+            used, others, kept = _keys_in([self._uses]), set[str](), set[str]()
+            if used or (self.out / CHECKPOINTS).exists():
+                others = (self.shared / "uses").sizes().keys() - {self._id}
+                kept = _keys_in(self.shared / "uses" / name for name in others)
+            for key in used - kept:
+                if not key.startswith("jobs/"):
+                    (self.shared / key).remove()
+            # A job without `uses` has been deleted, and has left only the checkpoint files that were in use.
+            owners = {key.split("/")[1] for key in used if key.startswith("jobs/")}
+            for job_id in {self._id, *(owners - others)}:
+                self._remove_except(f"jobs/{job_id}", kept)
+            self._uses.remove()
+
+    def _remove_except(self, key: str, kept: Set[str]) -> None:
+        if below := {each for each in kept if each.startswith(f"{key}/")}:
+            for child in {name.partition("/")[0] for name in (self.shared / key).sizes()}:
+                self._remove_except(f"{key}/{child}", below)
+        elif key not in kept:
+            (self.shared / key).remove()
+
+
+def _open(root: str) -> OutputStore:
+    return (BucketStore(root) if storage.is_uri(root) else PathStore(Path(root))) / "dtrain"
+
+
+def _is_large(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size >= _LARGE
+
+
+def _blob_key(path: Path) -> str:
+    if path.parent.name == "values" and re.fullmatch(r"[0-9a-f]{32}\.bin", path.name):
+        return f"blobs/{path.stem}"  # named by content already
+    with path.open("rb") as file:
+        return f"blobs/{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"
 
 
 def _data_key(source: Path) -> str:
-    """Changes whenever the data does, so that a later job never alters what a queued one will read."""
+    """Returns a key that changes with the data, so that a later job never alters what a queued one reads."""
     try:
         files = files_under(source) if source.is_dir() else [source]
         listing = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
@@ -48,147 +190,11 @@ def _data_key(source: Path) -> str:
     return f"data/{hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:32]}/{source.name}"
 
 
-class Staging:
-    def __init__(self, uri: str, job_id: str) -> None:
-        self.shared = storage.Location(uri) / "dtrain"
-        self.job = self.shared / "jobs" / job_id
-        self.out = self.job / "out"
-        self.secrets = self.shared / "secrets" / job_id
-        self._uses = self.shared / "uses" / job_id
-
-    @staticmethod
-    def jobs_with_secrets(uri: str) -> set[str]:
-        return set((storage.Location(uri) / "dtrain" / "secrets").sizes())
-
-    # To the store
-
-    def put(
-        self, paths: AttemptPaths, uploads: Iterable[str], progress: ProgressFn
-    ) -> list[tuple[str, Path]]:
-        """`uploads` are local files and folders. Returns the part of the bundle that is not in blobs/."""
-        blobs = {str(path.relative_to(paths.bundle)): _blob_key(path) for path in _large_files(paths.bundle)}
-        data = {source: _data_key(Path(source)) for source in uploads}
-        # First, so that a `delete` elsewhere spares what this job is about to find there.
-        self._uses.write(json.dumps({"blobs": blobs, "data": data}).encode())
-        paths.private.mkdir(exist_ok=True)  # from here on, there is something to remove
-        for name, key in blobs.items():
-            if not (self.shared / key).exists():
-                storage.upload(paths.bundle / name, self.shared / key, _reporter("uploading", progress))
-        for source, key in data.items():
-            storage.upload(
-                Path(source), self.shared / key, _reporter(f"uploading {Path(source).name}", progress)
-            )
-
-        rest = [(name, path) for name, path in archives.members(paths.bundle) if name not in blobs]
-        with (paths.private / _ARCHIVE).open("wb") as file, archives.compressed(file) as output:
-            archives.write_tar(rest, output)
-        storage.upload(paths.private / _ARCHIVE, self.job / _ARCHIVE, _reporter("uploading", progress))
-        (paths.private / _ARCHIVE).unlink()
-        for path in (paths.launch, paths.launch.with_name(RECORD)):
-            (self.job / path.name).write(path.read_bytes())
-        return rest
-
-    def request_stop(self) -> None:
-        (self.out / STOP_FILE).write(b"\n")
-
-    def ask_for_stacks(self, name: str) -> None:
-        (self.out / ASKS / name).write(b"\n")
-
-    def stop_requested(self) -> bool:
-        return (self.out / STOP_FILE).exists()
-
-    # From the store
-
-    def fetch_events(self, out: Path) -> None:
-        """Each piece becomes a segment here, so the files on disk are the cursor."""
-        streams = [name for name in (self.out / STREAMS).sizes() if re.fullmatch(r"\d+-\d+-\d+", name)]
-        with ThreadPoolExecutor(16) as pool, ThreadPoolExecutor(16) as readers:
-            list(pool.map(lambda name: self._fetch_stream(out / "events" / name, readers), streams))
-
-    def fetch_files(self, out: Path) -> None:
-        for name in ("results", "artifacts"):
-            fetch_tree(self.out / name, out / name)
-        self._fetch_checkpoints(out / CHECKPOINTS)
-
-    def fetch_job(self, paths: AttemptPaths) -> None:
-        """What `put` has sent, for a machine that has none of it."""
-        paths.launch.write_bytes((self.job / paths.launch.name).read())
-        with tarfile.open(fileobj=io.BytesIO((self.job / _ARCHIVE).read())) as archive:
-            archive.extractall(paths.bundle, filter="data")
-        for name, key in json.loads(self._uses.read())["blobs"].items():
-            if (paths.bundle / name).resolve().is_relative_to(paths.bundle.resolve()):
-                storage.download(self.shared / key, paths.bundle / name)
-
-    def remove(self) -> None:
-        """The job's own, and what it alone used of the shared."""
-        with contextlib.suppress(storage.NoBucket):
-            self.secrets.remove()
-            if unused := _keys_in([self._uses]):
-                everyones = self.shared / "uses"
-                others = [everyones / name for name in everyones.sizes() if name != self._uses.name]
-                for key in unused - _keys_in(others):
-                    (self.shared / key).remove()
-            self.job.remove()
-            self._uses.remove()
-
-    def _fetch_checkpoints(self, folder: Path) -> None:
-        """Not those that are superseded, or that a lost node left unfinished."""
-        staged = self.out / CHECKPOINTS
-        entries = staged.entries()
-        store = CheckpointStore(
-            {name: each.size for name, each in entries.items()}, lambda name: (staged / name).read()
-        )
-        if wanted := {folder / name: entries[name] for name in store.needed()}:
-            remove_drafts(folder)
-            Download(staged, wanted, None, overwrite=True).run()
-
-    def _fetch_stream(self, stream: Path, readers: ThreadPoolExecutor) -> None:
-        def read(number: int) -> bytes | None:
-            return _read_if_there(self.out / "events" / stream.name / segment_path(stream, number).name)
-
-        stream.mkdir(parents=True, exist_ok=True)
-        number, batch = sum(1 for _ in stream.glob("*.jsonl")), 1
-        while True:
-            for piece in readers.map(read, range(number, number + batch)):
-                # Some mounts show a file while it is being written, and a piece is never fetched again.
-                if not (piece and piece.endswith(b"\n")):
-                    return
-                (stream / "arriving").write_bytes(piece)
-                (stream / "arriving").replace(segment_path(stream, number))
-                number += 1
-            batch = min(_MOST_AT_ONCE, 2 * batch)
-
-
-def fetch_tree(location: storage.Location, folder: Path) -> None:
-    """If there is one. An earlier follower may have been killed in the middle of it."""
-    if location.sizes():
-        remove_drafts(folder)
-        storage.download(location, folder)
-
-
-def _large_files(bundle: Path) -> list[Path]:
-    return [path for _, path in archives.members(bundle) if path.is_file() and path.stat().st_size >= _LARGE]
-
-
-def _blob_key(path: Path) -> str:
-    if path.parent.name == "values" and re.fullmatch(r"[0-9a-f]{32}\.bin", path.name):
-        return f"blobs/{path.stem}"  # named by content already
-    with path.open("rb") as file:
-        return f"blobs/{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"
-
-
-def _keys_in(listings: Iterable[storage.Location]) -> set[str]:
+def _keys_in(listings: Iterable[OutputStore]) -> set[str]:
     with ThreadPoolExecutor(16) as pool:
-        found = [json.loads(text) for text in pool.map(_read_if_there, listings) if text]
+        found = [json.loads(text) for text in pool.map(OutputStore.read_if_present, listings) if text]
     keys = {key for each in found for key in (*each["blobs"].values(), *each["data"].values())}
-    return {key for key in keys if re.match(r"(blobs|data)/[0-9a-f]{32}", key)}
-
-
-def _read_if_there(location: storage.Location) -> bytes | None:
-    try:
-        return location.read()
-    except FileNotFoundError:
-        return None
+    return set(filter(_SHARED_KEY.match, keys))
 
 
 def _reporter(doing: str, progress: ProgressFn) -> storage.Progress:

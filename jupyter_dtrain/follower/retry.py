@@ -16,7 +16,7 @@ from ..backends import Status
 from ..backends.base import SupportsDiscovery
 from ..runtime.output import artifacts
 from ..runtime.protocol.events import divider_path, write_divider
-from ..runtime.protocol.launch import ASKS, CHECKPOINTS, STOP_FILE
+from ..runtime.protocol.launch import CHECKPOINTS, STACK_REQUESTS, STOP_FILE
 from ..snapshot import Attempt
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AWAITING_OWNER, AttemptFolder, describe_checkpoint, link_bundle
@@ -67,7 +67,7 @@ def _prepare_next(attempt: AttemptFolder, progress: SnapshotBuilder) -> None:
     job, following = attempt.job, attempt.next
     with following.draft() as draft:
         link_bundle(job.paths.bundle, draft.paths.bundle)
-        restore(job.paths.out, draft.paths.bundle / CHECKPOINTS, attempt.paths.bundle / CHECKPOINTS)
+        restore(job.paths.out, draft.paths.bundle / CHECKPOINTS, attempt.paths.bundle / CHECKPOINTS, job.id)
         timeout = job.launch.timeout and progress.seconds_left
         launch = dataclasses.replace(job.launch, attempt=following.number, timeout=timeout)
         draft.create(following.planned_request(), launch, (*attempt.earlier, _ending(progress, draft)))
@@ -128,6 +128,6 @@ def _clear_the_way(attempt: AttemptFolder) -> None:
     if (out / "artifacts").exists():
         (out / "artifacts").rename(by_node)
     hand_back_uncommitted(out, by_node)
-    for stale in (out / ASKS, job.results):
+    for stale in (out / STACK_REQUESTS, job.results):
         shutil.rmtree(stale, ignore_errors=True)
     artifacts.merge(by_node, job.artifacts / f"attempt-{attempt.number + 1}")

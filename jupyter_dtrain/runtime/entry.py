@@ -24,10 +24,10 @@ def main() -> None:
 
         launch, path, target, complaint = arguments
         sys.exit(data_transfer.main(Path(launch), path, Path(target), Path(complaint)))
-    if role == "courier":
-        from .cluster import spool_uploader
+    if role == "staging":
+        from .cluster import staging_copy
 
-        spool_uploader.main(_BUNDLE, Path(arguments[0]), arguments[1])
+        staging_copy.main(_BUNDLE, *arguments)
         return
     if role == "trial":
         from .rank import load_check
@@ -57,7 +57,9 @@ def _run_agent(arguments: list[str]) -> int:
     parser.add_argument("--every", type=float, default=2, help="seconds between two such copies")
     parser.add_argument("--sync-every", type=float, help="mirror the job's files too, every so many seconds")
     parser.add_argument("--sync-to", type=Path, help="a second folder for those")
-    parser.add_argument("--guest", action="store_true", help="a steward comes for what is in --out")
+    parser.add_argument(
+        "--relay", type=Path, help="instead of --mirror: where a controller collects the copy"
+    )
     given = parser.parse_args(arguments)
 
     host, _, port = (given.leader or "").rpartition(":")
@@ -73,6 +75,6 @@ def _run_agent(arguments: list[str]) -> int:
         every=given.every,
         print_log=given.echo,
         sync=Sync(given.sync_every, given.sync_to) if given.sync_every else None,
-        guest=given.guest,
+        relay=given.relay,
     )
     return Agent(Launch.read(given.launch), args).run()

@@ -28,7 +28,7 @@ class Resumed:
     def write(self, bundle: Path) -> str:
         """Returns the checkpoint's digest."""
         paths = self.job.paths
-        if not restore(paths.out, bundle / CHECKPOINTS, paths.bundle / CHECKPOINTS):
+        if not restore(paths.out, bundle / CHECKPOINTS, paths.bundle / CHECKPOINTS, self.job.id):
             raise Refused(
                 f"--resume {self.job.id}: its checkpoint, in {self.job.path}, is damaged or gone. "
                 "Resume another job, or leave --resume out."

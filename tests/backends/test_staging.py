@@ -5,11 +5,12 @@ import threading
 
 import pytest
 
-from jupyter_dtrain import storage
 from jupyter_dtrain.backends import AttemptPaths
-from jupyter_dtrain.backends.staging import Staging, fetch_tree
+from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.runtime.output import uploader
+from jupyter_dtrain.runtime.output.bucket import BucketStore
+from jupyter_dtrain.runtime.output.store import PathStore
+from jupyter_dtrain.runtime.output.uploader import OutputUploader
 from jupyter_dtrain.runtime.protocol.events import EventReader, EventWriter
 from tests.support.jobs import until, write
 
@@ -52,24 +53,24 @@ def test_data_that_cannot_be_staged_is_refused(stage, project):
 def test_half_a_download_never_becomes_an_artifact(google, project):
     google.put("halves/work/model", "whole")
     write(f"fetched/work/.dtrain-{'0' * 32}.part", "wh")
-    fetch_tree(storage.Location(f"gs://{google.bucket}/halves"), project / "fetched")
+    BucketStore(f"gs://{google.bucket}/halves").download_all(project / "fetched")
     assert [path.name for path in (project / "fetched/work").iterdir()] == ["model"]
 
 
 @pytest.mark.parametrize("writable", [True, False], ids=["never caught up", "not writable"])
 def test_a_node_hears_of_a_stop_whatever_becomes_of_its_log(tmp_path, monkeypatch, writable):
-    out, mount, real_write, hushed = tmp_path / "out", tmp_path / "mount", uploader._write, threading.Event()
-    events, node = EventWriter(out, 0), uploader.OutputUploader(out, mount, 0, interval=0.01)
+    out, mount, real_write, hushed = tmp_path / "out", tmp_path / "mount", PathStore.write, threading.Event()
+    events, node = EventWriter(out, 0), OutputUploader(out, PathStore(mount, mounted=True), 0, interval=0.01)
 
-    def slow_write(path, data):
-        if path.suffix == ".jsonl" and not hushed.is_set():
+    def slow_write(store, data):
+        if store.path.suffix == ".jsonl" and not hushed.is_set():
             events.write("log", text="printed meanwhile")
             (mount / "stop").touch()
             if not writable:
                 raise PermissionError
-        real_write(path, data)
+        real_write(store, data)
 
-    monkeypatch.setattr(uploader, "_write", slow_write)
+    monkeypatch.setattr(PathStore, "write", slow_write)
     events.write("log", text="first")
     node.start()
     try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ...runtime.output.dir_sync import checksum_of
-from ...runtime.output.uploader import ENDED
+from ...runtime.output.store import ENDED
 from ...runtime.protocol.events import Event, EventReader, EventWriter, origin_of, parse, streams_in
 from ...runtime.protocol.launch import Launch
 from ..base import AttemptPaths

@@ -128,7 +128,7 @@ class BatchBackend(Backend[OptionsT], SupportsDiscovery):
         self._attempt(paths, request).cancel(force)
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        self._attempt(paths, request).staging.ask_for_stacks(name)
+        self._attempt(paths, request).staging.ask_for_stacks(paths, name)
 
     def release(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():

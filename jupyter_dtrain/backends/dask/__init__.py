@@ -34,7 +34,7 @@ _MOST_PRIVATE_WORKERS = 64
 
 
 class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
-    """Imports are lazy, for --help's sake."""
+    """Plans in the kernel, and leaves the rest to a cluster class. Imports are lazy, to keep --help fast."""
 
     Options = DaskOptions
     supported_flags = frozenset({"accelerator", "staging"})
@@ -71,9 +71,9 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
         return found if self.options.private else place_data(found)
 
     def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
-        hosted, options, staging = plan_input.launch.attached, self.options, plan_input.spec.staging
+        attached, options, staging = plan_input.launch.attached, self.options, plan_input.spec.staging
         pools = [pool for pool in plan_input.pools for _ in range(pool.replicas)]
-        if hosted:  # --procs counts the engine's workers
+        if attached:  # --procs counts the engine's workers
             needs = [_need(pool, 1) for pool in pools]
             needs += [_need(Pool(), 1) for pool in pools for _ in range((pool.procs or 1) - 1)]
         else:
@@ -88,10 +88,10 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
         return {
             "scheduler": options.url or options.scheduler_file or "private",
             "needs": needs,
-            "hosted": hosted,
+            "hosted": attached,
             "patience": 0 if options.private else options.worker_wait,  # a private cluster never grows
             "keep": options.keep,
-            "staging": staging and staging.rstrip("/") + _depot_of(paths),
+            "staging": staging and f"{staging.rstrip('/')}/dtrain/jobs/{paths.id}/out",
         }
 
     def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
@@ -99,8 +99,13 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
             _require_sdk()
         if self.options.private:
             return PlanNotes(("With no --address, the job gets a private Dask cluster on this machine.",))
-        lends = plan_input.spec.staging or any(source.driver for source in plan_input.launch.data.values())
-        carried = [*plan_input.launch.masked_names, *(["your credentials for the store"] if lends else [])]
+        uses_bucket = plan_input.spec.staging or any(
+            source.driver for source in plan_input.launch.data.values()
+        )
+        carried = [
+            *plan_input.launch.masked_names,
+            *(["your credentials for the store"] if uses_bucket else []),
+        ]
         if carried and not self.options.cert and not (self.options.url or "").startswith("tls://"):
             warning = f"The link to the scheduler is not encrypted, and will carry {', '.join(carried)}."
             return PlanNotes(warnings=(f"{warning} A tls:// address would protect that.",))
@@ -115,23 +120,24 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
         return self._cluster.status(paths, request)
 
     def read(self, paths: AttemptPaths, request: Request) -> None:
-        """`status` has done that, since a parcel holds both."""
+        """Does nothing, since `status` downloads the output."""
 
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._cluster.cancel(paths, force)
+        self._cluster.cancel(paths, request, force=force)
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        self._cluster.ask_for_stacks(paths, name)
+        self._cluster.ask_for_stacks(paths, request, name)
 
     def release(self, paths: AttemptPaths, request: Request) -> None:
         if self.options.private:
-            self._cluster.delete(paths)
+            self._cluster.delete(paths, request)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
-        from .staged import Staged
+        from .staged import staging_of
 
-        self._cluster.delete(paths)
-        Staged(request).remove()
+        self._cluster.delete(paths, request)
+        if staging := staging_of(paths, request):
+            staging.remove()
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
         if not find_spec("distributed"):
@@ -144,11 +150,9 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
         return [] if self.options.private else self._shared.discover(job_id)
 
     def adopt(self, paths: AttemptPaths, request: Request) -> None:
-        if request["staging"] and not request["staging"].endswith(_depot_of(paths)):  # `delete` empties it
-            raise Refused(
-                f"Job {paths.id} claims {request['staging']}, which no job's --staging could be. "
-                "Its record was altered, so it is not taken over."
-            )
+        from .staged import staging_of
+
+        staging_of(paths, request)  # refuses a record that names another folder, which `delete` would empty
         self._shared.adopt(paths)
 
     @property
@@ -163,11 +167,6 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
 
         _require_sdk()
         return SharedCluster(self.options)
-
-
-def _depot_of(paths: AttemptPaths) -> str:
-    """Below --staging."""
-    return f"/dtrain/jobs/{paths.id}/depot"
 
 
 def _need(pool: Pool, procs: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The follower's line to a scheduler, and what to say when there can be none."""
+"""The follower's connection to a Dask scheduler, with advice for each way in which connecting can fail."""
 
 from __future__ import annotations
 
@@ -20,27 +20,27 @@ _SECONDS_A_CALL = 300
 
 
 class Unreachable(Refused):
-    """Nothing answers at that address."""
+    """Raised when nothing answers at the scheduler's address."""
 
 
 class Connection:
-    """Calls a `Desk` in the scheduler, from any thread. It is no `Client`, so any two versions will do."""
+    """Calls a `SchedulerService`, from any thread. It is no Dask `Client`, so versions need not match."""
 
     def __init__(self, options: DaskOptions) -> None:
         self._options = options
         self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()
-        self._line: RpcConnection | None = None
+        self._rpc: RpcConnection | None = None
         self.address = options.url or str(options.scheduler_file)
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Raises `Refused` if it can't connect, and a plain `DTrainError` if the call may have arrived."""
         with self._lock:
-            self._line = self._line or self._loop.run_until_complete(self._open())
+            self._rpc = self._rpc or self._loop.run_until_complete(self._open())
             try:
-                call = asyncio.wait_for(self._line.call(method, *arguments), _SECONDS_A_CALL)
+                call = asyncio.wait_for(self._rpc.call(method, *arguments), _SECONDS_A_CALL)
                 return self._loop.run_until_complete(call)
             except OSError:
-                self._line = None
+                self._rpc = None
                 raise DTrainError(f"The connection to the scheduler at {self.address} broke.") from None
             except RpcError as error:
                 raise Refused(
@@ -69,7 +69,7 @@ class Connection:
             ) from None
 
     def _security(self) -> dict[str, Any]:
-        """What the flags leave out is taken from Dask's own configuration."""
+        """Returns the TLS arguments. What the flags leave out comes from Dask's own configuration."""
         from distributed import Security
 
         options = self._options
@@ -121,7 +121,7 @@ def _root_of(error: BaseException) -> BaseException:
 
 
 def _why_unreachable(address: str) -> str:
-    """Dask tries until its time is up, and its last error is often only that."""
+    """Returns why a plain socket can't connect, or "". Dask's own error is often only a timeout."""
     url = urlsplit(address)
     try:
         socket.create_connection((url.hostname, url.port or 0), timeout=3).close()

@@ -1,8 +1,7 @@
-"""A job on a cluster of its own, on this machine. Its depot is in the job's folder, and is read in place."""
+"""Runs a job on a cluster of its own, on this machine. The controller's store is in the job's folder."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import subprocess
 from collections.abc import Mapping
@@ -11,24 +10,27 @@ from dataclasses import replace
 from ...boot import command_for
 from ...locks import Lock
 from ...runtime.cluster.dask.job_folder import SchedulerJobFolder
+from ...runtime.output.store import PathStore
+from .. import commands
 from ..base import AttemptPaths, ProgressFn, Request, Status
-from ..cluster import OutputDownloader, agents_variables, pack_luggage
+from ..cluster import ClusterOutput, agents_variables, controller_request, pack_archive
 from ..host import inheritable_variables
-from .staged import Staged
+from .staged import claim_staging, staging_of
 
 
 class PrivateCluster:
     def submit(
         self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        Staged(request).check()
-        luggage, depot = pack_luggage(paths), _depot(paths)
-        order = json.dumps([paths.id, request, agents_variables(paths, secrets, request["staging"])])
+        claim_staging(paths, request)
+        archive, folder = pack_archive(paths), _folder(paths)
+        sent = controller_request(paths, request, staging_of(paths, request), {})
+        order = json.dumps([sent, agents_variables(paths, secrets, request["staging"])])
         with _lock(paths) as lock, open(paths.private / "cluster.log", "wb") as log:
-            depot.folder.mkdir()
-            luggage.rename(depot.luggage)
+            folder.path.mkdir()
+            archive.rename(folder.archive)
             subprocess.run(
-                command_for(f"{__package__}.private_main", depot.folder, detached=True),
+                command_for(f"{__package__}.private_main", folder.path, detached=True),
                 input=order.encode(),
                 stdout=log,
                 stderr=log,
@@ -38,38 +40,38 @@ class PrivateCluster:
             )
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        depot, mirror = _depot(paths), OutputDownloader(paths)
-        if not depot.folder.exists():
-            return mirror.status if mirror.begun else None
+        folder, output = _folder(paths), ClusterOutput(paths)
+        if not folder.path.exists():
+            return output.status if output.begun else None
         alive = _lock(paths).held()
-        if not mirror.catch_up(depot.parcel) or alive:
+        if not output.update(PathStore(folder.path), controller_is_gone=not alive) or alive:
             # The job is not over until its cluster is gone.
             return (
-                replace(mirror.status, finished=False)
-                if mirror.begun
+                replace(output.status, finished=False)
+                if output.begun
                 else Status(activity="starting a cluster")
             )
-        if mirror.status.finished:
-            return mirror.status
+        if output.status.finished:
+            return output.status
         said = "".join((paths.private / "cluster.log").read_text(errors="replace").strip().splitlines()[-1:])
         error = (
-            depot.ending().get("error") or f"the job's private cluster went down: {said or 'it was killed'}"
+            folder.ending().get("error") or f"the job's private cluster went down: {said or 'it was killed'}"
         )
-        return Status(finished=True, error=error, interrupted=mirror.begun or not said)
+        return Status(finished=True, error=error, interrupted=output.begun or not said)
 
-    def cancel(self, paths: AttemptPaths, force: bool) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            _depot(paths).ask_to_stop(force)
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        if _folder(paths).path.exists():
+            commands.request_stop(PathStore(_folder(paths).path), force=force)
 
-    def ask_for_stacks(self, paths: AttemptPaths, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            _depot(paths).ask_for_stacks(name)
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        if _folder(paths).path.exists():
+            commands.request_stacks(PathStore(_folder(paths).path), paths, name)
 
-    def delete(self, paths: AttemptPaths) -> None:
-        _depot(paths).remove()
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        _folder(paths).remove()
 
 
-def _depot(paths: AttemptPaths) -> SchedulerJobFolder:
+def _folder(paths: AttemptPaths) -> SchedulerJobFolder:
     return SchedulerJobFolder(paths.private / "cluster")
 
 

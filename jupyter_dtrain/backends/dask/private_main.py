@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from ...runtime.cluster.dask.controller_host import see_through
+from ...runtime.cluster.dask.controller_host import run_job
 from ...runtime.cluster.dask.job_folder import SchedulerJobFolder
 from ...runtime.cluster.dask.worker_service import PRIVATE_VARIABLE
 from ...runtime.frameworks.engines.dask_nodes import ONE_THREAD, DaskProcess
@@ -29,15 +29,18 @@ _LOOPBACK = "127.0.0.1"
 
 
 def main(folder: str) -> None:
-    job_id, order, env = json.load(sys.stdin)
-    depot, port = SchedulerJobFolder(Path(folder)), ReservedPort()
-    identity = write_identity(depot.folder / "identity.pem", os.urandom(32).hex())
+    request, env = json.load(sys.stdin)
+    job_folder, port = SchedulerJobFolder(Path(folder)), ReservedPort()
+    identity = write_identity(job_folder.path / "identity.pem", os.urandom(32).hex())
     cluster = DaskProcess(folder, _LOOPBACK, _LOOPBACK, port.number, identity=identity)
     os.environ.update(cluster.environment(), DASK_TEMPORARY_DIRECTORY=folder)
-    depot.unpack()
+    job_folder.unpack()
     # The workers' log has no name, since nothing masks the secrets that a task's child may print.
-    with tempfile.TemporaryFile() as log, _workers(cluster, len(order["needs"]), job_id, log) as workers:
-        if not asyncio.run(_schedule(cluster, workers, depot, job_id, order, env)):
+    with (
+        tempfile.TemporaryFile() as log,
+        _workers(cluster, len(request["needs"]), request["id"], log) as workers,
+    ):
+        if not asyncio.run(_schedule(cluster, workers, job_folder, request, env)):
             log.seek(0)
             said = log.read().decode(errors="replace").strip().rpartition("\n")[2]
             sys.exit(f"a worker could not start: {said or 'it was killed'}")
@@ -69,9 +72,8 @@ def _workers(
 async def _schedule(
     cluster: DaskProcess,
     workers: list[subprocess.Popen[bytes]],
-    depot: SchedulerJobFolder,
-    job_id: str,
-    order: Request,
+    job_folder: SchedulerJobFolder,
+    request: Request,
     env: dict[str, str],
 ) -> bool:
     """False if a worker could not start."""
@@ -82,9 +84,9 @@ async def _schedule(
     logging.getLogger("distributed").setLevel(logging.WARNING)
     place = {"host": _LOOPBACK, "port": cluster.port, "dashboard_address": f"{_LOOPBACK}:0"}
     scheduler = await Scheduler(protocol="tls", dashboard=False, **place)
-    while len(scheduler.workers) < len(workers) and not depot.stop.exists():
+    while len(scheduler.workers) < len(workers) and not job_folder.stop.exists():
         if any(worker.poll() is not None for worker in workers):
             return False
         await asyncio.sleep(0.02)
-    await see_through(scheduler, depot, job_id, order, env)
+    await run_job(scheduler, job_folder, request, env)
     return True

@@ -1,132 +1,174 @@
-"""Jobs on a cluster that was there before them, and stays."""
+"""Runs jobs on an existing Dask cluster, which outlasts them."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError, Refused
+from ...runtime.cluster.dask.scheduler_service import PART_BYTES
+from ...runtime.output.store import OutputStore
 from ...spec.values import format_size
+from .. import cluster, commands
 from ..base import AttemptPaths, ProgressFn, Request, Status
-from ..cluster import OutputDownloader, agents_variables, pack_luggage, unpack_luggage
+from ..staging import checkpoint_references
 from .connection import OLDEST, Connection, Unreachable
 from .options import DaskOptions
-from .staged import Staged
+from .staged import claim_staging, staging_of
 
-_PART_BYTES = 16 << 20
-_SECONDS_TO_LISTEN = 0.5  # the scheduler answers as soon as it has a parcel, so this delays only a cancel
+_SECONDS_TO_LISTEN = 0.5  # the scheduler answers as soon as it has news, so this delays only a cancel
 
 
-class _Unknown(Exception):
-    """The scheduler has no such job."""
+class SchedulerStore(OutputStore):
+    """A job's store on the scheduler's machine, as the follower reaches it."""
+
+    def __init__(self, scheduler: Connection, job_id: str, name: str = "") -> None:
+        self._scheduler, self._job_id, self._name = scheduler, job_id, name
+
+    def __truediv__(self, name: str) -> SchedulerStore:
+        return SchedulerStore(self._scheduler, self._job_id, f"{self._name}/{name}".lstrip("/"))
+
+    def read(self) -> bytes:
+        return b"".join(self._chunks())
+
+    def write(self, content: bytes) -> None:
+        self._scheduler.call("write", self._job_id, self._name, content)
+
+    def exists(self) -> bool:
+        return self._scheduler.call("read", self._job_id, self._name, 1 << 40) is not None
+
+    def sizes(self) -> dict[str, int]:
+        return dict(self._scheduler.call("sizes", self._job_id, self._name))
+
+    def _chunks(self) -> Iterator[bytes]:
+        offset = 0
+        while (part := self._scheduler.call("read", self._job_id, self._name, offset)) is not None:
+            yield part
+            if len(part) < PART_BYTES:
+                return
+            offset += len(part)
+        raise FileNotFoundError(f"The scheduler has no {self._name} of job {self._job_id}.")
 
 
 class SharedCluster:
     def __init__(self, options: DaskOptions) -> None:
-        self._desk = Connection(options)
+        self._scheduler = Connection(options)
         self._refusal: Refused | None = None
+        self._version = 0  # of the job's folder, when it was last read
 
     def submit(
         self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
         if self._refusal:
             raise self._refusal
-        facts, offer = self._desk.call("facts"), _offer(paths)
+        facts, marker = self._scheduler.call("facts"), _marker(paths)
         if problem := version_problem(facts):
             raise Refused(problem)
-        if offer.exists() and (
-            offer.read_text() != facts["id"] or time.time() - offer.stat().st_mtime > request["keep"]
+        if marker.exists() and (
+            marker.read_text() != facts["id"] or time.time() - marker.stat().st_mtime > request["keep"]
         ):
             raise Refused(
-                f"It was sent before, and the scheduler at {self._desk.address} has since been restarted, "
-                "or --keep has run out.\nIt may have run, so it is not sent again. Submit it anew."
+                f"It was sent before, and the scheduler at {self._scheduler.address} has since been "
+                "restarted, or --keep has run out.\nIt may have run, so it is not sent again. Submit it anew."
             )
-        Staged(request).check()
-        luggage = pack_luggage(paths)
-        size = luggage.stat().st_size
-        with luggage.open("rb") as file:
-            while part := file.read(_PART_BYTES):
+        references, wanted = claim_staging(paths, request), checkpoint_references(paths)
+        references |= {name: wanted[name] for name in self._scheduler.call("link_checkpoint", wanted)}
+        archive = cluster.pack_archive(paths, references)
+        size = archive.stat().st_size
+        with archive.open("rb") as file:
+            while part := file.read(PART_BYTES):
                 offset = file.tell() - len(part)
                 progress(f"sending the job: {format_size(offset)} of {format_size(size)}")
-                self._desk.call("receive", offset, part)
-        luggage.unlink()
-        env = agents_variables(paths, secrets, request["staging"])
-        offer.write_text(facts["id"])
-        self._desk.call("start", paths.id, request, env)
+                self._scheduler.call("receive", offset, part)
+        archive.unlink()
+        env = cluster.agents_variables(paths, secrets, request["staging"])
+        marker.write_text(facts["id"])
+        sent = cluster.controller_request(paths, request, staging_of(paths, request), references)
+        self._scheduler.call("start", sent, env)
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        mirror, errors = OutputDownloader(paths), [""]
-        patience = iter([_SECONDS_TO_LISTEN])
-
-        def fetch(name: str) -> bytes | None:
-            known, parcel, error = self._desk.call("fetch", paths.id, name, next(patience, 0))
-            if not known:
-                raise _Unknown
-            errors.append(error)
-            return None if parcel is None else bytes(parcel)
-
+        output = cluster.ClusterOutput(paths)
         try:
-            complete = mirror.catch_up(fetch)
-        except (_Unknown, DTrainError) as error:
-            return self._without_scheduler(paths, request, mirror, error)
-        if complete and errors[-1] and not mirror.status.finished:
-            last_words = f"{errors[-1]}\nThe scheduler's log may say more."
-            return Status(finished=True, error=last_words, interrupted=mirror.begun)
-        return mirror.status
+            news = self._scheduler.call("await_change", paths.id, self._version, _SECONDS_TO_LISTEN)
+            if news is None:
+                return self._status_of_unknown(paths, request, output)
+            version, error = news
+            complete = output.update(self._store(paths), controller_is_gone=bool(error))
+        except DTrainError as lost:
+            return self._status_without_scheduler(paths, request, output, lost)
+        self._version = version if complete else 0
+        if complete and error and not output.status.finished:
+            advice = "The scheduler's log may say more."
+            return Status(finished=True, error=f"{error}\n{advice}", interrupted=output.begun)
+        return output.status
 
-    def _without_scheduler(
-        self, paths: AttemptPaths, request: Request, mirror: OutputDownloader, error: Exception
+    def _status_of_unknown(
+        self, paths: AttemptPaths, request: Request, output: cluster.ClusterOutput
     ) -> Status | None:
-        offered = _offer(paths).exists()
-        if offered and (not mirror.catch_up(Staged(request).fetch) or mirror.status.finished):
-            return mirror.status
-        if isinstance(error, _Unknown):
-            if not mirror.begun:
-                return None
-            summary = f"the scheduler at {self._desk.address} no longer knows the job"
-            advice = "It was restarted, or --keep ran out. See --staging."
-            restarted = _offer(paths).read_text() != self._desk.call("facts")["id"]
-            return Status(finished=True, error=f"{summary}\n{advice}", interrupted=restarted)
-        if isinstance(error, Refused) and not offered:  # so it can't be there, and `submit` is to say why
+        """Returns the status of a job that the scheduler has forgotten, or None if it never had it."""
+        if not _marker(paths).exists():
+            return None
+        complete = output.update_from_staging(staging_of(paths, request), controller_is_gone=True)
+        if not complete or output.status.finished:
+            return output.status
+        if not output.begun:
+            return None
+        summary = f"the scheduler at {self._scheduler.address} no longer knows the job"
+        advice = "It was restarted, or --keep ran out. See --staging."
+        restarted = _marker(paths).read_text() not in ("", self._scheduler.call("facts")["id"])
+        return Status(finished=True, error=f"{summary}\n{advice}", interrupted=restarted)
+
+    def _status_without_scheduler(
+        self, paths: AttemptPaths, request: Request, output: cluster.ClusterOutput, error: DTrainError
+    ) -> Status | None:
+        if _marker(paths).exists():
+            complete = output.update_from_staging(staging_of(paths, request), controller_is_gone=False)
+            if not complete or output.status.finished:
+                return output.status
+        elif isinstance(error, Refused):  # the job can't be there, and `submit` is to say why
             self._refusal = error
             return None
         raise DTrainError(str(error).partition("\n")[0])
 
-    def cancel(self, paths: AttemptPaths, force: bool) -> None:
-        self._desk.call("stop", paths.id, force)
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        commands.request_stop(self._store(paths), force=force)
 
-    def ask_for_stacks(self, paths: AttemptPaths, name: str) -> None:
-        self._desk.call("ask", paths.id, name)
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        commands.request_stacks(self._store(paths), paths, name)
 
-    def delete(self, paths: AttemptPaths) -> None:
-        if _offer(paths).exists():
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        if _marker(paths).exists():
             with contextlib.suppress(Unreachable):  # clusters come and go, and the copy there expires anyway
-                self._desk.call("remove", paths.id)
+                self._scheduler.call("remove", paths.id)
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        return list(self._desk.call("jobs", job_id))
+        return list(self._scheduler.call("jobs", job_id))
 
     def adopt(self, paths: AttemptPaths) -> None:
+        while not cluster.has_begun(self._store(paths)):
+            news = self._scheduler.call("await_change", paths.id, self._version, _SECONDS_TO_LISTEN)
+            if not news or news[1]:  # it will never begin
+                break
+            self._version = news[0]
+        cluster.fetch_job(self._store(paths), paths)
         paths.private.mkdir(exist_ok=True)
-        with (luggage := paths.private / "luggage").open("wb") as file:
-            while part := self._desk.call("luggage", paths.id, file.tell()):
-                file.write(part)
-        unpack_luggage(luggage, paths)
-        luggage.unlink()
-        _offer(paths).touch()
+        _marker(paths).write_text(self._scheduler.call("facts")["id"])
+
+    def _store(self, paths: AttemptPaths) -> SchedulerStore:
+        return SchedulerStore(self._scheduler, paths.id)
 
 
-def _offer(paths: AttemptPaths) -> Path:
-    """Names the scheduler that was asked to start the job, whether or not it heard."""
+def _marker(paths: AttemptPaths) -> Path:
+    """Returns the file with the id of the scheduler that was asked to start the job, or was found with it."""
     return paths.private / "offered"
 
 
 def version_problem(facts: Mapping[str, Any]) -> str:
-    """With advice on a second line."""
+    """Returns "", or which machine's Dask is too old, with advice on a second line."""
     machines = {"The scheduler": facts["distributed"]}
     machines |= {f"The worker {address}": version for address, version in facts["workers"].items()}
     for machine, version in machines.items():

@@ -1,35 +1,32 @@
-"""The copy of a job's depot in --staging, which outlives the scheduler."""
+"""A Dask job's place in --staging. Its request names the job's own folder there."""
 
 from __future__ import annotations
 
-import contextlib
+import re
 
-from ... import storage
 from ...errors import Refused
-from ..base import Request
+from ...storage import StorageError
+from ..base import AttemptPaths, Request
+from ..staging import Staging
 
 
-class Staged:
-    """Without --staging it has nothing, and does nothing."""
+def staging_of(paths: AttemptPaths, request: Request) -> Staging | None:
+    if not request["staging"]:
+        return None
+    # Format 1 had another last part than `out`.
+    if not (
+        found := re.fullmatch(rf"(.+)/dtrain/jobs/{re.escape(paths.id)}/\w+", request["staging"], re.DOTALL)
+    ):
+        raise Refused(
+            f"Job {paths.id} claims {request['staging']}, which no job's --staging could be. "
+            "Its record was altered, so it is not taken over."
+        )
+    return Staging(found[1], paths.id)
 
-    def __init__(self, request: Request) -> None:
-        self._place = storage.Location(request["staging"]) if request["staging"] else None
 
-    def check(self) -> None:
-        """Before the launch, since the scheduler's copy is made in the background."""
-        try:
-            if self._place:
-                (self._place / "claimed").write(b"\n")
-        except storage.StorageError as error:
-            raise Refused(f"--staging can't be written. {error}") from None
-
-    def fetch(self, name: str) -> bytes | None:
-        try:
-            return (self._place / name).read() if self._place else None
-        except FileNotFoundError:
-            return None
-
-    def remove(self) -> None:
-        if self._place:
-            with contextlib.suppress(storage.NoBucket):
-                self._place.remove()
+def claim_staging(paths: AttemptPaths, request: Request) -> dict[str, str]:
+    """Returns what `Staging.reference_checkpoint` does. Its write shows early if the bucket is unusable."""
+    try:
+        return staging.reference_checkpoint(paths) if (staging := staging_of(paths, request)) else {}
+    except StorageError as error:
+        raise Refused(f"--staging can't be written. {error}") from None

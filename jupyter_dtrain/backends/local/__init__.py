@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from ...boot import start_detached
 from ...errors import DTrainError, Refused
 from ...locks import Lock
+from ...runtime.output.store import PathStore
 from ...runtime.protocol.agent_command import agent_command, connected_on_loopback
-from ...runtime.protocol.launch import ASKS, JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
+from ...runtime.protocol.launch import JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ...runtime.setup.data import credentials_to_lend
 from ...runtime.system.files import log_tail
 from ...runtime.system.machine import usable_cores
@@ -34,6 +35,7 @@ from ..base import (
     Request,
     Status,
 )
+from ..commands import request_stacks, request_stop
 from ..host import inheritable_variables, visible_gpus
 from . import containers
 from .gpus import lay_out
@@ -177,11 +179,10 @@ class LocalBackend(Backend[LocalOptions]):
             if "images" in request:
                 containers.remove(paths)
         else:
-            (paths.out / STOP_FILE).touch()
+            request_stop(PathStore(paths.out))
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        (paths.out / ASKS).mkdir(exist_ok=True)
-        (paths.out / ASKS / name).touch()
+        request_stacks(PathStore(paths.out), paths, name)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
         """All that it has is in the job's folder."""

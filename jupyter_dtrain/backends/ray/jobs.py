@@ -1,10 +1,9 @@
-"""A job's life on a Ray cluster, given its dashboard. Each method does what `Backend`'s of that name must."""
+"""Submits, follows and deletes jobs through a Ray dashboard. The methods are those of `Backend`."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,19 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError, Refused
-from ...runtime.cluster.ray.entrypoint import UNSAVED
-from ...runtime.cluster.ray.stack_requests import mailbox
+from ...runtime.cluster.ray.controller import NO_CHECKPOINT, UNSAVED
 from ...runtime.protocol.events import EventWriter
 from ...storage import StorageError
-from .. import cluster
-from ..base import AttemptPaths, ProgressFn, Request, Status
+from .. import cluster, commands, migration
+from ..base import RECORD, AttemptPaths, ProgressFn, Request, Status
+from ..staging import Staging, checkpoint_references
 from . import external_jobs, upload
 from .dashboard import Dashboard, DashboardError, Job
 from .external_jobs import ENDED, STATES
-from .spools import OnCluster, Staged
+from .head_store import RayHeadStore
+from .request import PREFIX
 
-_SECONDS_TO_SWEEP = 120
-_SECONDS_TO_START = 60  # for the dashboard of a new cluster
+_SECONDS_TO_END = 120
+_SECONDS_TO_START = 60  # for the dashboard of a new cluster, or a job's controller
 _NOT_READY = (429, 502, 503, 504)
 # Ray's job monitor notices an end after up to three turns of a second. If the job was deleted meanwhile,
 # the monitor records it again, as failed and with this entrypoint.
@@ -33,12 +33,11 @@ _PLACEHOLDER_ENTRYPOINT = "Entrypoint not found."
 
 
 class RayJobs:
-    """`status` also reads, so that it never tells of more than has arrived. Keep one for a job's life."""
+    """Keep one for a job's life. `status` also downloads, so that it never reports more than has arrived."""
 
     def __init__(self, dashboard: Dashboard) -> None:
         self.dashboard = dashboard
         self._first_tried: dict[str, float] = {}
-        self._depots: dict[str, OnCluster] = {}
         self._transcripts: dict[str, external_jobs.Transcript] = {}
 
     def submit(
@@ -46,30 +45,22 @@ class RayJobs:
     ) -> None:
         if not _offered(paths).exists():
             self._check_cluster(paths, request)
-        luggage, staging = cluster.pack_luggage(paths), request["staging"]
-        variables = cluster.agents_variables(paths, secrets, staging)
-        staged = Staged(staging, paths.id) if staging else None
-        order = {**request, "id": paths.id, "courier": staged and staged.depot.uri}
+        staging = _staging_of(paths, request)
         try:
-            job = upload.Upload(self.dashboard, paths, progress).job(order, luggage, variables)
-            if staged:
-                os.truncate(luggage, upload.size_without_data(luggage))
-                staged.put(luggage)
-            progress("")  # the last chance to cancel for free
-            _offered(paths).touch()
-            self.dashboard.submit(job)
+            references = self._references(paths, request, staging)
+            self._send(paths, request, secrets, progress, references)
+            if references and not staging and self._withdraw_if_checkpoint_is_gone(paths, request):
+                self._send(paths, request, secrets, progress, {})
         except (DashboardError, StorageError) as error:
             if error.permanent:
                 raise Refused(str(error)) from None
             raise
-        finally:
-            luggage.unlink()
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
         if not _offered(paths).exists():
             return None
         if not (job := self._job(request)):
-            return self._forgotten(paths, request) if cluster.OutputDownloader(paths).begun else None
+            return self._status_of_unknown(paths, request)
         if request.get("foreign"):
             if paths.id not in self._transcripts:
                 self._transcripts[paths.id] = external_jobs.Transcript(paths)
@@ -79,14 +70,16 @@ class RayJobs:
         return replace(status, link=self.dashboard.link(request["submission_id"]))
 
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        """The steward asks the agents to stop, and it or Ray ends them when their time is up."""
-        if not request.get("foreign") or self._job(request):
+        """Asks the job to stop. `force` adds nothing: the controller or Ray kills what outstays its grace."""
+        if not request.get("foreign"):
+            commands.request_stop(RayHeadStore(self.dashboard, paths.id))
+        elif self._job(request):
             self.dashboard.stop(request["submission_id"])
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
         if request.get("foreign"):
             raise Refused("This Ray job was not submitted by jupyter-dtrain, so it has no agent to ask.")
-        self.dashboard.upload(mailbox(paths.id), name.encode())
+        commands.request_stacks(RayHeadStore(self.dashboard, paths.id), paths, name)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
         StagedJobs().delete(paths, request)
@@ -95,23 +88,23 @@ class RayJobs:
             return
         job = self._await_end(name)
         if not request.get("foreign"):
-            self.dashboard.submit(sweeper := upload.sweeper(self.dashboard, paths.id))
-            swept = self._await_end(sweeper["submission_id"])
-            self._delete_ended(sweeper["submission_id"], swept)
-            if swept["status"] != "SUCCEEDED":
+            self.dashboard.submit(cleanup := upload.cleanup_job(self.dashboard, paths.id))
+            cleaned = self._await_end(cleanup["submission_id"])
+            self._delete_ended(cleanup["submission_id"], cleaned)
+            if cleaned["status"] != "SUCCEEDED":
                 raise DTrainError(
-                    f"Its files could not be removed from the head. {external_jobs.why_failed(swept)}"
+                    f"Its files could not be removed from the head. {external_jobs.why_failed(cleaned)}"
                 )
         self._delete_ended(name, job)
 
     def discover(
         self, job_id: str | None, backend: str = "ray", base: Request | None = None
     ) -> list[dict[str, Any]]:
-        """A job that others submitted gets a record of that `backend`, whose request starts from `base`."""
+        """Lists the jobs. An external one gets a record of `backend`, whose request starts from `base`."""
         found = []
         for job in self.dashboard.jobs():
             metadata = job.get("metadata") or {}
-            if not job.get("submission_id") or upload.CHORE_KEY in metadata:
+            if not job.get("submission_id") or upload.CLEANUP_KEY in metadata:
                 continue  # the API can't read or stop a driver that connected by itself
             if job.get("entrypoint") == _PLACEHOLDER_ENTRYPOINT:
                 continue
@@ -129,15 +122,61 @@ class RayJobs:
         if request.get("foreign"):
             external_jobs.adopt(paths)
             return
-        while (job := self.dashboard.job(request["submission_id"])) and job["status"] not in ENDED:
-            if (depot := self._depot(paths, job)) and depot.fetch("000000.parcel"):
-                break
-            time.sleep(0.2)  # the steward is about to put the luggage there
-        if not (job and (depot := self._depot(paths, job))):
+        job = self._await_controller(paths, request, float("inf"))
+        if not (job and (store := self._store(paths, job))):
             raise DTrainError(
                 f"Job {paths.id} never started on {self.dashboard.url}, so nothing of it is there."
             )
-        _unpack(depot, paths)
+        cluster.fetch_job(store, paths)
+
+    def _references(self, paths: AttemptPaths, request: Request, staging: Staging | None) -> dict[str, str]:
+        """Returns the checkpoint files that the controller can take from --staging, or else from the head."""
+        if "folder" in request or not (wanted := checkpoint_references(paths)):  # a private cluster is here
+            return {}
+        if staging:
+            return staging.reference_checkpoint(paths)
+        owners = {key.split("/")[1] for key in wanted.values()}
+        return wanted if all(self.dashboard.job(PREFIX + owner) for owner in owners) else {}
+
+    def _send(
+        self,
+        paths: AttemptPaths,
+        request: Request,
+        secrets: Mapping[str, str],
+        progress: ProgressFn,
+        references: Mapping[str, str],
+    ) -> None:
+        archive, staging = cluster.pack_archive(paths, references), _staging_of(paths, request)
+        try:
+            if staging:  # for a machine that adopts the job once the cluster is gone
+                staging.put(paths, [], progress)
+            job = upload.Upload(self.dashboard, paths, progress).job(
+                cluster.controller_request(paths, request, staging, references),
+                archive,
+                cluster.agents_variables(paths, secrets, request["staging"]),
+            )
+            progress("")  # the last chance to cancel for free
+            _offered(paths).touch()
+            self.dashboard.submit(job)
+        finally:
+            archive.unlink()
+
+    def _withdraw_if_checkpoint_is_gone(self, paths: AttemptPaths, request: Request) -> bool:
+        """Deletes the Ray job if its controller found no checkpoint, as when the earlier job is deleted."""
+        job = self._await_controller(paths, request, _SECONDS_TO_START)
+        if not job or job.get("driver_exit_code") != NO_CHECKPOINT:
+            return False
+        self._delete_ended(request["submission_id"], job)
+        return True
+
+    def _await_controller(self, paths: AttemptPaths, request: Request, seconds: float) -> Job | None:
+        """Returns the job once its controller has written a status, or it has ended, or time is up."""
+        deadline = time.monotonic() + seconds
+        while (job := self._job(request)) and job["status"] not in ENDED and time.monotonic() < deadline:
+            if (store := self._store(paths, job)) and cluster.has_begun(store):
+                break
+            time.sleep(0.2)
+        return job
 
     def _check_cluster(self, paths: AttemptPaths, request: Request) -> None:
         """Refuses a wrong address or an old Ray. A head that is starting or restarting is tried again."""
@@ -146,49 +185,54 @@ class RayJobs:
         except DashboardError as error:
             waited = time.monotonic() - self._first_tried.setdefault(paths.id, time.monotonic())
             if paths.attempt:  # the address is known to be right
-                may_pass = not error.permanent and waited < request["_patience"]
+                is_transient = not error.permanent and waited < request["_patience"]
             else:
-                may_pass = error.status in _NOT_READY and waited < _SECONDS_TO_START
-            if may_pass:
+                is_transient = error.status in _NOT_READY and waited < _SECONDS_TO_START
+            if is_transient:
                 raise
             raise Refused(str(error)) from None
 
     def _job(self, request: Request) -> Job | None:
-        """Never a later one that someone has given the same name."""
+        """Returns the Ray job, but never a later one that someone has given the same name."""
         job = self.dashboard.job(request["submission_id"])
         return job if job and request.get("_started") in (None, job["start_time"]) else None
 
     def _follow(self, paths: AttemptPaths, request: Request, job: Job) -> Status:
-        mirror, ended = cluster.OutputDownloader(paths), job["status"] in ENDED
+        output, ended = cluster.ClusterOutput(paths), job["status"] in ENDED
         try:
-            complete = not (depot := self._depot(paths, job)) or mirror.catch_up(depot.fetch)
+            complete = not (store := self._store(paths, job)) or output.update(
+                store, controller_is_gone=ended
+            )
         except DashboardError:
             if not ended or any(node["node_id"] == job["driver_node_id"] for node in self.dashboard.nodes()):
                 raise
-            complete = not request["staging"] or mirror.catch_up(Staged(request["staging"], paths.id).fetch)
-        status = mirror.status
+            complete = output.update_from_staging(_staging_of(paths, request), controller_is_gone=True)
+        status = output.status
         if status.finished and request["staging"] and not ended:
             return replace(status, finished=False, activity=f"saving to {request['staging']}")
         warn_if_unsaved(paths, job)
         if status.finished or not (ended and complete):
-            return status if mirror.begun else Status(activity="waiting for Ray to start it")
+            return status if output.begun else Status(activity="waiting for Ray to start it")
         if job["status"] == "STOPPED":
             return Status(finished=True, cancelled=True)
-        return Status(
-            finished=True, error=external_jobs.why_failed(job), interrupted=_steward_was_lost(paths, job)
-        )
+        # The controller was lost, or else its node or supervisor was before it could begin.
+        was_lost = output.begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
+        return Status(finished=True, error=external_jobs.why_failed(job), interrupted=was_lost)
 
-    def _forgotten(self, paths: AttemptPaths, request: Request) -> Status:
+    def _status_of_unknown(self, paths: AttemptPaths, request: Request) -> Status | None:
+        """Returns the status of a job that the cluster has forgotten, or None if it never had it."""
+        if (staged := StagedJobs().status(paths, request)) or not cluster.ClusterOutput(paths).begun:
+            return staged
         error = f"the cluster at {self.dashboard.url} no longer knows the job\nIts head may have restarted."
-        return StagedJobs().status(paths, request) or Status(finished=True, error=error, interrupted=True)
+        return Status(finished=True, error=error, interrupted=True)
 
-    def _depot(self, paths: AttemptPaths, job: Job) -> OnCluster | None:
-        if paths.id not in self._depots and job.get("driver_node_id"):
-            self._depots[paths.id] = OnCluster(self.dashboard, job["driver_node_id"], paths.id)
-        return self._depots.get(paths.id)
+    def _store(self, paths: AttemptPaths, job: Job) -> RayHeadStore | None:
+        """Returns None until Ray has chosen the controller's node."""
+        node = job.get("driver_node_id")
+        return RayHeadStore(self.dashboard, paths.id, node) if node else None
 
     def _await_end(self, name: str) -> Job:
-        limit = time.monotonic() + _SECONDS_TO_SWEEP
+        limit = time.monotonic() + _SECONDS_TO_END
         while (job := self.dashboard.job(name) or {"status": "SUCCEEDED"})["status"] not in ENDED:
             if time.monotonic() > limit:
                 raise DTrainError(f"The Ray job {name} is still {job['status'].lower()}. Try again later.")
@@ -203,34 +247,38 @@ class RayJobs:
 
 
 class StagedJobs:
-    """The same for a job whose cluster is gone, from its --staging alone."""
+    """Reads, adopts and deletes a job whose cluster is gone, from its --staging alone."""
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        """None if all that is there has been read, and the job's end is not among it."""
-        mirror = cluster.OutputDownloader(paths)
-        complete = not request.get("staging") or mirror.catch_up(Staged(request["staging"], paths.id).fetch)
-        return None if complete and not mirror.status.finished else mirror.status
+        """Returns None if all that is there has been read, and the job's end is not among it."""
+        output = cluster.ClusterOutput(paths)
+        complete = output.update_from_staging(_staging_of(paths, request), controller_is_gone=True)
+        return None if complete and not output.status.finished else output.status
 
     def holds(self, paths: AttemptPaths, request: Request) -> bool:
-        """Whether the job got as far as being sent."""
-        return bool(request.get("staging")) and Staged(request["staging"], paths.id).has_luggage()
+        """Tells whether the job got as far as being sent."""
+        staging = _staging_of(paths, request)
+        return bool(staging and any((staging.job / name).exists() for name in (RECORD, migration.ARCHIVE)))
 
     def adopt(self, paths: AttemptPaths, request: Request) -> None:
-        _unpack(Staged(request["staging"], paths.id), paths)
+        staging = Staging(request["staging"], paths.id)
+        if (staging.job / migration.ARCHIVE).exists():
+            cluster.fetch_job(staging.job, paths)
+        else:
+            staging.fetch_job(paths)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
-        if request.get("staging"):
-            Staged(request["staging"], paths.id).remove()
+        if staging := _staging_of(paths, request):
+            staging.remove()
+
+
+def _staging_of(paths: AttemptPaths, request: Request) -> Staging | None:
+    return Staging(request["staging"], paths.id) if request.get("staging") else None
 
 
 def _offered(paths: AttemptPaths) -> Path:
-    """Without this file the cluster can't have the job, and need not be asked."""
+    """Returns the file that is made before the job is sent. Without it, the cluster need not be asked."""
     return paths.private / "offered"
-
-
-def _steward_was_lost(paths: AttemptPaths, job: Job) -> bool:
-    """It had begun, or else its node or supervisor went before it could."""
-    return cluster.OutputDownloader(paths).begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
 
 
 def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
@@ -240,15 +288,8 @@ def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
     return None
 
 
-def _unpack(depot: OnCluster | Staged, paths: AttemptPaths) -> None:
-    paths.private.mkdir(parents=True, exist_ok=True)
-    depot.fetch_luggage(luggage := paths.private / "luggage")
-    cluster.unpack_luggage(luggage, paths)
-    luggage.unlink()
-
-
 def warn_if_unsaved(paths: AttemptPaths, job: Job) -> None:
-    """The steward's last line says why. The depot was complete by then, so it is in no parcel."""
+    """Warns if the copy to --staging failed. The store was complete by then, so only Ray's log says why."""
     if job.get("driver_exit_code") == UNSAVED and not (paths.private / "unsaved").exists():
         warn(paths, job["message"].strip().splitlines()[-1])
         (paths.private / "unsaved").touch()
@@ -256,7 +297,7 @@ def warn_if_unsaved(paths: AttemptPaths, job: Job) -> None:
 
 def warn(paths: AttemptPaths, text: str) -> None:
     """Puts a warning on the job's card."""
-    # As a later incarnation, so that the stream is never one that a parcel has yet to bring.
+    # As a later incarnation, so that the stream is never one that has yet to be downloaded.
     events = EventWriter(paths.out, 0, paths.attempt, first_incarnation=1)
     events.write("warning", text=text)
     events.close()

@@ -13,11 +13,12 @@ from typing import Any
 from ...boot import command_for
 from ...errors import Refused
 from ...locks import Lock
-from ...runtime.protocol.launch import ASKS
+from ...runtime.output.store import PathStore
+from ...runtime.protocol.launch import STOP_FILE
 from ...runtime.system.machine import usable_cores
 from ...spec import Pool
 from ...wording import counted
-from .. import cluster
+from .. import cluster, commands, migration
 from ..base import AttemptPaths, ProgressFn, Request, Status
 from ..host import visible_gpus
 from .request import needs_of
@@ -50,7 +51,8 @@ class PrivateJobs:
     def submit(
         self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        paths.private.mkdir(exist_ok=True)
+        migration.upgrade_runtime(paths)
+        store_of(paths).path.mkdir(parents=True, exist_ok=True)
         # The keeper inherits the lock, so that any later follower can tell whether it lives.
         with _lock(paths) as lock, open(paths.private / "keeper.log", "wb") as log:
             subprocess.run(
@@ -65,34 +67,36 @@ class PrivateJobs:
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
         if not _lock(paths).path.exists():
             return None
-        alive, mirror, depot = _lock(paths).held(), cluster.OutputDownloader(paths), paths.private / "depot"
-        complete = mirror.catch_up(
-            lambda name: (depot / name).read_bytes() if (depot / name).exists() else None
-        )
-        if not mirror.begun and alive:
+        alive, output, store = _lock(paths).held(), cluster.ClusterOutput(paths), store_of(paths)
+        complete = output.update(store, controller_is_gone=not alive)
+        if not output.begun and alive:
             return Status(activity="starting a private cluster")
         if alive or not complete:
-            return replace(mirror.status, finished=False)
-        shutil.rmtree(depot, ignore_errors=True)
-        if mirror.status.finished:
-            return mirror.status
-        if (paths.private / "stop").exists():
+            return replace(output.status, finished=False)
+        if output.status.finished:
+            shutil.rmtree(paths.private / "cluster", ignore_errors=True)
+            return output.status
+        if (store / STOP_FILE).exists():
             return Status(finished=True, cancelled=True)
         said = (paths.private / "keeper.log").read_text(errors="replace").strip()[-2000:]
         error = f"the private cluster failed: {said or 'its keeper was killed'}"
-        return Status(finished=True, error=error, interrupted=mirror.begun or not said)
+        return Status(finished=True, error=error, interrupted=output.begun or not said)
 
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        (paths.private / "stop").touch()
+        commands.request_stop(store_of(paths), force=force)
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        (paths.private / ASKS).mkdir(exist_ok=True)
-        (paths.private / ASKS / name).touch()
+        commands.request_stacks(store_of(paths), paths, name)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
         from .jobs import StagedJobs
 
         StagedJobs().delete(paths, request)
+
+
+def store_of(paths: AttemptPaths) -> PathStore:
+    """Returns the controller's folder. Format 1 has its commands and its output in `private` itself."""
+    return PathStore(paths.private if migration.is_format_1(paths) else paths.private / "cluster")
 
 
 def _lock(paths: AttemptPaths) -> Lock:

@@ -19,14 +19,15 @@ from typing import Any
 
 from ...errors import DTrainError
 from ...runtime.frameworks.engines.ray_nodes import JOBS_API, RayNode
-from ...runtime.protocol.launch import ASKS
+from ...runtime.protocol.launch import STOP_FILE
 from ...runtime.system import reaper
 from ...runtime.system.network import ReservedPort
 from ..base import AttemptPaths
 from ..host import inheritable_variables
-from .dashboard import Dashboard, DashboardError
+from .dashboard import Dashboard
 from .external_jobs import ENDED, why_failed
 from .jobs import RayJobs, warn_if_unsaved
+from .private import store_of
 
 _HERE = "127.0.0.1"
 _MARK = "DTRAIN_PRIVATE_CLUSTER"
@@ -39,16 +40,12 @@ def main() -> None:
     name, asked = request["submission_id"], False
     try:
         with _cluster(paths, request["private_cluster"]) as dashboard:
-            request = {**request, "depot": str(paths.private / "depot")}
+            request = {**request, "folder": str(store_of(paths).path)}
             jobs = RayJobs(dashboard)
             jobs.submit(paths, request, secrets, lambda _: _must_stop(paths) and sys.exit())
             while (job := dashboard.job(name)) and job["status"] not in ENDED and paths.private.exists():
                 if not asked and (asked := _must_stop(paths)):
                     dashboard.stop(name)
-                with contextlib.suppress(DashboardError):  # a request for stacks must never end the job
-                    for ask in sorted(paths.private.glob(f"{ASKS}/*")):  # the last one counts
-                        jobs.ask_for_stacks(paths, request, ask.name)
-                        ask.unlink()
                 time.sleep(_TICK)
             if job:
                 warn_if_unsaved(paths, job)
@@ -58,7 +55,7 @@ def main() -> None:
 
 
 def _must_stop(paths: AttemptPaths) -> bool:
-    return (paths.private / "stop").exists() or not paths.private.exists()
+    return (store_of(paths) / STOP_FILE).exists() or not paths.private.exists()
 
 
 @contextlib.contextmanager

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from ... import storage
 from ...bundle import formats
 from ...errors import Refused
 from ...snapshot import State
 from ..base import Request
 from ..batch.client import ApiError, AttemptContext, BatchClient, PlatformJob, Submission
 from ..batch.options import ID_TAG
-from ..staging import Staging, fetch_tree
+from ..staging import Staging
 from . import bucket, errors
 from .api import Api, NoCredentials, Resource
 from .bootstrap import VertexBootstrap
@@ -65,9 +64,7 @@ class VertexClient(BatchClient):
             (script := Path(folder, "start.py")).write_bytes(submission.start_script)
             members = [*submission.small_files, (script.name, script)]
             sdist = formats.write_sdist(members, SDIST_MODULE, attempt.paths.job_id, Path(folder))
-            storage.upload(
-                sdist, Staging(attempt.request["_staging"], attempt.id).job / f"{SDIST_MODULE}.tar.gz"
-            )
+            (Staging(attempt.request["_staging"], attempt.id).job / f"{SDIST_MODULE}.tar.gz").upload(sdist)
 
     def create(self, attempt: AttemptContext, submission: Submission) -> str:
         job = completed(attempt.request, self.api.project, submission.variables, submission.images)
@@ -109,7 +106,7 @@ class VertexClient(BatchClient):
         return lines[-1][1].partition("\n")[0] if lines else ""
 
     def download_outputs(self, attempt: AttemptContext) -> None:
-        fetch_tree(output_folder(attempt.paths, attempt.request), attempt.paths.out / "artifacts/0/output")
+        output_folder(attempt.paths, attempt.request).download_all(attempt.paths.out / "artifacts/0/output")
 
     def registry_login(self, host: str) -> tuple[str, str] | None:
         token = self.api.token() if f".{host}".endswith((".gcr.io", "-docker.pkg.dev")) else None

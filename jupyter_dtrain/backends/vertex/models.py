@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ... import images, storage
+from ... import images
 from ...errors import Refused
+from ...runtime.output.store import OutputStore
 from ..base import AttemptPaths, Request
 from ..batch.client import ApiError
 from ..batch.options import ID_TAG
@@ -22,7 +23,7 @@ _MODEL_FILES = {
 _HOW_TO_SAVE = "Save it in os.environ['AIP_MODEL_DIR'] or dtrain.output_dir()"
 
 
-def output_folder(paths: AttemptPaths, request: Request) -> storage.Location:
+def output_folder(paths: AttemptPaths, request: Request) -> OutputStore:
     """Returns the folder that holds AIP_MODEL_DIR and Vertex's other output folders."""
     return Staging(request["_staging"], paths.job_id).job / "aip"
 
@@ -36,7 +37,7 @@ def register(api: Api, paths: AttemptPaths, request: Request, choices: Mapping[s
     job = request["customJob"]
     model = {
         "displayName": choices.get("model_name", job["displayName"]),
-        "artifactUri": folder.uri,
+        "artifactUri": str(folder),
         "containerSpec": {"imageUri": image},
         "labels": job["labels"],
         **{key: job[key] for key in job.keys() & {"encryptionSpec"}},
@@ -64,13 +65,11 @@ def _identity(model: Resource) -> tuple[str | None, ...]:
     return model.get("displayName"), model.get("artifactUri"), model.get("containerSpec", {}).get("imageUri")
 
 
-def _model_folder(
-    paths: AttemptPaths, request: Request, path: str | None
-) -> tuple[storage.Location, list[str]]:
+def _model_folder(paths: AttemptPaths, request: Request, path: str | None) -> tuple[OutputStore, list[str]]:
     """Returns the model's folder among node 0's files, and the names in it. `path` is from --path."""
     artifacts = Staging(request["_staging"], paths.id).out / "artifacts" / "0"
     roots = [output_folder(paths, request), artifacts / "output", artifacts / "work"]
-    folders: dict[tuple[storage.Location, str], list[str]] = {}
+    folders: dict[tuple[OutputStore, str], list[str]] = {}
     for root in roots:
         for name in root.sizes():
             folder, _, file = name.rpartition("/")

@@ -26,7 +26,6 @@ from .rank_group import RankChannelServer
 if TYPE_CHECKING:
     from ..output.uploader import OutputUploader
 
-_RECEIPTS = "receipts"  # in a guest's `out`, where its station notes each part that the steward has
 _QUICKEST, _SLOWEST = 0.01, 0.25  # seconds between two scans
 _SHARE = 0.05  # the most of a core that scanning may take
 # Seconds:
@@ -258,8 +257,3 @@ class NodeCheckpoints:
         """Returns once the shelf's contents would outlive this node."""
         if self._uploader:
             self._uploader.send_checkpoints()
-        # Once the steward no longer comes for them, the keeper ends this agent.
-        while self._args.guest and not all(
-            (self._args.out / _RECEIPTS / part.name).exists() for part in self._store.path.glob("*.json")
-        ):
-            time.sleep(0.02)

@@ -96,7 +96,7 @@ class Agent:
             coordinator = self._connect()
             setup = self._set_up(processes, workspace)
             if self._uploader:
-                self._uploader.keep_files_up(workspace.written)
+                self._uploader.start_syncing(workspace.written)
             self._rendezvous(coordinator, port)
             procs = range(self._launch.nodes[args.node].procs)
             infos = [RankInfo(self._launch, self._peers, args.node, local_rank) for local_rank in procs]
@@ -322,8 +322,11 @@ class Agent:
 
 
 def _uploader_for(launch: Launch, args: AgentArgs) -> OutputUploader | None:
-    if args.mirror is None:
+    if not (folder := args.relay or args.mirror):
         return None
+    from ..output.relay import RelayStore
+    from ..output.store import PathStore
     from ..output.uploader import OutputUploader
 
-    return OutputUploader(args.out, args.mirror, args.node, args.every, args.sync, launch.attempt)
+    store = RelayStore(folder) if args.relay else PathStore(folder, mounted=True)
+    return OutputUploader(args.out, store, args.node, args.every, args.sync, launch.attempt)

@@ -10,7 +10,7 @@ import time
 from ..diagnostics.stacks.collector import StackCollector
 from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
-from ..protocol.launch import ASKS, LAST_ASK, Launch
+from ..protocol.launch import LAST_ASK, STACK_REQUESTS, Launch
 from ..setup.workspace import Workspace
 from ..system import machine
 from ..system.gpus import Gpus
@@ -66,7 +66,9 @@ class Monitor:
         answered: set[str] = set()
         while not self._closed.wait(_POLL):
             with contextlib.suppress(OSError):
-                names = {name for name in os.listdir(self._args.out / ASKS) if not name.startswith(".")}
+                names = {
+                    name for name in os.listdir(self._args.out / STACK_REQUESTS) if not name.startswith(".")
+                }
                 if new := names - answered:
                     answered |= new
                     self._take_stacks(max(new))

@@ -70,7 +70,7 @@ class StopController:
     def finish(self) -> None:
         """Waits until the cause of any failure is known. A silent peer is lost well before the limit."""
         self.wait(lambda: not self._unconfirmed, 3 * self._launch.limits.heartbeat)
-        if not self._args.guest:  # a steward listens until the agent exits
+        if not self._args.relay:  # a controller takes silence for a frozen agent, until that exits
             self._finished.set()
 
     @property

@@ -1,4 +1,4 @@
-"""A checkpoint in a bundle: an index and contents by digest, since a bundle keeps no times and no links."""
+"""Unpacks a bundle's checkpoint. It is an index and contents, as bundles keep no times or links."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def entries_in(packed: Path) -> Entries:
 
 
 def unpack(packed: Path, folder: Path) -> None:
-    """Make `folder` what it was when it was committed. Does nothing if there is no checkpoint."""
+    """Makes `folder` what it was when it was committed. Does nothing if there is no checkpoint."""
     for name, entry in entries_in(packed).items():
         (folder / name).unlink(missing_ok=True)  # the platform has restarted this node
         place(entry, packed / FILES / entry.digest, folder / name, copy_file)

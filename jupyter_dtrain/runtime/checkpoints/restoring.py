@@ -1,7 +1,8 @@
-"""From the store into a new attempt's bundle, and into an ended job's artifacts."""
+"""Takes the newest checkpoint in a job's `out` into a new attempt's bundle, or into the job's artifacts."""
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 from collections.abc import Mapping
@@ -13,33 +14,46 @@ from .packing import place
 from .records import FILES, INDEX, CheckpointPart, Entries, digest_of, read_index
 from .store import Checkpoint, CheckpointStore
 
+Origins = tuple[str, dict[str, str]]  # a job's id, and by digest each file's path in its `out/checkpoints`
+
+_ORIGINS = "origins.json"  # in a packed checkpoint
 _SUSPECT = ".incomplete"
 
 
-def restore(out: Path, into: Path, started_with: Path | None = None) -> bool:
-    """Pack the newest checkpoint that has arrived whole in `out`, from any attempt, for a bundle.
+def restore(out: Path, into: Path, started_with: Path | None = None, job_id: str = "") -> bool:
+    """Packs for a bundle the newest checkpoint that is whole in `out`, which belongs to the job `job_id`.
 
-    `started_with` is one that was packed before, and serves if there is no other. False, and no folder, if
-    there is none or it is empty. Safe to repeat after an interruption.
+    `started_with` is one that was packed before, and is used if there is no other. Returns False, and makes
+    no folder, if there is none or it is empty. Safe to repeat after an interruption.
     """
     folder = out / CHECKPOINTS
     shutil.rmtree(into, ignore_errors=True)
     store = CheckpointStore.at(folder)
     for number, checkpoint in enumerate(store.checkpoints()):
-        sources = {checkpoint.entries[name].digest: folder / at for name, at in checkpoint.sources.items()}
-        if _intact(sources):
+        origins = {checkpoint.entries[name].digest: path for name, path in checkpoint.sources.items()}
+        if _intact(sources := {digest: folder / path for digest, path in origins.items()}):
             if number == 0:
                 _remove_superseded(store, folder, spare=f"{checkpoint.attempt}-")
-            return _pack(CheckpointPart(checkpoint.time, checkpoint.entries, {}, [], []), sources, into)
-    if started_with and (index := read_index(started_with)):
-        digests = [entry.digest for entry in index.changed.values() if not entry.link]
+            index = CheckpointPart(checkpoint.time, checkpoint.entries, {}, [], [])
+            return _pack(index, sources, (job_id, origins), into)
+    if started_with and (earlier := read_index(started_with)):
+        digests = [entry.digest for entry in earlier.changed.values() if not entry.link]
         if _intact(sources := {digest: started_with / FILES / digest for digest in digests}):
-            return _pack(index, sources, into)
+            return _pack(earlier, sources, origins_of(started_with), into)
     return False
 
 
+def origins_of(packed: Path) -> Origins:
+    """Returns where a packed checkpoint was first stored, so that a backend can pass it by reference."""
+    try:
+        job_id, paths = json.loads((packed / _ORIGINS).read_bytes())
+    except FileNotFoundError:
+        return "", {}
+    return job_id, paths
+
+
 def lay_out(out: Path, by_node: Path, tree: Path) -> None:
-    """Before the nodes' files are merged into `tree`: the newest whole checkpoint gets the proper names."""
+    """Puts the newest whole checkpoint into `tree` under its files' names, before the nodes' are merged."""
     folder = out / CHECKPOINTS
     store = CheckpointStore.at(folder)
     if checkpoint := next(store.checkpoints(), None):
@@ -49,7 +63,7 @@ def lay_out(out: Path, by_node: Path, tree: Path) -> None:
 
 
 def hand_back_uncommitted(out: Path, by_node: Path) -> None:
-    """Puts among each node's files those that it stored in vain, and marks those that may be cut short."""
+    """Moves uncommitted checkpoint files among each node's artifacts, and marks any that may be cut short."""
     folder = out / CHECKPOINTS
     store = CheckpointStore.at(folder)
     _hand_back(store, next(store.checkpoints(), None), folder, by_node)
@@ -73,12 +87,13 @@ def _intact(sources: Mapping[str, Path]) -> bool:
     return all(path.is_file() and digest_of(path) == digest for digest, path in sources.items())
 
 
-def _pack(index: CheckpointPart, sources: Mapping[str, Path], into: Path) -> bool:
+def _pack(index: CheckpointPart, sources: Mapping[str, Path], origins: Origins, into: Path) -> bool:
     if not index.changed:
         return False
     (into / FILES).mkdir(parents=True)
     for digest, source in sources.items():
         link_or_copy(source, into / FILES / digest)
+    (into / _ORIGINS).write_text(json.dumps(origins))
     (into / INDEX).write_bytes(index.to_json())
     return True
 
@@ -90,7 +105,7 @@ def _place_all(checkpoint: Checkpoint, store: Path, folder: Path) -> None:
 
 
 def _mark_suspects(folder: Path, entries: Entries) -> None:
-    """Of a node that was killed, only what has been committed is known to be whole."""
+    """Renames a killed node's files to *.incomplete, but for those that match the committed `entries`."""
     for path in list(files_under(folder)):
         if not path.is_symlink() and path.suffix != _SUSPECT:
             entry = entries.get(str(path.relative_to(folder)))
@@ -99,7 +114,7 @@ def _mark_suspects(folder: Path, entries: Entries) -> None:
 
 
 def _remove_superseded(store: CheckpointStore, folder: Path, spare: str = "/") -> None:
-    """`spare` is how the paths start that stay all the same."""
+    """Removes the files that no checkpoint needs, but for those whose paths start with `spare`."""
     for path in store.superseded():
         if not path.startswith(spare):
             (folder / path).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
-"""Runs a job as a guest on an engine's cluster, whose machines share no disk.
+"""Runs a job on a Ray or Dask cluster, whose machines share no disk.
 
-A steward, started by the backend, has the engine call `station`'s functions on each machine. So it sends
-the bundle out, starts the agents, and gathers what they write into a depot, which the follower reads.
+The backend starts a controller on the cluster's head. It has the engine call the functions of `node_ops` on
+each machine, to deliver the bundle, start the agents, and relay their output into the job's folder on the
+head. That folder is the job's store, which the follower reads.
 """

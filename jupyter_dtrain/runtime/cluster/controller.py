@@ -1,191 +1,243 @@
-"""The steward: one process on the cluster that sees a job through, whether or not a follower is watching."""
+"""The controller: the process on a cluster's head that runs a job, whether or not a follower is watching."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import os
 import queue
+import tarfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..protocol.launch import TOKEN_VARIABLE, Launch
+from ..output.store import STREAMS, PathStore, commands_in
+from ..protocol.agent_command import agent_command
+from ..protocol.events import segment_path
+from ..protocol.launch import CHECKPOINTS, KILL_FILE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ..system.network import host_and_port
+from ..system.polling import poll_interval
 from ..system.processes import in_background
-from . import batches
-from .batches import Slice, State
-from .checkpoint_cache import CLEARED, CheckpointCache
+from . import node_ops
+from .receiver import RelayReceiver
+from .staging_copy import StagingCopier
+from .status import ARCHIVE, STATUS, ControllerStatus
 
 _PART_BYTES = 16 << 20
-_QUICKEST, _SLOWEST = 0.02, 5  # seconds between two reports; the older the job, the longer
 _SECONDS_TO_SAVE = 600  # that a stopped node has for its files
+_SHORTEST_LEASE = 50  # seconds
 
 
-class Lost(Exception):
-    """A machine is gone. Its text completes "its agent …", and names the machine."""
+class NodeLost(Exception):
+    """Raised when a machine is gone. The text completes "its agent …", and names the machine."""
 
 
 class Unsatisfiable(Exception):
-    """The cluster will never have room. After its first line, advice."""
+    """Raised when the cluster will never have room for the job. Lines after the first are advice."""
 
 
 class NodeProvider(Protocol):
-    """The machines of one job, as an engine lends them."""
+    """Reserves a job's machines on an engine's cluster, and calls functions on them."""
 
     def reserve(self) -> str:
-        """What it is still waiting for, or "" once each node has a machine. Returns within a second."""
+        """Returns, within a second, what the job is waiting for, or "" once each node has a machine."""
 
     def host(self, node: int) -> str:
-        """The address at which the other machines reach it."""
+        """Returns the address at which the other machines reach the node."""
 
     def call(self, node: int, function: str, *arguments: Any) -> Any:
-        """Run that function of `station` on the node's machine, once. Called from a thread for each node."""
-
-    def told_to_stop(self) -> bool: ...
-
-    def last_ask(self) -> str:
-        """The name of the latest request for stacks, if there has been one. It does not block."""
+        """Runs a function of `node_ops` on the node's machine, once. Each node has a thread of its own."""
 
 
 class JobController:
+    """Call `add_checkpoint`, `run` and `finish`, in that order."""
+
     def __init__(
-        self, launch: Launch, luggage: Path, depot: Path, crew: NodeProvider, env: Mapping[str, str]
+        self,
+        launch: Launch,
+        folder: Path,
+        bundle: Path,
+        request: Mapping[str, Any],
+        env: Mapping[str, str],
+        on_change: Callable[[str], object] = lambda name: None,
     ) -> None:
-        """`env` is for the agents, and holds the job's secrets."""
-        self._launch, self._luggage, self._depot, self._crew = launch, luggage, depot, crew
-        self._env = {**env, TOKEN_VARIABLE: os.urandom(32).hex()}
-        self._safe = CheckpointCache(depot)
-        self._suffix = os.urandom(4).hex()
-        self._state, self._written = State(), 0
-        self._last_written: State | None = None
+        """`folder` is the job's store, and has its archive. `bundle` has at least the runtime.
+
+        `request` comes from `backends.cluster.controller_request`. `env` is for the agents, and holds the
+        job's secrets. `on_change` gets the name of each object that an agent has written or removed.
+        """
+        self._launch, self._folder, self._request, self._observer = launch, folder, request, on_change
+        self.env = dict(env)
+        self._store, self._status = PathStore(folder), ControllerStatus()
+        self._copier = StagingCopier(bundle, request["bucket"], env) if request["bucket"] else None
+        self._token, self._suffix = os.urandom(32).hex(), os.urandom(4).hex()
+        self._published = b""
+        self._commands: list[str] = []
         self._started = time.monotonic()
         self._stopping_since = math.inf
         self._leader: Future[str] = Future()
-        self._reports: queue.Queue[tuple[int, list[Slice], str | None]] = queue.Queue(4)
 
-    def run(self) -> bool:
-        """Whether the job succeeded. By then the depot is complete, and the machines are cleared."""
-        self._depot.mkdir(parents=True, exist_ok=True)
+    def add_checkpoint(self) -> None:
+        """Adds to the archive the checkpoint files that came by reference.
+
+        The backend has linked those that were on the head into `bundle/`. The others are in --staging.
+        """
+        files = {self._folder / "bundle" / name: key for name, key in self._request["references"].items()}
+        if self._copier:
+            for file, key in files.items():
+                if not file.exists():
+                    self._copier.load(key, file)
+            self._copier.wait()
+        if not all(file.exists() for file in files):
+            why = self._copier.error if self._copier else "It is no longer on the head."
+            self._status.error = f"the checkpoint to start from could not be fetched\n{why}"
+        elif files:
+            with tarfile.open(self._folder / ARCHIVE, "a") as archive:
+                for file in files:
+                    archive.add(file, str(file.relative_to(self._folder)))
+                    file.unlink()
+
+    def run(self, nodes: NodeProvider) -> bool:
+        """Returns whether the job succeeded. By then the head has all output, and the nodes are clean."""
+        self._nodes, status = nodes, self._status
         try:
-            if self._reserve():
-                self._gather()
+            if not status.error and self._reserve():
+                self._run_nodes()
         except Unsatisfiable as error:
-            self._state.error = str(error)
-        state = self._state
-        state.activity, state.over = "", True
-        self._write([])
-        return len(state.gone) == len(self._launch.nodes) and not (state.error or any(state.gone.values()))
+            status.error = str(error)
+        return len(status.exited) == len(self._launch.nodes) and not any(status.exited.values())
+
+    def finish(self) -> str:
+        """Marks the store as complete. Returns why it could not be copied to --staging, if it could not."""
+        self._status.activity, self._status.finished = "", True
+        self._publish_status()
+        if not self._copier:
+            return ""
+        self._copier.wait()  # the status comes last, since it says that all else is there
+        self._copier.save(self._folder / STATUS, self._key_of(STATUS)).result()
+        return self._copier.error
 
     def _reserve(self) -> bool:
-        while not self._told_to_stop():
-            self._state.activity = self._crew.reserve()
-            if not self._state.activity:
+        """Waits for machines. Returns False if the job is stopped first."""
+        while not self._read_commands():
+            self._status.activity = self._nodes.reserve()
+            if not self._status.activity:
                 return True
-            self._write([])
-            if time.monotonic() - self._started > (self._launch.timeout or math.inf):
+            self._publish_status()
+            if time.monotonic() - self._started > (timeout := self._launch.timeout or math.inf):
                 raise Unsatisfiable(
-                    f"the job was still {self._state.activity} at its timeout of {self._launch.timeout:g} s\n"
+                    f"the job was still {self._status.activity} at its timeout of {timeout:g} s\n"
                     "Ask for less, or give it longer with --timeout."
                 )
         return False
 
-    def _gather(self) -> None:
-        nodes = range(len(self._launch.nodes))
-        attendants = [in_background(self._attend, node) for node in nodes]
-        slices: list[Slice] = []
-        due = 0.0
-        while len(self._state.gone) < len(nodes):
-            if self._told_to_stop() or any(self._state.gone.values()):
+    def _run_nodes(self) -> None:
+        exits: queue.Queue[tuple[int, str]] = queue.Queue()
+        threads = [in_background(self._run_node, node, exits) for node in range(len(self._launch.nodes))]
+        while len(self._status.exited) < len(threads):
+            self._publish_status()
+            if self._read_commands() or any(self._status.exited.values()):
                 self._stopping_since = min(self._stopping_since, time.monotonic())
             with contextlib.suppress(queue.Empty):
-                node, more, ending = self._reports.get(timeout=min(0.2, self._pause()))
-                slices += more
-                if ending is not None:
-                    self._state.gone[str(node)] = ending
-            if time.monotonic() >= due or sum(len(data) for *_, data in slices) >= _PART_BYTES:
-                self._write(slices)
-                slices, due = [], time.monotonic() + self._pause()
-        self._write(slices)
-        for slices in self._safe.hand_over(_PART_BYTES):
-            self._write(slices)
-        for attendant in attendants:
-            attendant.join(timeout=30)
+                node, how = exits.get(timeout=self._pause(0.02, 0.2))
+                self._status.exited[str(node)] = how
+        for thread in threads:
+            thread.join(timeout=30)
 
-    def _attend(self, node: int) -> None:
+    def _run_node(self, node: int, exits: queue.Queue[tuple[int, str]]) -> None:
         name = f"dtrain-{self._launch.job_id}-{node}-{self._suffix}"
         try:
-            if self._start(node, name):
-                self._watch(node, name)
-            else:
-                self._reports.put((node, [], ""))
-        except Lost as error:
-            self._reports.put((node, [], str(error)))
+            exits.put((node, self._relay(node, name) if self._start(node, name) else ""))
+        except NodeLost as error:
+            exits.put((node, str(error)))
         except Exception as error:
-            self._reports.put((node, [], f"could not work on {self._crew.host(node)}: {error}"))
+            exits.put((node, f"could not work on {self._nodes.host(node)}: {error}"))
         with contextlib.suppress(Exception):
-            self._crew.call(node, "clear", name)
+            self._nodes.call(node, "clear", name)
 
     def _start(self, node: int, name: str) -> bool:
-        """False if the job was stopped first."""
-        with open(self._luggage, "rb") as file:
-            while self._stopping_since == math.inf and (part := file.read(_PART_BYTES)):
-                self._crew.call(node, "receive", name, file.tell() - len(part), part)
-        while node and not self._leader.done() and self._stopping_since == math.inf:
+        """Sends the archive and starts the agent. Returns False if the job is stopped first."""
+        with open(self._folder / ARCHIVE, "rb") as file:
+            while not self._is_stopping and (part := file.read(_PART_BYTES)):
+                self._nodes.call(node, "receive", name, file.tell() - len(part), part)
+        while node and not self._leader.done() and not self._is_stopping:
             time.sleep(0.01)
-        if self._stopping_since < math.inf:
+        if self._is_stopping:
             return False
-        host, leader = self._crew.host(node), self._leader.result() if node else ""
-        lease = max(10 * _SLOWEST, 5 * self._launch.limits.heartbeat)
-        port = self._crew.call(node, "start", name, node, host, leader, self._env, lease)
+        host, leader = self._nodes.host(node), self._leader.result() if node else ""
+        lease = max(_SHORTEST_LEASE, 5 * self._launch.limits.heartbeat)
+        env = {**self.env, TOKEN_VARIABLE: self._token}
+        port = self._nodes.call(node, "start", name, env, _agent_command(node), host, leader, lease)
         if not node:
             self._leader.set_result(host_and_port(host, port))
         return True
 
-    def _watch(self, node: int, name: str) -> None:
-        sent: dict[str, int] = {}
-        patience, asked = 2 * self._launch.limits.stop_grace + _SECONDS_TO_SAVE, False
-        passed_on, heard_at, frozen = "", time.monotonic(), False
+    def _relay(self, node: int, name: str) -> str:
+        """Takes commands to the agent and its output to the store. Returns how it failed, or ""."""
+        receiver, limits = RelayReceiver(self._folder, self._note_change), self._launch.limits
+        delivered, heard_at = set[str](), math.inf
         while True:
-            overdue = self._stopping_since < math.inf and frozen
-            overdue |= time.monotonic() - self._stopping_since > patience
-            if overdue or (self._stopping_since < math.inf and not asked):
-                self._crew.call(node, "stop", name, overdue)
-                asked = True
-            if (ask := self._crew.last_ask()) != passed_on:
-                self._crew.call(node, "ask", name, passed_on := ask)
-            slices, ending = self._crew.call(node, "report", name, sent)
-            heard_at = time.monotonic() if slices or not sent else heard_at
-            frozen = time.monotonic() - heard_at > 2 * self._launch.limits.heartbeat  # an agent keeps writing
-            for path, offset, _, data in slices:
-                if offset == CLEARED:
-                    del sent[path]
-                else:
-                    sent[path] = offset + len(data)
-            if (others := self._safe.keep(slices)) or ending is not None:
-                self._reports.put((node, others, ending))
-            if ending is not None:
-                return
-            awaits_receipt = len(others) < len(slices)
-            if not awaits_receipt and sum(len(data) for *_, data in slices) < _PART_BYTES // 16:
-                time.sleep(min(0.25, self._pause()) if asked else min(1, self._pause()))
+            now, commands = time.monotonic(), {*self._commands}
+            if self._is_stopping:
+                commands.add(STOP_FILE)
+                is_frozen = now - heard_at > 2 * limits.heartbeat  # a living agent keeps writing events
+                if is_frozen or now - self._stopping_since > 2 * limits.stop_grace + _SECONDS_TO_SAVE:
+                    commands.add(KILL_FILE)
+            confirmed = receiver.take_confirmed()
+            wait = 0.02 if receiver.is_busy else self._pause(0.1, 1)
+            news = (sorted(commands - delivered), confirmed, receiver.received, wait)
+            chunks, how = self._nodes.call(node, "report", name, *news)
+            delivered |= commands
+            heard_at = time.monotonic() if chunks else heard_at
+            receiver.receive(chunks)
+            if how is not None:
+                if how:
+                    self._fetch_unsent_events(node, name)
+                return str(how)
 
-    def _told_to_stop(self) -> bool:
-        self._state.cancelled = self._state.cancelled or self._crew.told_to_stop()
-        return self._state.cancelled
+    def _fetch_unsent_events(self, node: int, name: str) -> None:
+        """Adds a last piece with the events that a killed agent had written and not yet sent."""
+        stream = f"{self._launch.attempt}-{node}-0"
+        pieces = (self._store / "events" / stream).sizes()
+        if rest := self._nodes.call(node, "read_events", name, stream, sum(pieces.values())):
+            piece = str(segment_path(Path("events", stream), len(pieces)))
+            for each, content in ((f"{STREAMS}/{stream}", b"\n"), (piece, rest)):
+                (self._store / each).write(content)
+                self._note_change(each)
 
-    def _pause(self) -> float:
-        """A short job is watched closely, and a long one leaves few parcels."""
-        age = time.monotonic() - self._started
-        return max(_QUICKEST, min(age / 50, 0.5 + age / 600, _SLOWEST))
+    def _note_change(self, name: str) -> Future[None] | None:
+        """Starts the copy to --staging. Returns it for a checkpoint, whose commit waits until it is safe."""
+        self._observer(name)
+        copy = self._copier.save(self._folder / name, self._key_of(name)) if self._copier else None
+        return copy if name.startswith(f"{CHECKPOINTS}/") else None
 
-    def _write(self, slices: list[Slice]) -> None:
-        if slices or self._state != self._last_written:
-            draft = self._depot / "draft"
-            draft.write_bytes(batches.pack(self._state, slices))
-            draft.replace(self._depot / batches.name_of(self._written))
-            self._written += 1
-            self._last_written = dataclasses.replace(self._state, gone=dict(self._state.gone))
+    def _key_of(self, name: str) -> str:
+        return f"jobs/{self._request['id']}/out/{name}"
+
+    def _read_commands(self) -> bool:
+        """Returns whether the job has been told to stop."""
+        self._commands = commands_in(self._store) + [KILL_FILE] * (self._store / KILL_FILE).exists()
+        self._status.cancelled |= STOP_FILE in self._commands
+        return self._status.cancelled
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._stopping_since < math.inf
+
+    def _pause(self, shortest: float, longest: float) -> float:
+        return poll_interval(time.monotonic() - self._started, shortest, longest)
+
+    def _publish_status(self) -> None:
+        if (status := self._status.to_json()) != self._published:
+            (self._store / STATUS).write(status)
+            self._published = status
+
+
+def _agent_command(node: int) -> list[str]:
+    """Returns the command without --leader, and with placeholders for paths on the node's machine."""
+    folder = Path(node_ops.FOLDER)
+    bundle, launch, out, own = (folder / name for name in ("bundle", "launch.json", "out", "node"))
+    flags = (f"--relay={folder / node_ops.RELAY}", "--every=1")
+    return agent_command(node_ops.PYTHON, bundle, launch, out, own, node, *flags)

@@ -1,7 +1,7 @@
-"""What is done on one machine of the cluster. Each function takes the station's name, and keeps no state.
+"""The operations that a controller runs on one machine. Each takes the name of the node's folder there.
 
 The engine is sent this file as text, so it may import only the standard library of Python 3.9.
-Run as a script, it is the keeper: it waits for the agent, and ends it once nobody asks for reports.
+Run as a script, it is the watchdog: it waits for the agent, and ends it once nobody asks for reports.
 """
 
 from __future__ import annotations
@@ -19,117 +19,109 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Optional
+
+# Of one request to the relay: its id, the object's name and size (None to remove it), and the next bytes.
+Chunk = tuple[str, str, Optional[int], bytes]
+
+PYTHON, FOLDER = "<python>", "<folder>"  # placeholders in an agent's command line
+RELAY = "relay"  # the folder of the agent's requests
 
 _REPORT_BYTES = 16 << 20
 _OWN_FILE = "bundle/lib/jupyter_dtrain/runtime/cluster/node_ops.py"
 
 
 def receive(name: str, offset: int, data: bytes) -> None:
-    """A part of the luggage."""
+    """Saves a part of the job's archive."""
     if not offset:
         _folder(name).mkdir(mode=0o700)  # never one that someone else has made
-    with open(_folder(name) / "luggage", "ab") as file:
+    with open(_folder(name) / "job.tar", "ab") as file:
         file.truncate(offset)
         file.write(data)
 
 
-def start(name: str, node: int, host: str, leader: str, env: dict[str, str], lease: float) -> int:
-    """Node 0 is given no `leader`, and returns the port on which it listens."""
+def start(name: str, env: dict[str, str], command: list[str], host: str, leader: str, lease: float) -> int:
+    """Starts the agent under a watchdog. Node 0 is given no `leader`, and returns the port that it uses."""
     folder = _folder(name)
-    _unpack(folder)
-    places = ["--launch", folder / "launch.json", "--out", folder / "out", "--folder", folder / "node"]
-    agent = [sys.executable, folder / "bundle" / "lib", "agent", "--guest", "--node", node, *places]
+    unpack(folder)
+    agent = [word.replace(PYTHON, sys.executable).replace(FOLDER, str(folder)) for word in command]
     (folder / "lease").touch()
     with contextlib.ExitStack() as stack:
-        handed, port = [], 0
+        inherited, port = [], 0
         if not leader:
             listener = stack.enter_context(_listen(host))
-            handed, port = [listener.fileno()], listener.getsockname()[1]
-        agent += ["--leader", leader or f"{host}:{port}", *(f"--listener={each}" for each in handed)]
-        order = json.dumps([str(folder), lease, os.getpid(), handed, list(map(str, agent))])
+            inherited, port = [listener.fileno()], listener.getsockname()[1]
+        agent += ["--leader", leader or f"{host}:{port}", *(f"--listener={each}" for each in inherited)]
+        arguments = json.dumps([str(folder), lease, os.getpid(), inherited, agent])
         log = stack.enter_context(open(folder / "log", "wb"))
-        keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(folder / _OWN_FILE), order],
+        watchdog = subprocess.Popen(
+            [sys.executable, "-I", "-S", str(folder / _OWN_FILE), arguments],
             env={**os.environ, **env},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=handed,
+            pass_fds=inherited,
             start_new_session=True,
         )
-    threading.Thread(target=_await_keeper, args=[keeper, folder], daemon=True).start()
+    threading.Thread(target=_await_watchdog, args=[watchdog, folder], daemon=True).start()
     return port
 
 
-def report(name: str, sent: dict[str, int]) -> tuple[list[tuple[str, int, int, bytes]], str | None]:
-    """Slices (path, offset, mode, bytes) beyond those `sent`. After the last, also how the agent ended.
+def report(
+    name: str, commands: list[str], confirmed: list[str], received: dict[str, int], wait: float
+) -> tuple[list[Chunk], str | None]:
+    """Hands the agent `commands`, ends its `confirmed` requests, and waits up to `wait` seconds for more.
 
-    The offset -1 says that a checkpoint's file has been cleared away.
+    Returns the chunks beyond the bytes `received`, and after the last also how the agent failed, or "".
+    Calling it twice with the same arguments does no harm.
     """
-    folder = _folder(name)
+    folder, started = _folder(name), time.monotonic()
     os.utime(folder / "lease")
-    ending = (folder / "ending").read_text(errors="replace") if (folder / "ending").exists() else None
-    paths = sorted(folder.glob("out/events/*/*.jsonl"))
-    sealed = _sealed(folder / "out", sent)
-    paths += sealed
-    if ending is not None:
-        paths += [path for top in ("results", "artifacts") for path in _files_under(folder / "out" / top)]
-    cleared = sent.keys() - {str(path.relative_to(folder / "out")) for path in sealed}
-    slices = [(known, -1, 0, b"") for known in cleared if known.startswith("checkpoints/")]
-    room = _REPORT_BYTES
-    for path in paths:
-        known = str(path.relative_to(folder / "out"))
-        try:
-            if sent.get(known) == (facts := path.stat()).st_size:
-                continue
-            file = open(path, "rb")  # noqa: SIM115
-        except FileNotFoundError:  # cleared away just now
-            continue
-        with file:
-            file.seek(sent.get(known, 0))
-            data = file.read(room)
-            room -= len(data) + 1000  # so that the number of files is bounded too
-            if known.startswith("events/"):  # half a line may yet be taken back
-                data += file.readline()
-                data = data[: data.rfind(b"\n") + 1]
-        if data or not facts.st_size:
-            slices.append((known, sent.get(known, 0), stat.S_IMODE(facts.st_mode), data))
-        if room <= 0:
-            return slices, None
-    return slices, ending
+    for command in commands:
+        (folder / "out" / command).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "out" / command).touch()
+    for request in confirmed:
+        (folder / RELAY / f"{request}.json").unlink(missing_ok=True)
+    while True:
+        ending = (folder / "ending").read_text(errors="replace") if (folder / "ending").exists() else None
+        if chunks := _next_chunks(folder / RELAY, received):
+            return chunks, None
+        if ending is not None or (waited := time.monotonic() - started) >= wait:
+            return [], ending
+        time.sleep(0.002 + waited / 8)
 
 
-def stop(name: str, force: bool) -> None:
-    (_folder(name) / "out").mkdir(exist_ok=True)
-    (_folder(name) / ("kill" if force else "out/stop")).touch()
-
-
-def ask(name: str, request: str) -> None:
-    """For the ranks' stacks."""
-    (_folder(name) / "out" / "asks").mkdir(parents=True, exist_ok=True)
-    (_folder(name) / "out" / "asks" / request).touch()
+def read_events(name: str, stream: str, offset: int) -> bytes:
+    """Returns the whole lines of a stream from that offset on."""
+    rest = b""
+    for segment in sorted(_folder(name).glob(f"out/events/{stream}/*.jsonl")):
+        with open(segment, "rb") as file:
+            file.seek(offset)
+            rest += file.read()
+        offset = max(0, offset - segment.stat().st_size)
+    return rest[: rest.rfind(b"\n") + 1]
 
 
 def clear(name: str) -> None:
-    """Ends the agent too, if it still runs."""
+    """Removes the node's folder, which makes the watchdog end the agent if that still runs."""
     _remove(_folder(name))
 
 
-def _folder(name: str) -> Path:
-    return Path(os.environ.get("DTRAIN_SCRATCH") or tempfile.gettempdir(), name)
-
-
-def _unpack(folder: Path) -> None:
-    with tarfile.open(folder / "luggage") as archive:
-        trusted: Any = {"filter": "fully_trusted"} if hasattr(tarfile, "data_filter") else {}
-        archive.extractall(folder, **trusted)  # it holds the code that is about to run
-    (folder / "luggage").unlink()
+def unpack(folder: Path) -> None:
+    """Unpacks the archive, and points the launch file at the data that came in it."""
+    with tarfile.open(folder / "job.tar") as archive:
+        archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
+        archive.extractall(folder)
+    (folder / "job.tar").unlink()
     launch = json.loads((folder / "launch.json").read_bytes())
     for number, source in enumerate(launch["data"].values()):
         if (packed := folder / "data" / str(number)).exists():
             source.update(origin=str(packed), copied=False)
     (folder / "launch.json").write_text(json.dumps(launch))
+
+
+def _folder(name: str) -> Path:
+    return Path(os.environ.get("DTRAIN_SCRATCH") or tempfile.gettempdir(), name)
 
 
 def _listen(host: str) -> socket.socket:
@@ -139,35 +131,31 @@ def _listen(host: str) -> socket.socket:
         return socket.create_server(("", 0))
 
 
-def _files_under(top: Path) -> list[Path]:
-    """A link to a file counts as that file."""
-    found = (Path(parent, each) for parent, _, names in os.walk(top) for each in names)
-    return sorted(path for path in found if path.is_file())
+def _next_chunks(relay: Path, received: dict[str, int]) -> list[Chunk]:
+    """Returns at most one chunk for each request. Events come first, so that no large file delays them."""
+    requests = [(path.stem, *json.loads(path.read_bytes())) for path in relay.glob("*.json")]
+    chunks, room = [], _REPORT_BYTES
+    for request, name, file in sorted(requests, key=lambda each: not each[1].startswith("events/")):
+        size, offset, data = os.path.getsize(file) if file else None, received.get(request, 0), b""
+        if room > 0 and (request not in received or offset < (size or 0)):
+            if file:
+                with open(file, "rb") as content:
+                    content.seek(offset)
+                    data = content.read(room)
+            chunks.append((request, name, size, data))
+            room -= len(data)
+    return chunks
 
 
-def _sealed(out: Path, sent: dict[str, int]) -> list[Path]:
-    """Checkpoints, with each part after its files. The agent gets a receipt for a part that has arrived."""
-    parts = sorted(out.glob("checkpoints/*/*.json"))
-    for part in parts:
-        with contextlib.suppress(FileNotFoundError):
-            if sent.get(str(part.relative_to(out))) == part.stat().st_size:
-                (out / "receipts").mkdir(exist_ok=True)
-                (out / "receipts" / part.name).touch()
-    for receipt in out.glob("receipts/*"):
-        if all(part.name != receipt.name for part in parts):
-            receipt.unlink()
-    return [*sorted(out.glob("checkpoints/*/files/*")), *parts]
-
-
-def _await_keeper(keeper: subprocess.Popen[bytes], folder: Path) -> None:
-    if keeper.wait():
+def _await_watchdog(watchdog: subprocess.Popen[bytes], folder: Path) -> None:
+    if watchdog.wait():
         _note_ending(folder, "lost the process that watched over it")
 
 
 def _note_ending(folder: Path, how: str) -> None:
     with contextlib.suppress(OSError):
-        said = (folder / "log").read_text(errors="replace")[-2000:].strip()
-        (folder / "ending.draft").write_text(f"{how}\n{said}".strip() if how else "")
+        output = (folder / "log").read_text(errors="replace")[-2000:].strip()
+        (folder / "ending.draft").write_text(f"{how}\n{output}".strip() if how else "")
         (folder / "ending.draft").replace(folder / "ending")
 
 
@@ -180,9 +168,10 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _keep(place: str, lease: float, parent: int, handed: list[int], command: list[str]) -> None:
-    folder, agent = Path(place), subprocess.Popen(command, pass_fds=handed)
-    for descriptor in handed:
+def _watch(path: str, lease: float, parent: int, inherited: list[int], command: list[str]) -> None:
+    """Runs the agent until its folder is removed, the engine's worker is gone, or the lease has run out."""
+    folder, agent = Path(path), subprocess.Popen(command, pass_fds=inherited)
+    for descriptor in inherited:
         os.close(descriptor)
 
     def await_agent() -> None:
@@ -196,7 +185,7 @@ def _keep(place: str, lease: float, parent: int, handed: list[int], command: lis
         while os.getppid() == parent and time.monotonic() - renewed_at < lease:
             if (latest := (folder / "lease").stat().st_mtime_ns) != renewal:
                 renewal, renewed_at = latest, time.monotonic()
-            if (folder / "kill").exists():
+            if (folder / "out" / "kill").exists():
                 agent.kill()
             time.sleep(0.1)
     agent.kill()
@@ -205,4 +194,4 @@ def _keep(place: str, lease: float, parent: int, handed: list[int], command: lis
 
 
 if __name__ == "__main__":
-    _keep(*json.loads(sys.argv[1]))
+    _watch(*json.loads(sys.argv[1]))

@@ -1,31 +1,32 @@
-"""Keeps a folder in a mounted store equal to a changing set of files."""
+"""Keeps a folder in a store equal to a changing set of local files."""
 
 from __future__ import annotations
 
 import contextlib
-import shutil
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-Attempt = Callable[[Callable[[], object]], None]  # runs an action, and decides what its failure means
+from .store import OutputStore, PathStore
+
+Runner = Callable[[Callable[[], object]], None]  # runs an action, and decides what to do if it fails
 
 
 class DirSync:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._sent: dict[Path, tuple[int, int] | None] = {}  # size and time; None if it may be cut off
-        self._replaced: dict[Path, Path] = {}  # the originals of those that were sent more than once
+    def __init__(self, folder: OutputStore, threads: int = 8) -> None:
+        self._folder, self._threads = folder, threads
+        self._sent: dict[Path, tuple[int, int] | None] = {}  # size and time; None if it may be incomplete
+        self._replaced: dict[Path, Path] = {}  # the local files of those that were sent more than once
 
-    def update(self, files: Mapping[Path, Path], attempt: Attempt) -> None:
-        """`files` are by their names in the folder. Only what was sent from here is ever removed."""
+    def update(self, files: Mapping[Path, Path], run: Runner) -> None:
+        """Sends the `files`, given by their names in the folder, and removes those that it sent before."""
         from concurrent.futures import ThreadPoolExecutor  # slow to import, and a local job has no use for it
 
         # A store has no links, so a link to a file becomes that file.
         present = {name: path for name, path in files.items() if path.is_file()}
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: attempt(lambda: self._remove(name)), self._sent.keys() - present))
-            list(pool.map(lambda name: attempt(lambda: self._send(name, present[name])), present))
+        with ThreadPoolExecutor(self._threads) as pool:
+            list(pool.map(lambda name: run(lambda: self._remove(name)), self._sent.keys() - present))
+            list(pool.map(lambda name: run(lambda: self._send(name, present[name])), present))
 
     def sent(self) -> dict[Path, list[int]]:
         """Returns each copy's size. One that was replaced also has its checksum, as sizes may be equal."""
@@ -33,7 +34,7 @@ class DirSync:
         for name in found.keys() & self._replaced.keys():
             with contextlib.suppress(OSError):
                 found[name].append(checksum_of(self._replaced[name]))
-        return {self._folder / name: facts for name, facts in found.items()}
+        return found
 
     def _send(self, name: Path, path: Path) -> None:
         facts = path.stat()  # first, so that a file that grows meanwhile is sent again
@@ -43,16 +44,16 @@ class DirSync:
             if name in self._sent:
                 self._replaced[name] = path
             self._sent[name] = None
-            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, self._folder / name)
+            (self._folder / str(name)).upload(path)
             self._sent[name] = stamp
 
     def _remove(self, name: Path) -> None:
-        (self._folder / name).unlink(missing_ok=True)
+        (self._folder / str(name)).remove()
         del self._sent[name]
-        with contextlib.suppress(OSError):  # up to the first folder that is not empty
-            for parent in list(name.parents)[:-1]:
-                (self._folder / parent).rmdir()
+        if isinstance(self._folder, PathStore):  # a file may take the name of a folder that is now empty
+            with contextlib.suppress(OSError):
+                for parent in list(name.parents)[:-1]:
+                    (self._folder.path / parent).rmdir()
 
 
 def checksum_of(file: Path) -> int:

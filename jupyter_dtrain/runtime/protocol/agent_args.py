@@ -30,4 +30,4 @@ class AgentArgs:
     every: float = 2  # seconds between two such copies
     print_log: bool = False  # print the log too, for a platform's console
     sync: Sync | None = None  # with `mirror`
-    guest: bool = False  # a steward comes for what is in `out`
+    relay: Path | None = None  # on a cluster, instead of `mirror`: the folder of a `RelayStore`

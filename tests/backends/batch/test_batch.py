@@ -16,6 +16,7 @@ from jupyter_dtrain.backends.batch.encryption import decrypt, encrypt, new_key
 from jupyter_dtrain.backends.batch.secrets import stage_secrets
 from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.errors import Refused
+from jupyter_dtrain.runtime.output.store import PathStore
 from jupyter_dtrain.runtime.output.uploader import OutputUploader
 from jupyter_dtrain.runtime.protocol.agent_args import Sync
 from jupyter_dtrain.runtime.protocol.events import EventWriter
@@ -141,7 +142,7 @@ def test_all_sources_that_name_nothing_are_refused_at_once(google):
 def test_a_nodes_last_event_tells_what_has_yet_to_arrive(paths, staging, tmp_path):
     write(paths.launch, Launch("job", "none", (Node(), Node("worker"))).to_json())
     out, mount = tmp_path / "node", tmp_path / "mount"
-    events, mirror = EventWriter(out, 0), OutputUploader(out, mount, 0, 1, Sync(60))
+    events, mirror = EventWriter(out, 0), OutputUploader(out, PathStore(mount, mounted=True), 0, 1, Sync(60))
     for weights in ("epoch 1", "epoch 2"):
         os.utime(write(out / "artifacts/0/work/model", weights), (0, int(weights[-1])))
         mirror.send_files()

@@ -83,7 +83,7 @@ def test_tasks_have_the_jobs_code_variables_and_card(run, traces, dask_cluster, 
     assert sorted(job.logs(0).splitlines()) == ["said once", *(f"task {n} red ***" for n in range(3))]
     assert sorted((row["step"], row["loss"]) for row in job.metrics()) == [(0, 0), (1, 0.5), (2, 1)]
     assert job.artifacts() == ["part-0", "part-1", "part-2", "who", "who.worker1", "who.worker2"]
-    until(lambda: traces() == before)  # its steward ends after its last parcel
+    until(lambda: traces() == before)  # its controller ends after its last status
 
 
 def test_other_clients_are_kept_apart_and_a_killed_driver_leaves_no_trace(run, traces, dask_client):

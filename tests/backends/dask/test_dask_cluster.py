@@ -1,8 +1,9 @@
-"""Jobs as guests on a real cluster, and what can go wrong on the way to it."""
+"""Jobs on a real cluster, and what can go wrong on the way to it."""
 
 import contextlib
 import json
 import os
+import shutil
 import signal
 
 import psutil
@@ -102,8 +103,9 @@ def forget_the_reply(job, store):
     """As if the user's machine had gone the moment that the job was sent."""
     kill_follower(job.id)
     folder = store.folder(job.id)
-    for note in (folder.sent, folder.paths.private / "depot.json"):
+    for note in (folder.sent, folder.paths.private / "status.json"):
         note.unlink(missing_ok=True)
+    shutil.rmtree(folder.paths.out / "events")
 
 
 def test_a_job_that_the_scheduler_no_longer_keeps_is_not_sent_again(run, on_dask, project, store):
@@ -131,20 +133,20 @@ def test_jobs_end_with_their_scheduler_and_are_not_sent_to_its_successor(project
         assert "It may have run, so it is not sent again" in failure_of(unheard)
 
 
-def stewards_of(job, cluster):
+def controllers_of(job, cluster):
     for child in psutil.Process(cluster.processes["scheduler"].pid).children():
         with contextlib.suppress(psutil.Error):  # an earlier job's, which has just ended
             if job.id in str(child.cmdline()):
                 yield child
 
 
-def test_a_killed_steward_fails_the_job_and_leaves_no_process(run, dask_cluster):
+def test_a_killed_controller_fails_the_job_and_leaves_no_process(run, dask_cluster):
     job = run("print('up'); time.sleep(600)")
     until(job.logs)
-    [steward] = stewards_of(job, dask_cluster)
-    steward.send_signal(signal.SIGKILL)
+    [controller] = controllers_of(job, dask_cluster)
+    controller.send_signal(signal.SIGKILL)
     assert "from the scheduler's machine was killed by signal 9" in failure_of(job)
-    until(lambda: not processes_of(job) and not steward.is_running())
+    until(lambda: not processes_of(job) and not controller.is_running())
 
 
 def test_a_bad_requirement_is_named(run):

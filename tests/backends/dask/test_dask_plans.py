@@ -9,10 +9,11 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.backends.base import AttemptPaths
-from jupyter_dtrain.backends.cluster import unpack_luggage
+from jupyter_dtrain.backends.cluster import fetch_job
 from jupyter_dtrain.backends.dask import DaskBackend, DaskOptions
 from jupyter_dtrain.backends.dask.shared import version_problem
 from jupyter_dtrain.runtime.cluster.dask.placement import Worker, place
+from jupyter_dtrain.runtime.output.store import PathStore
 from tests.standins.s3 import s3_server
 from tests.support.jobs import command, failure_of, submit, write
 
@@ -81,11 +82,11 @@ def test_an_adopted_job_brings_only_its_bundle_and_launch_file(paths, tmp_path):
     script = write(tmp_path / "script", "true")
     script.chmod(0o755)
     (tmp_path / "link").symlink_to("../job.json")
-    with tarfile.open(tmp_path / "luggage", "w") as archive:
+    with tarfile.open(tmp_path / "job.tar", "w") as archive:
         for name in ("launch.json", "bundle/files/run", "job.json", "bundle/../cancel", "data/0"):
             archive.add(script, name)
         archive.add(tmp_path / "link", "bundle/link")
-    unpack_luggage(tmp_path / "luggage", paths)
+    fetch_job(PathStore(tmp_path), paths)
     run = paths.bundle / "files" / "run"
     assert set(paths.launch.parent.rglob("*")) == {paths.launch, paths.bundle, run.parent, run}
     assert (run.read_text(), run.stat().st_mode & 0o100) == ("true", 0o100)

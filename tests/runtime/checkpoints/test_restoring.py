@@ -1,6 +1,7 @@
-"""Checkpoints on their way: through a steward's safe, and into a bundle."""
+"""Checkpoints on their way: through the relay to a cluster's head, and into a bundle."""
 
 import hashlib
+from concurrent.futures import Future
 
 import pytest
 
@@ -8,8 +9,11 @@ from jupyter_dtrain.runtime.checkpoints.packing import unpack
 from jupyter_dtrain.runtime.checkpoints.records import CheckpointPart, FileEntry, read_index
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.cluster import node_ops
-from jupyter_dtrain.runtime.cluster.checkpoint_cache import CheckpointCache
+from jupyter_dtrain.runtime.cluster.receiver import RelayReceiver
+from jupyter_dtrain.runtime.output.relay import RelayStore
+from jupyter_dtrain.runtime.output.uploader import OutputUploader
 from jupyter_dtrain.runtime.system.files import files_under
+from jupyter_dtrain.runtime.system.processes import in_background
 
 
 def seal(out, generation, content, name="last", nodes=(0,), link=None):
@@ -48,22 +52,32 @@ def test_a_generation_that_is_not_whole_is_passed_over(spoil, tmp_path):
     assert [(path.name, path.read_text()) for path in files_under(tmp_path / "folder")] == [("last", "old")]
 
 
-def test_a_steward_keeps_and_hands_over_only_what_is_current(tmp_path, monkeypatch):
+def test_the_head_keeps_only_what_is_current_and_a_commit_waits_until_it_is_safe(tmp_path, monkeypatch):
     monkeypatch.setenv("DTRAIN_SCRATCH", str(tmp_path))
-    out, safe = tmp_path / "node" / "out", CheckpointCache(tmp_path / "depot")
+    monkeypatch.setattr(node_ops, "_REPORT_BYTES", 4)
+    out, head, copied = tmp_path / "node" / "out", tmp_path / "head", Future()
+    uploader = OutputUploader(out, RelayStore(tmp_path / "node" / node_ops.RELAY), 0, 1)
+    receiver = RelayReceiver(head, lambda name: copied if name.endswith(".json") else None)
+
+    def relay_until(condition):
+        while not condition():
+            chunks, _ = node_ops.report("node", [], receiver.take_confirmed(), receiver.received, 0.01)
+            receiver.receive(chunks)
+
     old = seal(out, 1, b"old")
+    head.mkdir()
     (tmp_path / "node" / "lease").touch()
-    slices, _ = node_ops.report("node", {})
-    assert safe.keep(slices) == [] and not (out / "receipts").exists()
-    sent = {path: len(data) for path, *_, data in slices}
-    node_ops.report("node", sent)
-    assert (out / "receipts" / "1.json").exists()
+    commit = in_background(uploader.send_checkpoints)
+    relay_until((head / "checkpoints/0-0/1.json").exists)
+    assert receiver.take_confirmed() == [] and commit.is_alive()
+    copied.set_result(None)
+    relay_until(lambda: not commit.is_alive())
 
     old.unlink()
     (out / "checkpoints/0-0/1.json").unlink()
     new = seal(out, 2, b"the new one")
-    safe.keep(node_ops.report("node", sent)[0])
-    assert sorted(path.name for path in files_under(tmp_path / "depot")) == sorted(["2.json", new.name])
-    handed = [each for parcel in safe.hand_over(4) for each in parcel]
-    assert b"".join(data for path, *_, data in handed if new.name in path) == b"the new one"
-    assert not any(files_under(tmp_path / "depot"))
+    commit = in_background(uploader.send_checkpoints)
+    relay_until(lambda: not commit.is_alive())
+    assert sorted(path.name for path in files_under(head)) == sorted(["2.json", new.name])
+    assert (head / new.relative_to(out)).read_bytes() == b"the new one"
+    assert not any(files_under(tmp_path / "node" / node_ops.RELAY))

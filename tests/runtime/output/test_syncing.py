@@ -5,7 +5,7 @@ import shutil
 import time
 from pathlib import Path
 
-from jupyter_dtrain.runtime.output import dir_sync
+from jupyter_dtrain.runtime.output import store
 from jupyter_dtrain.runtime.output.uploader import OutputUploader
 from jupyter_dtrain.runtime.protocol.agent_args import Sync
 from jupyter_dtrain.runtime.setup.workspace import Workspace
@@ -37,8 +37,8 @@ def test_files_follow_the_job_and_are_sent_once(tmp_path, monkeypatch):
     (users / "node-1" / "theirs").write_text("kept")
     workspace = Workspace(bundle, tmp_path / "node")
     workspace.create()
-    mirror = OutputUploader(out, staged, 1, 1, Sync(0.01, users))
-    mirror.keep_files_up(workspace.written)
+    uploader = OutputUploader(out, store.PathStore(staged, mounted=True), 1, 1, Sync(0.01, users))
+    uploader.start_syncing(workspace.written)
 
     (workspace.output / "epoch-1").mkdir()
     (workspace.output / "epoch-1" / "weights").write_text("1")
@@ -51,14 +51,14 @@ def test_files_follow_the_job_and_are_sent_once(tmp_path, monkeypatch):
     await_tree(users / "node-1", {"theirs": "kept", "notes": "ab", "mark": ""})
     (workspace.cwd / "mark").unlink()
 
-    mirror.stop_syncing()
+    uploader.stop_syncing()
     (workspace.output / "epoch-1").write_text("now a file")
     sent, copy = [], shutil.copyfile
     monkeypatch.setattr(
-        dir_sync.shutil, "copyfile", lambda old, new: sent.append(Path(new).name) or copy(old, new)
+        store.shutil, "copyfile", lambda old, new: sent.append(Path(new).name) or copy(old, new)
     )
     workspace.collect(out / "artifacts" / "1")
-    mirror.send_files()
+    uploader.send_files()
     assert tree(staged / "artifacts" / "1") == {"output/epoch-1": "now a file", "work/notes": "ab"}
     assert tree(users / "node-1") == {"theirs": "kept", "epoch-1": "now a file", "notes": "ab"}
     assert sent == ["epoch-1", "epoch-1"]

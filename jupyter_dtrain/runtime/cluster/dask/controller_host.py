@@ -1,6 +1,6 @@
-"""In the scheduler: starts a job's steward, and passes its calls on to the workers. Travels as text.
+"""Starts a job's controller from the scheduler, and passes its calls on to the workers. Sent as text.
 
-So the steward needs neither a certificate nor an import of Dask, and no job outlives its scheduler.
+So the controller needs neither a certificate nor an import of Dask, and no job outlives its scheduler.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ import sys
 from typing import Any
 
 from .job_folder import SchedulerJobFolder
-from .reservation import Gone, NoRoom, Reservation
+from .reservation import NoRoom, Reservation, WorkerLost
 
 SIZE_BYTES = 8  # before each message, which is a pickle
-_STEWARD = (
+_CONTROLLER = (
     "import sys; sys.path.insert(0, sys.argv[1] + '/bundle/lib'); "
     "from jupyter_dtrain.runtime.cluster.dask.controller import main; main(*sys.argv[1:])"
 )
@@ -29,54 +29,62 @@ def frame(message: Any) -> bytes:
     return len(data).to_bytes(SIZE_BYTES, "big") + data
 
 
-async def see_through(
-    scheduler: Any, depot: SchedulerJobFolder, job_id: str, order: dict[str, Any], env: dict[str, str]
+async def run_job(
+    scheduler: Any, folder: SchedulerJobFolder, request: dict[str, Any], env: dict[str, str]
 ) -> None:
-    """Returns once the steward has ended, however that came about, and the cluster is rid of the job."""
-    booking = Reservation(scheduler, job_id, order)
+    """Returns once the controller has ended, for whatever reason, and its workers are released."""
+    reservation = Reservation(scheduler, request)
     try:
-        with booking:
-            code = await _run_steward(depot, booking, (env, order["staging"]))
-        said = "".join((depot.folder / "log").read_text(errors="replace").strip().splitlines()[-1:])
-        how = f"was killed by signal {-code}" if code < 0 else f"failed: {said}"
+        with reservation:
+            code = await _run_controller(folder, reservation, (request, env))
+        last_line = "".join((folder.path / "log").read_text(errors="replace").strip().splitlines()[-1:])
+        how = f"was killed by signal {-code}" if code < 0 else f"failed: {last_line}"
         if code:
-            logging.getLogger("distributed.scheduler").warning("The steward of job %s %s", job_id, how)
+            logging.getLogger("distributed.scheduler").warning(
+                "The controller of job %s %s", request["id"], how
+            )
     except Exception as error:
         how = f"failed: {error}"
-    depot.end("failed", f"the process that runs the job from the scheduler's machine {how}")
+    folder.end("failed", f"the process that runs the job from the scheduler's machine {how}")
 
 
-async def _run_steward(depot: SchedulerJobFolder, booking: Reservation, greeting: Any) -> int:
+async def _run_controller(folder: SchedulerJobFolder, reservation: Reservation, first_message: Any) -> int:
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     with contextlib.closing(writer):
-        with theirs, open(depot.folder / "log", "wb") as log:
-            steward = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _STEWARD, depot.folder],
+        with theirs, open(folder.path / "log", "wb") as log:
+            controller = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _CONTROLLER, folder.path],
                 stdin=theirs.fileno(),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        writer.write(frame(greeting))
+        writer.write(frame(first_message))
         calls = set()
         with contextlib.suppress(EOFError, OSError):
             while True:
                 size = int.from_bytes(await reader.readexactly(SIZE_BYTES), "big")
                 call = asyncio.ensure_future(
-                    _serve(booking, writer, *pickle.loads(await reader.readexactly(size)))
+                    _serve(reservation, writer, *pickle.loads(await reader.readexactly(size)))
                 )
                 calls.add(call)  # the loop itself holds them only weakly
                 call.add_done_callback(calls.discard)
-    return await asyncio.to_thread(steward.wait)
+    return await asyncio.to_thread(controller.wait)
 
 
 async def _serve(
-    booking: Reservation, writer: asyncio.StreamWriter, number: int, method: str, arguments: tuple[Any, ...]
+    reservation: Reservation,
+    writer: asyncio.StreamWriter,
+    number: int,
+    method: str,
+    arguments: tuple[Any, ...],
 ) -> None:
     try:
-        kind, value = "", await getattr(booking, method)(*arguments)
+        kind, value = "", await getattr(reservation, method)(*arguments)
     except Exception as error:
-        kind = "lost" if isinstance(error, Gone) else "no room" if isinstance(error, NoRoom) else "error"
+        kind = (
+            "lost" if isinstance(error, WorkerLost) else "no room" if isinstance(error, NoRoom) else "error"
+        )
         value = str(error)
     writer.write(frame((number, kind, value)))

@@ -1,7 +1,8 @@
-"""A job's folder on the scheduler's machine: its luggage, its depot, and how it stands. Travels as text."""
+"""A job's folder on the scheduler's machine, which is also the job's store. Sent as text."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import shutil
 import tarfile
@@ -11,58 +12,48 @@ from typing import Any
 
 
 class SchedulerJobFolder:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.luggage, self.parcels = folder / "luggage", folder / "depot"
-        self.stop, self.kill = folder / "stop", folder / "kill"  # requests
-        self._ask = folder / "ask"  # the name of the latest request for stacks
-        self.running = folder / "running"  # since each node has had a worker
-        self._ending = folder / "ending.json"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.archive, self.stop = path / "job.tar", path / "stop"
+        self.running = path / "running"  # exists once each node has had a worker
+        self._ending = path / "ending.json"
 
     def unpack(self) -> None:
-        """As much of the luggage as the steward needs."""
-        trusted: Any = {"filter": "fully_trusted"} if hasattr(tarfile, "data_filter") else {}
-        with tarfile.open(self.luggage) as archive:
+        """Unpacks as much of the archive as the controller needs."""
+        with tarfile.open(self.archive) as archive:
+            archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
             needed = ("bundle/lib/", "launch.json", "job.json")
-            archive.extractall(
-                self.folder, [each for each in archive if each.name.startswith(needed)], **trusted
-            )
+            archive.extractall(self.path, [each for each in archive if each.name.startswith(needed)])
 
-    def parcel(self, name: str) -> bytes | None:
-        path = self.parcels / name
-        return path.read_bytes() if path.exists() else None
-
-    def ask_to_stop(self, force: bool) -> None:
-        for request in (self.stop, self.kill) if force else (self.stop,):
-            request.touch()
-
-    def ask_for_stacks(self, name: str) -> None:
-        draft = self._ask.with_suffix(".draft")
-        draft.write_text(name)
-        draft.replace(self._ask)
-
-    def last_ask(self) -> str:
-        return self._ask.read_text() if self._ask.exists() else ""
+    def write(self, name: str, content: bytes) -> None:
+        """Writes a file atomically, unless the folder has been removed."""
+        if self.path.exists():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            draft = self.path / f"{Path(name).name}.draft"
+            draft.write_bytes(content)
+            draft.replace(self.path / name)
 
     def end(self, state: str, error: str = "") -> None:
-        """The first word counts. An `error` is one that the parcels could not tell."""
-        if self.folder.exists() and not self._ending.exists():
-            draft = self._ending.with_suffix(".draft")
-            draft.write_text(json.dumps({"state": state, "error": error, "ended_at": time.time()}))
-            draft.replace(self._ending)
+        """Records how the job ended, unless that is known. `error` is one that no controller reported."""
+        if not self._ending.exists():
+            ending = {"state": state, "error": error, "ended_at": time.time()}
+            self.write(self._ending.name, json.dumps(ending).encode())
 
     def ending(self) -> dict[str, Any]:
         return json.loads(self._ending.read_bytes()) if self._ending.exists() else {}
 
     def describe(self) -> dict[str, Any]:
-        """As `Backend.discover` does."""
+        """Returns the job's entry for `discover`."""
         started_at, ending = self.running.stat().st_mtime if self.running.exists() else None, self.ending()
         return {
-            "record": json.loads((self.folder / "job.json").read_bytes()),
+            "record": json.loads((self.path / "job.json").read_bytes()),
             "state": ending.get("state") or ("running" if started_at else "pending"),
             "started_at": started_at,
             "ended_at": ending.get("ended_at"),
         }
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        removed = self.path.with_name(f"removed-{self.path.name}")
+        with contextlib.suppress(FileNotFoundError):
+            self.path.rename(removed)  # first, so that no reader sees a part of the output
+        shutil.rmtree(removed, ignore_errors=True)

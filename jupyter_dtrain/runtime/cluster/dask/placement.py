@@ -1,4 +1,4 @@
-"""Chooses a Dask worker for each node of a job. Travels as text."""
+"""Chooses a Dask worker for each node of a job. Sent as text."""
 
 from __future__ import annotations
 
@@ -23,28 +23,30 @@ class Placement:
 
 
 def place(needs: Sequence[Need], workers: Sequence[Worker], taken: set[str]) -> list[Placement] | None:
-    """On distinct workers, spread over hosts. Of two workers that are as good, the earlier is chosen."""
-    seats: dict[int, Placement] = {}
-    left, taken, crowd = list(workers), set(taken), Counter[str]()
-    # The hardest to please go first.
+    """Gives each node its own worker, spread over hosts, preferring earlier ones. Else returns None."""
+    placements: dict[int, Placement] = {}
+    left, taken, nodes_on_host = list(workers), set(taken), Counter[str]()
+    # Nodes that need a certain model, or many GPUs, choose first.
     for node in sorted(range(len(needs)), key=lambda n: (needs[n]["type"] == "gpu", -needs[n]["gpus"])):
         need = needs[node]
-        offers = [
+        candidates = [
             Placement(worker, free[: need["gpus"]])
             for worker in left
             if len(free := _free_gpus(worker, need["type"], taken)) >= need["gpus"]
         ]
-        if not offers:
+        if not candidates:
             return None
-        seat = seats[node] = min(offers, key=lambda offer: crowd[offer.worker.host])
-        left.remove(seat.worker)
-        taken.update(seat.gpus)
-        crowd[seat.worker.host] += 1
-    return [seats[node] for node in range(len(needs))]
+        chosen = placements[node] = min(
+            candidates, key=lambda candidate: nodes_on_host[candidate.worker.host]
+        )
+        left.remove(chosen.worker)
+        taken.update(chosen.gpus)
+        nodes_on_host[chosen.worker.host] += 1
+    return [placements[node] for node in range(len(needs))]
 
 
 def describe(needs: Sequence[Need], workers: Sequence[Worker]) -> tuple[str, str]:
-    """What is wanted, and what is there."""
+    """Returns a phrase for what the job needs, and one for what the cluster has."""
     kinds = Counter(f" with {need['type']}:{need['gpus']}" if need["gpus"] else "" for need in needs)
     wanted = " and ".join(_workers(count) + kind for kind, count in kinds.items())
     if not workers or not any(kinds):
@@ -59,7 +61,7 @@ def _free_gpus(worker: Worker, kind: str, taken: set[str]) -> list[str]:
 
 
 def _is_of(kind: str, model: str) -> bool:
-    """`model` is such as "NVIDIA A100-SXM4-80GB". Plain A100 means the one with 40 GB."""
+    """Tells whether a model such as "NVIDIA A100-SXM4-80GB" is of that kind. Plain A100 has 40 GB."""
     words = set(re.split(r"[\s-]+", model.upper()))
     return kind == "gpu" or (words >= set(kind.split("-")) and not (kind == "A100" and "80GB" in words))
 

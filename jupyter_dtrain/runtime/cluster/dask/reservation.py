@@ -1,6 +1,6 @@
-"""In the scheduler: which workers and GPUs a job has. Travels as text.
+"""Reserves a job's workers and GPUs in the scheduler, and calls functions on those workers. Sent as text.
 
-All bookings are made on the scheduler's event loop, so two jobs never take the same GPU.
+All reservations are made on the scheduler's event loop, so two jobs never take the same GPU.
 """
 
 from __future__ import annotations
@@ -15,25 +15,30 @@ from typing import Any
 from .placement import Gpu, Placement, Worker, describe, place
 from .rpc import Forbidden, RpcConnection
 
-_POST = "worker_service:WorkerService"
+_WORKER_SERVICE = "worker_service:WorkerService"
 _SECONDS_TO_GROW, _SECONDS_TO_ADAPT = 30, 15 * 60
 
 
-class Gone(Exception):
-    """Its text completes "its agent …"."""
+class WorkerLost(Exception):
+    """Raised when a node's worker is gone. The text completes "its agent …"."""
 
 
 class NoRoom(Exception):
-    """After its first line, advice."""
+    """Raised when the cluster can't run the job. Lines after the first are advice."""
 
 
 class Reservation:
-    def __init__(self, scheduler: Any, job_id: str, order: dict[str, Any]) -> None:
-        self._scheduler, self._order, self.job_id = scheduler, order, job_id
+    """Holds one job's workers. Other jobs read it, whichever release sent them.
+
+    So its public attributes, `_adaptive_target` and the plugin's `dtrain_booking` must keep their names.
+    """
+
+    def __init__(self, scheduler: Any, request: dict[str, Any]) -> None:
+        self._scheduler, self._request, self.job_id = scheduler, request, request["id"]
         self.seats: list[Placement] = []
-        self.wanted = len(order["needs"])  # workers
-        self._lines: dict[str, RpcConnection] = {}
-        self._surveys: dict[str, asyncio.Future[list[Gpu]]] = {}
+        self.wanted = len(request["needs"])  # workers
+        self._connections: dict[str, RpcConnection] = {}
+        self._gpu_queries: dict[str, asyncio.Future[list[Gpu]]] = {}
         self._short_since = math.inf
         self.adaptive = False
 
@@ -42,37 +47,39 @@ class Reservation:
 
         plugin: Any = SchedulerPlugin()
         plugin.dtrain_booking = self
-        plugin.remove_worker = self._lose
-        plugin.valid_workers_downscaling = self._spare
+        plugin.remove_worker = self._on_worker_lost
+        plugin.valid_workers_downscaling = self._closable_workers
         self._scheduler.add_plugin(plugin, name=f"dtrain-{self.job_id}")
-        self._steer_scaling()
+        self._hook_scaling()
 
     def __exit__(self, *error: object) -> None:
         self._scheduler.remove_plugin(name=f"dtrain-{self.job_id}")
-        self._steer_scaling()
-        for line in self._lines.values():
-            line.cut()
+        self._hook_scaling()
+        for connection in self._connections.values():
+            connection.abort()
 
-    # What the steward calls
+    # What the controller calls
 
     async def reserve(self) -> str:
-        """What it still waits for."""
+        """Returns what the job is waiting for, or "" once each node has a worker."""
         self._scheduler.idle_since = None  # it counts only tasks, and may be set to close when idle
-        needs, workers = self._order["needs"], await self._workers()
+        needs, workers = self._request["needs"], await self._workers()
         if workers is None:
             return "asking the workers for their GPUs"
-        holders = {gpu: each.job_id for each in self._all() for seat in each.seats for gpu in seat.gpus}
-        hosted = self._order["hosted"]  # then the tasks are the scheduler's to place, and hold no GPU
-        if seats := place(needs, workers, set() if hosted else set(holders)):
-            self.seats = [Placement(seats[0].worker, ())] if hosted else seats
+        holders = {
+            gpu: each.job_id for each in self._all() for placement in each.seats for gpu in placement.gpus
+        }
+        attached = self._request["hosted"]  # then the scheduler places the tasks, and they hold no GPU
+        if placements := place(needs, workers, set() if attached else set(holders)):
+            self.seats = [Placement(placements[0].worker, ())] if attached else placements
             return ""
         if place(needs, workers, set()):
             self._short_since = math.inf
             return f"waiting for GPUs that are in use by {', '.join(sorted(set(holders.values())))}"
         self._short_since = min(self._short_since, time.monotonic())
-        patience = self._order["patience"] or (_SECONDS_TO_ADAPT if self.adaptive else _SECONDS_TO_GROW)
+        patience = self._request["patience"] or (_SECONDS_TO_ADAPT if self.adaptive else _SECONDS_TO_GROW)
         wanted, present = describe(needs, workers)
-        if self._order["patience"] == 0:
+        if self._request["patience"] == 0:
             raise NoRoom(
                 f"the job needs {wanted}, and its private cluster has {present}\n"
                 "Ask for less, or name a cluster with --address."
@@ -85,41 +92,43 @@ class Reservation:
         return f"waiting for {wanted}; the cluster has {present}"
 
     async def hosts(self) -> list[str]:
-        return [seat.worker.host for seat in self.seats]
+        return [placement.worker.host for placement in self.seats]
 
     async def call(self, node: int, function: str, *arguments: Any) -> Any:
         self._scheduler.idle_since = None
-        seat = self.seats[node]
-        address = seat.worker.address
-        gone = Gone(f"went down with the Dask worker {seat.worker.label}")
+        placement = self.seats[node]
+        address = placement.worker.address
+        lost = WorkerLost(f"went down with the Dask worker {placement.worker.label}")
         if address not in self._scheduler.workers:
-            raise gone
+            raise lost
         try:
-            if address not in self._lines:
-                terms = (self._order["needs"][node]["procs"], seat.gpus, self._order["hosted"])
-                self._lines[address] = await _open(self._scheduler, address, *terms)
-            return await self._lines[address].call("call", function, *arguments)
+            if address not in self._connections:
+                settings = (self._request["needs"][node]["procs"], placement.gpus, self._request["hosted"])
+                self._connections[address] = await _open(self._scheduler, address, *settings)
+            return await self._connections[address].call("call", function, *arguments)
         except OSError:
-            raise gone from None
+            raise lost from None
 
     # What the scheduler calls
 
-    def _lose(self, scheduler: Any, worker: str, **details: Any) -> None:
-        if worker in self._lines:  # a machine that has lost power closes no connection
-            self._lines[worker].cut()
+    def _on_worker_lost(self, scheduler: Any, worker: str, **details: Any) -> None:
+        if worker in self._connections:  # a machine that has lost power closes no connection
+            self._connections[worker].abort()
 
-    def _spare(self, scheduler: Any, workers: list[Any]) -> list[Any]:
-        held = {seat.worker.address for seat in self.seats}
+    def _closable_workers(self, scheduler: Any, workers: list[Any]) -> list[Any]:
+        held = {placement.worker.address for placement in self.seats}
         return [each for each in workers if each.address not in held]
 
     def _adaptive_target(self, target_duration: Any = None) -> int:
-        """An adaptive cluster asks this. Dask's own answer counts only tasks."""
-        bookings = self._all()
-        for each in bookings:
+        """Tells an adaptive cluster how many workers are wanted. Dask's own answer counts only tasks."""
+        reservations = self._all()
+        for each in reservations:
             each.adaptive = True
-        return max([self._scheduler.adaptive_target(target_duration), *(each.wanted for each in bookings)])
+        return max(
+            [self._scheduler.adaptive_target(target_duration), *(each.wanted for each in reservations)]
+        )
 
-    def _steer_scaling(self) -> None:
+    def _hook_scaling(self) -> None:
         answers = [each._adaptive_target for each in self._all()] or [self._scheduler.adaptive_target]
         self._scheduler.handlers["adaptive_target"] = answers[0]
 
@@ -128,13 +137,13 @@ class Reservation:
         return [each.dtrain_booking for each in plugins if hasattr(each, "dtrain_booking")]
 
     async def _workers(self) -> list[Worker] | None:
-        """The least busy first. None while some have yet to name their GPUs."""
-        if any(need["gpus"] for need in self._order["needs"]):
-            for address in self._scheduler.workers.keys() - self._surveys.keys():
-                self._surveys[address] = asyncio.ensure_future(survey(self._scheduler, address))
-            if self._surveys and (await asyncio.wait(self._surveys.values(), timeout=0.5))[1]:
+        """Returns the workers, the least busy first, or None while some have yet to list their GPUs."""
+        if any(need["gpus"] for need in self._request["needs"]):
+            for address in self._scheduler.workers.keys() - self._gpu_queries.keys():
+                self._gpu_queries[address] = asyncio.ensure_future(query_gpus(self._scheduler, address))
+            if self._gpu_queries and (await asyncio.wait(self._gpu_queries.values(), timeout=0.5))[1]:
                 return None
-        agents = Counter(seat.worker.address for each in self._all() for seat in each.seats)
+        agents = Counter(placement.worker.address for each in self._all() for placement in each.seats)
         present = [
             each for each in self._scheduler.workers.values() if each.status.name in ("running", "paused")
         ]
@@ -144,22 +153,24 @@ class Reservation:
         ]
 
     def _gpus_of(self, address: str) -> list[Gpu]:
-        return self._surveys[address].result() if address in self._surveys else []
+        return self._gpu_queries[address].result() if address in self._gpu_queries else []
 
 
-async def survey(scheduler: Any, address: str) -> list[Gpu]:
+async def query_gpus(scheduler: Any, address: str) -> list[Gpu]:
     with contextlib.suppress(OSError, asyncio.TimeoutError):  # it has just left, or hangs
-        line = await asyncio.wait_for(_open(scheduler, address), _SECONDS_TO_GROW)
+        connection = await asyncio.wait_for(_open(scheduler, address), _SECONDS_TO_GROW)
         try:
-            return list(await asyncio.wait_for(line.call("gpus"), _SECONDS_TO_GROW))
+            return list(await asyncio.wait_for(connection.call("gpus"), _SECONDS_TO_GROW))
         finally:
-            line.cut()
+            connection.abort()
     return []
 
 
-async def _open(scheduler: Any, address: str, *terms: Any) -> RpcConnection:
+async def _open(scheduler: Any, address: str, *arguments: Any) -> RpcConnection:
     try:
-        return await RpcConnection.open(address, scheduler.connection_args, _POST, *terms, worker=True)
+        return await RpcConnection.open(
+            address, scheduler.connection_args, _WORKER_SERVICE, *arguments, worker=True
+        )
     except Forbidden:
         raise NoRoom(
             f"the worker {address} is set to run no client's code\n"

@@ -1,8 +1,8 @@
-"""A line: a connection to a Dask scheduler or worker, with an object of ours at its far end.
+"""An RPC connection to a Dask scheduler or worker, in which it creates a service object of ours.
 
-That object's code is sent as text, so the far end may have another Python, and needs no jupyter-dtrain.
-It is in no table of the server's, not even `sys.modules`, and goes when the connection does.
-Modules that travel so may import each other as `from .name import …`, and otherwise only the standard
+That object's code is sent as text, so the server may have another Python, and needs no jupyter-dtrain.
+The object is in no table of the server's, not even `sys.modules`, and goes when the connection does.
+Modules that are sent so may import each other as `from .name import …`, and otherwise only the standard
 library and Dask. They can have no dataclass, which looks its module up.
 """
 
@@ -23,16 +23,16 @@ from typing import Any
 Sources = dict[str, str]  # by module
 
 _PROTOCOL = 4
-_SECONDS_TO_PICK_UP = 60
+_SECONDS_TO_ACCEPT = 60
 _SENT: Sources = {}  # filled in a copy that has itself arrived as text
 
 
 class RpcError(Exception):
-    """The call arrived, and raised an error there."""
+    """Raised when the call arrived, and raised an error in the server."""
 
 
 class Forbidden(Exception):
-    """The server runs no code of a client's."""
+    """Raised when the server is set to run no client's code."""
 
 
 class Expression:
@@ -47,31 +47,31 @@ class Expression:
 
 # `module(sources, name)` as an expression, for a process that has nothing of ours yet.
 LOAD = "(lambda own: exec(sources['rpc'], own) or own['module'](sources, name))({})"
-_OFFER = f"lambda sources, name, *more, dask_worker: {LOAD}.offer(dask_worker, sources, *more)"
+_INSTALL = f"lambda sources, name, *more, dask_worker: {LOAD}.install(dask_worker, sources, *more)"
 
 
 class RpcConnection:
     def __init__(self, comm: Any) -> None:
-        self._comm, self._turn = comm, asyncio.Lock()
+        self._comm, self._lock = comm, asyncio.Lock()
 
     @classmethod
     async def open(
         cls, address: str, connection: dict[str, Any], factory: str, *arguments: Any, worker: bool = False
     ) -> RpcConnection:
-        """`factory` is written module:Class. It is given the server, and then the arguments."""
+        """Connects, and creates the service. `factory`, as module:Class, gets the server and `arguments`."""
         from distributed.comm import connect
 
         comm = await connect(address, **connection)
         comm.allow_offload = False  # Dask's thread for that is gone by the time that exit handlers run
         operation = f"dtrain-{os.urandom(8).hex()}"
-        offer = (sources_of(factory.partition(":")[0]), "rpc", operation, factory, arguments)
+        setup = (sources_of(factory.partition(":")[0]), "rpc", operation, factory, arguments)
         try:
-            code = {"function": _dumps(Expression(_OFFER)), "args": _dumps(offer)}
+            code = {"function": _dumps(Expression(_INSTALL)), "args": _dumps(setup)}
             await comm.write({"op": "run" if worker else "run_function", **code})
             reply = await comm.read()
             if not reply or reply["status"] != "OK":
-                said = reply["exception_text"] if reply else "it has no such operation"
-                raise (Forbidden if re.search("disallowed|pickle|no such op", said) else RpcError)(said)
+                text = reply["exception_text"] if reply else "it has no such operation"
+                raise (Forbidden if re.search("disallowed|pickle|no such op", text) else RpcError)(text)
             await comm.write({"op": operation, "reply": False})
         except BaseException:
             comm.abort()
@@ -79,43 +79,43 @@ class RpcConnection:
         return cls(comm)
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """Raises `OSError` once the line is cut."""
-        async with self._turn:
+        """Calls a method of the service. Raises `OSError` once the connection is broken."""
+        async with self._lock:
             try:
                 await self._comm.write(_dumps((method, arguments)))
                 problem, value = pickle.loads(await self._comm.read())
             except BaseException:
-                self.cut()  # or the next call would get this one's answer
+                self.abort()  # or the next call would get this one's answer
                 raise
         if problem:
             raise RpcError(problem)
         return value
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         self._comm.abort()
 
 
-def offer(server: Any, sources: Sources, operation: str, factory: str, arguments: tuple[Any, ...]) -> None:
-    """At the far end. The caller's next message turns its connection into the line."""
+def install(server: Any, sources: Sources, operation: str, factory: str, arguments: tuple[Any, ...]) -> None:
+    """Creates the service in the server. The caller's next message hands its connection over to it."""
     name, _, class_name = factory.partition(":")
-    callee = getattr(module(sources, name), class_name)(server, *arguments)
+    service = getattr(module(sources, name), class_name)(server, *arguments)
 
-    async def pick_up(comm: Any) -> None:
+    async def accept(comm: Any) -> None:
         del server.handlers[operation]
         with contextlib.suppress(OSError):
-            await _answer(comm, callee)
+            await _serve(comm, service)
 
-    server.handlers[operation] = pick_up
-    asyncio.get_running_loop().call_later(_SECONDS_TO_PICK_UP, server.handlers.pop, operation, None)
+    server.handlers[operation] = accept
+    asyncio.get_running_loop().call_later(_SECONDS_TO_ACCEPT, server.handlers.pop, operation, None)
 
 
-async def _answer(comm: Any, callee: Any) -> None:
-    """Coroutines run on the server's event loop, and all else in a thread, so that it never has to wait."""
+async def _serve(comm: Any, service: Any) -> None:
+    """Answers calls: coroutines on the server's event loop, and the rest in a thread, not to block it."""
     thread = ThreadPoolExecutor(1, "dtrain")
 
     async def run(method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
         try:
-            function = getattr(callee, method)
+            function = getattr(service, method)
             if inspect.iscoroutinefunction(function):
                 return "", await function(*arguments)
             return "", await asyncio.wrap_future(thread.submit(function, *arguments))
@@ -126,12 +126,12 @@ async def _answer(comm: Any, callee: Any) -> None:
         while True:
             await comm.write(_dumps(await run(*pickle.loads(await comm.read()))))
     finally:
-        await run("hang_up", ())
+        await run("close", ())
         thread.shutdown(wait=False)
 
 
 def sources_of(name: str) -> Sources:
-    """A module's text, with that of all which it imports, or names as a factory."""
+    """Returns the text of a module, and of all that it imports or names as a factory."""
     found: Sources = {}
     wanted = ["rpc", name]
     while wanted:
@@ -149,6 +149,7 @@ def _resolve(importer: str, level: int, name: str) -> str:
 
 
 def module(sources: Sources, name: str) -> Any:
+    """Loads a module from `sources`, where its relative imports are found too."""
     loaded: dict[str, ModuleType] = {}
 
     def load(name: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""The far end of the follower's line, in the scheduler. Travels as text."""
+"""The object in the scheduler that the follower's RPC connection calls. Sent as text."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .controller_host import see_through
+from .controller_host import run_job
 from .job_folder import SchedulerJobFolder
-from .reservation import survey
+from .reservation import query_gpus
 
+PART_BYTES = 16 << 20
 _PREFIX = "dtrain-job-"
-_PART_BYTES = 16 << 20
 
 
 class SchedulerService:
@@ -29,7 +29,7 @@ class SchedulerService:
         import distributed
 
         workers = {address: each.versions for address, each in self._scheduler.workers.items()}
-        asked = [survey(self._scheduler, address) for address in workers if with_gpus]
+        asked = [query_gpus(self._scheduler, address) for address in workers if with_gpus]
         found = await asyncio.gather(*asked, return_exceptions=True)
         return {
             "id": self._scheduler.id,  # another after each restart
@@ -43,70 +43,86 @@ class SchedulerService:
             "problems": [str(each) for each in found if not isinstance(each, list)],
         }
 
+    # A job's life
+
+    def link_checkpoint(self, references: dict[str, str]) -> list[str]:
+        """Links files of earlier jobs into the next job's bundle. Returns the names of those it found."""
+        for name, key in references.items():
+            _, job_id, _, path = key.split("/", 3)  # jobs/<id>/out/<path>
+            self._draft.path.mkdir(mode=0o700, exist_ok=True)
+            (self._draft.path / "bundle" / name).parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(OSError):
+                os.link(self._folder(job_id).path / path, self._draft.path / "bundle" / name)
+        return [name for name in references if (self._draft.path / "bundle" / name).exists()]
+
     def receive(self, offset: int, data: bytes) -> None:
-        """A part of the luggage."""
-        self._draft.folder.mkdir(mode=0o700, exist_ok=True)
-        with open(self._draft.luggage, "ab") as file:
+        """Saves a part of the next job's archive."""
+        self._draft.path.mkdir(mode=0o700, exist_ok=True)
+        with open(self._draft.archive, "ab") as file:
             file.truncate(offset)
             file.write(data)
 
-    async def start(self, job_id: str, order: dict[str, Any], env: dict[str, str]) -> None:
-        """Does nothing for a job that it has already."""
+    async def start(self, request: dict[str, Any], env: dict[str, str]) -> None:
+        """Starts the job whose archive has arrived, unless the scheduler has a job of that id."""
         await asyncio.to_thread(self._draft.unpack)
-        depot = self._depot(job_id)
-        if not depot.folder.exists():
-            self._draft.folder.rename(depot.folder)
-            self._scheduler.loop.add_callback(self._keep, depot, job_id, order, env)
+        folder = self._folder(request["id"])
+        if not folder.path.exists():
+            self._draft.path.rename(folder.path)
+            self._scheduler.loop.add_callback(self._run, folder, request, env)
 
-    async def _keep(
-        self, depot: SchedulerJobFolder, job_id: str, order: dict[str, Any], env: dict[str, str]
-    ) -> None:
-        await see_through(self._scheduler, depot, job_id, order, env)
+    async def _run(self, folder: SchedulerJobFolder, request: dict[str, Any], env: dict[str, str]) -> None:
+        await run_job(self._scheduler, folder, request, env)
         loop = asyncio.get_running_loop()
-        loop.call_later(order["keep"], loop.run_in_executor, None, depot.remove)
+        loop.call_later(request["keep"], loop.run_in_executor, None, folder.remove)
 
-    def fetch(self, job_id: str, name: str, patience: float) -> tuple[bool, bytes | None, str]:
-        """Whether the job is known, its parcel, and why that will never come, if it won't."""
-        depot, limit = self._depot(job_id), time.monotonic() + patience
-        while depot.folder.exists():
-            ending, parcel = depot.ending(), depot.parcel(name)
-            if parcel or ending or time.monotonic() >= limit:
-                return True, parcel, ending.get("error", "")
-            time.sleep(0.02)
-        return False, None, ""
+    def await_change(self, job_id: str, version: int, seconds: float) -> tuple[int, str] | None:
+        """Waits for the job's folder to change. Returns None if the scheduler has no such job.
 
-    def stop(self, job_id: str, force: bool) -> None:
+        Otherwise returns the new version, and why the controller has ended, if it could not say so itself.
+        The version is the folder's time, which changes as each of the agents' objects is moved out of it.
+        """
+        folder, deadline = self._folder(job_id), time.monotonic() + seconds
         with contextlib.suppress(FileNotFoundError):
-            self._depot(job_id).ask_to_stop(force)
-
-    def ask(self, job_id: str, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._depot(job_id).ask_for_stacks(name)
+            while True:
+                ending, latest = folder.ending(), folder.path.stat().st_mtime_ns
+                if latest != version or ending or time.monotonic() >= deadline:
+                    return latest, ending.get("error", "")
+                time.sleep(0.02)
+        return None
 
     async def remove(self, job_id: str) -> None:
-        """Once its steward is done, which may still be copying to --staging."""
+        """Removes a job's folder once its controller, which may still be copying to --staging, has ended."""
         while f"dtrain-{job_id}" in self._scheduler.plugins:
             await asyncio.sleep(0.05)
-        await asyncio.to_thread(self._depot(job_id).remove)
+        await asyncio.to_thread(self._folder(job_id).remove)
 
     def jobs(self, job_id: str | None) -> list[dict[str, Any]]:
         found = []
-        for folder in self._home.glob(f"{_PREFIX}*"):
+        for path in self._home.glob(f"{_PREFIX}*"):
             with contextlib.suppress(OSError):  # it is being removed
-                found += (
-                    [SchedulerJobFolder(folder).describe()]
-                    if job_id in (None, folder.name[len(_PREFIX) :])
-                    else []
-                )
+                if job_id in (None, path.name[len(_PREFIX) :]):
+                    found.append(SchedulerJobFolder(path).describe())
         return found
 
-    def luggage(self, job_id: str, offset: int) -> bytes:
-        with open(self._depot(job_id).luggage, "rb") as file:
-            file.seek(offset)
-            return file.read(_PART_BYTES)
+    # A job's store
 
-    def hang_up(self) -> None:
+    def read(self, job_id: str, name: str, offset: int) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError), open(self._folder(job_id).path / name, "rb") as file:
+            file.seek(offset)
+            return file.read(PART_BYTES)
+        return None
+
+    def write(self, job_id: str, name: str, content: bytes) -> None:
+        self._folder(job_id).write(name, content)
+
+    def sizes(self, job_id: str, name: str) -> dict[str, int]:
+        top = self._folder(job_id).path / name
+        found = {str(path.relative_to(top)): path.stat().st_size for path in top.rglob("*") if path.is_file()}
+        self._folder(job_id).path.stat()  # an expired folder must not pass for a job without output
+        return found
+
+    def close(self) -> None:
         self._draft.remove()
 
-    def _depot(self, job_id: str) -> SchedulerJobFolder:
+    def _folder(self, job_id: str) -> SchedulerJobFolder:
         return SchedulerJobFolder(self._home / f"{_PREFIX}{job_id}")

@@ -1,4 +1,4 @@
-"""The far end of the scheduler's line to a worker: `station`, with what that worker adds. Travels as text.
+"""The object in a worker that the scheduler calls: runs `node_ops` with that worker's settings. Sent as text.
 
 Nothing here is a task, so Dask never runs it again elsewhere, and it takes none of the worker's threads.
 """
@@ -20,12 +20,12 @@ _LISTED = re.compile(r"GPU (\d+): (.*) \(UUID: (\S+)\)((?:\n +MIG .*)*)")
 
 
 class WorkerService:
-    def __init__(self, worker: Any, procs: int = 1, gpus: Sequence[str] = (), hosted: bool = False) -> None:
-        self._worker, self._procs, self._gpus, self._hosted = worker, procs, gpus, hosted
-        self._stations: set[str] = set()
+    def __init__(self, worker: Any, procs: int = 1, gpus: Sequence[str] = (), attached: bool = False) -> None:
+        self._worker, self._procs, self._gpus, self._attached = worker, procs, gpus, attached
+        self._folders: set[str] = set()
 
     def gpus(self) -> list[tuple[str, str]]:
-        """The UUID and model of each that the worker may use, in its own order of preference."""
+        """Returns the UUID and model of each GPU that the worker may use, in its order of preference."""
         if not shutil.which("nvidia-smi"):
             return []
         listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
@@ -43,24 +43,24 @@ class WorkerService:
         ]
 
     def call(self, function: str, name: str, *arguments: Any) -> Any:
-        self._stations.add(name)
+        self._folders.add(name)
         if function == "start":
-            node, host, leader, env, *rest = arguments
-            own = self._for_driver() if self._hosted else self._for_ranks()
-            arguments = (node, host, leader, {**own, **env}, *rest)
+            env, *rest = arguments
+            own = self._driver_variables() if self._attached else self._rank_variables()
+            arguments = ({**own, **env}, *rest)
         return getattr(node_ops, function)(name, *arguments)
 
-    def hang_up(self) -> None:
-        for name in self._stations:
+    def close(self) -> None:
+        for name in self._folders:
             node_ops.clear(name)
 
-    def _for_ranks(self) -> dict[str, str]:
-        """A nanny limits its worker's libraries to one thread each, which suits only tasks."""
+    def _rank_variables(self) -> dict[str, str]:
+        """Returns the ranks' GPUs and thread counts. A nanny sets one thread, which suits only tasks."""
         threads = str(max(1, self._worker.state.nthreads // self._procs))
         return {**dict.fromkeys(_THREAD_VARIABLES, threads), "CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
 
-    def _for_driver(self) -> dict[str, str]:
-        """It connects as this worker does, so the user's own key never leaves their machine."""
+    def _driver_variables(self) -> dict[str, str]:
+        """Returns this worker's connection settings, so that the user's key never leaves their machine."""
         address = self._worker.scheduler.address
         host, _, port = address.removeprefix("tcp://").rpartition(":")
         tls = self._worker.security.get_tls_config_for_role("worker")

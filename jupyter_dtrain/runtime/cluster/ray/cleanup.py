@@ -1,4 +1,4 @@
-"""A Ray job that removes what another has left on the head. It runs as a script, as `ray_start` does."""
+"""A Ray job that removes what another has left on the head. `entrypoint` runs it as a script."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ def main() -> None:
     from ray._raylet import GcsClient
 
     home = Path.cwd()  # SESSION/runtime_resources/working_dir_files/PACKAGE
-    order, logs = json.loads((home / "order.json").read_bytes()), home.parents[2] / "logs"
-    job_id = order["job_id"]
+    request, logs = json.loads((home / "request.json").read_bytes()), home.parents[2] / "logs"
+    job_id = request["job_id"]
     client = GcsClient(address=os.environ["RAY_ADDRESS"])
     for package in (f"_ray_pkg_dtrain{job_id}", home.name):
         client.internal_kv_del(f"gcs://{package}".encode(), True, None)
@@ -23,7 +23,7 @@ def main() -> None:
     for package in (f"_ray_pkg_dtrain{job_id}*", home.name):
         for lock in home.parent.glob(f"{package}.zip.lock"):
             lock.unlink()
-    for name in (f"dtrain-{job_id}", order["own_name"]):
+    for name in (f"dtrain-{job_id}", request["own_name"]):
         for log in (*logs.glob(f"job-driver-{name}.log*"), *logs.glob(f"jobs/supervisor-{name}.log*")):
             log.unlink()
 

@@ -1,4 +1,4 @@
-"""The steward as a Ray job. Ray takes a second to import, so that is done only where it is needed."""
+"""Runs the controller as a Ray job. Ray takes a second to import, so that is done only where it is needed."""
 
 from __future__ import annotations
 
@@ -7,60 +7,66 @@ import fcntl
 import json
 import os
 import shutil
+import tarfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...output.console import ConsolePrinter
-from ...protocol.launch import Launch
+from ...protocol.events import origin_of
+from ...protocol.launch import CHECKPOINTS, STOP_FILE, Launch
 from ...system.processes import in_background
 from .. import node_ops
 from ..controller import JobController, NodeProvider, Unsatisfiable
-from . import gcs
-from .entrypoint import UNSAVED
-from .stack_requests import Asks
+from ..status import ARCHIVE
+from . import gcs, head
+
+UNSAVED = 75  # the exit code if the output could not be saved to --staging
+NO_CHECKPOINT = 66  # the exit code if a checkpoint that was expected on the head is gone
 
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def main(stop: threading.Event) -> int:
     home = Path.cwd()  # SESSION/runtime_resources/working_dir_files/PACKAGE
-    order = json.loads((home / "order.json").read_bytes())
-    launch, depots = Launch.read(home / "launch.json"), home.parents[2] / "logs" / "dtrain"
-    depot = Path(order.get("depot") or depots / order["id"])
-    for folder in (depots, depot):
-        folder.mkdir(exist_ok=True)
+    request = json.loads((home / "request.json").read_bytes())
+    launch, jobs = Launch.read(home / "launch.json"), home.parents[2] / "logs" / "dtrain"
+    folder = Path(request.get("folder") or jobs / request["id"])
+    for each in (jobs, folder):
+        each.mkdir(exist_ok=True)
     _leave(home)
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, home, ignore_errors=True)
-        luggage, env = depot / "luggage", _collect(order, home, depot / "luggage")
-        stack.callback(os.truncate, luggage, order["kept"])
-        courier = None
-        if order["courier"]:
-            from ..spool_uploader import SpoolUploader
-
-            courier = SpoolUploader(home, depot, order["courier"], env)
-        asks = Asks(order["id"])
-        crew: NodeProvider = _Here(stop, asks, order["_inherited"])
+        env = _take_upload(request, home, folder / ARCHIVE)
+        if not _link_checkpoint(request["references"], jobs, folder) and not request["bucket"]:
+            shutil.rmtree(folder)
+            print("The checkpoint to start from is no longer on the head.", flush=True)
+            return NO_CHECKPOINT
+        stack.callback(_drop_data, folder / ARCHIVE)
+        in_background(lambda: stop.wait() and (folder / STOP_FILE).write_bytes(b""))
+        controller = JobController(launch, folder, home, request, env, _Observer(folder))
+        controller.add_checkpoint()
+        nodes: NodeProvider = _HeadNode(request["_inherited"])
         if launch.attached:
-            env = {**env, **stack.enter_context(gcs.offering(order["id"], luggage, env))}
-        elif order["on_head"] and stack.enter_context(_alone_on_head(depots)):
-            env = {"CUDA_VISIBLE_DEVICES": "", **env}
+            controller.env |= stack.enter_context(gcs.publish_archive(request["id"], folder / ARCHIVE, env))
+        elif request["on_head"] and stack.enter_context(_alone_on_head(jobs)):
+            controller.env.setdefault("CUDA_VISIBLE_DEVICES", "")
         else:
             from .nodes import RayNodes
 
-            crew = RayNodes(order, stop, asks, is_retry=bool(launch.attempt))
-        in_background(asks.listen)
-        succeeded = JobController(launch, luggage, depot, _Echoing(crew), env).run()
-        if courier and (why := courier.finish()):
+            nodes = RayNodes(request, is_retry=bool(launch.attempt))
+        in_background(head.receive_stack_requests, request["id"], folder)
+        succeeded = controller.run(nodes)
+        head.write_index(folder, final=True)
+        if why := controller.finish():
             print(f"\nThe output could not be saved to --staging: {why}", flush=True)
             return UNSAVED
     return 0 if succeeded else 1
 
 
 def _leave(home: Path) -> None:
-    """Nothing that the job starts should take our working folder for its own, or have it downloaded."""
+    """Leaves the working folder, so that nothing that the job starts uses it, or has Ray download it."""
     os.chdir(home.parent)
     paths = [each for each in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if home.name not in each]
     if any(paths):
@@ -68,25 +74,43 @@ def _leave(home: Path) -> None:
     metadata = json.loads(os.environ[_JOB_CONFIG])["metadata"]
     kept = {key: value for key, value in metadata.items() if not key.startswith("dtrain_")}
     os.environ[_JOB_CONFIG] = json.dumps({"runtime_env": {}, "metadata": kept})
-    os.environ.pop("OMP_NUM_THREADS", None)  # Ray's, for a process that has no CPU reserved
+    os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it for a process that has no CPU reserved
 
 
-def _collect(order: dict[str, Any], home: Path, luggage: Path) -> dict[str, str]:
-    """Puts the luggage in its place, and returns the agents' variables."""
-    if not order["parts"]:
-        shutil.move(str(home / "luggage"), luggage)
-    if not (order["parts"] or order["variables"]):
-        return {}
-    variables = json.loads(gcs.take_package(order["variables"])) if order["variables"] else {}
-    with open(luggage, "ab") as file:
-        file.writelines(map(gcs.take_package, order["parts"]))
+def _take_upload(request: dict[str, Any], home: Path, archive: Path) -> dict[str, str]:
+    """Assembles the archive from what the follower has sent, and returns the agents' variables."""
+    if not request["parts"]:
+        shutil.move(str(home / ARCHIVE), archive)
+    variables = json.loads(gcs.take_package(request["variables"])) if request["variables"] else {}
+    with open(archive, "ab") as file:
+        file.writelines(map(gcs.take_package, request["parts"]))
     return dict(variables)
 
 
+def _link_checkpoint(references: dict[str, str], jobs: Path, folder: Path) -> bool:
+    """Links the referenced files from an earlier job's folder. Returns whether all were there."""
+    for name, key in references.items():
+        _, job_id, _, path = key.split("/", 3)  # jobs/<id>/out/<path>
+        (folder / "bundle" / name).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):
+            os.link(jobs / job_id / path, folder / "bundle" / name)
+    return all((folder / "bundle" / name).exists() for name in references)
+
+
+def _drop_data(archive: Path) -> None:
+    """Removes data/ from the archive, which stays on the head only for a machine that adopts the job."""
+    with tarfile.open(archive) as old:
+        if len(kept := [each for each in old if not each.name.startswith("data/")]) < len(old.getmembers()):
+            with tarfile.open(archive.with_suffix(".draft"), "w") as new:
+                for each in kept:
+                    new.addfile(each, old.extractfile(each))
+            archive.with_suffix(".draft").replace(archive)
+
+
 @contextlib.contextmanager
-def _alone_on_head(depots: Path) -> Iterator[bool]:
-    """One job at a time runs there unreserved. The others are placed by Ray, so that a sweep spreads out."""
-    descriptor = os.open(depots, os.O_RDONLY)
+def _alone_on_head(jobs: Path) -> Iterator[bool]:
+    """Yields whether this is the one job that may run unreserved there. So a sweep's trials spread out."""
+    descriptor = os.open(jobs, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         alone = True
@@ -96,15 +120,15 @@ def _alone_on_head(depots: Path) -> Iterator[bool]:
     os.close(descriptor)
 
 
-class _Here:
-    """A crew of the steward's own machine."""
+class _HeadNode:
+    """A `NodeProvider` that runs a job's one node on the controller's own machine."""
 
-    def __init__(self, stop: threading.Event, asks: Asks, inherited: list[str]) -> None:
-        self.told_to_stop, self.last_ask, self._inherited = stop.is_set, asks.latest, inherited
+    def __init__(self, inherited: list[str]) -> None:
+        self._inherited = inherited
 
     def reserve(self) -> str:
-        if lacking := [name for name in self._inherited if name not in os.environ]:
-            raise Unsatisfiable(f"the cluster's head has no variable {', '.join(lacking)}\nCheck --secret.")
+        if missing := [name for name in self._inherited if name not in os.environ]:
+            raise Unsatisfiable(f"the cluster's head has no variable {', '.join(missing)}\nCheck --secret.")
         return ""
 
     def host(self, node: int) -> str:
@@ -114,18 +138,18 @@ class _Here:
         return getattr(node_ops, function)(*arguments)
 
 
-class _Echoing:
-    """A crew whose reports are printed too, for whoever reads the job's log on Ray's dashboard."""
+class _Observer:
+    """Prints events for the job's log on the dashboard, and indexes each checkpoint that is committed."""
 
-    def __init__(self, crew: NodeProvider) -> None:
-        self._crew = crew
-        self.reserve, self.host = crew.reserve, crew.host
-        self.told_to_stop, self.last_ask = crew.told_to_stop, crew.last_ask
-        self._echoes: dict[int, ConsolePrinter] = {}
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._printers: dict[int, ConsolePrinter] = {}
 
-    def call(self, node: int, function: str, *arguments: Any) -> Any:
-        answer = self._crew.call(node, function, *arguments)
-        for path, _, _, data in answer[0] if function == "report" else ():
-            for line in data.splitlines() if path.startswith("events/") else ():
-                self._echoes.setdefault(node, ConsolePrinter(node))(json.loads(line))
-        return answer
+    def __call__(self, name: str) -> None:
+        if name.startswith("events/"):
+            node = origin_of(name.split("/")[1])["node"]
+            printer = self._printers.setdefault(node, ConsolePrinter(node))
+            for line in (self._folder / name).read_bytes().splitlines():
+                printer(json.loads(line))
+        elif name.startswith(f"{CHECKPOINTS}/") and name.endswith(".json"):
+            head.write_index(self._folder)  # so that it can be fetched even if this process is killed

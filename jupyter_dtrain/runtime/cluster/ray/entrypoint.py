@@ -1,7 +1,7 @@
 """The entrypoint of our Ray jobs. It runs as a script, in the working folder that the follower has sent.
 
-Ray stops a job by signalling every descendant of its entrypoint. So the steward runs as an orphan, where
-its agents and its courier are spared, and this process only passes the request on and the exit code back.
+Ray stops a job by signalling every descendant of its entrypoint. So the controller runs as an orphan, where
+its child processes are spared, and this process only passes the signal on and the exit code back.
 """
 
 from __future__ import annotations
@@ -14,12 +14,11 @@ import sys
 import threading
 import traceback
 
-UNSAVED = 75  # the exit code if --staging was given, and the output could not be saved there
 _CRASHED = 70  # not 1, which is that of a failed job whose output is safe
 
 
 def main() -> int:
-    raylet = _raylets_command()
+    raylet = _raylet_command()
     # Where a machine runs several clusters, Ray gives a job the address of any one of them.
     if address := re.search(r"--gcs-address=([^\s\0]+)", raylet):
         os.environ["RAY_ADDRESS"] = address[1]
@@ -29,29 +28,29 @@ def main() -> int:
     if python != sys.executable and not os.environ.get("DTRAIN_RAY_PYTHON"):
         os.execve(python, [python, *sys.argv], {**os.environ, "DTRAIN_RAY_PYTHON": python})
     os.environ["DTRAIN_RAY_PYTHON"] = python
-    if sys.argv[1:] == ["sweep"]:
-        os.execv(python, [python, "ray_sweep.py"])
+    if sys.argv[1:] == ["cleanup"]:
+        os.execv(python, [python, "cleanup.py"])
 
-    (orders, order), (verdict, verdicts) = os.pipe(), os.pipe()
-    signal.signal(signal.SIGTERM, lambda *_: os.write(order, b"s"))
-    signal.signal(signal.SIGINT, lambda *_: os.write(order, b"s"))
+    (stop_reader, stop_writer), (code_reader, code_writer) = os.pipe(), os.pipe()
+    signal.signal(signal.SIGTERM, lambda *_: os.write(stop_writer, b"s"))
+    signal.signal(signal.SIGINT, lambda *_: os.write(stop_writer, b"s"))
     if child := os.fork():
-        os.close(verdicts)
+        os.close(code_writer)
         os.waitpid(child, 0)
-        return next(iter(os.read(verdict, 1)), _CRASHED)
+        return next(iter(os.read(code_reader, 1)), _CRASHED)
     if not os.fork():
-        os.close(order)
-        os.write(verdicts, bytes([_steward(orders)]))
+        os.close(stop_writer)
+        os.write(code_writer, bytes([_run_controller(stop_reader)]))
     os._exit(0)
 
 
-def _steward(orders: int) -> int:
+def _run_controller(stop_reader: int) -> int:
     stop = threading.Event()
 
     def listen() -> None:
-        while os.read(orders, 1):
+        while os.read(stop_reader, 1):
             stop.set()
-        os._exit(1)  # Ray has killed the entrypoint. The stations clear themselves.
+        os._exit(1)  # Ray has killed the entrypoint. The watchdogs clean their machines.
 
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     signal.signal(signal.SIGINT, lambda *_: stop.set())
@@ -66,8 +65,8 @@ def _steward(orders: int) -> int:
         return _CRASHED
 
 
-def _raylets_command() -> str:
-    """Of the raylet that this process descends from. Empty where there is no /proc."""
+def _raylet_command() -> str:
+    """Returns the command line of the raylet that this process descends from, or "" without /proc."""
     process = os.getppid()
     with contextlib.suppress(OSError):
         while process > 1:

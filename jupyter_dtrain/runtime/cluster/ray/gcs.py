@@ -1,4 +1,4 @@
-"""What passes through the cluster's GCS: the follower's packages, and a hosted job's offer to other nodes."""
+"""Reads the follower's packages from the cluster's GCS, and publishes an attached job's archive there."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def read_package(name: str) -> bytes | None:
 
 
 def take_package(name: str) -> bytes:
-    """And removes it."""
+    """Returns a package's content, and removes it from the GCS."""
     if (content := read_package(name)) is None:
         raise SystemExit("Ray dropped a part of the job's upload before it started. Submit it again.")
     _client().internal_kv_del(f"gcs://{name}".encode(), False, None)
@@ -39,18 +39,18 @@ def take_package(name: str) -> bytes:
 
 
 @contextlib.contextmanager
-def offering(job_id: str, luggage: Path, env: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """All that `ray_worker` needs on another node, while the job lasts. Yields the driver's variables."""
-    offer, over = f"{job_id}/{os.urandom(8).hex()}", threading.Event()
+def publish_archive(job_id: str, archive: Path, env: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Publishes what `worker_bootstrap` needs on other nodes. Yields the driver's variables."""
+    offer, ended = f"{job_id}/{os.urandom(8).hex()}", threading.Event()
 
     def put(name: str, content: bytes) -> None:
         _client().internal_kv_put(f"{offer}/{name}".encode(), content, True, NAMESPACE)
 
     def beat() -> None:
-        while not over.wait(_SECONDS_A_BEAT):
+        while not ended.wait(_SECONDS_A_BEAT):
             put("beat", str(time.time()).encode())
 
-    with open(luggage, "rb") as file:
+    with open(archive, "rb") as file:
         for number, part in enumerate(iter(lambda: file.read(_PART_BYTES), b"")):
             put(str(number), part)
     put("variables", json.dumps(dict(env)).encode())
@@ -58,9 +58,9 @@ def offering(job_id: str, luggage: Path, env: Mapping[str, str]) -> Iterator[dic
     put("beat", b"first")
     beating = in_background(beat)
     try:
-        # Each line once: Ray would drop similar ones, and Ray Train would print its workers' twice.
+        # So that each line is printed once: Ray would drop similar ones, and Ray Train would repeat some.
         yield {OFFER_VARIABLE: offer, "RAY_DEDUP_LOGS": "0", "RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
     finally:
-        over.set()
+        ended.set()
         beating.join()
         _client().internal_kv_del(offer.encode(), True, NAMESPACE)

@@ -6,7 +6,6 @@ import os
 import shutil
 import socket
 import subprocess
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -17,26 +16,25 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ....wording import counted
 from .. import node_ops
-from ..controller import Lost, Unsatisfiable
+from ..controller import NodeLost, Unsatisfiable
 from . import capacity
-from .stack_requests import Asks
 
 _HEAD = "node:__internal_head__"
-_AUTOSCALERS_ROUNDS = 30  # seconds in which one that can add nodes will have begun to
-_SECONDS_OF_DOUBT = 5  # for a machine that doesn't answer
+_SECONDS_TO_AUTOSCALE = 30  # seconds in which one that can add nodes will have begun to
+_SECONDS_TO_ANSWER = 5  # for a machine that doesn't answer
 
 
-def _attendant() -> Any:
+def _actor_class() -> Any:
     """A local class travels by value, so the machines need nothing of ours."""
     source = Path(node_ops.__file__).read_text(encoding="utf-8")
 
     class DTrainNode:
-        def introduce(self, has_gpus: bool, measures: bool) -> dict[str, Any]:
+        def describe(self, has_gpus: bool, measures: bool) -> dict[str, Any]:
             os.environ.pop("OMP_NUM_THREADS", None)  # Ray's is for one process, and the agent has several
             if not has_gpus:
                 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-            self._station: dict[str, Any] = {"__name__": "station"}
-            exec(source, self._station)
+            self._node_ops: dict[str, Any] = {"__name__": "node_ops"}
+            exec(source, self._node_ops)
             address, node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
             name = f"{socket.gethostname()} ({address}, Ray node {node[:8]})"
             about = {"id": node, "address": address, "name": name, "variables": list(os.environ)}
@@ -53,7 +51,7 @@ def _attendant() -> Any:
             return [int(row[-1]) for row in rows if own & set(row[:2]) and row[-1].isdecimal()]
 
         def call(self, function: str, *arguments: Any) -> Any:
-            return self._station[function](*arguments)
+            return self._node_ops[function](*arguments)
 
     return ray.remote(DTrainNode)
 
@@ -61,14 +59,13 @@ def _attendant() -> Any:
 class RayNodes:
     """Ray releases all of it when this process ends."""
 
-    def __init__(self, order: dict[str, Any], stop: threading.Event, asks: Asks, is_retry: bool) -> None:
+    def __init__(self, request: dict[str, Any], is_retry: bool) -> None:
         ray.init(log_to_driver=False, logging_level="ERROR")
-        self._order, self.told_to_stop, self.last_ask = order, stop.is_set, asks.latest
-        self._is_retry = is_retry
+        self._request, self._is_retry = request, is_retry
         self._actors: list[Any] = []
-        self._introductions: list[Any] = []
+        self._descriptions: list[Any] = []
         self._machines: list[dict[str, Any]] = []
-        self._hopeful_at = time.monotonic()
+        self._could_fit_at = time.monotonic()
         self._unfit: set[str] = set()  # nodes whose GPUs turned out to be the smaller model
         self._place()
 
@@ -77,24 +74,24 @@ class RayNodes:
             if not self._group.wait(1):
                 return self._why_waiting()
             self._start_actors()
-        if ray.wait(self._introductions, num_returns=len(self._actors), timeout=0.5)[1]:
+        if ray.wait(self._descriptions, num_returns=len(self._actors), timeout=0.5)[1]:
             return "starting its nodes"
         try:
-            self._machines = ray.get(self._introductions)
+            self._machines = ray.get(self._descriptions)
         except ray.exceptions.RayError as error:
             cause = " ".join(str(error).split())[-500:]
             raise Unsatisfiable(f"Ray could not start a worker for the job\n{cause}") from None
         if unfit := {
             machine["id"]
-            for machine, needs in zip(self._machines, self._order["nodes"])
+            for machine, needs in zip(self._machines, self._request["nodes"])
             if any(memory < capacity.least_gpu_memory(needs) for memory in machine["gpu_memory"])
         }:
             self._unfit |= unfit
             return self._place_again()
         for machine in self._machines:
-            if lacking := [name for name in self._order["_inherited"] if name not in machine["variables"]]:
+            if missing := [name for name in self._request["_inherited"] if name not in machine["variables"]]:
                 raise Unsatisfiable(
-                    f"{machine['name']} has no variable {', '.join(lacking)}\nCheck --secret."
+                    f"{machine['name']} has no variable {', '.join(missing)}\nCheck --secret."
                 )
         return ""
 
@@ -102,16 +99,16 @@ class RayNodes:
         return str(self._machines[node]["address"])
 
     def call(self, node: int, function: str, *arguments: Any) -> Any:
-        name, limit = self._machines[node]["name"], time.monotonic() + _SECONDS_OF_DOUBT
+        name, limit = self._machines[node]["name"], time.monotonic() + _SECONDS_TO_ANSWER
         while True:
             try:
                 return ray.get(self._actors[node].call.remote(function, *arguments))
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from None
             except ray.exceptions.RayError as error:
-                doubtful = isinstance(error, ray.exceptions.ActorUnavailableError)
-                if not (doubtful and function == "report" and time.monotonic() < limit):
-                    raise Lost(f"went down with its Ray worker on {name}\n{error}") from None
+                is_unavailable = isinstance(error, ray.exceptions.ActorUnavailableError)
+                if not (is_unavailable and function == "report" and time.monotonic() < limit):
+                    raise NodeLost(f"went down with its Ray worker on {name}\n{error}") from None
                 time.sleep(0.5)
 
     def _place(self) -> None:
@@ -119,68 +116,70 @@ class RayNodes:
         self._bundles, options = self._suitable_bundles(), {}
         heads = [node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"]]
         spared = {
-            node["NodeID"] for node in heads if self._order["off_head"] and node["Resources"].get("CPU")
+            node["NodeID"] for node in heads if self._request["off_head"] and node["Resources"].get("CPU")
         }
         avoided = [
             spared | self._unfit if capacity.least_gpu_memory(needs) else spared
-            for needs in self._order["nodes"]
+            for needs in self._request["nodes"]
         ]
         if any(avoided):
             options["bundle_label_selector"] = [
                 {"ray.io/node-id": f"!in({','.join(sorted(ids))})"} if ids else {} for ids in avoided
             ]
-        name = f"{self._order['submission_id']}-{os.urandom(2).hex()}"  # a removed one may linger
+        name = f"{self._request['submission_id']}-{os.urandom(2).hex()}"  # a removed one may linger
         self._group = placement_group(self._bundles, "SPREAD", name, **options)
 
     def _place_again(self) -> str:
         remove_placement_group(self._group)  # with its actors
-        self._actors, self._introductions, self._hopeful_at = [], [], time.monotonic()
+        self._actors, self._descriptions, self._could_fit_at = [], [], time.monotonic()
         self._place()
         return "choosing its nodes"
 
     def _suitable_bundles(self) -> list[capacity.Resources]:
-        offered = self._offered()
-        return [capacity.bundle_for(needs, offered) for needs in self._order["nodes"]]
+        available = self._available()
+        return [capacity.bundle_for(needs, available) for needs in self._request["nodes"]]
 
     def _start_actors(self) -> None:
-        attendant = _attendant()
+        actor_class = _actor_class()
         for number, bundle in enumerate(self._bundles):
             place = PlacementGroupSchedulingStrategy(self._group, number)
             share = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
-            measures = bool(capacity.least_gpu_memory(self._order["nodes"][number]))
-            self._actors.append(attendant.options(**share, scheduling_strategy=place).remote())
-            self._introductions.append(self._actors[-1].introduce.remote("GPU" in bundle, measures))
+            measures = bool(capacity.least_gpu_memory(self._request["nodes"][number]))
+            self._actors.append(actor_class.options(**share, scheduling_strategy=place).remote())
+            self._descriptions.append(self._actors[-1].describe.remote("GPU" in bundle, measures))
 
-    def _offered(self) -> list[capacity.Resources]:
+    def _available(self) -> list[capacity.Resources]:
         machines = [
             capacity.without_model(node["Resources"]) if node["NodeID"] in self._unfit else node["Resources"]
             for node in ray.nodes()
             if node["Alive"]
         ]
-        return [each for each in machines if not (self._order["off_head"] and _HEAD in each)]
+        return [each for each in machines if not (self._request["off_head"] and _HEAD in each)]
 
     def _why_waiting(self) -> str:
         if self._suitable_bundles() != self._bundles:  # a new node has another name for its GPUs
             return self._place_again()
-        machines, wanted, now = self._offered(), capacity.describe(self._bundles), time.monotonic()
+        machines, wanted, now = self._available(), capacity.describe(self._bundles), time.monotonic()
         if capacity.fits(self._bundles, machines):
-            self._hopeful_at = now
+            self._could_fit_at = now
             return f"waiting for {wanted} to be free"
         grows = capacity.may_grow(ray._private.worker.global_worker.gcs_client, self._group.id.hex())
         if grows:
-            self._hopeful_at = now
-        elif now - self._hopeful_at > max(self._order["_patience"], _AUTOSCALERS_ROUNDS * (grows is None)):
+            self._could_fit_at = now
+        elif now - self._could_fit_at > max(
+            self._request["_patience"], _SECONDS_TO_AUTOSCALE * (grows is None)
+        ):
             raise Unsatisfiable(self._refusal(wanted, machines))
         return f"waiting for the cluster to grow to {wanted}"
 
     def _refusal(self, wanted: str, machines: list[capacity.Resources]) -> str:
-        offered = capacity.describe(machines, {key for bundle in self._bundles for key in bundle})
-        sizes = f"it needs {wanted}, and the cluster has {offered}"
+        available = capacity.describe(machines, {key for bundle in self._bundles for key in bundle})
+        sizes = f"it needs {wanted}, and the cluster has {available}"
         if self._unfit:
             sizes += f". The GPUs of {counted(len(self._unfit), 'node')} have less memory than was asked for"
         if self._is_retry:
             return (
-                f"the cluster did not replace what it lost within {self._order['_patience']:g} s: {sizes}\n"
+                f"the cluster did not replace what it lost within {self._request['_patience']:g} s: {sizes}\n"
                 "Wait longer with --start-timeout, or add nodes to the cluster."
             )
         return (

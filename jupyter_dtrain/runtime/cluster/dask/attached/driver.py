@@ -79,7 +79,7 @@ class Relay:
             self._hear(last=True)  # which may be the answer to an earlier question
             while self._hear(last=True):
                 continue
-            self._call("hang_up")
+            self._call("close")
         except (OSError, RpcError) as error:
             rank_channel.report(
                 "warning", text=f"Some of the tasks' output was lost with the scheduler: {error}"

@@ -59,7 +59,7 @@ class SchedulerSession:
         }
         return {**heard, SCHEDULER: pickle.loads(await self._tenant.hand_over(False))}
 
-    async def hang_up(self) -> None:
+    async def close(self) -> None:
         if tenant := self._tenant:
             self._tenant = None
             await tenant.move_out()

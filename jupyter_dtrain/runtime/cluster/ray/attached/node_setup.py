@@ -76,7 +76,7 @@ def outfit_nodes() -> None:
 def outfit_here() -> None:
     """On another node than the driver's: all that an agent does before it starts a rank."""
     folder = Path(sys.argv[1])
-    node_ops._unpack(folder)
+    node_ops.unpack(folder)
     launch = Launch.read(folder / "launch.json")
     post = AgentArgs(0, folder / "bundle", folder / "launch.json", folder / "out", folder / "node")
     said: list[str] = []

@@ -102,10 +102,10 @@ def _keep(folder: Path, offer: str, address: str, lock: int) -> None:
     def get(name: object) -> Any:
         return client.internal_kv_get(f"{offer}/{name}".encode(), NAMESPACE, 60)
 
-    with open(folder / "luggage", "wb") as file:
+    with open(folder / "job.tar", "wb") as file:
         file.writelines(itertools.takewhile(bool, map(get, itertools.count())))
     if variables := get("variables"):
-        with tarfile.open(folder / "luggage") as archive:
+        with tarfile.open(folder / "job.tar") as archive:
             trusted: Any = {"filter": "fully_trusted"} if hasattr(tarfile, "data_filter") else {}
             archive.extractall(folder, [each for each in archive if "bundle/lib/" in each.name], **trusted)
         code = "from jupyter_dtrain.runtime.cluster.ray.attached.node_setup import outfit_here; outfit_here()"

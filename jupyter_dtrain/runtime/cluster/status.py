@@ -1,0 +1,23 @@
+"""What a controller adds to the layout of `output.store`, in the job's folder on the head."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+
+ARCHIVE = "job.tar"  # bundle/, launch.json, job.json and data/
+STATUS = "status.json"  # a `ControllerStatus`, replaced whenever that changes
+
+
+@dataclass
+class ControllerStatus:
+    """Holds what the controller knows of the job beyond the agents' events."""
+
+    activity: str = ""
+    exited: dict[str, str] = field(default_factory=dict)  # by node: how its agent failed, or ""
+    error: str = ""
+    cancelled: bool = False
+    finished: bool = False  # the store is complete
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self)).encode()

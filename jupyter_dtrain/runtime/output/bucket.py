@@ -1,0 +1,30 @@
+"""An `OutputStore` in a bucket, reached through the bucket's driver."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from ... import storage
+from ...storage.downloads import Download
+from .store import OutputStore, Progress, remove_drafts
+
+
+class BucketStore(storage.Location, OutputStore):
+    """Every call may raise `StorageError`. A file whose copy is already in place is not sent again."""
+
+    def __truediv__(self, name: str) -> BucketStore:
+        return BucketStore(f"{self.uri}/{name}")
+
+    def upload(self, path: Path, progress: Progress | None = None) -> None:
+        storage.upload(path, self, progress)
+
+    def download(self, file: Path) -> None:
+        storage.download(self, file)
+
+    def download_all(self, folder: Path, names: Collection[str] | None = None) -> None:
+        remove_drafts(folder)
+        if (entries := self.entries()) and names is None:
+            storage.download(self, folder)
+        elif names:
+            Download(self, {folder / name: entries[name] for name in names}, None, overwrite=True).run()
