@@ -44,10 +44,11 @@ TRAINING = """
     ],
     indirect=True,
 )
-def test_running_jobs_are_followed_retried_cancelled_and_deleted(backend, release, project):
+def test_running_jobs_are_followed_retried_cancelled_and_deleted(backend, release, project, request):
     gate, flags = backend.gate(project), backend.flags
     if flags.get("backend") == "oci":
         flags["conda"] = "generalml_p311_cpu_x86_64_v3"  # Oracle has withdrawn the release's default
+        request.getfixturevalue("oracle").faults.boot_volume = 1 << 30  # where the release worked
     script = write("train.py", TRAINING.format(gate=gate.code))
     retried = release.submit(script, "--detach", retries=1, pull="score", **flags)
     endless = release.submit(

@@ -120,7 +120,7 @@ class AzureBackend(BatchBackend[AzureOptions], SupportsCatalogue, SupportsCluste
         self.connect(None).clusters.down(name, progress)
 
     def connect(self, request: Request | None) -> AzureClient:
-        self.require_sdk()  # the verb `cluster` comes here directly
+        self.require_sdk()  # the base checks only for jobs, and not for the verb `cluster`
         from .client import AzureClient
 
         return AzureClient(self.options, request)

@@ -117,7 +117,7 @@ class Api:
                 raise ApiError(f"Azure's SDK says: {plain}", 400) from None
 
     def _get(self, url: str, query: Mapping[str, str] | None = None) -> Resource:
-        if url.startswith("/"):  # else it is a link to a next page, and complete
+        if url.startswith("/"):  # otherwise it is the full address of a next page
             request = HttpRequest(
                 "GET", self._address + url, params={"api-version": _VERSION, **(query or {})}
             )

@@ -56,7 +56,7 @@ def _store(subject: str, uri: str | None, client: AzureClient, region: str) -> C
         elif not location.exists():
             return Check(subject, f"there is nothing at {location}", f"dtrain upload PATH {location}")
     except storage.StorageError as error:
-        answered = isinstance(error, storage.NoBucket)  # so it exists, if only in another subscription
+        answered = isinstance(error, storage.NoBucket)  # so the account exists, in some subscription
         missing = None if answered else _missing_account(subject, container, client, region)
         return missing or Check(subject, f"{location} can't be used", str(error))
     if problem := client.datastores.problem_with(container):

@@ -21,7 +21,7 @@ from . import machines
 from .options import AzureOptions, checked_cluster
 
 DEFAULT_STORE = "<the workspace's store>"
-OUR_CLUSTER = {"made-by": "jupyter-dtrain"}  # its tags
+OUR_CLUSTER = {"made-by": "jupyter-dtrain"}  # the tags of a cluster that we made
 TIERS = {False: "dedicated", True: "low_priority"}  # by --spot
 
 _MPI_IMAGES = {  # by whether there are GPUs
@@ -108,7 +108,7 @@ def render(attempt_id: str, plan_input: PlanInput, options: AzureOptions) -> Req
         "job": present(job),
         "_staging": staging,
         "_token_file": options.token_file,
-        "_expects": {"size": pool.machine, "spot": pool.spot},  # of a named cluster
+        "_expects": {"size": pool.machine, "spot": pool.spot},  # checked against --cluster
         "_image": images.plan(spec, [image], [image] if pool.image else []),
     }
 

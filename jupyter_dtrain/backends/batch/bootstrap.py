@@ -77,7 +77,12 @@ class Bootstrap:
     def locate(self, nodes: list[dict[str, Any]]) -> tuple[int, str]:
         """Returns this node's index among the launch file's `nodes`, and node 0's HOST:PORT."""
         values = {**os.environ, "port": self.args.port}
-        return int(self._index.format_map(values)), self._leader.format_map(values)
+        try:
+            return int(self._index.format_map(values)), self._leader.format_map(values)
+        except KeyError as error:
+            raise NodeFault(
+                f"the platform did not set {error.args[0]} on a node. Check the backend."
+            ) from None
 
     def mounted(self, origin: str) -> str:
         """Returns where this node sees the origin of some data."""

@@ -11,7 +11,7 @@ from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec.values import suggest_name
 
-_MOST_LISTED = 2000  # objects, in the search for a name that may have been meant
+_MOST_LISTED = 2000  # objects that are searched for a similar name
 
 
 def check_data(data: Mapping[str, Source], uri_of: Callable[[str], str | None]) -> None:

@@ -14,9 +14,9 @@ from ...runtime.protocol.launch import Launch
 from ...spec import JobSpec
 from ..base import AttemptPaths, ProgressFn
 
-Login = Callable[[str], tuple[str, str] | None]  # for a registry's host, beyond Docker's own logins
+Login = Callable[[str], tuple[str, str] | None]  # gives a login for a registry's host
 
-# The kernel's own Python, on which its versions are installed. Not slim: torch.compile needs a compiler.
+# The kernel's version of Python, so that its packages' versions fit. Not slim: torch.compile needs gcc.
 PYTHON_IMAGE = "python:{}.{}".format(*sys.version_info)
 
 
@@ -80,7 +80,7 @@ def provide(
             progress=progress,
             credentials=login,
         )
-    for image in () if found else wanted["named"]:  # by digest, so that a late node gets the same
+    for image in () if found else wanted["named"]:  # pinned, so that a late node gets the same image
         with contextlib.suppress(images.ImageError):  # the platform may be allowed to read what we are not
             found[image] = images.pin(image, credentials=login)
     return found

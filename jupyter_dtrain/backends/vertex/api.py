@@ -39,7 +39,7 @@ class NoCredentials(DTrainError):
 class Api:
     def __init__(self, project: str | None, region: str, endpoint: str | None, key_file: str | None) -> None:
         self._project, self.region, self._endpoint = project, region, endpoint
-        if key_file:  # by the environment, so that the bucket is reached with the same
+        if key_file:  # set in the environment, so that the bucket's driver uses the same file
             os.environ[CREDENTIALS_VARIABLE] = key_file
 
     @functools.cached_property

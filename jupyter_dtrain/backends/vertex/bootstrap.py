@@ -30,7 +30,7 @@ _PLUGIN = "google-reduction-server"
 _PLUGIN_SOURCE = "deb [trusted=yes] https://packages.cloud.google.com/apt google-fast-socket main\n"
 _DRIVERS = "/usr/local/nvidia"
 _TPU_PORT = 2222
-_POOLS = {  # as documented, and by TensorFlow's names, which Google's own SDK also allows for
+_POOLS = {  # the documented names, and TensorFlow's, which Google's own SDK also accepts
     "primary": ("workerpool0", "chief", "master"),
     "worker": ("workerpool1", "worker"),
     "parameter-server": ("workerpool2", "ps"),

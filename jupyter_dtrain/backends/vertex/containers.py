@@ -13,7 +13,7 @@ SERVING = {"torch": "pytorch-cpu.2-4", "tensorflow": "tf2-cpu.2-15", "none": "sk
 
 # The last release of each family of prebuilt training images. All are past their end of availability.
 _WITHDRAWN = {"tf": (2, 17), "pytorch": (2, 4), "sklearn": (1, 6), "scikit-learn": (1, 6), "xgboost": (2, 1)}
-_NEWEST_PYTHON_ON_TPUS = {"torch": (3, 13), "tensorflow": (3, 10)}  # that their builds for TPUs exist for
+_NEWEST_PYTHON_ON_TPUS = {"torch": (3, 13), "tensorflow": (3, 10)}  # with a build for TPUs
 
 
 def registry(region: str) -> str:

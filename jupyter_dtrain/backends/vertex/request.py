@@ -62,7 +62,7 @@ def render(attempt_id: str, plan_input: PlanInput, options: VertexOptions) -> Re
     job_spec = {
         "workerPoolSpecs": pools,
         "scheduling": _scheduling(plan_input, options),
-        # The same for all attempts, as it is over Vertex's own restarts.
+        # All attempts share this folder, as Vertex's own restarts do.
         "baseOutputDirectory": {"outputUriPrefix": f"{staging}/dtrain/jobs/{plan_input.launch.job_id}/aip"},
         "serviceAccount": options.service_account,
         "network": options.network,
@@ -131,7 +131,7 @@ def _program(
     arguments += ["--secret-manager", options.endpoint or ""] if is_loopback(options.endpoint) else []
     arguments += ["--bundle", JOB_FOLDER] if package == "image" else []
     common = present({"args": [*map(_literal, arguments)], "env": _secrets(plan_input)})
-    if package == "sdist" and containers.is_prebuilt(image):  # Vertex installs it only in those
+    if package == "sdist" and containers.is_prebuilt(image):  # Vertex installs an sdist only there
         sdist = {"packageUris": [f"{folder}/{SDIST_MODULE}.tar.gz"], "pythonModule": f"{SDIST_MODULE}.start"}
         return {"pythonPackageSpec": {"executorImageUri": image, **sdist, **common}}
     image = images.planned(plan_input.spec, image)

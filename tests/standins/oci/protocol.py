@@ -26,6 +26,7 @@ class Faults:
     no_capacity: bool = False  # runs fail without having started
     node_limit: int = 16  # the tenancy's, for each shape
     artifact_limit: int = 4 << 30
+    boot_volume: int = 256 << 10  # free bytes on a node's, so few that a job's folder does not fit
     log_delay: float = 1.0  # the most
 
 

@@ -15,7 +15,6 @@ from .rules import groups_of
 ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "DELETED")
 _STEP = 0.4  # seconds between two forms of the node list
 _GRACE = 2
-_BOOT_VOLUME = 256 << 10  # bytes that are free there, so few that a job's folder does not fit
 
 
 class Run:
@@ -98,7 +97,8 @@ class Run:
 
     def _boot_volume_is_full(self):
         with contextlib.suppress(OSError):  # a file has gone meanwhile
-            return sum(path.lstat().st_size for path in self._folder.glob("*/tmp/**/*")) > _BOOT_VOLUME
+            used = sum(path.lstat().st_size for path in self._folder.glob("*/tmp/**/*"))
+            return used > self._cloud.faults.boot_volume
         return False
 
     def _node_lists(self):
