@@ -1,16 +1,16 @@
-"""What a job looks like at one moment: small whatever the job's size, and all that a card is drawn from."""
+"""Defines a job's snapshot: its state at one moment, small at any job size, and all that a card shows."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
 from .typed_json import read_as
 
 _END_OF_TIME = 1e11  # seconds; dates can't be written much beyond it
-TRIALS_APART = 1e-6  # seconds between their times of submission, which keeps their order in any list
+TRIALS_APART = 1e-6  # seconds between trials' times of submission, which keeps them in order in any list
 
 
 class State(StrEnum):
@@ -26,6 +26,14 @@ class State(StrEnum):
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+class Blocker(StrEnum):
+    """Says why an unfinished job's state is not being updated. Code tests this, and never `activity`."""
+
+    MISSING_SECRET = "missing_secret"
+    LOST_CONTACT = "lost_contact"
+    AWAITING_SUBMITTER = "awaiting_submitter"  # only the machine that submitted the job can move it on
 
 
 @dataclass(frozen=True)
@@ -61,11 +69,11 @@ class Failure:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One that has ended, and was followed by another."""
+    """Describes an attempt that has ended and was followed by another."""
 
     ended_at: float
     cause: str  # one line, such as "node 1 was lost: its agent was killed by SIGKILL"
-    resumed_from: str = ""  # what the next one found, such as "2 files, saved 40 s before"; else nothing
+    resumed_from: str = ""  # the next attempt's checkpoint, such as "2 files, saved 40 s before"
 
 
 @dataclass(frozen=True)
@@ -86,10 +94,10 @@ class Stacks:
 
 @dataclass(frozen=True)
 class NodeUsage:
-    """Lately while the job runs, and at its end the mean loads and the peaks of memory."""
+    """Holds a node's recent usage while the job runs, and its mean loads and peak memory at the end."""
 
     node: int
-    cpu: float  # cores at work
+    cpu: float  # busy cores
     cores: float
     memory: int  # bytes
     memory_limit: int
@@ -109,7 +117,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Trial:
-    """A job's place in a sweep."""
+    """Describes a job's position in a sweep."""
 
     sweep: str  # its id
     name: str  # the sweep's
@@ -120,11 +128,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class Claim:
-    """A kernel's word on a job's variables."""
+    """Records that a kernel is waiting for a job's variables, or has bound them."""
 
     kernel: str  # such as "kernel 4242"; empty once it has ended
-    bound: bool = False  # else it will bind them before its first cell after the job
-    names: tuple[str, ...] = ()  # until they are bound, none stands for all
+    bound: bool = False  # otherwise the kernel binds them before its first cell after the job ends
+    names: tuple[str, ...] = ()  # until they are bound, an empty tuple means all
     notes: tuple[str, ...] = ()
     superseded: bool = False  # a later run of the cell counts instead
 
@@ -141,7 +149,8 @@ class Snapshot:
     as_of: float
     started_at: float | None = None
     ended_at: float | None = None
-    activity: str = ""  # what the state alone does not say: "1 of 2 nodes up", "lost contact: …"
+    activity: str = ""  # for display only, such as "1 of 2 nodes up" or "lost contact: …"
+    blocker: Blocker | None = None
     link: str = ""  # to the job in its backend's console
     details: tuple[tuple[str, str], ...] = ()  # its cluster's configuration, such as the scheduler's address
     ranks: tuple[Rank, ...] = ()
@@ -153,13 +162,13 @@ class Snapshot:
     warnings: tuple[str, ...] = ()
     failure: Failure | None = None
     pull: tuple[str, ...] = ()  # the variables that --pull names
-    kept: tuple[str, ...] = ()  # those that the job has changed and saved
+    kept: tuple[str, ...] = ()  # the variables that the job has changed and saved
     claim: Claim | None = None
-    returned_files: int = 0  # that are now in the notebook's folder
+    returned_files: int = 0  # how many of its files are now in the notebook's folder
     artifact_count: int = 0
     receipt: tuple[str, ...] = ()  # what travelled with the job: a summary, then details
     retries: int = 0  # how many further attempts it was allowed
-    attempts: tuple[Attempt, ...] = ()  # those before the present one
+    attempts: tuple[Attempt, ...] = ()  # those before the current one
     stacks: Stacks | None = None
     usage: Usage = Usage()
     trial: Trial | None = None
@@ -168,8 +177,10 @@ class Snapshot:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Snapshot:
-        """Raises for a value of the wrong kind, here and not in whatever draws it."""
+        """Raises for a value of the wrong type, so that damage shows here and not when a card is drawn."""
         snapshot = read_as(cls, saved)
+        if "blocker" not in saved:
+            snapshot = replace(snapshot, blocker=_blocker_in(snapshot.activity))
         moments = [snapshot.submitted_at, snapshot.as_of, snapshot.started_at or 0, snapshot.ended_at or 0]
         moments += [snapshot.deadline or 0, *(attempt.ended_at for attempt in snapshot.attempts)]
         moments += [snapshot.stacks.taken_at] if snapshot.stacks else []
@@ -195,7 +206,7 @@ class SweepSnapshot:
 
     @property
     def submitted_at(self) -> float:
-        """The same whichever trials are deleted, since a saved card knows its sweep by it."""
+        """Returns a time that stays the same when trials are deleted, since saved cards match by it."""
         numbered = ((job.submitted_at, job.trial.number) for job in self.trials if job.trial)
         return next((moment - number * TRIALS_APART for moment, number in numbered), 0)
 
@@ -214,9 +225,18 @@ class SweepSnapshot:
 
 
 def overall_state(states: Collection[str]) -> State:
-    """Of a sweep whose trials are in these states. It has succeeded only if they all have."""
+    """Returns the state of a sweep whose trials are in these states. It succeeds only if all do."""
     if State.PENDING in states or State.RUNNING in states:
         return State.PENDING if set(states) == {State.PENDING} else State.RUNNING
     if set(states) - {State.SUCCEEDED, State.CANCELLED}:
         return State.FAILED
     return State.CANCELLED if State.CANCELLED in states else State.SUCCEEDED
+
+
+def _blocker_in(activity: str) -> Blocker | None:
+    """Returns the blocker of a stored snapshot that has only its text."""
+    if activity.startswith("needs ") and activity != "needs attention":  # the latter is one of OCI's states
+        return Blocker.MISSING_SECRET
+    if activity.startswith("waiting for the machine that submitted it"):
+        return Blocker.AWAITING_SUBMITTER
+    return Blocker.LOST_CONTACT if activity.startswith("lost contact") else None

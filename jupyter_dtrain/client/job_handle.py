@@ -20,7 +20,7 @@ from ..runtime.output import artifacts
 from ..runtime.protocol.launch import JOB_VARIABLE
 from ..runtime.protocol.manifest import MANIFEST
 from ..runtime.system.polling import poll_interval
-from ..snapshot import Snapshot, State
+from ..snapshot import Blocker, Snapshot, State
 from ..spec.values import suggest_name
 from ..status.log_reader import LogReader
 from ..store import attempts
@@ -38,23 +38,23 @@ class JobHandle:
     def __init__(self, store: JobStore, folder: JobFolder, owner: Lock | None = None) -> None:
         self.store, self.folder, self.id = store, folder, folder.id
         self._owner = owner
-        self._reviver = FollowerSupervisor(folder)
+        self._supervisor = FollowerSupervisor(folder)
 
     def snapshot(self, *, figures: bool = True) -> Snapshot:
-        self._reviver.ensure_follower()
+        self._supervisor.ensure_follower()
         snapshot = self.folder.snapshot(figures=figures)
         if claim := read_claim(self.folder):
             snapshot = dataclasses.replace(snapshot, claim=claim, notes=(*snapshot.notes, *claim.notes))
         if snapshot.state.finished:
             return snapshot
-        activity = snapshot.activity
-        if self._reviver.trouble and not activity.startswith("needs "):
-            activity = f"lost contact: its follower fails: {self._reviver.trouble}"
-        return dataclasses.replace(snapshot, as_of=time.time(), activity=activity)
+        if (failure := self._supervisor.failure) and snapshot.blocker != Blocker.MISSING_SECRET:
+            activity = f"lost contact: its follower fails: {failure}"
+            snapshot = dataclasses.replace(snapshot, activity=activity, blocker=Blocker.LOST_CONTACT)
+        return dataclasses.replace(snapshot, as_of=time.time())
 
     @property
     def finished(self) -> bool:
-        self._reviver.ensure_follower()
+        self._supervisor.ensure_follower()
         return self.folder.finished
 
     def await_end(self, timeout: float | None = None, tick: Callable[[], object] | None = None) -> None:
@@ -92,7 +92,7 @@ class JobHandle:
 
     def output(self) -> Path:
         """Returns the folder in which the job's events arrive, and makes sure that it has a follower."""
-        self._reviver.ensure_follower()
+        self._supervisor.ensure_follower()
         return self.folder.paths.out
 
     def log_reader(self, rank: int | None = None, *, tracebacks: bool = True) -> LogReader:
@@ -209,14 +209,14 @@ class JobHandle:
 
     def _check_followed(self) -> None:
         """Raises if no follower stays alive, since a wait would then never end."""
-        activity = self.snapshot(figures=False).activity
-        if not self._reviver.trouble:
+        snapshot = self.snapshot(figures=False)
+        if not self._supervisor.failure:
             return
-        if activity.startswith("needs "):
+        if snapshot.blocker == Blocker.MISSING_SECRET:
             raise DTrainError(
-                f"Job {self.id} {activity} to go on. Set that in the environment here, "
+                f"Job {self.id} {snapshot.activity} to go on. Set that in the environment here, "
                 f"and wait again: dtrain wait {self.id}"
             )
         raise DTrainError(
-            f"Job {self.id} can't be followed: {self._reviver.trouble}. It may still be running."
+            f"Job {self.id} can't be followed: {self._supervisor.failure}. It may still be running."
         )

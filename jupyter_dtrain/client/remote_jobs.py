@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ..context import Origin
 from ..errors import WaitTimeout
-from ..snapshot import Attempt, Snapshot, State
+from ..snapshot import Attempt, Blocker, Snapshot, State
 from ..spec.job import MOST_RETRIES
-from ..store.attempts import AWAITING_OWNER, AttemptFolder, link_bundle, split_id
+from ..store.attempts import AttemptFolder, link_bundle, split_id
 from ..store.job_folder import JobFolder
 from ..store.record import Record
 from ..store.store import JobStore, is_id
@@ -91,7 +91,7 @@ def _has_caught_up(handle: JobHandle, last: _Listed) -> bool:
     snapshot = handle.folder.snapshot(figures=False)
     if handle.folder.has_state and len(snapshot.attempts) >= last.attempt and not last.state.finished:
         return True
-    return snapshot.activity.startswith(("lost contact", AWAITING_OWNER))
+    return snapshot.blocker in (Blocker.LOST_CONTACT, Blocker.AWAITING_SUBMITTER)
 
 
 def _discover(store: JobStore, config: BackendConfig, job_id: str | None) -> list[tuple[_Listed, _Listed]]:

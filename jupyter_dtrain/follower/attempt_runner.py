@@ -1,4 +1,4 @@
-"""The follower's dealings with the backend over one attempt: sending, asking, stopping and releasing."""
+"""Makes the follower's backend calls for one attempt: it launches, polls, stops and releases it."""
 
 from __future__ import annotations
 
@@ -10,15 +10,25 @@ from collections.abc import Iterator, Mapping
 
 from .. import backends
 from ..backends import Status
+from ..errors import Refused
+from ..runtime.frameworks.engines.tls_identity import identity_variables
 from ..runtime.system.polling import poll_interval
+from ..snapshot import Blocker
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AttemptFolder
-from .sending import AttemptSender, MissingSecret
 from .state_writer import StateWriter
 from .stopping import Stopper
 
 _QUICKEST_POLL = 0.005
-_LONGEST_RETRY = 60
+_SLOWEST_POLL = 60
+
+
+class MissingSecret(BaseException):
+    """Raised when this follower was not given a secret that it needs. A later follower may be."""
+
+
+class _Cancelled(BaseException):
+    """Raised to end a long upload. It is not an `Exception`, so that no library catches it and retries."""
 
 
 class AttemptRunner:
@@ -26,107 +36,152 @@ class AttemptRunner:
         self,
         attempt: AttemptFolder,
         secrets: Mapping[str, str],
-        progress: SnapshotBuilder,
-        saver: StateWriter,
+        builder: SnapshotBuilder,
+        writer: StateWriter,
     ) -> None:
-        self.attempt, self._progress, self._saver = attempt, progress, saver
-        record = attempt.job.record
+        self.attempt, self._hangs, self._writer = attempt, builder.hangs, writer
+        self.state, record = builder.attempt_state, attempt.job.record
         self.backend = backends.create(record.backend_class, record.options, secrets)
-        self._lacking = [name for name in record.credential_names if name not in secrets]
+        self._missing_credentials = [name for name in record.credential_names if name not in secrets]
         self._job = (attempt.paths, attempt.request)
-        self._sender = AttemptSender(attempt, self.backend, secrets, progress.course, saver)
-        self.stopper = Stopper(attempt, self.backend, progress)
+        self._secrets = {name: secrets[name] for name in record.secret_names if name in secrets}
+        self._needs_load_check = self.backend.remote and not attempt.number
+        self._unlaunched: Status | None = None  # the outcome, if the attempt has ended without a launch
+        self.stopper = Stopper(attempt, self.backend, self.state)
         self._started = time.monotonic()
-        self._informed = self._released = False
+        self._caught_up = self._released = False
         self._failed_calls = 0
         self.activity = ""
-        self.owner_due_at: float | None = None  # by the monotonic clock: when to stop waiting for its retry
+        self.blocker: Blocker | None = None
 
-    def contact(self) -> Status | None:
-        """None while the job's state is unknown. Each call is tried, since one service may be down alone."""
-        if self._lacking:
-            raise MissingSecret(", ".join(self._lacking))
+    def poll(self) -> Status | None:
+        """Returns the attempt's status, or None while that is unknown. Launches or stops it if due.
+
+        Each backend call is made even if an earlier one failed, since one service may be down alone.
+        """
+        if self._missing_credentials:
+            raise MissingSecret(", ".join(self._missing_credentials))
         if outcome := self.attempt.outcome:
             return outcome
         errors: list[Exception] = []
         status = known = None
-        with _noting(errors):
+        with _collecting(errors):
             known = self.backend.status(*self._job)
-            status = known or self._sender.send()
+            if not known:
+                self._unlaunched = self._unlaunched or self._launch()
+            status = known or self._unlaunched
         if known and not self.attempt.sent.exists():
             with contextlib.suppress(OSError):
                 self.attempt.sent.touch()
-        if status and status.cancelled and self._is_a_cancel():
+        if status and status.cancelled and self._was_cancelled_by_user():
             self.attempt.job.try_request_cancel()
         if known or self.attempt.sent.exists():
             if not (status and status.finished):
-                with _noting(errors):
-                    self.stopper.stop_if_due(informed=self._informed)
-            elif self.backend.remote and not self._failed_calls:  # else the card says what failed
-                self._saver.keep_up("fetching its files", next_in=math.inf)
-            with _noting(errors):
+                with _collecting(errors):
+                    self.stopper.stop_if_due(caught_up=self._caught_up)
+            elif self.backend.remote and not self._failed_calls:  # else the card shows the error
+                self._writer.save_if_due("fetching its files", next_in=math.inf)
+            with _collecting(errors):
                 self.backend.read(*self._job)
         if errors:
             self.lose_contact(errors[0])
             return None
         self.activity, self._failed_calls = status.activity if status else "", 0
+        self.blocker = Blocker.AWAITING_SUBMITTER if status and status.awaits_submitter else None
         if status and status.link:
-            self._saver.link = status.link
+            self._writer.link = status.link
         if status and status.details:
-            self._saver.details = status.details
+            self._writer.details = status.details
         return status
 
-    def _is_a_cancel(self) -> bool:
-        """A backend also calls an attempt cancelled that its follower, here or elsewhere, has given up."""
+    def _launch(self) -> Status | None:
+        """Submits an attempt that the backend doesn't know. Returns a status only if it ends here instead."""
+        attempt, record = self.attempt, self.attempt.job.record
+        if attempt.sent.exists():
+            return Status(finished=True, error=f"the {record.backend} backend no longer knows the job")
+        try:
+            self._report("")
+            if missing := [name for name in record.secret_names if name not in self._secrets]:
+                raise MissingSecret(", ".join(missing))
+            if self._needs_load_check and not self._passes_load_check():
+                return Status(finished=True)
+            self._needs_load_check = False
+            secrets = {**self._secrets, **identity_variables(attempt.launch)}
+            self.backend.submit(*self._job, secrets, self._report)
+        except _Cancelled:
+            return Status(finished=True)
+        except Refused as error:
+            return Status(finished=True, error=f"the job could not be launched. {error}")
+        return None
+
+    def _passes_load_check(self) -> bool:
+        from .load_check import check_loading
+
+        tick = functools.partial(self._report, "checking the bundle")
+        if failure := check_loading(self.attempt.paths, self._secrets, tick):
+            self.state.fail(failure.summary, failure.hint, failure.traceback)
+        return not failure
+
+    def _report(self, activity: str) -> None:
+        """Shows the launch's progress, and aborts the launch if the job has been cancelled."""
+        if self.attempt.job.check_cancelled():
+            raise _Cancelled
+        if activity:
+            self._writer.save_if_due(activity)
+
+    def _was_cancelled_by_user(self) -> bool:
+        """Tells a user's cancel from a follower's, here or elsewhere, that gave up on a failed attempt."""
         record = self.attempt.job.record
         if record.adopted and self.attempt.number < record.retries:
-            return False  # not until it is clear that no other follows
+            return False  # unknown until it is clear that no retry follows
         return not (self.stopper.forced or self.attempt.stopped.exists())
 
-    def take_in(self, status: Status) -> None:
-        """Once all the events before it are folded in."""
-        self._progress.course.add_status(status, forced=self.stopper.forced)
-        self._informed = True
+    def apply(self, status: Status) -> None:
+        """Applies a status from `poll`. Call it only after all earlier events have been added."""
+        self.state.add_status(status, forced=self.stopper.forced)
+        self._caught_up = True
         if not status.finished:
-            self.stopper.note_silence()
-            with contextlib.suppress(Exception):  # it is asked again on the next turn
+            self.stopper.check_silence()
+            with contextlib.suppress(Exception):  # it is asked again after the next poll
                 ask = functools.partial(self.backend.ask_for_stacks, *self._job)
-                self._progress.hangs.ask_if_due(self.attempt.job, ask)
+                self._hangs.ask_if_due(self.attempt.job, ask)
 
     def release(self, outcome: Status) -> bool:
-        """Whether nothing is left of it. The outcome is kept first, since the backend will forget it."""
+        """Has the backend tear down the attempt, and returns whether that has succeeded."""
         if self._released:
             return True
-        if not self.backend.remote and (outcome.error or self._progress.course.doomed):
-            # Its agents also seem gone while someone removes the folder, with their locks.
+        if not self.backend.remote and (outcome.error or self.state.has_failed_node):
+            # Local agents only seem to have exited if someone is removing the folder with their locks.
             with contextlib.suppress(Exception):
                 self.stopper.force()
         try:
             if type(self.backend).release is not backends.Backend.release:
-                self.attempt.save_outcome(outcome)
-                self._saver.keep_up("clearing up", next_in=math.inf)
+                self.attempt.save_outcome(outcome)  # first, since the backend will forget it
+                self._writer.save_if_due("clearing up", next_in=math.inf)
                 self.backend.release(*self._job)
         except Exception as error:
             self.lose_contact(error)
             return False
-        self._released, self.activity = True, ""
+        self._released, self.activity, self.blocker = True, "", None
         return True
 
     def lose_contact(self, error: Exception) -> None:
         self.activity = f"lost contact: {str(error) or type(error).__name__}"
+        self.blocker = Blocker.LOST_CONTACT
         self._failed_calls += 1
 
     def pause(self) -> float:
+        """Returns the seconds until the next poll, which grow while backend calls fail."""
         usual = self.backend.poll_seconds
         if self._failed_calls:
-            return min(_LONGEST_RETRY, usual * 2.0 ** min(self._failed_calls - 1, 6))
+            return min(_SLOWEST_POLL, usual * 2.0 ** min(self._failed_calls - 1, 6))
         if self.backend.remote and self.attempt.sent.exists():
             return usual
         return poll_interval(time.monotonic() - self._started, _QUICKEST_POLL, usual)
 
 
 @contextlib.contextmanager
-def _noting(errors: list[Exception]) -> Iterator[None]:
+def _collecting(errors: list[Exception]) -> Iterator[None]:
     try:
         yield
     except Exception as error:

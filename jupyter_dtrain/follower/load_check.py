@@ -1,4 +1,4 @@
-"""The trial load, made here before a job is sent where a failure would cost minutes and money."""
+"""Loads a remote job's bundle here before it is launched, where a failure costs neither minutes nor money."""
 
 from __future__ import annotations
 
@@ -14,29 +14,29 @@ from ..backends import AttemptPaths
 from ..snapshot import Failure
 
 
-def try_loading(
+def check_loading(
     paths: AttemptPaths, secrets: Mapping[str, str], tick: Callable[[], object]
 ) -> Failure | None:
-    """`tick` is called now and then, and may raise in order to end the trial."""
+    """Returns the failure, if the values don't load. `tick` is called regularly, and may raise to abort."""
     if not (paths.bundle / "values").exists():
         return None
     with (
-        tempfile.TemporaryDirectory(prefix="dtrain-trial-") as scratch,
+        tempfile.TemporaryDirectory(prefix="dtrain-load-check-") as scratch,
         open(Path(scratch, "log"), "w+b") as log,
     ):
         command = [sys.executable, str(paths.bundle / "lib"), "trial", str(paths.launch), scratch]
-        # The kernel has the GPUs.
+        # The GPUs are left to the kernel.
         env = {**os.environ, **secrets, "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg"}
-        with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as trial:
+        with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
             try:
-                while not _ends_soon(trial):
+                while not _ends_soon(process):
                     tick()
             finally:
-                trial.kill()
-        verdict = Path(scratch, "verdict.json")
-        found = json.loads(verdict.read_bytes()) if verdict.exists() else None
+                process.kill()
+        report = Path(scratch, "verdict.json")
+        found = json.loads(report.read_bytes()) if report.exists() else None
     if found is None:
-        found = {"summary": f": the process ended with status {trial.returncode}", "traceback": ""}
+        found = {"summary": f": the process ended with status {process.returncode}", "traceback": ""}
     if not found:
         return None
     cause = found["summary"].removeprefix("rank 0 failed")

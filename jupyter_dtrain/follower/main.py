@@ -1,4 +1,4 @@
-"""The follower: a detached process that sends one job to its backend, and mirrors it into the store."""
+"""Runs the follower's loop: it launches one job, follows each attempt, and writes the job's state."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from ..runtime.protocol.events import Event, EventReader
+from ..snapshot import Blocker
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store import attempts, heartbeat
 from ..store.attempts import AttemptFolder
 from ..store.job_folder import JobFolder
-from . import retry
-from .attempt_runner import AttemptRunner
-from .sending import MissingSecret
+from . import next_attempt
+from .attempt_runner import AttemptRunner, MissingSecret
+from .retry import RetryPolicy
 from .state_writer import SAVE_SECONDS, StateWriter
 
-_BATCH_SECONDS = 0.2  # of folding events, so that a flood of output never delays a cancel
-_TURN_PER_RANK = 0.001  # seconds; a turn costs something for each rank and node, so a large job takes fewer
+_BATCH_SECONDS = 0.2  # spent on events at a time, so that a flood of output never delays a cancel
+_SECONDS_PER_RANK = 0.001  # each rank and node adds work to a poll, so a large job is polled less often
 
 
 class Follower:
@@ -28,71 +29,72 @@ class Follower:
         self._folder, self._secrets = folder, secrets
         self._events = EventReader(folder.paths.out)
         self._backlog: Iterator[Event] = iter(())
-        self._progress = SnapshotBuilder(folder.record, folder.launch)
-        self._saver = StateWriter(folder, self._progress)
-        self._shortest_turn = _TURN_PER_RANK * (folder.launch.world_size + len(folder.launch.nodes))
+        self._builder = SnapshotBuilder(folder.record, folder.launch)
+        self._retries = RetryPolicy(folder, self._builder)
+        self._writer = StateWriter(folder, self._builder, self._retries)
+        self._shortest_pause = _SECONDS_PER_RANK * (folder.launch.world_size + len(folder.launch.nodes))
 
     def run(self, on_caught_up: Callable[[], None]) -> None:
         attempt = attempts.begun(self._folder)[-1]
         try:
             while self._follow(attempt, on_caught_up):
                 attempt = attempt.next
-        except MissingSecret as lacking:
-            self._fold_all()
-            self._saver.save(f"needs {lacking}")
+        except MissingSecret as missing:
+            self._read_all_events()
+            self._writer.save(f"needs {missing}", Blocker.MISSING_SECRET)
 
     def _follow(self, attempt: AttemptFolder, on_caught_up: Callable[[], None]) -> bool:
-        """Whether another attempt comes after it."""
-        folder, progress, saver = self._folder, self._progress, self._saver
-        progress.begin(attempt.launch, attempt.earlier)
+        """Follows one attempt to its end, and returns whether another comes after it."""
+        folder, builder, writer = self._folder, self._builder, self._writer
+        builder.begin(attempt.launch, attempt.earlier)
         if attempt.number:
-            retry.mark_start(attempt)
-            if not attempt.sent.exists():  # or a save while it is sent would show a job that has never run
-                self._fold_all()
-        liaison = AttemptRunner(attempt, self._secrets, progress, saver)
+            next_attempt.mark_start_in_log(attempt)
+            if not attempt.sent.exists():  # or a save during the launch would show a job that has never run
+                self._read_all_events()
+        runner = AttemptRunner(attempt, self._secrets, builder, writer)
         while folder.exists:
             cancelled_at = folder.cancel_requested_at
-            status = liaison.contact()
-            if caught_up := self._fold():
+            status = runner.poll()
+            if caught_up := self._read_events():
                 on_caught_up()
                 if status:
-                    liaison.take_in(status)
-                if status and status.finished and liaison.release(status):
-                    if not retry.move_on(liaison, progress, status):
-                        saver.finish()
+                    runner.apply(status)
+                if status and status.finished and runner.release(status):
+                    if not next_attempt.advance(runner, self._retries, status):
+                        writer.finish()
                         return False
                     if attempt.next.path.exists():
                         return True
-            pause = max(liaison.pause(), self._shortest_turn) if caught_up else 0
-            saver.keep_up(liaison.activity, next_in=pause)
-            self._rest(pause, cancelled_at)
-        liaison.stopper.force()  # someone removed the folder by hand
+            pause = max(runner.pause(), self._shortest_pause) if caught_up else 0
+            writer.save_if_due(runner.activity, runner.blocker, next_in=pause)
+            self._sleep(pause, cancelled_at)
+        runner.stopper.force()  # someone removed the folder by hand
         return False
 
-    def _fold(self) -> bool:
-        """Whether all that had arrived before this call is now folded in."""
-        limit = time.monotonic() + max(_BATCH_SECONDS, self._shortest_turn)
+    def _read_events(self) -> bool:
+        """Passes a batch of events to the builder. Returns whether that was all that had arrived."""
+        limit = time.monotonic() + max(_BATCH_SECONDS, self._shortest_pause)
         for events in (self._backlog, self._events.read()):
             self._backlog = events
             for event in events:
-                self._progress.add(event)
+                self._builder.add(event)
                 if time.monotonic() > limit:
                     return False
         return True
 
-    def _fold_all(self) -> None:
-        while not self._fold():
+    def _read_all_events(self) -> None:
+        while not self._read_events():
             pass
 
-    def _rest(self, seconds: float, cancelled_at: float | None) -> None:
-        """A newer request to cancel cuts it short."""
+    def _sleep(self, seconds: float, cancelled_at: float | None) -> None:
+        """Sleeps, but returns early if a cancel is requested meanwhile."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0 and self._folder.cancel_requested_at == cancelled_at:
             time.sleep(min(left, SAVE_SECONDS))
 
 
 def main(path: str, slot: str = "") -> None:
-    """The follower's lock, and perhaps a start-up slot, are inherited. Secrets come on standard input."""
+    """Follows the job at `path`. The process inherits its lock and start-up slot; secrets come on stdin."""
     secrets = json.loads(sys.stdin.read() or "{}")
     folder, slots = JobFolder(Path(path)), [int(slot)] if slot else []
 
@@ -103,7 +105,7 @@ def main(path: str, slot: str = "") -> None:
     heartbeat.start(folder)
     if not folder.finished:
         if folder.record.trial:
-            from .sweep_scheduler import stand_by
+            from .supervisor import keep_scheduler_alive
 
-            stand_by(folder, secrets)
+            keep_scheduler_alive(folder, secrets)
         Follower(folder, secrets).run(on_caught_up=free_slot)

@@ -25,7 +25,7 @@ from ..wording import listed
 _OUTCOME = "returned.json"
 
 
-class Returned(NamedTuple):
+class ReturnedFiles(NamedTuple):
     """Describes what was done to the notebook's folder. Paths are relative to that folder."""
 
     placed: dict[str, int]  # with each one's time of change, by its disk's clock
@@ -36,19 +36,19 @@ class Returned(NamedTuple):
         return [f"The earlier {listed(self.replaced)} can be found in {job.replaced}."] * bool(self.replaced)
 
     @classmethod
-    def of(cls, job: JobFolder) -> Returned:
+    def of(cls, job: JobFolder) -> ReturnedFiles:
         try:
             return cls(**json.loads((job.path / _OUTCOME).read_bytes()))
         except (OSError, ValueError, TypeError):
             return cls({}, [], {})
 
 
-def return_files(job: JobFolder, home: Path) -> Returned:
+def return_files(job: JobFolder, home: Path) -> ReturnedFiles:
     """Repeats in `home` the changes that the job made in its own folder. Safe to call again."""
     written = artifacts.read_listing(job.written)
     if not any(written):
-        return Returned({}, [], {})
-    folder = _UsersFolder(job, home)
+        return ReturnedFiles({}, [], {})
+    folder = _NotebookFolder(job, home)
     for name in written.removed:
         with folder.changing(name) as path:
             folder.remove(name, path)
@@ -62,13 +62,13 @@ def return_files(job: JobFolder, home: Path) -> Returned:
             folder.place(name, path, source, written.facts.get(name))
     for name, artifact in sources.items():
         facts = written.facts.get(name)
-        with folder.changing(name) as path, _rehomed(artifact, facts, home) as source:
+        with folder.changing(name) as path, _rebased(artifact, facts, home) as source:
             folder.place(name, path, source, facts)
     write_atomically(job.path / _OUTCOME, json.dumps(folder.outcome._asdict()))
     return folder.outcome
 
 
-def _take_logs(sources: dict[str, Path], folder: _UsersFolder) -> dict[str, dict[str, Path]]:
+def _take_logs(sources: dict[str, Path], folder: _NotebookFolder) -> dict[str, dict[str, Path]]:
     """Takes the write-ahead logs and journals out of `sources`, and returns them by database and suffix."""
     found: dict[str, dict[str, Path]] = {}
     for log, ending in itertools.product(list(sources), databases.LOGS):
@@ -84,7 +84,7 @@ def _take_logs(sources: dict[str, Path], folder: _UsersFolder) -> dict[str, dict
 
 
 @contextlib.contextmanager
-def _rehomed(source: Path, facts: FileFacts | None, home: Path) -> Iterator[Path]:
+def _rebased(source: Path, facts: FileFacts | None, home: Path) -> Iterator[Path]:
     """Yields the file, or a copy in which paths into the job's folder point into the notebook's."""
     if not (facts and facts.home):
         yield source
@@ -99,12 +99,12 @@ class _ChangedMeanwhile(Exception):
     pass
 
 
-class _UsersFolder:
+class _NotebookFolder:
     def __init__(self, job: JobFolder, home: Path) -> None:
         self._job, self._home = job, home
         self._shipped = job.paths.bundle / "files" / read_manifest(job.paths.bundle)["cwd"]
-        self._others: list[Returned] | None = None
-        self.outcome = Returned.of(job)._replace(left={})
+        self._others: list[ReturnedFiles] | None = None
+        self.outcome = ReturnedFiles.of(job)._replace(left={})
 
     @contextlib.contextmanager
     def changing(self, name: str) -> Iterator[Path]:
@@ -131,7 +131,7 @@ class _UsersFolder:
         target = path if source.is_symlink() else Path(os.path.realpath(path))
         if databases.is_database(target) and databases.is_database(source):
             if not databases.are_equal(target, source):
-                self._keep(name, target, databases.copy_with_log)
+                self._back_up(name, target, databases.copy_with_log)
                 databases.back_up(source, target)
         elif not (os.path.lexists(target) and artifacts.are_same(target, source)):
             if target.is_dir() and not target.is_symlink():
@@ -139,7 +139,7 @@ class _UsersFolder:
             mode = target.stat().st_mode if target.is_file() else facts and facts.mode
             in_place = bool(facts and facts.in_place) and target.is_file() and not source.is_symlink()
             if os.path.lexists(target):
-                self._keep(name, target, copy_file if in_place else link_or_copy)
+                self._back_up(name, target, copy_file if in_place else link_or_copy)
             (_overwrite if in_place else artifacts.copy_whole)(source, target)
             if facts and mode and not source.is_symlink():  # an object store keeps neither
                 with contextlib.suppress(PermissionError):  # the file is another user's
@@ -153,11 +153,11 @@ class _UsersFolder:
                 path.rmdir()
         elif os.path.lexists(path):
             is_in_use = databases.is_in_use(path)
-            self._keep(name, path, databases.back_up if is_in_use else link_or_copy)
+            self._back_up(name, path, databases.back_up if is_in_use else link_or_copy)
             for ending in ("", *databases.LOGS, "-shm") if is_in_use else ("",):
                 Path(f"{path}{ending}").unlink(missing_ok=True)
 
-    def _keep(self, name: str, path: Path, copy: Callable[[Path, Path], None]) -> None:
+    def _back_up(self, name: str, path: Path, copy: Callable[[Path, Path], None]) -> None:
         if self._has_changed(_relative(name), path):
             raise _ChangedMeanwhile
         kept = artifacts.free_place(self._job.replaced, Path(name), path, "again")
@@ -173,13 +173,15 @@ class _UsersFolder:
             is_as_submitted = are_same(Path(os.path.realpath(path)), shipped)
         else:
             is_as_submitted = changed_at < self._job.record.submitted_at * 1e9
-        return not is_as_submitted and all(each.placed.get(shown) != changed_at for each in self._earlier())
+        return not is_as_submitted and all(
+            each.placed.get(shown) != changed_at for each in self._earlier_returns()
+        )
 
-    def _earlier(self) -> list[Returned]:
+    def _earlier_returns(self) -> list[ReturnedFiles]:
         """Returns the files that earlier jobs have put here, which a later job may replace."""
         if self._others is None:
             jobs = (JobFolder(path.parent) for path in self._job.path.parent.glob(f"*/{_OUTCOME}"))
-            self._others = [Returned.of(job) for job in jobs if self._is_earlier(job)]
+            self._others = [ReturnedFiles.of(job) for job in jobs if self._is_earlier(job)]
         return self._others
 
     def _is_earlier(self, other: JobFolder) -> bool:

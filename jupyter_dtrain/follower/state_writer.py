@@ -1,4 +1,4 @@
-"""The follower's writes to the store: the snapshot as it changes, and the merged files at the end."""
+"""Writes a job's snapshot to the store as it changes, and merges and returns its files when it ends."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from pathlib import Path
 
 from ..runtime.output import artifacts
 from ..runtime.protocol.events import ReservedSpace
-from ..snapshot import Snapshot, State
+from ..snapshot import Blocker, Snapshot, State
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store.claims import read_claim
 from ..store.job_folder import JobFolder
+from .retry import RetryPolicy
 from .returned_files import return_files
 
 SAVE_SECONDS = 0.2
@@ -23,9 +24,9 @@ _MOST_FILES_NAMED = 5
 
 
 class StateWriter:
-    def __init__(self, folder: JobFolder, progress: SnapshotBuilder) -> None:
-        self._folder, self._progress = folder, progress
-        self._ballast = ReservedSpace(folder.path / "ballast")
+    def __init__(self, folder: JobFolder, builder: SnapshotBuilder, retries: RetryPolicy) -> None:
+        self._folder, self._builder, self._retries = folder, builder, retries
+        self._reserved = ReservedSpace(folder.path / "ballast")
         self._lock = threading.Lock()  # uploads report from many threads
         self._saved: Snapshot | None = None
         self._saved_figures: tuple[str, ...] = ()
@@ -33,18 +34,18 @@ class StateWriter:
         self.link = ""
         self.details: Mapping[str, str] = {}
 
-    def save(self, activity: str) -> None:
-        self._write(self._snapshot(activity=activity))
+    def save(self, activity: str, blocker: Blocker | None) -> None:
+        self._write(dataclasses.replace(self._snapshot(activity=activity), blocker=blocker))
 
-    def keep_up(self, activity: str, *, next_in: float = 0) -> None:
-        """Saves unless the next chance comes soon enough. What can't be written is left for that chance."""
+    def save_if_due(self, activity: str, blocker: Blocker | None = None, *, next_in: float = 0) -> None:
+        """Saves, unless the next call comes soon enough. A failed write is left for that call."""
         with self._lock, contextlib.suppress(OSError):
             if time.monotonic() + next_in - self._saved_at >= SAVE_SECONDS:
-                self.save(activity)
+                self.save(activity, blocker)
 
     def finish(self) -> None:
-        self._ballast.release()
-        snapshot, by_node = self._snapshot(over=True), self._folder.paths.out / "artifacts"
+        self._reserved.release()
+        snapshot, by_node = self._snapshot(finished=True), self._folder.paths.out / "artifacts"
         try:
             artifacts.merge(by_node, self._folder.artifacts, self._folder.written)
             snapshot = self._return_files(snapshot)
@@ -66,9 +67,13 @@ class StateWriter:
             warnings=(*snapshot.warnings, *list(files.left.values())[:_MOST_FILES_NAMED]),
         )
 
-    def _snapshot(self, *, over: bool = False, activity: str = "") -> Snapshot:
-        snapshot = self._progress.snapshot(
-            over=over, cancelled_at=self._folder.cancel_requested_at, activity=activity
+    def _snapshot(self, *, finished: bool = False, activity: str = "") -> Snapshot:
+        snapshot = self._builder.snapshot(
+            finished=finished,
+            cancelled_at=self._folder.cancel_requested_at,
+            activity=activity,
+            retrying=self._retries.is_due,
+            why_no_retry=self._retries.why_no_retry,
         )
         return dataclasses.replace(
             snapshot, link=self.link, details=(*self.details.items(), *snapshot.details)
@@ -76,7 +81,7 @@ class StateWriter:
 
     def _write(self, snapshot: Snapshot) -> None:
         self._saved_at = time.monotonic()
-        if (figures := tuple(self._progress.figures)) != self._saved_figures:
+        if (figures := tuple(self._builder.figures)) != self._saved_figures:
             with contextlib.suppress(OSError):  # on a full disk the state matters more
                 self._folder.save_figures(figures)
                 self._saved_figures = figures

@@ -1,4 +1,4 @@
-"""When the follower asks a job to stop, and when it stops asking."""
+"""Decides when to ask an attempt to stop, and when to force it: on a cancel, failure, timeout or silence."""
 
 from __future__ import annotations
 
@@ -12,61 +12,62 @@ from ..backends import Backend
 from ..runtime.protocol.events import past_timeout
 from ..runtime.protocol.rank_channel import SECONDS_TO_SAVE
 from ..status.attempt_state import AttemptState
-from ..status.snapshot_builder import SnapshotBuilder
 from ..store.attempts import AttemptFolder
 
-_TIMEOUT_MARGIN = 60  # the agents keep the deadline; this is for agents that hang
+_TIMEOUT_MARGIN = 60  # the agents enforce the timeout themselves; this is for agents that hang
 
 
 # A remote node's events pass through a store that may stall, and its platform may be restarting it.
-_REMOTE_LIMITS = 10
+_REMOTE_FACTOR = 10
 _POLLS_TO_ARRIVE = 3
 
 
 class Stopper:
-    def __init__(self, attempt: AttemptFolder, backend: Backend[Any], progress: SnapshotBuilder) -> None:
-        self._attempt, self._backend, self._progress = attempt, backend, progress
+    def __init__(self, attempt: AttemptFolder, backend: Backend[Any], state: AttemptState) -> None:
+        self._attempt, self._backend, self._state = attempt, backend, state
         self._asked = False
         self._stopping_since = math.inf
-        self._silence = SilenceWatch(progress.course, backend)
+        self._silence = SilenceWatch(state, backend)
         self._all_lost = self.forced = False
-        with contextlib.suppress(OSError):  # an earlier follower's findings
+        with contextlib.suppress(OSError):  # the silent nodes that an earlier follower found
             for summary in attempt.stopped.read_text(encoding="utf-8").splitlines():
-                progress.course.fail(summary, killed=True)
+                state.fail(summary, killed=True)
 
-    def note_silence(self) -> None:
-        """Gives the nodes up if none is heard any more. Call it once all their events are folded in."""
-        if self._decides and self._silence.has_expired():
-            summaries = self._progress.course.lose_silent_nodes(self._silence.limit)
+    def check_silence(self) -> None:
+        """Counts the nodes as lost if none writes events any more. Call it once all events are added."""
+        if self._may_stop_failed and self._silence.has_expired():
+            summaries = self._state.lose_silent_nodes(self._silence.limit)
             self._all_lost = True
             with contextlib.suppress(OSError), self._attempt.stopped.open("a", encoding="utf-8") as file:
                 file.writelines(f"{summary}\n" for summary in summaries)
 
     @property
-    def _decides(self) -> bool:
-        """Whether it may stop a failed attempt. The machine that submitted it would see a cancel."""
+    def _may_stop_failed(self) -> bool:
+        """Whether a failed attempt may be stopped here. Its submitter would see a cancel, and not retry."""
         record = self._attempt.job.record
         return not record.adopted or self._attempt.number >= record.retries
 
-    def stop_if_due(self, *, informed: bool) -> None:
-        """`informed` once the events so far are folded in. Till then, busy nodes look like absent ones."""
-        attempt, backend, course = self._attempt, self._backend, self._progress.course
+    def stop_if_due(self, *, caught_up: bool) -> None:
+        """Stops the attempt if due. Until the follower has `caught_up`, busy nodes look like absent ones."""
+        attempt, backend, state = self._attempt, self._backend, self._state
         cancelled = attempt.job.check_cancelled()
-        failed = (self._overdue() or (course.doomed and not course.undecided)) and self._decides
+        failed = (
+            self._overdue() or (state.has_failed_node and not state.is_probing)
+        ) and self._may_stop_failed
         if not (cancelled or failed):
             self._stopping_since = math.inf  # the platform may have restarted a lone node
             return
         self._stopping_since = min(self._stopping_since, time.monotonic())
-        patience = 3 * attempt.launch.limits.stop_grace + backend.seconds_to_save
-        patience += SECONDS_TO_SAVE * course.had_to_wait_for_results
+        grace = 3 * attempt.launch.limits.stop_grace + backend.seconds_to_save
+        grace += SECONDS_TO_SAVE * state.waited_for_results
         # A remote job is billed until the platform ends it, also once its agents have nothing left to do.
-        idle = cancelled and backend.remote and informed and not course.at_work
+        idle = cancelled and backend.remote and caught_up and not state.has_working_node
         try:
             if not self._asked and (cancelled or not backend.stops_by_itself):
                 self._cancel(force=False)
                 self._asked = True
         finally:
-            if idle or self._all_lost or time.monotonic() - self._stopping_since > patience:
+            if idle or self._all_lost or time.monotonic() - self._stopping_since > grace:
                 self.force()
 
     def force(self) -> None:
@@ -79,41 +80,43 @@ class Stopper:
         self._backend.cancel(self._attempt.paths, self._attempt.request, force=force)
 
     def _overdue(self) -> bool:
-        course, timeout = self._progress.course, self._attempt.launch.timeout or math.inf
+        state, timeout = self._state, self._attempt.launch.timeout or math.inf
         margin = _TIMEOUT_MARGIN + self._backend.seconds_to_save
-        margin += SECONDS_TO_SAVE * course.had_to_wait_for_results
-        if overdue := (course.seconds_since_start or 0) > timeout + margin:
-            course.fail(past_timeout(timeout))
+        margin += SECONDS_TO_SAVE * state.waited_for_results
+        if overdue := (state.seconds_since_start or 0) > timeout + margin:
+            state.fail(past_timeout(timeout))
         return overdue
 
 
 class SilenceWatch:
+    """Detects that no agent writes events any more. While one does, it reports lost peers itself."""
+
     def __init__(
-        self, course: AttemptState, backend: Backend[Any], clock: Callable[[], float] = time.monotonic
+        self, state: AttemptState, backend: Backend[Any], clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._course, self._backend, self._clock = course, backend, clock
+        self._state, self._backend, self._clock = state, backend, clock
         self._checked_at, self._watched = clock(), 0.0  # the latter counts only seconds spent in contact
         self._heard: dict[int, tuple[int, float]] = {}  # by node: its count of events, and since when
 
     @property
     def limit(self) -> float:
-        """Returns the seconds of silence after which the nodes that are still at work count as lost."""
-        heartbeat = self._course.launch.limits.heartbeat
+        """Returns the seconds of silence after which the working nodes count as lost."""
+        heartbeat = self._state.launch.limits.heartbeat
         if not self._backend.remote:
             return heartbeat
-        limits = 1 if self._course.peers_lost_the_rest else _REMOTE_LIMITS
-        return limits * heartbeat + _POLLS_TO_ARRIVE * self._backend.poll_seconds
+        factor = 1 if self._state.peers_lost_the_rest else _REMOTE_FACTOR
+        return factor * heartbeat + _POLLS_TO_ARRIVE * self._backend.poll_seconds
 
     def has_expired(self) -> bool:
-        """Counts the time since the last call. Call it only when all events have been fetched and folded."""
-        course, before, self._checked_at = self._course, self._checked_at, self._clock()
+        """Returns whether the silence has passed the limit. Call it only once all events are added."""
+        state, before, self._checked_at = self._state, self._checked_at, self._clock()
         # A longer gap is the follower's own: it was out of contact, or suspended along with the agents.
         longest_gap = max(2 * self._backend.poll_seconds, self.limit / 4)
         self._watched += min(self._checked_at - before, longest_gap)
-        for node, count in course.events_by_node.items():
+        for node, count in state.events_by_node.items():
             if node not in self._heard or self._heard[node][0] != count:
                 self._heard[node] = count, self._watched
         last_heard = max(
-            (self._heard[node][1] for node in course.working if node in self._heard), default=math.inf
+            (self._heard[node][1] for node in state.working_nodes if node in self._heard), default=math.inf
         )
-        return course.expects_heartbeats and self._watched - last_heard > self.limit
+        return self._watched - last_heard > self.limit

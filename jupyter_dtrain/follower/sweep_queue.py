@@ -1,4 +1,4 @@
-"""The trials that have never had a follower. Whoever holds one's follower lock may write its state."""
+"""Updates the state of queued trials. They have no follower yet, so whoever holds that lock may write it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import dataclasses
 import time
 from typing import Any
 
-from ..snapshot import State
+from ..snapshot import Blocker, State
 from ..store.job_folder import JobFolder
 
 QUEUED = "queued, until an earlier trial ends"
@@ -17,12 +17,12 @@ def is_queued(trial: JobFolder) -> bool:
     return not trial.follower_log.exists() and not trial.finished and trial.exists
 
 
-def mark(trial: JobFolder, activity: str) -> None:
-    _update(trial, activity=activity)
+def mark(trial: JobFolder, activity: str, blocker: Blocker | None = None) -> None:
+    _update(trial, activity=activity, blocker=blocker)
 
 
 def end_if_cancelled(trial: JobFolder) -> bool:
-    """Nothing was sent, so there is nothing to stop and no need of a follower."""
+    """Ends a queued trial if it was cancelled. Nothing was launched, so that needs no follower."""
     if cancelled := trial.check_cancelled():
         _update(trial, state=State.CANCELLED, ended_at=time.time())
     return cancelled

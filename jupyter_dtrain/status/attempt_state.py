@@ -1,4 +1,4 @@
-"""The course of one attempt: where its nodes and ranks stand, and why it failed."""
+"""Tracks the states of one attempt's nodes and ranks, and finds the root cause if it fails."""
 
 from __future__ import annotations
 
@@ -33,31 +33,29 @@ class AttemptState:
         self._nodes: dict[int, str] = {}  # up, one of STEPS, ready, or one of _ENDED
         self._ranks: dict[int, str] = {}
         self._failures: list[Event] = []
-        self._losses: dict[int | None, Event] = {}  # by node, as the backend tells them
+        self._losses: dict[int | None, Event] = {}  # by node, as the backend reports them
         self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
-        self._seats = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
+        self._node_of_rank = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
         self.last_event_at = self._failed_at = 0.0
         self._probing: set[int] = set()  # nodes that wait to hear whether a lost peer caused their failure
         self._origins: dict[int, float] = {}  # by node: its events' steady time when it first came up
-        self._lives: dict[int, float] = {}  # by node: the seconds that it has run
+        self._seconds_by_node: dict[int, float] = {}  # by node: the seconds that it has run
         self._began_at = math.inf  # by `clock`
-        self.seconds_run = 0.0  # by the nodes' own clocks, so neither a queue nor an absent follower counts
+        self.seconds_run = 0.0  # by the nodes' own clocks, so time in a queue doesn't count
         self.events_by_node: Counter[int] = Counter()
-        self.expects_heartbeats = False  # an earlier release's agents write none
-        self.had_to_wait_for_results = False
+        self.waited_for_results = False
 
     def add(self, event: Event) -> None:
         if event["time"] > self.last_event_at:
             self.last_event_at = event["time"]
-        self._keep_time(event)
+        self._track_time(event)
         self.events_by_node[event["node"]] += 1
         match event["kind"]:
             case "node":
-                self.expects_heartbeats = "uptime" in event
                 if event["state"] == "up" and len(self.launch.nodes) == 1:
-                    # The platform's own restart: with no peers to have lost it, the node has a new chance.
+                    # The platform has restarted a lone node. No peer has lost it, so it starts afresh.
                     self._failures = [each for each in self._failures if "node" not in each]
-                self.had_to_wait_for_results |= event["state"] == "saving"
+                self.waited_for_results |= event["state"] == "saving"
                 outcome = "succeeded" if event.get("succeeded") else "failed"
                 self._nodes[event["node"]] = outcome if event["state"] == "ended" else event["state"]
                 if event.get("scheduler"):
@@ -67,15 +65,15 @@ class AttemptState:
             case "failure":
                 self._add_failure(event)
 
-    def _keep_time(self, event: Event) -> None:
-        """Measures each node by itself, since their clocks need not agree."""
+    def _track_time(self, event: Event) -> None:
+        """Measures each node's running time separately, since their clocks need not agree."""
         node = event["node"]
         if event["kind"] == "node" and event["state"] == "up":  # for the first time, or restarted
-            self._origins[node] = steady_time(event) - self._lives.get(node, 0)
+            self._origins[node] = steady_time(event) - self._seconds_by_node.get(node, 0)
         if node in self._origins and event["time"]:  # a damaged event has none
-            life = self._lives[node] = steady_time(event) - self._origins[node]
-            self.seconds_run = max(self.seconds_run, life)
-            self._began_at = min(self._began_at, self._clock() - life)
+            seconds = self._seconds_by_node[node] = steady_time(event) - self._origins[node]
+            self.seconds_run = max(self.seconds_run, seconds)
+            self._began_at = min(self._began_at, self._clock() - seconds)
 
     def _add_failure(self, event: Event) -> None:
         def is_first_report(other: Event) -> bool:
@@ -90,8 +88,8 @@ class AttemptState:
         self._failures = [*others, event | self._losses.get(event.get("lost"), {})]
 
     def add_status(self, status: Status, *, forced: bool) -> None:
-        """Only once the events before it are added. `forced` if the follower has ended the agents."""
-        if status.error and (loss := self._loss_behind(status.error)):
+        """Applies the backend's status, after all earlier events. `forced` means we ended the agents."""
+        if status.error and (loss := self._loss_that_explains(status.error)):
             loss["hint"] = status.error
         elif status.error:
             summary, _, hint = status.error.partition("\n")
@@ -103,12 +101,12 @@ class AttemptState:
             self.fail(summary, hint, killed=status.interrupted or any(map(_is_interruption, symptoms)))
         for node, how in status.exited_nodes.items():
             if self._nodes.get(node) not in _ENDED:
-                if not forced:  # else its fate was sealed before
-                    self._lose(node, how)
+                if not forced:  # otherwise we ended it, for a cause that is recorded already
+                    self._lose_node(node, how)
                 self._nodes[node] = "lost"
 
-    def _loss_behind(self, error: str) -> Event | None:
-        """Returns the loss of a node, if the platform has only seen the exit of the node that reported it."""
+    def _loss_that_explains(self, error: str) -> Event | None:
+        """Returns a node's loss, if the platform's error is only the exit of the node that reported it."""
         cause = self.cause()
         if not cause or "lost" not in cause or self._nodes.get(cause["node"]) != "failed":
             return None
@@ -116,7 +114,7 @@ class AttemptState:
         return cause if went_unnoticed or _EXIT_OF_A_FAILED_AGENT.search(error.partition("\n")[0]) else None
 
     def fail(self, summary: str, hint: str = "", traceback: str = "", **marks: Any) -> None:
-        """For what no agent could report."""
+        """Records a failure that no agent could report."""
         if not any(failure["summary"] == summary for failure in self._failures):
             self._failed_at = time.time()
             self._failures.append(
@@ -124,26 +122,26 @@ class AttemptState:
             )
 
     def lose_silent_nodes(self, seconds: float) -> list[str]:
-        """Counts all nodes that are at work as lost. Returns the summaries of the failures that this adds."""
-        unreported = sorted(self.working - self._reported_lost)
+        """Counts all working nodes as lost. Returns the summaries of the failures that this adds."""
+        unreported = sorted(self.working_nodes - self._reported_lost)
         summaries = [f"node {node} was lost: its agent was silent for {seconds:.0f} s" for node in unreported]
         for summary in summaries:
             self.fail(summary, killed=True)
-        self._nodes.update(dict.fromkeys(self.working, "lost"))
+        self._nodes.update(dict.fromkeys(self.working_nodes, "lost"))
         return summaries
 
-    def _lose(self, node: int, how: str) -> None:
-        fate, _, last_words = how.partition("\n")
-        known = {"summary": f"node {node} was lost: its agent {fate}", "traceback": last_words}
+    def _lose_node(self, node: int, how: str) -> None:
+        ending, _, log_tail = how.partition("\n")
+        known = {"summary": f"node {node} was lost: its agent {ending}", "traceback": log_tail}
         self._losses[node] = known  # its peers see only a closed connection, and may yet report that
         for failure in self._failures:
             if failure.get("lost") == node:
                 failure.update(known)
-        cannot_start = bool(last_words) and node not in self._nodes
-        self.fail(known["summary"], traceback=last_words, killed=not cannot_start)
+        cannot_start = bool(log_tail) and node not in self._nodes
+        self.fail(known["summary"], traceback=log_tail, killed=not cannot_start)
 
     @property
-    def working(self) -> set[int]:
+    def working_nodes(self) -> set[int]:
         return {node for node, state in self._nodes.items() if state not in _ENDED}
 
     @property
@@ -151,22 +149,22 @@ class AttemptState:
         return {each["lost"] for each in self._failures if "lost" in each}
 
     @property
-    def at_work(self) -> bool:
+    def has_working_node(self) -> bool:
         return not _ENDED.issuperset(self._nodes.values())
 
     @property
     def peers_lost_the_rest(self) -> bool:
-        """Whether each node that is still at work has been reported lost by another."""
-        return self.working <= self._reported_lost
+        """Whether each node that is still working has been reported lost by another."""
+        return self.working_nodes <= self._reported_lost
 
     @property
-    def undecided(self) -> bool:
+    def is_probing(self) -> bool:
         """Whether a node is still finding out if a lost peer has caused its failure."""
         return any(self._nodes.get(node) not in _ENDED for node in self._probing)
 
     @property
-    def doomed(self) -> bool:
-        """Whether a node has ended badly, so that the others would wait for it in vain."""
+    def has_failed_node(self) -> bool:
+        """Whether a node has failed or was lost, so that the others would wait for it for ever."""
         return not {"failed", "lost"}.isdisjoint(self._nodes.values())
 
     @property
@@ -174,15 +172,21 @@ class AttemptState:
         return list(self._nodes.values()).count("succeeded") == len(self.launch.nodes)
 
     @property
-    def last_news_at(self) -> float:
+    def last_change_at(self) -> float:
         return max(self.last_event_at, self._failed_at)
 
     @property
+    def seconds_left(self) -> float:
+        """Returns how much of the job's timeout remains."""
+        return (self.launch.timeout or math.inf) - self.seconds_run
+
+    @property
     def seconds_since_start(self) -> float | None:
-        """Like `seconds_run`, but goes on while the nodes are silent. None until one is up."""
+        """Returns `seconds_run`, but counting on while the nodes are silent. None until one is up."""
         return self._clock() - self._began_at if self._origins else None
 
     def cause(self, cancelled_at: float | None = None) -> Event | None:
+        """Returns the failure that caused the others. What followed a cancel doesn't count."""
         failures = [
             each
             for each in self._failures
@@ -191,14 +195,14 @@ class AttemptState:
         cause = None if self.succeeded else first_cause(failures)
         losses = [each for each in failures if "lost" in each]
         if cause and losses and ("lost" in cause or is_secondary(cause)):
-            # Each side of a partition reports the other as lost. The cut-off node is the one that most miss.
+            # Each side of a partition reports the other as lost. Blame the node that most have lost.
             missed = Counter(each["lost"] for each in losses if not each.get("late"))
             return max(losses, key=lambda each: (missed[each["lost"]], each["lost"] != 0, -each["time"]))
         return cause
 
     @property
     def interrupted(self) -> bool:
-        """Whether it failed for a cause outside the job, so that another attempt may succeed."""
+        """Whether the attempt failed for a cause outside the job's code, such as a lost node."""
         cause = self.cause()
         return cause is not None and _is_interruption(cause)
 
@@ -219,15 +223,15 @@ class AttemptState:
             return f"{len(self._nodes)} of {nodes} nodes up" if nodes > 1 else "starting"
         return ""
 
-    def ranks(self, over: bool, cause: Event | None) -> tuple[Rank, ...]:
-        blameless = {each.get("rank") for each in self._failures if is_secondary(each) or each.get("late")}
-        blameless.discard(cause and cause.get("rank"))
+    def ranks(self, finished: bool, cause: Event | None) -> tuple[Rank, ...]:
+        not_at_fault = {each.get("rank") for each in self._failures if is_secondary(each) or each.get("late")}
+        not_at_fault.discard(cause and cause.get("rank"))
         found = []
-        for rank, node in enumerate(self._seats):
+        for rank, node in enumerate(self._node_of_rank):
             state = self._ranks.get(rank, "pending")
-            if state in ("pending", "running") and (over or self._nodes.get(node) == "lost"):
+            if state in ("pending", "running") and (finished or self._nodes.get(node) == "lost"):
                 state = "stopped"
-            if state == "failed" and (rank in blameless or not cause):
+            if state == "failed" and (rank in not_at_fault or not cause):
                 state = "stopped"
             found.append(Rank(rank, node, self.launch.nodes[node].role, state))
         return tuple(found)

@@ -102,13 +102,13 @@ class HangDetector:
         self._open(new)
         self._served = requests
 
-    def stacks(self, *, over: bool) -> Stacks | None:
+    def stacks(self, *, finished: bool) -> Stacks | None:
         latest, now = self._latest, self._now()
         if latest and (latest.reason == "timeout" or latest.is_complete(now)):
             shown: StackDump | None = latest
         else:
             shown = self._before
-        return shown.on_card() if shown and self._is_relevant(shown, now, over=over) else None
+        return shown.on_card() if shown and self._is_relevant(shown, now, finished=finished) else None
 
     def _now(self) -> float:
         """Returns the wall clock's time, and shifts the saved times if that clock has been stepped."""
@@ -119,15 +119,15 @@ class HangDetector:
                 each.at += step
         return time.time()
 
-    def _is_relevant(self, shown: StackDump, now: float, *, over: bool) -> bool:
-        if over and set(self._nodes.values()) == {"succeeded"}:
+    def _is_relevant(self, shown: StackDump, now: float, *, finished: bool) -> bool:
+        if finished and set(self._nodes.values()) == {"succeeded"}:
             return False
         if shown.reason == "asked":
-            return not over and bool(self._ranks) and now - shown.at < _SHOWN_FOR
+            return not finished and bool(self._ranks) and now - shown.at < _SHOWN_FOR
         if shown.reason == "timeout" or shown.resumed_at == math.inf:
             return True
         went_on_for = self._last_progress_at - shown.resumed_at
-        return over and went_on_for < min(_FINAL_OUTPUT, self._launch.limits.stall)
+        return finished and went_on_for < min(_FINAL_OUTPUT, self._launch.limits.stall)
 
     def _add_answer(self, event: Event) -> None:
         latest = self._latest

@@ -61,12 +61,12 @@ class _Bottlenecks:
             self.idle_hint = _STARVED if busy_cores >= _FULL_CPU * reading["cores"] else _WAITING
 
 
-def _hints(launch: Launch, nodes: Mapping[NodeUsage, _Bottlenecks], *, over: bool) -> tuple[str, ...]:
+def _hints(launch: Launch, nodes: Mapping[NodeUsage, _Bottlenecks], *, finished: bool) -> tuple[str, ...]:
     """Returns the hints that apply, each of which names all the nodes that it applies to."""
     found: dict[str, list[int]] = {}
     held = sum(node.memory for node in nodes)
     for node, bottlenecks in nodes.items():
-        short = bottlenecks.was_short_of_memory if over else bottlenecks.short_of_memory
+        short = bottlenecks.was_short_of_memory if finished else bottlenecks.short_of_memory
         full_gpu = node.gpu_memory_limit and (node.gpu_memory or 0) >= _FULL_GPU * node.gpu_memory_limit
         applies = {
             # On a shared machine it may be others who fill it.
@@ -77,7 +77,7 @@ def _hints(launch: Launch, nodes: Mapping[NodeUsage, _Bottlenecks], *, over: boo
         for hint in filter(applies.get, applies):
             found.setdefault(hint, []).append(node.node)
     return tuple(
-        hint.format(numbered("node", each), "came" if over else "is") for hint, each in found.items()
+        hint.format(numbered("node", each), "came" if finished else "is") for hint, each in found.items()
     )
 
 
@@ -107,18 +107,18 @@ class UsageMeter:
             self._updated.add(run.node)
             self._due |= len(self._updated) == len(self._launch.nodes)
 
-    def usage(self, *, over: bool) -> Usage:
-        if over:
-            return self._sum_up(over=True)
+    def usage(self, *, finished: bool) -> Usage:
+        if finished:
+            return self._sum_up(finished=True)
         if self._due:
-            self._shown, self._updated, self._due = self._sum_up(over=False), set(), False
+            self._shown, self._updated, self._due = self._sum_up(finished=False), set(), False
         return self._shown
 
-    def _sum_up(self, *, over: bool) -> Usage:
+    def _sum_up(self, *, finished: bool) -> Usage:
         nodes: dict[int, tuple[NodeUsage, _Bottlenecks]] = {}
         gpu_hours: dict[tuple[int, str], float] = {}  # nodes on one machine may share a GPU
         for (attempt, node), run in sorted(self._runs.items()):
-            if usage := run.overall() if over else run.latest:
+            if usage := run.overall() if finished else run.latest:
                 nodes[node] = usage, run.bottlenecks
             for gpu in run.gpus:
                 gpu_hours[attempt, gpu] = max(run.hours, gpu_hours.get((attempt, gpu), 0))
@@ -127,7 +127,7 @@ class UsageMeter:
             nodes=tuple(in_order),
             node_hours=sum(run.hours for run in self._runs.values()),
             gpu_hours=sum(gpu_hours.values()),
-            hints=_hints(self._launch, in_order, over=over),
+            hints=_hints(self._launch, in_order, finished=finished),
         )
 
 

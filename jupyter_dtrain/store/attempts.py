@@ -27,7 +27,6 @@ from .record import Record
 if TYPE_CHECKING:
     from ..runtime.checkpoints.records import Entries
 
-AWAITING_OWNER = "waiting for the machine that submitted it"  # starts an activity
 _REQUESTS = "retries.json"
 _EARLIER = "earlier.json"
 

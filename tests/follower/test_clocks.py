@@ -24,7 +24,7 @@ class Attempt:
     def __init__(self, folder, nodes=1, remote=False):
         self.now, self.stops = 0.0, []
         self.launch = Launch("job", "none", (Node(),) * nodes, timeout=3600)
-        self.course, self.meter = AttemptState(self.launch, lambda: self.now), UsageMeter(self.launch)
+        self.state, self.meter = AttemptState(self.launch, lambda: self.now), UsageMeter(self.launch)
         self.hangs = HangDetector(self.launch)
         self.backend = SimpleNamespace(
             remote=remote,
@@ -38,17 +38,17 @@ class Attempt:
         attempt = SimpleNamespace(
             job=self.job, launch=self.launch, stopped=folder / "stopped", paths=None, request=None
         )
-        self.stopper = Stopper(attempt, self.backend, self)
+        self.stopper = Stopper(attempt, self.backend, self.state)
         for node in range(nodes):
             self.tell(node, "node", state="up", skew=node * DAY)
 
     def tell(self, node, kind, skew=0, **fields):
         stamps = {"time": time.time() + skew, "uptime": self.now}
-        for reader in (self.course, self.meter, self.hangs):
+        for reader in (self.state, self.meter, self.hangs):
             reader.add({**stamps, "attempt": 0, "node": node, "kind": kind, **fields})
 
     def seconds_until_lost(self, most):
-        watch, start = SilenceWatch(self.course, self.backend, lambda: self.now), self.now
+        watch, start = SilenceWatch(self.state, self.backend, lambda: self.now), self.now
         while not watch.has_expired() and self.now - start < most:
             self.now += 5
         return self.now - start
@@ -68,13 +68,13 @@ def test_only_time_that_passes_counts_against_the_timeout(tmp_path, monkeypatch,
     attempt.hangs.ask_if_due(attempt.job, asked.append)
     attempt.now = 1800
     attempt.tell(0, "heartbeat")
-    attempt.stopper.stop_if_due(informed=True)
-    assert (attempt.course.seconds_run, attempt.stops, asked) == (1800, [], [])
-    assert attempt.meter.usage(over=True).node_hours == 0.5
+    attempt.stopper.stop_if_due(caught_up=True)
+    assert (attempt.state.seconds_run, attempt.stops, asked) == (1800, [], [])
+    assert attempt.meter.usage(finished=True).node_hours == 0.5
 
     attempt.now = 3700
-    attempt.stopper.stop_if_due(informed=True)
-    assert attempt.stops and "past its timeout" in attempt.course.cause()["summary"]
+    attempt.stopper.stop_if_due(caught_up=True)
+    assert attempt.stops and "past its timeout" in attempt.state.cause()["summary"]
 
 
 def test_a_step_of_the_clock_does_not_make_a_follower_look_frozen(tmp_path, monkeypatch):
@@ -103,7 +103,7 @@ def test_silence_takes_longer_on_a_remote_node_unless_its_peers_have_lost_it_too
 
 def test_time_that_the_follower_was_away_is_no_silence(tmp_path):
     attempt = Attempt(tmp_path)
-    watch = SilenceWatch(attempt.course, attempt.backend, lambda: attempt.now)
+    watch = SilenceWatch(attempt.state, attempt.backend, lambda: attempt.now)
     watch.has_expired()
     attempt.now += DAY
     assert not watch.has_expired()
@@ -117,16 +117,16 @@ def test_a_ranks_failure_stands_only_once_all_nodes_have_answered(tmp_path, sequ
     attempt, failure = Attempt(tmp_path, nodes=3), {"time": 5, "rank": 0, "summary": "RuntimeError"}
     attempt.tell(0, "failure", **failure, echo=True, unconfirmed=True)
     attempt.tell(2, "node", state="ended")
-    attempt.stopper.stop_if_due(informed=True)
-    assert attempt.course.undecided and not attempt.stops
+    attempt.stopper.stop_if_due(caught_up=True)
+    assert attempt.state.is_probing and not attempt.stops
     if sequel == "answered":
         attempt.tell(0, "failure", **failure)
-        attempt.course.add_status(Status(exited_nodes={1: "was killed"}), forced=False)
+        attempt.state.add_status(Status(exited_nodes={1: "was killed"}), forced=False)
     elif sequel == "unanswered":
         attempt.tell(0, "failure", lost=1, summary="node 1 was lost")
     else:
-        attempt.course.add_status(Status(finished=True, error="preempted", interrupted=True), forced=False)
-    assert attempt.course.interrupted == interrupted
+        attempt.state.add_status(Status(finished=True, error="preempted", interrupted=True), forced=False)
+    assert attempt.state.interrupted == interrupted
 
 
 @pytest.mark.parametrize(
@@ -141,5 +141,5 @@ def test_a_platform_does_not_shift_the_blame_to_the_node_that_reported_a_loss(tm
     attempt = Attempt(tmp_path, nodes=2)
     attempt.tell(0, "failure", lost=1, summary=f"node 1 was lost: its agent {fate}")
     attempt.tell(0, "node", state="ended")
-    attempt.course.add_status(Status(finished=True, error=error), forced=False)
-    assert attempt.course.cause()["summary"].startswith(summary)
+    attempt.state.add_status(Status(finished=True, error=error), forced=False)
+    assert attempt.state.cause()["summary"].startswith(summary)

@@ -89,11 +89,11 @@ def test_a_metric_that_only_the_last_of_many_ranks_prints_has_a_curve():
     assert curves.curves()[0].points[-50:] == tuple((step, 0.5) for step in range(50, 100))
 
 
-def course_of(*failures, nodes=3):
-    course = AttemptState(Launch("job", "none", (Node(),) * nodes))
+def state_of(*failures, nodes=3):
+    state = AttemptState(Launch("job", "none", (Node(),) * nodes))
     for moment, failure in enumerate(failures):
-        course.add({"kind": "failure", "time": moment, "node": 0, "summary": "", **failure})
-    return course
+        state.add({"kind": "failure", "time": moment, "node": 0, "summary": "", **failure})
+    return state
 
 
 @pytest.mark.parametrize(
@@ -101,46 +101,46 @@ def course_of(*failures, nodes=3):
     [([(1, 0), (0, 1)], 1), ([(2, 0), (0, 2), (1, 2)], 2), ([(0, 1), (1, 0), (2, 0)], 0)],
 )
 def test_a_partition_is_blamed_on_the_node_that_was_cut_off(reports, cut_off):
-    course = course_of(*({"node": node, "lost": lost} for node, lost in reports))
-    assert course.cause()["lost"] == cut_off and course.interrupted
+    state = state_of(*({"node": node, "lost": lost} for node, lost in reports))
+    assert state.cause()["lost"] == cut_off and state.interrupted
 
 
 def test_only_the_first_real_failure_decides_on_a_retry():
-    assert course_of({"echo": True}, {"lost": 1, "late": True}).interrupted
-    assert not course_of({"rank": 0}, {"lost": 1}).interrupted
+    assert state_of({"echo": True}, {"lost": 1, "late": True}).interrupted
+    assert not state_of({"rank": 0}, {"lost": 1}).interrupted
     for status, interrupted in [
         (Status(finished=True, error="preempted", interrupted=True), True),
         (Status(finished=True, error="no quota"), False),
         (Status(finished=True, exited_nodes={0: "ended without a word\nSyntaxError"}), False),
     ]:
-        course = course_of()
-        course.add_status(status, forced=False)
-        assert course.interrupted == interrupted
+        state = state_of()
+        state.add_status(status, forced=False)
+        assert state.interrupted == interrupted
 
 
 @pytest.mark.parametrize("backend_first", [True, False])
 def test_the_backends_account_of_a_lost_node_beats_its_peers_in_either_order(backend_first):
-    course = course_of()
+    state = state_of()
     report = {"kind": "failure", "time": 1, "node": 1, "lost": 0, "summary": "closed its connection"}
     news = [
-        lambda: course.add_status(Status(exited_nodes={0: "went down with its worker"}), forced=False),
-        lambda: course.add(report),
+        lambda: state.add_status(Status(exited_nodes={0: "went down with its worker"}), forced=False),
+        lambda: state.add(report),
     ]
     for arrive in news if backend_first else reversed(news):
         arrive()
-    assert course.cause()["summary"] == "node 0 was lost: its agent went down with its worker"
+    assert state.cause()["summary"] == "node 0 was lost: its agent went down with its worker"
 
 
 def test_a_platforms_own_error_does_not_hide_which_node_was_lost():
-    course = course_of({"lost": 1, "summary": "node 1 was lost: its agent was silent for 60 s"})
-    course.add_status(Status(finished=True, error="exit code 1\nSee the console."), forced=False)
-    assert course.cause()["summary"] == "exit code 1"
-    assert course.cause()["hint"] == (
+    state = state_of({"lost": 1, "summary": "node 1 was lost: its agent was silent for 60 s"})
+    state.add_status(Status(finished=True, error="exit code 1\nSee the console."), forced=False)
+    assert state.cause()["summary"] == "exit code 1"
+    assert state.cause()["hint"] == (
         "The other nodes report that node 1 was lost: its agent was silent for 60 s.\nSee the console."
     )
 
 
 def test_a_lone_node_that_its_platform_restarts_has_a_new_chance():
-    course = course_of({"outside": True}, nodes=1)
-    course.add({"kind": "node", "time": 5, "node": 0, "state": "up"})
-    assert course.cause() is None
+    state = state_of({"outside": True}, nodes=1)
+    state.add({"kind": "node", "time": 5, "node": 0, "state": "up"})
+    assert state.cause() is None

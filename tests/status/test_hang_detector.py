@@ -40,7 +40,7 @@ class Job:
     def wait(self, seconds):
         self.now += seconds
         self.watch.ask_if_due(self.folder, self.asks.append)
-        return self.watch.stacks(over=False)
+        return self.watch.stacks(finished=False)
 
     def answer(self, *places, moving=()):
         for node, place in enumerate(places):
@@ -96,7 +96,7 @@ def test_it_backs_off_whatever_the_nodes_clocks_say_and_across_followers(start, 
     assert asked_after == [5, 10, 20, 40, 80, 140]
     job.tell(1, "log", text="Timeout!")
     assert job.wait(0) is None
-    assert job.watch.stacks(over=True) == shown  # since those were its last words
+    assert job.watch.stacks(finished=True) == shown  # since those were its last words
     job.watch.begin(1)
     assert job.wait(9000) is None
     assert len(job.asks) == 6
@@ -120,7 +120,7 @@ def test_the_stacks_of_a_timeout_outlast_the_ranks_and_later_asks(start, tmp_pat
     assert job.asks == [LAST_ASK] and not request.exists()
     job.tell(0, "log", text="Terminated")
     job.tell(0, "rank", rank=0, state="stopped")
-    stacks = job.watch.stacks(over=True)
+    stacks = job.watch.stacks(finished=True)
     assert stacks.headline == "The job ran out of time. Rank 0 is the odd one out."
     assert [group.where for group in stacks.groups] == [REDUCE.where, LOAD.where]
 

@@ -149,7 +149,7 @@ class Readings:
         ]
         figures = {"memory": memory, "memory_limit": 100, "memory_free": 100 - memory}
         self.tell(node, "usage", cores=4, cpu_seconds=busy * self.time, gpus=listed, **figures)
-        return self.meter.usage(over=False)
+        return self.meter.usage(finished=False)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_hours_of_all_attempts_and_one_change_a_round():
             job.tell(node, "node", state="up")
         for job.time in (start + 1800, start + 3600):  # then they are lost
             changes |= {job.read(node, (1, 50), (1, 50), memory=95 if node < 3 else 10) for node in range(64)}
-    usage = job.meter.usage(over=True)
+    usage = job.meter.usage(finished=True)
     assert (usage.node_hours, usage.gpu_hours) == (128, 256)
     assert len(changes) == 1 + 4
     assert usage.hints[0].startswith("The memory of nodes 0–2 came near its limit.")

@@ -19,7 +19,7 @@ from ...client.job_handle import JobHandle
 from ...client.sweep_handle import SweepHandle, title
 from ...errors import DTrainError, Refused
 from ...runtime.output import artifacts
-from ...snapshot import Snapshot, State
+from ...snapshot import Blocker, Snapshot, State
 from ...store.job_folder import Unreadable
 from ...store.store import is_id
 from ...store.sweep_folder import remove_empty
@@ -102,7 +102,7 @@ def run_cancel(session: Session, command: Command) -> None:
 
 def _show_lost_contact(session: Session, handle: JobHandle | SweepHandle) -> None:
     jobs = handle.snapshot().trials if isinstance(handle, SweepHandle) else [handle.snapshot(figures=False)]
-    if lost := next((job for job in jobs if job.activity.startswith("lost contact")), None):
+    if lost := next((job for job in jobs if job.blocker == Blocker.LOST_CONTACT), None):
         session.screen.progress(f"Still trying to cancel job {lost.id}: {lost.activity.splitlines()[0]}")
 
 

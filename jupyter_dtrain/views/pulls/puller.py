@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...capture.effects.written_paths import may_overlap
 from ...client.job_handle import JobHandle
 from ...errors import DTrainError, Refused
-from ...follower.returned_files import Returned, return_files
+from ...follower.returned_files import ReturnedFiles, return_files
 from ...runtime.changes.unavailable import Unavailable
 from ...snapshot import Claim, State
 from ...store.claims import read_claim, this_kernel, write_claim
@@ -59,7 +59,7 @@ class Puller:
         handle, record = pending.handle, pending.handle.folder.record
         taken = {name for name in handle.variables() if pending.is_rebound(name)}
         bound = self._bind(handle, pending.originals, BindRequest(pending.asked, taken, pending.reseeded))
-        files = Returned.of(handle.folder)
+        files = ReturnedFiles.of(handle.folder)
         self.guards.add_files(record.origin.folder, files.left)
         pull = f"%dtrain pull {handle.id}"
         if bound.left:
@@ -113,7 +113,7 @@ class Puller:
         files = (
             return_files(handle.folder, Path(record.origin.folder or os.getcwd()))
             if wants_files
-            else Returned({}, [], {})
+            else ReturnedFiles({}, [], {})
         )
         for why in (
             *files.left.values(),
@@ -153,7 +153,7 @@ def _changed_in_place(handle: JobHandle) -> set[str]:
     return set(summary.variables_of(summary.groups)) if summary else set()
 
 
-def _describe_pull(handle: JobHandle, bound: BindResult, files: Returned, in_place: bool) -> str:
+def _describe_pull(handle: JobHandle, bound: BindResult, files: ReturnedFiles, in_place: bool) -> str:
     parts = [listed(bound.names), counted(len(files.placed), "file") if files.placed else ""]
     state = handle.snapshot(figures=False).state
     when = {
