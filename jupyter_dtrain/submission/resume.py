@@ -22,11 +22,12 @@ from .config import JobConfig
 
 @dataclass(frozen=True)
 class Resumed:
+    """Describes the checkpoint that a new job starts from."""
     job: JobFolder
     contents: str  # such as "2 files, 14 MiB"
 
     def write(self, bundle: Path) -> str:
-        """Returns the checkpoint's digest."""
+        """Packs the checkpoint into the bundle, and returns its digest."""
         paths = self.job.paths
         if not restore(paths.out, bundle / CHECKPOINTS, paths.bundle / CHECKPOINTS, self.job.id):
             raise Refused(

@@ -1,6 +1,6 @@
 """A client of a Ray dashboard's REST API.
 
-Ray's own takes seconds to import, sets no timeout, and lets RAY_ADDRESS override the address given.
+Ray's own client takes seconds to import, sets no timeout, and lets RAY_ADDRESS override the address given.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _OLDEST = (2, 49)  # for py_executable and label selectors
 
 
 class DashboardError(DTrainError):
-    """After its first line, advice. `status` is HTTP's, or 0 if there was no answer."""
+    """Raised when a request fails. Lines after the first are advice. `status` is 0 if nothing answered."""
 
     def __init__(self, message: str, status: int = 0, *, permanent: bool = False) -> None:
         super().__init__(message)
@@ -34,7 +34,7 @@ class DashboardError(DTrainError):
 
 @dataclass(frozen=True)
 class Advice:
-    """What errors tell the user to do, in terms of a backend's own flags."""
+    """Holds what errors tell the user to do, in terms of a backend's own flags."""
 
     token: str = "Give the cluster's token with --token, --token-file or RAY_AUTH_TOKEN."
     ca: str = "Give the certificate of its authority with --ca FILE."
@@ -50,18 +50,18 @@ class Dashboard:
         advice: Advice | None = None,
         cert: tuple[str, str] | None = None,
     ) -> None:
-        """`headers` is asked before each request. `verify` is a CA file, or whether to check at all."""
+        """`headers` is called before each request. `verify` is a CA file, or whether to check at all."""
         self.url = url.rstrip("/")
         self._headers, self._verify, self._advice = headers, verify, advice or Advice()
         self._session = requests.Session()
-        self._session.cert = cert  # ours, and its key
+        self._session.cert = cert  # the client's certificate and key
         self._session.trust_env = not is_loopback(url)  # no proxy could reach it
         self._session.auth = lambda request: request  # or a ~/.netrc would replace the token
         if not verify:
             warnings.filterwarnings("ignore", "Unverified HTTPS request")
 
     def version(self) -> str:
-        """Ray's. Only a dashboard that is ready and admits us gives one."""
+        """Returns Ray's version. Only a dashboard that is ready and accepts the token tells it."""
         return str(self._json("GET", "/api/version", "ray_version"))
 
     def supported_version(self) -> str:
@@ -76,7 +76,7 @@ class Dashboard:
         return version
 
     def nodes(self) -> list[dict[str, Any]]:
-        """The living ones."""
+        """Returns the nodes that are alive."""
         found = self._json("GET", "/api/v0/nodes", "data", params={"limit": 10_000})["result"]["result"]
         return [node for node in found if node["state"] == "ALIVE"]
 
@@ -89,17 +89,17 @@ class Dashboard:
         return list(self._json("GET", "/api/jobs/"))
 
     def job(self, name: str) -> Job | None:
-        response = self._ask("GET", _job_path(name), missing=True)
+        response = self._request("GET", _job_path(name), missing=True)
         return None if response.status_code == 404 else dict(self._parse(response))
 
     def job_log(self, name: str) -> str:
         return str(self._json("GET", f"{_job_path(name)}/logs", "logs"))
 
     def stop(self, name: str) -> None:
-        self._ask("POST", f"{_job_path(name)}/stop", missing=True)
+        self._request("POST", f"{_job_path(name)}/stop", missing=True)
 
     def delete(self, name: str) -> None:
-        self._ask("DELETE", _job_path(name), missing=True)
+        self._request("DELETE", _job_path(name), missing=True)
 
     def link(self, name: str) -> str:
         return f"{self.url}/#/jobs/{quote(name, safe='')}"
@@ -107,11 +107,11 @@ class Dashboard:
     # Packages, which the cluster's GCS holds
 
     def upload(self, package: str, content: bytes) -> None:
-        self._ask("PUT", f"/api/packages/gcs/{package}", data=content)
+        self._request("PUT", f"/api/packages/gcs/{package}", data=content)
 
     def expire(self, package: str) -> None:
-        """Ray drops a package ten minutes after it was asked about, unless a job is using it."""
-        self._ask("GET", f"/api/packages/gcs/{package}", missing=True)
+        """Asks about the package, which makes Ray drop it in ten minutes unless a job uses it."""
+        self._request("GET", f"/api/packages/gcs/{package}", missing=True)
 
     # Files in a node's log folder
 
@@ -121,23 +121,23 @@ class Dashboard:
 
     def read(self, node: str, name: str) -> Iterator[bytes]:
         params = {"node_id": node, "filename": name, "lines": -1, "timeout": 3600}
-        with self._ask("GET", "/api/v0/logs/file", params=params, stream=True) as response:
+        with self._request("GET", "/api/v0/logs/file", params=params, stream=True) as response:
             try:
                 yield from response.iter_content(1 << 20)
             except requests.RequestException as error:
                 raise self._unreachable(error) from None
 
     def _json(self, method: str, path: str, key: str = "", **details: Any) -> Any:
-        return self._parse(self._ask(method, path, **details), key)
+        return self._parse(self._request(method, path, **details), key)
 
     def _parse(self, response: requests.Response, key: str = "") -> Any:
         try:
             return response.json()[key] if key else response.json()
         except (ValueError, LookupError, TypeError):
-            raise self._stranger(response) from None
+            raise self._not_ray(response) from None
 
-    def _ask(self, method: str, path: str, *, missing: bool = False, **details: Any) -> requests.Response:
-        """With `missing`, Ray's own 404 is an answer like any other."""
+    def _request(self, method: str, path: str, *, missing: bool = False, **details: Any) -> requests.Response:
+        """Sends a request, and raises if it fails. With `missing`, Ray's own 404 is returned instead."""
         url = self.url + path
         for _ in range(_MOST_REDIRECTS):
             response = self._send(method, url, details)
@@ -191,13 +191,13 @@ class Dashboard:
         elif status in (502, 503, 504):
             message = f"The proxy at {self.url} gets no answer from Ray's dashboard (HTTP {status})."
         elif status < 400 or status in (404, 405):
-            return self._stranger(response)
+            return self._not_ray(response)
         else:
-            said = "".join(response.text.strip().splitlines()[-1:])[:300]
-            message = f"{self.url} answered HTTP {status}: {said}"
+            last_line = "".join(response.text.strip().splitlines()[-1:])[:300]
+            message = f"{self.url} answered HTTP {status}: {last_line}"
         return DashboardError(message, status, permanent=status < 500 and status not in (408, 429))
 
-    def _stranger(self, response: requests.Response) -> DashboardError:
+    def _not_ray(self, response: requests.Response) -> DashboardError:
         status = response.status_code
         if status == 200 and "html" in response.headers.get("Content-Type", ""):
             what, advice = "a web page, such as a login page", f"{self._advice.token} {self._advice.address}"

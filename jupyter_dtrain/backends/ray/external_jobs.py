@@ -1,4 +1,4 @@
-"""Ray jobs that were submitted without jupyter-dtrain. Each is shown as a job of one rank."""
+"""Shows each Ray job that was submitted without jupyter-dtrain as a job of one rank."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ STATES = {"PENDING": "pending", "RUNNING": "running", **ENDED}
 
 
 def record_of(job: Job, backend: str, base: Request) -> dict[str, Any]:
-    """The time is part of its id, since a name can be used again, and on other clusters."""
+    """Makes up the job's record. Its id depends on the start time, since names can be used again."""
     name = job["submission_id"]
     request = {"submission_id": name, "foreign": True, "staging": None, "_started": job["start_time"]}
     job_id = "r" + hashlib.sha256(f"{name} {job['start_time']}".encode()).hexdigest()[:7]
@@ -30,7 +30,7 @@ def adopt(paths: AttemptPaths) -> None:
 
 
 def why_failed(job: Job) -> str:
-    """Ray's own account. Where the environment could not be set up, the cause comes last."""
+    """Returns Ray's account of a failure. After a failed setup, the cause is its last ERROR line."""
     lines = [
         line.strip() for line in (job.get("message") or "no reason").strip().splitlines() if line.strip()
     ]
@@ -40,7 +40,7 @@ def why_failed(job: Job) -> str:
     return f"Ray's job failed: {(errors or lines[:1])[-1]}\n" + "\n".join(lines[1:][-10:])
 
 
-class Transcript:
+class LogConverter:
     """Turns a job's log and state into the events that an agent would have written."""
 
     def __init__(self, paths: AttemptPaths) -> None:
@@ -56,9 +56,9 @@ class Transcript:
         now = (job.get("end_time") or 1000 * time.time()) / 1000
         self._note("node", "up", time=job["start_time"] / 1000)
         self._note("rank", "running", time=job["start_time"] / 1000, rank=0)
-        log = dashboard.job_log(job["submission_id"])  # the API has no way to go on from a place
-        if news := log[self._shown :]:
-            self._events.write("log", time=now, rank=0, text=news)
+        log = dashboard.job_log(job["submission_id"])  # the API takes no offset
+        if new_text := log[self._shown :]:
+            self._events.write("log", time=now, rank=0, text=new_text)
             self._shown = len(log)
         if job["status"] not in ENDED:
             return Status()

@@ -38,7 +38,7 @@ class RayJobs:
     def __init__(self, dashboard: Dashboard) -> None:
         self.dashboard = dashboard
         self._first_tried: dict[str, float] = {}
-        self._transcripts: dict[str, external_jobs.Transcript] = {}
+        self._converters: dict[str, external_jobs.LogConverter] = {}
 
     def submit(
         self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
@@ -62,9 +62,9 @@ class RayJobs:
         if not (job := self._job(request)):
             return self._status_of_unknown(paths, request)
         if request.get("foreign"):
-            if paths.id not in self._transcripts:
-                self._transcripts[paths.id] = external_jobs.Transcript(paths)
-            status = self._transcripts[paths.id].catch_up(self.dashboard, job)
+            if paths.id not in self._converters:
+                self._converters[paths.id] = external_jobs.LogConverter(paths)
+            status = self._converters[paths.id].catch_up(self.dashboard, job)
         else:
             status = self._follow(paths, request, job)
         return replace(status, link=self.dashboard.link(request["submission_id"]))

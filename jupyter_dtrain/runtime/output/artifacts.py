@@ -1,4 +1,4 @@
-"""The files that a job's nodes wrote: merged into one tree, and copied out without losing anything."""
+"""Merges the files that a job's nodes wrote into one tree, and copies them out without losing any file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..system.files import copy_file, files_under
 
 
 class Written(NamedTuple):
-    """What a job's code did in its working folder. Paths are named as artifacts are."""
+    """Describes what a job's code did in its working folder. Paths are named as artifacts are."""
 
     files: dict[str, str]  # with each one's name in the merged tree
     folders: list[str]  # new and empty
@@ -28,15 +28,16 @@ class Written(NamedTuple):
 
 
 class Downloaded(NamedTuple):
+    """Describes where a download has put its files."""
     placed: dict[str, Path]  # where each artifact now is
     moved: dict[Path, Path]  # where each different file that had its name now is
 
 
 def merge(by_node: Path, tree: Path, listing: Path | None = None) -> None:
-    """Move each node's files into `tree`. Of two that differ, the lower node's keeps the name.
+    """Moves each node's files into `tree`. Of two that differ, the lower node's keeps the name.
 
-    The newest whole checkpoint, from the store beside `by_node`, comes before them all. `listing` is for
-    `read_listing`. Safe to repeat after an interruption.
+    The newest whole checkpoint, from the store beside `by_node`, comes before them all. `listing` gets what
+    `read_listing` reads. Safe to repeat after an interruption.
     """
     lay_out(by_node.parent, by_node, tree)
     nodes = sorted(int(name) for name in os.listdir(by_node) if name.isdigit()) if by_node.is_dir() else []
@@ -58,7 +59,7 @@ def merge(by_node: Path, tree: Path, listing: Path | None = None) -> None:
                 name = path.relative_to(source)
                 target = free_place(tree, name, path, f"node{node}")
                 target.parent.mkdir(parents=True, exist_ok=True)
-                # The next job would resume from a save that was never committed.
+                # Checkpoint files don't go back, or the next job would resume from an uncommitted save.
                 if home and (kind, name.parts[0]) != ("output", CHECKPOINTS):
                     add(home / name, target)
                 path.replace(target)
@@ -66,7 +67,7 @@ def merge(by_node: Path, tree: Path, listing: Path | None = None) -> None:
 
 
 def read_listing(listing: Path) -> Written:
-    """Where nodes differ, the lower one counts."""
+    """Reads what `merge` has listed. Where nodes differ, the lower one counts."""
     written = Written({}, [], [], {})
     for line in reversed(listing.read_bytes().splitlines()) if listing.exists() else ():
         entry = json.loads(line)
@@ -121,7 +122,7 @@ def copy_whole(source: Path, target: Path) -> None:
 
 
 def free_place(tree: Path, name: Path, source: Path, tag: str) -> Path:
-    """`tree / name`, or a tagged name near it where something else is in the way. Never through a link."""
+    """Returns `tree / name`, or a tagged name if something else is there. It never leads through a link."""
     place = tree
     for part in name.parts[:-1]:
         place = next(

@@ -9,7 +9,7 @@ from ..protocol.events import Event, is_secondary, source_of
 
 
 class LineTagger:
-    """Weaves the pieces of many sources into one text in which each line names its source."""
+    """Joins the text of many sources into one, in which each line starts with its source's name."""
 
     def __init__(self) -> None:
         self._mid_line: str | None = None  # the source whose line is unfinished

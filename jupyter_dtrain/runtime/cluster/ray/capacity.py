@@ -1,4 +1,4 @@
-"""Whether a Ray cluster has room for a job, or may come to have it."""
+"""Works out whether a Ray cluster has room for a job, or may grow to have it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _USABLE = 0.9  # of a GPU's nominal memory, which is the least that its driver r
 
 
 def bundle_for(needs: Mapping[str, Any], machines: Iterable[Resources]) -> Resources:
-    """Ray has several names for some GPUs, so the one that this cluster uses is taken."""
+    """Returns a node's bundle. Ray has several names for some GPUs, so it uses this cluster's."""
     bundle = {"CPU": 1, **needs}
     if wanted := bundle.pop("accelerator_type", None):
         present = {key[len(_TYPE) :] for machine in machines for key in machine if key.startswith(_TYPE)}
@@ -42,7 +42,7 @@ def without_model(machine: Resources) -> Resources:
 
 
 def fits(bundles: Sequence[Resources], machines: Iterable[Resources]) -> bool:
-    """On an idle cluster. The largest goes first, each on to the smallest machine that takes it."""
+    """Tells whether an idle cluster has room. The largest bundle goes first, to the smallest machine."""
     free = [dict(machine) for machine in machines]
     for bundle in sorted(bundles, key=_size, reverse=True):
         roomy = [each for each in free if all(each.get(key, 0) >= amount for key, amount in bundle.items())]
@@ -55,7 +55,7 @@ def fits(bundles: Sequence[Resources], machines: Iterable[Resources]) -> bool:
 
 
 def describe(nodes: Iterable[Resources], keys: Iterable[str] = ("CPU", "GPU", "memory")) -> str:
-    """Such as "2 × (4 CPUs, 1 A100 GPU)"."""
+    """Returns a phrase such as "2 × (4 CPUs, 1 A100 GPU)"."""
     shown = {"CPU", "GPU", *keys}
     kinds = Counter(
         _describe({key: each[key] for key in each if key in shown or _TYPE in key}) for each in nodes
@@ -64,13 +64,13 @@ def describe(nodes: Iterable[Resources], keys: Iterable[str] = ("CPU", "GPU", "m
 
 
 def may_grow(client: Any, group_id: str) -> bool | None:
-    """What the autoscaler says of nodes for that placement group. None if there is one that does not say."""
+    """Tells whether the autoscaler may add nodes for that placement group. None if it does not say."""
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
     state = GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=30)).autoscaling_state
     if state.autoscaler_state_version:
         return not any(group_id in each.details for each in state.infeasible_gang_resource_requests)
-    status = json.loads(client.internal_kv_get(b"__autoscaling_status", None) or "{}")  # the older one's
+    status = json.loads(client.internal_kv_get(b"__autoscaling_status", None) or "{}")  # autoscaler v1
     if not (report := status.get("autoscaler_report")):
         return False
     if all(kind.startswith("node_") for kind in report["active_nodes"]):  # it only watches a fixed cluster

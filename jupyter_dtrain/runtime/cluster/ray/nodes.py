@@ -1,4 +1,4 @@
-"""A job's machines on a Ray cluster: a placement group, with one actor in each bundle."""
+"""Reserves a job's machines on a Ray cluster, as a placement group with one actor in each bundle."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from ..controller import NodeLost, Unsatisfiable
 from . import capacity
 
 _HEAD = "node:__internal_head__"
-_SECONDS_TO_AUTOSCALE = 30  # seconds in which one that can add nodes will have begun to
+_SECONDS_TO_AUTOSCALE = 30  # by then, an autoscaler that can add nodes has begun to
 _SECONDS_TO_ANSWER = 5  # for a machine that doesn't answer
 
 
 def _actor_class() -> Any:
-    """A local class travels by value, so the machines need nothing of ours."""
+    """Returns the actor's class. A local class is pickled by value, so the machines need nothing of ours."""
     source = Path(node_ops.__file__).read_text(encoding="utf-8")
 
     class DTrainNode:
         def describe(self, has_gpus: bool, measures: bool) -> dict[str, Any]:
-            os.environ.pop("OMP_NUM_THREADS", None)  # Ray's is for one process, and the agent has several
+            os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it for one process, not several ranks
             if not has_gpus:
                 os.environ["CUDA_VISIBLE_DEVICES"] = ""
             self._node_ops: dict[str, Any] = {"__name__": "node_ops"}
@@ -57,7 +57,7 @@ def _actor_class() -> Any:
 
 
 class RayNodes:
-    """Ray releases all of it when this process ends."""
+    """A `NodeProvider` whose machines are Ray actors. Ray releases them when this process ends."""
 
     def __init__(self, request: dict[str, Any], is_retry: bool) -> None:
         ray.init(log_to_driver=False, logging_level="ERROR")
