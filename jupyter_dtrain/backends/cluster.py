@@ -16,7 +16,7 @@ from ..runtime.cluster.status import ARCHIVE, STATUS, ControllerStatus
 from ..runtime.output.store import OutputStore, PathStore, is_safe_name
 from ..runtime.protocol.launch import Launch, Source
 from ..runtime.setup.data import credentials_to_lend
-from ..storage.uploads import files_under
+from ..storage.uploads import walk_following_links
 from . import migration
 from .base import RECORD, AttemptPaths, Request, Status
 from .downloader import OutputDownloader
@@ -69,7 +69,7 @@ def pack_archive(paths: AttemptPaths, references: Collection[str] = ()) -> Path:
 def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
     try:
         archive.add(origin, name, recursive=False)
-        for file in files_under(origin) if origin.is_dir() else ():
+        for file in walk_following_links(origin) if origin.is_dir() else ():
             archive.add(file, f"{name}/{file.relative_to(origin)}")
     except (FileNotFoundError, PermissionError) as error:
         raise Refused(f"{error.filename} can't be read: {error.strerror}.\nCheck --data.") from None

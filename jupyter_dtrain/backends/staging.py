@@ -30,7 +30,7 @@ from ..runtime.output.bucket import BucketStore
 from ..runtime.output.store import OutputStore, PathStore
 from ..runtime.protocol.launch import CHECKPOINTS, STOP_FILE
 from ..spec.values import format_size
-from ..storage.uploads import files_under
+from ..storage.uploads import walk_following_links
 from . import commands
 from .base import RECORD, AttemptPaths, ProgressFn
 from .downloader import OutputDownloader
@@ -181,7 +181,7 @@ def _blob_key(path: Path) -> str:
 def _data_key(source: Path) -> str:
     """Returns a key that changes with the data, so that a later job never alters what a queued one reads."""
     try:
-        files = files_under(source) if source.is_dir() else [source]
+        files = walk_following_links(source) if source.is_dir() else [source]
         listing = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     except OSError as error:
         raise Refused(f"{error.filename} can't be read: {error.strerror}.\nCheck --data.") from None

@@ -29,7 +29,7 @@ def _pair(path: Path, location: Location) -> list[tuple[Path, Location, ObjectIn
         if not location.key:
             raise StorageError(f"{location} is a bucket. Name the object, as in {location / path.name}.")
         return [(path, location, location.entry())]
-    files = {_name_of(file, path): file for file in files_under(path)}
+    files = {_name_of(file, path): file for file in walk_following_links(path)}
     present = location.entries()
     return [(file, location / name, present.get(name)) for name, file in files.items()]
 
@@ -44,14 +44,14 @@ def _send(file: Path, target: Location, present: ObjectInfo | None, pool: Transf
     return size
 
 
-def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def walk_following_links(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Yields the files in a folder at any depth, following links."""
     real = folder.resolve()
     if real in above:  # a link back to a folder that is being walked
         return
     for path in sorted(folder.iterdir()):
         if path.is_dir():
-            yield from files_under(path, above | {real})
+            yield from walk_following_links(path, above | {real})
         elif path.is_file() or not path.exists():  # a broken link fails later; a socket is skipped
             yield path
 

@@ -16,6 +16,7 @@ import requests
 
 from ...errors import DTrainError
 from ...storage.hosts import is_loopback
+from ...wording import last_line
 
 Job = dict[str, Any]  # as the Jobs API describes one
 
@@ -193,8 +194,7 @@ class Dashboard:
         elif status < 400 or status in (404, 405):
             return self._not_ray(response)
         else:
-            last_line = "".join(response.text.strip().splitlines()[-1:])[:300]
-            message = f"{self.url} answered HTTP {status}: {last_line}"
+            message = f"{self.url} answered HTTP {status}: {last_line(response.text)[:300]}"
         return DashboardError(message, status, permanent=status < 500 and status not in (408, 429))
 
     def _not_ray(self, response: requests.Response) -> DashboardError:

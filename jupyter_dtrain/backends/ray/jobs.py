@@ -14,6 +14,7 @@ from ...errors import DTrainError, Refused
 from ...runtime.cluster.ray.controller import NO_CHECKPOINT, UNSAVED
 from ...runtime.protocol.events import EventWriter
 from ...storage import StorageError
+from ...wording import last_line
 from .. import cluster, commands, migration
 from ..base import RECORD, AttemptPaths, ProgressFn, Request, Status
 from ..staging import Staging, checkpoint_references
@@ -291,7 +292,7 @@ def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
 def warn_if_unsaved(paths: AttemptPaths, job: Job) -> None:
     """Warns if the copy to --staging failed. The store was complete by then, so only Ray's log says why."""
     if job.get("driver_exit_code") == UNSAVED and not (paths.private / "unsaved").exists():
-        warn(paths, job["message"].strip().splitlines()[-1])
+        warn(paths, last_line(job["message"]))
         (paths.private / "unsaved").touch()
 
 

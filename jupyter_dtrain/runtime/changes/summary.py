@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..system.files import write_atomically
+
 SUMMARY = "changes.json"
 FORMAT = 2
 FORMAT_1 = "problems.json"  # results of format 1 have this file instead
@@ -61,9 +63,7 @@ class Summary(NamedTuple):
 
     def write(self, folder: Path) -> None:
         """Writes the file atomically. Call it last, since its presence means the results are whole."""
-        draft = folder / f"{SUMMARY}.part"
-        draft.write_text(json.dumps({"format": FORMAT, **self._asdict()}), encoding="utf-8")
-        draft.replace(folder / SUMMARY)
+        write_atomically(folder / SUMMARY, json.dumps({"format": FORMAT, **self._asdict()}), mode=0o666)
 
     @classmethod
     def read(cls, folder: Path) -> Summary | None:

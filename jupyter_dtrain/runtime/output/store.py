@@ -123,9 +123,9 @@ class PathStore(OutputStore):
 
     def upload(self, path: Path, progress: Progress | None = None) -> None:
         if path.is_dir():
-            from ...storage.uploads import files_under
+            from ...storage.uploads import walk_following_links
 
-            for file in files_under(path):
+            for file in walk_following_links(path):
                 (self / str(file.relative_to(path))).upload(file)
         else:
             with self._writing() as target:

@@ -14,7 +14,7 @@ from ... import storage
 from ...errors import DTrainError
 from ...storage.cache import cached
 from ...storage.parallel import TransferPool
-from ...storage.uploads import files_under
+from ...storage.uploads import walk_following_links
 from ..protocol.launch import Launch, Source
 from ..system.files import copy_file
 from .packages import cache_folder
@@ -58,7 +58,7 @@ def _copy(original: Path, target: Path, progress: storage.Progress) -> None:
     files = [original]
     if original.is_dir():
         target.mkdir(parents=True)
-        files = list(files_under(original))
+        files = list(walk_following_links(original))
     pool = TransferPool(sum(TransferPool().map(os.path.getsize, files, width=16)), progress)
     pool.map(copy, files, width=16)
 

@@ -88,9 +88,9 @@ class JobPlugin:
         self.folder.mkdir(mode=0o700)
         for below in self._terms["outputs"].values():
             (self.folder / "output" / below).mkdir(parents=True, exist_ok=True)
-        trusted: Any = {"filter": "fully_trusted"} if hasattr(tarfile, "data_filter") else {}
         with tarfile.open(fileobj=io.BytesIO(self._terms["archive"])) as archive:
-            archive.extractall(self.folder / "modules", **trusted)
+            archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
+            archive.extractall(self.folder / "modules")
         for name, wanted in self._terms["versions"].items():
             if (found := version_of(name)) != wanted and not self._terms["private"]:
                 self.note_gap(f"{f'{name} {found}' if found else f'no {name}'}, where the job has {wanted}")

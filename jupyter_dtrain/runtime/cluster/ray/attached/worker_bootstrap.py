@@ -106,8 +106,8 @@ def _keep(folder: Path, offer: str, address: str, lock: int) -> None:
         file.writelines(itertools.takewhile(bool, map(get, itertools.count())))
     if variables := get("variables"):
         with tarfile.open(folder / "job.tar") as archive:
-            trusted: Any = {"filter": "fully_trusted"} if hasattr(tarfile, "data_filter") else {}
-            archive.extractall(folder, [each for each in archive if "bundle/lib/" in each.name], **trusted)
+            archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
+            archive.extractall(folder, [each for each in archive if "bundle/lib/" in each.name])
         code = "from jupyter_dtrain.runtime.cluster.ray.attached.node_setup import outfit_here; outfit_here()"
         command, env = [sys.executable, "-c", code, str(folder)], {**os.environ, **json.loads(variables)}
         with subprocess.Popen(
