@@ -1,4 +1,4 @@
-"""The command line of a bundle's runtime: `python BUNDLE/lib agent …`. Agents start ranks the same way."""
+"""Runs `python BUNDLE/lib ROLE …`, the command that starts an agent, a rank or one of their subprocesses."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ def main() -> None:
     if role == "data":
         from .setup import data_transfer
 
-        launch, path, target, complaint = arguments
-        sys.exit(data_transfer.main(Path(launch), path, Path(target), Path(complaint)))
+        launch, path, target, error_file = arguments
+        sys.exit(data_transfer.main(Path(launch), path, Path(target), Path(error_file)))
     if role == "staging":
         from .cluster import staging_copy
 
         staging_copy.main(_BUNDLE, *arguments)
         return
-    if role == "trial":
+    if role == "trial":  # the load check, by the name that the bundles of earlier releases know
         from .rank import load_check
 
         load_check.main(_BUNDLE, *map(Path, arguments))
-    # Not by Python's own exit, which may abort when one of the agent's threads wakes up during it.
+    # Skip Python's own exit, which may abort if one of the agent's threads wakes up during it.
     os._exit(_run_agent(arguments))
 
 
@@ -57,24 +57,22 @@ def _run_agent(arguments: list[str]) -> int:
     parser.add_argument("--every", type=float, default=2, help="seconds between two such copies")
     parser.add_argument("--sync-every", type=float, help="mirror the job's files too, every so many seconds")
     parser.add_argument("--sync-to", type=Path, help="a second folder for those")
-    parser.add_argument(
-        "--relay", type=Path, help="instead of --mirror: where a controller collects the copy"
-    )
-    given = parser.parse_args(arguments)
+    parser.add_argument("--relay", type=Path, help="instead of --mirror: a folder that a controller collects")
+    flags = parser.parse_args(arguments)
 
-    host, _, port = (given.leader or "").rpartition(":")
+    host, _, port = (flags.leader or "").rpartition(":")
     args = AgentArgs(
-        node=given.node,
+        node=flags.node,
         bundle=_BUNDLE,
-        launch=given.launch.absolute(),
-        out=given.out.absolute(),
-        folder=given.folder.resolve(),
-        leader=(host.strip("[]"), int(port)) if given.leader else None,
-        listener=None if given.listener is None else socket.socket(fileno=given.listener),
-        mirror=given.mirror,
-        every=given.every,
-        print_log=given.echo,
-        sync=Sync(given.sync_every, given.sync_to) if given.sync_every else None,
-        relay=given.relay,
+        launch=flags.launch.absolute(),
+        out=flags.out.absolute(),
+        folder=flags.folder.resolve(),
+        leader=(host.strip("[]"), int(port)) if flags.leader else None,
+        listener=None if flags.listener is None else socket.socket(fileno=flags.listener),
+        mirror=flags.mirror,
+        every=flags.every,
+        print_log=flags.echo,
+        sync=Sync(flags.sync_every, flags.sync_to) if flags.sync_every else None,
+        relay=flags.relay,
     )
-    return Agent(Launch.read(given.launch), args).run()
+    return Agent(Launch.read(flags.launch), args).run()

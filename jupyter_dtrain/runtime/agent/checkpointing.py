@@ -7,7 +7,6 @@ import queue
 import select
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints.committer import Committer
@@ -15,12 +14,11 @@ from ..checkpoints.evidence import Candidate
 from ..checkpoints.exit_check import ExitCheck, Process
 from ..checkpoints.node_store import NodeCheckpointStore
 from ..checkpoints.saves import Saves
-from ..protocol.agent_args import AgentArgs
-from ..protocol.events import EventWriter
-from ..protocol.launch import CHECKPOINTS, Launch
+from ..protocol.launch import CHECKPOINTS
 from ..protocol.rank_channel import CHECKPOINT_SOCKET, CHECKPOINTS_IN_USE
 from ..system.peer_connection import Message, PeerConnection
 from ..system.processes import in_background
+from .context import NodeContext
 from .rank_group import RankChannelServer
 
 if TYPE_CHECKING:
@@ -38,38 +36,24 @@ _UNTIL_WARNING = 600  # how long changes may stay uncommitted before the user is
 class NodeCheckpoints:
     def __init__(
         self,
-        launch: Launch,
-        args: AgentArgs,
-        folder: Path,
-        scratch: Path,
+        context: NodeContext,
         ranks: Mapping[int, Process],
         coordinator: PeerConnection,
         uploader: OutputUploader | None,
-        events: EventWriter,
     ) -> None:
-        """`folder` is `checkpoint_dir()`, and `scratch` is the folder of the ranks' channel."""
-        self._args, self._uploader, self._in_use = args, uploader, scratch / CHECKPOINTS_IN_USE
-        self._coordinator, self._serves = coordinator, launch.serves(args.node)
-        self._workers = [node for node in range(len(launch.nodes)) if not launch.serves(node)]
-        place, packed = args.out / CHECKPOINTS / f"{launch.attempt}-{args.node}", args.bundle / CHECKPOINTS
-        store = self._store = NodeCheckpointStore(
-            place, args.node, folder, packed, args.folder / "candidates"
-        )
-        self._own = [
-            name for name, each in store.inherited.items() if each.node % len(launch.nodes) == args.node
-        ]
-        saves = Saves(launch.ranks_of(args.node), launch.world_size, self._own)
-        if launch.spawns_ranks:  # until they say how many they are
-            saves.ranks, saves.world_size = range(2 * args.node, 2 * args.node + 2), 2 * len(launch.nodes)
-        self._exit_check = ExitCheck(ranks)
-        self._committer = Committer(
-            store,
-            saves,
-            self._exit_check,
-            coordinator.send,
-            self._deliver,
-            lambda text: events.write("warning", text=text),
-        )
+        launch, args, scratch = context.launch, context.args, context.processes.scratch
+        node, nodes, folder = args.node, len(launch.nodes), context.workspace.checkpoints
+        self._uploader, self._in_use, self._events = uploader, scratch / CHECKPOINTS_IN_USE, context.events
+        self._coordinator, self._serves = coordinator, launch.serves(node)
+        self._workers = [each for each in range(nodes) if not launch.serves(each)]
+        path, packed = args.out / CHECKPOINTS / f"{launch.attempt}-{node}", args.bundle / CHECKPOINTS
+        store = self._store = NodeCheckpointStore(path, node, folder, packed, args.folder / "candidates")
+        self._own = [name for name, each in store.inherited.items() if each.node % nodes == node]
+        saves = Saves(launch.ranks_of(node), launch.world_size, self._own)
+        if launch.spawns_ranks:  # assume two on each node, until they say how many they are
+            saves.ranks, saves.world_size = range(2 * node, 2 * node + 2), 2 * nodes
+        exit_check = self._exit_check = ExitCheck(ranks)
+        self._committer = Committer(store, saves, exit_check, coordinator.send, self._deliver, self._warn)
         self._evidence, self._observer = self._committer.evidence, self._committer.observer
         self._changes = self._committer.lock  # notified whenever a wait's condition may have changed
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -236,6 +220,9 @@ class NodeCheckpoints:
             elif kind == "excuse_absent":
                 self._evidence.excuse_absent_ranks()
 
+    def _warn(self, text: str) -> None:
+        self._events.write("warning", text=text)
+
     def _warn_of_delay(self) -> None:
         why = "".join(f"{name} stays open" for name in self._observer.writing[:1]) or (
             "nothing shows that its save is over. Save inside `with dtrain.checkpoint():` on every rank"
@@ -254,6 +241,6 @@ class NodeCheckpoints:
             time.sleep(0.001)
 
     def _deliver(self) -> None:
-        """Returns once the shelf's contents would outlive this node."""
+        """Returns once the contents of the node's store would outlive this node."""
         if self._uploader:
             self._uploader.send_checkpoints()

@@ -21,6 +21,7 @@ from ..system.network import ReservedPort, interface_of, listen_on_all_addresses
 from ..system.peer_connection import PeerConnection
 from ..system.processes import Processes, in_background
 from .checkpointing import NodeCheckpoints
+from .context import NodeContext
 from .coordinator import Coordinator
 from .monitor import Monitor
 from .rank_group import RankGroup
@@ -88,8 +89,9 @@ class Agent:
         args = self._args
         workspace = Workspace(args.bundle, args.folder, self._launch.data)
         processes = Processes(self._events, self._masker, on_exit=self._control.wake)
-        ranks = RankGroup(args.bundle, workspace, processes, self._events, self._masker, self._on_failure)
-        monitor = Monitor(self._launch, args, workspace, ranks, processes, self._events, self._masker)
+        context = NodeContext(self._launch, args, workspace, processes, self._events, self._masker)
+        ranks = RankGroup(context, self._on_failure)
+        monitor = Monitor(context, ranks)
         port = ReservedPort()
         try:
             monitor.start()
@@ -102,25 +104,16 @@ class Agent:
             infos = [RankInfo(self._launch, self._peers, args.node, local_rank) for local_rank in procs]
             env = {**self._interface_variables(), **setup.env, **ranks.channel}
             if self._launch.forms_cluster:
-                env.update(self._form_cluster(coordinator, processes, setup, workspace, env))
+                env.update(self._form_cluster(context, coordinator, setup, env))
             if setup.launcher:
                 env = self._form_world(coordinator, processes, setup.launcher, env)
             slots = self._world.slots if self._world else {}
-            self._checkpoints = NodeCheckpoints(
-                self._launch,
-                args,
-                workspace.checkpoints,
-                processes.scratch,
-                ranks.started,
-                coordinator,
-                self._uploader,
-                self._events,
-            )
+            self._checkpoints = NodeCheckpoints(context, ranks.started, coordinator, self._uploader)
             self._checkpoints.start()
             if self._released:  # the connection ended before `_checkpoints` was set
                 self._checkpoints.disconnect()
             workspace.note_start(env)
-            ranks.start(setup.python, infos, env, args.out / "results", slots)
+            ranks.start(setup.python, infos, env, slots)
             self._control.wait_unless_stopped(lambda: bool(infos) and ranks.all_ended())
             if self._world:
                 self._leave_world(coordinator, self._world)
@@ -198,21 +191,17 @@ class Agent:
         self._control.wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
 
     def _form_cluster(
-        self,
-        coordinator: PeerConnection,
-        processes: Processes,
-        setup: NodeSetup,
-        workspace: Workspace,
-        env: dict[str, str],
+        self, context: NodeContext, coordinator: PeerConnection, setup: NodeSetup, env: dict[str, str]
     ) -> dict[str, str]:
         """Starts this node's share of the Ray or Dask cluster, and returns the driver's variables."""
         from ..frameworks.engines.engine import Engine
 
+        processes, cwd = context.processes, context.workspace.cwd
         self._events.write("node", state="joining")
         engine = self._engine = Engine(self._launch, self._args.node, self._token, self._identity, processes)
         self._control.sidecar = engine
         self._masker.add(engine.secret)
-        variables = engine.start(setup.python, self._peers, workspace.cwd, setup.worker_env(env))
+        variables = engine.start(setup.python, self._peers, cwd, setup.worker_env(env))
         self._control.wait_for_peers(engine.has_joined, f"node {self._args.node} could not join the cluster")
         coordinator.send("joined")
         self._control.wait_for_peers(lambda: self._cluster_formed, "not all nodes joined the cluster")

@@ -8,14 +8,11 @@ import threading
 import time
 
 from ..diagnostics.stacks.collector import StackCollector
-from ..protocol.agent_args import AgentArgs
-from ..protocol.events import EventWriter
-from ..protocol.launch import LAST_ASK, STACK_REQUESTS, Launch
-from ..setup.workspace import Workspace
+from ..protocol.launch import LAST_ASK, STACK_REQUESTS
 from ..system import machine
 from ..system.gpus import Gpus
-from ..system.log_masking import Masker
-from ..system.processes import Processes, in_background
+from ..system.processes import in_background
+from .context import NodeContext
 from .rank_group import RankGroup
 from .usage import UsageSampler
 
@@ -24,21 +21,13 @@ _WAIT_FOR_PEERS = 1  # seconds for other nodes to take their last stacks, before
 
 
 class Monitor:
-    def __init__(
-        self,
-        launch: Launch,
-        args: AgentArgs,
-        workspace: Workspace,
-        ranks: RankGroup,
-        processes: Processes,
-        events: EventWriter,
-        masker: Masker,
-    ) -> None:
+    def __init__(self, context: NodeContext, ranks: RankGroup) -> None:
+        launch, args, workspace = context.launch, context.args, context.workspace
         self._launch, self._args, self._root = launch, args, workspace.root
-        self._ranks, self._events, self._masker = ranks, events, masker
+        self._ranks, self._events, self._masker = ranks, context.events, context.masker
         node = launch.nodes[args.node]
         self._cores = node.cores or machine.usable_cores()
-        self._collector, self._sampler = StackCollector(processes.scratch), UsageSampler()
+        self._collector, self._sampler = StackCollector(context.processes.scratch), UsageSampler()
         self._gpus = Gpus({**os.environ, **workspace.shipped_env, **node.env, **launch.env})
         self._closed = threading.Event()
         self._lock = threading.RLock()  # so that no event follows the last reading
@@ -63,24 +52,22 @@ class Monitor:
         self._gpus.close()
 
     def _answer_requests(self) -> None:
-        answered: set[str] = set()
+        folder, answered = self._args.out / STACK_REQUESTS, set[str]()
         while not self._closed.wait(_POLL):
             with contextlib.suppress(OSError):
-                names = {
-                    name for name in os.listdir(self._args.out / STACK_REQUESTS) if not name.startswith(".")
-                }
+                names = {name for name in os.listdir(folder) if not name.startswith(".")}
                 if new := names - answered:
                     answered |= new
                     self._take_stacks(max(new))
 
-    def _take_stacks(self, ask: str) -> None:
+    def _take_stacks(self, request: str) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
             samples = self._collector.collect()  # first, since the imports take a moment
             from ..diagnostics.stacks.locations import StackFormatter, group_by_location
 
             formatter = StackFormatter(self._args.bundle, self._root, self._masker)
             fields = group_by_location(self._launch, self._ranks.pids(), samples, formatter)
-            self._write("stacks", ask=ask, **fields)
+            self._write("stacks", ask=request, **fields)
 
     def _take_readings(self) -> None:
         if gpus := self._gpus.read():  # at once, so that even a short job's GPU hours are counted

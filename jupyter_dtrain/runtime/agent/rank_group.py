@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..changes.summary import Summary
 from ..frameworks.env import RankInfo, rank_variables
-from ..protocol.events import SECONDARY, EventWriter
+from ..protocol.events import SECONDARY
 from ..protocol.launch import FINISHED
 from ..protocol.rank_channel import CHANNEL_VARIABLE, LAST_CHANCE, LONGEST_REPORT, STOPPING, SaverFiles
-from ..setup.workspace import Workspace
 from ..system import machine
-from ..system.log_masking import Masker
-from ..system.processes import Processes, in_background, send_signal
+from ..system.processes import in_background, send_signal
+from .context import NodeContext
 
 if TYPE_CHECKING:
     from ..frameworks.mpi.world import MpiSlot
@@ -30,20 +29,12 @@ MOST_NAMES = 200  # variables that a results event lists
 
 
 class RankGroup:
-    def __init__(
-        self,
-        bundle: Path,
-        workspace: Workspace,
-        processes: Processes,
-        events: EventWriter,
-        masker: Masker,
-        on_failure: Callable[..., None],
-    ) -> None:
-        self._bundle, self._workspace, self._processes = bundle, workspace, processes
-        self._events, self._masker, self._on_failure = events, masker, on_failure
-        self._server = RankChannelServer(processes.scratch / "channel", self._receive)
-        # The variable for every process that may report.
-        self.channel = {CHANNEL_VARIABLE: str(self._server.path)}
+    def __init__(self, context: NodeContext, on_failure: Callable[..., None]) -> None:
+        self._bundle, self._results = context.args.bundle, context.args.out / "results"
+        self._workspace, self._processes = context.workspace, context.processes
+        self._events, self._masker, self._on_failure = context.events, context.masker, on_failure
+        self._server = RankChannelServer(self._processes.scratch / "channel", self._receive)
+        self.channel = {CHANNEL_VARIABLE: str(self._server.path)}  # for every process that may report
         self.started: dict[int, subprocess.Popen[bytes]] = {}  # by rank, including those that have ended
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._slots: Mapping[int, MpiSlot] = {}
@@ -53,16 +44,11 @@ class RankGroup:
         self._memory_kills = machine.out_of_memory_kills()
 
     def start(
-        self,
-        python: str,
-        infos: Sequence[RankInfo],
-        env: Mapping[str, str],
-        results: Path,
-        slots: Mapping[int, MpiSlot],
+        self, python: str, infos: Sequence[RankInfo], env: Mapping[str, str], slots: Mapping[int, MpiSlot]
     ) -> None:
-        self._slots, self._results = slots, results
+        self._slots = slots
         for info in infos:
-            paths = (self._bundle, self._workspace.root, results, self._crash_dump(info.rank))
+            paths = (self._bundle, self._workspace.root, self._results, self._crash_dump(info.rank))
             command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
             slot = slots.get(info.rank)
             own = {**env, **(slot.env if slot else {}), **rank_variables(info)}

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from ..protocol.agent_args import AgentArgs
     from ..system.peer_connection import PeerConnection
 
-# seconds; a long wait polls slowly, to leave the cores to the ranks.
-_SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2
+_SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.2  # seconds; a long wait polls slowly, to spare the ranks' cores
 _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its peer has reported why
 
 
@@ -70,7 +69,7 @@ class StopController:
     def finish(self) -> None:
         """Waits until the cause of any failure is known. A silent peer is lost well before the limit."""
         self.wait(lambda: not self._unconfirmed, 3 * self._launch.limits.heartbeat)
-        if not self._args.relay:  # a controller takes silence for a frozen agent, until that exits
+        if not self._args.relay:  # a controller needs heartbeats until the agent exits
             self._finished.set()
 
     @property
@@ -80,9 +79,8 @@ class StopController:
         Only a lone node may, since one of several could not rejoin its peers.
         """
         interrupted = self._first_failure.get("outside") or self._first_failure.get("killed")
-        return (
-            bool(self._signal and interrupted) and len(self._launch.nodes) == 1 and not self._launch.retries
-        )
+        is_alone = len(self._launch.nodes) == 1
+        return bool(self._signal and interrupted) and is_alone and not self._launch.retries
 
     # Waiting, in the main thread
 

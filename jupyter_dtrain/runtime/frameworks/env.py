@@ -6,11 +6,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..protocol.launch import ENGINES, Launch
+from ..protocol.launch import ENGINES, JAX_DEVICES_VARIABLE, Launch
 from ..system.network import host_and_port
 from . import process_groups
 
-JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # which of the node's devices are this rank's
 _TENSORFLOW_TASKS = {
     "primary": "chief",
     "worker": "worker",

@@ -1,4 +1,4 @@
-"""What a backend tells one agent, on its command line."""
+"""Holds what a backend tells one agent on its command line."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Sync:
-    """A job's files are mirrored while it runs, and not only at its end."""
+    """Describes how a job's files are uploaded while it runs, and not only at its end."""
 
     every: float  # seconds
     to: Path | None = None  # a folder of the user's that gets them too
@@ -17,7 +17,7 @@ class Sync:
 
 @dataclass(frozen=True)
 class AgentArgs:
-    """Where one agent works. Everything else it learns from the launch file and its peers."""
+    """Holds where one agent works. It learns everything else from the launch file and its peers."""
 
     node: int
     bundle: Path

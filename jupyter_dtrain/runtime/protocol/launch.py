@@ -1,4 +1,4 @@
-"""What every agent of a job is told: the nodes, the framework and the limits. It holds no secret."""
+"""Defines `launch.json`, which tells every agent the job's nodes, framework and limits. It has no secret."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from typing import Any
 TOKEN_VARIABLE = "DTRAIN_TOKEN"
 IDENTITY_VARIABLE = "DTRAIN_DASK_IDENTITY"  # the TLS key and certificate of the job's own Dask cluster
 JOB_VARIABLE = "DTRAIN_JOB_ID"
-SECRETS_VARIABLE = "DTRAIN_SECRETS"  # their names
+SECRETS_VARIABLE = "DTRAIN_SECRETS"  # the names of the job's secrets, separated by spaces
+JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # which of the node's devices belong to a rank
 ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank
 STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
 KILL_FILE = "kill"  # likewise; on Ray and Dask, its presence kills the agents
 STACK_REQUESTS = "stack-requests"  # likewise; each new name in it is a request for the ranks' stacks
-LAST_ASK = "timeout"  # the request that agents make of themselves, when the job has run out of time
+LAST_ASK = "timeout"  # the stack request that agents make by themselves at a timeout
 CHECKPOINTS = "checkpoints"  # in a bundle: what every node finds in `checkpoint_dir()`
 FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
 ROOT = "work/job/files"  # in a node's folder: the job's copy of the bundle's files
@@ -36,17 +37,17 @@ class Node:
     procs: int = 1  # ranks; under an engine, only node 0 has one
     cores: int | None = None  # None: all that the machine has
     env: dict[str, str] = field(default_factory=dict)
-    workers: int | None = None  # of an engine's; None: as many as suits the node
-    gpus: int = 0  # that were asked for, and so must work
+    workers: int | None = None  # an engine's worker processes; None: as many as suit the node
+    gpus: int = 0  # the number that was asked for, which must all work
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Waits, in seconds."""
+    """Holds a job's time limits and intervals, in seconds."""
 
     stop_grace: float = 10  # between SIGTERM and SIGKILL
     heartbeat: float = 60  # of silence, before a peer counts as lost
-    rendezvous: float = 1800  # for all nodes to turn up
+    rendezvous: float = 1800  # for all nodes to connect and be ready
     stall: float = 300  # without progress, before the ranks' stacks are shown
     usage: float = 10  # between two readings of a node's load
 
@@ -55,15 +56,15 @@ class Limits:
 class Packages:
     pins: dict[str, str] = field(default_factory=dict)  # the kernel's versions, by distribution
     install_pins: bool = True  # else they are only compared with the node's
-    asked: tuple[str, ...] = ()  # lines of a requirements file, which hold as they are
+    asked: tuple[str, ...] = ()  # lines of a requirements file, which are never relaxed
     keep: tuple[str, ...] = ()  # what the node itself depends on, and so stays as it is
-    accelerators: tuple[str, ...] = ()  # the job's models, which choose the builds where none is in sight
+    accelerators: tuple[str, ...] = ()  # the job's models, which decide the builds if no GPU is visible
     main_framework: str = ""  # which of torch, jax and tensorflow computes on them
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where some of a job's data comes from, and how it gets on to a node."""
+    """Describes where some of a job's data comes from, and how it gets to a node."""
 
     origin: str  # a path on the node, or a URI
     copied: bool = False  # else it is linked, which only a path can be
@@ -72,7 +73,7 @@ class Source:
 
     @classmethod
     def here(cls, origin: str) -> Source:
-        """For a job on this machine: a path is used in place, and a URI comes through the cache."""
+        """Returns a source for a job on this machine. A path is used in place, and a URI is cached."""
         return cls(origin, copied=True, cached=True) if "://" in origin else cls(os.path.abspath(origin))
 
     def __str__(self) -> str:
@@ -80,7 +81,7 @@ class Source:
 
     @property
     def driver(self) -> str | None:
-        """The package that reads it, if it is in a store."""
+        """Returns the package that reads this source, or None if it is not in an object store."""
         if "://" not in self.origin:
             return None
         from ...storage import scheme_of
@@ -89,7 +90,7 @@ class Source:
 
     @property
     def lacks_driver(self) -> bool:
-        """In this Python."""
+        """Tells whether this Python lacks the source's driver."""
         if not self.driver:
             return False
         from ...storage import is_installed
@@ -103,7 +104,7 @@ class Launch:
     framework: str
     nodes: tuple[Node, ...]
     spawns_ranks: bool = False  # the code starts its own processes, so each node gets one
-    forks_ranks: bool = False  # and may fork them, which a process that has started CUDA must not
+    forks_ranks: bool = False  # the code may fork those, which is unsafe once CUDA has started
     hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
     attached: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver
     env: dict[str, str] = field(default_factory=dict)
@@ -130,7 +131,7 @@ class Launch:
 
     @property
     def forms_cluster(self) -> bool:
-        """Whether the nodes make a cluster of Ray or Dask among themselves."""
+        """Tells whether the nodes form a Ray or Dask cluster among themselves."""
         return self.framework in ENGINES and not self.attached
 
     def ranks_of(self, node: int) -> range:
@@ -138,7 +139,7 @@ class Launch:
         return range(first, first + self.nodes[node].procs)
 
     def serves(self, node: int) -> bool:
-        """Whether the node runs until it is told to stop, as all do that serve a coordinator."""
+        """Tells whether the node only serves other nodes' ranks, and so runs until it is told to stop."""
         has_servers = any(other.role == "parameter-server" for other in self.nodes)
         own = self.nodes[node]
         return not own.procs or (has_servers and own.role in ("parameter-server", "worker"))
@@ -167,7 +168,7 @@ def _with_field_names(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_tuples(saved: dict[str, Any]) -> dict[str, Any]:
-    """Fields as they were before JSON made lists of them."""
+    """Returns the fields with their JSON lists turned back into tuples."""
     return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
 
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from ...errors import DTrainError
 from ..frameworks import process_groups
-from ..frameworks.env import JAX_DEVICES_VARIABLE
-from ..protocol.launch import ENGINES
+from ..protocol.launch import ENGINES, JAX_DEVICES_VARIABLE
 from ..system.gpus import VISIBLE_VARIABLE, is_slice, named_in
 from ..system.import_hooks import when_imported
 
@@ -46,7 +45,7 @@ def _initialise_jax() -> None:
     import jax
 
     def already_done(*args: Any, **kwargs: Any) -> None:
-        """The job has initialised jax.distributed."""
+        """Does nothing, since the job has already initialised jax.distributed."""
 
     if "jax_enable_preemption_service" in jax.config.values:  # it would swallow SIGTERM
         jax.config.update("jax_enable_preemption_service", False)
