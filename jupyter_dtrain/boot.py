@@ -27,7 +27,7 @@ def command_for(module: str, *arguments: object, python: str = "", detached: boo
 
 def start_detached(
     command: Sequence[str],
-    log: Path,
+    log: Path | int,
     *,
     env: Mapping[str, str] | None = None,
     input: bytes | None = None,
@@ -36,9 +36,9 @@ def start_detached(
 ) -> subprocess.Popen[bytes]:
     """Starts a process in its own session, so that no interrupt of ours reaches it. It appends to `log`.
 
-    Send secrets as `input`, since other users can read a command line.
+    `log` may be a descriptor. Send secrets as `input`, since other users can read a command line.
     """
-    with open(log, "ab") as output:
+    with open(log, "ab", closefd=isinstance(log, Path)) as output:
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL if input is None else subprocess.PIPE,

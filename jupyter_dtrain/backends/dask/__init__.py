@@ -26,7 +26,7 @@ from ..base import (
 from .options import DaskOptions
 
 if TYPE_CHECKING:
-    from .private import PrivateCluster
+    from ..private_cluster import PrivateCluster
     from .shared import SharedCluster
 
 _INSTALL = 'pip install "jupyter-dtrain[dask]"'
@@ -114,6 +114,10 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
     def submit(
         self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
+        from .staged import claim_staging
+
+        if self.options.private:  # so that an unusable bucket is refused before the cluster starts
+            claim_staging(paths, request)
         self._cluster.submit(paths, request, secrets, progress)
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
@@ -129,13 +133,15 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
         self._cluster.ask_for_stacks(paths, request, name)
 
     def release(self, paths: AttemptPaths, request: Request) -> None:
-        if self.options.private:
-            self._cluster.delete(paths, request)
+        from ..private_cluster import remove_store
+
+        remove_store(paths)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
         from .staged import staging_of
 
-        self._cluster.delete(paths, request)
+        if not self.options.private:
+            self._shared.delete(paths, request)
         if staging := staging_of(paths, request):
             staging.remove()
 
@@ -157,9 +163,9 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
 
     @property
     def _cluster(self) -> PrivateCluster | SharedCluster:
-        from .private import PrivateCluster
+        from ..private_cluster import PrivateCluster
 
-        return PrivateCluster() if self.options.private else self._shared
+        return PrivateCluster(f"{__name__}.private_main") if self.options.private else self._shared
 
     @cached_property
     def _shared(self) -> SharedCluster:

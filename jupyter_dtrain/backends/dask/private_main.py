@@ -1,92 +1,67 @@
-"""The process that is a private cluster's scheduler. It runs one job and ends with it, follower or not."""
+"""Runs a private Dask cluster's scheduler, and one job on it. The workers exit if this is killed."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import json
 import logging
 import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import IO
 
+from ...errors import DTrainError
 from ...runtime.cluster.dask.controller_host import run_job
 from ...runtime.cluster.dask.job_folder import SchedulerJobFolder
-from ...runtime.cluster.dask.worker_service import PRIVATE_VARIABLE
 from ...runtime.frameworks.engines.dask_nodes import ONE_THREAD, DaskProcess
 from ...runtime.frameworks.engines.tls_identity import write_identity
 from ...runtime.system.machine import usable_cores
 from ...runtime.system.network import ReservedPort
-from ...runtime.system.reaper import kill_marked
-from ..base import Request
+from ..base import AttemptPaths, Request
+from ..cluster import agents_variables, controller_request, pack_archive
+from ..host import inheritable_variables
+from ..private_cluster import LOOPBACK, Nodes, must_stop, serve, store_of
+from .staged import staging_of
 
-_LOOPBACK = "127.0.0.1"
-
-
-def main(folder: str) -> None:
-    request, env = json.load(sys.stdin)
-    job_folder, port = SchedulerJobFolder(Path(folder)), ReservedPort()
-    identity = write_identity(job_folder.path / "identity.pem", os.urandom(32).hex())
-    cluster = DaskProcess(folder, _LOOPBACK, _LOOPBACK, port.number, identity=identity)
-    os.environ.update(cluster.environment(), DASK_TEMPORARY_DIRECTORY=folder)
-    job_folder.unpack()
-    # The workers' log has no name, since nothing masks the secrets that a task's child may print.
-    with (
-        tempfile.TemporaryFile() as log,
-        _workers(cluster, len(request["needs"]), request["id"], log) as workers,
-    ):
-        if not asyncio.run(_schedule(cluster, workers, job_folder, request, env)):
-            log.seek(0)
-            said = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            sys.exit(f"a worker could not start: {said or 'it was killed'}")
+# The first two are as under Dask's nanny. The runtime in a bundle of format 1 looks for the last.
+_WORKER_VARIABLES = {**ONE_THREAD, "PYTHONHASHSEED": "6640", "DTRAIN_DASK_PRIVATE": "1"}
 
 
-@contextlib.contextmanager
-def _workers(
-    cluster: DaskProcess, count: int, job_id: str, log: IO[bytes]
-) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """Each also ends by itself once it has lost the scheduler."""
-    threads = max(1, usable_cores() // count)
-    members = [
-        replace(cluster, folder=f"{cluster.folder}/{n}", name=str(n), threads=threads) for n in range(count)
-    ]
-    env = {**ONE_THREAD, "PYTHONHASHSEED": "6640", **os.environ, PRIVATE_VARIABLE: job_id}
-    workers = [
-        subprocess.Popen(member.command(sys.executable), env=env, stdout=log, stderr=log)
-        for member in members
-    ]
-    try:
-        yield workers
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-        kill_marked(f"{PRIVATE_VARIABLE}={job_id}")  # whatever the tasks have started
+def main(*_: str) -> None:
+    serve(lambda *job: asyncio.run(_run_cluster(*job)))
 
 
-async def _schedule(
-    cluster: DaskProcess,
-    workers: list[subprocess.Popen[bytes]],
-    job_folder: SchedulerJobFolder,
-    request: Request,
-    env: dict[str, str],
-) -> bool:
-    """False if a worker could not start."""
+async def _run_cluster(paths: AttemptPaths, request: Request, secrets: Mapping[str, str]) -> None:
+    folder, port = SchedulerJobFolder(store_of(paths).path), ReservedPort()
+    identity = write_identity(folder.path / "identity.pem", os.urandom(32).hex())
+    cluster = DaskProcess(str(folder.path), LOOPBACK, LOOPBACK, port.number, identity=identity)
+    variables = agents_variables(paths, secrets, request["staging"])
+    # The scheduler runs the job's code too, so it drops the variables that the job was not given.
+    inherited = inheritable_variables(less=("DASK_SCHEDULER",))
+    os.environ.clear()
+    os.environ.update(inherited | cluster.environment(), DASK_TEMPORARY_DIRECTORY=cluster.folder)
+
+    with Nodes(folder.path) as workers:
+        count = len(request["needs"])
+        threads = max(1, usable_cores() // count)
+        for name in map(str, range(count)):
+            worker = replace(cluster, folder=str(folder.path / name), name=name, threads=threads)
+            workers.start(worker, {**_WORKER_VARIABLES, **os.environ})
+        pack_archive(paths).rename(folder.archive)
+        folder.unpack()
+        scheduler = await _start_scheduler(port.number)
+        while not (workers.are_ready() or must_stop(paths)):
+            await asyncio.sleep(0.02)
+        sent = controller_request(paths, request, staging_of(paths, request), {})
+        await run_job(scheduler, folder, sent, variables)
+    if error := folder.ending().get("error"):
+        raise DTrainError(error)
+
+
+async def _start_scheduler(port: int) -> object:
     import dask
     from distributed import Scheduler
 
-    dask.config.set({"distributed.scheduler.http.routes": []})  # its web pages would ask for no certificate
+    dask.config.set({"distributed.scheduler.http.routes": []})  # TLS would not protect its web pages
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    place = {"host": _LOOPBACK, "port": cluster.port, "dashboard_address": f"{_LOOPBACK}:0"}
-    scheduler = await Scheduler(protocol="tls", dashboard=False, **place)
-    while len(scheduler.workers) < len(workers) and not job_folder.stop.exists():
-        if any(worker.poll() is not None for worker in workers):
-            return False
-        await asyncio.sleep(0.02)
-    await run_job(scheduler, job_folder, request, env)
-    return True
+    return await Scheduler(
+        protocol="tls", host=LOOPBACK, port=port, dashboard=False, dashboard_address=f"{LOOPBACK}:0"
+    )

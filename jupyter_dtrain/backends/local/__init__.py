@@ -1,9 +1,10 @@
-"""Runs each node as an agent on this machine. The agents write straight into the job's folder."""
+"""The backend `local`: runs each node as an agent on this machine, writing straight into the job's folder."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -12,7 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...boot import start_detached
+from ...boot import command_for, start_detached
 from ...errors import DTrainError, Refused
 from ...locks import Lock
 from ...runtime.output.store import PathStore
@@ -40,9 +41,9 @@ from ..host import inheritable_variables, visible_gpus
 from . import containers
 from .gpus import lay_out
 
-MOST_RANKS = 256
+_MAX_RANKS = 256
 _STARTED = "started"
-_OTHER_HOST_PATIENCE = 120  # seconds after a cancel, before a host that doesn't answer counts as gone
+_OTHER_HOST_TIMEOUT = 120  # seconds after a cancel, before a host that doesn't answer counts as gone
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,9 @@ class LocalBackend(Backend[LocalOptions]):
 
     def plan(self, paths: AttemptPaths, plan_input: PlanInput) -> Request:
         launch = plan_input.launch
-        if launch.world_size > MOST_RANKS:
+        if launch.world_size > _MAX_RANKS:
             raise Refused(
-                f"{launch.world_size} ranks are too many for one machine, where the limit is {MOST_RANKS}. "
+                f"{launch.world_size} ranks are too many for one machine, where the limit is {_MAX_RANKS}. "
                 "Lower --nodes or --procs."
             )
         python = self._python()
@@ -107,10 +108,10 @@ class LocalBackend(Backend[LocalOptions]):
     ) -> None:
         if request["host"] != socket.gethostname():
             raise Refused(f"It was meant for {request['host']}, which never started it. Submit it again.")
-        lent = credentials_to_lend(Launch.read(paths.launch).data.values(), os.environ)
+        credentials = credentials_to_lend(Launch.read(paths.launch).data.values(), os.environ)
         env = {
             **inheritable_variables(),
-            **lent,
+            **credentials,
             **secrets,
             JOB_VARIABLE: paths.job_id,
             TOKEN_VARIABLE: os.urandom(32).hex(),
@@ -119,11 +120,12 @@ class LocalBackend(Backend[LocalOptions]):
             paths.private.mkdir(exist_ok=True)
             paths.out.mkdir(exist_ok=True)
             if "images" in request:
-                for node, command in enumerate(containers.keepers(paths, request)):
-                    self._start(paths, node, command, env)
+                runner = command_for(f"{__name__}.container_runner", paths.id)  # the id is only for `ps`
+                for node in range(len(request["commands"])):
+                    self._start(paths, node, runner, env, input=pickle.dumps((paths, request, node)))
             else:
                 for node, (command, inherited) in enumerate(connected_on_loopback(request["commands"])):
-                    self._start(paths, node, command, env, *inherited)
+                    self._start(paths, node, command, env, inherited)
             (paths.private / _STARTED).touch()
         except OSError as error:
             self.cancel(paths, request, force=True)
@@ -135,28 +137,28 @@ class LocalBackend(Backend[LocalOptions]):
         nodes = range(len(request["commands"]))
         if request["host"] != socket.gethostname():
             stop = paths.out / STOP_FILE
-            if not stop.exists() or time.time() - stop.stat().st_mtime < _OTHER_HOST_PATIENCE:
+            if not stop.exists() or time.time() - stop.stat().st_mtime < _OTHER_HOST_TIMEOUT:
                 raise DTrainError(
                     f"the job runs on {request['host']}, whose processes can't be seen from here"
                 )
             return Status(finished=True)
-        gone = {
-            node: self._last_words(paths, node)
+        exited = {
+            node: self._describe_exit(paths, node)
             for node in nodes
             if not Lock(paths.private / f"{node}.lock").held()
         }
-        over = len(gone) == len(nodes)
-        if over and not _has_started(paths):
+        finished = len(exited) == len(nodes)
+        if finished and not _has_started(paths):
             return None  # its follower died before any agent ran
-        return Status(finished=over, exited_nodes=gone)
+        return Status(finished=finished, exited_nodes=exited)
 
     def read(self, paths: AttemptPaths, request: Request) -> None:
-        """Only an agent that was killed leaves files where they were written, or a container."""
-        left = [
+        """Collects the files and removes the containers that killed agents have left behind."""
+        uncollected = [
             node for node in range(len(request["commands"])) if (paths.private / str(node) / "work").exists()
         ]
         if (
-            (left or ("images" in request and containers.left_behind(paths)))
+            (uncollected or ("images" in request and containers.left_behind(paths)))
             and not any(Lock(lock).held() for lock in paths.private.glob("*.lock"))
             and request["host"] == socket.gethostname()
         ):
@@ -164,7 +166,7 @@ class LocalBackend(Backend[LocalOptions]):
 
             self.cancel(paths, request, force=True)
             data = Launch.read(paths.launch).data
-            for node in left:
+            for node in uncollected:
                 workspace = Workspace(paths.bundle, paths.private / str(node), data)
                 workspace.collect(paths.out / "artifacts" / str(node))
 
@@ -185,7 +187,7 @@ class LocalBackend(Backend[LocalOptions]):
         request_stacks(PathStore(paths.out), paths, name)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
-        """All that it has is in the job's folder."""
+        """Does nothing, since everything is in the job's folder."""
 
     def _python(self) -> str:
         if self.options.python is None:
@@ -197,23 +199,30 @@ class LocalBackend(Backend[LocalOptions]):
         return os.path.abspath(found)
 
     def _start(
-        self, paths: AttemptPaths, node: int, command: list[str], env: Mapping[str, str], *inherited: int
+        self,
+        paths: AttemptPaths,
+        node: int,
+        command: list[str],
+        env: Mapping[str, str],
+        inherited: Sequence[int] = (),
+        input: bytes | None = None,
     ) -> None:
         # The agent inherits the lock, so that any later follower can tell whether it is alive.
         with Lock(paths.private / f"{node}.lock") as lock:
             log, descriptors = paths.private / f"{node}.log", [lock.descriptor, *inherited]
-            self._agents[node] = start_detached(command, log, env=env, pass_fds=descriptors)
+            self._agents[node] = start_detached(command, log, env=env, input=input, pass_fds=descriptors)
 
-    def _last_words(self, paths: AttemptPaths, node: int) -> str:
-        said = log_tail(paths.private / f"{node}.log")
+    def _describe_exit(self, paths: AttemptPaths, node: int) -> str:
+        log = log_tail(paths.private / f"{node}.log")
         code = 0
-        with contextlib.suppress(KeyError, subprocess.TimeoutExpired):  # another follower's, or only unlocked
+        # An earlier follower may have started the agent, and one that has let go of its lock may still run.
+        with contextlib.suppress(KeyError, subprocess.TimeoutExpired):
             code = self._agents[node].wait(timeout=1)
         if code < 0:
             from ...runtime.diagnostics.failures import signal_name
 
             return f"was killed by {signal_name(-code)}"
-        return f"ended without a word\n{said}" if said else "ended without a word; it may have been killed"
+        return f"ended without a word\n{log}" if log else "ended without a word; it may have been killed"
 
 
 def _has_started(paths: AttemptPaths) -> bool:

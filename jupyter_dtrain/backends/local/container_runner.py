@@ -202,6 +202,5 @@ def _user_name() -> str:
         return "user"
 
 
-def main(job_file: str, node: str) -> None:
-    paths, request = pickle.loads(Path(job_file).read_bytes())
-    sys.exit(ContainerRunner(paths, request, int(node)).run())
+def main(*_: str) -> None:
+    sys.exit(ContainerRunner(*pickle.load(sys.stdin.buffer)).run())

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-import pickle
 import subprocess
 from contextlib import suppress
 
-from ...boot import command_for
 from ...errors import Refused
 from ..base import AttemptPaths, Check, PlanInput, Request
 
@@ -37,16 +35,6 @@ def plan(paths: AttemptPaths, plan_input: PlanInput) -> Request:
     ]
     Refused.raise_for(problems)
     return {"images": images, "dockerfile": dockerfile and os.path.abspath(dockerfile), "mounts": mounts}
-
-
-def keepers(paths: AttemptPaths, request: Request) -> list[list[str]]:
-    """Returns the command of each node's container runner."""
-    job_file = paths.private / "job.pickle"
-    job_file.write_bytes(pickle.dumps((paths, request)))
-    return [
-        command_for(f"{__package__}.container_runner", job_file, node)
-        for node in range(len(request["images"]))
-    ]
 
 
 def diagnose() -> Check:

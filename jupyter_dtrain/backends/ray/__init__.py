@@ -31,15 +31,15 @@ from . import request as requests
 from .options import SECONDS_TO_SAVE, RayOptions
 
 if TYPE_CHECKING:
+    from ..private_cluster import PrivateCluster
     from .jobs import RayJobs
-    from .private import PrivateJobs
 
 INSTALL = "pip install 'jupyter-dtrain[ray]'"
 _QUICKEST_POLL = 0.05
 
 
 class RayBackend(Backend[RayOptions], SupportsDiscovery):
-    """What the kernel needs is done here, and the rest by `RayJobs` or `PrivateJobs`."""
+    """What the kernel needs is done here, and the rest by `RayJobs` or `PrivateCluster`."""
 
     Options = RayOptions
     supported_flags = frozenset({"accelerator", "cpus", "memory", "staging"})
@@ -95,9 +95,7 @@ class RayBackend(Backend[RayOptions], SupportsDiscovery):
             }
         if not (plan_input.dry_run or find_spec("ray")):
             raise Refused(f"A private cluster needs Ray: {INSTALL}\nOr name an existing one with --address.")
-        from .private import machines_for
-
-        machines = machines_for(plan_input.pools)
+        machines = requests.private_nodes(plan_input.pools)
         request = requests.build(paths.id, plan_input, self.options.start_timeout)
         nodes = [{key: each[key] for key in each.keys() & {"CPU", "GPU"}} for each in request["nodes"]]
         return {"private_cluster": machines, **request, "nodes": nodes}
@@ -132,8 +130,15 @@ class RayBackend(Backend[RayOptions], SupportsDiscovery):
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
         self._jobs.ask_for_stacks(paths, request, name)
 
+    def release(self, paths: AttemptPaths, request: Request) -> None:
+        from ..private_cluster import remove_store
+
+        remove_store(paths)
+
     def delete(self, paths: AttemptPaths, request: Request) -> None:
-        self._jobs.delete(paths, request)
+        from .jobs import StagedJobs
+
+        (self._cluster if self.options.address else StagedJobs()).delete(paths, request)
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
         from . import doctor
@@ -149,12 +154,12 @@ class RayBackend(Backend[RayOptions], SupportsDiscovery):
         self._cluster.adopt(paths, request)
 
     @functools.cached_property
-    def _jobs(self) -> RayJobs | PrivateJobs:
+    def _jobs(self) -> RayJobs | PrivateCluster:
         if self.options.address:
             return self._cluster
-        from .private import PrivateJobs
+        from ..private_cluster import PrivateCluster
 
-        return PrivateJobs()
+        return PrivateCluster(f"{__name__}.private_main")
 
     @functools.cached_property
     def _cluster(self) -> RayJobs:

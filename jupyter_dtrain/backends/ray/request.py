@@ -9,11 +9,15 @@ from typing import Any
 
 from ...errors import Refused
 from ...runtime.protocol.launch import Node
+from ...runtime.system.machine import usable_cores
 from ...spec import Pool
+from ...wording import counted
 from ..base import NodeLayout, PlanInput, Request
 from ..cluster import staging_problems
+from ..host import visible_gpus
 
 PREFIX = "dtrain-"
+_MAX_PRIVATE_NODES = 16
 
 
 def build(
@@ -72,3 +76,26 @@ def with_cores(layout: NodeLayout, pools: Sequence[Pool]) -> NodeLayout:
     ]
     nodes: list[Node] = [replace(node, cores=cores) for node, cores in zip(layout.nodes, limits, strict=True)]
     return replace(layout, nodes=tuple(nodes))
+
+
+def private_nodes(pools: Sequence[Pool]) -> list[dict[str, Any]]:
+    """Returns the cores and GPUs of each node of a private cluster, which share this machine's."""
+    nodes = needs_of(pools)
+    if len(nodes) > _MAX_PRIVATE_NODES:
+        raise Refused(
+            f"A private cluster has at most {_MAX_PRIVATE_NODES} nodes. Name a real one with --address."
+        )
+    wanted = sum(node.get("GPU", 0) for node in nodes)
+    if wanted > len(gpus := visible_gpus() if wanted else []):
+        raise Refused(
+            f"--accelerator: the job needs {counted(wanted, 'GPU')}, and this machine has {len(gpus)}.\n"
+            "Name a cluster with --address, or try the job on the CPU with --backend local."
+        )
+    share, procs = usable_cores() // len(nodes), [pool.procs for pool in pools for _ in range(pool.replicas)]
+    return [
+        {
+            "cpus": math.ceil(node.get("CPU") or max(1, share, count or 1)),
+            "gpus": [gpus.pop(0) for _ in range(node.get("GPU", 0))],
+        }
+        for node, count in zip(nodes, procs, strict=True)
+    ]

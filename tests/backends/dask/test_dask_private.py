@@ -13,7 +13,7 @@ from tests.support.wheels import build_wheel
 pytestmark = pytest.mark.slow
 
 
-def keeper_of(job):
+def scheduler_of(job):
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if all(word in str(process.cmdline()) for word in ("dask.private_main", job.id)):
@@ -43,7 +43,7 @@ def test_it_serves_a_driver_and_goes_with_the_job_though_the_follower_is_dead(pr
         pull="answer",
     )
     until(lambda: job.logs(0) or job.state.finished)
-    listening = [each.laddr.ip for each in keeper_of(job).net_connections() if each.status == "LISTEN"]
+    listening = [each.laddr.ip for each in scheduler_of(job).net_connections() if each.status == "LISTEN"]
     assert set(listening) == {"127.0.0.1"}
     kill_follower(job.id)
     gate.open()
@@ -79,6 +79,6 @@ def test_its_ranks_and_workers_end_if_its_scheduler_is_killed_which_costs_an_att
     job = submit("print('ready'); time.sleep(600)", backend="dask", nodes=2, retries=1)
     for lines in (2, 4):
         until(lambda lines=lines: job.logs().count("ready") == lines)
-        keeper_of(job).kill()
+        scheduler_of(job).kill()
     assert re.search("private cluster went down|with the Dask scheduler", failure_of(job))
     until(lambda: not processes_of(job))

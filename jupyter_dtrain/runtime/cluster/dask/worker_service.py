@@ -14,7 +14,6 @@ from typing import Any
 
 from .. import node_ops
 
-PRIVATE_VARIABLE = "DTRAIN_DASK_PRIVATE"  # set in the processes of a cluster that serves only one job
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 _LISTED = re.compile(r"GPU (\d+): (.*) \(UUID: (\S+)\)((?:\n +MIG .*)*)")
 

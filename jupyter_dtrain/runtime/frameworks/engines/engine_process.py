@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
 
+PRIVATE_VARIABLE = "DTRAIN_PRIVATE_CLUSTER"  # set in the processes of a cluster that serves only one job
 LOST_HEAD = 75  # the exit status of a process that ended only because the head had gone
 _IMPORT_ROOT = Path(__file__).absolute().parents[4]
 # Nothing is imported from the working folder. Python 3.9 has no -P to say so.

@@ -14,9 +14,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ....frameworks.engines.engine_process import PRIVATE_VARIABLE
 from ....protocol.launch import JOB_VARIABLE, Launch
 from ....protocol.output_paths import OUTPUT_VARIABLE
-from ..worker_service import PRIVATE_VARIABLE
 from .worker_plugin import version_of
 
 _OURS = (JOB_VARIABLE, "DTRAIN_FRAMEWORK", "SCHEDULER_IP", "SCHEDULER_PORT")
