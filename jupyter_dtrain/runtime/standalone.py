@@ -18,7 +18,7 @@ from typing import Any
 
 from ..wording import counted
 from .output import artifacts
-from .protocol.agent_command import agent_command, connected_on_loopback
+from .protocol.agent_args import agent_command, connected_on_loopback
 from .protocol.events import EventReader, first_cause
 from .protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch, Node, Source
 from .system.gpus import VISIBLE_VARIABLE, Gpus

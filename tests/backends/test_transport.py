@@ -117,7 +117,10 @@ def replaceable_dask(tmp_path):
             write("scheduler.json", json.dumps({"address": cluster.add_worker("a").wait().address}))
 
         use(old)
-        yield {"backend": "dask", "scheduler_file": "scheduler.json"}, lambda: old.kill("scheduler") or use(new)
+        yield (
+            {"backend": "dask", "scheduler_file": "scheduler.json"},
+            lambda: old.kill("scheduler") or use(new),
+        )
 
 
 @contextlib.contextmanager

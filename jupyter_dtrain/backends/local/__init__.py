@@ -17,7 +17,7 @@ from ...boot import command_for, start_detached
 from ...errors import DTrainError, Refused
 from ...locks import Lock
 from ...runtime.output.store import PathStore
-from ...runtime.protocol.agent_command import agent_command, connected_on_loopback
+from ...runtime.protocol.agent_args import agent_command, connected_on_loopback
 from ...runtime.protocol.launch import JOB_VARIABLE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ...runtime.setup.data import credentials_to_lend
 from ...runtime.system.files import log_tail

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..output.store import STREAMS, PathStore, commands_in
-from ..protocol.agent_command import agent_command
+from ..protocol.agent_args import agent_command
 from ..protocol.events import segment_path
 from ..protocol.launch import CHECKPOINTS, KILL_FILE, STOP_FILE, TOKEN_VARIABLE, Launch
 from ..system.network import host_and_port

@@ -29,6 +29,7 @@ class Written(NamedTuple):
 
 class Downloaded(NamedTuple):
     """Describes where a download has put its files."""
+
     placed: dict[str, Path]  # where each artifact now is
     moved: dict[Path, Path]  # where each different file that had its name now is
 

@@ -1,8 +1,9 @@
-"""Holds what a backend tells one agent on its command line."""
+"""Builds the command line that starts an agent, and holds the arguments that the agent reads from it."""
 
 from __future__ import annotations
 
 import socket
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,3 +32,27 @@ class AgentArgs:
     print_log: bool = False  # print the log too, for a platform's console
     sync: Sync | None = None  # with `mirror`
     relay: Path | None = None  # on a cluster, instead of `mirror`: the folder of a `RelayStore`
+
+
+def agent_command(
+    python: str, bundle: Path, launch: Path, out: Path, folder: Path, node: int, *flags: str
+) -> list[str]:
+    """Returns the command that runs one node's agent from the bundle. `folder` is the node's own."""
+    places = ["--launch", launch, "--out", out, "--node", node, "--folder", folder]
+    return [python, str(bundle / "lib"), "agent", *map(str, places), *flags]
+
+
+def connected_on_loopback(commands: Sequence[list[str]]) -> Iterator[tuple[list[str], list[int]]]:
+    """Yields each agent's command with node 0's address added, and the descriptors that it must inherit.
+
+    Node 0's socket is opened here, so that no other job can take the port in between. It is closed
+    when the iteration ends, so start each agent inside the loop.
+    """
+    if len(commands) == 1:
+        yield commands[0], []
+        return
+    with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
+        leader = ["--leader", f"127.0.0.1:{listener.getsockname()[1]}"]
+        yield [*commands[0], *leader, "--listener", str(listener.fileno())], [listener.fileno()]
+        for command in commands[1:]:
+            yield [*command, *leader], []

@@ -13,7 +13,7 @@ from typing import Self
 
 from ...boot import start_detached
 from ...runtime.frameworks.engines.tls_identity import identity_variables
-from ...runtime.protocol.agent_command import agent_command, connected_on_loopback
+from ...runtime.protocol.agent_args import agent_command, connected_on_loopback
 from ...runtime.protocol.launch import JOB_VARIABLE, Launch
 from ...runtime.system import reaper
 from ...runtime.system.files import log_tail, make_writable

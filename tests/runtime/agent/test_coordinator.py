@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jupyter_dtrain.runtime.protocol.agent_command import agent_command
+from jupyter_dtrain.runtime.protocol.agent_args import agent_command
 from jupyter_dtrain.runtime.protocol.events import EventReader
 from jupyter_dtrain.runtime.system.network import ReservedPort, host_and_port
 from tests.support.jobs import submit
