@@ -52,7 +52,6 @@ def controller_request(
 
 def pack_archive(paths: AttemptPaths, references: Collection[str] = ()) -> Path:
     """Writes one archive of all that a node needs, but for the bundle's files that go by reference."""
-    migration.upgrade_runtime(paths)
     bundle = [(name, path) for name, path in archives.members(paths.bundle) if name not in references]
     paths.private.mkdir(exist_ok=True)
     with tarfile.open(paths.private / ARCHIVE, "w", dereference=True) as archive:

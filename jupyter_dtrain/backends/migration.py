@@ -2,7 +2,8 @@
 
 On every backend, their agents look for stack requests under other names. On Ray and Dask, their output is a
 row of files `NNNNNN.parcel`, each with a line of JSON and then byte ranges of the files in `out`. Those are
-in the job's folder on a Ray head, and otherwise in its `depot/`. The job's archive is `luggage`.
+in the job's folder on a Ray head, and otherwise in its `depot/`. The job's archive is `luggage`. An attempt
+that has yet to be sent is run by its bundle's controller too: on Dask, `controller_host` starts that.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
+import tarfile
 import time
+from collections.abc import Mapping
+from pathlib import Path
 
 from ..runtime.cluster.status import ControllerStatus
 from ..runtime.output.store import OutputStore, PathStore, is_safe_name
-from .base import AttemptPaths
+from .base import AttemptPaths, Request
 
 ARCHIVE = "luggage"
 
@@ -29,14 +32,20 @@ def is_format_1(paths: AttemptPaths) -> bool:
     return (paths.bundle / _OLD_RUNTIME).is_dir()
 
 
-def upgrade_runtime(paths: AttemptPaths) -> None:
-    """Gives a bundle that has yet to be sent, such as a retry's, the runtime that the controller needs."""
-    if is_format_1(paths):
-        from ..bundle import library
-
-        for name, content in library.sources().items():
-            PathStore(paths.bundle / name).write(content)  # a new file, since other attempts link to the old
-        shutil.rmtree(paths.bundle / _OLD_RUNTIME)
+def ray_working_folder(
+    paths: AttemptPaths, files: Mapping[str, bytes], request: Request, archive: Path
+) -> dict[str, bytes]:
+    """Returns the files as the bundle's own controller expects them, for a retry or a queued job."""
+    with tarfile.open(archive) as members:
+        data = [each.offset for each in members if each.name.startswith("data/")]
+    order = {**request, "kept": min(data, default=archive.stat().st_size)}
+    order["courier"] = request["bucket"] and f"{request['bucket']}/jobs/{paths.id}/depot"
+    order["depot"] = request.get("folder") and f"{request['folder']}/depot"
+    return {
+        **{ARCHIVE if name == archive.name else name: content for name, content in files.items()},
+        "entrypoint.py": (paths.bundle / _OLD_RUNTIME / "ray_start.py").read_bytes(),
+        "order.json": json.dumps(order).encode(),
+    }
 
 
 def stack_requests(name: str) -> list[str]:

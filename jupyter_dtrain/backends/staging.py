@@ -31,7 +31,7 @@ from ..runtime.output.store import OutputStore, PathStore
 from ..runtime.protocol.launch import CHECKPOINTS, STOP_FILE
 from ..spec.values import format_size
 from ..storage.uploads import walk_following_links
-from . import commands
+from . import commands, migration
 from .base import RECORD, AttemptPaths, ProgressFn
 from .downloader import OutputDownloader
 
@@ -43,6 +43,8 @@ _SHARED_KEY = re.compile(rf"(blobs|data)/[0-9a-f]{{32}}|{_CHECKPOINT_KEY}$")
 
 def checkpoint_references(paths: AttemptPaths) -> dict[str, str]:
     """Returns, by name in the bundle, the key at which an earlier attempt stored each checkpoint file."""
+    if migration.is_format_1(paths):  # its controller takes none
+        return {}
     job_id, origins = origins_of(paths.bundle / CHECKPOINTS)
     references = {}
     for digest, origin in origins.items():

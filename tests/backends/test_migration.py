@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_dtrain.backends import AttemptPaths, migration
+from jupyter_dtrain.backends import AttemptPaths
 from jupyter_dtrain.backends.cluster import ClusterOutput
 from jupyter_dtrain.backends.dask.staged import staging_of
 from jupyter_dtrain.backends.ray.jobs import StagedJobs
@@ -71,12 +71,3 @@ def test_a_dask_job_goes_on_from_where_its_old_follower_was(staged, tmp_path):
     assert_whole(paths, ranks=2)
     staging.remove()
     assert list(files_under(staged / "dask")) == []
-
-
-def test_a_retry_gets_the_present_runtime_and_leaves_the_earlier_attempts_alone(tmp_path):
-    paths, name = paths_of("job-2", tmp_path), "lib/jupyter_dtrain/runtime/entry.py"
-    write(paths.bundle / "lib/jupyter_dtrain/runtime/guest/__init__.py", "")
-    (paths.bundle / name).hardlink_to(earlier := write(tmp_path / "earlier", "old"))
-    migration.upgrade_runtime(paths)
-    assert not migration.is_format_1(paths)
-    assert ("--relay" in (paths.bundle / name).read_text(), earlier.read_text()) == (True, "old")

@@ -7,7 +7,7 @@ import io
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ...runtime.cluster import ray as scripts
 from ...runtime.cluster.status import ARCHIVE
 from ...runtime.protocol.launch import Launch
 from ...spec.values import format_size
+from .. import migration
 from ..base import RECORD, AttemptPaths, ProgressFn, Request
 from .dashboard import Dashboard, DashboardError, Job
 from .options import SECONDS_TO_SAVE
@@ -89,8 +90,11 @@ class Upload:
                         f"uploading: {format_size(file.tell() - len(part))} of {format_size(total)}"
                     )
                     parts.append(self._send(part))
-        contents = [(name, path.read_bytes()) for name, path in files if path.is_file()]
-        return self._send(_zipped([*contents, *_scripts({**request, "parts": parts})]))
+        request = {**request, "parts": parts}
+        contents = {name: path.read_bytes() for name, path in files if path.is_file()} | _scripts(request)
+        if migration.is_format_1(self._paths):
+            contents = migration.ray_working_folder(self._paths, contents, request, archive)
+        return self._send(_zipped(contents))
 
     def _send(self, content: bytes) -> str:
         self._sent.append(name := self._new_name())
@@ -129,14 +133,14 @@ def _without_nodes(request: Request) -> Request:
     return {**request, "nodes": []} if len(request.get("nodes", ())) > 64 else request
 
 
-def _scripts(request: Mapping[str, Any], *names: str) -> list[tuple[str, bytes]]:
+def _scripts(request: Mapping[str, Any], *names: str) -> dict[str, bytes]:
     """Returns the files of a working folder: the entrypoint, those other scripts, and their request."""
-    files = [(name, (resources.files(scripts) / name).read_bytes()) for name in ("entrypoint.py", *names)]
-    return [*files, ("request.json", json.dumps(request).encode())]
+    files = {name: (resources.files(scripts) / name).read_bytes() for name in ("entrypoint.py", *names)}
+    return {**files, "request.json": json.dumps(request).encode()}
 
 
-def _zipped(files: Iterable[tuple[str, bytes]]) -> bytes:
+def _zipped(files: Mapping[str, bytes]) -> bytes:
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, content in files:
+        for name, content in files.items():
             archive.writestr(name, content)
     return buffer.getvalue()

@@ -16,7 +16,10 @@ from typing import Any
 
 from .job_folder import SchedulerJobFolder
 from .reservation import NoRoom, Reservation, WorkerLost
+from .rpc import module
 
+# A bundle of format 1 is run by its own controller. See `backends.migration`.
+_FORMAT_1_SOURCES = "bundle/lib/jupyter_dtrain/runtime/guest/*.py"
 SIZE_BYTES = 8  # before each message, which is a pickle
 _CONTROLLER = (
     "import sys; sys.path.insert(0, sys.argv[1] + '/bundle/lib'); "
@@ -33,6 +36,13 @@ async def run_job(
     scheduler: Any, folder: SchedulerJobFolder, request: dict[str, Any], env: dict[str, str]
 ) -> None:
     """Returns once the controller has ended, for whatever reason, and its workers are released."""
+    if sources := {path.stem: path.read_text("utf-8") for path in folder.path.glob(_FORMAT_1_SOURCES)}:
+        folder.archive.rename(folder.path / "luggage")
+        old_folder = module(sources, "dask_depot").Depot(folder.path)
+        await module(sources, "dask_stewardship").see_through(
+            scheduler, old_folder, request["id"], request, env
+        )
+        return
     reservation = Reservation(scheduler, request)
     try:
         with reservation:
