@@ -17,7 +17,7 @@ from ..system.import_hooks import when_imported
 _RUNTIME = __name__.rsplit(".", 2)[0]
 
 
-def initialise(bundle: Path, root: Path) -> None:
+def initialise(bundle: Path) -> None:
     framework = os.environ["DTRAIN_FRAMEWORK"]
     if framework not in ENGINES:
         _take_one_slice()
@@ -28,7 +28,7 @@ def initialise(bundle: Path, root: Path) -> None:
         when_imported("mpi4py.MPI", _check_mpi4py)
         when_imported("horovod.common.basics", _check_horovod)
     elif framework in ENGINES and os.environ["DTRAIN_ATTACHED"] == "1":
-        import_module(f"{_RUNTIME}.cluster.{framework}.attached.driver").initialise(bundle, root)
+        import_module(f"{_RUNTIME}.cluster.{framework}.attached.driver").initialise(bundle)
     elif framework in ENGINES:
         import_module(f"{_RUNTIME}.frameworks.engines.{framework}_driver").adopt_cluster()
 

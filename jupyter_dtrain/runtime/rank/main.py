@@ -30,7 +30,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     try:
         loader = Loader(bundle, root, rank)
         loader.prepare()
-        framework_init.initialise(bundle, root)
+        framework_init.initialise(bundle)
         loader.load(for_results=rank == 0)
         safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
         saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))

@@ -1,4 +1,4 @@
-"""The cell as a driver of the cluster that hosts it."""
+"""The cell as a driver of an existing cluster."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def traces(dask_client):
         server = dask_worker
         return {
             "tables": [*server.plugins, *getattr(server, "worker_plugins", ()), *server.handlers],
-            "modules": [name for name, each in list(sys.modules.items()) if "dtrain-tenant" in repr(each)],
+            "modules": [name for name, each in list(sys.modules.items()) if "dtrain-plugin" in repr(each)],
             "paths": [*sys.path, *map(repr, sys.meta_path)],
             "objects": [id(sys.stdout), id(sys.stderr), id(os.environ._data)],
             "variables": dict(os.environ),
@@ -86,6 +86,18 @@ def test_tasks_have_the_jobs_code_variables_and_card(run, traces, dask_cluster, 
     until(lambda: traces() == before)  # its controller ends after its last status
 
 
+def test_a_job_is_refused_while_one_of_format_1_has_its_own_library_there(run, dask_client):
+    hooks = "type('House', (), dict(find_spec=lambda *_: None, dtrain_tenants=[old]))()"
+    old = "type('Tenant', (), dict(job_id='earlier', modules={'jupyter_dtrain': ''}))"
+    dask_client.run_on_scheduler(exec, f"import sys; old = {old}; sys.meta_path.append({hooks})", {})
+    try:
+        error = failure_of(run(CLIENT))
+    finally:
+        code = "import sys; sys.meta_path[:] = [x for x in sys.meta_path if type(x).__name__ != 'House']"
+        dask_client.run_on_scheduler(exec, code, {})
+    assert "Job earlier is using another version of the module jupyter_dtrain" in error
+
+
 def test_other_clients_are_kept_apart_and_a_killed_driver_leaves_no_trace(run, traces, dask_client):
     write("shipped.py", "VERSION = 1")
     before = traces()
@@ -116,7 +128,7 @@ def test_a_stock_worker_that_joins_later_serves_the_job(run, dask_cluster, dask_
         def greet():
             import jupyter_dtrain as dtrain
             dtrain.log(loss=1)
-            print("hello from", "the job's copy" if "dtrain-tenant" in dtrain.__file__ else "elsewhere")
+            print("hello from", "the job's copy" if "dtrain-plugin" in dtrain.__file__ else "elsewhere")
         """,
     )
     job = run(

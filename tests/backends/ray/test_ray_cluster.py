@@ -29,7 +29,7 @@ WHERE = "os.environ['TEST_RAY_NODE']"
 # A driver leaves once its tasks have been quiet for a second. A busy machine can delay a line for longer.
 PATIENT_DRIVER = """
 import threading
-from jupyter_dtrain.runtime.guest import ray_driver
+from jupyter_dtrain.runtime.cluster.ray.attached import driver as ray_driver
 
 def let_go():
     {gate.code}

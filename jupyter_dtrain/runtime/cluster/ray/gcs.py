@@ -14,7 +14,7 @@ from typing import Any
 
 from ...system.processes import in_background
 from .attached import worker_bootstrap
-from .attached.worker_bootstrap import NAMESPACE, OFFER_VARIABLE
+from .attached.worker_bootstrap import NAMESPACE, PREFIX_VARIABLE
 
 _PART_BYTES = 32 << 20
 _SECONDS_A_BEAT = 5
@@ -41,10 +41,10 @@ def take_package(name: str) -> bytes:
 @contextlib.contextmanager
 def publish_archive(job_id: str, archive: Path, env: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Publishes what `worker_bootstrap` needs on other nodes. Yields the driver's variables."""
-    offer, ended = f"{job_id}/{os.urandom(8).hex()}", threading.Event()
+    prefix, ended = f"{job_id}/{os.urandom(8).hex()}", threading.Event()
 
     def put(name: str, content: bytes) -> None:
-        _client().internal_kv_put(f"{offer}/{name}".encode(), content, True, NAMESPACE)
+        _client().internal_kv_put(f"{prefix}/{name}".encode(), content, True, NAMESPACE)
 
     def beat() -> None:
         while not ended.wait(_SECONDS_A_BEAT):
@@ -59,8 +59,8 @@ def publish_archive(job_id: str, archive: Path, env: Mapping[str, str]) -> Itera
     beating = in_background(beat)
     try:
         # So that each line is printed once: Ray would drop similar ones, and Ray Train would repeat some.
-        yield {OFFER_VARIABLE: offer, "RAY_DEDUP_LOGS": "0", "RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
+        yield {PREFIX_VARIABLE: prefix, "RAY_DEDUP_LOGS": "0", "RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
     finally:
         ended.set()
         beating.join()
-        _client().internal_kv_del(offer.encode(), True, NAMESPACE)
+        _client().internal_kv_del(prefix.encode(), True, NAMESPACE)

@@ -1,6 +1,6 @@
-"""What hosted jobs change in a process of a shared Dask cluster, and how it is undone. Travels as text.
+"""Hooks imports, output and variables in a process of a shared Dask cluster, for its jobs. Sent as text.
 
-Their modules can be imported by anyone. Their variables, output and metrics are told apart by task.
+Anyone can import a job's modules. Its variables, output and metrics are told apart by the running task.
 """
 
 from __future__ import annotations
@@ -14,31 +14,34 @@ from typing import Any
 
 
 class ProcessHooks:
-    """One for each process, while it has a tenant. It is found in `sys.meta_path`."""
+    """Serves all the jobs in one process, and undoes its changes when the last one leaves.
+
+    Each job brings its own copy of this module, so they find the one instance in `sys.meta_path`.
+    """
 
     def __init__(self) -> None:
-        self.dtrain_tenants: list[Any] = []
-        self._replaced: list[tuple[Any, str, Any, Any]] = []  # an owner, a name, what was there and ours
+        self.dtrain_jobs: list[Any] = []
+        self._replaced: list[tuple[Any, str, Any, Any]] = []  # owner, attribute, original and replacement
 
     @classmethod
-    def here(cls) -> ProcessHooks:
-        found: Any = next((each for each in sys.meta_path if hasattr(each, "dtrain_tenants")), None)
+    def get(cls) -> ProcessHooks:
+        found: Any = next((each for each in sys.meta_path if hasattr(each, "dtrain_jobs")), None)
         return found or cls()
 
-    def admit(self, tenant: Any) -> None:
-        if not self.dtrain_tenants:
+    def register(self, job: Any) -> None:
+        if not self.dtrain_jobs:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
-        self.dtrain_tenants.append(tenant)
-        self._furnish()
+        self.dtrain_jobs.append(job)
+        self._install()
 
-    def see_off(self, tenant: Any) -> None:
-        self.dtrain_tenants.remove(tenant)
-        for name in [name for name in list(sys.modules) if name.partition(".")[0] in tenant.imported]:
+    def unregister(self, job: Any) -> None:
+        self.dtrain_jobs.remove(job)
+        for name in [name for name in list(sys.modules) if name.partition(".")[0] in job.imported]:
             del sys.modules[name]
-        for path in [path for path in sys.path_importer_cache if path.startswith(str(tenant.folder))]:
+        for path in [path for path in sys.path_importer_cache if path.startswith(str(job.folder))]:
             del sys.path_importer_cache[path]
-        if self.dtrain_tenants:
-            self._furnish()  # `channel` may have been among the modules
+        if self.dtrain_jobs:
+            self._install()  # `rank_channel` may have been among the removed modules
             return
         sys.meta_path.remove(self)
         for owner, name, original, ours in reversed(self._replaced):
@@ -46,31 +49,30 @@ class ProcessHooks:
                 setattr(owner, name, original)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """As if the tenant's modules came first in `sys.path`."""
-        for tenant in self.dtrain_tenants:
-            if name in tenant.modules:
-                spec = PathFinder.find_spec(name, [str(tenant.folder / "modules"), *sys.path])
+        """Finds a module as if the jobs' modules came first in `sys.path`."""
+        for job in self.dtrain_jobs:
+            if name in job.modules:
+                spec = PathFinder.find_spec(name, [str(job.folder / "modules"), *sys.path])
                 places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-                if any(str(place).startswith(str(tenant.folder)) for place in places):
-                    tenant.imported.add(name)
+                if any(str(place).startswith(str(job.folder)) for place in places):
+                    job.imported.add(name)
                 return spec
         return None
 
-    def at_work(self) -> Any:
-        """The tenant for whom this thread is working, if any."""
+    def current_job(self) -> Any:
+        """Returns the job whose task this thread is running, if any."""
         state = sys.modules["distributed.utils"].thread_state
         worker = getattr(state, "execution_state", {}).get("worker")
         task = worker and worker.state.tasks.get(getattr(state, "key", None))
-        return next((each for each in self.dtrain_tenants if each.owns(worker, task)), None)
+        return next((each for each in self.dtrain_jobs if each.owns(worker, task)), None)
 
-    def _furnish(self) -> None:
-        if any(tenant.worker for tenant in self.dtrain_tenants):
+    def _install(self) -> None:
+        if any(job.worker for job in self.dtrain_jobs):
             self._replace(sys, "stdout", _Stream)
             self._replace(sys, "stderr", _Stream)
             self._replace(os.environ, "_data", _Variables)
-            self._replace(
-                importlib.import_module("jupyter_dtrain.runtime.protocol.rank_channel"), "report", _Report
-            )
+            channel = importlib.import_module("jupyter_dtrain.runtime.protocol.rank_channel")
+            self._replace(channel, "report", _Report)
 
     def _replace(self, owner: Any, name: str, kind: Any) -> None:
         if not any(each[0] is owner and each[1] == name for each in self._replaced):
@@ -80,32 +82,34 @@ class ProcessHooks:
 
 
 class _Stream:
-    def __init__(self, house: ProcessHooks, stream: Any) -> None:
-        self._house, self._stream = house, stream
+    """Replaces stdout or stderr, and gives what a job's task writes to that job."""
+
+    def __init__(self, hooks: ProcessHooks, stream: Any) -> None:
+        self._hooks, self._stream = hooks, stream
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        return int((self._house.at_work() or self._stream).write(text) or 0)
+        return int((self._hooks.current_job() or self._stream).write(text) or 0)
 
 
 class _Report:
-    """What `dtrain.log` calls."""
+    """Replaces the function that `dtrain.log` calls, and gives a task's metrics to its job."""
 
-    def __init__(self, house: ProcessHooks, report: Any) -> None:
-        self._house, self._report = house, report
+    def __init__(self, hooks: ProcessHooks, report: Any) -> None:
+        self._hooks, self._report = hooks, report
 
     def __call__(self, kind: str, **fields: Any) -> None:
-        tenant = self._house.at_work()
-        (tenant.report if tenant else self._report)(kind, **fields)
+        job = self._hooks.current_job()
+        (job.report if job else self._report)(kind, **fields)
 
 
 class _Variables(MutableMapping[bytes, bytes]):
-    """Behind `os.environ`. A job's variables and secrets are there for its own tasks, and for no others."""
+    """Replaces the data of `os.environ`, so that only a job's own tasks see its variables and secrets."""
 
-    def __init__(self, house: ProcessHooks, shared: dict[bytes, bytes]) -> None:
-        self._house, self._shared = house, shared
+    def __init__(self, hooks: ProcessHooks, shared: dict[bytes, bytes]) -> None:
+        self._hooks, self._shared = hooks, shared
 
     def __getitem__(self, name: bytes) -> bytes:
         own = self._own()
@@ -126,5 +130,5 @@ class _Variables(MutableMapping[bytes, bytes]):
         return len({**self._shared, **self._own()})
 
     def _own(self) -> dict[bytes, bytes]:
-        tenant = self._house.at_work()
-        return tenant.variables if tenant else {}
+        job = self._hooks.current_job()
+        return job.variables if job else {}

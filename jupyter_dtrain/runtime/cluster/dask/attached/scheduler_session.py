@@ -1,6 +1,6 @@
-"""The far end of a hosted driver's line, in the scheduler. Travels as text.
+"""Serves an attached driver's connection inside the scheduler. Sent as text.
 
-The job is a tenant of the scheduler and of each worker for just as long as the line holds.
+The job's plugin stays on the scheduler and on every worker for as long as that connection is open.
 """
 
 from __future__ import annotations
@@ -8,66 +8,66 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import pickle
+import sys
 from typing import Any
 
 from ..rpc import LOAD, Expression, sources_of
 from .process_hooks import ProcessHooks
-from .worker_plugin import JobPlugin, News
+from .worker_plugin import JobPlugin, Message
 
 SCHEDULER = "scheduler"
-_SECONDS_TO_ANSWER, _SECONDS_FOR_LAST_WORDS = 0.2, 60
+_PLUGIN = "attached/worker_plugin"
+_SECONDS_TO_ANSWER, _SECONDS_TO_ANSWER_LAST = 0.2, 60
 
 
 class SchedulerSession:
     def __init__(self, scheduler: Any, job_id: str) -> None:
         self._scheduler, self._name = scheduler, f"dtrain-{job_id}"
-        self._tenant: JobPlugin | None = None
-        self._asked: dict[str, asyncio.Future[list[News]]] = {}
+        self._job: JobPlugin | None = None
+        self._asked: dict[str, asyncio.Future[list[Message]]] = {}
 
-    async def move_in(self, terms: dict[str, Any]) -> None:
-        tenant = self._tenant = JobPlugin(self._scheduler, terms)
-        await tenant.move_in()  # the scheduler unpickles each graph
-        for other in ProcessHooks.here().dtrain_tenants:
+    async def setup(self, environment: dict[str, Any]) -> None:
+        job = self._job = JobPlugin(self._scheduler, environment)
+        await job.setup()  # the scheduler unpickles each graph
+        # Jobs of format 1, whose jupyter_dtrain has other modules, are listed under another name.
+        earlier = [other for hooks in sys.meta_path for other in getattr(hooks, "dtrain_tenants", ())]
+        for other in [*earlier, *ProcessHooks.get().dtrain_jobs]:
             for name, digest in other.modules.items():
-                if tenant.modules.get(name, digest) != digest:
+                if job.modules.get(name, digest) != digest:
                     raise RuntimeError(
                         f"Job {other.job_id} is using another version of the module {name} on this cluster, "
                         "and a worker can import only one. Wait for that job, or cancel it."
                     )
-        names = {
-            "sources": sources_of("attached/worker_plugin"),
-            "name": "attached/worker_plugin",
-            "terms": terms,
-        }
-        plugin = pickle.dumps(Expression(f"{LOAD}.plugin(terms)", **names), 4)
+        names = {"sources": sources_of(_PLUGIN), "name": _PLUGIN, "environment": environment}
+        plugin = pickle.dumps(Expression(f"{LOAD}.plugin(environment)", **names), 4)
         with contextlib.suppress(OSError):  # a worker has just left
             await self._scheduler.register_worker_plugin(None, plugin, name=self._name, idempotent=False)
 
-    async def collect(self, last: bool) -> dict[str, list[News]]:
-        """By worker. One that is too busy to answer is heard the next time."""
-        assert self._tenant
+    async def collect(self, last: bool) -> dict[str, list[Message]]:
+        """Returns the new messages by worker. A worker that is too busy to answer is in a later result."""
+        assert self._job
         for address in self._scheduler.workers.keys() - self._asked.keys():
             self._asked[address] = asyncio.ensure_future(self._ask(address, last))
         if self._asked:
             await asyncio.wait(
-                self._asked.values(), timeout=_SECONDS_FOR_LAST_WORDS if last else _SECONDS_TO_ANSWER
+                self._asked.values(), timeout=_SECONDS_TO_ANSWER_LAST if last else _SECONDS_TO_ANSWER
             )
-        heard = {
+        answers = {
             address: self._asked.pop(address).result()
             for address, each in list(self._asked.items())
             if each.done()
         }
-        return {**heard, SCHEDULER: pickle.loads(await self._tenant.hand_over(False))}
+        return {**answers, SCHEDULER: pickle.loads(await self._job.drain(False))}
 
     async def close(self) -> None:
-        if tenant := self._tenant:
-            self._tenant = None
-            await tenant.move_out()
+        if job := self._job:
+            self._job = None
+            await job.teardown()
         if self._name in self._scheduler.worker_plugins:
             with contextlib.suppress(OSError):
                 await self._scheduler.unregister_worker_plugin(None, name=self._name)
 
-    async def _ask(self, address: str, last: bool) -> list[News]:
+    async def _ask(self, address: str, last: bool) -> list[Message]:
         with contextlib.suppress(OSError):
             if answer := await getattr(self._scheduler.rpc(address), self._name)(last=last):
                 return list(pickle.loads(answer))

@@ -1,10 +1,9 @@
-"""What a hosted job's tasks need of it: its modules, its variables, and the versions of its packages."""
+"""Gathers what an attached job's tasks need: its modules, its variables and its packages' versions."""
 
 from __future__ import annotations
 
 import hashlib
 import io
-import json
 import os
 import sys
 import sysconfig
@@ -16,18 +15,25 @@ from typing import Any
 
 from ....frameworks.engines.engine_process import PRIVATE_VARIABLE
 from ....protocol.launch import JOB_VARIABLE, Launch
+from ....protocol.manifest import read_manifest
 from ....protocol.output_paths import OUTPUT_VARIABLE
 from .worker_plugin import version_of
 
-_OURS = (JOB_VARIABLE, "DTRAIN_FRAMEWORK", "SCHEDULER_IP", "SCHEDULER_PORT")
+_OWN_VARIABLES = (JOB_VARIABLE, "DTRAIN_FRAMEWORK", "SCHEDULER_IP", "SCHEDULER_PORT")
 
 
-def terms_of(bundle: Path) -> dict[str, Any]:
-    manifest = json.loads((bundle / "manifest.json").read_bytes())
+def task_environment(bundle: Path) -> dict[str, Any]:
+    manifest = read_manifest(bundle)
     launch = Launch.read(bundle.with_name("launch.json"))
     private = PRIVATE_VARIABLE in os.environ
     outputs = {OUTPUT_VARIABLE: "", "OCI__SYNC_DIR": "", **launch.output_folders}
-    variables = [*_OURS, *manifest["env"], *launch.env, *launch.secret_names, *(outputs if private else ())]
+    variables = [
+        *_OWN_VARIABLES,
+        *manifest["env"],
+        *launch.env,
+        *launch.secret_names,
+        *(outputs if private else ()),
+    ]
     # With --pip the driver has an environment of its own, which holds only what was added.
     added = metadata.distributions(path=[sysconfig.get_path("purelib")] if launch.packages.asked else [])
     packages = [*launch.packages.pins, *(each.metadata["Name"] for each in added)]
@@ -35,9 +41,9 @@ def terms_of(bundle: Path) -> dict[str, Any]:
         {"jupyter_dtrain": bundle / "lib" / "jupyter_dtrain", **_shipped(bundle, manifest)}
     )
     return {
-        # As its backend knows it, since an earlier attempt may not have moved out yet.
+        # The attempt's id, since an earlier attempt's plugin may still be there.
         "job_id": f"{launch.job_id}-{launch.attempt + 1}" if launch.attempt else launch.job_id,
-        "modules": {**modules, "jupyter_dtrain": ""},  # any job's copy will do
+        "modules": {**modules, "jupyter_dtrain": "2"},  # any job's copy of this format will do
         "archive": archive,
         "env": {name: os.environ[name] for name in variables if name in os.environ},
         "outputs": outputs,
@@ -49,7 +55,7 @@ def terms_of(bundle: Path) -> dict[str, Any]:
 
 
 def _shipped(bundle: Path, manifest: dict[str, Any]) -> dict[str, Path]:
-    """Top-level modules and packages, by name. What the main script defines travels by value."""
+    """Returns the top-level modules and packages by name, but for the main script, which goes by value."""
     program = manifest["program"]
     script = bundle / "files" / program["file"] if program["kind"] == "script" else None
     return {
@@ -61,6 +67,7 @@ def _shipped(bundle: Path, manifest: dict[str, Any]) -> dict[str, Path]:
 
 
 def _pack(modules: dict[str, Path]) -> tuple[dict[str, str], bytes]:
+    """Returns each module's digest, and one archive of them all."""
     digests, packed = {}, io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w", dereference=True) as archive:
         for name, top in modules.items():

@@ -1,4 +1,4 @@
-"""A hosted job in one process of the cluster: its modules, and what its tasks say. Travels as text."""
+"""Installs an attached job's modules in one Dask process, and collects its tasks' output. Sent as text."""
 
 from __future__ import annotations
 
@@ -18,87 +18,86 @@ from typing import Any
 
 from .process_hooks import ProcessHooks
 
-News = tuple[str, Any]  # "text", "report", "gap" or "file", and its content
+Message = tuple[str, Any]  # "text", "report", "warning" or "file", and its content
 
-ANNOTATION = "dtrain-job"  # on each task of a job's
+ANNOTATION = "dtrain-job"  # marks each task with its job
 _PART_BYTES = 16 << 20
 
 
 class JobPlugin:
-    def __init__(self, server: Any, terms: dict[str, Any], worker: Any = None) -> None:
-        self.job_id, self.worker, self._terms = terms["job_id"], worker, terms
-        self.folder = Path(server.local_directory, f"dtrain-tenant-{self.job_id}")
-        self.modules: dict[str, str] = terms["modules"]  # a digest, by top-level name
+    def __init__(self, server: Any, environment: dict[str, Any], worker: Any = None) -> None:
+        self.job_id, self.worker, self._environment = environment["job_id"], worker, environment
+        self.folder = Path(server.local_directory, f"dtrain-plugin-{self.job_id}")
+        self.modules: dict[str, str] = environment["modules"]  # a digest, by top-level name
         self.imported: set[str] = set()
-        output = {name: str(self.folder / "output" / below) for name, below in terms["outputs"].items()}
-        env = {
-            **output,
-            **terms["env"],
-            "DTRAIN_CHANNEL": str(self.folder),
-        }  # `dtrain.log` looks if that exists
+        output = {name: str(self.folder / "output" / below) for name, below in environment["outputs"].items()}
+        # `dtrain.log` reports only if the channel's path exists.
+        env = {**output, **environment["env"], "DTRAIN_CHANNEL": str(self.folder)}
         self.variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
-        self._news: collections.deque[News] = collections.deque()
+        self._messages: collections.deque[Message] = collections.deque()
         self._unfinished: dict[int, str] = {}  # lines, by thread
         self._files = self._parts_of_files()
 
-    async def move_in(self) -> None:
+    async def setup(self) -> None:
         await asyncio.to_thread(self._unpack)
-        if self._terms["private"]:  # the cluster is the job's own, on the driver's machine
-            sys.path[:0] = [entry for entry in self._terms["path"] if entry not in sys.path]
-            os.chdir(self._terms["cwd"])
+        if self._environment["private"]:  # the cluster is the job's own, on the driver's machine
+            sys.path[:0] = [entry for entry in self._environment["path"] if entry not in sys.path]
+            os.chdir(self._environment["cwd"])
             if self.worker:
-                os.environ.update(self._terms["env"])
-        ProcessHooks.here().admit(self)
+                os.environ.update(self._environment["env"])
+        ProcessHooks.get().register(self)
 
-    async def move_out(self) -> None:
-        if self in (house := ProcessHooks.here()).dtrain_tenants:
-            house.see_off(self)
+    async def teardown(self) -> None:
+        if self in (hooks := ProcessHooks.get()).dtrain_jobs:
+            hooks.unregister(self)
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
     def owns(self, worker: Any, task: Any) -> bool:
-        if self._terms["private"]:  # also what runs outside a task
+        if self._environment["private"]:  # it then also owns what runs outside a task
             return self.worker is not None
         return (
             bool(task) and worker is self.worker and (task.annotations or {}).get(ANNOTATION) == self.job_id
         )
 
     def write(self, text: str) -> int:
-        """Whole lines, since `print` writes word by word, and tasks run side by side."""
+        """Queues a task's output by whole lines, since `print` writes word by word and threads would mix."""
         thread = threading.get_ident()
         self._unfinished[thread] = self._unfinished.get(thread, "") + text
         if text.endswith(("\n", "\r")):
-            self._news.append(("text", self._unfinished.pop(thread, "")))
+            self._messages.append(("text", self._unfinished.pop(thread, "")))
         return len(text)
 
     def report(self, kind: str, **fields: Any) -> None:
-        self._news.append(("report", {"kind": kind, **fields}))
+        self._messages.append(("report", {"kind": kind, **fields}))
 
-    def note_gap(self, text: str) -> None:
-        self._news.append(("gap", text))
+    def warn(self, text: str) -> None:
+        self._messages.append(("warning", text))
 
-    async def hand_over(self, last: bool) -> bytes:
-        """The news so far. Once the driver is done, also a part of a file with each call."""
-        news = [self._news.popleft() for _ in range(len(self._news))]
+    async def drain(self, last: bool) -> bytes:
+        """Returns the queued messages. With `last`, as the driver ends, each call adds part of a file."""
+        messages = [self._messages.popleft() for _ in range(len(self._messages))]
         if last:
-            news += [("text", self._unfinished.pop(thread, "") + "\n") for thread in list(self._unfinished)]
-            news += filter(None, [await asyncio.to_thread(next, self._files, None)])
-        return pickle.dumps(news, 4)
+            messages += [
+                ("text", self._unfinished.pop(thread, "") + "\n") for thread in list(self._unfinished)
+            ]
+            messages += filter(None, [await asyncio.to_thread(next, self._files, None)])
+        return pickle.dumps(messages, 4)
 
     def _unpack(self) -> None:
         self.folder.mkdir(mode=0o700)
-        for below in self._terms["outputs"].values():
+        for below in self._environment["outputs"].values():
             (self.folder / "output" / below).mkdir(parents=True, exist_ok=True)
-        with tarfile.open(fileobj=io.BytesIO(self._terms["archive"])) as archive:
+        with tarfile.open(fileobj=io.BytesIO(self._environment["archive"])) as archive:
             archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
             archive.extractall(self.folder / "modules")
-        for name, wanted in self._terms["versions"].items():
-            if (found := version_of(name)) != wanted and not self._terms["private"]:
-                self.note_gap(f"{f'{name} {found}' if found else f'no {name}'}, where the job has {wanted}")
+        for name, wanted in self._environment["versions"].items():
+            if (found := version_of(name)) != wanted and not self._environment["private"]:
+                self.warn(f"{f'{name} {found}' if found else f'no {name}'}, where the job has {wanted}")
         for name in self.modules.keys() & sys.modules.keys() - {"jupyter_dtrain"}:
-            if not any(name in each.imported for each in ProcessHooks.here().dtrain_tenants):
-                self.note_gap(f"a module {name} imported already, which hides the job's own")
+            if not any(name in each.imported for each in ProcessHooks.get().dtrain_jobs):
+                self.warn(f"a module {name} imported already, which hides the job's own")
 
-    def _parts_of_files(self) -> Iterator[News]:
+    def _parts_of_files(self) -> Iterator[Message]:
         for path in sorted(filter(Path.is_file, (self.folder / "output").rglob("*"))):
             with open(path, "rb") as file:
                 while (data := file.read(_PART_BYTES)) or not file.tell():
@@ -114,24 +113,24 @@ def version_of(distribution: str) -> str | None:
         return None
 
 
-def plugin(terms: dict[str, Any]) -> Any:
-    """Dask sets it up on each worker, and on one that joins before it is given any task."""
+def plugin(environment: dict[str, Any]) -> Any:
+    """Returns a Dask plugin, which Dask sets up on each worker, and on a new one before its first task."""
     from distributed import WorkerPlugin
 
-    operation, tenants = f"dtrain-{terms['job_id']}", []
+    operation, jobs = f"dtrain-{environment['job_id']}", []
 
     async def setup(worker: Any) -> None:
-        tenants.append(tenant := JobPlugin(worker, terms, worker))
-        worker.handlers[operation] = tenant.hand_over
+        jobs.append(job := JobPlugin(worker, environment, worker))
+        worker.handlers[operation] = job.drain
         try:
-            await tenant.move_in()
-        except Exception as error:  # which would keep the worker from starting
-            tenant.note_gap(f"failed to take the job's modules ({error})")
+            await job.setup()
+        except Exception as error:  # raising would keep the worker from starting
+            job.warn(f"failed to take the job's modules ({error})")
 
     async def teardown(worker: Any) -> None:
         worker.handlers.pop(operation, None)
-        await tenants.pop().move_out()
+        await jobs.pop().teardown()
 
-    made: Any = WorkerPlugin()
-    made.setup, made.teardown = setup, teardown
-    return made
+    worker_plugin: Any = WorkerPlugin()
+    worker_plugin.setup, worker_plugin.teardown = setup, teardown
+    return worker_plugin

@@ -1,4 +1,4 @@
-"""Makes a rank the driver of the cluster that it is a guest on, with workers that are like itself."""
+"""Makes a job's one rank a driver of an existing Ray cluster, whose workers get the rank's environment."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from ....frameworks.engines.ray_driver import adopt_cluster
 from ....protocol.launch import Launch
 from ....system.import_hooks import when_imported
 from . import worker_bootstrap
-from .node_setup import outfit_all, readiness
-from .worker_bootstrap import OFFER_VARIABLE
+from .node_setup import set_up_other_nodes, worker_settings
+from .worker_bootstrap import PREFIX_VARIABLE
 
-_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # which any `ray.init()` merges into its own runtime_env
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # any `ray.init()` merges this into its runtime_env
 _QUIET, _LONGEST_DRAIN = 1.0, 30  # seconds
 
-# What Ray runs in place of a worker's Python. It is part of every task's description, so it is short.
+# Ray runs this in place of a worker's Python. It is part of every task's description, so it is short.
 _BOOT = """\
 import os, sys, tempfile
-_, offer, name, *command = sys.argv
+_, prefix, name, *command = sys.argv
 sys.path.pop(0)
 try:
     source = open(os.path.join(os.environ.get("DTRAIN_SCRATCH") or tempfile.gettempdir(), name, "worker.py"))
@@ -34,24 +34,24 @@ except OSError:
 if not source:
     from ray._raylet import GcsClient
     address = next(word[14:] for word in command if word.startswith("--gcs-address="))
-    source = GcsClient(address=address).internal_kv_get(f"{offer}/worker.py".encode(), b"dtrain")
+    source = GcsClient(address=address).internal_kv_get(f"{prefix}/worker.py".encode(), b"dtrain")
     source = source.decode() if source else os.execv(sys.executable, [sys.executable, *command])
 exec(source, module := {"__name__": "worker"})
-module["start_worker"](offer, name, source, command)
+module["start_worker"](prefix, name, source, command)
 """
 
 
-def initialise(bundle: Path, root: Path) -> None:
-    folder, offer, python = bundle.parent, os.environ.pop(OFFER_VARIABLE), os.environ["DTRAIN_RAY_PYTHON"]
+def initialise(bundle: Path) -> None:
+    folder, prefix, python = bundle.parent, os.environ.pop(PREFIX_VARIABLE), os.environ["DTRAIN_RAY_PYTHON"]
     launch = Launch.read(folder / "launch.json")
     (folder / "worker.py").write_bytes(Path(worker_bootstrap.__file__).read_bytes())
-    worker_bootstrap.announce(folder, readiness(folder, launch, sys.executable, os.environ))
+    worker_bootstrap.write_ready(folder, worker_settings(folder, launch, sys.executable, os.environ))
     # Ray waits only a minute for a worker, so whatever may be slow is done beforehand where it can be.
     if launch.setup or launch.data or sys.executable != python:
-        outfit_all(python, bundle, offer)
+        set_up_other_nodes(python, bundle, prefix)
 
     nodes_python = f'"$(command -v {shlex.quote(python)} || command -v python)"'
-    executable = f"{nodes_python} -c {shlex.join([_BOOT, offer, folder.name])}"
+    executable = f"{nodes_python} -c {shlex.join([_BOOT, prefix, folder.name])}"
     config = {**json.loads(os.environ[_JOB_CONFIG]), "runtime_env": {"py_executable": executable}}
     os.environ.update({_JOB_CONFIG: json.dumps(config), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"})
     adopt_cluster()
@@ -59,19 +59,19 @@ def initialise(bundle: Path, root: Path) -> None:
 
 
 def _drain_before_disconnecting(worker: Any) -> None:
-    """What tasks print arrives a little after their results, and Ray would not wait for it."""
-    disconnect, heard = worker.disconnect, [0.0]
+    """Makes Ray wait for what tasks print, which arrives a little after their results."""
+    disconnect, last_output = worker.disconnect, [0.0]
 
     def drain(*args: Any, **kwargs: Any) -> Any:
-        heard[0] = started = time.monotonic()
+        last_output[0] = started = time.monotonic()
         while worker.global_worker.connected and time.monotonic() < min(
-            heard[0] + _QUIET, started + _LONGEST_DRAIN
+            last_output[0] + _QUIET, started + _LONGEST_DRAIN
         ):
             time.sleep(0.05)
         return disconnect(*args, **kwargs)
 
-    def hear(lines: object) -> None:
-        heard[0] = time.monotonic()
+    def on_output(lines: object) -> None:
+        last_output[0] = time.monotonic()
 
-    worker.global_worker_stdstream_dispatcher.add_handler("dtrain", hear)
+    worker.global_worker_stdstream_dispatcher.add_handler("dtrain", on_output)
     worker.disconnect = drain

@@ -1,4 +1,4 @@
-"""Gives the nodes of a cluster the files, data and packages of a hosted job. See `ray_worker`."""
+"""Gives a Ray cluster's other nodes an attached job's files, data and packages. See `worker_bootstrap`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from ... import node_ops
 from . import worker_bootstrap
 
 
-def readiness(folder: Path, launch: Launch, python: str, env: Mapping[str, str]) -> dict[str, Any]:
+def worker_settings(folder: Path, launch: Launch, python: str, env: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the Python, folder, import path and variables with which a worker of the job starts."""
     workspace = Workspace(folder / "bundle", folder / "node")
     names = {*workspace.shipped_env, *launch.env, *launch.secret_names, *launch.output_folders}
     names |= {JOB_VARIABLE, OUTPUT_VARIABLE, SECRETS_VARIABLE, CHANNEL_VARIABLE}
@@ -36,28 +37,29 @@ def readiness(folder: Path, launch: Launch, python: str, env: Mapping[str, str])
     }
 
 
-def outfit_all(python: str, bundle: Path, offer: str) -> None:
-    """From a process of its own, so that the job's `ray.init()` is this one's first."""
-    code = f"from {__name__} import outfit_nodes; outfit_nodes()"
-    command = [python, "-c", code, offer, bundle.parent.name]
+def set_up_other_nodes(python: str, bundle: Path, prefix: str) -> None:
+    """Sets them up from a subprocess, so that the job's own `ray.init()` is this process's first."""
+    code = f"from {__name__} import run_setup_tasks; run_setup_tasks()"
+    command = [python, "-c", code, prefix, bundle.parent.name]
     done = subprocess.run(command, cwd=bundle / "lib", stderr=subprocess.PIPE, text=True, errors="replace")
     if done.returncode:
         raise DTrainError(done.stderr.strip().rpartition("\f")[2][-3000:])
 
 
-def outfit_nodes() -> None:
+def run_setup_tasks() -> None:
+    """Runs a task on each other node that sets it up. Exits with the first error, after a form feed."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    offer, name, source = *sys.argv[1:], Path(worker_bootstrap.__file__).read_text(encoding="utf-8")
+    prefix, name, source = *sys.argv[1:], Path(worker_bootstrap.__file__).read_text(encoding="utf-8")
     address = os.environ["RAY_ADDRESS"]
 
-    def outfit() -> Any:
+    def ensure_set_up() -> Any:
         exec(source, module := dict[str, Any](__name__="worker"))
-        return module["outfit"](offer, name, source, address).get("error")
+        return module["ensure_set_up"](prefix, name, source, address).get("error")
 
     ray.init(log_to_driver=False, logging_level="ERROR")
-    task = ray.remote(num_cpus=0)(outfit)
+    task = ray.remote(num_cpus=0)(ensure_set_up)
     asked = {
         node["NodeManagerAddress"] + f" (Ray node {node['NodeID'][:8]})": task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -68,32 +70,32 @@ def outfit_nodes() -> None:
     if asked:
         print(f"Setting the job up on the cluster's other nodes ({len(asked)}).", flush=True)
     for node, answer in asked.items():
-        with contextlib.suppress(ray.exceptions.RayError):  # a node that has left is no loss
+        with contextlib.suppress(ray.exceptions.RayError):  # a node that has left needs nothing
             if error := ray.get(answer):
                 sys.exit(f"\fOn {node}, {error}")
 
 
-def outfit_here() -> None:
-    """On another node than the driver's: all that an agent does before it starts a rank."""
+def set_up_node() -> None:
+    """Does on another node all that an agent does before it starts a rank."""
     folder = Path(sys.argv[1])
     node_ops.unpack(folder)
     launch = Launch.read(folder / "launch.json")
-    post = AgentArgs(0, folder / "bundle", folder / "launch.json", folder / "out", folder / "node")
-    said: list[str] = []
-    events = EventWriter(post.out, 0, listener=lambda event: said.append(event.get("text", "")))
+    args = AgentArgs(0, folder / "bundle", folder / "launch.json", folder / "out", folder / "node")
+    output: list[str] = []
+    events = EventWriter(args.out, 0, listener=lambda event: output.append(event.get("text", "")))
     processes = Processes(events, Masker(os.environ[name] for name in launch.masked_names), lambda: None)
-    workspace = Workspace(post.bundle, post.folder, launch.data)
+    workspace = Workspace(args.bundle, args.folder, launch.data)
 
     def run(command: Sequence[str], env: Mapping[str, str]) -> int:
         return processes.start(command, workspace.cwd, env).wait()
 
-    preparation = NodeSetup(launch, post, workspace, events, run)
+    setup = NodeSetup(launch, args, workspace, events, run)
     try:
-        preparation.run()
+        setup.run()
     except SetupError as error:
         processes.close()
         summary = error.args[0].replace(" on node 0", "")
-        worker_bootstrap.announce(folder, {"error": f"{summary}\n{''.join(said)[-2000:]}".strip()})
+        worker_bootstrap.write_ready(folder, {"error": f"{summary}\n{''.join(output)[-2000:]}".strip()})
     else:
-        worker_bootstrap.announce(folder, readiness(folder, launch, preparation.python, preparation.env))
+        worker_bootstrap.write_ready(folder, worker_settings(folder, launch, setup.python, setup.env))
         sys.stdin.read()  # what --setup has left running ends with this process
