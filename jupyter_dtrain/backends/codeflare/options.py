@@ -78,24 +78,29 @@ def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
 @dataclass(frozen=True, repr=False)
 class CodeFlareOptions:
     kubeconfig: str | None = _option(
-        "FILE", "Default: $KUBECONFIG, else ~/.kube/config.", parse=local_file, path=True
+        "FILE", "The kubeconfig. Default: $KUBECONFIG, else ~/.kube/config.", parse=local_file, path=True
     )
-    context: str | None = _option("NAME", "Of the kubeconfig. Default: its current one.")
+    context: str | None = _option("NAME", "The kubeconfig's context. Default: the current one.")
     server: str | None = _option("URL", "The Kubernetes API, in place of a kubeconfig.", parse=_server)
     token: str | None = _option(
-        "TOKEN", "With --server. Default: $DTRAIN_KUBE_TOKEN.", parse=_token, credential="DTRAIN_KUBE_TOKEN"
+        "TOKEN",
+        "The token for --server. Default: $DTRAIN_KUBE_TOKEN.",
+        parse=_token,
+        credential="DTRAIN_KUBE_TOKEN",
     )
     token_file: str | None = _option(
-        "FILE", "With --server: holds the token, and may be renewed.", parse=local_file, path=True
+        "FILE", "A file with the token for --server, which may be renewed.", parse=local_file, path=True
     )
     ca: str | None = _option(
         "FILE", "Certificates to trust, for the API and the dashboard.", parse=local_file, path=True
     )
-    namespace: str | None = _option("NAME", "Default: the login's.", parse=object_name)
+    namespace: str | None = _option("NAME", "The namespace. Default: the login's.", parse=object_name)
     cluster: str | None = _option(
         "NAME", "Use this running cluster. Default: the job gets its own.", parse=cluster_name
     )
-    dashboard: str | None = _option("URL", "The named cluster's dashboard. Default: found.", parse=_address)
+    dashboard: str | None = _option(
+        "URL", "The dashboard of --cluster. Default: found automatically.", parse=_address
+    )
     spare_head: bool = _option("", "With --cluster: keep ranks off its head.", False)
     queue: str | None = _option("NAME", "A Kueue local queue. Default: the namespace's.", parse=object_name)
     node_selector: Mapping[str, str] = _option(
@@ -104,7 +109,7 @@ class CodeFlareOptions:
     image_pull_secret: tuple[str, ...] = _option(
         "NAME", "The Secret with which a new cluster pulls its image.", parse=object_name, kind="list"
     )
-    token_auth: bool = _option("", "A new cluster's Ray admits only who holds its token.", False)
+    token_auth: bool = _option("", "Make Ray on a new cluster require a token.", False)
     start_timeout: float = _option(
         "DURATION",
         "How long a cluster may take to start, once admitted, or to replace a lost pod. Default: 30m.",
@@ -118,5 +123,5 @@ class CodeFlareOptions:
         parse=values.positive_duration,
     )
     poll: float = _option(
-        "DURATION", "How often the job is asked after. Default: 1s.", 1, parse=values.positive_duration
+        "DURATION", "How often to check the job. Default: 1s.", 1, parse=values.positive_duration
     )

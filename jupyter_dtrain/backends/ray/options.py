@@ -43,7 +43,7 @@ class RayOptions:
     )
     token_file: str | None = flag(
         "FILE",
-        "A file that holds the token, and is read again for each request. It outranks --token.",
+        "A file that holds the token, and is read again for each request. It overrides --token.",
         parse=local_file,
         path=True,
     )
@@ -59,7 +59,7 @@ class RayOptions:
     )
     poll: float = flag(
         "DURATION",
-        "The longest time between two looks at the job. Default: 2s.",
+        "The longest time between two checks of the job. Default: 2s.",
         2.0,
         parse=values.positive_duration,
     )
