@@ -119,8 +119,8 @@ class Usage:
 class Trial:
     """Describes a job's position in a sweep."""
 
-    sweep: str  # its id
-    name: str  # the sweep's
+    sweep: str  # the sweep's id
+    name: str  # the sweep's name
     number: int  # from 0
     of: int
     values: tuple[tuple[str, str], ...]  # the swept names, and this job's values as Python writes them

@@ -14,7 +14,6 @@ from ..runtime.output import artifacts
 from ..snapshot import State
 from ..spec.values import duration
 from ..status.log_reader import read_metrics
-from .interrupts import interruptible
 from .job_handle import JobHandle
 from .sweep_handle import SweepHandle
 
@@ -34,6 +33,10 @@ class Submitted(Generic[HandleT]):
     def id(self) -> str:
         return self._handle.id
 
+    @property
+    def name(self) -> str:
+        return self._handle.folder.record.name
+
     @public_api
     def wait(self, timeout: float | str | None = None) -> Self:
         """Waits for the job or all trials. Raises `JobFailed` unless all succeeded, or `TimeoutError`."""
@@ -41,7 +44,7 @@ class Submitted(Generic[HandleT]):
             seconds = None if timeout is None else duration(timeout)
         except ValueError as error:
             raise DTrainError(f"timeout={timeout!r}: {error}") from None
-        with interruptible(self._handle):
+        with self._handle.interruptible():
             self._handle.await_end(seconds)
         self._handle.raise_unless_succeeded()
         return self
@@ -49,7 +52,7 @@ class Submitted(Generic[HandleT]):
     @public_api
     def cancel(self) -> None:
         """Stops the job or all trials, and returns once they have ended."""
-        with interruptible(self._handle):
+        with self._handle.interruptible():
             self._handle.cancel()
 
     def __eq__(self, other: object) -> bool:
@@ -64,10 +67,6 @@ class Submitted(Generic[HandleT]):
 
 class Job(Submitted[JobHandle]):
     """Represents a submitted job. Its state is in the store, so any process can `dtrain.get_job` it."""
-
-    @property
-    def name(self) -> str:
-        return self._handle.folder.record.name
 
     @property
     def state(self) -> State:

@@ -29,15 +29,16 @@ from ..store.job_folder import JobFolder, Unreadable
 from ..store.store import JobStore
 from ..wording import listed
 from . import backend_calls
+from .handle import Handle
 
 if TYPE_CHECKING:
     from ..runtime.results import Results
 
 
-class JobHandle:
+class JobHandle(Handle):
     def __init__(self, store: JobStore, folder: JobFolder, owner: Lock | None = None) -> None:
-        self.store, self.folder, self.id = store, folder, folder.id
-        self._owner = owner
+        super().__init__("Job", folder.id, [folder], owner)
+        self.store, self.folder = store, folder
         self._supervisor = FollowerSupervisor(folder)
 
     def snapshot(self, *, figures: bool = True) -> Snapshot:
@@ -58,7 +59,6 @@ class JobHandle:
         return self.folder.finished
 
     def await_end(self, timeout: float | None = None, tick: Callable[[], object] | None = None) -> None:
-        """Waits until the job has ended in any state, and calls `tick` a few times a second meanwhile."""
         start, ticked = time.monotonic(), -math.inf
         while not self.finished:
             waited = time.monotonic() - start
@@ -79,16 +79,6 @@ class JobHandle:
             raise JobFailed(f"Job {self.id} was cancelled.")
         if snapshot.state != State.SUCCEEDED:
             raise JobFailed(f"Job {self.id}: {snapshot.failure}")
-
-    @property
-    def owned(self) -> bool:
-        """Whether the job is cancelled when this process stops waiting for it."""
-        return self._owner is not None and self._owner.descriptor >= 0
-
-    def disown(self) -> None:
-        """Ends a headless wait. If the job is still running, its follower cancels it."""
-        if self._owner:
-            self._owner.close()
 
     def output(self) -> Path:
         """Returns the folder in which the job's events arrive, and makes sure that it has a follower."""
@@ -156,7 +146,6 @@ class JobHandle:
         return artifacts.download(self.folder.artifacts, to.expanduser(), self.id)
 
     def request_cancel(self) -> bool:
-        """Asks the follower to stop the job. Returns False if it has already ended."""
         if self.snapshot(figures=False).state.finished:
             return False
         try:
@@ -166,10 +155,6 @@ class JobHandle:
                 f"Job {self.id} can't be asked to stop: {error}. Mend that and try again."
             ) from None
         return True
-
-    def cancel(self) -> None:
-        self.request_cancel()
-        self.await_end()
 
     def register(self, choices: Mapping[str, str]) -> str:
         if not self.finished:

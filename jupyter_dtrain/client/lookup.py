@@ -13,7 +13,7 @@ from .sweep_handle import SweepHandle, label
 
 LAST = "last"
 _TRIALS_LISTED = 8
-submitted_here: list[str] = []  # jobs and sweeps, by this process, oldest first
+submitted_here: list[str] = []  # the ids of this process's jobs and sweeps, oldest first
 
 
 class NotFound(DTrainError):
@@ -41,11 +41,12 @@ def one_job(found: JobHandle | SweepHandle) -> JobHandle:
 
 def all_named(store: JobStore, name: str) -> list[JobHandle | SweepHandle]:
     """Returns the jobs and sweeps that have this name, newest first."""
-    every: list[JobFolder | SweepFolder] = [*store.newest_first(), *all_in(store)]
-    named = sorted(
-        (each for each in every if each.record.name == name), key=lambda each: -each.record.submitted_at
-    )
-    return [find_any(store, each.id) for each in named]
+    return [find_any(store, each.id) for each in _newest_first(store) if each.record.name == name]
+
+
+def _newest_first(store: JobStore) -> list[JobFolder | SweepFolder]:
+    every: list[JobFolder | SweepFolder] = [*all_in(store), *store.newest_first()]
+    return sorted(every, key=lambda each: -each.record.submitted_at)
 
 
 def _latest(store: JobStore) -> str:
@@ -68,10 +69,9 @@ def _named(store: JobStore, reference: str) -> str:
     ids = store.ids()
     if reference in ids or _is_sweep(store, reference):
         return reference
-    sweeps = all_in(store)
-    ids += [sweep.id for sweep in sweeps]
-    every: list[JobFolder | SweepFolder] = [*reversed(store.newest_first()), *sweeps]
-    newest = {each.record.name: each.id for each in sorted(every, key=lambda each: each.record.submitted_at)}
+    every = _newest_first(store)
+    ids += [each.id for each in every if isinstance(each, SweepFolder)]
+    newest = {each.record.name: each.id for each in reversed(every)}
     if reference in newest:
         return newest[reference]
     starting = [job_id for job_id in ids if reference and job_id.startswith(reference)]

@@ -28,7 +28,7 @@ _UNSEEN = "it was not seen from this machine"
 class _Listed(NamedTuple):
     """Describes one attempt of a job, as the backend lists it."""
 
-    record: Record  # the job's, but with the attempt's request
+    record: Record  # the job's record, but with the attempt's request
     attempt: int
     state: State
     started_at: float | None

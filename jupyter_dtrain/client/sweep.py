@@ -10,7 +10,6 @@ from ..errors import DTrainError, public_api
 from ..snapshot import State
 from ..spec.values import suggest
 from ..wording import listed
-from .interrupts import interruptible
 from .job import Job, ShowCard, Submitted
 from .job_handle import JobHandle
 from .sweep_handle import SweepHandle
@@ -19,10 +18,6 @@ from .sweep_table import last_metrics, table_of
 
 class Sweep(Submitted[SweepHandle], Sequence[Job]):
     """Holds the jobs of one `--sweep`, in the grid's order. Any process can `dtrain.get_job` it."""
-
-    @property
-    def name(self) -> str:
-        return self._handle.name
 
     @public_api
     def table(self) -> list[dict[str, Any]]:
@@ -34,7 +29,7 @@ class Sweep(Submitted[SweepHandle], Sequence[Job]):
         """Waits for all trials. Returns the successful one whose last `metric` is lowest, or highest."""
         if mode not in ("min", "max"):
             raise DTrainError(f'mode={mode!r}: expected "min" or "max".')
-        with interruptible(self._handle):
+        with self._handle.interruptible():
             self._handle.await_end()
         store, trials = self._handle.folder.store, self._handle.snapshot().trials
         last = {each.id: last_metrics(store, each) for each in trials if each.state == State.SUCCEEDED}

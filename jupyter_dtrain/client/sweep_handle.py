@@ -13,16 +13,17 @@ from ..snapshot import Snapshot, State, SweepSnapshot
 from ..store.job_folder import Unreadable
 from ..store.record import Record
 from ..store.sweep_folder import SweepFolder, remove_empty
+from .handle import Handle
 from .job_handle import JobHandle
 
 _FAILURES_LISTED = 8
 
 
-class SweepHandle:
+class SweepHandle(Handle):
     def __init__(self, folder: SweepFolder, owner: Lock | None = None) -> None:
-        self.folder, self.id, self.name = folder, folder.id, folder.record.name
-        self._owner = owner
-        self._trials = [JobHandle(folder.store, trial) for trial in folder.trials()]
+        super().__init__("Sweep", folder.id, list(folder.trials()), owner)
+        self.folder = folder
+        self._trials = [JobHandle(folder.store, trial) for trial in self._jobs]
         self._ended: dict[str, Snapshot] = {}
 
     @property
@@ -32,21 +33,20 @@ class SweepHandle:
 
     def snapshot(self, *, figures: bool = False) -> SweepSnapshot:
         """Returns the readable trials' snapshots. `figures` is ignored, since a sweep's card has none."""
-        found = []
+        found, record = [], self.folder.record
         for trial in self.trials:
             with contextlib.suppress(Unreadable):
                 found.append(self._ended.get(trial.id) or trial.snapshot(figures=False))
         if not found:
             raise Unreadable(f"Sweep {self.id} has been deleted.")
         self._ended = {each.id: each for each in found if each.state.finished}
-        return SweepSnapshot(self.id, self.name, tuple(found), self.folder.record.max_parallel)
+        return SweepSnapshot(self.id, record.name, tuple(found), record.max_parallel)
 
     @property
     def finished(self) -> bool:
         return self.snapshot().finished
 
     def await_end(self, timeout: float | None = None, tick: Callable[[], object] | None = None) -> None:
-        """Waits until every trial has ended in any state, and calls `tick` a few times a second."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         for trial in self.trials:
             left = None if timeout is None else max(0, deadline - time.monotonic())
@@ -76,15 +76,6 @@ class SweepHandle:
             lines.append(f"\nJob {failed[0].id}: {first}")
         raise JobFailed("\n".join(lines))
 
-    @property
-    def owned(self) -> bool:
-        """Whether the sweep is cancelled when this process stops waiting for it."""
-        return self._owner is not None and self._owner.descriptor >= 0
-
-    def disown(self) -> None:
-        if self._owner:
-            self._owner.close()
-
     def request_cancel(self) -> bool:
         """Cancels the trials from last to first, so that none starts. Returns False if all have ended."""
         alive = [trial for trial in self.trials if not trial.folder.finished]
@@ -99,10 +90,6 @@ class SweepHandle:
         for trial in alive:
             _ = trial.finished  # starts a follower, if there is none to act on the request
         return bool(alive)
-
-    def cancel(self) -> None:
-        self.request_cancel()
-        self.await_end()
 
     def delete(self, *, models: bool = False) -> list[str]:
         """Deletes an ended sweep's trials. Returns the registered models that were deleted."""
@@ -123,10 +110,6 @@ class SweepHandle:
 def record_of(handle: JobHandle | SweepHandle) -> Record:
     """Returns a job's record, or for a sweep that of its first trial."""
     return (handle.trials[0] if isinstance(handle, SweepHandle) else handle).folder.record
-
-
-def title(handle: JobHandle | SweepHandle) -> str:
-    return f"{'Sweep' if isinstance(handle, SweepHandle) else 'Job'} {handle.id}"
 
 
 def label(trial: Snapshot) -> str:

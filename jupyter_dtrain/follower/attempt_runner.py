@@ -131,8 +131,7 @@ class AttemptRunner:
 
     def _was_cancelled_by_user(self) -> bool:
         """Tells a user's cancel from a follower's, here or elsewhere, that gave up on a failed attempt."""
-        record = self.attempt.job.record
-        if record.adopted and self.attempt.number < record.retries:
+        if self.attempt.may_be_retried_elsewhere:
             return False  # unknown until it is clear that no retry follows
         return not (self.stopper.forced or self.attempt.stopped.exists())
 

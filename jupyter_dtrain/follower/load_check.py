@@ -20,17 +20,18 @@ def check_loading(
     """Returns the failure, if the values don't load. `tick` is called regularly, and may raise to abort."""
     if not (paths.bundle / "values").exists():
         return None
-    with (
-        tempfile.TemporaryDirectory(prefix="dtrain-load-check-") as scratch,
-        open(Path(scratch, "log"), "w+b") as log,
-    ):
+    with tempfile.TemporaryDirectory(prefix="dtrain-load-check-") as scratch:
         command = [sys.executable, str(paths.bundle / "lib"), "trial", str(paths.launch), scratch]
+        null = subprocess.DEVNULL
         # The GPUs are left to the kernel.
         env = {**os.environ, **secrets, "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg"}
-        with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
+        with subprocess.Popen(command, env=env, stdin=null, stdout=null, stderr=null) as process:
             try:
-                while not _ends_soon(process):
-                    tick()
+                while process.returncode is None:
+                    try:
+                        process.wait(timeout=0.25)
+                    except subprocess.TimeoutExpired:
+                        tick()
             finally:
                 process.kill()
         report = Path(scratch, "verdict.json")
@@ -42,11 +43,3 @@ def check_loading(
     cause = found["summary"].removeprefix("rank 0 failed")
     hint = "Nothing was launched. Create that value inside the cell, or try the job with --backend local."
     return Failure(f"the job's values could not be loaded{cause}", found["traceback"], hint)
-
-
-def _ends_soon(process: subprocess.Popen[bytes]) -> bool:
-    try:
-        process.wait(timeout=0.25)
-    except subprocess.TimeoutExpired:
-        return False
-    return True

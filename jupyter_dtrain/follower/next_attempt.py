@@ -114,7 +114,7 @@ def _clear_output(attempt: AttemptFolder) -> None:
 
     job, out = attempt.job, attempt.paths.out
     (out / STOP_FILE).unlink(missing_ok=True)
-    by_node = attempt.path / "left"  # away from the checkpoints, which a merge would lay out too
+    by_node = attempt.path / "left"  # moved out of `out`, or the merge would copy the checkpoints too
     if (out / "artifacts").exists():
         (out / "artifacts").rename(by_node)
     hand_back_uncommitted(out, by_node)

@@ -15,8 +15,6 @@ from ..status.attempt_state import AttemptState
 from ..store.attempts import AttemptFolder
 
 _TIMEOUT_MARGIN = 60  # the agents enforce the timeout themselves; this is for agents that hang
-
-
 # A remote node's events pass through a store that may stall, and its platform may be restarting it.
 _REMOTE_FACTOR = 10
 _POLLS_TO_ARRIVE = 3
@@ -35,26 +33,19 @@ class Stopper:
 
     def check_silence(self) -> None:
         """Counts the nodes as lost if none writes events any more. Call it once all events are added."""
-        if self._may_stop_failed and self._silence.has_expired():
+        if not self._attempt.may_be_retried_elsewhere and self._silence.has_expired():
             summaries = self._state.lose_silent_nodes(self._silence.limit)
             self._all_lost = True
             with contextlib.suppress(OSError), self._attempt.stopped.open("a", encoding="utf-8") as file:
                 file.writelines(f"{summary}\n" for summary in summaries)
 
-    @property
-    def _may_stop_failed(self) -> bool:
-        """Whether a failed attempt may be stopped here. Its submitter would see a cancel, and not retry."""
-        record = self._attempt.job.record
-        return not record.adopted or self._attempt.number >= record.retries
-
     def stop_if_due(self, *, caught_up: bool) -> None:
         """Stops the attempt if due. Until the follower has `caught_up`, busy nodes look like absent ones."""
         attempt, backend, state = self._attempt, self._backend, self._state
         cancelled = attempt.job.check_cancelled()
-        failed = (
-            self._overdue() or (state.has_failed_node and not state.is_probing)
-        ) and self._may_stop_failed
-        if not (cancelled or failed):
+        failed = self._overdue() or (state.has_failed_node and not state.is_probing)
+        # If we stopped another machine's failed attempt, that machine would see a cancel, and not retry.
+        if not cancelled and (not failed or attempt.may_be_retried_elsewhere):
             self._stopping_since = math.inf  # the platform may have restarted a lone node
             return
         self._stopping_since = min(self._stopping_since, time.monotonic())

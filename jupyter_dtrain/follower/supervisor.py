@@ -21,9 +21,8 @@ from ..snapshot import Blocker
 from ..store import credentials, heartbeat
 from ..store.job_folder import JobFolder, Unreadable
 from ..store.record import Record
-from ..store.sweep_folder import SweepFolder
+from ..store.sweep_folder import SweepFolder, end_if_cancelled, is_queued, set_queued_activity
 from ..wording import last_line
-from . import sweep_queue
 
 _MOST_STARTING = 4  # in one store; listing a hundred orphaned jobs must not start a hundred SDKs at once
 _CHECK_SECONDS = 0.5
@@ -71,7 +70,7 @@ def ensure_scheduler(sweep: SweepFolder, secrets: Mapping[str, str]) -> list[str
     Returns None if none is needed, and otherwise the names of the missing secrets.
     """
     with contextlib.closing(sweep.scheduler_lock()) as lock:
-        readable = filter(SweepFolder.of, filter(sweep_queue.is_queued, sweep.trials()))
+        readable = filter(SweepFolder.of, filter(is_queued, sweep.trials()))
         if not lock.acquire() or not (trial := next(readable, None)):
             return None
         names = (*trial.record.secret_names, *trial.record.credential_names)
@@ -132,15 +131,9 @@ class FollowerSupervisor:
 
     def _supervise_scheduler(self) -> bool:
         """Restarts a trial's scheduler if needed. Returns whether the trial is still left to it."""
-        try:
-            if not self._folder.record.trial:
-                return False
-        except Unreadable:
-            return False
-
         if not (sweep := SweepFolder.of(self._folder)):
             return False
-        if (queued := sweep_queue.is_queued(self._folder)) and sweep_queue.end_if_cancelled(self._folder):
+        if (queued := is_queued(self._folder)) and end_if_cancelled(self._folder):
             return True
         last_error = last_line(log_tail(sweep.scheduler_log))
         missing = ensure_scheduler(sweep, self._secrets())
@@ -148,7 +141,7 @@ class FollowerSupervisor:
             self._starts.append(time.monotonic())
             self._last_error = last_error
             if missing:
-                sweep_queue.mark(self._folder, f"needs {', '.join(missing)}", Blocker.MISSING_SECRET)
+                set_queued_activity(self._folder, f"needs {', '.join(missing)}", Blocker.MISSING_SECRET)
         return queued
 
     def _secrets(self) -> dict[str, str]:

@@ -15,8 +15,7 @@ from pathlib import Path
 
 from ..store.job_folder import JobFolder, Unreadable
 from ..store.store import JobStore
-from ..store.sweep_folder import SweepFolder
-from . import sweep_queue
+from ..store.sweep_folder import QUEUED, SweepFolder, end_if_cancelled, is_queued, set_queued_activity
 from .supervisor import FollowerSupervisor, start_follower
 
 _POLL_SECONDS = 0.1
@@ -31,8 +30,8 @@ class _Scheduler:
     def run(self) -> None:
         for trial in list(self._unfinished)[self._max_parallel :]:
             with contextlib.suppress(OSError, Unreadable):
-                sweep_queue.mark(trial, sweep_queue.QUEUED)  # clears any earlier blocker
-        while any(map(sweep_queue.is_queued, self._unfinished)):
+                set_queued_activity(trial, QUEUED)  # clears any earlier blocker
+        while any(map(is_queued, self._unfinished)):
             self._check_all()
             time.sleep(_POLL_SECONDS)
 
@@ -52,13 +51,13 @@ class _Scheduler:
             ahead += 1
 
     def _check(self, trial: JobFolder, *, is_due: bool) -> None:
-        if not sweep_queue.is_queued(trial):
+        if not is_queued(trial):
             _ = trial.record, trial.launch  # raises if they are damaged, since no follower could then end it
             self._unfinished[trial].ensure_follower()
-        elif not sweep_queue.end_if_cancelled(trial) and is_due:
-            sweep_queue.mark(trial, "")
+        elif not end_if_cancelled(trial) and is_due:
+            set_queued_activity(trial, "")
             with contextlib.closing(trial.follower_lock()) as lock:
-                if lock.acquire() and sweep_queue.is_queued(trial):
+                if lock.acquire() and is_queued(trial):
                     start_follower(trial, lock, self._secrets)
 
 

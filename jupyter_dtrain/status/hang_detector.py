@@ -17,7 +17,7 @@ from ..store.job_folder import JobFolder
 from .stack_dump import StackDump
 
 _PROGRESS = frozenset({"log", "metrics", "figure", "rank"})
-_SHOWN_FOR = 60  # seconds, of stacks that a user has asked for
+_SHOWN_FOR = 60  # seconds for which the card shows stacks that a user has asked for
 _FINAL_OUTPUT = 60  # seconds of output that count as the end of a hung job, and not as progress
 _LONGEST_BACK_OFF = 3600
 _MOST_IN_ANSWER = 1024  # groups

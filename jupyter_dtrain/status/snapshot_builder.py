@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import deque
-from collections.abc import Iterable
 
 from ..runtime.protocol.events import Event, past_timeout, source_of
 from ..runtime.protocol.launch import Launch
@@ -62,8 +61,8 @@ class SnapshotBuilder:
                 asked, problems = self._first.pull, event["problems"]
                 self._problems = [why for name, why in problems.items() if name in asked or name == RETURNED]
                 self._kept = tuple(event["kept"])
-            case "warning":
-                self._warn([event["text"]])
+            case "warning" if len(self._warnings) < _MOST_WARNINGS:
+                self._warnings[event["text"]] = None
 
     def snapshot(
         self, *, finished: bool, cancelled_at: float | None, activity: str, retrying: bool, why_no_retry: str
@@ -114,11 +113,6 @@ class SnapshotBuilder:
         if abs((deadline := time.time() + timeout - elapsed) - self._deadline) > _DEADLINE_DRIFT:
             self._deadline = deadline
         return self._deadline
-
-    def _warn(self, texts: Iterable[str]) -> None:
-        for text in texts:
-            if len(self._warnings) < _MOST_WARNINGS:
-                self._warnings[text] = None
 
     def _failure(self, cause: Event, why_no_retry: str) -> Failure:
         attempt, summary = self.attempt_state, cause["summary"]

@@ -13,7 +13,10 @@ from ..snapshot import Stacks
 from .stack_groups import StackGroup, StackGroups, as_stacks, describe_outliers, find_outliers
 
 _MOST_ON_CARD = 8  # groups
-_SHORTEST_WAIT, _LONGEST_WAIT = 8, 30  # seconds for a node to answer; between them, its heartbeat limit
+_SHORTEST_WAIT, _LONGEST_WAIT = (
+    8,
+    30,
+)  # seconds for a node to answer: its heartbeat limit, within these bounds
 _ENDINGS = {"succeeded": "has finished", "failed": "has failed", "stopped": "was stopped"}
 
 

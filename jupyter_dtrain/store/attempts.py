@@ -52,6 +52,10 @@ class AttemptFolder:
     def next(self) -> AttemptFolder:
         return AttemptFolder(self.job, self.number + 1)
 
+    @property
+    def may_be_retried_elsewhere(self) -> bool:
+        return self.job.record.adopted and self.number < self.job.record.retries
+
     @functools.cached_property
     def request(self) -> Request:
         with self.job.reading(self.path / RECORD) as path:

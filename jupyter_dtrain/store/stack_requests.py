@@ -31,10 +31,7 @@ def last_answer(folder: JobFolder) -> Stacks | None:
 
 
 def waiting(folder: JobFolder) -> list[Path]:
-    try:
-        return list((folder.path / _REQUESTS).iterdir())
-    except FileNotFoundError:
-        return []
+    return list((folder.path / _REQUESTS).glob("*"))
 
 
 def answer(folder: JobFolder, requests: Iterable[Path], stacks: Stacks) -> None:

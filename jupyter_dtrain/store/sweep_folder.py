@@ -1,4 +1,4 @@
-"""Stores a sweep's own folder, which lists its trials and says how many may run at once."""
+"""Stores a sweep's list of trials and its limit, and the state of the trials that are still queued."""
 
 from __future__ import annotations
 
@@ -7,15 +7,19 @@ import dataclasses
 import functools
 import json
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ..locks import Lock
 from ..runtime.system.files import write_atomically
+from ..snapshot import Blocker, State
 from .job_folder import JobFolder, Unreadable
 from .store import JobStore, is_id
 
 _RECORD = "sweep.json"
+QUEUED = "queued, until an earlier trial ends"
 
 
 @dataclass(frozen=True)
@@ -86,3 +90,25 @@ def remove_empty(store: JobStore) -> None:
 def _recorded(store: JobStore) -> Iterator[SweepFolder]:
     sweeps = (SweepFolder(store, path.name) for path in store.home.glob("sweeps/*"))
     return (sweep for sweep in sweeps if sweep.exists)
+
+
+def is_queued(trial: JobFolder) -> bool:
+    return not trial.follower_log.exists() and not trial.finished and trial.exists
+
+
+def set_queued_activity(trial: JobFolder, activity: str, blocker: Blocker | None = None) -> None:
+    _update_queued(trial, activity=activity, blocker=blocker)
+
+
+def end_if_cancelled(trial: JobFolder) -> bool:
+    """Ends a queued trial if it was cancelled. Nothing was launched, so that needs no follower."""
+    if cancelled := trial.check_cancelled():
+        _update_queued(trial, state=State.CANCELLED, ended_at=time.time())
+    return cancelled
+
+
+def _update_queued(trial: JobFolder, **changes: Any) -> None:
+    """Saves a queued trial's state. It has no follower yet, so whoever takes that lock may write it."""
+    with contextlib.closing(trial.follower_lock()) as lock:
+        if lock.acquire() and is_queued(trial):
+            trial.save(dataclasses.replace(trial.record.first_snapshot(), as_of=time.time(), **changes))

@@ -12,7 +12,7 @@ from ..backends.base import ProgressFn
 from ..bundle.writer import Progress
 from ..client import lookup
 from ..client.job_handle import JobHandle
-from ..client.sweep_handle import SweepHandle, title
+from ..client.sweep_handle import SweepHandle
 from ..follower.supervisor import start_follower
 from ..store import attempts, credentials
 from ..store.job_folder import JobFolder, Unreadable
@@ -63,7 +63,7 @@ def submit(
 
         plan = _rehearsed(plan, draft, show)
         notes = [
-            f"{title(run)}, an earlier run of this, is still running. To stop it: %dtrain cancel {run.id}"
+            f"{run.title}, an earlier run of this, is still running. To stop it: %dtrain cancel {run.id}"
             for record, run in earlier
             if _is_earlier_run(record, run, plan)
         ]

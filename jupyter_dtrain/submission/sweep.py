@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 
 from ..client.sweep_handle import SweepHandle
-from ..follower import sweep_queue
 from ..follower.supervisor import start_scheduler
 from ..runtime.protocol.launch import Node
 from ..runtime.system.files import link_or_copy
@@ -18,7 +17,13 @@ from ..store import attempts
 from ..store.job_folder import JobFolder
 from ..store.record import Record
 from ..store.store import new_id
-from ..store.sweep_folder import SweepFolder, SweepRecord, remove_empty
+from ..store.sweep_folder import (
+    QUEUED,
+    SweepFolder,
+    SweepRecord,
+    remove_empty,
+    set_queued_activity,
+)
 from .plan import Plan
 
 _LONGEST_STEM = 96  # leaves room for the trial's number within the longest name of a job
@@ -45,7 +50,7 @@ def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
             if record.owned:
                 trial.owner_lock().path.symlink_to(Path("../..", owner.path.relative_to(store.home)))
             if number >= max_parallel:
-                sweep_queue.mark(trial, sweep_queue.QUEUED)
+                set_queued_activity(trial, QUEUED)
             trials.append(store.publish(trial))
             on_error.callback(trials[-1].try_request_cancel)  # half a grid is not what was asked for
         on_error.pop_all()

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from .. import context
 from ..client import lookup
-from ..client.interrupts import interruptible
 from ..client.job import Job
 from ..client.job_handle import JobHandle
 from ..client.sweep import Sweep
@@ -114,7 +113,7 @@ class Session:
         pending = self.pulls.pending_for(handle) if self.pulls and isinstance(handle, JobHandle) else None
         with contextlib.ExitStack() as stack:
             stack.callback(handle.disown)
-            stack.enter_context(interruptible(handle))
+            stack.enter_context(handle.interruptible())
             refresh = stack.enter_context(self.screen.watching(handle))
             try:
                 handle.await_end(timeout, refresh)

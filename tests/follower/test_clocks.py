@@ -33,10 +33,14 @@ class Attempt:
             stops_by_itself=False,
             cancel=lambda *_, force: self.stops.append(force),
         )
-        record = SimpleNamespace(adopted=False)
-        self.job = SimpleNamespace(record=record, check_cancelled=lambda: False, path=folder)
+        self.job = SimpleNamespace(check_cancelled=lambda: False, path=folder)
         attempt = SimpleNamespace(
-            job=self.job, launch=self.launch, stopped=folder / "stopped", paths=None, request=None
+            job=self.job,
+            launch=self.launch,
+            stopped=folder / "stopped",
+            paths=None,
+            request=None,
+            may_be_retried_elsewhere=False,
         )
         self.stopper = Stopper(attempt, self.backend, self.state)
         for node in range(nodes):

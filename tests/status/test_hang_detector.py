@@ -96,7 +96,7 @@ def test_it_backs_off_whatever_the_nodes_clocks_say_and_across_followers(start, 
     assert asked_after == [5, 10, 20, 40, 80, 140]
     job.tell(1, "log", text="Timeout!")
     assert job.wait(0) is None
-    assert job.watch.stacks(finished=True) == shown  # since those were its last words
+    assert job.watch.stacks(finished=True) == shown  # since that output was the hung job's end
     job.watch.begin(1)
     assert job.wait(9000) is None
     assert len(job.asks) == 6

@@ -149,7 +149,7 @@ def test_only_so_many_followers_start_at_once(store):
     assert job.state == "cancelled"
 
 
-def test_a_wait_says_why_no_follower_lasts(store):
+def test_a_wait_says_why_followers_keep_exiting(store):
     job = submit("time.sleep(600)")
     kill_follower(job.id)
     record = store.folder(job.id).path / "job.json"

@@ -44,8 +44,8 @@ def verdict(project, store, tmp_path_factory, monkeypatch):
 
     def run(code, **flags):
         script = write("train.py", IMPORTS + code)
-        order = make_config(Layer({"framework": "none", **flags}), (), {}, {}, [])
-        plan = make_plan(store, capture.Script(str(script)), order, context.origin(), {})
+        config = make_config(Layer({"framework": "none", **flags}), (), {}, {}, [])
+        plan = make_plan(store, capture.Script(str(script)), config, context.origin(), {})
         folder = tmp_path_factory.mktemp("draft")
         (folder / "blobs").mkdir()
         plan.write_bundle(folder / "bundle", folder / "blobs", None)
@@ -182,7 +182,7 @@ def test_a_rank_that_reports_is_waited_for(verdict):
         verdict("if dtrain.rank(): dtrain.log(loss=1); time.sleep(1); 1 / 0" + LOOP, procs=2)
 
 
-def test_gpus_are_lent_only_to_a_job_that_asks_and_only_one_to_a_rank(verdict, tmp_path, monkeypatch):
+def test_gpus_are_given_only_to_a_job_that_asks_and_only_one_to_a_rank(verdict, tmp_path, monkeypatch):
     write(tmp_path / "bin/nvidia-smi", "#!/bin/sh\necho 'GPU 0: a'; echo 'GPU 1: b'").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -193,7 +193,7 @@ def test_gpus_are_lent_only_to_a_job_that_asks_and_only_one_to_a_rank(verdict, t
     assert "needs a GPU" in verdict(sees("''"), **VERTEX, **GPU, nodes=2)
 
 
-def test_each_role_is_cast(verdict):
+def test_each_role_gets_a_node(verdict):
     code = "assert dtrain.world_size() == 3" + LOOP
     assert "3 of 7 ranks: it made" in verdict(code, nodes=5, pool=["parameter-server:replicas=2"])
 

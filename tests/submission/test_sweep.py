@@ -27,7 +27,7 @@ def schedulers(sweep_id):
 
 
 def folders(store, sweep_id):
-    """Looking at these revives nothing."""
+    """Returns the trials' folders. Reading those starts no follower."""
     return list(SweepFolder(store, sweep_id).trials())
 
 
@@ -36,7 +36,7 @@ def test_a_cell_runs_its_grid_from_one_capture(kernel, project, store):
     kernel.run(
         """
         from pathlib import Path
-        lr, folder, ballast = 0.5, Path("none"), bytes(2_000_000)
+        lr, folder, padding = 0.5, Path("none"), bytes(2_000_000)
         def loss(): return {1: 3.0, 2: 1.0, 3: float("nan")}[lr]
         """
     )
@@ -44,7 +44,7 @@ def test_a_cell_runs_its_grid_from_one_capture(kernel, project, store):
         %%dtrain submit --sweep lr=1,2,3,4 --sweep width=8 --sweep folder=a --procs 2 --max-parallel 2 \\
             --pull model --as sweep --name grid
         {gate.code}
-        model = (lr, width, str(folder / "x"), len(ballast))
+        model = (lr, width, str(folder / "x"), len(padding))
         print(f"rank {{dtrain.rank()}} has {{lr}}")
         dtrain.log(loss=loss(), **{{f"extra{{n}}": -lr for n in range(14)}})
     """
@@ -135,7 +135,7 @@ def test_the_queue_moves_with_nobody_watching_whatever_is_killed(project, store)
     assert not any(b"open-sesame" in path.read_bytes() for path in store.home.rglob("*") if path.is_file())
 
 
-def test_a_reader_revives_the_queue_if_it_has_the_secrets(project, store, monkeypatch):
+def test_a_reader_restarts_the_queue_if_it_has_the_secrets(project, store, monkeypatch):
     gate = Gate(project)
     monkeypatch.setenv("KEY", "open-sesame")
     sweep = submit(f"{gate.code}\nprint(n)", sweep={"n": [1, 2]}, secret="KEY")

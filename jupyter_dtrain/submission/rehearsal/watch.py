@@ -26,7 +26,7 @@ _FOR_THE_CAUSE = 10  # the first failure to be reported may be secondary
 
 ENOUGH_STEPS = 3
 _MOST_LINES = 200  # read from one chunk of output
-_MOST_KINDS = 10_000  # of line, counted for each source
+_MOST_KINDS = 10_000  # different lines that are counted for each source
 _ALL_BUT_LETTERS = re.compile(r"[\W\d_]+")
 # These repeat before training has begun.
 _STARTUP_LINE = re.compile(

@@ -14,9 +14,8 @@ from pathlib import Path
 from ... import context
 from ...card.public_json import as_json, sweep_as_json
 from ...client import lookup
-from ...client.interrupts import interruptible
 from ...client.job_handle import JobHandle
-from ...client.sweep_handle import SweepHandle, title
+from ...client.sweep_handle import SweepHandle
 from ...errors import DTrainError, Refused
 from ...runtime.output import artifacts
 from ...snapshot import Blocker, Snapshot, State
@@ -57,7 +56,7 @@ def run_logs(session: Session, command: Command) -> None:
     handle = session.find_one(command.words)
     printer = LogPrinter(handle, command.flags.get("rank"))
     if command.flags.get("follow"):
-        with interruptible(handle):
+        with handle.interruptible():
             handle.await_end(tick=printer.print_new)
     printer.print_new()
 
@@ -91,12 +90,12 @@ def run_cancel(session: Session, command: Command) -> None:
     # Request every cancel before waiting for any, since each may take minutes.
     asked = [(handle, handle.request_cancel()) for handle in _named_jobs(session, command, "cancel")]
     for handle, alive in asked:
-        with interruptible(handle):
+        with handle.interruptible():
             handle.await_end(tick=functools.partial(_show_lost_contact, session, handle))
         session.screen.progress("")
         state = handle.snapshot(figures=False).state
         stopped = alive and (state == State.CANCELLED or isinstance(handle, SweepHandle))
-        print(f"{title(handle)} is cancelled." if stopped else f"{title(handle)} had already ended: {state}.")
+        print(f"{handle.title} is cancelled." if stopped else f"{handle.title} had already ended: {state}.")
     _mention_older_jobs(session, command, "cancel", lambda other: not other.finished)
 
 
@@ -123,7 +122,7 @@ def run_delete(session: Session, command: Command) -> None:
         try:
             for model in handle.delete(models=command.flags.get("model", False)):
                 print(f"Deleted the model {model}.")
-            print(f"Deleted {title(handle).lower()}.")
+            print(f"Deleted {handle.title.lower()}.")
         except DTrainError as error:
             problems.append(str(error))
     remove_empty(session.store)

@@ -7,7 +7,6 @@ import textwrap
 from datetime import datetime
 
 from ...card.public_json import stacks_as_json
-from ...client.interrupts import interruptible
 from ...client.stacks import take_stacks
 from ...snapshot import Stacks
 from ..parsing.arguments import Command
@@ -27,7 +26,7 @@ def run_stacks(session: Session, command: Command) -> None:
             showed_progress = True
 
     try:
-        with interruptible(handle):
+        with handle.interruptible():
             stacks = take_stacks(handle, tick)
     finally:
         if showed_progress:

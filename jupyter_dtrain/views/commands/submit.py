@@ -12,7 +12,7 @@ from ... import capture, context
 from ...capture import Program
 from ...client.job import Job
 from ...client.sweep import Sweep, job_or_sweep
-from ...client.sweep_handle import SweepHandle, record_of, title
+from ...client.sweep_handle import SweepHandle, record_of
 from ...errors import Refused
 from ...spec.job import PULL_NONE
 from ...spec.layers import Layer
@@ -50,7 +50,7 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
         handle = submit(plan, attach=attach, owned=waits and headless, progress=progress, show=say, warn=warn)
     if handle.id != plan.launch.job_id:
         print(
-            f"Nothing has changed, so this attaches to {title(handle).lower()}. --new launches another.",
+            f"Nothing has changed, so this attaches to {handle.title.lower()}. --new launches another.",
             file=sys.stderr,
         )
     if control.as_:

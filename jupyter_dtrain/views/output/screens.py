@@ -13,7 +13,7 @@ from ...card import render_text
 from ...card.live import NotebookCard, TerminalCard
 from ...card.text.terminal import wants_colour
 from ...client.job_handle import JobHandle
-from ...client.sweep_handle import SweepHandle, label, title
+from ...client.sweep_handle import SweepHandle, label
 from .log_printer import LogPrinter
 
 Refresh = Callable[[], object]
@@ -104,7 +104,7 @@ class PlainScreen:
             print_new = _trial_reporter(handle)
         else:
             print_new = LogPrinter(handle, tracebacks=False).print_new
-        print(title(handle), file=sys.stderr, flush=True)
+        print(handle.title, file=sys.stderr, flush=True)
         try:
             yield print_new
         finally:

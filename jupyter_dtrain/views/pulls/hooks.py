@@ -247,10 +247,9 @@ class Pulls:
     # For a cell that waits
 
     def _wait(self, handle: JobHandle, needs: list[str]) -> None:
-        from ...client.interrupts import interruptible
 
         if not handle.finished:
-            with interruptible(handle):
+            with handle.interruptible():
                 print(
                     f"Waiting for {listed(needs)} from job {handle.id}. Interrupt to stop waiting.",
                     file=sys.stderr,
