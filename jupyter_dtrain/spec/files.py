@@ -1,9 +1,9 @@
-"""Reads and edits the settings files that users write. They must be UTF-8, with or without a BOM."""
+"""Reads and edits the settings files that users write."""
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import os
 import re
 import shutil
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from dotenv.parser import Binding
 
 _LARGEST_FILE = 1 << 20
-_SAVE_AS_UTF8 = "It may have been saved as UTF-16 or Latin-1. Save the file as UTF-8."
 
 
 def read_text(path: Path) -> str:
@@ -30,12 +29,12 @@ def read_text(path: Path) -> str:
     if len(data) > _LARGEST_FILE:
         raise Refused(f"{path} is over 1 MiB, which is too large for settings. Check the path.")
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(json.detect_encoding(data))  # any Unicode form: PowerShell writes UTF-16
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise Refused(f"{path}, line {line}: this is not UTF-8. {_SAVE_AS_UTF8}") from None
-    if "\0" in text:  # UTF-16 with no BOM decodes without an error
-        raise Refused(f"{path} is not UTF-8 text: it holds NUL bytes. {_SAVE_AS_UTF8}")
+        raise Refused(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise Refused(f"{path} is not a text file in UTF-8. Save it as UTF-8.")
     return re.sub(r"\r+\n?", "\n", text)
 
 
@@ -63,7 +62,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def edit_toml(path: Path, edit: Callable[[MutableMapping[str, Any]], None]) -> None:
-    """Edits or creates a TOML file, and keeps its comments, BOM and line ends.
+    """Edits or creates a TOML file, and keeps its comments, encoding and line ends.
 
     `edit` is applied to a plain copy too, to check that tomlkit wrote what was meant.
     """
@@ -90,8 +89,9 @@ def edit_toml(path: Path, edit: Callable[[MutableMapping[str, Any]], None]) -> N
         )
     try:
         before = path.read_bytes() if exists else b""
-        bom = codecs.BOM_UTF8 if before.startswith(codecs.BOM_UTF8) else b""
-        _replace(path.resolve(), bom + (text.replace("\n", "\r\n") if b"\r\n" in before else text).encode())
+        encoding = json.detect_encoding(before)
+        newline = "\r\n" if "\r\n" in before.decode(encoding) else "\n"
+        _replace(path.resolve(), text.replace("\n", newline).encode(encoding))
     except OSError as error:
         raise Refused(f"{path} can't be written: {error.strerror}. It is unchanged.") from None
 

@@ -217,15 +217,11 @@ def test_whatever_has_no_effect_is_named():
     assert "definedTags" in dtrain.submit(spec="train.yaml", dry_run=True, backend="local")
 
 
-def test_as_windows_saves_it():
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_as_windows_saves_it(encoding):
     plain = order().spec
-    Path("train.yaml").write_text(f"---\n{JOB}---\n", encoding="utf-8-sig", newline="\r\n")
+    Path("train.yaml").write_text(f"---\n{JOB}---\n", encoding=encoding, newline="\r\n")
     assert order().spec == plain
-
-
-def test_utf_16_is_refused_with_the_fix():
-    Path("train.yaml").write_text(JOB, encoding="utf-16")
-    assert re.search(r"train.yaml, line 1: this is not UTF-8\..* Save the file as UTF-8", refusal())
 
 
 @pytest.mark.parametrize("typed", ["1.10", "007", "no", "1e3", "12:30", "2026-01-31", "=", ""])

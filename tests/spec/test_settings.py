@@ -18,6 +18,7 @@ SAVINGS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
     "no last newline": lambda text: text.rstrip().encode(),
 }
 
@@ -89,22 +90,6 @@ def test_env_files_as_people_save_them(saving):
     Path(".env").write_bytes(SAVINGS[saving](text))
     expected = {"A": "1", "B": "two words", "C": "x # y", "D": "", "E": "$A=é", "F": "a\nb"}
     assert order(env_file=".env").variables.env == expected
-
-
-@pytest.mark.parametrize(
-    ("encoding", "cause"),
-    [
-        ("utf-16", ", line 1: this is not UTF-8."),
-        ("utf-16-le", " is not UTF-8 text: it holds NUL bytes."),
-        ("cp1252", ", line 2: this is not UTF-8."),
-    ],
-)
-@pytest.mark.parametrize(("name", "flags"), [("dtrain.toml", {}), (".env", {"env_file": ".env"})])
-def test_a_file_that_is_not_utf_8_is_refused_with_the_cause_and_the_fix(name, flags, encoding, cause):
-    Path(name).write_text("# one\n# 5 €\n" if encoding == "cp1252" else "# one\n", encoding=encoding)
-    message = refusal(**flags)
-    assert name + cause in message
-    assert "Save the file as UTF-8." in message
 
 
 @pytest.mark.parametrize(

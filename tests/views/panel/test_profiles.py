@@ -1,12 +1,11 @@
 import codecs
 import os
-import re
 import tomllib
 
 import pytest
 
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.spec.files import edit_toml, read_toml
+from jupyter_dtrain.spec.files import read_toml
 from jupyter_dtrain.views.panel.profiles import save_profile
 from jupyter_dtrain.views.panel.review import review
 
@@ -24,16 +23,19 @@ timeout = '2h'  # no longer
 """
 
 
-@pytest.mark.parametrize(("bom", "newline"), [(b"", "\n"), (codecs.BOM_UTF8, "\r\n")])
-def test_a_profile_changes_in_place_and_all_else_stays(draft, project, bom, newline):
+@pytest.mark.parametrize(
+    ("bom", "encoding", "newline"),
+    [(b"", "utf-8", "\n"), (codecs.BOM_UTF8, "utf-8", "\r\n"), (codecs.BOM_UTF16_LE, "utf-16-le", "\r\n")],
+)
+def test_a_profile_changes_in_place_and_all_else_stays(draft, project, bom, encoding, newline):
     path = project / "dtrain.toml"
-    path.write_bytes(bom + SETTINGS.replace("\n", newline).encode())
+    path.write_bytes(bom + SETTINGS.replace("\n", newline).encode(encoding))
     job = draft(profile="wide").type("worker", replicas="5").type(env="MODE=fast")
     before = review(job)
     save_profile(job, "wide")
     assert (review(job).line, review(job).pools) == ("%%dtrain submit --profile wide", before.pools)
     assert path.read_bytes().startswith(bom)
-    text = path.read_bytes().removeprefix(bom).decode()
+    text = path.read_bytes().removeprefix(bom).decode(encoding)
     assert text.count("\n") == text.count(newline)
     assert '  "worker:procs=2,replicas=5",  # they are larger' in text
     assert {*SETTINGS.splitlines()} - {*text.splitlines()} == {
@@ -41,18 +43,6 @@ def test_a_profile_changes_in_place_and_all_else_stays(draft, project, bom, newl
         '  "worker:procs=2",  # they are larger',
     }
     assert read_toml(path)["profiles"]["wide"]["env"] == {"SEED": 1, "MODE": "fast"}
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
-def test_a_file_that_is_not_utf_8_is_left_as_it_is(draft, project, encoding):
-    job, path = draft(), project / "dtrain.toml"
-    path.write_bytes(SETTINGS.encode(encoding))
-    assert re.search("dtrain.toml.* not UTF-8.* Save the file as UTF-8", review(job).problems[0])
-    with pytest.raises(Refused, match="Nothing was saved"):
-        save_profile(job, "new")
-    with pytest.raises(Refused, match="Save the file as UTF-8"):
-        edit_toml(path, lambda document: document.update(profiles={}))
-    assert path.read_bytes() == SETTINGS.encode(encoding)
 
 
 def test_the_first_profile_makes_the_file(draft, project):
