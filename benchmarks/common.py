@@ -43,6 +43,7 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def report(subject: str, figures: str, target: str, met: bool) -> bool:
-    print(f"{subject:<30}{figures}  (target {target}: {'met' if met else 'MISSED'})", flush=True)
+def report(subject: str, figures: str, target: str = "", met: bool = True) -> bool:
+    verdict = target and f"  (target {target}: {'met' if met else 'MISSED'})"
+    print(f"{subject:<30}{figures}{verdict}", flush=True)
     return met

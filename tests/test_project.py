@@ -53,6 +53,16 @@ def test_links_in_the_manual_lead_somewhere(page):
     assert broken == []
 
 
+@pytest.mark.parametrize("page", ["architecture", "internals/running-a-job", "internals/round-trip"])
+def test_the_source_that_a_page_names_exists(page):
+    named = re.findall(r"`([\w/]+\.py|(?:\w+/)+)`", (ROOT / f"docs/{page}.md").read_text())
+    assert named
+    source = ROOT / "jupyter_dtrain"
+    folders = [ROOT, source, source / "runtime", source / "backends"]
+    in_source = [path for path in named if not path.startswith("out/")]  # that one is in a job's folder
+    assert [path for path in in_source if not any((top / path).exists() for top in folders)] == []
+
+
 def test_the_index_links_to_every_page():
     index = ROOT / "docs/README.md"
     linked = {index.parent / path for path in re.findall(r"\]\(([^)#]+)", index.read_text())}

@@ -1,4 +1,4 @@
-"""Reads and writes the files in one job's folder. docs/architecture.md lists them."""
+"""Reads and writes the files in one job's folder. docs/internals/store.md lists them."""
 
 from __future__ import annotations
 
