@@ -110,4 +110,4 @@ class SilenceWatch:
         last_heard = max(
             (self._heard[node][1] for node in state.working_nodes if node in self._heard), default=math.inf
         )
-        return self._watched - last_heard > self.limit
+        return state.expects_heartbeats and self._watched - last_heard > self.limit

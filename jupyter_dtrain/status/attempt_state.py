@@ -43,6 +43,7 @@ class AttemptState:
         self._began_at = math.inf  # by `clock`
         self.seconds_run = 0.0  # by the nodes' own clocks, so time in a queue doesn't count
         self.events_by_node: Counter[int] = Counter()
+        self.expects_heartbeats = False  # an earlier release's agents write none
         self.waited_for_results = False
 
     def add(self, event: Event) -> None:
@@ -52,6 +53,7 @@ class AttemptState:
         self.events_by_node[event["node"]] += 1
         match event["kind"]:
             case "node":
+                self.expects_heartbeats = "uptime" in event
                 if event["state"] == "up" and len(self.launch.nodes) == 1:
                     # The platform has restarted a lone node. No peer has lost it, so it starts afresh.
                     self._failures = [each for each in self._failures if "node" not in each]

@@ -60,7 +60,8 @@ class SnapshotBuilder:
             case "results" if is_current:
                 asked, problems = self._first.pull, event["problems"]
                 self._problems = [why for name, why in problems.items() if name in asked or name == RETURNED]
-                self._kept = tuple(event["kept"])
+                # An earlier release's agents save only what was asked for, and don't list it.
+                self._kept = tuple(event.get("kept", (name for name in asked if name not in problems)))
             case "warning" if len(self._warnings) < _MOST_WARNINGS:
                 self._warnings[event["text"]] = None
 

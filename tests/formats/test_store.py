@@ -116,6 +116,21 @@ def test_a_sweep_goes_on_with_the_trials_that_were_queued(release, project, stor
     assert [(row["rate"], row["score"]) for row in sweep.table()] == [(1, 10), (2, 20), (3, 30)]
 
 
+def test_a_job_that_is_still_running_may_be_quiet_and_brings_its_results(release, project, store, monkeypatch):
+    monkeypatch.setenv("DTRAIN_HEARTBEAT_LIMIT", "2")
+    gate = Gate(project)
+    script = write("train.py", f"print('held')\n{gate.code}\nscore = 7")
+    job_id = release.submit(script, "--detach", pull="score")
+    until(lambda: any(b"held" in path.read_bytes() for path in store.home.glob("jobs/*/out/events/*/*")))
+    kill_processes_of_the_release(store)
+    job = dtrain.get_job(job_id)
+    with pytest.raises(TimeoutError):
+        job.wait(timeout=6)  # its agents write no heartbeats, and must not count as lost
+    gate.open()
+    assert job.result() == {"score": 7}
+    assert json.loads(command("status", job_id, "--json").stdout)["kept"] == ["score"]
+
+
 def kill_processes_of_the_release(store):
     """Kills its followers and schedulers, as a restart would, and leaves the agents."""
     for process in psutil.process_iter(["cmdline"]):
