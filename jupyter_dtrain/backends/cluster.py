@@ -20,7 +20,7 @@ from ..storage.uploads import walk_following_links
 from . import migration
 from .base import RECORD, AttemptPaths, Request, Status
 from .downloader import OutputDownloader
-from .staging import Staging
+from .staging import Staging, may_defer_checkpoint
 
 _SECONDS_A_TURN = 5  # so that a backlog never delays a cancel for long
 
@@ -98,8 +98,8 @@ def fetch_job(store: OutputStore, paths: AttemptPaths) -> None:
 class ClusterOutput:
     """Downloads a job's output together with its controller's status, which never gets ahead of it."""
 
-    def __init__(self, paths: AttemptPaths) -> None:
-        self._paths, self._saved = paths, PathStore(paths.private / STATUS)
+    def __init__(self, paths: AttemptPaths, staging: Staging | None = None) -> None:
+        self._paths, self._staging, self._saved = paths, staging, PathStore(paths.private / STATUS)
 
     @property
     def begun(self) -> bool:
@@ -127,14 +127,15 @@ class ClusterOutput:
         if not downloader.fetch_events(_SECONDS_A_TURN):
             return False
         if controller_is_gone or (status and ControllerStatus(**json.loads(status)).finished):
-            downloader.fetch_files()
+            staging = self._staging
+            downloader.fetch_files(staging.out if staging and may_defer_checkpoint(self._paths) else None)
         if status and status != self._saved.read_if_present():
             self._saved.write(status)
         return True
 
-    def update_from_staging(self, staging: Staging | None, *, controller_is_gone: bool) -> bool:
+    def update_from_staging(self, *, controller_is_gone: bool) -> bool:
         """Does what `update` does, from the copy in --staging, if the job has one."""
-        if not staging:
+        if not (staging := self._staging):
             return True
         store = staging.job if migration.is_format_1(self._paths) else staging.out
         return self.update(store, controller_is_gone=controller_is_gone)

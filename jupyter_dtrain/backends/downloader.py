@@ -8,13 +8,18 @@ import math
 import os
 import re
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..errors import DTrainError
+from ..runtime.checkpoints.restoring import DEFERRED, deferrable, read_deferred, with_deferred
 from ..runtime.checkpoints.store import CheckpointStore
+from ..runtime.output.bucket import open_store
 from ..runtime.output.store import ATTRIBUTES, STREAMS, OutputStore, PathStore, is_safe_name
-from ..runtime.protocol.events import segment_path
+from ..runtime.protocol.events import EventWriter, segment_path
 from ..runtime.protocol.launch import CHECKPOINTS
+from .base import AttemptPaths
 
 _THREADS = 16
 _MOST_AT_ONCE = 64  # pieces of one stream
@@ -34,16 +39,33 @@ class OutputDownloader:
             complete = list(pool.map(lambda name: self._fetch_stream(name, readers, deadline), streams))
         return all(complete)
 
-    def fetch_files(self) -> None:
-        """Fetches results, artifacts and the newest checkpoint, once the attempt has ended."""
+    def fetch_files(self, staged: OutputStore | None = None) -> None:
+        """Fetches results, artifacts and the newest checkpoint, once the attempt has ended.
+
+        Give `staged`, the attempt's store in --staging, if a retry may follow. The checkpoint's contents that
+        are there are then not downloaded, until `fetch_deferred` finds that no later ones have replaced them.
+        """
         for name in ("results", "artifacts"):
             (self._store / name).download_all(self._out / name)
         for node in self._out.glob("artifacts/*"):
             _restore_attributes(node)
-        staged = self._store / CHECKPOINTS
-        checkpoints = CheckpointStore(staged.sizes(), lambda name: (staged / name).read())
-        if needed := checkpoints.needed():  # not what is superseded, or what a lost node left unfinished
-            staged.download_all(self._out / CHECKPOINTS, needed)
+        folder = self._store / CHECKPOINTS
+        checkpoints = CheckpointStore(sizes := folder.sizes(), lambda name: (folder / name).read())
+        needed = set(checkpoints.needed())  # not what is superseded, or what a lost node left unfinished
+        if staged and needed:
+            wanted = {path: sizes[path] for path in deferrable(checkpoints)}
+            needed -= self._defer(wanted, staged / CHECKPOINTS)
+        if needed:
+            folder.download_all(self._out / CHECKPOINTS, needed)
+
+    def _defer(self, sizes: Mapping[str, int], staged: OutputStore) -> set[str]:
+        """Notes which of those checkpoint files are whole in `staged`, and returns their paths."""
+        try:
+            found = {path: (size, str(staged)) for path, size in staged.sizes().items() & sizes.items()}
+        except DTrainError:  # then they are fetched from the head
+            return set()
+        PathStore(self._out / DEFERRED).write(json.dumps(read_deferred(self._out) | found).encode())
+        return set(found)
 
     def _fetch_stream(self, name: str, readers: ThreadPoolExecutor, deadline: float) -> bool:
         """Saves each piece as a local segment, so that their count says where to go on."""
@@ -63,6 +85,40 @@ class OutputDownloader:
                 number += 1
             batch = min(_MOST_AT_ONCE, 2 * batch)
         return False
+
+
+def fetch_deferred(paths: AttemptPaths, *, cancelled: bool) -> None:
+    """Downloads, as the job ends, the checkpoint contents that were left in --staging and still matter.
+
+    Raises while they can't be read. A `cancelled` job waits only for an error that may pass by itself.
+    """
+    deferred = read_deferred(paths.out)
+    needed = deferred.keys() & with_deferred(paths.out).needed()
+    for uri in {deferred[path][1] for path in needed}:
+        store, names = open_store(uri), {path for path in needed if deferred[path][1] == uri}
+        try:
+            if names <= store.sizes().keys():
+                store.download_all(paths.out / CHECKPOINTS, names)
+            else:
+                add_warning(paths, f"The last checkpoint has been removed from {uri}.")
+        except (DTrainError, OSError) as error:
+            if not getattr(error, "permanent", True):
+                raise
+            if not cancelled:
+                raise DTrainError(
+                    f"the job has ended, but its checkpoint can't be fetched. {error}\n"
+                    f"If the bucket is lost to you, do without it: dtrain cancel {paths.job_id}"
+                ) from None
+            add_warning(paths, f"The last checkpoint could not be fetched, and is only in {uri}. {error}")
+    (paths.out / DEFERRED).unlink()
+
+
+def add_warning(paths: AttemptPaths, text: str) -> None:
+    """Puts a warning on the job's card."""
+    # As a later incarnation, so that the stream is never one that has yet to be downloaded.
+    events = EventWriter(paths.out, 0, paths.attempt, first_incarnation=1)
+    events.write("warning", text=text)
+    events.close()
 
 
 def _restore_attributes(node: Path) -> None:

@@ -24,11 +24,12 @@ from pathlib import Path
 from .. import storage
 from ..bundle import archives
 from ..errors import Refused
+from ..runtime.checkpoints.packing import entries_in
 from ..runtime.checkpoints.records import FILES
 from ..runtime.checkpoints.restoring import origins_of
-from ..runtime.output.bucket import BucketStore
-from ..runtime.output.store import OutputStore, PathStore
-from ..runtime.protocol.launch import CHECKPOINTS, STOP_FILE
+from ..runtime.output.bucket import open_store
+from ..runtime.output.store import OutputStore
+from ..runtime.protocol.launch import CHECKPOINTS, STOP_FILE, Launch
 from ..spec.values import format_size
 from ..storage.uploads import walk_following_links
 from . import commands, migration
@@ -55,11 +56,16 @@ def checkpoint_references(paths: AttemptPaths) -> dict[str, str]:
     return references
 
 
+def may_defer_checkpoint(paths: AttemptPaths) -> bool:
+    """Tells whether this attempt may be followed by one that takes its checkpoint by reference."""
+    return paths.attempt < Launch.read(paths.launch).retries and not migration.is_format_1(paths)
+
+
 class Staging:
     def __init__(self, root: str, attempt_id: str) -> None:
         """`root` is the value of --staging: a bucket's URI, or an absolute path."""
         self._id = attempt_id
-        self.shared = _open(root)
+        self.shared = open_store(root) / "dtrain"
         self.job = self.shared / "jobs" / attempt_id
         self.out = self.job / "out"
         self.secrets = self.shared / "secrets" / attempt_id
@@ -67,7 +73,7 @@ class Staging:
 
     @staticmethod
     def jobs_with_secrets(root: str) -> set[str]:
-        return set((_open(root) / "secrets").sizes())
+        return set((open_store(root) / "dtrain/secrets").sizes())
 
     # To the store
 
@@ -100,14 +106,13 @@ class Staging:
         wanted = checkpoint_references(paths)
         self._declare_uses(paths, wanted, {})
         folders = {key.rpartition("/")[0] for key in wanted.values()}
-        sizes = {
-            f"{top}/{name}": size for top in folders for name, size in (self.shared / top).sizes().items()
-        }
-        return {
-            name: key
-            for name, key in wanted.items()
-            if sizes.get(key) == (paths.bundle / name).stat().st_size
-        }
+        sizes = {f"{top}/{name}": n for top in folders for name, n in (self.shared / top).sizes().items()}
+        expected = {entry.digest: entry.size for entry in entries_in(paths.bundle / CHECKPOINTS).values()}
+        found = {name: key for name, key in wanted.items() if sizes.get(key) == expected.get(Path(name).name)}
+        for name in wanted.keys() - found.keys():
+            if not (paths.bundle / name).exists():
+                raise Refused(f"Its checkpoint has been removed from staging: {self.shared / wanted[name]}")
+        return found
 
     def _declare_uses(self, paths: AttemptPaths, blobs: Mapping[str, str], data: Mapping[str, str]) -> None:
         """Call it before looking for those keys, so that a `delete` elsewhere spares what is then found."""
@@ -128,8 +133,8 @@ class Staging:
     def fetch_events(self, out: Path) -> None:
         OutputDownloader(self.out, out).fetch_events()
 
-    def fetch_files(self, out: Path) -> None:
-        OutputDownloader(self.out, out).fetch_files()
+    def fetch_files(self, out: Path, *, defer_checkpoint: bool = False) -> None:
+        OutputDownloader(self.out, out).fetch_files(self.out if defer_checkpoint else None)
 
     def fetch_job(self, paths: AttemptPaths) -> None:
         """Fetches the bundle and the launch file that `put` has staged, for a machine that adopts the job."""
@@ -163,10 +168,6 @@ class Staging:
                 self._remove_except(f"{key}/{child}", below)
         elif key not in kept:
             (self.shared / key).remove()
-
-
-def _open(root: str) -> OutputStore:
-    return (BucketStore(root) if storage.is_uri(root) else PathStore(Path(root))) / "dtrain"
 
 
 def _is_large(path: Path) -> bool:

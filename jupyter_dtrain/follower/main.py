@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from ..errors import DTrainError
+from ..runtime.checkpoints.restoring import DEFERRED
 from ..runtime.protocol.events import Event, EventReader
 from ..snapshot import Blocker
 from ..status.snapshot_builder import SnapshotBuilder
@@ -61,15 +64,31 @@ class Follower:
                     runner.apply(status)
                 if status and status.finished and runner.release(status):
                     if not next_attempt.advance(runner, self._retries, status):
-                        writer.finish()
-                        return False
-                    if attempt.next.path.exists():
+                        if self._fetch_checkpoint(runner):
+                            writer.finish()
+                            return False
+                    elif attempt.next.path.exists():
                         return True
             pause = max(runner.pause(), self._shortest_pause) if caught_up else 0
             writer.save_if_due(runner.activity, runner.blocker, next_in=pause)
             self._sleep(pause, cancelled_at)
         runner.stopper.force()  # someone removed the folder by hand
         return False
+
+    def _fetch_checkpoint(self, runner: AttemptRunner) -> bool:
+        """Downloads a checkpoint that was left in --staging for a retry. Returns False to be called again."""
+        if (self._folder.paths.out / DEFERRED).exists():
+            from ..backends.downloader import fetch_deferred
+
+            if not runner.blocker:  # else the card shows the error
+                self._writer.save_if_due("fetching its files", next_in=math.inf)
+            try:
+                fetch_deferred(runner.attempt.paths, cancelled=self._folder.cancel_requested_at is not None)
+            except (DTrainError, OSError) as error:
+                runner.lose_contact(error)
+                return False
+            self._read_all_events()  # it may have added a warning
+        return True
 
     def _read_events(self) -> bool:
         """Passes a batch of events to the builder. Returns whether that was all that had arrived."""

@@ -58,16 +58,16 @@ def test_a_dask_job_goes_on_from_where_its_old_follower_was(staged, tmp_path):
     write(paths.bundle / "lib/jupyter_dtrain/runtime/guest/__init__.py", "")
     staging, later = staging_of(paths, {"staging": str(place)}), place / "000007.parcel"
     later.rename(tmp_path / "held back")
-    output = ClusterOutput(paths)
-    assert output.update_from_staging(staging, controller_is_gone=False)
+    output = ClusterOutput(paths, staging)
+    assert output.update_from_staging(controller_is_gone=False)
     assert output.begun and not output.status.finished
 
     (place / "000000.parcel").unlink()  # it is never read again
     later.write_bytes((tmp_path / "held back").read_bytes()[:-1])
     with pytest.raises(ValueError, match="were sent"):
-        output.update_from_staging(staging, controller_is_gone=False)
+        output.update_from_staging(controller_is_gone=False)
     (tmp_path / "held back").replace(later)
-    assert output.update_from_staging(staging, controller_is_gone=False) and output.status.finished
+    assert output.update_from_staging(controller_is_gone=False) and output.status.finished
     assert_whole(paths, ranks=2)
     staging.remove()
     assert list(files_under(staged / "dask")) == []

@@ -1,6 +1,7 @@
 """Real jobs whose checkpoints pass by reference, and whose output goes through a cluster's head."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.slow
 
 RAY, DASK = (pytest.param(f"on_{name}", marks=pytest.mark.xdist_group(name)) for name in ("ray", "dask"))
 SIZE = 2 << 20
+WEIGHTS = bytes([7]) * SIZE
 TRAINING = f"""
     saved = dtrain.checkpoint_dir() / "weights"
     print("found", saved.exists() and saved.read_bytes().count(7))
@@ -106,6 +108,36 @@ def test_a_checkpoint_on_the_head_passes_by_reference_or_else_is_sent_again(back
         shutil.rmtree(head_folder(attempt_id))
     third = submit(PREEMPTED, resume=first.id, new=True, **backend.flags)
     assert found_by(third) == [str(SIZE)] and not came_by_reference(head_folder(third.id))
+
+
+@pytest.mark.parametrize("backend", ["vertex", RAY, DASK], indirect=True)
+def test_a_staged_checkpoint_comes_to_this_machine_only_as_the_job_ends(backend, bucket, project, store):
+    gate = Gate(project)
+    job = submit(f"{PREEMPTED}    {gate.code}", retries=1, **{"staging": bucket, **backend.flags})
+    until(lambda: f"found {SIZE}" in job.logs() or job.error)
+    assert list(paths_under(store.folder(job.id).path, hashlib.sha256(WEIGHTS).hexdigest())) == []
+    kill_follower(job.id)
+    job.cancel()
+    assert (job.download(project / "got") / "checkpoints/weights").read_bytes() == WEIGHTS
+
+    job = submit(TRAINING.format(then="raise KeyError"), retries=1, **{"staging": bucket, **backend.flags})
+    assert "KeyError" in failure_of(job)  # which is not retried
+    assert (job.download(project / "failed") / "checkpoints/weights").read_bytes() == WEIGHTS
+
+
+@pytest.mark.xdist_group("azure")
+def test_a_cancel_between_attempts_keeps_the_checkpoint(on_azure, project, monkeypatch):
+    gate = on_azure.gate(project)
+    monkeypatch.setenv("API_KEY", "only the first follower has this")
+    code = f"    print('up')\n    {gate.code}{PREEMPTED}"
+    job = submit(code, retries=1, secret="API_KEY", **on_azure.flags)
+    until(job.logs)
+    kill_follower(job.id)
+    monkeypatch.delenv("API_KEY")
+    gate.open()
+    until(lambda: "needs API_KEY" in command("status", job.id, check=False).stdout)
+    job.cancel()  # staging takes only the workspace's signatures, which this follower has yet to ask for
+    assert (job.download(project / "got") / "checkpoints/weights").read_bytes() == WEIGHTS
 
 
 @contextlib.contextmanager

@@ -17,7 +17,9 @@ _OWN_INCARNATION = 999_999  # names the follower's stream, which no node's resta
 _MOST_NAMED = 3
 
 
-def fetch_files(paths: AttemptPaths, staging: Staging, succeeded: bool) -> dict[int, list[str]]:
+def fetch_files(
+    paths: AttemptPaths, staging: Staging, succeeded: bool, defer_checkpoint: bool = False
+) -> dict[int, list[str]]:
     """Fetches the files of a finished job, and returns, by node, the names of those that are still missing.
 
     A node's last event lists its files. A node that was lost has no such event, so nothing of it is awaited.
@@ -25,7 +27,8 @@ def fetch_files(paths: AttemptPaths, staging: Staging, succeeded: bool) -> dict[
     last = {node: _last_event(stream) for node, stream in _latest_streams(paths).items()}
     folders = {name.partition("/")[0] for event in filter(None, last.values()) for name in _files(event)}
     sizes = {f"{top}/{name}": size for top in folders for name, size in (staging.out / top).sizes().items()}
-    staging.fetch_files(paths.out)  # after the listing, so that it gets all that is in that
+    # After the listing, so that it gets all that is in that.
+    staging.fetch_files(paths.out, defer_checkpoint=defer_checkpoint)
     silent = {node for node in range(len(Launch.read(paths.launch).nodes)) if not last.get(node)}
     if silent and not succeeded:
         silent &= {int(name) for name in (staging.out / ENDED).sizes() if name.isdecimal()}

@@ -17,7 +17,7 @@ from ...runtime.protocol.events import EventReader, is_symptom
 from ...runtime.protocol.launch import Launch
 from ...snapshot import State
 from ..base import ProgressFn, Status
-from ..staging import Staging
+from ..staging import Staging, may_defer_checkpoint
 from . import arrival, images
 from .bootstrap import FAULT_FILE, fault_in
 from .client import ApiError, AttemptContext, BatchClient, PlatformJob, Submission
@@ -182,7 +182,10 @@ class BatchAttempt:
         """Fetches a finished job's files. Raises while some that the nodes have written may still arrive."""
         succeeded = self._state == State.SUCCEEDED
         asked_at = time.monotonic()  # before the download, so that a long one does not use up the wait
-        missing = arrival.fetch_files(self._paths, staging, succeeded)
+        # A job that travels as an image has its checkpoint built into that, on this machine.
+        is_image = (self._context.request.get("_image") or {}).get("bases")
+        defer = not is_image and may_defer_checkpoint(self._paths)
+        missing = arrival.fetch_files(self._paths, staging, succeeded, defer)
         if missing and not arrival.was_reported(self._paths):
             self._incomplete_since = self._incomplete_since or time.monotonic()
             if asked_at - self._incomplete_since < _POLLS_FOR_FILES * self._context.poll_seconds:

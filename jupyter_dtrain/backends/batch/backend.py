@@ -133,6 +133,8 @@ class BatchBackend(Backend[OptionsT], SupportsDiscovery):
     def release(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():
             self._attempt(paths, request).release()
+        elif paths.attempt:  # the checkpoint may still be in staging, whose login a client sets up
+            self._attempt(paths, request)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():

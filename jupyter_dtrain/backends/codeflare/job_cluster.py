@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import Refused
 from ..base import RECORD, AttemptPaths, Request, Status
-from ..ray.jobs import warn
+from ..downloader import add_warning
 from ..ray.request import PREFIX
 from . import diagnosis, manifests
 from .api import Api, Object, dig
@@ -45,7 +45,7 @@ class RayJobCluster:
         check_token_auth(request["own_cluster"], made["spec"]["rayClusterSpec"])
         if "preRunningDeadlineSeconds" not in made["spec"]:  # dropped as an unknown field
             hours = made["spec"]["activeDeadlineSeconds"] / 3600
-            warn(
+            add_warning(
                 paths,
                 "KubeRay before 1.6 can't enforce --start-timeout, so only this machine does. "
                 f"If that is off, a cluster that never starts is kept for {hours:.1f} h.",

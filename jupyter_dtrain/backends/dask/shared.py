@@ -91,28 +91,26 @@ class SharedCluster:
         self._scheduler.call("start", sent, env)
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        output = cluster.ClusterOutput(paths)
+        output = cluster.ClusterOutput(paths, staging_of(paths, request))
         try:
             news = self._scheduler.call("await_change", paths.id, self._version, _SECONDS_TO_LISTEN)
             if news is None:
-                return self._status_of_unknown(paths, request, output)
+                return self._status_of_unknown(paths, output)
             version, error = news
             complete = output.update(self._store(paths), controller_is_gone=bool(error))
         except DTrainError as lost:
-            return self._status_without_scheduler(paths, request, output, lost)
+            return self._status_without_scheduler(paths, output, lost)
         self._version = version if complete else 0
         if complete and error and not output.status.finished:
             advice = "The scheduler's log may say more."
             return Status(finished=True, error=f"{error}\n{advice}", interrupted=output.begun)
         return output.status
 
-    def _status_of_unknown(
-        self, paths: AttemptPaths, request: Request, output: cluster.ClusterOutput
-    ) -> Status | None:
+    def _status_of_unknown(self, paths: AttemptPaths, output: cluster.ClusterOutput) -> Status | None:
         """Returns the status of a job that the scheduler has forgotten, or None if it never had it."""
         if not _marker(paths).exists():
             return None
-        complete = output.update_from_staging(staging_of(paths, request), controller_is_gone=True)
+        complete = output.update_from_staging(controller_is_gone=True)
         if not complete or output.status.finished:
             return output.status
         if not output.begun:
@@ -123,10 +121,10 @@ class SharedCluster:
         return Status(finished=True, error=f"{summary}\n{advice}", interrupted=restarted)
 
     def _status_without_scheduler(
-        self, paths: AttemptPaths, request: Request, output: cluster.ClusterOutput, error: DTrainError
+        self, paths: AttemptPaths, output: cluster.ClusterOutput, error: DTrainError
     ) -> Status | None:
         if _marker(paths).exists():
-            complete = output.update_from_staging(staging_of(paths, request), controller_is_gone=False)
+            complete = output.update_from_staging(controller_is_gone=False)
             if not complete or output.status.finished:
                 return output.status
         elif isinstance(error, Refused):  # the job can't be there, and `submit` is to say why

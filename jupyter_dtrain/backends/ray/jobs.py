@@ -12,11 +12,11 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ...runtime.cluster.ray.controller import NO_CHECKPOINT, UNSAVED
-from ...runtime.protocol.events import EventWriter
 from ...storage import StorageError
 from ...wording import last_line
 from .. import cluster, commands, migration
 from ..base import RECORD, AttemptPaths, ProgressFn, Request, Status
+from ..downloader import add_warning
 from ..staging import Staging, checkpoint_references
 from . import external_jobs, upload
 from .dashboard import Dashboard, DashboardError, Job
@@ -199,7 +199,7 @@ class RayJobs:
         return job if job and request.get("_started") in (None, job["start_time"]) else None
 
     def _follow(self, paths: AttemptPaths, request: Request, job: Job) -> Status:
-        output, ended = cluster.ClusterOutput(paths), job["status"] in ENDED
+        output, ended = cluster.ClusterOutput(paths, _staging_of(paths, request)), job["status"] in ENDED
         try:
             complete = not (store := self._store(paths, job)) or output.update(
                 store, controller_is_gone=ended
@@ -207,7 +207,7 @@ class RayJobs:
         except DashboardError:
             if not ended or any(node["node_id"] == job["driver_node_id"] for node in self.dashboard.nodes()):
                 raise
-            complete = output.update_from_staging(_staging_of(paths, request), controller_is_gone=True)
+            complete = output.update_from_staging(controller_is_gone=True)
         status = output.status
         if status.finished and request["staging"] and not ended:
             return replace(status, finished=False, activity=f"saving to {request['staging']}")
@@ -252,8 +252,8 @@ class StagedJobs:
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
         """Returns None if all that is there has been read, and the job's end is not among it."""
-        output = cluster.ClusterOutput(paths)
-        complete = output.update_from_staging(_staging_of(paths, request), controller_is_gone=True)
+        output = cluster.ClusterOutput(paths, _staging_of(paths, request))
+        complete = output.update_from_staging(controller_is_gone=True)
         return None if complete and not output.status.finished else output.status
 
     def holds(self, paths: AttemptPaths, request: Request) -> bool:
@@ -292,13 +292,5 @@ def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
 def warn_if_unsaved(paths: AttemptPaths, job: Job) -> None:
     """Warns if the copy to --staging failed. The store was complete by then, so only Ray's log says why."""
     if job.get("driver_exit_code") == UNSAVED and not (paths.private / "unsaved").exists():
-        warn(paths, last_line(job["message"]))
+        add_warning(paths, last_line(job["message"]))
         (paths.private / "unsaved").touch()
-
-
-def warn(paths: AttemptPaths, text: str) -> None:
-    """Puts a warning on the job's card."""
-    # As a later incarnation, so that the stream is never one that has yet to be downloaded.
-    events = EventWriter(paths.out, 0, paths.attempt, first_incarnation=1)
-    events.write("warning", text=text)
-    events.close()

@@ -16,6 +16,9 @@ from .store import Checkpoint, CheckpointStore
 
 Origins = tuple[str, dict[str, str]]  # a job's id, and by digest each file's path in its `out/checkpoints`
 
+# In `out`: the contents that were left in --staging for the next attempt. By path, the size and the store.
+DEFERRED = "deferred.json"
+
 _ORIGINS = "origins.json"  # in a packed checkpoint
 _SUSPECT = ".incomplete"
 
@@ -28,10 +31,11 @@ def restore(out: Path, into: Path, started_with: Path | None = None, job_id: str
     """
     folder = out / CHECKPOINTS
     shutil.rmtree(into, ignore_errors=True)
-    store = CheckpointStore.at(folder)
+    store, deferred = with_deferred(out), read_deferred(out)
     for number, checkpoint in enumerate(store.checkpoints()):
         origins = {checkpoint.entries[name].digest: path for name, path in checkpoint.sources.items()}
-        if _intact(sources := {digest: folder / path for digest, path in origins.items()}):
+        sources = {digest: folder / path for digest, path in origins.items() if path not in deferred}
+        if _intact(sources):
             if number == 0:
                 _remove_superseded(store, folder, spare=f"{checkpoint.attempt}-")
             index = CheckpointPart(checkpoint.time, checkpoint.entries, {}, [], [])
@@ -52,6 +56,30 @@ def origins_of(packed: Path) -> Origins:
     return job_id, paths
 
 
+def read_deferred(out: Path) -> dict[str, tuple[int, str]]:
+    return dict(json.loads((out / DEFERRED).read_bytes())) if (out / DEFERRED).exists() else {}
+
+
+def with_deferred(out: Path) -> CheckpointStore:
+    """Returns the job's checkpoints as if the deferred contents had been downloaded."""
+    return CheckpointStore.at(
+        out / CHECKPOINTS, {path: size for path, (size, _) in read_deferred(out).items()}
+    )
+
+
+def deferrable(store: CheckpointStore) -> set[str]:
+    """Returns the contents that only the newest checkpoint needs, and `hand_back_uncommitted` does not."""
+    if not (newest := next(store.checkpoints(), None)):
+        return set()
+    uncommitted = {
+        path
+        for _, own in store.last_parts().values()
+        for name, path in own.sources.items()
+        if own.entries[name] != newest.entries.get(name)
+    }
+    return set(newest.sources.values()) - uncommitted
+
+
 def lay_out(out: Path, by_node: Path, tree: Path) -> None:
     """Puts the newest whole checkpoint into `tree` under its files' names, before the nodes' are merged."""
     folder = out / CHECKPOINTS
@@ -64,9 +92,8 @@ def lay_out(out: Path, by_node: Path, tree: Path) -> None:
 
 def hand_back_uncommitted(out: Path, by_node: Path) -> None:
     """Moves uncommitted checkpoint files among each node's artifacts, and marks any that may be cut short."""
-    folder = out / CHECKPOINTS
-    store = CheckpointStore.at(folder)
-    _hand_back(store, next(store.checkpoints(), None), folder, by_node)
+    store = with_deferred(out)
+    _hand_back(store, next(store.checkpoints(), None), out / CHECKPOINTS, by_node)
 
 
 def _hand_back(store: CheckpointStore, checkpoint: Checkpoint | None, folder: Path, by_node: Path) -> None:

@@ -43,11 +43,12 @@ class CheckpointStore:
                     self._part_paths.append(path)
 
     @classmethod
-    def at(cls, folder: Path) -> CheckpointStore:
+    def at(cls, folder: Path, elsewhere: Mapping[str, int] | None = None) -> CheckpointStore:
+        """Reads a folder. `elsewhere` gives the sizes of contents that count as there, but are not."""
         sizes = {
             path: stamp.size for path, stamp in state_of(folder, most=math.inf).items() if not stamp.is_link
         }
-        return cls(sizes, lambda path: (folder / path).read_bytes())
+        return cls({**(elsewhere or {}), **sizes}, lambda path: (folder / path).read_bytes())
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         """Yields the checkpoints of which every file has arrived, the newest first."""

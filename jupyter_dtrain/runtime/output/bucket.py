@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ... import storage
 from ...storage.downloads import Download
-from .store import OutputStore, Progress, remove_drafts
+from .store import OutputStore, PathStore, Progress, remove_drafts
 
 
 class BucketStore(storage.Location, OutputStore):
@@ -28,3 +28,8 @@ class BucketStore(storage.Location, OutputStore):
             storage.download(self, folder)
         elif names:
             Download(self, {folder / name: entries[name] for name in names}, None, overwrite=True).run()
+
+
+def open_store(name: str) -> OutputStore:
+    """Returns the store that a bucket's URI or an absolute path names."""
+    return BucketStore(name) if storage.is_uri(name) else PathStore(Path(name))
