@@ -15,19 +15,21 @@ from tests.support.jobs import Gate
 
 @dataclass
 class Harness:
+    """Gives the contract tests what they need to use one backend, and to inspect it."""
+
     flags: dict
     lose_next_reply: Callable[[], object]  # the backend takes the job, but the follower never hears of it
     leftovers: Callable[[str], list]  # what the backend still holds of a job
     shared: bool = True  # other machines see its jobs
     has_stacks: bool = True
     gate: Callable = Gate
-    read_object: Callable[[str], bytes] | None = None  # on a cloud: one that `leftovers` names
+    read_object: Callable[[str], bytes] | None = None  # on a cloud: reads an object from `leftovers`
 
     def contents(self, job_id):
         """Yields the bytes of each record, object and file that the backend holds of a job."""
         for each in self.leftovers(job_id):
             yield str(each).encode()
-            with contextlib.suppress(OSError):  # it has gone, or is no file
+            with contextlib.suppress(OSError):  # it has gone, or is not a file
                 if self.read_object and isinstance(each, str):
                     content = self.read_object(each)
                     yield gzip.decompress(content) if each.endswith(".gz") else content

@@ -1,4 +1,4 @@
-"""A real kube-apiserver, with stand-in operators that start real Ray nodes."""
+"""Runs the `codeflare` backend on a real kube-apiserver, with stand-in operators and real Ray nodes."""
 
 import os
 
@@ -12,7 +12,7 @@ _SDK = ("jupyter_dtrain.backends.codeflare.client", "codeflare_sdk")
 
 
 def words(flags):
-    """As they are typed in a shell."""
+    """Returns the flags as they are typed in a shell."""
     return [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
 
 
@@ -26,7 +26,7 @@ def kubernetes(tmp_path_factory):
 
 @pytest.fixture
 def team(kubernetes, project, preload):
-    """An empty namespace, in which clusters start at once and run no Ray."""
+    """Yields an empty namespace, in which clusters start at once and run no Ray."""
     from tests.standins.kubernetes import Tenancy
 
     preload(*_SDK)
@@ -38,7 +38,7 @@ def team(kubernetes, project, preload):
 
 @pytest.fixture(scope="session")
 def shared_team(kubernetes):
-    """A namespace with the running cluster `shared`, in KubeRay's token mode."""
+    """Returns a namespace with the running cluster `shared`, in KubeRay's token mode."""
     from tests.standins.kubernetes import Tenancy
 
     tenancy = Tenancy(kubernetes, runs_ray=True)

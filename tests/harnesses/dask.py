@@ -1,4 +1,4 @@
-"""One real Dask cluster with TLS for all tests: workers a and b on one host, and c on another."""
+"""Runs one real Dask cluster with TLS for all tests: workers a and b on one host, and c on another."""
 
 import os
 
@@ -42,7 +42,7 @@ def on_dask(dask_cluster, dask_client, project, preload):
         return [each for each in (*files, *tables) if job_id in each]
 
     def lose_next_reply():
-        """The scheduler cuts the caller off as soon as it has a new job."""
+        """Makes the scheduler drop the caller's connection as soon as it has the next job."""
 
         def arm(dask_scheduler):
             def add_plugin(*args, **options):

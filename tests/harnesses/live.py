@@ -29,7 +29,7 @@ class Pause:
 def live(request, monkeypatch):
     backend, root = request.config.getoption("live"), request.config.invocation_params.dir
     profile = ConfigFiles(root, Path(os.devnull)).profile(f"live-{backend}")
-    monkeypatch.setattr(jobs, "PATIENCE", _SECONDS_TO_PROVISION)
+    monkeypatch.setattr(jobs, "DEFAULT_TIMEOUT", _SECONDS_TO_PROVISION)
 
     def leftovers(job_id):
         where = [f"--{key}={harness.flags[key]}" for key in harness.where]

@@ -17,7 +17,7 @@ def _oci(tmp_path_factory):
 
 @pytest.fixture
 def oracle(_oci, store, project, index, preload, monkeypatch):
-    """The stand-in for Data Science, Logging and Object Storage, and an API key for it."""
+    """Yields the stand-in for Data Science, Logging and Object Storage, and sets an API key for it."""
     preload("jupyter_dtrain.backends.oci.client", "jupyter_dtrain.storage.oci")
     monkeypatch.setenv("OCI_CLI_CONFIG_FILE", str(_oci.identity.config_file))
     monkeypatch.setenv("OCI_OBJECT_STORAGE_ENDPOINT", _oci.endpoint)

@@ -1,4 +1,4 @@
-"""Spares a test's followers and backend calls the import of their SDK. See tests/guard/preloading.py."""
+"""Saves each follower and backend call from importing its SDK. See tests/guard/preloading.py."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ _SERVE = "import sys, preloading; preloading.serve(*sys.argv[1:])"
 
 @pytest.fixture(scope="session")
 def _preloaded_python():
-    """Returns a function that gives the address of some modules' server, which it starts if need be."""
+    """Yields a function that returns the address of a server with the given modules, starting it once."""
     environment, servers = dict(os.environ), {}  # before any test's own variables
 
     def address_for(modules):
@@ -40,7 +40,7 @@ def _preloaded_python():
 
 @pytest.fixture
 def preload(request, _preloaded_python, monkeypatch):
-    """Returns a function that takes the modules. It does nothing in a test that is marked `not_preloaded`."""
+    """Returns a function that preloads the given modules, unless the test is marked `not_preloaded`."""
 
     def preload(*modules):
         if not request.node.get_closest_marker("not_preloaded"):

@@ -1,4 +1,4 @@
-"""One real Ray cluster for the session, behind a proxy that can do what ingresses do."""
+"""Runs one real Ray cluster for all tests, behind a proxy that can limit, refuse or drop requests."""
 
 import contextlib
 import http.client
@@ -33,7 +33,7 @@ class Ingress(ThreadingHTTPServer):
 
     def __init__(self, port, tls=None):
         super().__init__(("127.0.0.1", 0), _Forwarder)
-        self.target, self.most_bytes, self.loses_a_submit = port, None, False
+        self.target, self.max_body_bytes, self.loses_submit_reply = port, None, False
         self.canned = None  # (status, headers, body) in answer to everything
         self.seen = []
         if tls:
@@ -57,14 +57,15 @@ class _Forwarder(BaseHTTPRequestHandler):
             return self.answer(*ingress.canned)
         if not self.path.startswith(ingress.prefix):
             return self.answer(404, {}, b"no such route")
-        if ingress.most_bytes and len(body) > ingress.most_bytes:
+        if ingress.max_body_bytes and len(body) > ingress.max_body_bytes:
             return self.answer(413, {}, b"")
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", ingress.target)) as connection:
             connection.request(self.command, self.path.removeprefix(ingress.prefix), body, dict(self.headers))
             reply = connection.getresponse()
             content = reply.read()
-        if ingress.loses_a_submit and (self.command, self.path) == ("POST", f"{ingress.prefix}/api/jobs/"):
-            ingress.loses_a_submit = False
+        is_submit = (self.command, self.path) == ("POST", f"{ingress.prefix}/api/jobs/")
+        if is_submit and ingress.loses_submit_reply:
+            ingress.loses_submit_reply = False
             return None
         return self.answer(reply.status, {"Content-Type": reply.headers.get("Content-Type", "")}, content)
 
@@ -83,7 +84,7 @@ class _Forwarder(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="session")
 def shared_ray(tmp_path_factory):
-    """A head and two workers, of which one has two logical A100s. Its pip finds only `wheels`."""
+    """Yields a head and two workers, of which one has two logical A100s. Their pip finds only `wheels`."""
     wheels = tmp_path_factory.mktemp("wheels")
     pip = {
         "PIP_NO_INDEX": "1",
@@ -118,6 +119,6 @@ def on_ray(shared_ray, ray_ingress, project, monkeypatch):
 
     return Harness(
         {"backend": "ray", "address": ray_ingress.url, "poll": 0.2},
-        lose_next_reply=lambda: setattr(ray_ingress, "loses_a_submit", True),
+        lose_next_reply=lambda: setattr(ray_ingress, "loses_submit_reply", True),
         leftovers=leftovers,
     )

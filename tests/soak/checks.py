@@ -6,17 +6,18 @@ from tests.soak import ground_truth
 
 
 def check_state(driver, snapshot):
+    """Checks that the final state and the number of attempts follow from what was done to the job."""
     scenario, runs = driver.scenario, ground_truth.runs_in(driver.notes)
     kills = driver.injected["agent"] + driver.injected["rank"]
     last_endings = list({run.rank: run.ending for run in runs}.values())
     raised = any(run.ending == "raised" for run in runs)
     exhausted = kills > scenario.retries == len(snapshot.attempts)
-    true = {
+    is_justified = {
         "succeeded": last_endings == ["done"] * scenario.nodes,
         "failed": (raised and "as planned" in str(snapshot.failure)) or exhausted,
         "cancelled": driver.cancelled,
     }
-    assert true[snapshot.state], (
+    assert is_justified[snapshot.state], (
         f"it is {snapshot.state}, after {snapshot.attempts}: {snapshot.failure}\n{runs}"
     )
     assert len(snapshot.attempts) <= min(kills, scenario.retries), f"needless attempts: {snapshot.attempts}"
@@ -39,10 +40,10 @@ def check_log(driver, snapshot, in_bucket):
     for run in runs:
         numbers = [number for name, number in lines if name == run.name]
         assert numbers == list(range(len(numbers))), f"lines of {run} are lost or repeated: {numbers}"
-        counted = (
+        is_final_run = (
             snapshot.state == "succeeded" and run == [each for each in runs if each.rank == run.rank][-1]
         )
-        if counted or (nothing_killed and run.ending):
+        if is_final_run or (nothing_killed and run.ending):
             assert len(numbers) == run.lines, f"{len(numbers)} lines have arrived of {run}"
     for earlier in (*driver.seen, in_bucket):
         assert len(set(earlier)) == len(earlier), "a reader has seen a line twice"

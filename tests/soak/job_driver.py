@@ -44,7 +44,7 @@ class ApiFaults:
     def __init__(self, ingress, google):
         self._switches = {
             "ray api": (ingress, "canned", (503, {}, b"cut")),
-            "ray reply": (ingress, "loses_a_submit", True),
+            "ray reply": (ingress, "loses_submit_reply", True),
             "vertex api": (google.faults, "outage", 503),
             "vertex storage": (google.faults, "storage_outage", 503),
             "vertex reply": (google.faults, "lose_create_replies", 1),

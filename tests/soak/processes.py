@@ -22,14 +22,14 @@ def ranks(notes):
 
 
 def agents(notes):
-    def serves(process):
+    def is_its_agent(process):
         words = process.cmdline()
         if "agent" not in words or "--launch" not in words:
             return False
         launch = Path(process.cwd(), words[words.index("--launch") + 1])
         return json.loads(launch.read_bytes())["env"].get("SOAK_NOTES") == str(notes)
 
-    return _matching(serves)
+    return _matching(is_its_agent)
 
 
 def mentioning(*words):

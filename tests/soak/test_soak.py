@@ -1,4 +1,4 @@
-"""Jobs on three backends, while kernels, followers, agents and ranks are killed and the APIs fail.
+"""Runs jobs on three backends, while kernels, followers, agents and ranks are killed and the APIs fail.
 
 SOAK_JOBS sets the number of jobs. SOAK_SEED fixes the jobs, their faults and the delays, but not how far each
 process has got when a fault hits. With neither variable, this is a short run of ten jobs.
@@ -49,11 +49,11 @@ class BackendInspector:
         return [
             *(each for each in self._cloud.jobs if "endTime" not in each),
             *(each for each in self._cluster.dashboard.jobs() if each["status"] in ("PENDING", "RUNNING")),
-            *(each for each in self._of_ray("actors") if each["state"] != "DEAD"),
-            *(each for each in self._of_ray("placement_groups") if each["state"] != "REMOVED"),
+            *(each for each in self._list_on_ray("actors") if each["state"] != "DEAD"),
+            *(each for each in self._list_on_ray("placement_groups") if each["state"] != "REMOVED"),
         ]
 
-    def _of_ray(self, kind):
+    def _list_on_ray(self, kind):
         url = f"{self._cluster.url}/api/v0/{kind}?limit=10000"
         request = urllib.request.Request(url, headers={"Authorization": f"Bearer {TOKEN}"})
         with urllib.request.urlopen(request) as reply:
@@ -70,7 +70,7 @@ def test_every_job_ends_in_its_true_state(request, on_ray, ray_ingress, shared_r
     cloud = request.getfixturevalue("google")
     cloud.faults.create_quota = cloud.faults.log_quota = 10**6
     api_faults, backends = ApiFaults(ray_ingress, cloud), BackendInspector(cloud, shared_ray)
-    others = backends.active()  # the cluster is shared with other tests
+    of_other_tests = backends.active()  # the cluster is shared
     drivers = [
         JobDriver(each, flags[each.backend], tmp_path, store, api_faults) for each in scenarios(SEED, JOBS)
     ]
@@ -92,7 +92,7 @@ def test_every_job_ends_in_its_true_state(request, on_ray, ray_ingress, shared_r
     def work():
         with (
             contextlib.closing(UserKernel(project)) as own,
-            contextlib.closing(UserKernel(project, True)) as headless,
+            contextlib.closing(UserKernel(project, headless=True)) as headless,
         ):
             for driver in iter(waiting.get, None):
                 with recording_problems(driver):
@@ -108,12 +108,12 @@ def test_every_job_ends_in_its_true_state(request, on_ray, ray_ingress, shared_r
 
     recorded = [driver for driver in drivers if driver.job]
 
-    def left():
+    def find_leftovers():
         running = processes.mentioning(str(tmp_path / "soak-"), *(driver.job.id for driver in recorded))
-        return [*running, *(each for each in backends.active() if each not in others)]
+        return [*running, *(each for each in backends.active() if each not in of_other_tests)]
 
     deadline = time.monotonic() + CLEANUP_SECONDS
-    while (leftovers := left()) and time.monotonic() < deadline:
+    while (leftovers := find_leftovers()) and time.monotonic() < deadline:
         time.sleep(0.5)
     problems += [f"left behind: {each}" for each in leftovers]
 

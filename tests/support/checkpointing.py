@@ -22,9 +22,9 @@ class Node:
         ranks = range(number * procs, (number + 1) * procs)
         self.ranks = {rank: SimpleNamespace(pid=os.getpid(), returncode=None) for rank in ranks}
         self.exit_check = ExitCheck(self.ranks)
-        place = job.store / f"0-{number}"
+        node_store = job.store / f"0-{number}"
         store = NodeCheckpointStore(
-            place, number, self.folder, job.root / "no-bundle", self.folder.with_name("copies")
+            node_store, number, self.folder, job.root / "no-bundle", self.folder.with_name("copies")
         )
         send = partial(_enqueue, self.outbox)
         self.committer = Committer(
@@ -35,7 +35,7 @@ class Node:
         self.committer.take(self.committer.observer.scan())
         self.committer.send_summary()
 
-    def obey(self):
+    def handle_next_message(self):
         message = self.inbox.popleft()
         if message["kind"] == "commit":
             self.committer.commit(message)
@@ -68,12 +68,13 @@ class Job:
 
     def moves(self):
         """Returns what the agents and the network could do next, one thing at a time."""
-        moves = [node.obey for node in self.nodes if node.inbox]
+        moves = [node.handle_next_message for node in self.nodes if node.inbox]
         return moves + [
             partial(self._receive, number) for number, node in enumerate(self.nodes) if node.outbox
         ]
 
     def settle(self):
+        """Scans every node's folder, and delivers messages until none is left."""
         for node in self.nodes:
             node.scan()
         while moves := self.moves():

@@ -1,4 +1,4 @@
-"""A real Dask cluster, with the scheduler and each worker in a process of its own."""
+"""Starts a real Dask cluster, with the scheduler and each worker in a process of its own."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from jupyter_dtrain.runtime.frameworks.engines.tls_identity import write_identit
 from jupyter_dtrain.runtime.system.network import ReservedPort
 from tests.support.jobs import until
 
-_QUIET = {  # an idle member would sample itself fifty times a second
+_QUIET = {  # an idle process would profile itself fifty times a second
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "2s",
@@ -40,7 +40,7 @@ class DaskCluster:
         return [word for name, value in self.flags.items() for word in (f"--{name}", value)]
 
     def add_worker(self, name, *, host="127.0.0.1", prefix=(), env=None, threads=1, stock=False):
-        """Starts a worker. With `stock` it is Dask's own command, which `wait` does not wait for."""
+        """Starts a worker. With `stock` it uses Dask's own command, which `wait` does not wait for."""
         self._start(name, host, prefix, env or {}, stock=stock, threads=threads)
         return self
 
@@ -74,11 +74,11 @@ class DaskCluster:
                 self.kill(name)
         self._port.release()
 
-    def _start(self, name, host, prefix, env, stock=False, **traits):
+    def _start(self, name, host, prefix, env, stock=False, **options):
         home = self.folder / name
         home.mkdir()
         member = DaskProcess(
-            str(home), host, self._host, self._port.number, identity=self.identity, name=name, **traits
+            str(home), host, self._host, self._port.number, identity=self.identity, name=name, **options
         )
         command = member.command(sys.executable)
         if stock:
@@ -86,9 +86,9 @@ class DaskCluster:
             command += ["--name", name, "--host", host, "--dashboard-address", f"{host}:0"]
         else:
             self._members[name] = member
-        places = dict.fromkeys(("DASK_TEMPORARY_DIRECTORY", "DTRAIN_SCRATCH"), str(home))
+        folders = dict.fromkeys(("DASK_TEMPORARY_DIRECTORY", "DTRAIN_SCRATCH"), str(home))
         own = {name: value for name, value in os.environ.items() if not name.startswith("DTRAIN_")}
-        own |= {**member.environment(), **places, "DTRAIN_CACHE": str(self.folder / "cache")}
+        own |= {**member.environment(), **folders, "DTRAIN_CACHE": str(self.folder / "cache")}
         own |= _QUIET
         with open(self.folder / f"{name}.log", "wb") as log:
             self.processes[name] = subprocess.Popen(

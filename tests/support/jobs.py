@@ -19,7 +19,7 @@ from jupyter_dtrain.runtime.protocol.events import EventReader
 from jupyter_dtrain.store.store import JobStore
 
 COMMAND = [sys.executable, "-m", "jupyter_dtrain"]
-PATIENCE = 120
+DEFAULT_TIMEOUT = 120  # seconds
 
 
 def write(path, text):
@@ -54,7 +54,8 @@ def status(job):
 
 
 def until(condition, timeout=None):
-    deadline = time.monotonic() + (timeout or PATIENCE)
+    """Waits until the condition returns something true, and returns that."""
+    deadline = time.monotonic() + (timeout or DEFAULT_TIMEOUT)
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""A real kernel, driven as a front end would drive it."""
+"""Drives a real kernel as a front end would."""
 
 import ast
 import os
@@ -73,6 +73,7 @@ class Kernel:
         return self._outputs.setdefault(message["header"]["msg_id"], Output())
 
     def attempt(self, code, cell_id=None, verbatim=False):
+        """Runs a cell that may fail, and returns its output."""
         output = self.start(code, cell_id, verbatim)
         self.read_until(lambda: output.done)
         return output

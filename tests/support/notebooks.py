@@ -1,4 +1,4 @@
-"""Whole notebooks under papermill, as `in.ipynb` and `out.ipynb` in the working folder."""
+"""Runs whole notebooks under papermill, as `in.ipynb` and `out.ipynb` in the working folder."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Real Ray clusters of several nodes on this machine. Each node has its own session and scratch folders."""
+"""Starts real Ray clusters on this machine. Each node has its own session and scratch folders."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from jupyter_dtrain.runtime.system.network import ReservedPort
 from jupyter_dtrain.runtime.system.reaper import kill_marked
 
 _MARK = "TEST_RAY_NODE"
-_HERE = "127.0.0.1"
+_LOOPBACK = "127.0.0.1"
 
 
 @dataclass
@@ -28,10 +28,10 @@ class Machine:
         return Path(self.node.folder)
 
     def wait(self):
-        limit = time.monotonic() + 300
+        deadline = time.monotonic() + 300
         while not self.node.ready.exists():
-            assert self.process.poll() is None and time.monotonic() < limit, (
-                self.folder / "said"
+            assert self.process.poll() is None and time.monotonic() < deadline, (
+                self.folder / "node.log"
             ).read_text()
             time.sleep(0.05)
         return self
@@ -50,7 +50,7 @@ class RayCluster:
         self._env = {**os.environ, **(env or {})}
         self._ports = ReservedPort(), ReservedPort()
         self.dashboard_port = dashboard_port or self._ports[1].number
-        self.url = f"http://{_HERE}:{self.dashboard_port}"
+        self.url = f"http://{_LOOPBACK}:{self.dashboard_port}"
         self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, since it holds sockets
 
     def start_head(self, **options):
@@ -80,7 +80,7 @@ class RayCluster:
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.folder))
         (folder / "scratch").mkdir()
         sizes = {"cpus": cpus, "gpus": gpus, "object_store_memory": 200_000_000}
-        node = RayNode(str(folder), _HERE, _HERE, self._ports[0].number, **{**sizes, **options})
+        node = RayNode(str(folder), _LOOPBACK, _LOOPBACK, self._ports[0].number, **{**sizes, **options})
         variables = {
             **self._env,
             **node.environment(self.token),
@@ -95,8 +95,8 @@ class RayCluster:
             "REPORTER_UPDATE_INTERVAL_MS": "60000",
             **(env or {}),
         }
-        del variables["RAY_DEDUP_LOGS"]  # as on anyone's cluster
-        with (folder / "said").open("w") as log:
+        del variables["RAY_DEDUP_LOGS"]  # keep Ray's default, as a user's cluster would
+        with (folder / "node.log").open("w") as log:
             process = subprocess.Popen(
                 node.command(sys.executable),
                 env=variables,

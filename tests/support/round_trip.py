@@ -17,6 +17,8 @@ def with_magics(notebook):
 
 
 class Twins:
+    """Holds the two notebooks. Unless `tracked`, the extension is loaded only at the first submit."""
+
     def __init__(self, folder, tracked=True):
         for name in ("plain", "submitting"):
             (folder / name).mkdir()

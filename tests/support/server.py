@@ -1,4 +1,4 @@
-"""A real Jupyter server with only our extension, and stores of any size for it to serve."""
+"""Starts a real Jupyter server with only our extension, and fills job stores for it to serve."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ class Client(requests.Session):
 
     def ask(self, path, method="GET", **parameters):
         prepared = self.prepare_request(requests.Request(method, self.url, params=parameters))
-        prepared.url = prepared.url.replace(self.url, self.url + path, 1)  # as it is, with its dots
+        prepared.url = prepared.url.replace(self.url, self.url + path, 1)  # keeps any `..` in the path
         return self.send(prepared, allow_redirects=False, timeout=120)
 
     def json(self, path, **parameters):
@@ -39,7 +39,7 @@ class Client(requests.Session):
 
 @contextlib.contextmanager
 def jupyter_server(root, home, prelude="pass"):
-    """`prelude` is code that runs in the server before it starts."""
+    """Yields a client of a new server. `prelude` is code that runs in the server before it starts."""
     port, token = ReservedPort(), os.urandom(16).hex()
     settings = {
         "IdentityProvider.token": token,
@@ -76,7 +76,7 @@ def jupyter_server(root, home, prelude="pass"):
 
 
 def add_finished_job(store, submitted_at, name="train", state=State.SUCCEEDED, backend="local"):
-    """Written as a submit and a follower would, but with nothing run."""
+    """Writes a job's folder as a submit and a follower would, without running anything."""
     where = (Origin("/"), sys.executable, backend, "jupyter_dtrain.backends.local:LocalBackend", {}, {})
     record = Record(new_id(), name, submitted_at, *where, "none", "1 node × 1 proc")
     folder = store.folder(record.id)

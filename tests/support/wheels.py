@@ -24,15 +24,15 @@ def build_wheel(folder, name, version, *, code="", requires=(), extras=None, pyt
     return path
 
 
-def make_environment(folder, *installed, borrowing=False):
-    """Makes an environment and returns its Python. With `borrowing`, it also sees the tests' packages."""
+def make_environment(folder, *installed, inherit=False):
+    """Makes an environment and returns its Python. With `inherit`, it also sees the tests' packages."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     python = folder / "bin" / "python"
     if installed:
         subprocess.run(
             [sys.executable, "-m", "pip", "--python", python, "install", "-q", *installed], check=True
         )
-    if borrowing:
+    if inherit:
         [packages] = folder.glob("lib/*/site-packages")
         (packages / "borrowed.pth").write_text(
             f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"

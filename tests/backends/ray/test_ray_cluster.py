@@ -136,7 +136,7 @@ def test_a_cancelled_rank_gets_to_save(run, monkeypatch):
 
 @pytest.mark.parametrize(("size", "limit"), [(105 << 20, None), (3 << 20, 1 << 20)])
 def test_large_bundles_go_in_parts(run, ray_ingress, project, size, limit):
-    ray_ingress.most_bytes = limit
+    ray_ingress.max_body_bytes = limit
     (project / "large.bin").write_bytes(content := os.urandom(size))
     code = """
         import hashlib

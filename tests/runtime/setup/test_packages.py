@@ -128,7 +128,7 @@ def test_a_node_gets_the_kernels_versions_or_the_nearest_that_it_can_take(tmp_pa
     """The kernel has four packages. The node has a GPU build of one, and its index lacks two."""
     kernels = [build_wheel(index, name, "2.0") for name in ("exact", "newer", "torch")]
     private = build_wheel(tmp_path / "private", "private", "2.0")
-    kernel = make_environment(tmp_path / "kernel", "exact", "newer", "torch", private, borrowing=True)
+    kernel = make_environment(tmp_path / "kernel", "exact", "newer", "torch", private, inherit=True)
     node = make_environment(tmp_path / "node", build_wheel(tmp_path, "torch", "1.0+cu121"))
     private.unlink()
     build_wheel(index, "numpy", version("numpy"))  # torch's companion
