@@ -24,8 +24,7 @@ from pathlib import Path
 from .. import storage
 from ..bundle import archives
 from ..errors import Refused
-from ..runtime.checkpoints.packing import entries_in
-from ..runtime.checkpoints.records import FILES
+from ..runtime.checkpoints.records import FILES, entries_in
 from ..runtime.checkpoints.restoring import origins_of
 from ..runtime.output.bucket import open_store
 from ..runtime.output.store import OutputStore

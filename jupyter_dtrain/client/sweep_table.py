@@ -6,7 +6,7 @@ import html
 from typing import Any
 
 from ..runtime.protocol.events import EventReader
-from ..runtime.protocol.sweep_values import value_from
+from ..runtime.protocol.manifest import value_from
 from ..snapshot import Snapshot
 from ..status.metrics import Curves
 from ..store.store import JobStore

@@ -26,7 +26,7 @@ _MOST_FILES_NAMED = 5
 class StateWriter:
     def __init__(self, folder: JobFolder, builder: SnapshotBuilder, retries: RetryPolicy) -> None:
         self._folder, self._builder, self._retries = folder, builder, retries
-        self._reserved = ReservedSpace(folder.path / "ballast")
+        self._reserved = ReservedSpace(folder.path)
         self._lock = threading.Lock()  # uploads report from many threads
         self._saved: Snapshot | None = None
         self._saved_figures: tuple[str, ...] = ()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import Refused
 from ..runtime.protocol.events import Event, is_secondary, steady_time
-from ..runtime.protocol.launch import LAST_ASK, Launch
+from ..runtime.protocol.launch import TIMEOUT_REQUEST, Launch
 from ..snapshot import Stacks
 from ..store import stack_requests
 from ..store.heartbeat import wall_clock_offset
@@ -132,9 +132,9 @@ class HangDetector:
     def _add_answer(self, event: Event) -> None:
         latest = self._latest
         if latest and latest.reason == "timeout":
-            if event["ask"] != LAST_ASK:
+            if event["ask"] != TIMEOUT_REQUEST:
                 return
-        elif event["ask"] == LAST_ASK:
+        elif event["ask"] == TIMEOUT_REQUEST:
             latest = self._open(StackDump(self._launch, event["time"], self._attempt, 0, last=True))
             if self._collective_timed_out:
                 latest.gave_up = set(self._waiting_ranks)

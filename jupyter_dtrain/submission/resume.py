@@ -9,8 +9,7 @@ from pathlib import Path
 from ..client import lookup, remote_jobs
 from ..client.job_handle import JobHandle
 from ..errors import DTrainError, Refused
-from ..runtime.checkpoints.packing import entries_in
-from ..runtime.checkpoints.records import INDEX
+from ..runtime.checkpoints.records import INDEX, entries_in
 from ..runtime.checkpoints.restoring import restore
 from ..runtime.checkpoints.store import CheckpointStore as Checkpoints
 from ..runtime.protocol.launch import CHECKPOINTS

@@ -9,8 +9,7 @@ from jupyter_dtrain.backends import AttemptPaths
 from jupyter_dtrain.backends.downloader import OutputDownloader, fetch_deferred
 from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.errors import DTrainError, Refused
-from jupyter_dtrain.runtime.checkpoints.packing import entries_in
-from jupyter_dtrain.runtime.checkpoints.records import CheckpointPart, FileEntry, digest_of
+from jupyter_dtrain.runtime.checkpoints.records import CheckpointPart, FileEntry, digest_of, entries_in
 from jupyter_dtrain.runtime.checkpoints.restoring import hand_back_uncommitted, lay_out, restore
 from jupyter_dtrain.runtime.output.store import PathStore
 from jupyter_dtrain.runtime.protocol.events import EventReader

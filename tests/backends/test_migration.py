@@ -13,7 +13,7 @@ from jupyter_dtrain.backends import AttemptPaths
 from jupyter_dtrain.backends.cluster import ClusterOutput
 from jupyter_dtrain.backends.dask.staged import staging_of
 from jupyter_dtrain.backends.ray.jobs import StagedJobs
-from jupyter_dtrain.runtime.checkpoints.packing import unpack
+from jupyter_dtrain.runtime.checkpoints.records import unpack
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.protocol.events import EventReader
 from jupyter_dtrain.runtime.system.files import files_under

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from jupyter_dtrain.runtime.frameworks.engines.dask_nodes import DaskProcess
-from jupyter_dtrain.runtime.frameworks.engines.ray_nodes import JOBS_API, RayNode
+from jupyter_dtrain.runtime.frameworks.engines.engine_process import JOBS_API, DaskProcess, RayNode
 from jupyter_dtrain.runtime.frameworks.engines.tls_identity import write_identity
 from tests.support.hosts import Host, Network
 from tests.support.jobs import COMMAND, until, write

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from jupyter_dtrain.errors import Refused
-from jupyter_dtrain.runtime.diagnostics.stacks.locations import StackLocation
-from jupyter_dtrain.runtime.protocol.launch import LAST_ASK, Launch, Node
+from jupyter_dtrain.runtime.diagnostics.stack_locations import StackLocation
+from jupyter_dtrain.runtime.protocol.launch import TIMEOUT_REQUEST, Launch, Node
 from jupyter_dtrain.status import hang_detector
 
 REDUCE = StackLocation("all_reduce, cell 12 line 9", frames="…", awaits_peers=True)
@@ -112,12 +112,12 @@ def test_a_silent_node_is_named_in_bounded_time(start):
 def test_the_stacks_of_a_timeout_outlast_the_ranks_and_later_asks(start, tmp_path):
     job = start(2)
     job.now += 300  # so a stall is due too
-    job.asks.append(LAST_ASK)
+    job.asks.append(TIMEOUT_REQUEST)
     job.answer(LOAD, REDUCE)
     (request := tmp_path / "stacks-wanted" / "one").parent.mkdir()
     request.touch()
     job.wait(1)
-    assert job.asks == [LAST_ASK] and not request.exists()
+    assert job.asks == [TIMEOUT_REQUEST] and not request.exists()
     job.tell(0, "log", text="Terminated")
     job.tell(0, "rank", rank=0, state="stopped")
     stacks = job.watch.stacks(finished=True)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jupyter_dtrain.runtime.frameworks.engines.dask_nodes import DaskProcess
+from jupyter_dtrain.runtime.frameworks.engines.engine_process import DaskProcess
 from jupyter_dtrain.runtime.frameworks.engines.tls_identity import write_identity
 from jupyter_dtrain.runtime.system.network import ReservedPort
 from tests.support.jobs import until

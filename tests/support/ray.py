@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from jupyter_dtrain.runtime.frameworks.engines.ray_nodes import JOBS_API, RayNode
+from jupyter_dtrain.runtime.frameworks.engines.engine_process import JOBS_API, RayNode
 from jupyter_dtrain.runtime.system.network import ReservedPort
 from jupyter_dtrain.runtime.system.reaper import kill_marked
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ...errors import DTrainError
 from ...runtime.cluster.dask.controller_host import run_job
 from ...runtime.cluster.dask.job_folder import SchedulerJobFolder
-from ...runtime.frameworks.engines.dask_nodes import ONE_THREAD, DaskProcess
+from ...runtime.frameworks.engines.engine_process import ONE_THREAD, DaskProcess
 from ...runtime.frameworks.engines.tls_identity import write_identity
 from ...runtime.system.machine import usable_cores
 from ...runtime.system.network import ReservedPort

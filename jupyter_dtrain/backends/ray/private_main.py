@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError
-from ...runtime.frameworks.engines.ray_nodes import JOBS_API, RayNode
+from ...runtime.frameworks.engines.engine_process import JOBS_API, RayNode
 from ...runtime.system import reaper
 from ...runtime.system.gpus import VISIBLE_VARIABLE
 from ...runtime.system.network import ReservedPort

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ...errors import Refused
-from ...runtime.protocol.sweep_values import SWEPT
+from ...runtime.protocol.manifest import SWEPT
 from ...spec.grid import Axis, problems_with_size
 
 GLOBAL, KEYWORD, PARAMETER = "global", "keyword", "parameter"  # any other way is an option, such as --lr

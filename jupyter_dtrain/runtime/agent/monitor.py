@@ -7,8 +7,8 @@ import os
 import threading
 import time
 
-from ..diagnostics.stacks.collector import StackCollector
-from ..protocol.launch import LAST_ASK, STACK_REQUESTS
+from ..diagnostics.stack_collector import StackCollector
+from ..protocol.launch import STACK_REQUESTS, TIMEOUT_REQUEST
 from ..system import machine
 from ..system.gpus import Gpus
 from ..system.processes import in_background
@@ -39,7 +39,7 @@ class Monitor:
     def take_last_stacks(self) -> None:
         """Takes the stacks of a job that has timed out, just before its ranks are stopped."""
         peers_done = time.monotonic() + _WAIT_FOR_PEERS
-        self._take_stacks(LAST_ASK)
+        self._take_stacks(TIMEOUT_REQUEST)
         if len(self._launch.nodes) > 1:
             time.sleep(max(0, peers_done - time.monotonic()))
 
@@ -63,7 +63,7 @@ class Monitor:
     def _take_stacks(self, request: str) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
             samples = self._collector.collect()  # first, since the imports take a moment
-            from ..diagnostics.stacks.locations import StackFormatter, group_by_location
+            from ..diagnostics.stack_locations import StackFormatter, group_by_location
 
             formatter = StackFormatter(self._args.bundle, self._root, self._masker)
             fields = group_by_location(self._launch, self._ranks.pids(), samples, formatter)

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..system.files import copy_open_file, link_or_copy, write_atomically
-from .packing import entries_in
-from .records import FILES, CheckpointPart, Entries, FileEntry, digest_of
+from .records import FILES, CheckpointPart, Entries, FileEntry, digest_of, entries_in
 from .scan import Stamp, State, state_of
 
 

@@ -1,12 +1,20 @@
-"""Defines the stored records of checkpoints. They may come from a bucket, so reading checks them."""
+"""Reads the stored records of checkpoints, and turns them back into files.
+
+Records may come from a bucket, so reading checks them. A bundle keeps no times or links, so its checkpoint
+is *packed*: an index, and contents named by digest.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
+
+from ..system.files import copy_file
 
 FILES = "files"  # the folder of contents, each named by its digest
 INDEX = "index.json"  # lists the files of a checkpoint in a bundle
@@ -95,6 +103,28 @@ def read_index(packed: Path) -> CheckpointPart | None:
         return CheckpointPart.parse((packed / INDEX).read_bytes())
     except FileNotFoundError:
         return None
+
+
+def entries_in(packed: Path) -> Entries:
+    return index.changed if (index := read_index(packed)) else {}
+
+
+def unpack(packed: Path, folder: Path) -> None:
+    """Makes `folder` what it was when it was committed. Does nothing if there is no checkpoint."""
+    for name, entry in entries_in(packed).items():
+        (folder / name).unlink(missing_ok=True)  # the platform has restarted this node
+        place(entry, packed / FILES / entry.digest, folder / name, copy_file)
+
+
+def place(entry: FileEntry, content: Path, path: Path, copy: Callable[[Path, Path], None]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if entry.link:
+        path.symlink_to(entry.link)
+    else:
+        copy(content, path)
+        path.chmod(entry.mode & 0o777 | 0o400)
+    with contextlib.suppress(NotImplementedError):
+        os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
 
 
 def digest_of(path: Path) -> str:

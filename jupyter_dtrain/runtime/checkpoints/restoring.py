@@ -10,8 +10,7 @@ from pathlib import Path
 
 from ..protocol.launch import CHECKPOINTS
 from ..system.files import files_under, link_or_copy
-from .packing import place
-from .records import FILES, INDEX, CheckpointPart, Entries, digest_of, read_index
+from .records import FILES, INDEX, CheckpointPart, Entries, digest_of, place, read_index
 from .store import Checkpoint, CheckpointStore
 
 Origins = tuple[str, dict[str, str]]  # a job's id, and by digest each file's path in its `out/checkpoints`

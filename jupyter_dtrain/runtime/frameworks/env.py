@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..protocol.launch import ENGINES, JAX_DEVICES_VARIABLE, Launch
+from ..protocol.rank_channel import NO_NCCL_VARIABLE
 from ..system.network import host_and_port
-from . import process_groups
 
 _TENSORFLOW_TASKS = {
     "primary": "chief",
@@ -55,7 +55,7 @@ def rank_variables(info: RankInfo) -> dict[str, str]:
         **_VARIABLES[info.launch.framework](info),
     }
     if any(node.procs > node.gpus > 0 for node in info.launch.nodes):
-        values[process_groups.NO_NCCL_VARIABLE] = 1
+        values[NO_NCCL_VARIABLE] = 1
     return {name: str(value) for name, value in values.items()}
 
 

@@ -7,9 +7,8 @@ import os
 import sys
 from typing import Any
 
+from ..protocol.rank_channel import NO_NCCL_VARIABLE
 from ..system.import_hooks import when_imported
-
-NO_NCCL_VARIABLE = "DTRAIN_NO_NCCL"  # set where ranks share a GPU or have MIG slices, which NCCL refuses
 
 
 def prepare() -> None:

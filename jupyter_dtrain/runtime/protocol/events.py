@@ -51,10 +51,10 @@ DAMAGE: Event = {"time": 0, "kind": "log", "rank": None, "text": "[a part of thi
 class ReservedSpace:
     """Sets disk space aside, so that a full disk can still be reported on that disk."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with contextlib.suppress(OSError):
-            path.write_bytes(os.urandom(RESERVED_BYTES))  # random, or a compressing disk would set none aside
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "reserved"
+        with contextlib.suppress(OSError):  # the bytes are random, or a compressing disk would set none aside
+            self._path.write_bytes(os.urandom(RESERVED_BYTES))
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
@@ -125,7 +125,7 @@ class EventWriter:
                 self._stream.mkdir(parents=True)
                 break
         self.error: OSError | None = None
-        self._reserved = ReservedSpace(self._stream / "ballast")
+        self._reserved = ReservedSpace(self._stream)
         self._lock = threading.Lock()
         self._count = self._segment = self._size = 0
         self._opened_at = self.written_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Defines how a rank and its children talk to their agent: mainly reports, sent over a Unix socket."""
+"""Defines how a rank and its children talk to their agent: by variables, and over a Unix socket."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 CHANNEL_VARIABLE = "DTRAIN_CHANNEL"
+NO_NCCL_VARIABLE = "DTRAIN_NO_NCCL"  # set where ranks share a GPU or have MIG slices, which NCCL refuses
 LONGEST_REPORT = 1 << 20
 
 DUMP_SIGNAL = signal.SIGURG  # asks for a stack dump; little else uses it, and by default it is ignored

@@ -11,10 +11,9 @@ from typing import Any
 from ...errors import DTrainError
 from ..frameworks import process_groups
 from ..protocol.launch import ENGINES, JAX_DEVICES_VARIABLE
+from ..protocol.rank_channel import NO_NCCL_VARIABLE
 from ..system.gpus import VISIBLE_VARIABLE, is_slice, named_in
 from ..system.import_hooks import when_imported
-
-_RUNTIME = __name__.rsplit(".", 2)[0]
 
 
 def initialise(bundle: Path) -> None:
@@ -28,9 +27,9 @@ def initialise(bundle: Path) -> None:
         when_imported("mpi4py.MPI", _check_mpi4py)
         when_imported("horovod.common.basics", _check_horovod)
     elif framework in ENGINES and os.environ["DTRAIN_ATTACHED"] == "1":
-        import_module(f"{_RUNTIME}.cluster.{framework}.attached.driver").initialise(bundle)
+        import_module(f"..cluster.{framework}.attached.driver", __package__).initialise(bundle)
     elif framework in ENGINES:
-        import_module(f"{_RUNTIME}.frameworks.engines.{framework}_driver").adopt_cluster()
+        import_module(f"..frameworks.engines.{framework}_driver", __package__).adopt_cluster()
 
 
 def _take_one_slice() -> None:
@@ -38,7 +37,7 @@ def _take_one_slice() -> None:
     names = named_in(os.environ) or []
     if any(map(is_slice, names)):
         os.environ[VISIBLE_VARIABLE] = names[int(os.environ["DTRAIN_LOCAL_RANK"]) % len(names)]
-        os.environ.update({JAX_DEVICES_VARIABLE: "0", process_groups.NO_NCCL_VARIABLE: "1"})
+        os.environ.update({JAX_DEVICES_VARIABLE: "0", NO_NCCL_VARIABLE: "1"})
 
 
 def _initialise_jax() -> None:

@@ -24,8 +24,7 @@ from ..changes.summary import Summary
 from ..graph import rebasing
 from ..graph.reduction import Receiver, gc_paused
 from ..protocol import output_paths
-from ..protocol.manifest import CALL, ENTROPY, RETURNED, VALUES, read_manifest
-from ..protocol.sweep_values import SweepValues
+from ..protocol.manifest import CALL, ENTROPY, RETURNED, VALUES, SweepValues, read_manifest
 from ..system.import_hooks import import_if_possible, when_imported
 from .ipython_stub import display, install_notebook_builtins
 from .multiprocessing_support import share_definitions

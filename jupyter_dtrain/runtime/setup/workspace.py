@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ..checkpoints.packing import entries_in, unpack
+from ..checkpoints.records import entries_in, unpack
 from ..graph.rebasing import replace_paths
 from ..protocol.folder_notes import NOTES, FolderNotes
 from ..protocol.launch import CHECKPOINTS, ROOT

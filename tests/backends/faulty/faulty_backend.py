@@ -53,7 +53,7 @@ class FaultyBackend(Backend[FaultyOptions], SupportsClusters):
         self._local.read(self._remote_paths(paths), request)
         for path in self._remote_paths(paths).out.rglob("*"):
             copy = paths.out / path.relative_to(self._remote_paths(paths).out)
-            if path.is_file() and path.name != "ballast":
+            if path.is_file() and path.name != "reserved":
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, copy)
 

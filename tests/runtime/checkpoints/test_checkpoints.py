@@ -7,7 +7,7 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.runtime.checkpoints import store as parts
-from jupyter_dtrain.runtime.checkpoints.packing import unpack
+from jupyter_dtrain.runtime.checkpoints.records import unpack
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.system.files import files_under
 from jupyter_dtrain.store.store import JobStore

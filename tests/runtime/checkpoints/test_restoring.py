@@ -5,8 +5,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from jupyter_dtrain.runtime.checkpoints.packing import unpack
-from jupyter_dtrain.runtime.checkpoints.records import CheckpointPart, FileEntry, read_index
+from jupyter_dtrain.runtime.checkpoints.records import CheckpointPart, FileEntry, read_index, unpack
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.cluster import node_ops
 from jupyter_dtrain.runtime.cluster.receiver import RelayReceiver

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .dask_driver import drop_forwarded_output
-from .dask_nodes import SECRET_VARIABLE, DaskProcess
-from .engine_process import LOST_HEAD
-from .tls_identity import write_identity
+from .engine_process import DASK_SECRET_VARIABLE, LOST_HEAD, DaskProcess
 
 
 def main(description: str) -> None:
     process = DaskProcess(**json.loads(description))
     Path(process.folder).mkdir(parents=True, exist_ok=True)
-    if process.identity and (secret := os.environ.pop(SECRET_VARIABLE, "")):
+    if process.identity and (secret := os.environ.pop(DASK_SECRET_VARIABLE, "")):
+        from .tls_identity import write_identity  # only an export needs it
+
         write_identity(Path(process.identity), secret)
     sys.stdout, sys.stderr = _WholeLines(sys.stdout), _WholeLines(sys.stderr)
     signal.signal(signal.SIGTERM, lambda number, frame: _exit(0))

@@ -11,9 +11,7 @@ from ...protocol.output_paths import OUTPUT_VARIABLE
 from ...system.files import write_atomically
 from ...system.gpus import VISIBLE_VARIABLE, Gpus, named_in
 from ..env import Peer
-from .dask_nodes import ONE_THREAD, SECRET_VARIABLE, DaskProcess
-from .engine_process import EngineProcess
-from .ray_nodes import RayNode
+from .engine_process import DASK_SECRET_VARIABLE, ONE_THREAD, DaskProcess, EngineProcess, RayNode
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def dask_resources(node: EngineNode) -> NodeResources:
     identity = node.folder / "identity.pem"
     if node.identity:
         write_atomically(identity, node.identity)
-    secret = {} if node.identity else {SECRET_VARIABLE: node.secret}
+    secret = {} if node.identity else {DASK_SECRET_VARIABLE: node.secret}
     addresses = (node.address, node.head.address, node.head.port)
     scheduler = DaskProcess(
         str(node.folder / "scheduler"), *addresses, is_scheduler=True, identity=str(identity)

@@ -17,8 +17,7 @@ from typing import Any
 
 from ...system.network import ReservedPort
 from ...system.processes import in_background
-from .engine_process import wait_for_port
-from .ray_nodes import RayNode
+from .engine_process import RayNode, wait_for_port
 from .ray_output import TaskOutput
 
 _TICK = 0.1
@@ -33,11 +32,11 @@ def main(description: str) -> None:
     signal.signal(signal.SIGTERM, children.stop)
     watcher = in_background(children.watch)
     # Without these ports the raylet waits for its agents to report them, with a short and fixed timeout.
-    names = ("runtime_env_agent_port", *(_AGENT_PORTS if _has_dashboard_agent(node) else ()))
+    names = ("runtime_env_agent_port", *(_AGENT_PORTS if node.dashboard_port is not None else ()))
     reserved = {name: ReservedPort() for name in names}
     ports = {name: port.number for name, port in reserved.items()}
     _start(node, ports, children)
-    if _has_dashboard_agent(node):
+    if node.dashboard_port is not None:
         wait_for_port(node.address, ports["dashboard_agent_listen_port"])
     node.ready.touch()
     watcher.join()
@@ -121,10 +120,6 @@ def _start(node: RayNode, ports: dict[str, int], children: _Children) -> None:
         settings["gcs_address"] = node.cluster_address
         _wait_for_head(node)
     Node(RayParams(**settings), head=node.is_head, shutdown_at_exit=False, spawn_reaper=True)
-
-
-def _has_dashboard_agent(node: RayNode) -> bool:
-    return node.serves_logs or node.dashboard_port is not None
 
 
 def _raylet(command: list[str], agent_port: int | None) -> list[str]:

@@ -11,10 +11,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...protocol.launch import Launch
-from ...system.log_masking import Masker
-from ..failures import OUR_FOLDER, FailureDescriber
-from .collector import Frame, StackSample
+from ..protocol.launch import Launch
+from ..system.log_masking import Masker
+from .failures import OUR_FOLDER, FailureDescriber
+from .stack_collector import Frame, StackSample
 
 _LONGEST_TEXT, _LONGEST_LINE = 4000, 160
 _OUR_STEPS = {

@@ -1,4 +1,4 @@
-"""Runs in the agent: asks all of the node's stack servers at once, and waits only briefly for each."""
+"""Runs in the agent: asks each rank's `stack_server` for its stacks, all at once and with a short wait."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...protocol.rank_channel import DUMP_SIGNAL, STACKS_FOLDER
-from ...system import machine
-from ...system.processes import in_background
+from ..protocol.rank_channel import DUMP_SIGNAL, STACKS_FOLDER
+from ..system import machine
+from ..system.processes import in_background
 
 _SAMPLES, _SAMPLE_SECONDS = 8, 0.1  # several samples tell a moving rank from a stuck one
 _TIMEOUT = 2  # seconds to wait for the GIL, and again for the dump
