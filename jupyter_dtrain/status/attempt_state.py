@@ -112,7 +112,7 @@ class AttemptState:
         cause = self.cause()
         if not cause or "lost" not in cause or self._nodes.get(cause["node"]) != "failed":
             return None
-        went_unnoticed = "was silent" in cause["summary"]  # the platform let the job run on meanwhile
+        went_unnoticed = cause.get("silent")  # the platform let the job run on meanwhile
         return cause if went_unnoticed or _EXIT_OF_A_FAILED_AGENT.search(error.partition("\n")[0]) else None
 
     def fail(self, summary: str, hint: str = "", traceback: str = "", **marks: Any) -> None:
@@ -134,13 +134,14 @@ class AttemptState:
 
     def _lose_node(self, node: int, how: str) -> None:
         ending, _, log_tail = how.partition("\n")
-        known = {"summary": f"node {node} was lost: its agent {ending}", "traceback": log_tail}
+        summary = f"node {node} was lost: its agent {ending}"
+        known = {"summary": summary, "traceback": log_tail, "silent": False}
         self._losses[node] = known  # its peers see only a closed connection, and may yet report that
         for failure in self._failures:
             if failure.get("lost") == node:
                 failure.update(known)
         cannot_start = bool(log_tail) and node not in self._nodes
-        self.fail(known["summary"], traceback=log_tail, killed=not cannot_start)
+        self.fail(summary, traceback=log_tail, killed=not cannot_start)
 
     @property
     def working_nodes(self) -> set[int]:

@@ -134,16 +134,16 @@ def test_a_ranks_failure_stands_only_once_all_nodes_have_answered(tmp_path, sequ
 
 
 @pytest.mark.parametrize(
-    ("fate", "error", "summary"),
+    ("silent", "error", "summary"),
     [
-        ("was silent for 60 s", "replica 0 failed", "node 1 was lost"),
-        ("closed its connection", "replica 0 exited with a non-zero status of 1.", "node 1 was lost"),
-        ("closed its connection", "replica 1 ran out of memory, status of 137", "replica 1 ran out"),
+        (True, "replica 0 failed", "node 1 was lost"),
+        (False, "replica 0 exited with a non-zero status of 1.", "node 1 was lost"),
+        (False, "replica 1 ran out of memory, status of 137", "replica 1 ran out"),
     ],
 )
-def test_a_platform_does_not_shift_the_blame_to_the_node_that_reported_a_loss(tmp_path, fate, error, summary):
+def test_a_platform_does_not_shift_the_blame_to_the_node_that_saw_a_loss(tmp_path, silent, error, summary):
     attempt = Attempt(tmp_path, nodes=2)
-    attempt.tell(0, "failure", lost=1, summary=f"node 1 was lost: its agent {fate}")
+    attempt.tell(0, "failure", lost=1, silent=silent, summary="node 1 was lost")
     attempt.tell(0, "node", state="ended")
     attempt.state.add_status(Status(finished=True, error=error), forced=False)
     assert attempt.state.cause()["summary"].startswith(summary)

@@ -116,9 +116,7 @@ def test_a_sweep_goes_on_with_the_trials_that_were_queued(release, project, stor
     assert [(row["rate"], row["score"]) for row in sweep.table()] == [(1, 10), (2, 20), (3, 30)]
 
 
-def test_a_job_that_is_still_running_may_be_quiet_and_brings_its_results(
-    release, project, store, monkeypatch
-):
+def test_a_running_job_may_be_quiet_and_brings_its_results(release, project, store, monkeypatch):
     monkeypatch.setenv("DTRAIN_HEARTBEAT_LIMIT", "2")
     gate = Gate(project)
     script = write("train.py", f"print('held')\n{gate.code}\nscore = 7")

@@ -3,7 +3,8 @@
 agent → coordinator    ready(address, port), joined, daemon(node, command), ranks_ended, stop(overdue),
                        dismiss, done, probe, pong
 coordinator → agent    peers(peers), cluster_formed, daemon(command), all_ranks_ended, release, ping,
-                       stop(overdue | dismissed | lost, reason), answered, unanswered(lost, reason)
+                       stop(overdue | dismissed | lost, reason, silent), answered,
+                       unanswered(lost, reason, silent)
 
 It also carries the messages of `checkpoints/commit_protocol.py`.
 """
@@ -65,8 +66,9 @@ class Coordinator:
                 self._receive(node, message)
         with self._lock:
             if node not in self._done:
-                self._prober.note_lost(node, connection.close_reason)
-                self._stop(lost=node, reason=connection.close_reason)
+                loss = {"lost": node, "reason": connection.close_reason, "silent": connection.fell_silent}
+                self._prober.note_lost(loss)
+                self._stop(**loss)
                 self._finish(node)
 
     def _receive(self, node: int, message: Message) -> None:
@@ -147,8 +149,8 @@ class Prober:
             self._unanswered.discard(node)
         self._advance(working)
 
-    def note_lost(self, node: int, reason: str) -> None:
-        self._loss = self._loss or {"lost": node, "reason": reason}
+    def note_lost(self, loss: dict[str, object]) -> None:
+        self._loss = self._loss or loss
         self._advance(())
 
     def _advance(self, working: Collection[int]) -> None:

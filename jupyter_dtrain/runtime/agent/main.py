@@ -291,14 +291,15 @@ class Agent:
             elif message["kind"] == "release":
                 break
             elif "lost" in message:
-                self._control.note_lost(message["lost"], message["reason"])
+                self._control.note_lost(message["lost"], message["reason"], silent=message["silent"])
             elif message["kind"] == "stop":
                 self._control.overdue |= message.get("overdue", False)
                 self._control.stop(succeeded=message.get("dismissed", False))
             self._control.wake()
         else:
             # In a network partition each side loses the other, and node 0's report counts as the cause.
-            self._control.note_lost(0, coordinator.close_reason, secondary=coordinator.fell_silent)
+            silent = coordinator.fell_silent
+            self._control.note_lost(0, coordinator.close_reason, silent=silent, secondary=silent)
         self._released = True
         if self._checkpoints:
             self._checkpoints.disconnect()

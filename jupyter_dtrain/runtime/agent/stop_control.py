@@ -167,13 +167,13 @@ class StopController:
                     self._events.write("failure", **failure)
                 self._unconfirmed = []
 
-    def note_lost(self, node: int, reason: str, secondary: bool = False) -> None:
+    def note_lost(self, node: int, reason: str, *, silent: bool, secondary: bool = False) -> None:
         with self._lock:
             if node not in self._lost:
                 self._lost.add(node)
                 # A node that has not answered since a failure was lost before it, whenever that is noticed.
                 marks: dict[str, Any] = {"late": False} if self._unconfirmed else {}
-                marks[SECONDARY] = secondary
+                marks.update({SECONDARY: secondary, "silent": silent})
                 self.fail(summary=f"node {node} was lost: its agent {reason}", lost=node, **marks)
             self._unconfirmed = []
             self.stop()  # without delay, since no better cause will arrive

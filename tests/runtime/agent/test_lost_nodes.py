@@ -64,6 +64,8 @@ def test_a_frozen_node_is_blamed_and_retried(store, project, monkeypatch, nodes,
     assert (job.state, errors) == ("succeeded", {None})
     [attempt] = store.folder(job.id).snapshot().attempts
     assert attempt.cause.startswith(f"node {frozen} was lost: its agent was silent")
+    losses = [event for event in EventReader(store.folder(job.id).paths.out).read() if "lost" in event]
+    assert nodes == 1 or any(event["silent"] for event in losses if event["lost"] == frozen)
     until(lambda: not processes_of(job))
 
 
@@ -119,7 +121,7 @@ def test_a_probe_is_answered_only_by_pongs_that_follow_it():
     prober, nodes = Prober(lambda node, kind, **fields: sent.append((node, kind))), {0, 1, 2}
     for node, kind in [(0, "probe"), (0, "pong"), (1, "pong"), (2, "probe"), (2, "pong"), (0, "pong")]:
         prober.receive(node, kind, nodes)
-    prober.note_lost(1, "was silent")
+    prober.note_lost({"lost": 1, "reason": "was silent", "silent": True})
     prober.receive(0, "probe", {0, 2})
     assert [each for each in sent if each[1] != "ping"] == [
         (0, "answered"),
