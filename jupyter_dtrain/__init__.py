@@ -51,7 +51,7 @@ __all__ = [
     "world_size",
 ]
 
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(__all__, "runtime.rank.helpers"),
     **dict.fromkeys(["DTrainError", "JobFailed"], "errors"),
     **dict.fromkeys(["JobSpec", "Pool"], "spec"),
@@ -62,17 +62,17 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
     except ModuleNotFoundError as error:
         if not (error.name or "").startswith(__name__):
             raise
         raise AttributeError(
             f"dtrain.{name} is not available inside a job. Use it in another cell."
         ) from None
-    value = globals()[name] = getattr(home, name)
+    value = globals()[name] = getattr(module, name)
     return value
 
 

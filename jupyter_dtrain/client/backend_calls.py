@@ -8,10 +8,9 @@ from typing import Any
 
 from .. import backends
 from ..backends.base import Check, Cluster, ProgressFn
-from ..errors import DTrainError
 from ..store import credentials
 from ..store.attempts import AttemptFolder
-from .helper_process import HelperProcess, HelperTimeout, serve
+from .helper_process import HelperProcess, serve
 
 # In seconds. These calls only read, so ending one leaves nothing half done. The others have no limit.
 _TIMEOUTS = dict.fromkeys(("diagnose", "discover", "clusters"), 300.0)
@@ -41,15 +40,10 @@ def call(
     if backends.is_here(backend_class) and not backends.load(backend_class).remote:
         return _invoke(*request, progress)
     on_crash, timeout = f"The backend could not {method.replace('_', ' ')}: {{}}", _TIMEOUTS.get(method)
-    try:
-        with HelperProcess(__name__, python if os.path.exists(python) else "") as helper:
-            return helper.call(
-                *request, on_crash=on_crash, progress=progress, classes=(Check, Cluster), timeout=timeout
-            )
-    except HelperTimeout:
-        raise DTrainError(
-            f"The backend gave no answer within {timeout:g} s. Check that this machine can reach it."
-        ) from None
+    with HelperProcess(__name__, python if os.path.exists(python) else "") as helper:
+        return helper.call(
+            *request, on_crash=on_crash, progress=progress, classes=(Check, Cluster), timeout=timeout
+        )
 
 
 def _invoke(backend: Any, method: str, arguments: Any, reports: bool, progress: ProgressFn | None) -> Any:

@@ -29,10 +29,6 @@ from ..wording import last_line
 _SECONDS_TO_CLEAN_UP = 5
 
 
-class HelperTimeout(DTrainError):
-    """Raised when a helper has not answered in time. The helper has been killed."""
-
-
 class HelperProcess:
     """Starts a module whose `main` calls `serve`. Leaving the `with` block stops the process."""
 
@@ -103,7 +99,9 @@ class HelperProcess:
         finally:
             timer.cancel()
         if timeout and time.monotonic() - started >= timeout:
-            raise HelperTimeout
+            raise error_type(
+                f"The backend gave no answer within {timeout:g} s. Check that this machine can reach it."
+            )
         self._log.seek(0)
         raise error_type(on_crash.format(last_line(self._log.read()) or "it was killed"))
 

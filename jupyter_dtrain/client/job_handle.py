@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import math
 import pickle
 import time
@@ -18,7 +17,7 @@ from ..locks import Lock
 from ..runtime.changes.summary import FORMAT_1, SUMMARY, Summary
 from ..runtime.output import artifacts
 from ..runtime.protocol.launch import JOB_VARIABLE
-from ..runtime.protocol.manifest import MANIFEST
+from ..runtime.protocol.manifest import MANIFEST, read_manifest
 from ..runtime.system.polling import poll_interval
 from ..snapshot import Blocker, Snapshot, State
 from ..spec.values import suggest_name
@@ -105,8 +104,8 @@ class JobHandle(Handle):
     @property
     def runs_notebook_code(self) -> bool:
         """Whether the job runs a cell or a function, and not a file."""
-        with self.folder.reading(self.folder.paths.bundle / MANIFEST) as path:
-            return json.loads(path.read_bytes())["program"]["kind"] in ("cell", "call")
+        with self.folder.reading(self.folder.paths.bundle / MANIFEST):
+            return read_manifest(self.folder.paths.bundle)["program"]["kind"] in ("cell", "call")
 
     def summary(self) -> Summary | None:
         """Returns what the job changed, or None if it saved no results or they have format 1."""
@@ -123,6 +122,7 @@ class JobHandle(Handle):
         )
 
     def why_lacking(self, name: str) -> str:
+        """Returns a message that says why the job's results have no such variable."""
         if not self.has_results:
             return f"Rank 0 of job {self.id} exited before it had saved its results."
         names = sorted(self.variables())

@@ -17,7 +17,7 @@ submitted_here: list[str] = []  # the ids of this process's jobs and sweeps, old
 
 
 class NotFound(DTrainError):
-    pass
+    """Raised when no job or sweep matches a reference."""
 
 
 def find(store: JobStore, reference: str = LAST) -> JobHandle:

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Literal
 
 from .. import storage
 from ..storage import Location, Progress, StorageError, Transferred
 from .helper_process import HelperProcess, serve
 
 
-def upload(path: Path, location: Location, progress: Progress) -> Transferred:
-    return _call("upload", location, path, progress)
-
-
-def download(location: Location, folder: Path | None, progress: Progress) -> Transferred:
-    """Downloads without overwriting. With no `folder`, the copy gets the name that it has in the store."""
-    return _call("download", location, folder, progress)
-
-
-def _call(verb: str, location: Location, path: Path | None, progress: Progress) -> Transferred:
+def run(
+    verb: Literal["upload", "download"], location: Location, path: Path | None, progress: Progress
+) -> Transferred:
+    """Copies `path` to or from the store. A download overwrites nothing, and by default keeps its name."""
     with HelperProcess(__name__) as helper:
         done: Transferred = helper.call(
             verb,

@@ -24,7 +24,7 @@ from .retry import RetryPolicy
 
 
 def advance(runner: AttemptRunner, policy: RetryPolicy, outcome: Status) -> bool:
-    """Returns False if the job ends here. Otherwise it is called after each poll until the attempt exists."""
+    """Works towards the next attempt, or returns False if there is none. Call it until that exists."""
     attempt, job = runner.attempt, runner.attempt.job
     if job.record.adopted:
         goes_on = policy.should_retry() and _adopt(runner, policy, outcome)

@@ -1,4 +1,7 @@
-"""Decides whether a failed attempt is followed by another, and when. `next_attempt.py` carries that out."""
+"""Decides whether a failed attempt is retried, and when. `next_attempt.py` carries that out.
+
+`AttemptState.interrupted` tells this module whether the failure's cause lay outside the job's code.
+"""
 
 from __future__ import annotations
 
@@ -64,4 +67,5 @@ class RetryPolicy:
         return time.monotonic() < self._submitter_deadlines.setdefault(ended.number, deadline)
 
     def give_up(self, reason: str) -> None:
+        """Rules out any further attempt. The job's failure will give the reason."""
         self._gave_up = reason

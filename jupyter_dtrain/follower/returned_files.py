@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -96,18 +97,18 @@ def _rebased(source: Path, facts: FileFacts | None, home: Path) -> Iterator[Path
 
 
 class _ChangedMeanwhile(Exception):
-    pass
+    """Raised for a file that the user has changed since the job was submitted."""
 
 
 class _NotebookFolder:
     def __init__(self, job: JobFolder, home: Path) -> None:
         self._job, self._home = job, home
         self._shipped = job.paths.bundle / "files" / read_manifest(job.paths.bundle)["cwd"]
-        self._others: list[ReturnedFiles] | None = None
         self.outcome = ReturnedFiles.of(job)._replace(left={})
 
     @contextlib.contextmanager
     def changing(self, name: str) -> Iterator[Path]:
+        """Yields the file's path here. If the block can't change it, the reason is noted and not raised."""
         shown, job = _relative(name), self._job
         command = f"The job's is among its artifacts: %dtrain download {job.id}"
         try:
@@ -174,15 +175,14 @@ class _NotebookFolder:
         else:
             is_as_submitted = changed_at < self._job.record.submitted_at * 1e9
         return not is_as_submitted and all(
-            each.placed.get(shown) != changed_at for each in self._earlier_returns()
+            each.placed.get(shown) != changed_at for each in self._earlier_returns
         )
 
+    @functools.cached_property
     def _earlier_returns(self) -> list[ReturnedFiles]:
         """Returns the files that earlier jobs have put here, which a later job may replace."""
-        if self._others is None:
-            jobs = (JobFolder(path.parent) for path in self._job.path.parent.glob(f"*/{_OUTCOME}"))
-            self._others = [ReturnedFiles.of(job) for job in jobs if self._is_earlier(job)]
-        return self._others
+        jobs = (JobFolder(path.parent) for path in self._job.path.parent.glob(f"*/{_OUTCOME}"))
+        return [ReturnedFiles.of(job) for job in jobs if self._is_earlier(job)]
 
     def _is_earlier(self, other: JobFolder) -> bool:
         with contextlib.suppress(Exception):  # it is damaged, or has just been deleted

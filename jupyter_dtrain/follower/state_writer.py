@@ -24,8 +24,8 @@ _MOST_FILES_NAMED = 5
 
 
 class StateWriter:
-    def __init__(self, folder: JobFolder, builder: SnapshotBuilder, retries: RetryPolicy) -> None:
-        self._folder, self._builder, self._retries = folder, builder, retries
+    def __init__(self, folder: JobFolder, builder: SnapshotBuilder, policy: RetryPolicy) -> None:
+        self._folder, self._builder, self._policy = folder, builder, policy
         self._reserved = ReservedSpace(folder.path)
         self._lock = threading.Lock()  # uploads report from many threads
         self._saved: Snapshot | None = None
@@ -72,8 +72,8 @@ class StateWriter:
             finished=finished,
             cancelled_at=self._folder.cancel_requested_at,
             activity=activity,
-            retrying=self._retries.is_due,
-            why_no_retry=self._retries.why_no_retry,
+            retrying=self._policy.is_due,
+            why_no_retry=self._policy.why_no_retry,
         )
         return dataclasses.replace(
             snapshot, link=self.link, details=(*self.details.items(), *snapshot.details)

@@ -43,7 +43,7 @@ class Stopper:
         """Stops the attempt if due. Until the follower has `caught_up`, busy nodes look like absent ones."""
         attempt, backend, state = self._attempt, self._backend, self._state
         cancelled = attempt.job.check_cancelled()
-        failed = self._overdue() or (state.has_failed_node and not state.is_probing)
+        failed = self._check_overdue() or (state.has_failed_node and not state.is_probing)
         # If we stopped another machine's failed attempt, that machine would see a cancel, and not retry.
         if not cancelled and (not failed or attempt.may_be_retried_elsewhere):
             self._stopping_since = math.inf  # the platform may have restarted a lone node
@@ -70,7 +70,8 @@ class Stopper:
             self._attempt.stopped.touch()
         self._backend.cancel(self._attempt.paths, self._attempt.request, force=force)
 
-    def _overdue(self) -> bool:
+    def _check_overdue(self) -> bool:
+        """Records a failure and returns True if the agents have run well past the job's timeout."""
         state, timeout = self._state, self._attempt.launch.timeout or math.inf
         margin = _TIMEOUT_MARGIN + self._backend.seconds_to_save
         margin += SECONDS_TO_SAVE * state.waited_for_results

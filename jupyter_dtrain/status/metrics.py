@@ -16,7 +16,6 @@ MOST_CURVES = 12
 _MOST_NAMES = 100  # tracked, both logged and printed, so that there is a choice of which to show
 _LONGEST_NAME = 100
 _BUCKETS = 64
-MOST_POINTS = 2 * _BUCKETS + 2
 
 # Printed text is read in full while a rank has budget left, and sampled when it prints faster than that.
 _FULL_BUDGET = 100_000  # characters

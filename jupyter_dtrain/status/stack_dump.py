@@ -13,10 +13,7 @@ from ..snapshot import Stacks
 from .stack_groups import StackGroup, StackGroups, as_stacks, describe_outliers, find_outliers
 
 _MOST_ON_CARD = 8  # groups
-_SHORTEST_WAIT, _LONGEST_WAIT = (
-    8,
-    30,
-)  # seconds for a node to answer: its heartbeat limit, within these bounds
+_SHORTEST_WAIT, _LONGEST_WAIT = 8, 30  # seconds; a node has its heartbeat limit to answer, within these
 _ENDINGS = {"succeeded": "has finished", "failed": "has failed", "stopped": "was stopped"}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..runtime.protocol.events import Event, steady_time
 from ..runtime.protocol.launch import Launch
@@ -37,9 +37,7 @@ class _Bottlenecks:
     idle_hint: str = ""
     short_of_memory: bool = False
     was_short_of_memory: bool = False
-
-    def __post_init__(self) -> None:
-        self._idle_for: dict[str, int] = {}  # readings, by GPU
+    _idle_for: dict[str, int] = field(default_factory=dict)  # readings, by GPU
 
     def note(self, reading: Event, busy_cores: float, *, ranks_run: bool) -> None:
         if "memory_free" in reading:
@@ -167,8 +165,7 @@ class _NodeRun:
         self._counter, self._read_at = counter, self._last_event_at
         self._cpu_seconds += spent
         self._peak_memory = max(self._peak_memory, reading["memory"])
-        loads = [gpu["load"] for gpu in gpus if gpu["load"] is not None]
-        if loads:
+        if loads := [gpu["load"] for gpu in gpus if gpu["load"] is not None]:
             self._gpu_load_sum += sum(loads) / len(loads)
             self._gpu_readings += 1
         memories = [

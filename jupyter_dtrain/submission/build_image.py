@@ -25,6 +25,7 @@ def for_an_image(config: JobConfig) -> JobConfig:
 
 
 def recipe(config: JobConfig) -> dict[str, str | None]:
+    """Returns the arguments for `images.publish`. Raises `Refused` for mistakes in the image's flags."""
     repository, dockerfile, problems = config.spec.image_repo, config.spec.dockerfile, []
     if not repository:
         problems.append("Say where to push the image, as in --image-repo ghcr.io/team/trainer")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .. import backends
 from ..backends import Cluster
 from ..backends.base import ProgressFn, Request, SupportsClusters
@@ -55,13 +53,10 @@ def find(store: JobStore, endpoint: KnownEndpoint, name: str | None = None) -> l
 
 
 def ask(endpoint: KnownEndpoint, name: str | None = None) -> list[Cluster]:
-    return list(_call(endpoint, "clusters", name))
+    where = (endpoint.backend_class, endpoint.options)
+    return list(backend_calls.call(*where, "clusters", name, python=endpoint.python))
 
 
 def bring_down(endpoint: KnownEndpoint, name: str, progress: ProgressFn) -> None:
-    _call(endpoint, "cluster_down", name, progress)
-
-
-def _call(endpoint: KnownEndpoint, method: str, name: str | None, progress: ProgressFn | None = None) -> Any:
     where = (endpoint.backend_class, endpoint.options)
-    return backend_calls.call(*where, method, name, progress=progress, python=endpoint.python)
+    backend_calls.call(*where, "cluster_down", name, progress=progress, python=endpoint.python)

@@ -44,6 +44,7 @@ class _ExportBackend(LocalBackend):
 
 
 def for_anywhere(config: JobConfig) -> JobConfig:
+    """Returns the config of a job that is tied neither to a backend nor to this machine."""
     backend = _ExportBackend(LocalOptions(config.options.get("python")))
     problems: list[str] = []
     notes = list(config.notes)

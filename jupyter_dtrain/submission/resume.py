@@ -1,4 +1,4 @@
-"""`--resume`: finds the checkpoint of an earlier job, and puts it into a new job's bundle."""
+"""Implements `--resume`: finds the checkpoint of an earlier job, and puts it into a new job's bundle."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..client.job_handle import JobHandle
 from ..errors import DTrainError, Refused
 from ..runtime.checkpoints.records import INDEX, entries_in
 from ..runtime.checkpoints.restoring import restore
-from ..runtime.checkpoints.store import CheckpointStore as Checkpoints
+from ..runtime.checkpoints.store import CheckpointStore
 from ..runtime.protocol.launch import CHECKPOINTS
 from ..store.attempts import describe_checkpoint
 from ..store.job_folder import JobFolder
@@ -49,7 +49,7 @@ def find(store: JobStore, config: JobConfig, reference: str) -> Resumed:
             f"--resume {reference}: job {job.id} has not ended, so its checkpoints may still change. "
             f"Wait for it, or stop it: dtrain cancel {job.id}"
         )
-    newest = next(Checkpoints.at(job.paths.out / CHECKPOINTS).checkpoints(), None)
+    newest = next(CheckpointStore.at(job.paths.out / CHECKPOINTS).checkpoints(), None)
     entries = newest.entries if newest else entries_in(job.paths.bundle / CHECKPOINTS)
     if not entries:
         raise Refused(

@@ -17,13 +17,7 @@ from ..store import attempts
 from ..store.job_folder import JobFolder
 from ..store.record import Record
 from ..store.store import new_id
-from ..store.sweep_folder import (
-    QUEUED,
-    SweepFolder,
-    SweepRecord,
-    remove_empty,
-    set_queued_activity,
-)
+from ..store.sweep_folder import QUEUED, SweepFolder, SweepRecord, remove_empty, set_queued_activity
 from .plan import Plan
 
 _LONGEST_STEM = 96  # leaves room for the trial's number within the longest name of a job

@@ -19,7 +19,7 @@ DAY = 86_400
 
 
 class Attempt:
-    """Nodes that write events, and a follower whose monotonic clock the test moves."""
+    """Simulates nodes that write events, and a follower whose monotonic clock the test moves."""
 
     def __init__(self, folder, nodes=1, remote=False):
         self.now, self.stops = 0.0, []
@@ -44,9 +44,9 @@ class Attempt:
         )
         self.stopper = Stopper(attempt, self.backend, self.state)
         for node in range(nodes):
-            self.tell(node, "node", state="up", skew=node * DAY)
+            self.emit(node, "node", state="up", skew=node * DAY)
 
-    def tell(self, node, kind, skew=0, **fields):
+    def emit(self, node, kind, skew=0, **fields):
         stamps = {"time": time.time() + skew, "uptime": self.now}
         for reader in (self.state, self.meter, self.hangs):
             reader.add({**stamps, "attempt": 0, "node": node, "kind": kind, **fields})
@@ -66,12 +66,12 @@ def step_wall_clock(monkeypatch, seconds):
 @pytest.mark.parametrize("step", [2 * DAY, -2 * DAY])
 def test_only_time_that_passes_counts_against_the_timeout(tmp_path, monkeypatch, step):
     attempt = Attempt(tmp_path, nodes=2)
-    attempt.tell(0, "rank", rank=0, state="running")
+    attempt.emit(0, "rank", rank=0, state="running")
     step_wall_clock(monkeypatch, step)
     asked = []
     attempt.hangs.ask_if_due(attempt.job, asked.append)
     attempt.now = 1800
-    attempt.tell(0, "heartbeat")
+    attempt.emit(0, "heartbeat")
     attempt.stopper.stop_if_due(caught_up=True)
     assert (attempt.state.seconds_run, attempt.stops, asked) == (1800, [], [])
     assert attempt.meter.usage(finished=True).node_hours == 0.5
@@ -98,10 +98,10 @@ def test_silence_takes_longer_on_a_remote_node_unless_its_peers_have_lost_it_too
     assert Attempt(tmp_path).seconds_until_lost(DAY) == 65
     attempt = Attempt(tmp_path, nodes=2, remote=True)
     assert attempt.seconds_until_lost(DAY) == 620
-    attempt.tell(0, "failure", lost=1, summary="node 1 was lost")
-    attempt.tell(0, "node", state="ended")
+    attempt.emit(0, "failure", lost=1, summary="node 1 was lost")
+    attempt.emit(0, "node", state="ended")
     assert attempt.seconds_until_lost(DAY) == 80
-    attempt.tell(1, "node", state="ended")
+    attempt.emit(1, "node", state="ended")
     assert attempt.seconds_until_lost(DAY) == DAY
 
 
@@ -114,20 +114,20 @@ def test_time_that_the_follower_was_away_is_no_silence(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("sequel", "interrupted"),
+    ("then", "interrupted"),
     [("answered", False), ("unanswered", True), ("preempted", True)],
 )
-def test_a_ranks_failure_stands_only_once_all_nodes_have_answered(tmp_path, sequel, interrupted):
+def test_a_ranks_failure_stands_only_once_all_nodes_have_answered(tmp_path, then, interrupted):
     attempt, failure = Attempt(tmp_path, nodes=3), {"time": 5, "rank": 0, "summary": "RuntimeError"}
-    attempt.tell(0, "failure", **failure, echo=True, unconfirmed=True)
-    attempt.tell(2, "node", state="ended")
+    attempt.emit(0, "failure", **failure, echo=True, unconfirmed=True)
+    attempt.emit(2, "node", state="ended")
     attempt.stopper.stop_if_due(caught_up=True)
     assert attempt.state.is_probing and not attempt.stops
-    if sequel == "answered":
-        attempt.tell(0, "failure", **failure)
+    if then == "answered":
+        attempt.emit(0, "failure", **failure)
         attempt.state.add_status(Status(exited_nodes={1: "was killed"}), forced=False)
-    elif sequel == "unanswered":
-        attempt.tell(0, "failure", lost=1, summary="node 1 was lost")
+    elif then == "unanswered":
+        attempt.emit(0, "failure", lost=1, summary="node 1 was lost")
     else:
         attempt.state.add_status(Status(finished=True, error="preempted", interrupted=True), forced=False)
     assert attempt.state.interrupted == interrupted
@@ -143,7 +143,7 @@ def test_a_ranks_failure_stands_only_once_all_nodes_have_answered(tmp_path, sequ
 )
 def test_a_platform_does_not_shift_the_blame_to_the_node_that_saw_a_loss(tmp_path, silent, error, summary):
     attempt = Attempt(tmp_path, nodes=2)
-    attempt.tell(0, "failure", lost=1, silent=silent, summary="node 1 was lost")
-    attempt.tell(0, "node", state="ended")
+    attempt.emit(0, "failure", lost=1, silent=silent, summary="node 1 was lost")
+    attempt.emit(0, "node", state="ended")
     attempt.state.add_status(Status(finished=True, error=error), forced=False)
     assert attempt.state.cause()["summary"].startswith(summary)

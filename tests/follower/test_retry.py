@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("project")
 
 @pytest.fixture
 def counted(tmp_path):
-    """Code after which `run` says how often this rank has started."""
+    """Returns code that sets `run` to how often this rank has started."""
     return (
         f"starts = open({str(tmp_path)!r} + f'/starts-{{dtrain.rank()}}', 'ab', 0); "
         "starts.write(b'.'); run = starts.tell()\n"

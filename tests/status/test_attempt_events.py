@@ -122,11 +122,11 @@ def test_only_the_first_real_failure_decides_on_a_retry():
 def test_the_backends_account_of_a_lost_node_beats_its_peers_in_either_order(backend_first):
     state = state_of()
     report = {"kind": "failure", "time": 1, "node": 1, "lost": 0, "summary": "closed its connection"}
-    news = [
+    arrivals = [
         lambda: state.add_status(Status(exited_nodes={0: "went down with its worker"}), forced=False),
         lambda: state.add(report),
     ]
-    for arrive in news if backend_first else reversed(news):
+    for arrive in arrivals if backend_first else reversed(arrivals):
         arrive()
     assert state.cause()["summary"] == "node 0 was lost: its agent went down with its worker"
 

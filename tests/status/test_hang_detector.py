@@ -1,4 +1,4 @@
-"""What the follower makes of events, on a clock that the test moves."""
+"""Hang detection and stack dumps, on a clock that the test moves."""
 
 from dataclasses import asdict
 from types import SimpleNamespace
@@ -21,8 +21,8 @@ def start(tmp_path, monkeypatch):
         job = Job(nodes, SimpleNamespace(path=tmp_path), skew)
         monkeypatch.setattr(hang_detector, "time", SimpleNamespace(time=lambda: job.now))
         for node in range(nodes):
-            job.tell(node, "node", state="ready")
-            job.tell(node, "rank", rank=node, state="running")
+            job.emit(node, "node", state="ready")
+            job.emit(node, "rank", rank=node, state="running")
         return job
 
     return start
@@ -33,7 +33,7 @@ class Job:
         self.launch, self.folder, self.skew = Launch("job", "torch", (Node(),) * nodes), folder, skew
         self.watch, self.now, self.asks, self.events = hang_detector.HangDetector(self.launch), 1e6, [], []
 
-    def tell(self, node, kind, **fields):
+    def emit(self, node, kind, **fields):
         self.events.append({"time": self.now + self.skew, "attempt": 0, "node": node, "kind": kind, **fields})
         self.watch.add(self.events[-1])
 
@@ -51,7 +51,7 @@ class Job:
                 "seen": True,
                 "moving": node in moving,
             }
-            self.tell(node, "stacks", ask=self.asks[-1], groups=[group], world_size=0)
+            self.emit(node, "stacks", ask=self.asks[-1], groups=[group], world_size=0)
         return self.wait(0)
 
 
@@ -84,7 +84,7 @@ def test_headlines(start, places, moving, headline):
 def test_it_backs_off_whatever_the_nodes_clocks_say_and_across_followers(start, skew):
     job, asked_after = start(2, skew), []
     for minute in range(1, 200):
-        job.tell(0, "usage")
+        job.emit(0, "usage")
         job.wait(60)
         if len(job.asks) > len(asked_after):
             asked_after.append(minute)
@@ -94,7 +94,7 @@ def test_it_backs_off_whatever_the_nodes_clocks_say_and_across_followers(start, 
                 job.watch.add(event)
             assert job.wait(0) == shown
     assert asked_after == [5, 10, 20, 40, 80, 140]
-    job.tell(1, "log", text="Timeout!")
+    job.emit(1, "log", text="Timeout!")
     assert job.wait(0) is None
     assert job.watch.stacks(finished=True) == shown  # since that output was the hung job's end
     job.watch.begin(1)
@@ -118,8 +118,8 @@ def test_the_stacks_of_a_timeout_outlast_the_ranks_and_later_asks(start, tmp_pat
     request.touch()
     job.wait(1)
     assert job.asks == [TIMEOUT_REQUEST] and not request.exists()
-    job.tell(0, "log", text="Terminated")
-    job.tell(0, "rank", rank=0, state="stopped")
+    job.emit(0, "log", text="Terminated")
+    job.emit(0, "rank", rank=0, state="stopped")
     stacks = job.watch.stacks(finished=True)
     assert stacks.headline == "The job ran out of time. Rank 0 is the odd one out."
     assert [group.where for group in stacks.groups] == [REDUCE.where, LOAD.where]

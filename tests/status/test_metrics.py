@@ -2,7 +2,9 @@ import math
 
 import pytest
 
-from jupyter_dtrain.status.metrics import MOST_CURVES, MOST_POINTS, Curves
+from jupyter_dtrain.status.metrics import _BUCKETS, MOST_CURVES, Curves
+
+MOST_POINTS = 2 * _BUCKETS + 2  # each bucket's extremes, and the curve's ends
 
 
 @pytest.fixture

@@ -139,7 +139,7 @@ class Readings:
     def __init__(self, nodes):
         self.meter, self.time, self.attempt = UsageMeter(Launch("job", "torch", (Node(),) * nodes)), 0, 0
 
-    def tell(self, node, kind, **fields):
+    def emit(self, node, kind, **fields):
         self.meter.add({"time": self.time, "attempt": self.attempt, "node": node, "kind": kind, **fields})
 
     def read(self, node, *gpus, busy=0, memory=10):
@@ -148,7 +148,7 @@ class Readings:
             for index, (load, used) in enumerate(gpus)
         ]
         figures = {"memory": memory, "memory_limit": 100, "memory_free": 100 - memory}
-        self.tell(node, "usage", cores=4, cpu_seconds=busy * self.time, gpus=listed, **figures)
+        self.emit(node, "usage", cores=4, cpu_seconds=busy * self.time, gpus=listed, **figures)
         return self.meter.usage(finished=False)
 
 
@@ -163,10 +163,10 @@ class Readings:
 )
 def test_idle_gpus_get_a_cause_but_not_during_start_up(gpus, busy, hint):
     job = Readings(1)
-    job.tell(0, "node", state="up")
+    job.emit(0, "node", state="up")
     for job.time in range(10, 1000, 10):
         assert not job.read(0, *gpus, busy=busy).hints
-    job.tell(0, "rank", rank=0, state="running")
+    job.emit(0, "rank", rank=0, state="running")
     hints = [job.read(0, *gpus, busy=busy).hints for job.time in range(1000, 1300, 10)]
     assert not any(hints[:-1])
     assert hint in hints[-1][0]
@@ -178,7 +178,7 @@ def test_hours_of_all_attempts_and_one_change_a_round():
     for job.attempt, start in enumerate((0, 10_000)):
         job.time = start
         for node in range(64):
-            job.tell(node, "node", state="up")
+            job.emit(node, "node", state="up")
         for job.time in (start + 1800, start + 3600):  # then they are lost
             changes |= {job.read(node, (1, 50), (1, 50), memory=95 if node < 3 else 10) for node in range(64)}
     usage = job.meter.usage(finished=True)

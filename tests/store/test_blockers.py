@@ -1,4 +1,4 @@
-"""Why a job's state is not being updated is a value, whatever its card says."""
+"""A snapshot's `blocker`, which must not depend on the wording of its activity."""
 
 import dataclasses
 import json

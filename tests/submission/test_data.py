@@ -37,7 +37,7 @@ def stores(servers, monkeypatch):
 
 @pytest.fixture
 def as_if_remote(monkeypatch):
-    """A backend whose nodes see each source as a path, and may make absolute paths."""
+    """Acts like a backend whose nodes see each source as a path, and may make absolute paths."""
     monkeypatch.setattr(LocalBackend, "ignores_unsupported", False)
     monkeypatch.setattr(LocalBackend, "place_data", lambda _, path, source, mount: Source(source, not mount))
 

@@ -28,7 +28,7 @@ def contents(folder):
 
 
 def rehearsing_in(folder):
-    """The processes whose temporary folder lies in that one."""
+    """Returns the processes whose temporary folder is inside `folder`."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
@@ -38,8 +38,8 @@ def rehearsing_in(folder):
 
 
 @pytest.fixture
-def verdict(project, store, tmp_path_factory, monkeypatch):
-    """What the card would say. Whatever that is, the bundle is as it was."""
+def report_of(project, store, tmp_path_factory, monkeypatch):
+    """Returns a function that rehearses code, checks that the bundle is unchanged, and returns the report."""
     monkeypatch.setattr(watch, "_FOR_SILENT_RANKS", 60)  # a crowded machine may start one late
 
     def run(code, **flags):
@@ -59,7 +59,7 @@ def verdict(project, store, tmp_path_factory, monkeypatch):
     return run
 
 
-def test_two_ranks_run_apart_from_the_users_files_and_variables(verdict, project, tmp_path, monkeypatch):
+def test_two_ranks_run_apart_from_the_users_files_and_variables(report_of, project, tmp_path, monkeypatch):
     write("corpus/a.txt", "mine")
     write("elsewhere.txt", "mine too")
     (project / "corpus/link").symlink_to("../elsewhere.txt")
@@ -67,7 +67,7 @@ def test_two_ranks_run_apart_from_the_users_files_and_variables(verdict, project
     write("helper.py", "")
     for name in ("AWS_SECRET_ACCESS_KEY", "MY_TOKEN"):
         monkeypatch.setenv(name, f"value-of-{name}")
-    said = verdict(
+    said = report_of(
         f"""
 import helper, subprocess
 assert dtrain.world_size() == 2 and os.environ["DTRAIN_REHEARSAL"]
@@ -144,58 +144,58 @@ UNEXCUSED = {
 
 
 @pytest.mark.parametrize(("code", "flags", "cause"), EXCUSED.values(), ids=EXCUSED)
-def test_a_failure_for_what_only_the_nodes_have_is_unchecked(verdict, code, flags, cause):
-    first = verdict(code, **VERTEX, **flags).splitlines()[0]
+def test_a_failure_for_what_only_the_nodes_have_is_unchecked(report_of, code, flags, cause):
+    first = report_of(code, **VERTEX, **flags).splitlines()[0]
     assert first.startswith("Unchecked") and cause in first and "That may be why rank" in first
 
 
 @pytest.mark.parametrize(("code", "flags", "cause"), UNEXCUSED.values(), ids=UNEXCUSED)
-def test_what_the_nodes_would_not_mend_still_fails(verdict, code, flags, cause):
+def test_what_the_nodes_would_not_mend_still_fails(report_of, code, flags, cause):
     with pytest.raises(Refused, match=f"nothing was launched: rank . failed.*{cause}"):
-        verdict(code, **VERTEX, **flags)
+        report_of(code, **VERTEX, **flags)
 
 
-def test_a_run_without_error_still_names_all_that_it_left_out(verdict, tmp_path, monkeypatch):
+def test_a_run_without_error_still_names_all_that_it_left_out(report_of, tmp_path, monkeypatch):
     monkeypatch.setenv("DTRAIN_REHEARSAL_DATA", "1K")
     write("large/file", "x" * 2000)
     data = {"data": "gs://bucket/data", "large": "large"}
     flags = {**VERTEX, **GPU, "data": data, "pip": ["psutil<1"], "setup": [f"touch {tmp_path}/ran"]}
-    note, *warnings = verdict("assert not os.path.lexists('large')", **flags).splitlines()
+    note, *warnings = report_of("assert not os.path.lexists('large')", **flags).splitlines()
     assert "ran to its end" in note and not (tmp_path / "ran").exists()
     for warning, cause in zip(warnings, ["GPU", "gs://", "too large", "psutil<1", "--setup"], strict=True):
         assert warning.startswith("Unchecked") and cause in warning
     in_place = {str(tmp_path): str(tmp_path)}
-    assert "could write to the real" in verdict(f"open('{tmp_path}/ran', 'w')", data=in_place)
+    assert "could write to the real" in report_of(f"open('{tmp_path}/ran', 'w')", data=in_place)
     assert not (tmp_path / "ran").exists()
 
 
-def test_no_progress_within_the_limit_is_unchecked(verdict, monkeypatch):
+def test_no_progress_within_the_limit_is_unchecked(report_of, monkeypatch):
     monkeypatch.setenv("DTRAIN_REHEARSAL_LIMIT", "0.5")
-    assert re.fullmatch("Unchecked.*showed no progress.*", verdict("print('hello'); time.sleep(999)"))
+    assert re.fullmatch("Unchecked.*showed no progress.*", report_of("print('hello'); time.sleep(999)"))
     monkeypatch.setenv("DTRAIN_REHEARSAL_LIMIT", "soon")
     with pytest.raises(Refused, match="DTRAIN_REHEARSAL_LIMIT=soon"):
-        verdict("")
+        report_of("")
 
 
-def test_a_rank_that_reports_is_waited_for(verdict):
+def test_a_rank_that_reports_is_waited_for(report_of):
     with pytest.raises(Refused, match=r"rank 1 failed.*ZeroDivisionError"):
-        verdict("if dtrain.rank(): dtrain.log(loss=1); time.sleep(1); 1 / 0" + LOOP, procs=2)
+        report_of("if dtrain.rank(): dtrain.log(loss=1); time.sleep(1); 1 / 0" + LOOP, procs=2)
 
 
-def test_gpus_are_given_only_to_a_job_that_asks_and_only_one_to_a_rank(verdict, tmp_path, monkeypatch):
+def test_gpus_are_given_only_to_a_job_that_asks_and_only_one_to_a_rank(report_of, tmp_path, monkeypatch):
     write(tmp_path / "bin/nvidia-smi", "#!/bin/sh\necho 'GPU 0: a'; echo 'GPU 1: b'").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     sees = "if os.environ['CUDA_VISIBLE_DEVICES'] != {}: wrong".format
-    assert "Unchecked" not in verdict(sees("str(dtrain.rank())"), **VERTEX, **GPU, nodes=2)
-    assert "Unchecked" not in verdict(sees("''"), **VERTEX)
+    assert "Unchecked" not in report_of(sees("str(dtrain.rank())"), **VERTEX, **GPU, nodes=2)
+    assert "Unchecked" not in report_of(sees("''"), **VERTEX)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert "needs a GPU" in verdict(sees("''"), **VERTEX, **GPU, nodes=2)
+    assert "needs a GPU" in report_of(sees("''"), **VERTEX, **GPU, nodes=2)
 
 
-def test_each_role_gets_a_node(verdict):
+def test_each_role_gets_a_node(report_of):
     code = "assert dtrain.world_size() == 3" + LOOP
-    assert "3 of 7 ranks: it made" in verdict(code, nodes=5, pool=["parameter-server:replicas=2"])
+    assert "3 of 7 ranks: it made" in report_of(code, nodes=5, pool=["parameter-server:replicas=2"])
 
 
 @pytest.mark.parametrize(
@@ -220,18 +220,18 @@ def test_what_counts_as_a_step(pieces, steps):
 
 
 @pytest.mark.slow
-def test_a_cluster_is_made_here_in_place_of_the_users_own(verdict):
+def test_a_cluster_is_made_here_in_place_of_the_users_own(report_of):
     code = "from distributed import Client\nClient().submit(lambda: undefined).result()"
     with pytest.raises(Refused, match="NameError"):
-        verdict(code, backend="dask", address="tcp://127.0.0.1:1", framework="dask")
+        report_of(code, backend="dask", address="tcp://127.0.0.1:1", framework="dask")
 
 
 @pytest.mark.slow
-def test_ranks_meet_under_mpi(verdict, monkeypatch):
+def test_ranks_meet_under_mpi(report_of, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     require("mpiexec", "pip install mpich")
     code = "from mpi4py import MPI\nassert MPI.COMM_WORLD.allreduce(1) == 2" + LOOP
-    assert "2 of 4 ranks: it made 3 steps" in verdict(code, framework="mpi", procs=4)
+    assert "2 of 4 ranks: it made 3 steps" in report_of(code, framework="mpi", procs=4)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def run_upload(session: Session, command: Command) -> None:
     if not path.is_dir() and (uri.endswith("/") or not location.key):
         location /= path.name
     with _reporting(session, "Uploading") as progress:
-        done = transfers.upload(path, location, progress)
+        done = transfers.run("upload", location, path, progress)
     print(_summary(done, "Uploaded", f"to {location}"))
 
 
@@ -38,7 +38,7 @@ def download(session: Session, command: Command) -> None:
     location = Location(uri)
     folder = Path(command.flags["to"]).expanduser() if "to" in command.flags else None
     with _reporting(session, "Downloading") as progress:
-        done = transfers.download(location, folder, progress)
+        done = transfers.run("download", location, folder, progress)
     for taken, used in done.beside.items():
         print(f"{taken} is taken, so the store's file is {used}.")
     print(_summary(done, "Downloaded", f"to {folder or location.name}"))
