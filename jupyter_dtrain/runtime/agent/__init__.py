@@ -1,1 +1,4 @@
-"""Runs one process on each node, which starts the ranks and supervises them."""
+"""Runs one process on each node, which starts the ranks and supervises them.
+
+It masks and logs what they print: see `system/log_masking.py`.
+"""

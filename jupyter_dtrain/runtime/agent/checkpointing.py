@@ -7,11 +7,12 @@ import queue
 import select
 import time
 from collections.abc import Callable, Mapping
+from subprocess import Popen
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints.committer import Committer
 from ..checkpoints.evidence import Candidate
-from ..checkpoints.exit_check import ExitCheck, Process
+from ..checkpoints.exit_check import ExitCheck
 from ..checkpoints.node_store import NodeCheckpointStore
 from ..checkpoints.saves import Saves
 from ..protocol.launch import CHECKPOINTS
@@ -24,8 +25,8 @@ from .rank_group import RankChannelServer
 if TYPE_CHECKING:
     from ..output.uploader import OutputUploader
 
-_QUICKEST, _SLOWEST = 0.01, 0.25  # seconds between two scans
-_SHARE = 0.05  # the most of a core that scanning may take
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # seconds between two scans
+_CORE_SHARE = 0.05  # the most of a core that scanning may take
 # Seconds:
 _FOR_A_COPY = 0.1  # how long a step waits for a copy, so that the next save doesn't spoil it
 _FOR_OTHER_RANKS = 10  # how long a rank waits at a block for the others to leave the previous one
@@ -37,7 +38,7 @@ class NodeCheckpoints:
     def __init__(
         self,
         context: NodeContext,
-        ranks: Mapping[int, Process],
+        ranks: Mapping[int, Popen[bytes]],
         coordinator: PeerConnection,
         uploader: OutputUploader | None,
     ) -> None:
@@ -135,7 +136,7 @@ class NodeCheckpoints:
         elif rank not in self._gave_up:
             self._gave_up.add(rank)
             self._coordinator.send("gave_up")
-            self._wait(may_go_on, _SLOWEST)
+            self._wait(may_go_on, _LONGEST_PAUSE)
 
     def _await_commit(self) -> None:
         """Waits until everything that the evidence so far allows has been committed."""
@@ -178,22 +179,22 @@ class NodeCheckpoints:
             cost = time.thread_time() - cpu_time
             if current is not seen:
                 seen, seen_at = current, now
-            hurried = [message for message in messages if message["kind"] == "copy_now"]
-            is_due = now >= max(seen_at + _QUICKEST, not_before) or not current.id
-            if not current.part and (hurried or is_due):
+            copy_requests = [message for message in messages if message["kind"] == "copy_now"]
+            is_due = now >= max(seen_at + _SHORTEST_PAUSE, not_before) or not current.id
+            if not current.part and (copy_requests or is_due):
                 committer.take(current)
                 # If a job saves continuously, copy for at most half of the time.
                 not_before = 2 * time.monotonic() - now + _AFTER_AN_ERROR * (committer.errors > errors)
-            committer.send_summary(even_if_same=bool(hurried))
+            committer.send_summary(even_if_same=bool(copy_requests))
             with self._changes:
-                for message in hurried:
+                for message in copy_requests:
                     message["number"] = committer.summaries
                 self._changes.notify_all()
             if current is committed or committed is not self._evidence.committed:
                 committed, committed_at = self._evidence.committed, now
             elif now - committed_at > _UNTIL_WARNING:
                 self._warn_of_delay()
-            pause = max(_QUICKEST, min((now - seen_at) / 5, _SLOWEST), cost / _SHARE)
+            pause = max(_SHORTEST_PAUSE, min((now - seen_at) / 5, _LONGEST_PAUSE), cost / _CORE_SHARE)
 
     def _next_messages(self, pause: float) -> list[Message]:
         messages: list[Message] = []

@@ -105,7 +105,8 @@ class Coordinator:
     def _note_ranks_ended(self, node: int) -> None:
         self._ranks_ended.add(node)
         if not self._all_ranks_ended and self._ranks_ended >= self._connections.keys():
-            self._all_ranks_ended = self._connections.keys() == self._all_nodes  # or else tell a late one too
+            # Stays false while a node is missing, so that one which connects late is told too.
+            self._all_ranks_ended = self._connections.keys() == self._all_nodes
             self._broadcast("all_ranks_ended")
 
     def _finish(self, node: int) -> None:

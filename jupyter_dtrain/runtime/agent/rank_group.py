@@ -25,7 +25,7 @@ from .context import NodeContext
 if TYPE_CHECKING:
     from ..frameworks.mpi.world import MpiSlot
 
-MOST_NAMES = 200  # variables that a results event lists
+_MOST_NAMES = 200  # variables that a results event lists
 
 
 class RankGroup:
@@ -152,13 +152,13 @@ class RankGroup:
         kind = message.pop("kind")
         if kind == "failure":
             self._failed.add(message["rank"])
-            self._on_failure(**self._with_childs_output(message))
+            self._on_failure(**self._add_child_output(message))
             return
         if kind == "metrics":
             message["values"] = {self._masker.mask(name): value for name, value in message["values"].items()}
         self._events.write(kind, **message)
 
-    def _with_childs_output(self, failure: dict[str, Any]) -> dict[str, Any]:
+    def _add_child_output(self, failure: dict[str, Any]) -> dict[str, Any]:
         from ..diagnostics.failures import explained_by, has_crashed_child
 
         if not has_crashed_child(failure) or not (process := self.started.get(failure["rank"])):
@@ -169,7 +169,7 @@ class RankGroup:
         if summary := Summary.read(self._results):
             problems = {name: self._masker.mask(text) for name, text in summary.problems.items()}
             kept = [self._masker.mask(name) for name in summary.changed if name not in problems]
-            self._events.write("results", problems=problems, kept=kept[:MOST_NAMES])
+            self._events.write("results", problems=problems, kept=kept[:_MOST_NAMES])
 
     def _crash_dump(self, rank: int) -> Path:
         return self._processes.scratch / f"crash-{rank}"
@@ -181,9 +181,7 @@ class RankChannelServer:
     def __init__(self, path: Path, handle: Callable[[dict[str, Any]], None]) -> None:
         self.path, self._handle = path, handle
         self._readers: list[threading.Thread] = []
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(path))
-        self._listener.listen(128)
+        self._listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=128)
         in_background(self._accept)
 
     def close(self) -> None:

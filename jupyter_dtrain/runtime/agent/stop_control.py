@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ..protocol.events import SECONDARY, EventWriter, is_secondary, past_timeout
 from ..protocol.launch import STOP_FILE, Launch
@@ -17,6 +17,8 @@ from ..system.polling import poll_interval
 from ..system.processes import in_background
 
 if TYPE_CHECKING:
+    from ..frameworks.engines.engine import Engine
+    from ..frameworks.mpi.world import MpiWorld
     from ..protocol.agent_args import AgentArgs
     from ..system.peer_connection import PeerConnection
 
@@ -26,12 +28,6 @@ _WAIT_FOR_CAUSE = 3  # seconds; a rank may notice a broken connection before its
 
 class Stopped(Exception):
     """Raised when the job is ending, so that the agent skips its remaining steps."""
-
-
-class Sidecar(Protocol):
-    """Describes a process beside the ranks whose failure ends the job: an engine, or MPI's launcher."""
-
-    def failure(self) -> Mapping[str, Any] | None: ...
 
 
 class StopController:
@@ -48,7 +44,7 @@ class StopController:
         self._finished = threading.Event()
         self.succeeded = True
         self.overdue = False  # the job or a collective has timed out, so the ranks' stacks are wanted
-        self.sidecar: Sidecar | None = None
+        self.sidecar: Engine | MpiWorld | None = None  # runs beside the ranks; its failure ends the job
         self.coordinator: PeerConnection | None = None
 
     def catch_signals(self) -> None:

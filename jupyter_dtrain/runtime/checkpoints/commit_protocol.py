@@ -86,7 +86,8 @@ class CommitCoordinator:
         excused = not has_shards and (counter == SAVES or (counter == BLOCKS and self._excuses_absent))
         for node, summary in self._summaries.items():
             if node not in self._nodes:
-                if summary["has_saved_twice"] or (has_shards and summary["is_writer"]):  # a later save's
+                # It has finished, and its files may belong to a later save.
+                if summary["has_saved_twice"] or (has_shards and summary["is_writer"]):
                     return None
             elif node not in found and (summary["is_writer"] or (summary["has_ranks"] and not excused)):
                 return None

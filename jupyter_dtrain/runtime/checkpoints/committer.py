@@ -46,6 +46,7 @@ class Committer:
         self._warned: set[str] = set()
 
     def note_inherited(self, names: list[str]) -> None:
+        """Records in the store which files of the starting checkpoint are this node's."""
         if names:
             self._put_note(INHERITED, names)
 

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from subprocess import Popen
+from typing import Any, NamedTuple
 
 from .evidence import Evidence
 from .scan import is_dying
-
-
-class Process(Protocol):
-    pid: int
-    returncode: Any
 
 
 class _AtSigterm(NamedTuple):
@@ -23,7 +19,7 @@ class _AtSigterm(NamedTuple):
 
 
 class ExitCheck:
-    def __init__(self, ranks: Mapping[int, Process]) -> None:
+    def __init__(self, ranks: Mapping[int, Popen[bytes]]) -> None:
         self._ranks = ranks
         self._raised: set[int] = set()
         self._exited: set[int] = set()  # ranks that called sys.exit after our SIGTERM, with any code
@@ -95,4 +91,4 @@ class ExitCheck:
 
     def _code(self, rank: int) -> int:
         code = self._ranks[rank].returncode
-        return -signal.SIGKILL if code is None else int(code)
+        return -signal.SIGKILL if code is None else code

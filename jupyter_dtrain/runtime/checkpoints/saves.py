@@ -133,7 +133,7 @@ class Saves:
         following = next(each for each in self._writes if not each.is_random)
         is_whole, self._previous = self._is_whole(roles), roles
         is_whole &= sum(each.name == following.name for each in writes) < 2
-        # A rank's may be missing.
+        # With random names, nothing shows that another rank's files are missing.
         is_whole &= len(self.ranks) < 2 or not any(each.is_random for each in writes)
         if self.is_first and following.name in names and not self._is_shard(following.role):
             # What came before the repeated file was either written once for all, or began an unfinished save.

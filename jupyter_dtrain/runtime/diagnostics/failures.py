@@ -56,18 +56,18 @@ class FailureDescriber:
         message = self._masker.mask("".join(report.format_exception_only()).strip())
         quotes_child = _HEADING in message or isinstance(error, SyntaxError)
         cause = message.splitlines()[-1 if quotes_child else 0]
-        places = self._places(text)
+        place = self._last_place(text)
         out_of_memory = isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
         secondary = error_patterns.reports_lost_peer(message)
         hint = _KERAS_HINT if _is_keras_3_on_workers(text) else error_patterns.gpu_hint(message)
         return {
-            "summary": f"rank {rank} failed{_at(places[-1:])}: {_shorten(cause, _LONGEST_CAUSE)}",
+            "summary": f"rank {rank} failed{place}: {_shorten(cause, _LONGEST_CAUSE)}",
             "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
             "hint": _MEMORY_HINT if out_of_memory else hint,
             SECONDARY: secondary,
             "killed": bool(_CHILD_KILLED.search(message)),
             "probe": secondary or not (out_of_memory or _is_own_error(error)),
-            **error_patterns.timeout_failure(rank, _at(places[-1:]), message),
+            **error_patterns.timeout_failure(rank, place, message),
         }
 
     def death(
@@ -78,7 +78,7 @@ class FailureDescriber:
             summary = f"rank {rank} ran out of memory and was killed by the system (SIGKILL)"
             return {"summary": summary, "hint": _MEMORY_HINT}
         stack = self._crashed_stack(crash_dump)
-        place = _at(self._places(stack)[-1:])
+        place = self._last_place(stack)
         failure: dict[str, Any] = {
             "summary": f"rank {rank} was killed by {signal_name(-code)}{place}",
             "traceback": _shorten(self._masker.mask(_FRAME.sub(self._relabel, stack)), _LONGEST_TRACEBACK),
@@ -124,10 +124,12 @@ class FailureDescriber:
         file = self._root + within if is_shipped else file
         return os.path.relpath(file, self._cwd) if file.startswith(self._root) else None
 
-    def _places(self, text: str) -> list[str]:
-        return [
-            f"{self.label(file)}, line {line}" for file, line, _ in _FRAME.findall(text) if self.label(file)
-        ]
+    def _last_place(self, text: str) -> str:
+        """Returns a traceback's innermost line of the job's own code, as " in cell 3, line 2", or ""."""
+        for file, line, _ in reversed(_FRAME.findall(text)):
+            if label := self.label(file):
+                return f" in {label}, line {line}"
+        return ""
 
     def _relabel(self, frame: re.Match[str]) -> str:
         file, line, function = frame.groups()
@@ -185,10 +187,6 @@ def signal_name(number: int) -> str:
         return f"{signal.Signals(number).name} ({signal.strsignal(number)})"
     except ValueError:
         return f"signal {number}"
-
-
-def _at(places: list[str]) -> str:
-    return "".join(f" in {place}" for place in places)
 
 
 def _shorten(text: str, limit: int) -> str:

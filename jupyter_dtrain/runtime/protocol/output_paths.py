@@ -38,7 +38,7 @@ def is_named(paths: Iterable[str]) -> bool:
     )
 
 
-def leading_to(output: str, text: str, folders: Iterable[str]) -> str:
+def redirected(output: str, text: str, folders: Iterable[str]) -> str:
     """Returns the text with each of the folders replaced by `output`."""
     choices = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
     return re.sub(rf"(?:{choices})(?![\w-])", lambda _: output, text) if choices else text
@@ -46,7 +46,7 @@ def leading_to(output: str, text: str, folders: Iterable[str]) -> str:
 
 def as_relative(text: str) -> str:
     """Returns the text with the working folder's output folder written as a relative path."""
-    return leading_to(OUTPUT_NAME, text, given & {os.path.abspath(OUTPUT_NAME)})
+    return redirected(OUTPUT_NAME, text, given & {os.path.abspath(OUTPUT_NAME)})
 
 
 def pack(text: str, folders: list[str]) -> bytes:
@@ -62,7 +62,7 @@ def in_job(text: str, folders: Iterable[str]) -> str:
     """Returns the text with the folders replaced by the job's output folder, or unchanged outside a job."""
     if not (output := os.environ.get(OUTPUT_VARIABLE)):
         return text
-    text, checkpoints = leading_to(output, text, folders), os.path.join(output, CHECKPOINTS)
+    text, checkpoints = redirected(output, text, folders), os.path.join(output, CHECKPOINTS)
     if checkpoints in text:  # as `checkpoint_dir()` did in the kernel
         os.makedirs(checkpoints, exist_ok=True)
     return text

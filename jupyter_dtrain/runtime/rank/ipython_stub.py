@@ -19,6 +19,7 @@ from ..system.import_hooks import when_imported
 
 LINE_MAGICS = ("time", "env", "set_env", "cd", "pwd", "matplotlib")
 EXPANSION = re.compile(r"\{\{|\}\}|\$\$|\{([^{}]+)\}|\$([A-Za-z_][\w.]*)(?=(?:[^']*'[^']*')*[^']*$)")
+_BASH = "/bin/bash" if os.path.exists("/bin/bash") else None
 
 
 class Lines(list[str]):
@@ -43,7 +44,7 @@ class Shell:
         caller = sys._getframe(1)
         sys.stdout.flush()
         caller.f_globals["_exit_code"] = subprocess.call(
-            _expand(command, caller), shell=True, executable=_bash()
+            _expand(command, caller), shell=True, executable=_BASH
         )
 
     def getoutput(self, command: str) -> Lines:
@@ -51,7 +52,7 @@ class Shell:
 
         command = _expand(command, sys._getframe(1))
         done = subprocess.run(
-            command, shell=True, executable=_bash(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, shell=True, executable=_BASH, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         return Lines(done.stdout.decode(errors="replace").splitlines())
 
@@ -100,10 +101,6 @@ def display(*objects: object, **options: object) -> None:
     from .display import display  # only a job that displays something pays for the import
 
     display(*objects, **options)
-
-
-def _bash() -> str | None:
-    return "/bin/bash" if os.path.exists("/bin/bash") else None
 
 
 def _evaluate(code: str, frame: FrameType) -> Any:

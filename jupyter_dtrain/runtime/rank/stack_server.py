@@ -49,10 +49,8 @@ def _start() -> None:
     with contextlib.suppress(OSError, RuntimeError):
         path = beside_channel(STACKS_FOLDER) / str(os.getpid())
         path.unlink(missing_ok=True)
-        listener = socket.socket(socket.AF_UNIX)
+        listener = socket.create_server(str(path), family=socket.AF_UNIX)
         listener.settimeout(None)
-        listener.bind(str(path))
-        listener.listen()
         dump = os.open(path.with_suffix(".dump"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(DUMP_SIGNAL, dump)
         started: queue.SimpleQueue[int] = queue.SimpleQueue()

@@ -25,6 +25,7 @@ _TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-macos")
 _FIRST_JAX_FOR_CUDA_13 = (0, 7, 2)
 _OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
+_ON_THE_CPU = "{} gets no GPU libraries, since they can't be installed beside those of {}."
 _CAPABILITIES = {
     model: capability
     for capability, models in {
@@ -229,9 +230,6 @@ class BuildChooser:
         """Returns the exact version that is wanted, if there is one."""
         found = re.search(r"==\s*([\d.]+\d)\s*(;|$)", self._asked.get(name, ""))
         return found[1] if found else self._pins.get(name)
-
-
-_ON_THE_CPU = "{} gets no GPU libraries, since they can't be installed beside those of {}."
 
 
 def name_in(line: str) -> str:

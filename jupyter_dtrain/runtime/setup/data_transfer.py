@@ -17,7 +17,7 @@ from ...storage.parallel import TransferPool
 from ...storage.uploads import walk_following_links
 from ..protocol.launch import Launch, Source
 from ..system.files import copy_file
-from .packages import cache_folder
+from .packages import writable_cache
 
 _REPORT_SECONDS = 10
 
@@ -37,7 +37,7 @@ def main(launch: Path, path: str, target: Path, error_file: Path) -> int:
 def _transfer(source: Source, target: Path, progress: storage.Progress) -> None:
     if not storage.is_uri(source.origin):
         _copy(Path(source.origin), target, progress)
-    elif source.cached and (cache := _cache()):
+    elif source.cached and (cache := writable_cache("data")):
         # The job gets a copy and no link, so that its writes can't reach the cache.
         with cached(storage.Location(source.origin), cache, progress) as original:
             _copy(original, target, progress)
@@ -61,15 +61,6 @@ def _copy(original: Path, target: Path, progress: storage.Progress) -> None:
         files = list(walk_following_links(original))
     pool = TransferPool(sum(TransferPool().map(os.path.getsize, files, width=16)), progress)
     pool.map(copy, files, width=16)
-
-
-def _cache() -> Path | None:
-    cache = cache_folder() / "data"
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-    except OSError:  # a container's user may have no home
-        return None
-    return cache if os.access(cache, os.W_OK) else None
 
 
 class _ProgressPrinter:

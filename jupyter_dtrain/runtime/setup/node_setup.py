@@ -60,7 +60,7 @@ class NodeSetup:
         awaiting_driver = [path for path, each in sources.items() if each.lacks_driver]
         self._provide_data(path for path in sources if path not in awaiting_driver)
         for command in self._launch.setup:
-            self._set_up(command)
+            self._run_setup_command(command)
         if self._launch.packages.pins or self._launch.packages.asked:
             self._provide_packages()
         if count := self._launch.nodes[self._args.node].gpus:
@@ -123,7 +123,7 @@ class NodeSetup:
             raise SetupError(f"{source} could not be copied to node {self._args.node}", hint)
         return copy
 
-    def _set_up(self, command: str) -> None:
+    def _run_setup_command(self, command: str) -> None:
         self._events.write("node", state="setting up")
         if code := self._run(["/bin/sh", "-c", command], self.env):
             summary = f"--setup failed on node {self._args.node}, code {code}: {command}"
@@ -139,8 +139,8 @@ class NodeSetup:
         if "error" in answer:
             summary = f"the packages could not be installed on node {self._args.node}: {answer['error']}"
             raise SetupError(summary, "The log has the rest. --pip and --requirements choose the packages.")
-        for gap in answer["gaps"]:
-            self._events.write("warning", text=gap)
+        for text in answer["warnings"]:
+            self._events.write("warning", text=text)
         self.python = answer["python"]
         self.env["PATH"] = _with_folder_of(self.python, self.env)
 

@@ -51,20 +51,20 @@ class InstallError(Exception):
 def main(bundle: Path, launch: Path, answer: Path) -> int:
     """Writes to `answer` the ranks' interpreter, and how its packages differ from the kernel's."""
     job = Launch.read(launch)
-    packages, gaps = job.packages, list[str]()
+    packages, warnings = job.packages, list[str]()
     try:
         # An attached driver sees no GPU, but tasks that share its environment may use any of the machine's.
-        python, versions = provide(packages, bundle, {} if job.attached else os.environ, gaps.extend)
+        python, versions = provide(packages, bundle, {} if job.attached else os.environ, warnings.extend)
     except (InstallError, OSError) as error:
         print(f"The packages could not be installed: {error}")  # an image's build shows only this
         answer.write_text(json.dumps({"error": str(error)}))
         return 1
-    gaps += [
+    warnings += [
         f"The job has {f'{name} {found}' if found else f'no {name}'}, where the kernel has {wanted}."
         for name, wanted in packages.pins.items()
         if (found := _version_in(versions, name)) != wanted
     ]
-    answer.write_text(json.dumps({"python": python, "gaps": gaps}))
+    answer.write_text(json.dumps({"python": python, "warnings": warnings}))
     return 0
 
 
@@ -95,14 +95,14 @@ def provide(
     # An image was built before its driver was known, so accept a built option even if it is not the best.
     digest, builds = next((each for each in options if _is_built(each[0])), options[0])
     warn(builds.warnings)
-    home = _home(digest)
-    python, versions = home / "bin" / "python", home / _COMPLETE
+    folder = _environment_folder(digest)
+    python, versions = folder / "bin" / "python", folder / _COMPLETE
     if not versions.exists():
-        with open(f"{home}.lock", "w") as lock:
+        with open(f"{folder}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not versions.exists():
                 print("Building the job's environment. Later jobs with these packages will find it ready.")
-                _create(home)
+                _create(folder)
                 _install(python, bundle, packages, builds, kept)
                 listed = subprocess.run([python, "-I", "-c", _VERSIONS], capture_output=True).stdout
                 _check_torch(builds, _by_name(json.loads(listed or b"[]")))
@@ -131,13 +131,13 @@ def _check_torch(builds: Builds, versions: dict[str, str]) -> None:
         )
 
 
-def _create(home: Path) -> None:
-    venv.create(home, clear=True, symlinks=True)
-    [packages] = home.glob("lib/*/site-packages")
+def _create(folder: Path) -> None:
+    venv.create(folder, clear=True, symlinks=True)
+    [packages] = folder.glob("lib/*/site-packages")
     # Not system_site_packages, which would skip a virtual environment that this one is made from.
-    lines = [f"import site; site.addsitedir({folder!r})\n" for folder in _own_site_folders()]
+    lines = [f"import site; site.addsitedir({each!r})\n" for each in _own_site_folders()]
     (packages / "zz-node.pth").write_text("".join(lines), encoding="utf-8")
-    python = home / "bin" / "python"
+    python = folder / "bin" / "python"
     if not find_spec("pip") and subprocess.call([python, "-m", "ensurepip", "--default-pip"]):
         raise InstallError(
             f"{sys.executable} has no pip. Install it with --setup, or use an image that has it"
@@ -163,8 +163,8 @@ def _install(python: Path, bundle: Path, packages: Packages, builds: Builds, kep
             output = _pip(python, ["-r", "wanted.txt", *([] if hashed else ["-c", "kept.txt"])], scratch)
             if output is None:
                 return
-            blamed = {canonical("".join(names)) for names in _UNAVAILABLE.findall(output)} & pins.keys()
-            loosened = (blamed or (pins.keys() if "ResolutionImpossible" in output else set())) - relaxed
+            unavailable = {canonical("".join(names)) for names in _UNAVAILABLE.findall(output)} & pins.keys()
+            loosened = (unavailable or (pins.keys() if "ResolutionImpossible" in output else set())) - relaxed
             if not loosened:
                 errors = [line[7:] for line in output.splitlines() if line.startswith("ERROR: ")]
                 raise InstallError(f"pip says: {(errors or output.splitlines() or ['nothing'])[-1]}")
@@ -205,6 +205,14 @@ def _version_in(versions: dict[str, str], name: str) -> str | None:
     return next((version.partition("+")[0] for version in found), None)
 
 
+def writable_cache(name: str) -> Path | None:
+    """Creates a folder in the node's cache and returns it, or None: a container's user may have no home."""
+    with contextlib.suppress(OSError):
+        (cache := cache_folder() / name).mkdir(parents=True, exist_ok=True)
+        return cache if os.access(cache, os.W_OK) else None
+    return None
+
+
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jupyter-dtrain")
     return Path(os.environ.get(CACHE_VARIABLE) or usual).absolute()
@@ -214,13 +222,10 @@ def _is_built(digest: str) -> bool:
     return os.path.exists(cache_folder() / "environments" / digest / _COMPLETE)
 
 
-def _home(digest: str) -> Path:
-    home = cache_folder() / "environments" / digest
-    with contextlib.suppress(OSError):
-        home.parent.mkdir(parents=True, exist_ok=True)
-    if _is_built(digest) or os.access(home.parent, os.W_OK):
-        return home
-    return Path(tempfile.mkdtemp(prefix="dtrain-"), digest)  # a container's user may have no home
+def _environment_folder(digest: str) -> Path:
+    if _is_built(digest) or writable_cache("environments"):
+        return cache_folder() / "environments" / digest
+    return Path(tempfile.mkdtemp(prefix="dtrain-"), digest)
 
 
 def _digest(key: str, shipped: Path) -> str:

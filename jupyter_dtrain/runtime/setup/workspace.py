@@ -16,7 +16,7 @@ from ..graph.rebasing import replace_paths
 from ..protocol.folder_notes import NOTES, FolderNotes
 from ..protocol.launch import CHECKPOINTS, ROOT
 from ..protocol.manifest import read_manifest
-from ..protocol.output_paths import OUTPUT_NAME, leading_to
+from ..protocol.output_paths import OUTPUT_NAME, redirected
 from ..system.files import copy_file, files_under, make_writable
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
@@ -28,7 +28,7 @@ class Workspace:
     def __init__(self, bundle: Path, folder: Path, data: Iterable[str] = ()) -> None:
         manifest = read_manifest(bundle)
         self._shipped = bundle / "files"
-        self._sandbox = folder / "work"
+        self._work = folder / "work"
         # Two levels down, so that a write to "../x" is kept too and can't hit the job's own records.
         self.root = folder / ROOT
         self.cwd = Path(os.path.normpath(self.root / manifest["cwd"]))
@@ -39,7 +39,7 @@ class Workspace:
         self._output_returns = manifest.get("names_output", False)
         self.output = self.cwd / OUTPUT_NAME if self._output_returns else folder / "output"
         self.shipped_env: dict[str, str] = {
-            name: leading_to(str(self.output), value, manifest.get("outputs_in_env", ()))
+            name: redirected(str(self.output), value, manifest.get("outputs_in_env", ()))
             for name, value in manifest["env"].items()
         }
         self.checkpoints, self._packed = self.output / CHECKPOINTS, bundle / CHECKPOINTS
@@ -57,7 +57,7 @@ class Workspace:
         return Path(os.path.normpath(self.cwd / path))
 
     def holds(self, place: Path) -> bool:
-        return self._sandbox in place.parents
+        return self._work in place.parents
 
     def create(self) -> None:
         if self._shipped.is_dir():
@@ -76,19 +76,19 @@ class Workspace:
     def note_start(self, env: Mapping[str, str]) -> None:
         """Marks the moment after which any change to a file counts as the code's."""
         self._home = Path(env.get("HOME") or os.path.expanduser("~"))
-        self._notes = FolderNotes(self._sandbox, self.cwd)
+        self._notes = FolderNotes(self._work, self.cwd)
         (self._folder / "started").touch()
         self._started_at = (self._folder / "started").stat().st_ctime_ns
 
     def written(self) -> dict[Path, Path]:
         """Returns the new and changed files, by the names that `collect` gives them."""
         in_output = set(files_under(self.output))
-        found = {"output" / self._name_of(path): path for path in in_output if not self._as_shipped(path)}
+        found = {"output" / self._name_of(path): path for path in in_output if not self._is_unchanged(path)}
         for name, entry in entries_in(self._packed).items():
             if entry.describes(self.checkpoints / name):
                 found.pop(Path("output", CHECKPOINTS, name), None)
-        for path in files_under(self._sandbox):
-            if path not in self._data_links and path not in in_output and not self._as_shipped(path):
+        for path in files_under(self._work):
+            if path not in self._data_links and path not in in_output and not self._is_unchanged(path):
                 found["work" / self._name_of(path)] = path
         return found
 
@@ -98,7 +98,7 @@ class Workspace:
         It leaves out the checkpoint files named in `stored`, which the checkpoint store already has.
         """
         left_out = {Path("output", CHECKPOINTS, name) for name in stored}
-        for folder in (self._sandbox, self.output):
+        for folder in (self._work, self.output):
             make_writable(folder)
         written = self.written()
         self._write_notes(into / NOTES, written.values())
@@ -113,7 +113,7 @@ class Workspace:
             kept = into / name
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(str(path), kept)
-        for folder in (self._sandbox, self.output, self.copies):
+        for folder in (self._work, self.output, self.copies):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _write_notes(self, file: Path, written: Iterable[Path]) -> None:
@@ -155,7 +155,7 @@ class Workspace:
             link.unlink()
             link.symlink_to(os.path.relpath("/" / self._name_of(target), "/" / self._name_of(link).parent))
 
-    def _as_shipped(self, path: Path) -> bool:
+    def _is_unchanged(self, path: Path) -> bool:
         try:
             now, then = path.lstat(), self._original(path).lstat()
         except (ValueError, OSError):

@@ -5,11 +5,7 @@ from __future__ import annotations
 import os
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_INSTALLED = (
-    f"{os.sep}site-packages{os.sep}",
-    f"{os.sep}dist-packages{os.sep}",
-    f"{os.sep}lib-dynload{os.sep}",
-)
+_INSTALLED = [f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages", "lib-dynload")]
 OUR_PACKAGE = __name__.partition(".")[0]
 
 

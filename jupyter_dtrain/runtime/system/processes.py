@@ -1,4 +1,4 @@
-"""Starts an agent's child processes: each in its own session, logged, and known to the reaper."""
+"""Starts an agent's child processes: each in its own session, known to the reaper, with a masked log."""
 
 from __future__ import annotations
 

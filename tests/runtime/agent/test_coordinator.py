@@ -1,4 +1,4 @@
-"""How agents reach node 0 when it opens its own port, as it does on a cloud or for an export."""
+"""Tests how agents reach node 0 when it opens its own port, as it does on a cloud or for an export."""
 
 import os
 import socket

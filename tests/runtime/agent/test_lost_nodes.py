@@ -1,4 +1,4 @@
-"""Which failure is the cause, by what the nodes answer and what a rank last said."""
+"""Tests which failure counts as the cause, by the nodes' answers and a rank's last output."""
 
 import os
 import signal

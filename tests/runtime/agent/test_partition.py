@@ -1,4 +1,4 @@
-"""A job whose two agents are each in a network namespace, and a cable that is pulled."""
+"""Tests a network partition between two agents, each in its own network namespace."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What real agents commit, however their ranks end."""
+"""Tests what real agents commit, however their ranks end."""
 
 import os
 import signal

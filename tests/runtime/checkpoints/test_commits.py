@@ -1,4 +1,4 @@
-"""Which states of the checkpoint folder are committed, and on what evidence."""
+"""Tests which states of the checkpoint folder are committed, and on what evidence."""
 
 import json
 import os

@@ -15,33 +15,33 @@ from jupyter_dtrain.runtime.system.files import files_under
 from jupyter_dtrain.runtime.system.processes import in_background
 
 
-def seal(out, generation, content, name="last", nodes=(0,), link=None):
-    shelf, digest = out / "checkpoints" / "0-0", hashlib.sha256(content).hexdigest()
-    (shelf / "files").mkdir(parents=True, exist_ok=True)
-    (shelf / "files" / digest).write_bytes(content)
+def write_part(out, generation, content, name="last", nodes=(0,), link=None):
+    folder, digest = out / "checkpoints" / "0-0", hashlib.sha256(content).hexdigest()
+    (folder / "files").mkdir(parents=True, exist_ok=True)
+    (folder / "files" / digest).write_bytes(content)
     links = {link: FileEntry("", 0, 0, 0, "..", 0)} if link else {}
     entries = {**links, name: FileEntry(digest, len(content), 0, 0o644, "", 0)}
-    (shelf / f"{generation}.json").write_bytes(
+    (folder / f"{generation}.json").write_bytes(
         CheckpointPart(generation, entries, {}, [], list(nodes)).to_json()
     )
-    return shelf / "files" / digest
+    return folder / "files" / digest
 
 
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda out: seal(out, 10, b"new").unlink(),
-        lambda out: seal(out, 10, b"new").write_bytes(b"n"),
-        lambda out: seal(out, 10, b"new").write_bytes(b"bad"),
-        lambda out: seal(out, 10, b"new", nodes=(0, 1)),
-        lambda out: seal(out, 10, b"new", name="../escaped"),
-        lambda out: seal(out, 10, b"new", name=str(out / "escaped")),
-        lambda out: seal(out, 10, b"new", name="up/escaped", link="up"),
+        lambda out: write_part(out, 10, b"new").unlink(),
+        lambda out: write_part(out, 10, b"new").write_bytes(b"n"),
+        lambda out: write_part(out, 10, b"new").write_bytes(b"bad"),
+        lambda out: write_part(out, 10, b"new", nodes=(0, 1)),
+        lambda out: write_part(out, 10, b"new", name="../escaped"),
+        lambda out: write_part(out, 10, b"new", name=str(out / "escaped")),
+        lambda out: write_part(out, 10, b"new", name="up/escaped", link="up"),
         lambda out: (out / "checkpoints/0-0/10.json").write_text('{"time": 1'),
     ],
 )
 def test_a_generation_that_is_not_whole_is_passed_over(spoil, tmp_path):
-    seal(tmp_path / "out", 9, b"old")
+    write_part(tmp_path / "out", 9, b"old")
     spoil(tmp_path / "out")
     for _ in range(2):
         assert restore(tmp_path / "out", tmp_path / "packed")
@@ -63,7 +63,7 @@ def test_the_head_keeps_only_what_is_current_and_a_commit_waits_until_it_is_safe
             chunks, _ = node_ops.report("node", [], receiver.take_confirmed(), receiver.received, 0.01)
             receiver.receive(chunks)
 
-    old = seal(out, 1, b"old")
+    old = write_part(out, 1, b"old")
     head.mkdir()
     (tmp_path / "node" / "lease").touch()
     commit = in_background(uploader.send_checkpoints)
@@ -74,7 +74,7 @@ def test_the_head_keeps_only_what_is_current_and_a_commit_waits_until_it_is_safe
 
     old.unlink()
     (out / "checkpoints/0-0/1.json").unlink()
-    new = seal(out, 2, b"the new one")
+    new = write_part(out, 2, b"the new one")
     commit = in_background(uploader.send_checkpoints)
     relay_until(lambda: not commit.is_alive())
     assert sorted(path.name for path in files_under(head)) == sorted(["2.json", new.name])

@@ -1,4 +1,4 @@
-"""Real jobs that hang."""
+"""Tests the stacks of real jobs that hang."""
 
 import json
 import os

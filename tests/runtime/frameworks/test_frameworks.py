@@ -1,4 +1,4 @@
-"""Each framework, with a real collective."""
+"""Tests each framework with a real collective."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""mpi4py under Debian's Open MPI and conda-forge's MPICH, and Horovod under the latter."""
+"""Tests mpi4py under Debian's Open MPI and conda-forge's MPICH, and Horovod under the latter."""
 
 import os
 import re
@@ -51,7 +51,7 @@ def by_rank(logged):
     return texts
 
 
-def said(job):
+def logs_by_rank(job):
     return by_rank(events(job, "log"))
 
 
@@ -89,7 +89,9 @@ def test_ranks_form_one_world_and_report_as_any_others(python, nodes, monkeypatc
     ranks = range(2 * nodes)
     total = sum(ranks) + len(ranks)
     assert job.result() == {"total": total, "folders": nodes}
-    assert said(job) == {rank: f"{rank} {rank} {[rank // 2 * 2, rank // 2 * 2 + 1]} ***\n" for rank in ranks}
+    assert logs_by_rank(job) == {
+        rank: f"{rank} {rank} {[rank // 2 * 2, rank // 2 * 2 + 1]} ***\n" for rank in ranks
+    }
     assert {each["rank"]: each["values"] for each in events(job, "metrics")} == {
         rank: {"total": total} for rank in ranks
     }
@@ -138,17 +140,17 @@ def test_a_cancel_gives_every_node_its_grace(python, monkeypatch):
         "signal.signal(signal.SIGTERM, save)",
         "print('up'); time.sleep(100)",
     )
-    until(lambda: len(said(job)) == 2)
+    until(lambda: len(logs_by_rank(job)) == 2)
     job.cancel()
     until(lambda: job.state == "cancelled")
-    assert said(job) == {0: "up\nsaved\n", 1: "up\nsaved\n"}
+    assert logs_by_rank(job) == {0: "up\nsaved\n", 1: "up\nsaved\n"}
     until(lambda: not processes_of(job))
 
 
 @pytest.mark.parametrize("node", [0, 1])
 def test_ranks_die_with_their_agent(python, node):
     job = run(python, "print('up'); time.sleep(100)")
-    until(lambda: len(said(job)) == 2)
+    until(lambda: len(logs_by_rank(job)) == 2)
     os.kill(agent_pid(job, node), signal.SIGKILL)
     assert f"node {node} was lost" in failure_of(job)
     until(lambda: not processes_of(job))

@@ -1,4 +1,4 @@
-"""What a rank finds: variables, arguments, --setup, helpers and its share of the cores."""
+"""Tests what a rank gets: variables, arguments, --setup, helpers and its share of the cores."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Which builds of torch, JAX and TensorFlow a node installs for its GPUs."""
+"""Tests which builds of torch, JAX and TensorFlow a node installs for its GPUs."""
 
 import json
 import os

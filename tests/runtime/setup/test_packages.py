@@ -1,4 +1,4 @@
-"""Which packages a job asks for, and the environment that a node builds of them."""
+"""Tests which packages a job asks for, and the environment that a node builds from them."""
 
 import importlib.util
 import json
@@ -112,11 +112,11 @@ def test_a_local_wheel_travels_and_a_changed_one_is_installed_anew(project):
 
 
 @pytest.mark.slow
-def test_a_failed_install_fails_the_job_with_pips_words():
+def test_a_failed_install_fails_the_job_with_pips_error():
     assert "No matching distribution found for nowhere" in failure_of(submit("print('ran')", pip="nowhere"))
 
 
-def test_the_environment_of_python_stays_as_it_is_and_the_gap_is_shown(tmp_path):
+def test_the_environment_of_python_stays_as_it_is_and_a_difference_is_shown(tmp_path):
     job = submit(
         "try: import psutil\nexcept ImportError: pass", python=make_environment(tmp_path / "env")
     ).wait()

@@ -1,4 +1,4 @@
-"""Which GPUs a node and its ranks get, and what happens when they can't use them."""
+"""Tests which GPUs a node and its ranks get, and what happens when they can't use them."""
 
 import json
 import os

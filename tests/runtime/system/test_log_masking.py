@@ -1,4 +1,4 @@
-"""Floods and oddities in a rank's output."""
+"""Tests how a rank's output is logged: in large amounts, in odd encodings, and with secrets masked."""
 
 import os
 import time
@@ -113,7 +113,7 @@ def test_children_that_print_at_once_keep_their_lines_whole(method):
 
 
 @pytest.mark.slow
-def test_so_do_those_of_a_cell(kernel):
+def test_the_children_of_a_cell_keep_their_lines_whole(kernel):
     kernel.run("%%dtrain submit --as job\n" + INTERRUPTED_PRINT.format(method="spawn"))
     assert kernel.run("print(job.wait().logs(0), end='')").stdout == "the second\nthe first\n"
 

@@ -1,4 +1,4 @@
-"""However a job ends, no process of it is left, and a death is named for what it was."""
+"""Tests that no process of a job outlives it, and that a process's death is reported with its cause."""
 
 import os
 import signal

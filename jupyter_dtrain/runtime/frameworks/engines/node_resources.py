@@ -16,8 +16,6 @@ from .engine_process import DASK_SECRET_VARIABLE, ONE_THREAD, DaskProcess, Engin
 
 @dataclass(frozen=True)
 class EngineNode:
-    """Describes the node on which the processes will run."""
-
     number: int
     address: str
     head: Peer

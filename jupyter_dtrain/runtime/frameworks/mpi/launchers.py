@@ -27,13 +27,11 @@ class NoLauncher(Exception):
 
 @dataclass(frozen=True)
 class LaunchContext:
-    """Holds what a launcher needs to know of one node."""
-
     node: int
     address: str
     interface: str | None
     scratch: str
-    crowded: bool  # its machine has more ranks than cores
+    oversubscribed: bool  # its machine has more ranks than cores
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class OpenMpi(Launcher):
     def settings(self, context: LaunchContext, env: Mapping[str, str]) -> dict[str, str]:
         # Shared memory is named by host and local rank, which would clash between nodes on one machine.
         values = dict.fromkeys(("btl_vader_backing_directory", "btl_sm_backing_directory"), context.scratch)
-        if context.crowded:
+        if context.oversubscribed:
             values["mpi_yield_when_idle"] = "1"
         for layer in ("oob", "btl"):
             if context.interface and f"OMPI_MCA_{layer}_tcp_if_exclude" not in env:

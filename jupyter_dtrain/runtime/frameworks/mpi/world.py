@@ -64,13 +64,11 @@ class MpiWorld:
         self._env: dict[str, str] = {}
         self._settings: dict[str, str] = {}
         self._failure_reported = False
-        # The shims' connections; a shim's exit would look like a failure.
+        # The shims' connections, kept open since a shim's exit would look like a failure.
         self._held: list[socket.socket] = []
         self.slots: dict[int, MpiSlot] = {}  # by rank
         self._address = str(processes.scratch / "shims")
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(self._address)
-        self._listener.listen(socket.SOMAXCONN)
+        self._listener = socket.create_server(self._address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
 
     def start(self, peers: Sequence[Peer], env: Mapping[str, str], daemon: str | None) -> dict[str, str]:
         """Starts the `daemon` command that node 0 sent, or else `mpiexec`. Returns the ranks' variables."""
@@ -99,8 +97,7 @@ class MpiWorld:
     def failure(self) -> dict[str, Any] | None:
         """Returns the launcher's failure, only once.
 
-        After ranks have run, it is secondary, and only `mpiexec` itself counts, since its daemons end with
-        it.
+        Once ranks have run it is secondary, and only `mpiexec` counts, since its daemons end with it.
         """
         code = self._process.returncode if self._process else None
         ran, node = self.has_all_slots(), self._args.node
@@ -129,8 +126,8 @@ class MpiWorld:
         address, scratch = peers[self._args.node].address, self._processes.scratch / "mpi"
         scratch.mkdir()
         here = sum(node.procs for node, peer in zip(self._launch.nodes, peers) if peer.address == address)
-        crowded = here > machine.usable_cores()
-        return LaunchContext(self._args.node, address, interface_of(address), str(scratch), crowded)
+        oversubscribed = here > machine.usable_cores()
+        return LaunchContext(self._args.node, address, interface_of(address), str(scratch), oversubscribed)
 
     def _write_remote_shell(self, call: str) -> Path:
         """Writes the script that stands in for ssh, and returns its folder."""

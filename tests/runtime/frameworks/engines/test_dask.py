@@ -1,4 +1,4 @@
-"""Jobs whose nodes form a Dask cluster."""
+"""Tests jobs whose nodes form a Dask cluster."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What Ray and Dask jobs decide before any cluster is up."""
+"""Tests what Ray and Dask jobs decide before any cluster is up."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""Jobs whose nodes form a Ray cluster. Each start is costly, so each job shows many things."""
+"""Tests jobs whose nodes form a Ray cluster. Each start is costly, so each job checks many things."""
 
 import json
 import os
