@@ -33,7 +33,7 @@ RANK = """
 import pathlib, sys
 bundle = pathlib.Path(sys.argv[1])
 sys.path.insert(0, str(bundle / "lib"))
-from jupyter_dtrain.runtime.loader import Loader
+from jupyter_dtrain.runtime.rank.loader import Loader
 loader = Loader(bundle, bundle / "files", 0)
 loader.prepare(); loader.load(False); loader.run()
 print(flush=True); input()
