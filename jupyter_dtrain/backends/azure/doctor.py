@@ -39,19 +39,20 @@ def checks(client: AzureClient, spec: JobSpec, cluster: str | None) -> Iterator[
     if spec.staging and (problem := rules.problem_with_staging(spec.staging)):
         yield Check("staging", f"{spec.staging} can't be used", problem)
     else:
-        yield _store("staging", spec.staging, client, region)
+        yield _check_store(spec.staging, client, region, is_staging=True)
     for uri in dict.fromkeys(filter(request.is_azure_uri, [*spec.data.values(), *spec.mount.values()])):
-        yield _store("data", uri, client, region)
+        yield _check_store(uri, client, region, is_staging=False)
 
 
-def _store(subject: str, uri: str | None, client: AzureClient, region: str) -> Check:
+def _check_store(uri: str | None, client: AzureClient, region: str, *, is_staging: bool) -> Check:
+    subject = "staging" if is_staging else "data"
     try:
         location = storage.Location(request.in_full(uri or client.datastores.default()))
         container = Container.of(location.uri)
     except DTrainError as error:
         return failed(subject, str(error))
     try:
-        if subject == "staging":
+        if is_staging:
             try_writing(location.uri)
         elif not location.exists():
             return Check(subject, f"there is nothing at {location}", f"dtrain upload PATH {location}")
@@ -61,7 +62,7 @@ def _store(subject: str, uri: str | None, client: AzureClient, region: str) -> C
         return missing or Check(subject, f"{location} can't be used", str(error))
     if problem := client.datastores.problem_with(container):
         return failed(subject, problem)
-    return Check(subject, f"{location} can be {'written' if subject == 'staging' else 'read'}")
+    return Check(subject, f"{location} can be {'written' if is_staging else 'read'}")
 
 
 def _missing_account(subject: str, container: Container, client: AzureClient, region: str) -> Check | None:

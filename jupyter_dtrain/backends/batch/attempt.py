@@ -19,7 +19,7 @@ from ...snapshot import State
 from ..base import ProgressFn, Status
 from ..staging import Staging, may_defer_checkpoint
 from . import arrival, images
-from .bootstrap import FAULT_FILE, fault_in
+from .bootstrap import FAULT_FILE, RESTARTED, fault_in
 from .client import ApiError, AttemptContext, BatchClient, PlatformJob, Submission
 from .create_once import JobCreator
 from .data_checks import check_data
@@ -28,9 +28,8 @@ from .secrets import stage_secrets
 _POLLS_FOR_FILES = 60  # five minutes by default
 _POLLS_FOR_ERROR = 18  # 90 s by default; a failure's reason or log can be about a minute late
 _REASON_SECONDS = 60  # so that 60 waiting jobs fit in a Google project's quota for reading logs
-_INTERRUPTION = re.compile(  # 137 and 143: a node was killed, or told to end
-    r"no such machines free|\bpreempt(ed|ion)\b|evict|maintenance|internal (server )?error"
-    r"|the platform restarted node"
+_INTERRUPTION = re.compile(  # in a platform's own words; 137 and 143: a node was killed, or told to end
+    rf"{RESTARTED}|\bpreempt(ed|ion)\b|evict|maintenance|internal (server )?error"
     r"|^(?!.*out of memory).*\b(status|code)( of|:)? (137|143)\b",
     re.IGNORECASE,
 )
@@ -84,7 +83,7 @@ class BatchAttempt:
                 staging.fetch_events(self._paths.out)
                 explained = job.state == State.FAILED and self._agents_explained()
         status = self._describe(job, explained, asked_at)
-        if status.error and job.state == State.FAILED and not job.deleted:
+        if status.error and job.state == State.FAILED and not (job.deleted or status.interrupted):
             status = replace(status, interrupted=self._is_interruption(status.error))
         return replace(
             status, cancelled=status.cancelled or asked_to_stop, link=job.link, details=job.details
@@ -139,12 +138,9 @@ class BatchAttempt:
                 return Status(finished, error=f"the job was deleted on {platform}")
             self._failed_since = self._failed_since or time.monotonic()
             may_wait = asked_at - self._failed_since < _POLLS_FOR_ERROR * self._context.poll_seconds
-            error = self._client.explain_failure(self._context, job, may_wait)
-            return (
-                Status(finished, error=error)
-                if error
-                else Status(activity=f"asking {platform} why it failed")
-            )
+            if error := self._client.explain_failure(self._context, job, may_wait):
+                return Status(finished, error=error, interrupted=job.no_capacity)
+            return Status(activity=f"asking {platform} why it failed")
         seconds_run = (job.ended_at or time.time()) - (job.started_at or math.inf)
         if job.stopping and job.time_limit and seconds_run >= job.time_limit:
             error = f"{platform} stopped the job at its timeout\nGive it longer with --timeout."

@@ -26,6 +26,7 @@ from .encryption import decrypt
 
 SECRETS_KEY = "DTRAIN_KEY"  # the variable with the key to the secrets in staging
 FAULT_FILE = "fault"  # in the job's folder in staging, for a platform that keeps no log
+RESTARTED = "the platform restarted node"  # starts the one fault that --retries applies to
 
 _FAULT_PREFIX = "dtrain: "  # starts the line that explains why a node started no agent
 # A platform's values count machines, and would mislead a library that takes them for processes.
@@ -134,9 +135,7 @@ class Bootstrap:
             launch = json.loads((job / "launch.json").read_bytes())
             node, leader = self.locate(launch["nodes"]) if len(launch["nodes"]) > 1 else (0, "")
             if (earlier := _final_status(job, node)) != 0 and _needs_new_attempt(job, launch, node):
-                raise NodeFault(
-                    f"the platform restarted node {node}. That takes a new attempt: see --retries."
-                )
+                raise NodeFault(f"{RESTARTED} {node}. That takes a new attempt: see --retries.")
             if earlier is not None or (secrets := _read_secrets(job)) is None:
                 return 1 if earlier is None else earlier, False
             bundle = self._fetch_job(job, launch, scratch)

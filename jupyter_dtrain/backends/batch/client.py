@@ -84,6 +84,7 @@ class PlatformJob:
     needs_attention: bool = False  # so the activity is shown after that too
     stopping: bool = False  # the platform is cancelling it, or has done so
     deleted: bool = False
+    no_capacity: bool = False  # it failed for want of free machines, so --retries applies
     link: str = ""
     details: Mapping[str, str] = field(default_factory=dict)
     created_at: float | None = None

@@ -202,6 +202,7 @@ def _describe(run: Resource) -> PlatformJob:
         needs_attention=reported == "NEEDS_ATTENTION",
         stopping=stopping,
         deleted=reported == "DELETED",
+        no_capacity=errors.is_out_of_capacity(_message(run)),
         created_at=timestamp("timeAccepted"),
         started_at=timestamp("timeStarted"),
         ended_at=timestamp("timeFinished"),

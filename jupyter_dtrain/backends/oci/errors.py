@@ -33,11 +33,15 @@ def refusal(error: ApiError) -> str | None:
     return None
 
 
+def is_out_of_capacity(details: str) -> bool:
+    return "capacity" in details.lower() and not _QUOTA.search(details)
+
+
 def without_log(details: str) -> str | None:
     """Explains a failed run, if its `lifecycleDetails` are enough for that."""
     if _QUOTA.search(details):
         return f"the job needs more quota. OCI says: {details}\n{_MORE_QUOTA}"
-    if "capacity" in details.lower():
+    if is_out_of_capacity(details):
         return (
             f"OCI has no such machines free. It says: {details}\n"
             "This is not your quota. Try again later, or with another --machine or --region."

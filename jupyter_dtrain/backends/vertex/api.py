@@ -198,7 +198,8 @@ def _translated() -> Iterator[None]:
         advice = f" {_LOG_IN}" if error.code == 401 else ""
         raise ApiError(message + advice, int(error.code or 500)) from None
     except (OSError, google.auth.exceptions.TransportError) as error:
-        raise ApiError(f"Vertex did not answer ({type(error).__name__})") from None
+        kind = type(error).__name__
+        raise ApiError(f"Vertex did not answer ({kind})", code=kind) from None
     except google.auth.exceptions.GoogleAuthError as error:
         raise ApiError(f"the credentials could not be renewed ({str(error)[:200]}). {_LOG_IN}", 401) from None
 

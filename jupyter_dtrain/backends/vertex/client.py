@@ -94,7 +94,7 @@ class VertexClient(BatchClient):
         )
 
     def explain_failure(self, attempt: AttemptContext, job: PlatformJob, may_wait: bool) -> str:
-        message, log = job.raw.get("error", {}).get("message", ""), []
+        message, log = _message(job.raw), []
         if may_wait and not message:
             return ""
         with contextlib.suppress(ApiError):  # such as a spent quota for logs; the message is still shown
@@ -129,6 +129,7 @@ class VertexClient(BatchClient):
             _STATES.get(state, State.PENDING),
             activity=_ACTIVITIES.get(state, ""),
             stopping=state in ("JOB_STATE_CANCELLING", "JOB_STATE_CANCELLED"),
+            no_capacity=errors.is_stockout(_message(job)),
             link=f"{_CONSOLE}/locations/{region}/training/{number}?project={self.api.project}",
             created_at=timestamp("createTime"),
             started_at=timestamp("startTime"),
@@ -139,3 +140,7 @@ class VertexClient(BatchClient):
             staging=staging if staging.startswith("gs://") else "",
             display_name=job.get("displayName", ""),
         )
+
+
+def _message(job: Resource) -> str:
+    return str(job.get("error", {}).get("message", ""))

@@ -28,7 +28,7 @@ def _service(api: Api) -> Iterator[Check]:
     try:
         api.find_jobs(most=1)
     except ApiError as error:
-        if error.status in (400, 404, 501) or (error.status is None and "ConnectionError" in str(error)):
+        if error.status in (400, 404, 501) or error.code == "ConnectionError":
             yield Check(
                 "region",
                 f"{api.region}: {error}",

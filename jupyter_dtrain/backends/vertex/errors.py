@@ -10,6 +10,7 @@ from . import bucket
 
 _EXIT = re.compile(r"replica (workerpool\d-\d+) exited with a non-zero status of (\d+)")
 _QUOTA_METRIC = re.compile(r"aiplatform\.googleapis\.com/\w+")
+_STOCKOUT = re.compile("Resources are insufficient|STOCKOUT")
 _MOST_LINES = 12
 
 
@@ -50,7 +51,7 @@ def failure(message: str, log: Sequence[tuple[str, str]], project: str, region: 
     """Explains a failed job. `log` holds the last (task, text) pairs of Vertex's own log."""
     if metrics := _QUOTA_METRIC.findall(message):
         return _quota(metrics, project, region)
-    if "Resources are insufficient" in message or "STOCKOUT" in message:
+    if is_stockout(message):
         return (
             f"Vertex has no such machines free in {region}, or took spot machines back\n"
             "This is not your quota. Try again later, or with another --region or --accelerator, "
@@ -85,6 +86,13 @@ def _quota(metrics: Sequence[str], project: str, region: str) -> str:
 
 def _sentence(message: str) -> str:
     return re.split(r"\n|\s*To find out more", message.strip())[0][:500]
+
+
+def is_stockout(message: str) -> bool:
+    """Tells whether a job failed for want of free machines, and not of quota."""
+    return bool(
+        re.search("Resources are insufficient|STOCKOUT", message) and not _QUOTA_METRIC.search(message)
+    )
 
 
 def needs_log(message: str) -> bool:

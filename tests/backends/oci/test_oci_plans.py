@@ -191,6 +191,22 @@ def test_a_slow_search_does_not_use_up_the_wait_for_the_log(tmp_path, monkeypatc
     assert job.status().error.endswith("the last line")
 
 
+@pytest.mark.parametrize(
+    ("details", "interrupted"), [("Out of host capacity", True), ("Capacity quota exceeded", False)]
+)
+def test_a_lack_of_machines_is_retried_and_a_lack_of_quota_is_not(
+    tmp_path, monkeypatch, details, interrupted
+):
+    from jupyter_dtrain.backends.batch.attempt import BatchAttempt
+    from jupyter_dtrain.backends.oci import client
+
+    run = {"id": "run", "lifecycleState": "FAILED", "lifecycleDetails": details}
+    monkeypatch.setattr(client, "Api", lambda *_: None)
+    oracle = client.OciClient(OciOptions(), None)
+    monkeypatch.setattr(oracle, "get", lambda *_: client._describe(run))
+    assert BatchAttempt(oracle, context_in(tmp_path, run="run")).status().interrupted == interrupted
+
+
 def test_another_machines_job_cannot_choose_the_store(monkeypatch):
     from jupyter_dtrain.backends.batch import discovery
     from jupyter_dtrain.backends.oci import client

@@ -96,6 +96,27 @@ def test_a_slow_turn_does_not_use_up_the_wait_for_a_failures_reason(tmp_path, mo
     assert [job.status().finished for _ in range(3)] == [False, False, True]
 
 
+@pytest.mark.parametrize(
+    ("message", "interrupted"),
+    [
+        ("Resources are insufficient in region: here", True),
+        ("STOCKOUT", True),
+        ("Resources are insufficient: aiplatform.googleapis.com/custom_model_training_cpus", False),
+        ("The image was not found", False),
+    ],
+)
+def test_a_lack_of_machines_is_retried_whatever_our_advice_says(tmp_path, monkeypatch, message, interrupted):
+    failed = {
+        "name": "locations/here/customJobs/1",
+        "state": "JOB_STATE_FAILED",
+        "error": {"message": message},
+    }
+    client = client_with(SimpleNamespace(project="mine", get_job=lambda _: failed))
+    monkeypatch.setattr(client, "explain_failure", lambda *_: "reworded")
+    status = attempt.BatchAttempt(client, context_in(tmp_path, name=failed["name"])).status()
+    assert (status.error, status.interrupted) == ("reworded", interrupted)
+
+
 def test_a_piece_of_the_log_that_shows_early_is_fetched_once_it_is_whole(vertex, tmp_path):
     staging, line = Staging(vertex.flags["staging"], "job"), b'{"kind": "log"}\n'
     fetched = segment_path(tmp_path / "events/0-0-0", 0)
