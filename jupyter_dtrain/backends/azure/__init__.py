@@ -40,7 +40,7 @@ class AzureBackend(BatchBackend[AzureOptions], SupportsCatalogue, SupportsCluste
     def catalogue(self, role: str) -> Sequence[MachineType]:
         from . import machines
 
-        return list(machines.catalogue())
+        return machines.catalogue()
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
         from . import rules

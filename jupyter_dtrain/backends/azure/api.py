@@ -21,12 +21,9 @@ from azure.mgmt.core import ARMPipelineClient
 
 from ...errors import Refused
 from ...storage.hosts import is_loopback
-from ..batch.client import ApiError
+from ..batch.client import ApiError, Resource
 from . import errors
-from .entities import command_job, outside_git
 from .options import Scope
-
-Resource = dict[str, Any]  # as the REST API has it
 
 _CLOUDS = {  # by the values of AZUREML_CURRENT_CLOUD
     "AzureCloud": "https://management.azure.com",
@@ -63,9 +60,8 @@ class Api:
                 "An --endpoint on this machine is not sent your Azure login. Add --token-file FILE."
             )
         self.scope, self._endpoint, self.token_file = scope.require(), endpoint, token_file
-        self._address = endpoint or _CLOUDS.get(
-            os.environ.get("AZUREML_CURRENT_CLOUD", ""), _CLOUDS["AzureCloud"]
-        )
+        cloud = os.environ.get("AZUREML_CURRENT_CLOUD", "")
+        self._address = endpoint or _CLOUDS.get(cloud, _CLOUDS["AzureCloud"])
 
     def workspace(self) -> Resource:
         return self._get(self.scope.path)
@@ -94,8 +90,8 @@ class Api:
         return self._send(HttpRequest("POST", url, params={"api-version": _SECRETS_VERSION}, json=wanted))
 
     def create_job(self, job: Mapping[str, Any]) -> None:
-        with self.sdk() as client, outside_git():
-            client.jobs.create_or_update(command_job(job))
+        with self.sdk() as client, _outside_git():
+            client.jobs.create_or_update(_command_job(job))
 
     def run_details(self, name: str) -> Resource:
         """Returns the details that say why a job waits or has failed. The SDK has no public call for them."""
@@ -117,13 +113,10 @@ class Api:
                 raise ApiError(f"Azure's SDK says: {plain}", 400) from None
 
     def _get(self, url: str, query: Mapping[str, str] | None = None) -> Resource:
-        if url.startswith("/"):  # otherwise it is the full address of a next page
-            request = HttpRequest(
-                "GET", self._address + url, params={"api-version": _VERSION, **(query or {})}
-            )
-        else:
-            request = HttpRequest("GET", url)
-        return self._send(request)
+        if not url.startswith("/"):  # the full address of a next page
+            return self._send(HttpRequest("GET", url))
+        params = {"api-version": _VERSION, **(query or {})}
+        return self._send(HttpRequest("GET", self._address + url, params=params))
 
     def _send(self, request: HttpRequest) -> Resource:
         with self._translating_errors():
@@ -145,12 +138,9 @@ class Api:
         except exceptions.AzureError as error:
             said = " ".join(str(error).split())[:400]
             if status := getattr(error, "status_code", None):
-                details = getattr(error, "error", None)
-                code, message = (
-                    (details.code or "", str(details).partition("Message:")[2] or said)
-                    if details
-                    else ("", said)
-                )
+                code, message = "", said
+                if details := getattr(error, "error", None):
+                    code, message = details.code or "", str(details).partition("Message:")[2] or said
                 if status >= 500 or status in (408, 429):
                     raise ApiError(f"Azure says: {message.strip()}", status) from None
                 raise ApiError(errors.refusal(status, code, message, self.scope), status) from None
@@ -185,9 +175,41 @@ class Api:
         if self._endpoint:
             places = ("resource_manager", "active_directory", "azure_portal", "registry_discovery_endpoint")
             metadata = {"aml_resource_id": "https://ml.azure.com/", "storage_endpoint": "core.windows.net"}
-            cloud = {
-                "cloud": self._endpoint,
-                "cloud_metadata": metadata | dict.fromkeys(places, self._endpoint),
-            }
+            metadata |= dict.fromkeys(places, self._endpoint)
+            cloud = {"cloud": self._endpoint, "cloud_metadata": metadata}
         names = (self.scope.subscription, self.scope.group, self.scope.workspace)
         return MLClient(self._credential, *names, enable_telemetry=False, show_progress=False, **cloud)
+
+
+@contextlib.contextmanager
+def _outside_git() -> Iterator[None]:
+    """Hides the working folder's repository. The SDK would add its remote, branch and commit to the job."""
+    before = os.environ.get("GIT_DIR")
+    os.environ["GIT_DIR"] = os.devnull
+    try:
+        yield
+    finally:
+        del os.environ["GIT_DIR"]
+        os.environ.update({"GIT_DIR": before} if before else {})
+
+
+def _command_job(job: Mapping[str, Any]) -> Any:
+    """Turns a planned job into the SDK's objects."""
+    from azure.ai.ml import Input, Output, PyTorchDistribution, command, entities
+
+    def identity(type: str, **which: str) -> Any:
+        if type == "managed":
+            return entities.ManagedIdentityConfiguration(**which)
+        return entities.UserIdentityConfiguration()
+
+    makers: dict[str, Any] = {
+        "environment": entities.Environment,
+        "inputs": lambda **each: {name: Input(**fields) for name, fields in each.items()},
+        "outputs": lambda **each: {name: Output(**fields) for name, fields in each.items()},
+        "distribution": lambda type, **fields: PyTorchDistribution(**fields),
+        "identity": identity,
+    }
+    fields = {key: makers[key](**value) if key in makers else value for key, value in job.items()}
+    for group in ("resources", "queue_settings", "limits"):
+        fields |= fields.pop(group, {})
+    return command(**fields)  # the SDK does not send an entities.CommandJob

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ... import storage
@@ -13,15 +12,23 @@ from ...errors import DTrainError, Refused
 from ...snapshot import State
 from ...storage.azure_access import Container, SasProvider
 from ..base import Request
-from ..batch.client import ApiError, AttemptContext, BatchClient, PlatformJob, Submission
+from ..batch.client import (
+    ApiError,
+    AttemptContext,
+    BatchClient,
+    PlatformJob,
+    Resource,
+    Submission,
+    refusing,
+    timestamp,
+)
 from ..batch.options import ID_TAG, STAGING_TAG
 from ..batch.planning import present
 from . import errors
-from .api import Api, Resource
+from .api import Api
 from .bootstrap import AzureBootstrap
 from .clusters import ComputeClusters
 from .datastores import Datastores
-from .identities import serverless_identity
 from .options import AzureOptions, Scope
 from .request import DEFAULT_STORE, is_azure_uri, job_name
 
@@ -55,7 +62,7 @@ class AzureClient(BatchClient):
 
     def check_access(self, attempt: AttemptContext) -> None:
         job = attempt.request["job"]
-        with _refusing():
+        with refusing(_if_permanent):
             self.api.workspace()
             if "compute" in job:
                 nodes = job["resources"]["instance_count"]
@@ -69,7 +76,7 @@ class AzureClient(BatchClient):
         job["tags"][STAGING_TAG] = staging
         job["environment"]["image"] = submission.images.get(image := job["environment"]["image"], image)
         job["environment_variables"] |= submission.variables
-        with _refusing():
+        with refusing(_if_permanent):
             job |= present({"identity": self._identity_for(job, staging)})
             for mount in _mounts(job):
                 mount["path"] = self.datastores.path_of(_uri_of(mount, staging))
@@ -111,6 +118,7 @@ class AzureClient(BatchClient):
         return errors.failure(message, log, self.api.scope)
 
     def waiting_reason(self, job: PlatformJob) -> str:
+        """Returns the run's latest warning, such as that its cluster can't grow for lack of quota."""
         warnings = self.api.run_details(job.name).get("warnings") or [{}]
         return " ".join((warnings[-1].get("message") or "").split())
 
@@ -152,6 +160,34 @@ class AzureClient(BatchClient):
         return list(dict.fromkeys(line for end in ends for line in end.decode(errors="replace").splitlines()))
 
 
+def serverless_identity(
+    workspace: Resource, asked: Mapping[str, str] | None, keyless: str | None
+) -> dict[str, str] | None:
+    """Returns one of the workspace's user-assigned identities, since a serverless job can have no other.
+
+    `asked` is from --identity, and `keyless` is a store whose datastore has no secret. Raises `Refused`.
+    """
+    if "identity" not in workspace:  # Azure will judge
+        return dict(asked) if asked else None
+    assigned = workspace["identity"].get("userAssignedIdentities") or {}
+    primary = (workspace["properties"].get("primaryUserAssignedIdentity") or "").lower()
+    in_order = sorted(assigned, key=lambda name: name.lower() != primary)
+    clients = [assigned[name]["clientId"].lower() for name in in_order]
+    if not clients:
+        cause = "--identity asks for one" if asked else f"the job needs one to open {keyless}"
+        raise Refused(
+            f"The workspace has no user-assigned identity, and {cause}. Serverless compute can't use a "
+            "system-assigned one.\nAdd --identity user, or run on a --cluster that has an identity."
+        )
+    client = (asked or {}).get("client_id", clients[0]).lower()
+    if client not in clients:
+        raise Refused(
+            f"--identity {client} is not assigned to the workspace, so a serverless job can't use it.\n"
+            f"Give one of {', '.join(clients)}, or --identity user."
+        )
+    return {"type": "managed", "client_id": client}
+
+
 def _describe(job: Resource) -> PlatformJob:
     facts = job["properties"]
     reported, tags, run = facts.get("status"), facts.get("tags") or {}, facts.get("properties") or {}
@@ -162,9 +198,9 @@ def _describe(job: Resource) -> PlatformJob:
         activity=_ACTIVITIES.get(reported, ""),
         stopping=reported in ("CancelRequested", "Canceled"),
         link=(facts.get("services") or {}).get("Studio", {}).get("endpoint") or "",
-        created_at=_timestamp(job.get("systemData") or {}, "createdAt"),
-        started_at=_timestamp(run, "StartTimeUtc"),
-        ended_at=_timestamp(run, "EndTimeUtc"),
+        created_at=timestamp(job.get("systemData") or {}, "createdAt"),
+        started_at=timestamp(run, "StartTimeUtc"),
+        ended_at=timestamp(run, "EndTimeUtc"),
         raw=job,
         attempt_id=attempt_id if job["name"] == job_name(attempt_id) else "",
         staging=staging if is_azure_uri(staging) else "",
@@ -180,18 +216,5 @@ def _uri_of(mount: Mapping[str, str], staging: str) -> str:
     return mount["path"].replace(DEFAULT_STORE, staging)
 
 
-def _timestamp(facts: Resource, name: str) -> float | None:
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        return datetime.fromisoformat(facts[name]).replace(tzinfo=UTC).timestamp()
-    return None
-
-
-@contextlib.contextmanager
-def _refusing() -> Iterator[None]:
-    """Turns the errors that trying again can't mend into `Refused`."""
-    try:
-        yield
-    except ApiError as error:
-        if error.permanent:
-            raise Refused(str(error)) from None
-        raise
+def _if_permanent(error: ApiError) -> str | None:
+    return str(error) if error.permanent else None  # `Api` has added the advice

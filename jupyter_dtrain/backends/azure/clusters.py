@@ -8,9 +8,9 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ..base import Cluster, ClusterState, ProgressFn
-from ..batch.client import ApiError
+from ..batch.client import ApiError, Resource
 from . import errors, machines
-from .api import Api, Resource
+from .api import Api
 from .options import checked_cluster
 from .request import OUR_CLUSTER, TIERS
 
@@ -131,10 +131,8 @@ def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
         )
     if (cluster := _describe(compute)).state == ClusterState.STOPPING:
         raise Refused(f"An earlier cluster {name} is still stopping.\nTry again once it has gone.")
-    if (_facts(compute)["vmSize"].lower(), TIERS[_is_spot(compute)]) != (
-        wanted["size"].lower(),
-        wanted["tier"],
-    ):
+    size, tier = _facts(compute)["vmSize"], TIERS[_is_spot(compute)]
+    if size.lower() != wanted["size"].lower() or tier != wanted["tier"]:
         raise Refused(
             f"There is a cluster {name} already ({cluster.shape}), whose size and priority can't change.\n"
             f"Jobs may be running on it. Choose another name, or first run `cluster down {name}`."
@@ -142,26 +140,20 @@ def _require_alike(compute: Resource, wanted: dict[str, Any]) -> None:
 
 
 def _describe(compute: Resource, nodes: tuple[str, ...] = ()) -> Cluster:
-    facts, state = (
-        _facts(compute),
-        _STATES.get(compute["properties"].get("provisioningState"), ClusterState.STARTING),
-    )
+    facts = _facts(compute)
+    state = _STATES.get(compute["properties"].get("provisioningState"), ClusterState.STARTING)
     least, most = (facts.get("scaleSettings", {}).get(key, 0) for key in ("minNodeCount", "maxNodeCount"))
-    errors = compute["properties"].get("provisioningErrors") or facts.get("errors") or ()
+    faults = compute["properties"].get("provisioningErrors") or facts.get("errors") or ()
     activity = "; ".join(
         "{code}: {message}".format_map({"code": "", "message": ""} | each.get("error", each))
-        for each in errors
+        for each in faults
     )
     if state == ClusterState.READY and (up := facts.get("currentNodeCount") or 0) < least:
-        state, activity = (
-            (ClusterState.FAILED, activity)
-            if errors
-            else (ClusterState.STARTING, f"{up} of {least} nodes are up")
-        )
+        state = ClusterState.FAILED if faults else ClusterState.STARTING
+        activity = activity or f"{up} of {least} nodes are up"
     size = known.name if (known := machines.known(facts["vmSize"])) else facts["vmSize"]
-    shape = (
-        f"{least if least == most else f'{least} to {most}'} × {size}{', low priority' * _is_spot(compute)}"
-    )
+    count = least if least == most else f"{least} to {most}"
+    shape = f"{count} × {size}{', low priority' * _is_spot(compute)}"
     activity = activity or ("provisioning" if state == ClusterState.STARTING else "")
     return Cluster(compute["name"], state, shape, activity, nodes=nodes, ours=_is_ours(compute))
 

@@ -9,8 +9,8 @@ from typing import Any
 from ... import storage
 from ...errors import Refused
 from ...storage.azure_access import Container
-from ..batch.client import ApiError
-from .api import Api, Resource
+from ..batch.client import ApiError, Resource
+from .api import Api
 
 _KINDS = {
     "AzureBlob": ("az", "containerName"),
@@ -34,15 +34,11 @@ class Datastores:
 
     def uri_of(self, path: str) -> str | None:
         """Returns the URI behind a path such as azureml://…/datastores/NAME/paths/…."""
-        name, key = (
-            found.groups("")
-            if (found := re.search(r"/datastores/([^/]+)(?:/paths)?(/.*)?", path))
-            else ("", "")
-        )
-        return next(
-            (f"{_container(each)}{key}" for each in self._all() if each["name"] == name and _container(each)),
-            None,
-        )
+        if found := re.search(r"/datastores/([^/]+)(?:/paths)?(/.*)?", path):
+            for each in self._all():
+                if each["name"] == found[1] and (container := _container(each)):
+                    return f"{container}{found[2] or ''}"
+        return None
 
     def path_of(self, uri: str) -> str:
         """Returns the azureml:// path by which a job mounts the URI. Adds a datastore if it needs one."""
@@ -51,9 +47,8 @@ class Datastores:
         return f"azureml://datastores/{name}/paths/{key}{'/' * bool(key)}"
 
     def find(self, container: Container) -> Resource | None:
-        return max(
-            (each for each in self._all() if _container(each) == container), key=_has_secret, default=None
-        )
+        matching = (each for each in self._all() if _container(each) == container)
+        return max(matching, key=_has_secret, default=None)
 
     def needs_identity(self, uri: str) -> bool:
         found = self.find(Container.of(uri))
@@ -96,15 +91,13 @@ class Datastores:
             "description": "Added by jupyter-dtrain.",
         }
         with self._api.sdk() as client:
+            datastore: entities.Datastore
             if container.kind == "share":
-                key = entities.AccountKeyConfiguration(account_key=container.key())
-                client.datastores.create_or_update(
-                    entities.AzureFileDatastore(file_share_name=container.name, credentials=key, **common)
-                )
+                common["credentials"] = entities.AccountKeyConfiguration(account_key=container.key())
+                datastore = entities.AzureFileDatastore(file_share_name=container.name, **common)
             else:
-                client.datastores.create_or_update(
-                    entities.AzureBlobDatastore(container_name=container.name, **common)
-                )
+                datastore = entities.AzureBlobDatastore(container_name=container.name, **common)
+            client.datastores.create_or_update(datastore)
         self._listed = None
         return name
 

@@ -28,11 +28,8 @@ def checks(client: AzureClient, spec: JobSpec, cluster: str | None) -> Iterator[
     try:
         if cluster:
             found = client.clusters.one(cluster)
-            fix = (
-                f"Run `cluster down {cluster}`, then `cluster up`."
-                if found.state == ClusterState.FAILED
-                else ""
-            )
+            has_failed = found.state == ClusterState.FAILED
+            fix = f"Run `cluster down {cluster}`, then `cluster up`." if has_failed else ""
             yield Check("cluster", f"{cluster}: {found.shape}, {found.state} {found.activity}".strip(), fix)
     except DTrainError as error:
         yield failed("cluster", str(error))

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 
 from ..batch.bootstrap import fault_in
+from ..batch.client import NEEDS_PYTHON, quote_log
 from .options import Scope
 
 SIGN_IN = (
     "Run `az login`, or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET, or renew --token-file."
 )
-_MOST_LINES = 12
 
 
 def refusal(status: int, code: str, message: str, scope: Scope) -> str:
@@ -47,10 +47,9 @@ def failure(message: str, log: Sequence[str], scope: Scope) -> str:
     said = f"Azure says: {_shortened(message) or 'it failed, and no more'}"
     if found := fault_in(log) or _about_capacity(message, said, scope):
         return found
-    end = "\n".join(["The end of its log:", *log[-_MOST_LINES:]]) if log else ""
+    end = quote_log(log)
     if re.search(r"(status )?code:? 12[67]\b|: (command )?not found", f"{message}\n{end}"):
-        advice = "The image needs Python 3.9 or newer as python3. If it has another name, give --python PATH."
-        return f"the container could not start. {said}\n{advice}\n{end}".rstrip()
+        return f"the container could not start. {said}\n{NEEDS_PYTHON}\n{end}".rstrip()
     if re.search(r"ScriptExecution\.|data-capability|mount", message):
         advice = "Check that the container or share exists, and that the job's --identity may use it."
         return f"a store could not be mounted. {said}\n{advice}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ...spec import Pool
@@ -42,9 +41,9 @@ def known(name: str | None) -> FixedMachine | None:
     return SIZES.get((name or "").lower())
 
 
-def catalogue() -> Iterator[MachineType]:
-    for size in sorted(_SIZES, key=lambda size: size.cpus):
-        yield MachineType(size.name, size.accelerator, _describe(size))
+def catalogue() -> list[MachineType]:
+    by_cores = sorted(_SIZES, key=lambda size: size.cpus)
+    return [MachineType(size.name, size.accelerator, _describe(size)) for size in by_cores]
 
 
 def fill_in(pool: Pool) -> Pool:
@@ -78,8 +77,6 @@ def _smallest(pool: Pool, wanted: Accelerator | None) -> FixedMachine:
         raise ValueError(
             "no such VM size that we know has those --cpus and --memory. Ask for less, or name a --machine."
         )
-    return (
-        large[0]
-        if wanted or not (pool.cpus or pool.memory)
-        else min(large, key=lambda size: (size.cpus, size.memory))
-    )
+    if wanted or not (pool.cpus or pool.memory):
+        return large[0]
+    return min(large, key=lambda size: (size.cpus, size.memory))

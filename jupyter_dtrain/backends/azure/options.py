@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -48,8 +49,7 @@ def _endpoint(value: Any) -> str:
     return f"https://{url.netloc}"
 
 
-def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
-    return flag(metavar, help, default, group="azure", **traits)
+_option = functools.partial(flag, group="azure")
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ...errors import DTrainError
+from ...errors import DTrainError, Refused
 from ...runtime.system.files import write_atomically
 from ...snapshot import State
 from ..base import AttemptPaths, Request
 from .bootstrap import Bootstrap
+
+Resource = dict[str, Any]  # the JSON of something in a platform's REST API
+
+NEEDS_PYTHON = "The image needs Python 3.9 or newer as python3. If it has another name, give --python PATH."
+LOG_LINES = 12  # how many an error quotes
 
 
 class ApiError(DTrainError):
@@ -170,3 +177,28 @@ class BatchClient(ABC):
     def connection_keys(self) -> Request:
         """Returns the keys by which `connect` makes this client. They replace a discovered request's own."""
         return {}
+
+
+@contextlib.contextmanager
+def refusing(explain: Callable[[ApiError], str | None]) -> Iterator[None]:
+    """Turns an `ApiError` into `Refused`. `explain` gives the message, or None if trying again may help."""
+    try:
+        yield
+    except ApiError as error:
+        if message := explain(error):
+            raise Refused(message) from None
+        raise
+
+
+def timestamp(resource: Resource, key: str) -> float | None:
+    """Returns an ISO 8601 field as seconds since the epoch, or None. A time with no zone is in UTC."""
+    try:
+        moment = datetime.fromisoformat(resource[key])
+    except (KeyError, TypeError, ValueError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def quote_log(lines: Sequence[str]) -> str:
+    """Returns the end of a node's log under a heading, for `explain_failure`. An empty log gives ""."""
+    return "\n".join(["The end of its log:", *lines[-LOG_LINES:]]) if lines else ""

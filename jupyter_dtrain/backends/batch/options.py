@@ -14,7 +14,7 @@ ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"  # by which a job is found o
 
 def poll_flag(group: str) -> Any:
     """Declares --poll. A `BatchBackend` uses an option of that name as its `poll_seconds`."""
-    help = "How often the job is asked after. Default: 5s."
+    help = "How often to check the job. Default: 5s."
     return flag("DURATION", help, 5, parse=values.positive_duration, group=group)
 
 

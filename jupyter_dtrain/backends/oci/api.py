@@ -11,9 +11,7 @@ from typing import Any
 import oci
 
 from ...storage import oci_login
-from ..batch.client import ApiError
-
-Resource = dict[str, Any]
+from ..batch.client import ApiError, Resource
 
 _READ_TIMEOUT = 60
 _LOG_WINDOW = timedelta(days=13)  # a search may span 14
@@ -21,6 +19,8 @@ _LOG_LINES = 200
 
 
 class Api:
+    """Calls Data Science and Logging with one login."""
+
     def __init__(self, login: Mapping[str, str], endpoint: str | None) -> None:
         # By the environment, so that the bucket is reached in the same way.
         for name in (*oci_login.VARIABLES.values(), "OCI_CONFIG_FILE"):

@@ -73,7 +73,10 @@ def _use_block_storage(disk: Path, needed: bool) -> None:
 
 
 def _leader_address() -> str | None:
-    """Returns node 0's address from OCI's list of nodes, which may still be missing, cut off or short."""
+    """Returns node 0's address from OCI's list of nodes, which may still be missing, cut off or short.
+
+    The other nodes need not be listed, since they connect to node 0.
+    """
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         for node in json.loads(Path(os.environ["CLUSTER_NODES_METADATA_FILE"]).read_bytes()):
             if str(node.get("Rank")) == "0" and node.get("IPAddress"):

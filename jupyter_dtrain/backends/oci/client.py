@@ -10,19 +10,27 @@ import itertools
 import time
 import zipfile
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 from ... import storage
 from ...errors import Refused
 from ...snapshot import State
 from ..base import Request
 from ..batch.bootstrap import fault_in
-from ..batch.client import ApiError, AttemptContext, BatchClient, PlatformJob, Submission
+from ..batch.client import (
+    ApiError,
+    AttemptContext,
+    BatchClient,
+    PlatformJob,
+    Resource,
+    Submission,
+    refusing,
+    timestamp,
+)
 from ..batch.options import ID_TAG, STAGING_TAG
+from ..batch.planning import present
 from . import errors, machines
-from .api import Api, Resource
+from .api import Api
 from .bootstrap import OciBootstrap
-from .details import details_of
 from .options import URI, OciOptions
 from .request import ARTIFACT, completed, groups
 
@@ -59,7 +67,11 @@ class OciClient(BatchClient):
         return self._options.compartment or str(self.api.call("get_project", self._project)["compartmentId"])
 
     def check_access(self, attempt: AttemptContext) -> None:
-        with _refusing(f"The project {self._project} can't be used. "):
+        def explain(error: ApiError) -> str | None:
+            subject = "" if error.status == 401 else f"The project {self._project} can't be used. "
+            return (advice := errors.refusal(error)) and subject + advice
+
+        with refusing(explain):
             self.api.call("get_project", self._project)
         wanted = [each["jobInfrastructureConfigurationDetails"] for each in groups(attempt.request["job"])]
         if unknown := [each["shapeName"] for each in wanted if each["shapeName"] not in machines.SHAPES]:
@@ -86,10 +98,8 @@ class OciClient(BatchClient):
                 self.api.call("create_job_artifact", found["id"], artifact, content_disposition=name)
 
     def create(self, attempt: AttemptContext, submission: Submission) -> str:
-        run = attempt.request["jobRun"] | {
-            "compartmentId": self.compartment,
-            "jobId": attempt.notes.get("job"),
-        }
+        ids = {"compartmentId": self.compartment, "jobId": attempt.notes.get("job")}
+        run = attempt.request["jobRun"] | ids
         with self._creating():
             return str(self.api.call("create_job_run", run, opc_retry_token=f"dtrain-run-{attempt.id}")["id"])
 
@@ -102,7 +112,7 @@ class OciClient(BatchClient):
         return dataclasses.replace(
             _describe(run),
             link=f"https://cloud.oracle.com/data-science/job-runs/{name}?region={self.api.identity.region}",
-            details=details_of(attempt.request, attempt.id, run),
+            details=_details(attempt, run),
             time_limit=60 * limits["maximumRuntimeInMinutes"],
         )
 
@@ -127,10 +137,9 @@ class OciClient(BatchClient):
             self.api.try_call("delete_job", job, delete_related_job_runs=True)
 
     def list_jobs(self, attempt_id: str | None) -> Sequence[PlatformJob]:
-        with _refusing():
-            listed = self.api.listed(
-                "list_job_runs", self.compartment, sort_by="timeCreated", sort_order="DESC"
-            )
+        with refusing(errors.refusal):
+            newest_first = {"sort_by": "timeCreated", "sort_order": "DESC"}
+            listed = self.api.listed("list_job_runs", self.compartment, **newest_first)
             ours = filter(_attempt_id, itertools.islice(listed, _MOST_SEARCHED))
             recent = list(itertools.islice(ours, _RECENT))
             exact = (run for run in itertools.chain(recent, ours) if _attempt_id(run) == attempt_id)
@@ -158,9 +167,8 @@ class OciClient(BatchClient):
         return [job for job in alike if _attempt_id(job) == attempt.id]
 
     def _runs(self, attempt: AttemptContext, job: str) -> list[PlatformJob]:
-        return list(
-            map(_describe, self.api.listed("list_job_runs", attempt.notes.get("compartment"), job_id=job))
-        )
+        runs = self.api.listed("list_job_runs", attempt.notes.get("compartment"), job_id=job)
+        return list(map(_describe, runs))
 
     @contextlib.contextmanager
     def _creating(self) -> Iterator[None]:
@@ -172,7 +180,7 @@ class OciClient(BatchClient):
                 self._conflict_since = self._conflict_since or time.monotonic()
                 if time.monotonic() - self._conflict_since < _POLLS_FOR_CONFLICT * self._options.poll:
                     raise ApiError(f"OCI is not ready for the job: {error}", 409) from None
-            with _refusing():
+            with refusing(errors.refusal):
                 raise
 
     def _check_shapes(self, names: list[str]) -> None:
@@ -181,16 +189,12 @@ class OciClient(BatchClient):
             offered = [each["name"] for each in self.api.listed("list_job_shapes", self.compartment)]
         for name in names:
             if offered and name not in offered:
-                others = (
-                    machines.nearest(name, offered).strip() or f"It has {', '.join(dict.fromkeys(offered))}."
-                )
+                close = machines.nearest(name, offered).strip()
+                others = close or f"It has {', '.join(dict.fromkeys(offered))}."
                 raise Refused(f"OCI has no shape {name} in {self.api.identity.region}.\n{others}")
 
 
 def _describe(run: Resource) -> PlatformJob:
-    def timestamp(field: str) -> float | None:
-        return datetime.fromisoformat(run[field]).timestamp() if run.get(field) else None
-
     reported = run.get("lifecycleState", "")
     state, stopping = _STATES.get(reported, State.PENDING), reported in ("CANCELING", "CANCELED")
     activity = "" if stopping or state.finished else _ACTIVITIES.get(reported, "provisioning")
@@ -203,15 +207,48 @@ def _describe(run: Resource) -> PlatformJob:
         stopping=stopping,
         deleted=reported == "DELETED",
         no_capacity=errors.is_out_of_capacity(_message(run)),
-        created_at=timestamp("timeAccepted"),
-        started_at=timestamp("timeStarted"),
-        ended_at=timestamp("timeFinished"),
+        created_at=timestamp(run, "timeAccepted"),
+        started_at=timestamp(run, "timeStarted"),
+        ended_at=timestamp(run, "timeFinished"),
         raw=run,
         attempt_id=_attempt_id(run),
         staging=staging if URI.fullmatch(staging) else "",
         display_name=run.get("displayName") or "",
         notes={"compartment": run.get("compartmentId"), "job": run.get("jobId")},
     )
+
+
+def _details(attempt: AttemptContext, run: Resource) -> dict[str, str]:
+    """Describes a job's machines for the verb `status`. The agents add their addresses."""
+    request, job = attempt.request, attempt.request["job"]
+    network = job.get("jobNodeConfigurationDetails", {}).get("jobNetworkConfiguration")
+    subnet = (network or job["jobInfrastructureConfigurationDetails"]).get("subnetId")
+    found = {
+        "job run": run["id"],
+        "project": job["projectId"],
+        "subnet": subnet or "managed by OCI",
+        **{
+            f"group {each['name']}" if "name" in each else "machine": _describe_group(each)
+            for each in groups(job)
+        },
+        "log": (run.get("logDetails") or {}).get("logId"),
+        "files": request["_sync_to"] or f"{request['_staging']}/dtrain/jobs/{attempt.id}/out/artifacts",
+    }
+    return present(found)
+
+
+def _describe_group(group: Resource) -> tuple[str, str]:
+    machine = group["jobInfrastructureConfigurationDetails"]
+    variables = group["jobConfigurationDetails"].get("environmentVariables", {})
+    size = machine.get("jobShapeConfigDetails")
+    parts = [
+        f"{group.get('replicas', 1)} × {machine['shapeName']}",
+        size and f"{size['ocpus']} OCPUs, {size['memoryInGBs']} GB of memory",
+        f"{machine['blockStorageSizeInGBs']} GB of disk",
+        group.get("jobEnvironmentConfigurationDetails", {}).get("image", "").partition("@<")[0],
+        variables.get("CONDA_ENV_SLUG") or variables.get("CONDA_ENV_OBJECT_NAME"),
+    ]
+    return f"group {group['name']}" if "name" in group else "machine", ", ".join(filter(None, parts))
 
 
 def _message(run: Resource) -> str:
@@ -229,14 +266,3 @@ def _zipped(start_script: bytes) -> bytes:
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(f"{ARTIFACT}/start.py", start_script)
     return content.getvalue()
-
-
-@contextlib.contextmanager
-def _refusing(subject: str = "") -> Iterator[None]:
-    """Turns the errors that trying again can't mend into `Refused`, with advice."""
-    try:
-        yield
-    except ApiError as error:
-        if advice := errors.refusal(error):
-            raise Refused(advice if error.status == 401 else subject + advice) from None
-        raise

@@ -20,7 +20,7 @@ def checks(client: OciClient, options: OciOptions, staging: str | None) -> Itera
         yield failed("credentials", str(error))
         return
     try:
-        project = list(_project(client, options))
+        project = list(_check_project(client, options))
     except ApiError as error:
         if error.status == 401:
             yield failed("credentials", str(error))
@@ -29,10 +29,10 @@ def checks(client: OciClient, options: OciOptions, staging: str | None) -> Itera
     yield Check("credentials", f"{identity.auth}: {identity.who}")
     yield Check("region", identity.region)
     yield from project
-    yield _bucket(staging, options.compartment or "OCID")
+    yield _check_bucket(staging, options.compartment or "OCID")
 
 
-def _project(client: OciClient, options: OciOptions) -> Iterator[Check]:
+def _check_project(client: OciClient, options: OciOptions) -> Iterator[Check]:
     if not (project := options.known_project()):
         create = f"oci data-science project create --compartment-id {options.compartment or 'OCID'}"
         yield Check("project", "none is set", f"{create}\nThen add --project OCID, or put it in dtrain.toml.")
@@ -51,7 +51,7 @@ def _project(client: OciClient, options: OciOptions) -> Iterator[Check]:
         yield Check("jobs", f"can be listed; {len(shapes)} shapes are offered")
 
 
-def _bucket(staging: str | None, compartment: str) -> Check:
+def _check_bucket(staging: str | None, compartment: str) -> Check:
     if not (staging and URI.fullmatch(staging)):
         return Check(
             "bucket",

@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ..batch.client import ApiError
+from ..batch.client import ApiError, quote_log
 
 _QUOTA = re.compile(r"(limit|quota)s? ?(\w+ )?exceeded|service limits?|exceed\w* .*quota", re.IGNORECASE)
 _MORE_QUOTA = (
     "Ask for more in the console, under Limits, Quotas and Usage, for the service Data Science. Or choose "
     "another --machine, fewer --nodes or a smaller --disk."
 )
-_MOST_LINES = 12
 
 
 def refusal(error: ApiError) -> str | None:
@@ -60,5 +59,5 @@ def failure(details: str, log: Sequence[str] | None) -> str:
         advice = "Check --conda. The console's Environment Explorer lists the slugs that are not deprecated."
     else:
         advice = "With --log-group OCID, what a node prints as it starts is kept." if log is None else ""
-    said = ["The end of its log:", *log[-_MOST_LINES:]] if log else []
-    return "\n".join(filter(None, [f"OCI says: {details or 'the run failed, and no more'}", advice, *said]))
+    said = f"OCI says: {details or 'the run failed, and no more'}"
+    return "\n".join(filter(None, [said, advice, quote_log(log or ())]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -38,8 +39,7 @@ def _tag(item: Any) -> tuple[str, str]:
     return str(key), str(value)
 
 
-def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
-    return flag(metavar, help, default, group="oci", **traits)
+_option = functools.partial(flag, group="oci")
 
 
 @dataclass(frozen=True)

@@ -177,10 +177,8 @@ def _pinned(planned: str, pinned: str) -> dict[str, str]:
     repository, _, digest = pinned.partition("@")
     named = planned.partition("@")[0]
     tag = f"job-{digest.removeprefix('sha256:')[:16]}" if "@<" in planned else "latest"  # as `images` tags it
-    return {
-        "image": named if re.search(r":[\w.-]+$", named) else f"{repository}:{tag}",
-        "imageDigest": digest,
-    }
+    has_tag = re.search(r":[\w.-]+$", named)
+    return {"image": named if has_tag else f"{repository}:{tag}", "imageDigest": digest}
 
 
 def origin_of(uri: str) -> str:

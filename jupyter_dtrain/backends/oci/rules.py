@@ -46,10 +46,10 @@ def _problems(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Iter
         yield "--timeout: OCI runs a job for 30d at most."
     if any(pool.disk and not _SMALLEST_DISK <= pool.disk / GIB <= _LARGEST_DISK for pool in pools):
         yield f"--disk: block storage has from {_SMALLEST_DISK}G to 10T."
-    yield from _environment(spec, pools, options)
+    yield from _environment_problems(spec, pools, options)
 
 
-def _environment(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Iterator[str]:
+def _environment_problems(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> Iterator[str]:
     named = sorted({pool.image for pool in pools if pool.image})
     baked = images.package_of(spec) == "image"
     yield from images.problems(spec, named, REPOSITORY)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,11 +23,10 @@ from google.protobuf import json_format
 
 from ...errors import DTrainError, Refused
 from ...storage.hosts import is_loopback
-from ..batch.client import ApiError
+from ..batch.client import ApiError, Resource
 from ..batch.options import ID_TAG
+from . import errors
 from .options import CREDENTIALS_VARIABLE
-
-Resource = dict[str, Any]
 
 _TIMEOUT = 60  # the SDK has none of its own
 _MOST_PAGES = 3  # the first may be empty
@@ -37,6 +38,8 @@ class NoCredentials(DTrainError):
 
 
 class Api:
+    """Calls Vertex AI and Cloud Logging in one project and region."""
+
     def __init__(self, project: str | None, region: str, endpoint: str | None, key_file: str | None) -> None:
         self._project, self.region, self._endpoint = project, region, endpoint
         if key_file:  # set in the environment, so that the bucket's driver uses the same file
@@ -79,14 +82,17 @@ class Api:
                 credentials.refresh(google.auth.transport.requests.Request())
         return str(credentials.token) if credentials.token else None
 
+    def explain(self, error: ApiError) -> str | None:
+        """Returns an error of this API with advice, or None if trying again may help."""
+        return errors.refusal(error.status, str(error), self.project, self.region)
+
     # Jobs
 
     def create_job(self, job: Mapping[str, Any]) -> Resource:
         message = _parse(aiplatform_v1.CustomJob, job)
         with self._calling():
-            return _plain(
-                self._jobs.create_custom_job(parent=self.parent, custom_job=message, timeout=_TIMEOUT)
-            )
+            created = self._jobs.create_custom_job(parent=self.parent, custom_job=message, timeout=_TIMEOUT)
+        return _plain(created)
 
     def get_job(self, name: str) -> Resource:
         with self._calling():
@@ -96,10 +102,9 @@ class Api:
         """Returns the jobs that are labelled with this attempt's id, or with any id of ours."""
         wanted = f"labels.{ID_TAG}={attempt_id}" if attempt_id else f"labels.{ID_TAG}:*"
         with self._calling():
-            pages = self._jobs.list_custom_jobs(
-                {"parent": self.parent, "filter": wanted, "page_size": 100}, timeout=_TIMEOUT
-            )
-            return [_plain(job) for _, job in zip(range(most), pages, strict=False)]
+            query = {"parent": self.parent, "filter": wanted, "page_size": 100}
+            jobs = self._jobs.list_custom_jobs(query, timeout=_TIMEOUT)
+            return list(map(_plain, itertools.islice(jobs, most)))
 
     def cancel_job(self, name: str) -> None:
         with self._calling(harmless=(400, 404)):  # it has ended already
@@ -118,10 +123,9 @@ class Api:
             project=self.project, credentials=self._identity[0], _use_grpc=False, client_options=options
         )
         terms = ['resource.type="ml_job"', f'resource.labels.job_id="{job["name"].rpartition("/")[2]}"']
-        terms += [
-            f'timestamp>="{job["createTime"]}"',
-            *['resource.labels.task_name="service"'] * service_only,
-        ]
+        terms.append(f'timestamp>="{job["createTime"]}"')
+        if service_only:
+            terms.append('resource.labels.task_name="service"')
         body: dict[str, Any] = {"resourceNames": [f"projects/{self.project}"], "filter": " AND ".join(terms)}
         body |= {"orderBy": "timestamp desc", "pageSize": 500}
         with self._calling():  # list_entries would fetch page after page, with no timeout
@@ -165,10 +169,8 @@ class Api:
         return self._client(aiplatform_v1.ModelServiceClient)
 
     def _client(self, kind: Any) -> Any:
-        endpoint = self._endpoint or f"{self.region}-aiplatform.googleapis.com"
-        return kind(
-            transport="rest", credentials=self._identity[0], client_options={"api_endpoint": endpoint}
-        )
+        options = {"api_endpoint": self._endpoint or f"{self.region}-aiplatform.googleapis.com"}
+        return kind(transport="rest", credentials=self._identity[0], client_options=options)
 
     @contextlib.contextmanager
     def _calling(self, *, harmless: tuple[int, ...] = ()) -> Iterator[None]:
@@ -190,11 +192,7 @@ def _translated() -> Iterator[None]:
         yield
     except GoogleAPICallError as error:
         # The message starts with the method and address, which say nothing to a user.
-        message = (
-            error.message.partition(": ")[2]
-            if error.message.startswith(("GET ", "POST ", "DELETE "))
-            else error.message
-        )
+        message = re.sub(r"^(GET|POST|DELETE) .*?: ", "", error.message)
         advice = f" {_LOG_IN}" if error.code == 401 else ""
         raise ApiError(message + advice, int(error.code or 500)) from None
     except (OSError, google.auth.exceptions.TransportError) as error:

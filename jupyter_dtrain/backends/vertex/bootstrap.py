@@ -106,9 +106,8 @@ def _install_plugin() -> None:
         try:
             subprocess.run([*apt, "update"], env=env)  # another of the image's sources may be broken
             # The last "-" removes Fast Socket, since NCCL loads only one plug-in.
-            failure: object = subprocess.run(
-                [*apt, "install", _PLUGIN, "google-fast-socket-"], env=env
-            ).returncode
+            install = [*apt, "install", _PLUGIN, "google-fast-socket-"]
+            failure: object = subprocess.run(install, env=env).returncode
         except OSError as error:
             failure = error.strerror
     if failure:
@@ -120,9 +119,8 @@ def _install_plugin() -> None:
 
 def _source_nccl_script(script: Path) -> None:
     """Copies the script's variables into this process's environment. --env still overrides them."""
-    done = subprocess.run(
-        [shutil.which("bash") or "sh", "-c", '. "$0" >&2; env -0', script], stdout=subprocess.PIPE
-    )
+    command = [shutil.which("bash") or "sh", "-c", '. "$0" >&2; env -0', str(script)]
+    done = subprocess.run(command, stdout=subprocess.PIPE)
     if done.returncode:
         raise NodeFault(f"{script} failed with code {done.returncode}. Vertex's console has what it printed.")
     for line in filter(None, done.stdout.split(b"\0")):
@@ -168,10 +166,9 @@ def _metadata(path: str) -> str:
 
 def _get(url: str, headers: dict[str, str], tries: int = 5) -> str:
     direct = [urllib.request.ProxyHandler({})] if url.startswith("http:") else []
+    request = urllib.request.Request(url, None, headers)
     try:
-        with urllib.request.build_opener(*direct).open(
-            urllib.request.Request(url, None, headers), timeout=30
-        ) as reply:
+        with urllib.request.build_opener(*direct).open(request, timeout=30) as reply:
             return str(reply.read().decode())
     except OSError as error:
         if tries == 1 or (isinstance(error, urllib.error.HTTPError) and error.code < 429):

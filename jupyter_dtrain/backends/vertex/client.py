@@ -5,18 +5,26 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 
 from ...bundle import formats
 from ...errors import Refused
 from ...snapshot import State
 from ..base import Request
-from ..batch.client import ApiError, AttemptContext, BatchClient, PlatformJob, Submission
+from ..batch.client import (
+    ApiError,
+    AttemptContext,
+    BatchClient,
+    PlatformJob,
+    Resource,
+    Submission,
+    refusing,
+    timestamp,
+)
 from ..batch.options import ID_TAG
 from ..staging import Staging
 from . import bucket, errors
-from .api import Api, NoCredentials, Resource
+from .api import Api, NoCredentials
 from .bootstrap import VertexBootstrap
 from .models import output_folder
 from .options import VertexOptions
@@ -68,12 +76,8 @@ class VertexClient(BatchClient):
 
     def create(self, attempt: AttemptContext, submission: Submission) -> str:
         job = completed(attempt.request, self.api.project, submission.variables, submission.images)
-        try:
+        with refusing(self.api.explain):
             return str(self.api.create_job(job)["name"])
-        except ApiError as error:
-            if advice := errors.refusal(error.status, str(error), self.api.project, self.api.region):
-                raise Refused(advice) from None
-            raise
 
     def find(self, attempt: AttemptContext) -> Sequence[PlatformJob]:
         return list(map(self._describe, self.api.find_jobs(attempt.id)))
@@ -89,9 +93,8 @@ class VertexClient(BatchClient):
             self.api.delete_job(name)
 
     def list_jobs(self, attempt_id: str | None) -> Sequence[PlatformJob]:
-        return list(
-            map(self._describe, (attempt_id and self.api.find_jobs(attempt_id)) or self.api.find_jobs())
-        )
+        jobs = (attempt_id and self.api.find_jobs(attempt_id)) or self.api.find_jobs()
+        return list(map(self._describe, jobs))
 
     def explain_failure(self, attempt: AttemptContext, job: PlatformJob, may_wait: bool) -> str:
         message, log = _message(job.raw), []
@@ -116,14 +119,10 @@ class VertexClient(BatchClient):
         return {"parent": self.api.parent, "_credentials": None}
 
     def _describe(self, job: Resource) -> PlatformJob:
-        def timestamp(field: str) -> float | None:
-            return datetime.fromisoformat(job[field]).timestamp() if field in job else None
-
         state, spec = job.get("state", ""), job.get("jobSpec", {})
         *_, region, _, number = job["name"].split("/")
-        staging = (
-            spec.get("baseOutputDirectory", {}).get("outputUriPrefix", "").rpartition("/dtrain/jobs/")[0]
-        )
+        output = spec.get("baseOutputDirectory", {}).get("outputUriPrefix", "")
+        staging = output.rpartition("/dtrain/jobs/")[0]
         return PlatformJob(
             job["name"],
             _STATES.get(state, State.PENDING),
@@ -131,9 +130,9 @@ class VertexClient(BatchClient):
             stopping=state in ("JOB_STATE_CANCELLING", "JOB_STATE_CANCELLED"),
             no_capacity=errors.is_stockout(_message(job)),
             link=f"{_CONSOLE}/locations/{region}/training/{number}?project={self.api.project}",
-            created_at=timestamp("createTime"),
-            started_at=timestamp("startTime"),
-            ended_at=timestamp("endTime"),
+            created_at=timestamp(job, "createTime"),
+            started_at=timestamp(job, "startTime"),
+            ended_at=timestamp(job, "endTime"),
             time_limit=float(spec.get("scheduling", {}).get("timeout", "inf").removesuffix("s")),
             raw=job,
             attempt_id=job.get("labels", {}).get(ID_TAG, ""),

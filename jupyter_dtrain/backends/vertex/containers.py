@@ -9,8 +9,7 @@ from ...spec import Pool
 from ..batch import images
 from . import tpus
 
-SERVING = {"torch": "pytorch-cpu.2-4", "tensorflow": "tf2-cpu.2-15", "none": "sklearn-cpu.1-6"}
-
+_PREBUILT = re.compile(r"((us|europe|asia)-docker\.pkg\.dev/vertex-ai|gcr\.io/cloud-aiplatform)/training/")
 # The last release of each family of prebuilt training images. All are past their end of availability.
 _WITHDRAWN = {"tf": (2, 17), "pytorch": (2, 4), "sklearn": (1, 6), "scikit-learn": (1, 6), "xgboost": (2, 1)}
 _NEWEST_PYTHON_ON_TPUS = {"torch": (3, 13), "tensorflow": (3, 10)}  # with a build for TPUs
@@ -23,9 +22,7 @@ def registry(region: str) -> str:
 
 
 def is_prebuilt(image: str) -> bool:
-    return bool(
-        re.match(r"((us|europe|asia)-docker\.pkg\.dev/vertex-ai|gcr\.io/cloud-aiplatform)/training/", image)
-    )
+    return bool(_PREBUILT.match(image))
 
 
 def is_withdrawn(image: str) -> bool:

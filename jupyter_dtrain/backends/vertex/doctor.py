@@ -9,7 +9,7 @@ from ...errors import DTrainError
 from ..base import Check
 from ..batch.client import ApiError
 from ..batch.doctor import check_staging, failed
-from . import bucket, errors
+from . import bucket
 from .api import Api
 
 
@@ -20,31 +20,25 @@ def checks(api: Api, staging: str | None) -> Iterator[Check]:
     except DTrainError as error:
         yield Check("credentials", "not usable", str(error))
         return
-    yield from _service(api)
-    yield _bucket(api, staging)
+    yield from _check_service(api)
+    yield _check_bucket(api, staging)
 
 
-def _service(api: Api) -> Iterator[Check]:
+def _check_service(api: Api) -> Iterator[Check]:
     try:
         api.find_jobs(most=1)
     except ApiError as error:
         if error.status in (400, 404, 501) or error.code == "ConnectionError":
-            yield Check(
-                "region",
-                f"{api.region}: {error}",
-                "Check the network, and choose a --region such as us-central1.",
-            )
+            fix = "Check the network, and choose a --region such as us-central1."
+            yield Check("region", f"{api.region}: {error}", fix)
         else:
-            advice = (
-                errors.refusal(error.status, str(error), api.project, api.region) or f"{error}\nTry again."
-            )
-            yield failed("API", advice)
+            yield failed("API", api.explain(error) or f"{error}\nTry again.")
         return
     yield Check("API", "enabled")
     yield Check("region", api.region)
 
 
-def _bucket(api: Api, staging: str | None) -> Check:
+def _check_bucket(api: Api, staging: str | None) -> Check:
     if not staging or not staging.startswith("gs://") or storage.problem_with(staging):
         advice = bucket.advice(api.project, api.region)
         return Check("bucket", "none is set", f"{advice}, or put that in dtrain.toml.")

@@ -6,24 +6,21 @@ import re
 from collections.abc import Sequence
 
 from ..batch.bootstrap import fault_in
+from ..batch.client import LOG_LINES, NEEDS_PYTHON, quote_log
 from . import bucket
 
 _EXIT = re.compile(r"replica (workerpool\d-\d+) exited with a non-zero status of (\d+)")
 _QUOTA_METRIC = re.compile(r"aiplatform\.googleapis\.com/\w+")
 _STOCKOUT = re.compile("Resources are insufficient|STOCKOUT")
-_MOST_LINES = 12
 
 
 def refusal(status: int | None, message: str, project: str, region: str) -> str | None:
     """Explains an error from the API. Returns None if trying again may help."""
     message = " ".join(message.split())
-    if status == 429 and (
-        metrics := [name for name in _QUOTA_METRIC.findall(message) if "requests" not in name]
-    ):
+    metrics = [name for name in _QUOTA_METRIC.findall(message) if "requests" not in name]
+    if status == 429 and metrics:
         return _quota(metrics, project, region)
-    if status == 403 and (
-        "SERVICE_DISABLED" in message or "has not been used" in message or "is disabled" in message
-    ):
+    if status == 403 and re.search("SERVICE_DISABLED|has not been used|is disabled", message):
         enable = f"gcloud services enable aiplatform.googleapis.com --project {project}"
         return f"Vertex AI is not enabled in {project}.\n{enable}"
     if status == 403 and "billing" in message.lower():
@@ -66,10 +63,10 @@ def failure(message: str, log: Sequence[tuple[str, str]], project: str, region: 
     lines = [text for task, text in log if task == (exited[1] if exited else task)]
     if fault := fault_in(lines):
         return fault
-    said = "\n".join(["The end of its log:", *dict.fromkeys(lines[-_MOST_LINES:])]) if lines else ""
+    said = quote_log(list(dict.fromkeys(lines[-LOG_LINES:])))
     if "StartError" in message or (exited and exited[2] in ("126", "127", "128")):
-        advice = "The image needs Python 3.9 or newer as python3. If it has another name, give --python PATH."
-        return f"the container could not start. Vertex says: {_sentence(message)}\n{advice}\n{said}".rstrip()
+        cause = f"the container could not start. Vertex says: {_sentence(message)}"
+        return f"{cause}\n{NEEDS_PYTHON}\n{said}".rstrip()
     if "can't open file" in said:
         advice = "Give the account that the job runs as roles/storage.objectAdmin on the --staging bucket."
         return f"a node could not read the job from staging\n{advice}\n{said}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ...spec import Pool
 from ...spec.accelerator import Accelerator
@@ -45,8 +45,8 @@ class Machine:
     name: str
     cpus: int
     memory: float  # GiB
-    gbps: int
-    takes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    gbps: int  # its highest bandwidth, in Gbit/s
+    takes: Mapping[str, tuple[int, ...]]  # the possible counts of each type of GPU
     needs_gpus: bool = True
 
 
@@ -172,30 +172,23 @@ def _check(pool: Pool, machine: Machine | None, accelerator: Accelerator | None)
 
 
 def _takes(machine: Machine, accelerator: Accelerator | None) -> bool:
-    return (
-        accelerator.count in machine.takes.get(accelerator.type, ())
-        if accelerator
-        else not machine.needs_gpus
-    )
+    if not accelerator:
+        return not machine.needs_gpus
+    return accelerator.count in machine.takes.get(accelerator.type, ())
 
 
 def _nearest(accelerator: Accelerator, to: Machine | None) -> str:
+    """Returns a sentence that suggests the two most similar pairs of a machine and a GPU count."""
+
     def distance(choice: tuple[Machine, int]) -> tuple[float, float, bool]:
         machine, count = choice
-        cpus = to.cpus if to else 4 * count
-        return (
-            abs(math.log(count / accelerator.count)),
-            abs(machine.cpus - cpus),
-            "standard" not in machine.name,
-        )
+        cpus_off = abs(machine.cpus - (to.cpus if to else 4 * count))
+        return abs(math.log(count / accelerator.count)), cpus_off, "standard" not in machine.name
 
     choices = [
         (machine, count) for machine in MACHINES.values() for count in machine.takes.get(accelerator.type, ())
     ]
     best = {count: machine for machine, count in sorted(choices, key=distance, reverse=True)}
     counts = sorted(best, key=lambda count: distance((best[count], count)))[:2]
-    return (
-        "Nearest: "
-        + ", or ".join(f"{best[count].name} with {accelerator.type}:{count}" for count in counts)
-        + "."
-    )
+    nearest = ", or ".join(f"{best[count].name} with {accelerator.type}:{count}" for count in counts)
+    return f"Nearest: {nearest}."

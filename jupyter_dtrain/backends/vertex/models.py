@@ -8,17 +8,16 @@ from ... import images
 from ...errors import Refused
 from ...runtime.output.store import OutputStore
 from ..base import AttemptPaths, Request
-from ..batch.client import ApiError
+from ..batch.client import ApiError, Resource
 from ..batch.options import ID_TAG
 from ..staging import Staging
-from . import containers, errors
-from .api import Api, Resource
+from . import containers
+from .api import Api
 
-# What Google's prebuilt serving images look for.
-_MODEL_FILES = {
-    "tensorflow": ("saved_model.pb",),
-    "torch": ("model.mar",),
-    "none": ("model.joblib", "model.pkl"),
+_SERVING_IMAGES = {  # Google's prebuilt ones, by the file that each loads
+    "saved_model.pb": "tf2-cpu.2-15",
+    "model.mar": "pytorch-cpu.2-4",
+    **dict.fromkeys(["model.joblib", "model.pkl"], "sklearn-cpu.1-6"),
 }
 _HOW_TO_SAVE = "Save it in os.environ['AIP_MODEL_DIR'] or dtrain.output_dir()"
 
@@ -48,9 +47,7 @@ def register(api: Api, paths: AttemptPaths, request: Request, choices: Mapping[s
                 return f"{earlier['name'].partition('@')[0]}@{earlier.get('versionId', 1)}"
         return api.upload_model(model)
     except ApiError as error:
-        raise Refused(
-            errors.refusal(error.status, str(error), api.project, api.region) or f"{error}. Try again."
-        ) from None
+        raise Refused(api.explain(error) or f"{error}. Try again.") from None
 
 
 def delete(api: Api, attempt_id: str) -> list[str]:
@@ -80,8 +77,7 @@ def _model_folder(paths: AttemptPaths, request: Request, path: str | None) -> tu
             (root, wanted) for root, folder in folders if f"{folder}/".startswith(f"{wanted}/".lstrip("/"))
         ]
     else:
-        known = {file for files in _MODEL_FILES.values() for file in files}
-        found = [place for place, files in folders.items() if known & set(files)]
+        found = [place for place, files in folders.items() if _SERVING_IMAGES.keys() & files]
         found += [
             (root, "model")
             for root, folder in folders
@@ -97,12 +93,10 @@ def _model_folder(paths: AttemptPaths, request: Request, path: str | None) -> tu
 
 
 def _serving_image(files: list[str], region: str) -> str:
-    for framework, names in _MODEL_FILES.items():
-        if set(names) & set(files):
-            return (
-                f"{containers.registry(region)}/vertex-ai/prediction/{containers.SERVING[framework]}:latest"
-            )
-    expected = ", ".join(name for names in _MODEL_FILES.values() for name in names)
+    for name, image in _SERVING_IMAGES.items():
+        if name in files:
+            return f"{containers.registry(region)}/vertex-ai/prediction/{image}:latest"
+    expected = ", ".join(_SERVING_IMAGES)
     raise Refused(
         f"Google's serving images load one of {expected}, and the model has none of them. "
         "Save it in such a form, or give your own with --serving-image."

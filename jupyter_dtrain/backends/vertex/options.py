@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import configparser
 import contextlib
+import functools
 import json
 import os
 import re
@@ -36,11 +37,8 @@ _region = values.matching(r"[a-z]+-[a-z]+\d+", "a region, and not a zone, such a
 def _label(item: Any) -> tuple[str, str]:
     key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
     key, value = str(key), str(value).lower() if isinstance(value, bool) else str(value)
-    text = key + value
-    if (
-        not (re.fullmatch(r"[^\W\d_][\w-]{0,62}", key) and re.fullmatch(r"[\w-]{0,63}", value))
-        or text != text.lower()
-    ):
+    is_valid = re.fullmatch(r"[^\W\d_][\w-]{0,62}", key) and re.fullmatch(r"[\w-]{0,63}", value)
+    if not is_valid or (key + value).lower() != key + value:
         raise ValueError(
             "expected KEY=VALUE, each up to 63 lowercase letters, digits, _ and -, with a letter first."
         )
@@ -49,8 +47,7 @@ def _label(item: Any) -> tuple[str, str]:
     return key, value
 
 
-def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
-    return flag(metavar, help, default, group="vertex", **traits)
+_option = functools.partial(flag, group="vertex")
 
 
 @dataclass(frozen=True)
@@ -101,9 +98,9 @@ class VertexOptions:
 
     def known_project(self) -> str | None:
         """Returns the configured project. None leaves it to the credentials, which may need the network."""
-        from_file = [_key_file(self.key_file()).get("project_id")] if self.key_file() else []
         variables = _variables("GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
-        return _first_valid(_project, [self.project, *variables, *from_file, _gcloud("core", "project")])
+        from_file = _read_key_file(self.key_file()).get("project_id")
+        return _first_valid(_project, [self.project, *variables, from_file, _gcloud("core", "project")])
 
     def known_region(self) -> str:
         variables = _variables(
@@ -127,7 +124,7 @@ def _first_valid(parse: Callable[[Any], str], candidates: list[Any]) -> str | No
     return None
 
 
-def _key_file(path: str | None) -> dict[str, Any]:
+def _read_key_file(path: str | None) -> dict[str, Any]:
     try:
         return dict(json.loads(Path(path or "").read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -137,10 +134,8 @@ def _key_file(path: str | None) -> dict[str, Any]:
 def _gcloud(section: str, key: str) -> str | None:
     """Returns one of gcloud's settings. It reads the files, since running gcloud takes a second."""
     home = Path(os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud"))
-    name, settings = (
-        os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME"),
-        configparser.ConfigParser(interpolation=None),
-    )
+    name = os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME")
+    settings = configparser.ConfigParser(interpolation=None)
     with contextlib.suppress(OSError, ValueError):
         name = name or (home / "active_config").read_text().strip()
     with contextlib.suppress(configparser.Error, ValueError):

@@ -53,12 +53,13 @@ def render(attempt_id: str, plan_input: PlanInput, options: VertexOptions) -> Re
     last = max(_POOL_NUMBERS[pool.role] for pool in plan_input.pools)
     pools: list[dict[str, Any]] = [{} for _ in range(last + 1)]
     for pool in plan_input.pools:
-        pools[_POOL_NUMBERS[pool.role]] = _machines(pool) | _program(
-            pool, plan_input, options, package, folder
-        )
+        program = _program(pool, plan_input, options, package, folder)
+        pools[_POOL_NUMBERS[pool.role]] = _machines(pool) | program
     ours = [pool for pool in plan_input.pools if pool.role != "reduction-server"]
     named = [pool.image for pool in ours if pool.image and not containers.is_prebuilt(pool.image)]
     tensorboard = options.tensorboard
+    if tensorboard and tensorboard.isdigit():
+        tensorboard = f"{parent}/tensorboards/{tensorboard}"
     job_spec = {
         "workerPoolSpecs": pools,
         "scheduling": _scheduling(plan_input, options),
@@ -66,9 +67,7 @@ def render(attempt_id: str, plan_input: PlanInput, options: VertexOptions) -> Re
         "baseOutputDirectory": {"outputUriPrefix": f"{staging}/dtrain/jobs/{plan_input.launch.job_id}/aip"},
         "serviceAccount": options.service_account,
         "network": options.network,
-        "tensorboard": f"{parent}/tensorboards/{tensorboard}"
-        if (tensorboard or "").isdigit()
-        else tensorboard,
+        "tensorboard": tensorboard,
     }
     job = {
         "displayName": plan_input.name,
@@ -92,7 +91,8 @@ def completed(
     job: dict[str, Any] = copy.deepcopy(request["customJob"])
     if "tensorboard" in job["jobSpec"]:
         job["jobSpec"]["tensorboard"] = job["jobSpec"]["tensorboard"].replace(UNKNOWN_PROJECT, project)
-    for program in _programs(job):
+    for pool in filter(None, job["jobSpec"]["workerPoolSpecs"]):
+        program = pool.get("containerSpec") or pool["pythonPackageSpec"]
         if program.get("imageUri") in pinned:
             program["imageUri"] = pinned[program["imageUri"]]
         if "args" in program:  # a reducer runs nothing of ours
@@ -100,11 +100,6 @@ def completed(
             env = [{"name": name, "value": value} for name, value in {**planned, **variables}.items()]
             program |= present({"env": env})
     return job
-
-
-def _programs(job: Mapping[str, Any]) -> list[dict[str, Any]]:
-    pools = job["jobSpec"]["workerPoolSpecs"]
-    return [pool.get("containerSpec") or pool["pythonPackageSpec"] for pool in pools if pool]
 
 
 def _machines(pool: Pool) -> dict[str, Any]:

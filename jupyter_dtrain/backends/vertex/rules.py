@@ -30,9 +30,10 @@ def fill_in(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> tup
 
 
 def _problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
-    yield from _staging(spec)
-    yield from _packaging(spec, pools)
-    yield from _scheduling(spec, pools, options)
+    yield from _staging_problems(spec)
+    named = {pool.image for pool in pools if pool.image and pool.role != "reduction-server"}
+    yield from images.problems(spec, named, "REGION-docker.pkg.dev/PROJECT/REPO/NAME")
+    yield from _scheduling_problems(spec, pools, options)
     if any(map(tpus.is_tpu, pools)) and (len(pools) > 1 or pools[0].replicas > 1):
         yield "A TPU slice is one node, however large. Leave out --nodes and --pool, and ask for more chips."
     for pool in pools:
@@ -64,7 +65,7 @@ def _accelerators(pools: Sequence[Pool]) -> set[str]:
     return {pool.accelerator.type for pool in pools if pool.accelerator}
 
 
-def _staging(spec: JobSpec) -> Iterator[str]:
+def _staging_problems(spec: JobSpec) -> Iterator[str]:
     if not spec.staging:
         yield "Vertex needs a bucket for the job. Add --staging gs://BUCKET, or put that in dtrain.toml."
     elif not spec.staging.startswith("gs://"):
@@ -73,12 +74,7 @@ def _staging(spec: JobSpec) -> Iterator[str]:
         yield f"--staging: {problem}"
 
 
-def _packaging(spec: JobSpec, pools: Sequence[Pool]) -> Iterator[str]:
-    named = {pool.image for pool in pools if pool.image and pool.role != "reduction-server"}
-    yield from images.problems(spec, named, "REGION-docker.pkg.dev/PROJECT/REPO/NAME")
-
-
-def _scheduling(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
+def _scheduling_problems(spec: JobSpec, pools: Sequence[Pool], options: VertexOptions) -> Iterator[str]:
     spot = any(pool.spot for pool in pools)
     if spot and not all(pool.spot for pool in pools if pool.role in ("primary", "worker")):
         yield "On Vertex a job is all spot or not at all. Give --spot, and not spot in one --pool."
@@ -119,10 +115,10 @@ def warnings(plan_input: PlanInput, options: VertexOptions) -> Iterator[str]:
     trainers = [pool for pool in pools if pool.role in ("primary", "worker")]
     yield from warn_of_mixed_gpus(framework, trainers)
     for reducers in (pool for pool in pools if pool.role == "reduction-server"):
-        yield from _reduction(reducers, trainers, framework)
+        yield from _reducer_warnings(reducers, trainers, framework)
 
 
-def _reduction(reducers: Pool, trainers: Sequence[Pool], framework: str) -> Iterator[str]:
+def _reducer_warnings(reducers: Pool, trainers: Sequence[Pool], framework: str) -> Iterator[str]:
     with_gpus = [pool for pool in trainers if pool.accelerator and pool.accelerator.gpus]
     if framework not in ("torch", "tensorflow") or sum(pool.replicas for pool in with_gpus) < 2:
         yield "Reduction Server can't help here: it speeds up only NCCL all-reduce between GPU nodes."

@@ -51,20 +51,15 @@ def fill_in(pool: Pool) -> Pool:
         return _fill_in_v2_or_v3(pool)
     if pool.machine and pool.machine not in _SLICES and re.match(r"ct\d|tpu\d", pool.machine):
         return pool
-    slices = [
-        (machine, kind, topology)
-        for machine, (kind, topologies) in _SLICES.items()
-        for topology in topologies
-    ]
+    slices = [(machine, kind, shape) for machine, (kind, shapes) in _SLICES.items() for shape in shapes]
     wanted = (pool.topology or "").lower().replace("×", "x")
     # A bare "tpu-v5e" has a count of 1, which a topology overrides.
     chips = asked.count if asked and (asked.count > 1 or not (wanted or pool.machine)) else None
     related = [each for each in slices if generation in (None, each[1]) and pool.machine in (None, each[0])]
     for machine, kind, topology in related if generation or pool.machine else ():
         if wanted in ("", topology) and chips in (None, _chips(topology)):
-            return pool.replace(
-                machine=machine, topology=topology, accelerator=Accelerator(kind, _chips(topology))
-            )
+            accelerator = Accelerator(kind, _chips(topology))
+            return pool.replace(machine=machine, topology=topology, accelerator=accelerator)
     if not related or not (generation or pool.machine):
         raise ValueError(
             "name a TPU with --accelerator: tpu-v2, tpu-v3, tpu-v5e, tpu-v6e or tpu-7x, as in tpu-v5e:8."

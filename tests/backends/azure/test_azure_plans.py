@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain.backends.azure import AzureBackend, bootstrap, errors
-from jupyter_dtrain.backends.azure.identities import serverless_identity
+from jupyter_dtrain.backends.azure.client import serverless_identity
 from jupyter_dtrain.backends.azure.options import AzureOptions, Scope
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.spec import JobSpec, Pool
