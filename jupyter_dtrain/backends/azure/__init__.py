@@ -13,7 +13,6 @@ from ..base import (
     Check,
     Cluster,
     MachineType,
-    NodePython,
     PlanInput,
     PlanNotes,
     ProgressFn,
@@ -47,13 +46,11 @@ class AzureBackend(BatchBackend[AzureOptions], SupportsCatalogue, SupportsCluste
 
         return rules.fill_in(spec, pools, self.options)
 
-    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+    def python_version(self, spec: JobSpec, pool: Pool, framework: str) -> tuple[int, int] | None:
         from ..batch.images import python_of
         from .request import image_of
 
-        if self.options.python or spec.dockerfile:
-            return NodePython(is_users=bool(self.options.python))
-        return NodePython(version=python_of(image_of(pools, framework)))
+        return python_of(image_of(pool, framework))
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
         from . import request

@@ -37,9 +37,9 @@ def job_name(attempt_id: str) -> str:
     return f"dtrain-{attempt_id}"
 
 
-def image_of(pools: Sequence[Pool], framework: str) -> str:
-    gpus = bool(pools[0].accelerator and pools[0].accelerator.gpus)
-    return pools[0].image or (_MPI_IMAGES[gpus] if framework == "mpi" else images.PYTHON_IMAGE)
+def image_of(pool: Pool, framework: str) -> str:
+    gpus = bool(pool.accelerator and pool.accelerator.gpus)
+    return pool.image or (_MPI_IMAGES[gpus] if framework == "mpi" else images.PYTHON_IMAGE)
 
 
 def is_azure_uri(uri: str) -> bool:
@@ -65,7 +65,7 @@ def render(attempt_id: str, plan_input: PlanInput, options: AzureOptions) -> Req
     """Returns the request. Keys with a leading underscore are ours. Paths become datastores' in `create`."""
     spec, launch, pool = plan_input.spec, plan_input.launch, plan_input.pools[0]
     staging = spec.staging and in_full(spec.staging)
-    image = image_of(plan_input.pools, launch.framework)
+    image = image_of(pool, launch.framework)
     nodes = sum(each.replicas for each in plan_input.pools)
     size = machines.known(pool.machine)
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
-from ...spec import JobSpec
+from ...spec import JobSpec, Pool
 from ..base import (
     AttemptPaths,
     Backend,
     Check,
+    NodePython,
     OptionsT,
     PlanInput,
     PlanNotes,
@@ -86,7 +87,17 @@ class BatchBackend(Backend[OptionsT], SupportsDiscovery):
         """Returns the URI behind an origin from `place_data`, if that is in a store which nodes mount."""
         return None
 
+    def python_version(self, spec: JobSpec, pool: Pool, framework: str) -> tuple[int, int] | None:
+        """Returns the Python version of the image or environment that the pool runs in, if it is known."""
+        return None
+
     # Planning
+
+    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+        if (interpreter := getattr(self.options, "python", None)) or spec.dockerfile:
+            return NodePython(is_users=bool(interpreter))
+        versions = (self.python_version(spec, pool, framework) for pool in pools)
+        return NodePython(version=min(filter(None, versions), default=None))
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
         return Source(super().place_data(path, source, mount).origin, copied=True)

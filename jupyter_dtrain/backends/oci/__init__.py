@@ -9,16 +9,7 @@ from typing import TYPE_CHECKING
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import (
-    OPTIONAL_FLAGS,
-    Check,
-    MachineType,
-    NodePython,
-    PlanInput,
-    PlanNotes,
-    Request,
-    SupportsCatalogue,
-)
+from ..base import OPTIONAL_FLAGS, Check, MachineType, PlanInput, PlanNotes, Request, SupportsCatalogue
 from ..batch.backend import BatchBackend, Sdk
 from .options import URI, OciOptions
 
@@ -42,17 +33,14 @@ class OciBackend(BatchBackend[OciOptions], SupportsCatalogue):
 
         return rules.fill_in(spec, pools, self.options)
 
-    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+    def python_version(self, spec: JobSpec, pool: Pool, framework: str) -> tuple[int, int] | None:
         from ..batch import images
         from .request import DEFAULT_CONDA
 
-        if self.options.python or spec.dockerfile:
-            return NodePython(is_users=bool(self.options.python))
-        if spec.package == "image" or pools[0].image:
-            versions = (images.python_of(pool.image or images.PYTHON_IMAGE) for pool in pools)
-            return NodePython(version=min(filter(None, versions), default=None))
+        if spec.package == "image" or pool.image:
+            return images.python_of(pool.image or images.PYTHON_IMAGE)
         found = re.search(r"_p3(\d+)_", self.options.conda or DEFAULT_CONDA)
-        return NodePython(version=(3, int(found[1])) if found else None)
+        return (3, int(found[1])) if found else None
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
         from .request import origin_of

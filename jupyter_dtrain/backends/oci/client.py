@@ -227,10 +227,7 @@ def _details(attempt: AttemptContext, run: Resource) -> dict[str, str]:
         "job run": run["id"],
         "project": job["projectId"],
         "subnet": subnet or "managed by OCI",
-        **{
-            f"group {each['name']}" if "name" in each else "machine": _describe_group(each)
-            for each in groups(job)
-        },
+        **dict(map(_describe_group, groups(job))),
         "log": (run.get("logDetails") or {}).get("logId"),
         "files": request["_sync_to"] or f"{request['_staging']}/dtrain/jobs/{attempt.id}/out/artifacts",
     }
@@ -238,6 +235,7 @@ def _details(attempt: AttemptContext, run: Resource) -> dict[str, str]:
 
 
 def _describe_group(group: Resource) -> tuple[str, str]:
+    """Returns a node group's label, and a line on its machines."""
     machine = group["jobInfrastructureConfigurationDetails"]
     variables = group["jobConfigurationDetails"].get("environmentVariables", {})
     size = machine.get("jobShapeConfigDetails")

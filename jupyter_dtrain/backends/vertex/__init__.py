@@ -13,7 +13,6 @@ from ..base import (
     Check,
     MachineType,
     NodeLayout,
-    NodePython,
     PlanInput,
     PlanNotes,
     Request,
@@ -55,13 +54,10 @@ class VertexBackend(BatchBackend[VertexOptions], SupportsCatalogue, SupportsMode
             return NodeLayout(tuple(Node(role, pools[0].procs or 1, env=env) for role in roles))
         return super().layout([pool for pool in pools if pool.role != "reduction-server"], framework)
 
-    def python(self, spec: JobSpec, pools: Sequence[Pool], framework: str) -> NodePython:
+    def python_version(self, spec: JobSpec, pool: Pool, framework: str) -> tuple[int, int] | None:
         from .containers import image_for, python_of
 
-        if self.options.python or spec.dockerfile:
-            return NodePython(is_users=bool(self.options.python))
-        images = [image_for(pool, framework, self.options.known_region()) for pool in pools]
-        return NodePython(version=min(filter(None, map(python_of, images)), default=None))
+        return python_of(image_for(pool, framework, self.options.known_region()))
 
     def place_data(self, path: str, source: str, mount: bool) -> Source:
         from .bootstrap import MOUNT
