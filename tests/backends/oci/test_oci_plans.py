@@ -207,6 +207,29 @@ def test_a_lack_of_machines_is_retried_and_a_lack_of_quota_is_not(
     assert BatchAttempt(oracle, context_in(tmp_path, run="run")).status().interrupted == interrupted
 
 
+def test_status_describes_each_node_group(tmp_path):
+    from jupyter_dtrain.backends.oci import client
+
+    def group(name, replicas):
+        machine = {"shapeName": "VM.GPU.A10.1", "blockStorageSizeInGBs": 100}
+        fields = {"jobInfrastructureConfigurationDetails": machine, "jobConfigurationDetails": {}}
+        return {"name": name, "replicas": replicas, **fields}
+
+    nodes = {
+        "jobNetworkConfiguration": {"subnetId": "ours"},
+        "jobNodeGroupConfigurationDetailsList": [group("primary", 1), group("worker", 3)],
+    }
+    request = {"job": {"projectId": "vision", "jobNodeConfigurationDetails": nodes}, "_sync_to": "oci://a@b"}
+    assert client._details(context_in(tmp_path, request), {"id": "run"}) == {
+        "job run": "run",
+        "project": "vision",
+        "subnet": "ours",
+        "group primary": "1 × VM.GPU.A10.1, 100 GB of disk",
+        "group worker": "3 × VM.GPU.A10.1, 100 GB of disk",
+        "files": "oci://a@b",
+    }
+
+
 def test_another_machines_job_cannot_choose_the_store(monkeypatch):
     from jupyter_dtrain.backends.batch import discovery
     from jupyter_dtrain.backends.oci import client
