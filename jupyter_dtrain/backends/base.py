@@ -207,9 +207,8 @@ class Backend(ABC, Generic[OptionsT]):
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
         """Returns the attempt's status, or None if the backend has no job with the id `paths.id`."""
 
-    @abstractmethod
     def read(self, paths: AttemptPaths, request: Request) -> None:
-        """Brings `paths.out` up to date with what the agents have written."""
+        """Brings `paths.out` up to date with what the agents have written, unless `status` does that."""
 
     @abstractmethod
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import tarfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -74,6 +73,11 @@ def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
         raise Refused(f"{error.filename} can't be read: {error.strerror}.\nCheck --data.") from None
 
 
+def offered_file(paths: AttemptPaths) -> Path:
+    """Returns the file that is made before the job is sent. Without it, the cluster need not be asked."""
+    return paths.private / "offered"
+
+
 def has_begun(head: OutputStore) -> bool:
     """Tells whether the controller has written its status. By then the archive on the head is complete."""
     return (head / STATUS).read_if_present() is not None or migration.has_output(head)
@@ -84,15 +88,13 @@ def fetch_job(store: OutputStore, paths: AttemptPaths) -> None:
     file = paths.launch.with_name(ARCHIVE)
     (store / (migration.ARCHIVE if (store / migration.ARCHIVE).exists() else ARCHIVE)).download(file)
     with tarfile.open(file) as archive:
-        for member in archive:
-            if is_safe_name(member.name) and (member.name == "launch.json" or member.name[:7] == "bundle/"):
-                path = paths.launch.parent / member.name
-                (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
-                if member.isfile() and (content := archive.extractfile(member)):
-                    with path.open("wb") as copy:
-                        shutil.copyfileobj(content, copy)
-                    path.chmod(member.mode & 0o755 | 0o600)
+        archive.extractall(file.parent, filter(_is_of_bundle_or_launch, archive.getmembers()), filter="data")
     file.unlink()
+
+
+def _is_of_bundle_or_launch(member: tarfile.TarInfo) -> bool:
+    is_wanted = member.name == "launch.json" or member.name.startswith("bundle/")
+    return is_wanted and is_safe_name(member.name) and (member.isfile() or member.isdir())
 
 
 class ClusterOutput:

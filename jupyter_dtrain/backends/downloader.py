@@ -26,7 +26,7 @@ _MOST_AT_ONCE = 64  # pieces of one stream
 
 
 class OutputDownloader:
-    """Keeps no state but the files in `out`, so it may be killed at any point, or change stores."""
+    """Downloads output. Its only state is the files in `out`, so it may be killed, or change stores."""
 
     def __init__(self, store: OutputStore, out: Path) -> None:
         self._store, self._out = store, out

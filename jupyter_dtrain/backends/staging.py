@@ -28,10 +28,10 @@ from ..runtime.checkpoints.records import FILES, entries_in
 from ..runtime.checkpoints.restoring import origins_of
 from ..runtime.output.bucket import open_store
 from ..runtime.output.store import OutputStore
-from ..runtime.protocol.launch import CHECKPOINTS, STOP_FILE, Launch
+from ..runtime.protocol.launch import CHECKPOINTS, Launch
 from ..spec.values import format_size
 from ..storage.uploads import walk_following_links
-from . import commands, migration
+from . import migration
 from .base import RECORD, AttemptPaths, ProgressFn
 from .downloader import OutputDownloader
 
@@ -114,26 +114,14 @@ class Staging:
         return found
 
     def _declare_uses(self, paths: AttemptPaths, blobs: Mapping[str, str], data: Mapping[str, str]) -> None:
-        """Call it before looking for those keys, so that a `delete` elsewhere spares what is then found."""
+        """Marks those keys as in use. Call it before looking for them, so that a `delete` spares them."""
         self._uses.write(json.dumps({"blobs": blobs, "data": data}).encode())
         paths.private.mkdir(exist_ok=True)  # from here on, there is something to remove
 
-    def request_stop(self) -> None:
-        commands.request_stop(self.out)
-
-    def ask_for_stacks(self, paths: AttemptPaths, name: str) -> None:
-        commands.request_stacks(self.out, paths, name)
-
     # From the store
-
-    def stop_requested(self) -> bool:
-        return (self.out / STOP_FILE).exists()
 
     def fetch_events(self, out: Path) -> None:
         OutputDownloader(self.out, out).fetch_events()
-
-    def fetch_files(self, out: Path, *, defer_checkpoint: bool = False) -> None:
-        OutputDownloader(self.out, out).fetch_files(self.out if defer_checkpoint else None)
 
     def fetch_job(self, paths: AttemptPaths) -> None:
         """Fetches the bundle and the launch file that `put` has staged, for a machine that adopts the job."""

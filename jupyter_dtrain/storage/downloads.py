@@ -30,12 +30,6 @@ def download(
     return Download(location, targets_for(location, Path(path)), progress, overwrite).run()
 
 
-def remove_drafts(folder: Path) -> None:
-    """Removes the partial files that a killed download left. No download may be running in the folder."""
-    for partial in list(folder.rglob(_PARTIAL.format("?" * 32))):
-        partial.unlink()
-
-
 def targets_for(location: Location, path: Path) -> dict[Path, ObjectInfo]:
     """Maps each local path to the object that belongs there. No path is outside `path`."""
     single = location.entry()

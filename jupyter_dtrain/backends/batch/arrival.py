@@ -11,6 +11,7 @@ from ...runtime.output.store import ENDED
 from ...runtime.protocol.events import Event, EventReader, EventWriter, origin_of, parse, streams_in
 from ...runtime.protocol.launch import Launch
 from ..base import AttemptPaths
+from ..downloader import OutputDownloader
 from ..staging import Staging
 
 _OWN_INCARNATION = 999_999  # names the follower's stream, which no node's restart can reach
@@ -27,8 +28,8 @@ def fetch_files(
     last = {node: _last_event(stream) for node, stream in _latest_streams(paths).items()}
     folders = {name.partition("/")[0] for event in filter(None, last.values()) for name in _files(event)}
     sizes = {f"{top}/{name}": size for top in folders for name, size in (staging.out / top).sizes().items()}
-    # After the listing, so that it gets all that is in that.
-    staging.fetch_files(paths.out, defer_checkpoint=defer_checkpoint)
+    # After the listing, so that all that is listed is fetched.
+    OutputDownloader(staging.out, paths.out).fetch_files(staging.out if defer_checkpoint else None)
     silent = {node for node in range(len(Launch.read(paths.launch).nodes)) if not last.get(node)}
     if silent and not succeeded:
         silent &= {int(name) for name in (staging.out / ENDED).sizes() if name.isdecimal()}

@@ -14,8 +14,9 @@ from ... import storage
 from ...errors import DTrainError, Refused
 from ...images import ImageError
 from ...runtime.protocol.events import EventReader, is_symptom
-from ...runtime.protocol.launch import Launch
+from ...runtime.protocol.launch import STOP_FILE, Launch
 from ...snapshot import State
+from .. import commands
 from ..base import ProgressFn, Status
 from ..staging import Staging, may_defer_checkpoint
 from . import arrival, images
@@ -78,7 +79,7 @@ class BatchAttempt:
             return None
         self._state, explained, asked_to_stop = job.state, False, False
         with self._reading() as staging:
-            asked_to_stop = staging.stop_requested()  # perhaps from another machine
+            asked_to_stop = (staging.out / STOP_FILE).exists()  # perhaps from another machine
             if job.state.finished:
                 staging.fetch_events(self._paths.out)
                 explained = job.state == State.FAILED and self._agents_explained()
@@ -102,7 +103,7 @@ class BatchAttempt:
     def cancel(self, force: bool) -> None:
         """Asks running agents through staging, so that they save their files. Otherwise ends the nodes."""
         try:
-            self.staging.request_stop()
+            commands.request_stop(self.staging.out)
         except storage.StorageError as error:  # the machines are billed all the same
             force, self._gave_up_output = True, error.permanent
         if force or self._state != State.RUNNING:

@@ -139,7 +139,9 @@ class BatchBackend(Backend[OptionsT], SupportsDiscovery):
         self._attempt(paths, request).cancel(force)
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        self._attempt(paths, request).staging.ask_for_stacks(paths, name)
+        from ..commands import request_stacks
+
+        request_stacks(self._attempt(paths, request).staging.out, paths, name)
 
     def release(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():

@@ -86,9 +86,6 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
         return self._client(paths, request).status()
 
-    def read(self, paths: AttemptPaths, request: Request) -> None:
-        """Does nothing, since `status` has fetched the output."""
-
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
         self._client(paths, request).cancel(force)
 

@@ -123,9 +123,6 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
         return self._cluster.status(paths, request)
 
-    def read(self, paths: AttemptPaths, request: Request) -> None:
-        """Does nothing, since `status` downloads the output."""
-
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
         self._cluster.cancel(paths, request, force=force)
 

@@ -6,7 +6,6 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError, Refused
@@ -55,6 +54,8 @@ class SchedulerStore(OutputStore):
 
 
 class SharedCluster:
+    """Has the methods of `Backend`. A job's `offered_file` holds the id of the scheduler that has it."""
+
     def __init__(self, options: DaskOptions) -> None:
         self._scheduler = Connection(options)
         self._refusal: Refused | None = None
@@ -65,7 +66,7 @@ class SharedCluster:
     ) -> None:
         if self._refusal:
             raise self._refusal
-        facts, marker = self._scheduler.call("facts"), _marker(paths)
+        facts, marker = self._scheduler.call("facts"), cluster.offered_file(paths)
         if problem := version_problem(facts):
             raise Refused(problem)
         if marker.exists() and (
@@ -108,7 +109,7 @@ class SharedCluster:
 
     def _status_of_unknown(self, paths: AttemptPaths, output: cluster.ClusterOutput) -> Status | None:
         """Returns the status of a job that the scheduler has forgotten, or None if it never had it."""
-        if not _marker(paths).exists():
+        if not cluster.offered_file(paths).exists():
             return None
         complete = output.update_from_staging(controller_is_gone=True)
         if not complete or output.status.finished:
@@ -117,13 +118,14 @@ class SharedCluster:
             return None
         summary = f"the scheduler at {self._scheduler.address} no longer knows the job"
         advice = "It was restarted, or --keep ran out. See --staging."
-        restarted = _marker(paths).read_text() not in ("", self._scheduler.call("facts")["id"])
+        # In format 1, an adopted job's file is empty.
+        restarted = cluster.offered_file(paths).read_text() not in ("", self._scheduler.call("facts")["id"])
         return Status(finished=True, error=f"{summary}\n{advice}", interrupted=restarted)
 
     def _status_without_scheduler(
         self, paths: AttemptPaths, output: cluster.ClusterOutput, error: DTrainError
     ) -> Status | None:
-        if _marker(paths).exists():
+        if cluster.offered_file(paths).exists():
             complete = output.update_from_staging(controller_is_gone=False)
             if not complete or output.status.finished:
                 return output.status
@@ -139,7 +141,7 @@ class SharedCluster:
         commands.request_stacks(self._store(paths), paths, name)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
-        if _marker(paths).exists():
+        if cluster.offered_file(paths).exists():
             with contextlib.suppress(Unreachable):  # clusters come and go, and the copy there expires anyway
                 self._scheduler.call("remove", paths.id)
 
@@ -154,15 +156,10 @@ class SharedCluster:
             self._version = news[0]
         cluster.fetch_job(self._store(paths), paths)
         paths.private.mkdir(exist_ok=True)
-        _marker(paths).write_text(self._scheduler.call("facts")["id"])
+        cluster.offered_file(paths).write_text(self._scheduler.call("facts")["id"])
 
     def _store(self, paths: AttemptPaths) -> SchedulerStore:
         return SchedulerStore(self._scheduler, paths.id)
-
-
-def _marker(paths: AttemptPaths) -> Path:
-    """Returns the file with the id of the scheduler that was asked to start the job, or was found with it."""
-    return paths.private / "offered"
 
 
 def version_problem(facts: Mapping[str, Any]) -> str:

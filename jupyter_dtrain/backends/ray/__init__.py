@@ -39,7 +39,7 @@ _QUICKEST_POLL = 0.05
 
 
 class RayBackend(Backend[RayOptions], SupportsDiscovery):
-    """What the kernel needs is done here, and the rest by `RayJobs` or `PrivateCluster`."""
+    """Plans in the kernel, and leaves the rest to `RayJobs` or `PrivateCluster`."""
 
     Options = RayOptions
     supported_flags = frozenset({"accelerator", "cpus", "memory", "staging"})
@@ -54,7 +54,7 @@ class RayBackend(Backend[RayOptions], SupportsDiscovery):
 
     @property
     def poll_seconds(self) -> float:  # type: ignore[override]
-        """A short job is watched closely, so that the delay is a small share of its own time."""
+        """Returns a pause that grows with the job's age, so that it is a small share of even a short job."""
         return min(self.options.poll, max(_QUICKEST_POLL, (time.monotonic() - self._created) / 40))
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
@@ -120,9 +120,6 @@ class RayBackend(Backend[RayOptions], SupportsDiscovery):
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
         return self._jobs.status(paths, request)
-
-    def read(self, paths: AttemptPaths, request: Request) -> None:
-        """`status` has done so."""
 
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
         self._jobs.cancel(paths, request, force=force)

@@ -7,7 +7,6 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError, Refused
@@ -34,7 +33,7 @@ _PLACEHOLDER_ENTRYPOINT = "Entrypoint not found."
 
 
 class RayJobs:
-    """Keep one for a job's life. `status` also downloads, so that it never reports more than has arrived."""
+    """Serves one job for its life. `status` also downloads, so it never reports more than has arrived."""
 
     def __init__(self, dashboard: Dashboard) -> None:
         self.dashboard = dashboard
@@ -44,7 +43,7 @@ class RayJobs:
     def submit(
         self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
     ) -> None:
-        if not _offered(paths).exists():
+        if not cluster.offered_file(paths).exists():
             self._check_cluster(paths, request)
         staging = _staging_of(paths, request)
         try:
@@ -58,7 +57,7 @@ class RayJobs:
             raise
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        if not _offered(paths).exists():
+        if not cluster.offered_file(paths).exists():
             return None
         if not (job := self._job(request)):
             return self._status_of_unknown(paths, request)
@@ -85,7 +84,7 @@ class RayJobs:
     def delete(self, paths: AttemptPaths, request: Request) -> None:
         StagedJobs().delete(paths, request)
         name = request["submission_id"]
-        if not (_offered(paths).exists() and self._job(request)):
+        if not (cluster.offered_file(paths).exists() and self._job(request)):
             return
         job = self._await_end(name)
         if not request.get("foreign"):
@@ -119,7 +118,7 @@ class RayJobs:
 
     def adopt(self, paths: AttemptPaths, request: Request) -> None:
         paths.private.mkdir(parents=True, exist_ok=True)
-        _offered(paths).touch()
+        cluster.offered_file(paths).touch()
         if request.get("foreign"):
             external_jobs.adopt(paths)
             return
@@ -157,7 +156,7 @@ class RayJobs:
                 cluster.agents_variables(paths, secrets, request["staging"]),
             )
             progress("")  # the last chance to cancel for free
-            _offered(paths).touch()
+            cluster.offered_file(paths).touch()
             self.dashboard.submit(job)
         finally:
             archive.unlink()
@@ -200,10 +199,9 @@ class RayJobs:
 
     def _follow(self, paths: AttemptPaths, request: Request, job: Job) -> Status:
         output, ended = cluster.ClusterOutput(paths, _staging_of(paths, request)), job["status"] in ENDED
+        store = self._store(paths, job)
         try:
-            complete = not (store := self._store(paths, job)) or output.update(
-                store, controller_is_gone=ended
-            )
+            complete = not store or output.update(store, controller_is_gone=ended)
         except DashboardError:
             if not ended or any(node["node_id"] == job["driver_node_id"] for node in self.dashboard.nodes()):
                 raise
@@ -275,11 +273,6 @@ class StagedJobs:
 
 def _staging_of(paths: AttemptPaths, request: Request) -> Staging | None:
     return Staging(request["staging"], paths.id) if request.get("staging") else None
-
-
-def _offered(paths: AttemptPaths) -> Path:
-    """Returns the file that is made before the job is sent. Without it, the cluster need not be asked."""
-    return paths.private / "offered"
 
 
 def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:

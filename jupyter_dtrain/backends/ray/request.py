@@ -1,4 +1,4 @@
-"""What a job asks of a Ray cluster. Made in the kernel, so with neither Ray nor the network."""
+"""Works out what a job asks of a Ray cluster. It runs in the kernel, so uses neither Ray nor the network."""
 
 from __future__ import annotations
 
@@ -29,13 +29,12 @@ def build(
     inherited: Iterable[str] = (),
     patience: float = 3,
 ) -> Request:
-    """`inherited` names secrets that the nodes have in their environment already.
+    """Returns the job's request. `inherited` names secrets that the nodes have in their environment already.
 
     `patience` is how many seconds the cluster may be too small for the job, as it is while nodes join.
     A later attempt has `start_timeout` instead: the job did fit, and a lost node may be replaced.
     """
-    if problems := staging_problems(plan_input.spec.staging):
-        raise Refused(*problems)
+    Refused.raise_for(staging_problems(plan_input.spec.staging))
     return {
         "submission_id": PREFIX + job_id,
         "nodes": [] if plan_input.launch.attached else needs_of(plan_input.pools),
@@ -47,14 +46,14 @@ def build(
 
 
 def notes_on_shape(plan_input: PlanInput) -> tuple[str, ...]:
-    """For a job on a cluster that was not made for it."""
+    """Returns a note if the shape flags have no effect, on a cluster that was not made for the job."""
     if plan_input.launch.attached and needs_of(plan_input.pools) != [{}]:
         return ("The cell is a driver on the whole cluster, so its shape flags reserve nothing.",)
     return ()
 
 
 def needs_of(pools: Sequence[Pool]) -> list[dict[str, Any]]:
-    """For each node, what was asked for: any of CPU, memory, GPU and accelerator_type."""
+    """Returns what each node asks for: any of CPU, memory, GPU and accelerator_type."""
     return [_needs(pool) for pool in pools for _ in range(pool.replicas)]
 
 
@@ -70,7 +69,7 @@ def _needs(pool: Pool) -> dict[str, Any]:
 
 
 def with_cores(layout: NodeLayout, pools: Sequence[Pool]) -> NodeLayout:
-    """Machines are shared, so a node's threads keep to the limit that --cpus gives."""
+    """Limits each node's threads to what --cpus gives, since machines are shared."""
     limits = [
         math.ceil(pool.cpus.limit) if pool.cpus else None for pool in pools for _ in range(pool.replicas)
     ]

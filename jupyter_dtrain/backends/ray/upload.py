@@ -80,15 +80,13 @@ class Upload:
         """Returns the controller's working folder. A small archive goes in it, which spares a GCS client."""
         files = [(f"lib/{name}", path) for name, path in archives.members(self._paths.bundle / "lib")]
         files.append(("launch.json", self._paths.launch))
-        total, parts = archive.stat().st_size, []
+        total, parts = archive.stat().st_size, list[str]()
         if total <= min(size, _MOST_INLINE):
             files.append((ARCHIVE, archive))
         else:
             with archive.open("rb") as file:
                 while part := file.read(size):
-                    self._progress(
-                        f"uploading: {format_size(file.tell() - len(part))} of {format_size(total)}"
-                    )
+                    self._progress(f"uploading: {format_size(size * len(parts))} of {format_size(total)}")
                     parts.append(self._send(part))
         request = {**request, "parts": parts}
         contents = {name: path.read_bytes() for name, path in files if path.is_file()} | _scripts(request)
@@ -111,7 +109,9 @@ class Upload:
         shortened = {
             key: [line[:300] for line in record[key][:20]] for key in ("receipt", "notes", "warnings")
         }
-        return json.dumps({**record, **shortened, "request": _without_nodes(record["request"])})
+        if len(record["request"].get("nodes", ())) > 64:  # there may be thousands; only the launch needs them
+            record["request"]["nodes"] = []
+        return json.dumps(record | shortened)
 
 
 def cleanup_job(dashboard: Dashboard, job_id: str) -> Job:
@@ -126,11 +126,6 @@ def cleanup_job(dashboard: Dashboard, job_id: str) -> Job:
         "runtime_env": {"working_dir": f"gcs://{package}"},
         "metadata": {CLEANUP_KEY: "cleanup"},
     }
-
-
-def _without_nodes(request: Request) -> Request:
-    """Drops a long list of nodes. There may be thousands, and they matter only to the launch."""
-    return {**request, "nodes": []} if len(request.get("nodes", ())) > 64 else request
 
 
 def _scripts(request: Mapping[str, Any], *names: str) -> dict[str, bytes]:

@@ -15,8 +15,7 @@ from .store import Checkpoint, CheckpointStore
 
 Origins = tuple[str, dict[str, str]]  # a job's id, and by digest each file's path in its `out/checkpoints`
 
-# In `out`: the contents that were left in --staging for the next attempt. By path, the size and the store.
-DEFERRED = "deferred.json"
+DEFERRED = "deferred.json"  # in `out`: lists the contents that were left in --staging for the next attempt
 
 _ORIGINS = "origins.json"  # in a packed checkpoint
 _SUSPECT = ".incomplete"
@@ -56,6 +55,7 @@ def origins_of(packed: Path) -> Origins:
 
 
 def read_deferred(out: Path) -> dict[str, tuple[int, str]]:
+    """Returns, by path, the size and the store of each checkpoint content that has yet to be downloaded."""
     return dict(json.loads((out / DEFERRED).read_bytes())) if (out / DEFERRED).exists() else {}
 
 

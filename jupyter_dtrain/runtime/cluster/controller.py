@@ -6,14 +6,15 @@ import contextlib
 import math
 import os
 import queue
+import re
 import tarfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..output.store import STREAMS, PathStore, commands_in
+from ..output.store import STREAMS, PathStore, commands_in, is_safe_name
 from ..protocol.agent_args import agent_command
 from ..protocol.events import segment_path
 from ..protocol.launch import CHECKPOINTS, KILL_FILE, STOP_FILE, TOKEN_VARIABLE, Launch
@@ -21,13 +22,13 @@ from ..system.network import host_and_port
 from ..system.polling import poll_interval
 from ..system.processes import in_background
 from . import node_ops
-from .receiver import RelayReceiver
 from .staging_copy import StagingCopier
 from .status import ARCHIVE, STATUS, ControllerStatus
 
 _PART_BYTES = 16 << 20
 _SECONDS_TO_SAVE = 600  # that a stopped node has for its files
 _SHORTEST_LEASE = 50  # seconds
+_OUTPUT = re.compile(r"(streams|events|results|artifacts|checkpoints|ended)/.+", re.DOTALL)
 
 
 class NodeLost(Exception):
@@ -52,7 +53,7 @@ class NodeProvider(Protocol):
 
 
 class JobController:
-    """Call `add_checkpoint`, `run` and `finish`, in that order."""
+    """Runs one job's agents and stores their output. Call `add_checkpoint`, `run` and `finish` in turn."""
 
     def __init__(
         self,
@@ -233,6 +234,45 @@ class JobController:
         if (status := self._status.to_json()) != self._published:
             (self._store / STATUS).write(status)
             self._published = status
+
+
+class RelayReceiver:
+    """Carries out, in the job's folder, the requests of one agent's `RelayStore`."""
+
+    def __init__(self, folder: Path, on_change: Callable[[str], Future[None] | None]) -> None:
+        """`on_change` gets each changed object's name. The agent waits for any future that it returns."""
+        self._folder, self._on_change = folder, on_change
+        self.received: dict[str, int] = {}  # bytes, by request
+        self._complete: dict[str, Future[None] | None] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the agent is waiting for a request that has arrived to be confirmed."""
+        return bool(self._complete)
+
+    def take_confirmed(self) -> list[str]:
+        """Returns, once each, the requests that have been carried out."""
+        confirmed = [request for request, copy in self._complete.items() if not copy or copy.done()]
+        for request in confirmed:
+            del self._complete[request], self.received[request]
+        return confirmed
+
+    def receive(self, chunks: Iterable[node_ops.Chunk]) -> None:
+        for request, name, size, data in chunks:
+            if not (_OUTPUT.fullmatch(name) and is_safe_name(name) and request.isalnum()):
+                raise ValueError(f"its agent sent {name!r}, which is not a name of a job's output")
+            self.received[request] = self.received.get(request, 0) + len(data)
+            target, draft = self._folder / name, self._folder / f"{request}.incoming"
+            if size is None:
+                target.unlink(missing_ok=True)
+            else:
+                with draft.open("ab") as file:
+                    file.write(data)
+                if self.received[request] < size:
+                    continue
+                target.parent.mkdir(parents=True, exist_ok=True)
+                draft.replace(target)
+            self._complete[request] = self._on_change(name)
 
 
 def _agent_command(node: int) -> list[str]:

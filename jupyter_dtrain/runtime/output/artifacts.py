@@ -16,6 +16,7 @@ from ..checkpoints.restoring import lay_out
 from ..protocol.folder_notes import NOTES, FileFacts
 from ..protocol.launch import CHECKPOINTS
 from ..system.files import copy_file, files_under
+from .store import drafted
 
 
 class Written(NamedTuple):
@@ -113,13 +114,9 @@ def describe(done: Downloaded, to: Path) -> list[str]:
 
 
 def copy_whole(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".dtrain-{os.getpid()}.part")
-    try:
+    """Copies a file or link, so that the copy appears whole or not at all."""
+    with drafted(target) as draft:
         draft.symlink_to(source.readlink()) if source.is_symlink() else copy_file(source, draft)
-        draft.rename(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def free_place(tree: Path, name: Path, source: Path, tag: str) -> Path:

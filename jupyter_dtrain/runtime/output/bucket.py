@@ -11,7 +11,7 @@ from .store import OutputStore, PathStore, Progress, remove_drafts
 
 
 class BucketStore(storage.Location, OutputStore):
-    """Every call may raise `StorageError`. A file whose copy is already in place is not sent again."""
+    """Skips a file whose copy is already in place. Every call may raise `StorageError`."""
 
     def __truediv__(self, name: str) -> BucketStore:
         return BucketStore(f"{self.uri}/{name}")

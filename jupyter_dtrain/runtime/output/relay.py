@@ -16,7 +16,7 @@ from .store import OutputStore, PathStore, Progress
 
 
 class RelayStore(OutputStore):
-    """Reads find nothing: a cluster never restarts an agent, and the controller hands it the commands."""
+    """Only writes. An agent need not read: it is never restarted, and the controller brings its commands."""
 
     def __init__(self, requests: Path, name: str = "") -> None:
         self._requests, self._name = requests, name

@@ -68,7 +68,7 @@ class OutputStore(ABC):
 
     def download(self, file: Path) -> None:
         """Copies the object to a local file, which appears whole or not at all."""
-        with _drafted(file) as draft, draft.open("wb") as stream:
+        with drafted(file) as draft, draft.open("wb") as stream:
             stream.writelines(self._chunks())
 
     def download_all(self, folder: Path, names: Collection[str] | None = None) -> None:
@@ -136,7 +136,7 @@ class PathStore(OutputStore):
 
     def _writing(self) -> contextlib.AbstractContextManager[Path]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        return contextlib.nullcontext(self.path) if self._mounted else _drafted(self.path)
+        return contextlib.nullcontext(self.path) if self._mounted else drafted(self.path)
 
 
 def commands_in(store: OutputStore) -> list[str]:
@@ -157,7 +157,7 @@ def remove_drafts(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _drafted(file: Path) -> Iterator[Path]:
+def drafted(file: Path) -> Iterator[Path]:
     """Yields a temporary path, which replaces `file` if the block succeeds."""
     file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_name(_DRAFT.format(os.urandom(16).hex()))

@@ -76,7 +76,7 @@ class OutputUploader:
             in_background(sync, self._sync.every)
 
     def stop_syncing(self) -> None:
-        """Ends that. Call it before the files are moved, or they would look deleted."""
+        """Stops those intervals. Call it before the files are moved, or they would look deleted."""
         self._sync_ended.set()
         with self._syncing:
             pass
