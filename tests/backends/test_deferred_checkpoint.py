@@ -90,10 +90,11 @@ def test_a_checkpoint_that_was_removed_from_staging_is_reported(staged, paths, t
 
 
 def fail_listings(monkeypatch, permanent):
-    def sizes(self):
-        raise StorageError("No access.", permanent=permanent)
+    class FailingStore(PathStore):
+        def sizes(self):
+            raise StorageError("No access.", permanent=permanent)
 
-    monkeypatch.setattr(PathStore, "sizes", sizes)
+    monkeypatch.setattr("jupyter_dtrain.backends.downloader.open_store", FailingStore)
 
 
 @pytest.mark.parametrize(("permanent", "cancelled"), [(True, False), (False, False), (False, True)])

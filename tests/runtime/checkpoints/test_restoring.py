@@ -4,11 +4,11 @@ import hashlib
 from concurrent.futures import Future
 
 import pytest
-from jupyter_dtrain.runtime.cluster.controller import RelayReceiver
 
 from jupyter_dtrain.runtime.checkpoints.records import CheckpointPart, FileEntry, read_index, unpack
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.cluster import node_ops
+from jupyter_dtrain.runtime.cluster.controller import RelayReceiver
 from jupyter_dtrain.runtime.output.relay import RelayStore
 from jupyter_dtrain.runtime.output.uploader import OutputUploader
 from jupyter_dtrain.runtime.system.files import files_under
