@@ -1,4 +1,4 @@
-"""Holds what Azure's blob containers and file shares share: credentials, their renewal, and errors."""
+"""Implements credentials, their renewal and errors for both Azure's blob containers and its file shares."""
 
 from __future__ import annotations
 
@@ -89,11 +89,8 @@ class AzureStore(ObjectStore):
             return ErrorKind.EXPIRED if re.search("expir|time frame", str(error)) else ErrorKind.DENIED
         if status == 401 or isinstance(error, exceptions.ClientAuthenticationError):
             return ErrorKind.EXPIRED
-        return (
-            ErrorKind.REJECTED
-            if status and 400 <= status < 500 and status not in (408, 429)
-            else ErrorKind.UNREACHABLE
-        )
+        is_rejected = status and 400 <= status < 500 and status not in (408, 429)
+        return ErrorKind.REJECTED if is_rejected else ErrorKind.UNREACHABLE
 
     def _client(self, container: Container, expired: Any = None) -> Any:
         with self._connecting:

@@ -36,9 +36,8 @@ class BlobStore(AzureStore):
             yield _entry(bucket, blob.name + "/" * is_folder, blob)
 
     def entry(self, bucket: str, key: str) -> ObjectInfo:
-        return _entry(
-            bucket, key, self.call(bucket, lambda client: client.get_blob_client(key).get_blob_properties())
-        )
+        blob = self.call(bucket, lambda client: client.get_blob_client(key).get_blob_properties())
+        return _entry(bucket, key, blob)
 
     def read(self, bucket: str, key: str) -> bytes:
         return self._get(bucket, key)
@@ -80,13 +79,6 @@ class BlobStore(AzureStore):
         except ResourceExistsError as error:
             if getattr(error, "error_code", None) != "DirectoryIsNotEmpty":  # its files are being deleted too
                 raise
-
-    def bucket_info(self, bucket: str) -> dict[str, Any]:
-        """Leaves the location empty, because only the management API knows an account's region."""
-        return {
-            "name": self.call(bucket, lambda client: client.get_container_properties()).name,
-            "location": "",
-        }
 
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         return entry.checksum == md5_of(file).hex()

@@ -81,10 +81,6 @@ class ShareStore(AzureStore):
     def delete(self, bucket: str, key: str) -> None:
         self.call(bucket, lambda share: share.get_file_client(key).delete_file())
 
-    def bucket_info(self, bucket: str) -> dict[str, Any]:
-        """Leaves the location empty, because only the management API knows an account's region."""
-        return {"name": self.call(bucket, lambda share: share.get_share_properties()).name, "location": ""}
-
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         """Fetches the checksum if `entry` came from a listing, which has none."""
         return (entry.checksum or self.entry(entry.bucket, entry.key).checksum) == md5_of(file).hex()

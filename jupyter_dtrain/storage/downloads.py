@@ -17,7 +17,7 @@ from .parallel import Progress, TransferPool, Transferred, summed
 from .store import CHUNK, ObjectInfo
 
 _PARENT = "_parent"  # stands for ".." in an object's name
-_PARTIAL = ".dtrain-{}.part"
+_PARTIAL = ".dtrain-{}.part"  # `runtime.output.store.remove_drafts` finds leftovers by this name
 
 
 def download(

@@ -93,7 +93,7 @@ class Location:
             TransferPool().map(delete, objects, _SMALL_REQUESTS_AT_ONCE)
 
     def bucket_info(self) -> dict[str, Any]:
-        """Returns the store's description of the bucket, which has at least `name` and `location`."""
+        """Returns Google Cloud Storage's description of the bucket. Other stores have none."""
         with self.connected() as store:
             return store.bucket_info(self.bucket)
 

@@ -90,9 +90,6 @@ class OciStore(ObjectStore):
     def delete(self, bucket: str, key: str) -> None:
         self._call("delete_object", bucket, key)
 
-    def bucket_info(self, bucket: str) -> dict[str, Any]:
-        return {**self._call("get_bucket", bucket).data, "location": self._identity.region}
-
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         md5 = _encoded(md5_of(file))
         if entry.checksum and "-" not in entry.checksum:
@@ -123,12 +120,8 @@ class OciStore(ObjectStore):
         try:
             return getattr(self._client, method)(namespace or self._own_namespace, name, *arguments, **more)
         except ServiceError as error:
-            of_object = method in ("head_object", "get_object", "delete_object")
-            if (
-                error.status == 404
-                and of_object
-                and error.code not in ("BucketNotFound", "NamespaceNotFound")
-            ):
+            is_missing = error.status == 404 and error.code not in ("BucketNotFound", "NamespaceNotFound")
+            if is_missing and method in ("head_object", "get_object", "delete_object"):
                 raise FileNotFoundError(f"oci://{bucket}/{arguments[0]}") from None
             raise
 

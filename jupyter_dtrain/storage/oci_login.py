@@ -12,11 +12,8 @@ from typing import Any
 from .errors import StorageError
 from .store import CONNECT_SECONDS, SILENCE_SECONDS
 
-CONFIG_FILE, SESSION_TOKEN, RESOURCE_PRINCIPAL = AUTHS = (
-    "config-file",
-    "session-token",
-    "resource-principal",
-)
+CONFIG_FILE, SESSION_TOKEN, RESOURCE_PRINCIPAL = "config-file", "session-token", "resource-principal"
+AUTHS = (CONFIG_FILE, SESSION_TOKEN, RESOURCE_PRINCIPAL)
 ORACLES_NAMES = {
     "api_key": CONFIG_FILE,
     "security_token": SESSION_TOKEN,

@@ -23,7 +23,7 @@ class Transferred:
     beside: dict[str, str] = field(default_factory=dict)  # maps each taken path to the one used instead
 
 
-class _Stopped(Exception):
+class _TransferAborted(Exception):
     """Raised in a worker to stop it, once another has failed."""
 
 
@@ -37,11 +37,11 @@ class TransferPool:
         self._failures: list[BaseException] = []
 
     def advance(self, size: int) -> None:
-        """Counts bytes as done. Raises `_Stopped` in the calling worker if another has failed."""
+        """Counts bytes as done. Raises `_TransferAborted` in the calling worker if another has failed."""
         with self._lock:
             self._done += size
         if self._failures:
-            raise _Stopped
+            raise _TransferAborted
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item], width: int = 8) -> list[Result]:
         """Returns the result of `work` for each item, in order. A worker may call this too."""

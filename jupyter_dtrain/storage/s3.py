@@ -8,11 +8,11 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import aiohttp
-import botocore.exceptions
 import botocore.session
+from botocore import exceptions
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
@@ -39,18 +39,12 @@ _BY_CODE = {
     "PreconditionFailed": ErrorKind.CHANGED,
     "RequestTimeout": ErrorKind.UNREACHABLE,
 }
-_BY_CLASS = (
-    ((botocore.exceptions.NoCredentialsError,), ErrorKind.NO_CREDENTIALS),
-    (
-        (
-            botocore.exceptions.CredentialRetrievalError,
-            botocore.exceptions.SSOError,
-            botocore.exceptions.TokenRetrievalError,
-        ),
-        ErrorKind.EXPIRED,
-    ),
-    ((botocore.exceptions.ParamValidationError,), ErrorKind.REJECTED),
-    ((botocore.exceptions.BotoCoreError, aiohttp.ClientError, asyncio.TimeoutError), ErrorKind.UNREACHABLE),
+_BY_CLASS = (  # the first match counts
+    (exceptions.NoCredentialsError, ErrorKind.NO_CREDENTIALS),
+    (exceptions.CredentialRetrievalError, ErrorKind.EXPIRED),
+    ((exceptions.SSOError, exceptions.TokenRetrievalError), ErrorKind.EXPIRED),
+    (exceptions.ParamValidationError, ErrorKind.REJECTED),
+    ((exceptions.BotoCoreError, aiohttp.ClientError, asyncio.TimeoutError), ErrorKind.UNREACHABLE),
 )
 
 
@@ -65,8 +59,8 @@ class S3Store(ObjectStore):
     def __init__(self) -> None:
         try:
             anonymous = botocore.session.Session().get_credentials() is None  # a public bucket needs none
-        except botocore.exceptions.BotoCoreError as error:
-            permanent = not isinstance(error, botocore.exceptions.CredentialRetrievalError)
+        except exceptions.BotoCoreError as error:
+            permanent = not isinstance(error, exceptions.CredentialRetrievalError)
             message = f"The credentials for S3 can't be used: {error}. {self.advice['sign_in']}"
             raise StorageError(message, permanent=permanent) from error
         self._fs = S3FileSystem(
@@ -119,10 +113,6 @@ class S3Store(ObjectStore):
     def delete(self, bucket: str, key: str) -> None:
         self._fs.call_s3("delete_object", Bucket=bucket, Key=key)
 
-    def bucket_info(self, bucket: str) -> dict[str, Any]:
-        region = self._fs.call_s3("get_bucket_location", Bucket=bucket).get("LocationConstraint")
-        return {"name": bucket, "location": region or "us-east-1"}
-
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
         md5 = md5_of(file).hex()
         if entry.checksum == md5:
@@ -136,7 +126,7 @@ class S3Store(ObjectStore):
         return entry.checksum == _multipart_etag(file, part_size or 1)
 
     def classify(self, error: Exception) -> ErrorKind | None:
-        if not isinstance(error.__cause__, botocore.exceptions.ClientError):
+        if not isinstance(error.__cause__, exceptions.ClientError):
             return next((kind for classes, kind in _BY_CLASS if isinstance(error, classes)), None)
         reply = error.__cause__.response
         status = reply["ResponseMetadata"]["HTTPStatusCode"]

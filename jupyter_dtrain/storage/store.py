@@ -63,8 +63,8 @@ class ObjectStore(ABC):
     @abstractmethod
     def delete(self, bucket: str, key: str) -> None: ...
 
-    @abstractmethod
-    def bucket_info(self, bucket: str) -> dict[str, Any]: ...
+    def bucket_info(self, bucket: str) -> dict[str, Any]:
+        raise NotImplementedError  # only Vertex asks, and only about Google Cloud Storage
 
     @abstractmethod
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
@@ -84,7 +84,7 @@ class ObjectStore(ABC):
                 raise
             if kind in (ErrorKind.NO_CREDENTIALS, ErrorKind.EXPIRED, ErrorKind.DENIED):
                 self.stale = True
-            advice = {blank: text.format(bucket=bucket) for blank, text in self.advice.items()}
+            advice = {name: text.format(bucket=bucket) for name, text in self.advice.items()}
             message = kind.value.format(uri=uri, bucket=bucket, **advice)
             if kind is ErrorKind.NO_BUCKET:
                 raise NoBucket(message) from error

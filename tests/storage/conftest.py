@@ -20,6 +20,6 @@ def pointed_at_servers(servers, monkeypatch):
 
 
 @pytest.fixture(params=["gs", "s3"])
-def place(request):
-    """An empty one, in each kind of store."""
+def location(request):
+    """Returns an empty location, in each kind of store."""
     return Location(f"{request.param}://bucket/{os.urandom(4).hex()}")

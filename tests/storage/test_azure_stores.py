@@ -17,7 +17,7 @@ ODD_NAMES = ["a b", "[x]", "hash#1", "100%25", "a&b=<c>", "what?sv=1", "плюс
 
 @pytest.fixture(autouse=True)
 def pointed_at_servers():
-    """The other stores' servers are not needed."""
+    """Overrides the fixture, so that the other stores' servers are not started."""
 
 
 @pytest.fixture(params=["az", "azfile"])
@@ -32,41 +32,43 @@ def service(azure, scheme):
 
 @pytest.fixture
 def folder(azure, service):
-    """Where the stand-in keeps a new container or share."""
+    """Returns the folder in which the stand-in keeps a new container or share."""
     return service.make(azure.account, f"sets-{os.urandom(4).hex()}")
 
 
 @pytest.fixture
-def place(azure, scheme, folder):
+def location(azure, scheme, folder):
     return Location(f"{scheme}://{folder.name}@{azure.account}/deep/place")
 
 
-def test_objects_are_written_listed_and_removed(place, folder):
-    assert (place.exists(), place.sizes()) == (False, {})
-    with pytest.raises(FileNotFoundError, match=place.uri):
-        place.read()
-    Location(f"{place}-sibling/a").write(b"no")
+def test_objects_are_written_listed_and_removed(location, folder):
+    assert (location.exists(), location.sizes()) == (False, {})
+    with pytest.raises(FileNotFoundError, match=location.uri):
+        location.read()
+    Location(f"{location}-sibling/a").write(b"no")
     written = {"empty": b"", "b/c": bytes(range(256)), **{f"many/{number}": b"1" for number in range(60)}}
     for name, content in written.items():
-        (place / name).write(content)
-    assert place.sizes() == {name: len(content) for name, content in written.items()}
-    assert [(place / name).read() for name in ("b/c", "empty")] == [written["b/c"], b""]
+        (location / name).write(content)
+    assert location.sizes() == {name: len(content) for name, content in written.items()}
+    assert [(location / name).read() for name in ("b/c", "empty")] == [written["b/c"], b""]
     for _ in range(2):
-        place.remove()
-    assert (place.exists(), contents(folder)) == (False, {"deep/place-sibling/a": b"no"})
+        location.remove()
+    assert (location.exists(), contents(folder)) == (False, {"deep/place-sibling/a": b"no"})
 
 
-def test_a_tree_goes_there_and_back_and_only_changes_follow(place, folder, scheme):
+def test_a_tree_goes_there_and_back_and_only_changes_follow(location, folder, scheme):
     names = [name for name in ODD_NAMES if scheme == "az" or not set(name) & set("<?")]
     for name in names:
         write(f"tree/{name}", "old")
-    assert upload("tree", place) == download(place, "back") == Transferred(len(names), 0, 3 * len(names))
+    assert (
+        upload("tree", location) == download(location, "back") == Transferred(len(names), 0, 3 * len(names))
+    )
     write("tree/a b", "new")
-    assert upload("tree", place) == download(place, "back") == Transferred(1, len(names) - 1, 3)
-    assert contents("back") == contents(folder / place.key) == contents("tree")
+    assert upload("tree", location) == download(location, "back") == Transferred(1, len(names) - 1, 3)
+    assert contents("back") == contents(folder / location.key) == contents("tree")
 
 
-def test_a_large_file_goes_in_parts_or_not_at_all(place, folder):
+def test_a_large_file_goes_in_parts_or_not_at_all(location, folder):
     large, size = Path("large"), 2 * CHUNK + 1
     large.write_bytes(os.urandom(size))
 
@@ -74,38 +76,41 @@ def test_a_large_file_goes_in_parts_or_not_at_all(place, folder):
         if sent:
             raise InterruptedError
 
-    with pytest.raises((InterruptedError, StorageError)), place.connected() as store:
-        store.put(place.bucket, place.key, large, give_up)
+    with pytest.raises((InterruptedError, StorageError)), location.connected() as store:
+        store.put(location.bucket, location.key, large, give_up)
     assert contents(folder) == {}
-    assert [upload(large, place), upload(large, place)] == [Transferred(1, 0, size), Transferred(0, 1, 0)]
-    assert [download(place, "back").copied, download(place, "back").copied] == [1, 0]
+    assert [upload(large, location), upload(large, location)] == [
+        Transferred(1, 0, size),
+        Transferred(0, 1, 0),
+    ]
+    assert [download(location, "back").copied, download(location, "back").copied] == [1, 0]
     assert Path("back").read_bytes() == large.read_bytes()
 
 
-def test_parts_of_two_versions_are_never_mixed(place):
-    place.write(b"first")
-    entry = place.entry()
-    place.write(b"second")
-    with pytest.raises(StorageError, match="changed while"), place.connected() as store:
+def test_parts_of_two_versions_are_never_mixed(location):
+    location.write(b"first")
+    entry = location.entry()
+    location.write(b"second")
+    with pytest.raises(StorageError, match="changed while"), location.connected() as store:
         store.read_part(entry, 0, 2)
 
 
-def test_folders_that_a_mount_made_are_no_files(place, folder, azure):
-    write(folder / place.key / "run/model.pt", "weights")
-    (folder / place.key / "run/nothing").mkdir()
-    assert download(place, "back").copied == 1
+def test_folders_that_a_mount_made_are_no_files(location, folder, azure):
+    write(folder / location.key / "run/model.pt", "weights")
+    (folder / location.key / "run/nothing").mkdir()
+    assert download(location, "back").copied == 1
     assert contents("back") == {"run/model.pt": b"weights"}
-    place.remove()
-    assert (place.exists(), azure.leftovers("place/run")) == (False, [])
+    location.remove()
+    assert (location.exists(), azure.leftovers("place/run")) == (False, [])
 
 
 def test_each_way_to_sign_in(azure, service, scheme, folder, monkeypatch):
     write(folder / "a", "1")
-    place = Location(f"{scheme}://{folder.name}/a")
-    assert place.read() == b"1"
+    location = Location(f"{scheme}://{folder.name}/a")
+    assert location.read() == b"1"
     monkeypatch.delenv("AZURE_STORAGE_KEY")
     monkeypatch.setenv("AZURE_STORAGE_SAS_TOKEN", "?" + service.sign(azure.account, folder.name))
-    place.write(b"2")
+    location.write(b"2")
     for name in ("ACCOUNT", "SAS_TOKEN", "BLOB_ENDPOINT", "FILE_ENDPOINT"):
         monkeypatch.delenv(f"AZURE_STORAGE_{name}")
     monkeypatch.setenv(
@@ -113,7 +118,7 @@ def test_each_way_to_sign_in(azure, service, scheme, folder, monkeypatch):
         f"AccountName={azure.account};AccountKey={azure.keys[azure.account]};"
         f"BlobEndpoint={azure.blob_endpoint}/{azure.account};FileEndpoint={azure.file_endpoint}/{azure.account}",
     )
-    assert place.read() == b"2"
+    assert location.read() == b"2"
 
 
 def test_a_signature_of_no_known_account_is_sent_to_none(azure, service, scheme, folder, monkeypatch):
@@ -126,7 +131,7 @@ def test_a_signature_of_no_known_account_is_sent_to_none(azure, service, scheme,
     assert "<" not in str(caught.value)  # the XML of the reply
 
 
-def test_a_refusal_names_its_cause_and_no_secret(azure, service, scheme, place, folder, monkeypatch):
+def test_a_refusal_names_its_cause_and_no_secret(azure, service, scheme, location, folder, monkeypatch):
     with pytest.raises(NoBucket, match="absent"):
         Location(f"{scheme}://absent@{azure.account}/a").read()
 
@@ -135,7 +140,7 @@ def test_a_refusal_names_its_cause_and_no_secret(azure, service, scheme, place, 
         for name, value in variables.items():
             monkeypatch.setenv(f"AZURE_STORAGE_{name}", value)
         with pytest.raises(StorageError) as caught:
-            place.write(b"1")
+            location.write(b"1")
         assert caught.value.permanent != ("have expired" in str(caught.value))  # those may be renewed
         assert not any(value[-20:] in str(caught.value) for value in variables.values())
         return str(caught.value)
@@ -148,7 +153,7 @@ def test_a_refusal_names_its_cause_and_no_secret(azure, service, scheme, place, 
 
 
 @pytest.mark.slow
-def test_the_upload_command(place, folder):
+def test_the_upload_command(location, folder):
     write("sets/a.txt", "store")
-    assert command("upload", "sets", place.uri).stdout == f"Uploaded 1 file (5 B) to {place}.\n"
+    assert command("upload", "sets", location.uri).stdout == f"Uploaded 1 file (5 B) to {location}.\n"
     assert contents(folder) == {"deep/place/a.txt": b"store"}

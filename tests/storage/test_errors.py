@@ -42,9 +42,10 @@ def error_of(call):
 
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
 def test_no_such_bucket(scheme):
-    place = Location(f"{scheme}://absent/x")
+    location = Location(f"{scheme}://absent/x")
     address = {"gs": "gs://absent --location REGION", "s3": "s3://absent"}[scheme]
-    for call in (place.read, place.sizes, place.exists, place.bucket_info, lambda: place.write(b"1")):
+    calls = [location.read, location.sizes, location.exists, lambda: location.write(b"1")]
+    for call in [*calls, location.bucket_info] if scheme == "gs" else calls:
         said, permanent = error_of(call)
         assert permanent
         assert said.startswith("There is no bucket absent.") and said.endswith(address)
@@ -64,22 +65,22 @@ def test_no_such_bucket(scheme):
 )
 def test_a_refusal(answer_with, scheme, status, code, expected, lasts):
     answer_with(status, code)
-    place = Location(f"{scheme}://bucket/x")
+    location = Location(f"{scheme}://bucket/x")
     if scheme == "gs":
-        schemes.store_of(place.uri)._fs.credentials.token = "as if signed in"
-    said, permanent = error_of(place.read)
+        schemes.store_of(location.uri)._fs.credentials.token = "as if signed in"
+    said, permanent = error_of(location.read)
     assert expected in said
     assert permanent == lasts
 
 
-def test_no_credentials(answer_with, monkeypatch, place):
+def test_no_credentials(answer_with, monkeypatch, location):
     answer_with(403, "AccessDenied")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    before = schemes.store_of(place.uri)
-    said, permanent = error_of(place.sizes)
-    assert permanent and said.startswith(f"There are no credentials for {place}.")
-    assert schemes.store_of(place.uri) is not before  # so signing in takes effect
+    before = schemes.store_of(location.uri)
+    said, permanent = error_of(location.sizes)
+    assert permanent and said.startswith(f"There are no credentials for {location}.")
+    assert schemes.store_of(location.uri) is not before  # so signing in takes effect
 
 
 def test_half_of_a_key_pair(monkeypatch):
@@ -88,12 +89,12 @@ def test_half_of_a_key_pair(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_store_that_is_down(monkeypatch, place, capfd):
+def test_a_store_that_is_down(monkeypatch, location, capfd):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         for name in ENDPOINTS:
             monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
-        said, permanent = error_of(place.sizes)
+        said, permanent = error_of(location.sizes)
     assert "can't be reached" in said and not permanent
     assert "Traceback" not in capfd.readouterr().err
 

@@ -37,63 +37,63 @@ def test_checking_and_joining_load_no_driver():
 
 
 @pytest.mark.parametrize("content", [b"", b"text", b"ends in\r", bytes(range(256))])
-def test_what_is_written_is_read(place, content):
-    assert not place.exists()
-    place.write(content)
-    assert (place.exists(), place.read()) == (True, content)
+def test_what_is_written_is_read(location, content):
+    assert not location.exists()
+    location.write(content)
+    assert (location.exists(), location.read()) == (True, content)
 
 
-def test_a_missing_object(place):
-    with pytest.raises(FileNotFoundError, match=place.uri):
-        place.read()
+def test_a_missing_object(location):
+    with pytest.raises(FileNotFoundError, match=location.uri):
+        location.read()
     with pytest.raises(FileNotFoundError):
-        (place / "a").read()
-    assert place.sizes() == {}
+        (location / "a").read()
+    assert location.sizes() == {}
 
 
-def test_a_listing_is_fresh_deep_and_of_that_folder_alone(place):
-    Location(f"{place}-sibling/a").write(b"no")
-    (place / "a").write(b"1")
-    assert place.sizes() == {"a": 1}
-    (place / "b/c").write(b"22")
-    (place / "b").write(b"")  # a folder's mark, as Hadoop writes them
-    assert place.sizes() == {"a": 1, "b/c": 2}
-    assert [(place / name).read() for name in ("b/c", "a")] == [b"22", b"1"]
-    assert place.exists()
+def test_a_listing_is_fresh_deep_and_of_that_folder_alone(location):
+    Location(f"{location}-sibling/a").write(b"no")
+    (location / "a").write(b"1")
+    assert location.sizes() == {"a": 1}
+    (location / "b/c").write(b"22")
+    (location / "b").write(b"")  # a folder's mark, as Hadoop writes them
+    assert location.sizes() == {"a": 1, "b/c": 2}
+    assert [(location / name).read() for name in ("b/c", "a")] == [b"22", b"1"]
+    assert location.exists()
 
 
 def test_a_consoles_folder_marks_are_not_listed_but_are_removed():
-    place = Location("s3://bucket/marked")
-    with place.connected() as store:
+    location = Location("s3://bucket/marked")
+    with location.connected() as store:
         store.write("bucket", "marked/", b"")
         store.write("bucket", "marked/empty/", b"")
-    assert place.sizes() == {}
-    place.remove()
-    assert not place.exists()
+    assert location.sizes() == {}
+    location.remove()
+    assert not location.exists()
 
 
 def test_a_listing_of_several_pages(monkeypatch):
-    place = Location("s3://bucket/paged")
+    location = Location("s3://bucket/paged")
     for name in "abcde":
-        (place / name).write(b"")
-    with place.connected() as store:
+        (location / name).write(b"")
+    with location.connected() as store:
         monkeypatch.setitem(store._fs.s3_additional_kwargs, "MaxKeys", 2)
-    assert list(place.sizes()) == list("abcde")
+    assert list(location.sizes()) == list("abcde")
 
 
-def test_remove_takes_its_name_literally(place):
+def test_remove_takes_its_name_literally(location):
     for name in ("a*/x", "a*/y/z", "ab/x"):
-        (place / name).write(b"1")
+        (location / name).write(b"1")
     for _ in range(2):
-        (place / "a*").remove()
-    assert place.sizes() == {"ab/x": 1}
-    (place / "ab/x").remove()
-    assert not place.exists()
+        (location / "a*").remove()
+    assert location.sizes() == {"ab/x": 1}
+    (location / "ab/x").remove()
+    assert not location.exists()
 
 
-def test_bucket_info(place):
-    info = place.bucket_info()
-    assert (info["name"], info["location"]) in [("bucket", "US"), ("bucket", "us-east-1")]
+def test_google_describes_a_bucket():
+    info = Location("gs://bucket/x").bucket_info()
+    assert (info["name"], info["location"]) == ("bucket", "US")
 
 
 def test_openshifts_endpoint_variable(monkeypatch, servers):

@@ -13,11 +13,13 @@ pytestmark = pytest.mark.usefixtures("project")
 
 
 @pytest.mark.slow
-def test_a_folder_there_and_back(place):
+def test_a_folder_there_and_back(location):
     write("sets/a.txt", "store")
-    assert command("upload", "sets", f"{place}/sets").stdout == f"Uploaded 1 file (5 B) to {place}/sets.\n"
+    assert (
+        command("upload", "sets", f"{location}/sets").stdout == f"Uploaded 1 file (5 B) to {location}/sets.\n"
+    )
     write("sets/a.txt", "users")
-    assert command("download", f"{place}/sets").stdout.splitlines() == [
+    assert command("download", f"{location}/sets").stdout.splitlines() == [
         "sets/a.txt is taken, so the store's file is sets/a.new.txt.",
         "Downloaded 1 file (5 B) to sets.",
     ]
