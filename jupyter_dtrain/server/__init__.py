@@ -7,8 +7,8 @@ from typing import Any
 from jupyter_server.utils import url_path_join
 
 from ..store.store import JobStore
+from .handler import Services
 from .routes import ROUTES
-from .services import Services
 
 
 def _load_jupyter_server_extension(server: Any) -> None:

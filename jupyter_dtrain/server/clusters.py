@@ -35,10 +35,8 @@ class ClusterService:
             for cluster in answer:
                 # Two endpoints may lead to one cluster. Only a link shows that equal clusters are the same.
                 identity = endpoint.backend, cluster, cluster.link or endpoint.key
-                found.setdefault(
-                    identity,
-                    {**where, "where": _differing_options(endpoint, endpoints), **vars(cluster)},
-                )
+                options = _differing_options(endpoint, endpoints)
+                found.setdefault(identity, {**where, "where": options, **vars(cluster)})
         return {"clusters": list(found.values()), "problems": problems}
 
     def bring_down(self, key: str, name: str) -> None:
@@ -46,7 +44,7 @@ class ClusterService:
         if not endpoint:
             raise NotFound(f"This server knows of no cluster {name} there.")
         try:
-            clusters.bring_down(endpoint, name, progress=lambda news: None)
+            clusters.bring_down(endpoint, name, progress=lambda text: None)
         finally:
             self._answers = {}  # a new dict, so that a request in flight writes its stale answer to the old
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 import time
@@ -12,21 +11,12 @@ from typing import Any
 from ..runtime.protocol.events import EventReader
 from ..status.metrics import Curves
 
-_JOBS_KEPT = 16
 _MOST_CURVES = 100
 _BUCKETS = 1024
 _SECONDS_A_REQUEST = 0.5
 
 
-class CurveCache:
-    def __init__(self) -> None:
-        self._reader_for = functools.lru_cache(_JOBS_KEPT)(_CurveReader)
-
-    def read(self, out: Path) -> dict[str, Any]:
-        return self._reader_for(out).read()
-
-
-class _CurveReader:
+class CurveReader:
     def __init__(self, out: Path) -> None:
         self._events, self._curves = EventReader(out), Curves(_MOST_CURVES, _BUCKETS)
         self._lock = threading.Lock()

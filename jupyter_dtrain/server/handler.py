@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from jupyter_server.auth.decorator import authorized
@@ -14,9 +15,32 @@ from tornado import web
 
 from ..client.lookup import NotFound
 from ..errors import DTrainError
-from .services import Services
+from ..store.store import JobStore
+from .clusters import ClusterService
+from .curves import CurveReader
+from .job_index import JobIndex
+from .jobs import JobService, SweepService
 
 T = TypeVar("T")
+
+_CURVE_READERS_KEPT = 16
+
+
+class Services:
+    """Holds what the routes share, and the threads in which their blocking calls run."""
+
+    def __init__(self, store: JobStore, root: str) -> None:
+        index = JobIndex(store)
+        self.jobs, self.sweeps = JobService(index, root), SweepService(store, index)
+        self.clusters = ClusterService(store)
+        self.curve_reader = functools.lru_cache(_CURVE_READERS_KEPT)(CurveReader)
+        self.store_threads = ThreadPoolExecutor(8, "dtrain-store")
+        self.backend_threads = ThreadPoolExecutor(8, "dtrain-backends")  # these calls may take minutes
+        # One thread, so that browser tabs share an answer, and a silent cluster can't block the other pools.
+        self.cluster_thread = ThreadPoolExecutor(1, "dtrain-clusters")
+
+    def of(self, kind: str) -> JobService | SweepService:
+        return self.sweeps if kind == "sweeps" else self.jobs
 
 
 class RequestError(web.HTTPError):

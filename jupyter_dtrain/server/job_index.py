@@ -64,9 +64,7 @@ class JobIndex:
         self._lock = threading.RLock()
         self._entries: dict[str, IndexEntry] | None = None
         self._sorted: list[IndexEntry] | None = None
-        self._unfinished: dict[
-            str, JobHandle
-        ] = {}  # kept, since a handle knows how often a follower has failed
+        self._unfinished: dict[str, JobHandle] = {}  # kept, since a handle counts its follower's failures
         self._listed_as_of: float | None = None
         self._unsaved = 0
 

@@ -90,8 +90,8 @@ class Logs(Route):
 
 class JobCurves(Route):
     async def get(self, job_id: str) -> None:
-        jobs, curves = self.services.jobs, self.services.curves
-        await self.answer(lambda: curves.read(files.output_of(jobs.find(job_id))))
+        jobs, reader_for = self.services.jobs, self.services.curve_reader
+        await self.answer(lambda: reader_for(files.output_of(jobs.find(job_id))).read())
 
 
 class Code(Route):
@@ -135,8 +135,8 @@ class ClusterList(Route):
 
 
 class OneCluster(Route):
-    async def delete(self, place: str, name: str) -> None:
-        await self.act(lambda: self.services.clusters.bring_down(place, name), self.services.backend_threads)
+    async def delete(self, key: str, name: str) -> None:
+        await self.act(lambda: self.services.clusters.bring_down(key, name), self.services.backend_threads)
 
 
 _JOB, _JOB_OR_SWEEP = "jobs/([^/]+)", "(jobs|sweeps)/([^/]+)"

@@ -177,7 +177,7 @@ def test_a_damaged_job_says_so_and_recovers(api):
 
 @pytest.fixture
 def file_clusters(api, tmp_path, monkeypatch):
-    """A backend that keeps clusters as files, and that only the kernel's Python has."""
+    """Installs a backend that keeps clusters as files, for the kernel's Python only."""
     gate = Gate(tmp_path / "any")
     write(
         tmp_path / "file_clusters.py",
