@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 _ASKS_FOR_HELP = ("--help", "-h")
 _MODULES = {  # the other verbs are in `commands.jobs`
-    "build": "commands.build",
+    "build": "commands.packing",
     "cluster": "commands.cluster",
     "doctor": "commands.doctor",
-    "export": "commands.export",
+    "export": "commands.packing",
     "panel": "panel",
     "stacks": "commands.stacks",
     "submit": "commands.submit",
@@ -66,11 +66,8 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
         problems.append(f"{name} has no use for `{(command.rest or command.words)[0]}`.")
 
     if name not in _CHECK_THEIR_OWN_FLAGS:
-        where = {
-            key: command.flags.pop(key)
-            for key in list(command.flags)
-            if key in WHERE or key not in verb.flags
-        }
+        for_backend = [key for key in command.flags if key in WHERE or key not in verb.flags]
+        where = {key: command.flags.pop(key) for key in for_backend}
         command.flags = convert_all(verb.flags, command.flags, problems)
         if where:
             session.include_remote_jobs(where, problems)

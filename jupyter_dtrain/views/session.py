@@ -53,9 +53,8 @@ class Session:
                 raise
             from ..client import remote_jobs
 
-            if adopted := remote_jobs.adopt(
-                self.store, self.backend_config, None if reference == lookup.LAST else str(reference)
-            ):
+            wanted = None if reference == lookup.LAST else str(reference)
+            if adopted := remote_jobs.adopt(self.store, self.backend_config, wanted):
                 return adopted
             raise
 

@@ -115,14 +115,9 @@ def _show(cluster: Cluster, as_json: bool) -> None:
     if as_json:
         print(json.dumps(dataclasses.asdict(cluster), indent=2))
         return
-    print(
-        f"Cluster {cluster.name} is {cluster.state}" + (f": {cluster.activity}" if cluster.activity else ".")
-    )
-    facts = [
-        ("shape", cluster.shape),
-        ("dashboard", cluster.link),
-        *(("node", each) for each in cluster.nodes),
-    ]
-    for fact, value in facts:
+    ending = f": {cluster.activity}" if cluster.activity else "."
+    print(f"Cluster {cluster.name} is {cluster.state}{ending}")
+    nodes = [("node", each) for each in cluster.nodes]
+    for fact, value in [("shape", cluster.shape), ("dashboard", cluster.link), *nodes]:
         if value:
             print(f"  {fact:<11}{value}")

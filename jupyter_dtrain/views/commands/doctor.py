@@ -75,12 +75,9 @@ def _store(store: JobStore) -> Iterator[Check]:
     except (OSError, DTrainError) as error:
         yield Check("job store", f"{store.home} can't be written: {error}", f"Fix that, or {elsewhere}")
         return
-    fix = (
-        f"Free some space, as with `dtrain delete --older-than 7d`, or {elsewhere}"
-        if free < _LOW_DISK
-        else ""
-    )
-    yield Check("job store", f"{store.home}: {counted(count, 'job')}, {format_size(free)} free", fix)
+    finding = f"{store.home}: {counted(count, 'job')}, {format_size(free)} free"
+    fix = f"Free some space, as with `dtrain delete --older-than 7d`, or {elsewhere}"
+    yield Check("job store", finding, fix if free < _LOW_DISK else "")
     if damaged:
         yield Check("jobs", f"{len(damaged)} can't be read", "\n".join(map(str, damaged)))
 

@@ -39,17 +39,14 @@ def run_list(session: Session, command: Command) -> None:
 
 def run_status(session: Session, command: Command) -> None:
     handle = session.find_one_or_sweep(command.words)
-    if isinstance(handle, SweepHandle):
-        if command.flags.get("json"):
-            print(json.dumps(sweep_as_json(handle.snapshot()), indent=2))
-        else:
-            session.screen.show(handle)
-    elif command.flags.get("json"):
-        print(json.dumps(as_json(handle.snapshot(figures=False), detailed=True), indent=2))
-    else:
+    if not command.flags.get("json"):
         session.screen.show(handle)
-        if details := handle.snapshot(figures=False).details:
+        if isinstance(handle, JobHandle) and (details := handle.snapshot(figures=False).details):
             print(table(details))
+    elif isinstance(handle, SweepHandle):
+        print(json.dumps(sweep_as_json(handle.snapshot()), indent=2))
+    else:
+        print(json.dumps(as_json(handle.snapshot(figures=False), detailed=True), indent=2))
 
 
 def run_logs(session: Session, command: Command) -> None:
@@ -106,7 +103,7 @@ def _show_lost_contact(session: Session, handle: JobHandle | SweepHandle) -> Non
 
 
 def run_delete(session: Session, command: Command) -> None:
-    if (age := command.flags.get("age")) is None:
+    if (age := command.flags.get("older_than")) is None:
         handles = _named_jobs(session, command, "delete")
     elif command.words:
         raise Refused("Name jobs or give --older-than, not both.")

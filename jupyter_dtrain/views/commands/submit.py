@@ -16,7 +16,7 @@ from ...client.sweep_handle import SweepHandle, record_of
 from ...errors import Refused
 from ...spec.job import PULL_NONE
 from ...spec.layers import Layer
-from ...submission.config import JobConfig, for_no_launch, make_config
+from ...submission.config import JobConfig, make_config
 from ...submission.plan import Plan, make_plan
 from ...submission.programs import program_from, program_of_spec
 from ...submission.submit import rehearse_only, submit
@@ -28,16 +28,16 @@ from ..session import Session
 
 
 def run_submit(session: Session, command: Command) -> Job | Sweep | None:
-    plan = _plan(session, command)
+    plan = plan_for(session, command)
     control = plan.config.control
     if session.pulls and isinstance(plan.program, capture.Cell | capture.Call):
         plan = dataclasses.replace(
             plan, round_trip=not control.sweep and PULL_NONE not in plan.config.spec.pull
         )
-    progress, say = session.byte_progress("Packing the job"), session.screen.progress
+    progress, show = session.byte_progress("Packing the job"), session.screen.progress
     if control.dry_run:
         with session.showing_progress():
-            plan = rehearse_only(plan, progress, say)
+            plan = rehearse_only(plan, progress, show)
         print(dry_run.describe(plan))
         return None
 
@@ -47,7 +47,9 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
     attach = not control.new and not (headless and (waits or context.in_kernel()))
     warn = functools.partial(print, file=sys.stderr)
     with session.showing_progress():
-        handle = submit(plan, attach=attach, owned=waits and headless, progress=progress, show=say, warn=warn)
+        handle = submit(
+            plan, attach=attach, owned=waits and headless, progress=progress, show=show, warn=warn
+        )
     if handle.id != plan.launch.job_id:
         print(
             f"Nothing has changed, so this attaches to {handle.title.lower()}. --new launches another.",
@@ -63,23 +65,13 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
     elif session.pulls:
         session.show(handle)
     else:
-        for remark in (*record_of(handle).notes, *record_of(handle).warnings):
-            print(remark, file=sys.stderr)
+        for note in (*record_of(handle).notes, *record_of(handle).warnings):
+            print(note, file=sys.stderr)
         print(handle.id)
     return job_or_sweep(handle, show_card) if session.pulls else None
 
 
-def plan_without_launch(
-    session: Session, command: Command, verb: str, adapt: Callable[[JobConfig], JobConfig]
-) -> Plan:
-    """Plans a job for `export` or `build`."""
-    if command.cell:  # without its number, or the result would differ each time that the cell is run
-        command.cell = dataclasses.replace(command.cell, number=None)
-    command.flags["backend"] = "local"  # it accepts any job, so any submit works with only its verb changed
-    return _plan(session, command, lambda config: adapt(for_no_launch(config, verb)))
-
-
-def _plan(
+def plan_for(
     session: Session, command: Command, adapt: Callable[[JobConfig], JobConfig] = lambda config: config
 ) -> Plan:
     problems, program = command.problems, None

@@ -42,9 +42,8 @@ def describe(plan: Plan) -> str:
 
 
 def describe_cluster(backend: str, request: Request) -> str:
-    return "Dry run: nothing was created\n\n" + _joined(
-        {f"Request to the {backend} backend": [request_text(request)]}
-    )
+    section = _joined({f"Request to the {backend} backend": [request_text(request)]})
+    return f"Dry run: nothing was created\n\n{section}"
 
 
 def request_text(request: Request) -> str:

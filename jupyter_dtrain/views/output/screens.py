@@ -46,7 +46,7 @@ class NotebookScreen:
 
     def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         self.progress("")
-        card = NotebookCard(_reader(handle, figures=True))
+        card = NotebookCard[Any](lambda: handle.snapshot(figures=True))
         if not card.refresh().state.finished:
             card.follow()
         return card.redraw
@@ -54,7 +54,7 @@ class NotebookScreen:
     @contextlib.contextmanager
     def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
         self.progress("")
-        card = NotebookCard(_reader(handle, figures=True))
+        card = NotebookCard[Any](lambda: handle.snapshot(figures=True))
         card.refresh(traceback=False)
         try:
             yield lambda: card.refresh(traceback=False)
@@ -82,7 +82,8 @@ class TerminalScreen:
 
     @contextlib.contextmanager
     def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
-        with contextlib.closing(TerminalCard(_reader(handle, figures=False), sys.stdout)) as card:
+        card = TerminalCard[Any](lambda: handle.snapshot(figures=False), sys.stdout)
+        with contextlib.closing(card):
             try:
                 yield lambda: card.refresh(traceback=False)
             finally:
@@ -113,11 +114,6 @@ class PlainScreen:
 
     def progress(self, text: str) -> None:
         """Does nothing, since nobody watches a pipe."""
-
-
-def _reader(handle: JobHandle | SweepHandle, *, figures: bool) -> Callable[[], Any]:
-    """Returns a function that reads the job's or the sweep's snapshot."""
-    return lambda: handle.snapshot(figures=figures)
 
 
 def _trial_reporter(sweep: SweepHandle) -> Refresh:

@@ -147,9 +147,8 @@ class Draft:
             for key in (key for key, value in keys.items() if "," in str(value)):
                 yield f"--pool {role}: {key} can't hold a comma."
         for name, value in self.flags().items():
-            if any(
-                len(str(each).splitlines()) > 1 for each in (value if isinstance(value, list) else [value])
-            ):
+            items = value if isinstance(value, list) else [value]
+            if any(len(str(each).splitlines()) > 1 for each in items):
                 yield f"--{name}: expected one line."
 
     def spec(self) -> JobSpec:

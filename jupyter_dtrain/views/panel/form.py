@@ -78,12 +78,8 @@ class Form(LiveSpec):
             field.show_problems(self._review.problems)
         self._backend.show(Choice({name: name for name in backends.installed()}, self._draft.backend))
         default = not self._draft.profile and self._draft.inherited.control.profile
-        self._profile.show(
-            Choice(
-                {"": f"Default: {default}" if default else "None"} | {name: name for name in _profiles()},
-                self._draft.profile,
-            )
-        )
+        profiles = {"": f"Default: {default}" if default else "None"} | {name: name for name in _profiles()}
+        self._profile.show(Choice(profiles, self._draft.profile))
 
     def _choose(self, choose: Callable[[str], None], name: str) -> None:
         profile = self._draft.profile

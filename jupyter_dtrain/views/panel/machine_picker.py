@@ -31,10 +31,10 @@ class MachinePicker:
     def __init__(self, draft: Draft, role: str) -> None:
         self._draft, self._role = draft, role
         backend = draft.inherited.backend
-        self.offers = backend.catalogue(role) if isinstance(backend, SupportsCatalogue) else ()
+        self.machine_types = backend.catalogue(role) if isinstance(backend, SupportsCatalogue) else ()
 
     def accelerators(self) -> Choice:
-        kinds = {offer.accelerator.type if offer.accelerator else "" for offer in self.offers}
+        kinds = {each.accelerator.type if each.accelerator else "" for each in self.machine_types}
         ordered = sorted(kinds, key=lambda kind: (kind.startswith("TPU"), kind))
         chosen = self._accelerator()
         return Choice({kind: kind or "None" for kind in ordered}, chosen.type if chosen else "")
@@ -48,8 +48,8 @@ class MachinePicker:
         # A flag can replace the machine that the settings name, but can't unset it.
         automatic = {} if self._draft.fallback(MACHINE, self._role) else {"": "Automatic"}
         fitting = {
-            offer.machine: f"{offer.machine} ({offer.size})" if offer.size else offer.machine
-            for offer in self._machines_with(self._accelerator())
+            each.machine: f"{each.machine} ({each.size})" if each.size else each.machine
+            for each in self._machines_with(self._accelerator())
         }
         return Choice(automatic | fitting, self._machine())
 
@@ -68,7 +68,7 @@ class MachinePicker:
     def _pick(self, accelerator: Accelerator | None) -> None:
         same = accelerator == _unless_none(self._draft.fallback(ACCELERATOR, self._role))
         self._draft.set(ACCELERATOR, "" if same else str(accelerator or "none"), self._role)
-        fitting = [offer.machine for offer in self._machines_with(accelerator)]
+        fitting = [each.machine for each in self._machines_with(accelerator)]
         if fitting and self._machine() not in ("", *fitting):
             fallback = self._draft.fallback(MACHINE, self._role) or ""
             self.pick_machine(fallback if fallback in ("", *fitting) else fitting[0])
@@ -83,13 +83,13 @@ class MachinePicker:
         if given:
             return _unless_none(given)
         machine = self._machine()  # a machine type may imply its accelerator
-        return next((offer.accelerator for offer in self.offers if offer.machine == machine), None)
+        return next((each.accelerator for each in self.machine_types if each.machine == machine), None)
 
     def _machines_with(self, accelerator: Accelerator | None) -> list[MachineType]:
-        return [offer for offer in self.offers if offer.accelerator == accelerator]
+        return [each for each in self.machine_types if each.accelerator == accelerator]
 
     def _counts(self, kind: str) -> list[int]:
-        offered = (offer.accelerator for offer in self.offers)
+        offered = (each.accelerator for each in self.machine_types)
         return sorted({each.count for each in offered if each and each.type == kind})
 
 

@@ -30,20 +30,13 @@ class PoolCard:
 
         front = []
         for name in (name for name in _IN_FRONT if name in flags):
-            front += (self._lists(name) if self._picker.offers else []) or [field(name)]
+            front += (self._lists(name) if self._picker.machine_types else []) or [field(name)]
         rest = [name for name in flags if name not in _IN_FRONT]
         self._outcome = widgets.HTML()
-        self.widget = box(
-            "pool",
-            box(
-                "bar",
-                heading(role.replace("-", " ").capitalize()),
-                self._outcome,
-                *([] if role == "primary" else [button(f"Remove {role}", remove)]),
-            ),
-            box("grid", *front),
-            *([Fold(f"more for {role}", lambda: list(map(field, rest))).widget] if rest else []),
-        )
+        buttons = [] if role == "primary" else [button(f"Remove {role}", remove)]
+        bar = box("bar", heading(role.replace("-", " ").capitalize()), self._outcome, *buttons)
+        folds = [Fold(f"more for {role}", lambda: list(map(field, rest))).widget] if rest else []
+        self.widget = box("pool", bar, box("grid", *front), *folds)
 
     def show(self, review: Review) -> None:
         for menu, choice in self._menus:

@@ -23,7 +23,7 @@ _BOOLEAN = ("true", "false")
 class Command:
     """Holds what was typed after a verb."""
 
-    problems: list[str]  # those command so far, to be reported together with later ones
+    problems: list[str]  # found so far, to be reported together with later ones
     dropped: bool  # whether an expansion gave None or an empty list, so that a word may be missing
     words: list[Any] = field(default_factory=list)  # the positional ones
     flags: dict[str, Any] = field(default_factory=dict)  # a list for a flag that repeats

@@ -13,9 +13,9 @@ _LINE = re.compile(r"(?:^|[\s=])%%?dtrain[ \t](.*)\Z")
 
 
 @context_matcher(priority=100, identifier="jupyter_dtrain")  # type: ignore[untyped-decorator]
-def complete(context: CompletionContext) -> Any:
-    earlier = context.full_text.split("\n")[: context.cursor_line]
-    found = _LINE.search("\n".join([*earlier, context.text_until_cursor]).replace("\\\n", " "))
+def complete(request: CompletionContext) -> Any:
+    earlier = request.full_text.split("\n")[: request.cursor_line]
+    found = _LINE.search("\n".join([*earlier, request.text_until_cursor]).replace("\\\n", " "))
     if not found:
         return {"completions": []}
     *before, word = re.split(r"\s+", found[1].lstrip())
@@ -24,9 +24,9 @@ def complete(context: CompletionContext) -> Any:
         before.append(flag)
     word = word.rpartition(",")[2]
     # IPython replaces its own idea of the word, which may start earlier or later than ours.
-    shift = len(context.token) - len(word)
+    shift = len(request.token) - len(word)
     texts = [
-        context.token[:shift] + each if shift > 0 else each[-shift:]
+        request.token[:shift] + each if shift > 0 else each[-shift:]
         for each in _candidates(before, word)
         if each.startswith(word)
     ]
@@ -59,13 +59,12 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
 
 
 def _values(flag: str, takes_variables: bool) -> Iterable[str]:
-    from ... import backends
-    from ... import context as surroundings
+    from ... import backends, context
     from ...client.backend_config import config_files
 
     if takes_variables:
-        hidden = surroundings.shell().user_ns_hidden
-        return sorted(name for name in surroundings.namespace() if name[0] != "_" and name not in hidden)
+        hidden = context.shell().user_ns_hidden
+        return sorted(name for name in context.namespace() if name[0] != "_" and name not in hidden)
     if flag == "backend":
         return backends.installed()
     return config_files().profiles if flag == "profile" else ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...spec import values
 from ...spec.flags import Flag
@@ -32,19 +32,20 @@ class Verb:
 
 
 def _flags(*flags: Flag) -> dict[str, Flag]:
-    return {each.name: each for each in flags}
+    """Returns the flags by name. A flag's field is named after it, unless it names another."""
+    return {each.name: replace(each, field=each.field or each.name.replace("-", "_")) for each in flags}
 
 
 def _switch(name: str, help: str, short: str = "") -> Flag:
-    return Flag(name, "", help, values.switch, "switch", short=short, field=name)
+    return Flag(name, "", help, values.switch, "switch", short=short)
 
 
 WHERE = {name: SUBMIT_FLAGS[name] for name in ("backend", "profile", "staging")}
 
 
-def _on_jobs(words: str, summary: str, flags: Mapping[str, Flag] | None = None) -> Verb:
+def _on_jobs(words: str, summary: str, *flags: Flag) -> Verb:
     """Declares a verb that acts on jobs. With --backend, it also sees other machines' jobs there."""
-    return Verb(words, summary, {**(flags or {}), **WHERE}, backend_flags=True)
+    return Verb(words, summary, _flags(*flags) | WHERE, backend_flags=True)
 
 
 _JSON = _switch("json", "Print JSON.")
@@ -104,43 +105,32 @@ VERBS = {
         {**_PROGRAM, **_PACKING},
         backend_flags=True,
     ),
-    "list": _on_jobs("", "List all jobs, newest first.", _flags(_JSON)),
-    "status": _on_jobs("[JOB]", "Show a job's card.", _flags(_JSON)),
+    "list": _on_jobs("", "List all jobs, newest first.", _JSON),
+    "status": _on_jobs("[JOB]", "Show a job's card.", _JSON),
     "logs": _on_jobs(
         "[JOB]",
         "Print a job's whole log.",
-        _flags(
-            Flag(
-                "rank", "N", "Only this rank's, without tags.", values.whole_number(0, 1 << 24), field="rank"
-            ),
-            _switch("follow", "Go on printing until the job ends.", short="f"),
-        ),
+        Flag("rank", "N", "Only this rank's, without tags.", values.whole_number(0, 1 << 24)),
+        _switch("follow", "Go on printing until the job ends.", short="f"),
     ),
     "attach": _on_jobs("[JOB]", "Show a job live, and take those of its variables that this kernel lacks."),
     "wait": _on_jobs(
         "[JOB]",
         "Wait for a job, and fail unless it succeeds.",
-        _flags(Flag("timeout", "DURATION", "Give up after this long.", values.duration, field="timeout")),
+        Flag("timeout", "DURATION", "Give up after this long.", values.duration),
     ),
     "stacks": _on_jobs(
         "[JOB]",
         "Show where each rank is now, with identical stacks folded.",
-        _flags(_switch("full", "Show every frame."), _JSON),
+        _switch("full", "Show every frame."),
+        _JSON,
     ),
     "cancel": _on_jobs("[JOB…]", "Stop jobs."),
     "delete": _on_jobs(
         "[JOB…]",
         "Remove jobs that have ended, with all that they stored.",
-        _flags(
-            Flag(
-                "older-than",
-                "DURATION",
-                "All that ended this long ago, such as 30d.",
-                values.age,
-                field="age",
-            ),
-            _switch("model", "Remove the models that were registered from them too."),
-        ),
+        Flag("older-than", "DURATION", "All that ended this long ago, such as 30d.", values.age),
+        _switch("model", "Remove the models that were registered from them too."),
     ),
     "pull": _on_jobs(
         "[JOB] [NAMES]", "Bring a job's variables and files into this kernel, however it ended."
@@ -148,23 +138,14 @@ VERBS = {
     "download": _on_jobs(
         "[JOB | URI]",
         "Copy a job's artifacts, or what is in an object store, to this disk. No file is overwritten.",
-        _flags(Flag("to", "DIR", "Default: named after the job's id, or as in the store.", field="to")),
+        Flag("to", "DIR", "Default: named after the job's id, or as in the store."),
     ),
     "register": _on_jobs(
         "[JOB]",
         "Put a job's model into its backend's model registry.",
-        _flags(
-            Flag(
-                "path",
-                "FOLDER",
-                "The model's, among the artifacts. Default: where one is seen.",
-                field="path",
-            ),
-            Flag(
-                "serving-image", "URI", "Default: the backend's own for such a model.", field="serving_image"
-            ),
-            Flag("model-name", "NAME", "Default: the job's.", values.job_name, field="model_name"),
-        ),
+        Flag("path", "FOLDER", "The model's, among the artifacts. Default: where one is seen."),
+        Flag("serving-image", "URI", "Default: the backend's own for such a model."),
+        Flag("model-name", "NAME", "Default: the job's.", values.job_name),
     ),
     "cluster": Verb(
         f"{'|'.join(CLUSTER_ACTIONS)} [NAME]",
@@ -182,8 +163,8 @@ VERBS = {
         "Choose a backend, pools and accelerators in a form, in a notebook.",
         _flags(
             Flag("as", "NAME", "Bind a live spec, for --spec NAME.", values.variable_name, field="name"),
-            Flag("backend", "NAME", "Start with this backend.", field="backend"),
-            Flag("profile", "NAME", "Start with this profile.", field="profile"),
+            Flag("backend", "NAME", "Start with this backend."),
+            Flag("profile", "NAME", "Start with this profile."),
         ),
     ),
     "doctor": Verb(

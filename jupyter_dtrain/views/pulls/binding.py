@@ -186,11 +186,8 @@ class Binding:
         now = {state[0]: state for state in library_settings.generator_states()}
         for library, kind, value in self._summary.generators:
             before = self._originals.generators.get(library)
-            if (
-                library not in sys.modules
-                or library in wanted.skip_generators
-                or (before and before[2] == value)
-            ):
+            is_unchanged = before and before[2] == value
+            if library not in sys.modules or library in wanted.skip_generators or is_unchanged:
                 continue
             if wanted.overwrites or (now.get(library) == before if before else library not in imported):
                 library_settings.restore([(library, kind, value)])
@@ -201,11 +198,8 @@ class Binding:
         """Returns these groups, and all others that are linked to them through shared variables."""
         found, known = set(groups), 0
         while known != (known := len(found)):
-            found.update(
-                self._summary.groups_of(
-                    name for key in list(found) for name in self._summary.groups[key].holders
-                )
-            )
+            holders = [name for key in found for name in self._summary.groups[key].holders]
+            found.update(self._summary.groups_of(holders))
         return found
 
 

@@ -97,11 +97,8 @@ class Pulls:
         from .pending import PendingJob
 
         record = handle.folder.record
-        if (
-            not self.pending_for(handle)
-            and (record.round_trip or record.pull)
-            and not self._puller.has_bound(handle)
-        ):
+        returns_variables = record.round_trip or record.pull
+        if returns_variables and not self.pending_for(handle) and not self._puller.has_bound(handle):
             self._pending.append(PendingJob(handle, self._shell.user_ns, Effects(), None))
             self._pending[-1].claim()
         return self.pending_for(handle)
@@ -247,13 +244,10 @@ class Pulls:
     # For a cell that waits
 
     def _wait(self, handle: JobHandle, needs: list[str]) -> None:
-
         if not handle.finished:
             with handle.interruptible():
-                print(
-                    f"Waiting for {listed(needs)} from job {handle.id}. Interrupt to stop waiting.",
-                    file=sys.stderr,
-                )
+                message = f"Waiting for {listed(needs)} from job {handle.id}. Interrupt to stop waiting."
+                print(message, file=sys.stderr)
                 handle.await_end()
 
     def _receive(self, pending: PendingJob, advice: str = _RUN_AGAIN) -> None:

@@ -33,7 +33,7 @@ class PendingJob:
         originals: Originals | None,
         generators: Iterable[str] = (),
     ) -> None:
-        """Binds only what the kernel lacks if there are no `originals`. `generators` are the seeded ones."""
+        """Tracks a job that seeds `generators`. With no `originals`, only missing variables are bound."""
         self.handle, self.originals, self._namespace = handle, originals, namespace
         self.asked = handle.folder.record.pull  # empty means all
         self.names = {*effects.names, *self.asked}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...capture.effects.written_paths import may_overlap
 from ...client.job_handle import JobHandle
@@ -24,21 +24,16 @@ from .pending import PendingJob
 _MOST_KEPT = 3  # jobs whose originals are kept for a later `pull`
 
 
-class _Kept(NamedTuple):
-    handle: JobHandle
-    originals: Originals
-
-
 class Puller:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
-        self._kept: dict[str, _Kept] = {}
+        self._kept: dict[str, tuple[JobHandle, Originals]] = {}  # by job id
         self._holders: dict[str, set[str]] = {}  # the variables that each of those jobs changed in place
         self.guards = StaleGuards(namespace)
 
     def keep(self, handle: JobHandle, originals: Originals) -> None:
         self._kept.pop(handle.id, None)
-        self._kept = dict([*self._kept.items(), (handle.id, _Kept(handle, originals))][-_MOST_KEPT:])
+        self._kept = dict([*self._kept.items(), (handle.id, (handle, originals))][-_MOST_KEPT:])
 
     def has_bound(self, handle: JobHandle) -> bool:
         claim = read_claim(handle.folder)
@@ -61,38 +56,9 @@ class Puller:
         bound = self._bind(handle, pending.originals, BindRequest(pending.asked, taken, pending.reseeded))
         files = ReturnedFiles.of(handle.folder)
         self.guards.add_files(record.origin.folder, files.left)
-        pull = f"%dtrain pull {handle.id}"
-        if bound.left:
-            _tell(
-                pending,
-                f"{_names(bound.left)} changed here while job {handle.id} ran, so it was left alone. "
-                f"To replace it with the job's: {pull}",
-            )
-        rebound = [name for name in bound.rebound if pending.is_worth_telling(name)]
-        if rebound:
-            hint = f"dtrain.get_job({handle.id!r}).result({rebound[0]!r})"
-            _tell(
-                pending,
-                f"{_names(rebound)} was rebound after the submit, so it was left alone. The job's: {hint}",
-            )
-        if set(bound.generators_left) & set(pending.generators):
-            _tell(
-                pending,
-                f"Random numbers were drawn here while job {handle.id} ran, "
-                "so they don't go on from the job's.",
-            )
-        too_early = [f"`{name}`" for name in bound.names if name in pending.names_read]
-        too_early += [
-            name
-            for name in files.placed
-            if any(may_overlap(name, path, record.origin.folder) for path in pending.paths_named)
-        ]
-        if too_early:
-            _tell(
-                pending,
-                f"Job {handle.id} has changed {listed(too_early)}, which a cell used meanwhile. "
-                "Run that cell again.",
-            )
+        for warning in _warnings(pending, bound, files):
+            print(warning, file=sys.stderr)
+            pending.claim(warning)
         pending.claim(bound=True, names=tuple(bound.names))
         return bound
 
@@ -100,8 +66,8 @@ class Puller:
         self, handle: JobHandle, names: Sequence[str], originals: Originals | None
     ) -> tuple[BindResult, str]:
         """Binds the named variables of an ended job, or else all and its files. Also returns a message."""
-        kept = self._kept.get(handle.id)
-        originals = originals or (kept.originals if kept else None)
+        if not originals and handle.id in self._kept:
+            _, originals = self._kept[handle.id]
         has = handle.variables()
         names = names or (() if handle.runs_notebook_code else handle.folder.record.pull)
         Refused.raise_for(handle.why_lacking(name) for name in names if name not in has)
@@ -109,21 +75,14 @@ class Puller:
             self.guards.lift(originals.baseline.tokens)
         bound = self._bind(handle, originals, BindRequest(tuple(names), overwrites=True))
         record = handle.folder.record
-        wants_files = not names and not record.trial and handle.runs_notebook_code
-        files = (
-            return_files(handle.folder, Path(record.origin.folder or os.getcwd()))
-            if wants_files
-            else ReturnedFiles({}, [], {})
-        )
-        for why in (
-            *files.left.values(),
-            *(
-                why
-                for name, why in bound.problems.items()
-                if not names and type(self._namespace.get(name)) is not Unavailable
-            ),
-        ):
+        files = ReturnedFiles({}, [], {})
+        if not names and not record.trial and handle.runs_notebook_code:
+            files = return_files(handle.folder, Path(record.origin.folder or os.getcwd()))
+        for why in files.left.values():
             print(why, file=sys.stderr)
+        for name, why in bound.problems.items():
+            if not names and type(self._namespace.get(name)) is not Unavailable:
+                print(why, file=sys.stderr)
         earlier = read_claim(handle.folder) or Claim("")
         kernel = this_kernel()
         before = earlier.names if earlier.bound and earlier.kernel == kernel else ()
@@ -170,6 +129,23 @@ def _names(names: Sequence[str]) -> str:
     return listed(names, "`{}`")
 
 
-def _tell(pending: PendingJob, text: str) -> None:
-    print(text, file=sys.stderr)
-    pending.claim(text)
+def _warnings(pending: PendingJob, bound: BindResult, files: ReturnedFiles) -> Iterator[str]:
+    """Yields a warning for each way in which the kernel's work meanwhile clashed with the job's."""
+    job_id, home = pending.handle.id, pending.handle.folder.record.origin.folder
+    if bound.left:
+        yield (
+            f"{_names(bound.left)} changed here while job {job_id} ran, so it was left alone. "
+            f"To replace it with the job's: %dtrain pull {job_id}"
+        )
+    if rebound := [name for name in bound.rebound if pending.is_worth_telling(name)]:
+        hint = f"dtrain.get_job({job_id!r}).result({rebound[0]!r})"
+        yield f"{_names(rebound)} was rebound after the submit, so it was left alone. The job's: {hint}"
+    if set(bound.generators_left) & set(pending.generators):
+        yield f"Random numbers were drawn here while job {job_id} ran, so they don't go on from the job's."
+    too_early = [f"`{name}`" for name in bound.names if name in pending.names_read]
+    too_early += [
+        name for name in files.placed if any(may_overlap(name, path, home) for path in pending.paths_named)
+    ]
+    if too_early:
+        what = listed(too_early)
+        yield f"Job {job_id} has changed {what}, which a cell used meanwhile. Run that cell again."

@@ -60,15 +60,10 @@ class CellReach:
             new = walk([root], self._own_modules)
             while new:
                 objects |= new
-                values = [
-                    value
-                    for each in new.values()
-                    if type(each) is FunctionType
-                    for value in self._globals_of(each)
-                ]
-                new = {
-                    key: each for key, each in walk(values, self._own_modules).items() if key not in objects
-                }
+                functions = (each for each in new.values() if type(each) is FunctionType)
+                values = [value for each in functions for value in self._globals_of(each)]
+                reached = walk(values, self._own_modules)
+                new = {key: each for key, each in reached.items() if key not in objects}
         return found
 
     def holders_of(self, ids: Collection[int], addresses: Addresses[object] | None = None) -> list[str]:
@@ -101,7 +96,7 @@ class CellReach:
         return found
 
     def depends_on(self, table: str) -> bool:
-        """Returns whether the cell may depend on one of the settings tables of `runtime.changes.process`."""
+        """Returns whether the cell may depend on a table of `runtime.changes.process_settings`."""
         words = {*self._mentions.attributes, *self.names, *self._words}
         words.update(name for code in self.functions for name in code.co_names)
         if table == "folder":

@@ -4,7 +4,7 @@ from jupyter_dtrain.views.panel.draft import Draft
 from tests.backends.conftest import faulty, remote  # noqa: F401
 
 
-class Typist(Draft):
+class FillableDraft(Draft):
     """A draft whose fields are filled in by name."""
 
     def __init__(self, **start):
@@ -19,4 +19,4 @@ class Typist(Draft):
 
 @pytest.fixture
 def draft(project):
-    return Typist
+    return FillableDraft

@@ -28,8 +28,8 @@ def vertex(draft):
     return draft(backend="vertex").type(staging="gs://bucket")
 
 
-def order_of(line):
-    """As IPython and the magic read it."""
+def config_of(line):
+    """Parses a line as IPython and the magic do."""
     manager, calls = TransformerManager(), []
     manager.cleanup_transforms.append(cell_text.tidy)
     shell = type("Shell", (), {"run_cell_magic": lambda _, *call: calls.append(call)})
@@ -44,7 +44,7 @@ def order_of(line):
 def flags_in(draft):
     found = review(draft)
     assert not found.problems
-    assert order_of(found.line).pools == found.pools
+    assert config_of(found.line).pools == found.pools
     return found.line.removeprefix("%%dtrain submit").strip()
 
 
@@ -80,7 +80,7 @@ def test_alike_pools_are_written_as_shape_flags_and_others_as_pools(draft):
 )
 def test_the_line_reads_back_as_what_was_typed(draft, text):
     job = draft().type(env=f"A={text}\n\nB=2", setup=text, name=text)
-    spec = order_of(review(job).line).spec
+    spec = config_of(review(job).line).spec
     assert (spec.env, spec.setup, spec.name) == ({"A": text, "B": "2"}, (text,), text)
     assert spec == job.spec()
 
@@ -88,7 +88,7 @@ def test_the_line_reads_back_as_what_was_typed(draft, text):
 def test_problems_are_the_flags_own_and_come_together(draft):
     job = draft(backend="vertex").type(timeout="soon", region="europe-west4-a").type("primary", disk="1G")
     with pytest.raises(Refused) as refusal:
-        order_of("%%dtrain submit --backend vertex --disk 1G --region europe-west4-a --timeout soon")
+        config_of("%%dtrain submit --backend vertex --disk 1G --region europe-west4-a --timeout soon")
     assert list(review(job).problems) == refusal.value.problems
     assert len(refusal.value.problems) == 4
 
@@ -174,7 +174,7 @@ def test_a_backend_from_another_package_gets_its_fields(draft, faulty, remote):
     job = draft(backend="faulty")
     assert [each.name for each in job.option_fields()] == ["remote"]
     assert [each.name for each in job.pool_fields("worker")] == ["procs", "replicas"]
-    assert not MachinePicker(job, "primary").offers
+    assert not MachinePicker(job, "primary").machine_types
     assert review(job).problems[0].startswith("The faulty backend can't plan this job: TypeError")
     assert flags_in(job.type(remote=str(remote))) == f"--backend faulty --remote {remote}"
     assert str(remote) in review(job).request

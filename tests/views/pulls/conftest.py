@@ -13,7 +13,7 @@ def twins(tmp_path):
 
 @pytest.fixture
 def notebook(project, tmp_path):
-    """Its submits wait, as in a terminal."""
+    """Yields a notebook whose submits wait, as they do in a terminal."""
     opened = with_magics(Notebook(project, tmp_path / "jobs"))
     yield opened
     opened.close()
