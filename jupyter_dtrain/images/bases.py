@@ -41,9 +41,9 @@ class BaseBuilder:
     def from_dockerfile(self, path: Path, base: Reference) -> Reference:
         try:
             return self._build_once(Dockerfile.read(path, base), f"Building {path.name}")
-        except NoEngine as faults:
+        except NoEngine as error:
             raise ImageError(
-                f"--dockerfile needs Docker, Podman or Buildah, and none works here: {faults}. "
+                f"--dockerfile needs Docker, Podman or Buildah, and none works here: {error}. "
                 "Install one, or build the image elsewhere and give it as --image."
             ) from None
 
@@ -53,11 +53,11 @@ class BaseBuilder:
             self._progress(f"{LEFT_TO_THE_NODE}, since they need a secret, which no image may hold.")
             return base
         with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
-            recipe = _write_context(Path(folder), bundle, packages)
+            dockerfile = _write_context(Path(folder), bundle, packages)
             try:
-                return self._build_once(Dockerfile.read(recipe, base), "Installing the packages")
-            except NoEngine as faults:
-                self._progress(f"{LEFT_TO_THE_NODE}, since no container engine works here: {faults}.")
+                return self._build_once(Dockerfile.read(dockerfile, base), "Installing the packages")
+            except NoEngine as error:
+                self._progress(f"{LEFT_TO_THE_NODE}, since no container engine works here: {error}.")
                 return base
 
     def _build_once(self, dockerfile: Dockerfile, activity: str) -> Reference:

@@ -44,7 +44,7 @@ class ContainerEngine:
 
     @property
     def isolation(self) -> list[str]:
-        """Returns Buildah's isolation flag. It defaults to chroot, which works even inside a container."""
+        """Returns Buildah's isolation flag. It deproblems to chroot, which works even inside a container."""
         chosen = os.environ.get("BUILDAH_ISOLATION") or "chroot"
         return [f"--isolation={chosen}"] if self.name == "buildah" else []
 
@@ -126,15 +126,15 @@ def find_engine(progress: Callable[[str], object] = id) -> ContainerEngine:
     chosen = os.environ.get(ENGINE_VARIABLE)
     if chosen and chosen not in ENGINES:
         raise NoEngine(f"{ENGINE_VARIABLE} is `{chosen}`, and not one of {', '.join(ENGINES)}")
-    faults = []
+    problems = []
     for name in [chosen] if chosen else ENGINES:
-        if not (fault := _fault_of(name)):
+        if not (problem := _problem_with(name)):
             return ContainerEngine(name, progress=progress)
-        faults.append(f"{name} {fault}")
-    raise NoEngine("; ".join(faults))
+        problems.append(f"{name} {problem}")
+    raise NoEngine("; ".join(problems))
 
 
-def _fault_of(name: str) -> str | None:
+def _problem_with(name: str) -> str | None:
     if not shutil.which(name):
         return "is not installed"
     try:

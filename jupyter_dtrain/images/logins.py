@@ -100,9 +100,8 @@ def _login_in(file: Path, image: Reference) -> RegistryLogin | None:
 
 def _covers(name: str, image: Reference) -> bool:
     namespace = "" if "://" in name else name.partition("/")[2].strip("/")
-    return registry_named(name) == image.host and (
-        not namespace or f"{image.path}/".startswith(f"{namespace}/")
-    )
+    in_namespace = not namespace or f"{image.path}/".startswith(f"{namespace}/")
+    return registry_named(name) == image.host and in_namespace
 
 
 def _ask_helper(program: str, host: str) -> RegistryLogin | None:

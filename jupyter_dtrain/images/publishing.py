@@ -42,7 +42,7 @@ def publish(
 ) -> str:
     """Pushes an image that has the bundle in `JOB_FOLDER`, and returns it as REPOSITORY@DIGEST.
 
-    `say` is called for each step, from any thread. `credentials` is tried before the user's own logins.
+    `progress` is called for each step, from any thread. `credentials` is tried before the user's own logins.
     """
     progress = progress or (lambda text: None)
     start, name = Reference.parse(base), Reference.parse(repository, repository=True)

@@ -76,9 +76,8 @@ class Repository:
         try:
             manifest = self._manifest_for_platform(version)
             digest = manifest["config"]["digest"]
-            config = json.loads(
-                self._verified(self._connection.request("GET", f"blobs/{digest}").content, digest)
-            )
+            blob = self._connection.request("GET", f"blobs/{digest}").content
+            config = json.loads(self._verified(blob, digest))
             complete = len(config["rootfs"]["diff_ids"]) == len(manifest["layers"])
         except (ValueError, LookupError, TypeError, AttributeError):
             complete = False

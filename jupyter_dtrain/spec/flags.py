@@ -104,11 +104,8 @@ def convert_all(
         try:
             converted[declared.field] = declared.convert(raw)
         except ValueError as error:
-            shown = (
-                ""
-                if declared.private or declared.credential
-                else "".join(f" {_brief(item)}" for item in declared.items(raw))
-            )
+            is_secret = declared.private or declared.credential
+            shown = "" if is_secret else "".join(f" {_brief(item)}" for item in declared.items(raw))
             problems.append(f"{where}{form.format(key)}{shown}: {error}")
     return converted
 

@@ -72,10 +72,8 @@ class ConfigFiles:
         content = read_toml(path)
         profiles = content.get("profiles", {})
         for key in content.keys() - {"defaults", "profiles"}:
-            fix = (
-                suggest(key, ["defaults", "profiles"], "[{}]")
-                or " Put it under [defaults] or [profiles.NAME]."
-            )
+            close = suggest(key, ["defaults", "profiles"], "[{}]")
+            fix = close or " Put it under [defaults] or [profiles.NAME]."
             raise Refused(f"{path}: `{key}` is out of place.{fix}")
         if not isinstance(profiles, dict):
             raise Refused(f"{path}: write each profile as a table, headed [profiles.NAME].")

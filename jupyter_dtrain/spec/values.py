@@ -18,9 +18,8 @@ from typing import Any
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _ENVIRONMENT_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_MINUTES_OR_MONTHS = re.compile(
-    rf"^[^hH]*?(?<![\d.]){_NUMBER}\s*M(?![A-Za-z])(?!\s*[\d.]+\s*[sS])"
-)  # not 1H30M
+# Matches 3M, but not 1H30M or 3M20S, where the other unit shows that it means minutes.
+_MINUTES_OR_MONTHS = re.compile(rf"^[^hH]*?(?<![\d.]){_NUMBER}\s*M(?![A-Za-z])(?!\s*[\d.]+\s*[sS])")
 _SECONDS = {
     **dict.fromkeys(["ms"], 0.001),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),

@@ -143,7 +143,7 @@ def sweep_of(*jobs):
 
 
 def saying(text):
-    """A snapshot with `text` in every place that a user has a say in."""
+    """Returns a snapshot with `text` in every field that a user controls."""
     return replace(
         FAILED,
         **dict.fromkeys(["id", "name", "backend", "framework", "shape", "activity"], text),

@@ -1,4 +1,4 @@
-"""A front for a real registry, which records what passes, and has the quirks of the hosted ones."""
+"""A proxy for a real registry, which records requests and imitates the hosted registries' quirks."""
 
 import contextlib
 import http.client

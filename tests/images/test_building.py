@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("project")
 
 
 def run_image(buildah, image):
-    """As a user whom the image doesn't know."""
+    """Runs the image as a user whom it doesn't know."""
     container = buildah("from", "--quiet", "--tls-verify=false", image)
     entrypoint = json.loads(crane("config", image))["config"]["Entrypoint"]
     return buildah("run", "--isolation=chroot", "--user=12345", container, "--", *entrypoint)

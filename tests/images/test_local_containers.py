@@ -41,7 +41,7 @@ def assert_nothing_is_left(job, buildah):
 
 
 def finished_job(code, *words):
-    """From a shell, since variables that are set within the submitting process travel with a job."""
+    """Submits from a shell, since variables set in the submitting process travel with a job."""
     job = dtrain.get_job(command("submit", write("train.py", code), "--detach", *words).stdout.strip())
     job.wait()
     return job

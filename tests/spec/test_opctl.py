@@ -91,7 +91,7 @@ def edit(*changes):
     Path("train.yaml").write_text(text)
 
 
-def order(**flags):
+def config_of(**flags):
     return make_config(Layer({"spec": "train.yaml", **flags}), (), {}, {}, [])
 
 
@@ -129,8 +129,8 @@ def test_the_file_translates_to_equivalent_flags():
             *("OCI__CLUSTER_TYPE=DASK", "OCI__WORKER_COUNT=2", "OCI__WORK_DIR=oci://work@acme/sums/1"),
         ],
     }
-    assert order().spec == order(spec=None, **flags).spec
-    assert order().warnings == ()
+    assert config_of().spec == config_of(spec=None, **flags).spec
+    assert config_of().warnings == ()
     assert program() == ("sums.py", ["--power", "2"])
 
 
@@ -143,21 +143,24 @@ def test_a_dry_run_prints_the_job_and_its_run(store):
 
 def test_flags_outrank_the_file_and_the_file_outranks_defaults():
     write("dtrain.toml", '[defaults]\nbackend = "local"\ndisk = "900G"\ntimeout = "1h"\nspec = "train.yaml"')
-    given = order(spec=None, nodes=5, env={"TERMS": 3, "WORKSPACE": "other"}, staging="oci://b@ns/x")
+    given = config_of(spec=None, nodes=5, env={"TERMS": 3, "WORKSPACE": "other"}, staging="oci://b@ns/x")
     assert (given.spec.backend, given.spec.disk, given.spec.timeout) == ("oci", 60 << 30, 3600)
     assert [given.spec.env[name] for name in ("TERMS", "OCI__WORKER_COUNT")] == ["3", "4"]
     assert given.spec.options["sync_to"] == "oci://other@ns/squares"
-    assert order(machine="VM.Standard2.4").spec.cpus is None
-    assert order(machine="VM.Standard3.Flex").spec.cpus.request == 2
-    assert order(conda="generalml_p311_cpu_x86_64_v1").spec.image is None
+    assert config_of(machine="VM.Standard2.4").spec.cpus is None
+    assert config_of(machine="VM.Standard3.Flex").spec.cpus.request == 2
+    assert config_of(conda="generalml_p311_cpu_x86_64_v1").spec.image is None
     assert program("--power", 3) == ("sums.py", ["--power", "3"])
     assert "arguments" not in dtrain.submit(write("other.py", "pass"), dry_run=True).partition("\n\n")[0]
 
 
 def test_where_outputs_are_synced():
-    assert "sync_to" not in order(env={"SYNC_ARTIFACTS": 0}).spec.options
+    assert "sync_to" not in config_of(env={"SYNC_ARTIFACTS": 0}).spec.options
     edit("name: WORKSPACE\n          value: kept", "name: SYNC_SLEEP\n          value: 5")
-    assert [order().spec.options[key] for key in ("sync_to", "sync_every")] == ["oci://work@acme/sums/1", 5]
+    assert [config_of().spec.options[key] for key in ("sync_to", "sync_every")] == [
+        "oci://work@acme/sums/1",
+        5,
+    ]
     edit("oci://work@acme/sums/1", "")
     assert "SYNC_ARTIFACTS needs a workDir" in refusal()
 
@@ -166,13 +169,13 @@ def test_an_image_and_the_code_are_found_through_config_ini():
     edit("iad.ocir.io/acme/sums:3", '"@image"', "sums.py", "/code/main.py")
     assert re.search("no config.ini beside it. Give --image.*", refusal())
     assert re.search("entryPoint /code/main.py .* there is no .*project/main.py", refusal())
-    assert order(image="iad.ocir.io/acme/mine:1").spec.image == "iad.ocir.io/acme/mine:1"
-    assert order(backend="local").spec.image is None
+    assert config_of(image="iad.ocir.io/acme/mine:1").spec.image == "iad.ocir.io/acme/mine:1"
+    assert config_of(backend="local").spec.image is None
 
     write("src/main.py", "pass")
     ini = "[main]\ntag = v_2\nregistry = iad.ocir.io/acme/built\nsource_folder = src\n; a note\n"
     Path("config.ini").write_text(ini, encoding="utf-8-sig", newline="\r\n")
-    assert (order().spec.image, program()[0]) == ("iad.ocir.io/acme/built:v_2", "src/main.py")
+    assert (config_of().spec.image, program()[0]) == ("iad.ocir.io/acme/built:v_2", "src/main.py")
 
 
 def test_parameter_servers_mounts_tags_and_each_roles_settings():
@@ -183,7 +186,7 @@ def test_parameter_servers_mounts_tags_and_each_roles_settings():
         WORKERS,
         "        config: {env: [{name: ONLY, value: here}]}\n      ps:\n        replicas: 2\n",
     )
-    given = order()
+    given = config_of()
     assert [(pool.role, pool.replicas, pool.disk >> 30, pool.cpus.request) for pool in given.pools] == [
         ("primary", 1, 70, 2),
         ("worker", 1, 70, 2),
@@ -204,8 +207,8 @@ def test_whatever_has_no_effect_is_named():
         "        config: {startOptions: [--nworkers 3, --nthreads 2]}\n"
         "        replica: 2\n        image: b\n",
     )
-    assert order().spec.procs == 3
-    assert sorted(each.removeprefix("train.yaml: ") for each in order().warnings) == [
+    assert config_of().spec.procs == 3
+    assert sorted(each.removeprefix("train.yaml: ") for each in config_of().warnings) == [
         "owner is not supported, so it has no effect.",
         "spec.cluster.spec.ephemeral is false, but the cluster ends with its job.",
         "spec.cluster.spec.worker.config.startOptions has no effect: --nthreads.",
@@ -219,21 +222,21 @@ def test_whatever_has_no_effect_is_named():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_as_windows_saves_it(encoding):
-    plain = order().spec
+    plain = config_of().spec
     Path("train.yaml").write_text(f"---\n{JOB}---\n", encoding=encoding, newline="\r\n")
-    assert order().spec == plain
+    assert config_of().spec == plain
 
 
 @pytest.mark.parametrize("typed", ["1.10", "007", "no", "1e3", "12:30", "2026-01-31", "=", ""])
 def test_a_value_arrives_as_it_was_typed(typed):
     edit("value: 10", f"value: {typed}", " args:", f" args:\n        - {typed}\n        - --to 'a b'")
-    assert order(backend="local").spec.env["TERMS"] == typed
+    assert config_of(backend="local").spec.env["TERMS"] == typed
     assert program()[1] == [*typed.split(), "--to", "a b", "--power", "2"]
 
 
 def test_any_title_makes_a_name():
     edit("Sums of squares", "Sums\xa0of\u200d é" + "x" * 200)
-    assert order(backend="local").spec.name == "Sums of é" + "x" * 91
+    assert config_of(backend="local").spec.name == "Sums of é" + "x" * 91
 
 
 def test_anchors_and_merges():
@@ -243,7 +246,7 @@ def test_anchors_and_merges():
         WORKERS,
         "        <<: *role\n",
     )
-    assert (order().spec.nodes, order().warnings) == (2, ())
+    assert (config_of().spec.nodes, config_of().warnings) == (2, ())
 
 
 MULTIPLIED = "a0: &a0 {x: y}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))

@@ -23,7 +23,7 @@ SAVINGS = {
 }
 
 
-def order(config=None, namespace=None, **flags):
+def config_of(config=None, namespace=None, **flags):
     return make_config(Layer(flags), (), config or {}, namespace or {}, [])
 
 
@@ -36,13 +36,13 @@ def resolved(config=None, **flags):
 
 def refusal(**flags):
     with pytest.raises(DTrainError) as raised:
-        order(**flags)
+        config_of(**flags)
     return str(raised.value)
 
 
 def test_each_source_outranks_the_next(project):
     write(Path(os.environ["JUPYTER_CONFIG_DIR"], "dtrain.toml"), "[defaults]\nnodes = 6")
-    assert order().spec.nodes == 6
+    assert config_of().spec.nodes == 6
     write(project.parent / "dtrain.toml", "[defaults]\nnodes = 5\n[profiles.big]\nnodes = 3")
     given = {}
     for nodes, stronger in [
@@ -53,18 +53,18 @@ def test_each_source_outranks_the_next(project):
         (1, {"nodes": 1}),
     ]:
         given |= stronger
-        assert order(**given).spec.nodes == nodes
+        assert config_of(**given).spec.nodes == nodes
 
 
 def test_variables_add_up_and_paths_are_relative_to_their_file(project):
     write(project.parent / "shared.env", "C=file")
     write(project.parent / "dtrain.toml", '[defaults]\nenv = {A = 1, B = 1}\nenv-file = "shared.env"')
-    assert order(env="B=2").variables.env == {"A": "1", "B": "2", "C": "file"}
+    assert config_of(env="B=2").variables.env == {"A": "1", "B": "2", "C": "file"}
 
 
 def test_a_spec_may_be_a_file():
     write("big.toml", 'procs = 2\n[[pool]]\nrole = "worker"\nreplicas = 3')
-    assert [(pool.role, pool.replicas, pool.procs) for pool in order(spec="big.toml").pools] == [
+    assert [(pool.role, pool.replicas, pool.procs) for pool in config_of(spec="big.toml").pools] == [
         ("primary", 1, 2),
         ("worker", 3, 2),
     ]
@@ -72,8 +72,8 @@ def test_a_spec_may_be_a_file():
 
 def test_detach_overrides_a_default_of_wait():
     write("dtrain.toml", "[defaults]\nwait = true")
-    assert order().control.waits(by_default=False)
-    assert not order(detach=True).control.waits(by_default=True)
+    assert config_of().control.waits(by_default=False)
+    assert not config_of(detach=True).control.waits(by_default=True)
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
@@ -81,7 +81,7 @@ def test_toml_as_people_save_it(saving):
     Path("dtrain.toml").write_bytes(
         SAVINGS[saving]('[defaults]  # all jobs\nname = "é"\ntimeout = "1h30m"\n')
     )
-    assert (order().spec.name, order().spec.timeout) == ("é", 5400)
+    assert (config_of().spec.name, config_of().spec.timeout) == ("é", 5400)
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
@@ -89,7 +89,7 @@ def test_env_files_as_people_save_them(saving):
     text = 'A=1\n# note\n\nexport B=\'two words\'\nC = "x # y"  # note\nD=\nE=$A=é\nF="a\nb"\n'
     Path(".env").write_bytes(SAVINGS[saving](text))
     expected = {"A": "1", "B": "two words", "C": "x # y", "D": "", "E": "$A=é", "F": "a\nb"}
-    assert order(env_file=".env").variables.env == expected
+    assert config_of(env_file=".env").variables.env == expected
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ _INSTALL = "pip install 'jupyter-dtrain[codeflare]'"
 
 
 class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDiscovery):
-    """Imports the Kubernetes client lazily, so that neither --help nor the kernel loads it."""
+    """Plans jobs, and imports the Kubernetes client lazily so that neither --help nor the kernel loads it."""
 
     Options = CodeFlareOptions
     supported_flags = frozenset(

@@ -104,10 +104,8 @@ def _routes(api: Api, ports: ServicePorts) -> list[str]:
     ours, others = list[tuple[str, str, str]](), Routes()
     for route in api.visible("routes"):
         spec = route.get("spec") or {}
-        target, prefix = (
-            (dig(spec, "to.name"), str(dig(spec, "port.targetPort"))),
-            spec.get("path", "").rstrip("/"),
-        )
+        target = dig(spec, "to.name"), str(dig(spec, "port.targetPort"))
+        prefix = spec.get("path", "").rstrip("/")
         for router in dig(route, "status.ingress") or ():
             if condition(router, "Admitted").get("status") != "True":  # another Route may own its host
                 continue

@@ -166,17 +166,17 @@ class Api:
         )
 
     def _explain(self, code: int, answer: Mapping[str, Any]) -> str:
-        said = answer.get("message")
+        message = answer.get("message")
         if code == 401:
             return (
                 f"{self.login.server} did not accept {self.login.source}: it is wrong or has expired.\n"
                 "Log in again, or give a new token."
             )
-        if not said:
+        if not message:
             return f"{self.login.server} does not answer as a Kubernetes API ({code}).\nCheck the address."
-        if code == 403 and " cannot " in said:
+        if code == 403 and " cannot " in message:
             return (
-                f"Kubernetes forbids it: {said}.\nCheck that the namespace {self.namespace} exists and is "
+                f"Kubernetes forbids it: {message}.\nCheck that the namespace {self.namespace} exists and is "
                 "yours (--namespace). `dtrain doctor --backend codeflare` lists what you may not do."
             )
-        return f"Kubernetes refused: {said}"
+        return f"Kubernetes refused: {message}"

@@ -127,13 +127,12 @@ class Clusters:
     def _describe(self, cluster: Object, in_full: bool = True) -> Cluster:
         api, state = self._api, diagnosis.state_of(cluster)
         named = named_address(self._options, cluster) if in_full else None
+        is_waiting = state not in (ClusterState.READY, ClusterState.STOPPING)
         return Cluster(
             name=cluster["metadata"]["name"],
             state=state,
             shape=diagnosis.shape_of(cluster),
-            activity=""
-            if state in (ClusterState.READY, ClusterState.STOPPING)
-            else diagnosis.why_not_ready(api, cluster).text,
+            activity=diagnosis.why_not_ready(api, cluster).text if is_waiting else "",
             link=named or next(iter(addresses.published(api, cluster)), ""),
             nodes=diagnosis.node_lines(api, cluster) if in_full else (),
             ours=_is_ours(cluster),

@@ -101,9 +101,8 @@ def _candidates(api: Api, options: CodeFlareOptions, cluster: Object) -> Iterato
 
     def with_login() -> dict[str, str]:
         login = api.login.headers()
-        return (
-            ray_headers | login | {f"X-Ray-{key}": value for key, value in login.items() if ray_checks_login}
-        )
+        for_ray = {f"X-Ray-{key}": value for key, value in login.items() if ray_checks_login}
+        return ray_headers | login | for_ray
 
     def at(url: str) -> list[Dashboard]:
         logins = [ray_headers.copy, with_login] if is_private(url) else [ray_headers.copy]

@@ -79,9 +79,8 @@ def why_not_admitted(api: Api, owner: Object) -> NotReadyReason | None:
         quota = condition(workload.get("status"), "QuotaReserved")
         message = quota.get("message", "") if quota.get("status") == "False" else ""
     unknown = message.startswith("LocalQueue") and "doesn't exist" in message
-    return NotReadyReason(
-        f"not admitted by the queue {queue}" + f": {message}" * bool(message), True, unknown
-    )
+    text = f"not admitted by the queue {queue}" + f": {message}" * bool(message)
+    return NotReadyReason(text, queued=True, permanent=unknown)
 
 
 def why_not_ready(api: Api, cluster: Object) -> NotReadyReason:
@@ -95,9 +94,8 @@ def why_not_ready(api: Api, cluster: Object) -> NotReadyReason:
         return NotReadyReason(f"its pods can't be made: {failure.get('message')}")
     if state_of(cluster) == ClusterState.FAILED:
         return NotReadyReason(dig(cluster, "status.reason") or "KubeRay calls it failed", permanent=True)
-    return _latest_event(api, cluster, pods) or NotReadyReason(
-        "starting Ray" if pods else "waiting for its pods"
-    )
+    stage = "starting Ray" if pods else "waiting for its pods"
+    return _latest_event(api, cluster, pods) or NotReadyReason(stage)
 
 
 def await_ready(
@@ -163,6 +161,5 @@ def _latest_event(api: Api, cluster: Object, pods: list[Object]) -> NotReadyReas
     latest = max(events, key=lambda each: each.get("lastTimestamp") or "", default={})
     if latest.get("type") != "Warning" and latest.get("reason") != "Pulling":
         return None
-    return NotReadyReason(
-        latest.get("message", ""), permanent=latest["reason"].startswith("InvalidRayCluster")
-    )
+    is_invalid = latest["reason"].startswith("InvalidRayCluster")
+    return NotReadyReason(latest.get("message", ""), permanent=is_invalid)

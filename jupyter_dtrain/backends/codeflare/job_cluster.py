@@ -17,9 +17,7 @@ from .api import Api, Object, dig
 from .clusters import check_token_auth, create_once
 from .diagnosis import NotReadyReason
 
-_JOB_ANNOTATION = (
-    "jupyter-dtrain/job"  # an annotation: enough for another machine to list the job, and to cancel it
-)
+_JOB_ANNOTATION = "jupyter-dtrain/job"  # holds enough for another machine to list the job, and to cancel it
 _MAX_ANNOTATION = 200_000  # Kubernetes allows 256 KiB
 _ENDED = ("Complete", "Failed", "ValidationFailed")
 
@@ -56,9 +54,8 @@ class RayJobCluster:
         if not (job := self.ray_job()):
             raise Refused("Its cluster was removed while it was starting.")
         if has_ended(job):
-            return NotReadyReason(
-                dig(job, "status.message") or "KubeRay has ended its RayJob", permanent=True
-            )
+            message = dig(job, "status.message") or "KubeRay has ended its RayJob"
+            return NotReadyReason(message, permanent=True)
         name = dig(job, "status.rayClusterName")
         return (
             diagnosis.why_not_admitted(self._api, job)
@@ -82,12 +79,10 @@ class RayJobCluster:
         if not (job and has_ended(job)):  # deleting the RayJob is deliberate, so it is not retried
             error = "the job's cluster was removed before its output had been fetched"
             return ended(error=error, interrupted=bool(job))
-        if (status := dig(job, "status.jobStatus")) not in (
-            "SUCCEEDED",
-            "FAILED",
-        ):  # its entrypoint did not end
-            said = dig(job, "status.message") or "it gave no reason"
-            return ended(error=f"KubeRay removed the job's cluster: {said}", interrupted=True)
+        status = dig(job, "status.jobStatus")
+        if status not in ("SUCCEEDED", "FAILED"):  # its entrypoint did not end
+            reason = dig(job, "status.message") or "it gave no reason"
+            return ended(error=f"KubeRay removed the job's cluster: {reason}", interrupted=True)
         outcome = "succeeded" if status == "SUCCEEDED" else "ended"
         return ended(
             error=f"the job {outcome}, but its output expired with its cluster before it was fetched\n"

@@ -57,12 +57,6 @@ def _server(value: Any) -> str:
     return url
 
 
-def _token(value: Any) -> str:
-    if not re.fullmatch(r"[!-~]+", token := values.text(value).strip()):
-        raise ValueError("expected one word, as `oc whoami --show-token` prints it.")
-    return token
-
-
 def _node_label(item: Any) -> tuple[str, str]:
     key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
     key, value = str(key), str(value).lower() if isinstance(value, bool) else str(value)
@@ -85,7 +79,7 @@ class CodeFlareOptions:
     token: str | None = _option(
         "TOKEN",
         "The token for --server. Default: $DTRAIN_KUBE_TOKEN.",
-        parse=_token,
+        parse=values.matching(r"[!-~]+", "one word, as `oc whoami --show-token` prints it"),
         credential="DTRAIN_KUBE_TOKEN",
     )
     token_file: str | None = _option(

@@ -5,6 +5,7 @@ In a new cluster the primary pool is the head, and each other pool is a group of
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,26 +51,19 @@ def job_request(job_id: str, plan_input: PlanInput, options: CodeFlareOptions) -
     """Returns the Ray backend's request, with the cluster to use or to create."""
     references = _references(plan_input.spec)
     Refused.raise_for(_job_problems(plan_input.pools, options))
+    build = functools.partial(ray_request.build, job_id, plan_input, options.start_timeout, patience=_JOINING)
     if options.cluster:
-        return ray_request.build(
-            job_id, plan_input, options.start_timeout, off_head=options.spare_head, patience=_JOINING
-        ) | {
+        return build(off_head=options.spare_head) | {
             "cluster": options.cluster,
             "secrets": references,
             "_images": sorted({pool.image for pool in plan_input.pools if pool.image}),
         }
+    waits = {"start": options.start_timeout, "arrival": _ARRIVAL, "grace": options.grace}
     deadline = options.start_timeout + _ARRIVAL + (plan_input.launch.timeout or 0) + _MARGIN + options.grace
-    return ray_request.build(
-        job_id, plan_input, options.start_timeout, inherited=references, patience=_JOINING
-    ) | {
+    return build(inherited=references) | {
         "nodes": [] if plan_input.launch.attached else _needs_of(plan_input.pools),
         "own_cluster": _cluster_config(plan_input.spec, plan_input.pools, options, envs={}),
-        "lifetime": {
-            "start": options.start_timeout,
-            "arrival": _ARRIVAL,
-            "grace": options.grace,
-            "deadline": deadline,
-        },
+        "lifetime": waits | {"deadline": deadline},
     }
 
 
@@ -82,9 +76,8 @@ def cluster_request(name: str, spec: JobSpec, pools: Sequence[Pool], options: Co
     Refused.raise_for(problems)
     # Values that look secret go into a Kubernetes Secret, and not into the cluster's manifest.
     hidden = {key for key, value in spec.env.items() if looks_secret(key, value)} | spec.secret.keys()
-    config = _cluster_config(
-        spec, pools, options, {key: spec.env[key] for key in spec.env if key not in hidden}
-    )
+    plain = {key: value for key, value in spec.env.items() if key not in hidden}
+    config = _cluster_config(spec, pools, options, plain)
     given = {key: {"name": secret_of(name), "key": key} for key in sorted(hidden)}
     return {"name": name, "cluster": config | {"secrets": given | config["secrets"]}}
 

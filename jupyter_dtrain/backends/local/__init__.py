@@ -95,9 +95,8 @@ class LocalBackend(Backend[LocalOptions]):
         return {"host": socket.gethostname(), "commands": commands, **containers.plan(paths, plan_input)}
 
     def diagnose(self, spec: JobSpec) -> list[Check]:
-        machine = Check(
-            "machine", f"{counted(usable_cores(), 'core')}, {counted(len(visible_gpus()), 'GPU')}"
-        )
+        cores, gpus = counted(usable_cores(), "core"), counted(len(visible_gpus()), "GPU")
+        machine = Check("machine", f"{cores}, {gpus}")
         try:
             return [machine, Check("ranks' Python", self._python()), containers.diagnose()]
         except Refused as error:

@@ -118,15 +118,8 @@ class ContainerRunner:
             containers.record_removal(self._paths, self._node, [engine.name, "rm", "--force", name])
             options += _GPU_OPTIONS[engine.name] if visible_gpus() else []
             options += ["--rm", "--interactive", "--ipc=host", "--security-opt=label=disable"]
-            return [
-                engine.name,
-                "run",
-                f"--name={name}",
-                *options,
-                "--entrypoint=python3",
-                image,
-                self._init_script,
-            ]
+            options.append("--entrypoint=python3")
+            return [engine.name, "run", f"--name={name}", *options, image, self._init_script]
         if visible_gpus():
             self._warn("Buildah gives a container no GPUs. Docker and Podman do.")
         containers.record_removal(self._paths, self._node, ["buildah", "rm", name])
@@ -186,12 +179,10 @@ class ContainerRunner:
 
 
 def _user_inside(engine: ContainerEngine) -> str:
-    """Returns the container's user whose files belong to our user outside. Only rootful Docker needs ours."""
-    if engine.name == "docker" and "rootless" not in (
-        engine.ask("info", "--format={{.SecurityOptions}}") or ""
-    ):
-        return f"{os.getuid()}:{os.getgid()}"
-    return "0:0"
+    """Returns the user to run as, so that files belong to ours outside. Rootless engines map root to us."""
+    if engine.name != "docker" or "rootless" in (engine.ask("info", "--format={{.SecurityOptions}}") or ""):
+        return "0:0"
+    return f"{os.getuid()}:{os.getgid()}"
 
 
 def _user_name() -> str:

@@ -24,10 +24,8 @@ def plan(paths: AttemptPaths, plan_input: PlanInput) -> Request:
     problems = [f"--image {image}: {found}" for image in images if image and (found := problem_with(image))]
     if dockerfile and not os.path.isfile(dockerfile):
         problems.append(f"--dockerfile {dockerfile}: there is no such file. Check the path.")
-    mounts = [
-        str(paths.out.parent),
-        *(each.origin for each in plan_input.launch.data.values() if not each.driver),
-    ]
+    local_data = [each.origin for each in plan_input.launch.data.values() if not each.driver]
+    mounts = [str(paths.out.parent), *local_data]
     problems += [
         f"{path} can't be mounted in a container, since it has a colon. Rename it, or link to it."
         for path in mounts

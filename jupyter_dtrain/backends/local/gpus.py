@@ -59,11 +59,8 @@ def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> NodeL
     laid_out, free = [], iter(gpus)
     for pool, count, share, ranks in zip(nodes, asked, shares, procs, strict=True):
         shared_by_all = framework == "none" and count is None and not share
-        env = (
-            {VISIBLE_VARIABLE: ",".join(next(free) for _ in range(share))}
-            if gpus and not shared_by_all
-            else {}
-        )
+        visible = ",".join(next(free) for _ in range(share))
+        env = {VISIBLE_VARIABLE: visible} if gpus and not shared_by_all else {}
         cores = max(1, usable_cores() // len(nodes))
         laid_out.append(Node(pool.role, ranks, cores, env, gpus=share if count else 0))
     return NodeLayout(tuple(laid_out), tuple(notes))

@@ -76,18 +76,16 @@ class _Axes:
         self._middle = (_TOP + self.bottom) // 2
         spread = self._low < self._high
         self._levels = {_TOP: self._high, self.bottom: self._low} if spread else {self._middle: self._low}
-        self._left = 8 + round(
-            _CHARACTER_WIDTH * max(len(format_number(each)) for each in self._levels.values())
-        )
+        longest_label = max(len(format_number(each)) for each in self._levels.values())
+        self._left = 8 + round(_CHARACTER_WIDTH * longest_label)
 
     def x(self, step: float) -> float:
         return self._left + (self._right - self._left) * _fraction(step, self._first, self._last)
 
     def y(self, value: float) -> float:
         scale = math.log if self._logarithmic else float
-        return self.bottom + (_TOP - self.bottom) * _fraction(
-            scale(value), scale(self._low), scale(self._high)
-        )
+        height = _fraction(scale(value), scale(self._low), scale(self._high))
+        return self.bottom + (_TOP - self.bottom) * height
 
     def end(self, curve: Curve) -> tuple[float, float]:
         step, value = next(point for point in reversed(curve.points) if math.isfinite(point[1]))

@@ -75,9 +75,8 @@ def _curves(curves: Sequence[Curve], room: int) -> list[str]:
     name_width = max((columns(name) for name, _ in named), default=0)
     lines = []
     for name, curve in named:
-        label = (
-            f"{name}{' ' * (name_width - columns(name))} {phrases.format_number(curve.points[-1][1]):>10}  "
-        )
+        padding, latest = " " * (name_width - columns(name)), phrases.format_number(curve.points[-1][1])
+        label = f"{name}{padding} {latest:>10}  "
         width = min(_SPARKLINE_WIDTH, room - columns(label))
         drawn = chart.sparkline(curve, width) if width > 0 and chart.is_drawable(curve) else ""
         lines.append(label + paint(BLUE, drawn))

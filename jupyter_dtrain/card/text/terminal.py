@@ -22,14 +22,9 @@ def wants_colour() -> bool:
 
 def title(shown: phrases.Shown) -> str:
     state = f"{phrases.mark(shown.state)} {shown.state}"
-    return "  ".join(
-        [
-            paint(BOLD + STATE_COLOURS.get(shown.state, ""), state),
-            paint(BOLD, shown.name or shown.id),
-            phrases.elapsed(shown),
-            paint(DIM, " · ".join(phrases.facts(shown))),
-        ]
-    )
+    name, facts = paint(BOLD, shown.name or shown.id), paint(DIM, " · ".join(phrases.facts(shown)))
+    colour = BOLD + STATE_COLOURS.get(shown.state, "")
+    return f"{paint(colour, state)}  {name}  {phrases.elapsed(shown)}  {facts}"
 
 
 def alerts(warnings: Sequence[str], hints: Sequence[str], room: int) -> list[str]:

@@ -177,9 +177,8 @@ class JobFile:
         }
         left_out = ", ".join(name for name, value in written.items() if value)
         advice = " --image runs the job in an image." if image else ""
-        return [f"the {backend} backend leaves out what is meant for OCI: {left_out}.{advice}"] * bool(
-            left_out
-        )
+        warning = f"the {backend} backend leaves out what is meant for OCI: {left_out}.{advice}"
+        return [warning] if left_out else []
 
 
 def _data_science_job(value: Any) -> None:

@@ -91,7 +91,7 @@ def test_a_job_that_cannot_be_sent_fails_with_the_cause(by_token, team, store):
 
 @pytest.fixture
 def cluster(kubernetes, team):
-    """Ready, with a dashboard that nothing publishes."""
+    """Provides a ready cluster, with a dashboard that nothing publishes."""
     kubernetes.dashboards[team.name, "mine"] = empty_dashboard
     del kubernetes.operator.habits[team.name]
     return team.create("rayclusters", "mine", spec={"headGroupSpec": {}}, status={"state": "ready"})
@@ -99,7 +99,7 @@ def cluster(kubernetes, team):
 
 @pytest.fixture
 def recorder(kubernetes):
-    """It answers as a dashboard does, with a certificate that is trusted."""
+    """Records requests, and answers them as a dashboard with a trusted certificate does."""
     with contextlib.closing(Server(empty_dashboard, kubernetes.plane)) as server:
         yield server
 

@@ -29,7 +29,7 @@ def s3(monkeypatch):
 
 @pytest.fixture
 def elsewhere(tmp_path):
-    """The command on another machine."""
+    """Returns a function that runs the command as if on another machine."""
 
     def run(flags, *typed):
         return command(
