@@ -15,7 +15,7 @@ from azure.core import exceptions
 from .azure_access import Container, SasProvider
 from .errors import ErrorKind, NoBucket, Replaced
 from .hosts import is_loopback
-from .store import CONNECT_SECONDS, SILENCE_SECONDS, ObjectStore
+from .store import CONNECT_SECONDS, SILENCE_SECONDS, Store
 
 logging.getLogger("azure").addHandler(logging.NullHandler())  # else it prints each error that it raises
 
@@ -36,7 +36,7 @@ class Anonymous(Exception):
     """Raised when a request needs credentials and there are none."""
 
 
-class AzureStore(ObjectStore):
+class AzureStore(Store):
     scheme: ClassVar[str]
     advice: ClassVar = {
         "sign_in": "Run `az login`, or set AZURE_STORAGE_KEY or AZURE_STORAGE_ACCOUNT with "

@@ -22,7 +22,7 @@ class Replaced(Exception):
 
 
 class ErrorKind(enum.Enum):
-    """Classifies a driver's error. Each value is the message, which `ObjectStore.advice` fills in."""
+    """Classifies a driver's error. Each value is the message, which `Store.advice` fills in."""
 
     NO_CREDENTIALS = "There are no credentials for {uri}. {sign_in}"
     EXPIRED = "The credentials for {uri} have expired. {sign_in}"

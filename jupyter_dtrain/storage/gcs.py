@@ -24,7 +24,7 @@ from .store import (
     SILENCE_SECONDS,
     Advance,
     ObjectInfo,
-    ObjectStore,
+    Store,
     as_callback,
     chunks_of,
     md5_of,
@@ -59,7 +59,7 @@ class _NoBucket(Exception):
     """Raised for a 404 that can only mean a missing bucket."""
 
 
-class GoogleStore(ObjectStore):
+class GoogleStore(Store):
     advice: ClassVar = {
         "sign_in": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS.",
         "grant": "Your account needs roles/storage.objectUser on the bucket {bucket}.",

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import schemes
 from .parallel import TransferPool
-from .store import ObjectInfo, ObjectStore
+from .store import ObjectInfo, Store
 
 _SMALL_REQUESTS_AT_ONCE = 16
 
@@ -123,7 +123,7 @@ class Location:
             return file.stat().st_size == entry.size and store.has_content_of(entry, file)
 
     @contextlib.contextmanager
-    def connected(self) -> Iterator[ObjectStore]:
+    def connected(self) -> Iterator[Store]:
         """Yields the store, and turns its errors in the block into a `StorageError` about this location."""
         store = schemes.store_of(self.uri)
         with store.translating_errors(self.uri, self.bucket):

@@ -18,7 +18,7 @@ from oci.object_storage import ObjectStorageClient
 from . import oci_login
 from .errors import ErrorKind
 from .parallel import TransferPool
-from .store import CHUNK, Advance, ObjectInfo, ObjectStore, chunks_of, md5_of
+from .store import CHUNK, Advance, ObjectInfo, Store, chunks_of, md5_of
 
 _MOST_PARTS = 10_000
 _SMALLEST_PART = 10 << 20
@@ -26,7 +26,7 @@ _PARTS_AT_ONCE = 4
 _OUR_CHECKSUM = "opc-meta-md5"  # OCI keeps no checksum of the whole for a multipart upload
 
 
-class OciStore(ObjectStore):
+class OciStore(Store):
     advice: ClassVar = {
         "sign_in": "Run `oci session authenticate`, or set OCI_CLI_CONFIG_FILE and OCI_CLI_PROFILE.",
         "grant": "Check the credentials, and that a policy lets them manage objects in {bucket}.",

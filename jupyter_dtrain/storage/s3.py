@@ -23,7 +23,7 @@ from .store import (
     SILENCE_SECONDS,
     Advance,
     ObjectInfo,
-    ObjectStore,
+    Store,
     as_callback,
     md5_of,
 )
@@ -48,7 +48,7 @@ _BY_CLASS = (  # the first match counts
 )
 
 
-class S3Store(ObjectStore):
+class S3Store(Store):
     advice: ClassVar = {
         "sign_in": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
         "grant": "Check the keys, and that they may list, read and write the bucket {bucket}.",

@@ -10,7 +10,7 @@ import threading
 from dataclasses import dataclass
 
 from .errors import StorageError
-from .store import ObjectStore
+from .store import Store
 
 _URI = re.compile(r"([A-Za-z][\w+.-]*)://([^/]*)/?(.*)", re.DOTALL)
 _BUCKET = re.compile(r"\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
@@ -35,7 +35,7 @@ _IMPORTED_AS = {
     "azure-storage-file-share": "azure.storage.fileshare",
 }
 
-_stores: dict[Scheme, tuple[dict[str, str], ObjectStore]] = {}
+_stores: dict[Scheme, tuple[dict[str, str], Store]] = {}
 _connecting = threading.Lock()
 
 
@@ -80,7 +80,7 @@ def scheme_of(uri: str) -> Scheme:
     return SCHEMES[split(uri)[0]]
 
 
-def store_of(uri: str) -> ObjectStore:
+def store_of(uri: str) -> Store:
     """Returns the store for a URI. One connection for each scheme is reused until its variables change."""
     scheme = scheme_of(uri)
     settings = {name: value for name, value in os.environ.items() if name.startswith(scheme.variables)}

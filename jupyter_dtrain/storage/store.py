@@ -34,7 +34,7 @@ class ObjectInfo:
     seekable: bool = True
 
 
-class ObjectStore(ABC):
+class Store(ABC):
     """Wraps a driver. A missing object raises `FileNotFoundError`, and other errors are the driver's own."""
 
     advice: ClassVar[dict[str, str]]  # fills the placeholders in `ErrorKind`'s messages

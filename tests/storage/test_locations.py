@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -103,3 +104,13 @@ def test_openshifts_endpoint_variable(monkeypatch, servers):
     assert Location("s3://bucket/openshift").read() == b"found"
     monkeypatch.setenv("AWS_S3_ENDPOINT", "127.0.0.1:9000")
     assert schemes.store_of("s3://bucket")._fs.endpoint_url == "https://127.0.0.1:9000"
+
+
+def test_a_kind_of_store_is_added_by_the_names_in_the_manual(monkeypatch):
+    from jupyter_dtrain.storage.store import Store
+
+    methods = dict.fromkeys(Store.__abstractmethods__, lambda self, bucket, key: f"{bucket} {key}".encode())
+    module = SimpleNamespace(EchoStore=type("EchoStore", (Store,), methods))
+    monkeypatch.setitem(sys.modules, "jupyter_dtrain.storage.echo", module)
+    monkeypatch.setitem(schemes.SCHEMES, "echo", schemes.Scheme("echo.EchoStore", "json", ()))
+    assert Location("echo://bucket/key").read() == b"bucket key"
