@@ -1,9 +1,10 @@
-"""Maps the modules that stored pickles of format 1 name to where their functions are now."""
+"""Maps the functions and classes that stored pickles of format 1 name to where they are now."""
 
 from __future__ import annotations
 
+_RUNTIME = "jupyter_dtrain.runtime."
 _REDUCERS = "arrays classes functions generated instances keras_objects libraries loggers standard tensors"
-_MOVES = {
+_MODULES = {
     **{f"graph.{name}": f"graph.reducers.{name}" for name in _REDUCERS.split()},
     "graph.parts": "graph.reduction",
     "engines.dask_driver": "frameworks.engines.dask_driver",
@@ -13,6 +14,5 @@ _MOVES = {
     "display": "rank.display",
     "shell": "rank.ipython_stub",
 }
-MOVED_MODULES = {
-    f"jupyter_dtrain.runtime.{old}": f"jupyter_dtrain.runtime.{new}" for old, new in _MOVES.items()
-}
+MOVED_MODULES = {_RUNTIME + old: _RUNTIME + new for old, new in _MODULES.items()}
+RENAMED = {(f"{_RUNTIME}loader", "_display"): (f"{_RUNTIME}rank.display", "display")}
