@@ -5,7 +5,7 @@ from __future__ import annotations
 import gzip
 import os
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -18,13 +18,6 @@ def members(folder: Path) -> list[tuple[str, Path]]:
         path for path in sorted(folder.rglob("*")) if "__pycache__" not in path.relative_to(folder).parts
     )
     return [(str(path.relative_to(folder)), path) for path in paths]
-
-
-def entries(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
-    """Yields a folder and everything in it, as pairs of a name under `prefix` and a path."""
-    yield prefix, folder
-    for path in sorted(folder.rglob("*")):
-        yield f"{prefix}/{path.relative_to(folder)}", path
 
 
 def write_tar(members: Iterable[tuple[str, Path]], output: IO[bytes] | gzip.GzipFile) -> None:

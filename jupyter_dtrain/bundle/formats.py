@@ -44,10 +44,8 @@ def write_sdist(members: Iterable[tuple[str, Path]], name: str, digest: str, int
             _fill(template, top / template, name=name, version=version)
         (top / "PKG-INFO").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         stem = f"{name}-{version}"
-        archives.write_tar(
-            [*archives.entries(top, stem), *((f"{stem}/{name}/{place}", path) for place, path in members)],
-            output,
-        )
+        inside = [*archives.members(top), *((f"{name}/{place}", path) for place, path in members)]
+        archives.write_tar([(stem, top), *((f"{stem}/{place}", path) for place, path in inside)], output)
     return path
 
 

@@ -22,7 +22,7 @@ from . import validation
 from .collector import Collector
 from .effects.forecast import Effects, effects_of
 from .entry_points import CELL_FILE, EntryPoint, follow
-from .env_vars.selection import choose_variables
+from .env_vars.selection import VariableSelection
 from .env_vars.trackers import open_runs
 from .files.selection import looks_like_credentials
 from .findings import PassedVariable
@@ -176,7 +176,7 @@ def _process_state(
 ) -> tuple[dict[str, Any], list[Generator]]:
     """Returns the manifest's arguments, variables and settings, and the random generators' state."""
     collector, history = entry.collector, entry.collector.history
-    env = choose_variables(collector, options)
+    env = VariableSelection(collector, options).select()
     argv = [entry.name, *options.args]
     state: dict[str, Any] = {"argv": argv, "env": env, "early_settings": [], "settings": []}
     if not collector.library_changes:

@@ -53,23 +53,19 @@ class EntryPoint:
 
 
 def follow(program: Program, options: Options, namespace: dict[str, Any]) -> EntryPoint:
-    entry = _start(program, options, namespace)
-    entry.collector.follow_all()  # again, for what its arguments and a sweep's values name
-    return entry
-
-
-def _start(program: Program, options: Options, namespace: dict[str, Any]) -> EntryPoint:
     match program:
         case Cell():
-            return _cell(program, options, namespace)
+            entry = _cell(program, options, namespace)
         case Call():
-            return _call(program, options, namespace)
+            entry = _call(program, options, namespace)
         case Script():
-            return _script(program, options, namespace)
+            entry = _script(program, options, namespace)
         case Module():
-            return _module(program, options, namespace)
+            entry = _module(program, options, namespace)
         case Notebook():
-            return _notebook(program, options)
+            entry = _notebook(program, options)
+    entry.collector.follow_all()  # again, for what its arguments and a sweep's values name
+    return entry
 
 
 def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> EntryPoint:

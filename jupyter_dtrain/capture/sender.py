@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from ..runtime.frameworks.engines.dask_driver import reconnect
 from ..runtime.graph import patches, source
 from ..runtime.graph.introspection import importable, is_kind
-from ..runtime.graph.rebasing import rebasable
+from ..runtime.graph.rebasing import rebasable, split_url
 from ..runtime.graph.reducers import standard
 from ..runtime.graph.reducers.generated import annotations_of
 from ..runtime.graph.reducers.table import refuse
@@ -28,7 +28,6 @@ from ..runtime.graph.reduction import (
     then,
 )
 from ..runtime.graph.sender import Reducer, Sender
-from ..runtime.graph.urls import split_url
 from ..runtime.protocol import output_paths
 from ..runtime.rank.display import display
 from ..runtime.rank.ipython_stub import Lines

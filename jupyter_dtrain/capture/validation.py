@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-from ..runtime.graph.value_paths import Secrets, path_of
+from ..runtime.graph.value_paths import Secrets, path_of, path_to
 from . import secret_search
 from .code.mentions import HERE
 from .collector import Collector
@@ -144,8 +144,8 @@ def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
     value, shown = collector.value_of(name), name.strip("<>")
     for culprit, fault in entry.record.faults:
         yield f"`{path_of(shown, value, culprit)}` is {fault.what}", fault.fix
-    if found := collector.secrets.in_record(entry.record, shown, value):
-        secret, path = found
+    if secret := collector.secrets.name_in(entry.record):
+        path = path_to(shown, value, collector.secrets.is_in)
         yield f"`{path}` holds the secret {secret}", _fix(secret)
         return
     for kind, text, path in secret_search.in_value(shown, value):

@@ -49,7 +49,7 @@ def _start(
     log: Path,
     secrets: Mapping[str, str],
 ) -> None:
-    from ..capture.env_vars.kernel_process import variables_for_another_process
+    from ..capture.kernel.environment import variables_for_another_process
 
     python = record.python if os.path.exists(record.python) else sys.executable
     secrets = {**credentials.available(record.backend_class, record.options), **secrets}

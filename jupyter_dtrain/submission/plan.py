@@ -108,7 +108,7 @@ def make_plan(
         include=spec.include,
         exclude=spec.exclude,
         max_size=spec.max_size,
-        in_place=tuple(config.data),
+        external_paths=tuple(config.data),
         sweep=config.control.sweep,
         given_variables=(*variables.env, *variables.references),
         commands=(*spec.setup, *config.requirements.lines),

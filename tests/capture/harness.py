@@ -1,4 +1,4 @@
-"""A notebook in a process of its own, and a bare node that runs its bundles."""
+"""Runs a notebook in a process of its own, and its bundles on a bare node."""
 
 import io
 import json
@@ -60,7 +60,7 @@ class Notebook:
         return self._ask("value", expression)
 
     def pack(self, program, exact=False, **options):
-        """`program` is a cell's body, or a kind and an expression for its arguments. Raises `Refused`."""
+        """Bundles a cell's body, or a kind of program and its arguments as text. Raises `Refused`."""
         place = self._scratch / f"job-{len(list(self._scratch.glob('job-*')))}"
         place.mkdir(parents=True)
         packed = self._ask("pack", program, options, place / "bundle", self._scratch / "blobs", exact)
@@ -74,15 +74,15 @@ class Notebook:
         raise AssertionError("it was not refused")
 
     def answer(self, body, **options):
-        """What the job leaves in `answer`."""
+        """Runs the cell as a job, and returns what it leaves in `answer`."""
         return self.pack(body, pull=["answer"], **options).run().answer()
 
     def check(self, world_size=2, framework="torch", gpus=False):
-        """Of the latest capture."""
+        """Checks the latest capture against a job of this shape, and returns the warnings."""
         return self._ask("check", world_size, framework, gpus)
 
     def pull(self, job):
-        """Bind the job's results as `pulled`, and return the problems."""
+        """Binds the job's results as `pulled`, and returns the problems."""
         return self._ask("pull", job.results, job.bundle)
 
     def close(self):
@@ -115,7 +115,7 @@ class Job(SimpleNamespace):
         return any(text.encode() in data for data in self.contents().values())
 
     def run(self, python=sys.executable, rank=0, may_fail=False):
-        """With the notebook's folder gone, and a clean environment."""
+        """Runs the bundle with the notebook's folder gone, and a clean environment."""
         root, hidden = self.place / "root", self.place / "hidden"
         shutil.rmtree(root, ignore_errors=True)
         shutil.copytree(self.bundle / "files", root)

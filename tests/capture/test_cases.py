@@ -1,4 +1,4 @@
-"""Small notebooks, each modelled on a way in which shipping notebook code has failed for people."""
+"""Runs small notebooks, each modelled on a way in which shipping notebook code has failed for people."""
 
 import ast
 import json

@@ -1,4 +1,4 @@
-"""Values whose own pickles, or whose files alone, lack some of their state."""
+"""Tests values whose own pickles, or whose files alone, lack some of their state."""
 
 import sqlite3
 

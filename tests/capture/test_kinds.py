@@ -7,7 +7,7 @@ import pytest
 
 
 def notebooks(file):
-    """The file has notebooks under `# ===` headings, with `# ---` between their cells."""
+    """Reads a file of notebooks under `# ===` headings, with `# ---` between their cells."""
     text = (Path(__file__).parent / "notebooks" / file).read_text(encoding="utf-8")
     parts = re.split(r"^# === (.+)\n", text, flags=re.MULTILINE)[1:]
     return [

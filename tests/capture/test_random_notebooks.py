@@ -1,4 +1,4 @@
-"""Notebooks of definitions, rebinding, mutation, aliasing, deletion and failing cells, in random order.
+"""Runs definitions, rebinding, mutation, aliasing, deletion and failing cells in random order.
 
 NOTEBOOKS sets how many.
 """

@@ -1,4 +1,4 @@
-"""Variables, modules and files that only a string names."""
+"""Tests the variables, modules and files that only a string names."""
 
 import ast
 import subprocess
@@ -9,8 +9,7 @@ import pytest
 from jupyter_dtrain.capture.code.expressions import variables_in
 from jupyter_dtrain.capture.code.names import names_read
 from jupyter_dtrain.capture.effects.written_paths import may_overlap
-from jupyter_dtrain.runtime.graph.rebasing import replace_paths
-from jupyter_dtrain.runtime.graph.urls import split_url
+from jupyter_dtrain.runtime.graph.rebasing import replace_paths, split_url
 
 
 @pytest.mark.parametrize(

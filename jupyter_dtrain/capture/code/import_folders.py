@@ -11,14 +11,8 @@ from .paths import folder_of
 
 _SYS_PATH = re.compile(r"((os\.)?_?sys\.)?path")
 _FINDS_ROOT = re.compile(r"(py)?rootutils\.set(up)?_root|autoroot\w*")
-_LIKELY_FOLDERS = [
-    ".",
-    "src",
-    "..",
-    "../src",
-    "../..",
-    "../../src",
-]  # if it is known only at run time
+# The guesses for a folder that is known only at run time.
+_LIKELY_FOLDERS = [".", "src", "..", "../src", "../..", "../../src"]
 
 
 def import_folders(

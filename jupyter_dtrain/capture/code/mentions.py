@@ -28,8 +28,6 @@ _SIMPLE_COMMANDS = re.compile(
 
 @dataclass
 class Mentions:
-    """Holds what one piece of code mentions."""
-
     imports: list[str] = field(default_factory=list)  # absolute; `from a import b` gives `a.b`
     import_folders: list[str] = field(default_factory=list)  # the folders that it adds to sys.path
     references: set[str] = field(default_factory=set)
@@ -136,10 +134,9 @@ def _read_call(call: ast.Call, found: Mentions, package: str) -> None:
     for command in commands_in(call):
         found.commands[command] = call.lineno
         found.paths |= dict.fromkeys(SHELL_WORD.findall(command), call.lineno)
-    for name in (
-        text_of(each.value) for each in call.keywords if each.arg == "config_name"
-    ):  # as Hydra takes it
-        found.paths |= {f"{name}.yaml": call.lineno} if name else {}
+    for keyword in call.keywords:
+        if keyword.arg == "config_name" and (name := text_of(keyword.value)):  # as Hydra takes it
+            found.paths[f"{name}.yaml"] = call.lineno
     match call:
         case ast.Call(ast.Name(id="globals" | "eval" | "exec")) | ast.Call(
             ast.Name(id="vars" | "locals" | "dir"), []

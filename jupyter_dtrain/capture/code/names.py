@@ -58,14 +58,14 @@ def _named_in_strings(tree: ast.Module, names: set[str], namespace: Mapping[str,
     """Returns the names in the formulas and queries that the cell has, or that its variables hold."""
     nodes, values = list(ast.walk(tree)), [namespace.get(name) for name in names]
     texts = [*(each for each in values if type(each) is str), *string_constants(tree)]
-    locations = [each.__name__ if type(each) is ModuleType else _home_of(each) for each in values]
-    locations += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    locations += [node.name for node in nodes if isinstance(node, ast.alias)]
+    modules = [each.__name__ if type(each) is ModuleType else _module_of(each) for each in values]
+    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [node.name for node in nodes if isinstance(node, ast.alias)]
     methods = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    return set(variables_in(texts, {home.partition(".")[0] for home in locations}, methods, namespace))
+    return set(variables_in(texts, {name.partition(".")[0] for name in modules}, methods, namespace))
 
 
-def _home_of(value: Any) -> str:
+def _module_of(value: Any) -> str:
     definition = value if issubclass(type(value), type | FunctionType | MethodType) else type(value)
     return str(definition.__module__)
 

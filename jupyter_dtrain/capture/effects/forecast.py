@@ -107,7 +107,7 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
         objects=objects,
         paths=frozenset(paths),
         inputs=frozenset({*paths_read(aliases), *in_datasets}),
-        outputs=output_folders(aliases, files.in_place),
+        outputs=output_folders(aliases, files.external_paths),
         settings=tables_set(node for node, _ in aliases.nodes),
         has_unknown_names=collector.looks_up_names,
         seeds=any(isinstance(node, ast.Call) and "seed" in called_name(node) for node, _ in aliases.nodes),

@@ -13,8 +13,8 @@ from pathlib import PurePath
 from typing import Any
 
 from ...runtime.changes.in_place import members
+from ...runtime.graph.rebasing import is_database_url, split_url
 from ...runtime.graph.reducers.mapped_files import file_of
-from ...runtime.graph.urls import is_database_url, split_url
 from ...runtime.graph.walking import CONTAINERS
 from ..code.ast_helpers import arguments_of, called_name, dotted_callee, dotted_name
 from ..code.mentions import HERE, commands_in, may_use_any_file

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...runtime.protocol.launch import canonical
-from ..files.requirements import Requirements, add_installed
+from ..files.requirements import Requirements, add_installed, find_distribution
 
 _READ_BY_PYTHON = re.compile(r"PYTHON[A-Z_]+|TZ|LANG(UAGE)?|LC_\w+|MALLOC_\w+|GLIBC_TUNABLES")
 _READ_BY_STANDARD_MODULES = {
@@ -93,9 +93,7 @@ def _libraries(packages: frozenset[str]) -> list[_Library]:
 @cache
 def _distribution(name: str, pinned: str | None) -> tuple[_Library, list[str]] | None:
     """Returns an installed distribution, and the names of those that it always needs."""
-    from importlib import metadata
-
-    if (distribution := next(iter(metadata.distributions(name=name)), None)) is None:
+    if (distribution := find_distribution(name)) is None:
         return None
     paths = re.findall(r"^[^,]+", distribution.read_text("RECORD") or "", re.MULTILINE)
     tops = {path.partition("/")[0] for path in paths} - {"..", "__pycache__"}

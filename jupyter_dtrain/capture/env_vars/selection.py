@@ -24,11 +24,10 @@ from ..code.env_reads import Reads, variables_set_in
 from ..collector import Collector
 from ..files import dotenv_files
 from ..findings import PassedVariable
-from ..kernel.environment import changed_variables
+from ..kernel.environment import changed_variables, is_served_by_kernel, leads_to_kernel
 from ..programs import Options
 from ..validation import texts_of_settings
 from . import trackers
-from .kernel_process import is_served_by_kernel, leads_to_kernel
 from .library_variables import read_by_libraries
 
 # A library sets these for the kernel's own process group or cluster, and the job has another.
@@ -39,12 +38,7 @@ _CLUSTER_VARIABLES = re.compile(
 _MIN_PATTERN_LENGTH = 3  # known characters that a computed name needs, to count as named
 
 
-def choose_variables(collector: Collector, options: Options) -> dict[str, str]:
-    """Returns the variables that cells set by name, for the bundle. The others go into the findings."""
-    return _Selection(collector, options).select()
-
-
-class _Selection:
+class VariableSelection:
     def __init__(self, collector: Collector, options: Options) -> None:
         self._collector, self._options, self._findings = collector, options, collector.findings
         self._cells = list(collector.history.texts)
@@ -57,6 +51,7 @@ class _Selection:
         self._load_the_jobs_files()
 
     def select(self) -> dict[str, str]:
+        """Returns the variables that cells set by name, for the bundle. The others go into the findings."""
         by_cell, others = self._candidates()
         reads = self._reads() if by_cell or others else Reads()
         named = {name for name in by_cell | others if self._is_named(name, reads)}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ...runtime.graph import urls
+from ...runtime.graph.rebasing import URL_IN_TEXT
 
 SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
 _MAX_SIZE = 1 << 20
@@ -40,10 +40,10 @@ def files_to_read(sizes: Mapping[Path, int]) -> list[Path]:
 
 
 def strings_in(text: str, cwd: str) -> ConfigStrings:
-    paths = re.findall(rf"{re.escape(cwd)}[\w./*-]*|[\w.*~-]*[./][\w./*-]*", urls.IN_TEXT.sub("", text))
+    paths = re.findall(rf"{re.escape(cwd)}[\w./*-]*|[\w.*~-]*[./][\w./*-]*", URL_IN_TEXT.sub("", text))
     defaults = re.findall(r"[\w-][\w/-]*", " ".join(_DEFAULTS.findall(text)))  # Hydra's list of other files
     return ConfigStrings(
-        paths=[*urls.IN_TEXT.findall(text), *paths, *_ENTRY_POINT.findall(text)],
+        paths=[*URL_IN_TEXT.findall(text), *paths, *_ENTRY_POINT.findall(text)],
         words=sorted(set(_BARE_VALUE.findall(text))),
         included=[
             *(path for path in paths if path.endswith(SUFFIXES) and not path.startswith(("/", "~"))),

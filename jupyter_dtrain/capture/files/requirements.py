@@ -84,7 +84,7 @@ def _providers(modules: Set[str]) -> Iterator[metadata.Distribution]:
 
     wanted = {name for name in modules - sys.stdlib_module_names if name != "jupyter_dtrain"}
     for name in sorted(wanted):  # most are named after their module, and then no search is needed
-        same_name = _installed(name)
+        same_name = find_distribution(name)
         if same_name and _provides(same_name, {name}) and not _is_namespace(name):
             wanted.remove(name)
             yield same_name
@@ -122,11 +122,11 @@ def _with_companions(distributions: Iterable[metadata.Distribution]) -> dict[str
         name = canonical(distribution.name or "")
         if name and name not in found:
             found[name] = distribution
-            queue += filter(None, map(_installed, _COMPANIONS.get(name, ())))
+            queue += filter(None, map(find_distribution, _COMPANIONS.get(name, ())))
     return found
 
 
-def _installed(name: str) -> metadata.Distribution | None:
+def find_distribution(name: str) -> metadata.Distribution | None:
     from importlib import metadata
 
     return next(iter(metadata.distributions(name=name)), None)

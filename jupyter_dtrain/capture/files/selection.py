@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ...runtime.graph.rebasing import path_under, rebasable
-from ...runtime.graph.urls import split_url
+from ...runtime.graph.rebasing import path_under, rebasable, split_url
 from ...runtime.graph.value_paths import Secrets
 from ...runtime.system import databases
 from ..findings import Findings
@@ -67,10 +66,10 @@ class Files:
         self.formulas: list[str] = []  # found in configuration files
         self.literals: dict[str, str] = {}  # absolute paths, each with what follows the working folder
         self.with_literals: set[Path] = set()  # the files in which some of those are written
-        self.in_place = options.in_place  # as --data and --mount name them
+        self.external_paths = options.external_paths  # as --data and --mount name them
         self._rebases = rebases
         self._options, self._secrets, self._findings = options, secrets, findings
-        self._in_place = [self._absolute(path) for path in options.in_place]
+        self._external = [self._absolute(path) for path in options.external_paths]
         self._tried: set[tuple[Path, str]] = set()
         self._listings: dict[Path, set[str]] = {}
         self._total = 0
@@ -214,7 +213,7 @@ class Files:
             yield from self._walk(path / name, above | {real})
 
     def _is_left_out(self, path: Path) -> bool:
-        return any(path.is_relative_to(other) for other in self._in_place) or self.is_excluded(path)
+        return any(path.is_relative_to(other) for other in self._external) or self.is_excluded(path)
 
     def _may_travel(self, file: Path, asked: bool) -> bool:
         name = self.shown(file)

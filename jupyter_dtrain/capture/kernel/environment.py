@@ -1,14 +1,15 @@
-"""Finds the secrets that the kernel holds, and the environment variables that changed since it began."""
+"""Reads the kernel's environment variables: which are secret, have changed, or lead back to its process."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from ...runtime.graph.value_paths import Secrets
-from ...runtime.protocol.environment import hides_a_secret, looks_secret
+from ...runtime.protocol.environment import hides_a_secret, looks_secret, loopback_ports, points_to_process
 from ..code.env_reads import asks_for_a_secret, variables_set_in
 from ..code.history import History
 
@@ -52,3 +53,35 @@ def _at_start() -> dict[str, str]:
         return psutil.Process().environ()
     except psutil.Error:
         return {}
+
+
+def leads_to_kernel(name: str, value: str) -> bool:
+    """Returns whether a library would use the variable to attach a job to this process or its helpers.
+
+    A URL is not such a variable: it names a server that the user chose, and the job needs the same one.
+    """
+    if points_to_process(name, value, os.getpid()):
+        return True
+    return not value.startswith(("http://", "https://")) and is_served_by_kernel(value)
+
+
+def is_served_by_kernel(value: str) -> bool:
+    """Returns whether the text has a local address on which this process, or a child of it, listens."""
+    if not (ports := loopback_ports(value)):
+        return False
+    import psutil
+
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error):
+            listening = (each for each in process.net_connections() if each.status == psutil.CONN_LISTEN)
+            if any(each.laddr.port in ports for each in listening):
+                return True
+    return False
+
+
+def variables_for_another_process() -> dict[str, str]:
+    """Returns the environment variables that a process that outlives the kernel may inherit."""
+    candidates = {name for name, value in os.environ.items() if leads_to_kernel(name, value)}
+    # Inherited ones, such as SSH_AUTH_SOCK, outlive the kernel.
+    own = candidates and candidates & changed_variables()
+    return {name: value for name, value in os.environ.items() if name not in own}

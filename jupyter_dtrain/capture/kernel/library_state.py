@@ -9,13 +9,17 @@ import weakref
 from abc import ABCMeta
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Set
-from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
-from ...runtime.graph.introspection import found_by_name, per_class
+from ...runtime.graph.introspection import (
+    class_attributes,
+    found_by_name,
+    own_attributes,
+    per_class,
+    virtual_subclasses,
+)
 from ...runtime.graph.patches import PathStep
-from ...runtime.graph.reduction import look_up
 from ...runtime.graph.walking import SCALARS, belongs_to_process
 from ...runtime.system.module_locations import OUR_PACKAGE
 
@@ -37,7 +41,6 @@ _MAX_PATH_STEPS = 5  # steps from a module to a registry's entry
 _MAX_WRAPPER_DEPTH = 6  # references from an entry to what it wraps
 _MAX_IN_WRAPPER = 200
 _MAX_IN_TABLE = 20_000
-_dict_of_class = vars(type)["__dict__"].__get__  # bypasses the metaclass
 
 
 class LibrarySlot(NamedTuple):
@@ -67,19 +70,19 @@ class LibraryState:
         self._cleared: set[int] = set()
         self._modules: dict[str, list[ModuleType]] = defaultdict(list)
         for name, module in list(sys.modules.items()):
-            if issubclass(type(module), ModuleType) and _dict_of(module).get("__name__") == name:
+            if issubclass(type(module), ModuleType) and own_attributes(module).get("__name__") == name:
                 self._modules[name.partition(".")[0]].append(module)
 
     def imports_of(self, package: str) -> set[str]:
         """Returns the packages that a package's loaded modules have imported, or imported from."""
         names: set[object] = set()
         for module in self._modules[package]:
-            for value in list(_dict_of(module).values()):
+            for value in list(own_attributes(module).values()):
                 cls = type(value)
                 if cls is FunctionType or cls is type or cls is ABCMeta:
                     names.add(value.__module__)
                 elif issubclass(cls, ModuleType):
-                    names.add(_dict_of(value).get("__name__"))
+                    names.add(own_attributes(value).get("__name__"))
         return {name.partition(".")[0] for name in names if type(name) is str}
 
     def slots_in(self, package: str, other_authors: Set[str]) -> list[LibrarySlot]:
@@ -92,7 +95,7 @@ class LibraryState:
 
     def _search(self, package: str) -> Iterator[LibrarySlot]:
         """Searches breadth first, so that a registry is found under its shortest name."""
-        names = {_dict_of(module)["__name__"]: module for module in self._modules[package]}
+        names = {own_attributes(module)["__name__"]: module for module in self._modules[package]}
         pending: deque[tuple[str, tuple[PathStep, ...], Any]] = deque(
             (name, (), names[name])
             for name in sorted(names, key=_search_order)
@@ -183,7 +186,7 @@ class LibraryState:
         if cls is FunctionType:
             name = value.__globals__.get("__name__")
         else:
-            name = _dict_of_class(value if issubclass(cls, type) else cls).get("__module__")
+            name = class_attributes(value if issubclass(cls, type) else cls).get("__module__")
         return name if type(name) is str and name in self._authors else ""
 
 
@@ -199,11 +202,10 @@ def _contents(holder: Any) -> Iterator[tuple[str, Any, Any]]:
         if issubclass(cls, kind) and kind.__len__(holder) <= _MAX_IN_TABLE:
             yield from (("member", *each) for each in enumerate(list(kind.__iter__(holder))))
     if cls not in _TABLES:
-        own = list(_dict_of(holder).items())
+        own = list(own_attributes(holder).items())
         yield from (("attribute", name, value) for name, value in own if name != "_")
     if issubclass(cls, ABCMeta):
-        virtual = (reference() for reference in look_up("_abc")._get_dump(holder)[0])
-        yield from (("subclass", each, each) for each in virtual if each is not None)
+        yield from (("subclass", each, each) for each in virtual_subclasses(holder))
 
 
 @per_class
@@ -242,14 +244,6 @@ def _is_bare_function(value: Any, authors: Container[str]) -> bool:
 
 def _is_dispatcher(value: object) -> bool:
     return type(value) is FunctionType and "registry" in vars(value) and "dispatch" in vars(value)
-
-
-def _dict_of(value: Any) -> Any:
-    if issubclass(type(value), type):
-        return _dict_of_class(value)
-    with suppress(AttributeError, TypeError):
-        return object.__getattribute__(value, "__dict__")
-    return {}
 
 
 def _search_order(module: str) -> tuple[bool, int, str]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ...runtime.graph import source
 from ...spec.values import suggest_name
 from ..code.ast_helpers import literals_in, names_in
+from ..code.body import Body
 from ..code.flow import Flow
 from ..code.names import names_read
 from ..collector import Collector
@@ -20,7 +21,6 @@ from .dependencies import DependencyTracker
 from .grid import GLOBAL, KEYWORD, PARAMETER, Grid
 
 if TYPE_CHECKING:
-    from ..code.body import Body
     from ..code.notebooks import PreparedNotebook
 
 _SAME = "so every trial would be the same"

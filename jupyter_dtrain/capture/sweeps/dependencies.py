@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from ...runtime.graph.source import FUNCTIONS, body_of, bound_name
+from ...runtime.graph.source import FUNCTIONS, SCOPES, body_of, bound_name
 from ..code.ast_helpers import local_names
 from ..code.statements import Mutation, assignments_by, mutations_by
 
@@ -38,7 +38,7 @@ class DependencyTracker:
     def read(self, statements: Iterable[ast.AST], cell: str) -> None:
         for node in statements:
             self._statement(node, f"{cell}, line {getattr(node, 'lineno', 1)}".removeprefix(", "))
-            if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            if not isinstance(node, SCOPES):
                 inner = (ast.stmt, ast.ExceptHandler, ast.match_case)
                 self.read((each for each in ast.iter_child_nodes(node) if isinstance(each, inner)), cell)
 
@@ -100,7 +100,7 @@ class DependencyTracker:
         children: Iterable[ast.AST | None] = ast.iter_child_nodes(node)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in local:
             yield node.id
-        elif isinstance(node, (*FUNCTIONS, ast.Lambda)):
+        elif isinstance(node, FUNCTIONS):
             children = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults]
         elif isinstance(node, _COMPREHENSIONS):
             yield from self._reads(node.generators[0].iter, local, called)

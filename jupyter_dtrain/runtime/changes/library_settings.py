@@ -53,17 +53,9 @@ def _warning_filters(filters: list[list[Any]], warnings: Any) -> None:
         add_filter(warnings, arguments)
 
 
-def _default_dtype(name: str, torch: Any) -> None:
-    torch.set_default_dtype(getattr(torch, name))
-
-
 def _python_generator(state: list[Any], random: Any) -> None:
     version, words, spare = state
     random.setstate((version, tuple(words), spare))
-
-
-def _numpy_generator(state: list[Any], random: Any) -> None:
-    random.set_state(tuple(state))
 
 
 def _torch_generator(state: Mapping[str, Any], torch: Any) -> None:
@@ -80,8 +72,8 @@ _RESTORERS: dict[str, Any] = {
     "call": _call,
     "decimal context": _decimal_context,
     "warning filters": _warning_filters,
-    "default dtype": _default_dtype,
+    "default dtype": lambda name, torch: torch.set_default_dtype(getattr(torch, name)),
     "python generator": _python_generator,
-    "numpy generator": _numpy_generator,
+    "numpy generator": lambda state, random: random.set_state(tuple(state)),
     "torch generator": _torch_generator,
 }

@@ -27,9 +27,8 @@ from .summary import Summary
 from .tolerant_loading import TolerantReceiver, explain
 from .unavailable import Unavailable
 
-_definitions: dict[
-    str, list[weakref.ref[Any]]
-] = {}  # those that this process shipped, by the bundle's digest
+# The classes and functions that this process shipped, by the bundle's digest.
+_definitions: dict[str, list[weakref.ref[Any]]] = {}
 
 
 def remember_definitions(digest: str, definitions: Iterable[Any]) -> None:

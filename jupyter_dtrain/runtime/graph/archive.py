@@ -29,8 +29,6 @@ _COMPARE_CHUNK = 1 << 18  # small enough to stay in the processor's cache
 
 
 class FileSpan(NamedTuple):
-    """Describes a range of bytes in a file."""
-
     path: Path
     offset: int
     size: int

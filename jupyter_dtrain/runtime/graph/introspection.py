@@ -14,6 +14,7 @@ from ..system.module_locations import is_local
 
 T = TypeVar("T")
 _MUTABLE_CONTAINERS = (OrderedDict, dict, list, set, deque)
+class_attributes = vars(type)["__dict__"].__get__  # bypasses the metaclass
 
 
 def module_vars(name: str) -> dict[str, Any]:
@@ -104,3 +105,19 @@ def is_from_package(cls: type) -> bool:
 
 def _file_of(cls: type) -> str:
     return module_vars(cls.__module__).get("__file__") or ""
+
+
+def own_attributes(value: Any) -> Any:
+    """Returns an object's or a class's `__dict__`, or an empty one, without running its attribute hooks."""
+    if issubclass(type(value), type):
+        return class_attributes(value)
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def virtual_subclasses(cls: type) -> list[type]:
+    """Returns the classes that are registered with an abstract base class."""
+    return [each for reference in sys.modules["_abc"]._get_dump(cls)[0] if (each := reference()) is not None]

@@ -48,12 +48,10 @@ class ValueSet:
                     chain = (reader,) if reader == f"{name}()" else (reader, name) if reader else (name,)
                     pending.append((read, namespace[read], (*chain, *why)))
 
-    def picklable_names(self) -> list[str]:
-        return [name for name, entry in self.entries.items() if not entry.record.faults]
-
     def dump(self, names: Iterable[str] | None = None) -> list[PickledValue]:
         """Pickles the values as one stream. Instances come last, since loading one may run its code."""
-        wanted = set(self.picklable_names() if names is None else names)
+        picklable = (name for name, entry in self.entries.items() if not entry.record.faults)
+        wanted = set(picklable if names is None else names)
         order = sorted((name for name in self.entries if name in wanted), key=self._priority)
         if order == list(self.entries) and self._is_one_stream:
             return [entry.record for entry in self.entries.values()]

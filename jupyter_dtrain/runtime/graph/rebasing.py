@@ -1,4 +1,4 @@
-"""Rewrites absolute paths into the sender's working folder as paths into the receiver's."""
+"""Rewrites absolute paths into the sender's working folder as paths into the receiver's, also in URLs."""
 
 from __future__ import annotations
 
@@ -10,11 +10,29 @@ from types import CodeType
 from typing import Any
 
 from .reduction import Receiver
-from .urls import split_url
 
 NO_WORKDIR = "\0"  # as a sender's `workdir`, leaves all paths unchanged
 
 literals: dict[str, str] = {}  # the paths that are written in the code, each with its replacement here
+_DATABASE = r"(?:sqlite|duckdb)(?:\+\w+)?:///(?:file:)?"
+_FILE = r"(?:file|local):(?://(?:localhost(?=/))?)?"
+_CHAINED = r"(?:\w+(?:://[^\s:]*)?::)"  # as fsspec writes a cache or an archive
+_URL = re.compile(rf"({_CHAINED}*(?:{_DATABASE}|{_FILE})|{_CHAINED}+)([^?\n]*)(\?.*)?")
+
+URL_IN_TEXT = re.compile(rf"""\b(?:{_DATABASE}|{_FILE})[^\s'",]+""")
+
+
+def split_url(text: str) -> tuple[str, str, str]:
+    """Returns what comes before the path in a URL, the path, and what follows it.
+
+    It knows URLs such as `sqlite:///tuning.db`, `file:./mlruns` or `zip://*::data.zip`. Other text is a path.
+    """
+    found = _URL.fullmatch(text) if ":" in text[:32] and len(text) < 1024 else None
+    return (found[1], found[2], found[3] or "") if found else ("", text, "")
+
+
+def is_database_url(text: str) -> bool:
+    return bool(re.match(rf"{_DATABASE}[^:?]", text))
 
 
 def rebasable(folder: str) -> str:

@@ -12,10 +12,9 @@ from typing import Any, ClassVar
 from . import source
 from .introspection import module_vars
 from .memory import Extent
-from .rebasing import NO_WORKDIR, as_written, at_home, path_under
+from .rebasing import NO_WORKDIR, as_written, at_home, path_under, split_url
 from .reduction import RECEIVER, Invoke, Reduction
 from .sets import SetSender
-from .urls import split_url
 
 Reducer = Callable[[Any, Any], Reduction]  # takes the sender and the value
 
@@ -101,10 +100,6 @@ class Sender:
     def send_source(self, place: source.SourceLocation, code: CodeType) -> tuple[str, str | None, int]:
         """Returns a function's file, the text unless the bundle has it, and its index in the file."""
         return code.co_filename, place.text, place.index_among(source.places_in(place.text))
-
-    def was_assigned(self, cls: type, attribute: str) -> bool:
-        """Returns whether code outside the class's statement assigns the attribute."""
-        return any(f"{cls.__name__}.{attribute} =" in text for text in self.source_texts())
 
     def globals_when_traced(self, function: object) -> dict[str, Any]:
         """Returns the globals that a compiler saw, if they differ from the present ones."""

@@ -24,8 +24,6 @@ _WRAPPER = "<wrapper>"
 
 
 class SourceLocation(NamedTuple):
-    """Describes where a function is written."""
-
     text: str
     node: FunctionNode
     enclosing: tuple[Any, ...]  # classes and functions, outermost first

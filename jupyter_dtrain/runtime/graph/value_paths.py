@@ -120,11 +120,6 @@ class Secrets:
     def in_bytes(self, data: Any) -> str | None:
         return next((name for form, name in self._names.items() if re.search(re.escape(form), data)), None)
 
-    def in_record(self, record: PickledValue, shown: str, value: object) -> tuple[str, str] | None:
-        """Returns the name of a secret in a pickled value and the path to it, or None."""
-        name = self.name_in(record)
-        return (name, path_to(shown, value, self.is_in)) if name else None
-
     def name_in(self, record: PickledValue) -> str | None:
         return next(filter(None, map(self.in_bytes, self._pieces(record))), None) if self else None
 

@@ -1,4 +1,4 @@
-"""Which environment variables travel, and which of them are stored."""
+"""Tests which environment variables travel, and which of them are stored."""
 
 import pytest
 

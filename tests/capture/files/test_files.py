@@ -53,12 +53,15 @@ def test_files_above_the_notebook_keep_their_place(notebook):
     assert job.run().answer() == "up"
 
 
-def test_include_exclude_and_in_place(notebook):
+def test_include_exclude_and_external_paths(notebook):
     notebook.write(
         dict.fromkeys(["data/a.csv", "data/a.log", "data/raw/b.csv", "big/c.csv", "extra/d.txt"], "")
     )
     job = notebook.pack(
-        "print(['data', 'big/c.csv'])", include=["extra/*.txt"], exclude=["*.log", "raw/"], in_place=["big"]
+        "print(['data', 'big/c.csv'])",
+        include=["extra/*.txt"],
+        exclude=["*.log", "raw/"],
+        external_paths=["big"],
     )
     assert shipped(job) == ["data/a.csv", "extra/d.txt"]
     assert not (job.bundle / "files" / "big").exists()

@@ -1,4 +1,4 @@
-"""Changes to libraries that involve the user's modules, that stay behind, or that must come back."""
+"""Tests changes to libraries that involve the user's modules, that stay behind, or that must come back."""
 
 import pytest
 

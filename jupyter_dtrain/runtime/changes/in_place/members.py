@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from ...graph.introspection import container_base, kinds_of, per_class
+from ...graph.introspection import container_base, kinds_of, own_attributes, per_class
 from ...graph.reducers.classes import HEAP_TYPE, is_internal
 from ...graph.reducers.tensors import HOOKS
 from ...graph.sets import SETS
@@ -134,15 +134,7 @@ def _read_attributes(value: Any) -> dict[str, Any]:
         return {name: member for name, member in own if not is_internal(value, name, member)}
     if isinstance(value, ModuleType):
         return {name: member for name, member in vars(value).items() if not name.startswith("__")}
-    return dict(_dict_of(value))
-
-
-def _dict_of(value: Any) -> dict[str, Any]:
-    try:
-        found = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return _NOTHING
-    return found if isinstance(found, dict) else _NOTHING
+    return dict(own_attributes(value))
 
 
 def _read_items(value: Any) -> Any:
@@ -158,10 +150,10 @@ def _write_attributes(value: Any, now: dict[str, Any], attributes: dict[str, Any
     is_class = isinstance(value, type)
     store: Any = type.__setattr__ if is_class else dict.__setitem__
     for name in now.keys() - attributes.keys():
-        type.__delattr__(value, name) if is_class else dict.pop(_dict_of(value), name)
+        type.__delattr__(value, name) if is_class else dict.pop(own_attributes(value), name)
     for name, member in attributes.items():
         if now.get(name, _ABSENT) is not member:
-            store(value if is_class else _dict_of(value), name, member)
+            store(value if is_class else own_attributes(value), name, member)
 
 
 def _write_items(value: Any, items: Any) -> None:

@@ -79,10 +79,6 @@ def _put_frame(frame: Any, state: Any) -> None:
         object.__setattr__(frame, name, getattr(state, name, None))
 
 
-def _put_index(index: Any, names: list[Any]) -> None:
-    index.names = names
-
-
 def _put_bits(generator: Any, state: Any) -> None:
     generator.bit_generator.state = state
 
@@ -99,12 +95,14 @@ _ACCESS = {
     "builtins.bytearray": Access(bytes, _put_all),
     "array.array": Access(lambda array: array.tobytes(), _put_array),
     "numpy.ndarray": Access(lambda array: array.view(), _put_elements, lacks_attributes=True),
-    "numpy.Generator": Access(lambda generator: generator.bit_generator.state, _put_bits),
+    "numpy.Generator": Access(
+        lambda it: it.bit_generator.state, lambda it, state: setattr(it.bit_generator, "state", state)
+    ),
     "numpy.RandomState": Access(lambda it: it.get_state(legacy=False), lambda it, state: it.set_state(state)),
     "torch.Generator": Access(lambda it: it.get_state(), lambda it, state: it.set_state(state)),
     "torch.ScriptModule": Access(compiled.state_of, compiled.put_state),
     "pandas.NDFrame": Access(_shallow, _put_frame, lacks_attributes=True),
-    "pandas.Index": Access(lambda index: list(index.names), _put_index),
+    "pandas.Index": Access(lambda it: list(it.names), lambda it, names: setattr(it, "names", names)),
     "keras.KerasSaveable": Access(keras_objects.state_of, keras_objects.put_state),
     **dict.fromkeys(
         ["keras.Variable", "tensorflow.Variable"],

@@ -1,4 +1,7 @@
-"""Updates a tensor or a NumPy array in place, and detects whether its elements have changed."""
+"""Updates a tensor or a NumPy array in place, and detects whether its elements have changed.
+
+`TensorMemory.overwrite` and `ArrayMemory.overwrite` do the writing, when `apply.apply_updates` calls them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,9 @@ import bisect
 import ctypes
 import hashlib
 import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from ...graph.archive import FileSpan
@@ -216,7 +221,8 @@ class Addresses(Generic[T]):
         ranges = [(each.device, *each.address(), label) for each, label in labelled]
         ranges.sort(key=lambda row: row[:2])
         self._starts = [span[:2] for span in ranges]
-        self._farthest = list(_farthest_so_far(ranges))
+        # For each range, the one that ends last among those on its device that start no later.
+        self._farthest = list(accumulate(ranges, lambda *pair: max(pair, key=itemgetter(0, 2))))
 
     def holder_of(self, memory: Memory) -> tuple[T, int] | None:
         """Returns the label of a range that contains all of the memory, and the offset in it."""
@@ -233,14 +239,6 @@ class Addresses(Generic[T]):
         index = bisect.bisect_right(self._starts, (device, start))
         found = self._farthest[index - 1] if index else None
         return found if found and found[0] == device and found[2] >= end else None
-
-
-def _farthest_so_far(ranges: list[Any]) -> Iterator[Any]:
-    farthest = None
-    for span in ranges:
-        if farthest is None or farthest[0] != span[0] or farthest[2] < span[2]:
-            farthest = span
-        yield farthest
 
 
 def _layout(tensor: Any) -> tuple[Any, ...]:

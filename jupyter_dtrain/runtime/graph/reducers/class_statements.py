@@ -26,8 +26,8 @@ def is_built_by_library(sender: Sender, cls: type, attribute: str) -> bool:
         return False
     hooks = [base for base in cls.__mro__[1:-1] if "__init_subclass__" in vars(base)]
     has_builder = node.decorator_list or hooks or type(cls) not in (type, ABCMeta)
-    is_written = attribute in _attributes_in(node) or sender.was_assigned(cls, attribute)
-    return bool(has_builder) and not is_written
+    is_assigned = any(f"{cls.__name__}.{attribute} =" in text for text in sender.source_texts())
+    return bool(has_builder) and attribute not in _attributes_in(node) and not is_assigned
 
 
 def reduce_by_statement(

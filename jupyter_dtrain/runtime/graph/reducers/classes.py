@@ -13,7 +13,7 @@ import types
 import typing
 from typing import Any
 
-from ..introspection import found_by_name, importable
+from ..introspection import found_by_name, importable, virtual_subclasses
 from ..reduction import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
 from ..sender import Sender
 from . import generated, libraries
@@ -84,8 +84,7 @@ def is_internal(cls: type, name: str, value: Any) -> bool:
 def _abstract_state(cls: type) -> Invoke | None:
     if not isinstance(cls, abc.ABCMeta):
         return None
-    registered = [reference() for reference in look_up("_abc")._get_dump(cls)[0]]
-    virtual = sorted(filter(None, registered), key=lambda subclass: subclass.__qualname__)
+    virtual = sorted(virtual_subclasses(cls), key=lambda subclass: subclass.__qualname__)
     return Invoke(_restore_abstract, cls, sorted(getattr(cls, "__abstractmethods__", ())), virtual)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import _thread
 import io
 import os
+import threading
 from typing import Any
 
 from ..reduction import Invoke, Reduction, Unsendable, new_instance
@@ -36,7 +36,7 @@ def reduce_file(sender: object, file: Any) -> Reduction:
 def reduce_zip_file(sender: object, archive: Any) -> Reduction:
     if archive.fp is not None:
         raise Unsendable("an open zip file", "Open it inside the cell.")
-    return new_instance, (type(archive),), {**vars(archive), "_lock": Invoke(_new_lock)}
+    return new_instance, (type(archive),), {**vars(archive), "_lock": Invoke(threading.RLock)}
 
 
 def _closed(name: Any, mode: str, is_buffered: bool, text: Any, attributes: dict[str, Any]) -> Any:
@@ -53,7 +53,3 @@ def _closed(name: Any, mode: str, is_buffered: bool, text: Any, attributes: dict
 def _closed_in_memory(cls: Any) -> Any:
     with cls() as file:
         return file
-
-
-def _new_lock() -> object:
-    return _thread.RLock()

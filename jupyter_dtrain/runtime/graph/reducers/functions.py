@@ -13,7 +13,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from .. import rebasing, source
-from ..introspection import found_by_name, importable
+from ..introspection import closure_of, found_by_name, importable
 from ..reduction import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
 from ..sender import Sender
 from . import compiled, standard
@@ -24,6 +24,9 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # scopes of their o
 
 def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
     code, scope = function.__code__, function.__globals__
+    # Patsy's transforms, such as `center` and `bs`, have taken the name of the class that they wrap.
+    if cls := vars(function).get("__patsy_stateful_transform__"):
+        return look_up("patsy", "stateful_transform"), (cls,)
     if scope is not sender.namespace and found_by_name(function) and id(function) not in sender.patches:
         return NotImplemented
     if scope is vars(functools) and "registry" in vars(function):
@@ -46,15 +49,11 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
         recipe, new_scope = _recipe(sender, function), sender.once(scope, _new_globals, scope.get("__name__"))
         private_globals = source.globals_of(function)
 
-    cells: dict[str, object] = {}
-    contents = {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        if id(cell) in sender.stand_ins:  # the receiver already has this cell
-            cells[name] = cell
-            continue
-        cells[name] = sender.once(cell, _new_cell)
-        with suppress(ValueError):  # the cell is empty
-            contents[name] = cell.cell_contents
+    cells: dict[str, object] = dict(zip(code.co_freevars, function.__closure__ or ()))
+    # The receiver already has the cells that have a stand-in.
+    new = {name: sender.once(it, _new_cell) for name, it in cells.items() if id(it) not in sender.stand_ins}
+    cells.update(new)
+    contents = {name: value for name, value in closure_of(function).items() if name in new}
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     with suppress(NameError):  # lazy annotations may name something that was never defined
         attributes["__annotations__"] = function.__annotations__

@@ -11,6 +11,7 @@ from ...system.module_locations import is_local
 from ..introspection import closure_of, importable, per_class
 from ..reduction import Invoke, Reduction, fills_definition, look_up
 from ..sender import Sender
+from .attributes import with_dropped_attributes
 
 
 def reduce_text_column(sender: Sender, column: Any) -> Reduction:
@@ -27,7 +28,7 @@ def reduce_frame(sender: Sender, frame: Any) -> Reduction:
     major = int(pandas.__version__.split(".")[0])
     copies_on_write = major > 2 or (major == 2 and pandas.options.mode.copy_on_write is True)
     if copies_on_write and any(block.refs.has_reference() for block in frame._mgr.blocks):
-        return frame.copy().__reduce_ex__(5)
+        return with_dropped_attributes(frame, frame.copy().__reduce_ex__(5))
     return NotImplemented
 
 

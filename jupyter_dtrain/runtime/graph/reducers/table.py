@@ -14,13 +14,11 @@ from . import (
     keras_objects,
     libraries,
     loggers,
-    patsy_formulas,
     sqlalchemy_objects,
     standard,
     tensors,
     traced,
 )
-from .attributes import with_dropped_attributes
 
 _DEFAULT_FIX = "Create it inside the cell, so that each rank has its own."
 _WEAK_PROXIES = (  # the last two up to Python 3.10
@@ -38,17 +36,13 @@ def refuse(what: str, fix: str = _DEFAULT_FIX) -> Reducer:
     return reducer
 
 
-def _keeping_attributes(reducer: Reducer) -> Reducer:
-    return lambda sender, value: with_dropped_attributes(value, reducer(sender, value))
-
-
 def _all(reducer: Reducer, *kinds: str) -> dict[str, Reducer]:
     return dict.fromkeys(kinds, reducer)
 
 
 # By top-level package and class name, since the modules in between change from one version to the next.
 REDUCERS: dict[str, Reducer] = {
-    "builtins.function": patsy_formulas.reduce_function,
+    "builtins.function": functions.reduce_function,
     "builtins.method": functions.reduce_method,
     "functools._lru_cache_wrapper": functions.reduce_cached_function,
     "builtins.type": classes.reduce_class,
@@ -75,7 +69,7 @@ REDUCERS: dict[str, Reducer] = {
     "numpy.ndarray": arrays.reduce_ndarray,
     "jaxlib.ArrayImpl": arrays.reduce_jax_array,
     "datasets.MemoryMappedTable": huggingface.reduce_mapped_table,
-    "pandas.NDFrame": _keeping_attributes(libraries.reduce_frame),
+    "pandas.NDFrame": libraries.reduce_frame,
     "pandas.ArrowStringArray": libraries.reduce_text_column,
     **_all(
         huggingface.reduce_shared_state,
