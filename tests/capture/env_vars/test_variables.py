@@ -29,11 +29,17 @@ def passed(job):
     return {each.name for each in job.passed}
 
 
-def test_a_dotenv_file_that_is_not_utf8_is_refused_only_if_the_job_loads_it(notebook):
+def test_a_dotenv_file_may_be_utf16(notebook):
     (notebook.folder / ".env").write_text("EPOCHS=3\n", encoding="utf-16")
     notebook.run("import os\nfrom dotenv import load_dotenv")
+    assert notebook.answer("load_dotenv(encoding='utf-16')\nanswer = os.getenv('EPOCHS')") == "3"
+
+
+def test_a_dotenv_file_that_is_not_unicode_is_refused_only_if_the_job_loads_it(notebook):
+    (notebook.folder / ".env").write_text("EPOCHS=3 # 5 €\n", encoding="cp1252")
+    notebook.run("import os\nfrom dotenv import load_dotenv")
     assert notebook.answer("answer = 1") == 1
-    refusal = notebook.refusal("load_dotenv(encoding='utf-16')\nprint(os.getenv('EPOCHS'))")
+    refusal = notebook.refusal("load_dotenv(encoding='cp1252')\nprint(os.getenv('EPOCHS'))")
     assert ".env" in refusal
     assert "Save the file as UTF-8" in refusal
 
