@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..runtime.graph.archive import Pack
-from ..runtime.system.files import copy_file
+from ..runtime.system.files import link_or_copy
 
 Advance = Callable[[float], None]  # called with each number of bytes that is done
 
@@ -42,10 +42,7 @@ def _reuse(blob: Path, target: Path, size: int) -> bool:
         if blob.stat().st_size != size:  # damaged
             blob.unlink()
             return False
-        try:
-            os.link(blob, target)
-        except OSError:
-            copy_file(blob, target)
+        link_or_copy(blob, target)
     except FileNotFoundError:
         return False
     return True

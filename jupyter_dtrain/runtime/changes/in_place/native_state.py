@@ -95,9 +95,7 @@ _ACCESS = {
     "builtins.bytearray": Access(bytes, _put_all),
     "array.array": Access(lambda array: array.tobytes(), _put_array),
     "numpy.ndarray": Access(lambda array: array.view(), _put_elements, lacks_attributes=True),
-    "numpy.Generator": Access(
-        lambda it: it.bit_generator.state, lambda it, state: setattr(it.bit_generator, "state", state)
-    ),
+    "numpy.Generator": Access(lambda generator: generator.bit_generator.state, _put_bits),
     "numpy.RandomState": Access(lambda it: it.get_state(legacy=False), lambda it, state: it.set_state(state)),
     "torch.Generator": Access(lambda it: it.get_state(), lambda it, state: it.set_state(state)),
     "torch.ScriptModule": Access(compiled.state_of, compiled.put_state),
