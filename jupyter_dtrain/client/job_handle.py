@@ -152,7 +152,7 @@ class JobHandle(Handle):
             self.folder.request_cancel()
         except OSError as error:
             raise DTrainError(
-                f"Job {self.id} can't be asked to stop: {error}. Mend that and try again."
+                f"Job {self.id} can't be asked to stop: {error}. Fix that and try again."
             ) from None
         return True
 

@@ -85,7 +85,7 @@ class SweepHandle(Handle):
                     trial.folder.request_cancel()
             except OSError as error:
                 raise DTrainError(
-                    f"Sweep {self.id} can't be asked to stop: {error}. Mend that and try again."
+                    f"Sweep {self.id} can't be asked to stop: {error}. Fix that and try again."
                 ) from None
         for trial in alive:
             _ = trial.finished  # starts a follower, if there is none to act on the request

@@ -121,7 +121,7 @@ class JobStore:
                 f"The disk of the job store, {self.home}, is full. Free some space, as with "
                 f"dtrain delete --older-than 7d, or set {HOME_VARIABLE} to a folder on another disk."
             )
-        return f"The job store, {self.home}, can't be used: {error}. Mend that, or set {HOME_VARIABLE}."
+        return f"The job store, {self.home}, can't be used: {error}. Fix that, or set {HOME_VARIABLE}."
 
 
 def _default_home() -> Path:

@@ -228,7 +228,7 @@ class BatchAttempt:
     @staticmethod
     @contextlib.contextmanager
     def _unless_denied(insist: bool = False) -> Iterator[None]:
-        """Suppresses errors that trying again can't mend. With `insist`, the platform's errors still pass."""
+        """Suppresses errors that trying again can't fix. With `insist`, the platform's errors still pass."""
         try:
             yield
         except DTrainError as error:
