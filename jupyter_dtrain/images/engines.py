@@ -44,7 +44,7 @@ class ContainerEngine:
 
     @property
     def isolation(self) -> list[str]:
-        """Returns Buildah's isolation flag. It deproblems to chroot, which works even inside a container."""
+        """Returns Buildah's isolation flag. It defaults to chroot, which works even inside a container."""
         chosen = os.environ.get("BUILDAH_ISOLATION") or "chroot"
         return [f"--isolation={chosen}"] if self.name == "buildah" else []
 

@@ -21,7 +21,7 @@ class Flag:
     help: str
     parse: Callable[[Any], Any] = values.text
     kind: Kind = "value"
-    group: str = ""
+    group: str = ""  # its heading in the help. A backend's flags are listed under the backend.
     choices: tuple[str, ...] = ()  # offered by completion
     short: str = ""
     path: bool = False  # a path, which in a TOML file is relative to that file

@@ -199,11 +199,14 @@ def job_reference(value: Any) -> str:
     return text(getattr(value, "id", value))
 
 
+def partition(item: Any) -> tuple[Any, str, Any]:
+    """Splits "K=V", or an item of a mapping, as `str.partition("=")` does."""
+    return (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
+
+
 def assignment(value: Any) -> tuple[str, str]:
     """Parses an environment variable's name and value, from "K=V" or from an item of a mapping."""
-    name, equals, content = (
-        (value[0], "=", value[1]) if isinstance(value, tuple) else str(value).partition("=")
-    )
+    name, equals, content = partition(value)
     if not equals or not _ENVIRONMENT_NAME.fullmatch(str(name)) or "\0" in str(content):
         raise ValueError("expected NAME=VALUE, where NAME has only letters, digits and underscores.")
     return name, str(content).lower() if isinstance(content, bool) else str(content)
@@ -211,7 +214,7 @@ def assignment(value: Any) -> tuple[str, str]:
 
 def secret(value: Any) -> tuple[str, str]:
     """Parses "NAME[=REF]" into a variable's name and a reference into the backend's secret store, or ""."""
-    name, _, reference = (value[0], "=", value[1]) if isinstance(value, tuple) else str(value).partition("=")
+    name, _, reference = partition(value)
     if not _ENVIRONMENT_NAME.fullmatch(str(name)):
         raise ValueError("expected the name of an environment variable, such as HF_TOKEN, and not its value.")
     return name, str(reference)
@@ -219,10 +222,8 @@ def secret(value: Any) -> tuple[str, str]:
 
 def placement(value: Any) -> tuple[str, str]:
     """Parses "PATH=SOURCE" into a path in the job and its source. A path alone is its own source."""
-    if not isinstance(value, tuple):
-        path, equals, source = text(value).partition("=")
-        value = (path, source if equals else path)
-    path, source = map(text, value)
+    path, equals, source = partition(value if isinstance(value, tuple) else text(value))
+    path, source = text(path), text(source if equals else path)
     if "://" in path or os.path.normpath(path) in (".", "..", "/"):
         raise ValueError(
             "expected PATH=SOURCE, where PATH is a folder or file in the job, as in data=~/digits."

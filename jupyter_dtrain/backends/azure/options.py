@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -49,9 +48,6 @@ def _endpoint(value: Any) -> str:
     return f"https://{url.netloc}"
 
 
-_option = functools.partial(flag, group="azure")
-
-
 @dataclass(frozen=True)
 class Scope:
     """Names a workspace. An unknown part is in angle brackets, which only a dry run accepts."""
@@ -89,57 +85,55 @@ class Scope:
 
 @dataclass(frozen=True)
 class AzureOptions:
-    subscription: str | None = _option("ID", "Default: from config.json.", parse=_SCOPE["subscription_id"])
-    resource_group: str | None = _option("NAME", "Default: from config.json.", parse=_SCOPE["resource_group"])
-    workspace: str | None = _option("NAME", "Default: from config.json.", parse=_SCOPE["workspace_name"])
-    workspace_config: str | None = _option(
+    subscription: str | None = flag("ID", "Default: from config.json.", parse=_SCOPE["subscription_id"])
+    resource_group: str | None = flag("NAME", "Default: from config.json.", parse=_SCOPE["resource_group"])
+    workspace: str | None = flag("NAME", "Default: from config.json.", parse=_SCOPE["workspace_name"])
+    workspace_config: str | None = flag(
         "FILE", "The workspace's config.json. Default: the nearest, from this folder up.", path=True
     )
-    cluster: str | None = _option(
-        "NAME", "Use this compute cluster. Default: serverless.", parse=cluster_name
-    )
-    min_nodes: int = _option(
+    cluster: str | None = flag("NAME", "Use this compute cluster. Default: serverless.", parse=cluster_name)
+    min_nodes: int = flag(
         "N",
         "For `cluster up`: nodes that stay up, and are billed. Default: 0.",
         0,
         parse=values.whole_number(0, MOST_NODES),
     )
-    max_nodes: int | None = _option(
+    max_nodes: int | None = flag(
         "N", "For `cluster up`: how far it grows. Default: --nodes.", parse=values.whole_number(1, MOST_NODES)
     )
-    idle_time: float = _option(
+    idle_time: float = flag(
         "DURATION",
         "For `cluster up`: how long an idle node stays. Default: 2m.",
         120,
         parse=values.positive_duration,
     )
-    experiment: str = _option(
+    experiment: str = flag(
         "NAME",
         "What the studio lists the job under. Default: dtrain.",
         "dtrain",
         parse=values.matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,254}", "letters, digits, _ and -"),
     )
-    identity: str | None = _option(
+    identity: str | None = flag(
         "WHO",
         "Who the job opens stores as: user, managed, or a managed identity's client id.",
         parse=values.matching(f"user|managed|{_GUID}", "user, managed, or a client id"),
         choices=("user", "managed"),
     )
-    python: str | None = _option(
+    python: str | None = flag(
         "PATH",
         "The ranks' interpreter. Default: the kernel's; in an image, python3.",
         parse=values.matching(r"[^{}\n]+", "a path without braces, which Azure would expand"),
     )
-    token_file: str | None = _option(
+    token_file: str | None = flag(
         "FILE",
         "Holds an access token, and may be renewed. Default: as `az login` or the machine.",
         parse=local_file,
         path=True,
     )
-    endpoint: str | None = _option(
+    endpoint: str | None = flag(
         "URL", "An emulator's address, in place of the management API's.", parse=_endpoint
     )
-    poll: float = poll_flag("azure")
+    poll: float = poll_flag()
 
     def scope(self) -> Scope:
         given = (self.subscription, self.resource_group, self.workspace)

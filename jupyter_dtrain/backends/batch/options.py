@@ -12,10 +12,9 @@ from ...storage.hosts import is_loopback
 ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"  # by which a job is found on its platform
 
 
-def poll_flag(group: str) -> Any:
+def poll_flag() -> Any:
     """Declares --poll. A `BatchBackend` uses an option of that name as its `poll_seconds`."""
-    help = "How often to check the job. Default: 5s."
-    return flag("DURATION", help, 5, parse=values.positive_duration, group=group)
+    return flag("DURATION", "How often to check the job. Default: 5s.", 5, parse=values.positive_duration)
 
 
 def api_address(value: Any) -> str:

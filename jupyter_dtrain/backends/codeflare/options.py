@@ -58,64 +58,60 @@ def _server(value: Any) -> str:
 
 
 def _node_label(item: Any) -> tuple[str, str]:
-    key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
+    key, _, value = values.partition(item)
     key, value = str(key), str(value).lower() if isinstance(value, bool) else str(value)
     if not re.fullmatch(rf"([a-z0-9.-]+/)?{_LABEL_VALUE}", key, re.ASCII) or not is_label_value(value):
         raise ValueError("expected a node's label as KEY=VALUE, such as topology.kubernetes.io/zone=east.")
     return key, value
 
 
-def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
-    return flag(metavar, help, default, group="codeflare", **traits)
-
-
 @dataclass(frozen=True, repr=False)
 class CodeFlareOptions:
-    kubeconfig: str | None = _option(
+    kubeconfig: str | None = flag(
         "FILE", "The kubeconfig. Default: $KUBECONFIG, else ~/.kube/config.", parse=local_file, path=True
     )
-    context: str | None = _option("NAME", "The kubeconfig's context. Default: the current one.")
-    server: str | None = _option("URL", "The Kubernetes API, in place of a kubeconfig.", parse=_server)
-    token: str | None = _option(
+    context: str | None = flag("NAME", "The kubeconfig's context. Default: the current one.")
+    server: str | None = flag("URL", "The Kubernetes API, in place of a kubeconfig.", parse=_server)
+    token: str | None = flag(
         "TOKEN",
         "The token for --server. Default: $DTRAIN_KUBE_TOKEN.",
         parse=values.matching(r"[!-~]+", "one word, as `oc whoami --show-token` prints it"),
         credential="DTRAIN_KUBE_TOKEN",
     )
-    token_file: str | None = _option(
+    token_file: str | None = flag(
         "FILE", "A file with the token for --server, which may be renewed.", parse=local_file, path=True
     )
-    ca: str | None = _option(
+    ca: str | None = flag(
         "FILE", "Certificates to trust, for the API and the dashboard.", parse=local_file, path=True
     )
-    namespace: str | None = _option("NAME", "The namespace. Default: the login's.", parse=object_name)
-    cluster: str | None = _option(
+    namespace: str | None = flag("NAME", "The namespace. Default: the login's.", parse=object_name)
+    cluster: str | None = flag(
         "NAME", "Use this running cluster. Default: the job gets its own.", parse=cluster_name
     )
-    dashboard: str | None = _option(
+    dashboard: str | None = flag(
         "URL", "The dashboard of --cluster. Default: found automatically.", parse=_address
     )
-    spare_head: bool = _option("", "With --cluster: keep ranks off its head.", False)
-    queue: str | None = _option("NAME", "A Kueue local queue. Default: the namespace's.", parse=object_name)
-    node_selector: Mapping[str, str] = _option(
+    spare_head: bool = flag("", "With --cluster: keep ranks off its head.", False)
+    queue: str | None = flag("NAME", "A Kueue local queue. Default: the namespace's.", parse=object_name)
+    node_selector: Mapping[str, str] = flag(
         "K=V", "A new cluster runs on nodes with this label.", parse=_node_label, kind="mapping"
     )
-    image_pull_secret: tuple[str, ...] = _option(
+    image_pull_secret: tuple[str, ...] = flag(
         "NAME", "The Secret with which a new cluster pulls its image.", parse=object_name, kind="list"
     )
-    token_auth: bool = _option("", "Make Ray on a new cluster require a token.", False)
-    start_timeout: float = _option(
+    token_auth: bool = flag("", "Make Ray on a new cluster require a token.", False)
+    start_timeout: float = flag(
         "DURATION",
         "How long a cluster may take to start, once admitted, or to replace a lost pod. Default: 30m.",
         1800,
         parse=values.positive_duration,
     )
-    grace: float = _option(
+    grace: float = flag(
         "DURATION",
         "How long a job's own cluster keeps output that nobody has fetched. Default: 1h.",
         3600,
         parse=values.positive_duration,
     )
-    poll: float = _option(
+    poll: float = flag(
         "DURATION", "How often to check the job. Default: 1s.", 1, parse=values.positive_duration
     )

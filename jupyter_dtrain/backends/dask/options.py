@@ -33,35 +33,31 @@ def _address(value: Any) -> str:
     return f"{scheme}://{host}:{port}".removeprefix("://")
 
 
-def _option(metavar: str, help: str, default: Any = None, **traits: Any) -> Any:
-    return flag(metavar, help, default, group="dask", **traits)
-
-
 @dataclass(frozen=True)
 class DaskOptions:
-    address: str | None = _option(
+    address: str | None = flag(
         "URL",
         "The scheduler, as tcp://HOST:PORT or tls://HOST:PORT. Default: a private cluster.",
         parse=_address,
     )
-    scheduler_file: str | None = _option(
+    scheduler_file: str | None = flag(
         "FILE", "In place of --address, the file that the scheduler wrote its address to.", path=True
     )
-    ca: str | None = _option("FILE", "The certificate of the cluster's authority, for TLS.", path=True)
-    cert: str | None = _option("FILE", "Your certificate, for TLS.", path=True)
-    key: str | None = _option("FILE", "Its private key, unless --cert holds that too.", path=True)
-    connect_timeout: float = _option(
+    ca: str | None = flag("FILE", "The certificate of the cluster's authority, for TLS.", path=True)
+    cert: str | None = flag("FILE", "Your certificate, for TLS.", path=True)
+    key: str | None = flag("FILE", "Its private key, unless --cert holds that too.", path=True)
+    connect_timeout: float = flag(
         "DURATION",
         "How long to try to reach the scheduler. Default: 10s.",
         10,
         parse=values.positive_duration,
     )
-    worker_wait: float | None = _option(
+    worker_wait: float | None = flag(
         "DURATION",
         "How long a cluster with too few workers has to grow. Default: 30s, or 15m if it is adaptive.",
         parse=values.positive_duration,
     )
-    keep: float = _option(
+    keep: float = flag(
         "DURATION",
         "How long the scheduler keeps a finished job's output. Default: 7d.",
         7 * 24 * 3600,

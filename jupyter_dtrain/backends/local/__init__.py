@@ -49,9 +49,7 @@ _OTHER_HOST_TIMEOUT = 120  # seconds after a cancel, before a host that doesn't 
 @dataclass(frozen=True)
 class LocalOptions:
     python: str | None = flag(
-        "PATH",
-        "The ranks' interpreter or virtual environment, from Python 3.9 up. Default: the kernel's.",
-        group="local",
+        "PATH", "The ranks' interpreter or virtual environment, from Python 3.9 up. Default: the kernel's."
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -31,7 +30,7 @@ def _ocid(*kinds: str) -> Callable[[Any], str]:
 
 
 def _tag(item: Any) -> tuple[str, str]:
-    key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
+    key, _, value = values.partition(item)
     if not re.fullmatch(r"[!-\-/-~]{1,100}", str(key)) or len(str(value)) > 256:
         raise ValueError("expected KEY=VALUE, of up to 100 and 256 characters, with no dot or space in KEY.")
     if str(key).lower() in (ID_TAG, STAGING_TAG):
@@ -39,34 +38,29 @@ def _tag(item: Any) -> tuple[str, str]:
     return str(key), str(value)
 
 
-_option = functools.partial(flag, group="oci")
-
-
 @dataclass(frozen=True)
 class OciOptions:
-    project: str | None = _option(
+    project: str | None = flag(
         "OCID", "The Data Science project. Default: a notebook session's.", parse=_ocid("datascienceproject")
     )
-    compartment: str | None = _option(
-        "OCID", "Default: the project's.", parse=_ocid("compartment", "tenancy")
-    )
-    subnet: str | None = _option("OCID", "Default: a network that OCI manages.", parse=_ocid("subnet"))
-    log_group: str | None = _option("OCID", "Also send the log to OCI Logging.", parse=_ocid("loggroup"))
-    log: str | None = _option("OCID", "A log in that group. Default: a new one.", parse=_ocid("log"))
-    region: str | None = _option(
+    compartment: str | None = flag("OCID", "Default: the project's.", parse=_ocid("compartment", "tenancy"))
+    subnet: str | None = flag("OCID", "Default: a network that OCI manages.", parse=_ocid("subnet"))
+    log_group: str | None = flag("OCID", "Also send the log to OCI Logging.", parse=_ocid("loggroup"))
+    log: str | None = flag("OCID", "A log in that group. Default: a new one.", parse=_ocid("log"))
+    region: str | None = flag(
         "REGION",
         "Default: $OCI_CLI_REGION, else the credentials'.",
         parse=values.matching(r"(?a)[a-z]+(-[a-z0-9]+)+-\d+", "a region's full name, such as us-ashburn-1"),
     )
-    auth: str | None = _option(
+    auth: str | None = flag(
         "KIND",
         f"{', '.join(AUTHS)}. Default: whichever is there.",
         parse=values.one_of(AUTHS, aliases={"api-key": CONFIG_FILE, "security-token": SESSION_TOKEN}),
         choices=AUTHS,
     )
-    oci_config: str | None = _option("FILE", "The config file. Default: ~/.oci/config.", path=True)
-    oci_profile: str | None = _option("NAME", "A profile of that file. Default: DEFAULT.")
-    conda: str | None = _option(
+    oci_config: str | None = flag("FILE", "The config file. Default: ~/.oci/config.", path=True)
+    oci_profile: str | None = flag("NAME", "A profile of that file. Default: DEFAULT.")
+    conda: str | None = flag(
         "SLUG_OR_URI",
         "A service conda environment, or a published one. Default: General Machine Learning.",
         parse=values.matching(
@@ -74,23 +68,23 @@ class OciOptions:
             "an environment's slug, or oci://BUCKET@NAMESPACE/PATH",
         ),
     )
-    sync_to: str | None = _option(
+    sync_to: str | None = flag(
         "URI",
         "Also keep the job's files here, under its id.",
         parse=values.matching(f"(?a){URI.pattern}", "oci://BUCKET@NAMESPACE/PATH"),
     )
-    sync_every: float = _option(
+    sync_every: float = flag(
         "DURATION",
         "How often a running job's files are synced. Default: 60s.",
         60,
         parse=values.positive_duration,
     )
-    tag: Mapping[str, str] = _option("K=V", "Give the job a free-form tag.", parse=_tag, kind="mapping")
-    python: str | None = _option("PATH", "The ranks' interpreter. Default: the environment's or image's.")
-    endpoint: str | None = _option(
+    tag: Mapping[str, str] = flag("K=V", "Give the job a free-form tag.", parse=_tag, kind="mapping")
+    python: str | None = flag("PATH", "The ranks' interpreter. Default: the environment's or image's.")
+    endpoint: str | None = flag(
         "URL", "One address for all of OCI's services, such as an emulator's.", parse=api_address
     )
-    poll: float = poll_flag("oci")
+    poll: float = poll_flag()
 
     def known_project(self) -> str | None:
         return self.project or os.environ.get("PROJECT_OCID")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import configparser
 import contextlib
-import functools
 import json
 import os
 import re
@@ -35,7 +34,7 @@ _region = values.matching(r"[a-z]+-[a-z]+\d+", "a region, and not a zone, such a
 
 
 def _label(item: Any) -> tuple[str, str]:
-    key, _, value = (item[0], "=", item[1]) if isinstance(item, tuple) else str(item).partition("=")
+    key, _, value = values.partition(item)
     key, value = str(key), str(value).lower() if isinstance(value, bool) else str(value)
     is_valid = re.fullmatch(r"[^\W\d_][\w-]{0,62}", key) and re.fullmatch(r"[\w-]{0,63}", value)
     if not is_valid or (key + value).lower() != key + value:
@@ -47,28 +46,23 @@ def _label(item: Any) -> tuple[str, str]:
     return key, value
 
 
-_option = functools.partial(flag, group="vertex")
-
-
 @dataclass(frozen=True)
 class VertexOptions:
-    project: str | None = _option("ID", "The Google Cloud project. Default: as gcloud's.", parse=_project)
-    region: str | None = _option("REGION", "Default: as gcloud's, else us-central1.", parse=_region)
-    credentials: str | None = _option(
-        "FILE", "A key file. Default: application default credentials.", path=True
-    )
-    service_account: str | None = _option(
+    project: str | None = flag("ID", "The Google Cloud project. Default: as gcloud's.", parse=_project)
+    region: str | None = flag("REGION", "Default: as gcloud's, else us-central1.", parse=_region)
+    credentials: str | None = flag("FILE", "A key file. Default: application default credentials.", path=True)
+    service_account: str | None = flag(
         "EMAIL",
         "The account that the job runs as. It must be able to read and write the bucket.",
         parse=values.matching(r"[^@\s]+@[^@\s]+", "its e-mail address"),
     )
-    network: str | None = _option(
+    network: str | None = flag(
         "NAME",
         "A VPC network to peer with, as projects/NUMBER/global/networks/NAME.",
         parse=values.matching(r"projects/\d+/global/networks/[\w-]+", "projects/NUMBER/global/networks/NAME"),
     )
-    label: Mapping[str, str] = _option("K=V", "Label the job.", parse=_label, kind="mapping")
-    encryption_key: str | None = _option(
+    label: Mapping[str, str] = flag("K=V", "Label the job.", parse=_label, kind="mapping")
+    encryption_key: str | None = flag(
         "KEY",
         "A Cloud KMS key in the job's region, for its disks and its model.",
         parse=values.matching(
@@ -76,7 +70,7 @@ class VertexOptions:
             "projects/P/locations/REGION/keyRings/RING/cryptoKeys/KEY",
         ),
     )
-    tensorboard: str | None = _option(
+    tensorboard: str | None = flag(
         "ID",
         "A Vertex AI TensorBoard, which shows what is written to AIP_TENSORBOARD_LOG_DIR. "
         "Needs --service-account.",
@@ -84,17 +78,15 @@ class VertexOptions:
             r"(projects/[^/]+/locations/[^/]+/tensorboards/)?\d+", "its number, or its full name"
         ),
     )
-    flex_start: bool = _option("", "Queue until all the GPUs can be had at once.", False)
-    max_wait: float | None = _option(
+    flex_start: bool = flag("", "Queue until all the GPUs can be had at once.", False)
+    max_wait: float | None = flag(
         "DURATION", "With --flex-start: how long to queue. Default: 24h.", parse=values.positive_duration
     )
-    python: str | None = _option(
-        "PATH", "The ranks' interpreter. Default: the kernel's; in an image, python3."
-    )
-    endpoint: str | None = _option(
+    python: str | None = flag("PATH", "The ranks' interpreter. Default: the kernel's; in an image, python3.")
+    endpoint: str | None = flag(
         "URL", "Another address for the API, such as a private one.", parse=api_address
     )
-    poll: float = poll_flag("vertex")
+    poll: float = poll_flag()
 
     def known_project(self) -> str | None:
         """Returns the configured project. None leaves it to the credentials, which may need the network."""
