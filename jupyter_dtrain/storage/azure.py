@@ -13,9 +13,9 @@ from typing import Any, ClassVar, TypeVar
 from azure.core import exceptions
 
 from .azure_access import Container, SasProvider
-from .errors import ErrorKind, NoBucket, Replaced
+from .errors import Classified, ErrorKind, NoBucket
 from .hosts import is_loopback
-from .store import CONNECT_SECONDS, SILENCE_SECONDS, Store
+from .store import CONNECT_SECONDS, SILENCE_SECONDS, ObjectInfo, Store
 
 logging.getLogger("azure").addHandler(logging.NullHandler())  # else it prints each error that it raises
 
@@ -30,10 +30,6 @@ _CLIENT_SETTINGS = {  # by default the first retry comes after 15 s
     "random_jitter_range": 1,
 }
 _MISSING = ("BlobNotFound", "ResourceNotFound", "ParentNotFound")
-
-
-class Anonymous(Exception):
-    """Raised when a request needs credentials and there are none."""
 
 
 class AzureStore(Store):
@@ -78,13 +74,10 @@ class AzureStore(Store):
                 return
 
     def classify(self, error: Exception) -> ErrorKind | None:
-        status = getattr(error, "status_code", None)
-        if isinstance(error, Anonymous):
-            return ErrorKind.NO_CREDENTIALS
-        if isinstance(error, Replaced) or status == 412:
-            return ErrorKind.CHANGED
         if not isinstance(error, exceptions.AzureError):
             return None
+        if (status := getattr(error, "status_code", None)) == 412:
+            return ErrorKind.CHANGED
         if status == 403:
             return ErrorKind.EXPIRED if re.search("expir|time frame", str(error)) else ErrorKind.DENIED
         if status == 401 or isinstance(error, exceptions.ClientAuthenticationError):
@@ -124,6 +117,12 @@ class AzureStore(Store):
         return credential
 
 
+def object_info(bucket: str, key: str, properties: Any) -> ObjectInfo:
+    """Converts the driver's properties of a blob or a file."""
+    checksum = bytes(properties.content_settings.content_md5 or b"").hex()
+    return ObjectInfo(bucket, key, properties.size, version=properties.etag.strip('"'), checksum=checksum)
+
+
 def _send(container: Container, client: Any, request: Callable[[Any], T]) -> T:
     try:
         return request(client)
@@ -138,7 +137,8 @@ def _send(container: Container, client: Any, request: Callable[[Any], T]) -> T:
             ) from error
         anonymous = client.credential is None and "?" not in client.url
         if anonymous and error.status_code in (401, 403, 404, 409) and code != "BlobNotFound":
-            raise Anonymous(str(error)) from error  # a private container may deny that it exists
+            # A private container may deny that it exists.
+            raise Classified(ErrorKind.NO_CREDENTIALS, str(error)) from error
         if code in _MISSING:
             raise FileNotFoundError(code) from error
         raise

@@ -12,9 +12,9 @@ from azure.core import MatchConditions
 from azure.core.exceptions import ResourceExistsError
 from azure.storage.blob import BlobBlock, ContainerClient, ContentSettings
 
-from .azure import AzureStore
+from .azure import AzureStore, object_info
 from .azure_access import Container
-from .errors import Replaced
+from .errors import ErrorKind, not_found_means
 from .store import CHUNK, Advance, ObjectInfo, md5_of
 
 _MOST_BLOCKS = 50_000
@@ -33,21 +33,19 @@ class BlobStore(AzureStore):
         for blob in self.listed(bucket, lambda client: client.list_blobs(prefix or None, ["metadata"])):
             # Mounts and Data Lake mark a folder with this metadata.
             is_folder = (blob.metadata or {}).get("hdi_isfolder") == "true"
-            yield _entry(bucket, blob.name + "/" * is_folder, blob)
+            yield object_info(bucket, blob.name + "/" * is_folder, blob)
 
     def entry(self, bucket: str, key: str) -> ObjectInfo:
         blob = self.call(bucket, lambda client: client.get_blob_client(key).get_blob_properties())
-        return _entry(bucket, key, blob)
+        return object_info(bucket, key, blob)
 
     def read(self, bucket: str, key: str) -> bytes:
         return self._get(bucket, key)
 
     def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
         version = {"etag": f'"{entry.version}"', "match_condition": MatchConditions.IfNotModified}
-        try:
+        with not_found_means(ErrorKind.CHANGED, "it is gone"):
             return self._get(entry.bucket, entry.key, offset=start, length=end - start, **version)
-        except FileNotFoundError:
-            raise Replaced("it is gone") from None
 
     def write(self, bucket: str, key: str, content: bytes) -> None:
         self.call(bucket, lambda client: client.upload_blob(key, content, overwrite=True))
@@ -92,8 +90,3 @@ class BlobStore(AzureStore):
         name = os.urandom(16).hex()  # so that two uploads to one key never mix
         self.call(bucket, lambda client: client.get_blob_client(key).stage_block(name, content))
         return BlobBlock(name)
-
-
-def _entry(bucket: str, key: str, blob: Any) -> ObjectInfo:
-    checksum = bytes(blob.content_settings.content_md5 or b"").hex()
-    return ObjectInfo(bucket, key, blob.size, version=blob.etag.strip('"'), checksum=checksum)

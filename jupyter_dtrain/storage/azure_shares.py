@@ -14,9 +14,9 @@ from typing import IO, Any, ClassVar
 from azure.core.exceptions import AzureError, ResourceExistsError
 from azure.storage.fileshare import ContentSettings, ShareClient
 
-from .azure import Anonymous, AzureStore
+from .azure import AzureStore, object_info
 from .azure_access import Container
-from .errors import Replaced
+from .errors import Classified, ErrorKind, not_found_means
 from .store import Advance, ObjectInfo, md5_of
 
 _RANGE = 4 << 20  # the most that one request may write
@@ -31,7 +31,7 @@ class ShareStore(AzureStore):
 
     def client_for(self, container: Container, credential: Any, **settings: Any) -> Any:
         if credential is None:
-            raise Anonymous("a share is never public")
+            raise Classified(ErrorKind.NO_CREDENTIALS, "a share is never public")
         settings["token_intent"] = "backup" if hasattr(credential, "get_token") else None
         return ShareClient(container.endpoint, container.name, credential=credential, **settings)
 
@@ -55,19 +55,16 @@ class ShareStore(AzureStore):
 
     def entry(self, bucket: str, key: str) -> ObjectInfo:
         file = self.call(bucket, lambda share: share.get_file_client(key).get_file_properties())
-        checksum = bytes(file.content_settings.content_md5 or b"").hex()
-        return ObjectInfo(bucket, key, file.size, version=file.etag.strip('"'), checksum=checksum)
+        return object_info(bucket, key, file)
 
     def read(self, bucket: str, key: str) -> bytes:
         return self._get(bucket, key)[0]
 
     def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
-        try:
+        with not_found_means(ErrorKind.CHANGED, "it is gone"):
             content, version = self._get(entry.bucket, entry.key, offset=start, length=end - start)
-        except FileNotFoundError:
-            raise Replaced("it is gone") from None
         if entry.version not in ("", version):  # a share takes no If-Match
-            raise Replaced(f"version {entry.version} is gone")
+            raise Classified(ErrorKind.CHANGED, f"version {entry.version} is gone")
         return content
 
     def write(self, bucket: str, key: str, content: bytes) -> None:

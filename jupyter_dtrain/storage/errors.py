@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+from collections.abc import Iterator
 
 from ..errors import DTrainError
 
@@ -15,10 +17,6 @@ class StorageError(DTrainError):
 
 class NoBucket(StorageError):
     """Raised when the bucket, container or share does not exist."""
-
-
-class Replaced(Exception):
-    """Raised inside a store when an object is replaced or deleted while it is being read."""
 
 
 class ErrorKind(enum.Enum):
@@ -35,3 +33,22 @@ class ErrorKind(enum.Enum):
     @property
     def permanent(self) -> bool:
         return self not in (ErrorKind.EXPIRED, ErrorKind.CHANGED, ErrorKind.UNREACHABLE)
+
+
+class Classified(Exception):
+    """Raised inside a store for a failure whose kind can't be told from the driver's error alone."""
+
+    def __init__(self, kind: ErrorKind, detail: str = "") -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+@contextlib.contextmanager
+def not_found_means(kind: ErrorKind, detail: str = "") -> Iterator[None]:
+    """Classifies a 404 in the block, where that can't mean that a name is simply unused."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if error.filename:  # a file on this machine
+            raise
+        raise Classified(kind, detail) from error

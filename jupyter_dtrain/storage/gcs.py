@@ -17,7 +17,7 @@ import aiohttp
 import google.auth.exceptions
 import requests
 
-from .errors import ErrorKind, Replaced
+from .errors import ErrorKind, not_found_means
 from .store import (
     CHUNK,
     CONNECT_SECONDS,
@@ -55,10 +55,6 @@ class _FileSystem(GCSFileSystem):  # type: ignore[misc]
         _request = retry.retry_request(retries=3)(inspect.unwrap(GCSFileSystem._request))
 
 
-class _NoBucket(Exception):
-    """Raised for a 404 that can only mean a missing bucket."""
-
-
 class GoogleStore(Store):
     advice: ClassVar = {
         "sign_in": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS.",
@@ -80,7 +76,7 @@ class GoogleStore(Store):
     def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         token = None
         while True:
-            with _no_bucket_on_404():
+            with not_found_means(ErrorKind.NO_BUCKET):
                 page = self._json("b/{}/o", bucket, prefix=prefix or None, pageToken=token)
             yield from (_entry(bucket, item) for item in page.get("items", ()))
             if not (token := page.get("nextPageToken")):
@@ -96,15 +92,13 @@ class GoogleStore(Store):
 
     def read_part(self, entry: ObjectInfo, start: int, end: int) -> bytes:
         headers = {"Range": f"bytes={start}-{end - 1}"}
-        try:
+        with not_found_means(ErrorKind.CHANGED, f"generation {entry.version} is gone"):
             return self._media(entry.bucket, entry.key, generation=entry.version, headers=headers)
-        except FileNotFoundError:
-            raise Replaced(f"generation {entry.version} is gone") from None
 
     def write(self, bucket: str, key: str, content: bytes) -> None:
         # Below `chunksize` the driver sends a MIME message, where a final CR runs into the boundary.
         chunksize = min(len(content), CHUNK) if content.endswith(b"\r") else CHUNK
-        with _no_bucket_on_404():
+        with not_found_means(ErrorKind.NO_BUCKET):
             self._fs.pipe_file(f"{bucket}/{key}", content, chunksize=chunksize, **_upload_options(key))
 
     def put(self, bucket: str, key: str, file: Path, advance: Advance) -> None:
@@ -113,14 +107,14 @@ class GoogleStore(Store):
             advance(size)
             return
         options = {**_upload_options(key), "chunksize": CHUNK, "callback": as_callback(advance)}
-        with _no_bucket_on_404():
+        with not_found_means(ErrorKind.NO_BUCKET):
             self._fs.put_file(str(file), f"{bucket}/{key}", **options)
 
     def delete(self, bucket: str, key: str) -> None:
         self._fs.call("DELETE", "b/{}/o/{}", bucket, key)
 
     def bucket_info(self, bucket: str) -> dict[str, Any]:
-        with _no_bucket_on_404():
+        with not_found_means(ErrorKind.NO_BUCKET):
             return self._json("b/{}", bucket)
 
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
@@ -129,10 +123,6 @@ class GoogleStore(Store):
 
     def classify(self, error: Exception) -> ErrorKind | None:
         status = error.code if isinstance(error, retry.HttpError) else None
-        if isinstance(error, _NoBucket):
-            return ErrorKind.NO_BUCKET
-        if isinstance(error, Replaced):
-            return ErrorKind.CHANGED
         if status == 401 or str(error).startswith("Forbidden: "):
             if self._fs.credentials.token == "anon":
                 return ErrorKind.NO_CREDENTIALS
@@ -159,20 +149,10 @@ class GoogleStore(Store):
             yield
         except FileNotFoundError:
             if bucket not in self._known_buckets:
-                with _no_bucket_on_404():
+                with not_found_means(ErrorKind.NO_BUCKET):
                     self._json("b/{}/o", bucket, maxResults="1")
                 self._known_buckets.add(bucket)
             raise
-
-
-@contextlib.contextmanager
-def _no_bucket_on_404() -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError as error:
-        if error.filename:  # a file on this machine
-            raise
-        raise _NoBucket from error
 
 
 def _upload_options(key: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from .errors import ErrorKind, NoBucket, StorageError
+from .errors import Classified, ErrorKind, NoBucket, StorageError
 
 CHUNK = 8 << 20  # the most that one request carries
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 20
@@ -80,7 +80,7 @@ class Store(ABC):
         try:
             yield
         except Exception as error:
-            if (kind := self.classify(error)) is None:
+            if (kind := error.kind if isinstance(error, Classified) else self.classify(error)) is None:
                 raise
             if kind in (ErrorKind.NO_CREDENTIALS, ErrorKind.EXPIRED, ErrorKind.DENIED):
                 self.stale = True
