@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy
 
-from jupyter_dtrain import capture, context, images
+from jupyter_dtrain import capture, context
+from jupyter_dtrain.images.publishing import publish
 from jupyter_dtrain.runtime.protocol.launch import Packages
 from jupyter_dtrain.spec.layers import Layer
 from jupyter_dtrain.store.store import JobStore
@@ -43,7 +44,7 @@ def main() -> bool:
 
         def push(bundle: Path, host: str = host) -> str:
             places = {"base": f"{host}/base", "repository": f"{host}/job"}
-            return images.publish(bundle, Packages(), cache=Path("cache"), **places)
+            return publish(bundle, Packages(), cache=Path("cache"), **places)
 
         bundle = pack(model, 0, repository)
         print(f"{'first push of 1 GiB':<30}{seconds(lambda: push(bundle)):.1f} s")

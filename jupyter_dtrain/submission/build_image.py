@@ -25,7 +25,7 @@ def for_an_image(config: JobConfig) -> JobConfig:
 
 
 def recipe(config: JobConfig) -> dict[str, str | None]:
-    """Returns the arguments for `images.publish`. Raises `Refused` for mistakes in the image's flags."""
+    """Returns the arguments for `publish`. Raises `Refused` for mistakes in the image's flags."""
     repository, dockerfile, problems = config.spec.image_repo, config.spec.dockerfile, []
     if not repository:
         problems.append("Say where to push the image, as in --image-repo ghcr.io/team/trainer")
@@ -52,7 +52,7 @@ def build(plan: Plan, progress: Progress | None, show: ProgressFn) -> str:
 
 
 def main() -> None:
-    from ..images import publish
+    from ..images.publishing import publish
 
     def push(bundle: Path, cache: Path, options: dict[str, Any], show: ProgressFn) -> str:
         return publish(

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from jupyter_dtrain import images
+from jupyter_dtrain.images import publishing
 from jupyter_dtrain.runtime.protocol.launch import Packages
 from tests.standins.registry import isolated_environment, push_base, push_python_base, registry
 from tests.support.jobs import require, write
@@ -58,7 +58,7 @@ def bundle(tmp_path):
 def publish(bundle, repository, tmp_path):
     def publish(base, asked=(), **options):
         options = {"repository": repository, "cache": tmp_path / "cache", **options}
-        return images.publish(bundle, Packages(asked=asked), base=base, **options)
+        return publishing.publish(bundle, Packages(asked=asked), base=base, **options)
 
     return publish
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_dtrain.images import ImageError, pin
+from jupyter_dtrain.images import ImageError
 from jupyter_dtrain.images.logins import find_login
+from jupyter_dtrain.images.publishing import pin
 from jupyter_dtrain.images.reference import Reference
 from tests.images.front import front
 from tests.standins.registry import (

@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from jupyter_dtrain import images
 from jupyter_dtrain.images import ImageError
+from jupyter_dtrain.images.publishing import pin
 from tests.images.front import front
 from tests.standins.registry import (
     PASSWORD,
@@ -122,7 +122,7 @@ def test_an_index_gives_its_amd64_image(publish, repository, form):
     amd = push_base(f"{repository}-base:amd", contents=b"amd")
     crane("index", "append", *form, "-m", arm, "-m", amd, "-t", index := f"{repository}-base:both")
     assert files_of(publish(index))["base.txt"][1] == b"amd"
-    assert images.pin(index) == f"{repository}-base@{crane('digest', index)}"
+    assert pin(index) == f"{repository}-base@{crane('digest', index)}"
 
     crane("index", "append", *form, "-m", arm, "-t", index)
     for unfit in (arm, index):
@@ -171,7 +171,7 @@ def test_an_outage_is_not_permanent(publish, host, base, repository, status):
         publish(base, repository=through(relay, repository))
     with socket.socket() as closed, pytest.raises(ImageError, match="can't be reached") as gone:
         closed.bind(("127.0.0.1", 0))  # held, so that no other server gets the port
-        images.pin(f"127.0.0.1:{closed.getsockname()[1]}/base")
+        pin(f"127.0.0.1:{closed.getsockname()[1]}/base")
     assert not refused.value.permanent and not gone.value.permanent
 
 
@@ -202,6 +202,6 @@ def test_other_hosts_are_reached_by_tls_through_the_proxy_and_loopback_directly(
         for name in ("HTTP_PROXY", "HTTPS_PROXY"):
             monkeypatch.setenv(name, f"http://{proxy}")
         with pytest.raises(ImageError, match="can't be reached"):
-            images.pin("registry.invalid/a")
-        assert "@sha256:" in images.pin(base)
+            pin("registry.invalid/a")
+        assert "@sha256:" in pin(base)
     assert tunnels == ["registry.invalid:443"]

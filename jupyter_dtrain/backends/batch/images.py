@@ -68,9 +68,11 @@ def provide(
     """Builds or pins the images of a `plan`, and returns each by its name in the request."""
     if not wanted:
         return {}
+    from ...images.publishing import pin, publish
+
     found = {}
     for name, base in wanted["bases"].items():
-        found[name] = images.publish(
+        found[name] = publish(
             paths.bundle,
             Launch.read(paths.launch).packages,
             base=base,
@@ -82,5 +84,5 @@ def provide(
         )
     for image in () if found else wanted["named"]:  # pinned, so that a late node gets the same image
         with contextlib.suppress(images.ImageError):  # the platform may be allowed to read what we are not
-            found[image] = images.pin(image, credentials=login)
+            found[image] = pin(image, credentials=login)
     return found
