@@ -21,7 +21,7 @@ from azure.mgmt.core import ARMPipelineClient
 
 from ...errors import Refused
 from ...storage.hosts import is_loopback
-from ..batch.client import ApiError, Resource
+from ..batch.client import ApiError, Resource, ignoring
 from . import errors
 from .options import Scope
 
@@ -68,11 +68,8 @@ class Api:
 
     def find(self, kind: str, name: str) -> Resource | None:
         """Returns one of the workspace's jobs, computes or datastores, or None."""
-        try:
+        with ignoring(404):
             return self._get(f"{self.scope.path}/{kind}/{name}")
-        except ApiError as error:
-            if error.status != 404:
-                raise
         self.workspace()  # raises if the 404 was for the workspace, or came from a proxy
         return None
 
@@ -112,11 +109,9 @@ class Api:
                 plain = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).partition("Resolutions:")[0].split())
                 raise ApiError(f"Azure's SDK says: {plain}", 400) from None
 
-    def _get(self, url: str, query: Mapping[str, str] | None = None) -> Resource:
-        if not url.startswith("/"):  # the full address of a next page
-            return self._send(HttpRequest("GET", url))
+    def _get(self, path: str, query: Mapping[str, str] | None = None) -> Resource:
         params = {"api-version": _VERSION, **(query or {})}
-        return self._send(HttpRequest("GET", self._address + url, params=params))
+        return self._send(HttpRequest("GET", self._address + path, params=params))
 
     def _send(self, request: HttpRequest) -> Resource:
         with self._translating_errors():
@@ -127,9 +122,9 @@ class Api:
     def _pages(self, path: str, query: Mapping[str, str]) -> Iterator[Resource]:
         url: str | None = path
         while url:
-            page = self._get(url, query)
+            page = self._get(url, query) if url.startswith("/") else self._send(HttpRequest("GET", url))
             yield from page.get("value", ())
-            url = page.get("nextLink")
+            url = page.get("nextLink")  # a full address
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -14,17 +14,17 @@ from ... import storage
 from ...errors import DTrainError, Refused
 from ...images import ImageError
 from ...runtime.protocol.events import EventReader, is_symptom
-from ...runtime.protocol.launch import STOP_FILE, Launch
+from ...runtime.protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch
 from ...snapshot import State
 from .. import commands
-from ..base import ProgressFn, Status
+from ..base import AttemptPaths, ProgressFn, Status
 from ..staging import Staging, may_defer_checkpoint
 from . import arrival, images
-from .bootstrap import FAULT_FILE, RESTARTED, fault_in
-from .client import ApiError, AttemptContext, BatchClient, PlatformJob, Submission
+from .bootstrap import FAULT_FILE, RESTARTED, SECRETS_KEY, fault_in
+from .client import ApiError, AttemptContext, AttemptNotes, BatchClient, PlatformJob, Submission
 from .create_once import JobCreator
 from .data_checks import check_data
-from .secrets import stage_secrets
+from .encryption import encrypt, new_key
 
 _POLLS_FOR_FILES = 60  # five minutes by default
 _POLLS_FOR_ERROR = 18  # 90 s by default; a failure's reason or log can be about a minute late
@@ -234,3 +234,17 @@ class BatchAttempt:
         except DTrainError as error:
             if not getattr(error, "permanent", True) or (insist and isinstance(error, ApiError)):
                 raise
+
+
+def stage_secrets(paths: AttemptPaths, staging: Staging, secrets: Mapping[str, str]) -> dict[str, str]:
+    """Stages the secrets with a new token, and returns the variables with which a node reads them.
+
+    A second call changes neither, since the platform may have the job from a submit whose reply was lost.
+    They are encrypted, and only the platform's record of the job holds the key.
+    """
+    notes = AttemptNotes(paths.private / "secrets.json")
+    if is_new := not notes.get("key"):
+        notes.remember(key=new_key())
+    if is_new or not staging.secrets.exists():
+        staging.secrets.write(encrypt({**secrets, TOKEN_VARIABLE: new_key()}, notes.get("key")))
+    return {SECRETS_KEY: notes.get("key")}

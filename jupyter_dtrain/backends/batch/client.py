@@ -190,6 +190,16 @@ def refusing(explain: Callable[[ApiError], str | None]) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Suppresses an `ApiError` that has one of these HTTP statuses."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
+
+
 def timestamp(resource: Resource, key: str) -> float | None:
     """Returns an ISO 8601 field as seconds since the epoch, or None. A time with no zone is in UTC."""
     try:

@@ -11,7 +11,7 @@ from typing import Any
 import oci
 
 from ...storage import oci_login
-from ..batch.client import ApiError, Resource
+from ..batch.client import ApiError, Resource, ignoring
 
 _READ_TIMEOUT = 60
 _LOG_WINDOW = timedelta(days=13)  # a search may span 14
@@ -41,13 +41,10 @@ class Api:
 
     def try_call(self, method: str, *arguments: Any, **more: Any) -> bool:
         """Makes a `call`, and returns False if OCI has no such resource."""
-        try:
+        with ignoring(404):
             self.call(method, *arguments, **more)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return False
-        return True
+            return True
+        return False
 
     def listed(self, method: str, compartment: str, **filters: Any) -> Iterator[Resource]:
         while True:

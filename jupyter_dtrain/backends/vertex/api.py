@@ -23,7 +23,7 @@ from google.protobuf import json_format
 
 from ...errors import DTrainError, Refused
 from ...storage.hosts import is_loopback
-from ..batch.client import ApiError, Resource
+from ..batch.client import ApiError, Resource, ignoring
 from ..batch.options import ID_TAG
 from . import errors
 from .options import CREDENTIALS_VARIABLE
@@ -107,11 +107,11 @@ class Api:
             return list(map(_plain, itertools.islice(jobs, most)))
 
     def cancel_job(self, name: str) -> None:
-        with self._calling(harmless=(400, 404)):  # it has ended already
+        with ignoring(400, 404), self._calling():  # it has ended already
             self._jobs.cancel_custom_job(name=name, timeout=_TIMEOUT)
 
     def delete_job(self, name: str) -> None:
-        with self._calling(harmless=(404,)):
+        with ignoring(404), self._calling():
             self._jobs.delete_custom_job(name=name, timeout=_TIMEOUT)
 
     def last_log_lines(self, job: Resource, *, service_only: bool = False) -> list[tuple[str, str]]:
@@ -157,7 +157,7 @@ class Api:
             return [_plain(model) for model in self._models.list_models(wanted, timeout=_TIMEOUT)]
 
     def delete_model(self, name: str) -> None:
-        with self._calling(harmless=(404,)):
+        with ignoring(404), self._calling():
             self._models.delete_model(name=name, timeout=_TIMEOUT).result(timeout=600)
 
     @functools.cached_property
@@ -173,33 +173,26 @@ class Api:
         return kind(transport="rest", credentials=self._identity[0], client_options=options)
 
     @contextlib.contextmanager
-    def _calling(self, *, harmless: tuple[int, ...] = ()) -> Iterator[None]:
-        """Translates the SDK's errors in the block, and suppresses those with a `harmless` status."""
+    def _calling(self) -> Iterator[None]:
+        """Turns the SDK's errors in the block into `ApiError`."""
         try:
-            with _translated():
-                yield
-        except ApiError as error:
+            yield
+        except (GoogleAPICallError, OSError, google.auth.exceptions.GoogleAuthError) as cause:
+            error = _translated(cause)
             if error.status in (401, 403):  # the user may log in again, which replaces the credentials' file
                 for cached in ("_identity", "_jobs", "_models"):
                     vars(self).pop(cached, None)
-            if error.status not in harmless:
-                raise
+            raise error from None
 
 
-@contextlib.contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except GoogleAPICallError as error:
+def _translated(error: Exception) -> ApiError:
+    if isinstance(error, GoogleAPICallError):
         # The message starts with the method and address, which say nothing to a user.
         message = re.sub(r"^(GET|POST|DELETE) .*?: ", "", error.message)
-        advice = f" {_LOG_IN}" if error.code == 401 else ""
-        raise ApiError(message + advice, int(error.code or 500)) from None
-    except (OSError, google.auth.exceptions.TransportError) as error:
-        kind = type(error).__name__
-        raise ApiError(f"Vertex did not answer ({kind})", code=kind) from None
-    except google.auth.exceptions.GoogleAuthError as error:
-        raise ApiError(f"the credentials could not be renewed ({str(error)[:200]}). {_LOG_IN}", 401) from None
+        return ApiError(f"{message} {_LOG_IN}" if error.code == 401 else message, int(error.code or 500))
+    if isinstance(error, OSError | google.auth.exceptions.TransportError):
+        return ApiError(f"Vertex did not answer ({type(error).__name__})", code=type(error).__name__)
+    return ApiError(f"the credentials could not be renewed ({str(error)[:200]}). {_LOG_IN}", 401)
 
 
 def _parse(kind: Any, fields: Mapping[str, Any]) -> Any:

@@ -87,9 +87,7 @@ def _sentence(message: str) -> str:
 
 def is_stockout(message: str) -> bool:
     """Tells whether a job failed for want of free machines, and not of quota."""
-    return bool(
-        re.search("Resources are insufficient|STOCKOUT", message) and not _QUOTA_METRIC.search(message)
-    )
+    return bool(_STOCKOUT.search(message) and not _QUOTA_METRIC.search(message))
 
 
 def needs_log(message: str) -> bool:

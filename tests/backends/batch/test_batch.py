@@ -10,10 +10,10 @@ import pytest
 
 from jupyter_dtrain.backends import AttemptPaths
 from jupyter_dtrain.backends.batch import arrival
+from jupyter_dtrain.backends.batch.attempt import stage_secrets
 from jupyter_dtrain.backends.batch.bootstrap import Bootstrap, fault_in
 from jupyter_dtrain.backends.batch.data_checks import check_data
 from jupyter_dtrain.backends.batch.encryption import decrypt, encrypt, new_key
-from jupyter_dtrain.backends.batch.secrets import stage_secrets
 from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.errors import Refused
 from jupyter_dtrain.runtime.output.store import PathStore
