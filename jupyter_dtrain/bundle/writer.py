@@ -11,29 +11,39 @@ lib/            the runtime
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import json
+import marshal
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import Refused
 from ..runtime.changes.reader import remember_definitions
 from ..runtime.changes.shipped import OBJECTS
-from ..runtime.graph.archive import INDEX, SMALL_VALUES
+from ..runtime.graph.archive import INDEX, SMALL_VALUES, Pack
 from ..runtime.graph.sets import ORDERS
 from ..runtime.protocol.manifest import ENTROPY, MANIFEST, VALUES
 from ..runtime.system.databases import copy_with_log, is_in_use
-from . import blobs as blob_store
-from . import library
+from ..runtime.system.files import link_or_copy
 
 if TYPE_CHECKING:
     from ..capture import Captured
 
 FORMAT = 1
 Progress = Callable[[int, int], object]  # called with the bytes done and the total
+Advance = Callable[[float], None]  # called with each number of bytes that is done
 
 _MIN_BYTES_FOR_PROGRESS = 1 << 20
+_PACKAGE = Path(__file__).parent.parent
+_SHIPPED_MODULES = ("__init__.py", "errors.py", "wording.py")
+_MAIN = b"from jupyter_dtrain.runtime.entry import main\n\nmain()\n"
+_SELDOM_USED = {"storage", "engines", "cluster"}  # not compiled: jobs that use them start slowly anyway
+_CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
 
 
 def write_bundle(
@@ -55,7 +65,7 @@ def write_bundle(
     contents = {name: text.encode() for name, text in captured.cells.items()}
     if captured.values:
         (folder / VALUES).mkdir(parents=True)
-        names = [blob_store.store(pack, folder / VALUES, blobs, advance) for pack in large]
+        names = [_store_blob(pack, folder / VALUES, blobs, advance) for pack in large]
         contents[f"{VALUES}/{INDEX}"] = captured.values.index([SMALL_VALUES, *names])
         contents[f"{VALUES}/{SMALL_VALUES}"] = b"".join(captured.values.packs[0].chunks())
     if captured.shipped:
@@ -71,9 +81,73 @@ def write_bundle(
         contents[ORDERS] = _as_json(captured.set_orders)
     if entropy and captured.entropy:
         contents[ENTROPY] = _as_json(captured.entropy)
-    _write(folder, contents | library.sources() | (library.caches() if compiled else {}))
+    _write(folder, contents | _library_sources() | (_library_bytecode() if compiled else {}))
     remember_definitions(digest, captured.definitions)
     return digest
+
+
+def _store_blob(pack: Pack, folder: Path, blobs: Path, advance: Advance) -> str:
+    """Writes a large value under its content's hash, or links it if `blobs` has it. Returns its name."""
+    digest = hashlib.sha256()
+    for chunk in pack.chunks():
+        digest.update(chunk)
+        advance(len(chunk) / 2)
+    name = f"{digest.hexdigest()[:32]}.bin"
+    blob, target = blobs / name, folder / name
+    if target.exists() or _reuse_blob(blob, target, pack.size):
+        advance(pack.size / 2)
+        return name
+    # Write the bundle's copy first. A blob with only one link counts as unused, and may be deleted.
+    with target.open("wb") as file:
+        for chunk in pack.chunks():
+            file.write(chunk)
+            advance(len(chunk) / 2)
+    target.chmod(0o444)
+    with suppress(OSError):  # another job was quicker, or this disk has no links
+        blobs.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.link(target, blob)
+    return name
+
+
+def _reuse_blob(blob: Path, target: Path, size: int) -> bool:
+    try:
+        if blob.stat().st_size != size:  # damaged
+            blob.unlink()
+            return False
+        link_or_copy(blob, target)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+@cache
+def _library_sources() -> dict[str, bytes]:
+    """Returns the part of jupyter-dtrain that ships in every bundle, by path in the bundle."""
+    parts = (file for part in ("runtime", "storage") for file in (_PACKAGE / part).rglob("*.py"))
+    files = [*(_PACKAGE / name for name in _SHIPPED_MODULES), *sorted(parts)]
+    return {"lib/__main__.py": _MAIN} | {
+        f"lib/{file.relative_to(_PACKAGE.parent)}": file.read_bytes() for file in files
+    }
+
+
+@cache
+def _library_bytecode() -> dict[str, bytes]:
+    """Returns bytecode by path, so that no agent or rank compiles the runtime. Other Pythons ignore it."""
+    found = {}
+    for name, text in _library_sources().items():
+        original = _PACKAGE.parent / name.removeprefix("lib/")
+        if name != "lib/__main__.py" and _SELDOM_USED.isdisjoint(Path(name).parts):
+            # Reuse the installation's bytecode, unless the file has changed since it was read.
+            unchanged = original.exists() and original.read_bytes() == text
+            code = (
+                SourceFileLoader(name, str(original)).get_code(name)
+                if unchanged
+                else compile(text, name, "exec")
+            )
+            header = importlib.util.MAGIC_NUMBER + _CHECKED_BY_HASH + importlib.util.source_hash(text)
+            cached = Path(importlib.util.cache_from_source(name)).name
+            found[str(Path(name).parent / "__pycache__" / cached)] = header + marshal.dumps(code)
+    return found
 
 
 def _size(file: Path) -> int:
@@ -83,7 +157,7 @@ def _size(file: Path) -> int:
         return 0
 
 
-def _copy_files(captured: Captured, root: Path, advance: blob_store.Advance) -> dict[str, str]:
+def _copy_files(captured: Captured, root: Path, advance: Advance) -> dict[str, str]:
     for name in {*captured.folders, *map(os.path.dirname, captured.files)}:
         (root / name).mkdir(parents=True, exist_ok=True)
     hashes = {}
@@ -110,7 +184,7 @@ def _write(folder: Path, contents: Mapping[str, bytes]) -> None:
             file.write(data)
 
 
-def _counter(progress: Progress | None, total: int) -> blob_store.Advance:
+def _counter(progress: Progress | None, total: int) -> Advance:
     done = 0.0
 
     def advance(amount: float) -> None:
