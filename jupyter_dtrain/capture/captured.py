@@ -19,6 +19,7 @@ from ..runtime.graph.introspection import module_vars
 from ..runtime.protocol import output_paths
 from ..runtime.protocol.manifest import VALUES
 from . import validation
+from .code.ast_helpers import imports_in
 from .collector import Collector
 from .effects.forecast import Effects, effects_of
 from .entry_points import CELL_FILE, EntryPoint, follow
@@ -27,8 +28,7 @@ from .env_vars.trackers import open_runs
 from .files.selection import looks_like_credentials
 from .findings import PassedVariable
 from .kernel import per_process_state
-from .kernel.generators import GENERATORS, Generator, generators
-from .kernel.settings import KernelSettings, Setting
+from .kernel.settings import GENERATORS, KernelSettings, Setting
 from .programs import Options, Program
 from .receipt import Receipt
 from .sweeps.grid import Grid
@@ -142,8 +142,8 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         shipped=shipped,
         variables={name: namespace[name] for name in names if name in namespace},
         effects=effects,
-        seeded=GENERATORS if effects.seeds else tuple(each.setting[0] for each in random if each.seeded),
-        entropy=tuple(each.setting for each in random if not each.seeded),
+        seeded=GENERATORS if effects.seeds else tuple(state[0] for state, seeded in random if seeded),
+        entropy=tuple(state for state, seeded in random if not seeded),
         set_orders=collector.sender.sets.orders,
         files={in_bundle(file): file for file in sorted(files.sizes)},
         folders=tuple(sorted(map(in_bundle, {files.cwd, *files.folders}))),
@@ -173,7 +173,7 @@ def _code(entry: EntryPoint) -> dict[str, tuple[str, str]]:
 
 def _process_state(
     entry: EntryPoint, options: Options, names: list[str]
-) -> tuple[dict[str, Any], list[Generator]]:
+) -> tuple[dict[str, Any], list[tuple[Setting, bool]]]:
     """Returns the manifest's arguments, variables and settings, and the random generators' state."""
     collector, history = entry.collector, entry.collector.history
     env = VariableSelection(collector, options).select()
@@ -183,11 +183,11 @@ def _process_state(
         return state, []
 
     settings = KernelSettings(history, collector.namespace, collector.library_changes.carries)
-    random = list(generators(history, collector.namespace))
+    random = list(settings.generators())
     validation.warn_of_differences(names, collector, settings)
     arguments = options.args or settings.arguments()
     validation.check_arguments(settings.arguments(), collector)
-    late = [*settings.late(), *open_runs(collector), *(each.setting for each in random if each.seeded)]
+    late = [*settings.late(), *open_runs(collector), *(setting for setting, seeded in random if seeded)]
     state |= {"argv": [entry.name, *arguments], "early_settings": settings.early(), "settings": late}
     return state, random
 
@@ -229,16 +229,9 @@ def _preloads(entry: EntryPoint) -> list[str]:
 def _first_library(tree: ast.Module) -> str | None:
     """Returns the first third-party package that is imported, unless another statement comes before."""
     for statement in tree.body:
-        match statement:
-            case ast.Import(aliases):
-                names = [alias.name for alias in aliases]
-            case ast.ImportFrom(str(module), _, 0):
-                names = [module]
-            case ast.Expr(ast.Constant()):
-                continue
-            case _:
-                return None
-        for top in (name.partition(".")[0] for name in names):
-            if top not in sys.stdlib_module_names:
-                return top
+        packages = [module.partition(".")[0] for _, _, module in imports_in([statement])]
+        if not (packages or (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))):
+            break
+        if libraries := [name for name in packages if name not in sys.stdlib_module_names]:
+            return libraries[0]
     return None

@@ -111,11 +111,8 @@ class Collector:
 
     def add_notebook_code(self, tree: ast.AST, place: str) -> None:
         """Adds what notebook code mentions. `place` is for messages, with `{}` for the line."""
-        self.trees.append((tree, self.files.cwd))
         mentions = mentions_in(tree, self._library_names, value_of=self.namespace.get)
-        for text in string_constants(tree):
-            self.files.rebase(text)
-        self._add_mentions(mentions, place)
+        self._add_code(tree, mentions, place)
         self._words.update(dict.fromkeys(mentions.texts))
         self.listed |= {name: place.format(line) for name, line in mentions.listed.items() if name}
         self.looks_up_names |= mentions.looks_up_names
@@ -128,11 +125,8 @@ class Collector:
     def add_file_of_code(self, file: Path, package: str = "") -> None:
         name = self.files.shown(file).replace("{", "{{").replace("}", "}}")
         tree = source.parse(file.read_bytes())
-        self.trees.append((tree, file.parent))
         self.code_files.add(file)
-        for text in string_constants(tree):
-            self.files.rebase(text, inside=file)
-        self._add_mentions(mentions_in(tree, package=package), name + ", line {}", file.parent)
+        self._add_code(tree, mentions_in(tree, package=package), name + ", line {}", file)
 
     def add_command(self, words: Sequence[str], why: str) -> None:
         """Follows the script or the module that a command runs, as in `python train.py`."""
@@ -216,7 +210,11 @@ class Collector:
         origin = self.history.resolve(name, self.namespace)
         return [origin, *names] if origin else names
 
-    def _add_mentions(self, mentions: Mentions, place: str, folder: Path | None = None) -> None:
+    def _add_code(self, tree: ast.AST, mentions: Mentions, place: str, file: Path | None = None) -> None:
+        folder = file.parent if file else None
+        self.trees.append((tree, folder or self.files.cwd))
+        for text in string_constants(tree):
+            self.files.rebase(text, inside=file)
         self.references |= mentions.references
         self.words_in_code.update(mentions.attributes, mentions.texts)
         for text in mentions.import_folders:

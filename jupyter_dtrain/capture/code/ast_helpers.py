@@ -85,3 +85,28 @@ def literals_in(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Any]]:
     for name, value in simple_assignments(nodes):
         with suppress(ValueError, TypeError):
             yield name, ast.literal_eval(value)
+
+
+def magics_in(tree: ast.AST) -> Iterator[tuple[str, str, str]]:
+    """Yields the name, line and body of each magic and shell command, from IPython's rewritten code."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), values):
+                texts = [str(each.value) for each in values if isinstance(each, ast.Constant)]
+                shell_escape = [] if method.endswith("_magic") else ["!"]
+                name, line, body, *_ = [*shell_escape, *texts, "", "", ""]
+                yield name, line, body
+
+
+def imports_in(nodes: Iterable[ast.AST], package: str = "") -> Iterator[tuple[str, str, str]]:
+    """Yields for each import the name that it binds, what that stands for, and what is imported."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                yield alias.asname or top, alias.name if alias.asname else top, alias.name
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = package.rsplit(".", node.level - 1)[0] if node.level else None
+            for alias in node.names:
+                full = ".".join(filter(None, (base, node.module, alias.name)))
+                yield alias.asname or alias.name, full, full

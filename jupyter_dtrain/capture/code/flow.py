@@ -24,7 +24,7 @@ class Read(NamedTuple):
     exposed: bool = False  # it happens outside any function or `try`
 
 
-class Flow:
+class Flow(ast.NodeVisitor):
     """Holds the globals that a cell reads and assigns, found by visiting its statements in order."""
 
     def __init__(self, tree: ast.Module) -> None:
@@ -53,16 +53,9 @@ class Flow:
             reads[index] = reads[index]._replace(bound=reads[index].bound & reads[index + 1].bound)
         return reads
 
-    def _visit(self, node: ast.AST | None) -> None:
-        if node is not None:
-            getattr(self, f"_visit_{type(node).__name__}", self._children)(node)
-
-    def _children(self, node: ast.AST) -> None:
-        self._block(ast.iter_child_nodes(node))
-
     def _block(self, nodes: Iterable[ast.AST | None]) -> None:
-        for node in nodes:
-            self._visit(node)
+        for node in filter(None, nodes):
+            self.visit(node)
 
     def _read(self, name: str, line: int) -> None:
         if name in (self._local or ()):
@@ -129,33 +122,33 @@ class Flow:
             if node.decorator_list:
                 self._use(node.name, set())
 
-    def _visit_Name(self, node: ast.Name) -> None:
+    def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Store):
             self._bind(node.id)
         else:
             self._read(node.id, node.lineno)
 
-    def _visit_Assign(self, node: ast.Assign) -> None:
+    def visit_Assign(self, node: ast.Assign) -> None:
         self._block([node.value, *node.targets])
 
-    def _visit_AugAssign(self, node: ast.AugAssign) -> None:
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
         if isinstance(node.target, ast.Name):
             self._read(node.target.id, node.lineno)
         self._block([node.value, node.target])
 
-    def _visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
         self._block([node.value, node.target] if node.value else [])
         self._one_of([node.annotation], [], guarded=True)
 
-    def _visit_NamedExpr(self, node: ast.NamedExpr) -> None:
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
         self._block([node.value, node.target])
         self.assigned.add(node.target.id)
 
-    def _visit_Import(self, node: ast.Import) -> None:
+    def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
             self._bind(source.bound_name(alias))
 
-    def _visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         names = list(map(source.bound_name, node.names))
         if names == ["*"]:
             exported = module_vars(node.module or "")
@@ -164,15 +157,15 @@ class Flow:
         self.bound = self.bound.union(names)
         self.assigned.update(names)
 
-    def _visit_FunctionDef(self, node: Any) -> None:
+    def visit_FunctionDef(self, node: Any) -> None:
         self._block([*node.decorator_list, *node.args.defaults, *node.args.kw_defaults])
         annotations = [each.annotation for each in ast.walk(node.args) if isinstance(each, ast.arg)]
         self._one_of([*annotations, node.returns], [], guarded=True)
         self._define(node)
 
-    _visit_AsyncFunctionDef = _visit_FunctionDef
+    visit_AsyncFunctionDef = visit_FunctionDef
 
-    def _visit_ClassDef(self, node: ast.ClassDef) -> None:
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
         self._block(node.decorator_list)
         with self._scope():
             for parameter in getattr(node, "type_params", ()):
@@ -181,11 +174,11 @@ class Flow:
             self._one_of(node.body, [], guarded=True)
         self._define(node)
 
-    def _visit_TypeAlias(self, node: Any) -> None:
-        self._visit(node.name)
+    def visit_TypeAlias(self, node: Any) -> None:
+        self.visit(node.name)
         self._one_of([node.value], [], guarded=True)
 
-    def _visit_Lambda(self, node: ast.Lambda) -> None:
+    def visit_Lambda(self, node: ast.Lambda) -> None:
         self._block([*node.args.defaults, *node.args.kw_defaults])
         with self._maybe(guarded=True):
             for read in self._inner_reads(node):
@@ -193,51 +186,51 @@ class Flow:
 
     def _visit_comprehension_of(self, node: Any) -> None:
         first, *others = node.generators
-        self._visit(first.iter)
+        self.visit(first.iter)
         with self._scope(), self._maybe():
             self._block([first.target, *first.ifs])
             for clause in others:
                 self._block([clause.iter, clause.target, *clause.ifs])
             self._block([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt])
 
-    _visit_ListComp = _visit_SetComp = _visit_DictComp = _visit_GeneratorExp = _visit_comprehension_of
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_comprehension_of
 
-    def _visit_If(self, node: ast.If) -> None:
-        self._visit(node.test)
+    def visit_If(self, node: ast.If) -> None:
+        self.visit(node.test)
         self._one_of(node.body, node.orelse)
 
-    def _visit_IfExp(self, node: ast.IfExp) -> None:
-        self._visit(node.test)
+    def visit_IfExp(self, node: ast.IfExp) -> None:
+        self.visit(node.test)
         self._one_of([node.body], [node.orelse])
 
-    def _visit_BoolOp(self, node: ast.BoolOp) -> None:
-        self._visit(node.values[0])
+    def visit_BoolOp(self, node: ast.BoolOp) -> None:
+        self.visit(node.values[0])
         self._one_of(node.values[1:], [])
 
-    def _visit_Compare(self, node: ast.Compare) -> None:
+    def visit_Compare(self, node: ast.Compare) -> None:
         self._block([node.left, node.comparators[0]])
         self._one_of(node.comparators[1:], [])
 
-    def _visit_Dict(self, node: ast.Dict) -> None:
+    def visit_Dict(self, node: ast.Dict) -> None:
         self._block(part for pair in zip(node.keys, node.values, strict=True) for part in pair)
 
-    def _visit_Assert(self, node: ast.Assert) -> None:
-        self._visit(node.test)
+    def visit_Assert(self, node: ast.Assert) -> None:
+        self.visit(node.test)
         self._one_of([node.msg], [])
 
-    def _visit_For(self, node: Any) -> None:
-        self._visit(node.iter)
+    def visit_For(self, node: Any) -> None:
+        self.visit(node.iter)
         self._one_of([node.target, *node.body], [])
         self._one_of(node.orelse, [])
 
-    _visit_AsyncFor = _visit_For
+    visit_AsyncFor = visit_For
 
-    def _visit_While(self, node: ast.While) -> None:
-        self._visit(node.test)
+    def visit_While(self, node: ast.While) -> None:
+        self.visit(node.test)
         self._one_of(node.body, [])
         self._one_of(node.orelse, [])
 
-    def _visit_With(self, node: Any) -> None:
+    def visit_With(self, node: Any) -> None:
         self._block(node.items)
         managers = " ".join(ast.unparse(item.context_expr) for item in node.items)
         if "suppress" in managers or "aises" in managers:
@@ -245,9 +238,9 @@ class Flow:
         else:
             self._block(node.body)
 
-    _visit_AsyncWith = _visit_With
+    visit_AsyncWith = visit_With
 
-    def _visit_Try(self, node: Any) -> None:
+    def visit_Try(self, node: Any) -> None:
         before = self.bound
         handlers = [[each.type, ast.Name(each.name, ast.Store()), *each.body] for each in node.handlers]
         self._one_of([*node.body, *node.orelse], *handlers, guarded=bool(handlers))
@@ -255,22 +248,22 @@ class Flow:
         self._block(node.finalbody)
         self.bound |= after
 
-    _visit_TryStar = _visit_Try
+    visit_TryStar = visit_Try
 
-    def _visit_Match(self, node: ast.Match) -> None:
-        self._visit(node.subject)
+    def visit_Match(self, node: ast.Match) -> None:
+        self.visit(node.subject)
         self._one_of(*([case.pattern, case.guard, *case.body] for case in node.cases), [])
 
     def _visit_capture_pattern(self, node: Any) -> None:
-        self._children(node)
+        self.generic_visit(node)
         self._bind(node.rest if isinstance(node, ast.MatchMapping) else node.name)
 
-    _visit_MatchAs = _visit_MatchStar = _visit_MatchMapping = _visit_capture_pattern
+    visit_MatchAs = visit_MatchStar = visit_MatchMapping = _visit_capture_pattern
 
-    def _visit_Raise(self, node: ast.Raise) -> None:
-        self._children(node)
+    def visit_Raise(self, node: ast.Raise) -> None:
+        self.generic_visit(node)
         self._may_have_exited = True
 
-    def _visit_Call(self, node: ast.Call) -> None:
-        self._children(node)
+    def visit_Call(self, node: ast.Call) -> None:
+        self.generic_visit(node)
         self._may_have_exited |= called_name(node) in _EXITS

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ...runtime.rank.ipython_stub import EXPANSION
-from .ast_helpers import dotted_callee, dotted_name
+from .ast_helpers import dotted_callee, dotted_name, imports_in
 from .import_folders import import_folders
 from .paths import names_for_paths, text_of, with_wildcards
 
@@ -48,7 +48,7 @@ def mentions_in(
 ) -> Mentions:
     """Returns what code in `package` mentions. `resolve` and `value_of` look up the kernel's globals."""
     nodes = list(ast.walk(tree))
-    imports = list(_imports(nodes, package))
+    imports = list(imports_in(nodes, package))
     found = Mentions(imports=[module for _, _, module in imports])
     found.references.update(_references(nodes, imports, resolve))
     found.import_folders += import_folders(nodes, found.references, value_of)
@@ -81,20 +81,6 @@ def commands_in(call: ast.Call) -> list[str]:
 def may_use_any_file(command: str) -> bool:
     programs = re.findall(r"(?:^|[;|\n]|&&)\s*([^\s;|&#]+)", command)
     return not all(map(_SIMPLE_COMMANDS.fullmatch, programs))
-
-
-def _imports(nodes: list[ast.AST], package: str) -> Iterator[tuple[str, str, str]]:
-    """Yields for each import the name that it binds, what that stands for, and what is imported."""
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                top = alias.name.partition(".")[0]
-                yield alias.asname or top, alias.name if alias.asname else top, alias.name
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            base = package.rsplit(".", node.level - 1)[0] if node.level else None
-            for alias in node.names:
-                full = ".".join(filter(None, (base, node.module, alias.name)))
-                yield alias.asname or alias.name, full, full
 
 
 def _references(

@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from ...runtime.graph.source import global_names
+from ...runtime.graph.value_paths import reachable
 from .ast_helpers import string_constants
 from .expressions import variables_in
+from .flow import Flow
 
 _LOOK_UP_NAMES = ("eval", "exec", "globals", "locals", "vars")
 _MAX_OBJECTS = 1000  # searched in one variable
@@ -17,8 +20,6 @@ _MAX_OBJECTS = 1000  # searched in one variable
 
 def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
     """Returns the globals that `tree` may read before assigning them, also through the notebook's code."""
-    from .flow import Flow
-
     try:
         reads = Flow(tree).first_reads()
     except (SyntaxError, RecursionError):  # running the cell will report it
@@ -46,8 +47,6 @@ def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
 
 def names_assigned(tree: ast.Module) -> set[str]:
     """Returns the globals that running `tree` may assign."""
-    from .flow import Flow
-
     try:
         return Flow(tree).assigned
     except (SyntaxError, RecursionError):
@@ -71,9 +70,6 @@ def _module_of(value: Any) -> str:
 
 
 def _read_by(value: object, namespace: Mapping[str, Any]) -> set[str]:
-    from ...runtime.graph.source import global_names
-    from ...runtime.graph.value_paths import reachable
-
     functions = (part for part in reachable(value, _MAX_OBJECTS) if type(part) is FunctionType)
     own = (each for each in functions if each.__globals__ is namespace)
     return {name for each in own for name in global_names(each.__code__).read}

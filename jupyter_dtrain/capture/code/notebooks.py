@@ -13,6 +13,7 @@ from typing import Any
 
 from ...errors import Refused
 from ...runtime.graph.source import compile_quietly
+from .ast_helpers import magics_in
 from .body import describe_syntax_error
 from .flow import Flow
 
@@ -67,8 +68,8 @@ def prepare(path: Path, parameters: Mapping[str, Any]) -> PreparedNotebook:
             for tree in _trees(source):
                 statements += tree.body
                 before += [] if injected else [(label, tree)]
-                for call in _shell_calls(tree):
-                    words += re.split(r"""[\s'"=]+""", " ".join(call))
+                for magic in magics_in(tree):
+                    words += re.split(r"""[\s'"=]+""", " ".join(magic))
         except SyntaxError as error:
             if "raises-exception" not in _tags(cell):
                 line = (error.text or "").rstrip()
@@ -158,17 +159,9 @@ def _trees(source: str) -> Iterator[ast.Module]:
     except (ValueError, RecursionError, MemoryError) as error:
         raise SyntaxError(str(error)) from None
     yield tree
-    for call in _shell_calls(tree):
-        if call[0] in _RUN_THEIR_BODY and len(call) > 1:
-            yield from _trees(call[-1])
-
-
-def _shell_calls(tree: ast.Module) -> Iterator[list[str]]:
-    for node in ast.walk(tree):
-        match node:
-            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython"))), arguments):
-                if texts := [str(each.value) for each in arguments if isinstance(each, ast.Constant)]:
-                    yield texts
+    for name, line, body in magics_in(tree):
+        if name in _RUN_THEIR_BODY:
+            yield from _trees(body or line)
 
 
 def _as_pass(magic: re.Match[str]) -> str:

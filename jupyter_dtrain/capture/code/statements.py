@@ -35,16 +35,17 @@ class Assignment(NamedTuple):
     owner: str | None  # the variable that the value is a part of, unless it is a new object
 
 
-def assignments_by(statement: ast.AST) -> Iterator[Assignment]:
-    match statement:
+def assignments_by(node: ast.AST) -> Iterator[Assignment]:
+    """Yields what the node itself assigns, with tuples of targets taken apart."""
+    match node:
         case ast.Assign(targets, value):
             for target in targets:
                 yield from _unpacked(target, value)
-        case ast.AnnAssign(target, _, ast.expr() as value):
+        case ast.AnnAssign(target, _, ast.expr() as value) | ast.NamedExpr(target, value):
             yield from _unpacked(target, value)
-        case ast.For(target, value):
+        case ast.For(target, value) | ast.comprehension(target, value):
             yield from (each._replace(owner=root_of(value)) for each in _unpacked(target, value))
-        case ast.With(items):
+        case ast.With(items) | ast.AsyncWith(items):
             for item in items:
                 yield from _unpacked(item.optional_vars, item.context_expr) if item.optional_vars else ()
 

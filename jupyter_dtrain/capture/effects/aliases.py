@@ -19,8 +19,9 @@ from ...runtime.changes.in_place.tensors import memory_of
 from ...runtime.graph.introspection import kinds_of, module_vars
 from ...runtime.graph.source import FUNCTIONS, bound_name
 from ...runtime.graph.walking import is_constant
-from ..code.ast_helpers import arguments_of, called_name, local_names, unpacked
+from ..code.ast_helpers import arguments_of, called_name, imports_in, local_names
 from ..code.paths import text_of
+from ..code.statements import assignments_by
 
 Objects = dict[int, Any]  # by id
 
@@ -140,18 +141,12 @@ class Aliases:
                 self._bind(scope.key(arguments.args[0].arg), _by_id(instances.get(scope.owner, ())))
 
     def _follow(self, node: ast.AST, scope: CodeScope) -> None:
+        for target, assigned, _ in assignments_by(node):
+            if isinstance(target, ast.Name):
+                self._bind(scope.key(target.id), self.objects(assigned, scope))
+            elif isinstance(target, ast.Attribute):  # by the attribute's name alone, whichever object has it
+                self._bind(target.attr, self.objects(assigned, scope))
         match node:
-            case ast.Assign(targets, value):
-                for target in targets:
-                    self._assign(target, value, scope)
-            case (
-                ast.AnnAssign(target, _, value)
-                | ast.NamedExpr(target, value)
-                | ast.For(target, value)
-                | ast.comprehension(target, value)
-                | ast.withitem(value, target)
-            ):
-                self._assign(target, value, scope)
             case ast.Return(value) | ast.Yield(value) | ast.Lambda(_, value):
                 self._bind(scope.node, self.objects(value, scope))
             case ast.arguments(args=parameters, defaults=defaults):
@@ -161,23 +156,12 @@ class Aliases:
                 offered = module_vars(module)
                 for alias in names:
                     self._bind(scope.key(bound_name(alias)), _by_id([offered.get(alias.name)]))
-            case ast.Import(names):
-                for alias in names:
-                    module = alias.name if alias.asname else alias.name.partition(".")[0]
-                    self._bind(scope.key(bound_name(alias)), _by_id([sys.modules.get(module)]))
+            case ast.Import():
+                for name, module, _ in imports_in([node]):
+                    self._bind(scope.key(name), _by_id([sys.modules.get(module)]))
             case ast.Call():
                 for function, inner in self._callees(node, scope):
                     self._pass_arguments(node, scope, function, inner)
-
-    def _assign(self, targets: ast.AST | None, values: ast.AST | None, scope: CodeScope) -> None:
-        for target, value in unpacked(targets, values):
-            match target:
-                case ast.Name(name):
-                    self._bind(scope.key(name), self.objects(value, scope))
-                case ast.Attribute(_, name):  # by the attribute's name alone, whichever object has it
-                    self._bind(name, self.objects(value, scope))
-                case ast.Starred(inner):
-                    self._assign(inner, value, scope)
 
     def _bind(self, key: object, objects: Objects) -> None:
         known = self._bound[key]

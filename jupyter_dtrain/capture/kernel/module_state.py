@@ -159,7 +159,7 @@ def _read_source(text: bytes) -> _Source:
         return _Source(frozenset(), {}, set(), set())
     aliases = (node for node in ast.walk(tree) if isinstance(node, ast.alias))
     return _Source(
-        functions=frozenset(_all_code(code)),
+        functions=frozenset(source.all_code(code)),
         literals=dict(_literals_in(tree)),
         imported={("", alias.asname or alias.name) for alias in aliases},
         declared_global={("", name) for name in source.global_names(code).written},
@@ -215,12 +215,6 @@ def _literals_in(tree: ast.Module) -> Iterator[tuple[Key, object]]:
         for name, value in literals_in(scope.body):
             if stores.count(name) == 1:
                 yield (holder, name), value
-
-
-def _all_code(code: CodeType) -> Iterator[CodeType]:
-    for inner in source.inner_code(code):
-        yield inner
-        yield from _all_code(inner)
 
 
 def _fingerprint(value: object) -> bytes | None:

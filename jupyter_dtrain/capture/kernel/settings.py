@@ -10,11 +10,14 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from ...runtime.changes.library_settings import generator_states
 from ...runtime.changes.process_settings import filter_arguments
 from ..code.history import History
 
 Setting = tuple[str, str, Any]  # library, kind, plain data
 
+GENERATORS: tuple[str, ...] = ("random", "numpy.random", "torch")  # their state travels both ways
+_SEED_ONLY_THEIR_OWN = ("random", "numpy", "torch", "tensorflow", "jax")
 _LOOKS_LIKE_SET_UP = re.compile(r"(set|use|enable|disable|configure|init)(_\w+|[a-z]*)|seed")
 REGISTERS = re.compile(
     r"register(_\w+|[a-z]*)|update|append|extend|insert|add_\w*(constructor|representer|resolver|globals)"
@@ -58,6 +61,28 @@ class KernelSettings:
 
     def late(self) -> list[Setting]:
         return [*self._standard_library(), *self._numpy(), *self._torch()]
+
+    def generators(self) -> Iterator[tuple[Setting, bool]]:
+        """Yields the state of each global random generator, and whether the notebook seeded it."""
+        resolved = (self._history.resolve(called, self._namespace) for called in self._history.seeders)
+        seeders = list(filter(None, resolved))
+        libraries = {name.partition(".")[0] for name in seeders if name != "torch.seed"}
+
+        for setting in generator_states():
+            if setting[0] == "random":
+                # Its state does not show seeding, so look for the calls, including helpers such as set_seed.
+                by_helper = libraries.difference(_SEED_ONLY_THEIR_OWN) or "keras.utils" in " ".join(seeders)
+                seeded = "random" in libraries or bool(by_helper)
+            elif setting[0] == "torch":  # an unseeded one starts from a far larger random number
+                seeded = setting[2]["seed"] < 2**32 or "torch" in libraries
+            else:  # `seed` drops the sequence that it started from
+                seeded = sys.modules["numpy.random"].mtrand._rand._bit_generator._seed_seq is None
+            yield setting, seeded
+
+        eager = sys.modules.get("tensorflow.python.eager.context")
+        context = eager and eager.context_safe()
+        if context and context._seed is not None:
+            yield _call("tensorflow", "random.set_seed", int(context._seed)), True
 
     def arguments(self) -> list[str]:
         """Returns what the notebook has put into `sys.argv`, as people do to feed argparse."""

@@ -144,6 +144,11 @@ def inner_code(code: CodeType) -> Iterator[CodeType]:
     return (constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
+def all_code(code: CodeType) -> list[CodeType]:
+    """Returns this code and all the code inside it, at any depth."""
+    return [code, *chain.from_iterable(map(all_code, inner_code(code)))]
+
+
 class GlobalNames(NamedTuple):
     read: tuple[str, ...]
     written: tuple[str, ...]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ...capture.code.ast_helpers import names_in
 from ...capture.code.flow import Flow
 from ...capture.effects.written_paths import may_overlap
 from ...capture.files.modules import loaded_local_modules
@@ -86,10 +87,7 @@ class StaleGuards:
 
 def unavailable_read(tree: ast.Module, namespace: Mapping[str, Any]) -> str | None:
     """Returns a variable that did not come back, if the cell is certain to read one."""
-    names = (
-        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-    )
-    suspects = {name for name in names if type(namespace.get(name)) is Unavailable}
+    suspects = {name for name in names_in([tree]) if type(namespace.get(name)) is Unavailable}
     with contextlib.suppress(SyntaxError, RecursionError):  # the compiler reports it
         reads = Flow(tree).first_reads() if suspects else ()
         return next((read.name for read in reads if read.certain and read.name in suspects), None)

@@ -11,7 +11,7 @@ from typing import Any
 from ...capture.code.mentions import HERE
 from ...capture.effects.forecast import Effects
 from ...capture.effects.written_paths import looks_like_path, may_overlap
-from ...capture.kernel.generators import GENERATORS
+from ...capture.kernel.settings import GENERATORS
 from ...client.job_handle import JobHandle
 from ...errors import DTrainError
 from ...runtime.changes.in_place.tensors import Addresses, memory_of

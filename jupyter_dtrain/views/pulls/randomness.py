@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection
 
 from ...capture.code.ast_helpers import dotted_name
-from ...capture.kernel.generators import GENERATORS
+from ...capture.kernel.settings import GENERATORS
 from ...runtime.graph.introspection import kinds_of
 from .reach import CellReach
 

@@ -18,7 +18,7 @@ from ...capture.effects.written_paths import looks_like_path
 from ...capture.files.modules import Modules, loaded_local_modules
 from ...runtime.changes.in_place import members
 from ...runtime.changes.in_place.tensors import Addresses, memory_of
-from ...runtime.graph.source import global_names, inner_code, parse
+from ...runtime.graph.source import all_code, global_names, parse
 from ...runtime.graph.walking import CONTAINERS, is_code, is_constant, is_installed, walk
 from ...runtime.system.module_locations import is_local
 from .reads import as_python, magic_commands, names_mentioned, shell_words
@@ -135,12 +135,8 @@ class CellReach:
     @cached_property
     def functions(self) -> list[CodeType]:
         """Returns the code of the user's functions that the cell can reach."""
-        found = [
-            each.__code__ for each in self._objects if type(each) is FunctionType and self._is_the_users(each)
-        ]
-        for code in found:
-            found += inner_code(code)
-        return found
+        own = (each for each in self._objects if type(each) is FunctionType and self._is_the_users(each))
+        return [code for each in own for code in all_code(each.__code__)]
 
     def _parts_used(self, name: str) -> list[Any]:
         """Returns a variable's value, or only those of its parts that the cell names, as in `config.rate`."""

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ...capture.code.ast_helpers import magics_in
 from ...capture.code.mentions import SHELL_WORD, mentions_in
 from ...capture.code.names import names_read
 from ..parsing import arguments
@@ -27,7 +28,7 @@ _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 def names_mentioned(tree: ast.Module, shell: Any) -> set[str]:
     """Returns the names of all the variables that the cell may read."""
     mentioned: set[str] = set()
-    for name, line, _ in _magics(tree):
+    for name, line, _ in magics_in(tree):
         texts = _EXPANSION.findall(line)
         if name in _RUN_THEIR_TEXT | _NAME_VARIABLES:
             texts.append(line)
@@ -50,7 +51,7 @@ def as_python(tree: ast.Module, shell: Any) -> ast.Module:
 
 def shell_words(tree: ast.Module) -> set[str]:
     """Returns the words of the cell's shell commands and magic lines, some of which may be files."""
-    texts = (f"{name} {line} {body * (name in _SHELLS)}" for name, line, body in _magics(tree))
+    texts = (f"{name} {line} {body * (name in _SHELLS)}" for name, line, body in magics_in(tree))
     return {word for text in texts for word in SHELL_WORD.findall(_EXPANSION.sub("*", text))}
 
 
@@ -58,13 +59,13 @@ def magic_commands(tree: ast.Module) -> list[str]:
     """Returns the commands that the cell runs with %run, %%bash and similar magics."""
     return [
         body if name in _SHELLS else f"python {line}"
-        for name, line, body in _magics(tree)
+        for name, line, body in magics_in(tree)
         if name in (*_SHELLS, "run")
     ]
 
 
 def _inner_code(tree: ast.Module, shell: Any) -> Iterator[ast.Module]:
-    for name, line, body in _magics(tree):
+    for name, line, body in magics_in(tree):
         with contextlib.suppress(SyntaxError, ValueError, RecursionError, OSError):  # the magic reports it
             if name in _RUN_THEIR_TEXT or name == "dtrain":
                 yield ast.parse(shell.transform_cell(body or line * (name == "time")))
@@ -74,7 +75,11 @@ def _inner_code(tree: ast.Module, shell: Any) -> Iterator[ast.Module]:
 
 
 def _without_magics(tree: ast.Module) -> list[ast.stmt]:
-    python = _WithoutMagics().visit(copy.deepcopy(tree))
+    python = copy.deepcopy(tree)
+    for node in ast.walk(python):
+        # `get_ipython` would count as reading every variable, although a magic does not.
+        if isinstance(node, ast.Name) and node.id == "get_ipython":
+            node.id = "print"
     if all(map(_only_defines, python.body)):  # so none of its functions is called yet
         for function in (node for node in ast.walk(python) if isinstance(node, _FUNCTIONS)):
             function.body = [ast.Pass()]
@@ -83,7 +88,7 @@ def _without_magics(tree: ast.Module) -> list[ast.stmt]:
 
 def submits(tree: ast.Module) -> bool:
     return any(
-        re.search(r"%dtrain\s+submit\b", f"%{name} {line}\n{body}") for name, line, body in _magics(tree)
+        re.search(r"%dtrain\s+submit\b", f"%{name} {line}\n{body}") for name, line, body in magics_in(tree)
     )
 
 
@@ -106,21 +111,3 @@ def _only_defines(statement: ast.stmt) -> bool:
 
 def _calls(tree: ast.AST) -> bool:
     return any(isinstance(node, ast.Call) for node in ast.walk(tree))
-
-
-class _WithoutMagics(ast.NodeTransformer):
-    """Replaces `get_ipython`, which would count as reading every variable although a magic does not."""
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.copy_location(ast.Name("print", node.ctx), node) if node.id == "get_ipython" else node
-
-
-def _magics(tree: ast.Module) -> Iterator[tuple[str, str, str]]:
-    """Yields the name, line and body of each magic and shell command, from IPython's rewritten code."""
-    for node in ast.walk(tree):
-        match node:
-            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), values):
-                texts = [str(each.value) for each in values if isinstance(each, ast.Constant)]
-                shell_escape = [] if method.endswith("_magic") else ["!"]
-                name, line, body, *_ = [*shell_escape, *texts, "", "", ""]
-                yield name, line, body
