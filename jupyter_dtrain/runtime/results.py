@@ -68,9 +68,7 @@ class _Format1Receiver(Receiver):
 
     def load(self, archive: Archive, stream: str) -> dict[str, Any]:
         self.namespace, self.postponed = new_namespace(), []
-        for name, value in archive.load(stream, self):
-            self.namespace[name] = value
-        return self.namespace
+        return archive.load(stream, self)
 
 
 def _original(receiver: _Format1Receiver, token: int, name: str | None) -> Any:
@@ -80,7 +78,6 @@ def _original(receiver: _Format1Receiver, token: int, name: str | None) -> Any:
     if not receiver.definitions:
         copy = Receiver(new_namespace(), receiver.bundle)
         copy.changes_modules = False
-        for key, value in Archive.open(receiver.bundle / VALUES).load(VALUES, copy):
-            copy.namespace[key] = value
+        Archive.open(receiver.bundle / VALUES).load(VALUES, copy)
         receiver.definitions = copy.definitions
     return receiver.definitions[token]

@@ -73,7 +73,7 @@ class SavedChanges:
         streams = [summary.assigned[name] for name in names if name in summary.assigned]
         streams += [summary.groups[key].stream for key in groups if not summary.groups[key].lost]
         for stream in dict.fromkeys(streams):
-            for name, value in receiver.load(self._archive, stream)[0].items():
+            for name, value in receiver.load(self._archive, stream).items():
                 group = summary.groups.get(name)
                 if error := receiver.error_in(value) or (group and _missing(group.tokens, receiver)):
                     loaded.problems[name] = explain(group.holders[0].strip("<>") if group else name, error)
@@ -204,7 +204,8 @@ class _CopyReceiver(TolerantReceiver):
             return
         self._has_shipped, jobs_own, postponed = True, dict(self.namespace), self.postponed
         self.postponed = []
-        memo = self.load(Archive.open(values, borrow=False), VALUES)[1].memo.copy()
+        self.load(archive := Archive.open(values, borrow=False), VALUES)
+        memo = archive.unpickler.memo.copy()
         self.namespace.update(jobs_own)
         self.postponed, shipped = postponed, Shipped.read(values)
         self.baseline.fixed.update(shipped.fixed)

@@ -28,28 +28,19 @@ class TolerantReceiver(Receiver):
         self.borrowed: set[int] = set()  # the ids of what `own_definition` gave
         self.broken: dict[int, tuple[object, Exception]] = {}  # objects that are missing or half made
 
-    def load(self, archive: Archive, stream: str) -> tuple[dict[str, Any], Any]:
-        """Returns the values and the unpickler. Each value is bound meanwhile, since the next may read it."""
+    def load(self, archive: Archive, stream: str) -> dict[str, Any]:
         try:
-            return self._load(archive, stream, _Unpickler)
+            return archive.load(stream, self, _Unpickler)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise
         except Exception:  # retry with the slow unpickler, which continues after an error
             self.postponed = []
-            return self._load(archive, stream, _TolerantUnpickler)
+            return archive.load(stream, self, _TolerantUnpickler)
 
     def error_in(self, value: object) -> Exception | None:
         """Returns the error that kept part of the value from loading, or None."""
         parts = walk([value]) if self.broken else {}
         return next((error for key, (_, error) in self.broken.items() if key in parts), None)
-
-    def _load(self, archive: Archive, stream: str, kind: type) -> tuple[dict[str, Any], Any]:
-        values = {}
-        for name, value in archive.load(stream, self, kind):
-            values[name] = value
-            if name[0] != "<":
-                self.namespace[name] = value
-        return values, archive.unpickler
 
 
 def explain(name: str, error: Exception) -> str:

@@ -168,8 +168,11 @@ class Archive:
     def open(cls, folder: Path, borrow: bool = True) -> Archive:
         return cls((folder / INDEX).read_bytes(), lambda name: mapped(folder / name), borrow)
 
-    def load(self, stream: str, receiver: Receiver, kind: Any = None) -> Iterator[tuple[str, Any]]:
-        """Yields the stream's values by name. `kind` is the class of the unpickler."""
+    def load(self, stream: str, receiver: Receiver, kind: Any = None) -> dict[str, Any]:
+        """Returns the stream's values by name. `kind` is the class of the unpickler.
+
+        Each variable is bound in the receiver's namespace at once, since loading the next may read it.
+        """
         records = self.streams[stream]
         pieces = (self._view(span) for record in records for span in record["pickle"])
         buffers = (self._buffer(span) for record in records for span in record["buffers"])
@@ -177,12 +180,15 @@ class Archive:
             io.BufferedReader(_JoinedReader(pieces)), buffers=buffers
         )
         unpickler.receiver = receiver
-        for record in records:
+        values = {}
+        for name in (record["name"] for record in records):
             with gc_paused():
-                value = unpickler.load()
+                values[name] = unpickler.load()
             while receiver.postponed:
                 receiver.postponed.pop(0)()
-            yield record["name"], value
+            if not name.startswith("<"):
+                receiver.namespace[name] = values[name]
+        return values
 
     def _view(self, span: Span) -> memoryview:
         file, offset, size, _ = span

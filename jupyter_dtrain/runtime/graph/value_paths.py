@@ -11,7 +11,7 @@ from itertools import islice
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from .introspection import closure_of, found_by_name
+from .introspection import closure_of, found_by_name, own_attributes
 from .pickler import PickledValue
 
 _MAX_OBJECTS = 300_000
@@ -85,9 +85,7 @@ def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
         functools.partial: ("func", "args", "keywords"),
     }
     yield from ((f".{attribute}", getattr(value, attribute)) for attribute in special.get(cls, ()))
-    with suppress(AttributeError, TypeError):
-        own = vars(value) if issubclass(cls, type) else object.__getattribute__(value, "__dict__")
-        yield from ((f".{attribute}", item) for attribute, item in list(own.items()))
+    yield from ((f".{attribute}", item) for attribute, item in list(own_attributes(value).items()))
     for base in cls.__mro__:
         for attribute, slot in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(slot, MemberDescriptorType):

@@ -74,11 +74,8 @@ class Loader:
             from ..graph.archive import Archive
 
             archive = Archive.open(self._bundle / VALUES)
-            for name, value in archive.load(VALUES, self._receiver):
-                if name.startswith("<"):
-                    self._unbound[name] = value
-                else:
-                    loaded[name] = self.namespace[name] = value
+            loaded = archive.load(VALUES, self._receiver)
+            self._unbound = {name: loaded.pop(name) for name in list(loaded) if name.startswith("<")}
             memo = archive.unpickler.memo.copy() if for_results else {}
         # Last, so that imports and loading neither draw random numbers nor run under the notebook's settings.
         library_settings.restore(self._manifest["settings"])

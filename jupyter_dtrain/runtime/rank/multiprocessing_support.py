@@ -71,13 +71,11 @@ def load_definitions(bundle: str, literals: dict[str, str], index: bytes, packs:
     """Runs in a spawned child: loads the parent's `_snapshot` into `__main__`."""
     from ..graph.archive import Archive
 
-    namespace = vars(sys.modules["__main__"])
     install_notebook_builtins(Path(bundle))
     share_definitions(Path(bundle))
     rebasing.literals.update(literals)
     archive = Archive(index, lambda file: packs[int(file)])
-    for name, value in archive.load("main", Receiver(namespace, Path(bundle))):
-        namespace[name] = value
+    archive.load("main", Receiver(vars(sys.modules["__main__"]), Path(bundle)))
 
 
 def _snapshot() -> tuple[bytes, list[bytearray]]:
