@@ -97,7 +97,7 @@ class Job:
 
     def close(self):
         for node in self.nodes:
-            node.committer.observer.close()
+            node.committer.observer.events.close()
 
     def checkpoint(self):
         """Returns the files that a retry would find if all nodes vanished now, as text by name."""

@@ -44,7 +44,7 @@ class NodeCheckpoints:
     ) -> None:
         launch, args, scratch = context.launch, context.args, context.processes.scratch
         node, nodes, folder = args.node, len(launch.nodes), context.workspace.checkpoints
-        self._uploader, self._in_use, self._events = uploader, scratch / CHECKPOINTS_IN_USE, context.events
+        self._in_use = scratch / CHECKPOINTS_IN_USE
         self._coordinator, self._serves = coordinator, launch.serves(node)
         self._workers = [each for each in range(nodes) if not launch.serves(each)]
         path, packed = args.out / CHECKPOINTS / f"{launch.attempt}-{node}", args.bundle / CHECKPOINTS
@@ -54,7 +54,8 @@ class NodeCheckpoints:
         if launch.spawns_ranks:  # assume two on each node, until they say how many they are
             saves.ranks, saves.world_size = range(2 * node, 2 * node + 2), 2 * nodes
         exit_check = self._exit_check = ExitCheck(ranks)
-        self._committer = Committer(store, saves, exit_check, coordinator.send, self._deliver, self._warn)
+        deliver = uploader.send_checkpoints if uploader else lambda: None
+        self._committer = Committer(store, saves, exit_check, coordinator.send, deliver, context.events.warn)
         self._evidence, self._observer = self._committer.evidence, self._committer.observer
         self._changes = self._committer.lock  # notified whenever a wait's condition may have changed
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -221,9 +222,6 @@ class NodeCheckpoints:
             elif kind == "excuse_absent":
                 self._evidence.excuse_absent_ranks()
 
-    def _warn(self, text: str) -> None:
-        self._events.write("warning", text=text)
-
     def _warn_of_delay(self) -> None:
         why = "".join(f"{name} stays open" for name in self._observer.writing[:1]) or (
             "nothing shows that its save is over. Save inside `with dtrain.checkpoint():` on every rank"
@@ -235,13 +233,8 @@ class NodeCheckpoints:
         while (descriptor := events.descriptor) >= 0:
             with contextlib.suppress(OSError, ValueError):  # it has just been closed
                 select.select([descriptor], [], [], 1)
-            has_events = self._observer.collect()
+            has_events = events.collect()
             if has_events and was_quiet:
                 self._messages.put({"kind": "scan"})
             was_quiet = not has_events
             time.sleep(0.001)
-
-    def _deliver(self) -> None:
-        """Returns once the contents of the node's store would outlive this node."""
-        if self._uploader:
-            self._uploader.send_checkpoints()

@@ -63,8 +63,7 @@ class Agent:
                 return status
             self._uploader.start()
             if self._uploader.incarnation:
-                text = f"The platform restarted node {self._args.node}, from the top."
-                self._events.write("warning", text=text)
+                self._events.warn(f"The platform restarted node {self._args.node}, from the top.")
         self._events.write("node", state="up", host=socket.gethostname(), pid=os.getpid())
         self._control.start_heartbeat()
         try:

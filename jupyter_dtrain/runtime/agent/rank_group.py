@@ -137,7 +137,7 @@ class RankGroup:
         if crash.startswith(FINISHED) and -code in (signal.SIGABRT, signal.SIGSEGV):
             # Gloo's threads sometimes abort as Python exits, if the process group was left open.
             name = signal.Signals(-code).name
-            self._events.write("warning", text=f"Rank {rank} finished, and then crashed on exit ({name}).")
+            self._events.warn(f"Rank {rank} finished, and then crashed on exit ({name}).")
             return "succeeded"
         out_of_memory = machine.out_of_memory_kills() > self._memory_kills
         describer = FailureDescriber(self._bundle, self._workspace.root, self._masker)

@@ -145,7 +145,7 @@ class Committer:
         store, evidence = self._store, self.evidence
         with self.lock:
             candidate = self.observer.scan(find_writers=bool(evidence.current.state))
-            self.observer.close()
+            self.observer.events.close()
         written = store.written(candidate.state)
         ending = self._exit_check.ending(evidence, is_dismissed) if self._fits(candidate) else "doubtful"
         part, stored = store.note(written, ending), evidence.committed.state

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class FileEvents:
         self._in_writing: set[str] = set()
         self._found: set[str] = set()  # seen in a new folder's listing, perhaps before their own events
         self._events: list[FileEvent] = []
+        self._lock = threading.RLock()  # one thread collects the events, and others read them
         start = getattr(self._libc, "inotify_init1", None)
         self.descriptor: int = start(os.O_NONBLOCK | os.O_CLOEXEC) if start else -1
         self.is_complete = self.descriptor >= 0  # no event has been missed
@@ -45,24 +47,32 @@ class FileEvents:
             self._enter("")
             self._events.clear()
 
+    def collect(self) -> bool:
+        """Drains the kernel's short queue of events. Returns whether any awaits the next `read`."""
+        with self._lock:
+            while self.descriptor >= 0:
+                try:
+                    data, end = os.read(self.descriptor, 1 << 16), 0
+                except BlockingIOError:
+                    break
+                while end < len(data):
+                    watch, mask, cookie, length = _HEADER.unpack_from(data, end)
+                    end += _HEADER.size + length
+                    self._handle(watch, mask, cookie, os.fsdecode(data[end - length : end].rstrip(b"\0")))
+            return bool(self._events)
+
     def read(self) -> list[FileEvent]:
         """Returns the events since the last call."""
-        while self.descriptor >= 0:
-            try:
-                data, offset = os.read(self.descriptor, 1 << 16), 0
-            except BlockingIOError:
-                break
-            while offset < len(data):
-                watch, mask, cookie, length = _HEADER.unpack_from(data, offset)
-                offset += _HEADER.size + length
-                self._handle(watch, mask, cookie, os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
-        events, self._events = self._events, []
+        with self._lock:
+            self.collect()
+            events, self._events = self._events, []
         return events
 
     def close(self) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
-            self.descriptor = -1
+        with self._lock:
+            if self.descriptor >= 0:
+                os.close(self.descriptor)
+                self.descriptor = -1
 
     def _handle(self, watch: int, mask: int, cookie: int, name: str) -> None:
         if mask & _OVERFLOW:

@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import threading
 from pathlib import Path
 
 from .evidence import Candidate, Evidence
-from .file_events import FileEvent, FileEvents
+from .file_events import FileEvents
 from .scan import open_for_writing, state_of
 
 
 class Observer:
-    """Scans the folder and reads its events. Only `collect` may be called without the evidence's lock."""
+    """Scans the folder and reads its events. Call `scan` only with the evidence's lock held."""
 
     def __init__(self, folder: Path, evidence: Evidence) -> None:
         self._folder, self._evidence = folder, evidence
         self.events = FileEvents(folder)
-        self._unseen: list[FileEvent] = []
-        self._reading = threading.Lock()
         self._logs: set[str] = set()  # files that are open for appending, and so are never complete
         self.writing: list[str] = []  # the other open files, at the last scan that looked for writers
-
-    def collect(self) -> bool:
-        """Drains the kernel's short queue of file events. Returns whether any awaits the next scan."""
-        with self._reading:
-            self._unseen += self.events.read()
-            return bool(self._unseen)
 
     def scan(self, *, find_writers: bool = False) -> Candidate:
         """Returns the folder's present state. `find_writers` also looks for open files, which is slow."""
@@ -34,15 +25,9 @@ class Observer:
             self._logs = {name for name, appends in writers.items() if appends}
             self.writing = sorted(writers.keys() - self._logs)
         state = state_of(self._folder)
-        self.collect()  # after the listing, so that every write that the listing shows has its event
-        with self._reading:
-            events, self._unseen = self._unseen, []
+        events = self.events.read()  # after the listing, so that every write that it shows has its event
         self._logs -= {event.name for event in events if event.kind == "close"}
         without_logs = {name: stamp for name, stamp in state.items() if name not in self._logs}
         self._evidence.can_count_saves &= self.events.is_complete
         self._evidence.observe(events, without_logs, self._logs)
         return self._evidence.current
-
-    def close(self) -> None:
-        with self._reading:
-            self.events.close()

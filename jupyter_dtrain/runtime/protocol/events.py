@@ -145,6 +145,9 @@ class EventWriter:
                 self.error = error
                 self._reserved.release()
 
+    def warn(self, text: str) -> None:
+        self.write("warning", text=text)
+
     def close(self) -> None:
         self._reserved.release()
 

@@ -140,7 +140,7 @@ class NodeSetup:
             summary = f"the packages could not be installed on node {self._args.node}: {answer['error']}"
             raise SetupError(summary, "The log has the rest. --pip and --requirements choose the packages.")
         for text in answer["warnings"]:
-            self._events.write("warning", text=text)
+            self._events.warn(text)
         self.python = answer["python"]
         self.env["PATH"] = _with_folder_of(self.python, self.env)
 
