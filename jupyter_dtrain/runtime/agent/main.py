@@ -18,7 +18,7 @@ from ..setup.node_setup import NodeSetup, SetupError
 from ..setup.workspace import Workspace
 from ..system.log_masking import Masker
 from ..system.network import ReservedPort, interface_of, listen_on_all_addresses
-from ..system.peer_connection import PeerConnection
+from ..system.peer_connection import Message, PeerConnection
 from ..system.processes import Processes, in_background
 from .checkpointing import NodeCheckpoints
 from .context import NodeContext
@@ -53,8 +53,8 @@ class Agent:
         self._engine: Engine | None = None
         self._world: MpiWorld | None = None
         self._checkpoints: NodeCheckpoints | None = None
-        self._daemon: str | None = None  # the command of MPI's daemon for this node
-        self._cluster_formed = self._all_ranks_ended = self._released = False
+        self._received: dict[str, Message] = {}  # the coordinator's latest message of each kind
+        self._released = False
 
     def run(self) -> int:
         self._control.catch_signals()
@@ -203,7 +203,9 @@ class Agent:
         variables = engine.start(setup.python, self._peers, cwd, setup.worker_env(env))
         self._control.wait_for_peers(engine.has_joined, f"node {self._args.node} could not join the cluster")
         coordinator.send("joined")
-        self._control.wait_for_peers(lambda: self._cluster_formed, "not all nodes joined the cluster")
+        self._control.wait_for_peers(
+            lambda: "cluster_formed" in self._received, "not all nodes joined the cluster"
+        )
         head = variables.get("DASK_SCHEDULER_ADDRESS") or variables.get("RAY_ADDRESS")
         address = self._peers[self._args.node].address
         self._events.write("node", state="ready", scheduler=head, address=address)
@@ -218,14 +220,15 @@ class Agent:
         world = self._world = MpiWorld(self._launch, self._args, launcher, processes, coordinator)
         self._control.sidecar = world
         problem = f"mpiexec did not reach node {self._args.node}"
-        self._control.wait_for_peers(lambda: self._args.node == 0 or bool(self._daemon), problem)
-        env = world.start(self._peers, env, self._daemon)
+        self._control.wait_for_peers(lambda: self._args.node == 0 or "daemon" in self._received, problem)
+        env = world.start(self._peers, env, self._received.get("daemon", {}).get("command"))
         self._control.wait_for_peers(world.has_all_slots, problem)
         return env
 
     def _leave_world(self, coordinator: PeerConnection, world: MpiWorld) -> None:
         coordinator.send("ranks_ended")
-        self._control.wait_unless_stopped(lambda: self._all_ranks_ended)  # they may still need the daemon
+        # Other nodes' ranks may still need the daemon.
+        self._control.wait_unless_stopped(lambda: "all_ranks_ended" in self._received)
         world.release()
         self._control.wait(world.has_ended, _ENGINE_GRACE)
         if failure := world.failure():
@@ -253,7 +256,7 @@ class Agent:
         if self._coordinator and self._world:  # MPI's exit would cut short the grace of other nodes' ranks
             self._world.mute()
             self._coordinator.send("ranks_ended")
-            self._control.wait(lambda: self._all_ranks_ended or self._released, grace)
+            self._control.wait(lambda: "all_ranks_ended" in self._received or self._released, grace)
 
     def _wait_for_results(self, ranks: RankGroup) -> None:
         if not ranks.is_saving() and ranks.ask_to_save():
@@ -275,14 +278,9 @@ class Agent:
 
     def _listen(self, coordinator: PeerConnection) -> None:
         for message in coordinator.messages(self._launch.limits.heartbeat):
+            self._received[message["kind"]] = message
             if message["kind"] == "peers":
                 self._peers = [Peer(**peer) for peer in message["peers"]]
-            elif message["kind"] == "cluster_formed":
-                self._cluster_formed = True
-            elif message["kind"] == "daemon":
-                self._daemon = message["command"]
-            elif message["kind"] == "all_ranks_ended":
-                self._all_ranks_ended = True
             elif message["kind"] in commit_protocol.TO_AGENT and self._checkpoints:
                 self._checkpoints.receive(message)
             elif message["kind"] in ("ping", "answered"):
