@@ -85,11 +85,11 @@ class Job:
         observer.scan(find_writers=True)
         node.exit_check.note_sigterm(node.committer.evidence, is_writing=bool(observer.writing))
 
-    def end(self, rank, code, summary=None):
+    def end(self, rank, code, error=None):
         node = self.node_of(rank)
         node.ranks[rank].returncode = code
-        if summary:
-            node.committer.note_failure({"rank": rank, "summary": summary})
+        if error:
+            node.committer.note_failure(rank, called_exit=error == "SystemExit")
 
     def finish(self, nodes=None, failed=True):
         for node in self.nodes if nodes is None else nodes:

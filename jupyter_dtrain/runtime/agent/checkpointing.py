@@ -80,8 +80,8 @@ class NodeCheckpoints:
             self._is_connected = False
             self._changes.notify_all()
 
-    def note_failure(self, failure: Mapping[str, Any]) -> None:
-        self._committer.note_failure(failure)
+    def note_failure(self, rank: int | None, called_exit: bool) -> None:
+        self._committer.note_failure(rank, called_exit)
 
     def is_between_saves(self, *, patient: bool) -> bool:
         """Tells whether SIGTERM would cut no save short. Unless `patient`, having no open file is enough."""

@@ -302,9 +302,9 @@ class Agent:
             self._checkpoints.disconnect()
         self._control.wake()
 
-    def _on_failure(self, **failure: Any) -> None:
+    def _on_failure(self, called_exit: bool = False, **failure: Any) -> None:
         if self._checkpoints:
-            self._checkpoints.note_failure(failure)
+            self._checkpoints.note_failure(failure.get("rank"), called_exit)
         self._control.fail(**failure)
 
 

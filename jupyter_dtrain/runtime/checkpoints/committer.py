@@ -66,10 +66,10 @@ class Committer:
             elif kind == "step" and now() < request["deadline"]:  # or else the rank has moved on
                 evidence.note_step(rank, request["counter"], request["value"], request["is_reported"])
 
-    def note_failure(self, failure: Mapping[str, Any]) -> None:
+    def note_failure(self, rank: int | None, called_exit: bool) -> None:
         with self.lock:
             self.observer.scan()
-            self._exit_check.note_failure(failure)
+            self._exit_check.note_failure(rank, called_exit)
             if self._exit_check.has_raised and len(self.evidence.saves.ranks) > 1:  # a shard may be cut short
                 self.evidence.can_count_saves = False
 

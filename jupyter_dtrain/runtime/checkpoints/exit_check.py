@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Mapping
 from subprocess import Popen
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .evidence import Evidence
 from .scan import is_dying
@@ -29,11 +29,10 @@ class ExitCheck:
     def has_raised(self) -> bool:
         return bool(self._raised)
 
-    def note_failure(self, failure: Mapping[str, Any]) -> None:
-        if (rank := failure.get("rank")) is not None:
+    def note_failure(self, rank: int | None, called_exit: bool) -> None:
+        if rank is not None:
             was_signalled = self._at_sigterm and rank in self._at_sigterm.running
-            has_exited = was_signalled and ": SystemExit" in failure["summary"]
-            (self._exited if has_exited else self._raised).add(rank)
+            (self._exited if was_signalled and called_exit else self._raised).add(rank)
 
     def note_sigterm(self, evidence: Evidence, *, is_writing: bool) -> None:
         """Records the state of the folder just before the running ranks are sent SIGTERM."""

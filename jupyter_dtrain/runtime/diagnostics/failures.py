@@ -65,6 +65,7 @@ class FailureDescriber:
             "traceback": _shorten(_FRAME.sub(self._relabel, text), _LONGEST_TRACEBACK),
             "hint": _MEMORY_HINT if out_of_memory else hint,
             SECONDARY: secondary,
+            "called_exit": isinstance(error, SystemExit),
             "killed": bool(_CHILD_KILLED.search(message)),
             "probe": secondary or not (out_of_memory or _is_own_error(error)),
             **error_patterns.timeout_failure(rank, place, message),

@@ -147,7 +147,7 @@ def run_and_kill(program, job, dice):
     if running:
         killed = dice.choice(sorted(running))
         running.pop(killed).close()
-        job.end(killed, *dice.choice([(-9, "killed"), (1, "OSError"), (1, "failed: SystemExit: 1")]))
+        job.end(killed, *dice.choice([(-9, "killed"), (1, "OSError"), (1, "SystemExit")]))
         if dice.random() < 0.3:
             survivors.remove(job.node_of(killed))
     for node in survivors:
