@@ -15,6 +15,7 @@ from ..protocol.launch import ENGINES, ROOT
 from ..protocol.manifest import read_manifest
 from ..system.log_masking import Masker
 from . import error_patterns
+from .stack_collector import parse_dump
 
 OUR_FOLDER = str(Path(__file__).parents[2])
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
@@ -96,10 +97,9 @@ class FailureDescriber:
     def _crashed_stack(self, dump: str) -> str:
         # A native thread, such as NCCL's watchdog, has no stack in the dump. The main thread comes last.
         current = dump.partition("Current thread")[2].partition("\n\n")[0]
-        current = current if _FRAME.search(current) else dump.rpartition("Thread 0x")[2]
-        frames = [(file, int(line), name) for file, line, name in reversed(_FRAME.findall(current))]
-        frames = [frame for frame in frames if not frame[0].startswith(OUR_FOLDER)]
-        while frames and not self.label(frames[0][0]):
+        frames = parse_dump(current) or parse_dump(dump.rpartition("Thread 0x")[2])
+        frames = [frame for frame in frames if not frame.file.startswith(OUR_FOLDER)]
+        while frames and not self.label(frames[0].file):
             del frames[0]
         lines = [
             f'  File "{file}", line {line}, in {name}\n    {linecache.getline(file, line).strip()}'

@@ -105,10 +105,11 @@ def _force_dump(path: Path) -> list[list[Frame]]:
         before, text = text, dump.read_text(errors="replace")
         if text == before and f"{ids['main']:x}" in text:
             break
-    threads = {int(ident, 16): _parse(frames) for ident, frames in _DUMPED_THREAD.findall(text)}
+    threads = {int(ident, 16): parse_dump(frames) for ident, frames in _DUMPED_THREAD.findall(text)}
     return [threads.pop(ids["main"], []), *threads.values()] if threads else []
 
 
-def _parse(dumped: str) -> list[Frame]:
+def parse_dump(dumped: str) -> list[Frame]:
+    """Returns the frames that faulthandler wrote for one thread, the innermost last."""
     text = _ESCAPE.sub(lambda escape: chr(int("".join(escape.groups("")), 16)), dumped)
     return [Frame(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(text)][::-1]

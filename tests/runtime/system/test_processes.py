@@ -113,6 +113,13 @@ def test_a_crash_on_exit_does_not_cost_a_finished_job_its_results():
     assert status(job)["warnings"] == ["Rank 0 finished, and then crashed on exit (SIGABRT)."]
 
 
+def test_a_crash_is_located_in_a_folder_whose_name_faulthandler_escapes(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"labels": {}, "cwd": "."}')
+    dump = f'Current thread 0x1:\n  File "{tmp_path}/jos\\xe9/train.py", line 3 in f\n'
+    death = FailureDescriber(tmp_path, tmp_path / "josé", Masker([])).death(0, -signal.SIGSEGV, dump, False)
+    assert death["summary"].endswith(" in train.py, line 3")
+
+
 def test_a_kill_that_the_system_counts_as_out_of_memory_is_named_so(store):
     bundle = store.folder(submit("sys.exit(0)").wait().id).paths.bundle
     death = FailureDescriber(bundle, bundle, Masker([])).death(3, -signal.SIGKILL, "", out_of_memory=True)
