@@ -93,6 +93,15 @@ def test_results_that_hold_the_notebooks_classes(release, start_kernel, project)
     assert "succeeded" in kernel.run("%dtrain status old").card["text/html"]
 
 
+def test_a_result_that_holds_the_jobs_get_ipython(release, start_kernel, project):
+    with release.installed():
+        old = start_kernel()
+    old.run("%%dtrain submit --wait --name old --pull kept\nkept = [get_ipython, display]")
+    for kernel in (old, start_kernel()):
+        kernel.run("%dtrain pull old")
+        assert kernel.value("kept[0]().getoutput('echo here').s") == "here"
+
+
 def test_a_sweep_goes_on_with_the_trials_that_were_queued(release, project, store):
     gate = Gate(project)
     script = write(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .memory import Extent, regions
-from .moved import MOVED_MODULES, RENAMED
+from .moved import present_name
 from .reduction import Receiver, gc_paused
 
 if TYPE_CHECKING:
@@ -224,8 +224,7 @@ class UnpicklerHooks:
         return self.receiver if stand_in is ... else stand_in
 
     def find_class(self, module: str, name: str) -> Any:
-        module, name = RENAMED.get((module, name), (module, name))
-        return super().find_class(MOVED_MODULES.get(module, module), name)  # type: ignore[misc]
+        return super().find_class(*present_name(module, name))  # type: ignore[misc]
 
 
 class Unpickler(UnpicklerHooks, pickle.Unpickler):

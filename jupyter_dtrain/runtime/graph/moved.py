@@ -13,6 +13,15 @@ _MODULES = {
     "helpers": "rank.helpers",
     "display": "rank.display",
     "shell": "rank.ipython_stub",
+    "loader": "rank.ipython_stub",  # for the job's built-in `display` and `get_ipython`
 }
-MOVED_MODULES = {_RUNTIME + old: _RUNTIME + new for old, new in _MODULES.items()}
-RENAMED = {(f"{_RUNTIME}loader", "_display"): (f"{_RUNTIME}rank.display", "display")}
+_MOVED = {_RUNTIME + old: _RUNTIME + new for old, new in _MODULES.items()}
+_RENAMED = {
+    (f"{_RUNTIME}loader", "_display"): "display",
+    (f"{_RUNTIME}loader", "furnish.<lambda>"): "install_notebook_builtins.<lambda>",
+}
+
+
+def present_name(module: str, name: str) -> tuple[str, str]:
+    """Returns the module and the name that a stored pair of them stands for now."""
+    return _MOVED.get(module, module), _RENAMED.get((module, name), name)

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .moved import present_name
+
 Reduction = Any  # what `__reduce__` returns, or NotImplemented for the object's own pickle
 
 Stage = TypeVar("Stage", bound="Callable[..., Any]")
@@ -101,6 +103,7 @@ def itself(value: Any) -> Any:
 
 
 def look_up(module: str, path: str = "") -> Any:
+    module, path = present_name(module, path)
     __import__(module)
     found = sys.modules[module]
     for name in filter(None, path.split(".")):

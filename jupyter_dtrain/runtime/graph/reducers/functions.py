@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import rebasing, source
 from ..introspection import closure_of, found_by_name, importable
+from ..moved import present_name
 from ..reduction import RECEIVER, Invoke, Receiver, Reduction, Unsendable, fills_definition, look_up, then
 from ..sender import Sender
 from . import compiled, standard
@@ -125,6 +126,7 @@ def _address_in(module: str, code: CodeType) -> tuple[str, str, int] | None:
 
 
 def _library_code(module: str, path: str, index: int, free: tuple[str, ...]) -> CodeType:
+    module, path = present_name(module, path)
     look_up(module)
     candidates = _code_by_path(module).get(path, [])[index : index + 1]
     if not candidates or set(candidates[0].co_freevars) != set(free):
