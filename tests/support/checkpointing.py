@@ -32,7 +32,7 @@ class Node:
         )
 
     def scan(self):
-        self.committer.take(self.committer.observer.scan())
+        self.committer.take(self.committer.scan())
         self.committer.send_summary()
 
     def handle_next_message(self):
@@ -81,9 +81,8 @@ class Job:
             moves[0]()
 
     def sigterm(self, node):
-        observer = node.committer.observer
-        observer.scan(find_writers=True)
-        node.exit_check.note_sigterm(node.committer.evidence, is_writing=bool(observer.writing))
+        node.committer.scan(find_writers=True)
+        node.exit_check.note_sigterm(node.committer.evidence, is_writing=bool(node.committer.writing))
 
     def end(self, rank, code, error=None):
         node = self.node_of(rank)
@@ -97,7 +96,7 @@ class Job:
 
     def close(self):
         for node in self.nodes:
-            node.committer.observer.events.close()
+            node.committer.file_events.close()
 
     def checkpoint(self):
         """Returns the files that a retry would find if all nodes vanished now, as text by name."""

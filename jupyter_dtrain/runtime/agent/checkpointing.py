@@ -56,7 +56,7 @@ class NodeCheckpoints:
         exit_check = self._exit_check = ExitCheck(ranks)
         deliver = uploader.send_checkpoints if uploader else lambda: None
         self._committer = Committer(store, saves, exit_check, coordinator.send, deliver, context.events.warn)
-        self._evidence, self._observer = self._committer.evidence, self._committer.observer
+        self._evidence = self._committer.evidence
         self._changes = self._committer.lock  # notified whenever a wait's condition may have changed
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._tried: Candidate | None = None  # the last candidate that a step asked to have copied
@@ -88,15 +88,15 @@ class NodeCheckpoints:
         with self._changes:
             self._is_stopping = True
             self._changes.notify_all()
-            current = self._observer.scan(find_writers=self._store.folder.exists())
+            current = self._committer.scan(find_writers=self._store.folder.exists())
             is_settled = not patient or current is self._evidence.committed or bool(current.spans)
-            return is_settled and not self._observer.writing and not self._evidence.is_in_block
+            return is_settled and not self._committer.writing and not self._evidence.is_in_block
 
     def note_sigterm(self) -> None:
         """Records the folder just before SIGTERM. Later writes are judged by how the ranks end."""
         with self._changes:
-            self._observer.scan(find_writers=self._store.folder.exists())
-            self._exit_check.note_sigterm(self._evidence, is_writing=bool(self._observer.writing))
+            self._committer.scan(find_writers=self._store.folder.exists())
+            self._exit_check.note_sigterm(self._evidence, is_writing=bool(self._committer.writing))
 
     def finish(self, *, job_has_failed: bool) -> list[str]:
         """Commits what is left, once all processes have ended. Returns the names of the stored files."""
@@ -175,8 +175,7 @@ class NodeCheckpoints:
             errors, cpu_time = committer.errors, time.thread_time()
             for message in messages:
                 self._handle_message(message)
-            with self._changes:
-                current, now = self._observer.scan(), time.monotonic()
+            current, now = committer.scan(), time.monotonic()
             cost = time.thread_time() - cpu_time
             if current is not seen:
                 seen, seen_at = current, now
@@ -223,13 +222,13 @@ class NodeCheckpoints:
                 self._evidence.excuse_absent_ranks()
 
     def _warn_of_delay(self) -> None:
-        why = "".join(f"{name} stays open" for name in self._observer.writing[:1]) or (
+        why = "".join(f"{name} stays open" for name in self._committer.writing[:1]) or (
             "nothing shows that its save is over. Save inside `with dtrain.checkpoint():` on every rank"
         )
         self._committer.warn_once(f"has committed no checkpoint for {_UNTIL_WARNING // 60} min: {why}")
 
     def _collect_events(self) -> None:
-        events, was_quiet = self._observer.events, True
+        events, was_quiet = self._committer.file_events, True
         while (descriptor := events.descriptor) >= 0:
             with contextlib.suppress(OSError, ValueError):  # it has just been closed
                 select.select([descriptor], [], [], 1)

@@ -13,11 +13,11 @@ from typing import Any
 from ..system.peer_connection import Message
 from .evidence import BLOCKS, Candidate, Evidence
 from .exit_check import ExitCheck
+from .file_events import FileEvents
 from .node_store import Changed, NodeCheckpointStore
-from .observer import Observer
 from .records import BEGUN, INHERITED, LAST, PRESENT, CheckpointPart
 from .saves import Saves
-from .scan import MOST_FILES
+from .scan import MOST_FILES, open_for_writing, state_of
 
 
 class Committer:
@@ -33,9 +33,11 @@ class Committer:
         """`send` messages the coordinator. `deliver` returns once the store would outlive this node."""
         self._store, self._exit_check = store, exit_check
         self._send, self._deliver, self._warn = send, deliver, warn
-        self.lock = threading.Condition()  # guards the evidence and the observer
+        self.lock = threading.Condition()  # guards the evidence, `writing` and `_logs`; re-entrant
         self.evidence = Evidence(saves, store.first, has_own_files=not saves.is_first)
-        self.observer = Observer(store.folder, self.evidence)
+        self.file_events = FileEvents(store.folder)
+        self._logs: set[str] = set()  # files that are open for appending, and so are never complete
+        self.writing: list[str] = []  # the other open files, at the last scan that looked for writers
         self.summaries = 0  # the number that have been sent
         self.errors = 0
         self._summary: dict[str, Any] = {}
@@ -44,6 +46,21 @@ class Committer:
         # The names in the node's `present` or `begun` note, once written.
         self._begun: list[str] | None = None
         self._warned: set[str] = set()
+
+    def scan(self, *, find_writers: bool = False) -> Candidate:
+        """Adds the folder's present state to the evidence. `find_writers` slowly looks for open files too."""
+        with self.lock:
+            if find_writers:
+                writers = open_for_writing(self._store.folder)
+                self._logs = {name for name, appends in writers.items() if appends}
+                self.writing = sorted(writers.keys() - self._logs)
+            state = state_of(self._store.folder)
+            events = self.file_events.read()  # after the listing, so that each write in it has its event
+            self._logs -= {event.name for event in events if event.kind == "close"}
+            without_logs = {name: stamp for name, stamp in state.items() if name not in self._logs}
+            self.evidence.can_count_saves &= self.file_events.is_complete
+            self.evidence.observe(events, without_logs, self._logs)
+            return self.evidence.current
 
     def note_inherited(self, names: list[str]) -> None:
         """Records in the store which files of the starting checkpoint are this node's."""
@@ -56,7 +73,7 @@ class Committer:
         with self.lock:
             if "ranks" in request:  # the code has spawned its own ranks
                 evidence.saves.ranks, evidence.saves.world_size = request["ranks"], request["world_size"]
-            self.observer.scan(find_writers=kind == "leave")
+            self.scan(find_writers=kind == "leave")
             if kind == "enter":
                 evidence.enter_block(rank)
             elif kind == "leave":
@@ -68,7 +85,7 @@ class Committer:
 
     def note_failure(self, rank: int | None, called_exit: bool) -> None:
         with self.lock:
-            self.observer.scan()
+            self.scan()
             self._exit_check.note_failure(rank, called_exit)
             if self._exit_check.has_raised and len(self.evidence.saves.ranks) > 1:  # a shard may be cut short
                 self.evidence.can_count_saves = False
@@ -78,9 +95,9 @@ class Committer:
 
         def check(*, is_copied: bool = True) -> None:
             with self.lock:
-                if self.observer.scan(find_writers=not is_copied and bool(candidate.state)) is not candidate:
+                if self.scan(find_writers=not is_copied and bool(candidate.state)) is not candidate:
                     raise Changed
-                if BLOCKS not in candidate.spans and self.observer.writing:
+                if BLOCKS not in candidate.spans and self.writing:
                     raise Changed
                 if not candidate.spans and (self.evidence.is_open or not self._exit_check.no_rank_has_died()):
                     raise Changed
@@ -144,8 +161,8 @@ class Committer:
         """
         store, evidence = self._store, self.evidence
         with self.lock:
-            candidate = self.observer.scan(find_writers=bool(evidence.current.state))
-            self.observer.events.close()
+            candidate = self.scan(find_writers=bool(evidence.current.state))
+            self.file_events.close()
         written = store.written(candidate.state)
         ending = self._exit_check.ending(evidence, is_dismissed) if self._fits(candidate) else "doubtful"
         part, stored = store.note(written, ending), evidence.committed.state
