@@ -7,12 +7,12 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..errors import DTrainError
 from ..runtime.checkpoints.restoring import DEFERRED
-from ..runtime.protocol.events import Event, EventReader
+from ..runtime.protocol.events import EventReader
 from ..snapshot import Blocker
 from ..status.snapshot_builder import SnapshotBuilder
 from ..store import attempts, heartbeat
@@ -31,7 +31,6 @@ class Follower:
     def __init__(self, folder: JobFolder, secrets: Mapping[str, str]) -> None:
         self._folder, self._secrets = folder, secrets
         self._events = EventReader(folder.paths.out)
-        self._backlog: Iterator[Event] = iter(())
         self._builder = SnapshotBuilder(folder.record, folder.launch)
         self._retries = RetryPolicy(folder, self._builder)
         self._writer = StateWriter(folder, self._builder, self._retries)
@@ -91,15 +90,7 @@ class Follower:
         return True
 
     def _read_events(self) -> bool:
-        """Passes a batch of events to the builder. Returns whether that was all that had arrived."""
-        limit = time.monotonic() + max(_BATCH_SECONDS, self._shortest_pause)
-        for events in (self._backlog, self._events.read()):
-            self._backlog = events
-            for event in events:
-                self._builder.add(event)
-                if time.monotonic() > limit:
-                    return False
-        return True
+        return self._events.read_batch(self._builder.add, max(_BATCH_SECONDS, self._shortest_pause))
 
     def _read_all_events(self) -> None:
         while not self._read_events():

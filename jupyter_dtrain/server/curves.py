@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ class CurveReader:
 
     def read(self) -> dict[str, Any]:
         with self._lock:
-            complete = self._catch_up()
+            complete = self._events.read_batch(self._curves.add, _SECONDS_A_REQUEST)
             curves = [
                 {
                     "name": curve.name,
@@ -34,12 +33,3 @@ class CurveReader:
                 for curve in self._curves.curves()
             ]
         return {"curves": curves, "complete": complete}
-
-    def _catch_up(self) -> bool:
-        """Reads new events for a limited time. Returns whether it reached the end."""
-        limit = time.monotonic() + _SECONDS_A_REQUEST
-        for event in self._events.read():
-            self._curves.add(event)
-            if time.monotonic() > limit:
-                return False
-        return True

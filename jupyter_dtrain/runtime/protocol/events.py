@@ -172,6 +172,7 @@ class EventReader:
         self._out = out
         self.cursors = dict(cursors or {})
         self._exhausted: set[str] = set()
+        self._backlog: Iterator[Event] = iter(())
 
     def read(self) -> Iterator[Event]:
         phases = phases_in(self._out)
@@ -183,6 +184,17 @@ class EventReader:
                 yield event
             if names is not phases[-1]:
                 self._exhausted.update(names)
+
+    def read_batch(self, add: Callable[[Event], object], seconds: float) -> bool:
+        """Passes events to `add` for a limited time. Returns whether that was all that had arrived."""
+        limit = time.monotonic() + seconds
+        for events in (self._backlog, self.read()):
+            self._backlog = events
+            for event in events:
+                add(event)
+                if time.monotonic() > limit:
+                    return False
+        return True
 
     def _unread(self, name: str, block: int) -> Iterator[tuple[float, str, list[int], Event]]:
         origin = origin_of(name)

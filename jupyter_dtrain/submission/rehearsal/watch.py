@@ -108,12 +108,17 @@ class RehearsalOutcome:
 def run(
     scaled: ScaledJob, bundle: Path, sandbox: Sandbox, limit: float, show: ProgressFn
 ) -> RehearsalOutcome:
+    def add(event: Event) -> None:
+        outcome.add(event)
+        if event["kind"] == "rank" and "pid" in event:
+            sandbox.kill_on_exit(event["pid"])
+
     outcome, events, started = RehearsalOutcome(), EventReader(sandbox.out), time.monotonic()
     sandbox.start_agents(scaled.python, bundle, scaled.launch, scaled.env)
     failed_at = progressed_at = math.inf
     while True:
         codes = sandbox.exit_codes()  # read first, so that an agent's last events are not missed
-        caught_up = _read(events, outcome, sandbox)
+        caught_up = events.read_batch(add, _BATCH)
         before, now = outcome.seconds, time.monotonic() - started
         outcome.seconds = now
         if caught_up and any(codes) and not outcome.failures:
@@ -135,15 +140,3 @@ def run(
             made = min(ENOUGH_STEPS, min(outcome.steps.made.values(), default=0))
             show(f"Rehearsing: {made} of {ENOUGH_STEPS} steps, {now:.0f} s of at most {limit:g}")
         time.sleep(_TICK if caught_up else 0)
-
-
-def _read(events: EventReader, outcome: RehearsalOutcome, sandbox: Sandbox) -> bool:
-    """Reads a batch of events into the outcome. Returns whether that was all that had arrived."""
-    until = time.monotonic() + _BATCH
-    for event in events.read():
-        outcome.add(event)
-        if event["kind"] == "rank" and "pid" in event:
-            sandbox.kill_on_exit(event["pid"])
-        if time.monotonic() > until:
-            return False
-    return True
