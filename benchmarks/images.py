@@ -28,7 +28,7 @@ TENSORS, TENSOR_BYTES = 32, 32 << 20
 
 def pack(model: list[numpy.ndarray], edit: int, repository: str) -> Path:
     namespace = {"__name__": "__main__", "model": model}
-    config = for_an_image(make_config(Layer({"image-repo": repository}), (), {}, namespace, []))
+    config = for_an_image(make_config(Layer({"image-repo": repository}), (), namespace, []))
     cell = capture.Cell(f"print(len(model), {edit})")
     plan = make_plan(JobStore(), cell, config, context.origin(), namespace)
     write_runnable(plan, bundle := Path(f"bundle-{edit}").absolute(), Path("blobs"), None)

@@ -53,7 +53,7 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
     except Refused as error:
         problems += error.problems
         arguments = []
-    config = make_config(given, arguments, context.ipython_config(), namespace, problems)
+    config = make_config(given, arguments, namespace, problems)
     plan = make_plan(JobStore(), program, config, context.origin(), namespace)
     if config.control.dry_run:
         return describe(rehearse_only(plan))

@@ -36,12 +36,18 @@ def config_files() -> layers.ConfigFiles:
 
 
 def make_backend_config(
-    flags: layers.Layer, ipython_config: Mapping[str, Any], namespace: Mapping[str, Any], problems: list[str]
+    flags: layers.Layer, namespace: Mapping[str, Any], problems: list[str]
 ) -> BackendConfig:
     """Resolves the settings and adds to `problems`. Raises them only if no backend can be chosen."""
     try:
         resolved = layers.resolve(
-            flags, ipython_config, config_files(), namespace, backends.all_flags, problems, _names_in
+            flags,
+            context.ipython_config(),
+            config_files(),
+            namespace,
+            backends.all_flags,
+            problems,
+            _names_in,
         )
         backend_class = backends.reference_to(resolved.spec.backend)
         backend = backends.load(backend_class)

@@ -45,14 +45,10 @@ class JobConfig(BackendConfig):
 
 
 def make_config(
-    flags: layers.Layer,
-    arguments: Sequence[str],
-    ipython_config: Mapping[str, Any],
-    namespace: Mapping[str, Any],
-    problems: list[str],
+    flags: layers.Layer, arguments: Sequence[str], namespace: Mapping[str, Any], problems: list[str]
 ) -> JobConfig:
     """Returns the job's config. Raises `Refused` with every problem, including those in `problems`."""
-    base = make_backend_config(flags, ipython_config, namespace, problems)
+    base = make_backend_config(flags, namespace, problems)
     spec, backend, notes = base.spec, base.backend, list[str]()
     pools = spec.resolved_pools()
     unsupported = [*(f"--{spelled(key)}" for key in base.foreign), *_unsupported(spec, pools, type(backend))]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .. import context
 from ..client import lookup
 from ..client.job import Job
 from ..client.job_handle import JobHandle
@@ -63,9 +62,7 @@ class Session:
         from ..client.backend_config import make_backend_config
         from ..spec.layers import Layer
 
-        self.backend_config = make_backend_config(
-            Layer(flags), context.ipython_config(), self.namespace, problems
-        )
+        self.backend_config = make_backend_config(Layer(flags), self.namespace, problems)
         problems += [
             f"--{key} is not a flag of the {self.backend_config.spec.backend} backend. Add --backend."
             for key in self.backend_config.foreign

@@ -92,7 +92,7 @@ def edit(*changes):
 
 
 def config_of(**flags):
-    return make_config(Layer({"spec": "train.yaml", **flags}), (), {}, {}, [])
+    return make_config(Layer({"spec": "train.yaml", **flags}), (), {}, [])
 
 
 def program(*arguments):

@@ -2,10 +2,11 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from jupyter_dtrain import DTrainError, JobSpec
+from jupyter_dtrain import DTrainError, JobSpec, context
 from jupyter_dtrain.client.backend_config import make_backend_config
 from jupyter_dtrain.spec.layers import Layer
 from jupyter_dtrain.submission.config import make_config
@@ -24,12 +25,14 @@ SAVINGS = {
 
 
 def config_of(config=None, namespace=None, **flags):
-    return make_config(Layer(flags), (), config or {}, namespace or {}, [])
+    with mock.patch.object(context, "ipython_config", return_value=config or {}):
+        return make_config(Layer(flags), (), namespace or {}, [])
 
 
 def resolved(config=None, **flags):
     problems = []
-    spec = make_backend_config(Layer(flags), config or {}, {}, problems).spec
+    with mock.patch.object(context, "ipython_config", return_value=config or {}):
+        spec = make_backend_config(Layer(flags), {}, problems).spec
     assert not problems
     return spec
 

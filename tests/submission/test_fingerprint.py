@@ -29,7 +29,7 @@ IMAGE = {
 @pytest.fixture
 def fingerprint(store, project):
     def fingerprint(**flags):
-        config = make_config(Layer({**flags, "dry_run": True}), (), {}, {}, [])
+        config = make_config(Layer({**flags, "dry_run": True}), (), {}, [])
         plan = make_plan(store, capture.Script(write("train.py", "pass")), config, Origin(str(project)), {})
         return fingerprint_of(plan, "the bundle's digest")
 

@@ -44,7 +44,7 @@ def report_of(project, store, tmp_path_factory, monkeypatch):
 
     def run(code, **flags):
         script = write("train.py", IMPORTS + code)
-        config = make_config(Layer({"framework": "none", **flags}), (), {}, {}, [])
+        config = make_config(Layer({"framework": "none", **flags}), (), {}, [])
         plan = make_plan(store, capture.Script(str(script)), config, context.origin(), {})
         folder = tmp_path_factory.mktemp("draft")
         (folder / "blobs").mkdir()

@@ -7,7 +7,6 @@ import functools
 import json
 import sys
 
-from ... import context
 from ...backends import Cluster
 from ...backends.base import ProgressFn
 from ...client.backend_config import BackendConfig, make_backend_config
@@ -70,11 +69,9 @@ def _named(session: Session, config: BackendConfig, action: str, name: str | Non
 
 
 def _up(session: Session, command: Command, name: str | None, as_json: bool) -> None:
-    flags, ipython_config = Layer(command.flags), context.ipython_config()
-    clusters.require_clusters(
-        make_backend_config(flags, ipython_config, session.namespace, list(command.problems))
-    )
-    config = make_config(flags, (), ipython_config, session.namespace, command.problems)
+    flags = Layer(command.flags)
+    clusters.require_clusters(make_backend_config(flags, session.namespace, list(command.problems)))
+    config = make_config(flags, (), session.namespace, command.problems)
     name = _named(session, config, "up", name)
     if config.control.dry_run:
         print(dry_run.describe_cluster(config.spec.backend, clusters.plan(config, name)))

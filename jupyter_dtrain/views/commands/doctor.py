@@ -14,7 +14,7 @@ from pathlib import Path
 
 from jupyter_core.paths import jupyter_path
 
-from ... import __version__, backends, context
+from ... import __version__, backends
 from ...backends import Check
 from ...client import backend_calls
 from ...client.backend_config import config_files, make_backend_config
@@ -85,9 +85,7 @@ def _store(store: JobStore) -> Iterator[Check]:
 def _settings_and_backend(session: Session, command: Command) -> Iterator[Check]:
     try:
         problems: list[str] = []
-        config = make_backend_config(
-            Layer(command.flags), context.ipython_config(), session.namespace, problems
-        )
+        config = make_backend_config(Layer(command.flags), session.namespace, problems)
         Refused.raise_for(problems)
     except Refused as error:
         yield Check("settings", "not usable", str(error))

@@ -84,9 +84,7 @@ def plan_for(
     except Refused as error:
         problems += error.problems
         arguments = command.rest
-    config = make_config(
-        Layer(command.flags), arguments, context.ipython_config(), session.namespace, problems
-    )
+    config = make_config(Layer(command.flags), arguments, session.namespace, problems)
     assert program
     if config.control.as_ in config.spec.pulled:
         raise Refused(f"--as and --pull both bind `{config.control.as_}`. Give --as another name.")

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ... import backends, context
+from ... import backends
 from ...backends.base import OPTIONAL_FLAGS
 from ...client.backend_config import BackendConfig, config_files, make_backend_config
 from ...errors import DTrainError
@@ -56,7 +56,7 @@ class Draft:
         if profile:
             config_files().profile(profile)
         # A review reports the problems.
-        return make_backend_config(given, context.ipython_config(), self.namespace, [])
+        return make_backend_config(given, self.namespace, [])
 
     @property
     def backend(self) -> str:

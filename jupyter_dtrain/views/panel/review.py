@@ -40,7 +40,7 @@ def review(draft: Draft) -> Review:
     problems = [*draft.unwritable(), *_secrets_in(flags)]
     given = Layer({**flags, "dry-run": True})
     try:
-        return _plan(make_config(given, (), context.ipython_config(), draft.namespace, problems), flags)
+        return _plan(make_config(given, (), draft.namespace, problems), flags)
     except Refused as error:
         return Review(tuple(error.problems))
     except DTrainError as error:

@@ -38,7 +38,7 @@ def config_of(line):
     assert body == "pass\n"
     given = arguments.parse(words.split(typed, {}, problems)[1:], VERBS["submit"].lookup, problems)
     assert not given.unknown and not given.words
-    return make_config(Layer(given.flags), (), {}, {}, problems)
+    return make_config(Layer(given.flags), (), {}, problems)
 
 
 def flags_in(draft):
