@@ -10,6 +10,7 @@ from .. import backends
 from ..backends.base import Check, Cluster, ProgressFn
 from ..store import credentials
 from ..store.attempts import AttemptFolder
+from ..store.known_clusters import KnownEndpoint
 from .helper_process import HelperProcess, serve
 
 # In seconds. These calls only read, so ending one leaves nothing half done. The others have no limit.
@@ -21,6 +22,13 @@ def for_attempt(attempt: AttemptFolder, method: str, *arguments: Any) -> Any:
     record = attempt.job.record
     where = (record.backend_class, record.options)
     return call(*where, method, attempt.paths, attempt.request, *arguments, python=record.python)
+
+
+def for_endpoint(
+    endpoint: KnownEndpoint, method: str, *arguments: Any, progress: ProgressFn | None = None
+) -> Any:
+    where = (endpoint.backend_class, endpoint.options)
+    return call(*where, method, *arguments, progress=progress, python=endpoint.python)
 
 
 def call(

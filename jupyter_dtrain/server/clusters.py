@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..backends import Cluster
+from ..client import backend_calls
 from ..client.lookup import NotFound
 from ..errors import DTrainError
 from ..store.known_clusters import KnownEndpoint, known_endpoints
 from ..store.store import JobStore
-from ..submission import clusters
 
 _FRESH_SECONDS = 20
 
@@ -44,7 +44,7 @@ class ClusterService:
         if not endpoint:
             raise NotFound(f"This server knows of no cluster {name} there.")
         try:
-            clusters.bring_down(endpoint, name, progress=lambda text: None)
+            backend_calls.for_endpoint(endpoint, "cluster_down", name, progress=lambda text: None)
         finally:
             self._answers = {}  # a new dict, so that a request in flight writes its stale answer to the old
 
@@ -55,7 +55,7 @@ class ClusterService:
             return kept[1]
         answer: list[Cluster] | DTrainError
         try:
-            answer = clusters.ask(endpoint)
+            answer = backend_calls.for_endpoint(endpoint, "clusters", None)
         except DTrainError as error:
             answer = error
         answers[endpoint.key] = time.monotonic(), answer

@@ -7,14 +7,16 @@ import functools
 import json
 import sys
 
+from ... import backends
 from ...backends import Cluster
-from ...backends.base import ProgressFn
+from ...backends.base import ProgressFn, SupportsClusters
+from ...client import backend_calls
 from ...client.backend_config import BackendConfig, make_backend_config
 from ...errors import Interrupted, Refused
 from ...spec.flags import convert_all
 from ...spec.layers import Layer
 from ...spec.values import suggest
-from ...submission import clusters
+from ...store.known_clusters import KnownEndpoint
 from ...submission.config import make_config
 from ...wording import table
 from ..output import dry_run
@@ -37,16 +39,33 @@ def run_cluster(session: Session, command: Command) -> None:
     Refused.raise_for(command.problems)
     config = session.backend_config
     assert config
-    clusters.require_clusters(config)
-    endpoint = clusters.endpoint_of(config)
-    if action == "list":
-        _list(clusters.find(session.store, endpoint), as_json)
-    elif action == "status":
-        _show(clusters.find(session.store, endpoint, _named(session, config, action, name))[0], as_json)
-    else:
-        name = _named(session, config, action, name)
-        clusters.bring_down(endpoint, name, _progress_printer(name))
+    endpoint = _endpoint_of(config)
+    name = None if action == "list" else _named(session, config, action, name)
+    if name and action == "down":
+        backend_calls.for_endpoint(endpoint, "cluster_down", name, progress=_progress_printer(name))
         print(f"Cluster {name} is down.")
+        return
+    found = backend_calls.for_endpoint(endpoint, "clusters", name)
+    (endpoint.remember if found else endpoint.forget)(session.store)  # for the sidebar
+    if name:
+        _show(found[0], as_json)
+    else:
+        _list(found, as_json)
+
+
+def _backend_of(config: BackendConfig) -> SupportsClusters:
+    """Returns the chosen backend. Raises `Refused` if it has no clusters."""
+    if isinstance(config.backend, SupportsClusters):
+        return config.backend
+    others = [name for name, backend in backends.loadable().items() if issubclass(backend, SupportsClusters)]
+    raise Refused(
+        f"The {config.spec.backend} backend keeps no clusters. Add --backend {' or '.join(others)}."
+    )
+
+
+def _endpoint_of(config: BackendConfig) -> KnownEndpoint:
+    options = _backend_of(config).cluster_options(config.options)
+    return KnownEndpoint(config.spec.backend, config.backend_class, options)
 
 
 def _action_and_name(session: Session, command: Command) -> tuple[str, str | None]:
@@ -70,20 +89,30 @@ def _named(session: Session, config: BackendConfig, action: str, name: str | Non
 
 def _up(session: Session, command: Command, name: str | None, as_json: bool) -> None:
     flags = Layer(command.flags)
-    clusters.require_clusters(make_backend_config(flags, session.namespace, list(command.problems)))
+    _backend_of(make_backend_config(flags, session.namespace, list(command.problems)))
     config = make_config(flags, (), session.namespace, command.problems)
     name = _named(session, config, "up", name)
+    request = _backend_of(config).plan_cluster(name, config.spec, config.pools)
     if config.control.dry_run:
-        print(dry_run.describe_cluster(config.spec.backend, clusters.plan(config, name)))
+        print(dry_run.describe_cluster(config.spec.backend, request))
         return
+    endpoint, progress = _endpoint_of(config), _progress_printer(name)
+
+    def report(text: str) -> None:
+        endpoint.remember(session.store)  # at once, since an interrupt leaves the cluster coming up
+        progress(text)
+
+    arguments = (request, config.variables.secrets, config.control.waits(by_default=True))
     try:
-        waits = config.control.waits(by_default=True)
-        cluster = clusters.bring_up(session.store, config, name, wait=waits, progress=_progress_printer(name))
+        cluster = backend_calls.call(
+            config.backend_class, config.options, "cluster_up", *arguments, progress=report
+        )
     except KeyboardInterrupt:
         raise Interrupted(
             f"Cluster {name} may still come up. To remove it: {session.command} cluster down {name} "
             f"--backend {config.spec.backend}"
         ) from None
+    endpoint.remember(session.store)
     _show(cluster, as_json)
 
 
