@@ -24,11 +24,10 @@ _MODULES = {  # the other verbs are in `commands.jobs`
     "doctor": "commands.doctor",
     "export": "commands.packing",
     "panel": "panel",
-    "stacks": "commands.stacks",
     "submit": "commands.submit",
     "upload": "commands.transfer",
 }
-_CHECK_THEIR_OWN_FLAGS = {"build", "cluster", "doctor", "export", "panel", "submit"}  # with the settings
+_CHECK_THEIR_OWN_FLAGS = {"build", "cluster", "doctor", "export", "submit"}  # with the settings
 
 
 def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell | None = None) -> Any:
@@ -67,7 +66,7 @@ def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell
 
     if name not in _CHECK_THEIR_OWN_FLAGS:
         for_backend = [key for key in command.flags if key in WHERE or key not in verb.flags]
-        where = {key: command.flags.pop(key) for key in for_backend}
+        where = {key: command.flags.pop(key) for key in for_backend if verb.backend_flags}
         command.flags = convert_all(verb.flags, command.flags, problems)
         if where:
             session.include_remote_jobs(where, problems)

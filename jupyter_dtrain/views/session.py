@@ -37,10 +37,14 @@ class Session:
     def command(self) -> str:
         return "%dtrain" if self.pulls else "dtrain"
 
-    def find(self, reference: Any = lookup.LAST) -> JobHandle:
-        return lookup.one_job(self.find_any(reference))
+    def find(self, *words: Any) -> JobHandle:
+        return lookup.one_job(self.find_any(*words))
 
-    def find_any(self, reference: Any = lookup.LAST) -> JobHandle | SweepHandle:
+    def find_any(self, *words: Any) -> JobHandle | SweepHandle:
+        """Returns the job or sweep that the only word names, or with no word the latest."""
+        if len(words) > 1:
+            raise Refused(f"Expected one job, but got {len(words)}: {', '.join(map(str, words))}.")
+        reference = words[0] if words else lookup.LAST
         if isinstance(reference, Job | Sweep):
             reference = reference.id
         elif isinstance(reference, str) and isinstance(self.namespace.get(reference), Job | Sweep):
@@ -67,14 +71,6 @@ class Session:
             f"--{key} is not a flag of the {self.backend_config.spec.backend} backend. Add --backend."
             for key in self.backend_config.foreign
         ]
-
-    def find_one(self, words: list[Any]) -> JobHandle:
-        return lookup.one_job(self.find_one_or_sweep(words))
-
-    def find_one_or_sweep(self, words: list[Any]) -> JobHandle | SweepHandle:
-        if len(words) > 1:
-            raise Refused(f"Expected one job, but got {len(words)}: {', '.join(map(str, words))}.")
-        return self.find_any(*words)
 
     @contextlib.contextmanager
     def showing_progress(self) -> Iterator[None]:

@@ -7,18 +7,21 @@ import functools
 import json
 import re
 import sys
+import textwrap
 import time
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 
 from ... import context
-from ...card.public_json import as_json, sweep_as_json
+from ...card.public_json import as_json, stacks_as_json, sweep_as_json
 from ...client import lookup
 from ...client.job_handle import JobHandle
+from ...client.stacks import take_stacks
 from ...client.sweep_handle import SweepHandle
 from ...errors import DTrainError, Refused
 from ...runtime.output import artifacts
-from ...snapshot import Blocker, Snapshot, State
+from ...snapshot import Blocker, Snapshot, Stacks, State
 from ...store.job_folder import Unreadable
 from ...store.store import is_id
 from ...store.sweep_folder import remove_empty
@@ -27,6 +30,9 @@ from ..output.listing import job_table
 from ..output.log_printer import LogPrinter
 from ..parsing.arguments import Command
 from ..session import Session
+
+_MOST_STACKS = 20  # the most groups to show without --full
+_PROGRESS_AFTER = 4  # seconds of waiting for stacks
 
 
 def run_list(session: Session, command: Command) -> None:
@@ -38,7 +44,7 @@ def run_list(session: Session, command: Command) -> None:
 
 
 def run_status(session: Session, command: Command) -> None:
-    handle = session.find_one_or_sweep(command.words)
+    handle = session.find_any(*command.words)
     if not command.flags.get("json"):
         session.screen.show(handle)
         if isinstance(handle, JobHandle) and (details := handle.snapshot(figures=False).details):
@@ -50,7 +56,7 @@ def run_status(session: Session, command: Command) -> None:
 
 
 def run_logs(session: Session, command: Command) -> None:
-    handle = session.find_one(command.words)
+    handle = session.find(*command.words)
     printer = LogPrinter(handle, command.flags.get("rank"))
     if command.flags.get("follow"):
         with handle.interruptible():
@@ -59,7 +65,7 @@ def run_logs(session: Session, command: Command) -> None:
 
 
 def run_attach(session: Session, command: Command) -> None:
-    handle = session.find_one_or_sweep(command.words)
+    handle = session.find_any(*command.words)
     if isinstance(handle, SweepHandle) and context.shows_background_updates():
         session.screen.show(handle)
         return
@@ -80,7 +86,45 @@ def run_attach(session: Session, command: Command) -> None:
 
 
 def run_wait(session: Session, command: Command) -> None:
-    session.wait(session.find_one_or_sweep(command.words), timeout=command.flags.get("timeout"))
+    session.wait(session.find_any(*command.words), timeout=command.flags.get("timeout"))
+
+
+def run_stacks(session: Session, command: Command) -> None:
+    handle, showed_progress = session.find(*command.words), False
+
+    def tick(waited: float) -> None:
+        nonlocal showed_progress
+        if waited > _PROGRESS_AFTER and not showed_progress and not command.flags.get("json"):
+            session.screen.progress("Waiting for the nodes to answer…")
+            showed_progress = True
+
+    try:
+        with handle.interruptible():
+            stacks = take_stacks(handle, tick)
+    finally:
+        if showed_progress:
+            session.screen.progress("")
+    if command.flags.get("json"):
+        print(json.dumps({"id": handle.id, **stacks_as_json(stacks)}, indent=2))
+        return
+    if handle.finished:
+        taken_at = datetime.fromtimestamp(stacks.taken_at)
+        print(f"Job {handle.id} has ended. Its last stacks are of {taken_at:%Y-%m-%d %H:%M:%S}.")
+    print(_stacks_as_text(stacks, full=command.flags.get("full", False)))
+
+
+def _stacks_as_text(stacks: Stacks, *, full: bool) -> str:
+    lines = [stacks.headline]
+    odd = [group for group in stacks.groups if group.odd]
+    usual = [group for group in stacks.groups if not group.odd]
+    shown = stacks.groups if full else [*usual[:_MOST_STACKS], *odd[:_MOST_STACKS]]
+    for group in shown:
+        lines.append(f"{group.who}: {group.where}")
+        if full and group.frames:
+            lines.append(textwrap.indent(group.frames, "    "))
+    if hidden := len(stacks.groups) - len(shown):
+        lines.append(f"… and {hidden:,} more, which --full shows.")
+    return "\n".join(lines)
 
 
 def run_cancel(session: Session, command: Command) -> None:
@@ -152,7 +196,7 @@ def run_pull(session: Session, command: Command) -> None:
 
 def run_register(session: Session, command: Command) -> None:
     _require_name(session, command, "register")
-    print(f"Registered {session.find_one(command.words).register(command.flags)}")
+    print(f"Registered {session.find(*command.words).register(command.flags)}")
 
 
 def run_download(session: Session, command: Command) -> None:
@@ -161,7 +205,7 @@ def run_download(session: Session, command: Command) -> None:
 
         transfer.download(session, command)
         return
-    handle = session.find_one(command.words)
+    handle = session.find(*command.words)
     if not handle.snapshot(figures=False).artifact_count and handle.finished:
         print(f"Job {handle.id} wrote no files.")
         return

@@ -14,8 +14,6 @@ from ..session import Session
 
 
 def run_panel(session: Session, command: Command) -> None:
-    start = convert_all(VERBS["panel"].flags, command.flags, command.problems)
-    Refused.raise_for(command.problems)
     if not context.in_kernel():
         raise Refused(
             "The panel needs a notebook. Run %dtrain panel in one, or try flags here with submit --dry-run."
@@ -24,13 +22,13 @@ def run_panel(session: Session, command: Command) -> None:
 
     from .form import Form
 
-    name = start.get("name")
+    name = command.flags.get("name")
     form = session.namespace.get(name) if name else None
     # Run All must not put the choices back to their defaults just before the job is submitted.
-    if isinstance(form, Form) and form.start == start:
+    if isinstance(form, Form) and form.start == command.flags:
         form.refresh()
     else:
-        form = Form(start, session.namespace)
+        form = Form(command.flags, session.namespace)
     if name:
         session.namespace[name] = form
     display(form.widget)
