@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Generic, TextIO, TypeVar
+from typing import Any, TextIO
 
 from ..errors import DTrainError
 from ..snapshot import Snapshot, SweepSnapshot, Usage
@@ -18,17 +18,15 @@ from .content.phrases import Shown
 from .render import mime_bundle, render_text
 from .text.terminal import columns, wants_colour
 
-ShownT = TypeVar("ShownT", Snapshot, SweepSnapshot)
-
 _PAUSE = 0.25
 _BYTES_PER_SECOND = 1_000_000  # every update carries the whole card, figures included
 _MAX_CPU_SHARE = 0.1  # a large sweep is slow to read and compare, and cells are running meanwhile
 _DEFAULT_SIZE = os.terminal_size((100, 24))
 
 
-class NotebookCard(Generic[ShownT]):
-    def __init__(self, read: Callable[[], ShownT]) -> None:
-        self._read: Callable[[], ShownT] = read
+class NotebookCard:
+    def __init__(self, read: Callable[[], Shown]) -> None:
+        self._read = read
         self._lock = threading.RLock()
         self._display_id = uuid.uuid4().hex
         self._publisher: Any = None
@@ -36,7 +34,7 @@ class NotebookCard(Generic[ShownT]):
         self._traceback = True
         self._pause = _PAUSE
 
-    def refresh(self, traceback: bool = True) -> ShownT:
+    def refresh(self, traceback: bool = True) -> Shown:
         """Displays the card the first time, and later updates it if it has changed. Returns the snapshot."""
         with self._lock:
             snapshot = self._read()
@@ -109,16 +107,16 @@ def _with_warning(shown: Shown, warning: str) -> Shown:
     return warn(shown)
 
 
-class TerminalCard(Generic[ShownT]):
+class TerminalCard:
     """Redraws a card in place. If the cursor can't move, it prints the card once for each stage."""
 
-    def __init__(self, read: Callable[[], ShownT], stream: TextIO) -> None:
-        self._read: Callable[[], ShownT] = read
+    def __init__(self, read: Callable[[], Shown], stream: TextIO) -> None:
+        self._read = read
         self._stream = stream
         self._frame = ""
         self._stage: object = None
 
-    def refresh(self, traceback: bool = True) -> ShownT:
+    def refresh(self, traceback: bool = True) -> Shown:
         snapshot = self._read()
         if self._stream.isatty() and os.environ.get("TERM") != "dumb":
             self._redraw(snapshot, traceback)

@@ -12,7 +12,7 @@ from . import phrases, resources
 
 MOST_ROWS = 24
 _MOST_METRICS = 3
-_MOST_ALERTS = 5
+_MOST_MESSAGES = 5
 _LONGEST_REMARK = 200
 _PREFERRED = (State.RUNNING, State.SUCCEEDED, State.FAILED)
 
@@ -69,15 +69,12 @@ def tally(states: Iterable[str]) -> str:
     return " · ".join(f"{counts[state]:,} {state}" for state in State if counts[state])
 
 
-def alerts(sweep: SweepSnapshot) -> tuple[list[str], list[str]]:
-    """Returns the trials' distinct warnings and hints. Trials share one cell, so most are repeats."""
+def messages(sweep: SweepSnapshot) -> tuple[list[str], list[str], list[str]]:
+    """Returns the trials' distinct warnings, hints and notes. Trials share one cell, so most are repeats."""
     warnings = dict.fromkeys(warning for job in sweep.trials for warning in job.warnings)
     hints = dict.fromkeys(hint for job in sweep.trials for hint in job.usage.hints)
-    return list(warnings)[:_MOST_ALERTS], list(hints)[:_MOST_ALERTS]
-
-
-def notes(sweep: SweepSnapshot) -> list[str]:
-    return list(dict.fromkeys(note for job in sweep.trials for note in job.notes))[:_MOST_ALERTS]
+    notes = dict.fromkeys(note for job in sweep.trials for note in job.notes)
+    return list(warnings)[:_MOST_MESSAGES], list(hints)[:_MOST_MESSAGES], list(notes)[:_MOST_MESSAGES]
 
 
 def hours(sweep: SweepSnapshot) -> list[str]:

@@ -51,17 +51,14 @@ def title(shown: phrases.Shown, *extras: str) -> str:
     )
 
 
-def alerts(warnings: Sequence[str], hints: Sequence[str]) -> str:
-    lines = (
+def messages(warnings: Sequence[str], hints: Sequence[str], notes: Sequence[str]) -> str:
+    alerts = (
         div("white-space:pre-wrap", span(f"color:{AMBER};font-weight:600", label), item)
         for label, items in (("Warning ", warnings), ("Hint ", hints))
         for item in escaped_items(items)
     )
-    return div(f"{SECTION};background-color:{tint(AMBER, 0.1)}", *lines)
-
-
-def notes(texts: Sequence[str]) -> str:
-    return div(SECTION, *(div(f"white-space:pre-wrap;{MUTED}", note) for note in escaped_items(texts)))
+    muted = (div(f"white-space:pre-wrap;{MUTED}", note) for note in escaped_items(notes))
+    return div(f"{SECTION};background-color:{tint(AMBER, 0.1)}", *alerts) + div(SECTION, *muted)
 
 
 def footer(shown: phrases.Shown, outcome: Sequence[str], receipt: Sequence[str]) -> str:

@@ -21,8 +21,7 @@ def sweep_html(sweep: SweepSnapshot) -> str:
     return elements.frame(
         sweep.state,
         div("padding:8px 12px", elements.title(sweep), tally),
-        elements.alerts(*trials.alerts(sweep)),
-        elements.notes(trials.notes(sweep)),
+        elements.messages(*trials.messages(sweep)),
         div(SECTION, rows, div(f"font-size:12px;{MUTED}", table.left_out)),
         div(f"{SECTION};display:flex;flex-wrap:wrap;gap:8px 24px", *charts),
         elements.footer(sweep, trials.hours(sweep), sweep.trials[0].receipt if sweep.trials else ()),

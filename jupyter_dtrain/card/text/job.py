@@ -49,8 +49,8 @@ def _status(snapshot: Snapshot, room: int) -> list[str]:
 
 def _messages(snapshot: Snapshot, room: int) -> list[str]:
     attempts = (line for each in phrases.earlier_attempts(snapshot) for line in wrap("", each, room))
-    notes = (line for note in (*snapshot.notes, *snapshot.receipt[:1]) for line in wrap(DIM, note, room))
-    return [*attempts, *terminal.alerts(snapshot.warnings, snapshot.usage.hints, room), *notes]
+    notes = (*snapshot.notes, *snapshot.receipt[:1])
+    return [*attempts, *terminal.messages(snapshot.warnings, snapshot.usage.hints, notes, room)]
 
 
 def _stacks(stacks: Stacks, room: int) -> list[str]:

@@ -31,15 +31,8 @@ def _lines(sweep: SweepSnapshot, room: int, most: int) -> list[str]:
         lines.append(line)
         if row.job.state != State.PENDING:  # a failure or a stall gets its own lines, to have room
             lines += (f"    {each}" for each in wrap(RED if row.job.failure else DIM, row.remark, room - 4))
-    alerts = terminal.alerts(*trials.alerts(sweep), room)
-    notes = [line for note in trials.notes(sweep) for line in wrap(DIM, note, room)]
-    return [
-        *lines,
-        *wrap(DIM, table.left_out, room),
-        *alerts,
-        *notes,
-        *terminal.dim_line(phrases.commands(sweep), room),
-    ]
+    lines += wrap(DIM, table.left_out, room) + terminal.messages(*trials.messages(sweep), room)
+    return lines + terminal.dim_line(phrases.commands(sweep), room)
 
 
 def _cells(row: trials.Row) -> list[str]:

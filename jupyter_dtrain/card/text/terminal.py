@@ -27,9 +27,10 @@ def title(shown: phrases.Shown) -> str:
     return f"{paint(colour, state)}  {name}  {phrases.elapsed(shown)}  {facts}"
 
 
-def alerts(warnings: Sequence[str], hints: Sequence[str], room: int) -> list[str]:
-    messages = [*(f"Warning: {each}" for each in warnings), *(f"Hint: {each}" for each in hints)]
-    return [line for each in messages for line in wrap(YELLOW, each, room)]
+def messages(warnings: Sequence[str], hints: Sequence[str], notes: Sequence[str], room: int) -> list[str]:
+    kinds = [(YELLOW, "Warning: ", warnings), (YELLOW, "Hint: ", hints), (DIM, "", notes)]
+    paragraphs = (wrap(colour, label + text, room) for colour, label, texts in kinds for text in texts)
+    return [line for lines in paragraphs for line in lines]
 
 
 def dim_line(each: Sequence[str], room: int) -> list[str]:

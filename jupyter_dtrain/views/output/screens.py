@@ -6,7 +6,7 @@ import contextlib
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from ... import context
 from ...card import render_text
@@ -19,34 +19,50 @@ from .log_printer import LogPrinter
 Refresh = Callable[[], object]
 
 
-class Screen(Protocol):
+class Screen:
+    """Shows jobs as plain lines, for a pipe. Its subclasses draw cards that are kept up to date."""
+
     def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         """Shows the job, and keeps it up to date in the background where possible."""
+        print(render_text(handle.snapshot(figures=False)))
+        return lambda: None
 
-    def watching(self, handle: JobHandle | SweepHandle) -> contextlib.AbstractContextManager[Refresh]:
+    @contextlib.contextmanager
+    def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
         """Shows the job during a wait. The traceback is left out, since the wait raises it."""
+        # Only a job's log goes to standard output.
+        if isinstance(handle, SweepHandle):
+            print_new = _trial_reporter(handle)
+        else:
+            print_new = LogPrinter(handle, tracebacks=False).print_new
+        print(handle.title, file=sys.stderr, flush=True)
+        try:
+            yield print_new
+        finally:
+            print_new()
+            print(render_text(handle.snapshot(figures=False), log=False, traceback=False), file=sys.stderr)
 
     def progress(self, text: str) -> None:
-        """Shows a temporary line in place of the last one. An empty text clears it."""
+        """Shows a temporary line in place of the last, unless in a pipe. An empty text clears it."""
 
 
 def current_screen() -> Screen:
     if context.in_kernel():
         return NotebookScreen()
-    return TerminalScreen() if sys.stdout.isatty() else PlainScreen()
+    return TerminalScreen() if sys.stdout.isatty() else Screen()
 
 
 def show_card(handle: JobHandle | SweepHandle) -> None:
     current_screen().show(handle)
 
 
-class NotebookScreen:
+class NotebookScreen(Screen):
     def __init__(self) -> None:
         self._progress_display: Any = None
 
     def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         self.progress("")
-        card = NotebookCard[Any](lambda: handle.snapshot(figures=True))
+        card = NotebookCard(lambda: handle.snapshot(figures=True))
         if not card.refresh().state.finished:
             card.follow()
         return card.redraw
@@ -54,7 +70,7 @@ class NotebookScreen:
     @contextlib.contextmanager
     def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
         self.progress("")
-        card = NotebookCard[Any](lambda: handle.snapshot(figures=True))
+        card = NotebookCard(lambda: handle.snapshot(figures=True))
         card.refresh(traceback=False)
         try:
             yield lambda: card.refresh(traceback=False)
@@ -74,7 +90,7 @@ class NotebookScreen:
             self._progress_display = None
 
 
-class TerminalScreen:
+class TerminalScreen(Screen):
     def show(self, handle: JobHandle | SweepHandle) -> Refresh:
         width = shutil.get_terminal_size().columns
         print(render_text(handle.snapshot(figures=False), colour=wants_colour(), width=width))
@@ -82,7 +98,7 @@ class TerminalScreen:
 
     @contextlib.contextmanager
     def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
-        card = TerminalCard[Any](lambda: handle.snapshot(figures=False), sys.stdout)
+        card = TerminalCard(lambda: handle.snapshot(figures=False), sys.stdout)
         with contextlib.closing(card):
             try:
                 yield lambda: card.refresh(traceback=False)
@@ -91,29 +107,6 @@ class TerminalScreen:
 
     def progress(self, text: str) -> None:
         print(f"\r\x1b[K{text}", end="", flush=True)
-
-
-class PlainScreen:
-    def show(self, handle: JobHandle | SweepHandle) -> Refresh:
-        print(render_text(handle.snapshot(figures=False)))
-        return lambda: None
-
-    @contextlib.contextmanager
-    def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
-        """Copies a job's whole log to standard output, and writes all else to standard error."""
-        if isinstance(handle, SweepHandle):
-            print_new = _trial_reporter(handle)
-        else:
-            print_new = LogPrinter(handle, tracebacks=False).print_new
-        print(handle.title, file=sys.stderr, flush=True)
-        try:
-            yield print_new
-        finally:
-            print_new()
-            print(render_text(handle.snapshot(figures=False), log=False, traceback=False), file=sys.stderr)
-
-    def progress(self, text: str) -> None:
-        """Does nothing, since nobody watches a pipe."""
 
 
 def _trial_reporter(sweep: SweepHandle) -> Refresh:
