@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..backends.base import RECORD, AttemptPaths, Request, Status
+from ..backends.base import RECORD, Request, Status
 from ..runtime.protocol.launch import CHECKPOINTS, Launch
 from ..runtime.system.files import link_or_copy, write_atomically
 from ..snapshot import Attempt
@@ -35,15 +35,7 @@ class AttemptFolder:
     def __init__(self, job: JobFolder, number: int, path: Path | None = None) -> None:
         self.job, self.number = job, number
         self.path = path = path or (job.path / "attempts" / str(number) if number else job.path)
-        self.paths = AttemptPaths(
-            f"{job.id}-{number + 1}" if number else job.id,
-            path / job.paths.bundle.name,
-            path / job.paths.launch.name,
-            job.paths.out,
-            path / job.paths.private.name,
-            job.paths.cache,
-            number,
-        )
+        self.paths = job.attempt_paths(number, path)
         self.sent = path / job.sent.name
         self.stopped = path / "stopped"  # exists if a follower, and not a user, cancelled the attempt
         self._outcome = path / "outcome.json"

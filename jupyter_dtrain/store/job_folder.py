@@ -25,14 +25,7 @@ class Unreadable(DTrainError):
 class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.name
-        self.paths = AttemptPaths(
-            self.id,
-            path / "bundle",
-            path / "launch.json",
-            path / "out",
-            path / "nodes",
-            path.parents[1] / "cache",
-        )
+        self.paths = self.attempt_paths(0, path)
         self.results = self.paths.out / "results"
         self.artifacts = path / "artifacts"
         self.written = path / "written.jsonl"  # which of the artifacts belong in the notebook's folder
@@ -40,6 +33,12 @@ class JobFolder:
         self.sent = path / "sent"  # exists once the backend has confirmed that it has the job
         self.heartbeat = path / "follower.json"
         self.follower_log = path / "follower.log"
+
+    def attempt_paths(self, number: int, folder: Path) -> AttemptPaths:
+        attempt_id = f"{self.id}-{number + 1}" if number else self.id
+        bundle, launch, private = folder / "bundle", folder / "launch.json", folder / "nodes"
+        out, cache = self.path / "out", self.path.parents[1] / "cache"
+        return AttemptPaths(attempt_id, bundle, launch, out, private, cache, number)
 
     def follower_lock(self) -> Lock:
         return Lock(self.path / "follower.lock")

@@ -92,6 +92,8 @@ class Plan:
             self.captured, folder, blobs, progress, compiled=not portable, entropy=not portable
         )
         digest += write_packages(self.requirements, folder)
+        if self.config.control.sweep:  # a rehearsal runs the first trial
+            self.captured.grid.write_trial(folder, 0)
         return digest + self.resumed.write(folder) if self.resumed else digest
 
 

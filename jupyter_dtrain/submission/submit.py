@@ -46,7 +46,7 @@ def submit(
     """
     store = plan.store
     with store.draft(plan.launch.job_id) as draft:
-        bundle_digest = _write_bundle(plan, draft, progress)
+        bundle_digest = plan.write_bundle(draft.paths.bundle, plan.store.blobs, progress)
         # Nothing attaches to an owned job, so its data need not be looked at.
         fingerprint = fingerprint_of(plan, bundle_digest) if attach or not owned else ""
         earlier = _running_here(plan)
@@ -88,16 +88,8 @@ def rehearse_only(plan: Plan, progress: Progress | None = None, show: ProgressFn
     if not plan.config.control.rehearse:
         return plan
     with plan.store.draft(plan.launch.job_id) as draft:
-        _write_bundle(plan, draft, progress)
+        plan.write_bundle(draft.paths.bundle, plan.store.blobs, progress)
         return _rehearsed(plan, draft, show)
-
-
-def _write_bundle(plan: Plan, draft: JobFolder, progress: Progress | None) -> str:
-    """Writes the bundle and returns its digest. For a sweep, it holds the first trial's values."""
-    digest = plan.write_bundle(draft.paths.bundle, plan.store.blobs, progress)
-    if plan.config.control.sweep:
-        plan.captured.grid.write_trial(draft.paths.bundle, 0)
-    return digest
 
 
 def _rehearsed(plan: Plan, draft: JobFolder, show: ProgressFn) -> Plan:
