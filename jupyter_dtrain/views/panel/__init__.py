@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from ... import context
 from ...errors import Refused
-from ...spec.flags import convert_all
 from ..parsing.arguments import Command
-from ..parsing.grammar import VERBS
 from ..session import Session
 
 
