@@ -40,15 +40,8 @@ def make_backend_config(
 ) -> BackendConfig:
     """Resolves the settings and adds to `problems`. Raises them only if no backend can be chosen."""
     try:
-        resolved = layers.resolve(
-            flags,
-            context.ipython_config(),
-            config_files(),
-            namespace,
-            backends.all_flags,
-            problems,
-            _names_in,
-        )
+        config, files = context.ipython_config(), config_files()
+        resolved = layers.resolve(flags, config, files, namespace, backends.all_flags, problems, _names_in)
         backend_class = backends.reference_to(resolved.spec.backend)
         backend = backends.load(backend_class)
     except DTrainError as error:
