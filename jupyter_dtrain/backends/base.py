@@ -1,14 +1,16 @@
 """Defines the interface between a job and the place where it runs. See docs/internals/writing-a-backend.md.
 
-Every backend subclasses `Backend`. The `Supports…` protocols add features that only some platforms have.
+Every backend subclasses `Backend`, and the remote ones do so through `LazyBackend`. The `Supports…` protocols
+add features that only some platforms have.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
@@ -286,6 +288,119 @@ class SupportsClusters(Protocol):
 
     def cluster_down(self, name: str, progress: ProgressFn) -> None:
         """Removes the cluster."""
+
+
+@dataclass(frozen=True)
+class Sdk:
+    """Describes the SDK that a backend needs."""
+
+    title: str  # such as "Oracle's SDK"
+    distribution: str  # whose version `doctor` shows
+    modules: tuple[str, ...]
+    install_command: str
+
+    def is_installed(self) -> bool:
+        """Tells whether all its modules are there, without importing them."""
+        try:
+            return all(map(find_spec, self.modules))
+        except ImportError:  # not even the namespace above one, such as `google.cloud`
+            return False
+
+
+class BackendAttempt(ABC):
+    """Runs one attempt for a `LazyBackend`. Each method does what the backend's of that name does."""
+
+    @abstractmethod
+    def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None: ...
+
+    @abstractmethod
+    def status(self) -> Status | None: ...
+
+    @abstractmethod
+    def cancel(self, force: bool) -> None: ...
+
+    @abstractmethod
+    def ask_for_stacks(self, name: str) -> None: ...
+
+    @abstractmethod
+    def delete(self) -> None: ...
+
+    def read(self) -> None:  # noqa: B027
+        """Does nothing, for an attempt whose `status` also downloads."""
+
+    def release(self) -> None:  # noqa: B027
+        """Does nothing, unless something was made for this attempt alone."""
+
+    def adopt(self) -> None:
+        raise NotImplementedError  # only an attempt that `discover` can find needs it
+
+
+class LazyBackend(Backend[OptionsT], SupportsDiscovery):
+    """Only plans, and leaves each attempt to a `BackendAttempt`, which --help and the kernel never import."""
+
+    name: ClassVar[str]  # as --backend gives it
+    sdk: ClassVar[Sdk | None] = None
+
+    def __init__(self, options: OptionsT) -> None:
+        super().__init__(options)
+        self._attempts: dict[AttemptPaths, BackendAttempt] = {}
+
+    @abstractmethod
+    def open_attempt(self, paths: AttemptPaths, request: Request) -> BackendAttempt:
+        """Returns the object that runs the attempt. It is called once for each. Import the SDK here."""
+
+    @abstractmethod
+    def checks(self, spec: JobSpec) -> Iterable[Check]:
+        """Returns what `doctor` checks once the SDK is known to be installed."""
+
+    def require_sdk(self) -> None:
+        if (sdk := self.sdk) and not sdk.is_installed():
+            raise Refused(f"The {self.name} backend needs {sdk.title}. Install it: {sdk.install_command}")
+
+    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
+        if not plan_input.dry_run:
+            self.require_sdk()
+        return PlanNotes()
+
+    def diagnose(self, spec: JobSpec) -> list[Check]:
+        from importlib.metadata import version
+
+        if not (sdk := self.sdk):
+            return list(self.checks(spec))
+        if not sdk.is_installed():
+            return [Check("SDK", "not installed", sdk.install_command)]
+        return [Check("SDK", f"{sdk.distribution} {version(sdk.distribution)}"), *self.checks(spec)]
+
+    def submit(
+        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
+    ) -> None:
+        self._attempt(paths, request).submit(secrets, progress)
+
+    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+        return self._attempt(paths, request).status()
+
+    def read(self, paths: AttemptPaths, request: Request) -> None:
+        self._attempt(paths, request).read()
+
+    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+        self._attempt(paths, request).cancel(force)
+
+    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
+        self._attempt(paths, request).ask_for_stacks(name)
+
+    def release(self, paths: AttemptPaths, request: Request) -> None:
+        self._attempt(paths, request).release()
+
+    def delete(self, paths: AttemptPaths, request: Request) -> None:
+        self._attempt(paths, request).delete()
+
+    def adopt(self, paths: AttemptPaths, request: Request) -> None:
+        self._attempt(paths, request).adopt()
+
+    def _attempt(self, paths: AttemptPaths, request: Request) -> BackendAttempt:
+        if paths not in self._attempts:
+            self._attempts[paths] = self.open_attempt(paths, request)
+        return self._attempts[paths]
 
 
 def bare_record(

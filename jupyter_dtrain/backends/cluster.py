@@ -17,7 +17,7 @@ from ..runtime.protocol.launch import Launch, Source
 from ..runtime.setup.data import credentials_to_lend
 from ..storage.uploads import walk_following_links
 from . import migration
-from .base import RECORD, AttemptPaths, Request, Status
+from .base import RECORD, AttemptPaths, BackendAttempt, Request, Status
 from .downloader import OutputDownloader
 from .staging import Staging, may_defer_checkpoint
 
@@ -73,11 +73,6 @@ def _add_data(archive: tarfile.TarFile, origin: Path, name: str) -> None:
         raise Refused(f"{error.filename} can't be read: {error.strerror}.\nCheck --data.") from None
 
 
-def offered_file(paths: AttemptPaths) -> Path:
-    """Returns the file that is made before the job is sent. Without it, the cluster need not be asked."""
-    return paths.private / "offered"
-
-
 def has_begun(head: OutputStore) -> bool:
     """Tells whether the controller has written its status. By then the archive on the head is complete."""
     return (head / STATUS).read_if_present() is not None or migration.has_output(head)
@@ -92,9 +87,43 @@ def fetch_job(store: OutputStore, paths: AttemptPaths) -> None:
     file.unlink()
 
 
+def is_staged(staging: Staging) -> bool:
+    """Tells whether a Ray job got as far as being sent, by what its --staging holds."""
+    return any((staging.job / name).exists() for name in (RECORD, migration.ARCHIVE))
+
+
+def fetch_staged_job(staging: Staging, paths: AttemptPaths) -> None:
+    """Does what `fetch_job` does, for a Ray job whose cluster is gone."""
+    if (staging.job / migration.ARCHIVE).exists():
+        fetch_job(staging.job, paths)
+    else:
+        staging.fetch_job(paths)
+
+
 def _is_of_bundle_or_launch(member: tarfile.TarInfo) -> bool:
     is_wanted = member.name == "launch.json" or member.name.startswith("bundle/")
     return is_wanted and is_safe_name(member.name) and (member.isfile() or member.isdir())
+
+
+class ClusterAttempt(BackendAttempt):
+    """Holds what the attempts on all clusters share: their output, and its copy in --staging."""
+
+    def __init__(self, paths: AttemptPaths, request: Request) -> None:
+        self.paths, self.request = paths, request
+        # It is made before the job is sent. Without it, the cluster need not be asked.
+        self._offered = paths.private / "offered"
+
+    @property
+    def staging(self) -> Staging | None:
+        return Staging(self.request["staging"], self.paths.id) if self.request.get("staging") else None
+
+    @property
+    def output(self) -> ClusterOutput:
+        return ClusterOutput(self.paths, self.staging)
+
+    def delete(self) -> None:
+        if self.staging:
+            self.staging.remove()
 
 
 class ClusterOutput:
@@ -135,12 +164,13 @@ class ClusterOutput:
             self._saved.write(status)
         return True
 
-    def update_from_staging(self, *, controller_is_gone: bool) -> bool:
-        """Does what `update` does, from the copy in --staging, if the job has one."""
-        if not (staging := self._staging):
-            return True
-        store = staging.job if migration.is_format_1(self._paths) else staging.out
-        return self.update(store, controller_is_gone=controller_is_gone)
+    def status_from_staging(self, *, controller_is_gone: bool = True) -> Status | None:
+        """Updates from the copy in --staging. Returns None if all of that is read, and holds no end."""
+        if staging := self._staging:
+            store = staging.job if migration.is_format_1(self._paths) else staging.out
+            if not self.update(store, controller_is_gone=controller_is_gone):
+                return self.status
+        return self.status if self.status.finished else None
 
     def _saved_status(self) -> ControllerStatus | None:
         saved = self._saved.read_if_present()

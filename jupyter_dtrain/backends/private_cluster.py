@@ -28,28 +28,29 @@ from ..runtime.system.reaper import kill_marked
 from ..wording import last_line
 from . import commands
 from .base import AttemptPaths, ProgressFn, Request, Status
-from .cluster import ClusterOutput
+from .cluster import ClusterAttempt, ClusterOutput
 
 LOOPBACK = "127.0.0.1"
 
 
-class PrivateCluster:
-    """Implements the follower's side, with the methods of `Backend`. `module` is the detached process's."""
+class PrivateAttempt(ClusterAttempt):
+    """Implements the follower's side. `module` is the detached process's."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, paths: AttemptPaths, request: Request, module: str) -> None:
+        super().__init__(paths, request)
         self._module = module
 
-    def submit(
-        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
-    ) -> None:
+    def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None:
+        paths = self.paths
         store_of(paths).path.mkdir(parents=True, exist_ok=True)
         command = command_for(self._module, paths.id, detached=True)  # the id is only for `ps`
-        job = pickle.dumps((paths, request, dict(secrets)))
+        job = pickle.dumps((paths, self.request, dict(secrets)))
         # The process inherits the lock, so that any later follower can tell whether it is alive.
         with Lock(_lock_file(paths)) as lock:
             start_detached(command, _log_file(paths), input=job, pass_fds=[lock.descriptor]).wait()
 
-    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
+    def status(self) -> Status | None:
+        paths = self.paths
         if not _lock_file(paths).exists():
             return None
         alive, output = Lock(_lock_file(paths)).held(), ClusterOutput(paths)
@@ -66,22 +67,21 @@ class PrivateCluster:
         error = f"the job's private cluster went down: {reason or 'it was killed'}"
         return Status(finished=True, error=error, interrupted=output.begun or not reason)
 
-    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        if store_of(paths).path.exists():
-            commands.request_stop(store_of(paths), force=force)
+    def cancel(self, force: bool) -> None:
+        if store_of(self.paths).path.exists():
+            commands.request_stop(store_of(self.paths), force=force)
 
-    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        if store_of(paths).path.exists():
-            commands.request_stacks(store_of(paths), paths, name)
+    def ask_for_stacks(self, name: str) -> None:
+        if store_of(self.paths).path.exists():
+            commands.request_stacks(store_of(self.paths), self.paths, name)
+
+    def release(self) -> None:
+        shutil.rmtree(self.paths.private / "cluster", ignore_errors=True)
 
 
 def store_of(paths: AttemptPaths) -> PathStore:
     """Returns the controller's store. For a Ray job of format 1, that is `private` itself."""
     return PathStore(paths.private if _lock_file(paths).name == "keeper.lock" else paths.private / "cluster")
-
-
-def remove_store(paths: AttemptPaths) -> None:
-    shutil.rmtree(paths.private / "cluster", ignore_errors=True)
 
 
 def must_stop(paths: AttemptPaths) -> bool:

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from jupyter_dtrain.backends import AttemptPaths
-from jupyter_dtrain.backends.cluster import ClusterOutput
+from jupyter_dtrain.backends.cluster import ClusterOutput, fetch_staged_job, is_staged
 from jupyter_dtrain.backends.dask.staged import staging_of
-from jupyter_dtrain.backends.ray.jobs import StagedJobs
+from jupyter_dtrain.backends.staging import Staging
 from jupyter_dtrain.runtime.checkpoints.records import unpack
 from jupyter_dtrain.runtime.checkpoints.restoring import restore
 from jupyter_dtrain.runtime.protocol.events import EventReader
@@ -42,14 +42,14 @@ def assert_whole(paths, ranks):
 
 
 def test_a_ray_job_is_adopted_from_staging_alone(staged, tmp_path):
-    paths, request, jobs = paths_of(RAY_JOB, tmp_path / "job"), {"staging": str(staged / "ray")}, StagedJobs()
-    assert jobs.holds(paths, request)
-    jobs.adopt(paths, request)
+    paths, staging = paths_of(RAY_JOB, tmp_path / "job"), Staging(str(staged / "ray"), RAY_JOB)
+    assert is_staged(staging)
+    fetch_staged_job(staging, paths)
     assert paths.launch.exists() and (paths.bundle / "files/train.py").exists()
-    status = jobs.status(paths, request)
+    status = ClusterOutput(paths, staging).status_from_staging()
     assert (status.finished, status.error, status.cancelled) == (True, "", False)
     assert_whole(paths, ranks=1)
-    jobs.delete(paths, request)
+    staging.remove()
     assert list(files_under(staged / "ray")) == []
 
 
@@ -59,15 +59,15 @@ def test_a_dask_job_goes_on_from_where_its_old_follower_was(staged, tmp_path):
     staging, later = staging_of(paths, {"staging": str(place)}), place / "000007.parcel"
     later.rename(tmp_path / "held back")
     output = ClusterOutput(paths, staging)
-    assert output.update_from_staging(controller_is_gone=False)
+    assert output.status_from_staging(controller_is_gone=False) is None
     assert output.begun and not output.status.finished
 
     (place / "000000.parcel").unlink()  # it is never read again
     later.write_bytes((tmp_path / "held back").read_bytes()[:-1])
     with pytest.raises(ValueError, match="were sent"):
-        output.update_from_staging(controller_is_gone=False)
+        output.status_from_staging(controller_is_gone=False)
     (tmp_path / "held back").replace(later)
-    assert output.update_from_staging(controller_is_gone=False) and output.status.finished
+    assert output.status_from_staging(controller_is_gone=False).finished
     assert_whole(paths, ranks=2)
     staging.remove()
     assert list(files_under(staged / "dask")) == []

@@ -17,10 +17,11 @@ from ..base import (
     PlanNotes,
     ProgressFn,
     Request,
+    Sdk,
     SupportsCatalogue,
     SupportsClusters,
 )
-from ..batch.backend import BatchBackend, Sdk
+from ..batch.backend import BatchBackend
 from .options import AzureOptions
 
 if TYPE_CHECKING:
@@ -31,7 +32,10 @@ class AzureBackend(BatchBackend[AzureOptions], SupportsCatalogue, SupportsCluste
     name = "azure"
     Options = AzureOptions
     sdk = Sdk(
-        "Microsoft", "azure-ai-ml", ("azure.ai.ml", "azure.identity"), 'pip install "jupyter-dtrain[azure]"'
+        "Microsoft's SDK",
+        "azure-ai-ml",
+        ("azure.ai.ml", "azure.identity"),
+        'pip install "jupyter-dtrain[azure]"',
     )
     supported_flags = OPTIONAL_FLAGS - {"disk", "topology", "secret reference"}
     brings_mpi = True

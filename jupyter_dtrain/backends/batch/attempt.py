@@ -17,7 +17,7 @@ from ...runtime.protocol.events import EventReader, is_symptom
 from ...runtime.protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch
 from ...snapshot import State
 from .. import commands
-from ..base import AttemptPaths, ProgressFn, Status
+from ..base import AttemptPaths, BackendAttempt, ProgressFn, Status
 from ..staging import Staging, may_defer_checkpoint
 from . import arrival, images
 from .bootstrap import FAULT_FILE, RESTARTED, SECRETS_KEY, fault_in
@@ -36,11 +36,16 @@ _INTERRUPTION = re.compile(  # in a platform's own words; 137 and 143: a node wa
 )
 
 
-class BatchAttempt:
+class BatchAttempt(BackendAttempt):
     """Does everything that is the same on every platform, and calls a `BatchClient` for the rest."""
 
-    def __init__(self, client: BatchClient, context: AttemptContext) -> None:
-        self._client, self._context, self._paths = client, context, context.paths
+    def __init__(
+        self,
+        client: BatchClient,
+        context: AttemptContext,
+        uri_of: Callable[[str], str | None] = lambda _: None,
+    ) -> None:
+        self._client, self._context, self._paths, self._uri_of = client, context, context.paths, uri_of
         self._creator = JobCreator(client, context)
         self._state = State.PENDING
         self._has_all_output = self._gave_up_output = False
@@ -54,13 +59,11 @@ class BatchAttempt:
     def staging(self) -> Staging:
         return Staging(self._client.staging_root(self._context), self._paths.id)
 
-    def submit(
-        self, secrets: Mapping[str, str], uri_of: Callable[[str], str | None], progress: ProgressFn
-    ) -> None:
+    def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None:
         client, request = self._client, self._context.request
         try:
             client.check_access(self._context)
-            check_data(self._launch.data, uri_of)
+            check_data(self._launch.data, self._uri_of)
             small_files = self.staging.put(self._paths, request["_uploads"], progress)
             (self.staging.job / "start.py").write(script := client.bootstrap.as_script())
             pinned = images.provide(self._paths, request.get("_image"), progress, client.registry_login)
@@ -108,6 +111,9 @@ class BatchAttempt:
             force, self._gave_up_output = True, error.permanent
         if force or self._state != State.RUNNING:
             self._end_nodes()
+
+    def ask_for_stacks(self, name: str) -> None:
+        commands.request_stacks(self.staging.out, self._paths, name)
 
     def release(self) -> None:
         """Removes the secrets, in case the nodes have not, and everything of a job that never ran.

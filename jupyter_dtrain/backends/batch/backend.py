@@ -3,58 +3,25 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import (
-    AttemptPaths,
-    Backend,
-    Check,
-    NodePython,
-    OptionsT,
-    PlanInput,
-    PlanNotes,
-    ProgressFn,
-    Request,
-    Status,
-    SupportsDiscovery,
-)
+from ..base import AttemptPaths, Check, LazyBackend, NodePython, OptionsT, PlanInput, Request, Status
 
 if TYPE_CHECKING:
     from .attempt import BatchAttempt
     from .client import BatchClient
 
 
-@dataclass(frozen=True)
-class Sdk:
-    """Describes the vendor's SDK that a backend needs."""
-
-    vendor: str
-    distribution: str  # whose version `doctor` shows
-    modules: tuple[str, ...]
-    install_command: str
-
-    def is_installed(self) -> bool:
-        """Tells whether all its modules are there, without importing them."""
-        try:
-            return all(map(find_spec, self.modules))
-        except ImportError:  # not even the namespace above one, such as `google.cloud`
-            return False
-
-
-class BatchBackend(Backend[OptionsT], SupportsDiscovery):
+class BatchBackend(LazyBackend[OptionsT]):
     """Runs jobs on a platform that starts one command on N machines. A subclass adds `render` and `connect`.
 
     Nothing of an attempt has left this machine until its private folder exists.
     """
 
-    name: ClassVar[str]  # as --backend gives it
-    sdk: ClassVar[Sdk | None] = None
     supported_flags = frozenset({"staging"})
     stops_by_itself = True  # the agents stop each other, and the job ends with its last node
     seconds_to_save = 600
@@ -62,7 +29,6 @@ class BatchBackend(Backend[OptionsT], SupportsDiscovery):
     def __init__(self, options: OptionsT) -> None:
         super().__init__(options)
         self.poll_seconds = getattr(options, "poll", self.poll_seconds)
-        self._attempts: dict[AttemptPaths, BatchAttempt] = {}
 
     # What a subclass supplies
 
@@ -78,7 +44,6 @@ class BatchBackend(Backend[OptionsT], SupportsDiscovery):
         """Returns a client. For a request, it must reach the place that the request was planned for."""
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
-        """Returns what `doctor` checks once the SDK is known to be installed."""
         from .doctor import check_staging
 
         return [check_staging(spec.staging)]
@@ -110,57 +75,33 @@ class BatchBackend(Backend[OptionsT], SupportsDiscovery):
             **self.render(paths.id, plan_input),
         }
 
-    def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
-        if not plan_input.dry_run:
-            self.require_sdk()
-        return PlanNotes()
-
-    def require_sdk(self) -> None:
-        if (sdk := self.sdk) and not sdk.is_installed():
-            raise Refused(
-                f"The {self.name} backend needs {sdk.vendor}'s SDK. Install it: {sdk.install_command}"
-            )
-
     # An attempt's life
 
-    def submit(
-        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
-    ) -> None:
-        self._attempt(paths, request).submit(secrets, self.uri_of, progress)
+    def open_attempt(self, paths: AttemptPaths, request: Request) -> BatchAttempt:
+        from .attempt import BatchAttempt
+        from .client import AttemptContext, AttemptNotes
+
+        self.require_sdk()
+        notes = AttemptNotes(paths.private / f"{self.name}.json")
+        context = AttemptContext(paths, request, notes, self.poll_seconds)
+        return BatchAttempt(self.connect(request), context, self.uri_of)
 
     def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        return self._attempt(paths, request).status() if paths.private.exists() else None
+        return super().status(paths, request) if paths.private.exists() else None
 
     def read(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():
-            self._attempt(paths, request).read()
-
-    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._attempt(paths, request).cancel(force)
-
-    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        from ..commands import request_stacks
-
-        request_stacks(self._attempt(paths, request).staging.out, paths, name)
+            super().read(paths, request)
 
     def release(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():
-            self._attempt(paths, request).release()
+            super().release(paths, request)
         elif paths.attempt:  # the checkpoint may still be in staging, whose login a client sets up
             self._attempt(paths, request)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():
-            self._attempt(paths, request).delete()
-
-    def diagnose(self, spec: JobSpec) -> list[Check]:
-        from importlib.metadata import version
-
-        if not (sdk := self.sdk):
-            return list(self.checks(spec))
-        if not sdk.is_installed():
-            return [Check("SDK", "not installed", sdk.install_command)]
-        return [Check("SDK", f"{sdk.distribution} {version(sdk.distribution)}"), *self.checks(spec)]
+            super().delete(paths, request)
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         from .discovery import discover
@@ -173,15 +114,4 @@ class BatchBackend(Backend[OptionsT], SupportsDiscovery):
 
         if UNREADABLE in request:
             raise Refused(f"Job {paths.job_id} can't be followed from here. {request[UNREADABLE]}")
-        self._attempt(paths, request).adopt()
-
-    def _attempt(self, paths: AttemptPaths, request: Request) -> BatchAttempt:
-        if paths not in self._attempts:
-            from .attempt import BatchAttempt
-            from .client import AttemptContext, AttemptNotes
-
-            self.require_sdk()
-            notes = AttemptNotes(paths.private / f"{self.name}.json")
-            context = AttemptContext(paths, request, notes, self.poll_seconds)
-            self._attempts[paths] = BatchAttempt(self.connect(request), context)
-        return self._attempts[paths]
+        super().adopt(paths, request)

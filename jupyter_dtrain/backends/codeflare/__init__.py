@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
@@ -11,18 +10,17 @@ from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ..base import (
     AttemptPaths,
-    Backend,
     Check,
     Cluster,
+    LazyBackend,
     NodeLayout,
     NodePython,
     PlanInput,
     PlanNotes,
     ProgressFn,
     Request,
-    Status,
+    Sdk,
     SupportsClusters,
-    SupportsDiscovery,
 )
 from ..ray.options import SECONDS_TO_SAVE
 from ..ray.request import with_cores
@@ -31,15 +29,15 @@ from .request import DEFAULT_PYTHON, cluster_request, job_request, notes_for, re
 
 if TYPE_CHECKING:
     from .api import Api
-    from .client import CodeFlareClient
+    from .client import CodeFlareAttempt
     from .clusters import Clusters
 
 _INSTALL = "pip install 'jupyter-dtrain[codeflare]'"
 
 
-class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDiscovery):
-    """Plans jobs, and imports the Kubernetes client lazily so that neither --help nor the kernel loads it."""
-
+class CodeFlareBackend(LazyBackend[CodeFlareOptions], SupportsClusters):
+    name = "codeflare"
+    sdk = Sdk("codeflare-sdk", "codeflare-sdk", ("codeflare_sdk", "kubernetes"), _INSTALL)
     Options = CodeFlareOptions
     supported_flags = frozenset(
         {"machine", "accelerator", "cpus", "memory", "disk", "image", "secret reference", "staging"}
@@ -51,7 +49,6 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
 
     def __init__(self, options: CodeFlareOptions) -> None:
         super().__init__(options)
-        self._clients: dict[str, CodeFlareClient] = {}
         self.poll_seconds = options.poll
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:
@@ -74,32 +71,13 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
         return job_request(paths.id, plan_input, self.options)
 
     def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
-        if not plan_input.dry_run:
-            _require_sdk()
+        super().plan_notes(plan_input)
         return notes_for(plan_input, self.options)
 
-    def submit(
-        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
-    ) -> None:
-        self._client(paths, request).submit(secrets, progress)
+    def open_attempt(self, paths: AttemptPaths, request: Request) -> CodeFlareAttempt:
+        from .client import CodeFlareAttempt
 
-    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        return self._client(paths, request).status()
-
-    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._client(paths, request).cancel(force)
-
-    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        self._client(paths, request).ask_for_stacks(name)
-
-    def release(self, paths: AttemptPaths, request: Request) -> None:
-        self._client(paths, request).release()
-
-    def delete(self, paths: AttemptPaths, request: Request) -> None:
-        self._client(paths, request).delete()
-
-    def adopt(self, paths: AttemptPaths, request: Request) -> None:
-        self._client(paths, request).adopt()
+        return CodeFlareAttempt(paths, request, self.options)
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
         api = self._api()
@@ -107,12 +85,10 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
 
         return discover(api, self.options, job_id)
 
-    def diagnose(self, spec: JobSpec) -> list[Check]:
-        if _lacks_sdk():
-            return [Check("SDK", "not installed", _INSTALL)]
+    def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks
 
-        return list(checks(self.options))
+        return checks(self.options)
 
     def plan_cluster(self, name: str, spec: JobSpec, pools: Sequence[Pool]) -> Request:
         return cluster_request(name, spec, pools, self.options)
@@ -129,7 +105,7 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
         self._clusters().down(name, progress)
 
     def _api(self) -> Api:
-        _require_sdk()
+        self.require_sdk()
         from .api import Api
 
         return Api(self.options)
@@ -139,19 +115,3 @@ class CodeFlareBackend(Backend[CodeFlareOptions], SupportsClusters, SupportsDisc
         from .clusters import Clusters
 
         return Clusters(api, self.options)
-
-    def _client(self, paths: AttemptPaths, request: Request) -> CodeFlareClient:
-        if paths.id not in self._clients:
-            from .client import CodeFlareClient
-
-            self._clients[paths.id] = CodeFlareClient(self.options, paths, request)
-        return self._clients[paths.id]
-
-
-def _lacks_sdk() -> bool:
-    return not (find_spec("codeflare_sdk") and find_spec("kubernetes"))
-
-
-def _require_sdk() -> None:
-    if _lacks_sdk():
-        raise Refused(f"The codeflare backend needs codeflare-sdk. Install it: {_INSTALL}")

@@ -13,8 +13,9 @@ from typing import Any
 from ...errors import DTrainError, Refused
 from ...runtime.system.files import write_atomically
 from ..base import AttemptPaths, ProgressFn, Request, Status
+from ..cluster import ClusterAttempt, fetch_staged_job, is_staged
+from ..ray import jobs
 from ..ray.dashboard import DashboardError
-from ..ray.jobs import RayJobs, StagedJobs
 from . import diagnosis, job_cluster, preflight
 from .api import Api, Denied, Object, Unreachable, dig
 from .dashboard import await_dashboard, find_dashboard
@@ -51,13 +52,12 @@ class JobLocation:
         write_atomically(paths.private / _FILE, json.dumps(vars(self) | changes))
 
 
-class CodeFlareClient:
-    """Implements the methods of `Backend` for one attempt."""
-
-    def __init__(self, options: CodeFlareOptions, paths: AttemptPaths, request: Request) -> None:
-        self._options, self._paths, self._request = options, paths, request
+class CodeFlareAttempt(ClusterAttempt):
+    def __init__(self, paths: AttemptPaths, request: Request, options: CodeFlareOptions) -> None:
+        super().__init__(paths, request)
+        self._options = options
         self._has_own_cluster = "own_cluster" in request
-        self._connected: RayJobs | None = None
+        self._connected: jobs.RayAttempt | None = None
 
     def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None:
         try:
@@ -68,71 +68,71 @@ class CodeFlareClient:
             else:
                 cluster, referenced = self._use_named_cluster(progress)
                 secrets = {**secrets, **referenced}
-            dashboard = await_dashboard(api, self._options, cluster, progress, self._paths.attempt > 0)
+            dashboard = await_dashboard(api, self._options, cluster, progress, self.paths.attempt > 0)
         except (Unreachable, Denied) as error:
             # A token can expire in a queue. If something may have been created, the submit is tried again.
-            if (isinstance(error, Unreachable) or error.code == 401) and JobLocation.load(self._paths):
+            if (isinstance(error, Unreachable) or error.code == 401) and JobLocation.load(self.paths):
                 raise Unreachable(str(error)) from None
             raise Refused(str(error)) from None
-        here.at(cluster).save(self._paths)
-        self._connected = RayJobs(dashboard)
-        self._connected.submit(self._paths, self._request, secrets, progress)
+        here.at(cluster).save(self.paths)
+        self._connected = jobs.RayAttempt(self.paths, self.request, dashboard)
+        self._connected.submit(secrets, progress)
 
     def status(self) -> Status | None:
-        if not (location := JobLocation.load(self._paths)):
+        if not (location := JobLocation.load(self.paths)):
             return None
         if not location.cluster:
             return self._status_before_sent(location) if location.adopted else None
         if not (cluster := self._cluster(location)):
             return self._status_without_cluster(location)
         try:
-            return self._jobs(cluster).status(self._paths, self._request)
+            return self._on_ray(cluster).status()
         except DashboardError:
             self._connected = None  # its address or its token may have changed
             raise
 
     def cancel(self, force: bool) -> None:
-        if not (location := JobLocation.load(self._paths)):
+        if not (location := JobLocation.load(self.paths)):
             return
         if cluster := self._cluster(location):
-            self._jobs(cluster).cancel(self._paths, self._request, force=force)
+            self._on_ray(cluster).cancel(force)
         elif self._has_own_cluster and not location.cluster:
             self._job_cluster.remove()
 
     def ask_for_stacks(self, name: str) -> None:
-        if (location := JobLocation.load(self._paths)) and (cluster := self._cluster(location)):
-            self._jobs(cluster).ask_for_stacks(self._paths, self._request, name)
+        if (location := JobLocation.load(self.paths)) and (cluster := self._cluster(location)):
+            self._on_ray(cluster).ask_for_stacks(name)
 
     def release(self) -> None:
-        location = JobLocation.load(self._paths)
+        location = JobLocation.load(self.paths)
         if self._has_own_cluster and location and not (location.adopted or location.released):
             if location.cluster:  # so that another machine that is attached also sees the end
                 time.sleep(2 * self._options.poll)
             self._job_cluster.remove()
-            location.save(self._paths, released=True)
+            location.save(self.paths, released=True)
 
     def delete(self) -> None:
-        if not (location := JobLocation.load(self._paths)):
+        if not (location := JobLocation.load(self.paths)):
             return
         if not self._has_own_cluster and (cluster := self._cluster(location)):
-            self._jobs(cluster).delete(self._paths, self._request)
+            self._on_ray(cluster).delete()
             return
         if self._has_own_cluster and not location.released:
             self._job_cluster.remove()
-        StagedJobs().delete(self._paths, self._request)
+        super().delete()
 
     def adopt(self) -> None:
-        api, paths, request = self._api, self._paths, self._request
+        api, paths, request = self._api, self.paths, self.request
         here = JobLocation(api.login.server, api.namespace, adopted=True)
         ray_job = self._job_cluster.ray_job() if self._has_own_cluster else None
         name = dig(ray_job, "status.rayClusterName") or request.get("cluster")
         if (cluster := name and api.get("rayclusters", name)) and self._has_job(cluster):
-            self._jobs(cluster).adopt(paths, request)
+            self._on_ray(cluster).adopt()
             here = here.at(cluster)
         elif not (stored := job_cluster.stored_job(ray_job)):
             raise DTrainError(f"Job {paths.id} is no longer in the namespace {api.namespace}.")
-        elif ray_job and job_cluster.has_ended(ray_job) and StagedJobs().holds(paths, request):
-            StagedJobs().adopt(paths, request)
+        elif ray_job and job_cluster.has_ended(ray_job) and self.staging and is_staged(self.staging):
+            fetch_staged_job(self.staging, paths)
         else:
             paths.bundle.mkdir(parents=True, exist_ok=True)
             paths.launch.write_text(stored["launch"])
@@ -140,7 +140,7 @@ class CodeFlareClient:
 
     @functools.cached_property
     def _api(self) -> Api:
-        location = JobLocation.load(self._paths)
+        location = JobLocation.load(self.paths)
         api = Api(self._options, location.namespace if location else None)
         if location and location.server != api.login.server:  # the job would wrongly seem to be gone
             raise DTrainError(
@@ -151,21 +151,21 @@ class CodeFlareClient:
 
     @property
     def _job_cluster(self) -> RayJobCluster:
-        return RayJobCluster(self._api, self._paths.id)
+        return RayJobCluster(self._api, self.paths.id)
 
     def _start_own_cluster(self, here: JobLocation, progress: ProgressFn) -> Object:
-        if not (JobLocation.load(self._paths) and self._job_cluster.ray_job()):
-            preflight.check_new(self._api, "rayjobs", self._request["own_cluster"])
+        if not (JobLocation.load(self.paths) and self._job_cluster.ray_job()):
+            preflight.check_new(self._api, "rayjobs", self.request["own_cluster"])
             progress("describing its cluster")
-            manifest = self._job_cluster.manifest(self._paths, self._request)
+            manifest = self._job_cluster.manifest(self.paths, self.request)
             progress("")
-            here.save(self._paths)
-            self._job_cluster.create(self._paths, manifest, self._request)
+            here.save(self.paths)
+            self._job_cluster.create(self.paths, manifest, self.request)
         return await_ready(self._api, self._options, self._job_cluster.fetch, progress)
 
     def _use_named_cluster(self, progress: ProgressFn) -> tuple[Object, dict[str, str]]:
         """Returns the cluster, and the values of the job's Secrets, which its running pods can't mount."""
-        api, request = self._api, self._request
+        api, request = self._api, self.request
         fetch = functools.partial(preflight.require_cluster, api, request["cluster"])
         preflight.check_as_asked(fetch(), request["_images"], self._options)
         secrets = {variable: api.secret(**at) for variable, at in request["secrets"].items()}
@@ -177,13 +177,15 @@ class CodeFlareClient:
         is_there = found and found["metadata"]["uid"] == location.uid and not dig(found, "spec.suspend")
         return found if is_there else None
 
-    def _jobs(self, cluster: Object) -> RayJobs:
-        self._connected = self._connected or RayJobs(find_dashboard(self._api, self._options, cluster))
+    def _on_ray(self, cluster: Object) -> jobs.RayAttempt:
+        if not self._connected:
+            dashboard = find_dashboard(self._api, self._options, cluster)
+            self._connected = jobs.RayAttempt(self.paths, self.request, dashboard)
         return self._connected
 
     def _has_job(self, cluster: Object) -> bool:
-        name = self._request["submission_id"]
-        return diagnosis.is_ready(cluster) and bool(self._jobs(cluster).dashboard.job(name))
+        name = self.request["submission_id"]
+        return diagnosis.is_ready(cluster) and bool(self._on_ray(cluster).dashboard.job(name))
 
     def _status_before_sent(self, location: JobLocation) -> Status:
         """Returns the status of another machine's job, which was adopted before it had a cluster."""
@@ -194,15 +196,15 @@ class CodeFlareClient:
         if isinstance(found := self._job_cluster.fetch(), NotReadyReason):
             return Status(activity=found.text)
         if self._has_job(found):
-            self._jobs(found).adopt(self._paths, self._request)
-            location.at(found).save(self._paths)
+            self._on_ray(found).adopt()
+            location.at(found).save(self.paths)
         return Status(activity="waiting for the machine that submitted it", awaits_submitter=True)
 
     def _status_without_cluster(self, location: JobLocation) -> Status:
-        if saved := StagedJobs().status(self._paths, self._request):
+        if saved := self.output.status_from_staging():
             return saved
         if self._has_own_cluster:
-            return self._job_cluster.final_status(self._request)
+            return self._job_cluster.final_status(self.request)
         return Status(
             finished=True,
             error=f"the cluster {location.cluster} went down before the job's output had been fetched\n"
@@ -216,9 +218,7 @@ def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> list[di
 
     def ask(cluster: Object) -> list[dict[str, Any]]:
         name = cluster["metadata"]["name"]
-        found = RayJobs(find_dashboard(api, options, cluster)).discover(
-            job_id, "codeflare", {"cluster": name}
-        )
+        found = jobs.discover(find_dashboard(api, options, cluster), job_id, "codeflare", {"cluster": name})
         is_job_cluster = (dig(cluster, "metadata.labels") or {}).get(MADE_BY) == "job"
         for each in () if is_job_cluster else found:  # the backend `ray` may have sent it
             each["record"]["request"] = {**each["record"].get("request", {}), "cluster": name}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from importlib.metadata import version
 
 from ...errors import DTrainError
 from ..base import Check, ClusterState
@@ -25,7 +24,6 @@ _OPTIONAL = {
 
 
 def checks(options: CodeFlareOptions) -> Iterator[Check]:
-    yield Check("SDK", f"codeflare-sdk {version('codeflare-sdk')}")
     subject = "login"
     try:
         api = Api(options)

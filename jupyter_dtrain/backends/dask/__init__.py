@@ -3,39 +3,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import (
-    AttemptPaths,
-    Backend,
-    Check,
-    NodePython,
-    PlanInput,
-    PlanNotes,
-    ProgressFn,
-    Request,
-    Status,
-    SupportsDiscovery,
-)
+from ..base import AttemptPaths, Check, LazyBackend, NodePython, PlanInput, PlanNotes, Request, Sdk
 from .options import DaskOptions
 
 if TYPE_CHECKING:
-    from ..private_cluster import PrivateCluster
-    from .shared import SharedCluster
+    from .connection import Connection
+    from .staged import DaskAttempt
 
-_INSTALL = 'pip install "jupyter-dtrain[dask]"'
 _MOST_PRIVATE_WORKERS = 64
 
 
-class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
-    """Plans in the kernel, and leaves the rest to a cluster class. Imports are lazy, to keep --help fast."""
-
+class DaskBackend(LazyBackend[DaskOptions]):
+    name = "dask"
+    sdk = Sdk("Dask", "distributed", ("distributed",), 'pip install "jupyter-dtrain[dask]"')
     Options = DaskOptions
     supported_flags = frozenset({"accelerator", "staging"})
     engine = "dask"
@@ -95,8 +82,7 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
         }
 
     def plan_notes(self, plan_input: PlanInput) -> PlanNotes:
-        if not plan_input.dry_run:
-            _require_sdk()
+        super().plan_notes(plan_input)
         if self.options.private:
             return PlanNotes(("With no --address, the job gets a private Dask cluster on this machine.",))
         uses_bucket = plan_input.spec.staging or any(
@@ -111,65 +97,29 @@ class DaskBackend(Backend[DaskOptions], SupportsDiscovery):
             return PlanNotes(warnings=(f"{warning} A tls:// address would protect that.",))
         return PlanNotes()
 
-    def submit(
-        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
-    ) -> None:
-        from .staged import claim_staging
+    def open_attempt(self, paths: AttemptPaths, request: Request) -> DaskAttempt:
+        from .staged import PrivateDaskAttempt
 
-        if self.options.private:  # so that an unusable bucket is refused before the cluster starts
-            claim_staging(paths, request)
-        self._cluster.submit(paths, request, secrets, progress)
+        if self.options.private:
+            return PrivateDaskAttempt(paths, request, f"{__name__}.private_main")
+        from .shared import SharedAttempt
 
-    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        return self._cluster.status(paths, request)
+        return SharedAttempt(paths, request, self._scheduler)
 
-    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._cluster.cancel(paths, request, force=force)
-
-    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        self._cluster.ask_for_stacks(paths, request, name)
-
-    def release(self, paths: AttemptPaths, request: Request) -> None:
-        from ..private_cluster import remove_store
-
-        remove_store(paths)
-
-    def delete(self, paths: AttemptPaths, request: Request) -> None:
-        from .staged import staging_of
-
-        if not self.options.private:
-            self._shared.delete(paths, request)
-        if staging := staging_of(paths, request):
-            staging.remove()
-
-    def diagnose(self, spec: JobSpec) -> list[Check]:
-        if not find_spec("distributed"):
-            return [Check("SDK", "not installed", _INSTALL)]
+    def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import checks
 
-        return list(checks(self.options))
+        return checks(self.options)
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        return [] if self.options.private else self._shared.discover(job_id)
-
-    def adopt(self, paths: AttemptPaths, request: Request) -> None:
-        from .staged import staging_of
-
-        staging_of(paths, request)  # refuses a record that names another folder, which `delete` would empty
-        self._shared.adopt(paths)
-
-    @property
-    def _cluster(self) -> PrivateCluster | SharedCluster:
-        from ..private_cluster import PrivateCluster
-
-        return PrivateCluster(f"{__name__}.private_main") if self.options.private else self._shared
+        return [] if self.options.private else list(self._scheduler.call("jobs", job_id))
 
     @cached_property
-    def _shared(self) -> SharedCluster:
-        from .shared import SharedCluster
+    def _scheduler(self) -> Connection:
+        from .connection import Connection
 
-        _require_sdk()
-        return SharedCluster(self.options)
+        self.require_sdk()
+        return Connection(self.options)
 
 
 def _need(pool: Pool, procs: int) -> dict[str, Any]:
@@ -179,8 +129,3 @@ def _need(pool: Pool, procs: int) -> dict[str, Any]:
         "gpus": gpus,
         "type": pool.accelerator.type if pool.accelerator else "gpu",
     }
-
-
-def _require_sdk() -> None:
-    if not find_spec("distributed"):
-        raise Refused(f"The dask backend needs Dask. Install it: {_INSTALL}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from importlib.metadata import version
 
 from ...errors import DTrainError
 from ...wording import counted
@@ -15,7 +14,6 @@ from .shared import version_problem
 
 
 def checks(options: DaskOptions) -> Iterator[Check]:
-    yield Check("SDK", f"distributed {version('distributed')}")
     if problems := list(options.problems()):
         yield Check("options", "not usable", "\n".join(problems))
     elif options.private:

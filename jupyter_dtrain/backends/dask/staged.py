@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from ...errors import Refused
 from ...storage import StorageError
-from ..base import AttemptPaths, Request
+from ..base import AttemptPaths, ProgressFn, Request
+from ..cluster import ClusterAttempt
+from ..private_cluster import PrivateAttempt
 from ..staging import Staging
 
 
@@ -24,9 +27,20 @@ def staging_of(paths: AttemptPaths, request: Request) -> Staging | None:
     return Staging(found[1], paths.id)
 
 
-def claim_staging(paths: AttemptPaths, request: Request) -> dict[str, str]:
-    """Returns what `Staging.reference_checkpoint` does. Its write shows early if the bucket is unusable."""
-    try:
-        return staging.reference_checkpoint(paths) if (staging := staging_of(paths, request)) else {}
-    except StorageError as error:
-        raise Refused(f"--staging can't be written. {error}") from None
+class DaskAttempt(ClusterAttempt):
+    @property
+    def staging(self) -> Staging | None:
+        return staging_of(self.paths, self.request)
+
+    def _claim_staging(self) -> dict[str, str]:
+        """Returns what `Staging.reference_checkpoint` does. Its write shows if the bucket is unusable."""
+        try:
+            return self.staging.reference_checkpoint(self.paths) if self.staging else {}
+        except StorageError as error:
+            raise Refused(f"--staging can't be written. {error}") from None
+
+
+class PrivateDaskAttempt(PrivateAttempt, DaskAttempt):
+    def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None:
+        self._claim_staging()  # so that an unusable bucket is refused before the cluster starts
+        super().submit(secrets, progress)

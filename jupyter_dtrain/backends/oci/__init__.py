@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
-from ..base import OPTIONAL_FLAGS, Check, MachineType, PlanInput, PlanNotes, Request, SupportsCatalogue
-from ..batch.backend import BatchBackend, Sdk
+from ..base import OPTIONAL_FLAGS, Check, MachineType, PlanInput, PlanNotes, Request, Sdk, SupportsCatalogue
+from ..batch.backend import BatchBackend
 from .options import URI, OciOptions
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class OciBackend(BatchBackend[OciOptions], SupportsCatalogue):
     name = "oci"
     Options = OciOptions
-    sdk = Sdk("Oracle", "oci", ("oci",), 'pip install "jupyter-dtrain[oci]"')
+    sdk = Sdk("Oracle's SDK", "oci", ("oci",), 'pip install "jupyter-dtrain[oci]"')
     supported_flags = OPTIONAL_FLAGS - {"spot", "topology", "secret reference"}
 
     def catalogue(self, role: str) -> Sequence[MachineType]:

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -14,33 +14,20 @@ from ...errors import Refused
 from ...runtime.protocol.launch import Source
 from ...spec import JobSpec, Pool
 from ...storage.hosts import is_loopback
-from ..base import (
-    AttemptPaths,
-    Backend,
-    Check,
-    NodeLayout,
-    NodePython,
-    PlanInput,
-    PlanNotes,
-    ProgressFn,
-    Request,
-    Status,
-    SupportsDiscovery,
-)
+from ..base import AttemptPaths, Check, LazyBackend, NodeLayout, NodePython, PlanInput, PlanNotes, Request
 from . import request as requests
 from .options import SECONDS_TO_SAVE, RayOptions
 
 if TYPE_CHECKING:
-    from ..private_cluster import PrivateCluster
-    from .jobs import RayJobs
+    from ..cluster import ClusterAttempt
+    from .dashboard import Dashboard
 
 INSTALL = "pip install 'jupyter-dtrain[ray]'"
 _QUICKEST_POLL = 0.05
 
 
-class RayBackend(Backend[RayOptions], SupportsDiscovery):
-    """Plans in the kernel, and leaves the rest to `RayJobs` or `PrivateCluster`."""
-
+class RayBackend(LazyBackend[RayOptions]):
+    name = "ray"
     Options = RayOptions
     supported_flags = frozenset({"accelerator", "cpus", "memory", "staging"})
     engine = "ray"
@@ -113,55 +100,30 @@ class RayBackend(Backend[RayOptions], SupportsDiscovery):
             warnings.append(f"{address} is plain HTTP, so tokens and secrets go there unencrypted.")
         return PlanNotes(tuple(notes), tuple(warnings))
 
-    def submit(
-        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
-    ) -> None:
-        self._jobs.submit(paths, request, secrets, progress)
+    def open_attempt(self, paths: AttemptPaths, request: Request) -> ClusterAttempt:
+        if not self.options.address:
+            from ..private_cluster import PrivateAttempt
 
-    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        return self._jobs.status(paths, request)
+            return PrivateAttempt(paths, request, f"{__name__}.private_main")
+        from .jobs import RayAttempt
 
-    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        self._jobs.cancel(paths, request, force=force)
+        return RayAttempt(paths, request, self._dashboard)
 
-    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        self._jobs.ask_for_stacks(paths, request, name)
-
-    def release(self, paths: AttemptPaths, request: Request) -> None:
-        from ..private_cluster import remove_store
-
-        remove_store(paths)
-
-    def delete(self, paths: AttemptPaths, request: Request) -> None:
-        from .jobs import StagedJobs
-
-        (self._cluster if self.options.address else StagedJobs()).delete(paths, request)
-
-    def diagnose(self, spec: JobSpec) -> list[Check]:
+    def checks(self, spec: JobSpec) -> Iterable[Check]:
         from . import doctor
 
-        if self.options.address:
-            return list(doctor.checks(self._cluster.dashboard))
-        return [doctor.private_cluster(INSTALL)]
+        return doctor.checks(self._dashboard) if self.options.address else [doctor.private_cluster(INSTALL)]
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        return self._cluster.discover(job_id) if self.options.address else []
+        if not self.options.address:
+            return []
+        from .jobs import discover
 
-    def adopt(self, paths: AttemptPaths, request: Request) -> None:
-        self._cluster.adopt(paths, request)
-
-    @functools.cached_property
-    def _jobs(self) -> RayJobs | PrivateCluster:
-        if self.options.address:
-            return self._cluster
-        from ..private_cluster import PrivateCluster
-
-        return PrivateCluster(f"{__name__}.private_main")
+        return discover(self._dashboard, job_id)
 
     @functools.cached_property
-    def _cluster(self) -> RayJobs:
+    def _dashboard(self) -> Dashboard:
         from .dashboard import Dashboard
-        from .jobs import RayJobs
 
         assert self.options.address
-        return RayJobs(Dashboard(self.options.address, self.options.headers, self.options.ca or True))
+        return Dashboard(self.options.address, self.options.headers, self.options.ca or True)

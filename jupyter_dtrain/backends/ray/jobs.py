@@ -1,9 +1,10 @@
-"""Submits, follows and deletes jobs through a Ray dashboard. The methods are those of `Backend`."""
+"""Submits, follows and deletes jobs through a Ray dashboard."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,10 +14,10 @@ from ...errors import DTrainError, Refused
 from ...runtime.cluster.ray.controller import NO_CHECKPOINT, UNSAVED
 from ...storage import StorageError
 from ...wording import last_line
-from .. import cluster, commands, migration
-from ..base import RECORD, AttemptPaths, ProgressFn, Request, Status
+from .. import cluster, commands
+from ..base import AttemptPaths, ProgressFn, Request, Status
 from ..downloader import add_warning
-from ..staging import Staging, checkpoint_references
+from ..staging import checkpoint_references
 from . import external_jobs, upload
 from .dashboard import Dashboard, DashboardError, Job
 from .external_jobs import ENDED, STATES
@@ -32,63 +33,60 @@ _SECONDS_TO_NOTICE_END = 5
 _PLACEHOLDER_ENTRYPOINT = "Entrypoint not found."
 
 
-class RayJobs:
-    """Serves one job for its life. `status` also downloads, so it never reports more than has arrived."""
+class RayAttempt(cluster.ClusterAttempt):
+    """Runs an attempt as a Ray job. `status` also downloads, so it never reports more than has arrived."""
 
-    def __init__(self, dashboard: Dashboard) -> None:
+    def __init__(self, paths: AttemptPaths, request: Request, dashboard: Dashboard) -> None:
+        super().__init__(paths, request)
         self.dashboard = dashboard
-        self._first_tried: dict[str, float] = {}
-        self._converters: dict[str, external_jobs.LogConverter] = {}
+        self._first_tried = math.inf
+        self._converter: external_jobs.LogConverter | None = None
 
-    def submit(
-        self, paths: AttemptPaths, request: Request, secrets: Mapping[str, str], progress: ProgressFn
-    ) -> None:
-        if not cluster.offered_file(paths).exists():
-            self._check_cluster(paths, request)
-        staging = _staging_of(paths, request)
+    def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None:
+        if not self._offered.exists():
+            self._check_cluster()
         try:
-            references = self._references(paths, request, staging)
-            self._send(paths, request, secrets, progress, references)
-            if references and not staging and self._withdraw_if_checkpoint_is_gone(paths, request):
-                self._send(paths, request, secrets, progress, {})
+            references = self._references()
+            self._send(secrets, progress, references)
+            if references and not self.staging and self._withdraw_if_checkpoint_is_gone():
+                self._send(secrets, progress, {})
         except (DashboardError, StorageError) as error:
             if error.permanent:
                 raise Refused(str(error)) from None
             raise
 
-    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        if not cluster.offered_file(paths).exists():
+    def status(self) -> Status | None:
+        if not self._offered.exists():
             return None
-        if not (job := self._job(request)):
-            return self._status_of_unknown(paths, request)
-        if request.get("foreign"):
-            if paths.id not in self._converters:
-                self._converters[paths.id] = external_jobs.LogConverter(paths)
-            status = self._converters[paths.id].catch_up(self.dashboard, job)
+        if not (job := self._job()):
+            return self._status_of_unknown()
+        if self.request.get("foreign"):
+            self._converter = self._converter or external_jobs.LogConverter(self.paths)
+            status = self._converter.catch_up(self.dashboard, job)
         else:
-            status = self._follow(paths, request, job)
-        return replace(status, link=self.dashboard.link(request["submission_id"]))
+            status = self._follow(job)
+        return replace(status, link=self.dashboard.link(self.request["submission_id"]))
 
-    def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
+    def cancel(self, force: bool) -> None:
         """Asks the job to stop. `force` adds nothing: the controller or Ray kills what outstays its grace."""
-        if not request.get("foreign"):
-            commands.request_stop(RayHeadStore(self.dashboard, paths.id))
-        elif self._job(request):
-            self.dashboard.stop(request["submission_id"])
+        if not self.request.get("foreign"):
+            commands.request_stop(RayHeadStore(self.dashboard, self.paths.id))
+        elif self._job():
+            self.dashboard.stop(self.request["submission_id"])
 
-    def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
-        if request.get("foreign"):
+    def ask_for_stacks(self, name: str) -> None:
+        if self.request.get("foreign"):
             raise Refused("This Ray job was not submitted by jupyter-dtrain, so it has no agent to ask.")
-        commands.request_stacks(RayHeadStore(self.dashboard, paths.id), paths, name)
+        commands.request_stacks(RayHeadStore(self.dashboard, self.paths.id), self.paths, name)
 
-    def delete(self, paths: AttemptPaths, request: Request) -> None:
-        StagedJobs().delete(paths, request)
-        name = request["submission_id"]
-        if not (cluster.offered_file(paths).exists() and self._job(request)):
+    def delete(self) -> None:
+        super().delete()
+        name = self.request["submission_id"]
+        if not (self._offered.exists() and self._job()):
             return
         job = self._await_end(name)
-        if not request.get("foreign"):
-            self.dashboard.submit(cleanup := upload.cleanup_job(self.dashboard, paths.id))
+        if not self.request.get("foreign"):
+            self.dashboard.submit(cleanup := upload.cleanup_job(self.dashboard, self.paths.id))
             cleaned = self._await_end(cleanup["submission_id"])
             self._delete_ended(cleanup["submission_id"], cleaned)
             if cleaned["status"] != "SUCCEEDED":
@@ -97,119 +95,95 @@ class RayJobs:
                 )
         self._delete_ended(name, job)
 
-    def discover(
-        self, job_id: str | None, backend: str = "ray", base: Request | None = None
-    ) -> list[dict[str, Any]]:
-        """Lists the jobs. An external one gets a record of `backend`, whose request starts from `base`."""
-        found = []
-        for job in self.dashboard.jobs():
-            metadata = job.get("metadata") or {}
-            if not job.get("submission_id") or upload.CLEANUP_KEY in metadata:
-                continue  # the API can't read or stop a driver that connected by itself
-            if job.get("entrypoint") == _PLACEHOLDER_ENTRYPOINT:
-                continue
-            record = _record_in(metadata) or external_jobs.record_of(job, backend, base or {})
-            if job_id in (None, record["id"], record["name"]):
-                state = STATES[job["status"]]
-                started, ended = ((job.get(key) or 0) / 1000 or None for key in ("start_time", "end_time"))
-                started = None if state == "pending" else started
-                found.append({"record": record, "state": state, "started_at": started, "ended_at": ended})
-        return found
-
-    def adopt(self, paths: AttemptPaths, request: Request) -> None:
-        paths.private.mkdir(parents=True, exist_ok=True)
-        cluster.offered_file(paths).touch()
-        if request.get("foreign"):
-            external_jobs.adopt(paths)
+    def adopt(self) -> None:
+        self.paths.private.mkdir(parents=True, exist_ok=True)
+        self._offered.touch()
+        if self.request.get("foreign"):
+            external_jobs.adopt(self.paths)
             return
-        job = self._await_controller(paths, request, float("inf"))
-        if not (job and (store := self._store(paths, job))):
+        job = self._await_controller(math.inf)
+        if not (job and (store := self._store(job))):
             raise DTrainError(
-                f"Job {paths.id} never started on {self.dashboard.url}, so nothing of it is there."
+                f"Job {self.paths.id} never started on {self.dashboard.url}, so nothing of it is there."
             )
-        cluster.fetch_job(store, paths)
+        cluster.fetch_job(store, self.paths)
 
-    def _references(self, paths: AttemptPaths, request: Request, staging: Staging | None) -> dict[str, str]:
+    def _references(self) -> dict[str, str]:
         """Returns the checkpoint files that the controller can take from --staging, or else from the head."""
-        if "folder" in request or not (wanted := checkpoint_references(paths)):  # a private cluster is here
+        is_private = "folder" in self.request  # and so on this machine
+        if is_private or not (wanted := checkpoint_references(self.paths)):
             return {}
-        if staging:
-            return staging.reference_checkpoint(paths)
+        if self.staging:
+            return self.staging.reference_checkpoint(self.paths)
         owners = {key.split("/")[1] for key in wanted.values()}
         return wanted if all(self.dashboard.job(PREFIX + owner) for owner in owners) else {}
 
-    def _send(
-        self,
-        paths: AttemptPaths,
-        request: Request,
-        secrets: Mapping[str, str],
-        progress: ProgressFn,
-        references: Mapping[str, str],
-    ) -> None:
-        archive, staging = cluster.pack_archive(paths, references), _staging_of(paths, request)
+    def _send(self, secrets: Mapping[str, str], progress: ProgressFn, references: Mapping[str, str]) -> None:
+        archive, staging = cluster.pack_archive(self.paths, references), self.staging
         try:
             if staging:  # for a machine that adopts the job once the cluster is gone
-                staging.put(paths, [], progress)
-            job = upload.Upload(self.dashboard, paths, progress).job(
-                cluster.controller_request(paths, request, staging, references),
+                staging.put(self.paths, [], progress)
+            job = upload.Upload(self.dashboard, self.paths, progress).job(
+                cluster.controller_request(self.paths, self.request, staging, references),
                 archive,
-                cluster.agents_variables(paths, secrets, request["staging"]),
+                cluster.agents_variables(self.paths, secrets, self.request["staging"]),
             )
             progress("")  # the last chance to cancel for free
-            cluster.offered_file(paths).touch()
+            self._offered.touch()
             self.dashboard.submit(job)
         finally:
             archive.unlink()
 
-    def _withdraw_if_checkpoint_is_gone(self, paths: AttemptPaths, request: Request) -> bool:
+    def _withdraw_if_checkpoint_is_gone(self) -> bool:
         """Deletes the Ray job if its controller found no checkpoint, as when the earlier job is deleted."""
-        job = self._await_controller(paths, request, _SECONDS_TO_START)
+        job = self._await_controller(_SECONDS_TO_START)
         if not job or job.get("driver_exit_code") != NO_CHECKPOINT:
             return False
-        self._delete_ended(request["submission_id"], job)
+        self._delete_ended(self.request["submission_id"], job)
         return True
 
-    def _await_controller(self, paths: AttemptPaths, request: Request, seconds: float) -> Job | None:
+    def _await_controller(self, seconds: float) -> Job | None:
         """Returns the job once its controller has written a status, or it has ended, or time is up."""
         deadline = time.monotonic() + seconds
-        while (job := self._job(request)) and job["status"] not in ENDED and time.monotonic() < deadline:
-            if (store := self._store(paths, job)) and cluster.has_begun(store):
+        while (job := self._job()) and job["status"] not in ENDED and time.monotonic() < deadline:
+            if (store := self._store(job)) and cluster.has_begun(store):
                 break
             time.sleep(0.2)
         return job
 
-    def _check_cluster(self, paths: AttemptPaths, request: Request) -> None:
+    def _check_cluster(self) -> None:
         """Refuses a wrong address or an old Ray. A head that is starting or restarting is tried again."""
         try:
             self.dashboard.supported_version()
         except DashboardError as error:
-            waited = time.monotonic() - self._first_tried.setdefault(paths.id, time.monotonic())
-            if paths.attempt:  # the address is known to be right
-                is_transient = not error.permanent and waited < request["_patience"]
+            self._first_tried = min(self._first_tried, time.monotonic())
+            waited = time.monotonic() - self._first_tried
+            if self.paths.attempt:  # the address is known to be right
+                is_transient = not error.permanent and waited < self.request["_patience"]
             else:
                 is_transient = error.status in _NOT_READY and waited < _SECONDS_TO_START
             if is_transient:
                 raise
             raise Refused(str(error)) from None
 
-    def _job(self, request: Request) -> Job | None:
+    def _job(self) -> Job | None:
         """Returns the Ray job, but never a later one that someone has given the same name."""
-        job = self.dashboard.job(request["submission_id"])
-        return job if job and request.get("_started") in (None, job["start_time"]) else None
+        job = self.dashboard.job(self.request["submission_id"])
+        return job if job and self.request.get("_started") in (None, job["start_time"]) else None
 
-    def _follow(self, paths: AttemptPaths, request: Request, job: Job) -> Status:
-        output, ended = cluster.ClusterOutput(paths, _staging_of(paths, request)), job["status"] in ENDED
-        store = self._store(paths, job)
+    def _follow(self, job: Job) -> Status:
+        output, ended = self.output, job["status"] in ENDED
+        store = self._store(job)
         try:
             complete = not store or output.update(store, controller_is_gone=ended)
         except DashboardError:
             if not ended or any(node["node_id"] == job["driver_node_id"] for node in self.dashboard.nodes()):
                 raise
-            complete = output.update_from_staging(controller_is_gone=True)
+            complete = not output.status_from_staging()
         status = output.status
-        if status.finished and request["staging"] and not ended:
-            return replace(status, finished=False, activity=f"saving to {request['staging']}")
-        warn_if_unsaved(paths, job)
+        if status.finished and self.request["staging"] and not ended:
+            return replace(status, finished=False, activity=f"saving to {self.request['staging']}")
+        warn_if_unsaved(self.paths, job)
         if status.finished or not (ended and complete):
             return status if output.begun else Status(activity="waiting for Ray to start it")
         if job["status"] == "STOPPED":
@@ -218,17 +192,17 @@ class RayJobs:
         was_lost = output.begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
         return Status(finished=True, error=external_jobs.why_failed(job), interrupted=was_lost)
 
-    def _status_of_unknown(self, paths: AttemptPaths, request: Request) -> Status | None:
+    def _status_of_unknown(self) -> Status | None:
         """Returns the status of a job that the cluster has forgotten, or None if it never had it."""
-        if (staged := StagedJobs().status(paths, request)) or not cluster.ClusterOutput(paths).begun:
+        if (staged := self.output.status_from_staging()) or not self.output.begun:
             return staged
         error = f"the cluster at {self.dashboard.url} no longer knows the job\nIts head may have restarted."
         return Status(finished=True, error=error, interrupted=True)
 
-    def _store(self, paths: AttemptPaths, job: Job) -> RayHeadStore | None:
+    def _store(self, job: Job) -> RayHeadStore | None:
         """Returns None until Ray has chosen the controller's node."""
         node = job.get("driver_node_id")
-        return RayHeadStore(self.dashboard, paths.id, node) if node else None
+        return RayHeadStore(self.dashboard, self.paths.id, node) if node else None
 
     def _await_end(self, name: str) -> Job:
         limit = time.monotonic() + _SECONDS_TO_END
@@ -245,34 +219,24 @@ class RayJobs:
         self.dashboard.delete(name)
 
 
-class StagedJobs:
-    """Reads, adopts and deletes a job whose cluster is gone, from its --staging alone."""
-
-    def status(self, paths: AttemptPaths, request: Request) -> Status | None:
-        """Returns None if all that is there has been read, and the job's end is not among it."""
-        output = cluster.ClusterOutput(paths, _staging_of(paths, request))
-        complete = output.update_from_staging(controller_is_gone=True)
-        return None if complete and not output.status.finished else output.status
-
-    def holds(self, paths: AttemptPaths, request: Request) -> bool:
-        """Tells whether the job got as far as being sent."""
-        staging = _staging_of(paths, request)
-        return bool(staging and any((staging.job / name).exists() for name in (RECORD, migration.ARCHIVE)))
-
-    def adopt(self, paths: AttemptPaths, request: Request) -> None:
-        staging = Staging(request["staging"], paths.id)
-        if (staging.job / migration.ARCHIVE).exists():
-            cluster.fetch_job(staging.job, paths)
-        else:
-            staging.fetch_job(paths)
-
-    def delete(self, paths: AttemptPaths, request: Request) -> None:
-        if staging := _staging_of(paths, request):
-            staging.remove()
-
-
-def _staging_of(paths: AttemptPaths, request: Request) -> Staging | None:
-    return Staging(request["staging"], paths.id) if request.get("staging") else None
+def discover(
+    dashboard: Dashboard, job_id: str | None, backend: str = "ray", base: Request | None = None
+) -> list[dict[str, Any]]:
+    """Lists the jobs. An external one gets a record of `backend`, whose request starts from `base`."""
+    found = []
+    for job in dashboard.jobs():
+        metadata = job.get("metadata") or {}
+        if not job.get("submission_id") or upload.CLEANUP_KEY in metadata:
+            continue  # the API can't read or stop a driver that connected by itself
+        if job.get("entrypoint") == _PLACEHOLDER_ENTRYPOINT:
+            continue
+        record = _record_in(metadata) or external_jobs.record_of(job, backend, base or {})
+        if job_id in (None, record["id"], record["name"]):
+            state = STATES[job["status"]]
+            started, ended = ((job.get(key) or 0) / 1000 or None for key in ("start_time", "end_time"))
+            started = None if state == "pending" else started
+            found.append({"record": record, "state": state, "started_at": started, "ended_at": ended})
+    return found
 
 
 def _record_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:

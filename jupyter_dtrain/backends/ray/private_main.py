@@ -21,7 +21,7 @@ from ..host import inheritable_variables
 from ..private_cluster import LOOPBACK, Nodes, must_stop, serve, store_of
 from .dashboard import Dashboard
 from .external_jobs import ENDED, why_failed
-from .jobs import RayJobs, warn_if_unsaved
+from .jobs import RayAttempt, warn_if_unsaved
 
 _TICK = 0.1
 
@@ -63,7 +63,7 @@ def _start(nodes: Nodes, machines: Sequence[dict[str, Any]], port: int, dashboar
 
 
 def _run_job(dashboard: Dashboard, paths: AttemptPaths, request: Request, secrets: Mapping[str, str]) -> None:
-    RayJobs(dashboard).submit(paths, request, secrets, lambda _: must_stop(paths) and sys.exit())
+    RayAttempt(paths, request, dashboard).submit(secrets, lambda _: must_stop(paths) and sys.exit())
     name, stopping = request["submission_id"], False
     while (job := dashboard.job(name)) and job["status"] not in ENDED and paths.private.exists():
         if not stopping and (stopping := must_stop(paths)):

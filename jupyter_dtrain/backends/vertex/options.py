@@ -14,11 +14,11 @@ from typing import Any
 
 from ...spec import values
 from ...spec.flags import flag
-from ..batch.backend import Sdk
+from ..base import Sdk
 from ..batch.options import ID_TAG, api_address, poll_flag
 
 SDK = Sdk(
-    "Google",
+    "Google's SDK",
     "google-cloud-aiplatform",
     ("google.cloud.aiplatform_v1", "google.cloud.logging_v2", "gcsfs"),
     'pip install "jupyter-dtrain[vertex]"',

@@ -17,7 +17,9 @@ import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain import storage
-from jupyter_dtrain.backends.ray.jobs import RayJobs, StagedJobs
+from jupyter_dtrain.backends.cluster import ClusterOutput, fetch_staged_job, is_staged
+from jupyter_dtrain.backends.ray.jobs import discover
+from jupyter_dtrain.backends.staging import Staging
 from tests.harnesses.ray import TOKEN, Ingress
 from tests.standins.s3 import SECRET, s3_server
 from tests.support.jobs import Gate, command, failure_of, processes_of, status, until, write
@@ -196,11 +198,11 @@ def test_the_output_can_be_read_from_staging_alone(run, store, tmp_path, monkeyp
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         job = run("print('kept')", staging="s3://bucket/runs").wait()
-        request = {"staging": "s3://bucket/runs"}
+        staging = Staging("s3://bucket/runs", job.id)
         with type(store)(tmp_path / "elsewhere").draft(job.id) as draft:
-            assert StagedJobs().holds(draft.paths, request)
-            StagedJobs().adopt(draft.paths, request)
-            until(lambda: StagedJobs().status(draft.paths, request).finished)
+            assert is_staged(staging)
+            fetch_staged_job(staging, draft.paths)
+            until(lambda: ClusterOutput(draft.paths, staging).status_from_staging().finished)
             assert "kept" in next(draft.paths.out.glob("events/*/*.jsonl")).read_text()
         job.delete()
         assert not storage.Location("s3://bucket/runs").sizes()
@@ -237,7 +239,7 @@ def test_a_job_that_is_deleted_as_it_ends_stays_deleted(run, shared_ray):
     run("pass").wait().delete()
     time.sleep(4)  # Ray's monitor takes up to three turns of a second to write a job back
     assert {each["submission_id"] for each in dashboard.jobs()} <= {*before, "hasty", None}
-    assert not RayJobs(dashboard).discover("hasty")
+    assert not discover(dashboard, "hasty")
 
 
 def test_doctor(where):

@@ -77,12 +77,11 @@ def test_an_old_ray_is_refused_before_anything_is_sent(project):
 def test_a_retry_waits_for_a_head_that_is_restarting(tmp_path, monkeypatch):
     clock, unused = [0], ReservedPort()
     monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    cluster = jobs.RayJobs(Dashboard(f"http://127.0.0.1:{unused.number}"))
+    paths = AttemptPaths("k3v9xq2m-2", *[tmp_path] * 5, attempt=1)
+    attempt = jobs.RayAttempt(paths, {"_patience": 600}, Dashboard(f"http://127.0.0.1:{unused.number}"))
     for clock[0], raised in [(5000, DashboardError), (5599, DashboardError), (5601, Refused)]:
         with pytest.raises(raised):
-            cluster.submit(
-                AttemptPaths("k3v9xq2m-2", *[tmp_path] * 5, attempt=1), {"_patience": 600}, {}, print
-            )
+            attempt.submit({}, print)
 
 
 @pytest.mark.parametrize(
