@@ -203,7 +203,7 @@ def test_the_output_can_be_read_from_staging_alone(run, store, tmp_path, monkeyp
             assert is_staged(staging)
             fetch_staged_job(staging, draft.paths)
             until(lambda: ClusterOutput(draft.paths, staging).status_from_staging().finished)
-            assert "kept" in next(draft.paths.out.glob("events/*/*.jsonl")).read_text()
+            assert any("kept" in piece.read_text() for piece in draft.paths.out.glob("events/*/*.jsonl"))
         job.delete()
         assert not storage.Location("s3://bucket/runs").sizes()
 
