@@ -21,7 +21,7 @@ from ..runtime.protocol.manifest import VALUES
 from . import validation
 from .code.ast_helpers import imports_in
 from .collector import Collector
-from .effects.forecast import Effects, effects_of
+from .effects.prediction import Effects, effects_of
 from .entry_points import CELL_FILE, EntryPoint, follow
 from .env_vars.selection import VariableSelection
 from .env_vars.trackers import open_runs

@@ -11,8 +11,8 @@ from pathlib import Path
 from ..bundle.formats import write_environment
 from ..runtime.protocol.launch import Launch, Packages
 from ..runtime.setup.packages import CACHE_VARIABLE
+from .container_engines import NoEngine, find_engine
 from .dockerfiles import Dockerfile
-from .engines import NoEngine, find_engine
 from .errors import ImageError
 from .logins import Credentials
 from .manifests import PLATFORM

@@ -19,7 +19,7 @@ from ...snapshot import State
 from .. import commands
 from ..base import AttemptPaths, BackendAttempt, ProgressFn, Status
 from ..staging import Staging, may_defer_checkpoint
-from . import arrival, images
+from . import images, missing_files
 from .bootstrap import FAULT_FILE, RESTARTED, SECRETS_KEY, fault_in
 from .client import ApiError, AttemptContext, AttemptNotes, BatchClient, PlatformJob, Submission
 from .create_once import JobCreator
@@ -188,12 +188,13 @@ class BatchAttempt(BackendAttempt):
         # A job that travels as an image has its checkpoint built into that, on this machine.
         is_image = (self._context.request.get("_image") or {}).get("bases")
         defer = not is_image and may_defer_checkpoint(self._paths)
-        missing = arrival.fetch_files(self._paths, staging, succeeded, defer)
-        if missing and not arrival.was_reported(self._paths):
+        missing = missing_files.fetch_files(self._paths, staging, succeeded, defer)
+        if missing and not missing_files.was_reported(self._paths):
             self._incomplete_since = self._incomplete_since or time.monotonic()
             if asked_at - self._incomplete_since < _POLLS_FOR_FILES * self._context.poll_seconds:
-                raise DTrainError(f"the job has ended, but staging still lacks {arrival.describe(missing)}")
-            arrival.report_lost(self._paths, staging, missing, succeeded)
+                names = missing_files.describe(missing)
+                raise DTrainError(f"the job has ended, but staging still lacks {names}")
+            missing_files.report_lost(self._paths, staging, missing, succeeded)
 
     @functools.cached_property
     def _launch(self) -> Launch:

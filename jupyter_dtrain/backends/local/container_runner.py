@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 
 from ...images import DEFAULT_BASE, ImageError
+from ...images.container_engines import ContainerEngine, NoEngine, find_engine
 from ...images.dockerfiles import Dockerfile
-from ...images.engines import ContainerEngine, NoEngine, find_engine
 from ...images.reference import Reference
 from ...locks import Lock
 from ...runtime.protocol.events import EventWriter

@@ -36,7 +36,7 @@ def plan(paths: AttemptPaths, plan_input: PlanInput) -> Request:
 
 
 def diagnose() -> Check:
-    from ...images.engines import NoEngine, find_engine
+    from ...images.container_engines import NoEngine, find_engine
 
     try:
         return Check("containers", f"--image runs under {find_engine().name}")

@@ -93,7 +93,7 @@ class Pulls:
 
     def adopt(self, handle: JobHandle) -> PendingJob | None:
         """Registers a job from another kernel, unless it is known. Only missing variables will be bound."""
-        from ...capture.effects.forecast import Effects
+        from ...capture.effects.prediction import Effects
         from .pending import PendingJob
 
         record = handle.folder.record

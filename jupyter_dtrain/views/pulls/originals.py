@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...capture import Captured
-from ...capture.effects.forecast import is_input
+from ...capture.effects.prediction import is_input
 from ...runtime.changes.baseline import Baseline, Token
 from ...runtime.changes.library_settings import generator_states
 from ...runtime.changes.process_settings import ProcessSettings

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ...capture.code.mentions import HERE
-from ...capture.effects.forecast import Effects
+from ...capture.effects.prediction import Effects
 from ...capture.effects.written_paths import looks_like_path, may_overlap
 from ...capture.kernel.settings import GENERATORS
 from ...client.job_handle import JobHandle

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from jupyter_dtrain.backends import AttemptPaths
-from jupyter_dtrain.backends.batch import arrival
+from jupyter_dtrain.backends.batch import missing_files
 from jupyter_dtrain.backends.batch.attempt import stage_secrets
 from jupyter_dtrain.backends.batch.bootstrap import Bootstrap, fault_in
 from jupyter_dtrain.backends.batch.data_checks import check_data
@@ -153,7 +153,7 @@ def test_a_nodes_last_event_tells_what_has_yet_to_arrive(paths, staging, tmp_pat
         for name, content in uploads.items():
             (staging.out / name).write(content or (mount / name).read_bytes())
         staging.fetch_events(paths.out)
-        return arrival.fetch_files(paths, staging, succeeded)
+        return missing_files.fetch_files(paths, staging, succeeded)
 
     model, log = "artifacts/0/work/model", ["the end of its log"]
     assert lacking_after({"streams/0-0-0": b"\n"}) == {}  # as if both nodes were lost
