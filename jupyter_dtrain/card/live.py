@@ -51,8 +51,8 @@ class NotebookCard:
     def follow(self) -> None:
         """Refreshes the card in a background thread until the job has finished."""
         if self._shown is None:
-            self.refresh()  # from this thread, so that it lands under this cell
-        # In an empty context, because papermill drops updates that are sent in a finished cell's name.
+            self.refresh()  # display from the calling thread, so that the card appears under this cell
+        # Run in an empty context, since papermill drops updates that are attributed to a finished cell.
         run = contextvars.Context().run
         threading.Thread(target=run, args=(self._keep_fresh,), name="dtrain-card", daemon=True).start()
 
@@ -70,7 +70,7 @@ class NotebookCard:
             cost = time.thread_time() - start
 
     def _show(self, snapshot: Shown) -> None:
-        from IPython.core.interactiveshell import InteractiveShell  # lazy: the CLI must not load it
+        from IPython.core.interactiveshell import InteractiveShell  # the CLI must not load IPython
 
         # Keep the first publisher: %%capture in a later cell installs one that would swallow updates.
         self._publisher = self._publisher or InteractiveShell.instance().display_pub
@@ -83,7 +83,7 @@ class NotebookCard:
 def _needs_update(snapshot: Shown, shown: Shown) -> bool:
     """Returns whether the card has changed enough to send.
 
-    Each update marks the notebook as unsaved, so time and usage alone cause fewer as the job ages.
+    Each update marks the notebook as unsaved, so updates for time and usage alone get rarer as the job ages.
     """
     if _comparable(snapshot) != _comparable(shown):
         return True

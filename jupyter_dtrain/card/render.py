@@ -57,7 +57,7 @@ def mime_bundle(snapshot: Shown, *, traceback: bool = True, for_lab: bool = Fals
 
 
 def _as_json(snapshot: Shown) -> Any:
-    """Returns the snapshot for the Lab extension, without the bulk in the HTML. NaN becomes a string."""
+    """Returns the snapshot for the Lab extension, without large fields that the HTML has. NaN is a string."""
     if isinstance(snapshot, SweepSnapshot):
         moments = {"submitted_at": snapshot.submitted_at, "as_of": snapshot.as_of}
         return {"state": snapshot.state.value, **moments, "trials": len(snapshot.trials)}
@@ -72,5 +72,5 @@ def _as_json(snapshot: Shown) -> Any:
 
 
 def _in_vs_code() -> bool:
-    # A Jupyter server that was started from VS Code's terminal passes its variables on too.
+    # Exclude kernels of a Jupyter server started in VS Code's terminal, which inherit VS Code's variables.
     return not {"VSCODE_PID", "VSCODE_CWD"}.isdisjoint(os.environ) and "JPY_SESSION_NAME" not in os.environ

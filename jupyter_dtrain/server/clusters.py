@@ -1,4 +1,4 @@
-"""Lists the clusters at every endpoint that the store knows. Asking starts an SDK, so answers are cached."""
+"""Lists the clusters at every known endpoint. Each query starts a backend's SDK, so answers are cached."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class ClusterService:
                 problems.append({**where, "message": str(answer)})
                 continue
             for cluster in answer:
-                # Two endpoints may lead to one cluster. Only a link shows that equal clusters are the same.
+                # Two endpoints may reach one cluster. Merge equal clusters only if they have a link.
                 identity = endpoint.backend, cluster, cluster.link or endpoint.key
                 options = _differing_options(endpoint, endpoints)
                 found.setdefault(identity, {**where, "where": options, **vars(cluster)})
@@ -46,7 +46,7 @@ class ClusterService:
         try:
             backend_calls.for_endpoint(endpoint, "cluster_down", name, progress=lambda text: None)
         finally:
-            self._answers = {}  # a new dict, so that a request in flight writes its stale answer to the old
+            self._answers = {}  # not cleared in place, or a request in flight would cache a stale answer
 
     def _ask(self, endpoint: KnownEndpoint) -> list[Cluster] | DTrainError:
         answers = self._answers

@@ -1,4 +1,4 @@
-"""Serves a job's files. The job's code may have made links among them, so none is followed outside."""
+"""Serves a job's files. Symlinks that lead outside are not followed, since the job may have made them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LONGEST_FILE = 200_000
 
 
 def output_of(handle: JobHandle) -> Path:
-    """Returns the job's output folder, unless it or its log is a link. Event readers check the rest."""
+    """Returns the job's output folder. Raises if it or `events` is a link; event readers check the files."""
     out = handle.output()
     if out.is_symlink() or (out / "events").is_symlink():
         raise Unreadable(f"Job {handle.id} is damaged: its log has been replaced by a link.")

@@ -35,8 +35,8 @@ class Services:
         self.clusters = ClusterService(store)
         self.curve_reader = functools.lru_cache(_CURVE_READERS_KEPT)(CurveReader)
         self.store_threads = ThreadPoolExecutor(8, "dtrain-store")
-        self.backend_threads = ThreadPoolExecutor(8, "dtrain-backends")  # these calls may take minutes
-        # One thread, so that browser tabs share an answer, and a silent cluster can't block the other pools.
+        self.backend_threads = ThreadPoolExecutor(8, "dtrain-backends")  # backend calls may take minutes
+        # One thread, so that browser tabs share an answer, and a hung cluster can't block other requests.
         self.cluster_thread = ThreadPoolExecutor(1, "dtrain-clusters")
 
     def of(self, kind: str) -> JobService | SweepService:
@@ -44,7 +44,7 @@ class Services:
 
 
 class RequestError(web.HTTPError):
-    """Carries a message for the user. Tornado's own would treat a percent sign in it as a format."""
+    """Carries a message for the user. Tornado's `HTTPError` would treat a % in it as a format code."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(status)

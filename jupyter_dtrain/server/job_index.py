@@ -17,7 +17,7 @@ from ..store.store import JobStore
 
 DAMAGED = "damaged"
 _FINISHED = frozenset(state.value for state in State if state.finished)
-_SAVE_AFTER = 50  # newly finished jobs, which a new server would otherwise have to read
+_SAVE_AFTER = 50  # save after this many jobs finish, so that a new server need not read them again
 _COARSEST_CLOCK = 2  # seconds; two changes to a folder within this may get the same mtime
 
 
@@ -49,7 +49,7 @@ def _entry(folder: JobFolder, state: str) -> IndexEntry:
 
 
 class _EndedFolder(JobFolder):
-    """Marks a job that was seen to end. Half deleted, it would look new, and be given a follower."""
+    """Always reports its job as finished. A half-deleted job would otherwise look new and get a follower."""
 
     @property
     def finished(self) -> bool:
@@ -57,7 +57,7 @@ class _EndedFolder(JobFolder):
 
 
 class JobIndex:
-    """Indexes the store, for use from any thread. It is only a cache: the job folders are the truth."""
+    """Indexes the store, for use from any thread. The index is only a cache of the job folders."""
 
     def __init__(self, store: JobStore) -> None:
         self._store, self._file = store, store.home / "catalog.json"
@@ -80,7 +80,7 @@ class JobIndex:
             return self._sorted
 
     def handle(self, job_id: str) -> JobHandle:
-        """Returns a job's handle. It reuses one only if the record is unchanged, so that damage is seen."""
+        """Returns a job's handle, reusing a cached one only if the record is unchanged, so damage is seen."""
         entry = (self._entries or {}).get(job_id)  # no lock, or a log request would wait for a list
         folder, kept = self._store.folder(job_id), self._unfinished.get(job_id)
         if (entry and entry.state in _FINISHED) or (kept and isinstance(kept.folder, _EndedFolder)):

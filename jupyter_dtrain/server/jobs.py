@@ -32,7 +32,7 @@ class Query:
     states: Collection[str] = ()
     backend: str = ""
     sweep: str = ""  # if set, list only this sweep's trials, in the grid's order
-    grouped: bool = False  # a sweep's trials take one row
+    grouped: bool = False  # whether to list all of a sweep's trials as one row
     offset: int = 0
     limit: int = 50
 

@@ -17,7 +17,7 @@ _ALIASES = {
     "CUDA": "gpu",
     "": "gpu",
 }
-# A pattern and not a list, because new models keep appearing. Each backend checks which ones it has.
+# Models are matched by pattern, since new ones keep appearing. Each backend checks which ones it has.
 _MODEL = re.compile(r"gpu|TPU(-[A-Z0-9]+)*|([A-Z]+-){0,2}[A-Z]{0,5}\d{1,4}[A-Z]{0,2}(-[A-Z0-9]+)*")
 _MAX_COUNT = 4096
 

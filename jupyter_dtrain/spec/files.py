@@ -75,7 +75,7 @@ def edit_toml(path: Path, edit: Callable[[MutableMapping[str, Any]], None]) -> N
     edit(meant)
     try:
         old = read_text(path) if exists else ""
-        # tomlkit would run a new heading into a last line that has no end.
+        # End the last line, or tomlkit would append a new heading to it.
         document = tomlkit.parse(old and old.removesuffix("\n") + "\n")
         edit(document)
         text = document.as_string()
@@ -101,7 +101,7 @@ def _replace(path: Path, data: bytes) -> None:
     try:
         with temporary.open("wb") as file:
             if path.exists():
-                path.open("ab").close()  # fails if it is read-only, which a rename would ignore
+                path.open("ab").close()  # fails for a read-only file, which a rename would overwrite
                 shutil.copymode(path, temporary)
             file.write(data)
             file.flush()

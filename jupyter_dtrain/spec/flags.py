@@ -21,13 +21,13 @@ class Flag:
     help: str
     parse: Callable[[Any], Any] = values.text
     kind: Kind = "value"
-    group: str = ""  # its heading in the help. A backend's flags are listed under the backend.
+    group: str = ""  # the heading in --help. A backend's flags are listed under the backend.
     choices: tuple[str, ...] = ()  # offered by completion
     short: str = ""
-    path: bool = False  # a path, which in a TOML file is relative to that file
+    path: bool = False  # the value is a path, which in a TOML file is relative to that file
     adds: bool = False  # adds to the value from weaker settings, instead of replacing it
-    private: bool = False  # its value may be a secret, so errors never repeat it
-    credential: str = ""  # if set, the value is never stored; later processes read this variable instead
+    private: bool = False  # the value may be a secret, so errors never repeat it
+    credential: str = ""  # an environment variable that later processes read; the value is never stored
     field: str = ""
 
     @property
@@ -116,7 +116,7 @@ def _brief(value: Any) -> str:
 
 
 class Settings:
-    """Builds a frozen dataclass of flags, such as `JobSpec`. It validates them, and knows which were set."""
+    """Validates the flags of a frozen dataclass, such as `JobSpec`, and records which were set."""
 
     _given: tuple[str, ...]
 

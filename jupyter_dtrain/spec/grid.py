@@ -44,7 +44,7 @@ class Axis:
     given: tuple[Any, ...]
 
     def values(self, example: Any = None) -> list[Any]:
-        """Returns the values, parsing text to the type of `example`, the name's value outside the sweep."""
+        """Returns the values. Text is parsed to the type of `example`, the variable's current value."""
         values = [_read(each, example) if isinstance(each, _Unparsed) else each for each in self.given]
         in_brackets = isinstance(self.given[0], _Unparsed) and len(values) == 1 and type(values[0]) is list
         if in_brackets and not isinstance(example, list | tuple):

@@ -175,7 +175,7 @@ class JobSpec(Shape):
         found: dict[str, dict[str, Any]] = {"primary": shape}
         if self.nodes > 1:
             found["worker"] = {**shape, "replicas": self.nodes - 1}
-        inherited = {"worker": shape, "reduction-server": {}}  # the others share only the job's image
+        inherited = {"worker": shape, "reduction-server": {}}  # other roles inherit only the job's image
         for each in self.pools:
             start = found.get(each.role, inherited.get(each.role, {"image": self.image}))
             found[each.role] = {**start, **each.given()}

@@ -32,7 +32,7 @@ class Layer:
     where: str = ""  # names the source at the start of an error message
     form: str = "--{}"  # how a key is spelled in this source
     folder: Path | None = None  # relative paths start here
-    warnings: Sequence[str] = ()  # about settings in the source that are ignored
+    warnings: Sequence[str] = ()  # one for each setting in the source that is ignored
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from .flags import flags_of
 from .job import JobSpec
 from .pool import Pool, Shape
 
-Values = dict[str, Any]  # parsed, by field name
+Values = dict[str, Any]  # parsed values, by field name
 NamesIn = Callable[[str], Iterable[str]]  # returns the names of the variables that an env file sets
 
 TAKES_BASE = re.compile(r"(?im)^\s*ARG\s+(?-i:BASE)\s*$")  # a Dockerfile with this line builds on --image
 _ADDITIVE = frozenset(each.field for each in flags_of(JobSpec).values() if each.adds)
 _SHAPE = frozenset(each.field for each in flags_of(Shape).values())
-_TRAINING_ROLES = ("primary", "worker")  # --nodes and the shape flags apply only to these
+_TRAINING_ROLES = ("primary", "worker")  # --nodes and the shape flags apply only to these roles
 _REQUIREMENT = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(\[[^\]]*\])?\s*([<>=!~@].*)?")
 
 
@@ -56,7 +56,7 @@ def _without_overridden(weaker: Values, stronger: Mapping[str, Any], names_in: N
         assigned = {*from_files, *stronger.get("env", ())}
         if "env" in kept:
             kept["env"] = _without(kept["env"], from_files)
-        if "secret" in kept:  # it stays a secret, but its value no longer comes from the reference
+        if "secret" in kept:  # a reassigned variable stays secret, but loses its secret-store reference
             kept["secret"] = {name: "" if name in assigned else ref for name, ref in kept["secret"].items()}
     if "pip" in kept:
         lines = (_overridden_requirement(line, stronger.get("pip", ())) for line in kept["pip"])
@@ -93,8 +93,7 @@ def _overridden_pool(pool: Pool, stronger: Mapping[str, Any]) -> Pool:
 def _overridden_requirement(line: str, stronger: Iterable[str]) -> str:
     """Returns what remains of a weaker --pip line once the stronger lines apply.
 
-    If either names an exact version of the package, only the weaker line's extras remain. Two ranges both
-    hold.
+    If either line pins the package's version, only the weaker line's extras remain. Two ranges both apply.
     """
     from packaging.utils import canonicalize_name
 
@@ -125,7 +124,7 @@ def _includes_excluded(weaker_patterns: Sequence[str], includes: Iterable[str]) 
 
 
 def _uncovered_accelerators(strongest_first: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Yields a problem for each pool that --accelerator does not cover but weaker settings give one."""
+    """Yields a problem for each non-training pool whose inherited accelerator differs from --accelerator."""
     strength = next((index for index, layer in enumerate(strongest_first) if "accelerator" in layer), None)
     if strength is None:
         return

@@ -18,7 +18,7 @@ from typing import Any
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _ENVIRONMENT_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-# Matches 3M, but not 1H30M or 3M20S, where the other unit shows that it means minutes.
+# Matches 3M, but not 1H30M or 3M20S, where the other unit shows that M means minutes.
 _MINUTES_OR_MONTHS = re.compile(rf"^[^hH]*?(?<![\d.]){_NUMBER}\s*M(?![A-Za-z])(?!\s*[\d.]+\s*[sS])")
 _SECONDS = {
     **dict.fromkeys(["ms"], 0.001),
@@ -36,7 +36,7 @@ def suggest(word: str, known: Iterable[str], form: str = "{}") -> str:
 
 
 def suggest_name(name: str, known: Iterable[str]) -> str:
-    """Works like `suggest`, for variables and files: case counts, and private names are not offered."""
+    """Suggests a variable or file name as `suggest` does, but case-sensitively and skipping private names."""
     return _did_you_mean(name, (each for each in known if not each.startswith("_")), "`{}`", cutoff=0.7)
 
 

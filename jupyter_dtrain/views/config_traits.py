@@ -20,7 +20,7 @@ def _traits(flags: Iterable[Flag]) -> dict[str, traitlets.Any]:
 
 
 class DTrain(Configurable):
-    """Defaults for the flags of %%dtrain submit. None takes one back."""
+    """Holds defaults for the flags of %%dtrain submit. Set a default to None to remove it."""
 
     vars().update(_traits(SUBMIT_FLAGS.values()))
 

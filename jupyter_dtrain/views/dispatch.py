@@ -27,7 +27,7 @@ _MODULES = {  # the other verbs are in `commands.jobs`
     "submit": "commands.submit",
     "upload": "commands.transfer",
 }
-_CHECK_THEIR_OWN_FLAGS = {"build", "cluster", "doctor", "export", "submit"}  # with the settings
+_CHECK_THEIR_OWN_FLAGS = {"build", "cluster", "doctor", "export", "submit"}  # once merged with the settings
 
 
 def run(session: Session, words: Sequence[Word], problems: list[str], cell: Cell | None = None) -> Any:

@@ -30,7 +30,7 @@ class DTrainMagics(Magics):
         self.defaults: Any = None
 
     def declare_defaults(self, cell: Any) -> None:
-        """Declares the `%config` traits once a cell mentions them. Doing so on load would double its time."""
+        """Declares the `%config` traits once a cell mentions them. Doing so on load doubles load time."""
         if self.defaults is None and "config" in cell.raw_cell:
             from .config_traits import DTrain
 

@@ -41,7 +41,7 @@ class Session:
         return lookup.one_job(self.find_any(*words))
 
     def find_any(self, *words: Any) -> JobHandle | SweepHandle:
-        """Returns the job or sweep that the only word names, or with no word the latest."""
+        """Returns the job or sweep that the single word names. With no word, returns the latest."""
         if len(words) > 1:
             raise Refused(f"Expected one job, but got {len(words)}: {', '.join(map(str, words))}.")
         reference = words[0] if words else lookup.LAST
@@ -98,7 +98,7 @@ class Session:
             pending.refresh_card = refresh
 
     def wait(self, handle: JobHandle | SweepHandle, *, timeout: float | None = None) -> None:
-        """Watches the job to its end, applies its changes, and raises unless it succeeded.
+        """Waits for the job to end, applies its changes to the kernel, and raises unless it succeeded.
 
         An interrupt cancels the job if this process owns it.
         """
@@ -113,6 +113,6 @@ class Session:
                 if handle.owned:
                     handle.cancel()
                 raise
-            if self.pulls and pending:  # before the card's last drawing, which says what came back
+            if self.pulls and pending:  # pull first, so that the final card says what came back
                 self.pulls.finish(pending)
         handle.raise_unless_succeeded()

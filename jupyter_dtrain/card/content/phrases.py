@@ -144,7 +144,7 @@ def rank_states(ranks: Sequence[Rank]) -> list[tuple[str, str]]:
 
 
 def outcome(snapshot: Snapshot) -> list[str]:
-    """Says what has come back, to which kernel, and what is only kept with the job."""
+    """Returns phrases for the variables and files that came back, and those that stay with the job."""
     claim, phrases = snapshot.claim, []
     kept = _kept(snapshot)
     if claim and claim.kernel and not claim.superseded:
@@ -166,7 +166,7 @@ def outcome(snapshot: Snapshot) -> list[str]:
 
 
 def _kept(job: Snapshot) -> list[str]:
-    """Returns the names of the saved variables. A format 1 job that succeeded saved those that it pulled."""
+    """Returns the names of the saved variables. A successful job in format 1 saved its `pull` names."""
     return list(job.kept or (job.pull if job.state == State.SUCCEEDED else ()))
 
 

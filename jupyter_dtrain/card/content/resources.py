@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...snapshot import NodeUsage, Usage
 from .phrases import format_number
 
-FEW_NODES = 4  # more than this are summed up in one line
+FEW_NODES = 4  # more nodes than this are summarised in one line
 _MOST_ROWS = 16
 _LEAST_HOURS = 0.01
 
@@ -28,7 +28,7 @@ def summary(usage: Usage) -> str:
 
 
 def table(usage: Usage) -> list[list[str]]:
-    """Returns a heading and a row for each node. Of many nodes, it keeps the idlest and the fullest."""
+    """Returns a heading and a row for each node. With too many nodes, keeps the idlest and the fullest."""
     idlest = sorted(usage.nodes, key=lambda node: (node.gpu_load is None, node.gpu_load, node.cpu))
     fullest = sorted(usage.nodes, key=_fullness, reverse=True)
     alternating = dict.fromkeys(node for pair in zip(idlest, fullest, strict=True) for node in pair)

@@ -42,7 +42,7 @@ class Row:
 
 @dataclass(frozen=True)
 class TrialTable:
-    names: list[str]  # of the swept variables
+    names: list[str]  # the names of the swept variables
     metrics: list[str]
     rows: list[Row]
     left_out: str
@@ -91,7 +91,7 @@ def _row(job: Snapshot, index: int, metrics: Sequence[str]) -> Row:
 
 
 def _most_useful_first(rows: Sequence[Row], loss: int | None, most: int) -> list[Row]:
-    """Sorts rows by state and then by lowest loss. Each preferred state first gets an equal share."""
+    """Sorts rows by state, then lowest loss. The `_PREFERRED` states share the first `most` rows equally."""
 
     def score(row: Row) -> float:
         curve = row.curves[loss] if loss is not None and row.job.state.finished else None

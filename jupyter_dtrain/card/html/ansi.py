@@ -11,7 +11,7 @@ from ..content.chart import AMBER, BLUE, GREEN, GREY, RED
 
 # Black and white become the theme's own text colour.
 _PALETTE = ("", RED, GREEN, AMBER, BLUE, "#b45fd6", "#179ba8", "", GREY)
-_BACKGROUND_ALPHA = 0.3  # a tint, so that the theme's text stays readable on it
+_BACKGROUND_ALPHA = 0.3  # backgrounds are translucent, so that the theme's text stays readable
 
 _EFFECTS = {
     1: ("font-weight", "bold"),
@@ -69,7 +69,7 @@ def _named(index: int) -> str:
 
 
 def _extended(codes: Iterator[int]) -> str:
-    """Reads the colour after code 38 or 48: one of 256, or red, green and blue."""
+    """Reads the colour after code 38 or 48: an index into 256 colours, or red, green and blue values."""
     match [*itertools.islice(codes, 3 if next(codes, None) == 2 else 1)]:
         case [index] if index < 16:
             return _named(index)

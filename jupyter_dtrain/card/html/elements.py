@@ -118,7 +118,7 @@ def colour_of(state: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Escapes and shortens a user's text. All of it comes through here or, for logs, through `to_html`."""
+    """Escapes and shortens a user's text. All user text must pass through here or, for logs, `to_html`."""
     return html.escape(uncoloured(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"))
 
 

@@ -30,7 +30,7 @@ from .elements import (
 _MOST_CHIPS = 16  # more ranks than this are drawn as small squares
 _MOST_SQUARES = 512
 _LOG_BYTES = 16_000
-_LOG_HEIGHT = 209  # twelve lines
+_LOG_HEIGHT = 209  # pixels, for twelve lines
 _LONGEST_STACK = 4000
 
 

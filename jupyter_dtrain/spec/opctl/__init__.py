@@ -43,7 +43,7 @@ class JobFile:
             part.take("apiVersion")
         machines.take("type", _data_science_job)
         self._kind = cluster.require("kind", values.one_of(_FRAMEWORKS))
-        self._fetched = runtime.take("type")  # git or remote
+        self._fetched = runtime.take("type")  # "git" or "remote" if opctl would fetch the code
 
         self._read_cluster(cluster.section("spec"))
         self._read_runtime(runtime.section("spec"))

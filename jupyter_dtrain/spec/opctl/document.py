@@ -21,7 +21,7 @@ def read_yaml(path: Path) -> Any:
     text = read_text(path)
     if len(text) > _MOST_CHARACTERS:
         raise Refused(f"{path} is over 128 KiB, which is too large for a job file. Check the path.")
-    if pasted := re.search(r"^ *(-|(- +)?\w+:)?\xa0", text, re.MULTILINE):  # YAML reads it as a letter
+    if pasted := re.search(r"^ *(-|(- +)?\w+:)?\xa0", text, re.MULTILINE):  # YAML treats U+00A0 as text
         line = text.count("\n", 0, pasted.start()) + 1
         raise Refused(f"{path}, line {line}: a no-break space, as from a web page. Type a plain one.")
     try:
@@ -37,7 +37,7 @@ def read_yaml(path: Path) -> Any:
         return builder.construct_document(documents[0]) if documents else None
     except RecursionError:
         raise Refused(f"{path} is nested too deeply to be a job file.") from None
-    except yaml.MarkedYAMLError as error:  # its message quotes the line, which may hold a secret
+    except yaml.MarkedYAMLError as error:  # PyYAML's message quotes the line, which may hold a secret
         raise Refused(
             f"{path}, line {error.problem_mark.line + 1}: {error.problem}. Indent with spaces, and put "
             'a value that starts with a sign or holds a colon in straight quotes, as in image: "@image".'

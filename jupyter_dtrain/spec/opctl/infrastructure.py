@@ -24,7 +24,7 @@ def location(section: Section) -> dict[str, Any]:
 
 
 def shape(section: Section, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the shape flags. If a flag chose another machine, the file's sizes apply only to a flex one."""
+    """Returns the shape flags. A machine set by a flag gets the file's CPUs and memory only if it is flex."""
     details = section.section("shapeConfigDetails")
     found = {
         "machine": section.take("shapeName"),

@@ -46,7 +46,7 @@ def run_cluster(session: Session, command: Command) -> None:
         print(f"Cluster {name} is down.")
         return
     found = backend_calls.for_endpoint(endpoint, "clusters", name)
-    (endpoint.remember if found else endpoint.forget)(session.store)  # for the sidebar
+    (endpoint.remember if found else endpoint.forget)(session.store)  # the sidebar lists known endpoints
     if name:
         _show(found[0], as_json)
     else:
@@ -76,7 +76,7 @@ def _action_and_name(session: Session, command: Command) -> tuple[str, str | Non
         raise Refused(start + (suggest(action, CLUSTER_ACTIONS) or usage))
     if len(names) > (action != "list"):
         command.problems.append(f"cluster {action} has no use for `{names[-1]}`.")
-    if not names and command.dropped and action == "down":  # so it must not fall back on a profile's
+    if not names and command.dropped and action == "down":  # never default to a profile's cluster
         command.problems.append("An expansion is None or empty. Say which cluster to bring down.")
     return action, names[0] if names else None
 

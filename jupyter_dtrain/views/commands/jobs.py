@@ -31,8 +31,8 @@ from ..output.log_printer import LogPrinter
 from ..parsing.arguments import Command
 from ..session import Session
 
-_MOST_STACKS = 20  # the most groups to show without --full
-_PROGRESS_AFTER = 4  # seconds of waiting for stacks
+_MOST_STACKS = 20  # without --full, the most groups to show of the usual stacks, and of the odd ones
+_PROGRESS_AFTER = 4  # seconds to wait for stacks before showing a progress line
 
 
 def run_list(session: Session, command: Command) -> None:
@@ -247,7 +247,10 @@ def _require_name(session: Session, command: Command, verb: str) -> None:
 
 
 def _job_and_names(session: Session, command: Command) -> tuple[JobHandle, list[str]]:
-    """Splits `pull`'s words. The first is a variable if the latest job has it, or no job has that name."""
+    """Returns the job and the variables that `pull`'s words name.
+
+    The first word is a variable if the latest job has such a variable, or if no job has that name.
+    """
     words = command.words
     first = str(words[0]).split(",")[0] if words else ""
     with contextlib.suppress(DTrainError):

@@ -60,7 +60,7 @@ def run_build(session: Session, command: Command) -> None:
 def _plan_without_launch(
     session: Session, command: Command, verb: str, adapt: Callable[[JobConfig], JobConfig]
 ) -> Plan:
-    if command.cell:  # without its number, or the result would differ each time that the cell is run
+    if command.cell:  # drop the cell's number, or the result would differ each time that the cell is run
         command.cell = dataclasses.replace(command.cell, number=None)
-    command.flags["backend"] = "local"  # it accepts any job, so any submit works with only its verb changed
+    command.flags["backend"] = "local"  # local accepts any job, so a submit line needs only a new verb
     return plan_for(session, command, lambda config: adapt(for_no_launch(config, verb)))

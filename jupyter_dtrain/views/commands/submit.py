@@ -43,7 +43,7 @@ def run_submit(session: Session, command: Command) -> Job | Sweep | None:
 
     headless = context.headless()
     waits = control.waits(by_default=not context.shows_background_updates())
-    # A headless run gets a job of its own. A detached shell command does not: it may be a repeat.
+    # A headless run never attaches to an identical job, except a detached shell command: it may be a repeat.
     attach = not control.new and not (headless and (waits or context.in_kernel()))
     warn = functools.partial(print, file=sys.stderr)
     with session.showing_progress():

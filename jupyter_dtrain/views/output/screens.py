@@ -43,7 +43,7 @@ class Screen:
             print(render_text(handle.snapshot(figures=False), log=False, traceback=False), file=sys.stderr)
 
     def progress(self, text: str) -> None:
-        """Shows a temporary line in place of the last, unless in a pipe. An empty text clears it."""
+        """Replaces the progress line with `text`, or clears it if `text` is empty. A pipe shows nothing."""
 
 
 def current_screen() -> Screen:
@@ -79,7 +79,7 @@ class NotebookScreen(Screen):
                 card.follow()
 
     def progress(self, text: str) -> None:
-        """Updates one display, since clearing the cell would remove its other output too."""
+        """Shows progress by updating one display, since clearing the cell would remove its other output."""
         from IPython.display import display
 
         if self._progress_display:
@@ -110,7 +110,7 @@ class TerminalScreen(Screen):
 
 
 def _trial_reporter(sweep: SweepHandle) -> Refresh:
-    """Returns a function that prints a line for each newly ended trial. Their mixed logs would not help."""
+    """Returns a function that prints a line per newly ended trial. Interleaved logs would be unreadable."""
     reported: set[str] = set()
 
     def report() -> None:

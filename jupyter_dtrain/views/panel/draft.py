@@ -16,7 +16,7 @@ from ...spec.flags import Flag, flags_of
 from ...spec.pool import ROLES, Shape, format_keys
 
 Typed = str | bool
-Flags = dict[str, Typed | list[str]]  # by name, as the magic's line would give them
+Flags = dict[str, Typed | list[str]]  # values by flag name, as the magic's line would give them
 
 _SHAPE = flags_of(Shape).keys() - {"image"}  # --image applies to more than the primary and workers
 
@@ -33,12 +33,12 @@ class Draft:
         self.inherited = self._inherit(backend, profile)
         self.profile, self._backend = profile, backend
         self._settings: dict[str, Typed] = {}
-        self._options: dict[str, dict[str, Typed]] = {}  # by backend, since --address means several things
+        self._options: dict[str, dict[str, Typed]] = {}  # by backend, since --address differs for each
         self._pools: dict[str, dict[str, Typed]] = {}
-        self._wanted: dict[str, bool] = {}  # the roles that were added or removed
+        self._wanted: dict[str, bool] = {}  # by role: True if its pool was added, False if removed
 
     def choose_backend(self, backend: str) -> None:
-        """Switches backend. Flags that it does not support are hidden, and return with one that does."""
+        """Switches backend. Unsupported flags are hidden, but keep their values for other backends."""
         self.inherited = self._inherit(backend, self.profile)
         self._backend = backend
         for keys in self._pools.values():
@@ -47,7 +47,7 @@ class Draft:
     def reload_settings(self) -> bool:
         """Reloads the settings. Returns whether they changed, as by `%config` or an edit to dtrain.toml."""
         old = self.inherited
-        with contextlib.suppress(DTrainError):  # the review reports it
+        with contextlib.suppress(DTrainError):  # `review` reports the error
             self.inherited = self._inherit(self._backend, self.profile)
         return (old.spec, old.control.profile) != (self.inherited.spec, self.inherited.control.profile)
 
@@ -55,17 +55,15 @@ class Draft:
         given = layers.Layer({"backend": backend or None, "profile": profile or None})
         if profile:
             config_files().profile(profile)
-        # A review reports the problems.
+        # Discard the problems, since `review` reports them.
         return make_backend_config(given, self.namespace, [])
 
     @property
     def backend(self) -> str:
         return self.inherited.spec.backend
 
-    # The fields
-
     def option_fields(self) -> list[Flag]:
-        """Returns the backend's flags but its credentials, since a notebook can save its widgets' values."""
+        """Returns the backend's flags, except credentials, since a notebook can save its widgets' values."""
         return [each for each in flags_of(self.inherited.backend.Options).values() if not each.credential]
 
     def job_fields(self) -> list[Flag]:
@@ -80,9 +78,8 @@ class Draft:
         ignored = OPTIONAL_FLAGS - self.inherited.backend.supported_flags
         return [each for each in flags if each.field not in ignored]
 
-    # The fields' values. With a role, they are that pool's.
-
     def typed(self, flag: Flag, role: str = "") -> Typed | None:
+        """Returns what was typed for a flag of the job or, given a role, of that role's pool."""
         return self._holder(flag, role).get(flag.name)
 
     def fallback(self, flag: Flag, role: str = "") -> Any:
@@ -103,8 +100,6 @@ class Draft:
         if role:
             return self._pools.setdefault(role, {})
         return self._options.setdefault(self.backend, {}) if flag in self.option_fields() else self._settings
-
-    # The pools
 
     def roles(self) -> list[str]:
         inherited, possible = self._inherited_roles(), self.inherited.backend.roles
@@ -130,8 +125,6 @@ class Draft:
             spec = spec.replace(pools=(*spec.pools, Pool(role, 1)))
         return next(each for each in spec.resolved_pools() if each.role == role)
 
-    # The result, as flags
-
     def flags(self) -> Flags:
         found: Flags = {"backend": self._backend, "profile": self.profile}
         found = {name: value for name, value in found.items() if value} | self._shape()
@@ -152,7 +145,7 @@ class Draft:
                 yield f"--{name}: expected one line."
 
     def spec(self) -> JobSpec:
-        """Returns the profile with what was typed. It omits the defaults, so they stay the weakest layer."""
+        """Returns the profile merged with what was typed. Defaults are omitted, so they stay the weakest."""
         files = copy.copy(config_files())
         files.defaults = []
         given = layers.Layer({**self.flags(), "backend": self.backend})

@@ -79,7 +79,7 @@ class Field:
         self._flag, self._role = flag, role
         self.input = _input(flag, draft.typed(flag, role), draft.fallback(flag, role), role, label)
         self._hint = widgets.HTML()
-        # A dropdown shows its choices, so only the default remains of its help.
+        # A dropdown already shows its choices, so keep only the "Default:" part of its help.
         is_list = isinstance(self.input, widgets.Dropdown)
         self._help = "".join(flag.help.partition("Default:")[1:]) if is_list else flag.help
         self.widget = box("field", self.input, self._hint)
@@ -131,7 +131,7 @@ def _input(flag: Flag, typed: Any, fallback: Any, role: str, label: str) -> Any:
         return widgets.Dropdown(options=options, value=typed or "", **named)
     if flag.repeats:
         return widgets.Textarea(typed or "", placeholder=shown or f"{flag.metavar}, one a line", **named)
-    # A backend may run the interpreter that is named, so half a path is never passed on.
+    # A backend may run the --python interpreter, so never pass on a half-typed path.
     live = flag.name != "python"
     return widgets.Text(typed or "", placeholder=shown or flag.metavar, continuous_update=live, **named)
 

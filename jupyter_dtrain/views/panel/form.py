@@ -165,5 +165,5 @@ class Form(LiveSpec):
 def _profiles() -> list[str]:
     try:
         return list(config_files().profiles)
-    except Refused:  # the review reports it
+    except Refused:  # `review` reports the error
         return []

@@ -21,12 +21,12 @@ class Choice:
     chosen: str
 
     def __post_init__(self) -> None:
-        # Settings may name what the catalogue lacks, and the list must not hide that.
+        # Always list the chosen value, since settings may name one that the catalogue lacks.
         self.options.setdefault(self.chosen, self.chosen)
 
 
 class MachinePicker:
-    """Chooses among a backend's machine types. The accelerator narrows the counts, and both the machines."""
+    """Chooses a machine type. The accelerator narrows the counts, and the two together narrow the types."""
 
     def __init__(self, draft: Draft, role: str) -> None:
         self._draft, self._role = draft, role
@@ -78,7 +78,7 @@ class MachinePicker:
 
     def _accelerator(self) -> Accelerator | None:
         given = self._draft.fallback(ACCELERATOR, self._role)
-        with contextlib.suppress(ValueError):  # typed for another backend; the review says what is wrong
+        with contextlib.suppress(ValueError):  # the text may be for another backend; `review` reports errors
             given = ACCELERATOR.convert(self._draft.typed(ACCELERATOR, self._role) or "")
         if given:
             return _unless_none(given)

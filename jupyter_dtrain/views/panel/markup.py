@@ -8,12 +8,12 @@ from importlib.resources import files
 
 from .review import Review
 
-# JupyterLab would take a key that is pressed on a list or a button for one of the notebook's shortcuts.
+# Stops JupyterLab from treating keys pressed on a dropdown or a button as notebook shortcuts.
 _KEEP_KEYS = (
     "this.closest('.dtrain-panel').addEventListener('focusin', ({target}) => "
     "target.toggleAttribute('data-lm-suppress-shortcuts', !target.matches(':read-write')))"
 )
-# Not `navigator.clipboard`, which a server on plain HTTP lacks.
+# Uses `execCommand`, since a page served over plain HTTP has no `navigator.clipboard`.
 _COPY = (
     "this.previousElementSibling.select(); "
     "this.textContent = document.execCommand('copy') ? 'Copied' : 'Copy'; this.focus()"

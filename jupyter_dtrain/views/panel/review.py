@@ -23,13 +23,13 @@ from .draft import Draft, Flags
 
 @dataclass(frozen=True)
 class Review:
-    """Holds a draft's summary. If there are problems it is otherwise empty: a typo may expose a secret."""
+    """Holds a draft's summary. An invalid draft gets only `problems`, since a typo may expose a secret."""
 
     problems: tuple[str, ...] = ()
     line: str = ""
     totals: dict[str, int] = field(default_factory=dict)
-    assumed_framework: str = ""  # set if the real one will be inferred from the cell
-    pools: tuple[Pool, ...] = ()  # as the backend fills them in
+    assumed_framework: str = ""  # set if the job's framework will be inferred from the cell
+    pools: tuple[Pool, ...] = ()  # with the backend's defaults filled in
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     request: str = ""
@@ -45,7 +45,7 @@ def review(draft: Draft) -> Review:
         return Review(tuple(error.problems))
     except DTrainError as error:
         return Review((str(error),))
-    except Exception as error:  # raised from a widget's callback, it would be lost
+    except Exception as error:  # an error raised in a widget's callback would never be shown
         return Review((f"The {draft.backend} backend can't plan this job: {type(error).__name__}: {error}",))
 
 
@@ -74,7 +74,7 @@ def _secrets_in(flags: Flags) -> list[str]:
 def _plan(config: JobConfig, flags: Flags) -> Review:
     serves = any(pool.role in ("parameter-server", "evaluator") for pool in config.pools)
     assumed = "" if config.spec.framework else "tensorflow" if serves else "torch"
-    # What travels depends on the cell, and gathering it would be slow.
+    # Omit the variables and files to ship: they depend on the cell, and are slow to gather.
     spec = config.spec.replace(framework=assumed or config.spec.framework, pull=(), capture=(), include=())
     plan = make_plan(JobStore(), Cell(""), dataclasses.replace(config, spec=spec), context.origin(), {})
     accelerators = [(pool.replicas, pool.accelerator) for pool in config.pools if pool.accelerator]

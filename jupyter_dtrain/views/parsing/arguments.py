@@ -23,12 +23,12 @@ _BOOLEAN = ("true", "false")
 class Command:
     """Holds what was typed after a verb."""
 
-    problems: list[str]  # found so far, to be reported together with later ones
+    problems: list[str]  # mistakes are collected here, to be reported together
     dropped: bool  # whether an expansion gave None or an empty list, so that a word may be missing
-    words: list[Any] = field(default_factory=list)  # the positional ones
-    flags: dict[str, Any] = field(default_factory=dict)  # a list for a flag that repeats
-    rest: list[str] = field(default_factory=list)  # after "--"
-    unknown: list[str] = field(default_factory=list)  # flags, as typed
+    words: list[Any] = field(default_factory=list)  # the positional arguments
+    flags: dict[str, Any] = field(default_factory=dict)  # a repeatable flag's value is a list
+    rest: list[str] = field(default_factory=list)  # the words after "--"
+    unknown: list[str] = field(default_factory=list)  # unrecognised flags, as typed
     cell: Cell | None = None
 
 
@@ -68,7 +68,7 @@ def _take_flag(
     flag = lookup(typed)
     follows = not equals and bool(queue) and not is_flag(queue[0])
     if flag is None:
-        if follows:  # skip its value, which would otherwise be reported too
+        if follows:  # skip the unknown flag's value, which would otherwise be reported too
             queue.popleft()
         command.unknown.append(typed)
         return
@@ -78,7 +78,7 @@ def _take_flag(
         if len(pair) < 2 or not str(plain(pair[0])).isidentifier():
             command.problems.append(f"{typed} needs a variable's name and its value, as in {typed} lr 0.1.")
         else:
-            command.flags.setdefault(flag.name, {})[plain(pair[0])] = pair[1]  # keeps `Value` apart from text
+            command.flags.setdefault(flag.name, {})[plain(pair[0])] = pair[1]  # a `Value` is not parsed again
         return
     if flag.kind == "switch" and not equals:
         value = plain(queue.popleft()) if follows and _is_boolean(queue[0]) else True

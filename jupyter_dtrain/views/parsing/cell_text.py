@@ -10,7 +10,7 @@ _NO_BODY = "#\n"  # not a blank line, which in a terminal would end the cell bef
 
 
 def tidy(lines: list[str]) -> list[str]:
-    """Allows comments above the magic, a continued line and an empty body. Lines keep their numbers."""
+    """Rewrites a cell to allow comments on top, continued lines and no body. Line numbers are kept."""
     start = next((index for index, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), None)
     if start is None or not _MAGIC.match(lines[start]):
         return lines

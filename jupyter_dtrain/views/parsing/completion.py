@@ -23,7 +23,7 @@ def complete(request: CompletionContext) -> Any:
         flag, _, word = word.partition("=")
         before.append(flag)
     word = word.rpartition(",")[2]
-    # IPython replaces its own idea of the word, which may start earlier or later than ours.
+    # IPython replaces `request.token`, which may start earlier or later than `word`.
     shift = len(request.token) - len(word)
     texts = [
         request.token[:shift] + each if shift > 0 else each[-shift:]

@@ -13,10 +13,10 @@ from .arguments import by_name_or_letter
 
 @dataclass(frozen=True)
 class Verb:
-    words: str  # what it takes besides flags
+    words: str  # the positional arguments, as the usage line shows them
     summary: str
     flags: Mapping[str, Flag] = field(default_factory=dict)
-    backend_flags: bool = False  # whether it takes each backend's own flags too
+    backend_flags: bool = False  # whether the verb also takes each backend's own flags
 
     @property
     def takes_program(self) -> bool:
@@ -32,7 +32,7 @@ class Verb:
 
 
 def _flags(*flags: Flag) -> dict[str, Flag]:
-    """Returns the flags by name. A flag's field is named after it, unless it names another."""
+    """Returns the flags by name. A flag's `field` defaults to its name, with underscores."""
     return {each.name: replace(each, field=each.field or each.name.replace("-", "_")) for each in flags}
 
 
@@ -44,7 +44,7 @@ WHERE = {name: SUBMIT_FLAGS[name] for name in ("backend", "profile", "staging")}
 
 
 def _on_jobs(words: str, summary: str, *flags: Flag) -> Verb:
-    """Declares a verb that acts on jobs. With --backend, it also sees other machines' jobs there."""
+    """Declares a verb that acts on jobs. With --backend, it also finds jobs submitted from elsewhere."""
     return Verb(words, summary, _flags(*flags) | WHERE, backend_flags=True)
 
 
