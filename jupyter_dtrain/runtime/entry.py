@@ -29,7 +29,7 @@ def main() -> None:
 
         staging_copy.main(_BUNDLE, *arguments)
         return
-    if role == "trial":  # the load check, by the name that the bundles of earlier releases know
+    if role == "trial":  # the load check; bundles of earlier releases know it as "trial"
         from .rank import load_check
 
         load_check.main(_BUNDLE, *map(Path, arguments))

@@ -25,7 +25,7 @@ class Results(NamedTuple):
 def load_results(
     folder: Path, bundle: Path, namespace: Mapping[str, Any], names: Sequence[str] | None = None
 ) -> Results:
-    """Returns these variables: by default those that --pull named, or else all that the job changed.
+    """Returns the variables in `names`: by default those that --pull named, or else all that the job changed.
 
     Nothing in `namespace` is changed.
     """
@@ -48,7 +48,7 @@ def _load_format_1(folder: Path, receiver: _Format1Receiver) -> Results:
         try:
             loaded = receiver.load(archive, _ALL_STREAM)
             return Results({name: loaded[name] for name in names}, problems)
-        except Exception:  # load them one by one, to find out which fails
+        except Exception:  # load the variables one by one, to find out which fails
             archive = Archive.open(folder, borrow=False)
     values = {}
     for name in names:

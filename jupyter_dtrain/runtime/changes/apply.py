@@ -14,7 +14,7 @@ from .in_place.tensors import memory_of, move
 
 
 def apply_updates(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, FileSpan]) -> None:
-    """Sets each object to its baseline plus the job's changes. After an error, all are as they were."""
+    """Sets each object to its baseline plus the job's changes. An error undoes all the changes."""
     # Skip arrays whose mapped file came back: it has all ranks' writes, and `elements` only rank 0's view.
     in_files = baseline.in_files & elements.keys()
     returned = {token for token in in_files if baseline.memories[token].has_changed()}

@@ -40,7 +40,7 @@ class Update(NamedTuple):
 
 class Changes(NamedTuple):
     updates: list[Update]
-    overwritten: list[Token]  # arrays and tensors
+    overwritten: list[Token]  # arrays and tensors whose elements have changed
     replaced: list[Token]  # objects that have changed in a way that can't be repeated in place
 
     @property
@@ -52,7 +52,7 @@ class Baseline:
     """Holds objects by token, with a record of their state at one moment."""
 
     def __init__(self, objects: Mapping[Any, Any], fixed: Iterable[Token] = ()) -> None:
-        """`fixed` objects belong to a library or to the process. They are referred to, and never updated."""
+        """Indexes the objects. The `fixed` ones belong to a library or the process and are never updated."""
         self.objects: dict[Token, Any] = dict(objects)
         self.fixed = set(fixed)
         self.tokens = {id(value): token for token, value in reversed(self.objects.items())}
@@ -61,9 +61,9 @@ class Baseline:
         self.in_files: set[Token] = set()  # arrays whose elements change when their file comes back
         self._members: dict[Token, Members] = {}
         self._native: dict[Token, tuple[bytes, bytes]] = {}
-        # Members without a token, such as what `__setstate__` made. One that changes inside counts as new.
+        # Digests of members without a token, such as what `__setstate__` made. A changed one counts as new.
         self._untracked: dict[Token, list[tuple[object, bytes]]] = {}
-        # A later import gives more objects a token. These two keep that from changing an object's digest.
+        # A later import gives more objects a token. The next two tables keep digests stable despite that.
         self._places: dict[int, int] = {}  # the position in `tokens` of each module's objects, by id
         self._known: dict[Token, int] = {}  # how many tokens there were at an object's first digest
 
@@ -90,7 +90,7 @@ class Baseline:
                 self._note(token, None)
 
     def changes(self, tokens: Iterable[Token] | None = None) -> Changes:
-        """Compares the recorded state of these objects, or of all, with their present state."""
+        """Returns how the objects in `tokens` (by default, all) differ from their recorded state."""
         wanted = list(self.tokens.values() if tokens is None else tokens)
         changes, states = Changes([], [], []), {}
         for token in filter(self._native.__contains__, wanted):

@@ -38,7 +38,7 @@ class Holders:
         return self._named(self._masks.get(id(self._baseline.objects[token]), 0)) or (_DETACHED,)
 
     def sharing(self) -> list[tuple[str, ...]]:
-        """Returns each set of variables that hold one and the same mutable object."""
+        """Returns each set of variables that share a mutable object."""
         objects = self._objects
         masks = {mask for key, mask in self._masks.items() if mask & (mask - 1) and _is_data(objects[key])}
         return sorted(map(self._named, masks))
@@ -51,7 +51,7 @@ class Holders:
         namespace, masks, reads = self._sender.namespace, set(), []
         for key, mask in self._masks.items():
             value = self._objects[key]
-            if type(self._sender.stand_ins.get(key)) is not tuple:  # it does not travel as a token
+            if type(self._sender.stand_ins.get(key)) is not tuple:  # the object is not sent as a token
                 masks.add(mask)
                 if type(value) is FunctionType and value.__globals__ is namespace:
                     reads.append((mask, {*global_names(value.__code__).read} & namespace.keys()))

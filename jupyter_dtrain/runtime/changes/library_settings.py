@@ -27,7 +27,7 @@ def generator_states() -> Iterator[tuple[str, str, Any]]:
         kind, words, *rest = numpy.get_state()
         yield "numpy.random", "numpy generator", [kind, words.tolist(), *rest]
     torch: Any = sys.modules.get("torch")
-    if hasattr(torch, "get_rng_state"):  # a job may be stopped half-way through its import
+    if hasattr(torch, "get_rng_state"):  # a job may be stopped half-way through importing torch
         cuda = torch.cuda.is_initialized() and _as_text(torch.cuda.get_rng_state())
         states = {"seed": torch.initial_seed(), "cpu": _as_text(torch.get_rng_state()), "cuda": cuda}
         yield "torch", "torch generator", states

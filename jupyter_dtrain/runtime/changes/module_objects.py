@@ -13,7 +13,7 @@ from ..graph.introspection import is_kind
 from ..graph.walking import belongs_to_process, is_code, is_constant
 from .in_place import members
 
-_MAX_OBJECTS = 20_000  # in one module; any further ones come back as copies
+_MAX_OBJECTS = 20_000  # per module; further objects come back as copies
 
 
 def objects_in(name: str) -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from ..protocol.environment import (
 from ..system.import_hooks import when_imported
 from ..system.module_locations import is_local
 
-SETTINGS = "<settings>"  # their name among a job's results
+SETTINGS = "<settings>"  # the name under which a job's results hold the changed settings
 _FRONT_END_OPTIONS = ("backend", "backend_fallback", "interactive")
 
 Values = dict[str, Any]
@@ -35,7 +35,7 @@ class _Table(NamedTuple):
 
 class ProcessSettings:
     def __init__(self, tables: Iterable[str]) -> None:
-        """Records these tables now, or as soon as their library has been imported."""
+        """Records the settings in each named table, now or as soon as its library is imported."""
         self._before: dict[str, dict[str, str]] = {}
         for name in tables:
             when_imported(_TABLES[name].library, functools.partial(self._note, name))
@@ -49,7 +49,7 @@ class ProcessSettings:
         return {name: values for name, values in found.items() if values}
 
     def apply(self, changes: Mapping[str, Values], overwrites: bool) -> None:
-        """Applies a job's changes. Settings changed here too are kept, unless `overwrites`."""
+        """Applies a job's changes. A setting that the kernel changed too is kept, unless `overwrites`."""
         own = {} if overwrites else self.changes()
         for name, values in changes.items():
             for key in (key for key in values if key not in own.get(name, ())):
@@ -101,7 +101,7 @@ def _numpy(numpy: Any) -> Values:
 def _set_in_numpy(numpy: Any, key: str, value: object) -> None:
     if key.startswith("seterr."):
         numpy.seterr(**{key.partition(".")[2]: value})
-    else:  # each call resets the formatter
+    else:  # `set_printoptions` resets the formatter unless it is passed again
         numpy.set_printoptions(**{"formatter": numpy.get_printoptions()["formatter"], key: value})
 
 

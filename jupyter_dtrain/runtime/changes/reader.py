@@ -37,7 +37,7 @@ def remember_definitions(digest: str, definitions: Iterable[Any]) -> None:
 
 
 def kernels_definition(bundle: Path, namespace: Mapping[str, Any], token: int, name: str | None) -> Any:
-    """Returns the very class or function that was shipped, or in a new kernel the one of its name."""
+    """Returns the class or function that was shipped or, in a new kernel, the one with the same name."""
     shipped = _definitions.get(_digest(bundle))
     if shipped and (found := shipped[token]()) is not None:
         return found
@@ -56,9 +56,9 @@ def new_namespace() -> dict[str, Any]:
 
 
 class Loaded(NamedTuple):
-    values: dict[str, Any]  # of the assigned variables in the streams that were loaded
+    values: dict[str, Any]  # the assigned variables in the loaded streams, by name
     updates: dict[str, list[Update]]  # by group
-    problems: dict[str, str]  # by variable or group, for what does not load here
+    problems: dict[str, str]  # why a variable or group failed to load, by its name
 
 
 class SavedChanges:
@@ -91,7 +91,7 @@ class SavedChanges:
         values: Iterable[Any],
         spared: Iterable[Token] = (),
     ) -> None:
-        """Applies these groups, all or none. `values` are the variables that are to be bound with them."""
+        """Applies the groups' updates, all or none. New tensors in `values` move to their model's device."""
         elements, untouched = {}, {*baseline.fixed, *spared}
         for key in updates:
             spans = self._archive.streams[key][0]["buffers"]
@@ -109,7 +109,7 @@ class SavedChanges:
     def copies(self, names: Iterable[str], user_namespace: Any, as_globals: bool = False) -> Loaded:
         """Returns these variables as the job left them, as new objects of the kernel's own classes.
 
-        With `as_globals` they are bound too, and the cell's functions read the user's namespace.
+        With `as_globals` they are also bound in `user_namespace`, which the cell's functions then read.
         """
         with _shipped_modules_importable(self._bundle):
             return self._copies(list(names), user_namespace, as_globals)
@@ -182,7 +182,7 @@ class KernelReceiver(TolerantReceiver):
 
     def look_up(self, token: Token) -> Any:
         if isinstance(token, str) and (name := module_objects.module_of(token)) not in self.baseline.modules:
-            importlib.import_module(name)  # the cell was the first to import it
+            importlib.import_module(name)  # the job imported this module before the kernel did
             self.baseline.add_module(name)
         return self.baseline.objects[token]
 
@@ -230,13 +230,13 @@ class _CopyReceiver(TolerantReceiver):
         return found
 
     def file_to_copy(self, path: str) -> str:
-        """Returns the file as it was shipped, if it was."""
+        """Returns the path of the bundle's copy of the file, or `path` if the bundle has none."""
         cwd = read_manifest(self.bundle)["cwd"]
         shipped = self.bundle / "files" / cwd / os.path.relpath(path, self.workdir)
         return str(shipped) if shipped.is_file() else path
 
     def own_part(self, part: Any) -> Any:
-        with suppress(Exception):  # it can't be copied, as when it holds a lock
+        with suppress(Exception):  # some objects can't be copied, such as one that holds a lock
             if not is_code(part) and type(part) is not object:
                 return copy.deepcopy(part, self._copied)
         self.borrowed.add(id(part))

@@ -28,7 +28,7 @@ _HIDDEN_IN_NOTEBOOK = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|
 
 
 class Recorder:
-    """Records and saves changes. Its imports are lazy, since a short job is mostly start-up."""
+    """Records and saves what the code changes. It imports lazily, since a short job is mostly start-up."""
 
     def __init__(self, receiver: Receiver, manifest: Mapping[str, Any], values: Path) -> None:
         self._receiver, self._manifest, self._values = receiver, manifest, values
@@ -80,7 +80,7 @@ class Recorder:
         return summary
 
     def _with_libraries(self, summary: Summary) -> Summary:
-        """Adds what the code did to the state of Python and its libraries."""
+        """Returns the summary with the code's changes to imports, random generators and hook ids added."""
         workdir = self._receiver.workdir
         modules = (alias.name for node in self.imports if type(node) is ast.Import for alias in node.names)
         added = (os.path.normpath(os.path.join(workdir, each)) for each in sys.path if each not in self._path)

@@ -121,7 +121,7 @@ def _device(kind: str) -> Any:
 
 
 def _without_graph(data: Any) -> Any:
-    """Returns a tensor whose `backward` raises, since its graph is gone. A leaf's would do nothing."""
+    """Returns a tensor whose `backward` raises that its graph is gone, instead of silently doing nothing."""
     torch = sys.modules["torch"]
     with torch.enable_grad():
         return _graphless_function().apply(torch.empty(0, requires_grad=True), [data])

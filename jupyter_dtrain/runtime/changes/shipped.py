@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..graph.archive import INDEX, FileSpan
 from ..graph.memory import Extent
 
-OBJECTS = "objects.json"  # beside the bundle's values
+OBJECTS = "objects.json"  # stored beside the bundle's values
 
 _HEAD_SIZE = 4096
 _MIN_MATCH_SIZE = 1 << 14
@@ -18,7 +18,7 @@ _MIN_MATCH_SIZE = 1 << 14
 class Shipped(NamedTuple):
     """Describes the objects in a bundle's values, each by its token."""
 
-    tokens: list[int]  # without temporary objects, such as the copy that a `__getstate__` returns
+    tokens: list[int]  # omits temporary objects, such as the copy that a `__getstate__` returns
     fixed: list[int]  # objects that belong to a library or the process, and are never updated
     stored: list[tuple[int, int, int, int]]  # token, file, offset and size of the elements that have no gaps
     compacted: list[int]  # arrays and tensors that have other strides in the job

@@ -15,12 +15,12 @@ FORMAT_1 = "problems.json"  # results of format 1 have this file instead
 
 
 class ChangeGroup(NamedTuple):
-    """Holds the changed objects that the same variables hold. They are updated together."""
+    """Lists changed objects that are held by the same variables, and so are updated together."""
 
     holders: Sequence[str]  # a name in angle brackets is a module, or stands for no variable at all
     stream: str
     tokens: list[Any]
-    overwritten: list[Any]  # of those, the arrays and tensors whose elements have changed
+    overwritten: list[Any]  # the arrays and tensors in `tokens` whose elements have changed
     replaced: list[Any]  # objects that can't be updated, so that their holders get new ones
     lost: str = ""  # why the updates did not come back
 
@@ -32,11 +32,11 @@ class Summary(NamedTuple):
     groups: Mapping[str, ChangeGroup] = {}
     sharing: Sequence[Sequence[str]] = ()
     reads: Mapping[str, Sequence[str]] = {}  # the globals that each stream's new functions read
-    problems: Mapping[str, str] = {}  # by variable
+    problems: Mapping[str, str] = {}  # why each variable did not come back whole
     deleted: Sequence[str] = ()
     unchanged: Sequence[str] = ()
-    submodules: Sequence[str] = ()  # those that the cell imported with `import a.b`
-    import_path: Sequence[str] = ()  # the folders that it added to `sys.path`, from the working folder
+    submodules: Sequence[str] = ()  # the modules that the cell imported with `import a.b`
+    import_path: Sequence[str] = ()  # folders added to `sys.path`, relative to the working folder
     generators: Sequence[Any] = ()
     hook_id: int = -1  # the highest hook id that torch has given out
     bound: Sequence[int] = ()  # the tokens of the definitions bound under their own names

@@ -10,7 +10,7 @@ from ..graph.archive import Archive, UnpicklerHooks
 from ..graph.reduction import Receiver
 from ..graph.walking import walk
 
-# How many stack items each pickle opcode that can run other code pops. Each pushes one.
+# The pickle opcodes that can run other code, and how many stack items each pops. Each pushes one.
 _OPERANDS = {
     **dict.fromkeys([pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL, pickle.BUILD], 2),
     pickle.NEWOBJ_EX: 3,
@@ -25,7 +25,7 @@ class TolerantReceiver(Receiver):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.changes_modules = False
-        self.borrowed: set[int] = set()  # the ids of what `own_definition` gave
+        self.borrowed: set[int] = set()  # ids of this process's own objects, which must not be changed
         self.broken: dict[int, tuple[object, Exception]] = {}  # objects that are missing or half made
 
     def load(self, archive: Archive, stream: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor"
 
 
 class Unavailable:
-    """Raises an error on any use, which says why the real value is missing."""
+    """Replaces a missing value. Any use raises an error that says why the value is missing."""
 
     def __init__(self, why: str) -> None:
         self._why = why

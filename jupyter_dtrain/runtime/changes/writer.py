@@ -27,10 +27,10 @@ from .summary import ChangeGroup, Summary
 from .unavailable import Unavailable
 
 _ABSENT = object()
-_MAX_ROUNDS = 10  # of leaving out parts of one value, before the whole value is dropped
+_MAX_ROUNDS = 10  # how often parts of one value are left out before the whole value is dropped
 _FIX = "Use it inside the cell, or make it again here."
 
-_BadPart = tuple[Callable[[Any], bool], str, str]  # a test for it, what is wrong with it, and the fix
+_BadPart = tuple[Callable[[Any], bool], str, str]  # a test that finds the part, its fault, and the fix
 
 
 class ChangeWriter:
@@ -42,7 +42,7 @@ class ChangeWriter:
         max_size: int,
         asked: Container[str],
     ) -> None:
-        """Variables that were `asked` for by name may have any size."""
+        """Sets up the writer. `max_size` does not apply to variables that were `asked` for by name."""
         self._sender, self._baseline, self._secrets = sender, baseline, Secrets(secrets)
         self._max_size, self._asked, self._masker = max_size, asked, Masker(secrets.values())
         self._rounds: Counter[str] = Counter()
@@ -103,7 +103,7 @@ class ChangeWriter:
         return payloads
 
     def _without_handles(self, update: Update) -> Update:
-        """Leaves out the attributes that can't travel and never did: each side keeps its own."""
+        """Returns the update without unsendable attributes that were never shipped. Each side has its own."""
         if not (update.edits and update.edits[1]):
             return update
         value, before = self._baseline.objects[update.token], self._baseline.members_of(update.token)
@@ -129,7 +129,7 @@ class ChangeWriter:
                 record = pickler.record(name, items[name])
                 if self._check_record(record, items):
                     records.append(record)
-                else:  # or the next value would refer to the half-pickled objects
+                else:  # start afresh, or the next value would refer to the half-pickled objects
                     pickler = Pickler(self._sender)
             if len(records) == len(items):
                 return records
@@ -185,7 +185,7 @@ class ChangeWriter:
             items[name] = []
             self._drop_group(name, why)
             return
-        if not is_constant(items[name]):  # so that its other holders get the placeholder too
+        if not is_constant(items[name]):  # other holders of the value must get the placeholder too
             self._sender.replace(items[name], Invoke(Unavailable, why))
         items[name], self._problems[name] = Unavailable(why), why
 
@@ -200,7 +200,7 @@ class ChangeWriter:
                 self._drop_group(key, why)
 
     def _drop_related_groups(self) -> None:
-        """Drops all groups of a variable that lost one, except those that a whole variable shares."""
+        """Drops each group whose holders have all lost a group, so that no variable is half updated."""
         lost = {name: group.lost for group in self._groups.values() if group.lost for name in group.holders}
         self._problems.update({name: why for name, why in lost.items() if name not in self._problems})
         for key, group in self._groups.items():
@@ -227,7 +227,7 @@ def _is(bad_part: object) -> Callable[[Any], bool]:
 
 
 def _can_lose_a_part(value: Any, own_modules: Container[str]) -> bool:
-    """Returns whether a part may be replaced. A library's object may break, as when it closes a file."""
+    """Returns whether the value may hold a placeholder. A library's object may fail, as on closing a file."""
     cls = type(value)
     if issubclass(cls, (dict, list, tuple, deque, SimpleNamespace)) or "torch.Module" in kinds_of(cls):
         return True

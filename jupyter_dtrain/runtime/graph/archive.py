@@ -22,8 +22,8 @@ SMALL_VALUES = "small.bin"
 Span = Sequence[int]  # file, offset, size, and whether other spans overlap it
 
 _ALIGNMENT = 64
-_MIN_OWN_FILE = 1 << 24  # a larger array gets a file, which later bundles can share
-_MIN_VALUE_FILE = 1 << 20  # likewise for the remaining bytes of one value
+_MIN_OWN_FILE = 1 << 24  # an array this large gets its own file, which later bundles can share
+_MIN_VALUE_FILE = 1 << 20  # a value's remaining bytes get their own file if they are this many
 _MIN_MAPPED = 1 << 16
 _COMPARE_CHUNK = 1 << 18  # small enough to stay in the processor's cache
 
@@ -93,11 +93,11 @@ class ArchiveLayout:
         streams: Mapping[str, Sequence[PickledValue]],
         find_copy: Callable[[Extent], tuple[str, int] | None] = lambda extent: None,
     ) -> None:
-        """`find_copy` returns the file and offset of bytes that the receiver already has."""
+        """Lays out the streams. `find_copy` gives the file and offset of bytes that the receiver has."""
         self.packs = [Pack()]
         self._find_copy = find_copy
         self._others: list[str] = []  # the files that `find_copy` named, numbered from -1 down
-        self.sizes: dict[str, int] = {}  # by value's name; shared memory counts for the first
+        self.sizes: dict[str, int] = {}  # bytes by value name; shared memory counts for its first holder
         self._placed: dict[Extent, tuple[int, int]] = {}
         records = [record for stream in streams.values() for record in stream]
         self._regions = regions(extent for record in records for extent in record.extents)
@@ -157,7 +157,7 @@ class Archive:
     """Loads the streams that an `ArchiveLayout` wrote."""
 
     def __init__(self, index: bytes, contents: Callable[[str], Any], borrow: bool = True) -> None:
-        """`contents` returns a file's bytes. With `borrow`, large arrays use them without a copy."""
+        """Reads the index. `contents` returns a file's bytes, which large arrays share if `borrow`."""
         described = json.loads(index)
         self.streams: dict[str, list[dict[str, Any]]] = described["streams"]
         self.files, self._contents, self._borrow = described["files"], contents, borrow

@@ -21,8 +21,8 @@ _BY_IDENTITY = (staticmethod, classmethod, property)
 
 class Fingerprint(NamedTuple):
     digest: bytes
-    has_handle: bool  # it holds something that can't be pickled, such as a lock or a file
-    has_native_state: bool  # it holds an unpicklable object of a kind that has no reducer
+    has_handle: bool  # the value holds something that can't be pickled, such as a lock or a file
+    has_native_state: bool  # the value holds an unpicklable object of a kind that has no reducer
 
 
 def fingerprint(value: object, is_known: Callable[[int], bool] = lambda key: False) -> Fingerprint:
@@ -46,7 +46,7 @@ class _Fingerprinter(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> object:
         cls = type(value)
-        if cls is str:  # by content, since pickle also records which strings are one object
+        if cls is str:  # hash the content, since pickle would also record which strings are one object
             self.hash.update(value.encode("utf-8", "surrogatepass"))
             return len(value)
         if cls in SCALARS or value is int:

@@ -39,7 +39,7 @@ def is_environment(value: object) -> bool:
 
 
 def loses_episode(env: Any) -> bool:
-    """Returns whether it has been reset, and keeps part of the episode in a simulator that can't travel."""
+    """Returns whether the environment has begun an episode in a simulator that can't be sent."""
     return vars(env).get("_np_random") is not None and any(_unpicklable_attributes(env).values())
 
 

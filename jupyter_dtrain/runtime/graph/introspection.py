@@ -35,7 +35,7 @@ def importable(name: object) -> ModuleType | None:
 
 
 def found_by_name(definition: Any) -> bool:
-    """Returns whether importing its module and following its name gives this very class or function."""
+    """Returns whether a class or function can be imported by its module and qualified name."""
     found: Any = importable(getattr(definition, "__module__", None))
     for name in definition.__qualname__.split("."):
         found = getattr(found, name, None)

@@ -1,4 +1,4 @@
-"""Follows values to the globals that their code reads, then pickles them all in an order that loads."""
+"""Pickles values and the globals that their code reads, in an order in which they can be loaded."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MAX_INSPECTED = 300
 class NamedValue(NamedTuple):
     value: Any
     record: PickledValue
-    why: tuple[str, ...]  # the chain of readers, nearest first
+    why: tuple[str, ...]  # the chain of functions and variables that need the value, nearest first
 
 
 class ValueSet:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 CHUNK = 1 << 23
-Chunks = Callable[[], Iterable[Any]]  # returns bytes-like pieces, each time that it is called
+Chunks = Callable[[], Iterable[Any]]  # returns the bytes-like pieces afresh on each call
 
 
 class Extent:
@@ -16,7 +16,7 @@ class Extent:
         self, owner: object, size: int, *, address: int | None = None, chunks: Chunks | None = None
     ) -> None:
         self.owner, self.size = owner, size  # the owner keeps the memory alive
-        self.address = address  # in this process, for finding overlaps
+        self.address = address  # the start address in this process, used to find overlaps
         self.chunks: Chunks = chunks or (lambda: _chunks_at(address or 0, size))
         self.compact: Extent | None = None  # a strided view's elements, sent if it overlaps nothing
         self.may_hold_text = False

@@ -1,4 +1,4 @@
-"""Maps the functions and classes that stored pickles of format 1 name to where they are now."""
+"""Maps the old names of functions and classes, as found in format 1 pickles, to their present names."""
 
 from __future__ import annotations
 
@@ -23,5 +23,5 @@ _RENAMED = {
 
 
 def present_name(module: str, name: str) -> tuple[str, str]:
-    """Returns the module and the name that a stored pair of them stands for now."""
+    """Returns the present module and name of a definition that a stored pickle refers to."""
     return _MOVED.get(module, module), _RENAMED.get((module, name), name)

@@ -1,6 +1,6 @@
 """Repeats, on a fresh import, the changes that the notebook made to a module or to one of its classes.
 
-The stream calls these functions as it loads. Stored pickles name them, so their names and arguments stay.
+The stream calls these functions as it loads. Stored pickles name them, so don't change their signatures.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ class PathStep(NamedTuple):
 
     kind: str  # "attribute", "item", "member" of a list or set, "dispatch" on a class, or virtual "subclass"
     key: Any = None
-    table: Any = None  # the type of what it leads to, if that is a plain dict, list or set
+    table: Any = None  # the type of the step's target, if it is a plain dict, list or set
 
 
 def rebind(receiver: Receiver, module: str, holder: str, name: str, value: object) -> None:

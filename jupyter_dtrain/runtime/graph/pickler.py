@@ -30,7 +30,7 @@ _REDUCERS = {**REDUCERS, **dict.fromkeys(gymnasium_envs.KINDS, gymnasium_envs.re
 _MAX_RECURSION = 10_000  # the C stack is sure to hold this many levels
 _LONG_LIST = 1000
 _WATCHED = {str, dict, list, tuple, *SETS}
-_MAX_FAULTS = 5  # reported for one value
+_MAX_FAULTS = 5  # the most faults that are reported for one value
 
 
 class PickledValue:
@@ -167,7 +167,7 @@ def _stand_in_for(container: Any, workdir: str) -> object:
 
 
 def _refill(container: Any, state: tuple[Receiver, list[Any]]) -> None:
-    """Fills a set or dict, later if need be: in a cycle, a key may still lack what it hashes."""
+    """Fills a set or dict, or postpones that if a key in a cycle still lacks the attributes it hashes."""
     receiver, items = state
     try:
         container.update(items)

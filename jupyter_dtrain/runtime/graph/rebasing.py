@@ -13,10 +13,10 @@ from .reduction import Receiver
 
 NO_WORKDIR = "\0"  # as a sender's `workdir`, leaves all paths unchanged
 
-literals: dict[str, str] = {}  # the paths that are written in the code, each with its replacement here
+literals: dict[str, str] = {}  # maps each path written in the code to its replacement in this process
 _DATABASE = r"(?:sqlite|duckdb)(?:\+\w+)?:///(?:file:)?"
 _FILE = r"(?:file|local):(?://(?:localhost(?=/))?)?"
-_CHAINED = r"(?:\w+(?:://[^\s:]*)?::)"  # as fsspec writes a cache or an archive
+_CHAINED = r"(?:\w+(?:://[^\s:]*)?::)"  # fsspec's prefix for a cache or an archive
 _URL = re.compile(rf"({_CHAINED}*(?:{_DATABASE}|{_FILE})|{_CHAINED}+)([^?\n]*)(\?.*)?")
 
 URL_IN_TEXT = re.compile(rf"""\b(?:{_DATABASE}|{_FILE})[^\s'",]+""")

@@ -66,7 +66,7 @@ class Receiver:
         """Returns this side's own class or function to use instead of the one sent, or None."""
 
     def file_to_copy(self, path: str) -> str | None:
-        """Returns the file that a mapped array is to be a private copy of, or None to map `path` itself."""
+        """Returns the file that an array should map copy-on-write, or None to map `path` itself."""
 
     def own_part(self, part: Any) -> Any:
         """Returns the object to use in place of one that belongs to a module of the user's."""

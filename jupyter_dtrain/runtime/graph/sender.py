@@ -1,4 +1,4 @@
-"""Defines the sending side of a graph: what reducers may ask of it, and what they record in it."""
+"""Defines `Sender`, which reducers query and record their findings in while values are pickled."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ Reducer = Callable[[Any, Any], Reduction]  # takes the sender and the value
 
 
 class Sender:
-    """Sends code together with its text. `KernelSender` and `JobSender` refine it."""
+    """Holds the state of the side that pickles a graph. `KernelSender` and `JobSender` refine it."""
 
-    reducers: ClassVar[dict[str, Reducer]] = {}  # added to the common table, or replacing its entries
+    reducers: ClassVar[dict[str, Reducer]] = {}  # these extend or override the common `REDUCERS`
 
     def __init__(self, namespace: dict[str, Any], workdir: str = NO_WORKDIR) -> None:
         self.namespace, self.workdir = namespace, workdir
         self.holder = ""  # the name of the value that is being pickled
-        self.modules: dict[str, str] = {}  # those that the receiver will import, each with its first holder
+        self.modules: dict[str, str] = {}  # modules that the receiver will import, each with its first holder
         self.reads: list[tuple[str, str]] = []  # globals that the pickled code reads, each with its reader
         self.stand_ins: dict[int, object] = {}  # what travels in place of the object with this id
-        self.owners: dict[int, object] = {}  # the one object that each part can travel in, by the part's id
-        self.originals: dict[int, object] = {}  # by the stand-in's id; holding them stops ids being reused
-        self.shared: dict[int, Invoke] = {}  # cells and globals, by id
+        self.owners: dict[int, object] = {}  # the Keras object that each weight is sent in, by weight id
+        self.originals: dict[int, object] = {}  # replaced objects by stand-in id, held so ids aren't reused
+        self.shared: dict[int, Invoke] = {}  # the calls that rebuild closure cells and globals, by their id
         self.extents: dict[Hashable, Extent] = {}
         self.patches: set[int] = set()  # the ids of functions that have taken the name of a library's own
         self.by_statement: dict[type, int] = {}  # the classes that travel as their statement, numbered

@@ -34,7 +34,7 @@ class _OrderedMixin:
 
     __slots__ = ()
     _plain: Any
-    _order: dict[Any, None]  # backwards, so that `pop` is quick
+    _order: dict[Any, None]  # the items in reverse order, so that `pop` is quick
 
     def __new__(cls, items: Iterable[Any] = ()) -> Any:
         made = cls._plain.__new__(cls, items)
@@ -94,7 +94,7 @@ class SetSender:
     """Makes the stand-ins for the user's sets."""
 
     def __init__(self) -> None:
-        # If this is a list, the orders that depend on the hash seed go there, and not into the stream.
+        # If `orders` is a list, set orders that depend on the hash seed go there instead of into the stream.
         self.orders: list[list[int]] | None = None
         self._of_libraries: dict[int, Any] = {}
 
@@ -145,7 +145,7 @@ def _fill_when_hashable(target: OrderedSet, state: tuple[Receiver, list[Any]]) -
     receiver, items = state
     try:
         _fill(target, items)
-    except AttributeError:  # in a cycle, an item may still lack what it hashes
+    except AttributeError:  # in a cycle, an item may still lack the attributes that it hashes
         receiver.postponed.append(partial(_fill, target, items))
 
 

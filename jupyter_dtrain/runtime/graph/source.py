@@ -93,7 +93,7 @@ def compile_quietly(source: Any, filename: str, flags: int = 0) -> Any:
 def compile_alone(
     place: SourceLocation, filename: str, free: Sequence[str], flags: int, imported: Iterable[str] = ()
 ) -> CodeType:
-    """Compiles one function inside a made-up one, whose parameters stand for its free variables."""
+    """Compiles one function inside a wrapper function, whose parameters supply its free variables."""
     node, name = _without_defaults(place.node), _name(place.node)
     module = ast.parse("def wrapper(): pass")
     wrapper: Any = module.body[0]
@@ -156,7 +156,7 @@ class GlobalNames(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> GlobalNames:
-    """Returns the globals that this code and the code inside it use. Bytecode has the scopes right."""
+    """Returns the globals that this code and the code inside it use. Reading bytecode resolves scopes."""
     read, written = [], []
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
@@ -207,7 +207,7 @@ def _requalified(code: CodeType, old: str, new: str) -> CodeType:
 
 
 def _compiles_to(place: SourceLocation, code: CodeType) -> bool:
-    # `math.f()` compiles differently in a unit that imports `math`. That may be a statement or a cell.
+    # `math.f()` compiles differently in a unit that imports `math`. A unit is a statement or a cell.
     statements = parse(place.text).body
     own = [statement for statement in statements if statement.lineno <= place.node.lineno][-1:]
     wanted, flags = _comparable(code), code.co_flags & LAZY_ANNOTATIONS

@@ -38,7 +38,7 @@ class BindResult:
     names: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)  # variables whose objects the user has changed meanwhile
     rebound: list[str] = field(default_factory=list)  # skipped variables for which the job has a value
-    problems: dict[str, str] = field(default_factory=dict)  # by variable
+    problems: dict[str, str] = field(default_factory=dict)  # why each variable did not come back whole
     stale: list[tuple[list[Any], str]] = field(default_factory=list)  # objects that are out of date, and why
     generators_left: list[str] = field(default_factory=list)
 
@@ -181,7 +181,7 @@ class Binding:
     def _catch_up_libraries(self, imported: Container[str], wanted: BindRequest) -> None:
         """Imports the submodules that the job did, and continues its random generators' sequences."""
         for name in self._summary.submodules:
-            with contextlib.suppress(Exception):  # only the nodes have it
+            with contextlib.suppress(Exception):  # the module may be installed only on the nodes
                 importlib.import_module(name)
         now = {state[0]: state for state in library_settings.generator_states()}
         for library, kind, value in self._summary.generators:

@@ -51,7 +51,7 @@ class StaleGuards:
             self._forget_unreachable()
 
     def applies_to(self, reach: CellReach) -> bool:
-        """Returns whether `check` would warn or raise for this cell. One that only deletes is let through."""
+        """Returns whether `check` would warn or raise for this cell. A cell of only `del` is exempt."""
         if all(
             isinstance(each, ast.Delete) and all(type(it) is ast.Name for it in each.targets)
             for each in reach.code.body
@@ -88,7 +88,7 @@ class StaleGuards:
 def unavailable_read(tree: ast.Module, namespace: Mapping[str, Any]) -> str | None:
     """Returns a variable that did not come back, if the cell is certain to read one."""
     suspects = {name for name in names_in([tree]) if type(namespace.get(name)) is Unavailable}
-    with contextlib.suppress(SyntaxError, RecursionError):  # the compiler reports it
+    with contextlib.suppress(SyntaxError, RecursionError):  # the compiler reports the error
         reads = Flow(tree).first_reads() if suspects else ()
         return next((read.name for read in reads if read.certain and read.name in suspects), None)
     return None

@@ -35,7 +35,7 @@ class Pulls:
         self._depth = 0  # how many cells are running; %%capture and %run nest them
         self._cell_key: str | None = None
         self._from_earlier_runs: list[PendingJob] = []  # jobs that earlier runs of this cell submitted
-        self._tree: ast.Module | None = None  # the running cell's, once `visit` has seen it
+        self._tree: ast.Module | None = None  # the running cell's syntax tree, set by `visit`
         self._hidden: dict[str, Any] = {}
         self._has_submitted = False
         self.cell_text = ""
@@ -64,7 +64,7 @@ class Pulls:
         self._has_submitted = True
         return Puller(self._shell.user_ns)
 
-    # For the verbs
+    # Called by the %dtrain verbs
 
     def expect(self, handle: JobHandle, captured: Captured) -> PendingJob | None:
         """Registers a job that this cell has submitted, so that its changes are applied when it ends."""
@@ -154,7 +154,7 @@ class Pulls:
             self._wait(pending.handle, ["its changes"])
             self.finish(pending)
 
-    # For IPython
+    # Called by IPython
 
     def visit(self, tree: Any) -> Any:
         """Inserts a call at the top of a cell that may have to wait. IPython calls this for each cell."""
@@ -163,7 +163,7 @@ class Pulls:
         self._tree = ast.Module(list(tree.body), [])
         try:
             call = _WAIT_FOR_NEEDED if self._may_have_to_wait(self._tree) else ""
-        except Exception:  # IPython would unregister us for good; waiting is the safe guess
+        except Exception:  # IPython unregisters a transformer that raises; waiting is the safe guess
             call = _WAIT_FOR_ALL
         tree.body[_after_future_imports(tree) : 0] = ast.parse(call).body
         return tree
@@ -209,7 +209,7 @@ class Pulls:
         if self._has_submitted:
             self._puller.tidy()
 
-    # For a cell that does not wait
+    # Deciding whether a cell must wait
 
     def _awaited(self) -> list[PendingJob]:
         """Returns the jobs that the running cell may wait for. A resubmit skips its own earlier run."""
@@ -224,7 +224,7 @@ class Pulls:
         return next((pair for pair in needs if pair[1]), None)
 
     def _let_run(self, reach: CellReach) -> None:
-        """Hides the variables that the cell may assign, or a repeated `i = 0` could not be detected."""
+        """Hides the variables that the cell may assign, so that even a repeated `i = 0` is detected."""
         from ...capture.code.names import names_assigned
 
         assert self._tree
@@ -241,7 +241,7 @@ class Pulls:
             pending.note_assigned(hidden.keys() & namespace.keys())
         namespace.update({name: value for name, value in hidden.items() if name not in namespace})
 
-    # For a cell that waits
+    # Waiting for a job and receiving its changes
 
     def _wait(self, handle: JobHandle, needs: list[str]) -> None:
         if not handle.finished:
@@ -259,7 +259,7 @@ class Pulls:
             handle.await_end()
             handle.raise_unless_succeeded()
             bound = self._puller.receive(pending)
-        except Exception as error:  # or the hook would show it before every cell
+        except Exception as error:  # an uncaught error would be shown before every cell
             kept = _KEPT.format(handle.id) if isinstance(error, JobFailed) and handle.has_results else ""
             kind = JobFailed if isinstance(error, JobFailed) else DTrainError
             unforeseen = f"The results of job {handle.id} can't be bound: {error!r}"
@@ -268,7 +268,7 @@ class Pulls:
                 pending.error.add_note(note)
             return
         finally:
-            with contextlib.suppress(DTrainError):  # it has been deleted
+            with contextlib.suppress(DTrainError):  # the job has been deleted
                 pending.refresh_card()
         for other in self._pending:
             is_later = handle.folder.record.submitted_at > other.handle.folder.record.submitted_at

@@ -73,7 +73,7 @@ class Originals:
         }
 
     def are_still_in_use(self, namespace: Mapping[str, Any], holders: Collection[str]) -> bool:
-        """Returns whether the kernel still has the objects. The job changed `holders` in place."""
+        """Returns whether the variables are still bound, and those in `holders` to the same objects."""
         return all(
             namespace.get(name) is value or (name not in holders and namespace.get(name) is not None)
             for name, value in self._in_use.items()

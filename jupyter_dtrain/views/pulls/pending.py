@@ -47,8 +47,8 @@ class PendingJob:
         self._assigned_here: set[str] = set() if originals else set(namespace)
         self._imported_here: set[str] = set()
         self._from_later_jobs: set[str] = set()
-        self.reseeded: set[str] = set()  # the libraries whose generators a cell has seeded since
-        self.names_read: set[str] = set()  # by cells that did not wait
+        self.reseeded: set[str] = set()  # libraries whose generators a cell has seeded since the submit
+        self.names_read: set[str] = set()  # variables read by cells that did not wait for the job
         self.paths_named: set[str] = set()
         self.cell: str | None = None  # the submitting cell's id, or else its text
         self.refresh_card: Callable[[], object] = lambda: None
@@ -94,7 +94,7 @@ class PendingJob:
     def import_for(self, reach: CellReach) -> None:
         """Runs the job's imports here if the cell needs those names, so that it need not wait for them."""
         for name in reach.names & self._imports.keys() - self._imported_here:
-            with contextlib.suppress(Exception):  # only the nodes have it
+            with contextlib.suppress(Exception):  # the module may be installed only on the nodes
                 if not self.is_rebound(name) and (not self.asked or name in self.asked):
                     exec("\n".join(self._imports[name]), self._namespace)
                 self._imported_here.add(name)

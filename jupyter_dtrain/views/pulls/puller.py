@@ -21,14 +21,14 @@ from .guards import StaleGuards
 from .originals import Originals
 from .pending import PendingJob
 
-_MOST_KEPT = 3  # jobs whose originals are kept for a later `pull`
+_MOST_KEPT = 3  # how many jobs' originals are kept for a later `pull`
 
 
 class Puller:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._kept: dict[str, tuple[JobHandle, Originals]] = {}  # by job id
-        self._holders: dict[str, set[str]] = {}  # the variables that each of those jobs changed in place
+        self._holders: dict[str, set[str]] = {}  # the variables that each kept job changed in place
         self.guards = StaleGuards(namespace)
 
     def keep(self, handle: JobHandle, originals: Originals) -> None:
@@ -65,7 +65,7 @@ class Puller:
     def pull(
         self, handle: JobHandle, names: Sequence[str], originals: Originals | None
     ) -> tuple[BindResult, str]:
-        """Binds the named variables of an ended job, or else all and its files. Also returns a message."""
+        """Pulls the named variables, or else all variables and files. Returns the result and a message."""
         if not originals and handle.id in self._kept:
             _, originals = self._kept[handle.id]
         has = handle.variables()
@@ -107,7 +107,7 @@ class Puller:
 def _changed_in_place(handle: JobHandle) -> set[str]:
     try:
         summary = handle.summary()
-    except DTrainError:  # a pull reports it
+    except DTrainError:  # a later pull reports the error
         return set()
     return set(summary.variables_of(summary.groups)) if summary else set()
 

@@ -23,7 +23,7 @@ from ...runtime.graph.walking import CONTAINERS, is_code, is_constant, is_instal
 from ...runtime.system.module_locations import is_local
 from .reads import as_python, magic_commands, names_mentioned, shell_words
 
-_MOST_STRINGS = 200  # of one object
+_MOST_STRINGS = 200  # a longer list, tuple or dict is not searched for paths
 _DEEPEST = 4
 
 

@@ -33,7 +33,7 @@ def names_mentioned(tree: ast.Module, shell: Any) -> set[str]:
         if name in _RUN_THEIR_TEXT | _NAME_VARIABLES:
             texts.append(line)
         mentioned.update(_NAME.findall(" ".join(texts)))
-        with contextlib.suppress(ValueError):  # the magic reports it
+        with contextlib.suppress(ValueError):  # the magic reports the error
             mentioned |= _shipped_by_name(shlex.split(line)) if name == "dtrain" else set()
     mentioned.update(mentions_in(ast.Module(_without_magics(tree), [])).names_in_texts)  # `@name` in a query
     for inner in _inner_code(tree, shell):
@@ -66,7 +66,7 @@ def magic_commands(tree: ast.Module) -> list[str]:
 
 def _inner_code(tree: ast.Module, shell: Any) -> Iterator[ast.Module]:
     for name, line, body in magics_in(tree):
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError, OSError):  # the magic reports it
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError, OSError):  # the magic reports these
             if name in _RUN_THEIR_TEXT or name == "dtrain":
                 yield ast.parse(shell.transform_cell(body or line * (name == "time")))
             elif name == "run" and "-i" in line.split():  # the script shares the notebook's variables
@@ -80,7 +80,7 @@ def _without_magics(tree: ast.Module) -> list[ast.stmt]:
         # `get_ipython` would count as reading every variable, although a magic does not.
         if isinstance(node, ast.Name) and node.id == "get_ipython":
             node.id = "print"
-    if all(map(_only_defines, python.body)):  # so none of its functions is called yet
+    if all(map(_only_defines, python.body)):  # the cell calls none of the functions that it defines
         for function in (node for node in ast.walk(python) if isinstance(node, _FUNCTIONS)):
             function.body = [ast.Pass()]
     return list(python.body)

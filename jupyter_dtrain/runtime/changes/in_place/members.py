@@ -47,8 +47,8 @@ class Members(NamedTuple):
 class Edit(NamedTuple):
     """Describes how a dict or a list differs from an earlier one."""
 
-    changed: list[tuple[Any, Any]]  # by key or index
-    removed: Any  # a dict's keys, or the index at which a list is cut
+    changed: list[tuple[Any, Any]]  # pairs of a key or index and its new value
+    removed: Any  # a dict's removed keys, or the index at which a list is cut
     rest: Any  # a dict's keys if their order has changed, or what follows the cut
 
 
@@ -158,12 +158,12 @@ def _write_attributes(value: Any, now: dict[str, Any], attributes: dict[str, Any
 
 def _write_items(value: Any, items: Any) -> None:
     kind = container_base(value)
-    if kind is set:  # emptying it would change the order of the items that stay
+    if kind is set:  # emptying the set would change the order of the items that stay
         for item in set.difference(value, items):
             set.remove(value, item)
     else:
         kind.clear(value)
-    if kind is OrderedDict:  # its `update` would call a subclass's `__setitem__`
+    if kind is OrderedDict:  # `OrderedDict.update` would call a subclass's `__setitem__`
         for key, item in items.items():
             kind.__setitem__(value, key, item)
     else:

@@ -57,7 +57,7 @@ def put(value: Any, state: Any) -> None:
 
 
 def _with_attributes(value: Any, state: Any) -> Any:
-    if gymnasium_envs.is_environment(value):  # it is compared by its members
+    if gymnasium_envs.is_environment(value):  # an environment is compared by its members
         return state
     attributes = dropped_attributes(value, state)
     return _WithAttributes(state, attributes) if attributes else state

@@ -146,7 +146,7 @@ class TensorMemory(Memory):
         return bool(value.device != view.device and (value.shape, value.dtype) == (view.shape, view.dtype))
 
     def extent(self) -> Extent:
-        """Returns the tensor's bytes. After a move, they are its present elements in its old layout."""
+        """Returns the tensor's bytes. After a device move, they are its new elements in the old layout."""
         if not self.has_moved():
             return tensors.extent_of(self.view)
         moved, view = tensors.detached(self.value), self.view
@@ -185,12 +185,12 @@ class TensorMemory(Memory):
         if data.is_cpu and not self.view.is_cpu:  # as from a job that had no GPU
             data = data.to(self.view.device)
         if _layout(self.value) != _layout(data):
-            self.value.grad = None  # it may not fit, and is set again with the other members
+            self.value.grad = None  # the gradient may not fit; it is set again with the other members
             self.value.data = data
 
 
 def move_new_tensors(values: Iterable[Any], known: Container[int]) -> None:
-    """Moves the new tensors in these modules and optimisers to the device of their `known` ones."""
+    """Moves the new tensors in modules and optimisers to the device of the existing parameters."""
     if not (torch := sys.modules.get("torch")):
         return
     for value in values:
@@ -215,13 +215,13 @@ def move(tensor: Any, device: Any) -> None:
 
 
 class Addresses(Generic[T]):
-    """Finds which of many ranges of memory another one lies in, or overlaps."""
+    """Finds which of many labelled address ranges contains or overlaps a given `Memory`."""
 
     def __init__(self, labelled: Iterable[tuple[Memory, T]]) -> None:
         ranges = [(each.device, *each.address(), label) for each, label in labelled]
         ranges.sort(key=lambda row: row[:2])
         self._starts = [span[:2] for span in ranges]
-        # For each range, the one that ends last among those on its device that start no later.
+        # Entry i is the range that ends last among the ranges up to i that are on the same device.
         self._farthest = list(accumulate(ranges, lambda *pair: max(pair, key=itemgetter(0, 2))))
 
     def holder_of(self, memory: Memory) -> tuple[T, int] | None:

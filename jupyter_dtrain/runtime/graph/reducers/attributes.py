@@ -18,7 +18,7 @@ _DATA_KINDS = {"numpy.ndarray", "pandas.NDFrame", "pandas.Index", "patsy.DesignI
 
 
 def with_dropped_attributes(value: Any, reduction: Reduction) -> Reduction:
-    """Returns the reduction, extended by the attributes that it lacks."""
+    """Returns the reduction, extended to restore the user's attributes that it omits."""
     if type(reduction) is not tuple or not _inherits_pickle(type(value)):
         return reduction
     make, args, state, items, pairs, fill = (*reduction, None, None, None, None)[:6]
@@ -63,7 +63,7 @@ def _restore(value: Any, saved: tuple[Any, Any, dict[str, Any]]) -> None:
         vars(value).update(attributes or {})
         for name, member in slots.items():
             setattr(value, name, member)
-    if not is_users(type(value)):  # keep what its own pickle rebuilt: other parts may refer to it
+    if not is_users(type(value)):  # keep what the library's pickle rebuilt: other parts may refer to it
         dropped = {name: dropped[name] for name in dropped if name not in getattr(value, "__dict__", ())}
     put_attributes(value, dropped)
 

@@ -42,7 +42,7 @@ def reduce_by_statement(
     file, sent_text = sender.send_class(text, node)
     namespace = sender.namespace
     evaluated, annotated = _names_in(node, bool(sender.future_flags))
-    # An annotation may name a class that comes later, and its library then looks that up late.
+    # An annotation may name a class that comes later, which the library then resolves lazily.
     early = [name for name in annotated if not _is_the_notebooks_class(namespace.get(name))]
     read = {name: namespace[name] for name in (*evaluated, *early) if name in namespace}
     read.pop(cls.__name__, None)
@@ -127,7 +127,7 @@ def _run_statement(
 ) -> Any:
     if (own := receiver.own_definition(token, name)) is not None:
         return own
-    if key not in receiver.redefined:  # in a cycle, pickle asks twice
+    if key not in receiver.redefined:  # in a cycle, pickle makes this call twice
         path = receiver.bundle / key[0]
         text = text or path.read_text(encoding="utf-8")
         linecache.cache[str(path)] = len(text), None, text.splitlines(keepends=True), str(path)

@@ -22,7 +22,7 @@ from .skeletons import library_metaclass, new_class
 
 HEAP_TYPE = 1 << 9
 _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
-# What Python, abc and typing put into a class. It differs by version, so the receiver makes its own.
+# Attributes that Python, abc and typing add to a class. They vary by version, so the receiver makes its own.
 _INTERNAL_NAMES = re.compile(
     r"__(dict|weakref|slotnames|static_attributes|firstlineno|annotations|annotate_func|annotations_cache)__"
     r"|_abc_impl|__abstractmethods__|__parameters__|_is_protocol|__protocol_attrs__|__\w*proto_members\w*__"

@@ -17,7 +17,7 @@ from . import tensors
 from .class_statements import reduce_by_statement
 from .instances import reduce_instance
 
-_INNER_COMPILER = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # the latter until torch 2.8
+_INNER_COMPILER = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # the second: until torch 2.8
 
 Options = dict[str, Any]
 
@@ -91,7 +91,7 @@ def _compile_in_place(module: Any, sent: tuple[Any, Options]) -> None:
 
 
 def reduce_script_function(sender: Sender, function: Any) -> Reduction:
-    """Sends the source, or the compiled form if it calls functions, which may have been redefined since."""
+    """Sends a TorchScript function as source, or compiled if it uses globals that may have been redefined."""
     sender.note_module("torch")
     original = vars(function).get("_torchdynamo_inline")
     read = source.globals_of(original) if type(original) is FunctionType else None
@@ -194,7 +194,7 @@ def _register_on_operator(operator: Any, calls: list[tuple[str, tuple[Any, ...],
 
 
 def reduce_dispatcher(sender: Sender, dispatcher: Any) -> Reduction:
-    """Sends each signature with the globals that Numba froze into it. New ones see the present values."""
+    """Sends a Numba function's signatures with their frozen globals. New signatures see present values."""
     function = dispatcher.py_func
     if function.__globals__ is not sender.namespace:
         return NotImplemented
@@ -210,7 +210,7 @@ def reduce_dispatcher(sender: Sender, dispatcher: Any) -> Reduction:
 
 
 def reduce_ufunc(sender: Sender, ufunc: Any) -> Reduction:
-    """Reduces `vectorize` and `guvectorize` likewise. Their own pickles compile before globals exist."""
+    """Sends a Numba ufunc's signatures with their globals. Its own pickle compiles before globals exist."""
     if ufunc._dispatcher.py_func.__globals__ is not sender.namespace:
         return NotImplemented
     sender.note_module("numba")

@@ -46,7 +46,7 @@ def reduce_function(sender: Sender, function: FunctionType) -> Reduction:
     elif scope is sender.namespace:
         recipe, new_scope = _recipe(sender, function), Invoke(getattr, RECEIVER, "namespace")
         sender.note_function(function)
-    else:  # as after %run, or for a function that an earlier job made
+    else:  # the function has other globals, as after %run or if an earlier job made it
         recipe, new_scope = _recipe(sender, function), sender.once(scope, _new_globals, scope.get("__name__"))
         private_globals = source.globals_of(function)
 

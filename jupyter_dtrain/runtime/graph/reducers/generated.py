@@ -1,4 +1,4 @@
-"""Handles enums, dataclasses and other classes whose generated methods have no source, by generating them."""
+"""Rebuilds enums, dataclasses and similar classes by regenerating their methods, which have no source."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def take_dataclass(sender: Sender, cls: Any, own: dict[str, Any]) -> Invoke | No
             options["kw_only"] = True
         fields.append((field.name, field._field_type.name, field.type, options))
     methods = _drop(own, lambda name, value: _has_no_file(value) or written_in(value, "dataclasses"))
-    for name, wrapper in own.items():  # such as Flax's around `__init__`; it is set after this call
+    for name, wrapper in own.items():  # a wrapper, such as Flax's around `__init__`, is set after the call
         if inner := wraps_generated(wrapper):
             sender.replace(inner, Invoke(getattr, cls, name))
             methods.append(name)
@@ -170,10 +170,10 @@ def _new_typed_dict(name: str) -> Any:
 
 @fills_definition
 def _regenerate_dataclass(cls: Any, fields: list[Any], settings: dict[str, bool], methods: list[str]) -> None:
-    """Decorates a twin and takes its methods. Decorating the class would disturb its slots and defaults."""
+    """Copies methods from a new dataclass, since decorating `cls` would disturb its slots and defaults."""
     import dataclasses
 
-    # By kind, not by annotation: the string "ClassVar[int]" means nothing without the notebook's imports.
+    # Annotate by kind of field: the string "ClassVar[int]" means nothing without the notebook's imports.
     kinds = {"_FIELD": object, "_FIELD_CLASSVAR": typing.ClassVar, "_FIELD_INITVAR": dataclasses.InitVar}
     body: dict[str, Any] = {name: dataclasses.field(**options) for name, _, _, options in fields}
     body["__annotations__"] = {name: kinds[kind] for name, kind, _, _ in fields}

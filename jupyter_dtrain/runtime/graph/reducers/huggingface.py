@@ -11,13 +11,13 @@ from ..sender import Sender
 
 # `TrainingArguments` sets these for the `Trainer` that is made from it, perhaps a cell later.
 _TRAINER_VARIABLES = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
-_ACCUMULATION = ("plugin_kwargs", "sync_gradients")  # of a `GradientState`
+_ACCUMULATION = ("plugin_kwargs", "sync_gradients")  # attributes of a `GradientState`
 
 
 def reduce_shared_state(sender: Sender, state: Any) -> Reduction:
     """Reduces one of Accelerate's state objects, each of which is only a view of data kept in its class.
 
-    A set-up for one process is copied. One for a job's process group is made afresh by the receiver.
+    A single-process state is copied. The receiver makes a distributed state afresh.
     """
     sender.note_module("accelerate")
     process = vars(sys.modules["accelerate"].PartialState)["_shared_state"]
@@ -31,13 +31,13 @@ def reduce_shared_state(sender: Sender, state: Any) -> Reduction:
 
 
 def reduce_notebook_progress(sender: Sender, callback: Any) -> Reduction:
-    """Sends a terminal's progress bar instead. A notebook's needs IPython, and shows nothing in a log."""
+    """Replaces a notebook progress bar, which needs IPython and shows nothing in a log, by a terminal one."""
     sender.note_module("transformers")
     return look_up("transformers", "ProgressCallback"), ()
 
 
 def _set_up(state: Any, variables: dict[str, str], accumulation: dict[str, Any]) -> Any:
-    # Overwrite these as a new Accelerator would: a prepared loader that loaded earlier set the defaults.
+    # Overwrite, as a new Accelerator would: a prepared loader that was unpickled earlier set the defaults.
     vars(state).update(accumulation)
     for name, value in variables.items():
         os.environ.setdefault(name, value)

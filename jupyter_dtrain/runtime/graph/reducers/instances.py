@@ -18,7 +18,7 @@ from .attributes import with_dropped_attributes
 _CALL_THE_CLASS = [kind.__reduce__ for kind in (BaseException, OrderedDict, defaultdict, Counter, set)]
 _ADD_ITEMS = ("append", "extend", "__setitem__")
 _BUILT_IN_SLOTS = {BaseException: "args", defaultdict: "default_factory"}
-# Their own pickles, like all of Patsy's, raise or evaluate a formula again as they load.
+# These classes' own pickles, like all of Patsy's, raise or evaluate a formula again as they load.
 _SENT_AS_ATTRIBUTES = {"statsmodels.ModelData", "accelerate.ConvertOutputsToFp32"}
 
 
@@ -68,7 +68,7 @@ def _reduction(value: Any) -> Reduction:
         return reduction
     attributes, slots = state if isinstance(state, tuple) else (state, {})
     if attributes is None and cls.__dictoffset__ and not _is_python(getattr(cls, "__getstate__", None)):
-        attributes = vars(value)  # empty, but perhaps shared
+        attributes = vars(value)  # the `__dict__` is empty, but another object may share it
     args = (cls, tuple(tuple.__iter__(value))) if issubclass(cls, tuple) else args
     return then(_bare, args, _restore, (attributes, slots, _items(value)))
 

@@ -68,7 +68,7 @@ def put_state(saveable: Any, state: dict[str, Any]) -> None:
     if state["compile"] and _settings(saveable.get_compile_config()) != _settings(state["compile"]):
         with sys.modules["keras"].saving.custom_object_scope(vars(sys.modules["__main__"])):
             saveable.compile_from_config(state["compile"])
-    for layer, attributes in zip(_layers(saveable), state["attributes"]):  # compiling resets some
+    for layer, attributes in zip(_layers(saveable), state["attributes"]):  # last, since compiling resets some
         vars(layer).update(attributes)
     _assign(_variables(saveable), state["values"])
     if state["optimizer"]:

@@ -63,7 +63,7 @@ def _configure(logger: Any, sent: tuple[Receiver, tuple[Any, ...]]) -> None:
 
 
 def add_handlers(logger: Any, handlers: list[Any]) -> None:
-    """Adds the handlers whose destination none of the logger's own already writes to."""
+    """Adds the handlers to the logger, except those whose destination it already writes to."""
     present = set(map(_destination, logger.handlers))
     logger.handlers += [handler for handler in handlers if _destination(handler) not in present]
 
@@ -76,7 +76,7 @@ def _destination(handler: Any) -> object:
 
 
 def reduce_loguru_core(sender: Sender, core: Any) -> Reduction:
-    """Sends the sinks, levels and context of loguru's one logger into the receiver's."""
+    """Copies the sinks, levels and context of loguru's global logger to the receiver's global logger."""
     if core is not sys.modules["loguru"].logger._core:
         return NotImplemented
     state = {name: value for name, value in core.__getstate__().items() if value is not None}
@@ -96,7 +96,7 @@ def reduce_loguru_file(sender: Sender, sink: Any) -> Reduction:
     state = {**vars(sink), "_file": None, "_file_path": None}
     if sink._file_path:
         state["_kwargs"] = {**sink._kwargs, "mode": "a"}
-    if sink._file_path and not sink._rotation_function:  # its name may hold the time
+    if sink._file_path and not sink._rotation_function:  # the file's name may contain the time
         state["_path"] = sink._file_path.replace("{", "{{").replace("}", "}}")
     return object.__new__, (type(sink),), state
 

@@ -48,7 +48,7 @@ def reduce_as_file(sender: Sender, array: Any) -> Reduction:
 
 
 def mapped_if_equal(view: tuple[Any, ...], copy: Any) -> Any:
-    """Returns the view that `reduce_as_file` described if this side's file has the same elements."""
+    """Returns the view that `reduce_as_file` described if the file here equals `copy`, or else `copy`."""
     path, _, offset, size = view[1]
     with suppress(OSError, ValueError):  # the file has not come back
         if os.path.getsize(path) >= offset + size:  # NumPy would extend a shorter file

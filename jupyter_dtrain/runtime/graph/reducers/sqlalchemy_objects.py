@@ -100,7 +100,7 @@ def _declarative_base(
 
 @fills_definition
 def _complete(cls: type, sent: tuple[Receiver, Any, object, list[tuple[str, dict[str, Any]]]]) -> None:
-    """Runs the statements that added to a base's models. The models joined the base as they loaded."""
+    """Runs the statements that extended a base's models, which registered with the base as they loaded."""
     receiver, fill, state, additions = sent
     if fill:
         fill(cls, state)

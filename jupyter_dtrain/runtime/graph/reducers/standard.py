@@ -49,7 +49,7 @@ def reduce_dispatching_method(sender: Sender, method: Any) -> Reduction:
 
 
 def reduce_context_manager(sender: Sender, manager: Any) -> Reduction:
-    """Sends one that has not been entered, as when it decorates a function, by its arguments."""
+    """Sends a context manager by its arguments if it has not been entered, as when it is a decorator."""
     if "func" not in vars(manager):
         return NotImplemented
     return type(manager), (manager.func, manager.args, manager.kwds)

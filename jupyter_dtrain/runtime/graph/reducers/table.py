@@ -21,14 +21,13 @@ from . import (
 )
 
 _DEFAULT_FIX = "Create it inside the cell, so that each rank has its own."
-_WEAK_PROXIES = (  # the last two up to Python 3.10
+_WEAK_PROXIES = (  # the `builtins` names apply up to Python 3.10
     *("weakref.ProxyType", "weakref.CallableProxyType"),
     *("builtins.weakproxy", "builtins.weakcallableproxy"),
 )
 
 
 def refuse(what: str, fix: str = _DEFAULT_FIX) -> Reducer:
-    """Returns a reducer that raises `Unsendable`."""
 
     def reducer(sender: object, value: object) -> Reduction:
         raise Unsendable(what, fix)
@@ -40,7 +39,7 @@ def _all(reducer: Reducer, *kinds: str) -> dict[str, Reducer]:
     return dict.fromkeys(kinds, reducer)
 
 
-# By top-level package and class name, since the modules in between change from one version to the next.
+# Keyed by top-level package and class name, since the modules in between change from one version to the next.
 REDUCERS: dict[str, Reducer] = {
     "builtins.function": functions.reduce_function,
     "builtins.method": functions.reduce_method,
