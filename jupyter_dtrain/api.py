@@ -63,7 +63,7 @@ def submit(target: Target | None = None, /, *args: Any, **flags: Any) -> Job | S
     waits = config.control.waits(by_default=False)
     handle = launch(plan, attach=False, owned=waits and context.headless())
     try:
-        for warning in record_of(handle).warnings[len(plan.warnings) :]:  # those that a rehearsal added
+        for warning in record_of(handle).warnings[len(plan.warnings) :]:  # added by a rehearsal
             warnings.warn(warning, stacklevel=3)
         job = job_or_sweep(handle, _show_card)
         return job.wait() if waits else job

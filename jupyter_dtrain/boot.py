@@ -50,6 +50,6 @@ def start_detached(
             start_new_session=True,
         )
     if process.stdin and input is not None:
-        with contextlib.suppress(BrokenPipeError), process.stdin:  # it has failed, and its log says why
+        with contextlib.suppress(BrokenPipeError), process.stdin:  # if it crashed, its log says why
             process.stdin.write(input)
     return process

@@ -19,7 +19,7 @@ class Origin:
     """Describes where a job was submitted from."""
 
     folder: str
-    notebook: str = ""  # only a label: it is stale after a rename
+    notebook: str = ""  # only a label, since a rename makes the path stale
     cell_id: str = ""
 
 
@@ -50,7 +50,7 @@ def shows_background_updates() -> bool:
 
 @contextlib.contextmanager
 def interrupts_raised_at_once() -> Iterator[None]:
-    """Makes SIGINT raise directly. In a cell with `await` it goes to the event loop, which a wait blocks."""
+    """Makes SIGINT raise directly. A cell with `await` sends it to the event loop, which a wait blocks."""
     with contextlib.ExitStack() as stack:
         if in_kernel() and threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class DTrainError(Exception):
-    """The base of every error that jupyter-dtrain raises."""
+    """Serves as the base of every error that jupyter-dtrain raises."""
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows these lines in place of a traceback through our own frames.

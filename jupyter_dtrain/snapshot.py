@@ -29,11 +29,11 @@ class State(StrEnum):
 
 
 class Blocker(StrEnum):
-    """Says why an unfinished job's state is not being updated. Code tests this, and never `activity`."""
+    """Says why an unfinished job's state is not being updated. Test this value, not the `activity` text."""
 
     MISSING_SECRET = "missing_secret"
     LOST_CONTACT = "lost_contact"
-    AWAITING_SUBMITTER = "awaiting_submitter"  # only the machine that submitted the job can move it on
+    AWAITING_SUBMITTER = "awaiting_submitter"  # only the submitting machine can start the next attempt
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Stack:
     who: str  # "ranks 0–6"
     where: str  # "all_reduce, cell 12 line 9"
     frames: str = ""  # the whole stack as text, the innermost call last
-    odd: bool = False  # it is not where most ranks are
+    odd: bool = False  # these ranks are not where most ranks are
 
 
 @dataclass(frozen=True)
@@ -102,15 +102,15 @@ class NodeUsage:
     memory: int  # bytes
     memory_limit: int
     gpus: int = 0
-    gpu_load: float | None = None  # from 0 to 1, the mean of its GPUs
-    gpu_memory: int | None = None  # of the fullest GPU
+    gpu_load: float | None = None  # from 0 to 1, the mean over the node's GPUs
+    gpu_memory: int | None = None  # bytes in use on the fullest GPU
     gpu_memory_limit: int | None = None
 
 
 @dataclass(frozen=True)
 class Usage:
     nodes: tuple[NodeUsage, ...] = ()
-    node_hours: float = 0  # of all attempts
+    node_hours: float = 0  # summed over all attempts
     gpu_hours: float = 0
     hints: tuple[str, ...] = ()
 
@@ -130,11 +130,11 @@ class Trial:
 class Claim:
     """Records that a kernel is waiting for a job's variables, or has bound them."""
 
-    kernel: str  # such as "kernel 4242"; empty once it has ended
-    bound: bool = False  # otherwise the kernel binds them before its first cell after the job ends
-    names: tuple[str, ...] = ()  # until they are bound, an empty tuple means all
+    kernel: str  # such as "kernel 4242"; empty once that kernel has ended
+    bound: bool = False  # if False, the variables are bound before the first cell after the job ends
+    names: tuple[str, ...] = ()  # the variables; until they are bound, an empty tuple means all
     notes: tuple[str, ...] = ()
-    superseded: bool = False  # a later run of the cell counts instead
+    superseded: bool = False  # the cell was run again, so this job's results are not taken back
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class Snapshot:
     activity: str = ""  # for display only, such as "1 of 2 nodes up" or "lost contact: …"
     blocker: Blocker | None = None
     link: str = ""  # to the job in its backend's console
-    details: tuple[tuple[str, str], ...] = ()  # its cluster's configuration, such as the scheduler's address
+    details: tuple[tuple[str, str], ...] = ()  # facts about the cluster, such as its scheduler's address
     ranks: tuple[Rank, ...] = ()
     tail: tuple[LogLine, ...] = ()
     log_lines: int = 0  # in the whole log
@@ -164,20 +164,20 @@ class Snapshot:
     pull: tuple[str, ...] = ()  # the variables that --pull names
     kept: tuple[str, ...] = ()  # the variables that the job has changed and saved
     claim: Claim | None = None
-    returned_files: int = 0  # how many of its files are now in the notebook's folder
+    returned_files: int = 0  # how many of the job's files are now in the notebook's folder
     artifact_count: int = 0
-    receipt: tuple[str, ...] = ()  # what travelled with the job: a summary, then details
-    retries: int = 0  # how many further attempts it was allowed
-    attempts: tuple[Attempt, ...] = ()  # those before the current one
+    receipt: tuple[str, ...] = ()  # what was shipped with the job: a summary, then details
+    retries: int = 0  # how many further attempts the job was allowed
+    attempts: tuple[Attempt, ...] = ()  # the attempts before the current one
     stacks: Stacks | None = None
     usage: Usage = Usage()
     trial: Trial | None = None
     timeout: float | None = None  # seconds, for all attempts together
-    deadline: float | None = None  # when that runs out; known only while a node is up
+    deadline: float | None = None  # when the timeout runs out; known only while a node is up
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Snapshot:
-        """Raises for a value of the wrong type, so that damage shows here and not when a card is drawn."""
+        """Reads a saved snapshot. A wrong type raises here, and not later when a card is drawn."""
         snapshot = read_as(cls, saved)
         if "blocker" not in saved:
             snapshot = replace(snapshot, blocker=_blocker_in(snapshot.activity))
@@ -206,7 +206,7 @@ class SweepSnapshot:
 
     @property
     def submitted_at(self) -> float:
-        """Returns a time that stays the same when trials are deleted, since saved cards match by it."""
+        """Returns the time of submission. Saved cards match by it, so deleting trials must not change it."""
         numbered = ((job.submitted_at, job.trial.number) for job in self.trials if job.trial)
         return next((moment - number * TRIALS_APART for moment, number in numbered), 0)
 
@@ -234,8 +234,8 @@ def overall_state(states: Collection[str]) -> State:
 
 
 def _blocker_in(activity: str) -> Blocker | None:
-    """Returns the blocker of a stored snapshot that has only its text."""
-    if activity.startswith("needs ") and activity != "needs attention":  # the latter is one of OCI's states
+    """Infers the blocker from `activity`, for a snapshot that was saved without a `blocker` field."""
+    if activity.startswith("needs ") and activity != "needs attention":  # "needs attention" is an OCI state
         return Blocker.MISSING_SECRET
     if activity.startswith("waiting for the machine that submitted it"):
         return Blocker.AWAITING_SUBMITTER

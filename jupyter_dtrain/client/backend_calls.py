@@ -13,7 +13,7 @@ from ..store.attempts import AttemptFolder
 from ..store.known_clusters import KnownEndpoint
 from .helper_process import HelperProcess, serve
 
-# In seconds. These calls only read, so ending one leaves nothing half done. The others have no limit.
+# In seconds. These calls only read, so ending one leaves nothing half done. Other calls have no timeout.
 _TIMEOUTS = dict.fromkeys(("diagnose", "discover", "clusters"), 300.0)
 
 

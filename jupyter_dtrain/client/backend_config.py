@@ -18,8 +18,6 @@ from ..store import credentials
 
 @dataclass(frozen=True)
 class BackendConfig:
-    """Holds the resolved settings, and the backend that they choose."""
-
     spec: JobSpec
     control: Control
     backend_class: str
@@ -38,7 +36,7 @@ def config_files() -> layers.ConfigFiles:
 def make_backend_config(
     flags: layers.Layer, namespace: Mapping[str, Any], problems: list[str]
 ) -> BackendConfig:
-    """Resolves the settings and adds to `problems`. Raises them only if no backend can be chosen."""
+    """Resolves the settings and adds to `problems`. Raises `Refused` only if no backend can be chosen."""
     try:
         config, files = context.ipython_config(), config_files()
         resolved = layers.resolve(flags, config, files, namespace, backends.all_flags, problems, _names_in)

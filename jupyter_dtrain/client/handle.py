@@ -18,11 +18,11 @@ class Handle(ABC):
 
     @abstractmethod
     def await_end(self, timeout: float | None = None, tick: Callable[[], object] | None = None) -> None:
-        """Waits until all its jobs have ended in any state, and calls `tick` a few times a second."""
+        """Waits until all the handle's jobs have ended, and calls `tick` a few times a second."""
 
     @abstractmethod
     def request_cancel(self) -> bool:
-        """Asks all its jobs to stop. Returns False if they have already ended."""
+        """Asks all the handle's jobs to stop. Returns False if they have already ended."""
 
     def cancel(self) -> None:
         self.request_cancel()
@@ -30,7 +30,7 @@ class Handle(ABC):
 
     @property
     def owned(self) -> bool:
-        """Whether it is cancelled when this process stops waiting for it."""
+        """Returns whether the job or sweep is cancelled when this process stops waiting for it."""
         return self._owner is not None and self._owner.descriptor >= 0
 
     def disown(self) -> None:

@@ -88,7 +88,7 @@ class HelperProcess:
                 process.stdin.flush()
             for line in process.stdout:
                 if not (line.startswith(b'["') and line.endswith(b"\n")):
-                    continue  # printed by an import, or cut short by a kill
+                    continue  # skips what an import printed, and a reply that a kill cut short
                 kind, content = json.loads(line, object_hook=decode)
                 if kind == "result":
                     return content
@@ -107,9 +107,9 @@ class HelperProcess:
 
 
 def serve(function: Callable[..., object]) -> None:
-    """Runs in the helper. Calls `function` with the caller's arguments and a progress callback, and exits."""
+    """Calls `function` in the helper, with the caller's arguments and a progress callback, then exits."""
     with open(os.dup(1), "wb") as replies:
-        os.dup2(2, 1)  # SDKs and drivers print
+        os.dup2(2, 1)  # what SDKs and drivers print must not mix with the replies
 
         def reply(kind: str, content: object) -> None:
             line = json.dumps([kind, content], default=lambda it: {"$class": type(it).__name__, **vars(it)})
@@ -130,7 +130,7 @@ def serve(function: Callable[..., object]) -> None:
 
 
 def _stop_when_input_closes() -> None:
-    """Interrupts the function, so that it removes temporary files, and ends children such as `docker`."""
+    """Waits for stdin to close, then sends SIGTERM: the function cleans up, and children (`docker`) end."""
     os.read(0, 1)
     os.killpg(0, signal.SIGTERM)
     time.sleep(_SECONDS_TO_CLEAN_UP)

@@ -18,13 +18,11 @@ from .job_handle import JobHandle
 from .sweep_handle import SweepHandle
 
 _RETURN = "return"
-ShowCard = Callable[[JobHandle | SweepHandle], object]  # the views supply it, since they are a higher layer
+ShowCard = Callable[[JobHandle | SweepHandle], object]  # passed in, since this layer can't import the views
 HandleT = TypeVar("HandleT", JobHandle, SweepHandle)
 
 
 class Submitted(Generic[HandleT]):
-    """Implements what `Job` and `Sweep` have in common."""
-
     def __init__(self, handle: HandleT, show_card: ShowCard) -> None:
         self._handle: HandleT = handle
         self._show_card = show_card
@@ -70,12 +68,12 @@ class Job(Submitted[JobHandle]):
 
     @property
     def state(self) -> State:
-        """The job's state, equal to "pending", "running", "succeeded", "failed" or "cancelled"."""
+        """Returns the job's state, equal to "pending", "running", "succeeded", "failed" or "cancelled"."""
         return self._handle.snapshot(figures=False).state
 
     @property
     def error(self) -> str | None:
-        """The reason why the job failed, with its traceback, or None if it has not failed."""
+        """Returns why the job failed, with its traceback, or None if it has not failed."""
         failure = self._handle.snapshot(figures=False).failure
         return str(failure) if failure else None
 

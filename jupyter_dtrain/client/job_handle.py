@@ -103,7 +103,7 @@ class JobHandle(Handle):
 
     @property
     def runs_notebook_code(self) -> bool:
-        """Whether the job runs a cell or a function, and not a file."""
+        """Returns whether the job runs a cell or a function, and not a file."""
         with self.folder.reading(self.folder.paths.bundle / MANIFEST):
             return read_manifest(self.folder.paths.bundle)["program"]["kind"] in ("cell", "call")
 
@@ -188,7 +188,7 @@ class JobHandle(Handle):
         from ..runtime.system.reaper import kill_marked
 
         if not self.folder.finished:
-            with contextlib.suppress(DTrainError, OSError):  # as far as its record and its backend allow
+            with contextlib.suppress(DTrainError, OSError):  # the damage may make a cancel impossible
                 backend_calls.for_attempt(attempts.begun(self.folder)[-1], "cancel")
         kill_marked(f"{JOB_VARIABLE}={self.id}")
 

@@ -107,7 +107,7 @@ def _discover(store: JobStore, config: BackendConfig, job_id: str | None) -> lis
 
 def _attempts(config: BackendConfig, job_id: str | None) -> Iterator[_Listed]:
     for found in backend_calls.call(config.backend_class, config.options, "discover", job_id) or ():
-        with contextlib.suppress(TypeError, KeyError, ValueError):  # a record in a newer format
+        with contextlib.suppress(TypeError, KeyError, ValueError):  # skips a record in a newer format
             record = Record.from_json(found["record"])
             name, attempt = split_id(record.id)
             if is_id(name) and attempt <= MOST_RETRIES:

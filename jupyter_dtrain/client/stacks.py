@@ -11,7 +11,7 @@ from ..store import stack_requests
 from .job_handle import JobHandle
 
 _TIMEOUT = 60  # seconds; a follower gives up on a node sooner
-_TIMEOUT_IF_PENDING = 2  # its follower may be busy with an upload
+_TIMEOUT_IF_PENDING = 2  # seconds; a pending job's follower may be busy with an upload
 
 
 def take_stacks(handle: JobHandle, tick: Callable[[float], object] | None = None) -> Stacks:

@@ -98,7 +98,7 @@ class Table(list[dict[str, Any]]):
 
 
 def _table_of(store: JobStore, trials: tuple[Snapshot, ...]) -> Table:
-    """Returns the table. A repeated column name gets an underscore, and a missing metric is None."""
+    """Returns a row for each trial. A repeated column name gets an underscore; a missing metric is None."""
     metrics = [_last_metrics(store, trial) for trial in trials]
     names = list(dict.fromkeys(name for each in metrics for name in each))
     rows = Table()

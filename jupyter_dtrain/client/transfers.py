@@ -13,7 +13,7 @@ from .helper_process import HelperProcess, serve
 def run(
     verb: Literal["upload", "download"], location: Location, path: Path | None, progress: Progress
 ) -> Transferred:
-    """Copies `path` to or from the store. A download overwrites nothing, and by default keeps its name."""
+    """Copies `path` to or from an object store. A download overwrites nothing; `path` is optional for it."""
     with HelperProcess(__name__) as helper:
         done: Transferred = helper.call(
             verb,

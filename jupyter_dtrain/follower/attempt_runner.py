@@ -24,7 +24,7 @@ _SLOWEST_POLL = 60
 
 
 class MissingSecret(BaseException):
-    """Raised when this follower was not given a secret that it needs. A later follower may be."""
+    """Raised when this follower was not given a secret that it needs. A later follower may have it."""
 
 
 class _Cancelled(BaseException):
@@ -79,7 +79,7 @@ class AttemptRunner:
             if not (status and status.finished):
                 with _collecting(errors):
                     self.stopper.stop_if_due(caught_up=self._caught_up)
-            elif self.backend.remote and not self._failed_calls:  # else the card shows the error
+            elif self.backend.remote and not self._failed_calls:  # keeps an error on the card
                 self._writer.save_if_due("fetching its files", next_in=math.inf)
             with _collecting(errors):
                 self.backend.read(*self._job)
@@ -95,7 +95,7 @@ class AttemptRunner:
         return status
 
     def _launch(self) -> Status | None:
-        """Submits an attempt that the backend doesn't know. Returns a status only if it ends here instead."""
+        """Submits an attempt that the backend doesn't know. Returns a status only if it ends unlaunched."""
         attempt, record = self.attempt, self.attempt.job.record
         if attempt.sent.exists():
             return Status(finished=True, error=f"the {record.backend} backend no longer knows the job")
@@ -130,7 +130,7 @@ class AttemptRunner:
             self._writer.save_if_due(activity)
 
     def _was_cancelled_by_user(self) -> bool:
-        """Tells a user's cancel from a follower's, here or elsewhere, that gave up on a failed attempt."""
+        """Returns whether a user cancelled the attempt, and not a follower that gave up after a failure."""
         if self.attempt.may_be_retried_elsewhere:
             return False  # unknown until it is clear that no retry follows
         return not (self.stopper.forced or self.attempt.stopped.exists())
@@ -141,7 +141,7 @@ class AttemptRunner:
         self._caught_up = True
         if not status.finished:
             self.stopper.check_silence()
-            with contextlib.suppress(Exception):  # it is asked again after the next poll
+            with contextlib.suppress(Exception):  # a failed request for stacks is retried at the next poll
                 ask = functools.partial(self.backend.ask_for_stacks, *self._job)
                 self._hangs.ask_if_due(self.attempt.job, ask)
 
@@ -150,12 +150,12 @@ class AttemptRunner:
         if self._released:
             return True
         if not self.backend.remote and (outcome.error or self.state.has_failed_node):
-            # Local agents only seem to have exited if someone is removing the folder with their locks.
+            # Local agents may look dead but still run, if someone is deleting the folder with their locks.
             with contextlib.suppress(Exception):
                 self.stopper.force()
         try:
             if type(self.backend).release is not backends.Backend.release:
-                self.attempt.save_outcome(outcome)  # first, since the backend will forget it
+                self.attempt.save_outcome(outcome)  # first, since a release makes the backend forget it
                 self._writer.save_if_due("clearing up", next_in=math.inf)
                 self.backend.release(*self._job)
         except Exception as error:

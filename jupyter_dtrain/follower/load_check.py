@@ -23,7 +23,7 @@ def check_loading(
     with tempfile.TemporaryDirectory(prefix="dtrain-load-check-") as scratch:
         command = [sys.executable, str(paths.bundle / "lib"), "trial", str(paths.launch), scratch]
         null = subprocess.DEVNULL
-        # The GPUs are left to the kernel.
+        # Hide the GPUs, so that the check takes none of their memory from the kernel.
         env = {**os.environ, **secrets, "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg"}
         with subprocess.Popen(command, env=env, stdin=null, stdout=null, stderr=null) as process:
             try:

@@ -23,7 +23,7 @@ from .attempt_runner import AttemptRunner, MissingSecret
 from .retry import RetryPolicy
 from .state_writer import SAVE_SECONDS, StateWriter
 
-_BATCH_SECONDS = 0.2  # spent on events at a time, so that a flood of output never delays a cancel
+_BATCH_SECONDS = 0.2  # the longest spent reading events at a time, so that much output never delays a cancel
 _SECONDS_PER_RANK = 0.001  # each rank and node adds work to a poll, so a large job is polled less often
 
 
@@ -51,7 +51,7 @@ class Follower:
         builder.begin(attempt.launch, attempt.earlier)
         if attempt.number:
             next_attempt.mark_start_in_log(attempt)
-            if not attempt.sent.exists():  # or a save during the launch would show a job that has never run
+            if not attempt.sent.exists():  # else a save during the launch shows a job that never ran
                 self._read_all_events()
         runner = AttemptRunner(attempt, self._secrets, builder, writer)
         while folder.exists:
@@ -75,18 +75,18 @@ class Follower:
         return False
 
     def _fetch_checkpoint(self, runner: AttemptRunner) -> bool:
-        """Downloads a checkpoint that was left in --staging for a retry. Returns False to be called again."""
+        """Downloads a checkpoint that was left in --staging for a retry. Returns False if that fails."""
         if (self._folder.paths.out / DEFERRED).exists():
             from ..backends.downloader import fetch_deferred
 
-            if not runner.blocker:  # else the card shows the error
+            if not runner.blocker:  # keeps an error on the card
                 self._writer.save_if_due("fetching its files", next_in=math.inf)
             try:
                 fetch_deferred(runner.attempt.paths, cancelled=self._folder.cancel_requested_at is not None)
             except (DTrainError, OSError) as error:
                 runner.lose_contact(error)
                 return False
-            self._read_all_events()  # it may have added a warning
+            self._read_all_events()  # the download may have added a warning
         return True
 
     def _read_events(self) -> bool:

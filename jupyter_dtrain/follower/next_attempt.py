@@ -24,7 +24,7 @@ from .retry import RetryPolicy
 
 
 def advance(runner: AttemptRunner, policy: RetryPolicy, outcome: Status) -> bool:
-    """Works towards the next attempt, or returns False if there is none. Call it until that exists."""
+    """Prepares the next attempt, or returns False if none follows. Call this until that attempt exists."""
     attempt, job = runner.attempt, runner.attempt.job
     if job.record.adopted:
         goes_on = policy.should_retry() and _adopt(runner, policy, outcome)
@@ -96,7 +96,7 @@ def _adopt(runner: AttemptRunner, policy: RetryPolicy, outcome: Status) -> bool:
 
 
 def _summary(state: AttemptState, following: AttemptFolder) -> Attempt:
-    """Describes how the last attempt ended. It uses the nodes' clocks, so every follower gets the same."""
+    """Describes how the last attempt ended, by the nodes' clocks, so that all followers agree."""
     from ..runtime.checkpoints.records import read_index
 
     cause, ended_at = state.cause(), state.last_event_at or time.time()

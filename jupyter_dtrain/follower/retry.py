@@ -13,8 +13,8 @@ from ..store.attempts import AttemptFolder
 from ..store.job_folder import JobFolder
 
 # In seconds.
-_SHORTEST_ATTEMPT = 1  # with less of the timeout left, none is started
-_BACK_OFF_BELOW = 60  # after an attempt that was shorter, the next one waits
+_SHORTEST_ATTEMPT = 1  # no attempt is started with less of the timeout left
+_BACK_OFF_BELOW = 60  # a retry is delayed only if the failed attempt was shorter than this
 _LONGEST_BACKOFF = 30
 _WAIT_FOR_SUBMITTER = 300
 
@@ -22,12 +22,12 @@ _WAIT_FOR_SUBMITTER = 300
 class RetryPolicy:
     def __init__(self, job: JobFolder, builder: SnapshotBuilder) -> None:
         self._job, self._builder = job, builder
-        self._gave_up = ""  # the reason
+        self._gave_up = ""  # why no further attempt is made
         self._submitter_deadlines: dict[int, float] = {}  # by attempt, on the monotonic clock
 
     @property
     def is_due(self) -> bool:
-        """Whether the failure allows a retry. Only an interruption does: an error in the code recurs."""
+        """Returns whether the failure allows a retry. Only an interruption does: an error in code recurs."""
         return self._builder.attempt_state.interrupted and not self.why_no_retry
 
     @property
@@ -50,7 +50,7 @@ class RetryPolicy:
             return False
         if not self._job.record.adopted:
             return not self._job.check_cancelled()
-        # The submitting machine can't see a cancel that came after the failure. Its next attempt gets that.
+        # The submitting machine can't see a cancel made after the failure, so its retry is cancelled instead.
         cause = self._builder.attempt_state.cause()
         return cause is not None and cause["time"] < (self._job.cancel_requested_at or math.inf)
 

@@ -29,8 +29,8 @@ _OUTCOME = "returned.json"
 class ReturnedFiles(NamedTuple):
     """Describes what was done to the notebook's folder. Paths are relative to that folder."""
 
-    placed: dict[str, int]  # with each one's time of change, by its disk's clock
-    replaced: list[str]  # or removed; copies of the earlier files are in the job's `replaced` folder
+    placed: dict[str, int]  # each placed file's modification time, by its disk's clock
+    replaced: list[str]  # files that were replaced or removed; the job's `replaced` folder has copies
     left: dict[str, str]  # files that were not changed, each with the reason
 
     def notes(self, job: JobFolder) -> list[str]:
@@ -142,7 +142,7 @@ class _NotebookFolder:
             if os.path.lexists(target):
                 self._back_up(name, target, copy_file if in_place else link_or_copy)
             (_overwrite if in_place else artifacts.copy_whole)(source, target)
-            if facts and mode and not source.is_symlink():  # an object store keeps neither
+            if facts and mode and not source.is_symlink():  # object stores lose mode and mtime
                 with contextlib.suppress(PermissionError):  # the file is another user's
                     target.chmod(mode)
                     os.utime(target, ns=(facts.time, facts.time))
@@ -150,7 +150,7 @@ class _NotebookFolder:
 
     def remove(self, name: str, path: Path) -> None:
         if path.is_dir() and not path.is_symlink():
-            with contextlib.suppress(OSError):  # it holds files that the job never saw
+            with contextlib.suppress(OSError):  # keeps a folder that holds files the job never saw
                 path.rmdir()
         elif os.path.lexists(path):
             is_in_use = databases.is_in_use(path)
@@ -185,7 +185,7 @@ class _NotebookFolder:
         return [ReturnedFiles.of(job) for job in jobs if self._is_earlier(job)]
 
     def _is_earlier(self, other: JobFolder) -> bool:
-        with contextlib.suppress(Exception):  # it is damaged, or has just been deleted
+        with contextlib.suppress(Exception):  # the other job is damaged, or has just been deleted
             return other.record.submitted_at < self._job.record.submitted_at
         return False
 

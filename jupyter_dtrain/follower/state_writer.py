@@ -38,7 +38,7 @@ class StateWriter:
         self._write(dataclasses.replace(self._snapshot(activity=activity), blocker=blocker))
 
     def save_if_due(self, activity: str, blocker: Blocker | None = None, *, next_in: float = 0) -> None:
-        """Saves, unless the next call comes soon enough. A failed write is left for that call."""
+        """Saves the snapshot, unless the next call comes soon enough. That call retries a failed write."""
         with self._lock, contextlib.suppress(OSError):
             if time.monotonic() + next_in - self._saved_at >= SAVE_SECONDS:
                 self.save(activity, blocker)

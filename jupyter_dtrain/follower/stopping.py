@@ -14,7 +14,7 @@ from ..runtime.protocol.rank_channel import SECONDS_TO_SAVE
 from ..status.attempt_state import AttemptState
 from ..store.attempts import AttemptFolder
 
-_TIMEOUT_MARGIN = 60  # the agents enforce the timeout themselves; this is for agents that hang
+_TIMEOUT_MARGIN = 60  # seconds past the timeout; the agents enforce it themselves, unless they hang
 # A remote node's events pass through a store that may stall, and its platform may be restarting it.
 _REMOTE_FACTOR = 10
 _POLLS_TO_ARRIVE = 3
@@ -27,7 +27,7 @@ class Stopper:
         self._stopping_since = math.inf
         self._silence = SilenceWatch(state, backend)
         self._all_lost = self.forced = False
-        with contextlib.suppress(OSError):  # the silent nodes that an earlier follower found
+        with contextlib.suppress(OSError):  # restores the silent nodes that an earlier follower found
             for summary in attempt.stopped.read_text(encoding="utf-8").splitlines():
                 state.fail(summary, killed=True)
 
@@ -81,14 +81,14 @@ class Stopper:
 
 
 class SilenceWatch:
-    """Detects that no agent writes events any more. While one does, it reports lost peers itself."""
+    """Detects that no agent writes events any more. A live agent reports its lost peers itself."""
 
     def __init__(
         self, state: AttemptState, backend: Backend[Any], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._state, self._backend, self._clock = state, backend, clock
-        self._checked_at, self._watched = clock(), 0.0  # the latter counts only seconds spent in contact
-        self._heard: dict[int, tuple[int, float]] = {}  # by node: its count of events, and since when
+        self._checked_at, self._watched = clock(), 0.0  # `_watched` counts only seconds spent in contact
+        self._heard: dict[int, tuple[int, float]] = {}  # by node: its event count, and when that last changed
 
     @property
     def limit(self) -> float:
@@ -102,7 +102,7 @@ class SilenceWatch:
     def has_expired(self) -> bool:
         """Returns whether the silence has passed the limit. Call it only once all events are added."""
         state, before, self._checked_at = self._state, self._checked_at, self._clock()
-        # A longer gap is the follower's own: it was out of contact, or suspended along with the agents.
+        # A longer gap between checks means that the follower was cut off, or suspended along with the agents.
         longest_gap = max(2 * self._backend.poll_seconds, self.limit / 4)
         self._watched += min(self._checked_at - before, longest_gap)
         for node, count in state.events_by_node.items():

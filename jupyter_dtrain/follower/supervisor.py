@@ -24,13 +24,13 @@ from ..store.record import Record
 from ..store.sweep_folder import SweepFolder, end_if_cancelled, is_queued, set_queued_activity
 from ..wording import last_line
 
-_MOST_STARTING = 4  # in one store; listing a hundred orphaned jobs must not start a hundred SDKs at once
+_MOST_STARTING = 4  # followers in one store; listing 100 orphaned jobs must not load 100 SDKs at once
 _CHECK_SECONDS = 0.5
 _MOST_STARTS, _STARTS_WITHIN = 6, 30  # this many starts in this many seconds show that followers keep exiting
 
 
 def start_follower(job: JobFolder, lock: Lock, secrets: Mapping[str, str], slot: Lock | None = None) -> None:
-    """Starts a follower that inherits `lock`. The caller holds it, so the job is never without a holder."""
+    """Starts a follower that inherits `lock`. The caller holds the lock, so that it is never free."""
     slots = [slot] if slot else []
     arguments = [job.path, *(each.descriptor for each in slots)]
     _start("main", arguments, job.record, [lock, *slots], job.follower_log, secrets)
@@ -130,7 +130,7 @@ class FollowerSupervisor:
         return self._last_error or "it exits with no message, as it does on a full disk"
 
     def _supervise_scheduler(self) -> bool:
-        """Restarts a trial's scheduler if needed. Returns whether the trial is still left to it."""
+        """Restarts a trial's scheduler if needed. Returns True for a queued trial: it needs no follower."""
         if not (sweep := SweepFolder.of(self._folder)):
             return False
         if (queued := is_queued(self._folder)) and end_if_cancelled(self._folder):

@@ -45,14 +45,14 @@ class _Scheduler:
                 self._check(trial, is_due=ahead < self._max_parallel)
             except Unreadable:
                 del self._unfinished[trial]  # a damaged trial must not hold up the rest
-            except OSError as error:  # it is tried again in the next round
+            except OSError as error:  # the trial is checked again in the next round
                 print(error, file=sys.stderr, flush=True)
                 time.sleep(_SECONDS_AFTER_ERROR)
             ahead += 1
 
     def _check(self, trial: JobFolder, *, is_due: bool) -> None:
         if not is_queued(trial):
-            _ = trial.record, trial.launch  # raises if they are damaged, since no follower could then end it
+            _ = trial.record, trial.launch  # raises for a damaged trial, which no follower could end
             self._unfinished[trial].ensure_follower()
         elif not end_if_cancelled(trial) and is_due:
             set_queued_activity(trial, "")

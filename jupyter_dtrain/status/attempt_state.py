@@ -34,16 +34,16 @@ class AttemptState:
         self._ranks: dict[int, str] = {}
         self._failures: list[Event] = []
         self._losses: dict[int | None, Event] = {}  # by node, as the backend reports them
-        self._scheduler, self._addresses = "", dict[int, str]()  # of a cluster of Ray or Dask
+        self._scheduler, self._addresses = "", dict[int, str]()  # of a Ray or Dask cluster
         self._node_of_rank = [node for node, each in enumerate(launch.nodes) for _ in range(each.procs)]
         self.last_event_at = self._failed_at = 0.0
         self._probing: set[int] = set()  # nodes that wait to hear whether a lost peer caused their failure
         self._origins: dict[int, float] = {}  # by node: its events' steady time when it first came up
         self._seconds_by_node: dict[int, float] = {}  # by node: the seconds that it has run
-        self._began_at = math.inf  # by `clock`
+        self._began_at = math.inf  # when the first node came up, by `clock`
         self.seconds_run = 0.0  # by the nodes' own clocks, so time in a queue doesn't count
         self.events_by_node: Counter[int] = Counter()
-        self.expects_heartbeats = False  # an earlier release's agents write none
+        self.expects_heartbeats = False  # an earlier release's agents write no heartbeats
         self.waited_for_results = False
 
     def add(self, event: Event) -> None:
@@ -72,7 +72,7 @@ class AttemptState:
         node = event["node"]
         if event["kind"] == "node" and event["state"] == "up":  # for the first time, or restarted
             self._origins[node] = steady_time(event) - self._seconds_by_node.get(node, 0)
-        if node in self._origins and event["time"]:  # a damaged event has none
+        if node in self._origins and event["time"]:  # a damaged event has no time
             seconds = self._seconds_by_node[node] = steady_time(event) - self._origins[node]
             self.seconds_run = max(self.seconds_run, seconds)
             self._began_at = min(self._began_at, self._clock() - seconds)
@@ -103,7 +103,7 @@ class AttemptState:
             self.fail(summary, hint, killed=status.interrupted or any(map(_is_interruption, symptoms)))
         for node, how in status.exited_nodes.items():
             if self._nodes.get(node) not in _ENDED:
-                if not forced:  # otherwise we ended it, for a cause that is recorded already
+                if not forced:  # if forced, we ended the node, for a cause that is recorded already
                     self._lose_node(node, how)
                 self._nodes[node] = "lost"
 
@@ -136,7 +136,7 @@ class AttemptState:
         ending, _, log_tail = how.partition("\n")
         summary = f"node {node} was lost: its agent {ending}"
         known = {"summary": summary, "traceback": log_tail, "silent": False}
-        self._losses[node] = known  # its peers see only a closed connection, and may yet report that
+        self._losses[node] = known  # kept for later reports by peers, which see only a closed connection
         for failure in self._failures:
             if failure.get("lost") == node:
                 failure.update(known)
@@ -157,17 +157,17 @@ class AttemptState:
 
     @property
     def peers_lost_the_rest(self) -> bool:
-        """Whether each node that is still working has been reported lost by another."""
+        """Returns whether each node that is still working has been reported lost by another."""
         return self.working_nodes <= self._reported_lost
 
     @property
     def is_probing(self) -> bool:
-        """Whether a node is still finding out if a lost peer has caused its failure."""
+        """Returns whether a node is still finding out if a lost peer has caused its failure."""
         return any(self._nodes.get(node) not in _ENDED for node in self._probing)
 
     @property
     def has_failed_node(self) -> bool:
-        """Whether a node has failed or was lost, so that the others would wait for it for ever."""
+        """Returns whether a node has failed or was lost, so that the others would wait for it for ever."""
         return not {"failed", "lost"}.isdisjoint(self._nodes.values())
 
     @property
@@ -180,12 +180,11 @@ class AttemptState:
 
     @property
     def seconds_left(self) -> float:
-        """Returns how much of the job's timeout remains."""
         return (self.launch.timeout or math.inf) - self.seconds_run
 
     @property
     def seconds_since_start(self) -> float | None:
-        """Returns `seconds_run`, but counting on while the nodes are silent. None until one is up."""
+        """Returns the seconds since the first node came up, even while nodes are silent, or None before."""
         return self._clock() - self._began_at if self._origins else None
 
     def cause(self, cancelled_at: float | None = None) -> Event | None:
@@ -205,7 +204,7 @@ class AttemptState:
 
     @property
     def interrupted(self) -> bool:
-        """Whether the attempt failed for a cause outside the job's code, such as a lost node."""
+        """Returns whether the attempt failed for a cause outside the job's code, such as a lost node."""
         cause = self.cause()
         return cause is not None and _is_interruption(cause)
 

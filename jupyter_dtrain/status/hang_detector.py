@@ -20,13 +20,13 @@ _PROGRESS = frozenset({"log", "metrics", "figure", "rank"})
 _SHOWN_FOR = 60  # seconds for which the card shows stacks that a user has asked for
 _FINAL_OUTPUT = 60  # seconds of output that count as the end of a hung job, and not as progress
 _LONGEST_BACK_OFF = 3600
-_MOST_IN_ANSWER = 1024  # groups
+_MOST_IN_ANSWER = 1024  # the most groups of ranks in an answer to a user's request
 
 
 class HangDetector:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._attempt = launch, -1
-        self._lags: dict[int, float] = {}  # by node: the least by which its steady time trails ours
+        self._lags: dict[int, float] = {}  # by node: the smallest lag of its steady time behind our clock
         self._served: list[Path] = []  # the requests that the latest dump will answer
         self.begin(0)
 
@@ -36,18 +36,17 @@ class HangDetector:
             self._attempt, self._failing = attempt, False
             self._nodes: dict[int, str] = {}
             self._ranks: dict[int, str] = {}
-            self._progress_at: dict[int, float] = {}  # by node, in its steady time
+            self._progress_at: dict[int, float] = {}  # by node: the steady time of its last progress
             self._last_progress_at = 0.0  # by the nodes' wall clocks
-            self._waiting_ranks: set[int] = set()  # that have failed while they waited for others
+            self._waiting_ranks: set[int] = set()  # ranks that failed while they waited for others
             self._collective_timed_out = False
             self._clock_offset = wall_clock_offset()
             self._latest: StackDump | None = None
-            self._before: StackDump | None = None  # shown until the latest is complete
+            self._before: StackDump | None = None  # the previous dump, shown until the latest is complete
             self._lags.clear()
             self._served.clear()
 
     def add(self, event: Event) -> None:
-        """Takes in an event of any attempt."""
         attempt, at, kind, node = event["attempt"], event["time"], event["kind"], event["node"]
         if attempt > self._attempt:
             self.begin(attempt)
@@ -84,7 +83,7 @@ class HangDetector:
         if latest := self._latest:
             if not latest.is_complete(now):
                 return
-            is_last = latest.reason == "timeout"  # no dump follows it, so it answers every request
+            is_last = latest.reason == "timeout"  # no dump follows a timeout's, so it answers every request
             if served := stack_requests.waiting(folder) if is_last else self._served:
                 stack_requests.answer(folder, served, latest.stacks(_MOST_IN_ANSWER))
                 self._served = []
@@ -138,7 +137,7 @@ class HangDetector:
             latest = self._open(StackDump(self._launch, event["time"], self._attempt, 0, last=True))
             if self._collective_timed_out:
                 latest.gave_up = set(self._waiting_ranks)
-        elif not latest or event["ask"] != latest.name:  # asked by an earlier follower, or another machine's
+        elif not latest or event["ask"] != latest.name:  # an earlier or remote follower asked for this dump
             named = StackDump.named(self._launch, event["ask"])
             if not named or named.attempt != self._attempt or (latest and named.at < latest.at):
                 return

@@ -36,7 +36,7 @@ _POSITION = re.compile(rf"({STREAM_NAME})\.(\d{{1,6}})\.(\d{{1,15}})\.(\d{{1,15}
 
 @dataclass(frozen=True)
 class Page:
-    pieces: list[dict[str, str]]  # each a source and its text, oldest first
+    pieces: list[dict[str, str]]  # each piece has a source and its text; oldest first
     before: str | None  # None at the start of the log
     after: str
     more: bool  # the log goes on after this page
@@ -121,7 +121,7 @@ def _events_before(
     origin, moment = origin_of(name), math.inf
     for line, *position in _lines_before(out / "events" / name, segment, offset):
         event = parse(line) or {**DAMAGE, "time": moment}
-        if event.get("n", -1) < number:  # else it is a repeat
+        if event.get("n", -1) < number:  # skips an event that was written twice
             number, moment = event.get("n", number), event["time"]
             yield {**event, **origin}, name, [*position, number]
 
@@ -132,7 +132,7 @@ def _lines_before(stream: Path, segment: int, offset: float) -> Iterator[tuple[b
         start, held = int(min(offset, segment_path(stream, segment).stat().st_size)), b""
         while start:
             size = min(start, max(_BLOCK_BYTES, len(held)))
-            with open_segment(stream, segment) as file:  # briefly: there may be thousands of streams
+            with open_segment(stream, segment) as file:  # not kept open: streams may number thousands
                 start = file.seek(start - size)
                 held = file.read(size) + held
             end = held.rfind(b"\n") + 1

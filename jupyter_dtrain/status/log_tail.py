@@ -10,9 +10,9 @@ from ..snapshot import LogLine
 
 MOST_LINES = 200
 LONGEST_LINE = 300
-_MOST_UNFINISHED = 16  # or the progress bars of a large job would crowd out all else
+_MOST_UNFINISHED = 16  # lines; more would let a large job's progress bars crowd out all other output
 _LONGEST_RAW = 2000  # characters of a line, with its escapes
-_MOST_COLOURS = 4  # in force at once: bold, underline, foreground, background
+_MOST_COLOURS = 4  # colour codes in force at once: bold, underline, foreground, background
 
 _RESET = re.compile(r"\x1b\[0*[;m]")
 _MOVE = re.compile(r"(\x08*+\r|\x08++|\x1b\[\d{0,3}[AF]|\x1b\[[01]?G|\x1b\[2K)")
@@ -35,7 +35,7 @@ class LogTail:
     def feed(self, source: str, text: str) -> None:
         cursor = self._cursors[source]
         if text[-1:] == "\n" and cursor.is_idle() and (line := text[:-1]).isprintable():
-            self._finished.append((source, line[:_LONGEST_RAW]))  # by far the commonest: one plain line
+            self._finished.append((source, line[:_LONGEST_RAW]))  # fast path for the usual plain line
             self._finished_count += 1
             return
         *ended, rest = (cursor.held + text).rsplit("\n", MOST_LINES + 1)
@@ -72,7 +72,7 @@ class LogTail:
 
     def _draw(self, source: str, line: str) -> None:
         cursor = self._cursors[source]
-        if len(line) > 2 * _LONGEST_RAW:  # only its start, or a redraw near its end, can be seen
+        if len(line) > 2 * _LONGEST_RAW:  # only the line's start, or a redraw near its end, can be seen
             line = line[:_LONGEST_RAW] + line[-_LONGEST_RAW:]
         first, *others = [line] if line.isprintable() else _MOVE.split(line)
         cursor.write(first)
@@ -103,13 +103,11 @@ class LogTail:
 
 
 class _Cursor:
-    """Tracks where one source is writing."""
-
     def __init__(self) -> None:
         self.rows = [""]  # the cursor's own row, then those below it
         self.redrawing = False  # the next text replaces the row
         self.held = ""  # an escape whose end is in the next chunk
-        self._colours: list[str] = []  # in force since the last reset
+        self._colours: list[str] = []  # the colour codes in force since the last reset
 
     def is_idle(self) -> bool:
         return self.rows == [""] and not self.held and not self._colours

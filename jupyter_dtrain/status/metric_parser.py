@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ..escapes import uncoloured
 
-LONGEST_LINE = 1000  # anything longer is data, not a report of progress
+LONGEST_LINE = 1000  # characters; a longer line is data, not a report of progress
 
 _NUMBER = r"[-+]?(?:(?:\d++(?:\.\d++)?|\.\d++)(?:e[-+]?\d++)?|nan|inf)"
 _QUALIFIER = (
@@ -23,11 +23,11 @@ _PAIR = re.compile(
     """,
     re.VERBOSE,
 )
-# One number as torch, JAX, NumPy and TensorFlow print it.
+# Matches one number as torch, JAX, NumPy and TensorFlow print it, such as `tensor(0.5)`.
 _WRAPPED = re.compile(
     rf"\b(?:tensor|array|(?:np|tf)\.\w++)\((\[)?(?P<value>{_NUMBER})\.?(?(1)\])(?=[,)])(?:[^()]|\(\))*+\)"
 )
-# `Dropout(p=0.5)` in a printed model or a line of source, and URLs.
+# Matches text that holds no metrics: URLs, and calls such as `Dropout(p=0.5)` in a printed model or in code.
 _NOT_A_REPORT = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*+\))*+\)?|://\S*+")
 _STEP = re.compile(r"(?<![\w/])(global[_ ]step|step|iter|iteration|epoch)['\"]?[ :=\[#]++(\d++(?:\.\d++)?)")
 

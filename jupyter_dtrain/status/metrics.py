@@ -13,7 +13,7 @@ from ..snapshot import Curve
 from .metric_parser import LONGEST_LINE, is_familiar, printed_metrics
 
 MOST_CURVES = 12
-_MOST_NAMES = 100  # tracked, both logged and printed, so that there is a choice of which to show
+_MOST_NAMES = 100  # logged names, and as many printed names, are tracked to choose the curves from
 _LONGEST_NAME = 100
 _BUCKETS = 64
 
@@ -22,7 +22,7 @@ _FULL_BUDGET = 100_000  # characters
 _BUDGET_PER_CHUNK = 1000
 _SAMPLES_PER_CHUNK = 12
 _ENDING = 300  # characters at the end of a sampled chunk that are always read
-# In a job with many ranks, only some chunks are read of a rank whose output has lately added to no curve.
+# With more than 64 ranks, only one chunk in 16 is read of a rank that has lately added to no curve.
 _FEW_RANKS, _READ_ONE_IN = 64, 16
 
 
@@ -158,7 +158,7 @@ class _Series:
 
     @property
     def _by_position(self) -> bool:
-        """Whether the x axis is the order of arrival, because steps restart or repeat in each epoch."""
+        """Returns whether the x axis is the order of arrival, as when steps restart or repeat each epoch."""
         return self._went_back or self._repeats > self.count / 2
 
     def _rewind_to(self, step: float) -> None:
@@ -184,7 +184,7 @@ class _LineReader:
     def __init__(self, full_budget: float) -> None:
         self._budget = self._full_budget = full_budget
         self._unfinished = ""
-        self.idle_chunks = 0  # chunks since it last added to a curve
+        self.idle_chunks = 0  # chunks since the rank last added to a curve
 
     def skip(self, chunk: str) -> None:
         if chunk[-1:] == "\n":

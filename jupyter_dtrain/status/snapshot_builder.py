@@ -37,7 +37,7 @@ class SnapshotBuilder:
         self.figures: deque[str] = deque(maxlen=_FIGURES_KEPT)
 
     def begin(self, launch: Launch, earlier: tuple[Attempt, ...]) -> None:
-        """Makes that attempt the current one. Other attempts' events add only output and usage."""
+        """Makes the attempt of `launch` the current one. Other attempts' events add only output and usage."""
         self.attempt_state, self.earlier, self._kept = AttemptState(launch), earlier, ()
         self.hangs.begin(launch.attempt)
 

@@ -12,8 +12,8 @@ from ..runtime.protocol.launch import Launch
 from ..snapshot import Stacks
 from .stack_groups import StackGroup, StackGroups, as_stacks, describe_outliers, find_outliers
 
-_MOST_ON_CARD = 8  # groups
-_SHORTEST_WAIT, _LONGEST_WAIT = 8, 30  # seconds; a node has its heartbeat limit to answer, within these
+_MOST_ON_CARD = 8  # the most groups of ranks that a card shows
+_SHORTEST_WAIT, _LONGEST_WAIT = 8, 30  # seconds to wait for a node's answer: the heartbeat limit, clamped
 _ENDINGS = {"succeeded": "has finished", "failed": "has failed", "stopped": "was stopped"}
 
 
@@ -25,7 +25,7 @@ class StackDump:
         # Each answer repeats the name, from which a new follower can rebuild the request.
         self.name = f"{round(at * 1000)}-{attempt}-{round(quiet * 1000)}"
         self.gave_up: set[int] = set()  # the ranks that a collective's timeout has ended
-        self._noun = "node" if launch.spawns_ranks else "rank"  # for the processes that agents start
+        self._noun = "node" if launch.spawns_ranks else "rank"  # what to call a process that an agent starts
         self.refusal = ""  # why the backend can't ask for stacks
         self.resumed_at = math.inf  # when progress came back, by the clock of its events
         self._groups, self._answered, self._world_size = StackGroups(), set[int](), 0
@@ -54,7 +54,7 @@ class StackDump:
             self._ranks.update({rank: ranks[rank] for rank in self._launch.ranks_of(node) if rank in ranks})
             self._world_size = max(self._world_size, event["world_size"])
             for group in event["groups"]:
-                ended = self.gave_up if group["noun"] == self._noun else ()  # their stacks only show the exit
+                ended = self.gave_up if group["noun"] == self._noun else ()  # those stacks show only an exit
                 if members := [each for each in group["members"] if each not in ended]:
                     self._groups.add(**{**group, "members": members})
             self._on_card = None

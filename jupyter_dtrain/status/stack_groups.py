@@ -9,7 +9,7 @@ from typing import Any
 from ..snapshot import Stack
 from ..wording import numbered
 
-_MOST_WITH_FRAMES = 32  # groups
+_MOST_WITH_FRAMES = 32  # only this many groups keep the full text of their stack
 
 
 @dataclass
@@ -21,7 +21,7 @@ class StackGroup:
     members: list[int] = field(default_factory=list)
     callers: Sequence[str] = ()
     frames: str = ""
-    seen: bool = False  # it has a stack; otherwise `where` says why not, as in "has finished"
+    seen: bool = False  # the members have a stack; otherwise `where` says why not, as in "has finished"
     ended: bool = False
     awaits_peers: bool = False
     moving: int = 0  # how many members changed their stack while it was sampled
@@ -74,9 +74,9 @@ def find_outliers(
     outnumbered = sum(len(each.members) for each in others) > len(usual.members)
     if weight(usual) == weight(others[0]) or usual.is_working or not (usual.seen or usual.ended):
         return peers, []
-    if usual.ended and all(each.is_working for each in others):  # nobody waits for them
+    if usual.ended and all(each.is_working for each in others):  # no rank waits for the working ranks
         return peers, []
-    if outnumbered:  # even then, those that wait in a collective are not outliers
+    if outnumbered:  # ranks that wait in a collective are still not outliers
         return peers, [each for each in others if usual.awaits_peers and not each.awaits_peers]
     return peers, others
 

@@ -11,8 +11,8 @@ from ..snapshot import NodeUsage, Usage
 from ..wording import numbered
 
 _IDLE_LOAD = 0.1
-_IDLE_READINGS = 30  # in a row while ranks run: five minutes, which outlasts most start-ups
-_EMPTY_GPU = 0.03  # of its memory; the driver keeps a little
+_IDLE_READINGS = 30  # readings in a row while ranks run: five minutes, which outlasts most start-ups
+_EMPTY_GPU = 0.03  # the share of memory below which a GPU is empty; the driver keeps a little
 _FULL_MEMORY, _FULL_GPU, _FULL_CPU = 0.9, 0.95, 0.85
 
 _UNUSED = "The GPUs of {} sit idle and empty. Move the model and its batches to dtrain.device()."
@@ -37,7 +37,7 @@ class _Bottlenecks:
     idle_hint: str = ""
     short_of_memory: bool = False
     was_short_of_memory: bool = False
-    _idle_for: dict[str, int] = field(default_factory=dict)  # readings, by GPU
+    _idle_for: dict[str, int] = field(default_factory=dict)  # idle readings in a row, by GPU
 
     def note(self, reading: Event, busy_cores: float, *, ranks_run: bool) -> None:
         if "memory_free" in reading:
@@ -67,9 +67,9 @@ def _hints(launch: Launch, nodes: Mapping[NodeUsage, _Bottlenecks], *, finished:
         short = bottlenecks.was_short_of_memory if finished else bottlenecks.short_of_memory
         full_gpu = node.gpu_memory_limit and (node.gpu_memory or 0) >= _FULL_GPU * node.gpu_memory_limit
         applies = {
-            # On a shared machine it may be others who fill it.
+            # On a shared machine, other processes may be what fills the memory.
             _MEMORY: short and 2 * held >= node.memory_limit,
-            _GPU_MEMORY: full_gpu and launch.framework != "tensorflow",  # which reserves all of it at once
+            _GPU_MEMORY: full_gpu and launch.framework != "tensorflow",  # TensorFlow reserves all memory
             bottlenecks.idle_hint: bottlenecks.idle_hint,
         }
         for hint in filter(applies.get, applies):
@@ -89,7 +89,6 @@ class UsageMeter:
         self._due = False
 
     def add(self, event: Event) -> None:
-        """Takes in an event of any attempt."""
         key, kind = (event["attempt"], event["node"]), event["kind"]
         if kind == "node" and event["state"] == "up":
             self._runs.setdefault(key, _NodeRun(event["node"])).begin(event)
@@ -134,8 +133,8 @@ class _NodeRun:
 
     def __init__(self, node: int) -> None:
         self.node = node
-        self._origin = 0.0  # in its events' steady time
-        self._read_at = self._last_event_at = 0.0  # in seconds since then
+        self._origin = 0.0  # when the node came up, in its events' steady time
+        self._read_at = self._last_event_at = 0.0  # in seconds since `_origin`
         self.gpus: set[str] = set()
         self.latest: NodeUsage | None = None
         self.bottlenecks = _Bottlenecks()
@@ -161,7 +160,7 @@ class _NodeRun:
         if "cpu_seconds" not in reading:  # only a count of GPUs, or a machine without /proc
             return
         counter, seconds = reading["cpu_seconds"], max(0.01, self._last_event_at - self._read_at)
-        spent = counter - self._counter if counter >= self._counter else counter  # the agent was restarted
+        spent = counter - self._counter if counter >= self._counter else counter  # reset by an agent restart
         self._counter, self._read_at = counter, self._last_event_at
         self._cpu_seconds += spent
         self._peak_memory = max(self._peak_memory, reading["memory"])
@@ -173,7 +172,7 @@ class _NodeRun:
         ]
         fullest = max(memories, key=_fullness, default=None)
         self._peak_gpu = max(filter(None, (self._peak_gpu, fullest)), key=_fullness, default=None)
-        if reading.get("last") and self.latest:  # it covers only a moment, in which the ranks were gone
+        if reading.get("last") and self.latest:  # the last reading is brief, and taken after the ranks exit
             return
         self.bottlenecks.note(reading, spent / seconds, ranks_run=ranks_run)
         self.latest = NodeUsage(

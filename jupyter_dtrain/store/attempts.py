@@ -96,7 +96,7 @@ class AttemptFolder:
 
     @property
     def outcome(self) -> Status | None:
-        """Returns the backend's final status if it has been saved. The backend is then not asked again."""
+        """Returns the backend's final status if it has been saved, which spares asking the backend again."""
         try:
             saved = json.loads(self._outcome.read_bytes())
         except FileNotFoundError:

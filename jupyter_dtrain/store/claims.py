@@ -21,7 +21,7 @@ def this_kernel() -> str:
 
 
 def write_claim(job: JobFolder, claim: Claim) -> None:
-    with contextlib.suppress(OSError):  # only the card shows a claim
+    with contextlib.suppress(OSError):  # a failed write must not fail the cell
         saved = {"process": vars(ProcessIdentity.of(os.getpid())), "claim": vars(claim)}
         write_atomically(job.path / _FILE, json.dumps(saved))
 

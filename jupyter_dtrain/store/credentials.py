@@ -9,7 +9,7 @@ from typing import Any
 from .. import backends
 from ..spec.flags import flags_of
 
-_given: dict[tuple[str, str], str] = {}  # by variable, and by the server that it was given for
+_given: dict[tuple[str, str], str] = {}  # credentials, by variable name and the server they were given for
 
 
 def set_aside(backend_class: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -88,13 +88,12 @@ class JobFolder:
 
     @property
     def has_state(self) -> bool:
-        """Whether a follower has saved a snapshot yet."""
         return (self.path / "state.json").exists()
 
     def snapshot(self, *, figures: bool = True) -> Snapshot:
         first, finished = self.record.first_snapshot(), self.finished
         if not finished:
-            first = dataclasses.replace(first, timeout=self.launch.timeout)  # raises if that file is damaged
+            first = dataclasses.replace(first, timeout=self.launch.timeout)  # a damaged launch.json raises
         with self.reading(self.path / "state.json") as path:
             if not finished and self.path.exists() and not path.exists():
                 return first
@@ -116,7 +115,7 @@ class JobFolder:
             self.request_cancel()
 
     def check_cancelled(self) -> bool:
-        """Returns whether the job must stop. If its owner has gone, this first requests the cancel."""
+        """Returns whether the job must stop. First requests a cancel if an owned job's owner has gone."""
         if self.record.owned and not self.owner_lock().held():
             self.try_request_cancel()
         return self.cancel_requested_at is not None

@@ -27,7 +27,7 @@ class KnownEndpoint:
         return hashlib.sha256(described.encode()).hexdigest()[:12]
 
     def remember(self, store: JobStore) -> None:
-        with contextlib.suppress(OSError):  # a cluster command must not fail over this
+        with contextlib.suppress(OSError):  # a failed write must not fail the cluster command
             for folder in (store.home, _folder(store)):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(_folder(store) / f"{self.key}.json", json.dumps(vars(self), indent=2))

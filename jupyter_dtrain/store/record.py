@@ -29,16 +29,16 @@ class Record:
     shape: str
     fingerprint: str = ""  # equal for an unchanged cell with unchanged values and flags
     owned: bool = False  # a headless wait owns the job, which is cancelled when that wait ends
-    returns: bool = False  # it runs a function, whose value is its result
+    returns: bool = False  # the job runs a function, whose return value is the job's result
     secret_names: tuple[str, ...] = ()  # the variables that the follower must be given for the nodes
     credential_names: tuple[str, ...] = ()  # the variables that the follower must be given for the backend
     pull: tuple[str, ...] = ()
-    round_trip: bool = False  # its files and variables come back to the notebook; `pull` limits the variables
+    round_trip: bool = False  # files and variables return to the notebook; `pull` limits the variables
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     receipt: tuple[str, ...] = ()
     retries: int = 0
-    adopted: bool = False  # another machine submitted it, and only that one launches its attempts
+    adopted: bool = False  # another machine submitted the job, and only that machine launches attempts
     trial: Trial | None = None
     format: int = FORMAT
 

@@ -17,7 +17,7 @@ from ..runtime.system.files import make_writable
 from .job_folder import JobFolder, Unreadable
 
 HOME_VARIABLE = "DTRAIN_HOME"
-_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # without those that are mistaken for digits
+_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # without i, l and o, which are mistaken for digits
 _ID = re.compile(r"[a-z][a-z0-9]{7}")
 
 

@@ -26,7 +26,7 @@ QUEUED = "queued, until an earlier trial ends"
 class SweepRecord:
     name: str
     submitted_at: float
-    trials: list[str]  # their ids, in the grid's order
+    trials: list[str]  # job ids, in the grid's order
     max_parallel: int
 
 
@@ -38,7 +38,7 @@ class SweepFolder:
 
     @classmethod
     def of(cls, job: JobFolder) -> SweepFolder | None:
-        """Returns the job's sweep, if it has one here. An adopted trial's is on another machine."""
+        """Returns the job's sweep, if it is in this store. An adopted trial's sweep is on another machine."""
         with contextlib.suppress(Unreadable):
             if trial := job.record.trial:
                 sweep = cls(JobStore(job.path.parents[1]), trial.sweep)
@@ -82,7 +82,7 @@ def all_in(store: JobStore) -> list[SweepFolder]:
 
 def remove_empty(store: JobStore) -> None:
     for sweep in _recorded(store):
-        # The submit holds that lock until it has published the trials.
+        # A submit holds the scheduler's lock until it has published the trials.
         if not sweep.scheduler_lock().held() and not any(sweep.trials()):
             shutil.rmtree(sweep.path, ignore_errors=True)
 
@@ -108,7 +108,7 @@ def end_if_cancelled(trial: JobFolder) -> bool:
 
 
 def _update_queued(trial: JobFolder, **changes: Any) -> None:
-    """Saves a queued trial's state. It has no follower yet, so whoever takes that lock may write it."""
+    """Saves a queued trial's state. The trial has no follower yet, so any holder of its lock may write."""
     with contextlib.closing(trial.follower_lock()) as lock:
         if lock.acquire() and is_queued(trial):
             trial.save(dataclasses.replace(trial.record.first_snapshot(), as_of=time.time(), **changes))

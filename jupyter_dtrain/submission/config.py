@@ -101,7 +101,7 @@ def _sweep_notes(base: BackendConfig, flags: layers.Layer) -> Iterator[str]:
 
 
 def for_no_launch(config: JobConfig, verb: str) -> JobConfig:
-    """Drops the settings that only a launch uses. `verb` has no such flags, but a spec or profile may."""
+    """Drops the settings that only a launch uses. `verb` has no flags for them, but a profile or spec may."""
     given = {**vars(config.control), "retries": config.spec.retries}
     left_out = [f"--{name}" for name in ONLY_FOR_A_LAUNCH if given[name.replace("-", "_")]]
     if not left_out:

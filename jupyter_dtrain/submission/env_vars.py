@@ -17,23 +17,23 @@ from ..spec.files import read_dotenv
 from ..spec.flags import spelled
 from ..spec.values import assignment
 
-_SHORTEST_SEARCHED_SECRET = 6  # a shorter one occurs in other text by chance
+_SHORTEST_SEARCHED_SECRET = 6  # characters; a shorter secret occurs in other text by chance
 _LONGEST_PLAIN_WORD = 16
-_LONGEST_VALUE = 120_000  # Linux starts no process with a longer one
+_LONGEST_VALUE = 120_000  # characters; Linux starts no process that has a longer variable
 
 
 @dataclass
 class Variables:
     env: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    references: dict[str, str] = field(default_factory=dict)  # into the backend's secret store
+    references: dict[str, str] = field(default_factory=dict)  # references into the backend's secret store
     notes: list[str] = field(default_factory=list)
     unmasked: tuple[str, ...] = ()  # names in `secrets` that are not stored, but may appear in logs
     optional: tuple[str, ...] = ()  # names in `secrets` without which an export still runs
     refused: dict[str, str] = field(default_factory=dict, repr=False)  # secrets that were found in flags
 
     def with_passed(self, passed: Iterable[PassedVariable]) -> Variables:
-        """Returns these variables together with those that capture has chosen."""
+        """Returns a copy that also has the environment variables that capture chose to pass to the job."""
         passed = list(passed)
         return replace(
             self,
@@ -87,7 +87,7 @@ def gather(spec: JobSpec, takes_references: bool, problems: list[str]) -> Variab
 
 
 def _is_a_value(name: str) -> bool:
-    """Returns whether the name looks like a secret itself, as in `--secret $HF_TOKEN`. No error quotes it."""
+    """Returns whether `name` looks like a secret's value, as in `--secret $HF_TOKEN`. Never quote one."""
     is_random = len(name) >= _LONGEST_PLAIN_WORD and not name.isupper()
     return is_random or name in os.environ.values()
 

@@ -20,9 +20,9 @@ from .plan import Plan
 _ANY_ID = "aaaaaaaa"
 # The backend counts by its class and options. Notes and warnings are only shown to the user.
 _IGNORED_CONFIG = ("backend", "notes", "warnings")
-# These say how this submit behaves, or where its settings and checkpoint came from.
+# Flags that only say how this submit behaves, or where its settings and checkpoint came from.
 _IGNORED_CONTROL = ("profile", "spec", "as_", "wait", "detach", "dry_run", "rehearse", "new", "resume")
-# These may hold secrets, of which even a hash must stay off the disk. The config has the rest.
+# Fields that may hold secrets, whose hashes must stay off the disk too. The config has their other values.
 _WITH_SECRETS = ("env", "env_file", "options")
 _IN_THE_BUNDLE = ("include",)
 _MOST_BYTES_READ, _MOST_FILES_READ = 64 << 20, 2000
@@ -33,7 +33,7 @@ def fingerprint_of(plan: Plan, bundle_digest: str) -> str:
     config, variables = plan.config, plan.config.variables
     launch = dataclasses.replace(plan.launch, job_id=_ANY_ID)
     unnamed = dataclasses.replace(plan, name=config.spec.name or _ANY_ID)  # a default name counts cell runs
-    outputs = {path for path, source in launch.data.items() if source.is_output}  # the job changes those
+    outputs = {path for path, source in launch.data.items() if source.is_output}  # the job changes outputs
     mounted_inputs = {path: origin for path, origin in config.spec.mount.items() if path not in outputs}
     inputs = config.spec.replace(mount=mounted_inputs)
     parts = {

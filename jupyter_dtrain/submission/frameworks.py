@@ -61,7 +61,7 @@ def _computes_with_dask(packages: Set[str], references: Set[str]) -> bool:
 def main_framework(framework: str, packages: Set[str]) -> str:
     """Returns which of torch, JAX and TensorFlow computes on the job's accelerators, or ""."""
     if "keras" in packages and (backend := os.environ.get("KERAS_BACKEND")) in ("torch", "jax"):
-        return backend  # TensorFlow may still load its data
+        return backend  # TensorFlow may be imported just to load data
     if packages & _PACKAGES.get(framework, set()):
         return framework
     underlying = framework_of(packages - {"ray", "dask", "distributed", "dask_ml", *_ON_MPI}, set())
@@ -82,7 +82,7 @@ def spawns_ranks(references: Set[str]) -> bool:
     used = {(reference.partition(".")[0], reference.rpartition(".")[2]) for reference in references}
     if any(package in ("torch", "accelerate") and name in _LAUNCHERS for package, name in used):
         return True
-    if used & {("torch_xla", "launch"), ("torch_xla", "spawn")}:  # a process for each chip
+    if used & {("torch_xla", "launch"), ("torch_xla", "spawn")}:  # these start a process for each chip
         return True
     starts_processes = {("torch", "Process"), ("multiprocessing", "Process")} & used
     return bool(starts_processes) and ("torch", "init_process_group") in used

@@ -18,7 +18,7 @@ from .config import JobConfig
 _ENGINE_PACKAGES = {"ray": "ray", "dask": "distributed"}
 _HAS_PACKAGE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
-_TORCH_XLA = ((2, 8), (2, 9))  # the releases whose libtpu is on PyPI; each needs the same torch
+_TORCH_XLA = ((2, 8), (2, 9))  # the releases whose libtpu is on PyPI; each needs torch of the same version
 # The build that Google's training manual names. A node fetches the libtpu that goes with it.
 _TENSORFLOW = (
     "tensorflow @ https://storage.googleapis.com/cloud-tpu-tpuvm-artifacts/tensorflow/tf-2.15.0/"
@@ -47,7 +47,7 @@ def add_engine(requirements: Requirements, framework: str, python: NodePython) -
     if package is None or package in {*requirements.names(), *python.keep}:
         return
     if python.is_kernels or python.is_users:
-        if not requirements.lines and _lacks(python, package):  # what is asked for may bring it along
+        if not requirements.lines and _lacks(python, package):  # a requirement may depend on the package
             where = python.interpreter or "this Python"
             raise Refused(
                 f"--framework {framework} needs the package {package}, which {where} lacks. "

@@ -33,7 +33,7 @@ from .packages import check_launcher, choose_requirements
 if TYPE_CHECKING:
     from .resume import Resumed
 
-# Code that was written for Vertex or OCI finds these on every backend, so that it can be tried here.
+# Variables that are set on every backend, so that code written for Vertex or OCI can be tried locally.
 _OUTPUT_FOLDERS = {
     "AIP_MODEL_DIR": "model",
     "AIP_CHECKPOINT_DIR": "checkpoints",
@@ -59,7 +59,7 @@ class Plan:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     resumed: Resumed | None = None
-    round_trip: bool = False  # a kernel takes back what the job changes
+    round_trip: bool = False  # the job's changed variables and files return to the kernel
 
     def request_for(self, paths: AttemptPaths, launch: Launch) -> Request:
         """Returns the backend's request for this job under another id: a later attempt, or a trial."""
@@ -87,7 +87,7 @@ class Plan:
     def write_bundle(
         self, folder: Path, blobs: Path, progress: Progress | None, *, portable: bool = False
     ) -> str:
-        """Writes the bundle and returns its digest. A `portable` one doesn't depend on the kernel."""
+        """Writes the bundle and returns its digest. A `portable` bundle doesn't depend on the kernel."""
         digest = write_bundle(
             self.captured, folder, blobs, progress, compiled=not portable, entropy=not portable
         )

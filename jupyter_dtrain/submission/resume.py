@@ -21,8 +21,6 @@ from .config import JobConfig
 
 @dataclass(frozen=True)
 class Resumed:
-    """Describes the checkpoint that a new job starts from."""
-
     job: JobFolder
     contents: str  # such as "2 files, 14 MiB"
 

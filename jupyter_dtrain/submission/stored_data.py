@@ -31,7 +31,7 @@ def record_listing(spec: JobSpec, folder: Path) -> None:
 
 
 def has_changed(spec: JobSpec, folder: Path) -> bool | None:
-    """Compares the listing with the saved one. Returns None if either is unavailable, as without access."""
+    """Returns whether the data's listing differs from the saved one, or None if either is unavailable."""
     if not (uris := _uris(spec)):
         return False
     with contextlib.suppress(DTrainError, FileNotFoundError), HelperProcess(__name__) as helper:

@@ -27,7 +27,7 @@ _secrets_given: dict[str, int] = {}
 
 
 def _ignore(text: str) -> None:
-    """Shows nothing, which is the default of the Python API."""
+    """Discards a progress message, since the Python API shows none."""
 
 
 def submit(
@@ -116,7 +116,7 @@ def _launch(plan: Plan, draft: JobFolder, record: Record) -> JobHandle | SweepHa
         if record.owned:
             on_error.enter_context(owner)
         folder = plan.store.publish(draft)
-        with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
+        with contextlib.suppress(OSError):  # a reader restarts the follower, and reports any failure
             start_follower(folder, follower_lock, plan.config.variables.secrets)
         on_error.pop_all()
     return JobHandle(plan.store, folder, owner)

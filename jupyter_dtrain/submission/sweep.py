@@ -46,9 +46,9 @@ def launch_sweep(plan: Plan, draft: JobFolder, record: Record) -> SweepHandle:
             if number >= max_parallel:
                 set_queued_activity(trial, QUEUED)
             trials.append(store.publish(trial))
-            on_error.callback(trials[-1].try_request_cancel)  # half a grid is not what was asked for
+            on_error.callback(trials[-1].try_request_cancel)  # an error must not leave half a grid running
         on_error.pop_all()
-        with contextlib.suppress(OSError):  # the first reader tries again, and says why if it fails too
+        with contextlib.suppress(OSError):  # a reader restarts the scheduler, and reports any failure
             start_scheduler(sweep, trials[0], lock, plan.config.variables.secrets)
     return SweepHandle(sweep, owner)
 

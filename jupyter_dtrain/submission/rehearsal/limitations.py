@@ -22,16 +22,16 @@ _MOST_LISTED = 5
 class Limitation:
     """Describes one thing that a rehearsal can't check."""
 
-    what: str  # follows "Unchecked by the rehearsal:"
-    patterns: tuple[str, ...]  # match the lines of the errors that it causes
-    certain: bool = True  # otherwise it is reported only if it explains a failure
+    what: str  # the text that follows "Unchecked by the rehearsal:"
+    patterns: tuple[str, ...]  # match the lines of the errors that this limitation causes
+    certain: bool = True  # if False, the limitation is reported only when it explains a failure
 
     def explains(self, evidence: str) -> bool:
         return any(re.search(pattern, evidence, re.IGNORECASE | re.MULTILINE) for pattern in self.patterns)
 
 
 def _mention(pattern: str) -> str:
-    """Matches the pattern, except in errors that quote a misspelt name such as `torch.cuda.is_availble`."""
+    """Wraps `pattern` so that it skips errors that quote a misspelt name, as `torch.cuda.is_availble`."""
     return rf"^(?!(Attribute|Key|Type)Error).*({pattern})"
 
 

@@ -20,7 +20,7 @@ from .watch import ENOUGH_STEPS, RehearsalOutcome
 TIME_VARIABLE = "DTRAIN_REHEARSAL_LIMIT"
 _LINES_SHOWN = 10
 _TYPO = re.compile(r"(Name|UnboundLocal|Syntax|Indentation|Tab)Error\b")  # a real error on any machine
-_VAGUE = re.compile(r"(Assertion|ZeroDivision|Index)Error\b")  # only the line that raised it tells the cause
+_VAGUE = re.compile(r"(Assertion|ZeroDivision|Index)Error\b")  # only the source line shows their cause
 _SOURCE_LINE = re.compile(r"^    (?![ ~^]*$)(.*)", re.MULTILINE)
 _MISSING_VARIABLE = re.compile(r"KeyError: '(\w+)'")
 

@@ -69,5 +69,5 @@ class Sandbox:
         return [agent.poll() for agent in self._agents]
 
     def last_error(self) -> str:
-        """Returns the last line of the agents' log, which says why one has crashed."""
+        """Returns the last line of the agents' log, which says why an agent has crashed."""
         return last_line(log_tail(self.folder / "agents.log"))

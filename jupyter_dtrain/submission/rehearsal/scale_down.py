@@ -32,7 +32,7 @@ _NEEDED = re.compile(
 )
 _SAFEGUARDS = {
     "DTRAIN_REHEARSAL": "1",
-    "PYTHONDONTWRITEBYTECODE": "1",  # which would land in the bundle
+    "PYTHONDONTWRITEBYTECODE": "1",  # .pyc files would be written into the bundle
     # On a cloud VM, SDKs would otherwise sign in with the VM's identity.
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -51,9 +51,9 @@ class ScaledJob:
     folder: Path
     python: str
     launch: Launch
-    env: dict[str, str] = dataclasses.field(repr=False)  # for the agents
+    env: dict[str, str] = dataclasses.field(repr=False)  # the agents' environment
     has_gpus: bool
-    absent_data: dict[str, str]  # the reason, by path in the job
+    absent_data: dict[str, str]  # why data was not copied, by its path in the job
 
 
 def scale_job(plan: Plan, sandbox: Sandbox, most_data: int) -> ScaledJob:
@@ -92,7 +92,7 @@ def gets_gpus(plan: Plan) -> bool:
 
 
 def _fewer_nodes(launch: Launch) -> list[Node]:
-    """Returns nodes with two ranks in all, on two nodes if the job has several, and one of each role."""
+    """Returns the nodes to rehearse on: the first two and one of each role, with about two ranks in all."""
     nodes = launch.nodes
     roles = [node.role for node in nodes]
     kept = [nodes[number] for number in sorted({*range(len(nodes))[:_RANKS], *map(roles.index, roles)})]
@@ -103,7 +103,7 @@ def _fewer_nodes(launch: Launch) -> list[Node]:
 
 
 def _assign_gpus(gpus: Sequence[str], nodes: Sequence[Node]) -> list[str]:
-    """Returns each node's GPUs. Every rank gets its own or none does, since NCCL refuses to share one."""
+    """Returns each node's GPUs: one for each rank, or none at all, since NCCL refuses to share a GPU."""
     counts = [node.procs or 1 for node in nodes]
     if len(gpus) < sum(counts):
         return [""] * len(nodes)
@@ -173,7 +173,7 @@ def _copy(origin: str, sandbox: Sandbox, number: int) -> Path:
     folder.mkdir(parents=True)
     copy = folder / os.path.basename(os.path.abspath(origin))
     if os.path.isdir(origin):
-        own = shutil.ignore_patterns(sandbox.folder.name)  # the data may be the folder of temporary files
+        own = shutil.ignore_patterns(sandbox.folder.name)  # the sandbox may be inside the data, as in /tmp
         shutil.copytree(origin, copy, copy_function=_copy_if_plain, ignore=own)
     else:
         _copy_if_plain(origin, str(copy))
@@ -181,5 +181,5 @@ def _copy(origin: str, sandbox: Sandbox, number: int) -> Path:
 
 
 def _copy_if_plain(source: str, target: str) -> None:
-    if os.path.isfile(source):  # not a broken link, nor a pipe, which would block
+    if os.path.isfile(source):  # skips broken links, and pipes, which would block
         copy_file(source, target)

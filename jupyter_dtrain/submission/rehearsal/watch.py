@@ -19,16 +19,16 @@ from .scale_down import ScaledJob
 
 # In seconds.
 _TICK = 0.05
-_BATCH = 0.2  # spent on events at a time, so that a flood of output never delays the end
-_AFTER_STEPS = 0.5  # of waiting for a failure that is about to be reported
-_FOR_SILENT_RANKS = 3  # which may only have been slower to start
-_FOR_THE_CAUSE = 10  # the first failure to be reported may be secondary
+_BATCH = 0.2  # the longest spent reading events at a time, so that a flood of output never delays the end
+_AFTER_STEPS = 0.5  # the wait after the last step, for a failure that is about to be reported
+_FOR_SILENT_RANKS = 3  # the wait for ranks that have reported nothing, and may just be slow to start
+_FOR_THE_CAUSE = 10  # the wait after a failure, since the first to be reported may not be the cause
 
 ENOUGH_STEPS = 3
-_MOST_LINES = 200  # read from one chunk of output
+_MOST_LINES = 200  # the most lines that are read from one chunk of output
 _MOST_KINDS = 10_000  # different lines that are counted for each source
 _ALL_BUT_LETTERS = re.compile(r"[\W\d_]+")
-# These repeat before training has begun.
+# Matches lines that repeat before training has begun, and so are not steps.
 _STARTUP_LINE = re.compile(
     r"warn|deprecat|download|fetching|loading|generating|extracting|retry|waiting|^\W*(map|filter)\b"
     r"|\d ?[kmg]?i?B/s|\.(cc|cpp):\d+\]",
@@ -41,7 +41,7 @@ class StepCounter:
 
     def __init__(self) -> None:
         self._kinds: defaultdict[str, Counter[object]] = defaultdict(Counter)
-        self.made: dict[str, int] = {}  # by source, for those that report
+        self.made: dict[str, int] = {}  # the number of steps, for each source that has reported any
 
     def add(self, event: Event) -> None:
         if event["kind"] == "metrics":
@@ -74,7 +74,7 @@ class RehearsalOutcome:
     tail: LogTail = field(default_factory=LogTail)
     failures: list[Event] = field(default_factory=list)
     finished: dict[str, int] = field(default_factory=dict)  # the ranks that ran to their end, by source
-    problems: dict[str, str] = field(default_factory=dict)  # by variable that could not be saved
+    problems: dict[str, str] = field(default_factory=dict)  # why a variable could not be saved, by its name
     complete: bool = False  # the whole job ran to its end
     seconds: float = 0
 
