@@ -1,4 +1,4 @@
 """Runs one process on each node, which starts the ranks and supervises them.
 
-It masks and logs what they print: see `system/log_masking.py`.
+The agent masks and logs what the ranks print: see `system/log_masking.py`.
 """

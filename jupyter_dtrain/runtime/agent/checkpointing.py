@@ -29,7 +29,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # seconds between two scans
 _CORE_SHARE = 0.05  # the most of a core that scanning may take
 # Seconds:
 _FOR_A_COPY = 0.1  # how long a step waits for a copy, so that the next save doesn't spoil it
-_FOR_OTHER_RANKS = 10  # how long a rank waits at a block for the others to leave the previous one
+_FOR_OTHER_RANKS = 10  # how long a rank waits at a block for other ranks to leave the previous block
 _AFTER_AN_ERROR = 30
 _UNTIL_WARNING = 600  # how long changes may stay uncommitted before the user is warned
 
@@ -51,7 +51,7 @@ class NodeCheckpoints:
         store = self._store = NodeCheckpointStore(path, node, folder, packed, args.folder / "candidates")
         self._own = [name for name, each in store.inherited.items() if each.node % nodes == node]
         saves = Saves(launch.ranks_of(node), launch.world_size, self._own)
-        if launch.spawns_ranks:  # assume two on each node, until they say how many they are
+        if launch.spawns_ranks:  # assume two on each node, until the ranks report their number
             saves.ranks, saves.world_size = range(2 * node, 2 * node + 2), 2 * nodes
         exit_check = self._exit_check = ExitCheck(ranks)
         deliver = uploader.send_checkpoints if uploader else lambda: None
@@ -59,13 +59,13 @@ class NodeCheckpoints:
         self._evidence = self._committer.evidence
         self._changes = self._committer.lock  # notified whenever a wait's condition may have changed
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._tried: Candidate | None = None  # the last candidate that a step asked to have copied
+        self._tried: Candidate | None = None  # the last candidate whose copy a training step requested
         self._acknowledged = self._blocks_left = 0
         self._is_connected, self._is_stopping = True, False
         self._gave_up: set[int] = set()  # ranks whose last wait for the others timed out
         self._server = RankChannelServer(scratch / CHECKPOINT_SOCKET, self._answer)
 
-    # For the agent
+    # Called by the agent
 
     def start(self) -> None:
         self._thread = in_background(self._run)
@@ -84,7 +84,7 @@ class NodeCheckpoints:
         self._committer.note_failure(rank, called_exit)
 
     def is_between_saves(self, *, patient: bool) -> bool:
-        """Tells whether SIGTERM would cut no save short. Unless `patient`, having no open file is enough."""
+        """Tells whether no save is in progress. Unless `patient`, having no open file or block is enough."""
         with self._changes:
             self._is_stopping = True
             self._changes.notify_all()
@@ -109,7 +109,7 @@ class NodeCheckpoints:
             return self._committer.finish(self._workers)
         return self._committer.finish([], is_dismissed=self._serves)
 
-    # For the ranks, each request in a thread of its own
+    # Called for the ranks' requests, each in its own thread
 
     def _answer(self, request: dict[str, Any]) -> None:
         if request["kind"] == "enter":
@@ -127,7 +127,7 @@ class NodeCheckpoints:
             evidence = self._evidence
             if self._is_stopping or self._blocks_left >= evidence.blocks.get(rank, 0):
                 return True
-            # The others may use no blocks at all. Then their steps have shown that they are not saving.
+            # The other ranks may use no blocks at all. A commit then shows that they are not saving.
             return (
                 not self._blocks_left and evidence.current is evidence.committed and evidence.current.id > 0
             )
@@ -230,7 +230,7 @@ class NodeCheckpoints:
     def _collect_events(self) -> None:
         events, was_quiet = self._committer.file_events, True
         while (descriptor := events.descriptor) >= 0:
-            with contextlib.suppress(OSError, ValueError):  # it has just been closed
+            with contextlib.suppress(OSError, ValueError):  # the descriptor has just been closed
                 select.select([descriptor], [], [], 1)
             has_events = events.collect()
             if has_events and was_quiet:

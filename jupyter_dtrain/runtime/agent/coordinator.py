@@ -6,7 +6,7 @@ coordinator → agent    peers(peers), cluster_formed, daemon(command), all_rank
                        stop(overdue | dismissed | lost, reason, silent), answered,
                        unanswered(lost, reason, silent)
 
-It also carries the messages of `checkpoints/commit_protocol.py`.
+The coordinator also carries the messages of `checkpoints/commit_protocol.py`.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ class Coordinator:
     def _note_ranks_ended(self, node: int) -> None:
         self._ranks_ended.add(node)
         if not self._all_ranks_ended and self._ranks_ended >= self._connections.keys():
-            # Stays false while a node is missing, so that one which connects late is told too.
+            # Stays false while a node is missing, so that a node that connects late is told too.
             self._all_ranks_ended = self._connections.keys() == self._all_nodes
             self._broadcast("all_ranks_ended")
 
@@ -132,13 +132,13 @@ class Coordinator:
 class Prober:
     """Finds out whether all nodes still answer after a failure, since a lost peer can cause any error.
 
-    It pings every node for the nodes that ask. One that never answers is lost at the heartbeat limit.
+    A probe makes it ping every node. A node that never answers counts as lost at the heartbeat limit.
     """
 
     def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
         self._askers: set[int] = set()  # nodes that wait for the present round of pings
-        self._next_askers: set[int] = set()  # nodes whose failures are newer than that round
+        self._next_askers: set[int] = set()  # nodes whose failures came after the present round began
         self._unanswered: set[int] = set()
         self._loss: dict[str, object] = {}
 

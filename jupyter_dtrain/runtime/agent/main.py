@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ..frameworks.mpi.world import MpiWorld
     from ..output.uploader import OutputUploader
 
-_ENGINE_GRACE = 5  # the least seconds that an engine gets to pass on its tasks' last lines
+_ENGINE_GRACE = 5  # the minimum seconds that an engine gets to forward its tasks' last lines
 _SECONDS_FOR_EVIDENCE = 2  # the longest wait, before SIGTERM, for proof that the last save is over
 
 
@@ -116,11 +116,11 @@ class Agent:
             self._control.wait_unless_stopped(lambda: bool(infos) and ranks.all_ended())
             if self._world:
                 self._leave_world(coordinator, self._world)
-            if self._engine:  # tell all nodes first, or the head's exit would look like a failure
+            if self._engine:  # dismiss all nodes first, or the head's exit would look like a failure
                 coordinator.send("dismiss")
                 self._control.wait_unless_stopped(lambda: False)
         except Stopped:
-            if self._coordinator:  # first, so that all nodes act at once
+            if self._coordinator:  # send this first, so that all nodes stop at once
                 self._coordinator.send("stop", overdue=self._control.overdue)
             if self._control.overdue:
                 monitor.take_last_stacks()

@@ -1,4 +1,4 @@
-"""Reports a node's resource use while the job runs, and the ranks' stacks when those are requested."""
+"""Reports a node's resource use while the job runs, and the ranks' stacks on request."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ class Monitor:
 
     def close(self) -> None:
         with self._lock:
-            with contextlib.suppress(OSError):
-                reading = self._sampler.read_last(search=self._launch.forms_cluster)  # all else has ended
+            with contextlib.suppress(OSError):  # by now, only a cluster can have processes left to find
+                reading = self._sampler.read_last(search=self._launch.forms_cluster)
                 self._write("usage", cores=self._cores, **reading, last=True)
             self._closed.set()
         self._gpus.close()
@@ -62,7 +62,7 @@ class Monitor:
 
     def _take_stacks(self, request: str) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
-            samples = self._collector.collect()  # first, since the imports take a moment
+            samples = self._collector.collect()  # before the import, which would delay the samples
             from ..diagnostics.stack_locations import StackFormatter, group_by_location
 
             formatter = StackFormatter(self._args.bundle, self._root, self._masker)
@@ -70,7 +70,7 @@ class Monitor:
             self._write("stacks", ask=request, **fields)
 
     def _take_readings(self) -> None:
-        if gpus := self._gpus.read():  # at once, so that even a short job's GPU hours are counted
+        if gpus := self._gpus.read():  # read at once, so that even a short job's GPU hours are counted
             self._write("usage", gpus=[{"id": gpu["id"]} for gpu in gpus])
         every = self._launch.limits.usage
         pause = every * (1 + self._args.node / len(self._launch.nodes)) / 2  # nodes take turns

@@ -25,7 +25,7 @@ from .context import NodeContext
 if TYPE_CHECKING:
     from ..frameworks.mpi.world import MpiSlot
 
-_MOST_NAMES = 200  # variables that a results event lists
+_MOST_NAMES = 200  # the most variables that a results event lists
 
 
 class RankGroup:
@@ -97,7 +97,7 @@ class RankGroup:
         self._server.close()
 
     def _stop_if_revoked(self, slot: MpiSlot, rank: int, process: subprocess.Popen[bytes]) -> None:
-        """Stops a rank whose slot is revoked. MPICH's abort returns, and leaves that to the launcher."""
+        """Stops a rank whose slot is revoked. MPICH's abort expects the launcher to end the ranks."""
         for descriptor in slot.descriptors:
             os.close(descriptor)
         slot.revoked.wait()
@@ -143,7 +143,7 @@ class RankGroup:
         describer = FailureDescriber(self._bundle, self._workspace.root, self._masker)
         output = self._processes.last_output(self.started[rank]) if may_explain_itself(code) else ""
         failure = describer.death(rank, code, crash, out_of_memory, output)
-        if self._slots and code > 0:  # this is how MPI ends a rank whose peer has gone
+        if self._slots and code > 0:  # MPI ends a rank with an error code when its peer has gone
             failure[SECONDARY] = True
         self._on_failure(rank=rank, **failure)
         return "failed"
@@ -202,7 +202,7 @@ class RankChannelServer:
                 try:
                     message = json.loads(line)
                     kind = message["kind"]
-                except (ValueError, TypeError):  # too long, or cut short by the sender's death
+                except (ValueError, TypeError):  # the line was too long, or its sender died
                     continue
                 if kind == "flush":
                     connection.sendall(b"\n")

@@ -37,7 +37,7 @@ class StopController:
         self._deadline = time.monotonic() + (launch.timeout or math.inf)
         self._stop_at = math.inf
         self._signal: int | None = None
-        self._lock = threading.RLock()  # guards the next three
+        self._lock = threading.RLock()  # guards the next three attributes
         self._unconfirmed: list[dict[str, Any]] = []  # failures that await the answer to a probe
         self._lost: set[int] = set()
         self._first_failure: Mapping[str, Any] = {}
@@ -63,7 +63,7 @@ class StopController:
         in_background(beat)
 
     def finish(self) -> None:
-        """Waits until the cause of any failure is known. A silent peer is lost well before the limit."""
+        """Waits until the cause of any failure is known. A silent peer is lost before this times out."""
         self.wait(lambda: not self._unconfirmed, 3 * self._launch.limits.heartbeat)
         if not self._args.relay:  # a controller needs heartbeats until the agent exits
             self._finished.set()
@@ -72,7 +72,7 @@ class StopController:
     def may_restart(self) -> bool:
         """Tells whether the platform may run this node again: it was stopped from outside, with no --retries.
 
-        Only a lone node may, since one of several could not rejoin its peers.
+        Only a job's sole node may be restarted, since one of several could not rejoin its peers.
         """
         interrupted = self._first_failure.get("outside") or self._first_failure.get("killed")
         is_alone = len(self._launch.nodes) == 1
@@ -136,7 +136,7 @@ class StopController:
         """Reports a failure and stops the job.
 
         With `probe`, a lost peer may be the real cause. The failure is then written as secondary, and again
-        as it is once all nodes have answered.
+        without that mark once all nodes have answered.
         """
         with self._lock:
             failure = {"time": time.time(), "late": self._stop_at <= time.monotonic(), **failure}
@@ -167,7 +167,7 @@ class StopController:
         with self._lock:
             if node not in self._lost:
                 self._lost.add(node)
-                # A node that has not answered since a failure was lost before it, whenever that is noticed.
+                # A node that never answered a failure's probe counts as lost before that failure.
                 marks: dict[str, Any] = {"late": False} if self._unconfirmed else {}
                 marks.update({SECONDARY: secondary, "silent": silent})
                 self.fail(summary=f"node {node} was lost: its agent {reason}", lost=node, **marks)

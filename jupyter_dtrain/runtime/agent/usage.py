@@ -17,7 +17,7 @@ class UsageSampler:
         self._total = self._cpu_seconds = 0.0
 
     def read(self, *, search: bool = True) -> dict[str, Any]:
-        """Returns the present figures, or none without /proc. `search` first looks for new processes."""
+        """Returns the CPU and memory use, or {} without /proc. `search` first looks for new processes."""
         if not os.path.exists("/proc/self/stat"):
             return {}
         if search:
@@ -26,14 +26,14 @@ class UsageSampler:
         limit, used = machine.memory()
         return {
             "cpu_seconds": self._count_cpu_seconds(ended),
-            # Shared pages count once for each process, since telling them apart stalls a large one.
+            # Shared pages count once for each process, since finding them stalls a large process.
             "memory": min(used, sum(status.memory for status in self._ours.values())),
             "memory_limit": limit,
             "memory_free": limit - used,
         }
 
     def read_last(self, *, search: bool) -> dict[str, Any]:
-        """Returns the last figures, with the CPU time and largest memory peak of ended processes."""
+        """Returns the final reading, with the CPU time and largest memory peak of ended processes."""
         reading = self.read(search=search) or {
             "cpu_seconds": self._count_cpu_seconds(_cpu_seconds_of_ended_children()),
             "memory": 0,
@@ -64,7 +64,7 @@ class UsageSampler:
         return status.parent == os.getpid() or status.parent in self._ours or status.session in self._ours
 
     def _count_cpu_seconds(self, ended: float) -> float:
-        """Returns the CPU time so far. It never falls, though an orphan that ends takes its time along."""
+        """Returns the CPU time so far. It never falls, even when an orphan ends and leaves the sum."""
         total = ended + sum(status.cpu_seconds for status in self._ours.values())
         self._cpu_seconds += max(0, total - self._total)
         self._total = total

@@ -24,8 +24,8 @@ class CommitCoordinator:
         self._gone: set[int] = set()
         self._summaries: dict[int, Message] = {}
         self._unanswered: dict[int, int] = {}  # the number of each node's latest summary
-        self._committed: dict[int, int] = {}  # the id of each node's candidate
-        self._pending: dict[int, int] = {}  # the same for the commit in progress, until its verdict
+        self._committed: dict[int, int] = {}  # the id of each node's last committed candidate
+        self._pending: dict[int, int] = {}  # by node, the candidate ids of the commit in progress
         self._awaited: set[int] = set()
         self._generation, self._safe, self._blocks_left = 0, True, 0
         self._has_begun = self._excuses_absent = False
@@ -51,7 +51,7 @@ class CommitCoordinator:
         if not self._awaited and (choice := self._choose()):
             self._commit(choice)
         self._announce_blocks()
-        if not self._awaited:  # so an ack means that all that could be committed has been
+        if not self._awaited:  # an ack must mean that every possible commit is done
             for each, number in self._unanswered.items():
                 self._broadcast([each], "ack", number=number)
             self._unanswered.clear()
@@ -86,7 +86,7 @@ class CommitCoordinator:
         excused = not has_shards and (counter == SAVES or (counter == BLOCKS and self._excuses_absent))
         for node, summary in self._summaries.items():
             if node not in self._nodes:
-                # It has finished, and its files may belong to a later save.
+                # The node has finished, and its files may belong to a later save.
                 if summary["has_saved_twice"] or (has_shards and summary["is_writer"]):
                     return None
             elif node not in found and (summary["is_writer"] or (summary["has_ranks"] and not excused)):
@@ -110,7 +110,7 @@ class CommitCoordinator:
     def _note_reply(self, node: int, whole: bool) -> None:
         self._awaited.remove(node)
         self._safe &= whole
-        if not whole:  # until it sends another summary
+        if not whole:  # ignore the node's candidates until it sends another summary
             self._summaries[node]["candidates"] = []
         if not self._awaited:
             self._committed.update(self._pending if self._safe else {})

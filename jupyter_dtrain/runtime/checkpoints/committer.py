@@ -1,6 +1,6 @@
-"""Copies a node's candidates, sends its evidence to the coordinator, and commits what that chooses.
+"""Copies a node's candidates, sends its evidence to the coordinator, and commits the chosen candidate.
 
-It has no thread or clock of its own: `agent/checkpointing.py` drives it.
+The committer has no thread or clock of its own: `agent/checkpointing.py` drives it.
 """
 
 from __future__ import annotations
@@ -37,25 +37,25 @@ class Committer:
         self.evidence = Evidence(saves, store.first, has_own_files=not saves.is_first)
         self.file_events = FileEvents(store.folder)
         self._logs: set[str] = set()  # files that are open for appending, and so are never complete
-        self.writing: list[str] = []  # the other open files, at the last scan that looked for writers
-        self.summaries = 0  # the number that have been sent
+        self.writing: list[str] = []  # open files other than logs, at the last scan for writers
+        self.summaries = 0  # the number of summaries sent
         self.errors = 0
         self._summary: dict[str, Any] = {}
-        self._generation = ""  # the file name of the newest one that is safe on all nodes
+        self._generation = ""  # the file name of the newest generation that is safe on all nodes
         self._pending: Candidate | None = None  # the candidate being committed, until the verdict
         # The names in the node's `present` or `begun` note, once written.
         self._begun: list[str] | None = None
         self._warned: set[str] = set()
 
     def scan(self, *, find_writers: bool = False) -> Candidate:
-        """Adds the folder's present state to the evidence. `find_writers` slowly looks for open files too."""
+        """Adds the folder's present state to the evidence. `find_writers` adds a slow scan for open files."""
         with self.lock:
             if find_writers:
                 writers = open_for_writing(self._store.folder)
                 self._logs = {name for name, appends in writers.items() if appends}
                 self.writing = sorted(writers.keys() - self._logs)
             state = state_of(self._store.folder)
-            events = self.file_events.read()  # after the listing, so that each write in it has its event
+            events = self.file_events.read()  # read after the listing, so each listed write has its event
             self._logs -= {event.name for event in events if event.kind == "close"}
             without_logs = {name: stamp for name, stamp in state.items() if name not in self._logs}
             self.evidence.can_count_saves &= self.file_events.is_complete
@@ -80,7 +80,7 @@ class Committer:
                 evidence.leave_block(rank, raised=request["raised"], is_saving=request["is_saving"])
             elif kind == "step" and request["is_saving"]:
                 evidence.note_background_save(rank)
-            elif kind == "step" and now() < request["deadline"]:  # or else the rank has moved on
+            elif kind == "step" and now() < request["deadline"]:  # after the deadline, the rank runs on
                 evidence.note_step(rank, request["counter"], request["value"], request["is_reported"])
 
     def note_failure(self, rank: int | None, called_exit: bool) -> None:
@@ -174,7 +174,7 @@ class Committer:
             except (OSError, Changed) as error:
                 ending = "doubtful" if part.whole else ending
                 self._warn_of(error)
-                with contextlib.suppress(OSError):  # or else it would look like a killed node
+                with contextlib.suppress(OSError):  # without a last part, the node would look killed
                     store.put(LAST, store.note(written, ending))
                     self._deliver()
         store.remove_copies()
@@ -192,7 +192,7 @@ class Committer:
         if part.whole:
             saves, ending = self.evidence.saves, part.ending
             part = self._store.take(candidate.state, is_final=not self._store.folder.is_symlink())
-            # What one rank saves on SIGTERM counts alone, since the others may be gone by then.
+            # An unsharded save on SIGTERM needs no other node's part, since those nodes may be gone.
             needs_all = bool(candidate.id) and (ending == "finished" or saves.has_shards())
             part = part._replace(ending=ending, saves=saves.number)
             if needs_all:

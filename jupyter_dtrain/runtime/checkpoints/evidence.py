@@ -21,7 +21,7 @@ SAVES, BLOCKS = "saves", "blocks"  # the names of two counters
 Span = tuple[float, float]
 
 _MOST_COUNTERS = 32  # kept for each rank
-_MOST_PROVEN, _MOST_UNPROVEN = 3, 16  # earlier candidates that are kept; unproven ones share their files
+_MOST_PROVEN, _MOST_UNPROVEN = 3, 16  # limits on earlier candidates; unproven ones share their files
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Candidate:
     is_copied: bool = False
     part: CheckpointPart | None = None  # set once the copies have their digests
     steps: dict[int, dict[str, Span]] = field(default_factory=dict)  # by rank and counter
-    spans: dict[str, Span] = field(default_factory=dict)  # those that hold for all of the node's ranks
+    spans: dict[str, Span] = field(default_factory=dict)  # the spans common to all of the node's ranks
     has_shards: bool = False
 
 
@@ -46,15 +46,15 @@ class Evidence:
         self._earlier: list[Candidate] = []
         self._in_doubt: list[tuple[Candidate, Save]] = []  # see `Save.awaited`
         self._has_own_files = has_own_files
-        self.blocks: dict[int, int] = {}  # how many each rank has entered
-        self.blocks_left = 0  # how many all of the node's ranks have left
+        self.blocks: dict[int, int] = {}  # the number of blocks that each rank has entered
+        self.blocks_left = 0  # the number of blocks that all of the node's ranks have left
         self._last_left: Candidate | None = None  # the candidate when a rank last left a block
         self._excuses_absent = False
         self._inside: set[int] = set()
         self._raised: set[int] = set()  # ranks that raised in their last block
-        self._still_saving: set[int] = set()  # ranks that left it with a background save running
+        self._still_saving: set[int] = set()  # ranks that left a block with a background save running
         self._step: float | None = None
-        self.can_count_saves = True  # until a write may have been missed, or cut short
+        self.can_count_saves = True  # false once a write may have been missed or cut short
 
     @property
     def is_open(self) -> bool:
@@ -119,7 +119,7 @@ class Evidence:
         self._inside.add(rank)
 
     def leave_block(self, rank: int, *, raised: bool = False, is_saving: bool = False) -> None:
-        """Records the end of a block. `is_saving` means that a thread or child that it started still runs."""
+        """Records the end of a block. `is_saving` means that a thread or child started in it still runs."""
         self._inside.discard(rank)
         (self._raised.add if raised else self._raised.discard)(rank)
         (self._still_saving.add if is_saving else self._still_saving.discard)(rank)
@@ -154,7 +154,7 @@ class Evidence:
         return [each for each in found.values() if each.part and each.id >= self.committed.id]
 
     def summary(self) -> dict[str, Any]:
-        """Returns what the coordinator needs to know of this node."""
+        """Returns the fields of this node's `summary` message to the coordinator."""
         is_writer = self._has_own_files or self.current.id > 0 or bool(self.blocks)
         candidates = [
             {"id": each.id, "spans": dict(each.spans), "has_shards": each.has_shards}

@@ -28,7 +28,7 @@ class FileEvent(NamedTuple):
 
 class FileEvents:
     def __init__(self, folder: Path) -> None:
-        """The folder need not exist yet, but its parent must. Files that are already in it give no events."""
+        """Watches the folder, which need not exist yet if its parent does. Existing files give no events."""
         import ctypes
 
         self._folder, self._libc = folder, ctypes.CDLL(None)
@@ -36,7 +36,7 @@ class FileEvents:
         self._moved: dict[int, str] = {}  # old names, by the cookie that pairs the halves of a rename
         self._known: set[str] = set()
         self._in_writing: set[str] = set()
-        self._found: set[str] = set()  # seen in a new folder's listing, perhaps before their own events
+        self._found: set[str] = set()  # files listed in a new folder, perhaps before their own events
         self._events: list[FileEvent] = []
         self._lock = threading.RLock()  # one thread collects the events, and others read them
         start = getattr(self._libc, "inotify_init1", None)
@@ -48,7 +48,7 @@ class FileEvents:
             self._events.clear()
 
     def collect(self) -> bool:
-        """Drains the kernel's short queue of events. Returns whether any awaits the next `read`."""
+        """Drains the kernel's short queue of events. Returns whether `read` has events to return."""
         with self._lock:
             while self.descriptor >= 0:
                 try:
@@ -133,7 +133,7 @@ class FileEvents:
         self._known = {name for name in self._known if not name.startswith(prefix)}
 
     def _enter(self, prefix: str) -> None:
-        """Watches a folder and those below it, and reports the files that were written before that."""
+        """Watches a folder and its subfolders, and reports the files written before the watch began."""
         below = [prefix]
         while below:
             folder = below.pop()
@@ -149,6 +149,6 @@ class FileEvents:
 
     def _watch(self, folder: Path, mask: int) -> int:
         watch: int = self._libc.inotify_add_watch(self.descriptor, os.fsencode(folder), mask)
-        if watch < 0 and folder.is_dir():  # the system's limit has been reached
+        if watch < 0 and folder.is_dir():  # the system's limit on watches has been reached
             self.is_complete = False
         return watch

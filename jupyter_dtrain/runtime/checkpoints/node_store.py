@@ -89,7 +89,7 @@ class NodeCheckpointStore:
         self._parts[name] = part
 
     def clear_all_but(self, generation: str) -> None:
-        """Removes every other generation from the store."""
+        """Removes all generations but the given one from the store."""
         for name in [name for name in self._parts if name[0].isdigit() and name != generation]:
             (self.path / name).unlink(missing_ok=True)
             del self._parts[name]
@@ -116,7 +116,7 @@ class NodeCheckpointStore:
                 if Stamp.of(os.fstat(file.fileno())) != stamp:
                     raise Changed
                 copy_open_file(file, draft)
-                if Stamp.of(os.fstat(file.fileno()))[:2] != stamp[:2]:  # a rename over it does no harm
+                if Stamp.of(os.fstat(file.fileno()))[:2] != stamp[:2]:  # a rename over the file is harmless
                     raise Changed
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise Changed from None

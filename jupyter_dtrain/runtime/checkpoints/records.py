@@ -33,10 +33,10 @@ class FileEntry(NamedTuple):
     mtime_ns: int
     mode: int
     link: str
-    node: int  # the node that wrote it
+    node: int  # the node that wrote the file
 
     def describes(self, path: Path) -> bool:
-        """Tells whether the file at `path` is this one, judging by its size and time."""
+        """Tells whether the file at `path` matches this entry, judging by its size and time."""
         try:
             if path.is_symlink():
                 return str(path.readlink()) == self.link
@@ -56,7 +56,7 @@ class CheckpointPart(NamedTuple):
     changed: Entries
     kept: Entries  # unchanged files, which only node 0 lists
     deleted: list[str]
-    nodes: list[int]  # in a generation: all that have a part in it; in a last part: all that must have one
+    nodes: list[int]  # the nodes with a part in this generation, or that must also have a last part
     resumed: bool = False  # the node started with a checkpoint
     # In a last part, how the ranks ended. finished: they ran to their end. stopped: they saved and exited
     # early. paused: they were stopped after a commit. doubtful: a save may have been in progress. torn: a
@@ -110,9 +110,9 @@ def entries_in(packed: Path) -> Entries:
 
 
 def unpack(packed: Path, folder: Path) -> None:
-    """Makes `folder` what it was when it was committed. Does nothing if there is no checkpoint."""
+    """Restores the packed checkpoint's files into `folder`. Does nothing if there is no checkpoint."""
     for name, entry in entries_in(packed).items():
-        (folder / name).unlink(missing_ok=True)  # the platform has restarted this node
+        (folder / name).unlink(missing_ok=True)  # left over if the platform has restarted this node
         place(entry, packed / FILES / entry.digest, folder / name, copy_file)
 
 
@@ -152,6 +152,6 @@ def _entries(saved: dict[str, Any]) -> Entries:
             or {"", ".", ".."} & set(name.split("/"))
         ):
             raise ValueError(name)
-    if folders_above(entries) & entries.keys():  # it would be written through a link
+    if folders_above(entries) & entries.keys():  # the inner file would be written through a link
         raise ValueError("a file within a file")
     return entries

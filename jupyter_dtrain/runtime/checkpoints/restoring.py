@@ -1,4 +1,4 @@
-"""Takes the newest checkpoint in a job's `out` into a new attempt's bundle, or into the job's artifacts."""
+"""Puts the newest checkpoint in a job's `out` into a new attempt's bundle, or into the job's artifacts."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ _SUSPECT = ".incomplete"
 
 
 def restore(out: Path, into: Path, started_with: Path | None = None, job_id: str = "") -> bool:
-    """Packs for a bundle the newest checkpoint that is whole in `out`, which belongs to the job `job_id`.
+    """Packs the newest whole checkpoint in `out`, the folder of job `job_id`, into `into` for a bundle.
 
-    `started_with` is one that was packed before, and is used if there is no other. Returns False, and makes
-    no folder, if there is none or it is empty. Safe to repeat after an interruption.
+    `started_with` is an earlier packed checkpoint, used if `out` has none. Returns False, and makes no
+    folder, if there is no checkpoint or it is empty. Safe to repeat after an interruption.
     """
     folder = out / CHECKPOINTS
     shutil.rmtree(into, ignore_errors=True)
@@ -67,7 +67,7 @@ def with_deferred(out: Path) -> CheckpointStore:
 
 
 def deferrable(store: CheckpointStore) -> set[str]:
-    """Returns the contents that only the newest checkpoint needs, and `hand_back_uncommitted` does not."""
+    """Returns the paths of the newest checkpoint's contents that `hand_back_uncommitted` does not need."""
     if not (newest := next(store.checkpoints(), None)):
         return set()
     uncommitted = {
@@ -80,7 +80,7 @@ def deferrable(store: CheckpointStore) -> set[str]:
 
 
 def lay_out(out: Path, by_node: Path, tree: Path) -> None:
-    """Puts the newest whole checkpoint into `tree` under its files' names, before the nodes' are merged."""
+    """Puts the newest whole checkpoint into `tree` as named files, before the nodes' artifacts are merged."""
     folder = out / CHECKPOINTS
     store = CheckpointStore.at(folder)
     if checkpoint := next(store.checkpoints(), None):
@@ -90,7 +90,7 @@ def lay_out(out: Path, by_node: Path, tree: Path) -> None:
 
 
 def hand_back_uncommitted(out: Path, by_node: Path) -> None:
-    """Moves uncommitted checkpoint files among each node's artifacts, and marks any that may be cut short."""
+    """Adds uncommitted checkpoint files to each node's artifacts, and marks any that may be cut short."""
     store = with_deferred(out)
     _hand_back(store, next(store.checkpoints(), None), out / CHECKPOINTS, by_node)
 
@@ -131,7 +131,7 @@ def _place_all(checkpoint: Checkpoint, store: Path, folder: Path) -> None:
 
 
 def _mark_suspects(folder: Path, entries: Entries) -> None:
-    """Renames a killed node's files to *.incomplete, but for those that match the committed `entries`."""
+    """Renames a killed node's files to *.incomplete, except those that match the committed `entries`."""
     for path in list(files_under(folder)):
         if not path.is_symlink() and path.suffix != _SUSPECT:
             entry = entries.get(str(path.relative_to(folder)))
@@ -140,7 +140,7 @@ def _mark_suspects(folder: Path, entries: Entries) -> None:
 
 
 def _remove_superseded(store: CheckpointStore, folder: Path, spare: str = "/") -> None:
-    """Removes the files that no checkpoint needs, but for those whose paths start with `spare`."""
+    """Removes the files that no checkpoint needs, except those whose paths start with `spare`."""
     for path in store.superseded():
         if not path.startswith(spare):
             (folder / path).unlink(missing_ok=True)

@@ -18,7 +18,7 @@ _COUNTS_TRAINING = re.compile(r"((?<![a-z])(?:epoch|step|iter|iteration|round|up
 _COUNTS_SAVES_OR_RANKS = re.compile(r"((?:checkpoint|ckpt)[-_=. ]?|^(?=\d+(?:[/.]|$)))(\d+)", re.I)
 _METRIC = re.compile(r"\d+\.\d+")
 _NUMBER = re.compile(r"\d+")
-_DRAFT_FOLDER = re.compile(r"(?<=#)\.([\w-]+-)?tmp(-\d+)?(?=/)")  # renamed once its save is over
+_DRAFT_FOLDER = re.compile(r"(?<=#)\.([\w-]+-)?tmp(-\d+)?(?=/)")  # a folder renamed after its save
 _RANDOM = re.compile(r"[0-9a-f]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}")  # a digest or a UUID
 _NO_RANK = re.compile(r"(?<![a-z])v(ersion)?[-_]?\d+|\.(h|hdf|bz|lz|mp)\d\b", re.I)
 
@@ -37,7 +37,7 @@ class Save(NamedTuple):
 class _Write:
     name: str
     role: str
-    start: int  # the position before its first event
+    start: int  # the `Saves.position` before the write's first event
     step: float | None  # the latest step that had been reported
     is_in_order: bool
     precedes_reports: bool = False  # steps were reported before the next write
@@ -57,7 +57,7 @@ class _Write:
 
 class Saves:
     def __init__(self, ranks: Collection[int], world_size: int, inherited: Iterable[str] = ()) -> None:
-        """`ranks` are this node's. `inherited` names its files in the checkpoint that it started with."""
+        """`ranks` are this node's. `inherited` names the node's files in its starting checkpoint."""
         self.ranks, self.world_size = ranks, world_size
         self.position = 0  # the number of events so far
         self.start = 0  # the position at which the present save began
@@ -65,7 +65,7 @@ class Saves:
         self._is_regular = True  # each save has been whole, and has begun with the same file
         self._numbered: set[str] = set()  # prefixes of names that are followed by the save's number
         self._created: dict[str, int] = {}  # the position at which each still empty file was created
-        self._writes: list[_Write] = []  # those of the present save
+        self._writes: list[_Write] = []  # the writes of the present save
         self._names = set(inherited)
         self._last_save = dict.fromkeys(map(self._role_of, self._names), 0)  # the last save with each role
         self._previous = set(self._last_save)  # the roles of the last save
@@ -91,9 +91,9 @@ class Saves:
         return list(iter(self._end_a_save, None)) if has_writes else []
 
     def note_reports(self) -> bool:
-        """Records that steps were reported since the last write. Returns whether that ends the save.
+        """Records that steps were reported since the last write. Returns whether the steps end the save.
 
-        It does not if every earlier save went on after such steps, as when the code evaluates in between.
+        They do not if every earlier save went on after such steps, as when the code evaluates in between.
         """
         if self._writes:
             self._writes[-1].precedes_reports = True
@@ -102,7 +102,7 @@ class Saves:
     def lacks_nothing(self, *, began_whole: bool) -> bool:
         """Tells whether the present save has all the files that the earlier saves suggest it should.
 
-        If it `began_whole`, that is from a committed state, it needs only the files that every save has had.
+        A save that `began_whole`, from a committed state, needs only the files that every save has had.
         """
         now = _roles_of(self._writes)
         regular = {role for role, times in self._times.items() if times >= self._count > 1}
@@ -136,7 +136,7 @@ class Saves:
         # With random names, nothing shows that another rank's files are missing.
         is_whole &= len(self.ranks) < 2 or not any(each.is_random for each in writes)
         if self.is_first and following.name in names and not self._is_shard(following.role):
-            # What came before the repeated file was either written once for all, or began an unfinished save.
+            # What came before the repeated file was either written only once, or began an unfinished save.
             lead = [each.name for each in writes].index(following.name)
             if lead and all(each.is_in_order for each in writes):
                 is_whole, self._previous = False, _roles_of(writes[lead:])
@@ -160,24 +160,24 @@ class Saves:
             shards = [each for each in writes if _shape_of([each.role]) == _shape_of([following.role])]
             first = min(shards, key=lambda each: (len(each.role), each.role))
             return first.name if self.is_first and first.role != following.role else ""
-        # It may be a second rank's copy of the same file.
+        # The following write may be a second rank's copy of the same file.
         is_in_doubt = self._times[following.role] + 1 < len(self.ranks) or not self._is_regular
         return following.name if is_in_doubt and any(each.name == following.name for each in writes) else ""
 
     def _length_of_first_save(self) -> int | None:
-        """Returns how many pending writes come before the next save, or None if that has not begun."""
+        """Returns how many pending writes come before the next save, or None if it has not begun yet."""
         names: dict[str, list[str]] = {}  # by role
         first = last = len(self._order)
         for length, write in enumerate(self._writes):
             if write.is_random:
                 continue
             place, earlier = self._order.get(write.role, last), names.setdefault(write.role, [])
-            if write.role != write.name:  # it has a number
+            if write.role != write.name:  # the name has a save's number
                 is_next = write.name not in earlier
-            else:  # a lone rank begins each save with the same file, unless it has stopped writing that one
+            else:  # a lone rank begins each save with the same file, unless it has stopped writing that file
                 is_next = len(self.ranks) > 1 or place == first or len(earlier) > 1
             if earlier and is_next:
-                for before in reversed(self._writes[:length]):  # the next may have begun with random names
+                for before in reversed(self._writes[:length]):  # a save may begin with random names
                     if not before.is_random or before.numbered_folder != write.numbered_folder:
                         break
                     length -= 1
@@ -187,9 +187,9 @@ class Saves:
         return None
 
     def _is_whole(self, now: set[str]) -> bool:
-        """Tells whether these roles make a whole save. A file that is written more often can split one up."""
+        """Tells whether these roles make a whole save. A file written more often can split a save."""
         if len(self.ranks) > 1:
-            # Ranks that all write the same files may each write the first before any writes the second.
+            # Ranks that all write the same files may each write the first file before any writes the second.
             since = self.number - len(self.ranks)
             recent = {role for role, last in self._last_save.items() if last >= since}
             times = {self._times[role] + (role in now) for role in (*recent, *now)}

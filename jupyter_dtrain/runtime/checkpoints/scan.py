@@ -60,7 +60,7 @@ def open_for_writing(folder: Path) -> dict[str, bool]:
     prefix = f"{os.path.realpath(folder)}/"
     found: dict[str, bool] = {}
     for pid in process_ids():
-        with contextlib.suppress(OSError):  # gone, or another user's
+        with contextlib.suppress(OSError):  # the process is gone, or is another user's
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 with contextlib.suppress(OSError, IndexError):
                     if (target := os.readlink(f"/proc/{pid}/fd/{descriptor}")).startswith(prefix):
@@ -76,6 +76,6 @@ def process_ids() -> list[str]:
 
 
 def is_dying(pid: int) -> bool:
-    """Tells whether the process is exiting. It closes its files well before its parent learns of that."""
+    """Tells whether the process is exiting. It closes its files well before its parent sees the exit."""
     status = process_status(pid)
     return (status.state in "ZX" or bool(status.flags & _EXITING)) if status else CAN_SEE_WRITERS

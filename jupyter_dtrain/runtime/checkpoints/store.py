@@ -2,10 +2,10 @@
 
 <attempt>-<node>/files/<digest>     contents, written once
 <attempt>-<node>/<number>.json      the node's part of one commit (a *generation*), written after its files
-<attempt>-<node>/last.json          its folder when its ranks had ended
-<attempt>-<node>/inherited.json     the names that were its own in the checkpoint that it started with
-<attempt>-<node>/present.json       a note that it was running when any node first wrote
-<attempt>-<node>/begun.json         the first names that it wrote
+<attempt>-<node>/last.json          the node's folder when its ranks had ended
+<attempt>-<node>/inherited.json     the names of the node's own files in its starting checkpoint
+<attempt>-<node>/present.json       a note that the node was running when any node first wrote
+<attempt>-<node>/begun.json         the names of the first files that the node wrote
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class CheckpointStore:
 
     @classmethod
     def at(cls, folder: Path, elsewhere: Mapping[str, int] | None = None) -> CheckpointStore:
-        """Reads a folder. `elsewhere` gives the sizes of contents that count as there, but are not."""
+        """Reads a folder. `elsewhere` gives the sizes of absent contents that count as present."""
         sizes = {
             path: stamp.size for path, stamp in state_of(folder, most=math.inf).items() if not stamp.is_link
         }
@@ -93,7 +93,7 @@ def _generations(by_node: PartsByNode) -> Iterator[dict[int, CheckpointPart]]:
 
 
 def _last_parts(by_node: PartsByNode) -> dict[int, CheckpointPart]:
-    """Returns the nodes' last parts if they fit together. No commit checked that, as nodes may be gone."""
+    """Returns the nodes' last parts if they fit together. No commit checked them, as nodes may be gone."""
     whole = {node: parts[LAST] for node, parts in by_node.items() if LAST in parts and parts[LAST].whole}
     names = {
         node: {name for part in parts.values() for name in (*part.changed, *part.unsealed)}
@@ -101,7 +101,7 @@ def _last_parts(by_node: PartsByNode) -> dict[int, CheckpointPart]:
     }
     absent = by_node.keys() - whole.keys()
     covered = {name for node in whole for name in names[node]}
-    if any(names[node] - covered for node in absent):  # it had files of its own, which are now out of date
+    if any(names[node] - covered for node in absent):  # an absent node's own files are out of date
         return {}
     if any(part.nodes and (absent or not whole.keys() >= {*part.nodes}) for part in whole.values()):
         return {}  # a node that did not end cleanly may have had files to come
@@ -113,7 +113,7 @@ def _last_parts(by_node: PartsByNode) -> dict[int, CheckpointPart]:
     if sharded and (
         "paused" in endings or ("stopped" in endings and len({part.saves for part in writers}) > 1)
     ):
-        return {}  # one may have been a save behind the others
+        return {}  # one node may have been a save behind the others
     for node in absent:
         deleted = sorted({name for part in by_node[node].values() for name in part.deleted})
         if whole and deleted:

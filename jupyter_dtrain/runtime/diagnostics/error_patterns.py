@@ -28,7 +28,7 @@ _TIMEOUT_HINT = (
     "Another rank did not reach that collective in time; the ranks' stacks show where each one was. "
     "If it is only slow, as when it evaluates or saves alone, give init_process_group a longer timeout."
 )
-# The native stack that follows a C++ error, and what Python and C++ print around one.
+# The native stack that follows a C++ error, and the lines that Python and C++ print around it.
 _NOISE = re.compile(r"\s*($|frame #\d+|Exception raised from|terminate called|@ +0x|\*\*\* Check failure)")
 _UNCAUGHT = re.compile(r"\s*what\(\):\s*")
 _LAST_LINES = 8
@@ -53,7 +53,7 @@ _GPU_HINTS = {
 
 
 def last_lines(output: str) -> list[str]:
-    """Returns the lines in which a process explained its death, from its uncaught C++ error if it had one."""
+    """Returns a dead process's last lines of output, starting at its uncaught C++ error if it had one."""
     lines = [line for line in output.splitlines() if not _NOISE.match(line)]
     uncaught = [index for index, line in enumerate(lines[-4 * _LAST_LINES :]) if _UNCAUGHT.match(line)]
     return lines[-4 * _LAST_LINES :][uncaught[-1] :] if uncaught else lines[-_LAST_LINES:]
@@ -69,7 +69,7 @@ def reports_lost_peer(text: str) -> bool:
 
 
 def timeout_failure(rank: int, place: str, text: str) -> dict[str, Any]:
-    """Returns the fields of a failure if `text` reports a collective's timeout, and otherwise none."""
+    """Returns the fields of a failure if `text` reports a collective's timeout, and otherwise {}."""
     if not _TIMEOUT.search(text):
         return {}
     operation, limit = _OPERATION.search(text), _MILLISECONDS.search(text)

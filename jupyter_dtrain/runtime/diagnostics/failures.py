@@ -23,7 +23,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _CHILD_KILLED = re.compile(rf"ProcessExitedException: .* with signal ({'|'.join(_FROM_OUTSIDE)})")
 _CHILD_CRASHED = re.compile(r"ProcessExitedException: .* with (signal SIGABRT|exit code)")
-# No library reports a lost peer as one of these. Any other error may be due to one, whatever its text.
+# No library reports a lost peer as one of these errors. Any other error may be due to a lost peer.
 _OWN_ERRORS = (
     *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, MemoryError, NameError),
     *(SyntaxError, TypeError, ValueError, FileNotFoundError, NotImplementedError, RecursionError),

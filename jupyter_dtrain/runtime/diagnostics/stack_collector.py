@@ -31,10 +31,10 @@ class Frame(NamedTuple):
 
 @dataclass
 class StackSample:
-    threads: list[list[Frame]] = field(default_factory=list)  # the main one first; innermost calls last
+    threads: list[list[Frame]] = field(default_factory=list)  # main thread first; innermost calls last
     problem: str = "does not answer"  # why there are no threads
     moving: bool = False
-    rank: int | None = None  # its rank in a process group that the code formed itself
+    rank: int | None = None  # the rank in a process group that the code formed itself
     world_size: int = 0
 
 
@@ -60,8 +60,8 @@ class StackCollector:
 
     def _fill_in(self, pid: int, sample: StackSample) -> None:
         path = self._folder / str(pid)
-        with contextlib.suppress(OSError, ValueError):  # it has just ended
-            if _is_suspended(pid):  # a signal would be handled just as all its threads run again
+        with contextlib.suppress(OSError, ValueError):  # the process has just ended
+            if _is_suspended(pid):  # a dump signal would only be handled as the threads resume
                 sample.problem = "is suspended, as by SIGSTOP or a debugger"
                 return
             try:

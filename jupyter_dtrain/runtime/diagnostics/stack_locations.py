@@ -31,13 +31,13 @@ _COLLECTIVE = re.compile(
     re.IGNORECASE,
 )
 
-_MOST_WITH_FRAMES = 12  # groups that keep their frames
+_MOST_WITH_FRAMES = 12  # the most groups in one event that include their frames
 
 
 @dataclass(frozen=True)
 class StackLocation:
     where: str  # "all_reduce, cell 12 line 9"
-    callers: tuple[str, ...] = ()  # the lines of the job's own code that led there, the nearest first
+    callers: tuple[str, ...] = ()  # the lines of the job's own code that led to `where`, nearest first
     frames: str = ""
     awaits_peers: bool = False
 
@@ -53,7 +53,7 @@ class StackFormatter:
         return any(map(self._label, files)) and not any(file.endswith("/_utils/worker.py") for file in files)
 
     def of(self, threads: Sequence[Sequence[Frame]]) -> StackLocation:
-        """Returns the location of the first thread that is in the job's own code, or else of the main one."""
+        """Returns the location of the first thread in the job's own code, or else of the main thread."""
         chosen, *others = [each for each in threads if self._own(each)] or threads[:1]
         frames = self._shown(chosen)
         texts = dict.fromkeys(self._text(self._shown(each)) for each in (chosen, *others))

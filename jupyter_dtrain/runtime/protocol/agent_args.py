@@ -13,31 +13,31 @@ class Sync:
     """Describes how a job's files are uploaded while it runs, and not only at its end."""
 
     every: float  # seconds
-    to: Path | None = None  # a folder of the user's that gets them too
+    to: Path | None = None  # a folder of the user's that gets the files too
 
 
 @dataclass(frozen=True)
 class AgentArgs:
-    """Holds where one agent works. It learns everything else from the launch file and its peers."""
+    """Holds one agent's command-line arguments. All else comes from the launch file and its peers."""
 
     node: int
     bundle: Path
     launch: Path
-    out: Path  # events, results and artifacts
-    folder: Path  # the node's own
+    out: Path  # the folder for events, results and artifacts
+    folder: Path  # the node's private folder
     leader: tuple[str, int] | None = None  # where node 0 listens; not needed with one node
-    listener: socket.socket | None = None  # for node 0, if the backend has opened it already
+    listener: socket.socket | None = None  # node 0's socket, if the backend has opened it already
     mirror: Path | None = None  # a mounted store, to which `out` is copied
-    every: float = 2  # seconds between two such copies
+    every: float = 2  # seconds between two copies to `mirror`
     print_log: bool = False  # print the log too, for a platform's console
-    sync: Sync | None = None  # with `mirror`
+    sync: Sync | None = None  # used only with `mirror`
     relay: Path | None = None  # on a cluster, instead of `mirror`: the folder of a `RelayStore`
 
 
 def agent_command(
     python: str, bundle: Path, launch: Path, out: Path, folder: Path, node: int, *flags: str
 ) -> list[str]:
-    """Returns the command that runs one node's agent from the bundle. `folder` is the node's own."""
+    """Returns the command that runs one node's agent from the bundle. `folder` is private to the node."""
     places = ["--launch", launch, "--out", out, "--node", node, "--folder", folder]
     return [python, str(bundle / "lib"), "agent", *map(str, places), *flags]
 

@@ -38,7 +38,7 @@ _DESCRIBES_THIS_MACHINE = re.compile(
     r"|AZURE_CONFIG_DIR|OCI_(CLI_)?CONFIG_FILE|(REQUESTS|CURL|AWS)_CA_BUNDLE|SSL_CERT_(FILE|DIR)"
     r"|(DOCKER|CONTAINERS|XDG)_\w+|DTRAIN_(CACHE|ENGINE)"
 )
-# Libraries set these as they load, and will again on the nodes.
+# Libraries set these variables as they load, and will set them again on the nodes.
 _SET_BY_LIBRARIES = re.compile(
     r"KMP_\w+|TF2_BEHAVIOR|TF_CPP_MIN_LOG_LEVEL|TPU_ML_PLATFORM\w*|ENABLE_RUNTIME_UPTIME_TELEMETRY"
     r"|CUDA_MODULE_LOADING|TORCHINDUCTOR_CACHE_DIR|QT_\w+|LC_CTYPE|LINES|COLUMNS|PYTEST_\w+|ACCELERATE_\w+|_\w*"
@@ -53,7 +53,7 @@ def looks_secret(name: str, value: str) -> bool:
 
 
 def hides_a_secret(name: str, value: str) -> bool:
-    """Tells whether an entry of a .env file is secret. There, any random string is, unless named as an id."""
+    """Tells whether an entry of a .env file is secret. Any random string counts, unless named as an id."""
     return looks_secret(name, value) or (looks_random(value) and not _NAMES_AN_ID.search(name.upper()))
 
 
@@ -79,7 +79,7 @@ def loopback_ports(value: str) -> set[int]:
 
 
 def points_to_process(name: str, value: str, pid: int) -> bool:
-    """Tells whether the variable holds a socket's path, or this pid by name or beside a local port."""
+    """Tells whether the variable holds a socket's path, or `pid` in a *PID name or with a local port."""
     if str(pid) in re.findall(r"\d+", value) and (name.upper().endswith("PID") or loopback_ports(value)):
         return True
     try:

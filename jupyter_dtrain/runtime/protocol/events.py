@@ -19,13 +19,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-# "n", "time", "uptime", "kind", and the kind's own fields; readers add "node" and "attempt".
+# An event has "n", "time", "uptime", "kind", and the kind's own fields; readers add "node" and "attempt".
 # "time" is the node's wall clock, which can be set. Durations come from "uptime", the age of the stream.
 Event = dict[str, Any]
 
 Cursors = dict[str, list[int]]  # by stream: a segment, an offset in it, and the number of the event there
 
-# The key that marks a failure as secondary: probably caused by another, as a broken connection is.
+# The key that marks a failure as secondary: probably caused by another failure, as a broken connection is.
 SECONDARY = "echo"
 
 SEGMENT_BYTES = 16 << 20
@@ -186,7 +186,7 @@ class EventReader:
                 self._exhausted.update(names)
 
     def read_batch(self, add: Callable[[Event], object], seconds: float) -> bool:
-        """Passes events to `add` for a limited time. Returns whether that was all that had arrived."""
+        """Passes events to `add` for a limited time. Returns whether no unread event is left."""
         limit = time.monotonic() + seconds
         for events in (self._backlog, self.read()):
             self._backlog = events
@@ -214,7 +214,7 @@ class EventReader:
 def _lines_from(stream: str, segment: int, offset: int, block: int) -> Iterator[tuple[bytes, int, int]]:
     """Yields whole lines with their segment and end offset. No file stays open: there may be thousands."""
     while True:
-        # Check this first: once there is a next segment, this one is complete.
+        # Check before reading: a segment is complete once the next segment exists.
         complete = os.access(f"{stream}/{_SEGMENT.format(segment + 1)}", os.F_OK)
         try:
             descriptor = os.open(f"{stream}/{_SEGMENT.format(segment)}", os.O_RDONLY | os.O_NOFOLLOW)

@@ -16,7 +16,7 @@ _LARGEST_TEXT = 16 << 20
 class FileFacts(NamedTuple):
     time: int
     mode: int
-    in_place: bool  # the code wrote into the file that was there, and did not put another in its place
+    in_place: bool  # the code wrote into the file that was there, and did not replace it
     home: str = ""  # the job's working folder, if this is a text file that has paths into it
 
 

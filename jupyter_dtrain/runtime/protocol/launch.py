@@ -16,14 +16,14 @@ SECRETS_VARIABLE = "DTRAIN_SECRETS"  # the names of the job's secrets, separated
 JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # which of the node's devices belong to a rank
 ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank
 STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
-KILL_FILE = "kill"  # likewise; on Ray and Dask, its presence kills the agents
-STACK_REQUESTS = "stack-requests"  # likewise; each new name in it is a request for the ranks' stacks
+KILL_FILE = "kill"  # in the output folder; on Ray and Dask, its presence kills the agents
+STACK_REQUESTS = "stack-requests"  # in the output folder; each new file in it requests the ranks' stacks
 TIMEOUT_REQUEST = "timeout"  # the stack request that agents make by themselves at a timeout
 CHECKPOINTS = "checkpoints"  # in a bundle: what every node finds in `checkpoint_dir()`
 FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
 ROOT = "work/job/files"  # in a node's folder: the job's copy of the bundle's files
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has
-# Left out while empty. The retry of a job from an earlier release runs that release's agent, without them.
+# Fields left out while empty, since a retry of an older job runs that release's agent, which lacks them.
 _OMITTED_IF_EMPTY = {
     *("elsewhere", "forks_ranks", "gpus", "accelerators", "main_framework"),
     *("is_output", "unmasked_names", "optional_names"),
@@ -34,11 +34,11 @@ _STORED_KEYS = {"attached": "hosted", "rendezvous": "roll_call"}  # fields that 
 @dataclass(frozen=True)
 class Node:
     role: str = "primary"
-    procs: int = 1  # ranks; under an engine, only node 0 has one
-    cores: int | None = None  # None: all that the machine has
+    procs: int = 1  # the number of ranks; under an engine, only node 0 has a rank
+    cores: int | None = None  # None means all of the machine's cores
     env: dict[str, str] = field(default_factory=dict)
     workers: int | None = None  # an engine's worker processes; None: as many as suit the node
-    gpus: int = 0  # the number that was asked for, which must all work
+    gpus: int = 0  # the number of GPUs requested, which must all work
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,20 @@ class Limits:
     """Holds a job's time limits and intervals, in seconds."""
 
     stop_grace: float = 10  # between SIGTERM and SIGKILL
-    heartbeat: float = 60  # of silence, before a peer counts as lost
-    rendezvous: float = 1800  # for all nodes to connect and be ready
-    stall: float = 300  # without progress, before the ranks' stacks are shown
+    heartbeat: float = 60  # how long a peer may be silent before it counts as lost
+    rendezvous: float = 1800  # how long all nodes have to connect and be ready
+    stall: float = 300  # how long a job may make no progress before the ranks' stacks are shown
     usage: float = 10  # between two readings of a node's load
 
 
 @dataclass(frozen=True)
 class Packages:
     pins: dict[str, str] = field(default_factory=dict)  # the kernel's versions, by distribution
-    install_pins: bool = True  # else they are only compared with the node's
+    install_pins: bool = True  # if false, the pins are only compared with the node's versions
     asked: tuple[str, ...] = ()  # lines of a requirements file, which are never relaxed
-    keep: tuple[str, ...] = ()  # what the node itself depends on, and so stays as it is
-    accelerators: tuple[str, ...] = ()  # the job's models, which decide the builds if no GPU is visible
-    main_framework: str = ""  # which of torch, jax and tensorflow computes on them
+    keep: tuple[str, ...] = ()  # packages that the node itself depends on, which stay unchanged
+    accelerators: tuple[str, ...] = ()  # accelerator models, which decide the builds if no GPU is visible
+    main_framework: str = ""  # which of torch, jax and tensorflow computes on the accelerators
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Source:
     """Describes where some of a job's data comes from, and how it gets to a node."""
 
     origin: str  # a path on the node, or a URI
-    copied: bool = False  # else it is linked, which only a path can be
+    copied: bool = False  # if false, the source is linked, so it must be a path
     cached: bool = False  # the machine outlives the job, so it keeps what it downloads
     is_output: bool = False  # a mount that the job only writes into, and so need not exist yet
 
@@ -90,7 +90,6 @@ class Source:
 
     @property
     def lacks_driver(self) -> bool:
-        """Tells whether this Python lacks the source's driver."""
         if not self.driver:
             return False
         from ...storage import is_installed
@@ -103,8 +102,8 @@ class Launch:
     job_id: str
     framework: str
     nodes: tuple[Node, ...]
-    spawns_ranks: bool = False  # the code starts its own processes, so each node gets one
-    forks_ranks: bool = False  # the code may fork those, which is unsafe once CUDA has started
+    spawns_ranks: bool = False  # the code starts its own processes, so each node starts only one
+    forks_ranks: bool = False  # the code may fork its ranks, which is unsafe once CUDA has started
     hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
     attached: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver
     env: dict[str, str] = field(default_factory=dict)
@@ -118,8 +117,8 @@ class Launch:
     limits: Limits = Limits()
     attempt: int = 0
     retries: int = 0
-    unmasked_names: tuple[str, ...] = ()  # of `secret_names`: never stored, but not known to be secret
-    optional_names: tuple[str, ...] = ()  # of `secret_names`: an export runs without them
+    unmasked_names: tuple[str, ...] = ()  # those `secret_names` not known to be secret; never stored
+    optional_names: tuple[str, ...] = ()  # those `secret_names` that an exported job can run without
 
     @property
     def masked_names(self) -> tuple[str, ...]:
@@ -156,7 +155,7 @@ class Launch:
         saved = json.loads(path.read_text(encoding="utf-8"))
         saved["nodes"] = tuple(Node(**node) for node in saved["nodes"])
         saved["data"] = {path: Source(**each) for path, each in saved["data"].items()}
-        saved["limits"].pop("checkpoint", None)  # in the files of earlier releases
+        saved["limits"].pop("checkpoint", None)  # only earlier releases wrote this limit
         saved["limits"] = Limits(**_with_field_names(saved["limits"]))
         saved["packages"] = Packages(**with_tuples(saved["packages"]))
         return cls(**with_tuples(_with_field_names(saved)))
@@ -168,7 +167,6 @@ def _with_field_names(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_tuples(saved: dict[str, Any]) -> dict[str, Any]:
-    """Returns the fields with their JSON lists turned back into tuples."""
     return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
 
 

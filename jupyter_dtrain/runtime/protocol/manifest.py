@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 MANIFEST = "manifest.json"
-ENTROPY = "entropy.json"  # the state of generators that the notebook never seeded
+ENTROPY = "entropy.json"  # the state of random generators that the notebook never seeded
 VALUES = "values"  # the folder of pickled variables
 SWEPT = "swept.json"  # a trial's parameter values: the one file in which the bundles of a sweep differ
 CALL = "<call>"  # a name in angle brackets is loaded for its effect, and never bound

@@ -17,7 +17,7 @@ given: set[str] = set()  # each folder that `output_dir()` has returned in this 
 
 
 def make_output_folder() -> Path:
-    """Creates and returns the folder of `output_dir()`. Outside a job, it also adds it to `given`."""
+    """Creates and returns the folder of `output_dir()`. Outside a job, also adds the folder to `given`."""
     folder = Path(os.environ.get(OUTPUT_VARIABLE, OUTPUT_NAME)).absolute()
     if OUTPUT_VARIABLE not in os.environ:
         given.add(str(folder))
@@ -63,6 +63,6 @@ def in_job(text: str, folders: Iterable[str]) -> str:
     if not (output := os.environ.get(OUTPUT_VARIABLE)):
         return text
     text, checkpoints = redirected(output, text, folders), os.path.join(output, CHECKPOINTS)
-    if checkpoints in text:  # as `checkpoint_dir()` did in the kernel
+    if checkpoints in text:  # create the folder, as `checkpoint_dir()` did in the kernel
         os.makedirs(checkpoints, exist_ok=True)
     return text

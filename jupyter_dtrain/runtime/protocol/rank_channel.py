@@ -23,13 +23,13 @@ STACKS_FOLDER = "stacks"  # for each process: PID (a socket), PID.json (its thre
 
 STOPPING, LAST_CHANCE = b"s", b"k"  # the agent's requests: with its SIGTERM, and before its SIGKILL
 SECONDS_TO_SAVE = 120  # how long a stopping job waits for a save that has begun
-SECONDS_TO_BEGIN = 0.5  # how long the main thread gets to begin a save, before another thread does
+SECONDS_TO_BEGIN = 0.5  # how long the main thread gets to begin a save, before another thread saves
 
 _connections: dict[int, tuple[socket.socket, threading.Lock]] = {}  # by process: a fork needs its own
 
 
 class SaverFiles(NamedTuple):
-    """Names the files by which the agent and a rank's `ResultSaver` talk. A signal may interrupt a report."""
+    """Names the files by which the agent and a `ResultSaver` talk, since a signal may interrupt a report."""
 
     requests: Path  # a pipe from the agent
     busy: Path  # exists during the save
@@ -73,7 +73,7 @@ def flush() -> None:
 def _connection() -> tuple[socket.socket, threading.Lock]:
     if os.getpid() not in _connections:
         connection = socket.socket(socket.AF_UNIX)
-        connection.settimeout(None)  # whatever default the user's code has set
+        connection.settimeout(None)  # override any default timeout that the user's code has set
         connection.connect(os.environ[CHANNEL_VARIABLE])
         _connections.setdefault(os.getpid(), (connection, threading.Lock()))
     return _connections[os.getpid()]

@@ -67,7 +67,7 @@ _CHANGE_OF_CLASS = re.compile(r"(?=[a-z][A-Z0-9]|[A-Z]\d|\d[A-Za-z])")
 
 
 def find_secret(text: str) -> tuple[str, str] | None:
-    """Returns the kind and value of a secret that its format gives away, anywhere in the text, or None."""
+    """Returns the kind and value of a secret anywhere in the text, recognised by its format, or None."""
     for match in _ISSUED.finditer(text):
         if not _PLACEHOLDER.search(match[0]):
             return "an access token", match[0]

@@ -33,7 +33,7 @@ def initialise(bundle: Path) -> None:
 
 
 def _take_one_slice() -> None:
-    """Shows this rank its own MIG slice, if the node has slices. CUDA would give every rank the first."""
+    """Limits this rank to its own MIG slice, if any. CUDA would give every rank the first slice."""
     names = named_in(os.environ) or []
     if any(map(is_slice, names)):
         os.environ[VISIBLE_VARIABLE] = names[int(os.environ["DTRAIN_LOCAL_RANK"]) % len(names)]
@@ -46,7 +46,7 @@ def _initialise_jax() -> None:
     def already_done(*args: Any, **kwargs: Any) -> None:
         """Does nothing, since the job has already initialised jax.distributed."""
 
-    if "jax_enable_preemption_service" in jax.config.values:  # it would swallow SIGTERM
+    if "jax_enable_preemption_service" in jax.config.values:  # the service would swallow SIGTERM
         jax.config.update("jax_enable_preemption_service", False)
     shares_node = int(os.environ["LOCAL_WORLD_SIZE"]) > 1
     jax.distributed.initialize(
@@ -70,7 +70,7 @@ def _check_horovod(basics: Any) -> None:
     @functools.wraps(original)
     def init(self: Any, comm: Any = None, *args: Any, **kwargs: Any) -> None:
         original(self, comm, *args, **kwargs)
-        if comm is None:  # else the code has chosen some of the ranks
+        if comm is None:  # an explicit `comm` may hold only some of the ranks
             _check_mpi_world("Horovod", self.size())
 
     basics.HorovodBasics.init = init

@@ -53,7 +53,7 @@ def device() -> Any:
     """
     framework = os.environ.get("DTRAIN_FRAMEWORK")
     if framework == "ray" and "ray.train.torch" in sys.modules and "LOCAL_RANK" in os.environ:
-        return sys.modules["ray.train.torch"].get_device()  # its workers see all their node's GPUs
+        return sys.modules["ray.train.torch"].get_device()  # Ray's workers see all their node's GPUs
     if framework in (None, "none", "mpi", "ray", "dask"):
         framework = next((name for name in ("torch", "jax", "tensorflow") if name in sys.modules), None)
     if framework == "jax":

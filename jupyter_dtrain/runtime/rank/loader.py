@@ -77,7 +77,7 @@ class Loader:
             loaded = archive.load(VALUES, self._receiver)
             self._unbound = {name: loaded.pop(name) for name in list(loaded) if name.startswith("<")}
             memo = archive.unpickler.memo.copy() if for_results else {}
-        # Last, so that imports and loading neither draw random numbers nor run under the notebook's settings.
+        # Restore these last, so that loading neither advances the random state nor runs under the settings.
         library_settings.restore(self._manifest["settings"])
         if self._rank == 0 and (self._bundle / ENTROPY).exists():
             library_settings.restore(json.loads((self._bundle / ENTROPY).read_bytes()))
@@ -90,7 +90,7 @@ class Loader:
         getattr(self, f"_run_{self._program['kind']}")()
 
     def save_results(self, folder: Path, secrets: Mapping[str, str]) -> Summary | None:
-        """Writes what the code has changed so far."""
+        """Saves the variables that the code has changed so far to `folder`."""
         return self._recorder.save(folder, secrets) if self._recorder else None
 
     def _run_cell(self) -> None:
@@ -179,8 +179,8 @@ def _preload(libraries: Sequence[str]) -> None:
     frozen objects are never collected.
     """
     if libraries:
-        atexit.register(_flush_at_exit)  # first, so that it runs last
-        with gc_paused(), suppress(Exception):  # it fails again in the user's own line
+        atexit.register(_flush_at_exit)  # registered first, so that it runs last
+        with gc_paused(), suppress(Exception):  # a failed import fails again in the user's own line
             for name in libraries:
                 __import__(name)
             gc.freeze()
@@ -189,6 +189,6 @@ def _preload(libraries: Sequence[str]) -> None:
 def _flush_at_exit() -> None:
     """Flushes files that were never closed, since a frozen object may keep the job's globals alive."""
     for file in [each for each in gc.get_objects() if type(each) in _WRITERS]:
-        with suppress(OSError, ValueError):  # it is closed
+        with suppress(OSError, ValueError):  # the file is closed
             file.flush()
             gc.unfreeze()  # so that a compressed file is collected, and writes its trailer

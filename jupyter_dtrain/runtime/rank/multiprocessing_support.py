@@ -17,7 +17,7 @@ from ..system.import_hooks import when_imported
 from .ipython_stub import install_notebook_builtins
 
 # A child loads its preparation data before it has the parent's path, so it can't import this module until
-# these have run.
+# one of these scripts has set the path.
 _LOAD_DEFINITIONS = f"""
 import sys
 sys.path[:] = path
@@ -109,7 +109,7 @@ def _flush() -> None:
 
 
 def _unbuffered_streams() -> Iterator[io.TextIOWrapper]:
-    """Yields the standard streams that have no buffer below them, whose lock a fork could leave held."""
+    """Yields the standard streams that have no byte buffer. A fork could leave a buffer's lock held."""
     for stream in (sys.__stdout__, sys.__stderr__):
         if isinstance(stream, io.TextIOWrapper) and isinstance(stream.buffer, io.FileIO):
             yield stream

@@ -58,7 +58,7 @@ def run(notebook: Path, files: Sequence[Path], main: ModuleType, name: str | Non
                     if "raises-exception" not in cell["metadata"].get("tags", ()):
                         raise error
             finally:
-                if name:  # after each cell, so that a job that is killed leaves one too
+                if name:  # after each cell, so that a killed job leaves a copy too
                     (output_dir() / name).write_text(masker.mask(json.dumps(document, indent=1)) + "\n")
 
 
@@ -79,10 +79,10 @@ class _Shell(InteractiveShell):
     showsyntaxerror = showindentationerror = showtraceback
 
     def enable_gui(self, gui: Any = None) -> None:
-        """Lets %matplotlib pass. There is no screen, and figures go to the card."""
+        """Does nothing, so that %matplotlib works without a screen. Figures go to the card."""
 
     def init_ipython_dir(self, ipython_dir: Any) -> None:
-        # Not the user's, whose settings are for interactive use.
+        # Avoid the user's IPython folder, whose settings are for interactive use.
         self._profile = tempfile.TemporaryDirectory()
         self.ipython_dir = self._profile.name
 

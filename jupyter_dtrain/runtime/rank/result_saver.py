@@ -15,9 +15,9 @@ from typing import Any
 from ..graph.introspection import kinds_of
 from ..protocol.rank_channel import LAST_CHANCE, SECONDS_TO_BEGIN, SaverFiles
 
-_INTERRUPT = signal.SIGVTALRM  # hardly anything else uses it
+_INTERRUPT = signal.SIGVTALRM  # makes the main thread save; hardly anything else uses this signal
 
-# By package and class name. A writer comes before those that it may write into.
+# Classes of writers, by package and name. Each comes before the writers that it may write into.
 _NEED_A_TRAILER = (  # their files can't be read without the trailer that `close` writes
     *("pyarrow.ParquetWriter", "tarfile.TarFile", "zipfile._ZipWriteFile", "zipfile.ZipFile"),
     *("gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile"),
@@ -32,10 +32,10 @@ _WRITERS = (
 class ResultSaver:
     def __init__(self, write: Callable[[], object], files: SaverFiles) -> None:
         self._write, self._files, self._process = write, files, os.getpid()
-        self._lock = _thread.RLock()  # a handler may interrupt its holder
+        self._lock = _thread.RLock()  # a signal handler may interrupt the lock's holder
         self._saver: int | None = None  # the thread that has begun the save
         self._must_stop = False
-        self._is_cut_short = False  # then Python's own exit may never flush the open files
+        self._is_cut_short = False  # after a failure or a stop, Python's exit may never flush open files
 
     def watch_for_stop(self) -> None:
         os.mkfifo(self._files.requests)
@@ -69,13 +69,13 @@ class ResultSaver:
             self._restore_sigterm()
 
     def try_to_save(self) -> None:
-        """Saves after a failure or a stop. Errors are dropped, so that they can't hide that cause."""
+        """Saves after a failure or a stop. Errors are dropped, so that they can't hide the real cause."""
         self._is_cut_short = True
         with suppress(Exception):
             self.save()
 
     def _write_all(self) -> None:
-        if self._is_cut_short:  # first, since the process may not live through the save
+        if self._is_cut_short:  # flush first, since the process may not live through the save
             _flush_open_files()
         try:
             self._write()
@@ -84,7 +84,7 @@ class ResultSaver:
                 _flush_open_files(is_final=True)
 
     def _on_sigterm(self, number: int, frame: object) -> None:
-        if not self._handles_sigterm():  # the code's own handler has called the one that it replaced
+        if not self._handles_sigterm():  # the code's own handler has chained to this handler
             return
         self._must_stop = True
         # If this interrupts the save itself, `save` ends the process once it is done.
@@ -93,7 +93,7 @@ class ResultSaver:
             _end_by_sigterm()
 
     def _listen(self, requests: int) -> None:
-        """Saves from this thread if the main one is held in native code, and so runs no signal handler."""
+        """Saves from this thread if the main thread is in native code, and so runs no signal handler."""
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         with suppress(OSError):  # the code has closed our pipe
             while request := os.read(requests, 1):
@@ -118,7 +118,7 @@ class ResultSaver:
 
 
 def _end_by_sigterm() -> None:
-    """Ends the process as the signal would have, from any thread."""
+    """Ends the process as an unhandled SIGTERM would, from any thread."""
     import ctypes
 
     ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
@@ -131,7 +131,7 @@ def _flush_open_files(is_final: bool = False) -> None:
     If `is_final`, nothing more will be written, so it also closes compressed files and archives.
     """
     for kind, writer in _writers():
-        with suppress(Exception):  # it is closed, or was interrupted in the middle of a write
+        with suppress(Exception):  # the writer is closed, or was interrupted in the middle of a write
             if kind in _NEED_A_TRAILER:
                 if is_final:
                     writer.close()
@@ -143,7 +143,7 @@ def _may_block(file: Any) -> bool:
     """Tells whether the file is a pipe, a socket or a device, whose reader may have stopped."""
     try:
         return not stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-    except OSError:  # it writes into another object, such as a zip file
+    except OSError:  # the file writes into another object, such as a zip file
         return False
 
 

@@ -25,7 +25,7 @@ from ..system.import_hooks import when_imported
 from ..system.module_locations import is_local
 
 _SECONDS_FOR_A_STEP = 1  # how long the agent has to answer
-# Reporting steps takes at most this share of a rank's time, after a burst. Some step is reported every gap.
+# After a burst, reporting steps takes at most `_SHARE` of a rank's time, but pauses at most `_LONGEST_GAP` s.
 _SHARE, _BURST_SECONDS, _LONGEST_GAP = 0.01, 0.5, 5
 _MOST_COUNTERS = 100
 _SAVING_MODULES = ("checkpoint", "serialization", "saving")  # parts of the names of libraries' modules
@@ -44,7 +44,7 @@ class _StepReporter:
     def count_optimiser(self, optimiser: Any, *_: object) -> None:
         if sys.modules["torch"].compiler.is_compiling():
             return
-        with contextlib.suppress(TypeError):  # it has no hash
+        with contextlib.suppress(TypeError):  # the optimiser is unhashable
             if optimiser not in self._optimisers:
                 self._optimisers[optimiser] = [self._optimiser_count, 0]
                 self._optimiser_count += 1
@@ -122,7 +122,7 @@ def block() -> Iterator[None]:
 
 
 def _watch_optimisers(torch: Any) -> None:
-    with contextlib.suppress(AttributeError, KeyError):  # an old torch lacks these
+    with contextlib.suppress(AttributeError, KeyError):  # an old torch lacks `is_compiling` or the step hook
         if torch.compiler.is_compiling:
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_after_step)
 
@@ -152,7 +152,7 @@ def _identity() -> dict[str, Any] | None:
     if os.getpid() != _steps.process:
         return None
     rank = int(os.environ["DTRAIN_RANK"])
-    if "DTRAIN_SPAWNS_RANKS" in os.environ:  # it has spawned none so far
+    if "DTRAIN_SPAWNS_RANKS" in os.environ:  # the code has spawned no ranks so far
         return {"rank": rank, "ranks": [rank], "world_size": int(os.environ["DTRAIN_WORLD_SIZE"])}
     return {"rank": rank}
 
@@ -182,7 +182,7 @@ def _may_be_saving(frame: FrameType | None) -> bool:
 
 
 def _ask(request: dict[str, Any], timeout: float | None = None) -> None:
-    """Sends a request and waits. Each has its own connection, so that a signal handler may send one too."""
+    """Sends the agent a request and waits. Each has its own connection, so a signal handler can ask too."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         connection.connect(str(beside_channel(CHECKPOINT_SOCKET)))

@@ -24,7 +24,7 @@ from ..protocol.rank_channel import DUMP_SIGNAL, STACKS_FOLDER, beside_channel
 
 
 def start() -> None:
-    """Starts the server in this rank, and in its descendants if those are the real ranks."""
+    """Starts the server in this rank, and in its descendants if the code spawns its own ranks."""
     if "DTRAIN_SPAWNS_RANKS" not in os.environ:
         _start()
         return
@@ -37,7 +37,7 @@ def start_with_children() -> None:
     """Starts the server in this process, and in each child that it forks before it becomes a rank."""
 
     def start_in_child() -> None:
-        if not _rank_in_group():  # what a rank forks is a helper, such as a DataLoader's
+        if not _rank_in_group():  # a rank forks only helpers, such as a DataLoader's workers
             _start()
 
     _start()
@@ -45,7 +45,7 @@ def start_with_children() -> None:
 
 
 def _start() -> None:
-    # The job matters more than its stacks.
+    # Ignore errors, since the job can run without a stack server.
     with contextlib.suppress(OSError, RuntimeError):
         path = beside_channel(STACKS_FOLDER) / str(os.getpid())
         path.unlink(missing_ok=True)
@@ -72,7 +72,7 @@ def _serve(listener: socket.socket, main: int, started: queue.SimpleQueue[int]) 
 
 
 def _threads(main: int) -> list[list[tuple[str, int, str]]]:
-    """Returns the frames of every other thread, the main one first."""
+    """Returns the frames of every other thread, the main thread first."""
     innermost = sys._current_frames()
     del innermost[_thread.get_ident()]
     return [_frames(innermost.pop(main, None)), *map(_frames, innermost.values())]

@@ -1,7 +1,7 @@
 """Chooses the builds of torch, JAX and TensorFlow that suit a node's GPUs and driver.
 
-All of them get the same major version of CUDA. NCCL and cuDNN of two majors install to the same paths, and
-then one framework fails on import.
+All three get the same major version of CUDA. NCCL and cuDNN of two major versions install to the same paths,
+and then one framework fails on import.
 """
 
 from __future__ import annotations
@@ -73,20 +73,20 @@ class Hardware:
 
 @dataclass(frozen=True)
 class _TorchBuild:
-    tag: str  # its folder in PyTorch's index. The default index's has none.
+    tag: str  # the build's folder in PyTorch's index, or "" for the default index
     cuda: int
     first: Release
     last: Release
     capabilities: range
 
     def suits(self, hardware: Hardware) -> bool:
-        if not self.tag and self.cuda < 13 and platform.machine() != "x86_64":  # there it has no CUDA
+        if not self.tag and self.cuda < 13 and platform.machine() != "x86_64":  # such builds have no CUDA
             return False
         has_driver = hardware.driver is None or hardware.driver >= _OLDEST_DRIVERS[self.cuda]
         return has_driver and all(each in self.capabilities for each in hardware.capabilities)
 
 
-# From the support matrix in PyTorch's RELEASE.md. The preferred come first.
+# From the support matrix in PyTorch's RELEASE.md. Preferred builds come first.
 _TORCH_BUILDS = (
     _TorchBuild("", 13, (2, 11), _NEWEST, range(75, 999)),
     _TorchBuild("", 12, (2, 8), (2, 10, 99), range(70, 122)),
@@ -113,7 +113,7 @@ class BuildChooser:
     def __init__(
         self, packages: Packages, hardware: Hardware, present: Mapping[str, str], kept: Mapping[str, str]
     ) -> None:
-        """`present` has the node's packages, and `kept` those of them that must stay as they are."""
+        """`present` has the node's packages, and `kept` the subset that must stay unchanged."""
         self._hardware, self._present, self._main = hardware, present, packages.main_framework
         self._asked = {name_in(line): line for line in packages.asked}
         pins = packages.pins if packages.install_pins else {}
@@ -132,7 +132,7 @@ class BuildChooser:
             return [plain]
         if not self._chooses_torch():
             return [self._with_others(Builds(dict(missing)), self._cuda_of_node())]
-        if self._main == "tensorflow":  # it and torch each need exact versions of NCCL and cuDNN
+        if self._main == "tensorflow":  # TensorFlow and torch each need exact versions of NCCL and cuDNN
             builds = self._with_torch(missing, "cpu", self._torch_release())
             builds.warnings.append(_ON_THE_CPU.format("torch", "TensorFlow"))
             return [self._with_others(builds, 12)]
@@ -149,7 +149,7 @@ class BuildChooser:
         return "torch" in self._installs and not (has_index or names_build or is_shipped)
 
     def _torch_builds(self) -> list[_TorchBuild]:
-        """Returns the suitable builds of the wanted release, or else that of the nearest earlier one."""
+        """Returns the suitable builds of the wanted release, or else a build of the nearest older release."""
         release = self._torch_release()
         newest_cuda = 12 if "jax" in self._installs and not self._jax_has_cuda_13() else 13
         suitable = [each for each in _TORCH_BUILDS if each.suits(self._hardware) and each.cuda <= newest_cuda]
@@ -183,12 +183,12 @@ class BuildChooser:
             if "torch" in self._pins:
                 builds.pins["torch"] = newest + suffix
                 builds.warnings.append(f"No torch after {newest} runs on the job's GPUs with their driver.")
-        if (chosen := min(release, last)) != _NEWEST:  # later ones would come from the default index
+        if (chosen := min(release, last)) != _NEWEST:  # newer versions would come from the default index
             builds.constraints += [f"torchvision<0.{chosen[1] + 16}", f"torchaudio<2.{chosen[1] + 1}"]
         return builds
 
     def _with_others(self, builds: Builds, cuda: int) -> Builds:
-        """Adds JAX's and TensorFlow's libraries for that major version of CUDA."""
+        """Adds JAX's and TensorFlow's libraries for `cuda`, a major version of CUDA."""
         has_plugin = any(name.startswith(("jax-cuda", "jax-rocm")) for name in self._present)
         if "jax" in self._installs and "[" not in self._asked.get("jax", ""):
             if cuda == 12 or (cuda == 13 and self._jax_has_cuda_13()):
@@ -213,7 +213,7 @@ class BuildChooser:
         return builds
 
     def _cuda_of_node(self) -> int:
-        """Returns the major version that the user's torch or the node's libraries have, or else 12."""
+        """Returns CUDA's major version in the user's torch or the node's libraries, or else 12."""
         asked = [line for name, line in self._asked.items() if name == "torch" or TORCH_INDEX in line]
         present = [f"{name}={version}" for name, version in self._present.items()]
         found = re.search(r"(?:[+/]|nvidia-(?:nccl|cudnn)-)cu(1[1-3])", " ".join([*asked, *present]))

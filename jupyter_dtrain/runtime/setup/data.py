@@ -15,7 +15,7 @@ _LENT = "DTRAIN_LENT_"  # prefixes a credential that is only for copying data
 def credentials_to_lend(
     sources: Iterable[Source], env: Mapping[str, str], *, all_settings: bool = False
 ) -> dict[str, str]:
-    """Returns the variables with which a backend's agents can read the stores that `env` can read.
+    """Returns the variables from `env` that a backend's agents need to read the sources' stores.
 
     Agents that inherit nothing need `all_settings`, such as the store's endpoint, and not only its secrets.
     """

@@ -16,7 +16,7 @@ from pathlib import Path
 from ..system.gpus import Gpus
 from .builds import TORCH_INDEX
 
-_TIMEOUT = 600  # seconds; a framework may first compile its kernels for a GPU that is newer than it
+_TIMEOUT = 600  # seconds; a framework may first compile its kernels for a newer GPU
 _NO_GPU = (
     "nvidia-smi shows no GPU there. A container needs them passed in, as by `docker run --gpus all`, and "
     "a machine needs NVIDIA's driver. To run on the CPU, give --accelerator none."
@@ -39,7 +39,7 @@ def main(framework: str, count: int, error_file: Path) -> None:
     signal.alarm(_TIMEOUT)
     # JAX and TensorFlow would otherwise take nearly all GPU memory, some of which the kernel may hold.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
-    if not find_spec(framework):  # the code may not need it after all, or may install it itself
+    if not find_spec(framework):  # the code may not need the framework, or may install it itself
         return
     with warnings.catch_warnings(record=True) as warned:  # torch gives its reason in a warning
         try:

@@ -79,7 +79,7 @@ class NodeSetup:
         node = self._launch.nodes[self._args.node]
         threads = str(max(1, (node.cores or machine.usable_cores()) // max(1, node.procs)))
         defaults = {**dict.fromkeys(_THREAD_COUNTS, threads), "PYTHONUNBUFFERED": "1"}
-        # All ranks get one seed, or a vocabulary that each numbers from a set would differ between them.
+        # All ranks share a hash seed, or a vocabulary numbered from a set would differ between ranks.
         defaults["PYTHONHASHSEED"] = str(int.from_bytes(self._launch.job_id.encode(), "big") % 0xFFFFFFFB)
         env = {**defaults, **self._given}
         env.update({name: os.environ[name] for name in self._launch.secret_names})
@@ -145,7 +145,7 @@ class NodeSetup:
         self.env["PATH"] = _with_folder_of(self.python, self.env)
 
     def _prepare_gpus(self, count: int) -> None:
-        """Shows the ranks only the node's own GPUs, and checks that their framework can use those."""
+        """Limits the ranks to the node's own GPUs, and checks that the framework can use them."""
         named = named_in(self.env)
         names = [gpu.name for gpu in Gpus(self.env).visible()]
         if any(map(is_slice, names)) or (named is None and len(names) > count):

@@ -28,7 +28,7 @@ from .builds import TORCH_INDEX, BuildChooser, Builds, Hardware, name_in
 
 CACHE_VARIABLE = "DTRAIN_CACHE"
 
-# An image's GPU or TPU build of these fits its drivers, and PyPI's may not.
+# An image's GPU or TPU build of these packages fits its drivers, and PyPI's may not.
 _FRAMEWORKS = {"torch", "torchvision", "torchaudio", "torch-xla", "tensorflow", "tf-keras", "jax", "jaxlib"}
 _ACCELERATED = re.compile(
     r"(nvidia-cu|jax-(cuda|rocm)|libtpu|torch-xla|tensorflow=).*|.*=.*(\+cu|\+rocm|\.nv).*"
@@ -37,7 +37,7 @@ _OTHER_NAMES = {"tensorflow-cpu": "tensorflow", "tensorflow-macos": "tensorflow"
 _UNAVAILABLE = re.compile(
     r"No matching distribution found for ([\w.-]+)|Package '([\w.-]+)' requires a different"
 )
-_COMPLETE = "versions.json"  # written last
+_COMPLETE = "versions.json"  # written last, so it marks an environment as complete
 _VERSIONS = (
     "import json, importlib.metadata as m; "
     "print(json.dumps([(each.metadata['Name'], each.version) for each in m.distributions()]))"
@@ -56,7 +56,7 @@ def main(bundle: Path, launch: Path, answer: Path) -> int:
         # An attached driver sees no GPU, but tasks that share its environment may use any of the machine's.
         python, versions = provide(packages, bundle, {} if job.attached else os.environ, warnings.extend)
     except (InstallError, OSError) as error:
-        print(f"The packages could not be installed: {error}")  # an image's build shows only this
+        print(f"The packages could not be installed: {error}")  # an image's build shows only stdout
         answer.write_text(json.dumps({"error": str(error)}))
         return 1
     warnings += [
@@ -111,12 +111,12 @@ def provide(
 
 
 def _kept(packages: Packages, present: dict[str, str], hardware: Hardware) -> dict[str, str]:
-    """Returns those of the node's packages that stay as they are."""
+    """Returns the node's packages that must stay unchanged, with their versions."""
     accelerated = any(_ACCELERATED.fullmatch(f"{name}={version}") for name, version in present.items())
     frameworks = set(_FRAMEWORKS if accelerated else ())
     if hardware.nvidia:
         frameworks -= {name for name, version in present.items() if version.endswith("+cpu")}
-        if "torch" in map(name_in, packages.asked):  # these must match the build of torch
+        if "torch" in map(name_in, packages.asked):  # torchvision and torchaudio must match torch's build
             frameworks -= {"torchvision", "torchaudio"}
     return {name: present[name] for name in present.keys() & {*packages.keep, *frameworks}}
 
@@ -134,7 +134,7 @@ def _check_torch(builds: Builds, versions: dict[str, str]) -> None:
 def _create(folder: Path) -> None:
     venv.create(folder, clear=True, symlinks=True)
     [packages] = folder.glob("lib/*/site-packages")
-    # Not system_site_packages, which would skip a virtual environment that this one is made from.
+    # Use a .pth file, since system_site_packages would skip the node's own virtual environment.
     lines = [f"import site; site.addsitedir({each!r})\n" for each in _own_site_folders()]
     (packages / "zz-node.pth").write_text("".join(lines), encoding="utf-8")
     python = folder / "bin" / "python"
@@ -159,7 +159,7 @@ def _install(python: Path, bundle: Path, packages: Packages, builds: Builds, kep
             ]
             lines += [*packages.asked, *builds.lines]  # last, since a --index-url forgets the extra ones
             Path(scratch, "wanted.txt").write_text("\n".join(lines), encoding="utf-8")
-            hashed = any("--hash" in line for line in packages.asked)  # then pip takes no unhashed constraint
+            hashed = any("--hash" in line for line in packages.asked)  # hashes rule out plain constraints
             output = _pip(python, ["-r", "wanted.txt", *([] if hashed else ["-c", "kept.txt"])], scratch)
             if output is None:
                 return
@@ -194,7 +194,7 @@ def _own_site_folders() -> list[str]:
 
 
 def _by_name(versions: list[tuple[str, str]]) -> dict[str, str]:
-    """Returns versions by canonical name. Of two with one name, the first on the path is the one imported."""
+    """Returns versions by canonical name. If a package is there twice, the first on the path wins."""
     return {canonical(name): version for name, version in reversed(versions) if name}
 
 

@@ -35,7 +35,7 @@ class Workspace:
         self.import_path = [os.path.normpath(self.root / entry) for entry in manifest["path"]]
         # A wheel or an object store keeps no empty folder.
         self._folders = [self.root / name for name in manifest["folders"]]
-        # If the job has paths into the kernel's output folder, its own is in the same place, and comes back.
+        # If the job has paths into the kernel's output folder, it writes to the same place, which comes back.
         self._output_returns = manifest.get("names_output", False)
         self.output = self.cwd / OUTPUT_NAME if self._output_returns else folder / "output"
         self.shipped_env: dict[str, str] = {
@@ -64,10 +64,10 @@ class Workspace:
             shutil.copytree(self._shipped, self.root, copy_function=copy_file, dirs_exist_ok=True)
         for path in self._with_literals:
             content = self._rebased(path)
-            path.unlink()  # it may be read-only
+            path.unlink()  # the file may be read-only
             path.write_bytes(content)
             shutil.copymode(self._original(path), path)
-        if entries_in(self._packed):  # it replaces the kernel's own
+        if entries_in(self._packed):  # a packed checkpoint replaces the one shipped from the kernel
             shutil.rmtree(self.checkpoints, ignore_errors=True)
         unpack(self._packed, self.checkpoints)
         for folder in (self.cwd, self.output, *self._folders):
@@ -103,7 +103,7 @@ class Workspace:
         written = self.written()
         self._write_notes(into / NOTES, written.values())
         for name, path in self._written_elsewhere(elsewhere):
-            with contextlib.suppress(OSError):  # it can't be read, or has gone
+            with contextlib.suppress(OSError):  # the file can't be read, or has gone
                 (into / "elsewhere" / name).parent.mkdir(parents=True, exist_ok=True)
                 copy_file(path, into / "elsewhere" / name)
         for name, path in written.items():
@@ -186,7 +186,7 @@ def written_elsewhere(
 
 
 def changed_since(place: Path, since: int) -> Iterator[Path]:
-    """Yields the files at or under `place` that were changed after that time, by their disk's clock."""
+    """Yields the files at or under `place` that were changed after `since`, by their disk's clock."""
     for path in itertools.islice(files_under(place), _MOST_FILES) if place.is_dir() else [place]:
         if not path.is_symlink() and path.is_file() and path.stat().st_ctime_ns > since:
             yield path

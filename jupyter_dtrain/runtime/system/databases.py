@@ -58,7 +58,7 @@ def copy_with_log(source: Path, target: Path) -> None:
 
 
 def back_up(source: Path, target: Path) -> None:
-    """Replaces the content of `target` with that of `source`. Open connections to `target` see it."""
+    """Replaces the content of `target` with that of `source`. Open connections to `target` see the change."""
 
     def give_up_if_locked(status: int, *pages: int) -> None:
         if status in (_BUSY, _LOCKED):  # Python would try for ever

@@ -1,4 +1,4 @@
-"""Lists a node's GPUs and reads their load, through nvidia-smi, since a faulty driver hangs its caller."""
+"""Lists a node's GPUs and reads their load. Uses nvidia-smi, since a faulty driver hangs its caller."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Gpu:
     name: str  # as CUDA_VISIBLE_DEVICES takes it
     uuid: str
     model: str
-    index: str  # the whole GPU's
+    index: str  # the index of the whole GPU, even for a slice
     whole_uuid: str
 
 
@@ -113,7 +113,7 @@ class Gpus:
 
     def _query(self, *arguments: str) -> str:
         program = self._program
-        if not program or (self._process and self._process.poll() is None):  # stuck, despite SIGKILL
+        if not program or (self._process and self._process.poll() is None):  # the last query is stuck
             return ""
         with contextlib.suppress(OSError, ValueError):
             process = self._process = subprocess.Popen(

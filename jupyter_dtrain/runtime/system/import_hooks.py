@@ -21,7 +21,7 @@ def when_imported(name: str, action: Callable[[ModuleType], object]) -> None:
 
 def import_if_possible(name: str, parent: object = None) -> None:
     """Imports a module, ignoring errors. `parent` is unused: it lets this be an action of `when_imported`."""
-    with suppress(Exception):  # it will fail again, in the user's own line, if it is really needed
+    with suppress(Exception):  # a needed import will fail again, in the user's own line
         __import__(name)
 
 

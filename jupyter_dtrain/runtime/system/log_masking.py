@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 MASK = "***"
-_SHORTEST_LINE = 8  # of a multi-line secret; a shorter line, such as a lone brace, would mask too much
+_SHORTEST_LINE = 8  # a secret's shorter lines, such as a lone brace, would mask too much
 
 CHUNK_BYTES = 256 << 10
 _PARTIAL_LINE_SECONDS = 0.2  # seconds that a partial line waits for its end; a progress bar never sends one
@@ -66,7 +66,7 @@ def read_masked(pipe: int, masker: Masker) -> Iterator[str]:
     due = 0.0
 
     while True:
-        # Take the time before the read: if we were the late ones, the end of the line is in the pipe.
+        # Take the time before the read: if this thread ran late, the end of the line is already in the pipe.
         polled_at = time.monotonic()
         if poller.poll(max(0, due - polled_at) * 1000 if unfinished else None):
             data = os.read(pipe, CHUNK_BYTES)

@@ -35,7 +35,7 @@ def out_of_memory_kills() -> int:
 
 
 def memory() -> tuple[int, int]:
-    """Returns the limit in bytes, and how much of it is in use by any process and can't be reclaimed."""
+    """Returns the memory limit in bytes, and the bytes in use by any process that can't be reclaimed."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     found = [(total, total)]
     with contextlib.suppress(OSError):
@@ -49,7 +49,7 @@ def _memory_of_cgroups(membership: str, mount: Path) -> Iterator[tuple[int, int]
     """Yields the limit and use of this process's cgroup and of each above it, for either cgroup version."""
     for controller, path in re.findall(r"^\d+:(memory|):/(.*)", membership, re.MULTILINE):
         limit, usage, prefix = _MEMORY_FILES[controller]
-        for group in (Path(path), *Path(path).parents):  # a container sees its own at the top
+        for group in (Path(path), *Path(path).parents):  # a container sees its own cgroup as the root
             folder = mount / controller / group
             with contextlib.suppress(OSError, ValueError):
                 cache = sum(_counter(folder / "memory.stat", prefix + name) for name in _PAGE_CACHE)
@@ -66,7 +66,7 @@ class ProcessStatus(NamedTuple):
     parent: int
     session: int
     flags: int
-    cpu_seconds: float  # including those of the children that it has waited for
+    cpu_seconds: float  # includes the children that the process has waited for
     memory: int  # resident, in bytes
 
 

@@ -42,7 +42,7 @@ def interface_of(address: str) -> str | None:
         for _, name in socket.if_nameindex():
             if address.startswith("127.") and name in ("lo", "lo0"):
                 return name
-            with contextlib.suppress(OSError):  # it has no IPv4 address, or this isn't Linux
+            with contextlib.suppress(OSError):  # the interface has no IPv4 address, or this isn't Linux
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
                 if socket.inet_ntoa(reply[20:24]) == address:
                     return name

@@ -70,7 +70,7 @@ class PeerConnection:
         return True
 
     def messages(self, silence: float) -> Iterator[Message]:
-        """Yields messages until the peer is gone or silent for that many seconds, and sets `close_reason`."""
+        """Yields messages until the peer is gone or silent for `silence` seconds, and sets `close_reason`."""
         self._connection.settimeout(silence)
         in_background(self._beat, silence / 6)
         try:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def poll_interval(waited: float, shortest: float, longest: float) -> float:
-    """Returns a small share of the wait so far, so a short wait ends promptly and a long one is cheap."""
+    """Returns a pause that grows with `waited`, so a short wait ends promptly and a long one is cheap."""
     return min(longest, max(shortest, waited / 50))
 
 

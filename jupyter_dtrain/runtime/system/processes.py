@@ -16,7 +16,7 @@ from ..protocol.events import EventWriter
 from . import reaper
 from .log_masking import Masker, read_masked
 
-_LONGEST_SCRATCH = 60  # characters; it holds Unix sockets, whose paths are limited to about 100 bytes
+_LONGEST_SCRATCH = 60  # characters; the folder holds Unix sockets, whose paths fit about 100 bytes
 _LAST_OUTPUT = 32 << 10  # characters; a C++ error is followed by its stack, often twice
 _SECONDS_TO_DRAIN = 1  # another process may keep the pipe open
 
@@ -27,7 +27,7 @@ class Processes:
         self._mark = os.urandom(8).hex()
         self._readers: dict[subprocess.Popen[bytes], threading.Thread] = {}
         self._last_output: dict[subprocess.Popen[bytes], str] = {}
-        self.muted: set[subprocess.Popen[bytes]] = set()  # those whose output is no longer logged
+        self.muted: set[subprocess.Popen[bytes]] = set()  # processes whose output is no longer logged
         short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH
         self.scratch = Path(tempfile.mkdtemp(prefix="dtrain-", dir=None if short else "/tmp"))
         mark = f"{reaper.MARK_VARIABLE}={self._mark}"
@@ -53,7 +53,7 @@ class Processes:
             env={**env, reaper.MARK_VARIABLE: self._mark},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,  # one pipe keeps the two in order
+            stderr=subprocess.STDOUT,  # one pipe keeps stdout and stderr in order
             pass_fds=descriptors,
             start_new_session=True,
         )

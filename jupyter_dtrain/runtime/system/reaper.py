@@ -34,7 +34,7 @@ def _find(mark: bytes, sessions: frozenset[int]) -> set[int]:
         try:
             with open(f"/proc/{pid}/stat", "rb") as file:
                 state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
-            if state == b"Z" or int(session) == 0:  # dead already, or the kernel's own
+            if state == b"Z" or int(session) == 0:  # a zombie, or a kernel thread
                 continue
             parents[pid] = int(parent)
             if int(session) in sessions:
@@ -43,7 +43,7 @@ def _find(mark: bytes, sessions: frozenset[int]) -> set[int]:
                 with open(f"/proc/{pid}/environ", "rb") as file:
                     if mark in file.read().split(b"\0"):
                         found.add(pid)
-        except (OSError, ValueError):  # gone, or another user's
+        except (OSError, ValueError):  # the process is gone, or is another user's
             continue
     while children := {pid for pid, parent in parents.items() if parent in found} - found:
         found |= children
