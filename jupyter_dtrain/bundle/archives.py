@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-_TIME = 946_684_800  # 2000; a wheel can't hold a date before 1980
+_TIME = 946_684_800  # 2000-01-01, since a wheel can't hold a date before 1980
 
 
 def members(folder: Path) -> list[tuple[str, Path]]:

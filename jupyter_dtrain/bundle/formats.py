@@ -24,7 +24,7 @@ def make_runnable(bundle: Path, launch: Launch, requirements: Sequence[str], **f
 
 
 def module_name(job_name: str) -> str:
-    """Returns a package name for a job. Its suffix keeps it from hiding a job's module, such as `train`."""
+    """Returns a package name for a job, with a suffix so that it can't shadow a module such as `train`."""
     words = re.findall(r"[a-z0-9]+", job_name.lower())
     name = "_".join([*words, "job"])
     return name if name.isidentifier() else f"job_{name}"

@@ -1,4 +1,4 @@
-"""Adds packages that no index has to a bundle: local wheels, local folders and installed copies."""
+"""Copies local wheels, local folders and installed packages that no index offers into a bundle."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _repack(distribution: Distribution, wheel: Path) -> None:
         if file.parts[0] != ".." and file.suffix != ".pyc" and os.path.isfile(file.locate())
         if not (file.parent.suffix == ".dist-info" and file.name in _INSTALLER_FILES)
     }
-    at_top = (name for name in contents if name.count("/") == 1)  # a vendored package may have its own
+    at_top = (name for name in contents if name.count("/") == 1)  # skips vendored packages' .dist-info
     record = next(name for name in at_top if name.endswith(".dist-info/WHEEL")).replace("/WHEEL", "/RECORD")
     rows = [f"{name},sha256={_hash(data)},{len(data)}\n" for name, data in contents.items()]
     contents[record] = "".join([*rows, f"{record},,\n"]).encode()

@@ -36,13 +36,13 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 Progress = Callable[[int, int], object]  # called with the bytes done and the total
-Advance = Callable[[float], None]  # called with each number of bytes that is done
+Advance = Callable[[float], None]  # called with the number of bytes done since the last call
 
 _MIN_BYTES_FOR_PROGRESS = 1 << 20
 _PACKAGE = Path(__file__).parent.parent
 _SHIPPED_MODULES = ("__init__.py", "errors.py", "wording.py")
 _MAIN = b"from jupyter_dtrain.runtime.entry import main\n\nmain()\n"
-_SELDOM_USED = {"storage", "engines", "cluster"}  # not compiled: jobs that use them start slowly anyway
+_SELDOM_USED = {"storage", "engines", "cluster"}  # not precompiled: their jobs start slowly anyway
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
 
 
@@ -58,7 +58,7 @@ def write_bundle(
     """Writes a bundle into a new folder, and returns a digest of what decides the job's behaviour.
 
     The digest leaves out cell numbers, unseeded generators and the order of sets. Without `compiled` and
-    `entropy`, the same notebook gives the same folder, byte for byte apart from that order.
+    `entropy`, the same notebook gives the same folder, byte for byte apart from the order of sets.
     """
     large = captured.values.packs[1:] if captured.values else []
     advance = _counter(progress, sum(pack.size for pack in large) + sum(map(_size, captured.files.values())))
@@ -103,7 +103,7 @@ def _store_blob(pack: Pack, folder: Path, blobs: Path, advance: Advance) -> str:
             file.write(chunk)
             advance(len(chunk) / 2)
     target.chmod(0o444)
-    with suppress(OSError):  # another job was quicker, or this disk has no links
+    with suppress(OSError):  # another job stored the blob first, or this disk has no hard links
         blobs.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.link(target, blob)
     return name
@@ -111,7 +111,7 @@ def _store_blob(pack: Pack, folder: Path, blobs: Path, advance: Advance) -> str:
 
 def _reuse_blob(blob: Path, target: Path, size: int) -> bool:
     try:
-        if blob.stat().st_size != size:  # damaged
+        if blob.stat().st_size != size:  # the stored blob is damaged
             blob.unlink()
             return False
         link_or_copy(blob, target)
@@ -153,7 +153,7 @@ def _library_bytecode() -> dict[str, bytes]:
 def _size(file: Path) -> int:
     try:
         return file.stat().st_size
-    except FileNotFoundError:  # `_copy_files` reports it
+    except FileNotFoundError:  # `_copy_files` reports the missing file
         return 0
 
 
@@ -197,7 +197,7 @@ def _counter(progress: Progress | None, total: int) -> Advance:
 
 
 def _as_json(value: object) -> bytes:
-    """Encodes JSON with one top-level item a line, which stays readable beside a generator's long state."""
+    """Encodes JSON with one top-level item per line, so that a very long item leaves the rest readable."""
     if not isinstance(value, dict):
         return json.dumps(value, sort_keys=True).encode()
     lines = (f"  {json.dumps(key)}: {json.dumps(item, sort_keys=True)}" for key, item in value.items())

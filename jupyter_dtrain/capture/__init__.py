@@ -1,6 +1,6 @@
 """Works out, in the kernel, all that a job needs: code as source, values, modules, files and settings.
 
-`captured.capture` is the entry. `%load_ext` imports this package, so its imports are lazy.
+The entry point is `captured.capture`. `%load_ext` imports this package, so its imports are lazy.
 """
 
 from __future__ import annotations

@@ -34,12 +34,12 @@ from .receipt import Receipt
 from .sweeps.grid import Grid
 from .tokens import list_originals
 
-_NEVER_RETURNED = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Vertex's buckets and caches
+_NEVER_RETURNED = ("/dev/", "/proc/", "/sys/", "/gcs/", "~/.")  # devices, Vertex buckets, caches
 
 
 @dataclass(frozen=True)
 class Captured:
-    """Holds all that travels. Large values are not copied, so write the bundle before another cell runs."""
+    """Holds a job's contents. Large values are not copied, so write the bundle before another cell runs."""
 
     packages: frozenset[str]  # top-level import names, apart from the user's own modules
     references: frozenset[str]  # dotted library names that the code and values use, with their prefixes
@@ -73,7 +73,7 @@ class Captured:
         return tuple(sorted(path for path in kept if not looks_like_credentials(path)))
 
     def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
-        """Refuses values that would make a job of this shape wrong, and warns of those that may."""
+        """Refuses values that are wrong for this kind of job, and returns warnings for doubtful values."""
         findings = per_process_state.evaluate(self.per_process_values, world_size, framework, gpus)
         Refused.raise_for(findings.problems)
         if framework == "torch" and world_size > 1:
@@ -158,7 +158,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
 
 
 def _named_by_strings(references: Set[str], words_in_code: Set[str]) -> list[str]:
-    """Returns the packages that a string makes a library import: joblib imports Dask, given "dask"."""
+    """Returns the packages that a library imports because of a string: "dask" makes joblib import Dask."""
     choosers = (".parallel_backend", ".parallel_config", ".Parallel")
     chooses_backend = any(name.endswith(choosers) for name in references)
     return ["distributed"] if chooses_backend and "dask" in words_in_code else []
@@ -217,7 +217,7 @@ def _prefixes(dotted: str) -> Iterator[str]:
 
 
 def _preloads(entry: EntryPoint) -> list[str]:
-    """Returns the libraries that a rank may import first, which is quicker, without changing behaviour."""
+    """Returns the libraries that a rank can safely import ahead of the job's code, to start sooner."""
     packages = entry.collector.modules.packages
     if "torch" not in packages or "tensorflow" in packages:  # for these two, the order of import matters
         return []

@@ -1,4 +1,4 @@
-"""Follows a program to all that it needs: values lead to code, and code to modules, files and values."""
+"""Collects all that a program needs: values refer to code, and code to modules, files and more values."""
 
 from __future__ import annotations
 
@@ -49,12 +49,12 @@ _RUN_FILES = {
 
 
 class Collector:
-    """Holds all that has been found so far, and follows each find to what it needs in turn."""
+    """Holds the values, code, modules and files found so far, and adds what each of them needs."""
 
     def __init__(
         self, options: Options, namespace: dict[str, Any], live: bool, search_first: Sequence[Path] = ()
     ) -> None:
-        """Without `live`, as for a script, the kernel's modules and their state are ignored."""
+        """Starts an empty collection. Unless `live`, the kernel's modules and their state are ignored."""
         self.namespace, self.live = namespace, live
         self.findings, self.history = Findings(), History.of(namespace)
         self.dotenv_entries = entries_near(self.history.texts)
@@ -65,7 +65,7 @@ class Collector:
         self.values = ValueSet(self.sender)
         self.references: set[str] = set()
         self.words_in_code: set[str] = set()  # attribute names and strings
-        self.listed: dict[str, str] = {}  # where the code lists each folder, by its name in the code
+        self.listed: dict[str, str] = {}  # each folder that the code lists, with the place of the call
         self.own_modules: dict[str, Path] = {}  # the local modules that travel, with their files
         self.code_files: set[Path] = set()  # the files that the job runs or imports, not whole packages
         self.scripts: list[Path] = []  # the scripts that the code runs as commands, and their modules
@@ -73,7 +73,7 @@ class Collector:
         self.optional: dict[str, bool] = {}  # values that may be dropped, and whether to warn if so
         self.patched: dict[str, object] = {}  # the value that each patch carries
         self.looks_up_names = False
-        self.guessed: set[str] = set()  # names that strings may stand for
+        self.guessed: set[str] = set()  # variable names found in strings, which the job may need
         self.swept = [axis.name for axis in options.sweep]  # globals that each trial sets itself
         self.library_changes: LibraryChanges | None = None
         self._words: dict[str, None] = {}  # strings in the notebook's code
@@ -88,7 +88,7 @@ class Collector:
             self._refer_to_imported_objects(own.values(), changes.stores)
 
     def has(self, name: str) -> bool:
-        """Returns whether this is one of the user's variables that the job gets from the kernel."""
+        """Returns whether `name` is one of the user's variables that the job gets from the kernel."""
         if name in self.swept:
             return False
         if name not in self.namespace or name in _IPYTHON_NAMES or name[:2] == name[-2:] == "__":
@@ -103,7 +103,7 @@ class Collector:
         self.values.add(name, value, (why,), lambda read: self.has(read) and read not in skip)
 
     def add_guess(self, name: str, why: str) -> None:
-        """Adds a variable that the code may need. If it can't travel, that is only a warning."""
+        """Adds a variable that the code may need. A value that can't travel causes only a warning."""
         self.guessed.add(name)
         if self.has(name) and name not in self.values.entries:
             self.optional[name] = True
@@ -154,7 +154,7 @@ class Collector:
                 self.files.add_code(location, why)
 
     def follow_all(self) -> None:
-        """Follows what has been found to what it needs, until nothing new turns up."""
+        """Adds the dependencies of everything collected so far, until nothing new is found."""
         progress = None
         while progress != (progress := (len(self.values.entries), len(self._seen))):
             for node, name in list(self.sender.code.items()):
@@ -178,7 +178,7 @@ class Collector:
             self.loaded = {}
 
     def value_of(self, name: str) -> object:
-        """Returns a collected value as the user knows it: for a patch, the value that it stores."""
+        """Returns the collected value of `name`. For a patch, returns the value that the patch stores."""
         return self.patched.get(name, self.values.entries[name].value)
 
     def why(self, name: str) -> str:
@@ -288,7 +288,7 @@ class Collector:
                 yield from sorted(name for name in matching(self.namespace, text) if not name.startswith("_"))
 
     def _follow_pickles(self) -> None:
-        """Adds the notebook's classes that shipped pickle files name, which no code may mention."""
+        """Adds the notebook's classes that shipped pickle files name, since the code may not mention them."""
         for file in list(self.files.sizes) if self.live else ():
             if file.suffix in _PICKLE_SUFFIXES and self._seen.is_new(file):
                 with file.open("rb") as opened:
@@ -322,6 +322,6 @@ class Collector:
 
 
 def _has_identity(value: object) -> bool:
-    """Returns whether a copy would not do. Classes and functions travel by name anyway."""
+    """Returns whether a value must be sent by reference, not copied. Classes and functions go by name."""
     is_built_in = type(value).__module__ == "builtins"
     return type(value) in (dict, list, set, object) if is_built_in else not issubclass(type(value), type)

@@ -30,15 +30,15 @@ _SUPPLIED = {"display", "get_ipython", "exit", "quit", "_exit_code", "__builtins
 
 @dataclass
 class EntryPoint:
-    """Describes a program that has been followed to all that it needs."""
+    """Describes how a rank runs a program, and holds the collector of the program's dependencies."""
 
     collector: Collector
-    description: dict[str, Any]  # tells a rank's loader how to run it
+    description: dict[str, Any]  # tells a rank's loader how to run the program
     name: str  # for sys.argv[0]
     pull: list[str]
     body: Body | None = None
     script: Path | None = None
-    texts: list[tuple[str, str, str]] = field(default_factory=list)  # more for `cells/`: path, text and label
+    texts: list[tuple[str, str, str]] = field(default_factory=list)  # extra `cells/` files: path, text, label
     path: list[Path] = field(default_factory=lambda: [Path.cwd()])  # what Python puts first on sys.path
     grid: Grid = field(default_factory=Grid)
     assigned: set[str] = field(default_factory=set)  # the variables that a cell may assign
@@ -64,7 +64,7 @@ def follow(program: Program, options: Options, namespace: dict[str, Any]) -> Ent
             entry = _module(program, options, namespace)
         case Notebook():
             entry = _notebook(program, options)
-    entry.collector.follow_all()  # again, for what its arguments and a sweep's values name
+    entry.collector.follow_all()  # the arguments and a sweep's values may name more files and modules
     return entry
 
 
@@ -183,7 +183,7 @@ def _notebook(notebook: Notebook, options: Options) -> EntryPoint:
     collector.add_notebook_code(prepared.tree, path.name.replace("{", "{{").replace("}", "}}"))
     for word in prepared.words:
         collector.files.mention(word, path.name)
-    collector.add_command(list(prepared.words), path.name)  # for %run too
+    collector.add_command(list(prepared.words), path.name)  # also follows a script that %run names
     _add_arguments(collector, options)
     flow = Flow(prepared.tree)
     if not (flow.imports_unknown_names or collector.looks_up_names or "run" in prepared.words):

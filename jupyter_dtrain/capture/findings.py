@@ -24,12 +24,12 @@ class Patch(NamedTuple):
     call: object  # makes the change when it is unpickled
     value: object  # what the change stores, for messages
     why: str
-    certain: bool = True  # if not, it may not matter, and is dropped silently if it can't travel
+    certain: bool = True  # if False, the job may not need the patch, so an unsendable one gives no warning
 
 
 @dataclass
 class Findings:
     problems: list[str] = field(default_factory=list)  # each is a reason to refuse
     warnings: list[str] = field(default_factory=list)
-    held_back: list[str] = field(default_factory=list)  # for the receipt
+    held_back: list[str] = field(default_factory=list)  # what stays behind, for the receipt
     passed: list[PassedVariable] = field(default_factory=list)

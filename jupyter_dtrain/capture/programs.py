@@ -51,7 +51,7 @@ class Options:
     include: Sequence[str | os.PathLike[str]] = ()
     exclude: Sequence[str] = ()
     max_size: int = 2 * 2**30
-    external_paths: Sequence[str | os.PathLike[str]] = ()  # they reach the nodes another way
+    external_paths: Sequence[str | os.PathLike[str]] = ()  # paths that --data or --mount gives the nodes
     sweep: Sequence[Axis] = ()
     given_variables: Sequence[str] = ()  # environment variables that flags already give the job
-    commands: Sequence[str] = ()  # what the nodes run or install first, which may read variables
+    commands: Sequence[str] = ()  # setup commands and requirements, which may read environment variables

@@ -53,7 +53,6 @@ class Receipt:
         return sum(item.size for item in self.items)
 
     def size_refusal(self, limit: int) -> str:
-        """Returns the message that refuses a bundle over `limit`, with its largest items."""
         largest = sorted(self.items, key=lambda item: -item.size)[:5]
         listed = "".join(f"\n  {item.line()}" for item in largest if item.size * 100 >= self.size)
         return (

@@ -1,4 +1,4 @@
-"""Searches code, configuration and values for secrets by their shape or label, without knowing them."""
+"""Searches code, configuration and values for unknown secrets, by their format or their label."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..runtime.graph.value_paths import parts_of
 from ..runtime.protocol.secret_shapes import find_secret, is_issued_token, kind_by_label, names_a_secret
 
-# The end of a secret's name, and its value, as Python, YAML, JSON, TOML, INI and a command line write them.
+# Matches the end of a secret's name, and its value, in Python, YAML, JSON, TOML, INI or a command line.
 _LABELLED = re.compile(
     r"(?P<end>token|secret|key|pass(?:wo?r?d|phrase)?|pwd|auth(?:orization)?|credentials?|pat|webhook(?:_url)?)"
     r"""(?:["']?\]?(?:[ \t]*:[ \t]*str)?[ \t]*[:=]\s*(?:[>|]-?\s+)?"""
@@ -25,7 +25,7 @@ _START_OF_LABEL = re.compile(r"""(?P<call>(?:getenv|\.get|setdefault)\(["'])?(?P
 _IN_MAGIC = re.compile(
     r""".*(?:(?P<env>run_line_magic\('(?:set_)?env', ["'])|\.(?:system|getoutput)\(.*)\Z"""
 )
-_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # keeps every position
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # keeps the text's length
 _STEP = re.compile(r"[\w-]+(?=['\"]?\]?$)")
 _HOLDERS = {"_val", "_value", "value", "_secret_value", "default", "__dict__", "_content"}  # never labels
 _MAX_OBJECTS = 20_000
@@ -48,7 +48,7 @@ def in_text(text: str, is_python: bool = False) -> FoundSecret | None:
 
 
 def is_table(text: str) -> bool:
-    """Returns whether a JSON file is data in which `in_value` finds nothing, and not settings."""
+    """Returns whether JSON text is data in which `in_value` finds no secret, as opposed to settings."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):  # JSON Lines, for example
@@ -59,8 +59,8 @@ def is_table(text: str) -> bool:
 def in_value(name: str, root: object) -> Iterator[FoundSecret]:
     """Yields the secrets among a value's strings.
 
-    A long sequence is data, whose sentences and URLs may have any shape. Its first items are searched, and
-    only for tokens.
+    A long sequence is treated as data, in which any text may look like a secret. Only its first items are
+    searched, and only for access tokens.
     """
     pending: deque[tuple[Any, str, str, bool]] = deque([(root, name, _label(name, ""), False)])
     seen = {id(root): root}
@@ -88,7 +88,7 @@ def in_value(name: str, root: object) -> Iterator[FoundSecret]:
 
 
 def _are_rows(parts: list[tuple[str, Any]]) -> bool:
-    """Returns whether these are the rows of a column or table, and not a long list of arguments."""
+    """Returns whether `parts` are the rows of a column or table, and not a long list of arguments."""
     if len(parts) <= _MANY_ROWS or parts[0][0] != "[0]":
         return len(parts) == _MAX_PARTS
     return not any(type(part) is str and re.fullmatch(r"--[\w-]+(=.*)?", part) for _, part in parts)
@@ -109,7 +109,7 @@ def _in_string(label: str, text: str, is_data: bool) -> tuple[str, str] | None:
         return (kind, text) if kind == "an access token" and label.lower() != "key" else None
     if kind:
         return kind, text
-    is_setting = text.startswith("-") or " " not in text  # as `--token=…` and Hydra's `hub.token=…` are
+    is_setting = text.startswith("-") or " " not in text  # such as `--token=…` or Hydra's `hub.token=…`
     return find_secret(text) or (next(_labelled(text, False), None) if is_setting and "=" in text else None)
 
 
@@ -122,7 +122,7 @@ def _labelled(text: str, is_python: bool) -> Iterator[tuple[str, str]]:
         if match["apart"] and not (is_flag or start["call"] or (magic and magic["env"])):
             continue
         if not match["quote"]:
-            if is_python and not (is_flag or magic):  # an expression
+            if is_python and not (is_flag or magic):  # an unquoted value is an expression, not a secret
                 continue
             value = value.rstrip(",;}]")
         if kind := kind_by_label(start["word"], value):

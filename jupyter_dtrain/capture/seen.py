@@ -1,4 +1,4 @@
-"""Keeps a search that runs in rounds from following the same thing twice."""
+"""Defines `Seen`, a set with which a repeated search skips the items that it has already handled."""
 
 
 class Seen(set[object]):

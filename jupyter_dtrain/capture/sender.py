@@ -41,7 +41,7 @@ from .kernel.per_process_state import WATCHED_KINDS
 _SHIPPED = re.compile(rf"{OUR_PACKAGE}(\.errors|\.runtime\b.*)?")
 _IMPORT_ATTRIBUTES = ("__builtins__", "__spec__", "__loader__", "__cached__")
 _MAX_WORDS = 20_000
-_SMALL_CONTAINER = 200  # in one up to this size, a plain word may name a folder or a variable
+_SMALL_CONTAINER = 200  # items; in a container up to this size, any word may name a folder or a variable
 
 
 class Definition(NamedTuple):
@@ -63,7 +63,7 @@ def _reduce_client(sender: Sender, client: object) -> Reduction:
 
 
 def _reduce_module(sender: Sender, module: ModuleType) -> Reduction:
-    """Sends a module by name or, if no import would give it (a cell made it), with its contents."""
+    """Sends a module by name, or with its contents if it can't be imported, as when a cell made it."""
     about = vars(module)
     is_loaded = about.get("__spec__") or "__file__" in about or type(module) is not ModuleType
     is_imported = is_loaded and importable(module.__name__.partition(".")[0])
@@ -89,11 +89,11 @@ class KernelSender(Sender):
     def __init__(
         self, namespace: dict[str, Any], history: History, is_excluded: Callable[[Path], bool]
     ) -> None:
-        """`is_excluded` tests for the paths that the user has kept out of the job."""
+        """Starts a sender. `is_excluded` tells whether the user has kept a path out of the job."""
         super().__init__(namespace, rebasable(os.getcwd()))
         self._history, self._is_excluded = history, is_excluded
         self.sets.orders = []
-        self.rebased: dict[str, str] = {}  # each absolute path, relative to the working folder
+        self.rebased: dict[str, str] = {}  # maps absolute paths to paths relative to the working folder
         self.definitions: dict[tuple[str, int, int], Definition] = {}
         self.tokens: dict[int, tuple[int, Any]] = {}
         self.functions: dict[CodeType, source.SourceLocation] = {}
@@ -104,7 +104,7 @@ class KernelSender(Sender):
         self.written: set[str] = set()
         self.texts: dict[str, str] = {}  # strings that may be paths or names, with their holders
         self.classes: set[type] = set()
-        self.watched: dict[int, tuple[Any, str]] = {}  # for `per_process_state`, each with its holder
+        self.watched: dict[int, tuple[Any, str]] = {}  # (object, holder) by id, for `per_process_state`
         self._watched_classes: set[type] = set()
         self._file_names = {"cell": 1}
         self._places: dict[CodeType, source.SourceLocation | None] = {}
@@ -113,7 +113,7 @@ class KernelSender(Sender):
                 self.replace(sys.modules[module].display, display)
 
     def refer(self, value: object, reference: Invoke, module: str, *, is_users: bool) -> None:
-        """Sends a reference into a module in place of the value."""
+        """Makes `value` travel as a reference into `module`, instead of as a copy."""
         if is_users:
             reference = Invoke(module_part, RECEIVER, reference)
         else:
@@ -239,7 +239,7 @@ class KernelSender(Sender):
         return self.definitions[key]
 
     def _names_an_import(self, items: Any) -> bool:
-        """Returns whether these are the arguments of a `look_up`, whose strings are not paths."""
+        """Returns whether `items` are the arguments of a `look_up`, whose strings are not paths."""
         is_short_tuple = type(items) is tuple and len(items) in (1, 2)
         return is_short_tuple and type(items[0]) is str and items[0] in self.modules
 
@@ -249,14 +249,14 @@ class KernelSender(Sender):
                 self.texts.setdefault(item, self.holder)
 
     def _unused_file_name(self, name: str) -> str:
-        """Returns a new file name that differs in more than case, which some disks ignore."""
+        """Returns a file name that is unused even if case is ignored, as some disks do."""
         name = name.encode("ascii", "replace").decode().replace("?", "_")
         count = self._file_names[name.lower()] = self._file_names.get(name.lower(), 0) + 1
         return name if count == 1 else f"{name}-{count}"
 
 
 def _may_be_path(text: str) -> bool:
-    """Returns whether the text may be a path. It must be quick: a dataset has millions of strings."""
+    """Returns whether the text may be a path. The test must be quick: a dataset has millions of strings."""
     return len(text) < 1024 and ("." in text[-12:-1] or ("/" in text and text.count(" ") < 3))
 
 
@@ -266,7 +266,7 @@ def _within(place: source.SourceLocation, node: Any) -> bool:
 
 
 def _cut_out(text: str, node: Any) -> str:
-    """Returns only this definition's text, so nothing else in its cell travels. Columns count bytes."""
+    """Returns only the text of `node`, so nothing else in its cell travels. AST columns count bytes."""
     first = source.first_line(node)
     lines = text.encode().split(b"\n")[first - 1 : node.end_lineno]
     padding = [b""] * (first - 1)

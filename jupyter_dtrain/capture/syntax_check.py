@@ -1,4 +1,4 @@
-"""Refuses syntax that the nodes' Python lacks, where that Python is known."""
+"""Refuses code whose syntax is too new for the nodes' Python, if their version is known."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ print(json.dumps([sys.version_info[:2], faults]))
 
 
 def check_syntax(captured: Captured, version: tuple[int, int] | None, interpreter: str | None) -> None:
-    """Checks the code with the `interpreter`, or else approximates the `version` with this Python."""
+    """Refuses code that `interpreter` can't parse. With no interpreter, this Python emulates `version`."""
     sources = dict(_sources(captured))
     if interpreter:
         version, faults = _check_with(interpreter, sources)
@@ -65,7 +65,7 @@ def _sources(captured: Captured) -> Iterator[tuple[str, str]]:
         seen.add(label)
         try:
             compile_quietly(text, label, ast.PyCF_ONLY_AST)
-        except (SyntaxError, ValueError):  # invalid here too, so nothing that ran has imported it
+        except (SyntaxError, ValueError):  # the kernel can't parse the file either, so never imported it
             continue
         yield label, text
 

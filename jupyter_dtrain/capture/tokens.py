@@ -16,7 +16,7 @@ from .collector import Collector
 def list_originals(
     collector: Collector, names: Iterable[str], layout: ArchiveLayout
 ) -> tuple[dict[int, Any], Shipped]:
-    """Returns the objects by token: the index in the pickle's memo, which is the same on loading."""
+    """Returns the sent objects by token (their pickle memo index, the same on loading), and their layout."""
     sender = collector.sender
     memo = collector.values.pickler.memo.copy()
     pickled = {id(sender.originals.get(key, value)): token for key, (token, value) in memo.items()}

@@ -17,7 +17,7 @@ from .kernel.settings import KernelSettings
 
 _SETTINGS = (*config_files.SUFFIXES, ".properties", ".sh")
 _MAX_SETTINGS_SIZE = 256 << 10  # a larger file is data
-_MAX_NOTE_SIZE = 1 << 10  # a text file that may hold just a token, or a few variables
+_MAX_NOTE_SIZE = 1 << 10  # bytes; a text file this small may hold just a token, or a few variables
 _MAX_SETTINGS_FILES = 200  # in one folder; more are a dataset's annotations
 _FIX = "Put it in an environment variable, read that from os.environ inside the job, and add --secret NAME."
 
@@ -72,7 +72,7 @@ def check_files(collector: Collector) -> None:
 
 
 def texts_of_settings(sizes: Mapping[Path, int]) -> Iterator[tuple[Path, str]]:
-    """Yields the configuration files, shell scripts and short notes among these, each with its text."""
+    """Yields the configuration files, shell scripts and short notes in `sizes`, each with its text."""
     by_folder: dict[tuple[Path, str], list[Path]] = {}
     for file, size in sizes.items():
         is_note = file.suffix in ("", ".txt") and size <= _MAX_NOTE_SIZE
@@ -85,13 +85,13 @@ def texts_of_settings(sizes: Mapping[Path, int]) -> Iterator[tuple[Path, str]]:
 
 def _read(file: Path) -> tuple[Path, str]:
     """Returns a file with its text. NUL bytes are removed, so that ASCII in a UTF-16 file shows."""
-    with suppress(OSError):  # writing the bundle reports that
+    with suppress(OSError):  # `write_bundle` reports an unreadable file
         return file, file.read_bytes().replace(b"\0", b"").decode(errors="replace")
     return file, ""
 
 
 def check_values(collector: Collector) -> list[str]:
-    """Returns the names that can travel. Any other is a problem, unless the job may do without it."""
+    """Returns the names of the values that can travel. Each other value is refused, unless it is optional."""
     names, findings = [], collector.findings
     for name in collector.values.entries:
         faults, shown = list(_faults(name, collector)), name.strip("<>")
@@ -123,7 +123,7 @@ def warn_of_differences(names: Iterable[str], collector: Collector, settings: Ke
 
 
 def warn_of_listings(collector: Collector) -> None:
-    """Warns if the code may list the notebook's folder. Any other folder that it names travels whole."""
+    """Warns if the code may list the notebook's folder, the only named folder that does not travel whole."""
 
     def is_here(path: object) -> bool:
         is_path = isinstance(path, str | PurePath) and path != ""
@@ -149,7 +149,7 @@ def _faults(name: str, collector: Collector) -> Iterator[tuple[str, str]]:
         yield f"`{path}` holds the secret {secret}", _fix(secret)
         return
     for kind, text, path in secret_search.in_value(shown, value):
-        # It counts only if it was pickled. A shared string may be in an earlier value's record.
+        # A secret counts only if it was pickled. A shared string may be in an earlier value's record.
         secrets = Secrets({kind: text})
         if any(secrets.name_in(each.record) for each in (entry, *collector.values.entries.values())):
             yield f"`{path}` looks secret, like {kind}", _FIX

@@ -43,12 +43,12 @@ def declared_global(function: ast.AST) -> list[str]:
 
 
 def stored_names(nodes: Iterable[ast.AST]) -> list[str]:
-    """Returns the name in each of these nodes that assigns a variable."""
+    """Returns the names of the variables that `nodes` assign."""
     return [node.id for node in nodes if type(node) is ast.Name and type(node.ctx) is ast.Store]
 
 
 def local_names(node: ast.AST) -> frozenset[str]:
-    """Returns the parameters and local variables of a function and of those inside it."""
+    """Returns the parameters and local variables of a function and of its nested functions."""
     nodes = list(ast.walk(node))
     parameters = (each.arg for each in nodes if isinstance(each, ast.arg))
     return frozenset((*stored_names(nodes), *parameters)).difference(declared_global(node))
@@ -99,7 +99,7 @@ def magics_in(tree: ast.AST) -> Iterator[tuple[str, str, str]]:
 
 
 def imports_in(nodes: Iterable[ast.AST], package: str = "") -> Iterator[tuple[str, str, str]]:
-    """Yields for each import the name that it binds, what that stands for, and what is imported."""
+    """Yields each import's bound name, the dotted name that it refers to, and the dotted name imported."""
     for node in nodes:
         if isinstance(node, ast.Import):
             for alias in node.names:

@@ -23,7 +23,7 @@ _ADVICE = {
 class Body:
     """Holds a cell as plain Python, with its magics rewritten."""
 
-    text: str  # its lines have the numbers that the user sees
+    text: str  # padded so that line numbers match the user's cell
     tree: ast.Module
     label: str
     shows_value: bool  # whether the value of a final expression is displayed
@@ -69,7 +69,7 @@ def _without_margin(source: str) -> str:
 
 
 def _rewrite_magic(lines: list[str], index: int) -> str | None:
-    """Replaces IPython syntax by a call to the job's stub of IPython. Returns why not, if it can't."""
+    """Replaces a magic by a call to the job's IPython stub. Returns a problem if the stub lacks the magic."""
     command = lines[index]
     for following in range(index + 1, len(lines)):
         if not command.endswith("\\"):
@@ -100,6 +100,6 @@ def _timed(target: str, code: str) -> str:
         expression = ast.unparse(ast.parse(textwrap.dedent(code), mode="eval"))
     except SyntaxError:
         return f"with get_ipython().timed(): {code}"
-    if re.search(r"\b(await|yield|super)\b|:=", expression):  # these mean something else in a lambda
+    if re.search(r"\b(await|yield|super)\b|:=", expression):  # these keywords mean something else in a lambda
         return f"with get_ipython().timed(): {target}{code}"
     return f"{target}get_ipython().time(lambda: ({expression}))"

@@ -13,7 +13,7 @@ from .ast_helpers import dotted_callee, dotted_name
 from .mentions import commands_in, may_use_any_file
 from .paths import text_of
 
-# As in a shell's `$NAME` and `${NAME}`, and OmegaConf's `${oc.env:NAME}`.
+# Matches a shell's `$NAME` and `${NAME}`, and OmegaConf's `${oc.env:NAME}`.
 _EXPANSION = re.compile(r"\$\{?(?:(?:oc\.)?env:\s*)?(\w+)")
 _MAGIC_ASSIGNMENT = re.compile(r"\s*(\w+)[= ]\s*\S")
 _RUNS_PYTHON = re.compile(r"\s*(python[\d.]*|torchrun|accelerate|\*)\s[^;|&\n]*")
@@ -23,7 +23,7 @@ _READS, _SETS = ("get", "pop", "setdefault", "__getitem__"), ("update", "clear",
 
 @dataclass
 class Reads:
-    """Collects the evidence in some code of which environment variables it reads."""
+    """Collects signs of which environment variables a job's code reads."""
 
     names: set[str] = field(default_factory=set)
     patterns: set[str] = field(default_factory=set)  # computed names; `*` stands for an unknown part
@@ -32,7 +32,7 @@ class Reads:
     own: set[str] = field(default_factory=set)  # variables that the code sets itself
 
     def add_text(self, text: str) -> None:
-        """Adds a string, a shell script or a configuration file."""
+        """Records the variables that a string, a shell script or a configuration file may name."""
         if "$" in text:
             self.names.update(_EXPANSION.findall(text))
         elif len(text) < 200:
@@ -54,7 +54,7 @@ class Reads:
 
         self.own |= _set_among(nodes).keys()
         understood: set[ast.AST] = set()
-        for node in nodes:  # parents come first
+        for node in nodes:  # parents come first, so they can mark their children as understood
             match node:
                 case ast.Subscript(table, key, context) if is_named(table, "environ"):
                     understood |= {table, key}
@@ -95,7 +95,7 @@ class Reads:
 
 @lru_cache(maxsize=4096)
 def variables_set_in(text: str) -> dict[str, bool]:
-    """Returns the variables that code sets by name, each with whether it asks for the value as a secret."""
+    """Returns the variables that code sets by name, each with whether a prompt or secret store gives it."""
     return _set_among(list(ast.walk(parse(text)))) if "env" in text else {}
 
 
@@ -107,7 +107,7 @@ def _set_among(nodes: list[ast.AST]) -> dict[str, bool]:
             found[key.value] = asks_for_a_secret(value)
         else:
             is_computed = True
-    # As in `update({…})`, or a loop over a dictionary that the same cell writes out.
+    # A computed key, as in `update({…})` or a loop, may come from any dictionary literal in the same code.
     items = (item for node in nodes for item in _items(node)) if is_computed else ()
     return {name: asks_for_a_secret(value) for name, value in items} | found
 

@@ -37,7 +37,7 @@ def variables_in(
         yield from re.findall(r"@(\w+)", whole)
     if packages & _READ_SQL:
         yield from (name for text in texts if _IS_SQL.match(text) for name in _TABLE.findall(text))
-    # A formula may be put together from terms, so its other strings count too.
+    # A formula may be built from separate terms, so all strings are searched.
     has_formula = packages & _READ_FORMULAS and ("~" in whole or "lifelines" in packages)
     for text in texts if has_formula or packages & _READ_EXPRESSIONS else ():
         code = _QUOTED.sub("", text)

@@ -19,9 +19,9 @@ class Read(NamedTuple):
 
     name: str
     line: int
-    bound: frozenset[str]  # what the cell has certainly assigned by then
-    certain: bool = False  # it happens in every run, and before the cell can have assigned the name
-    exposed: bool = False  # it happens outside any function or `try`
+    bound: frozenset[str]  # the names that the cell has certainly assigned before this read
+    certain: bool = False  # the read happens in every run, before the cell can have assigned the name
+    exposed: bool = False  # the read is outside any function or `try`
 
 
 class Flow(ast.NodeVisitor):
@@ -29,8 +29,8 @@ class Flow(ast.NodeVisitor):
 
     def __init__(self, tree: ast.Module) -> None:
         self.reads: list[Read] = []
-        self.bound: frozenset[str] = frozenset()  # certainly assigned, so far
-        self.assigned: set[str] = set()  # possibly assigned, so far
+        self.bound: frozenset[str] = frozenset()  # the names that are certainly assigned so far
+        self.assigned: set[str] = set()  # the names that may be assigned so far
         self.deferred: dict[str, list[Read]] = {}  # what each function or class reads when it is used
         self.imports_unknown_names = False
         self._certain = self._exposed = True
@@ -41,7 +41,7 @@ class Flow(ast.NodeVisitor):
             self._use(name, set())
 
     def first_reads(self) -> list[Read]:
-        """Returns one read for each name. Its `bound` holds for later reads too, which may share code."""
+        """Returns one read per name. Reads may share code, so `bound` omits names unbound at later reads."""
         merged: dict[str, Read] = {}
         for read in self.reads:
             first = merged.setdefault(read.name, read)
@@ -82,7 +82,7 @@ class Flow(ast.NodeVisitor):
 
     @contextmanager
     def _maybe(self, guarded: bool = False) -> Iterator[None]:
-        """Wraps the visit of code that may not run, or not to its end."""
+        """Wraps the visit of code that may be skipped or may stop partway."""
         before = self.bound, self._certain, self._exposed
         self._certain, self._exposed = False, self._exposed and not guarded
         yield

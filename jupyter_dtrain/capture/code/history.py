@@ -38,7 +38,7 @@ _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary(
 class Statement(NamedTuple):
     node: Any
     cell: int
-    at_top: bool = True  # not inside a function, which may never have run
+    at_top: bool = True  # False inside a function, which may never have run
 
 
 class History:
@@ -55,22 +55,22 @@ class History:
         # ["a"]["a.b[]"], with the keys that were written, or `...` for a computed one.
         self.stores: dict[str, dict[str, tuple[Any, ...]]] = {}
         self.calls: dict[str, dict[str, Statement]] = {}  # calls whose value was unused, by root name
-        self.deletions: set[str] = set()  # the stores that are `del a.b.c`
+        self.deletions: set[str] = set()  # the names in `stores` that come from `del a.b.c`
         self.registrations: list[ast.Call] = []  # calls such as `gym.register("Walk-v0", …)`
-        self.packages: dict[str, None] = {}  # all that are imported, by top-level name, in order
+        self.packages: dict[str, None] = {}  # the top-level names of all imports, in order
         self._imports_before: dict[str, int] = {}  # how many packages came before each store
         self.words: set[str] = set()  # short strings and keywords, which may name attributes or modules
         self.edits_modules = False  # whether `sys.modules` is mentioned
-        # The numbers of the top-level statements that assigned each name (with the value), and that read it.
+        # For each name, the numbers of the top-level statements that assigned it (with the value) or read it.
         self.bindings: dict[str, list[tuple[int, ast.AST]]] = {}
         self.uses: dict[str, list[int]] = {}
         self.has_definitions = False
         self.statements = 0
-        self.noted = 0  # `statements` when traced functions were last looked for
+        self.noted = 0  # the value of `statements` when `note_traces` last ran
         self._plain_imports: set[str] = set()
         self._names: set[str] = set()
         self.seeders: set[str] = set()  # calls with "seed" in their name, wherever they are
-        self.loggers: set[str] = set()  # those that a cell names, or "" for any other use of logging
+        self.loggers: set[str] = set()  # logger names in the cells, or "" for any other use of logging
 
     @classmethod
     def of(cls, namespace: Mapping[str, Any]) -> History:
@@ -78,7 +78,7 @@ class History:
         if shell is not None:
             return cls.of_shell(shell)
         history = cls()
-        # A plain script is a notebook of one cell.
+        # Without IPython, the running script is read as a single cell.
         with suppress(KeyError, TypeError, OSError, ValueError, SyntaxError):
             history._read(decode_source(Path(namespace["__file__"]).read_bytes()), 0)
         return history
@@ -105,7 +105,7 @@ class History:
         return int(self._shell.compile.flags) if self._shell else 0
 
     def label(self, filename: str, text: str) -> str:
-        """Returns the name that a traceback should give the place that this code came from."""
+        """Returns the label that a traceback shows for this code: its cell or its file."""
         number = self.texts.get(text.rstrip("\n")) or self.texts.get(text)
         if number:
             return f"cell {number}"
@@ -113,7 +113,7 @@ class History:
         return Path(filename).name if is_users_file else "an earlier cell"
 
     def resolve(self, dotted: str, namespace: Mapping[str, Any]) -> str | None:
-        """Returns a name as its library knows it: `np.random.seed` is `numpy.random.seed`."""
+        """Expands the import alias in a dotted name: `np.random.seed` becomes `numpy.random.seed`."""
         root, dot, rest = dotted.partition(".")
         value = namespace.get(root)
         if issubclass(type(value), ModuleType):
@@ -122,7 +122,7 @@ class History:
         return origin and f"{'.'.join(origin)}{dot}{rest}"
 
     def imported_among(self, names: Iterable[str], namespace: Mapping[str, Any]) -> list[str]:
-        """Returns the names that came from an import: a quick filter for a long session's thousands."""
+        """Returns the `names` that came from an import. This quickly filters a long session's many names."""
         origins = self.origins
         return [
             name for name in names if name in origins or issubclass(type(namespace.get(name)), ModuleType)
@@ -147,7 +147,7 @@ class History:
         return {self.resolve(name, namespace) for name in early}
 
     def registered_keys(self, namespace: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-        """Yields each library that was asked to register something, with a pattern for what was named."""
+        """Yields each library that a cell registered an entry with, and a glob for the entry's key."""
         for call in self.registrations:
             name = dotted_name(call.func) or ""
             library, (owner, _, method) = self.resolve(name, namespace), name.partition(".")
@@ -178,7 +178,7 @@ class History:
         return self._plain_imports - self._names
 
     def origin(self, name: str, namespace: Mapping[str, Any]) -> tuple[str, str] | None:
-        """Returns the module and attribute that a name was imported from, if it still is that object."""
+        """Returns the module and attribute that a name was imported from, unless either has been rebound."""
         module, attribute = self.origins.get(name, ("", ""))
         offered = module_vars(module)
         is_unchanged = name in namespace and offered.get(attribute, self) is namespace[name]
@@ -193,13 +193,13 @@ class History:
                 return ["".join(pieces)]
             case ast.Name(name):
                 return [glob.escape(text) for text in self._texts_of(name, namespace)]
-            case ast.Call(args=args, keywords=keywords):  # an object that has its name, such as a colormap
+            case ast.Call(args=args, keywords=keywords):  # a named object, such as a colormap
                 named = (*args[:1], *(each.value for each in keywords if each.arg in ("name", "id")))
                 return [pattern for each in named for pattern in self._patterns(each, namespace)]
         return []
 
     def _texts_of(self, name: str, namespace: Mapping[str, Any]) -> list[str]:
-        """Returns the strings that a variable has held in a loop or holds now, or the name of its object."""
+        """Returns the strings that a variable holds or has held in a loop, or else its value's `name`."""
         value = namespace.get(name)
         if type(value) is not str:
             found = [getattr_static(value, "name", None)]

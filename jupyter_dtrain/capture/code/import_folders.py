@@ -18,7 +18,7 @@ _LIKELY_FOLDERS = [".", "src", "..", "../src", "../..", "../../src"]
 def import_folders(
     nodes: list[ast.AST], references: set[str], value_of: Callable[[str], object]
 ) -> Iterator[str]:
-    """Yields the folders, relative to the code's file or the working folder. `value_of` reads a global."""
+    """Yields the added folders, relative to the code's file or working folder. `value_of` reads a global."""
     if any(map(_FINDS_ROOT.match, references)):
         yield from _LIKELY_FOLDERS
     if not any(name.startswith(("sys.path", "os.sys.path", "site.addsitedir")) for name in references):

@@ -29,14 +29,14 @@ _SIMPLE_COMMANDS = re.compile(
 @dataclass
 class Mentions:
     imports: list[str] = field(default_factory=list)  # absolute; `from a import b` gives `a.b`
-    import_folders: list[str] = field(default_factory=list)  # the folders that it adds to sys.path
+    import_folders: list[str] = field(default_factory=list)  # folders that the code adds to sys.path
     references: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
-    paths: dict[str, int] = field(default_factory=dict)  # with the line; `*` stands for an unknown part
+    paths: dict[str, int] = field(default_factory=dict)  # path to line number; `*` is an unknown part
     texts: list[str] = field(default_factory=list)
     names_in_texts: dict[str, int] = field(default_factory=dict)  # `@name` in a query, `{name}` in a `!` line
-    listed: dict[str | None, int] = field(default_factory=dict)  # folders, by `_folder_name`, with the line
-    commands: dict[str, int] = field(default_factory=dict)  # with the line
+    listed: dict[str | None, int] = field(default_factory=dict)  # `_folder_name` of listed folders, to line
+    commands: dict[str, int] = field(default_factory=dict)  # shell command to line number
     looks_up_names: bool = False
 
 
@@ -121,7 +121,7 @@ def _read_call(call: ast.Call, found: Mentions, package: str) -> None:
         found.commands[command] = call.lineno
         found.paths |= dict.fromkeys(SHELL_WORD.findall(command), call.lineno)
     for keyword in call.keywords:
-        if keyword.arg == "config_name" and (name := text_of(keyword.value)):  # as Hydra takes it
+        if keyword.arg == "config_name" and (name := text_of(keyword.value)):  # Hydra adds the suffix
             found.paths[f"{name}.yaml"] = call.lineno
     match call:
         case ast.Call(ast.Name(id="globals" | "eval" | "exec")) | ast.Call(
@@ -133,7 +133,7 @@ def _read_call(call: ast.Call, found: Mentions, package: str) -> None:
             found.references.add("importlib.import_module")
             name = (text_of(call.args[0]) or "*") if call.args else ""
             anchor = next(filter(None, map(text_of, call.args[1:2])), package)
-            if anchor and name.startswith((".", "*")):  # one of that package's modules
+            if anchor and name.startswith((".", "*")):  # the import may be any matching module of `anchor`
                 found.paths[f"{anchor}.{name.partition('.')[2] or '*'}"] = call.lineno
         case ast.Call(ast.Attribute(ast.Name("os"), "listdir" | "scandir" | "walk"), folders):
             found.listed[_folder_name(folders[0]) if folders else HERE] = call.lineno

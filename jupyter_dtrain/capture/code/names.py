@@ -1,4 +1,4 @@
-"""Finds the globals that a cell may read or assign. It runs before each cell while a pull is pending."""
+"""Finds the globals that a cell may read or assign. Used before each cell while a pull is pending."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from .expressions import variables_in
 from .flow import Flow
 
 _LOOK_UP_NAMES = ("eval", "exec", "globals", "locals", "vars")
-_MAX_OBJECTS = 1000  # searched in one variable
+_MAX_OBJECTS = 1000  # the most objects that are searched in one variable
 
 
 def names_read(tree: ast.Module, namespace: Mapping[str, Any]) -> set[str]:
     """Returns the globals that `tree` may read before assigning them, also through the notebook's code."""
     try:
         reads = Flow(tree).first_reads()
-    except (SyntaxError, RecursionError):  # running the cell will report it
+    except (SyntaxError, RecursionError):  # running the cell will report the error
         return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     names = {read.name for read in reads}
     if names & {*_LOOK_UP_NAMES, "get_ipython"}:

@@ -32,7 +32,7 @@ _OUR_MAGICS = re.compile(
 class PreparedNotebook:
     texts: list[tuple[str, str, str]]  # path in the bundle, text and label: the notebook, then each code cell
     tree: ast.Module
-    words: list[str]  # the words of its magics and shell commands, which may name files
+    words: list[str]  # words in magics and shell commands, which may name files
     warnings: list[str]
     parameters: Mapping[str, Any]
     before: list[tuple[str, ast.Module]]  # the code above the injected cell, with its cell's label
@@ -93,7 +93,7 @@ def _read(path: Path) -> Any:
         language = document.metadata.get("kernelspec", {}).get("language") or "python"
         for cell in document.cells:
             _ = cell.metadata.get("tags"), cell.source + ""
-            if cell.cell_type not in ("code", "markdown", "raw"):  # skipping it might skip code
+            if cell.cell_type not in ("code", "markdown", "raw"):  # a cell of an unknown type may hold code
                 raise ValueError(f"a cell has the unknown type {cell.cell_type!r}")
     except Refused:
         raise
@@ -121,7 +121,7 @@ def _inject(cells: list[Any], parameters: Mapping[str, Any], minor_version: int)
     else:
         try:
             known = {name for tree in _trees(cells[defaults]["source"]) for name in Flow(tree).assigned}
-        except SyntaxError:  # it is reported later, with those of the other cells
+        except SyntaxError:  # `prepare` reports the syntax errors of all cells
             known = set(parameters)
         if unknown := [name for name in parameters if name not in known]:
             yield f"The parameters cell has no {', '.join(unknown)}. It has: {', '.join(sorted(known))}."

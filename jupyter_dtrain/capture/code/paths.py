@@ -1,4 +1,4 @@
-"""Works out the string or path that an expression builds, as far as it shows without running it."""
+"""Works out the string or path that an expression builds, as far as possible without running the code."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ _THIS_FILE = "<file>"
 _MAX_LENGTH = 4096
 _MAX_DEPTH = 20
 
-Guess = Callable[[ast.AST], str | None]  # what a variable, an attribute or an item holds
+Guess = Callable[[ast.AST], str | None]  # returns the text that a variable, attribute or item holds
 
 
 def text_of(node: ast.AST, known: Mapping[str, str] | None = None, guess: Guess | None = None) -> str | None:
-    """Returns the text, with `*` for each unknown part. A path from `__file__` is relative to its folder."""
+    """Returns an expression's text, with `*` for unknown parts. `__file__` paths start at its folder."""
     text = _text(node, guess or _by_name(known or {}), 0)
     return os.path.normpath(text) if text and text.startswith(_THIS_FILE) else text
 

@@ -25,8 +25,8 @@ class Mutation(NamedTuple):
     """Describes a change that a statement makes to an object in place."""
 
     holder: str | None  # the variable that the changed object is, or is a part of
-    given: list[Any]  # the expressions that go into it
-    certain: bool = True  # if not, it was only passed to code that can't be seen
+    given: list[Any]  # the expressions whose values go into the object
+    certain: bool = True  # False if the object was only passed to unknown code
 
 
 class Assignment(NamedTuple):
@@ -51,7 +51,7 @@ def assignments_by(node: ast.AST) -> Iterator[Assignment]:
 
 
 def mutations_by(statement: ast.AST, functions: Mapping[str, Any], depth: int = 0) -> Iterator[Mutation]:
-    """Yields a statement's own mutations, not its inner statements'. It follows calls into `functions`."""
+    """Yields a statement's mutations, following calls into `functions` but skipping nested statements."""
     for target, value, _ in assignments_by(statement):
         if not isinstance(target, ast.Name):
             yield Mutation(root_of(target), [value])
@@ -61,7 +61,7 @@ def mutations_by(statement: ast.AST, functions: Mapping[str, Any], depth: int = 
         function = functions.get(getattr(call.func, "id", ""))
         if isinstance(function, ast.FunctionDef) and depth < _MAX_CALL_DEPTH:
             yield from _as_seen_by_caller(function, call, mutations_in(function, functions, depth + 1))
-        elif isinstance(statement, ast.Expr):  # its value is thrown away, so it is made for its effect
+        elif isinstance(statement, ast.Expr):  # the result is unused, so the call is made for its effect
             yield from _by_unknown_call(call)
 
 

@@ -1,1 +1,1 @@
-"""Predicts what a job may change, so that only the later cells that depend on it have to wait."""
+"""Predicts what a job may change, so that only the later cells that depend on those changes wait."""

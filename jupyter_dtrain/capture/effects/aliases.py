@@ -1,6 +1,6 @@
 """Works out which of the kernel's objects each expression in a job's code may stand for.
 
-It ignores the order of statements, and takes a container to stand for its items too. So it may name too much.
+The analysis ignores statement order and treats a container as its items too, so it may find extra objects.
 """
 
 from __future__ import annotations
@@ -34,8 +34,8 @@ _PASS_THROUGH = {
     *("getattr", "vars", "tqdm", "min", "max", "chain", "islice", "SimpleNamespace", "deque", "partial"),
 }
 _MAX_ROUNDS = 8
-_MAX_ITEMS = 1000  # in a container that is searched for an attribute
-_MAX_TEXTS = 16  # for one variable
+_MAX_ITEMS = 1000  # a larger container is not searched for an attribute
+_MAX_TEXTS = 16  # the most strings that are tracked for one variable
 
 
 class CodeScope(NamedTuple):
@@ -51,7 +51,7 @@ class CodeScope(NamedTuple):
 
 
 def scopes_in(node: Any, namespace: Mapping[str, Any], owner: str = "") -> Iterator[CodeScope]:
-    """Yields a scope for each outermost function, and for the node itself if it is one."""
+    """Yields a scope for `node` if it is a function, or else for each outermost function inside it."""
     if isinstance(node, FUNCTIONS):
         yield CodeScope(node, namespace, local_names(node), owner)
         return
@@ -74,7 +74,7 @@ class Aliases:
     def __init__(
         self, scopes: Iterable[CodeScope], instances: Mapping[str, list[Any]], own_modules: Container[str]
     ) -> None:
-        """`instances` are the objects that travel, under the name of each of their classes."""
+        """Analyses `scopes`. `instances` lists the objects that travel, by each of their class names."""
         self.nodes = [(node, scope) for scope in scopes for node in nodes_of(scope)]
         self._own_modules = own_modules
         self._bound: defaultdict[object, Objects] = defaultdict(dict)
@@ -144,7 +144,7 @@ class Aliases:
         for target, assigned, _ in assignments_by(node):
             if isinstance(target, ast.Name):
                 self._bind(scope.key(target.id), self.objects(assigned, scope))
-            elif isinstance(target, ast.Attribute):  # by the attribute's name alone, whichever object has it
+            elif isinstance(target, ast.Attribute):  # keyed by the attribute's name, whichever object has it
                 self._bind(target.attr, self.objects(assigned, scope))
         match node:
             case ast.Return(value) | ast.Yield(value) | ast.Lambda(_, value):
@@ -219,7 +219,7 @@ class Aliases:
             flat = (each for each in items or () if type(each) not in (list, tuple, dict))
             held = (part for each in flat for part in self._attribute(each, name))
             yield from [owner] if items is None else held
-        elif memory_of(owner) or "pandas.NDFrame" in kinds_of(cls):  # such as `data`, `T` or `loc`
+        elif memory_of(owner) or "pandas.NDFrame" in kinds_of(cls):  # `data`, `T` or `loc` shares its memory
             yield owner
         elif not is_constant(owner):
             with suppress(AttributeError):

@@ -13,7 +13,7 @@ from ..code.ast_helpers import dotted_callee, dotted_name
 class _Pattern(NamedTuple):
     table: str
     pattern: str  # matches what the code calls or assigns
-    is_visible: bool = True  # whether it can change the results of a later cell
+    is_visible: bool = True  # whether the setting can change the results of a later cell
 
 
 _PATTERNS = (
@@ -31,7 +31,7 @@ _PATTERNS = (
 
 
 def tables_set(nodes: Iterable[ast.AST]) -> dict[str, bool]:
-    """Returns each table that the code may change, with whether a later cell could tell."""
+    """Returns each table that the code may change, with whether the change can affect a later cell."""
     names = set(_called_or_assigned(list(nodes)))
     found = [
         rule for rule in _PATTERNS if any(re.search(rf"(^|\.)({rule.pattern})$", each) for each in names)

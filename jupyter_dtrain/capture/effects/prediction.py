@@ -1,4 +1,4 @@
-"""Predicts which variables, objects and files a job may change, so that only a cell that needs them waits."""
+"""Predicts which variables, objects and files a job may change, so that only cells that need them wait."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _FUNCTIONS = re.compile(
     r"|i?recv|i?bcast|(all_?)?(reduce|gather|scatter)(_object|_into_tensor)?|broadcast(_object_list)?",
     re.IGNORECASE,
 )
-# Their objects change only when the code says so. Any other library's object may, whenever it is used.
+# These packages' objects change only by explicit mutation. Other libraries' objects may change on any use.
 _DATA_PACKAGES = {
     *("builtins", "collections", "types", "typing", "abc", "enum", "functools", "argparse", "weakref"),
     *("pandas", "polars", "xarray", "scipy", "PIL", "jax", "jaxlib", "datasets", "tokenizers"),
@@ -59,16 +59,16 @@ _GENERATORS = {"numpy.Generator", "numpy.RandomState", "torch.Generator", "rando
 class Effects:
     """Describes what a job may change."""
 
-    names: frozenset[str] = frozenset()  # variables that it may assign or delete
-    imports: Mapping[str, list[str]] = field(default_factory=dict)  # of those, the ones that it only imports
-    temporaries: frozenset[str] = frozenset()  # of those, the ones that a loop or `with` binds
-    objects: Objects = field(default_factory=dict)  # objects that it may change in place
-    paths: frozenset[str] = frozenset()  # paths that it may write, with `*` for unknown parts; or `HERE`
-    inputs: frozenset[str] = frozenset()  # paths that it reads, assumed safe from writes to unknown paths
-    outputs: frozenset[str] = frozenset()  # the paths of --data and --mount that it only writes to
+    names: frozenset[str] = frozenset()  # variables that the job may assign or delete
+    imports: Mapping[str, list[str]] = field(default_factory=dict)  # the `names` that only imports bind
+    temporaries: frozenset[str] = frozenset()  # the `names` that a loop or `with` binds
+    objects: Objects = field(default_factory=dict)  # objects that the job may change in place
+    paths: frozenset[str] = frozenset()  # paths that the job may write (`*` is an unknown part), or `HERE`
+    inputs: frozenset[str] = frozenset()  # paths that the job reads, assumed safe from unknown writes
+    outputs: frozenset[str] = frozenset()  # --data and --mount paths that the job only writes to
     settings: Mapping[str, bool] = field(default_factory=dict)  # the result of `tables_set`
-    has_unknown_names: bool = False  # it may assign variables that its code does not name
-    seeds: bool = False  # it seeds a random generator itself
+    has_unknown_names: bool = False  # the job may assign variables that its code does not name
+    seeds: bool = False  # the job seeds a random generator itself
 
 
 def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
@@ -85,12 +85,12 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
     variables = [collector.value_of(name) for name in collector.values.entries]
     stateful = [each for each in walk(variables, enters=_is_not_input).values() if _changes_by_use(each, own)]
     own_values = (each for each in values if type(each) not in CONTAINERS and id(each) not in sender.fixed)
-    stateful += [each for each in own_values if _is_generator(type(each))]  # inside a dataset too
+    stateful += [each for each in own_values if _is_generator(type(each))]  # a dataset may hold a generator
     stateful_parts = walk(stateful, enters=lambda value: _is_not_input(value) and not is_code(value))
     objects |= {key: each for key, each in stateful_parts.items() if _is_state(each)}
     # A closure's containers have no global name to follow, so assume that they change.
     objects |= {id(each): each for each in gc.get_referents(*cells) if type(each) in (list, dict, set)}
-    # An empty container is there to be filled, perhaps by a library.
+    # An empty container is probably meant to be filled, perhaps by a library.
     objects |= {id(each): each for each in variables if type(each) in (list, dict, set) and not each}
 
     cell = entry.body.tree if entry.body else ast.Module([], [])
@@ -115,7 +115,7 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
 
 
 def _scopes(entry: EntryPoint) -> list[CodeScope]:
-    """Returns the code that may run: the program, the notebook's functions, and those that they name."""
+    """Returns the code that may run: the program, the notebook's functions, and the functions they name."""
     collector, namespace = entry.collector, entry.collector.namespace if entry.collector.live else {}
     scopes = [CodeScope(entry.tree, namespace), *scopes_in(entry.tree, namespace)] if entry.tree else []
     for script in (parse(file.read_bytes()) for file in collector.scripts):
@@ -180,7 +180,7 @@ def _changed_by(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[
 
 
 def is_input(value: object) -> bool:
-    """Returns whether this is a dataset, a loader or a tokenizer, which a cell may use while a job does."""
+    """Returns whether a value is a dataset, loader or tokenizer, which a cell may use while a job runs."""
     return type(value) not in CONTAINERS and _is_input_class(type(value))
 
 
@@ -213,7 +213,7 @@ def _changes_by_use(value: Any, own: Container[str]) -> bool:
 
 @per_class
 def _stateful_modules(cls: type) -> list[str]:
-    """Returns the modules of those of the class's bases that may change an object whenever it is used."""
+    """Returns the modules of the base classes whose code may change an instance whenever it is used."""
     if is_kind(cls, _DATA_KINDS):
         return []
     foreign = (base for base in cls.__mro__ if str(base.__module__).partition(".")[0] not in _DATA_PACKAGES)

@@ -56,7 +56,7 @@ _DATA_FILE = re.compile(r".*\.(csv|tsv|parquet|feather|xlsx?|jsonl|npy|npz|jpe?g
 
 
 def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
-    """Yields the paths that the code writes to, and those of its `named` files that don't exist yet.
+    """Yields the paths that the code writes to, and the `named` files that don't exist yet.
 
     `HERE` stands for a file whose name the code does not show.
     """
@@ -79,7 +79,7 @@ def paths_written(aliases: Aliases, named: Iterable[str]) -> Iterator[str]:
 
 
 def paths_read(aliases: Aliases) -> Iterator[str]:
-    """Yields the data files that the code reads. A checkpoint is not one, since it may be saved again."""
+    """Yields the data files that the code reads. Checkpoints are left out, since they may be saved again."""
     for node, scope in aliases.nodes:
         if isinstance(node, ast.Call) and _READS_FIRST.fullmatch(called_name(node)) and node.args:
             yield from filter(_DATA_FILE.fullmatch, aliases.texts(node.args[0], scope))
@@ -94,7 +94,7 @@ def looks_like_path(text: str) -> bool:
 
 
 def paths_in_settings(objects: Iterable[Any]) -> Iterator[str]:
-    """Yields what a callback or a trainer's arguments were told to write to."""
+    """Yields the output paths in the attributes of objects such as callbacks and a trainer's arguments."""
     for attributes in (members.read(each).attributes for each in objects if type(each) not in CONTAINERS):
         for name, value in attributes.items():
             is_path = issubclass(type(value), str | PurePath)  # `isinstance` would follow a weak proxy
@@ -168,7 +168,7 @@ def _opened_to_write(call: ast.Call, aliases: Aliases, scope: CodeScope) -> ast.
 
 
 def _surely_written(call: ast.Call, aliases: Aliases, scope: CodeScope) -> ast.expr | None:
-    """Returns the expression for the file, if this is a library's call that writes one."""
+    """Returns the expression for the file that a library call certainly writes, or None."""
     name = dotted_callee(call)
     if called_name(call) in _OPENS:
         return _opened_to_write(call, aliases, scope)
@@ -196,7 +196,7 @@ def _is_elsewhere(place: ast.expr, names: Container[str]) -> bool:
 
 
 def output_folders(aliases: Aliases, folders: Iterable[str | os.PathLike[str]]) -> frozenset[str]:
-    """Returns the mounts that are for output, and so need not exist: the code reads only what it writes."""
+    """Returns the `folders` that need not exist, because the code reads only its own output from them."""
     if not (folders := list(folders)):
         return frozenset()
     written: set[str] = set()
@@ -214,7 +214,7 @@ def output_folders(aliases: Aliases, folders: Iterable[str | os.PathLike[str]]) 
 
 
 def _given_to(call: ast.Call, aliases: Aliases, scope: CodeScope) -> Iterator[str]:
-    """Yields the paths that a library's function gets, and so may read."""
+    """Yields the paths that a call passes to a library function, which may read them."""
     if (name := called_name(call)) in _READS_NO_DATA or aliases.defines(name):
         return
     parts = arguments_of(call)

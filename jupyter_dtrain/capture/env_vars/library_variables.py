@@ -1,4 +1,4 @@
-"""Finds which of some environment variables the libraries of a job read."""
+"""Finds which of the given environment variables a job's libraries read."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _READ_BY_STANDARD_MODULES = {
     "urllib": re.compile(r"\w+_proxy", re.IGNORECASE),
     "tempfile": re.compile("TE?MP"),
 }
-# Read by the installer, or by native runtimes that a node's build of a package may have.
+# Variables read by the installer, or by native runtimes that a node's build of a package may include.
 _READ_BESIDE_ANY_PACKAGE = re.compile(
     r"(G?OMP|MKL|OPENBLAS|BLIS|VECLIB|DNNL|ONEDNN|NCCL|GLOO|UCX|FI|OMPI|MPICH|I_MPI|CUDA|CUBLAS|CUDNN"
     r"|NVIDIA|HIP|HSA|ROCM|MIOPEN|PIP|UV)_\w+|(?i:(HTTPS?|ALL|NO)_PROXY)"
 )
-# These catch computed names, and those in a binary too large to search. A library's name is a prefix too.
+# Prefixes catch computed names, and names in a binary too large to search. A library's name is a prefix too.
 _PREFIXES = {
     "torch": ("PYTORCH_", "TORCH", "ATEN_", "C10_", "TP_", "TRITON_"),
     "tensorflow": ("TF_", "XLA_", "TPU_", "GRPC_"),
@@ -38,14 +38,14 @@ _PREFIXES = {
     "pytorch-lightning": ("PL_",),
     "botocore": ("AWS_",),
 }
-_READ_ANY = {"dynaconf", "environs", "decouple", "configargparse"}  # these expose the whole environment
+_READ_ANY = {"dynaconf", "environs", "decouple", "configargparse"}  # packages that read any variable
 _BINARY = re.compile(r"\.(so(\.\d+)*|dylib)$")
 _MAX_BINARY_SIZE = 48 << 20
 
 
 class _Library(NamedTuple):
     name: str
-    places: tuple[str, ...]  # its files and folders
+    places: tuple[str, ...]  # the library's files and folders
     version: str = ""
 
 
@@ -53,7 +53,7 @@ _found: dict[_Library, dict[str, bool]] = {}  # cached by variable, since a sear
 
 
 def read_by_libraries(names: Set[str], packages: Set[str]) -> set[str]:
-    """Returns those of the names that these top-level modules, or what they depend on, may read."""
+    """Returns the `names` that the top-level modules `packages`, or their dependencies, may read."""
     if not names or packages & _READ_ANY:
         return set(names)
     installed = packages - sys.stdlib_module_names
@@ -73,7 +73,7 @@ def _prefixes(library: str) -> tuple[str, ...]:
 
 
 def _libraries(packages: frozenset[str]) -> list[_Library]:
-    """Returns the packages themselves, and the distributions that they need, the nearest first."""
+    """Returns the libraries of `packages` and of their dependencies, direct dependencies first."""
     providers = Requirements()
     add_installed(providers, packages, pins_only=True)
     pending, found = list(providers.pins), []
@@ -92,7 +92,7 @@ def _libraries(packages: frozenset[str]) -> list[_Library]:
 
 @cache
 def _distribution(name: str, pinned: str | None) -> tuple[_Library, list[str]] | None:
-    """Returns an installed distribution, and the names of those that it always needs."""
+    """Returns an installed distribution, and the names of its non-optional dependencies."""
     if (distribution := find_distribution(name)) is None:
         return None
     paths = re.findall(r"^[^,]+", distribution.read_text("RECORD") or "", re.MULTILINE)
@@ -137,7 +137,7 @@ def _named_in(file: str, names: Set[str]) -> Iterator[str]:
     elif _BINARY.search(file) and os.path.getsize(file) <= _MAX_BINARY_SIZE:
         code = Path(file).read_bytes()
         if b"getenv" in code:
-            # Rust's strings end in no NUL. A single word still needs one, or it would match by chance.
+            # Rust's strings have no final NUL. A single word must have NULs, or it would match by chance.
             needles = {name: name if "_" in name else f"\0{name}\0" for name in names if len(name) >= 6}
             yield from (name for name, text in needles.items() if os.fsencode(text) in code)
 

@@ -1,4 +1,4 @@
-"""Chooses the environment variables that travel, and how each does."""
+"""Chooses the environment variables that travel, and whether each is stored in the bundle or passed."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from ..validation import texts_of_settings
 from . import trackers
 from .library_variables import read_by_libraries
 
-# A library sets these for the kernel's own process group or cluster, and the job has another.
+# Libraries set these variables for the kernel's process group or cluster, which the job does not join.
 _CLUSTER_VARIABLES = re.compile(
     r"((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TF_CONFIG"
     r"|RAY_(ADDRESS|API_SERVER_ADDRESS|AUTH_MODE)|DASK_SCHEDULER_ADDRESS"
@@ -84,7 +84,7 @@ class VariableSelection:
         return stored
 
     def _candidates(self) -> tuple[set[str], set[str]]:
-        """Returns the variables that cells set by name, and the others that the kernel has gained."""
+        """Returns the variables that cells set by name, and the kernel's other new or changed variables."""
         names = {*changed_variables(), *filter(self._is_from_file, self._values), *self._set_by_cells}
         names = (names & self._values.keys()) - {*self._options.secrets, *self._options.given_variables}
         for name in sorted(filter(belongs_to_machine, names)):
@@ -142,7 +142,7 @@ class VariableSelection:
         for command in self._options.commands:
             reads.add_command(command)
         for _, definition in collector.sender.tokens.values():
-            with suppress(Exception):  # an annotation may be evaluated, and name anything
+            with suppress(Exception):  # reading annotations may evaluate them, which can raise anything
                 reads.fields.update(annotations_of(definition) if isinstance(definition, type) else ())
         return reads
 
@@ -157,7 +157,7 @@ class VariableSelection:
         )
 
     def _read_indirectly(self, names: set[str], reads: Reads) -> Iterator[str]:
-        """Yields the variables that libraries, other programs or names that can't be worked out may read."""
+        """Yields the variables that may be read by a library, by another program or under a computed name."""
         stores = [scheme for key, scheme in SCHEMES.items() if _has_uri(key, reads)]
         prefixes = tuple(prefix for scheme in stores for prefix in scheme.variables)
         found = {name for name in names if name.startswith(prefixes) or _fits_pattern(name, reads)}
@@ -178,7 +178,7 @@ class VariableSelection:
 
 
 def _is_surely_read(name: str, reads: Reads) -> bool:
-    """Returns whether the code looks the name up. A string that only equals it may be chance."""
+    """Returns whether the code looks the name up. A string that merely equals the name does not count."""
     return name in reads.names or _fits_pattern(name, reads)
 
 

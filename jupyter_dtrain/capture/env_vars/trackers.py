@@ -17,7 +17,7 @@ _NEEDS_A_RUN = ("log", "config", "summary", "watch", "log_artifact", "use_artifa
 
 
 def mlflow_store(collector: Collector) -> dict[str, str]:
-    """Ships MLflow's local store, and returns the variables that belong with the copy."""
+    """Ships MLflow's local store, and returns the environment variables that point the job to the copy."""
     mlflow: Any = sys.modules.get("mlflow")
     if mlflow is None:
         return {}
@@ -41,7 +41,7 @@ def mlflow_store(collector: Collector) -> dict[str, str]:
 
 
 def open_runs(collector: Collector) -> Iterator[Setting]:
-    """Yields the calls by which the job continues the kernel's open runs. Refuses one that it can't."""
+    """Yields the call that resumes the kernel's MLflow run in the job. Refuses use of an open W&B run."""
     references = collector.references
     mlflow: Any = sys.modules.get("mlflow")
     if mlflow and "mlflow" in collector.modules.packages and (run := mlflow.active_run()):

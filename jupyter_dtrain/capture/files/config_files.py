@@ -11,7 +11,7 @@ from ...runtime.graph.rebasing import URL_IN_TEXT
 
 SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
 _MAX_SIZE = 1 << 20
-_MAX_FILES = 500  # a folder with more is taken for data
+_MAX_FILES = 500  # a folder with more configuration files is treated as data
 
 _BARE_VALUE = re.compile(r"""[:=,\[-]\s*["']?([\w-]+)["']?[ \t]*(?=[,\]}#\r\n]|$)""")
 _ENTRY_POINT = re.compile(r"(?<![\w./])[\w.]+:[^\W\d][\w.-]*")
@@ -22,12 +22,12 @@ _FORMULA = re.compile(r"""[:=]\s*["']?([^"'\n]*~[^"'\n]*)""")
 class ConfigStrings(NamedTuple):
     paths: list[str]  # including dotted names
     words: list[str]
-    included: list[str]  # other configuration files or their folders, as seen from this one's
+    included: list[str]  # other configuration files or their folders, relative to this file's folder
     formulas: list[str]
 
 
 def files_to_read(sizes: Mapping[Path, int]) -> list[Path]:
-    """Returns the configuration files among those of one mention. JSON in a folder is more often data."""
+    """Returns the configuration files in `sizes`. JSON in a folder is skipped unless named like settings."""
     found = [
         file
         for file, size in sizes.items()

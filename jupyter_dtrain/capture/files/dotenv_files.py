@@ -25,7 +25,7 @@ class DotenvLoad(NamedTuple):
 
 
 def loads_in(tree: ast.AST, folder: Path) -> Iterator[DotenvLoad]:
-    """Yields the loads in some code. `folder` is that of the code's file."""
+    """Yields each `load_dotenv` or `%dotenv` call in `tree`. `folder` holds the code's file."""
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         keywords = {each.arg: each.value for each in call.keywords}
         if called_name(call) == "load_dotenv":
@@ -42,13 +42,13 @@ def loads_in(tree: ast.AST, folder: Path) -> Iterator[DotenvLoad]:
 
 
 def loads_named_by(texts: Iterable[str]) -> list[DotenvLoad]:
-    """Returns a load for each string that names such a file, as a settings class's `env_file` does."""
+    """Returns a load for each string that names a .env file, as a settings class's `env_file` does."""
     names = {text for text in texts if text.endswith(_DEFAULT) or text.rpartition("/")[2].startswith(".env.")}
     return [DotenvLoad(_find(name, Path.cwd()), False) for name in sorted(names)]
 
 
 def entries_near(texts: Iterable[str]) -> set[tuple[str, str]]:
-    """Returns the names and values in the nearest .env file, and in any other that this code loads."""
+    """Returns the names and values in the nearest .env file, and in any other that `texts` load."""
     here = Path.cwd()
     trees = (parse(text) for text in texts if "dotenv" in text)
     files = {_find(_DEFAULT, here), *(load.file for tree in trees for load in loads_in(tree, here))}

@@ -39,10 +39,10 @@ def loaded_local_modules() -> Iterator[ModuleType]:
 
 
 class Modules:
-    """Records the job's imports, and finds the files of those that are the user's own."""
+    """Records the job's imports, and finds the files of the user's own modules."""
 
     def __init__(self, search_first: Sequence[Path] = ()) -> None:
-        self.packages: set[str] = set()  # installed, or not to be found here at all
+        self.packages: set[str] = set()  # top-level imports that are installed, or missing here
         self.locations: dict[str, list[Path]] = {}  # the file or folders of each local top-level name
         self.provided: Container[str] = ()  # names that the notebook put into `sys.modules` itself
         self._search_first = [str(folder) for folder in search_first]
@@ -65,7 +65,7 @@ class Modules:
                 yield from (LocalModule(name, file) for file in self._files_of(parts[:length]))
 
     def search_also(self, folders: Iterable[Path]) -> None:
-        """Adds folders that the code itself puts on its path."""
+        """Adds folders that the job's code puts on `sys.path`."""
         self._search_first += map(os.path.normpath, folders)
 
     def file_of(self, name: str) -> Path | None:

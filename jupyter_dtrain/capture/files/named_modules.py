@@ -32,7 +32,7 @@ def modules_named(text: str, modules: Modules, instantiates: bool) -> Iterator[s
 
 
 def _module_in(place: Path, name: list[str], rest: list[str], is_module: bool) -> Iterator[str]:
-    """Yields the module if the whole dotted name exists in it, unlike `model.pt` beside `model.py`."""
+    """Yields the module in which the whole dotted name exists. So `model.pt` does not match `model.py`."""
     inner = [place / rest[0], place / f"{rest[0]}.py"] if rest else []
     if found := next((each for each in inner if _is_module(each)), None):
         yield from _module_in(found, [*name, rest[0]], rest[1:], is_module=True)
@@ -61,6 +61,6 @@ def _defines(file: Path, name: str) -> bool:
 def _is_installed(top: str) -> bool:
     try:
         spec = find_spec(top)
-    except ValueError:  # it is loaded, and has no spec
+    except ValueError:  # the module is loaded, but has no spec
         return False
     return bool(spec and spec.origin)

@@ -1,4 +1,4 @@
-"""Works out the packages that a job needs: the kernel's versions of what it imports, and those asked for."""
+"""Works out the packages that a job needs: its imports at the kernel's versions, and requested packages."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from urllib.parse import urlsplit, urlunsplit
 
 from ...runtime.protocol.launch import SHIPPED_PACKAGES, canonical
 
-if TYPE_CHECKING:  # slow to import, and the usual local job needs none of this
+if TYPE_CHECKING:  # `metadata` is slow to import, and a usual local job does not need it
     from importlib import metadata
 
-# Packages that another loads only when it is used, so that no import in the job's code shows them.
+# Packages that each key loads lazily, so that no import in the job's code shows them.
 _COMPANIONS = {
     "transformers": ("torch", "accelerate", "tokenizers", "safetensors", "sentencepiece", "huggingface-hub"),
     "datasets": ("pyarrow", "huggingface-hub"),
@@ -25,7 +25,7 @@ _COMPANIONS = {
     "pandas": ("numpy", "pyarrow"),
     "scikit-learn": ("numpy", "scipy"),
     "jax": ("jaxlib", "numpy"),
-    "ray": ("numpy", "pandas", "fsspec", "pydantic", "tensorboardx"),  # its extras for Data and Train
+    "ray": ("numpy", "pandas", "fsspec", "pydantic", "tensorboardx"),  # for Ray Data and Ray Train
     "dask": ("distributed", "numpy", "pandas"),
     "distributed": ("dask",),
     "keras": ("tensorflow", "tensorflow-cpu"),
@@ -63,7 +63,7 @@ class Requirements:
 
 
 def add_installed(requirements: Requirements, modules: Set[str], *, pins_only: bool = False) -> None:
-    """Adds the distributions behind these top-level modules, except those that were asked for by name."""
+    """Adds the distributions that provide `modules`, except any that `requirements` already names."""
     asked = requirements.names()
     for name, distribution in sorted(_with_companions(_providers(modules)).items()):
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
@@ -83,7 +83,7 @@ def _providers(modules: Set[str]) -> Iterator[metadata.Distribution]:
     from importlib import metadata
 
     wanted = {name for name in modules - sys.stdlib_module_names if name != "jupyter_dtrain"}
-    for name in sorted(wanted):  # most are named after their module, and then no search is needed
+    for name in sorted(wanted):  # most distributions are named after their module, which saves a search
         same_name = find_distribution(name)
         if same_name and _provides(same_name, {name}) and not _is_namespace(name):
             wanted.remove(name)
@@ -93,7 +93,7 @@ def _providers(modules: Set[str]) -> Iterator[metadata.Distribution]:
 
 
 def _provides(distribution: metadata.Distribution, modules: Set[str]) -> bool:
-    """Returns whether it has one of the modules. In a namespace such as `google`, only loaded ones count."""
+    """Returns whether a distribution has any of `modules`. In a namespace, only loaded files count."""
     record = "\n" + (distribution.read_text("RECORD") or "")
     declared = (distribution.read_text("top_level.txt") or "").split()
     for name in modules:

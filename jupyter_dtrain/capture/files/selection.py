@@ -1,4 +1,4 @@
-"""Chooses the files that travel: local modules, --include's paths, and those that code or values name."""
+"""Chooses the files that travel: local modules, --include's paths, and paths that code or values name."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _CREDENTIALS = re.compile(
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{20}")
 _MEDIA = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".wav", ".flac", ".mp3", ".mp4", ".npy", ".npz")
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[\w*]+)*(:[\w./-]+)?")
-_NUMBERED_FILE = re.compile(r"\w*\d\d\w*\.([a-z0-9]{2,4}|JPE?G|PNG)")  # a dataset has thousands
+_NUMBERED_FILE = re.compile(r"\w*\d\d\w*\.([a-z0-9]{2,4}|JPE?G|PNG)")  # such as a dataset's many images
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "dtrain-output")
 _PROJECT_FILES = {".git", "pyproject.toml", "setup.py", "requirements.txt"}
 _MAX_READ = 1 << 20  # bytes of a file that are searched for secrets
@@ -42,7 +42,7 @@ _MAX_DOTTED_NAMES = 5000
 
 
 class FileGroup(NamedTuple):
-    """Describes the files that one mention added."""
+    """Describes the files that one path, pattern or module added."""
 
     name: str
     size: int
@@ -55,7 +55,7 @@ class Files:
     """Collects the files that travel, with their sizes and the reason for each."""
 
     def __init__(self, options: Options, secrets: Secrets, findings: Findings, rebases: bool) -> None:
-        """With `rebases`, absolute paths into the notebook's folder are redirected into the job's."""
+        """Starts with no files. With `rebases`, absolute paths into the notebook's folder are redirected."""
         self.cwd = Path.cwd()
         self.sizes: dict[Path, int] = {}
         self.folders: set[Path] = set()  # folders that must exist in the job, even if empty
@@ -64,9 +64,9 @@ class Files:
         self.named: set[str] = set()  # every string that may be a path, whatever it names
         self.names: dict[str, str] = {}  # strings that may name a module or its attribute, and why
         self.formulas: list[str] = []  # found in configuration files
-        self.literals: dict[str, str] = {}  # absolute paths, each with what follows the working folder
-        self.with_literals: set[Path] = set()  # the files in which some of those are written
-        self.external_paths = options.external_paths  # as --data and --mount name them
+        self.literals: dict[str, str] = {}  # absolute paths, each with its part below the working folder
+        self.with_literals: set[Path] = set()  # the files that contain any of `literals`
+        self.external_paths = options.external_paths  # the paths given to --data and --mount
         self._rebases = rebases
         self._options, self._secrets, self._findings = options, secrets, findings
         self._external = [self._absolute(path) for path in options.external_paths]
@@ -108,11 +108,11 @@ class Files:
             else:
                 self._warn_if_absolute(text, why)
             return
-        if text.startswith("*/"):  # the unknown folder may be this one
+        if text.startswith("*/"):  # the unknown folder may be `base`
             self.mention(text[2:], why, base)
         is_inside = text.partition("/")[0] in self._listing(base)
         if f"{text}.dir" in self._listing(base) or (is_inside and os.path.isfile(base / f"{text}.dir")):
-            for suffix in (".dir", ".dat", ".pag"):  # `shelve` names its files without these
+            for suffix in (".dir", ".dat", ".pag"):  # `shelve` adds these suffixes to its file name
                 self.mention(text + suffix, why, base)
         if not is_inside and not _is_pattern(text):
             return
@@ -161,7 +161,7 @@ class Files:
         for path in paths:
             for file in self._walk(path):
                 if self._total > self._options.max_size:
-                    break  # it will be refused, and a huge tree takes long to list
+                    break  # the job will be refused as too large, and a huge tree takes long to list
                 if file not in self.sizes and self._may_travel(file, asked and file == path):
                     sizes[file] = self.sizes[file] = databases.size_with_log(file)
                     self._total += sizes[file]
@@ -258,7 +258,7 @@ class Files:
         inside = path_under(str(path), rebasable(str(self._project))) is not None
         may_warn = len(self._tried) < _MAX_FILES and (self.cwd, "/") not in self._tried
         if inside and may_warn and not self._is_left_out(path):
-            self._tried.add((self.cwd, "/"))  # once is enough for a list of thousands
+            self._tried.add((self.cwd, "/"))  # warns only once, since a list may hold thousands of paths
             self._findings.warnings.append(
                 f"{text} ({why}) is an absolute path into the notebook's project. Other machines lack it, "
                 f'and on this one the job could change your own files. Write it as "{self.shown(path)}".'

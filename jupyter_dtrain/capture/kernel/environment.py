@@ -1,4 +1,4 @@
-"""Reads the kernel's environment variables: which are secret, have changed, or lead back to its process."""
+"""Finds the kernel's environment variables that are secret, have changed, or point to its process."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def secrets_in_kernel(
     history: History,
     namespace: Mapping[str, Any],
 ) -> Secrets:
-    """Returns the secrets that flags name, that the environment or a .env file holds, or that were typed."""
+    """Returns the secrets named by flags, held in the environment or a .env file, or typed at a prompt."""
     prompted = {name for text in history.texts for name, asks in variables_set_in(text).items() if asks}
     guessed = {
         name: value for name, value in os.environ.items() if name in prompted or looks_secret(name, value)
@@ -58,7 +58,7 @@ def _at_start() -> dict[str, str]:
 def leads_to_kernel(name: str, value: str) -> bool:
     """Returns whether a library would use the variable to attach a job to this process or its helpers.
 
-    A URL is not such a variable: it names a server that the user chose, and the job needs the same one.
+    An HTTP URL does not count: it names a server that the user chose, and the job needs the same server.
     """
     if points_to_process(name, value, os.getpid()):
         return True
@@ -82,6 +82,6 @@ def is_served_by_kernel(value: str) -> bool:
 def variables_for_another_process() -> dict[str, str]:
     """Returns the environment variables that a process that outlives the kernel may inherit."""
     candidates = {name for name, value in os.environ.items() if leads_to_kernel(name, value)}
-    # Inherited ones, such as SSH_AUTH_SOCK, outlive the kernel.
+    # Variables that the kernel inherited, such as SSH_AUTH_SOCK, stay valid after it exits.
     own = candidates and candidates & changed_variables()
     return {name: value for name, value in os.environ.items() if name not in own}

@@ -1,4 +1,4 @@
-"""Works out what a compiler or a class statement saw in globals that have since been assigned again."""
+"""Recovers the values that reassigned globals had when a function was traced or a class was defined."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ class _Tracing(NamedTuple):
 
     start: int  # the number of the last statement before the cell
     end: int
-    traces: int  # how many the function had after it
-    values: dict[str, Any]  # the globals that it reads, as they were after the cell
+    traces: int  # the function's number of traces after the cell
+    values: dict[str, Any]  # the globals that the function reads, as they were after the cell
 
 
 _tracings: weakref.WeakKeyDictionary[Any, list[_Tracing]] = weakref.WeakKeyDictionary()
@@ -41,7 +41,7 @@ def note_traces(history: History, namespace: Mapping[str, Any]) -> None:
     for name, value in list(namespace.items()) if {"jax", "tensorflow"} & sys.modules.keys() else ():
         if (counter := _trace_counter(type(value))) and name in history.bindings:
             traces, known = getattr(value, counter)(), _tracings.setdefault(value, [])
-            if traces < (known[-1].traces if known else 0):  # its cache was cleared
+            if traces < (known[-1].traces if known else 0):  # the function's cache was cleared
                 known.clear()
             if traces > (known[-1].traces if known else 0):
                 read = {each: namespace[each] for each in _globals_behind([value], namespace, counters=False)}
@@ -85,7 +85,7 @@ def globals_when_traced(traced: object, history: History, namespace: Mapping[str
 def globals_when_defined(
     cls: str, names: Iterable[str], history: History, namespace: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Returns what a class's statement saw in these globals."""
+    """Returns the values that the globals `names` had when the class `cls` was defined."""
     defined = [at for at, node in history.bindings.get(cls, ()) if isinstance(node, ast.ClassDef)]
     values = {}
     for name in names if defined else ():
@@ -99,7 +99,7 @@ def globals_when_defined(
 def _value_at(
     moment: int, name: str, tracing: _Tracing | None, history: History, namespace: Mapping[str, Any]
 ) -> Any:
-    """Returns a global's value at a statement: one that was noted, the present one, or a literal's."""
+    """Returns a global's value at statement `moment`: a recorded value, the present value, or a literal."""
     bindings = history.bindings.get(name, [])
     positions = [at for at, _ in bindings]
 
@@ -144,7 +144,7 @@ def _globals_behind(
 ) -> set[str]:
     """Returns the globals that the values' functions read, themselves or through other functions.
 
-    `counters` are those that a function also assigns.
+    Without `counters`, a global is left out if the function that reads it also assigns it.
     """
     found: set[str] = set()
     while values:

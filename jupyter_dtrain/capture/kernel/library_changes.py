@@ -1,4 +1,4 @@
-"""Chooses the changes to libraries that a job needs, and gives each as a patch that repeats it."""
+"""Chooses the changes to libraries that a job needs, and builds a patch that repeats each change."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class LibraryChanges:
         own: Mapping[str, ModuleType],
         problems: list[str],
     ) -> None:
-        """`own` has the user's loaded modules, which may have changed libraries too."""
+        """Reads the cells and `own`, the user's loaded modules, since both may have changed libraries."""
         self._history, self._namespace, self._own, self._problems = history, namespace, own, problems
         self._notebook = str(namespace.get("__name__", "__main__"))
         self._scripts = [(history, namespace), *((History.of_module(it), vars(it)) for it in own.values())]
@@ -77,7 +77,7 @@ class LibraryChanges:
         return f"{module}.{name}" in self.stores or self._state.wraps_a_definition(now)
 
     def has_taken_its_name(self, value: object) -> bool:
-        """Returns whether a wrapper of the user's function has the name of the one that it replaced."""
+        """Returns whether `value` wraps a user's function and has the name of the function it replaced."""
         if type(value) is not FunctionType or value.__module__ in self._own:
             return False
         return found_by_name(value) and self._state.wraps_a_definition(value)
@@ -85,13 +85,13 @@ class LibraryChanges:
     def new_patches(
         self, packages: Set[str], shipped: Collection[str], travelling: Container[int], words: Container[str]
     ) -> Iterator[Patch]:
-        """Yields the further patches for the job's packages, modules, definitions (by id) and words."""
+        """Yields any new patches for the job's packages, modules, definitions (by id) and words."""
         self._search(packages)
         imported = {*packages, *(name.partition(".")[0] for name in shipped)} - sys.stdlib_module_names
         self._early = self._history.stores_before(imported, self._namespace)
         yield from self._patches_for_stores(self.stores, self._history, "assigned in a cell")
         for (history, scope), name in zip(self._scripts[1:], self._own, strict=True):
-            if name not in shipped:  # a shipped module's import repeats them
+            if name not in shipped:  # importing a shipped module repeats its assignments
                 yield from self._patches_for_stores(
                     history.module_stores(scope), history, f"assigned in {name}"
                 )
@@ -116,7 +116,7 @@ class LibraryChanges:
             if package in self._used:
                 continue
             self._used.add(package)
-            if package not in sys.modules:  # so what it imports is unknown
+            if package not in sys.modules:  # the package is not loaded, so its imports are unknown
                 pending += sorted(() if package in sys.stdlib_module_names else self._imported)
                 continue
             imports = self._state.imports_of(package)
@@ -141,9 +141,9 @@ class LibraryChanges:
         is_named = isinstance(value, FunctionType | type) and found_by_name(value)
         is_patch = last.kind == "attribute" and isinstance(slot.holder, type | ModuleType)
         if slot.author in self._called and (is_named or not is_patch):
-            return  # an import put it there, not a set-up call such as `tqdm.pandas()`
+            return  # an import stored the value, not a set-up call such as `tqdm.pandas()`
         if slot.author in self._own and last.kind == "member" and not is_named:
-            return  # the module's import adds it again, and a copy would be a duplicate
+            return  # the module's import adds the member again, so a patch would duplicate it
         if self._seen.is_new((id(slot.holder), last.key if last.kind != "member" else id(value))):
             self._changed |= {slot.module.partition(".")[0], package}
             call = Invoke(patches.put, RECEIVER, slot.shown, slot.module, list(slot.path), value)
@@ -174,7 +174,7 @@ class LibraryChanges:
                 return
             for key in (key for key in keys if key is not ... and self._seen.is_new((id(table), key))):
                 is_stored = isinstance(table, dict) and dict.__contains__(table, key)
-                value = dict.__getitem__(table, key) if is_stored else table[key]  # indexing may create it
+                value = dict.__getitem__(table, key) if is_stored else table[key]  # indexing may add the key
                 call = Invoke(patches.set_item, RECEIVER, module, path, key, value)
                 yield Patch(f"{module}.{path}[{key!r}]", call, value, why)
             return
@@ -188,7 +188,7 @@ class LibraryChanges:
                 continue
             value = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
             is_own = type(value) is FunctionType and value.__globals__ is getattr(owner, "__dict__", None)
-            if is_own and value.__code__.co_name == name:  # never replaced, or put back
+            if is_own and value.__code__.co_name == name:  # the function was never replaced, or was restored
                 continue
             kind = Early if dotted in self._early else Invoke
             call = kind(patches.rebind, RECEIVER, module, holder, name, value)
@@ -225,7 +225,7 @@ class LibraryChanges:
 
 
 def _module_entries(history: History) -> Iterator[tuple[str, object]]:
-    """Yields the aliases and stubs that cells put into `sys.modules`. Any import or pickle may need one."""
+    """Yields the aliases and stubs that cells put into `sys.modules`, which any import or pickle may need."""
     for name in sorted(history.words & sys.modules.keys() - {"__main__"}) if history.edits_modules else ():
         module = sys.modules[name]
         about = vars(module) if issubclass(type(module), ModuleType) else {}
@@ -263,7 +263,7 @@ def _split(dotted: str) -> tuple[str, str]:
 
 
 def _mocks(attribute: str) -> list[Any]:
-    """Returns the patches that were started and not stopped, of the kind that has this attribute."""
+    """Returns the active `unittest.mock` patches that have this attribute."""
     started = getattr(getattr(sys.modules.get("unittest.mock"), "_patch", None), "_active_patches", ())
     return [patch for patch in started if hasattr(patch, attribute)]
 

@@ -15,7 +15,7 @@ _WHY = "set in the kernel"
 
 
 def changed_options(packages: Container[str], loggers: Iterable[str]) -> Iterator[Patch]:
-    """Yields a patch for each changed option. They are read live, whichever call changed them."""
+    """Yields a patch for each changed option. Options are read live, whichever call changed them."""
     readers = {"pandas": _pandas, "matplotlib": _matplotlib, "sklearn": _sklearn, "hydra": _hydra}
     for library, read in readers.items():
         is_used = library in packages or (library == "matplotlib" and "seaborn" in packages)
@@ -54,7 +54,7 @@ def _hydra(hydra: Any) -> Iterator[Patch]:
         return
     searched = current().config_loader().get_search_path().get_path()
     place = next((each.path for each in searched if each.provider == "main"), None)
-    # Only these versions use `version_base`.
+    # Only Hydra 1.2 and 1.3 use `version_base`.
     is_versioned = hydra.__version__.startswith(("1.2", "1.3"))
     base = {"version_base": str(hydra.version.getbase())} if is_versioned else {}
     way = "initialize_config_module" if str(place).startswith("pkg://") else "initialize_config_dir"

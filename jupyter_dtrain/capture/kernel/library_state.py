@@ -50,7 +50,7 @@ class LibrarySlot(NamedTuple):
     path: tuple[PathStep, ...]
     holder: object
     value: object
-    author: str  # the module whose function or class it holds, or "" for a slot that was found by its key
+    author: str  # the module that defined the stored function or class, or "" if the slot was found by key
 
     @property
     def key(self) -> Any:
@@ -63,7 +63,7 @@ class LibrarySlot(NamedTuple):
 
 class LibraryState:
     def __init__(self, authors: Set[str], is_named: Callable[[str, object, object], bool]) -> None:
-        """Looks for the definitions of the modules `authors`, and for keys that `is_named` accepts."""
+        """Prepares a search for definitions from the modules `authors`, and keys that `is_named` accepts."""
         self._users = self._authors = authors
         self._is_named = is_named
         self._seen: set[int] = set()  # the tables and classes that have been searched
@@ -94,7 +94,7 @@ class LibraryState:
             self._authors = self._users
 
     def _search(self, package: str) -> Iterator[LibrarySlot]:
-        """Searches breadth first, so that a registry is found under its shortest name."""
+        """Yields a package's changed slots, breadth first, so that a registry gets its shortest name."""
         names = {own_attributes(module)["__name__"]: module for module in self._modules[package]}
         pending: deque[tuple[str, tuple[PathStep, ...], Any]] = deque(
             (name, (), names[name])
@@ -160,7 +160,7 @@ class LibraryState:
         return self._author_inside(value) if is_wrapper else ""
 
     def _author_inside(self, wrapper: object) -> str:
-        """Searches a wrapper for a definition. Parts that led to nothing are not searched again."""
+        """Returns the module whose definition a wrapper holds, or "". Caches the parts that hold none."""
         layer, met, authors = [wrapper], {id(wrapper)}, self._authors
         for _ in range(_MAX_WRAPPER_DEPTH):
             parts, layer = [part for each in layer for part in _parts_by_class(type(each))(each)], []

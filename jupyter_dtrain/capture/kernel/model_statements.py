@@ -17,7 +17,7 @@ from ..code.ast_helpers import dotted_name
 def additions_to(
     models: Collection[type], texts: Iterable[str], namespace: Mapping[str, Any]
 ) -> list[tuple[str, ast.stmt]]:
-    """Returns each column, relationship and listener that is still in effect. `texts` are latest first."""
+    """Returns the statements that added a live column, relationship or listener. `texts` are latest first."""
     registry = getattr(sys.modules.get("sqlalchemy.event.registry"), "_key_to_collection", ())
     listeners = Counter(key[:2] for key in list(registry))
     found: list[tuple[str, ast.stmt]] = []

@@ -30,15 +30,15 @@ Key = tuple[str, str]  # the class that holds an attribute, or "" for the module
 
 _CODE = (FunctionType, type, ModuleType, staticmethod, classmethod, property)
 _CONSTANT = (int, float, complex, str, bytes, tuple, frozenset, type(None), enum.Enum, Path, logging.Logger)
-_MACHINE_SPECIFIC = ("device", "dtype")  # a module computes these for the machine that imports it
+_MACHINE_SPECIFIC = ("device", "dtype")  # classes whose values depend on the importing machine
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
-_MAX_PARTS = 500  # objects in one attribute that keep their identity if the notebook holds them too
+_MAX_PARTS = 500  # the most objects in one attribute that keep their identity if the notebook holds them too
 _UNKNOWN: Any = object()
 
 
 class _Import(NamedTuple):
     text: bytes
-    attributes: dict[Key, tuple[object, bytes | None]]  # with fingerprints
+    attributes: dict[Key, tuple[object, bytes | None]]  # each value with its fingerprint
 
 
 _imports: weakref.WeakKeyDictionary[ModuleType, _Import] = weakref.WeakKeyDictionary()
@@ -54,7 +54,7 @@ class ModuleState:
     """Compares one of the user's modules with a fresh import, and holds the patches between them."""
 
     def __init__(self, module: ModuleType, assigned: Container[str]) -> None:
-        """`assigned` has the dotted names that cells assigned, in case the import was not seen."""
+        """Finds the changes. If the import was not seen, uses `assigned`, the dotted names set by cells."""
         self._module, self._assigned, self._name = module, assigned, module.__name__
         self._text = Path(module.__file__ or "").read_bytes()
         self.changes: list[Patch] = []
@@ -73,7 +73,7 @@ class ModuleState:
         if self._module in _imports:
             return _imports[self._module].text != self._text
         if type(getattr(self._module.__spec__, "loader", None)) is not SourceFileLoader:
-            return False  # another loader may have rewritten its code
+            return False  # another loader may have rewritten the module's code
         on_disk = _read_source(self._text).functions
         return any(
             value.__code__ not in on_disk
@@ -142,7 +142,7 @@ class ModuleState:
 
 
 class _Source(NamedTuple):
-    """Holds what a module's text shows of its state just after an import."""
+    """Holds what a module's source shows about the module's state just after an import."""
 
     functions: frozenset[CodeType]
     literals: dict[Key, object]

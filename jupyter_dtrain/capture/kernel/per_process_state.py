@@ -15,7 +15,7 @@ from ..code.ast_helpers import dotted_name
 from ..code.history import History
 from ..findings import Findings
 
-_BOUND_TO_PROCESS = {  # each with whether it has also chosen its device
+_BOUND_TO_PROCESS = {  # maps each class to whether its instances have also chosen a device
     **dict.fromkeys(["transformers.Trainer", "transformers.TrainingArguments"], True),
     **dict.fromkeys(["accelerate.Accelerator", "accelerate.PartialState"], True),
     **dict.fromkeys(["lightning.Trainer", "pytorch_lightning.Trainer", "lightning.Fabric"], True),
@@ -46,7 +46,7 @@ _SHARDS = re.compile(
 
 @dataclass(frozen=True)
 class PerProcessValue:
-    """Describes one such value, and the kinds of job that it would make wrong."""
+    """Describes a value made for the kernel's process, and the kinds of job that it would make wrong."""
 
     path: str
     what: str
@@ -62,7 +62,7 @@ class PerProcessValue:
 def per_process_objects(
     watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], history: History
 ) -> Iterator[PerProcessValue]:
-    """Yields the outermost such object in each variable, so a Trainer's Accelerator is not reported too."""
+    """Yields the outermost per-process object in each variable, such as a Trainer but not its Accelerator."""
     holders = set()
     for value, holder in watched:
         if holder in values and holder not in holders and is_kind(type(value), _PER_PROCESS_KINDS):

@@ -16,7 +16,7 @@ from ..code.history import History
 
 Setting = tuple[str, str, Any]  # library, kind, plain data
 
-GENERATORS: tuple[str, ...] = ("random", "numpy.random", "torch")  # their state travels both ways
+GENERATORS: tuple[str, ...] = ("random", "numpy.random", "torch")  # their state goes to the job and back
 _SEED_ONLY_THEIR_OWN = ("random", "numpy", "torch", "tensorflow", "jax")
 _LOOKS_LIKE_SET_UP = re.compile(r"(set|use|enable|disable|configure|init)(_\w+|[a-z]*)|seed")
 REGISTERS = re.compile(
@@ -32,7 +32,7 @@ CARRIED_CALLS = re.compile(
     r"|seaborn\.set(_theme|_style|_context|_palette)?"
     r"|csv\.register_dialect|loguru\..*|(jax\.config|os\.environ|sys\.path|sys\.argv)\.\w+"
 )
-_TORCH = {  # the setter's name: its getter's, and the value that a new process has
+_TORCH = {  # maps each setter to its getter, and to the value that a new process has
     "set_float32_matmul_precision": ("get_float32_matmul_precision", "highest"),
     "use_deterministic_algorithms": ("are_deterministic_algorithms_enabled", False),
     "set_grad_enabled": ("is_grad_enabled", True),
@@ -47,7 +47,7 @@ class KernelSettings:
     def __init__(
         self, history: History, namespace: Mapping[str, Any], is_carried: Callable[[str], bool]
     ) -> None:
-        """`is_carried` tests for the set-up calls whose effect travels as a patch."""
+        """Reads the cells' library calls. `is_carried` tells whether a patch repeats a call's effect."""
         self._history, self._namespace, self._is_carried = history, namespace, is_carried
         self._calls = history.library_calls(namespace)
 
@@ -70,12 +70,12 @@ class KernelSettings:
 
         for setting in generator_states():
             if setting[0] == "random":
-                # Its state does not show seeding, so look for the calls, including helpers such as set_seed.
+                # `random`'s state does not show seeding, so look for calls, including helpers like set_seed.
                 by_helper = libraries.difference(_SEED_ONLY_THEIR_OWN) or "keras.utils" in " ".join(seeders)
                 seeded = "random" in libraries or bool(by_helper)
-            elif setting[0] == "torch":  # an unseeded one starts from a far larger random number
+            elif setting[0] == "torch":  # an unseeded torch generator has a random seed far above 2**32
                 seeded = setting[2]["seed"] < 2**32 or "torch" in libraries
-            else:  # `seed` drops the sequence that it started from
+            else:  # `numpy.random.seed` clears the generator's seed sequence
                 seeded = sys.modules["numpy.random"].mtrand._rand._bit_generator._seed_seq is None
             yield setting, seeded
 
@@ -93,7 +93,7 @@ class KernelSettings:
         return [str(word) for word in sys.argv[1:] if word not in launched]
 
     def left_behind(self, packages: Container[str]) -> Iterator[tuple[str, int]]:
-        """Yields the calls that seem to set up a library of the job's, whose effect can't be read."""
+        """Yields the calls that seem to set up one of the job's libraries, but whose effect can't travel."""
         for name, statement in self._calls:
             library, function = name.partition(".")[0], name.rpartition(".")[2]
             is_set_up = REGISTERS.fullmatch(function) or _LOOKS_LIKE_SET_UP.fullmatch(function)

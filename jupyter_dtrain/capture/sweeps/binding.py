@@ -1,4 +1,4 @@
-"""Decides how each kind of program takes a swept name, and refuses one that would not change the trials."""
+"""Decides how each kind of program receives a swept name, and refuses a name that would have no effect."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def of_cell(body: Body, flow: Flow, collector: Collector, options: Options) -> G
 
 
 def keywords_of(call: Call, names: Iterable[str]) -> dict[str, inspect.Parameter]:
-    """Returns the swept names that are the function's parameters. Any other is a global."""
+    """Returns the swept names that are the function's parameters. The other swept names are globals."""
     try:
         parameters = inspect.signature(call.function).parameters
     except (TypeError, ValueError):
@@ -99,7 +99,7 @@ def of_notebook(prepared: PreparedNotebook, label: str, collector: Collector, op
     later = ast.Module(prepared.tree.body[len(earlier) + len(prepared.parameters) :], [])
     flow, examples = Flow(later), dict(literals_in(earlier))
     read = {each.name for each in flow.reads}
-    # Functions from before the parameters read them when they are called.
+    # Functions defined above the parameters cell read the parameters when they are called.
     functions = [each for node in earlier for each in ast.walk(node) if isinstance(each, source.FUNCTIONS)]
     maybe_read = {*(word.strip("${}") for word in prepared.words), *names_in(functions)}
     for name in (axis.name for axis in options.sweep):
@@ -138,7 +138,7 @@ def _overwritten(name: str, tree: ast.Module) -> str:
 def _refuse_unread(name: str, where: str, read: Iterable[str], collector: Collector) -> None:
     stale = stale_values(name, collector, ())
     report_stale(name, stale, None, set(), "this cell" if where == "the cell" else where, collector)
-    if any(origin.certain for origin in stale.values()):  # already reported, and the likelier mistake
+    if any(origin.certain for origin in stale.values()):  # `report_stale` reported this likelier mistake
         return
     hint = f" Use it there. If it is read in a way that doesn't show, add --capture {name}."
     fix = suggest_name(name, read) or hint

@@ -40,7 +40,7 @@ def check_captured(
     passed: Sequence[Any] = (),
 ) -> None:
     stale = stale_values(name, collector, passed)
-    if name not in collector.swept:  # a keyword, which takes the place of its own default
+    if name not in collector.swept:  # a swept keyword replaces the function's own default
         stale = {each: it for each, it in stale.items() if collector.namespace.get(each) is not passed[0]}
     unsure = {each for each in stale if each in collector.optional and each in assigned}
     report_stale(name, stale, code, {*unsure, *collector.sender.written}, move_to, collector)
@@ -89,7 +89,7 @@ def _updated_with(name: str, trees: Sequence[ast.AST], nodes: Sequence[ast.AST])
     functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
     changes = (change for tree in trees for change in mutations_in(tree, functions))
     yield from (each.holder for each in changes if each.certain and name in names_in(each.given))
-    for node in nodes:  # these may return the changed value
+    for node in nodes:  # setters and `replace` may return the changed value
         match node:
             case ast.Call(ast.Attribute(owner, method)) if method.startswith(("set", "update", "assign")):
                 if name in names_in([*node.args, *node.keywords]):

@@ -21,19 +21,19 @@ class Dependency(NamedTuple):
 
     place: str  # "cell 3, line 2"
     through: str = ""  # the variable in between, if there is one
-    is_default: bool = False  # it is a function or class, whose definition read the name
+    is_default: bool = False  # the value is a function or class whose definition read the name
     certain: bool = True
 
 
 class DependencyTracker:
-    """Follows one name through statements, in the order in which they ran."""
+    """Tracks the values computed from one name, through statements in the order in which they ran."""
 
     def __init__(self, name: str, namespace: Mapping[str, Any]) -> None:
         self.name, self._namespace = name, namespace
         self.values: dict[str, Dependency] = {}
         self._definitions: dict[str, Any] = {}
         self._modules: set[str] = set()
-        self._owners: dict[str | None, str] = {}  # for each variable that is a part of another, that other
+        self._owners: dict[str | None, str] = {}  # maps a variable to the variable that it is a part of
 
     def read(self, statements: Iterable[ast.AST], cell: str) -> None:
         for node in statements:
@@ -96,7 +96,7 @@ class DependencyTracker:
         return max(found, key=lambda origin: origin.certain, default=None)
 
     def _reads(self, node: Any, local: frozenset[str], called: set[str]) -> Iterator[str]:
-        """Yields the globals that are read at once. A function's are read only when it is called."""
+        """Yields the globals that running `node` reads. A function's body counts only where it is called."""
         children: Iterable[ast.AST | None] = ast.iter_child_nodes(node)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in local:
             yield node.id

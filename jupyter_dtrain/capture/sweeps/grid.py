@@ -13,7 +13,7 @@ from ...errors import Refused
 from ...runtime.protocol.manifest import SWEPT
 from ...spec.grid import Axis, problems_with_size
 
-GLOBAL, KEYWORD, PARAMETER = "global", "keyword", "parameter"  # any other way is an option, such as --lr
+GLOBAL, KEYWORD, PARAMETER = "global", "keyword", "parameter"  # other `ways` are flags, such as --lr
 Point = Mapping[str, Any]
 
 
@@ -24,7 +24,7 @@ class Grid:
     points: Sequence[Point] = ()  # the last name varies fastest
     ways: Mapping[str, str] = field(default_factory=dict)
     paths: frozenset[str] = frozenset()  # names whose text becomes a `Path`
-    rewritten: Callable[[Point], Mapping[str, str]] = lambda point: {}  # the program's own files that differ
+    rewritten: Callable[[Point], Mapping[str, str]] = lambda point: {}  # gives a trial's changed files
 
     @classmethod
     def of(cls, axes: Sequence[Axis], ways: Mapping[str, str], examples: Mapping[str, Any]) -> Grid:
